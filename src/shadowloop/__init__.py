@@ -1,0 +1,24 @@
+"""Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow."""
+
+from shadowloop.analytics.opening import open
+from shadowloop.records.errors import ShadowloopError
+from shadowloop.sdk.annotate import annotate
+from shadowloop.sdk.breaker import Breaker, BreakerTripped
+from shadowloop.sdk.decorators import agent, model, tool
+from shadowloop.sdk.setup import configure, flush, stats
+from shadowloop.sdk.step import step
+
+__all__ = [
+    "Breaker",
+    "BreakerTripped",
+    "ShadowloopError",
+    "agent",
+    "annotate",
+    "configure",
+    "flush",
+    "model",
+    "open",
+    "stats",
+    "step",
+    "tool",
+]

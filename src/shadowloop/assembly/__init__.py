@@ -1,0 +1,1 @@
+"""Facts to runs, steps, findings and comparisons."""

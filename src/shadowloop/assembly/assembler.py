@@ -1,0 +1,109 @@
+"""Keep the derived tables up with the facts. One assembler works at a time, under a lock."""
+
+import logging
+import time
+
+from filelock import Timeout
+
+from shadowloop.assembly.batch import Batch
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.dialects.genai_content import PromptReader
+from shadowloop.assembly.traces import TraceCache
+from shadowloop.store.fact_reader import FactReader, Watermarks
+from shadowloop.store.ranges import delete
+
+log = logging.getLogger(__name__)
+
+_CACHE_BYTES = 64 * 2**20
+_BATCH_BYTES = 48 * 2**20
+_PATIENCE_S = 60.0
+_UNUSED_TABLES_KEPT_S = 24 * 3600
+
+
+class Assembler:
+    """Use it in a `with` block, which waits up to `wait_s` for the lock or raises `Timeout`."""
+
+    def __init__(self, derived: Derived, wait_s: float = 0.0) -> None:
+        self._derived = derived
+        self._lock = derived.store.lock(f"assembler-{derived.key}")
+        self._wait_s = wait_s
+        self._cache = TraceCache(_CACHE_BYTES)
+
+    def __enter__(self) -> "Assembler":
+        self._lock.acquire(timeout=self._wait_s, poll_interval=0.02)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def assemble(self, goal: Watermarks) -> int:
+        """Bring the tables up to `goal`, and return the number of facts read."""
+        derived = self._derived
+        if derived.is_stale():
+            derived.segments.clear()
+            self._cache = TraceCache(_CACHE_BYTES)
+        if derived.includes(goal):
+            return 0
+
+        done = dict(derived.watermarks())
+        prompts = PromptReader(keep_prompts=False)
+        batch, batch_bytes, total = Batch(derived, self._cache), 0, 0
+        for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
+            for fact in facts:
+                trace = batch.trace(fact.trace_id)
+                size = trace.size
+                trace.add(fact, prompts)
+                batch_bytes += trace.size - size
+                total += 1
+                if batch_bytes > _BATCH_BYTES:
+                    # The watermark stays behind this file: after a crash it is read again.
+                    batch.write(done)
+                    derived.segments.compact()
+                    log.info("assembling: %s facts read", f"{total:,}")
+                    batch, batch_bytes = Batch(derived, self._cache), 0
+            done[reached.writer] = reached.commit
+        batch.write(done)
+        return total
+
+    def tidy(self, *, idle: bool, grace_s: float) -> None:
+        segments = self._derived.segments
+        segments.compact(idle=idle)
+        segments.sweep(grace_s)
+
+    def drop_unused_tables(self) -> None:
+        """Delete the tables of other code or configurations that have not been updated for a day."""
+        store = self._derived.store
+        for folder in store.derived.glob("[0-9a-f]*"):
+            try:
+                if (
+                    time.time() - folder.stat().st_mtime > _UNUSED_TABLES_KEPT_S
+                    and folder.name != self._derived.key
+                ):
+                    with store.lock(f"assembler-{folder.name}").acquire(blocking=False):
+                        delete([folder])
+            except (Timeout, FileNotFoundError):
+                continue
+
+
+def catch_up(derived: Derived) -> None:
+    """Return once the tables include every fact that was acknowledged before this call.
+
+    Where a server holds the lock, wait for it; otherwise do the work here.
+    """
+    goal = FactReader(derived.store).watermarks()
+    progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
+    while derived.is_stale() or not derived.includes(goal):
+        try:
+            with Assembler(derived, wait_s=0.05) as assembler:
+                assembler.assemble(FactReader(derived.store).watermarks())
+                assembler.tidy(idle=True, grace_s=0)
+                assembler.drop_unused_tables()
+            return
+        except Timeout:
+            if (live := derived.segments.live()) != progress:
+                progress, deadline = live, time.monotonic() + _PATIENCE_S
+            if time.monotonic() > deadline:
+                log.warning(
+                    "the newest facts are left out: the process that assembles them is stuck"
+                )
+                return

@@ -1,0 +1,157 @@
+"""One segment: reassemble the traces that new facts touch, and whatever depends on them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shadowloop.assembly.conversations import Setting, judge, settle
+from shadowloop.assembly.derived import Derived, decode_places, encode_places
+from shadowloop.assembly.references import References
+from shadowloop.assembly.rows import Rows
+from shadowloop.assembly.shadows import build_shadows
+from shadowloop.assembly.traces import Trace, TraceCache, load_traces
+from shadowloop.assembly.trials import Deeds, case_key, compare_trials
+from shadowloop.records.ids import derive_id
+from shadowloop.records.outcomes import Outcome
+from shadowloop.records.runs import Run
+from shadowloop.store.fact_reader import FactReader, Watermarks
+
+IndexRow = Mapping[str, Any]
+
+
+class Batch:
+    """`trace` hands out the traces to add facts to. Then `write` appends the segment."""
+
+    def __init__(self, derived: Derived, cache: TraceCache) -> None:
+        self._derived = derived
+        self._config = derived.config
+        self._segments = derived.segments
+        self._cache = cache
+        self._traces: dict[str, Trace] = {}
+        self._whole: set[str] = set()
+        self._index: dict[str, list[IndexRow]] = {}
+        self._rows = Rows()
+        self._revisions = self._segments.revisions()
+        self._superseded: set[int] = set()
+        self._cases: dict[str, list[Deeds]] = defaultdict(list)
+
+    def trace(self, trace_id: str) -> Trace:
+        if trace_id not in self._traces:
+            cached = self._cache.take(trace_id)
+            self._traces[trace_id] = cached or Trace(trace_id)
+            if cached:
+                self._whole.add(trace_id)
+        return self._traces[trace_id]
+
+    def write(self, watermarks: Watermarks) -> None:
+        touched = set(self._traces)
+        self._load(self._segments.look_up("index", "trace_id", touched))
+        self._load_conversations()
+
+        runs = [run for trace in self._traces.values() for run in trace.runs]
+        settings = settle(runs, self._config)
+        for trace_id, trace in self._traces.items():
+            signature = derive_id(repr([settings[run.run_id] for run in trace.runs]))
+            if trace_id in touched or signature != self._index[trace_id][0]["signature"]:
+                self._rewrite(trace, settings, signature)
+
+        references = References(self._segments.state(), self._config)
+        moved = references.observe(runs)
+        for row in self._segments.look_up("index", "agent", moved):
+            self._cases.setdefault(row["case_key"], [])
+        self._compare_cases(references)
+        self._rows.revision = next(self._revisions)
+        self._superseded.update(references.write(self._rows))
+
+        state = {"watermarks": watermarks, **references.state}
+        self._segments.append(self._rows.tables, self._superseded, state)
+        for trace in self._traces.values():
+            self._cache.put(trace)
+
+    def _load(self, index_rows: Iterable[IndexRow]) -> None:
+        """Make whole the traces that these rows name: from the cache, or else from the facts."""
+        found = defaultdict(list)
+        for row in index_rows:
+            found[row["trace_id"]].append(row)
+        self._index.update(found)
+        places = {}
+        for trace_id, rows in found.items():
+            self.trace(trace_id)
+            if trace_id not in self._whole:
+                places[trace_id] = decode_places(
+                    next(row["places"] for row in rows if row["places"])
+                )
+        load_traces(FactReader(self._derived.store), places, self._traces)
+
+    def _load_conversations(self) -> None:
+        """A trace can hold runs of several conversations, so this goes on until none is new."""
+        loaded: set[str | None] = {None}
+        while True:
+            keys = {_conversation_key(run) for trace in self._traces.values() for run in trace.runs}
+            keys.update(row["conversation_key"] for rows in self._index.values() for row in rows)
+            rows = self._segments.look_up(
+                "index", "conversation_key", [*filter(None, keys - loaded)]
+            )
+            others = {row["trace_id"] for row in rows} - self._traces.keys()
+            if not others:
+                return
+            loaded |= keys
+            self._load(self._segments.look_up("index", "trace_id", others))
+
+    def _rewrite(self, trace: Trace, settings: Mapping[str, Setting], signature: str) -> None:
+        rows = self._rows
+        rows.revision = next(self._revisions)
+        for row in self._index.get(trace.trace_id, ()):
+            self._superseded.add(row["revision"])
+            if row["case_key"]:
+                self._cases.setdefault(row["case_key"], [])
+        if trace.notice:
+            rows.add_notice(trace.notice)
+
+        outcomes: dict[str, list[Outcome]] = defaultdict(list)
+        for outcome in trace.outcomes:
+            outcomes[outcome.run_id].append(outcome)
+        entries = [
+            self._add_run(run, settings[run.run_id], outcomes[run.run_id]) for run in trace.runs
+        ]
+        places: str | None = encode_places(trace.places)
+        for entry in entries or [{}]:
+            rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
+            places = None  # one row of a trace is enough to say it
+
+    def _add_run(self, recorded: Run, setting: Setting, outcomes: list[Outcome]) -> dict[str, Any]:
+        """Returns the run's columns of the index."""
+        agent = self._config.agent(recorded.agent)
+        run = judge(recorded, setting, agent)
+        self._rows.add_run(run)
+        self._rows.add_charges(run, outcomes)
+        for shadow in build_shadows(run, outcomes, agent):
+            self._rows.add_shadow(run, shadow, agent)
+        deeds, key = Deeds.of(run, agent), case_key(run.agent, run.case_id)
+        self._cases[key].append(deeds)
+        return {
+            "agent": run.agent,
+            "conversation_key": _conversation_key(run),
+            "case_key": key,
+            "deeds": deeds.encode(),
+        }
+
+    def _compare_cases(self, references: References) -> None:
+        for row in self._segments.look_up("index", "case_key", self._cases):
+            if row["deeds"] is None:
+                self._superseded.add(row["revision"])
+            elif row["revision"] not in self._superseded:
+                self._cases[row["case_key"]].append(Deeds.decode(row["deeds"]))
+        for key, case_runs in self._cases.items():
+            if len(case_runs) < 2:
+                continue
+            pairs = list(compare_trials(case_runs, references.of(case_runs[0].agent)))
+            if pairs:
+                self._rows.revision = next(self._revisions)
+                self._rows.add("index", case_key=key)
+            for pair in pairs:
+                self._rows.add_trials(*pair)
+
+
+def _conversation_key(run: Run) -> str | None:
+    return None if run.conversation_id is None else derive_id(run.agent, run.conversation_id)

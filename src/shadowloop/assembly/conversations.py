@@ -1,0 +1,77 @@
+"""Judge runs in the light of their conversation and the configuration."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from shadowloop.records.config import Agent, Config
+from shadowloop.records.runs import Finding, Run, Step, ToolCall
+from shadowloop.rules.breakers import Memory, find_trips
+from shadowloop.rules.effects import effect_of, has_failed
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """All that a run takes from the other runs of its conversation."""
+
+    case: str | None
+    earlier_turns: int
+    findings: tuple[Finding, ...]
+
+
+def settle(runs: Iterable[Run], config: Config) -> dict[str, Setting]:
+    """`runs` must hold every run of each conversation that it touches."""
+    threads: dict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        # A sub-agent starts afresh each time that it is called.
+        continues = run.conversation_id is not None and run.parent_run_id is None
+        threads[(run.agent, run.version, run.conversation_id) if continues else run.run_id].append(
+            run
+        )
+    settings = {}
+    for thread in threads.values():
+        thread.sort(key=lambda run: (run.started_ns or 0, run.run_id))
+        settings.update(_settle_thread(thread, config.agent(thread[0].agent)))
+    return settings
+
+
+def _settle_thread(thread: list[Run], agent: Agent) -> Iterable[tuple[str, Setting]]:
+    case = next((run.case for run in thread if run.case), None)
+    memory = Memory()
+    turn, opening = None, None
+    for run in thread:
+        case = run.case or case
+        findings, memory = find_trips(run, run.limits or agent.breaker, memory)
+        counts = [step.turn for step in run.steps if step.turn is not None]
+        earlier_turns = 0
+        if counts and turn is not None and counts[0] <= turn:
+            # The history was trimmed, or this run answers the same message as the last one did.
+            earlier_turns = turn + (run.opening != opening) - counts[0]
+        if counts:
+            turn, opening = max(counts) + earlier_turns, run.opening
+        yield run.run_id, Setting(case, earlier_turns, findings)
+
+
+def judge(run: Run, setting: Setting, agent: Agent) -> Run:
+    """The run as the views show it: with its case, turns, effects, failures and findings."""
+    return replace(
+        run,
+        case=setting.case,
+        findings=setting.findings,
+        steps=tuple(_with_turns(run.steps, setting.earlier_turns)),
+        calls=tuple(judge_call(call, run, agent) for call in run.calls),
+    )
+
+
+def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
+    effect = call.effect or effect_of(call.tool, run, agent)
+    return replace(call, effect=effect, failed=has_failed(call, agent))
+
+
+def _with_turns(steps: Iterable[Step], earlier_turns: int) -> Iterable[Step]:
+    """A history that is summarised in mid-run does not take the conversation back."""
+    turn = 0
+    for step in steps:
+        if step.turn is not None:
+            turn = max(turn, step.turn + earlier_turns)
+        yield step if step.turn in (None, turn) else replace(step, turn=turn)

@@ -1,0 +1,61 @@
+"""Where the tables for one version of the code and one configuration are kept."""
+
+from collections.abc import Collection
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import orjson
+
+from shadowloop.assembly.tables import SCHEMAS
+from shadowloop.records.config import Config
+from shadowloop.records.ids import derive_id
+from shadowloop.store.fact_reader import FactReader, Place, Watermarks
+from shadowloop.store.folder import Store
+from shadowloop.store.segments import Segments
+
+_JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
+
+
+class Derived:
+    """A changed rule or setting gives another key, and so a rebuild from the facts."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self.store = store
+        self.config = config
+        self.key = derive_id(_code_version(), config.judgement)
+        self.segments = Segments(store.derived / self.key, SCHEMAS)
+
+    def watermarks(self) -> Watermarks:
+        """The last commit of each writer that the tables include."""
+        done: Watermarks = self.segments.state().get("watermarks", {})
+        return done
+
+    def includes(self, goal: Watermarks) -> bool:
+        done = self.watermarks()
+        return all(done.get(writer, 0) >= commit for writer, commit in goal.items())
+
+    def is_stale(self) -> bool:
+        """Whether the tables hold facts that have been taken out of the store."""
+        done = self.watermarks()
+        present = FactReader(self.store).watermarks()
+        return any(commit > present.get(writer, 0) for writer, commit in done.items())
+
+    def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
+        rows = self.segments.look_up("index", "trace_id", trace_ids)
+        return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+
+
+def encode_places(places: Collection[Place]) -> str:
+    return orjson.dumps(sorted(places), default=list).decode()
+
+
+def decode_places(text: str) -> list[Place]:
+    return [Place(*place) for place in orjson.loads(text)]
+
+
+@cache
+def _code_version() -> str:
+    package = Path(__file__).parent.parent
+    sources = sorted(path for name in _JUDGING_PACKAGES for path in (package / name).rglob("*.py"))
+    return derive_id(version("genai-prices"), *(path.read_bytes() for path in sources))

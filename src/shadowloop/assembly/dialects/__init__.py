@@ -1,0 +1,1 @@
+"""One module for each way of describing agents in spans."""

@@ -1,0 +1,147 @@
+"""Spans by the OpenTelemetry GenAI conventions, with or without our SDK's additions."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from shadowloop.assembly.dialects.genai_content import PromptReader, parse_json, read_decision
+from shadowloop.assembly.observations import (
+    AgentSeen,
+    ModelSeen,
+    Observation,
+    Seen,
+    StepSeen,
+    ToolSeen,
+)
+from shadowloop.assembly.spans import Span
+from shadowloop.records import attributes as names
+from shadowloop.records.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.records.limits import LIMIT_NAMES, Limits
+from shadowloop.records.messages import Usage
+from shadowloop.records.runs import Effect, Finding, Status
+from shadowloop.rules.prices import cost_usd
+
+_MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
+_EFFECTS = get_args(Effect)
+_STATUSES = get_args(Status)
+
+
+def observe(span: Span, received_ns: int, prompts: PromptReader) -> Observation:
+    values = span.attributes
+    status: Any = values.get(names.STATUS)
+    if status not in _STATUSES:
+        status = "error" if span.failed or values.get(names.ERROR_TYPE) else "ok"
+    error = span.status_message or text(values.get(names.ERROR_TYPE)) or status
+    seen = _seen(span, received_ns, prompts)
+    named_in_title = _subject(span) if isinstance(seen, AgentSeen) else None
+    return Observation(
+        span_id=span.span_id,
+        parent_id=span.parent_id,
+        start_ns=span.start_ns,
+        end_ns=span.end_ns,
+        received_ns=received_ns,
+        is_entry=span.is_entry,
+        status=status,
+        error=None if status == "ok" else error,
+        service=identifier(span.resource.get("service.name")) or "unknown_service",
+        service_version=identifier(span.resource.get("service.version")),
+        agent=identifier(values.get(names.AGENT_NAME)) or named_in_title,
+        version=identifier(values.get(names.AGENT_VERSION)),
+        conversation=identifier(values.get(names.CONVERSATION) or values.get("session.id")),
+        run_span=text(values.get(names.RUN_SPAN)),
+        step=count(values.get(names.STEP)),
+        seen=seen,
+    )
+
+
+def _seen(span: Span, received_ns: int, prompts: PromptReader) -> Seen | None:
+    values = span.attributes
+    operation = values.get(names.OPERATION)
+    if operation in _MODEL_OPERATIONS:
+        return _model(span, received_ns, prompts)
+    if operation == "execute_tool":
+        return _tool(span)
+    if operation == "invoke_agent":
+        return _agent(values)
+    return StepSeen() if names.STEP in values else None
+
+
+def _subject(span: Span) -> str | None:
+    """The conventions name a span `<operation> <agent or tool>`."""
+    operation, _, subject = span.name.partition(" ")
+    return subject if subject and operation == span.attributes.get(names.OPERATION) else None
+
+
+def _agent(values: Mapping[str, Any]) -> AgentSeen:
+    success = values.get(names.SUCCESS)
+    labels = fields(parse_json(values.get(names.LABELS)))
+    effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
+    trip = fields(parse_json(values.get(names.TRIP)))
+    rule, detail = text(trip.get("rule")), text(trip.get("detail"))
+    return AgentSeen(
+        case=identifier(values.get(names.CASE)),
+        trial=count(values.get(names.TRIAL)),
+        success=success if isinstance(success, bool) else None,
+        labels={name: value for name, value in labels.items() if isinstance(value, str)},
+        declared_effects={tool: effect for tool, effect in effects.items() if effect in _EFFECTS},
+        step_count=count(values.get(names.STEP_COUNT)),
+        limits=_limits(fields(parse_json(values.get(names.LIMITS)))),
+        trip=Finding(count(trip.get("step")), rule, detail or "") if rule else None,
+    )
+
+
+def _limits(raw: Mapping[str, Any]) -> Limits | None:
+    """Limits that this release does not know, from a newer SDK, are left out."""
+    try:
+        return Limits(**{name: raw[name] for name in LIMIT_NAMES if name in raw}) if raw else None
+    except (TypeError, ValueError):
+        return None
+
+
+def _model(span: Span, received_ns: int, prompts: PromptReader) -> ModelSeen:
+    values = span.attributes
+    asked, answered = text(values.get(names.REQUEST_MODEL)), text(values.get(names.RESPONSE_MODEL))
+    provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
+    usage = _usage(values)
+    when = span.start_ns or received_ns
+    cost = cost_usd(usage, answered, when, provider)
+    first_chunk_s = values.get(names.TIME_TO_FIRST_CHUNK)
+    context, prompt = prompts.read(span)
+    return ModelSeen(
+        model=asked or answered,
+        usage=usage,
+        cost_usd=cost_usd(usage, asked, when, provider) if cost is None else cost,
+        finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
+        first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
+        decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
+        context=context,
+        prompt=prompt,
+    )
+
+
+def _usage(values: Mapping[str, Any]) -> Usage | None:
+    def tokens(name: str, older_name: str) -> int | None:
+        return count(values.get(name, values.get(f"gen_ai.usage.{older_name}")))
+
+    input_tokens = tokens(names.INPUT_TOKENS, "prompt_tokens")
+    output_tokens = tokens(names.OUTPUT_TOKENS, "completion_tokens")
+    if input_tokens is None and output_tokens is None:
+        return None
+    read = tokens(names.CACHE_READ_TOKENS, "cache_read_input_tokens") or 0
+    written = tokens(names.CACHE_WRITE_TOKENS, "cache_creation.input_tokens") or 0
+    # The conventions count the cache inside the input. Some senders pass on Anthropic's count.
+    if input_tokens is not None and read + written > input_tokens:
+        input_tokens += read + written
+    return Usage(input_tokens, output_tokens, read, written)
+
+
+def _tool(span: Span) -> ToolSeen:
+    values = span.attributes
+    arguments, result = values.get(names.TOOL_ARGUMENTS), values.get(names.TOOL_RESULT)
+    effect = values.get(names.EFFECT)
+    return ToolSeen(
+        tool=identifier(values.get(names.TOOL_NAME)) or _subject(span) or span.name,
+        call_id=identifier(values.get(names.TOOL_CALL_ID)),
+        arguments=None if arguments is None else json_text(arguments),
+        result=None if result is None else json_text(result),
+        effect=effect if effect in _EFFECTS else None,
+    )

@@ -1,0 +1,110 @@
+"""The prompt and the reply in a GenAI model span's attributes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from shadowloop.assembly.history import History
+from shadowloop.assembly.observations import ContextSeen
+from shadowloop.assembly.spans import Span
+from shadowloop.records import attributes as names
+from shadowloop.records.formats import genai
+from shadowloop.records.formats.parameters import read_parameters
+from shadowloop.records.formats.values import fields, items, json_text
+from shadowloop.records.messages import Message, Prompt, Text
+
+
+def parse_json(value: object) -> Any:
+    """The conventions allow a structured value or its JSON text. None where the text is broken."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return orjson.loads(value)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def read_decision(output: object) -> Message | None:
+    choices = items(parse_json(output))
+    return genai.read_message(choices[0]) if choices else None
+
+
+class PromptReader:
+    """Parses only what a span's messages add to those of the span read before it.
+
+    Facts are stored with a conversation's spans in order, so that is usually a message or two.
+    """
+
+    def __init__(self, keep_prompts: bool) -> None:
+        self.keeps_prompts = keep_prompts
+        self._open_text = ""  # the last messages' JSON, less its closing bracket
+        self._history = History()
+
+    def read(self, span: Span) -> tuple[ContextSeen | None, Prompt | None]:
+        values = span.attributes
+        if names.INPUT_MESSAGES not in values:
+            return None, None
+        history = self._read_history(values[names.INPUT_MESSAGES])
+        if history is None:
+            return None, Prompt(
+                (), gap="the messages are not whole JSON, as when a length limit cuts them"
+            )
+
+        system = _system(values.get(names.SYSTEM_INSTRUCTIONS))
+        tools = values.get(names.TOOL_DEFINITIONS)
+        tools = json_text(tools) if tools else None
+        context = history.context(system, tools)
+        if not self.keeps_prompts:
+            return context, None
+        return context, Prompt((*system, *history.messages), tools, _parameters(span), _gap(span))
+
+    def _read_history(self, raw: object) -> History | None:
+        known = self._open_text
+        if (
+            known
+            and isinstance(raw, str)
+            and raw.startswith(known)
+            and raw.startswith(",", len(known))
+        ):
+            history, added = self._history, parse_json("[" + raw[len(known) + 1 :])
+        else:
+            history, added = History(), parse_json(raw)
+        if not isinstance(added, list) or not added:
+            return None
+        for message in added:
+            history.add(genai.read_message(message))
+        self._history = history
+        self._open_text = raw[:-1] if isinstance(raw, str) and raw.endswith("]") else ""
+        return history
+
+
+def _system(raw: object) -> Sequence[Message]:
+    if not raw:
+        return ()
+    parts = parse_json(raw)
+    is_parts = items(parts) and all(isinstance(part, dict) for part in parts)
+    return [Message("system", genai.read_parts(parts) if is_parts else (Text(json_text(raw)),))]
+
+
+def _parameters(span: Span) -> dict[str, Any]:
+    values = span.attributes
+    standard = {
+        name: values[key] for name, key in names.REQUEST_PARAMETERS.items() if key in values
+    }
+    return read_parameters({**standard, **fields(parse_json(values.get(names.PARAMETERS)))})
+
+
+def _gap(span: Span) -> str | None:
+    values = span.attributes
+    if values.get(names.CUT):
+        return "the SDK had to cut the content"
+    if span.lost_attributes:
+        return "the span lost attributes to OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
+    if unrecorded := items(values.get(names.UNRECORDED)):
+        return f"the request used {', '.join(map(str, unrecorded))}, which is never recorded"
+    if "gen_ai.request.previous_response.id" in values:
+        return "the history is kept by the provider"
+    if values.get(names.OUTPUT_TYPE) == "json" and names.PARAMETERS not in values:
+        return "the reply's JSON schema was not recorded"
+    return None

@@ -1,0 +1,94 @@
+"""Join what a model asked for, what was executed, and the result that the model was then shown."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from shadowloop.assembly.observations import Observation, ToolSeen
+from shadowloop.records.messages import ToolRequest, ToolResult
+from shadowloop.records.runs import ToolCall, seconds_between
+from shadowloop.rules.arguments import canonical_arguments
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    call: ToolCall
+    has_span: bool = False
+
+
+class Ledger:
+    """Give it one run's events in the order in which they happened."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+        self._by_step: dict[int | None, list[_Entry]] = defaultdict(list)
+        self._unanswered: dict[str | None, list[_Entry]] = defaultdict(list)
+
+    def requested(self, step: int, request: ToolRequest) -> None:
+        self._enter(ToolCall(step, request.name, request.arguments), request.id)
+
+    def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
+        """Returns the step that asked for the call, which is `step` unless its id says otherwise."""
+        entry = self._request_for(step, seen)
+        if entry is None:
+            entry = self._enter(ToolCall(step, seen.tool, seen.arguments), seen.call_id)
+        failed = span.status in ("error", "tripped")
+        entry.has_span = True
+        entry.call = replace(
+            entry.call,
+            result=span.error if failed and seen.result is None else seen.result,
+            failed=failed if failed or span.status == "ok" else None,
+            effect=seen.effect,
+            duration_s=seconds_between(span.start_ns, span.end_ns),
+            executed=span.status != "paused",
+        )
+        return entry.call.step
+
+    def answered(self, result: ToolResult, duration_s: float | None = None) -> None:
+        """Ids can repeat within a run: a result belongs to the nearest unanswered call with its id."""
+        waiting = self._unanswered[result.id]
+        entry = _nearest(waiting)
+        if entry is None:
+            return
+        waiting.remove(entry)
+        call = entry.call
+        if not entry.has_span:
+            call = replace(call, failed=False, executed=True, duration_s=duration_s)
+        entry.call = replace(
+            call,
+            result=result.content if call.result is None else call.result,
+            failed=True if result.failed else call.failed,
+        )
+
+    def calls(self, *, stopped: bool = False) -> tuple[ToolCall, ...]:
+        """In a run that `stopped` early, a call with no span and no result never ran."""
+        calls = (entry.call for entry in self._entries)
+        if stopped:
+            calls = (replace(call, executed=call.executed or False) for call in calls)
+        return tuple(sorted(calls, key=lambda call: call.step or 0))
+
+    def _enter(self, call: ToolCall, call_id: str | None) -> _Entry:
+        entry = _Entry(call)
+        self._entries.append(entry)
+        self._by_step[call.step].append(entry)
+        self._unanswered[call_id].append(entry)
+        return entry
+
+    def _request_for(self, step: int | None, seen: ToolSeen) -> _Entry | None:
+        def is_open(entry: _Entry) -> bool:
+            return not entry.has_span and entry.call.tool == seen.tool
+
+        same_id = self._unanswered[seen.call_id] if seen.call_id else []
+        if entry := _nearest([entry for entry in same_id if is_open(entry)]):
+            return entry
+        same_tool = [entry for entry in self._by_step[step] if is_open(entry)]
+        if len(same_tool) > 1 and seen.arguments is not None:
+            wanted = canonical_arguments(seen.tool, seen.arguments)
+            for entry in same_tool:
+                if canonical_arguments(seen.tool, entry.call.arguments or "") == wanted:
+                    return entry
+        return same_tool[0] if same_tool else None
+
+
+def _nearest(entries: list[_Entry]) -> _Entry | None:
+    """The first entry of the latest step."""
+    return max(entries, key=lambda entry: entry.call.step or 0, default=None)

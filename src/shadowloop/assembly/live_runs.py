@@ -1,0 +1,72 @@
+"""A trace's spans to runs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation
+from shadowloop.assembly.ownership import RunSpans, group_by_run
+from shadowloop.assembly.steps import build_steps, time_range
+from shadowloop.records.ids import derive_id
+from shadowloop.records.runs import Run, Status
+
+_NOTHING_SAID = AgentSeen()
+
+
+def build_runs(trace_id: str, spans: Mapping[str, Observation]) -> list[Run]:
+    runs: dict[str, Run] = {}
+    for group in group_by_run(spans):
+        run = _run(trace_id, group)
+        if parent := runs.get(run.parent_run_id or ""):
+            run = replace(
+                run,
+                conversation_id=run.conversation_id or parent.conversation_id,
+                case=run.case or parent.case,
+                labels={**parent.labels, **run.labels},
+            )
+        runs[run.run_id] = run
+    return list(runs.values())
+
+
+def _run(trace_id: str, group: RunSpans) -> Run:
+    root = group.root
+    outer = [root] if root else list(group.tops.values())
+    spans = [*outer, *group.members]
+    said = root.seen if root and isinstance(root.seen, AgentSeen) else _NOTHING_SAID
+    arrived = root is not None or (bool(outer) and all(top.is_entry for top in outer))
+    status = _status(outer) if arrived else None
+
+    steps, calls = build_steps(group.members, stopped=status not in ("ok", None))
+    started_ns, ended_ns = time_range([root] if root else spans)
+    contexts = (span.seen.context for span in group.members if isinstance(span.seen, ModelSeen))
+    first_context = next(contexts, None)
+    return Run(
+        run_id=derive_id(trace_id, group.key),
+        trace_id=trace_id,
+        parent_run_id=derive_id(trace_id, group.parent_key) if group.parent_key else None,
+        agent=_first(span.agent for span in spans) or spans[-1].service,
+        version=_first(span.version for span in spans) or spans[-1].service_version,
+        received_ns=min(span.received_ns for span in spans),
+        case=said.case,
+        trial=said.trial,
+        conversation_id=_first(span.conversation for span in spans),
+        opening=first_context.opening if first_context else None,
+        started_ns=started_ns,
+        ended_ns=ended_ns if arrived else None,
+        complete=arrived and len(steps) >= (said.step_count or 0),
+        status=status,
+        success=said.success,
+        labels=said.labels,
+        declared_effects=said.declared_effects,
+        limits=said.limits,
+        steps=steps,
+        calls=calls,
+        findings=(said.trip,) if said.trip else (),
+    )
+
+
+def _status(outer: list[Observation]) -> Status:
+    return next((span.status for span in outer if span.status != "ok"), "ok")
+
+
+def _first(names: Iterable[str | None]) -> str | None:
+    return next(filter(None, names), None)

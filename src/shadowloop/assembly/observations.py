@@ -1,0 +1,89 @@
+"""What a dialect makes of one span. These are small: a prompt is kept only for mirroring."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from shadowloop.records.limits import Limits
+from shadowloop.records.messages import Message, Prompt, ToolResult, Usage
+from shadowloop.records.runs import Effect, Finding, Status
+
+
+@dataclass(frozen=True, slots=True)
+class AgentSeen:
+    case: str | None = None
+    trial: int | None = None
+    success: bool | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    declared_effects: Mapping[str, Effect] = field(default_factory=dict)
+    step_count: int | None = None
+    limits: Limits | None = None
+    trip: Finding | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StepSeen:
+    """The span around one iteration. It adds nothing but its times."""
+
+
+@dataclass(frozen=True, slots=True)
+class ContextSeen:
+    """What assembly needs of a prompt. `results` are the tool results since the last reply."""
+
+    user_messages: int
+    opening: int | None
+    estimated_tokens: int
+    results: tuple[ToolResult, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSeen:
+    model: str | None
+    usage: Usage | None
+    cost_usd: float | None
+    finish_reason: str | None
+    first_chunk_s: float | None
+    decision: Message | None
+    context: ContextSeen | None
+    prompt: Prompt | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSeen:
+    tool: str
+    call_id: str | None
+    arguments: str | None
+    result: str | None
+    effect: Effect | None
+
+
+Seen = AgentSeen | StepSeen | ModelSeen | ToolSeen
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """`seen` is None for a span that only links others, such as an HTTP request's.
+
+    `run_span` and `step` are given by our own SDK. For other spans they are inferred.
+    """
+
+    span_id: str
+    parent_id: str | None
+    start_ns: int | None
+    end_ns: int | None
+    received_ns: int
+    is_entry: bool
+    status: Status
+    error: str | None
+    service: str
+    service_version: str | None
+    agent: str | None
+    version: str | None
+    conversation: str | None
+    run_span: str | None
+    step: int | None
+    seen: Seen | None
+
+    @property
+    def order(self) -> tuple[int, bool, str]:
+        """By start time, and a tool after a model call that began at the same instant."""
+        return self.start_ns or 0, isinstance(self.seen, ToolSeen), self.span_id

@@ -1,0 +1,110 @@
+"""Which run each span of a trace belongs to, whatever lies between them and whatever is missing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, ToolSeen
+
+
+@dataclass
+class RunSpans:
+    """`root` is the agent span. Without one, `tops` are the highest spans that have arrived."""
+
+    key: str
+    root: Observation | None = None
+    parent_key: str | None = None
+    members: list[Observation] = field(default_factory=list)
+    tops: dict[str, Observation] = field(default_factory=dict)
+
+
+class _Tree:
+    def __init__(self, spans: Mapping[str, Observation]) -> None:
+        self._spans = spans
+        self._above: dict[str, Observation] = {}
+        self._owners: dict[str, str | None] = {}
+
+    def above(self, span: Observation) -> Observation:
+        """The nearest ancestor that a dialect knows, or else the highest span of the chain."""
+        passed: dict[str, None] = {}
+        current = span
+        while current.span_id not in self._above:
+            passed[current.span_id] = None
+            parent = self._spans.get(current.parent_id or "")
+            if parent is None or parent.span_id in passed:
+                break
+            current = parent
+            if parent.seen is not None:
+                break
+        else:
+            current = self._above[current.span_id]
+        self._above.update(dict.fromkeys(passed, current))
+        return current
+
+    def holder(self, span: Observation) -> Observation | None:
+        above = self.above(span)
+        return above if above is not span and above.seen is not None else None
+
+    def owner(self, span: Observation) -> str | None:
+        """The id of the agent span that `span` is, or lies under."""
+        passed: dict[str, None] = {}
+        owner = None
+        current: Observation | None = span
+        while current is not None and owner is None and current.span_id not in passed:
+            if current.span_id in self._owners:
+                owner = self._owners[current.span_id]
+                break
+            passed[current.span_id] = None
+            owner = current.span_id if isinstance(current.seen, AgentSeen) else current.run_span
+            current = self.holder(current)
+        self._owners.update(dict.fromkeys(passed, owner))
+        return owner
+
+
+def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
+    """Calls with no agent span above them make one run of their service."""
+    tree = _Tree(spans)
+    known = sorted((span for span in spans.values() if span.seen), key=lambda span: span.order)
+    runs: dict[str, RunSpans] = {}
+    for span in _once_each(known, tree):
+        owner = tree.owner(span)
+        key = owner or f"service {span.service}"
+        run = runs.get(key) or runs.setdefault(key, RunSpans(key))
+        holder = tree.holder(span)
+        if isinstance(span.seen, AgentSeen):
+            run.root = span
+            run.parent_key = tree.owner(holder) if holder else None
+            continue
+        if span.step is None and holder and not isinstance(holder.seen, ToolSeen):
+            span = replace(span, step=holder.step) if holder.step else span
+        run.members.append(span)
+    for span in known:
+        run_of_service = runs.get(f"service {span.service}")
+        if run_of_service and tree.owner(span) is None and tree.holder(span) is None:
+            top = tree.above(span)
+            run_of_service.tops[top.span_id] = top
+    return list(runs.values())
+
+
+def _once_each(known: list[Observation], tree: _Tree) -> list[Observation]:
+    """Where two instrumentations recorded one call, nested, keep our SDK's or else the inner."""
+    kept = {span.span_id: span for span in known}
+    for inner in known:
+        outer = tree.holder(inner)
+        if outer is None or not _is_same_call(outer, inner):
+            continue
+        keep, drop = (outer, inner) if outer.run_span and not inner.run_span else (inner, outer)
+        kept.pop(drop.span_id, None)
+        seen, other = keep.seen, drop.seen
+        if keep is outer and isinstance(seen, ModelSeen) and isinstance(other, ModelSeen):
+            if seen.usage is None and keep.span_id in kept:
+                kept[keep.span_id] = replace(
+                    keep, seen=replace(seen, usage=other.usage, cost_usd=other.cost_usd)
+                )
+    return list(kept.values())
+
+
+def _is_same_call(outer: Observation, inner: Observation) -> bool:
+    if isinstance(outer.seen, ToolSeen) and isinstance(inner.seen, ToolSeen):
+        both_ours = outer.run_span and inner.run_span  # then the tool really did call itself
+        return outer.seen.tool == inner.seen.tool and not both_ours
+    return isinstance(outer.seen, ModelSeen) and isinstance(inner.seen, ModelSeen)

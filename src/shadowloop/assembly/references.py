@@ -1,0 +1,50 @@
+"""Each agent's reference version: the configured one, or else the one seen first."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from shadowloop.assembly.rows import Rows
+from shadowloop.records.config import Config
+from shadowloop.records.runs import Run
+
+
+class References:
+    """Carried from one segment to the next in its state."""
+
+    def __init__(self, state: Mapping[str, Any], config: Config) -> None:
+        self._config = config
+        # For each agent: when the run was received, when it began, and its version.
+        self._first: dict[str, list[Any]] = dict(state.get("first_seen", {}))
+        self._revision: int | None = state.get("agents_revision")
+        self._changed = False
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"first_seen": self._first, "agents_revision": self._revision}
+
+    def of(self, agent: str) -> str | None:
+        first = self._first.get(agent)
+        return self._config.agent(agent).reference or (first[2] if first else None)
+
+    def observe(self, runs: Iterable[Run]) -> set[str]:
+        """Returns the agents whose reference has moved, as it can when facts are read out of order."""
+        before = {agent: self.of(agent) for agent in self._first}
+        for run in runs:
+            # Until a run is complete, its agent and version may not be known.
+            if run.complete and run.source != "shadow":
+                seen = [run.received_ns, run.started_ns or 0, run.version]
+                first = self._first.get(run.agent)
+                if first is None or seen[:2] < first[:2]:
+                    self._first[run.agent] = seen
+                    self._changed = True
+        return {agent for agent, reference in before.items() if reference != self.of(agent)}
+
+    def write(self, rows: Rows) -> list[int]:
+        """Rewrite the `agents` table if need be, and return the revisions that this replaces."""
+        if not self._changed:
+            return []
+        replaced = [] if self._revision is None else [self._revision]
+        self._revision = rows.revision
+        for agent in self._first:
+            rows.add("agents", agent=agent, reference=self.of(agent))
+        return replaced

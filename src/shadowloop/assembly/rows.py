@@ -1,0 +1,218 @@
+"""Records to rows of the derived tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+
+from shadowloop.assembly.shadows import Shadow
+from shadowloop.assembly.steps import total_usage
+from shadowloop.assembly.trials import Trial
+from shadowloop.records.config import Agent
+from shadowloop.records.messages import Usage, estimate_text_tokens
+from shadowloop.records.outcomes import CandidateAdded, Outcome, Rejection, utc_day
+from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
+from shadowloop.rules.comparison import Call, Difference
+from shadowloop.rules.effects import effect_of
+
+
+class Rows:
+    """Collects one segment's rows. Each gets the `revision` that is set when it is added."""
+
+    def __init__(self) -> None:
+        self.tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.revision = 0
+
+    def add(self, table: str, **columns: object) -> None:
+        columns["revision"] = self.revision
+        self.tables[table].append(columns)
+
+    def add_run(self, run: Run) -> None:
+        metered = [step for step in run.steps if step.usage]
+        usage = total_usage([step.usage for step in metered if step.usage]) or Usage()
+        contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
+        costs = [step.cost_usd for step in metered if step.cost_usd is not None]
+        self.add(
+            "runs",
+            run_id=run.run_id,
+            trace_id=run.trace_id,
+            parent_run_id=run.parent_run_id,
+            agent=run.agent,
+            version=run.version,
+            source=run.source,
+            mode=run.mode,
+            case_id=run.case_id,
+            trial=run.trial,
+            conversation_id=run.conversation_id,
+            started_at=_microseconds(run.started_ns),
+            duration_s=seconds_between(run.started_ns, run.ended_ns),
+            complete=run.complete,
+            status=run.status,
+            success=run.success,
+            steps=len(run.steps),
+            tool_calls=len(run.calls),
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            peak_context_tokens=max((size for size in contexts if size is not None), default=None),
+            cost_usd=sum(costs) if costs and len(costs) == len(metered) else None,
+            ended_at=_microseconds(run.ended_ns),
+            received_at=_microseconds(run.received_ns),
+            labels=orjson.dumps(run.labels).decode(),
+            mirrored_run_id=run.mirror.run_id if run.mirror else None,
+            definition=run.mirror.definition if run.mirror else None,
+        )
+        for step in run.steps:
+            self._add_step(run, step)
+        for position, call in enumerate(run.calls, start=1):
+            self._add_call(run, position, call)
+        for found in run.findings:
+            self.add(
+                "findings", run_id=run.run_id, step=found.step, rule=found.rule, detail=found.detail
+            )
+
+    def add_shadow(self, run: Run, shadow: Shadow, agent: Agent) -> None:
+        if shadow.run is not None:
+            self.add_run(shadow.run)
+        effects = {(call.step, call.tool): call.effect for call in run.calls}
+        for mirrored in shadow.steps:
+            outcome, step, difference = mirrored.outcome, mirrored.step, mirrored.difference
+            shared = {
+                "agent": run.agent,
+                "candidate": outcome.candidate,
+                "definition": outcome.definition,
+                "step": step.number,
+            }
+            self.add(
+                "shadow_steps",
+                **shared,
+                run_id=run.run_id,
+                result=outcome.result,
+                reason=outcome.reason,
+                reply=outcome.text or None,
+                started_at=_microseconds(outcome.started_ns),
+            )
+            if difference is None or shadow.run is None:
+                continue
+            differing_effects = [
+                effects.get((step.number, call.tool)) or effect_of(call.tool, run, agent)
+                for call in difference.missed + difference.extra
+            ]
+            self._add_comparison(
+                difference,
+                **shared,
+                reference=run.version,
+                mode="step",
+                case_id=run.case_id,
+                reference_run_id=run.run_id,
+                candidate_run_id=shadow.run.run_id,
+                turn=step.turn,
+                differing_writes=differing_effects.count("write"),
+            )
+
+    def add_trials(self, reference: Trial, candidate: Trial, difference: Difference) -> None:
+        self._add_comparison(
+            difference,
+            agent=reference.first.agent,
+            reference=reference.first.version,
+            candidate=candidate.first.version,
+            mode="run",
+            case_id=reference.first.case,
+            reference_run_id=reference.first.run_id,
+            candidate_run_id=candidate.first.run_id,
+            turn=reference.turns,
+            differing_writes=len(difference.missed + difference.extra),
+            same_path=reference.path == candidate.path,
+            reference_handoff=reference.handed_off,
+            candidate_handoff=candidate.handed_off,
+        )
+
+    def add_charges(self, run: Run, outcomes: Iterable[Outcome]) -> None:
+        totals: dict[tuple[str, str, int], float] = defaultdict(float)
+        for outcome in outcomes:
+            totals[outcome.candidate, outcome.worker, utc_day(outcome.started_ns)] += (
+                outcome.charged_usd
+            )
+        for (candidate, worker, day), total in totals.items():
+            self.add(
+                "charges",
+                agent=run.agent,
+                candidate=candidate,
+                worker=worker,
+                day=day,
+                charged_usd=total,
+            )
+
+    def add_notice(self, notice: CandidateAdded | Rejection) -> None:
+        if isinstance(notice, Rejection):
+            self.add("rejections", reason=notice.reason, spans=notice.spans)
+        else:
+            self.add("candidates", **notice.model_dump(), added_at=_microseconds(notice.added_ns))
+
+    def _add_step(self, run: Run, step: Step) -> None:
+        self.add(
+            "steps",
+            run_id=run.run_id,
+            step=step.number,
+            turn=step.turn,
+            model=step.model,
+            duration_s=step.duration_s,
+            context_tokens=step.context_tokens,
+            output_tokens=step.usage.output_tokens if step.usage else None,
+            tokens_estimated=step.tokens_estimated,
+            finish_reason=step.finish_reason,
+            model_s=step.model_s,
+            first_chunk_s=step.first_chunk_s,
+            cached_tokens=step.usage.cache_read_tokens if step.usage else None,
+            cost_usd=step.cost_usd,
+            error=step.error,
+        )
+
+    def _add_call(self, run: Run, position: int, call: ToolCall) -> None:
+        self.add(
+            "tool_calls",
+            run_id=run.run_id,
+            step=call.step,
+            tool=call.tool,
+            arguments=None if call.arguments is None else _valid_json(call.arguments),
+            result=call.result,
+            failed=call.failed,
+            effect=call.effect,
+            duration_s=call.duration_s,
+            position=position,
+            executed=call.executed,
+            result_tokens=None if call.result is None else estimate_text_tokens(call.result),
+        )
+
+    def _add_comparison(self, difference: Difference, **columns: object) -> None:
+        self.add(
+            "comparisons",
+            **columns,
+            kind=difference.kind,
+            diverged=difference.kind != "same",
+            tools=difference.tools,
+            differing_tools=difference.differing_tools,
+            missed=_calls_json(difference.missed),
+            extra=_calls_json(difference.extra),
+        )
+
+
+def _microseconds(time_ns: int | None) -> int | None:
+    return None if time_ns is None else time_ns // 1000
+
+
+def _valid_json(text: str) -> str:
+    """Arguments that a model garbled become a JSON string, so that no query fails on them."""
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return orjson.dumps(text).decode() if text.strip() else "{}"
+    return text
+
+
+def _calls_json(calls: Sequence[Call]) -> str:
+    listed = [
+        {"tool": call.tool, "arguments": orjson.Fragment(_valid_json(call.arguments))}
+        for call in calls
+    ]
+    return orjson.dumps(listed).decode()

@@ -1,0 +1,72 @@
+"""A stored span as plain Python values, ready for a dialect to read."""
+
+import base64
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.trace.v1 import trace_pb2
+
+from shadowloop.records.facts import Fact
+
+_PARENT_IS_REMOTE = 0x300
+_ENTRY_KINDS = (trace_pb2.Span.SPAN_KIND_SERVER, trace_pb2.Span.SPAN_KIND_CONSUMER)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """`is_entry` marks a span whose parent, if any, is in a process that may never report."""
+
+    span_id: str
+    parent_id: str | None
+    name: str
+    start_ns: int | None
+    end_ns: int | None
+    is_entry: bool
+    failed: bool
+    status_message: str
+    lost_attributes: int
+    attributes: Mapping[str, Any]
+    resource: Mapping[str, Any]
+
+
+def decode_span(fact: Fact) -> Span:
+    span = trace_pb2.Span.FromString(fact.body)
+    parent_id = span.parent_span_id.hex() if any(span.parent_span_id) else None
+    is_remote = span.flags & _PARENT_IS_REMOTE == _PARENT_IS_REMOTE
+    status = span.status
+    return Span(
+        span_id=span.span_id.hex(),
+        parent_id=parent_id,
+        name=span.name,
+        start_ns=span.start_time_unix_nano or None,
+        end_ns=span.end_time_unix_nano or None,
+        is_entry=parent_id is None or is_remote or span.kind in _ENTRY_KINDS,
+        failed=status.code == trace_pb2.Status.STATUS_CODE_ERROR,
+        status_message=status.message,
+        lost_attributes=span.dropped_attributes_count,
+        attributes=_values(span.attributes),
+        resource=_resource(fact.envelope),
+    )
+
+
+@lru_cache(maxsize=256)
+def _resource(envelope: bytes) -> Mapping[str, Any]:
+    return _values(trace_pb2.ResourceSpans.FromString(envelope).resource.attributes)
+
+
+def _values(pairs: Iterable[KeyValue]) -> dict[str, Any]:
+    return {pair.key: pair.value.string_value or _value(pair.value) for pair in pairs}
+
+
+def _value(value: AnyValue) -> Any:
+    kind = value.WhichOneof("value")
+    if kind == "array_value":
+        return [_value(each) for each in value.array_value.values]
+    if kind == "kvlist_value":
+        return _values(value.kvlist_value.values)
+    if kind == "bytes_value":
+        return base64.b64encode(value.bytes_value).decode()
+    return getattr(value, kind) if kind else None

@@ -1,0 +1,92 @@
+"""One run's spans to its steps and tool calls. Without a step span, each model call is a step."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from shadowloop.assembly.ledger import Ledger
+from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
+from shadowloop.records.messages import Usage
+from shadowloop.records.runs import Step, ToolCall, seconds_between
+
+
+def build_steps(
+    members: Sequence[Observation], *, stopped: bool
+) -> tuple[tuple[Step, ...], tuple[ToolCall, ...]]:
+    """`members` are in order of their start."""
+    numbers: dict[int | str, int] = {}
+    spans_of: dict[int, list[Observation]] = defaultdict(list)
+    ledger = Ledger()
+    for span in members:
+        seen = span.seen
+        number: int | None
+        if isinstance(seen, ToolSeen) and span.step is None:
+            number = len(numbers) or None
+        else:
+            number = numbers.setdefault(span.step or span.span_id, len(numbers) + 1)
+
+        if isinstance(seen, ToolSeen):
+            number = ledger.executed(number, span, seen)
+        elif isinstance(seen, ModelSeen) and number is not None:
+            for result in seen.context.results if seen.context else ():
+                ledger.answered(result)
+            for request in seen.decision.requests if seen.decision else ():
+                ledger.requested(number, request)
+        if number is not None:
+            spans_of[number].append(span)
+    steps = tuple(_step(number, spans) for number, spans in sorted(spans_of.items()))
+    return steps, ledger.calls(stopped=stopped)
+
+
+def time_range(spans: Iterable[Observation]) -> tuple[int | None, int | None]:
+    times = [(span.start_ns, span.end_ns) for span in spans]
+    return (
+        min((start for start, _ in times if start), default=None),
+        max((end for _, end in times if end), default=None),
+    )
+
+
+def _step(number: int, spans: list[Observation]) -> Step:
+    """A step drawn by hand may hold several model calls. All are paid for; the last decides."""
+    started_ns, ended_ns = time_range(spans)
+    duration_s = seconds_between(started_ns, ended_ns)
+    models = [(span, span.seen) for span in spans if isinstance(span.seen, ModelSeen)]
+    if not models:
+        return Step(number, spans[0].span_id, started_ns=started_ns, duration_s=duration_s)
+
+    span, last = models[-1]
+    reported = last.usage.input_tokens if last.usage else None
+    estimated = last.context.estimated_tokens if last.context else None
+    metered = [seen for _, seen in models if seen.usage]
+    costs = [seen.cost_usd for seen in metered if seen.cost_usd is not None]
+    cut_short = span.status == "error" or (span.status != "ok" and last.finish_reason is None)
+    return Step(
+        number=number,
+        step_id=span.span_id,
+        turn=last.context.user_messages if last.context else None,
+        model=last.model,
+        started_ns=started_ns,
+        duration_s=duration_s,
+        model_s=seconds_between(*time_range(span for span, _ in models)),
+        first_chunk_s=last.first_chunk_s,
+        usage=total_usage([seen.usage for seen in metered if seen.usage]),
+        context_tokens=estimated if reported is None else reported,
+        tokens_estimated=reported is None and estimated is not None,
+        finish_reason=last.finish_reason,
+        cost_usd=sum(costs) if costs and len(costs) == len(metered) else None,
+        error=span.error if cut_short else None,
+        decision=last.decision,
+        prompt=last.prompt,
+    )
+
+
+def total_usage(usages: Sequence[Usage]) -> Usage | None:
+    if len(usages) < 2:
+        return usages[0] if usages else None
+    inputs = [usage.input_tokens for usage in usages if usage.input_tokens is not None]
+    outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
+    return Usage(
+        input_tokens=sum(inputs) if inputs else None,
+        output_tokens=sum(outputs) if outputs else None,
+        cache_read_tokens=sum(usage.cache_read_tokens for usage in usages),
+        cache_write_tokens=sum(usage.cache_write_tokens for usage in usages),
+    )

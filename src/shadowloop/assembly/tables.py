@@ -1,0 +1,57 @@
+"""The columns of the derived tables. `analytics/sql/views.sql` shows most of them to users."""
+
+import pyarrow as pa
+
+_TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TIME = pa.timestamp("us", tz="UTC")
+_TEXTS = pa.list_(_TEXT)
+
+
+def _table(**columns: pa.DataType) -> pa.Schema:
+    return pa.schema({"revision": _INT, **columns})
+
+
+# fmt: off
+SCHEMAS = {
+    "runs": _table(
+        run_id=_TEXT, trace_id=_TEXT, parent_run_id=_TEXT, agent=_TEXT, version=_TEXT,
+        source=_TEXT, mode=_TEXT, case_id=_TEXT, trial=_INT, conversation_id=_TEXT,
+        started_at=_TIME, duration_s=_REAL, complete=_BOOL, status=_TEXT, success=_BOOL,
+        steps=_INT, tool_calls=_INT, input_tokens=_INT, output_tokens=_INT,
+        peak_context_tokens=_INT, cost_usd=_REAL, ended_at=_TIME, received_at=_TIME, labels=_TEXT,
+        mirrored_run_id=_TEXT, definition=_TEXT,
+    ),
+    "steps": _table(
+        run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,
+        output_tokens=_INT, tokens_estimated=_BOOL, finish_reason=_TEXT, model_s=_REAL,
+        first_chunk_s=_REAL, cached_tokens=_INT, cost_usd=_REAL, error=_TEXT,
+    ),
+    "tool_calls": _table(
+        run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
+        effect=_TEXT, duration_s=_REAL, position=_INT, executed=_BOOL, result_tokens=_INT,
+    ),
+    "findings": _table(run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT),
+    "comparisons": _table(
+        agent=_TEXT, reference=_TEXT, candidate=_TEXT, mode=_TEXT, case_id=_TEXT,
+        reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, kind=_TEXT, diverged=_BOOL,
+        turn=_INT, tools=_TEXTS, differing_tools=_TEXTS, missed=_TEXT, extra=_TEXT,
+        differing_writes=_INT, same_path=_BOOL, reference_handoff=_BOOL, candidate_handoff=_BOOL,
+        definition=_TEXT,
+    ),
+    "shadow_steps": _table(
+        agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
+        reason=_TEXT, reply=_TEXT, started_at=_TIME,
+    ),
+    # Every attempt, also those that a later one replaced: each was paid for.
+    "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    "candidates": _table(agent=_TEXT, candidate=_TEXT, definition=_TEXT, added_at=_TIME),
+    "rejections": _table(reason=_TEXT, spans=_INT),
+    "agents": _table(agent=_TEXT, reference=_TEXT),
+    # The assembler's own: a row for each run, for each trace without one, and for each compared
+    # case. `places` are the commits that hold the trace's facts.
+    "index": _table(
+        trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
+        case_key=_TEXT, deeds=_TEXT,
+    ),
+}
+# fmt: on

@@ -1,0 +1,114 @@
+"""Everything known under one trace id, and a bounded cache of such traces."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+
+from shadowloop.assembly.dialects import genai
+from shadowloop.assembly.dialects.genai_content import PromptReader
+from shadowloop.assembly.live_runs import build_runs
+from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
+from shadowloop.assembly.spans import decode_span
+from shadowloop.assembly.transcripts import build_transcript_run
+from shadowloop.records.facts import Fact
+from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
+from shadowloop.records.outcomes import CandidateAdded, Outcome, Rejection
+from shadowloop.records.runs import Run
+from shadowloop.store.fact_reader import FactReader, Place
+
+_BYTES_PER_FACT = 1_500  # the Python objects around its text
+
+
+class Trace:
+    """Facts may be added in any order and any number of times: the result is the same."""
+
+    def __init__(self, trace_id: str) -> None:
+        self.trace_id = trace_id
+        self.places: set[Place] = set()
+        self.outcomes: set[Outcome] = set()
+        self.notice: CandidateAdded | Rejection | None = None
+        self.size = 0
+        self._spans: dict[str, Observation] = {}
+        self._transcript: Run | None = None
+        self._runs: list[Run] | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        if self._transcript is not None:
+            return [self._transcript]
+        if self._runs is None:
+            self._runs = build_runs(self.trace_id, self._spans)
+        return self._runs
+
+    def add(self, fact: Fact, prompts: PromptReader) -> None:
+        self.places.add(Place(fact.writer, fact.commit))
+        if fact.kind == "span":
+            self._add_span(fact, prompts)
+            return
+        body = fact.body
+        self.size += _BYTES_PER_FACT + 3 * len(body)
+        if fact.kind == "transcript":
+            run = build_transcript_run(fact, prompts.keeps_prompts)
+            if self._transcript is None or run.received_ns < self._transcript.received_ns:
+                self._transcript = run
+        elif fact.kind == "outcome":
+            self.outcomes.add(Outcome.model_validate_json(body))
+        elif fact.kind == "candidate":
+            self.notice = CandidateAdded.model_validate_json(body)
+        elif fact.kind == "rejection":
+            self.notice = Rejection.model_validate_json(body)
+
+    def _add_span(self, fact: Fact, prompts: PromptReader) -> None:
+        """Of two spans with one id, the one that was received first counts."""
+        span = decode_span(fact)
+        known = self._spans.get(span.span_id)
+        if known is not None and known.received_ns <= fact.received_ns:
+            return
+        observation = self._spans[span.span_id] = genai.observe(span, fact.received_ns, prompts)
+        self.size += _BYTES_PER_FACT + _text_size(observation)
+        self._runs = None
+
+
+def _text_size(observation: Observation) -> int:
+    seen = observation.seen
+    if isinstance(seen, ToolSeen):
+        return len(seen.arguments or "") + len(seen.result or "")
+    if not isinstance(seen, ModelSeen):
+        return 0
+    results = seen.context.results if seen.context else ()
+    decision = estimate_tokens([seen.decision] if seen.decision else []) * CHARACTERS_PER_TOKEN
+    return decision + sum(len(result.content) for result in results)
+
+
+def load_traces(
+    reader: FactReader,
+    places: Mapping[str, Iterable[Place]],
+    into: dict[str, Trace],
+    *,
+    keep_prompts: bool = False,
+) -> None:
+    """Add the stored facts of these traces to `into`."""
+    for trace_id, trace_places in places.items():
+        into.setdefault(trace_id, Trace(trace_id)).places.update(trace_places)
+    prompts = PromptReader(keep_prompts)
+    for fact in reader.of_traces(places):
+        into[fact.trace_id].add(fact, prompts)
+
+
+class TraceCache:
+    """The most recently assembled traces, so that their next spans need no reading from disk."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._traces: OrderedDict[str, Trace] = OrderedDict()
+
+    def take(self, trace_id: str) -> Trace | None:
+        trace = self._traces.pop(trace_id, None)
+        self._bytes -= trace.size if trace else 0
+        return trace
+
+    def put(self, trace: Trace) -> None:
+        self._traces[trace.trace_id] = trace
+        self._bytes += trace.size
+        while self._bytes > self._max_bytes:
+            self.take(next(iter(self._traces)))

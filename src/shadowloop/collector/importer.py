@@ -1,0 +1,45 @@
+"""`import`: store some files' facts in one commit, so that all go in or none."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shadowloop.ingest.files import read_file
+from shadowloop.records.facts import Fact
+from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+
+
+@dataclass
+class Imported:
+    path: Path
+    transcripts: int = 0
+    known_transcripts: int = 0
+    spans: int = 0
+
+
+def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) -> list[Imported]:
+    """Transcripts that the store has are left out. Repeated spans are dropped in assembly."""
+    tallies = [Imported(path) for path in paths]
+    known = FactReader(store).transcript_ids()
+    positions = itertools.count()
+
+    def new_facts() -> Iterator[Fact]:
+        for tally in tallies:
+            for fact in read_file(tally.path, agent, positions):
+                if fact.kind == "span":
+                    tally.spans += 1
+                elif fact.trace_id in known:
+                    tally.known_transcripts += 1
+                    continue
+                else:
+                    known.add(fact.trace_id)
+                    tally.transcripts += 1
+                yield fact
+
+    with FactWriter(store) as writer:
+        writer.commit(new_facts())
+        writer.compact()
+    return tallies

@@ -1,0 +1,1 @@
+"""Bytes to facts: OTLP requests and files of transcripts."""

@@ -1,0 +1,85 @@
+"""The files that `import` reads: JSON Lines or one JSON document, plain or gzipped."""
+
+import codecs
+import gzip
+import itertools
+import zlib
+from collections.abc import Iterator
+from io import BufferedIOBase
+from pathlib import Path
+
+import orjson
+
+from shadowloop.ingest.otlp_json import is_otlp, read_json
+from shadowloop.ingest.transcripts import read_transcript
+from shadowloop.records.errors import InputError
+from shadowloop.records.facts import Fact
+
+MAX_DOCUMENT_BYTES = 256 * 2**20
+
+
+def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterator[Fact]:
+    """Raises `InputError`, naming the file and line, at the first thing that is wrong."""
+    found = False
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            for place, document in _documents(file):
+                found = True
+                yield from _facts(document, place, agent, positions)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+    if not found:
+        raise InputError(f"{path} holds no transcripts or spans")
+
+
+def _facts(document: object, place: str, agent: str | None, positions: Iterator[int]) -> list[Fact]:
+    try:
+        if not is_otlp(document):
+            return [read_transcript(document, agent, next(positions))]
+        batch = read_json(document)
+        if batch.rejected:
+            raise InputError(next(iter(batch.rejected)))
+        return batch.facts()
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
+    first = True
+    for number in itertools.count(1):
+        line = file.readline(MAX_DOCUMENT_BYTES + 1)
+        if not line:
+            return
+        # Files that were joined end to end have a byte-order mark in the middle.
+        text = line.removeprefix(codecs.BOM_UTF8)
+        if not text.strip():
+            continue
+        if first and text.rstrip().endswith((b"{", b"[")):  # an indented document, not lines
+            text += file.read(MAX_DOCUMENT_BYTES)
+        first = False
+        document = _parse(text, number)
+        if isinstance(document, list):
+            for index, entry in enumerate(document, start=1):
+                yield f"line {number}, entry {index} of the list", entry
+        else:
+            yield f"line {number}", document
+
+
+def _parse(text: bytes, first_line: int) -> object:
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise InputError(
+            f"line {first_line}: one JSON value is over {MAX_DOCUMENT_BYTES // 2**20} MiB; "
+            "write a run, or a batch of spans, on each line"
+        )
+    try:
+        return orjson.loads(text.decode().rstrip())
+    except UnicodeDecodeError as error:
+        line = first_line + text.count(b"\n", 0, error.start)
+        raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    except orjson.JSONDecodeError as error:
+        line = first_line + error.lineno - 1
+        raise InputError(
+            f"line {line}: not valid JSON at column {error.colno}: {error.msg}"
+        ) from None

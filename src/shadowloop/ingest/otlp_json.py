@@ -1,0 +1,84 @@
+"""OTLP traces in JSON to facts: the specification's form, protobuf's own, and Grafana Tempo's."""
+
+import base64
+import re
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError, EncodeError, Message
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+
+from shadowloop.ingest.otlp import SpanBatch
+from shadowloop.records.errors import InputError
+
+_RESOURCE_KEYS = ("resourceSpans", "resource_spans", "batches")
+_SCOPE_KEYS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
+_ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
+_HEX = re.compile(r"(?:[0-9a-fA-F]{2})+")
+_MALFORMED = (json_format.ParseError, DecodeError, EncodeError, TypeError, OverflowError)
+
+
+def is_otlp(document: object) -> bool:
+    return isinstance(document, dict) and any(key in document for key in _RESOURCE_KEYS)
+
+
+def read_json(document: object) -> SpanBatch:
+    if not isinstance(document, dict):
+        raise InputError('expected a JSON object with "resourceSpans"')
+    batch = SpanBatch()
+    for resource_spans in _objects(document, *_RESOURCE_KEYS):
+        for scope_spans in _objects(resource_spans, *_SCOPE_KEYS):
+            envelope = _envelope(resource_spans, scope_spans)
+            for raw in _list(scope_spans, "spans"):
+                try:
+                    body = _encode(_with_base64_ids(raw), Span())
+                    batch.add(Span.FromString(body), body, envelope)
+                except _MALFORMED as error:
+                    batch.rejected[f"the span is malformed: {str(error)[:200]}"] += 1
+    return batch
+
+
+def _envelope(resource_spans: dict[str, Any], scope_spans: dict[str, Any]) -> bytes:
+    scope = scope_spans.get("scope") or scope_spans.get("instrumentationLibrary")
+    envelope = {
+        "resource": resource_spans.get("resource"),
+        "schemaUrl": resource_spans.get("schemaUrl"),
+        "scopeSpans": [{"scope": scope, "schemaUrl": scope_spans.get("schemaUrl")}],
+    }
+    try:
+        body = _encode(envelope, ResourceSpans())
+        ResourceSpans.FromString(body)
+    except _MALFORMED as error:
+        raise InputError(f"a resource or scope is malformed: {str(error)[:200]}") from None
+    return body
+
+
+def _encode(raw: dict[str, Any], message: Message) -> bytes:
+    return json_format.ParseDict(raw, message, ignore_unknown_fields=True).SerializeToString()
+
+
+def _with_base64_ids(raw: object) -> dict[str, Any]:
+    """The specification writes ids in hex. Base64 of 8 or 16 bytes ends in `=`, so is never hex."""
+    if not isinstance(raw, dict):
+        raise TypeError("expected an object")
+    converted = dict(raw)
+    for key in _ID_KEYS:
+        if isinstance(value := raw.get(key), str) and _HEX.fullmatch(value):
+            converted[key] = base64.b64encode(bytes.fromhex(value)).decode()
+    if isinstance(links := raw.get("links"), list):
+        converted["links"] = [_with_base64_ids(link) for link in links]
+    return converted
+
+
+def _list(parent: dict[str, Any], *keys: str) -> list[Any]:
+    key = next((key for key in keys if parent.get(key) is not None), None)
+    if key is not None and not isinstance(parent[key], list):
+        raise InputError(f'"{key}" must be a list')
+    return parent[key] if key else []
+
+
+def _objects(parent: dict[str, Any], *keys: str) -> list[dict[str, Any]]:
+    entries = _list(parent, *keys)
+    if not all(isinstance(entry, dict) for entry in entries):
+        raise InputError(f'each entry of "{keys[0]}" must be an object')
+    return entries

@@ -1,0 +1,1 @@
+"""Runs, steps, messages and configuration: plain data, no I/O."""

@@ -1,0 +1,54 @@
+"""Span attribute names: the OpenTelemetry GenAI conventions, then our own."""
+
+OPERATION = "gen_ai.operation.name"
+PROVIDER = "gen_ai.provider.name"
+AGENT_NAME = "gen_ai.agent.name"
+AGENT_VERSION = "gen_ai.agent.version"
+CONVERSATION = "gen_ai.conversation.id"
+REQUEST_MODEL = "gen_ai.request.model"
+REQUEST_STREAM = "gen_ai.request.stream"
+RESPONSE_MODEL = "gen_ai.response.model"
+RESPONSE_ID = "gen_ai.response.id"
+FINISH_REASONS = "gen_ai.response.finish_reasons"
+TIME_TO_FIRST_CHUNK = "gen_ai.response.time_to_first_chunk"
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+CACHE_READ_TOKENS = "gen_ai.usage.cache_read.input_tokens"
+CACHE_WRITE_TOKENS = "gen_ai.usage.cache_write.input_tokens"
+SYSTEM_INSTRUCTIONS = "gen_ai.system_instructions"
+INPUT_MESSAGES = "gen_ai.input.messages"
+OUTPUT_MESSAGES = "gen_ai.output.messages"
+OUTPUT_TYPE = "gen_ai.output.type"
+TOOL_DEFINITIONS = "gen_ai.tool.definitions"
+TOOL_NAME = "gen_ai.tool.name"
+TOOL_CALL_ID = "gen_ai.tool.call.id"
+TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
+TOOL_RESULT = "gen_ai.tool.call.result"
+ERROR_TYPE = "error.type"
+
+# The conventions' name for each OpenAI chat parameter that has one.
+REQUEST_PARAMETERS = {
+    "temperature": "gen_ai.request.temperature",
+    "top_p": "gen_ai.request.top_p",
+    "max_tokens": "gen_ai.request.max_tokens",
+    "seed": "gen_ai.request.seed",
+    "stop": "gen_ai.request.stop_sequences",
+    "frequency_penalty": "gen_ai.request.frequency_penalty",
+    "presence_penalty": "gen_ai.request.presence_penalty",
+}
+
+RUN_SPAN = "shadowloop.run.span_id"
+STEP = "shadowloop.step"
+STEP_COUNT = "shadowloop.run.steps"
+STATUS = "shadowloop.status"
+CASE = "shadowloop.case"
+TRIAL = "shadowloop.trial"
+SUCCESS = "shadowloop.success"
+LABELS = "shadowloop.labels"
+LIMITS = "shadowloop.breaker.limits"
+TRIP = "shadowloop.breaker.trip"
+EFFECT = "shadowloop.tool.effect"
+DECLARED_EFFECTS = "shadowloop.tool.effects"
+PARAMETERS = "shadowloop.request.parameters"
+UNRECORDED = "shadowloop.request.unrecorded"
+CUT = "shadowloop.content.cut"

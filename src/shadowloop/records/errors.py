@@ -1,0 +1,13 @@
+"""Errors whose text is written for the user: what was wrong, where, and what to do."""
+
+
+class ShadowloopError(Exception):
+    """Something that the user can mend. The command line prints it without a traceback."""
+
+
+class InputError(ShadowloopError):
+    """A file, request, query or setting is not acceptable."""
+
+
+class StoreError(ShadowloopError):
+    """The store is missing, damaged, or held by another process."""

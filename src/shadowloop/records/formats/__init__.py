@@ -1,0 +1,1 @@
+"""Chat messages as each API spells them, to and from our records."""

@@ -1,0 +1,156 @@
+"""Read OpenAI chat and Anthropic messages, as dicts or as their client libraries' objects.
+
+One reader serves both, because a plain message is the same in each and no part's type collides.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shadowloop.records.formats.usage import read_usage
+from shadowloop.records.formats.values import fields, identifier, items, json_text, text
+from shadowloop.records.messages import (
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Reply,
+    Text,
+    ToolRequest,
+    ToolResult,
+)
+
+Block = Mapping[str, Any]
+
+
+def read_message(raw: object) -> Message:
+    message = fields(raw)
+    role = text(message.get("role")) or "assistant"
+    content = message.get("content")
+    name = text(message.get("name"))
+    if role in ("tool", "function"):
+        result = _result(message.get("tool_call_id"), content, message.get("is_error"))
+        return Message("tool", tuple(result), name)
+
+    parts = read_content(content)
+    if isinstance(refusal := message.get("refusal"), str):
+        parts.append(Text(refusal))
+    parts.extend(_request(fields(call)) for call in items(message.get("tool_calls")))
+    if legacy_call := message.get("function_call"):
+        parts.append(_request({"function": legacy_call}))
+    return Message(role, tuple(parts), name)
+
+
+def read_content(content: object) -> list[Part]:
+    if content is None:
+        return []
+    if isinstance(content, str):
+        return [Text(content)]
+    if not isinstance(content, (list, tuple)):
+        return [Opaque(type(content).__name__)]
+    return [part for block in content for part in _block(block)]
+
+
+def read_reply(raw: object) -> Reply:
+    """Read a whole response, or the bare message or text that a user's function took from it."""
+    if isinstance(raw, str):
+        return Reply(Message("assistant", (Text(raw),)))
+    response = fields(raw)
+    if choices := items(response.get("choices")):
+        choice = fields(choices[0])
+        message, finish_reason = choice.get("message"), choice.get("finish_reason")
+    elif "content" in response or "tool_calls" in response:
+        message, finish_reason = response, response.get("stop_reason")
+    else:
+        message, finish_reason = response.get("message"), response.get("finish_reason")
+    return Reply(
+        message=read_message(message) if fields(message) else None,
+        finish_reason=text(finish_reason),
+        usage=read_usage(response.get("usage")),
+        model=text(response.get("model")),
+        id=text(response.get("id")),
+    )
+
+
+def read_tools(raw: object) -> list[dict[str, Any]]:
+    """Tool definitions in the GenAI conventions' shape.
+
+    Of a hosted tool only the type and name are kept: the rest holds addresses and credentials.
+    """
+    definitions = []
+    for entry in items(raw):
+        tool = fields(entry)
+        kind = text(tool.get("type")) or "function"
+        function = fields(tool.get("function")) or tool
+        if kind != "function" and "input_schema" not in tool:
+            definitions.append({"type": kind, "name": text(tool.get("name")) or kind})
+            continue
+        definition = {
+            "type": "function",
+            "name": text(function.get("name")) or "",
+            "description": function.get("description"),
+            "parameters": function.get("parameters", function.get("input_schema")),
+            "strict": function.get("strict"),
+        }
+        definitions.append({key: value for key, value in definition.items() if value is not None})
+    return definitions
+
+
+def _request(call: Block) -> ToolRequest:
+    function = fields(call.get("function") or call.get("custom")) or call
+    arguments = function.get("arguments", function.get("input"))
+    return ToolRequest(
+        id=identifier(call.get("id")),
+        name=text(function.get("name")) or "",
+        arguments="{}" if arguments is None else json_text(arguments),
+    )
+
+
+def _result(call_id: object, content: object, failed: object) -> list[Part]:
+    others: list[Part] = []
+    if items(content) and all(_is_result_block(block) for block in items(content)):
+        parts = read_content(content)
+        others = [Opaque("tool result with media") for part in parts if not isinstance(part, Text)]
+        content = Message("tool", tuple(parts)).text
+    result = "" if content is None else json_text(content)
+    return [ToolResult(identifier(call_id), result, failed is True), *others]
+
+
+def _is_result_block(block: object) -> bool:
+    return fields(block).get("type") in ("text", "image", "image_url", "document")
+
+
+def _openai_image(block: Block) -> list[Part]:
+    image = fields(block.get("image_url"))
+    url = text(image.get("url")) or text(block.get("image_url"))
+    return [Image(url, text(image.get("detail"))) if url else Opaque("image")]
+
+
+def _anthropic_image(block: Block) -> list[Part]:
+    source = fields(block.get("source"))
+    if data := text(source.get("data")):
+        return [Image(f"data:{source.get('media_type')};base64,{data}")]
+    url = text(source.get("url"))
+    return [Image(url) if url else Opaque("image")]
+
+
+_BLOCKS: dict[str, Callable[[Block], list[Part]]] = {
+    "text": lambda block: [Text(text(block.get("text")) or "")],
+    "refusal": lambda block: [Text(text(block.get("refusal")) or "")],
+    "thinking": lambda block: [Reasoning(text(block.get("thinking")) or "")],
+    "redacted_thinking": lambda block: [],
+    "image_url": _openai_image,
+    "image": _anthropic_image,
+    "tool_use": lambda block: [_request(block)],
+    "tool_result": lambda block: _result(
+        block.get("tool_use_id"), block.get("content"), block.get("is_error")
+    ),
+}
+
+
+def _block(raw: object) -> list[Part]:
+    if isinstance(raw, str):
+        return [Text(raw)]
+    block = fields(raw)
+    kind = text(block.get("type")) or "unknown"
+    return _BLOCKS[kind](block) if kind in _BLOCKS else [Opaque(kind)]

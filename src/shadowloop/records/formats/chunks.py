@@ -1,0 +1,85 @@
+"""Put a streamed reply back together from OpenAI chunks, Anthropic events or plain text."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shadowloop.records.formats.usage import read_usage
+from shadowloop.records.formats.values import fields, identifier, items, text
+from shadowloop.records.messages import Message, Part, Reasoning, Reply, Text, ToolRequest
+
+
+@dataclass
+class _PartialRequest:
+    id: str | None = None
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class StreamedReply:
+    """`add` each chunk; `reply` is what has come so far."""
+
+    def __init__(self) -> None:
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._requests: dict[object, _PartialRequest] = defaultdict(_PartialRequest)
+        self._usage: dict[str, Any] = {}
+        self._finish_reason: str | None = None
+        self._model: str | None = None
+        self._id: str | None = None
+
+    def add(self, raw: object) -> None:
+        if isinstance(raw, str):
+            self._text.append(raw)
+            return
+        chunk = fields(raw)
+        self._add_header(fields(chunk.get("message")) or chunk)
+        for choice in map(fields, items(chunk.get("choices"))):
+            if not choice.get("index"):
+                self._add_openai_choice(choice)
+        if "type" in chunk:
+            self._add_anthropic_event(chunk)
+
+    @property
+    def reply(self) -> Reply:
+        parts: list[Part] = []
+        if reasoning := "".join(self._reasoning):
+            parts.append(Reasoning(reasoning))
+        if content := "".join(self._text):
+            parts.append(Text(content))
+        for request in list(self._requests.values()):
+            parts.append(ToolRequest(request.id, request.name, "".join(request.arguments) or "{}"))
+        message = Message("assistant", tuple(parts))
+        return Reply(message, self._finish_reason, read_usage(self._usage), self._model, self._id)
+
+    def _add_header(self, header: Mapping[str, Any]) -> None:
+        self._model = self._model or text(header.get("model"))
+        self._id = self._id or text(header.get("id"))
+        usage = fields(header.get("usage"))
+        self._usage.update({key: value for key, value in usage.items() if value is not None})
+
+    def _add_openai_choice(self, choice: Mapping[str, Any]) -> None:
+        self._finish_reason = text(choice.get("finish_reason")) or self._finish_reason
+        delta = fields(choice.get("delta"))
+        self._text.append(text(delta.get("content")) or text(delta.get("refusal")) or "")
+        for call in map(fields, items(delta.get("tool_calls"))):
+            function = fields(call.get("function"))
+            # Some compatible servers give no index, and send each call whole under its id.
+            key = call.get("index")
+            request = self._requests[call.get("id") if key is None else key]
+            request.id = request.id or identifier(call.get("id"))
+            request.name = request.name or text(function.get("name")) or ""
+            request.arguments.append(text(function.get("arguments")) or "")
+
+    def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
+        block, delta = fields(event.get("content_block")), fields(event.get("delta"))
+        index = event.get("index")
+        if event["type"] == "content_block_start" and block.get("type") == "tool_use":
+            name = text(block.get("name")) or ""
+            self._requests[index] = _PartialRequest(identifier(block.get("id")), name)
+        if index in self._requests:
+            self._requests[index].arguments.append(text(delta.get("partial_json")) or "")
+        self._text.append(text(delta.get("text")) or "")
+        self._reasoning.append(text(delta.get("thinking")) or "")
+        self._finish_reason = text(delta.get("stop_reason")) or self._finish_reason

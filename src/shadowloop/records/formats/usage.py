@@ -1,0 +1,22 @@
+"""Token counts as OpenAI and Anthropic report them."""
+
+from shadowloop.records.formats.values import count, fields
+from shadowloop.records.messages import Usage
+
+
+def read_usage(raw: object) -> Usage | None:
+    """OpenAI counts cached tokens inside the input; Anthropic counts them beside it."""
+    usage = fields(raw)
+    output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
+    input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
+    if input_tokens is None and output_tokens is None:
+        return None
+
+    details = fields(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    read_beside = count(usage.get("cache_read_input_tokens")) or 0
+    written = count(usage.get("cache_creation_input_tokens")) or 0
+    # Gateways that put Anthropic behind OpenAI's names have already added the cache in.
+    if input_tokens is not None and "prompt_tokens" not in usage:
+        input_tokens += read_beside + written
+    read = count(details.get("cached_tokens")) or read_beside
+    return Usage(input_tokens, output_tokens, read, written)

@@ -1,0 +1,131 @@
+"""What goes to a model and what comes back, whichever API carried it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+CHARACTERS_PER_TOKEN = 4
+TOKENS_PER_MESSAGE = 4  # the role and the separators around it
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRequest:
+    """A tool call that a model asked for. `arguments` is its text, which may not be valid JSON."""
+
+    id: str | None
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    id: str | None
+    content: str
+    failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image by address, which is a `data:` URL when the bytes were sent inline."""
+
+    url: str
+    detail: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """A part of which only the type is known. A prompt that holds one cannot be sent again."""
+
+    type: str
+
+
+Part = Text | Reasoning | ToolRequest | ToolResult | Image | Opaque
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    name: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.content for part in self.parts if isinstance(part, Text))
+
+    @property
+    def requests(self) -> tuple[ToolRequest, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolRequest))
+
+    @property
+    def results(self) -> tuple[ToolResult, ...]:
+        return tuple(part for part in self.parts if isinstance(part, ToolResult))
+
+    @property
+    def opens_turn(self) -> bool:
+        """Whether the user said this. Some APIs also give tool results the user's role."""
+        if self.role != "user":
+            return False
+        return not self.parts or len(self.results) < len(self.parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Reported token counts. `input_tokens` is the whole prompt, cached tokens included."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    message: Message | None = None
+    finish_reason: str | None = None
+    usage: Usage | None = None
+    model: str | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The question that one step put to its model.
+
+    `tools` is the JSON text of the tool definitions, as the GenAI conventions spell them.
+    `parameters` has OpenAI chat names. `gap` says why this is not the whole question.
+    """
+
+    messages: tuple[Message, ...]
+    tools: str | None = None
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    gap: str | None = None
+
+
+def estimate_text_tokens(text: str | None) -> int:
+    """A rough count for text whose usage nobody reported. Bytes weigh other scripts fairly."""
+    if not text:
+        return 0
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return -(-size // CHARACTERS_PER_TOKEN)
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    total = 0
+    for message in messages:
+        total += TOKENS_PER_MESSAGE
+        for part in message.parts:
+            if isinstance(part, ToolRequest):
+                total += estimate_text_tokens(part.name + part.arguments)
+            elif not isinstance(part, (Image, Opaque)):
+                total += estimate_text_tokens(part.content)
+    return total

@@ -1,0 +1,78 @@
+"""The facts that shadowing and the receiver write. Their JSON is part of the store's format."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from shadowloop.records.facts import Fact, Kind, split_body
+from shadowloop.records.ids import derive_id
+from shadowloop.records.messages import ToolRequest, Usage
+
+Result = Literal["answered", "failed", "skipped", "over_budget"]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    def _fact(self, kind: Kind, trace_id: str, group: str, time_ns: int) -> Fact:
+        return Fact(kind, trace_id, group, time_ns, split_body(self.model_dump_json().encode()))
+
+    def _lone_fact(self, kind: Kind, time_ns: int) -> Fact:
+        own_id = derive_id(kind, self.model_dump_json())
+        return self._fact(kind, own_id, own_id, time_ns)
+
+
+class Outcome(_Stored):
+    """What came of mirroring one step to one candidate.
+
+    `charged_usd` is what counted against the budget: `cost_usd`, or an estimate without usage.
+    """
+
+    run_id: str
+    step_id: str
+    candidate: str
+    definition: str
+    worker: str
+    result: Result
+    reason: str | None = None
+    started_ns: int
+    ended_ns: int
+    model: str | None = None
+    text: str = ""
+    requests: tuple[ToolRequest, ...] = ()
+    finish_reason: str | None = None
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    charged_usd: float = 0.0
+
+    def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
+        """The fact joins the mirrored run's trace, and is assembled with it."""
+        return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
+
+
+class CandidateAdded(_Stored):
+    """`serve` first saw this definition of a candidate, and shadows runs that end later."""
+
+    agent: str
+    candidate: str
+    definition: str
+    added_ns: int
+
+    def as_fact(self) -> Fact:
+        return self._lone_fact("candidate", self.added_ns)
+
+
+class Rejection(_Stored):
+    """Spans that were refused from an otherwise good request. `request` is its digest."""
+
+    request: str
+    reason: str
+    spans: int
+
+    def as_fact(self) -> Fact:
+        return self._lone_fact("rejection", 0)
+
+
+def utc_day(time_ns: int) -> int:
+    """The day that a charge counts against, in days since 1970."""
+    return time_ns // (86_400 * 10**9)

@@ -1,0 +1,115 @@
+"""A run and what it is made of. None means unknown throughout."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shadowloop.records.limits import Limits
+from shadowloop.records.messages import Message, Prompt, Usage
+
+Effect = Literal["read", "write", "handoff"]
+Source = Literal["live", "shadow", "human", "replay"]
+Mode = Literal["run", "step"]
+Status = Literal["ok", "error", "tripped", "cancelled", "paused"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    step: int | None
+    rule: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """`step` is None for a call made before the run's first model call.
+
+    `executed` is False for a call that was only chosen: by a shadow, or in a run that stopped.
+    `effect` is what the SDK declared; the configuration classes the rest.
+    """
+
+    step: int | None
+    tool: str
+    arguments: str | None
+    result: str | None = None
+    failed: bool | None = None
+    effect: Effect | None = None
+    duration_s: float | None = None
+    executed: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """`step_id` stays the same when a late span changes the step's number.
+
+    `decision` is the model's message. `prompt` is loaded only for mirroring, since it is large.
+    """
+
+    number: int
+    step_id: str
+    turn: int | None = None
+    model: str | None = None
+    started_ns: int | None = None
+    duration_s: float | None = None
+    model_s: float | None = None
+    first_chunk_s: float | None = None
+    usage: Usage | None = None
+    context_tokens: int | None = None
+    tokens_estimated: bool = False
+    finish_reason: str | None = None
+    cost_usd: float | None = None
+    error: str | None = None
+    decision: Message | None = None
+    prompt: Prompt | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Mirror:
+    """What makes a run a shadow: the run that it mirrors, and the candidate's definition."""
+
+    run_id: str
+    definition: str
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
+
+    `opening` is a hash of the user message that the run answers.
+    """
+
+    run_id: str
+    trace_id: str
+    agent: str
+    received_ns: int
+    version: str | None = None
+    parent_run_id: str | None = None
+    source: Source = "live"
+    mode: Mode | None = None
+    mirror: Mirror | None = None
+    case: str | None = None
+    trial: int | None = None
+    conversation_id: str | None = None
+    opening: int | None = None
+    started_ns: int | None = None
+    ended_ns: int | None = None
+    complete: bool = True
+    status: Status | None = "ok"
+    success: bool | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    declared_effects: Mapping[str, Effect] = field(default_factory=dict)
+    limits: Limits | None = None
+    steps: tuple[Step, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def case_id(self) -> str:
+        return self.case or self.conversation_id or self.run_id
+
+
+def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:
+    """A duration, or None where a time is missing or a clock ran backwards."""
+    if start_ns is None or end_ns is None or end_ns < start_ns:
+        return None
+    return (end_ns - start_ns) / 1e9

@@ -1,0 +1,21 @@
+"""Pydantic's findings as one sentence that names the place."""
+
+from pydantic import ValidationError
+
+
+def explain(error: ValidationError) -> str:
+    problem = error.errors(include_url=False)[0]
+    place = _path(problem["loc"])
+    if problem["type"] == "missing":
+        return f'"{place}" is missing'
+    cause = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_type", "dict_type"):
+        cause = "Input should be an object"
+    if isinstance(problem["input"], (str, int, float)):
+        cause += f" (found {str(problem['input'])[:60]!r})"
+    return f'"{place}": {cause}' if place else cause
+
+
+def _path(location: tuple[int | str, ...]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+    return "".join(steps).removeprefix(".")

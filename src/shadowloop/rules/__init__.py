@@ -1,0 +1,1 @@
+"""Breakers, comparison and prices: pure functions of records."""

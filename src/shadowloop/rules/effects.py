@@ -1,0 +1,20 @@
+"""What the configuration says about a tool call: its effect, and whether it failed."""
+
+from shadowloop.records.config import Agent
+from shadowloop.records.runs import Effect, Run, ToolCall
+from shadowloop.rules.arguments import matches
+
+
+def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
+    """The effect of a tool whose call carries none. A tool that nobody classed is a write."""
+    if tool in run.declared_effects:
+        return run.declared_effects[tool]
+    if matches(tool, agent.handoff_tools):
+        return "handoff"
+    return "read" if matches(tool, agent.read_tools) else "write"
+
+
+def has_failed(call: ToolCall, agent: Agent) -> bool | None:
+    if call.failed or call.result is None or agent.error_pattern is None:
+        return call.failed
+    return agent.error_pattern.search(call.result) is not None

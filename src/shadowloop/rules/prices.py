@@ -1,0 +1,64 @@
+"""What a model call cost, by the prices that ship with genai-prices."""
+
+from datetime import UTC, datetime
+from functools import lru_cache
+
+import genai_prices
+from genai_prices.types import ModelPrice, TieredPrices
+
+from shadowloop.records.messages import Usage
+
+_QUARTER_HOUR_NS = 900 * 10**9  # some prices change by date, and some by time of day
+
+
+def cost_usd(
+    usage: Usage | None, model: str | None, time_ns: int, provider: str | None = None
+) -> float | None:
+    """None where the usage or the price is unknown. `provider` is an id or an API address.
+
+    The sum is done here because `calc_price` takes longer than the rest of a step's assembly.
+    """
+    if usage is None or usage.input_tokens is None or not model:
+        return None
+    price = _find_price(model, provider, time_ns // _QUARTER_HOUR_NS)
+    if price is None:
+        return None
+
+    def rate(name: str, otherwise: float = 0.0) -> float:
+        return _rate(vars(price).get(name), usage.input_tokens or 0, otherwise)
+
+    input_rate = rate("input_mtok")
+    fresh_tokens = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
+    per_million = (
+        fresh_tokens * input_rate
+        + usage.cache_read_tokens * rate("cache_read_mtok", input_rate)
+        + usage.cache_write_tokens * rate("cache_write_mtok", input_rate)
+        + (usage.output_tokens or 0) * rate("output_mtok")
+    )
+    return per_million / 1e6 + rate("requests_kcount") / 1e3
+
+
+def _rate(price: object, input_tokens: int, otherwise: float) -> float:
+    if isinstance(price, TieredPrices):
+        passed = [tier.price for tier in price.tiers if input_tokens > tier.start]
+        return float(passed[-1] if passed else price.base)
+    return otherwise if price is None else float(price)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=4096)
+def _find_price(model: str, provider: str | None, quarter_hour: int) -> ModelPrice | None:
+    """Ask for the provider's own price, then for that of the model's maker."""
+    when = datetime.fromtimestamp(quarter_hour * _QUARTER_HOUR_NS / 1e9, UTC)
+    hint = "provider_api_url" if "://" in (provider or "") else "provider_id"
+    for hints in ({hint: provider}, {}):
+        try:
+            found = genai_prices.calc_price(
+                genai_prices.Usage(),
+                model,
+                genai_request_timestamp=when,
+                **hints,  # type: ignore[arg-type]
+            )
+        except LookupError:
+            continue
+        return found.model_price
+    return None

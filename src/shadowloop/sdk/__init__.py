@@ -1,0 +1,1 @@
+"""Decorators that record an agent's loop as spans, and their export."""

@@ -1,0 +1,86 @@
+"""What a run, a model call and a tool call share: a span that ends once, however the call does."""
+
+import inspect
+from typing import Any
+
+from opentelemetry import trace
+
+from shadowloop.records import attributes
+from shadowloop.records.runs import Status
+from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.position import Position, Scope
+from shadowloop.sdk.settings import settings
+from shadowloop.sdk.snapshots import Snapshot
+
+# What LangGraph and Pydantic AI raise to wait for a person. By name, so that neither is imported.
+_PAUSES = frozenset({"GraphBubbleUp", "GraphInterrupt", "ApprovalRequired", "CallDeferred"})
+
+
+class Activity:
+    """A call of the user's code, from its start until its result or its stream is finished."""
+
+    def __init__(self, span: trace.Span, scope: Scope) -> None:
+        self.span = span
+        self.position = Position(scope, trace.set_span_in_context(span))
+        self.ended = False
+
+    @property
+    def records_content(self) -> bool:
+        return settings.capture_content and self.span.is_recording()
+
+    @property
+    def trip(self) -> BreakerTripped | None:
+        """The trip that takes the place of this call's own result."""
+        return None
+
+    def answer(self, trip: BreakerTripped) -> Any:
+        raise trip
+
+    def overrides(self, error: BaseException) -> bool:
+        """Whether the trip also takes the place of this exception."""
+        return False
+
+    def is_stream(self, result: object) -> bool:
+        """Whether the call goes on until `result` has been read."""
+        return inspect.isgenerator(result) or inspect.isasyncgen(result)
+
+    def add_item(self, item: object) -> None:
+        """Note one item of the stream. It must not raise."""
+
+    def record(self, result: object, status: Status) -> None:
+        """Put what came of the call on the span."""
+
+    @guarded
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        try:
+            status = self.status_after(error)
+            if status != "ok":
+                self._record_status(status, self.trip if status == "tripped" else error)
+            self.record(result, status)
+        finally:
+            self.span.end()
+
+    def status_after(self, error: BaseException | None) -> Status:
+        if error is None:
+            return "ok"
+        if not isinstance(error, Exception):
+            return "cancelled"
+        paused = any(kind.__name__ in _PAUSES for kind in type(error).__mro__)
+        return "paused" if paused else "error"
+
+    def _record_status(self, status: Status, error: BaseException | None) -> None:
+        self.span.set_attribute(attributes.STATUS, status)
+        if error is not None and status in ("error", "tripped"):
+            name = type(error).__name__
+            self.span.set_attribute(attributes.ERROR_TYPE, name)
+            described = _describe(error) if self.records_content else None
+            self.span.set_status(trace.StatusCode.ERROR, described or name)
+
+
+@guarded
+def _describe(error: BaseException) -> str:
+    return Snapshot(10_000).text(f"{type(error).__name__}: {error}")

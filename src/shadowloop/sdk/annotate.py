@@ -1,0 +1,57 @@
+"""`annotate`: what only the application knows about a run."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+from shadowloop.records import attributes
+from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.decorators import warn_outside_run
+from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.snapshots import Snapshot
+
+MAX_NAME = 1_000  # characters in an id or a label
+
+
+def annotate(
+    *,
+    case: object = None,
+    conversation: object = None,
+    success: bool | None = None,
+    trial: int | None = None,
+    **labels: object,
+) -> None:
+    """Describe the current run. None leaves a value as it was.
+
+    Give `conversation` before the first model call, so that the breaker sees the earlier turns.
+    """
+    _annotate(
+        {attributes.CASE: case, attributes.CONVERSATION: conversation}, success, trial, labels
+    )
+
+
+@guarded
+def _annotate(
+    names: Mapping[str, object], success: object, trial: Any, labels: Mapping[str, object]
+) -> None:
+    scope = current_scope.get()
+    if scope is None or scope.run.ended:
+        warn_outside_run("annotate")
+        return
+    facts: dict[str, object] = dict(_as_text(names))
+    if success is not None:
+        facts[attributes.SUCCESS] = bool(success)
+    if trial is not None:
+        facts[attributes.TRIAL] = int(trial)
+    scope.run.annotate(facts, _as_text(labels))
+
+
+def _as_text(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: _text(value) for name, value in values.items() if value is not None}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Enum):
+        value = value.value
+    spelt_as_json = isinstance(value, (bool, dict, list))
+    return Snapshot(MAX_NAME).text(value if spelt_as_json else str(value))

@@ -1,0 +1,70 @@
+"""The live circuit breaker: limits that stop a run, and what it answers instead."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from shadowloop.records.limits import Limits
+from shadowloop.records.messages import Message
+from shadowloop.rules.breakers import Memory
+from shadowloop.rules.repeats import Repeats
+
+MAX_CONVERSATIONS = 10_000
+RAISE: Final[Any] = object()
+
+
+class BreakerTripped(Exception):
+    """A breaker stopped the run. `rule`, `detail` and `step` are those of its finding."""
+
+    def __init__(self, rule: str, detail: str, step: int | None = None) -> None:
+        super().__init__(rule, detail, step)
+        self.rule = rule
+        self.detail = detail
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"{self.rule}: {self.detail}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breaker(Limits):
+    """Limits that stop a run. It holds no state, so agents and threads can share one.
+
+    A trip raises `BreakerTripped`, unless there is a `fallback`: the answer to return instead,
+    or a function that makes one from the `BreakerTripped`.
+    """
+
+    fallback: Any = RAISE
+
+    def answer(self, trip: BreakerTripped) -> Any:
+        if self.fallback is RAISE:
+            raise trip
+        return self.fallback(trip) if callable(self.fallback) else self.fallback
+
+
+class Conversations:
+    """The breaker's memory of this process's most recent conversations."""
+
+    def __init__(self) -> None:
+        self._memories: dict[str, Memory] = {}
+
+    def recall(
+        self, conversation: str | None, history: Sequence[Message], limits: Limits
+    ) -> Memory:
+        """Calls in the prompt's history come first: another process may have served those turns."""
+        memory = self._memories.get(conversation or "", Memory())
+        requests = [request for message in history for request in message.requests]
+        if not requests or limits.max_repeats is None:
+            return memory
+        longest = limits.max_cycle_length * max(limits.max_repeats, 0, *limits.polling.values())
+        repeats = Repeats()
+        for request in requests[-longest:]:
+            repeats = repeats.after(request.name, request.arguments, limits)
+        return Memory(repeats, memory.first_context_tokens)
+
+    def remember(self, conversation: str, memory: Memory) -> None:
+        self._memories.pop(conversation, None)
+        self._memories[conversation] = memory
+        if len(self._memories) > MAX_CONVERSATIONS:
+            for oldest in list(self._memories)[: MAX_CONVERSATIONS // 10]:
+                self._memories.pop(oldest, None)

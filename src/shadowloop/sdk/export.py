@@ -1,0 +1,141 @@
+"""A bounded, fork-aware span queue that never blocks the agent and knows what it delivered.
+
+The OpenTelemetry SDK's batch processor bounds the number of spans but not their size, and its
+`force_flush` reports success after a failed export.
+"""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from opentelemetry import context as otel
+from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
+
+from shadowloop.sdk.boundary import guarded, warn_once
+from shadowloop.sdk.snapshots import valid_text
+
+_SPAN_OVERHEAD_BYTES = 1_000
+
+
+@dataclass(frozen=True)
+class QueueLimits:
+    delay_s: float = 0.5
+    queue_spans: int = 32_768
+    queue_bytes: int = 64 * 2**20
+    batch_spans: int = 512
+    batch_bytes: int = 4 * 2**20
+
+
+class ExportQueue:
+    """Belongs to one process: a forked child makes its own with `fresh`."""
+
+    def __init__(self, make_exporter: Callable[[], SpanExporter], limits: QueueLimits) -> None:
+        self._make_exporter = make_exporter
+        self._limits = limits
+        self._spans: deque[tuple[ReadableSpan, int]] = deque()
+        self._bytes = 0
+        self._accepted = 0
+        self._settled = 0
+        self._reported_drops = 0
+        self.delivered = 0
+        self.dropped = 0
+        # The garbage collector can end a span at any moment, so both of these are re-entrant.
+        self._changed = threading.Condition(threading.RLock())
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._worker: threading.Thread | None = None
+
+    def fresh(self) -> "ExportQueue":
+        return ExportQueue(self._make_exporter, self._limits)
+
+    @property
+    def queued(self) -> int:
+        return self._accepted - self._settled
+
+    def put(self, span: ReadableSpan) -> None:
+        values = (span.attributes or {}).values()
+        size = _SPAN_OVERHEAD_BYTES + sum(len(value) for value in values if isinstance(value, str))
+        limits = self._limits
+        with self._changed:
+            if self.queued >= limits.queue_spans or self._bytes + size > limits.queue_bytes:
+                self._drop(1, "the queue is full")
+                return
+            had_batch = self._has_batch()
+            self._spans.append((span, size))
+            self._bytes += size
+            self._accepted += 1
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._work, name="shadowloop", daemon=True)
+                self._worker.start()
+            if self._has_batch() and not had_batch:
+                self._wake.put(True)
+
+    def drain(self, timeout_s: float) -> bool:
+        """Wait for what is queued now. True if nothing was dropped since the last `flush`."""
+        with self._changed:
+            target, reported = self._accepted, self._reported_drops
+            if self._settled < target:
+                self._wake.put(True)
+            settled = self._changed.wait_for(lambda: self._settled >= target, timeout_s)
+            return settled and self.dropped == reported
+
+    def flush(self, timeout_s: float) -> bool:
+        with self._changed:
+            delivered = self.drain(timeout_s)
+            self._reported_drops = self.dropped
+            return delivered
+
+    def retire(self) -> None:
+        """Let the worker send what is left, and end."""
+        self._wake.put(False)
+
+    def _has_batch(self) -> bool:
+        limits = self._limits
+        return len(self._spans) >= limits.batch_spans or self._bytes >= limits.batch_bytes
+
+    def _work(self) -> None:
+        # Otherwise an instrumented HTTP client would trace each export, for ever.
+        otel.attach(otel.set_value(otel._SUPPRESS_INSTRUMENTATION_KEY, True))
+        exporter = guarded(self._make_exporter)()
+        working = True
+        while working:
+            with contextlib.suppress(queue.Empty):
+                working = self._wake.get(timeout=self._limits.delay_s)
+            while self._spans:
+                self._send_batch(exporter)
+
+    def _send_batch(self, exporter: SpanExporter | None) -> None:
+        limits = self._limits
+        batch: list[ReadableSpan] = []
+        batch_bytes = 0
+        while self._spans and len(batch) < limits.batch_spans and batch_bytes < limits.batch_bytes:
+            span, size = self._spans.popleft()
+            batch.append(span)
+            batch_bytes += size
+        sent = (_export(exporter, batch) if exporter else 0) or 0
+        with self._changed:
+            self._bytes -= batch_bytes
+            self._settled += len(batch)
+            self.delivered += sent
+            if sent < len(batch):
+                self._drop(len(batch) - sent, "the export failed")
+            self._changed.notify_all()
+
+    def _drop(self, spans: int, reason: str) -> None:
+        self.dropped += spans
+        warn_once("shadowloop is dropping spans (%s). shadowloop.stats() has the count.", reason)
+
+
+@guarded
+def _export(exporter: SpanExporter, batch: list[ReadableSpan]) -> int:
+    encodable = [span for span in batch if _is_encodable(span)]
+    return len(encodable) if exporter.export(encodable) is SpanExportResult.SUCCESS else 0
+
+
+def _is_encodable(span: ReadableSpan) -> bool:
+    """A lone surrogate in the name or status of an application's span would cost the whole batch."""
+    texts = [span.name, span.status.description or "", *(event.name for event in span.events)]
+    return all(valid_text(text) == text for text in texts)

@@ -1,0 +1,123 @@
+"""One call of a model, which opens a step."""
+
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from opentelemetry import trace
+
+from shadowloop.records import attributes
+from shadowloop.records.formats import chat, genai
+from shadowloop.records.formats.chunks import StreamedReply
+from shadowloop.records.messages import Reply, Usage
+from shadowloop.records.runs import Status
+from shadowloop.sdk.activity import Activity
+from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.position import Scope
+from shadowloop.sdk.requests import Request
+from shadowloop.sdk.run import child_span
+from shadowloop.sdk.snapshots import prompt_json, valid_text
+from shadowloop.sdk.tool_arguments import parse_arguments
+
+
+class ModelCall(Activity):
+    def __init__(self, scope: Scope, request: Request, provider: str | None) -> None:
+        run = self._run = scope.run
+        if scope.step is not None and not scope.in_tool:
+            run.refuse_if_tripped()
+            self._step = scope.step
+        else:
+            self._step = run.open_step(request.messages)
+        if scope.model_call is not None:
+            scope.model_call._delegated = True
+        self._delegated = False  # to a wrapped client inside it, which then reports the decision
+        self._request = request
+        self._streamed: StreamedReply | None = None
+        self._announced = 0
+        self._started = time.monotonic()
+        self._forget_answered_requests()
+        if request.tools:
+            run.offer_tools(request.tools)
+
+        described = {attributes.OPERATION: "chat", **request.describe()}
+        if provider:
+            described[attributes.PROVIDER] = provider
+        name = f"chat {request.model}" if request.model else "chat"
+        span = child_span(name, trace.SpanKind.CLIENT, scope, self._step, described)
+        super().__init__(span, Scope(run, self._step, model_call=self))
+        self._record_request()
+
+    @property
+    def trip(self) -> BreakerTripped | None:
+        return self._run.stopped_by
+
+    def is_stream(self, result: object) -> bool:
+        return isinstance(result, (Iterator, AsyncIterator))
+
+    @guarded
+    def add_item(self, item: object) -> None:
+        if self._delegated:
+            return
+        if self._streamed is None:
+            self._streamed = StreamedReply()
+            self._run.unfinished_replies.add(self._announce_whole_requests)
+            waited_s = time.monotonic() - self._started
+            self.span.set_attribute(attributes.TIME_TO_FIRST_CHUNK, waited_s)
+        self._streamed.add(item)
+
+    def record(self, result: object, status: Status) -> None:
+        self._step.last_active_ns = time.time_ns()
+        self._run.unfinished_replies.discard(self._announce_whole_requests)
+        if self._delegated:
+            return
+        reply = self._streamed.reply if self._streamed else chat.read_reply(result)
+        if self._run.has_breaker:
+            usage = reply.usage
+            context = (usage.input_tokens if usage else None) or self._request.estimate_tokens()
+            self._run.apply(lambda watch: watch.model_answers(self._step.number, context, usage))
+        if reply.message is not None:
+            self._run.expect(self._step, reply.message.requests[self._announced :])
+        self.span.set_attributes(self._describe(reply))
+
+    @guarded
+    def _record_request(self) -> None:
+        if self.records_content:
+            self.span.set_attributes(self._request.describe_content())
+
+    def _forget_answered_requests(self) -> None:
+        """A request that the application answered by itself must not be taken for a later call."""
+        run = self._run
+        with run.lock:
+            if run.open_requests:
+                messages = self._request.messages
+                answered = {result.id for message in messages for result in message.results}
+                waiting = [each for each in run.open_requests if each.request.id not in answered]
+                run.open_requests.clear()
+                run.open_requests.extend(waiting)
+
+    def _announce_whole_requests(self) -> None:
+        """A tool is starting although the stream has not been read to its end."""
+        message = self._streamed.reply.message if self._streamed else None
+        for request in message.requests[self._announced :] if message else ():
+            if parse_arguments(request.arguments) is None:
+                break
+            self._announced += 1
+            self._run.expect(self._step, [request])
+
+    def _describe(self, reply: Reply) -> dict[str, Any]:
+        usage = reply.usage or Usage()
+        described: dict[str, Any] = {
+            attributes.RESPONSE_MODEL: reply.model and valid_text(reply.model),
+            attributes.RESPONSE_ID: reply.id and valid_text(reply.id),
+            attributes.FINISH_REASONS: (reply.finish_reason,) if reply.finish_reason else None,
+            attributes.INPUT_TOKENS: usage.input_tokens,
+            attributes.OUTPUT_TOKENS: usage.output_tokens,
+            attributes.CACHE_READ_TOKENS: usage.cache_read_tokens or None,
+            attributes.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
+        }
+        if reply.message is not None and self.records_content:
+            output = {**genai.write_message(reply.message), "finish_reason": reply.finish_reason}
+            described[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
+            described[attributes.CUT] = cut or None
+        return {name: value for name, value in described.items() if value is not None}

@@ -1,0 +1,78 @@
+"""Where the calling code stands: in which run and step, and under which span."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opentelemetry import context as otel
+
+if TYPE_CHECKING:
+    from shadowloop.sdk.model_call import ModelCall
+    from shadowloop.sdk.run import OpenRun, OpenStep
+
+
+class Scope(NamedTuple):
+    """`step` is set inside `with sl.step():`, a tool and a model call."""
+
+    run: OpenRun
+    step: OpenStep | None = None
+    in_tool: bool = False
+    model_call: ModelCall | None = None
+
+
+current_scope: ContextVar[Scope | None] = ContextVar("shadowloop_scope", default=None)
+
+
+class Position:
+    """A context manager that stands at a scope and span, and that resumes where it last left.
+
+    A generator enters it for each item, so its position never leaks to the consumer, who may be
+    in another task or thread each time.
+    """
+
+    def __init__(self, scope: Scope | None, context: otel.Context) -> None:
+        self._scope = scope
+        self._context = context
+        self._tokens: list[tuple[Any, Any]] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append((current_scope.set(self._scope), otel.attach(self._context)))
+
+    def __exit__(self, *_: object) -> None:
+        self._scope, self._context = current_scope.get(), otel.get_current()
+        scope_token, context_token = self._tokens.pop()
+        try:
+            current_scope.reset(scope_token)
+        except ValueError:
+            return  # a coroutine collected in another context, where there is nothing to undo
+        otel.detach(context_token)
+
+
+@functools.cache
+def carry_into_thread_pools() -> None:
+    """Keep work that a run hands to a `ThreadPoolExecutor` in that run.
+
+    Executors, and so `loop.run_in_executor`, do not copy context variables. Work submitted
+    outside a run is passed on untouched.
+    """
+    plain_submit = ThreadPoolExecutor.submit
+
+    @functools.wraps(plain_submit)
+    def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        scope = current_scope.get()
+        # An interpreter pool pickles its work, which a closure would not survive.
+        if scope is None or type(pool).__name__ == "InterpreterPoolExecutor":
+            return plain_submit(pool, work, *args, **kwargs)
+        position = Position(scope, otel.get_current())
+
+        def work_in_run() -> Any:
+            with position:
+                return work(*args, **kwargs)
+
+        return plain_submit(pool, work_in_run)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]

@@ -1,0 +1,124 @@
+"""Find the chat request in a model call's arguments, and describe it as span attributes."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shadowloop.records import attributes
+from shadowloop.records.formats import chat, genai
+from shadowloop.records.formats.parameters import OUT_OF_SIGHT, is_given, read_parameters
+from shadowloop.records.formats.values import fields, items, text
+from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
+from shadowloop.sdk.snapshots import prompt_json, valid_text
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A copy of what was sent, safe from the caller's later edits."""
+
+    model: str | None
+    system: tuple[Part, ...]
+    messages: tuple[Message, ...]
+    tools: list[dict[str, Any]]
+    parameters: dict[str, Any]
+    unrecorded: tuple[str, ...]
+    streamed: bool
+
+    def estimate_tokens(self) -> int | None:
+        if not self.messages:
+            return None
+        system = [Message("system", self.system)] if self.system else []
+        tools = prompt_json(self.tools)[0] if self.tools else None
+        return estimate_tokens([*system, *self.messages]) + estimate_text_tokens(tools)
+
+    def describe(self) -> dict[str, Any]:
+        described: dict[str, Any] = {}
+        if self.model:
+            described[attributes.REQUEST_MODEL] = self.model
+        if self.streamed:
+            described[attributes.REQUEST_STREAM] = True
+        for name, value in self.parameters.items():
+            if name in attributes.REQUEST_PARAMETERS and isinstance(value, (int, float)):
+                described[attributes.REQUEST_PARAMETERS[name]] = value
+        if self.unrecorded:
+            described[attributes.UNRECORDED] = self.unrecorded
+        return described
+
+    def describe_content(self) -> dict[str, Any]:
+        content = {
+            attributes.PARAMETERS: self.parameters,
+            attributes.TOOL_DEFINITIONS: self.tools,
+            attributes.SYSTEM_INSTRUCTIONS: [genai.write_part(part) for part in self.system],
+            attributes.INPUT_MESSAGES: [genai.write_message(message) for message in self.messages],
+        }
+        described: dict[str, Any] = {}
+        for name, value in content.items():
+            if value:
+                described[name], cut = prompt_json(value)
+                if cut:
+                    described[attributes.CUT] = True
+        return described
+
+
+NO_REQUEST = Request(None, (), (), [], {}, (), False)
+
+
+class RequestReader:
+    """Reads calls of one model function: a client's method, or a user's own wrapper."""
+
+    def __init__(self, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+        parameters = parameters_of(function)
+        self._positional = positional_names(parameters)
+        defaults = {name: each.default for name, each in parameters.items()}
+        self._defaults = {
+            **{name: value for name, value in defaults.items() if _is_default(value)},
+            **(function.keywords if isinstance(function, functools.partial) else {}),
+            **{name: value for name, value in given.items() if value is not None},
+        }
+
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+        request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        raw_messages = request.get("messages") or next(
+            filter(_is_chat, (*args, *kwargs.values())), ()
+        )
+        unrecorded = [
+            name for name in OUT_OF_SIGHT & request.keys() if _adds_context(name, request)
+        ]
+        if is_given(request.get("tools")) and not isinstance(request["tools"], (list, tuple)):
+            unrecorded.append("tools given as an iterator")
+        system = request.get("system")
+        return Request(
+            model=valid_text(text(request.get("model")) or "") or None,
+            system=tuple(chat.read_content(system)) if is_given(system) else (),
+            messages=tuple(chat.read_message(message) for message in items(raw_messages)),
+            tools=chat.read_tools(request.get("tools")),
+            parameters=read_parameters(request),
+            unrecorded=tuple(sorted(unrecorded)),
+            streamed=request.get("stream") is True,
+        )
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):  # some built-in callables have no signature
+        return {}
+
+
+def positional_names(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
+    return [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _is_default(value: object) -> bool:
+    return value is not inspect.Parameter.empty and is_given(value)
+
+
+def _is_chat(value: object) -> bool:
+    return any("role" in fields(first) for first in items(value)[:1])
+
+
+def _adds_context(name: str, request: Mapping[str, Any]) -> bool:
+    """A user's own function may call its list of messages `conversation`."""
+    return is_given(request[name]) and not _is_chat(request[name])

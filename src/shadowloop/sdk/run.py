@@ -1,0 +1,210 @@
+"""A run in progress: its span, its steps, the calls that its model asked for, and its breaker."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import orjson
+from opentelemetry import trace
+
+from shadowloop.records import attributes
+from shadowloop.records.limits import LIMIT_NAMES
+from shadowloop.records.messages import Message, ToolRequest
+from shadowloop.records.runs import Effect, Finding, Status
+from shadowloop.rules.breakers import Watch
+from shadowloop.sdk.activity import Activity
+from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations
+from shadowloop.sdk.position import Scope, current_scope
+from shadowloop.sdk.settings import settings
+from shadowloop.sdk.snapshots import Snapshot
+from shadowloop.sdk.streams import is_reply_stream
+
+MAX_OPEN_REQUESTS = 256
+
+# Lets a step that chose a tool be judged by that tool's effect even where it never ran.
+declared_effects: dict[str, Effect] = {}
+
+
+@dataclass(frozen=True)
+class AgentDefinition:
+    name: str
+    version: str | None
+    breaker: Breaker | None
+    conversations: Conversations = field(default_factory=Conversations)
+
+
+class OpenStep:
+    """A step's span ends with its last call, so that waiting for the user is not counted."""
+
+    def __init__(self, number: int, shared: Mapping[str, Any]) -> None:
+        self.number = number
+        self.attributes = {**shared, attributes.STEP: number}
+        self.span = settings.tracer.start_span("shadowloop.step", attributes=self.attributes)
+        self.last_active_ns = time.time_ns()
+
+    def close(self) -> None:
+        self.span.end(self.last_active_ns)
+
+
+class OpenRequest(NamedTuple):
+    """A tool call that the model asked for and that has not been made yet."""
+
+    step: OpenStep
+    request: ToolRequest
+
+
+class OpenRun(Activity):
+    def __init__(self, agent: AgentDefinition) -> None:
+        self._agent = agent
+        outer = current_scope.get()
+        self._parent = outer.run if outer and not outer.run.ended else None
+
+        self.shared: dict[str, Any] = {attributes.AGENT_NAME: agent.name}
+        if agent.version is not None:
+            self.shared[attributes.AGENT_VERSION] = agent.version
+        span = settings.tracer.start_span(
+            f"invoke_agent {agent.name}",
+            attributes={attributes.OPERATION: "invoke_agent", **self.shared},
+        )
+        super().__init__(span, Scope(self))
+        # Children name their run, so that it appears under its final id before its span arrives.
+        self.shared[attributes.RUN_SPAN] = f"{span.get_span_context().span_id:016x}"
+
+        self.lock = threading.RLock()
+        self.step: OpenStep | None = None
+        self.open_requests: deque[OpenRequest] = deque(maxlen=MAX_OPEN_REQUESTS)
+        self.unfinished_replies: set[Callable[[], None]] = set()
+        self.tools: list[dict[str, Any]] = []
+        self._offered_tools: set[str] = set()
+        self._step_count = 0
+        self._labels: dict[str, str] = {}
+        self._started = time.monotonic()
+        self._watch: Watch | None = None
+        self._trip: BreakerTripped | None = None
+
+    def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
+        self.span.set_attributes(facts)
+        if attributes.CONVERSATION in facts:
+            self.shared[attributes.CONVERSATION] = facts[attributes.CONVERSATION]
+        self._labels.update(labels)
+
+    def offer_tools(self, tools: list[dict[str, Any]]) -> None:
+        self.tools = tools
+        self._offered_tools.update(tool["name"] for tool in tools)
+
+    def open_step(self, history: Sequence[Message] = (), *, by_hand: bool = False) -> OpenStep:
+        """Begin the next step, unless a breaker forbids it. One drawn by hand is closed by hand."""
+        with self.lock:
+            number = self._step_count + 1
+            self.apply(lambda watch: watch.step_starts(number, self.elapsed_s), history)
+            self.refuse_if_tripped()
+            self._close_step()
+            self._step_count = number
+            step = OpenStep(number, self.shared)
+            self.step = None if by_hand else step
+            return step
+
+    def expect(self, step: OpenStep, requests: Iterable[ToolRequest]) -> None:
+        """Judge a decision as soon as it is known, so that none of a runaway step's tools run."""
+        with self.lock:
+            for request in requests:
+                self.open_requests.append(OpenRequest(step, request))
+                self.judge_call(step.number, request.name, request.arguments)
+
+    def judge_call(self, step: int | None, tool: str, arguments: str | None) -> None:
+        self.apply(lambda watch: watch.tool_chosen(step, tool, arguments))
+
+    def apply(
+        self, rule: Callable[[Watch], Finding | None], history: Sequence[Message] = ()
+    ) -> None:
+        """Run one breaker rule. The first trip sticks, since a framework may swallow it."""
+        breaker = self._agent.breaker
+        if breaker is None:
+            return
+        with self.lock:
+            if self._watch is None:
+                conversation = self.shared.get(attributes.CONVERSATION)
+                memory = self._agent.conversations.recall(conversation, history, breaker)
+                self._watch = Watch(breaker, memory)
+            finding = rule(self._watch)
+            if finding is not None and self._trip is None:
+                self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
+
+    @property
+    def has_breaker(self) -> bool:
+        return self._agent.breaker is not None
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def trip(self) -> BreakerTripped | None:
+        return self._trip
+
+    @property
+    def stopped_by(self) -> BreakerTripped | None:
+        """This run's trip, or that of a run which it is part of."""
+        return self._trip or (self._parent.stopped_by if self._parent else None)
+
+    def refuse_if_tripped(self) -> None:
+        if trip := self.stopped_by:
+            raise trip
+
+    def answer(self, trip: BreakerTripped) -> Any:
+        return (self._agent.breaker or Breaker()).answer(trip)
+
+    def overrides(self, error: BaseException) -> bool:
+        return self._trip is not None and isinstance(error, Exception)
+
+    def is_stream(self, result: object) -> bool:
+        return super().is_stream(result) or is_reply_stream(result)
+
+    def status_after(self, error: BaseException | None) -> Status:
+        return "tripped" if self._trip else super().status_after(error)
+
+    def record(self, result: object, status: Status) -> None:
+        with self.lock:
+            self._close_step()
+            conversation = self.shared.get(attributes.CONVERSATION)
+            if conversation and self._watch:
+                self._agent.conversations.remember(conversation, self._watch.memory)
+
+        described: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
+        effects = {
+            tool: declared_effects[tool] for tool in self._offered_tools & declared_effects.keys()
+        }
+        for name, value in (
+            (attributes.LABELS, self._labels),
+            (attributes.DECLARED_EFFECTS, effects),
+        ):
+            if value:
+                described[name] = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+        if breaker := self._agent.breaker:
+            limits = {name: getattr(breaker, name) for name in LIMIT_NAMES}
+            described[attributes.LIMITS] = orjson.dumps(limits, default=dict).decode()
+        if trip := self._trip:
+            described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
+        self.span.set_attributes(described)
+
+    def _close_step(self) -> None:
+        if self.step is not None:
+            self.step.close()
+            self.step = None
+
+
+def child_span(
+    name: str,
+    kind: trace.SpanKind,
+    scope: Scope,
+    step: OpenStep | None,
+    described: Mapping[str, Any],
+) -> trace.Span:
+    """Start a model or tool call's span: under its step, unless the caller is already inside it."""
+    outside_step = step is not None and scope.step is not step
+    parent = trace.set_span_in_context(step.span) if step and outside_step else None
+    shared = step.attributes if step else scope.run.shared
+    return settings.tracer.start_span(name, parent, kind, {**shared, **described})

@@ -1,0 +1,144 @@
+"""Copy any value into bounded text, without using it up or running its `repr`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from shadowloop.records.formats.values import fields
+
+MAX_TEXT = 1_000_000  # characters in one string, or in all of one tool result
+MAX_PROMPT = 8_000_000  # bytes in all the messages of one model call
+MAX_DEPTH = 64
+
+_WRITTEN_AS_TEXT = (Decimal, UUID, PurePath, timedelta)
+
+
+def valid_text(text: str) -> str:
+    """Replace lone surrogates, which protobuf and JSON encoders refuse."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def is_data(value: object) -> bool:
+    """Whether a model could have chosen this value, unlike a connection or a client."""
+    simple = (str, int, float, list, tuple, set, frozenset, dict, Enum, date, time)
+    return value is None or isinstance(value, simple + _WRITTEN_AS_TEXT) or _is_model(value)
+
+
+class Snapshot:
+    """Copies values within one budget of characters. `cut` says whether anything was left out."""
+
+    def __init__(self, budget: int = MAX_TEXT, longest_text: int = MAX_TEXT) -> None:
+        self.cut = False
+        self._budget = budget
+        self._longest_text = longest_text
+        self._ancestors: set[int] = set()
+
+    def text(self, value: object) -> str:
+        """A string as it is, and anything else as JSON."""
+        return self._string(value) if isinstance(value, str) else self.json(value)
+
+    def json(self, value: object) -> str:
+        return orjson.dumps(self._copy(value)).decode()
+
+    def _copy(self, value: Any) -> Any:
+        self._budget -= 4
+        if isinstance(value, Enum):
+            return self._copy(value.value)
+        if isinstance(value, str):
+            return self._string(value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            return int(value) if value.bit_length() < 64 else self._long_number(value)
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else str(float(value))
+        if isinstance(value, (dict, list, tuple, set, frozenset, Mapping)) or _is_model(value):
+            return self._container(value)
+        if isinstance(value, (date, time)):
+            return value.isoformat()
+        if isinstance(value, _WRITTEN_AS_TEXT):
+            return self._string(str(value))
+        if isinstance(value, (bytes, bytearray)):
+            return self._mark(f"{len(value)} bytes")
+        return self._mark(type(value).__name__)
+
+    def _container(self, value: Any) -> Any:
+        if id(value) in self._ancestors:
+            return self._mark("a cycle")
+        if len(self._ancestors) >= MAX_DEPTH:
+            return self._mark("deeper values")
+        self._ancestors.add(id(value))
+        if isinstance(value, (list, tuple, set, frozenset)):
+            copy: Any = self._list(value)
+        else:
+            copy = self._dict(_named_values(value))
+        self._ancestors.remove(id(value))
+        return copy
+
+    def _list(self, values: Any) -> list[Any]:
+        copy = []
+        for value in values:
+            if self._budget <= 0:
+                copy.append(self._mark(f"{len(values) - len(copy)} more items"))
+                break
+            copy.append(self._copy(value))
+        return copy
+
+    def _dict(self, values: Mapping[Any, Any]) -> dict[str, Any]:
+        copy = {}
+        for key, value in values.items():
+            if self._budget <= 0:
+                copy["..."] = self._mark(f"{len(values) - len(copy)} more keys")
+                break
+            copy[str(self._copy(key))] = self._copy(value)
+        return copy
+
+    def _string(self, text: str) -> str:
+        room = max(min(self._budget, self._longest_text), 200)
+        self._budget -= min(len(text), room)
+        kept = valid_text(str.__str__(text)[:room])
+        return kept if len(text) <= room else kept + self._mark(f"{len(text) - room} characters")
+
+    def _long_number(self, value: int) -> object:
+        if value.bit_length() > 4000:
+            return self._mark("a very long number")
+        return orjson.Fragment(str(int(value)))
+
+    def _mark(self, what: str) -> str:
+        self.cut = True
+        return f"[cut: {what}]"
+
+
+def _is_model(value: object) -> bool:
+    kind = type(value)
+    return dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")
+
+
+def _named_values(value: Any) -> Mapping[Any, Any]:
+    if dataclasses.is_dataclass(type(value)):
+        # `repr=False` is how a dataclass keeps a secret out of logs.
+        shown = [field.name for field in dataclasses.fields(value) if field.repr]
+        return {name: getattr(value, name, None) for name in shown}
+    return fields(value)
+
+
+def prompt_json(value: object) -> tuple[str, bool]:
+    """JSON for messages or tool definitions, and whether it was cut."""
+    try:
+        whole = orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        snapshot = Snapshot(MAX_PROMPT, MAX_PROMPT)
+    else:
+        if len(whole) <= MAX_PROMPT:
+            return whole.decode(), False
+        # Such a prompt will not be mirrored, so keep every message and the start of each.
+        snapshot = Snapshot(MAX_PROMPT // 4, longest_text=10_000)
+    return snapshot.json(value), snapshot.cut

@@ -1,0 +1,127 @@
+"""One call of a tool."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, get_args
+
+from opentelemetry import trace
+
+from shadowloop.records import attributes
+from shadowloop.records.runs import Effect, Status
+from shadowloop.sdk.activity import Activity
+from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.position import Scope
+from shadowloop.sdk.requests import parameters_of, positional_names
+from shadowloop.sdk.run import OpenRequest, OpenRun, child_span
+from shadowloop.sdk.snapshots import Snapshot, valid_text
+from shadowloop.sdk.tool_arguments import closest_request, parse_arguments, presumably_chosen
+
+EFFECTS = get_args(Effect)
+MAX_STREAMED_ITEMS = 10_000
+
+EffectRule = Effect | Callable[..., Effect] | None
+
+
+class ToolDefinition:
+    def __init__(self, function: Callable[..., Any], name: str, effect: EffectRule) -> None:
+        self.name = name
+        self._effect = effect
+        self._parameters = parameters_of(function)
+        self._positional = positional_names(self._parameters)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        passed = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+        if rest := args[len(self._positional) :]:
+            passed["args"] = rest
+        return passed
+
+    def effect(self, arguments: str) -> Effect | None:
+        if not callable(self._effect):
+            return self._effect
+        return self._ask(self._effect, parse_arguments(arguments) or {}) or "write"
+
+    @guarded
+    def _ask(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
+        """The rule takes arguments by name, or all of them as one dict under a name of its own."""
+        own = self._parameters
+        defaults = {
+            name: each.default for name, each in own.items() if each.default is not each.empty
+        }
+        arguments = {**defaults, **chosen}
+        wanted = parameters_of(rule)
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        if len(wanted) == 1 and not takes_any and wanted.keys().isdisjoint(arguments):
+            effect = rule(arguments)
+        else:
+            effect = rule(
+                **{name: arguments[name] for name in arguments if takes_any or name in wanted}
+            )
+        if effect not in EFFECTS:
+            raise ValueError(f"the effect of {self.name} must be one of {EFFECTS}, not {effect!r}")
+        return effect
+
+
+def claim_request(run: OpenRun, tool: str, passed: Mapping[str, Any]) -> OpenRequest | None:
+    """Take the model's request that this call answers, so that no other call does."""
+    with run.lock:
+        for announce in list(run.unfinished_replies):
+            announce()
+        claimed = closest_request(run.open_requests, tool, passed)
+        if claimed is not None:
+            run.open_requests.remove(claimed)
+        return claimed
+
+
+class ToolCall(Activity):
+    def __init__(
+        self,
+        scope: Scope,
+        tool: ToolDefinition,
+        passed: Mapping[str, Any],
+        claimed: OpenRequest | None,
+    ) -> None:
+        run = scope.run
+        step = self._step = claimed.step if claimed else scope.step or run.step
+        number = step.number if step else None
+        snapshot = Snapshot()
+        if claimed:
+            arguments = snapshot.text(claimed.request.arguments)
+        else:
+            arguments = snapshot.json(presumably_chosen(passed, tool.name, run.tools))
+            run.judge_call(number, tool.name, None if snapshot.cut else arguments)
+        run.apply(lambda watch: watch.time_passes(number, run.elapsed_s))
+        run.refuse_if_tripped()
+
+        described: dict[str, Any] = {
+            attributes.OPERATION: "execute_tool",
+            attributes.TOOL_NAME: tool.name,
+        }
+        if claimed and claimed.request.id:
+            described[attributes.TOOL_CALL_ID] = valid_text(claimed.request.id)
+        if effect := tool.effect(arguments):
+            described[attributes.EFFECT] = effect
+        name = f"execute_tool {tool.name}"
+        span = child_span(name, trace.SpanKind.INTERNAL, scope, step, described)
+        super().__init__(span, Scope(run, step, in_tool=True))
+        self._items: list[object] = []
+        self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
+
+    def add_item(self, item: object) -> None:
+        if len(self._items) < MAX_STREAMED_ITEMS:
+            self._items.append(item)
+        elif len(self._items) == MAX_STREAMED_ITEMS:
+            self._items.append(...)  # which the snapshot marks as a cut
+
+    def record(self, result: object, status: Status) -> None:
+        if self._step is not None:
+            self._step.last_active_ns = time.time_ns()
+        if self.records_content and (status == "ok" or self._items):
+            snapshot = Snapshot()
+            text = snapshot.text(self._items or result)
+            self._record_content(attributes.TOOL_RESULT, text, snapshot)
+
+    def _record_content(self, name: str, text: str, snapshot: Snapshot) -> None:
+        if self.records_content:
+            self.span.set_attribute(name, text)
+            if snapshot.cut:
+                self.span.set_attribute(attributes.CUT, True)

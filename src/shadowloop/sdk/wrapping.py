@@ -1,0 +1,98 @@
+"""Wrap a function of any kind (sync, async, either generator) so that each call is an activity."""
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from typing import Any
+
+from shadowloop.sdk.activity import Activity
+from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.streams import awaited, follow
+
+Begin = Callable[[Sequence[Any], Mapping[str, Any]], Activity | None]
+
+
+def wrap(function: Callable[..., Any], begin: Begin) -> Any:
+    """The wrapper is of the same kind as `function`, because frameworks inspect that."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        activity = _begin(begin, args, kwargs)
+        if isinstance(activity, BreakerTripped):
+            raise activity
+        if activity is None:
+            return function(*args, **kwargs)
+        try:
+            with activity.position:
+                result = function(*args, **kwargs)
+        except BaseException as error:
+            activity.end(error=error)
+            if activity.trip and activity.overrides(error):
+                return activity.answer(activity.trip)
+            raise
+        # The clients' async methods are plain functions that return a coroutine.
+        if inspect.iscoroutine(result):
+            return _await(activity, result)
+        return _finish(activity, result)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from call(*args, **kwargs))
+
+    async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        stream = call(*args, **kwargs)
+        advance = stream.asend(None)
+        while True:
+            try:
+                item = await advance
+            except StopAsyncIteration:
+                return
+            try:
+                advance = stream.asend((yield item))
+            except GeneratorExit:
+                await stream.aclose()
+                raise
+            except BaseException as error:  # noqa: BLE001 (passed on, as `yield from` would)
+                advance = stream.athrow(error)
+
+    wrapper: Callable[..., Any] = call
+    if inspect.isasyncgenfunction(function):
+        wrapper = generate_async
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generate
+    elif inspect.iscoroutinefunction(function):
+        wrapper = call_async
+    return functools.wraps(function)(wrapper)
+
+
+@guarded
+def _begin(
+    begin: Begin, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Activity | BreakerTripped | None:
+    try:
+        return begin(args, kwargs)
+    except BreakerTripped as trip:
+        return trip
+
+
+async def _await(activity: Activity, pending: Awaitable[Any]) -> Any:
+    try:
+        with activity.position:
+            result = await pending
+    except BaseException as error:
+        activity.end(error=error)
+        if activity.trip and activity.overrides(error):
+            return await awaited(activity.answer(activity.trip))
+        raise
+    answer = _finish(activity, result)
+    return await awaited(answer) if activity.trip else answer
+
+
+def _finish(activity: Activity, result: Any) -> Any:
+    stream = follow(result, activity)
+    if stream is not None:
+        return stream
+    activity.end(result)
+    return activity.answer(activity.trip) if activity.trip else result

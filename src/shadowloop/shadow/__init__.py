@@ -1,0 +1,1 @@
+"""Mirroring recorded steps to a candidate model."""

@@ -1,0 +1,30 @@
+"""Make a finished file or folder appear whole, and survive a power cut."""
+
+import os
+from pathlib import Path
+
+
+def sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def draft_of(path: Path) -> Path:
+    """Readers never list a name that starts with a dot."""
+    return path.with_name(f".{path.name}.draft")
+
+
+def publish(path: Path) -> None:
+    """Rename `path`'s draft to it, with everything synced before and the name synced after."""
+    draft = draft_of(path)
+    if draft.is_dir():
+        for file in draft.iterdir():
+            sync(file)
+    sync(draft)
+    draft.rename(path)
+    sync(path.parent)

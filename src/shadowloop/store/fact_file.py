@@ -1,0 +1,198 @@
+"""The format of one file of facts. `docs/store.md` describes it for other readers."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shadowloop.records.errors import StoreError
+from shadowloop.records.facts import Fact
+
+FORMAT_VERSION = 1
+_FORMAT_KEY = b"shadowloop.format"
+
+# A row group is what a reader holds in memory, and what shares one copy of each piece. It ends
+# between groups once past the first size, and anywhere once past the second.
+_ROW_GROUP_BYTES = 4 * 2**20
+_LARGEST_ROW_GROUP_BYTES = 32 * 2**20
+_BYTES_PER_REFERENCE = 8
+
+_SCHEMA = pa.schema(
+    [
+        ("kind", pa.string()),
+        ("trace_id", pa.string()),
+        ("group", pa.string()),
+        ("time_ns", pa.int64()),
+        ("received_ns", pa.int64()),
+        ("commit", pa.int64()),
+        ("envelope", pa.dictionary(pa.int32(), pa.binary())),
+        ("pieces", pa.list_(pa.dictionary(pa.int32(), pa.binary()))),
+    ],
+    metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
+)
+_PLAIN_COLUMNS = _SCHEMA.names[:6]
+_SHARED_COLUMNS = ["envelope", "pieces.list.element"]
+
+
+def file_order(fact: Fact) -> tuple[str, int]:
+    return fact.group, fact.time_ns
+
+
+def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None = None) -> int:
+    """Write the facts in the order given, and return their number.
+
+    `stamp` is the time received and the commit, for facts that are stored for the first time.
+    """
+    written = 0
+    with pq.ParquetWriter(
+        path,
+        _SCHEMA,
+        compression="zstd",
+        compression_level=3,
+        use_dictionary=["kind", "trace_id", "group", "received_ns", "commit", *_SHARED_COLUMNS],
+        dictionary_pagesize_limit=2**30,
+        write_statistics=["commit"],
+        write_page_checksum=True,
+        store_schema=False,
+    ) as writer:
+        writer.add_key_value_metadata(_SCHEMA.metadata)
+        for row_group in _row_groups(facts):
+            writer.write_table(row_group.table(stamp))
+            written += len(row_group.facts)
+    return written
+
+
+class _RowGroup:
+    def __init__(self) -> None:
+        self.facts: list[Fact] = []
+        self.size = 0
+        self._numbers: dict[bytes, int] = {}
+        self._references: list[int] = []
+        self._offsets = [0]
+
+    def add(self, fact: Fact) -> None:
+        numbers = self._numbers
+        for piece in fact.pieces:
+            number = numbers.get(piece)
+            if number is None:
+                number = numbers[piece] = len(numbers)
+                self.size += len(piece)
+            self._references.append(number)
+        self.size += _BYTES_PER_REFERENCE * len(fact.pieces)
+        self._offsets.append(len(self._references))
+        self.facts.append(fact)
+
+    def table(self, stamp: tuple[int, int] | None) -> pa.Table:
+        columns = dict(zip(Fact._fields, zip(*self.facts, strict=True), strict=True))
+        if stamp is not None:
+            columns["received_ns"], columns["commit"] = (
+                (value,) * len(self.facts) for value in stamp
+            )
+        pieces = pa.DictionaryArray.from_arrays(
+            pa.array(self._references, pa.int32()), pa.array(list(self._numbers), pa.binary())
+        )
+        arrays = [
+            *(pa.array(columns[name], _SCHEMA.field(name).type) for name in _PLAIN_COLUMNS),
+            pa.array(columns["envelope"], pa.binary()).dictionary_encode(),
+            pa.ListArray.from_arrays(pa.array(self._offsets, pa.int32()), pieces),
+        ]
+        return pa.Table.from_arrays(arrays, schema=_SCHEMA)
+
+
+def _row_groups(facts: Iterable[Fact]) -> Iterator[_RowGroup]:
+    row_group = _RowGroup()
+    for fact in facts:
+        if row_group.size > _LARGEST_ROW_GROUP_BYTES or (
+            row_group.size > _ROW_GROUP_BYTES and fact.group != row_group.facts[-1].group
+        ):
+            yield row_group
+            row_group = _RowGroup()
+        row_group.add(fact)
+    if row_group.facts:
+        yield row_group
+
+
+class FactFile:
+    """An open file, which stays readable when a compaction deletes it."""
+
+    def __init__(self, path: Path, writer: str) -> None:
+        self._path = path
+        self._writer = writer
+        with self._naming_damage():
+            self._file = pq.ParquetFile(
+                path, read_dictionary=_SHARED_COLUMNS, page_checksum_verification=True
+            )
+        version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"none").decode()
+        if version != str(FORMAT_VERSION):
+            raise StoreError(
+                f"{path} has format {version}, and this release reads format {FORMAT_VERSION}; "
+                "upgrade shadowloop"
+            )
+
+    def all(self) -> Iterator[Fact]:
+        return self._read("commit", None)
+
+    def between(self, first_commit: int, last_commit: int) -> Iterator[Fact]:
+        def wanted(commits: pa.Array) -> pa.Array:
+            return pc.and_(
+                pc.greater_equal(commits, first_commit), pc.less_equal(commits, last_commit)
+            )
+
+        return self._read("commit", wanted)
+
+    def of_traces(self, trace_ids: Iterable[str]) -> Iterator[Fact]:
+        wanted = pa.array(list(trace_ids), pa.string())
+        return self._read("trace_id", lambda ids: pc.is_in(ids, wanted))
+
+    def transcript_ids(self) -> list[str]:
+        with self._naming_damage():
+            table = self._file.read(["kind", "trace_id"])
+        ids: list[str] = table.filter(pc.field("kind") == "transcript")["trace_id"].to_pylist()
+        return ids
+
+    def _read(self, column: str, wanted: Callable[[pa.Array], pa.Array] | None) -> Iterator[Fact]:
+        with self._naming_damage():
+            for index in range(self._file.num_row_groups):
+                mask = None
+                if wanted is not None:
+                    mask = wanted(self._file.read_row_group(index, [column], use_threads=False)[0])
+                    if not pc.any(mask).as_py():
+                        continue
+                table = self._file.read_row_group(index, use_threads=False)
+                for batch in (table if mask is None else table.filter(mask)).to_batches():
+                    yield from self._facts(batch)
+
+    def _facts(self, batch: pa.RecordBatch) -> Iterator[Fact]:
+        kinds, traces, groups, times, received, commits = (
+            batch[name].to_pylist() for name in _PLAIN_COLUMNS
+        )
+        pieces = _shared_values(batch["pieces"].values)
+        offsets = batch["pieces"].offsets.to_pylist()
+        bodies = (pieces[start:end] for start, end in itertools.pairwise(offsets))
+        envelopes = _shared_values(batch["envelope"])
+        writers = itertools.repeat(self._writer)
+        return map(
+            Fact, kinds, traces, groups, times, bodies, envelopes, received, writers, commits
+        )
+
+    @contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, PermissionError):
+            raise
+        except (pa.ArrowInvalid, OSError) as error:
+            raise StoreError(
+                f"{self._path} is damaged ({error}). Restore it from a backup, or move it out of "
+                "the store to go on without its facts."
+            ) from None
+
+
+def _shared_values(column: pa.DictionaryArray) -> list[bytes]:
+    """Each distinct value becomes one Python object, however often it is used."""
+    values = column.dictionary.to_pylist()
+    return list(map(values.__getitem__, column.indices.to_numpy().tolist()))

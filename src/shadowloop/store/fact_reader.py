@@ -1,0 +1,101 @@
+"""Read facts while writers append and compact."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from shadowloop.records.facts import Fact
+from shadowloop.store.fact_file import FactFile
+from shadowloop.store.folder import Store
+from shadowloop.store.ranges import Range, list_ranges
+
+Watermarks = Mapping[str, int]  # each writer's last commit
+
+
+class Place(NamedTuple):
+    """A commit. Unlike a file's name, it stays valid through compaction."""
+
+    writer: str
+    commit: int
+
+
+class FactReader:
+    def __init__(self, store: Store) -> None:
+        self._folder = store.facts
+        self._live: list[Range] = []
+
+    def watermarks(self) -> dict[str, int]:
+        return {each.writer: each.last for each in self._list()}
+
+    def missing(self) -> list[str]:
+        """Describe the commits that once existed and whose files are gone."""
+        gaps = []
+        last: dict[str, int] = defaultdict(int)
+        for each in self._list():
+            if each.first > last[each.writer] + 1:
+                gaps.append(f"{last[each.writer] + 1} to {each.first - 1} of writer {each.writer}")
+            last[each.writer] = each.last
+        return gaps
+
+    def new_files(
+        self, done: Watermarks, goal: Watermarks
+    ) -> Iterator[tuple[Place, Iterator[Fact]]]:
+        """For each file past `done` and up to `goal`: the last commit taken, and its new facts."""
+        self._list()
+        for writer, last in goal.items():
+            commit = done.get(writer, 0) + 1
+            while commit <= last and (found := self._open(Place(writer, commit))):
+                held, file = found
+                reached = min(held.last, last)
+                whole = commit <= held.first and reached == held.last
+                yield Place(writer, reached), file.all() if whole else file.between(commit, reached)
+                commit = reached + 1
+
+    def of_traces(self, places: Mapping[str, Iterable[Place]]) -> Iterator[Fact]:
+        """The facts of some traces, given the commits in which each has any. Some may come twice."""
+        traces_at: dict[Place, set[str]] = defaultdict(set)
+        for trace_id, trace_places in places.items():
+            for place in trace_places:
+                traces_at[place].add(trace_id)
+        if traces_at:
+            self._list()
+        waiting = sorted(traces_at)
+        while waiting:
+            found = self._open(waiting[0])
+            if found is None:
+                waiting.pop(0)
+                continue
+            held, file = found
+            covered = [each for each in waiting if each <= (held.writer, held.last)]
+            yield from file.of_traces(set().union(*(traces_at[each] for each in covered)))
+            waiting = waiting[len(covered) :]
+
+    def transcript_ids(self) -> set[str]:
+        ids: set[str] = set()
+        for writer in self.watermarks():
+            commit = 1
+            while found := self._open(Place(writer, commit)):
+                ids.update(found[1].transcript_ids())
+                commit = found[0].last + 1
+        return ids
+
+    def _list(self) -> list[Range]:
+        self._live, _ = list_ranges(self._folder)
+        return self._live
+
+    def _open(self, place: Place) -> tuple[Range, FactFile] | None:
+        """The writer's first file that holds this commit or a later one."""
+        live = self._live
+        while True:
+            later = (
+                each for each in live if each.writer == place.writer and each.last >= place.commit
+            )
+            held = next(later, None)
+            if held is None:
+                return None
+            try:
+                return held, FactFile(held.path, held.writer)
+            except FileNotFoundError:
+                live = self._list()  # it was compacted just now
+                if held in live:
+                    raise
