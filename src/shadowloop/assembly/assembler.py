@@ -71,7 +71,7 @@ class Assembler:
         segments.sweep(grace_s)
 
     def drop_unused_tables(self) -> None:
-        """Delete the tables of other code or configurations that have not been updated for a day."""
+        """Delete the tables of other code or configurations that have lain unchanged for a day."""
         store = self._derived.store
         for folder in store.derived.glob("[0-9a-f]*"):
             try:

@@ -28,7 +28,7 @@ def settle(runs: Iterable[Run], config: Config) -> dict[str, Setting]:
         threads[(run.agent, run.version, run.conversation_id) if continues else run.run_id].append(
             run
         )
-    settings = {}
+    settings: dict[str, Setting] = {}
     for thread in threads.values():
         thread.sort(key=lambda run: (run.started_ns or 0, run.run_id))
         settings.update(_settle_thread(thread, config.agent(thread[0].agent)))

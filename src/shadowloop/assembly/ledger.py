@@ -27,7 +27,7 @@ class Ledger:
         self._enter(ToolCall(step, request.name, request.arguments), request.id)
 
     def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
-        """Returns the step that asked for the call, which is `step` unless its id says otherwise."""
+        """Returns the step that asked for the call: `step`, unless its id says otherwise."""
         entry = self._request_for(step, seen)
         if entry is None:
             entry = self._enter(ToolCall(step, seen.tool, seen.arguments), seen.call_id)
@@ -44,7 +44,7 @@ class Ledger:
         return entry.call.step
 
     def answered(self, result: ToolResult, duration_s: float | None = None) -> None:
-        """Ids can repeat within a run: a result belongs to the nearest unanswered call with its id."""
+        """Ids can repeat, so a result belongs to the nearest unanswered call with its id."""
         waiting = self._unanswered[result.id]
         entry = _nearest(waiting)
         if entry is None:

@@ -94,13 +94,16 @@ def _once_each(known: list[Observation], tree: _Tree) -> list[Observation]:
             continue
         keep, drop = (outer, inner) if outer.run_span and not inner.run_span else (inner, outer)
         kept.pop(drop.span_id, None)
-        seen, other = keep.seen, drop.seen
-        if keep is outer and isinstance(seen, ModelSeen) and isinstance(other, ModelSeen):
-            if seen.usage is None and keep.span_id in kept:
-                kept[keep.span_id] = replace(
-                    keep, seen=replace(seen, usage=other.usage, cost_usd=other.cost_usd)
-                )
+        if keep is outer and outer.span_id in kept:
+            kept[outer.span_id] = _with_usage_of(inner, kept[outer.span_id])
     return list(kept.values())
+
+
+def _with_usage_of(other: Observation, span: Observation) -> Observation:
+    seen, said = span.seen, other.seen
+    if isinstance(seen, ModelSeen) and isinstance(said, ModelSeen) and seen.usage is None:
+        return replace(span, seen=replace(seen, usage=said.usage, cost_usd=said.cost_usd))
+    return span
 
 
 def _is_same_call(outer: Observation, inner: Observation) -> bool:

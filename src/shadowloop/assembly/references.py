@@ -27,7 +27,7 @@ class References:
         return self._config.agent(agent).reference or (first[2] if first else None)
 
     def observe(self, runs: Iterable[Run]) -> set[str]:
-        """Returns the agents whose reference has moved, as it can when facts are read out of order."""
+        """Returns the agents whose reference moved, as it can when facts are read out of order."""
         before = {agent: self.of(agent) for agent in self._first}
         for run in runs:
             # Until a run is complete, its agent and version may not be known.

@@ -19,6 +19,14 @@ class Imported:
     known_transcripts: int = 0
     spans: int = 0
 
+    def __str__(self) -> str:
+        counts = {
+            "runs imported": self.transcripts,
+            "runs already in the store": self.known_transcripts,
+            "spans read": self.spans,
+        }
+        return f"{self.path}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items() if n)
+
 
 def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) -> list[Imported]:
     """Transcripts that the store has are left out. Repeated spans are dropped in assembly."""

@@ -1,8 +1,9 @@
-"""OTLP trace requests in protobuf to facts, one span at a time so that a bad one spoils no other."""
+"""OTLP trace requests in protobuf to facts, span by span so that a bad one spoils no other."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
@@ -77,7 +78,8 @@ def _scopes(resource_spans: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
 def _split(message: bytes, repeated: int) -> tuple[list[bytes], dict[int, bytes]]:
     """One repeated field's entries, and the other fields by number, all still encoded."""
     entries, others = [], {}
-    for each in UnknownFieldSet(Empty.FromString(message)):
+    encoded_fields: Any = UnknownFieldSet(Empty.FromString(message))
+    for each in encoded_fields:
         if each.wire_type != _LENGTH_DELIMITED:
             continue
         if each.field_number == repeated:

@@ -99,13 +99,17 @@ class ExportQueue:
     def _work(self) -> None:
         # Otherwise an instrumented HTTP client would trace each export, for ever.
         otel.attach(otel.set_value(otel._SUPPRESS_INSTRUMENTATION_KEY, True))
-        exporter = guarded(self._make_exporter)()
+        exporter = self._exporter()
         working = True
         while working:
             with contextlib.suppress(queue.Empty):
                 working = self._wake.get(timeout=self._limits.delay_s)
             while self._spans:
                 self._send_batch(exporter)
+
+    @guarded
+    def _exporter(self) -> SpanExporter:
+        return self._make_exporter()
 
     def _send_batch(self, exporter: SpanExporter | None) -> None:
         limits = self._limits
@@ -136,6 +140,6 @@ def _export(exporter: SpanExporter, batch: list[ReadableSpan]) -> int:
 
 
 def _is_encodable(span: ReadableSpan) -> bool:
-    """A lone surrogate in the name or status of an application's span would cost the whole batch."""
+    """A lone surrogate in the name or status of someone else's span would cost the batch."""
     texts = [span.name, span.status.description or "", *(event.name for event in span.events)]
     return all(valid_text(text) == text for text in texts)

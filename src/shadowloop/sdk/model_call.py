@@ -22,6 +22,8 @@ from shadowloop.sdk.tool_arguments import parse_arguments
 
 
 class ModelCall(Activity):
+    _delegated = False  # to a wrapped client inside it, which then reports the decision
+
     def __init__(self, scope: Scope, request: Request, provider: str | None) -> None:
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
@@ -31,7 +33,6 @@ class ModelCall(Activity):
             self._step = run.open_step(request.messages)
         if scope.model_call is not None:
             scope.model_call._delegated = True
-        self._delegated = False  # to a wrapped client inside it, which then reports the decision
         self._request = request
         self._streamed: StreamedReply | None = None
         self._announced = 0

@@ -59,7 +59,7 @@ def carry_into_thread_pools() -> None:
     Executors, and so `loop.run_in_executor`, do not copy context variables. Work submitted
     outside a run is passed on untouched.
     """
-    plain_submit = ThreadPoolExecutor.submit
+    plain_submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
 
     @functools.wraps(plain_submit)
     def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
@@ -75,4 +75,4 @@ def carry_into_thread_pools() -> None:
 
         return plain_submit(pool, work_in_run)
 
-    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]

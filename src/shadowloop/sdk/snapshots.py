@@ -84,7 +84,7 @@ class Snapshot:
         return copy
 
     def _list(self, values: Any) -> list[Any]:
-        copy = []
+        copy: list[Any] = []
         for value in values:
             if self._budget <= 0:
                 copy.append(self._mark(f"{len(values) - len(copy)} more items"))
@@ -93,7 +93,7 @@ class Snapshot:
         return copy
 
     def _dict(self, values: Mapping[Any, Any]) -> dict[str, Any]:
-        copy = {}
+        copy: dict[str, Any] = {}
         for key, value in values.items():
             if self._budget <= 0:
                 copy["..."] = self._mark(f"{len(values) - len(copy)} more keys")

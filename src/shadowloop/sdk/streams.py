@@ -37,7 +37,7 @@ class _AnyStream(_StandIn):
 
     def _stops(self, error: BaseException, stop: type[Exception]) -> bool:
         """End the activity, and say whether a trip's answer takes the place of `error`."""
-        activity = self._activity
+        activity: Activity = self._activity
         if activity.ended:
             return False
         if isinstance(error, stop):

@@ -40,7 +40,7 @@ class FactReader:
     def new_files(
         self, done: Watermarks, goal: Watermarks
     ) -> Iterator[tuple[Place, Iterator[Fact]]]:
-        """For each file past `done` and up to `goal`: the last commit taken, and its new facts."""
+        """For each file past `done`, up to `goal`: its last commit, and its new facts."""
         self._list()
         for writer, last in goal.items():
             commit = done.get(writer, 0) + 1

@@ -1,0 +1,3 @@
+from shadowloop.cli.main import main
+
+main()

@@ -1,0 +1,52 @@
+"""The views and the report as pandas frames."""
+
+import pandas as pd
+import pyarrow as pa
+
+from shadowloop.analytics.report import build_report
+from shadowloop.analytics.since import parse_since
+from shadowloop.analytics.user_sql import select
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Config
+from shadowloop.store.folder import Store
+
+# Without these, one unknown value would turn a column of counts into floats.
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+
+
+class Frames:
+    """Holds nothing open. Each call reads the store as it is then, also while `serve` runs."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self._derived = Derived(store, config)
+
+    def sql(self, query: str, parameters: object = None) -> pd.DataFrame:
+        """One SELECT on the views. `parameters` is a list for `?`, or a dict for `$name`."""
+        frame: pd.DataFrame = select(self._derived, query, parameters).to_pandas(
+            types_mapper=_NULLABLE.get
+        )
+        return frame
+
+    def runs(self) -> pd.DataFrame:
+        return self.sql("FROM runs ORDER BY coalesce(started_at, received_at), run_id")
+
+    def steps(self) -> pd.DataFrame:
+        return self.sql("FROM steps ORDER BY run_id, step")
+
+    def tool_calls(self) -> pd.DataFrame:
+        return self.sql("FROM tool_calls ORDER BY run_id, position")
+
+    def comparisons(self) -> pd.DataFrame:
+        return self.sql("FROM comparisons ORDER BY agent, case_id, candidate_run_id, step")
+
+    def findings(self) -> pd.DataFrame:
+        return self.sql("FROM findings ORDER BY run_id, step")
+
+    def shadow_steps(self) -> pd.DataFrame:
+        return self.sql("FROM shadow_steps ORDER BY candidate, run_id, step")
+
+    def report(self, agent: str | None = None, since: str | None = None) -> dict[str, pd.DataFrame]:
+        """A frame for each section of the report, and one of its `notes`."""
+        report = build_report(self._derived, agent, parse_since(since) if since else None)
+        frames = {name: pd.DataFrame(list(rows)) for name, rows in report.sections.items()}
+        return {**frames, "notes": pd.DataFrame({"note": list(report.notes)})}

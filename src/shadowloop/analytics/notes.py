@@ -1,0 +1,52 @@
+"""What a reader must know before trusting the figures: what was refused, skipped or misnamed."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+
+from shadowloop.analytics.queries import Row
+from shadowloop.records.config import DEFAULTS, Config
+
+
+def no_such_agent(agent: str, known: Sequence[Row]) -> str:
+    names = sorted({row["agent"] for row in known})
+    if not names:
+        return f'agent "{agent}" has no runs: the store has no finished runs yet'
+    near = difflib.get_close_matches(agent, names, n=1)
+    others = sum(row["runs"] for row in known)
+    advice = f'did you mean "{near[0]}"?' if near else f"the agents are {', '.join(names[:20])}"
+    return f'agent "{agent}" has no runs, among {others:,} in the store; {advice}'
+
+
+def why_nothing_to_mirror(agent: str, config: Config, known: Sequence[Row]) -> str | None:
+    """`known` are the rows of `known_versions.sql`."""
+    versions = [row for row in known if row["agent"] == agent]
+    if not versions:
+        return no_such_agent(agent, known)
+    if any(row["is_reference"] for row in versions):
+        return None
+    names = ", ".join(row["version"] or "unversioned" for row in versions)
+    runs = sum(row["runs"] for row in versions)
+    return (
+        f'the reference "{config.agent(agent).reference}" of agent "{agent}" has no runs, so '
+        f"nothing is mirrored or compared; its {runs:,} runs are of {names}"
+    )
+
+
+def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[str, str]]:
+    """Each agent whose candidates or reference cannot work with what has arrived, and why."""
+    recorded = {row["agent"] for row in known}
+    for name, agent in config.agents.items():
+        matters = name != DEFAULTS and (agent.candidates or name in recorded)
+        if matters and (reason := why_nothing_to_mirror(name, config, known)):
+            yield name, reason
+
+
+def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
+    """The three commonest reasons for which each candidate's steps have no answer."""
+    shown: dict[tuple[str, str], int] = {}
+    for row in coverage:
+        key = row["agent"], row["candidate"]
+        if row["result"] != "answered" and shown.setdefault(key, 0) < 3:
+            shown[key] += 1
+            what = "got no answer from" if row["result"] == "failed" else "were not mirrored to"
+            yield f"{row['steps']:,} steps of {key[0]} {what} {key[1]}: {row['reason']}"

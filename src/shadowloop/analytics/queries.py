@@ -1,0 +1,37 @@
+"""Run the queries in `sql/` on up-to-date views."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import duckdb
+
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived
+
+T = TypeVar("T")
+Row = dict[str, Any]
+Connection = duckdb.DuckDBPyConnection
+
+
+@cache
+def sql_text(name: str) -> str:
+    return (files("shadowloop.analytics") / "sql" / f"{name}.sql").read_text(encoding="utf-8")
+
+
+def rows(connection: Connection, name: str, **parameters: object) -> list[Row]:
+    cursor = connection.execute(sql_text(name), parameters)
+    columns = [column[0] for column in cursor.description]
+    return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
+
+
+def with_views(derived: Derived, work: Callable[[Connection], T]) -> T:
+    """The views hold everything acknowledged before this call, and do not change during it."""
+    catch_up(derived)
+
+    def on_views(connection: Connection) -> T:
+        connection.execute(sql_text("views"))
+        return work(connection)
+
+    return derived.segments.read(on_views)

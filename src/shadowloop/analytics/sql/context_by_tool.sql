@@ -1,0 +1,14 @@
+-- The tool results that add most to the context, in tokens estimated from their text.
+SELECT
+    agent, tool,
+    count(*) AS calls,
+    sum(result_tokens)::BIGINT AS tokens,
+    avg(result_tokens) AS mean_tokens,
+    max(result_tokens) AS max_tokens,
+    arg_max(run_id, (result_tokens, run_id)) AS largest_run_id
+FROM scope
+JOIN tool_calls USING (run_id)
+WHERE result_tokens IS NOT NULL
+GROUP BY agent, tool
+QUALIFY row_number() OVER (PARTITION BY agent ORDER BY tokens DESC, tool) <= 10
+ORDER BY agent, tokens DESC, tool

@@ -1,0 +1,7 @@
+-- What became of the steps that were chosen for each candidate.
+SELECT agent, candidate, result, reason, count(*) AS steps
+FROM shadow_steps
+SEMI JOIN newest USING (agent, candidate, definition)
+SEMI JOIN scope USING (run_id)
+GROUP BY ALL
+ORDER BY agent, candidate, steps DESC, result, reason

@@ -1,0 +1,37 @@
+-- Pairs of one case are not independent. The three sums of products give the interval's width.
+WITH with_case_totals AS (
+    SELECT
+        agent, reference, candidate, mode, case_id,
+        count(*) AS n,
+        count(*) FILTER (diverged) AS d,
+        count(*) FILTER (kind = 'same') AS same,
+        count(*) FILTER (kind = 'arguments') AS arguments,
+        count(*) FILTER (kind = 'tool') AS tool,
+        count(*) FILTER (kind = 'action') AS action,
+        count(*) FILTER (kind = 'failed') AS failed,
+        count(*) FILTER (diverged AND differing_writes > 0) AS on_writes,
+        sum((NOT same_path)::INTEGER) AS other_path,
+        sum((reference_handoff <> candidate_handoff)::INTEGER) AS other_handoff
+    FROM pairs
+    GROUP BY ALL
+)
+SELECT
+    agent, reference, candidate, mode,
+    reference = candidate AS is_control,
+    count(*) AS cases,
+    sum(n)::BIGINT AS pairs,
+    sum(d)::BIGINT AS diverged,
+    {
+        same: sum(same)::BIGINT,
+        arguments: sum(arguments)::BIGINT,
+        tool: sum(tool)::BIGINT,
+        action: sum(action)::BIGINT,
+        failed: sum(failed)::BIGINT
+    } AS kinds,
+    sum(on_writes)::BIGINT AS diverged_on_writes,
+    sum(other_path)::BIGINT AS other_path,
+    sum(other_handoff)::BIGINT AS other_handoff,
+    [sum(d * d)::DOUBLE, sum(d * n)::DOUBLE, sum(n * n)::DOUBLE] AS products
+FROM with_case_totals
+GROUP BY agent, reference, candidate, mode
+ORDER BY agent, is_control, mode, reference, candidate

@@ -1,0 +1,8 @@
+-- Every agent and version that has recorded runs, whatever the report's filters.
+SELECT agent, version, coalesce(version IS NOT DISTINCT FROM reference, false) AS is_reference,
+    count(*) AS runs, max(epoch_us(ended_at)) AS last_ended_us
+FROM runs
+JOIN stored.agents USING (agent)
+WHERE source <> 'shadow'
+GROUP BY ALL
+ORDER BY agent, version

@@ -1,0 +1,1 @@
+SELECT reason, sum(spans)::BIGINT AS spans FROM stored.rejections GROUP BY reason ORDER BY spans DESC

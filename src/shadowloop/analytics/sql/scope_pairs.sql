@@ -1,0 +1,11 @@
+-- The comparisons that the report covers. A control that failed says nothing about noise, and
+-- counting it would raise the floor under every candidate.
+CREATE TEMP VIEW pairs AS
+SELECT
+    * REPLACE (
+        coalesce(reference, 'unversioned') AS reference,
+        coalesce(candidate, 'unversioned') AS candidate,
+        diverged AND NOT (reference IS NOT DISTINCT FROM candidate AND kind = 'failed') AS diverged
+    )
+FROM comparisons
+SEMI JOIN scope ON comparisons.candidate_run_id = scope.run_id

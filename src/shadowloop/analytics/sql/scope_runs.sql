@@ -1,0 +1,21 @@
+-- The runs that the report covers. A shadow is as old as the run that it mirrors.
+CREATE TEMP TABLE scope AS
+WITH recorded AS (
+    SELECT *
+    FROM runs
+    WHERE mirrored_run_id IS NULL
+      AND ($agent IS NULL OR agent = $agent)
+      AND ($since_us IS NULL OR epoch_us(coalesce(started_at, received_at)) >= $since_us)
+),
+shadows AS (
+    SELECT runs.*
+    FROM runs
+    SEMI JOIN recorded ON runs.mirrored_run_id = recorded.run_id
+    SEMI JOIN newest ON runs.agent = newest.agent
+        AND runs.version = newest.candidate
+        AND runs.definition = newest.definition
+)
+SELECT
+    run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, complete,
+    status, success, duration_s, steps, tool_calls, input_tokens, output_tokens, cost_usd
+FROM (FROM recorded UNION ALL FROM shadows)

@@ -1,0 +1,11 @@
+SELECT
+    agent, version, rule,
+    count(*) AS runs,
+    count(*) FILTER (status = 'tripped') AS stopped,
+    count(*) FILTER (success) AS successful,
+    arg_max(detail, (steps, run_id)) AS example,
+    arg_max(run_id, (steps, run_id)) AS example_run_id
+FROM scope
+JOIN findings USING (run_id)
+GROUP BY ALL
+ORDER BY agent, runs DESC, version, rule

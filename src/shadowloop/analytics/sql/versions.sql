@@ -1,0 +1,29 @@
+WITH failed_calls AS (
+    SELECT run_id, count(*) AS failed_calls FROM tool_calls WHERE failed GROUP BY run_id
+),
+tripped AS (
+    SELECT DISTINCT run_id, true AS tripped FROM findings
+)
+SELECT
+    agent, version, source, mode,
+    count(*) AS runs,
+    count(success) AS labelled_runs,
+    avg(success::INTEGER) AS success_rate,
+    count(*) FILTER (status = 'error') AS errors,
+    count(tripped) AS tripped_runs,
+    sum(steps)::BIGINT AS steps,
+    avg(steps) AS steps_per_run,
+    sum(tool_calls)::BIGINT AS tool_calls,
+    -- A step-mode shadow only chooses its calls, so none of them can fail.
+    CASE WHEN mode IS DISTINCT FROM 'step' THEN coalesce(sum(failed_calls), 0)::BIGINT END
+        AS failed_tool_calls,
+    sum(input_tokens)::BIGINT AS input_tokens,
+    sum(output_tokens)::BIGINT AS output_tokens,
+    count(cost_usd) AS priced_runs,
+    sum(cost_usd) AS cost_usd,
+    avg(cost_usd) AS cost_per_run_usd
+FROM scope
+LEFT JOIN failed_calls USING (run_id)
+LEFT JOIN tripped USING (run_id)
+GROUP BY agent, version, source, mode
+ORDER BY agent, source, version

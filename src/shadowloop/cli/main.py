@@ -1,0 +1,237 @@
+"""The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shadowloop.cli.terminal_log import log_to_stderr
+from shadowloop.records.errors import InputError, ShadowloopError
+
+if TYPE_CHECKING:
+    from shadowloop.assembly.derived import Derived
+
+app = typer.Typer(
+    help="Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+log = logging.getLogger("shadowloop")
+
+DEFAULT_STORE = Path(".shadowloop")
+StoreOption = Annotated[Path, typer.Option("--store", metavar="DIR", help="The store's folder.")]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The configuration.  [default: shadowloop.toml, if present]",
+    ),
+]
+PortOption = Annotated[
+    int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")
+]
+HtmlOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
+]
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shadowloop {version('shadowloop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Leave the collector and its page up.")
+    ] = False,
+    port: PortOption = 4318,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Run the whole loop on a built-in agent with scripted models, offline, and report."""
+    from shadowloop.cli.terminal import ReportPrinter
+    from shadowloop.demo.play import play_demo
+    from shadowloop.web.page import render_report
+
+    with play_demo(_derived(store, config, create=True).store, port if serve else 0) as (
+        report,
+        url,
+    ):
+        ReportPrinter().print(report)
+        sys.stdout.flush()
+        if html:
+            html.write_text(render_report(report), encoding="utf-8")
+        log.info("The runs are in %s. Try: shadowloop report --html report.html", store)
+        if serve:
+            _wait_for_signal(url)
+
+
+@app.command()
+def serve(
+    port: PortOption = 4318, store: StoreOption = DEFAULT_STORE, config: ConfigOption = None
+) -> None:
+    """Receive OTLP over HTTP, assemble runs, and mirror them to the configured candidates."""
+    from shadowloop.collector.server import collector
+
+    with collector(_derived(store, config, create=True), port) as url:
+        _wait_for_signal(url)
+
+
+@app.command("import")
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain or .gz.")],
+    agent: Annotated[str | None, typer.Option(help="For transcripts that name no agent.")] = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Store transcripts or OTLP JSON: every file whole, or else nothing."""
+    from shadowloop.assembly.assembler import catch_up
+    from shadowloop.collector.importer import import_files
+
+    derived = _derived(store, config, create=True)
+    try:
+        tallies = import_files(derived.store, files, agent)
+    except InputError as error:
+        raise InputError(f"{error}\nNothing was imported.") from None
+    catch_up(derived)
+    for tally in tallies:
+        log.info("%s", tally)
+
+
+@app.command()
+def shadow(
+    agent: Annotated[str, typer.Option(help="The agent whose reference runs are mirrored.")],
+    candidate: Annotated[str, typer.Option(help="A candidate in the configuration.")],
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Ask again where no answer came.")
+    ] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Mirror the reference's stored runs that a candidate has not seen, then exit."""
+    from shadowloop.shadow.backfill import backfill
+
+    tally = backfill(
+        _derived(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
+    )
+    for line in tally.summary():
+        log.info("%s", line)
+
+
+@app.command()
+def report(
+    agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Show divergence, context growth, breaker trips, tail latency and cost."""
+    from shadowloop.analytics.report import build_report
+    from shadowloop.analytics.since import parse_since
+    from shadowloop.cli.terminal import ReportPrinter
+    from shadowloop.web.page import render_report
+
+    if as_json and html:
+        raise InputError("give --json or --html, not both")
+    start = None if since is None else parse_since(since)
+    built = build_report(_derived(store, config), agent, start)
+    if as_json:
+        print(json.dumps(built.nested(), indent=2))
+    elif html:
+        html.write_text(render_report(built), encoding="utf-8")
+        log.info("wrote %s", html)
+    else:
+        ReportPrinter().print(built)
+
+
+@app.command()
+def sql(
+    query: Annotated[str, typer.Argument(help="One SELECT, in DuckDB's dialect.")],
+    output: Annotated[Format, typer.Option("--format")] = Format.table,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Query the views: runs, steps, tool_calls, comparisons, findings and shadow_steps."""
+    from shadowloop.analytics.user_sql import select
+    from shadowloop.cli import results
+
+    printers = {
+        Format.table: results.print_table,
+        Format.json: results.print_json,
+        Format.csv: results.print_csv,
+    }
+    printers[output](select(_derived(store, config), query))
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    log_to_stderr()
+    try:
+        app(prog_name="shadowloop")
+    except ShadowloopError as error:
+        log.error("%s", error)
+        sys.exit(2)
+    except OSError as error:
+        log.error(
+            "%s", f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error
+        )
+        sys.exit(2)
+
+
+def _derived(store: Path, config: Path | None, *, create: bool = False) -> "Derived":
+    from shadowloop.assembly.derived import Derived
+    from shadowloop.ingest.config_file import load_config
+    from shadowloop.store.folder import Store
+
+    settings = load_config(config)
+    return Derived(Store.create(store) if create else Store.open(store), settings)
+
+
+def _wait_for_signal(url: str) -> None:
+    """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
+    stop = threading.Event()
+    stopping_signals = (signal.SIGINT, signal.SIGTERM)
+    for number in stopping_signals:
+        signal.signal(number, lambda *_: stop.set())
+    log.info("Listening on %s: spans go to /v1/traces, and the report is at /", url)
+    while not stop.wait(0.2):
+        pass
+    for number in stopping_signals:
+        signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,54 @@
+"""`serve`: the receiver, the assembler and the shadow workers, in one process on one folder."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from filelock import Timeout
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.http_server import listen, serving
+from shadowloop.collector.receiver import Receiver, refuse
+from shadowloop.collector.upkeep import Upkeep
+from shadowloop.records.errors import StoreError
+from shadowloop.shadow.live import LiveShadows
+from shadowloop.store.committer import Committer
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.web.routes import report_route
+
+
+@contextmanager
+def collector(derived: Derived, port: int) -> Iterator[str]:
+    """Yields the address once spans are accepted. The parts stop in the opposite order."""
+    with ExitStack() as parts:
+        try:
+            parts.enter_context(derived.store.lock("serve").acquire(blocking=False))
+        except Timeout:
+            raise StoreError(
+                f"another `serve` is using {derived.store.root}; stop it, or name another --store"
+            ) from None
+        listener = parts.enter_context(listen(port))
+        writer = parts.enter_context(FactWriter(derived.store))
+        upkeep = parts.enter_context(Upkeep(derived, writer))
+        committer = parts.enter_context(Committer(writer, upkeep.note_commit))
+        parts.enter_context(LiveShadows(derived, committer))
+        routes = [
+            Route("/v1/traces", Receiver(committer).traces, methods=["POST"]),
+            Route("/healthz", _healthy),
+            report_route(derived),
+        ]
+        app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
+        yield parts.enter_context(serving(app, listener))
+
+
+async def _healthy(request: Request) -> Response:
+    return PlainTextResponse("ok\n")
+
+
+async def _unknown_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 500
+    return refuse(request, status, "this collector takes traces, by POST to /v1/traces")

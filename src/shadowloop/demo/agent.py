@@ -1,0 +1,49 @@
+"""The demo's support agent: an ordinary tool loop on the `openai` client, with three decorators."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import openai
+
+from shadowloop.demo.shop import RETURN_WINDOW_DAYS, SCHEMAS, Shop
+from shadowloop.sdk.annotate import annotate
+from shadowloop.sdk.breaker import Breaker
+from shadowloop.sdk.decorators import agent, model
+
+NAME = "demo-support"
+VERSION = "scripted-v1"
+POLICY = (
+    "You are a shop's support agent. Look the order up first. Refund the price without shipping, "
+    f"within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has confirmed. "
+    "Hand later requests to a person."
+)
+
+History = list[dict[str, Any]]
+
+
+def support_agent(client: openai.OpenAI, shop: Shop) -> Callable[[str, History, str], str]:
+    chat: Any = model(client.chat.completions.create)
+    breaker = Breaker(fallback="I cannot reach the carrier. A colleague will write to you.")
+
+    @agent(name=NAME, version=VERSION, breaker=breaker)
+    def handle(conversation: str, history: History, message: str) -> str:
+        annotate(conversation=conversation)
+        history.append({"role": "user", "content": message})
+        while True:
+            reply = chat(model=VERSION, messages=history, tools=SCHEMAS).choices[0].message
+            history.append(reply.model_dump(exclude_none=True))
+            if not reply.tool_calls:
+                return str(reply.content)
+            for call in reply.tool_calls:
+                try:
+                    result = getattr(shop, call.function.name)(
+                        **json.loads(call.function.arguments)
+                    )
+                except TimeoutError as error:
+                    result = f"Error: {error}"
+                history.append(
+                    {"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)}
+                )
+
+    return handle

@@ -1,0 +1,67 @@
+"""The demo's back end: orders in memory, and the tools that read and change them."""
+
+import random
+import time
+from typing import Any
+
+from shadowloop.sdk.decorators import tool
+
+RETURN_WINDOW_DAYS = 30
+_ITEMS = ("kettle", "desk lamp", "backpack", "headphones", "rain jacket", "frying pan")
+
+
+def _schema(name: str, description: str, **types: str) -> dict[str, Any]:
+    properties = {argument: {"type": kind} for argument, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+SCHEMAS = [
+    _schema("get_order", "Look an order up.", order_id="string"),
+    _schema("track_parcel", "Ask the carrier where an order is.", order_id="string"),
+    _schema("refund", "Pay an order back.", order_id="string", amount="number"),
+    _schema("transfer_to_human", "Hand the conversation to a person.", order_id="string"),
+]
+
+
+class Shop:
+    def __init__(self, orders: int, seed: int) -> None:
+        chance = random.Random(seed)
+        self.refunds: dict[str, float] = {}
+        self.orders: dict[str, dict[str, Any]] = {
+            f"A{1000 + number}": {
+                "item": chance.choice(_ITEMS),
+                "price": chance.randrange(15, 140),
+                "shipping": 5,
+                "days_since_delivery": chance.randrange(1, 45),
+            }
+            for number in range(orders)
+        }
+        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 8))
+        self._scans = {order_id: chance.randrange(4, 40) for order_id in self.orders}
+
+    @tool(effect="read")
+    def get_order(self, order_id: str) -> dict[str, Any]:
+        return {"order_id": order_id, **self.orders[order_id]}
+
+    @tool(effect="read")
+    def track_parcel(self, order_id: str) -> dict[str, Any]:
+        if order_id in self._lost_by_carrier:
+            time.sleep(0.05)
+            raise TimeoutError("the carrier did not answer")
+        scans = [
+            {"depot": f"D{number}", "event": "sorted"} for number in range(self._scans[order_id])
+        ]
+        return {"status": "delivered", "scans": scans}
+
+    @tool(effect="write")
+    def refund(self, order_id: str, amount: float) -> str:
+        self.refunds[order_id] = amount
+        return f"refunded {amount}"
+
+    @tool(effect="handoff")
+    def transfer_to_human(self, order_id: str) -> str:
+        return f"a person now has {order_id}"

@@ -1,0 +1,97 @@
+"""`shadow`: mirror the stored runs that a candidate has not seen, then stop."""
+
+import asyncio
+import difflib
+import logging
+
+from filelock import Timeout
+
+from shadowloop.analytics.notes import why_nothing_to_mirror
+from shadowloop.analytics.queries import Row, rows, with_views
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Config
+from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.ids import derive_id
+from shadowloop.shadow.live import live_lock, times_added
+from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.worker import Tally, Worker
+from shadowloop.store.committer import Committer
+from shadowloop.store.fact_writer import FactWriter
+
+log = logging.getLogger(__name__)
+
+_RUNS_BETWEEN_CHECKS = 16
+
+
+def backfill(
+    derived: Derived,
+    agent: str,
+    name: str,
+    *,
+    limit: int | None = None,
+    retry_failed: bool = False,
+) -> Tally:
+    """Each outcome is stored as it comes, so an interrupted command goes on where it stopped."""
+    known = with_views(derived, lambda connection: rows(connection, "known_versions"))
+    if reason := why_nothing_to_mirror(agent, derived.config, known):
+        raise InputError(reason)
+    pairing = _pairing(derived.config, agent, name)
+    unsettled = ["over_budget", "failed"] if retry_failed else ["over_budget"]
+    try:
+        with (
+            derived.store.lock(f"shadow-{derive_id(agent, name)}").acquire(blocking=False),
+            FactWriter(derived.store) as writer,
+        ):
+            with Committer(writer) as committer:
+                try:
+                    worker = Worker(derived, committer, pairing, unsettled)
+                except InputError as error:
+                    raise InputError(f'candidate "{name}": {error}') from None
+                asyncio.run(_work(derived, worker, writer, limit))
+            writer.tidy()
+    except Timeout:
+        raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
+    catch_up(derived)
+    return worker.tally
+
+
+async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
+    runs = worker.choose(_not_served(derived, worker.pairing, await worker.find()))[:limit]
+    total = sum(run["steps"] for run in runs)
+    results = worker.tally.results
+    try:
+        for first in range(0, len(runs), _RUNS_BETWEEN_CHECKS):
+            if results["over_budget"]:
+                worker.tally.left_out["the budget is spent; they stay pending"] = len(runs) - first
+                break
+            log.info("%s of %s steps done", f"{results.total():,}", f"{total:,}")
+            await worker.start(runs[first : first + _RUNS_BETWEEN_CHECKS])
+            await asyncio.to_thread(writer.compact)
+    except asyncio.CancelledError:
+        await worker.finish(wait_s=0)
+        raise
+    await worker.finish()
+
+
+def _not_served(derived: Derived, pairing: Pairing, runs: list[Row]) -> list[Row]:
+    """Leave to a running `serve` the runs that it will mirror, or they are paid for twice."""
+    try:
+        with live_lock(derived.store, pairing).acquire(blocking=False):
+            return runs
+    except Timeout:
+        added_us = times_added(derived).get(pairing.key, 0)
+        return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < added_us]
+
+
+def _pairing(config: Config, agent: str, name: str) -> Pairing:
+    candidates = config.agent(agent).candidates
+    if name in candidates:
+        return Pairing(agent, name, candidates[name])
+    near = difflib.get_close_matches(name, candidates, n=1)
+    advice = (
+        f'did you mean "{near[0]}"?'
+        if near
+        else f"add [agents.{agent}.candidates.{name}] with a model"
+    )
+    raise InputError(f'the configuration has no candidate "{name}" for agent "{agent}"; {advice}')

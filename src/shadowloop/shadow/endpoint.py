@@ -1,0 +1,122 @@
+"""A candidate's OpenAI-compatible endpoint."""
+
+import asyncio
+import os
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import openai
+import orjson
+
+from shadowloop.records.config import OPENAI_URL, Candidate
+from shadowloop.records.errors import InputError
+from shadowloop.records.formats import chat
+from shadowloop.records.formats.values import fields, text
+from shadowloop.records.messages import Reply
+
+_RETRIED_STATUSES = (408, 409, 429)
+_FIRST_WAIT_S = 0.5
+_LONGEST_WAIT_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """The last attempt at a question. `unanswered` counts those that may be billed all the same."""
+
+    started_ns: int
+    ended_ns: int
+    reply: Reply | None
+    error: str | None
+    unanswered: int
+
+
+class _Failure(Exception):
+    def __init__(
+        self, reason: str, *, retry: bool, wait_s: float = 0.0, billed: bool = False
+    ) -> None:
+        super().__init__(reason)
+        self.retry, self.wait_s, self.billed = retry, wait_s, billed
+
+
+def api_key(candidate: Candidate) -> str | None:
+    """`OPENAI_API_KEY` goes to OpenAI alone, unless the candidate names it."""
+    variable = candidate.api_key_env or (
+        "OPENAI_API_KEY" if candidate.base_url == OPENAI_URL else None
+    )
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise InputError(f"the environment variable {variable} is not set")
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"the environment variable {variable} does not hold an API key")
+    return key
+
+
+class Endpoint:
+    """Retries are made here, not by the client, so that a step's time is that of one attempt."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        self._candidate = candidate
+        self._key = api_key(candidate)
+        self._client = openai.AsyncOpenAI(
+            base_url=candidate.base_url, api_key=self._key or "none", max_retries=0, timeout=None
+        )
+        if candidate.base_url != OPENAI_URL:
+            self._client.organization = self._client.project = None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def ask(self, body: dict[str, Any]) -> Attempt:
+        unanswered = 0
+        retries_left, wait_s = self._candidate.retries, _FIRST_WAIT_S
+        while True:
+            started_ns = time.time_ns()
+            try:
+                reply = await self._post(body)
+            except _Failure as failure:
+                unanswered += failure.billed
+                if not (failure.retry and retries_left):
+                    return Attempt(started_ns, time.time_ns(), None, str(failure), unanswered)
+                backoff_s = wait_s * random.uniform(0.75, 1.25)
+                await asyncio.sleep(min(max(failure.wait_s, backoff_s), _LONGEST_WAIT_S))
+                retries_left, wait_s = retries_left - 1, wait_s * 2
+            else:
+                return Attempt(started_ns, time.time_ns(), reply, None, unanswered)
+
+    async def _post(self, body: dict[str, Any]) -> Reply:
+        timeout_s = self._candidate.timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                content = await self._client.post("/chat/completions", body=body, cast_to=bytes)
+        except (TimeoutError, openai.APITimeoutError):
+            raise _Failure(f"no answer within {timeout_s:g} s", retry=True, billed=True) from None
+        except openai.APIStatusError as error:
+            status = error.status_code
+            wait = error.response.headers.get("retry-after", "")
+            raise _Failure(
+                f"HTTP {status}: {self._message(error.body)}",
+                retry=status in _RETRIED_STATUSES or status >= 500,
+                wait_s=float(wait) if wait.isdecimal() else 0.0,
+            ) from None
+        except openai.APIError:
+            raise _Failure("the connection to the endpoint failed", retry=True) from None
+
+        try:
+            response = fields(orjson.loads(content))
+        except orjson.JSONDecodeError:
+            raise _Failure("the answer is not JSON", retry=True) from None
+        reply = chat.read_reply(response)
+        if "choices" not in response or reply.message is None:
+            cause = self._message(response.get("error"))
+            raise _Failure(f"the answer holds no message: {cause}", retry=True)
+        return reply
+
+    def _message(self, body: object) -> str:
+        message = text(fields(body).get("message")) or text(body) or "no reason given"
+        if self._key:
+            message = message.replace(self._key, "[key]")
+        return " ".join(message.encode(errors="replace").decode().split())[:300]

@@ -1,0 +1,176 @@
+"""Shadowing in `serve`: mirror each run that ends after its candidate was added."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+
+from filelock import FileLock
+
+from shadowloop.analytics.notes import configuration_notes
+from shadowloop.analytics.queries import Row, rows, with_views
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import DEFAULTS
+from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.records.ids import derive_id
+from shadowloop.records.outcomes import CandidateAdded
+from shadowloop.shadow.budget import check_priced
+from shadowloop.shadow.endpoint import api_key
+from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.worker import Worker
+from shadowloop.store.committer import Committer
+from shadowloop.store.folder import Store
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_SURVEY_S = 5.0
+_AFTER_ERROR_S = 5.0
+_FINISH_S = 5.0
+
+
+def live_lock(store: Store, pairing: Pairing) -> FileLock:
+    return store.lock(f"live-{derive_id(*pairing.key)}")
+
+
+def times_added(derived: Derived) -> dict[tuple[str, str, str], int]:
+    added = with_views(derived, lambda connection: rows(connection, "added"))
+    return {(row["agent"], row["candidate"], row["definition"]): row["added_us"] for row in added}
+
+
+class LiveShadows:
+    """Has its own thread and event loop, so that a slow candidate never holds up the receiver."""
+
+    def __init__(self, derived: Derived, committer: Committer) -> None:
+        """Raises `InputError` for a candidate that cannot be run as configured."""
+        self._derived = derived
+        self._committer = committer
+        self._started_ns = time.time_ns()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._run()), name="shadows", daemon=True
+        )
+        self._followed: dict[str, list[asyncio.Task[None]]] = {}
+        self._said: set[tuple[str, str | None]] = set()
+        self._wanted = [
+            Pairing(agent, name, candidate)
+            for agent, table in derived.config.agents.items()
+            for name, candidate in table.candidates.items()
+        ]
+        for pairing in self._wanted:
+            try:
+                check_priced(pairing.candidate)
+                api_key(pairing.candidate)
+            except InputError as error:
+                raise InputError(
+                    f'candidate "{pairing.name}" of "{pairing.agent}": {error}'
+                ) from None
+
+    def __enter__(self) -> "LiveShadows":
+        if self._wanted:
+            # Durable before any span is accepted. Of several such facts, the earliest counts.
+            added = [
+                CandidateAdded(
+                    agent=agent, candidate=name, definition=definition, added_ns=self._started_ns
+                )
+                for agent, name, definition in (pairing.key for pairing in self._wanted)
+            ]
+            self._committer.submit([each.as_fact() for each in added]).result()
+            self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        if self._wanted:
+            self._thread.join()
+
+    async def _run(self) -> None:
+        survey = asyncio.create_task(self._whenever_tables_change(self._survey, _SURVEY_S))
+        while not self._stopping.is_set():  # noqa: ASYNC110 (the event belongs to another thread)
+            await asyncio.sleep(_POLL_S)
+        tasks = [survey, *(task for tasks in self._followed.values() for task in tasks)]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    async def _survey(self) -> None:
+        """Start a worker for each candidate of each agent, and say what cannot be mirrored."""
+        derived, config = self._derived, self._derived.config
+        known = await asyncio.to_thread(
+            with_views, derived, lambda connection: rows(connection, "known_versions")
+        )
+        agents = {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS, *self._followed}
+        added = await asyncio.to_thread(times_added, derived) if agents else {}
+        for agent in agents:
+            self._followed[agent] = []
+            for name, candidate in config.agent(agent).candidates.items():
+                pairing = Pairing(agent, name, candidate)
+                times = [added.get((owner, *pairing.key[1:])) for owner in (agent, DEFAULTS)]
+                added_us = min(filter(None, times), default=self._started_ns // 1000)
+                self._followed[agent].append(asyncio.create_task(self._follow(pairing, added_us)))
+        if known:
+            self._warn(known)
+
+    def _warn(self, known: list[Row]) -> None:
+        config = self._derived.config
+        notes: list[tuple[str, str | None, str]] = [
+            (agent, None, note) for agent, note in configuration_notes(config, known)
+        ]
+        for row in known:
+            is_live = (row["last_ended_us"] or 0) * 1000 > self._started_ns
+            if is_live and not row["is_reference"] and config.agent(row["agent"]).candidates:
+                version = row["version"] or "unversioned"
+                note = (
+                    f"{row['runs']:,} runs of {row['agent']} {version} are not mirrored, since "
+                    f'that is not the reference; set reference = "{version}" if it should be'
+                )
+                notes.append((row["agent"], version, note))
+        for agent, version_name, note in notes:
+            if (agent, version_name) not in self._said:
+                self._said.add((agent, version_name))
+                log.warning("%s", note)
+
+    async def _follow(self, pairing: Pairing, added_us: int) -> None:
+        worker = Worker(self._derived, self._committer, pairing)
+        revision = 0
+
+        async def mirror_new_runs() -> None:
+            nonlocal revision
+            pending = await worker.find(revision, added_us)
+            await worker.start(worker.choose(pending))
+            revision = max((run["revision"] for run in pending), default=revision)
+            if pending and not worker.tally.results and pairing.candidate.only:
+                self._warn_of_labels(worker)
+
+        lock = live_lock(self._derived.store, pairing)
+        with await asyncio.to_thread(lock.acquire):
+            try:
+                await self._whenever_tables_change(mirror_new_runs, _POLL_S)
+            finally:
+                await worker.finish(_FINISH_S)
+
+    def _warn_of_labels(self, worker: Worker) -> None:
+        pairing = worker.pairing
+        for reason, runs in worker.tally.left_out.items():
+            if runs >= 20 and (pairing.name, reason) not in self._said:
+                self._said.add((pairing.name, reason))
+                log.warning(
+                    "nothing mirrored to %s yet: of %d runs, %s", pairing.name, runs, reason
+                )
+
+    async def _whenever_tables_change(
+        self, work: Callable[[], Awaitable[None]], pause_s: float
+    ) -> None:
+        seen = None
+        while True:
+            try:
+                segments = self._derived.segments.live()
+                newest = segments[-1].last if segments else 0
+                if newest != seen:
+                    await work()
+                    seen = newest
+            except (ShadowloopError, OSError) as error:
+                log.error("shadowing is held up: %s", error)
+                await asyncio.sleep(_AFTER_ERROR_S)
+            await asyncio.sleep(pause_s)

@@ -1,0 +1,88 @@
+"""Mirror one step: ask the candidate, within its budget, and say what came of it."""
+
+import time
+import uuid
+from typing import Any
+
+from shadowloop.records.formats.values import count
+from shadowloop.records.messages import Usage, estimate_tokens
+from shadowloop.records.outcomes import Outcome, Result
+from shadowloop.records.runs import Run, Step
+from shadowloop.rules.prices import cost_usd
+from shadowloop.shadow.budget import Budget, check_priced
+from shadowloop.shadow.endpoint import Attempt, Endpoint
+from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.request import Unaskable, build_request
+
+_LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request does not limit
+
+
+class StepMirror:
+    """It only records what the candidate chose. Nothing here can call a tool."""
+
+    def __init__(self, pairing: Pairing) -> None:
+        check_priced(pairing.candidate)
+        self.worker = uuid.uuid4().hex[:12]
+        self.budget = Budget(pairing.candidate.budget_usd_per_day)
+        self.endpoint = Endpoint(pairing.candidate)
+        self._name = pairing.name
+        self._candidate = pairing.candidate
+        self._definition = pairing.candidate.definition
+
+    async def mirror(self, run: Run, step: Step) -> Outcome:
+        request = build_request(run, step, self._candidate)
+        if isinstance(request, Unaskable):
+            return self._outcome(run, step, "skipped", request.reason)
+        longest = count(request.get("max_completion_tokens", request.get("max_tokens")))
+        reserved = (
+            self._price(Usage(step.context_tokens or 0, longest or _LIKELY_OUTPUT_TOKENS)) or 0.0
+        )
+        if not await self.budget.reserve(reserved):
+            reason = f"the budget of ${self._candidate.budget_usd_per_day:g} a day is spent"
+            return self._outcome(run, step, "over_budget", reason)
+
+        outcome = self._judge(run, step, await self.endpoint.ask(request))
+        self.budget.settle(reserved, outcome.charged_usd, outcome.started_ns)
+        return outcome
+
+    def _judge(self, run: Run, step: Step, attempt: Attempt) -> Outcome:
+        prompt_usd = self._price(Usage(step.context_tokens or 0, 0)) or 0.0
+        details: dict[str, Any] = {
+            "started_ns": attempt.started_ns,
+            "ended_ns": attempt.ended_ns,
+            "model": self._candidate.model,
+            "charged_usd": attempt.unanswered * prompt_usd,
+        }
+        reply = attempt.reply
+        if reply is None or reply.message is None:
+            return self._outcome(run, step, "failed", attempt.error, **details)
+
+        message = reply.message
+        cost = self._price(reply.usage)
+        estimate = self._price(Usage(step.context_tokens or 0, estimate_tokens([message])))
+        details["charged_usd"] += (estimate or 0.0) if cost is None else cost
+        details.update(finish_reason=reply.finish_reason, usage=reply.usage, cost_usd=cost)
+        if not message.requests and not message.text.strip():
+            reason = f"the reply is empty (finish reason: {reply.finish_reason or 'none'})"
+            return self._outcome(run, step, "failed", reason, **details)
+        return self._outcome(
+            run, step, "answered", None, text=message.text, requests=message.requests, **details
+        )
+
+    def _price(self, usage: Usage | None) -> float | None:
+        return cost_usd(usage, self._candidate.model, time.time_ns(), self._candidate.base_url)
+
+    def _outcome(
+        self, run: Run, step: Step, result: Result, reason: str | None, **details: Any
+    ) -> Outcome:
+        now_ns = time.time_ns()
+        return Outcome(
+            run_id=run.run_id,
+            step_id=step.step_id,
+            candidate=self._name,
+            definition=self._definition,
+            worker=self.worker,
+            result=result,
+            reason=reason,
+            **{"started_ns": now_ns, "ended_ns": now_ns, **details},
+        )

@@ -1,0 +1,73 @@
+"""Which steps still want a shadow. It is all derived from the store, so a crash loses no work."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import orjson
+
+from shadowloop.analytics.queries import Row
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.shadows import standing_outcomes
+from shadowloop.assembly.traces import Trace, load_traces
+from shadowloop.records.config import Candidate
+from shadowloop.records.ids import derive_id
+from shadowloop.records.runs import Run, Step
+from shadowloop.store.fact_reader import FactReader
+
+
+@dataclass(frozen=True, slots=True)
+class Pairing:
+    """A candidate, with the agent that it shadows."""
+
+    agent: str
+    name: str
+    candidate: Candidate
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.agent, self.name, self.candidate.definition
+
+
+def is_sampled(conversation: str, share: float) -> bool:
+    """By conversation alone: its turns stay together, and a smaller sample lies within a larger."""
+    return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
+
+
+def has_labels(labels: Mapping[str, str], only: Mapping[str, Collection[str]]) -> bool:
+    return all(labels.get(name) in values for name, values in only.items())
+
+
+def why_left_out(run: Row, candidate: Candidate) -> str | None:
+    if not has_labels(orjson.loads(run["labels"]), candidate.only):
+        return "their labels do not match `only`"
+    if not is_sampled(run["conversation_id"] or run["run_id"], candidate.sample):
+        return "they are outside the sample"
+    return None
+
+
+def load_steps(
+    derived: Derived, pairing: Pairing, runs: Sequence[Row], unsettled: Collection[str]
+) -> list[tuple[Run, Step]]:
+    """These runs' steps, with their prompts, that have no outcome or only an `unsettled` one."""
+    traces: dict[str, Trace] = {}
+    places = derived.places({row["trace_id"] for row in runs})
+    load_traces(FactReader(derived.store), places, traces, keep_prompts=True)
+    return list(_open_steps(traces, pairing, runs, unsettled))
+
+
+def _open_steps(
+    traces: Mapping[str, Trace], pairing: Pairing, runs: Sequence[Row], unsettled: Collection[str]
+) -> Iterator[tuple[Run, Step]]:
+    recorded = {run.run_id: run for trace in traces.values() for run in trace.runs}
+    outcomes = defaultdict(list)
+    for trace in traces.values():
+        for outcome in trace.outcomes:
+            outcomes[outcome.run_id].append(outcome)
+    definition = pairing.candidate.definition
+    for run in filter(None, (recorded.get(row["run_id"]) for row in runs)):
+        standing = standing_outcomes(outcomes[run.run_id])
+        for step in run.steps:
+            known = standing.get((pairing.name, definition, step.step_id))
+            if known is None or known.result in unsettled:
+                yield run, step

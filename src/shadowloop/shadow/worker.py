@@ -1,0 +1,157 @@
+"""Feed one candidate its pending steps, a bounded number at a time, and store each outcome."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.outcomes import Outcome, utc_day
+from shadowloop.records.runs import Run, Step
+from shadowloop.shadow.mirror import StepMirror
+from shadowloop.shadow.pending import Pairing, load_steps, why_left_out
+from shadowloop.store.committer import Committer
+
+log = logging.getLogger(__name__)
+
+_RUNS_AT_A_TIME = 64
+_COMMIT_RETRY_S = 5.0
+
+
+@dataclass
+class Tally:
+    """Steps by result, steps by the reason why they have no answer, and runs left out by reason."""
+
+    results: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)
+    charged_usd: float = 0.0
+
+    def summary(self) -> Iterator[str]:
+        answered, failed = self.results["answered"], self.results["failed"]
+        skipped = self.results.total() - answered - failed
+        if self.results:
+            cost = f", for ${self.charged_usd:.4f}" if self.charged_usd else ""
+            yield f"{answered:,} steps answered, {failed:,} failed, {skipped:,} not mirrored{cost}"
+        else:
+            yield "no steps were left to mirror"
+        for reason, steps in self.reasons.most_common():
+            yield f"  {steps:,} steps: {reason}"
+        for reason, runs in self.left_out.most_common():
+            yield f"  {runs:,} runs left out: {reason}"
+
+
+class Worker:
+    """`unsettled` are the results that are tried again."""
+
+    def __init__(
+        self,
+        derived: Derived,
+        committer: Committer,
+        pairing: Pairing,
+        unsettled: Collection[str] = (),
+    ) -> None:
+        self.pairing = pairing
+        self.tally = Tally()
+        self._derived = derived
+        self._committer = committer
+        self._unsettled = list(unsettled)
+        self._mirror = StepMirror(pairing)
+        self._slots = asyncio.Semaphore(pairing.candidate.concurrency)
+        self._tasks: set[asyncio.Task[None]] = set()
+        # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
+        self._taken: set[tuple[str, str]] = set()
+        self._stored: set[tuple[str, str]] = set()
+
+    async def find(self, after_revision: int = 0, ended_after_us: int | None = None) -> list[Row]:
+        """The pending runs, sampled or not, among those written since `after_revision`."""
+        pairing = self.pairing
+        names = {"agent": pairing.agent, "candidate": pairing.name}
+        day = utc_day(time.time_ns())
+
+        def query(connection: Connection) -> tuple[list[Row], float]:
+            charged = rows(connection, "charged", **names, day=day, worker=self._mirror.worker)
+            pending = rows(
+                connection,
+                "pending",
+                **names,
+                definition=pairing.candidate.definition,
+                unsettled=self._unsettled,
+                after_revision=after_revision,
+                ended_after_us=ended_after_us,
+            )
+            return pending, charged[0]["usd"]
+
+        stored = set(self._stored)
+        pending, charged = await asyncio.to_thread(with_views, self._derived, query)
+        self._taken -= stored
+        self._stored -= stored
+        self._mirror.budget.others_spent(day, charged)
+        return pending
+
+    def choose(self, runs: list[Row]) -> list[Row]:
+        reasons = [why_left_out(run, self.pairing.candidate) for run in runs]
+        self.tally.left_out.update(filter(None, reasons))
+        return [run for run, reason in zip(runs, reasons, strict=True) if reason is None]
+
+    async def start(self, runs: list[Row]) -> None:
+        """Returns when the last of these runs' steps is under way."""
+        for first in range(0, len(runs), _RUNS_AT_A_TIME):
+            some = runs[first : first + _RUNS_AT_A_TIME]
+            steps = await asyncio.to_thread(
+                load_steps, self._derived, self.pairing, some, self._unsettled
+            )
+            for run, step in steps:
+                if (run.run_id, step.step_id) not in self._taken:
+                    await self._slots.acquire()
+                    self._taken.add((run.run_id, step.step_id))
+                    task = asyncio.create_task(self._shadow(run, step))
+                    self._tasks.add(task)
+                    task.add_done_callback(self._tasks.discard)
+
+    async def finish(self, wait_s: float | None = None) -> None:
+        """A step that is still in flight after `wait_s` is abandoned, and stays pending."""
+        if self._tasks:
+            _, unfinished = await asyncio.wait(self._tasks, timeout=wait_s)
+            for task in unfinished:
+                task.cancel()
+        await self._mirror.endpoint.close()
+
+    async def _shadow(self, run: Run, step: Step) -> None:
+        # The slot is held until the outcome is durable, so a full disk stops the spending.
+        try:
+            outcome = await self._mirror.mirror(run, step)
+            await self._store(outcome, run)
+        finally:
+            self._slots.release()
+        self._stored.add((run.run_id, step.step_id))
+        self._count(outcome)
+
+    async def _store(self, outcome: Outcome, run: Run) -> None:
+        fact = outcome.as_fact(run.trace_id, run.conversation_id)
+        while True:
+            try:
+                return await asyncio.wrap_future(self._committer.submit([fact]))
+            except OSError as error:
+                log.error("cannot store a shadow's outcome, and will try again: %s", error)
+                await asyncio.sleep(_COMMIT_RETRY_S)
+
+    def _count(self, outcome: Outcome) -> None:
+        tally = self.tally
+        tally.results[outcome.result] += 1
+        tally.charged_usd += outcome.charged_usd
+        if outcome.reason is None:
+            return
+        # An endpoint's messages can differ each time, so the log goes by their start.
+        kind = outcome.reason.partition(":")[0]
+        tally.reasons[kind] += 1
+        if str(tally.reasons[kind]).rstrip("0") == "1":
+            what = "got no answer" if outcome.result == "failed" else "not mirrored"
+            pairing = self.pairing
+            log.warning(
+                "%s to %s: steps %s (%d so far): %s",
+                *(pairing.agent, pairing.name, what, tally.reasons[kind], outcome.reason),
+            )
