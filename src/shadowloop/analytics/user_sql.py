@@ -20,7 +20,7 @@ def select(derived: Derived, query: str, parameters: object = None) -> pa.Table:
             statements = connection.extract_statements(query)
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                 raise InputError(f"the query must be one SELECT on {', '.join(VIEWS)}")
-            return _with_whole_sums(connection.execute(query, parameters).to_arrow_table())
+            return _with_whole_sums(connection.sql(query, params=parameters).to_arrow_table())
         except duckdb.IOException:
             raise  # a table's file was compacted away, and the store will run this again
         except duckdb.Error as error:
