@@ -27,7 +27,9 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
             figures[f"{steps} steps, OTLP, kB"] = sum(map(len, bodies)) / 1e3
             figures[f"{steps} steps, store, kB"] = folder_bytes(store) / 1e3
     for what in ("OTLP", "store"):
-        figures[f"ratio, {what}"] = figures[f"{LONG} steps, {what}, kB"] / figures[f"{SHORT} steps, {what}, kB"]
+        figures[f"ratio, {what}"] = (
+            figures[f"{LONG} steps, {what}, kB"] / figures[f"{SHORT} steps, {what}, kB"]
+        )
     return figures
 
 
@@ -39,5 +41,7 @@ def _long_run(like: Transcript, steps: int) -> Transcript:
         function = {"name": "read_page", "arguments": f'{{"page": {page}}}'}
         call = {"id": f"call_{page}", "type": "function", "function": function}
         messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": call["id"], "content": chance.randbytes(400).hex()})
+        messages.append(
+            {"role": "tool", "tool_call_id": call["id"], "content": chance.randbytes(400).hex()}
+        )
     return {**like, "messages": messages}

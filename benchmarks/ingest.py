@@ -29,7 +29,9 @@ def send(url: str, bodies: Sequence[bytes], senders: int) -> None:
 
 
 def stored_steps(store: Path) -> int:
-    return int(sl.open(store).sql("SELECT coalesce(sum(steps), 0) FROM runs WHERE complete").iloc[0, 0])  # type: ignore[arg-type]
+    return int(
+        sl.open(store).sql("SELECT coalesce(sum(steps), 0) FROM runs WHERE complete").iloc[0, 0]
+    )  # type: ignore[arg-type]
 
 
 def folder_bytes(folder: Path) -> int:
@@ -37,7 +39,9 @@ def folder_bytes(folder: Path) -> int:
 
 
 def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    copies = [{**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts]
+    copies = [
+        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
+    ]
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:
         baseline_s = _parse_and_write(bodies, Path(scratch))

@@ -41,7 +41,9 @@ class _BareSpan:
 
     def make(self, tracer: trace.Tracer) -> None:
         content = {key: json.dumps(value) for key, value in self._content.items()}
-        with tracer.start_as_current_span(self._name, kind=self._kind, attributes=self._plain | content):
+        with tracer.start_as_current_span(
+            self._name, kind=self._kind, attributes=self._plain | content
+        ):
             for child in self._children:
                 child.make(tracer)
 

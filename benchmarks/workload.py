@@ -45,7 +45,9 @@ def interleave(runs: Iterable[Sequence[ReadableSpan]]) -> Iterator[ReadableSpan]
             active.append(run)
 
 
-def requests(spans: Iterable[ReadableSpan], size: int = SPANS_PER_REQUEST) -> tuple[list[bytes], int]:
+def requests(
+    spans: Iterable[ReadableSpan], size: int = SPANS_PER_REQUEST
+) -> tuple[list[bytes], int]:
     """The request bodies, and the number of spans in them."""
     bodies, count, remaining = [], 0, iter(spans)
     while batch := list(itertools.islice(remaining, size)):
@@ -55,4 +57,6 @@ def requests(spans: Iterable[ReadableSpan], size: int = SPANS_PER_REQUEST) -> tu
 
 
 def count_steps(transcripts: Iterable[Transcript]) -> int:
-    return sum(message["role"] == "assistant" for each in transcripts for message in each["messages"])
+    return sum(
+        message["role"] == "assistant" for each in transcripts for message in each["messages"]
+    )

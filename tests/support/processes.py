@@ -13,7 +13,12 @@ COMMAND = [sys.executable, "-m", "shadowloop"]
 
 def shadowloop(*arguments, cwd=None, env=None, status=0):
     done = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=env, timeout=300
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=env,
+        timeout=300,
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
@@ -21,7 +26,9 @@ def shadowloop(*arguments, cwd=None, env=None, status=0):
 
 
 def sql(store, query, *options):
-    return json.loads(shadowloop("sql", query, "--store", store, "--format", "json", *options).stdout)
+    return json.loads(
+        shadowloop("sql", query, "--store", store, "--format", "json", *options).stdout
+    )
 
 
 def eventually(check, timeout_s=60):

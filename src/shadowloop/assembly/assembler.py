@@ -27,6 +27,7 @@ class Assembler:
         self._derived = derived
         self._lock = derived.store.lock(f"assembler-{derived.key}")
         self._wait_s = wait_s
+        self._prompts = PromptReader(keep_prompts=False)
         self._cache = TraceCache(_CACHE_BYTES)
 
     def __enter__(self) -> "Assembler":
@@ -46,13 +47,12 @@ class Assembler:
             return 0
 
         done = dict(derived.watermarks())
-        prompts = PromptReader(keep_prompts=False)
         batch, batch_bytes, total = Batch(derived, self._cache), 0, 0
         for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
             for fact in facts:
                 trace = batch.trace(fact.trace_id)
                 size = trace.size
-                trace.add(fact, prompts)
+                trace.add(fact, self._prompts)
                 batch_bytes += trace.size - size
                 total += 1
                 if batch_bytes > _BATCH_BYTES:

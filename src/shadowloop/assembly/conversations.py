@@ -65,7 +65,9 @@ def judge(run: Run, setting: Setting, agent: Agent) -> Run:
 
 def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
     effect = call.effect or effect_of(call.tool, run, agent)
-    return replace(call, effect=effect, failed=has_failed(call, agent))
+    failed = has_failed(call, agent)
+    unchanged = (effect, failed) == (call.effect, call.failed)
+    return call if unchanged else replace(call, effect=effect, failed=failed)
 
 
 def _with_turns(steps: Iterable[Step], earlier_turns: int) -> Iterable[Step]:

@@ -19,6 +19,7 @@ _ENTRY_KINDS = (trace_pb2.Span.SPAN_KIND_SERVER, trace_pb2.Span.SPAN_KIND_CONSUM
 class Span:
     """`is_entry` marks a span whose parent, if any, is in a process that may never report."""
 
+    group: str
     span_id: str
     parent_id: str | None
     name: str
@@ -38,6 +39,7 @@ def decode_span(fact: Fact) -> Span:
     is_remote = span.flags & _PARENT_IS_REMOTE == _PARENT_IS_REMOTE
     status = span.status
     return Span(
+        group=fact.group,
         span_id=span.span_id.hex(),
         parent_id=parent_id,
         name=span.name,
@@ -58,7 +60,11 @@ def _resource(envelope: bytes) -> Mapping[str, Any]:
 
 
 def _values(pairs: Iterable[KeyValue]) -> dict[str, Any]:
-    return {pair.key: pair.value.string_value or _value(pair.value) for pair in pairs}
+    # Nearly all values are text or whole numbers, and asking for the kind first is slow.
+    return {
+        pair.key: (value := pair.value).string_value or value.int_value or _value(value)
+        for pair in pairs
+    }
 
 
 def _value(value: AnyValue) -> Any:

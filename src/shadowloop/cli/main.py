@@ -1,5 +1,6 @@
 """The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
 
+import gc
 import json
 import logging
 import os
@@ -203,6 +204,7 @@ def sql(
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     log_to_stderr()
+    gc.set_threshold(50_000, 20, 20)  # assembly makes many records and hardly any cycles
     try:
         app(prog_name="shadowloop")
     except ShadowloopError as error:

@@ -24,7 +24,7 @@ class SpanBatch:
     """The spans of one request that were accepted, and how many were refused for each reason."""
 
     rejected: Counter[str] = field(default_factory=Counter)
-    _facts: list[Fact] = field(default_factory=list)
+    _spans: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
     _conversations: dict[str, str] = field(default_factory=dict)
 
     def add(self, span: Span, body: bytes, envelope: bytes) -> None:
@@ -37,13 +37,13 @@ class SpanBatch:
                 if attribute.key in _GROUPING_KEYS and attribute.value.string_value:
                     self._conversations[trace_id] = attribute.value.string_value
                     break
-        time_ns = span.start_time_unix_nano
-        self._facts.append(Fact("span", trace_id, trace_id, time_ns, split_body(body), envelope))
+        self._spans.append((trace_id, span.start_time_unix_nano, split_body(body), envelope))
 
     def facts(self) -> list[Fact]:
+        groups = self._conversations
         return [
-            fact._replace(group=self._conversations.get(fact.trace_id, fact.trace_id))
-            for fact in self._facts
+            Fact("span", trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
+            for trace_id, time_ns, pieces, envelope in self._spans
         ]
 
 

@@ -78,7 +78,8 @@ def model(
             if scope is None or scope.run.ended:
                 warn_outside_run(_name_of(function))
                 return None
-            return ModelCall(scope, read(reader, args, kwargs) or NO_REQUEST, provider)
+            request = read(reader, args, kwargs, scope.run.memo)
+            return ModelCall(scope, request or NO_REQUEST, provider)
 
         return wrap(function, begin)
 

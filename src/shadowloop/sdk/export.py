@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from opentelemetry import context as otel
 from opentelemetry.sdk.trace import ReadableSpan
@@ -56,8 +57,7 @@ class ExportQueue:
         return self._accepted - self._settled
 
     def put(self, span: ReadableSpan) -> None:
-        values = (span.attributes or {}).values()
-        size = _SPAN_OVERHEAD_BYTES + sum(len(value) for value in values if isinstance(value, str))
+        size = _SPAN_OVERHEAD_BYTES + _text_size(span)
         limits = self._limits
         with self._changed:
             if self.queued >= limits.queue_spans or self._bytes + size > limits.queue_bytes:
@@ -131,6 +131,12 @@ class ExportQueue:
     def _drop(self, spans: int, reason: str) -> None:
         self.dropped += spans
         warn_once("shadowloop is dropping spans (%s). shadowloop.stats() has the count.", reason)
+
+
+def _text_size(span: ReadableSpan) -> int:
+    values: Any = span.attributes
+    # Copying the proxy gives a plain dict, which is several times quicker to go through.
+    return sum(len(value) for value in values.copy().values() if isinstance(value, str))
 
 
 @guarded

@@ -11,6 +11,7 @@ from shadowloop.records.formats import chat, genai
 from shadowloop.records.formats.parameters import OUT_OF_SIGHT, is_given, read_parameters
 from shadowloop.records.formats.values import fields, items, text
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
+from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
 
@@ -21,6 +22,7 @@ class Request:
     model: str | None
     system: tuple[Part, ...]
     messages: tuple[Message, ...]
+    written_messages: tuple[dict[str, Any], ...]
     tools: list[dict[str, Any]]
     parameters: dict[str, Any]
     unrecorded: tuple[str, ...]
@@ -51,7 +53,7 @@ class Request:
             attributes.PARAMETERS: self.parameters,
             attributes.TOOL_DEFINITIONS: self.tools,
             attributes.SYSTEM_INSTRUCTIONS: [genai.write_part(part) for part in self.system],
-            attributes.INPUT_MESSAGES: [genai.write_message(message) for message in self.messages],
+            attributes.INPUT_MESSAGES: self.written_messages,
         }
         described: dict[str, Any] = {}
         for name, value in content.items():
@@ -62,7 +64,7 @@ class Request:
         return described
 
 
-NO_REQUEST = Request(None, (), (), [], {}, (), False)
+NO_REQUEST = Request(None, (), (), (), [], {}, (), False)
 
 
 class RequestReader:
@@ -78,7 +80,7 @@ class RequestReader:
             **{name: value for name, value in given.items() if value is not None},
         }
 
-    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+    def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo) -> Request:
         request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
         raw_messages = request.get("messages") or next(
             filter(_is_chat, (*args, *kwargs.values())), ()
@@ -89,11 +91,13 @@ class RequestReader:
         if is_given(request.get("tools")) and not isinstance(request["tools"], (list, tuple)):
             unrecorded.append("tools given as an iterator")
         system = request.get("system")
+        converted = memo.messages(items(raw_messages))
         return Request(
             model=valid_text(text(request.get("model")) or "") or None,
             system=tuple(chat.read_content(system)) if is_given(system) else (),
-            messages=tuple(chat.read_message(message) for message in items(raw_messages)),
-            tools=chat.read_tools(request.get("tools")),
+            messages=converted.messages,
+            written_messages=converted.written,
+            tools=memo.tools(items(request.get("tools"))),
             parameters=read_parameters(request),
             unrecorded=tuple(sorted(unrecorded)),
             streamed=request.get("stream") is True,

@@ -17,6 +17,7 @@ from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers import Watch
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations
+from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
@@ -77,6 +78,7 @@ class OpenRun(Activity):
         self.step: OpenStep | None = None
         self.open_requests: deque[OpenRequest] = deque(maxlen=MAX_OPEN_REQUESTS)
         self.unfinished_replies: set[Callable[[], None]] = set()
+        self.memo = RequestMemo()
         self.tools: list[dict[str, Any]] = []
         self._offered_tools: set[str] = set()
         self._step_count = 0
@@ -92,8 +94,9 @@ class OpenRun(Activity):
         self._labels.update(labels)
 
     def offer_tools(self, tools: list[dict[str, Any]]) -> None:
-        self.tools = tools
-        self._offered_tools.update(tool["name"] for tool in tools)
+        if tools is not self.tools:
+            self.tools = tools
+            self._offered_tools.update(tool["name"] for tool in tools)
 
     def open_step(self, history: Sequence[Message] = (), *, by_hand: bool = False) -> OpenStep:
         """Begin the next step, unless a breaker forbids it. One drawn by hand is closed by hand."""

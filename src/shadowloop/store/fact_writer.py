@@ -52,7 +52,7 @@ class FactWriter:
         ready = [each for each in self._own_ranges() if up_to is None or each.last <= up_to]
         chosen = ranges.choose_merge(
             ready,
-            at_least=2 if idle else 8,
+            at_least=2 if idle else 16,
             free_bytes=_SMALL_FILE_BYTES if idle else 0,
             full_bytes=_FULL_FILE_BYTES,
         )[-_MOST_FILES_IN_A_MERGE:]

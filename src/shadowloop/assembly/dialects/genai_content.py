@@ -14,6 +14,9 @@ from shadowloop.records.formats.parameters import read_parameters
 from shadowloop.records.formats.values import fields, items, json_text
 from shadowloop.records.messages import Message, Prompt, Text
 
+_REMEMBERED_CHARACTERS = 8_000_000
+_REMEMBERED_GROUPS = 2_000
+
 
 def parse_json(value: object) -> Any:
     """The conventions allow a structured value or its JSON text. None where the text is broken."""
@@ -31,21 +34,19 @@ def read_decision(output: object) -> Message | None:
 
 
 class PromptReader:
-    """Parses only what a span's messages add to those of the span read before it.
-
-    Facts are stored with a conversation's spans in order, so that is usually a message or two.
-    """
+    """Parses only what a span's messages add to the last that it read of the same conversation."""
 
     def __init__(self, keep_prompts: bool) -> None:
         self.keeps_prompts = keep_prompts
-        self._open_text = ""  # the last messages' JSON, less its closing bracket
-        self._history = History()
+        # By group, oldest first: the last messages' JSON less its closing bracket, and their history.
+        self._recent: dict[str, tuple[str, History]] = {}
+        self._remembered = 0
 
     def read(self, span: Span) -> tuple[ContextSeen | None, Prompt | None]:
         values = span.attributes
         if names.INPUT_MESSAGES not in values:
             return None, None
-        history = self._read_history(values[names.INPUT_MESSAGES])
+        history = self._read_history(span.group, values[names.INPUT_MESSAGES])
         if history is None:
             return None, Prompt(
                 (), gap="the messages are not whole JSON, as when a length limit cuts them"
@@ -59,24 +60,37 @@ class PromptReader:
             return context, None
         return context, Prompt((*system, *history.messages), tools, _parameters(span), _gap(span))
 
-    def _read_history(self, raw: object) -> History | None:
-        known = self._open_text
+    def _read_history(self, group: str, raw: object) -> History | None:
+        known, history = self._forget(group)
         if (
             known
             and isinstance(raw, str)
             and raw.startswith(known)
-            and raw.startswith(",", len(known))
+            and raw[len(known) :][:1] == ","
         ):
-            history, added = self._history, parse_json("[" + raw[len(known) + 1 :])
+            added = parse_json("[" + raw[len(known) + 1 :])
         else:
             history, added = History(), parse_json(raw)
         if not isinstance(added, list) or not added:
             return None
         for message in added:
             history.add(genai.read_message(message))
-        self._history = history
-        self._open_text = raw[:-1] if isinstance(raw, str) and raw.endswith("]") else ""
+        if isinstance(raw, str) and raw.endswith("]"):
+            self._remember(group, raw[:-1], history)
         return history
+
+    def _remember(self, group: str, opened: str, history: History) -> None:
+        while self._recent and (
+            self._remembered > _REMEMBERED_CHARACTERS or len(self._recent) > _REMEMBERED_GROUPS
+        ):
+            self._forget(next(iter(self._recent)))
+        self._recent[group] = opened, history
+        self._remembered += len(opened)
+
+    def _forget(self, group: str) -> tuple[str, History]:
+        opened, history = self._recent.pop(group, None) or ("", History())
+        self._remembered -= len(opened)
+        return opened, history
 
 
 def _system(raw: object) -> Sequence[Message]:
