@@ -204,6 +204,8 @@ def sql(
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     log_to_stderr()
+    # Arrow's own allocator keeps what each thread has freed: a fifth of `serve`'s memory.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     gc.set_threshold(50_000, 20, 20)  # assembly makes many records and hardly any cycles
     try:
         app(prog_name="shadowloop")

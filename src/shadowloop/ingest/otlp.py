@@ -1,20 +1,41 @@
 """OTLP trace requests in protobuf to facts, span by span so that a bad one spoils no other."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from google.protobuf.empty_pb2 import Empty
+from google.protobuf import message_factory, text_format
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
+from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
 from shadowloop.records import attributes
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact, split_body
 
-_LENGTH_DELIMITED = 2
+_SHALLOW_SCHEMA = """
+name: "shallow_traces.proto" syntax: "proto3"
+message_type {
+  name: "Request"
+  field { name: "resource_spans" number: 1 label: LABEL_REPEATED type_name: ".ResourceSpans" }
+}
+message_type {
+  name: "ResourceSpans"
+  field { name: "resource" number: 1 label: LABEL_OPTIONAL type: TYPE_BYTES }
+  field { name: "scope_spans" number: 2 label: LABEL_REPEATED type_name: ".ScopeSpans" }
+  field { name: "schema_url" number: 3 label: LABEL_OPTIONAL type: TYPE_STRING }
+}
+message_type {
+  name: "ScopeSpans"
+  field { name: "scope" number: 1 label: LABEL_OPTIONAL type: TYPE_BYTES }
+  field { name: "spans" number: 2 label: LABEL_REPEATED type: TYPE_BYTES }
+  field { name: "schema_url" number: 3 label: LABEL_OPTIONAL type: TYPE_STRING }
+}
+"""
 _LATEST_TIME_NS = 2**63 - 1
 _GROUPING_KEYS = frozenset({attributes.CONVERSATION, "session.id"})
 
@@ -50,43 +71,40 @@ class SpanBatch:
 def read_protobuf(request: bytes) -> SpanBatch:
     batch = SpanBatch()
     try:
-        for resource_spans in _split(request, repeated=1)[0]:
-            for envelope, bodies in _scopes(resource_spans):
-                for body in bodies:
-                    try:
-                        batch.add(Span.FromString(body), body, envelope)
-                    except DecodeError:
-                        batch.rejected["the span is not valid protobuf"] += 1
+        for envelope, bodies in _scopes(_ShallowRequest.FromString(request)):
+            for body in bodies:
+                try:
+                    batch.add(Span.FromString(body), body, envelope)
+                except DecodeError:
+                    batch.rejected["the span is not valid protobuf"] += 1
     except DecodeError:
         raise InputError("the body is not an OTLP ExportTraceServiceRequest in protobuf") from None
     return batch
 
 
-def _scopes(resource_spans: bytes) -> Iterator[tuple[bytes, list[bytes]]]:
-    scopes, resource_fields = _split(resource_spans, repeated=2)
-    for scope_spans in scopes:
-        bodies, scope_fields = _split(scope_spans, repeated=2)
-        scope = ScopeSpans(schema_url=scope_fields.get(3, b"").decode(errors="replace"))
-        scope.scope.MergeFromString(scope_fields.get(1, b""))
-        envelope = ResourceSpans(
-            scope_spans=[scope], schema_url=resource_fields.get(3, b"").decode(errors="replace")
-        )
-        envelope.resource.MergeFromString(resource_fields.get(1, b""))
-        yield envelope.SerializeToString(), bodies
+def _scopes(request: Any) -> Iterator[tuple[bytes, Iterable[bytes]]]:
+    for resource in request.resource_spans:
+        for scope in resource.scope_spans:
+            envelope = ResourceSpans(
+                resource=Resource.FromString(resource.resource),
+                schema_url=resource.schema_url,
+                scope_spans=[
+                    ScopeSpans(
+                        scope=InstrumentationScope.FromString(scope.scope),
+                        schema_url=scope.schema_url,
+                    )
+                ],
+            )
+            yield envelope.SerializeToString(), scope.spans
 
 
-def _split(message: bytes, repeated: int) -> tuple[list[bytes], dict[int, bytes]]:
-    """One repeated field's entries, and the other fields by number, all still encoded."""
-    entries, others = [], {}
-    encoded_fields: Any = UnknownFieldSet(Empty.FromString(message))
-    for each in encoded_fields:
-        if each.wire_type != _LENGTH_DELIMITED:
-            continue
-        if each.field_number == repeated:
-            entries.append(each.data)
-        else:
-            others[each.field_number] = each.data
-    return entries, others
+def _shallow_request_class() -> Any:
+    """An export request's outer messages, with each span left as the bytes that were sent."""
+    schema = text_format.Parse(_SHALLOW_SCHEMA, FileDescriptorProto())
+    return message_factory.GetMessages([schema], pool=DescriptorPool())["Request"]
+
+
+_ShallowRequest = _shallow_request_class()
 
 
 def _fault(span: Span) -> str | None:
