@@ -2,6 +2,12 @@
 
 from pydantic import ValidationError
 
+_IN_PLAIN_WORDS = {
+    "model_type": "Input should be an object",
+    "dict_type": "Input should be an object",
+    "tuple_type": "Input should be a list",
+}
+
 
 def explain(error: ValidationError) -> str:
     problem = error.errors(include_url=False)[0]
@@ -9,8 +15,7 @@ def explain(error: ValidationError) -> str:
     if problem["type"] == "missing":
         return f'"{place}" is missing'
     cause = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] in ("model_type", "dict_type"):
-        cause = "Input should be an object"
+    cause = _IN_PLAIN_WORDS.get(problem["type"], cause)
     if isinstance(problem["input"], (str, int, float)):
         cause += f" (found {str(problem['input'])[:60]!r})"
     return f'"{place}": {cause}' if place else cause

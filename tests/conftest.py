@@ -1,0 +1,65 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.model_server import ModelServer
+from tests.support.recording import Recording
+from tests.support.workspace import Workspace
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def skip_without(what):
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI must have {what}")
+    pytest.skip(f"needs {what}")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Public agent runs, and the figures that they must give."""
+    beside = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("SHADOWLOOP_TEST_DATA", beside))
+    if not (folder / "expected.json").exists():
+        skip_without("the public agent runs: name their folder in SHADOWLOOP_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which(os.environ.get("CHROMIUM", "chromium")) or skip_without("chromium")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_outside(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith(("OTEL_", "OPENAI_", "ANTHROPIC_")):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def recording(workspace):
+    with Recording(workspace) as recording:
+        yield recording
+
+
+@pytest.fixture
+def models():
+    with ModelServer() as server:
+        yield server

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shadowloop.records.limits import Limits
+from shadowloop.records.messages import Usage
+from shadowloop.rules.breakers import Memory, Watch
+
+
+def first_trip(sequence, limits, split=None):
+    """With `split`, the calls from there on come in the conversation's next run."""
+    watch = Watch(limits, Memory())
+    for position, tool in enumerate(sequence):
+        if position == split:
+            watch = Watch(limits, watch.memory)
+        if watch.tool_chosen(1, tool, "{}"):
+            return position
+    return None
+
+
+def by_brute_force(sequence, repeats, longest):
+    for end in range(1, len(sequence) + 1):
+        seen = sequence[:end]
+        if any(seen.endswith(seen[-length:] * (repeats + 1)) for length in range(1, longest + 1)):
+            return end - 1
+    return None
+
+
+LOOPY = st.lists(
+    st.tuples(st.text("abc", min_size=1, max_size=6), st.integers(1, 6)), max_size=4
+).map(lambda runs: "".join(cycle * times for cycle, times in runs))
+
+
+@given(LOOPY, st.integers(1, 4), st.integers(1, 6), st.integers(0, 20))
+def test_a_cycle_trips_exactly_where_a_brute_force_search_finds_it(
+    sequence, repeats, longest, split
+):
+    limits = Limits(max_repeats=repeats, max_cycle_length=longest)
+    assert first_trip(sequence, limits, split) == by_brute_force(sequence, repeats, longest)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "expected"),
+    [
+        ("aaaa", None),
+        ("aaaaa", 4),
+        ("ab" * 5, 9),
+        ("abcde" * 5, 24),
+        ("abcdef" * 9, None),
+        ("aaaabaaaa", None),
+    ],
+)
+def test_the_default_allows_four_rounds_of_up_to_five_calls(sequence, expected):
+    assert first_trip(sequence, Limits()) == expected
+
+
+def test_a_polling_budget_covers_its_own_cycles_and_no_others():
+    limits = Limits(polling={"p*": 10})
+    assert [first_trip(each * 30, limits) for each in ("p", "pw", "w")] == [10, 21, 4]
+
+
+def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
+    spellings = [
+        '{"a":1,"b":2}',
+        '{"b": 2, "a": 1}',
+        '{"a":1.0,"b":2}',
+        '{ "a":1,"b":2e0 }',
+        '{"a":1,"b":2}',
+    ]
+    watch = Watch(Limits(), Memory())
+    assert [bool(watch.tool_chosen(1, "t", each)) for each in spellings] == [False] * 4 + [True]
+    assert not any(watch.tool_chosen(1, "t", json.dumps({"page": page})) for page in range(50))
+
+
+def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
+    watch = Watch(Limits(), Memory())
+    assert not any(watch.tool_chosen(1, "t", None) for _ in range(50))
+
+
+@pytest.mark.parametrize(
+    ("contexts", "trips"),
+    [
+        ([50, 16_000], False),
+        ([50, 16_001], True),
+        ([10_000, 40_000], False),
+        ([None, 10_000, 40_001], True),
+        ([900_000], False),
+    ],
+)
+def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
+    watch = Watch(Limits(), Memory())
+    assert any(watch.model_answers(1, size, Usage(size, 1)) for size in contexts) is trips

@@ -1,0 +1,158 @@
+"""A model stand-in over real HTTP, in OpenAI's and Anthropic's wire formats, streamed or not."""
+
+import contextlib
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import anthropic
+import openai
+
+from tests.support.chats import says
+from tests.support.playback import completion
+
+
+@dataclass
+class Raw:
+    """An answer that is not a message."""
+
+    status: int
+    body: bytes = b'{"error": {"message": "refused"}}'
+    headers: dict = field(default_factory=dict)
+
+
+class ModelServer:
+    """`answer` takes a request's body, and gives an OpenAI chat message (with usage) or `Raw`."""
+
+    def __init__(self):
+        self.answer = lambda body: says("hello")
+        self.after_event = lambda: None
+        self.requests = []
+        self.headers = []
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.models = self
+        self.root = f"http://127.0.0.1:{self._server.server_port}"
+        self.url = f"{self.root}/v1"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def answer_in_turn(self, *answers):
+        remaining = iter(answers)
+        self.answer = lambda body: next(remaining)
+
+    def openai(self, kind=openai.OpenAI):
+        return kind(base_url=self.url, api_key="live-key", max_retries=0)
+
+    def anthropic(self, kind=anthropic.Anthropic):
+        return kind(base_url=self.root, api_key="live-key", max_retries=0)
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+    block_on_close = False
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        models = self.server.models
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        models.requests.append(body)
+        models.headers.append(self.headers)
+        answer = models.answer(body)
+        with contextlib.suppress(ConnectionError):
+            self._reply(body, answer)
+
+    def _reply(self, body, answer):
+        if isinstance(answer, Raw):
+            self._start(answer.status, "application/json", answer.headers)
+            self.wfile.write(answer.body)
+            return
+        is_anthropic = self.path.endswith("/messages")
+        whole = (_anthropic_message if is_anthropic else completion)(answer, body["model"])
+        if not body.get("stream"):
+            self._reply(body, Raw(200, json.dumps(whole).encode()))
+            return
+        self._start(200, "text/event-stream", {})
+        for event in (_anthropic_events if is_anthropic else _openai_chunks)(whole):
+            name = f"event: {event['type']}\n" if is_anthropic else ""
+            self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+            self.server.models.after_event()
+        if not is_anthropic:
+            self.wfile.write(b"data: [DONE]\n\n")
+
+    def _start(self, status, content_type, headers):
+        self.send_response(status)
+        for name, value in {"content-type": content_type, **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+def _pieces(text):
+    return [text[start : start + 4] for start in range(0, len(text or ""), 4)]
+
+
+def _openai_chunks(whole):
+    choice = whole["choices"][0]
+    deltas = [
+        {"role": "assistant", "content": each} for each in _pieces(choice["message"]["content"])
+    ]
+    for index, call in enumerate(choice["message"].get("tool_calls", ())):
+        opening = {**call, "index": index, "function": {**call["function"], "arguments": ""}}
+        deltas.append({"role": "assistant", "tool_calls": [opening]})
+        for piece in _pieces(call["function"]["arguments"]):
+            deltas.append({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
+    header = {**whole, "object": "chat.completion.chunk", "usage": None}
+    for delta in deltas:
+        yield {**header, "choices": [{"index": 0, "delta": delta}]}
+    yield {
+        **header,
+        "choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}],
+    }
+    yield {**header, "choices": [], "usage": whole["usage"]}
+
+
+def _anthropic_message(message, model):
+    content = [{"type": "text", "text": message["content"]}] if message["content"] else []
+    for call in message.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+        content.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+    return {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": model,
+        "content": content,
+        "stop_reason": "tool_use" if message.get("tool_calls") else "end_turn",
+        "usage": message.get("usage", {"input_tokens": 1, "output_tokens": 1}),
+    }
+
+
+def _anthropic_events(whole):
+    opening = {"content": [], "stop_reason": None, "usage": {**whole["usage"], "output_tokens": 1}}
+    yield {"type": "message_start", "message": {**whole, **opening}}
+    for index, block in enumerate(whole["content"]):
+        if block["type"] == "text":
+            empty = {**block, "text": ""}
+            deltas = [{"type": "text_delta", "text": each} for each in _pieces(block["text"])]
+        else:
+            empty = {**block, "input": {}}
+            pieces = _pieces(json.dumps(block["input"]))
+            deltas = [{"type": "input_json_delta", "partial_json": each} for each in pieces]
+        yield {"type": "content_block_start", "index": index, "content_block": empty}
+        yield from (
+            {"type": "content_block_delta", "index": index, "delta": each} for each in deltas
+        )
+        yield {"type": "content_block_stop", "index": index}
+    used = {"output_tokens": whole["usage"]["output_tokens"]}
+    yield {"type": "message_delta", "delta": {"stop_reason": whole["stop_reason"]}, "usage": used}
+    yield {"type": "message_stop"}

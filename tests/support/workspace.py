@@ -1,0 +1,60 @@
+"""A store and its configuration, driven from inside the test's process."""
+
+import json
+import tomllib
+
+from shadowloop.analytics.report import build_report
+from shadowloop.analytics.user_sql import select
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.importer import import_files
+from shadowloop.ingest.otlp_json import read_json
+from shadowloop.records.config import parse_config
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+from tests.support import otlp
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder = folder
+        self.store = Store.create(folder / "store")
+        self.config_file = folder / "settings.toml"
+        self.configure("")
+
+    def configure(self, toml):
+        self.config_file.write_text(toml)
+        self.derived = Derived(self.store, parse_config(tomllib.loads(toml)))
+
+    @property
+    def options(self):
+        return ["--store", self.store.root, "--config", self.config_file]
+
+    def commit(self, facts):
+        with FactWriter(self.store) as writer:
+            writer.commit(facts)
+
+    def add_spans(self, *spans, service="shop"):
+        batch = read_json(otlp.request(*spans, service=service))
+        assert not batch.rejected
+        self.commit(batch.facts())
+
+    def write(self, *transcripts, name="runs.jsonl"):
+        path = self.folder / name
+        path.write_text("".join(json.dumps(each) + "\n" for each in transcripts))
+        return path
+
+    def add_transcripts(self, *transcripts):
+        return import_files(self.store, [self.write(*transcripts)])[0]
+
+    def dicts(self, query):
+        return select(self.derived, query).to_pylist()
+
+    def rows(self, query):
+        return [tuple(row.values()) for row in self.dicts(query)]
+
+    def value(self, query):
+        [(value,)] = self.rows(query)
+        return value
+
+    def report(self, **filters):
+        return build_report(self.derived, **filters).nested()
