@@ -34,7 +34,7 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
 
 
 def _long_run(like: Transcript, steps: int) -> Transcript:
-    """Its tool results are random, so that compression cannot hide a history that is stored twice."""
+    """Its results are random, so that compression cannot hide a history that is stored twice."""
     chance = random.Random(0)
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Read every page."}]
     for page in range(steps):

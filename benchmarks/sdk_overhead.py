@@ -1,4 +1,4 @@
-"""What a step costs the caller's thread, against bare OpenTelemetry spans with the same attributes."""
+"""A step's cost to the caller, against bare OpenTelemetry spans with the same attributes."""
 
 import json
 import statistics
@@ -49,7 +49,7 @@ class _BareSpan:
 
 
 def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    """The SDK's figure includes the loop that plays the transcript; the baseline has no such loop."""
+    """The SDK's figure includes the loop that plays the transcript; the baseline has none."""
     roots = [_BareSpan(run[-1], run) for run in record(transcripts)]
     bare_provider = TracerProvider()
     bare_provider.add_span_processor(BatchSpanProcessor(_Discard(), max_queue_size=2**20))

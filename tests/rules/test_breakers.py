@@ -5,16 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Usage
-from shadowloop.rules.breakers import Memory, Watch
+from shadowloop.records.runs import Step
+from shadowloop.rules.breakers import Watch
 
 
 def first_trip(sequence, limits, split=None):
     """With `split`, the calls from there on come in the conversation's next run."""
-    watch = Watch(limits, Memory())
+    watch = Watch(limits)
     for position, tool in enumerate(sequence):
         if position == split:
-            watch = Watch(limits, watch.memory)
+            memory, watch = watch.memory, Watch(limits)
+            watch.resume(memory)
         if watch.tool_chosen(1, tool, "{}"):
             return position
     return None
@@ -69,13 +70,13 @@ def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
         '{ "a":1,"b":2e0 }',
         '{"a":1,"b":2}',
     ]
-    watch = Watch(Limits(), Memory())
+    watch = Watch(Limits())
     assert [bool(watch.tool_chosen(1, "t", each)) for each in spellings] == [False] * 4 + [True]
     assert not any(watch.tool_chosen(1, "t", json.dumps({"page": page})) for page in range(50))
 
 
 def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
-    watch = Watch(Limits(), Memory())
+    watch = Watch(Limits())
     assert not any(watch.tool_chosen(1, "t", None) for _ in range(50))
 
 
@@ -90,5 +91,5 @@ def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
     ],
 )
 def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
-    watch = Watch(Limits(), Memory())
-    assert any(watch.model_answers(1, size, Usage(size, 1)) for size in contexts) is trips
+    watch = Watch(Limits())
+    assert any(watch.model_answers(Step(1, "", context_tokens=size)) for size in contexts) is trips

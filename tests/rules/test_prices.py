@@ -25,7 +25,7 @@ def test_no_usage_or_an_unknown_model_is_unknown_and_not_free():
 
 
 @given(
-    st.sampled_from(["gpt-5-mini", "claude-sonnet-4-5", "gemini-2.5-pro", "sonar"]),
+    st.sampled_from(["gpt-5-mini", "claude-sonnet-4-5", "gemini-2.5-pro"]),
     TOKENS,
     TOKENS,
     TOKENS,

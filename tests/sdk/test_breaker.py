@@ -1,12 +1,13 @@
 import asyncio
 import contextlib
+import copy
 import pickle
 import time
 
 import pytest
 
 import shadowloop as sl
-from tests.support.chats import calls, says, usage, user
+from tests.support.chats import calls, says, schema, usage, user
 from tests.support.loops import loop, scripted
 
 SAME = calls(("lookup", {"id": 1}))
@@ -208,3 +209,88 @@ def test_mistakes_in_the_decorators_are_refused_at_once():
         sl.agent("support")
     with pytest.raises(TypeError, match=r"sl.Breaker\(\)"):
         sl.agent(breaker=True)
+
+
+def assert_never_trips(recording, body):
+    sl.agent(body, breaker=sl.Breaker())()
+    assert recording.rows("SELECT status, rule FROM runs LEFT JOIN findings USING (run_id)")[
+        -1
+    ] == ("ok", None)
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["inside the tool", "beside it"])
+def test_the_applications_own_calls_hide_no_loop(recording, inside):
+    numbers = iter(range(1000))
+    audit = sl.tool(lambda number: None, name="audit")
+    lookup = sl.tool(lambda id: inside and audit(next(numbers)), name="lookup")
+    tools = {"lookup": lambda id: (lookup(id), inside or audit(next(numbers)))}
+
+    def body():
+        return loop(scripted(*[SAME] * 6, says("done")), tools)
+
+    assert sl.agent(body, breaker=sl.Breaker(fallback="stopped"))() == "stopped"
+    assert sl.agent(body)() == "done"
+    assert recording.rows("SELECT step, rule FROM findings") == [(5, "repeated_call")] * 2
+
+
+def test_the_applications_own_routine_calls_are_no_loop(recording, tools):
+    notify = sl.tool(lambda person: None, name="notify")
+
+    def turn():
+        sl.annotate(conversation="c")
+        tools["lookup"](profile=1)
+        loop(scripted(says("hello")), {})
+
+    handle = sl.agent(turn, breaker=sl.Breaker())
+    for _ in range(8):
+        handle()
+    assert_never_trips(recording, lambda: [notify(object()) for _ in range(8)])
+    assert recording.rows("FROM findings") == []
+
+
+def test_a_loop_of_calls_that_no_model_asked_for_trips(recording, tools, ran):
+    with pytest.raises(sl.BreakerTripped, match="repeated_call"):
+        sl.agent(lambda: [tools["lookup"](id=1) for _ in range(9)], breaker=sl.Breaker())()
+    assert len(ran) == 4
+
+
+def test_a_router_and_a_summariser_are_not_the_agents_context(recording):
+    summarise = sl.tool(
+        lambda: loop(scripted(says("short", usage=usage(90_000))), {}), name="summarise"
+    )
+    chat = scripted(
+        calls(("summarise", {}), usage=usage(17_000)), says("done", usage=usage(17_100))
+    )
+
+    def body():
+        loop(scripted(says("billing", usage=usage(60))), {})
+        loop(chat, {"summarise": summarise}, tools=[schema("summarise")])
+
+    assert_never_trips(recording, body)
+
+
+def test_history_is_recalled_although_a_tool_and_a_hand_drawn_step_come_first(recording, tools):
+    def turn(history):
+        tools["poll"]()
+        with sl.step():
+            return loop(scripted(SAME, says("done")), tools, history)
+
+    history = []
+    answers = [sl.agent(turn, breaker=sl.Breaker(fallback="stopped"))(history) for _ in range(5)]
+    assert answers == ["done"] * 4 + ["stopped"]
+
+
+def test_a_loop_that_retries_on_every_exception_is_still_ended(recording):
+    chat = scripted(SAME)
+
+    @sl.agent(breaker=copy.deepcopy(sl.Breaker()))
+    def handle():
+        for _ in range(10_000):
+            with contextlib.suppress(Exception):
+                tries.append(None)
+                chat([user("x")])
+
+    tries = []
+    with pytest.raises(sl.BreakerTripped):
+        handle()
+    assert len(tries) < 200

@@ -293,3 +293,53 @@ def test_plain_data_is_recorded_exactly(value):
     snapshot = Snapshot()
     assert json.loads(snapshot.json(value)) == value
     assert not snapshot.cut
+
+
+def test_credentials_nested_in_injected_objects_and_results_are_left_out(recording):
+    @dataclasses.dataclass
+    class Settings:
+        region: str
+        stripe_key: str
+
+    class Account(pydantic.BaseModel):
+        name: str
+        digest: str = pydantic.Field(exclude=True)
+
+    fetch = sl.tool(lambda **given: Account(name="a", digest="SECRET"), name="fetch")
+    given = {"settings": Settings("us", "SECRET"), "headers": {"Authorization": "SECRET"}}
+    sl.agent(lambda: fetch(**given, github_token="SECRET", page_token="2"))()
+
+    assert recording.rows("SELECT arguments, result FROM tool_calls") == [
+        ('{"settings":{"region":"us"},"headers":{},"page_token":"2"}', '{"name":"a"}')
+    ]
+
+
+def test_a_tool_that_calls_another_does_not_take_its_request(recording):
+    get = sl.tool(lambda order: f"order {order}", name="get")
+    refund = sl.tool(lambda order: get(order) and "refunded", name="refund")
+    chat = scripted(calls(("refund", {"order": "A"}), ("get", {"order": "B"})), says("done"))
+
+    sl.agent(lambda: loop(chat, {"get": get, "refund": refund}))()
+
+    assert recording.rows(
+        "SELECT tool, arguments->>'order', result FROM tool_calls ORDER BY position"
+    ) == [
+        ("refund", "A", "refunded"),
+        ("get", "B", "order B"),
+        ("get", "A", "order A"),
+    ]
+
+
+def test_raw_responses_and_long_numbers_are_read(recording, models):
+    models.answer = lambda body: calls(("pay", {"account": 10**20}))
+    asked = {"model": "m", "messages": [user("x")], "max_tokens": 9}
+
+    @sl.agent
+    def handle():
+        sl.model(models.openai().chat.completions.with_raw_response.create)(**asked)
+        sl.model(models.anthropic().messages.create)(**asked)
+
+    handle()
+
+    recorded = recording.rows("SELECT arguments FROM tool_calls")
+    assert [json.loads(arguments) for (arguments,) in recorded] == [{"account": 10**20}] * 2

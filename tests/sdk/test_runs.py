@@ -1,10 +1,11 @@
 import asyncio
 import inspect
 import json
+import multiprocessing
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
@@ -259,3 +260,10 @@ def test_importing_the_package_loads_no_analytics():
     heavy = {"duckdb", "pandas", "pyarrow", "pydantic", "openai", "genai_prices"}
     code = f"import sys, shadowloop; print(sorted({heavy!r} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_process_pool_forked_inside_a_run_does_not_keep_its_breaker(recording):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        handle = sl.agent(lambda: pool.submit(get_order, 1).result(), breaker=sl.Breaker())
+        assert [handle() for _ in range(8)] == [{"id": 1}] * 8

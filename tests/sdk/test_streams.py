@@ -224,3 +224,89 @@ def test_every_way_of_calling_either_client_gives_the_same_step(
         ("get_order", {"order_id": "A17"}),
         ("refund", {"amount": 5}),
     ]
+
+
+def test_tools_run_while_later_requests_still_stream_get_their_own_arguments(recording, models):
+    models.answer = lambda body: calls(*[("get", {"n": n}) for n in range(7)])
+    chat = sl.model(models.openai().chat.completions.create)
+    get = sl.tool(lambda n: str(n), name="get")
+
+    @sl.agent(breaker=sl.Breaker())
+    def handle():
+        for chunk in chat(**ASKED, stream=True):
+            for call in (chunk.choices[0].delta.tool_calls or ()) if chunk.choices else ():
+                if call.id and call.index:
+                    get(call.index - 1)
+        get(6)
+
+    handle()
+
+    assert recording.rows("SELECT arguments->>'n', result FROM tool_calls ORDER BY position") == [
+        (str(n), str(n)) for n in range(7)
+    ]
+
+
+def test_a_stream_that_can_be_read_both_ways_still_can(recording):
+    class GatewayStream:
+        def __init__(self):
+            self.pieces = ["a", "b"]
+
+        def __iter__(self):
+            return self
+
+        __aiter__ = __iter__
+
+        def __next__(self):
+            if not self.pieces:
+                raise StopIteration
+            return self.pieces.pop(0)
+
+        async def __anext__(self):
+            if not self.pieces:
+                raise StopAsyncIteration
+            return self.pieces.pop(0)
+
+    chat = sl.model(lambda messages: GatewayStream())
+
+    @sl.agent
+    async def handle():
+        return list(chat([user("x")])), [piece async for piece in chat([user("x")])]
+
+    assert asyncio.run(handle()) == (["a", "b"], ["a", "b"])
+    assert [reply_text(span) for span in recording.spans("chat")] == ["ab", "ab"]
+
+
+def test_an_abandoned_async_generator_is_cleaned_up_once_at_shutdown(recording):
+    kept, cleaned = [], []
+
+    @sl.agent
+    async def talk():
+        try:
+            yield "first"
+        finally:
+            await asyncio.sleep(0.01)
+            cleaned.append(True)
+
+    async def main():
+        kept.append(talk())
+        await anext(kept[0])
+
+    asyncio.run(main())
+
+    assert cleaned == [True]
+    assert recording.rows("SELECT status FROM runs") == [("cancelled",)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_call_cancelled_before_it_starts_still_ends(recording, models):
+    chat = sl.model(models.openai(openai.AsyncOpenAI).chat.completions.create)
+
+    @sl.agent
+    async def handle():
+        asyncio.create_task(chat(**ASKED)).cancel()
+        await asyncio.sleep(0)
+
+    asyncio.run(handle())
+    gc.collect()
+
+    assert recording.rows("SELECT model, error FROM steps") == [("gpt-4o", "cancelled")]

@@ -18,7 +18,7 @@ def scripted(*answers):
     return chat
 
 
-def loop(chat, tools, history=None, message="help", **options):
+def loop(chat, tools, /, history=None, message="help", **options):
     history = [] if history is None else history
     history.append(user(message))
     while True:

@@ -11,7 +11,6 @@ from shadowloop.analytics.intervals import clustered_interval
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
-from shadowloop.store.fact_reader import FactReader
 
 _AGENT_SECTIONS = ("versions", "coverage", "context_by_step", "context_by_tool", "trips", "latency")
 _PAIR_SECTIONS = ("by_tool", "by_turn", "examples", "same_steps")
@@ -87,8 +86,8 @@ def build_report(
             if agent in (None, name)
         ),
         *notes.coverage_notes(sections["coverage"]),
-        *(f"{row['spans']:,} spans were refused: {row['reason']}" for row in rejections[:5]),
-        *(f"fact files are missing: commits {gap}" for gap in FactReader(derived.store).missing()),
+        *(f"{row['spans']:,} spans are left out: {row['reason']}" for row in rejections[:5]),
+        *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections)
 

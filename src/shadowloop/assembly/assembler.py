@@ -40,7 +40,7 @@ class Assembler:
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
         derived = self._derived
-        if derived.is_stale():
+        if derived.is_stale() or not derived.segments.live():
             derived.segments.clear()
             self._cache = TraceCache(_CACHE_BYTES)
         if derived.includes(goal):

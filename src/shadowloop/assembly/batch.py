@@ -1,5 +1,6 @@
 """One segment: reassemble the traces that new facts touch, and whatever depends on them."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -55,7 +56,8 @@ class Batch:
             if trace_id in touched or signature != self._index[trace_id][0]["signature"]:
                 self._rewrite(trace, settings, signature)
 
-        references = References(self._segments.state(), self._config)
+        before = self._segments.state()
+        references = References(before, self._config)
         moved = references.observe(runs)
         for row in self._segments.look_up("index", "agent", moved):
             self._cases.setdefault(row["case_key"], [])
@@ -63,7 +65,12 @@ class Batch:
         self._rows.revision = next(self._revisions)
         self._superseded.update(references.write(self._rows))
 
-        state = {"watermarks": watermarks, **references.state}
+        state = {
+            "watermarks": watermarks,
+            "missing": FactReader(self._derived.store).missing(watermarks),
+            "built_ns": before.get("built_ns", time.time_ns()),
+            **references.state,
+        }
         self._segments.append(self._rows.tables, self._superseded, state)
         for trace in self._traces.values():
             self._cache.put(trace)
@@ -107,6 +114,8 @@ class Batch:
                 self._cases.setdefault(row["case_key"], [])
         if trace.notice:
             rows.add_notice(trace.notice)
+        for reason in trace.unreadable.values():
+            rows.add("rejections", reason=f"stored, but unreadable ({reason})", spans=1)
 
         outcomes: dict[str, list[Outcome]] = defaultdict(list)
         for outcome in trace.outcomes:

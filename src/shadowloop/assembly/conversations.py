@@ -38,8 +38,11 @@ def settle(runs: Iterable[Run], config: Config) -> dict[str, Setting]:
 def _settle_thread(thread: list[Run], agent: Agent) -> Iterable[tuple[str, Setting]]:
     case = next((run.case for run in thread if run.case), None)
     memory = Memory()
-    turn, opening = None, None
+    turn, opening, trial = None, None, None
     for run in thread:
+        if None not in (trial, run.trial) and trial != run.trial:
+            memory, turn = Memory(), None
+        trial = trial if run.trial is None else run.trial
         case = run.case or case
         findings, memory = find_trips(run, run.limits or agent.breaker, memory)
         counts = [step.turn for step in run.steps if step.turn is not None]

@@ -36,10 +36,20 @@ class Derived:
         return all(done.get(writer, 0) >= commit for writer, commit in goal.items())
 
     def is_stale(self) -> bool:
-        """Whether the tables hold facts that have been taken out of the store."""
-        done = self.watermarks()
-        present = FactReader(self.store).watermarks()
-        return any(commit > present.get(writer, 0) for writer, commit in done.items())
+        """Whether a file that the tables went past has since been taken out, or put back."""
+        state = self.segments.state()
+        return (
+            bool(state) and FactReader(self.store).missing(state["watermarks"]) != state["missing"]
+        )
+
+    def missing(self) -> list[str]:
+        gaps: list[str] = self.segments.state().get("missing", [])
+        return gaps
+
+    def epoch(self) -> object:
+        """Changes when revisions start again, or when old rows may have become pending work."""
+        state = self.segments.state()
+        return state.get("built_ns"), state.get("agents_revision")
 
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)

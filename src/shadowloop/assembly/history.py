@@ -27,4 +27,6 @@ class History:
 
     def context(self, system: Sequence[Message], tools: str | None) -> ContextSeen:
         tokens = self._tokens + estimate_tokens(system) + estimate_text_tokens(tools)
-        return ContextSeen(self._user_messages, self._opening, tokens, tuple(self._results))
+        return ContextSeen(
+            self._user_messages, self._opening, tokens, bool(tools), tuple(self._results)
+        )

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 from shadowloop.assembly.observations import Observation, ToolSeen
 from shadowloop.records.messages import ToolRequest, ToolResult
-from shadowloop.records.runs import ToolCall, seconds_between
+from shadowloop.records.runs import Origin, ToolCall, seconds_between
 from shadowloop.rules.arguments import canonical_arguments
 
 
 @dataclass(slots=True, eq=False)
 class _Entry:
     call: ToolCall
+    call_id: str | None
     has_span: bool = False
 
 
@@ -28,9 +29,12 @@ class Ledger:
 
     def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
         """Returns the step that asked for the call: `step`, unless its id says otherwise."""
-        entry = self._request_for(step, seen)
+        is_helper = span.in_tool and seen.call_id is None
+        entry = None if is_helper else self._request_for(step, seen)
         if entry is None:
-            entry = self._enter(ToolCall(step, seen.tool, seen.arguments), seen.call_id)
+            origin: Origin = "tool" if span.in_tool else "application"
+            call = ToolCall(step, seen.tool, seen.arguments, origin=origin)
+            entry = self._enter(call, seen.call_id)
         failed = span.status in ("error", "tripped")
         entry.has_span = True
         entry.call = replace(
@@ -46,10 +50,13 @@ class Ledger:
     def answered(self, result: ToolResult, duration_s: float | None = None) -> None:
         """Ids can repeat, so a result belongs to the nearest unanswered call with its id."""
         waiting = self._unanswered[result.id]
+        if result.id is None and not waiting and self._entries:  # then by order alone
+            latest = self._by_step[self._entries[-1].call.step]
+            waiting = [entry for entry in latest if entry in self._unanswered[entry.call_id]]
         entry = _nearest(waiting)
         if entry is None:
             return
-        waiting.remove(entry)
+        self._unanswered[entry.call_id].remove(entry)
         call = entry.call
         if not entry.has_span:
             call = replace(call, failed=False, executed=True, duration_s=duration_s)
@@ -67,7 +74,7 @@ class Ledger:
         return tuple(sorted(calls, key=lambda call: call.step or 0))
 
     def _enter(self, call: ToolCall, call_id: str | None) -> _Entry:
-        entry = _Entry(call)
+        entry = _Entry(call, call_id)
         self._entries.append(entry)
         self._by_step[call.step].append(entry)
         self._unanswered[call_id].append(entry)

@@ -32,6 +32,7 @@ class ContextSeen:
     user_messages: int
     opening: int | None
     estimated_tokens: int
+    offers_tools: bool
     results: tuple[ToolResult, ...]
 
 
@@ -82,6 +83,7 @@ class Observation:
     run_span: str | None
     step: int | None
     seen: Seen | None
+    in_tool: bool = False
 
     @property
     def order(self) -> tuple[int, bool, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, ToolSeen
+from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, StepSeen, ToolSeen
 
 
 @dataclass
@@ -74,8 +74,11 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
             run.root = span
             run.parent_key = tree.owner(holder) if holder else None
             continue
-        if span.step is None and holder and not isinstance(holder.seen, ToolSeen):
-            span = replace(span, step=holder.step) if holder.step else span
+        if holder and isinstance(holder.seen, StepSeen):
+            span = span if span.step else replace(span, step=holder.step)
+            holder = tree.holder(holder)  # a model call inside a tool opens its step there
+        if holder and isinstance(holder.seen, ToolSeen):
+            span = replace(span, in_tool=True)
         run.members.append(span)
     for span in known:
         run_of_service = runs.get(f"service {span.service}")

@@ -13,7 +13,7 @@ class References:
 
     def __init__(self, state: Mapping[str, Any], config: Config) -> None:
         self._config = config
-        # For each agent: when the run was received, when it began, and its version.
+        # For each agent: when the run was received, when it began, its version and its id.
         self._first: dict[str, list[Any]] = dict(state.get("first_seen", {}))
         self._revision: int | None = state.get("agents_revision")
         self._changed = False
@@ -32,9 +32,13 @@ class References:
         for run in runs:
             # Until a run is complete, its agent and version may not be known.
             if run.complete and run.source != "shadow":
-                seen = [run.received_ns, run.started_ns or 0, run.version]
+                seen = [run.received_ns, run.started_ns or 0, run.version, run.run_id]
                 first = self._first.get(run.agent)
-                if first is None or seen[:2] < first[:2]:
+                if (
+                    first is None
+                    or seen[:2] < first[:2]
+                    or (first[3] == run.run_id and seen != first)
+                ):
                     self._first[run.agent] = seen
                     self._changed = True
         return {agent for agent, reference in before.items() if reference != self.of(agent)}

@@ -11,7 +11,7 @@ from shadowloop.assembly.steps import total_usage
 from shadowloop.assembly.trials import Trial
 from shadowloop.records.config import Agent
 from shadowloop.records.messages import Usage, estimate_text_tokens
-from shadowloop.records.outcomes import CandidateAdded, Outcome, Rejection, utc_day
+from shadowloop.records.outcomes import Outcome, Rejection, Started, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call, Difference
 from shadowloop.rules.effects import effect_of
@@ -143,11 +143,13 @@ class Rows:
                 charged_usd=total,
             )
 
-    def add_notice(self, notice: CandidateAdded | Rejection) -> None:
+    def add_notice(self, notice: Started | Rejection) -> None:
         if isinstance(notice, Rejection):
             self.add("rejections", reason=notice.reason, spans=notice.spans)
         else:
-            self.add("candidates", **notice.model_dump(), added_at=_microseconds(notice.added_ns))
+            self.add(
+                "starts", started_at=_microseconds(notice.started_ns), candidates=notice.candidates
+            )
 
     def _add_step(self, run: Run, step: Step) -> None:
         self.add(
@@ -204,8 +206,8 @@ def _microseconds(time_ns: int | None) -> int | None:
 def _valid_json(text: str) -> str:
     """Arguments that a model garbled become a JSON string, so that no query fails on them."""
     try:
-        orjson.loads(text)
-    except orjson.JSONDecodeError:
+        orjson.dumps(orjson.loads(text))  # writing refuses what is nested too deep to show
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
         return orjson.dumps(text).decode() if text.strip() else "{}"
     return text
 

@@ -71,6 +71,8 @@ def _step(number: int, spans: list[Observation]) -> Step:
         usage=total_usage([seen.usage for seen in metered if seen.usage]),
         context_tokens=estimated if reported is None else reported,
         tokens_estimated=reported is None and estimated is not None,
+        offers_tools=last.context is not None and last.context.offers_tools,
+        in_tool=span.in_tool,
         finish_reason=last.finish_reason,
         cost_usd=sum(costs) if costs and len(costs) == len(metered) else None,
         error=span.error if cut_short else None,

@@ -10,8 +10,9 @@ from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.assembly.spans import decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
 from shadowloop.records.facts import Fact
+from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
-from shadowloop.records.outcomes import CandidateAdded, Outcome, Rejection
+from shadowloop.records.outcomes import Outcome, Rejection, Started
 from shadowloop.records.runs import Run
 from shadowloop.store.fact_reader import FactReader, Place
 
@@ -25,7 +26,8 @@ class Trace:
         self.trace_id = trace_id
         self.places: set[Place] = set()
         self.outcomes: set[Outcome] = set()
-        self.notice: CandidateAdded | Rejection | None = None
+        self.notice: Started | Rejection | None = None
+        self.unreadable: dict[str, str] = {}
         self.size = 0
         self._spans: dict[str, Observation] = {}
         self._transcript: Run | None = None
@@ -42,7 +44,10 @@ class Trace:
     def add(self, fact: Fact, prompts: PromptReader) -> None:
         self.places.add(Place(fact.writer, fact.commit))
         if fact.kind == "span":
-            self._add_span(fact, prompts)
+            try:
+                self._add_span(fact, prompts)
+            except Exception as error:  # noqa: BLE001 (one span must not stop a whole store)
+                self.unreadable[derive_id(fact.body)] = f"{type(error).__name__}: {error}"[:200]
             return
         body = fact.body
         self.size += _BYTES_PER_FACT + 3 * len(body)
@@ -52,8 +57,8 @@ class Trace:
                 self._transcript = run
         elif fact.kind == "outcome":
             self.outcomes.add(Outcome.model_validate_json(body))
-        elif fact.kind == "candidate":
-            self.notice = CandidateAdded.model_validate_json(body)
+        elif fact.kind == "start":
+            self.notice = Started.model_validate_json(body)
         elif fact.kind == "rejection":
             self.notice = Rejection.model_validate_json(body)
 

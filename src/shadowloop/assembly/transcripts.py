@@ -43,6 +43,7 @@ def build_transcript_run(fact: Fact, keep_prompts: bool) -> Run:
                 usage=usage,
                 context_tokens=context.estimated_tokens if reported is None else reported,
                 tokens_estimated=reported is None,
+                offers_tools=context.offers_tools,
                 finish_reason=entry.finish_reason,
                 cost_usd=cost_usd(usage, transcript.model, asked_ns or fact.received_ns),
                 decision=message,

@@ -44,7 +44,8 @@ class Deeds:
             version=run.version,
             case=run.case_id,
             trial=run.trial,
-            conversation=run.conversation_id,
+            # However often a sub-agent is called within one run, that is one attempt.
+            conversation=run.conversation_id or (run.trace_id if run.parent_run_id else None),
             time_ns=run.started_ns or run.received_ns,
             complete=run.complete,
             answered=acted and run.status not in ("error", "tripped"),
@@ -123,11 +124,14 @@ def _trials(case_runs: Iterable[Deeds]) -> list[Trial]:
     trials: dict[str, list[list[Deeds]]] = defaultdict(list)
     for run in sorted(case_runs, key=lambda run: (run.time_ns, run.run_id)):
         so_far = trials[run.conversation or run.run_id]
-        same_version = [runs for runs in so_far if runs[0].version == run.version]
+        open_to_it = [
+            runs for runs in so_far if run.trial is None or runs[0].trial in (None, run.trial)
+        ]
+        same_version = [runs for runs in open_to_it if runs[0].version == run.version]
         if same_version:
-            same_version[0].append(run)
-        elif so_far and not run.starts_afresh:
-            so_far[-1].append(run)
+            same_version[-1].append(run)
+        elif open_to_it and not run.starts_afresh:
+            open_to_it[-1].append(run)
         else:
             so_far.append([run])
     return [Trial(runs) for conversation in trials.values() for runs in conversation]

@@ -113,7 +113,7 @@ def serve(
 @app.command("import")
 def import_(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain or .gz.")],
-    agent: Annotated[str | None, typer.Option(help="For transcripts that name no agent.")] = None,
+    agent: Annotated[str | None, typer.Option(help="For runs that name no agent.")] = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:

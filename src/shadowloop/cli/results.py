@@ -11,6 +11,7 @@ import orjson
 import pyarrow as pa
 
 from shadowloop.cli.terminal import console, grid
+from shadowloop.records.errors import InputError
 
 MOST_TABLE_ROWS = 1_000
 _LONGEST_CELL = 200
@@ -71,7 +72,11 @@ def _inert(text: str) -> str:
 
 def _rows(result: pa.Table) -> Iterator[tuple[Any, ...]]:
     for batch in result.to_batches(max_chunksize=10_000):
-        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+        try:
+            columns = [column.to_pylist() for column in batch.columns]
+        except (OverflowError, ValueError) as error:
+            raise InputError(f"a value cannot be shown ({error}); cast it to TEXT") from None
+        yield from zip(*columns, strict=True)
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from shadowloop.ingest.json_bytes import parse_json
 from shadowloop.ingest.otlp import read_protobuf
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.records.errors import InputError
@@ -150,7 +151,7 @@ def _parse(
         batch = (
             read_protobuf(body)
             if content_type == PROTOBUF
-            else read_json(orjson.loads(body or b"{}"))
+            else read_json(parse_json(body or b"{}"))
         )
     except orjson.JSONDecodeError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None

@@ -26,7 +26,7 @@ def collector(derived: Derived, port: int) -> Iterator[str]:
     """Yields the address once spans are accepted. The parts stop in the opposite order."""
     with ExitStack() as parts:
         try:
-            parts.enter_context(derived.store.lock("serve").acquire(blocking=False))
+            parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
         except Timeout:
             raise StoreError(
                 f"another `serve` is using {derived.store.root}; stop it, or name another --store"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import orjson
 
+from shadowloop.ingest.json_bytes import parse_json
 from shadowloop.ingest.otlp_json import is_otlp, read_json
 from shadowloop.ingest.transcripts import read_transcript
 from shadowloop.records.errors import InputError
@@ -38,7 +39,7 @@ def _facts(document: object, place: str, agent: str | None, positions: Iterator[
     try:
         if not is_otlp(document):
             return [read_transcript(document, agent, next(positions))]
-        batch = read_json(document)
+        batch = read_json(document, agent)
         if batch.rejected:
             raise InputError(next(iter(batch.rejected)))
         return batch.facts()
@@ -56,7 +57,7 @@ def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
         text = line.removeprefix(codecs.BOM_UTF8)
         if not text.strip():
             continue
-        if first and text.rstrip().endswith((b"{", b"[")):  # an indented document, not lines
+        if first and text.rstrip().endswith((b"{", b"[", b",")):  # one document, not lines
             text += file.read(MAX_DOCUMENT_BYTES)
         first = False
         document = _parse(text, number)
@@ -74,7 +75,8 @@ def _parse(text: bytes, first_line: int) -> object:
             "write a run, or a batch of spans, on each line"
         )
     try:
-        return orjson.loads(text.decode().rstrip())
+        text.decode()
+        return parse_json(text.rstrip())
     except UnicodeDecodeError as error:
         line = first_line + text.count(b"\n", 0, error.start)
         raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError, EncodeError, Message
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
 from shadowloop.ingest.otlp import SpanBatch
+from shadowloop.records import attributes
 from shadowloop.records.errors import InputError
 
 _RESOURCE_KEYS = ("resourceSpans", "resource_spans", "batches")
@@ -22,13 +23,14 @@ def is_otlp(document: object) -> bool:
     return isinstance(document, dict) and any(key in document for key in _RESOURCE_KEYS)
 
 
-def read_json(document: object) -> SpanBatch:
+def read_json(document: object, agent: str | None = None) -> SpanBatch:
+    """`agent` is kept with the resource, for runs whose spans name none."""
     if not isinstance(document, dict):
         raise InputError('expected a JSON object with "resourceSpans"')
     batch = SpanBatch()
     for resource_spans in _objects(document, *_RESOURCE_KEYS):
         for scope_spans in _objects(resource_spans, *_SCOPE_KEYS):
-            envelope = _envelope(resource_spans, scope_spans)
+            envelope = _envelope(resource_spans, scope_spans, agent)
             for raw in _list(scope_spans, "spans"):
                 try:
                     body = _encode(_with_base64_ids(raw), Span())
@@ -38,7 +40,9 @@ def read_json(document: object) -> SpanBatch:
     return batch
 
 
-def _envelope(resource_spans: dict[str, Any], scope_spans: dict[str, Any]) -> bytes:
+def _envelope(
+    resource_spans: dict[str, Any], scope_spans: dict[str, Any], agent: str | None
+) -> bytes:
     scope = scope_spans.get("scope") or scope_spans.get("instrumentationLibrary")
     envelope = {
         "resource": resource_spans.get("resource"),
@@ -46,11 +50,12 @@ def _envelope(resource_spans: dict[str, Any], scope_spans: dict[str, Any]) -> by
         "scopeSpans": [{"scope": scope, "schemaUrl": scope_spans.get("schemaUrl")}],
     }
     try:
-        body = _encode(envelope, ResourceSpans())
-        ResourceSpans.FromString(body)
+        parsed = ResourceSpans.FromString(_encode(envelope, ResourceSpans()))
     except _MALFORMED as error:
         raise InputError(f"a resource or scope is malformed: {str(error)[:200]}") from None
-    return body
+    if agent:
+        parsed.resource.attributes.add(key=attributes.IMPORTED_AGENT).value.string_value = agent
+    return parsed.SerializeToString()
 
 
 def _encode(raw: dict[str, Any], message: Message) -> bytes:

@@ -64,7 +64,9 @@ class Candidate(_Table):
     @field_validator("base_url")
     @classmethod
     def _http_address(cls, url: str) -> str:
-        address = urlsplit(url)
+        address = urlsplit(url := url.strip())
+        if not url.isprintable() or " " in url:
+            raise ValueError("an address holds no spaces or line breaks")
         if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
             raise ValueError("expected an address that starts with http:// or https://")
         return url.rstrip("/")

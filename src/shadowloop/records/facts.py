@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["span", "transcript", "outcome", "candidate", "rejection"]
+Kind = Literal["span", "transcript", "outcome", "start", "rejection"]
 
 # Every model span repeats the conversation so far, and every dialect names a role at the start
 # of a message. Split there, a body is mostly pieces that a file needs to hold only once.

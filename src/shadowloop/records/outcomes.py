@@ -50,16 +50,14 @@ class Outcome(_Stored):
         return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
 
 
-class CandidateAdded(_Stored):
-    """`serve` first saw this definition of a candidate, and shadows runs that end later."""
+class Started(_Stored):
+    """`serve` started with these candidates, each a digest of its name, definition and sample."""
 
-    agent: str
-    candidate: str
-    definition: str
-    added_ns: int
+    started_ns: int
+    candidates: tuple[str, ...]
 
     def as_fact(self) -> Fact:
-        return self._lone_fact("candidate", self.added_ns)
+        return self._lone_fact("start", self.started_ns)
 
 
 class Rejection(_Stored):

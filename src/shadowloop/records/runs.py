@@ -9,6 +9,7 @@ from shadowloop.records.messages import Message, Prompt, Usage
 
 Effect = Literal["read", "write", "handoff"]
 Source = Literal["live", "shadow", "human", "replay"]
+Origin = Literal["model", "application", "tool"]
 Mode = Literal["run", "step"]
 Status = Literal["ok", "error", "tripped", "cancelled", "paused"]
 
@@ -26,6 +27,7 @@ class ToolCall:
 
     `executed` is False for a call that was only chosen: by a shadow, or in a run that stopped.
     `effect` is what the SDK declared; the configuration classes the rest.
+    `origin` is who wanted it: a model, the agent's own code, or another tool.
     """
 
     step: int | None
@@ -36,6 +38,7 @@ class ToolCall:
     effect: Effect | None = None
     duration_s: float | None = None
     executed: bool | None = None
+    origin: Origin = "model"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,8 @@ class Step:
     usage: Usage | None = None
     context_tokens: int | None = None
     tokens_estimated: bool = False
+    offers_tools: bool = False
+    in_tool: bool = False
     finish_reason: str | None = None
     cost_usd: float | None = None
     error: str | None = None

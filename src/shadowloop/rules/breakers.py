@@ -1,34 +1,44 @@
 """The breaker rules. The SDK feeds them a run as it happens; assembly feeds them a stored one."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage
-from shadowloop.records.runs import Finding, Run, ToolCall, seconds_between
+from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.repeats import Repeats
 
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """What one run of a conversation hands to the next."""
+    """What one run of a conversation hands to the next.
 
-    repeats: Repeats = Repeats()  # noqa: RUF009
-    first_context_tokens: int | None = None
+    `first_contexts` is keyed by whether the prompt offered tools, so that a small call to a
+    router or a classifier is not taken for the start of the agent's own context.
+    """
+
+    repeats: Repeats = field(default_factory=Repeats)
+    first_contexts: Mapping[bool, int] = field(default_factory=dict)
 
 
 class Watch:
     """Applies the limits to one run. Each method returns the trip that its event causes, if any."""
 
-    def __init__(self, limits: Limits, memory: Memory) -> None:
+    def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._repeats = memory.repeats
-        self._first_context = memory.first_context_tokens
+        self._chosen = Repeats()
+        self._unasked = Repeats()
+        self._first_contexts: dict[bool, int] = {}
         self._tokens = 0
 
     @property
     def memory(self) -> Memory:
-        return Memory(self._repeats, self._first_context)
+        return Memory(self._chosen, dict(self._first_contexts))
+
+    def resume(self, memory: Memory) -> None:
+        self._chosen = memory.repeats
+        self._first_contexts.update(memory.first_contexts)
 
     def step_starts(self, step: int, elapsed_s: float | None) -> Finding | None:
         limits = self._limits
@@ -45,48 +55,70 @@ class Watch:
             return None
         return Finding(step, "max_seconds", f"{elapsed_s:.1f} s passed (limit {limit:g} s)")
 
-    def model_answers(self, step: int, context: int | None, usage: Usage | None) -> Finding | None:
-        """`context` is the prompt's size: reported, or else estimated."""
-        reported = usage or Usage()
+    def model_answers(self, step: Step) -> Finding | None:
+        context, reported = step.context_tokens, step.usage or Usage()
         self._tokens += (reported.input_tokens or context or 0) + (reported.output_tokens or 0)
         if not context:
             return None
-        if self._first_context is None:
-            self._first_context = context
 
         limits = self._limits
         if limits.max_context_tokens is not None and context > limits.max_context_tokens:
             detail = f"the context is {context:,} tokens (limit {limits.max_context_tokens:,})"
-            return Finding(step, "context_growth", detail)
-        growth = context / self._first_context
+            return Finding(step.number, "context_growth", detail)
+        if step.in_tool:
+            return None  # a tool's own prompt, such as a page to summarise, is another context
+        first = self._first_contexts.setdefault(step.offers_tools, context)
         limit = limits.max_context_growth
-        if limit is not None and growth > limit and context > limits.context_floor_tokens:
+        if limit is not None and context > max(limit * first, limits.context_floor_tokens):
             detail = (
-                f"the context grew {growth:.1f} times, from {self._first_context:,} "
+                f"the context grew {context / first:.1f} times, from {first:,} "
                 f"to {context:,} tokens (limit {limit:g} times)"
             )
-            return Finding(step, "context_growth", detail)
+            return Finding(step.number, "context_growth", detail)
         return None
 
     def tool_chosen(self, step: int | None, tool: str, arguments: str | None) -> Finding | None:
-        self._repeats = self._repeats.after(tool, arguments, self._limits)
-        detail = self._repeats.excess(self._limits)
+        self._chosen = self._chosen.after(tool, arguments, self._limits)
+        self._unasked = Repeats()
+        return self._repeated(step, self._chosen)
+
+    def tool_called_unasked(
+        self, step: int | None, tool: str, arguments: str | None
+    ) -> Finding | None:
+        """The application's own calls are followed apart, and only until the model next chooses.
+
+        So a log call in each step hides no loop, and loading a profile in each turn is not one.
+        """
+        self._unasked = self._unasked.after(tool, arguments, self._limits)
+        return self._repeated(step, self._unasked)
+
+    def _repeated(self, step: int | None, repeats: Repeats) -> Finding | None:
+        detail = repeats.excess(self._limits)
         return Finding(step, "repeated_call", detail) if detail else None
 
 
 def find_trips(run: Run, limits: Limits, memory: Memory) -> tuple[tuple[Finding, ...], Memory]:
     """The first trip of each rule in a stored run, and the memory for its conversation's next."""
-    watch = Watch(limits, memory)
+    watch = Watch(limits)
+    watch.resume(memory)
     calls: dict[int | None, list[ToolCall]] = defaultdict(list)
     for call in run.calls:
-        calls[call.step].append(call)
+        if call.origin != "tool":
+            calls[call.step].append(call)
 
-    trips = [watch.tool_chosen(None, call.tool, call.arguments) for call in calls[None]]
+    def judge(call: ToolCall, by_model: bool) -> Finding | None:
+        rule = watch.tool_chosen if by_model else watch.tool_called_unasked
+        return rule(call.step, call.tool, call.arguments)
+
+    trips = [judge(call, by_model=False) for call in calls[None]]
     for step in run.steps:
-        number = step.number
-        trips.append(watch.step_starts(number, seconds_between(run.started_ns, step.started_ns)))
-        trips.append(watch.model_answers(number, step.context_tokens, step.usage))
-        trips.extend(watch.tool_chosen(number, call.tool, call.arguments) for call in calls[number])
+        trips.append(
+            watch.step_starts(step.number, seconds_between(run.started_ns, step.started_ns))
+        )
+        trips.append(watch.model_answers(step))
+        # Where a model's reply was not captured, the calls that follow it stand for its choice.
+        presumed = step.decision is None and step.model is not None
+        trips.extend(judge(call, presumed or call.origin == "model") for call in calls[step.number])
 
     first: dict[str, Finding] = {}
     for trip in (*run.findings, *trips):

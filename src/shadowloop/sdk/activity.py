@@ -35,7 +35,7 @@ class Activity:
         return None
 
     def answer(self, trip: BreakerTripped) -> Any:
-        raise trip
+        raise trip.again()
 
     def overrides(self, error: BaseException) -> bool:
         """Whether the trip also takes the place of this exception."""

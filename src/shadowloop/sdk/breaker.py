@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from enum import Enum
+from typing import Any
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message
@@ -10,7 +11,10 @@ from shadowloop.rules.breakers import Memory
 from shadowloop.rules.repeats import Repeats
 
 MAX_CONVERSATIONS = 10_000
-RAISE: Final[Any] = object()
+
+
+class _Default(Enum):
+    RAISE = "raise"
 
 
 class BreakerTripped(Exception):
@@ -25,6 +29,14 @@ class BreakerTripped(Exception):
     def __str__(self) -> str:
         return f"{self.rule}: {self.detail}"
 
+    def again(self) -> "BreakerTripped":
+        """A copy to raise, since one exception's traceback would grow with each raise."""
+        return BreakerTripped(self.rule, self.detail, self.step)
+
+
+class Unwind(BaseException):
+    """Gets a tripped run out of a loop that catches every `Exception` and tries again."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Breaker(Limits):
@@ -34,11 +46,11 @@ class Breaker(Limits):
     or a function that makes one from the `BreakerTripped`.
     """
 
-    fallback: Any = RAISE
+    fallback: Any = _Default.RAISE
 
     def answer(self, trip: BreakerTripped) -> Any:
-        if self.fallback is RAISE:
-            raise trip
+        if self.fallback is _Default.RAISE:
+            raise trip.again()
         return self.fallback(trip) if callable(self.fallback) else self.fallback
 
 
@@ -60,7 +72,7 @@ class Conversations:
         repeats = Repeats()
         for request in requests[-longest:]:
             repeats = repeats.after(request.name, request.arguments, limits)
-        return Memory(repeats, memory.first_context_tokens)
+        return Memory(repeats, memory.first_contexts)
 
     def remember(self, conversation: str, memory: Memory) -> None:
         self._memories.pop(conversation, None)

@@ -109,7 +109,7 @@ def tool(function: Any = None, /, *, name: str | None = None, effect: EffectRule
         def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolCall | None:
             scope = current_scope.get()
             passed = definition.bind(args, kwargs)
-            claimed = claim_request(scope.run, definition.name, passed) if scope else None
+            claimed = claim_request(scope, definition.name, passed) if scope else None
             # Work that outlives its run is the run's only if its model asked for it.
             if scope is None or (scope.run.ended and claimed is None):
                 warn_outside_run(definition.name)

@@ -42,6 +42,8 @@ class ExportQueue:
         self._accepted = 0
         self._settled = 0
         self._reported_drops = 0
+        self._healthy = True
+        self._exporter: SpanExporter | None = None
         self.delivered = 0
         self.dropped = 0
         # The garbage collector can end a span at any moment, so both of these are re-entrant.
@@ -51,6 +53,11 @@ class ExportQueue:
 
     def fresh(self) -> "ExportQueue":
         return ExportQueue(self._make_exporter, self._limits)
+
+    @guarded
+    def prepare(self) -> None:
+        """Making an exporter imports modules, which a fork at that moment would leave half done."""
+        self._exporter = self._exporter or self._make_exporter()
 
     @property
     def queued(self) -> int:
@@ -82,6 +89,12 @@ class ExportQueue:
             settled = self._changed.wait_for(lambda: self._settled >= target, timeout_s)
             return settled and self.dropped == reported
 
+    def drain_if_healthy(self, timeout_s: float) -> None:
+        """After one wait in vain, wait no more until the collector has caught up."""
+        if self._healthy:
+            self.drain(timeout_s)
+            self._healthy = self._healthy and not self.queued
+
     def flush(self, timeout_s: float) -> bool:
         with self._changed:
             delivered = self.drain(timeout_s)
@@ -99,19 +112,15 @@ class ExportQueue:
     def _work(self) -> None:
         # Otherwise an instrumented HTTP client would trace each export, for ever.
         otel.attach(otel.set_value(otel._SUPPRESS_INSTRUMENTATION_KEY, True))
-        exporter = self._exporter()
+        self.prepare()
         working = True
         while working:
             with contextlib.suppress(queue.Empty):
                 working = self._wake.get(timeout=self._limits.delay_s)
             while self._spans:
-                self._send_batch(exporter)
+                self._send_batch()
 
-    @guarded
-    def _exporter(self) -> SpanExporter:
-        return self._make_exporter()
-
-    def _send_batch(self, exporter: SpanExporter | None) -> None:
+    def _send_batch(self) -> None:
         limits = self._limits
         batch: list[ReadableSpan] = []
         batch_bytes = 0
@@ -119,11 +128,12 @@ class ExportQueue:
             span, size = self._spans.popleft()
             batch.append(span)
             batch_bytes += size
-        sent = (_export(exporter, batch) if exporter else 0) or 0
+        sent = (_export(self._exporter, batch) if self._exporter else 0) or 0
         with self._changed:
             self._bytes -= batch_bytes
             self._settled += len(batch)
             self.delivered += sent
+            self._healthy = sent == len(batch) and (self._healthy or not self.queued)
             if sent < len(batch):
                 self._drop(len(batch) - sent, "the export failed")
             self._changed.notify_all()

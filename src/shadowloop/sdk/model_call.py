@@ -1,7 +1,7 @@
 """One call of a model, which opens a step."""
 
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -9,16 +9,16 @@ from opentelemetry import trace
 from shadowloop.records import attributes
 from shadowloop.records.formats import chat, genai
 from shadowloop.records.formats.chunks import StreamedReply
-from shadowloop.records.messages import Reply, Usage
-from shadowloop.records.runs import Status
+from shadowloop.records.formats.values import fields
+from shadowloop.records.messages import Reply, ToolRequest, Usage
+from shadowloop.records.runs import Status, Step
 from shadowloop.sdk.activity import Activity
-from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.position import Scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.run import child_span
 from shadowloop.sdk.snapshots import prompt_json, valid_text
-from shadowloop.sdk.tool_arguments import parse_arguments
 
 
 class ModelCall(Activity):
@@ -30,7 +30,10 @@ class ModelCall(Activity):
             run.refuse_if_tripped()
             self._step = scope.step
         else:
-            self._step = run.open_step(request.messages)
+            self._step = run.open_step()
+        if not scope.in_tool:
+            run.recall(request.messages)
+        self._in_tool = scope.in_tool
         if scope.model_call is not None:
             scope.model_call._delegated = True
         self._request = request
@@ -72,14 +75,24 @@ class ModelCall(Activity):
         self._run.unfinished_replies.discard(self._announce_whole_requests)
         if self._delegated:
             return
-        reply = self._streamed.reply if self._streamed else chat.read_reply(result)
+        reply = self._streamed.reply if self._streamed else chat.read_reply(_response_body(result))
+        if reply.message is None and status == "ok":
+            warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
         if self._run.has_breaker:
-            usage = reply.usage
-            context = (usage.input_tokens if usage else None) or self._request.estimate_tokens()
-            self._run.apply(lambda watch: watch.model_answers(self._step.number, context, usage))
-        if reply.message is not None:
-            self._run.expect(self._step, reply.message.requests[self._announced :])
+            self._run.apply(lambda watch: watch.model_answers(self._as_step(reply.usage)))
+        self._announce(reply.message.requests if reply.message else ())
         self.span.set_attributes(self._describe(reply))
+
+    def _as_step(self, usage: Usage | None) -> Step:
+        return Step(
+            number=self._step.number,
+            step_id="",
+            usage=usage,
+            context_tokens=(usage.input_tokens if usage else None)
+            or self._request.estimate_tokens(),
+            offers_tools=bool(self._request.tools),
+            in_tool=self._in_tool,
+        )
 
     @guarded
     def _record_request(self) -> None:
@@ -99,12 +112,13 @@ class ModelCall(Activity):
 
     def _announce_whole_requests(self) -> None:
         """A tool is starting although the stream has not been read to its end."""
-        message = self._streamed.reply.message if self._streamed else None
-        for request in message.requests[self._announced :] if message else ():
-            if parse_arguments(request.arguments) is None:
-                break
-            self._announced += 1
-            self._run.expect(self._step, [request])
+        self._announce(self._streamed.whole_requests if self._streamed else ())
+
+    def _announce(self, requests: Sequence[ToolRequest]) -> None:
+        with self._run.lock:
+            for request in requests[self._announced :]:
+                self._announced += 1
+                self._run.expect(self._step, request)
 
     def _describe(self, reply: Reply) -> dict[str, Any]:
         usage = reply.usage or Usage()
@@ -122,3 +136,9 @@ class ModelCall(Activity):
             described[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
             described[attributes.CUT] = cut or None
         return {name: value for name, value in described.items() if value is not None}
+
+
+def _response_body(result: object) -> object:
+    """The clients' `with_raw_response` methods return the HTTP response, already read."""
+    response = fields(result).get("http_response")
+    return response.json() if response is not None and response.is_closed else result

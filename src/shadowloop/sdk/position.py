@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
@@ -50,6 +51,17 @@ class Position:
         except ValueError:
             return  # a coroutine collected in another context, where there is nothing to undo
         otel.detach(context_token)
+
+
+def _leave_run() -> None:
+    """A pool forks its workers inside whichever run first uses it, and they outlive that run."""
+    if current_scope.get() is not None:
+        current_scope.set(None)
+        otel.attach(otel.Context())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_run)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from shadowloop.records.messages import Message, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers import Watch
 from shadowloop.sdk.activity import Activity
-from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations
+from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
@@ -24,6 +24,7 @@ from shadowloop.sdk.snapshots import Snapshot
 from shadowloop.sdk.streams import is_reply_stream
 
 MAX_OPEN_REQUESTS = 256
+MAX_REFUSALS = 100
 
 # Lets a step that chose a tool be judged by that tool's effect even where it never ran.
 declared_effects: dict[str, Effect] = {}
@@ -40,8 +41,9 @@ class AgentDefinition:
 class OpenStep:
     """A step's span ends with its last call, so that waiting for the user is not counted."""
 
-    def __init__(self, number: int, shared: Mapping[str, Any]) -> None:
+    def __init__(self, number: int, shared: Mapping[str, Any], by_hand: bool) -> None:
         self.number = number
+        self.by_hand = by_hand
         self.attributes = {**shared, attributes.STEP: number}
         self.span = settings.tracer.start_span("shadowloop.step", attributes=self.attributes)
         self.last_active_ns = time.time_ns()
@@ -84,7 +86,9 @@ class OpenRun(Activity):
         self._step_count = 0
         self._labels: dict[str, str] = {}
         self._started = time.monotonic()
-        self._watch: Watch | None = None
+        self._watch = Watch(agent.breaker) if agent.breaker else None
+        self._has_chosen = False
+        self._refusals = 0
         self._trip: BreakerTripped | None = None
 
     def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
@@ -98,40 +102,39 @@ class OpenRun(Activity):
             self.tools = tools
             self._offered_tools.update(tool["name"] for tool in tools)
 
-    def open_step(self, history: Sequence[Message] = (), *, by_hand: bool = False) -> OpenStep:
-        """Begin the next step, unless a breaker forbids it. One drawn by hand is closed by hand."""
+    def open_step(self, *, by_hand: bool = False) -> OpenStep:
+        """Begin the next step, unless a breaker forbids it."""
         with self.lock:
             number = self._step_count + 1
-            self.apply(lambda watch: watch.step_starts(number, self.elapsed_s), history)
+            self.apply(lambda watch: watch.step_starts(number, self.elapsed_s))
             self.refuse_if_tripped()
             self._close_step()
             self._step_count = number
-            step = OpenStep(number, self.shared)
-            self.step = None if by_hand else step
-            return step
+            self.step = OpenStep(number, self.shared, by_hand)
+            return self.step
 
-    def expect(self, step: OpenStep, requests: Iterable[ToolRequest]) -> None:
+    def recall(self, history: Sequence[Message]) -> None:
+        """Pick the conversation up from a prompt, for as long as this run has chosen no tool."""
+        breaker = self._agent.breaker
+        with self.lock:
+            if breaker and self._watch and not self._has_chosen:
+                conversation = self.shared.get(attributes.CONVERSATION)
+                self._watch.resume(self._agent.conversations.recall(conversation, history, breaker))
+
+    def expect(self, step: OpenStep, request: ToolRequest) -> None:
         """Judge a decision as soon as it is known, so that none of a runaway step's tools run."""
         with self.lock:
-            for request in requests:
-                self.open_requests.append(OpenRequest(step, request))
-                self.judge_call(step.number, request.name, request.arguments)
+            self._has_chosen = True
+            self.open_requests.append(OpenRequest(step, request))
+            self.apply(
+                lambda watch: watch.tool_chosen(step.number, request.name, request.arguments)
+            )
 
-    def judge_call(self, step: int | None, tool: str, arguments: str | None) -> None:
-        self.apply(lambda watch: watch.tool_chosen(step, tool, arguments))
-
-    def apply(
-        self, rule: Callable[[Watch], Finding | None], history: Sequence[Message] = ()
-    ) -> None:
+    def apply(self, rule: Callable[[Watch], Finding | None]) -> None:
         """Run one breaker rule. The first trip sticks, since a framework may swallow it."""
-        breaker = self._agent.breaker
-        if breaker is None:
+        if self._watch is None:
             return
         with self.lock:
-            if self._watch is None:
-                conversation = self.shared.get(attributes.CONVERSATION)
-                memory = self._agent.conversations.recall(conversation, history, breaker)
-                self._watch = Watch(breaker, memory)
             finding = rule(self._watch)
             if finding is not None and self._trip is None:
                 self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
@@ -155,13 +158,14 @@ class OpenRun(Activity):
 
     def refuse_if_tripped(self) -> None:
         if trip := self.stopped_by:
-            raise trip
+            self._refusals += 1
+            raise trip.again() if self._refusals <= MAX_REFUSALS else Unwind(str(trip))
 
     def answer(self, trip: BreakerTripped) -> Any:
         return (self._agent.breaker or Breaker()).answer(trip)
 
     def overrides(self, error: BaseException) -> bool:
-        return self._trip is not None and isinstance(error, Exception)
+        return self._trip is not None and isinstance(error, (Exception, Unwind))
 
     def is_stream(self, result: object) -> bool:
         return super().is_stream(result) or is_reply_stream(result)
@@ -173,7 +177,7 @@ class OpenRun(Activity):
         with self.lock:
             self._close_step()
             conversation = self.shared.get(attributes.CONVERSATION)
-            if conversation and self._watch:
+            if conversation and self._watch and self._step_count:
                 self._agent.conversations.remember(conversation, self._watch.memory)
 
         described: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
@@ -194,9 +198,9 @@ class OpenRun(Activity):
         self.span.set_attributes(described)
 
     def _close_step(self) -> None:
-        if self.step is not None:
+        if self.step is not None and not self.step.by_hand:
             self.step.close()
-            self.step = None
+        self.step = None
 
 
 def child_span(

@@ -13,11 +13,12 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
 from shadowloop.sdk.boundary import caught, guarded, warn_once
-from shadowloop.sdk.exits import before_abrupt_exit
+from shadowloop.sdk.exits import before_abrupt_exit, is_pool_worker
 from shadowloop.sdk.export import ExportQueue, QueueLimits
 from shadowloop.sdk.settings import settings
 
 EXIT_WAIT_S = 3.0
+POOL_WAIT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,12 @@ class _Processor(SpanProcessor):
 
     @guarded
     def on_end(self, span: ReadableSpan) -> None:
-        if self.queue is not None and span.context and span.context.trace_flags.sampled:
-            self.queue.put(span)
+        queue = self.queue
+        if queue is None or not (span.context and span.context.trace_flags.sampled):
+            return
+        queue.put(span)
+        if span.name.startswith("invoke_agent") and is_pool_worker():
+            queue.drain_if_healthy(POOL_WAIT_S)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self.queue is None or self.queue.drain(timeout_millis / 1000)
@@ -86,6 +91,8 @@ def configure(
     if _processor.queue is not None:
         _processor.queue.retire()
     _processor.queue = ExportQueue(make_exporter, _queue_limits()) if make_exporter else None
+    if _processor.queue is not None:
+        _processor.queue.prepare()
     _hook_into_process()
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -33,9 +33,18 @@ def is_data(value: object) -> bool:
 
 
 class Snapshot:
-    """Copies values within one budget of characters. `cut` says whether anything was left out."""
+    """Copies values within one budget of characters. `cut` says whether anything was left out.
 
-    def __init__(self, budget: int = MAX_TEXT, longest_text: int = MAX_TEXT) -> None:
+    `hide` picks keys to leave out, at any depth, without a mark.
+    """
+
+    def __init__(
+        self,
+        budget: int = MAX_TEXT,
+        longest_text: int = MAX_TEXT,
+        hide: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._hide = hide
         self.cut = False
         self._budget = budget
         self._longest_text = longest_text
@@ -98,7 +107,9 @@ class Snapshot:
             if self._budget <= 0:
                 copy["..."] = self._mark(f"{len(values) - len(copy)} more keys")
                 break
-            copy[str(self._copy(key))] = self._copy(value)
+            name = str(self._copy(key))
+            if not (self._hide and self._hide(name)):
+                copy[name] = self._copy(value)
         return copy
 
     def _string(self, text: str) -> str:
@@ -123,22 +134,27 @@ def _is_model(value: object) -> bool:
 
 
 def _named_values(value: Any) -> Mapping[Any, Any]:
+    """`repr=False` and `exclude=True` are how a class keeps a secret out of logs."""
     if dataclasses.is_dataclass(type(value)):
-        # `repr=False` is how a dataclass keeps a secret out of logs.
         shown = [field.name for field in dataclasses.fields(value) if field.repr]
         return {name: getattr(value, name, None) for name in shown}
-    return fields(value)
+    declared = getattr(type(value), "model_fields", None)
+    if not declared:
+        return fields(value)
+    hidden = {name for name, field in declared.items() if field.exclude or not field.repr}
+    return {name: inner for name, inner in fields(value).items() if name not in hidden}
 
 
 def prompt_json(value: object) -> tuple[str, bool]:
     """JSON for messages or tool definitions, and whether it was cut."""
     try:
         whole = orjson.dumps(value)
-    except orjson.JSONEncodeError:
-        snapshot = Snapshot(MAX_PROMPT, MAX_PROMPT)
-    else:
         if len(whole) <= MAX_PROMPT:
             return whole.decode(), False
-        # Such a prompt will not be mirrored, so keep every message and the start of each.
-        snapshot = Snapshot(MAX_PROMPT // 4, longest_text=10_000)
-    return snapshot.json(value), snapshot.cut
+    except orjson.JSONEncodeError:
+        snapshot = Snapshot(MAX_PROMPT, MAX_PROMPT)
+        mended = snapshot.json(value)
+        if not snapshot.cut:
+            return mended, False
+    # Such a prompt will not be mirrored, so keep every message and the start of each.
+    return Snapshot(MAX_PROMPT // 4, longest_text=10_000).json(value), True

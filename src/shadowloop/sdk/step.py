@@ -38,7 +38,7 @@ def step() -> Iterator[None]:
         if current_scope.get() is inner:
             current_scope.set(outer)
             otel.attach(outer_context)
-        _close(opened)
+        _close(outer.run, opened)
 
 
 @guarded
@@ -50,6 +50,8 @@ def _open(run: OpenRun) -> OpenStep | None:
 
 
 @guarded
-def _close(opened: OpenStep) -> None:
+def _close(run: OpenRun, opened: OpenStep) -> None:
+    if run.step is opened:
+        run.step = None
     opened.last_active_ns = time.time_ns()
     opened.close()

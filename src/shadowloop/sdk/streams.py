@@ -107,20 +107,20 @@ class AsyncStream(_AnyStream):
     def __aiter__(self) -> "AsyncStream":
         return self
 
-    async def __anext__(self) -> Any:
-        return await self._advance(self._target.__anext__)
+    def __anext__(self) -> Awaitable[Any]:
+        return self._advance_async(self._target.__anext__())
 
-    async def asend(self, value: object) -> Any:
-        return await self._advance(self._target.asend, value)
+    def asend(self, value: object) -> Awaitable[Any]:
+        return self._advance_async(self._target.asend(value))
 
-    async def athrow(self, *error: Any) -> Any:
-        return await self._advance(self._target.athrow, *error)
+    def athrow(self, *error: Any) -> Awaitable[Any]:
+        return self._advance_async(self._target.athrow(*error))
 
-    async def _advance(self, method: Callable[..., Awaitable[Any]], *args: object) -> Any:
+    async def _advance_async(self, next_item: Awaitable[Any]) -> Any:
         activity = self._activity
         try:
             with activity.position:
-                item = await method(*args)
+                item = await next_item
         except BaseException as error:
             if self._stops(error, StopAsyncIteration) and activity.trip:
                 return await awaited(activity.answer(activity.trip))
@@ -148,6 +148,12 @@ class AsyncStream(_AnyStream):
             return await self._target.__aexit__(*exit_details)
         finally:
             self._activity.end(error=GeneratorExit())
+
+
+class _EitherStream(Stream, AsyncStream):  # type: ignore[misc]
+    """Some gateways' streams can be read both ways."""
+
+    __slots__ = ()
 
 
 class _StreamOpener(_StandIn):
@@ -219,5 +225,7 @@ def follow(result: Any, activity: Activity) -> Any:
 
 
 def _stand_in(stream: Any, activity: Activity) -> Any:
-    kind = AsyncStream if hasattr(stream.__class__, "__anext__") else Stream
+    if not hasattr(stream.__class__, "__anext__"):
+        return Stream(stream, activity)
+    kind = _EitherStream if hasattr(stream.__class__, "__next__") else AsyncStream
     return kind(stream, activity)

@@ -12,9 +12,15 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.position import Scope
 from shadowloop.sdk.requests import parameters_of, positional_names
-from shadowloop.sdk.run import OpenRequest, OpenRun, child_span
+from shadowloop.sdk.run import OpenRequest, child_span
 from shadowloop.sdk.snapshots import Snapshot, valid_text
-from shadowloop.sdk.tool_arguments import closest_request, parse_arguments, presumably_chosen
+from shadowloop.sdk.tool_arguments import (
+    closest_request,
+    has_arguments_of,
+    is_credential,
+    parse_arguments,
+    presumably_chosen,
+)
 
 EFFECTS = get_args(Effect)
 MAX_STREAMED_ITEMS = 10_000
@@ -61,14 +67,17 @@ class ToolDefinition:
         return effect
 
 
-def claim_request(run: OpenRun, tool: str, passed: Mapping[str, Any]) -> OpenRequest | None:
+def claim_request(scope: Scope, tool: str, passed: Mapping[str, Any]) -> OpenRequest | None:
     """Take the model's request that this call answers, so that no other call does."""
+    run = scope.run
     with run.lock:
         for announce in list(run.unfinished_replies):
             announce()
         claimed = closest_request(run.open_requests, tool, passed)
-        if claimed is not None:
-            run.open_requests.remove(claimed)
+        # A tool that calls another for its own ends must not take that one's request.
+        if claimed is None or (scope.in_tool and not has_arguments_of(claimed, passed)):
+            return None
+        run.open_requests.remove(claimed)
         return claimed
 
 
@@ -83,12 +92,15 @@ class ToolCall(Activity):
         run = scope.run
         step = self._step = claimed.step if claimed else scope.step or run.step
         number = step.number if step else None
-        snapshot = Snapshot()
+        snapshot = Snapshot(hide=None if claimed else is_credential)
+        arguments: str | None
         if claimed:
             arguments = snapshot.text(claimed.request.arguments)
         else:
-            arguments = snapshot.json(presumably_chosen(passed, tool.name, run.tools))
-            run.judge_call(number, tool.name, None if snapshot.cut else arguments)
+            chosen = presumably_chosen(passed, tool.name, run.tools)
+            arguments = None if chosen is None else snapshot.json(chosen)
+            if not scope.in_tool:
+                run.apply(lambda watch: watch.tool_called_unasked(number, tool.name, arguments))
         run.apply(lambda watch: watch.time_passes(number, run.elapsed_s))
         run.refuse_if_tripped()
 
@@ -98,13 +110,14 @@ class ToolCall(Activity):
         }
         if claimed and claimed.request.id:
             described[attributes.TOOL_CALL_ID] = valid_text(claimed.request.id)
-        if effect := tool.effect(arguments):
+        if effect := tool.effect(arguments or "{}"):
             described[attributes.EFFECT] = effect
         name = f"execute_tool {tool.name}"
         span = child_span(name, trace.SpanKind.INTERNAL, scope, step, described)
         super().__init__(span, Scope(run, step, in_tool=True))
         self._items: list[object] = []
-        self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
+        if arguments is not None:
+            self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
 
     def add_item(self, item: object) -> None:
         if len(self._items) < MAX_STREAMED_ITEMS:

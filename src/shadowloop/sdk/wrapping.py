@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+import sys
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.sdk.activity import Activity
@@ -32,7 +34,7 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
             raise
         # The clients' async methods are plain functions that return a coroutine.
         if inspect.iscoroutine(result):
-            return _await(activity, result)
+            return _await(_Pending(activity, result))
         return _finish(activity, result)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +45,7 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
 
     async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         stream = call(*args, **kwargs)
-        advance = stream.asend(None)
+        advance = _first_item(stream)
         while True:
             try:
                 item = await advance
@@ -77,10 +79,35 @@ def _begin(
         return trip
 
 
-async def _await(activity: Activity, pending: Awaitable[Any]) -> Any:
+def _first_item(generator: Any) -> Any:
+    """Keep the event loop from closing the inner generator too, while its wrapper is doing so."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+@dataclass
+class _Pending:
+    """A task that is cancelled before it starts runs none of `_await`. This cleans up then."""
+
+    activity: Activity
+    coroutine: Coroutine[Any, Any, Any]
+    started: bool = False
+
+    def __del__(self) -> None:
+        if not self.started:
+            self.activity.end(error=GeneratorExit())
+            self.coroutine.close()
+
+
+async def _await(pending: _Pending) -> Any:
+    activity, pending.started = pending.activity, True
     try:
         with activity.position:
-            result = await pending
+            result = await pending.coroutine
     except BaseException as error:
         activity.end(error=error)
         if activity.trip and activity.overrides(error):

@@ -13,8 +13,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
-from shadowloop.shadow.live import live_lock, times_added
-from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.pending import Pairing, served_since_us
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
@@ -57,17 +56,23 @@ def backfill(
 
 
 async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
-    runs = worker.choose(_not_served(derived, worker.pairing, await worker.find()))[:limit]
+    pending = worker.choose(await worker.find())
+    runs = _not_served(derived, worker.pairing, pending)
+    if len(runs) < len(pending):
+        worker.tally.left_out["`serve` is mirroring them"] = len(pending) - len(runs)
+    runs = runs[:limit]
     total = sum(run["steps"] for run in runs)
     results = worker.tally.results
     try:
         for first in range(0, len(runs), _RUNS_BETWEEN_CHECKS):
-            if results["over_budget"]:
-                worker.tally.left_out["the budget is spent; they stay pending"] = len(runs) - first
-                break
             log.info("%s of %s steps done", f"{results.total():,}", f"{total:,}")
+            before = results.copy()
             await worker.start(runs[first : first + _RUNS_BETWEEN_CHECKS])
             await asyncio.to_thread(writer.compact)
+            if (results - before).keys() - {"skipped"} == {"over_budget"}:
+                if left := len(runs[first + _RUNS_BETWEEN_CHECKS :]):
+                    worker.tally.left_out["the budget is spent; they stay pending"] = left
+                break
     except asyncio.CancelledError:
         await worker.finish(wait_s=0)
         raise
@@ -77,11 +82,13 @@ async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int
 def _not_served(derived: Derived, pairing: Pairing, runs: list[Row]) -> list[Row]:
     """Leave to a running `serve` the runs that it will mirror, or they are paid for twice."""
     try:
-        with live_lock(derived.store, pairing).acquire(blocking=False):
+        with derived.store.lock("serve").acquire(blocking=False):
             return runs
     except Timeout:
-        added_us = times_added(derived).get(pairing.key, 0)
-        return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < added_us]
+        since_us = served_since_us(derived, pairing)
+    if since_us is None:
+        return runs
+    return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
 
 
 def _pairing(config: Config, agent: str, name: str) -> Pairing:

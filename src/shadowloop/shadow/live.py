@@ -6,21 +6,17 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
-from filelock import FileLock
-
 from shadowloop.analytics.notes import configuration_notes
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import InputError, ShadowloopError
-from shadowloop.records.ids import derive_id
-from shadowloop.records.outcomes import CandidateAdded
+from shadowloop.records.outcomes import Started
 from shadowloop.shadow.budget import check_priced
 from shadowloop.shadow.endpoint import api_key
-from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.pending import Pairing, served_since_us
 from shadowloop.shadow.worker import Worker
 from shadowloop.store.committer import Committer
-from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +24,6 @@ _POLL_S = 0.1
 _SURVEY_S = 5.0
 _AFTER_ERROR_S = 5.0
 _FINISH_S = 5.0
-
-
-def live_lock(store: Store, pairing: Pairing) -> FileLock:
-    return store.lock(f"live-{derive_id(*pairing.key)}")
-
-
-def times_added(derived: Derived) -> dict[tuple[str, str, str], int]:
-    added = with_views(derived, lambda connection: rows(connection, "added"))
-    return {(row["agent"], row["candidate"], row["definition"]): row["added_us"] for row in added}
 
 
 class LiveShadows:
@@ -68,15 +55,11 @@ class LiveShadows:
                 ) from None
 
     def __enter__(self) -> "LiveShadows":
+        # Durable before any span is accepted, so that no run ends before the recorded start.
+        digests = tuple(pairing.digest(self._derived.config) for pairing in self._wanted)
+        started = Started(started_ns=self._started_ns, candidates=digests)
+        self._committer.submit([started.as_fact()]).result()
         if self._wanted:
-            # Durable before any span is accepted. Of several such facts, the earliest counts.
-            added = [
-                CandidateAdded(
-                    agent=agent, candidate=name, definition=definition, added_ns=self._started_ns
-                )
-                for agent, name, definition in (pairing.key for pairing in self._wanted)
-            ]
-            self._committer.submit([each.as_fact() for each in added]).result()
             self._thread.start()
         return self
 
@@ -101,14 +84,10 @@ class LiveShadows:
             with_views, derived, lambda connection: rows(connection, "known_versions")
         )
         agents = {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS, *self._followed}
-        added = await asyncio.to_thread(times_added, derived) if agents else {}
         for agent in agents:
-            self._followed[agent] = []
-            for name, candidate in config.agent(agent).candidates.items():
-                pairing = Pairing(agent, name, candidate)
-                times = [added.get((owner, *pairing.key[1:])) for owner in (agent, DEFAULTS)]
-                added_us = min(filter(None, times), default=self._started_ns // 1000)
-                self._followed[agent].append(asyncio.create_task(self._follow(pairing, added_us)))
+            candidates = config.agent(agent).candidates.items()
+            pairings = [Pairing(agent, name, candidate) for name, candidate in candidates]
+            self._followed[agent] = [asyncio.create_task(self._follow(each)) for each in pairings]
         if known:
             self._warn(known)
 
@@ -131,24 +110,27 @@ class LiveShadows:
                 self._said.add((agent, version_name))
                 log.warning("%s", note)
 
-    async def _follow(self, pairing: Pairing, added_us: int) -> None:
-        worker = Worker(self._derived, self._committer, pairing)
-        revision = 0
+    async def _follow(self, pairing: Pairing) -> None:
+        derived = self._derived
+        worker = Worker(derived, self._committer, pairing)
+        since_us: int | None = None
+        revision, epoch = 0, None
 
         async def mirror_new_runs() -> None:
-            nonlocal revision
-            pending = await worker.find(revision, added_us)
+            nonlocal since_us, revision, epoch
+            since_us = since_us or await asyncio.to_thread(served_since_us, derived, pairing)
+            if (now := derived.epoch()) != epoch:
+                revision, epoch = 0, now
+            pending = await worker.find(revision, since_us or self._started_ns // 1000)
             await worker.start(worker.choose(pending))
             revision = max((run["revision"] for run in pending), default=revision)
             if pending and not worker.tally.results and pairing.candidate.only:
                 self._warn_of_labels(worker)
 
-        lock = live_lock(self._derived.store, pairing)
-        with await asyncio.to_thread(lock.acquire):
-            try:
-                await self._whenever_tables_change(mirror_new_runs, _POLL_S)
-            finally:
-                await worker.finish(_FINISH_S)
+        try:
+            await self._whenever_tables_change(mirror_new_runs, _POLL_S)
+        finally:
+            await worker.finish(_FINISH_S)
 
     def _warn_of_labels(self, worker: Worker) -> None:
         pairing = worker.pairing
@@ -166,11 +148,14 @@ class LiveShadows:
         while True:
             try:
                 segments = self._derived.segments.live()
-                newest = segments[-1].last if segments else 0
+                newest = segments[-1].last if segments else 0, self._derived.epoch()
                 if newest != seen:
                     await work()
                     seen = newest
             except (ShadowloopError, OSError) as error:
                 log.error("shadowing is held up: %s", error)
+                await asyncio.sleep(_AFTER_ERROR_S)
+            except Exception:
+                log.exception("shadowing failed, and will be tried again")
                 await asyncio.sleep(_AFTER_ERROR_S)
             await asyncio.sleep(pause_s)

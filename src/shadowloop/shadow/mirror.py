@@ -30,6 +30,13 @@ class StepMirror:
         self._definition = pairing.candidate.definition
 
     async def mirror(self, run: Run, step: Step) -> Outcome:
+        try:
+            return await self._mirror(run, step)
+        except Exception as error:  # noqa: BLE001 (a step with no outcome would be lost in silence)
+            cause = ascii(error)[:200]
+            return self._outcome(run, step, "skipped", f"the request could not be made: {cause}")
+
+    async def _mirror(self, run: Run, step: Step) -> Outcome:
         request = build_request(run, step, self._candidate)
         if isinstance(request, Unaskable):
             return self._outcome(run, step, "skipped", request.reason)
@@ -38,11 +45,16 @@ class StepMirror:
             self._price(Usage(step.context_tokens or 0, longest or _LIKELY_OUTPUT_TOKENS)) or 0.0
         )
         if not await self.budget.reserve(reserved):
-            reason = f"the budget of ${self._candidate.budget_usd_per_day:g} a day is spent"
+            budget = self._candidate.budget_usd_per_day
+            reason = f"the step could cost more than is left of the budget of ${budget:g} a day"
             return self._outcome(run, step, "over_budget", reason)
 
-        outcome = self._judge(run, step, await self.endpoint.ask(request))
-        self.budget.settle(reserved, outcome.charged_usd, outcome.started_ns)
+        charged, when_ns = reserved, time.time_ns()
+        try:
+            outcome = self._judge(run, step, await self.endpoint.ask(request))
+            charged, when_ns = outcome.charged_usd, outcome.started_ns
+        finally:
+            self.budget.settle(reserved, charged, when_ns)
         return outcome
 
     def _judge(self, run: Run, step: Step, attempt: Attempt) -> Outcome:

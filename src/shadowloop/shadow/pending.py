@@ -1,16 +1,17 @@
 """Which steps still want a shadow. It is all derived from the store, so a crash loses no work."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import orjson
 
-from shadowloop.analytics.queries import Row
+from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
 from shadowloop.assembly.traces import Trace, load_traces
-from shadowloop.records.config import Candidate
+from shadowloop.records.config import DEFAULTS, Candidate, Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader
@@ -24,9 +25,20 @@ class Pairing:
     name: str
     candidate: Candidate
 
-    @property
-    def key(self) -> tuple[str, str, str]:
-        return self.agent, self.name, self.candidate.definition
+    def digest(self, config: Config) -> str:
+        """Changes with the candidate's definition, and with which runs it is to be given."""
+        candidate = self.candidate
+        table = self.agent if self.agent in config.agents else DEFAULTS
+        selection = orjson.dumps([candidate.sample, candidate.only], option=orjson.OPT_SORT_KEYS)
+        return derive_id(table, self.name, candidate.definition, selection)
+
+
+def served_since_us(derived: Derived, pairing: Pairing) -> int | None:
+    """When `serve` began to run with this candidate as it is now, and has at each start since."""
+    digest = pairing.digest(derived.config)
+    newest_first = with_views(derived, lambda connection: rows(connection, "starts"))
+    unbroken = itertools.takewhile(lambda start: digest in start["candidates"], newest_first)
+    return min((start["started_us"] for start in unbroken), default=None)
 
 
 def is_sampled(conversation: str, share: float) -> bool:

@@ -27,20 +27,25 @@ class FactReader:
     def watermarks(self) -> dict[str, int]:
         return {each.writer: each.last for each in self._list()}
 
-    def missing(self) -> list[str]:
+    def missing(self, up_to: Watermarks) -> list[str]:
         """Describe the commits that once existed and whose files are gone."""
         gaps = []
-        last: dict[str, int] = defaultdict(int)
-        for each in self._list():
-            if each.first > last[each.writer] + 1:
-                gaps.append(f"{last[each.writer] + 1} to {each.first - 1} of writer {each.writer}")
-            last[each.writer] = each.last
+        live = self._list()
+        for writer, highest in sorted(up_to.items()):
+            held = [each for each in live if each.writer == writer and each.first <= highest]
+            starts = [1, *(each.last + 1 for each in held)]
+            ends = [*(each.first - 1 for each in held), highest]
+            gaps += [
+                f"{start} to {end} of writer {writer}"
+                for start, end in zip(starts, ends, strict=True)
+                if start <= end
+            ]
         return gaps
 
     def new_files(
         self, done: Watermarks, goal: Watermarks
     ) -> Iterator[tuple[Place, Iterator[Fact]]]:
-        """For each file past `done`, up to `goal`: its last commit, and its new facts."""
+        """Each file past `done`, up to `goal`: its last commit and its new facts."""
         self._list()
         for writer, last in goal.items():
             commit = done.get(writer, 0) + 1

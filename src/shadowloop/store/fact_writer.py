@@ -12,6 +12,7 @@ from shadowloop.store import ranges
 from shadowloop.store.durable import draft_of, publish
 from shadowloop.store.fact_file import FactFile, file_order, write_facts
 from shadowloop.store.folder import Store
+from shadowloop.store.segments import newest_states
 
 _FULL_FILE_BYTES = 32 * 2**20
 _SMALL_FILE_BYTES = 2**20
@@ -27,7 +28,9 @@ class FactWriter:
     def __init__(self, store: Store) -> None:
         self._folder = store.facts
         self.name, self._lock = _free_name(store)
-        self._last = max((each.last for each in self._own_ranges()), default=0)
+        # A number is never used twice, even if its file was taken out: tables may have seen it.
+        seen = [state["watermarks"].get(self.name, 0) for state in newest_states(store.derived)]
+        self._last = max([0, *seen, *(each.last for each in self._own_ranges())])
         self._last_received_ns = 0
         ranges.delete(self._folder.glob(f".{self.name}-*"))
         self._sweep()

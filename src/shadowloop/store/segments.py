@@ -4,6 +4,7 @@ Every row carries a `revision`. Rows are replaced by writing new ones under a ne
 listing the old revision in the `superseded` table, all in one segment.
 """
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -178,6 +179,14 @@ class Segments:
             f"the derived tables are damaged ({error}). Delete {self.folder}: "
             "it is rebuilt from the facts."
         )
+
+
+def newest_states(derived: Path) -> Iterator[dict[str, Any]]:
+    """The state of each set of tables in a store, as far as it can be read."""
+    for folder in derived.glob("[0-9a-f]*"):
+        with contextlib.suppress(StoreError, FileNotFoundError):
+            if state := Segments(folder, {}).state():
+                yield state
 
 
 def _files(segments: Sequence[ranges.Range], table: str) -> list[str]:

@@ -5,7 +5,10 @@ SELECT
     * REPLACE (
         coalesce(reference, 'unversioned') AS reference,
         coalesce(candidate, 'unversioned') AS candidate,
-        diverged AND NOT (reference IS NOT DISTINCT FROM candidate AND kind = 'failed') AS diverged
+        diverged AND NOT (
+            kind = 'failed'
+            AND coalesce(reference, 'unversioned') = coalesce(candidate, 'unversioned')
+        ) AS diverged
     )
 FROM comparisons
 SEMI JOIN scope ON comparisons.candidate_run_id = scope.run_id

@@ -42,7 +42,10 @@ def observe(span: Span, received_ns: int, prompts: PromptReader) -> Observation:
         is_entry=span.is_entry,
         status=status,
         error=None if status == "ok" else error,
-        service=identifier(span.resource.get("service.name")) or "unknown_service",
+        service=identifier(
+            span.resource.get(names.IMPORTED_AGENT, span.resource.get("service.name"))
+        )
+        or "unknown_service",
         service_version=identifier(span.resource.get("service.version")),
         agent=identifier(values.get(names.AGENT_NAME)) or named_in_title,
         version=identifier(values.get(names.AGENT_VERSION)),

@@ -38,7 +38,7 @@ class PromptReader:
 
     def __init__(self, keep_prompts: bool) -> None:
         self.keeps_prompts = keep_prompts
-        # By group, oldest first: the last messages' JSON less its closing bracket, and their history.
+        # By group, oldest first: the last messages' JSON less its last bracket, and their history.
         self._recent: dict[str, tuple[str, History]] = {}
         self._remembered = 0
 
@@ -88,7 +88,7 @@ class PromptReader:
         self._remembered += len(opened)
 
     def _forget(self, group: str) -> tuple[str, History]:
-        opened, history = self._recent.pop(group, None) or ("", History())
+        opened, history = self._recent.pop(group, ("", History()))
         self._remembered -= len(opened)
         return opened, history
 

@@ -1,5 +1,6 @@
 """Put a streamed reply back together from OpenAI chunks, Anthropic events or plain text."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -52,6 +53,18 @@ class StreamedReply:
             parts.append(ToolRequest(request.id, request.name, "".join(request.arguments) or "{}"))
         message = Message("assistant", tuple(parts))
         return Reply(message, self._finish_reason, read_usage(self._usage), self._model, self._id)
+
+    @property
+    def whole_requests(self) -> tuple[ToolRequest, ...]:
+        """The requests so far, less a last one whose arguments are still coming."""
+        requests = self.reply.message.requests if self.reply.message else ()
+        if not requests or self._finish_reason:
+            return requests
+        try:
+            json.loads("".join(list(self._requests.values())[-1].arguments))
+        except ValueError:
+            return requests[:-1]
+        return requests
 
     def _add_header(self, header: Mapping[str, Any]) -> None:
         self._model = self._model or text(header.get("model"))

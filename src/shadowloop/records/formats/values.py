@@ -1,9 +1,8 @@
 """Lenient reads of values that came from other people's code: a wrong type reads as absent."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import orjson
 
 MAX_TOKEN_COUNT = 10**12
 
@@ -41,12 +40,13 @@ def count(value: object) -> int | None:
     return int(value) if 0 <= value <= MAX_TOKEN_COUNT else None
 
 
+_ENCODER = json.JSONEncoder(
+    default=lambda value: dict(fields(value)), ensure_ascii=False, separators=(",", ":")
+)
+
+
 def json_text(value: object) -> str:
     """Text as it is, and anything else as JSON."""
     if isinstance(value, str):
         return value
-    return orjson.dumps(value, default=_as_fields, option=orjson.OPT_NON_STR_KEYS).decode()
-
-
-def _as_fields(value: object) -> object:
-    return dict(fields(value))
+    return _ENCODER.encode(value)

@@ -1,0 +1,1 @@
+SELECT epoch_us(started_at) AS started_us, candidates FROM stored.starts ORDER BY started_at DESC

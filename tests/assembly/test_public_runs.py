@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from shadowloop.collector.importer import import_files
+from tests.support.workspace import Workspace
+
+
+@pytest.fixture(scope="module")
+def expected(data):
+    return json.loads((data / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def imported(data, expected, tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("public"))
+    workspace.configure((data / "shadowloop.toml").read_text())
+    import_files(workspace.store, [data / name for name in expected["files"]])
+    return workspace
+
+
+def test_each_file_gives_its_figures(imported, expected):
+    found = imported.dicts("""
+        SELECT agent, version, count(*) AS runs, sum(success::INT) AS successes, sum(steps) AS steps,
+            sum(tool_calls) AS tool_calls,
+            sum((SELECT count(*) FROM tool_calls c WHERE c.run_id = runs.run_id AND failed)) AS failed_tool_calls,
+            sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
+            max(peak_context_tokens) AS peak_context_tokens
+        FROM runs GROUP BY ALL ORDER BY min(received_at)""")
+
+    assert len(found) == len(expected["files"])
+    for figures in expected["files"].values():
+        assert {name: value for name, value in figures.items() if name != "runaways"} in found
+
+
+def test_comparisons_give_their_figures(imported, expected):
+    for pair in expected["comparisons"]:
+        kinds = imported.rows(
+            "SELECT kind, count(*) FROM comparisons WHERE (agent, reference, candidate) = "
+            "('{agent}', '{reference}', '{candidate}') GROUP BY 1".format(**pair)
+        )
+        assert dict(kinds) == pair["kinds"]
+
+
+def test_the_report_gives_the_airline_noise_floor(imported):
+    [control] = imported.report(agent="airline")["agents"][0]["divergence"]
+    assert (control["is_control"], control["diverged"], control["pairs"], control["cases"]) == (
+        True,
+        92,
+        150,
+        50,
+    )
+
+
+def test_every_runaway_is_marked_and_hardly_a_successful_run(imported, expected):
+    marked = imported.rows(
+        "SELECT version, case_id, trial, success FROM runs SEMI JOIN findings USING (run_id)"
+    )
+    runaways = {
+        (figures["version"], run["case"], run["trial"])
+        for figures in expected["files"].values()
+        for run in figures.get("runaways", ())
+    }
+
+    assert runaways and runaways <= {run[:3] for run in marked}
+    assert sum(run[3] is True for run in marked) <= 0.01 * imported.value(
+        "SELECT sum(success::INT) FROM runs"
+    )

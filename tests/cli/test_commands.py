@@ -1,0 +1,83 @@
+import csv
+import io
+import json
+import socket
+
+import pytest
+
+from tests.support.chats import calls, transcript
+from tests.support.processes import shadowloop, sql
+
+
+def test_import_shadow_and_report_from_the_default_places(workspace, models, tmp_path):
+    workspace.write(*(transcript(("refund", {"n": n}), case=n, agent=None) for n in range(4)))
+    (tmp_path / "shadowloop.toml").write_text(
+        f'[agents.shop.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
+    models.answer = lambda body: calls(("refund", {"n": 0}))
+
+    imported = shadowloop("import", "runs.jsonl", "--agent", "shop")
+    shadowed = shadowloop("shadow", "--agent", "shop", "--candidate", "mini")
+
+    assert (imported.stdout, imported.stderr) == ("", "runs.jsonl: 4 runs imported\n")
+    assert "8 steps answered, 0 failed, 0 not mirrored" in shadowed.stderr
+    assert "mini differs from v1 on 87.5% of 8 steps" in shadowloop("report").stdout
+    assert (
+        json.loads(shadowloop("report", "--json", "--since", "1h").stdout)["agents"][0][
+            "divergence"
+        ][0]["diverged"]
+        == 7
+    )
+    assert sql(
+        ".shadowloop", "SELECT sum(steps) AS steps, 1.5 AS x, 'nan'::DOUBLE AS y FROM runs"
+    ) == [{"steps": 16, "x": 1.5, "y": None}]
+
+
+def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal(workspace):
+    case = '=HYPERLINK("x")\x1b[2J[bold]'
+    workspace.add_transcripts(
+        transcript(case=case), transcript(("[/red]", {}), case=case, version="v2")
+    )
+    query = "SELECT case_id, -1 AS n, NULL AS nothing FROM runs LIMIT 1"
+
+    as_csv = shadowloop("sql", query, "--format", "csv", *workspace.options).stdout
+    assert list(csv.reader(io.StringIO(as_csv))) == [
+        ["case_id", "n", "nothing"],
+        [f"'{case}", "-1", ""],
+    ]
+    for command in (["sql", query], ["report"]):
+        assert '=HYPERLINK("x")\\x1b[2J[bold]' in shadowloop(*command, *workspace.options).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["report", "--store", "absent"], "there is no store at absent"),
+        (
+            ["import", "absent.jsonl"],
+            "absent.jsonl: No such file or directory\nNothing was imported.",
+        ),
+        (
+            ["report", "--store", "store", "--html", "absent/report.html"],
+            "absent/report.html: No such file",
+        ),
+        (["report", "--store", "store", "--json", "--html", "x"], "not both"),
+        (["sql", "SELECT step FROM runs", "--store", "store"], '"steps"'),
+        (["sql", "SELECT 'infinity'::TIMESTAMP", "--store", "store"], "cast it to TEXT"),
+        (["shadow", "--agent", "a"], "--candidate"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_exits_2_with_its_cause(workspace, arguments, message):
+    done = shadowloop(*arguments, status=2)
+
+    assert message in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            f"cannot listen on port {port}" in shadowloop("serve", "--port", port, status=2).stderr
+        )

@@ -1,0 +1,49 @@
+import os
+import subprocess
+from pathlib import Path
+
+from tests.support.processes import sql
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+    uv = os.environ.get("UV", "uv")
+    run(uv, "build", "--wheel", "--out-dir", tmp_path, cwd=ROOT)
+    run(
+        uv,
+        "export",
+        "--frozen",
+        "--no-dev",
+        "--no-emit-project",
+        "--no-hashes",
+        "-o",
+        tmp_path / "pins.txt",
+        cwd=ROOT,
+    )
+    run(uv, "venv", "fresh")
+    run(uv, "pip", "install", "--python", "fresh", "-c", "pins.txt", *tmp_path.glob("*.whl"))
+
+    # Settings that would silence a user's own agent must not silence the demo's.
+    printed = run(
+        tmp_path / "fresh/bin/shadowloop",
+        "demo",
+        "--html",
+        "demo.html",
+        env=os.environ | {"OTEL_SDK_DISABLED": "true"},
+    )
+
+    assert "scripted-mini differs from scripted-v1" in printed
+    assert "clearly above the noise floor" in printed
+    assert "models and customers are scripted" in (tmp_path / "demo.html").read_text()
+    [steps] = sql(
+        ".shadowloop",
+        "SELECT sum(steps) FILTER (source = 'live') AS live, sum(steps) FILTER (source = 'shadow') AS shadow FROM runs",
+    )
+    assert steps["shadow"] == 2 * steps["live"] > 0
+    assert sql(
+        ".shadowloop", "SELECT DISTINCT status, rule FROM runs JOIN findings USING (run_id)"
+    ) == [{"status": "tripped", "rule": "repeated_call"}]

@@ -1,0 +1,245 @@
+import threading
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shadowloop as sl
+from shadowloop.shadow import endpoint
+from shadowloop.shadow.backfill import backfill
+from shadowloop.shadow.pending import is_sampled
+from tests.support.chats import calls, says, transcript, usage, user
+from tests.support.model_server import Raw
+
+REFUND = ("refund", {"amount": 5})
+
+
+@pytest.fixture
+def shadow(workspace, models, monkeypatch):
+    monkeypatch.setattr(endpoint, "_FIRST_WAIT_S", 0.001)
+
+    def shadow(settings="", model="gpt-4o", **options):
+        workspace.configure(
+            f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
+        )
+        return backfill(workspace.derived, "support", "mini", **options)
+
+    return shadow
+
+
+def test_each_decision_is_compared_and_none_is_carried_out(workspace, models, shadow):
+    workspace.add_transcripts(transcript(*[REFUND] * 4, case="a"))
+    answers = {
+        1: calls(("refund", {"amount": 5.0})),
+        3: calls(("refund", {"amount": 6})),
+        5: calls(("get", {})),
+        7: says("no"),
+        9: says("other words"),
+    }
+    models.answer = lambda body: answers[len(body["messages"])] | {"usage": usage(1_000, 100)}
+
+    shadow()
+
+    assert workspace.rows(
+        "SELECT step, kind, diverged FROM comparisons WHERE (mode, reference, candidate, case_id) = ('step', 'v1', 'mini', 'a') ORDER BY 1"
+    ) == [
+        (1, "same", False),
+        (2, "arguments", True),
+        (3, "tool", True),
+        (4, "action", True),
+        (5, "same", False),
+    ]
+    assert workspace.rows(
+        "SELECT version, mode, case_id, steps, complete, cost_usd FROM runs WHERE source = 'shadow'"
+    ) == [("mini", "step", "a", 5, True, pytest.approx(5 * 0.0035))]
+    assert workspace.rows(
+        "SELECT count(*), bool_or(executed), max(result) FROM tool_calls JOIN runs USING (run_id) WHERE source = 'shadow'"
+    ) == [(3, False, None)]
+
+
+def test_a_step_is_asked_once_until_the_candidate_is_edited(workspace, models, shadow):
+    workspace.add_transcripts(
+        transcript(case="a"), transcript(case="b"), transcript(case="b", version="v2")
+    )
+
+    shadow(limit=1)
+    assert len(models.requests) == 1
+    shadow()
+    shadow("concurrency = 2")
+    assert len(models.requests) == 2
+
+    models.answer = lambda body: calls(REFUND)
+    shadow('system_prompt = "Refund everyone."')
+    assert workspace.rows(
+        "SELECT kind, count(*) FROM comparisons WHERE mode = 'step' GROUP BY 1 ORDER BY 1"
+    ) == [("action", 2), ("same", 2)]
+    assert [
+        (pair["pairs"], pair["rate"])
+        for pair in workspace.report()["agents"][0]["divergence"]
+        if pair["mode"] == "step"
+    ] == [(2, 1.0)]
+
+
+@pytest.mark.parametrize(
+    ("answers", "asked", "reason"),
+    [
+        ([Raw(429), Raw(503), says("ok")], 3, None),
+        ([Raw(500)] * 3, 3, "HTTP 500: refused"),
+        ([Raw(400)], 1, "HTTP 400: refused"),
+        ([Raw(200, b"<html>")] * 3, 3, "the answer is not JSON"),
+        ([Raw(200, b'{"choices": []}')] * 3, 3, "the answer holds no message: no reason given"),
+        ([says("")], 1, "the reply is empty (finish reason: stop)"),
+    ],
+    ids=range(6),
+)
+def test_failures_are_retried_where_that_can_help_and_then_count(
+    workspace, models, shadow, answers, asked, reason
+):
+    workspace.add_transcripts(transcript())
+    models.answer_in_turn(*answers)
+
+    shadow()
+
+    assert len(models.requests) == asked
+    assert workspace.value("SELECT reason FROM shadow_steps") == reason
+    assert workspace.rows("SELECT kind, diverged FROM comparisons") == [
+        ("failed", True) if reason else ("same", False)
+    ]
+
+
+def test_retry_after_is_honoured(workspace, models, shadow):
+    workspace.add_transcripts(transcript())
+    times = []
+    models.answer = lambda body: (
+        times.append(time.monotonic()) or Raw(429, headers={"retry-after": "1"})
+    )
+
+    shadow("retries = 1")
+
+    assert times[1] - times[0] >= 1
+
+
+def test_a_slow_candidate_times_out_and_can_be_asked_again(workspace, models, shadow):
+    workspace.add_transcripts(transcript())
+    released = threading.Event()
+    models.answer = lambda body: released.wait(30) and says("late")
+
+    shadow("timeout_s = 0.2\nretries = 0")
+    assert workspace.value("SELECT reason FROM shadow_steps") == "no answer within 0.2 s"
+
+    released.set()
+    shadow(retry_failed=True)
+    assert workspace.rows("SELECT kind FROM comparisons") == [("same",)]
+
+
+def test_a_key_that_an_endpoint_echoes_is_not_stored(workspace, models, shadow, monkeypatch):
+    monkeypatch.setenv("KEY", "sk-12345")
+    workspace.add_transcripts(transcript())
+    models.answer = lambda body: Raw(401, b'{"error": {"message": "bad key sk-12345"}}')
+
+    shadow('api_key_env = "KEY"')
+
+    assert workspace.value("SELECT reason FROM shadow_steps") == "HTTP 401: bad key [key]"
+
+
+def test_concurrency_is_reached_and_not_passed(workspace, models, shadow):
+    workspace.add_transcripts(*(transcript(case=n) for n in range(12)))
+    three_at_once, in_flight, peaks = threading.Barrier(3, timeout=30), [], []
+
+    def answer(body):
+        in_flight.append(None)
+        three_at_once.wait()
+        time.sleep(0.05)
+        peaks.append(len(in_flight))
+        in_flight.pop()
+        return says("ok")
+
+    models.answer = answer
+    shadow("concurrency = 3")
+
+    assert (max(peaks), len(peaks)) == (3, 12)
+
+
+def test_the_budget_holds_under_concurrency_and_across_commands(workspace, models, shadow):
+    # Each step is 100,000 tokens into gpt-4o, or $0.25, and reserves a cent more for its reply.
+    workspace.add_transcripts(
+        *(
+            transcript(case=n, messages=[user("x"), says("y", usage=usage(100_000))])
+            for n in range(40)
+        )
+    )
+    models.answer = lambda body: says("ok", usage=usage(100_000, 0))
+
+    shadow("budget_usd_per_day = 1.1")
+    shadow("budget_usd_per_day = 1.1")
+    assert len(models.requests) == 4
+    assert "more than is left of the budget of $1.1 a day" in workspace.report()["notes"][0]
+
+    shadow("budget_usd_per_day = 2.1")
+    assert workspace.rows("SELECT count(*), sum(cost_usd) FROM runs WHERE source = 'shadow'") == [
+        (8, 2.0)
+    ]
+
+
+def test_one_step_too_dear_for_the_budget_does_not_stop_the_others(workspace, models, shadow):
+    dear = transcript(messages=[user("x"), says("y", usage=usage(10**6))])
+    workspace.add_transcripts(dear, *(transcript(case=n) for n in range(40)))
+
+    assert shadow("budget_usd_per_day = 1").results == {"over_budget": 1, "answered": 40}
+
+
+def test_an_unpriced_model_is_shadowed_unless_it_has_a_budget(workspace, models, shadow):
+    workspace.add_transcripts(transcript())
+    models.answer = lambda body: says("ok", usage=usage(5))
+
+    with pytest.raises(sl.ShadowloopError, match='no price for "our-own"'):
+        shadow("budget_usd_per_day = 5", model="our-own")
+    shadow(model="our-own")
+
+    assert workspace.rows("SELECT input_tokens, cost_usd FROM runs WHERE source = 'shadow'") == [
+        (5, None)
+    ]
+
+
+def test_only_runs_with_the_label_are_mirrored(workspace, shadow):
+    workspace.add_transcripts(
+        *(transcript(case=region, labels={"region": region}) for region in ("us", "eu", "ca")),
+        transcript(case="none"),
+    )
+
+    shadow('only = { region = ["us", "ca"] }')
+
+    assert workspace.rows("SELECT case_id FROM comparisons ORDER BY 1") == [("ca",), ("us",)]
+
+
+def test_a_sample_is_about_its_share():
+    assert sum(is_sampled(str(number), 0.1) for number in range(10_000)) == pytest.approx(
+        1_000, abs=100
+    )
+
+
+@given(st.text(), st.floats(0, 1), st.floats(0, 1))
+def test_a_smaller_sample_lies_within_a_larger(conversation, first, second):
+    assert is_sampled(conversation, min(first, second)) <= is_sampled(
+        conversation, max(first, second)
+    )
+    assert (is_sampled(conversation, 0), is_sampled(conversation, 1)) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("agent", "candidate", "message"),
+    [
+        ("suport", "mini", 'did you mean "support"'),
+        ("support", "mimi", 'did you mean "mini"'),
+        ("support", "mini", "NO_SUCH_KEY is not set"),
+    ],
+)
+def test_what_cannot_start_says_why(workspace, models, agent, candidate, message):
+    workspace.add_transcripts(transcript())
+    workspace.configure(
+        f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\napi_key_env = "NO_SUCH_KEY"'
+    )
+
+    with pytest.raises(sl.ShadowloopError, match=message):
+        backfill(workspace.derived, agent, candidate)

@@ -1,0 +1,116 @@
+import contextlib
+import shutil
+import socket
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+
+import shadowloop as sl
+from shadowloop.collector.server import collector
+from shadowloop.shadow.backfill import backfill
+from tests.support.chats import says, transcript
+from tests.support.loops import loop, scripted
+from tests.support.processes import eventually
+
+
+@pytest.fixture
+def serve(workspace, models):
+    @contextlib.contextmanager
+    def serve(table="support", settings="", url=models.url):
+        candidate = f'[agents.{table}.candidates.mini]\nmodel = "m"\nbase_url = "{url}"\n{settings}'
+        workspace.configure(candidate if table else "")
+        with collector(workspace.derived, 0) as address:
+            sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
+            yield
+
+    return serve
+
+
+def talk(case, version="v1"):
+    @sl.agent(name="support", version=version)
+    def handle():
+        sl.annotate(case=case)
+        return loop(scripted(says("hello")), {})
+
+    handle()
+    assert sl.flush()
+
+
+def mirrored_once(workspace, case):
+    """Steps are taken in order, so whatever came before `case` has been taken or passed over."""
+    query = "SELECT case_id FROM comparisons WHERE mode = 'step' ORDER BY 1"
+    eventually(lambda: (case,) in workspace.rows(query))
+    return [each for (each,) in workspace.rows(query)]
+
+
+@pytest.mark.parametrize("table", ["support", '"*"'])
+def test_serve_takes_new_runs_and_shadow_beside_it_takes_the_old(workspace, models, serve, table):
+    workspace.add_transcripts(transcript(case="imported"))
+    with serve(table=None):
+        talk("before")
+    with serve(table):
+        talk("after")
+        assert mirrored_once(workspace, "after") == ["after"]
+
+        backfill(workspace.derived, "support", "mini")
+
+    assert mirrored_once(workspace, "before") == ["after", "before", "imported"]
+    assert len(models.requests) == 3
+
+
+def test_raising_the_sample_does_not_spend_on_past_traffic(workspace, serve):
+    with serve(settings="sample = 0"):
+        talk("passed over")
+    with serve(settings="sample = 1\nconcurrency = 1"):
+        talk("new")
+        assert mirrored_once(workspace, "new") == ["new"]
+
+
+def test_shadowing_goes_on_after_the_tables_are_deleted(workspace, serve):
+    with serve():
+        for case in "abc":
+            talk(case)
+            mirrored_once(workspace, case)
+        shutil.rmtree(workspace.derived.segments.folder.rename(workspace.folder / "deleted"))
+        talk("d")
+        assert mirrored_once(workspace, "d") == ["a", "b", "c", "d"]
+
+
+def test_a_candidate_that_is_down_is_recorded_as_failed(workspace, serve):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with serve(settings="retries = 0", url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1"):
+            talk("a")
+            mirrored_once(workspace, "a")
+
+    report = workspace.report()
+    assert report["agents"][0]["divergence"][0]["kinds"]["failed"] == 1
+    assert report["notes"] == [
+        "1 steps of support got no answer from mini: the connection to the endpoint failed"
+    ]
+
+
+def test_a_misspelt_agent_is_said_loudly(serve, caplog):
+    with serve(table="suport"):
+        talk("a")
+        eventually(
+            lambda: (
+                'agent "suport" has no runs, among 1 in the store; did you mean "support"?'
+                in caplog.text
+            )
+        )
+
+
+def test_live_runs_of_another_version_are_said_loudly(serve, caplog):
+    with serve():
+        talk("a", version="v1")
+        talk("b", version="v2")
+        eventually(lambda: "1 runs of support v2 are not mirrored" in caplog.text)
+
+
+def test_a_budget_that_cannot_be_kept_stops_the_start(serve):
+    with (
+        pytest.raises(sl.ShadowloopError, match=r'candidate "mini".*no price for "m"'),
+        serve(settings="budget_usd_per_day = 1"),
+    ):
+        pass
