@@ -176,7 +176,7 @@ def test_a_misspelt_agent_or_reference_is_said(compared):
     first, second = compared.report()["notes"]
     assert 'agent "suport" has no runs, among 30 in the store; did you mean "support"?' in first
     assert 'reference "V1"' in second
-    assert "30 runs are of v1, v2" in second
+    assert "30 runs of v1, v2" in second
 
 
 def test_frames_hold_the_views_and_the_report(compared):

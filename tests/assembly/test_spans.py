@@ -148,7 +148,7 @@ def test_a_span_that_cannot_be_read_is_counted_and_stops_nothing(workspace):
     unreadable = [
         note
         for note in workspace.report()["notes"]
-        if "1 spans are left out: stored, but unreadable" in note
+        if "1 span left out: stored, but unreadable" in note
     ]
     assert (
         workspace.value("SELECT steps FROM runs") + len(unreadable) == 4

@@ -76,7 +76,7 @@ def test_bad_spans_are_a_partial_success_and_counted_once(workspace, client):
     assert post(client, encode(JSON, b"x")).json()["partialSuccess"]["rejectedSpans"] == "1"
     report = workspace.report()
     assert report["agents"][0]["runs"] == 1
-    assert report["notes"] == ["3 spans are left out: the span id must be 8 bytes, not all zero"]
+    assert report["notes"] == ["3 spans left out: the span id must be 8 bytes, not all zero"]
 
 
 def test_text_cut_inside_a_surrogate_pair_does_not_cost_the_batch(workspace, client):

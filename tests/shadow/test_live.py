@@ -86,7 +86,7 @@ def test_a_candidate_that_is_down_is_recorded_as_failed(workspace, serve):
     report = workspace.report()
     assert report["agents"][0]["divergence"][0]["kinds"]["failed"] == 1
     assert report["notes"] == [
-        "1 steps of support got no answer from mini: the connection to the endpoint failed"
+        "1 step of support with no answer from mini: the connection to the endpoint failed"
     ]
 
 
@@ -105,7 +105,7 @@ def test_live_runs_of_another_version_are_said_loudly(serve, caplog):
     with serve():
         talk("a", version="v1")
         talk("b", version="v2")
-        eventually(lambda: "1 runs of support v2 are not mirrored" in caplog.text)
+        eventually(lambda: "1 run of support v2 not mirrored" in caplog.text)
 
 
 def test_a_budget_that_cannot_be_kept_stops_the_start(serve):

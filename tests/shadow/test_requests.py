@@ -163,7 +163,7 @@ def test_a_question_that_cannot_be_repeated_is_not_asked_and_says_why(
     assert mirror() == []
 
     [note] = recording.workspace.report()["notes"]
-    assert note.startswith("1 steps of support were not mirrored to mini")
+    assert note.startswith("1 step of support not mirrored to mini")
     assert reason in note
     assert reason in caplog.text
     assert recording.workspace.rows("FROM comparisons") == []

@@ -3,8 +3,10 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from shadowloop.analytics.queries import Row
+from shadowloop.records.words import counted
 
 UNKNOWN = "-"
 NO_RUNS = (
@@ -61,6 +63,10 @@ def dollars(value: float | None) -> str:
     )
 
 
+def moment(iso_time: str) -> str:
+    return f"{datetime.fromisoformat(iso_time).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
 def version_name(row: Row) -> str:
     version, source = str(row["version"]), row["source"]
     return version if source in ("live", version) else f"{version} ({source})"
@@ -74,15 +80,16 @@ def call_text(call: Row) -> str:
 
 def agent_summary(agent: Row) -> str:
     incomplete = f" ({agent['incomplete_runs']:,} incomplete)" if agent["incomplete_runs"] else ""
-    return f"{agent['runs']:,} runs{incomplete}, reference {agent['reference']}"
+    return f"{counted(agent['runs'], 'run')}{incomplete}, reference {agent['reference']}"
 
 
 def headline(pair: Row) -> str:
-    unit = "steps" if pair["mode"] == "step" else "trials"
+    unit = "step" if pair["mode"] == "step" else "trial"
     other = "itself" if pair["is_control"] else pair["reference"]
     return (
         f"{pair['candidate']} differs from {other} on {percent(pair['rate'])} of "
-        f"{pair['pairs']:,} {unit} (95% interval {percent(pair['low'])} to {percent(pair['high'])})"
+        f"{counted(pair['pairs'], unit)} "
+        f"(95% interval {percent(pair['low'])} to {percent(pair['high'])})"
     )
 
 
@@ -110,7 +117,7 @@ def against_floor(pair: Row) -> str:
 def beside(pair: Row) -> str:
     if pair["mode"] == "step":
         writes = pair["diverged_on_writes"]
-        return f"Tool calls chosen from the same context. A write differs in {writes:,} steps."
+        return f"Tool calls chosen from the same context. A write differs in {counted(writes, 'step')}."
     return (
         f"Successful writes of whole trials. The path of tools differs in {pair['other_path']:,}, "
         f"and only one side handed off in {pair['other_handoff']:,}."

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shadowloop.analytics.queries import Row
 from shadowloop.records.config import DEFAULTS, Config
+from shadowloop.records.words import counted
 
 
 def no_such_agent(agent: str, known: Sequence[Row]) -> str:
@@ -28,7 +29,7 @@ def why_nothing_to_mirror(agent: str, config: Config, known: Sequence[Row]) -> s
     runs = sum(row["runs"] for row in versions)
     return (
         f'the reference "{config.agent(agent).reference}" of agent "{agent}" has no runs, so '
-        f"nothing is mirrored or compared; its {runs:,} runs are of {names}"
+        f"nothing is mirrored or compared; it has {counted(runs, 'run')} of {names}"
     )
 
 
@@ -48,5 +49,5 @@ def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
         key = row["agent"], row["candidate"]
         if row["result"] != "answered" and shown.setdefault(key, 0) < 3:
             shown[key] += 1
-            what = "got no answer from" if row["result"] == "failed" else "were not mirrored to"
-            yield f"{row['steps']:,} steps of {key[0]} {what} {key[1]}: {row['reason']}"
+            what = "with no answer from" if row["result"] == "failed" else "not mirrored to"
+            yield f"{counted(row['steps'], 'step')} of {key[0]} {what} {key[1]}: {row['reason']}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shadowloop.ingest.files import read_file
 from shadowloop.records.facts import Fact
+from shadowloop.records.words import counted
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
@@ -20,12 +21,13 @@ class Imported:
     spans: int = 0
 
     def __str__(self) -> str:
-        counts = {
-            "runs imported": self.transcripts,
-            "runs already in the store": self.known_transcripts,
-            "spans read": self.spans,
-        }
-        return f"{self.path}: " + ", ".join(f"{n:,} {what}" for what, n in counts.items() if n)
+        counts = [
+            (self.transcripts, "run", "imported"),
+            (self.known_transcripts, "run", "already in the store"),
+            (self.spans, "span", "read"),
+        ]
+        said = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
+        return f"{self.path}: {', '.join(said) or 'nothing to import'}"
 
 
 def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) -> list[Imported]:

@@ -12,6 +12,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.outcomes import Started
+from shadowloop.records.words import counted
 from shadowloop.shadow.budget import check_priced
 from shadowloop.shadow.endpoint import api_key
 from shadowloop.shadow.pending import Pairing, served_since_us
@@ -101,7 +102,7 @@ class LiveShadows:
             if is_live and not row["is_reference"] and config.agent(row["agent"]).candidates:
                 version = row["version"] or "unversioned"
                 note = (
-                    f"{row['runs']:,} runs of {row['agent']} {version} are not mirrored, since "
+                    f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored, since "
                     f'that is not the reference; set reference = "{version}" if it should be'
                 )
                 notes.append((row["agent"], version, note))

@@ -11,6 +11,7 @@ from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.outcomes import Outcome, utc_day
 from shadowloop.records.runs import Run, Step
+from shadowloop.records.words import counted
 from shadowloop.shadow.mirror import StepMirror
 from shadowloop.shadow.pending import Pairing, load_steps, why_left_out
 from shadowloop.store.committer import Committer
@@ -35,13 +36,13 @@ class Tally:
         skipped = self.results.total() - answered - failed
         if self.results:
             cost = f", for ${self.charged_usd:.4f}" if self.charged_usd else ""
-            yield f"{answered:,} steps answered, {failed:,} failed, {skipped:,} not mirrored{cost}"
+            yield f"{counted(answered, 'step')} answered, {failed:,} failed, {skipped:,} not mirrored{cost}"
         else:
             yield "no steps were left to mirror"
         for reason, steps in self.reasons.most_common():
-            yield f"  {steps:,} steps: {reason}"
+            yield f"  {counted(steps, 'step')}: {reason}"
         for reason, runs in self.left_out.most_common():
-            yield f"  {runs:,} runs left out: {reason}"
+            yield f"  {counted(runs, 'run')} left out: {reason}"
 
 
 class Worker:

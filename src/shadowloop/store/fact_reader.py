@@ -57,7 +57,7 @@ class FactReader:
                 commit = reached + 1
 
     def of_traces(self, places: Mapping[str, Iterable[Place]]) -> Iterator[Fact]:
-        """The facts of some traces, given the commits in which each has any. Some may come twice."""
+        """The facts of some traces, given the commits in which each has any."""
         traces_at: dict[Place, set[str]] = defaultdict(set)
         for trace_id, trace_places in places.items():
             for place in trace_places:

@@ -10,11 +10,11 @@ SELECT
     count(success) AS labelled_runs,
     avg(success::INTEGER) AS success_rate,
     count(*) FILTER (status = 'error') AS errors,
-    count(tripped) AS tripped_runs,
     sum(steps)::BIGINT AS steps,
     avg(steps) AS steps_per_run,
     sum(tool_calls)::BIGINT AS tool_calls,
-    -- A step-mode shadow only chooses its calls, so none of them can fail.
+    -- A step-mode shadow only chooses its calls, so it can neither loop nor have one fail.
+    CASE WHEN mode IS DISTINCT FROM 'step' THEN count(tripped) END AS tripped_runs,
     CASE WHEN mode IS DISTINCT FROM 'step' THEN coalesce(sum(failed_calls), 0)::BIGINT END
         AS failed_tool_calls,
     sum(input_tokens)::BIGINT AS input_tokens,
