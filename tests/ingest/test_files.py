@@ -65,7 +65,8 @@ def test_values_as_people_type_them(workspace):
     ("line", "cause"),
     [
         ('{"agent": "a"}', '"messages" is missing'),
-        ('{"messages": [', "not valid JSON at column"),
+        ('{"messages": [', "not valid JSON at its end"),
+        ('{"trial": NaN}', "not valid JSON at column 11, before 'NaN}'"),
         ("17", "Input should be an object"),
         ('{"messages": [{"content": "x"}]}', r'"messages\[0\].role" is missing'),
         ('{"messages": [{"role": "bot"}]}', r"messages\[0\].role.*'assistant'.*found 'bot'"),
@@ -82,7 +83,7 @@ def test_values_as_people_type_them(workspace):
         (json.dumps(otlp.request(otlp.span(0, 0, 0, 1))), "span id must be 8 bytes"),
         ('{"messages": "é"}'.encode("latin-1"), "not UTF-8"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_line_is_named_and_nothing_is_imported(workspace, line, cause):
     good = save(workspace, CLEAN, "good.jsonl")

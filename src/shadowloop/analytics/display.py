@@ -116,8 +116,8 @@ def against_floor(pair: Row) -> str:
 
 def beside(pair: Row) -> str:
     if pair["mode"] == "step":
-        writes = pair["diverged_on_writes"]
-        return f"Tool calls chosen from the same context. A write differs in {counted(writes, 'step')}."
+        writes = counted(pair["diverged_on_writes"], "step")
+        return f"Tool calls chosen from the same context. A write differs in {writes}."
     return (
         f"Successful writes of whole trials. The path of tools differs in {pair['other_path']:,}, "
         f"and only one side handed off in {pair['other_handoff']:,}."

@@ -81,7 +81,6 @@ def _parse(text: bytes, first_line: int) -> object:
         line = first_line + text.count(b"\n", 0, error.start)
         raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None
     except orjson.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(
-            f"line {line}: not valid JSON at column {error.colno}: {error.msg}"
-        ) from None
+        line, found = first_line + error.lineno - 1, error.doc[error.pos :][:20]
+        where = f"column {error.colno}, before {found!r}" if found else "its end"
+        raise InputError(f"line {line}: not valid JSON at {where}: {error.msg}") from None

@@ -102,7 +102,7 @@ class LiveShadows:
             if is_live and not row["is_reference"] and config.agent(row["agent"]).candidates:
                 version = row["version"] or "unversioned"
                 note = (
-                    f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored, since "
+                    f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored: "
                     f'that is not the reference; set reference = "{version}" if it should be'
                 )
                 notes.append((row["agent"], version, note))

@@ -36,7 +36,8 @@ class Tally:
         skipped = self.results.total() - answered - failed
         if self.results:
             cost = f", for ${self.charged_usd:.4f}" if self.charged_usd else ""
-            yield f"{counted(answered, 'step')} answered, {failed:,} failed, {skipped:,} not mirrored{cost}"
+            asked = f"{counted(answered, 'step')} answered, {failed:,} failed"
+            yield f"{asked}, {skipped:,} not mirrored{cost}"
         else:
             yield "no steps were left to mirror"
         for reason, steps in self.reasons.most_common():
