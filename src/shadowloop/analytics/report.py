@@ -1,6 +1,7 @@
 """The report: divergence, context growth, breaker trips, tail latency and cost."""
 
 import json
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -29,28 +30,31 @@ class Report:
 
     def nested(self) -> dict[str, Any]:
         """The report as `--json` prints it: by agent, and then by compared pair of versions."""
+        sections = self.sections
+        pairs = _nest(
+            sections["divergence"], _PAIR_KEY, {name: sections[name] for name in _PAIR_SECTIONS}
+        )
+        parts = {"divergence": pairs, **{name: sections[name] for name in _AGENT_SECTIONS}}
         return {
             "generated_at": self.generated_at.isoformat(timespec="seconds"),
             "since": self.since.isoformat(timespec="seconds") if self.since else None,
             "notes": list(self.notes),
-            "agents": [self._agent(agent) for agent in self.sections["agents"]],
+            "agents": _nest(sections["agents"], ("agent",), parts),
         }
 
-    def _agent(self, agent: Row) -> Row:
-        divergence = [
-            {**pair, **{name: self._under(name, pair, _PAIR_KEY) for name in _PAIR_SECTIONS}}
-            for pair in self.sections["divergence"]
-            if pair["agent"] == agent["agent"]
-        ]
-        own = {name: self._under(name, agent, ("agent",)) for name in _AGENT_SECTIONS}
-        return {**agent, "divergence": divergence, **own}
 
-    def _under(self, section: str, owner: Row, key: Sequence[str]) -> list[Row]:
-        return [
-            {name: value for name, value in row.items() if name not in key}
-            for row in self.sections[section]
-            if all(row[name] == owner[name] for name in key)
-        ]
+def _nest(
+    owners: Sequence[Row], key: Sequence[str], parts: Mapping[str, Sequence[Row]]
+) -> list[Row]:
+    """Give each owner the rows of each part that share its key, less the key's columns."""
+    key_of = operator.itemgetter(*key)
+    nested = {key_of(owner): {**owner, **{name: [] for name in parts}} for owner in owners}
+    for name, part in parts.items():
+        for row in part:
+            nested[key_of(row)][name].append(
+                {column: row[column] for column in row if column not in key}
+            )
+    return list(nested.values())
 
 
 def build_report(

@@ -1,6 +1,8 @@
 """Join what a model asked for, what was executed, and the result that the model was then shown."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shadowloop.assembly.observations import Observation, ToolSeen
@@ -8,12 +10,14 @@ from shadowloop.records.messages import ToolRequest, ToolResult
 from shadowloop.records.runs import Origin, ToolCall, seconds_between
 from shadowloop.rules.arguments import canonical_arguments
 
+_FURTHEST_BACK = 256  # calls with one id, or with none
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(slots=True)
 class _Entry:
     call: ToolCall
-    call_id: str | None
     has_span: bool = False
+    is_answered: bool = False
 
 
 class Ledger:
@@ -21,11 +25,13 @@ class Ledger:
 
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
-        self._by_step: dict[int | None, list[_Entry]] = defaultdict(list)
-        self._unanswered: dict[str | None, list[_Entry]] = defaultdict(list)
+        self._by_id: dict[str | None, list[_Entry]] = defaultdict(list)
+        self._requests: dict[int | None, list[_Entry]] = defaultdict(list)  # by step
 
     def requested(self, step: int, request: ToolRequest) -> None:
-        self._enter(ToolCall(step, request.name, request.arguments), request.id)
+        entry = self._enter(ToolCall(step, request.name, request.arguments))
+        self._by_id[request.id].append(entry)
+        self._requests[step].append(entry)
 
     def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
         """Returns the step that asked for the call: `step`, unless its id says otherwise."""
@@ -34,7 +40,8 @@ class Ledger:
         if entry is None:
             origin: Origin = "tool" if span.in_tool else "application"
             call = ToolCall(step, seen.tool, seen.arguments, origin=origin)
-            entry = self._enter(call, seen.call_id)
+            entry = self._enter(call)
+            self._by_id[seen.call_id].append(entry)
         failed = span.status in ("error", "tripped")
         entry.has_span = True
         entry.call = replace(
@@ -49,14 +56,11 @@ class Ledger:
 
     def answered(self, result: ToolResult, duration_s: float | None = None) -> None:
         """Ids can repeat, so a result belongs to the nearest unanswered call with its id."""
-        waiting = self._unanswered[result.id]
-        if result.id is None and not waiting and self._entries:  # then by order alone
-            latest = self._by_step[self._entries[-1].call.step]
-            waiting = [entry for entry in latest if entry in self._unanswered[entry.call_id]]
-        entry = _nearest(waiting)
+        candidates = self._by_id[result.id] if result.id else self._entries
+        entry = _nearest(candidates, lambda entry: not entry.is_answered)
         if entry is None:
             return
-        self._unanswered[entry.call_id].remove(entry)
+        entry.is_answered = True
         call = entry.call
         if not entry.has_span:
             call = replace(call, failed=False, executed=True, duration_s=duration_s)
@@ -73,21 +77,17 @@ class Ledger:
             calls = (replace(call, executed=call.executed or False) for call in calls)
         return tuple(sorted(calls, key=lambda call: call.step or 0))
 
-    def _enter(self, call: ToolCall, call_id: str | None) -> _Entry:
-        entry = _Entry(call, call_id)
-        self._entries.append(entry)
-        self._by_step[call.step].append(entry)
-        self._unanswered[call_id].append(entry)
-        return entry
+    def _enter(self, call: ToolCall) -> _Entry:
+        self._entries.append(_Entry(call))
+        return self._entries[-1]
 
     def _request_for(self, step: int | None, seen: ToolSeen) -> _Entry | None:
         def is_open(entry: _Entry) -> bool:
             return not entry.has_span and entry.call.tool == seen.tool
 
-        same_id = self._unanswered[seen.call_id] if seen.call_id else []
-        if entry := _nearest([entry for entry in same_id if is_open(entry)]):
+        if seen.call_id and (entry := _nearest(self._by_id[seen.call_id], is_open)):
             return entry
-        same_tool = [entry for entry in self._by_step[step] if is_open(entry)]
+        same_tool = [entry for entry in self._requests[step] if is_open(entry)]
         if len(same_tool) > 1 and seen.arguments is not None:
             wanted = canonical_arguments(seen.tool, seen.arguments)
             for entry in same_tool:
@@ -96,6 +96,12 @@ class Ledger:
         return same_tool[0] if same_tool else None
 
 
-def _nearest(entries: list[_Entry]) -> _Entry | None:
-    """The first entry of the latest step."""
-    return max(entries, key=lambda entry: entry.call.step or 0, default=None)
+def _nearest(entries: list[_Entry], wanted: Callable[[_Entry], bool]) -> _Entry | None:
+    """The first wanted entry of the latest step that has one."""
+    found = None
+    for entry in itertools.islice(reversed(entries), _FURTHEST_BACK):
+        if found is not None and entry.call.step != found.call.step:
+            break
+        if wanted(entry):
+            found = entry
+    return found
