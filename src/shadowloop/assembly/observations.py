@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, ToolResult, Usage
@@ -25,8 +26,7 @@ class StepSeen:
     """The span around one iteration. It adds nothing but its times."""
 
 
-@dataclass(frozen=True, slots=True)
-class ContextSeen:
+class ContextSeen(NamedTuple):
     """What assembly needs of a prompt. `results` are the tool results since the last reply."""
 
     user_messages: int
@@ -36,8 +36,7 @@ class ContextSeen:
     results: tuple[ToolResult, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class ModelSeen:
+class ModelSeen(NamedTuple):
     model: str | None
     usage: Usage | None
     cost_usd: float | None
@@ -48,8 +47,7 @@ class ModelSeen:
     prompt: Prompt | None
 
 
-@dataclass(frozen=True, slots=True)
-class ToolSeen:
+class ToolSeen(NamedTuple):
     tool: str
     call_id: str | None
     arguments: str | None
@@ -60,8 +58,7 @@ class ToolSeen:
 Seen = AgentSeen | StepSeen | ModelSeen | ToolSeen
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class Observation(NamedTuple):
     """`seen` is None for a span that only links others, such as an HTTP request's.
 
     `run_span` and `step` are given by our own SDK. For other spans they are inferred.

@@ -1,7 +1,7 @@
 """Which run each span of a trace belongs to, whatever lies between them and whatever is missing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, StepSeen, ToolSeen
 
@@ -75,10 +75,10 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
             run.parent_key = tree.owner(holder) if holder else None
             continue
         if holder and isinstance(holder.seen, StepSeen):
-            span = span if span.step else replace(span, step=holder.step)
+            span = span if span.step else span._replace(step=holder.step)
             holder = tree.holder(holder)  # a model call inside a tool opens its step there
         if holder and isinstance(holder.seen, ToolSeen):
-            span = replace(span, in_tool=True)
+            span = span._replace(in_tool=True)
         run.members.append(span)
     for span in known:
         run_of_service = runs.get(f"service {span.service}")
@@ -105,7 +105,7 @@ def _once_each(known: list[Observation], tree: _Tree) -> list[Observation]:
 def _with_usage_of(other: Observation, span: Observation) -> Observation:
     seen, said = span.seen, other.seen
     if isinstance(seen, ModelSeen) and isinstance(said, ModelSeen) and seen.usage is None:
-        return replace(span, seen=replace(seen, usage=said.usage, cost_usd=said.cost_usd))
+        return span._replace(seen=seen._replace(usage=said.usage, cost_usd=said.cost_usd))
     return span
 
 
