@@ -28,6 +28,7 @@ def test_import_shadow_and_report_from_the_default_places(workspace, models, tmp
         ][0]["diverged"]
         == 7
     )
+    assert "shop: 8 of 8 steps can be mirrored" in shadowloop("doctor").stdout
     assert sql(
         ".shadowloop", "SELECT sum(steps) AS steps, 1.5 AS x, 'nan'::DOUBLE AS y FROM runs"
     ) == [{"steps": 16, "x": 1.5, "y": None}]

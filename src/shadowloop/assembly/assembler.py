@@ -7,7 +7,7 @@ from filelock import Timeout
 
 from shadowloop.assembly.batch import Batch
 from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.dialects.genai_content import PromptReader
+from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import TraceCache
 from shadowloop.store.fact_reader import FactReader, Watermarks
 from shadowloop.store.ranges import delete
@@ -27,7 +27,7 @@ class Assembler:
         self._derived = derived
         self._lock = derived.store.lock(f"assembler-{derived.key}")
         self._wait_s = wait_s
-        self._prompts = PromptReader(keep_prompts=False)
+        self._reader = SpanReader(derived.config, keep_prompts=False)
         self._cache = TraceCache(_CACHE_BYTES)
 
     def __enter__(self) -> "Assembler":
@@ -52,7 +52,7 @@ class Assembler:
             for fact in facts:
                 trace = batch.trace(fact.trace_id)
                 size = trace.size
-                trace.add(fact, self._prompts)
+                trace.add(fact, self._reader)
                 batch_bytes += trace.size - size
                 total += 1
                 if batch_bytes > _BATCH_BYTES:

@@ -88,7 +88,7 @@ class Batch:
                 places[trace_id] = decode_places(
                     next(row["places"] for row in rows if row["places"])
                 )
-        load_traces(FactReader(self._derived.store), places, self._traces)
+        load_traces(self._derived, places, self._traces)
 
     def _load_conversations(self) -> None:
         """A trace can hold runs of several conversations, so this goes on until none is new."""
@@ -114,6 +114,8 @@ class Batch:
                 self._cases.setdefault(row["case_key"], [])
         if trace.notice:
             rows.add_notice(trace.notice)
+        for (service, scope, dialect), spans in trace.sources.items():
+            rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)
         for reason in trace.unreadable.values():
             rows.add("rejections", reason=f"stored, but unreadable ({reason})", spans=1)
 

@@ -48,7 +48,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         received_ns=min(span.received_ns for span in spans),
         case=said.case,
         trial=said.trial,
-        conversation_id=_first(span.conversation for span in spans),
+        conversation_id=_first(span.conversation for span in [*spans, group.above] if span),
         opening=first_context.opening if first_context else None,
         started_ns=started_ns,
         ended_ns=ended_ns if arrived else None,

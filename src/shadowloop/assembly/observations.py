@@ -72,6 +72,8 @@ class Observation(NamedTuple):
     is_entry: bool
     status: Status
     error: str | None
+    dialect: str | None
+    scope: str
     service: str
     service_version: str | None
     agent: str | None

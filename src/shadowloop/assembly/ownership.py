@@ -3,15 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, StepSeen, ToolSeen
+from shadowloop.assembly.duplicates import once_each
+from shadowloop.assembly.observations import AgentSeen, Observation, StepSeen, ToolSeen
 
 
 @dataclass
 class RunSpans:
-    """`root` is the agent span. Without one, `tops` are the highest spans that have arrived."""
+    """`root` is the agent span. Without one, `tops` are the highest spans that have arrived.
+
+    `above` is the request or agent around the root, which may be what names the conversation.
+    """
 
     key: str
     root: Observation | None = None
+    above: Observation | None = None
     parent_key: str | None = None
     members: list[Observation] = field(default_factory=list)
     tops: dict[str, Observation] = field(default_factory=dict)
@@ -65,13 +70,14 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
     tree = _Tree(spans)
     known = sorted((span for span in spans.values() if span.seen), key=lambda span: span.order)
     runs: dict[str, RunSpans] = {}
-    for span in _once_each(known, tree):
+    for span in once_each(known, tree.holder):
         owner = tree.owner(span)
         key = owner or f"service {span.service}"
         run = runs.get(key) or runs.setdefault(key, RunSpans(key))
         holder = tree.holder(span)
         if isinstance(span.seen, AgentSeen):
             run.root = span
+            run.above = tree.above(span)
             run.parent_key = tree.owner(holder) if holder else None
             continue
         if holder and isinstance(holder.seen, StepSeen):
@@ -86,31 +92,3 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
             top = tree.above(span)
             run_of_service.tops[top.span_id] = top
     return list(runs.values())
-
-
-def _once_each(known: list[Observation], tree: _Tree) -> list[Observation]:
-    """Where two instrumentations recorded one call, nested, keep our SDK's or else the inner."""
-    kept = {span.span_id: span for span in known}
-    for inner in known:
-        outer = tree.holder(inner)
-        if outer is None or not _is_same_call(outer, inner):
-            continue
-        keep, drop = (outer, inner) if outer.run_span and not inner.run_span else (inner, outer)
-        kept.pop(drop.span_id, None)
-        if keep is outer and outer.span_id in kept:
-            kept[outer.span_id] = _with_usage_of(inner, kept[outer.span_id])
-    return list(kept.values())
-
-
-def _with_usage_of(other: Observation, span: Observation) -> Observation:
-    seen, said = span.seen, other.seen
-    if isinstance(seen, ModelSeen) and isinstance(said, ModelSeen) and seen.usage is None:
-        return span._replace(seen=seen._replace(usage=said.usage, cost_usd=said.cost_usd))
-    return span
-
-
-def _is_same_call(outer: Observation, inner: Observation) -> bool:
-    if isinstance(outer.seen, ToolSeen) and isinstance(inner.seen, ToolSeen):
-        both_ours = outer.run_span and inner.run_span  # then the tool really did call itself
-        return outer.seen.tool == inner.seen.tool and not both_ours
-    return isinstance(outer.seen, ModelSeen) and isinstance(inner.seen, ModelSeen)

@@ -29,6 +29,7 @@ class Span(NamedTuple):
     lost_attributes: int
     attributes: Mapping[str, Any]
     resource: Mapping[str, Any]
+    scope: str
 
 
 def decode_span(fact: Fact) -> Span:
@@ -36,6 +37,7 @@ def decode_span(fact: Fact) -> Span:
     parent_id = span.parent_span_id.hex() if any(span.parent_span_id) else None
     is_remote = span.flags & _PARENT_IS_REMOTE == _PARENT_IS_REMOTE
     status = span.status
+    resource, scope = _open_envelope(fact.envelope)
     return Span(
         group=fact.group,
         span_id=span.span_id.hex(),
@@ -48,13 +50,15 @@ def decode_span(fact: Fact) -> Span:
         status_message=status.message,
         lost_attributes=span.dropped_attributes_count,
         attributes=_values(span.attributes),
-        resource=_resource(fact.envelope),
+        resource=resource,
+        scope=scope,
     )
 
 
 @lru_cache(maxsize=256)
-def _resource(envelope: bytes) -> Mapping[str, Any]:
-    return _values(trace_pb2.ResourceSpans.FromString(envelope).resource.attributes)
+def _open_envelope(envelope: bytes) -> tuple[Mapping[str, Any], str]:
+    parsed = trace_pb2.ResourceSpans.FromString(envelope)
+    return _values(parsed.resource.attributes), parsed.scope_spans[0].scope.name
 
 
 def _values(pairs: Iterable[KeyValue]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ SCHEMAS = {
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
     "starts": _table(started_at=_TIME, candidates=_TEXTS),
+    "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
     "rejections": _table(reason=_TEXT, spans=_INT),
     "agents": _table(agent=_TEXT, reference=_TEXT),
     # The assembler's own: a row for each run, for each trace without one, and for each compared

@@ -1,19 +1,19 @@
 """Everything known under one trace id, and a bounded cache of such traces."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 
-from shadowloop.assembly.dialects import genai
-from shadowloop.assembly.dialects.genai_content import PromptReader
+from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.live_runs import build_runs
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
+from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.spans import decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started
-from shadowloop.records.runs import Run
+from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
 
 _BYTES_PER_FACT = 1_500  # the Python objects around its text
@@ -41,18 +41,27 @@ class Trace:
             self._runs = build_runs(self.trace_id, self._spans)
         return self._runs
 
-    def add(self, fact: Fact, prompts: PromptReader) -> None:
+    @property
+    def sources(self) -> Counter[tuple[str, str, str | None]]:
+        """Spans by service, instrumentation scope and dialect."""
+        return Counter((span.service, span.scope, span.dialect) for span in self._spans.values())
+
+    def dialect_of(self, step: Step) -> str | None:
+        span = self._spans.get(step.step_id)
+        return span.dialect if span else None
+
+    def add(self, fact: Fact, reader: SpanReader) -> None:
         self.places.add(Place(fact.writer, fact.commit))
         if fact.kind == "span":
             try:
-                self._add_span(fact, prompts)
+                self._add_span(fact, reader)
             except Exception as error:  # noqa: BLE001 (one span must not stop a whole store)
                 self.unreadable[derive_id(fact.body)] = f"{type(error).__name__}: {error}"[:200]
             return
         body = fact.body
         self.size += _BYTES_PER_FACT + 3 * len(body)
         if fact.kind == "transcript":
-            run = build_transcript_run(fact, prompts.keeps_prompts)
+            run = build_transcript_run(fact, reader.keeps_prompts)
             if self._transcript is None or run.received_ns < self._transcript.received_ns:
                 self._transcript = run
         elif fact.kind == "outcome":
@@ -62,13 +71,13 @@ class Trace:
         elif fact.kind == "rejection":
             self.notice = Rejection.model_validate_json(body)
 
-    def _add_span(self, fact: Fact, prompts: PromptReader) -> None:
+    def _add_span(self, fact: Fact, reader: SpanReader) -> None:
         """Of two spans with one id, the one that was received first counts."""
         span = decode_span(fact)
         known = self._spans.get(span.span_id)
         if known is not None and known.received_ns <= fact.received_ns:
             return
-        observation = self._spans[span.span_id] = genai.observe(span, fact.received_ns, prompts)
+        observation = self._spans[span.span_id] = reader.observe(span, fact.received_ns)
         self.size += _BYTES_PER_FACT + _text_size(observation)
         self._runs = None
 
@@ -85,7 +94,7 @@ def _text_size(observation: Observation) -> int:
 
 
 def load_traces(
-    reader: FactReader,
+    derived: Derived,
     places: Mapping[str, Iterable[Place]],
     into: dict[str, Trace],
     *,
@@ -94,9 +103,9 @@ def load_traces(
     """Add the stored facts of these traces to `into`."""
     for trace_id, trace_places in places.items():
         into.setdefault(trace_id, Trace(trace_id)).places.update(trace_places)
-    prompts = PromptReader(keep_prompts)
-    for fact in reader.of_traces(places):
-        into[fact.trace_id].add(fact, prompts)
+    reader = SpanReader(derived.config, keep_prompts)
+    for fact in FactReader(derived.store).of_traces(places):
+        into[fact.trace_id].add(fact, reader)
 
 
 class TraceCache:

@@ -1,5 +1,6 @@
 """The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
 
+import dataclasses
 import gc
 import json
 import logging
@@ -199,6 +200,23 @@ def sql(
         Format.csv: results.print_csv,
     }
     printers[output](select(_derived(store, config), query))
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Say what has arrived, what is missing for shadowing, and which setting supplies it."""
+    from shadowloop.cli.diagnosis import print_diagnosis
+    from shadowloop.shadow.doctor import diagnose
+
+    diagnosis = diagnose(_derived(store, config))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
+    else:
+        print_diagnosis(diagnosis)
 
 
 def main() -> None:

@@ -130,7 +130,16 @@ class Agent(_Table):
 _UNCONFIGURED = Agent()
 
 
+class Attributes(_Table):
+    """The span or resource attributes that hold these, where the instrumentation has its own."""
+
+    agent: str | None = None
+    version: str | None = None
+    conversation: str | None = None
+
+
 class Config(_Table):
+    attributes: Attributes = Attributes()
     agents: dict[str, Agent] = {}
 
     def agent(self, name: str) -> Agent:
@@ -145,7 +154,9 @@ class Config(_Table):
             DEFAULTS, _UNCONFIGURED.model_dump(mode="json", exclude={"candidates"})
         )
         own = {name: agent for name, agent in agents.items() if agent != defaults}
-        return derive_id(orjson.dumps([defaults, own], option=orjson.OPT_SORT_KEYS))
+        return derive_id(
+            orjson.dumps([defaults, own, judging["attributes"]], option=orjson.OPT_SORT_KEYS)
+        )
 
 
 def parse_config(table: Mapping[str, Any], name: str = "the configuration") -> Config:

@@ -1,8 +1,13 @@
 """What the configuration says about a tool call: its effect, and whether it failed."""
 
+import orjson
+
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.arguments import matches
+
+_WRAPPERS = ("result", "response", "output", "value", "text")
+_DEEPEST_WRAPPING = 6
 
 
 def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
@@ -15,6 +20,25 @@ def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
 
 
 def has_failed(call: ToolCall, agent: Agent) -> bool | None:
-    if call.failed or call.result is None or agent.error_pattern is None:
+    if call.failed or call.result is None:
         return call.failed
-    return agent.error_pattern.search(call.result) is not None
+    if "isError" in call.result and _is_mcp_error(call.result):
+        return True
+    return (
+        agent.error_pattern.search(call.result) is not None if agent.error_pattern else call.failed
+    )
+
+
+def _is_mcp_error(result: object) -> bool:
+    """An MCP server reports a failure inside its result, which frameworks then wrap in theirs."""
+    for _ in range(_DEEPEST_WRAPPING):
+        if isinstance(result, str):
+            try:
+                result = orjson.loads(result)
+            except orjson.JSONDecodeError:
+                return False
+        elif isinstance(result, dict) and "isError" not in result:
+            result = next((result[key] for key in _WRAPPERS if key in result), None)
+        else:
+            break
+    return isinstance(result, dict) and result.get("isError") is True

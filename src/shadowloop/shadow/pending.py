@@ -14,7 +14,6 @@ from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import DEFAULTS, Candidate, Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Step
-from shadowloop.store.fact_reader import FactReader
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +63,7 @@ def load_steps(
     """These runs' steps, with their prompts, that have no outcome or only an `unsettled` one."""
     traces: dict[str, Trace] = {}
     places = derived.places({row["trace_id"] for row in runs})
-    load_traces(FactReader(derived.store), places, traces, keep_prompts=True)
+    load_traces(derived, places, traces, keep_prompts=True)
     return list(_open_steps(traces, pairing, runs, unsettled))
 
 

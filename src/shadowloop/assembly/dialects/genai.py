@@ -1,8 +1,9 @@
-"""Spans by the OpenTelemetry GenAI conventions, with or without our SDK's additions."""
+"""The OpenTelemetry GenAI conventions, into which every other dialect is translated."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from shadowloop.assembly.dialects.dialect import Dialect
 from shadowloop.assembly.dialects.genai_content import PromptReader, parse_json, read_decision
 from shadowloop.assembly.observations import (
     AgentSeen,
@@ -25,7 +26,23 @@ _EFFECTS = get_args(Effect)
 _STATUSES = get_args(Status)
 
 
-def observe(span: Span, received_ns: int, prompts: PromptReader) -> Observation:
+OWN_SDK = Dialect(
+    name="shadowloop SDK",
+    recognises=lambda span: span.scope == "shadowloop" or names.RUN_SPAN in span.attributes,
+    translate=lambda span: {},
+    content_setting="leave capture_content on, and pass the messages to the wrapped model",
+)
+CONVENTIONS = Dialect(
+    name="GenAI conventions",
+    recognises=lambda span: names.OPERATION in span.attributes,
+    translate=lambda span: {},
+    content_setting="set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=span_only",
+)
+
+
+def observe(
+    span: Span, received_ns: int, dialect: str | None, prompts: PromptReader
+) -> Observation:
     values = span.attributes
     status: Any = values.get(names.STATUS)
     if status not in _STATUSES:
@@ -42,6 +59,8 @@ def observe(span: Span, received_ns: int, prompts: PromptReader) -> Observation:
         is_entry=span.is_entry,
         status=status,
         error=None if status == "ok" else error,
+        dialect=dialect,
+        scope=span.scope,
         service=identifier(
             span.resource.get(names.IMPORTED_AGENT, span.resource.get("service.name"))
         )

@@ -37,7 +37,7 @@ class PromptReader:
     """Parses only what a span's messages add to the last that it read of the same conversation."""
 
     def __init__(self, keep_prompts: bool) -> None:
-        self.keeps_prompts = keep_prompts
+        self._keeps_prompts = keep_prompts
         # By group, oldest first: the last messages' JSON less its last bracket, and their history.
         self._recent: dict[str, tuple[str, History]] = {}
         self._remembered = 0
@@ -56,7 +56,7 @@ class PromptReader:
         tools = values.get(names.TOOL_DEFINITIONS)
         tools = json_text(tools) if tools else None
         context = history.context(system, tools)
-        if not self.keeps_prompts:
+        if not self._keeps_prompts:
             return context, None
         return context, Prompt((*system, *history.messages), tools, _parameters(span), _gap(span))
 
@@ -106,7 +106,10 @@ def _parameters(span: Span) -> dict[str, Any]:
     standard = {
         name: values[key] for name, key in names.REQUEST_PARAMETERS.items() if key in values
     }
-    return read_parameters({**standard, **fields(parse_json(values.get(names.PARAMETERS)))})
+    own = fields(parse_json(values.get(names.PARAMETERS)))
+    return read_parameters(
+        {**standard, **{name: own[name] for name in own if own[name] is not None}}
+    )
 
 
 def _gap(span: Span) -> str | None:

@@ -1,0 +1,54 @@
+"""What a dialect is, and the pieces from which their translations are made."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shadowloop.assembly.spans import Span
+from shadowloop.records import attributes as names
+from shadowloop.records.formats import chat, genai
+from shadowloop.records.formats.parameters import OUT_OF_SIGHT, read_parameters
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """`translate` gives GenAI attributes to lay over a span's own. None stands for absent.
+
+    `content_setting` is what a user must set for the spans to carry messages.
+    """
+
+    name: str
+    recognises: Callable[[Span], bool]
+    translate: Callable[[Span], Values]
+    content_setting: str
+
+
+def unflatten(values: Mapping[str, Any], prefix: str) -> list[Values]:
+    """The list that was spread over attributes named `<prefix>.<index>.<key>`."""
+    entries: dict[int, Values] = {}
+    start = f"{prefix}."
+    for name, value in values.items():
+        if name.startswith(start):
+            index, _, key = name[len(start) :].partition(".")
+            if index.isdecimal():
+                entries.setdefault(int(index), {})[key] = value
+    return [entries[index] for index in sorted(entries)]
+
+
+def from_chat(messages: Iterable[object]) -> list[Values] | None:
+    """OpenAI or Anthropic messages in the conventions' shape."""
+    return [genai.write_message(chat.read_message(message)) for message in messages] or None
+
+
+def chat_call(call_id: object, name: object, arguments: object) -> Values:
+    return {"id": call_id, "function": {"name": name, "arguments": arguments}}
+
+
+def from_request(request: Mapping[str, Any]) -> Values:
+    """What an OpenAI or Anthropic request says besides its messages and tools."""
+    return {
+        names.PARAMETERS: read_parameters(request),
+        names.UNRECORDED: sorted(name for name in OUT_OF_SIGHT if request.get(name)),
+    }

@@ -1,0 +1,126 @@
+"""OpenInference, the conventions of Arize Phoenix's instrumentation."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+from shadowloop.assembly.dialects.dialect import (
+    Dialect,
+    Values,
+    chat_call,
+    from_chat,
+    from_request,
+    unflatten,
+)
+from shadowloop.assembly.dialects.genai_content import parse_json
+from shadowloop.assembly.spans import Span
+from shadowloop.records import attributes as names
+from shadowloop.records.formats import chat
+from shadowloop.records.formats.values import fields, text
+
+_KIND = "openinference.span.kind"
+_HIDDEN = "__REDACTED__"
+
+
+def _translate(span: Span) -> Values:
+    values = span.attributes
+    kind = values[_KIND]
+    if kind == "LLM":
+        return _model(values)
+    if kind == "TOOL":
+        return {
+            names.OPERATION: "execute_tool",
+            names.TOOL_NAME: values.get("tool.name", span.name),
+            names.TOOL_CALL_ID: values.get("tool.id"),
+            names.TOOL_ARGUMENTS: _arguments(_shown(values.get("input.value"))),
+            names.TOOL_RESULT: _shown(values.get("output.value")),
+        }
+    # LangGraph's node named "agent" is marked as one, but is a single step of its graph.
+    if kind == "AGENT" and "langgraph_node" not in fields(parse_json(values.get("metadata"))):
+        name = values.get("agent.name") or values.get("graph.node.id") or span.name
+        return {names.OPERATION: "invoke_agent", names.AGENT_NAME: name}
+    return {}
+
+
+def _model(values: Mapping[str, Any]) -> Values:
+    settings = fields(parse_json(values.get("llm.invocation_parameters")))
+    reply = chat.read_reply(
+        parse_json(values.get("output.value")) if "output.mime_type" in values else None
+    )
+    finish_reason = values.get("llm.finish_reason") or reply.finish_reason
+    return {
+        names.OPERATION: "chat",
+        names.PROVIDER: values.get("llm.provider") or values.get("llm.system"),
+        names.REQUEST_MODEL: settings.get("model") or values.get("llm.model_name"),
+        names.RESPONSE_MODEL: values.get("llm.model_name"),
+        names.FINISH_REASONS: [finish_reason],
+        names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
+        names.OUTPUT_TOKENS: values.get("llm.token_count.completion"),
+        names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
+        names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
+        names.OUTPUT_MESSAGES: _messages(values, "llm.output_messages"),
+        names.INPUT_MESSAGES: _messages(values, "llm.input_messages"),
+        names.TOOL_DEFINITIONS: chat.read_tools(
+            [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
+            or settings.get("tools")
+        ),
+        **from_request(settings),
+    }
+
+
+def _messages(values: Mapping[str, Any], prefix: str) -> list[Values] | None:
+    flat = unflatten(values, prefix)
+    if any(_HIDDEN in message.values() for message in flat):
+        return None
+    return from_chat(_message(message) for message in flat)
+
+
+def _message(flat: Values) -> Values:
+    blocks = [
+        {
+            "type": "image_url"
+            if part.get("message_content.type") == "image"
+            else part.get("message_content.type"),
+            "text": part.get("message_content.text"),
+            "image_url": part.get("message_content.image.image.url"),
+        }
+        for part in unflatten(flat, "message.contents")
+    ]
+    calls = [
+        chat_call(
+            call.get("tool_call.id"),
+            call.get("tool_call.function.name"),
+            call.get("tool_call.function.arguments"),
+        )
+        for call in unflatten(flat, "message.tool_calls")
+    ]
+    return {
+        "role": flat.get("message.role"),
+        "name": flat.get("message.name"),
+        "content": blocks or flat.get("message.content"),
+        "tool_calls": calls,
+        "tool_call_id": flat.get("message.tool_call_id"),
+    }
+
+
+def _shown(value: object) -> object:
+    return None if value == _HIDDEN else value
+
+
+def _arguments(given: object) -> object:
+    """CrewAI records its own inputs, with the model's arguments printed inside one of them."""
+    calling = text(fields(parse_json(given)).get("calling")) or ""
+    if not calling.startswith("tool_name="):
+        return given
+    try:
+        return ast.literal_eval(calling.partition(" arguments=")[2])
+    except (SyntaxError, ValueError):
+        return calling
+
+
+OPENINFERENCE = Dialect(
+    name="OpenInference",
+    recognises=lambda span: _KIND in span.attributes,
+    translate=_translate,
+    content_setting="unset the OPENINFERENCE_HIDE_* variables",
+)

@@ -1,0 +1,137 @@
+"""`doctor`: what has arrived, what stands in the way of shadowing it, and the setting to change."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shadowloop.analytics.notes import configuration_notes
+from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.span_reader import DIALECTS
+from shadowloop.assembly.traces import Trace, load_traces
+from shadowloop.records.config import Candidate
+from shadowloop.records.runs import Run
+from shadowloop.records.words import counted
+from shadowloop.shadow.request import Unaskable, build_request
+
+RUNS_EXAMINED = 50
+
+_ANY_CANDIDATE = Candidate(model="any")
+_CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
+_FIXES = {
+    "lost attributes": "set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000",
+    "not whole JSON": "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and its OTEL_SPAN_ twin",
+    "tool definitions": 'record the tool schemas: tools= in sl.model, or "tools" in a transcript',
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`fix` is None where no setting helps."""
+
+    what: str
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """Of one agent's newest runs."""
+
+    agent: str
+    runs: int
+    steps: int
+    mirrorable_steps: int
+    problems: Sequence[Problem]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sources: Sequence[Row]
+    agents: Sequence[Checkup]
+    notes: Sequence[str]
+
+
+def diagnose(derived: Derived) -> Diagnosis:
+    def query(connection: Connection) -> list[list[Row]]:
+        newest = rows(connection, "newest_runs", runs=RUNS_EXAMINED)
+        return [
+            newest,
+            *(rows(connection, name) for name in ("sources", "known_versions", "rejections")),
+        ]
+
+    newest, sources, known, rejections = with_views(derived, query)
+    by_agent = itertools.groupby(newest, key=lambda run: run["agent"])
+    notes = [
+        *(note for _, note in configuration_notes(derived.config, known)),
+        *(f"{counted(row['spans'], 'span')} left out: {row['reason']}" for row in rejections),
+    ]
+    if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
+        notes.append(
+            f"{counted(unknown, 'span')} in no known dialect: kept, but making no runs. "
+            "That is as it should be for HTTP and database spans."
+        )
+    return Diagnosis(
+        sources, [_examine(derived, agent, list(runs)) for agent, runs in by_agent], notes
+    )
+
+
+def _examine(derived: Derived, agent: str, newest: list[Row]) -> Checkup:
+    traces: dict[str, Trace] = {}
+    load_traces(
+        derived, derived.places({row["trace_id"] for row in newest}), traces, keep_prompts=True
+    )
+    wanted = {row["run_id"] for row in newest}
+    runs = [run for trace in traces.values() for run in trace.runs if run.run_id in wanted]
+
+    obstacles: Counter[tuple[str, str | None]] = Counter()
+    for run in runs:
+        for step in run.steps:
+            request = build_request(run, step, _ANY_CANDIDATE)
+            if isinstance(request, Unaskable):
+                obstacles[
+                    request.reason, _fix(request.reason, traces[run.trace_id].dialect_of(step))
+                ] += 1
+    problems = [
+        Problem(f"{counted(steps, 'step')} cannot be mirrored: {reason}", fix)
+        for (reason, fix), steps in obstacles.most_common()
+    ]
+    steps = sum(len(run.steps) for run in runs)
+    from_spans = [run for run in runs if traces[run.trace_id].sources]
+    return Checkup(
+        agent, len(runs), steps, steps - obstacles.total(), [*problems, *_run_problems(from_spans)]
+    )
+
+
+def _fix(reason: str, dialect: str | None) -> str | None:
+    if "captured" in reason:
+        return _CONTENT_SETTINGS.get(dialect or "")
+    return next((fix for mark, fix in _FIXES.items() if mark in reason), None)
+
+
+def _run_problems(runs: Sequence[Run]) -> Iterator[Problem]:
+    checks = (
+        (
+            "incomplete, and so not mirrored",
+            sum(not run.complete for run in runs),
+            "flush before the process exits, and export the spans above the agent's too",
+        ),
+        (
+            "with tool calls but no model calls",
+            sum(bool(run.calls) and not run.steps for run in runs),
+            "instrument the model's client too, or wrap it in sl.model",
+        ),
+        (
+            "with no conversation id, so that turns are not joined",
+            sum(run.conversation_id is None for run in runs),
+            "set gen_ai.conversation.id on a span, or name your own under [attributes]",
+        ),
+        (
+            "with no version, so that releases cannot be told apart",
+            sum(run.version is None for run in runs),
+            "set OTEL_RESOURCE_ATTRIBUTES=service.version=v1",
+        ),
+    )
+    for what, number, fix in checks:
+        if number:
+            yield Problem(f"{counted(number, 'run')} {what}", fix)

@@ -1,0 +1,293 @@
+import gzip
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shadowloop.collector.importer import import_files
+from shadowloop.collector.server import collector
+from shadowloop.ingest.otlp_json import read_json
+from shadowloop.shadow.backfill import backfill
+from shadowloop.shadow.doctor import diagnose
+from tests.support import otlp
+from tests.support.chats import calls, says, usage
+from tests.support.workspace import Workspace
+
+CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+
+
+@pytest.fixture
+def run_under(workspace, models):
+    """Runs the support conversation in a process that knows only the collector's address."""
+
+    def answer(body):
+        if body["messages"][2:]:
+            return says(
+                "It has shipped.",
+                usage=usage(150, 5)
+                | {"total_tokens": 155, "prompt_tokens_details": {"cached_tokens": 100}},
+            )
+        return calls(
+            ("get_order", {"order_id": "A17"}), usage=usage(100, 10) | {"total_tokens": 110}
+        )
+
+    def run_under(instrumentation, **settings):
+        models.answer = answer
+        with collector(workspace.derived, 0) as url:
+            addresses = {
+                "OPENAI_BASE_URL": models.url,
+                "OPENAI_API_KEY": "none",
+                "OTEL_EXPORTER_OTLP_ENDPOINT": url,
+            }
+            command = [sys.executable, "-m", "tests.support.instrumented", instrumentation]
+            subprocess.run(
+                command,
+                env=os.environ | addresses | settings,
+                cwd=Path(__file__).parents[2],
+                check=True,
+                timeout=120,
+            )
+
+    return run_under
+
+
+def mirror(workspace, models, agent):
+    workspace.configure(
+        f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+    )
+    models.requests.clear()
+    backfill(workspace.derived, agent, "mini")
+    return models.requests
+
+
+def question(request):
+    """Less what instrumentation does not keep: the spacing of arguments, and `strict`."""
+    messages = json.loads(json.dumps(request["messages"]).replace(" ", ""))
+    tools = [
+        (tool["function"]["name"], tool["function"]["parameters"]) for tool in request["tools"]
+    ]
+    return (
+        [{key: value for key, value in each.items() if value} for each in messages],
+        tools,
+        request["temperature"],
+    )
+
+
+@pytest.mark.parametrize(
+    "instrumentation",
+    [
+        "openinference",
+        "openllmetry",
+        "genai",
+        "pydantic-ai",
+        "openinference+genai",
+        "openllmetry+openinference+pydantic-ai",
+    ],
+)
+def test_real_instrumentation_gives_the_plain_loops_steps_and_can_be_shadowed(
+    workspace, models, run_under, instrumentation
+):
+    run_under(instrumentation, **{CONTENT: "span_only"})
+    asked_live = [question(request) for request in models.requests]
+
+    assert workspace.rows(
+        "SELECT agent, complete, steps, input_tokens, output_tokens, cost_usd FROM runs"
+    ) == [("support", True, 2, 250, 15, pytest.approx((150 * 2.5 + 100 * 1.25 + 15 * 10) / 1e6))]
+    assert workspace.rows(
+        "SELECT step, tool, arguments->>'order_id', result, failed FROM tool_calls"
+    ) == [(1, "get_order", "A17", "A17 has shipped", False)]
+    assert [question(request) for request in mirror(workspace, models, "support")] == asked_live
+    assert workspace.rows("SELECT kind FROM comparisons") == [("same",)] * 2
+
+
+@pytest.mark.parametrize(
+    ("instrumentation", "settings", "fix"),
+    [
+        ("genai", {}, f"{CONTENT}=span_only"),
+        ("openllmetry", {"TRACELOOP_TRACE_CONTENT": "false"}, "TRACELOOP_TRACE_CONTENT=true"),
+        ("openinference", {"OPENINFERENCE_HIDE_INPUT_TEXT": "true"}, "OPENINFERENCE_HIDE_"),
+        ("pydantic-ai without content", {}, "include_content=True"),
+        (
+            "genai",
+            {CONTENT: "span_only", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "60"},
+            "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT",
+        ),
+    ],
+    ids=["genai", "openllmetry", "openinference", "pydantic-ai", "length limit"],
+)
+def test_doctor_names_the_setting_that_withholds_content(
+    workspace, run_under, instrumentation, settings, fix
+):
+    run_under(instrumentation, **settings)
+
+    [checkup] = diagnose(workspace.derived).agents
+
+    assert (checkup.steps, checkup.mirrorable_steps) == (2, 0)
+    assert fix in checkup.problems[0].fix
+
+
+def test_doctor_counts_spans_in_no_known_dialect(workspace):
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 1, {"acme.llm": "x"}), otlp.span(2, 1, 0, 1, otlp.tool("t"))
+    )
+
+    diagnosis = diagnose(workspace.derived)
+
+    assert {(row["dialect"], row["spans"]) for row in diagnosis.sources} == {
+        (None, 1),
+        ("GenAI conventions", 1),
+    }
+    assert diagnosis.notes[0].startswith("1 span in no known dialect")
+    assert [problem.what.split(",")[0] for problem in diagnosis.agents[0].problems] == [
+        "1 run with tool calls but no model calls",
+        "1 run with no conversation id",
+        "1 run with no version",
+    ]
+
+
+TOTALS = "SELECT sum(steps) AS steps, sum(tool_calls) AS tool_calls, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens FROM runs"
+
+
+@pytest.mark.parametrize("name", ["crewai.jsonl.gz", "vercel.jsonl.gz", "adk-from-tempo.json"])
+def test_real_captures_give_their_counts_also_shuffled_split_and_sent_twice(
+    data, workspace, tmp_path, name
+):
+    path = data / "otlp" / name
+    expected = json.loads((data / "expected.json").read_text())["otlp"][name]
+    import_files(workspace.store, [path])
+
+    documents = (
+        gzip.decompress(path.read_bytes()).splitlines()
+        if name.endswith(".gz")
+        else [path.read_bytes()]
+    )
+    facts = [fact for document in documents for fact in read_json(json.loads(document)).facts()] * 2
+    random.Random(0).shuffle(facts)
+    scattered = Workspace(tmp_path / "scattered")
+    for part in range(5):
+        scattered.commit(facts[part::5])
+        [totals] = scattered.dicts(TOTALS)
+
+    assert [totals] == workspace.dicts(TOTALS)
+    totals["distinct_spans"] = sum(row["spans"] for row in diagnose(scattered.derived).sources)
+    expected.pop("span_records", None)
+    assert {key: totals[key] for key in expected} == expected
+
+
+def test_crewais_arguments_are_the_models_own(data, workspace):
+    import_files(workspace.store, [data / "otlp" / "crewai.jsonl.gz"])
+
+    assert ("New York City", "3") in workspace.rows(
+        "SELECT arguments->>'city', arguments->>'days' FROM tool_calls WHERE tool = 'temperature_forecast'"
+    )
+
+
+@pytest.mark.parametrize("left_out", ["nothing", "openai.chat"])
+def test_adks_steps_are_mirrored_from_its_own_spans_or_the_clients(
+    data, workspace, models, left_out
+):
+    batch = read_json(json.loads((data / "otlp" / "adk-from-tempo.json").read_text()))
+    workspace.commit(
+        fact
+        for fact in batch.facts()
+        if left_out == "nothing" or b"llm.request.type" not in fact.body
+    )
+
+    first, second = mirror(workspace, models, "helm_agent")
+
+    assert [message["role"] for message in second["messages"]] == [
+        "system",
+        "user",
+        "assistant",
+        "tool",
+    ]
+    assert second["messages"][2]["tool_calls"][0]["function"] == {
+        "name": "helm_list_releases",
+        "arguments": "{}",
+    }
+    assert first["tools"][0]["function"]["parameters"]["properties"]["name"]["type"] == "string"
+
+
+def test_vercels_steps_are_mirrored_unless_they_hold_a_file_or_a_schema(data, workspace, models):
+    import_files(workspace.store, [data / "otlp" / "vercel.jsonl.gz"])
+
+    asked = mirror(workspace, models, "telemetry-sample")
+
+    assert any(message["role"] == "tool" for request in asked for message in request["messages"])
+    assert all(
+        tool["function"]["parameters"]["type"] == "object"
+        for request in asked
+        for tool in request.get("tools", ())
+    )
+    assert workspace.rows(
+        "SELECT DISTINCT reason FROM shadow_steps WHERE result = 'skipped' ORDER BY 1"
+    ) == [
+        ("the context holds a part that cannot be sent again (file)",),
+        ("the reference's own model call did not finish",),
+        ("the request used a schema for the reply, which is never recorded",),
+    ]
+
+
+def add_in_scopes(workspace, **spans_by_scope):
+    document = otlp.request()
+    document["resourceSpans"][0]["scopeSpans"] = [
+        {"scope": {"name": name}, "spans": spans} for name, spans in spans_by_scope.items()
+    ]
+    workspace.commit(read_json(document).facts())
+
+
+def test_two_instrumentations_side_by_side_record_one_step_but_parallel_calls_stay_two(workspace):
+    def chat(number, start):
+        return otlp.span(number, 1, start, 5, otlp.chat(tokens=(30, 1)))
+
+    add_in_scopes(
+        workspace,
+        first=[otlp.span(1, 0, 0, 9, otlp.agent()), chat(2, 1), chat(3, 1.1)],
+        second=[chat(4, 1.2), chat(5, 1.3)],
+    )
+
+    assert workspace.rows("SELECT steps, input_tokens FROM runs") == [(2, 60)]
+
+
+def test_a_parent_that_adds_up_its_childrens_tokens_is_not_counted_again(workspace):
+    workspace.add_spans(
+        *(
+            otlp.span(n, parent, n, 9, otlp.chat(tokens=(tokens, 1)))
+            for n, parent, tokens in [(1, 0, 30), (2, 1, 10), (3, 1, 20)]
+        )
+    )
+
+    assert workspace.value("SELECT input_tokens FROM runs") == 30
+
+
+def test_the_configuration_names_the_attributes_that_hold_agent_version_and_conversation(workspace):
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 9, {"app.bot": "billing", "app.release": 7, "app.thread": "t1"}),
+        otlp.span(2, 1, 1, 2, otlp.chat()),
+    )
+    query = "SELECT agent, version, conversation_id FROM runs"
+    assert workspace.rows(query) == [("shop", None, None)]
+
+    workspace.configure(
+        '[attributes]\nagent = "app.bot"\nversion = "app.release"\nconversation = "app.thread"'
+    )
+    assert workspace.rows(query) == [("billing", "7", "t1")]
+
+
+@pytest.mark.parametrize(
+    ("result", "failed"),
+    [
+        ({"content": [], "isError": True}, True),
+        ({"result": json.dumps({"content": [], "isError": True})}, True),
+        ({"content": [], "isError": False}, False),
+        ({"rows": [{"isError": True}]}, False),
+    ],
+)
+def test_an_mcp_error_in_a_span_marked_ok_is_a_failure(workspace, result, failed):
+    workspace.add_spans(otlp.span(1, 0, 0, 1, otlp.tool("t", {}, json.dumps(result))))
+
+    assert workspace.value("SELECT failed FROM tool_calls") is failed
