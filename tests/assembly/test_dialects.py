@@ -11,6 +11,7 @@ import pytest
 from shadowloop.collector.importer import import_files
 from shadowloop.collector.server import collector
 from shadowloop.ingest.otlp_json import read_json
+from shadowloop.ingest.otlp_logs import LogBatch
 from shadowloop.shadow.backfill import backfill
 from shadowloop.shadow.doctor import diagnose
 from tests.support import otlp
@@ -18,6 +19,7 @@ from tests.support.chats import calls, says, usage
 from tests.support.workspace import Workspace
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+OPT_IN = "OTEL_SEMCONV_STABILITY_OPT_IN"
 
 
 @pytest.fixture
@@ -65,33 +67,36 @@ def mirror(workspace, models, agent):
 
 
 def question(request):
-    """Less what instrumentation does not keep: the spacing of arguments, and `strict`."""
+    """Less what instrumentation does not keep: spacing, `strict`, and how one text is wrapped."""
     messages = json.loads(json.dumps(request["messages"]).replace(" ", ""))
+    for message in messages:
+        if isinstance(message.get("content"), list):
+            message["content"] = "".join(part["text"] for part in message["content"])
     tools = [
         (tool["function"]["name"], tool["function"]["parameters"]) for tool in request["tools"]
     ]
-    return (
-        [{key: value for key, value in each.items() if value} for each in messages],
-        tools,
-        request["temperature"],
-    )
+    return [{key: value for key, value in each.items() if value} for each in messages], tools
 
 
 @pytest.mark.parametrize(
-    "instrumentation",
+    ("instrumentation", "settings"),
     [
-        "openinference",
-        "openllmetry",
-        "genai",
-        "pydantic-ai",
-        "openinference+genai",
-        "openllmetry+openinference+pydantic-ai",
+        ("openinference", {}),
+        ("openllmetry", {}),
+        ("genai", {CONTENT: "span_only"}),
+        ("genai", {CONTENT: "event_only"}),
+        ("pydantic-ai", {}),
+        ("strands", {OPT_IN: "gen_ai_tool_definitions"}),
+        ("strands", {OPT_IN: "gen_ai_tool_definitions,gen_ai_latest_experimental"}),
+        ("openinference+genai", {CONTENT: "span_only"}),
+        ("openllmetry+openinference+pydantic-ai", {}),
     ],
+    ids=lambda value: ",".join(value.values()) if isinstance(value, dict) else value,
 )
 def test_real_instrumentation_gives_the_plain_loops_steps_and_can_be_shadowed(
-    workspace, models, run_under, instrumentation
+    workspace, models, run_under, instrumentation, settings
 ):
-    run_under(instrumentation, **{CONTENT: "span_only"})
+    run_under(instrumentation, **settings)
     asked_live = [question(request) for request in models.requests]
 
     assert workspace.rows(
@@ -101,6 +106,7 @@ def test_real_instrumentation_gives_the_plain_loops_steps_and_can_be_shadowed(
         "SELECT step, tool, arguments->>'order_id', result, failed FROM tool_calls"
     ) == [(1, "get_order", "A17", "A17 has shipped", False)]
     assert [question(request) for request in mirror(workspace, models, "support")] == asked_live
+    assert models.requests[0].get("temperature") == (None if instrumentation == "strands" else 0.5)
     assert workspace.rows("SELECT kind FROM comparisons") == [("same",)] * 2
 
 
@@ -110,6 +116,12 @@ def test_real_instrumentation_gives_the_plain_loops_steps_and_can_be_shadowed(
         ("genai", {}, f"{CONTENT}=span_only"),
         ("openllmetry", {"TRACELOOP_TRACE_CONTENT": "false"}, "TRACELOOP_TRACE_CONTENT=true"),
         ("openinference", {"OPENINFERENCE_HIDE_INPUT_TEXT": "true"}, "OPENINFERENCE_HIDE_"),
+        ("strands", {}, "gen_ai_tool_definitions"),
+        (
+            "strands",
+            {OPT_IN: "gen_ai_tool_definitions,gen_ai_unredacted_attributes="},
+            "gen_ai_unredacted",
+        ),
         ("pydantic-ai without content", {}, "include_content=True"),
         (
             "genai",
@@ -117,7 +129,15 @@ def test_real_instrumentation_gives_the_plain_loops_steps_and_can_be_shadowed(
             "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT",
         ),
     ],
-    ids=["genai", "openllmetry", "openinference", "pydantic-ai", "length limit"],
+    ids=[
+        "genai",
+        "openllmetry",
+        "openinference",
+        "strands tools",
+        "strands",
+        "pydantic-ai",
+        "length limit",
+    ],
 )
 def test_doctor_names_the_setting_that_withholds_content(
     workspace, run_under, instrumentation, settings, fix
@@ -291,3 +311,36 @@ def test_an_mcp_error_in_a_span_marked_ok_is_a_failure(workspace, result, failed
     workspace.add_spans(otlp.span(1, 0, 0, 1, otlp.tool("t", {}, json.dumps(result))))
 
     assert workspace.value("SELECT failed FROM tool_calls") is failed
+
+
+def test_content_that_comes_later_as_logs_makes_a_skipped_step_pending_again(workspace, models):
+    def log(order, name, **body):
+        return {
+            "traceId": otlp.TRACE,
+            "spanId": f"{1:016x}",
+            "timeUnixNano": order,
+            "eventName": name,
+            "body": otlp.any_value(body),
+        }
+
+    workspace.add_spans(otlp.span(1, 0, 0, 1, otlp.chat()))
+    assert mirror(workspace, models, "shop") == []
+
+    records = [
+        log(3, "gen_ai.choice", finish_reason="stop", message={"content": "hello"}),
+        log(2, "gen_ai.user.message", content="hi"),
+        log(1, "gen_ai.system.message", content="Be brief."),
+        log(4, "cache.miss"),
+    ]
+    batch = read_json(
+        {"resourceLogs": [{"scopeLogs": [{"logRecords": records * 2}]}]}, kind=LogBatch
+    )
+    workspace.commit(batch.facts())
+
+    [request] = mirror(workspace, models, "shop")
+    assert request["messages"] == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "hi"},
+    ]
+    assert batch.rejected == {"the log is not a GenAI event": 2}
+    assert workspace.rows("SELECT result FROM shadow_steps") == [("answered",)]

@@ -92,7 +92,7 @@ def test_text_cut_inside_a_surrogate_pair_does_not_cost_the_batch(workspace, cli
 def test_a_refusal_is_a_status_that_names_the_cause(client):
     too_big = bytes(receiver.MAX_REQUEST_BYTES + 1)
     refusals = [
-        (post(client, b"\xff\xff", PROTOBUF), 400, "not an OTLP ExportTraceServiceRequest"),
+        (post(client, b"\xff\xff", PROTOBUF), 400, "not an OTLP export request"),
         (post(client, b"{"), 400, "not valid JSON"),
         (post(client, b'{"resourceSpans": 1}'), 400, "must be a list"),
         (post(client, gzip.compress(b"{}")[:-4], JSON, "gzip"), 400, "not valid gzip"),

@@ -243,3 +243,26 @@ def test_what_cannot_start_says_why(workspace, models, agent, candidate, message
 
     with pytest.raises(sl.ShadowloopError, match=message):
         backfill(workspace.derived, agent, candidate)
+
+
+def test_the_users_own_prices_come_first_and_keep_a_budget(workspace, models, shadow):
+    used = usage(1_000, 100) | {
+        "prompt_tokens_details": {"cached_tokens": 400},
+        "completion_tokens_details": {"reasoning_tokens": 60},
+    }
+    workspace.add_transcripts(
+        transcript(model="gpt-4o", messages=[user("x"), says("y", usage=used)])
+    )
+    models.answer = lambda body: says("ok", usage=used)
+
+    shadow(
+        'budget_usd_per_day = 5\n[prices]\n"ours-*" = { input = 1, output = 2 }\ngpt-4o = { input = 10, output = 20, cache_read = 1 }',
+        model="ours-v2",
+    )
+
+    assert workspace.rows(
+        "SELECT model, reasoning_tokens, cost_usd * 1e6 FROM steps ORDER BY 1"
+    ) == [
+        ("gpt-4o", 60, pytest.approx(600 * 10 + 400 * 1 + 100 * 20)),
+        ("ours-v2", 60, pytest.approx(1_000 * 1 + 100 * 2)),
+    ]

@@ -7,7 +7,7 @@ from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation
 from shadowloop.assembly.ownership import RunSpans, group_by_run
 from shadowloop.assembly.steps import build_steps, time_range
 from shadowloop.records.ids import derive_id
-from shadowloop.records.runs import Run, Status
+from shadowloop.records.runs import Run, Status, Step
 
 _NOTHING_SAID = AgentSeen()
 
@@ -36,6 +36,8 @@ def _run(trace_id: str, group: RunSpans) -> Run:
     status = _status(outer) if arrived else None
 
     steps, calls = build_steps(group.members, stopped=status not in ("ok", None))
+    if said.tools:
+        steps = tuple(_offering(said.tools, step) for step in steps)
     started_ns, ended_ns = time_range([root] if root else spans)
     contexts = (span.seen.context for span in group.members if isinstance(span.seen, ModelSeen))
     first_context = next(contexts, None)
@@ -62,6 +64,13 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         calls=calls,
         findings=(said.trip,) if said.trip else (),
     )
+
+
+def _offering(tools: str, step: Step) -> Step:
+    """Some frameworks list the tools once, on the agent's span."""
+    if step.prompt is None or step.prompt.tools or step.in_tool:
+        return step
+    return replace(step, prompt=replace(step.prompt, tools=tools))
 
 
 def _status(outer: list[Observation]) -> Status:

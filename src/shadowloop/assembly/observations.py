@@ -16,6 +16,7 @@ class AgentSeen:
     success: bool | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)
+    tools: str | None = None
     step_count: int | None = None
     limits: Limits | None = None
     trip: Finding | None = None

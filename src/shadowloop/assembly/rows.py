@@ -166,6 +166,7 @@ class Rows:
             model_s=step.model_s,
             first_chunk_s=step.first_chunk_s,
             cached_tokens=step.usage.cache_read_tokens if step.usage else None,
+            reasoning_tokens=step.usage.reasoning_tokens if step.usage else None,
             cost_usd=step.cost_usd,
             error=step.error,
         )

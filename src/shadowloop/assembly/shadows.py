@@ -8,7 +8,7 @@ from shadowloop.assembly.conversations import judge_call
 from shadowloop.records.config import Agent
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import ToolRequest
-from shadowloop.records.outcomes import Outcome
+from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY, Outcome
 from shadowloop.records.runs import Mirror, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
 
@@ -34,20 +34,23 @@ class Shadow:
     steps: tuple[MirroredStep, ...]
 
 
-def standing_outcomes(outcomes: Iterable[Outcome]) -> dict[tuple[str, str, str], Outcome]:
+def standing_outcomes(run: Run, outcomes: Iterable[Outcome]) -> dict[tuple[str, str, str], Outcome]:
     """The one outcome that counts for each candidate, definition and step of a run."""
     standing: dict[tuple[str, str, str], Outcome] = {}
     ranked = sorted(
         outcomes, key=lambda each: (_PRECEDENCE[each.result], each.started_ns, each.worker)
     )
+    has_content = {step.step_id for step in run.steps if step.decision and step.turn is not None}
     for outcome in ranked:
+        if outcome.reason in (NO_PROMPT, NO_REPLY) and outcome.step_id in has_content:
+            continue
         standing.setdefault((outcome.candidate, outcome.definition, outcome.step_id), outcome)
     return standing
 
 
 def build_shadows(run: Run, outcomes: Iterable[Outcome], agent: Agent) -> Iterator[Shadow]:
     by_candidate: dict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
-    for (candidate, definition, step_id), outcome in standing_outcomes(outcomes).items():
+    for (candidate, definition, step_id), outcome in standing_outcomes(run, outcomes).items():
         by_candidate[candidate, definition][step_id] = outcome
     for (candidate, definition), by_step in sorted(by_candidate.items()):
         steps = tuple(

@@ -9,11 +9,13 @@ from shadowloop.assembly.dialects.google_adk import GOOGLE_ADK
 from shadowloop.assembly.dialects.openinference import OPENINFERENCE
 from shadowloop.assembly.dialects.openllmetry import OPENLLMETRY
 from shadowloop.assembly.dialects.pydantic_ai import PYDANTIC_AI
+from shadowloop.assembly.dialects.strands import STRANDS
 from shadowloop.assembly.dialects.vercel import VERCEL
 from shadowloop.assembly.observations import Observation
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.config import Config
+from shadowloop.rules.own_prices import PriceList
 
 # The first that recognises a span reads it.
 DIALECTS: tuple[Dialect, ...] = (
@@ -22,6 +24,7 @@ DIALECTS: tuple[Dialect, ...] = (
     OPENLLMETRY,
     PYDANTIC_AI,
     GOOGLE_ADK,
+    STRANDS,
     VERCEL,
     genai.CONVENTIONS,
 )
@@ -30,6 +33,7 @@ DIALECTS: tuple[Dialect, ...] = (
 class SpanReader:
     def __init__(self, config: Config, keep_prompts: bool) -> None:
         self.keeps_prompts = keep_prompts
+        self.prices = PriceList(config.prices)
         self._prompts = PromptReader(keep_prompts)
         chosen = config.attributes
         self._renamed = {
@@ -50,7 +54,9 @@ class SpanReader:
             span = span._replace(
                 attributes={name: values[name] for name in values if values[name] is not None}
             )
-        return genai.observe(span, received_ns, dialect.name if dialect else None, self._prompts)
+        return genai.observe(
+            span, received_ns, dialect.name if dialect else None, self._prompts, self.prices
+        )
 
     def _named_by_user(self, span: Span) -> dict[str, Any]:
         found = {

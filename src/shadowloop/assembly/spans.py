@@ -1,17 +1,28 @@
 """A stored span as plain Python values, ready for a dialect to read."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from shadowloop.ingest.otlp_logs import event_name
 from shadowloop.records.facts import Fact
+from shadowloop.records.formats.values import fields
 
 _PARENT_IS_REMOTE = 0x300
 _ENTRY_KINDS = (trace_pb2.Span.SPAN_KIND_SERVER, trace_pb2.Span.SPAN_KIND_CONSUMER)
+
+
+class Event(NamedTuple):
+    """An event of a span, or a log that names the span."""
+
+    time_ns: int
+    name: str
+    values: Mapping[str, Any]
 
 
 class Span(NamedTuple):
@@ -30,6 +41,7 @@ class Span(NamedTuple):
     attributes: Mapping[str, Any]
     resource: Mapping[str, Any]
     scope: str
+    events: Sequence[Event]
 
 
 def decode_span(fact: Fact) -> Span:
@@ -52,7 +64,17 @@ def decode_span(fact: Fact) -> Span:
         attributes=_values(span.attributes),
         resource=resource,
         scope=scope,
+        events=[
+            Event(each.time_unix_nano, each.name, _values(each.attributes)) for each in span.events
+        ],
     )
+
+
+def decode_log(fact: Fact) -> tuple[str, Event]:
+    """The id of the span that a log belongs to, and the log as its event."""
+    record = LogRecord.FromString(fact.body)
+    values = {**_values(record.attributes), **fields(_value(record.body))}
+    return record.span_id.hex(), Event(fact.time_ns, event_name(record), values)
 
 
 @lru_cache(maxsize=256)

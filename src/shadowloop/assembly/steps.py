@@ -86,7 +86,9 @@ def total_usage(usages: Sequence[Usage]) -> Usage | None:
         return usages[0] if usages else None
     inputs = [usage.input_tokens for usage in usages if usage.input_tokens is not None]
     outputs = [usage.output_tokens for usage in usages if usage.output_tokens is not None]
+    reasoning = [usage.reasoning_tokens for usage in usages if usage.reasoning_tokens is not None]
     return Usage(
+        reasoning_tokens=sum(reasoning) if reasoning else None,
         input_tokens=sum(inputs) if inputs else None,
         output_tokens=sum(outputs) if outputs else None,
         cache_read_tokens=sum(usage.cache_read_tokens for usage in usages),

@@ -24,7 +24,7 @@ SCHEMAS = {
     "steps": _table(
         run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,
         output_tokens=_INT, tokens_estimated=_BOOL, finish_reason=_TEXT, model_s=_REAL,
-        first_chunk_s=_REAL, cached_tokens=_INT, cost_usd=_REAL, error=_TEXT,
+        first_chunk_s=_REAL, cached_tokens=_INT, reasoning_tokens=_INT, cost_usd=_REAL, error=_TEXT,
     ),
     "tool_calls": _table(
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,

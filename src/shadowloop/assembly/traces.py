@@ -1,13 +1,13 @@
 """Everything known under one trace id, and a bounded cache of such traces."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.live_runs import build_runs
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.assembly.span_reader import SpanReader
-from shadowloop.assembly.spans import decode_span
+from shadowloop.assembly.spans import Event, Span, decode_log, decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
@@ -30,6 +30,8 @@ class Trace:
         self.unreadable: dict[str, str] = {}
         self.size = 0
         self._spans: dict[str, Observation] = {}
+        self._without_content: dict[str, Span] = {}
+        self._logs: dict[str, dict[str, Event]] = defaultdict(dict)
         self._transcript: Run | None = None
         self._runs: list[Run] | None = None
 
@@ -52,16 +54,16 @@ class Trace:
 
     def add(self, fact: Fact, reader: SpanReader) -> None:
         self.places.add(Place(fact.writer, fact.commit))
-        if fact.kind == "span":
+        if fact.kind in ("span", "log"):
             try:
-                self._add_span(fact, reader)
+                (self._add_span if fact.kind == "span" else self._add_log)(fact, reader)
             except Exception as error:  # noqa: BLE001 (one span must not stop a whole store)
                 self.unreadable[derive_id(fact.body)] = f"{type(error).__name__}: {error}"[:200]
             return
         body = fact.body
         self.size += _BYTES_PER_FACT + 3 * len(body)
         if fact.kind == "transcript":
-            run = build_transcript_run(fact, reader.keeps_prompts)
+            run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
             if self._transcript is None or run.received_ns < self._transcript.received_ns:
                 self._transcript = run
         elif fact.kind == "outcome":
@@ -77,7 +79,25 @@ class Trace:
         known = self._spans.get(span.span_id)
         if known is not None and known.received_ns <= fact.received_ns:
             return
-        observation = self._spans[span.span_id] = reader.observe(span, fact.received_ns)
+        self._observe(span, fact.received_ns, reader)
+
+    def _add_log(self, fact: Fact, reader: SpanReader) -> None:
+        span_id, event = decode_log(fact)
+        body = fact.body
+        self._logs[span_id].setdefault(derive_id(body), event)
+        self.size += _BYTES_PER_FACT + 3 * len(body)
+        if span := self._without_content.get(span_id):
+            self._observe(span, self._spans[span_id].received_ns, reader)
+
+    def _observe(self, span: Span, received_ns: int, reader: SpanReader) -> None:
+        """A model span with no content of its own is kept, in case logs bring it."""
+        observation = reader.observe(span, received_ns)
+        if isinstance(observation.seen, ModelSeen) and observation.seen.context is None:
+            self._without_content[span.span_id] = span
+            if logs := self._logs.get(span.span_id):
+                events = sorted(logs.values(), key=lambda event: event.time_ns)
+                observation = reader.observe(span._replace(events=events), received_ns)
+        self._spans[span.span_id] = observation
         self.size += _BYTES_PER_FACT + _text_size(observation)
         self._runs = None
 

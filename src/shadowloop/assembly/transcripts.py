@@ -13,10 +13,10 @@ from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import Prompt
 from shadowloop.records.runs import Run, Step, seconds_between
 from shadowloop.records.transcripts import Transcript, TranscriptMessage
-from shadowloop.rules.prices import cost_usd
+from shadowloop.rules.own_prices import PriceList
 
 
-def build_transcript_run(fact: Fact, keep_prompts: bool) -> Run:
+def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> Run:
     transcript = Transcript.model_validate(orjson.loads(fact.body))
     tools = json_text(chat.read_tools(transcript.tools)) if transcript.tools else None
     history, ledger = History(), Ledger()
@@ -45,7 +45,9 @@ def build_transcript_run(fact: Fact, keep_prompts: bool) -> Run:
                 tokens_estimated=reported is None,
                 offers_tools=context.offers_tools,
                 finish_reason=entry.finish_reason,
-                cost_usd=cost_usd(usage, transcript.model, asked_ns or fact.received_ns),
+                cost_usd=prices.cost_usd(
+                    usage, transcript.model, time_ns=asked_ns or fact.received_ns
+                ),
                 decision=message,
                 prompt=Prompt(tuple(history.messages), tools) if keep_prompts else None,
             )

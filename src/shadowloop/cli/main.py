@@ -102,12 +102,17 @@ def demo(
 
 @app.command()
 def serve(
-    port: PortOption = 4318, store: StoreOption = DEFAULT_STORE, config: ConfigOption = None
+    port: PortOption = 4318,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
+    ] = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
 ) -> None:
-    """Receive OTLP over HTTP, assemble runs, and mirror them to the configured candidates."""
+    """Receive OTLP, assemble runs, and mirror them to the configured candidates."""
     from shadowloop.collector.server import collector
 
-    with collector(_derived(store, config, create=True), port) as url:
+    with collector(_derived(store, config, create=True), port, grpc_port) as url:
         _wait_for_signal(url)
 
 

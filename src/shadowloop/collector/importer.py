@@ -19,12 +19,14 @@ class Imported:
     transcripts: int = 0
     known_transcripts: int = 0
     spans: int = 0
+    logs: int = 0
 
     def __str__(self) -> str:
         counts = [
             (self.transcripts, "run", "imported"),
             (self.known_transcripts, "run", "already in the store"),
             (self.spans, "span", "read"),
+            (self.logs, "GenAI log", "read"),
         ]
         said = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
         return f"{self.path}: {', '.join(said) or 'nothing to import'}"
@@ -39,8 +41,9 @@ def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) 
     def new_facts() -> Iterator[Fact]:
         for tally in tallies:
             for fact in read_file(tally.path, agent, positions):
-                if fact.kind == "span":
-                    tally.spans += 1
+                if fact.kind != "transcript":
+                    tally.spans += fact.kind == "span"
+                    tally.logs += fact.kind == "log"
                 elif fact.trace_id in known:
                     tally.known_transcripts += 1
                     continue

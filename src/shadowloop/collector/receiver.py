@@ -5,33 +5,29 @@ import gzip
 import io
 import logging
 import zlib
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import orjson
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from shadowloop.collector.intake import MAX_REQUEST_BYTES, answer_to, facts_of
 from shadowloop.ingest.json_bytes import parse_json
-from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.ingest.otlp import SpanBatch, read_protobuf
 from shadowloop.ingest.otlp_json import read_json
+from shadowloop.ingest.otlp_logs import LogBatch
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
-from shadowloop.records.ids import derive_id
-from shadowloop.records.outcomes import Rejection
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
-MAX_REQUEST_BYTES = 64 * 2**20
 MAX_BYTES_IN_FLIGHT = 128 * 2**20
 _BODY_TIMEOUT_S = 60.0
-_MOST_REASONS = 10
 
 _RPC_CODES = {
     404: code_pb2.UNIMPLEMENTED,
@@ -76,6 +72,12 @@ class Receiver:
         self._parser = ThreadPoolExecutor(1, thread_name_prefix="parser")
 
     async def traces(self, request: Request) -> Response:
+        return await self._receive(request, SpanBatch)
+
+    async def logs(self, request: Request) -> Response:
+        return await self._receive(request, LogBatch)
+
+    async def _receive(self, request: Request, kind: type[SpanBatch]) -> Response:
         share = _Share(self._held)
         try:
             content_type = _content_type(request)
@@ -83,8 +85,8 @@ class Receiver:
                 raise _Refusal(415, f"Content-Type must be {PROTOBUF} or {JSON}")
             body = await _read_body(request, share)
             encoding = request.headers.get("content-encoding", "").strip().lower()
-            parsing = self._parser.submit(_parse, body, encoding, content_type, share)
-            facts, rejected = await asyncio.wrap_future(parsing)
+            parsing = self._parser.submit(_parse, body, encoding, content_type, kind, share)
+            facts, answer = await asyncio.wrap_future(parsing)
             await self._store(facts)
         except InputError as error:
             return refuse(request, 400, str(error))
@@ -92,15 +94,6 @@ class Receiver:
             return refuse(request, refusal.status, str(refusal))
         finally:
             share.release()
-
-        answer = ExportTraceServiceResponse()
-        if rejected:
-            reasons = "; ".join(
-                f"{spans} where {reason}" for reason, spans in rejected.most_common(3)
-            )
-            answer.partial_success.rejected_spans = rejected.total()
-            answer.partial_success.error_message = reasons
-            log.warning("refused %d spans: %s", rejected.total(), reasons)
         return _respond(request, 200, answer)
 
     async def _store(self, facts: list[Fact]) -> None:
@@ -143,29 +136,18 @@ async def _read_body(request: Request, share: _Share) -> bytes:
 
 
 def _parse(
-    body: bytes, encoding: str, content_type: str, share: _Share
-) -> tuple[list[Fact], Counter[str]]:
+    body: bytes, encoding: str, content_type: str, kind: type[SpanBatch], share: _Share
+) -> tuple[list[Fact], Message]:
     body = _decompress(body, encoding)
     share.grow_to(len(body))
     try:
-        batch = (
-            read_protobuf(body)
-            if content_type == PROTOBUF
-            else read_json(parse_json(body or b"{}"))
-        )
+        if content_type == PROTOBUF:
+            batch = read_protobuf(body, kind)
+        else:
+            batch = read_json(parse_json(body or b"{}"), kind=kind)
     except orjson.JSONDecodeError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-
-    facts = batch.facts()
-    if batch.rejected:
-        counted = Counter(dict(batch.rejected.most_common(_MOST_REASONS)))
-        counted["other reasons"] = batch.rejected.total() - counted.total()
-        request_id = derive_id(body)  # so that a retried request is counted once
-        facts.extend(
-            Rejection(request=request_id, reason=reason, spans=spans).as_fact()
-            for reason, spans in (+counted).items()
-        )
-    return facts, batch.rejected
+    return facts_of(batch, body), answer_to(batch)
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:

@@ -1,5 +1,6 @@
 """`serve`: the receiver, the assembler and the shadow workers, in one process on one folder."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.upkeep import Upkeep
@@ -20,9 +22,11 @@ from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.web.routes import report_route
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
-def collector(derived: Derived, port: int) -> Iterator[str]:
+def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iterator[str]:
     """Yields the address once spans are accepted. The parts stop in the opposite order."""
     with ExitStack() as parts:
         try:
@@ -36,8 +40,13 @@ def collector(derived: Derived, port: int) -> Iterator[str]:
         upkeep = parts.enter_context(Upkeep(derived, writer))
         committer = parts.enter_context(Committer(writer, upkeep.note_commit))
         parts.enter_context(LiveShadows(derived, committer))
+        if grpc_port is not None:
+            bound = parts.enter_context(serving_grpc(committer, grpc_port))
+            log.info("Listening for gRPC on port %d", bound)
+        receiver = Receiver(committer)
         routes = [
-            Route("/v1/traces", Receiver(committer).traces, methods=["POST"]),
+            Route("/v1/traces", receiver.traces, methods=["POST"]),
+            Route("/v1/logs", receiver.logs, methods=["POST"]),
             Route("/healthz", _healthy),
             report_route(derived),
         ]
@@ -51,4 +60,4 @@ async def _healthy(request: Request) -> Response:
 
 async def _unknown_route(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 500
-    return refuse(request, status, "this collector takes traces, by POST to /v1/traces")
+    return refuse(request, status, "this collector takes a POST to /v1/traces or /v1/logs")

@@ -11,7 +11,7 @@ from pathlib import Path
 import orjson
 
 from shadowloop.ingest.json_bytes import parse_json
-from shadowloop.ingest.otlp_json import is_otlp, read_json
+from shadowloop.ingest.otlp_json import read_json, signal_of
 from shadowloop.ingest.transcripts import read_transcript
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
@@ -37,10 +37,10 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
 
 def _facts(document: object, place: str, agent: str | None, positions: Iterator[int]) -> list[Fact]:
     try:
-        if not is_otlp(document):
+        if (kind := signal_of(document)) is None:
             return [read_transcript(document, agent, next(positions))]
-        batch = read_json(document, agent)
-        if batch.rejected:
+        batch = read_json(document, agent, kind)
+        if batch.rejected and batch.kind == "span":
             raise InputError(next(iter(batch.rejected)))
         return batch.facts()
     except InputError as error:

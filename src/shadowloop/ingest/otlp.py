@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from google.protobuf import message_factory, text_format
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -15,7 +15,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 
 from shadowloop.records import attributes
 from shadowloop.records.errors import InputError
-from shadowloop.records.facts import Fact, split_body
+from shadowloop.records.facts import Fact, Kind, split_body
 
 _SHALLOW_SCHEMA = """
 name: "shallow_traces.proto" syntax: "proto3"
@@ -44,11 +44,20 @@ _GROUPING_KEYS = frozenset({attributes.CONVERSATION, "session.id"})
 class SpanBatch:
     """The spans of one request that were accepted, and how many were refused for each reason."""
 
+    kind: ClassVar[Kind] = "span"
+    message: ClassVar[Any] = Span
+    # The lists at each level of a JSON request, by every name that senders give them.
+    json_keys: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("resourceSpans", "resource_spans", "batches"),
+        ("scopeSpans", "scope_spans", "instrumentationLibrarySpans"),
+        ("spans",),
+    )
+
     rejected: Counter[str] = field(default_factory=Counter)
-    _spans: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
+    _entries: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
     _conversations: dict[str, str] = field(default_factory=dict)
 
-    def add(self, span: Span, body: bytes, envelope: bytes) -> None:
+    def add(self, span: Span, /, body: bytes, envelope: bytes) -> None:
         if reason := _fault(span):
             self.rejected[reason] += 1
             return
@@ -58,27 +67,27 @@ class SpanBatch:
                 if attribute.key in _GROUPING_KEYS and attribute.value.string_value:
                     self._conversations[trace_id] = attribute.value.string_value
                     break
-        self._spans.append((trace_id, span.start_time_unix_nano, split_body(body), envelope))
+        self._entries.append((trace_id, span.start_time_unix_nano, split_body(body), envelope))
 
     def facts(self) -> list[Fact]:
         groups = self._conversations
         return [
-            Fact("span", trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
-            for trace_id, time_ns, pieces, envelope in self._spans
+            Fact(self.kind, trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
+            for trace_id, time_ns, pieces, envelope in self._entries
         ]
 
 
-def read_protobuf(request: bytes) -> SpanBatch:
-    batch = SpanBatch()
+def read_protobuf(request: bytes, kind: type[SpanBatch] = SpanBatch) -> SpanBatch:
+    batch = kind()
     try:
         for envelope, bodies in _scopes(_ShallowRequest.FromString(request)):
             for body in bodies:
                 try:
-                    batch.add(Span.FromString(body), body, envelope)
+                    batch.add(kind.message.FromString(body), body, envelope)
                 except DecodeError:
-                    batch.rejected["the span is not valid protobuf"] += 1
+                    batch.rejected[f"the {kind.kind} is not valid protobuf"] += 1
     except DecodeError:
-        raise InputError("the body is not an OTLP ExportTraceServiceRequest in protobuf") from None
+        raise InputError("the body is not an OTLP export request in protobuf") from None
     return batch
 
 

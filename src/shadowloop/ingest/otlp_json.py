@@ -6,37 +6,44 @@ from typing import Any
 
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError, EncodeError, Message
-from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
 from shadowloop.ingest.otlp import SpanBatch
+from shadowloop.ingest.otlp_logs import LogBatch
 from shadowloop.records import attributes
 from shadowloop.records.errors import InputError
 
-_RESOURCE_KEYS = ("resourceSpans", "resource_spans", "batches")
-_SCOPE_KEYS = ("scopeSpans", "scope_spans", "instrumentationLibrarySpans")
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _HEX = re.compile(r"(?:[0-9a-fA-F]{2})+")
 _MALFORMED = (json_format.ParseError, DecodeError, EncodeError, TypeError, OverflowError)
 
 
-def is_otlp(document: object) -> bool:
-    return isinstance(document, dict) and any(key in document for key in _RESOURCE_KEYS)
+def signal_of(document: object) -> type[SpanBatch] | None:
+    """Whether a saved document holds traces, logs or neither."""
+    keys = document.keys() if isinstance(document, dict) else ()
+    return next(
+        (kind for kind in (SpanBatch, LogBatch) if any(key in keys for key in kind.json_keys[0])),
+        None,
+    )
 
 
-def read_json(document: object, agent: str | None = None) -> SpanBatch:
+def read_json(
+    document: object, agent: str | None = None, kind: type[SpanBatch] = SpanBatch
+) -> SpanBatch:
     """`agent` is kept with the resource, for runs whose spans name none."""
+    resources, scopes, entries = kind.json_keys
     if not isinstance(document, dict):
-        raise InputError('expected a JSON object with "resourceSpans"')
-    batch = SpanBatch()
-    for resource_spans in _objects(document, *_RESOURCE_KEYS):
-        for scope_spans in _objects(resource_spans, *_SCOPE_KEYS):
+        raise InputError(f'expected a JSON object with "{resources[0]}"')
+    batch = kind()
+    for resource_spans in _objects(document, *resources):
+        for scope_spans in _objects(resource_spans, *scopes):
             envelope = _envelope(resource_spans, scope_spans, agent)
-            for raw in _list(scope_spans, "spans"):
+            for raw in _list(scope_spans, *entries):
                 try:
-                    body = _encode(_with_base64_ids(raw), Span())
-                    batch.add(Span.FromString(body), body, envelope)
+                    body = _encode(_with_base64_ids(raw), kind.message())
+                    batch.add(kind.message.FromString(body), body, envelope)
                 except _MALFORMED as error:
-                    batch.rejected[f"the span is malformed: {str(error)[:200]}"] += 1
+                    batch.rejected[f"the {kind.kind} is malformed: {str(error)[:200]}"] += 1
     return batch
 
 

@@ -130,6 +130,15 @@ class Agent(_Table):
 _UNCONFIGURED = Agent()
 
 
+class Price(_Table):
+    """US dollars for a million tokens. Cached tokens cost as `input` unless given."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cache_read: Annotated[float, Field(ge=0)] | None = None
+    cache_write: Annotated[float, Field(ge=0)] | None = None
+
+
 class Attributes(_Table):
     """The span or resource attributes that hold these, where the instrumentation has its own."""
 
@@ -140,6 +149,7 @@ class Attributes(_Table):
 
 class Config(_Table):
     attributes: Attributes = Attributes()
+    prices: dict[str, Price] = {}
     agents: dict[str, Agent] = {}
 
     def agent(self, name: str) -> Agent:
@@ -155,7 +165,10 @@ class Config(_Table):
         )
         own = {name: agent for name, agent in agents.items() if agent != defaults}
         return derive_id(
-            orjson.dumps([defaults, own, judging["attributes"]], option=orjson.OPT_SORT_KEYS)
+            orjson.dumps(
+                [defaults, own, judging["attributes"], list(judging["prices"].items())],
+                option=orjson.OPT_SORT_KEYS,
+            )
         )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["span", "transcript", "outcome", "start", "rejection"]
+Kind = Literal["span", "log", "transcript", "outcome", "start", "rejection"]
 
 # Every model span repeats the conversation so far, and every dialect names a role at the start
 # of a message. Split there, a body is mostly pieces that a file needs to hold only once.
@@ -12,8 +12,8 @@ SEPARATOR = b"role"
 class Fact(NamedTuple):
     """`group` keeps a conversation's facts side by side in a file, in order of `time_ns`.
 
-    A span's body is an OTLP `Span`, and its envelope a `ResourceSpans` with its resource and
-    scope. Other bodies are JSON. The store fills in the last three fields.
+    The body of a span or log is an OTLP `Span` or `LogRecord`, and its envelope a `ResourceSpans`
+    with its resource and scope. Other bodies are JSON. The store fills in the last three fields.
     """
 
     kind: Kind

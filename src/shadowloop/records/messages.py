@@ -80,12 +80,13 @@ class Message:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Reported token counts. `input_tokens` is the whole prompt, cached tokens included."""
+    """Reported token counts. The input includes cached tokens, and the output reasoning ones."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    reasoning_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,10 @@ from shadowloop.records.messages import ToolRequest, Usage
 
 Result = Literal["answered", "failed", "skipped", "over_budget"]
 
+# Reasons for skipping a step that lapse if its content arrives later, as logs do.
+NO_PROMPT = "no content was captured"
+NO_REPLY = "the reference's reply was not captured"
+
 
 class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True)

@@ -8,15 +8,17 @@ from shadowloop.records.config import Candidate
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Usage
 from shadowloop.records.outcomes import utc_day
-from shadowloop.rules.prices import cost_usd
+from shadowloop.rules.own_prices import PriceList
 
 
-def check_priced(candidate: Candidate) -> None:
-    priced = cost_usd(Usage(1, 1), candidate.model, time.time_ns(), candidate.base_url) is not None
-    if candidate.budget_usd_per_day is not None and not priced:
+def check_priced(candidate: Candidate, prices: PriceList) -> None:
+    cost = prices.cost_usd(
+        Usage(1, 1), candidate.model, time_ns=time.time_ns(), provider=candidate.base_url
+    )
+    if candidate.budget_usd_per_day is not None and cost is None:
         raise InputError(
-            f'genai-prices has no price for "{candidate.model}", so its budget cannot be kept; '
-            "remove budget_usd_per_day, and bound the spending with sample"
+            f'there is no price for "{candidate.model}", so its budget cannot be kept; give '
+            f'input and output under [prices."{candidate.model}"], or remove budget_usd_per_day'
         )
 
 

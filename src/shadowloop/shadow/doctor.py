@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from shadowloop.analytics.notes import configuration_notes
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.dialects.strands import STRANDS
 from shadowloop.assembly.span_reader import DIALECTS
 from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import Candidate
+from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
 from shadowloop.shadow.request import Unaskable, build_request
@@ -104,7 +106,9 @@ def _examine(derived: Derived, agent: str, newest: list[Row]) -> Checkup:
 
 
 def _fix(reason: str, dialect: str | None) -> str | None:
-    if "captured" in reason:
+    if "tool definitions" in reason and dialect == STRANDS.name:
+        return "add gen_ai_tool_definitions to OTEL_SEMCONV_STABILITY_OPT_IN"
+    if reason in (NO_PROMPT, NO_REPLY):
         return _CONTENT_SETTINGS.get(dialect or "")
     return next((fix for mark, fix in _FIXES.items() if mark in reason), None)
 

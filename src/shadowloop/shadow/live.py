@@ -13,6 +13,7 @@ from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.outcomes import Started
 from shadowloop.records.words import counted
+from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.budget import check_priced
 from shadowloop.shadow.endpoint import api_key
 from shadowloop.shadow.pending import Pairing, served_since_us
@@ -48,7 +49,7 @@ class LiveShadows:
         ]
         for pairing in self._wanted:
             try:
-                check_priced(pairing.candidate)
+                check_priced(pairing.candidate, PriceList(derived.config.prices))
                 api_key(pairing.candidate)
             except InputError as error:
                 raise InputError(

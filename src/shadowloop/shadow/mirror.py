@@ -8,7 +8,7 @@ from shadowloop.records.formats.values import count
 from shadowloop.records.messages import Usage, estimate_tokens
 from shadowloop.records.outcomes import Outcome, Result
 from shadowloop.records.runs import Run, Step
-from shadowloop.rules.prices import cost_usd
+from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.budget import Budget, check_priced
 from shadowloop.shadow.endpoint import Attempt, Endpoint
 from shadowloop.shadow.pending import Pairing
@@ -20,8 +20,9 @@ _LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request d
 class StepMirror:
     """It only records what the candidate chose. Nothing here can call a tool."""
 
-    def __init__(self, pairing: Pairing) -> None:
-        check_priced(pairing.candidate)
+    def __init__(self, pairing: Pairing, prices: PriceList) -> None:
+        check_priced(pairing.candidate, prices)
+        self._prices = prices
         self.worker = uuid.uuid4().hex[:12]
         self.budget = Budget(pairing.candidate.budget_usd_per_day)
         self.endpoint = Endpoint(pairing.candidate)
@@ -82,7 +83,8 @@ class StepMirror:
         )
 
     def _price(self, usage: Usage | None) -> float | None:
-        return cost_usd(usage, self._candidate.model, time.time_ns(), self._candidate.base_url)
+        model, url = self._candidate.model, self._candidate.base_url
+        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
 
     def _outcome(
         self, run: Run, step: Step, result: Result, reason: str | None, **details: Any

@@ -77,7 +77,7 @@ def _open_steps(
             outcomes[outcome.run_id].append(outcome)
     definition = pairing.candidate.definition
     for run in filter(None, (recorded.get(row["run_id"]) for row in runs)):
-        standing = standing_outcomes(outcomes[run.run_id])
+        standing = standing_outcomes(run, outcomes[run.run_id])
         for step in run.steps:
             known = standing.get((pairing.name, definition, step.step_id))
             if known is None or known.result in unsettled:

@@ -6,9 +6,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shadowloop.assembly.dialects.genai_content import parse_json
+from shadowloop.records.attributes import UNDEFINED_TOOL
 from shadowloop.records.config import Candidate
 from shadowloop.records.formats import chat
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
+from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -25,7 +27,7 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     if step.error is not None:
         return Unaskable("the reference's own model call did not finish")
     if prompt is None:
-        return Unaskable("no content was captured")
+        return Unaskable(NO_PROMPT)
     tools = chat.read_tools(parse_json(prompt.tools))
     if reason := next(_gaps(run, step, prompt, tools), None):
         return Unaskable(reason)
@@ -60,10 +62,11 @@ def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]])
     if prompt.gap:
         yield prompt.gap
     if step.decision is None:
-        yield "the reference's reply was not captured"
+        yield NO_REPLY
     if not prompt.messages:
         yield "the step had no messages before it"
-    if not tools and _has_undefined_tools(run):
+    only_named = any(tool["type"] == UNDEFINED_TOOL for tool in tools)
+    if only_named or (not tools and _has_undefined_tools(run)):
         yield "the tool definitions were not recorded"
     for tool in tools:
         if tool["type"] != "function":

@@ -12,6 +12,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.outcomes import Outcome, utc_day
 from shadowloop.records.runs import Run, Step
 from shadowloop.records.words import counted
+from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.mirror import StepMirror
 from shadowloop.shadow.pending import Pairing, load_steps, why_left_out
 from shadowloop.store.committer import Committer
@@ -61,7 +62,7 @@ class Worker:
         self._derived = derived
         self._committer = committer
         self._unsettled = list(unsettled)
-        self._mirror = StepMirror(pairing)
+        self._mirror = StepMirror(pairing, PriceList(derived.config.prices))
         self._slots = asyncio.Semaphore(pairing.candidate.concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from shadowloop.assembly.dialects.dialect import Dialect
 from shadowloop.assembly.dialects.genai_content import PromptReader, parse_json, read_decision
+from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.observations import (
     AgentSeen,
     ModelSeen,
@@ -19,7 +20,7 @@ from shadowloop.records.formats.values import count, fields, identifier, items, 
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.messages import Usage
 from shadowloop.records.runs import Effect, Finding, Status
-from shadowloop.rules.prices import cost_usd
+from shadowloop.rules.own_prices import PriceList
 
 _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
 _EFFECTS = get_args(Effect)
@@ -35,20 +36,20 @@ OWN_SDK = Dialect(
 CONVENTIONS = Dialect(
     name="GenAI conventions",
     recognises=lambda span: names.OPERATION in span.attributes,
-    translate=lambda span: {},
+    translate=from_events,
     content_setting="set OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=span_only",
 )
 
 
 def observe(
-    span: Span, received_ns: int, dialect: str | None, prompts: PromptReader
+    span: Span, received_ns: int, dialect: str | None, prompts: PromptReader, prices: PriceList
 ) -> Observation:
     values = span.attributes
     status: Any = values.get(names.STATUS)
     if status not in _STATUSES:
         status = "error" if span.failed or values.get(names.ERROR_TYPE) else "ok"
     error = span.status_message or text(values.get(names.ERROR_TYPE)) or status
-    seen = _seen(span, received_ns, prompts)
+    seen = _seen(span, received_ns, prompts, prices)
     named_in_title = _subject(span) if isinstance(seen, AgentSeen) else None
     return Observation(
         span_id=span.span_id,
@@ -75,11 +76,11 @@ def observe(
     )
 
 
-def _seen(span: Span, received_ns: int, prompts: PromptReader) -> Seen | None:
+def _seen(span: Span, received_ns: int, prompts: PromptReader, prices: PriceList) -> Seen | None:
     values = span.attributes
     operation = values.get(names.OPERATION)
     if operation in _MODEL_OPERATIONS:
-        return _model(span, received_ns, prompts)
+        return _model(span, received_ns, prompts, prices)
     if operation == "execute_tool":
         return _tool(span)
     if operation == "invoke_agent":
@@ -105,6 +106,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
         success=success if isinstance(success, bool) else None,
         labels={name: value for name, value in labels.items() if isinstance(value, str)},
         declared_effects={tool: effect for tool, effect in effects.items() if effect in _EFFECTS},
+        tools=json_text(tools) if (tools := values.get(names.TOOL_DEFINITIONS)) else None,
         step_count=count(values.get(names.STEP_COUNT)),
         limits=_limits(fields(parse_json(values.get(names.LIMITS)))),
         trip=Finding(count(trip.get("step")), rule, detail or "") if rule else None,
@@ -119,19 +121,20 @@ def _limits(raw: Mapping[str, Any]) -> Limits | None:
         return None
 
 
-def _model(span: Span, received_ns: int, prompts: PromptReader) -> ModelSeen:
+def _model(span: Span, received_ns: int, prompts: PromptReader, prices: PriceList) -> ModelSeen:
     values = span.attributes
     asked, answered = text(values.get(names.REQUEST_MODEL)), text(values.get(names.RESPONSE_MODEL))
     provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
     usage = _usage(values)
-    when = span.start_ns or received_ns
-    cost = cost_usd(usage, answered, when, provider)
+    cost = prices.cost_usd(
+        usage, answered, asked, time_ns=span.start_ns or received_ns, provider=provider
+    )
     first_chunk_s = values.get(names.TIME_TO_FIRST_CHUNK)
     context, prompt = prompts.read(span)
     return ModelSeen(
         model=asked or answered,
         usage=usage,
-        cost_usd=cost_usd(usage, asked, when, provider) if cost is None else cost,
+        cost_usd=cost,
         finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
         first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
@@ -153,7 +156,9 @@ def _usage(values: Mapping[str, Any]) -> Usage | None:
     # The conventions count the cache inside the input. Some senders pass on Anthropic's count.
     if input_tokens is not None and read + written > input_tokens:
         input_tokens += read + written
-    return Usage(input_tokens, output_tokens, read, written)
+    return Usage(
+        input_tokens, output_tokens, read, written, count(values.get(names.REASONING_TOKENS))
+    )
 
 
 def _tool(span: Span) -> ToolSeen:

@@ -58,6 +58,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.OUTPUT_TOKENS: values.get("llm.token_count.completion"),
         names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
+        names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
         names.OUTPUT_MESSAGES: _messages(values, "llm.output_messages"),
         names.INPUT_MESSAGES: _messages(values, "llm.input_messages"),
         names.TOOL_DEFINITIONS: chat.read_tools(

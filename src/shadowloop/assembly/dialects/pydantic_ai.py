@@ -17,11 +17,13 @@ def _translate(span: Span) -> Values:
     return {}
 
 
+def _recognises(span: Span) -> bool:
+    return span.scope == "pydantic-ai" or "model_request_parameters" in span.attributes
+
+
 PYDANTIC_AI = Dialect(
     name="Pydantic AI",
-    recognises=lambda span: (
-        span.scope == "pydantic-ai" or "model_request_parameters" in span.attributes
-    ),
+    recognises=_recognises,
     translate=_translate,
     content_setting="use InstrumentationSettings(include_content=True)",
 )

@@ -19,4 +19,5 @@ def read_usage(raw: object) -> Usage | None:
     if input_tokens is not None and "prompt_tokens" not in usage:
         input_tokens += read_beside + written
     read = count(details.get("cached_tokens")) or read_beside
-    return Usage(input_tokens, output_tokens, read, written)
+    output = fields(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    return Usage(input_tokens, output_tokens, read, written, count(output.get("reasoning_tokens")))

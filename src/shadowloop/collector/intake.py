@@ -1,0 +1,42 @@
+"""What the HTTP and gRPC receivers share: the facts of a request, and the answer to it."""
+
+import logging
+from collections import Counter
+
+from google.protobuf.message import Message
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+from shadowloop.ingest.otlp import SpanBatch
+from shadowloop.records.facts import Fact
+from shadowloop.records.ids import derive_id
+from shadowloop.records.outcomes import Rejection
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 64 * 2**20
+_MOST_REASONS = 10
+
+
+def facts_of(batch: SpanBatch, body: bytes) -> list[Fact]:
+    """Refused spans are counted in the store. An application's ordinary logs are no fault."""
+    facts = batch.facts()
+    if batch.rejected and batch.kind == "span":
+        log.warning("refused %d spans: %s", batch.rejected.total(), _reasons(batch))
+        counted = Counter(dict(batch.rejected.most_common(_MOST_REASONS)))
+        counted["other reasons"] = batch.rejected.total() - counted.total()
+        request_id = derive_id(body)  # so that a retried request is counted once
+        for reason, spans in (+counted).items():
+            facts.append(Rejection(request=request_id, reason=reason, spans=spans).as_fact())
+    return facts
+
+
+def answer_to(batch: SpanBatch) -> Message:
+    counted = "rejected_spans" if batch.kind == "span" else "rejected_log_records"
+    partial = {counted: batch.rejected.total(), "error_message": _reasons(batch)}
+    response = ExportTraceServiceResponse if batch.kind == "span" else ExportLogsServiceResponse
+    return response(partial_success=partial if batch.rejected else None)  # type: ignore[arg-type]
+
+
+def _reasons(batch: SpanBatch) -> str:
+    return "; ".join(f"{number} where {reason}" for reason, number in batch.rejected.most_common(3))

@@ -1,0 +1,39 @@
+"""The user's own prices, ahead of those that ship with genai-prices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from shadowloop.records.config import Price
+from shadowloop.records.messages import Usage
+from shadowloop.rules.prices import cost_usd
+
+
+@dataclass(frozen=True)
+class PriceList:
+    """`own` is keyed by model name or glob. The first that matches counts."""
+
+    own: Mapping[str, Price]
+
+    def cost_usd(
+        self, usage: Usage | None, *models: str | None, time_ns: int, provider: str | None = None
+    ) -> float | None:
+        """`models` are the names that one call goes by, the most exact first."""
+        if usage is None or usage.input_tokens is None:
+            return None
+        names = [model for model in models if model]
+        for glob, price in self.own.items():
+            if any(fnmatchcase(name, glob) for name in names):
+                return _own_cost(usage, price)
+        listed = (cost_usd(usage, name, time_ns, provider) for name in names)
+        return next((cost for cost in listed if cost is not None), None)
+
+
+def _own_cost(usage: Usage, price: Price) -> float:
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return (
+        max((usage.input_tokens or 0) - read - written, 0) * price.input
+        + read * (price.input if price.cache_read is None else price.cache_read)
+        + written * (price.input if price.cache_write is None else price.cache_write)
+        + (usage.output_tokens or 0) * price.output
+    ) / 1e6
