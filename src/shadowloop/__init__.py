@@ -7,11 +7,14 @@ from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.decorators import agent, model, tool
 from shadowloop.sdk.setup import configure, flush, stats
 from shadowloop.sdk.step import step
+from shadowloop.sdk.tool_breaker import ToolBreaker, ToolUnavailable
 
 __all__ = [
     "Breaker",
     "BreakerTripped",
     "ShadowloopError",
+    "ToolBreaker",
+    "ToolUnavailable",
     "agent",
     "annotate",
     "configure",

@@ -256,7 +256,7 @@ def test_a_loop_of_calls_that_no_model_asked_for_trips(recording, tools, ran):
 
 def test_a_router_and_a_summariser_are_not_the_agents_context(recording):
     summarise = sl.tool(
-        lambda: loop(scripted(says("short", usage=usage(90_000))), {}), name="summarise"
+        lambda: loop(scripted(says("short", usage=usage(80_000))), {}), name="summarise"
     )
     chat = scripted(
         calls(("summarise", {}), usage=usage(17_000)), says("done", usage=usage(17_100))

@@ -14,7 +14,12 @@ class Limits:
     max_context_growth: the context's size as a multiple of the conversation's first one.
     context_floor_tokens: a context no larger than this never counts as grown.
     max_context_tokens: the context's size, whatever it began as.
-    max_steps, max_tokens, max_seconds: what a run may have used before it starts another step.
+    max_context_share: the context's size as a share of the model's context window.
+    context_window_tokens: that window, in place of the one that genai-prices knows.
+    max_text_repeats: how many times running one text may come, in a reply or step after step.
+    check_finish_reason: whether a truncated or filtered reply is a finding.
+    max_steps, max_tokens, max_cost_usd, max_seconds: what a run may have used before it starts
+        another step.
     """
 
     max_repeats: int | None = 4
@@ -23,15 +28,23 @@ class Limits:
     max_context_growth: float | None = 4.0
     context_floor_tokens: int = 16_000
     max_context_tokens: int | None = None
+    max_context_share: float | None = 0.65
+    context_window_tokens: int | None = None
+    max_text_repeats: int | None = 4
+    check_finish_reason: bool | None = True
     max_steps: int | None = 100
     max_tokens: int | None = None
+    max_cost_usd: float | None = None
     max_seconds: float | None = None
 
     def __post_init__(self) -> None:
         for name in LIMIT_NAMES:
             value = getattr(self, name)
-            if name.startswith("max_") and value is not None and not value > 0:
+            is_size = name.startswith("max_") or name == "context_window_tokens"
+            if is_size and value is not None and not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value!r}")
+        if (share := self.max_context_share) is not None and share > 1:
+            raise ValueError(f"max_context_share must be at most 1, as in 0.65, not {share!r}")
         if not 1 <= self.max_cycle_length <= 100:
             raise ValueError(f"max_cycle_length must be 1 to 100, not {self.max_cycle_length!r}")
         if self.context_floor_tokens < 0:

@@ -37,6 +37,10 @@ class Activity:
     def answer(self, trip: BreakerTripped) -> Any:
         raise trip.again()
 
+    async def answer_async(self, trip: BreakerTripped) -> Any:
+        answer = self.answer(trip)
+        return await answer if inspect.isawaitable(answer) else answer
+
     def overrides(self, error: BaseException) -> bool:
         """Whether the trip also takes the place of this exception."""
         return False
@@ -59,7 +63,7 @@ class Activity:
         try:
             status = self.status_after(error)
             if status != "ok":
-                self._record_status(status, self.trip if status == "tripped" else error)
+                self._record_status(status, (self.trip or error) if status == "tripped" else error)
             self.record(result, status)
         finally:
             self.span.end()

@@ -3,7 +3,8 @@
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -29,6 +30,16 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
             return None
 
     return guard
+
+
+@contextmanager
+def contained(what: str) -> Iterator[None]:
+    """Keep the errors of a user's callback from the agent. Each is counted and logged."""
+    try:
+        yield
+    except Exception:
+        caught[what] += 1
+        log.exception("%s failed", what)
 
 
 def warn_once(message: str, *details: object) -> None:

@@ -1,13 +1,14 @@
 """The live circuit breaker: limits that stop a run, and what it answers instead."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message
-from shadowloop.rules.breakers import Memory
+from shadowloop.rules.breakers import RULES, WARNING_RULES, Memory
+from shadowloop.rules.repeated_text import Said
 from shadowloop.rules.repeats import Repeats
 
 MAX_CONVERSATIONS = 10_000
@@ -38,18 +39,50 @@ class Unwind(BaseException):
     """Gets a tripped run out of a loop that catches every `Exception` and tries again."""
 
 
+Hook = Callable[[BreakerTripped], object]
+Action = Literal["warn", "raise", "fallback"] | Hook
+
+
 @dataclass(frozen=True, kw_only=True)
 class Breaker(Limits):
     """Limits that stop a run. It holds no state, so agents and threads can share one.
 
     A trip raises `BreakerTripped`, unless there is a `fallback`: the answer to return instead,
     or a function that makes one from the `BreakerTripped`.
+
+    `on_trip` maps a rule to "warn", "raise", "fallback", or a hook that is given the trip before
+    the run stops as above. One action alone stands for every rule that stops a run by default.
     """
 
     fallback: Any = _Default.RAISE
+    on_trip: Action | Mapping[str, Action] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for rule, action in self._actions.items():
+            if rule not in RULES:
+                raise ValueError(f"on_trip has no rule {rule!r}; the rules are {', '.join(RULES)}")
+            if not callable(action) and action not in ("warn", "raise", "fallback"):
+                raise ValueError(
+                    f'on_trip takes "warn", "raise", "fallback" or a function, not {action!r}'
+                )
+            if action == "fallback" and self.fallback is _Default.RAISE:
+                raise ValueError('on_trip says "fallback", so give the Breaker a fallback=')
+
+    @property
+    def _actions(self) -> Mapping[str, Action]:
+        if isinstance(self.on_trip, Mapping):
+            return self.on_trip
+        if self.on_trip is None:
+            return {}
+        return {rule: self.on_trip for rule in RULES if rule not in WARNING_RULES}
+
+    def action(self, rule: str) -> Action:
+        stop: Action = "raise" if self.fallback is _Default.RAISE else "fallback"
+        return self._actions.get(rule, "warn" if rule in WARNING_RULES else stop)
 
     def answer(self, trip: BreakerTripped) -> Any:
-        if self.fallback is _Default.RAISE:
+        if self.fallback is _Default.RAISE or self.action(trip.rule) == "raise":
             raise trip.again()
         return self.fallback(trip) if callable(self.fallback) else self.fallback
 
@@ -63,16 +96,13 @@ class Conversations:
     def recall(
         self, conversation: str | None, history: Sequence[Message], limits: Limits
     ) -> Memory:
-        """Calls in the prompt's history come first: another process may have served those turns."""
+        """The prompt's history comes first: another process may have served those turns."""
         memory = self._memories.get(conversation or "", Memory())
-        requests = [request for message in history for request in message.requests]
-        if not requests or limits.max_repeats is None:
-            return memory
-        longest = limits.max_cycle_length * max(limits.max_repeats, 0, *limits.polling.values())
-        repeats = Repeats()
-        for request in requests[-longest:]:
-            repeats = repeats.after(request.name, request.arguments, limits)
-        return Memory(repeats, memory.first_contexts)
+        return Memory(
+            _calls_in(history, limits) or memory.repeats,
+            memory.first_contexts,
+            _said_in(history, limits) or memory.said,
+        )
 
     def remember(self, conversation: str, memory: Memory) -> None:
         self._memories.pop(conversation, None)
@@ -80,3 +110,24 @@ class Conversations:
         if len(self._memories) > MAX_CONVERSATIONS:
             for oldest in list(self._memories)[: MAX_CONVERSATIONS // 10]:
                 self._memories.pop(oldest, None)
+
+
+def _calls_in(history: Sequence[Message], limits: Limits) -> Repeats | None:
+    requests = [request for message in history for request in message.requests]
+    if not requests or limits.max_repeats is None:
+        return None
+    longest = limits.max_cycle_length * max(limits.max_repeats, 0, *limits.polling.values())
+    repeats = Repeats()
+    for request in requests[-longest:]:
+        repeats = repeats.after(request.name, request.arguments, limits)
+    return repeats
+
+
+def _said_in(history: Sequence[Message], limits: Limits) -> Said | None:
+    decisions = [message for message in history if message.role == "assistant"]
+    if not decisions or limits.max_text_repeats is None:
+        return None
+    said = Said()
+    for decision in decisions[-limits.max_text_repeats :]:
+        said = said.after(decision, limits)
+    return said

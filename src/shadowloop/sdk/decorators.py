@@ -3,13 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import carry_into_thread_pools, current_scope
 from shadowloop.sdk.requests import NO_REQUEST, RequestReader
 from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
-from shadowloop.sdk.tool_call import EFFECTS, EffectRule, ToolCall, ToolDefinition, claim_request
+from shadowloop.sdk.tool_breaker import ToolBreaker
+from shadowloop.sdk.tool_call import (
+    EFFECTS,
+    EffectRule,
+    ToolCall,
+    ToolDefinition,
+    UnrecordedToolCall,
+    claim_request,
+)
 from shadowloop.sdk.wrapping import wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -87,33 +96,53 @@ def model(
 
 
 @overload
-def tool(function: F, /, *, name: str | None = None, effect: EffectRule = None) -> F: ...
+def tool(
+    function: F,
+    /,
+    *,
+    name: str | None = None,
+    effect: EffectRule = None,
+    breaker: ToolBreaker | None = None,
+) -> F: ...
 @overload
-def tool(*, name: str | None = None, effect: EffectRule = None) -> Callable[[F], F]: ...
-def tool(function: Any = None, /, *, name: str | None = None, effect: EffectRule = None) -> Any:
+def tool(
+    *, name: str | None = None, effect: EffectRule = None, breaker: ToolBreaker | None = None
+) -> Callable[[F], F]: ...
+def tool(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    effect: EffectRule = None,
+    breaker: ToolBreaker | None = None,
+) -> Any:
     """Record each call as a tool call. `name` is what the model calls the tool.
 
     `effect` is "read", "write" or "handoff", or a function of the chosen arguments that returns
     one of them. A tool that neither this nor the configuration classes is a write.
+
+    With a `breaker`, a tool that keeps failing raises `ToolUnavailable` for a while, unexecuted.
     """
+    if breaker is not None and not isinstance(breaker, ToolBreaker):
+        raise TypeError(f"a tool's breaker must be a sl.ToolBreaker(), not {breaker!r}")
     if effect is not None and not callable(effect) and effect not in EFFECTS:
         raise ValueError(
             f"effect must be one of {', '.join(EFFECTS)} or a function, not {effect!r}"
         )
 
     def decorate(function: Callable[..., Any]) -> Any:
-        definition = ToolDefinition(function, name or _name_of(function), effect)
+        definition = ToolDefinition(function, name or _name_of(function), effect, breaker)
         if isinstance(effect, str):
             declared_effects[definition.name] = effect
 
-        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolCall | None:
+        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | None:
             scope = current_scope.get()
             passed = definition.bind(args, kwargs)
             claimed = claim_request(scope, definition.name, passed) if scope else None
             # Work that outlives its run is the run's only if its model asked for it.
             if scope is None or (scope.run.ended and claimed is None):
                 warn_outside_run(definition.name)
-                return None
+                return UnrecordedToolCall(scope, definition) if breaker else None
             return ToolCall(scope, definition, passed, claimed)
 
         return wrap(function, begin)

@@ -37,6 +37,7 @@ class ModelCall(Activity):
         if scope.model_call is not None:
             scope.model_call._delegated = True
         self._request = request
+        self._provider = provider
         self._streamed: StreamedReply | None = None
         self._announced = 0
         self._started = time.monotonic()
@@ -78,21 +79,42 @@ class ModelCall(Activity):
         reply = self._streamed.reply if self._streamed else chat.read_reply(_response_body(result))
         if reply.message is None and status == "ok":
             warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
-        if self._run.has_breaker:
-            self._run.apply(lambda watch: watch.model_answers(self._as_step(reply.usage)))
+        if breaker := self._run.breaker:
+            step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
+            self._run.apply(lambda watch: watch.model_answers(step))
         self._announce(reply.message.requests if reply.message else ())
         self.span.set_attributes(self._describe(reply))
 
-    def _as_step(self, usage: Usage | None) -> Step:
+    def _as_step(self, reply: Reply, *, priced: bool) -> Step:
+        usage = reply.usage
         return Step(
             number=self._step.number,
             step_id="",
+            model=self._request.model or reply.model,
             usage=usage,
             context_tokens=(usage.input_tokens if usage else None)
             or self._request.estimate_tokens(),
             offers_tools=bool(self._request.tools),
             in_tool=self._in_tool,
+            finish_reason=reply.finish_reason,
+            cost_usd=self._cost_usd(reply) if priced and (usage or reply.message) else None,
+            decision=reply.message,
         )
+
+    @guarded
+    def _cost_usd(self, reply: Reply) -> float | None:
+        # Imported here because it loads every price, which only `max_cost_usd` needs.
+        from shadowloop.rules.prices import cost_usd
+
+        for model in (reply.model, self._request.model):
+            cost = cost_usd(reply.usage, model, time.time_ns(), self._provider)
+            if cost is not None:
+                return cost
+        warn_once(
+            "max_cost_usd does not count a call of %s: its price or its usage is unknown.",
+            self._request.model or reply.model or "a model",
+        )
+        return None
 
     @guarded
     def _record_request(self) -> None:

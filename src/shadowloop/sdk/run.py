@@ -16,7 +16,9 @@ from shadowloop.records.messages import Message, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers import Watch
 from shadowloop.sdk.activity import Activity
+from shadowloop.sdk.boundary import log
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
+from shadowloop.sdk.escalation import Escalation
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
@@ -25,6 +27,7 @@ from shadowloop.sdk.streams import is_reply_stream
 
 MAX_OPEN_REQUESTS = 256
 MAX_REFUSALS = 100
+WARNINGS = "shadowloop.breaker.warnings"  # a JSON list of findings, each spelt as the trip is
 
 # Lets a step that chose a tool be judged by that tool's effect even where it never ran.
 declared_effects: dict[str, Effect] = {}
@@ -90,6 +93,8 @@ class OpenRun(Activity):
         self._has_chosen = False
         self._refusals = 0
         self._trip: BreakerTripped | None = None
+        self._warnings: dict[str, Finding] = {}
+        self._escalation: Escalation | None = None
 
     def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
         self.span.set_attributes(facts)
@@ -130,18 +135,28 @@ class OpenRun(Activity):
                 lambda watch: watch.tool_chosen(step.number, request.name, request.arguments)
             )
 
-    def apply(self, rule: Callable[[Watch], Finding | None]) -> None:
+    def apply(self, rule: Callable[[Watch], list[Finding]]) -> None:
         """Run one breaker rule. The first trip sticks, since a framework may swallow it."""
-        if self._watch is None:
+        if self._watch is None or self.breaker is None:
             return
         with self.lock:
-            finding = rule(self._watch)
-            if finding is not None and self._trip is None:
-                self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
+            for finding in rule(self._watch):
+                action = self.breaker.action(finding.rule)
+                if action == "warn":
+                    self._warn(finding)
+                elif self._trip is None:
+                    self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
+                    self._escalation = Escalation(action, self._trip) if callable(action) else None
+
+    def _warn(self, finding: Finding) -> None:
+        if finding.rule not in self._warnings:
+            self._warnings[finding.rule] = finding
+            where = f" at step {finding.step}" if finding.step else ""
+            log.warning("%s%s: %s: %s", self._agent.name, where, finding.rule, finding.detail)
 
     @property
-    def has_breaker(self) -> bool:
-        return self._agent.breaker is not None
+    def breaker(self) -> Breaker | None:
+        return self._agent.breaker
 
     @property
     def elapsed_s(self) -> float:
@@ -162,7 +177,21 @@ class OpenRun(Activity):
             raise trip.again() if self._refusals <= MAX_REFUSALS else Unwind(str(trip))
 
     def answer(self, trip: BreakerTripped) -> Any:
-        return (self._agent.breaker or Breaker()).answer(trip)
+        if self._escalation:
+            self._escalation.call()
+        return (self.breaker or Breaker()).answer(trip)
+
+    async def answer_async(self, trip: BreakerTripped) -> Any:
+        if self._escalation:
+            await self._escalation.call_async()
+        return await super().answer_async(trip)
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        was_open = not self.ended
+        super().end(result, error)
+        # A run that is cancelled or abandoned is asked for no answer, but still needs its person.
+        if was_open and self._escalation and error is not None and not self.overrides(error):
+            self._escalation.call()
 
     def overrides(self, error: BaseException) -> bool:
         return self._trip is not None and isinstance(error, (Exception, Unwind))
@@ -195,6 +224,8 @@ class OpenRun(Activity):
             described[attributes.LIMITS] = orjson.dumps(limits, default=dict).decode()
         if trip := self._trip:
             described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
+        if self._warnings:
+            described[WARNINGS] = Snapshot().json(list(self._warnings.values()))
         self.span.set_attributes(described)
 
     def _close_step(self) -> None:

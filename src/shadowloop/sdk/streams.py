@@ -123,7 +123,7 @@ class AsyncStream(_AnyStream):
                 item = await next_item
         except BaseException as error:
             if self._stops(error, StopAsyncIteration) and activity.trip:
-                return await awaited(activity.answer(activity.trip))
+                return await activity.answer_async(activity.trip)
             raise
         activity.add_item(item)
         return item

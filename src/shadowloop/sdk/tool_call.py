@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
+from opentelemetry import context as otel
 from opentelemetry import trace
 
 from shadowloop.records import attributes
 from shadowloop.records.runs import Effect, Status
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
-from shadowloop.sdk.position import Scope
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.position import Position, Scope
 from shadowloop.sdk.requests import parameters_of, positional_names
 from shadowloop.sdk.run import OpenRequest, child_span
 from shadowloop.sdk.snapshots import Snapshot, valid_text
@@ -21,6 +23,7 @@ from shadowloop.sdk.tool_arguments import (
     parse_arguments,
     presumably_chosen,
 )
+from shadowloop.sdk.tool_breaker import ToolBreaker, ToolUnavailable
 
 EFFECTS = get_args(Effect)
 MAX_STREAMED_ITEMS = 10_000
@@ -29,8 +32,15 @@ EffectRule = Effect | Callable[..., Effect] | None
 
 
 class ToolDefinition:
-    def __init__(self, function: Callable[..., Any], name: str, effect: EffectRule) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        effect: EffectRule,
+        breaker: ToolBreaker | None,
+    ) -> None:
         self.name = name
+        self.breaker = breaker
         self._effect = effect
         self._parameters = parameters_of(function)
         self._positional = positional_names(self._parameters)
@@ -81,7 +91,50 @@ def claim_request(scope: Scope, tool: str, passed: Mapping[str, Any]) -> OpenReq
         return claimed
 
 
-class ToolCall(Activity):
+class _UnderToolBreaker(Activity):
+    """A call that asks its tool's breaker, if there is one, and tells it what came of it."""
+
+    _admitted: tuple[ToolBreaker, int, str] | None = None
+    _refused = False
+
+    def _admit(self, tool: ToolDefinition) -> None:
+        if tool.breaker is None:
+            return
+        try:
+            self._admitted = (tool.breaker, tool.breaker.admit(tool.name), tool.name)
+        except ToolUnavailable as refusal:
+            self._refused = True
+            self.end(error=refusal)
+            raise
+
+    def status_after(self, error: BaseException | None) -> Status:
+        return "tripped" if self._refused else super().status_after(error)
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        self._settle(error)
+        super().end(result, error)
+
+    @guarded
+    def _settle(self, error: BaseException | None) -> None:
+        if self._admitted is None:
+            return
+        (breaker, ticket, tool), self._admitted = self._admitted, None
+        by_a_breaker = isinstance(error, (BreakerTripped, ToolUnavailable))
+        finished = self.status_after(error) in ("ok", "error") and not by_a_breaker
+        breaker.settle(ticket, tool, isinstance(error, breaker.errors) if finished else None)
+
+
+class UnrecordedToolCall(_UnderToolBreaker):
+    """Outside any run there is no span, but the dependency is the same one."""
+
+    def __init__(self, scope: Scope | None, tool: ToolDefinition) -> None:
+        self.span = trace.INVALID_SPAN
+        self.position = Position(scope, otel.get_current())
+        self.ended = False
+        self._admit(tool)
+
+
+class ToolCall(_UnderToolBreaker):
     def __init__(
         self,
         scope: Scope,
@@ -118,6 +171,7 @@ class ToolCall(Activity):
         self._items: list[object] = []
         if arguments is not None:
             self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
+        self._admit(tool)
 
     def add_item(self, item: object) -> None:
         if len(self._items) < MAX_STREAMED_ITEMS:

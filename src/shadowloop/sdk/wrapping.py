@@ -10,7 +10,8 @@ from typing import Any
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
-from shadowloop.sdk.streams import awaited, follow
+from shadowloop.sdk.streams import follow
+from shadowloop.sdk.tool_breaker import ToolUnavailable
 
 Begin = Callable[[Sequence[Any], Mapping[str, Any]], Activity | None]
 
@@ -20,7 +21,7 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         activity = _begin(begin, args, kwargs)
-        if isinstance(activity, BreakerTripped):
+        if isinstance(activity, Exception):
             raise activity
         if activity is None:
             return function(*args, **kwargs)
@@ -72,11 +73,11 @@ def wrap(function: Callable[..., Any], begin: Begin) -> Any:
 @guarded
 def _begin(
     begin: Begin, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Activity | BreakerTripped | None:
+) -> Activity | BreakerTripped | ToolUnavailable | None:
     try:
         return begin(args, kwargs)
-    except BreakerTripped as trip:
-        return trip
+    except (BreakerTripped, ToolUnavailable) as refusal:
+        return refusal
 
 
 def _first_item(generator: Any) -> Any:
@@ -111,10 +112,13 @@ async def _await(pending: _Pending) -> Any:
     except BaseException as error:
         activity.end(error=error)
         if activity.trip and activity.overrides(error):
-            return await awaited(activity.answer(activity.trip))
+            return await activity.answer_async(activity.trip)
         raise
-    answer = _finish(activity, result)
-    return await awaited(answer) if activity.trip else answer
+    stream = follow(result, activity)
+    if stream is not None:
+        return stream
+    activity.end(result)
+    return await activity.answer_async(activity.trip) if activity.trip else result
 
 
 def _finish(activity: Activity, result: Any) -> Any:

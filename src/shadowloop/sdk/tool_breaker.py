@@ -1,0 +1,95 @@
+"""A breaker for one dependency, across runs: it stops calling a tool that keeps failing."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from shadowloop.sdk.boundary import log
+
+State = Literal["closed", "open", "half-open"]
+
+
+class ToolUnavailable(Exception):
+    """A `ToolBreaker` refused the call, so the tool did not run. The run itself goes on."""
+
+    def __init__(self, tool: str, retry_after_s: float) -> None:
+        super().__init__(tool, retry_after_s)
+        self.tool = tool
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return f"{self.tool} keeps failing and was not called; retry in {self.retry_after_s:.1f} s"
+
+
+class ToolBreaker:
+    """Opens once `failures` calls running have raised one of `errors`, and then refuses calls.
+
+    After `recovery_seconds` it is half-open and lets one call through, as a probe: success closes
+    it and failure opens it again. Tools, runs and threads can share one. `clock` gives seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        failures: int = 5,
+        recovery_seconds: float = 30.0,
+        errors: type[Exception] | tuple[type[Exception], ...] = Exception,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        for name, value in (("failures", failures), ("recovery_seconds", recovery_seconds)):
+            if not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value!r}")
+        kinds = errors if isinstance(errors, tuple) else (errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError(f"errors must be an exception class or a tuple of them, not {errors!r}")
+        self.errors = kinds
+        self._failures = failures
+        self._recovery_s = recovery_seconds
+        self._clock = clock
+        self._lock = threading.RLock()  # the garbage collector may end a call while it is held
+        self._failed = 0
+        self._retry_at: float | None = None  # None while closed
+        self._probing = False
+        self._period = 0  # counts openings, probes and closings, to tell late outcomes apart
+
+    @property
+    def state(self) -> State:
+        with self._lock:
+            if self._retry_at is None:
+                return "closed"
+            return "half-open" if self._probing or self._clock() >= self._retry_at else "open"
+
+    def admit(self, tool: str) -> int:
+        """Returns the ticket to give to `settle`, or raises `ToolUnavailable`."""
+        with self._lock:
+            if self._retry_at is not None:
+                now = self._clock()
+                if now < self._retry_at:
+                    raise ToolUnavailable(tool, self._retry_at - now)
+                # A probe that hangs holds the others back for one more wait, not for ever.
+                self._begin_period(now + self._recovery_s, probing=True)
+            return self._period
+
+    def settle(self, ticket: int, tool: str, failed: bool | None) -> None:
+        """`failed` is None for a call that says nothing of the dependency, as a cancelled one."""
+        with self._lock:
+            if ticket != self._period:
+                return
+            if failed is None:
+                if self._probing:
+                    self._begin_period(self._clock())
+            elif failed:
+                self._failed += 1
+                if self._probing or self._failed >= self._failures:
+                    self._begin_period(self._clock() + self._recovery_s)
+                    log.warning("%s keeps failing: refusing calls for %g s", tool, self._recovery_s)
+            else:
+                self._failed = 0
+                if self._probing:
+                    self._begin_period(None)
+                    log.info("%s works again", tool)
+
+    def _begin_period(self, retry_at: float | None, *, probing: bool = False) -> None:
+        self._retry_at, self._probing = retry_at, probing
+        self._period += 1
