@@ -1,0 +1,20 @@
+"""pytest loads this in every project that has shadowloop installed, so it imports little."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from shadowloop.testing.recording import Recording
+
+
+@pytest.fixture
+def sl_recording(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording]:
+    """The runs, steps, tool calls and findings of the agents that this test calls."""
+    from shadowloop.testing.recording import Recording
+
+    with Recording(tmp_path_factory.mktemp("shadowloop")) as recording:
+        yield recording

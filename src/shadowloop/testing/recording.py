@@ -1,0 +1,114 @@
+"""Keep the SDK's spans from the collector, and read them through a scratch store's views."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Self
+
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from shadowloop.analytics.user_sql import select
+from shadowloop.assembly.derived import Derived
+from shadowloop.ingest.config_file import load_config
+from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.records.errors import InputError
+from shadowloop.sdk.settings import settings
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+
+Row = SimpleNamespace
+
+
+class Recording:
+    """Records while it is entered. Each row has its view's columns as attributes.
+
+    `tracer_provider` is for other instrumentation whose spans are to be recorded too.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._exporter = InMemorySpanExporter()
+        self.tracer_provider = TracerProvider(sampler=ALWAYS_ON, shutdown_on_exit=False)
+        self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
+        self._tracer = self.tracer_provider.get_tracer("shadowloop")
+        self._store = Store.create(folder / "store")
+        self._derived = Derived(self._store, load_config(None))
+        self._stored = 0
+        self._entered = False
+
+    def __enter__(self) -> Self:
+        self._before = settings.tracer, settings.capture_content
+        settings.tracer, settings.capture_content = self._tracer, True
+        self._entered = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        settings.tracer, settings.capture_content = self._before
+        self._entered = False
+
+    def use_config(self, path: str | PathLike[str]) -> None:
+        """Judge by this file instead of `shadowloop.toml`, the runs so far included."""
+        self._derived = Derived(self._store, load_config(Path(path)))
+
+    @property
+    def runs(self) -> list[Row]:
+        return self.sql("FROM runs ORDER BY started_at, run_id")
+
+    @property
+    def run(self) -> Row:
+        """The test's only run."""
+        runs = self.runs
+        if len(runs) != 1:
+            raise AssertionError(f"expected one run, but {len(runs)} were recorded")
+        return runs[0]
+
+    @property
+    def steps(self) -> list[Row]:
+        return self._by_run("steps", "own.step")
+
+    @property
+    def tool_calls(self) -> list[Row]:
+        """`arguments` is parsed, where it is valid JSON."""
+        calls = self._by_run("tool_calls", "own.position")
+        for call in calls:
+            call.arguments = _parsed(call.arguments)
+        return calls
+
+    @property
+    def findings(self) -> list[Row]:
+        return self._by_run("findings", "own.step NULLS FIRST, own.rule")
+
+    def sql(self, query: str) -> list[Row]:
+        """One SELECT on the views, which hold every span that has ended so far."""
+        self._store_new_spans()
+        return [Row(**row) for row in select(self._derived, query).to_pylist()]
+
+    def _by_run(self, view: str, order: str) -> list[Row]:
+        return self.sql(
+            f"SELECT own.* FROM {view} AS own JOIN runs USING (run_id) "
+            f"ORDER BY runs.started_at, run_id, {order}"
+        )
+
+    def _store_new_spans(self) -> None:
+        # Otherwise a test that expects no findings would pass on an empty recording.
+        if self._entered and settings.tracer is not self._tracer:
+            raise InputError(
+                "sl.configure() was called during the recording and took its spans away. Call it "
+                "earlier: on import, or in a fixture that is set up before sl_recording."
+            )
+        new = self._exporter.get_finished_spans()[self._stored :]
+        if new:
+            with FactWriter(self._store) as writer:
+                writer.commit(read_protobuf(encode_spans(new).SerializeToString()).facts())
+            self._stored += len(new)
+
+
+def _parsed(arguments: str | None) -> object:
+    try:
+        return None if arguments is None else json.loads(arguments)
+    except ValueError:
+        return arguments
