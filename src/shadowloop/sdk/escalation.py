@@ -1,11 +1,19 @@
-"""Call the hook that hands a tripped run to a person: once, and keeping its errors to itself."""
+"""Call the hook that hands a tripped run to a person: once, and keeping its errors to itself.
 
-import asyncio
+asyncio is imported where it is used, since it would add a fifth to the time of `import shadowloop`.
+"""
+
+from __future__ import annotations
+
 import inspect
 from collections.abc import Awaitable
+from typing import TYPE_CHECKING
 
 from shadowloop.sdk.boundary import contained
 from shadowloop.sdk.breaker import BreakerTripped, Hook
+
+if TYPE_CHECKING:
+    import asyncio
 
 _HOOK = "the breaker's hook"
 _tasks: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
@@ -18,6 +26,8 @@ class Escalation:
 
     def call(self) -> None:
         """For a caller that cannot await: an async hook joins the running loop, or gets its own."""
+        import asyncio
+
         pending = self._start()
         if pending is None:
             return
@@ -32,6 +42,8 @@ class Escalation:
 
     async def call_async(self) -> None:
         """The hook goes on even if the agent is cancelled while it waits."""
+        import asyncio
+
         pending = self._start()
         if pending is None:
             return
