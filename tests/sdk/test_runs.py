@@ -215,7 +215,7 @@ def test_a_worker_started_in_one_run_does_not_charge_later_calls_to_it(recording
 
 def test_a_sub_agent_is_its_own_run_under_its_parent(recording):
     research = sl.agent(
-        lambda: loop(scripted(says("found", usage=usage(90_000))), {}), name="research"
+        lambda: loop(scripted(says("found", usage=usage(80_000))), {}), name="research"
     )
 
     @sl.agent(name="lead")
@@ -229,7 +229,7 @@ def test_a_sub_agent_is_its_own_run_under_its_parent(recording):
     assert recording.rows(
         """SELECT run.agent, parent.agent AS parent, run.steps, run.peak_context_tokens, run.conversation_id
            FROM runs run LEFT JOIN runs parent ON run.parent_run_id = parent.run_id ORDER BY 1"""
-    ) == [("lead", None, 2, 150, "c1"), ("research", "lead", 1, 90_000, "c1")]
+    ) == [("lead", None, 2, 150, "c1"), ("research", "lead", 1, 80_000, "c1")]
     assert recording.rows("FROM findings") == []
 
 

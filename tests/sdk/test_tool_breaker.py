@@ -172,6 +172,9 @@ def test_a_later_runs_call_is_refused_and_recorded_and_that_run_goes_on(recordin
         (True, "OSError"),
         (True, "ToolUnavailable"),
     ]
+    assert recording.rows("SELECT arguments FROM tool_calls WHERE NOT executed") == [
+        ('{"order": 3}',)
+    ]
     statuses = [span.attributes["shadowloop.status"] for span in recording.spans("execute_tool")]
     assert statuses == ["error", "error", "tripped"]
     assert recording.rows("SELECT DISTINCT status FROM runs") == [("ok",)]

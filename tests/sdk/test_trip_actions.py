@@ -101,6 +101,12 @@ def test_a_rule_that_warns_hides_none_that_stops(recording):
     assert (warning["step"], warning["rule"]) == (5, "repeated_call")
 
 
+def test_a_warning_is_a_finding_without_content_too(recording):
+    recording.configure(capture_content=False)
+    sl.agent(runaway, breaker=sl.Breaker(on_trip="warn"))()
+    assert recording.rows(FINDINGS) == [("ok", 5, "repeated_call")]
+
+
 def test_one_action_stands_for_every_rule(recording):
     assert sl.agent(runaway, breaker=sl.Breaker(max_steps=2, on_trip="warn"))() == "done"
     assert recording.rows(FINDINGS) == [("ok", 3, "max_steps"), ("ok", 5, "repeated_call")]

@@ -50,7 +50,7 @@ class Ledger:
             failed=failed if failed or span.status == "ok" else None,
             effect=seen.effect,
             duration_s=seconds_between(span.start_ns, span.end_ns),
-            executed=span.status != "paused",
+            executed=span.status not in ("paused", "tripped"),
         )
         return entry.call.step
 

@@ -62,7 +62,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         limits=said.limits,
         steps=steps,
         calls=calls,
-        findings=(said.trip,) if said.trip else (),
+        findings=(said.trip, *said.warnings) if said.trip else said.warnings,
     )
 
 

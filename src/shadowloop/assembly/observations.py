@@ -20,6 +20,7 @@ class AgentSeen:
     step_count: int | None = None
     limits: Limits | None = None
     trip: Finding | None = None
+    warnings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

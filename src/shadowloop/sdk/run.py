@@ -27,7 +27,6 @@ from shadowloop.sdk.streams import is_reply_stream
 
 MAX_OPEN_REQUESTS = 256
 MAX_REFUSALS = 100
-WARNINGS = "shadowloop.breaker.warnings"  # a JSON list of findings, each spelt as the trip is
 
 # Lets a step that chose a tool be judged by that tool's effect even where it never ran.
 declared_effects: dict[str, Effect] = {}
@@ -225,7 +224,7 @@ class OpenRun(Activity):
         if trip := self._trip:
             described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
         if self._warnings:
-            described[WARNINGS] = Snapshot().json(list(self._warnings.values()))
+            described[attributes.WARNINGS] = Snapshot().json(list(self._warnings.values()))
         self.span.set_attributes(described)
 
     def _close_step(self) -> None:

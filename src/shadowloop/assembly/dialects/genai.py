@@ -98,8 +98,6 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
     success = values.get(names.SUCCESS)
     labels = fields(parse_json(values.get(names.LABELS)))
     effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
-    trip = fields(parse_json(values.get(names.TRIP)))
-    rule, detail = text(trip.get("rule")), text(trip.get("detail"))
     return AgentSeen(
         case=identifier(values.get(names.CASE)),
         trial=count(values.get(names.TRIAL)),
@@ -109,8 +107,15 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
         tools=json_text(tools) if (tools := values.get(names.TOOL_DEFINITIONS)) else None,
         step_count=count(values.get(names.STEP_COUNT)),
         limits=_limits(fields(parse_json(values.get(names.LIMITS)))),
-        trip=Finding(count(trip.get("step")), rule, detail or "") if rule else None,
+        trip=_finding(parse_json(values.get(names.TRIP))),
+        warnings=tuple(filter(None, map(_finding, items(parse_json(values.get(names.WARNINGS)))))),
     )
+
+
+def _finding(raw: object) -> Finding | None:
+    found = fields(raw)
+    rule, detail = text(found.get("rule")), text(found.get("detail"))
+    return Finding(count(found.get("step")), rule, detail or "") if rule else None
 
 
 def _limits(raw: Mapping[str, Any]) -> Limits | None:
