@@ -206,3 +206,13 @@ def test_frames_hold_the_views_and_the_report(compared):
 def test_a_query_is_one_select_on_the_views(workspace, query):
     with pytest.raises(sl.ShadowloopError, match=r"one SELECT|Permission Error|not found"):
         workspace.rows(query)
+
+
+def test_a_warning_is_listed_but_is_not_one_of_a_versions_trips(workspace):
+    workspace.add_transcripts(
+        transcript(messages=[user("x"), says("cut o", finish_reason="length")])
+    )
+
+    [support] = workspace.report()["agents"]
+    assert [row["rule"] for row in support["trips"]] == ["truncated_reply"]
+    assert support["versions"][0]["tripped_runs"] == 0

@@ -344,3 +344,29 @@ def test_content_that_comes_later_as_logs_makes_a_skipped_step_pending_again(wor
     ]
     assert batch.rejected == {"the log is not a GenAI event": 2}
     assert workspace.rows("SELECT result FROM shadow_steps") == [("answered",)]
+
+
+@pytest.mark.parametrize(
+    "embedding",
+    [
+        otlp.chat(tokens=(1_000_000, 0), model="text-embedding-3-small")
+        | {"gen_ai.operation.name": "embeddings"},
+        {
+            "openinference.span.kind": "EMBEDDING",
+            "embedding.model_name": "text-embedding-3-small",
+            "llm.token_count.prompt": 1_000_000,
+        },
+    ],
+    ids=["genai", "openinference"],
+)
+def test_an_embedding_costs_but_is_neither_a_step_nor_a_run(workspace, embedding):
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 9, otlp.agent()),
+        otlp.span(2, 1, 1, 2, embedding),
+        otlp.span(3, 1, 3, 4, otlp.chat(tokens=(1_000, 0))),
+        otlp.span(1, 0, 0, 1, embedding, trace="cd" * 16),
+    )
+
+    assert workspace.rows("SELECT steps, input_tokens, cost_usd FROM runs") == [
+        (1, 1_000, pytest.approx(0.02 + 0.0025))
+    ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
+from shadowloop.assembly.observations import ModelSeen, Observation, SideCallSeen, ToolSeen
 
 _SIDE_BY_SIDE = 16  # how many model calls back a twin is looked for
 
@@ -28,7 +28,9 @@ def _is_same_kind(outer: Observation, inner: Observation) -> bool:
     if isinstance(outer.seen, ToolSeen) and isinstance(inner.seen, ToolSeen):
         same_source = _source(outer) == _source(inner)  # then the tool really did call itself
         return outer.seen.tool == inner.seen.tool and not same_source
-    return isinstance(outer.seen, ModelSeen) and isinstance(inner.seen, ModelSeen)
+    return type(outer.seen) is type(inner.seen) and isinstance(
+        inner.seen, (ModelSeen, SideCallSeen)
+    )
 
 
 def _calls_within(top: Observation, inner: dict[str, list[Observation]]) -> list[Observation]:

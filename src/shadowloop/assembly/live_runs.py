@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation
+from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, SideCallSeen
 from shadowloop.assembly.ownership import RunSpans, group_by_run
 from shadowloop.assembly.steps import build_steps, time_range
 from shadowloop.records.ids import derive_id
@@ -15,6 +15,10 @@ _NOTHING_SAID = AgentSeen()
 def build_runs(trace_id: str, spans: Mapping[str, Observation]) -> list[Run]:
     runs: dict[str, Run] = {}
     for group in group_by_run(spans):
+        if group.root is None and all(
+            isinstance(span.seen, SideCallSeen) for span in group.members
+        ):
+            continue  # an indexing job, say, and no agent
         run = _run(trace_id, group)
         if parent := runs.get(run.parent_run_id or ""):
             run = replace(
@@ -35,7 +39,9 @@ def _run(trace_id: str, group: RunSpans) -> Run:
     arrived = root is not None or (bool(outer) and all(top.is_entry for top in outer))
     status = _status(outer) if arrived else None
 
-    steps, calls = build_steps(group.members, stopped=status not in ("ok", None))
+    side_calls = [span.seen for span in group.members if isinstance(span.seen, SideCallSeen)]
+    looped = [span for span in group.members if not isinstance(span.seen, SideCallSeen)]
+    steps, calls = build_steps(looped, stopped=status not in ("ok", None))
     if said.tools:
         steps = tuple(_offering(said.tools, step) for step in steps)
     started_ns, ended_ns = time_range([root] if root else spans)
@@ -60,6 +66,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         labels=said.labels,
         declared_effects=said.declared_effects,
         limits=said.limits,
+        side_costs_usd=tuple(call.cost_usd for call in side_calls),
         steps=steps,
         calls=calls,
         findings=(said.trip, *said.warnings) if said.trip else said.warnings,

@@ -57,7 +57,13 @@ class ToolSeen(NamedTuple):
     effect: Effect | None
 
 
-Seen = AgentSeen | StepSeen | ModelSeen | ToolSeen
+class SideCallSeen(NamedTuple):
+    """A model call that decides nothing, such as an embedding. It costs, but is no step."""
+
+    cost_usd: float | None
+
+
+Seen = AgentSeen | StepSeen | ModelSeen | ToolSeen | SideCallSeen
 
 
 class Observation(NamedTuple):

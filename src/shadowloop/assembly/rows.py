@@ -7,12 +7,13 @@ from typing import Any
 import orjson
 
 from shadowloop.assembly.shadows import Shadow
-from shadowloop.assembly.steps import total_usage
+from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.assembly.trials import Trial
 from shadowloop.records.config import Agent
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
+from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call, Difference
 from shadowloop.rules.effects import effect_of
 
@@ -32,7 +33,7 @@ class Rows:
         metered = [step for step in run.steps if step.usage]
         usage = total_usage([step.usage for step in metered if step.usage]) or Usage()
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
-        costs = [step.cost_usd for step in metered if step.cost_usd is not None]
+        costs = [*(step.cost_usd for step in metered), *run.side_costs_usd]
         self.add(
             "runs",
             run_id=run.run_id,
@@ -55,7 +56,7 @@ class Rows:
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
             peak_context_tokens=max((size for size in contexts if size is not None), default=None),
-            cost_usd=sum(costs) if costs and len(costs) == len(metered) else None,
+            cost_usd=total_cost(costs),
             ended_at=_microseconds(run.ended_ns),
             received_at=_microseconds(run.received_ns),
             labels=orjson.dumps(run.labels).decode(),
@@ -68,7 +69,12 @@ class Rows:
             self._add_call(run, position, call)
         for found in run.findings:
             self.add(
-                "findings", run_id=run.run_id, step=found.step, rule=found.rule, detail=found.detail
+                "findings",
+                run_id=run.run_id,
+                step=found.step,
+                rule=found.rule,
+                detail=found.detail,
+                is_warning=found.rule in WARNING_RULES,
             )
 
     def add_shadow(self, run: Run, shadow: Shadow, agent: Agent) -> None:

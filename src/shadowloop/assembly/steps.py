@@ -57,7 +57,6 @@ def _step(number: int, spans: list[Observation]) -> Step:
     reported = last.usage.input_tokens if last.usage else None
     estimated = last.context.estimated_tokens if last.context else None
     metered = [seen for _, seen in models if seen.usage]
-    costs = [seen.cost_usd for seen in metered if seen.cost_usd is not None]
     cut_short = span.status == "error" or (span.status != "ok" and last.finish_reason is None)
     return Step(
         number=number,
@@ -74,11 +73,16 @@ def _step(number: int, spans: list[Observation]) -> Step:
         offers_tools=last.context is not None and last.context.offers_tools,
         in_tool=span.in_tool,
         finish_reason=last.finish_reason,
-        cost_usd=sum(costs) if costs and len(costs) == len(metered) else None,
+        cost_usd=total_cost([seen.cost_usd for seen in metered]),
         error=span.error if cut_short else None,
         decision=last.decision,
         prompt=last.prompt,
     )
+
+
+def total_cost(costs: Sequence[float | None]) -> float | None:
+    """Unknown if any part is, since a part with no price is not free."""
+    return sum(filter(None, costs), 0.0) if costs and None not in costs else None
 
 
 def total_usage(usages: Sequence[Usage]) -> Usage | None:

@@ -30,7 +30,7 @@ SCHEMAS = {
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
         effect=_TEXT, duration_s=_REAL, position=_INT, executed=_BOOL, result_tokens=_INT,
     ),
-    "findings": _table(run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT),
+    "findings": _table(run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL),
     "comparisons": _table(
         agent=_TEXT, reference=_TEXT, candidate=_TEXT, mode=_TEXT, case_id=_TEXT,
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, kind=_TEXT, diverged=_BOOL,

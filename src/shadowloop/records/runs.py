@@ -80,7 +80,8 @@ class Mirror:
 class Run:
     """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
 
-    `opening` is a hash of the user message that the run answers.
+    `opening` is a hash of the user message that the run answers. `side_costs_usd` are those of
+    model calls that are not steps, such as embeddings.
     """
 
     run_id: str
@@ -104,6 +105,7 @@ class Run:
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)
     limits: Limits | None = None
+    side_costs_usd: tuple[float | None, ...] = ()
     steps: tuple[Step, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -2,7 +2,7 @@ WITH failed_calls AS (
     SELECT run_id, count(*) AS failed_calls FROM tool_calls WHERE failed GROUP BY run_id
 ),
 tripped AS (
-    SELECT DISTINCT run_id, true AS tripped FROM findings
+    SELECT DISTINCT run_id, true AS tripped FROM findings WHERE NOT is_warning
 )
 SELECT
     agent, version, source, mode,

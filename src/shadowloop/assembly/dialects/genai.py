@@ -11,6 +11,7 @@ from shadowloop.assembly.observations import (
     ModelSeen,
     Observation,
     Seen,
+    SideCallSeen,
     StepSeen,
     ToolSeen,
 )
@@ -23,6 +24,7 @@ from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.own_prices import PriceList
 
 _MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
+_SIDE_OPERATIONS = ("embeddings", "image_generation")
 _EFFECTS = get_args(Effect)
 _STATUSES = get_args(Status)
 
@@ -81,6 +83,8 @@ def _seen(span: Span, received_ns: int, prompts: PromptReader, prices: PriceList
     operation = values.get(names.OPERATION)
     if operation in _MODEL_OPERATIONS:
         return _model(span, received_ns, prompts, prices)
+    if operation in _SIDE_OPERATIONS and (usage := _usage(values)):
+        return SideCallSeen(_cost(span, usage, received_ns, prices))
     if operation == "execute_tool":
         return _tool(span)
     if operation == "invoke_agent":
@@ -128,24 +132,26 @@ def _limits(raw: Mapping[str, Any]) -> Limits | None:
 
 def _model(span: Span, received_ns: int, prompts: PromptReader, prices: PriceList) -> ModelSeen:
     values = span.attributes
-    asked, answered = text(values.get(names.REQUEST_MODEL)), text(values.get(names.RESPONSE_MODEL))
-    provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
     usage = _usage(values)
-    cost = prices.cost_usd(
-        usage, answered, asked, time_ns=span.start_ns or received_ns, provider=provider
-    )
     first_chunk_s = values.get(names.TIME_TO_FIRST_CHUNK)
     context, prompt = prompts.read(span)
     return ModelSeen(
-        model=asked or answered,
+        model=text(values.get(names.REQUEST_MODEL) or values.get(names.RESPONSE_MODEL)),
         usage=usage,
-        cost_usd=cost,
+        cost_usd=_cost(span, usage, received_ns, prices),
         finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
         first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
         context=context,
         prompt=prompt,
     )
+
+
+def _cost(span: Span, usage: Usage | None, received_ns: int, prices: PriceList) -> float | None:
+    values = span.attributes
+    models = text(values.get(names.RESPONSE_MODEL)), text(values.get(names.REQUEST_MODEL))
+    provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
+    return prices.cost_usd(usage, *models, time_ns=span.start_ns or received_ns, provider=provider)
 
 
 def _usage(values: Mapping[str, Any]) -> Usage | None:

@@ -27,6 +27,12 @@ def _translate(span: Span) -> Values:
     kind = values[_KIND]
     if kind == "LLM":
         return _model(values)
+    if kind == "EMBEDDING":
+        return {
+            names.OPERATION: "embeddings",
+            names.REQUEST_MODEL: values.get("embedding.model_name"),
+            names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
+        }
     if kind == "TOOL":
         return {
             names.OPERATION: "execute_tool",

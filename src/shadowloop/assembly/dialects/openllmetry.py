@@ -20,6 +20,8 @@ def _translate(span: Span) -> Values:
         return {}
     if values.get("llm.request.type") in ("chat", "completion"):
         return _model(values)
+    if values.get("llm.request.type") == "embedding":
+        return {names.OPERATION: "embeddings"}
     if kind == "tool":
         given = values.get("traceloop.entity.input")
         call = fields(parse_json(given))

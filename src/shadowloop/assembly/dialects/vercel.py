@@ -23,6 +23,12 @@ def _translate(span: Span) -> Values:
         }
     if operation.endswith((".doGenerate", ".doStream")):
         return _model(values, operation)
+    if operation.endswith(".doEmbed"):
+        return {
+            names.OPERATION: "embeddings",
+            names.REQUEST_MODEL: values.get("ai.model.id"),
+            names.INPUT_TOKENS: values.get("ai.usage.tokens"),
+        }
     if operation != "ai.toolCall":
         return {}
     return {
