@@ -350,9 +350,10 @@ def test_content_that_comes_later_as_logs_makes_a_skipped_step_pending_again(wor
     "embedding",
     [
         otlp.chat(tokens=(1_000_000, 0), model="text-embedding-3-small")
-        | {"gen_ai.operation.name": "embeddings"},
+        | {"gen_ai.operation.name": "embeddings", "gen_ai.provider.name": "openai"},
         {
             "openinference.span.kind": "EMBEDDING",
+            "llm.system": "openai",
             "embedding.model_name": "text-embedding-3-small",
             "llm.token_count.prompt": 1_000_000,
         },

@@ -31,6 +31,8 @@ def build_steps(
                 ledger.answered(result)
             for request in seen.decision.requests if seen.decision else ():
                 ledger.requested(number, request)
+            for result in seen.decision.results if seen.decision else ():
+                ledger.answered(result)  # of a hosted tool, which the provider has run
         if number is not None:
             spans_of[number].append(span)
     steps = tuple(_step(number, spans) for number, spans in sorted(spans_of.items()))

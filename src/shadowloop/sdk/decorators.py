@@ -72,8 +72,9 @@ def model(
 ) -> Any:
     """Record each call as a model call that opens a step.
 
-    The function takes OpenAI chat or Anthropic messages and returns the response, its message or
-    a stream. `name` and `tools` supply the model and the tool schemas where they are not arguments.
+    The function takes an OpenAI chat, OpenAI Responses or Anthropic request, and returns the
+    response, its message or a stream. `name` and `tools` supply the model and the tool schemas
+    where they are not arguments.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:

@@ -16,6 +16,10 @@ class Converted(NamedTuple):
     messages: tuple[Message, ...] = ()
     written: tuple[dict[str, Any], ...] = ()
 
+    @classmethod
+    def of(cls, messages: tuple[Message, ...]) -> "Converted":
+        return cls(messages, tuple(map(genai.write_message, messages)))
+
 
 class RequestMemo:
     """It goes by content, not identity, so a message that was edited in place is noticed."""
@@ -30,10 +34,8 @@ class RequestMemo:
         known_opened, known = self._messages
         if not (known_opened and opened.startswith(known_opened)):
             known = Converted()
-        added = tuple(chat.read_message(message) for message in raw[len(known.messages) :])
-        converted = Converted(
-            known.messages + added, known.written + tuple(map(genai.write_message, added))
-        )
+        added = Converted.of(tuple(map(chat.read_message, raw[len(known.messages) :])))
+        converted = Converted(known.messages + added.messages, known.written + added.written)
         self._messages = opened, converted
         return converted
 

@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry import trace
 
 from shadowloop.records import attributes
-from shadowloop.records.formats import chat, genai
+from shadowloop.records.formats import chat, genai, responses
 from shadowloop.records.formats.chunks import StreamedReply
 from shadowloop.records.formats.values import fields
 from shadowloop.records.messages import Reply, ToolRequest, Usage
@@ -76,7 +76,7 @@ class ModelCall(Activity):
         self._run.unfinished_replies.discard(self._announce_whole_requests)
         if self._delegated:
             return
-        reply = self._streamed.reply if self._streamed else chat.read_reply(_response_body(result))
+        reply = self._streamed.reply if self._streamed else _read_reply(result)
         if reply.message is None and status == "ok":
             warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
         if breaker := self._run.breaker:
@@ -150,6 +150,7 @@ class ModelCall(Activity):
             attributes.FINISH_REASONS: (reply.finish_reason,) if reply.finish_reason else None,
             attributes.INPUT_TOKENS: usage.input_tokens,
             attributes.OUTPUT_TOKENS: usage.output_tokens,
+            attributes.REASONING_TOKENS: usage.reasoning_tokens,
             attributes.CACHE_READ_TOKENS: usage.cache_read_tokens or None,
             attributes.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
         }
@@ -160,7 +161,8 @@ class ModelCall(Activity):
         return {name: value for name, value in described.items() if value is not None}
 
 
-def _response_body(result: object) -> object:
-    """The clients' `with_raw_response` methods return the HTTP response, already read."""
+def _read_reply(result: object) -> Reply:
+    # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
-    return response.json() if response is not None and response.is_closed else result
+    body = response.json() if response is not None and response.is_closed else result
+    return responses.read_response(body) if responses.is_response(body) else chat.read_reply(body)

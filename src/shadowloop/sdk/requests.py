@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.records import attributes
-from shadowloop.records.formats import chat, genai
+from shadowloop.records.formats import chat, genai, responses
 from shadowloop.records.formats.parameters import OUT_OF_SIGHT, is_given, read_parameters
 from shadowloop.records.formats.values import fields, items, text
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
-from shadowloop.sdk.memo import RequestMemo
+from shadowloop.sdk.memo import Converted, RequestMemo
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
 
@@ -82,6 +82,9 @@ class RequestReader:
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo) -> Request:
         request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        is_responses = "input" in request and "messages" not in request and _is_responses(request)
+        if is_responses:
+            request = responses.as_chat_request(request)
         raw_messages = request.get("messages") or next(
             filter(_is_chat, (*args, *kwargs.values())), ()
         )
@@ -91,7 +94,11 @@ class RequestReader:
         if is_given(request.get("tools")) and not isinstance(request["tools"], (list, tuple)):
             unrecorded.append("tools given as an iterator")
         system = request.get("system")
-        converted = memo.messages(items(raw_messages))
+        if is_responses:
+            converted = Converted.of(responses.read_input(request["input"]))
+            unrecorded += ["prompt"] if is_given(request.get("prompt")) else []
+        else:
+            converted = memo.messages(items(raw_messages))
         return Request(
             model=valid_text(text(request.get("model")) or "") or None,
             system=tuple(chat.read_content(system)) if is_given(system) else (),
@@ -117,6 +124,11 @@ def positional_names(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
 
 def _is_default(value: object) -> bool:
     return value is not inspect.Parameter.empty and is_given(value)
+
+
+def _is_responses(request: Mapping[str, Any]) -> bool:
+    """A user's own function may call a bare question `input`, and add the rest out of sight."""
+    return not isinstance(request["input"], str) or "instructions" in request or "model" in request
 
 
 def _is_chat(value: object) -> bool:

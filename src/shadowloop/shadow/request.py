@@ -76,6 +76,8 @@ def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]])
         for part in message.parts:
             if isinstance(part, Opaque):
                 yield f"the context holds a part that cannot be sent again ({part.type})"
+        if message.role == "assistant" and message.results:
+            yield "the context holds a call of a hosted tool"
         asked.update(request.id for request in message.requests)
         if any(result.id not in asked for result in message.results):
             yield "the context holds a tool result without its call, so it is not the whole history"

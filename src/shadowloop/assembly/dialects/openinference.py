@@ -30,6 +30,7 @@ def _translate(span: Span) -> Values:
     if kind == "EMBEDDING":
         return {
             names.OPERATION: "embeddings",
+            names.PROVIDER: values.get("llm.provider") or values.get("llm.system"),
             names.REQUEST_MODEL: values.get("embedding.model_name"),
             names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
         }

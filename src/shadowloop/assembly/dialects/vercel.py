@@ -26,6 +26,7 @@ def _translate(span: Span) -> Values:
     if operation.endswith(".doEmbed"):
         return {
             names.OPERATION: "embeddings",
+            names.PROVIDER: str(values.get("ai.model.provider")).partition(".")[0],
             names.REQUEST_MODEL: values.get("ai.model.id"),
             names.INPUT_TOKENS: values.get("ai.usage.tokens"),
         }

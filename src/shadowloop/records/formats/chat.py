@@ -22,6 +22,16 @@ from shadowloop.records.messages import (
 
 Block = Mapping[str, Any]
 
+_RESULT_BLOCKS = (
+    "text",
+    "image",
+    "image_url",
+    "document",
+    "input_text",
+    "input_image",
+    "input_file",
+)
+
 
 def read_message(raw: object) -> Message:
     message = fields(raw)
@@ -117,7 +127,7 @@ def _result(call_id: object, content: object, failed: object) -> list[Part]:
 
 
 def _is_result_block(block: object) -> bool:
-    return fields(block).get("type") in ("text", "image", "image_url", "document")
+    return fields(block).get("type") in _RESULT_BLOCKS
 
 
 def _openai_image(block: Block) -> list[Part]:
@@ -136,6 +146,9 @@ def _anthropic_image(block: Block) -> list[Part]:
 
 _BLOCKS: dict[str, Callable[[Block], list[Part]]] = {
     "text": lambda block: [Text(text(block.get("text")) or "")],
+    "input_text": lambda block: [Text(text(block.get("text")) or "")],
+    "output_text": lambda block: [Text(text(block.get("text")) or "")],
+    "input_image": _openai_image,
     "refusal": lambda block: [Text(text(block.get("refusal")) or "")],
     "thinking": lambda block: [Reasoning(text(block.get("thinking")) or "")],
     "redacted_thinking": lambda block: [],

@@ -1,4 +1,4 @@
-"""Put a streamed reply back together from OpenAI chunks, Anthropic events or plain text."""
+"""Put a streamed reply back together from OpenAI's or Anthropic's chunks, or from plain text."""
 
 import json
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from shadowloop.records.formats.responses import read_response
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, text
 from shadowloop.records.messages import Message, Part, Reasoning, Reply, Text, ToolRequest
@@ -29,12 +30,16 @@ class StreamedReply:
         self._finish_reason: str | None = None
         self._model: str | None = None
         self._id: str | None = None
+        self._whole: Reply | None = None
 
     def add(self, raw: object) -> None:
         if isinstance(raw, str):
             self._text.append(raw)
             return
         chunk = fields(raw)
+        if str(chunk.get("type")).startswith("response."):
+            self._add_responses_event(chunk)
+            return
         self._add_header(fields(chunk.get("message")) or chunk)
         for choice in map(fields, items(chunk.get("choices"))):
             if not choice.get("index"):
@@ -44,6 +49,8 @@ class StreamedReply:
 
     @property
     def reply(self) -> Reply:
+        if self._whole is not None:
+            return self._whole
         parts: list[Part] = []
         if reasoning := "".join(self._reasoning):
             parts.append(Reasoning(reasoning))
@@ -58,7 +65,7 @@ class StreamedReply:
     def whole_requests(self) -> tuple[ToolRequest, ...]:
         """The requests so far, less a last one whose arguments are still coming."""
         requests = self.reply.message.requests if self.reply.message else ()
-        if not requests or self._finish_reason:
+        if not requests or self._finish_reason or self._whole:
             return requests
         try:
             json.loads("".join(list(self._requests.values())[-1].arguments))
@@ -84,6 +91,23 @@ class StreamedReply:
             request.id = request.id or identifier(call.get("id"))
             request.name = request.name or text(function.get("name")) or ""
             request.arguments.append(text(function.get("arguments")) or "")
+
+    def _add_responses_event(self, event: Mapping[str, Any]) -> None:
+        """The last event holds the whole response. The others serve a stream that ends early."""
+        kind, item = event["type"], fields(event.get("item"))
+        if kind == "response.output_text.delta":
+            self._text.append(text(event.get("delta")) or "")
+        elif kind == "response.output_item.done" and item.get("type") in (
+            "function_call",
+            "mcp_call",
+        ):
+            call_id = identifier(item.get("call_id") or item.get("id"))
+            arguments = [text(item.get("arguments")) or ""]
+            self._requests[call_id] = _PartialRequest(
+                call_id, text(item.get("name")) or "", arguments
+            )
+        elif kind in ("response.completed", "response.incomplete"):
+            self._whole = read_response(event.get("response"))
 
     def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
         block, delta = fields(event.get("content_block")), fields(event.get("delta"))

@@ -1,0 +1,85 @@
+"""Read the OpenAI Responses API's items as the chat messages that they stand for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shadowloop.records.formats import chat
+from shadowloop.records.formats.usage import read_usage
+from shadowloop.records.formats.values import fields, identifier, items, json_text, text
+from shadowloop.records.messages import Message, Opaque, Part, Reply, ToolRequest, ToolResult
+
+
+def is_response(raw: object) -> bool:
+    return fields(raw).get("object") == "response"
+
+
+def read_input(raw: object) -> tuple[Message, ...]:
+    """The items that one step produced come one after another, and make one assistant message."""
+    messages: list[Message] = []
+    for item in [{"role": "user", "content": raw}] if isinstance(raw, str) else items(raw):
+        message = _read_item(fields(item))
+        if messages and messages[-1].role == message.role == "assistant":
+            message = Message("assistant", messages.pop().parts + message.parts)
+        messages.append(message)
+    return tuple(messages)
+
+
+def read_response(raw: object) -> Reply:
+    response = fields(raw)
+    parts = [
+        part for item in items(response.get("output")) for part in _read_item(fields(item)).parts
+    ]
+    message = Message("assistant", tuple(parts))
+    finish_reason = text(fields(response.get("incomplete_details")).get("reason"))
+    if response.get("status") == "completed":
+        finish_reason = "tool_calls" if len(message.requests) > len(message.results) else "stop"
+    return Reply(
+        message,
+        finish_reason,
+        read_usage(response.get("usage")),
+        text(response.get("model")),
+        text(response.get("id")),
+    )
+
+
+def as_chat_request(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that the two APIs spell differently, under their chat names."""
+    choice, shape = (
+        fields(request.get("tool_choice")),
+        fields(fields(request.get("text")).get("format")),
+    )
+    renamed = {
+        "system": request.get("instructions"),
+        "max_completion_tokens": request.get("max_output_tokens"),
+        "reasoning_effort": fields(request.get("reasoning")).get("effort"),
+        "response_format": request.get("text_format"),
+    }
+    if choice.get("type") == "function":
+        renamed["tool_choice"] = {"type": "function", "function": {"name": choice.get("name")}}
+    if shape.get("type") == "json_schema":
+        schema = {key: value for key, value in shape.items() if key != "type"}
+        renamed["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif shape:
+        renamed["response_format"] = dict(shape)
+    return {**request, **renamed}
+
+
+def _read_item(item: Mapping[str, Any]) -> Message:
+    kind, call_id = (
+        text(item.get("type")) or "message",
+        identifier(item.get("call_id") or item.get("id")),
+    )
+    if kind == "message":
+        return chat.read_message(item)
+    if kind == "function_call_output":
+        return chat.read_message(
+            {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
+        )
+    parts: tuple[Part, ...] = () if kind == "reasoning" else (Opaque(kind),)
+    if kind in ("function_call", "mcp_call"):
+        arguments = json_text(item.get("arguments") or "{}")
+        parts = (ToolRequest(call_id, text(item.get("name")) or "", arguments),)
+    if kind == "mcp_call":  # the provider has made this call already
+        error = item.get("error")
+        parts += (ToolResult(call_id, json_text(error or item.get("output") or ""), bool(error)),)
+    return Message("assistant", parts)
