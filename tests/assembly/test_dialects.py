@@ -371,3 +371,102 @@ def test_an_embedding_costs_but_is_neither_a_step_nor_a_run(workspace, embedding
     assert workspace.rows("SELECT steps, input_tokens, cost_usd FROM runs") == [
         (1, 1_000, pytest.approx(0.02 + 0.0025))
     ]
+
+
+def test_our_tool_inside_a_frameworks_agent_is_one_call_of_that_agent(workspace, run_under):
+    run_under("decorated pydantic-ai")
+
+    assert workspace.rows(
+        "SELECT agent, step, effect, result FROM tool_calls JOIN runs USING (run_id)"
+    ) == [("support", 1, "read", "A17 has shipped")]
+
+
+WHOLE = otlp.chat([otlp.text("user", "hi")], otlp.text("assistant", "hello"))
+
+
+def openinference(request):
+    return {
+        "openinference.span.kind": "LLM",
+        "llm.system": "openai",
+        "input.mime_type": "application/json",
+        "input.value": request
+        if isinstance(request, str)
+        else json.dumps({"model": "m", **request}),
+        "llm.input_messages.0.message.role": "user",
+        "llm.input_messages.0.message.content": "hi",
+        "llm.output_messages.0.message.content": "hello",
+    }
+
+
+@pytest.mark.parametrize(
+    ("attributes", "more", "reason"),
+    [
+        (WHOLE, {"droppedEventsCount": 15}, "lost events"),
+        (WHOLE | {"openai.api.type": "responses"}, {}, "kept part of the history"),
+        (WHOLE | {"gen_ai.request.structured_output_schema": "{}"}, {}, "JSON schema"),
+        (openinference('{"model": "m", "messages": [{"ro'), {}, "not whole JSON"),
+        (
+            openinference({"messages": [{"role": "user", "content": [{"type": "file"}]}]}),
+            {},
+            "(file)",
+        ),
+        (openinference({"input": "hi", "prompt": {"id": "p"}}), {}, "used prompt"),
+        (
+            openinference({"input": "hi", "previous_response_id": "r"}),
+            {},
+            "used previous_response_id",
+        ),
+    ],
+    ids=range(7),
+)
+def test_a_step_whose_question_may_be_partial_is_not_mirrored(
+    workspace, models, attributes, more, reason
+):
+    workspace.add_spans(otlp.span(1, 0, 0, 1, attributes, **more))
+
+    assert mirror(workspace, models, "shop") == []
+    assert reason in workspace.value("SELECT reason FROM shadow_steps")
+
+
+def test_parallel_responses_calls_under_openinference_are_one_message(workspace, models):
+    asked = [
+        {"type": "function_call", "call_id": name, "name": name, "arguments": "{}"} for name in "ab"
+    ]
+    answered = [{"type": "function_call_output", "call_id": name, "output": "ok"} for name in "ab"]
+    workspace.add_spans(
+        otlp.span(
+            1,
+            0,
+            0,
+            1,
+            openinference(
+                {
+                    "input": [{"role": "user", "content": "hi"}, *asked, *answered],
+                    "max_output_tokens": 9,
+                }
+            ),
+        )
+    )
+
+    [request] = mirror(workspace, models, "shop")
+
+    assert [(each["role"], len(each.get("tool_calls", ()))) for each in request["messages"]] == [
+        ("user", 0),
+        ("assistant", 2),
+        ("tool", 0),
+        ("tool", 0),
+    ]
+    assert request["max_completion_tokens"] == 9
+
+
+def test_redacted_arguments_are_unknown_and_not_a_repeat(workspace):
+    hidden = otlp.tool("get_order") | {
+        "gen_ai.system": "strands-agents",
+        "gen_ai.tool.call.arguments": "[REDACTED]",
+    }
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 9, otlp.agent()), *(otlp.span(n, 1, n, n, hidden) for n in range(2, 9))
+    )
+
+    assert workspace.rows("SELECT DISTINCT arguments FROM tool_calls") == [(None,)]
+    assert workspace.rows("FROM findings") == []

@@ -1,7 +1,7 @@
 """One support conversation under somebody else's instrumentation: `python -m ... NAME`.
 
-It runs in a process of its own, since instrumentation patches the client for good. Nothing of
-shadowloop is used: the standard variables say where the model and the collector are.
+It runs in a process of its own, since instrumentation patches the client for good. The
+standard variables say where the model and the collector are.
 """
 
 import importlib
@@ -64,7 +64,18 @@ def pydantic_ai_agent():
         tools=[get_order],
         model_settings={"temperature": 0.5},
     )
-    agent.run_sync(QUESTION)
+    run = agent.run_sync
+    if "decorated" in sys.argv[1]:
+        import shadowloop as sl
+
+        decorated = Agent(
+            "openai-chat:gpt-4o",
+            name="support",
+            instructions=SYSTEM,
+            tools=[sl.tool(get_order, effect="read")],
+        )
+        run = sl.agent(decorated.run_sync, name="endpoint")
+    run(QUESTION)
 
 
 def strands_agent():

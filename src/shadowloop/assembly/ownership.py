@@ -70,11 +70,15 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
     tree = _Tree(spans)
     known = sorted((span for span in spans.values() if span.seen), key=lambda span: span.order)
     runs: dict[str, RunSpans] = {}
-    for span in once_each(known, tree.holder):
-        owner = tree.owner(span)
+    calls = once_each(known, tree.holder)
+    merged_away = {span.span_id for span in known} - {span.span_id for span in calls}
+    for span in calls:
+        owner, holder = tree.owner(span), tree.holder(span)
+        if holder and holder.span_id in merged_away and isinstance(span.seen, ToolSeen):
+            # Our tool inside a framework's own record of it belongs to the framework's agent.
+            owner, holder = tree.owner(holder) or owner, tree.holder(holder)
         key = owner or f"service {span.service}"
         run = runs.get(key) or runs.setdefault(key, RunSpans(key))
-        holder = tree.holder(span)
         if isinstance(span.seen, AgentSeen):
             run.root = span
             run.above = tree.above(span)

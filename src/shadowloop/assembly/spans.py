@@ -38,6 +38,7 @@ class Span(NamedTuple):
     failed: bool
     status_message: str
     lost_attributes: int
+    lost_events: int
     attributes: Mapping[str, Any]
     resource: Mapping[str, Any]
     scope: str
@@ -61,6 +62,7 @@ def decode_span(fact: Fact) -> Span:
         failed=status.code == trace_pb2.Status.STATUS_CODE_ERROR,
         status_message=status.message,
         lost_attributes=span.dropped_attributes_count,
+        lost_events=span.dropped_events_count,
         attributes=_values(span.attributes),
         resource=resource,
         scope=scope,

@@ -82,6 +82,7 @@ class RequestReader:
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo) -> Request:
         request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        request.update(fields(request.get("extra_body")))
         is_responses = "input" in request and "messages" not in request and _is_responses(request)
         if is_responses:
             request = responses.as_chat_request(request)

@@ -18,7 +18,6 @@ from shadowloop.sdk.export import ExportQueue, QueueLimits
 from shadowloop.sdk.settings import settings
 
 EXIT_WAIT_S = 3.0
-POOL_WAIT_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class _Processor(SpanProcessor):
             return
         queue.put(span)
         if span.name.startswith("invoke_agent") and is_pool_worker():
-            queue.drain_if_healthy(POOL_WAIT_S)
+            queue.drain_if_healthy(EXIT_WAIT_S)
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self.queue is None or self.queue.drain(timeout_millis / 1000)

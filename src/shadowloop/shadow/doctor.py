@@ -23,6 +23,8 @@ _ANY_CANDIDATE = Candidate(model="any")
 _CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
 _FIXES = {
     "lost attributes": "set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000",
+    "lost events": "set OTEL_SPAN_EVENT_COUNT_LIMIT=10000",
+    "Responses API": "wrap the client's responses.create in sl.model",
     "not whole JSON": "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and its OTEL_SPAN_ twin",
     "tool definitions": 'record the tool schemas: tools= in sl.model, or "tools" in a transcript',
 }

@@ -118,10 +118,19 @@ def _gap(span: Span) -> str | None:
         return "the SDK had to cut the content"
     if span.lost_attributes:
         return "the span lost attributes to OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
+    if span.lost_events:
+        return "the span lost events to OTEL_SPAN_EVENT_COUNT_LIMIT"
     if unrecorded := items(values.get(names.UNRECORDED)):
         return f"the request used {', '.join(map(str, unrecorded))}, which is never recorded"
     if "gen_ai.request.previous_response.id" in values:
         return "the history is kept by the provider"
-    if values.get(names.OUTPUT_TYPE) == "json" and names.PARAMETERS not in values:
+    is_responses = values.get("openai.api.type") == "responses" or span.name == "openai.response"
+    if is_responses and names.PARAMETERS not in values:
+        return "the span does not say whether the Responses API kept part of the history"
+    wants_json = (
+        values.get(names.OUTPUT_TYPE) == "json"
+        or "gen_ai.request.structured_output_schema" in values
+    )
+    if wants_json and names.PARAMETERS not in values:
         return "the reply's JSON schema was not recorded"
     return None

@@ -51,6 +51,11 @@ def from_events(span: Span, read_message: ReadMessage = _chat_message) -> Values
             [("assistant", each) for each in span.events if each.name == _CHOICE]
         ),
     }
+    if found[names.INPUT_MESSAGES] and found[names.INPUT_MESSAGES][0]["role"] not in (
+        "system",
+        "user",
+    ):
+        found[names.INPUT_MESSAGES] = None  # the logs of its start have not come
     for event in span.events:
         if event.name == _DETAILS:
             found.update(event.values)

@@ -15,8 +15,8 @@ from shadowloop.assembly.dialects.dialect import (
 from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats import chat
-from shadowloop.records.formats.values import fields, text
+from shadowloop.records.formats import chat, genai, responses
+from shadowloop.records.formats.values import fields, items, text
 
 _KIND = "openinference.span.kind"
 _HIDDEN = "__REDACTED__"
@@ -66,13 +66,49 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
         names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
-        names.OUTPUT_MESSAGES: _messages(values, "llm.output_messages"),
-        names.INPUT_MESSAGES: _messages(values, "llm.input_messages"),
+        names.OUTPUT_MESSAGES: _as_one(_messages(values, "llm.output_messages")),
         names.TOOL_DEFINITIONS: chat.read_tools(
             [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
             or settings.get("tools")
         ),
+        **_question(values, settings),
+    }
+
+
+def _question(values: Mapping[str, Any], settings: Mapping[str, Any]) -> Values:
+    """The flattened messages leave out files and audio, and do not show a cut. The request does."""
+    flattened = {
+        names.INPUT_MESSAGES: _messages(values, "llm.input_messages"),
         **from_request(settings),
+    }
+    sent = text(values.get("input.value")) or ""
+    if not flattened[names.INPUT_MESSAGES] or not sent.startswith("{"):
+        return flattened
+    request = fields(parse_json(sent))
+    if not request:
+        return (
+            {names.INPUT_MESSAGES: sent}
+            if values.get("input.mime_type") == "application/json"
+            else flattened
+        )
+    if values.get("llm.system") != "openai" or "model" not in request:
+        return flattened
+    if "input" not in request:
+        return {
+            names.INPUT_MESSAGES: from_chat(items(request.get("messages"))),
+            **from_request(request),
+        }
+    instructions = text(request.get("instructions"))
+    described = from_request(responses.as_chat_request(request))
+    return {
+        **described,
+        names.UNRECORDED: described[names.UNRECORDED] + ["prompt"] * ("prompt" in request),
+        names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
+        if instructions
+        else None,
+        names.INPUT_MESSAGES: [
+            genai.write_message(each) for each in responses.read_input(request["input"])
+        ],
     }
 
 
@@ -81,6 +117,12 @@ def _messages(values: Mapping[str, Any], prefix: str) -> list[Values] | None:
     if any(_HIDDEN in message.values() for message in flat):
         return None
     return from_chat(_message(message) for message in flat)
+
+
+def _as_one(output: list[Values] | None) -> list[Values] | None:
+    """Each item of a Responses API reply is listed as a message of its own."""
+    parts = [part for message in output or () for part in message["parts"]]
+    return [{"role": "assistant", "parts": parts}] if output else None
 
 
 def _message(flat: Values) -> Values:

@@ -1,4 +1,4 @@
-"""Pydantic AI, with or without Logfire. It follows the GenAI conventions, with one trap."""
+"""Pydantic AI, with or without Logfire. It follows the GenAI conventions for the most part."""
 
 from shadowloop.assembly.dialects.dialect import Dialect, Values
 from shadowloop.assembly.dialects.genai_content import parse_json
@@ -14,7 +14,15 @@ def _translate(span: Span) -> Values:
             parts = map(fields, items(fields(message).get("parts")))
             if any(part.get("type") == "text" and "content" not in part for part in parts):
                 return {names.INPUT_MESSAGES: None, names.OUTPUT_MESSAGES: None}
-    return {}
+    asked = fields(parse_json(span.attributes.get("model_request_parameters")))
+    parameters: Values = {}
+    if asked.get("allow_text_output") is False:
+        parameters["tool_choice"] = "required"
+    if asked.get("output_mode") == "native":
+        shape = fields(asked.get("output_object"))
+        schema = {"name": shape.get("name") or "reply", "schema": shape.get("json_schema")}
+        parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return {names.PARAMETERS: parameters} if parameters else {}
 
 
 def _recognises(span: Span) -> bool:

@@ -11,6 +11,7 @@ from shadowloop.records import attributes as names
 from shadowloop.records.formats.values import fields, items
 
 _NAME = "strands-agents"
+_HIDDEN = "[REDACTED]"
 
 
 def _translate(span: Span) -> Values:
@@ -56,7 +57,8 @@ def _tool(span: Span) -> Values:
             found[names.TOOL_RESULT] = _result(parse_json(values.get("message")))
     if span.attributes.get("gen_ai.tool.status") == "error":
         found[names.ERROR_TYPE] = "tool_error"
-    return found
+    values = {**span.attributes, **found}
+    return {**found, **{name: None for name in values if values[name] == _HIDDEN}}
 
 
 def _message(role: str, event: Event) -> Values | None:
