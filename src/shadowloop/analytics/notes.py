@@ -51,3 +51,8 @@ def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
             shown[key] += 1
             what = "with no answer from" if row["result"] == "failed" else "not mirrored to"
             yield f"{counted(row['steps'], 'step')} of {key[0]} {what} {key[1]}: {row['reason']}"
+
+
+def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
+    for row in rejections:
+        yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"

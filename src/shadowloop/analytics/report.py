@@ -12,7 +12,6 @@ from shadowloop.analytics.intervals import clustered_interval
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
-from shadowloop.records.words import counted
 
 _AGENT_SECTIONS = ("versions", "coverage", "context_by_step", "context_by_tool", "trips", "latency")
 _PAIR_SECTIONS = ("by_tool", "by_turn", "examples", "same_steps")
@@ -91,7 +90,7 @@ def build_report(
             if agent in (None, name)
         ),
         *notes.coverage_notes(sections["coverage"]),
-        *(f"{counted(row['spans'], 'span')} left out: {row['reason']}" for row in rejections[:5]),
+        *notes.rejection_notes(rejections[:5]),
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections)

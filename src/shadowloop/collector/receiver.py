@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from shadowloop.collector.intake import MAX_REQUEST_BYTES, answer_to, facts_of
-from shadowloop.ingest.json_bytes import parse_json
+from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp import SpanBatch, read_protobuf
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.ingest.otlp_logs import LogBatch
@@ -144,7 +144,7 @@ def _parse(
         if content_type == PROTOBUF:
             batch = read_protobuf(body, kind)
         else:
-            batch = read_json(parse_json(body or b"{}"), kind=kind)
+            batch = read_json(load_json(body or b"{}"), kind=kind)
     except orjson.JSONDecodeError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
     return facts_of(batch, body), answer_to(batch)

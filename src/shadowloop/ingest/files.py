@@ -10,7 +10,7 @@ from pathlib import Path
 
 import orjson
 
-from shadowloop.ingest.json_bytes import parse_json
+from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp_json import read_json, signal_of
 from shadowloop.ingest.transcripts import read_transcript
 from shadowloop.records.errors import InputError
@@ -76,7 +76,7 @@ def _parse(text: bytes, first_line: int) -> object:
         )
     try:
         text.decode()
-        return parse_json(text.rstrip())
+        return load_json(text.rstrip())
     except UnicodeDecodeError as error:
         line = first_line + text.count(b"\n", 0, error.start)
         raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None

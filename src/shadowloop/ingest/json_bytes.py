@@ -7,6 +7,6 @@ import orjson
 _ESCAPE = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
-def parse_json(data: bytes) -> object:
+def load_json(data: bytes) -> object:
     """The lone half becomes U+FFFD. Raises `orjson.JSONDecodeError`."""
     return orjson.loads(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], data))

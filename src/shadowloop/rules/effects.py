@@ -1,8 +1,7 @@
 """What the configuration says about a tool call: its effect, and whether it failed."""
 
-import orjson
-
 from shadowloop.records.config import Agent
+from shadowloop.records.formats.values import parse_json
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.arguments import matches
 
@@ -33,10 +32,7 @@ def _is_mcp_error(result: object) -> bool:
     """An MCP server reports a failure inside its result, which frameworks then wrap in theirs."""
     for _ in range(_DEEPEST_WRAPPING):
         if isinstance(result, str):
-            try:
-                result = orjson.loads(result)
-            except orjson.JSONDecodeError:
-                return False
+            result = parse_json(result)
         elif isinstance(result, dict) and "isError" not in result:
             result = next((result[key] for key in _WRAPPERS if key in result), None)
         else:

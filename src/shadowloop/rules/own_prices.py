@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from shadowloop.records.config import Price
 from shadowloop.records.messages import Usage
-from shadowloop.rules.prices import cost_usd
+from shadowloop.rules.prices import first_known_cost_usd, token_cost_usd
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,14 @@ class PriceList:
         for glob, price in self.own.items():
             if any(fnmatchcase(name, glob) for name in names):
                 return _own_cost(usage, price)
-        listed = (cost_usd(usage, name, time_ns, provider) for name in names)
-        return next((cost for cost in listed if cost is not None), None)
+        return first_known_cost_usd(usage, names, time_ns, provider)
 
 
 def _own_cost(usage: Usage, price: Price) -> float:
-    read, written = usage.cache_read_tokens, usage.cache_write_tokens
-    return (
-        max((usage.input_tokens or 0) - read - written, 0) * price.input
-        + read * (price.input if price.cache_read is None else price.cache_read)
-        + written * (price.input if price.cache_write is None else price.cache_write)
-        + (usage.output_tokens or 0) * price.output
-    ) / 1e6
+    return token_cost_usd(
+        usage,
+        fresh=price.input,
+        output=price.output,
+        cache_read=price.input if price.cache_read is None else price.cache_read,
+        cache_write=price.input if price.cache_write is None else price.cache_write,
+    )

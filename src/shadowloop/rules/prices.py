@@ -1,5 +1,6 @@
 """What a model call cost, by the prices that ship with genai-prices."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from functools import lru_cache
 
@@ -28,14 +29,35 @@ def cost_usd(
         return _rate(vars(price).get(name), usage.input_tokens or 0, otherwise)
 
     input_rate = rate("input_mtok")
-    fresh_tokens = max(usage.input_tokens - usage.cache_read_tokens - usage.cache_write_tokens, 0)
-    per_million = (
-        fresh_tokens * input_rate
-        + usage.cache_read_tokens * rate("cache_read_mtok", input_rate)
-        + usage.cache_write_tokens * rate("cache_write_mtok", input_rate)
-        + (usage.output_tokens or 0) * rate("output_mtok")
+    tokens_usd = token_cost_usd(
+        usage,
+        fresh=input_rate,
+        output=rate("output_mtok"),
+        cache_read=rate("cache_read_mtok", input_rate),
+        cache_write=rate("cache_write_mtok", input_rate),
     )
-    return per_million / 1e6 + rate("requests_kcount") / 1e3
+    return tokens_usd + rate("requests_kcount") / 1e3
+
+
+def first_known_cost_usd(
+    usage: Usage | None, models: Iterable[str | None], time_ns: int, provider: str | None
+) -> float | None:
+    """`models` are the names that one call goes by, the most exact first."""
+    costs = (cost_usd(usage, model, time_ns, provider) for model in models)
+    return next((cost for cost in costs if cost is not None), None)
+
+
+def token_cost_usd(
+    usage: Usage, *, fresh: float, output: float, cache_read: float, cache_write: float
+) -> float:
+    """Each rate is in dollars for a million tokens."""
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    return (
+        max((usage.input_tokens or 0) - read - written, 0) * fresh
+        + read * cache_read
+        + written * cache_write
+        + (usage.output_tokens or 0) * output
+    ) / 1e6
 
 
 def _rate(price: object, input_tokens: int, otherwise: float) -> float:

@@ -104,12 +104,12 @@ class ModelCall(Activity):
     @guarded
     def _cost_usd(self, reply: Reply) -> float | None:
         # Imported here because it loads every price, which only `max_cost_usd` needs.
-        from shadowloop.rules.prices import cost_usd
+        from shadowloop.rules.prices import first_known_cost_usd
 
-        for model in (reply.model, self._request.model):
-            cost = cost_usd(reply.usage, model, time.time_ns(), self._provider)
-            if cost is not None:
-                return cost
+        models = reply.model, self._request.model
+        cost = first_known_cost_usd(reply.usage, models, time.time_ns(), self._provider)
+        if cost is not None:
+            return cost
         warn_once(
             "max_cost_usd does not count a call of %s: its price or its usage is unknown.",
             self._request.model or reply.model or "a model",

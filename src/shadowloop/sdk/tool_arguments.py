@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import orjson
-
-from shadowloop.records.formats.values import fields
+from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.sdk.run import OpenRequest
 from shadowloop.sdk.snapshots import is_data
 
@@ -24,10 +22,7 @@ def is_credential(name: str) -> bool:
 
 
 def parse_arguments(arguments: str) -> dict[str, Any] | None:
-    try:
-        parsed = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
-        return None
+    parsed = parse_json(arguments)
     return parsed if isinstance(parsed, dict) else None
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from shadowloop.analytics.notes import configuration_notes
+from shadowloop.analytics.notes import configuration_notes, rejection_notes
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.dialects.strands import STRANDS
@@ -68,7 +68,7 @@ def diagnose(derived: Derived) -> Diagnosis:
     by_agent = itertools.groupby(newest, key=lambda run: run["agent"])
     notes = [
         *(note for _, note in configuration_notes(derived.config, known)),
-        *(f"{counted(row['spans'], 'span')} left out: {row['reason']}" for row in rejections),
+        *rejection_notes(rejections),
     ]
     if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
         notes.append(

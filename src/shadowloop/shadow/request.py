@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.records.attributes import UNDEFINED_TOOL
 from shadowloop.records.config import Candidate
 from shadowloop.records.formats import chat
+from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step

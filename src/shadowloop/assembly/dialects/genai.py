@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from shadowloop.assembly.dialects.dialect import Dialect
-from shadowloop.assembly.dialects.genai_content import PromptReader, parse_json, read_decision
+from shadowloop.assembly.dialects.genai_content import PromptReader, read_decision
 from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.observations import (
     AgentSeen,
@@ -17,7 +17,15 @@ from shadowloop.assembly.observations import (
 )
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.records.formats.values import (
+    count,
+    fields,
+    identifier,
+    items,
+    json_text,
+    parse_json,
+    text,
+)
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.messages import Usage
 from shadowloop.records.runs import Effect, Finding, Status

@@ -3,29 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
 from shadowloop.assembly.history import History
 from shadowloop.assembly.observations import ContextSeen
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import genai
 from shadowloop.records.formats.parameters import read_parameters
-from shadowloop.records.formats.values import fields, items, json_text
+from shadowloop.records.formats.values import fields, items, json_text, parse_json
 from shadowloop.records.messages import Message, Prompt, Text
 
 _REMEMBERED_CHARACTERS = 8_000_000
 _REMEMBERED_GROUPS = 2_000
-
-
-def parse_json(value: object) -> Any:
-    """The conventions allow a structured value or its JSON text. None where the text is broken."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return orjson.loads(value)
-    except orjson.JSONDecodeError:
-        return None
 
 
 def read_decision(output: object) -> Message | None:

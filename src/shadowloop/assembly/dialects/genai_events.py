@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from shadowloop.assembly.dialects.dialect import Values
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Event, Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import chat, genai
-from shadowloop.records.formats.values import fields, items
+from shadowloop.records.formats.values import fields, items, parse_json
 
 _DETAILS = "gen_ai.client.inference.operation.details"
 _CHOICE = "gen_ai.choice"

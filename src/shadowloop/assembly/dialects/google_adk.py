@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shadowloop.assembly.dialects.dialect import Dialect, Values
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats.values import fields, items, text
+from shadowloop.records.formats.values import fields, items, parse_json, text
 
 _PREFIX = "gcp.vertex.agent."
 

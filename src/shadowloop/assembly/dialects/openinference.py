@@ -12,11 +12,10 @@ from shadowloop.assembly.dialects.dialect import (
     from_request,
     unflatten,
 )
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import chat, genai, responses
-from shadowloop.records.formats.values import fields, items, text
+from shadowloop.records.formats.values import fields, items, parse_json, text
 
 _KIND = "openinference.span.kind"
 _HIDDEN = "__REDACTED__"

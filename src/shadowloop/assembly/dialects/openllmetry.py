@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from shadowloop.assembly.dialects.dialect import Dialect, Values, chat_call, from_chat, unflatten
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import chat
-from shadowloop.records.formats.values import fields, items
+from shadowloop.records.formats.values import fields, items, parse_json
 
 _MARKS = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
 

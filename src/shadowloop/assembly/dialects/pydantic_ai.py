@@ -1,10 +1,9 @@
 """Pydantic AI, with or without Logfire. It follows the GenAI conventions for the most part."""
 
 from shadowloop.assembly.dialects.dialect import Dialect, Values
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats.values import fields, items
+from shadowloop.records.formats.values import fields, items, parse_json
 
 
 def _translate(span: Span) -> Values:

@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from shadowloop.assembly.dialects.dialect import Dialect, Values
-from shadowloop.assembly.dialects.genai_content import parse_json
 from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.spans import Event, Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats.values import fields, items
+from shadowloop.records.formats.values import fields, items, parse_json
 
 _NAME = "strands-agents"
 _HIDDEN = "[REDACTED]"

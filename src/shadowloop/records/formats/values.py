@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import orjson
+
 MAX_TOKEN_COUNT = 10**12
 
 
@@ -50,3 +52,13 @@ def json_text(value: object) -> str:
     if isinstance(value, str):
         return value
     return _ENCODER.encode(value)
+
+
+def parse_json(value: object) -> Any:
+    """A structured value as it is, or its JSON text parsed. None where the text is broken."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return orjson.loads(value)
+    except orjson.JSONDecodeError:
+        return None
