@@ -3,6 +3,7 @@
 from shadowloop.analytics.opening import open
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.sdk.annotate import annotate
+from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.decorators import agent, model, tool
 from shadowloop.sdk.setup import configure, flush, stats
@@ -17,6 +18,7 @@ __all__ = [
     "ToolUnavailable",
     "agent",
     "annotate",
+    "attach",
     "configure",
     "flush",
     "model",

@@ -1,8 +1,9 @@
-"""A model stand-in over real HTTP, in OpenAI's and Anthropic's wire formats, streamed or not."""
+"""A model stand-in over real HTTP: OpenAI chat and Responses, and Anthropic, streamed or not."""
 
 import contextlib
 import json
 import threading
+import uuid
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -74,17 +75,18 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(answer.status, "application/json", answer.headers)
             self.wfile.write(answer.body)
             return
-        is_anthropic = self.path.endswith("/messages")
-        whole = (_anthropic_message if is_anthropic else completion)(answer, body["model"])
+        write, events = _FORMATS[self.path.rpartition("/")[2]]
+        is_chat = write is completion
+        whole = write(answer, body["model"])
         if not body.get("stream"):
             self._reply(body, Raw(200, json.dumps(whole).encode()))
             return
         self._start(200, "text/event-stream", {})
-        for event in (_anthropic_events if is_anthropic else _openai_chunks)(whole):
-            name = f"event: {event['type']}\n" if is_anthropic else ""
+        for event in events(whole):
+            name = "" if is_chat else f"event: {event['type']}\n"
             self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
             self.server.models.after_event()
-        if not is_anthropic:
+        if is_chat:
             self.wfile.write(b"data: [DONE]\n\n")
 
     def _start(self, status, content_type, headers):
@@ -156,3 +158,64 @@ def _anthropic_events(whole):
     used = {"output_tokens": whole["usage"]["output_tokens"]}
     yield {"type": "message_delta", "delta": {"stop_reason": whole["stop_reason"]}, "usage": used}
     yield {"type": "message_stop"}
+
+
+def _response(message, model):
+    unique = uuid.uuid4().hex
+    output = []
+    if message["content"]:
+        content = [{"type": "output_text", "text": message["content"], "annotations": []}]
+        output.append(
+            {"type": "message", "id": f"msg_{unique}", "role": "assistant", "content": content}
+        )
+    for call in message.get("tool_calls", ()):
+        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
+        output.append({"type": "function_call", **ids, **call["function"]})
+    used = completion(message, model)["usage"]
+    return {
+        "object": "response",
+        "id": f"resp_{unique}",
+        "created_at": 1,
+        "model": model,
+        "status": "completed",
+        "output": [item | {"status": "completed"} for item in output],
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+        "usage": {
+            "input_tokens": used["prompt_tokens"],
+            "output_tokens": used["completion_tokens"],
+            "total_tokens": used["prompt_tokens"] + used["completion_tokens"],
+            "input_tokens_details": {"cached_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
+        },
+    }
+
+
+def _response_events(whole):
+    opening = whole | {"output": [], "status": "in_progress", "usage": None}
+    events = [("created", {"response": opening})]
+    for index, item in enumerate(whole["output"]):
+        place = {"output_index": index, "item_id": item["id"]}
+        if item["type"] == "message":
+            place["content_index"] = 0
+            part = item["content"][0]
+            events.append(("output_item.added", {**place, "item": item | {"content": []}}))
+            events.append(("content_part.added", {**place, "part": part | {"text": ""}}))
+            kind, whole_text = "output_text.delta", part["text"]
+        else:
+            events.append(("output_item.added", {**place, "item": item | {"arguments": ""}}))
+            kind, whole_text = "function_call_arguments.delta", item["arguments"]
+        events += [(kind, {**place, "delta": each, "logprobs": []}) for each in _pieces(whole_text)]
+        events.append(("output_item.done", {**place, "item": item}))
+    events.append(("completed", {"response": whole}))
+    for number, (kind, event) in enumerate(events):
+        yield {"type": f"response.{kind}", "sequence_number": number, **event}
+
+
+# By the last part of the path.
+_FORMATS = {
+    "completions": (completion, _openai_chunks),
+    "responses": (_response, _response_events),
+    "messages": (_anthropic_message, _anthropic_events),
+}

@@ -51,8 +51,7 @@ def agent(
 
     Without a `breaker` the function behaves as if undecorated.
     """
-    if breaker is not None and not isinstance(breaker, Breaker):
-        raise TypeError(f"breaker must be a Breaker, as in breaker=sl.Breaker(), not {breaker!r}")
+    check_breaker(breaker)
 
     def decorate(function: Callable[..., Any]) -> Any:
         carry_into_thread_pools()
@@ -126,10 +125,7 @@ def tool(
     """
     if breaker is not None and not isinstance(breaker, ToolBreaker):
         raise TypeError(f"a tool's breaker must be a sl.ToolBreaker(), not {breaker!r}")
-    if effect is not None and not callable(effect) and effect not in EFFECTS:
-        raise ValueError(
-            f"effect must be one of {', '.join(EFFECTS)} or a function, not {effect!r}"
-        )
+    check_effect(effect)
 
     def decorate(function: Callable[..., Any]) -> Any:
         definition = ToolDefinition(function, name or _name_of(function), effect, breaker)
@@ -138,6 +134,8 @@ def tool(
 
         def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | None:
             scope = current_scope.get()
+            if scope and scope.tool_call and scope.tool_call.adopt(definition):
+                return UnrecordedToolCall(scope, definition) if breaker else None
             passed = definition.bind(args, kwargs)
             claimed = claim_request(scope, definition.name, passed) if scope else None
             # Work that outlives its run is the run's only if its model asked for it.
@@ -149,6 +147,18 @@ def tool(
         return wrap(function, begin)
 
     return _now_or_later(decorate, function)
+
+
+def check_breaker(breaker: object) -> None:
+    if breaker is not None and not isinstance(breaker, Breaker):
+        raise TypeError(f"breaker must be a Breaker, as in breaker=sl.Breaker(), not {breaker!r}")
+
+
+def check_effect(effect: object) -> None:
+    if effect is not None and not callable(effect) and effect not in EFFECTS:
+        raise ValueError(
+            f"effect must be one of {', '.join(EFFECTS)} or a function, not {effect!r}"
+        )
 
 
 def warn_outside_run(what: str) -> None:

@@ -1,7 +1,7 @@
 """One call of a model, which opens a step."""
 
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from opentelemetry import trace
@@ -24,7 +24,15 @@ from shadowloop.sdk.snapshots import prompt_json, valid_text
 class ModelCall(Activity):
     _delegated = False  # to a wrapped client inside it, which then reports the decision
 
-    def __init__(self, scope: Scope, request: Request, provider: str | None) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        request: Request,
+        provider: str | None,
+        read_reply: Callable[[Any], Reply] | None = None,
+    ) -> None:
+        """`read_reply` is for a result that is not in a provider's own format."""
+        self._read_reply = read_reply or _read_reply
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
             run.refuse_if_tripped()
@@ -76,7 +84,7 @@ class ModelCall(Activity):
         self._run.unfinished_replies.discard(self._announce_whole_requests)
         if self._delegated:
             return
-        reply = self._streamed.reply if self._streamed else _read_reply(result)
+        reply = self._streamed.reply if self._streamed else self._read_reply(result)
         if reply.message is None and status == "ok":
             warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
         if breaker := self._run.breaker:

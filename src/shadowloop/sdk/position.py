@@ -14,6 +14,7 @@ from opentelemetry import context as otel
 if TYPE_CHECKING:
     from shadowloop.sdk.model_call import ModelCall
     from shadowloop.sdk.run import OpenRun, OpenStep
+    from shadowloop.sdk.tool_call import ToolCall
 
 
 class Scope(NamedTuple):
@@ -21,8 +22,12 @@ class Scope(NamedTuple):
 
     run: OpenRun
     step: OpenStep | None = None
-    in_tool: bool = False
+    tool_call: ToolCall | None = None
     model_call: ModelCall | None = None
+
+    @property
+    def in_tool(self) -> bool:
+        return self.tool_call is not None
 
 
 current_scope: ContextVar[Scope | None] = ContextVar("shadowloop_scope", default=None)

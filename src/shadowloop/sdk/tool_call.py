@@ -32,9 +32,11 @@ EffectRule = Effect | Callable[..., Effect] | None
 
 
 class ToolDefinition:
+    """`function` is None for a tool that is known only through a framework."""
+
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., Any] | None,
         name: str,
         effect: EffectRule,
         breaker: ToolBreaker | None,
@@ -42,7 +44,8 @@ class ToolDefinition:
         self.name = name
         self.breaker = breaker
         self._effect = effect
-        self._parameters = parameters_of(function)
+        self.by_framework = function is None
+        self._parameters = parameters_of(function) if function else {}
         self._positional = positional_names(self._parameters)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,11 +170,22 @@ class ToolCall(_UnderToolBreaker):
             described[attributes.EFFECT] = effect
         name = f"execute_tool {tool.name}"
         span = child_span(name, trace.SpanKind.INTERNAL, scope, step, described)
-        super().__init__(span, Scope(run, step, in_tool=True))
+        super().__init__(span, Scope(run, step, tool_call=self))
+        self._tool = tool
+        self._arguments = arguments
         self._items: list[object] = []
         if arguments is not None:
             self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
         self._admit(tool)
+
+    def adopt(self, decorated: ToolDefinition) -> bool:
+        """Whether a decorated function is the body of the framework's tool that this records."""
+        if self.ended or not self._tool.by_framework or decorated.name != self._tool.name:
+            return False
+        self._tool = decorated
+        if effect := decorated.effect(self._arguments or "{}"):
+            self.span.set_attribute(attributes.EFFECT, effect)
+        return True
 
     def add_item(self, item: object) -> None:
         if len(self._items) < MAX_STREAMED_ITEMS:

@@ -1,0 +1,67 @@
+"""What `attach` was told, and the runs, model calls and tool calls that a framework opens by it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shadowloop.records.messages import Reply
+from shadowloop.sdk.breaker import Breaker
+from shadowloop.sdk.model_call import ModelCall
+from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.requests import Request
+from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
+from shadowloop.sdk.tool_call import EffectRule, ToolCall, ToolDefinition, claim_request
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None
+    version: str | None
+    breaker: Breaker | None
+    effects: Mapping[str, EffectRule]
+
+
+class Attachment:
+    """Each `begin_` method raises `BreakerTripped` to refuse, and gives None to record nothing."""
+
+    def __init__(self, options: Options, own_name: str) -> None:
+        """`own_name` is what the framework calls the agent."""
+        self._options = options
+        self._agent = AgentDefinition(options.name or own_name, options.version, options.breaker)
+        self._tools: dict[str, ToolDefinition] = {}
+
+    def begin_run(self) -> OpenRun | None:
+        """An agent attached with nothing to say of its runs is part of the run that calls it."""
+        options, scope = self._options, current_scope.get()
+        is_plain = options.name is None and options.version is None and options.breaker is None
+        if is_plain and scope is not None and not scope.run.ended and not scope.in_tool:
+            return None
+        return OpenRun(self._agent)
+
+    def begin_model_call(
+        self, request: Request, provider: str | None, read_reply: Callable[[Any], Reply]
+    ) -> ModelCall | None:
+        scope = current_scope.get()
+        if scope is None or scope.run.ended:
+            return None
+        for offered in request.tools:
+            self._tool(offered["name"])
+        return ModelCall(scope, request, provider, read_reply)
+
+    def begin_tool_call(self, name: str, arguments: Mapping[str, Any]) -> ToolCall | None:
+        scope = current_scope.get()
+        if scope is None or scope.run.ended:
+            return None
+        claimed = claim_request(scope, name, arguments)
+        return ToolCall(scope, self._tool(name), arguments, claimed)
+
+    def _tool(self, name: str) -> ToolDefinition:
+        if name not in self._tools:
+            effects = self._options.effects
+            matching = (rule for pattern, rule in effects.items() if fnmatchcase(name, pattern))
+            effect = effects.get(name) or next(matching, None)
+            if isinstance(effect, str):
+                declared_effects[name] = effect
+            self._tools[name] = ToolDefinition(None, name, effect, None)
+        return self._tools[name]
