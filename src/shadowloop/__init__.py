@@ -2,6 +2,8 @@
 
 from shadowloop.analytics.opening import open
 from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.prices import Price
+from shadowloop.records.privacy import Privacy
 from shadowloop.sdk.annotate import annotate
 from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
@@ -13,6 +15,8 @@ from shadowloop.sdk.tool_breaker import ToolBreaker, ToolUnavailable
 __all__ = [
     "Breaker",
     "BreakerTripped",
+    "Price",
+    "Privacy",
     "ShadowloopError",
     "ToolBreaker",
     "ToolUnavailable",

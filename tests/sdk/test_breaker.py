@@ -294,3 +294,13 @@ def test_a_loop_that_retries_on_every_exception_is_still_ended(recording):
     with pytest.raises(sl.BreakerTripped):
         handle()
     assert len(tries) < 200
+
+
+def test_the_cost_limit_knows_the_users_own_prices(recording):
+    recording.configure(prices={"gpt-*": sl.Price(input=1_000, output=0)})
+    chat = scripted(*(calls(("look", {"page": page}), usage=usage(400)) for page in range(9)))
+    handle = sl.agent(loop, breaker=sl.Breaker(max_cost_usd=1))
+
+    with pytest.raises(sl.BreakerTripped):
+        handle(chat, {"look": lambda page: "more"})
+    assert recording.rows("SELECT steps FROM runs") == [(3,)]  # $0.40 each

@@ -147,13 +147,14 @@ def test_anthropic_messages_are_translated(recording, models, mirror):
     ("messages", "options", "reason"),
     [
         ([user("x")], {"tools": [{"type": "mcp", "server_url": "x"}]}, "hosted tool (mcp)"),
-        ([user("x")], {"previous_response_id": "resp_1"}, "used previous_response_id"),
+        ([user("x")], {"previous_response_id": "resp_1"}, "its start is not in the store"),
+        ([user("x")], {"container": "c_1"}, "used container"),
         ([result("found")], {}, "tool result without its call"),
         ([user([{"type": "input_audio"}])], {}, "cannot be sent again (input_audio)"),
         ([user("x" * 9_000_000)], {}, "had to cut"),
         (iter([]), {}, "no content was captured"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_question_that_cannot_be_repeated_is_not_asked_and_says_why(
     recording, mirror, messages, options, reason, caplog

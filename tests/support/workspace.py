@@ -44,7 +44,8 @@ class Workspace:
         return path
 
     def add_transcripts(self, *transcripts):
-        return import_files(self.store, [self.write(*transcripts)])[0]
+        privacy = self.derived.config.privacy
+        return import_files(self.store, [self.write(*transcripts)], privacy=privacy)[0]
 
     def dicts(self, query):
         return select(self.derived, query).to_pylist()

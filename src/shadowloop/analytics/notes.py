@@ -45,9 +45,17 @@ def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[
 def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
     """The three commonest reasons for which each candidate's steps have no answer."""
     shown: dict[tuple[str, str], int] = {}
+    chosen = {(row["agent"], row["candidate"]) for row in coverage if row["result"] != "left_out"}
     for row in coverage:
         key = row["agent"], row["candidate"]
-        if row["result"] != "answered" and shown.setdefault(key, 0) < 3:
+        if row["result"] == "answered" and row["masked_steps"]:
+            yield (
+                f"in {counted(row['masked_steps'], 'step')} of {key[0]}, {key[1]} saw masks "
+                "where the reference saw the values"
+            )
+        # Steps that were left out on purpose are worth a note only when no others were chosen.
+        is_meant = row["result"] == "left_out" and key in chosen
+        if row["result"] != "answered" and not is_meant and shown.setdefault(key, 0) < 3:
             shown[key] += 1
             what = "with no answer from" if row["result"] == "failed" else "not mirrored to"
             yield f"{counted(row['steps'], 'step')} of {key[0]} {what} {key[1]}: {row['reason']}"

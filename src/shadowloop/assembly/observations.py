@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, ToolResult, Usage
-from shadowloop.records.runs import Effect, Finding, Status
+from shadowloop.records.runs import Effect, Finding, Link, Status
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,8 @@ class ModelSeen(NamedTuple):
     decision: Message | None
     context: ContextSeen | None
     prompt: Prompt | None
+    node: str | None = None
+    link: Link | None = None
 
 
 class ToolSeen(NamedTuple):

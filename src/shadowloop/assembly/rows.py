@@ -96,6 +96,7 @@ class Rows:
                 result=outcome.result,
                 reason=outcome.reason,
                 reply=outcome.text or None,
+                masked=outcome.masked,
                 started_at=_microseconds(outcome.started_ns),
             )
             if difference is None or shadow.run is None:
@@ -175,7 +176,16 @@ class Rows:
             reasoning_tokens=step.usage.reasoning_tokens if step.usage else None,
             cost_usd=step.cost_usd,
             error=step.error,
+            node=step.node,
         )
+        if link := step.link:
+            self.add(
+                "responses",
+                response_id=link.response_id,
+                previous_id=link.previous_id,
+                conversation=link.conversation,
+                trace_id=run.trace_id,
+            )
 
     def _add_call(self, run: Run, position: int, call: ToolCall) -> None:
         self.add(

@@ -13,7 +13,7 @@ from shadowloop.records.runs import Mirror, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
 
 # Where a step was tried twice, an answer beats a failure, and then the first attempt counts.
-_PRECEDENCE = {"answered": 0, "failed": 1, "skipped": 2, "over_budget": 3}
+_PRECEDENCE = {"answered": 0, "failed": 1, "skipped": 2, "over_budget": 3, "left_out": 4}
 _FIRST_TRIAL = "0"
 
 

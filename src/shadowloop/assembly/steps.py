@@ -79,6 +79,8 @@ def _step(number: int, spans: list[Observation]) -> Step:
         error=span.error if cut_short else None,
         decision=last.decision,
         prompt=last.prompt,
+        node=last.node,
+        link=last.link,
     )
 
 

@@ -25,6 +25,7 @@ SCHEMAS = {
         run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,
         output_tokens=_INT, tokens_estimated=_BOOL, finish_reason=_TEXT, model_s=_REAL,
         first_chunk_s=_REAL, cached_tokens=_INT, reasoning_tokens=_INT, cost_usd=_REAL, error=_TEXT,
+        node=_TEXT,
     ),
     "tool_calls": _table(
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
@@ -40,10 +41,12 @@ SCHEMAS = {
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
-        reason=_TEXT, reply=_TEXT, started_at=_TIME,
+        reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL,
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    # The Responses API's calls, by which the history that it kept is found.
+    "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),
     "starts": _table(started_at=_TIME, candidates=_TEXTS),
     "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
     "rejections": _table(reason=_TEXT, spans=_INT),

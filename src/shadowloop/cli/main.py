@@ -129,7 +129,7 @@ def import_(
 
     derived = _derived(store, config, create=True)
     try:
-        tallies = import_files(derived.store, files, agent)
+        tallies = import_files(derived.store, files, agent, derived.config.privacy)
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
     catch_up(derived)

@@ -12,6 +12,7 @@ from shadowloop.collector.intake import MAX_REQUEST_BYTES, answer_to, facts_of
 from shadowloop.ingest.otlp import SpanBatch, read_protobuf
 from shadowloop.ingest.otlp_logs import LogBatch
 from shadowloop.records.errors import InputError
+from shadowloop.rules.masking import Masker
 from shadowloop.store.committer import Committer
 
 _SERVICES = {
@@ -23,11 +24,11 @@ _FINISH_S = 10
 
 
 @contextmanager
-def serving_grpc(committer: Committer, port: int) -> Iterator[int]:
+def serving_grpc(committer: Committer, masker: Masker, port: int) -> Iterator[int]:
     """Yields the port, which is a free one for 0."""
     options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
     handlers = [
-        grpc.method_handlers_generic_handler(service, {"Export": _export(committer, kind)})
+        grpc.method_handlers_generic_handler(service, {"Export": _export(committer, masker, kind)})
         for service, kind in _SERVICES.items()
     ]
     server = grpc.server(ThreadPoolExecutor(_AT_ONCE, "grpc"), handlers, options=options)
@@ -44,11 +45,11 @@ def serving_grpc(committer: Committer, port: int) -> Iterator[int]:
         server.stop(_FINISH_S).wait()
 
 
-def _export(committer: Committer, kind: type[SpanBatch]) -> Any:
+def _export(committer: Committer, masker: Masker, kind: type[SpanBatch]) -> Any:
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
             batch = read_protobuf(body, kind)
-            committer.submit(facts_of(batch, body)).result()
+            committer.submit(facts_of(batch, body, masker)).result()
         except InputError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except OSError as error:

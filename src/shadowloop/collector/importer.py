@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shadowloop.ingest.files import read_file
+from shadowloop.ingest.masked_facts import mask_facts, masker_for
 from shadowloop.records.facts import Fact
+from shadowloop.records.privacy import Privacy
 from shadowloop.records.words import counted
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
+
+_MASKED_AT_A_TIME = 64
 
 
 @dataclass
@@ -32,8 +36,11 @@ class Imported:
         return f"{self.path}: {', '.join(said) or 'nothing to import'}"
 
 
-def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) -> list[Imported]:
+def import_files(
+    store: Store, paths: Sequence[Path], agent: str | None = None, privacy: Privacy | None = None
+) -> list[Imported]:
     """Transcripts that the store has are left out. Repeated spans are dropped in assembly."""
+    masker = masker_for(privacy or Privacy())
     tallies = [Imported(path) for path in paths]
     known = FactReader(store).transcript_ids()
     positions = itertools.count()
@@ -52,7 +59,11 @@ def import_files(store: Store, paths: Sequence[Path], agent: str | None = None) 
                     tally.transcripts += 1
                 yield fact
 
+    def masked(facts: Iterator[Fact]) -> Iterator[Fact]:
+        while some := list(itertools.islice(facts, _MASKED_AT_A_TIME)):
+            yield from mask_facts(some, masker)
+
     with FactWriter(store) as writer:
-        writer.commit(new_facts())
+        writer.commit(masked(new_facts()))
         writer.compact()
     return tallies

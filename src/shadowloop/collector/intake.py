@@ -7,10 +7,12 @@ from google.protobuf.message import Message
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
+from shadowloop.ingest.masked_facts import mask_facts
 from shadowloop.ingest.otlp import SpanBatch
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.outcomes import Rejection
+from shadowloop.rules.masking import Masker
 
 log = logging.getLogger(__name__)
 
@@ -18,16 +20,17 @@ MAX_REQUEST_BYTES = 64 * 2**20
 _MOST_REASONS = 10
 
 
-def facts_of(batch: SpanBatch, body: bytes) -> list[Fact]:
+def facts_of(batch: SpanBatch, body: bytes, masker: Masker) -> list[Fact]:
     """Refused spans are counted in the store. An application's ordinary logs are no fault."""
-    facts = batch.facts()
+    facts = mask_facts(batch.facts(), masker)
     if batch.rejected and batch.kind == "span":
-        log.warning("refused %d spans: %s", batch.rejected.total(), _reasons(batch))
+        log.warning("refused %d spans: %s", batch.rejected.total(), masker.text(_reasons(batch)))
         counted = Counter(dict(batch.rejected.most_common(_MOST_REASONS)))
         counted["other reasons"] = batch.rejected.total() - counted.total()
         request_id = derive_id(body)  # so that a retried request is counted once
         for reason, spans in (+counted).items():
-            facts.append(Rejection(request=request_id, reason=reason, spans=spans).as_fact())
+            rejection = Rejection(request=request_id, reason=masker.text(reason), spans=spans)
+            facts.append(rejection.as_fact())
     return facts
 
 

@@ -21,6 +21,7 @@ from shadowloop.ingest.otlp_json import read_json
 from shadowloop.ingest.otlp_logs import LogBatch
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
+from shadowloop.rules.masking import Masker
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ class _Share:
 
 
 class Receiver:
-    def __init__(self, committer: Committer) -> None:
+    def __init__(self, committer: Committer, masker: Masker) -> None:
+        self._masker = masker
         self._committer = committer
         self._held: dict[_Share, int] = {}
         # Parsing holds the interpreter, so more threads would only use more memory.
@@ -85,7 +87,9 @@ class Receiver:
                 raise _Refusal(415, f"Content-Type must be {PROTOBUF} or {JSON}")
             body = await _read_body(request, share)
             encoding = request.headers.get("content-encoding", "").strip().lower()
-            parsing = self._parser.submit(_parse, body, encoding, content_type, kind, share)
+            parsing = self._parser.submit(
+                _parse, body, encoding, content_type, kind, share, self._masker
+            )
             facts, answer = await asyncio.wrap_future(parsing)
             await self._store(facts)
         except InputError as error:
@@ -136,7 +140,12 @@ async def _read_body(request: Request, share: _Share) -> bytes:
 
 
 def _parse(
-    body: bytes, encoding: str, content_type: str, kind: type[SpanBatch], share: _Share
+    body: bytes,
+    encoding: str,
+    content_type: str,
+    kind: type[SpanBatch],
+    share: _Share,
+    masker: Masker,
 ) -> tuple[list[Fact], Message]:
     body = _decompress(body, encoding)
     share.grow_to(len(body))
@@ -147,7 +156,7 @@ def _parse(
             batch = read_json(load_json(body or b"{}"), kind=kind)
     except orjson.JSONDecodeError as error:
         raise InputError(f"the body is not valid JSON: {error}") from None
-    return facts_of(batch, body), answer_to(batch)
+    return facts_of(batch, body, masker), answer_to(batch)
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:

@@ -16,6 +16,7 @@ from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.upkeep import Upkeep
+from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import StoreError
 from shadowloop.shadow.live import LiveShadows
 from shadowloop.store.committer import Committer
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iterator[str]:
     """Yields the address once spans are accepted. The parts stop in the opposite order."""
+    masker = masker_for(derived.config.privacy)
     with ExitStack() as parts:
         try:
             parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
@@ -41,9 +43,9 @@ def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iter
         committer = parts.enter_context(Committer(writer, upkeep.note_commit))
         parts.enter_context(LiveShadows(derived, committer))
         if grpc_port is not None:
-            bound = parts.enter_context(serving_grpc(committer, grpc_port))
+            bound = parts.enter_context(serving_grpc(committer, masker, grpc_port))
             log.info("Listening for gRPC on port %d", bound)
-        receiver = Receiver(committer)
+        receiver = Receiver(committer, masker)
         routes = [
             Route("/v1/traces", receiver.traces, methods=["POST"]),
             Route("/v1/logs", receiver.logs, methods=["POST"]),

@@ -1,9 +1,10 @@
 """The configuration: every judgement that is applied to the store's facts."""
 
+import dataclasses
 import difflib
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import orjson
@@ -18,13 +19,19 @@ from pydantic import (
 )
 
 from shadowloop.records.errors import InputError
+from shadowloop.records.formats.values import fields
 from shadowloop.records.ids import derive_id
 from shadowloop.records.limits import LIMIT_NAMES, Limits
+from shadowloop.records.prices import Price
+from shadowloop.records.privacy import Privacy
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
 OPENAI_URL = "https://api.openai.com/v1"
-_SET_BY_THE_MIRROR = ("model", "messages", "tools", "stream", "stream_options", "store", "n")
+_SET_BY_THE_MIRROR = (
+    *("model", "messages", "input", "tools", "stream", "stream_options", "store", "n"),
+    *("previous_response_id", "conversation", "background"),
+)
 
 
 def _refuse_unknown_keys(table: object, known: Collection[str]) -> None:
@@ -33,6 +40,10 @@ def _refuse_unknown_keys(table: object, known: Collection[str]) -> None:
             near = difflib.get_close_matches(key.lower(), known, n=1)
             advice = f'did you mean "{near[0]}"?' if near else f"the keys are {', '.join(known)}"
             raise ValueError(f'unknown key "{key}"; {advice}')
+
+
+def _keys_of(record: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(record)]
 
 
 class _Table(BaseModel):
@@ -50,12 +61,15 @@ class Candidate(_Table):
 
     model: str = Field(min_length=1)
     base_url: str = OPENAI_URL
+    api: Literal["chat", "responses"] = "chat"
     api_key_env: str | None = None
     system_prompt: str | None = None
     parameters: dict[str, JsonValue] = {}
     drop_parameters: tuple[str, ...] = ()
     sample: float = Field(default=1.0, ge=0, le=1)
     only: dict[str, tuple[str, ...]] = {}
+    only_nodes: tuple[str, ...] = ()
+    only_models: tuple[str, ...] = ()
     budget_usd_per_day: Annotated[float, Field(ge=0)] | None = None
     concurrency: int = Field(default=8, ge=1, le=1000)
     timeout_s: float = Field(default=60.0, gt=0)
@@ -93,10 +107,11 @@ class Candidate(_Table):
     @property
     def definition(self) -> str:
         """A digest of what decides the answers. Editing any of it starts a new test."""
-        deciding = {"model", "base_url", "system_prompt", "parameters", "drop_parameters"}
-        return derive_id(
-            orjson.dumps(self.model_dump(include=deciding), option=orjson.OPT_SORT_KEYS)
-        )
+        deciding = {"model", "base_url", "api", "system_prompt", "parameters", "drop_parameters"}
+        deciding |= {"only_nodes", "only_models"}
+        # Less the defaults, so that a key which a later release adds restarts nobody's test.
+        chosen = self.model_dump(include=deciding, exclude_defaults=True)
+        return derive_id(orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS))
 
 
 class Agent(_Table):
@@ -130,15 +145,6 @@ class Agent(_Table):
 _UNCONFIGURED = Agent()
 
 
-class Price(_Table):
-    """US dollars for a million tokens. Cached tokens cost as `input` unless given."""
-
-    input: float = Field(ge=0)
-    output: float = Field(ge=0)
-    cache_read: Annotated[float, Field(ge=0)] | None = None
-    cache_write: Annotated[float, Field(ge=0)] | None = None
-
-
 class Attributes(_Table):
     """The span or resource attributes that hold these, where the instrumentation has its own."""
 
@@ -150,7 +156,21 @@ class Attributes(_Table):
 class Config(_Table):
     attributes: Attributes = Attributes()
     prices: dict[str, Price] = {}
+    privacy: Privacy = Privacy()
     agents: dict[str, Agent] = {}
+
+    @field_validator("privacy", mode="before")
+    @classmethod
+    def _known_privacy_keys(cls, table: object) -> object:
+        _refuse_unknown_keys(table, _keys_of(Privacy))
+        return table
+
+    @field_validator("prices", mode="before")
+    @classmethod
+    def _known_price_keys(cls, prices: object) -> object:
+        for table in fields(prices).values():
+            _refuse_unknown_keys(table, _keys_of(Price))
+        return prices
 
     def agent(self, name: str) -> Agent:
         return self.agents.get(name) or self.agents.get(DEFAULTS, _UNCONFIGURED)

@@ -104,12 +104,14 @@ class Prompt:
 
     `tools` is the JSON text of the tool definitions, as the GenAI conventions spell them.
     `parameters` has OpenAI chat names. `gap` says why this is not the whole question.
+    `instructions` counts the first messages that were given apart from the others.
     """
 
     messages: tuple[Message, ...]
     tools: str | None = None
     parameters: Mapping[str, Any] = field(default_factory=dict)
     gap: str | None = None
+    instructions: int = 0
 
 
 def estimate_text_tokens(text: str | None) -> int:

@@ -8,7 +8,7 @@ from shadowloop.records.facts import Fact, Kind, split_body
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import ToolRequest, Usage
 
-Result = Literal["answered", "failed", "skipped", "over_budget"]
+Result = Literal["answered", "failed", "skipped", "over_budget", "left_out"]
 
 # Reasons for skipping a step that lapse if its content arrives later, as logs do.
 NO_PROMPT = "no content was captured"
@@ -30,6 +30,7 @@ class Outcome(_Stored):
     """What came of mirroring one step to one candidate.
 
     `charged_usd` is what counted against the budget: `cost_usd`, or an estimate without usage.
+    `masked` says that the candidate saw masks where the reference saw the values.
     """
 
     run_id: str
@@ -48,6 +49,7 @@ class Outcome(_Stored):
     usage: Usage | None = None
     cost_usd: float | None = None
     charged_usd: float = 0.0
+    masked: bool = False
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
         """The fact joins the mirrored run's trace, and is assembled with it."""

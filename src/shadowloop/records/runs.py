@@ -42,6 +42,16 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Link:
+    """A step's place in history that a provider keeps. One that `continues` has only its end."""
+
+    response_id: str | None
+    previous_id: str | None
+    conversation: str | None
+    continues: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Step:
     """`step_id` stays the same when a late span changes the step's number.
 
@@ -66,6 +76,8 @@ class Step:
     error: str | None = None
     decision: Message | None = None
     prompt: Prompt | None = None
+    node: str | None = None
+    link: Link | None = None
 
 
 @dataclass(frozen=True, slots=True)

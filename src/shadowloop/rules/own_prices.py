@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from shadowloop.records.config import Price
 from shadowloop.records.messages import Usage
+from shadowloop.records.prices import Price
 from shadowloop.rules.prices import first_known_cost_usd, token_cost_usd
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
+from shadowloop.records import attributes
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import Breaker
@@ -63,22 +64,36 @@ def agent(
 
 
 @overload
-def model(function: F, /, *, name: str | None = None, tools: Sequence[Any] | None = None) -> F: ...
-@overload
-def model(*, name: str | None = None, tools: Sequence[Any] | None = None) -> Callable[[F], F]: ...
 def model(
-    function: Any = None, /, *, name: str | None = None, tools: Sequence[Any] | None = None
+    function: F,
+    /,
+    *,
+    name: str | None = None,
+    tools: Sequence[Any] | None = None,
+    node: str | None = None,
+) -> F: ...
+@overload
+def model(
+    *, name: str | None = None, tools: Sequence[Any] | None = None, node: str | None = None
+) -> Callable[[F], F]: ...
+def model(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    tools: Sequence[Any] | None = None,
+    node: str | None = None,
 ) -> Any:
     """Record each call as a model call that opens a step.
 
     The function takes an OpenAI chat, OpenAI Responses or Anthropic request, and returns the
     response, its message or a stream. `name` and `tools` supply the model and the tool schemas
-    where they are not arguments.
+    where they are not arguments. `node` names these calls, for a candidate's `only_nodes`.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
         read = guarded(RequestReader.read)
-        reader = RequestReader(function, {"model": name, "tools": tools})
+        reader = RequestReader(function, {"model": name, "tools": tools, attributes.NODE: node})
         library = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
         provider = library if library in _CLIENT_LIBRARIES else None
 

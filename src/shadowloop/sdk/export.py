@@ -17,6 +17,8 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from shadowloop.sdk.boundary import guarded, warn_once
+from shadowloop.sdk.masked_spans import MaskedSpan
+from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import valid_text
 
 _SPAN_OVERHEAD_BYTES = 1_000
@@ -151,7 +153,8 @@ def _text_size(span: ReadableSpan) -> int:
 
 @guarded
 def _export(exporter: SpanExporter, batch: list[ReadableSpan]) -> int:
-    encodable = [span for span in batch if _is_encodable(span)]
+    masked = [MaskedSpan(span, settings.masker) for span in batch]
+    encodable: list[ReadableSpan] = [span for span in masked if _is_encodable(span)]
     return len(encodable) if exporter.export(encodable) is SpanExportResult.SUCCESS else 0
 
 

@@ -18,6 +18,7 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.position import Scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.run import child_span
+from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
 
@@ -112,10 +113,13 @@ class ModelCall(Activity):
     @guarded
     def _cost_usd(self, reply: Reply) -> float | None:
         # Imported here because it loads every price, which only `max_cost_usd` needs.
-        from shadowloop.rules.prices import first_known_cost_usd
+        from shadowloop.rules.own_prices import PriceList
 
         models = reply.model, self._request.model
-        cost = first_known_cost_usd(reply.usage, models, time.time_ns(), self._provider)
+        prices = PriceList(settings.prices)
+        cost = prices.cost_usd(
+            reply.usage, *models, time_ns=time.time_ns(), provider=self._provider
+        )
         if cost is not None:
             return cost
         warn_once(

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shadowloop.records import attributes
@@ -27,6 +27,8 @@ class Request:
     parameters: dict[str, Any]
     unrecorded: tuple[str, ...]
     streamed: bool
+    # Span attributes that say where the call belongs: its node, and any history kept elsewhere.
+    place: Mapping[str, str] = field(default_factory=dict)
 
     def estimate_tokens(self) -> int | None:
         if not self.messages:
@@ -36,7 +38,7 @@ class Request:
         return estimate_tokens([*system, *self.messages]) + estimate_text_tokens(tools)
 
     def describe(self) -> dict[str, Any]:
-        described: dict[str, Any] = {}
+        described: dict[str, Any] = dict(self.place)
         if self.model:
             described[attributes.REQUEST_MODEL] = self.model
         if self.streamed:
@@ -109,7 +111,18 @@ class RequestReader:
             parameters=read_parameters(request),
             unrecorded=tuple(sorted(unrecorded)),
             streamed=request.get("stream") is True,
+            place=place_of(request),
         )
+
+
+def place_of(request: Mapping[str, Any]) -> dict[str, str]:
+    conversation = request.get("conversation")
+    named = {
+        attributes.NODE: request.get(attributes.NODE),
+        attributes.PREVIOUS_RESPONSE: request.get("previous_response_id"),
+        attributes.PROVIDER_CONVERSATION: fields(conversation).get("id", conversation),
+    }
+    return {name: valid_text(value) for name, value in named.items() if isinstance(value, str)}
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

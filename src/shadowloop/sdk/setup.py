@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from opentelemetry import trace
@@ -12,6 +12,9 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
+from shadowloop.records.prices import Price
+from shadowloop.records.privacy import Privacy
+from shadowloop.rules.masking import Masker
 from shadowloop.sdk.boundary import caught, guarded, warn_once
 from shadowloop.sdk.exits import before_abrupt_exit, is_pool_worker
 from shadowloop.sdk.export import ExportQueue, QueueLimits
@@ -70,6 +73,8 @@ def configure(
     endpoint: str | None = None,
     service_name: str | None = None,
     capture_content: bool | None = None,
+    privacy: Privacy | None = None,
+    prices: Mapping[str, Price] | None = None,
     tracer_provider: TracerProvider | None = None,
     exporter: SpanExporter | None = None,
 ) -> None:
@@ -77,8 +82,12 @@ def configure(
 
     This joins the application's TracerProvider, so call it after that is set. With none, it
     installs one, named `service_name`. `endpoint` is the collector's address, such as
-    `http://localhost:4318`; `exporter` takes the place of the OTLP exporter.
+    `http://localhost:4318`; `exporter` takes the place of the OTLP exporter. `privacy` says
+    what is masked before export: by default, secrets and card numbers. `prices`, by model name or
+    glob, are for the breakers' `max_cost_usd`.
     """
+    settings.prices = dict(prices or {})
+    settings.masker = _masker(privacy or Privacy())
     provider = tracer_provider or _global_provider(service_name)
     if provider not in _processor.providers:
         _processor.providers.add(provider)
@@ -109,6 +118,18 @@ def stats() -> Stats:
     if queue is None:
         return Stats(0, 0, 0, caught.total())
     return Stats(queue.delivered, queue.dropped, queue.queued, caught.total())
+
+
+def _masker(privacy: Privacy) -> Masker:
+    """A missing key must not stop the agent from starting, nor let anything out."""
+    key = os.environ.get(privacy.key_env, "").strip()
+    if privacy.needs_key and not key:
+        warn_once(
+            "%s is not set, so shadowloop gives all values of a kind the same mask, and calls "
+            "that differ only in them compare as equal.",
+            privacy.key_env,
+        )
+    return Masker(privacy, key)
 
 
 def _global_provider(service_name: str | None) -> TracerProvider:

@@ -69,7 +69,7 @@ async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int
             before = results.copy()
             await worker.start(runs[first : first + _RUNS_BETWEEN_CHECKS])
             await asyncio.to_thread(writer.compact)
-            if (results - before).keys() - {"skipped"} == {"over_budget"}:
+            if (results - before).keys() - {"skipped", "left_out"} == {"over_budget"}:
                 if left := len(runs[first + _RUNS_BETWEEN_CHECKS :]):
                     worker.tally.left_out["the budget is spent; they stay pending"] = left
                 break

@@ -10,11 +10,11 @@ from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.dialects.strands import STRANDS
 from shadowloop.assembly.span_reader import DIALECTS
-from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import Candidate
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
+from shadowloop.shadow.kept_history import load_whole_runs
 from shadowloop.shadow.request import Unaskable, build_request
 
 RUNS_EXAMINED = 50
@@ -81,12 +81,9 @@ def diagnose(derived: Derived) -> Diagnosis:
 
 
 def _examine(derived: Derived, agent: str, newest: list[Row]) -> Checkup:
-    traces: dict[str, Trace] = {}
-    load_traces(
-        derived, derived.places({row["trace_id"] for row in newest}), traces, keep_prompts=True
-    )
-    wanted = {row["run_id"] for row in newest}
-    runs = [run for trace in traces.values() for run in trace.runs if run.run_id in wanted]
+    loaded = load_whole_runs(derived, {row["trace_id"] for row in newest})
+    runs = [loaded[row["run_id"]][0] for row in newest if row["run_id"] in loaded]
+    traces = {run.trace_id: trace for run, trace in loaded.values()}
 
     obstacles: Counter[tuple[str, str | None]] = Counter()
     for run in runs:

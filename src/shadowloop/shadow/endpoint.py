@@ -12,7 +12,7 @@ import orjson
 
 from shadowloop.records.config import OPENAI_URL, Candidate
 from shadowloop.records.errors import InputError
-from shadowloop.records.formats import chat
+from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.values import fields, text
 from shadowloop.records.messages import Reply
 
@@ -89,9 +89,11 @@ class Endpoint:
 
     async def _post(self, body: dict[str, Any]) -> Reply:
         timeout_s = self._candidate.timeout_s
+        is_chat = self._candidate.api == "chat"
+        path = "/chat/completions" if is_chat else "/responses"
         try:
             async with asyncio.timeout(timeout_s):
-                content = await self._client.post("/chat/completions", body=body, cast_to=bytes)
+                content = await self._client.post(path, body=body, cast_to=bytes)
         except (TimeoutError, openai.APITimeoutError):
             raise _Failure(f"no answer within {timeout_s:g} s", retry=True, billed=True) from None
         except openai.APIStatusError as error:
@@ -109,8 +111,9 @@ class Endpoint:
             response = fields(orjson.loads(content))
         except orjson.JSONDecodeError:
             raise _Failure("the answer is not JSON", retry=True) from None
-        reply = chat.read_reply(response)
-        if "choices" not in response or reply.message is None:
+        reply = chat.read_reply(response) if is_chat else responses.read_response(response)
+        is_answer = ("choices" if is_chat else "output") in response
+        if not is_answer or reply.message is None or response.get("status") == "failed":
             cause = self._message(response.get("error"))
             raise _Failure(f"the answer holds no message: {cause}", retry=True)
         return reply

@@ -2,25 +2,32 @@
 
 import time
 import uuid
+from dataclasses import replace
 from typing import Any
 
-from shadowloop.records.formats.values import count
+from shadowloop.ingest.masked_facts import masker_for
+from shadowloop.records.config import Config
+from shadowloop.records.formats.values import count, json_text
 from shadowloop.records.messages import Usage, estimate_tokens
 from shadowloop.records.outcomes import Outcome, Result
+from shadowloop.records.privacy import holds_mask
 from shadowloop.records.runs import Run, Step
 from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.budget import Budget, check_priced
 from shadowloop.shadow.endpoint import Attempt, Endpoint
-from shadowloop.shadow.pending import Pairing
+from shadowloop.shadow.pending import Pairing, is_chosen
 from shadowloop.shadow.request import Unaskable, build_request
 
 _LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request does not limit
+_LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class StepMirror:
     """It only records what the candidate chose. Nothing here can call a tool."""
 
-    def __init__(self, pairing: Pairing, prices: PriceList) -> None:
+    def __init__(self, pairing: Pairing, config: Config) -> None:
+        prices = PriceList(config.prices)
+        self._masker = masker_for(config.privacy)
         check_priced(pairing.candidate, prices)
         self._prices = prices
         self.worker = uuid.uuid4().hex[:12]
@@ -38,10 +45,12 @@ class StepMirror:
             return self._outcome(run, step, "skipped", f"the request could not be made: {cause}")
 
     async def _mirror(self, run: Run, step: Step) -> Outcome:
+        if not is_chosen(step, self._candidate):
+            return self._outcome(run, step, "left_out", "not among only_nodes or only_models")
         request = build_request(run, step, self._candidate)
         if isinstance(request, Unaskable):
             return self._outcome(run, step, "skipped", request.reason)
-        longest = count(request.get("max_completion_tokens", request.get("max_tokens")))
+        longest = next((count(request[name]) for name in _LENGTH_LIMITS if name in request), None)
         reserved = (
             self._price(Usage(step.context_tokens or 0, longest or _LIKELY_OUTPUT_TOKENS)) or 0.0
         )
@@ -56,7 +65,7 @@ class StepMirror:
             charged, when_ns = outcome.charged_usd, outcome.started_ns
         finally:
             self.budget.settle(reserved, charged, when_ns)
-        return outcome
+        return outcome.model_copy(update={"masked": holds_mask(json_text(request))})
 
     def _judge(self, run: Run, step: Step, attempt: Attempt) -> Outcome:
         prompt_usd = self._price(Usage(step.context_tokens or 0, 0)) or 0.0
@@ -78,8 +87,11 @@ class StepMirror:
         if not message.requests and not message.text.strip():
             reason = f"the reply is empty (finish reason: {reply.finish_reason or 'none'})"
             return self._outcome(run, step, "failed", reason, **details)
+        # Masked as the reference's decision was, or equal calls would differ.
+        mask = self._masker.text
+        requests = [replace(each, arguments=mask(each.arguments)) for each in message.requests]
         return self._outcome(
-            run, step, "answered", None, text=message.text, requests=message.requests, **details
+            run, step, "answered", None, text=mask(message.text), requests=requests, **details
         )
 
     def _price(self, usage: Usage | None) -> float | None:
@@ -97,6 +109,6 @@ class StepMirror:
             definition=self._definition,
             worker=self.worker,
             result=result,
-            reason=reason,
+            reason=reason and self._masker.text(reason),
             **{"started_ns": now_ns, "ended_ns": now_ns, **details},
         )

@@ -1,8 +1,7 @@
 """Which steps still want a shadow. It is all derived from the store, so a crash loses no work."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import orjson
@@ -10,10 +9,11 @@ import orjson
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
-from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import DEFAULTS, Candidate, Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Step
+from shadowloop.rules.arguments import matches
+from shadowloop.shadow.kept_history import load_whole_runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,28 +57,23 @@ def why_left_out(run: Row, candidate: Candidate) -> str | None:
     return None
 
 
+def is_chosen(step: Step, candidate: Candidate) -> bool:
+    wanted = ((step.node, candidate.only_nodes), (step.model, candidate.only_models))
+    return all(not globs or (name is not None and matches(name, globs)) for name, globs in wanted)
+
+
 def load_steps(
     derived: Derived, pairing: Pairing, runs: Sequence[Row], unsettled: Collection[str]
 ) -> list[tuple[Run, Step]]:
     """These runs' steps, with their prompts, that have no outcome or only an `unsettled` one."""
-    traces: dict[str, Trace] = {}
-    places = derived.places({row["trace_id"] for row in runs})
-    load_traces(derived, places, traces, keep_prompts=True)
-    return list(_open_steps(traces, pairing, runs, unsettled))
-
-
-def _open_steps(
-    traces: Mapping[str, Trace], pairing: Pairing, runs: Sequence[Row], unsettled: Collection[str]
-) -> Iterator[tuple[Run, Step]]:
-    recorded = {run.run_id: run for trace in traces.values() for run in trace.runs}
-    outcomes = defaultdict(list)
-    for trace in traces.values():
-        for outcome in trace.outcomes:
-            outcomes[outcome.run_id].append(outcome)
+    recorded = load_whole_runs(derived, {row["trace_id"] for row in runs})
     definition = pairing.candidate.definition
-    for run in filter(None, (recorded.get(row["run_id"]) for row in runs)):
-        standing = standing_outcomes(run, outcomes[run.run_id])
+    steps = []
+    for run, trace in filter(None, (recorded.get(row["run_id"]) for row in runs)):
+        outcomes = [outcome for outcome in trace.outcomes if outcome.run_id == run.run_id]
+        standing = standing_outcomes(run, outcomes)
         for step in run.steps:
             known = standing.get((pairing.name, definition, step.step_id))
             if known is None or known.result in unsettled:
-                yield run, step
+                steps.append((run, step))
+    return steps

@@ -12,6 +12,7 @@ from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step
+from shadowloop.shadow.responses_request import as_responses_request
 
 _SYSTEM_ROLES = ("system", "developer")
 
@@ -42,25 +43,29 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     if not tools:
         recorded.pop("tool_choice", None)
         recorded.pop("parallel_tool_calls", None)
-    if candidate.parameters.keys() & {"max_tokens", "max_completion_tokens"}:
+    if candidate.parameters.keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}:
         recorded.pop("max_tokens", None)
         recorded.pop("max_completion_tokens", None)
     if "max_tokens" in recorded and urlsplit(candidate.base_url).hostname == "api.openai.com":
         recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # its newer models insist
-    parameters = {"store": False, **recorded, **candidate.parameters}
 
-    body = {"model": candidate.model, "messages": messages}
+    question = {"model": candidate.model, "messages": messages}
     if tools:
-        body["tools"] = [{"type": "function", "function": _without_type(tool)} for tool in tools]
-    kept = {
-        name: value for name, value in parameters.items() if name not in candidate.drop_parameters
-    }
-    return {**kept, **body}
+        functions = [_without_type(tool) for tool in tools]
+        question["tools"] = [{"type": "function", "function": each} for each in functions]
+    body = {"store": False, **recorded, **question}
+    if candidate.api == "responses":
+        body = as_responses_request(body)
+    dropped = set(candidate.drop_parameters) - {"model", "messages", "input", "tools"}
+    body |= candidate.parameters
+    return {name: value for name, value in body.items() if name not in dropped}
 
 
 def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]]) -> Iterator[str]:
     if prompt.gap:
         yield prompt.gap
+    if step.link and step.link.continues:
+        yield "the provider keeps the history, and its start is not in the store"
     if step.decision is None:
         yield NO_REPLY
     if not prompt.messages:

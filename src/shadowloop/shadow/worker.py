@@ -12,7 +12,6 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.outcomes import Outcome, utc_day
 from shadowloop.records.runs import Run, Step
 from shadowloop.records.words import counted
-from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.mirror import StepMirror
 from shadowloop.shadow.pending import Pairing, load_steps, why_left_out
 from shadowloop.store.committer import Committer
@@ -62,7 +61,7 @@ class Worker:
         self._derived = derived
         self._committer = committer
         self._unsettled = list(unsettled)
-        self._mirror = StepMirror(pairing, PriceList(derived.config.prices))
+        self._mirror = StepMirror(pairing, derived.config)
         self._slots = asyncio.Semaphore(pairing.candidate.concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
@@ -151,7 +150,7 @@ class Worker:
         # An endpoint's messages can differ each time, so the log goes by their start.
         kind = outcome.reason.partition(":")[0]
         tally.reasons[kind] += 1
-        if str(tally.reasons[kind]).rstrip("0") == "1":
+        if outcome.result != "left_out" and str(tally.reasons[kind]).rstrip("0") == "1":
             what = "got no answer" if outcome.result == "failed" else "not mirrored"
             pairing = self.pairing
             log.warning(

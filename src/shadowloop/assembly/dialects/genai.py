@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from shadowloop.assembly.dialects.dialect import Dialect
-from shadowloop.assembly.dialects.genai_content import PromptReader, read_decision
+from shadowloop.assembly.dialects.genai_content import PromptReader, read_decision, read_link
 from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.observations import (
     AgentSeen,
@@ -152,6 +152,8 @@ def _model(span: Span, received_ns: int, prompts: PromptReader, prices: PriceLis
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
         context=context,
         prompt=prompt,
+        node=text(values.get(names.NODE)),
+        link=read_link(values),
     )
 
 

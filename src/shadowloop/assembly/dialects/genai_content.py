@@ -1,6 +1,6 @@
 """The prompt and the reply in a GenAI model span's attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shadowloop.assembly.history import History
@@ -8,17 +8,30 @@ from shadowloop.assembly.observations import ContextSeen
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import genai
-from shadowloop.records.formats.parameters import read_parameters
-from shadowloop.records.formats.values import fields, items, json_text, parse_json
+from shadowloop.records.formats.parameters import KEPT_HISTORY, read_parameters
+from shadowloop.records.formats.values import fields, items, json_text, parse_json, text
 from shadowloop.records.messages import Message, Prompt, Text
+from shadowloop.records.runs import Link
 
 _REMEMBERED_CHARACTERS = 8_000_000
 _REMEMBERED_GROUPS = 2_000
+_PREVIOUS_RESPONSE = "gen_ai.request.previous_response.id"
 
 
 def read_decision(output: object) -> Message | None:
     choices = items(parse_json(output))
     return genai.read_message(choices[0]) if choices else None
+
+
+def read_link(values: Mapping[str, Any]) -> Link | None:
+    """None for a reply of a chat API, which no later request can name."""
+    response = text(values.get(names.RESPONSE_ID))
+    previous = text(values.get(names.PREVIOUS_RESPONSE) or values.get(_PREVIOUS_RESPONSE))
+    conversation = text(values.get(names.PROVIDER_CONVERSATION))
+    continues = bool(previous or conversation)
+    if continues or (response and response.startswith("resp")):
+        return Link(response, previous, conversation, continues)
+    return None
 
 
 class PromptReader:
@@ -46,7 +59,8 @@ class PromptReader:
         context = history.context(system, tools)
         if not self._keeps_prompts:
             return context, None
-        return context, Prompt((*system, *history.messages), tools, _parameters(span), _gap(span))
+        messages = (*system, *history.messages)
+        return context, Prompt(messages, tools, _parameters(span), _gap(span), len(system))
 
     def _read_history(self, group: str, raw: object) -> History | None:
         known, history = self._forget(group)
@@ -108,10 +122,11 @@ def _gap(span: Span) -> str | None:
         return "the span lost attributes to OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
     if span.lost_events:
         return "the span lost events to OTEL_SPAN_EVENT_COUNT_LIMIT"
-    if unrecorded := items(values.get(names.UNRECORDED)):
-        return f"the request used {', '.join(map(str, unrecorded))}, which is never recorded"
-    if "gen_ai.request.previous_response.id" in values:
-        return "the history is kept by the provider"
+    unrecorded = [str(name) for name in items(values.get(names.UNRECORDED))]
+    if (link := read_link(values)) and link.continues:
+        unrecorded = [name for name in unrecorded if name not in KEPT_HISTORY]
+    if unrecorded:
+        return f"the request used {', '.join(unrecorded)}, which is never recorded"
     is_responses = values.get("openai.api.type") == "responses" or span.name == "openai.response"
     if is_responses and names.PARAMETERS not in values:
         return "the span does not say whether the Responses API kept part of the history"

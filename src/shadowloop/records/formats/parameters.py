@@ -25,16 +25,8 @@ ALLOWED = frozenset(
 )
 
 # These add context or tools that are not in the request's messages and tool definitions.
-OUT_OF_SIGHT = frozenset(
-    {
-        "container",
-        "conversation",
-        "functions",
-        "mcp_servers",
-        "previous_response_id",
-        "web_search_options",
-    }
-)
+KEPT_HISTORY = frozenset({"conversation", "previous_response_id"})
+OUT_OF_SIGHT = KEPT_HISTORY | {"container", "functions", "mcp_servers", "web_search_options"}
 
 _ANTHROPIC_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 

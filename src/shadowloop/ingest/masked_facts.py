@@ -1,0 +1,110 @@
+"""Mask facts before they are stored."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
+
+from shadowloop.records.errors import InputError
+from shadowloop.records.facts import Fact, split_body
+from shadowloop.records.formats.values import fields
+from shadowloop.records.privacy import Privacy
+from shadowloop.rules.masking import Masker
+
+_NOT_CONTENT = frozenset(
+    {"agent", "version", "model", "source", "trial", "success", "role", "usage", "timestamp"}
+)
+
+
+def masker_for(privacy: Privacy) -> Masker:
+    key = os.environ.get(privacy.key_env, "").strip()
+    if privacy.needs_key and not key:
+        raise InputError(
+            f"[privacy] asks for pseudonyms, which need a key: set {privacy.key_env} to a long "
+            "random text, the same here and wherever the SDK masks"
+        )
+    return Masker(privacy, key)
+
+
+def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
+    """Most facts hold nothing to mask. One scan in Arrow's RE2 finds those, and they stay as is."""
+    bodies = pa.array([fact.body for fact in facts], pa.large_binary())
+    suspects = pc.match_substring_regex(bodies, masker.hint).to_pylist()
+    envelopes = {
+        envelope: _masked_envelope(envelope, masker)
+        for envelope in {fact.envelope for fact in facts if fact.kind in ("span", "log")}
+    }
+    masked = []
+    for fact, is_suspect in zip(facts, suspects, strict=True):
+        group = fact.group if fact.group == fact.trace_id else masker.attribute("id", fact.group)
+        envelope = envelopes.get(fact.envelope, fact.envelope)
+        if is_suspect or group != fact.group or envelope != fact.envelope:
+            pieces = split_body(_masked_body(fact, masker))
+            fact = fact._replace(group=group, pieces=pieces, envelope=envelope)
+        masked.append(fact)
+    return masked
+
+
+def _masked_body(fact: Fact, masker: Masker) -> bytes:
+    if fact.kind == "span":
+        span = Span.FromString(fact.body)
+        _mask_pairs(span.attributes, masker)
+        for event in span.events:
+            event.name = masker.text(event.name)
+            _mask_pairs(event.attributes, masker)
+        for link in span.links:
+            _mask_pairs(link.attributes, masker)
+        span.name = masker.text(span.name)
+        if span.status.message:
+            span.status.message = masker.text(span.status.message)
+        return span.SerializeToString()
+    if fact.kind == "log":
+        record = LogRecord.FromString(fact.body)
+        _mask_pairs(record.attributes, masker)
+        _mask_value("", record.body, masker)
+        return record.SerializeToString()
+    return orjson.dumps(_masked_entry(orjson.loads(fact.body), masker))
+
+
+def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
+    """Of a transcript or one of its messages, all but the fields whose form `import` checked."""
+    masked: dict[str, Any] = {}
+    for name, value in entry.items():
+        if name.strip().lower() == "messages" and isinstance(value, list):
+            masked[name] = [_masked_entry(dict(fields(message)), masker) for message in value]
+        elif name.strip().lower() in _NOT_CONTENT:
+            masked[name] = value
+        elif isinstance(value, str):
+            masked[name] = masker.attribute(name, value)
+        else:
+            masked[name] = orjson.Fragment(masker.text(orjson.dumps([value]).decode())[1:-1])
+    return masked
+
+
+def _masked_envelope(envelope: bytes, masker: Masker) -> bytes:
+    parsed = ResourceSpans.FromString(envelope)
+    _mask_pairs(parsed.resource.attributes, masker)
+    _mask_pairs(parsed.scope_spans[0].scope.attributes, masker)
+    return parsed.SerializeToString()
+
+
+def _mask_pairs(pairs: Iterable[KeyValue], masker: Masker) -> None:
+    for pair in pairs:
+        _mask_value(pair.key, pair.value, masker)
+
+
+def _mask_value(name: str, value: AnyValue, masker: Masker) -> None:
+    if text := value.string_value:
+        if (masked := masker.attribute(name, text)) != text:
+            value.string_value = masked
+    elif value.HasField("array_value"):
+        for each in value.array_value.values:
+            _mask_value(name, each, masker)
+    elif value.HasField("kvlist_value"):
+        _mask_pairs(value.kvlist_value.values, masker)

@@ -1,0 +1,45 @@
+"""What is masked before it is exported or stored, and how a mask is recognised afterwards."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+KEY_VARIABLE = "SHADOWLOOP_MASK_KEY"
+MASKED_DOMAIN = "masked.invalid"
+MASK = re.compile(rf"\[masked:[\w:-]+\]|(?:[0-9a-f]{{12}}|someone)@{re.escape(MASKED_DOMAIN)}")
+
+
+def holds_mask(text: str) -> bool:
+    return "masked" in text and MASK.search(text) is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Privacy:
+    """`patterns` maps a name of your choice to a regular expression.
+
+    With a key in the variable `key_env`, equal values get equal pseudonyms, so that calls can
+    still be compared. Without one, all values of a kind get the same mask.
+    """
+
+    secrets: bool = True
+    cards: bool = True
+    emails: bool = False
+    phones: bool = False
+    patterns: Mapping[str, str] = field(default_factory=dict)
+    key_env: str = KEY_VARIABLE
+
+    def __post_init__(self) -> None:
+        for name, pattern in self.patterns.items():
+            if not re.fullmatch(r"[\w-]+", name):
+                raise ValueError(f'the pattern name "{name}" may hold letters, digits, _ and -')
+            try:
+                matches_nothing = re.compile(pattern).match("")
+            except re.error as error:
+                raise ValueError(f'the pattern "{name}" is not valid: {error}') from None
+            if matches_nothing:
+                raise ValueError(f'the pattern "{name}" matches empty text')
+
+    @property
+    def needs_key(self) -> bool:
+        """These values are what tools are called with, so one mask for all would hide errors."""
+        return self.emails or self.phones or bool(self.patterns)

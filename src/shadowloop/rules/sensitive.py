@@ -1,0 +1,101 @@
+"""What secrets, card numbers, e-mail addresses and phone numbers look like.
+
+Each pattern starts at a boundary or repeats a bounded number of times, so its time is linear.
+Where a pattern has groups, the one that took part is the value and the rest is its setting.
+"""
+
+import re
+
+_NAME = (
+    r"pass(?:word|wd|phrase)|secret|(?:api|secret|private|access)[_-]?key"
+    r"|(?:access|refresh|auth|authorization|api|id|session|bearer)[_-]?token"
+    r"|authorization|cookie|cv[vc]2?"
+)
+_SECRET_NAME = re.compile(rf"(?:{_NAME})$", re.IGNORECASE)
+_PAGING = re.compile(r"page|next|cursor|continuation|sync", re.IGNORECASE)
+PHONE_NAME = re.compile(
+    r"(?:(?<![A-Za-z])(?i:(?:tele|cell)?phone|mobile|fax)|Phone)(?i:[_-]?(?:number|no))?$"
+)
+
+_KEY_PREFIXES = (
+    r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|hf_|gsk_|xai-|AIza"
+)
+_BARE_VALUE = r"""[^\s"'\\,;&<>()\[\]{}]"""
+_LAST = r"""[^\s"'\\,;&<>()\[\]{}.?:]"""
+
+SECRETS = tuple(
+    re.compile(pattern)
+    for pattern in (
+        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:[\w+/=\s\\]|-(?!----)|[:,])*+"
+        r"(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
+        rf"(?<![\w-])(?:{_KEY_PREFIXES})(?=[\w-]{{0,200}}?[A-Z0-9])[\w-]{{20,}}",
+        r"\bA[KS]IA[0-9A-Z]{16}\b",
+        r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",
+        r"\b(?i:bearer) +((?=[\w.~+/-]{0,200}?\d)[\w.~+/-]{12,}=*)",
+        r"""\b(?i:authorization)["']? ?[:=] ?["']?(?i:basic|bearer|token) ([\w.~+/-]{6,}=*)""",
+        r"""://[^\s/:@"']{0,200}:([^\s/@"'\[]{1,200})@""",
+        rf"[?&](?i:key|token|sig|signature)=({_BARE_VALUE}{{12,}})",
+        # After a name: anything in quotes or behind `=`, and otherwise only what is no plain word.
+        rf"""(?i:{_NAME})["']? {{0,3}}[:=] {{0,3}}(?:"([^"\n]{{1,500}})"|'([^'\n]{{1,500}})')""",
+        rf"(?i:{_NAME})=({_BARE_VALUE}+)",
+        rf"(?i:{_NAME})(?: ?:| is:?| =) {{0,3}}"
+        rf"(?={_BARE_VALUE}{{0,200}}?[\d!@#$%^+])({_BARE_VALUE}{{2,500}}{_LAST})",
+    )
+)
+
+# Wherever a pattern or a name could match, in text or in its JSON, one of its hints matches the
+# text in lower case. Hints start with a literal, which makes them quick, and RE2 can run them.
+SECRET_HINTS = (
+    *("pass(?:w|phrase)", "secret", "key(?:[^a-z]|$)", "token(?:[^s]|$)", "authorization"),
+    *(
+        "cookie",
+        "cv[vc]",
+        "bearer ",
+        "sig(?:nature)?=",
+        "server_url",
+        r":[\\/]{2,20}[^ @]{0,401}@",
+        "eyj",
+    ),
+    *("akia", "asia[0-9a-z]{16}", "k_(?:live|test)_", r"sk-[\w-]{20}", "whsec_", "gh[pousr]_"),
+    *("github_pat_", "glpat-", "xox[abprs]-", "hf_", "gsk_", "xai-", "aiza"),
+)
+CARD_HINTS = (r"[2-6]\d\d\d(?:[ -]?\d){10}",)
+EMAIL_HINTS = ("@", r"\\u0040")
+
+# Whole, or in the groups in which cards are printed.
+CARD = re.compile(
+    r"(?<![\w+-])(?<!\d\.)(?:[2-6]\d{13,15}|[2-6]\d{3}([ -])(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{4,5}))"
+    r"(?!\w|[.-]\d)"
+)
+_ISSUERS = re.compile(
+    r"(?=\d{16}$)(?:4|5[1-5]|2[2-7]|35|6[0245])|(?=\d{15}$)3[47]|(?=\d{14}$)3(?:0[0-5]|[68])"
+)
+
+EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}\b")
+
+# With a country code, in the North American groups, or with a leading zero and separators.
+PHONE = re.compile(
+    r"(?<![\w.+-])(?:\+\d(?:[ .()-]{0,2}\d){7,14}"
+    r"|(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
+    r"|\(?0\d{1,4}\)?[ /-]\d{3,4}[ -]?\d{3,5}|0\d(?:[ .]\d\d){4})(?!\w|[.-]\d)"
+)
+
+# A hosted MCP tool carries its server's credentials in headers of any name, or in its address.
+MCP_HEADERS = re.compile(r"""(["']headers["']\s*:\s*)\{[^{}]*\}""")
+MCP_ADDRESS = re.compile(r"""(["']server_url["']\s*:\s*["']\w+://[^/?"'\\]+)[/?][^"'\\]+""")
+
+
+def names_secret(name: str, value: str) -> bool:
+    """Whether the value of a field is a secret because of what the field is called."""
+    if _SECRET_NAME.search(name[-30:]):
+        return True
+    is_opaque = len(value) >= 16 and " " not in value
+    return is_opaque and name[-5:].lower() == "token" and not _PAGING.search(name)
+
+
+def is_card(digits: str) -> bool:
+    """It has the length and first digits of a large network's cards, and passes Luhn's check."""
+    if not _ISSUERS.match(digits):
+        return False
+    weighted = (int(digit) * (1 + place % 2) for place, digit in enumerate(reversed(digits)))
+    return sum(value // 10 + value % 10 for value in weighted) % 10 == 0
