@@ -32,38 +32,39 @@ class ModelCall(Activity):
         read_reply: Callable[[Any], Reply] | None = None,
     ) -> None:
         """`read_reply` is for a result that is not in a provider's own format."""
-        self._read_reply = read_reply or _read_reply
+        self._read_reply = read_reply or read_provider_reply
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
             run.refuse_if_tripped()
             self._step = scope.step
         else:
             self._step = run.open_step()
-        if not scope.in_tool:
-            run.recall(request.messages)
         self._in_tool = scope.in_tool
         if scope.model_call is not None:
             scope.model_call._delegated = True
-        self._request = request
         self._provider = provider
         self._streamed: StreamedReply | None = None
         self._announced = 0
         self._started = time.monotonic()
-        self._forget_answered_requests()
-        if request.tools:
-            run.offer_tools(request.tools)
+        self._take(request)
 
         described = {attributes.OPERATION: "chat", **request.describe()}
         if provider:
             described[attributes.PROVIDER] = provider
-        name = f"chat {request.model}" if request.model else "chat"
-        span = child_span(name, trace.SpanKind.CLIENT, scope, self._step, described)
+        span = child_span(_span_name(request), trace.SpanKind.CLIENT, scope, self._step, described)
         super().__init__(span, Scope(run, self._step, model_call=self))
         self._record_request()
 
     @property
     def trip(self) -> BreakerTripped | None:
         return self._run.stopped_by
+
+    def revise(self, request: Request) -> None:
+        """Give the request of a call that had to begin before its request was known."""
+        self._take(request)
+        self.span.update_name(_span_name(request))
+        self.span.set_attributes(request.describe())
+        self._record_request()
 
     def is_stream(self, result: object) -> bool:
         return isinstance(result, (Iterator, AsyncIterator))
@@ -92,6 +93,14 @@ class ModelCall(Activity):
             self._run.apply(lambda watch: watch.model_answers(step))
         self._announce(reply.message.requests if reply.message else ())
         self.span.set_attributes(self._describe(reply))
+
+    def _take(self, request: Request) -> None:
+        self._request = request
+        if not self._in_tool:
+            self._run.recall(request.messages)
+        self._forget_answered_requests()
+        if request.tools:
+            self._run.offer_tools(request.tools)
 
     def _as_step(self, reply: Reply, *, priced: bool) -> Step:
         usage = reply.usage
@@ -169,7 +178,11 @@ class ModelCall(Activity):
         return {name: value for name, value in described.items() if value is not None}
 
 
-def _read_reply(result: object) -> Reply:
+def _span_name(request: Request) -> str:
+    return f"chat {request.model}" if request.model else "chat"
+
+
+def read_provider_reply(result: object) -> Reply:
     # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
     body = response.json() if response is not None and response.is_closed else result

@@ -112,6 +112,11 @@ class RequestReader:
         )
 
 
+def read_body(body: Mapping[str, Any], memo: RequestMemo) -> Request:
+    """Read the body of an OpenAI chat, OpenAI Responses or Anthropic request."""
+    return _BODY_READER.read((), body, memo)
+
+
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
@@ -139,3 +144,6 @@ def _is_chat(value: object) -> bool:
 def _adds_context(name: str, request: Mapping[str, Any]) -> bool:
     """A user's own function may call its list of messages `conversation`."""
     return is_given(request[name]) and not _is_chat(request[name])
+
+
+_BODY_READER = RequestReader(lambda: None, {})

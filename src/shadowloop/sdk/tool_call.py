@@ -31,6 +31,10 @@ MAX_STREAMED_ITEMS = 10_000
 EffectRule = Effect | Callable[..., Effect] | None
 
 
+class ToolError(Exception):
+    """Stands for a failure that a framework reports as a result."""
+
+
 class ToolDefinition:
     """`function` is None for a tool that is known only through a framework."""
 
@@ -138,6 +142,8 @@ class UnrecordedToolCall(_UnderToolBreaker):
 
 
 class ToolCall(_UnderToolBreaker):
+    _paused = False
+
     def __init__(
         self,
         scope: Scope,
@@ -171,6 +177,7 @@ class ToolCall(_UnderToolBreaker):
         name = f"execute_tool {tool.name}"
         span = child_span(name, trace.SpanKind.INTERNAL, scope, step, described)
         super().__init__(span, Scope(run, step, tool_call=self))
+        self._run, self._claimed = run, claimed
         self._tool = tool
         self._arguments = arguments
         self._items: list[object] = []
@@ -186,6 +193,24 @@ class ToolCall(_UnderToolBreaker):
         if effect := decorated.effect(self._arguments or "{}"):
             self.span.set_attribute(attributes.EFFECT, effect)
         return True
+
+    @guarded
+    def fail(self, shown: str) -> None:
+        """End as failed, where only the text that the model is shown is known."""
+        snapshot = Snapshot()
+        self._record_content(attributes.TOOL_RESULT, snapshot.text(shown), snapshot)
+        self.end(error=ToolError(shown))
+
+    def pause(self) -> None:
+        """End as paused. The request is open again, for the call that resumes this one."""
+        self._paused = True
+        if self._claimed:
+            with self._run.lock:
+                self._run.open_requests.append(self._claimed)
+        self.end()
+
+    def status_after(self, error: BaseException | None) -> Status:
+        return "paused" if self._paused else super().status_after(error)
 
     def add_item(self, item: object) -> None:
         if len(self._items) < MAX_STREAMED_ITEMS:

@@ -1,11 +1,12 @@
 """What `attach` was told, and the runs, model calls and tool calls that a framework opens by it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from shadowloop.records.messages import Reply
+from shadowloop.records.runs import Effect
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import current_scope
@@ -45,8 +46,7 @@ class Attachment:
         scope = current_scope.get()
         if scope is None or scope.run.ended:
             return None
-        for offered in request.tools:
-            self._tool(offered["name"])
+        self.offer(request.tools)
         return ModelCall(scope, request, provider, read_reply)
 
     def begin_tool_call(self, name: str, arguments: Mapping[str, Any]) -> ToolCall | None:
@@ -56,11 +56,20 @@ class Attachment:
         claimed = claim_request(scope, name, arguments)
         return ToolCall(scope, self._tool(name), arguments, claimed)
 
-    def _tool(self, name: str) -> ToolDefinition:
+    def offer(self, tools: Iterable[Mapping[str, Any]]) -> None:
+        """Declare the effects of the tools in a request, which a candidate may choose too."""
+        for offered in tools:
+            self._tool(offered["name"])
+
+    def assume(self, name: str, effect: Effect) -> None:
+        """Class one of the framework's own tools. Only its exact name in `effects` overrules it."""
+        self._tool(name, effect)
+
+    def _tool(self, name: str, assumed: Effect | None = None) -> ToolDefinition:
         if name not in self._tools:
             effects = self._options.effects
             matching = (rule for pattern, rule in effects.items() if fnmatchcase(name, pattern))
-            effect = effects.get(name) or next(matching, None)
+            effect = effects.get(name) or assumed or next(matching, None)
             if isinstance(effect, str):
                 declared_effects[name] = effect
             self._tools[name] = ToolDefinition(None, name, effect, None)
