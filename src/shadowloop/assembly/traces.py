@@ -32,6 +32,7 @@ class Trace:
         self._spans: dict[str, Observation] = {}
         self._without_content: dict[str, Span] = {}
         self._logs: dict[str, dict[str, Event]] = defaultdict(dict)
+        self._with_unread_logs: dict[str, SpanReader] = {}
         self._transcript: Run | None = None
         self._runs: list[Run] | None = None
 
@@ -39,6 +40,7 @@ class Trace:
     def runs(self) -> list[Run]:
         if self._transcript is not None:
             return [self._transcript]
+        self._read_logs()
         if self._runs is None:
             self._runs = build_runs(self.trace_id, self._spans)
         return self._runs
@@ -58,7 +60,7 @@ class Trace:
             try:
                 (self._add_span if fact.kind == "span" else self._add_log)(fact, reader)
             except Exception as error:  # noqa: BLE001 (one span must not stop a whole store)
-                self.unreadable[derive_id(fact.body)] = f"{type(error).__name__}: {error}"[:200]
+                self.unreadable[derive_id(fact.body)] = _cause(error)
             return
         body = fact.body
         self.size += _BYTES_PER_FACT + 3 * len(body)
@@ -79,27 +81,40 @@ class Trace:
         known = self._spans.get(span.span_id)
         if known is not None and known.received_ns <= fact.received_ns:
             return
-        self._observe(span, fact.received_ns, reader)
+        observation = reader.observe(span, fact.received_ns)
+        if isinstance(observation.seen, ModelSeen) and observation.seen.context is None:
+            self._without_content[span.span_id] = span  # in case logs bring it
+            if span.span_id in self._logs:
+                self._with_unread_logs[span.span_id] = reader
+        self._keep(observation)
 
     def _add_log(self, fact: Fact, reader: SpanReader) -> None:
         span_id, event = decode_log(fact)
         body = fact.body
         self._logs[span_id].setdefault(derive_id(body), event)
         self.size += _BYTES_PER_FACT + 3 * len(body)
-        if span := self._without_content.get(span_id):
-            self._observe(span, self._spans[span_id].received_ns, reader)
+        if span_id in self._without_content:
+            self._with_unread_logs[span_id] = reader
 
-    def _observe(self, span: Span, received_ns: int, reader: SpanReader) -> None:
-        """A model span with no content of its own is kept, in case logs bring it."""
-        observation = reader.observe(span, received_ns)
-        if isinstance(observation.seen, ModelSeen) and observation.seen.context is None:
-            self._without_content[span.span_id] = span
-            if logs := self._logs.get(span.span_id):
-                events = sorted(logs.values(), key=lambda event: event.time_ns)
-                observation = reader.observe(span._replace(events=events), received_ns)
-        self._spans[span.span_id] = observation
+    def _read_logs(self) -> None:
+        """A span has a log for each message, so it is read again once for all that have come."""
+        while self._with_unread_logs:
+            span_id, reader = self._with_unread_logs.popitem()
+            events = sorted(self._logs[span_id].values(), key=lambda event: event.time_ns)
+            span = self._without_content[span_id]._replace(events=events)
+            try:
+                self._keep(reader.observe(span, self._spans[span_id].received_ns))
+            except Exception as error:  # noqa: BLE001 (as in `add`)
+                self.unreadable[span_id] = _cause(error)
+
+    def _keep(self, observation: Observation) -> None:
+        self._spans[observation.span_id] = observation
         self.size += _BYTES_PER_FACT + _text_size(observation)
         self._runs = None
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:200]
 
 
 def _text_size(observation: Observation) -> int:
