@@ -16,7 +16,12 @@ class PriceList:
     own: Mapping[str, Price]
 
     def cost_usd(
-        self, usage: Usage | None, *models: str | None, time_ns: int, provider: str | None = None
+        self,
+        usage: Usage | None,
+        *models: str | None,
+        time_ns: int,
+        provider: str | None = None,
+        of_image: bool = False,
     ) -> float | None:
         """`models` are the names that one call goes by, the most exact first."""
         if usage is None or usage.input_tokens is None:
@@ -25,7 +30,7 @@ class PriceList:
         for glob, price in self.own.items():
             if any(fnmatchcase(name, glob) for name in names):
                 return _own_cost(usage, price)
-        return first_known_cost_usd(usage, names, time_ns, provider)
+        return first_known_cost_usd(usage, names, time_ns, provider, of_image)
 
 
 def _own_cost(usage: Usage, price: Price) -> float:

@@ -13,7 +13,11 @@ _QUARTER_HOUR_NS = 900 * 10**9  # some prices change by date, and some by time o
 
 
 def cost_usd(
-    usage: Usage | None, model: str | None, time_ns: int, provider: str | None = None
+    usage: Usage | None,
+    model: str | None,
+    time_ns: int,
+    provider: str | None = None,
+    of_image: bool = False,
 ) -> float | None:
     """None where the usage or the price is unknown. `provider` is an id or an API address.
 
@@ -28,11 +32,13 @@ def cost_usd(
     def rate(name: str, otherwise: float = 0.0) -> float:
         return _rate(vars(price).get(name), usage.input_tokens or 0, otherwise)
 
-    input_rate = rate("input_mtok")
+    input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
+    if of_image and not (output_rate := rate("output_image_mtok", output_rate)):
+        return None
     tokens_usd = token_cost_usd(
         usage,
         fresh=input_rate,
-        output=rate("output_mtok"),
+        output=output_rate,
         cache_read=rate("cache_read_mtok", input_rate),
         cache_write=rate("cache_write_mtok", input_rate),
     )
@@ -40,10 +46,14 @@ def cost_usd(
 
 
 def first_known_cost_usd(
-    usage: Usage | None, models: Iterable[str | None], time_ns: int, provider: str | None
+    usage: Usage | None,
+    models: Iterable[str | None],
+    time_ns: int,
+    provider: str | None,
+    of_image: bool = False,
 ) -> float | None:
     """`models` are the names that one call goes by, the most exact first."""
-    costs = (cost_usd(usage, model, time_ns, provider) for model in models)
+    costs = (cost_usd(usage, model, time_ns, provider, of_image) for model in models)
     return next((cost for cost in costs if cost is not None), None)
 
 
