@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from shadowloop.assembly.span_reader import SpanReader
+from shadowloop.assembly.spans import decode_span
 from shadowloop.collector.importer import import_files
 from shadowloop.collector.server import collector
 from shadowloop.ingest.otlp_json import read_json
@@ -470,3 +472,101 @@ def test_redacted_arguments_are_unknown_and_not_a_repeat(workspace):
 
     assert workspace.rows("SELECT DISTINCT arguments FROM tool_calls") == [(None,)]
     assert workspace.rows("FROM findings") == []
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["echo first", "echo last"])
+def test_a_clients_trace_that_repeats_a_langchain_call_is_no_run_whenever_it_comes(
+    workspace, order
+):
+    framework = {"openinference.span.kind": "LLM", "llm.output_messages.0.message.content": "hello"}
+    other = otlp.chat(reply=otlp.text("assistant", "goodbye"))
+    arrivals = [
+        {
+            "client": [
+                otlp.span(1, 0, 1, 2, WHOLE, trace="cd" * 16),
+                otlp.span(1, 0, 1, 2, other, trace="ef" * 16),
+            ]
+        },
+        {"openinference.instrumentation.langchain": [otlp.span(1, 0, 0, 3, framework)]},
+    ]
+    for spans in arrivals[::order]:
+        add_in_scopes(workspace, **spans)
+        traces = workspace.rows("SELECT trace_id FROM runs ORDER BY 1")
+
+    assert traces == [(otlp.TRACE,), ("ef" * 16,)]
+
+
+@pytest.mark.parametrize(("billed", "mirrored"), [(30, 1), (900, 0), (None, 0)])
+def test_a_resent_history_is_whole_only_if_it_accounts_for_the_tokens(
+    workspace, models, billed, mirrored
+):
+    history = [otlp.text("user", "hi"), otlp.text("assistant", "hello"), otlp.text("user", "bye")]
+    call = otlp.chat(history, otlp.text("assistant", "bye"), tokens=billed and (billed, 1))
+    workspace.add_spans(otlp.span(1, 0, 0, 1, call | {"openai.api.type": "responses"}))
+
+    assert len(mirror(workspace, models, "shop")) == mirrored
+
+
+@pytest.mark.parametrize(
+    ("attributes", "translated"),
+    [
+        (
+            WHOLE | {"traceloop.association.properties.langgraph_node": "triage"},
+            {"shadowloop.node": "triage"},
+        ),
+        (WHOLE | {"gen_ai.agent.name": "clerk"}, {"shadowloop.node": "clerk"}),
+        (
+            WHOLE | {"gen_ai.request.previous_response.id": "resp_1"},
+            {"shadowloop.request.previous_response_id": "resp_1"},
+        ),
+        (
+            WHOLE | {"openai.api.type": "responses", "gen_ai.conversation.id": "conv_1"},
+            {"shadowloop.request.conversation": "conv_1"},
+        ),
+        (
+            openinference({"input": "hi", "conversation": {"id": "conv_1"}}),
+            {"shadowloop.request.conversation": "conv_1"},
+        ),
+    ],
+    ids=range(5),
+)
+def test_the_node_and_the_history_on_the_server_get_one_name_each(
+    workspace, attributes, translated
+):
+    [fact] = read_json(otlp.request(otlp.span(1, 0, 0, 1, attributes))).facts()
+
+    _, span = SpanReader(workspace.derived.config, False).translate(decode_span(fact))
+
+    assert translated.items() <= span.attributes.items()
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "cost"),
+    [
+        ("dall-e-3", None, None),
+        ("gpt-image-1", (10, None), None),
+        ("gemini-2.5-flash-image", (0, 1_000), pytest.approx(0.0025 + 0.03)),
+    ],
+)
+def test_an_image_has_the_price_of_image_tokens_or_none(workspace, model, tokens, cost):
+    image = otlp.chat(tokens=tokens, model=model) | {"gen_ai.output.type": "image"}
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 9, otlp.agent()),
+        otlp.span(2, 1, 1, 2, otlp.chat(tokens=(1_000, 0))),
+        otlp.span(3, 1, 3, 4, image),
+    )
+
+    assert workspace.rows("SELECT steps, cost_usd FROM runs") == [(1, cost)]
+
+
+def test_a_question_that_logfire_scrubbed_is_not_mirrored(workspace, models):
+    scrubbed = otlp.chat(
+        [otlp.text("user", "[Scrubbed due to 'auth']")], otlp.text("assistant", "no")
+    )
+    add_in_scopes(
+        workspace,
+        **{"logfire.openai": [otlp.span(1, 0, 0, 1, scrubbed | {"logfire.scrubbed": "[]"})]},
+    )
+
+    assert mirror(workspace, models, "shop") == []
+    assert "ScrubbingOptions" in diagnose(workspace.derived).agents[0].problems[0].fix

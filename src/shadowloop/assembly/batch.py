@@ -7,6 +7,7 @@ from typing import Any
 
 from shadowloop.assembly.conversations import Setting, judge, settle
 from shadowloop.assembly.derived import Derived, decode_places, encode_places
+from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.references import References
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.shadows import build_shadows
@@ -31,6 +32,8 @@ class Batch:
         self._traces: dict[str, Trace] = {}
         self._whole: set[str] = set()
         self._index: dict[str, list[IndexRow]] = {}
+        self._marks: dict[str, Marks] = {}
+        self._echoes: set[str] = set()
         self._rows = Rows()
         self._revisions = self._segments.revisions()
         self._superseded: set[int] = set()
@@ -47,12 +50,14 @@ class Batch:
     def write(self, watermarks: Watermarks) -> None:
         touched = set(self._traces)
         self._load(self._segments.look_up("index", "trace_id", touched))
+        self._load_echoes()
         self._load_conversations()
+        self._find_echoes()
 
-        runs = [run for trace in self._traces.values() for run in trace.runs]
+        runs = [run for trace in self._traces.values() for run in self._runs(trace)]
         settings = settle(runs, self._config)
         for trace_id, trace in self._traces.items():
-            signature = derive_id(repr([settings[run.run_id] for run in trace.runs]))
+            signature = derive_id(repr([settings[run.run_id] for run in self._runs(trace)]))
             if trace_id in touched or signature != self._index[trace_id][0]["signature"]:
                 self._rewrite(trace, settings, signature)
 
@@ -90,6 +95,26 @@ class Batch:
                 )
         load_traces(self._derived, places, self._traces)
 
+    def _load_echoes(self) -> None:
+        """Those that were taken for runs, because they came before the spans that they repeat."""
+        self._marks = {trace_id: trace.marks for trace_id, trace in self._traces.items()}
+        claimed = {mark for marks in self._marks.values() for mark in marks.claimed}
+        rows = self._segments.look_up("index", "mark", index_keys("lone", claimed))
+        others = {row["trace_id"] for row in rows} - self._traces.keys()
+        self._load(self._segments.look_up("index", "trace_id", others))
+
+    def _find_echoes(self) -> None:
+        for trace_id in self._traces.keys() - self._marks.keys():
+            self._marks[trace_id] = self._traces[trace_id].marks
+        lone = {mark for marks in self._marks.values() for mark in marks.lone}
+        rows = self._segments.look_up("index", "mark", index_keys("claimed", lone))
+        claimed = {row["mark"].removeprefix("claimed ") for row in rows}
+        claimed.update(mark for marks in self._marks.values() for mark in marks.claimed)
+        self._echoes = {trace_id for trace_id, marks in self._marks.items() if marks.lone & claimed}
+
+    def _runs(self, trace: Trace) -> list[Run]:
+        return [] if trace.trace_id in self._echoes else trace.runs
+
     def _load_conversations(self) -> None:
         """A trace can hold runs of several conversations, so this goes on until none is new."""
         loaded: set[str | None] = {None}
@@ -123,8 +148,14 @@ class Batch:
         for outcome in trace.outcomes:
             outcomes[outcome.run_id].append(outcome)
         entries = [
-            self._add_run(run, settings[run.run_id], outcomes[run.run_id]) for run in trace.runs
+            self._add_run(run, settings[run.run_id], outcomes[run.run_id])
+            for run in self._runs(trace)
         ]
+        marks = self._marks[trace.trace_id]
+        keys = index_keys("claimed", marks.claimed)
+        if trace.trace_id not in self._echoes:
+            keys += index_keys("lone", marks.lone)
+        entries += [{"mark": key} for key in keys]
         places: str | None = encode_places(trace.places)
         for entry in entries or [{}]:
             rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)

@@ -1,9 +1,10 @@
 """Judge runs in the light of their conversation and the configuration."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from shadowloop.assembly.pauses import join_resumed
 from shadowloop.records.config import Agent, Config
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.breakers import Memory, find_trips
@@ -12,17 +13,24 @@ from shadowloop.rules.effects import effect_of, has_failed
 
 @dataclass(frozen=True, slots=True)
 class Setting:
-    """All that a run takes from the other runs of its conversation."""
+    """All that a run takes from the other runs of its conversation.
+
+    `calls` take the place of the run's own, where one was paused or resumed.
+    """
 
     case: str | None
     earlier_turns: int
     findings: tuple[Finding, ...]
+    calls: tuple[ToolCall, ...] | None
 
 
-def settle(runs: Iterable[Run], config: Config) -> dict[str, Setting]:
+def settle(runs: Sequence[Run], config: Config) -> dict[str, Setting]:
     """`runs` must hold every run of each conversation that it touches."""
     threads: dict[object, list[Run]] = defaultdict(list)
+    joined = join_resumed(runs)
     for run in runs:
+        if run.run_id in joined:
+            run = replace(run, calls=joined[run.run_id])
         # A sub-agent starts afresh each time that it is called.
         continues = run.conversation_id is not None and run.parent_run_id is None
         threads[(run.agent, run.version, run.conversation_id) if continues else run.run_id].append(
@@ -31,11 +39,13 @@ def settle(runs: Iterable[Run], config: Config) -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     for thread in threads.values():
         thread.sort(key=lambda run: (run.started_ns or 0, run.run_id))
-        settings.update(_settle_thread(thread, config.agent(thread[0].agent)))
+        settings.update(_settle_thread(thread, config.agent(thread[0].agent), joined))
     return settings
 
 
-def _settle_thread(thread: list[Run], agent: Agent) -> Iterable[tuple[str, Setting]]:
+def _settle_thread(
+    thread: list[Run], agent: Agent, joined: Mapping[str, tuple[ToolCall, ...]]
+) -> Iterable[tuple[str, Setting]]:
     case = next((run.case for run in thread if run.case), None)
     memory = Memory()
     turn, opening, trial = None, None, None
@@ -52,17 +62,18 @@ def _settle_thread(thread: list[Run], agent: Agent) -> Iterable[tuple[str, Setti
             earlier_turns = turn + (run.opening != opening) - counts[0]
         if counts:
             turn, opening = max(counts) + earlier_turns, run.opening
-        yield run.run_id, Setting(case, earlier_turns, findings)
+        yield run.run_id, Setting(case, earlier_turns, findings, joined.get(run.run_id))
 
 
 def judge(run: Run, setting: Setting, agent: Agent) -> Run:
     """The run as the views show it: with its case, turns, effects, failures and findings."""
+    calls = run.calls if setting.calls is None else setting.calls
     return replace(
         run,
         case=setting.case,
         findings=setting.findings,
         steps=tuple(_with_turns(run.steps, setting.earlier_turns)),
-        calls=tuple(judge_call(call, run, agent) for call in run.calls),
+        calls=tuple(judge_call(call, run, agent) for call in calls),
     )
 
 

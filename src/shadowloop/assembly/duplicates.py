@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from shadowloop.assembly.observations import ModelSeen, Observation, SideCallSeen, ToolSeen
 
 _SIDE_BY_SIDE = 16  # how many model calls back a twin is looked for
+# The others go in pairs, each of which is taken from one span.
+_FILLED = set(ModelSeen._fields) - {"usage", "cost_usd", "context", "prompt"}
 
 
 def once_each(
@@ -26,7 +28,7 @@ def once_each(
 
 def _is_same_kind(outer: Observation, inner: Observation) -> bool:
     if isinstance(outer.seen, ToolSeen) and isinstance(inner.seen, ToolSeen):
-        same_source = _source(outer) == _source(inner)  # then the tool really did call itself
+        same_source = outer.source == inner.source  # then the tool really did call itself
         return outer.seen.tool == inner.seen.tool and not same_source
     return type(outer.seen) is type(inner.seen) and isinstance(
         inner.seen, (ModelSeen, SideCallSeen)
@@ -51,7 +53,7 @@ def _calls_within(top: Observation, inner: dict[str, list[Observation]]) -> list
 
 
 def _without_twins(spans: list[Observation]) -> list[Observation]:
-    """Two sources that time overlapping calls with the same usage have recorded one call."""
+    """Two sources that time overlapping calls with the same outcome have recorded one call."""
     kept: list[Observation] = []
     unpaired: list[int] = []
     for span in spans:
@@ -65,25 +67,30 @@ def _without_twins(spans: list[Observation]) -> list[Observation]:
             unpaired.append(len(kept))
             kept.append(span)
         else:
-            kept[twin] = _merge(span, kept[twin])
+            kept[twin] = _merge_twins(kept[twin], span)
             unpaired.remove(twin)
     return kept
 
 
 def _are_twins(earlier: Observation, later: Observation) -> bool:
-    if _source(earlier) == _source(later) or (later.start_ns or 0) >= (earlier.end_ns or 0):
+    if earlier.source == later.source:
         return False
-    return _tokens(earlier) is not None and _tokens(earlier) == _tokens(later)
+    first, second = earlier.seen, later.seen
+    if not isinstance(first, ModelSeen) or not isinstance(second, ModelSeen):
+        return False
+    if earlier.end_ns is not None and (later.start_ns or 0) >= earlier.end_ns:
+        return False
+    if first.tokens and second.tokens:
+        return first.tokens == second.tokens
+    return first.wording is not None and first.wording == second.wording  # streams lack usage
 
 
-def _source(span: Observation) -> tuple[str, str | None]:
-    """Some back ends, such as Tempo, give every span of a service one scope."""
-    return span.scope, span.dialect
-
-
-def _tokens(span: Observation) -> tuple[int | None, int | None] | None:
-    usage = span.seen.usage if isinstance(span.seen, ModelSeen) else None
-    return (usage.input_tokens, usage.output_tokens) if usage else None
+def _merge_twins(earlier: Observation, later: Observation) -> Observation:
+    """The later is the client's, nearer to the wire. The framework's lies under the agent."""
+    merged = _merge(later, earlier)
+    if merged.run_span:
+        return merged
+    return merged._replace(span_id=earlier.span_id, parent_id=earlier.parent_id)
 
 
 def _merge(preferred: Observation, other: Observation) -> Observation:
@@ -96,9 +103,11 @@ def _merge(preferred: Observation, other: Observation) -> Observation:
             seen = seen._replace(usage=said.usage, cost_usd=said.cost_usd)
         if seen.context is None:
             seen = seen._replace(context=said.context, prompt=said.prompt or seen.prompt)
-        seen = seen._replace(
-            decision=seen.decision or said.decision,
-            finish_reason=seen.finish_reason or said.finish_reason,
+        blank = [name for name in _FILLED if getattr(seen, name) is None]
+        seen = seen._replace(**{name: getattr(said, name) for name in blank})
+    elif isinstance(seen, ToolSeen) and isinstance(said, ToolSeen) and not preferred.run_span:
+        seen = ToolSeen._make(
+            theirs if ours is None else ours for ours, theirs in zip(seen, said, strict=True)
         )
     return preferred._replace(
         seen=seen,

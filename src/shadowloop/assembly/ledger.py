@@ -17,6 +17,7 @@ _FURTHEST_BACK = 256  # calls with one id, or with none
 class _Entry:
     call: ToolCall
     has_span: bool = False
+    has_stand_in: bool = False  # for its result, until the model is shown one
     is_answered: bool = False
 
 
@@ -29,7 +30,7 @@ class Ledger:
         self._requests: dict[int | None, list[_Entry]] = defaultdict(list)  # by step
 
     def requested(self, step: int, request: ToolRequest) -> None:
-        entry = self._enter(ToolCall(step, request.name, request.arguments))
+        entry = self._enter(ToolCall(step, request.name, request.arguments, call_id=request.id))
         self._by_id[request.id].append(entry)
         self._requests[step].append(entry)
 
@@ -39,18 +40,22 @@ class Ledger:
         entry = None if is_helper else self._request_for(step, seen)
         if entry is None:
             origin: Origin = "tool" if span.in_tool else "application"
-            call = ToolCall(step, seen.tool, seen.arguments, origin=origin)
+            call = ToolCall(step, seen.tool, seen.arguments, origin=origin, call_id=seen.call_id)
             entry = self._enter(call)
             self._by_id[seen.call_id].append(entry)
         failed = span.status in ("error", "tripped")
+        paused = span.status == "paused"
         entry.has_span = True
+        # Other people's status messages are often whole tracebacks.
+        entry.has_stand_in = failed and seen.result is None and span.run_span is None
         entry.call = replace(
             entry.call,
             result=span.error if failed and seen.result is None else seen.result,
-            failed=failed if failed or span.status == "ok" else None,
+            failed=failed if failed or paused or span.status == "ok" else None,
             effect=seen.effect,
             duration_s=seconds_between(span.start_ns, span.end_ns),
             executed=span.status not in ("paused", "tripped"),
+            paused=paused,
         )
         return entry.call.step
 
@@ -66,7 +71,7 @@ class Ledger:
             call = replace(call, failed=False, executed=True, duration_s=duration_s)
         entry.call = replace(
             call,
-            result=result.content if call.result is None else call.result,
+            result=result.content if call.result is None or entry.has_stand_in else call.result,
             failed=True if result.failed else call.failed,
         )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, SideCallSeen
 from shadowloop.assembly.ownership import RunSpans, group_by_run
+from shadowloop.assembly.resent_history import with_whole_prompts
 from shadowloop.assembly.steps import build_steps, time_range
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Status, Step
@@ -44,6 +45,10 @@ def _run(trace_id: str, group: RunSpans) -> Run:
     steps, calls = build_steps(looped, stopped=status not in ("ok", None))
     if said.tools:
         steps = tuple(_offering(said.tools, step) for step in steps)
+    if status == "ok" and not outer[0].run_span and any(call.paused for call in calls):
+        status = "paused"  # frameworks return as usual, with the question for the person
+    if any(step.prompt and step.prompt.gap for step in steps):
+        steps = with_whole_prompts(steps)
     started_ns, ended_ns = time_range([root] if root else spans)
     contexts = (span.seen.context for span in group.members if isinstance(span.seen, ModelSeen))
     first_context = next(contexts, None)

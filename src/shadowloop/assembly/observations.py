@@ -11,6 +11,9 @@ from shadowloop.records.runs import Effect, Finding, Status
 
 @dataclass(frozen=True, slots=True)
 class AgentSeen:
+    """`is_implied` marks a graph or workflow, whose span does not say that it is an agent."""
+
+    is_implied: bool = False
     case: str | None = None
     trial: int | None = None
     success: bool | None = None
@@ -47,6 +50,18 @@ class ModelSeen(NamedTuple):
     decision: Message | None
     context: ContextSeen | None
     prompt: Prompt | None
+    response_id: str | None = None
+
+    @property
+    def tokens(self) -> tuple[int | None, int | None] | None:
+        return (self.usage.input_tokens, self.usage.output_tokens) if self.usage else None
+
+    @property
+    def wording(self) -> tuple[str | None, ...] | None:
+        """As much of the decision as every instrumentation records alike."""
+        if self.decision is None:
+            return None
+        return self.decision.text, *(request.id for request in self.decision.requests)
 
 
 class ToolSeen(NamedTuple):
@@ -91,6 +106,11 @@ class Observation(NamedTuple):
     step: int | None
     seen: Seen | None
     in_tool: bool = False
+
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """Some back ends, such as Tempo, give every span of a service one scope."""
+        return self.scope, self.dialect
 
     @property
     def order(self) -> tuple[int, bool, str]:

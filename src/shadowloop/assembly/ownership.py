@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shadowloop.assembly.duplicates import once_each
-from shadowloop.assembly.observations import AgentSeen, Observation, StepSeen, ToolSeen
+from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, StepSeen, ToolSeen
 
 
 @dataclass
@@ -65,10 +65,25 @@ class _Tree:
         return owner
 
 
+def _repeats_its_holder(span: Observation, holder: Observation | None) -> bool:
+    """Whether an agent's span is a second record of the run that holds it, and no sub-agent."""
+    if span.run_span or holder is None or not isinstance(holder.seen, AgentSeen):
+        return False
+    is_implied = isinstance(span.seen, AgentSeen) and span.seen.is_implied
+    return is_implied or (span.agent == holder.agent and span.source != holder.source)
+
+
 def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
     """Calls with no agent span above them make one run of their service."""
     tree = _Tree(spans)
     known = sorted((span for span in spans.values() if span.seen), key=lambda span: span.order)
+    if repeats := {
+        span.span_id: span._replace(seen=None)
+        for span in known
+        if isinstance(span.seen, AgentSeen) and _repeats_its_holder(span, tree.holder(span))
+    }:
+        tree = _Tree({**spans, **repeats})
+        known = [span for span in known if span.span_id not in repeats]
     runs: dict[str, RunSpans] = {}
     calls = once_each(known, tree.holder)
     merged_away = {span.span_id for span in known} - {span.span_id for span in calls}
@@ -84,6 +99,8 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
             run.above = tree.above(span)
             run.parent_key = tree.owner(holder) if holder else None
             continue
+        if holder and holder.span_id in merged_away and isinstance(holder.seen, ModelSeen):
+            holder = tree.holder(holder)
         if holder and isinstance(holder.seen, StepSeen):
             span = span if span.step else span._replace(step=holder.step)
             holder = tree.holder(holder)  # a model call inside a tool opens its step there

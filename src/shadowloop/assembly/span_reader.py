@@ -2,10 +2,15 @@
 
 from typing import Any
 
-from shadowloop.assembly.dialects import genai
-from shadowloop.assembly.dialects.dialect import Dialect
+from shadowloop.assembly.dialects import foreign, genai
+from shadowloop.assembly.dialects.autogen import AUTOGEN
+from shadowloop.assembly.dialects.dialect import UNTIMED, Dialect, Values
 from shadowloop.assembly.dialects.genai_content import PromptReader
 from shadowloop.assembly.dialects.google_adk import GOOGLE_ADK
+from shadowloop.assembly.dialects.langchain import LANGCHAIN
+from shadowloop.assembly.dialects.llama_index import LLAMA_INDEX
+from shadowloop.assembly.dialects.logfire import LOGFIRE
+from shadowloop.assembly.dialects.openai_agents import OPENAI_AGENTS
 from shadowloop.assembly.dialects.openinference import OPENINFERENCE
 from shadowloop.assembly.dialects.openllmetry import OPENLLMETRY
 from shadowloop.assembly.dialects.pydantic_ai import PYDANTIC_AI
@@ -20,9 +25,14 @@ from shadowloop.rules.own_prices import PriceList
 # The first that recognises a span reads it.
 DIALECTS: tuple[Dialect, ...] = (
     genai.OWN_SDK,
+    LANGCHAIN,
+    LLAMA_INDEX,
+    OPENAI_AGENTS,
+    AUTOGEN,
     OPENINFERENCE,
     OPENLLMETRY,
     PYDANTIC_AI,
+    LOGFIRE,
     GOOGLE_ADK,
     STRANDS,
     VERCEL,
@@ -47,16 +57,17 @@ class SpanReader:
         }
 
     def observe(self, span: Span, received_ns: int) -> Observation:
+        dialect, span = self.translate(span)
+        return genai.observe(span, received_ns, dialect, self._prompts, self.prices)
+
+    def translate(self, span: Span) -> tuple[str | None, Span]:
+        """The name of the span's dialect, and the span in the GenAI conventions."""
         dialect = next((each for each in DIALECTS if each.recognises(span)), None)
-        changes = {**(dialect.translate(span) if dialect else {}), **self._named_by_user(span)}
-        if changes:
-            values = {**span.attributes, **changes}
-            span = span._replace(
-                attributes={name: values[name] for name in values if values[name] is not None}
-            )
-        return genai.observe(
-            span, received_ns, dialect.name if dialect else None, self._prompts, self.prices
-        )
+        named = self._named_by_user(span)
+        if dialect is not None and dialect is not genai.OWN_SDK:
+            span = _changed(span, dialect.translate(span))
+            span = _changed(span, foreign.translate(span))
+        return dialect.name if dialect else None, _changed(span, named)
 
     def _named_by_user(self, span: Span) -> dict[str, Any]:
         found = {
@@ -64,3 +75,13 @@ class SpanReader:
             for standard, own in self._renamed.items()
         }
         return {standard: value for standard, value in found.items() if value is not None}
+
+
+def _changed(span: Span, changes: Values) -> Span:
+    if not changes:
+        return span
+    values = {**span.attributes, **changes}
+    return span._replace(
+        attributes={name: values[name] for name in values if values[name] is not None},
+        end_ns=None if changes.get(UNTIMED) else span.end_ns,
+    )

@@ -49,10 +49,10 @@ SCHEMAS = {
     "rejections": _table(reason=_TEXT, spans=_INT),
     "agents": _table(agent=_TEXT, reference=_TEXT),
     # The assembler's own: a row for each run, for each trace without one, and for each compared
-    # case. `places` are the commits that hold the trace's facts.
+    # case. `places` are the commits that hold the trace's facts. A `mark` has a row of its own.
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
-        case_key=_TEXT, deeds=_TEXT,
+        case_key=_TEXT, deeds=_TEXT, mark=_TEXT,
     ),
 }
 # fmt: on

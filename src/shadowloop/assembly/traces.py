@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.echoes import Marks, mark_calls
 from shadowloop.assembly.live_runs import build_runs
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.assembly.span_reader import SpanReader
@@ -49,6 +50,11 @@ class Trace:
     def sources(self) -> Counter[tuple[str, str, str | None]]:
         """Spans by service, instrumentation scope and dialect."""
         return Counter((span.service, span.scope, span.dialect) for span in self._spans.values())
+
+    @property
+    def marks(self) -> Marks:
+        self._read_logs()
+        return mark_calls(self._spans.values())
 
     def dialect_of(self, step: Step) -> str | None:
         span = self._spans.get(step.step_id)

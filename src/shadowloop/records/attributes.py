@@ -27,6 +27,8 @@ TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"
 ERROR_TYPE = "error.type"
 
+MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
+
 # The conventions' name for each OpenAI chat parameter that has one.
 REQUEST_PARAMETERS = {
     "temperature": "gen_ai.request.temperature",
@@ -53,6 +55,9 @@ EFFECT = "shadowloop.tool.effect"
 DECLARED_EFFECTS = "shadowloop.tool.effects"
 PARAMETERS = "shadowloop.request.parameters"
 UNRECORDED = "shadowloop.request.unrecorded"
+PREVIOUS_RESPONSE = "shadowloop.request.previous_response_id"
+SERVER_CONVERSATION = "shadowloop.request.conversation"
+NODE = "shadowloop.node"
 CUT = "shadowloop.content.cut"
 IMPORTED_AGENT = "shadowloop.import.agent"
 

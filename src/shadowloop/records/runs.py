@@ -28,6 +28,7 @@ class ToolCall:
     `executed` is False for a call that was only chosen: by a shadow, or in a run that stopped.
     `effect` is what the SDK declared; the configuration classes the rest.
     `origin` is who wanted it: a model, the agent's own code, or another tool.
+    `paused` marks a call that is waiting for approval.
     """
 
     step: int | None
@@ -39,6 +40,8 @@ class ToolCall:
     duration_s: float | None = None
     executed: bool | None = None
     origin: Origin = "model"
+    call_id: str | None = None
+    paused: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from shadowloop.analytics.notes import configuration_notes, rejection_notes
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.dialects.autogen import AUTOGEN
+from shadowloop.assembly.dialects.openai_agents import OPENAI_AGENTS
 from shadowloop.assembly.dialects.strands import STRANDS
 from shadowloop.assembly.span_reader import DIALECTS
 from shadowloop.assembly.traces import Trace, load_traces
@@ -21,10 +23,12 @@ RUNS_EXAMINED = 50
 
 _ANY_CANDIDATE = Candidate(model="any")
 _CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
+_INSTRUMENT_CLIENT = "instrument the model's client too, as with OpenInference's OpenAIInstrumentor"
 _FIXES = {
+    "Logfire scrubbed": "keep these attributes with a callback in logfire.ScrubbingOptions",
     "lost attributes": "set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000",
     "lost events": "set OTEL_SPAN_EVENT_COUNT_LIMIT=10000",
-    "Responses API": "wrap the client's responses.create in sl.model",
+    "Responses API": "use OpenInference's OpenAIInstrumentor, or wrap responses.create in sl.model",
     "not whole JSON": "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and its OTEL_SPAN_ twin",
     "tool definitions": 'record the tool schemas: tools= in sl.model, or "tools" in a transcript',
 }
@@ -110,6 +114,8 @@ def _examine(derived: Derived, agent: str, newest: list[Row]) -> Checkup:
 def _fix(reason: str, dialect: str | None) -> str | None:
     if "tool definitions" in reason and dialect == STRANDS.name:
         return "add gen_ai_tool_definitions to OTEL_SEMCONV_STABILITY_OPT_IN"
+    if "tool definitions" in reason and dialect in (AUTOGEN.name, OPENAI_AGENTS.name):
+        return _INSTRUMENT_CLIENT
     if reason in (NO_PROMPT, NO_REPLY):
         return _CONTENT_SETTINGS.get(dialect or "")
     return next((fix for mark, fix in _FIXES.items() if mark in reason), None)

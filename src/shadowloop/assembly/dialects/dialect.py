@@ -8,8 +8,19 @@ from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import chat, genai
 from shadowloop.records.formats.parameters import OUT_OF_SIGHT, read_parameters
+from shadowloop.records.formats.values import fields
 
 Values = dict[str, Any]
+
+# Attributes that only translations set.
+GAP = "shadowloop.request.gap"  # why the span does not hold the whole question
+UNTIMED = "shadowloop.span.untimed"  # the span's end is not that of its call
+IMPLIED = "shadowloop.agent.implied"
+
+# For the span around a graph or workflow: a run, unless an agent's span holds it directly.
+IMPLIED_AGENT: Values = {names.OPERATION: "invoke_agent", IMPLIED: True}
+# For instrumentation that would not have recorded tools, had there been any.
+UNDEFINED_TOOLS: Values = {names.TOOL_DEFINITIONS: [{"type": names.UNDEFINED_TOOL}]}
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,10 @@ def chat_call(call_id: object, name: object, arguments: object) -> Values:
 
 def from_request(request: Mapping[str, Any]) -> Values:
     """What an OpenAI or Anthropic request says besides its messages and tools."""
+    conversation = request.get("conversation")
     return {
         names.PARAMETERS: read_parameters(request),
+        names.PREVIOUS_RESPONSE: request.get("previous_response_id"),
+        names.SERVER_CONVERSATION: fields(conversation).get("id", conversation),
         names.UNRECORDED: sorted(name for name in OUT_OF_SIGHT if request.get(name)),
     }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from shadowloop.assembly.dialects.dialect import Dialect
+from shadowloop.assembly.dialects.dialect import IMPLIED, Dialect
 from shadowloop.assembly.dialects.genai_content import PromptReader, read_decision
 from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.observations import (
@@ -31,8 +31,6 @@ from shadowloop.records.messages import Usage
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.own_prices import PriceList
 
-_MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
-_SIDE_OPERATIONS = ("embeddings", "image_generation")
 _EFFECTS = get_args(Effect)
 _STATUSES = get_args(Status)
 
@@ -89,10 +87,12 @@ def observe(
 def _seen(span: Span, received_ns: int, prompts: PromptReader, prices: PriceList) -> Seen | None:
     values = span.attributes
     operation = values.get(names.OPERATION)
-    if operation in _MODEL_OPERATIONS:
+    if operation in names.MODEL_OPERATIONS:
         return _model(span, received_ns, prompts, prices)
-    if operation in _SIDE_OPERATIONS and (usage := _usage(values)):
+    if operation == "embeddings" and (usage := _usage(values)):
         return SideCallSeen(_cost(span, usage, received_ns, prices))
+    if operation == "image_generation" and not span.failed:
+        return SideCallSeen(_image_cost(span, received_ns, prices))
     if operation == "execute_tool":
         return _tool(span)
     if operation == "invoke_agent":
@@ -111,6 +111,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
     labels = fields(parse_json(values.get(names.LABELS)))
     effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
     return AgentSeen(
+        is_implied=IMPLIED in values,
         case=identifier(values.get(names.CASE)),
         trial=count(values.get(names.TRIAL)),
         success=success if isinstance(success, bool) else None,
@@ -152,14 +153,27 @@ def _model(span: Span, received_ns: int, prompts: PromptReader, prices: PriceLis
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
         context=context,
         prompt=prompt,
+        response_id=text(values.get(names.RESPONSE_ID)),
     )
 
 
-def _cost(span: Span, usage: Usage | None, received_ns: int, prices: PriceList) -> float | None:
+def _cost(
+    span: Span, usage: Usage | None, received_ns: int, prices: PriceList, *, of_image: bool = False
+) -> float | None:
     values = span.attributes
     models = text(values.get(names.RESPONSE_MODEL)), text(values.get(names.REQUEST_MODEL))
     provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
-    return prices.cost_usd(usage, *models, time_ns=span.start_ns or received_ns, provider=provider)
+    return prices.cost_usd(
+        usage, *models, time_ns=span.start_ns or received_ns, provider=provider, of_image=of_image
+    )
+
+
+def _image_cost(span: Span, received_ns: int, prices: PriceList) -> float | None:
+    """Without the image's tokens only the prompt could be priced, which is not the call's cost."""
+    usage = _usage(span.attributes)
+    if usage is None or not usage.output_tokens:
+        return None
+    return _cost(span, usage, received_ns, prices, of_image=True)
 
 
 def _usage(values: Mapping[str, Any]) -> Usage | None:

@@ -3,14 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from shadowloop.assembly.dialects.dialect import GAP
+from shadowloop.assembly.dialects.responses_api import is_responses_call
 from shadowloop.assembly.history import History
 from shadowloop.assembly.observations import ContextSeen
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
 from shadowloop.records.formats import genai
 from shadowloop.records.formats.parameters import read_parameters
-from shadowloop.records.formats.values import fields, items, json_text, parse_json
+from shadowloop.records.formats.values import fields, items, json_text, parse_json, text
 from shadowloop.records.messages import Message, Prompt, Text
+
+HISTORY_UNSAID = "the span does not say whether the Responses API kept part of the history"
 
 _REMEMBERED_CHARACTERS = 8_000_000
 _REMEMBERED_GROUPS = 2_000
@@ -110,15 +114,14 @@ def _gap(span: Span) -> str | None:
         return "the span lost events to OTEL_SPAN_EVENT_COUNT_LIMIT"
     if unrecorded := items(values.get(names.UNRECORDED)):
         return f"the request used {', '.join(map(str, unrecorded))}, which is never recorded"
-    if "gen_ai.request.previous_response.id" in values:
+    if said := text(values.get(GAP)):
+        return said
+    if names.PREVIOUS_RESPONSE in values or names.SERVER_CONVERSATION in values:
         return "the history is kept by the provider"
-    is_responses = values.get("openai.api.type") == "responses" or span.name == "openai.response"
-    if is_responses and names.PARAMETERS not in values:
-        return "the span does not say whether the Responses API kept part of the history"
     wants_json = (
         values.get(names.OUTPUT_TYPE) == "json"
         or "gen_ai.request.structured_output_schema" in values
     )
     if wants_json and names.PARAMETERS not in values:
         return "the reply's JSON schema was not recorded"
-    return None
+    return HISTORY_UNSAID if is_responses_call(span) and names.PARAMETERS not in values else None

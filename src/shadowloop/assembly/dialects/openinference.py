@@ -1,7 +1,7 @@
 """OpenInference, the conventions of Arize Phoenix's instrumentation."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shadowloop.assembly.dialects.dialect import (
@@ -12,9 +12,10 @@ from shadowloop.assembly.dialects.dialect import (
     from_request,
     unflatten,
 )
+from shadowloop.assembly.dialects.responses_api import from_response, from_responses_request
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
-from shadowloop.records.formats import chat, genai, responses
+from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.values import fields, items, parse_json, text
 
 _KIND = "openinference.span.kind"
@@ -25,7 +26,8 @@ def _translate(span: Span) -> Values:
     values = span.attributes
     kind = values[_KIND]
     if kind == "LLM":
-        return _model(values)
+        is_image = span.name == "ImagesResponse" or "output.images.0.image.url" in values
+        return _model(values) | ({names.OPERATION: "image_generation"} if is_image else {})
     if kind == "EMBEDDING":
         return {
             names.OPERATION: "embeddings",
@@ -33,13 +35,14 @@ def _translate(span: Span) -> Values:
             names.REQUEST_MODEL: values.get("embedding.model_name"),
             names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
         }
-    if kind == "TOOL":
+    # Under LangChain, whatever has "agent" in its name is of kind AGENT.
+    if kind == "TOOL" or (kind == "AGENT" and "tool.name" in values):
         return {
             names.OPERATION: "execute_tool",
             names.TOOL_NAME: values.get("tool.name", span.name),
             names.TOOL_CALL_ID: values.get("tool.id"),
-            names.TOOL_ARGUMENTS: _arguments(_shown(values.get("input.value"))),
-            names.TOOL_RESULT: _shown(values.get("output.value")),
+            names.TOOL_ARGUMENTS: _arguments(shown(values.get("input.value"))),
+            names.TOOL_RESULT: shown(values.get("output.value")),
         }
     # LangGraph's node named "agent" is marked as one, but is a single step of its graph.
     if kind == "AGENT" and "langgraph_node" not in fields(parse_json(values.get("metadata"))):
@@ -50,15 +53,16 @@ def _translate(span: Span) -> Values:
 
 def _model(values: Mapping[str, Any]) -> Values:
     settings = fields(parse_json(values.get("llm.invocation_parameters")))
-    reply = chat.read_reply(
-        parse_json(values.get("output.value")) if "output.mime_type" in values else None
-    )
+    output = parse_json(values.get("output.value")) if "output.mime_type" in values else None
+    reply = chat.read_reply(output)
     finish_reason = values.get("llm.finish_reason") or reply.finish_reason
     return {
         names.OPERATION: "chat",
         names.PROVIDER: values.get("llm.provider") or values.get("llm.system"),
         names.REQUEST_MODEL: settings.get("model") or values.get("llm.model_name"),
         names.RESPONSE_MODEL: values.get("llm.model_name"),
+        names.RESPONSE_ID: reply.id,
+        names.NODE: fields(parse_json(values.get("metadata"))).get("langgraph_node"),
         names.FINISH_REASONS: [finish_reason],
         names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
         names.OUTPUT_TOKENS: values.get("llm.token_count.completion"),
@@ -71,6 +75,8 @@ def _model(values: Mapping[str, Any]) -> Values:
             or settings.get("tools")
         ),
         **_question(values, settings),
+        # The flattened reply leaves out most of what hosted tools did.
+        **(from_response(fields(output)) if responses.is_response(output) else {}),
     }
 
 
@@ -97,25 +103,20 @@ def _question(values: Mapping[str, Any], settings: Mapping[str, Any]) -> Values:
             names.INPUT_MESSAGES: from_chat(items(request.get("messages"))),
             **from_request(request),
         }
-    instructions = text(request.get("instructions"))
-    described = from_request(responses.as_chat_request(request))
-    return {
-        **described,
-        names.UNRECORDED: described[names.UNRECORDED] + ["prompt"] * ("prompt" in request),
-        names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
-        if instructions
-        else None,
-        names.INPUT_MESSAGES: [
-            genai.write_message(each) for each in responses.read_input(request["input"])
-        ],
-    }
+    return from_responses_request(request)
 
 
 def _messages(values: Mapping[str, Any], prefix: str) -> list[Values] | None:
     flat = unflatten(values, prefix)
     if any(_HIDDEN in message.values() for message in flat):
         return None
-    return from_chat(_message(message) for message in flat)
+    return from_chat(message for each in flat for message in _results(each) or [_message(each)])
+
+
+def _results(flat: Values) -> list[Values]:
+    """AutoGen's results of one step are one message."""
+    listed = (fields(parse_json(each.get(""))) for each in unflatten(flat, "function"))
+    return [{**each, "role": "tool", "tool_call_id": each.get("call_id")} for each in listed]
 
 
 def _as_one(output: list[Values] | None) -> list[Values] | None:
@@ -134,6 +135,7 @@ def _message(flat: Values) -> Values:
             "image_url": part.get("message_content.image.image.url"),
         }
         for part in unflatten(flat, "message.contents")
+        if part.get("message_content.text") != ""
     ]
     calls = [
         chat_call(
@@ -152,7 +154,7 @@ def _message(flat: Values) -> Values:
     }
 
 
-def _shown(value: object) -> object:
+def shown(value: object) -> object:
     return None if value == _HIDDEN else value
 
 
@@ -173,3 +175,19 @@ OPENINFERENCE = Dialect(
     translate=_translate,
     content_setting="unset the OPENINFERENCE_HIDE_* variables",
 )
+
+
+def for_framework(name: str, package: str, refine: Callable[[Span, Values], Values]) -> Dialect:
+    """`refine` is given the general translation, and returns what to lay over it."""
+    scope = f"openinference.instrumentation.{package}"
+
+    def translate(span: Span) -> Values:
+        found = _translate(span)
+        return found | refine(span, found)
+
+    return Dialect(
+        name=f"OpenInference for {name}",
+        recognises=lambda span: span.scope == scope and _KIND in span.attributes,
+        translate=translate,
+        content_setting=OPENINFERENCE.content_setting,
+    )

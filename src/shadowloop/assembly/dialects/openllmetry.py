@@ -10,10 +10,23 @@ from shadowloop.records.formats import chat
 from shadowloop.records.formats.values import fields, items, parse_json
 
 _MARKS = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
+_ASSOCIATIONS = {
+    names.NODE: "traceloop.association.properties.langgraph_node",
+    names.CONVERSATION: "traceloop.association.properties.thread_id",
+}
 
 
 def _translate(span: Span) -> Values:
     values = span.attributes
+    associated = {
+        standard: values[own]
+        for standard, own in _ASSOCIATIONS.items()
+        if own in values and standard not in values
+    }
+    return associated | _operation(values)
+
+
+def _operation(values: Mapping[str, Any]) -> Values:
     kind, entity = values.get("traceloop.span.kind"), values.get("traceloop.entity.name")
     if names.OPERATION in values:
         return {}
@@ -67,7 +80,9 @@ def _message(flat: Values) -> Values:
 
 OPENLLMETRY = Dialect(
     name="OpenLLMetry",
-    recognises=lambda span: any(mark in span.attributes for mark in _MARKS),
+    recognises=lambda span: any(
+        mark in span.attributes for mark in (*_MARKS, *_ASSOCIATIONS.values())
+    ),
     translate=_translate,
     content_setting="set TRACELOOP_TRACE_CONTENT=true",
 )

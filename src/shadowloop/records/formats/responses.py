@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shadowloop.records.formats import chat
+from shadowloop.records.formats import chat, hosted
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
-from shadowloop.records.messages import Message, Opaque, Part, Reply, ToolRequest, ToolResult
+from shadowloop.records.messages import Message, Opaque, Part, Reply, ToolRequest
 
 
 def is_response(raw: object) -> bool:
@@ -76,10 +76,10 @@ def _read_item(item: Mapping[str, Any]) -> Message:
             {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
         )
     parts: tuple[Part, ...] = () if kind == "reasoning" else (Opaque(kind),)
-    if kind in ("function_call", "mcp_call"):
+    if kind == "function_call":
         arguments = json_text(item.get("arguments") or "{}")
         parts = (ToolRequest(call_id, text(item.get("name")) or "", arguments),)
-    if kind == "mcp_call":  # the provider has made this call already
-        error = item.get("error")
-        parts += (ToolResult(call_id, json_text(error or item.get("output") or ""), bool(error)),)
+    if kind in hosted.HOSTED_TOOLS:  # the provider has made this call already
+        name = text(item.get("name")) or hosted.HOSTED_TOOLS[kind]
+        parts = (hosted.read_request(call_id, name, item), hosted.read_result(call_id, item))
     return Message("assistant", parts)
