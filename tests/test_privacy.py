@@ -4,7 +4,8 @@ import json
 
 import httpx
 import pytest
-from opentelemetry.trace import Link
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
@@ -35,7 +36,7 @@ def test_the_sdk_masks_every_span_that_it_exports_and_the_agent_sees_the_real_va
         tracer = recording.provider.get_tracer("other")
         with tracer.start_as_current_span(f"POST /pay?key={KEY}") as span:
             span.set_attribute("http.request.header.authorization", ["HIDDEN"])
-            span.add_link(Link(span.get_span_context()).context, {"card": card})
+            span.add_link(span.get_span_context(), {"card": card})
             raise ValueError(f"{card} was declined with {KEY}")
 
     chat = scripted(calls(("charge", {"card": CARD})))
@@ -48,6 +49,18 @@ def test_the_sdk_masks_every_span_that_it_exports_and_the_agent_sees_the_real_va
     assert recording.rows("SELECT arguments, result FROM tool_calls") == [
         ('{"card": "[masked:card]"}', "ValueError: [masked:card] was declined with [masked:secret]")
     ]
+
+
+def test_another_back_end_on_the_same_provider_gets_our_spans_masked(recording):
+    other = InMemorySpanExporter()
+    recording.provider.add_span_processor(SimpleSpanProcessor(other))
+    chat = scripted(calls(("charge", {"card": CARD})), says(f"Charged {CARD}."))
+
+    sl.agent(loop)(chat, {"charge": sl.tool(lambda card: card, name="charge")}, message=CARD)
+
+    exported = "".join(span.to_json() for span in other.get_finished_spans())
+    assert "[masked:card]" in exported
+    assert CARD not in exported
 
 
 def test_without_its_key_the_sdk_still_masks_and_says_so(recording, caplog):

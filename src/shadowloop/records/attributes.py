@@ -27,6 +27,8 @@ TOOL_ARGUMENTS = "gen_ai.tool.call.arguments"
 TOOL_RESULT = "gen_ai.tool.call.result"
 ERROR_TYPE = "error.type"
 
+MODEL_OPERATIONS = ("chat", "generate_content", "text_completion")
+
 # The conventions' name for each OpenAI chat parameter that has one.
 REQUEST_PARAMETERS = {
     "temperature": "gen_ai.request.temperature",

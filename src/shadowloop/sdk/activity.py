@@ -1,6 +1,7 @@
 """What a run, a model call and a tool call share: a span that ends once, however the call does."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from opentelemetry import trace
@@ -9,6 +10,7 @@ from shadowloop.records import attributes
 from shadowloop.records.runs import Status
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.masked_spans import masked_attributes
 from shadowloop.sdk.position import Position, Scope
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
@@ -49,6 +51,13 @@ class Activity:
         """Whether the call goes on until `result` has been read."""
         return inspect.isgenerator(result) or inspect.isasyncgen(result)
 
+    def describe(self, described: Mapping[str, Any]) -> None:
+        """Set attributes that may hold content."""
+        early = settings.masks_at_once
+        self.span.set_attributes(
+            masked_attributes(described, settings.masker) if early else described
+        )
+
     def add_item(self, item: object) -> None:
         """Note one item of the stream. It must not raise."""
 
@@ -87,4 +96,4 @@ class Activity:
 
 @guarded
 def _describe(error: BaseException) -> str:
-    return Snapshot(10_000).text(f"{type(error).__name__}: {error}")
+    return settings.masker.text(Snapshot(10_000).text(f"{type(error).__name__}: {error}"))

@@ -93,7 +93,7 @@ class ModelCall(Activity):
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
             self._run.apply(lambda watch: watch.model_answers(step))
         self._announce(reply.message.requests if reply.message else ())
-        self.span.set_attributes(self._describe(reply))
+        self.describe(self._describe(reply))
 
     def _take(self, request: Request) -> None:
         self._request = request
@@ -140,7 +140,7 @@ class ModelCall(Activity):
     @guarded
     def _record_request(self) -> None:
         if self.records_content:
-            self.span.set_attributes(self._request.describe_content())
+            self.describe(self._request.describe_content())
 
     def _forget_answered_requests(self) -> None:
         """A request that the application answered by itself must not be taken for a later call."""

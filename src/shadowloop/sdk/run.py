@@ -225,7 +225,7 @@ class OpenRun(Activity):
             described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
         if self._warnings:
             described[attributes.WARNINGS] = Snapshot().json(list(self._warnings.values()))
-        self.span.set_attributes(described)
+        self.describe(described)
 
     def _close_step(self) -> None:
         if self.step is not None and not self.step.by_hand:

@@ -15,6 +15,13 @@ class Settings:
     capture_content: bool = True
     prices: dict[str, Price] = field(default_factory=dict)
     masker: Masker = field(default_factory=lambda: Masker(Privacy()))
+    provider: object = None
+
+    @property
+    def masks_at_once(self) -> bool:
+        """Masking waits for our export thread, unless another processor would see the span."""
+        active = getattr(self.provider, "_active_span_processor", None)
+        return len(getattr(active, "_span_processors", ())) != 1
 
 
 # Until `configure` is called, spans go to the application's provider, if it has or gets one.

@@ -92,6 +92,7 @@ def configure(
     if provider not in _processor.providers:
         _processor.providers.add(provider)
         provider.add_span_processor(_processor)
+    settings.provider = provider
     settings.tracer = provider.get_tracer("shadowloop")
     settings.capture_content = _wants_content() if capture_content is None else capture_content
 

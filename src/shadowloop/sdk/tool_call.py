@@ -228,6 +228,6 @@ class ToolCall(_UnderToolBreaker):
 
     def _record_content(self, name: str, text: str, snapshot: Snapshot) -> None:
         if self.records_content:
-            self.span.set_attribute(name, text)
+            self.describe({name: text})
             if snapshot.cut:
                 self.span.set_attribute(attributes.CUT, True)

@@ -7,12 +7,10 @@ from dataclasses import replace
 
 from shadowloop.analytics.queries import rows, with_views
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.resent_history import accounts_for_its_tokens
 from shadowloop.assembly.traces import Trace, load_traces
-from shadowloop.records.messages import Message, Prompt, estimate_text_tokens, estimate_tokens
+from shadowloop.records.messages import Message, Prompt
 from shadowloop.records.runs import Run, Step
-
-# How far reported tokens may pass the estimate before unseen messages are the likelier cause.
-_ESTIMATE_ERROR, _OVERHEAD_TOKENS = 1.5, 50
 
 
 def load_whole_runs(derived: Derived, trace_ids: Collection[str]) -> dict[str, tuple[Run, Trace]]:
@@ -52,7 +50,8 @@ def rebuild(steps: Iterable[Step]) -> dict[int, Step]:
             said = by_conversation[link.conversation]
             before = by_response.get(link.previous_id) if link.previous_id else None
             before = said[-1] if link.conversation and said else before
-            opens = link.conversation and not said and _accounts_for_its_tokens(step, prompt)
+            # A conversation can be older than the recording, or be filled by other calls.
+            opens = link.conversation and not said and accounts_for_its_tokens(step, prompt)
             whole = prompt if opens else _after(before, prompt)
             if whole is not None:
                 original = step
@@ -82,10 +81,3 @@ def _after(before: Step | None, prompt: Prompt) -> Prompt | None:
 
 def _opening(messages: Sequence[Message]) -> tuple[Message, ...]:
     return tuple(itertools.takewhile(lambda message: message.role == "system", messages))
-
-
-def _accounts_for_its_tokens(step: Step, prompt: Prompt) -> bool:
-    """A conversation can be older than the recording, or have been filled by another call."""
-    estimate = estimate_tokens(prompt.messages) + estimate_text_tokens(prompt.tools)
-    reported = None if step.tokens_estimated else step.context_tokens
-    return reported is not None and reported <= estimate * _ESTIMATE_ERROR + _OVERHEAD_TOKENS

@@ -45,7 +45,7 @@ class StepMirror:
             return self._outcome(run, step, "skipped", f"the request could not be made: {cause}")
 
     async def _mirror(self, run: Run, step: Step) -> Outcome:
-        if not is_chosen(step, self._candidate):
+        if not is_chosen(run, step, self._candidate):
             return self._outcome(run, step, "left_out", "not among only_nodes or only_models")
         request = build_request(run, step, self._candidate)
         if isinstance(request, Unaskable):

@@ -57,8 +57,8 @@ def why_left_out(run: Row, candidate: Candidate) -> str | None:
     return None
 
 
-def is_chosen(step: Step, candidate: Candidate) -> bool:
-    wanted = ((step.node, candidate.only_nodes), (step.model, candidate.only_models))
+def is_chosen(run: Run, step: Step, candidate: Candidate) -> bool:
+    wanted = ((step.node or run.agent, candidate.only_nodes), (step.model, candidate.only_models))
     return all(not globs or (name is not None and matches(name, globs)) for name, globs in wanted)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from shadowloop.assembly.dialects.dialect import GAP
+from shadowloop.assembly.dialects.responses_api import is_responses_call
 from shadowloop.assembly.history import History
 from shadowloop.assembly.observations import ContextSeen
 from shadowloop.assembly.spans import Span
@@ -13,9 +15,10 @@ from shadowloop.records.formats.values import fields, items, json_text, parse_js
 from shadowloop.records.messages import Message, Prompt, Text
 from shadowloop.records.runs import Link
 
+HISTORY_UNSAID = "the span does not say whether the Responses API kept part of the history"
+
 _REMEMBERED_CHARACTERS = 8_000_000
 _REMEMBERED_GROUPS = 2_000
-_PREVIOUS_RESPONSE = "gen_ai.request.previous_response.id"
 
 
 def read_decision(output: object) -> Message | None:
@@ -26,7 +29,7 @@ def read_decision(output: object) -> Message | None:
 def read_link(values: Mapping[str, Any]) -> Link | None:
     """None for a reply of a chat API, which no later request can name."""
     response = text(values.get(names.RESPONSE_ID))
-    previous = text(values.get(names.PREVIOUS_RESPONSE) or values.get(_PREVIOUS_RESPONSE))
+    previous = text(values.get(names.PREVIOUS_RESPONSE))
     conversation = text(values.get(names.PROVIDER_CONVERSATION))
     continues = bool(previous or conversation)
     if continues or (response and response.startswith("resp")):
@@ -127,13 +130,12 @@ def _gap(span: Span) -> str | None:
         unrecorded = [name for name in unrecorded if name not in KEPT_HISTORY]
     if unrecorded:
         return f"the request used {', '.join(unrecorded)}, which is never recorded"
-    is_responses = values.get("openai.api.type") == "responses" or span.name == "openai.response"
-    if is_responses and names.PARAMETERS not in values:
-        return "the span does not say whether the Responses API kept part of the history"
+    if said := text(values.get(GAP)):
+        return said
     wants_json = (
         values.get(names.OUTPUT_TYPE) == "json"
         or "gen_ai.request.structured_output_schema" in values
     )
     if wants_json and names.PARAMETERS not in values:
         return "the reply's JSON schema was not recorded"
-    return None
+    return HISTORY_UNSAID if is_responses_call(span) and names.PARAMETERS not in values else None
