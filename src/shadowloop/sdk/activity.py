@@ -17,6 +17,10 @@ from shadowloop.sdk.snapshots import Snapshot
 _PAUSES = frozenset({"GraphBubbleUp", "GraphInterrupt", "ApprovalRequired", "CallDeferred"})
 
 
+class Paused(Exception):
+    """Ends an activity as paused, for a framework that waits for a person without raising."""
+
+
 class Activity:
     """A call of the user's code, from its start until its result or its stream is finished."""
 
@@ -74,7 +78,7 @@ class Activity:
         if not isinstance(error, Exception):
             return "cancelled"
         paused = any(kind.__name__ in _PAUSES for kind in type(error).__mro__)
-        return "paused" if paused else "error"
+        return "paused" if paused or isinstance(error, Paused) else "error"
 
     def _record_status(self, status: Status, error: BaseException | None) -> None:
         self.span.set_attribute(attributes.STATUS, status)
