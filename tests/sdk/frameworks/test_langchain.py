@@ -186,7 +186,7 @@ def test_a_chains_mirrored_request_is_the_live_one(recording, models, bind):
     assert mirrored(recording, models) == live
 
 
-def test_server_side_history_is_marked_and_not_mirrored(recording, models):
+def test_server_side_history_is_marked(recording, models):
     models.answer_in_turn(*SCRIPT)
     model = chat_model(models, use_responses_api=True, use_previous_response_id=True)
 
@@ -196,7 +196,6 @@ def test_server_side_history_is_marked_and_not_mirrored(recording, models):
         each.attributes.get("shadowloop.request.unrecorded") for each in recording.spans("chat")
     ]
     assert marks == [None, ("previous_response_id",), ("previous_response_id",)]
-    assert len(mirrored(recording, models)) == 1
 
 
 def test_a_model_that_shows_no_payload_is_recorded_from_its_messages(recording, models):

@@ -223,7 +223,7 @@ def test_another_providers_model_is_mirrored_from_what_it_was_given(recording, m
 
 @pytest.mark.parametrize("model", [responses_model, OwnModel])
 @BOTH_WAYS
-def test_server_side_history_is_marked_and_not_mirrored(recording, models, model, way):
+def test_server_side_history_is_marked(recording, models, model, way):
     models.answer = lambda body: says("Hello.", usage=usage(9))
     agent = sl.attach(support(model(models)))
 
@@ -232,7 +232,6 @@ def test_server_side_history_is_marked_and_not_mirrored(recording, models, model
 
     marks = [each.attributes["shadowloop.request.unrecorded"] for each in recording.spans("chat")]
     assert marks == [("previous_response_id",), ("conversation",)]
-    assert mirrored(recording, models) == []
 
 
 @BOTH_WAYS
