@@ -416,7 +416,7 @@ def openinference(request):
         (
             openinference({"input": "hi", "previous_response_id": "r"}),
             {},
-            "used previous_response_id",
+            "its start is not in the store",
         ),
     ],
     ids=range(7),

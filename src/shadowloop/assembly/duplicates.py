@@ -1,6 +1,6 @@
 """Make one call of the spans that several instrumentations recorded for it."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from shadowloop.assembly.observations import ModelSeen, Observation, SideCallSeen, ToolSeen
@@ -23,7 +23,28 @@ def once_each(
         else:
             outermost.append(span)
     calls = [call for span in outermost for call in _calls_within(span, inner)] if inner else known
-    return _without_twins(sorted(calls, key=lambda span: span.order))
+    return _without_twin_tools(_without_twins(sorted(calls, key=lambda span: span.order)))
+
+
+def _without_twin_tools(spans: list[Observation]) -> list[Observation]:
+    """Drop another source's span of a tool call that our own SDK timed at the same moment."""
+    ours: dict[str, deque[Observation]] = defaultdict(deque)
+    theirs = []
+    for span in spans:
+        if isinstance(span.seen, ToolSeen):
+            if span.is_ours:
+                ours[span.seen.tool].append(span)
+            else:
+                theirs.append((span.seen.tool, span))
+    twins = set()
+    for tool, span in theirs:
+        waiting = ours[tool]
+        while waiting and (waiting[0].end_ns or 0) < (span.start_ns or 0):
+            waiting.popleft()
+        if waiting and (waiting[0].start_ns or 0) <= (span.end_ns or 0):
+            waiting.popleft()
+            twins.add(span.span_id)
+    return [span for span in spans if span.span_id not in twins] if twins else spans
 
 
 def _is_same_kind(outer: Observation, inner: Observation) -> bool:

@@ -45,7 +45,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
     steps, calls = build_steps(looped, stopped=status not in ("ok", None))
     if said.tools:
         steps = tuple(_offering(said.tools, step) for step in steps)
-    if status == "ok" and not outer[0].run_span and any(call.paused for call in calls):
+    if status == "ok" and not outer[0].is_ours and any(call.paused for call in calls):
         status = "paused"  # frameworks return as usual, with the question for the person
     if any(step.prompt and step.prompt.gap for step in steps):
         steps = with_whole_prompts(steps)

@@ -8,12 +8,18 @@ from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, ToolResult, Usage
 from shadowloop.records.runs import Effect, Finding, Link, Status
 
+OWN_DIALECT = "shadowloop SDK"
+
 
 @dataclass(frozen=True, slots=True)
 class AgentSeen:
-    """`is_implied` marks a graph or workflow, whose span does not say that it is an agent."""
+    """`is_implied` marks a graph or workflow, whose span does not say that it is an agent.
+
+    `is_attached` marks our own record of a framework's agent, which may have recorded itself too.
+    """
 
     is_implied: bool = False
+    is_attached: bool = False
     case: str | None = None
     trial: int | None = None
     success: bool | None = None
@@ -113,6 +119,10 @@ class Observation(NamedTuple):
     def source(self) -> tuple[str, str | None]:
         """Some back ends, such as Tempo, give every span of a service one scope."""
         return self.scope, self.dialect
+
+    @property
+    def is_ours(self) -> bool:
+        return self.dialect == OWN_DIALECT
 
     @property
     def order(self) -> tuple[int, bool, str]:

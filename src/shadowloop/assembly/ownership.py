@@ -1,6 +1,7 @@
 """Which run each span of a trace belongs to, whatever lies between them and whatever is missing."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from shadowloop.assembly.duplicates import once_each
@@ -65,9 +66,31 @@ class _Tree:
         return owner
 
 
-def _repeats_its_holder(span: Observation, holder: Observation | None) -> bool:
-    """Whether an agent's span is a second record of the run that holds it, and no sub-agent."""
-    if span.run_span or holder is None or not isinstance(holder.seen, AgentSeen):
+def _second_records(known: list[Observation], tree: _Tree) -> Iterator[Observation]:
+    """Other people's agent spans that record a run once more, and are no runs of their own."""
+    agents = [span for span in known if isinstance(span.seen, AgentSeen) and not span.is_ours]
+    if not agents:
+        return
+    held = defaultdict(list)
+    for span in known:
+        if holder := tree.holder(span):
+            held[holder.span_id].append(span)
+    within_attached: set[str] = set()
+    for span in agents:
+        holder, inside = tree.holder(span), held[span.span_id]
+        if holder and (_is_attached(holder) or holder.span_id in within_attached):
+            within_attached.add(span.span_id)
+            yield span
+        elif (inside and all(map(_is_attached, inside))) or _repeats(span, holder):
+            yield span
+
+
+def _is_attached(span: Observation) -> bool:
+    return isinstance(span.seen, AgentSeen) and span.seen.is_attached
+
+
+def _repeats(span: Observation, holder: Observation | None) -> bool:
+    if holder is None or not isinstance(holder.seen, AgentSeen):
         return False
     is_implied = isinstance(span.seen, AgentSeen) and span.seen.is_implied
     return is_implied or (span.agent == holder.agent and span.source != holder.source)
@@ -77,11 +100,7 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
     """Calls with no agent span above them make one run of their service."""
     tree = _Tree(spans)
     known = sorted((span for span in spans.values() if span.seen), key=lambda span: span.order)
-    if repeats := {
-        span.span_id: span._replace(seen=None)
-        for span in known
-        if isinstance(span.seen, AgentSeen) and _repeats_its_holder(span, tree.holder(span))
-    }:
+    if repeats := {span.span_id: span._replace(seen=None) for span in _second_records(known, tree)}:
         tree = _Tree({**spans, **repeats})
         known = [span for span in known if span.span_id not in repeats]
     runs: dict[str, RunSpans] = {}

@@ -41,6 +41,7 @@ REQUEST_PARAMETERS = {
 }
 
 RUN_SPAN = "shadowloop.run.span_id"
+ATTACHED = "shadowloop.run.attached"
 STEP = "shadowloop.step"
 STEP_COUNT = "shadowloop.run.steps"
 STATUS = "shadowloop.status"

@@ -475,7 +475,8 @@ def test_leaving_a_stream_early_ends_the_run_once(recording, models, caplog, bui
     assert [each.attributes["shadowloop.status"] for each in recording.spans("invoke_agent")] == [
         "cancelled"
     ]
-    assert not caplog.records
+    # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
+    assert not [each for each in caplog.messages if "Response.aiter" not in each]
 
 
 def test_the_attached_graph_does_all_that_the_original_did(recording, models):
@@ -563,21 +564,7 @@ def test_what_is_not_a_runnable_is_refused():
         sl.attach(AIMessage("hello"))
 
 
-@pytest.mark.parametrize(
-    "instrumented",
-    [
-        pytest.param(False, id="alone"),
-        pytest.param(
-            True,
-            id="with OpenInference",
-            marks=pytest.mark.xfail(
-                raises=AssertionError,
-                strict=True,
-                reason="assembly counts OpenInference's tool span beside ours as another call",
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("instrumented", [False, True], ids=["alone", "with OpenInference"])
 def test_the_example_answers_and_is_one_run(workspace, models, instrumented):
     script = """
 import runpy, sys

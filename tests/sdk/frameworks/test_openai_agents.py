@@ -352,7 +352,7 @@ def test_an_mcp_servers_tools_are_tool_calls_and_its_error_results_are_failures(
         "SELECT tool, result, failed, effect, duration_s > 0 FROM tool_calls ORDER BY step"
     ) == [
         ("get_order", "lost", False, "read", True),
-        ("refund", "ToolFailed: declined", True, "write", True),
+        ("refund", "ToolError: declined", True, "write", True),
     ]
 
 
@@ -569,7 +569,8 @@ def test_leaving_a_stream_early_ends_the_run_once(
     assert len(recording.spans("invoke_agent")) == 1
     assert len(recording.spans("chat")) == len(models.requests)
     assert statuses(recording) == [status]
-    assert not caplog.records
+    # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
+    assert not [each for each in caplog.messages if "Response.aiter" not in each]
 
 
 def test_a_clone_stays_attached_and_the_original_is_left_alone(recording, models):
@@ -622,21 +623,7 @@ def test_a_version_that_lacks_a_patched_function_is_refused_and_left_unpatched()
     assert Framework.kept == "original"
 
 
-@pytest.mark.parametrize(
-    "instrumented",
-    [
-        pytest.param(False, id="alone"),
-        pytest.param(
-            True,
-            id="with OpenInference",
-            marks=pytest.mark.xfail(
-                raises=AssertionError,
-                strict=True,
-                reason="assembly makes runs of OpenInference's agent spans inside ours",
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("instrumented", [False, True], ids=["alone", "with OpenInference"])
 def test_the_example_answers_and_is_one_run(workspace, models, instrumented):
     script = """
 import runpy, sys

@@ -41,11 +41,6 @@ def test_the_example_answers_and_is_recorded(python, workspace, framework):
     assert workspace.rows("SELECT status, steps FROM runs WHERE version = 'v1'") == [("ok", 3)]
 
 
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="assembly counts the framework's agent and tool spans as well as ours",
-)
 @pytest.mark.parametrize("framework", DRIVERS)
 def test_the_frameworks_own_instrumentation_adds_nothing(python, workspace, framework):
     assert python("-m", "tests.sdk.frameworks.instrumented_agent", framework).strip() == ANSWER

@@ -240,7 +240,8 @@ def test_leaving_a_stream_early_ends_each_span_once(driver, recording, models, c
     assert [span.attributes["shadowloop.status"] for span in recording.spans("chat")] == [
         "cancelled"
     ]
-    assert caplog.records == []
+    # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
+    assert not [each for each in caplog.messages if "Response.aiter" not in each]
 
 
 def test_the_copy_takes_tools_and_overrides_as_an_agent_does(driver, recording):

@@ -7,6 +7,7 @@ from shadowloop.assembly.dialects.dialect import IMPLIED, Dialect
 from shadowloop.assembly.dialects.genai_content import PromptReader, read_decision, read_link
 from shadowloop.assembly.dialects.genai_events import from_events
 from shadowloop.assembly.observations import (
+    OWN_DIALECT,
     AgentSeen,
     ModelSeen,
     Observation,
@@ -36,7 +37,7 @@ _STATUSES = get_args(Status)
 
 
 OWN_SDK = Dialect(
-    name="shadowloop SDK",
+    name=OWN_DIALECT,
     recognises=lambda span: span.scope == "shadowloop" or names.RUN_SPAN in span.attributes,
     translate=lambda span: {},
     content_setting="leave capture_content on, and pass the messages to the wrapped model",
@@ -112,6 +113,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
     effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
     return AgentSeen(
         is_implied=IMPLIED in values,
+        is_attached=values.get(names.ATTACHED) is True,
         case=identifier(values.get(names.CASE)),
         trial=count(values.get(names.TRIAL)),
         success=success if isinstance(success, bool) else None,

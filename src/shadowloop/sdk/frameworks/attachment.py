@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.breaker import Breaker
@@ -37,8 +38,11 @@ class Attachment:
         options, scope = self._options, current_scope.get()
         is_plain = options.name is None and options.version is None and options.breaker is None
         if is_plain and scope is not None and not scope.run.ended and not scope.in_tool:
+            scope.run.span.set_attribute(attributes.ATTACHED, True)
             return None
-        return OpenRun(self._agent)
+        run = OpenRun(self._agent)
+        run.span.set_attribute(attributes.ATTACHED, True)
+        return run
 
     def begin_model_call(
         self, request: Request, provider: str | None, read_reply: Callable[[Any], Reply]

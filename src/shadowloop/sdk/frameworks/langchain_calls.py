@@ -23,10 +23,11 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.frameworks.langchain_formats import read_reply, read_request
 from shadowloop.sdk.frameworks.patches import Patch, recorded_by
-from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay, ToolFailed
+from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import Request
+from shadowloop.sdk.tool_call import ToolError
 
 
 class LangChainRun(AttachedRun):
@@ -101,7 +102,7 @@ class _ToolRun(Relay):
         if not isinstance(message, ToolMessage):
             return result, _unless_handoff(error)
         shown = chat.read_message({"role": "tool", "content": message.content}).results[0].content
-        return shown, ToolFailed(shown) if message.status == "error" else None
+        return shown, ToolError(shown) if message.status == "error" else None
 
 
 def _unless_handoff(error: BaseException | None) -> BaseException | None:

@@ -13,8 +13,9 @@ from shadowloop.records.formats.values import fields
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.frameworks.openai_agents_run import RunnerCall
 from shadowloop.sdk.frameworks.patches import Patch, recorded_by
-from shadowloop.sdk.frameworks.relay import Outcome, Relay, ToolFailed
+from shadowloop.sdk.frameworks.relay import Outcome, Relay
 from shadowloop.sdk.tool_arguments import parse_arguments
+from shadowloop.sdk.tool_call import ToolError
 from shadowloop.sdk.wrapping import wrap
 
 
@@ -38,7 +39,7 @@ class FunctionCall(Relay):
         if ItemHelpers._convert_tool_output_as_structured(output) is not None:
             output = _shown(ItemHelpers.tool_call_output_item(self._request, output))
         failed = self.is_error_result or result.is_sdk_generated_error
-        return output, ToolFailed(output) if failed else None
+        return output, ToolError(output) if failed else None
 
 
 class _HandoffCall(Relay):
@@ -52,7 +53,7 @@ class _HandoffCall(Relay):
             return None, error
         output = self._step_items[-1]
         shown = _shown(output.raw_item)
-        return shown, None if isinstance(output, HandoffOutputItem) else ToolFailed(shown)
+        return shown, None if isinstance(output, HandoffOutputItem) else ToolError(shown)
 
 
 def _shown(output_item: object) -> str:

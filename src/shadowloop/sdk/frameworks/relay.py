@@ -6,21 +6,15 @@ from opentelemetry import context as otel
 
 from shadowloop.records import attributes
 from shadowloop.sdk.activity import Activity
-from shadowloop.sdk.annotate import annotate
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.frameworks.attachment import Attachment
+from shadowloop.sdk.frameworks.hooks import suggest_conversation
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import Position, current_scope
 from shadowloop.sdk.requests import NO_REQUEST, Request
 
-NODE = "shadowloop.node"
-
 Outcome = tuple[object, BaseException | None]
-
-
-class ToolFailed(Exception):
-    """Stands for a failure that the framework reports as a result."""
 
 
 class Relay(Activity):
@@ -73,9 +67,7 @@ class AttachedRun(Relay):
         super().__init__(attachment.begin_run())
         self.attachment = attachment
         with self.position:
-            scope = current_scope.get()
-            if scope and attributes.CONVERSATION not in scope.run.shared:
-                annotate(conversation=conversation)
+            suggest_conversation(conversation)
 
     def as_result(self, fallback: Any, trip: BreakerTripped) -> Any:
         """The breaker's fallback, in the shape that the agent's caller expects."""
@@ -97,5 +89,5 @@ class AttachedRun(Relay):
         """A request that could not be read still opens a step, so that the breaker counts it."""
         call = self.attachment.begin_model_call(request or NO_REQUEST, provider, read_reply)
         if call and isinstance(node, str):
-            call.span.set_attribute(NODE, node)
+            call.span.set_attribute(attributes.NODE, node)
         return call
