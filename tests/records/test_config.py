@@ -43,7 +43,7 @@ def test_defaults_are_merged_key_by_key(load):
         ),
         ("[agents.a.breaker]\nmax_step = 1", 'did you mean "max_steps"'),
         ("[agents.a.breaker]\nmax_steps = -1", "max_steps must be above 0"),
-        ("[agents.a.candidates.c]\nsample = 0.5", '"agents.a.candidates.c.model" is missing'),
+        ("[agents.a.candidates.c]\nsample = 0.5", '"agents.a.candidates.c": give one of "model"'),
         (
             '[agents.a.candidates.c]\nmodel = "m"\nsample = 10',
             'c.sample": .* less than or equal to 1',

@@ -171,7 +171,7 @@ def _response(message, model):
     for call in message.get("tool_calls", ()):
         ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
         output.append({"type": "function_call", **ids, **call["function"]})
-    used = completion(message, model)["usage"]
+    used = message.get("usage") or {"prompt_tokens": 1, "completion_tokens": 1}
     return {
         "object": "response",
         "id": f"resp_{unique}",

@@ -1,14 +1,13 @@
 """A store and its configuration, driven from inside the test's process."""
 
 import json
-import tomllib
 
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.importer import import_files
+from shadowloop.ingest.config_file import load_config
 from shadowloop.ingest.otlp_json import read_json
-from shadowloop.records.config import parse_config
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from tests.support import otlp
@@ -23,7 +22,7 @@ class Workspace:
 
     def configure(self, toml):
         self.config_file.write_text(toml)
-        self.derived = Derived(self.store, parse_config(tomllib.loads(toml)))
+        self.derived = Derived(self.store, load_config(self.config_file))
 
     @property
     def options(self):

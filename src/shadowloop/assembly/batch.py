@@ -2,17 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shadowloop.assembly.conversations import Setting, judge, settle
+from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import Derived, decode_places, encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.references import References
 from shadowloop.assembly.rows import Rows
-from shadowloop.assembly.shadows import build_shadows
+from shadowloop.assembly.run_shadows import run_shadow
+from shadowloop.assembly.shadows import by_candidate
+from shadowloop.assembly.step_shadows import step_shadow
 from shadowloop.assembly.traces import Trace, TraceCache, load_traces
-from shadowloop.assembly.trials import Deeds, case_key, compare_trials
+from shadowloop.assembly.trials import case_key, compare_case
 from shadowloop.records.ids import derive_id
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.runs import Run
@@ -148,8 +151,9 @@ class Batch:
         for outcome in trace.outcomes:
             outcomes[outcome.run_id].append(outcome)
         entries = [
-            self._add_run(run, settings[run.run_id], outcomes[run.run_id])
+            entry
             for run in self._runs(trace)
+            for entry in self._add_run(run, settings[run.run_id], outcomes[run.run_id])
         ]
         marks = self._marks[trace.trace_id]
         keys = index_keys("claimed", marks.claimed)
@@ -161,22 +165,32 @@ class Batch:
             rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
             places = None  # one row of a trace is enough to say it
 
-    def _add_run(self, recorded: Run, setting: Setting, outcomes: list[Outcome]) -> dict[str, Any]:
-        """Returns the run's columns of the index."""
+    def _add_run(
+        self, recorded: Run, setting: Setting, outcomes: list[Outcome]
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the columns of the index for the run and for each of its shadows."""
         agent = self._config.agent(recorded.agent)
         run = judge(recorded, setting, agent)
         self._rows.add_run(run)
         self._rows.add_charges(run, outcomes)
-        for shadow in build_shadows(run, outcomes, agent):
-            self._rows.add_shadow(run, shadow, agent)
-        deeds, key = Deeds.of(run, agent), case_key(run.agent, run.case_id)
-        self._cases[key].append(deeds)
-        return {
-            "agent": run.agent,
-            "conversation_key": _conversation_key(run),
-            "case_key": key,
-            "deeds": deeds.encode(),
-        }
+        every = [Deeds.of(run, agent)]
+        for by_step in by_candidate(run, outcomes):
+            self._rows.add_coverage(run, by_step)
+            build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
+            if shadow := build(run, by_step, agent):
+                self._rows.add_run(shadow.run)
+                every.append(shadow.deeds)
+                for pair in shadow.pairs:
+                    self._rows.add_pair(pair)
+        key = case_key(run.agent, run.case_id)
+        self._cases[key] += every
+        for deeds in every:
+            yield {
+                "agent": run.agent,
+                "conversation_key": _conversation_key(run),
+                "case_key": key,
+                "deeds": deeds.encode(),
+            }
 
     def _compare_cases(self, references: References) -> None:
         for row in self._segments.look_up("index", "case_key", self._cases):
@@ -187,12 +201,13 @@ class Batch:
         for key, case_runs in self._cases.items():
             if len(case_runs) < 2:
                 continue
-            pairs = list(compare_trials(case_runs, references.of(case_runs[0].agent)))
+            agent = case_runs[0].agent
+            pairs = compare_case(case_runs, references.of(agent), self._config.agent(agent))
             if pairs:
                 self._rows.revision = next(self._revisions)
                 self._rows.add("index", case_key=key)
             for pair in pairs:
-                self._rows.add_trials(*pair)
+                self._rows.add_pair(pair)
 
 
 def _conversation_key(run: Run) -> str | None:

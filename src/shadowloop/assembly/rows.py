@@ -6,16 +6,14 @@ from typing import Any
 
 import orjson
 
-from shadowloop.assembly.shadows import Shadow
+from shadowloop.assembly.pairs import Pair
+from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import total_cost, total_usage
-from shadowloop.assembly.trials import Trial
-from shadowloop.records.config import Agent
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import WARNING_RULES
-from shadowloop.rules.comparison import Call, Difference
-from shadowloop.rules.effects import effect_of
+from shadowloop.rules.comparison import Call
 
 
 class Rows:
@@ -77,61 +75,38 @@ class Rows:
                 is_warning=found.rule in WARNING_RULES,
             )
 
-    def add_shadow(self, run: Run, shadow: Shadow, agent: Agent) -> None:
-        if shadow.run is not None:
-            self.add_run(shadow.run)
-        effects = {(call.step, call.tool): call.effect for call in run.calls}
-        for mirrored in shadow.steps:
-            outcome, step, difference = mirrored.outcome, mirrored.step, mirrored.difference
-            shared = {
-                "agent": run.agent,
-                "candidate": outcome.candidate,
-                "definition": outcome.definition,
-                "step": step.number,
-            }
-            self.add(
-                "shadow_steps",
-                **shared,
-                run_id=run.run_id,
-                result=outcome.result,
-                reason=outcome.reason,
-                reply=outcome.text or None,
-                masked=outcome.masked,
-                started_at=_microseconds(outcome.started_ns),
-            )
-            if difference is None or shadow.run is None:
-                continue
-            differing_effects = [
-                effects.get((step.number, call.tool)) or effect_of(call.tool, run, agent)
-                for call in difference.missed + difference.extra
-            ]
-            self._add_comparison(
-                difference,
-                **shared,
-                reference=run.version,
-                mode="step",
-                case_id=run.case_id,
-                reference_run_id=run.run_id,
-                candidate_run_id=shadow.run.run_id,
-                turn=step.turn,
-                differing_writes=differing_effects.count("write"),
-            )
+    def add_coverage(self, run: Run, outcomes: ByStep) -> None:
+        """A turn's reply goes with its last step."""
+        for step in run.steps:
+            if outcome := outcomes.get(step.step_id):
+                self.add(
+                    "shadow_steps",
+                    agent=run.agent,
+                    candidate=outcome.candidate,
+                    definition=outcome.definition,
+                    mode=outcome.mode,
+                    step=step.number,
+                    run_id=run.run_id,
+                    result=outcome.result,
+                    reason=outcome.reason,
+                    reply=outcome.text or None if step.step_id == outcome.step_ids[-1] else None,
+                    masked=outcome.masked,
+                    started_at=_microseconds(outcome.started_ns),
+                )
 
-    def add_trials(self, reference: Trial, candidate: Trial, difference: Difference) -> None:
-        self._add_comparison(
-            difference,
-            agent=reference.first.agent,
-            reference=reference.first.version,
-            candidate=candidate.first.version,
-            mode="run",
-            case_id=reference.first.case,
-            reference_run_id=reference.first.run_id,
-            candidate_run_id=candidate.first.run_id,
-            turn=reference.turns,
-            differing_writes=len(difference.missed + difference.extra),
-            same_path=reference.path == candidate.path,
-            reference_handoff=reference.handed_off,
-            candidate_handoff=candidate.handed_off,
+    def add_pair(self, pair: Pair) -> None:
+        columns = {name: getattr(pair, name) for name in Pair.__slots__}
+        difference = columns.pop("difference")
+        self.add(
+            "comparisons",
+            **columns,
+            kind=difference.kind,
+            diverged=difference.kind != "same",
+            tools=difference.tools,
+            differing_tools=difference.differing_tools,
+            missed=_calls_json(difference.missed),
+            extra=_calls_json(difference.extra),
+            differing_writes=pair.missed_writes + pair.extra_writes,
         )
 
     def add_charges(self, run: Run, outcomes: Iterable[Outcome]) -> None:
@@ -200,19 +175,8 @@ class Rows:
             duration_s=call.duration_s,
             position=position,
             executed=call.executed,
+            answer=call.answer,
             result_tokens=None if call.result is None else estimate_text_tokens(call.result),
-        )
-
-    def _add_comparison(self, difference: Difference, **columns: object) -> None:
-        self.add(
-            "comparisons",
-            **columns,
-            kind=difference.kind,
-            diverged=difference.kind != "same",
-            tools=difference.tools,
-            differing_tools=difference.differing_tools,
-            missed=_calls_json(difference.missed),
-            extra=_calls_json(difference.extra),
         )
 
 

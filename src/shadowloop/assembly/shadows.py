@@ -1,37 +1,29 @@
-"""A run's outcomes to its shadow runs, each step beside the step that it mirrors."""
+"""A run's outcomes to its shadows: what both modes share."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from shadowloop.assembly.conversations import judge_call
-from shadowloop.records.config import Agent
+from shadowloop.assembly.deeds import Deeds
+from shadowloop.assembly.pairs import Pair
 from shadowloop.records.ids import derive_id
-from shadowloop.records.messages import ToolRequest
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY, Outcome
-from shadowloop.records.runs import Mirror, Run, Step, ToolCall, seconds_between
-from shadowloop.rules.comparison import Call, Difference, comparable, compare
+from shadowloop.records.runs import Mirror, Run
 
 # Where a step was tried twice, an answer beats a failure, and then the first attempt counts.
 _PRECEDENCE = {"answered": 0, "failed": 1, "skipped": 2, "over_budget": 3, "left_out": 4}
 _FIRST_TRIAL = "0"
 
-
-@dataclass(frozen=True, slots=True)
-class MirroredStep:
-    """`difference` is None where the candidate was not asked."""
-
-    step: Step
-    outcome: Outcome
-    difference: Difference | None
+ByStep = Mapping[str, Outcome]
 
 
 @dataclass(frozen=True, slots=True)
 class Shadow:
-    """`run` is None where the candidate was asked about none of the steps."""
+    """`pairs` are those of step mode. Run mode's is made with the case, from `deeds`."""
 
-    run: Run | None
-    steps: tuple[MirroredStep, ...]
+    run: Run
+    deeds: Deeds
+    pairs: tuple[Pair, ...] = ()
 
 
 def standing_outcomes(run: Run, outcomes: Iterable[Outcome]) -> dict[tuple[str, str, str], Outcome]:
@@ -44,87 +36,54 @@ def standing_outcomes(run: Run, outcomes: Iterable[Outcome]) -> dict[tuple[str, 
     for outcome in ranked:
         if outcome.reason in (NO_PROMPT, NO_REPLY) and outcome.step_id in has_content:
             continue
-        standing.setdefault((outcome.candidate, outcome.definition, outcome.step_id), outcome)
+        for step_id in outcome.step_ids:
+            standing.setdefault((outcome.candidate, outcome.definition, step_id), outcome)
     return standing
 
 
-def build_shadows(run: Run, outcomes: Iterable[Outcome], agent: Agent) -> Iterator[Shadow]:
-    by_candidate: dict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
+def by_candidate(run: Run, outcomes: Sequence[Outcome]) -> Iterator[ByStep]:
+    """For each candidate and definition, the standing outcomes in the order of the run's steps."""
+    if not outcomes:
+        return
+    grouped: dict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
     for (candidate, definition, step_id), outcome in standing_outcomes(run, outcomes).items():
-        by_candidate[candidate, definition][step_id] = outcome
-    for (candidate, definition), by_step in sorted(by_candidate.items()):
-        steps = tuple(
-            _mirrored(step, by_step[step.step_id], agent)
-            for step in run.steps
-            if step.step_id in by_step
-        )
-        asked = [each for each in steps if each.difference is not None]
-        complete = len(steps) == len(run.steps)
-        shadow = _shadow_run(run, candidate, definition, asked, complete, agent) if asked else None
-        yield Shadow(shadow, steps)
+        grouped[candidate, definition][step_id] = outcome
+    for _, found in sorted(grouped.items()):
+        if known := {
+            step.step_id: found[step.step_id] for step in run.steps if step.step_id in found
+        }:
+            yield known
 
 
-def _mirrored(step: Step, outcome: Outcome, agent: Agent) -> MirroredStep:
-    if outcome.result not in ("answered", "failed") or step.decision is None:
-        return MirroredStep(step, outcome, None)
-
-    def calls(requests: Iterable[ToolRequest]) -> list[Call]:
-        return [comparable(request.name, request.arguments, agent) for request in requests]
-
-    chosen = calls(outcome.requests) if outcome.result == "answered" else None
-    return MirroredStep(step, outcome, compare(calls(step.decision.requests), chosen))
-
-
-def _shadow_run(
-    run: Run,
-    candidate: str,
-    definition: str,
-    asked: list[MirroredStep],
-    complete: bool,
-    agent: Agent,
-) -> Run:
-    outcomes = [each.outcome for each in asked]
-    chosen = [
-        ToolCall(each.step.number, request.name, request.arguments, executed=False)
-        for each in asked
-        for request in each.outcome.requests
-    ]
-    started_ns = min(outcome.started_ns for outcome in outcomes)
-    return Run(
-        run_id=derive_id(run.run_id, candidate, definition, _FIRST_TRIAL),
-        trace_id=run.trace_id,
-        agent=run.agent,
-        version=candidate,
-        received_ns=started_ns,
-        source="shadow",
-        mode="step",
-        mirror=Mirror(run.run_id, definition),
-        case=run.case_id,
-        conversation_id=run.conversation_id,
-        started_ns=started_ns,
-        complete=complete,
-        status="error" if any(outcome.result == "failed" for outcome in outcomes) else "ok",
-        labels=run.labels,
-        steps=tuple(_shadow_step(each.step, each.outcome) for each in asked),
-        calls=tuple(judge_call(call, run, agent) for call in chosen),
+def is_whole(run: Run, outcomes: ByStep) -> bool:
+    """Steps that were left out on purpose hide nothing, unless the reference acted in them."""
+    acted = {call.step for call in run.calls if call.effect != "read"}
+    return all(
+        (outcome := outcomes.get(step.step_id)) is not None
+        and (outcome.is_judged or (outcome.result == "left_out" and step.number not in acted))
+        for step in run.steps
     )
 
 
-def _shadow_step(mirrored: Step, outcome: Outcome) -> Step:
-    reported = outcome.usage.input_tokens if outcome.usage else None
-    duration_s = seconds_between(outcome.started_ns, outcome.ended_ns)
-    return Step(
-        number=mirrored.number,
-        step_id=mirrored.step_id,
-        turn=mirrored.turn,
-        model=outcome.model,
-        started_ns=outcome.started_ns,
-        duration_s=duration_s,
-        model_s=duration_s,
-        usage=outcome.usage,
-        context_tokens=mirrored.context_tokens if reported is None else reported,
-        tokens_estimated=reported is None,
-        finish_reason=outcome.finish_reason,
-        cost_usd=outcome.cost_usd,
-        error=outcome.reason,
+def empty_shadow(run: Run, outcomes: ByStep) -> Run:
+    """The shadow run, less its steps and calls. At least one outcome must be judged."""
+    judged = [outcome for outcome in outcomes.values() if outcome.is_judged]
+    first = judged[0]
+    started_ns = min(outcome.started_ns for outcome in judged)
+    return Run(
+        run_id=derive_id(run.run_id, first.candidate, first.definition, _FIRST_TRIAL),
+        trace_id=run.trace_id,
+        agent=run.agent,
+        version=first.candidate,
+        received_ns=started_ns,
+        source="shadow",
+        mode=first.mode,
+        mirror=Mirror(run.run_id, first.definition),
+        case=run.case_id,
+        conversation_id=run.conversation_id,
+        started_ns=started_ns,
+        complete=len(outcomes) == len(run.steps),
+        status="error" if any(outcome.result == "failed" for outcome in judged) else "ok",
+        labels=run.labels,
+        declared_effects=run.declared_effects,
     )

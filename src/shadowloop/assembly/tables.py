@@ -30,6 +30,7 @@ SCHEMAS = {
     "tool_calls": _table(
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
         effect=_TEXT, duration_s=_REAL, position=_INT, executed=_BOOL, result_tokens=_INT,
+        answer=_TEXT,
     ),
     "findings": _table(run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL),
     "comparisons": _table(
@@ -37,11 +38,12 @@ SCHEMAS = {
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, kind=_TEXT, diverged=_BOOL,
         turn=_INT, tools=_TEXTS, differing_tools=_TEXTS, missed=_TEXT, extra=_TEXT,
         differing_writes=_INT, same_path=_BOOL, reference_handoff=_BOOL, candidate_handoff=_BOOL,
-        definition=_TEXT,
+        definition=_TEXT, reference_writes=_INT, candidate_writes=_INT, missed_writes=_INT,
+        extra_writes=_INT, parts_at_step=_INT, timing=_TEXT,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
-        reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL,
+        reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL, mode=_TEXT,
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),

@@ -1,73 +1,17 @@
-"""Run-mode comparison: each trial of a case against the reference version's lowest trial."""
+"""Run-mode comparison within a case: trials with the reference's, and shadows with operators'."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import orjson
-
+from shadowloop.assembly.deeds import Deeds, Write
+from shadowloop.assembly.pairs import Move, Pair, Timing, first_parting, has_same_path
 from shadowloop.records.config import Agent
 from shadowloop.records.ids import derive_id
-from shadowloop.records.runs import Run
-from shadowloop.rules.comparison import Call, Difference, comparable, compare
+from shadowloop.rules.comparison import Call, compare, is_same_call
 
-
-@dataclass(frozen=True, slots=True)
-class Deeds:
-    """What one run did, kept in the index so that comparing a case reloads no facts."""
-
-    run_id: str
-    agent: str
-    version: str | None
-    case: str
-    trial: int | None
-    conversation: str | None
-    time_ns: int
-    complete: bool
-    answered: bool
-    starts_afresh: bool
-    turns: int | None
-    writes: tuple[Call, ...]
-    handed_off: bool
-    path: tuple[str, ...]
-
-    @classmethod
-    def of(cls, run: Run, agent: Agent) -> "Deeds":
-        """`run` has been judged, so each of its calls has an effect."""
-        done = [call for call in run.calls if not call.failed and call.executed is not False]
-        turns = [step.turn for step in run.steps if step.turn is not None]
-        acted = bool(run.steps or run.calls) or run.source == "human"
-        return cls(
-            run_id=run.run_id,
-            agent=run.agent,
-            version=run.version,
-            case=run.case_id,
-            trial=run.trial,
-            # However often a sub-agent is called within one run, that is one attempt.
-            conversation=run.conversation_id or (run.trace_id if run.parent_run_id else None),
-            time_ns=run.started_ns or run.received_ns,
-            complete=run.complete,
-            answered=acted and run.status not in ("error", "tripped"),
-            starts_afresh=bool(turns) and turns[0] <= 1,
-            turns=max(turns, default=None),
-            writes=tuple(
-                comparable(call.tool, call.arguments, agent)
-                for call in done
-                if call.effect == "write"
-            ),
-            handed_off=any(call.effect == "handoff" for call in done),
-            path=tuple(call.tool for call in run.calls),
-        )
-
-    def encode(self) -> str:
-        return orjson.dumps(self, default=list).decode()
-
-    @classmethod
-    def decode(cls, data: str) -> "Deeds":
-        raw = orjson.loads(data)
-        writes = tuple(Call(*call) for call in raw["writes"])
-        return cls(**{**raw, "writes": writes, "path": tuple(raw["path"])})
+_TIMINGS: dict[int, Timing] = {1: "premature", -1: "deferred"}  # by the reference's turn less ours
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +26,24 @@ class Trial:
 
     @property
     def writes(self) -> list[Call]:
-        return [call for run in self.runs for call in run.writes]
+        """A shadow starts each turn afresh, so a write that it makes in two of them is one."""
+        by_turn: dict[object, Counter[Call]] = defaultdict(Counter)
+        for run in self.runs:
+            for turn, call in run.writes:
+                by_turn[(run.run_id, turn) if run.mirroring else None][call] += 1
+        most: Counter[Call] = Counter()
+        for calls in by_turn.values():
+            most |= calls
+        return list(most.elements())
 
     @property
-    def path(self) -> list[str]:
-        return [tool for run in self.runs for tool in run.path]
+    def path(self) -> list[Move]:
+        """Steps are counted through the trial."""
+        moves, earlier_steps = [], 0
+        for run in self.runs:
+            moves += [move._replace(step=move.step + earlier_steps) for move in run.path]
+            earlier_steps += run.steps
+        return moves
 
     @property
     def handed_off(self) -> bool:
@@ -106,17 +63,83 @@ def case_key(agent: str, case: str) -> str:
     return derive_id(agent, case)
 
 
-def compare_trials(
-    case_runs: Iterable[Deeds], reference_version: str | None
-) -> Iterator[tuple[Trial, Trial, Difference]]:
-    """Yields the reference trial, another trial, and how the other's writes differ."""
-    trials = [trial for trial in _trials(case_runs) if all(run.complete for run in trial.runs)]
-    trials.sort(key=lambda trial: trial.rank)
-    reference = next((trial for trial in trials if trial.first.version == reference_version), None)
+def compare_case(runs: Sequence[Deeds], reference_version: str | None, agent: Agent) -> list[Pair]:
+    trials = sorted(_trials(run for run in runs if not run.mirroring), key=lambda each: each.rank)
+    complete = [trial for trial in trials if all(run.complete for run in trial.runs)]
+    reference = next((each for each in complete if each.first.version == reference_version), None)
+    human = next((each for each in complete if each.first.by_human), None)
+    pairs = [
+        _pair(reference, each, agent) for each in complete if reference and each is not reference
+    ]
+
+    shadows: dict[str, list[Deeds]] = defaultdict(list)
+    for run in runs:
+        if run.mirroring:
+            shadows[run.mirroring.run_id].append(run)
     for trial in trials:
-        if reference is not None and trial is not reference:
-            writes = trial.writes if trial.runs[-1].answered else None
-            yield reference, trial, compare(reference.writes, writes)
+        own = [shadow for run in trial.runs for shadow in shadows[run.run_id]]
+        pairs += _with_timing(own, trial, agent)
+        if human and trial is not human:
+            pairs += [_pair(human, each, agent) for each in _shadow_trials(own, trial)]
+    return pairs
+
+
+def _pair(reference: Trial, candidate: Trial, agent: Agent) -> Pair:
+    theirs, ours = reference.writes, candidate.writes
+    difference = compare(theirs, ours, agent)
+    mirroring = candidate.first.mirroring
+    if not all(run.answered for run in (candidate.runs if mirroring else candidate.runs[-1:])):
+        difference = replace(difference, kind="failed")
+    paths = reference.path, candidate.path
+    has_steps = any(run.steps for run in reference.runs)  # an operator's list of actions has none
+    return Pair(
+        agent=reference.first.agent,
+        reference=reference.first.version,
+        candidate=candidate.first.version,
+        mode="run",
+        case_id=reference.first.case,
+        reference_run_id=reference.first.run_id,
+        candidate_run_id=candidate.first.run_id,
+        definition=mirroring.definition if mirroring else None,
+        turn=reference.turns,
+        difference=difference,
+        reference_writes=len(theirs),
+        candidate_writes=len(ours),
+        missed_writes=len(difference.missed),
+        extra_writes=len(difference.extra),
+        reference_handoff=reference.handed_off,
+        candidate_handoff=candidate.handed_off,
+        same_path=has_same_path(*paths),
+        parts_at_step=first_parting(*paths) if has_steps and difference.kind != "same" else None,
+    )
+
+
+def _with_timing(shadows: Iterable[Deeds], mirrored: Trial, agent: Agent) -> Iterator[Pair]:
+    recorded = [write for run in mirrored.runs for write in run.writes]
+    for mirroring in (shadow.mirroring for shadow in shadows):
+        if mirroring and mirroring.pair:
+            timings = (
+                _timing(ours, theirs, agent) for ours in mirroring.extra for theirs in recorded
+            )
+            yield replace(mirroring.pair, timing=next(filter(None, timings), None))
+
+
+def _timing(ours: Write, theirs: Write, agent: Agent) -> Timing | None:
+    if ours.turn is None or theirs.turn is None:
+        return None
+    timing = _TIMINGS.get(theirs.turn - ours.turn)
+    return timing if timing and is_same_call(theirs.call, ours.call, agent) else None
+
+
+def _shadow_trials(shadows: Iterable[Deeds], mirrored: Trial) -> Iterator[Trial]:
+    """Each candidate's shadows of one trial, once it has been given all of it."""
+    by_candidate = defaultdict(list)
+    for shadow in shadows:
+        is_control = shadow.version == mirrored.first.version
+        if shadow.mirroring and shadow.mirroring.is_whole and not is_control:
+            by_candidate[shadow.version, shadow.mirroring.definition].append(shadow)
+    mirrorable = sum(bool(run.steps) for run in mirrored.runs)
+    return (Trial(runs) for runs in by_candidate.values() if len(runs) == mirrorable)
 
 
 def _trials(case_runs: Iterable[Deeds]) -> list[Trial]:

@@ -3,6 +3,7 @@
 import tomllib
 from pathlib import Path
 
+from shadowloop.ingest.user_code import with_user_code
 from shadowloop.records.config import Config, parse_config
 from shadowloop.records.errors import InputError
 
@@ -22,4 +23,4 @@ def load_config(path: Path | None) -> Config:
         raise InputError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}") from None
-    return parse_config(table, str(path))
+    return with_user_code(parse_config(table, str(path)), path.absolute().parent)

@@ -1,151 +1,139 @@
 """The configuration: every judgement that is applied to the store's facts."""
 
 import dataclasses
-import difflib
 import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import orjson
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
+from shadowloop.records.candidates import AS_RECORDED, Candidate
+from shadowloop.records.config_table import FunctionName, Table, refuse_unknown_keys
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats.values import fields
+from shadowloop.records.gate_limits import GateLimits
 from shadowloop.records.ids import derive_id
+from shadowloop.records.judges import Judge
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
-OPENAI_URL = "https://api.openai.com/v1"
-_SET_BY_THE_MIRROR = (
-    *("model", "messages", "input", "tools", "stream", "stream_options", "store", "n"),
-    *("previous_response_id", "conversation", "background"),
-)
+_NOT_JUDGING = {"candidates", "control", "gate"}
+_SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
-def _refuse_unknown_keys(table: object, known: Collection[str]) -> None:
-    for key in table if isinstance(table, dict) else ():
-        if key not in known:
-            near = difflib.get_close_matches(key.lower(), known, n=1)
-            advice = f'did you mean "{near[0]}"?' if near else f"the keys are {', '.join(known)}"
-            raise ValueError(f'unknown key "{key}"; {advice}')
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    absolute: float = 0.0
+    share: float = 0.0  # of the reference's value
 
 
-def _keys_of(record: type) -> list[str]:
-    return [field.name for field in dataclasses.fields(record)]
+@dataclasses.dataclass(frozen=True)
+class Comparator:
+    """The user's function, and a digest of its code."""
+
+    is_same: Callable[[str, Any, Any], bool]
+    code: str
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys_only(cls, table: object) -> object:
-        _refuse_unknown_keys(table, list(cls.model_fields))
-        return table
-
-
-class Candidate(_Table):
-    """A model that is asked each recorded step's question."""
-
-    model: str = Field(min_length=1)
-    base_url: str = OPENAI_URL
-    api: Literal["chat", "responses"] = "chat"
-    api_key_env: str | None = None
-    system_prompt: str | None = None
-    parameters: dict[str, JsonValue] = {}
-    drop_parameters: tuple[str, ...] = ()
-    sample: float = Field(default=1.0, ge=0, le=1)
-    only: dict[str, tuple[str, ...]] = {}
-    only_nodes: tuple[str, ...] = ()
-    only_models: tuple[str, ...] = ()
-    budget_usd_per_day: Annotated[float, Field(ge=0)] | None = None
-    concurrency: int = Field(default=8, ge=1, le=1000)
-    timeout_s: float = Field(default=60.0, gt=0)
-    retries: int = Field(default=2, ge=0, le=10)
-
-    @field_validator("base_url")
-    @classmethod
-    def _http_address(cls, url: str) -> str:
-        address = urlsplit(url := url.strip())
-        if not url.isprintable() or " " in url:
-            raise ValueError("an address holds no spaces or line breaks")
-        if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
-            raise ValueError("expected an address that starts with http:// or https://")
-        return url.rstrip("/")
-
-    @field_validator("parameters")
-    @classmethod
-    def _not_the_question(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in _SET_BY_THE_MIRROR:
-            if name in parameters:
-                raise ValueError(f'"{name}" is set by the mirror and cannot be a parameter')
-        return parameters
-
-    @field_validator("only", mode="before")
-    @classmethod
-    def _one_value_or_several(cls, only: object) -> object:
-        if not isinstance(only, dict):
-            return only
-        lists = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
-        return {
-            key: [str(value).lower() if isinstance(value, bool) else value for value in values]
-            for key, values in lists.items()
-        }
-
-    @property
-    def definition(self) -> str:
-        """A digest of what decides the answers. Editing any of it starts a new test."""
-        deciding = {"model", "base_url", "api", "system_prompt", "parameters", "drop_parameters"}
-        deciding |= {"only_nodes", "only_models"}
-        # Less the defaults, so that a key which a later release adds restarts nobody's test.
-        chosen = self.model_dump(include=deciding, exclude_defaults=True)
-        return derive_id(orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS))
-
-
-class Agent(_Table):
+class Agent(Table):
     reference: str | None = None
     read_tools: tuple[str, ...] = ()
     handoff_tools: tuple[str, ...] = ()
     error_pattern: re.Pattern[str] | None = None
     ignore_arguments: tuple[str, ...] = ()
     unordered_arguments: tuple[str, ...] = ()
+    tolerances: dict[str, Tolerance] = {}
+    comparator: FunctionName | None = None
+    judge: Judge | None = None
     breaker: Limits = Limits()
     candidates: dict[str, Candidate] = {}
+    control: tuple[Candidate, ...] = ()
+    gate: GateLimits = GateLimits()
+
+    loaded_comparator: Comparator | None = Field(default=None, exclude=True)
 
     @field_validator("breaker", mode="before")
     @classmethod
     def _false_switches_off(cls, table: object) -> object:
         """TOML has no null, so `max_steps = false` stands for None."""
-        _refuse_unknown_keys(table, LIMIT_NAMES)
+        refuse_unknown_keys(table, LIMIT_NAMES)
         if not isinstance(table, dict):
             return table
         return {key: None if value is False else value for key, value in table.items()}
 
-    @field_validator("ignore_arguments", "unordered_arguments")
+    @field_validator("tolerances", mode="before")
     @classmethod
-    def _tool_and_argument(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+    def _amounts_or_percentages(cls, table: object) -> object:
+        if not isinstance(table, dict):
+            return table
+        return {path: _tolerance(path, amount) for path, amount in _dotted(table).items()}
+
+    @field_validator("ignore_arguments", "unordered_arguments", "tolerances")
+    @classmethod
+    def _tool_and_argument(cls, patterns: Any) -> Any:
         for pattern in patterns:
             if "." not in pattern:
                 raise ValueError(f'write tool.argument, as in "*.{pattern}"')
         return patterns
 
+    @field_validator("control", mode="before")
+    @classmethod
+    def _as_candidates(cls, control: object, known: ValidationInfo) -> object:
+        controls = control if isinstance(control, list) else [control]
+        peers = list(known.data.get("candidates", {}).values())
+        return [_control_table(each, peers) for each in controls if each is not False]
+
+    @field_validator("control")
+    @classmethod
+    def _one_in_each_mode(cls, controls: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+        if len({control.mode for control in controls}) < len(controls):
+            raise ValueError("give at most one control for step mode and one for run mode")
+        return controls
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads a key such as refund.amount, without quotes, as a table within a table."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= (
+            _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def _tolerance(path: str, amount: object) -> Tolerance:
+    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", str(amount))
+    if found is None:
+        raise ValueError(f'"{path}" takes an amount, as in 0.01, or a share, as in "2%"')
+    return Tolerance(share=float(found[1]) / 100) if found[2] else Tolerance(float(found[1]))
+
+
+def _control_table(control: object, peers: list[Candidate]) -> object:
+    """An entry is given what the agent's other entries are, unless its own table says otherwise."""
+    table = {} if control is True else {"entry": control} if isinstance(control, str) else control
+    if not isinstance(table, dict) or "url" in table:
+        return table
+    if table.keys() & {"sample", "only"}:
+        raise ValueError("the control takes the runs that the candidates take")
+    if "entry" not in table:
+        return {"model": AS_RECORDED, **table}
+    entries = [peer for peer in peers if peer.entry]
+    shared: dict[str, Any] = {
+        key: sorted({each for peer in entries for each in getattr(peer, key)})
+        for key in _SHARED_WITH_THE_CONTROL
+    }
+    shared["stand_ins"] = {tool: each for peer in entries for tool, each in peer.stand_ins.items()}
+    return {**shared, **table}
+
 
 _UNCONFIGURED = Agent()
 
 
-class Attributes(_Table):
+class Attributes(Table):
     """The span or resource attributes that hold these, where the instrumentation has its own."""
 
     agent: str | None = None
@@ -153,7 +141,7 @@ class Attributes(_Table):
     conversation: str | None = None
 
 
-class Config(_Table):
+class Config(Table):
     attributes: Attributes = Attributes()
     prices: dict[str, Price] = {}
     privacy: Privacy = Privacy()
@@ -162,14 +150,14 @@ class Config(_Table):
     @field_validator("privacy", mode="before")
     @classmethod
     def _known_privacy_keys(cls, table: object) -> object:
-        _refuse_unknown_keys(table, _keys_of(Privacy))
+        refuse_unknown_keys(table, _keys_of(Privacy))
         return table
 
     @field_validator("prices", mode="before")
     @classmethod
     def _known_price_keys(cls, prices: object) -> object:
         for table in fields(prices).values():
-            _refuse_unknown_keys(table, _keys_of(Price))
+            refuse_unknown_keys(table, _keys_of(Price))
         return prices
 
     def agent(self, name: str) -> Agent:
@@ -178,18 +166,20 @@ class Config(_Table):
     @property
     def judgement(self) -> str:
         """A digest of the part that the derived tables depend on."""
-        judging = self.model_dump(mode="json", exclude={"agents": {"__all__": {"candidates"}}})
-        agents = judging["agents"]
-        defaults = agents.pop(
-            DEFAULTS, _UNCONFIGURED.model_dump(mode="json", exclude={"candidates"})
-        )
+        defaults = _judging(self.agent(DEFAULTS))
+        agents = {name: _judging(agent) for name, agent in self.agents.items()}
         own = {name: agent for name, agent in agents.items() if agent != defaults}
-        return derive_id(
-            orjson.dumps(
-                [defaults, own, judging["attributes"], list(judging["prices"].items())],
-                option=orjson.OPT_SORT_KEYS,
-            )
-        )
+        judging = [defaults, own, self.attributes.model_dump(), list(self.prices.items())]
+        return derive_id(orjson.dumps(judging, option=orjson.OPT_SORT_KEYS))
+
+
+def _judging(agent: Agent) -> dict[str, Any]:
+    code = agent.loaded_comparator.code if agent.loaded_comparator else None
+    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code}
+
+
+def _keys_of(record: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(record)]
 
 
 def parse_config(table: Mapping[str, Any], name: str = "the configuration") -> Config:

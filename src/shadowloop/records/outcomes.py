@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from shadowloop.records.facts import Fact, Kind, split_body
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import ToolRequest, Usage
+from shadowloop.records.plays import Play
+from shadowloop.records.runs import Mode
 
 Result = Literal["answered", "failed", "skipped", "over_budget", "left_out"]
 
@@ -27,7 +29,9 @@ class _Stored(BaseModel):
 
 
 class Outcome(_Stored):
-    """What came of mirroring one step to one candidate.
+    """What came of mirroring one step to a model, or one turn to a whole agent.
+
+    Of a turn, `step_id` is the first step, and `play` holds the rest.
 
     `charged_usd` is what counted against the budget: `cost_usd`, or an estimate without usage.
     `masked` says that the candidate saw masks where the reference saw the values.
@@ -50,6 +54,19 @@ class Outcome(_Stored):
     cost_usd: float | None = None
     charged_usd: float = 0.0
     masked: bool = False
+    play: Play | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return "run" if self.play else "step"
+
+    @property
+    def step_ids(self) -> tuple[str, ...]:
+        return self.play.step_ids if self.play else (self.step_id,)
+
+    @property
+    def is_judged(self) -> bool:
+        return self.result in ("answered", "failed")
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
         """The fact joins the mirrored run's trace, and is assembled with it."""

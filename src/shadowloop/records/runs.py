@@ -29,6 +29,8 @@ class ToolCall:
     `effect` is what the SDK declared; the configuration classes the rest.
     `origin` is who wanted it: a model, the agent's own code, or another tool.
     `paused` marks a call that is waiting for approval.
+    `answer` is where a run-mode shadow's call got its result from.
+    `result_type` is what the SDK noted of the value or exception behind the text of `result`.
     """
 
     step: int | None
@@ -42,6 +44,8 @@ class ToolCall:
     origin: Origin = "model"
     call_id: str | None = None
     paused: bool = False
+    answer: str | None = None
+    result_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

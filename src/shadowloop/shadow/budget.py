@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 
-from shadowloop.records.config import Candidate
+from shadowloop.records.candidates import Candidate
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Usage
 from shadowloop.records.outcomes import utc_day

@@ -12,7 +12,7 @@ from shadowloop.assembly.dialects.autogen import AUTOGEN
 from shadowloop.assembly.dialects.openai_agents import OPENAI_AGENTS
 from shadowloop.assembly.dialects.strands import STRANDS
 from shadowloop.assembly.span_reader import DIALECTS
-from shadowloop.records.config import Candidate
+from shadowloop.records.candidates import Candidate
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted

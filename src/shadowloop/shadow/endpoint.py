@@ -10,7 +10,8 @@ from typing import Any
 import openai
 import orjson
 
-from shadowloop.records.config import OPENAI_URL, Candidate
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config_table import OPENAI_URL
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.values import fields, text

@@ -9,7 +9,8 @@ import orjson
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
-from shadowloop.records.config import DEFAULTS, Candidate, Config
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import DEFAULTS, Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Step
 from shadowloop.rules.arguments import matches

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shadowloop.records.attributes import UNDEFINED_TOOL
-from shadowloop.records.config import Candidate
+from shadowloop.records.candidates import Candidate
 from shadowloop.records.formats import chat
 from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text

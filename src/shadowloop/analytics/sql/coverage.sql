@@ -1,5 +1,5 @@
 -- What became of the steps that were chosen for each candidate.
-SELECT agent, candidate, result, reason, count(*) AS steps, count(*) FILTER (masked) AS masked_steps
+SELECT agent, candidate, mode, result, reason, count(*) AS steps, count(*) FILTER (masked) AS masked_steps
 FROM shadow_steps
 SEMI JOIN newest USING (agent, candidate, definition)
 SEMI JOIN scope USING (run_id)

@@ -22,7 +22,7 @@ worst AS (
     QUALIFY rank <= 5
 )
 SELECT
-    worst.agent, reference, worst.candidate, mode, rank, case_id, worst.step, turn, kind,
+    worst.agent, reference, worst.candidate, worst.mode, rank, case_id, worst.step, turn, kind,
     missed, extra, shadow_steps.reply, shadow_steps.reason AS error,
     reference_run_id, candidate_run_id
 FROM worst

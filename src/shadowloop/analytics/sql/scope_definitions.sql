@@ -1,5 +1,5 @@
 -- An edited candidate is a new test, so the report shows the definition that was used last.
 CREATE TEMP TABLE newest AS
-SELECT agent, candidate, arg_max(definition, started_at) AS definition
+SELECT agent, candidate, mode, arg_max(definition, started_at) AS definition
 FROM shadow_steps
 GROUP BY ALL

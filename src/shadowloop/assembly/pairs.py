@@ -1,0 +1,61 @@
+"""A row of `comparisons`: two runs or steps, and how they differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shadowloop.records.ids import derive_id
+from shadowloop.records.runs import Mode
+from shadowloop.rules.comparison import Call, Difference
+
+Timing = Literal["premature", "deferred"]
+
+
+class Move(NamedTuple):
+    """One call on a run's path, with a digest in place of its arguments."""
+
+    step: int
+    tool: str
+    digest: str
+
+    @classmethod
+    def of(cls, step: int | None, call: Call) -> "Move":
+        return cls(step or 1, call.tool, derive_id(call.arguments)[:8])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pair:
+    """`parts_at_step` is the reference's step at which the two first do something different."""
+
+    agent: str
+    reference: str | None
+    candidate: str | None
+    mode: Mode
+    case_id: str
+    reference_run_id: str
+    candidate_run_id: str
+    definition: str | None = None
+    step: int | None = None
+    turn: int | None
+    difference: Difference
+    reference_writes: int
+    candidate_writes: int
+    missed_writes: int
+    extra_writes: int
+    reference_handoff: bool
+    candidate_handoff: bool
+    same_path: bool | None = None
+    parts_at_step: int | None
+    timing: Timing | None = None
+
+
+def first_parting(reference: Sequence[Move], candidate: Sequence[Move], start: int = 1) -> int:
+    """`start` is the reference's first step, where they part if it made no call."""
+    for theirs, ours in zip(reference, (*candidate, None), strict=False):
+        if ours is None or theirs[1:] != ours[1:]:
+            return theirs.step
+    return reference[-1].step + 1 if reference else start
+
+
+def has_same_path(reference: Sequence[Move], candidate: Sequence[Move]) -> bool:
+    return [move.tool for move in reference] == [move.tool for move in candidate]

@@ -1,0 +1,199 @@
+"""A run-mode shadow: what a whole candidate did with each turn, beside what the reference did.
+
+Each turn starts again from the reference's history, so writes are compared turn by turn. A refund
+that comes a turn early is a difference, though the conversation as a whole holds the same one.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from shadowloop.assembly.conversations import judge_call
+from shadowloop.assembly.deeds import Deeds, Mirroring, Write, hands_off
+from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path
+from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
+from shadowloop.records.config import Agent
+from shadowloop.records.messages import Message, Text, ToolRequest
+from shadowloop.records.outcomes import Outcome
+from shadowloop.records.plays import Play, PlayedCall, PlayedStep
+from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
+from shadowloop.rules.breakers import RULES, Memory, find_trips
+from shadowloop.rules.comparison import Call, Difference, comparable, compare
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    """`start` is the reference's first step. `ours` are numbered as the shadow run's steps are."""
+
+    start: Step
+    outcome: Outcome
+    theirs: Sequence[ToolCall]
+    ours: Sequence[ToolCall]
+    steps: Sequence[Step]
+    findings: Sequence[Finding]
+
+
+def run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
+    """None where no turn could be judged."""
+    turns = list(_judged_turns(run, outcomes, agent))
+    if not turns:
+        return None
+    noted = [finding for turn in turns for finding in turn.findings]
+    busy_ns = sum(turn.outcome.ended_ns - turn.outcome.started_ns for turn in turns)
+    shadow = empty_shadow(run, outcomes)
+    shadow = replace(
+        shadow,
+        ended_ns=shadow.received_ns + busy_ns,
+        steps=tuple(step for turn in turns for step in turn.steps),
+        calls=tuple(call for turn in turns for call in turn.ours),
+        findings=tuple(finding for finding in noted if finding.rule in RULES),
+    )
+    # Turns are played side by side, so the time between their steps says nothing.
+    trips, _ = find_trips(replace(shadow, started_ns=None), run.limits or agent.breaker, Memory())
+    shadow = replace(
+        shadow,
+        status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
+        findings=(*trips, *(finding for finding in noted if finding.rule not in RULES)),
+    )
+    differences = [compare(*_writes(turn, agent), agent) for turn in turns]
+    mirroring = Mirroring(
+        run_id=run.run_id,
+        definition=turns[0].outcome.definition,
+        mode="run",
+        is_whole=is_whole(run, outcomes),
+        pair=_pair(run, shadow, turns, differences, agent),
+        extra=tuple(
+            Write(turn.start.turn, call)
+            for turn, difference in zip(turns, differences, strict=True)
+            for call in difference.extra
+        ),
+    )
+    return Shadow(shadow, Deeds.of(shadow, agent, mirroring))
+
+
+def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
+    recorded: dict[int, list[ToolCall]] = defaultdict(list)
+    for call in run.calls:
+        if call.origin != "tool":  # a candidate's tools do not run, so they call no others
+            recorded[call.step or 1].append(call)
+    numbers = {step.step_id: step.number for step in run.steps}
+    earlier = 0
+    for start in run.steps:
+        outcome = outcomes.get(start.step_id)
+        if outcome is None or not outcome.is_judged or outcome.step_id != start.step_id:
+            continue
+        play = outcome.play or Play()
+        theirs = [call for each in play.step_ids for call in recorded[numbers.get(each, 0)]]
+        theirs += [judge_call(_call(each, start.number - 1), run, agent) for each in play.delegated]
+        declared = {call.tool: call.effect for call in theirs}
+        ours = [
+            judge_call(_call(each, earlier, executed=each.answer == "live"), run, agent)
+            for each in (replace(c, effect=c.effect or declared.get(c.tool)) for c in play.calls)
+        ]
+        steps = [
+            _step(each, number, start.turn, ours)
+            for number, each in enumerate(play.steps, start=earlier + 1)
+        ]
+        if steps and outcome.result == "failed":
+            steps[-1] = replace(steps[-1], error=outcome.reason)
+        findings = [replace(each, step=each.step and each.step + earlier) for each in play.findings]
+        yield _Turn(start, outcome, theirs, ours, steps, findings)
+        earlier += len(steps)
+
+
+def _call(played: PlayedCall, earlier_steps: int, executed: bool = True) -> ToolCall:
+    return ToolCall(
+        step=(played.step or 0) + earlier_steps or None,
+        tool=played.tool,
+        arguments=played.arguments,
+        result=played.result,
+        failed=played.failed,
+        effect=played.effect,
+        executed=executed,
+        origin=played.origin,
+        answer=played.answer,
+    )
+
+
+def _step(played: PlayedStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
+    duration_s = seconds_between(played.started_ns, played.ended_ns)
+    requests = [
+        ToolRequest(None, call.tool, call.arguments or "")
+        for call in calls
+        if call.step == number and call.origin == "model"
+    ]
+    return Step(
+        number=number,
+        step_id=str(number),
+        turn=turn,
+        model=played.model,
+        started_ns=played.started_ns,
+        duration_s=duration_s,
+        model_s=duration_s,
+        usage=played.usage,
+        context_tokens=played.context_tokens,
+        tokens_estimated=played.usage is None or played.usage.input_tokens is None,
+        offers_tools=played.offers_tools,
+        finish_reason=played.finish_reason,
+        cost_usd=played.cost_usd,
+        decision=Message("assistant", (Text(played.text), *requests)),
+    )
+
+
+def _writes(turn: _Turn, agent: Agent) -> tuple[list[Call], list[Call]]:
+    """A call that waits for approval counts on both sides, since the candidate's never gets it."""
+
+    def forms(calls: Sequence[ToolCall]) -> list[Call]:
+        done = (call for call in calls if call.effect == "write" and not call.failed)
+        return [comparable(call.tool, call.arguments, agent) for call in done]
+
+    made = [call for call in turn.theirs if call.executed is not False or call.paused]
+    return forms(made), forms(turn.ours)
+
+
+def _path(calls: Sequence[ToolCall], agent: Agent) -> list[Move]:
+    return [Move.of(call.step, comparable(call.tool, call.arguments, agent)) for call in calls]
+
+
+def _pair(
+    run: Run, shadow: Run, turns: list[_Turn], differences: list[Difference], agent: Agent
+) -> Pair:
+    writes = [_writes(turn, agent) for turn in turns]
+    theirs, ours = ([call for sides in writes for call in sides[side]] for side in (0, 1))
+    whole = compare(theirs, ours, agent)
+    parted = [
+        (turn, difference)
+        for turn, difference in zip(turns, differences, strict=True)
+        if difference.kind != "same" or turn.outcome.result == "failed"
+    ]
+    kind, parts_at_step = whole.kind, None
+    if parted:
+        turn, first = parted[0]
+        kind = first.kind if kind == "same" else kind
+        paths = _path(turn.theirs, agent), _path(turn.ours, agent)
+        parts_at_step = first_parting(*paths, turn.start.number)
+    missed = tuple(call for difference in differences for call in difference.missed)
+    extra = tuple(call for difference in differences for call in difference.extra)
+    recorded = [call for turn in turns for call in turn.theirs]
+    return Pair(
+        agent=run.agent,
+        reference=run.version,
+        candidate=shadow.version,
+        mode="run",
+        case_id=run.case_id,
+        reference_run_id=run.run_id,
+        candidate_run_id=shadow.run_id,
+        definition=turns[0].outcome.definition,
+        turn=turns[-1].start.turn,
+        difference=Difference(
+            kind if shadow.status == "ok" else "failed", whole.tools, missed, extra
+        ),
+        reference_writes=len(theirs),
+        candidate_writes=len(ours),
+        missed_writes=len(missed),
+        extra_writes=len(extra),
+        reference_handoff=hands_off(recorded),
+        candidate_handoff=hands_off(shadow.calls),
+        same_path=has_same_path(_path(recorded, agent), _path(shadow.calls, agent)),
+        parts_at_step=parts_at_step,
+    )

@@ -1,0 +1,120 @@
+"""A step-mode shadow: each of the candidate's answers beside the step that it mirrors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from shadowloop.assembly.deeds import Deeds, Mirroring
+from shadowloop.assembly.pairs import Pair
+from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
+from shadowloop.records.config import Agent
+from shadowloop.records.messages import ToolRequest
+from shadowloop.records.outcomes import Outcome
+from shadowloop.records.runs import Effect, Run, Step, ToolCall, seconds_between
+from shadowloop.rules.comparison import Call, comparable, compare
+from shadowloop.rules.effects import effect_of
+
+
+def step_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
+    """None where the candidate was asked about none of the steps."""
+    recorded: dict[int | None, list[ToolCall]] = defaultdict(list)
+    for call in run.calls:
+        recorded[call.step].append(call)
+    asked = [
+        (step, outcome, _StepRules(run, recorded[step.number], agent))
+        for step in run.steps
+        if (outcome := outcomes.get(step.step_id)) and outcome.is_judged and step.decision
+    ]
+    if not asked:
+        return None
+    chosen = [
+        (ToolCall(step.number, each.name, each.arguments, executed=False), rules)
+        for step, outcome, rules in asked
+        for each in outcome.requests
+    ]
+    shadow = replace(
+        empty_shadow(run, outcomes),
+        steps=tuple(_shadow_step(step, outcome) for step, outcome, _ in asked),
+        calls=tuple(replace(call, effect=rules.effect(call.tool)) for call, rules in chosen),
+    )
+    # Beside an operator, a call that the back end refused the reference would be refused too.
+    accepted = [
+        call
+        for call, (_, rules) in zip(shadow.calls, chosen, strict=True)
+        if not rules.refused(call)
+    ]
+    mirroring = Mirroring(run.run_id, asked[0][1].definition, "step", is_whole(run, outcomes))
+    return Shadow(
+        shadow,
+        Deeds.of(replace(shadow, calls=tuple(accepted)), agent, mirroring),
+        tuple(rules.pair(step, outcome, shadow) for step, outcome, rules in asked),
+    )
+
+
+class _StepRules:
+    """A tool's effect can depend on its arguments, so the recorded step's own calls come first."""
+
+    def __init__(self, run: Run, recorded: Sequence[ToolCall], agent: Agent) -> None:
+        self._run, self._recorded, self._agent = run, recorded, agent
+
+    def effect(self, tool: str) -> Effect:
+        seen = (call.effect for call in self._recorded if call.tool == tool)
+        return next(seen, None) or effect_of(tool, self._run, self._agent)
+
+    def refused(self, call: ToolCall) -> bool:
+        return any(each.failed and self._form(each) == self._form(call) for each in self._recorded)
+
+    def pair(self, step: Step, outcome: Outcome, shadow: Run) -> Pair:
+        theirs = self._calls(step.decision.requests if step.decision else ())
+        ours = self._calls(outcome.requests)
+        difference = compare(theirs, ours if outcome.result == "answered" else None, self._agent)
+        return Pair(
+            agent=shadow.agent,
+            reference=self._run.version,
+            candidate=shadow.version,
+            mode="step",
+            case_id=shadow.case_id,
+            reference_run_id=self._run.run_id,
+            candidate_run_id=shadow.run_id,
+            definition=outcome.definition,
+            step=step.number,
+            turn=step.turn,
+            difference=difference,
+            reference_writes=self._count(theirs, "write"),
+            candidate_writes=self._count(ours, "write"),
+            missed_writes=self._count(difference.missed, "write"),
+            extra_writes=self._count(difference.extra, "write"),
+            reference_handoff=self._count(theirs, "handoff") > 0,
+            candidate_handoff=self._count(ours, "handoff") > 0,
+            parts_at_step=None if difference.kind == "same" else step.number,
+        )
+
+    def _form(self, call: ToolCall) -> Call:
+        return comparable(call.tool, call.arguments, self._agent)
+
+    def _calls(self, requests: Iterable[ToolRequest]) -> list[Call]:
+        return [comparable(each.name, each.arguments, self._agent) for each in requests]
+
+    def _count(self, calls: Iterable[Call], effect: Effect) -> int:
+        return sum(self.effect(call.tool) == effect for call in calls)
+
+
+def _shadow_step(mirrored: Step, outcome: Outcome) -> Step:
+    reported = outcome.usage.input_tokens if outcome.usage else None
+    duration_s = seconds_between(outcome.started_ns, outcome.ended_ns)
+    return Step(
+        number=mirrored.number,
+        step_id=mirrored.step_id,
+        turn=mirrored.turn,
+        model=outcome.model,
+        started_ns=outcome.started_ns,
+        duration_s=duration_s,
+        model_s=duration_s,
+        usage=outcome.usage,
+        context_tokens=mirrored.context_tokens if reported is None else reported,
+        tokens_estimated=reported is None,
+        finish_reason=outcome.finish_reason,
+        cost_usd=outcome.cost_usd,
+        error=outcome.reason,
+        node=mirrored.node,
+    )

@@ -1,0 +1,51 @@
+"""What every table of the configuration shares: it is frozen, and refuses unknown keys."""
+
+import difflib
+import re
+from collections.abc import Collection
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+
+OPENAI_URL = "https://api.openai.com/v1"
+
+
+def refuse_unknown_keys(table: object, known: Collection[str]) -> None:
+    for key in table if isinstance(table, dict) else ():
+        if key not in known:
+            near = difflib.get_close_matches(key.lower(), known, n=1)
+            advice = f'did you mean "{near[0]}"?' if near else f"the keys are {', '.join(known)}"
+            raise ValueError(f'unknown key "{key}"; {advice}')
+
+
+class Table(BaseModel):
+    """A field with `exclude=True` is filled in by whoever loads the file, and is no key of it."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, table: object) -> object:
+        keys = [name for name, field in cls.model_fields.items() if not field.exclude]
+        refuse_unknown_keys(table, keys)
+        return table
+
+
+def _http_address(url: str) -> str:
+    address = urlsplit(url := url.strip())
+    if not url.isprintable() or " " in url:
+        raise ValueError("an address holds no spaces or line breaks")
+    if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
+        raise ValueError("expected an address that starts with http:// or https://")
+    return url.rstrip("/")
+
+
+def _function_name(name: str) -> str:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name := name.strip()):
+        raise ValueError('write module:function, as in "support.v2:shadow_entry"')
+    return name
+
+
+Address = Annotated[str, AfterValidator(_http_address)]
+FunctionName = Annotated[str, AfterValidator(_function_name)]
