@@ -146,3 +146,19 @@ def test_json_stays_json_nothing_sensitive_is_left_and_masking_again_changes_not
     assert json.loads(masked).keys() == {"a"}
     assert not [value for value in SENSITIVE if value in masked]
     assert Masker(EVERYTHING, "key").text(masked) == masked
+
+
+@pytest.mark.parametrize("start", ["[2024-01-01 10:00]", "[1]", '"Hello", he said:', '{"a": 1}\n'])
+def test_prose_that_only_starts_like_json_is_masked_as_prose(start):
+    text = start + ' api_key="{}" at postgres://app:{}@db'
+    assert Masker(Privacy()).text(text.replace("{}", "a,b")) == text.replace(
+        "{}", "[masked:secret]"
+    )
+
+
+def test_a_list_stays_json_whatever_it_starts_with_or_holds():
+    text = '[null, -1, NaN, 4111111111111111, {"password": ["role", "b"]}]'
+    assert json.loads(Masker(Privacy()).text(text))[3:] == [
+        "[masked:card]",
+        {"password": ["[masked:secret]"] * 2},
+    ]

@@ -12,10 +12,14 @@ from shadowloop.rules import sensitive
 _Replace = Callable[[re.Match[str]], str]
 _Rule = tuple[re.Pattern[str], _Replace]
 
-_STARTS_AS_JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"\d]|")')
-# A string, which a length limit may have left open, or a run of text between JSON's punctuation.
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+("\s*:?)?|[^"{}\[\],]+|[{}\[\]]', re.DOTALL)
-_BARE = re.compile(r"\s*(?:-?[\d.]+(?:[eE][+-]?\d+)?|true|false|null|:?)\s*")
+_STARTS_AS_JSON = re.compile(r'\s*+(?:\{\s*"|\[\s*(?:[\[{"\d-]|null|true|false)|")')
+# A string, which a length limit may have left open, a literal, a bracket, or prose to the end.
+_TOKEN = re.compile(
+    r'"(?:[^"\\]++|\\.?)*+(?P<closing>"(?:\s*:)?)?'
+    r"|(?P<literal>-?(?:\d[\d.]*+(?:[eE][+-]?\d+)?|Infinity)|true|false|null|NaN)(?=\s*+(?:[,\]}]|$))"
+    r"|[{}\[\]]|(?P<prose>[^\s,].*)",
+    re.DOTALL,
+)
 _IDENTIFIER = re.compile(r"(?:^|[._])id$")
 _NOT_CONTENT = frozenset(
     {
@@ -26,7 +30,7 @@ _NOT_CONTENT = frozenset(
     }
 )
 # Each model call repeats the history, so its text is masked and remembered a message at a time.
-_MESSAGE_START = '"role"'
+_MESSAGE_START = '"role":'
 _REMEMBERED_CHARACTERS = 4_000_000
 _DEEPEST_JSON = 12
 _PHONE_DIGITS = 9  # the last ones, which are the same with a country code and without
@@ -102,14 +106,15 @@ class Masker:
 
         def token(found: re.Match[str]) -> str:
             nonlocal name, list_name
-            raw, closing = found[0], found[1] or ""
+            raw, closing = found[0], found["closing"] or ""
             field, name = name or list_name, ""
             if raw in "{}[]":
                 list_name = field if raw == "[" else ""
                 return raw
-            if not raw.startswith('"'):
-                name = field if raw.isspace() else ""
-                return self._bare(field, raw)
+            if found["prose"]:
+                return self._plain(raw)
+            if found["literal"]:
+                return self._literal(field, raw)
             value = _decode(raw[1 : len(raw) - len(closing)])
             if closing.endswith(":"):
                 field, name = "", value
@@ -123,15 +128,12 @@ class Masker:
             return self._remembering(value, is_json=False)
         return self._json(value, depth + 1) if depth < _DEEPEST_JSON else self._plain(value)
 
-    def _bare(self, field: str, raw: str) -> str:
-        """A masked number becomes a string. Anything else here is prose that followed the JSON."""
-        value = raw.strip()
-        if not _BARE.fullmatch(raw):
-            return self._plain(raw)
-        if not value.isdecimal():
+    def _literal(self, field: str, raw: str) -> str:
+        """A masked number becomes a string."""
+        if not raw.isdecimal():
             return raw
-        masked = self._by_name(field, value) or self._plain(value)
-        return raw if masked == value else raw.replace(value, _encode(masked))
+        masked = self._by_name(field, raw) or self._plain(raw)
+        return raw if masked == raw else _encode(masked)
 
     def _by_name(self, name: str, value: str) -> str | None:
         if not name or not value or MASK.fullmatch(value):
