@@ -29,6 +29,17 @@ MASKED = [
     ("card 4111 1111 1111 1111, cvv: 123", "card [masked:card], cvv: [masked:secret]"),
     ("5555-5555-5555-4444 or 378282246310005.", "[masked:card] or [masked:card]."),
     ("3782 822463 10005", "[masked:card]"),
+    ("4111\xa01111\xa01111\xa01111", "[masked:card]"),
+    (f"卡号4111111111111111和{KEY}", "卡号[masked:card]和[masked:secret]"),
+    (rf"E('a\n4111111111111111\t{KEY}')", r"E('a\n[masked:card]\t[masked:secret]')"),
+    (r'400 "{\"password\": \"a b\"}"', r'400 "{\"password\": \"[masked:secret]\"}"'),
+    (r"Login(password=b'it\'s me')", "Login(password=b'[masked:secret]')"),
+    (f"secret='{KEY} and more'", "secret='[masked:secret]'"),
+    ("{'cvv': 123}", "{'cvv': [masked:secret]}"),
+    ("{'token': 'abcdefABCDEF12345678'}", "{'token': '[masked:secret]'}"),
+    ("SHOP_TOKEN=abcdefABCDEF12345678", "SHOP_TOKEN=[masked:secret]"),
+    ("Cookie: sid=abc; auth=def\nHost: a", "Cookie: [masked:secret]\nHost: a"),
+    ("AIza" + "Sy1-" * 8 + "abc", "[masked:secret]"),
 ]
 ORDINARY = [
     "The author of this session forgot a password: please reset it. The secret is out.",
@@ -38,6 +49,10 @@ ORDINARY = [
     '{"next_page_token": "CiAKGjBpNDd2Nmp2Zml2cXRwYjBpOXA", "idempotency_key": "a1b2c3d4e5f6"}',
     '{"properties": {"password": {"type": "string"}}, "required": ["password", "name"]}',
     "mia@example.com, +1 415 555 0132",
+    'f(api_key=os.environ["K"], password=None, secret=self.secret); API_KEY=${K} SECRET=$K',
+    'if password=="x": input("Password: ") + hf_hub_download_with_retries_v2("a")',
+    "http://localhost:8080?email=mia@example.com NEXT_PAGE_TOKEN=abcdefABCDEF12345678",
+    "-----BEGIN " + "PRIVATE KEY----- is how such a file starts",
 ]
 
 
@@ -162,3 +177,20 @@ def test_a_list_stays_json_whatever_it_starts_with_or_holds():
         "[masked:card]",
         {"password": ["[masked:secret]"] * 2},
     ]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        (r"E('to\n%s')", "mia@example.com"),
+        (r"E('to\n%s')", "415-555-0132"),
+        ("連絡は%sまで", "mia@example.com"),
+        ("%s 12 times", "+1 415 555 0132"),
+        ('{"Authorization": "%s"}', "Bearer abcDEF123456789xyz"),
+        ("{'Authorization': '%s'}", "Bearer abcDEF123456789xyz"),
+    ],
+)
+def test_a_value_has_one_pseudonym_wherever_it_stands(setting, value):
+    mask = Masker(EVERYTHING, "key").text
+    assert mask(setting % value) == setting % mask(value) != setting % value
+    assert mask(mask(setting % value)) == mask(setting % value)

@@ -136,10 +136,13 @@ class Masker:
         return raw if masked == raw else _encode(masked)
 
     def _by_name(self, name: str, value: str) -> str | None:
-        if not name or not value or MASK.fullmatch(value):
+        if not name:
+            return None
+        rest = sensitive.SCHEME.sub("", value)
+        if not rest or MASK.fullmatch(rest):
             return None
         if self._privacy.secrets and sensitive.names_secret(name, value):
-            return self._mask("secret", value)
+            return value.removesuffix(rest) + self._mask("secret", rest)
         is_phone = self._privacy.phones and sensitive.PHONE_NAME.search(name[-30:])
         return self._phone(value) if is_phone and len(_digits(value)) >= 7 else None
 

@@ -1,7 +1,7 @@
 """What secrets, card numbers, e-mail addresses and phone numbers look like.
 
 Each pattern starts at a boundary or repeats a bounded number of times, so its time is linear.
-Where a pattern has groups, the one that took part is the value and the rest is its setting.
+Where a pattern has groups, the last one is the value and the rest is its setting.
 """
 
 import re
@@ -18,27 +18,48 @@ PHONE_NAME = re.compile(
 )
 
 _KEY_PREFIXES = (
-    r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|hf_|gsk_|xai-|AIza"
+    r"sk-|[sr]k_(?:live|test)_|whsec_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|hf_|gsk_|xai-"
 )
+_WORDS = r"[a-z]{1,15}(?:[_-][a-z]{1,15}\d?){2,12}(?![\w-])"
+# What stands for a secret in source code: a comparison, a constant, a variable, a call.
+_CODE = (
+    r"=|(?:None|True|False|null|true|false)\b|\$(?:[{(]|[A-Z_]+\b)|b?[\"']"
+    rf"|[A-Za-z_.]{{1,60}}[(\[]|[\w.]{{0,60}}?(?i:{_NAME})[,)]"
+)
+_SCHEME = "(?i:bearer|basic) "
+SCHEME = re.compile(f"^{_SCHEME}")
 _BARE_VALUE = r"""[^\s"'\\,;&<>()\[\]{}]"""
 _LAST = r"""[^\s"'\\,;&<>()\[\]{}.?:]"""
 
+
+def _not_after(characters: str) -> str:
+    """The start of a value, which in a repr may follow an escape such as `\\n`."""
+    return rf"(?:(?<![{characters}])(?!(?<=\\)[nrt])|(?<=\\[nrt]))"
+
+
+# Letters of other scripts are no part of a value: Chinese and Japanese put no space before one.
+_START = _not_after(r"\w-")
 SECRETS = tuple(
-    re.compile(pattern)
+    re.compile(pattern, re.ASCII)
     for pattern in (
-        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?:[\w+/=\s\\]|-(?!----)|[:,])*+"
+        r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?! [a-z]+ )(?:[\w+/=\s\\]|-(?!----)|[:,])*+"
         r"(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
-        rf"(?<![\w-])(?:{_KEY_PREFIXES})(?=[\w-]{{0,200}}?[A-Z0-9])[\w-]{{20,}}",
-        r"\bA[KS]IA[0-9A-Z]{16}\b",
-        r"(?<![\w-])eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*",
+        # In quotes after a name, however often they are escaped. This goes first, to get it whole.
+        rf"""(?i:{_NAME})\\{{0,7}}["']? {{0,3}}[:=] {{0,3}}b?(\\{{0,7}}["'])(?![),]\s|\)[.)])"""
+        rf"(?:{_SCHEME})?+((?:(?!\1)(?:\\.|[^\\\n])){{1,500}}+)\1",
+        r"""\b(?i:cookie): ([\w.-]{1,100}=[^\r\n"'\\]+)""",
+        rf"(?=[sgrwxh]){_START}(?:{_KEY_PREFIXES})(?!{_WORDS})(?=[\w-]{{0,200}}?[A-Z0-9])[\w-]{{20,}}",
+        rf"(?=A){_START}(?:A[KS]IA[0-9A-Z]{{16}}\b|AIza[\w-]{{35}}(?![\w+/-]))",
+        rf"(?=eyJ){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*",
         r"\b(?i:bearer) +((?=[\w.~+/-]{0,200}?\d)[\w.~+/-]{12,}=*)",
         r"""\b(?i:authorization)["']? ?[:=] ?["']?(?i:basic|bearer|token) ([\w.~+/-]{6,}=*)""",
-        r"""://[^\s/:@"']{0,200}:([^\s/@"'\[]{1,200})@""",
+        r"""://[^\s/:@"']{0,200}:(?!\d+[?#])([^\s/@"'\[]{1,200})@""",
         rf"[?&](?i:key|token|sig|signature)=({_BARE_VALUE}{{12,}})",
-        # After a name: anything in quotes or behind `=`, and otherwise only what is no plain word.
-        rf"""(?i:{_NAME})["']? {{0,3}}[:=] {{0,3}}(?:"([^"\n]{{1,500}})"|'([^'\n]{{1,500}})')""",
-        rf"(?i:{_NAME})=({_BARE_VALUE}+)",
-        rf"(?i:{_NAME})(?: ?:| is:?| =) {{0,3}}"
+        r"""(?:\btoken|(?<!PAGE|NEXT|SYNC)_TOKEN)["']?(?:=|: )["']?"""
+        r"((?=[\w.~+/-]{0,200}?\d)[\w.~+/-]{16,}+=*)(?![(\[])",
+        # Without quotes: anything but code behind `=`, and otherwise only what is no plain word.
+        rf"(?i:{_NAME})=(?!{_CODE})({_BARE_VALUE}+)",
+        rf"""(?i:{_NAME})(?:["' ]?:| is:?| =) {{0,3}}(?!{_CODE})"""
         rf"(?={_BARE_VALUE}{{0,200}}?[\d!@#$%^+])({_BARE_VALUE}{{2,500}}{_LAST})",
     )
 )
@@ -59,25 +80,33 @@ SECRET_HINTS = (
     *("akia", "asia[0-9a-z]{16}", "k_(?:live|test)_", r"sk-[\w-]{20}", "whsec_", "gh[pousr]_"),
     *("github_pat_", "glpat-", "xox[abprs]-", "hf_", "gsk_", "xai-", "aiza"),
 )
-CARD_HINTS = (r"[2-6]\d\d\d(?:[ -]?\d){10}",)
+CARD_HINTS = (r"[2-6]\d\d\d(?:(?:[ -]|[^\x00-\x7f]{1,3}|\\+u(?:00a0|202f))?\d){10}",)
 EMAIL_HINTS = ("@", r"\\u0040")
 
 # Whole, or in the groups in which cards are printed.
 CARD = re.compile(
-    r"(?<![\w+-])(?<!\d\.)(?:[2-6]\d{13,15}|[2-6]\d{3}([ -])(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{4,5}))"
-    r"(?!\w|[.-]\d)"
+    r"(?=[2-6])" + _not_after(r"\w+-") + r"(?<!\d\.)"
+    r"(?:\d{14,16}|\d{4}([ \xa0\u202f-])(?:\d{4}\1\d{4}\1\d{4}|\d{6}\1\d{4,5}))(?!\w|[.-]\d)",
+    re.ASCII,
 )
 _ISSUERS = re.compile(
     r"(?=\d{16}$)(?:4|5[1-5]|2[2-7]|35|6[0245])|(?=\d{15}$)3[47]|(?=\d{14}$)3(?:0[0-5]|[68])"
 )
 
-EMAIL = re.compile(r"(?<![\w.+%-])[\w.+%-]{1,64}@(?:[\w-]{1,63}\.){1,8}[^\W\d_]{2,24}\b")
+_LETTER = r"A-Za-z\xc0-\u052f"
+_LOCAL = rf"{_LETTER}\d_.+%-"
+EMAIL = re.compile(
+    rf"{_not_after(_LOCAL)}[{_LOCAL}]{{1,64}}@(?:[{_LETTER}\d_-]{{1,63}}\.){{1,8}}"
+    rf"[{_LETTER}]{{2,24}}+(?![\d_])"
+)
 
 # With a country code, in the North American groups, or with a leading zero and separators.
 PHONE = re.compile(
-    r"(?<![\w.+-])(?:\+\d(?:[ .()-]{0,2}\d){7,14}"
+    r"(?=[\d+(])" + _not_after(r"\w.+-") + r"(?!\+\d{4,}\.\d)"
+    r"(?:\+1(?:[ .()-]{0,2}\d){10}|\+\d(?:[ .()-]{0,2}\d){7,14}"
     r"|(?:1[ .-])?(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}"
-    r"|\(?0\d{1,4}\)?[ /-]\d{3,4}[ -]?\d{3,5}|0\d(?:[ .]\d\d){4})(?!\w|[.-]\d)"
+    r"|\(?0\d{1,4}\)?[ /-]\d{3,4}[ -]?\d{3,5}|0\d(?:[ .]\d\d){4})(?!\w|[.-]\d)",
+    re.ASCII,
 )
 
 # A hosted MCP tool carries its server's credentials in headers of any name, or in its address.
