@@ -194,3 +194,22 @@ def test_a_value_has_one_pseudonym_wherever_it_stands(setting, value):
     mask = Masker(EVERYTHING, "key").text
     assert mask(setting % value) == setting % mask(value) != setting % value
     assert mask(mask(setting % value)) == mask(setting % value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"server_url": "https://HIDDEN@mcp.example", "headers": {"X": "a{HIDDEN}"}}',
+        r'{"server_url": "https:\/\/mcp.example\/HIDDEN"}',
+        "Mcp(server_url='https://mcp.example/HIDDEN', headers={'X': 'HIDDEN'})",
+    ],
+)
+def test_a_hosted_tool_loses_its_credentials_however_it_is_written(text):
+    masked = Masker(Privacy()).text(text)
+    assert "HIDDEN" not in masked
+    assert "mcp.example" in masked
+
+
+def test_a_schema_that_names_an_address_and_headers_is_left_alone():
+    text = '{"properties": {"server_url": {"type": "string"}, "headers": {"type": "object"}}}'
+    assert Masker(Privacy()).text(text) == text

@@ -147,9 +147,9 @@ class Masker:
         return self._phone(value) if is_phone and len(_digits(value)) >= 7 else None
 
     def _without_tool_credentials(self, text: str) -> str:
-        if not self._privacy.secrets or "server_url" not in text:
+        if not self._privacy.secrets or not sensitive.MCP_ADDRESS.search(text):
             return text
-        return sensitive.MCP_ADDRESS.sub(r"\1", sensitive.MCP_HEADERS.sub(r"\1{}", text))
+        return sensitive.MCP_ADDRESS.sub(r"\1\2", sensitive.MCP_HEADERS.sub(r"\1{}", text))
 
     def _secret(self, found: re.Match[str]) -> str:
         group = found.lastindex or 0

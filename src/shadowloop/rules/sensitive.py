@@ -110,8 +110,10 @@ PHONE = re.compile(
 )
 
 # A hosted MCP tool carries its server's credentials in headers of any name, or in its address.
-MCP_HEADERS = re.compile(r"""(["']headers["']\s*:\s*)\{[^{}]*\}""")
-MCP_ADDRESS = re.compile(r"""(["']server_url["']\s*:\s*["']\w+://[^/?"'\\]+)[/?][^"'\\]+""")
+MCP_HEADERS = re.compile(r"""(\bheaders["']?\s*[:=]\s*)\{(?:"[^"]*"|'[^']*'|[^{}"'])*+\}""")
+MCP_ADDRESS = re.compile(
+    r"""(server_url["']?\s*[:=]\s*["']\w+:(?:\\?/){2})(?:[^/?"'\\@]*@)?([^/?"'\\]+)(?:[^"'\\]|\\/)*"""
+)
 
 
 def names_secret(name: str, value: str) -> bool:
