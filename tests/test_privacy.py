@@ -36,6 +36,7 @@ def test_the_sdk_masks_every_span_that_it_exports_and_the_agent_sees_the_real_va
         tracer = recording.provider.get_tracer("other")
         with tracer.start_as_current_span(f"POST /pay?key={KEY}") as span:
             span.set_attribute("http.request.header.authorization", ["HIDDEN"])
+            span.set_attributes({"app.card": int(card), "app.cvv": 987654321})
             span.add_link(span.get_span_context(), {"card": card})
             raise ValueError(f"{card} was declined with {KEY}")
 
@@ -45,7 +46,7 @@ def test_the_sdk_masks_every_span_that_it_exports_and_the_agent_sees_the_real_va
 
     exported = "".join(span.to_json() for span in recording.spans())
     assert seen == [CARD]
-    assert not [value for value in (CARD, KEY, "HIDDEN") if value in exported]
+    assert not [value for value in (CARD, KEY, "HIDDEN", "987654321") if value in exported]
     assert recording.rows("SELECT arguments, result FROM tool_calls") == [
         ('{"card": "[masked:card]"}', "ValueError: [masked:card] was declined with [masked:secret]")
     ]
@@ -93,11 +94,14 @@ def test_the_collector_masks_other_peoples_spans_and_logs(workspace, monkeypatch
     with Serve(workspace.store.root, "--config", workspace.config_file) as serve:
         traces = {"resourceSpans": [{"resource": resource, "scopeSpans": [{"spans": [span]}]}]}
         logs = {"resourceLogs": [{"scopeLogs": [{"logRecords": [record]}]}]}
+        number = [{"key": "app.card", "value": {"intValue": CARD}}]
+        other = {**ids, "spanId": "ef" * 8, "name": "pay", "attributes": number}
+        traces["resourceSpans"].append({"scopeSpans": [{"spans": [other]}]})
         httpx.post(f"{serve.url}/v1/traces", json=traces).raise_for_status()
         httpx.post(f"{serve.url}/v1/logs", json=logs).raise_for_status()
 
     facts = stored(workspace)
-    assert facts.count("[masked:card:") == 2
+    assert facts.count("[masked:card:") == 3
     assert not [value for value in (CARD, KEY, EMAIL, "HIDDEN") if value in facts]
     assert workspace.value("SELECT conversation_id FROM runs").endswith("@masked.invalid")
 

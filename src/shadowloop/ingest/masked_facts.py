@@ -20,6 +20,8 @@ from shadowloop.rules.masking import Masker
 _NOT_CONTENT = frozenset(
     {"agent", "version", "model", "source", "trial", "success", "role", "usage", "timestamp"}
 )
+# An integer attribute long enough for a phone or card number, as protobuf writes it.
+_LONG_INTEGER = r"[\x04-\x09]\x18[\x80-\xff]{2,7}[\x01-\x7f]"
 
 
 def masker_for(privacy: Privacy) -> Masker:
@@ -35,7 +37,7 @@ def masker_for(privacy: Privacy) -> Masker:
 def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
     """Most facts hold nothing to mask. One scan in Arrow's RE2 finds those, and they stay as is."""
     bodies = pa.array([fact.body for fact in facts], pa.large_binary())
-    suspects = pc.match_substring_regex(bodies, masker.hint).to_pylist()
+    suspects = pc.match_substring_regex(bodies, f"{masker.hint}|{_LONG_INTEGER}").to_pylist()
     envelopes = {
         envelope: _masked_envelope(envelope, masker)
         for envelope in {fact.envelope for fact in facts if fact.kind in ("span", "log")}
@@ -103,6 +105,9 @@ def _mask_value(name: str, value: AnyValue, masker: Masker) -> None:
     if text := value.string_value:
         if (masked := masker.attribute(name, text)) != text:
             value.string_value = masked
+    elif value.HasField("int_value"):
+        if mask := masker.integer(name, value.int_value):
+            value.string_value = mask
     elif value.HasField("array_value"):
         for each in value.array_value.values:
             _mask_value(name, each, masker)

@@ -75,6 +75,13 @@ class Masker:
             return value
         return self._by_name(name, value) or self.text(value)
 
+    def integer(self, name: str, value: int) -> str | None:
+        """The mask of an attribute, if it needs one. The user's patterns would damage counts."""
+        digits = str(value)
+        if self._privacy.cards and sensitive.is_card(digits) and not _IDENTIFIER.search(name):
+            return self._by_name(name, digits) or self._mask("card", digits)
+        return self._by_name(name, digits)
+
     def _remembering(self, text: str, *, is_json: bool) -> str:
         masked = self._known.get((text, is_json))
         if masked is None:

@@ -62,6 +62,8 @@ def masked_attributes(values: Mapping[str, Any] | None, masker: Masker) -> dict[
 def _masked(name: str, value: object, masker: Masker) -> object:
     if isinstance(value, str):
         return masker.attribute(name, value)
+    if type(value) is int and value.bit_length() < 64:
+        return masker.integer(name, value) or value
     if isinstance(value, (list, tuple)):
         return tuple(_masked(name, each, masker) for each in value)
     return masked_attributes(value, masker) if isinstance(value, Mapping) else value
