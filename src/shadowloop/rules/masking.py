@@ -126,7 +126,7 @@ class Masker:
             if closing.endswith(":"):
                 field, name = "", value
             masked = self._by_name(field, value) or self._nested(value, depth)
-            return raw if masked == value else _encode(masked)[:-1] + closing
+            return raw if masked == value else _encode(masked, raw)[:-1] + closing
 
         return _TOKEN.sub(token, self._without_tool_credentials(text))
 
@@ -140,7 +140,7 @@ class Masker:
         if not raw.isdecimal():
             return raw
         masked = self._by_name(field, raw) or self._plain(raw)
-        return raw if masked == raw else _encode(masked)
+        return raw if masked == raw else _encode(masked, raw)
 
     def _by_name(self, name: str, value: str) -> str | None:
         if not name:
@@ -213,6 +213,6 @@ def _decode(inside_quotes: str) -> str:
     return decoded
 
 
-def _encode(text: str) -> str:
-    """A lone surrogate stays an escape, as it came."""
-    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+def _encode(text: str, like: str) -> str:
+    """Letters outside ASCII, and lone surrogates, stay escapes if they came so."""
+    return json.dumps(text, ensure_ascii=like.isascii()).encode(errors="backslashreplace").decode()
