@@ -213,3 +213,8 @@ def test_a_hosted_tool_loses_its_credentials_however_it_is_written(text):
 def test_a_schema_that_names_an_address_and_headers_is_left_alone():
     text = '{"properties": {"server_url": {"type": "string"}, "headers": {"type": "object"}}}'
     assert Masker(Privacy()).text(text) == text
+
+
+def test_a_mask_in_a_bracket_is_not_masked_again():
+    mask = Masker(Privacy(), "key").text
+    assert mask(mask(f"[{KEY}]")) == f"[{mask(KEY)}]"

@@ -17,7 +17,7 @@ _STARTS_AS_JSON = re.compile(r'\s*+(?:\{\s*"|\[\s*(?:[\[{"\d-]|null|true|false)|
 _TOKEN = re.compile(
     r'"(?:[^"\\]++|\\.?)*+(?P<closing>"(?:\s*:)?)?'
     r"|(?P<literal>-?(?:\d[\d.]*+(?:[eE][+-]?\d+)?|Infinity)|true|false|null|NaN)(?=\s*+(?:[,\]}]|$))"
-    r"|[{}\[\]]|(?P<prose>[^\s,].*)",
+    r"|(?!\[masked:)[{}\[\]]|(?P<prose>[^\s,].*)",
     re.DOTALL,
 )
 _IDENTIFIER = re.compile(r"(?:^|[._])id$")
