@@ -11,6 +11,7 @@ _NAME = (
     r"|(?:access|refresh|auth|authorization|api|id|session|bearer)[_-]?token"
     r"|authorization|cookie|cv[vc]2?"
 )
+_NAMED = rf"(?i:(?=[abciprs][acdeoprvu])(?:{_NAME}))"  # the lookahead only saves time
 _SECRET_NAME = re.compile(rf"(?:{_NAME})$", re.IGNORECASE)
 _PAGING = re.compile(r"page|next|cursor|continuation|sync", re.IGNORECASE)
 PHONE_NAME = re.compile(
@@ -24,7 +25,7 @@ _WORDS = r"[a-z]{1,15}(?:[_-][a-z]{1,15}\d?){2,12}(?![\w-])"
 # What stands for a secret in source code: a comparison, a constant, a variable, a call.
 _CODE = (
     r"=|(?:None|True|False|null|true|false)\b|\$(?:[{(]|[A-Z_]+\b)|b?[\"']"
-    rf"|[A-Za-z_.]{{1,60}}[(\[]|[\w.]{{0,60}}?(?i:{_NAME})[,)]"
+    rf"|[A-Za-z_.]{{1,60}}[(\[]|[\w.]{{0,60}}?{_NAMED}[,)]"
 )
 _SCHEME = "(?i:bearer|basic) "
 SCHEME = re.compile(f"^{_SCHEME}")
@@ -45,7 +46,7 @@ SECRETS = tuple(
         r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----(?! [a-z]+ )(?:[\w+/=\s\\]|-(?!----)|[:,])*+"
         r"(?:-----END [A-Z ]{0,30}PRIVATE KEY-----)?",
         # In quotes after a name, however often they are escaped. This goes first, to get it whole.
-        rf"""(?i:{_NAME})\\{{0,7}}["']? {{0,3}}[:=] {{0,3}}b?(\\{{0,7}}["'])(?![),]\s|\)[.)])"""
+        rf"""{_NAMED}\\{{0,7}}["']? {{0,3}}[:=] {{0,3}}b?(\\{{0,7}}["'])(?![),]\s|\)[.)])"""
         rf"(?:{_SCHEME})?+((?:(?!\1)(?:\\.|[^\\\n])){{1,500}}+)\1",
         r"""\b(?i:cookie): ([\w.-]{1,100}=[^\r\n"'\\]+)""",
         rf"(?=[sgrwxh]){_START}(?:{_KEY_PREFIXES})(?!{_WORDS})(?=[\w-]{{0,200}}?[A-Z0-9])[\w-]{{20,}}",
@@ -58,8 +59,8 @@ SECRETS = tuple(
         r"""(?:\btoken|(?<!PAGE|NEXT|SYNC)_TOKEN)["']?(?:=|: )["']?"""
         r"((?=[\w.~+/-]{0,200}?\d)[\w.~+/-]{16,}+=*)(?![(\[])",
         # Without quotes: anything but code behind `=`, and otherwise only what is no plain word.
-        rf"(?i:{_NAME})=(?!{_CODE})({_BARE_VALUE}+)",
-        rf"""(?i:{_NAME})(?:["' ]?:| is:?| =) {{0,3}}(?!{_CODE})"""
+        rf"{_NAMED}=(?!{_CODE})({_BARE_VALUE}+)",
+        rf"""{_NAMED}(?:["' ]?:| is:?| =) {{0,3}}(?!{_CODE})"""
         rf"(?={_BARE_VALUE}{{0,200}}?[\d!@#$%^+])({_BARE_VALUE}{{2,500}}{_LAST})",
     )
 )
