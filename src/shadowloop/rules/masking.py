@@ -12,10 +12,14 @@ from shadowloop.rules import sensitive
 _Replace = Callable[[re.Match[str]], str]
 _Rule = tuple[re.Pattern[str], _Replace]
 
-_STARTS_AS_JSON = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"\d]|")')
-# A string, which a length limit may have left open, or a run of text between JSON's punctuation.
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.?)*+("\s*:?)?|[^"{}\[\],]+|[{}\[\]]', re.DOTALL)
-_BARE = re.compile(r"\s*(?:-?[\d.]+(?:[eE][+-]?\d+)?|true|false|null|:?)\s*")
+_STARTS_AS_JSON = re.compile(r'\s*+(?:\{\s*"|\[\s*(?:[\[{"\d-]|null|true|false)|")')
+# A string, which a length limit may have left open, a literal, a bracket, or prose to the end.
+_TOKEN = re.compile(
+    r'"(?:[^"\\]++|\\.?)*+(?P<closing>"(?:\s*:)?)?'
+    r"|(?P<literal>-?(?:\d[\d.]*+(?:[eE][+-]?\d+)?|Infinity)|true|false|null|NaN)(?=\s*+(?:[,\]}]|$))"
+    r"|(?!\[masked:)[{}\[\]]|(?P<prose>[^\s,].*)",
+    re.DOTALL,
+)
 _IDENTIFIER = re.compile(r"(?:^|[._])id$")
 _NOT_CONTENT = frozenset(
     {
@@ -26,7 +30,7 @@ _NOT_CONTENT = frozenset(
     }
 )
 # Each model call repeats the history, so its text is masked and remembered a message at a time.
-_MESSAGE_START = '"role"'
+_MESSAGE_START = '"role":'
 _REMEMBERED_CHARACTERS = 4_000_000
 _DEEPEST_JSON = 12
 _PHONE_DIGITS = 9  # the last ones, which are the same with a country code and without
@@ -71,6 +75,13 @@ class Masker:
             return value
         return self._by_name(name, value) or self.text(value)
 
+    def integer(self, name: str, value: int) -> str | None:
+        """The mask of an attribute, if it needs one. The user's patterns would damage counts."""
+        digits = str(value)
+        if self._privacy.cards and sensitive.is_card(digits) and not _IDENTIFIER.search(name):
+            return self._by_name(name, digits) or self._mask("card", digits)
+        return self._by_name(name, digits)
+
     def _remembering(self, text: str, *, is_json: bool) -> str:
         masked = self._known.get((text, is_json))
         if masked is None:
@@ -102,19 +113,20 @@ class Masker:
 
         def token(found: re.Match[str]) -> str:
             nonlocal name, list_name
-            raw, closing = found[0], found[1] or ""
+            raw, closing = found[0], found["closing"] or ""
             field, name = name or list_name, ""
             if raw in "{}[]":
                 list_name = field if raw == "[" else ""
                 return raw
-            if not raw.startswith('"'):
-                name = field if raw.isspace() else ""
-                return self._bare(field, raw)
+            if found["prose"]:
+                return self._plain(raw)
+            if found["literal"]:
+                return self._literal(field, raw)
             value = _decode(raw[1 : len(raw) - len(closing)])
             if closing.endswith(":"):
                 field, name = "", value
             masked = self._by_name(field, value) or self._nested(value, depth)
-            return raw if masked == value else _encode(masked)[:-1] + closing
+            return raw if masked == value else _encode(masked, raw)[:-1] + closing
 
         return _TOKEN.sub(token, self._without_tool_credentials(text))
 
@@ -123,28 +135,28 @@ class Masker:
             return self._remembering(value, is_json=False)
         return self._json(value, depth + 1) if depth < _DEEPEST_JSON else self._plain(value)
 
-    def _bare(self, field: str, raw: str) -> str:
-        """A masked number becomes a string. Anything else here is prose that followed the JSON."""
-        value = raw.strip()
-        if not _BARE.fullmatch(raw):
-            return self._plain(raw)
-        if not value.isdecimal():
+    def _literal(self, field: str, raw: str) -> str:
+        """A masked number becomes a string."""
+        if not raw.isdecimal():
             return raw
-        masked = self._by_name(field, value) or self._plain(value)
-        return raw if masked == value else raw.replace(value, _encode(masked))
+        masked = self._by_name(field, raw) or self._plain(raw)
+        return raw if masked == raw else _encode(masked, raw)
 
     def _by_name(self, name: str, value: str) -> str | None:
-        if not name or not value or MASK.fullmatch(value):
+        if not name:
+            return None
+        rest = sensitive.SCHEME.sub("", value)
+        if not rest or MASK.fullmatch(rest):
             return None
         if self._privacy.secrets and sensitive.names_secret(name, value):
-            return self._mask("secret", value)
+            return value.removesuffix(rest) + self._mask("secret", rest)
         is_phone = self._privacy.phones and sensitive.PHONE_NAME.search(name[-30:])
         return self._phone(value) if is_phone and len(_digits(value)) >= 7 else None
 
     def _without_tool_credentials(self, text: str) -> str:
-        if not self._privacy.secrets or "server_url" not in text:
+        if not self._privacy.secrets or not sensitive.MCP_ADDRESS.search(text):
             return text
-        return sensitive.MCP_ADDRESS.sub(r"\1", sensitive.MCP_HEADERS.sub(r"\1{}", text))
+        return sensitive.MCP_ADDRESS.sub(r"\1\2", sensitive.MCP_HEADERS.sub(r"\1{}", text))
 
     def _secret(self, found: re.Match[str]) -> str:
         group = found.lastindex or 0
@@ -201,6 +213,6 @@ def _decode(inside_quotes: str) -> str:
     return decoded
 
 
-def _encode(text: str) -> str:
-    """A lone surrogate stays an escape, as it came."""
-    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
+def _encode(text: str, like: str) -> str:
+    """Letters outside ASCII, and lone surrogates, stay escapes if they came so."""
+    return json.dumps(text, ensure_ascii=like.isascii()).encode(errors="backslashreplace").decode()
