@@ -477,7 +477,7 @@ def test_without_a_breaker_it_sends_and_raises_what_the_original_does(
 def test_an_error_of_ours_does_not_reach_the_agent_or_disarm_the_breaker(
     recording, models, runaway, monkeypatch
 ):
-    monkeypatch.setattr(openai_agents_models, "_READER", None)
+    monkeypatch.setattr(openai_agents_models, "read_body", None)
     recording.expected_errors = 5
 
     with pytest.raises(sl.BreakerTripped):

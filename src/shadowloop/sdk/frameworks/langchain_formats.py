@@ -21,9 +21,7 @@ from shadowloop.records.messages import (
     Usage,
 )
 from shadowloop.sdk.memo import RequestMemo
-from shadowloop.sdk.requests import Request, RequestReader
-
-_READER = RequestReader(lambda **request: None, {})
+from shadowloop.sdk.requests import Request, read_body
 
 
 def read_request(
@@ -44,7 +42,7 @@ def read_request(
     for name in ("response_format", "text_format"):
         if isinstance(payload.get(name), type) and hasattr(model, "root_client"):
             payload[name] = _as_openai_sends(payload[name])
-    request = _READER.read((), payload, memo)
+    request = read_body(payload, memo)
     if not all(tool["name"] for tool in request.tools):
         return replace(request, unrecorded=(*request.unrecorded, "tools in an unknown format"))
     return request

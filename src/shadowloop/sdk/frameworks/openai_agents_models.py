@@ -22,10 +22,9 @@ from shadowloop.sdk.frameworks.patches import Patch, recorded_by
 from shadowloop.sdk.frameworks.relay import Relay
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import current_scope
-from shadowloop.sdk.requests import Request, RequestReader
+from shadowloop.sdk.requests import Request, read_body
 from shadowloop.sdk.wrapping import wrap
 
-_READER = RequestReader(lambda **request: None, {})
 _MODEL_ARGUMENTS = (
     "system_instructions",
     "input",
@@ -50,7 +49,7 @@ def _begin(
 @guarded
 def _read(build_request: Callable[[], Mapping[str, Any]]) -> Request | None:
     scope = current_scope.get()
-    return _READER.read((), build_request(), scope.run.memo) if scope else None
+    return read_body(build_request(), scope.run.memo) if scope else None
 
 
 class _Tapped:
@@ -167,10 +166,9 @@ def _noting_the_speaker(get_model: Callable[..., Model]) -> Callable[..., Any]:
 @guarded
 def _prepare(run: RunnerCall, agent: Agent[Any], model: Model) -> _OtherModel | None:
     run.speaker = agent.name
-    run.attachment.declare_handoffs(
-        each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
-        for each in agent.handoffs
-    )
+    for each in agent.handoffs:
+        tool = each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
+        run.attachment.assume(tool, "handoff")
     # A subclass may go round the patches. Where it does not, the inner of the two records leads.
     if type(model) in (OpenAIChatCompletionsModel, OpenAIResponsesModel, OpenAIResponsesWSModel):
         return None

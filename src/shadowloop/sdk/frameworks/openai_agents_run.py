@@ -1,7 +1,6 @@
 """One call of the Agents SDK's runner, from its first agent through every handoff."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,21 +24,13 @@ from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
 
 
 class AgentAttachment(Attachment):
-    """Learns which tools are handoffs as the agents that have them come to speak."""
-
     def __init__(self, options: Options, own_name: str, *, inherited: bool = False) -> None:
+        super().__init__(options, own_name)
         self.inherited = inherited
-        self._given = options
-        self._handoffs: dict[str, Any] = {}
-        effects = ChainMap(dict(options.effects), self._handoffs)
-        super().__init__(replace(options, effects=effects), own_name)
-
-    def declare_handoffs(self, tools: Iterable[str]) -> None:
-        self._handoffs.update(dict.fromkeys(tools, "handoff"))
 
     def for_inner_agent(self, name: str) -> "AgentAttachment":
         """An agent used as a tool or a guardrail can run away too, so it has the breaker."""
-        return AgentAttachment(replace(self._given, name=name), name, inherited=True)
+        return AgentAttachment(replace(self._options, name=name), name, inherited=True)
 
 
 class RunnerCall(AttachedRun):

@@ -74,7 +74,7 @@ def _begin_handoff(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity |
     if run is None:
         return None
     request = kwargs["run_handoffs"][0].tool_call  # the runner ignores any others
-    run.attachment.declare_handoffs([request.name])
+    run.attachment.assume(request.name, "handoff")
     call = run.attachment.begin_tool_call(request.name, parse_arguments(request.arguments) or {})
     return call and _HandoffCall(call, kwargs["new_step_items"])
 
