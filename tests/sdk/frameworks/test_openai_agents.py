@@ -1,7 +1,9 @@
 """`attach` on real agents of the OpenAI Agents SDK, against the model stand-in."""
 
 import asyncio
+import copy
 import json
+import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
@@ -656,3 +658,13 @@ def test_a_guardrails_refusal_is_an_error(recording, models, way, in_parallel):
         way(sl.attach(support(chat_model(models), input_guardrails=[refuse])))
 
     assert statuses(recording) == ["error"]
+
+
+def test_a_deep_copy_calls_the_same_hook(recording, models, runaway):
+    tickets = queue.Queue()
+    agent = sl.attach(Agent("support"), breaker=sl.Breaker(on_trip=tickets.put))
+
+    with pytest.raises(sl.BreakerTripped):
+        run(copy.deepcopy(agent).clone(model=chat_model(models), tools=[function_tool(runaway)]))
+
+    assert tickets.get_nowait().rule == "repeated_call"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Self
 
 from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
@@ -32,6 +32,10 @@ class Attachment:
         self._options = options
         self._agent = AgentDefinition(options.name or own_name, options.version, options.breaker)
         self._tools: dict[str, ToolDefinition] = {}
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of an agent share its breaker, whose hook may hold a client or a lock."""
+        return self
 
     def begin_run(self) -> OpenRun | None:
         """An agent attached with nothing to say of its runs is part of the run that calls it."""
