@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import queue
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
@@ -668,3 +669,38 @@ def test_a_deep_copy_calls_the_same_hook(recording, models, runaway):
         run(copy.deepcopy(agent).clone(model=chat_model(models), tools=[function_tool(runaway)]))
 
     assert tickets.get_nowait().rule == "repeated_call"
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("link", ["history", "session", "response"])
+def test_the_turns_after_a_handoff_stay_attached(recording, models, runaway, way, link):
+    unique = uuid.uuid4().hex
+    session = agents.SQLiteSession(unique)
+
+    def next_turn(last):
+        if link == "history":
+            return way(last.last_agent, [*last.to_input_list(), user("And?")])
+        if link == "session":
+            return way(last.last_agent, "And?", session=session)
+        return way(last.last_agent, "And?", previous_response_id=last.last_response_id)
+
+    looping = [calls((*LOOK_UP, f"{unique}{number}")) for number in range(5)]
+    handoff = calls(("transfer_to_billing", {}, unique))
+    script = [handoff, *map(says, ("One.", "Another chat.", "Two.")), *looping]
+    models.answer_in_turn(*(each | {"usage": usage(9)} for each in script))
+    billing = support(responses_model(models), [runaway], name="billing")
+    agent = sl.attach(
+        support(responses_model(models), handoffs=[billing]), breaker=sl.Breaker(fallback="Sorry.")
+    )
+
+    first = way(agent, session=session if link == "session" else None)
+    way(billing)
+    second = next_turn(first)
+
+    assert second.last_agent is billing
+    assert (next_turn(second).final_output, runaway.count) == ("Sorry.", 4)
+    assert recording.rows("SELECT agent, status, steps FROM runs ORDER BY started_at") == [
+        ("support", "ok", 2),
+        ("support", "ok", 1),
+        ("support", "tripped", 5),
+    ]

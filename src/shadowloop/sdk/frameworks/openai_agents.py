@@ -2,7 +2,7 @@
 
 An agent is only data there: the runner holds the loop, and its hooks are told neither of the
 request that is sent nor of a run that fails. So `attach` marks a copy of the agent and patches the
-runner, to no effect on runs that start with an unmarked one.
+runner, to no effect on runs that neither start with a marked one nor go on with its chat.
 """
 
 import copy
@@ -15,11 +15,14 @@ from agents import run as runner
 
 from shadowloop.sdk.frameworks import openai_agents_models, openai_agents_tools
 from shadowloop.sdk.frameworks.attachment import Options
-from shadowloop.sdk.frameworks.openai_agents_run import AgentAttachment, RunnerCall
+from shadowloop.sdk.frameworks.openai_agents_run import (
+    MARK,
+    AgentAttachment,
+    RunnerCall,
+    continued_attachment,
+)
 from shadowloop.sdk.frameworks.openai_agents_tools import FunctionCall
 from shadowloop.sdk.frameworks.patches import Patch, apply_once, recorded_by
-
-_MARK = "_shadowloop_attachment"
 
 
 def attach(agent: object, options: Options) -> Any:
@@ -27,16 +30,17 @@ def attach(agent: object, options: Options) -> Any:
         raise TypeError(f"attach takes an Agent of the Agents SDK, not {type(agent).__name__}")
     apply_once("openai-agents", _PATCHES)
     attached = copy.copy(agent)
-    setattr(attached, _MARK, AgentAttachment(options, agent.name))
+    setattr(attached, MARK, AgentAttachment(options, agent.name))
     return attached
 
 
 def _begin_run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> RunnerCall | None:
     call = {**dict(zip(("starting_agent", "input"), args[1:], strict=False)), **kwargs}
     agent, outer = call["starting_agent"], RunnerCall.current()
-    attachment = getattr(agent, _MARK, None)
+    attachment = getattr(agent, MARK, None)
     if attachment is None and outer is not None:
         attachment = outer.attachment.for_inner_agent(agent.name)
+    attachment = attachment or continued_attachment(call)
     return RunnerCall(attachment, call, FunctionCall.current()) if attachment else None
 
 
@@ -44,8 +48,8 @@ def _keeping_the_mark(clone: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(clone)
     def clone_with_mark(agent: Agent[Any], **changes: Any) -> Any:
         cloned = clone(agent, **changes)
-        if attachment := getattr(agent, _MARK, None):
-            setattr(cloned, _MARK, attachment)
+        if attachment := getattr(agent, MARK, None):
+            setattr(cloned, MARK, attachment)
         return cloned
 
     return clone_with_mark

@@ -20,7 +20,10 @@ from shadowloop.sdk.activity import Paused
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.frameworks.attachment import Attachment, Options
+from shadowloop.sdk.frameworks.openai_agents_turns import Turns, newest_call_id
 from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
+
+MARK = "_shadowloop_attachment"  # the attribute that holds an agent's attachment
 
 
 class AgentAttachment(Attachment):
@@ -31,6 +34,16 @@ class AgentAttachment(Attachment):
     def for_inner_agent(self, name: str) -> "AgentAttachment":
         """An agent used as a tool or a guardrail can run away too, so it has the breaker."""
         return AgentAttachment(replace(self._options, name=name), name, inherited=True)
+
+
+_turns = Turns[AgentAttachment]()
+
+
+def continued_attachment(call: Mapping[str, Any]) -> AgentAttachment | None:
+    """That of the run which ended with this call's agent, if this call goes on with its chat."""
+    history = call.get("input") or call.get("starting_input")
+    links = (_conversation(call), call.get("previous_response_id"), newest_call_id(history))
+    return _turns.find(call["starting_agent"].name, links)
 
 
 class RunnerCall(AttachedRun):
@@ -47,6 +60,20 @@ class RunnerCall(AttachedRun):
         self._call = call
         self._in_tool = in_tool
         self._streamed = call.get("streamed_result")
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        if not self.ended and not self.attachment.inherited and (self._streamed or result):
+            self._expect_next_turn(self._streamed or result)
+        super().end(result, error)
+
+    @guarded
+    def _expect_next_turn(self, result: Any) -> None:
+        agent = result.last_agent
+        if agent is self._call["starting_agent"] and hasattr(agent, MARK):
+            return
+        call_id = newest_call_id(result.to_input_list())
+        links = (_conversation(self._call), result.last_response_id, call_id)
+        _turns.expect(agent.name, links, self.attachment)
 
     def outcome(self, result: Any, error: BaseException | None) -> Outcome:
         if error is None and self._streamed:
