@@ -588,3 +588,19 @@ def test_importing_shadowloop_loads_no_framework():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
 
     assert not {"langchain", "langchain_core", "langgraph", "agents"} & set(loaded)
+
+
+def test_a_web_search_is_the_tool_call_that_it_is_in_a_plain_loop(recording, models):
+    action = {"type": "search", "query": "A17"}
+    search = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": action}
+    whole = {"object": "response", "id": "resp_1", "model": "gpt-4o", "status": "completed"}
+    models.answer = lambda body: Raw(200, json.dumps(whole | {"output": [search]}).encode())
+    respond = sl.model(models.openai().responses.create)
+
+    sl.agent(lambda: respond(model="gpt-4o", input="Search."), name="plain")()
+    sl.attach(chat_model(models, use_responses_api=True)).invoke("Search.")
+
+    plain, attached = recording.rows("SELECT tool, arguments ->> 'action', failed FROM tool_calls")
+    assert plain[0] == "web_search"
+    assert (attached[0], attached[2]) == (plain[0], plain[2])
+    assert "A17" in attached[1]

@@ -8,7 +8,8 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
 
-from shadowloop.records.formats.values import count, fields, json_text, text
+from shadowloop.records.formats import hosted, responses
+from shadowloop.records.formats.values import count, fields, items, json_text, text
 from shadowloop.records.messages import (
     Message,
     Opaque,
@@ -83,6 +84,12 @@ def _requests(message: AIMessage) -> Iterator[ToolRequest]:
 
 def _content(message: AIMessage) -> Iterator[Part]:
     hosted_mcp_calls = set()
+    # The Responses API's own items, which a message keeps unless its `output_version` is "v1".
+    as_sent = {
+        item.get("id"): item
+        for item in map(fields, items(message.content))
+        if item.get("type") in hosted.HOSTED_TOOLS
+    }
     for block in map(fields, message.content_blocks):
         kind, extras = block["type"], fields(block.get("extras"))
         if kind == "text":
@@ -90,6 +97,10 @@ def _content(message: AIMessage) -> Iterator[Part]:
         elif kind == "reasoning":
             if block.get("reasoning"):
                 yield Reasoning(block["reasoning"])
+        elif kind == "server_tool_call" and block["id"] in as_sent:
+            yield from responses.read_input([as_sent[block["id"]]])[0].parts
+        elif kind == "server_tool_result" and block["tool_call_id"] in as_sent:
+            continue
         elif kind == "server_tool_call" and "tool_name" in extras:
             hosted_mcp_calls.add(block["id"])
             yield ToolRequest(block["id"], extras["tool_name"], json_text(block.get("args", {})))
