@@ -1,7 +1,10 @@
 """`attach` on real agents of the OpenAI Agents SDK, against the model stand-in."""
 
 import asyncio
+import copy
 import json
+import queue
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import agents
@@ -477,7 +480,7 @@ def test_without_a_breaker_it_sends_and_raises_what_the_original_does(
 def test_an_error_of_ours_does_not_reach_the_agent_or_disarm_the_breaker(
     recording, models, runaway, monkeypatch
 ):
-    monkeypatch.setattr(openai_agents_models, "_READER", None)
+    monkeypatch.setattr(openai_agents_models, "read_body", None)
     recording.expected_errors = 5
 
     with pytest.raises(sl.BreakerTripped):
@@ -656,3 +659,48 @@ def test_a_guardrails_refusal_is_an_error(recording, models, way, in_parallel):
         way(sl.attach(support(chat_model(models), input_guardrails=[refuse])))
 
     assert statuses(recording) == ["error"]
+
+
+def test_a_deep_copy_calls_the_same_hook(recording, models, runaway):
+    tickets = queue.Queue()
+    agent = sl.attach(Agent("support"), breaker=sl.Breaker(on_trip=tickets.put))
+
+    with pytest.raises(sl.BreakerTripped):
+        run(copy.deepcopy(agent).clone(model=chat_model(models), tools=[function_tool(runaway)]))
+
+    assert tickets.get_nowait().rule == "repeated_call"
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("link", ["history", "session", "response"])
+def test_the_turns_after_a_handoff_stay_attached(recording, models, runaway, way, link):
+    unique = uuid.uuid4().hex
+    session = agents.SQLiteSession(unique)
+
+    def next_turn(last):
+        if link == "history":
+            return way(last.last_agent, [*last.to_input_list(), user("And?")])
+        if link == "session":
+            return way(last.last_agent, "And?", session=session)
+        return way(last.last_agent, "And?", previous_response_id=last.last_response_id)
+
+    looping = [calls((*LOOK_UP, f"{unique}{number}")) for number in range(5)]
+    handoff = calls(("transfer_to_billing", {}, unique))
+    script = [handoff, *map(says, ("One.", "Another chat.", "Two.")), *looping]
+    models.answer_in_turn(*(each | {"usage": usage(9)} for each in script))
+    billing = support(responses_model(models), [runaway], name="billing")
+    agent = sl.attach(
+        support(responses_model(models), handoffs=[billing]), breaker=sl.Breaker(fallback="Sorry.")
+    )
+
+    first = way(agent, session=session if link == "session" else None)
+    way(billing)
+    second = next_turn(first)
+
+    assert second.last_agent is billing
+    assert (next_turn(second).final_output, runaway.count) == ("Sorry.", 4)
+    assert recording.rows("SELECT agent, status, steps FROM runs ORDER BY started_at") == [
+        ("support", "ok", 2),
+        ("support", "ok", 1),
+        ("support", "tripped", 5),
+    ]

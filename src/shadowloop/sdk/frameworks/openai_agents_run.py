@@ -1,7 +1,6 @@
 """One call of the Agents SDK's runner, from its first agent through every handoff."""
 
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,25 +20,30 @@ from shadowloop.sdk.activity import Paused
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.frameworks.attachment import Attachment, Options
+from shadowloop.sdk.frameworks.openai_agents_turns import Turns, newest_call_id
 from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
+
+MARK = "_shadowloop_attachment"  # the attribute that holds an agent's attachment
 
 
 class AgentAttachment(Attachment):
-    """Learns which tools are handoffs as the agents that have them come to speak."""
-
     def __init__(self, options: Options, own_name: str, *, inherited: bool = False) -> None:
+        super().__init__(options, own_name)
         self.inherited = inherited
-        self._given = options
-        self._handoffs: dict[str, Any] = {}
-        effects = ChainMap(dict(options.effects), self._handoffs)
-        super().__init__(replace(options, effects=effects), own_name)
-
-    def declare_handoffs(self, tools: Iterable[str]) -> None:
-        self._handoffs.update(dict.fromkeys(tools, "handoff"))
 
     def for_inner_agent(self, name: str) -> "AgentAttachment":
         """An agent used as a tool or a guardrail can run away too, so it has the breaker."""
-        return AgentAttachment(replace(self._given, name=name), name, inherited=True)
+        return AgentAttachment(replace(self._options, name=name), name, inherited=True)
+
+
+_turns = Turns[AgentAttachment]()
+
+
+def continued_attachment(call: Mapping[str, Any]) -> AgentAttachment | None:
+    """That of the run which ended with this call's agent, if this call goes on with its chat."""
+    history = call.get("input") or call.get("starting_input")
+    links = (_conversation(call), call.get("previous_response_id"), newest_call_id(history))
+    return _turns.find(call["starting_agent"].name, links)
 
 
 class RunnerCall(AttachedRun):
@@ -56,6 +60,20 @@ class RunnerCall(AttachedRun):
         self._call = call
         self._in_tool = in_tool
         self._streamed = call.get("streamed_result")
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        if not self.ended and not self.attachment.inherited and (self._streamed or result):
+            self._expect_next_turn(self._streamed or result)
+        super().end(result, error)
+
+    @guarded
+    def _expect_next_turn(self, result: Any) -> None:
+        agent = result.last_agent
+        if agent is self._call["starting_agent"] and hasattr(agent, MARK):
+            return
+        call_id = newest_call_id(result.to_input_list())
+        links = (_conversation(self._call), result.last_response_id, call_id)
+        _turns.expect(agent.name, links, self.attachment)
 
     def outcome(self, result: Any, error: BaseException | None) -> Outcome:
         if error is None and self._streamed:
