@@ -9,8 +9,10 @@ from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.decorators import agent, model, tool
 from shadowloop.sdk.setup import configure, flush, stats
+from shadowloop.sdk.shadow_app import shadow_app
 from shadowloop.sdk.step import step
 from shadowloop.sdk.tool_breaker import ToolBreaker, ToolUnavailable
+from shadowloop.sdk.turn import Turn
 
 __all__ = [
     "Breaker",
@@ -20,6 +22,7 @@ __all__ = [
     "ShadowloopError",
     "ToolBreaker",
     "ToolUnavailable",
+    "Turn",
     "agent",
     "annotate",
     "attach",
@@ -27,6 +30,7 @@ __all__ = [
     "flush",
     "model",
     "open",
+    "shadow_app",
     "stats",
     "step",
     "tool",

@@ -53,6 +53,7 @@ class Ledger:
             result=span.error if failed and seen.result is None else seen.result,
             failed=failed if failed or paused or span.status == "ok" else None,
             effect=seen.effect,
+            result_type=seen.result_type if failed or seen.result is not None else None,
             duration_s=seconds_between(span.start_ns, span.end_ns),
             executed=span.status not in ("paused", "tripped"),
             paused=paused,

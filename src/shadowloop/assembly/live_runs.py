@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from shadowloop.assembly.observations import AgentSeen, ModelSeen, Observation, SideCallSeen
+from shadowloop.assembly.observations import (
+    AgentSeen,
+    ModelSeen,
+    Observation,
+    SideCallSeen,
+    ToolSeen,
+)
 from shadowloop.assembly.ownership import RunSpans, group_by_run
 from shadowloop.assembly.resent_history import with_whole_prompts
 from shadowloop.assembly.steps import build_steps, time_range
+from shadowloop.records.attributes import SHADOW_TRACES
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run, Status, Step
 
@@ -14,6 +21,8 @@ _NOTHING_SAID = AgentSeen()
 
 
 def build_runs(trace_id: str, spans: Mapping[str, Observation]) -> list[Run]:
+    if trace_id.startswith(SHADOW_TRACES):
+        return []
     runs: dict[str, Run] = {}
     for group in group_by_run(spans):
         if group.root is None and all(
@@ -72,6 +81,8 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         declared_effects=said.declared_effects,
         limits=said.limits,
         side_costs_usd=tuple(call.cost_usd for call in side_calls),
+        context=said.context,
+        called_by_tool=group.above is not None and isinstance(group.above.seen, ToolSeen),
         steps=steps,
         calls=calls,
         findings=(said.trip, *said.warnings) if said.trip else said.warnings,

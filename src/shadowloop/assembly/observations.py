@@ -30,6 +30,7 @@ class AgentSeen:
     limits: Limits | None = None
     trip: Finding | None = None
     warnings: tuple[Finding, ...] = ()
+    context: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class ToolSeen(NamedTuple):
     arguments: str | None
     result: str | None
     effect: Effect | None
+    result_type: str | None = None
 
 
 class SideCallSeen(NamedTuple):

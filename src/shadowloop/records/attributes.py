@@ -49,10 +49,12 @@ CASE = "shadowloop.case"
 TRIAL = "shadowloop.trial"
 SUCCESS = "shadowloop.success"
 LABELS = "shadowloop.labels"
+CONTEXT = "shadowloop.context"
 LIMITS = "shadowloop.breaker.limits"
 TRIP = "shadowloop.breaker.trip"
 WARNINGS = "shadowloop.breaker.warnings"
 EFFECT = "shadowloop.tool.effect"
+RESULT_TYPE = "shadowloop.tool.result_type"
 DECLARED_EFFECTS = "shadowloop.tool.effects"
 PARAMETERS = "shadowloop.request.parameters"
 UNRECORDED = "shadowloop.request.unrecorded"
@@ -64,3 +66,6 @@ IMPORTED_AGENT = "shadowloop.import.agent"
 
 # The type given to a tool definition of which only the name was recorded.
 UNDEFINED_TOOL = "shadowloop.undefined"
+
+# How the id of a trace begins that was made in a shadow. Such a trace is no live traffic.
+SHADOW_TRACES = "5ad0e100b5ad0e10"

@@ -13,6 +13,10 @@ Origin = Literal["model", "application", "tool"]
 Mode = Literal["run", "step"]
 Status = Literal["ok", "error", "tripped", "cancelled", "paused"]
 
+# Values of a call's `result_type`, beside the shapes of `sdk.shapes`. An exception's name follows
+# RAISED. AS_SHOWN is a result known only from a later prompt, in the form that it had there.
+TEXT, JSON, RAISED, AS_SHOWN = "text", "json", "raised ", "as shown"
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -100,7 +104,7 @@ class Run:
     """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
 
     `opening` is a hash of the user message that the run answers. `side_costs_usd` are those of
-    model calls that are not steps, such as embeddings.
+    model calls that are not steps, such as embeddings. `context` is JSON for a candidate.
     """
 
     run_id: str
@@ -128,6 +132,8 @@ class Run:
     steps: tuple[Step, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     findings: tuple[Finding, ...] = ()
+    context: str | None = None
+    called_by_tool: bool = False
 
     @property
     def case_id(self) -> str:

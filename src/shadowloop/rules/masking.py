@@ -27,6 +27,7 @@ _NOT_CONTENT = frozenset(
         *(attributes.REQUEST_MODEL, attributes.RESPONSE_MODEL, attributes.RESPONSE_ID),
         *(attributes.AGENT_NAME, attributes.AGENT_VERSION, attributes.TOOL_NAME),
         attributes.PREVIOUS_RESPONSE,
+        attributes.RESULT_TYPE,
     }
 )
 # Each model call repeats the history, so its text is masked and remembered a message at a time.

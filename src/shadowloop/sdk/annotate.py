@@ -8,6 +8,7 @@ from shadowloop.records import attributes
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.decorators import warn_outside_run
 from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 
 MAX_NAME = 1_000  # characters in an id or a label
@@ -19,20 +20,31 @@ def annotate(
     conversation: object = None,
     success: bool | None = None,
     trial: int | None = None,
+    context: object = None,
     **labels: object,
 ) -> None:
     """Describe the current run. None leaves a value as it was.
 
     Give `conversation` before the first model call, so that the breaker sees the earlier turns.
+    `context` is whatever else a candidate needs for this turn, such as the customer's id. It is
+    recorded as JSON, and comes back as `Turn.context`.
     """
     _annotate(
-        {attributes.CASE: case, attributes.CONVERSATION: conversation}, success, trial, labels
+        {attributes.CASE: case, attributes.CONVERSATION: conversation},
+        success,
+        trial,
+        context,
+        labels,
     )
 
 
 @guarded
 def _annotate(
-    names: Mapping[str, object], success: object, trial: Any, labels: Mapping[str, object]
+    names: Mapping[str, object],
+    success: object,
+    trial: Any,
+    context: object,
+    labels: Mapping[str, object],
 ) -> None:
     scope = current_scope.get()
     if scope is None or scope.run.ended:
@@ -43,6 +55,8 @@ def _annotate(
         facts[attributes.SUCCESS] = bool(success)
     if trial is not None:
         facts[attributes.TRIAL] = int(trial)
+    if context is not None and settings.capture_content:
+        facts[attributes.CONTEXT] = Snapshot().json(context)
     scope.run.annotate(facts, _as_text(labels))
 
 

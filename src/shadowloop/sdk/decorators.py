@@ -7,6 +7,7 @@ from shadowloop.records import attributes
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import Breaker
+from shadowloop.sdk.interceptor import Asked, Interception
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import carry_into_thread_pools, current_scope
 from shadowloop.sdk.requests import NO_REQUEST, RequestReader
@@ -14,6 +15,7 @@ from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
 from shadowloop.sdk.tool_breaker import ToolBreaker
 from shadowloop.sdk.tool_call import (
     EFFECTS,
+    NO_STAND_IN,
     EffectRule,
     ToolCall,
     ToolDefinition,
@@ -118,10 +120,15 @@ def tool(
     name: str | None = None,
     effect: EffectRule = None,
     breaker: ToolBreaker | None = None,
+    stand_in: Any = NO_STAND_IN,
 ) -> F: ...
 @overload
 def tool(
-    *, name: str | None = None, effect: EffectRule = None, breaker: ToolBreaker | None = None
+    *,
+    name: str | None = None,
+    effect: EffectRule = None,
+    breaker: ToolBreaker | None = None,
+    stand_in: Any = NO_STAND_IN,
 ) -> Callable[[F], F]: ...
 def tool(
     function: Any = None,
@@ -130,6 +137,7 @@ def tool(
     name: str | None = None,
     effect: EffectRule = None,
     breaker: ToolBreaker | None = None,
+    stand_in: Any = NO_STAND_IN,
 ) -> Any:
     """Record each call as a tool call. `name` is what the model calls the tool.
 
@@ -137,13 +145,16 @@ def tool(
     one of them. A tool that neither this nor the configuration classes is a write.
 
     With a `breaker`, a tool that keeps failing raises `ToolUnavailable` for a while, unexecuted.
+
+    In a shadow, a write that the reference did not make is answered with `stand_in`: a value, or
+    a function of the chosen arguments. Without one, such a write ends the turn.
     """
     if breaker is not None and not isinstance(breaker, ToolBreaker):
         raise TypeError(f"a tool's breaker must be a sl.ToolBreaker(), not {breaker!r}")
     check_effect(effect)
 
     def decorate(function: Callable[..., Any]) -> Any:
-        definition = ToolDefinition(function, name or _name_of(function), effect, breaker)
+        definition = ToolDefinition(function, name or _name_of(function), effect, breaker, stand_in)
         if isinstance(effect, str):
             declared_effects[definition.name] = effect
 
@@ -159,7 +170,10 @@ def tool(
                 return UnrecordedToolCall(scope, definition) if breaker else None
             return ToolCall(scope, definition, passed, claimed)
 
-        return wrap(function, begin)
+        def ask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Asked:
+            return Asked(definition.name, definition.bind(args, kwargs), definition)
+
+        return wrap(function, begin, Interception(function, ask))
 
     return _now_or_later(decorate, function)
 

@@ -15,6 +15,7 @@ from shadowloop.records.runs import Status, Step
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.interceptor import current_interceptor
 from shadowloop.sdk.position import Scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.run import child_span
@@ -34,6 +35,8 @@ class ModelCall(Activity):
     ) -> None:
         """`read_reply` is for a result that is not in a provider's own format."""
         self._read_reply = read_reply or read_provider_reply
+        self._shadow = current_interceptor()
+        self._started_ns = time.time_ns()
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
             run.refuse_if_tripped()
@@ -59,6 +62,11 @@ class ModelCall(Activity):
     @property
     def trip(self) -> BreakerTripped | None:
         return self._run.stopped_by
+
+    @property
+    def sees_the_wire(self) -> bool:
+        """Whether it records a client's own request and response, not a function around them."""
+        return self._provider is not None or self._read_reply is not read_provider_reply
 
     def revise(self, request: Request) -> None:
         """Give the request of a call that had to begin before its request was known."""
@@ -89,6 +97,8 @@ class ModelCall(Activity):
         reply = self._streamed.reply if self._streamed else self._read_reply(result)
         if reply.message is None and status == "ok":
             warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
+        if self._shadow:
+            self._shadow.model_answered(self._request, reply, self._provider, self._started_ns)
         if breaker := self._run.breaker:
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
             self._run.apply(lambda watch: watch.model_answers(step))
@@ -97,6 +107,8 @@ class ModelCall(Activity):
 
     def _take(self, request: Request) -> None:
         self._request = request
+        if self._shadow:
+            self._shadow.model_asked(request)
         if not self._in_tool:
             self._run.recall(request.messages)
         self._forget_answered_requests()
@@ -154,13 +166,14 @@ class ModelCall(Activity):
                 run.open_requests.extend(waiting)
 
     def _announce_whole_requests(self) -> None:
-        """A tool is starting although the stream has not been read to its end."""
         self._announce(self._streamed.whole_requests if self._streamed else ())
 
     def _announce(self, requests: Sequence[ToolRequest]) -> None:
         with self._run.lock:
             for request in requests[self._announced :]:
                 self._announced += 1
+                if self._shadow:
+                    self._shadow.tool_chosen(request, while_streaming=not self.ended)
                 self._run.expect(self._step, request)
 
     def _describe(self, reply: Reply) -> dict[str, Any]:

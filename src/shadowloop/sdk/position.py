@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context as otel
 
+from shadowloop.sdk.interceptor import interceptor
+
 if TYPE_CHECKING:
     from shadowloop.sdk.model_call import ModelCall
     from shadowloop.sdk.run import OpenRun, OpenStep
@@ -80,15 +82,19 @@ def carry_into_thread_pools() -> None:
 
     @functools.wraps(plain_submit)
     def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        scope = current_scope.get()
+        scope, shadow = current_scope.get(), interceptor.get()
         # An interpreter pool pickles its work, which a closure would not survive.
-        if scope is None or type(pool).__name__ == "InterpreterPoolExecutor":
+        if (scope is None and shadow is None) or type(pool).__name__ == "InterpreterPoolExecutor":
             return plain_submit(pool, work, *args, **kwargs)
         position = Position(scope, otel.get_current())
 
         def work_in_run() -> Any:
-            with position:
-                return work(*args, **kwargs)
+            token = interceptor.set(shadow)
+            try:
+                with position:
+                    return work(*args, **kwargs)
+            finally:
+                interceptor.reset(token)
 
         return plain_submit(pool, work_in_run)
 

@@ -19,6 +19,7 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import log
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
 from shadowloop.sdk.escalation import Escalation
+from shadowloop.sdk.interceptor import current_interceptor, in_running_tool
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
@@ -64,8 +65,12 @@ class OpenRequest(NamedTuple):
 class OpenRun(Activity):
     def __init__(self, agent: AgentDefinition) -> None:
         self._agent = agent
+        # A shadow pages nobody, and leaves nothing in the memory of live conversations.
+        self._is_shadow = current_interceptor() is not None
+        self._conversations = Conversations() if self._is_shadow else agent.conversations
         outer = current_scope.get()
         self._parent = outer.run if outer and not outer.run.ended else None
+        self._called_by_tool = in_running_tool()
 
         self.shared: dict[str, Any] = {attributes.AGENT_NAME: agent.name}
         if agent.version is not None:
@@ -96,7 +101,7 @@ class OpenRun(Activity):
         self._escalation: Escalation | None = None
 
     def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
-        self.span.set_attributes(facts)
+        self.describe(facts)
         if attributes.CONVERSATION in facts:
             self.shared[attributes.CONVERSATION] = facts[attributes.CONVERSATION]
         self._labels.update(labels)
@@ -123,7 +128,7 @@ class OpenRun(Activity):
         with self.lock:
             if breaker and self._watch and not self._has_chosen:
                 conversation = self.shared.get(attributes.CONVERSATION)
-                self._watch.resume(self._agent.conversations.recall(conversation, history, breaker))
+                self._watch.resume(self._conversations.recall(conversation, history, breaker))
 
     def expect(self, step: OpenStep, request: ToolRequest) -> None:
         """Judge a decision as soon as it is known, so that none of a runaway step's tools run."""
@@ -133,6 +138,11 @@ class OpenRun(Activity):
             self.apply(
                 lambda watch: watch.tool_chosen(step.number, request.name, request.arguments)
             )
+
+    def announce_streamed_requests(self) -> None:
+        """A tool is starting although a model's stream may not have been read to its end."""
+        for announce in list(self.unfinished_replies):
+            announce()
 
     def apply(self, rule: Callable[[Watch], list[Finding]]) -> None:
         """Run one breaker rule. The first trip sticks, since a framework may swallow it."""
@@ -145,7 +155,10 @@ class OpenRun(Activity):
                     self._warn(finding)
                 elif self._trip is None:
                     self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
-                    self._escalation = Escalation(action, self._trip) if callable(action) else None
+                    if (shadow := current_interceptor()) and not self._called_by_tool:
+                        shadow.breaker_tripped(finding)
+                    if callable(action) and not self._is_shadow:
+                        self._escalation = Escalation(action, self._trip)
 
     def _warn(self, finding: Finding) -> None:
         if finding.rule not in self._warnings:
@@ -206,7 +219,7 @@ class OpenRun(Activity):
             self._close_step()
             conversation = self.shared.get(attributes.CONVERSATION)
             if conversation and self._watch and self._step_count:
-                self._agent.conversations.remember(conversation, self._watch.memory)
+                self._conversations.remember(conversation, self._watch.memory)
 
         described: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
         effects = {

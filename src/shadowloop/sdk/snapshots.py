@@ -18,6 +18,7 @@ MAX_TEXT = 1_000_000  # characters in one string, or in all of one tool result
 MAX_PROMPT = 8_000_000  # bytes in all the messages of one model call
 MAX_DEPTH = 64
 
+_JSON_TYPES = frozenset({str, int, float, bool, type(None), dict, list})
 _WRITTEN_AS_TEXT = (Decimal, UUID, PurePath, timedelta)
 
 
@@ -29,11 +30,12 @@ def valid_text(text: str) -> str:
 def is_data(value: object) -> bool:
     """Whether a model could have chosen this value, unlike a connection or a client."""
     simple = (str, int, float, list, tuple, set, frozenset, dict, Enum, date, time)
-    return value is None or isinstance(value, simple + _WRITTEN_AS_TEXT) or _is_model(value)
+    return value is None or isinstance(value, simple + _WRITTEN_AS_TEXT) or is_model(value)
 
 
 class Snapshot:
-    """Copies values within one budget of characters. `cut` says whether anything was left out.
+    """Copies values within one budget of characters. `cut` says whether anything was left out,
+    and `is_plain` whether JSON has all of the types.
 
     `hide` picks keys to leave out, at any depth, without a mark.
     """
@@ -46,6 +48,7 @@ class Snapshot:
     ) -> None:
         self._hide = hide
         self.cut = False
+        self.is_plain = True
         self._budget = budget
         self._longest_text = longest_text
         self._ancestors: set[int] = set()
@@ -59,6 +62,8 @@ class Snapshot:
 
     def _copy(self, value: Any) -> Any:
         self._budget -= 4
+        if type(value) not in _JSON_TYPES:
+            self.is_plain = False
         if isinstance(value, Enum):
             return self._copy(value.value)
         if isinstance(value, str):
@@ -69,7 +74,7 @@ class Snapshot:
             return int(value) if value.bit_length() < 64 else self._long_number(value)
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else str(float(value))
-        if isinstance(value, (dict, list, tuple, set, frozenset, Mapping)) or _is_model(value):
+        if isinstance(value, (dict, list, tuple, set, frozenset, Mapping)) or is_model(value):
             return self._container(value)
         if isinstance(value, (date, time)):
             return value.isoformat()
@@ -88,7 +93,7 @@ class Snapshot:
         if isinstance(value, (list, tuple, set, frozenset)):
             copy: Any = self._list(value)
         else:
-            copy = self._dict(_named_values(value))
+            copy = self._dict(named_values(value))
         self._ancestors.remove(id(value))
         return copy
 
@@ -108,6 +113,7 @@ class Snapshot:
                 copy["..."] = self._mark(f"{len(values) - len(copy)} more keys")
                 break
             name = str(self._copy(key))
+            self.is_plain &= type(key) is str
             if not (self._hide and self._hide(name)):
                 copy[name] = self._copy(value)
         return copy
@@ -128,12 +134,12 @@ class Snapshot:
         return f"[cut: {what}]"
 
 
-def _is_model(value: object) -> bool:
+def is_model(value: object) -> bool:
     kind = type(value)
     return dataclasses.is_dataclass(kind) or hasattr(kind, "model_fields")
 
 
-def _named_values(value: Any) -> Mapping[Any, Any]:
+def named_values(value: Any) -> Mapping[Any, Any]:
     """`repr=False` and `exclude=True` are how a class keeps a secret out of logs."""
     if dataclasses.is_dataclass(type(value)):
         shown = [field.name for field in dataclasses.fields(value) if field.repr]

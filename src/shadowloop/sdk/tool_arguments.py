@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shadowloop.records.formats.values import fields, parse_json
+from shadowloop.records.messages import ToolRequest
 from shadowloop.sdk.run import OpenRequest
 from shadowloop.sdk.snapshots import is_data
 
@@ -33,18 +34,18 @@ def closest_request(
     same_tool = [each for each in requests if each.request.name == tool]
     if len(same_tool) < 2:
         return same_tool[0] if same_tool else None
-    return max(same_tool, key=lambda each: (sum(_agreement(each, passed)), each.step.number))
+    return max(same_tool, key=lambda each: (sum(agreement(each.request, passed)), each.step.number))
 
 
 def has_arguments_of(request: OpenRequest, passed: Mapping[str, Any]) -> bool:
-    return all(_agreement(request, passed))
+    return all(agreement(request.request, passed))
 
 
-def _agreement(request: OpenRequest, passed: Mapping[str, Any]) -> list[bool]:
+def agreement(request: ToolRequest, passed: Mapping[str, Any]) -> list[bool]:
     values = dict(passed)
     for value in passed.values():  # a tool may take its arguments as one dict or model
         values = {**(fields(value) if is_data(value) else {}), **values}
-    chosen = parse_arguments(request.request.arguments) or {}
+    chosen = parse_arguments(request.arguments) or {}
     return [is_data(values.get(key)) and values.get(key) == chosen[key] for key in chosen]
 
 

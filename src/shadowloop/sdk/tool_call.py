@@ -8,13 +8,14 @@ from opentelemetry import context as otel
 from opentelemetry import trace
 
 from shadowloop.records import attributes
-from shadowloop.records.runs import Effect, Status
+from shadowloop.records.runs import TEXT, Effect, Status
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.position import Position, Scope
 from shadowloop.sdk.requests import parameters_of, positional_names
 from shadowloop.sdk.run import OpenRequest, child_span
+from shadowloop.sdk.shapes import result_type
 from shadowloop.sdk.snapshots import Snapshot, valid_text
 from shadowloop.sdk.tool_arguments import (
     closest_request,
@@ -30,6 +31,11 @@ MAX_STREAMED_ITEMS = 10_000
 
 EffectRule = Effect | Callable[..., Effect] | None
 
+NO_STAND_IN: Any = object()
+
+# By name, for a shadow that takes a framework's call before the decorated function is reached.
+known_tools: dict[str, "ToolDefinition"] = {}
+
 
 class ToolError(Exception):
     """Stands for a failure that a framework reports as a result."""
@@ -44,8 +50,13 @@ class ToolDefinition:
         name: str,
         effect: EffectRule,
         breaker: ToolBreaker | None,
+        stand_in: Any = NO_STAND_IN,
     ) -> None:
+        if function is not None or (effect is not None and name not in known_tools):
+            known_tools[name] = self
         self.name = name
+        self.function = function
+        self.stand_in = stand_in
         self.breaker = breaker
         self._effect = effect
         self.by_framework = function is None
@@ -65,6 +76,12 @@ class ToolDefinition:
 
     @guarded
     def _ask(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
+        effect: Effect = self.apply(rule, chosen)
+        if effect not in EFFECTS:
+            raise ValueError(f"the effect of {self.name} must be one of {EFFECTS}, not {effect!r}")
+        return effect
+
+    def apply(self, rule: Callable[..., Any], chosen: dict[str, Any]) -> Any:
         """The rule takes arguments by name, or all of them as one dict under a name of its own."""
         own = self._parameters
         defaults = {
@@ -74,22 +91,15 @@ class ToolDefinition:
         wanted = parameters_of(rule)
         takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
         if len(wanted) == 1 and not takes_any and wanted.keys().isdisjoint(arguments):
-            effect = rule(arguments)
-        else:
-            effect = rule(
-                **{name: arguments[name] for name in arguments if takes_any or name in wanted}
-            )
-        if effect not in EFFECTS:
-            raise ValueError(f"the effect of {self.name} must be one of {EFFECTS}, not {effect!r}")
-        return effect
+            return rule(arguments)
+        return rule(**{name: arguments[name] for name in arguments if takes_any or name in wanted})
 
 
 def claim_request(scope: Scope, tool: str, passed: Mapping[str, Any]) -> OpenRequest | None:
     """Take the model's request that this call answers, so that no other call does."""
     run = scope.run
     with run.lock:
-        for announce in list(run.unfinished_replies):
-            announce()
+        run.announce_streamed_requests()
         claimed = closest_request(run.open_requests, tool, passed)
         # A tool that calls another for its own ends must not take that one's request.
         if claimed is None or (scope.in_tool and not has_arguments_of(claimed, passed)):
@@ -223,8 +233,11 @@ class ToolCall(_UnderToolBreaker):
             self._step.last_active_ns = time.time_ns()
         if self.records_content and (status == "ok" or self._items):
             snapshot = Snapshot()
-            text = snapshot.text(self._items or result)
-            self._record_content(attributes.TOOL_RESULT, text, snapshot)
+            result = self._items or result
+            self._record_content(attributes.TOOL_RESULT, snapshot.text(result), snapshot)
+            kind = result_type(result, is_plain=snapshot.is_plain or snapshot.cut)
+            if kind != TEXT:
+                self.span.set_attribute(attributes.RESULT_TYPE, kind)
 
     def _record_content(self, name: str, text: str, snapshot: Snapshot) -> None:
         if self.records_content:

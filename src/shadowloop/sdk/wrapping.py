@@ -10,16 +10,22 @@ from typing import Any
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.interceptor import Interception, current_interceptor
 from shadowloop.sdk.streams import follow
 from shadowloop.sdk.tool_breaker import ToolUnavailable
 
 Begin = Callable[[Sequence[Any], Mapping[str, Any]], Activity | None]
 
 
-def wrap(function: Callable[..., Any], begin: Begin) -> Any:
-    """The wrapper is of the same kind as `function`, because frameworks inspect that."""
+def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | None = None) -> Any:
+    """The wrapper is of the same kind as `function`, because frameworks inspect that.
+
+    In a shadow, each call goes to `instead`.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if instead is not None and (shadow := current_interceptor()) is not None:
+            return instead(shadow, args, kwargs)
         activity = _begin(begin, args, kwargs)
         if isinstance(activity, Exception):
             raise activity

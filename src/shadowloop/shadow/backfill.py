@@ -13,7 +13,8 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
-from shadowloop.shadow.pending import Pairing, served_since_us
+from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
+from shadowloop.shadow.pending import served_since_us
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
@@ -31,11 +32,16 @@ def backfill(
     limit: int | None = None,
     retry_failed: bool = False,
 ) -> Tally:
-    """Each outcome is stored as it comes, so an interrupted command goes on where it stopped."""
+    """Each outcome is stored as it comes, so an interrupted command goes on where it stopped.
+
+    The control of the candidate's mode follows it. The tally is that of the one that was named.
+    """
     known = with_views(derived, lambda connection: rows(connection, "known_versions"))
     if reason := why_nothing_to_mirror(agent, derived.config, known):
         raise InputError(reason)
-    pairing = _pairing(derived.config, agent, name)
+    reference = next(
+        row["version"] for row in known if row["agent"] == agent and row["is_reference"]
+    )
     unsettled = ["over_budget", "failed"] if retry_failed else ["over_budget"]
     try:
         with (
@@ -43,16 +49,19 @@ def backfill(
             FactWriter(derived.store) as writer,
         ):
             with Committer(writer) as committer:
-                try:
-                    worker = Worker(derived, committer, pairing, unsettled)
-                except InputError as error:
-                    raise InputError(f'candidate "{name}": {error}') from None
-                asyncio.run(_work(derived, worker, writer, limit))
+                workers = [
+                    Worker(derived, committer, pairing, unsettled)
+                    for pairing in _pairings(derived.config, agent, name, reference)
+                ]
+                for worker in workers:
+                    asyncio.run(_work(derived, worker, writer, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
     catch_up(derived)
-    return worker.tally
+    for worker in workers[1:]:
+        log.info("%s: %s", worker.pairing.title, next(worker.tally.summary()))
+    return workers[0].tally
 
 
 async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
@@ -73,7 +82,7 @@ async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int
                 if left := len(runs[first + _RUNS_BETWEEN_CHECKS :]):
                     worker.tally.left_out["the budget is spent; they stay pending"] = left
                 break
-    except asyncio.CancelledError:
+    except BaseException:
         await worker.finish(wait_s=0)
         raise
     await worker.finish()
@@ -91,14 +100,18 @@ def _not_served(derived: Derived, pairing: Pairing, runs: list[Row]) -> list[Row
     return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
 
 
-def _pairing(config: Config, agent: str, name: str) -> Pairing:
+def _pairings(config: Config, agent: str, name: str, reference: str | None) -> list[Pairing]:
     candidates = config.agent(agent).candidates
+    controls = controls_of(agent, config, reference)
     if name in candidates:
-        return Pairing(agent, name, candidates[name])
+        named = Pairing(agent, name, candidates[name])
+        return [named, *(each for each in controls if each.candidate.mode == named.candidate.mode)]
+    if controls and name in (CONTROL, reference):
+        return controls
     near = difflib.get_close_matches(name, candidates, n=1)
     advice = (
         f'did you mean "{near[0]}"?'
         if near
-        else f"add [agents.{agent}.candidates.{name}] with a model"
+        else f"add [agents.{agent}.candidates.{name}] with a model or an entry"
     )
     raise InputError(f'the configuration has no candidate "{name}" for agent "{agent}"; {advice}')

@@ -44,7 +44,7 @@ class _Failure(Exception):
 def api_key(candidate: Candidate) -> str | None:
     """`OPENAI_API_KEY` goes to OpenAI alone, unless the candidate names it."""
     variable = candidate.api_key_env or (
-        "OPENAI_API_KEY" if candidate.base_url == OPENAI_URL else None
+        "OPENAI_API_KEY" if candidate.model and candidate.base_url == OPENAI_URL else None
     )
     if variable is None:
         return None

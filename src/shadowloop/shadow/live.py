@@ -10,14 +10,12 @@ from shadowloop.analytics.notes import configuration_notes
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import DEFAULTS
-from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.records.errors import ShadowloopError
 from shadowloop.records.outcomes import Started
 from shadowloop.records.words import counted
-from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.budget import check_priced
-from shadowloop.shadow.endpoint import api_key
-from shadowloop.shadow.pending import Pairing, served_since_us
-from shadowloop.shadow.worker import Worker
+from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
+from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.worker import Worker, mirror_for
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
@@ -25,6 +23,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.1
 _SURVEY_S = 5.0
 _AFTER_ERROR_S = 5.0
+_LONGEST_WAIT_S = 300.0
 _FINISH_S = 5.0
 
 
@@ -40,21 +39,16 @@ class LiveShadows:
         self._thread = threading.Thread(
             target=lambda: asyncio.run(self._run()), name="shadows", daemon=True
         )
-        self._followed: dict[str, list[asyncio.Task[None]]] = {}
+        self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._said: set[tuple[str, str | None]] = set()
+        config = derived.config
         self._wanted = [
-            Pairing(agent, name, candidate)
-            for agent, table in derived.config.agents.items()
-            for name, candidate in table.candidates.items()
+            pairing
+            for agent in config.agents
+            for pairing in (*candidates_of(agent, config), *controls_of(agent, config, None))
         ]
         for pairing in self._wanted:
-            try:
-                check_priced(pairing.candidate, PriceList(derived.config.prices))
-                api_key(pairing.candidate)
-            except InputError as error:
-                raise InputError(
-                    f'candidate "{pairing.name}" of "{pairing.agent}": {error}'
-                ) from None
+            mirror_for(pairing, config)
 
     def __enter__(self) -> "LiveShadows":
         # Durable before any span is accepted, so that no run ends before the recorded start.
@@ -74,7 +68,7 @@ class LiveShadows:
         survey = asyncio.create_task(self._whenever_tables_change(self._survey, _SURVEY_S))
         while not self._stopping.is_set():  # noqa: ASYNC110 (the event belongs to another thread)
             await asyncio.sleep(_POLL_S)
-        tasks = [survey, *(task for tasks in self._followed.values() for task in tasks)]
+        tasks = [survey, *self._followed.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -85,11 +79,13 @@ class LiveShadows:
         known = await asyncio.to_thread(
             with_views, derived, lambda connection: rows(connection, "known_versions")
         )
-        agents = {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS, *self._followed}
-        for agent in agents:
-            candidates = config.agent(agent).candidates.items()
-            pairings = [Pairing(agent, name, candidate) for name, candidate in candidates]
-            self._followed[agent] = [asyncio.create_task(self._follow(each)) for each in pairings]
+        # A control takes its name from the reference, so it waits until that has a run.
+        references = {row["agent"]: row["version"] for row in known if row["is_reference"]}
+        for agent in {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS}:
+            controls = controls_of(agent, config, references[agent]) if agent in references else []
+            for pairing in (*candidates_of(agent, config), *controls):
+                if (key := (agent, pairing.digest(config))) not in self._followed:
+                    self._followed[key] = asyncio.create_task(self._follow(pairing))
         if known:
             self._warn(known)
 
@@ -146,7 +142,7 @@ class LiveShadows:
     async def _whenever_tables_change(
         self, work: Callable[[], Awaitable[None]], pause_s: float
     ) -> None:
-        seen = None
+        seen, wait_s = None, _AFTER_ERROR_S
         while True:
             try:
                 segments = self._derived.segments.live()
@@ -154,9 +150,11 @@ class LiveShadows:
                 if newest != seen:
                     await work()
                     seen = newest
+                    wait_s = _AFTER_ERROR_S
             except (ShadowloopError, OSError) as error:
                 log.error("shadowing is held up: %s", error)
-                await asyncio.sleep(_AFTER_ERROR_S)
+                await asyncio.sleep(wait_s)
+                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
             except Exception:
                 log.exception("shadowing failed, and will be tried again")
                 await asyncio.sleep(_AFTER_ERROR_S)

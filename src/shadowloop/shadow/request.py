@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shadowloop.records.attributes import UNDEFINED_TOOL
-from shadowloop.records.candidates import Candidate
+from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.formats import chat
 from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
@@ -14,7 +14,8 @@ from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step
 from shadowloop.shadow.responses_request import as_responses_request
 
-_SYSTEM_ROLES = ("system", "developer")
+KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
+SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +34,12 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     if reason := next(_gaps(run, step, prompt, tools), None):
         return Unaskable(reason)
 
-    messages = list(_openai_messages(prompt.messages))
+    model = step.model if candidate.model == AS_RECORDED else candidate.model
+    if model is None:
+        return Unaskable("the step's model was not recorded, so the control has none to ask")
+    messages = list(openai_messages(prompt.messages))
     if candidate.system_prompt is not None:
-        while messages and messages[0]["role"] in _SYSTEM_ROLES:
+        while messages and messages[0]["role"] in SYSTEM_ROLES:
             del messages[0]
         messages.insert(0, {"role": "system", "content": candidate.system_prompt})
 
@@ -49,7 +53,7 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     if "max_tokens" in recorded and urlsplit(candidate.base_url).hostname == "api.openai.com":
         recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # its newer models insist
 
-    question = {"model": candidate.model, "messages": messages}
+    question: dict[str, Any] = {"model": model, "messages": messages}
     if tools:
         functions = [_without_type(tool) for tool in tools]
         question["tools"] = [{"type": "function", "function": each} for each in functions]
@@ -65,7 +69,7 @@ def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]])
     if prompt.gap:
         yield prompt.gap
     if step.link and step.link.continues:
-        yield "the provider keeps the history, and its start is not in the store"
+        yield KEPT_ELSEWHERE
     if step.decision is None:
         yield NO_REPLY
     if not prompt.messages:
@@ -100,7 +104,7 @@ def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in tool.items() if key != "type"}
 
 
-def _openai_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+def openai_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
     """Tool results become messages of their own, and calls recorded without an id are given one."""
     made_up: list[str] = []
     for position, message in enumerate(messages):

@@ -1,4 +1,4 @@
-"""Feed one candidate its pending steps, a bounded number at a time, and store each outcome."""
+"""Feed one candidate its pending steps or turns, a few at a time, and store each outcome."""
 
 import asyncio
 import logging
@@ -6,14 +6,20 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Config
+from shadowloop.records.errors import InputError
 from shadowloop.records.outcomes import Outcome, utc_day
-from shadowloop.records.runs import Run, Step
+from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
-from shadowloop.shadow.mirror import StepMirror
-from shadowloop.shadow.pending import Pairing, load_steps, why_left_out
+from shadowloop.shadow.mirror import Mirror, Part
+from shadowloop.shadow.pairings import Pairing
+from shadowloop.shadow.pending import load_parts
+from shadowloop.shadow.step_mirror import StepMirror
+from shadowloop.shadow.turn_mirror import TurnMirror
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
@@ -46,6 +52,15 @@ class Tally:
             yield f"  {counted(runs, 'run')} left out: {reason}"
 
 
+def mirror_for(pairing: Pairing, config: Config) -> Mirror[Any]:
+    kind = StepMirror if pairing.candidate.mode == "step" else TurnMirror
+    try:
+        return kind(pairing, config)
+    except InputError as error:
+        who = pairing.title if pairing.is_control else f'candidate "{pairing.name}"'
+        raise InputError(f'{who} of "{pairing.agent}": {error}') from None
+
+
 class Worker:
     """`unsettled` are the results that are tried again."""
 
@@ -61,7 +76,7 @@ class Worker:
         self._derived = derived
         self._committer = committer
         self._unsettled = list(unsettled)
-        self._mirror = StepMirror(pairing, derived.config)
+        self._mirror = mirror_for(pairing, derived.config)
         self._slots = asyncio.Semaphore(pairing.candidate.concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
@@ -95,16 +110,17 @@ class Worker:
         return pending
 
     def choose(self, runs: list[Row]) -> list[Row]:
-        reasons = [why_left_out(run, self.pairing.candidate) for run in runs]
+        reasons = [self.pairing.why_left_out(run) for run in runs]
         self.tally.left_out.update(filter(None, reasons))
         return [run for run, reason in zip(runs, reasons, strict=True) if reason is None]
 
     async def start(self, runs: list[Row]) -> None:
         """Returns when the last of these runs' steps is under way."""
         for first in range(0, len(runs), _RUNS_AT_A_TIME):
+            await self._mirror.prepare()
             some = runs[first : first + _RUNS_AT_A_TIME]
             steps = await asyncio.to_thread(
-                load_steps, self._derived, self.pairing, some, self._unsettled
+                load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
             )
             for run, step in steps:
                 if (run.run_id, step.step_id) not in self._taken:
@@ -120,9 +136,10 @@ class Worker:
             _, unfinished = await asyncio.wait(self._tasks, timeout=wait_s)
             for task in unfinished:
                 task.cancel()
-        await self._mirror.endpoint.close()
+            await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._mirror.close()
 
-    async def _shadow(self, run: Run, step: Step) -> None:
+    async def _shadow(self, run: Run, step: Part) -> None:
         # The slot is held until the outcome is durable, so a full disk stops the spending.
         try:
             outcome = await self._mirror.mirror(run, step)
@@ -143,17 +160,20 @@ class Worker:
 
     def _count(self, outcome: Outcome) -> None:
         tally = self.tally
-        tally.results[outcome.result] += 1
+        steps = len(outcome.step_ids)
+        tally.results[outcome.result] += steps
         tally.charged_usd += outcome.charged_usd
         if outcome.reason is None:
             return
         # An endpoint's messages can differ each time, so the log goes by their start.
         kind = outcome.reason.partition(":")[0]
-        tally.reasons[kind] += 1
-        if outcome.result != "left_out" and str(tally.reasons[kind]).rstrip("0") == "1":
+        before = tally.reasons[kind]
+        tally.reasons[kind] += steps
+        is_tenfold = not before or len(str(before)) < len(str(before + steps))
+        if outcome.result != "left_out" and is_tenfold:
             what = "got no answer" if outcome.result == "failed" else "not mirrored"
             pairing = self.pairing
             log.warning(
                 "%s to %s: steps %s (%d so far): %s",
-                *(pairing.agent, pairing.name, what, tally.reasons[kind], outcome.reason),
+                *(pairing.agent, pairing.title, what, tally.reasons[kind], outcome.reason),
             )

@@ -29,7 +29,7 @@ from shadowloop.records.formats.values import (
 )
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.messages import Usage
-from shadowloop.records.runs import Effect, Finding, Status
+from shadowloop.records.runs import RAISED, TEXT, Effect, Finding, Status
 from shadowloop.rules.own_prices import PriceList
 
 _EFFECTS = get_args(Effect)
@@ -114,6 +114,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
     return AgentSeen(
         is_implied=IMPLIED in values,
         is_attached=values.get(names.ATTACHED) is True,
+        context=text(values.get(names.CONTEXT)),
         case=identifier(values.get(names.CASE)),
         trial=count(values.get(names.TRIAL)),
         success=success if isinstance(success, bool) else None,
@@ -208,4 +209,12 @@ def _tool(span: Span) -> ToolSeen:
         arguments=None if arguments is None else json_text(arguments),
         result=None if result is None else json_text(result),
         effect=effect if effect in _EFFECTS else None,
+        result_type=_result_type(span),
     )
+
+
+def _result_type(span: Span) -> str | None:
+    values = span.attributes
+    if span.failed or names.ERROR_TYPE in values:
+        return f"{RAISED}{text(values.get(names.ERROR_TYPE)) or ''}"
+    return text(values.get(names.RESULT_TYPE)) or (TEXT if names.RUN_SPAN in values else None)

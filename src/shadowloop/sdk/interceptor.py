@@ -1,0 +1,170 @@
+"""The one place where a shadow takes over: it answers tool calls, and is told of model calls."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from shadowloop.records.messages import Reply, ToolRequest
+    from shadowloop.records.runs import Finding
+    from shadowloop.sdk.requests import Request
+    from shadowloop.sdk.tool_call import ToolDefinition
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A tool call about to be made. `definition` is None for a tool that only a framework knows."""
+
+    tool: str
+    passed: Mapping[str, Any]
+    definition: ToolDefinition | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the call returns, or else raises. `text` is either of them as it was recorded."""
+
+    value: Any = None
+    error: Exception | None = None
+    text: str = ""
+
+
+Settle = Callable[[object, BaseException | None], None]
+
+
+class Interceptor(Protocol):
+    """`tool_called` and `model_asked` may raise a `BaseException` to end the turn."""
+
+    def tool_called(self, asked: Asked) -> Answer | Settle:
+        """A function means that the tool is to run, and takes its result and its error."""
+
+    def model_asked(self, request: Request) -> None: ...
+
+    def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None: ...
+
+    def breaker_tripped(self, finding: Finding) -> None: ...
+
+    def model_answered(
+        self, request: Request, reply: Reply, provider: str | None, started_ns: int
+    ) -> None: ...
+
+
+@dataclass
+class Process:
+    """In a shadow worker, `interceptor` also covers threads that have lost their context."""
+
+    interceptor: Interceptor | None = None
+
+
+process = Process()
+interceptor: ContextVar[Interceptor | None] = ContextVar("shadowloop_interceptor", default=None)
+_running: ContextVar[str | None] = ContextVar("shadowloop_running_tool", default=None)
+
+
+def current_interceptor() -> Interceptor | None:
+    return interceptor.get() or process.interceptor
+
+
+def in_running_tool() -> bool:
+    return _running.get() is not None
+
+
+def as_function_would(answer: Answer, args: Args, kwargs: Kwargs) -> Any:
+    if answer.error is not None:
+        raise answer.error
+    return answer.value
+
+
+@dataclass(frozen=True)
+class Interception:
+    """Stands between a function and its callers for as long as there is an interceptor.
+
+    `ask` describes a call, or gives None for one that is no tool's and simply runs. `deliver` turns
+    an answer into the function's own kind of result, and `read` does the opposite. Nothing here
+    is guarded: an error must stop the call, not let the tool run.
+    """
+
+    function: Callable[..., Any]
+    ask: Callable[[Args, Kwargs], Asked | None]
+    deliver: Callable[[Answer, Args, Kwargs], Any] = as_function_would
+    read: Callable[[Any], object] = lambda result: result
+
+    def __call__(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Any:
+        function = self.function
+        if inspect.isasyncgenfunction(function):
+            return self._stream_async(shadow, args, kwargs)
+        if inspect.isgeneratorfunction(function):
+            return self._stream(shadow, args, kwargs)
+        kinds = (function, inspect.unwrap(function), type(function).__call__)
+        if any(map(inspect.iscoroutinefunction, kinds)):
+            return self._call_async(shadow, args, kwargs, function)
+        return self._call(shadow, args, kwargs, function)
+
+    def _decide(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Answer | _Running:
+        asked = self.ask(args, kwargs)
+        # A framework's tool that is to run may have a decorated function for its body.
+        if asked is None or asked.tool == _running.get():
+            return _Running(_running.get(), None)
+        decided = shadow.tool_called(asked)
+        return decided if isinstance(decided, Answer) else _Running(asked.tool, decided)
+
+    def _call(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
+        decided = self._decide(shadow, args, kwargs)
+        if isinstance(decided, Answer):
+            return self.deliver(decided, args, kwargs)
+        with decided:
+            result = run(*args, **kwargs)
+            decided.result = self.read(result) if decided.settle else None
+        return result
+
+    async def _call_async(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
+        decided = self._decide(shadow, args, kwargs)
+        if isinstance(decided, Answer):
+            delivered = self.deliver(decided, args, kwargs)
+            return await delivered if inspect.iscoroutine(delivered) else delivered
+        with decided:
+            result = await run(*args, **kwargs)
+            decided.result = self.read(result) if decided.settle else None
+        return result
+
+    def _stream(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Iterator[Any]:
+        def whole(*args: Any, **kwargs: Any) -> list[Any]:
+            return list(self.function(*args, **kwargs))
+
+        yield from _as_items(self._call(shadow, args, kwargs, whole))
+
+    async def _stream_async(
+        self, shadow: Interceptor, args: Args, kwargs: Kwargs
+    ) -> AsyncIterator[Any]:
+        async def whole(*args: Any, **kwargs: Any) -> list[Any]:
+            return [item async for item in self.function(*args, **kwargs)]
+
+        for item in _as_items(await self._call_async(shadow, args, kwargs, whole)):
+            yield item
+
+
+@dataclass
+class _Running:
+    tool: str | None
+    settle: Settle | None
+    result: object = None
+
+    def __enter__(self) -> None:
+        self._token = _running.set(self.tool)
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        _running.reset(self._token)
+        if self.settle:
+            self.settle(self.result, error)
+
+
+def _as_items(recorded: object) -> list[Any]:
+    """A streaming tool's record is the list of its items."""
+    return recorded if isinstance(recorded, list) else [] if recorded is None else [recorded]

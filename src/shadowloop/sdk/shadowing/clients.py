@@ -1,0 +1,62 @@
+"""In a shadow, see every request of the OpenAI and Anthropic clients, wrapped or not.
+
+That is what holds an undecorated loop to its limits, and keeps the provider from acting for it.
+"""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from shadowloop.records.formats.values import fields, items, text
+from shadowloop.records.runs import Finding
+from shadowloop.sdk.interceptor import Args, Kwargs, current_interceptor
+from shadowloop.sdk.model_call import ModelCall
+from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.requests import read_body
+from shadowloop.sdk.shadowing.stage import Stage
+from shadowloop.sdk.wrapping import wrap
+
+_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
+# Tools that the candidate runs itself, or that the provider runs to no effect outside the reply.
+_HARMLESS_TOOLS = (
+    *("function", "custom", "namespace", "tool_search", "web_search", "file_search"),
+    *("code_interpreter", "code_execution", "image_generation"),
+)
+
+
+def watch_clients(library: ModuleType) -> None:
+    """`library` is `openai` or `anthropic`. Their Azure, Bedrock and Vertex clients are covered."""
+    provider = library.__name__
+
+    def begin(args: Args, kwargs: Kwargs) -> ModelCall | None:
+        stage = current_interceptor()
+        if not isinstance(stage, Stage):
+            return None
+        options = kwargs.get("options") or args[2]
+        path = options.url.partition("?")[0]
+        body = {**fields(options.json_data), **fields(options.extra_json)}
+        if options.method.lower() != "get" and (harm := _harm(path, body, stage.job.live_ids)):
+            stage.stop("failed", f"hosted_tool: {harm}", Finding(None, "hosted_tool", harm))
+        scope = current_scope.get()
+        if scope is None or not path.endswith(_MODEL_PATHS) or options.method.lower() != "post":
+            return None
+        if scope.model_call is not None and scope.model_call.sees_the_wire:
+            return None
+        return ModelCall(scope, read_body(body, scope.run.memo), provider)
+
+    for base in (library._base_client.SyncAPIClient, library._base_client.AsyncAPIClient):
+        # `attach` may have given a subclass a method of its own, around the one of that time.
+        for client in (base, *base.__subclasses__()):
+            if "request" in vars(client):
+                client.request = wrap(client.request, begin)
+
+
+def _harm(path: str, body: Mapping[str, Any], live_ids: list[str]) -> str | None:
+    conversation = body.get("conversation")
+    named = [*path.split("/"), fields(conversation).get("id", conversation)]
+    if any(each in live_ids for each in named):
+        return "the request would change history that the provider keeps for the live agent"
+    kinds = [text(fields(tool).get("type")) or "function" for tool in items(body.get("tools"))]
+    kinds += ["mcp"] if body.get("mcp_servers") else []
+    hosted = next((kind for kind in kinds if not kind.startswith(_HARMLESS_TOOLS)), None)
+    return hosted and f"the request offered a tool of type {hosted}, which could act for real"

@@ -1,0 +1,76 @@
+"""What the collector sends to a worker or a service for one turn, and what comes back."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from shadowloop.records.config import Tolerance
+from shadowloop.records.plays import Play
+from shadowloop.records.prices import Price
+from shadowloop.records.runs import Effect
+
+PROTOCOL = 1
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Hello(_Message):
+    """The first thing that a worker or a service says. With an `error`, it takes no turns."""
+
+    shadowloop: int
+    error: str | None = None
+
+
+class Recorded(_Message):
+    """A call of the reference. `writes_before` counts those since the start of the turn.
+
+    `result_type` is as `sdk.shapes` gives it, or "raised" and the exception's name.
+    """
+
+    tool: str
+    arguments: str | None
+    result: str | None
+    result_type: str | None
+    failed: bool
+    effect: Effect
+    in_turn: bool
+    writes_before: int
+
+
+class Job(_Message):
+    """`effects` are those that the live agent declared. `live_ids` name its provider's history."""
+
+    history: list[dict[str, Any]]
+    message: str
+    context: Any
+    instructions: str | None
+    recorded: list[Recorded]
+    live_ids: list[str]
+
+    effects: dict[str, Effect]
+    read_tools: tuple[str, ...]
+    handoff_tools: tuple[str, ...]
+    ignore_arguments: tuple[str, ...]
+    unordered_arguments: tuple[str, ...]
+    tolerances: dict[str, Tolerance]
+    live_reads: tuple[str, ...]
+    stand_ins: dict[str, Any]
+
+    prices: dict[str, Price]
+    max_steps: int
+    max_cost_usd: float
+    timeout_s: float
+
+
+class Played(_Message):
+    """`is_stuck` says that the entry has not returned, so its worker must be replaced."""
+
+    result: Literal["answered", "failed", "skipped"]
+    reason: str | None = None
+    reply: str = ""
+    play: Play = Play()
+    duration_ns: int = 0
+    charged_usd: float = 0.0
+    is_stuck: bool = False

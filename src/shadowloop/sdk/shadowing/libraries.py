@@ -1,0 +1,76 @@
+"""Prepare each model client and framework for shadows, as soon as the candidate imports it."""
+
+import contextvars
+import functools
+import importlib
+import sys
+import threading
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from shadowloop.sdk.interceptor import interceptor
+from shadowloop.sdk.position import carry_into_thread_pools
+from shadowloop.sdk.shadowing.clients import watch_clients
+
+_CLIENTS = ("openai", "anthropic")
+# A module that holds a framework's tools, and ours whose `intercept` stands in their way.
+_FRAMEWORKS: dict[str, str] = {}
+
+
+@functools.cache
+def prepare_libraries() -> None:
+    """The patches do nothing outside a shadow, so a live agent may share the process."""
+    carry_into_thread_pools()
+    _carry_into_threads()
+    watched = {*_CLIENTS, *_FRAMEWORKS}
+    loaded = watched & sys.modules.keys()
+    sys.meta_path.insert(0, _AfterImport(watched - loaded))
+    for name in sorted(loaded):
+        _prepare(sys.modules[name])
+
+
+def _prepare(module: ModuleType) -> None:
+    if module.__name__ in _CLIENTS:
+        watch_clients(module)
+    else:
+        ours = f"shadowloop.sdk.shadowing.frameworks.{_FRAMEWORKS[module.__name__]}"
+        importlib.import_module(ours).intercept()
+
+
+class _AfterImport(MetaPathFinder):
+    def __init__(self, names: set[str]) -> None:
+        self._names = names
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._names else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_prepare(module: ModuleType) -> None:
+            execute(module)
+            _prepare(module)
+
+        loader.exec_module = execute_and_prepare
+        return spec
+
+
+def _carry_into_threads() -> None:
+    """A thread that a shadow starts stays in the shadow. Other threads start as before."""
+    plain_start = threading.Thread.start
+
+    @functools.wraps(plain_start)
+    def start(thread: Any) -> None:
+        # A pool's thread goes on to serve others, and its work items carry their own context.
+        is_pooled = getattr(thread._target, "__module__", "") == "concurrent.futures.thread"
+        if interceptor.get() is not None and not is_pooled:
+            thread.run = functools.partial(contextvars.copy_context().run, thread.run)
+        plain_start(thread)
+
+    threading.Thread.start = start  # type: ignore[method-assign,assignment]

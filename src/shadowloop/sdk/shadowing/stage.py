@@ -1,0 +1,226 @@
+"""The interceptor for one turn. No write or handoff gets past it, and every call is noted."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from shadowloop.records.formats.values import json_text
+from shadowloop.records.messages import Reply, ToolRequest, ToolResult
+from shadowloop.records.plays import Play, PlayedCall
+from shadowloop.records.runs import RAISED, Effect, Finding, Origin
+from shadowloop.rules.arguments import matches
+from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool
+from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.requests import Request
+from shadowloop.sdk.shadowing.jobs import Job, Played, Recorded
+from shadowloop.sdk.shadowing.meter import Meter
+from shadowloop.sdk.shadowing.recording import Recording
+from shadowloop.sdk.shadowing.revival import Unrevivable, revive, revive_error
+from shadowloop.sdk.snapshots import Snapshot, valid_text
+from shadowloop.sdk.tool_arguments import (
+    agreement,
+    is_credential,
+    parse_arguments,
+    presumably_chosen,
+)
+from shadowloop.sdk.tool_call import NO_STAND_IN, ToolDefinition, known_tools
+
+_CALLS_A_STEP = 20  # on average: this ends a loop that calls no model
+
+Ending = Literal["answered", "failed", "skipped"]
+
+
+class TurnOver(BaseException):
+    """Unwinds the candidate. It is no `Exception`, so that a loop which retries on those ends."""
+
+
+class _Chosen(NamedTuple):
+    step: int
+    request: ToolRequest
+
+
+class Stage:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.over = threading.Event()
+        self.on_over: Callable[[], object] = lambda: None
+        self._started_ns = self._ended_ns = time.monotonic_ns()
+        self._lock = threading.RLock()
+        self._recording = Recording(job)
+        self._meter = Meter(job)
+        self._calls: list[PlayedCall] = []
+        self._chosen: list[_Chosen] = []
+        self._findings: list[Finding] = []
+        self._offered: list[dict[str, Any]] = []
+        self._ending: tuple[Ending, str | None] = ("answered", None)
+
+    def end(self, result: Ending, reason: str | None, finding: Finding | None = None) -> None:
+        """The first ending counts, since the candidate may swallow it and go on."""
+        with self._lock:
+            if self.over.is_set():
+                return
+            self._ending, self._ended_ns = (result, reason), time.monotonic_ns()
+            if finding:
+                self._findings.append(finding)
+            # A breaker judges a decision before its tools run, so those calls would not be made.
+            for chosen in self._chosen if result != "failed" else ():
+                self._note_unmade(chosen)
+            self._chosen.clear()
+            self.over.set()
+        self.on_over()
+
+    def stop(self, result: Ending, reason: str | None, finding: Finding | None = None) -> NoReturn:
+        self.end(result, reason, finding)
+        raise TurnOver(reason)
+
+    def played(self, reply: str | None = None, *, is_stuck: bool = False) -> Played:
+        with self._lock:
+            steps, (result, reason) = tuple(self._meter.steps), self._ending
+            return Played(
+                result=result,
+                reason=reason,
+                reply=(steps[-1].text if steps else "") if reply is None else reply,
+                play=Play(steps=steps, calls=tuple(self._calls), findings=tuple(self._findings)),
+                duration_ns=self._ended_ns - self._started_ns,
+                charged_usd=self._meter.charged_usd,
+                is_stuck=is_stuck,
+            )
+
+    def model_asked(self, request: Request) -> None:
+        with self._lock:
+            self._refuse_if_over()
+            self._offered = request.tools or self._offered
+            if self._chosen:
+                self._note_made_unseen([each for said in request.messages for each in said.results])
+            if excess := self._meter.excess():
+                self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
+
+    def model_answered(
+        self, request: Request, reply: Reply, provider: str | None, started_ns: int
+    ) -> None:
+        with self._lock:
+            self._meter.add(request, reply, provider, started_ns)
+
+    def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None:
+        with self._lock:
+            self._chosen.append(_Chosen(len(self._meter.steps) + while_streaming, request))
+
+    def breaker_tripped(self, finding: Finding) -> None:
+        """The candidate's own breaker. A fallback in place of an answer is a failure too."""
+        step = len(self._meter.steps) or None
+        self.end("failed", f"{finding.rule}: {finding.detail}", replace(finding, step=step))
+
+    def tool_called(self, asked: Asked) -> Answer | Settle:
+        if scope := current_scope.get():
+            scope.run.announce_streamed_requests()
+            scope.run.refuse_if_tripped()
+        with self._lock:
+            self._refuse_if_over()
+            if len(self._calls) >= (limit := self.job.max_steps * _CALLS_A_STEP):
+                detail = f"tool call {limit + 1} began (limit {limit})"
+                self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
+            definition = asked.definition or known_tools.get(asked.tool)
+            call = self._describe(asked, definition)
+            effect = call.effect or self._recording.effect(call.tool, call.arguments)
+            if effect == "read":
+                return self._read(call, definition)
+            return self._write(call, effect, definition)
+
+    def _refuse_if_over(self) -> None:
+        if self.over.is_set():
+            raise TurnOver(self._ending[1])
+
+    def _describe(self, asked: Asked, definition: ToolDefinition | None) -> PlayedCall:
+        """With the arguments that the model chose, as a live call is recorded."""
+        is_nested = in_running_tool()
+        same_tool = [each for each in self._chosen if each.request.name == asked.tool]
+        arguments: str | None
+        origin: Origin
+        if same_tool and not is_nested:
+            chosen = max(same_tool, key=lambda each: sum(agreement(each.request, asked.passed)))
+            self._chosen.remove(chosen)
+            step, arguments, origin = chosen.step, valid_text(chosen.request.arguments), "model"
+        else:
+            given = presumably_chosen(asked.passed, asked.tool, self._offered)
+            arguments = None if given is None else Snapshot(hide=is_credential).json(given)
+            step, origin = len(self._meter.steps), "tool" if is_nested else "application"
+        effect = definition.effect(arguments or "{}") if definition else None
+        return PlayedCall(step or None, asked.tool, arguments, "none", effect=effect, origin=origin)
+
+    def _read(self, call: PlayedCall, definition: ToolDefinition | None) -> Answer | Settle:
+        recorded = self._recording.read(call.tool, call.arguments)
+        if recorded and "[cut: " not in (recorded.result or ""):
+            try:
+                return self._from_recording(call, recorded, definition)
+            except Unrevivable:
+                pass
+        self._calls.append(call)
+        if not matches(call.tool, self.job.live_reads):
+            self.stop("skipped", f"the recording does not hold this read: {call.tool}")
+        place = len(self._calls) - 1
+
+        def settle(result: object, error: BaseException | None) -> None:
+            text = Snapshot().text(f"{type(error).__name__}: {error}" if error else result)
+            self._calls[place] = replace(call, answer="live", result=text, failed=bool(error))
+
+        return settle
+
+    def _write(self, call: PlayedCall, effect: Effect, definition: ToolDefinition | None) -> Answer:
+        recorded = self._recording.write(call.tool, call.arguments)
+        failed = recorded is not None and recorded.failed
+        self._recording.writes += effect == "write" and not failed
+        if recorded and recorded.result is not None:
+            try:
+                return self._from_recording(call, recorded, definition)
+            except Unrevivable:
+                pass
+        # Noted first: the write counts even if the stand-in's function fails.
+        self._calls.append(replace(call, failed=failed))
+        declared = definition.stand_in if definition else NO_STAND_IN
+        stand_in = self.job.stand_ins.get(call.tool, declared)
+        if stand_in is NO_STAND_IN:
+            self.stop("answered", None)
+        if callable(stand_in) and definition:
+            stand_in = definition.apply(stand_in, parse_arguments(call.arguments or "") or {})
+        text = Snapshot().text(stand_in)
+        self._calls[-1] = replace(self._calls[-1], answer="stand_in", result=text)
+        return Answer(stand_in, text=text)
+
+    def _from_recording(
+        self, call: PlayedCall, recorded: Recorded, definition: ToolDefinition | None
+    ) -> Answer:
+        text, kind = recorded.result or "", recorded.result_type
+        function = definition.function if definition else None
+        if kind and kind.startswith(RAISED):
+            answer = Answer(
+                error=revive_error(text, kind.removeprefix(RAISED), function), text=text
+            )
+        else:
+            answer = Answer(revive(text, kind, function), text=text)
+        self._calls.append(replace(call, answer="recorded", result=text, failed=recorded.failed))
+        return answer
+
+    def _note_made_unseen(self, shown: list[ToolResult]) -> None:
+        """The candidate answered these calls itself: with an undecorated tool, or a refusal."""
+        results = {result.id: result for result in shown}
+        for chosen in [each for each in self._chosen if each.request.id in results]:
+            self._chosen.remove(chosen)
+            result = results[chosen.request.id]
+            text = Snapshot().text(json_text(result.content))
+            call = replace(_as_call(chosen), answer="live", result=text, failed=result.failed)
+            self._calls.append(call)
+
+    def _note_unmade(self, chosen: _Chosen) -> None:
+        """The turn ended first. The call was chosen all the same."""
+        call = _as_call(chosen)
+        recorded = self._recording.write(call.tool, call.arguments)
+        self._calls.append(replace(call, failed=recorded is not None and recorded.failed))
+
+
+def _as_call(chosen: _Chosen) -> PlayedCall:
+    tool, arguments = chosen.request.name, valid_text(chosen.request.arguments)
+    definition = known_tools.get(tool)
+    effect = definition.effect(arguments) if definition else None
+    return PlayedCall(chosen.step, tool, arguments, "none", effect=effect)

@@ -1,0 +1,203 @@
+"""The warm processes in which a candidate's entry plays turns, one at a time each."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from shadowloop.ingest.user_code import code_digest
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.errors import InputError
+from shadowloop.records.runs import Finding
+from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
+from shadowloop.shadow.confinement.confined import Confined, start_confined, why_unavailable
+from shadowloop.shadow.unconfined import Unconfined, start_unconfined
+
+_START_S = 120.0
+_GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
+_LONGEST_MESSAGE = 256 * 2**20
+_PROVIDER_KEYS = {
+    "api.openai.com:443": "OPENAI_API_KEY",
+    "api.anthropic.com:443": "ANTHROPIC_API_KEY",
+}
+# These say where things are, and grant nothing.
+_ALWAYS_PASSED = ("PATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "SYSTEMROOT")
+_QUIET = {
+    "PYTHONDONTWRITEBYTECODE": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+}
+
+
+def check_entry(candidate: Candidate) -> None:
+    """Raises `InputError` for an entry that cannot be run as configured."""
+    if not candidate.unconfined and (reason := why_unavailable()):
+        raise InputError(
+            f"run mode needs the kernel to confine the candidate: {reason}\n"
+            "To run it with only its decorated tools intercepted, set unconfined = true."
+        )
+    _environment(candidate)
+    if not _python(candidate).is_file():
+        raise InputError(f"there is no Python at {_python(candidate)}")
+
+
+def _python(candidate: Candidate) -> Path:
+    """`python` is an interpreter, or the folder of a virtual environment."""
+    if candidate.python is None:
+        return Path(sys.executable)
+    named = candidate.folder / Path(candidate.python).expanduser()
+    return (named / "bin" / "python" if named.is_dir() else named).absolute()
+
+
+def _environment(candidate: Candidate) -> dict[str, str]:
+    for name in candidate.env:
+        if name not in os.environ:
+            raise InputError(f"the environment variable {name} is not set")
+    named = candidate.env or [_PROVIDER_KEYS.get(each, "") for each in candidate.allow]
+    search_path = () if candidate.python else ("PYTHONPATH",)
+    passed = (*_ALWAYS_PASSED, *search_path, *named)
+    return {**{name: os.environ[name] for name in passed if name in os.environ}, **_QUIET}
+
+
+class Hosts:
+    """Starts one whenever none is idle. The caller bounds how many turns are under way."""
+
+    def __init__(self, candidate: Candidate) -> None:
+        check_entry(candidate)
+        self._candidate = candidate
+        self._idle: list[_Host] = []
+        self._has_started = False
+
+    async def prepare(self) -> None:
+        """An entry that cannot be imported is a mistake in the set-up, and no turn's failure."""
+        if not self._has_started:
+            self._idle.append(await self._start())
+            self._has_started = True
+
+    async def play(self, job: Job) -> Played:
+        try:
+            host = self._idle.pop() if self._idle else await self._start()
+        except InputError as error:
+            return Played(result="skipped", reason=str(error))
+        played = None
+        try:
+            played = await host.play(job)
+            return played
+        finally:
+            if played is None or played.is_stuck:
+                await host.close()
+            else:
+                self._idle.append(host)
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().close()
+
+    async def _start(self) -> "_Host":
+        candidate = self._candidate
+        if (
+            candidate.code
+            and code_digest(candidate.folder, candidate.entry or "") != candidate.code
+        ):
+            raise InputError("the entry's code has changed; start again to test the new code")
+        host = _Host()
+        try:
+            await host.start(candidate)
+        except BaseException:
+            await host.close()
+            raise
+        return host
+
+
+class _Host:
+    _process: Confined | Unconfined
+
+    def __init__(self) -> None:
+        self._owned = contextlib.AsyncExitStack()
+        folder = tempfile.TemporaryDirectory(prefix="shadowloop-", ignore_cleanup_errors=True)
+        self._scratch = Path(self._owned.enter_context(folder)).resolve()
+        self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+
+    async def start(self, candidate: Candidate) -> None:
+        ours, theirs = socket.socketpair()
+        self._reader, self._writer = await asyncio.open_connection(
+            sock=ours, limit=_LONGEST_MESSAGE
+        )
+        self._owned.callback(self._writer.close)
+        with theirs:
+            await self._launch(candidate, theirs.fileno())
+        self._owned.push_async_callback(self._process.kill)
+
+        problem = f'the entry "{candidate.entry}" cannot be loaded'
+        try:
+            line = await asyncio.wait_for(self._reader.readline(), _START_S)
+        except TimeoutError:
+            raise InputError(f"{problem}: its import took over {_START_S:g} s") from None
+        if not line:
+            advice = "; install shadowloop there too" if candidate.python else ""
+            raise InputError(f"{problem} by {_python(candidate)}: {self._last_words()}{advice}")
+        hello = Hello.model_validate_json(line)
+        if hello.shadowloop != PROTOCOL:
+            raise InputError(f"{problem}: its environment needs this release of shadowloop")
+        if hello.error:
+            blocked = ", ".join(each.detail for each in await self._process.take_attempts())
+            advice = (
+                f"it was kept from {blocked}" if blocked else "it gets only the variables in env"
+            )
+            raise InputError(f"{problem}: {hello.error}; {advice}")
+
+    async def _launch(self, candidate: Candidate, channel: int) -> None:
+        folder, scratch = candidate.folder.absolute(), str(self._scratch)
+        module = ("-P", "-m", "shadowloop.sdk.shadowing.host")
+        command = [
+            str(_python(candidate)),
+            *module,
+            str(channel),
+            str(folder),
+            str(candidate.entry),
+        ]
+        environment = {"HOME": scratch, "TMPDIR": scratch, **_environment(candidate)}
+        output = self._output.fileno()
+        if candidate.unconfined:
+            self._process = await start_unconfined(command, environment, folder, channel, output)
+        else:
+            self._process = await start_confined(
+                command,
+                allow=candidate.allow,
+                environment=environment,
+                scratch=self._scratch,
+                cwd=folder,
+                pass_fds=[channel],
+                output=output,
+            )
+
+    async def play(self, job: Job) -> Played:
+        self._output.truncate(0)
+        try:
+            async with asyncio.timeout(job.timeout_s + _GRACE_S):
+                self._writer.write(job.model_dump_json().encode() + b"\n")
+                await self._writer.drain()
+                played = Played.model_validate_json(await self._reader.readline())
+        except TimeoutError:
+            played = _lost(f"no answer within {job.timeout_s:g} s")
+        except (OSError, ValueError):
+            played = _lost(f"the candidate's process died: {self._last_words()}")
+        attempts = await self._process.take_attempts()
+        findings = (*played.play.findings, *(Finding(None, a.rule, a.detail) for a in attempts))
+        return played.model_copy(update={"play": replace(played.play, findings=findings)})
+
+    async def close(self) -> None:
+        await self._owned.aclose()
+
+    def _last_words(self) -> str:
+        size = os.fstat(self._output.fileno()).st_size
+        tail = os.pread(self._output.fileno(), 2_000, max(size - 2_000, 0)).decode(errors="replace")
+        return next(filter(None, map(str.strip, reversed(tail.splitlines()))), "it said nothing")
+
+
+def _lost(reason: str) -> Played:
+    return Played(result="failed", reason=reason, is_stuck=True)

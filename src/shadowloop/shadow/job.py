@@ -1,0 +1,115 @@
+"""A live turn to the job that has a candidate play it, or the reason why it cannot."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from shadowloop.assembly.conversations import judge_call
+from shadowloop.assembly.ledger import Ledger
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import Agent, Config
+from shadowloop.records.formats.values import parse_json
+from shadowloop.records.messages import Image, Message, Opaque, Prompt
+from shadowloop.records.outcomes import NO_PROMPT
+from shadowloop.records.runs import AS_SHOWN, Run, ToolCall
+from shadowloop.sdk.shadowing.jobs import Job, Recorded
+from shadowloop.shadow.request import KEPT_ELSEWHERE, SYSTEM_ROLES, Unaskable, openai_messages
+from shadowloop.shadow.turns import LiveTurn, last_user_message
+
+NO_MESSAGE = "no user message came before these steps"
+
+# A gap in the request's tools or parameters does not matter here: the candidate has its own.
+_GAPS_BESIDE_THE_HISTORY = ("which is never recorded", "JSON schema")
+
+
+def build_job(run: Run, turn: LiveTurn, candidate: Candidate, config: Config) -> Job | Unaskable:
+    prompt = turn.opening.prompt
+    if prompt is None:
+        return Unaskable(NO_PROMPT)
+    if reason := next(_gaps(run, turn, prompt), None):
+        return Unaskable(reason)
+    newest = last_user_message(prompt.messages)
+    if newest is None:
+        return Unaskable(NO_MESSAGE)
+
+    earlier = prompt.messages[:newest]
+    system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
+    agent = config.agent(run.agent)
+    links = [step.link for step in run.steps if step.link]
+    return Job(
+        history=list(openai_messages(earlier[len(system) :])),
+        message=prompt.messages[newest].text,
+        context=parse_json(run.context),
+        instructions="\n\n".join(message.text for message in system) or None,
+        recorded=list(_recording(run, turn, earlier, agent)),
+        live_ids=sorted({link.conversation for link in links if link.conversation}),
+        effects=dict(run.declared_effects),
+        prices=config.prices,
+        **{name: getattr(agent, name) for name in Job.model_fields.keys() & Agent.model_fields},
+        **candidate.model_dump(include=set(Job.model_fields)),
+    )
+
+
+def _gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
+    if prompt.gap and not any(mark in prompt.gap for mark in _GAPS_BESIDE_THE_HISTORY):
+        yield prompt.gap
+    if turn.opening.link and turn.opening.link.continues:
+        yield KEPT_ELSEWHERE
+    if turn.is_last and run.status in ("error", "cancelled"):
+        yield "the reference did not finish the turn"
+    if any(step.decision is None and step.error is None for step in turn.steps):
+        yield "a reply of the reference was not captured"
+    newest = last_user_message(prompt.messages)
+    if newest is None:
+        return
+    if any(isinstance(part, (Image, Opaque)) for part in prompt.messages[newest].parts):
+        yield "the user's message is not all text"
+    if any(message.requests for message in prompt.messages[newest:]):
+        yield "the run goes on with a turn that began before it"
+
+
+def _recording(
+    run: Run, turn: LiveTurn, history: Sequence[Message], agent: Agent
+) -> Iterator[Recorded]:
+    """The turn's own calls, then the run's other calls, then those that only its history shows."""
+    first, last = turn.steps[0].number, turn.steps[-1].number
+    calls = [call for call in run.calls if call.origin != "tool"]
+    before = [call for call in calls if (call.step or 1) < first]
+    during = [call for call in calls if first <= (call.step or 1) <= last] + list(turn.delegated)
+    after = [call for call in calls if (call.step or 1) > last]
+
+    writes = 0
+    for place, call in enumerate(judge_call(each, run, agent) for each in (*during, *after)):
+        yield _as_recorded(call, call.result_type, place < len(during), writes)
+        writes += _changed_the_world(call)
+    for earlier, is_own in ((before, True), (_calls_in(history), False)):
+        for call in (judge_call(each, run, agent) for each in reversed(earlier)):
+            if _changed_the_world(call):
+                break  # what was read before it may no longer hold
+            yield _as_recorded(call, call.result_type if is_own else AS_SHOWN, False, 0)
+
+
+def _changed_the_world(call: ToolCall) -> bool:
+    return call.effect == "write" and not call.failed and call.executed is not False
+
+
+def _as_recorded(call: ToolCall, result_type: str | None, in_turn: bool, writes: int) -> Recorded:
+    return Recorded(
+        tool=call.tool,
+        arguments=call.arguments,
+        result=call.result,
+        result_type=result_type,
+        failed=bool(call.failed),
+        effect=call.effect or "write",
+        in_turn=in_turn,
+        writes_before=writes,
+    )
+
+
+def _calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
+    ledger = Ledger()
+    for place, message in enumerate(history):
+        for request in message.requests:
+            ledger.requested(place, request)
+        for result in message.results:
+            ledger.answered(result)
+    return ledger.calls()

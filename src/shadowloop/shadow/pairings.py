@@ -1,0 +1,79 @@
+"""Which candidates and controls shadow an agent, and which of its runs each takes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import orjson
+
+from shadowloop.analytics.queries import Row
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import DEFAULTS, Config
+from shadowloop.records.ids import derive_id
+
+CONTROL = "control"
+
+
+@dataclass(frozen=True, slots=True)
+class Pairing:
+    """A candidate, with the agent that it shadows.
+
+    A control is named after the reference version. It takes what any of its `peers` takes.
+    """
+
+    agent: str
+    name: str
+    candidate: Candidate
+    is_control: bool = False
+    peers: Sequence[Candidate] = ()
+
+    @property
+    def choosers(self) -> Sequence[Candidate]:
+        return self.peers or [self.candidate]
+
+    @property
+    def title(self) -> str:
+        return f"the {self.candidate.mode}-mode control" if self.is_control else self.name
+
+    def digest(self, config: Config) -> str:
+        """Changes with the candidate's definition, and with which runs it is to be given."""
+        table = self.agent if self.agent in config.agents else DEFAULTS
+        chosen = [value for each in self.choosers for value in (each.sample, each.only)]
+        selection = orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
+        name = CONTROL if self.is_control else self.name
+        return derive_id(table, name, self.candidate.definition, selection)
+
+    def why_left_out(self, run: Row) -> str | None:
+        labels = orjson.loads(run["labels"])
+        shares = [each.sample for each in self.choosers if _has_labels(labels, each.only)]
+        if not shares:
+            return "their labels do not match `only`"
+        if not is_sampled(run["conversation_id"] or run["run_id"], max(shares)):
+            return "they are outside the sample"
+        return None
+
+
+def candidates_of(agent: str, config: Config) -> list[Pairing]:
+    return [Pairing(agent, name, each) for name, each in config.agent(agent).candidates.items()]
+
+
+def controls_of(agent: str, config: Config, reference: str | None) -> list[Pairing]:
+    table = config.agent(agent)
+    return [
+        Pairing(
+            agent,
+            reference or "unversioned",
+            control,
+            is_control=True,
+            peers=[each for each in table.candidates.values() if each.mode == control.mode],
+        )
+        for control in table.control
+    ]
+
+
+def is_sampled(conversation: str, share: float) -> bool:
+    """By conversation alone: its turns stay together, and a smaller sample lies within a larger."""
+    return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
+
+
+def _has_labels(labels: Mapping[str, str], only: Mapping[str, Collection[str]]) -> bool:
+    return all(labels.get(name) in values for name, values in only.items())
