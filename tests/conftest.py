@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from shadowloop.shadow.confinement.confined import why_unavailable
 from tests.support.model_server import ModelServer
 from tests.support.recording import Recording
+from tests.support.run_mode import RunMode
 from tests.support.workspace import Workspace
 
 settings.register_profile(
@@ -63,3 +65,14 @@ def recording(workspace):
 def models():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def confinement():
+    if reason := why_unavailable():
+        skip_without(f"a kernel that can confine: {reason}")
+
+
+@pytest.fixture
+def run_mode(confinement, recording, models, monkeypatch):
+    return RunMode(recording, models, monkeypatch)
