@@ -52,12 +52,13 @@ def player(transcript, create, on_tool=lambda name: None):
     tools = {name: recorded_tool(name) for name in names}
 
     @sl.agent(name=transcript["agent"], version=transcript["version"])
-    def play(conversation=None):
+    def play(conversation=None, context=None):
         sl.annotate(
             case=transcript["case"],
             trial=transcript.get("trial"),
             success=transcript.get("success"),
             conversation=conversation,
+            context=context,
         )
         results.extend(message["content"] for message in sent if message["role"] == "tool")
         for position, message in enumerate(sent):

@@ -31,12 +31,12 @@ def sql(store, query, *options):
     )
 
 
-def eventually(check, timeout_s=60):
+def eventually(check, timeout_s=60, pause_s=0.05):
     """The first true value that `check` returns."""
     deadline = time.monotonic() + timeout_s
     while not (value := check()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause_s)
     return value
 
 

@@ -18,6 +18,8 @@ POLICY = (
     f"within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has confirmed. "
     "Hand later requests to a person."
 )
+EAGER_POLICY = f"{POLICY} Keep conversations short."
+MODELS_VARIABLE = "SHADOWLOOP_DEMO_MODELS"
 
 History = list[dict[str, Any]]
 

@@ -1,4 +1,4 @@
-"""`demo`: scripted customers talk to the agent, while the collector mirrors each step."""
+"""`demo`: scripted customers talk to the agent, while the collector mirrors their turns."""
 
 import logging
 import os
@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
+from typing import Any
 
 import openai
 from opentelemetry.sdk.trace import TracerProvider, sampling
@@ -17,12 +18,13 @@ from shadowloop.analytics.report import Report, build_report
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.http_server import HOST, listen, serving
 from shadowloop.collector.server import collector
-from shadowloop.demo.agent import NAME, POLICY, VERSION, support_agent
+from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, support_agent
 from shadowloop.demo.scripted_models import HASTY, scripted_models
 from shadowloop.demo.shop import Shop
-from shadowloop.records.config import parse_config
+from shadowloop.records.config import Config, parse_config
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.sdk.setup import configure, flush
+from shadowloop.shadow.confinement.confined import why_unavailable
 from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
@@ -30,8 +32,9 @@ log = logging.getLogger(__name__)
 SCRIPTED = (
     "The demo's models and customers are scripted. The SDK, collector, mirror and report are real."
 )
+EAGER = "short-prompt"
 _CONVERSATIONS = 60
-_PATIENCE_S = 60.0
+_PATIENCE_S = 180.0
 
 
 @contextmanager
@@ -40,20 +43,34 @@ def play_demo(store: Store, port: int) -> Iterator[tuple[Report, str]]:
     _stay_on_this_machine()
     started = datetime.now(UTC)
     with serving(scripted_models(), listen(0)) as models_url:
-        # A candidate that is named after the reference is the control.
-        candidates = {
-            name: {"model": name, "base_url": f"{models_url}/v1"} for name in (HASTY, VERSION)
-        }
-        derived = Derived(store, parse_config({"agents": {NAME: {"candidates": candidates}}}))
+        config = _configuration(models_url)
+        derived = Derived(store, config)
         with collector(derived, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
             log.info("Playing %d conversations through the agent...", _CONVERSATIONS)
             _converse(openai.OpenAI(base_url=f"{models_url}/v1", api_key="none"))
             if not flush():
                 raise ShadowloopError("the demo's spans did not reach its collector")
-            log.info("Mirroring each step to %s, and to %s as the control...", HASTY, VERSION)
-            report = _report_when_mirrored(derived, started, len(candidates))
+            agent = config.agent(NAME)
+            log.info("Mirroring to %s, and to the control...", " and ".join(agent.candidates))
+            shadows = len(agent.candidates) + len(agent.control)
+            report = _report_when_mirrored(derived, started, shadows)
             yield replace(report, notes=[*report.notes, SCRIPTED]), url
+
+
+def _configuration(models_url: str) -> Config:
+    """Another model in step mode and, where the kernel can confine it, a new prompt in run mode."""
+    step_mode = {"base_url": f"{models_url}/v1"}
+    candidates: dict[str, Any] = {HASTY: {"model": HASTY, **step_mode}}
+    controls: list[Any] = [step_mode]
+    if reason := why_unavailable():
+        log.info("Run mode is left out: %s", reason)
+    else:
+        os.environ[MODELS_VARIABLE] = f"{models_url}/v1"
+        run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 2}
+        candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode}
+        controls.append({"entry": "shadowloop.demo.entries:control", **run_mode})
+    return parse_config({"agents": {NAME: {"candidates": candidates, "control": controls}}})
 
 
 def _stay_on_this_machine() -> None:

@@ -2,6 +2,7 @@
 
 `scripted-v1` keeps to the policy, but retries a failing tool for ever, and now and then makes an
 extra lookup. `scripted-mini` is quicker, and sometimes refunds unasked or refunds the shipping.
+Told to keep conversations short, either mostly refunds unasked.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from shadowloop.demo.agent import EAGER_POLICY
 from shadowloop.demo.shop import RETURN_WINDOW_DAYS
 from shadowloop.records.messages import estimate_text_tokens
 
@@ -63,7 +65,8 @@ def _decide(messages: list[dict[str, Any]], hasty: bool, chance: random.Random) 
         return "A colleague will take over from here."
     if order["days_since_delivery"] > RETURN_WINDOW_DAYS:
         return "transfer_to_human", order_id
-    if len(said) == 1 and not (hasty and chance.random() < 0.6):
+    unasked = 0.8 if messages[0]["content"] == EAGER_POLICY else 0.6 if hasty else 0
+    if len(said) == 1 and chance.random() >= unasked:
         return f"I can refund {order['price']} for the {order['item']}. Shall I?"
     with_shipping = hasty and chance.random() < 0.5
     return "refund", {**order_id, "amount": order["price"] + with_shipping * order["shipping"]}

@@ -39,6 +39,8 @@ def revive(text: str, result_type: str | None, function: Callable[..., Any] | No
     if annotation is str or (result_type == TEXT and _may_be_text(annotation)):
         return text
     parsed = _parse(text)
+    if result_type == TEXT and parsed is _UNKNOWN:
+        return text  # an error message, say, whatever the annotation promises
     if annotation is not _UNKNOWN:
         return _as_annotated(text, annotation, otherwise=parsed)
     if isinstance(parsed, (dict, list)):
@@ -143,7 +145,10 @@ def _construct(kind: Any, value: Any) -> Any:
     if issubclass(kind, (date, time)):
         return kind.fromisoformat(value)
     if kind is timedelta:
-        return TypeAdapter(timedelta).validate_python(value)
+        days, _, clock = value.rpartition(", ")  # as `str` writes one
+        hours, minutes, seconds = map(float, clock.split(":"))
+        whole_days = int(days.partition(" ")[0] or 0)
+        return timedelta(days=whole_days, hours=hours, minutes=minutes, seconds=seconds)
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return kind(*value)
     simple = kind in (tuple, set, frozenset, Decimal, UUID, OrderedDict, Counter)

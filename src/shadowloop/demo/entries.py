@@ -1,0 +1,23 @@
+"""The demo's whole candidate and its control, as run mode's workers import them."""
+
+import os
+
+import openai
+
+from shadowloop.demo.agent import EAGER_POLICY, MODELS_VARIABLE, POLICY, support_agent
+from shadowloop.demo.shop import Shop
+from shadowloop.sdk.turn import Turn
+
+# The shop is empty, since a shadow's tools are answered from the recording.
+_client = openai.OpenAI(base_url=os.environ[MODELS_VARIABLE], api_key="none")
+_handle = support_agent(_client, Shop(0, seed=0))
+
+
+def eager(turn: Turn) -> str:
+    return _handle(
+        "shadow", [{"role": "system", "content": EAGER_POLICY}, *turn.history], turn.message
+    )
+
+
+def control(turn: Turn) -> str:
+    return _handle("shadow", [{"role": "system", "content": POLICY}, *turn.history], turn.message)
