@@ -113,20 +113,24 @@ def _tolerance(path: str, amount: object) -> Tolerance:
 
 
 def _control_table(control: object, peers: list[Candidate]) -> object:
-    """An entry is given what the agent's other entries are, unless its own table says otherwise."""
+    """It is given what the candidates of its mode are, unless its own table says otherwise."""
     table = {} if control is True else {"entry": control} if isinstance(control, str) else control
-    if not isinstance(table, dict) or "url" in table:
+    if not isinstance(table, dict):
         return table
     if table.keys() & {"sample", "only"}:
         raise ValueError("the control takes the runs that the candidates take")
-    if "entry" not in table:
-        return {"model": AS_RECORDED, **table}
-    entries = [peer for peer in peers if peer.entry]
-    shared: dict[str, Any] = {
-        key: sorted({each for peer in entries for each in getattr(peer, key)})
-        for key in _SHARED_WITH_THE_CONTROL
-    }
-    shared["stand_ins"] = {tool: each for peer in entries for tool, each in peer.stand_ins.items()}
+    mode = "run" if table.keys() & {"entry", "url"} else "step"
+    peers = [peer for peer in peers if peer.mode == mode]
+    shared: dict[str, Any] = {"model": AS_RECORDED} if mode == "step" else {}
+    budgets = [peer.budget_usd_per_day for peer in peers]
+    if budgets and None not in budgets:
+        shared["budget_usd_per_day"] = sum(filter(None, budgets))
+    if "entry" in table:
+        for key in _SHARED_WITH_THE_CONTROL:
+            shared[key] = sorted({each for peer in peers for each in getattr(peer, key)})
+        shared["stand_ins"] = {
+            tool: each for peer in peers for tool, each in peer.stand_ins.items()
+        }
     return {**shared, **table}
 
 
