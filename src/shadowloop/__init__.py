@@ -7,6 +7,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.sdk.annotate import annotate
 from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
+from shadowloop.sdk.decision import decision
 from shadowloop.sdk.decorators import agent, model, tool
 from shadowloop.sdk.setup import configure, flush, stats
 from shadowloop.sdk.step import step
@@ -24,6 +25,7 @@ __all__ = [
     "annotate",
     "attach",
     "configure",
+    "decision",
     "flush",
     "model",
     "open",

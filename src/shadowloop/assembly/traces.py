@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 
+from shadowloop.assembly.decisions import build_operator_run
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.echoes import Marks, mark_calls
 from shadowloop.assembly.live_runs import build_runs
@@ -10,6 +11,7 @@ from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.spans import Event, Span, decode_log, decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
+from shadowloop.records.decisions import Decision
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
@@ -35,6 +37,7 @@ class Trace:
         self._logs: dict[str, dict[str, Event]] = defaultdict(dict)
         self._with_unread_logs: dict[str, SpanReader] = {}
         self._transcript: Run | None = None
+        self._decisions: dict[Decision, int] = {}  # and when each was first received
         self._runs: list[Run] | None = None
 
     @property
@@ -42,6 +45,8 @@ class Trace:
         if self._transcript is not None:
             return [self._transcript]
         self._read_logs()
+        if self._runs is None and self._decisions:
+            self._runs = [build_operator_run(self.trace_id, self._decisions)]
         if self._runs is None:
             self._runs = build_runs(self.trace_id, self._spans)
         return self._runs
@@ -74,12 +79,18 @@ class Trace:
             run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
             if self._transcript is None or run.received_ns < self._transcript.received_ns:
                 self._transcript = run
+        elif fact.kind == "decision":
+            self._add_decision(Decision.of(fact), fact.received_ns)
         elif fact.kind == "outcome":
             self.outcomes.add(Outcome.model_validate_json(body))
         elif fact.kind == "start":
             self.notice = Started.model_validate_json(body)
         elif fact.kind == "rejection":
             self.notice = Rejection.model_validate_json(body)
+
+    def _add_decision(self, decision: Decision, received_ns: int) -> None:
+        self._decisions[decision] = min(received_ns, self._decisions.get(decision, received_ns))
+        self._runs = None
 
     def _add_span(self, fact: Fact, reader: SpanReader) -> None:
         """Of two spans with one id, the one that was received first counts."""

@@ -22,6 +22,7 @@ class Imported:
     path: Path
     transcripts: int = 0
     known_transcripts: int = 0
+    decisions: int = 0
     spans: int = 0
     logs: int = 0
 
@@ -29,6 +30,7 @@ class Imported:
         counts = [
             (self.transcripts, "run", "imported"),
             (self.known_transcripts, "run", "already in the store"),
+            (self.decisions, "case", "with operators' decisions read"),
             (self.spans, "span", "read"),
             (self.logs, "GenAI log", "read"),
         ]
@@ -39,7 +41,7 @@ class Imported:
 def import_files(
     store: Store, paths: Sequence[Path], agent: str | None = None, privacy: Privacy | None = None
 ) -> list[Imported]:
-    """Transcripts that the store has are left out. Repeated spans are dropped in assembly."""
+    """Transcripts that the store has are left out. Other repeats are dropped in assembly."""
     masker = masker_for(privacy or Privacy())
     tallies = [Imported(path) for path in paths]
     known = FactReader(store).transcript_ids()
@@ -49,6 +51,7 @@ def import_files(
         for tally in tallies:
             for fact in read_file(tally.path, agent, positions):
                 if fact.kind != "transcript":
+                    tally.decisions += fact.kind == "decision"
                     tally.spans += fact.kind == "span"
                     tally.logs += fact.kind == "log"
                 elif fact.trace_id in known:

@@ -12,6 +12,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.decision_route import decision_route
 from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.receiver import Receiver, refuse
@@ -49,6 +50,7 @@ def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iter
         routes = [
             Route("/v1/traces", receiver.traces, methods=["POST"]),
             Route("/v1/logs", receiver.logs, methods=["POST"]),
+            decision_route(committer, masker),
             Route("/healthz", _healthy),
             report_route(derived),
         ]

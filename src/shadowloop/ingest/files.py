@@ -1,4 +1,4 @@
-"""The files that `import` reads: JSON Lines or one JSON document, plain or gzipped."""
+"""The files that `import` reads: JSON Lines, one JSON document or CSV, plain or gzipped."""
 
 import codecs
 import gzip
@@ -10,13 +10,15 @@ from pathlib import Path
 
 import orjson
 
+from shadowloop.ingest.decisions_csv import read_csv
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp_json import read_json, signal_of
-from shadowloop.ingest.transcripts import read_transcript
+from shadowloop.ingest.transcripts import DEFAULT_AGENT, read_transcript
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
 
 MAX_DOCUMENT_BYTES = 256 * 2**20
+_CSV_SUFFIXES = (".csv", ".tsv")
 
 
 def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterator[Fact]:
@@ -24,6 +26,9 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
     found = False
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
+                yield from _decisions(file, agent)
+                return
             for place, document in _documents(file):
                 found = True
                 yield from _facts(document, place, agent, positions)
@@ -33,6 +38,13 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
         raise InputError(f"{path} {error}") from None
     if not found:
         raise InputError(f"{path} holds no transcripts or spans")
+
+
+def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
+    data = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"is over {MAX_DOCUMENT_BYTES // 2**20} MiB; split it between cases")
+    return [decision.as_fact() for decision in read_csv(data, agent or DEFAULT_AGENT)]
 
 
 def _facts(document: object, place: str, agent: str | None, positions: Iterator[int]) -> list[Fact]:
@@ -83,4 +95,6 @@ def _parse(text: bytes, first_line: int) -> object:
     except orjson.JSONDecodeError as error:
         line, found = first_line + error.lineno - 1, error.doc[error.pos :][:20]
         where = f"column {error.colno}, before {found!r}" if found else "its end"
-        raise InputError(f"line {line}: not valid JSON at {where}: {error.msg}") from None
+        is_table = line == 1 and b"tool" in text.lower() and text.lstrip()[:1] not in b"{["
+        advice = "; the name of a CSV file must end in .csv" if is_table else ""
+        raise InputError(f"line {line}: not valid JSON at {where}: {error.msg}{advice}") from None

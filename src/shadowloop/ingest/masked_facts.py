@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -11,6 +12,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
+from shadowloop.records.decisions import Action, Decision
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact, split_body
 from shadowloop.records.formats.values import fields
@@ -46,7 +48,10 @@ def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
     for fact, is_suspect in zip(facts, suspects, strict=True):
         group = fact.group if fact.group == fact.trace_id else masker.attribute("id", fact.group)
         envelope = envelopes.get(fact.envelope, fact.envelope)
-        if is_suspect or group != fact.group or envelope != fact.envelope:
+        if fact.kind == "decision":
+            # The fact is made anew, since its trace id must come from the masked case.
+            fact = _masked_decision(Decision.of(fact), masker).as_fact()
+        elif is_suspect or group != fact.group or envelope != fact.envelope:
             pieces = split_body(_masked_body(fact, masker))
             fact = fact._replace(group=group, pieces=pieces, envelope=envelope)
         masked.append(fact)
@@ -87,6 +92,14 @@ def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
         else:
             masked[name] = orjson.Fragment(masker.text(orjson.dumps([value]).decode())[1:-1])
     return masked
+
+
+def _masked_decision(decision: Decision, masker: Masker) -> Decision:
+    actions = tuple(
+        Action(masker.text(action.tool), action.arguments and masker.text(action.arguments))
+        for action in decision.actions
+    )
+    return replace(decision, case=masker.attribute("case", decision.case), actions=actions)
 
 
 def _masked_envelope(envelope: bytes, masker: Masker) -> bytes:

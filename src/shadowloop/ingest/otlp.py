@@ -13,7 +13,9 @@ from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
+from shadowloop.ingest.decisions import read_span
 from shadowloop.records import attributes
+from shadowloop.records.decisions import DECISION_SPAN
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact, Kind, split_body
 
@@ -56,10 +58,14 @@ class SpanBatch:
     rejected: Counter[str] = field(default_factory=Counter)
     _entries: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
     _conversations: dict[str, str] = field(default_factory=dict)
+    _decisions: list[Fact] = field(default_factory=list)
 
     def add(self, span: Span, /, body: bytes, envelope: bytes) -> None:
         if reason := _fault(span):
             self.rejected[reason] += 1
+            return
+        if span.name == DECISION_SPAN:
+            self._add_decision(span)
             return
         trace_id = span.trace_id.hex()
         if trace_id not in self._conversations:
@@ -71,10 +77,18 @@ class SpanBatch:
 
     def facts(self) -> list[Fact]:
         groups = self._conversations
-        return [
+        return self._decisions + [
             Fact(self.kind, trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
             for trace_id, time_ns, pieces, envelope in self._entries
         ]
+
+    def _add_decision(self, span: Span) -> None:
+        try:
+            self._decisions.append(read_span(span).as_fact())
+        except InputError as error:
+            # Reasons are counted and logged, so they hold none of the span's content.
+            cause = str(error).partition(" (found ")[0]
+            self.rejected[f"an operator's decision is not valid: {cause}"] += 1
 
 
 def read_protobuf(request: bytes, kind: type[SpanBatch] = SpanBatch) -> SpanBatch:
