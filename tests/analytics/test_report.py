@@ -61,7 +61,14 @@ def test_divergence_stands_beside_its_noise_floor(compared):
         candidate["noise_floor"],
         control["rate"],
     ) == ("v2", 0.3, 0.1, 0.1)
-    assert candidate["kinds"] == {"same": 7, "arguments": 2, "tool": 1, "action": 0, "failed": 0}
+    assert candidate["kinds"] == {
+        "same": 7,
+        "arguments": 2,
+        "tool": 1,
+        "action": 0,
+        "failed": 0,
+        "reply": 0,
+    }
     assert candidate["by_tool"] == [
         {"tool": "refund", "pairs": 10, "diverged": 2, "rate": 0.2, "noise_floor": 0.1},
         {"tool": "cancel", "pairs": 1, "diverged": 1, "rate": 1.0, "noise_floor": None},

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from shadowloop.analytics.report import build_report
+from shadowloop.records.decisions import Action, Decision
 from shadowloop.web.charts import ticks
 from shadowloop.web.page import render_report
 from tests.support.chats import transcript
@@ -57,10 +58,13 @@ def test_markup_in_every_field_stays_text(workspace, open_report):
     workspace.add_transcripts(
         transcript(*looping, version=MARKUP, **names), transcript(version=MARKUP + "2", **names)
     )
+    workspace.commit([Decision(MARKUP, MARKUP, (Action(MARKUP + "3", None),)).as_fact()])
     page = open_report()
 
     assert page.locator("img, script").count() == 0
     assert page.locator("h2").inner_text().startswith(MARKUP)
+    assert MARKUP in page.locator(".confusion").inner_text()
+    assert MARKUP in page.locator(".patterns").first.inner_text()
     assert page.locator("pre").first.inner_text().startswith(MARKUP)
 
 

@@ -45,9 +45,9 @@ def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[
 def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
     """The three commonest reasons for which each candidate's steps have no answer."""
     shown: dict[tuple[str, str], int] = {}
-    chosen = {(row["agent"], row["candidate"]) for row in coverage if row["result"] != "left_out"}
+    chosen = {_agent_and_candidate(row) for row in coverage if row["result"] != "left_out"}
     for row in coverage:
-        key = row["agent"], row["candidate"]
+        key = _agent_and_candidate(row)
         if row["result"] == "answered" and row["masked_steps"]:
             yield (
                 f"in {counted(row['masked_steps'], 'step')} of {key[0]}, {key[1]} saw masks "
@@ -59,6 +59,23 @@ def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
             shown[key] += 1
             what = "with no answer from" if row["result"] == "failed" else "not mirrored to"
             yield f"{counted(row['steps'], 'step')} of {key[0]} {what} {key[1]}: {row['reason']}"
+
+
+def _agent_and_candidate(row: Row) -> tuple[str, str]:
+    """A control has the same name in both modes."""
+    return row["agent"], row["candidate"] + (" in run mode" if row["mode"] == "run" else "")
+
+
+def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
+    for row in unmatched:
+        cases = f"{counted(row['cases'], 'case')} of {row['agent']}"
+        if row["tool"] is None:
+            yield f'operators decided {cases} with no run to compare, such as "{row["example"]}"'
+        else:
+            yield (
+                f'in {cases} operators wrote "{row["tool"]}" and the agent calls '
+                f'"{row["agents_tool"]}"; these count as different tools'
+            )
 
 
 def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The report: divergence, context growth, breaker trips, tail latency and cost."""
+"""The report: divergence, agreement with operators, context growth, trips, latency and cost."""
 
 import json
 import operator
@@ -9,13 +9,25 @@ from typing import Any
 
 from shadowloop.analytics import notes
 from shadowloop.analytics.intervals import clustered_interval
+from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
-_AGENT_SECTIONS = ("versions", "coverage", "context_by_step", "context_by_tool", "trips", "latency")
-_PAIR_SECTIONS = ("by_tool", "by_turn", "examples", "same_steps")
-_PAIR_KEY = ("agent", "reference", "candidate", "mode")
+_AGENT_SECTIONS = (
+    "versions",
+    "coverage",
+    "context_by_step",
+    "context_by_tool",
+    "trips",
+    "side_effects",
+    "latency",
+)
+_PAIR_SECTIONS = ("patterns", "by_tool", "by_turn", "examples", "same_steps")
+_OPERATOR_SECTIONS = ("confusion", "never_done")
+_PAIR_KEY = ("agent", "reference", "candidate", "mode", "unit")
+_COVERAGE = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
+_pair_key = operator.itemgetter(*_PAIR_KEY)
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,14 @@ class Report:
         pairs = _nest(
             sections["divergence"], _PAIR_KEY, {name: sections[name] for name in _PAIR_SECTIONS}
         )
-        parts = {"divergence": pairs, **{name: sections[name] for name in _AGENT_SECTIONS}}
+        operators = _nest(
+            sections["operators"], _PAIR_KEY, {name: sections[name] for name in _OPERATOR_SECTIONS}
+        )
+        parts = {
+            "divergence": pairs,
+            "operators": operators,
+            **{name: sections[name] for name in _AGENT_SECTIONS},
+        }
         return {
             "generated_at": self.generated_at.isoformat(timespec="seconds"),
             "since": self.since.isoformat(timespec="seconds") if self.since else None,
@@ -63,12 +82,17 @@ def build_report(
         since_us = int(since.timestamp() * 1e6) if since else None
         rows(connection, "scope_definitions")
         rows(connection, "scope_runs", agent=agent, since_us=since_us)
-        rows(connection, "scope_pairs")
+        for part in ("scope_pairs", "scope_divergences", "scope_operators", "scope_findings"):
+            rows(connection, part)
         names = (
             "agents",
             "divergence",
             *_PAIR_SECTIONS,
+            "operators",
+            *_OPERATOR_SECTIONS,
             *_AGENT_SECTIONS,
+            "judged_steps",
+            "unmatched_decisions",
             "rejections",
             "known_versions",
         )
@@ -81,6 +105,13 @@ def build_report(
         raise InputError(notes.no_such_agent(agent, known))
 
     _add_rates(sections["divergence"])
+    _add_coverage(sections["divergence"], sections.pop("judged_steps"))
+    pairs = {_pair_key(pair): pair for pair in sections["divergence"]}
+    for pattern in sections["patterns"]:
+        _complete_pattern(pattern, pairs[_pair_key(pattern)])
+    for row in sections["operators"]:
+        pair = pairs[_pair_key(row)]
+        row.update(low=1 - pair["high"], high=1 - pair["low"])
     for example in sections["examples"]:
         example.update(missed=json.loads(example["missed"]), extra=json.loads(example["extra"]))
     said = [
@@ -90,6 +121,7 @@ def build_report(
             if agent in (None, name)
         ),
         *notes.coverage_notes(sections["coverage"]),
+        *notes.decision_notes(sections.pop("unmatched_decisions")),
         *notes.rejection_notes(rejections[:5]),
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]
@@ -103,14 +135,34 @@ def _add_rates(divergence: list[Row]) -> None:
         )
         pair.update(rate=pair["diverged"] / pair["pairs"], low=low, high=high)
     controls = {
-        (row["agent"], row["reference"], row["mode"]): row
+        (row["agent"], row["reference"], row["unit"]): row
         for row in divergence
         if row["is_control"]
     }
     for pair in divergence:
-        control = controls.get((pair["agent"], pair["reference"], pair["mode"]), {})
+        control = controls.get((pair["agent"], pair["reference"], pair["unit"]), {})
         pair.update(
             noise_floor=control.get("rate"),
             noise_floor_low=control.get("low"),
             noise_floor_high=control.get("high"),
+            noise_floor_pairs=control.get("pairs"),
+        )
+
+
+def _add_coverage(divergence: list[Row], judged_steps: Sequence[Row]) -> None:
+    """Trials are compared whole or not at all, so they have none."""
+    found = {_pair_key(row): row for row in judged_steps}
+    for pair in divergence:
+        counts = found.get(_pair_key(pair), {})
+        pair.update({name: counts.get(name) for name in _COVERAGE})
+
+
+def _complete_pattern(pattern: Row, pair: Row) -> None:
+    """A control that never shows the pattern has 0 of it. Its own failures are not counted."""
+    pattern.update(description=describe(pattern), rate=pattern["pairs"] / pair["pairs"])
+    pattern["noise_floor"] = None
+    if pair["noise_floor_pairs"] and pattern["kind"] != "failed":
+        cases, pairs = pattern["control_cases"] or 0, pattern["control_pairs"] or 0
+        pattern.update(
+            control_cases=cases, control_pairs=pairs, noise_floor=pairs / pair["noise_floor_pairs"]
         )

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shadowloop.analytics import display
+from shadowloop.analytics.display import agents, cells, operators, pairs
 from shadowloop.analytics.queries import Row
 from shadowloop.analytics.report import Report
 from shadowloop.cli.terminal_log import printable
@@ -43,49 +43,53 @@ class ReportPrinter:
         for agent in nested["agents"]:
             self._agent(agent)
         if not nested["agents"]:
-            self._say(display.NO_RUNS)
+            self._say(agents.NO_RUNS)
         for note in report.notes:
             self._say(f"Note: {note}", "yellow")
 
     def _agent(self, agent: Row) -> None:
-        self._say(f"{agent['agent']}: {display.agent_summary(agent)}\n", "bold underline")
+        self._say(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
         for pair in agent["divergence"]:
-            self._say(display.headline(pair), "bold")
-            self._say(f"  {display.against_floor(pair)}")
-            self._say(
-                "  "
-                + ", ".join(f"{kind} {pairs:,}" for kind, pairs in pair["kinds"].items())
-                + "\n"
-            )
+            self._say(pairs.headline(pair), "bold")
+            for sentence in pairs.qualifications(pair):
+                self._say(f"  {sentence}")
+            kinds = (f"{kind} {count:,}" for kind, count in pairs.kinds(pair).items())
+            self._say(f"  {', '.join(kinds)}\n")
         if not agent["divergence"]:
-            self._say(f"{display.NOTHING_COMPARED}\n")
-        self._table(display.versions(agent))
+            self._say(f"{pairs.NOTHING_COMPARED}\n")
+        self._table(agents.side_effects(agent))
+        self._table(agents.versions(agent))
+        for compared in agent["operators"]:
+            self._operators(compared)
         for position, pair in enumerate(agent["divergence"]):
             if not pair["is_control"] or position == 0:
                 self._pair(pair)
         if not agent["trips"]:
             self._say("No breaker trips.\n")
         for table in (
-            display.trips,
-            display.context_by_step,
-            display.context_by_tool,
-            display.latency,
+            agents.trips,
+            agents.context_by_step,
+            agents.context_by_tool,
+            agents.latency,
         ):
             self._table(table(agent))
 
+    def _operators(self, compared: Row) -> None:
+        self._say(operators.headline(compared), "bold cyan")
+        self._say(f"{operators.beside(compared)}\n", "dim")
+        self._table(operators.confusion(compared))
+        self._table(operators.never_done(compared))
+
     def _pair(self, pair: Row) -> None:
-        self._say(
-            f"{pair['candidate']} against {pair['reference']}, {pair['mode']} mode", "bold cyan"
-        )
-        self._say(f"{display.beside(pair)}\n", "dim")
-        for table in (display.by_tool, display.by_turn, display.same_steps):
+        self._say(pairs.title(pair), "bold cyan")
+        self._say(f"{pairs.beside(pair)}\n", "dim")
+        for table in (pairs.patterns, pairs.by_tool, pairs.by_turn, pairs.same_steps):
             self._table(table(pair))
         if pair["examples"]:
             self._say("Worst examples", "bold")
         for example in pair["examples"][:_EXAMPLES]:
-            where = f", turn {example['turn']}, step {example['step']}" if example["step"] else ""
-            self._say(f"{example['kind']} in case {example['case_id']}{where}")
-            missed, extra = display.example_sides(example, pair["mode"])
+            self._say(f"{example['kind']} in {pairs.example_place(example)}")
+            missed, extra = pairs.example_sides(example, pair["mode"])
             for sign, name, calls, colour in (
                 ("-", pair["reference"], missed, "red"),
                 ("+", pair["candidate"], extra, "green"),
@@ -97,14 +101,14 @@ class ReportPrinter:
                     self._say(f"  {sign} and {len(calls) - _EXAMPLES} more", colour)
         self._say("")
 
-    def _table(self, table: display.Table) -> None:
+    def _table(self, table: cells.Table) -> None:
         if not table.rows:
             return
         columns = table.columns
-        cells = ([column.cell(row) for column in columns] for row in table.rows)
+        rows = ([column.cell(row) for column in columns] for row in table.rows)
         self._say(table.title, "bold")
         self._console.print(
-            grid([each.title for each in columns], [each.is_text for each in columns], cells)
+            grid([each.title for each in columns], [each.is_text for each in columns], rows)
         )
         self._say(f"{table.caption}\n" if table.caption else "", "dim")
 

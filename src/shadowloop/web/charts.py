@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shadowloop.analytics.display import version_name
+from shadowloop.analytics.display.cells import version_name
 from shadowloop.analytics.queries import Row
 
 WIDTH, HEIGHT = 900, 250

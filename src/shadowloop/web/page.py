@@ -2,7 +2,7 @@
 
 import jinja2
 
-from shadowloop.analytics import display
+from shadowloop.analytics.display import agents, cells, operators, pairs
 from shadowloop.analytics.report import Report
 from shadowloop.web.charts import context_chart
 
@@ -17,4 +17,5 @@ _templates = jinja2.Environment(
 
 def render_report(report: Report) -> str:
     page = _templates.get_template("report.html")
-    return page.render(report=report.nested(), show=display, context_chart=context_chart)
+    show = {"agents": agents, "cells": cells, "operators": operators, "pairs": pairs}
+    return page.render(report=report.nested(), show=show, context_chart=context_chart)

@@ -1,11 +1,11 @@
 -- Of the pairs in which either side called a tool, those in which its calls differ.
 WITH involved AS (
-    SELECT agent, reference, candidate, mode, diverged, differing_tools, unnest(tools) AS tool
+    SELECT agent, reference, candidate, mode, unit, diverged, differing_tools, unnest(tools) AS tool
     FROM pairs
 ),
 rates AS (
     SELECT
-        agent, reference, candidate, mode, tool,
+        agent, reference, candidate, mode, unit, tool,
         count(*) AS pairs,
         count(*) FILTER (diverged AND list_contains(differing_tools, tool)) AS diverged
     FROM involved
@@ -13,5 +13,5 @@ rates AS (
 )
 SELECT rates.*, rates.diverged / rates.pairs AS rate, control.diverged / control.pairs AS noise_floor
 FROM rates
-LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, tool)
+LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, unit, tool)
 ORDER BY agent, rates.diverged DESC, tool

@@ -5,7 +5,7 @@ WITH depths (first_turn, last_turn, turns) AS (
 ),
 rates AS (
     SELECT
-        agent, reference, candidate, mode, first_turn, turns,
+        agent, reference, candidate, mode, unit, first_turn, turns,
         count(*) AS pairs,
         count(*) FILTER (diverged) AS diverged
     FROM pairs
@@ -17,5 +17,5 @@ SELECT
     rates.diverged / rates.pairs AS rate,
     control.diverged / control.pairs AS noise_floor
 FROM rates
-LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, turns)
+LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, unit, turns)
 ORDER BY agent, rates.first_turn

@@ -1,5 +1,5 @@
 -- Steps are counted through the whole conversation, since that is what a context grows over.
--- Shadow steps are left out: they are given the context of the step that they mirror.
+-- Shadow steps are left out: they start from the context of what they mirror.
 WITH threads AS (
     SELECT
         run_id, scope.agent, scope.version, scope.source,
@@ -10,7 +10,7 @@ WITH threads AS (
         ) - runs.steps AS earlier_steps
     FROM scope
     JOIN runs USING (run_id)
-    WHERE scope.mode IS DISTINCT FROM 'step'
+    WHERE NOT is_mirror
 )
 SELECT
     agent, version, source,

@@ -1,7 +1,7 @@
 -- What became of the steps that were chosen for each candidate.
 SELECT agent, candidate, mode, result, reason, count(*) AS steps, count(*) FILTER (masked) AS masked_steps
 FROM shadow_steps
-SEMI JOIN newest USING (agent, candidate, definition)
+SEMI JOIN newest USING (agent, candidate, mode, definition)
 SEMI JOIN scope USING (run_id)
 GROUP BY ALL
-ORDER BY agent, candidate, steps DESC, result, reason
+ORDER BY agent, candidate, mode, steps DESC, result, reason

@@ -1,14 +1,20 @@
 -- Pairs of one case are not independent. The three sums of products give the interval's width.
 WITH with_case_totals AS (
     SELECT
-        agent, reference, candidate, mode, case_id,
+        agent, reference, candidate, mode, unit, case_id,
         count(*) AS n,
+        bool_or(operators_side = 'reference') AS has_human_reference,
         count(*) FILTER (diverged) AS d,
         count(*) FILTER (kind = 'same') AS same,
         count(*) FILTER (kind = 'arguments') AS arguments,
         count(*) FILTER (kind = 'tool') AS tool,
         count(*) FILTER (kind = 'action') AS action,
         count(*) FILTER (kind = 'failed') AS failed,
+        count(*) FILTER (kind = 'reply') AS reply,
+        count(reply_differs) AS judged_replies,
+        count(*) FILTER (reply_differs) AS differing_replies,
+        count(*) FILTER (timing = 'premature') AS premature,
+        count(*) FILTER (timing = 'deferred') AS deferred,
         count(*) FILTER (diverged AND differing_writes > 0) AS on_writes,
         sum((NOT same_path)::INTEGER) AS other_path,
         sum((reference_handoff <> candidate_handoff)::INTEGER) AS other_handoff
@@ -16,8 +22,9 @@ WITH with_case_totals AS (
     GROUP BY ALL
 )
 SELECT
-    agent, reference, candidate, mode,
+    agent, reference, candidate, mode, unit,
     reference = candidate AS is_control,
+    coalesce(bool_or(has_human_reference), false) AS has_human_reference,
     count(*) AS cases,
     sum(n)::BIGINT AS pairs,
     sum(d)::BIGINT AS diverged,
@@ -26,12 +33,17 @@ SELECT
         arguments: sum(arguments)::BIGINT,
         tool: sum(tool)::BIGINT,
         action: sum(action)::BIGINT,
-        failed: sum(failed)::BIGINT
+        failed: sum(failed)::BIGINT,
+        reply: sum(reply)::BIGINT
     } AS kinds,
     sum(on_writes)::BIGINT AS diverged_on_writes,
     sum(other_path)::BIGINT AS other_path,
     sum(other_handoff)::BIGINT AS other_handoff,
+    sum(premature)::BIGINT AS premature,
+    sum(deferred)::BIGINT AS deferred,
+    sum(judged_replies)::BIGINT AS judged_replies,
+    sum(differing_replies)::BIGINT AS differing_replies,
     [sum(d * d)::DOUBLE, sum(d * n)::DOUBLE, sum(n * n)::DOUBLE] AS products
 FROM with_case_totals
-GROUP BY agent, reference, candidate, mode
-ORDER BY agent, is_control, mode, reference, candidate
+GROUP BY agent, reference, candidate, mode, unit
+ORDER BY agent, is_control, mode, unit, reference, candidate

@@ -17,5 +17,6 @@ shadows AS (
 )
 SELECT
     run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, complete,
-    status, success, duration_s, steps, tool_calls, input_tokens, output_tokens, cost_usd
+    status, success, duration_s, steps, tool_calls, input_tokens, output_tokens, cost_usd,
+    mirrored_run_id IS NOT NULL AS is_mirror
 FROM (FROM recorded UNION ALL FROM shadows)

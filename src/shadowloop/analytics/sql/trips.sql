@@ -1,11 +1,11 @@
 SELECT
-    agent, version, rule,
+    agent, version, source, mode, rule,
     count(*) AS runs,
     count(*) FILTER (status = 'tripped') AS stopped,
     count(*) FILTER (success) AS successful,
     arg_max(detail, (steps, run_id)) AS example,
     arg_max(run_id, (steps, run_id)) AS example_run_id
-FROM scope
-JOIN findings USING (run_id)
+FROM scoped_findings
+WHERE NOT is_side_effect
 GROUP BY ALL
-ORDER BY agent, runs DESC, version, rule
+ORDER BY agent, runs DESC, version, source, rule

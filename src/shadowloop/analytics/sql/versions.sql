@@ -2,7 +2,7 @@ WITH failed_calls AS (
     SELECT run_id, count(*) AS failed_calls FROM tool_calls WHERE failed GROUP BY run_id
 ),
 tripped AS (
-    SELECT DISTINCT run_id, true AS tripped FROM findings WHERE NOT is_warning
+    SELECT DISTINCT run_id, true AS tripped FROM scoped_findings WHERE NOT (is_warning OR is_side_effect)
 )
 SELECT
     agent, version, source, mode,
@@ -26,4 +26,4 @@ FROM scope
 LEFT JOIN failed_calls USING (run_id)
 LEFT JOIN tripped USING (run_id)
 GROUP BY agent, version, source, mode
-ORDER BY agent, source, version
+ORDER BY agent, source, version, mode

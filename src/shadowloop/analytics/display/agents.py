@@ -1,0 +1,132 @@
+"""An agent's own figures: versions, context, trips, side effects and latency."""
+
+from shadowloop.analytics.display.cells import (
+    Column,
+    Table,
+    dollars,
+    figure,
+    percent,
+    seconds,
+    text,
+    version_name,
+)
+from shadowloop.analytics.queries import Row
+from shadowloop.records.words import counted
+
+NO_RUNS = (
+    "No runs yet. Send spans to `shadowloop serve`, import transcripts, or try `shadowloop demo`."
+)
+_ATTEMPTS = {
+    "blocked_connection": "a connection",
+    "blocked_write": "writing a file",
+    "hosted_tool": "a hosted tool",
+}
+_VERSION = Column("version", version_name, is_text=True)
+
+
+def summary(agent: Row) -> str:
+    incomplete = f" ({agent['incomplete_runs']:,} incomplete)" if agent["incomplete_runs"] else ""
+    return f"{counted(agent['runs'], 'run')}{incomplete}, reference {agent['reference']}"
+
+
+def versions(agent: Row) -> Table:
+    columns = (
+        _VERSION,
+        figure("runs", "runs"),
+        figure("success", "success_rate", percent),
+        figure("errors", "errors"),
+        figure("trips", "tripped_runs"),
+        Column("steps a run", lambda row: f"{row['steps_per_run']:.1f}"),
+        figure("tool calls", "tool_calls"),
+        figure("failed calls", "failed_tool_calls"),
+        figure("cost a run", "cost_per_run_usd", dollars),
+        figure("cost", "cost_usd", dollars),
+    )
+    partly = [row for row in agent["versions"] if 0 < row["priced_runs"] < row["runs"]]
+    caption = "Cost leaves out runs with no usage or no known price." if partly else ""
+    return Table("Versions side by side", columns, agent["versions"], caption)
+
+
+def context_by_step(agent: Row) -> Table:
+    """Steps 1, 2, 5, 10, 20, 50 and so on, and the deepest."""
+    every = agent["context_by_step"]
+    deepest = {version_name(row): row for row in every}.values()
+    shown = [
+        row for row in every if str(row["step"]).rstrip("0") in ("1", "2", "5") or row in deepest
+    ]
+    columns = (
+        _VERSION,
+        figure("step", "step"),
+        figure("reached", "steps"),
+        figure("p50", "p50_tokens"),
+        figure("p95", "p95_tokens"),
+        figure("largest", "max_tokens"),
+    )
+    caption = "Steps are counted through the conversation."
+    if any(row["estimated"] for row in every):
+        caption += " Where no usage was reported, tokens are estimated from the text."
+    return Table("Context tokens by step", columns, shown, caption)
+
+
+def context_by_tool(agent: Row) -> Table:
+    columns = (
+        text("tool", "tool"),
+        figure("results", "calls"),
+        figure("tokens added", "tokens"),
+        figure("mean", "mean_tokens"),
+        figure("largest", "max_tokens"),
+    )
+    title = "Tool results that grew the context most"
+    return Table(title, columns, agent["context_by_tool"], "Tokens are estimated from the text.")
+
+
+def trips(agent: Row) -> Table:
+    columns = (
+        _VERSION,
+        text("rule", "rule"),
+        figure("runs", "runs"),
+        figure("stopped", "stopped"),
+        Column(
+            "for example",
+            lambda row: f"{row['example']}, run {row['example_run_id']}",
+            is_text=True,
+        ),
+    )
+    return Table("Breaker trips", columns, agent["trips"])
+
+
+def side_effects(agent: Row) -> Table:
+    columns = (
+        _VERSION,
+        Column("tried", lambda row: _ATTEMPTS[row["rule"]], is_text=True),
+        text("what", "detail"),
+        figure("runs", "runs"),
+        Column(
+            "for example",
+            lambda row: f"case {row['example_case_id']}, run {row['example_run_id']}",
+            is_text=True,
+        ),
+    )
+    caption = "Each was refused in shadow. Live, it would have gone ahead."
+    return Table("Attempts at side effects", columns, agent["side_effects"], caption)
+
+
+def latency(agent: Row) -> Table:
+    """Runs and steps, and the ten tools with the longest tails."""
+    tools = [row for row in agent["latency"] if row["tool"] is not None]
+    slowest = sorted(tools, key=lambda row: -row["p99_s"])[:10]
+    columns = (
+        Column(
+            "of",
+            lambda row: row["measure"] if row["tool"] is None else f"tool {row['tool']}",
+            is_text=True,
+        ),
+        _VERSION,
+        figure("count", "count"),
+        figure("p50", "p50_s", seconds),
+        figure("p95", "p95_s", seconds),
+        figure("p99", "p99_s", seconds),
+    )
+    return Table(
+        "Latency", columns, [row for row in agent["latency"] if row["tool"] is None] + slowest
+    )

@@ -1,0 +1,73 @@
+"""Tables, and how each kind of value is written in them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from shadowloop.analytics.queries import Row
+
+UNKNOWN = "-"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cell: Callable[[Row], str]
+    is_text: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+    caption: str = ""
+
+
+def whole(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}"
+
+
+def percent(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.1%}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if value < 1:
+        return f"{value * 1000:.{1 if value < 0.01 else 0}f} ms"
+    return f"{value:,.{2 if value < 100 else 0}f} s"
+
+
+def dollars(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return (
+        f"${value:,.2f}" if value >= 1 or value == 0 else f"${value:.{4 if value >= 0.001 else 6}f}"
+    )
+
+
+def moment(iso_time: str) -> str:
+    return f"{datetime.fromisoformat(iso_time).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def version_name(row: Row) -> str:
+    """A control has the reference's name, and may have it in both modes."""
+    version, source = str(row["version"]), row["source"]
+    if source == "shadow" and row.get("mode"):
+        return f"{version} ({row['mode']} shadow)"
+    return version if source in ("live", version) else f"{version} ({source})"
+
+
+def case_list(examples: Sequence[Row], cases: int, most: int) -> str:
+    shown = examples[:most]
+    return ", ".join(each["case_id"] for each in shown) + (", ..." if cases > len(shown) else "")
+
+
+def text(title: str, key: str) -> Column:
+    return Column(title, lambda row: str(row[key] or ""), is_text=True)
+
+
+def figure(title: str, key: str, show: Callable[[float | None], str] = whole) -> Column:
+    return Column(title, lambda row: show(row[key]))

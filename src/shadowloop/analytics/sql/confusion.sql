@@ -1,0 +1,59 @@
+-- Each action of an operator beside what the agent did in its place. Calls of one tool are set
+-- against each other first, and the rest in the order of their names.
+WITH actions AS (
+    SELECT pair_id, 'operator' AS side, tool
+    FROM operator_pairs
+    JOIN tool_calls ON run_id = operator_run_id
+    WHERE CASE mode
+        WHEN 'step' THEN tool_calls.step = operator_pairs.step
+        ELSE effect = 'write' AND failed IS NOT true
+    END
+    UNION ALL
+    SELECT pair_id, 'only operator', unnest(only_operator) FROM operator_pairs
+    UNION ALL
+    SELECT pair_id, 'only agent', unnest(only_agent) FROM operator_pairs
+    UNION ALL
+    SELECT pair_id, 'operator', '(handoff)' FROM operator_pairs WHERE operator_handoff
+    UNION ALL
+    SELECT pair_id, if(operator_handoff, 'only operator', 'only agent'), '(handoff)'
+    FROM operator_pairs
+    WHERE operator_handoff <> agent_handoff
+),
+by_tool AS (
+    SELECT
+        pair_id, tool,
+        count(*) FILTER (side = 'only operator') AS missed,
+        count(*) FILTER (side = 'only agent') AS extra,
+        greatest(count(*) FILTER (side = 'operator') - missed, 0) AS alike,
+        least(missed, extra) AS other_arguments
+    FROM actions
+    GROUP BY pair_id, tool
+),
+left_over AS (
+    SELECT
+        pair_id,
+        flatten(list(repeat([tool], missed - other_arguments) ORDER BY tool)) AS of_operator,
+        flatten(list(repeat([tool], extra - other_arguments) ORDER BY tool)) AS of_agent
+    FROM by_tool
+    GROUP BY pair_id
+),
+cells (pair_id, of_operator, of_agent, actions, other_arguments) AS (
+    SELECT pair_id, tool, tool, alike + other_arguments, other_arguments
+    FROM by_tool
+    WHERE alike + other_arguments > 0
+    UNION ALL
+    SELECT pair_id, unnest(of_operator), unnest(of_agent), 1, 0 FROM left_over
+    UNION ALL
+    SELECT pair_id, NULL, NULL, 1, 0 FROM operator_pairs ANTI JOIN by_tool USING (pair_id)
+)
+SELECT
+    agent, reference, candidate, mode, unit,
+    coalesce(of_operator, if(mode = 'step', '(reply)', '(nothing)')) AS operator_action,
+    coalesce(of_agent, if(kind = 'failed', '(no answer)', if(mode = 'step', '(reply)', '(nothing)')))
+        AS agent_action,
+    sum(actions)::BIGINT AS actions,
+    sum(other_arguments)::BIGINT AS other_arguments
+FROM cells
+JOIN operator_pairs USING (pair_id)
+GROUP BY ALL
+ORDER BY agent, actions DESC, operator_action, agent_action

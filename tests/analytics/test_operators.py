@@ -1,0 +1,166 @@
+import gzip
+import itertools
+import json
+
+import pytest
+
+from shadowloop.analytics.display import operators
+from shadowloop.analytics.since import parse_since
+from shadowloop.collector.importer import import_files
+from shadowloop.shadow.backfill import backfill
+from tests.support.chats import calls, says, transcript
+
+REFUND = ("refund", {"n": 5})
+DECISIONS = """case,tool,arguments
+same,refund,"{""n"": 5}"
+any,refund,
+amount,refund,"{""n"": 9}"
+twice,refund,
+twice,refund,
+idle,,
+swap,close,
+rash,,
+passed,refund,
+"""
+AGENT = {
+    "same": [("get_order", {}), REFUND],
+    "any": [REFUND],
+    "amount": [REFUND],
+    "twice": [REFUND],
+    "idle": [],
+    "swap": [REFUND],
+    "rash": [("delete_account", {})],
+    "passed": [("transfer", {})],
+}
+
+
+def decide(workspace, text):
+    path = workspace.folder / "decisions.csv"
+    path.write_text(text)
+    import_files(workspace.store, [path], "support")
+
+
+def cells(compared):
+    return {
+        (cell["operator_action"], cell["agent_action"]): (cell["actions"], cell["other_arguments"])
+        for cell in compared["confusion"]
+    }
+
+
+@pytest.mark.parametrize("reference", ["human", "v1"])
+def test_agreement_is_the_same_whichever_side_is_the_reference(workspace, reference):
+    workspace.configure(
+        f'[agents.support]\nreference = "{reference}"\nread_tools = ["get_*"]\nhandoff_tools = ["transfer"]'
+    )
+    workspace.add_transcripts(*(transcript(*made, case=case) for case, made in AGENT.items()))
+    decide(workspace, DECISIONS)
+
+    [support] = workspace.report()["agents"]
+    [compared] = support["operators"]
+
+    assert (compared["version"], compared["agreement"], compared["agreement_on_tools"]) == (
+        "v1",
+        3 / 8,
+        4 / 8,
+    )
+    assert (compared["low"], compared["high"]) == pytest.approx((0.137, 0.694), abs=1e-3)
+    assert cells(compared) == {
+        ("refund", "refund"): (4, 1),
+        ("refund", "(nothing)"): (1, 0),
+        ("refund", "(handoff)"): (1, 0),
+        ("close", "refund"): (1, 0),
+        ("(nothing)", "(nothing)"): (1, 0),
+        ("(nothing)", "delete_account"): (1, 0),
+    }
+    [never] = compared["never_done"]
+    assert (never["tool"], never["examples"][0]["case_id"]) == ("delete_account", "rash")
+    assert {pattern["parts_at_step"] for pattern in support["divergence"][0]["patterns"]} == {None}
+    table = operators.confusion(compared)
+    assert [column.cell(table.rows[0]) for column in table.columns][:3] == [
+        "1. refund",
+        "4 (1)",
+        "1",
+    ]
+
+
+def test_a_late_decision_is_as_old_as_the_run_that_it_judges(workspace):
+    old = [says("x", timestamp="2020-01-01T00:00:00Z")]
+    workspace.add_transcripts(transcript(case="old", messages=old), transcript(case="new"))
+    decide(workspace, "case,tool\nold,refund\nnew,\n")
+
+    def agreement(**filters):
+        return workspace.report(**filters)["agents"][0]["operators"][0]["agreement"]
+
+    assert (agreement(), agreement(since=parse_since("24h"))) == (0.5, 1.0)
+
+
+def test_a_candidates_shadows_meet_the_operator_beside_the_live_version(workspace, models):
+    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.add_transcripts(transcript(REFUND, case="a"))
+    backfill(workspace.derived, "support", "mini")
+    decide(workspace, "case,tool\na,\n")
+
+    assert [
+        (each["version"], each["unit"], each["agreement"])
+        for each in workspace.report()["agents"][0]["operators"]
+    ] == [("mini", "shadowed trial", 1.0), ("v1", "trial", 0.0)]
+
+
+def test_names_that_match_nothing_are_noted(workspace):
+    workspace.add_transcripts(transcript(REFUND, case="a"))
+    decide(workspace, "case,tool\na,Refund\n0017,\n")
+
+    assert sorted(workspace.report()["notes"]) == [
+        'in 1 case of support operators wrote "Refund" and the agent calls "refund"; these count as different tools',
+        'operators decided 1 case of support with no run to compare, such as "0017"',
+    ]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_airline_runs_against_the_expected_actions(workspace, data, order):
+    settings = (data / "shadowloop.toml").read_text()
+    workspace.configure(
+        settings.replace('airline]\nreference = "gpt-4o"', 'airline]\nreference = "human"')
+    )
+    expected = json.loads((data / "expected.json").read_text())["airline_against_expected_actions"]
+
+    for name in ["airline-expected-actions.csv", "airline-gpt-4o.jsonl.gz"][::order]:
+        import_files(workspace.store, [data / name], "airline")
+        [airline] = workspace.report()["agents"]
+
+    [pair], [compared] = airline["divergence"], airline["operators"]
+    kinds = {kind: pairs for kind, pairs in pair["kinds"].items() if pairs}
+    assert {"pairs": pair["pairs"], "diverged": pair["diverged"], "kinds": kinds} == expected
+    assert compared["agreed"] == expected["kinds"]["same"]
+
+
+def test_the_operators_dialogues_are_shadowed_step_by_step(workspace, data, models):
+    path = data / "helpdesk-operators.jsonl.gz"
+    with gzip.open(path) as lines:
+        messages = [message for line in lines for message in json.loads(line)["messages"]]
+    steps = [message for message in messages if message["role"] == "assistant"]
+    replies = sum(not step.get("tool_calls") for step in steps)
+    workspace.configure(
+        f'[agents.helpdesk]\nreference = "human"\n[agents.helpdesk.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
+    import_files(workspace.store, [path])
+    # It only ever replies, except after a tool's result, where it makes up a tool.
+    after_result = [
+        not after.get("tool_calls")
+        for before, after in itertools.pairwise(messages)
+        if (before["role"], after["role"]) == ("tool", "assistant")
+    ]
+    models.answer = lambda body: (
+        calls(("made_up", {})) if body["messages"][-1]["role"] == "tool" else says("Hello")
+    )
+
+    backfill(workspace.derived, "helpdesk", "mini")
+
+    [helpdesk] = workspace.report()["agents"]
+    [compared] = helpdesk["operators"]
+    assert (compared["pairs"], compared["agreed"]) == (len(steps), replies - sum(after_result))
+    assert cells(compared)["(reply)", "made_up"] == (sum(after_result), 0)
+    assert [(row["tool"], row["pairs"]) for row in compared["never_done"]] == [
+        ("made_up", len(after_result))
+    ]
+    assert helpdesk["divergence"][0]["coverage"] == 1.0

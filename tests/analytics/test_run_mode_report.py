@@ -1,0 +1,162 @@
+import json
+
+import pytest
+
+from shadowloop.analytics.display import pairs
+from shadowloop.analytics.report import build_report
+from shadowloop.assembly.rows import Rows
+from shadowloop.cli.terminal import ReportPrinter
+from shadowloop.records.outcomes import Outcome
+from shadowloop.records.plays import Play, PlayedCall, PlayedStep
+from shadowloop.records.runs import Finding
+from shadowloop.web.page import render_report
+from tests.support.chats import calls, result, says, transcript, user
+
+ASKS_FIRST = [
+    user("refund"),
+    says("Sure?"),
+    user("yes"),
+    calls(("refund", {"n": 5})),
+    result("ok"),
+    says("done"),
+]
+TURNS = (("1",), ("3", "5"))  # the ids of its steps
+REFUND = PlayedCall(1, "refund", '{"n": 5}', "recorded")
+BLOCKED = Finding(1, "blocked_connection", "<b>mail.example:25</b>")
+
+
+@pytest.fixture
+def recorded(workspace):
+    workspace.add_transcripts(
+        *(transcript(case=case, trial=0, messages=ASKS_FIRST) for case in "abcd")
+    )
+    return workspace
+
+
+def store(workspace, case, candidate, definition, step_id, result="answered", **more):
+    run_id = workspace.value(f"SELECT run_id FROM runs WHERE case_id = '{case}' AND trial = 0")
+    outcome = Outcome(
+        run_id=run_id,
+        step_id=step_id,
+        candidate=candidate,
+        definition=definition,
+        worker="w",
+        result=result,
+        started_ns=10**18,
+        ended_ns=10**18 + 10**9,
+        **more,
+    )
+    workspace.commit([outcome.as_fact(run_id, None)])
+
+
+def play(workspace, case, candidate, turn, *made, findings=(), **more):
+    played = Play(TURNS[turn], (PlayedStep("m", 10**18, 10**18 + 10**9),), made, findings)
+    store(workspace, case, candidate, "whole", TURNS[turn][0], play=played, **more)
+
+
+@pytest.fixture
+def shadowed(recorded):
+    """v2 is early in a, right in b, fails in c, and cannot be judged on the second turn of d."""
+    play(recorded, "a", "v2", 0, REFUND, findings=(BLOCKED,))
+    play(recorded, "a", "v2", 1, REFUND)
+    play(recorded, "b", "v2", 0)
+    play(recorded, "b", "v2", 1, REFUND)
+    play(recorded, "c", "v2", 0)
+    play(recorded, "c", "v2", 1, result="failed", reason="KeyError: 'order'")
+    play(recorded, "d", "v2", 0)
+    play(recorded, "d", "v2", 1, result="skipped", reason="a read was not recorded")
+    return recorded
+
+
+def test_a_run_mode_shadow_has_its_coverage_timing_and_reasons(shadowed):
+    report = shadowed.report()
+    [support] = report["agents"]
+    [pair] = support["divergence"]
+
+    assert pairs.headline(pair).startswith("v2 differs from v1 on 50.0% of 4 mirrored runs")
+    floor, coverage = pairs.qualifications(pair)
+    assert 'control = "module:function"' in floor
+    assert coverage == "Coverage 83.3%: judged on 10 of v1's 12 steps."
+    assert {pattern["description"] for pattern in pair["patterns"]} == {
+        "calls refund a turn early",
+        "gives no answer: KeyError: 'order'",
+    }
+    assert [example["error"] for example in pair["examples"]] == [None, "KeyError: 'order'"]
+    assert report["notes"][0].endswith("v2 in run mode: KeyError: 'order'")
+    assert support["runs"] == 4
+
+
+def test_attempts_at_side_effects_are_not_trips(shadowed, capsys):
+    report = build_report(shadowed.derived)
+    [support] = report.nested()["agents"]
+
+    assert [
+        (row["version"], row["rule"], row["example_case_id"]) for row in support["side_effects"]
+    ] == [("v2", "blocked_connection", "a")]
+    assert (support["trips"], [row["tripped_runs"] for row in support["versions"]]) == ([], [0, 0])
+    ReportPrinter().print(report)
+    printed, page = capsys.readouterr().out, render_report(report)
+    assert BLOCKED.detail in printed
+    assert "&lt;b&gt;mail.example:25" in page
+    assert all(
+        "calls refund a turn early" in text and "Coverage 83.3%" in text for text in (printed, page)
+    )
+    assert json.loads(json.dumps(report.nested())) == report.nested()
+
+
+def test_each_unit_has_its_own_floor(shadowed):
+    shadowed.add_transcripts(
+        transcript(case="a", trial=1), transcript(case="a", version="v2", messages=ASKS_FIRST)
+    )
+    for case in "ab":
+        play(shadowed, case, "v1", 0, *[REFUND] * (case == "a"))
+        store(shadowed, case, "v1", "model", "1")
+    store(shadowed, "a", "mini", "model", "3")
+
+    [support] = shadowed.report()["agents"]
+
+    assert {
+        (pair["candidate"], pair["unit"]): (
+            pair["pairs"],
+            pair["rate"],
+            pair["noise_floor"],
+            pair["judged_steps"],
+        )
+        for pair in support["divergence"]
+        if not pair["is_control"]
+    } == {
+        ("v2", "run"): (4, 0.5, 0.5, 10),
+        ("v2", "trial"): (1, 0.0, 1.0, None),
+        ("mini", "step"): (1, 1.0, 0.0, 1),
+    }
+    assert {
+        row["mode"]: row["count"]
+        for row in support["latency"]
+        if (row["version"], row["measure"]) == ("v1", "step")
+    } == {"run": 2, "step": 2}
+
+
+def test_a_judges_verdicts_are_counted_and_marked(recorded, monkeypatch):
+    add = Rows.add
+
+    def add_with_verdict(rows, table, **columns):
+        if table == "comparisons":
+            columns["reply_differs"] = {"a": True, "b": False}.get(columns["case_id"])
+            if columns["reply_differs"]:
+                columns.update(kind="reply", diverged=True)
+        add(rows, table, **columns)
+
+    monkeypatch.setattr(Rows, "add", add_with_verdict)
+    for case in "abc":
+        store(recorded, case, "mini", "model", "1", text="No.")
+
+    [pair] = recorded.report()["agents"][0]["divergence"]
+
+    assert pairs.kinds(pair)["reply"] == 1
+    assert pairs.qualifications(pair)[1:] == [
+        "Coverage 100.0%: judged on 3 of v1's 3 steps chosen from its 12.",
+        "Replies differ in 1 of 2 that a judge read (model-labelled).",
+    ]
+    assert "control = true" in pairs.against_floor(pair)
+    assert pair["patterns"][0]["description"] == "replies differently (model-labelled)"
+    assert pairs.example_sides(pair["examples"][0], "step") == (["(replied)"], ["(replied) No."])
