@@ -72,8 +72,10 @@ def test_agreement_is_the_same_whichever_side_is_the_reference(workspace, refere
         ("(nothing)", "(nothing)"): (1, 0),
         ("(nothing)", "delete_account"): (1, 0),
     }
-    [never] = compared["never_done"]
-    assert (never["tool"], never["examples"][0]["case_id"]) == ("delete_account", "rash")
+    assert {row["tool"]: row["examples"][0]["case_id"] for row in compared["never_done"]} == {
+        "delete_account": "rash",
+        "(handoff)": "passed",
+    }
     assert {pattern["parts_at_step"] for pattern in support["divergence"][0]["patterns"]} == {None}
     table = operators.confusion(compared)
     assert [column.cell(table.rows[0]) for column in table.columns][:3] == [

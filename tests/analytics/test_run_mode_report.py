@@ -76,9 +76,9 @@ def test_a_run_mode_shadow_has_its_coverage_timing_and_reasons(shadowed):
     assert pairs.headline(pair).startswith("v2 differs from v1 on 50.0% of 4 mirrored runs")
     floor, coverage = pairs.qualifications(pair)
     assert 'control = "module:function"' in floor
-    assert coverage == "Coverage 83.3%: judged on 10 of v1's 12 steps."
+    assert coverage == "Coverage 83.3%: 10 judged of 12 steps chosen."
     assert {pattern["description"] for pattern in pair["patterns"]} == {
-        "calls refund a turn early",
+        "calls refund a turn early, where v1 replied first",
         "gives no answer: KeyError: 'order'",
     }
     assert [example["error"] for example in pair["examples"]] == [None, "KeyError: 'order'"]
@@ -154,7 +154,7 @@ def test_a_judges_verdicts_are_counted_and_marked(recorded, monkeypatch):
 
     assert pairs.kinds(pair)["reply"] == 1
     assert pairs.qualifications(pair)[1:] == [
-        "Coverage 100.0%: judged on 3 of v1's 3 steps chosen from its 12.",
+        "Coverage 100.0%: 3 judged of 3 steps chosen, out of 12 recorded.",
         "Replies differ in 1 of 2 that a judge read (model-labelled).",
     ]
     assert "control = true" in pairs.against_floor(pair)

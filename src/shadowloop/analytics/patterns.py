@@ -29,16 +29,16 @@ def describe(pattern: Row) -> str:
     ways = {change["change"] for change in changes}
     tools = _listed([change["tool"] for change in changes])
 
-    if ways == {"missed"} and ours and not theirs:
-        return f"{ours} where {reference} called {tools}"
+    if ways == {"missed"} and ours:
+        return f"{ours} where {reference} called {tools}" + (f" and {theirs}" if theirs else "")
     if timing and len(changes) == 1 and ways <= {"extra", "moved"}:
-        said, timing = f"calls {tools} {timing}", None
-    elif ways == {"extra"} and theirs:
+        said = f"calls {tools} {timing}"
+        if pattern["timing"] == "premature" and pattern["reference_instead"] != "handoff":
+            theirs = "replied first"
+    elif ways == {"extra"} and theirs and not timing:
         said = f"calls {tools}"
     else:
-        said = "; ".join(_clauses(changes))
-    if timing:
-        said += f", with a write {timing}"
+        said = "; ".join(_clauses(changes)) + (f", with a write {timing}" if timing else "")
     if ours:
         said += f", and {ours}"
     return f"{said}, where {reference} {theirs}" if theirs else said

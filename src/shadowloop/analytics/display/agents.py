@@ -1,6 +1,7 @@
 """An agent's own figures: versions, context, trips, side effects and latency."""
 
 from shadowloop.analytics.display.cells import (
+    UNKNOWN,
     Column,
     Table,
     dollars,
@@ -36,7 +37,7 @@ def versions(agent: Row) -> Table:
         figure("success", "success_rate", percent),
         figure("errors", "errors"),
         figure("trips", "tripped_runs"),
-        Column("steps a run", lambda row: f"{row['steps_per_run']:.1f}"),
+        Column("steps a run", _steps_per_run),
         figure("tool calls", "tool_calls"),
         figure("failed calls", "failed_tool_calls"),
         figure("cost a run", "cost_per_run_usd", dollars),
@@ -45,6 +46,12 @@ def versions(agent: Row) -> Table:
     partly = [row for row in agent["versions"] if 0 < row["priced_runs"] < row["runs"]]
     caption = "Cost leaves out runs with no usage or no known price." if partly else ""
     return Table("Versions side by side", columns, agent["versions"], caption)
+
+
+def _steps_per_run(row: Row) -> str:
+    """An operator's list of actions does not say how many steps were taken."""
+    is_a_list = row["source"] == "human" and not row["steps"]
+    return UNKNOWN if is_a_list else f"{row['steps_per_run']:.1f}"
 
 
 def context_by_step(agent: Row) -> Table:
@@ -107,7 +114,7 @@ def side_effects(agent: Row) -> Table:
             is_text=True,
         ),
     )
-    caption = "Each was refused in shadow. Live, it would have gone ahead."
+    caption = "Each was refused in shadow."
     return Table("Attempts at side effects", columns, agent["side_effects"], caption)
 
 

@@ -28,11 +28,15 @@ def headline(compared: Row) -> str:
 
 
 def beside(compared: Row) -> str:
-    novel = "" if compared["never_done"] else " It chose no tool that the operators never used."
-    return (
-        f"{counted(compared['cases'], 'case')}. Leaving arguments aside, it chose the same tools "
-        f"in {percent(compared['agreement_on_tools'])}.{novel}"
-    )
+    said = [
+        f"{counted(compared['cases'], 'case')}.",
+        f"Leaving arguments aside, it agrees on {percent(compared['agreement_on_tools'])}.",
+    ]
+    if compared["mode"] == "step":
+        said.append("Two replies agree, unless a judge says otherwise.")
+    if not compared["never_done"]:
+        said.append("It chose no tool that the operators never used.")
+    return " ".join(said)
 
 
 def confusion(compared: Row) -> Table:

@@ -94,10 +94,10 @@ def qualifications(pair: Row) -> list[str]:
     said = [against_floor(pair)]
     if pair["coverage"] is not None:
         chosen, recorded = pair["chosen_steps"], pair["reference_steps"]
-        sample = "" if chosen == recorded else f" chosen from its {recorded:,}"
+        sample = "" if chosen == recorded else f", out of {recorded:,} recorded"
         said.append(
-            f"Coverage {percent(pair['coverage'])}: judged on {pair['judged_steps']:,} of "
-            f"{pair['reference']}'s {counted(chosen, 'step')}{sample}."
+            f"Coverage {percent(pair['coverage'])}: {pair['judged_steps']:,} judged of "
+            f"{counted(chosen, 'step')} chosen{sample}."
         )
     if pair["judged_replies"]:
         said.append(
@@ -162,8 +162,8 @@ def patterns(pair: Row) -> Table:
     columns.append(
         Column("for example", lambda row: case_list(row["examples"], row["cases"], 2), is_text=True)
     )
-    if rarer := pair["diverged"] - sum(row["pairs"] for row in shown):
-        caption += f" Rarer patterns hold {rarer:,} more of the {pair['diverged']:,} that differ."
+    if others := pair["diverged"] - sum(row["pairs"] for row in shown):
+        caption += f" Other patterns hold {others:,} of the {pair['diverged']:,} that differ."
     return Table("Patterns", columns, shown, caption)
 
 

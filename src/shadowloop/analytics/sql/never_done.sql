@@ -1,9 +1,14 @@
 -- The tools that an agent chose in compared cases and that no operator used in any case, at any time.
 WITH operators_tools AS (
-    SELECT DISTINCT agent, tool FROM runs JOIN tool_calls USING (run_id) WHERE source = 'human'
+    SELECT DISTINCT agent, unnest([tool, if(effect = 'handoff', '(handoff)', tool)]) AS tool
+    FROM runs
+    JOIN tool_calls USING (run_id)
+    WHERE source = 'human'
 ),
 chosen AS (
     SELECT *, unnest(list_distinct(only_agent)) AS tool FROM operator_pairs
+    UNION ALL
+    SELECT *, '(handoff)' FROM operator_pairs WHERE agent_handoff
 ),
 by_case AS (
     SELECT
