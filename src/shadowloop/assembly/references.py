@@ -7,6 +7,8 @@ from shadowloop.assembly.rows import Rows
 from shadowloop.records.config import Config
 from shadowloop.records.runs import Run
 
+_CENTURY_NS = 100 * 365 * 86_400 * 10**9
+
 
 class References:
     """Carried from one segment to the next in its state."""
@@ -32,7 +34,14 @@ class References:
         for run in runs:
             # Until a run is complete, its agent and version may not be known.
             if run.complete and run.source != "shadow":
-                seen = [run.received_ns, run.started_ns or 0, run.version, run.run_id]
+                # An operator's list of actions cannot be mirrored, so any other run comes before it.
+                is_list = run.source == "human" and not run.steps
+                seen = [
+                    run.received_ns + is_list * _CENTURY_NS,
+                    run.started_ns or 0,
+                    run.version,
+                    run.run_id,
+                ]
                 first = self._first.get(run.agent)
                 if (
                     first is None

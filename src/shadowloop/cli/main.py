@@ -123,7 +123,7 @@ def import_(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Store transcripts or OTLP JSON: every file whole, or else nothing."""
+    """Store transcripts, OTLP JSON or operators' decisions: every file whole, or else nothing."""
     from shadowloop.assembly.assembler import catch_up
     from shadowloop.collector.importer import import_files
 

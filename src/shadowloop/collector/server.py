@@ -64,4 +64,6 @@ async def _healthy(request: Request) -> Response:
 
 async def _unknown_route(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 500
-    return refuse(request, status, "this collector takes a POST to /v1/traces or /v1/logs")
+    return refuse(
+        request, status, "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
+    )

@@ -15,6 +15,7 @@ import openai
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
 from shadowloop.analytics.report import Report, build_report
+from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.http_server import HOST, listen, serving
 from shadowloop.collector.server import collector
@@ -33,6 +34,12 @@ SCRIPTED = (
     "The demo's models and customers are scripted. The SDK, collector, mirror and report are real."
 )
 EAGER = "short-prompt"
+_PROGRESS = """
+    WITH played AS (FROM runs WHERE agent = ? AND source = 'live' AND started_at >= ?)
+    SELECT
+        (SELECT sum(steps) FROM played) AS recorded,
+        (SELECT count(*) FROM shadow_steps SEMI JOIN played USING (run_id)) AS mirrored
+"""
 _CONVERSATIONS = 60
 _PATIENCE_S = 180.0
 
@@ -97,14 +104,11 @@ def _converse(client: openai.OpenAI) -> None:
         list(pool.map(customer, range(_CONVERSATIONS), shop.orders))
 
 
-def _report_when_mirrored(derived: Derived, started: datetime, candidates: int) -> Report:
+def _report_when_mirrored(derived: Derived, started: datetime, shadows: int) -> Report:
     deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
-        report = build_report(derived, NAME, started)
-        live_steps = sum(
-            row["steps"] for row in report.sections["versions"] if row["source"] == "live"
-        )
-        if sum(row["steps"] for row in report.sections["coverage"]) == candidates * live_steps:
-            return report
-        time.sleep(0.5)
+        [counts] = select(derived, _PROGRESS, [NAME, started]).to_pylist()
+        if counts["mirrored"] == shadows * counts["recorded"]:
+            return build_report(derived, NAME, started)
+        time.sleep(1)
     raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")
