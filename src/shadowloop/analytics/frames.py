@@ -3,6 +3,8 @@
 import pandas as pd
 import pyarrow as pa
 
+from shadowloop.analytics.gate.reading import read_gate
+from shadowloop.analytics.gate.rulings import Ruling
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.since import parse_since
 from shadowloop.analytics.user_sql import select
@@ -50,3 +52,7 @@ class Frames:
         report = build_report(self._derived, agent, parse_since(since) if since else None)
         frames = {name: pd.DataFrame(list(rows)) for name, rows in report.sections.items()}
         return {**frames, "notes": pd.DataFrame({"note": list(report.notes)})}
+
+    def gate(self, agent: str, candidate: str, reference: str | None = None) -> Ruling:
+        """Whether to promote, hold or reject a candidate: see its `verdict` and `reasons`."""
+        return read_gate(self._derived, agent, candidate, reference)

@@ -39,7 +39,7 @@ SCHEMAS = {
         turn=_INT, tools=_TEXTS, differing_tools=_TEXTS, missed=_TEXT, extra=_TEXT,
         differing_writes=_INT, same_path=_BOOL, reference_handoff=_BOOL, candidate_handoff=_BOOL,
         definition=_TEXT, reference_writes=_INT, candidate_writes=_INT, missed_writes=_INT,
-        extra_writes=_INT, parts_at_step=_INT, timing=_TEXT,
+        extra_writes=_INT, parts_at_step=_INT, timing=_TEXT, reply_differs=_BOOL,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,

@@ -189,6 +189,37 @@ def report(
 
 
 @app.command()
+def gate(
+    agent: Annotated[str, typer.Option(help="The agent that the candidate would take over.")],
+    candidate: Annotated[str, typer.Option(help="A shadowed candidate, or a version's name.")],
+    reference: Annotated[
+        str | None, typer.Option(help='In place of the agent\'s own; "human" for operators.')
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the ruling as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Say whether to promote a candidate: exit 0 to promote, 1 to reject, 3 to hold."""
+    from shadowloop.analytics.gate.reading import read_gate
+    from shadowloop.analytics.gate.rulings import Ruling, Subject
+    from shadowloop.cli.ruling import EXIT_STATUS, print_ruling
+    from shadowloop.records.errors import StoreError
+
+    try:
+        derived = _derived(store, config)
+    except StoreError as missing:
+        subject = Subject(agent=agent, candidate=candidate, reference=reference)
+        ruling = Ruling.without_evidence(subject, str(missing))
+    else:
+        ruling = read_gate(derived, agent, candidate, reference)
+    if as_json:
+        print(json.dumps(ruling.as_json(), indent=2, allow_nan=False))
+    else:
+        print_ruling(ruling)
+    raise typer.Exit(EXIT_STATUS[ruling.verdict])
+
+
+@app.command()
 def sql(
     query: Annotated[str, typer.Argument(help="One SELECT, in DuckDB's dialect.")],
     output: Annotated[Format, typer.Option("--format")] = Format.table,

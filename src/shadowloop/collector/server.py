@@ -21,6 +21,7 @@ from shadowloop.records.errors import StoreError
 from shadowloop.shadow.live import LiveShadows
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
+from shadowloop.web.gate_routes import gate_routes
 from shadowloop.web.routes import report_route
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iter
             Route("/v1/logs", receiver.logs, methods=["POST"]),
             Route("/healthz", _healthy),
             report_route(derived),
+            *gate_routes(derived),
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
         yield parts.enter_context(serving(app, listener))

@@ -1,0 +1,1 @@
+"""The rollout gate. `reading.read_gate` is the way in."""

@@ -1,0 +1,140 @@
+"""Read the gate: find a candidate's evidence in the store, and decide on it."""
+
+import dataclasses
+import difflib
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shadowloop.analytics import notes, queries
+from shadowloop.analytics.gate.conversations import Conversations, Flags
+from shadowloop.analytics.gate.decision import decide
+from shadowloop.analytics.gate.queries import execute, rows, table
+from shadowloop.analytics.gate.rulings import Observed, Ruling, Subject
+from shadowloop.analytics.gate.shadows import Shadowing, load_shadows, newest_definition
+from shadowloop.analytics.queries import Connection, Row, with_views
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Agent
+from shadowloop.rules.breakers import RULES, WARNING_RULES
+
+_HUMAN = "human"
+_TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
+_BLOCKED_RULES = ["blocked_connection", "blocked_write"]
+
+
+def read_gate(
+    derived: Derived,
+    agent: str,
+    candidate: str,
+    reference: str | None = None,
+    now_s: float | None = None,
+) -> Ruling:
+    """`reference` defaults to the agent's. Whatever is not in the store is a hold, not an error."""
+    moment_s = time.time() if now_s is None else now_s
+    settings = derived.config.agent(agent)
+    subject = Subject(agent=agent, candidate=candidate, reference=reference)
+    found = with_views(derived, lambda views: observe(views, subject, settings, moment_s))
+    return found if isinstance(found, Ruling) else decide(found, settings.gate, moment_s)
+
+
+def observe(
+    connection: Connection, subject: Subject, settings: Agent, now_s: float
+) -> Observed | Ruling:
+    """A ruling where there is nothing to observe. A candidate with shadows is judged on those."""
+    known = rows(connection, "reference", agent=subject.agent)
+    if not known:
+        versions = queries.rows(connection, "known_versions")
+        return Ruling.without_evidence(subject, notes.no_such_agent(subject.agent, versions))
+    incumbent = known[0]["reference"]
+    reference = subject.reference or incumbent
+    subject = replace(subject, reference=reference)
+    if subject.candidate == reference:
+        reason = (
+            f'"{reference}" is the reference, so its further runs are the control; '
+            "to gate it against itself, run it under another name too"
+        )
+        return Ruling.without_evidence(subject, reason)
+
+    stored = rows(connection, "definitions", agent=subject.agent)
+    configured = settings.candidates.get(subject.candidate)
+    if newest := newest_definition(stored, subject.candidate, configured):
+        mirrored = incumbent if reference == _HUMAN else reference
+        shadowing = _shadowing(newest, stored, subject, mirrored, settings)
+        load_shadows(connection, shadowing, _TRIP_RULES, now_s)
+        subject = replace(
+            subject,
+            basis="step shadows" if newest["mode"] == "step" else "run shadows",
+            definition=shadowing.definition,
+        )
+        return _observed(connection, subject, settings, shadowing.awaits_control)
+    if newest_definition(stored, subject.candidate, None):
+        reason = f'"{subject.candidate}" was edited, which restarts its test, and has no runs since'
+        return Ruling.without_evidence(subject, reason)
+    _load_trials(connection, subject)
+    return _observed(connection, replace(subject, basis="trials"), settings, False)
+
+
+def _shadowing(
+    newest: Row, stored: Sequence[Row], subject: Subject, mirrored: str, settings: Agent
+) -> Shadowing:
+    controls = (*settings.control, settings.candidates.get(mirrored))
+    control = next((each for each in controls if each and each.mode == newest["mode"]), None)
+    in_mode = [row for row in stored if row["mode"] == newest["mode"]]
+    stored_control = newest_definition(in_mode, mirrored, control)
+    can_have_control = mirrored == subject.reference
+    return Shadowing(
+        agent=subject.agent,
+        candidate=subject.candidate,
+        definition=newest["definition"],
+        reference=subject.reference or mirrored,
+        mirrored=mirrored,
+        configured=settings.candidates.get(subject.candidate),
+        control_definition=(
+            stored_control["definition"] if stored_control and can_have_control else None
+        ),
+        awaits_control=control is not None and can_have_control,
+    )
+
+
+def _load_trials(connection: Connection, subject: Subject) -> None:
+    sides = {"candidate": subject.candidate, "reference": subject.reference}
+    execute(connection, "trial_comparisons", agent=subject.agent, **sides)
+    execute(connection, "trial_members", agent=subject.agent)
+    execute(connection, "trial_totals", trip_rules=_TRIP_RULES)
+    execute(connection, "trial_tables")
+
+
+def _observed(
+    connection: Connection, subject: Subject, settings: Agent, awaits_control: bool
+) -> Observed | Ruling:
+    [overall] = rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
+    if not overall["conversations"]:
+        return Ruling.without_evidence(replace(subject, basis=None), _no_runs(connection, subject))
+    found = {row["rule"]: row["runs"] for row in rows(connection, "findings")}
+    return Observed(
+        subject=subject,
+        conversations=_conversations(connection, settings),
+        has_control=awaits_control or overall["has_control"],
+        trips={rule: runs for rule, runs in found.items() if rule in _TRIP_RULES},
+        blocked={rule: runs for rule, runs in found.items() if rule in _BLOCKED_RULES},
+        blocked_runs=overall["blocked_runs"],
+        last_shadow_s=overall["last_shadow_s"],
+    )
+
+
+def _conversations(connection: Connection, settings: Agent) -> Conversations:
+    found = table(connection, "conversations", evidence=settings.gate.evidence)
+    columns = {
+        field.name: found[field.name].cast("bool" if field.type == Flags else "float64").to_numpy()
+        for field in dataclasses.fields(Conversations)
+    }
+    return Conversations(**columns)
+
+
+def _no_runs(connection: Connection, subject: Subject) -> str:
+    said = f'"{subject.candidate}" has no runs that are paired with "{subject.reference}"'
+    names = [row["version"] for row in rows(connection, "versions", agent=subject.agent)]
+    if subject.candidate in names:
+        return f"{said}: that needs a shadow, or trials of the reference's cases"
+    near = difflib.get_close_matches(subject.candidate, set(names) - {subject.reference}, n=1)
+    return f'{said}; did you mean "{near[0]}"?' if near else said

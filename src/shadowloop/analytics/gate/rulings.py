@@ -1,0 +1,89 @@
+"""What the gate is given, and what it answers. Neither holds any text from a conversation."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from shadowloop.analytics.gate.conversations import Conversations
+from shadowloop.analytics.gate.standings import Standing
+
+Verdict = Literal["promote", "hold", "reject"]
+Basis = Literal["trials", "step shadows", "run shadows"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """Who is compared with whom. A shadow has a `definition`."""
+
+    agent: str
+    candidate: str
+    reference: str | None = None
+    basis: Basis | None = None
+    definition: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    """`trips` and `blocked` count the candidate's runs by rule, settled or not.
+
+    `last_shadow_s` is when a live run was last mirrored, and None where none was.
+    """
+
+    subject: Subject
+    conversations: Conversations
+    has_control: bool
+    trips: Mapping[str, int] = field(default_factory=dict)
+    blocked: Mapping[str, int] = field(default_factory=dict)
+    blocked_runs: int = 0
+    last_shadow_s: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """All but `waiting` are of settled conversations."""
+
+    settled: int = 0
+    waiting: int = 0
+    overdue: int = 0  # still open, and counted as they stand
+    evidence: int = 0
+    forgiven: int = 0
+    unjudged_share: float | None = None
+    coverage: float | None = None
+    failed_controls: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Success:
+    """Rates on the conversations in which both outcomes are known."""
+
+    conversations: int
+    candidate: float
+    reference: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """`reasons` has what decided the verdict first, and then what a reader should know beside it.
+
+    `more_conversations` and `more_runs` are None unless more of the same would end a hold.
+    """
+
+    verdict: Verdict
+    reasons: Sequence[str]
+    subject: Subject
+    more_conversations: int | None = None
+    more_runs: int | None = None
+    has_control: bool = False
+    conversations: Counts = Counts()
+    success: Success | None = None
+    limits: Sequence[Standing] = ()
+
+    @classmethod
+    def without_evidence(cls, subject: Subject, reason: str) -> "Ruling":
+        return cls(verdict="hold", reasons=[reason], subject=subject)
+
+    def as_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        subject = fields.pop("subject")
+        return {"verdict": self.verdict, **subject, **fields}

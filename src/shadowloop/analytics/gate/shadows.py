@@ -1,0 +1,81 @@
+"""A candidate's shadows as the tables `units`, `paired` and `candidate_runs`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import orjson
+import pyarrow as pa
+
+from shadowloop.analytics.gate.queries import execute, rows
+from shadowloop.analytics.queries import Connection, Row
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.ids import derive_id
+
+# How long a conversation with no shadow at all is expected to get one. Past that it was never
+# taken up, as when `serve` was down, and which ones those are does not depend on the answers.
+_EXPECTED_WITHIN_S = 900
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shadowing:
+    """`mirrored` is the version whose runs were shadowed, and the control's name.
+
+    It is `reference` too, unless the shadows are compared with operators.
+    """
+
+    agent: str
+    candidate: str
+    definition: str
+    reference: str
+    mirrored: str
+    configured: Candidate | None
+    control_definition: str | None
+    awaits_control: bool
+
+
+def newest_definition(stored: Sequence[Row], name: str, configured: Candidate | None) -> Row | None:
+    """`stored` is newest first. A configured definition is a prefix where its code is elsewhere."""
+    prefix = configured.definition if configured else ""
+    own = (row for row in stored if row["candidate"] == name)
+    return next((row for row in own if row["definition"].startswith(prefix)), None)
+
+
+def is_taken(conversation: str, labels: str, candidate: Candidate) -> bool:
+    """Whether the worker would mirror a run of this conversation, with these labels in JSON."""
+    if int(derive_id("sample", conversation)[:13], 16) / 16**13 >= candidate.sample:
+        return False
+    known = orjson.loads(labels)
+    return all(known.get(name) in values for name, values in candidate.only.items())
+
+
+def load_shadows(
+    connection: Connection, shadowing: Shadowing, trip_rules: Sequence[str], now_s: float
+) -> None:
+    candidate = {
+        "agent": shadowing.agent,
+        "candidate": shadowing.candidate,
+        "definition": shadowing.definition,
+    }
+    sides = {
+        **candidate,
+        "mirrored": shadowing.mirrored,
+        "control_definition": shadowing.control_definition,
+    }
+    execute(connection, "shadow_steps", **sides)
+    execute(connection, "shadow_recorded", agent=shadowing.agent, mirrored=shadowing.mirrored)
+    execute(connection, "shadow_runs", **candidate)
+    connection.register("owed", _owed(connection, shadowing.configured, now_s))
+    execute(connection, "shadow_pairs", **sides, reference=shadowing.reference)
+    execute(
+        connection, "shadow_units", awaits_control=shadowing.awaits_control, trip_rules=trip_rules
+    )
+
+
+def _owed(connection: Connection, configured: Candidate | None, now_s: float) -> pa.Table:
+    """The runs that have no shadow yet and should get one."""
+    run_ids = [
+        run["run_id"]
+        for run in rows(connection, "shadow_untaken", since_s=now_s - _EXPECTED_WITHIN_S)
+        if (is_taken(run["unit"], run["labels"], configured) if configured else run["is_begun"])
+    ]
+    return pa.table({"run_id": pa.array(run_ids, pa.string())})

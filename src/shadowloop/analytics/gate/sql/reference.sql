@@ -1,0 +1,1 @@
+SELECT coalesce(reference, 'unversioned') AS reference FROM stored.agents WHERE agent = $agent

@@ -1,0 +1,45 @@
+-- The candidate's comparisons, and the control's on the same steps. All of one side's shadows of a
+-- conversation are one attempt.
+CREATE TEMP TABLE paired AS
+WITH sides AS (
+    SELECT
+        comparisons.*,
+        comparisons.candidate <> $candidate AS is_control,
+        shadow.mirrored_run_id,
+        shadow.tool_calls AS candidate_calls
+    FROM comparisons
+    JOIN runs AS shadow ON shadow.run_id = candidate_run_id
+    WHERE comparisons.agent = $agent
+      AND coalesce(reference, 'unversioned') = $reference
+      AND (
+          (candidate = $candidate AND comparisons.definition = $definition)
+          OR (candidate = $mirrored AND comparisons.definition = $control_definition)
+      )
+      -- A shadow is paired with the run that it mirrors and with its case's operator: take one.
+      AND (reference_run_id = shadow.mirrored_run_id) = ($reference = $mirrored)
+),
+on_own_steps AS (
+    SELECT sides.*
+    FROM sides
+    ANTI JOIN (FROM taken_steps WHERE NOT is_judged) AS unjudged
+        ON unjudged.run_id = sides.mirrored_run_id AND unjudged.step = sides.step
+)
+SELECT
+    unit, is_control,
+    0 AS attempt,
+    false AS won,
+    -- In run mode a row covers all of a run's turns, so its difference may lie in one that the
+    -- candidate was not judged on.
+    kind = 'failed' OR (is_control AND mode = 'run' AND control_goes_further AND diverged)
+        AS failed,
+    mode, same_path, reply_differs, reference_handoff, candidate_handoff, candidate_calls,
+    recorded.tool_calls AS reference_calls,
+    reference_writes + candidate_writes > 0 AS wrote,
+    missed_writes > 0 AS missed_write,
+    extra_writes > 0 AS extra_write,
+    len(tools) > 0 AS called,
+    missed <> '[]' AS missed_call,
+    extra <> '[]' AS extra_call
+FROM on_own_steps
+JOIN recorded ON recorded.run_id = mirrored_run_id
+WHERE is_taken AND judged_steps > 0

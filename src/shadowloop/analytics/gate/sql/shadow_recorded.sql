@@ -1,0 +1,30 @@
+-- The agent's own runs, with what the candidate made of each. Those that cannot be mirrored are
+-- here too, since they show that a conversation is still going on.
+CREATE TEMP TABLE recorded AS
+WITH taken AS (
+    SELECT
+        run_id,
+        count(*) AS taken_steps,
+        count(*) FILTER (is_judged) AS judged_steps,
+        count(*) FILTER (is_left_out) AS left_out_steps,
+        bool_or(is_judged AND NOT control_is_in) AS lacks_control,
+        bool_or(is_judged AND NOT control_answered) AS control_falls_short,
+        bool_or(control_answered AND NOT is_judged) AS control_goes_further,
+        min(started_s) AS first_shadow_s,
+        max(started_s) FILTER (is_judged) AS last_shadow_s
+    FROM taken_steps
+    GROUP BY run_id
+)
+SELECT
+    run_id, steps, tool_calls, status, labels,
+    coalesce(conversation_id, run_id) AS unit,
+    conversation_id IS NOT NULL AS can_continue,
+    run_id = trace_id AS is_transcript,
+    epoch(least(started_at, received_at)) AS began_s,
+    epoch(coalesce(ended_at, received_at)) AS active_s,
+    complete AND steps > 0 AND coalesce(version, 'unversioned') = $mirrored AS can_be_mirrored,
+    can_be_mirrored AND taken_steps IS NOT NULL AS is_taken,
+    taken.* EXCLUDE (run_id)
+FROM runs
+LEFT JOIN taken USING (run_id)
+WHERE agent = $agent AND source IN ('live', 'human')

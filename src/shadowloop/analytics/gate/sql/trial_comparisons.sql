@@ -1,0 +1,15 @@
+-- The candidate's trials, and the control's of the same cases.
+CREATE TEMP TABLE trial_comparisons AS
+WITH of_trials AS (
+    SELECT
+        * EXCLUDE (missed, extra, tools, differing_tools),
+        coalesce(candidate, 'unversioned') = $reference AS is_control
+    FROM comparisons
+    WHERE agent = $agent
+      AND mode = 'run'
+      AND definition IS NULL
+      AND coalesce(reference, 'unversioned') = $reference
+      AND coalesce(candidate, 'unversioned') IN ($candidate, $reference)
+)
+FROM of_trials
+SEMI JOIN (FROM of_trials WHERE NOT is_control) AS own USING (case_id)

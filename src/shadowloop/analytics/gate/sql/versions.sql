@@ -1,0 +1,1 @@
+SELECT DISTINCT coalesce(version, 'unversioned') AS version FROM runs WHERE agent = $agent

@@ -1,0 +1,111 @@
+"""The gate's figures as sentences."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from shadowloop.analytics.gate.rulings import Counts, Observed, Success
+from shadowloop.analytics.gate.standings import Standing
+from shadowloop.records.gate_limits import GateLimits
+from shadowloop.records.words import counted
+
+EVIDENCE = {"writes": "a write", "calls": "a tool call", "replies": "a judged reply"}
+ADVICE = {
+    "writes": 'for an agent that never writes, set evidence = "calls" or "replies"',
+    "calls": 'for an agent with no tools, set evidence = "replies"',
+    "replies": "replies are compared only where the agent has a judge",
+}
+
+
+def title(standing: Standing) -> str:
+    return standing.name.replace("_", " ")
+
+
+def figure(standing: Standing, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.2f}x" if standing.name in ("cost", "latency") else f"{value:z.1%}"
+
+
+def against_limit(standing: Standing) -> str:
+    def shown(value: float | None) -> str:
+        return figure(standing, value)
+
+    said = f"{title(standing)}: {shown(standing.estimate)}"
+    if standing.noise_floor is not None:
+        said += f" net of a noise floor of {standing.noise_floor:.1%}"
+    if standing.total_ratio is not None:
+        said += f" the reference's ({shown(standing.total_ratio)} in total)"
+    said += f" in {counted(standing.conversations, 'conversation')}"
+    if standing.status == "broken":
+        return f"{said}; at least {shown(standing.low)}, above {shown(standing.reject_above)}"
+    if standing.promote_below is None:
+        return f"{said}; not shown to be above {shown(standing.reject_above)}"
+    if standing.status == "met":
+        return f"{said}; at most {shown(standing.high)}, below {shown(standing.promote_below)}"
+    return f"{said}; not yet shown to be below {shown(standing.promote_below)}"
+
+
+def outlook(conversations: int | None, runs: int | None) -> str:
+    if conversations is None or runs is None:
+        return "at these rates more runs would not decide it: judge the differences in the report"
+    return (
+        f"at these rates a verdict needs about {counted(conversations, 'more settled conversation')}"
+        f" ({counted(runs, 'run')})"
+    )
+
+
+def blocked(observed: Observed) -> str:
+    return (
+        f"the candidate was stopped from a side effect in {counted(observed.blocked_runs, 'run')} "
+        f"({_by_rule(observed.blocked)})"
+    )
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return counted(round(seconds / length), unit)
+    return counted(round(seconds), "second")
+
+
+def context(
+    observed: Observed,
+    counts: Counts,
+    success: Success | None,
+    standings: Sequence[Standing],
+    limits: GateLimits,
+) -> Iterator[str]:
+    """What a reader should know whatever the verdict."""
+    if observed.trips:
+        yield f"the candidate tripped breaker rules: {_by_rule(observed.trips)}"
+    if success:
+        yield (
+            f"the candidate succeeded in {success.candidate:.1%} and the reference in "
+            f"{success.reference:.1%} of {counted(success.conversations, 'conversation')}"
+        )
+    if counts.forgiven:
+        yield (
+            f"differences in {counted(counts.forgiven, 'conversation')} are not held against the "
+            "candidate, because only it succeeded"
+        )
+    if counts.waiting:
+        yield (
+            f"waiting for {counted(counts.waiting, 'conversation')}: each counts once it and all "
+            f"before it are idle for {duration(limits.settle_after_s)} and have their shadows"
+            + (", the control's too" if observed.has_control else "")
+        )
+    if not counts.settled:
+        return
+    if counts.evidence and counts.unjudged_share:
+        yield (
+            f"divergence leaves {counts.unjudged_share:.1%} of "
+            f"{counted(counts.settled, 'conversation')} unjudged, for want of "
+            f"{EVIDENCE[limits.evidence]} to compare"
+        )
+    if not observed.has_control:
+        yield "there is no control, so the noise floor is taken as zero"
+    if skipped := [title(each) for each in standings if each.status == "no_data"]:
+        yield f"skipped for lack of data: {', '.join(skipped)}"
+
+
+def _by_rule(runs: Mapping[str, int]) -> str:
+    return ", ".join(f"{rule} in {counted(count, 'run')}" for rule, count in runs.items())

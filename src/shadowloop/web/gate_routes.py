@@ -1,0 +1,79 @@
+"""The gate over HTTP, for Argo Rollouts and Flagger.
+
+They call from other hosts, so there is no check of the Host header, and an answer holds only
+names, counts and rates.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+import orjson
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from shadowloop.analytics.gate.reading import read_gate
+from shadowloop.analytics.gate.rulings import Verdict
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.records.formats.values import fields
+
+log = logging.getLogger(__name__)
+
+_NAMES = ("agent", "candidate", "reference")
+_LARGEST_BODY = 64 * 1024
+_NOT_SO = 412  # Flagger takes any status above 202 as a no
+
+
+def gate_routes(derived: Derived) -> list[Route]:
+    """Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds."""
+    asked: dict[str, Verdict | None] = {
+        "/gate": None,
+        "/gate/promote": "promote",
+        "/gate/rollback": "reject",
+    }
+    return [
+        Route(path, _endpoint(derived, verdict), methods=["GET", "POST"])
+        for path, verdict in asked.items()
+    ]
+
+
+def _endpoint(derived: Derived, wanted: Verdict | None) -> Callable[[Request], Awaitable[Response]]:
+    async def gate(request: Request) -> Response:
+        try:
+            names = await _names(request)
+        except InputError as error:
+            return JSONResponse({"error": str(error)}, 400)
+        try:
+            ruling = await run_in_threadpool(
+                read_gate, derived, names["agent"], names["candidate"], names.get("reference")
+            )
+        except ShadowloopError as error:
+            log.error("%s", error)
+            return JSONResponse({"error": "the store cannot be read; see the server's log"}, 503)
+        status = 200 if wanted in (None, ruling.verdict) else _NOT_SO
+        return JSONResponse(ruling.as_json(), status, {"Cache-Control": "no-store"})
+
+    return gate
+
+
+async def _names(request: Request) -> dict[str, str]:
+    given = {**await _metadata(request), **request.query_params}
+    names = {key: name for key in _NAMES if isinstance(name := given.get(key), str) and name}
+    for key in ("agent", "candidate"):
+        if key not in names:
+            raise InputError(f'"{key}" is missing: give it in the query, or in a POST\'s metadata')
+    return names
+
+
+async def _metadata(request: Request) -> Mapping[str, object]:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _LARGEST_BODY:
+            raise InputError(f"the body is larger than {_LARGEST_BODY:,} bytes")
+    try:
+        return fields(fields(orjson.loads(body or b"{}")).get("metadata"))
+    except orjson.JSONDecodeError:
+        raise InputError("the body is not JSON") from None
