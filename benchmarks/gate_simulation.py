@@ -11,6 +11,7 @@ import itertools
 import math
 import statistics
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,13 +24,14 @@ from shadowloop.analytics.gate.measures import measures
 from shadowloop.analytics.gate.reading import observe
 from shadowloop.analytics.gate.rulings import Subject
 from shadowloop.analytics.queries import with_views
-from tests.support import shadowed
+from tests.support import airline, shadowed
 from tests.support.shadowed import HANDOFF, WRITE, Answer, Turn
 from tests.support.workspace import Workspace
 
 BETWEEN_CONVERSATIONS_S = 60
 BETWEEN_TURNS_S = 600
 SHADOW_S, FAILURE_S = 5, 400  # a failure comes after its timeouts and retries
+AIRLINE_CASES = 5000
 LATE = 3  # the turns of a conversation that writes late
 _SIDE_LIMITS = (
     *("max_handoff_change", "max_added_failures", "max_added_trips"),
@@ -64,7 +66,6 @@ class Scenario:
     failing_controls: float = 0.0
     chats: float = 0.0
     only: str | None = "divergence"
-    wrong: str | None = None
     conversations: int = 1000
 
     @property
@@ -96,6 +97,34 @@ class Scenario:
         return [(turns, chance) for turns, chance in kinds if chance]
 
 
+def rows_of(conversations, places):
+    return Conversations(**{name: rows[places] for name, rows in vars(conversations).items()})
+
+
+class Bets:
+    """For each row and measure: whether it has data, and its winnings each way. These add up."""
+
+    def __init__(self, rows, limits, has_control):
+        measured = [measures(rows_of(rows, [n]), limits, has_control) for n in range(len(rows))]
+
+        def of_each(value):
+            return np.array([[value(each) for each in of_row] for of_row in measured])
+
+        self._alpha = limits.alpha
+        self._data = of_each(lambda each: each.conversations)
+        self._below = of_each(lambda each: winnings_below(each.at_worst, each.promote_below))
+        self._above = of_each(lambda each: winnings_above(each.at_best, each.reject_above))
+
+    def could_end(self, places):
+        """For none of these rows, the first, the first two and so on: could there be a verdict?"""
+        data, below, above = (
+            np.cumsum(each[places], axis=0) for each in (self._data, self._below, self._above)
+        )
+        all_met = (has_won(below, self._alpha) | (data == 0)).all(axis=1) & data.any(axis=1)
+        any_broken = has_won(above, self._alpha / data.shape[1]).any(axis=1)
+        return [False, *(all_met | any_broken)]
+
+
 class Simulation:
     def __init__(self, scenario, folder, **limits):
         """`limits` replace the scenario's."""
@@ -116,9 +145,10 @@ class Simulation:
         self.observed = with_views(
             workspace.derived, lambda views: observe(views, subject, agent, shadowed.START_S)
         )
-        self.rows = {name: rows[1:] for name, rows in vars(self.observed.conversations).items()}
-        assert len(self.rows["runs"]) == len(self.states)
+        self.rows = rows_of(self.observed.conversations, slice(1, None))
+        assert len(self.rows) == len(self.states)
         self.limits = agent.gate.model_copy(update=limits)
+        self.bets = Bets(self.rows, self.limits, self.observed.has_control)
 
     def rollout(self, seed, shortcut=True):
         """The first ruling that is no hold, or else None.
@@ -131,14 +161,14 @@ class Simulation:
         began_s = np.cumsum(random.exponential(BETWEEN_CONVERSATIONS_S, len(kinds)))
         states = np.array(self.first_state)[kinds]
         final = states + np.array([2 * len(turns) - 1 for turns in self.kinds])[kinds]
-        could_end = self._could_end(final)
+        could_end = self.bets.could_end(final)
         # One that has not begun is in its first state, so it lacks shadows and is not counted.
-        live = replace(self._in_states(states), waited_from_s=began_s)
+        live = replace(rows_of(self.rows, states), waited_from_s=began_s)
 
         finished = 0
         for now_s, number, state, is_run in self._events(kinds, began_s):
             states[number] = state
-            live.lacks_shadows[number] = self.rows["lacks_shadows"][state]
+            live.lacks_shadows[number] = self.rows.lacks_shadows[state]
             if is_run:
                 live.active_s[number] = now_s
             while finished < len(states) and states[finished] == final[finished]:
@@ -146,39 +176,15 @@ class Simulation:
             count = count_settled(live, self.limits, now_s)
             if shortcut and count <= finished and not could_end[count]:
                 continue
-            so_far = replace(self._in_states(states), waited_from_s=began_s, active_s=live.active_s)
+            so_far = replace(
+                rows_of(self.rows, states), waited_from_s=began_s, active_s=live.active_s
+            )
             so_far = so_far.first(int(np.searchsorted(began_s, now_s, side="right")))
             observed = replace(self.observed, conversations=so_far, last_shadow_s=now_s)
             ruling = decide(observed, self.limits, now_s)
             if ruling.verdict != "hold":
                 return ruling
         return None
-
-    def _in_states(self, states):
-        return Conversations(**{name: rows[states] for name, rows in self.rows.items()})
-
-    @functools.cached_property
-    def _bets(self):
-        """By state and measure: whether it has data, and its winnings each way. These add up."""
-        measured = [
-            measures(self._in_states([state]), self.limits, self.observed.has_control)
-            for state in range(len(self.states))
-        ]
-        return [
-            np.array([[bet(each) for each in of_state] for of_state in measured])
-            for bet in (
-                lambda each: each.conversations,
-                lambda each: winnings_below(each.at_worst, each.promote_below),
-                lambda each: winnings_above(each.at_best, each.reject_above),
-            )
-        ]
-
-    def _could_end(self, final):
-        """For each number of finished conversations, from 0, whether a verdict is possible."""
-        data, below, above = (np.cumsum(bets[final], axis=0) for bets in self._bets)
-        alpha, tests = self.limits.alpha, data.shape[1]
-        all_met = (has_won(below, alpha) | (data == 0)).all(axis=1) & data.any(axis=1)
-        return [False, *(all_met | has_won(above, alpha / tests).any(axis=1))]
 
     def _events(self, kinds, began_s):
         """Each run, and each arrival of its shadows, in the order of time."""
@@ -194,8 +200,8 @@ class Simulation:
 
 
 def _at_divergence_limits():
-    for wrong, limit in (("promote", 0.05), ("reject", 0.20)):
-        at = Scenario("", wrong=wrong, chats=0.2)
+    for limit in (0.05, 0.20):
+        at = Scenario("", chats=0.2)
         yield replace(at, name=f"{limit:.0%} missed, no control", rate=limit)
         yield replace(at, name=f"{limit:.0%} extra, no control", rate=limit, act="adds")
         noisy = replace(at, rate=0.3 + limit, floor=0.3)
@@ -205,7 +211,7 @@ def _at_divergence_limits():
         )
 
 
-# A limit with one number is wrong either way at that number, so both verdicts are shown.
+# At a limit, any verdict is wrong.
 AT_LIMITS = [
     *_at_divergence_limits(),
     Scenario("5% more handoffs", "hands off", 0.05, only="max_handoff_change"),
@@ -223,21 +229,46 @@ AWAY_FROM_LIMITS = [
 ]
 
 
-def summary(scenario, rulings):
-    cells = []
-    for verdict in ("promote", "reject"):
-        share = sum(each is not None and each.verdict == verdict for each in rulings) / len(rulings)
-        cells.append(f"{share:.1%}")
+def airline_rollouts(data, folder, rollouts):
+    """For each candidate, the rulings of rollouts on cases that are drawn with replacement."""
+    workspace = Workspace(folder)
+    workspace.configure((data / "shadowloop.toml").read_text())
+    deals = enumerate(airline.deals(data))
+    workspace.add_transcripts(*(run for deal in deals for run in airline.dealt(*deal)))
+    agent = workspace.derived.config.agent("airline")
+    for candidate in ("again", "idle"):
+        subject = Subject(agent="airline", candidate=candidate)
+        observed = with_views(
+            workspace.derived, functools.partial(observe, subject=subject, settings=agent, now_s=0)
+        )
+        bets = Bets(observed.conversations, agent.gate, has_control=True)
+        yield candidate, [_resampled(observed, bets, agent.gate, seed) for seed in range(rollouts)]
+
+
+def _resampled(observed, bets, limits, seed):
+    drawn = np.random.default_rng(seed).integers(len(observed.conversations), size=AIRLINE_CASES)
+    for count in np.flatnonzero(bets.could_end(drawn)):
+        so_far = rows_of(observed.conversations, drawn[:count])
+        ruling = decide(replace(observed, conversations=so_far), limits, time.time())
+        if ruling.verdict != "hold":
+            return ruling
+    return None
+
+
+def summary(name, rulings):
+    verdicts = [each.verdict if each else "hold" for each in rulings]
+    shares = [f"{verdicts.count(each) / len(verdicts):.1%}" for each in ("promote", "reject")]
     ends = [each.conversations.evidence if each else math.inf for each in rulings]
     median = statistics.median(ends)
-    cells.append("-" if median == math.inf else f"{median:,.0f}")
-    return f"| {scenario.name} | {' | '.join(cells)} |"
+    cells = [name, *shares, "-" if median == math.inf else f"{median:,.0f}"]
+    return f"| {' | '.join(cells)} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rollouts", type=int, default=200)
     parser.add_argument("--only", default="", help="Scenarios whose name has this in it.")
+    parser.add_argument("--airline", type=Path, help="The folder of the public agent runs.")
     arguments = parser.parse_args()
     print("| true state | promoted | rejected | median evidence |\n| --- | --- | --- | --- |")
     for number, scenario in enumerate([*AT_LIMITS, *AWAY_FROM_LIMITS]):
@@ -245,7 +276,13 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 simulation = Simulation(scenario, Path(folder))
             rulings = [simulation.rollout([number, seed]) for seed in range(arguments.rollouts)]
-            print(summary(scenario, rulings), flush=True)
+            print(summary(scenario.name, rulings), flush=True)
+    if arguments.airline:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, rulings in airline_rollouts(
+                arguments.airline, Path(folder), arguments.rollouts
+            ):
+                print(summary(f"airline: {name}", rulings), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Tests of a rate that stay valid however often they are read.
 
 A gambler who starts with 1 and bets against a true claim ever reaches 1/alpha with a chance of at
-most alpha (Ville's inequality). Ours splits the 1 among fixed stakes, so the result depends on which
-conversations count and not on their order.
+most alpha (Ville's inequality). Ours splits the 1 among fixed stakes, so the result depends on
+which conversations count and not on their order.
 """
 
 import math

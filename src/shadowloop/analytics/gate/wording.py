@@ -47,10 +47,8 @@ def against_limit(standing: Standing) -> str:
 def outlook(conversations: int | None, runs: int | None) -> str:
     if conversations is None or runs is None:
         return "at these rates more runs would not decide it: judge the differences in the report"
-    return (
-        f"at these rates a verdict needs about {counted(conversations, 'more settled conversation')}"
-        f" ({counted(runs, 'run')})"
-    )
+    more = counted(conversations, "more settled conversation")
+    return f"at these rates a verdict needs about {more} ({counted(runs, 'run')})"
 
 
 def blocked(observed: Observed) -> str:

@@ -1,0 +1,51 @@
+"""The public airline trials, dealt out as a reference, its control and two candidates."""
+
+import itertools
+import json
+from collections import defaultdict
+
+from tests.support.chats import transcript
+from tests.support.playback import read_transcripts
+
+_READS = ("get_", "find_", "list_", "search_", "calculate", "think")
+_HANDOFF = "transfer_to_human_agents"
+
+
+def deals(data):
+    """Every way to give three of a case's trials the three parts. Each is (calls, success)."""
+    by_case = defaultdict(list)
+    for run in read_transcripts(data / "airline-gpt-4o.jsonl.gz"):
+        by_case[run["case"]].append((list(_acts(run["messages"])), run["success"]))
+    return [deal for trials in by_case.values() for deal in itertools.permutations(trials, 3)]
+
+
+def dealt(number, deal):
+    """`again` is gpt-4o under another name. `idle` is that trial less its writes."""
+    reference, control, again = deal
+    needs_no_write = any(success and not _writes(calls) for calls, success in deal)
+    idle = [call for call in again[0] if call[0] == _HANDOFF], needs_no_write
+    parts = [
+        ("gpt-4o", 0, reference),
+        ("gpt-4o", 1, control),
+        ("again", 0, again),
+        ("idle", 0, idle),
+    ]
+    return [
+        transcript(*calls, agent="airline", version=name, case=number, trial=trial, success=success)
+        for name, trial, (calls, success) in parts
+    ]
+
+
+def _writes(calls):
+    return [call for call in calls if call[0] != _HANDOFF]
+
+
+def _acts(messages):
+    """The writes and handoffs that worked. The rest is not compared, and is slow to import."""
+    asked = []
+    for message in messages:
+        asked += [call["function"] for call in message.get("tool_calls") or ()]
+        if message["role"] == "tool":
+            call = asked.pop(0)
+            if not call["name"].startswith(_READS) and not message["content"].startswith("Error"):
+                yield call["name"], json.loads(call["arguments"])
