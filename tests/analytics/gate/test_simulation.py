@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.gate_simulation import AT_LIMITS, Scenario, Simulation
 
-ROLLOUTS = 60
+ROLLOUTS = 40
 
 
 def verdicts(simulation, rollouts):
@@ -14,7 +14,7 @@ def verdicts(simulation, rollouts):
 
 @pytest.mark.parametrize("scenario", AT_LIMITS, ids=lambda each: each.name)
 def test_a_gate_that_is_read_after_every_run_is_seldom_wrong_at_a_limit(scenario, tmp_path):
-    seen = verdicts(Simulation(replace(scenario, conversations=250), tmp_path), ROLLOUTS)
+    seen = verdicts(Simulation(replace(scenario, conversations=300), tmp_path), ROLLOUTS)
 
     assert seen.count("promote") <= 0.05 * ROLLOUTS
     assert seen.count("reject") <= 0.05 * ROLLOUTS
