@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
+from shadowloop.rules.sampling import is_sampled
 from shadowloop.shadow import endpoint
 from shadowloop.shadow.backfill import backfill
-from shadowloop.shadow.pairings import is_sampled
 from tests.support.chats import calls, says, transcript, usage, user
 from tests.support.model_server import Raw
 

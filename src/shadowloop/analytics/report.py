@@ -1,4 +1,4 @@
-"""The report: divergence, agreement with operators, context growth, trips, latency and cost."""
+"""The report: verdicts, divergence, agreement with operators, context, trips, latency and cost."""
 
 import json
 import operator
@@ -8,12 +8,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from shadowloop.analytics import notes
+from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.intervals import clustered_interval
 from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
+_MOST_VERDICTS = 8  # each reads all of its agent's runs
 _AGENT_SECTIONS = (
     "versions",
     "coverage",
@@ -27,6 +29,7 @@ _PAIR_SECTIONS = ("patterns", "by_tool", "by_turn", "examples", "same_steps")
 _OPERATOR_SECTIONS = ("confusion", "never_done")
 _PAIR_KEY = ("agent", "reference", "candidate", "mode", "unit")
 _COVERAGE = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
+_VERDICT = ("agent", "candidate", "verdict", "reasons", "more_runs")
 _pair_key = operator.itemgetter(*_PAIR_KEY)
 
 
@@ -49,6 +52,7 @@ class Report:
             sections["operators"], _PAIR_KEY, {name: sections[name] for name in _OPERATOR_SECTIONS}
         )
         parts = {
+            "verdicts": sections["verdicts"],
             "divergence": pairs,
             "operators": operators,
             **{name: sections[name] for name in _AGENT_SECTIONS},
@@ -104,6 +108,7 @@ def build_report(
     if agent is not None and not has_runs:
         raise InputError(notes.no_such_agent(agent, known))
 
+    sections["verdicts"] = _verdicts(derived, sections)
     _add_rates(sections["divergence"])
     _add_coverage(sections["divergence"], sections.pop("judged_steps"))
     pairs = {_pair_key(pair): pair for pair in sections["divergence"]}
@@ -126,6 +131,18 @@ def build_report(
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections)
+
+
+def _verdicts(derived: Derived, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
+    """The gate's, for the candidates in the report. It goes by all their runs, however old."""
+    references = {row["agent"]: row["reference"] for row in sections["agents"]}
+    candidates = dict.fromkeys(
+        (pair["agent"], pair["candidate"])
+        for pair in sections["divergence"]
+        if pair["candidate"] not in (references[pair["agent"]], "human", "unversioned")
+    )
+    rulings = (read_gate(derived, *each).as_json() for each in list(candidates)[:_MOST_VERDICTS])
+    return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]
 
 
 def _add_rates(divergence: list[Row]) -> None:

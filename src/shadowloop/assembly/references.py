@@ -34,7 +34,7 @@ class References:
         for run in runs:
             # Until a run is complete, its agent and version may not be known.
             if run.complete and run.source != "shadow":
-                # An operator's list of actions cannot be mirrored, so any other run comes before it.
+                # An operator's list of actions cannot be mirrored, so other runs come before it.
                 is_list = run.source == "human" and not run.steps
                 seen = [
                     run.received_ns + is_list * _CENTURY_NS,

@@ -14,6 +14,8 @@ from shadowloop.cli.terminal_log import printable
 
 _PIPE_WIDTH = 200
 _EXAMPLES = 3
+_REASONS = 4
+_VERDICT_COLOURS = {"promote": "green", "hold": "yellow", "reject": "red"}
 
 
 def console() -> Console:
@@ -49,6 +51,10 @@ class ReportPrinter:
 
     def _agent(self, agent: Row) -> None:
         self._say(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
+        for ruling in agent["verdicts"]:
+            verdict = ruling["verdict"]
+            self._say(f"{verdict}: {ruling['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
+            self._say("".join(f"  - {reason}\n" for reason in ruling["reasons"][:_REASONS]))
         for pair in agent["divergence"]:
             self._say(pairs.headline(pair), "bold")
             for sentence in pairs.qualifications(pair):

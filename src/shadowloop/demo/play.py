@@ -77,7 +77,9 @@ def _configuration(models_url: str) -> Config:
         run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 2}
         candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode}
         controls.append({"entry": "shadowloop.demo.entries:control", **run_mode})
-    return parse_config({"agents": {NAME: {"candidates": candidates, "control": controls}}})
+    # Every conversation is over by the time that the gate is read.
+    table = {"candidates": candidates, "control": controls, "gate": {"settle_after_s": 0}}
+    return parse_config({"agents": {NAME: table}})
 
 
 def _stay_on_this_machine() -> None:

@@ -1,6 +1,6 @@
 """Which candidates and controls shadow an agent, and which of its runs each takes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import orjson
@@ -9,6 +9,7 @@ from shadowloop.analytics.queries import Row
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import DEFAULTS, Config
 from shadowloop.records.ids import derive_id
+from shadowloop.rules.sampling import has_labels, is_sampled
 
 CONTROL = "control"
 
@@ -44,7 +45,7 @@ class Pairing:
 
     def why_left_out(self, run: Row) -> str | None:
         labels = orjson.loads(run["labels"])
-        shares = [each.sample for each in self.choosers if _has_labels(labels, each.only)]
+        shares = [each.sample for each in self.choosers if has_labels(labels, each)]
         if not shares:
             return "their labels do not match `only`"
         if not is_sampled(run["conversation_id"] or run["run_id"], max(shares)):
@@ -68,12 +69,3 @@ def controls_of(agent: str, config: Config, reference: str | None) -> list[Pairi
         )
         for control in table.control
     ]
-
-
-def is_sampled(conversation: str, share: float) -> bool:
-    """By conversation alone: its turns stay together, and a smaller sample lies within a larger."""
-    return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
-
-
-def _has_labels(labels: Mapping[str, str], only: Mapping[str, Collection[str]]) -> bool:
-    return all(labels.get(name) in values for name, values in only.items())

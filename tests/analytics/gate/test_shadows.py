@@ -2,13 +2,9 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.gate.shadows import is_taken
-from shadowloop.records.candidates import Candidate
-from shadowloop.shadow.pending import is_sampled, why_left_out
+from shadowloop.rules.sampling import is_sampled
 from tests.support.chats import transcript
 from tests.support.shadowed import (
     AGENT,
@@ -146,14 +142,6 @@ def test_runs_outside_the_sample_or_before_the_candidate_are_not_waited_for(work
     counts = gate(workspace, 30).conversations
 
     assert (counts.settled, counts.waiting, counts.coverage) == (sum(taken), 0, 1)
-
-
-@given(st.text(), st.floats(0, 1), st.sampled_from(["{}", '{"region":"us"}', '{"region":"eu"}']))
-def test_the_gate_expects_the_runs_that_the_worker_takes(conversation, sample, labels):
-    candidate = Candidate(model="new", sample=sample, only={"region": "us"})
-    run = {"labels": labels, "conversation_id": None, "run_id": conversation}
-
-    assert is_taken(conversation, labels, candidate) == (why_left_out(run, candidate) is None)
 
 
 def test_a_conversation_that_never_ends_holds_the_rest_only_so_long(workspace):

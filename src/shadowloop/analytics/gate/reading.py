@@ -19,7 +19,7 @@ from shadowloop.rules.breakers import RULES, WARNING_RULES
 
 _HUMAN = "human"
 _TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
-_BLOCKED_RULES = ["blocked_connection", "blocked_write"]
+_BLOCKED_RULES = ["blocked_connection", "blocked_write", "hosted_tool"]
 
 
 def read_gate(

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shadowloop.analytics.gate.queries import execute, rows
 from shadowloop.analytics.queries import Connection, Row
 from shadowloop.records.candidates import Candidate
-from shadowloop.records.ids import derive_id
+from shadowloop.rules.sampling import has_labels, is_sampled
 
 # How long a conversation with no shadow at all is expected to get one. Past that it was never
 # taken up, as when `serve` was down, and which ones those are does not depend on the answers.
@@ -40,12 +40,9 @@ def newest_definition(stored: Sequence[Row], name: str, configured: Candidate | 
     return next((row for row in own if row["definition"].startswith(prefix)), None)
 
 
-def is_taken(conversation: str, labels: str, candidate: Candidate) -> bool:
-    """Whether the worker would mirror a run of this conversation, with these labels in JSON."""
-    if int(derive_id("sample", conversation)[:13], 16) / 16**13 >= candidate.sample:
-        return False
-    known = orjson.loads(labels)
-    return all(known.get(name) in values for name, values in candidate.only.items())
+def _is_taken(run: Row, candidate: Candidate) -> bool:
+    is_in_sample = is_sampled(run["unit"], candidate.sample)
+    return is_in_sample and has_labels(orjson.loads(run["labels"]), candidate)
 
 
 def load_shadows(
@@ -76,6 +73,6 @@ def _owed(connection: Connection, configured: Candidate | None, now_s: float) ->
     run_ids = [
         run["run_id"]
         for run in rows(connection, "shadow_untaken", since_s=now_s - _EXPECTED_WITHIN_S)
-        if (is_taken(run["unit"], run["labels"], configured) if configured else run["is_begun"])
+        if (_is_taken(run, configured) if configured else run["is_begun"])
     ]
     return pa.table({"run_id": pa.array(run_ids, pa.string())})

@@ -1,0 +1,15 @@
+"""Which of the reference's runs a candidate takes."""
+
+from collections.abc import Mapping
+
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.ids import derive_id
+
+
+def is_sampled(conversation: str, share: float) -> bool:
+    """By conversation alone: its turns stay together, and a smaller sample lies within a larger."""
+    return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
+
+
+def has_labels(labels: Mapping[str, str], candidate: Candidate) -> bool:
+    return all(labels.get(name) in values for name, values in candidate.only.items())
