@@ -10,6 +10,7 @@ from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import Derived, decode_places, encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.references import References
+from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_shadows import run_shadow
 from shadowloop.assembly.shadows import by_candidate
@@ -153,7 +154,7 @@ class Batch:
         entries = [
             entry
             for run in self._runs(trace)
-            for entry in self._add_run(run, settings[run.run_id], outcomes[run.run_id])
+            for entry in self._add_run(run, settings[run.run_id], outcomes[run.run_id], trace)
         ]
         marks = self._marks[trace.trace_id]
         keys = index_keys("claimed", marks.claimed)
@@ -166,18 +167,24 @@ class Batch:
             places = None  # one row of a trace is enough to say it
 
     def _add_run(
-        self, recorded: Run, setting: Setting, outcomes: list[Outcome]
+        self, recorded: Run, setting: Setting, outcomes: list[Outcome], trace: Trace
     ) -> Iterator[dict[str, Any]]:
         """Yields the columns of the index for the run and for each of its shadows."""
         agent = self._config.agent(recorded.agent)
         run = judge(recorded, setting, agent)
         self._rows.add_run(run)
         self._rows.add_charges(run, outcomes)
+        self._rows.add_judge_charges(run, trace.reply_verdicts)
         every = [Deeds.of(run, agent)]
         for by_step in by_candidate(run, outcomes):
             self._rows.add_coverage(run, by_step)
             build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
             if shadow := build(run, by_step, agent):
+                if agent.judge:
+                    replies = list(replies_of(run, by_step))
+                    verdicts = Verdicts(trace.reply_verdicts, agent.judge)
+                    shadow = with_verdicts(shadow, replies, verdicts)
+                    self._rows.add_unjudged(replies, verdicts)
                 self._rows.add_run(shadow.run)
                 every.append(shadow.deeds)
                 for pair in shadow.pairs:

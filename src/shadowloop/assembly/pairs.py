@@ -47,6 +47,9 @@ class Pair:
     same_path: bool | None = None
     parts_at_step: int | None
     timing: Timing | None = None
+    reply_differs: bool | None = None
+    judge_model: str | None = None
+    judge_reason: str | None = None
 
 
 def first_parting(reference: Sequence[Move], candidate: Sequence[Move], start: int = 1) -> int:

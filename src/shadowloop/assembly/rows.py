@@ -7,10 +7,11 @@ from typing import Any
 import orjson
 
 from shadowloop.assembly.pairs import Pair
+from shadowloop.assembly.replies import Replies, Verdicts
 from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.records.messages import Usage, estimate_text_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, Started, utc_day
+from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, Started, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call
@@ -124,6 +125,30 @@ class Rows:
                 day=day,
                 charged_usd=total,
             )
+
+    def add_judge_charges(self, run: Run, verdicts: Iterable[ReplyVerdict]) -> None:
+        for verdict in verdicts:
+            if verdict.run_id == run.run_id and verdict.charged_usd:
+                self.add(
+                    "judge_charges",
+                    agent=run.agent,
+                    worker=verdict.worker,
+                    day=utc_day(verdict.started_ns),
+                    charged_usd=verdict.charged_usd,
+                )
+
+    def add_unjudged(self, every: Iterable[Replies], verdicts: Verdicts) -> None:
+        for replies in every:
+            if verdicts.differs(replies) is None:
+                attempt = verdicts.on(replies)
+                self.add(
+                    "unjudged_replies",
+                    run_id=replies.run.run_id,
+                    candidate=replies.outcome.candidate,
+                    definition=replies.outcome.definition,
+                    replies=replies.id,
+                    result=attempt.result if attempt else None,
+                )
 
     def add_notice(self, notice: Started | Rejection) -> None:
         if isinstance(notice, Rejection):

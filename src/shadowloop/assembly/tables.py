@@ -40,6 +40,7 @@ SCHEMAS = {
         differing_writes=_INT, same_path=_BOOL, reference_handoff=_BOOL, candidate_handoff=_BOOL,
         definition=_TEXT, reference_writes=_INT, candidate_writes=_INT, missed_writes=_INT,
         extra_writes=_INT, parts_at_step=_INT, timing=_TEXT,
+        reply_differs=_BOOL, judge_model=_TEXT, judge_reason=_TEXT,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
@@ -47,6 +48,11 @@ SCHEMAS = {
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    "judge_charges": _table(agent=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    # The judge's pending work. `result` is that of an attempt which gave no verdict.
+    "unjudged_replies": _table(
+        run_id=_TEXT, candidate=_TEXT, definition=_TEXT, replies=_TEXT, result=_TEXT,
+    ),
     # The Responses API's calls, by which the history that it kept is found.
     "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),
     "starts": _table(started_at=_TIME, candidates=_TEXTS),

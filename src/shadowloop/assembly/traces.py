@@ -13,7 +13,7 @@ from shadowloop.assembly.transcripts import build_transcript_run
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, Started
+from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, Started
 from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
 
@@ -27,6 +27,7 @@ class Trace:
         self.trace_id = trace_id
         self.places: set[Place] = set()
         self.outcomes: set[Outcome] = set()
+        self.reply_verdicts: set[ReplyVerdict] = set()
         self.notice: Started | Rejection | None = None
         self.unreadable: dict[str, str] = {}
         self.size = 0
@@ -76,6 +77,8 @@ class Trace:
                 self._transcript = run
         elif fact.kind == "outcome":
             self.outcomes.add(Outcome.model_validate_json(body))
+        elif fact.kind == "reply_verdict":
+            self.reply_verdicts.add(ReplyVerdict.model_validate_json(body))
         elif fact.kind == "start":
             self.notice = Started.model_validate_json(body)
         elif fact.kind == "rejection":

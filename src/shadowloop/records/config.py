@@ -21,7 +21,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
-_NOT_JUDGING = {"candidates", "control", "gate"}
+_NOT_JUDGING = {"candidates", "control", "gate", "judge"}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
@@ -175,7 +175,8 @@ class Config(Table):
 
 def _judging(agent: Agent) -> dict[str, Any]:
     code = agent.loaded_comparator.code if agent.loaded_comparator else None
-    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code}
+    judge = agent.judge.definition if agent.judge else None
+    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code, "judge": judge}
 
 
 def _keys_of(record: type) -> list[str]:

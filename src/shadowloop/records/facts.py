@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Kind = Literal["span", "log", "transcript", "outcome", "start", "rejection"]
+Kind = Literal["span", "log", "transcript", "outcome", "reply_verdict", "start", "rejection"]
 
 # Every model span repeats the conversation so far, and every dialect names a role at the start
 # of a message. Split there, a body is mostly pieces that a file needs to hold only once.

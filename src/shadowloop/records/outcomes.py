@@ -73,8 +73,38 @@ class Outcome(_Stored):
         return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
 
 
+class ReplyVerdict(_Stored):
+    """What came of asking a judge model whether two replies say the same. It is model-labelled.
+
+    `key` is a digest of the judge's `definition` and of what it was shown. `replies` are the ids
+    of the places in the trace where that question arose. Without a verdict, `reason` says why.
+    """
+
+    key: str
+    definition: str
+    model: str
+    run_id: str
+    replies: tuple[str, ...]
+    worker: str
+    result: Literal["same", "different", "failed", "over_budget"]
+    reason: str
+    started_ns: int
+    charged_usd: float = 0.0
+
+    @property
+    def differs(self) -> bool | None:
+        return {"same": False, "different": True}.get(self.result)
+
+    def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
+        """The fact joins the mirrored run's trace, and is erased with it."""
+        return self._fact("reply_verdict", trace_id, conversation_id or trace_id, self.started_ns)
+
+
 class Started(_Stored):
-    """`serve` started with these candidates, each a digest of its name, definition and sample."""
+    """`serve` started with these candidates, each a digest of its name, definition and sample.
+
+    Its judges are among them.
+    """
 
     started_ns: int
     candidates: tuple[str, ...]

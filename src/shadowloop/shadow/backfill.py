@@ -13,6 +13,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
+from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
 from shadowloop.shadow.pending import served_since_us
 from shadowloop.shadow.worker import Tally, Worker
@@ -34,7 +35,8 @@ def backfill(
 ) -> Tally:
     """Each outcome is stored as it comes, so an interrupted command goes on where it stopped.
 
-    The control of the candidate's mode follows it. The tally is that of the one that was named.
+    The control of the candidate's mode follows it, and then the judge, which takes all their
+    replies that have no verdict. The tally is that of the one that was named.
     """
     known = with_views(derived, lambda connection: rows(connection, "known_versions"))
     if reason := why_nothing_to_mirror(agent, derived.config, known):
@@ -49,24 +51,29 @@ def backfill(
             FactWriter(derived.store) as writer,
         ):
             with Committer(writer) as committer:
-                workers = [
-                    Worker(derived, committer, pairing, unsettled)
-                    for pairing in _pairings(derived.config, agent, name, reference)
-                ]
+                pairings = _pairings(derived.config, agent, name, reference)
+                workers = [Worker(derived, committer, pairing, unsettled) for pairing in pairings]
+                # Made first, so that a judge which cannot run is known before anything is spent.
+                judge = derived.config.agent(agent).judge
+                judging = judge and JudgeWorker(derived, committer, agent, judge, unsettled)
                 for worker in workers:
                     asyncio.run(_work(derived, worker, writer, limit))
+                if judging:
+                    asyncio.run(_judge(derived, judging, pairings, writer, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
     catch_up(derived)
     for worker in workers[1:]:
         log.info("%s: %s", worker.pairing.title, next(worker.tally.summary()))
+    if judging:
+        log.info("the judge: %s", judging.summary())
     return workers[0].tally
 
 
 async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
     pending = worker.choose(await worker.find())
-    runs = _not_served(derived, worker.pairing, pending)
+    runs = _not_served(derived, worker.pairing.digest(derived.config), pending)
     if len(runs) < len(pending):
         worker.tally.left_out["`serve` is mirroring them"] = len(pending) - len(runs)
     runs = runs[:limit]
@@ -88,13 +95,35 @@ async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int
     await worker.finish()
 
 
-def _not_served(derived: Derived, pairing: Pairing, runs: list[Row]) -> list[Row]:
-    """Leave to a running `serve` the runs that it will mirror, or they are paid for twice."""
+async def _judge(
+    derived: Derived,
+    worker: JudgeWorker,
+    pairings: list[Pairing],
+    writer: FactWriter,
+    limit: int | None,
+) -> None:
+    chosen = {(pairing.name, pairing.candidate.definition) for pairing in pairings}
+    found = [row for row in await worker.find() if (row["candidate"], row["definition"]) in chosen]
+    pending = _not_served(derived, worker.digest, found)
+    if len(pending) < len(found):
+        log.info("replies left for `serve` to judge: %s", f"{len(found) - len(pending):,}")
+    run_ids = set(list(dict.fromkeys(row["run_id"] for row in pending))[:limit])
+    pending = [row for row in pending if row["run_id"] in run_ids]
+    if pending:
+        log.info("replies to judge: %s", f"{len(pending):,}")
+    try:
+        await worker.judge(pending, tidy=writer.compact)
+    finally:
+        await worker.finish(wait_s=0)
+
+
+def _not_served(derived: Derived, digest: str, runs: list[Row]) -> list[Row]:
+    """Leave to a running `serve` the runs that it will take, or they are paid for twice."""
     try:
         with derived.store.lock("serve").acquire(blocking=False):
             return runs
     except Timeout:
-        since_us = served_since_us(derived, pairing)
+        since_us = served_since_us(derived, digest)
     if since_us is None:
         return runs
     return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]

@@ -1,4 +1,4 @@
-"""A candidate's daily budget, in UTC days."""
+"""A candidate's or a judge's daily budget, in UTC days."""
 
 import asyncio
 import time
@@ -6,12 +6,13 @@ from collections import defaultdict
 
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.errors import InputError
+from shadowloop.records.judges import Judge
 from shadowloop.records.messages import Usage
 from shadowloop.records.outcomes import utc_day
 from shadowloop.rules.own_prices import PriceList
 
 
-def check_priced(candidate: Candidate, prices: PriceList) -> None:
+def check_priced(candidate: Candidate | Judge, prices: PriceList) -> None:
     cost = prices.cost_usd(
         Usage(1, 1), candidate.model, time_ns=time.time_ns(), provider=candidate.base_url
     )

@@ -1,4 +1,4 @@
-"""A candidate's OpenAI-compatible endpoint."""
+"""A candidate's or a judge's OpenAI-compatible endpoint."""
 
 import asyncio
 import os
@@ -15,6 +15,7 @@ from shadowloop.records.config_table import OPENAI_URL
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.values import fields, text
+from shadowloop.records.judges import Judge
 from shadowloop.records.messages import Reply
 
 _RETRIED_STATUSES = (408, 409, 429)
@@ -41,7 +42,7 @@ class _Failure(Exception):
         self.retry, self.wait_s, self.billed = retry, wait_s, billed
 
 
-def api_key(candidate: Candidate) -> str | None:
+def api_key(candidate: Candidate | Judge) -> str | None:
     """`OPENAI_API_KEY` goes to OpenAI alone, unless the candidate names it."""
     variable = candidate.api_key_env or (
         "OPENAI_API_KEY" if candidate.model and candidate.base_url == OPENAI_URL else None
@@ -59,7 +60,7 @@ def api_key(candidate: Candidate) -> str | None:
 class Endpoint:
     """Retries are made here, not by the client, so that a step's time is that of one attempt."""
 
-    def __init__(self, candidate: Candidate) -> None:
+    def __init__(self, candidate: Candidate | Judge) -> None:
         self._candidate = candidate
         self._key = api_key(candidate)
         self._client = openai.AsyncOpenAI(

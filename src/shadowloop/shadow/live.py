@@ -11,8 +11,11 @@ from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.judges import Judge
 from shadowloop.records.outcomes import Started
 from shadowloop.records.words import counted
+from shadowloop.shadow.judge_model import JudgeModel
+from shadowloop.shadow.judge_worker import JudgeWorker, judge_digest
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
 from shadowloop.shadow.pending import served_since_us
 from shadowloop.shadow.worker import Worker, mirror_for
@@ -31,7 +34,7 @@ class LiveShadows:
     """Has its own thread and event loop, so that a slow candidate never holds up the receiver."""
 
     def __init__(self, derived: Derived, committer: Committer) -> None:
-        """Raises `InputError` for a candidate that cannot be run as configured."""
+        """Raises `InputError` for a candidate or judge that cannot be run as configured."""
         self._derived = derived
         self._committer = committer
         self._started_ns = time.time_ns()
@@ -49,11 +52,15 @@ class LiveShadows:
         ]
         for pairing in self._wanted:
             mirror_for(pairing, config)
+        self._digests = [pairing.digest(config) for pairing in self._wanted]
+        for agent in sorted({pairing.agent for pairing in self._wanted}):
+            if judge := config.agent(agent).judge:
+                JudgeModel(agent, judge, config)
+                self._digests.append(judge_digest(agent, judge, config))
 
     def __enter__(self) -> "LiveShadows":
         # Durable before any span is accepted, so that no run ends before the recorded start.
-        digests = tuple(pairing.digest(self._derived.config) for pairing in self._wanted)
-        started = Started(started_ns=self._started_ns, candidates=digests)
+        started = Started(started_ns=self._started_ns, candidates=tuple(self._digests))
         self._committer.submit([started.as_fact()]).result()
         if self._wanted:
             self._thread.start()
@@ -74,7 +81,7 @@ class LiveShadows:
         await asyncio.wait(tasks)
 
     async def _survey(self) -> None:
-        """Start a worker for each candidate of each agent, and say what cannot be mirrored."""
+        """Start a worker for each agent's candidates and judge, and say what cannot be mirrored."""
         derived, config = self._derived, self._derived.config
         known = await asyncio.to_thread(
             with_views, derived, lambda connection: rows(connection, "known_versions")
@@ -86,6 +93,10 @@ class LiveShadows:
             for pairing in (*candidates_of(agent, config), *controls):
                 if (key := (agent, pairing.digest(config))) not in self._followed:
                     self._followed[key] = asyncio.create_task(self._follow(pairing))
+            if judge := config.agent(agent).judge:
+                key = agent, judge_digest(agent, judge, config)
+                if key[1] in self._digests and key not in self._followed:
+                    self._followed[key] = asyncio.create_task(self._follow_replies(agent, judge))
         if known:
             self._warn(known)
 
@@ -111,12 +122,13 @@ class LiveShadows:
     async def _follow(self, pairing: Pairing) -> None:
         derived = self._derived
         worker = Worker(derived, self._committer, pairing)
+        digest = pairing.digest(derived.config)
         since_us: int | None = None
         revision, epoch = 0, None
 
         async def mirror_new_runs() -> None:
             nonlocal since_us, revision, epoch
-            since_us = since_us or await asyncio.to_thread(served_since_us, derived, pairing)
+            since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
             if (now := derived.epoch()) != epoch:
                 revision, epoch = 0, now
             pending = await worker.find(revision, since_us or self._started_ns // 1000)
@@ -127,6 +139,27 @@ class LiveShadows:
 
         try:
             await self._whenever_tables_change(mirror_new_runs, _POLL_S)
+        finally:
+            await worker.finish(_FINISH_S)
+
+    async def _follow_replies(self, agent: str, judge: Judge) -> None:
+        """Like a candidate, a judge takes only the runs that end after it was added."""
+        derived = self._derived
+        worker = JudgeWorker(derived, self._committer, agent, judge)
+        since_us: int | None = None
+        revision, epoch = 0, None
+
+        async def judge_new_replies() -> None:
+            nonlocal since_us, revision, epoch
+            since_us = since_us or await asyncio.to_thread(served_since_us, derived, worker.digest)
+            if (now := derived.epoch()) != epoch:
+                revision, epoch = 0, now
+            pending = await worker.find(revision, since_us or self._started_ns // 1000)
+            await worker.judge(pending)
+            revision = max((row["revision"] for row in pending), default=revision)
+
+        try:
+            await self._whenever_tables_change(judge_new_replies, _POLL_S)
         finally:
             await worker.finish(_FINISH_S)
 

@@ -12,9 +12,8 @@ from shadowloop.shadow.mirror import Mirror, P
 from shadowloop.shadow.pairings import Pairing
 
 
-def served_since_us(derived: Derived, pairing: Pairing) -> int | None:
-    """When `serve` began to run with this candidate as it is now, and has at each start since."""
-    digest = pairing.digest(derived.config)
+def served_since_us(derived: Derived, digest: str) -> int | None:
+    """When `serve` began to run with this candidate or judge, and has at each start since."""
     newest_first = with_views(derived, lambda connection: rows(connection, "starts"))
     unbroken = itertools.takewhile(lambda start: digest in start["candidates"], newest_first)
     return min((start["started_us"] for start in unbroken), default=None)
