@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -106,19 +107,22 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _tolerance(path: str, amount: object) -> Tolerance:
-    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", str(amount))
+    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e[-+]?\d\d?)?)\s*(%?)\s*", str(amount))
     if found is None:
         raise ValueError(f'"{path}" takes an amount, as in 0.01, or a share, as in "2%"')
-    return Tolerance(share=float(found[1]) / 100) if found[2] else Tolerance(float(found[1]))
+    number = Decimal(found[1])  # as a float, 0.7 / 100 is less than 0.007
+    return Tolerance(share=float(number / 100)) if found[2] else Tolerance(float(number))
 
 
 def _control_table(control: object, peers: list[Candidate]) -> object:
     """An entry is given what the agent's other entries are, unless its own table says otherwise."""
     table = {} if control is True else {"entry": control} if isinstance(control, str) else control
-    if not isinstance(table, dict) or "url" in table:
+    if not isinstance(table, dict):
         return table
     if table.keys() & {"sample", "only"}:
         raise ValueError("the control takes the runs that the candidates take")
+    if "url" in table:
+        return table
     if "entry" not in table:
         return {"model": AS_RECORDED, **table}
     entries = [peer for peer in peers if peer.entry]
