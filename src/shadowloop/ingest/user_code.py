@@ -1,9 +1,13 @@
 """The code that a configuration names as `module:function`, found from the file's folder."""
 
+import importlib.util
+import inspect
 import logging
-import pkgutil
 import sys
+from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from shadowloop.records.candidates import Candidate
@@ -38,29 +42,75 @@ def _with_code(agent: Agent, folder: Path) -> Agent:
 
 def code_digest(folder: Path, function: str) -> str:
     """Of the function's module, or all its files if it is a package. Empty if it is elsewhere."""
-    module = folder.joinpath(*function.partition(":")[0].split("."))
-    files = [module.with_suffix(".py"), *sorted(module.rglob("*.py"))]
+    module = _module_path(folder, function)
+    return _digest([module.with_suffix(".py"), *sorted(module.rglob("*.py"))])
+
+
+def _module_path(folder: Path, function: str) -> Path:
+    return folder.joinpath(*function.partition(":")[0].split("."))
+
+
+def _digest(files: list[Path]) -> str:
     sources = [file.read_bytes().replace(b"\r\n", b"\n") for file in files if file.is_file()]
     return derive_id(*sources) if sources else ""
 
 
 def _comparator(folder: Path, name: str) -> Comparator:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
     try:
-        function = pkgutil.resolve_name(name)
-    except Exception as error:  # noqa: BLE001 (the user's module may raise anything)
-        raise InputError(f'the comparator "{name}" cannot be loaded: {error!r}') from None
+        module = _load_module(folder, name)
+        function = attrgetter(name.partition(":")[2])(module)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's module may raise anything)
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f'the comparator "{name}" cannot be loaded: {cause}') from None
+    _check_callable(function, name)
     complaints: set[str] = set()
 
     def is_same(tool: str, reference: Any, candidate: Any) -> bool:
         """A comparator that fails must neither stop ingest nor hide a difference."""
         try:
             return bool(function(tool, reference, candidate))
-        except Exception as error:  # noqa: BLE001
+        except (Exception, SystemExit) as error:  # noqa: BLE001
             if tool not in complaints:
                 complaints.add(tool)
                 log.warning("%s raised %r on %s, so those calls differ", name, error, tool)
             return False
 
-    return Comparator(is_same, code_digest(folder, name))
+    installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
+    return Comparator(is_same, code_digest(folder, name) or _digest(installed))
+
+
+def _load_module(folder: Path, function: str) -> ModuleType:
+    """A module in the folder is run from its source each time.
+
+    An import could give the code from before an edit, or another module of that name, and the
+    tables would then keep its answers under the digest of this file.
+    """
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()
+    name, path = function.partition(":")[0], _module_path(folder, function)
+    files = [file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()]
+    if not files:
+        return importlib.import_module(name)
+    own_name = f"{name}_{code_digest(folder, function)}"
+    module = importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location(own_name, files[0]) or ModuleSpec(own_name, None)
+    )
+    sys.modules[own_name] = module
+    exec(compile(files[0].read_bytes(), files[0], "exec"), vars(module))
+    return module
+
+
+def _check_callable(function: Any, name: str) -> None:
+    """A coroutine or a generator is always true, so it would hide every difference."""
+    is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
+    if is_lazy or not callable(function):
+        raise InputError(f'the comparator "{name}" is not a plain function')
+    try:
+        inspect.signature(function).bind("tool", {}, {})
+    except TypeError:
+        raise InputError(
+            f'the comparator "{name}" must take (tool, reference_arguments, candidate_arguments)'
+        ) from None
+    except ValueError:
+        pass  # compiled code may have no signature
