@@ -40,6 +40,13 @@ def decide(workspace, text):
     import_files(workspace.store, [path], "support")
 
 
+def test_decisions_that_come_first_do_not_become_the_default_reference(workspace):
+    decide(workspace, DECISIONS)
+    workspace.add_transcripts(transcript(REFUND, case="same"))
+
+    assert workspace.rows("SELECT reference, candidate FROM comparisons") == [("v1", "human")]
+
+
 def cells(compared):
     return {
         (cell["operator_action"], cell["agent_action"]): (cell["actions"], cell["other_arguments"])

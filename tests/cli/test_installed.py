@@ -2,12 +2,13 @@ import os
 import subprocess
 from pathlib import Path
 
+from shadowloop.demo import play
 from tests.support.processes import sql
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path):
+def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, confinement):
     def run(*command, **options):
         return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
 
@@ -37,13 +38,23 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path):
     )
 
     assert "scripted-mini differs from scripted-v1" in printed
+    assert "short-prompt differs from scripted-v1" in printed
+    assert "reject: scripted-mini" in printed
     assert "clearly above the noise floor" in printed
     assert "models and customers are scripted" in (tmp_path / "demo.html").read_text()
     [steps] = sql(
         ".shadowloop",
-        "SELECT sum(steps) FILTER (source = 'live') AS live, sum(steps) FILTER (source = 'shadow') AS shadow FROM runs",
+        "SELECT sum(steps) FILTER (source = 'live') AS live, sum(steps) FILTER (mode = 'step') AS shadow FROM runs",
     )
     assert steps["shadow"] == 2 * steps["live"] > 0
     assert sql(
         ".shadowloop", "SELECT DISTINCT status, rule FROM runs JOIN findings USING (run_id)"
     ) == [{"status": "tripped", "rule": "repeated_call"}]
+
+
+def test_where_the_kernel_cannot_confine_the_demo_is_in_step_mode_alone(monkeypatch):
+    monkeypatch.setattr(play, "why_unavailable", lambda: "this is macOS")
+
+    agent = play._configuration("http://127.0.0.1:1").agent(play.NAME)
+
+    assert [each.mode for each in (*agent.candidates.values(), *agent.control)] == ["step", "step"]

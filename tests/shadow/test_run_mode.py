@@ -274,6 +274,33 @@ def test_a_runaway_is_stopped_though_it_has_no_breaker_and_catches_everything(
     assert run_mode.rows("SELECT kind FROM comparisons") == [("failed",)]
 
 
+def test_a_candidates_own_breaker_pages_nobody_and_the_same_trip_is_no_difference(
+    run_mode, shop, models
+):
+    script(models, {"Yes.": [LOOK] * 9})
+    guarded = run_mode.load(
+        "guarded",
+        """
+        import shadowloop as sl
+        import shop
+        def page(trip):
+            with shop.LEDGER.open("a") as ledger:
+                ledger.write("paged")
+        breaker = sl.Breaker(fallback="Sorry.", on_trip=page)
+        handle = sl.agent(shop.handle.__wrapped__, name="support", breaker=breaker)
+        def entry(turn):
+            return handle(turn.history, turn.message)
+        """,
+    )
+    guarded.handle([], "Yes.")
+
+    run_mode.shadow("guarded:entry", "unconfined = true")
+
+    assert shop.LEDGER.read_text() == "paged"
+    assert run_mode.rows("SELECT DISTINCT status, steps FROM runs") == [("tripped", 5)]
+    assert run_mode.rows(PAIRS) == [("same", 0, 0)]
+
+
 def test_a_turn_that_hangs_raises_or_kills_its_worker_fails_and_the_next_is_played(run_mode, shop):
     for message in ("hang", "raise", "exit", "fine"):
         shop.handle([], message, conversation=message)

@@ -161,10 +161,12 @@ def _pair(
     writes = [_writes(turn, agent) for turn in turns]
     theirs, ours = ([call for sides in writes for call in sides[side]] for side in (0, 1))
     whole = compare(theirs, ours, agent)
+    # To run away just where the reference did is a trip on both sides, and no difference.
+    failed = shadow.status != "ok" and not shadow.status == run.status == "tripped"
     parted = [
         (turn, difference)
         for turn, difference in zip(turns, differences, strict=True)
-        if difference.kind != "same" or turn.outcome.result == "failed"
+        if difference.kind != "same" or (failed and turn.outcome.result == "failed")
     ]
     kind, parts_at_step = whole.kind, None
     if parted:
@@ -185,9 +187,7 @@ def _pair(
         candidate_run_id=shadow.run_id,
         definition=turns[0].outcome.definition,
         turn=turns[-1].start.turn,
-        difference=Difference(
-            kind if shadow.status == "ok" else "failed", whole.tools, missed, extra
-        ),
+        difference=Difference("failed" if failed else kind, whole.tools, missed, extra),
         reference_writes=len(theirs),
         candidate_writes=len(ours),
         missed_writes=len(missed),

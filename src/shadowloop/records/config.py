@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 import orjson
@@ -21,7 +22,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
-_NOT_JUDGING = {"candidates", "control", "gate"}
+_NOT_JUDGING = {"candidates", "control", "gate", "judge"}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
@@ -106,10 +107,11 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _tolerance(path: str, amount: object) -> Tolerance:
-    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%?)\s*", str(amount))
+    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e[-+]?\d\d?)?)\s*(%?)\s*", str(amount))
     if found is None:
         raise ValueError(f'"{path}" takes an amount, as in 0.01, or a share, as in "2%"')
-    return Tolerance(share=float(found[1]) / 100) if found[2] else Tolerance(float(found[1]))
+    number = Decimal(found[1])  # as a float, 0.7 / 100 is less than 0.007
+    return Tolerance(share=float(number / 100)) if found[2] else Tolerance(float(number))
 
 
 def _control_table(control: object, peers: list[Candidate]) -> object:
@@ -179,7 +181,8 @@ class Config(Table):
 
 def _judging(agent: Agent) -> dict[str, Any]:
     code = agent.loaded_comparator.code if agent.loaded_comparator else None
-    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code}
+    judge = agent.judge.definition if agent.judge else None
+    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code, "judge": judge}
 
 
 def _keys_of(record: type) -> list[str]:

@@ -54,7 +54,13 @@ def _verdict(statuses: Sequence[Status], *, is_obstructed: bool) -> Verdict:
 
 def _deciding(verdict: Verdict, standings: Sequence[Standing]) -> list[str]:
     status = {"promote": "met", "hold": "undecided", "reject": "broken"}[verdict]
-    return [wording.against_limit(each) for each in standings if each.status == status]
+    deciding = [each for each in standings if each.status == status]
+    return [wording.against_limit(each) for each in sorted(deciding, key=_worry, reverse=True)]
+
+
+def _worry(standing: Standing) -> float:
+    """The estimate as a multiple of its limit."""
+    return (standing.estimate or 0.0) / (standing.promote_below or standing.reject_above or 1.0)
 
 
 def _counts(observed: Observed, settled: Conversations, limits: GateLimits, now_s: float) -> Counts:
