@@ -1,6 +1,6 @@
 """Run the queries in `sql/` on up-to-date views."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -35,3 +35,9 @@ def with_views(derived: Derived, work: Callable[[Connection], T]) -> T:
         return work(connection)
 
     return derived.segments.read(on_views)
+
+
+def with_tables(derived: Derived, tables: Collection[str], work: Callable[[Connection], T]) -> T:
+    """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
+    catch_up(derived)
+    return derived.segments.read(work, tables)

@@ -14,6 +14,7 @@ from shadowloop.store.ranges import delete
 
 log = logging.getLogger(__name__)
 
+_RECORDINGS = ("span", "log", "transcript")
 _CACHE_BYTES = 64 * 2**20
 _BATCH_BYTES = 48 * 2**20
 _PATIENCE_S = 60.0
@@ -51,6 +52,7 @@ class Assembler:
         for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
             for fact in facts:
                 trace = batch.trace(fact.trace_id)
+                batch.has_recordings |= fact.kind in _RECORDINGS
                 size = trace.size
                 trace.add(fact, self._reader)
                 batch_bytes += trace.size - size

@@ -39,6 +39,7 @@ class Batch:
         self._marks: dict[str, Marks] = {}
         self._echoes: set[str] = set()
         self._rows = Rows()
+        self.has_recordings = False
         self._revisions = self._segments.revisions()
         self._superseded: set[int] = set()
         self._cases: dict[str, list[Deeds]] = defaultdict(list)
@@ -78,6 +79,7 @@ class Batch:
             "watermarks": watermarks,
             "missing": FactReader(self._derived.store).missing(watermarks),
             "built_ns": before.get("built_ns", time.time_ns()),
+            "recordings": before.get("recordings", 0) + self.has_recordings,
             **references.state,
         }
         self._segments.append(self._rows.tables, self._superseded, state)

@@ -51,6 +51,15 @@ class Derived:
         state = self.segments.state()
         return state.get("built_ns"), state.get("agents_revision")
 
+    def recordings(self) -> object:
+        """Changes when there may be new runs to mirror, and not with a shadow's own outcomes."""
+        return self.segments.state().get("recordings"), self.epoch()
+
+    def newest(self) -> object:
+        """Changes whenever any row may have."""
+        live = self.segments.live()
+        return live[-1].last if live else 0, self.epoch()
+
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)
         return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}

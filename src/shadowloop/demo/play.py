@@ -40,7 +40,7 @@ _PROGRESS = """
         (SELECT sum(steps) FROM played) AS recorded,
         (SELECT count(*) FROM shadow_steps SEMI JOIN played USING (run_id)) AS mirrored
 """
-_CONVERSATIONS = 60
+_CONVERSATIONS = 44
 _PATIENCE_S = 180.0
 
 
@@ -74,7 +74,7 @@ def _configuration(models_url: str) -> Config:
         log.info("Run mode is left out: %s", reason)
     else:
         os.environ[MODELS_VARIABLE] = f"{models_url}/v1"
-        run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 2}
+        run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 1}
         candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode}
         controls.append({"entry": "shadowloop.demo.entries:control", **run_mode})
     # Every conversation is over by the time that the gate is read.
@@ -96,11 +96,12 @@ def _converse(client: openai.OpenAI) -> None:
 
     def customer(number: int, order_id: str) -> None:
         conversation, history = f"{this_demo}-{order_id}", [{"role": "system", "content": POLICY}]
-        ask = f"I want a refund for {order_id}." if number % 3 else f"Where is my order {order_id}?"
+        ask = f"I want a refund for {order_id}." if number % 4 else f"Where is my order {order_id}?"
         answer = handle(conversation, history, ask)
         if answer.endswith("?"):
             handle(conversation, history, "Yes, please.")
-        handle(conversation, history, "Thank you.")
+        if number % 3 == 0:
+            handle(conversation, history, "Thank you.")
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(customer, range(_CONVERSATIONS), shop.orders))

@@ -36,11 +36,11 @@ class Shop:
                 "item": chance.choice(_ITEMS),
                 "price": chance.randrange(15, 140),
                 "shipping": 5,
-                "days_since_delivery": chance.randrange(1, 45),
+                "days_since_delivery": chance.randrange(1, 35),
             }
             for number in range(orders)
         }
-        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 8))
+        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 5))
         self._scans = {order_id: chance.randrange(4, 40) for order_id in self.orders}
 
     @tool(effect="read")

@@ -7,16 +7,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.replies import Replies, Verdicts, replies_of
 from shadowloop.assembly.shadows import by_candidate
 from shadowloop.records.config import DEFAULTS, Config
-from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.judges import Judge
 from shadowloop.records.outcomes import ReplyVerdict, utc_day
 from shadowloop.records.words import counted
+from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.judge_model import JudgeModel
 from shadowloop.shadow.judge_question import Question
 from shadowloop.shadow.kept_history import load_whole_runs
@@ -25,7 +25,7 @@ from shadowloop.store.committer import Committer
 log = logging.getLogger(__name__)
 
 _TRACES_AT_A_TIME = 64
-_COMMIT_RETRY_S = 5.0
+_TABLES = ("unjudged_replies", "judge_charges")
 
 
 class _Work(NamedTuple):
@@ -54,13 +54,11 @@ class JudgeWorker:
     ) -> None:
         self.digest = judge_digest(agent, judge, derived.config)
         self._derived = derived
-        self._committer = committer
         self._agent = agent
         self._judge = judge
         self._unsettled = list(unsettled)
         self._model = JudgeModel(agent, judge, derived.config)
-        self._slots = asyncio.Semaphore(judge.concurrency)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_flight = InFlight(committer, judge.concurrency)
         self._results: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
         self._charged_usd = 0.0
@@ -83,7 +81,7 @@ class JudgeWorker:
             )
             return pending, charged[0]["usd"]
 
-        pending, charged = await asyncio.to_thread(with_views, self._derived, query)
+        pending, charged = await asyncio.to_thread(with_tables, self._derived, _TABLES, query)
         self._model.budget.others_spent(day, charged)
         return pending
 
@@ -96,22 +94,13 @@ class JudgeWorker:
         for first in range(0, len(traces), _TRACES_AT_A_TIME):
             some = [row for trace in traces[first : first + _TRACES_AT_A_TIME] for row in trace]
             for work in await asyncio.to_thread(self._load, some):
-                await self._slots.acquire()
-                task = asyncio.create_task(self._settle(work))
-                self._tasks.add(task)
-                task.add_done_callback(self._tasks.discard)
+                await self._in_flight.start(self._settle, work)
             if tidy:
                 await asyncio.to_thread(tidy)
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self._in_flight.finish()
 
     async def finish(self, wait_s: float) -> None:
-        """A call that is still in flight after `wait_s` is abandoned, and stays pending."""
-        if self._tasks:
-            _, unfinished = await asyncio.wait(self._tasks, timeout=wait_s)
-            for task in unfinished:
-                task.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._in_flight.finish(wait_s)
         await self._model.close()
 
     def summary(self) -> str:
@@ -140,28 +129,16 @@ class JudgeWorker:
         return list(work.values())
 
     async def _settle(self, work: _Work) -> None:
-        # The slot is held until the verdict is durable, so a full disk stops the spending.
-        try:
-            if cached := work.known.cached(work.question.key):
-                replies = tuple(each.id for each in work.about)
-                verdict = cached.model_copy(update={"replies": replies, "charged_usd": 0.0})
-            else:
-                verdict = await self._model.ask(work.question, work.about)
-            # That the budget is still spent is no news, however often `shadow` finds it so.
-            if verdict.result != "over_budget" or not all(map(work.known.on, work.about)):
-                run = work.about[0].run
-                await self._store(verdict.as_fact(run.trace_id, run.conversation_id))
-        finally:
-            self._slots.release()
+        if cached := work.known.cached(work.question.key):
+            replies = tuple(each.id for each in work.about)
+            verdict = cached.model_copy(update={"replies": replies, "charged_usd": 0.0})
+        else:
+            verdict = await self._model.ask(work.question, work.about)
+        # That the budget is still spent is no news, however often `shadow` finds it so.
+        if verdict.result != "over_budget" or not all(map(work.known.on, work.about)):
+            run = work.about[0].run
+            await self._in_flight.store(verdict.as_fact(run.trace_id, run.conversation_id))
         self._count(verdict)
-
-    async def _store(self, fact: Fact) -> None:
-        while True:
-            try:
-                return await asyncio.wrap_future(self._committer.submit([fact]))
-            except OSError as error:
-                log.error("cannot store a judge's verdict, and will try again: %s", error)
-                await asyncio.sleep(_COMMIT_RETRY_S)
 
     def _count(self, verdict: ReplyVerdict) -> None:
         self._results[verdict.result] += 1

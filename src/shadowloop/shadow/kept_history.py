@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-from shadowloop.analytics.queries import rows, with_views
+from shadowloop.analytics.queries import rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.resent_history import accounts_for_its_tokens
 from shadowloop.assembly.traces import Trace, load_traces
@@ -26,7 +26,9 @@ def load_whole_runs(derived: Derived, trace_ids: Collection[str]) -> dict[str, t
         "responses": [link.previous_id for link in links if link.previous_id],
         "conversations": [link.conversation for link in links if link.conversation],
     }
-    found = with_views(derived, lambda connection: rows(connection, "earlier_responses", **wanted))
+    found = with_tables(
+        derived, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
+    )
     earlier = {row["trace_id"] for row in found} - traces.keys()
     load_traces(derived, derived.places(earlier), traces, keep_prompts=True)
     steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]

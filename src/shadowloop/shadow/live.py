@@ -72,10 +72,14 @@ class LiveShadows:
             self._thread.join()
 
     async def _run(self) -> None:
-        survey = asyncio.create_task(self._whenever_tables_change(self._survey, _SURVEY_S))
+        # At once for a new agent or reference, and now and then for the warnings.
+        surveys = [
+            asyncio.create_task(self._whenever(self._derived.epoch, self._survey)),
+            asyncio.create_task(self._whenever(self._derived.recordings, self._survey, _SURVEY_S)),
+        ]
         while not self._stopping.is_set():  # noqa: ASYNC110 (the event belongs to another thread)
             await asyncio.sleep(_POLL_S)
-        tasks = [survey, *self._followed.values()]
+        tasks = [*surveys, *self._followed.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
@@ -138,7 +142,7 @@ class LiveShadows:
                 self._warn_of_labels(worker)
 
         try:
-            await self._whenever_tables_change(mirror_new_runs, _POLL_S)
+            await self._whenever(derived.recordings, mirror_new_runs)
         finally:
             await worker.finish(_FINISH_S)
 
@@ -159,7 +163,7 @@ class LiveShadows:
             revision = max((row["revision"] for row in pending), default=revision)
 
         try:
-            await self._whenever_tables_change(judge_new_replies, _POLL_S)
+            await self._whenever(derived.newest, judge_new_replies)
         finally:
             await worker.finish(_FINISH_S)
 
@@ -172,15 +176,17 @@ class LiveShadows:
                     "nothing mirrored to %s yet: of %d runs, %s", pairing.name, runs, reason
                 )
 
-    async def _whenever_tables_change(
-        self, work: Callable[[], Awaitable[None]], pause_s: float
+    async def _whenever(
+        self,
+        state: Callable[[], object],
+        work: Callable[[], Awaitable[None]],
+        pause_s: float = _POLL_S,
     ) -> None:
+        """Do the work at the start, and again whenever `state` has changed."""
         seen, wait_s = None, _AFTER_ERROR_S
         while True:
             try:
-                segments = self._derived.segments.live()
-                newest = segments[-1].last if segments else 0, self._derived.epoch()
-                if newest != seen:
+                if (newest := state()) != seen:
                     await work()
                     seen = newest
                     wait_s = _AFTER_ERROR_S

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 
-from shadowloop.analytics.queries import Row, rows, with_views
+from shadowloop.analytics.queries import Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
 from shadowloop.records.runs import Run
@@ -14,7 +14,7 @@ from shadowloop.shadow.pairings import Pairing
 
 def served_since_us(derived: Derived, digest: str) -> int | None:
     """When `serve` began to run with this candidate or judge, and has at each start since."""
-    newest_first = with_views(derived, lambda connection: rows(connection, "starts"))
+    newest_first = with_tables(derived, ["starts"], lambda connection: rows(connection, "starts"))
     unbroken = itertools.takewhile(lambda start: digest in start["candidates"], newest_first)
     return min((start["started_us"] for start in unbroken), default=None)
 

@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.records.outcomes import Outcome, utc_day
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
+from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.mirror import Mirror, Part
 from shadowloop.shadow.pairings import Pairing
 from shadowloop.shadow.pending import load_parts
@@ -25,7 +26,7 @@ from shadowloop.store.committer import Committer
 log = logging.getLogger(__name__)
 
 _RUNS_AT_A_TIME = 64
-_COMMIT_RETRY_S = 5.0
+_TABLES = ("runs", "agents", "shadow_steps", "charges")
 
 
 @dataclass
@@ -74,11 +75,9 @@ class Worker:
         self.pairing = pairing
         self.tally = Tally()
         self._derived = derived
-        self._committer = committer
         self._unsettled = list(unsettled)
         self._mirror = mirror_for(pairing, derived.config)
-        self._slots = asyncio.Semaphore(pairing.candidate.concurrency)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_flight = InFlight(committer, pairing.candidate.concurrency)
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
         self._taken: set[tuple[str, str]] = set()
         self._stored: set[tuple[str, str]] = set()
@@ -103,7 +102,7 @@ class Worker:
             return pending, charged[0]["usd"]
 
         stored = set(self._stored)
-        pending, charged = await asyncio.to_thread(with_views, self._derived, query)
+        pending, charged = await asyncio.to_thread(with_tables, self._derived, _TABLES, query)
         self._taken -= stored
         self._stored -= stored
         self._mirror.budget.others_spent(day, charged)
@@ -124,39 +123,18 @@ class Worker:
             )
             for run, step in steps:
                 if (run.run_id, step.step_id) not in self._taken:
-                    await self._slots.acquire()
                     self._taken.add((run.run_id, step.step_id))
-                    task = asyncio.create_task(self._shadow(run, step))
-                    self._tasks.add(task)
-                    task.add_done_callback(self._tasks.discard)
+                    await self._in_flight.start(self._shadow, run, step)
 
     async def finish(self, wait_s: float | None = None) -> None:
-        """A step that is still in flight after `wait_s` is abandoned, and stays pending."""
-        if self._tasks:
-            _, unfinished = await asyncio.wait(self._tasks, timeout=wait_s)
-            for task in unfinished:
-                task.cancel()
-            await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._in_flight.finish(wait_s)
         await self._mirror.close()
 
     async def _shadow(self, run: Run, step: Part) -> None:
-        # The slot is held until the outcome is durable, so a full disk stops the spending.
-        try:
-            outcome = await self._mirror.mirror(run, step)
-            await self._store(outcome, run)
-        finally:
-            self._slots.release()
+        outcome = await self._mirror.mirror(run, step)
+        await self._in_flight.store(outcome.as_fact(run.trace_id, run.conversation_id))
         self._stored.add((run.run_id, step.step_id))
         self._count(outcome)
-
-    async def _store(self, outcome: Outcome, run: Run) -> None:
-        fact = outcome.as_fact(run.trace_id, run.conversation_id)
-        while True:
-            try:
-                return await asyncio.wrap_future(self._committer.submit([fact]))
-            except OSError as error:
-                log.error("cannot store a shadow's outcome, and will try again: %s", error)
-                await asyncio.sleep(_COMMIT_RETRY_S)
 
     def _count(self, outcome: Outcome) -> None:
         tally = self.tally

@@ -49,11 +49,16 @@ class Segments:
             lambda live: orjson.loads((live[-1].path / _STATE_FILE).read_bytes()) if live else {}
         )
 
-    def read(self, query: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
-        """Run `query` on a connection whose schema `stored` has each table's current rows."""
+    def read(
+        self, query: Callable[[duckdb.DuckDBPyConnection], T], tables: Collection[str] = ()
+    ) -> T:
+        """Run `query` on a connection whose schema `stored` has each table's current rows.
+
+        Each table takes time to open, so a query that is run often names its `tables`.
+        """
 
         def attempt(live: list[ranges.Range]) -> T:
-            with self._connect(live) as connection:
+            with self._connect(live, tables or self._schemas) as connection:
                 return query(connection)
 
         return self._retrying(attempt)
@@ -109,7 +114,7 @@ class Segments:
             return False
         path = self._begin(chosen[0].first, chosen[-1].last)
         earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
-        with self._connect(chosen) as connection:
+        with self._connect(chosen, self._schemas) as connection:
             for name in self._schemas:
                 if _files(chosen, name):
                     rows = connection.sql(f"FROM stored.{name}")
@@ -151,8 +156,10 @@ class Segments:
                 if set(live) <= set(self.live()):
                     raise self._damaged(error) from None
 
-    def _connect(self, segments: Sequence[ranges.Range]) -> duckdb.DuckDBPyConnection:
-        files = {name: _files(segments, name) for name in (_SUPERSEDED, *self._schemas)}
+    def _connect(
+        self, segments: Sequence[ranges.Range], tables: Collection[str]
+    ) -> duckdb.DuckDBPyConnection:
+        files = {name: _files(segments, name) for name in dict.fromkeys((_SUPERSEDED, *tables))}
         _check_present(segments)
         connection = duckdb.connect(config={"autoinstall_known_extensions": False})
         connection.execute(
