@@ -32,6 +32,7 @@ class Attachment:
         self._options = options
         self._agent = AgentDefinition(options.name or own_name, options.version, options.breaker)
         self._tools: dict[str, ToolDefinition] = {}
+        self._assumed: set[str] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
         """Copies of an agent share its breaker, whose hook may hold a client or a lock."""
@@ -71,7 +72,10 @@ class Attachment:
 
     def assume(self, name: str, effect: Effect) -> None:
         """Class one of the framework's own tools. Only its exact name in `effects` overrules it."""
-        self._tool(name, effect)
+        if name not in self._assumed:
+            self._assumed.add(name)
+            self._tools.pop(name, None)  # a request may have offered it before it was recognised
+            self._tool(name, effect)
 
     def _tool(self, name: str, assumed: Effect | None = None) -> ToolDefinition:
         if name not in self._tools:

@@ -22,6 +22,7 @@ from shadowloop.records.formats.values import fields, items
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.frameworks.langchain_formats import read_reply, read_request
+from shadowloop.sdk.frameworks.langchain_tools import chosen_arguments, is_transfer
 from shadowloop.sdk.frameworks.patches import Patch, recorded_by
 from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
 from shadowloop.sdk.memo import RequestMemo
@@ -161,15 +162,10 @@ def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity
         return None
     tool = args[0]
     given = args[1] if args[1:] else kwargs["tool_input"]
-    call = run.attachment.begin_tool_call(tool.name, _chosen(tool, given) or {})
+    if is_transfer(tool):
+        run.attachment.assume(tool.name, "handoff")
+    call = run.attachment.begin_tool_call(tool.name, guarded(chosen_arguments)(tool, given) or {})
     return call and _ToolRun(call)
-
-
-@guarded
-def _chosen(tool: BaseTool, given: object) -> dict[str, Any]:
-    if isinstance(given, dict):
-        return tool._filter_injected_args(given)
-    return {next(iter(tool.args), "input"): given}
 
 
 PATCHES = (

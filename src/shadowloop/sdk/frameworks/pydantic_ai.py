@@ -2,15 +2,26 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from pydantic import ValidationError
 from pydantic_ai import AgentRun, AgentRunResult, DeferredToolRequests, RunContext
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.capabilities.abstract import WrapRunHandler, WrapToolExecuteHandler
-from pydantic_ai.exceptions import ApprovalRequired, CallDeferred, RunCancelled, ToolFailed
+from pydantic_ai.capabilities.abstract import (
+    WrapRunHandler,
+    WrapToolExecuteHandler,
+    WrapToolValidateHandler,
+)
+from pydantic_ai.exceptions import (
+    ApprovalRequired,
+    CallDeferred,
+    ModelRetry,
+    RunCancelled,
+    ToolFailed,
+)
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturn
 from pydantic_ai.models import Model
 from pydantic_ai.tools import ToolDefinition
@@ -21,6 +32,7 @@ from shadowloop.sdk.frameworks.hooks import REFUSALS, begun, inside, not_run, su
 from shadowloop.sdk.frameworks.pydantic_ai_model import RecordedModel
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.run import OpenRun
+from shadowloop.sdk.tool_arguments import parse_arguments
 
 
 def attach(agent: object, options: Options) -> Any:
@@ -83,6 +95,25 @@ class _Recorder(AbstractCapability[Any]):
         if run is None or run.trip is None:
             return result
         return self._as_result(await run.answer_async(run.trip))
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: str | dict[str, Any],
+        handler: WrapToolValidateHandler,
+    ) -> dict[str, Any]:
+        """A rejected call has failed. Unrecorded, it would pass for a write that was made."""
+        try:
+            return await handler(args)
+        except (ValidationError, ModelRetry, ToolFailed) as error:
+            chosen = args if isinstance(args, dict) else parse_arguments(args) or {}
+            with suppress(*REFUSALS):  # the next model call is refused in its turn
+                if recorded := begun(self.attachment.begin_tool_call, call.tool_name, chosen):
+                    recorded.end(error=error)
+            raise
 
     async def wrap_tool_execute(
         self,
