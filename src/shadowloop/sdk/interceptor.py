@@ -20,11 +20,16 @@ Kwargs = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Asked:
-    """A tool call about to be made. `definition` is None for a tool that only a framework knows."""
+    """A tool call about to be made. The fields after `definition` are for a framework's tool."""
 
     tool: str
     passed: Mapping[str, Any]
     definition: ToolDefinition | None = None
+    function: Callable[..., Any] | None = None  # the tool's body, for its types
+    takes_text: bool = False  # the result goes straight to a model, so text needs no reviving
+    changes_state: bool = False  # of the agent, in a way that no recording holds
+    is_transfer: bool = False  # the framework's own handoff between its agents, which is to run
+    rejection: Exception | None = None  # why the framework would refuse the arguments
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ That is what holds an undecorated loop to its limits, and keeps the provider fro
 
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from shadowloop.records.formats.values import fields, items, text
 from shadowloop.records.runs import Finding
@@ -14,6 +14,7 @@ from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import read_body
 from shadowloop.sdk.shadowing.stage import Stage
+from shadowloop.sdk.streams import follow
 from shadowloop.sdk.wrapping import wrap
 
 _MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
@@ -36,19 +37,50 @@ def watch_clients(library: ModuleType) -> None:
         path = options.url.partition("?")[0]
         body = {**fields(options.json_data), **fields(options.extra_json)}
         if options.method.lower() != "get" and (harm := _harm(path, body, stage.job.live_ids)):
-            stage.stop("failed", f"hosted_tool: {harm}", Finding(None, "hosted_tool", harm))
+            refuse(stage, harm)
         scope = current_scope.get()
         if scope is None or not path.endswith(_MODEL_PATHS) or options.method.lower() != "post":
             return None
         if scope.model_call is not None and scope.model_call.sees_the_wire:
             return None
-        return ModelCall(scope, read_body(body, scope.run.memo), provider)
+        return _WireCall(scope, read_body(body, scope.run.memo), provider)
 
     for base in (library._base_client.SyncAPIClient, library._base_client.AsyncAPIClient):
         # `attach` may have given a subclass a method of its own, around the one of that time.
         for client in (base, *base.__subclasses__()):
             if "request" in vars(client):
                 client.request = wrap(client.request, begin)
+
+
+def refuse(stage: Stage, harm: str) -> NoReturn:
+    """End the turn before something acts that the recording cannot answer for."""
+    stage.stop("failed", f"hosted_tool: {harm}", Finding(None, "hosted_tool", harm))
+
+
+class _WireCall(ModelCall):
+    """`with_raw_response` and `with_streaming_response` can give a response not yet read."""
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        if hasattr(result, "_parse") and not fields(result)["http_response"].is_closed:
+            self._end_when_read(result)
+        else:
+            super().end(result, error)
+
+    def _end_when_read(self, response: Any) -> None:
+        plain_parse, plain_close = response._parse, getattr(response, "close", None)
+
+        def parse(**options: Any) -> Any:
+            parsed = plain_parse(**options)
+            if (stream := follow(parsed, self)) is not None:
+                return stream
+            self.end(parsed)
+            return parsed
+
+        def close() -> Any:
+            self.end(error=GeneratorExit())  # one that was read as bytes is a step all the same
+            return plain_close() if plain_close else None
+
+        response._parse, response.close = parse, close
 
 
 def _harm(path: str, body: Mapping[str, Any], live_ids: list[str]) -> str | None:

@@ -17,7 +17,17 @@ from shadowloop.sdk.shadowing.clients import watch_clients
 
 _CLIENTS = ("openai", "anthropic")
 # A module that holds a framework's tools, and ours whose `intercept` stands in their way.
-_FRAMEWORKS: dict[str, str] = {}
+# Ours may import only what is whole by the end of that module's import.
+_FRAMEWORKS = {
+    "agents.run_internal.run_loop": "openai_agents",
+    "autogen_agentchat.agents": "autogen_agents",
+    "autogen_core.tools": "autogen_tools",
+    "langchain_core.tools.base": "langchain",
+    "llama_index.core.agent.workflow": "llama_index_agents",
+    "llama_index.core.tools.function_tool": "llama_index_tools",
+    "mcp.client.session": "mcp",
+    "pydantic_ai": "pydantic_ai",
+}
 
 
 @functools.cache

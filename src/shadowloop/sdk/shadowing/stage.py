@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
-from shadowloop.records.runs import RAISED, Effect, Finding, Origin
+from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin
 from shadowloop.rules.arguments import matches
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool
 from shadowloop.sdk.position import current_scope
@@ -39,6 +39,7 @@ class TurnOver(BaseException):
 class _Chosen(NamedTuple):
     step: int
     request: ToolRequest
+    origin: Origin  # "tool" for the choice of an agent that is itself a running tool
 
 
 class Stage:
@@ -105,7 +106,8 @@ class Stage:
 
     def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None:
         with self._lock:
-            self._chosen.append(_Chosen(len(self._meter.steps) + while_streaming, request))
+            step = len(self._meter.steps) + while_streaming
+            self._chosen.append(_Chosen(step, request, "tool" if in_running_tool() else "model"))
 
     def breaker_tripped(self, finding: Finding) -> None:
         """The candidate's own breaker. A fallback in place of an answer is a failure too."""
@@ -123,10 +125,14 @@ class Stage:
                 self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
             definition = asked.definition or known_tools.get(asked.tool)
             call = self._describe(asked, definition)
+            if asked.rejection is not None:
+                self._let_run(call)(None, asked.rejection)
+                return Answer(error=asked.rejection)
+            if asked.is_transfer:
+                return self._let_run(replace(call, effect="handoff"))
             effect = call.effect or self._recording.effect(call.tool, call.arguments)
-            if effect == "read":
-                return self._read(call, definition)
-            return self._write(call, effect, definition)
+            asked = replace(asked, definition=definition)
+            return self._read(call, asked) if effect == "read" else self._write(call, effect, asked)
 
     def _refuse_if_over(self) -> None:
         if self.over.is_set():
@@ -135,13 +141,15 @@ class Stage:
     def _describe(self, asked: Asked, definition: ToolDefinition | None) -> PlayedCall:
         """With the arguments that the model chose, as a live call is recorded."""
         is_nested = in_running_tool()
-        same_tool = [each for each in self._chosen if each.request.name == asked.tool]
+        alongside = (each for each in self._chosen if (each.origin == "tool") == is_nested)
+        same_tool = [each for each in alongside if each.request.name == asked.tool]
         arguments: str | None
         origin: Origin
-        if same_tool and not is_nested:
+        if same_tool:
             chosen = max(same_tool, key=lambda each: sum(agreement(each.request, asked.passed)))
             self._chosen.remove(chosen)
-            step, arguments, origin = chosen.step, valid_text(chosen.request.arguments), "model"
+            step, origin = chosen.step, chosen.origin
+            arguments = valid_text(chosen.request.arguments)
         else:
             given = presumably_chosen(asked.passed, asked.tool, self._offered)
             arguments = None if given is None else Snapshot(hide=is_credential).json(given)
@@ -149,16 +157,20 @@ class Stage:
         effect = definition.effect(arguments or "{}") if definition else None
         return PlayedCall(step or None, asked.tool, arguments, "none", effect=effect, origin=origin)
 
-    def _read(self, call: PlayedCall, definition: ToolDefinition | None) -> Answer | Settle:
+    def _read(self, call: PlayedCall, asked: Asked) -> Answer | Settle:
         recorded = self._recording.read(call.tool, call.arguments)
-        if recorded and "[cut: " not in (recorded.result or ""):
+        if recorded and not asked.changes_state and "[cut: " not in (recorded.result or ""):
             try:
-                return self._from_recording(call, recorded, definition)
+                return self._from_recording(call, recorded, asked)
             except Unrevivable:
                 pass
-        self._calls.append(call)
         if not matches(call.tool, self.job.live_reads):
+            self._calls.append(call)
             self.stop("skipped", f"the recording does not hold this read: {call.tool}")
+        return self._let_run(call)
+
+    def _let_run(self, call: PlayedCall) -> Settle:
+        self._calls.append(call)
         place = len(self._calls) - 1
 
         def settle(result: object, error: BaseException | None) -> None:
@@ -167,17 +179,18 @@ class Stage:
 
         return settle
 
-    def _write(self, call: PlayedCall, effect: Effect, definition: ToolDefinition | None) -> Answer:
+    def _write(self, call: PlayedCall, effect: Effect, asked: Asked) -> Answer:
         recorded = self._recording.write(call.tool, call.arguments)
         failed = recorded is not None and recorded.failed
         self._recording.writes += effect == "write" and not failed
         if recorded and recorded.result is not None:
             try:
-                return self._from_recording(call, recorded, definition)
+                return self._from_recording(call, recorded, asked)
             except Unrevivable:
                 pass
         # Noted first: the write counts even if the stand-in's function fails.
         self._calls.append(replace(call, failed=failed))
+        definition = asked.definition
         declared = definition.stand_in if definition else NO_STAND_IN
         stand_in = self.job.stand_ins.get(call.tool, declared)
         if stand_in is NO_STAND_IN:
@@ -188,15 +201,15 @@ class Stage:
         self._calls[-1] = replace(self._calls[-1], answer="stand_in", result=text)
         return Answer(stand_in, text=text)
 
-    def _from_recording(
-        self, call: PlayedCall, recorded: Recorded, definition: ToolDefinition | None
-    ) -> Answer:
+    def _from_recording(self, call: PlayedCall, recorded: Recorded, asked: Asked) -> Answer:
         text, kind = recorded.result or "", recorded.result_type
-        function = definition.function if definition else None
+        function = (asked.definition.function if asked.definition else None) or asked.function
         if kind and kind.startswith(RAISED):
             answer = Answer(
                 error=revive_error(text, kind.removeprefix(RAISED), function), text=text
             )
+        elif asked.takes_text and kind in (None, TEXT, AS_SHOWN):
+            answer = Answer(text, text=text)
         else:
             answer = Answer(revive(text, kind, function), text=text)
         self._calls.append(replace(call, answer="recorded", result=text, failed=recorded.failed))
@@ -223,4 +236,4 @@ def _as_call(chosen: _Chosen) -> PlayedCall:
     tool, arguments = chosen.request.name, valid_text(chosen.request.arguments)
     definition = known_tools.get(tool)
     effect = definition.effect(arguments) if definition else None
-    return PlayedCall(chosen.step, tool, arguments, "none", effect=effect)
+    return PlayedCall(chosen.step, tool, arguments, "none", effect=effect, origin=chosen.origin)
