@@ -6,6 +6,8 @@ Set OPENAI_API_KEY (and OPENAI_BASE_URL for another server), and start `shadowlo
 import asyncio
 
 from autogen_agentchat.agents import AssistantAgent
+from autogen_core.model_context import UnboundedChatCompletionContext
+from autogen_core.models import LLMMessage
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 
 import shadowloop as sl
@@ -23,18 +25,30 @@ def refund(order_id: str) -> str:
     return f"Refunded order {order_id}."
 
 
-agent = AssistantAgent(
-    "support",
-    OpenAIChatCompletionClient(model="gpt-4.1"),
-    system_message="You help a shop's customers. Look an order up before you refund it.",
-    tools=[get_order, refund],
-    max_tool_iterations=10,
-)
-agent = sl.attach(agent, version="v1", breaker=sl.Breaker(), effects={"get_*": "read"})
+client = OpenAIChatCompletionClient(model="gpt-4.1")
+
+
+def new_agent(history: list[LLMMessage]) -> AssistantAgent:
+    """An agent keeps its conversation, so each conversation needs its own."""
+    agent = AssistantAgent(
+        "support",
+        client,
+        system_message="You help a shop's customers. Look an order up before you refund it.",
+        tools=[get_order, refund],
+        max_tool_iterations=10,
+        model_context=UnboundedChatCompletionContext(history),
+    )
+    return sl.attach(agent, version="v1", breaker=sl.Breaker(), effects={"get_*": "read"})
+
+
+async def shadow_entry(turn: sl.Turn) -> str:
+    """As a candidate: `entry = "autogen_agent:shadow_entry"`."""
+    result = await new_agent(turn.as_autogen_messages()).run(task=turn.message)
+    return result.messages[-1].to_text()
 
 
 async def main() -> None:
-    result = await agent.run(task="Order A17 never came. Please refund it.")
+    result = await new_agent([]).run(task="Order A17 never came. Please refund it.")
     print(result.messages[-1].to_text())
 
 

@@ -4,6 +4,7 @@ import os
 
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
 
 import shadowloop as sl
 
@@ -20,13 +21,12 @@ def refund(order_id: str, amount: float) -> str:
     return f"Refunded {amount:.2f} on {order_id}."
 
 
-sl.configure()
-
 agent = sl.attach(
     create_agent(
         ChatOpenAI(model=os.environ.get("OPENAI_MODEL", "gpt-4.1-mini")),
         tools=[get_order, refund],
         system_prompt="You are a shop's support agent. Refund orders that were lost.",
+        checkpointer=InMemorySaver(),  # in production, one that has a database
     ),
     name="support",
     version="v1",
@@ -34,7 +34,17 @@ agent = sl.attach(
     effects={"get_*": "read"},  # any other tool is a write
 )
 
+
+def shadow_entry(turn: sl.Turn) -> str:
+    """As a candidate: `entry = "langgraph_agent:shadow_entry"`."""
+    graph = agent.copy({"checkpointer": InMemorySaver()})  # never the live one
+    question = {"messages": [*turn.history, ("user", turn.message)]}
+    state = graph.invoke(question, {"configurable": {"thread_id": "shadow"}})
+    return state["messages"][-1].text
+
+
 if __name__ == "__main__":
+    sl.configure()
     question = {"messages": [("user", "Order A17 never came.")]}
     state = agent.invoke(question, {"configurable": {"thread_id": "chat-1"}})
     print(state["messages"][-1].text)

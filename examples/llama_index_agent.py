@@ -38,6 +38,11 @@ agent = FunctionAgent(
 agent = sl.attach(agent, version="v1", breaker=sl.Breaker(), effects={"get_*": "read"})
 
 
+async def shadow_entry(turn: sl.Turn) -> str:
+    """As a candidate: `entry = "llama_index_agent:shadow_entry"`."""
+    return str(await agent.run(turn.message, chat_history=turn.as_llama_index_messages()))
+
+
 async def main() -> None:
     print(await agent.run("Order A17 never came. Please refund it."))
 

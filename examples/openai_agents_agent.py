@@ -2,7 +2,7 @@
 
 import os
 
-from agents import Agent, RunConfig, Runner, function_tool
+from agents import Agent, RunConfig, Runner, SQLiteSession, function_tool
 
 import shadowloop as sl
 
@@ -21,8 +21,6 @@ def refund(order_id: str, amount: float) -> str:
     return f"Refunded {amount:.2f} on {order_id}."
 
 
-sl.configure()
-
 agent = sl.attach(
     Agent(
         name="support",
@@ -35,6 +33,17 @@ agent = sl.attach(
     effects={"get_*": "read"},  # any other tool is a write
 )
 
+
+async def shadow_entry(turn: sl.Turn) -> str:
+    """As a candidate: `entry = "openai_agents_agent:shadow_entry"`."""
+    session = SQLiteSession("shadow")  # in memory, never the live one
+    await session.add_items(turn.as_responses_input())
+    config = RunConfig(tracing_disabled=True)
+    result = await Runner.run(agent, turn.message, session=session, run_config=config)
+    return result.final_output
+
+
 if __name__ == "__main__":
+    sl.configure()
     config = RunConfig(group_id="chat-1", tracing_disabled=True)  # OpenAI's own trace upload
     print(Runner.run_sync(agent, "Order A17 never came.", run_config=config).final_output)

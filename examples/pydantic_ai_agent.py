@@ -28,6 +28,13 @@ agent = Agent(
 )
 agent = sl.attach(agent, version="v1", breaker=sl.Breaker(), effects={"get_*": "read"})
 
+
+async def shadow_entry(turn: sl.Turn) -> str:
+    """As a candidate: `entry = "pydantic_ai_agent:shadow_entry"`."""
+    result = await agent.run(turn.message, message_history=turn.as_pydantic_ai_messages())
+    return result.output
+
+
 if __name__ == "__main__":
     sl.configure()
     print(agent.run_sync("Order A17 never came. Please refund it.").output)

@@ -1,8 +1,9 @@
 """A chat request as the Responses API spells it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from shadowloop.records.formats.responses_input import as_responses_input
 from shadowloop.records.formats.values import fields
 
 _CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
@@ -11,7 +12,7 @@ _CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
 def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
     """Parameters that the API does not have are left out."""
     body = {name: value for name, value in chat.items() if name not in _CHAT_ONLY}
-    body["input"] = [item for message in body.pop("messages") for item in _items(message)]
+    body["input"] = as_responses_input(body.pop("messages"))
     if "tools" in body:
         # Unlike chat, this API takes a schema as strict unless told otherwise.
         body["tools"] = [{"strict": False, **_flat(tool, "function")} for tool in body["tools"]]
@@ -31,25 +32,3 @@ def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
 
 def _flat(value: Mapping[str, Any], inner: str) -> dict[str, Any]:
     return {"type": value.get("type"), **fields(value.get(inner))}
-
-
-def _items(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    role, content = message["role"], message["content"]
-    if role == "tool":
-        call_id = message["tool_call_id"]
-        yield {"type": "function_call_output", "call_id": call_id, "output": content}
-        return
-    if isinstance(content, list):
-        yield {"role": role, "content": [_part(part, role) for part in content]}
-    elif content or "tool_calls" not in message:
-        yield {"role": role, "content": content}
-    for call in message.get("tool_calls", ()):
-        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
-
-
-def _part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
-    if part["type"] == "text":
-        kind = "output_text" if role == "assistant" else "input_text"
-        return {"type": kind, "text": part["text"]}
-    image = part["image_url"]
-    return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}

@@ -636,6 +636,7 @@ if sys.argv[1] == "True":
     from openinference.instrumentation.openai_agents import OpenAIAgentsInstrumentor
     OpenAIAgentsInstrumentor().instrument()
     agent = runpy.run_path("examples/openai_agents_agent.py")["agent"]
+    sys.modules["shadowloop"].configure()
     config = agents.RunConfig(group_id="chat-1")  # it listens to the tracing that the example turns off
     print(agents.Runner.run_sync(agent, "Refund A17.", run_config=config).final_output)
 else:
