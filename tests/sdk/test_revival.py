@@ -118,4 +118,14 @@ def test_a_recording_cannot_make_the_candidate_call_anything_but_a_kind_of_data(
 def test_an_exception_comes_back_with_its_class_and_text(error):
     name = type(error).__name__
     revived = revive_error(f"{name}: {error}", name, None)
-    assert (type(revived), str(revived)) == (type(error), str(error))
+    assert isinstance(revived, type(error))
+    assert (type(revived).__name__, str(revived)) == (name, str(error))
+
+
+@pytest.mark.parametrize(
+    "name", ["ExceptionGroup", "ValidationError", "UnicodeDecodeError", "SystemExit", ""]
+)
+def test_an_exception_that_cannot_be_made_again_still_fails_the_call(name):
+    revived = revive_error(f"{name}: no", name, None)
+    assert isinstance(revived, Exception)
+    assert str(revived) == "no"

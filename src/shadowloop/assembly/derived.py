@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import orjson
 
@@ -15,6 +16,14 @@ from shadowloop.store.folder import Store
 from shadowloop.store.segments import Segments
 
 _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
+
+
+class Progress(NamedTuple):
+    """Values that mean nothing but that they change."""
+
+    epoch: object  # when revisions start again, or old rows may have become pending work
+    recordings: object  # when there may be new runs, and not with a shadow's own outcomes
+    rows: object  # whenever any row may have
 
 
 class Derived:
@@ -46,19 +55,12 @@ class Derived:
         gaps: list[str] = self.segments.state().get("missing", [])
         return gaps
 
-    def epoch(self) -> object:
-        """Changes when revisions start again, or when old rows may have become pending work."""
-        state = self.segments.state()
-        return state.get("built_ns"), state.get("agents_revision")
-
-    def recordings(self) -> object:
-        """Changes when there may be new runs to mirror, and not with a shadow's own outcomes."""
-        return self.segments.state().get("recordings"), self.epoch()
-
-    def newest(self) -> object:
-        """Changes whenever any row may have."""
-        live = self.segments.live()
-        return live[-1].last if live else 0, self.epoch()
+    def progress(self) -> Progress:
+        live, state = self.segments.live(), self.segments.state()
+        epoch = state.get("built_ns"), state.get("agents_revision")
+        return Progress(
+            epoch, (state.get("recordings"), epoch), (live[-1].last if live else 0, epoch)
+        )
 
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)

@@ -15,7 +15,7 @@ from shadowloop.store.fact_writer import FactWriter
 
 log = logging.getLogger(__name__)
 
-_ASSEMBLY_PAUSE_S = 0.1  # lets the next segment gather more than one commit
+_ASSEMBLY_PAUSE_S = 0.25  # lets the next segment gather more than one commit
 _POLL_S = 0.5  # for the commits of other processes
 _IDLE_S = 5.0
 _GRACE_S = 30.0

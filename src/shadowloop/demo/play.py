@@ -14,8 +14,8 @@ from typing import Any
 import openai
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
+from shadowloop.analytics.queries import Connection, rows, with_tables
 from shadowloop.analytics.report import Report, build_report
-from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.http_server import HOST, listen, serving
 from shadowloop.collector.server import collector
@@ -34,12 +34,6 @@ SCRIPTED = (
     "The demo's models and customers are scripted. The SDK, collector, mirror and report are real."
 )
 EAGER = "short-prompt"
-_PROGRESS = """
-    WITH played AS (FROM runs WHERE agent = ? AND source = 'live' AND started_at >= ?)
-    SELECT
-        (SELECT sum(steps) FROM played) AS recorded,
-        (SELECT count(*) FROM shadow_steps SEMI JOIN played USING (run_id)) AS mirrored
-"""
 _CONVERSATIONS = 44
 _PATIENCE_S = 180.0
 
@@ -108,10 +102,14 @@ def _converse(client: openai.OpenAI) -> None:
 
 
 def _report_when_mirrored(derived: Derived, started: datetime, shadows: int) -> Report:
+    def is_done(connection: Connection) -> bool:
+        since_us = int(started.timestamp() * 1e6)
+        [steps] = rows(connection, "mirrored_steps", agent=NAME, since_us=since_us)
+        return bool(steps["mirrored"] == shadows * steps["recorded"])
+
     deadline = time.monotonic() + _PATIENCE_S
     while time.monotonic() < deadline:
-        [counts] = select(derived, _PROGRESS, [NAME, started]).to_pylist()
-        if counts["mirrored"] == shadows * counts["recorded"]:
+        if with_tables(derived, ["runs", "shadow_steps"], is_done):
             return build_report(derived, NAME, started)
-        time.sleep(1)
+        time.sleep(0.5)
     raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")

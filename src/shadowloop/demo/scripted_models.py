@@ -35,7 +35,7 @@ def scripted_models() -> Starlette:
         times_asked[question] = times_asked.get(question, 0) + 1
         chance = random.Random(f"{question}{times_asked[question]}")
         hasty = body["model"] == HASTY
-        await asyncio.sleep(chance.lognormvariate(0, 0.6) * (0.015 if hasty else 0.04))
+        await asyncio.sleep(chance.lognormvariate(0, 0.6) * (0.004 if hasty else 0.01))
         return JSONResponse(_completion(body, _decide(body["messages"], hasty, chance)))
 
     return Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from shadowloop.analytics.notes import configuration_notes
 from shadowloop.analytics.queries import Row, rows, with_views
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.records.judges import Judge
@@ -44,6 +44,7 @@ class LiveShadows:
         )
         self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._said: set[tuple[str, str | None]] = set()
+        self._polled: tuple[float, Progress] | None = None
         config = derived.config
         self._wanted = [
             pairing
@@ -74,8 +75,10 @@ class LiveShadows:
     async def _run(self) -> None:
         # At once for a new agent or reference, and now and then for the warnings.
         surveys = [
-            asyncio.create_task(self._whenever(self._derived.epoch, self._survey)),
-            asyncio.create_task(self._whenever(self._derived.recordings, self._survey, _SURVEY_S)),
+            asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey)),
+            asyncio.create_task(
+                self._whenever(lambda now: now.recordings, self._survey, _SURVEY_S)
+            ),
         ]
         while not self._stopping.is_set():  # noqa: ASYNC110 (the event belongs to another thread)
             await asyncio.sleep(_POLL_S)
@@ -133,7 +136,7 @@ class LiveShadows:
         async def mirror_new_runs() -> None:
             nonlocal since_us, revision, epoch
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
-            if (now := derived.epoch()) != epoch:
+            if (now := derived.progress().epoch) != epoch:
                 revision, epoch = 0, now
             pending = await worker.find(revision, since_us or self._started_ns // 1000)
             await worker.start(worker.choose(pending))
@@ -142,7 +145,7 @@ class LiveShadows:
                 self._warn_of_labels(worker)
 
         try:
-            await self._whenever(derived.recordings, mirror_new_runs)
+            await self._whenever(lambda now: now.recordings, mirror_new_runs)
         finally:
             await worker.finish(_FINISH_S)
 
@@ -156,14 +159,14 @@ class LiveShadows:
         async def judge_new_replies() -> None:
             nonlocal since_us, revision, epoch
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, worker.digest)
-            if (now := derived.epoch()) != epoch:
+            if (now := derived.progress().epoch) != epoch:
                 revision, epoch = 0, now
             pending = await worker.find(revision, since_us or self._started_ns // 1000)
             await worker.judge(pending)
             revision = max((row["revision"] for row in pending), default=revision)
 
         try:
-            await self._whenever(derived.newest, judge_new_replies)
+            await self._whenever(lambda now: now.rows, judge_new_replies)
         finally:
             await worker.finish(_FINISH_S)
 
@@ -176,9 +179,15 @@ class LiveShadows:
                     "nothing mirrored to %s yet: of %d runs, %s", pairing.name, runs, reason
                 )
 
+    def _progress(self) -> Progress:
+        """Every worker asks at each poll, and one look at the disk serves them all."""
+        if self._polled is None or time.monotonic() - self._polled[0] > _POLL_S:
+            self._polled = time.monotonic(), self._derived.progress()
+        return self._polled[1]
+
     async def _whenever(
         self,
-        state: Callable[[], object],
+        state: Callable[[Progress], object],
         work: Callable[[], Awaitable[None]],
         pause_s: float = _POLL_S,
     ) -> None:
@@ -186,7 +195,7 @@ class LiveShadows:
         seen, wait_s = None, _AFTER_ERROR_S
         while True:
             try:
-                if (newest := state()) != seen:
+                if (newest := state(self._progress())) != seen:
                     await work()
                     seen = newest
                     wait_s = _AFTER_ERROR_S

@@ -11,7 +11,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from shadowloop.sdk.interceptor import interceptor
+from shadowloop.sdk.boundary import log
+from shadowloop.sdk.interceptor import current_interceptor, interceptor
 from shadowloop.sdk.position import carry_into_thread_pools
 from shadowloop.sdk.shadowing.clients import watch_clients
 
@@ -29,6 +30,8 @@ _FRAMEWORKS = {
     "pydantic_ai": "pydantic_ai",
 }
 
+unprepared: list[str] = []  # while there are any, no turn is played
+
 
 @functools.cache
 def prepare_libraries() -> None:
@@ -43,11 +46,21 @@ def prepare_libraries() -> None:
 
 
 def _prepare(module: ModuleType) -> None:
-    if module.__name__ in _CLIENTS:
-        watch_clients(module)
-    else:
-        ours = f"shadowloop.sdk.shadowing.frameworks.{_FRAMEWORKS[module.__name__]}"
-        importlib.import_module(ours).intercept()
+    """A version that cannot be patched stops shadows, and must not fail a live agent's import."""
+    name = module.__name__
+    try:
+        if name in _CLIENTS:
+            watch_clients(module)
+        else:
+            ours = f"shadowloop.sdk.shadowing.frameworks.{_FRAMEWORKS[name]}"
+            importlib.import_module(ours).intercept()
+    except Exception as error:
+        unprepared.append(
+            f"this version of {name.partition('.')[0]} cannot be intercepted: {error}"
+        )
+        if current_interceptor() is not None:
+            raise
+        log.error("%s", unprepared[-1])
 
 
 class _AfterImport(MetaPathFinder):

@@ -20,6 +20,7 @@ from shadowloop.sdk.interceptor import interceptor
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.run import AgentDefinition, OpenRun
 from shadowloop.sdk.shadowing.jobs import Job, Played
+from shadowloop.sdk.shadowing.libraries import unprepared
 from shadowloop.sdk.shadowing.stage import Stage
 from shadowloop.sdk.snapshots import Snapshot
 from shadowloop.sdk.turn import Turn
@@ -44,6 +45,8 @@ class Playing:
 
     def start(self, entry: Entry) -> Any:
         with self._ending():
+            if unprepared:
+                self.stage.stop("skipped", unprepared[0])
             result = self._context.run(entry, self._turn)
             if inspect.isawaitable(result) or isinstance(result, AsyncIterator):
                 return result

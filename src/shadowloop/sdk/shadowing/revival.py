@@ -54,15 +54,20 @@ def revive_error(text: str, name: str, function: Callable[..., Any] | None) -> E
     """Of the recorded class, if the candidate has loaded one of that name."""
     message = text.removeprefix(f"{name}: ")
     nearby = getattr(function, "__globals__", {}).get(name) or getattr(builtins, name, None)
-    known = (kind for kind in (nearby, *_subclasses(Exception)) if isinstance(kind, type))
+    known = (
+        kind for kind in (ToolError, nearby, *_subclasses(Exception)) if isinstance(kind, type)
+    )
     kind = next((each for each in known if each.__name__ == name), ToolError)
     if not issubclass(kind, Exception):
-        kind = ToolError
-    if kind is KeyError:  # whose text is its argument's `repr`
-        return KeyError(message.strip("'"))
-    # Not the class's own `__init__`, which may want other arguments or add to the message.
-    error: Exception = kind.__new__(kind)
-    error.args = (message,)
+        return ToolError(message)
+    try:
+        if kind.__module__ == "builtins" or kind.__init__ is Exception.__init__:
+            return kind(message.strip("'") if kind is KeyError else message)  # it prints a `repr`
+        # Its own `__init__` and `__str__` may want more than the message.
+        members = {"__init__": Exception.__init__, "__str__": lambda _: message}
+        error: Exception = type(name, (kind,), members)(message)
+    except TypeError:  # a class that cannot be subclassed, or made from a message alone
+        error = type(name, (Exception,), {})(message)
     return error
 
 
