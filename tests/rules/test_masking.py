@@ -23,6 +23,7 @@ MASKED = [
     ("Authorization: Basic dXNlcjpwYXNz", "Authorization: Basic [masked:secret]"),
     ("postgres://app:s3cret@db/shop", "postgres://app:[masked:secret]@db/shop"),
     ("GET /maps?key=abcdefghijklmnop&q=1", "GET /maps?key=[masked:secret]&q=1"),
+    ("API key: 9f8e7d6c5b", "API key: [masked:secret]"),
     ("DB_PASSWORD=letmein", "DB_PASSWORD=[masked:secret]"),
     ("My password is hunter2.", "My password is [masked:secret]."),
     ("Error({'api_key': 'plain words'})", "Error({'api_key': '[masked:secret]'})"),

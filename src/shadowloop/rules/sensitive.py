@@ -7,7 +7,7 @@ Where a pattern has groups, the last one is the value and the rest is its settin
 import re
 
 _NAME = (
-    r"pass(?:word|wd|phrase)|secret|(?:api|secret|private|access)[_-]?key"
+    r"pass(?:word|wd|phrase)|secret|(?:api|secret|private|access)[ _-]?key"
     r"|(?:access|refresh|auth|authorization|api|id|session|bearer)[_-]?token"
     r"|authorization|cookie|cv[vc]2?"
 )
