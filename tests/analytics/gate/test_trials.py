@@ -1,14 +1,10 @@
 import json
 import random
-import time
 
 import pytest
 
 import shadowloop as sl
-from shadowloop.analytics.gate.decision import decide
-from shadowloop.analytics.gate.reading import observe, read_gate
-from shadowloop.analytics.gate.rulings import Subject
-from shadowloop.analytics.queries import with_views
+from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
 from tests.support import airline, otlp
@@ -142,22 +138,17 @@ def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
     assert not any("quiet" in reason for reason in late.reasons)
 
 
-def test_judged_replies_can_be_the_evidence(workspace):
-    workspace.configure('[agents.support.gate]\nevidence = "replies"')
-    workspace.add_transcripts(
-        *(transcript(case=n, version=v) for v in ("v1", "v2") for n in range(5))
+def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
+    workspace.configure(
+        '[agents.support.gate]\nevidence = "replies"\npromote_below = 0.2\n'
+        "max_handoff_change = false\nmax_added_failures = false\nmax_added_trips = false"
     )
-    agent = workspace.derived.config.agent("support")
+    workspace.add_transcripts(
+        *(transcript(WRITE, case=n, version=v) for v in ("v1", "v2") for n in range(40))
+    )
+    ruling = read_gate(workspace.derived, "support", "v2")
 
-    def judged(views):
-        views.execute(
-            "CREATE OR REPLACE VIEW comparisons AS SELECT * REPLACE "
-            "(CASE WHEN case_id <> '0' THEN case_id = '1' END AS reply_differs) FROM stored.comparisons"
-        )
-        return observe(views, Subject(agent="support", candidate="v2"), agent, time.time())
-
-    ruling = decide(with_views(workspace.derived, judged), agent.gate, time.time())
-    assert estimates(ruling)["differing_replies"] == 1 / 4
+    assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 40)
 
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):

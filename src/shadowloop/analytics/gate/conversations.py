@@ -32,6 +32,7 @@ class Conversations:
     acted: Floats  # some side wrote, or did whatever else is the evidence
     missed: Floats
     extra: Floats
+    unjudged: Floats  # no difference was found, but a reply that is evidence has no verdict
     forgiven: Floats
     control_missed: Floats
     control_extra: Floats

@@ -29,8 +29,11 @@ def decide(observed: Observed, limits: GateLimits, now_s: float) -> Ruling:
         if not in_the_way:
             more_conversations, more_runs = _still_needed(settled, measured, standings, limits)
             reasons.append(wording.outlook(more_conversations, more_runs))
-    if observed.blocked_runs and not any(wording.blocked(observed) in each for each in in_the_way):
-        reasons.append(wording.blocked(observed))
+    reasons += [
+        warning
+        for warning in wording.warnings(observed, counts)
+        if not any(warning in each for each in in_the_way)
+    ]
     success = _success(settled)
     return Ruling(
         verdict=verdict,
@@ -73,6 +76,7 @@ def _counts(observed: Observed, settled: Conversations, limits: GateLimits, now_
         overdue=int(is_open(settled, limits, now_s).sum()),
         evidence=evidence,
         forgiven=int((settled.forgiven > 0).sum()),
+        unjudged_replies=int((settled.unjudged > 0).sum()),
         unjudged_share=_share(len(settled) - evidence, len(settled)),
         coverage=_coverage(settled),
         failed_controls=_share(failed_controls, evidence) if observed.has_control else None,

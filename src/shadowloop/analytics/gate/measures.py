@@ -14,7 +14,7 @@ _LATENCY_GRACE_S = 0.25  # a step; without it, 20 ms against 5 would be four tim
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """Where a control gave no answer, the truth lies between `at_worst` and `at_best`.
+    """Where a control or the judge gave no answer, the truth is between `at_worst` and `at_best`.
 
     A ratio r has no upper end to bet on, so it is tallied and limited as the share r / (1 + r).
     `totals` are then what the candidate and the reference took in all.
@@ -60,6 +60,7 @@ def _divergence(settled: Conversations, limits: GateLimits, has_control: bool) -
     lowest = -1.0 if has_control else 0.0
     for name, (candidate, control) in _directions(settled, limits.evidence).items():
         rate = np.minimum(candidate[counts], weights)
+        worst = np.minimum(rate + settled.unjudged[counts], weights)
         floor = ceiling = np.zeros_like(weights)
         if has_control:
             floor = control[counts]
@@ -68,7 +69,7 @@ def _divergence(settled: Conversations, limits: GateLimits, has_control: bool) -
             name=name,
             promote_below=limits.promote_below,
             reject_above=limits.reject_above,
-            at_worst=Tally.of(rate - floor, weights, lowest),
+            at_worst=Tally.of(worst - floor, weights, lowest),
             at_best=Tally.of(rate - ceiling, weights, lowest),
             is_divergence=True,
             noise_floor=float(floor.sum() / weights.sum()) if has_control and len(floor) else None,

@@ -20,6 +20,7 @@ def obstacles(
         *_side_effects(observed, limits),
         *_silence(observed, limits, now_s),
         *_lack_of_evidence(counts, measures, limits),
+        *_lack_of_verdicts(counts, limits),
         *_gaps(counts, limits),
         *_poor_control(counts, measures, limits),
     ]
@@ -52,6 +53,14 @@ def _lack_of_evidence(
         )
     elif not any(each.conversations and each.promote_below for each in measures):
         yield "every limit that could promote is switched off or has no data"
+
+
+def _lack_of_verdicts(counts: Counts, limits: GateLimits) -> Iterator[str]:
+    if limits.promote_below and counts.unjudged_replies > limits.promote_below * counts.evidence:
+        yield (
+            f"{wording.unjudged(counts)}; a verdict needs a shadow whose reply is not empty and "
+            "the agent's judge, which `shadowloop shadow --retry-failed` asks again"
+        )
 
 
 def _gaps(counts: Counts, limits: GateLimits) -> Iterator[str]:

@@ -48,6 +48,7 @@ class Counts:
     overdue: int = 0  # still open, and counted as they stand
     evidence: int = 0
     forgiven: int = 0
+    unjudged_replies: int = 0
     unjudged_share: float | None = None
     coverage: float | None = None
     failed_controls: float | None = None

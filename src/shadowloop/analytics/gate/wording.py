@@ -58,6 +58,21 @@ def blocked(observed: Observed) -> str:
     )
 
 
+def unjudged(counts: Counts) -> str:
+    return (
+        f"in {counts.unjudged_replies:,} of {counted(counts.evidence, 'conversation')} a reply has "
+        "no verdict, so it counts as different for promotion and as the same for rejection"
+    )
+
+
+def warnings(observed: Observed, counts: Counts) -> Iterator[str]:
+    """What is named even where there is too little of it to stand in the way."""
+    if observed.blocked_runs:
+        yield blocked(observed)
+    if counts.unjudged_replies:
+        yield unjudged(counts)
+
+
 def duration(seconds: float) -> str:
     for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * length:

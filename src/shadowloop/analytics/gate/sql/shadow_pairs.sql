@@ -34,6 +34,11 @@ SELECT
         AS failed,
     mode, same_path, reply_differs, reference_handoff, candidate_handoff, candidate_calls,
     recorded.tool_calls AS reference_calls,
+    reply_differs IS NULL AND CASE mode
+        WHEN 'step' THEN len(tools) = 0
+        ELSE recorded.status = 'ok' AND recorded.steps > coalesce(last_calling_step, 0)
+    END AS lacks_verdict,
+    mode = 'step' AND kind = 'action' AS one_replied,
     reference_writes + candidate_writes > 0 AS wrote,
     missed_writes > 0 AS missed_write,
     extra_writes > 0 AS extra_write,
@@ -42,4 +47,7 @@ SELECT
     extra <> '[]' AS extra_call
 FROM on_own_steps
 JOIN recorded ON recorded.run_id = mirrored_run_id
+LEFT JOIN (
+    SELECT run_id, max(step) AS last_calling_step FROM tool_calls GROUP BY run_id
+) AS calling ON calling.run_id = mirrored_run_id
 WHERE is_taken AND judged_steps > 0

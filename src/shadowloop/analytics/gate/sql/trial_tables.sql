@@ -20,6 +20,8 @@ SELECT
     mode, same_path, reply_differs, reference_handoff, candidate_handoff,
     ours.calls AS candidate_calls,
     theirs.calls AS reference_calls,
+    true AS lacks_verdict,
+    false AS one_replied,
     reference_writes + candidate_writes > 0 AS wrote,
     missed_writes > 0 AS missed_write,
     extra_writes > 0 AS extra_write,

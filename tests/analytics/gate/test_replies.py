@@ -1,0 +1,60 @@
+"""Replies as the evidence, with a real shadow and a real judge."""
+
+import json
+
+import pytest
+
+from shadowloop.analytics.gate.reading import read_gate
+from shadowloop.shadow.backfill import backfill
+from tests.support.chats import calls, says, transcript
+from tests.support.model_server import ModelServer, Raw
+from tests.support.shadowed import READ, WRITE, add_conversations, agreed
+
+GATE = """
+[agents.support.gate]
+evidence = "replies"
+promote_below = 0.3
+reject_above = 0.3
+max_handoff_change = false
+max_added_failures = false
+max_added_trips = false
+max_latency_ratio = false
+"""
+SAME, DIFFERENT = (
+    says(json.dumps({"reason": "Why.", "verdict": word})) for word in ("same", "different")
+)
+
+
+@pytest.mark.parametrize(
+    ("reply", "judged", "verdict", "unjudged"),
+    [
+        (says("finished"), SAME, "promote", 0),
+        (says("go away"), DIFFERENT, "reject", 0),
+        (says("go away"), Raw(400), "hold", 20),
+        (calls(READ), SAME, "reject", 0),
+    ],
+    ids=["same", "different", "judge fails", "never replies"],
+)
+def test_only_a_verdict_is_agreement(workspace, models, reply, judged, verdict, unjudged):
+    models.answer = lambda body: reply if len(body["messages"]) > 1 else calls(WRITE)
+    with ModelServer() as judge:
+        judge.answer = lambda body: judged
+        workspace.configure(
+            f'[agents.support]\nread_tools = ["get_*"]\n{GATE}'
+            f'[agents.support.candidates.v2]\nmodel = "m"\nbase_url = "{models.url}"\n'
+            f'[agents.support.judge]\nmodel = "j"\nbase_url = "{judge.url}"\n'
+        )
+        workspace.add_transcripts(*(transcript(WRITE, case=n) for n in range(20)))
+        backfill(workspace.derived, "support", "v2")
+    ruling = read_gate(workspace.derived, "support", "v2")
+
+    assert (ruling.verdict, ruling.conversations.unjudged_replies) == (verdict, unjudged)
+    assert ("has no verdict" in ruling.reasons[0]) == bool(unjudged)
+
+
+def test_in_run_mode_a_verdict_is_owed_only_where_the_reference_replied(workspace):
+    workspace.configure(GATE)
+    add_conversations(workspace, [[agreed(WRITE), agreed()], [agreed(WRITE)]])
+    counts = read_gate(workspace.derived, "support", "v2", now_s=2e9).conversations
+
+    assert (counts.settled, counts.evidence, counts.unjudged_replies) == (2, 1, 1)
