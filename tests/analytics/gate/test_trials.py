@@ -10,7 +10,7 @@ from shadowloop.records.errors import InputError
 from tests.support import airline, otlp
 from tests.support.chats import transcript
 from tests.support.processes import shadowloop
-from tests.support.shadowed import AGENT, OTHER_WRITE, START_S, WRITE
+from tests.support.shadowed import AGENT, OTHER_WRITE, READ, START_S, WRITE
 
 
 def command(agent, candidate, options, status):
@@ -114,6 +114,17 @@ def test_a_control_that_alone_succeeded_does_not_raise_the_floor(workspace):
     )
 
     assert estimates(read_gate(workspace.derived, "support", "v2"))["missed_writes"] == 1
+
+
+def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
+    workspace.add_transcripts(
+        *(transcript(WRITE, case=n) for n in range(30)),
+        *(transcript(case=n, version="v2") for n in range(30)),
+        transcript(READ, WRITE, case=0),
+    )
+    ruling = read_gate(workspace.derived, "support", "v2")
+
+    assert (ruling.verdict, ruling.has_control) == ("reject", False)
 
 
 def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):

@@ -83,7 +83,7 @@ def _poor_control(counts: Counts, measures: Sequence[Measure], limits: GateLimit
     if failed is not None and most is not None and failed > most:
         yield (
             f"the control failed or is missing in {failed:.1%} of the evidence, "
-            f"and max_failed_controls is {most:.1%}"
+            f"and max_failed_controls is {most:.1%}; run it on the same cases as the candidate"
         )
     floor = max((each.noise_floor or 0.0 for each in measures), default=0.0)
     if limits.max_noise_floor is not None and floor > limits.max_noise_floor:
