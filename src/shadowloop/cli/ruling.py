@@ -7,7 +7,7 @@ from shadowloop.cli.terminal_log import printable
 
 EXIT_STATUS = {"promote": 0, "reject": 1, "hold": 3}
 
-_TITLES = ("limit", "status", "estimate", "low", "high", "promote below", "reject above", "from")
+_TITLES = ("limit", "status", "estimate", "low", "high", "promote below", "reject above", "count")
 
 
 def print_ruling(ruling: Ruling) -> None:

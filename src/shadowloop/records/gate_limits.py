@@ -46,7 +46,7 @@ class GateLimits(Table):
         if self.promote_below and self.reject_above and self.promote_below > self.reject_above:
             raise ValueError(
                 f'"promote_below" ({self.promote_below:g}) is above '
-                f'"reject_above" ({self.reject_above:g}); raise that too'
+                f'"reject_above" ({self.reject_above:g}); set both'
             )
         if self.settle_after_s > self.longest_wait_s:
             raise ValueError(

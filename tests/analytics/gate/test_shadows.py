@@ -270,3 +270,25 @@ def test_a_shadow_can_be_judged_by_what_operators_did(workspace):
     missed = limit(ruling, "missed_writes")
     assert (missed.conversations, missed.estimate, ruling.has_control) == (3, 0, False)
     assert limit(gate(workspace), "missed_writes").noise_floor == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "why"),
+    [(SKIPPED, None, "were skipped"), (Answer((WRITE,)), "human", "no operator's decision")],
+)
+def test_where_nothing_was_compared_the_agent_is_not_said_never_to_write(
+    workspace, answer, reference, why
+):
+    configure(workspace)
+    add_conversations(workspace, [[Turn((WRITE,), answer)]] * 3)
+    ruling = gate(workspace, reference=reference)
+
+    assert why in ruling.reasons[0]
+    assert not says(ruling, "never writes")
+
+
+def test_a_fine_limit_is_not_rounded_to_zero(workspace):
+    configure(workspace, promote_below=0.0004)
+    add_conversations(workspace, [[agreed(WRITE)]])
+
+    assert says(gate(workspace), "the limit of 0.04%")

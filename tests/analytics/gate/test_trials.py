@@ -79,6 +79,16 @@ def test_a_candidate_with_nothing_to_judge_holds_and_says_why(workspace, agent, 
     assert reason in ruling.reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("reference", "reason"),
+    [("humna", 'did you mean "human"?'), ("human", 'set reference = "human"')],
+)
+def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, reference, reason):
+    workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
+
+    assert reason in read_gate(workspace.derived, "support", "v2", reference).reasons[0]
+
+
 def test_many_trials_of_one_case_are_one_piece_of_evidence(workspace):
     again = [transcript(WRITE, case=1, version="v2", trial=number) for number in range(300)]
     workspace.add_transcripts(transcript(WRITE, case=1), *again)

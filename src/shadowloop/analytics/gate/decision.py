@@ -74,6 +74,7 @@ def _counts(observed: Observed, settled: Conversations, limits: GateLimits, now_
         settled=len(settled),
         waiting=len(observed.conversations) - len(settled),
         overdue=int(is_open(settled, limits, now_s).sum()),
+        compared=int(settled.is_compared.sum()),
         evidence=evidence,
         forgiven=int((settled.forgiven > 0).sum()),
         unjudged_replies=int((settled.unjudged > 0).sum()),

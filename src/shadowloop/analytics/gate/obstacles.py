@@ -19,7 +19,7 @@ def obstacles(
     return [
         *_side_effects(observed, limits),
         *_silence(observed, limits, now_s),
-        *_lack_of_evidence(counts, measures, limits),
+        *_lack_of_evidence(observed, counts, measures, limits),
         *_lack_of_verdicts(counts, limits),
         *_gaps(counts, limits),
         *_poor_control(counts, measures, limits),
@@ -42,13 +42,15 @@ def _silence(observed: Observed, limits: GateLimits, now_s: float) -> Iterator[s
 
 
 def _lack_of_evidence(
-    counts: Counts, measures: Sequence[Measure], limits: GateLimits
+    observed: Observed, counts: Counts, measures: Sequence[Measure], limits: GateLimits
 ) -> Iterator[str]:
     if not counts.settled:
         yield "no conversation has settled yet"
+    elif not counts.compared:
+        yield wording.not_compared(observed, counts)
     elif not counts.evidence and any(each.is_divergence for each in measures):
         yield (
-            f"none of {counted(counts.settled, 'settled conversation')} has "
+            f"none of {counted(counts.compared, 'compared conversation')} has "
             f"{wording.EVIDENCE[limits.evidence]} to compare; {wording.ADVICE[limits.evidence]}"
         )
     elif not any(each.conversations and each.promote_below for each in measures):

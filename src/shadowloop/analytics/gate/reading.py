@@ -54,6 +54,8 @@ def observe(
             "to gate it against itself, run it under another name too"
         )
         return Ruling.without_evidence(subject, reason)
+    if unknown := _unknown_name(connection, subject, settings):
+        return Ruling.without_evidence(subject, unknown)
 
     stored = rows(connection, "definitions", agent=subject.agent)
     configured = settings.candidates.get(subject.candidate)
@@ -69,6 +71,12 @@ def observe(
         return _observed(connection, subject, settings, shadowing.awaits_control)
     if newest_definition(stored, subject.candidate, None):
         reason = f'"{subject.candidate}" was edited, which restarts its test, and has no runs since'
+        return Ruling.without_evidence(subject, reason)
+    if reference != incumbent:
+        reason = (
+            f'"{subject.candidate}" has no shadows, and trials are compared only with the agent\'s '
+            f'reference, "{incumbent}"; set reference = "{reference}" in its configuration'
+        )
         return Ruling.without_evidence(subject, reason)
     _load_trials(connection, subject)
     return _observed(connection, replace(subject, basis="trials"), settings, False)
@@ -109,7 +117,11 @@ def _observed(
 ) -> Observed | Ruling:
     [overall] = rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
     if not overall["conversations"]:
-        return Ruling.without_evidence(replace(subject, basis=None), _no_runs(connection, subject))
+        reason = (
+            f'"{subject.candidate}" has no runs that are paired with "{subject.reference}": that '
+            "needs a shadow, or trials with the same `case` as the reference's"
+        )
+        return Ruling.without_evidence(replace(subject, basis=None), reason)
     found = {row["rule"]: row["runs"] for row in rows(connection, "findings")}
     return Observed(
         subject=subject,
@@ -131,10 +143,14 @@ def _conversations(connection: Connection, settings: Agent) -> Conversations:
     return Conversations(**columns)
 
 
-def _no_runs(connection: Connection, subject: Subject) -> str:
-    said = f'"{subject.candidate}" has no runs that are paired with "{subject.reference}"'
-    names = [row["version"] for row in rows(connection, "versions", agent=subject.agent)]
-    if subject.candidate in names:
-        return f"{said}: that needs a shadow, or trials of the reference's cases"
-    near = difflib.get_close_matches(subject.candidate, set(names) - {subject.reference}, n=1)
-    return f'{said}; did you mean "{near[0]}"?' if near else said
+def _unknown_name(connection: Connection, subject: Subject, settings: Agent) -> str | None:
+    stored = {row["version"] for row in rows(connection, "versions", agent=subject.agent)}
+    for role, name, names in (
+        ("reference", subject.reference or "", stored | {_HUMAN}),
+        ("candidate", subject.candidate, {*stored, *settings.candidates} - {subject.reference}),
+    ):
+        if name not in names:
+            said = f'the {role} "{name}" has no runs'
+            near = difflib.get_close_matches(name, names, n=1)
+            return f'{said}; did you mean "{near[0]}"?' if near else said
+    return None

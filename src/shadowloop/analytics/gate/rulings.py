@@ -46,6 +46,7 @@ class Counts:
     settled: int = 0
     waiting: int = 0
     overdue: int = 0  # still open, and counted as they stand
+    compared: int = 0
     evidence: int = 0
     forgiven: int = 0
     unjudged_replies: int = 0

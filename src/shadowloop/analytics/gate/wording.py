@@ -22,7 +22,10 @@ def title(standing: Standing) -> str:
 def figure(standing: Standing, value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.2f}x" if standing.name in ("cost", "latency") else f"{value:z.1%}"
+    if standing.name in ("cost", "latency"):
+        return f"{value:.2f}x"
+    is_fine_limit = value in (standing.promote_below, standing.reject_above) and value < 0.01
+    return f"{100 * value:g}%" if is_fine_limit else f"{value:z.1%}"
 
 
 def against_limit(standing: Standing) -> str:
@@ -36,12 +39,14 @@ def against_limit(standing: Standing) -> str:
         said += f" the reference's ({shown(standing.total_ratio)} in total)"
     said += f" in {counted(standing.conversations, 'conversation')}"
     if standing.status == "broken":
-        return f"{said}; at least {shown(standing.low)}, above {shown(standing.reject_above)}"
+        low, limit = shown(standing.low), shown(standing.reject_above)
+        return f"{said}; shown to be at least {low}, above the limit of {limit}"
     if standing.promote_below is None:
         return f"{said}; not shown to be above {shown(standing.reject_above)}"
     if standing.status == "met":
-        return f"{said}; at most {shown(standing.high)}, below {shown(standing.promote_below)}"
-    return f"{said}; not yet shown to be below {shown(standing.promote_below)}"
+        high, limit = shown(standing.high), shown(standing.promote_below)
+        return f"{said}; shown to be at most {high}, below the limit of {limit}"
+    return f"{said}; not yet shown to be below the limit of {shown(standing.promote_below)}"
 
 
 def outlook(conversations: int | None, runs: int | None) -> str:
@@ -58,6 +63,16 @@ def blocked(observed: Observed) -> str:
     )
 
 
+def not_compared(observed: Observed, counts: Counts) -> str:
+    why = "the candidate's steps were skipped or are not in"
+    if observed.subject.reference == "human":
+        why = f"no operator's decision has their case, or {why}"
+    return (
+        f"{counts.settled - counts.compared:,} of {counted(counts.settled, 'settled conversation')}"
+        f" could not be compared: {why}"
+    )
+
+
 def unjudged(counts: Counts) -> str:
     return (
         f"in {counts.unjudged_replies:,} of {counted(counts.evidence, 'conversation')} a reply has "
@@ -69,6 +84,8 @@ def warnings(observed: Observed, counts: Counts) -> Iterator[str]:
     """What is named even where there is too little of it to stand in the way."""
     if observed.blocked_runs:
         yield blocked(observed)
+    if counts.compared < counts.settled:
+        yield not_compared(observed, counts)
     if counts.unjudged_replies:
         yield unjudged(counts)
 
@@ -106,7 +123,7 @@ def context(
             f"before it are idle for {duration(limits.settle_after_s)} and have their shadows"
             + (", the control's too" if observed.has_control else "")
         )
-    if not counts.settled:
+    if not counts.compared:
         return
     if counts.evidence and counts.unjudged_share:
         yield (

@@ -1,1 +1,4 @@
-SELECT DISTINCT coalesce(version, 'unversioned') AS version FROM runs WHERE agent = $agent
+-- A candidate whose steps were all skipped has no runs.
+SELECT coalesce(version, 'unversioned') AS version FROM runs WHERE agent = $agent
+UNION
+SELECT candidate FROM shadow_steps WHERE agent = $agent
