@@ -166,6 +166,17 @@ def test_steps_that_were_not_mirrored_count_against_coverage_unless_that_was_mea
     assert ruling.reasons[0].startswith("coverage is 50.0%")
 
 
+def test_a_promotion_owns_up_to_the_steps_that_were_skipped(workspace):
+    configure(workspace)
+    add_conversations(
+        workspace, [*[[agreed(WRITE)]] * 18, *[[agreed(), Turn((WRITE,), SKIPPED)]] * 2]
+    )
+    ruling = gate(workspace)
+
+    assert ruling.verdict == "promote"
+    assert says(ruling, "coverage is 90.0%")
+
+
 def test_skipping_just_the_steps_that_write_is_low_coverage(workspace):
     configure(workspace)
     add_conversations(workspace, [[agreed(WRITE)], [*[agreed()] * 20, Turn((WRITE,), SKIPPED)]])

@@ -70,7 +70,7 @@ def _gaps(counts: Counts, limits: GateLimits) -> Iterator[str]:
         return
     if counts.coverage is not None and counts.coverage < limits.min_coverage:
         yield (
-            f"coverage is {counts.coverage:.1%}, and min_coverage is {limits.min_coverage:.1%}; "
+            f"{wording.coverage(counts.coverage)}, and min_coverage is {limits.min_coverage:.1%}; "
             "`shadowloop report` says why steps were not mirrored"
         )
     if counts.overdue > (1 - limits.min_coverage) * counts.settled:

@@ -63,6 +63,10 @@ def blocked(observed: Observed) -> str:
     )
 
 
+def coverage(share: float) -> str:
+    return f"coverage is {share:.1%}: the rates say nothing of the steps that were not mirrored"
+
+
 def not_compared(observed: Observed, counts: Counts) -> str:
     why = "the candidate's steps were skipped or are not in"
     if observed.subject.reference == "human":
@@ -86,6 +90,8 @@ def warnings(observed: Observed, counts: Counts) -> Iterator[str]:
         yield blocked(observed)
     if counts.compared < counts.settled:
         yield not_compared(observed, counts)
+    if counts.coverage is not None and counts.coverage < 1:
+        yield coverage(counts.coverage)
     if counts.unjudged_replies:
         yield unjudged(counts)
 
