@@ -1,20 +1,16 @@
 import json
 import random
-import time
 
 import pytest
 
 import shadowloop as sl
-from shadowloop.analytics.gate.decision import decide
-from shadowloop.analytics.gate.reading import observe, read_gate
-from shadowloop.analytics.gate.rulings import Subject
-from shadowloop.analytics.queries import with_views
+from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
 from tests.support import airline, otlp
 from tests.support.chats import transcript
 from tests.support.processes import shadowloop
-from tests.support.shadowed import AGENT, OTHER_WRITE, START_S, WRITE
+from tests.support.shadowed import AGENT, OTHER_WRITE, READ, START_S, WRITE
 
 
 def command(agent, candidate, options, status):
@@ -83,6 +79,16 @@ def test_a_candidate_with_nothing_to_judge_holds_and_says_why(workspace, agent, 
     assert reason in ruling.reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("reference", "reason"),
+    [("humna", 'did you mean "human"?'), ("human", 'set reference = "human"')],
+)
+def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, reference, reason):
+    workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
+
+    assert reason in read_gate(workspace.derived, "support", "v2", reference).reasons[0]
+
+
 def test_many_trials_of_one_case_are_one_piece_of_evidence(workspace):
     again = [transcript(WRITE, case=1, version="v2", trial=number) for number in range(300)]
     workspace.add_transcripts(transcript(WRITE, case=1), *again)
@@ -120,6 +126,17 @@ def test_a_control_that_alone_succeeded_does_not_raise_the_floor(workspace):
     assert estimates(read_gate(workspace.derived, "support", "v2"))["missed_writes"] == 1
 
 
+def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
+    workspace.add_transcripts(
+        *(transcript(WRITE, case=n) for n in range(30)),
+        *(transcript(case=n, version="v2") for n in range(30)),
+        transcript(READ, WRITE, case=0),
+    )
+    ruling = read_gate(workspace.derived, "support", "v2")
+
+    assert (ruling.verdict, ruling.has_control) == ("reject", False)
+
+
 def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
     workspace.configure(AGENT)
 
@@ -142,22 +159,17 @@ def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
     assert not any("quiet" in reason for reason in late.reasons)
 
 
-def test_judged_replies_can_be_the_evidence(workspace):
-    workspace.configure('[agents.support.gate]\nevidence = "replies"')
-    workspace.add_transcripts(
-        *(transcript(case=n, version=v) for v in ("v1", "v2") for n in range(5))
+def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
+    workspace.configure(
+        '[agents.support.gate]\nevidence = "replies"\npromote_below = 0.2\n'
+        "max_handoff_change = false\nmax_added_failures = false\nmax_added_trips = false"
     )
-    agent = workspace.derived.config.agent("support")
+    workspace.add_transcripts(
+        *(transcript(WRITE, case=n, version=v) for v in ("v1", "v2") for n in range(40))
+    )
+    ruling = read_gate(workspace.derived, "support", "v2")
 
-    def judged(views):
-        views.execute(
-            "CREATE OR REPLACE VIEW comparisons AS SELECT * REPLACE "
-            "(CASE WHEN case_id <> '0' THEN case_id = '1' END AS reply_differs) FROM stored.comparisons"
-        )
-        return observe(views, Subject(agent="support", candidate="v2"), agent, time.time())
-
-    ruling = decide(with_views(workspace.derived, judged), agent.gate, time.time())
-    assert estimates(ruling)["differing_replies"] == 1 / 4
+    assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 40)
 
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):

@@ -19,7 +19,8 @@ def obstacles(
     return [
         *_side_effects(observed, limits),
         *_silence(observed, limits, now_s),
-        *_lack_of_evidence(counts, measures, limits),
+        *_lack_of_evidence(observed, counts, measures, limits),
+        *_lack_of_verdicts(counts, limits),
         *_gaps(counts, limits),
         *_poor_control(counts, measures, limits),
     ]
@@ -41,17 +42,27 @@ def _silence(observed: Observed, limits: GateLimits, now_s: float) -> Iterator[s
 
 
 def _lack_of_evidence(
-    counts: Counts, measures: Sequence[Measure], limits: GateLimits
+    observed: Observed, counts: Counts, measures: Sequence[Measure], limits: GateLimits
 ) -> Iterator[str]:
     if not counts.settled:
         yield "no conversation has settled yet"
+    elif not counts.compared:
+        yield wording.not_compared(observed, counts)
     elif not counts.evidence and any(each.is_divergence for each in measures):
         yield (
-            f"none of {counted(counts.settled, 'settled conversation')} has "
+            f"none of {counted(counts.compared, 'compared conversation')} has "
             f"{wording.EVIDENCE[limits.evidence]} to compare; {wording.ADVICE[limits.evidence]}"
         )
     elif not any(each.conversations and each.promote_below for each in measures):
         yield "every limit that could promote is switched off or has no data"
+
+
+def _lack_of_verdicts(counts: Counts, limits: GateLimits) -> Iterator[str]:
+    if limits.promote_below and counts.unjudged_replies > limits.promote_below * counts.evidence:
+        yield (
+            f"{wording.unjudged(counts)}; a verdict needs a shadow whose reply is not empty and "
+            "the agent's judge, which `shadowloop shadow --retry-failed` asks again"
+        )
 
 
 def _gaps(counts: Counts, limits: GateLimits) -> Iterator[str]:
@@ -59,7 +70,7 @@ def _gaps(counts: Counts, limits: GateLimits) -> Iterator[str]:
         return
     if counts.coverage is not None and counts.coverage < limits.min_coverage:
         yield (
-            f"coverage is {counts.coverage:.1%}, and min_coverage is {limits.min_coverage:.1%}; "
+            f"{wording.coverage(counts.coverage)}, and min_coverage is {limits.min_coverage:.1%}; "
             "`shadowloop report` says why steps were not mirrored"
         )
     if counts.overdue > (1 - limits.min_coverage) * counts.settled:
@@ -74,7 +85,7 @@ def _poor_control(counts: Counts, measures: Sequence[Measure], limits: GateLimit
     if failed is not None and most is not None and failed > most:
         yield (
             f"the control failed or is missing in {failed:.1%} of the evidence, "
-            f"and max_failed_controls is {most:.1%}"
+            f"and max_failed_controls is {most:.1%}; run it on the same cases as the candidate"
         )
     floor = max((each.noise_floor or 0.0 for each in measures), default=0.0)
     if limits.max_noise_floor is not None and floor > limits.max_noise_floor:
