@@ -25,7 +25,7 @@ from shadowloop.store.committer import Committer
 log = logging.getLogger(__name__)
 
 _TRACES_AT_A_TIME = 64
-_TABLES = ("unjudged_replies", "judge_charges")
+_TABLES = ("runs", "unjudged_replies", "judge_charges")
 
 
 class _Work(NamedTuple):
