@@ -62,6 +62,9 @@ class Activity:
             masked_attributes(described, settings.masker) if early else described
         )
 
+    def returned(self, result: object) -> None:
+        """Note what the function gave, before it is awaited or read. It must not raise."""
+
     def add_item(self, item: object) -> None:
         """Note one item of the stream. It must not raise."""
 

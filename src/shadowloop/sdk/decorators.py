@@ -173,7 +173,7 @@ def tool(
         def ask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Asked:
             return Asked(definition.name, definition.bind(args, kwargs), definition)
 
-        return wrap(function, begin, Interception(function, ask))
+        return wrap(function, begin, Interception(function, ask, tool=definition.name))
 
     return _now_or_later(decorate, function)
 

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from shadowloop.sdk.shapes import ASYNC_STREAM, COROUTINE, STREAM, VALUE, apparent_manner
+
 if TYPE_CHECKING:
     from shadowloop.records.messages import Reply, ToolRequest
     from shadowloop.records.runs import Finding
@@ -49,6 +51,9 @@ class Interceptor(Protocol):
 
     def tool_called(self, asked: Asked) -> Answer | Settle:
         """A function means that the tool is to run, and takes its result and its error."""
+
+    def manner(self, tool: str) -> str | None:
+        """How the live tool gave its results, where its function does not show that."""
 
     def model_asked(self, request: Request) -> None: ...
 
@@ -93,22 +98,25 @@ class Interception:
 
     `ask` describes a call, or gives None for one that is no tool's and simply runs. `deliver` turns
     an answer into the function's own kind of result, and `read` does the opposite. Nothing here
-    is guarded: an error must stop the call, not let the tool run.
+    is guarded: an error must stop the call, not let the tool run. `tool` names a decorated one.
     """
 
     function: Callable[..., Any]
     ask: Callable[[Args, Kwargs], Asked | None]
     deliver: Callable[[Answer, Args, Kwargs], Any] = as_function_would
     read: Callable[[Any], object] = lambda result: result
+    tool: str | None = None
 
     def __call__(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Any:
         function = self.function
-        if inspect.isasyncgenfunction(function):
+        manner = apparent_manner(function)
+        if self.tool and manner in (VALUE, COROUTINE) and not inspect.iscoroutinefunction(function):
+            manner = shadow.manner(self.tool) or manner
+        if manner == ASYNC_STREAM:
             return self._stream_async(shadow, args, kwargs)
-        if inspect.isgeneratorfunction(function):
+        if manner == STREAM:
             return self._stream(shadow, args, kwargs)
-        kinds = (function, inspect.unwrap(function), type(function).__call__)
-        if any(map(inspect.iscoroutinefunction, kinds)):
+        if manner == COROUTINE:
             return self._call_async(shadow, args, kwargs, function)
         return self._call(shadow, args, kwargs, function)
 
@@ -116,9 +124,11 @@ class Interception:
         asked = self.ask(args, kwargs)
         # A framework's tool that is to run may have a decorated function for its body.
         if asked is None or asked.tool == _running.get():
-            return _Running(_running.get(), None)
+            return _Running("" if self.tool else _running.get(), None)
         decided = shadow.tool_called(asked)
-        return decided if isinstance(decided, Answer) else _Running(asked.tool, decided)
+        # A call of that name from within the decorated function is a new one, and may write.
+        body = "" if self.tool else asked.tool
+        return decided if isinstance(decided, Answer) else _Running(body, decided)
 
     def _call(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
         decided = self._decide(shadow, args, kwargs)

@@ -1,6 +1,7 @@
 """Note the types that a tool's result loses as JSON, so that a shadow can be given them back."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orjson
@@ -12,6 +13,32 @@ _PLAIN = (str, int, float, bool, type(None))
 _LONGEST = 100_000
 
 Shape = dict[str, Any]
+
+# How a result reaches the caller. Where the function does not show it, it opens the result's type.
+VALUE, COROUTINE, STREAM, ASYNC_STREAM = MANNERS = "value", "coroutine", "stream", "async_stream"
+
+
+def apparent_manner(function: Callable[..., Any]) -> str:
+    """A plain function, such as a lambda around a client's method, may give any of them."""
+    if inspect.isasyncgenfunction(function):
+        return ASYNC_STREAM
+    if inspect.isgeneratorfunction(function):
+        return STREAM
+    kinds = (function, inspect.unwrap(function), type(function).__call__)
+    return COROUTINE if any(map(inspect.iscoroutinefunction, kinds)) else VALUE
+
+
+def manner_of(returned: object) -> str:
+    if inspect.iscoroutine(returned):
+        return COROUTINE
+    if inspect.isasyncgen(returned):
+        return ASYNC_STREAM
+    return STREAM if inspect.isgenerator(returned) else VALUE
+
+
+def split_manner(noted: str | None) -> tuple[str | None, str | None]:
+    manner, _, kind = (noted or "").partition(" ")
+    return (manner, kind) if manner in MANNERS else (None, noted)
 
 
 def result_type(result: object, *, is_plain: bool) -> str:

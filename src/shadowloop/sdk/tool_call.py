@@ -15,7 +15,7 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.position import Position, Scope
 from shadowloop.sdk.requests import parameters_of, positional_names
 from shadowloop.sdk.run import OpenRequest, child_span
-from shadowloop.sdk.shapes import result_type
+from shadowloop.sdk.shapes import apparent_manner, manner_of, result_type
 from shadowloop.sdk.snapshots import Snapshot, valid_text
 from shadowloop.sdk.tool_arguments import (
     closest_request,
@@ -56,6 +56,7 @@ class ToolDefinition:
             known_tools[name] = self
         self.name = name
         self.function = function
+        self.manner = apparent_manner(function) if function else None
         self.stand_in = stand_in
         self.breaker = breaker
         self._effect = effect
@@ -73,6 +74,11 @@ class ToolDefinition:
         if not callable(self._effect):
             return self._effect
         return self._ask(self._effect, parse_arguments(arguments) or {}) or "write"
+
+    def reads_with(self, passed: Mapping[str, Any]) -> bool:
+        """By the arguments that the function would get, which need not be those of a model."""
+        rule = self._effect
+        return (self._ask(rule, dict(passed)) if callable(rule) else rule) == "read"
 
     @guarded
     def _ask(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
@@ -153,6 +159,7 @@ class UnrecordedToolCall(_UnderToolBreaker):
 
 class ToolCall(_UnderToolBreaker):
     _paused = False
+    _manner: str | None = None
 
     def __init__(
         self,
@@ -222,6 +229,10 @@ class ToolCall(_UnderToolBreaker):
     def status_after(self, error: BaseException | None) -> Status:
         return "paused" if self._paused else super().status_after(error)
 
+    def returned(self, result: object) -> None:
+        if self._tool.manner not in (None, manner := manner_of(result)):
+            self._manner = manner
+
     def add_item(self, item: object) -> None:
         if len(self._items) < MAX_STREAMED_ITEMS:
             self._items.append(item)
@@ -236,6 +247,7 @@ class ToolCall(_UnderToolBreaker):
             result = self._items or result
             self._record_content(attributes.TOOL_RESULT, snapshot.text(result), snapshot)
             kind = result_type(result, is_plain=snapshot.is_plain or snapshot.cut)
+            kind = f"{self._manner} {kind}" if self._manner else kind
             if kind != TEXT:
                 self.span.set_attribute(attributes.RESULT_TYPE, kind)
 

@@ -39,6 +39,7 @@ def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | Non
             if activity.trip and activity.overrides(error):
                 return activity.answer(activity.trip)
             raise
+        activity.returned(result)
         # The clients' async methods are plain functions that return a coroutine.
         if inspect.iscoroutine(result):
             return _await(_Pending(activity, result))

@@ -12,6 +12,7 @@ from pathlib import Path
 from shadowloop.ingest.user_code import code_digest
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.errors import InputError
+from shadowloop.records.plays import Play
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
 from shadowloop.shadow.confinement.confined import Confined, start_confined, why_unavailable
@@ -177,15 +178,17 @@ class _Host:
 
     async def play(self, job: Job) -> Played:
         self._output.truncate(0)
+        parts: list[Played] = []
         try:
             async with asyncio.timeout(job.timeout_s + _GRACE_S):
                 self._writer.write(job.model_dump_json().encode() + b"\n")
                 await self._writer.drain()
-                played = Played.model_validate_json(await self._reader.readline())
+                while (played := Played.model_validate_json(await self._reader.readline())).is_part:
+                    parts.append(played)
         except TimeoutError:
-            played = _lost(f"no answer within {job.timeout_s:g} s")
+            played = _lost(f"no answer within {job.timeout_s:g} s", parts)
         except (OSError, ValueError):
-            played = _lost(f"the candidate's process died: {self._last_words()}")
+            played = _lost(f"the candidate's process died: {self._last_words()}", parts)
         attempts = await self._process.take_attempts()
         findings = (*played.play.findings, *(Finding(None, a.rule, a.detail) for a in attempts))
         return played.model_copy(update={"play": replace(played.play, findings=findings)})
@@ -199,5 +202,11 @@ class _Host:
         return next(filter(None, map(str.strip, reversed(tail.splitlines()))), "it said nothing")
 
 
-def _lost(reason: str) -> Played:
-    return Played(result="failed", reason=reason, is_stuck=True)
+def _lost(reason: str, parts: list[Played]) -> Played:
+    """What the turn had written and spent by then still counts."""
+    play = Play(
+        steps=tuple(step for part in parts for step in part.play.steps),
+        calls=tuple(call for part in parts for call in part.play.calls),
+    )
+    charged_usd = parts[-1].charged_usd if parts else 0.0
+    return Played(result="failed", reason=reason, play=play, charged_usd=charged_usd, is_stuck=True)

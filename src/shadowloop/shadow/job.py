@@ -12,6 +12,7 @@ from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.outcomes import NO_PROMPT
 from shadowloop.records.runs import AS_SHOWN, Run, ToolCall
 from shadowloop.sdk.shadowing.jobs import Job, Recorded
+from shadowloop.sdk.shapes import split_manner
 from shadowloop.shadow.request import KEPT_ELSEWHERE, SYSTEM_ROLES, Unaskable, openai_messages
 from shadowloop.shadow.turns import LiveTurn, last_user_message
 
@@ -35,6 +36,7 @@ def build_job(run: Run, turn: LiveTurn, candidate: Candidate, config: Config) ->
     system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
     agent = config.agent(run.agent)
     links = [step.link for step in run.steps if step.link]
+    manners = ((c.tool, split_manner(c.result_type)[0]) for c in (*run.calls, *turn.delegated))
     return Job(
         history=list(openai_messages(earlier[len(system) :])),
         message=prompt.messages[newest].text,
@@ -42,6 +44,7 @@ def build_job(run: Run, turn: LiveTurn, candidate: Candidate, config: Config) ->
         instructions="\n\n".join(message.text for message in system) or None,
         recorded=list(_recording(run, turn, earlier, agent)),
         live_ids=sorted({link.conversation for link in links if link.conversation}),
+        manners={tool: manner for tool, manner in manners if manner},
         effects=dict(run.declared_effects),
         prices=config.prices,
         **{name: getattr(agent, name) for name in Job.model_fields.keys() & Agent.model_fields},
@@ -97,7 +100,7 @@ def _as_recorded(call: ToolCall, result_type: str | None, in_turn: bool, writes:
         tool=call.tool,
         arguments=call.arguments,
         result=call.result,
-        result_type=result_type,
+        result_type=split_manner(result_type)[1],
         failed=bool(call.failed),
         effect=call.effect or "write",
         in_turn=in_turn,

@@ -17,23 +17,19 @@ from pydantic import BaseModel
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, process
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job
 from shadowloop.sdk.shadowing.libraries import prepare_libraries
+from shadowloop.sdk.shadowing.offshoots import Unanswering
 from shadowloop.sdk.shadowing.playing import Entry, Playing, describe_failure
 
 _UNWINDING_S = 2.0
 
 
-class _BetweenTurns:
+class _BetweenTurns(Unanswering):
     """While the entry's module is imported, there is no recording to answer from."""
 
     def tool_called(self, asked: Asked) -> Answer | Settle:
-        if asked.definition is None or asked.definition.effect("{}") != "read":
+        if asked.definition is None or not asked.definition.reads_with(asked.passed):
             raise RuntimeError(f"{asked.tool} was called outside a turn, and is not a read")
         return lambda result, error: None
-
-    def model_asked(self, *_: Any, **__: Any) -> None:
-        pass
-
-    tool_chosen = breaker_tripped = model_answered = model_asked
 
 
 def serve(channel: BinaryIO, folder: str, name: str) -> None:
@@ -65,6 +61,7 @@ def _play(channel: BinaryIO, loop: asyncio.AbstractEventLoop, entry: Entry, job:
 
     reporter = threading.Thread(target=report, daemon=True)
     reporter.start()
+    playing.stage.on_part = lambda part: _send(channel, part)
     process.interceptor = playing.stage
     if (pending := playing.start(entry)) is not None:
         loop.run_until_complete(playing.finish(pending))

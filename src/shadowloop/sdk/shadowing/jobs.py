@@ -48,6 +48,7 @@ class Job(_Message):
     instructions: str | None
     recorded: list[Recorded]
     live_ids: list[str]
+    manners: dict[str, str] = {}  # by tool, as `sdk.shapes` names them
 
     effects: dict[str, Effect]
     read_tools: tuple[str, ...]
@@ -65,7 +66,10 @@ class Job(_Message):
 
 
 class Played(_Message):
-    """`is_stuck` says that the entry has not returned, so its worker must be replaced."""
+    """`is_stuck` says that the entry has not returned, so its worker must be replaced.
+
+    One that `is_part` holds a single step or write, and is sent at once in case the worker dies.
+    """
 
     result: Literal["answered", "failed", "skipped"]
     reason: str | None = None
@@ -74,3 +78,4 @@ class Played(_Message):
     duration_ns: int = 0
     charged_usd: float = 0.0
     is_stuck: bool = False
+    is_part: bool = False

@@ -1,10 +1,8 @@
 """Prepare each model client and framework for shadows, as soon as the candidate imports it."""
 
-import contextvars
 import functools
 import importlib
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -12,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from shadowloop.sdk.boundary import log
-from shadowloop.sdk.interceptor import current_interceptor, interceptor
-from shadowloop.sdk.position import carry_into_thread_pools
+from shadowloop.sdk.interceptor import current_interceptor
 from shadowloop.sdk.shadowing.clients import watch_clients
+from shadowloop.sdk.shadowing.offshoots import follow_offshoots
 
 _CLIENTS = ("openai", "anthropic")
 # A module that holds a framework's tools, and ours whose `intercept` stands in their way.
@@ -36,8 +34,7 @@ unprepared: list[str] = []  # while there are any, no turn is played
 @functools.cache
 def prepare_libraries() -> None:
     """The patches do nothing outside a shadow, so a live agent may share the process."""
-    carry_into_thread_pools()
-    _carry_into_threads()
+    follow_offshoots()
     watched = {*_CLIENTS, *_FRAMEWORKS}
     loaded = watched & sys.modules.keys()
     sys.meta_path.insert(0, _AfterImport(watched - loaded))
@@ -82,18 +79,3 @@ class _AfterImport(MetaPathFinder):
 
         loader.exec_module = execute_and_prepare
         return spec
-
-
-def _carry_into_threads() -> None:
-    """A thread that a shadow starts stays in the shadow. Other threads start as before."""
-    plain_start = threading.Thread.start
-
-    @functools.wraps(plain_start)
-    def start(thread: Any) -> None:
-        # A pool's thread goes on to serve others, and its work items carry their own context.
-        is_pooled = getattr(thread._target, "__module__", "") == "concurrent.futures.thread"
-        if interceptor.get() is not None and not is_pooled:
-            thread.run = functools.partial(contextvars.copy_context().run, thread.run)
-        plain_start(thread)
-
-    threading.Thread.start = start  # type: ignore[method-assign,assignment]

@@ -11,14 +11,14 @@ from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
 from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin
 from shadowloop.rules.arguments import matches
-from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool
+from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool, process
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.shadowing.jobs import Job, Played, Recorded
 from shadowloop.sdk.shadowing.meter import Meter
 from shadowloop.sdk.shadowing.recording import Recording
 from shadowloop.sdk.shadowing.revival import Unrevivable, revive, revive_error
-from shadowloop.sdk.snapshots import Snapshot, valid_text
+from shadowloop.sdk.snapshots import Snapshot, is_data, valid_text
 from shadowloop.sdk.tool_arguments import (
     agreement,
     is_credential,
@@ -47,6 +47,7 @@ class Stage:
         self.job = job
         self.over = threading.Event()
         self.on_over: Callable[[], object] = lambda: None
+        self.on_part: Callable[[Played], object] = lambda part: None
         self._started_ns = self._ended_ns = time.monotonic_ns()
         self._lock = threading.RLock()
         self._recording = Recording(job)
@@ -89,6 +90,9 @@ class Stage:
                 is_stuck=is_stuck,
             )
 
+    def manner(self, tool: str) -> str | None:
+        return self.job.manners.get(tool)
+
     def model_asked(self, request: Request) -> None:
         with self._lock:
             self._refuse_if_over()
@@ -103,6 +107,7 @@ class Stage:
     ) -> None:
         with self._lock:
             self._meter.add(request, reply, provider, started_ns)
+            self._tell(Play(steps=(self._meter.steps[-1],)))
 
     def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None:
         with self._lock:
@@ -115,9 +120,20 @@ class Stage:
         self.end("failed", f"{finding.rule}: {finding.detail}", replace(finding, step=step))
 
     def tool_called(self, asked: Asked) -> Answer | Settle:
+        # In a worker, a queue's consumer that one turn started goes on to serve the later ones.
+        present = process.interceptor
+        if present is not self and isinstance(present, Stage) and present._expects(asked.tool):
+            return present._answer(asked)
         if scope := current_scope.get():
             scope.run.announce_streamed_requests()
             scope.run.refuse_if_tripped()
+        return self._answer(asked)
+
+    def _expects(self, tool: str) -> bool:
+        with self._lock:
+            return any(each.request.name == tool for each in self._chosen)
+
+    def _answer(self, asked: Asked) -> Answer | Settle:
         with self._lock:
             self._refuse_if_over()
             if len(self._calls) >= (limit := self.job.max_steps * _CALLS_A_STEP):
@@ -132,11 +148,22 @@ class Stage:
                 return self._let_run(replace(call, effect="handoff"))
             effect = call.effect or self._recording.effect(call.tool, call.arguments)
             asked = replace(asked, definition=definition)
-            return self._read(call, asked) if effect == "read" else self._write(call, effect, asked)
+            if effect == "read":
+                return self._read(call, asked)
+            place = len(self._calls)
+            try:
+                return self._write(call, effect, asked)
+            finally:
+                self._tell(Play(calls=tuple(self._calls[place : place + 1])))
+
+    def _tell(self, part: Play) -> None:
+        if not self.over.is_set():
+            charged_usd = self._meter.charged_usd
+            self.on_part(Played(result="failed", play=part, charged_usd=charged_usd, is_part=True))
 
     def _refuse_if_over(self) -> None:
         if self.over.is_set():
-            raise TurnOver(self._ending[1])
+            raise TurnOver(self._ending[1] or "the shadow turn that began this work is over")
 
     def _describe(self, asked: Asked, definition: ToolDefinition | None) -> PlayedCall:
         """With the arguments that the model chose, as a live call is recorded."""
@@ -164,7 +191,7 @@ class Stage:
                 return self._from_recording(call, recorded, asked)
             except Unrevivable:
                 pass
-        if not matches(call.tool, self.job.live_reads):
+        if not matches(call.tool, self.job.live_reads) or _would_write(call, asked):
             self._calls.append(call)
             self.stop("skipped", f"the recording does not hold this read: {call.tool}")
         return self._let_run(call)
@@ -230,6 +257,15 @@ class Stage:
         call = _as_call(chosen)
         recorded = self._recording.write(call.tool, call.arguments)
         self._calls.append(replace(call, failed=recorded is not None and recorded.failed))
+
+
+def _would_write(call: PlayedCall, asked: Asked) -> bool:
+    """The effect went by what a model chose, and the application may have passed something else."""
+    definition, chosen = asked.definition, parse_arguments(call.arguments or "") or {}
+    if definition is None or call.effect is None:
+        return False
+    passed = {name: value for name, value in asked.passed.items() if is_data(value)}
+    return not definition.reads_with({**chosen, **passed})
 
 
 def _as_call(chosen: _Chosen) -> PlayedCall:
