@@ -228,6 +228,16 @@ def test_an_unrecorded_read_counts_against_coverage_unless_it_may_go_live(run_mo
     ]
 
 
+def test_an_unrecorded_read_does_not_hide_the_write_before_it(run_mode, shop, models):
+    candidate = [("send_mail", {"text": "hi"}), ("get_order", {"order_id": "B2"})]
+    script(models, {"Yes.": [LOOK]}, {"Yes.": candidate})
+    shop.handle([], "Yes.")
+
+    run_mode.shadow("shop:entry")
+
+    assert run_mode.rows(PAIRS) == [("action", 0, 1)]
+
+
 def test_an_earlier_turns_read_serves_until_something_is_written(run_mode, shop, models):
     script(models, {"1": [LOOK], "3": [REFUND]}, {"2": [LOOK], "4": [LOOK]})
     history = []

@@ -49,6 +49,7 @@ class Stage:
         self.on_over: Callable[[], object] = lambda: None
         self.on_part: Callable[[Played], object] = lambda part: None
         self._started_ns = self._ended_ns = time.monotonic_ns()
+        self._has_own_write = False
         self._lock = threading.RLock()
         self._recording = Recording(job)
         self._meter = Meter(job)
@@ -63,6 +64,8 @@ class Stage:
         with self._lock:
             if self.over.is_set():
                 return
+            if result == "skipped" and self._has_own_write:
+                result, reason = "answered", None  # it differs, whatever would have followed
             self._ending, self._ended_ns = (result, reason), time.monotonic_ns()
             if finding:
                 self._findings.append(finding)
@@ -209,6 +212,7 @@ class Stage:
     def _write(self, call: PlayedCall, effect: Effect, asked: Asked) -> Answer:
         recorded = self._recording.write(call.tool, call.arguments)
         failed = recorded is not None and recorded.failed
+        self._has_own_write |= effect == "write" and recorded is None
         self._recording.writes += effect == "write" and not failed
         if recorded and recorded.result is not None:
             try:
