@@ -83,5 +83,7 @@ def test_the_fixture_needs_no_conftest(sl_recording):
 def test_another_project_gets_the_fixture_by_installing_alone(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'temp'}"]
+    # Other projects' plugins load pydantic themselves.
+    command += [f"-pno:{name}" for name in ("langsmith_plugin", "logfire", "pytest_logfire")]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "2 passed" in done.stdout, done.stdout + done.stderr
