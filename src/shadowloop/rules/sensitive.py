@@ -71,7 +71,7 @@ SECRET_HINTS = (
     *("pass(?:w|phrase)", "secret", "key(?:[^a-z]|$)", "token(?:[^s]|$)", "authorization"),
     *(
         "cookie",
-        "cv[vc]",
+        "cv[vc]2?(?:[^a-z0-9]|$)",
         "bearer ",
         "sig(?:nature)?=",
         "server_url",
