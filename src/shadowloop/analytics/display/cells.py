@@ -61,7 +61,9 @@ def version_name(row: Row) -> str:
 
 
 def case_list(examples: Sequence[Row], cases: int, most: int) -> str:
-    shown = examples[:most]
+    """Long ids are shown whole, so that they can be looked up, but then only one of them."""
+    is_long = any(len(each["case_id"]) > 40 for each in examples[:most])
+    shown = examples[: 1 if is_long else most]
     return ", ".join(each["case_id"] for each in shown) + (", ..." if cases > len(shown) else "")
 
 
