@@ -340,6 +340,34 @@ def test_a_turn_that_hangs_raises_or_kills_its_worker_fails_and_the_next_is_play
     ]
 
 
+@pytest.mark.parametrize("entry", ["streamed", "own_function"])
+def test_each_model_call_is_metered_once_however_it_is_made(run_mode, shop, models, entry):
+    script(models, {"Yes.": [LOOK, REFUND]})
+    shop.handle([], "Yes.")
+    run_mode.write(
+        "ways",
+        """
+        import shadowloop as sl
+        import shop
+        def stream(**request):
+            with shop.client.chat.completions.stream(**request) as events:
+                return events.get_final_completion()
+        def streamed(turn):
+            return shop.answer([{"role": "user", "content": turn.message}], "gpt-4o", stream)
+        @sl.model
+        def ask(**request):
+            return shop.client.chat.completions.create(**request)
+        def own_function(turn):
+            return shop.answer([{"role": "user", "content": turn.message}], "gpt-4o", ask)
+        """,
+    )
+
+    run_mode.shadow(f"ways:{entry}")
+
+    assert run_mode.rows(PAIRS) == [("same", 0, 0)]
+    assert run_mode.rows("SELECT steps, tool_calls, input_tokens FROM runs") == [(3, 2, 300)] * 2
+
+
 def test_a_decorated_tool_is_intercepted_from_any_thread(run_mode, shop, models):
     shop.handle([], "Hello.")
     run_mode.write(
