@@ -16,8 +16,8 @@ Connection = duckdb.DuckDBPyConnection
 
 
 @cache
-def sql_text(name: str) -> str:
-    return (files("shadowloop.analytics") / "sql" / f"{name}.sql").read_text(encoding="utf-8")
+def sql_text(name: str, package: str = "shadowloop.analytics") -> str:
+    return (files(package) / "sql" / f"{name}.sql").read_text(encoding="utf-8")
 
 
 def rows(connection: Connection, name: str, **parameters: object) -> list[Row]:

@@ -31,6 +31,9 @@ class _Turn:
     ours: Sequence[ToolCall]
     steps: Sequence[Step]
     findings: Sequence[Finding]
+    their_writes: Sequence[Call]
+    our_writes: Sequence[Call]
+    difference: Difference
 
 
 def run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
@@ -55,17 +58,14 @@ def run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
         status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
         findings=(*trips, *(finding for finding in noted if finding.rule not in RULES)),
     )
-    differences = [compare(*_writes(turn, agent), agent) for turn in turns]
     mirroring = Mirroring(
         run_id=run.run_id,
         definition=turns[0].outcome.definition,
         mode="run",
         is_whole=is_whole(run, outcomes),
-        pair=_pair(run, shadow, turns, differences, agent),
+        pair=_pair(run, shadow, turns, agent),
         extra=tuple(
-            Write(turn.start.turn, call)
-            for turn, difference in zip(turns, differences, strict=True)
-            for call in difference.extra
+            Write(turn.start.turn, call) for turn in turns for call in turn.difference.extra
         ),
     )
     return Shadow(shadow, Deeds.of(shadow, agent, mirroring))
@@ -97,7 +97,10 @@ def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
         if steps and outcome.result == "failed":
             steps[-1] = replace(steps[-1], error=outcome.reason)
         findings = [replace(each, step=each.step and each.step + earlier) for each in play.findings]
-        yield _Turn(start, outcome, theirs, ours, steps, findings)
+        # A call that waits for approval counts on both sides, since the candidate's never gets it.
+        made = [call for call in theirs if call.executed is not False or call.paused]
+        writes = _writes(made, agent), _writes(ours, agent)
+        yield _Turn(start, outcome, theirs, ours, steps, findings, *writes, compare(*writes, agent))
         earlier += len(steps)
 
 
@@ -140,42 +143,34 @@ def _step(played: PlayedStep, number: int, turn: int | None, calls: Sequence[Too
     )
 
 
-def _writes(turn: _Turn, agent: Agent) -> tuple[list[Call], list[Call]]:
-    """A call that waits for approval counts on both sides, since the candidate's never gets it."""
-
-    def forms(calls: Sequence[ToolCall]) -> list[Call]:
-        done = (call for call in calls if call.effect == "write" and not call.failed)
-        return [comparable(call.tool, call.arguments, agent) for call in done]
-
-    made = [call for call in turn.theirs if call.executed is not False or call.paused]
-    return forms(made), forms(turn.ours)
+def _writes(calls: Sequence[ToolCall], agent: Agent) -> list[Call]:
+    done = (call for call in calls if call.effect == "write" and not call.failed)
+    return [comparable(call.tool, call.arguments, agent) for call in done]
 
 
 def _path(calls: Sequence[ToolCall], agent: Agent) -> list[Move]:
     return [Move.of(call.step, comparable(call.tool, call.arguments, agent)) for call in calls]
 
 
-def _pair(
-    run: Run, shadow: Run, turns: list[_Turn], differences: list[Difference], agent: Agent
-) -> Pair:
-    writes = [_writes(turn, agent) for turn in turns]
-    theirs, ours = ([call for sides in writes for call in sides[side]] for side in (0, 1))
+def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: Agent) -> Pair:
+    theirs = [call for turn in turns for call in turn.their_writes]
+    ours = [call for turn in turns for call in turn.our_writes]
     whole = compare(theirs, ours, agent)
     # To run away just where the reference did is a trip on both sides, and no difference.
     failed = shadow.status != "ok" and not shadow.status == run.status == "tripped"
     parted = [
-        (turn, difference)
-        for turn, difference in zip(turns, differences, strict=True)
-        if difference.kind != "same" or (failed and turn.outcome.result == "failed")
+        turn
+        for turn in turns
+        if turn.difference.kind != "same" or (failed and turn.outcome.result == "failed")
     ]
     kind, parts_at_step = whole.kind, None
     if parted:
-        turn, first = parted[0]
-        kind = first.kind if kind == "same" else kind
+        turn = parted[0]
+        kind = turn.difference.kind if kind == "same" else kind
         paths = _path(turn.theirs, agent), _path(turn.ours, agent)
         parts_at_step = first_parting(*paths, turn.start.number)
-    missed = tuple(call for difference in differences for call in difference.missed)
-    extra = tuple(call for difference in differences for call in difference.extra)
+    missed = tuple(call for turn in turns for call in turn.difference.missed)
+    extra = tuple(call for turn in turns for call in turn.difference.extra)
     recorded = [call for turn in turns for call in turn.theirs]
     return Pair(
         agent=run.agent,

@@ -127,46 +127,43 @@ class LiveShadows:
                 log.warning("%s", note)
 
     async def _follow(self, pairing: Pairing) -> None:
+        worker = Worker(self._derived, self._committer, pairing)
+
+        async def mirror(pending: list[Row]) -> None:
+            await worker.start(worker.choose(pending))
+            if pending and not worker.tally.results and pairing.candidate.only:
+                self._warn_of_labels(worker)
+
+        digest = pairing.digest(self._derived.config)
+        await self._feed(worker, digest, lambda now: now.recordings, mirror)
+
+    async def _follow_replies(self, agent: str, judge: Judge) -> None:
+        worker = JudgeWorker(self._derived, self._committer, agent, judge)
+        await self._feed(worker, worker.digest, lambda now: now.rows, worker.judge)
+
+    async def _feed(
+        self,
+        worker: Worker | JudgeWorker,
+        digest: str,
+        state: Callable[[Progress], object],
+        take: Callable[[list[Row]], Awaitable[None]],
+    ) -> None:
+        """Hand `take` the pending work of runs that end after a candidate or judge was added."""
         derived = self._derived
-        worker = Worker(derived, self._committer, pairing)
-        digest = pairing.digest(derived.config)
         since_us: int | None = None
         revision, epoch = 0, None
 
-        async def mirror_new_runs() -> None:
+        async def take_what_is_new() -> None:
             nonlocal since_us, revision, epoch
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
             if (now := derived.progress().epoch) != epoch:
                 revision, epoch = 0, now
             pending = await worker.find(revision, since_us or self._started_ns // 1000)
-            await worker.start(worker.choose(pending))
-            revision = max((run["revision"] for run in pending), default=revision)
-            if pending and not worker.tally.results and pairing.candidate.only:
-                self._warn_of_labels(worker)
-
-        try:
-            await self._whenever(lambda now: now.recordings, mirror_new_runs)
-        finally:
-            await worker.finish(_FINISH_S)
-
-    async def _follow_replies(self, agent: str, judge: Judge) -> None:
-        """Like a candidate, a judge takes only the runs that end after it was added."""
-        derived = self._derived
-        worker = JudgeWorker(derived, self._committer, agent, judge)
-        since_us: int | None = None
-        revision, epoch = 0, None
-
-        async def judge_new_replies() -> None:
-            nonlocal since_us, revision, epoch
-            since_us = since_us or await asyncio.to_thread(served_since_us, derived, worker.digest)
-            if (now := derived.progress().epoch) != epoch:
-                revision, epoch = 0, now
-            pending = await worker.find(revision, since_us or self._started_ns // 1000)
-            await worker.judge(pending)
+            await take(pending)
             revision = max((row["revision"] for row in pending), default=revision)
 
         try:
-            await self._whenever(lambda now: now.rows, judge_new_replies)
+            await self._whenever(state, take_what_is_new)
         finally:
             await worker.finish(_FINISH_S)
 

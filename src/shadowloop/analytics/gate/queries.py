@@ -1,24 +1,18 @@
 """Run the gate's queries, which are in `sql/`."""
 
-from functools import cache
-from importlib.resources import files
-
 import pyarrow as pa
 
-from shadowloop.analytics.queries import Connection, Row
+from shadowloop.analytics.queries import Connection, Row, sql_text
 
-
-@cache
-def _text(name: str) -> str:
-    return (files("shadowloop.analytics.gate") / "sql" / f"{name}.sql").read_text(encoding="utf-8")
+_PACKAGE = "shadowloop.analytics.gate"
 
 
 def execute(connection: Connection, name: str, **parameters: object) -> None:
-    connection.execute(_text(name), parameters)
+    connection.execute(sql_text(name, _PACKAGE), parameters)
 
 
 def table(connection: Connection, name: str, **parameters: object) -> pa.Table:
-    return connection.sql(_text(name), params=parameters).to_arrow_table()
+    return connection.sql(sql_text(name, _PACKAGE), params=parameters).to_arrow_table()
 
 
 def rows(connection: Connection, name: str, **parameters: object) -> list[Row]:

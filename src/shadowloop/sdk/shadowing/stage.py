@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
 from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin
@@ -252,7 +251,7 @@ class Stage:
         for chosen in [each for each in self._chosen if each.request.id in results]:
             self._chosen.remove(chosen)
             result = results[chosen.request.id]
-            text = Snapshot().text(json_text(result.content))
+            text = Snapshot().text(result.content)
             call = replace(_as_call(chosen), answer="live", result=text, failed=result.failed)
             self._calls.append(call)
 
