@@ -174,7 +174,7 @@ class Batch:
         """Yields the columns of the index for the run and for each of its shadows."""
         agent = self._config.agent(recorded.agent)
         run = judge(recorded, setting, agent)
-        self._rows.add_run(run)
+        self._rows.add_run(run, run.limits or agent.breaker)
         self._rows.add_charges(run, outcomes)
         self._rows.add_judge_charges(run, trace.reply_verdicts)
         every = [Deeds.of(run, agent)]
@@ -187,7 +187,7 @@ class Batch:
                     verdicts = Verdicts(trace.reply_verdicts, agent.judge)
                     shadow = with_verdicts(shadow, replies, verdicts)
                     self._rows.add_unjudged(replies, verdicts)
-                self._rows.add_run(shadow.run)
+                self._rows.add_run(shadow.run, agent.breaker)
                 every.append(shadow.deeds)
                 for pair in shadow.pairs:
                     self._rows.add_pair(pair)

@@ -10,11 +10,13 @@ from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.replies import Replies, Verdicts
 from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import total_cost, total_usage
+from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, Started, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call
+from shadowloop.rules.windows import window_of
 
 
 class Rows:
@@ -28,7 +30,7 @@ class Rows:
         columns["revision"] = self.revision
         self.tables[table].append(columns)
 
-    def add_run(self, run: Run) -> None:
+    def add_run(self, run: Run, limits: Limits) -> None:
         metered = [step for step in run.steps if step.usage]
         usage = total_usage([step.usage for step in metered if step.usage]) or Usage()
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
@@ -63,7 +65,7 @@ class Rows:
             definition=run.mirror.definition if run.mirror else None,
         )
         for step in run.steps:
-            self._add_step(run, step)
+            self._add_step(run, step, window_of(step, limits))
         for position, call in enumerate(run.calls, start=1):
             self._add_call(run, position, call)
         for found in run.findings:
@@ -74,6 +76,9 @@ class Rows:
                 rule=found.rule,
                 detail=found.detail,
                 is_warning=found.rule in WARNING_RULES,
+                is_assertion=found.is_assertion,
+                evidence=found.evidence,
+                judge_model=found.judge_model,
             )
 
     def add_coverage(self, run: Run, outcomes: ByStep) -> None:
@@ -158,7 +163,7 @@ class Rows:
                 "starts", started_at=_microseconds(notice.started_ns), candidates=notice.candidates
             )
 
-    def _add_step(self, run: Run, step: Step) -> None:
+    def _add_step(self, run: Run, step: Step, window_tokens: int | None) -> None:
         self.add(
             "steps",
             run_id=run.run_id,
@@ -177,6 +182,7 @@ class Rows:
             cost_usd=step.cost_usd,
             error=step.error,
             node=step.node,
+            window_tokens=window_tokens,
         )
         if link := step.link:
             self.add(

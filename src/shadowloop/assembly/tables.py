@@ -19,20 +19,23 @@ SCHEMAS = {
         started_at=_TIME, duration_s=_REAL, complete=_BOOL, status=_TEXT, success=_BOOL,
         steps=_INT, tool_calls=_INT, input_tokens=_INT, output_tokens=_INT,
         peak_context_tokens=_INT, cost_usd=_REAL, ended_at=_TIME, received_at=_TIME, labels=_TEXT,
-        mirrored_run_id=_TEXT, definition=_TEXT,
+        mirrored_run_id=_TEXT, definition=_TEXT, input_length=_INT,
     ),
     "steps": _table(
         run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,
         output_tokens=_INT, tokens_estimated=_BOOL, finish_reason=_TEXT, model_s=_REAL,
         first_chunk_s=_REAL, cached_tokens=_INT, reasoning_tokens=_INT, cost_usd=_REAL, error=_TEXT,
-        node=_TEXT,
+        node=_TEXT, window_tokens=_INT,
     ),
     "tool_calls": _table(
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
         effect=_TEXT, duration_s=_REAL, position=_INT, executed=_BOOL, result_tokens=_INT,
         answer=_TEXT,
     ),
-    "findings": _table(run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL),
+    "findings": _table(
+        run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL, is_assertion=_BOOL,
+        evidence=_TEXT, judge_model=_TEXT,
+    ),
     "comparisons": _table(
         agent=_TEXT, reference=_TEXT, candidate=_TEXT, mode=_TEXT, case_id=_TEXT,
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, kind=_TEXT, diverged=_BOOL,

@@ -5,21 +5,24 @@ import gc
 import json
 import logging
 import os
-import signal
 import sys
-import threading
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from shadowloop.cli import serving
+from shadowloop.cli.options import (
+    DEFAULT_STORE,
+    ConfigOption,
+    HtmlOption,
+    StoreOption,
+    open_derived,
+)
 from shadowloop.cli.terminal_log import log_to_stderr
 from shadowloop.records.errors import InputError, ShadowloopError
-
-if TYPE_CHECKING:
-    from shadowloop.assembly.derived import Derived
 
 app = typer.Typer(
     help="Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow.",
@@ -29,23 +32,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 log = logging.getLogger("shadowloop")
-
-DEFAULT_STORE = Path(".shadowloop")
-StoreOption = Annotated[Path, typer.Option("--store", metavar="DIR", help="The store's folder.")]
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--config",
-        metavar="FILE",
-        help="The configuration.  [default: shadowloop.toml, if present]",
-    ),
-]
-PortOption = Annotated[
-    int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")
-]
-HtmlOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
-]
 
 
 class Format(StrEnum):
@@ -72,48 +58,8 @@ def _options(
     pass
 
 
-@app.command()
-def demo(
-    serve: Annotated[
-        bool, typer.Option("--serve", help="Leave the collector and its page up.")
-    ] = False,
-    port: PortOption = 4318,
-    html: HtmlOption = None,
-    store: StoreOption = DEFAULT_STORE,
-    config: ConfigOption = None,
-) -> None:
-    """Run the whole loop on a built-in agent with scripted models, offline, and report."""
-    from shadowloop.cli.terminal import ReportPrinter
-    from shadowloop.demo.play import play_demo
-    from shadowloop.web.page import render_report
-
-    with play_demo(_derived(store, config, create=True).store, port if serve else 0) as (
-        report,
-        url,
-    ):
-        ReportPrinter().print(report)
-        sys.stdout.flush()
-        if html:
-            html.write_text(render_report(report), encoding="utf-8")
-        log.info("The runs are in %s. Try: shadowloop report --html report.html", store)
-        if serve:
-            _wait_for_signal(url)
-
-
-@app.command()
-def serve(
-    port: PortOption = 4318,
-    grpc_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
-    ] = None,
-    store: StoreOption = DEFAULT_STORE,
-    config: ConfigOption = None,
-) -> None:
-    """Receive OTLP, assemble runs, and mirror them to the configured candidates."""
-    from shadowloop.collector.server import collector
-
-    with collector(_derived(store, config, create=True), port, grpc_port) as url:
-        _wait_for_signal(url)
+app.command()(serving.demo)
+app.command()(serving.serve)
 
 
 @app.command("import")
@@ -127,7 +73,7 @@ def import_(
     from shadowloop.assembly.assembler import catch_up
     from shadowloop.collector.importer import import_files
 
-    derived = _derived(store, config, create=True)
+    derived = open_derived(store, config, create=True)
     try:
         tallies = import_files(derived.store, files, agent, derived.config.privacy)
     except InputError as error:
@@ -152,7 +98,7 @@ def shadow(
     from shadowloop.shadow.backfill import backfill
 
     tally = backfill(
-        _derived(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
+        open_derived(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
     )
     for line in tally.summary():
         log.info("%s", line)
@@ -178,7 +124,7 @@ def report(
     if as_json and html:
         raise InputError("give --json or --html, not both")
     start = None if since is None else parse_since(since)
-    built = build_report(_derived(store, config), agent, start)
+    built = build_report(open_derived(store, config), agent, start)
     if as_json:
         print(json.dumps(built.nested(), indent=2))
     elif html:
@@ -206,7 +152,7 @@ def gate(
     from shadowloop.records.errors import StoreError
 
     try:
-        derived = _derived(store, config)
+        derived = open_derived(store, config)
     except StoreError as missing:
         subject = Subject(agent=agent, candidate=candidate, reference=reference)
         ruling = Ruling.without_evidence(subject, str(missing))
@@ -235,7 +181,7 @@ def sql(
         Format.json: results.print_json,
         Format.csv: results.print_csv,
     }
-    printers[output](select(_derived(store, config), query))
+    printers[output](select(open_derived(store, config), query))
 
 
 @app.command()
@@ -248,7 +194,7 @@ def doctor(
     from shadowloop.cli.diagnosis import print_diagnosis
     from shadowloop.shadow.doctor import diagnose
 
-    diagnosis = diagnose(_derived(store, config))
+    diagnosis = diagnose(open_derived(store, config))
     if as_json:
         print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
     else:
@@ -271,25 +217,3 @@ def main() -> None:
             "%s", f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error
         )
         sys.exit(2)
-
-
-def _derived(store: Path, config: Path | None, *, create: bool = False) -> "Derived":
-    from shadowloop.assembly.derived import Derived
-    from shadowloop.ingest.config_file import load_config
-    from shadowloop.store.folder import Store
-
-    settings = load_config(config)
-    return Derived(Store.create(store) if create else Store.open(store), settings)
-
-
-def _wait_for_signal(url: str) -> None:
-    """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
-    stop = threading.Event()
-    stopping_signals = (signal.SIGINT, signal.SIGTERM)
-    for number in stopping_signals:
-        signal.signal(number, lambda *_: stop.set())
-    log.info("Listening on %s: spans go to /v1/traces, and the report is at /", url)
-    while not stop.wait(0.2):
-        pass
-    for number in stopping_signals:
-        signal.signal(number, signal.SIG_DFL)

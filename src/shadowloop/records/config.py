@@ -9,8 +9,10 @@ from typing import Any
 import orjson
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
+from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config_table import FunctionName, Table, refuse_unknown_keys
+from shadowloop.records.drift_settings import DriftSettings
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats.values import fields
 from shadowloop.records.gate_limits import GateLimits
@@ -22,7 +24,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
-_NOT_JUDGING = {"candidates", "control", "gate", "judge"}
+_NOT_JUDGING = {"candidates", "control", "gate", "judge", "drift", "failure_cost_usd"}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
@@ -54,6 +56,8 @@ class Agent(Table):
     candidates: dict[str, Candidate] = {}
     control: tuple[Candidate, ...] = ()
     gate: GateLimits = GateLimits()
+    drift: DriftSettings = DriftSettings()
+    failure_cost_usd: float | None = Field(default=None, ge=0)
 
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)
 
@@ -151,6 +155,7 @@ class Config(Table):
     attributes: Attributes = Attributes()
     prices: dict[str, Price] = {}
     privacy: Privacy = Privacy()
+    alerts: AlertSettings = AlertSettings()
     agents: dict[str, Agent] = {}
 
     @field_validator("privacy", mode="before")

@@ -20,9 +20,14 @@ TEXT, JSON, RAISED, AS_SHOWN = "text", "json", "raised ", "as shown"
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """`evidence` is a JSON object. One that names a `judge_model` is model-labelled."""
+
     step: int | None
     rule: str
     detail: str
+    is_assertion: bool = False
+    evidence: str | None = None
+    judge_model: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,16 +13,21 @@ def crowded_window(step: Step, limits: Limits) -> str | None:
     context, share = step.context_tokens, limits.max_context_share
     if not context or share is None:
         return None
-    # A tool's own prompt may well go to another model than the one that the override describes.
-    window = None if step.in_tool else limits.context_window_tokens
-    if window is None and step.model and context / SMALLEST_WINDOW_TOKENS > share:
-        window = _window_tokens(step.model)
+    if limits.context_window_tokens is None and context / SMALLEST_WINDOW_TOKENS <= share:
+        return None
+    window = window_of(step, limits)
     if not window or context / window <= share:
         return None
     return (
         f"the context fills {context / window:.0%} of the window, "
         f"{context:,} of {window:,} tokens (limit {share:.0%})"
     )
+
+
+def window_of(step: Step, limits: Limits) -> int | None:
+    # A tool's own prompt may well go to another model than the one that the override describes.
+    given = None if step.in_tool else limits.context_window_tokens
+    return given or (_window_tokens(step.model) if step.model else None)
 
 
 @lru_cache(maxsize=1024)

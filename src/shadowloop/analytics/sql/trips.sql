@@ -6,6 +6,6 @@ SELECT
     arg_max(detail, (steps, run_id)) AS example,
     arg_max(run_id, (steps, run_id)) AS example_run_id
 FROM scoped_findings
-WHERE NOT is_side_effect
+WHERE NOT (is_side_effect OR is_assertion)
 GROUP BY ALL
 ORDER BY agent, runs DESC, version, source, rule

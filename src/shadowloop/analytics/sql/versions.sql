@@ -2,7 +2,9 @@ WITH failed_calls AS (
     SELECT run_id, count(*) AS failed_calls FROM tool_calls WHERE failed GROUP BY run_id
 ),
 tripped AS (
-    SELECT DISTINCT run_id, true AS tripped FROM scoped_findings WHERE NOT (is_warning OR is_side_effect)
+    SELECT DISTINCT run_id, true AS tripped
+    FROM scoped_findings
+    WHERE NOT (is_warning OR is_assertion OR is_side_effect)
 )
 SELECT
     agent, version, source, mode,

@@ -1,0 +1,1 @@
+"""Rules that watch the views, the state of their alerts, and delivery."""

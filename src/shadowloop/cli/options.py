@@ -1,0 +1,35 @@
+"""The options that commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from shadowloop.assembly.derived import Derived
+
+DEFAULT_STORE = Path(".shadowloop")
+StoreOption = Annotated[Path, typer.Option("--store", metavar="DIR", help="The store's folder.")]
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        help="The configuration.  [default: shadowloop.toml, if present]",
+    ),
+]
+PortOption = Annotated[
+    int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")
+]
+HtmlOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
+]
+
+
+def open_derived(store: Path, config: Path | None, *, create: bool = False) -> "Derived":
+    from shadowloop.assembly.derived import Derived
+    from shadowloop.ingest.config_file import load_config
+    from shadowloop.store.folder import Store
+
+    settings = load_config(config)
+    return Derived(Store.create(store) if create else Store.open(store), settings)

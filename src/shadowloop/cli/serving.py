@@ -1,0 +1,75 @@
+"""The commands that run the collector."""
+
+import logging
+import signal
+import sys
+import threading
+from typing import Annotated
+
+import typer
+
+from shadowloop.cli.options import (
+    DEFAULT_STORE,
+    ConfigOption,
+    HtmlOption,
+    PortOption,
+    StoreOption,
+    open_derived,
+)
+
+log = logging.getLogger("shadowloop")
+
+
+def demo(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Leave the collector and its page up.")
+    ] = False,
+    port: PortOption = 4318,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Run the whole loop on a built-in agent with scripted models, offline, and report."""
+    from shadowloop.cli.terminal import ReportPrinter
+    from shadowloop.demo.play import play_demo
+    from shadowloop.web.page import render_report
+
+    with play_demo(open_derived(store, config, create=True).store, port if serve else 0) as (
+        report,
+        url,
+    ):
+        ReportPrinter().print(report)
+        sys.stdout.flush()
+        if html:
+            html.write_text(render_report(report), encoding="utf-8")
+        log.info("The runs are in %s. Try: shadowloop report --html report.html", store)
+        if serve:
+            _wait_for_signal(url)
+
+
+def serve(
+    port: PortOption = 4318,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
+    ] = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Receive OTLP, assemble runs, and mirror them to the configured candidates."""
+    from shadowloop.collector.server import collector
+
+    with collector(open_derived(store, config, create=True), port, grpc_port) as url:
+        _wait_for_signal(url)
+
+
+def _wait_for_signal(url: str) -> None:
+    """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
+    stop = threading.Event()
+    stopping_signals = (signal.SIGINT, signal.SIGTERM)
+    for number in stopping_signals:
+        signal.signal(number, lambda *_: stop.set())
+    log.info("Listening on %s: spans go to /v1/traces, and the report is at /", url)
+    while not stop.wait(0.2):
+        pass
+    for number in stopping_signals:
+        signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,7 @@
+"""When an alert fires, and where it goes."""
+
+from shadowloop.records.config_table import Table
+
+
+class AlertSettings(Table):
+    pass
