@@ -1,0 +1,78 @@
+"""All that alerting remembers, in one file that is read and replaced whole under a lock."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from shadowloop.alerts.alert import Alert
+from shadowloop.records.errors import StoreError
+from shadowloop.store.durable import draft_of, publish, sync
+from shadowloop.store.folder import Store
+
+log = logging.getLogger(__name__)
+
+_ORDER = ("firing", "pending", "resolved")
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A channel is left alone until then: it failed, or someone is sending to it."""
+
+    until: datetime
+    failures: int = 0
+
+
+@dataclass
+class Memory:
+    """`alerts` are oldest first, and `pauses` by channel."""
+
+    alerts: tuple[Alert, ...] = ()
+    pauses: Mapping[str, Pause] = field(default_factory=dict)
+
+
+_FORMAT = TypeAdapter(Memory)
+
+
+def read_alerts(store: Store) -> list[Alert]:
+    """Firing, then pending, then resolved, and the newest first in each. It takes no lock."""
+    alerts = read_memory(store).alerts
+    return sorted(alerts, key=lambda alert: (_ORDER.index(alert.state), -alert.since.timestamp()))
+
+
+def read_memory(store: Store) -> Memory:
+    try:
+        return _FORMAT.validate_json(_path(store).read_bytes())
+    except FileNotFoundError:
+        return Memory()
+    except ValidationError:
+        raise StoreError(f"{_path(store)} is damaged; `serve` sets it aside") from None
+
+
+@contextmanager
+def changing(store: Store) -> Iterator[Memory]:
+    """What the block assigns to the memory is durable when it ends. Nobody writes meanwhile."""
+    path = _path(store)
+    with store.lock("alerts"):
+        try:
+            before = read_memory(store)
+        except StoreError:
+            aside = path.replace(path.with_suffix(".damaged"))
+            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
+            before = Memory()
+        memory = Memory(before.alerts, before.pauses)
+        yield memory
+        if memory != before:
+            if not path.parent.is_dir():
+                path.parent.mkdir()
+                sync(store.root)
+            draft_of(path).write_bytes(_FORMAT.dump_json(memory))
+            publish(path)
+
+
+def _path(store: Store) -> Path:
+    return store.root / "alerts" / "state.json"
