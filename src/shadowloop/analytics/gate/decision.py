@@ -1,6 +1,7 @@
 """What was observed to a ruling: a pure function of it, the limits and the time."""
 
 import math
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.conversations import Conversations, count_settled, is_open
 from shadowloop.analytics.gate.measures import Measure, measures
-from shadowloop.analytics.gate.obstacles import obstacles
+from shadowloop.analytics.gate.obstacles import obstacles, silence
 from shadowloop.analytics.gate.rulings import Counts, Observed, Ruling, Success, Verdict
 from shadowloop.analytics.gate.standings import Standing, Status, growth_to_verdict, standing_of
 from shadowloop.records.gate_limits import GateLimits
@@ -46,6 +47,32 @@ def decide(observed: Observed, limits: GateLimits, now_s: float) -> Ruling:
         success=success,
         limits=standings,
     )
+
+
+class Decider:
+    """Decides on one observation as time passes, and anew only when the time makes a difference."""
+
+    def __init__(self, found: Observed | Ruling, limits: GateLimits, read_s: float) -> None:
+        self.found = found
+        self._limits = limits
+        self._read_s = read_s
+        self._last: tuple[object, Ruling] | None = None
+        self._lock = threading.Lock()
+
+    def holds_at(self, now_s: float) -> bool:
+        return isinstance(self.found, Ruling) or self._read_s <= now_s < self.found.expires_s
+
+    def ruling(self, now_s: float) -> Ruling:
+        observed, limits = self.found, self._limits
+        if isinstance(observed, Ruling):
+            return observed
+        settled = count_settled(observed.conversations, limits, now_s)
+        overdue = int(is_open(observed.conversations, limits, now_s)[:settled].sum())
+        state = (settled, overdue, *silence(observed, limits, now_s))
+        with self._lock:
+            if self._last is None or self._last[0] != state:
+                self._last = state, decide(observed, limits, now_s)
+            return self._last[1]
 
 
 def _verdict(statuses: Sequence[Status], *, is_obstructed: bool) -> Verdict:

@@ -18,7 +18,7 @@ def obstacles(
 ) -> list[str]:
     return [
         *_side_effects(observed, limits),
-        *_silence(observed, limits, now_s),
+        *silence(observed, limits, now_s),
         *_lack_of_evidence(observed, counts, measures, limits),
         *_lack_of_verdicts(counts, limits),
         *_gaps(counts, limits),
@@ -31,7 +31,7 @@ def _side_effects(observed: Observed, limits: GateLimits) -> Iterator[str]:
         yield f"{wording.blocked(observed)}; see `findings`, then mend it or raise max_blocked_runs"
 
 
-def _silence(observed: Observed, limits: GateLimits, now_s: float) -> Iterator[str]:
+def silence(observed: Observed, limits: GateLimits, now_s: float) -> Iterator[str]:
     if limits.stale_after_s is not None and observed.last_shadow_s is not None:
         quiet_s = now_s - observed.last_shadow_s
         if quiet_s > limits.stale_after_s:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import difflib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from shadowloop.analytics import notes, queries
 from shadowloop.analytics.gate.conversations import Conversations, Flags
-from shadowloop.analytics.gate.decision import decide
+from shadowloop.analytics.gate.decision import Decider
+from shadowloop.analytics.gate.kept import Kept
 from shadowloop.analytics.gate.queries import execute, rows, table
 from shadowloop.analytics.gate.rulings import Observed, Ruling, Subject
 from shadowloop.analytics.gate.shadows import Shadowing, load_shadows, newest_definition
@@ -20,6 +22,7 @@ from shadowloop.rules.breakers import RULES, WARNING_RULES
 _HUMAN = "human"
 _TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
 _BLOCKED_RULES = ["blocked_connection", "blocked_write", "hosted_tool"]
+_KEPT: Kept[Decider] = Kept(most=64)
 
 
 def read_gate(
@@ -29,12 +32,22 @@ def read_gate(
     reference: str | None = None,
     now_s: float | None = None,
 ) -> Ruling:
-    """`reference` defaults to the agent's. Whatever is not in the store is a hold, not an error."""
-    moment_s = time.time() if now_s is None else now_s
+    """`reference` defaults to the agent's. Whatever is not in the store is a hold, not an error.
+
+    With the same `derived`, it is cheap to call again until the store changes.
+    """
     settings = derived.config.agent(agent)
     subject = Subject(agent=agent, candidate=candidate, reference=reference)
-    found = with_views(derived, lambda views: observe(views, subject, settings, moment_s))
-    return found if isinstance(found, Ruling) else decide(found, settings.gate, moment_s)
+
+    def clock() -> float:
+        return time.time() if now_s is None else now_s
+
+    def read() -> Decider:
+        read_s = clock()
+        found = with_views(derived, lambda views: observe(views, subject, settings, read_s))
+        return Decider(found, settings.gate, read_s)
+
+    return _KEPT.get(derived, subject, read, lambda kept: kept.holds_at(clock())).ruling(clock())
 
 
 def observe(
@@ -62,13 +75,13 @@ def observe(
     if newest := newest_definition(stored, subject.candidate, configured):
         mirrored = incumbent if reference == _HUMAN else reference
         shadowing = _shadowing(newest, stored, subject, mirrored, settings)
-        load_shadows(connection, shadowing, _TRIP_RULES, now_s)
+        expires_s = load_shadows(connection, shadowing, _TRIP_RULES, now_s)
         subject = replace(
             subject,
             basis="step shadows" if newest["mode"] == "step" else "run shadows",
             definition=shadowing.definition,
         )
-        return _observed(connection, subject, settings, shadowing.awaits_control)
+        return _observed(connection, subject, settings, shadowing.awaits_control, expires_s)
     if newest_definition(stored, subject.candidate, None):
         reason = f'"{subject.candidate}" was edited, which restarts its test, and has no runs since'
         return Ruling.without_evidence(subject, reason)
@@ -79,7 +92,7 @@ def observe(
         )
         return Ruling.without_evidence(subject, reason)
     _load_trials(connection, subject)
-    return _observed(connection, replace(subject, basis="trials"), settings, False)
+    return _observed(connection, replace(subject, basis="trials"), settings)
 
 
 def _shadowing(
@@ -113,7 +126,11 @@ def _load_trials(connection: Connection, subject: Subject) -> None:
 
 
 def _observed(
-    connection: Connection, subject: Subject, settings: Agent, awaits_control: bool
+    connection: Connection,
+    subject: Subject,
+    settings: Agent,
+    awaits_control: bool = False,
+    expires_s: float = math.inf,
 ) -> Observed | Ruling:
     [overall] = rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
     if not overall["conversations"]:
@@ -131,6 +148,7 @@ def _observed(
         blocked={rule: runs for rule, runs in found.items() if rule in _BLOCKED_RULES},
         blocked_runs=overall["blocked_runs"],
         last_shadow_s=overall["last_shadow_s"],
+        expires_s=expires_s,
     )
 
 

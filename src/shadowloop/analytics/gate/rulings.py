@@ -1,6 +1,7 @@
 """What the gate is given, and what it answers. Neither holds any text from a conversation."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -28,6 +29,7 @@ class Observed:
     """`trips` and `blocked` count the candidate's runs by rule, settled or not.
 
     `last_shadow_s` is when a live run was last mirrored, and None where none was.
+    At `expires_s` a run stops being owed a shadow, so the store must be read again.
     """
 
     subject: Subject
@@ -37,6 +39,7 @@ class Observed:
     blocked: Mapping[str, int] = field(default_factory=dict)
     blocked_runs: int = 0
     last_shadow_s: float | None = None
+    expires_s: float = math.inf
 
 
 @dataclass(frozen=True, kw_only=True)

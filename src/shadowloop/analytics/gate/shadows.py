@@ -1,5 +1,6 @@
 """A candidate's shadows as the tables `units`, `paired` and `candidate_runs`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -47,7 +48,8 @@ def _is_taken(run: Row, candidate: Candidate) -> bool:
 
 def load_shadows(
     connection: Connection, shadowing: Shadowing, trip_rules: Sequence[str], now_s: float
-) -> None:
+) -> float:
+    """Returns the time at which the tables would change though the store did not."""
     candidate = {
         "agent": shadowing.agent,
         "candidate": shadowing.candidate,
@@ -61,18 +63,23 @@ def load_shadows(
     execute(connection, "shadow_steps", **sides)
     execute(connection, "shadow_recorded", agent=shadowing.agent, mirrored=shadowing.mirrored)
     execute(connection, "shadow_runs", **candidate)
-    connection.register("owed", _owed(connection, shadowing.configured, now_s))
+    owed = _owed(connection, shadowing.configured, now_s)
+    run_ids = pa.array([run["run_id"] for run in owed], pa.string())
+    connection.register("owed", pa.table({"run_id": run_ids}))
     execute(connection, "shadow_pairs", **sides, reference=shadowing.reference)
     execute(
         connection, "shadow_units", awaits_control=shadowing.awaits_control, trip_rules=trip_rules
     )
+    oldest_s: float = min(
+        (run["active_s"] for run in owed if not run["is_begun"]), default=math.inf
+    )
+    return oldest_s + _EXPECTED_WITHIN_S
 
 
-def _owed(connection: Connection, configured: Candidate | None, now_s: float) -> pa.Table:
+def _owed(connection: Connection, configured: Candidate | None, now_s: float) -> list[Row]:
     """The runs that have no shadow yet and should get one."""
-    run_ids = [
-        run["run_id"]
+    return [
+        run
         for run in rows(connection, "shadow_untaken", since_s=now_s - _EXPECTED_WITHIN_S)
         if (_is_taken(run, configured) if configured else run["is_begun"])
     ]
-    return pa.table({"run_id": pa.array(run_ids, pa.string())})
