@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from filelock import Timeout
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
@@ -22,8 +23,8 @@ from shadowloop.records.errors import StoreError
 from shadowloop.shadow.live import LiveShadows
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
+from shadowloop.web.app import pages_app
 from shadowloop.web.gate_routes import gate_routes
-from shadowloop.web.routes import report_route
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +54,12 @@ def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iter
             Route("/v1/logs", receiver.logs, methods=["POST"]),
             decision_route(committer, masker),
             Route("/healthz", _healthy),
-            report_route(derived),
             *gate_routes(derived),
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
+        # The pages hold customers' data, so a site whose name points here may not read them.
+        pages = pages_app(derived, committer, misdirected=_unknown_route)
+        app.router.default = TrustedHostMiddleware(pages, ["127.0.0.1", "localhost"])
         yield parts.enter_context(serving(app, listener))
 
 

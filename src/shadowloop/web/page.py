@@ -1,10 +1,12 @@
-"""The report as one HTML file that loads nothing and runs no script."""
+"""Fill the templates. Whatever is written into one is escaped."""
 
 import jinja2
+from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.display import agents, cells, operators, pairs
 from shadowloop.analytics.report import Report
 from shadowloop.web.charts import context_chart
+from shadowloop.web.links import link, run_link
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("shadowloop.web"),
@@ -13,9 +15,19 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_templates.globals.update(link=link, run_link=run_link, cells=cells)
+_templates.filters.update(
+    whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
+)
+
+
+def render(template: str, /, status_code: int = 200, **values: object) -> HTMLResponse:
+    """A page of `serve`. Its template extends base.html."""
+    return HTMLResponse(_templates.get_template(template).render(values), status_code)
 
 
 def render_report(report: Report) -> str:
+    """One HTML file that loads nothing and runs no script."""
     page = _templates.get_template("report.html")
     show = {"agents": agents, "cells": cells, "operators": operators, "pairs": pairs}
     return page.render(report=report.nested(), show=show, context_chart=context_chart)

@@ -1,27 +1,23 @@
-"""The page that `serve` shows."""
+"""The report, as `shadowloop report --html` writes it."""
 
-from starlette.middleware import Middleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
-from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
-from starlette.routing import Route
+from fastapi import APIRouter
+from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.since import parse_since
-from shadowloop.assembly.derived import Derived
-from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.web.dependencies import Tables
 from shadowloop.web.page import render_report
 
+router = APIRouter()
 
-def report_route(derived: Derived) -> Route:
-    def report(request: Request) -> Response:
-        agent, since = request.query_params.get("agent"), request.query_params.get("since")
-        try:
-            built = build_report(derived, agent, parse_since(since) if since else None)
-        except ShadowloopError as error:
-            return PlainTextResponse(str(error), 400 if isinstance(error, InputError) else 500)
-        return HTMLResponse(render_report(built))
+# The report is one file, so its styles are inside it.
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 
-    # The report holds customers' data, so a site whose name points here may not read it.
-    local_only = Middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
-    return Route("/", report, middleware=[local_only])
+
+@router.get("/", include_in_schema=False)
+@router.get("/report", include_in_schema=False)
+def report_page(
+    derived: Tables, agent: str | None = None, since: str | None = None
+) -> HTMLResponse:
+    report = build_report(derived, agent, parse_since(since) if since else None)
+    return HTMLResponse(render_report(report), headers={"Content-Security-Policy": _POLICY})

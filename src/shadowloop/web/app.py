@@ -1,0 +1,53 @@
+"""The pages that `serve` shows, and the JSON API behind them."""
+
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import ShadowloopError
+from shadowloop.store.committer import Committer
+from shadowloop.web import routes
+from shadowloop.web.middleware import SecurityHeaders, WithoutBlankParameters
+from shadowloop.web.problems import Problem, explain, is_api
+
+ROUTERS = [
+    routes.router,
+]
+
+Handler = Callable[[Request, Exception], Awaitable[Response]]
+
+
+def pages_app(derived: Derived, committer: Committer, misdirected: Handler = explain) -> FastAPI:
+    """`misdirected` answers a POST that no page takes, which is likely an exporter's."""
+    app = FastAPI(
+        title="shadowloop",
+        summary="What the pages of `shadowloop serve` show, as JSON.",
+        version=version("shadowloop"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # both viewers load their code from a CDN
+        redoc_url=None,
+        responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
+    )
+    app.state.derived, app.state.committer = derived, committer
+    for router in ROUTERS:
+        app.include_router(router)
+    app.mount("/static", StaticFiles(packages=[("shadowloop.web", "static")]))
+
+    async def unrouted(request: Request, error: Exception) -> Response:
+        is_export = request.method not in ("GET", "HEAD") and not is_api(request)
+        return await (misdirected if is_export else explain)(request, error)
+
+    for status in (404, 405):
+        app.add_exception_handler(status, unrouted)
+    for kind in (ShadowloopError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, explain)
+    app.add_middleware(WithoutBlankParameters)
+    app.add_middleware(SecurityHeaders)
+    return app
