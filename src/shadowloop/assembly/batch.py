@@ -173,7 +173,7 @@ class Batch:
     ) -> Iterator[dict[str, Any]]:
         """Yields the columns of the index for the run and for each of its shadows."""
         agent = self._config.agent(recorded.agent)
-        run = judge(recorded, setting, agent)
+        run = judge(recorded, setting)
         self._rows.add_run(run, run.limits or agent.breaker)
         self._rows.add_charges(run, outcomes)
         self._rows.add_judge_charges(run, trace.reply_verdicts)

@@ -2,26 +2,29 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from shadowloop.assembly.pauses import join_resumed
 from shadowloop.records.config import Agent, Config
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
+from shadowloop.rules.assertions.dialogue import Checked, Dialogue
 from shadowloop.rules.breakers import Memory, find_trips
-from shadowloop.rules.effects import effect_of, has_failed
 
 
 @dataclass(frozen=True, slots=True)
 class Setting:
     """All that a run takes from the other runs of its conversation.
 
-    `calls` take the place of the run's own, where one was paused or resumed.
+    `calls` take the place of the run's own, where one was paused or resumed. `checked` is left out
+    of the `repr`, by which a change is noticed.
     """
 
     case: str | None
     earlier_turns: int
     findings: tuple[Finding, ...]
     calls: tuple[ToolCall, ...] | None
+    earlier_events: int
+    checked: Checked = field(repr=False)
 
 
 def settle(runs: Sequence[Run], config: Config) -> dict[str, Setting]:
@@ -47,11 +50,11 @@ def _settle_thread(
     thread: list[Run], agent: Agent, joined: Mapping[str, tuple[ToolCall, ...]]
 ) -> Iterable[tuple[str, Setting]]:
     case = next((run.case for run in thread if run.case), None)
-    memory = Memory()
+    memory, dialogue = Memory(), Dialogue(agent)
     turn, opening, trial = None, None, None
     for run in thread:
         if None not in (trial, run.trial) and trial != run.trial:
-            memory, turn = Memory(), None
+            memory, dialogue, turn = Memory(), Dialogue(agent), None
         trial = trial if run.trial is None else run.trial
         case = run.case or case
         findings, memory = find_trips(run, run.limits or agent.breaker, memory)
@@ -62,26 +65,22 @@ def _settle_thread(
             earlier_turns = turn + (run.opening != opening) - counts[0]
         if counts:
             turn, opening = max(counts) + earlier_turns, run.opening
-        yield run.run_id, Setting(case, earlier_turns, findings, joined.get(run.run_id))
+        checked = dialogue.check(run)
+        findings += checked.findings
+        calls = joined.get(run.run_id)
+        yield run.run_id, Setting(case, earlier_turns, findings, calls, checked.start, checked)
 
 
-def judge(run: Run, setting: Setting, agent: Agent) -> Run:
+def judge(run: Run, setting: Setting) -> Run:
     """The run as the views show it: with its case, turns, effects, failures and findings."""
-    calls = run.calls if setting.calls is None else setting.calls
     return replace(
         run,
         case=setting.case,
         findings=setting.findings,
         steps=tuple(_with_turns(run.steps, setting.earlier_turns)),
-        calls=tuple(judge_call(call, run, agent) for call in calls),
+        calls=setting.checked.calls,
+        input_length=setting.checked.input_length,
     )
-
-
-def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
-    effect = call.effect or effect_of(call.tool, run, agent)
-    failed = has_failed(call, agent)
-    unchanged = (effect, failed) == (call.effect, call.failed)
-    return call if unchanged else replace(call, effect=effect, failed=failed)
 
 
 def _with_turns(steps: Iterable[Step], earlier_turns: int) -> Iterable[Step]:

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from shadowloop.assembly.observations import ContextSeen
-from shadowloop.records.messages import Message, ToolResult, estimate_text_tokens, estimate_tokens
+from shadowloop.records.messages import (
+    Message,
+    Shown,
+    ToolResult,
+    estimate_text_tokens,
+    estimate_tokens,
+)
 
 
 class History:
@@ -12,6 +18,7 @@ class History:
         self._user_messages = 0
         self._opening: int | None = None
         self._tokens = 0
+        self._tokens_shown = 0
         self._results: list[ToolResult] = []
 
     def add(self, message: Message) -> None:
@@ -27,6 +34,13 @@ class History:
 
     def context(self, system: Sequence[Message], tools: str | None) -> ContextSeen:
         tokens = self._tokens + estimate_tokens(system) + estimate_text_tokens(tools)
+        added, self._tokens_shown = self._tokens - self._tokens_shown, self._tokens
         return ContextSeen(
-            self._user_messages, self._opening, tokens, bool(tools), tuple(self._results)
+            user_messages=self._user_messages,
+            opening=self._opening,
+            estimated_tokens=tokens,
+            offers_tools=bool(tools),
+            results=tuple(self._results),
+            shown=Shown(system, self.messages, len(self.messages), tools),
+            added_tokens=added,
         )

@@ -1,11 +1,11 @@
-"""What a dialect makes of one span. These are small: a prompt is kept only for mirroring."""
+"""What a dialect makes of one span. These are small: prompts share their messages."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Message, Prompt, ToolResult, Usage
+from shadowloop.records.messages import Message, Prompt, Shown, ToolResult, Usage
 from shadowloop.records.runs import Effect, Finding, Link, Status
 
 OWN_DIALECT = "shadowloop SDK"
@@ -39,13 +39,18 @@ class StepSeen:
 
 
 class ContextSeen(NamedTuple):
-    """What assembly needs of a prompt. `results` are the tool results since the last reply."""
+    """What assembly needs of a prompt. `results` are the tool results since the last reply.
+
+    `added_tokens` are those that no earlier prompt keeps in memory.
+    """
 
     user_messages: int
     opening: int | None
     estimated_tokens: int
     offers_tools: bool
     results: tuple[ToolResult, ...]
+    shown: Shown
+    added_tokens: int
 
 
 class ModelSeen(NamedTuple):

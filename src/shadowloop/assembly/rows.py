@@ -63,6 +63,7 @@ class Rows:
             labels=orjson.dumps(run.labels).decode(),
             mirrored_run_id=run.mirror.run_id if run.mirror else None,
             definition=run.mirror.definition if run.mirror else None,
+            input_length=run.input_length,
         )
         for step in run.steps:
             self._add_step(run, step, window_of(step, limits))

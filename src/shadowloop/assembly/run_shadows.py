@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shadowloop.assembly.conversations import judge_call
 from shadowloop.assembly.deeds import Deeds, Mirroring, Write, hands_off
 from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
@@ -19,6 +18,7 @@ from shadowloop.records.plays import Play, PlayedCall, PlayedStep
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import RULES, Memory, find_trips
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
+from shadowloop.rules.effects import judge_call
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,6 +81,7 @@ def _step(number: int, spans: list[Observation]) -> Step:
         prompt=last.prompt,
         node=last.node,
         link=last.link,
+        shown=last.context.shown if last.context else None,
     )
 
 

@@ -143,9 +143,9 @@ def _text_size(observation: Observation) -> int:
         return len(seen.arguments or "") + len(seen.result or "")
     if not isinstance(seen, ModelSeen):
         return 0
-    results = seen.context.results if seen.context else ()
-    decision = estimate_tokens([seen.decision] if seen.decision else []) * CHARACTERS_PER_TOKEN
-    return decision + sum(len(result.content) for result in results)
+    added = seen.context.added_tokens if seen.context else 0
+    decided = estimate_tokens([seen.decision] if seen.decision else [])
+    return (added + decided) * CHARACTERS_PER_TOKEN
 
 
 def load_traces(

@@ -49,6 +49,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
                     usage, transcript.model, time_ns=asked_ns or fact.received_ns
                 ),
                 decision=message,
+                shown=context.shown,
                 prompt=Prompt(tuple(history.messages), tools) if keep_prompts else None,
             )
             steps.append(step)

@@ -10,6 +10,7 @@ import orjson
 from pydantic import Field, ValidationError, ValidationInfo, field_validator
 
 from shadowloop.records.alert_settings import AlertSettings
+from shadowloop.records.assertions import Assertions
 from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config_table import FunctionName, Table, refuse_unknown_keys
 from shadowloop.records.drift_settings import DriftSettings
@@ -53,6 +54,7 @@ class Agent(Table):
     comparator: FunctionName | None = None
     judge: Judge | None = None
     breaker: Limits = Limits()
+    assertions: Assertions = Assertions()
     candidates: dict[str, Candidate] = {}
     control: tuple[Candidate, ...] = ()
     gate: GateLimits = GateLimits()
@@ -185,9 +187,14 @@ class Config(Table):
 
 
 def _judging(agent: Agent) -> dict[str, Any]:
-    code = agent.loaded_comparator.code if agent.loaded_comparator else None
-    judge = agent.judge.definition if agent.judge else None
-    return {**agent.model_dump(mode="json", exclude=_NOT_JUDGING), "code": code, "judge": judge}
+    assertions = agent.assertions
+    code = (agent.loaded_comparator, *assertions.loaded)
+    return {
+        **agent.model_dump(mode="json", exclude=_NOT_JUDGING),
+        "assertions": assertions.model_dump(mode="json", exclude={"judged"}),
+        "code": [each.code for each in code if each],
+        "judges": [each.definition if each else None for each in (agent.judge, assertions.judged)],
+    }
 
 
 def _keys_of(record: type) -> list[str]:

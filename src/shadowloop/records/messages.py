@@ -1,6 +1,6 @@
 """What goes to a model and what comes back, whichever API carried it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,6 +112,23 @@ class Prompt:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     gap: str | None = None
     instructions: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shown:
+    """What one step's model was shown, at no cost for each step.
+
+    A conversation's steps share one `history`, which grows. This step saw its first `length`.
+    """
+
+    system: Sequence[Message]
+    history: Sequence[Message]
+    length: int
+    tools: str | None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.history[: self.length]
 
 
 def estimate_text_tokens(text: str | None) -> int:

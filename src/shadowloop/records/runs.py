@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Message, Prompt, Usage
+from shadowloop.records.messages import Message, Prompt, Shown, Usage
 
 Effect = Literal["read", "write", "handoff"]
 Source = Literal["live", "shadow", "human", "replay"]
@@ -94,6 +94,7 @@ class Step:
     prompt: Prompt | None = None
     node: str | None = None
     link: Link | None = None
+    shown: Shown | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,7 @@ class Run:
     findings: tuple[Finding, ...] = ()
     context: str | None = None
     called_by_tool: bool = False
+    input_length: int | None = None  # characters that the user wrote
 
     @property
     def case_id(self) -> str:

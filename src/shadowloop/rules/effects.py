@@ -1,5 +1,7 @@
 """What the configuration says about a tool call: its effect, and whether it failed."""
 
+from dataclasses import replace
+
 from shadowloop.records.config import Agent
 from shadowloop.records.formats.values import parse_json
 from shadowloop.records.runs import Effect, Run, ToolCall
@@ -26,6 +28,13 @@ def has_failed(call: ToolCall, agent: Agent) -> bool | None:
     return (
         agent.error_pattern.search(call.result) is not None if agent.error_pattern else call.failed
     )
+
+
+def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
+    effect = call.effect or effect_of(call.tool, run, agent)
+    failed = has_failed(call, agent)
+    unchanged = (effect, failed) == (call.effect, call.failed)
+    return call if unchanged else replace(call, effect=effect, failed=failed)
 
 
 def _is_mcp_error(result: object) -> bool:

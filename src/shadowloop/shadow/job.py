@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from shadowloop.assembly.conversations import judge_call
 from shadowloop.assembly.ledger import Ledger
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Agent, Config
@@ -11,6 +10,7 @@ from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.outcomes import NO_PROMPT
 from shadowloop.records.runs import AS_SHOWN, Run, ToolCall
+from shadowloop.rules.effects import judge_call
 from shadowloop.sdk.shadowing.jobs import Job, Recorded
 from shadowloop.sdk.shapes import split_manner
 from shadowloop.shadow.request import KEPT_ELSEWHERE, SYSTEM_ROLES, Unaskable, openai_messages

@@ -1,6 +1,7 @@
 """The prompt and the reply in a GenAI model span's attributes."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from shadowloop.assembly.dialects.dialect import GAP
@@ -56,9 +57,9 @@ class PromptReader:
                 (), gap="the messages are not whole JSON, as when a length limit cuts them"
             )
 
-        system = _system(values.get(names.SYSTEM_INSTRUCTIONS))
-        tools = values.get(names.TOOL_DEFINITIONS)
-        tools = json_text(tools) if tools else None
+        system, tools = values.get(names.SYSTEM_INSTRUCTIONS), values.get(names.TOOL_DEFINITIONS)
+        system = _system(json_text(system)) if system else ()
+        tools = _one_copy(json_text(tools)) if tools else None
         context = history.context(system, tools)
         if not self._keeps_prompts:
             return context, None
@@ -98,12 +99,16 @@ class PromptReader:
         return opened, history
 
 
-def _system(raw: object) -> Sequence[Message]:
-    if not raw:
-        return ()
+@lru_cache(maxsize=64)
+def _one_copy(repeated: str) -> str:
+    return repeated
+
+
+@lru_cache(maxsize=64)
+def _system(raw: str) -> Sequence[Message]:
     parts = parse_json(raw)
     is_parts = items(parts) and all(isinstance(part, dict) for part in parts)
-    return [Message("system", genai.read_parts(parts) if is_parts else (Text(json_text(raw)),))]
+    return (Message("system", genai.read_parts(parts) if is_parts else (Text(raw),)),)
 
 
 def _parameters(span: Span) -> dict[str, Any]:

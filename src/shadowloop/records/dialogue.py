@@ -1,0 +1,58 @@
+"""A conversation as assertions see it: what was said and done, in order.
+
+An event whose `step` is None was not recorded as it happened. It is known from a later prompt's
+history, or came before the run's first model call.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shadowloop.records.messages import Shown
+from shadowloop.records.runs import ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Told:
+    """Text that the agent was given. A tool's is a result in a form that its call does not hold."""
+
+    step: int | None
+    by: Literal["user", "system", "tool"]
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prompted:
+    """A model was asked. `after` is the same node's last prompt, where this does not go on from it.
+
+    So with `after`, the history was cut, summarised or edited. `is_whole` is False where a provider
+    keeps the rest of the history.
+    """
+
+    step: int
+    shown: Shown
+    after: Shown | None
+    is_whole: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Said:
+    """The agent's text. `with_calls` marks text that came in one decision with tool calls."""
+
+    step: int | None
+    text: str
+    with_calls: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Called:
+    """`is_recalled` marks a call that is known only from a prompt's history."""
+
+    call: ToolCall
+    is_recalled: bool = False
+
+    @property
+    def step(self) -> int | None:
+        return self.call.step
+
+
+Event = Told | Prompted | Said | Called

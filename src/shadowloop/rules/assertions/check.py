@@ -1,0 +1,49 @@
+"""What every assertion is."""
+
+from collections.abc import Iterable, Sequence
+
+import orjson
+
+from shadowloop.records.dialogue import Event
+from shadowloop.records.runs import Finding, ToolCall
+
+_LONGEST_QUOTE = 240
+
+
+class Check:
+    """One instance follows one conversation. Each event is judged, and then heard.
+
+    `judge` changes nothing, so it can also be asked about what a candidate chose in an event's
+    place, or about a call that the SDK is about to make. Such a call has no result.
+    """
+
+    def judge(self, event: Event) -> Iterable[Finding]:
+        return ()
+
+    def hear(self, event: Event) -> None:
+        pass
+
+    def conclude(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+        """A run has ended with these findings of this check, which it may merge or withdraw."""
+        return findings
+
+
+def broken(step: int | None, rule: str, detail: str, **evidence: object) -> Finding:
+    written = orjson.dumps(evidence, default=str).decode()
+    return Finding(step, rule, detail, is_assertion=True, evidence=written)
+
+
+def quote(text: str | None) -> str | None:
+    """Short enough for evidence. The run's page has the whole."""
+    if text is None or len(text) <= _LONGEST_QUOTE:
+        return text
+    return text[: _LONGEST_QUOTE - 1] + "…"
+
+
+def has_succeeded(call: ToolCall) -> bool:
+    """A call whose outcome was not recorded gets the benefit of the doubt.
+
+    A run-mode shadow's call is never executed, and succeeds by being answered.
+    """
+    was_made = call.executed is not False or call.answer not in (None, "none")
+    return was_made and not call.failed and not call.paused

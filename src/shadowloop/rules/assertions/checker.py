@@ -1,0 +1,100 @@
+"""Hold a conversation's runs, and what candidates did in their place, to an agent's assertions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from shadowloop.records.config import Agent
+from shadowloop.records.dialogue import Called, Event, Said
+from shadowloop.records.runs import Finding, Run, ToolCall
+from shadowloop.rules.assertions.check import Check
+from shadowloop.rules.assertions.confirmation import ConfirmationCheck
+from shadowloop.rules.assertions.content import content_checks
+from shadowloop.rules.assertions.narration import Narrator
+from shadowloop.rules.assertions.order import OrderCheck
+
+MOST_FINDINGS = 20  # of one assertion in one run; a runaway breaks the same one at every step
+
+
+class Checker:
+    """One follows one conversation."""
+
+    def __init__(self, agent: Agent, earlier: Iterable[Event] = ()) -> None:
+        rules = agent.assertions
+        self._checks: list[Check] = [
+            *map(OrderCheck, rules.order),
+            *map(ConfirmationCheck, rules.confirmation),
+            *content_checks(agent),
+        ]
+        self._found: list[list[Finding]] = [[] for _ in self._checks]
+        for event in earlier:
+            self.hear(event)
+
+    def hear(self, event: Event) -> None:
+        for check in self._checks:
+            check.hear(event)
+
+    def judge(self, event: Event) -> None:
+        if is_recalled(event):
+            return
+        for check, found in zip(self._checks, self._found, strict=True):
+            found.extend(check.judge(event))
+
+    def follow(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.judge(event)
+            self.hear(event)
+
+    def conclude(self) -> tuple[Finding, ...]:
+        """What was found since this was last called."""
+        findings = [
+            finding
+            for check, found in zip(self._checks, self._found, strict=True)
+            for finding in check.conclude(found)[:MOST_FINDINGS]
+        ]
+        self._found = [[] for _ in self._checks]
+        return tuple(sorted(findings, key=lambda finding: finding.step or 0))
+
+
+def is_recalled(event: Event) -> bool:
+    """Whether it is history from before the run, which was judged when it happened, if ever."""
+    return event.is_recalled if isinstance(event, Called) else event.step is None
+
+
+def narrate(
+    run: Run, narrator: Narrator, classed: Callable[[ToolCall], ToolCall]
+) -> Iterator[Event]:
+    """`classed` gives a call from a prompt's history its effect, and says whether it failed."""
+    calls = by_step(run.calls)
+    narrator.run_begins()
+    first = next((step.number for step in run.steps if step.shown and not step.in_tool), None)
+    if first is None:
+        yield from map(narrator.called, calls[None])
+    for step in run.steps:
+        if step.shown and not step.in_tool:
+            node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
+            for event in narrator.prompted(step.number, step.shown, node, is_whole=is_whole):
+                yield Called(classed(event.call), True) if isinstance(event, Called) else event
+        if step.number == first:
+            # These came sooner, but after the message that the prompt is the first to show.
+            yield from map(narrator.called, calls[None])
+        if step.decision and not step.in_tool:
+            yield from narrator.decided(step.number, step.decision)
+        yield from map(narrator.called, calls[step.number])
+
+
+def by_step(calls: Sequence[ToolCall]) -> Mapping[int | None, list[ToolCall]]:
+    grouped: dict[int | None, list[ToolCall]] = defaultdict(list)
+    for call in calls:
+        grouped[call.step].append(call)
+    return grouped
+
+
+def decisions(run: Run) -> dict[int, list[Event]]:
+    """What each step of a shadow said and called."""
+    calls = by_step(run.calls)
+    found: dict[int, list[Event]] = {}
+    for step in run.steps:
+        text, made = step.decision.text if step.decision else "", calls[step.number]
+        said = [Said(step.number, text, with_calls=bool(made))] if text else []
+        found[step.number] = [*said, *map(Called, made)]
+    return found

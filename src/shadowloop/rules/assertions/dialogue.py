@@ -1,0 +1,60 @@
+"""A stored conversation, checked run by run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shadowloop.records.config import Agent
+from shadowloop.records.dialogue import Event, Told
+from shadowloop.records.runs import Finding, Run, ToolCall
+from shadowloop.rules.assertions.checker import Checker, narrate
+from shadowloop.rules.assertions.narration import Narrator
+from shadowloop.rules.effects import judge_call
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """`calls` are the run's, with their effects and failures.
+
+    The runs of a conversation share one list of events, of which this run's are `start` to `end`.
+    """
+
+    calls: tuple[ToolCall, ...]
+    findings: tuple[Finding, ...]
+    conversation: Sequence[Event]
+    start: int
+    end: int
+
+    @property
+    def earlier(self) -> Sequence[Event]:
+        return self.conversation[: self.start]
+
+    @property
+    def events(self) -> Sequence[Event]:
+        return self.conversation[self.start : self.end]
+
+    @property
+    def input_length(self) -> int | None:
+        told = (event for event in self.events if isinstance(event, Told) and event.by == "user")
+        lengths = [len(event.text) for event in told if event.step is not None]
+        return sum(lengths) if lengths else None
+
+
+class Dialogue:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._narrator = Narrator()
+        self._checker = Checker(agent)
+        self._events: list[Event] = []
+
+    def check(self, run: Run) -> Checked:
+        """Give it the conversation's runs in the order in which they began."""
+
+        def classed(call: ToolCall) -> ToolCall:
+            return judge_call(call, run, self._agent)
+
+        calls = tuple(map(classed, run.calls))
+        events = list(narrate(replace(run, calls=calls), self._narrator, classed))
+        self._checker.follow(events)
+        start = len(self._events)
+        self._events += events
+        return Checked(calls, self._checker.conclude(), self._events, start, len(self._events))

@@ -1,0 +1,63 @@
+"""One tool before another."""
+
+import re
+from collections.abc import Iterator
+
+import orjson
+
+from shadowloop.records.dialogue import Called, Event
+from shadowloop.records.formats.values import fields, parse_json
+from shadowloop.records.preconditions import Order, listed
+from shadowloop.records.runs import Finding, ToolCall
+from shadowloop.rules.arguments import canonical_arguments, matches
+from shadowloop.rules.assertions.check import Check, broken, has_succeeded, quote
+
+
+class OrderCheck(Check):
+    def __init__(self, rule: Order) -> None:
+        self._name = rule.name
+        self._first, self._then, self._same = map(listed, (rule.first, rule.then, rule.same))
+        self._unless = re.compile(rule.unless, re.IGNORECASE) if rule.unless else None
+        self._cleared: set[str] = set()
+        self._failures: dict[str, ToolCall] = {}
+
+    def judge(self, event: Event) -> Iterator[Finding]:
+        if not isinstance(event, Called) or not matches(event.call.tool, self._then):
+            return
+        call, subject = event.call, self._subject(event.call)
+        # Without their arguments, which were not captured, any two calls may be about one thing.
+        if subject in self._cleared or "" in self._cleared or (not subject and self._cleared):
+            return
+        first = " or ".join(self._first)
+        about = f" with the same {', '.join(self._same)}" if self._same else ""
+        failure = self._failures.get(subject)
+        detail = f"{call.tool} was called before {first}{about}"
+        yield broken(
+            call.step,
+            self._name,
+            f"{detail} had succeeded" if failure else detail,
+            tool=call.tool,
+            arguments=quote(call.arguments),
+            needs=self._first,
+            failed_result=quote(failure.result) if failure else None,
+        )
+
+    def hear(self, event: Event) -> None:
+        if not isinstance(event, Called) or not matches(event.call.tool, self._first):
+            return
+        call, subject = event.call, self._subject(event.call)
+        failure = self._failures.get(subject)
+        # A prompt shows an exception as the application worded it, which may pass for a result.
+        if event.is_recalled and failure and failure.call_id == call.call_id:
+            return
+        if has_succeeded(call) and not (self._unless and self._unless.search(call.result or "")):
+            self._cleared.add(subject)
+        else:
+            self._failures[subject] = call
+
+    def _subject(self, call: ToolCall) -> str:
+        if not self._same or call.arguments is None:
+            return ""
+        arguments = fields(parse_json(call.arguments))
+        values = orjson.dumps([arguments.get(name) for name in self._same]).decode()
+        return canonical_arguments(call.tool, values)
