@@ -9,7 +9,7 @@ from shadowloop.analytics.queries import Connection, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
-VIEWS = ("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps")
+VIEWS = ("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews")
 
 
 def select(derived: Derived, query: str, parameters: object = None) -> pa.Table:

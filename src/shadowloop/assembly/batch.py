@@ -11,6 +11,7 @@ from shadowloop.assembly.derived import Derived, decode_places, encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.references import References
 from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
+from shadowloop.assembly.reviews import add_reviews
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_shadows import run_shadow
 from shadowloop.assembly.shadows import by_candidate
@@ -145,6 +146,7 @@ class Batch:
                 self._cases.setdefault(row["case_key"], [])
         if trace.notice:
             rows.add_notice(trace.notice)
+        add_reviews(rows, trace.reviews)
         for (service, scope, dialect), spans in trace.sources.items():
             rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)
         for reason in trace.unreadable.values():

@@ -49,6 +49,10 @@ SCHEMAS = {
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
         reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL, mode=_TEXT,
     ),
+    "reviews": _table(
+        reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, difference=_TEXT, verdict=_TEXT,
+        note=_TEXT, is_blind=_BOOL, reviewed_at=_TIME,
+    ),
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
     "judge_charges": _table(agent=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),

@@ -3,7 +3,15 @@
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "span", "log", "transcript", "decision", "outcome", "reply_verdict", "start", "rejection"
+    "span",
+    "log",
+    "transcript",
+    "decision",
+    "outcome",
+    "reply_verdict",
+    "review",
+    "start",
+    "rejection",
 ]
 
 # Every model span repeats the conversation so far, and every dialect names a role at the start

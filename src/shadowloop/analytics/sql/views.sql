@@ -5,3 +5,13 @@ CREATE VIEW tool_calls AS SELECT * EXCLUDE (revision) FROM stored.tool_calls;
 CREATE VIEW comparisons AS SELECT * EXCLUDE (revision) FROM stored.comparisons;
 CREATE VIEW findings AS SELECT * EXCLUDE (revision) FROM stored.findings;
 CREATE VIEW shadow_steps AS SELECT * EXCLUDE (revision) FROM stored.shadow_steps;
+CREATE VIEW reviews AS
+SELECT
+    agent, reference, candidate, definition, mode, case_id,
+    review.reference_run_id, review.candidate_run_id, review.step,
+    verdict, note, is_blind, reviewed_at,
+    difference <> md5(missed || extra) AS has_lapsed
+FROM stored.reviews AS review
+JOIN stored.comparisons AS pair ON pair.reference_run_id = review.reference_run_id
+    AND pair.candidate_run_id = review.candidate_run_id
+    AND pair.step IS NOT DISTINCT FROM review.step;
