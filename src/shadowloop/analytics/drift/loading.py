@@ -1,0 +1,34 @@
+"""Measure conversations, with the queries in `sql/`."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shadowloop.analytics.drift.samples import AMOUNTS, Sample, Series
+from shadowloop.analytics.queries import Connection, sql_text
+
+TABLES = ("runs", "steps", "tool_calls", "comparisons", "shadow_steps")
+_PACKAGE = "shadowloop.analytics.drift"
+
+
+def execute(connection: Connection, name: str, **parameters: object) -> None:
+    connection.execute(sql_text(name, _PACKAGE), parameters)
+
+
+def query(connection: Connection, name: str, **parameters: object) -> pa.Table:
+    return connection.sql(sql_text(name, _PACKAGE), params=parameters).to_arrow_table()
+
+
+def load_sample(connection: Connection, units: NDArray[np.uint64]) -> Sample:
+    """A row for each of these units of the table `members`, in the order given."""
+    connection.register("wanted", pa.table({"unit": units, "place": np.arange(len(units))}))
+    execute(connection, "chosen")
+    amounts, marks = query(connection, "amounts"), query(connection, "marks")
+    places = marks["places"].combine_chunks()
+    return Sample.of(
+        amounts=np.column_stack([amounts[name].to_numpy() for name in AMOUNTS]),
+        series=[Series(**row) for row in marks.drop_columns("places").to_pylist()],
+        rows=pc.list_flatten(places).to_numpy(),
+        marks=pc.list_parent_indices(places).to_numpy(),
+    )

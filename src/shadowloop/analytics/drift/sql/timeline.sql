@@ -1,0 +1,10 @@
+-- From `members`, the settled conversations in order. Revisions keep the order within an import.
+SELECT
+    unit,
+    max(settles_s) AS at_s,
+    coalesce(bool_and(version = $baseline_version), false) AS is_baseline_version,
+    coalesce(bool_and(version = $version), false) AS is_version
+FROM members
+GROUP BY unit
+HAVING at_s <= $now_s
+ORDER BY at_s, max(revision), unit

@@ -1,0 +1,94 @@
+"""Shifts and periods in plain words."""
+
+from datetime import datetime
+
+from shadowloop.analytics.display import cells
+from shadowloop.analytics.drift.samples import Series
+from shadowloop.records.drift_settings import DriftSettings
+
+_LONGEST_NAME = 80
+_FIGURES = {
+    "share": cells.percent,
+    "count": cells.whole,
+    "seconds": cells.seconds,
+    "usd": cells.dollars,
+}
+_AMOUNTS = {
+    Series("steps"): "number of steps",
+    Series("context"): "peak context in tokens",
+    Series("latency", "run"): "time per run",
+    Series("latency", "model"): "time per model call",
+    Series("cost"): "cost",
+    Series("input_length"): "input length in characters",
+}
+
+
+def figure(unit: str, value: float) -> str:
+    return _FIGURES[unit](value)
+
+
+def sentence(title: str, unit: str, before: float, after: float) -> str:
+    was, now = figure(unit, before), figure(unit, after)
+    subject = f"The share of {title}" if unit == "share" else f"The {title}"
+    if was == now:
+        return f"{subject} stayed at {now}."
+    return f"{subject} {'rose' if after > before else 'fell'} from {was} to {now}."
+
+
+def median_title(series: Series) -> str:
+    return f"median {_AMOUNTS[series]}"
+
+
+def tail_title(series: Series, unit: str, cut: float, is_above: bool) -> str:
+    side = "above" if is_above else "below"
+    return f"conversations with a {_AMOUNTS[series]} {side} {figure(unit, cut)}"
+
+
+def mark_title(series: Series) -> str:
+    subject = _short(series.subject)
+    match series.metric, series.value:
+        case "tools", "1":
+            return f"conversations that call {subject}"
+        case "tools", times:
+            return f"conversations that call {subject} {times} times or more"
+        case "errors", "tool":
+            return f"conversations in which {subject} failed"
+        case "errors", "model":
+            return "conversations in which a model call failed"
+        case "errors", _:
+            return "conversations in which a run failed"
+        case "finish_reasons", _:
+            return f'conversations with the finish reason "{subject}"'
+        case "divergence", _:
+            return f"conversations in which {subject} diverged"
+    return f'conversations labelled {subject} = "{_short(series.value)}"'
+
+
+def length(seconds: float) -> str:
+    units = (("day", 86400, 2), ("hour", 3600, 1), ("minute", 60, 1), ("second", 1, 0))
+    name, size = next((name, size) for name, size, least in units if seconds >= size * least)
+    number = f"{seconds / size:.3g}"
+    return f"{number} {name}" + ("" if number == "1" else "s")
+
+
+def moment(time: datetime) -> str:
+    return cells.moment(time.isoformat())
+
+
+def baseline(settings: DriftSettings) -> str:
+    if not settings.is_pinned:
+        return f"the trailing {length(settings.trailing_days * 86400)}"
+    version, since, until = (
+        settings.baseline_version,
+        settings.baseline_since,
+        settings.baseline_until,
+    )
+    parts = [f"version {version}" if version is not None else "the traffic"]
+    parts += [f"from {moment(since)}"] if since else []
+    parts += [f"until {moment(until)}"] if until else []
+    return " ".join(parts)
+
+
+def _short(name: str | None) -> str:
+    name = name or ""
+    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
