@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def chromium():
 @pytest.fixture(autouse=True)
 def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("OTEL_", "OPENAI_", "ANTHROPIC_")):
+        if name.startswith(("OTEL_", "OPENAI_", "ANTHROPIC_")) or re.match(
+            "SHADOWLOOP_(.*_TOKENS|ALLOW_HOSTS)", name
+        ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 

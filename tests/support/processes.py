@@ -56,7 +56,7 @@ class Serve:
 
     def _address(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"http://127\.0\.0\.1:\d+", self.log)
+        found = re.search(r"https?://127\.0\.0\.1:\d+", self.log)
         return found and found[0]
 
     @property

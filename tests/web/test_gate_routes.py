@@ -32,7 +32,7 @@ def test_argo_gets_200_for_every_verdict_and_each_flagger_hook_for_its_own(works
     with (
         collector(workspace.derived, 0) as url,
         httpx.Client(
-            base_url=url, headers={"Host": "shadowloop.shop"}, trust_env=False, timeout=60
+            base_url=url, headers={"Host": "10.0.0.7"}, trust_env=False, timeout=60
         ) as client,
     ):
         for candidate in ("good", "bad", "absent"):

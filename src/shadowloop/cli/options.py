@@ -18,9 +18,7 @@ ConfigOption = Annotated[
         help="The configuration.  [default: shadowloop.toml, if present]",
     ),
 ]
-PortOption = Annotated[
-    int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 takes a free one.")
-]
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
 HtmlOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
 ]

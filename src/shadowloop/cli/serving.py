@@ -1,9 +1,11 @@
 """The commands that run the collector."""
 
 import logging
+import os
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -48,17 +50,41 @@ def demo(
 
 
 def serve(
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Any but loopback needs SHADOWLOOP_SEND_TOKENS and SHADOWLOOP_READ_TOKENS.",
+        ),
+    ] = "127.0.0.1",
     port: PortOption = 4318,
     grpc_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            envvar="SHADOWLOOP_ALLOW_HOSTS",
+            help="A name by which clients reach it, such as a proxy's or a service's. Repeatable.",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve over TLS, with this PEM chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")
     ] = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
     """Receive OTLP, assemble runs, and mirror them to the configured candidates."""
+    from shadowloop.collector.access.policy import access_for
+    from shadowloop.collector.access.tls import checked_tls
     from shadowloop.collector.server import collector
 
-    with collector(open_derived(store, config, create=True), port, grpc_port) as url:
+    access = access_for(host, allow_host or (), checked_tls(tls_cert, tls_key), os.environ)
+    with collector(open_derived(store, config, create=True), port, grpc_port, access) as url:
         _wait_for_signal(url)
 
 

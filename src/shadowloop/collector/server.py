@@ -7,15 +7,18 @@ from contextlib import ExitStack, contextmanager
 from filelock import Timeout
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.access.guard import Guard
+from shadowloop.collector.access.policy import LOCAL, Access
+from shadowloop.collector.access.refusals import RefusalLog
 from shadowloop.collector.decision_route import decision_route
 from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
+from shadowloop.collector.metrics.meters import Meters
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.upkeep import Upkeep
 from shadowloop.ingest.masked_facts import masker_for
@@ -30,9 +33,12 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iterator[str]:
+def collector(
+    derived: Derived, port: int, grpc_port: int | None = None, access: Access = LOCAL
+) -> Iterator[str]:
     """Yields the address once spans are accepted. The parts stop in the opposite order."""
     masker = masker_for(derived.config.privacy)
+    meters = Meters()
     with ExitStack() as parts:
         try:
             parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
@@ -40,27 +46,26 @@ def collector(derived: Derived, port: int, grpc_port: int | None = None) -> Iter
             raise StoreError(
                 f"another `serve` is using {derived.store.root}; stop it, or name another --store"
             ) from None
-        listener = parts.enter_context(listen(port))
+        listener = parts.enter_context(listen(port, access.address))
         writer = parts.enter_context(FactWriter(derived.store))
         upkeep = parts.enter_context(Upkeep(derived, writer))
         committer = parts.enter_context(Committer(writer, upkeep.note_commit))
         parts.enter_context(LiveShadows(derived, committer))
         if grpc_port is not None:
-            bound = parts.enter_context(serving_grpc(committer, masker, grpc_port))
+            bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
             log.info("Listening for gRPC on port %d", bound)
-        receiver = Receiver(committer, masker)
+        receiver = Receiver(committer, masker, meters)
         routes = [
             Route("/v1/traces", receiver.traces, methods=["POST"]),
             Route("/v1/logs", receiver.logs, methods=["POST"]),
-            decision_route(committer, masker),
+            decision_route(committer, masker, meters),
             Route("/healthz", _healthy),
             *gate_routes(derived),
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
-        # The pages hold customers' data, so a site whose name points here may not read them.
-        pages = pages_app(derived, committer, misdirected=_unknown_route)
-        app.router.default = TrustedHostMiddleware(pages, ["127.0.0.1", "localhost"])
-        yield parts.enter_context(serving(app, listener))
+        app.router.default = pages_app(derived, committer, misdirected=_unknown_route)
+        guarded = Guard(app, access, RefusalLog(meters.count_refusal))
+        yield parts.enter_context(serving(guarded, listener, access))
 
 
 async def _healthy(request: Request) -> Response:

@@ -17,7 +17,8 @@ from opentelemetry.sdk.trace import TracerProvider, sampling
 from shadowloop.analytics.queries import Connection, rows, with_tables
 from shadowloop.analytics.report import Report, build_report
 from shadowloop.assembly.derived import Derived
-from shadowloop.collector.http_server import HOST, listen, serving
+from shadowloop.collector.access.policy import LOOPBACK
+from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.server import collector
 from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, support_agent
 from shadowloop.demo.scripted_models import HASTY, scripted_models
@@ -80,7 +81,7 @@ def _stay_on_this_machine() -> None:
     """Settings that are meant for the user's own agent must not redirect or silence this one."""
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
-    os.environ["no_proxy"] = os.environ["NO_PROXY"] = HOST
+    os.environ["no_proxy"] = os.environ["NO_PROXY"] = LOOPBACK
 
 
 def _converse(client: openai.OpenAI) -> None:

@@ -75,6 +75,10 @@ class SpanBatch:
                     break
         self._entries.append((trace_id, span.start_time_unix_nano, split_body(body), envelope))
 
+    @property
+    def accepted(self) -> int:
+        return len(self._entries) + len(self._decisions)
+
     def facts(self) -> list[Fact]:
         groups = self._conversations
         return self._decisions + [

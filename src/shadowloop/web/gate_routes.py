@@ -1,7 +1,6 @@
 """The gate over HTTP, for Argo Rollouts and Flagger.
 
-They call from other hosts, so there is no check of the Host header, and an answer holds only
-names, counts and rates.
+An answer holds only names, counts and rates, so a token for these routes alone gives away little.
 """
 
 import logging
@@ -9,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 
 import orjson
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -18,8 +18,15 @@ from shadowloop.analytics.gate.rulings import Verdict
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.formats.values import fields
+from shadowloop.web.request_body import at_most, read_body
 
 log = logging.getLogger(__name__)
+
+GATE_PATHS: Mapping[str, Verdict | None] = {
+    "/gate": None,
+    "/gate/promote": "promote",
+    "/gate/rollback": "reject",
+}
 
 _NAMES = ("agent", "candidate", "reference")
 _LARGEST_BODY = 64 * 1024
@@ -28,14 +35,9 @@ _NOT_SO = 412  # Flagger takes any status above 202 as a no
 
 def gate_routes(derived: Derived) -> list[Route]:
     """Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds."""
-    asked: dict[str, Verdict | None] = {
-        "/gate": None,
-        "/gate/promote": "promote",
-        "/gate/rollback": "reject",
-    }
     return [
         Route(path, _endpoint(derived, verdict), methods=["GET", "POST"])
-        for path, verdict in asked.items()
+        for path, verdict in GATE_PATHS.items()
     ]
 
 
@@ -45,6 +47,8 @@ def _endpoint(derived: Derived, wanted: Verdict | None) -> Callable[[Request], A
             names = await _names(request)
         except InputError as error:
             return JSONResponse({"error": str(error)}, 400)
+        except HTTPException as refusal:
+            return JSONResponse({"error": refusal.detail}, 400)
         try:
             ruling = await run_in_threadpool(
                 read_gate, derived, names["agent"], names["candidate"], names.get("reference")
@@ -68,11 +72,7 @@ async def _names(request: Request) -> dict[str, str]:
 
 
 async def _metadata(request: Request) -> Mapping[str, object]:
-    body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _LARGEST_BODY:
-            raise InputError(f"the body is larger than {_LARGEST_BODY:,} bytes")
+    body = await read_body(request, at_most(_LARGEST_BODY))
     try:
         return fields(fields(orjson.loads(body or b"{}")).get("metadata"))
     except orjson.JSONDecodeError:

@@ -1,0 +1,1 @@
+"""Who may send to `serve`, and who may read from it."""

@@ -1,0 +1,79 @@
+"""The one check that every HTTP request passes: its Host, the site that made it, and its token."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from shadowloop.collector.access import sign_in
+from shadowloop.collector.access.credentials import offered_token
+from shadowloop.collector.access.policy import Access
+from shadowloop.collector.access.refusals import (
+    CROSS_SITE,
+    Refusal,
+    RefusalLog,
+    foreign_host,
+    token_refusal,
+)
+from shadowloop.collector.access.sites import host_name, is_cross_site, is_own_name
+from shadowloop.collector.access.tokens import Purpose
+from shadowloop.collector.receiver import refuse
+from shadowloop.web.gate_routes import GATE_PATHS
+
+
+class Guard:
+    """It reads no body, and hands on the request and its answer untouched."""
+
+    def __init__(self, app: ASGIApp, access: Access, refusals: RefusalLog) -> None:
+        self._app = app
+        self._access = access
+        self._names = (access.name, *access.allowed_hosts)
+        self._refusals = refusals
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own = None
+        if scope["type"] != "lifespan" and scope["path"] != "/healthz":
+            own = await self._own_answer(Request(scope, receive))
+        await (own or self._app)(scope, receive, send)
+
+    async def _own_answer(self, request: Request) -> Response | None:
+        tokens, path = self._access.tokens, request.scope["path"]
+        purpose = _purpose_of(path)
+        if refusal := self._site_refusal(request):
+            return self._refuse(request, purpose, refusal)
+        if path in sign_in.PATHS and tokens.read:
+            return await sign_in.answer(request, tokens, self._refusals)
+        offered = offered_token(request.headers.get("authorization", ""))
+        refusal = token_refusal(tokens, purpose, offered)
+        if refusal is None:
+            return None
+        if purpose != "send" and tokens.read:
+            if sign_in.is_signed_in(request, tokens):
+                return None
+            if "text/html" in request.headers.get("accept", ""):
+                return sign_in.ask(request)
+        return self._refuse(request, purpose, refusal)
+
+    def _site_refusal(self, request: Request) -> Refusal | None:
+        name = host_name(request.headers.get("host", ""))
+        if name is None or not is_own_name(name, self._names):
+            return foreign_host(name)
+        if is_cross_site(request.method, request.headers, self._access.allowed_hosts):
+            return CROSS_SITE
+        return None
+
+    def _refuse(self, request: Request, purpose: Purpose, refusal: Refusal) -> Response:
+        self._refusals.note(purpose, refusal)
+        if purpose == "send":
+            response = refuse(request, refusal.status, refusal.message)
+        else:
+            response = JSONResponse({"error": refusal.message}, refusal.status)
+        if refusal.status == 401:
+            response.headers["WWW-Authenticate"] = 'Bearer realm="shadowloop"'
+        return response
+
+
+def _purpose_of(path: str) -> Purpose:
+    """Reading is the default, so that a new route is closed without a line here."""
+    if path.startswith("/v1/"):
+        return "send"
+    return "gate" if path in GATE_PATHS else "read"

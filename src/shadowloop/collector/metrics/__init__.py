@@ -1,0 +1,1 @@
+"""`/metrics`: figures on the agents and on the collector, for Prometheus."""
