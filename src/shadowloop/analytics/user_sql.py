@@ -1,6 +1,9 @@
 """A user's own query: one SELECT, which can read the views and no other file."""
 
 import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import duckdb
 import pyarrow as pa
@@ -12,21 +15,58 @@ from shadowloop.records.errors import InputError
 VIEWS = ("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews")
 
 
-def select(derived: Derived, query: str, parameters: object = None) -> pa.Table:
+@dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """For a query that runs unattended. Rows past `rows` are left out; the others are errors."""
+
+    seconds: float
+    rows: int
+    memory_mb: int
+
+
+def select(
+    derived: Derived, query: str, parameters: object = None, bounds: Bounds | None = None
+) -> pa.Table:
     def run(connection: Connection) -> pa.Table:
+        if bounds:
+            connection.execute("SET threads = 1; SET temp_directory = ''")
+            connection.execute("SET memory_limit = ?", [f"{bounds.memory_mb}MB"])
         connection.execute("SET allowed_directories = ?", [[str(derived.segments.folder)]])
         connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         try:
             statements = connection.extract_statements(query)
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                 raise InputError(f"the query must be one SELECT on {', '.join(VIEWS)}")
-            return _with_whole_sums(connection.sql(query, params=parameters).to_arrow_table())
+            with _within(connection, bounds.seconds) if bounds else contextlib.nullcontext():
+                rows = connection.sql(query, params=parameters)
+                rows = rows.limit(bounds.rows) if bounds else rows
+                return _with_whole_sums(rows.to_arrow_table())
         except duckdb.IOException:
             raise  # a table's file was compacted away, and the store will run this again
         except duckdb.Error as error:
             raise InputError(str(error)) from None
 
     return with_views(derived, run)
+
+
+@contextlib.contextmanager
+def _within(connection: Connection, seconds: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def interrupt() -> None:
+        done.wait(seconds)
+        while not done.wait(0.05):  # an interrupt between two of DuckDB's phases is lost
+            connection.interrupt()
+
+    timer = threading.Thread(target=interrupt, name="query-timer", daemon=True)
+    timer.start()
+    try:
+        yield
+    except duckdb.InterruptException:
+        raise InputError(f"the query took longer than {seconds:g} s") from None
+    finally:
+        done.set()
+        timer.join()
 
 
 def _with_whole_sums(table: pa.Table) -> pa.Table:

@@ -1,0 +1,1 @@
+"""Where alerts go. A new kind of channel is a file here and a line in `kinds.py`."""

@@ -1,0 +1,46 @@
+"""The kinds of channel, and their secrets."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shadowloop.alerts.channels import alertmanager, apprise_services, webhook
+from shadowloop.alerts.channels.notice import Destination, Send
+from shadowloop.records.alert_settings import Channel, ChannelKind
+from shadowloop.records.errors import InputError
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`sender` raises `ValueError` with what the address should have been.
+
+    A kind with `refresh_s` keeps alerts itself: it is told at once, and again that often.
+    """
+
+    sender: Callable[[Destination], Send]
+    refresh_s: float | None = None
+
+
+KINDS: dict[ChannelKind, Kind] = {
+    "alertmanager": Kind(alertmanager.sender, alertmanager.REFRESH_S),
+    "webhook": Kind(webhook.sender),
+    "apprise": Kind(apprise_services.sender),
+}
+
+
+def open_channel(name: str, channel: Channel) -> Send:
+    place = f'"alerts.channels.{name}"'
+
+    def secret(variable: str) -> str:
+        if not (value := os.environ.get(variable, "").strip()):
+            raise InputError(f"{place}: the environment variable {variable} is not set")
+        return value
+
+    token = secret(channel.token_env) if channel.token_env else None
+    if token and not (token.isascii() and token.isprintable()):
+        raise InputError(f"{place}: {channel.token_env} does not hold a token")
+    url = channel.url or secret(channel.url_env or "")
+    try:
+        return KINDS[channel.kind].sender(Destination(url, token, channel.timeout_s))
+    except ValueError as expected:
+        raise InputError(f"{place}: {channel.url_env or 'url'} must hold {expected}") from None

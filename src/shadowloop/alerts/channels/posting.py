@@ -1,0 +1,44 @@
+"""JSON over HTTP, for the channels that take it."""
+
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import httpx
+
+from shadowloop.alerts.channels.notice import Destination, Undelivered
+
+
+def check_address(url: str) -> None:
+    try:
+        address = httpx.URL(url)
+        is_valid = address.scheme in ("http", "https") and bool(address.host)
+    except (httpx.InvalidURL, ValueError):
+        is_valid = False
+    if not is_valid:
+        raise ValueError("an address that starts with http:// or https://")
+
+
+def post(to: Destination, body: object, path: str = "") -> None:
+    """It follows no redirect, which could take the token elsewhere, and reads no reply."""
+    headers = {"authorization": f"Bearer {to.token}"} if to.token else {}
+    url = httpx.URL(to.url)
+    if path:
+        url = url.copy_with(path=url.path.rstrip("/").removesuffix(path) + path)
+    try:
+        with httpx.stream("POST", url, json=body, headers=headers, timeout=to.timeout_s) as reply:
+            if not reply.is_success:
+                wait_s = _seconds(reply.headers.get("retry-after", ""))
+                raise Undelivered(f"HTTP {reply.status_code}", wait_s)
+    except httpx.TimeoutException:
+        raise Undelivered(f"no answer within {to.timeout_s:g} s") from None
+    except (httpx.HTTPError, OSError, UnicodeError) as error:
+        raise Undelivered(f"the connection failed ({type(error).__name__})") from None
+
+
+def _seconds(retry_after: str) -> float:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+    except (ValueError, TypeError, OverflowError):
+        return 0.0

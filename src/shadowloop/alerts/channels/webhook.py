@@ -1,0 +1,23 @@
+"""Any HTTP endpoint. docs/alerts.md describes the JSON."""
+
+from shadowloop.alerts.channels.notice import Destination, Notice, Send
+from shadowloop.alerts.channels.posting import check_address, post
+
+
+def sender(to: Destination) -> Send:
+    check_address(to.url)
+    return lambda notice: post(to, _body(notice))
+
+
+def _body(notice: Notice) -> dict[str, object]:
+    first = notice.alerts[0]
+    alerts = [{**alert.as_json(), "link": notice.url_of(alert)} for alert in notice.alerts]
+    for alert in alerts:
+        del alert["deliveries"]
+    return {
+        "version": 1,
+        "state": first.state,
+        "rule": first.rule,
+        "agent": first.agent,
+        "alerts": alerts,
+    }

@@ -1,0 +1,108 @@
+"""From what a rule sees at each look to pending, firing and resolved."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from shadowloop.alerts.alert import Alert, Delivery, Signal
+from shadowloop.records.alert_settings import AlertSettings, Rule
+
+MOST_OF_A_RULE = 100  # pending and firing at once
+HISTORY = 200
+OWED_HISTORY = 1000
+
+_RELAPSE_WITHIN = timedelta(days=1)
+_DAMPING = 4
+_LONGEST_DAMPING_S = 6 * 3600
+
+
+def advance(
+    alerts: Sequence[Alert],
+    rule_name: str,
+    signals: Sequence[Signal],
+    settings: AlertSettings,
+    now: datetime,
+    judged: Collection[str] | None = None,
+) -> tuple[Alert, ...]:
+    """The alerts after one look by a rule. `judged` has the ids that it covered, if not all."""
+    rule = settings.every_rule[rule_name]
+    unmatched = {each.id: each for each in reversed(signals) if rule.watches(each.agent)}
+    after: list[Alert] = []
+    for alert in alerts:
+        if alert.rule != rule_name or alert.state == "resolved":
+            after.append(alert)
+        elif signal := unmatched.pop(alert.id, None):
+            after.append(_seen(alert, signal, settings, now))
+        elif judged is not None and alert.id not in judged:
+            after.append(alert)
+        elif alert.state == "firing":
+            after.append(_unseen(alert, rule.of(alert.agent), now))
+
+    active = sum(alert.rule == rule_name and alert.state != "resolved" for alert in after)
+    for signal in list(reversed(unmatched.values()))[: max(MOST_OF_A_RULE - active, 0)]:
+        new = Alert(
+            **vars(signal),
+            state="pending",
+            severity=rule.of(signal.agent).severity,
+            since=now,
+            relapses=_relapses(alerts, signal, now),
+        )
+        after.append(_seen(new, signal, settings, now))
+    return _within_history(after)
+
+
+def retire(alerts: Sequence[Alert], settings: AlertSettings, now: datetime) -> tuple[Alert, ...]:
+    """End the alerts that the configuration no longer has a rule for."""
+    rules = settings.every_rule
+    after = []
+    for alert in alerts:
+        is_watched = alert.rule in rules and rules[alert.rule].watches(alert.agent)
+        if alert.rule == "rule_failed":
+            failed = rules.get(alert.labels["failed_rule"])
+            is_watched = is_watched and failed is not None and failed.is_used
+        if is_watched or alert.state == "resolved":
+            after.append(alert)
+        elif alert.state == "firing":
+            after.append(replace(alert, state="resolved", since=now))
+    return _within_history(after)
+
+
+def _seen(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) -> Alert:
+    alert = replace(alert, **vars(signal), clear_since=None)
+    for_s = settings.every_rule[alert.rule].of(alert.agent).for_s
+    if alert.state == "pending":
+        if (now - alert.since).total_seconds() < for_s:
+            return alert
+        alert = replace(alert, state="firing", since=now, fired_at=now)
+    deliveries = {
+        name: alert.deliveries.get(name, Delivery())
+        for name, channel in settings.channels.items()
+        if name in alert.deliveries or channel.takes(alert.rule, alert.agent, alert.severity)
+    }
+    return replace(alert, deliveries=deliveries)
+
+
+def _unseen(alert: Alert, rule: Rule, now: datetime) -> Alert:
+    """An alert that keeps coming back must stay clear for longer each time, and so stops flapping."""
+    damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _LONGEST_DAMPING_S)
+    clear_since = alert.clear_since or now
+    if (now - clear_since).total_seconds() < max(rule.keep_firing_s, damped_s):
+        return replace(alert, clear_since=clear_since)
+    return replace(alert, state="resolved", since=now, clear_since=clear_since)
+
+
+def _relapses(alerts: Sequence[Alert], signal: Signal, now: datetime) -> int:
+    for alert in reversed(alerts):
+        if (alert.rule, alert.agent, alert.labels) == (signal.rule, signal.agent, signal.labels):
+            return alert.relapses + 1 if now - alert.since < _RELAPSE_WITHIN else 0
+    return 0
+
+
+def _within_history(alerts: Sequence[Alert]) -> tuple[Alert, ...]:
+    resolved = [index for index, alert in enumerate(alerts) if alert.state == "resolved"]
+    resolved.sort(key=lambda index: alerts[index].since)
+    dropped = set(resolved[:-OWED_HISTORY])
+    for index in resolved[:-HISTORY]:
+        if all(each.told == "resolved" for each in alerts[index].deliveries.values()):
+            dropped.add(index)
+    return tuple(alert for index, alert in enumerate(alerts) if index not in dropped)

@@ -1,0 +1,1 @@
+"""The rules. A new one is a function here and a line in `table.py`."""

@@ -1,0 +1,35 @@
+"""`runaway`: a run that tripped a rule and is still going, since no breaker stopped it."""
+
+from collections.abc import Iterator
+
+from shadowloop.alerts import links
+from shadowloop.alerts.alert import Signal
+from shadowloop.alerts.rules.traffic import Traffic
+from shadowloop.records.alert_settings import Runaway
+
+
+def runaway(traffic: Traffic, rule: Runaway, now_s: float) -> Iterator[Signal]:
+    going = []
+    for run in traffic.runs:
+        if not run.complete and run.active_s >= now_s - rule.window_s:
+            # Sound runs outgrow their context and then work on; `trip_rate` counts those.
+            trips = [
+                each
+                for each in run.findings
+                if not each.is_assertion and each.rule != "context_growth"
+            ]
+            if trips and run.steps - (trips[0].step or 0) >= rule.steps_past_trip:
+                going.append((run, trips[0]))
+    if going:
+        run, trip = max(going, key=lambda each: each[0].steps)
+        others = f", and {len(going) - 1:,} more like it" if len(going) > 1 else ""
+        yield Signal(
+            rule="runaway",
+            agent=traffic.agent,
+            summary=(
+                f"{traffic.agent} has a run still going at step {run.steps:,} that tripped "
+                f"{trip.rule} at step {trip.step or 0:,}{others}"
+            ),
+            value=len(going),
+            link=links.run(run.run_id),
+        )

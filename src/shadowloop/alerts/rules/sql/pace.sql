@@ -1,0 +1,23 @@
+-- When each agent's conversations began, by the minute, and when it was last heard as it ran.
+WITH conversations AS (
+    SELECT
+        agent,
+        floor(min(epoch(started_at)) / 60) * 60 AS minute_s,
+        max(greatest(epoch(received_at), least(epoch(ended_at), $now_s))) FILTER (
+            epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $prompt_s
+        ) AS last_s
+    FROM stored.runs
+    WHERE started_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
+    GROUP BY agent, hash(coalesce(conversation_id, run_id))
+),
+minutes AS (
+    SELECT agent, minute_s, count(*) AS begun, max(last_s) AS last_s FROM conversations GROUP BY ALL
+)
+SELECT
+    agent,
+    max(last_s) AS last_s,
+    list(minute_s ORDER BY minute_s) AS minutes_s,
+    list(begun ORDER BY minute_s) AS begun
+FROM minutes
+GROUP BY agent
+HAVING max(last_s) IS NOT NULL

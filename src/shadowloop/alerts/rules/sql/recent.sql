@@ -1,0 +1,39 @@
+-- Each agent's newest live runs, and its newest unfinished ones. A transcript is no live traffic.
+WITH newest AS MATERIALIZED (
+    SELECT
+        revision, run_id, agent, coalesce(conversation_id, run_id) AS conversation,
+        started_at, ended_at, received_at, duration_s, steps, complete
+    FROM stored.runs
+    WHERE received_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
+      AND coalesce(ended_at, started_at) >= to_timestamp($since_s)
+    QUALIFY row_number() OVER (
+        PARTITION BY agent, complete ORDER BY coalesce(ended_at, started_at) DESC, run_id
+    ) <= $most
+),
+unfinished AS (
+    SELECT run_id, sum(duration_s) AS so_far_s
+    FROM stored.steps
+    SEMI JOIN (FROM newest WHERE ended_at IS NULL) USING (revision, run_id)
+    GROUP BY run_id
+),
+found AS (
+    SELECT
+        run_id,
+        list({'rule': rule, 'step': step, 'is_assertion': is_assertion} ORDER BY step, rule) AS findings
+    FROM stored.findings
+    SEMI JOIN newest USING (run_id)
+    WHERE is_assertion OR list_contains($trip_rules, rule)
+    GROUP BY run_id
+)
+SELECT
+    agent, run_id, conversation, steps, complete, duration_s, findings,
+    epoch(started_at) AS started_s,
+    epoch(received_at) AS received_s,
+    -- A sender whose clock runs ahead must not keep its runs recent.
+    least(
+        coalesce(epoch(ended_at), epoch(started_at) + coalesce(so_far_s, 0)),
+        epoch(received_at) + coalesce(duration_s, so_far_s, 0) + 60
+    ) AS active_s
+FROM newest
+LEFT JOIN unfinished USING (run_id)
+LEFT JOIN found USING (run_id)

@@ -1,0 +1,26 @@
+-- The live runs that have ended since this candidate last answered, and what it made of them.
+WITH attempts AS MATERIALIZED (
+    SELECT run_id, result, started_at
+    FROM stored.shadow_steps
+    WHERE agent = $agent AND candidate = $candidate AND definition = $definition
+),
+since AS (
+    SELECT greatest($since_s, epoch(max(started_at) FILTER (result = 'answered'))) AS since_s
+    FROM attempts
+),
+results AS (
+    SELECT run_id, coalesce(mode(result) FILTER (result <> 'left_out'), 'left_out') AS result
+    FROM attempts
+    GROUP BY run_id
+)
+SELECT
+    run_id, conversation_id, labels, result, epoch(started_at) AS started_s,
+    version IS NOT DISTINCT FROM reference AS is_reference
+FROM stored.runs
+JOIN stored.agents USING (agent)
+LEFT JOIN results USING (run_id)
+WHERE agent = $agent AND source = 'live' AND run_id <> trace_id AND complete AND steps > 0
+  AND epoch(ended_at) > (FROM since) AND ended_at < to_timestamp($until_s)
+  AND coalesce(result, '') NOT IN ('answered', 'left_out')
+ORDER BY ended_at DESC
+LIMIT $most
