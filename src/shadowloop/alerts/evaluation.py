@@ -7,7 +7,8 @@ from datetime import datetime
 
 from shadowloop.alerts.alert import Alert, Signal
 from shadowloop.alerts.lifecycle import MOST_OF_A_RULE, advance
-from shadowloop.alerts.rules.table import Check, Lane
+from shadowloop.alerts.rules.resting import Check
+from shadowloop.alerts.rules.table import Lane
 from shadowloop.alerts.state import changing
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import ShadowloopError

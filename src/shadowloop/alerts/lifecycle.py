@@ -74,16 +74,18 @@ def _seen(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) 
         if (now - alert.since).total_seconds() < for_s:
             return alert
         alert = replace(alert, state="firing", since=now, fired_at=now)
-    deliveries = {
+    # A channel that has heard of it is owed its end, even if this configuration lacks the channel.
+    told = {name: each for name, each in alert.deliveries.items() if each.told}
+    chosen = {
         name: alert.deliveries.get(name, Delivery())
         for name, channel in settings.channels.items()
-        if name in alert.deliveries or channel.takes(alert.rule, alert.agent, alert.severity)
+        if channel.takes(alert.rule, alert.agent, alert.severity)
     }
-    return replace(alert, deliveries=deliveries)
+    return replace(alert, deliveries={**told, **chosen})
 
 
 def _unseen(alert: Alert, rule: Rule, now: datetime) -> Alert:
-    """An alert that keeps coming back must stay clear for longer each time, and so stops flapping."""
+    """One that keeps coming back must stay clear for longer each time, and so stops flapping."""
     damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _LONGEST_DAMPING_S)
     clear_since = alert.clear_since or now
     if (now - clear_since).total_seconds() < max(rule.keep_firing_s, damped_s):

@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from shadowloop.cli import serving
+from shadowloop.cli import alerting, serving
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
@@ -60,6 +60,7 @@ def _options(
 
 app.command()(serving.demo)
 app.command()(serving.serve)
+app.command()(alerting.alerts)
 
 
 @app.command("import")

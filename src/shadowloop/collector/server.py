@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from shadowloop.alerts.watcher import Alerting
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.access.guard import Guard
 from shadowloop.collector.access.policy import LOCAL, Access
@@ -65,7 +66,9 @@ def collector(
         app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
         app.router.default = pages_app(derived, committer, misdirected=_unknown_route)
         guarded = Guard(app, access, RefusalLog(meters.count_refusal))
-        yield parts.enter_context(serving(guarded, listener, access))
+        url = parts.enter_context(serving(guarded, listener, access))
+        parts.enter_context(Alerting(derived, url))
+        yield url
 
 
 async def _healthy(request: Request) -> Response:

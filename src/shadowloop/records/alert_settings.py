@@ -11,6 +11,7 @@ from shadowloop.records.config_table import Address, Table
 Severity = Literal["critical", "warning", "info"]
 ChannelKind = Literal["alertmanager", "webhook", "apprise"]
 RESERVED_LABELS = ("alertname", "severity", "service")  # Alertmanager is given these
+DEMO_AGENT = "demo-support"  # its runs stay in the store, where a later `serve` sees them trip
 
 
 def _name(name: str) -> str:
@@ -172,7 +173,8 @@ class Channel(Table):
 
     def takes(self, rule: str, agent: str | None, severity: str) -> bool:
         return (
-            severity in self.severities
+            agent != DEMO_AGENT
+            and severity in self.severities
             and any(fnmatchcase(rule, pattern) for pattern in self.rules)
             and any(fnmatchcase(agent or "", pattern) for pattern in self.agents)
         )

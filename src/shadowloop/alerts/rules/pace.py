@@ -1,5 +1,6 @@
 """When each agent's conversations usually begin, and when it was last heard."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,36 +29,30 @@ class Pace:
 
 
 class PaceReader:
-    """Agents that are known only from imports have no pace. One thread uses it."""
+    """Agents that are known only from imports have no pace. Lanes share it."""
 
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
+        self._lock = threading.Lock()
         self._paces: list[Pace] = []
         self._progress: object = None
         self._read_s = 0.0
 
     def read(self, now_s: float) -> list[Pace]:
-        if now_s == self._read_s:
+        with self._lock:
+            if now_s != self._read_s:  # the rules of one round share a look
+                catch_up(self._derived)
+                if (progress := self._derived.progress().recordings) != self._progress:
+                    self._paces, self._progress = self._query(now_s), progress
+                self._read_s = now_s
             return self._paces
-        catch_up(self._derived)
-        if (progress := self._derived.progress().recordings) != self._progress:
-            rows = query(
-                self._derived,
-                "pace",
-                ["runs"],
-                since_s=now_s - _KEPT_S,
-                now_s=now_s,
-                prompt_s=PROMPT_S,
-            )
-            self._paces = [
-                Pace(
-                    row["agent"], row["last_s"], np.array(row["minutes_s"]), np.array(row["begun"])
-                )
-                for row in rows
-            ]
-            self._progress = progress
-        self._read_s = now_s
-        return self._paces
 
     def live_agents(self, now_s: float) -> list[str]:
         return sorted(pace.agent for pace in self.read(now_s) if now_s - pace.last_s < WEEK_S)
+
+    def _query(self, now_s: float) -> list[Pace]:
+        times = {"since_s": now_s - _KEPT_S, "now_s": now_s, "prompt_s": PROMPT_S}
+        return [
+            Pace(row["agent"], row["last_s"], np.array(row["minutes_s"]), np.array(row["begun"]))
+            for row in query(self._derived, "pace", ["runs"], **times)
+        ]

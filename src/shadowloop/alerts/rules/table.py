@@ -7,9 +7,11 @@ from typing import TypeVar
 from shadowloop.alerts.alert import Signal
 from shadowloop.alerts.rules import own_sql
 from shadowloop.alerts.rules.divergence import divergence
+from shadowloop.alerts.rules.drift import drift
 from shadowloop.alerts.rules.latency import tail_latency
 from shadowloop.alerts.rules.pace import Pace, PaceReader
 from shadowloop.alerts.rules.rates import assertion_failures, trip_rate
+from shadowloop.alerts.rules.resting import Check, Resting
 from shadowloop.alerts.rules.runaways import runaway
 from shadowloop.alerts.rules.shadows import shadow_stopped
 from shadowloop.alerts.rules.silence import silent
@@ -19,7 +21,6 @@ from shadowloop.records.alert_settings import Rule, SqlRule
 
 R = TypeVar("R", bound=Rule)
 Seen = TypeVar("Seen", Traffic, Pace)
-Check = Callable[[float], list[Signal]]  # of the time, in seconds since 1970
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def lanes(derived: Derived) -> list[Lane]:
         used = {name: check for name, check in checks.items() if settings.every_rule[name].is_used}
         return Lane(used, every_s, at_worst_s)
 
+    shadows = rules.shadow_stopped
+    longest_wait_s = max(each.wait_s for each in (shadows, *shadows.for_agent.values()))
     every = [
         lane(
             1,
@@ -75,10 +78,15 @@ def lanes(derived: Derived) -> list[Lane]:
         ),
         lane(
             10,
-            300,
+            120,
             silent=on(paces.read, silent, rules.silent),
-            shadow_stopped=on_store(shadow_stopped, rules.shadow_stopped),
+            shadow_stopped=Resting(derived, on_store(shadow_stopped, shadows), longest_wait_s),
+        ),
+        lane(
+            15,
+            600,
             divergence=on_store(divergence, rules.divergence),
+            drift=Resting(derived, on_store(drift, rules.drift)),
         ),
         *(
             lane(rule.every_s, rule.every_s, **{name: own(name, rule)})

@@ -146,7 +146,7 @@ class TrafficReader:
 
 
 def _live_run(row: Row, before: LiveRun | None, now_s: float) -> LiveRun:
-    """The tables do not say when an unfinished run last moved, but a step more shows that it did."""
+    """The tables do not say when an unfinished run last moved, but a new step shows that it did."""
     active_s = row["active_s"]
     if before and not row["complete"] and row["received_s"] - row["started_s"] < PROMPT_S:
         active_s = now_s if row["steps"] > before.steps else max(active_s, before.active_s)
