@@ -5,6 +5,8 @@ import pyarrow as pa
 
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.gate.rulings import Ruling
+from shadowloop.analytics.loops.reading import read_loops
+from shadowloop.analytics.loops.tables import flat_tables
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.since import parse_since
 from shadowloop.analytics.user_sql import select
@@ -52,6 +54,16 @@ class Frames:
         report = build_report(self._derived, agent, parse_since(since) if since else None)
         frames = {name: pd.DataFrame(list(rows)) for name, rows in report.sections.items()}
         return {**frames, "notes": pd.DataFrame({"note": list(report.notes)})}
+
+    def loops(
+        self, agent: str | None = None, since: str | None = None, by: str = "version"
+    ) -> dict[str, pd.DataFrame]:
+        """`slices`, `by_steps`, `by_turns`, `by_window_share`, `by_tool` and `notes`.
+
+        `by` is `version`, `model` or `label:NAME`. Rows whose `kind` is `all` are of a whole agent.
+        """
+        every = read_loops(self._derived, agent, parse_since(since) if since else None, by)
+        return {name: pd.json_normalize(rows, sep="_") for name, rows in flat_tables(every).items()}
 
     def gate(self, agent: str, candidate: str, reference: str | None = None) -> Ruling:
         """Whether to promote, hold or reject a candidate: see its `verdict` and `reasons`."""

@@ -15,14 +15,14 @@ def clustered_interval(
     It is for one look at the data, and is too narrow for deciding when to stop a rollout.
     """
     rate = hits / total
-    size = _effective_size(rate, total, clusters, products)
+    size = effective_size(rate, total, clusters, products)
     spread = _Z * _Z / size
     centre = (rate + spread / 2) / (1 + spread)
     half = math.sqrt(spread * rate * (1 - rate) + spread * spread / 4) / (1 + spread)
     return min(max(centre - half, 0.0), rate), max(min(centre + half, 1.0), rate)
 
 
-def _effective_size(rate: float, total: int, clusters: int, products: Sequence[float]) -> float:
+def effective_size(rate: float, total: int, clusters: int, products: Sequence[float]) -> float:
     if clusters < 2 or rate in (0, 1):
         return clusters  # nothing shows how alike a cluster's pairs are, so assume the worst
     dd, dn, nn = products

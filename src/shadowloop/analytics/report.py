@@ -1,15 +1,18 @@
-"""The report: verdicts, divergence, agreement with operators, context, trips, latency and cost."""
+"""The report: verdicts, divergence, agreement with operators, loops, findings and latency."""
 
 import json
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from shadowloop.analytics import notes
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.intervals import clustered_interval
+from shadowloop.analytics.loops.figures import Loops
+from shadowloop.analytics.loops.reading import query_loops
+from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
@@ -22,6 +25,7 @@ _AGENT_SECTIONS = (
     "context_by_step",
     "context_by_tool",
     "trips",
+    "assertions",
     "side_effects",
     "latency",
 )
@@ -41,6 +45,7 @@ class Report:
     since: datetime | None
     notes: Sequence[str]
     sections: Mapping[str, Sequence[Row]]
+    loops: Sequence[Loops]
 
     def nested(self) -> dict[str, Any]:
         """The report as `--json` prints it: by agent, and then by compared pair of versions."""
@@ -57,11 +62,13 @@ class Report:
             "operators": operators,
             **{name: sections[name] for name in _AGENT_SECTIONS},
         }
+        agents = _nest(sections["agents"], ("agent",), parts)
+        loops = {each.agent: asdict(each) for each in self.loops}
         return {
             "generated_at": self.generated_at.isoformat(timespec="seconds"),
             "since": self.since.isoformat(timespec="seconds") if self.since else None,
             "notes": list(self.notes),
-            "agents": _nest(sections["agents"], ("agent",), parts),
+            "agents": [{**agent, "loops": loops.get(agent["agent"])} for agent in agents],
         }
 
 
@@ -80,9 +87,12 @@ def _nest(
 
 
 def build_report(
-    derived: Derived, agent: str | None = None, since: datetime | None = None
+    derived: Derived, agent: str | None = None, since: datetime | None = None, by: str = "version"
 ) -> Report:
-    def query(connection: Connection) -> dict[str, list[Row]]:
+    """`by` slices the loop figures: `version`, `model` or `label:NAME`."""
+    slicing = Slicing(by)
+
+    def query(connection: Connection) -> tuple[dict[str, list[Row]], list[Loops]]:
         since_us = int(since.timestamp() * 1e6) if since else None
         rows(connection, "scope_definitions")
         rows(connection, "scope_runs", agent=agent, since_us=since_us)
@@ -100,9 +110,10 @@ def build_report(
             "rejections",
             "known_versions",
         )
-        return {name: rows(connection, name) for name in names}
+        found = {name: rows(connection, name) for name in names}
+        return found, query_loops(connection, derived.config, agent, since, slicing)
 
-    sections = with_views(derived, query)
+    sections, loops = with_views(derived, query)
     known, rejections = sections.pop("known_versions"), sections.pop("rejections")
     has_runs = sections["agents"] or any(row["agent"] == agent for row in known)
     if agent is not None and not has_runs:
@@ -130,7 +141,7 @@ def build_report(
         *notes.rejection_notes(rejections[:5]),
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]
-    return Report(datetime.now(UTC), since, said, sections)
+    return Report(datetime.now(UTC), since, said, sections, loops)
 
 
 def _verdicts(derived: Derived, sections: Mapping[str, Sequence[Row]]) -> list[Row]:

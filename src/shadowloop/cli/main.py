@@ -111,12 +111,19 @@ def report(
     since: Annotated[
         str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
     ] = None,
+    by: Annotated[
+        str, typer.Option(help="Slice the loop figures by version, model or label:NAME.")
+    ] = "version",
+    loops: Annotated[
+        bool, typer.Option("--loops", help="Print the loop figures in full, and nothing else.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: HtmlOption = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Show divergence, context growth, breaker trips, tail latency and cost."""
+    """Show divergence, loop figures, findings, context growth, tail latency and cost."""
+    from shadowloop.analytics.loops.reading import read_loops
     from shadowloop.analytics.report import build_report
     from shadowloop.analytics.since import parse_since
     from shadowloop.cli.terminal import ReportPrinter
@@ -125,7 +132,11 @@ def report(
     if as_json and html:
         raise InputError("give --json or --html, not both")
     start = None if since is None else parse_since(since)
-    built = build_report(open_derived(store, config), agent, start)
+    derived = open_derived(store, config)
+    if loops and not (as_json or html):  # those hold the loop figures in full anyway
+        ReportPrinter().print_loops(read_loops(derived, agent, start, by))
+        return
+    built = build_report(derived, agent, start, by)
     if as_json:
         print(json.dumps(built.nested(), indent=2))
     elif html:

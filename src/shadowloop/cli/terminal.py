@@ -1,13 +1,15 @@
 """The report and query results as terminal text. Users' text stays text: no markup, no escapes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shadowloop.analytics.display import agents, cells, operators, pairs
+from shadowloop.analytics.display import agents, cells, loops, operators, pairs
+from shadowloop.analytics.loops.figures import Loops
 from shadowloop.analytics.queries import Row
 from shadowloop.analytics.report import Report
 from shadowloop.cli.terminal_log import printable
@@ -15,6 +17,7 @@ from shadowloop.cli.terminal_log import printable
 _PIPE_WIDTH = 200
 _EXAMPLES = 3
 _REASONS = 4
+_MORE_ON_LOOPS = "`report --loops` has success by length, recovery by tool and retries."
 _VERDICT_COLOURS = {"promote": "green", "hold": "yellow", "reject": "red"}
 
 
@@ -49,6 +52,28 @@ class ReportPrinter:
         for note in report.notes:
             self._say(f"Note: {note}", "yellow")
 
+    def print_loops(self, every: Sequence[Loops]) -> None:
+        for figures in map(asdict, every):
+            self._say(f"{figures['agent']}\n", "bold underline")
+            self._loops(figures)
+            for table in (
+                loops.by_steps,
+                loops.by_turns,
+                loops.by_window_share,
+                loops.recovery,
+                loops.recovery_by_tool,
+                loops.retries,
+                loops.costs,
+            ):
+                self._table(table(figures))
+        if not every:
+            self._say(loops.NO_LIVE_RUNS)
+
+    def _loops(self, figures: Row, *more: str) -> None:
+        self._table(loops.summary(figures))
+        self._say(loops.cost_sentence(figures))
+        self._say("".join(f"{note}\n" for note in (*figures["notes"], *more)), "dim")
+
     def _agent(self, agent: Row) -> None:
         self._say(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
         for ruling in agent["verdicts"]:
@@ -65,6 +90,8 @@ class ReportPrinter:
             self._say(f"{pairs.NOTHING_COMPARED}\n")
         self._table(agents.side_effects(agent))
         self._table(agents.versions(agent))
+        if agent["loops"]:
+            self._loops(agent["loops"], _MORE_ON_LOOPS)
         for compared in agent["operators"]:
             self._operators(compared)
         for position, pair in enumerate(agent["divergence"]):
@@ -74,6 +101,7 @@ class ReportPrinter:
             self._say("No breaker trips.\n")
         for table in (
             agents.trips,
+            agents.assertions,
             agents.context_by_step,
             agents.context_by_tool,
             agents.latency,

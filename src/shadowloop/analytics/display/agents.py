@@ -1,4 +1,4 @@
-"""An agent's own figures: versions, context, trips, side effects and latency."""
+"""An agent's own figures: versions, context, trips, assertions, side effects and latency."""
 
 from shadowloop.analytics.display.cells import (
     UNKNOWN,
@@ -23,6 +23,9 @@ _ATTEMPTS = {
     "hosted_tool": "a hosted tool",
 }
 _VERSION = Column("version", version_name, is_text=True)
+_EXAMPLE = Column(
+    "for example", lambda row: f"{row['example']}, run {row['example_run_id']}", is_text=True
+)
 
 
 def summary(agent: Row) -> str:
@@ -93,13 +96,30 @@ def trips(agent: Row) -> Table:
         text("rule", "rule"),
         figure("runs", "runs"),
         figure("stopped", "stopped"),
-        Column(
-            "for example",
-            lambda row: f"{row['example']}, run {row['example_run_id']}",
-            is_text=True,
-        ),
+        _EXAMPLE,
     )
     return Table("Breaker trips", columns, agent["trips"])
+
+
+def assertions(agent: Row) -> Table:
+    def rule(row: Row) -> str:
+        judge = f" (model-labelled by {row['judge_model']})" if row["judge_model"] else ""
+        return f"{row['rule']}{judge}"
+
+    def succeeded(row: Row) -> str:
+        labelled = row["labelled_runs"]
+        return f"{row['successful']:,} of {labelled:,}" if labelled else UNKNOWN
+
+    columns = (
+        _VERSION,
+        Column("rule", rule, is_text=True),
+        figure("runs", "runs"),
+        figure("share", "share_of_runs", percent),
+        Column("succeeded", succeeded),
+        _EXAMPLE,
+    )
+    caption = "Succeeded is of the runs with a finding that have a success label."
+    return Table("Broken assertions", columns, agent["assertions"], caption)
 
 
 def side_effects(agent: Row) -> Table:

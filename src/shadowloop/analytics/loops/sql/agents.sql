@@ -1,0 +1,1 @@
+SELECT agent, count(*) AS runs FROM stored.runs WHERE source <> 'shadow' GROUP BY agent

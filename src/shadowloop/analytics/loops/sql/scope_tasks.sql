@@ -1,0 +1,67 @@
+-- A row for each task whose last run lies in the period. `failed` is what is known to have failed;
+-- `success` is NULL where counting the task would bend a rate.
+CREATE TEMP TABLE loop_tasks AS
+WITH joined AS (
+    SELECT
+        task,
+        any_value(agent) AS agent,
+        arg_max(version, run_order) AS version,
+        arg_max(case_id, run_order) AS case_id,
+        arg_max(run_id, run_order) AS last_run_id,
+        arg_max(json_extract_string(labels, $label_pointer::TEXT), run_order) AS label_value,
+        count(*) AS runs,
+        sum(steps)::BIGINT AS steps,
+        max(started_at) AS last_started_at,
+        bool_or(success) AS label,
+        coalesce(bool_or(status IN ('error', 'tripped')), false) AS broke,
+        arg_max_null(status, run_order) AS last_status,
+        bool_and(complete) AS complete,
+        CASE WHEN NOT bool_or(is_unpriced) THEN sum(family_cost_usd) END AS cost_usd
+    FROM loop_runs
+    GROUP BY task
+    HAVING $since_us IS NULL OR epoch_us(max(coalesce(started_at, received_at))) >= $since_us
+),
+depths AS (
+    SELECT
+        task,
+        max(turn) AS turns,
+        max(context_tokens / window_tokens) AS window_share,
+        arg_max(tokens_estimated, context_tokens / window_tokens) AS share_estimated
+    FROM loop_runs
+    JOIN stored.steps USING (run_id)
+    GROUP BY task
+),
+models AS (
+    SELECT task, first(model ORDER BY taken DESC, model) AS model
+    FROM (
+        SELECT task, model, count(*) AS taken
+        FROM loop_runs
+        JOIN stored.steps USING (run_id)
+        WHERE $by = 'model' AND model IS NOT NULL
+        GROUP BY task, model
+    )
+    GROUP BY task
+),
+labelling AS (
+    SELECT
+        *,
+        count(label) OVER (PARTITION BY agent) > 0 AS agent_is_labelled,
+        count(label) OVER (PARTITION BY agent, version) > 0 AS version_is_labelled
+    FROM joined
+)
+SELECT
+    task, agent, case_id, last_run_id, runs, steps, turns, window_share, share_estimated, cost_usd,
+    last_started_at, label,
+    CASE $by WHEN 'version' THEN version WHEN 'model' THEN model ELSE label_value END AS name,
+    coalesce(NOT label, broke) AS failed,
+    coalesce(last_status = 'error' AND label IS NOT true, false) AS crashed,
+    CASE
+        WHEN label IS NOT NULL THEN label
+        -- Among labelled versions, one with no label would show nothing but its errors.
+        WHEN agent_is_labelled AND NOT version_is_labelled THEN NULL
+        WHEN broke THEN false
+        WHEN NOT agent_is_labelled AND complete AND last_status = 'ok' THEN true
+    END AS success
+FROM labelling
+LEFT JOIN depths USING (task)
+LEFT JOIN models USING (task)

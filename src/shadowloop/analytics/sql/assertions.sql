@@ -1,0 +1,29 @@
+-- Broken assertions by version and rule. A judge model's findings are counted apart from the rest.
+WITH sizes AS (
+    SELECT agent, version, source, mode, count(*) AS version_runs FROM scope GROUP BY ALL
+),
+broken AS (
+    SELECT
+        agent, version, source, mode, rule, judge_model,
+        count(*) AS findings,
+        count(DISTINCT run_id) AS runs,
+        count(DISTINCT run_id) FILTER (success IS NOT NULL) AS labelled_runs,
+        count(DISTINCT run_id) FILTER (success) AS successful,
+        -- A run that failed shows best what the rule is for.
+        first({detail: detail, run_id: run_id, step: step} ORDER BY success, run_id, step, detail)
+            AS chosen
+    FROM scoped_findings
+    WHERE is_assertion
+    GROUP BY ALL
+)
+SELECT
+    broken.* EXCLUDE (chosen),
+    runs / version_runs AS share_of_runs,
+    version_runs,
+    chosen.detail AS example,
+    chosen.run_id AS example_run_id,
+    chosen.step AS example_step
+FROM broken
+JOIN sizes ON (broken.agent, broken.version, broken.source) = (sizes.agent, sizes.version, sizes.source)
+    AND broken.mode IS NOT DISTINCT FROM sizes.mode
+ORDER BY broken.agent, runs DESC, broken.version, broken.source, broken.mode, rule, judge_model
