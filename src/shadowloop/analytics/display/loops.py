@@ -51,16 +51,18 @@ def share_and_interval(rate: Row) -> str:
     return f"{share(rate)} ({interval(rate)})" if rate["total"] else UNKNOWN
 
 
-def near_one(value: float) -> str:
-    """With enough places that 99.97% is not shown as 100.0%."""
-    places = next((places for places in range(1, 5) if 1 - value >= 10 ** -(places + 1)), 5)
+def near_one(value: float, fit: Row) -> str:
+    """A figure of `fit`, with enough places that 99.97% is not shown as 100.0%."""
+    highest = max(each for each in (0, fit["low"], fit["per_step"], fit["high"]) if each < 1)
+    places = next((places for places in range(1, 5) if 1 - highest >= 5 * 10 ** -(places + 2)), 5)
     return "100%" if value == 1 else f"{value:.{places}%}"
 
 
 def per_step(fit: Row | None) -> str:
     if fit is None:
         return UNKNOWN
-    return f"{near_one(fit['per_step'])} ({near_one(fit['low'])} to {near_one(fit['high'])})"
+    best, low, high = (near_one(fit[name], fit) for name in ("per_step", "low", "high"))
+    return f"{best} ({low} to {high})"
 
 
 def depth_name(band: Row) -> str:

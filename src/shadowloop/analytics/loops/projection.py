@@ -27,7 +27,7 @@ def why_not(span_s: float | None, timed_tasks: int) -> str | None:
 def project(total_usd: float, squares: float, span_s: float) -> Projection:
     """`squares` sums each failure's cost squared.
 
-    The interval is Byar's for a Poisson count, on the number of equal failures that these are worth.
+    The interval is Byar's for a Poisson count, on as many equal failures as these are worth.
     """
     daily = total_usd * DAY_S / span_s
     low = high = None

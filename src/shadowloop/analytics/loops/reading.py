@@ -80,7 +80,7 @@ def _loops(
     slicing: Slicing,
     labels: list[str],
 ) -> Loops:
-    """The first of `rows` is of the whole agent. Its span serves every slice, so that they add up."""
+    """The first of `rows` is of the whole agent. Every slice takes its span, so they add up."""
     whole = rows[0].totals
     why_not = projection.why_not(whole["span_s"], whole["timed"])
     span_s = None if why_not else whole["span_s"]

@@ -33,7 +33,7 @@ _NEXT_SHARE = dict(pairwise(SHARE_EDGES))
 
 @dataclass(frozen=True)
 class SliceRows:
-    """One slice's row of `slices.sql`, and its rows of the queries that the others are named for."""
+    """One slice's row of `slices.sql`, and its rows of three more queries."""
 
     totals: Row
     rates: list[Row] = field(default_factory=list)
