@@ -1,14 +1,13 @@
--- The calls of each tool that failed in a task. Calls with other arguments in the same step were
+-- The calls of each task that had a tool error. Calls with other arguments in the same step were
 -- chosen before the error was seen, so they neither retry it nor recover from it.
 CREATE TEMP TABLE loop_calls AS
 WITH made AS (
     SELECT
-        task, run_id, step, tool, hash(arguments) AS arguments, duration_s,
+        task, run_id, step, tool, hash(json_normalize(arguments)) AS arguments, duration_s,
         coalesce(failed, false) AS failed,
         failed IS false AS worked,
         (run_order, position) AS call_order,
-        (run_order, coalesce(step, 0)) AS step_order,
-        count(*) OVER (PARTITION BY run_id, step) AS calls_in_step
+        (run_order, coalesce(step, 0)) AS step_order
     FROM stored.tool_calls
     JOIN loop_runs USING (run_id)
     SEMI JOIN loop_tasks USING (task)
@@ -18,6 +17,7 @@ WITH made AS (
 followed AS (
     SELECT
         *,
+        count(DISTINCT (tool, arguments)) OVER (PARTITION BY run_id, step) AS calls_in_step,
         lag(failed, 1, false) OVER same_call AS is_repeat,
         lag(step_order) OVER same_call < step_order AS repeats_earlier_step,
         lag(failed, 1, false) OVER same_tool AND lag(step_order) OVER same_tool < step_order
