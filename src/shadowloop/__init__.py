@@ -1,7 +1,9 @@
 """Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow."""
 
 from shadowloop.analytics.opening import open
+from shadowloop.records.conduct import Conduct
 from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.sdk.annotate import annotate
@@ -9,6 +11,7 @@ from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.decision import decision
 from shadowloop.sdk.decorators import agent, model, tool
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.setup import configure, flush, stats
 from shadowloop.sdk.shadow_app import shadow_app
 from shadowloop.sdk.step import step
@@ -18,6 +21,10 @@ from shadowloop.sdk.turn import Turn
 __all__ = [
     "Breaker",
     "BreakerTripped",
+    "CallBlocked",
+    "Conduct",
+    "Confirmation",
+    "Order",
     "Price",
     "Privacy",
     "ShadowloopError",

@@ -183,7 +183,7 @@ class Batch:
         for by_step in by_candidate(run, outcomes):
             self._rows.add_coverage(run, by_step)
             build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
-            if shadow := build(run, by_step, agent):
+            if shadow := build(run, setting.checked, by_step, agent):
                 if agent.judge:
                     replies = list(replies_of(run, by_step))
                     verdicts = Verdicts(trace.reply_verdicts, agent.judge)

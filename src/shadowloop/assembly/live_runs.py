@@ -83,6 +83,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         side_costs_usd=tuple(call.cost_usd for call in side_calls),
         context=said.context,
         called_by_tool=group.above is not None and isinstance(group.above.seen, ToolSeen),
+        blocked=said.blocked,
         steps=steps,
         calls=calls,
         findings=(said.trip, *said.warnings) if said.trip else said.warnings,

@@ -30,6 +30,7 @@ class AgentSeen:
     limits: Limits | None = None
     trip: Finding | None = None
     warnings: tuple[Finding, ...] = ()
+    blocked: tuple[Finding, ...] = ()
     context: str | None = None
 
 

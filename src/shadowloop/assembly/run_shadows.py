@@ -16,6 +16,8 @@ from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedCall, PlayedStep
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
+from shadowloop.rules.assertions.dialogue import Checked, with_blocked
+from shadowloop.rules.assertions.shadows import check_turns
 from shadowloop.rules.breakers import RULES, Memory, find_trips
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
 from shadowloop.rules.effects import judge_call
@@ -36,7 +38,7 @@ class _Turn:
     difference: Difference
 
 
-def run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
+def run_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Shadow | None:
     """None where no turn could be judged."""
     turns = list(_judged_turns(run, outcomes, agent))
     if not turns:
@@ -53,10 +55,12 @@ def run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
     )
     # Turns are played side by side, so the time between their steps says nothing.
     trips, _ = find_trips(replace(shadow, started_ns=None), run.limits or agent.breaker, Memory())
+    broken = check_turns(checked, shadow, {turn.start.number: turn.steps for turn in turns}, agent)
+    others = [finding for finding in noted if finding.rule not in RULES]
     shadow = replace(
         shadow,
         status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
-        findings=(*trips, *(finding for finding in noted if finding.rule not in RULES)),
+        findings=(*trips, *with_blocked(others, broken)),
     )
     mirroring = Mirroring(
         run_id=run.run_id,

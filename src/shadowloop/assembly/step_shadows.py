@@ -8,14 +8,16 @@ from shadowloop.assembly.deeds import Deeds, Mirroring
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
-from shadowloop.records.messages import ToolRequest
+from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.runs import Effect, Run, Step, ToolCall, seconds_between
+from shadowloop.rules.assertions.dialogue import Checked
+from shadowloop.rules.assertions.shadows import check_steps
 from shadowloop.rules.comparison import Call, comparable, compare
 from shadowloop.rules.effects import effect_of
 
 
-def step_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
+def step_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Shadow | None:
     """None where the candidate was asked about none of the steps."""
     recorded: dict[int | None, list[ToolCall]] = defaultdict(list)
     for call in run.calls:
@@ -37,6 +39,7 @@ def step_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Shadow | None:
         steps=tuple(_shadow_step(step, outcome) for step, outcome, _ in asked),
         calls=tuple(replace(call, effect=rules.effect(call.tool)) for call, rules in chosen),
     )
+    shadow = replace(shadow, findings=check_steps(checked, shadow, agent))
     # Beside an operator, a call that the back end refused the reference would be refused too.
     accepted = [
         call
@@ -117,4 +120,5 @@ def _shadow_step(mirrored: Step, outcome: Outcome) -> Step:
         cost_usd=outcome.cost_usd,
         error=outcome.reason,
         node=mirrored.node,
+        decision=Message("assistant", (Text(outcome.text), *outcome.requests)),
     )

@@ -4,12 +4,14 @@ import importlib.util
 import inspect
 import logging
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shadowloop.records.assertions import OwnAssertion
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Agent, Comparator, Config
 from shadowloop.records.errors import InputError
@@ -19,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def with_user_code(config: Config, folder: Path) -> Config:
-    """Comparators are imported. Entries are only read: they must not run in this process."""
+    """Comparators and assertions are imported. Entries must not run here, so they are only read."""
     agents = {name: _with_code(agent, folder) for name, agent in config.agents.items()}
     return config.model_copy(update={"agents": agents})
 
@@ -29,6 +31,7 @@ def _with_code(agent: Agent, folder: Path) -> Agent:
         code = code_digest(folder, candidate.entry) if candidate.entry else ""
         return candidate.model_copy(update={"folder": folder, "code": code})
 
+    loaded = tuple(_assertion(folder, name) for name in agent.assertions.python)
     return agent.model_copy(
         update={
             "candidates": {name: placed(each) for name, each in agent.candidates.items()},
@@ -36,6 +39,7 @@ def _with_code(agent: Agent, folder: Path) -> Agent:
             "loaded_comparator": _comparator(folder, agent.comparator)
             if agent.comparator
             else None,
+            "assertions": agent.assertions.model_copy(update={"loaded": loaded}),
         }
     )
 
@@ -55,14 +59,37 @@ def _digest(files: list[Path]) -> str:
     return derive_id(*sources) if sources else ""
 
 
-def _comparator(folder: Path, name: str) -> Comparator:
+def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tuple[Any, str]:
+    """The function, and a digest of its code."""
     try:
         module = _load_module(folder, name)
         function = attrgetter(name.partition(":")[2])(module)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's module may raise anything)
         cause = f"{type(error).__name__}: {error}"
-        raise InputError(f'the comparator "{name}" cannot be loaded: {cause}') from None
-    _check_callable(function, name)
+        raise InputError(f'the {role} "{name}" cannot be loaded: {cause}') from None
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    if is_async or not callable(function):
+        raise InputError(f'the {role} "{name}" is not a plain function')
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise InputError(f'the {role} "{name}" must take ({", ".join(parameters)})') from None
+    except ValueError:
+        pass  # compiled code may have no signature
+    installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
+    return function, code_digest(folder, name) or _digest(installed)
+
+
+def _assertion(folder: Path, name: str) -> OwnAssertion:
+    function, code = _load(folder, name, "assertion", ["run"])
+    return OwnAssertion(name.partition(":")[2], function, code)
+
+
+def _comparator(folder: Path, name: str) -> Comparator:
+    parameters = ["tool", "reference_arguments", "candidate_arguments"]
+    function, code = _load(folder, name, "comparator", parameters)
+    if inspect.isgeneratorfunction(function):  # always true, so it would hide every difference
+        raise InputError(f'the comparator "{name}" is not a plain function')
     complaints: set[str] = set()
 
     def is_same(tool: str, reference: Any, candidate: Any) -> bool:
@@ -75,8 +102,7 @@ def _comparator(folder: Path, name: str) -> Comparator:
                 log.warning("%s raised %r on %s, so those calls differ", name, error, tool)
             return False
 
-    installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
-    return Comparator(is_same, code_digest(folder, name) or _digest(installed))
+    return Comparator(is_same, code)
 
 
 def _load_module(folder: Path, function: str) -> ModuleType:
@@ -97,20 +123,5 @@ def _load_module(folder: Path, function: str) -> ModuleType:
         importlib.util.spec_from_file_location(own_name, files[0]) or ModuleSpec(own_name, None)
     )
     sys.modules[own_name] = module
-    exec(compile(files[0].read_bytes(), files[0], "exec"), vars(module))
+    exec(compile(files[0].read_bytes(), files[0], "exec", optimize=0), vars(module))
     return module
-
-
-def _check_callable(function: Any, name: str) -> None:
-    """A coroutine or a generator is always true, so it would hide every difference."""
-    is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
-    if is_lazy or not callable(function):
-        raise InputError(f'the comparator "{name}" is not a plain function')
-    try:
-        inspect.signature(function).bind("tool", {}, {})
-    except TypeError:
-        raise InputError(
-            f'the comparator "{name}" must take (tool, reference_arguments, candidate_arguments)'
-        ) from None
-    except ValueError:
-        pass  # compiled code may have no signature

@@ -140,6 +140,7 @@ class Run:
     findings: tuple[Finding, ...] = ()
     context: str | None = None
     called_by_tool: bool = False
+    blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
     input_length: int | None = None  # characters that the user wrote
 
     @property

@@ -3,13 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message
+from shadowloop.records.preconditions import Confirmation, Order
+from shadowloop.rules.assertions.check import Check
 from shadowloop.rules.breakers import RULES, WARNING_RULES, Memory
 from shadowloop.rules.repeated_text import Said
 from shadowloop.rules.repeats import Repeats
+
+T = TypeVar("T")
 
 MAX_CONVERSATIONS = 10_000
 
@@ -52,13 +56,22 @@ class Breaker(Limits):
 
     `on_trip` maps a rule to "warn", "raise", "fallback", or a hook that is given the trip before
     the run stops as above. One action alone stands for every rule that stops a run by default.
+
+    `require` lists `Order` and `Confirmation` rules. A tool whose call would break one raises
+    `CallBlocked` instead of running.
     """
 
     fallback: Any = _Default.RAISE
     on_trip: Action | Mapping[str, Action] | None = None
+    require: Sequence[Order | Confirmation] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        is_list = isinstance(self.require, (list, tuple))
+        if not is_list or not all(isinstance(rule, (Order, Confirmation)) for rule in self.require):
+            raise TypeError(
+                f"require takes a list of sl.Order and sl.Confirmation, not {self.require!r}"
+            )
         for rule, action in self._actions.items():
             if rule not in RULES:
                 raise ValueError(f"on_trip has no rule {rule!r}; the rules are {', '.join(RULES)}")
@@ -92,6 +105,7 @@ class Conversations:
 
     def __init__(self) -> None:
         self._memories: dict[str, Memory] = {}
+        self._checks: dict[str, Sequence[Check]] = {}
 
     def recall(
         self, conversation: str | None, history: Sequence[Message], limits: Limits
@@ -105,11 +119,21 @@ class Conversations:
         )
 
     def remember(self, conversation: str, memory: Memory) -> None:
-        self._memories.pop(conversation, None)
-        self._memories[conversation] = memory
-        if len(self._memories) > MAX_CONVERSATIONS:
-            for oldest in list(self._memories)[: MAX_CONVERSATIONS // 10]:
-                self._memories.pop(oldest, None)
+        _keep(self._memories, conversation, memory)
+
+    def checks(self, conversation: str, fresh: Sequence[Check]) -> Sequence[Check]:
+        """Those that follow the conversation, which are `fresh` if it is new here."""
+        checks = self._checks.get(conversation, fresh)
+        _keep(self._checks, conversation, checks)
+        return checks
+
+
+def _keep(recent: dict[str, T], conversation: str, value: T) -> None:
+    recent.pop(conversation, None)
+    recent[conversation] = value
+    if len(recent) > MAX_CONVERSATIONS:
+        for oldest in list(recent)[: MAX_CONVERSATIONS // 10]:
+            recent.pop(oldest, None)
 
 
 def _calls_in(history: Sequence[Message], limits: Limits) -> Repeats | None:

@@ -102,6 +102,8 @@ class ModelCall(Activity):
         if breaker := self._run.breaker:
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
             self._run.apply(lambda watch: watch.model_answers(step))
+        if (decision := reply.message) and not self._in_tool:
+            self._run.guard(lambda guard: guard.decided(self._step.number, decision))
         self._announce(reply.message.requests if reply.message else ())
         self.describe(self._describe(reply))
 
@@ -111,6 +113,8 @@ class ModelCall(Activity):
             self._shadow.model_asked(request)
         if not self._in_tool:
             self._run.recall(request.messages)
+            node = request.place.get(attributes.NODE), bool(request.tools)
+            self._run.guard(lambda guard: guard.prompted(self._step.number, request.messages, node))
         self._forget_answered_requests()
         if request.tools:
             self._run.offer_tools(request.tools)

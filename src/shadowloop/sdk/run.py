@@ -4,8 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from opentelemetry import trace
@@ -16,15 +16,18 @@ from shadowloop.records.messages import Message, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers import Watch
 from shadowloop.sdk.activity import Activity
-from shadowloop.sdk.boundary import log
+from shadowloop.sdk.boundary import guarded, log
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
 from shadowloop.sdk.escalation import Escalation
+from shadowloop.sdk.guard import Guard
 from shadowloop.sdk.interceptor import current_interceptor, in_running_tool
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 from shadowloop.sdk.streams import is_reply_stream
+
+T = TypeVar("T")
 
 MAX_OPEN_REQUESTS = 256
 MAX_REFUSALS = 100
@@ -94,6 +97,8 @@ class OpenRun(Activity):
         self._labels: dict[str, str] = {}
         self._started = time.monotonic()
         self._watch = Watch(agent.breaker) if agent.breaker else None
+        required = agent.breaker.require if agent.breaker else ()
+        self._guard = Guard(required) if required else None
         self._has_chosen = False
         self._refusals = 0
         self._trip: BreakerTripped | None = None
@@ -103,7 +108,8 @@ class OpenRun(Activity):
     def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
         self.describe(facts)
         if attributes.CONVERSATION in facts:
-            self.shared[attributes.CONVERSATION] = facts[attributes.CONVERSATION]
+            self.shared[attributes.CONVERSATION] = conversation = facts[attributes.CONVERSATION]
+            self.guard(lambda own: own.resume(self._conversations.checks(conversation, own.checks)))
         self._labels.update(labels)
 
     def offer_tools(self, tools: list[dict[str, Any]]) -> None:
@@ -159,6 +165,18 @@ class OpenRun(Activity):
                         shadow.breaker_tripped(finding)
                     if callable(action) and not self._is_shadow:
                         self._escalation = Escalation(action, self._trip)
+
+    @property
+    def is_guarded(self) -> bool:
+        return self._guard is not None
+
+    @guarded
+    def guard(self, use: Callable[[Guard], T]) -> T | None:
+        """Tell or ask the guard, if there is one. Should it fail, the call is let through."""
+        if self._guard is None:
+            return None
+        with self.lock:
+            return use(self._guard)
 
     def _warn(self, finding: Finding) -> None:
         if finding.rule not in self._warnings:
@@ -238,6 +256,10 @@ class OpenRun(Activity):
             described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
         if self._warnings:
             described[attributes.WARNINGS] = Snapshot().json(list(self._warnings.values()))
+        if self._guard and self._guard.blocked:
+            # Evidence is cut short, which could hide a secret from masking. The spans hold it.
+            blocked = [replace(each, evidence=None) for each in self._guard.blocked]
+            described[attributes.BLOCKED] = Snapshot().json(blocked)
         self.describe(described)
 
     def _close_step(self) -> None:

@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any, NoReturn, get_args
 
 from opentelemetry import context as otel
 from opentelemetry import trace
 
-from shadowloop.records import attributes
+from shadowloop.records import attributes, runs
 from shadowloop.records.runs import TEXT, Effect, Status
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.guard import CallBlocked
+from shadowloop.sdk.interceptor import current_interceptor
 from shadowloop.sdk.position import Position, Scope
 from shadowloop.sdk.requests import parameters_of, positional_names
 from shadowloop.sdk.run import OpenRequest, child_span
@@ -126,9 +129,12 @@ class _UnderToolBreaker(Activity):
         try:
             self._admitted = (tool.breaker, tool.breaker.admit(tool.name), tool.name)
         except ToolUnavailable as refusal:
-            self._refused = True
-            self.end(error=refusal)
-            raise
+            self._refuse(refusal)
+
+    def _refuse(self, refusal: Exception) -> NoReturn:
+        self._refused = True
+        self.end(error=refusal)
+        raise refusal
 
     def status_after(self, error: BaseException | None) -> Status:
         return "tripped" if self._refused else super().status_after(error)
@@ -142,7 +148,7 @@ class _UnderToolBreaker(Activity):
         if self._admitted is None:
             return
         (breaker, ticket, tool), self._admitted = self._admitted, None
-        by_a_breaker = isinstance(error, (BreakerTripped, ToolUnavailable))
+        by_a_breaker = isinstance(error, (BreakerTripped, CallBlocked, ToolUnavailable))
         finished = self.status_after(error) in ("ok", "error") and not by_a_breaker
         breaker.settle(ticket, tool, isinstance(error, breaker.errors) if finished else None)
 
@@ -200,6 +206,13 @@ class ToolCall(_UnderToolBreaker):
         self._items: list[object] = []
         if arguments is not None:
             self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
+        call_id = claimed.request.id if claimed else None
+        # In a shadow the stage asks the guard, since it sees the calls that never get here.
+        is_guarded = run.is_guarded and current_interceptor() is None
+        asked = runs.ToolCall(number, tool.name, arguments, call_id=call_id)
+        self._guarded = asked if is_guarded else None
+        if is_guarded and (blocked := run.guard(lambda guard: guard.refusal(asked))):
+            self._refuse(blocked)
         self._admit(tool)
 
     def adopt(self, decorated: ToolDefinition) -> bool:
@@ -242,6 +255,11 @@ class ToolCall(_UnderToolBreaker):
     def record(self, result: object, status: Status) -> None:
         if self._step is not None:
             self._step.last_active_ns = time.time_ns()
+        if self._guarded:
+            made = replace(self._guarded, failed=status != "ok", executed=True)
+            self._run.guard(
+                lambda guard: guard.called(replace(made, result=Snapshot().text(result)))
+            )
         if self.records_content and (status == "ok" or self._items):
             snapshot = Snapshot()
             result = self._items or result

@@ -10,6 +10,7 @@ from typing import Any
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.interceptor import Interception, current_interceptor
 from shadowloop.sdk.streams import follow
 from shadowloop.sdk.tool_breaker import ToolUnavailable
@@ -80,10 +81,10 @@ def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | Non
 @guarded
 def _begin(
     begin: Begin, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Activity | BreakerTripped | ToolUnavailable | None:
+) -> Activity | Exception | None:
     try:
         return begin(args, kwargs)
-    except (BreakerTripped, ToolUnavailable) as refusal:
+    except (BreakerTripped, CallBlocked, ToolUnavailable) as refusal:
         return refusal
 
 

@@ -124,14 +124,20 @@ def _agent(values: Mapping[str, Any]) -> AgentSeen:
         step_count=count(values.get(names.STEP_COUNT)),
         limits=_limits(fields(parse_json(values.get(names.LIMITS)))),
         trip=_finding(parse_json(values.get(names.TRIP))),
-        warnings=tuple(filter(None, map(_finding, items(parse_json(values.get(names.WARNINGS)))))),
+        warnings=_findings(values.get(names.WARNINGS)),
+        blocked=_findings(values.get(names.BLOCKED)),
     )
 
 
 def _finding(raw: object) -> Finding | None:
     found = fields(raw)
     rule, detail = text(found.get("rule")), text(found.get("detail"))
-    return Finding(count(found.get("step")), rule, detail or "") if rule else None
+    is_assertion = found.get("is_assertion") is True
+    return Finding(count(found.get("step")), rule, detail or "", is_assertion) if rule else None
+
+
+def _findings(raw: object) -> tuple[Finding, ...]:
+    return tuple(filter(None, map(_finding, items(parse_json(raw)))))
 
 
 def _limits(raw: Mapping[str, Any]) -> Limits | None:

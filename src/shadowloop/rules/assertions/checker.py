@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from shadowloop.records.config import Agent
-from shadowloop.records.dialogue import Called, Event, Said
+from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.runs import Finding, Run, ToolCall
 from shadowloop.rules.assertions.check import Check
 from shadowloop.rules.assertions.confirmation import ConfirmationCheck
@@ -87,14 +87,3 @@ def by_step(calls: Sequence[ToolCall]) -> Mapping[int | None, list[ToolCall]]:
     for call in calls:
         grouped[call.step].append(call)
     return grouped
-
-
-def decisions(run: Run) -> dict[int, list[Event]]:
-    """What each step of a shadow said and called."""
-    calls = by_step(run.calls)
-    found: dict[int, list[Event]] = {}
-    for step in run.steps:
-        text, made = step.decision.text if step.decision else "", calls[step.number]
-        said = [Said(step.number, text, with_calls=bool(made))] if text else []
-        found[step.number] = [*said, *map(Called, made)]
-    return found

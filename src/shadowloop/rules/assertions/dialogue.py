@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Event, Told
 from shadowloop.records.runs import Finding, Run, ToolCall
+from shadowloop.rules.assertions.check import broken, quote
 from shadowloop.rules.assertions.checker import Checker, narrate
 from shadowloop.rules.assertions.narration import Narrator
+from shadowloop.rules.assertions.own import check_own
 from shadowloop.rules.effects import judge_call
 
 
@@ -55,6 +57,21 @@ class Dialogue:
         calls = tuple(map(classed, run.calls))
         events = list(narrate(replace(run, calls=calls), self._narrator, classed))
         self._checker.follow(events)
+        found = [*self._checker.conclude(), *check_own(run, self._events, events, self._agent)]
         start = len(self._events)
         self._events += events
-        return Checked(calls, self._checker.conclude(), self._events, start, len(self._events))
+        findings = with_blocked([_with_evidence(each, calls) for each in run.blocked], found)
+        return Checked(calls, findings, self._events, start, len(self._events))
+
+
+def _with_evidence(blocked: Finding, calls: Sequence[ToolCall]) -> Finding:
+    unmade = (call for call in calls if call.step == blocked.step and call.executed is False)
+    call = next((call for call in unmade if blocked.detail.startswith(f"{call.tool} ")), None)
+    evidence = {"tool": call.tool, "arguments": quote(call.arguments)} if call else {}
+    return broken(blocked.step, blocked.rule, blocked.detail, **evidence)
+
+
+def with_blocked(blocked: Sequence[Finding], found: Sequence[Finding]) -> tuple[Finding, ...]:
+    """A rule that is both enforced in the SDK and declared here notices a call once."""
+    noted = {(finding.step, finding.rule) for finding in blocked}
+    return (*blocked, *(each for each in found if (each.step, each.rule) not in noted))

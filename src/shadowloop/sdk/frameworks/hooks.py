@@ -9,26 +9,27 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.annotate import annotate
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.position import current_scope
 
 P = ParamSpec("P")
 A = TypeVar("A", bound=Activity)
 
-REFUSALS = (BreakerTripped, Unwind)
+REFUSALS = (BreakerTripped, CallBlocked, Unwind)
 
 
 def begun(begin: Callable[P, A | None], /, *args: P.args, **kwargs: P.kwargs) -> A | None:
     """What `begin` gives, or None if it fails. Only one of `REFUSALS` is raised."""
 
     @guarded
-    def attempt() -> A | BreakerTripped | None:
+    def attempt() -> A | Exception | None:
         try:
             return begin(*args, **kwargs)
-        except BreakerTripped as refusal:
+        except (BreakerTripped, CallBlocked) as refusal:
             return refusal
 
     activity = attempt()
-    if isinstance(activity, BreakerTripped):
+    if isinstance(activity, Exception):
         raise activity
     return activity
 
@@ -46,6 +47,8 @@ def inside(activity: Activity) -> Iterator[None]:
 
 def not_run(refusal: BaseException) -> str:
     """The result of a refused call. A history in which a call has none cannot be sent again."""
+    if isinstance(refusal, CallBlocked):
+        return str(refusal)
     return f"Not run: a breaker stopped the agent ({refusal})."
 
 

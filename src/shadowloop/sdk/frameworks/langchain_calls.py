@@ -23,8 +23,9 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.frameworks.langchain_formats import read_reply, read_request
 from shadowloop.sdk.frameworks.langchain_tools import chosen_arguments, is_transfer
-from shadowloop.sdk.frameworks.patches import Patch, recorded_by
+from shadowloop.sdk.frameworks.patches import Patch, recorded_by, tool_recorded_by
 from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import Request
@@ -168,11 +169,18 @@ def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity
     return call and _ToolRun(call)
 
 
+def _as_message(blocked: CallBlocked, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    call_id = kwargs.get("tool_call_id")
+    if call_id is None:  # the application called the tool itself
+        raise blocked
+    return ToolMessage(str(blocked), tool_call_id=call_id, name=args[0].name, status="error")
+
+
 PATCHES = (
     Patch(BaseChatModel, "_generate_with_cache", recorded_by(_begin_generation)),
     Patch(BaseChatModel, "_agenerate_with_cache", recorded_by(_begin_generation)),
     Patch(BaseChatModel, "stream", recorded_by(_begin_stream)),
     Patch(BaseChatModel, "astream", recorded_by(_begin_stream)),
-    Patch(BaseTool, "run", recorded_by(_begin_tool_call)),
-    Patch(BaseTool, "arun", recorded_by(_begin_tool_call)),
+    Patch(BaseTool, "run", tool_recorded_by(_begin_tool_call, _as_message)),
+    Patch(BaseTool, "arun", tool_recorded_by(_begin_tool_call, _as_message)),
 )

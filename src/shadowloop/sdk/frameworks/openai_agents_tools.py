@@ -12,8 +12,9 @@ from shadowloop.records.formats import responses
 from shadowloop.records.formats.values import fields
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.frameworks.openai_agents_run import RunnerCall
-from shadowloop.sdk.frameworks.patches import Patch, recorded_by
+from shadowloop.sdk.frameworks.patches import Patch, recorded_by, tool_recorded_by
 from shadowloop.sdk.frameworks.relay import Outcome, Relay
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.tool_arguments import parse_arguments
 from shadowloop.sdk.tool_call import ToolError
 from shadowloop.sdk.wrapping import wrap
@@ -69,6 +70,10 @@ def _begin_function(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity 
     return call and FunctionCall(call, kwargs["context"].tool_call)
 
 
+def _as_output(blocked: CallBlocked, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return tool_module._FunctionToolInvocationResult(str(blocked), is_sdk_generated_error=True)
+
+
 def _begin_handoff(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | None:
     run = RunnerCall.current()
     if run is None:
@@ -93,7 +98,11 @@ def _note_mcp_result(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
 
 
 PATCHES = (
-    Patch(tool_execution, "_invoke_function_tool_with_metadata", recorded_by(_begin_function)),
+    Patch(
+        tool_execution,
+        "_invoke_function_tool_with_metadata",
+        tool_recorded_by(_begin_function, _as_output),
+    ),
     Patch(turn_resolution, "execute_handoffs", recorded_by(_begin_handoff)),
     Patch(
         tool_module,

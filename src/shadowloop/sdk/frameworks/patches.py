@@ -2,9 +2,11 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
+from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.wrapping import Begin, wrap
 
 _lock = threading.Lock()
@@ -21,6 +23,31 @@ class Patch(NamedTuple):
 
 def recorded_by(begin: Begin) -> Callable[[Any], Any]:
     return lambda original: wrap(original, begin)
+
+
+def tool_recorded_by(
+    begin: Begin, as_result: Callable[[CallBlocked, Sequence[Any], Mapping[str, Any]], Any]
+) -> Callable[[Any], Any]:
+    """A blocked call gives the model a result to read, where an exception would end the run."""
+
+    def replace(original: Any) -> Any:
+        recorded = wrap(original, begin)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return recorded(*args, **kwargs)
+            except CallBlocked as blocked:
+                return as_result(blocked, args, kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await recorded(*args, **kwargs)
+            except CallBlocked as blocked:
+                return as_result(blocked, args, kwargs)
+
+        return wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
+
+    return replace
 
 
 def apply_once(package: str, patches: Sequence[Patch]) -> None:

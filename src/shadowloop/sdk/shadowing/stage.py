@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
-from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin
+from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin, ToolCall
 from shadowloop.rules.arguments import matches
+from shadowloop.sdk.guard import CallBlocked, Guard
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool, process
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import Request
@@ -49,6 +50,7 @@ class Stage:
         self.on_part: Callable[[Played], object] = lambda part: None
         self._started_ns = self._ended_ns = time.monotonic_ns()
         self._has_own_write = False
+        self._guard_heard = 0
         self._lock = threading.RLock()
         self._recording = Recording(job)
         self._meter = Meter(job)
@@ -143,9 +145,9 @@ class Stage:
                 self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
             definition = asked.definition or known_tools.get(asked.tool)
             call = self._describe(asked, definition)
-            if asked.rejection is not None:
-                self._let_run(call)(None, asked.rejection)
-                return Answer(error=asked.rejection)
+            if (rejection := asked.rejection or self._blocked(call)) is not None:
+                self._let_run(call)(None, rejection)
+                return Answer(error=rejection)
             if asked.is_transfer:
                 return self._let_run(replace(call, effect="handoff"))
             effect = call.effect or self._recording.effect(call.tool, call.arguments)
@@ -157,6 +159,23 @@ class Stage:
                 return self._write(call, effect, asked)
             finally:
                 self._tell(Play(calls=tuple(self._calls[place : place + 1])))
+
+    def _blocked(self, call: PlayedCall) -> CallBlocked | None:
+        """By the `require` rules of the candidate's own breaker."""
+
+        def ask(guard: Guard) -> CallBlocked | None:
+            for each in self._calls[self._guard_heard :]:
+                guard.called(
+                    ToolCall(each.step, each.tool, each.arguments, each.result, each.failed)
+                )
+            self._guard_heard = len(self._calls)
+            blocked = guard.refusal(ToolCall(call.step, call.tool, call.arguments))
+            self._findings += guard.blocked
+            guard.blocked.clear()
+            return blocked
+
+        scope = current_scope.get()
+        return scope.run.guard(ask) if scope else None
 
     def _tell(self, part: Play) -> None:
         if not self.over.is_set():
