@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from shadowloop.analytics.display.cells import version_name
@@ -55,6 +55,38 @@ def context_chart(context_by_step: Sequence[Row]) -> Chart:
         ],
         x_ticks=[(x(step), step) for step in steps],
         y_ticks=[(y(size), size) for size in tokens],
+    )
+
+
+@dataclass(frozen=True)
+class Growth:
+    """One run's context. `marks` are the step, x and y of the steps that have findings."""
+
+    points: str
+    marks: Sequence[tuple[int, float, float]]
+    x_ticks: Sequence[tuple[float, int]]
+    y_ticks: Sequence[tuple[float, int]]
+    width: int
+    height: int
+
+
+def growth_chart(context: Sequence[tuple[int, int]], flagged: Collection[int | None]) -> Growth:
+    width, height = 250, 130
+    steps, tokens = ticks(context[-1][0]), ticks(max(size for _, size in context))
+
+    def x(step: int) -> float:
+        return round(step / steps[-1] * width, 1)
+
+    def y(size: int) -> float:
+        return round(height - size / tokens[-1] * height, 1)
+
+    return Growth(
+        points=" ".join(f"{x(step)},{y(size)}" for step, size in [context[0], *context]),
+        marks=[(step, x(step), y(size)) for step, size in context if step in flagged],
+        x_ticks=[(x(step), step) for step in steps],
+        y_ticks=[(y(size), size) for size in tokens],
+        width=width,
+        height=height,
     )
 
 

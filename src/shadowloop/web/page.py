@@ -1,10 +1,14 @@
 """Fill the templates. Whatever is written into one is escaped."""
 
+from datetime import UTC, datetime
+
 import jinja2
 from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.display import agents, cells, operators, pairs
 from shadowloop.analytics.report import Report
+from shadowloop.records.words import counted
+from shadowloop.web import times
 from shadowloop.web.charts import context_chart
 from shadowloop.web.links import link, run_link
 
@@ -18,6 +22,12 @@ _templates = jinja2.Environment(
 _templates.globals.update(link=link, run_link=run_link, cells=cells)
 _templates.filters.update(
     whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
+)
+_templates.filters.update(
+    counted=counted,
+    clock=times.clock,
+    iso=times.iso,
+    ago=lambda moment: times.ago(moment, datetime.now(UTC)),
 )
 
 

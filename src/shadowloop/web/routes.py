@@ -14,7 +14,6 @@ router = APIRouter()
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
 
 
-@router.get("/", include_in_schema=False)
 @router.get("/report", include_in_schema=False)
 def report_page(
     derived: Tables, agent: str | None = None, since: str | None = None

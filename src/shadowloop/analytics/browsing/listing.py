@@ -1,0 +1,116 @@
+"""The runs that match a search, a page at a time."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+import orjson
+from pydantic import BaseModel, ConfigDict, Field
+
+from shadowloop.analytics.browsing.queries import execute, rows
+from shadowloop.analytics.browsing.summaries import FindingKind, Found, RuleCount, RunSummary
+from shadowloop.analytics.queries import Connection, with_tables
+from shadowloop.analytics.since import parse_since
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import InputError
+from shadowloop.records.runs import Source, Status
+
+Sort = Literal["newest", "oldest", "duration", "steps", "cost", "context"]
+
+_TABLES = ("runs", "findings", "steps", "tool_calls")
+_LARGEST = 10**9
+
+
+class Search(BaseModel):
+    """A run must pass every filter that is given."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    agent: str | None = None
+    version: str | None = None
+    source: Source | None = None
+    status: Literal[Status, "incomplete"] | None = None
+    success: bool | None = None
+    flagged: FindingKind | None = Field(None, description="It has a finding of this kind")
+    rule: str | None = Field(None, description="It has a finding of this rule")
+    tool: str | None = Field(None, description="It called this tool")
+    model: str | None = Field(None, description="A step used this model")
+    case: str | None = None
+    conversation: str | None = None
+    label: list[str] = Field([], description="name=value; may be repeated", max_length=20)
+    since: str | None = Field(None, description="A length of time such as 24h, or an ISO time")
+    until: str | None = Field(None, description="As since; the moment itself is left out")
+    min_steps: int | None = Field(None, ge=0, le=_LARGEST)
+    max_steps: int | None = Field(None, ge=0, le=_LARGEST)
+    min_duration_s: float | None = Field(None, ge=0, le=_LARGEST)
+    sort: Sort = Field("newest", description="A figure sorts from the largest, unknown last")
+    page: int = Field(1, ge=1, le=_LARGEST)
+    limit: int = Field(50, ge=1, le=500, description="Runs on a page")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """`findings` has each rule's first, without its evidence."""
+
+    run: RunSummary
+    findings: list[Found]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`total` and `rules` are of all the runs that match. `agents` are the store's busiest."""
+
+    total: int
+    runs: list[Listed]
+    next_page: int | None
+    rules: list[RuleCount]
+    agents: list[str]
+
+
+def find_runs(derived: Derived, search: Search, now: datetime) -> Listing:
+    filters = {
+        **search.model_dump(exclude={"label", "page", "limit"}),
+        "labels": _labels_json(search.label),
+        "since": _moment("since", search.since, now),
+        "until": _moment("until", search.until, now),
+    }
+    offset = (search.page - 1) * search.limit
+
+    def read(connection: Connection) -> Listing:
+        execute(connection, "views")
+        execute(connection, "matching", **filters)
+        total = rows(connection, "matching_count")[0]["total"]
+        page = rows(connection, "matching_page", limit=search.limit, offset=offset)
+        findings = defaultdict(list)
+        for row in rows(connection, "first_findings", run_ids=[run["run_id"] for run in page]):
+            findings[row["run_id"]].append(Found.of(row))
+        return Listing(
+            total=total,
+            runs=[Listed(RunSummary.of(row), findings[row["run_id"]]) for row in page],
+            next_page=search.page + 1 if offset + search.limit < total else None,
+            rules=[RuleCount(**row) for row in rows(connection, "matching_rules")],
+            agents=[row["agent"] for row in rows(connection, "agent_names")],
+        )
+
+    return with_tables(derived, _TABLES, read)
+
+
+def _moment(name: str, text: str | None, now: datetime) -> datetime | None:
+    try:
+        return parse_since(text, now) if text else None
+    except InputError:
+        raise InputError(
+            f'"{name}": cannot read "{text}": write 90m, 24h, 7d or a time like 2026-01-31T09:30'
+        ) from None
+
+
+def _labels_json(pairs: list[str]) -> str | None:
+    labels: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(f'"label": write name=value, not "{pair}"')
+        if labels.setdefault(name, value) != value:
+            raise InputError(f'"label": "{name}" is given twice, and a run has one value for it')
+    return orjson.dumps(labels).decode() if labels else None

@@ -1,0 +1,129 @@
+"""Each agent at a glance. Its figures, trend and rules are of live runs only."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+
+from shadowloop.analytics.browsing.queries import execute, rows
+from shadowloop.analytics.browsing.summaries import RuleCount
+from shadowloop.analytics.queries import Connection, Row, with_tables
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Agent
+from shadowloop.records.runs import Source
+
+BUCKETS = 24
+
+
+@dataclass(frozen=True)
+class Figures:
+    """`success_rate` is of the labelled runs, and `cost_usd` the sum of the priced ones."""
+
+    runs: int = 0
+    labelled_runs: int = 0
+    success_rate: float | None = None
+    errors: int = 0
+    tripped_runs: int = 0
+    assertion_runs: int = 0
+    p95_s: float | None = None
+    priced_runs: int = 0
+    cost_usd: float | None = None
+
+
+@dataclass(frozen=True)
+class Bucket:
+    since: datetime
+    until: datetime
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class VersionFigures:
+    version: str
+    source: Source
+    figures: Figures
+
+
+@dataclass(frozen=True)
+class Glance:
+    """`since` is None for all time. `trend` is empty where no run says when it started."""
+
+    agent: str
+    reference: str | None
+    since: datetime | None
+    last_seen: datetime | None
+    figures: Figures
+    trend: list[Bucket]
+    rules: list[RuleCount]
+    versions: list[VersionFigures]
+    candidates: list[str]
+
+
+def read_overview(
+    derived: Derived, since: datetime | None, now: datetime, *, agent: str | None, widen: bool
+) -> list[Glance]:
+    """With `widen`, an agent that has had no live run since then is shown over all time."""
+
+    def read(connection: Connection) -> list[Glance]:
+        execute(connection, "views")
+        execute(connection, "periods", agent=agent, since=since, now=now, widen=widen)
+        execute(connection, "period_runs", buckets=BUCKETS)
+        figures = _by_agent(rows(connection, "figures"))
+        rules = _by_agent(rows(connection, "period_rules"))
+        return [
+            _glance(row, figures[name], rules[name], derived.config.agent(name))
+            for row in rows(connection, "period_agents")
+            for name in [row["agent"]]
+        ]
+
+    return with_tables(derived, ("runs", "findings", "agents"), read)
+
+
+def _by_agent(found: Sequence[Row]) -> dict[str, list[Row]]:
+    grouped = defaultdict(list)
+    for row in found:
+        grouped[row.pop("agent")].append(row)
+    return grouped
+
+
+def _glance(period: Row, figures: list[Row], rules: list[Row], settings: Agent) -> Glance:
+    versions = [
+        VersionFigures(row["version"], row["source"], _figures(row))
+        for row in figures
+        if row["level"] == "version"
+    ]
+    named = dict.fromkeys([*settings.candidates, *(each.version for each in versions)])
+    return Glance(
+        agent=period["agent"],
+        reference=period["reference"],
+        since=period["since"],
+        last_seen=period["last_seen"],
+        figures=next((_figures(row) for row in figures if row["level"] == "whole"), Figures()),
+        trend=_trend(period, [row for row in figures if row["level"] == "bucket"]),
+        rules=[RuleCount(**row) for row in rules],
+        versions=versions,
+        candidates=[
+            name for name in named if name not in (period["reference"], "human", "unversioned")
+        ],
+    )
+
+
+def _figures(row: Row) -> Figures:
+    return Figures(**{field.name: row[field.name] for field in fields(Figures)})
+
+
+def _trend(period: Row, buckets: list[Row]) -> list[Bucket]:
+    known = {row["bucket"]: _figures(row) for row in buckets if row["bucket"] is not None}
+    if not known:
+        return []
+    first_s, length_s = period["first_s"], period["last_s"] - period["first_s"]
+    width_s = math.ceil(length_s / BUCKETS)
+
+    def edge(index: int) -> datetime:
+        return datetime.fromtimestamp(first_s + index * width_s, UTC)
+
+    return [
+        Bucket(edge(index), edge(index + 1), known.get(index, Figures()))
+        for index in range(math.ceil(length_s / width_s))
+    ]

@@ -1,0 +1,1 @@
+SELECT agent FROM listed GROUP BY agent ORDER BY count(*) DESC, agent LIMIT 200

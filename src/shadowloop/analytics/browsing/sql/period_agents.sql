@@ -1,0 +1,1 @@
+SELECT periods.*, reference FROM periods LEFT JOIN stored.agents USING (agent) ORDER BY agent

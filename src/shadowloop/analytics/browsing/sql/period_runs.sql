@@ -1,0 +1,13 @@
+CREATE TEMP TABLE period_runs AS
+WITH flagged AS (
+    SELECT run_id, bool_or(kind = 'trip') AS tripped, bool_or(kind = 'assertion') AS failed_assertion
+    FROM flags
+    GROUP BY run_id
+)
+SELECT
+    run_id, agent, version, source, status, success, duration_s, cost_usd, tripped, failed_assertion,
+    floor((epoch(started_at) - first_s) / ceil((last_s - first_s) / $buckets))::INTEGER AS bucket
+FROM listed
+JOIN periods USING (agent)
+LEFT JOIN flagged USING (run_id)
+WHERE since IS NULL OR seen_at >= since

@@ -1,0 +1,1 @@
+FROM listed WHERE run_id = $run_id
