@@ -12,9 +12,9 @@ from shadowloop.rules.assertions.check import Check, broken, quote
 
 _AGREEMENT = re.compile(
     r"\b(yes|yeah|yep|yup|ok|okay|sure|confirm|confirmed|proceed|go ahead|go with|go for it|do it"
-    r"|do that|please do|let's|sounds (good|great|fine|right|perfect)|that works|works for me|agree"
-    r"|agreed|approve|approved|correct|that's (right|fine)|absolutely|definitely|of course)\b"
-    r"|^y\W*$"
+    r"|do that|please do|let's|(sounds|looks) (good|great|fine|right|perfect)|that works|agree"
+    r"|works for me|agreed|approve|approved|correct|that's (right|fine)|absolutely|definitely"
+    r"|of course)\b|^y\W*$"
 )
 _REFUSAL = re.compile(r"\W*(no(?! problem| worries)|nope|wait|stop|hold on|not yet|never mind)\b")
 _HESITATION = re.compile(
