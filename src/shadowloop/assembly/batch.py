@@ -178,7 +178,7 @@ class Batch:
         run = judge(recorded, setting)
         self._rows.add_run(run, run.limits or agent.breaker)
         self._rows.add_charges(run, outcomes)
-        self._rows.add_judge_charges(run, trace.reply_verdicts)
+        self._rows.add_judge_charges(run, "replies", trace.reply_verdicts)
         every = [Deeds.of(run, agent)]
         for by_step in by_candidate(run, outcomes):
             self._rows.add_coverage(run, by_step)

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.shadows import ByStep, Shadow
 from shadowloop.records.ids import derive_id
-from shadowloop.records.judges import Judge
+from shadowloop.records.judges import JudgeModel
 from shadowloop.records.outcomes import Outcome, ReplyVerdict
 from shadowloop.records.runs import Run, Step
-
-_PRECEDENCE = {"same": 0, "different": 0, "failed": 1, "over_budget": 2}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +53,13 @@ def _reply(outcome: Outcome) -> str:
 
 
 class Verdicts:
-    """Those of one trace that count. A verdict beats a failure, and then the first one stands."""
+    """Those of one trace that count."""
 
-    def __init__(self, stored: Iterable[ReplyVerdict], judge: Judge) -> None:
+    def __init__(self, stored: Iterable[ReplyVerdict], judge: JudgeModel) -> None:
         definition = judge.definition
         ranked = sorted(
             (each for each in stored if each.definition == definition),
-            key=lambda each: (_PRECEDENCE[each.result], each.started_ns, each.worker),
+            key=lambda each: each.precedence,
             reverse=True,
         )
         self._by_replies = {replies: each for each in ranked for replies in each.replies}

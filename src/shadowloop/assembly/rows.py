@@ -12,7 +12,7 @@ from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, Started, utc_day
+from shadowloop.records.outcomes import Outcome, Rejection, Started, Verdict, utc_day
 from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call
@@ -132,12 +132,13 @@ class Rows:
                 charged_usd=total,
             )
 
-    def add_judge_charges(self, run: Run, verdicts: Iterable[ReplyVerdict]) -> None:
+    def add_judge_charges(self, run: Run, subject: str, verdicts: Iterable[Verdict]) -> None:
         for verdict in verdicts:
             if verdict.run_id == run.run_id and verdict.charged_usd:
                 self.add(
                     "judge_charges",
                     agent=run.agent,
+                    subject=subject,
                     worker=verdict.worker,
                     day=utc_day(verdict.started_ns),
                     charged_usd=verdict.charged_usd,

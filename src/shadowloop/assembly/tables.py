@@ -55,7 +55,7 @@ SCHEMAS = {
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
-    "judge_charges": _table(agent=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    "judge_charges": _table(agent=_TEXT, subject=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
     # The judge's pending work. `result` is that of an attempt which gave no verdict.
     "unjudged_replies": _table(
         run_id=_TEXT, candidate=_TEXT, definition=_TEXT, replies=_TEXT, result=_TEXT,

@@ -1,22 +1,20 @@
 """A candidate: a model that is asked each step, or a whole agent that is given each turn."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 import orjson
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from shadowloop.records.config_table import OPENAI_URL, Address, FunctionName, Table
+from shadowloop.records.config_table import Address, FunctionName
+from shadowloop.records.endpoints import OF_THE_QUESTION, EndpointKeys
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Mode
+from shadowloop.records.samples import SampleKeys
 
 AS_RECORDED = "as recorded"  # the control's model: whichever each step used
 
-_SET_BY_THE_MIRROR = (
-    *("model", "messages", "input", "tools", "stream", "stream_options", "store", "n"),
-    *("previous_response_id", "conversation", "background"),
-)
 _FOR_AGENTS = {"revision", "live_reads", "stand_ins", "max_steps", "max_cost_usd"}
 # The keys that only some kinds of candidate take, by the key that gives the kind.
 _KEYS = {
@@ -28,17 +26,10 @@ _KEYS = {
 _DECIDING = set(_KEYS).union(*_KEYS.values()) - {"api_key_env", "retries", "unconfined"}
 
 
-class Candidate(Table):
-    model: Annotated[str, Field(min_length=1)] | None = None
-    base_url: Address = OPENAI_URL
-    api: Literal["chat", "responses"] = "chat"
-    api_key_env: str | None = None
+class Candidate(SampleKeys, EndpointKeys):
     system_prompt: str | None = None
-    parameters: dict[str, JsonValue] = {}
-    drop_parameters: tuple[str, ...] = ()
     only_nodes: tuple[str, ...] = ()
     only_models: tuple[str, ...] = ()
-    retries: int = Field(default=2, ge=0, le=10)
 
     entry: FunctionName | None = None
     url: Address | None = None
@@ -51,12 +42,6 @@ class Candidate(Table):
     stand_ins: dict[str, JsonValue] = {}
     max_steps: int = Field(default=100, ge=1)
     max_cost_usd: float = Field(default=2.0, gt=0)
-
-    sample: float = Field(default=1.0, ge=0, le=1)
-    only: dict[str, tuple[str, ...]] = {}
-    budget_usd_per_day: Annotated[float, Field(ge=0)] | None = None
-    concurrency: int = Field(default=8, ge=1, le=1000)
-    timeout_s: float = Field(default=60.0, gt=0)
 
     folder: Path = Field(default=Path(), exclude=True)  # where the entry's module is looked for
     code: str = Field(default="", exclude=True)  # a digest of that module, if it was found
@@ -81,21 +66,10 @@ class Candidate(Table):
     @field_validator("parameters")
     @classmethod
     def _not_the_question(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in _SET_BY_THE_MIRROR:
+        for name in OF_THE_QUESTION:
             if name in parameters:
                 raise ValueError(f'"{name}" is set by the mirror and cannot be a parameter')
         return parameters
-
-    @field_validator("only", mode="before")
-    @classmethod
-    def _one_value_or_several(cls, only: object) -> object:
-        if not isinstance(only, dict):
-            return only
-        lists = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
-        return {
-            key: [str(value).lower() if isinstance(value, bool) else value for value in values]
-            for key, values in lists.items()
-        }
 
     @field_validator("allow")
     @classmethod

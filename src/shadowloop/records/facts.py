@@ -9,6 +9,7 @@ Kind = Literal[
     "decision",
     "outcome",
     "reply_verdict",
+    "run_verdict",
     "review",
     "start",
     "rejection",

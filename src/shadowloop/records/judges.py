@@ -1,14 +1,10 @@
-"""The model that says whether two replies tell the user the same thing."""
+"""What every judge has, and the one that says whether two replies tell the user the same thing."""
 
-from typing import Annotated, Literal
+from abc import abstractmethod
 
-import orjson
-from pydantic import Field, JsonValue, field_validator
+from shadowloop.records.endpoints import AskedModel
 
-from shadowloop.records.config_table import OPENAI_URL, Address, Table
-from shadowloop.records.ids import derive_id
-
-# Part of every judge's definition: rewording it sets all stored verdicts aside.
+# Part of the reply judge's definition: rewording it sets all stored verdicts aside.
 _TASK = """\
 You compare two replies that an assistant could give to one message from a user.
 
@@ -24,43 +20,32 @@ out. Do not consider which is better. Their order is random, so call them "one" 
 Answer with a JSON object and nothing else. It has "reason", which is one sentence, and then \
 "verdict", which is "same" or "different"."""
 
-_DECIDING = {"model", "base_url", "api", "parameters", "drop_parameters"}
-_NOT_PARAMETERS = (
-    *("model", "messages", "input", "instructions", "tools", "stream", "stream_options", "store"),
-    *("n", "previous_response_id", "conversation", "background"),
-)
 
-
-class Judge(Table):
-    model: str = Field(min_length=1)
-    base_url: Address = OPENAI_URL
-    api: Literal["chat", "responses"] = "chat"
-    api_key_env: str | None = None
+class JudgeModel(AskedModel):
     instructions: str = ""
-    parameters: dict[str, JsonValue] = {}
-    drop_parameters: tuple[Literal["store", "response_format"], ...] = ()
-    budget_usd_per_day: Annotated[float, Field(ge=0)] | None = None
-    concurrency: int = Field(default=8, ge=1, le=1000)
-    timeout_s: float = Field(default=60.0, gt=0)
-    retries: int = Field(default=2, ge=0, le=10)
 
-    @field_validator("parameters")
-    @classmethod
-    def _not_the_question(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in _NOT_PARAMETERS:
-            if name in parameters:
-                raise ValueError(f'"{name}" cannot be a parameter of the judge')
-        return parameters
+    @property
+    @abstractmethod
+    def task(self) -> str: ...
 
     @property
     def system_prompt(self) -> str:
-        own = self.instructions.strip()
-        return (
-            f"{_TASK}\n\nWhere they disagree with the above, these count:\n{own}" if own else _TASK
-        )
+        if own := self.instructions.strip():
+            return f"{self.task}\n\nWhere they disagree with the above, these count:\n{own}"
+        return self.task
 
     @property
     def definition(self) -> str:
         """A digest of what decides the verdicts. Those of another definition do not count."""
-        chosen = self.model_dump(include=_DECIDING, exclude_defaults=True)
-        return derive_id(self.system_prompt, orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS))
+        return self.digest(self.system_prompt)
+
+    @property
+    def identity(self) -> tuple[str | bytes, ...]:
+        """When this changes, `serve` takes it for a new judge, and leaves older runs alone."""
+        return (self.definition,)
+
+
+class Judge(JudgeModel):
+    @property
+    def task(self) -> str:
+        return _TASK

@@ -1,6 +1,6 @@
 """The facts that shadowing and the receiver write. Their JSON is part of the store's format."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -15,6 +15,8 @@ Result = Literal["answered", "failed", "skipped", "over_budget", "left_out"]
 # Reasons for skipping a step that lapse if its content arrives later, as logs do.
 NO_PROMPT = "no content was captured"
 NO_REPLY = "the reference's reply was not captured"
+
+_UNSETTLED = {"untrusted": 1, "failed": 2, "over_budget": 3}  # a judge's results, best first
 
 
 class _Stored(BaseModel):
@@ -73,31 +75,74 @@ class Outcome(_Stored):
         return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
 
 
-class ReplyVerdict(_Stored):
-    """What came of asking a judge model whether two replies say the same. It is model-labelled.
+class Verdict(_Stored):
+    """What came of asking a judge model. Where it gave no verdict, `reason` says why."""
 
-    `key` is a digest of the judge's `definition` and of what it was shown. `replies` are the ids
-    of the places in the trace where that question arose. Without a verdict, `reason` says why.
-    """
+    _KIND: ClassVar[Kind]
 
     key: str
     definition: str
     model: str
     run_id: str
-    replies: tuple[str, ...]
     worker: str
-    result: Literal["same", "different", "failed", "over_budget"]
+    result: str
     reason: str
     started_ns: int
     charged_usd: float = 0.0
 
     @property
+    def is_settled(self) -> bool:
+        return self.result not in _UNSETTLED
+
+    @property
+    def precedence(self) -> tuple[int, int, str]:
+        """The lowest stands: a verdict beats a failure, and then the first one does."""
+        return _UNSETTLED.get(self.result, 0), self.started_ns, self.worker
+
+    def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
+        """The fact joins the run's trace, and is erased with it."""
+        return self._fact(self._KIND, trace_id, conversation_id or trace_id, self.started_ns)
+
+
+class ReplyVerdict(Verdict):
+    """Whether two replies say the same.
+
+    `key` is a digest of the judge's `definition` and of what it was shown. `replies` are the ids
+    of the places in the trace where that question arose.
+    """
+
+    _KIND = "reply_verdict"
+
+    replies: tuple[str, ...]
+    result: Literal["same", "different", "failed", "over_budget"]
+
+    @property
     def differs(self) -> bool | None:
         return {"same": False, "different": True}.get(self.result)
 
-    def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
-        """The fact joins the mirrored run's trace, and is erased with it."""
-        return self._fact("reply_verdict", trace_id, conversation_id or trace_id, self.started_ns)
+
+class Breach(_Stored):
+    """`quote` is from what the agent said or called at `step`."""
+
+    rule: str
+    step: int
+    reason: str
+    quote: str
+    conflicts_with: str | None = None
+
+
+class RunVerdict(Verdict):
+    """Whether a run kept the judged rules. `key` is a digest of what had arrived of the run.
+
+    It is `untrusted` where the transcript did not bear out some rule's verdict. `breaches` are
+    only those that it did bear out.
+    """
+
+    _KIND = "run_verdict"
+
+    result: Literal["passed", "broken", "untrusted", "failed", "over_budget"]
+    breaches: tuple[Breach, ...] = ()
+    is_abridged: bool = False
 
 
 class Started(_Stored):

@@ -1,9 +1,9 @@
-"""Which of the reference's runs a candidate takes."""
+"""Which of an agent's runs a candidate or a judge takes."""
 
 from collections.abc import Mapping
 
-from shadowloop.records.candidates import Candidate
 from shadowloop.records.ids import derive_id
+from shadowloop.records.samples import SampleKeys
 
 
 def is_sampled(conversation: str, share: float) -> bool:
@@ -11,5 +11,5 @@ def is_sampled(conversation: str, share: float) -> bool:
     return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
 
 
-def has_labels(labels: Mapping[str, str], candidate: Candidate) -> bool:
-    return all(labels.get(name) in values for name, values in candidate.only.items())
+def has_labels(labels: Mapping[str, str], keys: SampleKeys) -> bool:
+    return all(labels.get(name) in values for name, values in keys.only.items())

@@ -13,9 +13,9 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
-from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
 from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
@@ -55,7 +55,7 @@ def backfill(
                 workers = [Worker(derived, committer, pairing, unsettled) for pairing in pairings]
                 # Made first, so that a judge which cannot run is known before anything is spent.
                 judge = derived.config.agent(agent).judge
-                judging = judge and JudgeWorker(derived, committer, agent, judge, unsettled)
+                judging = judge and ReplyJudge(derived, committer, agent, judge, unsettled)
                 for worker in workers:
                     asyncio.run(_work(derived, worker, writer, limit))
                 if judging:
@@ -97,7 +97,7 @@ async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int
 
 async def _judge(
     derived: Derived,
-    worker: JudgeWorker,
+    worker: ReplyJudge,
     pairings: list[Pairing],
     writer: FactWriter,
     limit: int | None,

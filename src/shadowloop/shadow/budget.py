@@ -3,24 +3,21 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
 
-from shadowloop.records.candidates import Candidate
-from shadowloop.records.errors import InputError
-from shadowloop.records.judges import Judge
-from shadowloop.records.messages import Usage
 from shadowloop.records.outcomes import utc_day
-from shadowloop.rules.own_prices import PriceList
 
 
-def check_priced(candidate: Candidate | Judge, prices: PriceList) -> None:
-    cost = prices.cost_usd(
-        Usage(1, 1), candidate.model, time_ns=time.time_ns(), provider=candidate.base_url
-    )
-    if candidate.budget_usd_per_day is not None and cost is None:
-        raise InputError(
-            f'there is no price for "{candidate.model}", so its budget cannot be kept; give '
-            f'input and output under [prices."{candidate.model}"], or remove budget_usd_per_day'
-        )
+class Charge(Protocol):
+    @property
+    def started_ns(self) -> int: ...
+
+    @property
+    def charged_usd(self) -> float: ...
+
+
+C = TypeVar("C", bound=Charge)
 
 
 class Budget:
@@ -36,7 +33,21 @@ class Budget:
     def others_spent(self, day: int, usd: float) -> None:
         self._others = {day: usd}
 
-    async def reserve(self, usd: float) -> bool:
+    async def spend(self, likely_usd: float, call: Callable[[], Awaitable[C]]) -> C | None:
+        """None where too little is left. A call that is cut short is charged its likely cost."""
+        if not await self._reserve(likely_usd):
+            return None
+        charged_usd, started_ns = likely_usd, time.time_ns()
+        try:
+            charge = await call()
+            charged_usd, started_ns = charge.charged_usd, charge.started_ns
+        finally:
+            self._reserved.remove(likely_usd)
+            self._own[utc_day(started_ns)] += charged_usd
+            self._settled.set()
+        return charge
+
+    async def _reserve(self, usd: float) -> bool:
         """Waits while it is only the reservations of other calls that stand in the way."""
         while self._limit is not None:
             day = utc_day(time.time_ns())
@@ -49,8 +60,3 @@ class Budget:
             await self._settled.wait()
         self._reserved.append(usd)
         return True
-
-    def settle(self, reserved_usd: float, charged_usd: float, time_ns: int) -> None:
-        self._reserved.remove(reserved_usd)
-        self._own[utc_day(time_ns)] += charged_usd
-        self._settled.set()

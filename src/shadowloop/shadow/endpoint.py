@@ -1,4 +1,4 @@
-"""A candidate's or a judge's OpenAI-compatible endpoint."""
+"""An OpenAI-compatible endpoint."""
 
 import asyncio
 import os
@@ -10,12 +10,11 @@ from typing import Any
 import openai
 import orjson
 
-from shadowloop.records.candidates import Candidate
 from shadowloop.records.config_table import OPENAI_URL
+from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.values import fields, text
-from shadowloop.records.judges import Judge
 from shadowloop.records.messages import Reply
 
 _RETRIED_STATUSES = (408, 409, 429)
@@ -42,10 +41,10 @@ class _Failure(Exception):
         self.retry, self.wait_s, self.billed = retry, wait_s, billed
 
 
-def api_key(candidate: Candidate | Judge) -> str | None:
-    """`OPENAI_API_KEY` goes to OpenAI alone, unless the candidate names it."""
-    variable = candidate.api_key_env or (
-        "OPENAI_API_KEY" if candidate.model and candidate.base_url == OPENAI_URL else None
+def api_key(keys: EndpointKeys) -> str | None:
+    """`OPENAI_API_KEY` goes to OpenAI alone, unless the table names it."""
+    variable = keys.api_key_env or (
+        "OPENAI_API_KEY" if keys.model and keys.base_url == OPENAI_URL else None
     )
     if variable is None:
         return None
@@ -60,13 +59,13 @@ def api_key(candidate: Candidate | Judge) -> str | None:
 class Endpoint:
     """Retries are made here, not by the client, so that a step's time is that of one attempt."""
 
-    def __init__(self, candidate: Candidate | Judge) -> None:
-        self._candidate = candidate
-        self._key = api_key(candidate)
+    def __init__(self, keys: EndpointKeys) -> None:
+        self._keys = keys
+        self._key = api_key(keys)
         self._client = openai.AsyncOpenAI(
-            base_url=candidate.base_url, api_key=self._key or "none", max_retries=0, timeout=None
+            base_url=keys.base_url, api_key=self._key or "none", max_retries=0, timeout=None
         )
-        if candidate.base_url != OPENAI_URL:
+        if keys.base_url != OPENAI_URL:
             self._client.organization = self._client.project = None
 
     async def close(self) -> None:
@@ -74,7 +73,7 @@ class Endpoint:
 
     async def ask(self, body: dict[str, Any]) -> Attempt:
         unanswered = 0
-        retries_left, wait_s = self._candidate.retries, _FIRST_WAIT_S
+        retries_left, wait_s = self._keys.retries, _FIRST_WAIT_S
         while True:
             started_ns = time.time_ns()
             try:
@@ -90,8 +89,8 @@ class Endpoint:
                 return Attempt(started_ns, time.time_ns(), reply, None, unanswered)
 
     async def _post(self, body: dict[str, Any]) -> Reply:
-        timeout_s = self._candidate.timeout_s
-        is_chat = self._candidate.api == "chat"
+        timeout_s = self._keys.timeout_s
+        is_chat = self._keys.api == "chat"
         path = "/chat/completions" if is_chat else "/responses"
         try:
             async with asyncio.timeout(timeout_s):

@@ -4,20 +4,20 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
 from shadowloop.analytics.notes import configuration_notes
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.records.config import DEFAULTS
 from shadowloop.records.errors import ShadowloopError
-from shadowloop.records.judges import Judge
 from shadowloop.records.outcomes import Started
 from shadowloop.records.words import counted
-from shadowloop.shadow.judge_model import JudgeModel
-from shadowloop.shadow.judge_worker import JudgeWorker, judge_digest
+from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
 from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.worker import Worker, mirror_for
 from shadowloop.store.committer import Committer
 
@@ -46,30 +46,28 @@ class LiveShadows:
         self._said: set[tuple[str, str | None]] = set()
         self._polled: tuple[float, Progress] | None = None
         config = derived.config
-        self._wanted = [
+        wanted = [
             pairing
             for agent in config.agents
             for pairing in (*candidates_of(agent, config), *controls_of(agent, config, None))
         ]
-        for pairing in self._wanted:
+        for pairing in wanted:
             mirror_for(pairing, config)
-        self._digests = [pairing.digest(config) for pairing in self._wanted]
-        for agent in sorted({pairing.agent for pairing in self._wanted}):
-            if judge := config.agent(agent).judge:
-                JudgeModel(agent, judge, config)
-                self._digests.append(judge_digest(agent, judge, config))
+        self._digests = [pairing.digest(config) for pairing in wanted]
+        self._digests += [judge.digest for agent in config.agents for judge in self._judges(agent)]
+        self._with_judges: set[str] = set()
 
     def __enter__(self) -> "LiveShadows":
         # Durable before any span is accepted, so that no run ends before the recorded start.
         started = Started(started_ns=self._started_ns, candidates=tuple(self._digests))
         self._committer.submit([started.as_fact()]).result()
-        if self._wanted:
+        if self._digests:
             self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
-        if self._wanted:
+        if self._digests:
             self._thread.join()
 
     async def _run(self) -> None:
@@ -88,7 +86,7 @@ class LiveShadows:
         await asyncio.wait(tasks)
 
     async def _survey(self) -> None:
-        """Start a worker for each agent's candidates and judge, and say what cannot be mirrored."""
+        """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
         derived, config = self._derived, self._derived.config
         known = await asyncio.to_thread(
             with_views, derived, lambda connection: rows(connection, "known_versions")
@@ -100,12 +98,18 @@ class LiveShadows:
             for pairing in (*candidates_of(agent, config), *controls):
                 if (key := (agent, pairing.digest(config))) not in self._followed:
                     self._followed[key] = asyncio.create_task(self._follow(pairing))
-            if judge := config.agent(agent).judge:
-                key = agent, judge_digest(agent, judge, config)
-                if key[1] in self._digests and key not in self._followed:
-                    self._followed[key] = asyncio.create_task(self._follow_replies(agent, judge))
+            if agent not in self._with_judges:
+                self._with_judges.add(agent)
+                for judge in self._judges(agent):
+                    following = asyncio.create_task(self._follow_judge(judge))
+                    self._followed[agent, judge.digest] = following
         if known:
             self._warn(known)
+
+    def _judges(self, agent: str) -> Iterator[JudgeWorker[Any]]:
+        table = self._derived.config.agent(agent)
+        if table.judge and (table.candidates or table.control):
+            yield ReplyJudge(self._derived, self._committer, agent, table.judge)
 
     def _warn(self, known: list[Row]) -> None:
         config = self._derived.config
@@ -137,13 +141,14 @@ class LiveShadows:
         digest = pairing.digest(self._derived.config)
         await self._feed(worker, digest, lambda now: now.recordings, mirror)
 
-    async def _follow_replies(self, agent: str, judge: Judge) -> None:
-        worker = JudgeWorker(self._derived, self._committer, agent, judge)
-        await self._feed(worker, worker.digest, lambda now: now.rows, worker.judge)
+    async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
+        await self._feed(
+            worker, worker.digest, worker.watched, lambda found: worker.judge(worker.choose(found))
+        )
 
     async def _feed(
         self,
-        worker: Worker | JudgeWorker,
+        worker: Worker | JudgeWorker[Any],
         digest: str,
         state: Callable[[Progress], object],
         take: Callable[[list[Row]], Awaitable[None]],

@@ -59,17 +59,11 @@ class Mirror(ABC, Generic[P]):
     async def _within_budget(
         self, run: Run, part: P, likely_usd: float, ask: Callable[[], Awaitable[Outcome]]
     ) -> Outcome:
-        if not await self.budget.reserve(likely_usd):
-            budget = self._candidate.budget_usd_per_day
-            reason = f"the step could cost more than is left of the budget of ${budget:g} a day"
-            return self._outcome(run, part, "over_budget", reason)
-        charged, when_ns = likely_usd, time.time_ns()
-        try:
-            outcome = await ask()
-            charged, when_ns = outcome.charged_usd, outcome.started_ns
-        finally:
-            self.budget.settle(likely_usd, charged, when_ns)
-        return outcome
+        if outcome := await self.budget.spend(likely_usd, ask):
+            return outcome
+        budget = self._candidate.budget_usd_per_day
+        reason = f"the step could cost more than is left of the budget of ${budget:g} a day"
+        return self._outcome(run, part, "over_budget", reason)
 
     def _outcome(
         self, run: Run, part: P, result: Result, reason: str | None, **details: Any

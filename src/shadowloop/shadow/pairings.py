@@ -9,6 +9,7 @@ from shadowloop.analytics.queries import Row
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import DEFAULTS, Config
 from shadowloop.records.ids import derive_id
+from shadowloop.records.samples import SampleKeys, selection
 from shadowloop.rules.sampling import has_labels, is_sampled
 
 CONTROL = "control"
@@ -37,20 +38,24 @@ class Pairing:
 
     def digest(self, config: Config) -> str:
         """Changes with the candidate's definition, and with which runs it is to be given."""
-        table = self.agent if self.agent in config.agents else DEFAULTS
-        chosen = [value for each in self.choosers for value in (each.sample, each.only)]
-        selection = orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
         name = CONTROL if self.is_control else self.name
-        return derive_id(table, name, self.candidate.definition, selection)
+        chosen = selection(self.choosers)
+        return table_digest(self.agent, config, name, self.candidate.definition, chosen)
 
-    def why_left_out(self, run: Row) -> str | None:
-        labels = orjson.loads(run["labels"])
-        shares = [each.sample for each in self.choosers if has_labels(labels, each)]
-        if not shares:
-            return "their labels do not match `only`"
-        if not is_sampled(run["conversation_id"] or run["run_id"], max(shares)):
-            return "they are outside the sample"
-        return None
+
+def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
+    """What a start of `serve` notes of a candidate or a judge."""
+    return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
+
+
+def why_left_out(run: Row, choosers: Sequence[SampleKeys]) -> str | None:
+    labels = orjson.loads(run["labels"])
+    shares = [each.sample for each in choosers if has_labels(labels, each)]
+    if not shares:
+        return "their labels do not match `only`"
+    if not is_sampled(run["conversation_id"] or run["run_id"], max(shares)):
+        return "they are outside the sample"
+    return None
 
 
 def candidates_of(agent: str, config: Config) -> list[Pairing]:

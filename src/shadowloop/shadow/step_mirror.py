@@ -1,23 +1,19 @@
 """Step mode: ask a model one recorded step's question."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from shadowloop.records.candidates import AS_RECORDED
 from shadowloop.records.config import Config
 from shadowloop.records.formats.values import count, json_text
-from shadowloop.records.messages import Usage, estimate_tokens
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.privacy import holds_mask
 from shadowloop.records.runs import Run, Step
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.budget import check_priced
-from shadowloop.shadow.endpoint import Endpoint
 from shadowloop.shadow.mirror import Mirror
 from shadowloop.shadow.pairings import Pairing
+from shadowloop.shadow.priced_endpoint import PricedEndpoint
 from shadowloop.shadow.request import Unaskable, build_request
 
 _LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request does not limit
@@ -29,11 +25,8 @@ class StepMirror(Mirror[Step]):
 
     def __init__(self, pairing: Pairing, config: Config) -> None:
         super().__init__(pairing, config)
-        self._prices = PriceList(config.prices)
         self._choosers = pairing.choosers
-        if pairing.candidate.model != AS_RECORDED:
-            check_priced(pairing.candidate, self._prices)
-        self._endpoint = Endpoint(pairing.candidate)
+        self._endpoint = PricedEndpoint(pairing.candidate, PriceList(config.prices))
 
     def parts(self, run: Run, trace_runs: Sequence[Run]) -> Sequence[Step]:
         return run.steps
@@ -51,8 +44,8 @@ class StepMirror(Mirror[Step]):
         if isinstance(request, Unaskable):
             return self._outcome(run, part, "skipped", request.reason)
         longest = next((count(request[name]) for name in _LENGTH_LIMITS if name in request), None)
-        likely = Usage(part.context_tokens or 0, longest or _LIKELY_OUTPUT_TOKENS)
-        likely_usd = self._price(likely, request["model"]) or 0.0
+        output_tokens = longest or _LIKELY_OUTPUT_TOKENS
+        likely_usd = self._endpoint.likely_usd(request, part.context_tokens or 0, output_tokens)
         return await self._within_budget(
             run, part, likely_usd, lambda: self._ask(run, part, request)
         )
@@ -65,13 +58,12 @@ class StepMirror(Mirror[Step]):
         )
 
     async def _ask(self, run: Run, step: Step, request: dict[str, Any]) -> Outcome:
-        attempt, model = await self._endpoint.ask(request), request["model"]
-        prompt_usd = self._price(Usage(step.context_tokens or 0, 0), model) or 0.0
+        attempt, cost, charged_usd = await self._endpoint.ask(request, step.context_tokens or 0)
         details: dict[str, Any] = {
             "started_ns": attempt.started_ns,
             "ended_ns": attempt.ended_ns,
-            "model": model,
-            "charged_usd": attempt.unanswered * prompt_usd,
+            "model": request["model"],
+            "charged_usd": charged_usd,
             "masked": holds_mask(json_text(request)),
         }
         reply = attempt.reply
@@ -79,9 +71,6 @@ class StepMirror(Mirror[Step]):
             return self._outcome(run, step, "failed", attempt.error, **details)
 
         message = reply.message
-        cost = self._price(reply.usage, model)
-        estimate = self._price(Usage(step.context_tokens or 0, estimate_tokens([message])), model)
-        details["charged_usd"] += (estimate or 0.0) if cost is None else cost
         details.update(finish_reason=reply.finish_reason, usage=reply.usage, cost_usd=cost)
         if not message.requests and not message.text.strip():
             reason = f"the reply is empty (finish reason: {reply.finish_reason or 'none'})"
@@ -91,7 +80,3 @@ class StepMirror(Mirror[Step]):
         return self._outcome(
             run, step, "answered", None, text=mask(message.text), requests=requests, **details
         )
-
-    def _price(self, usage: Usage | None, model: str) -> float | None:
-        url = self._candidate.base_url
-        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
