@@ -37,7 +37,8 @@ def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[
     """Each agent whose candidates or reference cannot work with what has arrived, and why."""
     recorded = {row["agent"] for row in known}
     for name, agent in config.agents.items():
-        matters = name != DEFAULTS and (agent.candidates or name in recorded)
+        asks_models = agent.candidates or agent.assertions.judged
+        matters = name != DEFAULTS and (asks_models or name in recorded)
         if matters and (reason := why_nothing_to_mirror(name, config, known)):
             yield name, reason
 

@@ -9,6 +9,7 @@ from shadowloop.assembly.conversations import Setting, judge, settle
 from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import Derived, decode_places, encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
+from shadowloop.assembly.judged_runs import add_judged_run
 from shadowloop.assembly.references import References
 from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
 from shadowloop.assembly.reviews import add_reviews
@@ -179,6 +180,7 @@ class Batch:
         self._rows.add_run(run, run.limits or agent.breaker)
         self._rows.add_charges(run, outcomes)
         self._rows.add_judge_charges(run, "replies", trace.reply_verdicts)
+        add_judged_run(self._rows, recorded, trace.run_verdicts, agent.assertions.judged)
         every = [Deeds.of(run, agent)]
         for by_step in by_candidate(run, outcomes):
             self._rows.add_coverage(run, by_step)

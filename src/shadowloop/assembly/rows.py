@@ -13,7 +13,7 @@ from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started, Verdict, utc_day
-from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
+from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call
 from shadowloop.rules.windows import window_of
@@ -69,7 +69,10 @@ class Rows:
             self._add_step(run, step, window_of(step, limits))
         for position, call in enumerate(run.calls, start=1):
             self._add_call(run, position, call)
-        for found in run.findings:
+        self.add_findings(run, run.findings)
+
+    def add_findings(self, run: Run, findings: Iterable[Finding]) -> None:
+        for found in findings:
             self.add(
                 "findings",
                 run_id=run.run_id,

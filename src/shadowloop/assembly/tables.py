@@ -60,6 +60,10 @@ SCHEMAS = {
     "unjudged_replies": _table(
         run_id=_TEXT, candidate=_TEXT, definition=_TEXT, replies=_TEXT, result=_TEXT,
     ),
+    "judged_runs": _table(
+        run_id=_TEXT, result=_TEXT, reason=_TEXT, judge_model=_TEXT, is_abridged=_BOOL,
+        judged_at=_TIME,
+    ),
     # The Responses API's calls, by which the history that it kept is found.
     "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),
     "starts": _table(started_at=_TIME, candidates=_TEXTS),

@@ -15,7 +15,7 @@ from shadowloop.records.decisions import Decision
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, Started
+from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, RunVerdict, Started
 from shadowloop.records.reviews import Review
 from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
@@ -31,6 +31,7 @@ class Trace:
         self.places: set[Place] = set()
         self.outcomes: set[Outcome] = set()
         self.reply_verdicts: set[ReplyVerdict] = set()
+        self.run_verdicts: set[RunVerdict] = set()
         self.reviews: set[Review] = set()
         self.notice: Started | Rejection | None = None
         self.unreadable: dict[str, str] = {}
@@ -88,6 +89,8 @@ class Trace:
             self.outcomes.add(Outcome.model_validate_json(body))
         elif fact.kind == "reply_verdict":
             self.reply_verdicts.add(ReplyVerdict.model_validate_json(body))
+        elif fact.kind == "run_verdict":
+            self.run_verdicts.add(RunVerdict.model_validate_json(body))
         elif fact.kind == "review":
             self.reviews.add(Review.model_validate_json(body))
         elif fact.kind == "start":

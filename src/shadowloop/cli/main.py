@@ -106,6 +106,29 @@ def shadow(
 
 
 @app.command()
+def judge(
+    agent: Annotated[str, typer.Option(help="The agent whose runs are judged.")],
+    since: Annotated[
+        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Ask again where no trusted verdict came.")
+    ] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Hold stored runs that have no verdict to the judged assertions, then exit."""
+    from shadowloop.analytics.since import parse_since
+    from shadowloop.shadow.judge_stored import judge_stored
+
+    start = None if since is None else parse_since(since)
+    derived = open_derived(store, config)
+    for line in judge_stored(derived, agent, since=start, limit=limit, retry_failed=retry_failed):
+        log.info("%s", line)
+
+
+@app.command()
 def report(
     agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
     since: Annotated[

@@ -7,14 +7,14 @@ import logging
 from filelock import Timeout
 
 from shadowloop.analytics.notes import why_nothing_to_mirror
-from shadowloop.analytics.queries import Row, rows, with_views
+from shadowloop.analytics.queries import rows, with_views
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
-from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.pending import not_served
 from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
@@ -73,7 +73,7 @@ def backfill(
 
 async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
     pending = worker.choose(await worker.find())
-    runs = _not_served(derived, worker.pairing.digest(derived.config), pending)
+    runs = not_served(derived, worker.pairing.digest(derived.config), pending)
     if len(runs) < len(pending):
         worker.tally.left_out["`serve` is mirroring them"] = len(pending) - len(runs)
     runs = runs[:limit]
@@ -104,7 +104,7 @@ async def _judge(
 ) -> None:
     chosen = {(pairing.name, pairing.candidate.definition) for pairing in pairings}
     found = [row for row in await worker.find() if (row["candidate"], row["definition"]) in chosen]
-    pending = _not_served(derived, worker.digest, found)
+    pending = not_served(derived, worker.digest, found)
     if len(pending) < len(found):
         log.info("replies left for `serve` to judge: %s", f"{len(found) - len(pending):,}")
     run_ids = set(list(dict.fromkeys(row["run_id"] for row in pending))[:limit])
@@ -115,18 +115,6 @@ async def _judge(
         await worker.judge(pending, tidy=writer.compact)
     finally:
         await worker.finish(wait_s=0)
-
-
-def _not_served(derived: Derived, digest: str, runs: list[Row]) -> list[Row]:
-    """Leave to a running `serve` the runs that it will take, or they are paid for twice."""
-    try:
-        with derived.store.lock("serve").acquire(blocking=False):
-            return runs
-    except Timeout:
-        since_us = served_since_us(derived, digest)
-    if since_us is None:
-        return runs
-    return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
 
 
 def _pairings(config: Config, agent: str, name: str, reference: str | None) -> list[Pairing]:

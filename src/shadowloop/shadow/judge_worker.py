@@ -28,10 +28,11 @@ _TRACES_AT_A_TIME = 64
 _LONGEST_REASON = 300
 _TOKENS_A_VERDICT = 300  # a sentence, and room for some reasoning
 
+J = TypeVar("J", bound=JudgeModel)
 Work = TypeVar("Work")
 
 
-class JudgeWorker(ABC, Generic[Work]):
+class JudgeWorker(ABC, Generic[J, Work]):
     """Making one raises `InputError` for a judge that cannot be run as configured.
 
     `unsettled` are the results that are tried again.
@@ -46,7 +47,7 @@ class JudgeWorker(ABC, Generic[Work]):
         derived: Derived,
         committer: Committer,
         agent: str,
-        judge: JudgeModel,
+        judge: J,
         unsettled: Collection[str] = (),
     ) -> None:
         config = derived.config

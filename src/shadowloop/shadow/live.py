@@ -1,4 +1,4 @@
-"""Shadowing in `serve`: mirror each run that ends after its candidate was added."""
+"""Shadowing in `serve`: mirror and judge the runs that end after a candidate or judge came."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
 from shadowloop.shadow.pending import served_since_us
 from shadowloop.shadow.reply_judge import ReplyJudge
+from shadowloop.shadow.run_judge import RunJudge
 from shadowloop.shadow.worker import Worker, mirror_for
 from shadowloop.store.committer import Committer
 
@@ -106,10 +107,12 @@ class LiveShadows:
         if known:
             self._warn(known)
 
-    def _judges(self, agent: str) -> Iterator[JudgeWorker[Any]]:
+    def _judges(self, agent: str) -> Iterator[JudgeWorker[Any, Any]]:
         table = self._derived.config.agent(agent)
         if table.judge and (table.candidates or table.control):
             yield ReplyJudge(self._derived, self._committer, agent, table.judge)
+        if rules := table.assertions.judged:
+            yield RunJudge(self._derived, self._committer, agent, rules)
 
     def _warn(self, known: list[Row]) -> None:
         config = self._derived.config
@@ -141,14 +144,14 @@ class LiveShadows:
         digest = pairing.digest(self._derived.config)
         await self._feed(worker, digest, lambda now: now.recordings, mirror)
 
-    async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
+    async def _follow_judge(self, worker: JudgeWorker[Any, Any]) -> None:
         await self._feed(
             worker, worker.digest, worker.watched, lambda found: worker.judge(worker.choose(found))
         )
 
     async def _feed(
         self,
-        worker: Worker | JudgeWorker[Any],
+        worker: Worker | JudgeWorker[Any, Any],
         digest: str,
         state: Callable[[Progress], object],
         take: Callable[[list[Row]], Awaitable[None]],

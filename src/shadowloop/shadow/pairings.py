@@ -42,6 +42,9 @@ class Pairing:
         chosen = selection(self.choosers)
         return table_digest(self.agent, config, name, self.candidate.definition, chosen)
 
+    def why_left_out(self, run: Row) -> str | None:
+        return why_left_out(run, self.choosers)
+
 
 def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
     """What a start of `serve` notes of a candidate or a judge."""

@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Collection, Sequence
 
+from filelock import Timeout
+
 from shadowloop.analytics.queries import Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
@@ -17,6 +19,18 @@ def served_since_us(derived: Derived, digest: str) -> int | None:
     newest_first = with_tables(derived, ["starts"], lambda connection: rows(connection, "starts"))
     unbroken = itertools.takewhile(lambda start: digest in start["candidates"], newest_first)
     return min((start["started_us"] for start in unbroken), default=None)
+
+
+def not_served(derived: Derived, digest: str, runs: list[Row]) -> list[Row]:
+    """Leave to a running `serve` the runs that it will take, or they are paid for twice."""
+    try:
+        with derived.store.lock("serve").acquire(blocking=False):
+            return runs
+    except Timeout:
+        since_us = served_since_us(derived, digest)
+    if since_us is None:
+        return runs
+    return [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
 
 
 def load_parts(

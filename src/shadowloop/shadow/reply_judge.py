@@ -11,6 +11,7 @@ from shadowloop.assembly.replies import Replies, Verdicts, replies_of
 from shadowloop.assembly.shadows import by_candidate
 from shadowloop.records.formats.values import text
 from shadowloop.records.ids import derive_id
+from shadowloop.records.judges import Judge
 from shadowloop.records.outcomes import ReplyVerdict
 from shadowloop.records.words import counted
 from shadowloop.shadow.judge_worker import JudgeWorker, without_verdict
@@ -33,7 +34,7 @@ class _Work(NamedTuple):
     known: Verdicts
 
 
-class ReplyJudge(JudgeWorker[_Work]):
+class ReplyJudge(JudgeWorker[Judge, _Work]):
     subject = "replies"
     _TITLE = "the judge"
     _PENDING = "unjudged_replies", "unjudged_replies"

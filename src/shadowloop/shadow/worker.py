@@ -17,7 +17,7 @@ from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
 from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.mirror import Mirror, Part
-from shadowloop.shadow.pairings import Pairing, why_left_out
+from shadowloop.shadow.pairings import Pairing
 from shadowloop.shadow.pending import load_parts
 from shadowloop.shadow.step_mirror import StepMirror
 from shadowloop.shadow.turn_mirror import TurnMirror
@@ -109,7 +109,7 @@ class Worker:
         return pending
 
     def choose(self, runs: list[Row]) -> list[Row]:
-        reasons = [why_left_out(run, self.pairing.choosers) for run in runs]
+        reasons = [self.pairing.why_left_out(run) for run in runs]
         self.tally.left_out.update(filter(None, reasons))
         return [run for run, reason in zip(runs, reasons, strict=True) if reason is None]
 

@@ -4,6 +4,7 @@ CREATE VIEW steps AS SELECT * EXCLUDE (revision) FROM stored.steps;
 CREATE VIEW tool_calls AS SELECT * EXCLUDE (revision) FROM stored.tool_calls;
 CREATE VIEW comparisons AS SELECT * EXCLUDE (revision) FROM stored.comparisons;
 CREATE VIEW findings AS SELECT * EXCLUDE (revision) FROM stored.findings;
+CREATE VIEW judged_runs AS SELECT * EXCLUDE (revision) FROM stored.judged_runs WHERE result IS NOT NULL;
 CREATE VIEW shadow_steps AS SELECT * EXCLUDE (revision) FROM stored.shadow_steps;
 CREATE VIEW reviews AS
 SELECT
