@@ -8,9 +8,7 @@ from shadowloop.records.decisions import Action, Decision
 from shadowloop.web.charts import ticks
 from shadowloop.web.page import render_report
 from tests.support.chats import transcript
-
-MARKUP = '"><img src=x onerror=alert(1)></style><script>alert(1)</script>'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+from tests.support.pages import MARKUP, QUIET
 
 
 @pytest.fixture
