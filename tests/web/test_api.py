@@ -66,6 +66,7 @@ def cases(api, **query):
         ({"agent": "billing"}, "silent"),
         ({"version": "unversioned"}, "silent"),
         ({"source": "shadow"}, "shadow"),
+        ({"mode": "run"}, "shadow"),
         ({"status": "error"}, ""),
         ({"status": "incomplete"}, ""),
         ({"success": "false", "source": "live"}, "slow old"),
@@ -218,8 +219,11 @@ def test_a_run_leads_to_its_sub_agents_shadows_and_conversation(workspace):
             (each["relation"], each["run"]["version"]): timeline(client, each["run"]["run_id"])
             for each in timeline(client, run_id)["related"]
         }
+        [support] = client.get("/api/v1/agents?agent=support").json()["agents"]
 
     assert len(related) == 4
+    trips = {each["version"]: each["figures"]["tripped_runs"] for each in support["versions"]}
+    assert trips == {"v1": 0, "v2": None, "v3": 0}
     assert spoken(related["shadow", "v2"]) == [("help", "step")]
     assert spoken(related["shadow", "v3"]) == [("help", "so"), (None, "run")]
     assert related["sub-agent", "v1"]["run"]["agent"] == "researcher"

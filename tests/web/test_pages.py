@@ -155,7 +155,7 @@ def test_markup_in_every_field_stays_text(workspace, page):
     shown_as_text(page, "/runs", "agent sub rule detail")
     fields = "agent version chat label value system user reply reasoning tool result model sub"
     shown_as_text(page, f"/runs/{run_id}", f"{fields} candidate")
-    assert json.loads(page.locator(".value pre").first.inner_text()) == {"a": MARKUP}
+    assert json.loads(page.locator(".value pre").first.inner_text()) == {"a": marked("argument")}
     shown_as_text(page, f"/runs/{shadow_id}", "rule detail key evidence judge error finish")
     assert "model-labelled" in page.locator(".step .finding").first.inner_text()
     asked = {name: marked(name) for name in TEXT_FILTERS}

@@ -36,6 +36,8 @@ def pages_app(derived: Derived, committer: Committer, misdirected: Handler = exp
         openapi_url="/api/openapi.json",
         docs_url=None,  # both viewers load their code from a CDN
         redoc_url=None,
+        # FastAPI would trace each page, and the exporter may point at this very store.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
     )
     app.state.derived, app.state.committer = derived, committer

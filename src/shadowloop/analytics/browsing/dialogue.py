@@ -5,10 +5,8 @@ from dataclasses import dataclass, field
 
 from shadowloop.analytics.browsing.summaries import RunSummary
 from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.run_shadows import run_shadow
 from shadowloop.assembly.shadows import ByStep, by_candidate
 from shadowloop.assembly.traces import Trace, load_traces
-from shadowloop.records.config import Agent
 from shadowloop.records.messages import Image, Message, Opaque, Reasoning, Text
 from shadowloop.records.runs import Run
 
@@ -40,9 +38,7 @@ def read_dialogue(derived: Derived, summary: RunSummary) -> Dialogue:
         == (run.run_id, summary.version, summary.definition)
     ]
     outcomes = next(by_candidate(run, own), {})
-    if summary.mode == "step":
-        return _step_shadow(run, outcomes)
-    return _run_shadow(run, outcomes, derived.config.agent(run.agent))
+    return _step_shadow(run, outcomes) if summary.mode == "step" else _run_shadow(run, outcomes)
 
 
 def _recorded(run: Run) -> Dialogue:
@@ -74,14 +70,15 @@ def _step_shadow(run: Run, outcomes: ByStep) -> Dialogue:
     return Dialogue(user=_recorded(run).user, replies=replies)
 
 
-def _run_shadow(run: Run, outcomes: ByStep, agent: Agent) -> Dialogue:
-    """Its steps have numbers of their own, so the user's words are found by the turn."""
-    shadow, heard = run_shadow(run, outcomes, agent), _recorded(run).user
-    by_turn = {step.turn: heard[step.number] for step in run.steps if step.number in heard}
-    dialogue = Dialogue()
-    for step in shadow.run.steps if shadow else ():
-        dialogue.user[step.number] = by_turn.pop(step.turn, "")
-        dialogue.replies[step.number] = step.decision.text if step.decision else ""
+def _run_shadow(run: Run, outcomes: ByStep) -> Dialogue:
+    """Its steps are numbered on through the turns that were judged."""
+    heard, dialogue = _recorded(run).user, Dialogue()
+    for start in run.steps:
+        outcome = outcomes.get(start.step_id)
+        if outcome and outcome.is_judged and outcome.play and outcome.step_id == start.step_id:
+            first = len(dialogue.replies) + 1
+            dialogue.user[first] = heard.get(start.number, "")
+            dialogue.replies.update(enumerate((step.text for step in outcome.play.steps), first))
     return dialogue
 
 

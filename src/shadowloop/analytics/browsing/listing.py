@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 import orjson
@@ -14,7 +14,7 @@ from shadowloop.analytics.queries import Connection, with_tables
 from shadowloop.analytics.since import parse_since
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
-from shadowloop.records.runs import Source, Status
+from shadowloop.records.runs import Mode, Source, Status
 
 Sort = Literal["newest", "oldest", "duration", "steps", "cost", "context"]
 
@@ -30,6 +30,7 @@ class Search(BaseModel):
     agent: str | None = None
     version: str | None = None
     source: Source | None = None
+    mode: Mode | None = Field(None, description="Of a shadow")
     status: Literal[Status, "incomplete"] | None = None
     success: bool | None = None
     flagged: FindingKind | None = Field(None, description="It has a finding of this kind")
@@ -98,8 +99,8 @@ def find_runs(derived: Derived, search: Search, now: datetime) -> Listing:
 
 def _moment(name: str, text: str | None, now: datetime) -> datetime | None:
     try:
-        return parse_since(text, now) if text else None
-    except InputError:
+        return parse_since(text, now).astimezone(UTC) if text else None
+    except (InputError, OverflowError):
         raise InputError(
             f'"{name}": cannot read "{text}": write 90m, 24h, 7d or a time like 2026-01-31T09:30'
         ) from None

@@ -11,7 +11,7 @@ from shadowloop.analytics.browsing.summaries import RuleCount
 from shadowloop.analytics.queries import Connection, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
-from shadowloop.records.runs import Source
+from shadowloop.records.runs import Mode, Source
 
 BUCKETS = 24
 
@@ -24,7 +24,7 @@ class Figures:
     labelled_runs: int = 0
     success_rate: float | None = None
     errors: int = 0
-    tripped_runs: int = 0
+    tripped_runs: int | None = 0  # None for step-mode shadows, which cannot loop
     assertion_runs: int = 0
     p95_s: float | None = None
     priced_runs: int = 0
@@ -42,6 +42,7 @@ class Bucket:
 class VersionFigures:
     version: str
     source: Source
+    mode: Mode | None
     figures: Figures
 
 
@@ -89,7 +90,7 @@ def _by_agent(found: Sequence[Row]) -> dict[str, list[Row]]:
 
 def _glance(period: Row, figures: list[Row], rules: list[Row], settings: Agent) -> Glance:
     versions = [
-        VersionFigures(row["version"], row["source"], _figures(row))
+        VersionFigures(row["version"], row["source"], row["mode"], _figures(row))
         for row in figures
         if row["level"] == "version"
     ]

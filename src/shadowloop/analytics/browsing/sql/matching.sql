@@ -13,6 +13,7 @@ FROM listed
 WHERE ($agent IS NULL OR agent = $agent)
   AND ($version IS NULL OR version = $version)
   AND ($source IS NULL OR source = $source)
+  AND ($mode IS NULL OR mode = $mode)
   AND ($status IS NULL OR status = $status OR ($status = 'incomplete' AND NOT complete))
   AND ($success IS NULL OR success = $success)
   AND ($case IS NULL OR case_id = $case)

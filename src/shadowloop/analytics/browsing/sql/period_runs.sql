@@ -5,7 +5,10 @@ WITH flagged AS (
     GROUP BY run_id
 )
 SELECT
-    run_id, agent, version, source, status, success, duration_s, cost_usd, tripped, failed_assertion,
+    run_id, agent, version, source, mode, status, success, duration_s, cost_usd,
+    -- A step-mode shadow only chooses its calls, so it cannot loop.
+    if(mode = 'step', NULL, tripped IS TRUE) AS tripped,
+    failed_assertion,
     floor((epoch(started_at) - first_s) / ceil((last_s - first_s) / $buckets))::INTEGER AS bucket
 FROM listed
 JOIN periods USING (agent)
