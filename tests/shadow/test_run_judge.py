@@ -158,6 +158,12 @@ def test_runs_outside_the_sample_are_not_sent(workspace, models, configure):
     assert models.requests == []
 
 
+def test_a_run_with_no_content_is_skipped_and_not_passed(workspace, models, configure):
+    workspace.add_transcripts(chat("a", messages=[user("Well?"), says(None)]))
+    judge_stored(workspace.derived, "support")
+    assert workspace.rows(RESULTS) == [("a", "skipped")] and models.requests == []
+
+
 def test_a_judge_that_cannot_run_is_refused_at_the_start(workspace, configure):
     workspace.add_transcripts(chat("a"))
     configure(table="other")
