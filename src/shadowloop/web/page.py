@@ -5,21 +5,26 @@ from datetime import UTC, datetime
 import jinja2
 from starlette.responses import HTMLResponse
 
-from shadowloop.analytics.display import agents, cells, operators, pairs
+from shadowloop.analytics.display import agents, cells, loops, operators, pairs
 from shadowloop.analytics.report import Report
 from shadowloop.records.words import counted
 from shadowloop.web import times
+from shadowloop.web.band_charts import band_chart
 from shadowloop.web.charts import context_chart
 from shadowloop.web.links import link, run_link
 
 _templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("shadowloop.web"),
+    # The report takes a stylesheet into itself.
+    loader=jinja2.ChoiceLoader(
+        [jinja2.PackageLoader("shadowloop.web", folder) for folder in ("templates", "static")]
+    ),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
 _templates.globals.update(link=link, run_link=run_link, cells=cells)
+_templates.globals.update(loop_words=loops, band_chart=band_chart)
 _templates.filters.update(
     whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
 )

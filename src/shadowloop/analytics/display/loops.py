@@ -1,6 +1,6 @@
 """The loop figures in words and tables. They are given as `--json` prints them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from shadowloop.analytics.display.cells import (
     UNKNOWN,
@@ -20,14 +20,19 @@ from shadowloop.records.words import counted
 
 NO_LIVE_RUNS = "No live runs in this period. Shadows, replays and operators do not count here."
 RELIABILITY = (
-    "Per step is the chance r under which a task of n steps succeeds r^n of the time. It is a fit "
-    "and no cause: hard tasks are longer, and so are those in which the agent is already lost."
+    "Reliability per step is the r under which a task of n steps succeeds r^n of the time. "
+    "It does not show that length causes failure: hard tasks are longer, and so are lost ones."
 )
 _MOST_TOOLS = 10
+_MOST_SLICES_BY_TOOL = 4
 
 
 def noun(loops: Row) -> str:
     return Slicing(loops["by"]).noun
+
+
+def slicings(labels: Sequence[str]) -> list[str]:
+    return ["version", "model", *(f"label:{name}" for name in labels)]
 
 
 def slice_name(part: Row) -> str:
@@ -51,6 +56,12 @@ def share_and_interval(rate: Row) -> str:
     return f"{share(rate)} ({interval(rate)})" if rate["total"] else UNKNOWN
 
 
+def counts(rate: Row, of: str) -> str:
+    if not rate["total"]:
+        return f"no {of} to judge"
+    return f"{rate['hits']:,} of {counted(rate['total'], of)} ({interval(rate)})"
+
+
 def near_one(value: float, fit: Row) -> str:
     """A figure of `fit`, with enough places that 99.97% is not shown as 100.0%."""
     highest = max(each for each in (0, fit["low"], fit["per_step"], fit["high"]) if each < 1)
@@ -59,10 +70,11 @@ def near_one(value: float, fit: Row) -> str:
 
 
 def per_step(fit: Row | None) -> str:
-    if fit is None:
-        return UNKNOWN
-    best, low, high = (near_one(fit[name], fit) for name in ("per_step", "low", "high"))
-    return f"{best} ({low} to {high})"
+    return f"{near_one(fit['per_step'], fit)} ({per_step_interval(fit)})" if fit else UNKNOWN
+
+
+def per_step_interval(fit: Row) -> str:
+    return f"{near_one(fit['low'], fit)} to {near_one(fit['high'], fit)}"
 
 
 def depth_name(band: Row) -> str:
@@ -99,7 +111,7 @@ def cost_sentence(loops: Row) -> str:
         return f"{said} No projection: {loops['why_no_projection']}."
     return (
         f"{said} At the pace of these {length_of_time(ahead['span_s'])}, that is "
-        f"{_daily(ahead)} a day and {_round_dollars(ahead['yearly_usd'])} a year."
+        f"{_daily(ahead)} a day and {round_dollars(ahead['yearly_usd'])} a year."
     )
 
 
@@ -124,9 +136,11 @@ def summary(loops: Row) -> Table:
         Column("tool errors recovered", lambda part: share(part["recovery"]["recovered"])),
         Column("cost a success", lambda part: dollars(part["costs"]["per_success_usd"])),
     )
-    caption = "Intervals are 95%."
-    if loops["overall"]["runs"] > loops["overall"]["tasks"]:
-        caption += " A task is the runs of a conversation that one success label speaks for."
+    overall = loops["overall"]
+    task = "one live run"
+    if overall["runs"] > overall["tasks"]:
+        task = "a conversation's live runs up to a success label, or to its end"
+    caption = f"A task is {task}. Intervals are 95%."
     return Table(f"Loops by {noun(loops)}", columns, parts(loops), caption)
 
 
@@ -176,7 +190,8 @@ def recovery(loops: Row) -> Table:
 def recovery_by_tool(loops: Row) -> Table:
     tools = loops["overall"]["by_tool"]
     shown = [row["tool"] for row in tools[:_MOST_TOOLS]]
-    rows = [row for row in _rows(loops, "by_tool") if row["tool"] in shown]
+    sliced = loops["slices"] if len(loops["slices"]) <= _MOST_SLICES_BY_TOOL else [loops["overall"]]
+    rows = [{**part, **row} for part in sliced for row in part["by_tool"] if row["tool"] in shown]
     columns = (
         text("tool", "tool"),
         _slice_column(loops),
@@ -226,7 +241,7 @@ def costs(loops: Row) -> Table:
     ]
     if loops["overall"]["costs"]["projection"]:
         columns.append(ahead("a day", _daily))
-        columns.append(ahead("a year", lambda found: _round_dollars(found["yearly_usd"])))
+        columns.append(ahead("a year", lambda found: round_dollars(found["yearly_usd"])))
     known = loops["overall"]["costs"]
     rows = parts(loops) if known["priced_tasks"] or known["failures_usd"] else []
     caption = "The cost of a success includes what was spent on the failures."
@@ -267,13 +282,15 @@ def _retry_columns(title: str, of: Callable[[Row], Row]) -> tuple[Column, ...]:
 
 
 def _daily(ahead: Row) -> str:
-    daily = _round_dollars(ahead["daily_usd"])
+    daily = round_dollars(ahead["daily_usd"])
     if ahead["daily_low_usd"] is None:
         return daily
-    low, high = (_round_dollars(ahead[end]) for end in ("daily_low_usd", "daily_high_usd"))
+    low, high = (round_dollars(ahead[end]) for end in ("daily_low_usd", "daily_high_usd"))
     return f"{daily} ({low} to {high})"
 
 
-def _round_dollars(value: float) -> str:
-    """A projection is not good to the cent."""
-    return f"${float(f'{value:.3g}'):,.0f}" if value >= 100 else dollars(value)
+def round_dollars(value: float) -> str:
+    """A projection is good to three digits at most."""
+    if value >= 100:
+        return f"${float(f'{value:.3g}'):,.0f}"
+    return f"${value:.2f}" if value >= 0.01 else dollars(value)

@@ -16,8 +16,8 @@ def why_not(span_s: float | None, timed_tasks: int) -> str | None:
         return "these runs carry no times"
     if span_s < SHORTEST_SPAN_S:
         return (
-            f"the runs span {length_of_time(span_s)}, and traffic varies through the day, "
-            f"so it takes {length_of_time(SHORTEST_SPAN_S)}"
+            f"the runs span {length_of_time(span_s)}, and it takes "
+            f"{length_of_time(SHORTEST_SPAN_S)} to see how traffic varies through a day"
         )
     if timed_tasks < FEWEST_TASKS:
         return f"{counted(timed_tasks, 'task')} cannot show a pace; it takes {FEWEST_TASKS}"
@@ -39,7 +39,9 @@ def project(total_usd: float, squares: float, span_s: float) -> Projection:
 
 
 def length_of_time(seconds: float) -> str:
-    for unit, size in (("day", DAY_S), ("hour", 3600), ("minute", 60)):
+    if seconds >= 2 * DAY_S:
+        return f"{round(seconds / DAY_S, 1):,g} days"
+    for unit, size in (("hour", 3600), ("minute", 60)):
         if seconds >= 2 * size:
             return counted(int(seconds / size), unit)
     return counted(int(seconds), "second")

@@ -17,6 +17,12 @@ from shadowloop.records.errors import InputError
 _MOST_LABELS = 20
 
 
+def live_agents(derived: Derived) -> list[str]:
+    """The busiest first."""
+    known = with_tables(derived, ("runs",), lambda connection: _rows(connection, "agents"))
+    return [row["agent"] for row in known if row["live_runs"]]
+
+
 def read_loops(
     derived: Derived, agent: str | None = None, since: datetime | None = None, by: str = "version"
 ) -> list[Loops]:

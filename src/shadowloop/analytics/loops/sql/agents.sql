@@ -1,1 +1,5 @@
-SELECT agent, count(*) AS runs FROM stored.runs WHERE source <> 'shadow' GROUP BY agent
+SELECT agent, count(*) AS runs, count(*) FILTER (source = 'live') AS live_runs
+FROM stored.runs
+WHERE source <> 'shadow'
+GROUP BY agent
+ORDER BY live_runs DESC, agent
