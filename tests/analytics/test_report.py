@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import shadowloop as sl
+from shadowloop.analytics.display.agents import assertions
 from shadowloop.analytics.intervals import clustered_interval
 from shadowloop.analytics.since import parse_since
 from tests.support.chats import calls, result, says, transcript, usage, user
@@ -223,3 +224,20 @@ def test_a_warning_is_listed_but_is_not_one_of_a_versions_trips(workspace):
     [support] = workspace.report()["agents"]
     assert [row["rule"] for row in support["trips"]] == ["truncated_reply"]
     assert support["versions"][0]["tripped_runs"] == 0
+
+
+def test_assertions_are_counted_by_run_with_a_failed_one_as_the_example(workspace):
+    workspace.configure('[[agents.support.assertions.order]]\nfirst = "get"\nthen = "refund"')
+    twice = [("refund", {"n": 1}), ("refund", {"n": 2})]
+    workspace.add_transcripts(
+        *(transcript(*twice, case=n, success=label) for n, label in enumerate([True, False, None])),
+        transcript(("get", {}), *twice, case=3, success=True),
+    )
+    [agent] = workspace.report()["agents"]
+    [row] = [each for each in agent["assertions"] if each["rule"] == "order"]
+    counts = ("runs", "share_of_runs", "labelled_runs", "successful")
+    assert [row[name] for name in counts] == [3, 0.75, 2, 1]
+    assert row["example_run_id"] == workspace.value("SELECT run_id FROM runs WHERE NOT success")
+    assert agent["trips"] == []
+    judged = assertions({"assertions": [{**row, "judge_model": "judge-1"}]})
+    assert judged.columns[1].cell(judged.rows[0]) == "order (model-labelled by judge-1)"

@@ -45,7 +45,7 @@ def test_the_page_draws_its_figures_and_fits_a_phone(workspace, open_report):
     )
     track, bar = (page.locator(name).first.bounding_box() for name in (".track", ".track .bar"))
     assert (bar["x"], bar["width"]) == pytest.approx((track["x"], 0.75 * track["width"]), abs=1)
-    assert page.locator("svg polyline").count() == 4
+    assert page.locator("svg > polyline").count() == 4
     page.set_viewport_size({"width": 380, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
