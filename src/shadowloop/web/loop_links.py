@@ -27,7 +27,10 @@ class LoopLinks:
         return self.runs(row, success=True) if row["labelled"] else self.runs(row, status="ok")
 
     def failures(self, row: Row) -> str | None:
-        return self.runs(row, success=False) if row["labelled"] else self.runs(row, status="error")
+        """No one filter takes both errors and trips, so without labels this is an example."""
+        if row["labelled"]:
+            return self.runs(row, success=False)
+        return next(filter(None, map(self.failed_run, row["by_steps"])), None)
 
     def of_tool(self, row: Row) -> str | None:
         return self.runs(row, tool=row["tool"])
