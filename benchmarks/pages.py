@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
+import pyarrow.parquet as pq
 
 from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.tables import SCHEMAS
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.pages import served
 from tests.support.workspace import Workspace
@@ -46,15 +48,15 @@ def main() -> None:
         short_run = workspace.value("SELECT min(run_id) FROM runs WHERE steps = 5")
         _multiply(workspace, -(-wanted // _spans(workspace)))
         runs = workspace.value("SELECT count(*) FROM runs")
-        scan_s = _median_s(partial(_scan, workspace))
-        print(f"{_spans(workspace):,} spans in {runs:,} runs; a bare scan takes {scan_s:.2f} s")
+        scan_s = _median_cpu_s(partial(_scan, workspace))
+        print(f"{_spans(workspace):,} spans in {runs:,} runs; a bare scan takes {scan_s:.2f} CPU s")
         addresses = {page: page for page in PAGES}
         addresses["a run of 5 steps"] = f"/runs/{short_run}"
         addresses[f"a run of {LONG_RUN_STEPS} steps"] = f"/runs/{long_run}"
         with served(workspace.derived) as client:
             for name, path in addresses.items():
                 size = len(client.get(path).raise_for_status().content)
-                page_s = _median_s(partial(client.get, path))
+                page_s = _median_cpu_s(partial(client.get, path))
                 print(f"{name:<56}{page_s:6.2f} s{page_s / scan_s:6.1f} scans{size / 1e3:7,.0f} kB")
 
 
@@ -98,8 +100,8 @@ def _multiply(workspace: Workspace, copies: int) -> None:
                 "FROM read_parquet($file), range($copies) AS copies(copy) ORDER BY copy",
                 params={"file": str(file), "copies": copies},
             )
-            rows.write_parquet(f"{file}.new", compression="zstd")
-            Path(f"{file}.new").replace(file)
+            table = rows.to_arrow_table().cast(SCHEMAS[name])
+            pq.write_table(table, file, compression="zstd", store_schema=False)
 
 
 def _scan(workspace: Workspace) -> None:
@@ -111,12 +113,13 @@ def _scan(workspace: Workspace) -> None:
             connection.fetchall()
 
 
-def _median_s(work: Callable[[], object]) -> float:
+def _median_cpu_s(work: Callable[[], object]) -> float:
+    """CPU time of all threads, the server's too, which other work on the machine changes least."""
     times = []
-    for _ in range(5):
-        began = time.perf_counter()
+    for _ in range(3):
+        began = time.process_time()
         work()
-        times.append(time.perf_counter() - began)
+        times.append(time.process_time() - began)
     return statistics.median(times)
 
 
