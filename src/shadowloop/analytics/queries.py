@@ -21,7 +21,10 @@ def sql_text(name: str, package: str = "shadowloop.analytics") -> str:
 
 
 def rows(connection: Connection, name: str, **parameters: object) -> list[Row]:
-    cursor = connection.execute(sql_text(name), parameters)
+    return fetch_rows(connection.execute(sql_text(name), parameters))
+
+
+def fetch_rows(cursor: Connection) -> list[Row]:
     columns = [column[0] for column in cursor.description]
     return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
 

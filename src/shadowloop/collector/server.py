@@ -19,6 +19,7 @@ from shadowloop.collector.access.refusals import RefusalLog
 from shadowloop.collector.decision_route import decision_route
 from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
+from shadowloop.collector.metrics.endpoint import Metrics
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.upkeep import Upkeep
@@ -56,11 +57,13 @@ def collector(
             bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
             log.info("Listening for gRPC on port %d", bound)
         receiver = Receiver(committer, masker, meters)
+        metrics = parts.enter_context(Metrics(derived, meters, upkeep.lag_s))
         routes = [
             Route("/v1/traces", receiver.traces, methods=["POST"]),
             Route("/v1/logs", receiver.logs, methods=["POST"]),
             decision_route(committer, masker, meters),
             Route("/healthz", _healthy),
+            Route("/metrics", metrics.scrape),
             *gate_routes(derived),
         ]
         app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})

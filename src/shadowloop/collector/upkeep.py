@@ -31,6 +31,9 @@ class Upkeep:
         self._committed = threading.Event()
         self._stopping = threading.Event()
         self._last_commit = time.monotonic()
+        # When the oldest commit was made of those that wait for a pass, and of those in it.
+        self._waiting_since: float | None = self._last_commit
+        self._assembling_since: float | None = None
         self._threads = [
             threading.Thread(target=self._assemble, name="assembler", daemon=True),
             threading.Thread(target=self._compact, name="compactor", daemon=True),
@@ -50,7 +53,13 @@ class Upkeep:
 
     def note_commit(self) -> None:
         self._last_commit = time.monotonic()
+        self._waiting_since = self._waiting_since or self._last_commit
         self._committed.set()
+
+    def lag_s(self) -> float:
+        """How long the oldest of this process's commits that the tables lack has waited."""
+        since = self._assembling_since or self._waiting_since
+        return time.monotonic() - since if since else 0.0
 
     @property
     def _idle(self) -> bool:
@@ -68,7 +77,10 @@ class Upkeep:
         reader = FactReader(self._derived.store)
 
         def one_pass(last: bool = False) -> None:
+            self._assembling_since = self._assembling_since or self._waiting_since
+            self._waiting_since = None
             assembler.assemble(reader.watermarks())
+            self._assembling_since = None
             assembler.tidy(idle=last or self._idle, grace_s=0 if last else _GRACE_S)
 
         self._survive(assembler.drop_unused_tables)

@@ -1,0 +1,104 @@
+"""The counters and histograms that are read from the store, and how they are written out."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+# A family's name, and its labels' values. A histogram's has one more: a bucket's number, or SUM.
+Series = tuple[str, tuple[str, ...]]
+SUM = "sum"
+
+
+class Counted(NamedTuple):
+    """`column` of the query in sql/, by its other columns `labels`. NULL makes no series."""
+
+    query: str
+    column: str
+    labels: tuple[str, ...]
+    meaning: str
+
+
+class Bucketed(NamedTuple):
+    """`figure` is a column of `runs`."""
+
+    figure: str
+    bounds: Sequence[float]
+    meaning: str
+
+
+VERSION = ("agent", "version")
+_TOOL, _RULE = ("agent", "tool"), (*VERSION, "rule")
+_PAIR = ("agent", "reference", "candidate", "role", "unit", "kind")
+
+COUNTERS = {
+    "runs": Counted("runs", "runs", (*VERSION, "status", "success"), "Live runs that ended."),
+    "steps": Counted("usage", "steps", VERSION, "Steps of live runs."),
+    "input_tokens": Counted("usage", "input_tokens", VERSION, "Input tokens, as reported."),
+    "output_tokens": Counted("usage", "output_tokens", VERSION, "Output tokens, as reported."),
+    "cost_usd": Counted("usage", "cost_usd", VERSION, "Cost of the runs whose cost is known."),
+    "unpriced_runs": Counted("usage", "unpriced_runs", VERSION, "Runs whose cost is unknown."),
+    "runs_with_trips": Counted("usage", "runs_with_trips", VERSION, "Runs with any trip."),
+    "runs_with_assertion_failures": Counted(
+        "usage", "runs_with_assertion_failures", VERSION, "Runs that broke any assertion."
+    ),
+    "tool_calls": Counted("tools", "calls", _TOOL, "Tool calls of live runs."),
+    "tool_failures": Counted("tools", "failures", _TOOL, "Tool calls that failed."),
+    "trips": Counted("findings", "trips", _RULE, "Runs that tripped this breaker rule."),
+    "assertion_failures": Counted(
+        "findings", "assertion_failures", _RULE, "Runs that broke this assertion."
+    ),
+    "comparisons": Counted("comparisons", "comparisons", _PAIR, "Comparisons with the reference."),
+    "divergences": Counted(
+        "comparisons", "divergences", _PAIR, "Those that diverged; the control's are the floor."
+    ),
+    "shadow_steps": Counted(
+        "shadow_steps",
+        "steps",
+        ("agent", "candidate", "mode", "result"),
+        "What became of the steps that were chosen for a candidate.",
+    ),
+    "shadow_cost_usd": Counted(
+        "shadow_spend", "usd", ("agent", "candidate"), "What shadows and judges were charged."
+    ),
+}
+HISTOGRAMS = {
+    "run_duration_seconds": Bucketed(
+        "duration_s", (0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 900), "A run's duration."
+    ),
+    "run_steps": Bucketed("steps", (1, 2, 3, 5, 8, 12, 20, 30, 50, 100, 250), "A run's steps."),
+    "run_peak_context_tokens": Bucketed(
+        "peak_context_tokens",
+        [1000 * 2**power for power in range(11)],
+        "A run's largest context, as reported.",
+    ),
+}
+
+
+def labels_of(series: Series) -> dict[str, str]:
+    name, values = series
+    return dict(zip(COUNTERS[name].labels if name in COUNTERS else VERSION, values, strict=False))
+
+
+def as_families(counts: Mapping[Series, float]) -> Iterator[Metric]:
+    by_name: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
+    for (name, labels), count in sorted(counts.items()):
+        by_name[name][labels] = count
+    for name, counted in COUNTERS.items():
+        counter = CounterMetricFamily(f"shadowloop_{name}", counted.meaning, labels=counted.labels)
+        for labels, count in by_name[name].items():
+            counter.add_metric(labels, count)
+        yield counter
+    for name, bucketed in HISTOGRAMS.items():
+        yield _histogram(name, bucketed, by_name[name])
+
+
+def _histogram(name: str, bucketed: Bucketed, cells: Mapping[tuple[str, ...], float]) -> Metric:
+    histogram = HistogramMetricFamily(f"shadowloop_{name}", bucketed.meaning, labels=VERSION)
+    bounds = [*map(floatToGoString, bucketed.bounds), "+Inf"]
+    for labels in dict.fromkeys(cell[:-1] for cell in cells):
+        buckets = [(bound, cells[*labels, str(number)]) for number, bound in enumerate(bounds)]
+        histogram.add_metric(labels, buckets, cells[*labels, SUM])
+    return histogram

@@ -1,0 +1,164 @@
+"""How things stand now: verdicts, drift, work that waits, alerts and the store's size."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import get_args
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from shadowloop.alerts.alert import Alert, DeliveryStatus, State
+from shadowloop.analytics.drift.reading import read_drift
+from shadowloop.analytics.gate.reading import read_gate
+from shadowloop.analytics.gate.rulings import Verdict
+from shadowloop.analytics.queries import Connection, Row, rows, with_tables
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.metrics.families import labels_of
+from shadowloop.collector.metrics.names import OTHER
+from shadowloop.collector.metrics.queries import select
+from shadowloop.collector.metrics.totals import Totals
+from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
+from shadowloop.shadow.pending import served_since_us
+
+Values = Mapping[tuple[str, ...], float]
+
+_MOST_UNCONFIGURED_VERDICTS = 8  # each reads all of its agent's runs
+_NO_CANDIDATES = (OTHER, "human", "unversioned")
+
+
+def gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
+    family = GaugeMetricFamily(f"shadowloop_{name}", meaning, labels=labels.split())
+    for label_values, value in sorted(values.items()):
+        family.add_metric(label_values, value)
+    return family
+
+
+def activity_gauges(activity: Sequence[Row]) -> Iterator[Metric]:
+    for name, column, meaning in (
+        ("last_run_timestamp_seconds", "last_run_s", "When its newest live run was received."),
+        ("incomplete_runs", "incomplete_runs", "Live runs whose root span has not come."),
+    ):
+        yield gauge(name, meaning, "agent", {(row["agent"],): row[column] for row in activity})
+
+
+def gate_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
+    verdicts: dict[tuple[str, ...], float] = {}
+    net: dict[tuple[str, ...], float] = {}
+    floors: dict[tuple[str, ...], float] = {}
+    for agent, candidate in _candidates(derived, totals):
+        ruling = read_gate(derived, agent, candidate)
+        for verdict in get_args(Verdict):
+            verdicts[agent, candidate, verdict] = verdict == ruling.verdict
+        for limit in ruling.limits:
+            if limit.estimate is not None:
+                net[agent, candidate, limit.name] = limit.estimate
+            if limit.noise_floor is not None:
+                floors[agent, candidate, limit.name] = limit.noise_floor
+    by_limit = "agent candidate limit"
+    yield gauge("gate_verdict", "1 for the gate's verdict.", "agent candidate verdict", verdicts)
+    yield gauge("gate_estimate", "A limit's rate net of the floor, or its ratio.", by_limit, net)
+    yield gauge("gate_noise_floor", "The control's rate for a limit.", by_limit, floors)
+
+
+def _candidates(derived: Derived, totals: Totals) -> list[tuple[str, str]]:
+    configured = [
+        (agent, name) for agent in totals.agents for name in derived.config.agent(agent).candidates
+    ]
+    shown = (series for series in totals.counts if series not in totals.retired)
+    compared = {
+        (labels["agent"], labels["candidate"])
+        for labels in map(labels_of, shown)
+        if labels.get("role") == "candidate" and labels["candidate"] not in _NO_CANDIDATES
+    }
+    return configured + sorted(compared - {*configured})[:_MOST_UNCONFIGURED_VERDICTS]
+
+
+def drift_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
+    drifted: dict[tuple[str, ...], float] = {}
+    strengths: dict[tuple[str, ...], float] = {}
+    runs: Counter[str] = Counter()
+    for (name, (agent, *_)), count in totals.counts.items():
+        runs[agent] += int(count) if name == "runs" else 0
+    for agent in totals.agents:
+        if runs[agent] < derived.config.agent(agent).drift.min_conversations:
+            continue  # it cannot be judged, and finding that out takes time
+        [drift] = read_drift(derived, agent)
+        if drift.status == "not judged" or drift.is_stale:
+            continue
+        drifted[agent,] = drift.drifted
+        for shift in drift.shifts:
+            key = agent, shift.metric
+            strengths[key] = max(strengths.get(key, 0), shift.strength)
+    yield gauge(
+        "drift", "1 if the agent has drifted; absent if it is not judged.", "agent", drifted
+    )
+    meaning = "The evidence that a metric moved, as a share of what it takes."
+    yield gauge("drift_strength", meaning, "agent metric", strengths)
+
+
+def pending_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
+    config = derived.config
+    known = with_tables(
+        derived, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
+    )
+    pending: Values = {
+        (each.agent, each.name, each.candidate.mode): _pending_steps(derived, each)
+        for row in known
+        for each in (
+            *candidates_of(row["agent"], config),
+            *controls_of(row["agent"], config, row["reference"]),
+        )
+    }
+    meaning = "Steps that are chosen for a candidate, and have no outcome yet."
+    yield gauge("shadow_pending_steps", meaning, "agent candidate mode", pending)
+
+
+def _pending_steps(derived: Derived, pairing: Pairing) -> int:
+    since_us = served_since_us(derived, pairing.digest(derived.config))
+
+    def pending(connection: Connection) -> list[Row]:
+        return rows(
+            connection,
+            "pending",
+            agent=pairing.agent,
+            candidate=pairing.name,
+            definition=pairing.candidate.definition,
+            unsettled=[],
+            after_revision=0,
+            ended_after_us=since_us,
+        )
+
+    runs = with_tables(derived, ["runs", "agents", "shadow_steps"], pending)
+    return sum(run["steps"] for run in runs if pairing.why_left_out(run) is None)
+
+
+def size_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
+    store = derived.store
+    sizes: Values = {("facts",): _bytes_in(store.facts), ("derived",): _bytes_in(store.derived)}
+    yield gauge("store_bytes", "The size of the store's files.", "part", sizes)
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for file in folder.rglob("*.parquet"):
+        with contextlib.suppress(FileNotFoundError):  # it was compacted just now
+            total += file.stat().st_size
+    return total
+
+
+def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Metric]:
+    states: Counter[tuple[str, ...]] = Counter({(state,): 0 for state in get_args(State)})
+    states.update((alert.state,) for alert in alerts)
+    yield gauge("alerts", "shadowloop's own alerts.", "state", states)
+
+    firing: Counter[tuple[str, ...]] = Counter(
+        (alert.rule, (alert.agent or "") if alert.agent in (None, *agents) else OTHER)
+        for alert in alerts
+        if alert.state == "firing"
+    )
+    yield gauge("alerts_firing", "Those that are firing.", "rule agent", firing)
+
+    statuses: Counter[tuple[str, ...]] = Counter({(each,): 0 for each in get_args(DeliveryStatus)})
+    statuses.update((alert.delivery_status(to),) for alert in alerts for to in alert.deliveries)
+    yield gauge("alert_deliveries", "How each alert stands with each channel.", "status", statuses)

@@ -1,0 +1,84 @@
+"""A reading that is renewed in the background when asked for, in a bounded share of the time."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Generic, TypeVar
+
+from shadowloop.records.errors import ShadowloopError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SAVED_S = 5.0  # of work that idle time can save up, so that a small store is always read afresh
+_QUICK_S = 2.0
+
+
+class Allowance:
+    """Lets work take `share` of the time."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._paid_at_s = -math.inf
+
+    def permits(self, now_s: float) -> bool:
+        return now_s >= self._paid_at_s
+
+    def spend(self, began_s: float, ended_s: float) -> None:
+        earliest_s = began_s - _SAVED_S / self._share
+        self._paid_at_s = max(self._paid_at_s, earliest_s) + (ended_s - began_s) / self._share
+
+
+class Paced(Generic[T]):
+    """`prepare` is waiting, and is not charged. `value` is None until a reading has succeeded."""
+
+    def __init__(self, read: Callable[[], T], prepare: Callable[[], None], share: float) -> None:
+        self.value: T | None = None
+        self.failures = 0
+        self._read_at_s = time.monotonic()
+        self._read = read
+        self._prepare = prepare
+        self._allowance = Allowance(share)
+        self._is_quick = True
+        self._lock = threading.Lock()
+        self._worker = ThreadPoolExecutor(1, "metrics")
+        self._renewal: Future[None] | None = None
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._read_at_s
+
+    def renew(self) -> None:
+        with self._lock:
+            is_idle = self._renewal is None or self._renewal.done()
+            if is_idle and self._allowance.permits(time.monotonic()):
+                self._renewal = self._worker.submit(self._renew)
+
+    def wait_if_quick(self, deadline_s: float) -> None:
+        """Where the last reading was slow, this one is left for the next scrape."""
+        if self._is_quick:
+            self.wait(max(deadline_s - time.monotonic(), 0))
+
+    def wait(self, timeout_s: float | None = None) -> None:
+        wait([self._renewal] if self._renewal else [], timeout_s)
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+    def _renew(self) -> None:
+        asked_s = began_s = time.monotonic()
+        try:
+            self._prepare()
+            began_s = time.monotonic()
+            self.value, self._read_at_s = self._read(), asked_s
+        except Exception as error:
+            self.failures += 1
+            is_known = isinstance(error, ShadowloopError | OSError)
+            log.error("/metrics shows its last reading: %s", error, exc_info=not is_known)
+        ended_s = time.monotonic()
+        self._allowance.spend(began_s, ended_s)
+        self._is_quick = ended_s - asked_s < _QUICK_S

@@ -1,0 +1,1 @@
+SELECT coalesce(max(epoch_us(received_at)), 0) AS received_us FROM runs

@@ -1,0 +1,1 @@
+SELECT agent, reference FROM stored.agents WHERE list_contains($agents, agent)

@@ -1,0 +1,4 @@
+SELECT scope.agent, candidate, mode, result, count(*) AS steps
+FROM shadow_steps
+JOIN scope USING (run_id)
+GROUP BY ALL

@@ -1,0 +1,125 @@
+"""Count the store's runs for /metrics."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from shadowloop.analytics.queries import Connection, Row, rows, sql_text
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.metrics.families import COUNTERS, HISTOGRAMS, SUM, Series, labels_of
+from shadowloop.collector.metrics.ledger import Ledger, advanced, load_ledger, rebased, save_ledger
+from shadowloop.collector.metrics.names import (
+    MOST,
+    Admitted,
+    Name,
+    admit,
+    agents_in,
+    retired_versions,
+)
+from shadowloop.collector.metrics.queries import select
+from shadowloop.records.errors import StoreError
+
+_ADMITTED = pa.schema({**dict.fromkeys(Name._fields, pa.string()), "since_us": pa.int64()})
+
+
+@dataclass(frozen=True)
+class Totals:
+    """`retired` series are counted, and not shown. `activity` has a row for each agent."""
+
+    counts: Mapping[Series, float]
+    retired: frozenset[Series]
+    agents: Sequence[str]
+    activity: Sequence[Row]
+
+
+class TotalsReader:
+    """Only one may work on a store, which `serve`'s lock ensures."""
+
+    def __init__(self, derived: Derived) -> None:
+        self._derived = derived
+        self._path = derived.store.root / "metrics" / "counters.json"
+        self._ledger: Ledger | None = None
+        self._last: tuple[object, Totals] | None = None
+
+    def read(self) -> Totals:
+        """The tables must have caught up. No counter is given out before it is on disk."""
+        progress, tables = self._derived.progress().rows, self._build()
+        if self._last and self._last[0] == progress:
+            return self._last[1]
+        before = self._ledger or load_ledger(self._path)
+        ledger, totals = self._derived.segments.read(
+            lambda connection: self._count(connection, before, tables)
+        )
+        if self._build() != tables:
+            raise StoreError("the tables are being rebuilt")
+        if ledger != before:
+            save_ledger(self._path, ledger)
+        self._ledger, self._last = ledger, (progress, totals)
+        return totals
+
+    def _build(self) -> str:
+        return f"{self._derived.key} {self._derived.segments.state().get('built_ns')}"
+
+    def _count(self, connection: Connection, before: Ledger, tables: str) -> tuple[Ledger, Totals]:
+        connection.execute("SET threads = 1")  # the other cores are for ingest
+        connection.execute(sql_text("views"))
+        configured = list(self._derived.config.agents)
+        found = select(connection, "agent_names", configured=configured, most=MOST["agent"])
+        agents = {Name("agent", "", row["name"]): row["last_us"] for row in found}
+        admitted = admit(before.admitted, agents, before.until_us)
+        found = select(connection, "other_names", agents=agents_in(admitted), most=MOST["tool"])
+        seen = {Name(row["kind"], row["agent"], row["name"]): row["last_us"] for row in found}
+        admitted = admit(admitted, seen, before.until_us)
+
+        _prepare(connection, admitted)
+        counts = before.counts
+        if before.tables not in (None, tables):
+            counts = rebased(counts, _totals(connection, before.until_us))
+        counts = advanced(counts, _totals(connection, None))
+        [newest] = select(connection, "newest")
+        retired = retired_versions(admitted, seen)
+        return Ledger(tables, newest["received_us"], admitted, counts), Totals(
+            counts={series: count.shown for series, count in counts.items()},
+            retired=frozenset(series for series in counts if _version_of(series) in retired),
+            agents=agents_in(admitted),
+            activity=select(connection, "activity"),
+        )
+
+
+def _prepare(connection: Connection, admitted: Admitted) -> None:
+    names = [{**name._asdict(), "since_us": since_us} for name, since_us in admitted.items()]
+    connection.register("admitted", pa.Table.from_pylist(names, _ADMITTED))
+    bounds = [
+        {"figure": each.figure, "bounds": [*map(float, each.bounds)]}
+        for each in HISTOGRAMS.values()
+    ]
+    connection.register("histograms", pa.Table.from_pylist(bounds))
+    select(connection, "scope", until_us=0)
+    for view in ("scope_findings", "scope_pairs"):
+        rows(connection, view)
+
+
+def _totals(connection: Connection, until_us: int | None) -> dict[Series, float]:
+    select(connection, "scope", until_us=until_us)
+    queries = {counted.query for counted in COUNTERS.values()}
+    results = {query: select(connection, query) for query in queries}
+    totals: dict[Series, float] = defaultdict(float)
+    for name, counted in COUNTERS.items():
+        for row in results[counted.query]:
+            if row[counted.column] is not None:
+                labels = tuple(row[label] for label in counted.labels)
+                totals[name, labels] = float(row[counted.column])
+    histograms = {each.figure: name for name, each in HISTOGRAMS.items()}
+    for row in select(connection, "buckets"):
+        name, labels = histograms[row["figure"]], (row["agent"], row["version"])
+        for bucket in range(len(HISTOGRAMS[name].bounds) + 1):
+            totals[name, (*labels, str(bucket))] += row["runs"] if bucket >= row["bucket"] else 0
+        totals[name, (*labels, SUM)] += row["total"]
+    return totals
+
+
+def _version_of(series: Series) -> tuple[str, str | None]:
+    labels = labels_of(series)
+    return labels["agent"], labels.get("version", labels.get("candidate"))
