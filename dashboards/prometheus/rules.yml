@@ -1,0 +1,130 @@
+# Rules on shadowloop's /metrics, scraped as the job "shadowloop". docs/metrics.md describes them.
+groups:
+  - name: shadowloop-agents
+    rules:
+      - record: agent:shadowloop_runs:increase10m
+        expr: sum by (agent) (increase(shadowloop_runs_total[10m]))
+
+      - record: agent:shadowloop_runs_with_trips:ratio10m
+        expr: |
+          sum by (agent) (increase(shadowloop_runs_with_trips_total[10m]))
+          / (agent:shadowloop_runs:increase10m > 0)
+
+      - record: agent:shadowloop_runs_with_assertion_failures:ratio10m
+        expr: |
+          sum by (agent) (increase(shadowloop_runs_with_assertion_failures_total[10m]))
+          / (agent:shadowloop_runs:increase10m > 0)
+
+      - record: agent:shadowloop_run_duration_seconds:p95_10m
+        expr: |
+          histogram_quantile(
+            0.95, sum by (agent, le) (rate(shadowloop_run_duration_seconds_bucket[10m]))
+          )
+
+      - alert: ShadowloopTripRateHigh
+        expr: |
+          agent:shadowloop_runs_with_trips:ratio10m > 0.05
+          and agent:shadowloop_runs:increase10m >= 20
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.agent }}'s runs trip a breaker"
+
+      - alert: ShadowloopAssertionsFailing
+        expr: |
+          agent:shadowloop_runs_with_assertion_failures:ratio10m > 0.05
+          and agent:shadowloop_runs:increase10m >= 20
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.agent }}'s runs break an assertion"
+
+      - alert: ShadowloopTailLatencyHigh
+        # Buckets are up to three times apart, so a smaller factor would fire on one's edge.
+        expr: |
+          agent:shadowloop_run_duration_seconds:p95_10m
+            > 3 * histogram_quantile(
+              0.95,
+              sum by (agent, le) (rate(shadowloop_run_duration_seconds_bucket[6h] offset 1h))
+            )
+          and agent:shadowloop_runs:increase10m >= 20
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }}'s p95 is over three times what it was"
+
+      - alert: ShadowloopAgentSilent
+        expr: |
+          sum by (agent) (increase(shadowloop_runs_total[15m])) == 0
+          and sum by (agent) (increase(shadowloop_runs_total[6h])) >= 500
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.agent }} was busy, and has sent no run for 15 minutes"
+
+      - alert: ShadowloopDrift
+        expr: max by (agent) (shadowloop_drift) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.agent }} has drifted from its baseline"
+
+      - alert: ShadowloopCandidateRejected
+        expr: max by (agent, candidate) (shadowloop_gate_verdict{verdict="reject"}) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "The gate rejects {{ $labels.candidate }} for {{ $labels.agent }}"
+
+      - alert: ShadowloopShadowStopped
+        expr: |
+          (
+            sum by (agent, candidate) (shadowloop_shadow_pending_steps) > 0
+            or sum by (agent, candidate) (increase(shadowloop_shadow_steps_total[10m])) >= 5
+          )
+          unless
+          sum by (agent, candidate) (
+            increase(shadowloop_shadow_steps_total{result="answered"}[10m])
+          ) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.candidate }} has answered none of {{ $labels.agent }}'s steps for 10 minutes"
+
+  # What `serve` cannot say of itself.
+  - name: shadowloop-collector
+    rules:
+      - alert: ShadowloopDown
+        expr: up{job="shadowloop"} == 0 or absent(up{job="shadowloop"})
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "shadowloop cannot be scraped"
+
+      - alert: ShadowloopRefusingTraffic
+        expr: |
+          sum by (instance) (rate(shadowloop_ingest_requests_total{result!="accepted"}[5m])) > 0
+          or sum by (instance) (rate(shadowloop_access_refusals_total{purpose="send"}[5m])) > 0
+          or sum by (instance) (rate(shadowloop_spans_total{result="refused"}[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps refusing requests or spans"
+
+      - alert: ShadowloopAssemblyBehind
+        expr: max by (instance) (shadowloop_assembly_lag_seconds) > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind its spans"
+
+      - alert: ShadowloopMetricsFailing
+        expr: sum by (instance) (increase(shadowloop_metrics_failures_total[10m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its store, so its metrics are old"
+
+      - alert: ShadowloopAlertsUndelivered
+        expr: max by (instance) (shadowloop_alert_deliveries{status="failing"}) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot deliver its own alerts"
