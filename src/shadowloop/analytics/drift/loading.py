@@ -1,12 +1,16 @@
 """Measure conversations, with the queries in `sql/`."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shadowloop.analytics.drift.samples import AMOUNTS, Sample, Series
-from shadowloop.analytics.queries import Connection, sql_text
+from shadowloop.analytics.drift.looks import MOST
+from shadowloop.analytics.drift.samples import AMOUNTS, Rows, Sample, Series
+from shadowloop.analytics.queries import Connection, sql_text, with_tables
+from shadowloop.assembly.derived import Derived
 
 TABLES = ("runs", "steps", "tool_calls", "comparisons", "shadow_steps")
 _PACKAGE = "shadowloop.analytics.drift"
@@ -32,3 +36,21 @@ def load_sample(connection: Connection, units: NDArray[np.uint64]) -> Sample:
         rows=pc.list_flatten(places).to_numpy(),
         marks=pc.list_parent_indices(places).to_numpy(),
     )
+
+
+def sample_of_runs(
+    derived: Derived, some: Collection[str], others: Collection[str]
+) -> tuple[Sample, Rows, Rows]:
+    """The conversations of two sets of run ids, and the rows of each. Large sets are thinned."""
+    sides = np.repeat([0, 1], [len(some), len(others)])
+    given = pa.table({"run_id": pa.array([*some, *others], pa.string()), "side": sides})
+
+    def read(connection: Connection) -> tuple[Sample, Rows, Rows]:
+        connection.register("given", given)
+        found = query(connection, "given")
+        units, side = found["unit"].to_numpy(), found["side"].to_numpy()
+        first, second = units[side == 0][:MOST], units[side == 1][:MOST]
+        sample = load_sample(connection, np.concatenate([first, second]))
+        return sample, np.arange(len(first)), len(first) + np.arange(len(second))
+
+    return with_tables(derived, TABLES, read)

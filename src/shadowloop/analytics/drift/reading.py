@@ -10,13 +10,12 @@ from itertools import groupby
 from typing import get_args
 
 import numpy as np
-import pyarrow as pa
 
 from shadowloop.analytics.drift import looks, wording
 from shadowloop.analytics.drift.comparison import compare
 from shadowloop.analytics.drift.decision import decide, ranked
-from shadowloop.analytics.drift.loading import TABLES, execute, load_sample, query
-from shadowloop.analytics.drift.looks import ALPHA, DAY_S, MOST, Look, Timeline
+from shadowloop.analytics.drift.loading import TABLES, execute, load_sample, query, sample_of_runs
+from shadowloop.analytics.drift.looks import ALPHA, DAY_S, Look, Timeline
 from shadowloop.analytics.drift.samples import Series
 from shadowloop.analytics.drift.shifts import Drift, Shift
 from shadowloop.analytics.notes import no_such_agent
@@ -64,19 +63,8 @@ def compare_runs(
     derived: Derived, baseline: Collection[str], other: Collection[str], settings: DriftSettings
 ) -> tuple[Shift, ...]:
     """One comparison of any two sets of run ids, by conversation. Empty if either has too few."""
-    sides = np.repeat([0, 1], [len(baseline), len(other)])
-    given = pa.table({"run_id": pa.array([*baseline, *other], pa.string()), "side": sides})
-
-    def read(connection: Connection) -> tuple[Shift, ...]:
-        connection.register("given", given)
-        found = query(connection, "given")
-        units, side = found["unit"].to_numpy(), found["side"].to_numpy()
-        before, after = units[side == 0][:MOST], units[side == 1][:MOST]
-        sample = load_sample(connection, np.concatenate([before, after]))
-        rows = np.split(np.arange(len(before) + len(after)), [len(before)])
-        return ranked(compare(sample, rows[0], rows[1], settings, ALPHA).shifts().items())
-
-    return with_tables(derived, TABLES, read)
+    sample, before, after = sample_of_runs(derived, baseline, other)
+    return ranked(compare(sample, before, after, settings, ALPHA).shifts().items())
 
 
 def _settings(

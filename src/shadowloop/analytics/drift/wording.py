@@ -41,7 +41,7 @@ def median_title(series: Series) -> str:
 
 def tail_title(series: Series, unit: str, cut: float, is_above: bool) -> str:
     side = "above" if is_above else "below"
-    return f"conversations with a {_AMOUNTS[series]} {side} {figure(unit, cut)}"
+    return f"conversations whose {_AMOUNTS[series]} is {side} {figure(unit, cut)}"
 
 
 def mark_title(series: Series) -> str:
