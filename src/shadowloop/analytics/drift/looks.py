@@ -35,6 +35,7 @@ class Timeline:
     may_be_baseline: NDArray[np.bool_]
     may_be_recent: NDArray[np.bool_]
     has_times: bool = True
+    released: int = 0  # the row from which all are of one version
 
     @cached_property
     def baseline(self) -> Rows:
@@ -121,10 +122,16 @@ def look_at(
 
 
 def looks_by_order(timeline: Timeline, settings: DriftSettings) -> list[Look]:
-    """The last 30, 60, 120... conversations, for traffic that fills no window by the clock."""
+    """The last 30, 60, 120... conversations, and those since the version last changed.
+
+    These are for traffic that fills no window by the clock.
+    """
     every = np.flatnonzero(timeline.may_be_recent)
     fewest = settings.min_conversations
     sizes = [fewest * 2**power for power in range(int(math.log2(MOST / fewest)) + 1)]
+    since_release = int((every >= timeline.released).sum())
+    if timeline.released and since_release <= MOST:
+        sizes = sorted({*sizes, since_release})
     is_apart = not timeline.may_be_baseline[every].any()
     if is_apart:
         sizes = sorted({min(size, len(every)) for size in sizes})

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from typing import get_args
 
@@ -14,6 +15,7 @@ import numpy as np
 from shadowloop.analytics.drift import looks, wording
 from shadowloop.analytics.drift.comparison import compare
 from shadowloop.analytics.drift.decision import decide, ranked
+from shadowloop.analytics.drift.kept import Kept, Stamp
 from shadowloop.analytics.drift.loading import TABLES, execute, load_sample, query, sample_of_runs
 from shadowloop.analytics.drift.looks import ALPHA, DAY_S, Look, Timeline
 from shadowloop.analytics.drift.samples import Series
@@ -25,6 +27,7 @@ from shadowloop.records.drift_settings import DriftSettings, Metric
 
 _FEW_RUNS = 50_000  # up to which all are in reach, so that thin traffic finds a baseline
 _ALWAYS_KNOWN = ("tools", "errors")  # with no shift, they are zero on both sides
+_KEPT = Kept()
 
 
 def read_drift(
@@ -40,20 +43,22 @@ def read_drift(
     `baseline` pins a version in place of the configured baseline. `version` compares all of that
     version with it, in place of the recent traffic; the baseline then defaults to the reference.
     """
-    now_s = now.timestamp() if now else time.time()
+    is_routine = now is None and baseline is None and version is None
 
     def read(connection: Connection) -> list[Drift]:
-        moment_s = now_s if now else time.time()  # catching up may have taken long
-        known = query(connection, "versions", now_s=moment_s).to_pylist()
+        now_s = now.timestamp() if now else time.time()  # catching up may have taken long
+        known = query(connection, "versions", now_s=now_s).to_pylist()
         agents = {name: list(rows) for name, rows in groupby(known, lambda row: row["agent"])}
         if agent is not None and agent not in agents:
             described = wording.baseline(derived.config.agent(agent).drift)
             reason = no_such_agent(agent, known).replace("has no runs", "has no live runs", 1)
             return [Drift(agent, described, reason)]
-        drifts = []
+        drifts, epoch = [], derived.progress().epoch
         for name in agents if agent is None else [agent]:
             settings = _settings(connection, derived, name, baseline, version)
-            drifts.append(_read(connection, agents[name], settings, version, moment_s))
+            afresh = partial(_read, connection, agents[name], settings, version, now_s)
+            stamp = _stamp(epoch, agents[name], settings, now_s)
+            drifts.append(_KEPT.get(derived, name, stamp, afresh) if is_routine else afresh())
         return drifts
 
     return with_tables(derived, (*TABLES, "agents"), read)
@@ -75,6 +80,15 @@ def _settings(
         baseline = query(connection, "reference", agent=agent)["reference"][0].as_py()
     pinned = {"baseline_version": baseline, "baseline_since": None, "baseline_until": None}
     return settings if baseline is None else settings.model_copy(update=pinned)
+
+
+def _stamp(epoch: object, versions: Sequence[Row], settings: DriftSettings, now_s: float) -> Stamp:
+    settled_s = max(row["last_s"] for row in versions) + settings.settle_after_s
+    return Stamp(
+        schedule=(epoch, looks.windows(settings)[0].last_end_s(now_s)),
+        runs=sum(row["runs"] for row in versions),
+        detail=(max(row["revision"] for row in versions), min(now_s, settled_s)),
+    )
 
 
 def _read(
@@ -140,7 +154,7 @@ def _timeline(
     )
     names = {"baseline_version": settings.baseline_version, "version": version}
     found = query(connection, "timeline", now_s=now_s, **names)
-    units, at_s, is_pinned, is_version = (column.to_numpy() for column in found.columns)
+    units, at_s, is_pinned, is_version, is_newest = (column.to_numpy() for column in found.columns)
 
     everyone = np.ones(len(units), np.bool_)
     baseline = everyone if settings.baseline_version is None else is_pinned
@@ -153,7 +167,8 @@ def _timeline(
         recent = ~baseline  # until other versions have traffic, it is compared with its own past
     has_times = 2 * sum(row["timed_runs"] for row in versions) > runs
     recent = recent if version is None else is_version
-    return units, Timeline(at_s, units.astype(np.float64), baseline, recent, has_times)
+    released = int(np.flatnonzero(~is_newest).max(initial=-1)) + 1
+    return units, Timeline(at_s, units.astype(np.float64), baseline, recent, has_times, released)
 
 
 def _among(look: Look, rows: np.ndarray) -> Look:

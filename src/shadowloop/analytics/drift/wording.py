@@ -4,6 +4,7 @@ from datetime import datetime
 
 from shadowloop.analytics.display import cells
 from shadowloop.analytics.drift.samples import Series
+from shadowloop.analytics.drift.shifts import Drift, Shift
 from shadowloop.records.drift_settings import DriftSettings
 
 _LONGEST_NAME = 80
@@ -87,6 +88,22 @@ def baseline(settings: DriftSettings) -> str:
     parts += [f"from {moment(since)}"] if since else []
     parts += [f"until {moment(until)}"] if until else []
     return " ".join(parts)
+
+
+def sides(shift: Shift) -> str:
+    recent, baseline = (
+        f"{period.description}, " if period else "" for period in (shift.recent, shift.baseline)
+    )
+    return (
+        f"recent: {recent}{shift.recent_conversations:,} tested; "
+        f"baseline: {baseline}{shift.baseline_conversations:,} tested"
+    )
+
+
+def notes(drift: Drift) -> list[str]:
+    said = ["Its traffic has stopped, so this is about its last runs."] if drift.is_stale else []
+    names = ", ".join(metric.replace("_", " ") for metric in drift.unmeasured)
+    return [*said, f"Known for too few conversations to compare: {names}."] if names else said
 
 
 def _short(name: str | None) -> str:

@@ -3,7 +3,8 @@ SELECT
     unit,
     max(settles_s) AS at_s,
     coalesce(bool_and(version = $baseline_version), false) AS is_baseline_version,
-    coalesce(bool_and(version = $version), false) AS is_version
+    coalesce(bool_and(version = $version), false) AS is_version,
+    max(version) = arg_max(max(version), (at_s, max(revision))) OVER () AS is_newest_version
 FROM members
 GROUP BY unit
 HAVING at_s <= $now_s

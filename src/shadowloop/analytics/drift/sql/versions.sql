@@ -1,7 +1,7 @@
 -- How much live traffic each version of each agent has, and when it last had any.
 WITH live AS (
     SELECT
-        agent, coalesce(version, 'unversioned') AS version, started_at,
+        revision, agent, coalesce(version, 'unversioned') AS version, started_at,
         epoch(coalesce(ended_at, started_at, received_at)) AS ended_s
     FROM stored.runs
     WHERE source = 'live'
@@ -10,7 +10,8 @@ SELECT
     agent, version,
     count(*) AS runs,
     count(started_at) AS timed_runs,
-    max(ended_s) AS last_s
+    max(ended_s) AS last_s,
+    max(revision) AS revision
 FROM live
 WHERE ended_s <= $now_s
 GROUP BY ALL
