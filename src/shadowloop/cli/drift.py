@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shadowloop.cli.options import DEFAULT_STORE, ConfigOption, StoreOption, open_derived
-from shadowloop.records.errors import InputError
 
 if TYPE_CHECKING:
     from shadowloop.analytics.drift.shifts import Drift
@@ -30,8 +29,6 @@ def drift(
     from shadowloop.analytics.drift.reading import read_drift
     from shadowloop.cli.terminal_log import printable
 
-    if agent is None and (baseline is not None or version is not None):
-        raise InputError("--baseline and --version need --agent")
     drifts = read_drift(open_derived(store, config), agent, baseline=baseline, version=version)
     if as_json:
         print(json.dumps([each.as_json() for each in drifts], indent=2, allow_nan=False))
@@ -49,9 +46,6 @@ def _lines(drift: "Drift") -> list[str]:
     shown = drift.moved or [shift for shift in drift.shifts if shift.direction][:_NEAREST]
     if shown and not drift.drifted:
         lines.append("  The largest changes, which may still be chance:")
-    groups: dict[str, list[str]] = {}
-    for shift in shown:
-        groups.setdefault(wording.sides(shift), []).append(f"  - {shift.sentence}")
-    for sides, sentences in groups.items():
-        lines += [*sentences, f"    ({sides})"]
+    for sides, shifts in wording.by_sides(shown).items():
+        lines += [*(f"  - {shift.sentence}" for shift in shifts), f"    ({sides})"]
     return [*lines, *(f"  {note}" for note in wording.notes(drift))]

@@ -73,7 +73,7 @@ class Comparison:
         return Shift(
             metric=series.metric,
             subject=series.subject,
-            value=series.value if series.metric == "labels" else None,
+            value=series.value if series.metric in ("labels", "errors") else None,
             title=title,
             unit=unit,
             before=before,

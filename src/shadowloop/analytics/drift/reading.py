@@ -22,7 +22,9 @@ from shadowloop.analytics.drift.samples import Series
 from shadowloop.analytics.drift.shifts import Drift, Shift
 from shadowloop.analytics.notes import no_such_agent
 from shadowloop.analytics.queries import Connection, Row, with_tables
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived, Progress
+from shadowloop.records.config import Agent
 from shadowloop.records.drift_settings import DriftSettings, Metric
 
 _FEW_RUNS = 50_000  # up to which all are in reach, so that thin traffic finds a baseline
@@ -43,7 +45,10 @@ def read_drift(
     `baseline` pins a version in place of the configured baseline. `version` compares all of that
     version with it, in place of the recent traffic; the baseline then defaults to the reference.
     """
-    is_routine = now is None and baseline is None and version is None
+    is_routine = baseline is None and version is None
+
+    catch_up(derived)
+    progress = derived.progress()  # from before the reading, which may then only be newer
 
     def read(connection: Connection) -> list[Drift]:
         now_s = now.timestamp() if now else time.time()  # catching up may have taken long
@@ -53,11 +58,11 @@ def read_drift(
             described = wording.baseline(derived.config.agent(agent).drift)
             reason = no_such_agent(agent, known).replace("has no runs", "has no live runs", 1)
             return [Drift(agent, described, reason)]
-        drifts, epoch = [], derived.progress().epoch
+        drifts = []
         for name in agents if agent is None else [agent]:
             settings = _settings(connection, derived, name, baseline, version)
             afresh = partial(_read, connection, agents[name], settings, version, now_s)
-            stamp = _stamp(epoch, agents[name], settings, now_s)
+            stamp = _stamp(progress, agents[name], derived.config.agent(name), now_s)
             drifts.append(_KEPT.get(derived, name, stamp, afresh) if is_routine else afresh())
         return drifts
 
@@ -82,12 +87,13 @@ def _settings(
     return settings if baseline is None else settings.model_copy(update=pinned)
 
 
-def _stamp(epoch: object, versions: Sequence[Row], settings: DriftSettings, now_s: float) -> Stamp:
+def _stamp(progress: Progress, versions: Sequence[Row], agent: Agent, now_s: float) -> Stamp:
+    settings, shadows = agent.drift, progress.rows if agent.candidates else None
     settled_s = max(row["last_s"] for row in versions) + settings.settle_after_s
     return Stamp(
-        schedule=(epoch, looks.windows(settings)[0].last_end_s(now_s)),
+        schedule=(progress.epoch, looks.windows(settings)[0].last_end_s(now_s)),
         runs=sum(row["runs"] for row in versions),
-        detail=(max(row["revision"] for row in versions), min(now_s, settled_s)),
+        detail=(max(row["revision"] for row in versions), min(now_s, settled_s), shadows),
     )
 
 
@@ -100,8 +106,11 @@ def _read(
 ) -> Drift:
     idle_s = now_s - max(row["last_s"] for row in versions)
     is_stale = idle_s > settings.window_hours * 3600 + settings.settle_after_s
-    drift = Drift(versions[0]["agent"], wording.baseline(settings), is_stale=is_stale)
-    if reason := _wrong_version(versions, settings.baseline_version, version):
+    names = tuple(row["version"] for row in sorted(versions, key=lambda row: -row["last_s"]))
+    drift = Drift(
+        versions[0]["agent"], wording.baseline(settings), is_stale=is_stale, versions=names
+    )
+    if reason := _wrong_version(names, settings.baseline_version, version):
         return replace(drift, reason=reason)
 
     units, timeline = _timeline(connection, versions, settings, version, now_s)
@@ -152,8 +161,8 @@ def _timeline(
         pinned_until_s=until_s + window_s,
         settle_after_s=settings.settle_after_s,
     )
-    names = {"baseline_version": settings.baseline_version, "version": version}
-    found = query(connection, "timeline", now_s=now_s, **names)
+    named = {"baseline_version": settings.baseline_version, "version": version}
+    found = query(connection, "timeline", now_s=now_s, **named)
     units, at_s, is_pinned, is_version, is_newest = (column.to_numpy() for column in found.columns)
 
     everyone = np.ones(len(units), np.bool_)
@@ -178,8 +187,7 @@ def _among(look: Look, rows: np.ndarray) -> Look:
     )
 
 
-def _wrong_version(versions: Sequence[Row], baseline: str | None, other: str | None) -> str | None:
-    names = [row["version"] for row in versions]
+def _wrong_version(names: Sequence[str], baseline: str | None, other: str | None) -> str | None:
     for name in (baseline, other):
         if name is not None and name not in names:
             near = difflib.get_close_matches(name, names, n=1)

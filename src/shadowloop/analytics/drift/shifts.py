@@ -1,6 +1,6 @@
 """What a reading of drift gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
@@ -26,7 +26,7 @@ class Shift:
 
     metric: Metric
     subject: str | None  # the tool, finish reason, label or candidate; "run" or "model" latency
-    value: str | None  # of a label
+    value: str | None  # a label's value; whether a "run", "model" or "tool" had the errors
     title: str  # what `before` and `after` are figures of
     unit: Literal["share", "count", "seconds", "usd"]
     before: float
@@ -51,18 +51,20 @@ class Drift:
     shifts: tuple[Shift, ...] = ()
     unmeasured: tuple[Metric, ...] = ()  # known for too few conversations on one side
     is_stale: bool = False  # no run ended within the window, so this is about the past
+    versions: tuple[str, ...] = ()  # with live runs, the latest first
+    drifted: bool = field(init=False)
+    status: Literal["drifted", "steady", "not judged"] = field(init=False)
+
+    def __post_init__(self) -> None:
+        """These are fields so that the JSON has them."""
+        status = "not judged" if self.reason else "drifted" if self.moved else "steady"
+        object.__setattr__(self, "drifted", bool(self.moved))
+        object.__setattr__(self, "status", status)
 
     @property
     def moved(self) -> tuple[Shift, ...]:
         return tuple(shift for shift in self.shifts if shift.drifted)
 
-    @property
-    def drifted(self) -> bool:
-        return bool(self.moved)
-
-    @property
-    def status(self) -> Literal["drifted", "steady", "not judged"]:
-        return "not judged" if self.reason else "drifted" if self.drifted else "steady"
-
     def as_json(self) -> dict[str, Any]:
-        return {"status": self.status, "drifted": self.drifted, **orjson.loads(orjson.dumps(self))}
+        plain: dict[str, Any] = orjson.loads(orjson.dumps(self, option=orjson.OPT_UTC_Z))
+        return plain

@@ -1,5 +1,6 @@
 """Shifts and periods in plain words."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from shadowloop.analytics.display import cells
@@ -98,6 +99,13 @@ def sides(shift: Shift) -> str:
         f"recent: {recent}{shift.recent_conversations:,} tested; "
         f"baseline: {baseline}{shift.baseline_conversations:,} tested"
     )
+
+
+def by_sides(shifts: Iterable[Shift]) -> dict[str, list[Shift]]:
+    groups: dict[str, list[Shift]] = {}
+    for shift in shifts:
+        groups.setdefault(sides(shift), []).append(shift)
+    return groups
 
 
 def notes(drift: Drift) -> list[str]:
