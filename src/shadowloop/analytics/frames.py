@@ -3,6 +3,8 @@
 import pandas as pd
 import pyarrow as pa
 
+from shadowloop.analytics.drift.reading import read_drift
+from shadowloop.analytics.drift.shifts import Drift
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.gate.rulings import Ruling
 from shadowloop.analytics.loops.reading import read_loops
@@ -64,6 +66,12 @@ class Frames:
         """
         every = read_loops(self._derived, agent, parse_since(since) if since else None, by)
         return {name: pd.json_normalize(rows, sep="_") for name, rows in flat_tables(every).items()}
+
+    def drift(
+        self, agent: str | None = None, baseline: str | None = None, version: str | None = None
+    ) -> list[Drift]:
+        """What moved in each agent's traffic: see each one's `status`, `moved` and `shifts`."""
+        return read_drift(self._derived, agent, baseline=baseline, version=version)
 
     def gate(self, agent: str, candidate: str, reference: str | None = None) -> Ruling:
         """Whether to promote, hold or reject a candidate: see its `verdict` and `reasons`."""
