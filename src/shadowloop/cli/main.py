@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from shadowloop.cli import alerting, serving
+from shadowloop.cli import alerting, drift, serving
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
@@ -61,6 +61,7 @@ def _options(
 app.command()(serving.demo)
 app.command()(serving.serve)
 app.command()(alerting.alerts)
+app.command()(drift.drift)
 
 
 @app.command("import")

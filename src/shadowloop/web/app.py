@@ -13,7 +13,7 @@ from starlette.staticfiles import StaticFiles
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.store.committer import Committer
-from shadowloop.web import agent_routes, alert_routes, loop_routes, routes, run_routes
+from shadowloop.web import agent_routes, alert_routes, drift_routes, loop_routes, routes, run_routes
 from shadowloop.web.middleware import SecurityHeaders, WithoutBlankParameters
 from shadowloop.web.problems import Problem, explain, is_api
 
@@ -22,6 +22,7 @@ ROUTERS = [
     agent_routes.router,
     run_routes.router,
     alert_routes.router,
+    drift_routes.router,
     routes.router,
 ]
 
