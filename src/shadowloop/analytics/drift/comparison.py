@@ -23,6 +23,7 @@ _AMOUNTS = tuple(AMOUNTS.values())
 _UNITS: dict[str, Unit] = {"latency": "seconds", "cost": "usd"}
 _CUTS = np.array([0.1, 0.25, 0.5, 0.75, 0.9, 0.97, 0.99])  # quantiles of both sides together
 _FEWEST_MARKED = 3
+_PARTS = 7  # of a baseline, in its order: about a day each
 
 # A test is a row: its series (an amount's column, or a mark's place after those), 1 for a rise or
 # -1 for a fall, an amount's cut, and the hits and size of each side.
@@ -44,10 +45,32 @@ class Comparison:
         return bool((chance_of(self.evidence) <= self.alpha).any())
 
     def evidence_for(self, series: Series, direction: str | None) -> float:
+        return float(self.evidence[self._tests_of(series, direction)].max(initial=0))
+
+    def is_against_most(self, series: Series, direction: str | None) -> bool:
+        """Whether at least half of the change remains against the median part of the baseline."""
+        own = self._tests_of(series, direction)
+        test = self.tests[own[self.evidence[own].argmax()]]
+        hits_before, size_before, hits_after, size_after = test[_COUNTS]
+        parts = [self._share(test, rows) for rows in np.array_split(self.baseline, _PARTS)]
+        halfway = (hits_before / size_before + hits_after / size_after) / 2
+        return bool(np.median([share for share in parts if share is not None]) <= halfway)
+
+    def _tests_of(self, series: Series, direction: str | None) -> Rows:
         place = (*_AMOUNTS, *self.sample.series).index(series)
         sign = 1 if direction == "rose" else -1
-        own = (self.tests[:, _SERIES] == place) & (self.tests[:, _SIGN] == sign)
-        return float(self.evidence[own].max(initial=0))
+        return np.flatnonzero((self.tests[:, _SERIES] == place) & (self.tests[:, _SIGN] == sign))
+
+    def _share(self, test: Numbers, rows: Rows) -> float | None:
+        """Of these rows of the baseline, what the test counts."""
+        place, sign = int(test[_SERIES]), test[_SIGN]
+        if place < len(_AMOUNTS):
+            amounts = _known(self.sample.amounts[rows, place]).astype(np.float32)
+            hits, size = (sign * amounts > sign * test[_CUT]).sum(), len(amounts)
+        else:
+            hits, size = (each[place - len(_AMOUNTS)] for each in self.sample.count(rows))
+            hits = hits if sign > 0 else size - hits
+        return float(hits / size) if size else None
 
     def shifts(self) -> dict[Series, Shift]:
         """The strongest test of each series."""
@@ -148,8 +171,9 @@ def _mark_tests(
     smaller = np.minimum(size_before, size_after)
     # A mark too rare to reach the minimum effect on either side costs the others nothing.
     fewest = np.maximum(_FEWEST_MARKED, settings.min_share_change * smaller)
+    is_common = (before + after >= fewest) | sample.is_divergence
     is_population = sample.populations == np.arange(len(sample.series))
-    testable = (smaller >= settings.min_conversations) & (before + after >= fewest) & ~is_population
+    testable = (smaller >= settings.min_conversations) & is_common & ~is_population
     places = np.flatnonzero(testable)
     if settings.ignore:
         places = places[

@@ -26,11 +26,19 @@ def decide(sample: Sample, looks: Sequence[Look], settings: DriftSettings) -> tu
             earlier = chosen.get(series)
             if earlier and earlier.drifted and earlier.strength >= shift.strength:
                 continue
-            if not (shift.drifted and returns.has_returned(series, shift)):
+            if not shift.drifted or _stands(series, shift, comparison, returns):
                 chosen[series] = replace(
                     shift, baseline=look.baseline_period, recent=look.recent_period
                 )
     return ranked(chosen.items())
+
+
+def _stands(series: Series, shift: Shift, comparison: Comparison, returns: "_Returns") -> bool:
+    """An incident that has passed into a trailing baseline must not make normal traffic drift."""
+    is_echo = not (
+        comparison.settings.is_pinned or comparison.is_against_most(series, shift.direction)
+    )
+    return not is_echo and not returns.has_returned(series, shift)
 
 
 def ranked(shifts: Iterable[tuple[Series, Shift]]) -> tuple[Shift, ...]:

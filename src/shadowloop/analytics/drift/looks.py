@@ -46,7 +46,9 @@ class Timeline:
         return self.at_s[self.baseline]
 
     def thinned(self, rows: Rows) -> Rows:
-        return rows if len(rows) <= MOST else rows[np.argpartition(self.lots[rows], MOST)[:MOST]]
+        if len(rows) <= MOST:
+            return rows
+        return np.sort(rows[np.argpartition(self.lots[rows], MOST)[:MOST]])
 
 
 @dataclass(frozen=True, eq=False)

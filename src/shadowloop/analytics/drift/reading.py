@@ -89,7 +89,7 @@ def _settings(
 
 def _stamp(progress: Progress, versions: Sequence[Row], agent: Agent, now_s: float) -> Stamp:
     settings, shadows = agent.drift, progress.rows if agent.candidates else None
-    settled_s = max(row["last_s"] for row in versions) + settings.settle_after_s
+    settled_s = max(row["last_open_s"] for row in versions) + settings.settle_after_s
     return Stamp(
         schedule=(progress.epoch, looks.windows(settings)[0].last_end_s(now_s)),
         runs=sum(row["runs"] for row in versions),

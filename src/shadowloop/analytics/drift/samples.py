@@ -82,6 +82,10 @@ class Sample:
         return hits, np.append(hits, len(rows))[self.populations]
 
     @cached_property
+    def is_divergence(self) -> NDArray[np.bool_]:
+        return np.array([each.metric == "divergence" for each in self.series], np.bool_)
+
+    @cached_property
     def populations(self) -> Rows:
         """The place of each mark's population, or one past the last for all conversations."""
         places: dict[Series | None, int] = {each: i for i, each in enumerate(self.series)}

@@ -48,9 +48,9 @@ marks (place, metric, subject, value) AS (
         FROM (SELECT DISTINCT place, finish_reason FROM chosen_steps WHERE finish_reason <> '')
     UNION ALL SELECT place, 'labels', label.key, label.value FROM labelled
     UNION ALL SELECT place, 'divergence', candidate, NULL FROM compared
-    UNION ALL SELECT place, 'divergence', candidate, 'diverged' FROM compared WHERE diverged
+    UNION ALL SELECT if(diverged, place, NULL), 'divergence', candidate, 'diverged' FROM compared
 )
-SELECT metric, subject, value, list(place) AS places
+SELECT metric, subject, value, coalesce(list(place) FILTER (place IS NOT NULL), []) AS places
 FROM (SELECT DISTINCT * FROM marks)
 GROUP BY ALL
 -- A label such as a request's id would otherwise give as many marks as conversations.

@@ -2,6 +2,7 @@
 WITH live AS (
     SELECT
         revision, agent, coalesce(version, 'unversioned') AS version, started_at,
+        conversation_id IS NOT NULL OR NOT complete AS may_go_on,
         epoch(coalesce(ended_at, started_at, received_at)) AS ended_s
     FROM stored.runs
     WHERE source = 'live'
@@ -11,6 +12,7 @@ SELECT
     count(*) AS runs,
     count(started_at) AS timed_runs,
     max(ended_s) AS last_s,
+    coalesce(max(ended_s) FILTER (may_go_on), 0) AS last_open_s,
     max(revision) AS revision
 FROM live
 WHERE ended_s <= $now_s
