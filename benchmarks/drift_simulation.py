@@ -30,7 +30,8 @@ FILES = ("airline-gpt-4o", "retail-gpt-4o", "retail-gpt-4o-mini", "telecom-gpt-4
 FILES += ("telecom-fine-tune",)
 UNCHANGED = (("airline", "gpt-4o"), ("retail", "gpt-4o"), ("telecom", "gpt-4.1"))
 SWITCHES = (("retail", "gpt-4o", "gpt-4o-mini"), ("telecom", "gpt-4.1", "fine-tune"))
-STREAM_DAYS = 25  # each stream starts with an empty store
+STREAM_DAYS = 35  # each stream starts with an empty store
+READ_EVERY_S = 15
 TICK_S = looks.windows(SETTINGS)[0].every_s
 
 
@@ -99,7 +100,8 @@ def false_alarms(stream, days):
             if look := looks.look_at(stream.timeline, SETTINGS, window, end_s):
                 found.append(stream.has_drift(look))
                 first_s = min(first_s, end_s)
-    for count in range(stream.timeline.at_s.searchsorted(first_s) + 1):
+    # Until a window by the clock is full, each reading is a new look.
+    for count in np.unique(stream.timeline.at_s.searchsorted(np.arange(0, first_s, READ_EVERY_S))):
         found += map(stream.has_drift, looks.looks_by_order(stream.first(count), SETTINGS))
     return sum(found), len(found)
 
@@ -155,7 +157,7 @@ def main():
     folder = os.environ.get("SHADOWLOOP_TEST_DATA")
     parser.add_argument("--data", type=Path, default=folder, required=not folder)
     parser.add_argument("--runs-a-day", type=int, nargs="+", default=[1000, 100_000])
-    parser.add_argument("--days", type=int, default=125, help="of each agent's unchanged traffic")
+    parser.add_argument("--days", type=int, default=105, help="of each agent's unchanged traffic")
     parser.add_argument("--switches", type=int, default=20)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()

@@ -64,6 +64,12 @@ def test_the_minimum_effect_holds_however_sure_the_change(after, expected):
     assert moved(sample_of(steps=[5] * 4000 + [after] * 4000), 4000) == expected
 
 
+def test_a_small_baseline_is_told_from_a_large_tie():
+    assert moved(sample_of(steps=[1] * 30 + [2] * 4000), 30) == [
+        "The median number of steps rose from 1 to 2."
+    ]
+
+
 def test_a_tail_is_named_where_the_median_stays():
     sample = sample_of(steps=[3] * 1000 + [3] * 800 + [50] * 200)
     assert moved(sample, 1000) == [

@@ -75,7 +75,7 @@ def real_runs(data, tmp_path_factory):
     return simulation.load_runs(data, tmp_path_factory.mktemp("drift"))
 
 
-@pytest.mark.parametrize(("runs_a_day", "days"), [(1000, 5), (10_000, 1)])
+@pytest.mark.parametrize(("runs_a_day", "days"), [(1000, 5), (100_000, 1)])
 def test_unchanged_real_traffic_raises_no_alarm(real_runs, runs_a_day, days):
     pool = simulation.pool_of(real_runs, "telecom", "fine-tune")
     traffic = simulation.stream_of(pool, runs_a_day, days, np.random.default_rng(0))

@@ -156,6 +156,8 @@ def _amount_tests(baseline: Numbers, recent: Numbers, settings: DriftSettings) -
             low, high = low[::sign].astype(np.float32), high[::sign].astype(np.float32)
             pooled = np.sort(np.concatenate([low, high]))
             cuts = pooled[(_CUTS * len(pooled)).astype(np.intp)]
+            # If nearly all are tied at the top, only a cut below the tie can part the sides.
+            cuts[0] = pooled[max(pooled.searchsorted(cuts[0]) - 1, 0)]
             above_before = len(low) - low.searchsorted(cuts, "right")
             above_after = len(high) - high.searchsorted(cuts, "right")
             counts = (above_before, len(low), above_after, len(high))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Numbers = NDArray[np.float64]
 
-_HALVINGS = 20
+_HALVINGS = 14
 _TINY = 1e-12
 
 
