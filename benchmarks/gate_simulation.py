@@ -35,7 +35,7 @@ AIRLINE_CASES = 5000
 LATE = 3  # the turns of a conversation that writes late
 _SIDE_LIMITS = (
     *("max_handoff_change", "max_added_failures", "max_added_trips"),
-    *("max_cost_ratio", "max_latency_ratio"),
+    *("max_added_assertion_failures", "max_cost_ratio", "max_latency_ratio"),
 )
 _ACTS = {
     "same": Answer((WRITE,)),

@@ -24,6 +24,11 @@ def print_ruling(ruling: Ruling) -> None:
         cells = [wording.figure(each, value) for value in figures]
         status = each.status.replace("_", " ")
         rows.append([wording.title(each), status, *cells, f"{each.conversations:,}"])
+        if reviewed := each.as_reviewed:
+            bounds = [wording.figure(each, value) for value in (reviewed.low, reviewed.high)]
+            rows.append(
+                ["  as reviewed", "", wording.reviewed_range(reviewed), *bounds, "", "", ""]
+            )
     if ruling.conversations.settled and rows:
         print()
         console().print(grid(_TITLES, [title in _TITLES[:2] for title in _TITLES], rows))

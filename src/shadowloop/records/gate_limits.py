@@ -29,6 +29,7 @@ class GateLimits(Table):
     max_handoff_change: _Share = 0.05
     max_added_failures: _Share = 0.02
     max_added_trips: _Share = 0.02
+    max_added_assertion_failures: _Share = 0.05
     max_cost_ratio: _Ratio = 2.0
     max_latency_ratio: _Ratio = 2.0
 

@@ -18,6 +18,7 @@ reject_above = 0.3
 max_handoff_change = false
 max_added_failures = false
 max_added_trips = false
+max_added_assertion_failures = false
 max_latency_ratio = false
 """
 SAME, DIFFERENT = (

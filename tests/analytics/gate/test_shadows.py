@@ -31,6 +31,7 @@ WIDE = {
     "max_handoff_change": 0.3,
     "max_added_failures": 0.3,
     "max_added_trips": 0.3,
+    "max_added_assertion_failures": 0.3,
     "max_cost_ratio": 3,
     "max_latency_ratio": 3,
 }

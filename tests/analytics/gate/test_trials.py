@@ -163,6 +163,7 @@ def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
     workspace.configure(
         '[agents.support.gate]\nevidence = "replies"\npromote_below = 0.2\n'
         "max_handoff_change = false\nmax_added_failures = false\nmax_added_trips = false"
+        "\nmax_added_assertion_failures = false"
     )
     workspace.add_transcripts(
         *(transcript(WRITE, case=n, version=v) for v in ("v1", "v2") for n in range(40))
@@ -174,6 +175,7 @@ def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):
     keys = ["promote_below", "max_handoff_change", "max_added_failures", "max_added_trips"]
+    keys.append("max_added_assertion_failures")
     workspace.configure("[agents.support.gate]\n" + "".join(f"{key} = false\n" for key in keys))
     workspace.add_transcripts(transcript(WRITE, case=1), transcript(WRITE, case=1, version="v2"))
 

@@ -40,10 +40,31 @@ class Conversations:
     more_handoffs: Floats
     fewer_handoffs: Floats
 
+    # As reviewed: if every review that is lacking went against that side, and if none did.
+    missed_at_most: Floats
+    missed_at_least: Floats
+    extra_at_most: Floats
+    extra_at_least: Floats
+    control_missed_at_most: Floats
+    control_missed_at_least: Floats
+    control_extra_at_most: Floats
+    control_extra_at_least: Floats
+
+    # Counts of pairs, and NaN where the conversation has none to review.
+    reviewable: Floats
+    reviewed: Floats
+    excused: Floats
+    control_reviewable: Floats
+    control_reviewed: Floats
+    control_excused: Floats
+    reviewed_blind: Floats
+
     failed: Floats
     reference_failed: Floats
     tripped: Floats
     reference_tripped: Floats
+    broke_assertion: Floats
+    baseline_broke_assertion: Floats
     success: Floats
     reference_success: Floats
     cost_usd: Floats

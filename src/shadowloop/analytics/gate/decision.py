@@ -10,7 +10,7 @@ from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.conversations import Conversations, count_settled, is_open
 from shadowloop.analytics.gate.measures import Measure, measures
 from shadowloop.analytics.gate.obstacles import obstacles, silence
-from shadowloop.analytics.gate.rulings import Counts, Observed, Ruling, Success, Verdict
+from shadowloop.analytics.gate.rulings import Counts, Observed, Reviews, Ruling, Success, Verdict
 from shadowloop.analytics.gate.standings import Standing, Status, growth_to_verdict, standing_of
 from shadowloop.records.gate_limits import GateLimits
 
@@ -35,6 +35,8 @@ def decide(observed: Observed, limits: GateLimits, now_s: float) -> Ruling:
         for warning in wording.warnings(observed, counts)
         if not any(warning in each for each in in_the_way)
     ]
+    reviews = _reviews(settled)
+    reasons += wording.reviews(reviews, standings)
     success = _success(settled)
     return Ruling(
         verdict=verdict,
@@ -44,6 +46,7 @@ def decide(observed: Observed, limits: GateLimits, now_s: float) -> Ruling:
         more_runs=more_runs,
         has_control=observed.has_control,
         conversations=counts,
+        reviews=reviews,
         success=success,
         limits=standings,
     )
@@ -111,6 +114,18 @@ def _counts(observed: Observed, settled: Conversations, limits: GateLimits, now_
     )
 
 
+def _reviews(settled: Conversations) -> Reviews:
+    return Reviews(
+        reviewable=int(np.nansum(settled.reviewable)),
+        reviewed=int(np.nansum(settled.reviewed)),
+        excused=int(np.nansum(settled.excused)),
+        control_reviewable=int(np.nansum(settled.control_reviewable)),
+        control_reviewed=int(np.nansum(settled.control_reviewed)),
+        control_excused=int(np.nansum(settled.control_excused)),
+        blind=int(np.nansum(settled.reviewed_blind)),
+    )
+
+
 def _coverage(settled: Conversations) -> float | None:
     """Few steps write, so nearly all can be judged and the ones that matter still be missing."""
     of_steps = _share(settled.judged_steps.sum(), settled.due_steps.sum())
@@ -136,6 +151,8 @@ def _still_needed(
     standings: Sequence[Standing],
     limits: GateLimits,
 ) -> tuple[int | None, int | None]:
+    if any(each.is_overruled and each.status == "undecided" for each in standings):
+        return None, None  # it takes reviews, not runs
     undecided = [
         measure
         for measure, standing in zip(measured, standings, strict=True)

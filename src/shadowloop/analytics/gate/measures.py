@@ -1,7 +1,8 @@
 """Settled conversations to one measure for each limit that is switched on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class Measure:
 
     A ratio r has no upper end to bet on, so it is tallied and limited as the share r / (1 + r).
     `totals` are then what the candidate and the reference took in all.
+
+    `as_reviewed` counts only the differences that no review excused.
     """
 
     name: str
@@ -28,6 +31,7 @@ class Measure:
     is_divergence: bool = False
     noise_floor: float | None = None
     totals: tuple[float, float] | None = None
+    as_reviewed: "Measure | None" = None
 
     @property
     def conversations(self) -> int:
@@ -42,14 +46,27 @@ def measures(settled: Conversations, limits: GateLimits, has_control: bool) -> l
     ]
 
 
-def _directions(settled: Conversations, evidence: Evidence) -> dict[str, tuple[Floats, Floats]]:
-    missed = settled.missed, settled.control_missed
+class Share(NamedTuple):
+    """Of each conversation: how much one side differed in one direction, and that as reviewed."""
+
+    compared: Floats
+    at_least: Floats
+    at_most: Floats
+
+
+def directions(each: Conversations, evidence: Evidence) -> dict[str, tuple[Share, Share]]:
+    """The candidate's share and the control's, by the name of the limit."""
+    missed = (
+        Share(each.missed, each.missed_at_least, each.missed_at_most),
+        Share(each.control_missed, each.control_missed_at_least, each.control_missed_at_most),
+    )
+    extra = (
+        Share(each.extra, each.extra_at_least, each.extra_at_most),
+        Share(each.control_extra, each.control_extra_at_least, each.control_extra_at_most),
+    )
     if evidence == "replies":
         return {"differing_replies": missed}
-    return {
-        f"missed_{evidence}": missed,
-        f"extra_{evidence}": (settled.extra, settled.control_extra),
-    }
+    return {f"missed_{evidence}": missed, f"extra_{evidence}": extra}
 
 
 def _divergence(settled: Conversations, limits: GateLimits, has_control: bool) -> Iterator[Measure]:
@@ -58,22 +75,33 @@ def _divergence(settled: Conversations, limits: GateLimits, has_control: bool) -
     counts = settled.acted > 0
     weights = settled.acted[counts]
     lowest = -1.0 if has_control else 0.0
-    for name, (candidate, control) in _directions(settled, limits.evidence).items():
-        rate = np.minimum(candidate[counts], weights)
-        worst = np.minimum(rate + settled.unjudged[counts], weights)
-        floor = ceiling = np.zeros_like(weights)
-        if has_control:
-            floor = control[counts]
-            ceiling = np.minimum(floor + settled.control_unknown[counts], weights)
-        yield Measure(
+    has_reviews = (settled.reviewed + settled.control_reviewed > 0).any()
+
+    def net(candidate: Floats, control: Floats) -> Tally:
+        ours, floor = (np.minimum(side[counts], weights) for side in (candidate, control))
+        return Tally.of(ours - floor if has_control else ours, weights, lowest)
+
+    for name, (candidate, control) in directions(settled, limits.evidence).items():
+        floor = control.compared[counts]
+        measure = Measure(
             name=name,
             promote_below=limits.promote_below,
             reject_above=limits.reject_above,
-            at_worst=Tally.of(worst - floor, weights, lowest),
-            at_best=Tally.of(rate - ceiling, weights, lowest),
+            at_worst=net(candidate.compared + settled.unjudged, control.compared),
+            at_best=net(candidate.compared, control.compared + settled.control_unknown),
             is_divergence=True,
             noise_floor=float(floor.sum() / weights.sum()) if has_control and len(floor) else None,
         )
+        if has_reviews:
+            # Each lacking review is taken to go the way that is worst for the claim, so no choice
+            # of what to review, and when to stop, does better than reviewing everything.
+            as_reviewed = replace(
+                measure,
+                at_worst=net(candidate.at_most, control.at_least),
+                at_best=net(candidate.at_least, control.at_most + settled.control_unknown),
+            )
+            measure = replace(measure, as_reviewed=as_reviewed)
+        yield measure
 
 
 def _added_rates(settled: Conversations, limits: GateLimits) -> Iterator[Measure]:
@@ -82,6 +110,10 @@ def _added_rates(settled: Conversations, limits: GateLimits) -> Iterator[Measure
         "fewer_handoffs": (limits.max_handoff_change, settled.fewer_handoffs),
         "added_failures": (limits.max_added_failures, settled.failed - settled.reference_failed),
         "added_trips": (limits.max_added_trips, settled.tripped - settled.reference_tripped),
+        "added_assertion_failures": (
+            limits.max_added_assertion_failures,
+            settled.broke_assertion - settled.baseline_broke_assertion,
+        ),
     }
     for name, (limit, added) in rates.items():
         if limit is not None:

@@ -20,7 +20,7 @@ from shadowloop.records.config import Agent
 from shadowloop.rules.breakers import RULES, WARNING_RULES
 
 _HUMAN = "human"
-_TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
+TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
 _BLOCKED_RULES = ["blocked_connection", "blocked_write", "hosted_tool"]
 _KEPT: Kept[Decider] = Kept(most=64)
 
@@ -70,12 +70,13 @@ def observe(
     if unknown := _unknown_name(connection, subject, settings):
         return Ruling.without_evidence(subject, unknown)
 
+    execute(connection, "broken_assertions")
     stored = rows(connection, "definitions", agent=subject.agent)
     configured = settings.candidates.get(subject.candidate)
     if newest := newest_definition(stored, subject.candidate, configured):
         mirrored = incumbent if reference == _HUMAN else reference
         shadowing = _shadowing(newest, stored, subject, mirrored, settings)
-        expires_s = load_shadows(connection, shadowing, _TRIP_RULES, now_s)
+        expires_s = load_shadows(connection, shadowing, TRIP_RULES, now_s)
         subject = replace(
             subject,
             basis="step shadows" if newest["mode"] == "step" else "run shadows",
@@ -121,7 +122,7 @@ def _load_trials(connection: Connection, subject: Subject) -> None:
     sides = {"candidate": subject.candidate, "reference": subject.reference}
     execute(connection, "trial_comparisons", agent=subject.agent, **sides)
     execute(connection, "trial_members", agent=subject.agent)
-    execute(connection, "trial_totals", trip_rules=_TRIP_RULES)
+    execute(connection, "trial_totals", trip_rules=TRIP_RULES)
     execute(connection, "trial_tables")
 
 
@@ -139,13 +140,15 @@ def _observed(
             "needs a shadow, or trials with the same `case` as the reference's"
         )
         return Ruling.without_evidence(replace(subject, basis=None), reason)
-    found = {row["rule"]: row["runs"] for row in rows(connection, "findings")}
+    findings = rows(connection, "findings")
+    found = {row["rule"]: row["runs"] for row in findings if not row["is_assertion"]}
     return Observed(
         subject=subject,
         conversations=_conversations(connection, settings),
         has_control=awaits_control or overall["has_control"],
-        trips={rule: runs for rule, runs in found.items() if rule in _TRIP_RULES},
+        trips={rule: runs for rule, runs in found.items() if rule in TRIP_RULES},
         blocked={rule: runs for rule, runs in found.items() if rule in _BLOCKED_RULES},
+        assertions={row["rule"]: row["runs"] for row in findings if row["is_assertion"]},
         blocked_runs=overall["blocked_runs"],
         last_shadow_s=overall["last_shadow_s"],
         expires_s=expires_s,
@@ -153,6 +156,7 @@ def _observed(
 
 
 def _conversations(connection: Connection, settings: Agent) -> Conversations:
+    execute(connection, "weighed")
     found = table(connection, "conversations", evidence=settings.gate.evidence)
     columns = {
         field.name: found[field.name].cast("bool" if field.type == Flags else "float64").to_numpy()

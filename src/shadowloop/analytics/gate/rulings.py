@@ -26,7 +26,7 @@ class Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
-    """`trips` and `blocked` count the candidate's runs by rule, settled or not.
+    """`trips`, `blocked` and `assertions` count the candidate's runs by rule, settled or not.
 
     `last_shadow_s` is when a live run was last mirrored, and None where none was.
     At `expires_s` a run stops being owed a shadow, so the store must be read again.
@@ -37,6 +37,7 @@ class Observed:
     has_control: bool
     trips: Mapping[str, int] = field(default_factory=dict)
     blocked: Mapping[str, int] = field(default_factory=dict)
+    assertions: Mapping[str, int] = field(default_factory=dict)
     blocked_runs: int = 0
     last_shadow_s: float | None = None
     expires_s: float = math.inf
@@ -56,6 +57,19 @@ class Counts:
     unjudged_share: float | None = None
     coverage: float | None = None
     failed_controls: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reviews:
+    """Pairs in settled conversations whose difference counts and could be excused."""
+
+    reviewable: int = 0
+    reviewed: int = 0
+    excused: int = 0
+    control_reviewable: int = 0
+    control_reviewed: int = 0
+    control_excused: int = 0
+    blind: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +95,7 @@ class Ruling:
     more_runs: int | None = None
     has_control: bool = False
     conversations: Counts = Counts()
+    reviews: Reviews = Reviews()
     success: Success | None = None
     limits: Sequence[Standing] = ()
 

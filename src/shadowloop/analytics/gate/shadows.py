@@ -63,6 +63,13 @@ def load_shadows(
     execute(connection, "shadow_steps", **sides)
     execute(connection, "shadow_recorded", agent=shadowing.agent, mirrored=shadowing.mirrored)
     execute(connection, "shadow_runs", **candidate)
+    execute(
+        connection,
+        "shadow_assertions",
+        agent=shadowing.agent,
+        mirrored=shadowing.mirrored,
+        control_definition=shadowing.control_definition,
+    )
     owed = _owed(connection, shadowing.configured, now_s)
     run_ids = pa.array([run["run_id"] for run in owed], pa.string())
     connection.register("owed", pa.table({"run_id": run_ids}))

@@ -11,6 +11,21 @@ from shadowloop.analytics.gate.measures import Measure
 Status = Literal["met", "broken", "undecided", "no_data"]
 
 _LARGEST_RATIO = 1000.0
+# Beside a control, the test as reviewed is a second chance, and its errors add to the first's.
+_SECOND_CHANCE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class AsReviewed:
+    """The net rate without the excused differences lies between `at_best` and `at_worst`, which
+    meet once everything is reviewed. `low` and `high` are the bounds that the tests give.
+    """
+
+    status_before: Status
+    at_best: float
+    at_worst: float
+    low: float
+    high: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +46,11 @@ class Standing:
     high: float | None = None
     noise_floor: float | None = None
     total_ratio: float | None = None
+    as_reviewed: AsReviewed | None = None
+
+    @property
+    def is_overruled(self) -> bool:
+        return self.as_reviewed is not None and self.as_reviewed.status_before != self.status
 
 
 def _status(measure: Measure, alpha: float, tests: int) -> Status:
@@ -56,7 +76,7 @@ def standing_of(measure: Measure, alpha: float, tests: int) -> Standing:
     if not measure.conversations:
         return standing
     high = betting.upper_bound(measure.at_worst, alpha)
-    return replace(
+    standing = replace(
         standing,
         estimate=shown(measure.at_worst.rate),
         low=shown(betting.lower_bound(measure.at_best, alpha / tests)),
@@ -64,6 +84,34 @@ def standing_of(measure: Measure, alpha: float, tests: int) -> Standing:
         noise_floor=measure.noise_floor,
         total_ratio=measure.totals[0] / measure.totals[1] if measure.totals else None,
     )
+    return (
+        _reviewed(standing, measure.as_reviewed, alpha, tests) if measure.as_reviewed else standing
+    )
+
+
+def _reviewed(standing: Standing, measure: Measure, alpha: float, tests: int) -> Standing:
+    """Reviews change a standing only by what they show whatever the lacking ones would say."""
+    if measure.noise_floor is not None:
+        alpha *= _SECOND_CHANCE
+    low = betting.lower_bound(measure.at_best, alpha / tests)
+    high = betting.upper_bound(measure.at_worst, alpha)
+    status = standing.status
+    if _is_broken(measure, alpha / tests):
+        status = "broken"
+    elif measure.promote_below is not None and _is_met(measure, alpha):
+        status = "met"
+    elif status == "met" and measure.promote_below is not None and low > measure.promote_below:
+        status = "undecided"
+    elif status == "broken" and measure.reject_above is not None and high < measure.reject_above:
+        status = "met" if measure.promote_below is None else "undecided"
+    as_reviewed = AsReviewed(
+        status_before=standing.status,
+        at_best=measure.at_best.rate,
+        at_worst=measure.at_worst.rate,
+        low=low,
+        high=high,
+    )
+    return replace(standing, status=status, as_reviewed=as_reviewed)
 
 
 def growth_to_verdict(undecided: Sequence[Measure], alpha: float, tests: int) -> float | None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from shadowloop.analytics.gate.rulings import Counts, Observed, Success
-from shadowloop.analytics.gate.standings import Standing
+from shadowloop.analytics.gate.rulings import Counts, Observed, Reviews, Success
+from shadowloop.analytics.gate.standings import AsReviewed, Standing
 from shadowloop.records.gate_limits import GateLimits
 from shadowloop.records.words import counted
 
@@ -38,15 +38,47 @@ def against_limit(standing: Standing) -> str:
     if standing.total_ratio is not None:
         said += f" the reference's ({shown(standing.total_ratio)} in total)"
     said += f" in {counted(standing.conversations, 'conversation')}"
+    bounds: Standing | AsReviewed = standing
+    if standing.as_reviewed and standing.is_overruled:
+        bounds = standing.as_reviewed
+        said += f", but {reviewed_range(bounds)} as reviewed"
     if standing.status == "broken":
-        low, limit = shown(standing.low), shown(standing.reject_above)
+        low, limit = shown(bounds.low), shown(standing.reject_above)
         return f"{said}; shown to be at least {low}, above the limit of {limit}"
     if standing.promote_below is None:
         return f"{said}; not shown to be above {shown(standing.reject_above)}"
     if standing.status == "met":
-        high, limit = shown(standing.high), shown(standing.promote_below)
+        high, limit = shown(bounds.high), shown(standing.promote_below)
         return f"{said}; shown to be at most {high}, below the limit of {limit}"
     return f"{said}; not yet shown to be below the limit of {shown(standing.promote_below)}"
+
+
+def reviewed_range(as_reviewed: AsReviewed) -> str:
+    best, worst = f"{as_reviewed.at_best:z.1%}", f"{as_reviewed.at_worst:z.1%}"
+    return best if best == worst else f"{best} to {worst}"
+
+
+def reviews(counts: Reviews, standings: Sequence[Standing]) -> Iterator[str]:
+    """How many there are, and what they changed."""
+    done = counts.reviewed + counts.control_reviewed
+    if not done:
+        return
+    said = (
+        f"{counted(done, 'review')} ({counts.blind:,} blind): {counts.reviewed:,} of the "
+        f"candidate's {counted(counts.reviewable, 'divergence')}, with {counts.excused:,} excused"
+    )
+    if counts.control_reviewable:
+        said += (
+            f", and {counts.control_reviewed:,} of the control's {counts.control_reviewable:,}, "
+            f"with {counts.control_excused:,} excused"
+        )
+    yield said
+    for each in standings:
+        if each.as_reviewed:
+            change = f"leaves it {each.status}"
+            if each.is_overruled:
+                change = f"changes it from {each.as_reviewed.status_before} to {each.status}"
+            yield f"{title(each)} as reviewed: {reviewed_range(each.as_reviewed)}, which {change}"
 
 
 def outlook(conversations: int | None, runs: int | None) -> str:
@@ -113,6 +145,8 @@ def context(
     """What a reader should know whatever the verdict."""
     if observed.trips:
         yield f"the candidate tripped breaker rules: {_by_rule(observed.trips)}"
+    if observed.assertions:
+        yield f"the candidate broke assertions: {_by_rule(observed.assertions)}"
     if success:
         yield (
             f"the candidate succeeded in {success.candidate:.1%} and the reference in "

@@ -26,6 +26,8 @@ on_own_steps AS (
 )
 SELECT
     unit, is_control,
+    reference_run_id, candidate_run_id, step, kind,
+    CASE WHEN diverged OR NOT same_path OR reply_differs THEN md5(missed || extra) END AS difference,
     0 AS attempt,
     false AS won,
     -- In run mode a row covers all of a run's turns, so its difference may lie in one that the

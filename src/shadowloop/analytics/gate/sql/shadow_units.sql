@@ -46,7 +46,7 @@ by_run AS (
         recorded.*,
         is_taken OR recorded.run_id IN (FROM owed) AS is_due,
         recorded.run_id IN (FROM hidden) AS hides_a_write,
-        played.tripped,
+        played.tripped, broke_assertion, baseline_broke_assertion,
         played.run_id IS NOT NULL AND recorded.run_id IN (FROM tripped) AS reference_tripped,
         played.run_id IS NOT NULL AND status IN ('error', 'tripped') AS reference_failed,
         ours.cost_usd + theirs.cost_usd IS NOT NULL AS is_priced,
@@ -57,6 +57,7 @@ by_run AS (
     LEFT JOIN ours USING (run_id)
     LEFT JOIN theirs USING (run_id)
     LEFT JOIN played USING (run_id)
+    LEFT JOIN asserted USING (run_id)
 )
 SELECT
     unit,
@@ -79,6 +80,8 @@ SELECT
     coalesce(bool_or(reference_failed), false)::DOUBLE AS reference_failed,
     bool_or(tripped)::DOUBLE AS tripped,
     bool_or(reference_tripped)::DOUBLE AS reference_tripped,
+    bool_or(broke_assertion)::DOUBLE AS broke_assertion,
+    bool_or(baseline_broke_assertion)::DOUBLE AS baseline_broke_assertion,
     NULL::DOUBLE AS success,
     NULL::DOUBLE AS reference_success,
     sum(cost_usd) FILTER (is_priced) AS cost_usd,

@@ -4,6 +4,7 @@ CREATE TEMP TABLE trial_comparisons AS
 WITH of_trials AS (
     SELECT
         * EXCLUDE (missed, extra, tools, differing_tools),
+        CASE WHEN diverged OR NOT same_path THEN md5(missed || extra) END AS difference,
         coalesce(candidate, 'unversioned') = $reference AS is_control
     FROM comparisons
     WHERE agent = $agent

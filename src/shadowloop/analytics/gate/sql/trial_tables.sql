@@ -6,7 +6,7 @@ JOIN trial_totals AS ours ON ours.trial_id = candidate_run_id
 JOIN trial_totals AS theirs ON theirs.trial_id = reference_run_id;
 
 CREATE TEMP VIEW candidate_runs AS
-SELECT run_id
+SELECT run_id, trial_id AS paired_run_id, trial_id AS dated_run_id
 FROM trial_members
 SEMI JOIN (FROM trial_comparisons WHERE NOT is_control) AS own ON own.candidate_run_id = trial_id;
 
@@ -14,6 +14,7 @@ CREATE TEMP TABLE paired AS
 SELECT
     case_id AS unit,
     is_control,
+    reference_run_id, candidate_run_id, step, kind, difference,
     candidate_run_id AS attempt,
     coalesce(ours.success AND NOT theirs.success, false) AS won,
     kind = 'failed' AS failed,
@@ -48,6 +49,8 @@ means AS (
         avg(theirs.failed::INTEGER) AS reference_failed,
         avg(ours.tripped::INTEGER) AS tripped,
         avg(theirs.tripped::INTEGER) AS reference_tripped,
+        avg(ours.broke_assertion::INTEGER) AS broke_assertion,
+        avg(theirs.broke_assertion::INTEGER) AS baseline_broke_assertion,
         avg(ours.success::INTEGER) AS success,
         avg(theirs.success::INTEGER) AS reference_success,
         avg(ours.cost_usd) AS cost_usd,

@@ -18,6 +18,7 @@ SELECT
     arg_max(success, began_s) FILTER (success IS NOT NULL) AS success,
     coalesce(arg_max(status, began_s) IN ('error', 'tripped'), false) AS failed,
     bool_or(run_id IN (FROM tripped)) AS tripped,
+    bool_or(run_id IN (SELECT run_id FROM broken_assertions)) AS broke_assertion,
     sum(tool_calls)::BIGINT AS calls,
     CASE WHEN bool_and(cost_usd IS NOT NULL OR steps = 0) THEN sum(cost_usd) END AS cost_usd,
     sum(model_s) AS model_s,

@@ -1,0 +1,197 @@
+"""Load two runs, or the trials that they open, with their comparisons."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shadowloop.analytics.comparing.entries import LONGEST_TEXT, Entry, Move, call_move, cut
+from shadowloop.analytics.comparing.words import Words, recorded_words, shadow_words
+from shadowloop.analytics.queries import Connection, Row, sql_text, with_tables
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.traces import Trace, load_traces
+from shadowloop.records.config import Agent
+from shadowloop.records.runs import Run
+
+_TABLES = ("runs", "steps", "tool_calls", "findings", "comparisons", "reviews")
+_NO_WORDS = Words({}, {}, {})
+
+# What the two sides have in common: a step's prompt, each turn's history, or only the case.
+Basis = Literal["step", "turn", "case"]
+
+
+class PairKey(NamedTuple):
+    reference_run_id: str
+    candidate_run_id: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    run: Row
+    members: Sequence[Row]
+    steps: Sequence[Row]
+    calls: Sequence[Row]
+    findings: Sequence[Row]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    """`run` is the first of `members`. `recorded` is that run, or the one that it mirrors."""
+
+    run: Row
+    members: Sequence[Row]
+    findings: Sequence[Row]
+    moves: Sequence[Move]
+    recorded: Run | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing:
+    basis: Basis
+    agent: Agent
+    reference: Side
+    candidate: Side
+    comparisons: Sequence[Row]
+
+
+def load_pairing(derived: Derived, reference_run_id: str, candidate_run_id: str) -> Pairing | None:
+    """None where the store lacks either run."""
+
+    def read(tables: Connection) -> tuple[Basis, _Stored, _Stored, list[Row]] | None:
+        runs = [select(tables, "run", run_id=each) for each in (reference_run_id, candidate_run_id)]
+        if not all(runs):
+            return None
+        [theirs], [ours] = runs
+        basis: Basis = "case"
+        if ours["mirrored_run_id"] == reference_run_id:
+            basis = "step" if ours["mode"] == "step" else "turn"
+        pairs = select(
+            tables, "comparisons", reference=reference_run_id, candidate=candidate_run_id
+        )
+        return basis, _stored(tables, theirs, basis), _stored(tables, ours, basis), pairs
+
+    found = with_tables(derived, _TABLES, read)
+    if found is None:
+        return None
+    basis, theirs, ours, comparisons = found
+    agent = derived.config.agent(theirs.run["agent"])
+    traces: dict[str, Trace] = {}
+    trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
+    load_traces(derived, derived.places(trace_ids), traces)
+
+    def side(stored: _Stored, column: str) -> Side:
+        moves = list(_moves(stored, traces, agent, only_asked=basis == "step"))
+        return Side(
+            run=stored.run,
+            members=stored.members,
+            findings=stored.findings,
+            moves=_with_counts(moves, comparisons, column, agent, by_step=basis == "step"),
+            recorded=_recorded(stored.run, traces),
+        )
+
+    return Pairing(
+        basis=basis,
+        agent=agent,
+        reference=side(theirs, "missed"),
+        candidate=side(ours, "extra"),
+        comparisons=comparisons,
+    )
+
+
+def _stored(tables: Connection, run: Row, basis: Basis) -> _Stored:
+    names = {name: run[name] for name in ("agent", "case_id", "run_id")}
+    members = select(tables, "members", **names, alone=basis != "case")
+    run_ids = [member["run_id"] for member in members]
+    return _Stored(
+        run,
+        members,
+        select(tables, "steps", run_ids=run_ids),
+        select(tables, "calls", run_ids=run_ids, longest=LONGEST_TEXT),
+        select(tables, "findings", run_ids=run_ids),
+    )
+
+
+def select(tables: Connection, name: str, **parameters: object) -> list[Row]:
+    found = tables.sql(sql_text(name, __package__), params=parameters).to_arrow_table()
+    rows: list[Row] = found.to_pylist()
+    return rows
+
+
+def _recorded(member: Row, traces: dict[str, Trace]) -> Run | None:
+    trace, run_id = traces.get(member["trace_id"]), member["mirrored_run_id"] or member["run_id"]
+    return next((run for run in trace.runs if run.run_id == run_id), None) if trace else None
+
+
+def _words(member: Row, opening: Row, traces: dict[str, Trace]) -> Words:
+    run = _recorded(member, traces)
+    if run and member["mirrored_run_id"]:
+        return shadow_words(run, traces[run.trace_id], opening["version"], opening["definition"])
+    return recorded_words(run) if run else _NO_WORDS
+
+
+def _moves(
+    stored: _Stored, traces: dict[str, Trace], agent: Agent, *, only_asked: bool
+) -> Iterator[Move]:
+    """Step mode compares what a model asked for, so `only_asked` drops the code's own calls."""
+    calls, steps = defaultdict(list), defaultdict(list)
+    for call in stored.calls:
+        calls[call["run_id"], call["step"]].append(call)
+    for step in stored.steps:
+        steps[step["run_id"]].append(step)
+    for member in stored.members:
+        run_id, words = member["run_id"], _words(member, stored.run, traces)
+        first_turn = steps[run_id][0]["turn"] if steps[run_id] else None
+        for step in [{"step": None, "turn": first_turn, "error": None}, *steps[run_id]]:
+            number = step["step"]
+            texts = (
+                Entry(kind="user", text=cut(words.heard.get(number))),
+                Entry(kind="reply", text=cut(words.said.get(number))),
+                Entry(kind="error", text=cut(step["error"])),
+            )
+            moves = [Move(entry) for entry in texts if entry.text]
+            asked = words.asked.get(number) if only_asked else None
+            moves += [
+                call_move(call["tool"], call["arguments"], agent).changed(
+                    text=cut(call["result"]), failed=call["failed"], effect=call["effect"]
+                )
+                for call in calls[run_id, number]
+                if asked is None or call["tool"] in asked
+            ]
+            for move in moves:
+                yield move.changed(run_id=run_id, step=number, turn=step["turn"])
+
+
+def _with_counts(
+    moves: Sequence[Move], comparisons: Sequence[Row], column: str, agent: Agent, *, by_step: bool
+) -> list[Move]:
+    """A differing call that is in no step, such as a sub-agent's, is put at the end."""
+    differing = [
+        call_move(call["tool"], json.dumps(call["arguments"]), agent).changed(step=pair["step"])
+        for pair in comparisons
+        for call in json.loads(pair[column])
+    ]
+    unfound = Counter((move.entry.step, move.call) for move in differing)
+
+    def counted(move: Move) -> Move:
+        key = move.entry.step if by_step else None, move.call
+        if not unfound[key] or (move.entry.failed and not by_step):
+            return move
+        unfound[key] -= 1
+        return move.changed(counts=True)
+
+    # Of equal calls it is the last that is one too many.
+    found = [counted(move) for move in reversed(moves)][::-1]
+    turn = moves[-1].entry.turn if moves else None
+    rest = (counted(move.changed(turn=turn)) for move in differing)
+    return found + [move for move in rest if move.entry.counts]
+
+
+def grouped(moves: Sequence[Move], basis: Basis) -> dict[int | None, list[Move]]:
+    """By the step or the turn in which the two sides were given the same."""
+    groups: dict[int | None, list[Move]] = defaultdict(list)
+    for move in moves:
+        key = {"step": move.entry.step, "turn": move.entry.turn, "case": None}[basis]
+        groups[key].append(move)
+    return groups
