@@ -15,7 +15,10 @@ def clustered_interval(
     It is for one look at the data, and is too narrow for deciding when to stop a rollout.
     """
     rate = hits / total
-    size = effective_size(rate, total, clusters, products)
+    return wilson_interval(rate, effective_size(rate, total, clusters, products))
+
+
+def wilson_interval(rate: float, size: float) -> tuple[float, float]:
     spread = _Z * _Z / size
     centre = (rate + spread / 2) / (1 + spread)
     half = math.sqrt(spread * rate * (1 - rate) + spread * spread / 4) / (1 + spread)

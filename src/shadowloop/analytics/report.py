@@ -98,6 +98,7 @@ def build_report(
         rows(connection, "scope_runs", agent=agent, since_us=since_us)
         for part in ("scope_pairs", "scope_divergences", "scope_operators", "scope_findings"):
             rows(connection, part)
+        rows(connection, "scope_shapes")
         names = (
             "agents",
             "divergence",

@@ -13,7 +13,17 @@ from starlette.staticfiles import StaticFiles
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.store.committer import Committer
-from shadowloop.web import agent_routes, alert_routes, drift_routes, loop_routes, routes, run_routes
+from shadowloop.web import (
+    agent_routes,
+    alert_routes,
+    compare_routes,
+    drift_routes,
+    loop_routes,
+    review_routes,
+    rollout_routes,
+    routes,
+    run_routes,
+)
 from shadowloop.web.middleware import SecurityHeaders, WithoutBlankParameters
 from shadowloop.web.problems import Problem, explain, is_api
 
@@ -21,6 +31,9 @@ ROUTERS = [
     loop_routes.router,
     agent_routes.router,
     run_routes.router,
+    rollout_routes.router,
+    compare_routes.router,
+    review_routes.router,
     alert_routes.router,
     drift_routes.router,
     routes.router,

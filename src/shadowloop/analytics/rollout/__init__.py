@@ -1,0 +1,1 @@
+"""A candidate's rollout: the gate's ruling, and the pairs behind it."""

@@ -1,0 +1,1 @@
+SELECT pattern, unnest(any_value(shape)) FROM shaped GROUP BY pattern
