@@ -92,6 +92,21 @@ def test_the_command_turns_a_breach_into_a_model_labelled_finding(workspace, mod
     ]
 
 
+def test_the_report_counts_a_breach_among_the_runs_with_a_verdict(workspace, models, configure):
+    workspace.add_transcripts(chat("a"), chat("b", "It comes on Friday."), chat("c"))
+    models.answer = lambda body: (
+        Raw(400) if shown(body)["run"][0]["user"] == "c" else by_fridays(body)
+    )
+    judge_stored(workspace.derived, "support")
+    workspace.add_transcripts(chat("never sent"))
+
+    report = workspace.report()
+
+    [row] = [each for each in report["agents"][0]["assertions"] if each["judge_model"]]
+    assert (row["runs"], row["version_runs"], row["share_of_runs"]) == (1, 2, 0.5)
+    assert report["notes"][0].startswith("1 run of support got no verdict from the judge")
+
+
 def test_a_verdict_outlives_a_rebuild_and_is_set_aside_by_an_edit(workspace, models, configure):
     workspace.add_transcripts(chat("a", "It comes on Friday."))
     judge_stored(workspace.derived, "support")

@@ -79,6 +79,12 @@ def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
             )
 
 
+def judge_notes(unjudged: Sequence[Row]) -> Iterator[str]:
+    for row in unjudged:
+        runs = f"{counted(row['runs'], 'run')} of {row['agent']}"
+        yield f"{runs} got no verdict from the judge of assertions: {row['reason']}"
+
+
 def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
     for row in rejections:
         yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"

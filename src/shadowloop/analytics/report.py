@@ -139,6 +139,7 @@ def build_report(
         ),
         *notes.coverage_notes(sections["coverage"]),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
+        *notes.judge_notes(rows(connection, "unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]

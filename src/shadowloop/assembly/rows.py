@@ -13,8 +13,8 @@ from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started, Verdict, utc_day
+from shadowloop.records.rule_names import WARNING_RULES
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
-from shadowloop.rules.breakers import WARNING_RULES
 from shadowloop.rules.comparison import Call
 from shadowloop.rules.windows import window_of
 

@@ -15,10 +15,11 @@ from shadowloop.records.config import Agent
 from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedCall, PlayedStep
+from shadowloop.records.rule_names import RULES
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.assertions.dialogue import Checked, with_blocked
 from shadowloop.rules.assertions.shadows import check_turns
-from shadowloop.rules.breakers import RULES, Memory, find_trips
+from shadowloop.rules.breakers import Memory, find_trips
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
 from shadowloop.rules.effects import judge_call
 

@@ -10,6 +10,7 @@ from shadowloop.records.config_table import FunctionName, refuse_unknown_keys
 from shadowloop.records.content_rules import ContentRules
 from shadowloop.records.judged_rules import JudgedRules
 from shadowloop.records.preconditions import Confirmation, Order
+from shadowloop.records.rule_names import check_rule_name
 
 _PRECONDITIONS = {"order": Order, "confirmation": Confirmation}
 
@@ -39,3 +40,10 @@ class Assertions(ContentRules):
             for table in several:
                 refuse_unknown_keys(table, [field.name for field in dataclasses.fields(kind)])
         return several
+
+    @field_validator("python")
+    @classmethod
+    def _named_as_rules(cls, functions: tuple[str, ...]) -> tuple[str, ...]:
+        for function in functions:
+            check_rule_name(function.partition(":")[2])
+        return functions

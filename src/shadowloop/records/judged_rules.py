@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from shadowloop.records.judges import JudgeModel
-from shadowloop.records.preconditions import check_rule_name
+from shadowloop.records.rule_names import check_rule_name
 from shadowloop.records.samples import SampleKeys, selection
 
 SELF_CONTRADICTION = "self_contradiction"

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shadowloop.records.rule_names import check_rule_name
+
 ERROR_TEXT = r"\A\W*(error|exception|traceback)\b"
 
 
@@ -44,12 +46,6 @@ class Confirmation:
 
 def listed(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def check_rule_name(name: str) -> str:
-    if not re.fullmatch(r"[\w.-]{1,80}", name):
-        raise ValueError(f'the name "{name}" may hold up to 80 letters, digits, _, . and -')
-    return name
 
 
 def _check(

@@ -12,19 +12,6 @@ from shadowloop.rules.repeated_text import Said, chant
 from shadowloop.rules.repeats import Repeats
 from shadowloop.rules.windows import crowded_window
 
-# The rules that, unless told otherwise, let the run go on, and then all of them.
-WARNING_RULES = ("context_window", "truncated_reply", "filtered_reply")
-RULES = (
-    "repeated_call",
-    "repeated_text",
-    "context_growth",
-    "max_steps",
-    "max_tokens",
-    "max_cost_usd",
-    "max_seconds",
-    *WARNING_RULES,
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Memory:

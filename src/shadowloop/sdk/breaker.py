@@ -8,8 +8,9 @@ from typing import Any, Literal, TypeVar
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message
 from shadowloop.records.preconditions import Confirmation, Order
+from shadowloop.records.rule_names import RULES, WARNING_RULES
 from shadowloop.rules.assertions.check import Check
-from shadowloop.rules.breakers import RULES, WARNING_RULES, Memory
+from shadowloop.rules.breakers import Memory
 from shadowloop.rules.repeated_text import Said
 from shadowloop.rules.repeats import Repeats
 

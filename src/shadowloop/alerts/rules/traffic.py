@@ -10,7 +10,7 @@ from shadowloop.alerts.rules.queries import query
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
-from shadowloop.rules.breakers import RULES, WARNING_RULES
+from shadowloop.records.rule_names import RULES, WARNING_RULES
 
 DAY_S = 86_400
 WEEK_S = 7 * DAY_S

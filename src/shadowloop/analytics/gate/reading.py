@@ -17,7 +17,7 @@ from shadowloop.analytics.gate.shadows import Shadowing, load_shadows, newest_de
 from shadowloop.analytics.queries import Connection, Row, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
-from shadowloop.rules.breakers import RULES, WARNING_RULES
+from shadowloop.records.rule_names import RULES, WARNING_RULES
 
 _HUMAN = "human"
 TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]

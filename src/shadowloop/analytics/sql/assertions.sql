@@ -1,6 +1,12 @@
--- Broken assertions by version and rule. A judge model's findings are counted apart from the rest.
+-- Broken assertions by version and rule. A judge model's findings are a share of the runs it judged.
 WITH sizes AS (
-    SELECT agent, version, source, mode, count(*) AS version_runs FROM scope GROUP BY ALL
+    SELECT
+        agent, version, source, mode,
+        count(*) AS all_runs,
+        count(*) FILTER (run_id IN (SELECT run_id FROM judged_runs WHERE result IN ('passed', 'broken')))
+            AS judged
+    FROM scope
+    GROUP BY ALL
 ),
 broken AS (
     SELECT
@@ -18,8 +24,8 @@ broken AS (
 )
 SELECT
     broken.* EXCLUDE (chosen),
+    CASE WHEN judge_model IS NULL THEN all_runs ELSE greatest(judged, runs) END AS version_runs,
     runs / version_runs AS share_of_runs,
-    version_runs,
     chosen.detail AS example,
     chosen.run_id AS example_run_id,
     chosen.step AS example_step
