@@ -3,7 +3,6 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab
 
 from shadowloop.analytics.comparing.alignment import align
 from shadowloop.analytics.comparing.entries import call_move
@@ -12,6 +11,7 @@ from shadowloop.records.decisions import Action, Decision
 from shadowloop.web.links import link
 from tests.analytics.gate.test_shadows import both_modes, configure
 from tests.support.chats import calls, result, says, transcript, user
+from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab
 from tests.support.shadowed import OTHER_WRITE, READ, WRITE, Answer, Turn, add_conversations
 
 NAMES = {"agent": "support", "candidate": "v2"}
