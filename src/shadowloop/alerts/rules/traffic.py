@@ -17,10 +17,10 @@ WEEK_S = 7 * DAY_S
 PROMPT_S = 3600  # a run that arrives later than this after its end was imported, or held up
 
 _TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
-_RECENT_S = 2 * DAY_S
-_NEWEST_RUNS = 1000
+RECENT_S = 2 * DAY_S
+NEWEST_RUNS = 1000
 _ENOUGH_FOR_A_TAIL = 30
-_UNUSUAL_S = 300  # the newest runs are no part of what is usual
+UNUSUAL_S = 300  # the newest runs are no part of what is usual
 _USUAL_KEPT_S = 300
 _USUAL_COST = 0.02  # the most of its time that the thread spends on reading a week
 
@@ -108,8 +108,8 @@ class TrafficReader:
             self._derived,
             "recent",
             ("runs", "steps", "findings"),
-            since_s=now_s - _RECENT_S,
-            most=_NEWEST_RUNS,
+            since_s=now_s - RECENT_S,
+            most=NEWEST_RUNS,
             trip_rules=_TRIP_RULES,
         )
         going = {
@@ -123,7 +123,7 @@ class TrafficReader:
         return by_agent
 
     def _read_usual(self, now_s: float) -> dict[str, Usual]:
-        until_s = now_s - _UNUSUAL_S
+        until_s = now_s - UNUSUAL_S
         rows = query(
             self._derived,
             "usual",
