@@ -22,7 +22,7 @@ from shadowloop.records.alert_settings import TripRate
 RULE = TripRate()
 TRIP = (Found("repeated_call", 5, False),)
 SURGE_RATE = 0.5
-DAYS = {10: 3000, 1000: 300, 100_000: 10}  # by runs a day
+DAYS = {10: 3000, 1000: 200, 100_000: 2}  # by runs a day
 
 
 def firing(

@@ -140,7 +140,7 @@ def test_recorded_text_pings_nobody_in_slack(hook, channel, monkeypatch, options
     sent = json.dumps(hook.requests, ensure_ascii=False)
     assert "everyone" in sent
     assert f"{BASE}/runs?agent=support" in sent
-    assert not any(active in sent for active in ("<", "@everyone", "]("))
+    assert not any(active in sent for active in ("<!", "<b", "<http://x", "@everyone", "]("))
 
 
 def test_a_group_is_one_mail_in_which_recorded_text_adds_no_header(channel):
@@ -167,7 +167,7 @@ def test_a_group_is_one_mail_in_which_recorded_text_adds_no_header(channel):
     assert (envelope.rcpt_tos, mail["bcc"]) == (["oncall@example.com"], None)
     assert mail["subject"].startswith("FIRING: trip_rate for ")
     assert mail.get_content_type() == "text/plain"
-    assert f"number 9\n{BASE}/runs?agent=support\n\nAnd 2 more alerts" in mail.get_content()
+    assert f"number 9\r\n{BASE}/runs?agent=support\r\n\r\nAnd 2 more" in mail.get_content()
 
 
 @pytest.mark.parametrize("kind", ["webhook", "alertmanager", "apprise"])

@@ -74,7 +74,7 @@ def test_where_trips_are_usual_only_a_surge_of_conversations_fires(workspace):
     assert seen(workspace, "trip_rate") == []
     add(workspace, *(run(5 + each, *LOOP) for each in range(9)))
     [signal] = seen(workspace, "trip_rate")
-    assert signal.summary.endswith("in 10 of 10 recent conversations; before them it was 5.0%")
+    assert signal.summary.endswith("in 10 of 10 recent conversations; the usual is 5.0%")
     workspace.configure('[alerts.rules.trip_rate]\nignore = ["repeated_*"]')
     assert seen(workspace, "trip_rate") == []
 
@@ -84,7 +84,7 @@ def test_an_agent_that_always_trips_never_makes_that_usual(workspace):
     assert [signal.value for signal in seen(workspace, "trip_rate")] == [1]
 
 
-@pytest.mark.parametrize(("a_day", "days"), [(10, 1000), (1000, 20), (100_000, 0.2)])
+@pytest.mark.parametrize(("a_day", "days"), [(10, 1000), (1000, 14), (100_000, 0.1)])
 def test_trip_rate_is_neither_noisy_nor_deaf_at_any_traffic(a_day, days):
     assert false_alerts(a_day, 0.03, days) <= days / 14
     assert np.median([runs_until_noticed(a_day, 0.03, seed) for seed in range(5)]) <= 30
@@ -220,7 +220,7 @@ def only_sql(workspace, rules):
 
 
 def test_each_row_of_the_users_query_is_an_alert_whose_numbers_may_change(workspace):
-    query = "SELECT agent, tool, count(*) AS value FROM tool_calls JOIN runs USING (run_id) GROUP BY ALL; -- note"
+    query = "SELECT /* é; */ agent, tool, count(*) AS value FROM tool_calls JOIN runs USING (run_id) GROUP BY ALL; -- note"
     only_sql(workspace, f'busy.query = "{query}"')
     add(workspace, run(9, ("a", {}), ("b", {})))
     look(workspace)

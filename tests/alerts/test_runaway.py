@@ -7,6 +7,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.alerts.state import read_alerts
+from shadowloop.alerts.watcher import Alerting
 from tests.support.alertmanager import run_away
 from tests.support.model_server import Raw
 from tests.support.processes import Serve, eventually, shadowloop
@@ -21,7 +22,6 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
         hook = {{ kind = "webhook", url = "{hook.url}", rules = ["trip_rate"], timeout_s = 2 }}
     """
     workspace.configure(channels)
-    options = workspace.store.root, "--config", workspace.config_file
     hook.answer = lambda body: Raw(503)
     heard, steps = [], iter(range(600))
 
@@ -29,7 +29,7 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
         heard[:] = alertmanager.active(alertname="runaway")
         return heard or next(steps, None) is None
 
-    with Serve(*options) as serve:
+    with Serve(workspace.store.root, "--config", workspace.config_file) as serve:
         sl.configure(endpoint=serve.url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         run_away("support", is_heard)
         assert sl.flush()
@@ -47,14 +47,14 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
     [before] = [each for each in read_alerts(workspace.store) if each.rule == "trip_rate"]
     taken = []
     hook.answer = lambda body: taken.append(body["state"]) or Raw(200)
-    with Serve(*options):
+    with Alerting(workspace.derived, serve.url):
         eventually(lambda: taken)
     workspace.configure(f"""{channels}
         [alerts.rules]
         trip_rate = {{ window_s = 1, keep_firing_s = 0 }}
         runaway = {{ keep_firing_s = 0 }}
     """)
-    with Serve(*options):
+    with Alerting(workspace.derived, serve.url):
         eventually(lambda: len(taken) == 2 and not alertmanager.active())
     assert taken == ["firing", "resolved"]
 

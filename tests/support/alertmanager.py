@@ -20,6 +20,7 @@ class Alertmanager:
         self._log = folder / "alertmanager.log"
         settings = folder / "alertmanager.yml"
         settings.write_text("route: {receiver: nobody}\nreceivers: [{name: nobody}]\n")
+        self._client = httpx.Client(trust_env=False, timeout=60)
         self._command = [
             PROGRAM,
             f"--config.file={settings}",
@@ -41,6 +42,7 @@ class Alertmanager:
     def __exit__(self, *_):
         self._process.kill()
         self._process.wait()
+        self._client.close()
 
     def _address(self):
         assert self._process.poll() is None, self._log.read_text()
@@ -48,7 +50,7 @@ class Alertmanager:
         return found and found[1]
 
     def active(self, **labels):
-        alerts = httpx.get(f"{self.url}/api/v2/alerts").raise_for_status().json()
+        alerts = self._client.get(f"{self.url}/api/v2/alerts").raise_for_status().json()
         return [each for each in alerts if labels.items() <= each["labels"].items()]
 
 

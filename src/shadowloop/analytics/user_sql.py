@@ -38,7 +38,7 @@ def select(
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                 raise InputError(f"the query must be one SELECT on {', '.join(VIEWS)}")
             with _within(connection, bounds.seconds) if bounds else contextlib.nullcontext():
-                rows = connection.sql(query, params=parameters)
+                rows = connection.sql(_unterminated(query), params=parameters)
                 rows = rows.limit(bounds.rows) if bounds else rows
                 return _with_whole_sums(rows.to_arrow_table())
         except duckdb.IOException:
@@ -47,6 +47,13 @@ def select(
             raise InputError(str(error)) from None
 
     return with_views(derived, run)
+
+
+def _unterminated(query: str) -> str:
+    """A limit makes it a subquery, in which a semicolon is an error."""
+    text = query.encode()
+    ends = (at for at, _ in duckdb.tokenize(query) if at and text[at : at + 1] == b";")
+    return text[: next(ends, None)].decode()
 
 
 @contextlib.contextmanager

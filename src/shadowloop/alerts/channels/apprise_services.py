@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
 from shadowloop.alerts.alert import Alert
@@ -23,6 +24,7 @@ _INERT = str.maketrans(
 
 def sender(to: Destination) -> Send:
     import apprise  # it takes a while, and most configurations do without it
+    from apprise.conversion import convert_between
 
     logging.getLogger("apprise").propagate = False  # its warnings quote keys and addresses
     service: Any = apprise.Apprise.instantiate(to.url)
@@ -31,13 +33,22 @@ def sender(to: Destination) -> Send:
     service.socket_connect_timeout = service.socket_read_timeout = to.timeout_s
     services = apprise.Apprise(service)
 
+    # Left to convert text to Markdown, Apprise would escape the links too.
+    is_markdown = service.resolve_format("text") == "markdown"
+
+    def linked(text: str, url: str) -> str:
+        if is_markdown:
+            return f"{convert_between('text', 'markdown', text)} [Open]({url})"
+        return f"{text}\n{url}"
+
     def notify(alert: Alert, body: str, title: str = "") -> None:
         kind = "success" if alert.state == "resolved" else _TYPES[alert.severity]
-        if not services.notify(body, title, kind, body_format="text", interpret_escapes=False):
+        markup = "markdown" if is_markdown else "text"
+        if not services.notify(body, title, kind, body_format=markup, interpret_escapes=False):
             raise Undelivered(f"{service.service_name} refused it, or could not be reached")
 
     def as_message(notice: Notice) -> None:
-        notify(notice.alerts[0], _body(notice), _title(notice.alerts[0]))
+        notify(notice.alerts[0], _body(notice, linked), _title(notice.alerts[0]))
 
     def as_incidents(notice: Notice) -> None:
         """Left to itself, Apprise opens a new incident for every message, and resolves none."""
@@ -55,10 +66,12 @@ def _title(alert: Alert) -> str:
     return _inert(f"{alert.state.upper()}: {alert.rule}{agent}")
 
 
-def _body(notice: Notice) -> str:
-    parts = [f"{_inert(each.summary)}\n{notice.url_of(each)}" for each in notice.alerts[:_LISTED]]
+def _body(notice: Notice, linked: Callable[[str, str], str]) -> str:
+    parts = [linked(_inert(each.summary), notice.url_of(each)) for each in notice.alerts[:_LISTED]]
     if rest := notice.alerts[_LISTED:]:
-        parts.append(f"And {counted(len(rest), 'more alert')}:\n{notice.base_url}/alerts")
+        parts.append(
+            linked(f"And {counted(len(rest), 'more alert')}:", f"{notice.base_url}/alerts")
+        )
     return "\n\n".join(parts)
 
 

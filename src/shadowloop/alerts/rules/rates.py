@@ -87,19 +87,20 @@ def _surge(
     conversations = surges.conversations_so_far(traffic, recent)
 
     def usual(window: Surge, prior: int = 0) -> float:
-        before = conversations - window.conversations + prior
-        return min((hits - len(window.hits)) / max(before, 1), 1)
+        """Before the window; or over all, where too few came before it to compare with."""
+        before = conversations - window.conversations
+        if before < window.conversations:
+            return min(hits / (conversations + prior), 1)
+        return min((hits - len(window.hits)) / (before + prior), 1)
 
     def tolerated(window: Surge) -> float:
         raised = rule.times_usual * usual(window, _CLEAN_PRIOR)
         return min(max(raised, _LEAST_TOLERATED), rule.always_above)
 
     if surge := surges.find_surge(windows, tolerated, a_day):
-        is_all = surge.conversations == conversations
-        return (
-            surge,
-            "it has no earlier ones" if is_all else f"before them it was {usual(surge):.1%}",
-        )
+        if tolerated(surge) == rule.always_above:
+            return surge, f"the limit is {rule.always_above:.0%}"
+        return surge, f"the usual is {usual(surge):.1%}"
     if rule.first_in_a_week and min(*hits_s, *(each.first_s for each in past), now_s) >= since_s:
         return windows[-1], "it had not done so in the week before"
     return None

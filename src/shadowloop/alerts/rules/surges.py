@@ -68,7 +68,7 @@ def find_surge(
     best, best_chance = None, _CHANCE_A_DAY / max(a_day, 2)
     for shorter, window in zip([*candidates[:1], *candidates], candidates, strict=False):
         limit = tolerated(window)
-        if min(window.rate, shorter.rate) > limit:
+        if min(window.rate, shorter.rate) > limit and (len(window.hits) > 1 or limit == 0):
             chance = _at_least(len(window.hits), window.conversations, limit)
             if chance <= best_chance:
                 best, best_chance = window, chance
