@@ -109,6 +109,7 @@ def build_report(
             "judged_steps",
             "unmatched_decisions",
             "rejections",
+            "unjudged_notes",
             "known_versions",
         )
         found = {name: rows(connection, name) for name in names}
@@ -139,7 +140,7 @@ def build_report(
         ),
         *notes.coverage_notes(sections["coverage"]),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
-        *notes.judge_notes(rows(connection, "unjudged_notes")),
+        *notes.judge_notes(sections.pop("unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),
         *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
     ]

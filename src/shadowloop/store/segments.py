@@ -78,7 +78,9 @@ class Segments:
                     gone = gone.filter(pc.is_in(gone, found["revision"]))
                     found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
                 for file in _files([segment], table):
-                    found = pa.concat_tables([found, *_matching(file, column, wanted)])
+                    # DuckDB, when it merges segments, may write a column as NOT NULL.
+                    parts = [found, *_matching(file, column, wanted)]
+                    found = pa.concat_tables(parts, promote_options="default")
             _check_present(live)
             rows: list[dict[str, Any]] = found.to_pylist()
             return rows
