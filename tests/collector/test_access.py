@@ -68,6 +68,8 @@ def client(guarded):
         ("POST", "/v1/logs", {}, [401, 401, 200, 200, 403, 403]),
         ("POST", "/v1/decisions", DECISION, [401, 401, 200, 200, 403, 403]),
         ("GET", "/", None, [401, 401, 403, 403, 200, 403]),
+        ("GET", "/metrics", None, [401, 401, 403, 403, 200, 403]),
+        ("GET", "/api/openapi.json", None, [401, 401, 403, 403, 200, 403]),
         ("GET", "/no-such-page", None, [401, 401, 403, 403, 404, 403]),
         ("GET", VERDICT, None, [401, 401, 403, 403, 200, 200]),
         ("GET", "/healthz", None, [200] * 6),
@@ -185,6 +187,12 @@ def test_with_no_tokens_other_sites_are_still_refused(workspace):
         assert client.get("/").status_code == 200
 
     assert workspace.rows("FROM runs") == []
+
+
+def test_the_name_in_alerts_links_is_the_servers_own(workspace):
+    workspace.configure('[alerts]\nbase_url = "https://Loop.example:8443/"')
+    with collector(workspace.derived, 0) as url:
+        assert httpx.get(url + VERDICT, headers={"Host": "loop.example:8443"}).status_code == 200
 
 
 def test_a_person_follows_a_link_signs_in_and_arrives_there(guarded, chromium):

@@ -41,6 +41,7 @@ def collector(
     """Yields the address once spans are accepted. The parts stop in the opposite order."""
     masker = masker_for(derived.config.privacy)
     meters = Meters()
+    access = access.also_at(derived.config.alerts.base_url)
     with ExitStack() as parts:
         try:
             parts.enter_context(derived.store.lock("serve").acquire(timeout=1))

@@ -4,7 +4,8 @@ import ipaddress
 import logging
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from urllib.parse import urlsplit
 
 from shadowloop.collector.access.sites import host_pattern
 from shadowloop.collector.access.tls import Tls
@@ -31,6 +32,10 @@ class Access:
 
     def url(self, port: int) -> str:
         return f"{'https' if self.tls else 'http'}://{with_port(self.name, port)}"
+
+    def also_at(self, url: str | None) -> "Access":
+        name = urlsplit(url or "").hostname
+        return replace(self, allowed_hosts=(*self.allowed_hosts, name)) if name else self
 
 
 LOCAL = Access()
