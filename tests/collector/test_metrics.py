@@ -1,5 +1,7 @@
 import contextlib
 import shutil
+import threading
+import time
 
 import httpx
 import pytest
@@ -8,13 +10,17 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from shadowloop.alerts.alert import Alert, Delivery
+from shadowloop.assembly.assembler import Assembler
 from shadowloop.collector.metrics import paced
 from shadowloop.collector.metrics.gauges import alert_gauges
 from shadowloop.collector.metrics.ledger import advanced, rebased
 from shadowloop.collector.metrics.names import MOST, Name, admit, retired_versions
 from shadowloop.collector.server import collector
+from shadowloop.collector.upkeep import Upkeep
+from shadowloop.store.fact_writer import FactWriter
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user
+from tests.support.processes import eventually
 
 DAY_US = 86_400 * 10**6
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "600"}
@@ -181,6 +187,34 @@ def test_a_late_span_is_added_once_and_a_new_series_starts_at_zero_for_prometheu
 
     assert (seen("runs_total"), seen("steps_total"), seen("input_tokens_total")) == (1, 2, 500)
     assert (seen("run_steps_count"), seen("run_steps_sum")) == (1, 2)
+
+
+def test_a_step_is_pending_until_its_candidate_answers(workspace, serve, models):
+    may_answer = threading.Event()
+    models.answer = lambda body: may_answer.wait(120) and says("hello")
+    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    with serve() as (client, scrape):
+        now = time.time() - otlp.START_NS / 1e9
+        step = otlp.chat([otlp.text("user", "hi")], otlp.text("assistant", "hello"))
+        spans = otlp.span(1, None, now, now + 1, otlp.agent()), otlp.span(2, 1, now, now + 1, step)
+        client.post("/v1/traces", json=otlp.request(*spans))
+        assert scrape()("shadow_pending_steps", candidate="mini") == 1
+        may_answer.set()
+        eventually(lambda: workspace.rows("FROM shadow_steps"))
+        seen = scrape()
+
+    assert (seen("shadow_pending_steps"), seen("shadow_steps_total", result="answered")) == (0, 1)
+
+
+def test_the_lag_is_the_oldest_commits_until_the_assembler_has_caught_up(workspace):
+    with FactWriter(workspace.store) as writer, contextlib.ExitStack() as other_command:
+        other_command.enter_context(Assembler(workspace.derived))
+        with Upkeep(workspace.derived, writer) as upkeep:
+            time.sleep(0.05)
+            upkeep.note_commit()
+            assert upkeep.lag_s() >= 0.05
+            other_command.close()
+            eventually(lambda: upkeep.lag_s() == 0)
 
 
 def test_clients_names_are_capped_and_stay_text(workspace, serve):

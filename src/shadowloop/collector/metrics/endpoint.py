@@ -1,7 +1,6 @@
 """`GET /metrics`. A scrape sets the store's reading going, and never waits long for it."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -73,11 +72,10 @@ class Metrics:
     def scrape(self, request: Request) -> Response:
         scraper = scraper_of(request)
         patience_s = min(_PATIENCE_S, scraper.timeout_s / 4) if scraper else _PATIENCE_S
-        deadline_s = time.monotonic() + patience_s
         for reading in self._readings.values():
             reading.renew()
         for reading in self._readings.values():
-            reading.wait_if_quick(deadline_s)
+            reading.wait_if_quick(patience_s)
         families = [*self._of_store(scraper), *self._of_alerts(), *self._of_collector()]
         return Response(generate_latest(_Collected(families)), media_type=_TEXT_FORMAT)
 

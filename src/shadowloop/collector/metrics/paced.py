@@ -39,7 +39,7 @@ class Paced(Generic[T]):
     def __init__(self, read: Callable[[], T], prepare: Callable[[], None], share: float) -> None:
         self.value: T | None = None
         self.failures = 0
-        self._read_at_s = time.monotonic()
+        self._asked_s = self._read_at_s = time.monotonic()
         self._read = read
         self._prepare = prepare
         self._allowance = Allowance(share)
@@ -56,12 +56,13 @@ class Paced(Generic[T]):
         with self._lock:
             is_idle = self._renewal is None or self._renewal.done()
             if is_idle and self._allowance.permits(time.monotonic()):
+                self._asked_s = time.monotonic()
                 self._renewal = self._worker.submit(self._renew)
 
-    def wait_if_quick(self, deadline_s: float) -> None:
-        """Where the last reading was slow, this one is left for the next scrape."""
+    def wait_if_quick(self, patience_s: float) -> None:
+        """Patience counts from the reading's start. After a slow one, nobody waits at all."""
         if self._is_quick:
-            self.wait(max(deadline_s - time.monotonic(), 0))
+            self.wait(max(self._asked_s + patience_s - time.monotonic(), 0))
 
     def wait(self, timeout_s: float | None = None) -> None:
         wait([self._renewal] if self._renewal else [], timeout_s)
@@ -70,7 +71,7 @@ class Paced(Generic[T]):
         self._worker.shutdown()
 
     def _renew(self) -> None:
-        asked_s = began_s = time.monotonic()
+        asked_s = began_s = self._asked_s
         try:
             self._prepare()
             began_s = time.monotonic()
