@@ -38,7 +38,8 @@ def sender(to: Destination) -> Send:
 
     def linked(text: str, url: str) -> str:
         if is_markdown:
-            return f"{convert_between('text', 'markdown', text)} [Open]({url})"
+            escaped = convert_between("text", "markdown", text)  # type: ignore[no-untyped-call]
+            return f"{escaped} [Open]({url})"
         return f"{text}\n{url}"
 
     def notify(alert: Alert, body: str, title: str = "") -> None:

@@ -1,7 +1,9 @@
 """JSON over HTTP, for the channels that take it."""
 
+import ssl
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from functools import cache
 
 import httpx
 
@@ -25,7 +27,9 @@ def post(to: Destination, body: object, path: str = "") -> None:
     if path:
         url = url.copy_with(path=url.path.rstrip("/").removesuffix(path) + path)
     try:
-        with httpx.stream("POST", url, json=body, headers=headers, timeout=to.timeout_s) as reply:
+        with httpx.stream(
+            "POST", url, json=body, headers=headers, timeout=to.timeout_s, verify=_trusted()
+        ) as reply:
             if not reply.is_success:
                 wait_s = _seconds(reply.headers.get("retry-after", ""))
                 raise Undelivered(f"HTTP {reply.status_code}", wait_s)
@@ -33,6 +37,12 @@ def post(to: Destination, body: object, path: str = "") -> None:
         raise Undelivered(f"no answer within {to.timeout_s:g} s") from None
     except (httpx.HTTPError, OSError, UnicodeError) as error:
         raise Undelivered(f"the connection failed ({type(error).__name__})") from None
+
+
+@cache
+def _trusted() -> ssl.SSLContext:
+    """Loading the certificates takes longer than a delivery."""
+    return httpx.create_ssl_context()
 
 
 def _seconds(retry_after: str) -> float:

@@ -70,7 +70,7 @@ def lanes(derived: Derived) -> list[Lane]:
     every = [
         lane(
             1,
-            4,
+            2,
             runaway=on(traffic.read, runaway, rules.runaway),
             trip_rate=on(traffic.read, trip_rate, rules.trip_rate),
             assertion_failures=on(traffic.read, assertion_failures, rules.assertion_failures),
