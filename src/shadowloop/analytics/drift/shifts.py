@@ -1,6 +1,6 @@
 """What a reading of drift gives."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
@@ -52,11 +52,11 @@ class Drift:
     unmeasured: tuple[Metric, ...] = ()  # known for too few conversations on one side
     is_stale: bool = False  # no run ended within the window, so this is about the past
     versions: tuple[str, ...] = ()  # with live runs, the latest first
-    drifted: bool = field(init=False)
-    status: Literal["drifted", "steady", "not judged"] = field(init=False)
+    drifted: bool = False
+    status: Literal["drifted", "steady", "not judged"] = "steady"
 
     def __post_init__(self) -> None:
-        """These are fields so that the JSON has them."""
+        """The last two follow from the rest, and are fields so that the JSON has them."""
         status = "not judged" if self.reason else "drifted" if self.moved else "steady"
         object.__setattr__(self, "drifted", bool(self.moved))
         object.__setattr__(self, "status", status)
