@@ -1,0 +1,21 @@
+from collections import defaultdict
+from itertools import islice
+
+from shadowloop.ingest.config_file import load_config
+from shadowloop.records.assertions import Assertions
+from tests.support.planted import PLANTERS, plant
+from tests.support.playback import read_transcripts
+
+
+def test_faults_planted_in_real_runs_are_caught(data):
+    rules = Assertions(promise={"of": "refund", "needs": "get_order_details"})
+    agent = load_config(data / "shadowloop.toml").agent("retail")
+    transcripts = islice(read_transcripts(data / "retail-gpt-4o.jsonl.gz"), 30)
+    caught = defaultdict(list)
+    for fault, is_caught in plant(transcripts, agent.model_copy(update={"assertions": rules})):
+        caught[fault].append(is_caught)
+
+    assert len(caught) == len(PLANTERS) + 1
+    for fault, each in caught.items():
+        assert len(each) >= 5
+        assert sum(each) >= 0.8 * len(each), fault
