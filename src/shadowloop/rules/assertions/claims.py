@@ -31,17 +31,20 @@ ANY_DEED = "do"
 _STATES = ("scheduled", *_DEEDS["enable"][0].split(), *_DEEDS["disable"][0].split())
 _DEED_OF = {word: deed for deed, (words, _) in _DEEDS.items() for word in words.split()}
 _DONE = "|".join(_DEED_OF)
+_LOOKED = "verif|authenticat|identif|locat|retriev|check|review|look|fetch|access|validat"
 _ADVERBS = r"(?:(?:now|just|also|all|both|successfully|gone ahead and|went ahead and) ){0,3}"
 _CLAIM = re.compile(
     rf"\b(?:(?P<own>(?:i|we)(?:'ve| have)? )|(?:has|have|\w+'s) {_ADVERBS}been |(?:is|are) now "
     rf"|(?:was|were|is|are) |(?=successfully )){_ADVERBS}(?P<verb>{_DONE})\b"
+    rf"|\bsuccessfully (?!{_DONE}|{_LOOKED})\w+ed\b"
     rf"|\b(?P<terse>{_DONE}) successfully\b"
     r"|\b(?:(?:was|were|is|has been) (?:successful|complete)|went through|has gone through)\b"
     r"|^\W{0,3}(?:all )?done\W*$"
 )
 _HEDGE = re.compile(
     r"\b(?:not|no|none|nothing|neither|never|cannot|unable|if|once|when|after|before|until|unless"
-    r"|whether|ensure|sure|verify|check|will|would|should|could|may|might|can|seems?|appears?"
+    r"|whether|ensure|sure|verify|check|will|would|should|could|may(?! \d|,)|might|can"
+    r"|seems?|appears?"
     r"|looks like|means|mentioned|said|assuming|in case|only|since|because|as soon as"
     r"|which|that (?:was|were|is|are|has|have))\b|n't\b|'ll\b"
 )

@@ -119,10 +119,11 @@ class FalseSuccessCheck(Check):
             return []  # these are also the side effects of other deeds
         if not claim.is_own and claim.verb and any(claim.verb in t.lower() for t in self._told):
             return []
+        is_vague = claim.is_own and claim.deed == ANY_DEED  # "I have issued a certificate"
         return [
             tool
             for tool in offered(self._tools or "")
-            if _does(tool, claim)
+            if (_does(tool, claim) or (is_vague and _is_named(name_words(tool)[-1:], claim)))
             and not is_named_as_read(tool)
             and not matches(tool, self._read_tools)
         ]
@@ -159,7 +160,12 @@ def _does(tool: str, claim: Claim) -> bool:
     if claim.deed != ANY_DEED:
         return claim.deed in _deeds(tool)
     doers = [word for word in name_words(tool) if claims.deeds_of((word,))]
-    return any(re.search(rf"\b{word}", claim.clause) for word in doers)
+    return _is_named(doers, claim)
+
+
+def _is_named(words: Sequence[str], claim: Claim) -> bool:
+    """By its stem, so that "modify" is in "modification"."""
+    return any(f" {word[:5]}" in f" {claim.clause}" for word in words)
 
 
 def _says(rule: DeclaredClaim, sentence: str) -> bool:

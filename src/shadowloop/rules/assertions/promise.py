@@ -21,9 +21,9 @@ _CONDITION = re.compile(
     r"|in case|after (?:you|i|we))\b"
 )
 _NO_COMMITMENT = re.compile(
-    r"\b(?:not|no(?! problem| worries)|non|never|cannot|unable|only|may|might|could|would|need"
-    r"|check|verify|look|see|review|find out|determine|help|assist|please provide|asked|denied"
-    r"|declined|rejected)\b|n't\b"
+    r"\b(?:not|no(?! problem| worries)|non|never|cannot|unable|only|may(?! \d|,)|might|could"
+    r"|would|need|check|verify|look|see|review|find out|determine|help|assist|please provide"
+    r"|asked|denied|declined|rejected)\b|n't\b"
 )
 
 
