@@ -54,7 +54,7 @@ def test_the_report_gives_the_airline_noise_floor(imported):
 
 def test_every_runaway_is_marked_and_hardly_a_successful_run(imported, expected):
     marked = imported.rows(
-        "SELECT version, case_id, trial, success FROM runs SEMI JOIN findings USING (run_id)"
+        "SELECT version, case_id, trial, success FROM runs SEMI JOIN (FROM findings WHERE NOT is_assertion) USING (run_id)"
     )
     runaways = {
         (figures["version"], run["case"], run["trial"])
