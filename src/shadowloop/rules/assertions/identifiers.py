@@ -13,7 +13,7 @@ MOST_IN_A_TEXT = 200
 CUT_MARK = "[cut: "  # where the SDK left something out
 
 _SEPARATORS = re.compile(r"[\W_]+")
-_ESCAPE = re.compile(r"\\+(?:[nrt]|u[0-9a-fA-F]{4})")
+_ESCAPE = re.compile(r"\\(?:[nrt]|u[0-9a-fA-F]{4})")
 _TOKEN = re.compile(r"(?<![\w-])[A-Za-z_-]*+\d[\w-]*+", re.ASCII)
 _NOT_PROSE = re.compile(r"```.*?(?:```|\Z)|https?://\S+", re.DOTALL)
 _SHAPE = re.compile(

@@ -70,6 +70,9 @@ class LostFactCheck(Check):
         if isinstance(event, Prompted):
             if event.after:
                 self._facts, self._unread = self._with_unread(), []
+            if _cut_from(event):  # what was lost is not looked for again
+                now = _texts(event.shown)
+                self._facts = {key: fact for key, fact in self._facts.items() if _is_in(fact, now)}
             self._last, self._since_last = event.shown, len(self._unread)
         elif isinstance(event, (Told, Called)):
             self._unread.append(event)
