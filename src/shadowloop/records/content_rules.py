@@ -6,7 +6,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from shadowloop.records.config_table import Table
-from shadowloop.records.preconditions import check_rule_name
+from shadowloop.records.rule_names import check_rule_name
 
 
 def _several(given: object) -> object:
