@@ -221,7 +221,10 @@ def test_a_person_follows_a_link_signs_in_and_arrives_there(guarded, chromium):
         assert READ not in cookie["value"] + "".join(visited)
         assert page.request.post(f"{guarded.url}/v1/decisions", data=DECISION).status == 401
 
-        page.goto(f"{guarded.url}/sign-in")
+        for path in ("/sign-in", "/", "/nowhere", "/report"):
+            page.goto(guarded.url + path)
+            assert page.get_by_role("button", name="Sign out").count() == 1
+        assert "Sign out" not in httpx.get(guarded.url, headers=bearer(READ), timeout=60).text
         with page.expect_navigation():
             page.get_by_role("button", name="Sign out").click()
         assert page.goto(link).status == 401

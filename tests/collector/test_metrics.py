@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from shadowloop.alerts.alert import Alert, Delivery
+from shadowloop.analytics import paced
 from shadowloop.assembly.assembler import Assembler
-from shadowloop.collector.metrics import paced
 from shadowloop.collector.metrics.gauges import alert_gauges
 from shadowloop.collector.metrics.ledger import advanced, rebased
 from shadowloop.collector.metrics.names import MOST, Name, admit, retired_versions

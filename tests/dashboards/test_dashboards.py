@@ -12,9 +12,9 @@ import yaml
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
+from shadowloop.analytics.paced import Allowance
 from shadowloop.collector.access.policy import Access
 from shadowloop.collector.access.tokens import Tokens
-from shadowloop.collector.metrics.paced import Allowance
 from shadowloop.collector.server import collector
 from tests.support.chats import calls, says, schema, transcript, usage
 from tests.support.loops import loop, scripted

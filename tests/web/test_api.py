@@ -158,6 +158,9 @@ def test_each_bar_of_a_trend_holds_the_runs_that_its_link_finds(api):
 def test_the_openapi_description_is_valid_and_describes_the_answers(api):
     described = api("/openapi.json").json()
     validate(described)
+    assert described["components"]["securitySchemes"]["readToken"]["scheme"] == "bearer"
+    for methods in described["paths"].values():
+        assert all(each["security"] == [{"readToken": []}] for each in methods.values())
     run_id = api("/v1/runs", case="rash").json()["runs"][0]["run"]["run_id"]
     for path in ("/v1/agents", "/v1/runs", "/v1/runs/{run_id}", "/v1/alerts"):
         answer = described["paths"][f"/api{path}"]["get"]["responses"]["200"]

@@ -1,10 +1,12 @@
 import json
+import threading
 from datetime import UTC, datetime
 
 import pytest
 
 from shadowloop.alerts.alert import Alert, Delivery
 from shadowloop.alerts.state import changing
+from shadowloop.analytics.paced import Paced
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedStep
 from shadowloop.records.runs import Finding
@@ -52,6 +54,41 @@ def test_an_empty_store_says_how_to_send_runs(page):
         assert "shadowloop demo" in page.locator("body").inner_text()
     page.goto("/alerts")
     assert page.locator("h1").inner_text() == "No alerts firing"
+
+
+def test_the_report_leads_to_its_agents_other_pages(workspace, page):
+    workspace.add_transcripts(transcript())
+    page.goto("/report?agent=support")
+
+    assert page.locator("nav [aria-current]").inner_text() == "Report"
+    assert page.get_by_role("button", name="Sign out").count() == 0
+    page.get_by_label("Pages").get_by_role("link", name="Runs").click()
+    page.wait_for_url("**/runs?agent=support")
+
+
+def test_a_candidate_has_its_verdict_beside_it(workspace, page, monkeypatch):
+    monkeypatch.setattr(Paced, "wait_if_quick", lambda self, _: self.wait())
+    look, refund = ("look", {}), ("refund", {})
+    workspace.add_transcripts(
+        *(transcript(look, case=n, trial=trial) for n in range(60) for trial in (0, 1)),
+        *(transcript(refund, case=n, version="rash") for n in range(60)),
+        transcript(look, case=0, version="untried"),
+    )
+    page.goto("/")
+
+    for candidate, verdict in [("rash", "reject"), ("untried", "hold")]:
+        assert page.locator(f"a[href$='candidate={candidate}'] .badge").inner_text() == verdict
+
+
+def test_a_slow_gate_does_not_hold_up_the_first_page(workspace, monkeypatch):
+    workspace.add_transcripts(transcript(case=0), transcript(case=0, version="v2"))
+    shown = threading.Event()
+    monkeypatch.setattr("shadowloop.web.verdicts.catch_up", lambda _: shown.wait(200))
+    with served(workspace.derived) as client:
+        try:
+            assert "candidate=v2" in client.get("/").text
+        finally:
+            shown.set()
 
 
 def test_a_wrong_address_gets_a_page_that_says_so(page):

@@ -24,7 +24,7 @@ log = logging.getLogger("shadowloop")
 
 def demo(
     serve: Annotated[
-        bool, typer.Option("--serve", help="Leave the collector and its page up.")
+        bool, typer.Option("--serve", help="Leave the collector and its pages up.")
     ] = False,
     port: PortOption = 4318,
     html: HtmlOption = None,
@@ -78,7 +78,7 @@ def serve(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Receive OTLP, assemble runs, and mirror them to the configured candidates."""
+    """Receive OTLP, mirror runs to the candidates, raise alerts, and show the pages."""
     from shadowloop.collector.access.policy import access_for
     from shadowloop.collector.access.tls import checked_tls
     from shadowloop.collector.server import collector
@@ -94,7 +94,7 @@ def _wait_for_signal(url: str) -> None:
     stopping_signals = (signal.SIGINT, signal.SIGTERM)
     for number in stopping_signals:
         signal.signal(number, lambda *_: stop.set())
-    log.info("Listening on %s: spans go to /v1/traces, and the report is at /", url)
+    log.info("Listening on %s: open it in a browser, and send spans to /v1/traces", url)
     while not stop.wait(0.2):
         pass
     for number in stopping_signals:

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import APIRouter, Query
+from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.browsing.overview import Glance, read_overview
@@ -47,15 +48,19 @@ def agents(derived: Tables, agent: str | None = None, since: _Since = None) -> O
 
 
 @router.get("/", include_in_schema=False)
-def agents_page(derived: Tables, agent: str | None = None, since: _Since = None) -> HTMLResponse:
+def agents_page(
+    request: Request, derived: Tables, agent: str | None = None, since: _Since = None
+) -> HTMLResponse:
     overview = agents(derived, agent, since)
     current = (each for each in overview.agents if each.since or since == _ALL_TIME)
     concerns = [(each, rule) for each in current for rule in each.rules if rule.kind != "warning"]
     concerns.sort(key=lambda concern: -concern[1].runs)
+    has_candidates = any(each.candidates for each in overview.agents)
     return render(
         "agents.html",
         overview=overview,
         concerns=concerns,
+        verdicts=request.app.state.verdicts.latest() if has_candidates else {},
         agent=agent,
         since=since,
         period=since or _USUAL_PERIOD,

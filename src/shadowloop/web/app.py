@@ -3,8 +3,9 @@
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -26,6 +27,7 @@ from shadowloop.web import (
 )
 from shadowloop.web.middleware import SecurityHeaders, WithoutBlankParameters
 from shadowloop.web.problems import Problem, explain, is_api
+from shadowloop.web.verdicts import Verdicts
 
 ROUTERS = [
     loop_routes.router,
@@ -38,6 +40,13 @@ ROUTERS = [
     drift_routes.router,
     routes.router,
 ]
+
+# This only describes the token. The collector's guard checks it, for every route.
+_BEARER = HTTPBearer(
+    scheme_name="readToken",
+    description="One of SHADOWLOOP_READ_TOKENS. A server that has none asks for none.",
+    auto_error=False,
+)
 
 Handler = Callable[[Request, Exception], Awaitable[Response]]
 
@@ -53,9 +62,11 @@ def pages_app(derived: Derived, committer: Committer, misdirected: Handler = exp
         redoc_url=None,
         # FastAPI would trace each page, and the exporter may point at this very store.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        dependencies=[Depends(_BEARER)],
         responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
     )
     app.state.derived, app.state.committer = derived, committer
+    app.state.verdicts = Verdicts(derived)
     for router in ROUTERS:
         app.include_router(router)
     app.mount("/static", StaticFiles(packages=[("shadowloop.web", "static")]))

@@ -1,5 +1,6 @@
 """Fill the templates. Whatever is written into one is escaped."""
 
+from contextvars import ContextVar
 from datetime import UTC, datetime
 
 import jinja2
@@ -13,6 +14,9 @@ from shadowloop.web.band_charts import band_chart
 from shadowloop.web.charts import context_chart
 from shadowloop.web.links import link, run_link
 
+# Whether the request came with a session, as the guard found. Such a page offers to sign out.
+signed_in = ContextVar("signed_in", default=False)
+
 _templates = jinja2.Environment(
     # The report takes a stylesheet into itself.
     loader=jinja2.ChoiceLoader(
@@ -23,7 +27,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(link=link, run_link=run_link, cells=cells)
+_templates.globals.update(link=link, run_link=run_link, cells=cells, is_signed_in=signed_in.get)
 _templates.globals.update(loop_words=loops, band_chart=band_chart)
 _templates.filters.update(
     whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
@@ -41,8 +45,14 @@ def render(template: str, /, status_code: int = 200, **values: object) -> HTMLRe
     return HTMLResponse(_templates.get_template(template).render(values), status_code)
 
 
-def render_report(report: Report) -> str:
-    """One HTML file that loads nothing and runs no script."""
+def render_report(report: Report, *, is_served: bool = False, agent: str | None = None) -> str:
+    """One HTML file that loads nothing and runs no script. Served, it leads to `agent`'s pages."""
     page = _templates.get_template("report.html")
     show = {"agents": agents, "cells": cells, "operators": operators, "pairs": pairs}
-    return page.render(report=report.nested(), show=show, context_chart=context_chart)
+    return page.render(
+        report=report.nested(),
+        show=show,
+        context_chart=context_chart,
+        is_served=is_served,
+        nav_agent=agent,
+    )

@@ -11,7 +11,10 @@ from shadowloop.web.page import render_report
 router = APIRouter()
 
 # The report is one file, so its styles are inside it.
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'"
+_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src data: 'self'; form-action 'self'; "
+    "frame-ancestors 'none'"
+)
 
 
 @router.get("/report", include_in_schema=False)
@@ -19,4 +22,5 @@ def report_page(
     derived: Tables, agent: str | None = None, since: str | None = None
 ) -> HTMLResponse:
     report = build_report(derived, agent, parse_since(since) if since else None)
-    return HTMLResponse(render_report(report), headers={"Content-Security-Policy": _POLICY})
+    page = render_report(report, is_served=True, agent=agent)
+    return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})

@@ -18,6 +18,7 @@ from shadowloop.collector.access.sites import host_name, is_cross_site, is_own_n
 from shadowloop.collector.access.tokens import Purpose
 from shadowloop.collector.receiver import refuse
 from shadowloop.web.gate_routes import GATE_PATHS
+from shadowloop.web.page import signed_in
 
 
 class Guard:
@@ -31,6 +32,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         own = None
+        signed_in.set(False)  # a connection's next request can inherit this one's context
         if scope["type"] != "lifespan" and scope["path"] != "/healthz":
             own = await self._own_answer(Request(scope, receive))
         await (own or self._app)(scope, receive, send)
@@ -48,6 +50,7 @@ class Guard:
             return None
         if purpose != "send" and tokens.read:
             if sign_in.is_signed_in(request, tokens):
+                signed_in.set(True)
                 return None
             if "text/html" in request.headers.get("accept", ""):
                 return sign_in.ask(request)

@@ -12,13 +12,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from shadowloop.alerts.state import read_alerts
+from shadowloop.analytics.paced import Paced
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.metrics import gauges
 from shadowloop.collector.metrics.families import as_families
 from shadowloop.collector.metrics.gauges import gauge
 from shadowloop.collector.metrics.meters import Meters
-from shadowloop.collector.metrics.paced import Paced
 from shadowloop.collector.metrics.scrapers import Scraper, Scrapers, scraper_of
 from shadowloop.collector.metrics.totals import Totals, TotalsReader
 from shadowloop.records.errors import StoreError

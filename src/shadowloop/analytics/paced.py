@@ -45,7 +45,7 @@ class Paced(Generic[T]):
         self._allowance = Allowance(share)
         self._is_quick = True
         self._lock = threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "metrics")
+        self._worker = ThreadPoolExecutor(1, "paced")
         self._renewal: Future[None] | None = None
 
     @property
@@ -79,7 +79,7 @@ class Paced(Generic[T]):
         except Exception as error:
             self.failures += 1
             is_known = isinstance(error, ShadowloopError | OSError)
-            log.error("/metrics shows its last reading: %s", error, exc_info=not is_known)
+            log.error("showing the last reading that worked: %s", error, exc_info=not is_known)
         ended_s = time.monotonic()
         self._allowance.spend(began_s, ended_s)
         self._is_quick = ended_s - asked_s < _QUICK_S
