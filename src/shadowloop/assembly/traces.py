@@ -7,10 +7,12 @@ from shadowloop.assembly.decisions import build_operator_run
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.echoes import Marks, mark_calls
 from shadowloop.assembly.live_runs import build_runs
+from shadowloop.assembly.logged import with_logged
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.spans import Event, Span, decode_log, decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
+from shadowloop.records.attributes import PERSONAL_LOG
 from shadowloop.records.decisions import Decision
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
@@ -39,6 +41,7 @@ class Trace:
         self._spans: dict[str, Observation] = {}
         self._without_content: dict[str, Span] = {}
         self._logs: dict[str, dict[str, Event]] = defaultdict(dict)
+        self._personal_logs: dict[str, Event] = {}
         self._with_unread_logs: dict[str, SpanReader] = {}
         self._transcript: Run | None = None
         self._decisions: dict[Decision, int] = {}  # and when each was first received
@@ -53,6 +56,8 @@ class Trace:
             self._runs = [build_operator_run(self.trace_id, self._decisions)]
         if self._runs is None:
             self._runs = build_runs(self.trace_id, self._spans)
+            if self._personal_logs:
+                self._runs = with_logged(self._runs, self._personal_logs.values())
         return self._runs
 
     @property
@@ -118,8 +123,11 @@ class Trace:
     def _add_log(self, fact: Fact, reader: SpanReader) -> None:
         span_id, event = decode_log(fact)
         body = fact.body
-        self._logs[span_id].setdefault(derive_id(body), event)
         self.size += _BYTES_PER_FACT + 3 * len(body)
+        if event.name == PERSONAL_LOG:
+            self._personal_logs[derive_id(body)], self._runs = event, None
+            return
+        self._logs[span_id].setdefault(derive_id(body), event)
         if span_id in self._without_content:
             self._with_unread_logs[span_id] = reader
 

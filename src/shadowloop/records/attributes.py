@@ -52,6 +52,7 @@ LABELS = "shadowloop.labels"
 CONTEXT = "shadowloop.context"
 LIMITS = "shadowloop.breaker.limits"
 TRIP = "shadowloop.breaker.trip"
+PERSONAL_LOG = "shadowloop.personal_data"  # the event that stands for such a log record
 WARNINGS = "shadowloop.breaker.warnings"
 BLOCKED = "shadowloop.breaker.blocked"
 EFFECT = "shadowloop.tool.effect"

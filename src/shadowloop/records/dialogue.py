@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shadowloop.records.messages import Shown
-from shadowloop.records.runs import ToolCall
+from shadowloop.records.runs import Logged, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,4 +55,4 @@ class Called:
         return self.call.step
 
 
-Event = Told | Prompted | Said | Called
+Event = Told | Prompted | Said | Called | Logged

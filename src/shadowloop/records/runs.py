@@ -58,6 +58,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Logged:
+    """A record in the application's log that held personal data. Only these are kept of it."""
+
+    step: int
+    kinds: tuple[str, ...]
+    place: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Link:
     """A step's place in history that a provider keeps. One that `continues` has only its end."""
 
@@ -141,6 +150,7 @@ class Run:
     context: str | None = None
     called_by_tool: bool = False
     blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
+    logged: tuple[Logged, ...] = ()
     input_length: int | None = None  # characters that the user wrote
 
     @property

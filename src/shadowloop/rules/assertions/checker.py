@@ -80,6 +80,7 @@ def narrate(
         if step.decision and not step.in_tool:
             yield from narrator.decided(step.number, step.decision)
         yield from map(narrator.called, calls[step.number])
+    yield from run.logged
 
 
 def by_step(calls: Sequence[ToolCall]) -> Mapping[int | None, list[ToolCall]]:

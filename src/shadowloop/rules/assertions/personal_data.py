@@ -4,33 +4,21 @@ Text is masked in full and the masks are counted, so what was masked before it w
 too, and no evidence holds a value.
 """
 
-import re
-import secrets
 from collections import deque
 from collections.abc import Iterator
 
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Said, Told
-from shadowloop.records.privacy import MASK, Privacy
-from shadowloop.records.runs import RAISED, Finding, ToolCall
+from shadowloop.records.privacy import MASK
+from shadowloop.records.runs import RAISED, Finding, Logged, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.check import Check, broken
 from shadowloop.rules.assertions.identifiers import keys_in
 from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.assertions.results import is_write
-from shadowloop.rules.masking import Masker
+from shadowloop.rules.personal import fully_masked, kind_of
 
-# The key only makes equal values equal. No pseudonym leaves this module.
-_MASKER = Masker(
-    Privacy(emails=True, phones=True, patterns={"ssn": r"\b\d{3}-\d\d-\d{4}\b(?!-)"}),
-    secrets.token_hex(),
-)
 _NEVER_IN_A_REPLY = ("card", "secret", "ssn")
-_OF_NO_PERSON = re.compile(
-    r"\b(?:support|help|info|contact|sales|billing|service|hello|no-?reply)@"
-    r"|\b8(?:00|33|44|55|66|77|88)\)?[ .-](?=\d{3}[ .-]\d)",
-    re.IGNORECASE,
-)
 _CONTEXT = 60  # characters on each side
 _MOST_CALLS = 200
 
@@ -50,6 +38,13 @@ class PersonalDataCheck(Check):
                 yield from self._leaks(call.step, f"a call of {call.tool}", call.arguments)
             if (call.result_type or "").startswith(RAISED):
                 yield from self._leaks(call.step, f"an exception of {call.tool}", call.result)
+        elif isinstance(event, Logged):
+            kinds = [kind for kind in event.kinds if kind not in self._rules.allowed_data]
+            if kinds:
+                detail = f"a log record holds personal data: {', '.join(kinds)}"
+                yield broken(
+                    event.step, "personal_data", detail, kinds=kinds, logged_in=event.place
+                )
 
     def hear(self, event: Event) -> None:
         if isinstance(event, Told):
@@ -64,13 +59,15 @@ class PersonalDataCheck(Check):
         if "masked" not in masked:
             return
         found = [
-            each for each in MASK.finditer(masked) if _kind(each[0]) not in self._rules.allowed_data
+            each
+            for each in MASK.finditer(masked)
+            if kind_of(each[0]) not in self._rules.allowed_data
         ]
-        if is_reply and any(_kind(each[0]) not in _NEVER_IN_A_REPLY for each in found):
+        if is_reply and any(kind_of(each[0]) not in _NEVER_IN_A_REPLY for each in found):
             own = self._own()
-            found = [e for e in found if _kind(e[0]) in _NEVER_IN_A_REPLY or e[0] not in own]
+            found = [e for e in found if kind_of(e[0]) in _NEVER_IN_A_REPLY or e[0] not in own]
         if found:
-            kinds = sorted({_kind(each[0]) for each in found})
+            kinds = sorted({kind_of(each[0]) for each in found})
             before, after = (
                 _labelled(masked[: found[0].start()]),
                 _labelled(masked[found[0].start() :]),
@@ -105,9 +102,7 @@ class PersonalDataCheck(Check):
         return own
 
 
-@remembered
-def _masked(text: str) -> str:
-    return _MASKER.text(_OF_NO_PERSON.sub(" … ", text) if "@" in text or "8" in text else text)
+_masked = remembered(fully_masked)
 
 
 @remembered
@@ -115,9 +110,5 @@ def _masks(text: str) -> frozenset[str]:
     return frozenset(MASK.findall(_masked(text)))
 
 
-def _kind(mask: str) -> str:
-    return "email" if "@" in mask else mask.strip("[]").split(":")[1]
-
-
 def _labelled(masked: str) -> str:
-    return MASK.sub(lambda mask: f"[{_kind(mask[0])}]", masked)
+    return MASK.sub(lambda mask: f"[{kind_of(mask[0])}]", masked)

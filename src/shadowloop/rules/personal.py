@@ -1,0 +1,30 @@
+"""Find personal data in text, whether or not it has been masked already."""
+
+import re
+import secrets
+
+from shadowloop.records.privacy import MASK, Privacy
+from shadowloop.rules.masking import Masker
+
+# The key only makes equal values equal. No pseudonym is ever stored.
+_MASKER = Masker(
+    Privacy(emails=True, phones=True, patterns={"ssn": r"\b\d{3}-\d\d-\d{4}\b(?!-)"}),
+    secrets.token_hex(),
+)
+_OF_NO_PERSON = re.compile(
+    r"\b(?:support|help|info|contact|sales|billing|service|hello|no-?reply)@"
+    r"|\b8(?:00|33|44|55|66|77|88)\)?[ .-](?=\d{3}[ .-]\d)",
+    re.IGNORECASE,
+)
+
+
+def fully_masked(text: str) -> str:
+    return _MASKER.text(_OF_NO_PERSON.sub(" … ", text) if "@" in text or "8" in text else text)
+
+
+def kind_of(mask: str) -> str:
+    return "email" if "@" in mask else mask.strip("[]").split(":")[1]
+
+
+def personal_kinds(text: str) -> list[str]:
+    return sorted({kind_of(mask) for mask in MASK.findall(fully_masked(text))})
