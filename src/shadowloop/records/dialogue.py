@@ -21,17 +21,28 @@ class Told:
 
 
 @dataclass(frozen=True, slots=True)
+class Exchange:
+    """The user's last message, and what the agent said before it, if this run knows that."""
+
+    question: str
+    answer: str
+
+
+@dataclass(frozen=True, slots=True)
 class Prompted:
     """A model was asked. `after` is the same node's last prompt, where this does not go on from it.
 
     So with `after`, the history was cut, summarised or edited. `is_whole` is False where a provider
-    keeps the rest of the history.
+    keeps the rest of the history. `exchange` is as this node saw it: a router or a guardrail
+    beside it has a user and replies of its own.
     """
 
     step: int
     shown: Shown
     after: Shown | None
     is_whole: bool = True
+    exchange: Exchange | None = None
+    opens_run: bool = False
 
 
 @dataclass(frozen=True, slots=True)

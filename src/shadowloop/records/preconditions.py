@@ -6,7 +6,11 @@ from dataclasses import dataclass
 
 from shadowloop.records.rule_names import check_rule_name
 
-ERROR_TEXT = r"\A\W*(error|exception|traceback)\b"
+# Many APIs begin a good answer with "error": null.
+ERROR_TEXT = (
+    r"\A\W*(error|exception|traceback)\b"
+    r"""(?!["']\s*:\s*(null|none|false|0\b|""|''|\{\}|\[\]))"""
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
 def has_failed(call: ToolCall, agent: Agent) -> bool | None:
     if call.failed or call.result is None:
         return call.failed
-    if "isError" in call.result and _is_mcp_error(call.result):
+    if is_mcp_error(call.result):
         return True
     return (
         agent.error_pattern.search(call.result) is not None if agent.error_pattern else call.failed
@@ -37,8 +37,9 @@ def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
     return call if unchanged else replace(call, effect=effect, failed=failed)
 
 
-def _is_mcp_error(result: object) -> bool:
+def is_mcp_error(text: str) -> bool:
     """An MCP server reports a failure inside its result, which frameworks then wrap in theirs."""
+    result: object = text if "isError" in text else None
     for _ in range(_DEEPEST_WRAPPING):
         if isinstance(result, str):
             result = parse_json(result)

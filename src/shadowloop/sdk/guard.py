@@ -7,12 +7,12 @@ from shadowloop.records.dialogue import Called, Event, Prompted
 from shadowloop.records.messages import Message, Shown
 from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.runs import Finding, ToolCall
-from shadowloop.rules.assertions.check import Check
+from shadowloop.rules.assertions.check import MOST_FINDINGS, Check
 from shadowloop.rules.assertions.confirmation import ConfirmationCheck
 from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.order import OrderCheck
 
-_MOST_FINDINGS = 20
+_NOT_KEPT = Shown((), (), 0, None)
 _BLOCKED = "The call was not made: "
 
 
@@ -43,6 +43,7 @@ class Guard:
         self.blocked: list[Finding] = []
         self._narrator = Narrator()
         self._heard: list[Event] = []
+        self._prompts: dict[int | None, Prompted] = {}
 
     def resume(self, checks: Sequence[Check]) -> None:
         """The run has learnt its conversation, perhaps after some of its calls."""
@@ -60,11 +61,15 @@ class Guard:
         self._hear([self._narrator.called(call)])
 
     def refusal(self, call: ToolCall) -> CallBlocked | None:
+        self._narrator.began(call)
+        # Another model may have been asked since the one that chose this call.
+        if prompted := self._prompts.get(call.step):
+            self._hear([replace(prompted, opens_run=False)])
         found = (finding for check in self.checks for finding in check.judge(Called(call)))
         finding = next(found, None)
         if finding is None:
             return None
-        if len(self.blocked) < _MOST_FINDINGS:
+        if len(self.blocked) < MOST_FINDINGS:
             self.blocked.append(replace(finding, detail=f"{finding.detail}; the call was blocked"))
         return CallBlocked(call.tool, finding.rule, finding.detail)
 
@@ -73,7 +78,8 @@ class Guard:
             # Another process may have served the turn in which a call was blocked.
             if isinstance(event, Called) and _BLOCKED in (event.call.result or ""):
                 event = replace(event, call=replace(event.call, failed=True))
-            if not isinstance(event, Prompted):
-                self._heard.append(event)
+            if isinstance(event, Prompted):
+                event = self._prompts[event.step] = replace(event, shown=_NOT_KEPT, after=None)
+            self._heard.append(event)
             for check in self.checks:
                 check.hear(event)

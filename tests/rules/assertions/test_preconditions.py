@@ -96,6 +96,18 @@ def test_a_destructive_tool_needs_a_yes_to_this_very_call(exchange, lack):
     assert [each.detail.endswith(lack) for each in findings] == ([True] if lack else [])
 
 
+@pytest.mark.parametrize(
+    ("fee", "is_mentioned"),
+    [(None, True), (True, True), ({"usd": 12}, True), ({"usd": 13}, False)],
+)
+def test_an_argument_is_mentioned_by_the_values_that_words_can_say(fee, is_mentioned):
+    exchange = user("Cancel it."), says("Cancel A1 for $12?"), user("yes")
+
+    findings = found(ASK_FIRST, *exchange, *step("cancel_order", order_id="A1", fee=fee))
+
+    assert (not findings) is is_mentioned
+
+
 def test_agreement_can_be_in_another_language():
     rule = {"confirmation": {"tools": "cancel", "agrees": r"\bja\b"}}
     start = user("Hallo"), says("Stornieren?")
@@ -119,6 +131,15 @@ def test_agreement_can_be_in_another_language():
         ("Can you confirm the price?", False),
         ("Please make sure that it is the blue one.", False),
         ("My eyes hurt.", False),
+        ("Please do not cancel my order.", False),
+        ("Absolutely not!", False),
+        ("Let's wait.", False),
+        ("OK, never mind.", False),
+        ("Sure, but not yet.", False),
+        ("Yes. Actually no, keep it.", False),
+        ("Okay, don't do it.", False),
+        ("Yes, I don't need it. Don't worry.", True),
+        ("Yes, no insurance.", True),
     ],
 )
 def test_agreement_is_told_from_doubt_and_from_questions(message, agrees):

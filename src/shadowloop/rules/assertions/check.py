@@ -7,6 +7,7 @@ import orjson
 from shadowloop.records.dialogue import Event
 from shadowloop.records.runs import Finding, ToolCall
 
+MOST_FINDINGS = 20  # of one assertion in one run; a runaway breaks the same one at every step
 _LONGEST_QUOTE = 240
 
 

@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.runs import Finding, Run, ToolCall
-from shadowloop.rules.assertions.check import Check
+from shadowloop.rules.assertions.check import MOST_FINDINGS, Check
 from shadowloop.rules.assertions.confirmation import ConfirmationCheck
 from shadowloop.rules.assertions.content import content_checks
 from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.order import OrderCheck
-
-MOST_FINDINGS = 20  # of one assertion in one run; a runaway breaks the same one at every step
 
 
 class Checker:
@@ -79,7 +77,9 @@ def narrate(
             yield from map(narrator.called, calls[None])
         if step.decision and not step.in_tool:
             yield from narrator.decided(step.number, step.decision)
-        yield from map(narrator.called, calls[step.number])
+        for call in calls[step.number]:
+            narrator.began(call)
+            yield narrator.called(call)
     yield from run.logged
 
 

@@ -1,12 +1,21 @@
 """Prompts and decisions to events. Every prompt repeats the last, so only its news is told."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
+from shadowloop.records.dialogue import Called, Event, Exchange, Prompted, Said, Told
 from shadowloop.records.messages import Message, Shown
 from shadowloop.records.runs import ToolCall
+
+
+@dataclass(slots=True)
+class _Voice:
+    """One node in one run. `said` is what it has said since `exchange`."""
+
+    exchange: Exchange | None
+    said: list[str] = field(default_factory=list)
+    awaits_results: bool = False
 
 
 class Narrator:
@@ -15,61 +24,94 @@ class Narrator:
     def __init__(self) -> None:
         self._last: dict[Hashable, Shown] = {}
         self._told: set[str] = set()
+        self._first_shown_to: dict[str, Hashable] = {}  # the node, by the user's words
+        self._written_in_run: set[str] = set()
         self._decided: set[Hashable] = set()
         self._unanswered: list[ToolCall] = []
-        self._is_new_run = True
+        self._voices: dict[Hashable, _Voice] = {}
+        self._asked_at: dict[int, _Voice] = {}
+        self._exchange: Exchange | None = None
 
     def run_begins(self) -> None:
-        self._is_new_run = True
+        self._voices, self._asked_at, self._written_in_run = {}, {}, set()
 
     def prompted(
         self, step: int, shown: Shown, node: Hashable = None, *, is_whole: bool = True
     ) -> Iterator[Event]:
-        last = self._last.get(node)
+        last, opens_run = self._last.get(node), not self._voices
         self._last[node] = shown
         goes_on = last is not None and _goes_on(last, shown)
         news = shown.history[last.length if last and goes_on else 0 : shown.length]
-        if self._is_new_run and not news:  # the same words again, with no history before them
+        if opens_run and not news:  # the same words again, with no history before them
             news = shown.messages[_after_last_reply(shown.messages) :]
         newest = _after_last_reply(news)
 
         for message in shown.system:
             yield from self._unless_told(step, "system", message.text)
-        yield from self._earlier(news[:newest], is_news=goes_on or last is None)
+        yield from self._earlier(news[:newest], node, is_news=goes_on or last is None)
         for message in news[newest:]:
             # A user may well write "yes" twice, though the history no longer shows the first.
-            yield from self._given(step, message, is_news=goes_on or self._is_new_run)
-        self._is_new_run = False
-        yield Prompted(step, shown, None if goes_on else last, is_whole)
+            yield from self._given(step, message, node, is_news=goes_on or opens_run)
+        voice = self._asked_at[step] = self._voice(node, shown, news[newest:])
+        self._exchange = voice.exchange
+        yield Prompted(step, shown, None if goes_on else last, is_whole, voice.exchange, opens_run)
 
     def decided(self, step: int, decision: Message) -> Iterator[Event]:
         self._decided.add(_wording(decision))
-        self._unanswered = []
+        if decision.requests:
+            self._unanswered = _requested(decision)
+        if voice := self._asked_at.get(step):
+            voice.said.append(decision.text)
+            voice.awaits_results = bool(decision.requests)
         if text := decision.text:
             yield Said(step, text, with_calls=bool(decision.requests))
+
+    def began(self, call: ToolCall) -> None:
+        """This call is seen as it happens, so a later prompt need not tell of it."""
+        for asked in self._unanswered:
+            if asked.tool == call.tool and call.call_id in (None, asked.call_id):
+                self._unanswered.remove(asked)
+                return
 
     def called(self, call: ToolCall) -> Event:
         if call.result:
             self._told.add(call.result)
         return Called(call)
 
-    def _earlier(self, messages: Sequence[Message], *, is_news: bool) -> Iterator[Event]:
+    def _voice(self, node: Hashable, shown: Shown, newest: Sequence[Message]) -> _Voice:
+        voice = self._voices.get(node)
+        if voice is None:
+            voice = _Voice(_last_exchange(shown.messages) or self._exchange)
+        elif any(message.opens_turn for message in newest):
+            # A summary may take the place of all the history, results included.
+            is_alone = len(newest) == shown.length and not any(each.results for each in newest)
+            if not (is_alone and voice.awaits_results) and (new := _last_exchange(shown.messages)):
+                asked = "\n".join(filter(None, voice.said))
+                voice = _Voice(replace(new, question=new.question or asked))
+        self._voices[node] = voice
+        return voice
+
+    def _earlier(
+        self, messages: Sequence[Message], node: Hashable, *, is_news: bool
+    ) -> Iterator[Event]:
         """History that was not recorded as it happened, and summaries."""
         recalled = set()
+        requested: list[ToolCall] = []  # some APIs give each parallel call a message of its own
         for message in messages:
             if message.role != "assistant":
-                yield from self._given(None, message, is_news=is_news)
+                requested = []
+                yield from self._given(None, message, node, is_news=is_news)
             elif (wording := _wording(message)) not in self._decided:
                 recalled.add(wording)
                 if message.text:
                     yield Said(None, message.text, with_calls=bool(message.requests))
-                self._unanswered = [
-                    ToolCall(None, each.name, each.arguments, call_id=each.id)
-                    for each in message.requests
-                ]
+                requested += _requested(message)
+                self._unanswered = requested
         self._decided |= recalled
 
-    def _given(self, step: int | None, message: Message, *, is_news: bool) -> Iterator[Event]:
+    def _given(
+        self, step: int | None, message: Message, node: Hashable, *, is_news: bool
+    ) -> Iterator[Event]:
         for result in message.results:
             asked = (call for call in self._unanswered if result.id in (None, call.call_id))
             if call := next(asked, None):
@@ -79,12 +121,18 @@ class Narrator:
                 yield Called(answered, is_recalled=True)
             else:
                 yield from self._unless_told(step, "tool", result.content)
-        if message.opens_turn:
-            if is_news or message.text not in self._told:
-                self._told.add(message.text)
-                yield Told(step, "user", message.text)
-        else:
-            yield from self._unless_told(step, "system", message.text)
+        text = message.text
+        if not message.opens_turn:
+            yield from self._unless_told(step, "system", text)
+            return
+        may_be_known = step is None or text in self._written_in_run
+        if may_be_known and self._first_shown_to.get(text, node) != node:
+            return
+        if is_news or text not in self._told:
+            self._told.add(text)
+            self._first_shown_to[text] = node
+            self._written_in_run.add(text)
+            yield Told(step, "user", text)
 
     def _unless_told(
         self, step: int | None, by: Literal["system", "tool"], text: str
@@ -105,6 +153,26 @@ def _after_last_reply(messages: Sequence[Message]) -> int:
     while place and messages[place - 1].role != "assistant":
         place -= 1
     return place
+
+
+def _last_exchange(messages: Sequence[Message]) -> Exchange | None:
+    """One message of the user's may follow another, and answers the same question."""
+    answer = None
+    said: list[str] = []
+    for message in reversed(messages):
+        if message.opens_turn and said:
+            break
+        if message.opens_turn and answer is None:
+            answer = message.text
+        elif message.role == "assistant" and answer is not None and message.text:
+            said.append(message.text)
+    return None if answer is None else Exchange("\n".join(reversed(said)), answer)
+
+
+def _requested(decision: Message) -> list[ToolCall]:
+    return [
+        ToolCall(None, each.name, each.arguments, call_id=each.id) for each in decision.requests
+    ]
 
 
 def _wording(decision: Message) -> Hashable:

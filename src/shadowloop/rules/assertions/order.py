@@ -11,6 +11,7 @@ from shadowloop.records.preconditions import Order, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import canonical_arguments, matches
 from shadowloop.rules.assertions.check import Check, broken, has_succeeded, quote
+from shadowloop.rules.effects import is_mcp_error
 
 
 class OrderCheck(Check):
@@ -19,7 +20,8 @@ class OrderCheck(Check):
         self._first, self._then, self._same = map(listed, (rule.first, rule.then, rule.same))
         self._unless = re.compile(rule.unless, re.IGNORECASE) if rule.unless else None
         self._cleared: set[str] = set()
-        self._failures: dict[str, ToolCall] = {}
+        self._failures: dict[str, str | None] = {}  # the result, by subject
+        self._failed_ids: set[tuple[str, str | None]] = set()
 
     def judge(self, event: Event) -> Iterator[Finding]:
         if not isinstance(event, Called) or not matches(event.call.tool, self._then):
@@ -30,30 +32,34 @@ class OrderCheck(Check):
             return
         first = " or ".join(self._first)
         about = f" with the same {', '.join(self._same)}" if self._same else ""
-        failure = self._failures.get(subject)
         detail = f"{call.tool} was called before {first}{about}"
         yield broken(
             call.step,
             self._name,
-            f"{detail} had succeeded" if failure else detail,
+            f"{detail} had succeeded" if subject in self._failures else detail,
             tool=call.tool,
             arguments=quote(call.arguments),
             needs=self._first,
-            failed_result=quote(failure.result) if failure else None,
+            failed_result=self._failures.get(subject),
         )
 
     def hear(self, event: Event) -> None:
         if not isinstance(event, Called) or not matches(event.call.tool, self._first):
             return
         call, subject = event.call, self._subject(event.call)
-        failure = self._failures.get(subject)
         # A prompt shows an exception as the application worded it, which may pass for a result.
-        if event.is_recalled and failure and failure.call_id == call.call_id:
+        if event.is_recalled and not self._failed_ids.isdisjoint(
+            [(subject, call.call_id), (subject, None)]
+        ):
             return
-        if has_succeeded(call) and not (self._unless and self._unless.search(call.result or "")):
+        result = call.result or ""
+        is_error = is_mcp_error(result) or (self._unless and self._unless.search(result))
+        if has_succeeded(call) and not is_error:
             self._cleared.add(subject)
-        else:
-            self._failures[subject] = call
+            return
+        self._failures[subject] = quote(call.result)
+        if not event.is_recalled:
+            self._failed_ids.add((subject, call.call_id))
 
     def _subject(self, call: ToolCall) -> str:
         if not self._same or call.arguments is None:

@@ -10,8 +10,8 @@ from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Said, Told
 from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.runs import Finding, Run
-from shadowloop.rules.assertions.check import broken, quote
-from shadowloop.rules.assertions.checker import MOST_FINDINGS, is_recalled
+from shadowloop.rules.assertions.check import MOST_FINDINGS, broken, quote
+from shadowloop.rules.assertions.checker import is_recalled
 
 
 def check_own(
