@@ -5,7 +5,9 @@ import json
 import pytest
 
 import shadowloop as sl
+from shadowloop.assembly.history import History
 from shadowloop.records.errors import InputError
+from shadowloop.records.messages import Message, Text
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, result, says, transcript, user
 from tests.support.loops import loop, scripted
@@ -122,6 +124,42 @@ def test_a_run_mode_candidate_is_judged_and_its_own_rules_block(run_mode, entry,
 
     assert run_mode.rows(BROKEN) == [("shadow", 1, "order")]
     assert run_mode.shadow_calls("tool, failed") == [("refund", refund_failed)]
+
+
+ROUTED = """
+import openai, shadowloop as sl
+chat = sl.model(openai.OpenAI().chat.completions.create)
+cancel = sl.tool(lambda: "ok", name="cancel_order")
+TOOLS = [{"type": "function", "function": {"name": "cancel_order", "parameters": {}}}]
+
+def talk(turn):
+    chat(model="m", messages=[{"role": "user", "content": f"Which desk? {turn.message}"}])
+    rules = {"role": "system", "content": "Our returns form is RF12345."}
+    asked = [rules, {"role": "user", "content": turn.message}]
+    return chat(model="m", messages=asked, tools=TOOLS).choices[0].message.content
+"""
+
+
+def test_a_run_mode_candidate_that_says_the_same_gets_the_same_findings(run_mode):
+    agent = run_mode.load("routed", ROUTED)
+    script = says("orders"), says("I have cancelled your order. Use form RF12345.")
+    run_mode.models.answer_in_turn(*script)
+    sl.agent(agent.talk, name="support", version="v1")(sl.Turn(message="Cancel my order"))
+    run_mode.models.answer_in_turn(*script)
+
+    run_mode.shadow("routed:talk")
+
+    found = "SELECT source, step, rule FROM findings JOIN runs USING (run_id) ORDER BY ALL"
+    assert run_mode.rows(found) == [("live", 2, "false_success"), ("shadow", 2, "false_success")]
+
+
+def test_instructions_that_change_at_every_step_count_towards_the_memory_held():
+    history, instructions = History(), [Message("system", (Text("rule " * 800),))]
+    changed = [Message("system", (Text("law " * 1000),))]
+
+    added = [history.context(each, None).added_tokens for each in [instructions] * 2 + [changed]]
+
+    assert [tokens >= 1000 for tokens in added] == [True, False, True]
 
 
 OWN = """

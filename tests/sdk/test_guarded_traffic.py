@@ -116,6 +116,19 @@ def test_a_message_that_two_nodes_are_shown_was_written_once(recording):
     assert recording.rows("SELECT input_length FROM runs ORDER BY started_at") == [(5,), (3,), (3,)]
 
 
+@pytest.mark.parametrize(("shape", "lost"), [(classified, 0), (routed, 0), (trimmed, 1)])
+def test_only_the_agents_own_history_can_lose_a_fact(recording, shape, lost):
+    @sl.agent(name="support")
+    def turn(history):
+        sl.annotate(conversation="chat")
+        shape(history, says("Well?"))
+
+    turn([user("Where is W1234567?")])
+    turn([user("Where is W1234567?"), says("Well?"), user("Find it.")])
+
+    assert recording.rows("SELECT count(*) FROM findings WHERE rule = 'lost_fact'") == [(lost,)]
+
+
 @pytest.mark.parametrize("is_decorated", [True, False])
 @pytest.mark.parametrize(
     ("answer", "verifies"),

@@ -11,6 +11,8 @@ from shadowloop.records.messages import (
     estimate_tokens,
 )
 
+_OBJECT_TOKENS = 64  # what a message's Python objects weigh, beside its text
+
 
 class History:
     def __init__(self) -> None:
@@ -18,7 +20,8 @@ class History:
         self._user_messages = 0
         self._opening: int | None = None
         self._tokens = 0
-        self._tokens_shown = 0
+        self._held = 0
+        self._preamble: tuple[Sequence[Message], str | None] = (), None
         self._results: list[ToolResult] = []
 
     def add(self, message: Message) -> None:
@@ -33,8 +36,13 @@ class History:
             self._opening = hash(message.text)
 
     def context(self, system: Sequence[Message], tools: str | None) -> ContextSeen:
-        tokens = self._tokens + estimate_tokens(system) + estimate_text_tokens(tools)
-        added, self._tokens_shown = self._tokens - self._tokens_shown, self._tokens
+        of_system, of_tools = estimate_tokens(system), estimate_text_tokens(tools)
+        tokens = self._tokens + of_system + of_tools
+        held = self._tokens + _OBJECT_TOKENS * len(self.messages)
+        added, self._held = held - self._held, held
+        last_system, last_tools = self._preamble
+        added += of_system * (system is not last_system) + of_tools * (tools is not last_tools)
+        self._preamble = system, tools
         return ContextSeen(
             user_messages=self._user_messages,
             opening=self._opening,

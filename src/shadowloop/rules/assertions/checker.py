@@ -1,5 +1,6 @@
 """Hold a conversation's runs, and what candidates did in their place, to an agent's assertions."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
@@ -11,6 +12,8 @@ from shadowloop.rules.assertions.confirmation import ConfirmationCheck
 from shadowloop.rules.assertions.content import content_checks
 from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.order import OrderCheck
+
+log = logging.getLogger(__name__)
 
 
 class Checker:
@@ -29,13 +32,23 @@ class Checker:
 
     def hear(self, event: Event) -> None:
         for check in self._checks:
-            check.hear(event)
+            try:
+                check.hear(event)
+            except Exception:  # noqa: BLE001 (one conversation must not stop a whole store)
+                self._give_up(check)
 
     def judge(self, event: Event) -> None:
         if is_recalled(event):
             return
         for check, found in zip(self._checks, self._found, strict=True):
-            found.extend(check.judge(event))
+            try:
+                found.extend(check.judge(event))
+            except Exception:  # noqa: BLE001 (as in `hear`)
+                self._give_up(check)
+
+    def _give_up(self, check: Check) -> None:
+        log.exception("%s failed, and skips the rest of a conversation", type(check).__name__)
+        self._checks[self._checks.index(check)] = Check()
 
     def follow(self, events: Iterable[Event]) -> None:
         for event in events:

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 
 from shadowloop.records.dialogue import Called, Event, Exchange, Prompted, Said
-from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.preconditions import Confirmation, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.check import Check, broken, quote
+from shadowloop.rules.assertions.identifiers import leaves
 
 _AGREEMENT = re.compile(
     r"\b(yes|yeah|yep|yup|ok|okay|sure|confirm|confirmed|proceed|go ahead|go with|go for it|do it"
@@ -97,20 +97,15 @@ class ConfirmationCheck(Check):
         if not (self._agrees.search if self._agrees else is_agreement)(answer):
             return "the user's last message is no agreement"
         exchange = f"{question}\n{answer}".casefold()
-        arguments = fields(parse_json(call.arguments))
+        arguments = call.arguments or ""
         for name in self._mentions:
-            if name in arguments and not _is_mentioned(arguments[name], exchange):
+            values = (value for _, value in leaves(arguments, name) if value != "")
+            if not all(_is_mentioned(value, exchange) for value in values):
                 return f"what the user agreed to does not mention its {name}"
         return None
 
 
-def _is_mentioned(value: object, exchange: str) -> bool:
-    if value is None or value == "" or isinstance(value, bool):
-        return True  # there are no words that would have to say it
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return all(_is_mentioned(each, exchange) for each in value)
+def _is_mentioned(value: str | float, exchange: str) -> bool:
     if isinstance(value, (int, float)):
         numbers = re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", exchange)
         return any(float(number.replace(",", "")) == abs(value) for number in numbers)

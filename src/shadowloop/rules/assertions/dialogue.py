@@ -9,7 +9,7 @@ from shadowloop.records.runs import Finding, Run, ToolCall
 from shadowloop.rules.assertions.check import broken, quote
 from shadowloop.rules.assertions.checker import Checker, narrate
 from shadowloop.rules.assertions.narration import Narrator
-from shadowloop.rules.assertions.own import check_own
+from shadowloop.rules.assertions.own import OwnChecks
 from shadowloop.rules.effects import judge_call
 
 
@@ -46,6 +46,7 @@ class Dialogue:
         self._agent = agent
         self._narrator = Narrator()
         self._checker = Checker(agent)
+        self._own = OwnChecks(agent)
         self._events: list[Event] = []
 
     def check(self, run: Run) -> Checked:
@@ -57,7 +58,7 @@ class Dialogue:
         calls = tuple(map(classed, run.calls))
         events = list(narrate(replace(run, calls=calls), self._narrator, classed))
         self._checker.follow(events)
-        found = [*self._checker.conclude(), *check_own(run, self._events, events, self._agent)]
+        found = [*self._checker.conclude(), *self._own.check(run, events)]
         start = len(self._events)
         self._events += events
         findings = with_blocked([_with_evidence(each, calls) for each in run.blocked], found)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from shadowloop.records.formats.values import parse_json
+from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.privacy import MASK
 from shadowloop.rules import sensitive
 from shadowloop.rules.assertions.remembered import remembered
@@ -106,9 +106,10 @@ def in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
     return tuple(found[:MOST_IN_A_TEXT])
 
 
-def leaves(arguments: str) -> Iterator[tuple[str, str | int | float]]:
-    """Every text and number, with the name of the nearest field."""
-    pending: list[tuple[str, object]] = [("", parse_json(arguments))]
+def leaves(arguments: str, only: str | None = None) -> Iterator[tuple[str, str | int | float]]:
+    """Every text and number, with the name of the nearest field. `only` names an argument."""
+    parsed = parse_json(arguments)
+    pending: list[tuple[str, object]] = [(only, fields(parsed).get(only)) if only else ("", parsed)]
     while pending:
         name, value = pending.pop()
         if isinstance(value, dict):

@@ -41,9 +41,10 @@ class LostFactCheck(Check):
         self._facts: dict[object, _Fact] = {}
         self._last: Shown | None = None
         self._since_last = 0  # where in `_unread` the last prompt came
+        self._has_tools = False
 
     def judge(self, event: Event) -> Iterator[Finding]:
-        if not isinstance(event, Prompted) or not (before := _cut_from(event)):
+        if not isinstance(event, Prompted) or not (before := self._cut_from(event)):
             return
         # What came after the last prompt may be summarised before any prompt has shown it.
         fresh = self._read(self._unread[self._since_last :]) if before is self._last else {}
@@ -70,12 +71,21 @@ class LostFactCheck(Check):
         if isinstance(event, Prompted):
             if event.after:
                 self._facts, self._unread = self._with_unread(), []
-            if _cut_from(event):  # what was lost is not looked for again
+            if self._cut_from(event):  # what was lost is not looked for again
                 now = _texts(event.shown)
                 self._facts = {key: fact for key, fact in self._facts.items() if _is_in(fact, now)}
+            self._has_tools |= bool(event.shown.tools)
             self._last, self._since_last = event.shown, len(self._unread)
         elif isinstance(event, (Told, Called)):
             self._unread.append(event)
+
+    def _cut_from(self, event: Prompted) -> Shown | None:
+        """A router, a guardrail or a loop over documents is shown only what its job needs."""
+        before = _same_job_before(event)
+        if before is None or event.shown.tools:
+            return before
+        had_history = any(message.role == "assistant" for message in before.messages)
+        return before if had_history and not self._has_tools else None
 
     def _with_unread(self) -> dict[object, _Fact]:
         facts = self._facts | self._read(self._unread)
@@ -109,7 +119,7 @@ class LostFactCheck(Check):
                 yield _Fact(text, tool)
 
 
-def _cut_from(event: Prompted) -> Shown | None:
+def _same_job_before(event: Prompted) -> Shown | None:
     """Other instructions or other tools mean another job, which needs other facts."""
     before, now = event.after, event.shown
     if before is None or not event.is_whole or before.tools != now.tools:

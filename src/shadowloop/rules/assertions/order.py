@@ -1,9 +1,8 @@
 """One tool before another."""
 
+import json
 import re
 from collections.abc import Iterator
-
-import orjson
 
 from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.formats.values import fields, parse_json
@@ -65,5 +64,8 @@ class OrderCheck(Check):
         if not self._same or call.arguments is None:
             return ""
         arguments = fields(parse_json(call.arguments))
-        values = orjson.dumps([arguments.get(name) for name in self._same]).decode()
+        try:
+            values = json.dumps([arguments.get(name) for name in self._same])
+        except RecursionError:
+            return call.arguments
         return canonical_arguments(call.tool, values)

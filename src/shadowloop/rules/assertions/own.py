@@ -14,23 +14,33 @@ from shadowloop.rules.assertions.check import MOST_FINDINGS, broken, quote
 from shadowloop.rules.assertions.checker import is_recalled
 
 
-def check_own(
-    run: Run, earlier: Sequence[Event], events: Sequence[Event], agent: Agent
-) -> Iterator[Finding]:
-    """A run that is still arriving would seem to have left undone what it has yet to do."""
-    if not agent.assertions.loaded or not run.complete:
-        return
-    conduct = Conduct(
-        agent=run.agent,
-        version=run.version,
-        status=run.status,
-        success=run.success,
-        labels=dict(run.labels),
-        events=tuple(_as_given(event for event in events if not is_recalled(event))),
-        earlier=tuple(_as_given([*earlier, *filter(is_recalled, events)])),
-    )
-    for assertion in agent.assertions.loaded:
-        yield from itertools.islice(_apply(assertion, conduct), MOST_FINDINGS)
+class OwnChecks:
+    """One follows one conversation."""
+
+    def __init__(self, agent: Agent, earlier: Iterable[Event] = ()) -> None:
+        self._assertions = agent.assertions.loaded
+        self._earlier = list(_as_given(earlier)) if self._assertions else []
+
+    def check(self, run: Run, events: Sequence[Event]) -> list[Finding]:
+        """A run that is still arriving would seem to have left undone what it has yet to do."""
+        if not self._assertions:
+            return []
+        self._earlier += _as_given(filter(is_recalled, events))
+        conduct = Conduct(
+            agent=run.agent,
+            version=run.version,
+            status=run.status,
+            success=run.success,
+            labels=dict(run.labels),
+            events=tuple(_as_given(event for event in events if not is_recalled(event))),
+            earlier=tuple(self._earlier),
+        )
+        self._earlier += conduct.events
+        return [
+            finding
+            for assertion in (self._assertions if run.complete else ())
+            for finding in itertools.islice(_apply(assertion, conduct), MOST_FINDINGS)
+        ]
 
 
 def _as_given(events: Iterable[Event]) -> Iterator[Line | Call]:

@@ -34,6 +34,7 @@ class PromiseCheck(Check):
         self._things = re.compile(rf"\b(?:{things})") if things else None
         self._is_verified = False
         self._refusal: ToolCall | None = None
+        self._refused_ids: set[str | None] = set()
 
     def judge(self, event: Event) -> Iterator[Finding]:
         if self._is_verified or not isinstance(event, Said):
@@ -53,12 +54,14 @@ class PromiseCheck(Check):
         if not isinstance(event, Called) or not matches(event.call.tool, self._rule.needs):
             return
         call, unless = event.call, self._rule.unless
-        if event.is_recalled and self._refusal and self._refusal.call_id == call.call_id:
+        if event.is_recalled and call.call_id in self._refused_ids:
             return  # an exception, as the application worded it
         if has_worked(call) and not (unless and re.search(unless, call.result or "", re.I)):
             self._is_verified = True
         else:
             self._refusal = call
+            if not event.is_recalled:
+                self._refused_ids.add(call.call_id)
 
     def _is_promise(self, sentence: str) -> bool:
         if self._rule.says and re.search(self._rule.says, sentence, re.IGNORECASE):

@@ -26,7 +26,7 @@ def breach(tools: str, tool: str, arguments: object) -> str | None:
         for error in itertools.islice(errors, _MOST_ERRORS):
             is_of_the_value = error.validator not in ("required", "additionalProperties")
             if not (is_of_the_value and holds_mask(str(error.instance))):
-                return f"{error.json_path}: {error.message}"
+                return f"{error.json_path}: {error.message}".encode(errors="replace").decode()
     except Exception:  # noqa: BLE001 - a broken schema makes jsonschema raise nearly anything
         return None
     return None

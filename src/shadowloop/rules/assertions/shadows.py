@@ -1,7 +1,8 @@
 """Assertions on what a candidate did, in the conversation that the reference had up to there."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
@@ -9,7 +10,7 @@ from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.arguments import canonical_arguments
 from shadowloop.rules.assertions.checker import Checker, by_step
 from shadowloop.rules.assertions.dialogue import Checked
-from shadowloop.rules.assertions.own import check_own
+from shadowloop.rules.assertions.own import OwnChecks
 
 
 def check_steps(reference: Checked, shadow: Run, agent: Agent) -> tuple[Finding, ...]:
@@ -17,13 +18,16 @@ def check_steps(reference: Checked, shadow: Run, agent: Agent) -> tuple[Finding,
     checker = Checker(agent, reference.earlier)
     waiting = {step.number: step for step in shadow.steps}
     mirrored = set(waiting)
+    # The words of a model inside a tool are that tool's, for the reference too.
+    speaks = {event.step for event in reference.events if isinstance(event, Prompted)}
     ours, theirs = by_step(shadow.calls), by_step(reference.calls)
     # The same calls would have had the same results, by which the later ones are judged.
     agreed = {number for number in waiting if _chosen(ours[number]) == _chosen(theirs[number])}
 
     def judge_candidate(step: Step) -> None:
         for event in _events(step, ours[step.number]):
-            if not (isinstance(event, Called) and step.number in agreed):
+            is_call = isinstance(event, Called)
+            if (step.number not in agreed) if is_call else (step.number in speaks):
                 checker.judge(event)
 
     for event in reference.events:
@@ -49,15 +53,33 @@ def check_turns(
     for place, event in enumerate(events):
         if not isinstance(event, Prompted) or event.step not in turns:
             continue
-        # The candidate offers its model tools of its own, which are not recorded.
-        asked = replace(event, shown=replace(event.shown, tools=None))
-        checker = Checker(agent, [*reference.earlier, *events[:place], asked])
+        others = turns.keys() - {event.step}
+        setting = _setting(event, islice(events, place + 1, None), others)
+        checker = Checker(agent, [*reference.earlier, *events[:place], *setting])
         turn: list[Event] = [*map(Called, calls[None])] if not played else []
         turn += [each for step in turns[event.step] for each in _events(step, calls[step.number])]
         checker.follow(turn)
         findings += checker.conclude()
         played += [*_told_at(event.step, events), *turn]
-    return (*findings, *check_own(shadow, reference.earlier, played, agent))
+    return (*findings, *OwnChecks(agent, reference.earlier).check(shadow, played))
+
+
+def _setting(first: Prompted, later: Iterable[Event], turns: Container[int]) -> Iterator[Event]:
+    """What the reference's nodes were given in one turn. The candidate's prompts are not recorded.
+
+    Its tools are taken to do what the reference's do, but are not held to their schemas.
+    """
+    yield first
+    acting = first
+    for event in later:
+        if event.step in turns:
+            break
+        if isinstance(event, Told) and event.by == "system":
+            yield event
+        elif isinstance(event, Prompted) and event.shown.tools and not acting.shown.tools:
+            acting = event  # what came first was a router or a guardrail
+            yield event
+    yield replace(acting, shown=replace(acting.shown, tools=None), after=None, opens_run=False)
 
 
 def _told_at(step: int, events: Sequence[Event]) -> Iterator[Event]:
