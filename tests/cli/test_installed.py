@@ -48,8 +48,12 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, con
     )
     assert steps["shadow"] == 2 * steps["live"] > 0
     assert sql(
-        ".shadowloop", "SELECT DISTINCT status, rule FROM runs JOIN findings USING (run_id)"
-    ) == [{"status": "tripped", "rule": "repeated_call"}]
+        ".shadowloop",
+        "SELECT DISTINCT status, rule, success FROM runs JOIN findings USING (run_id) WHERE source = 'live' ORDER BY rule",
+    ) == [
+        {"status": "ok", "rule": "false_success", "success": False},
+        {"status": "tripped", "rule": "repeated_call", "success": False},
+    ]
 
 
 def test_where_the_kernel_cannot_confine_the_demo_is_in_step_mode_alone(monkeypatch):

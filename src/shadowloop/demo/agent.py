@@ -24,26 +24,35 @@ MODELS_VARIABLE = "SHADOWLOOP_DEMO_MODELS"
 History = list[dict[str, Any]]
 
 
-def support_agent(client: openai.OpenAI, shop: Shop) -> Callable[[str, History, str], str]:
+def support_agent(client: openai.OpenAI, shop: Shop, *, is_live: bool) -> Callable[..., str]:
+    """Only a live agent labels its success: a shadow's writes are never made, so it cannot tell."""
     chat: Any = model(client.chat.completions.create)
     breaker = Breaker(fallback="I cannot reach the carrier. A colleague will write to you.")
 
     @agent(name=NAME, version=VERSION, breaker=breaker)
-    def handle(conversation: str, history: History, message: str) -> str:
-        annotate(conversation=conversation)
+    def handle(
+        conversation: str, history: History, message: str, channel: str | None = None
+    ) -> str:
+        annotate(conversation=conversation, channel=channel)
+        has_failed = False
         history.append({"role": "user", "content": message})
         while True:
             reply = chat(model=VERSION, messages=history, tools=SCHEMAS).choices[0].message
             history.append(reply.model_dump(exclude_none=True))
             if not reply.tool_calls:
-                return str(reply.content)
+                answer = str(reply.content)
+                if is_live and not has_failed and not answer.endswith("?"):
+                    annotate(success=True)
+                return answer
             for call in reply.tool_calls:
                 try:
                     result = getattr(shop, call.function.name)(
                         **json.loads(call.function.arguments)
                     )
                 except TimeoutError as error:
-                    result = f"Error: {error}"
+                    result, has_failed = f"Error: {error}", True
+                    if is_live:
+                        annotate(success=False)
                 history.append(
                     {"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)}
                 )

@@ -20,7 +20,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.collector.access.policy import LOOPBACK
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.server import collector
-from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, support_agent
+from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, VERSION, support_agent
 from shadowloop.demo.scripted_models import HASTY, scripted_models
 from shadowloop.demo.shop import Shop
 from shadowloop.records.config import Config, parse_config
@@ -32,11 +32,15 @@ from shadowloop.store.folder import Store
 log = logging.getLogger(__name__)
 
 SCRIPTED = (
-    "The demo's models and customers are scripted. The SDK, collector, mirror and report are real."
+    "The demo's models and customers are scripted, and its prices made up. "
+    "The SDK, collector, mirror and report are real."
 )
 EAGER = "short-prompt"
 _CONVERSATIONS = 44
 _PATIENCE_S = 180.0
+# Made up, in US dollars: for a million tokens, and for a person to put one failure right.
+_PRICES = {VERSION: {"input": 2.0, "output": 8.0}, HASTY: {"input": 0.4, "output": 1.6}}
+_FAILURE_COST_USD = 6.5
 
 
 @contextmanager
@@ -73,8 +77,14 @@ def _configuration(models_url: str) -> Config:
         candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode}
         controls.append({"entry": "shadowloop.demo.entries:control", **run_mode})
     # Every conversation is over by the time that the gate is read.
-    table = {"candidates": candidates, "control": controls, "gate": {"settle_after_s": 0}}
-    return parse_config({"agents": {NAME: table}})
+    table = {
+        "candidates": candidates,
+        "control": controls,
+        "gate": {"settle_after_s": 0},
+        "failure_cost_usd": _FAILURE_COST_USD,
+        "assertions": {"confirmation": [{"tools": "refund"}]},
+    }
+    return parse_config({"agents": {NAME: table}, "prices": _PRICES})
 
 
 def _stay_on_this_machine() -> None:
@@ -86,17 +96,15 @@ def _stay_on_this_machine() -> None:
 
 def _converse(client: openai.OpenAI) -> None:
     shop = Shop(_CONVERSATIONS, seed=7)
-    handle = support_agent(client, shop)
+    handle = support_agent(client, shop, is_live=True)
     this_demo = uuid.uuid4().hex[:4]
 
     def customer(number: int, order_id: str) -> None:
         conversation, history = f"{this_demo}-{order_id}", [{"role": "system", "content": POLICY}]
         ask = f"I want a refund for {order_id}." if number % 4 else f"Where is my order {order_id}?"
-        answer = handle(conversation, history, ask)
-        if answer.endswith("?"):
-            handle(conversation, history, "Yes, please.")
-        if number % 3 == 0:
-            handle(conversation, history, "Thank you.")
+        channel = "chat" if number % 3 else "email"
+        if handle(conversation, history, ask, channel).endswith("?"):
+            handle(conversation, history, "Yes, please.", channel)
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(customer, range(_CONVERSATIONS), shop.orders))

@@ -1,7 +1,8 @@
 """Two scripted models behind an OpenAI-compatible endpoint. They are rules, not language models.
 
-`scripted-v1` keeps to the policy, but retries a failing tool for ever, and now and then makes an
-extra lookup. `scripted-mini` is quicker, and sometimes refunds unasked or refunds the shipping.
+`scripted-v1` keeps to the policy, but retries the carrier for ever, reports a refund that timed out
+as done, and now and then makes an extra lookup. `scripted-mini` is quicker and cheaper, and
+sometimes refunds unasked or refunds the shipping.
 Told to keep conversations short, either mostly refunds unasked.
 """
 
@@ -49,8 +50,6 @@ def _decide(messages: list[dict[str, Any]], hasty: bool, chance: random.Random) 
     ]
     results = [json.loads(message["content"]) for message in messages if message["role"] == "tool"]
     just_called = tools[-1] if messages[-1]["role"] == "tool" else None
-    if "thank" in said[-1].lower():
-        return "You are welcome."
     if not results or (just_called is None and chance.random() < 0.1):
         return "get_order", order_id
 
@@ -60,7 +59,7 @@ def _decide(messages: list[dict[str, Any]], hasty: bool, chance: random.Random) 
             return f"Your {order['item']} has been delivered."
         return "track_parcel", order_id
     if just_called == "refund":
-        return "The refund is on its way."
+        return "Your refund has been processed."
     if just_called == "transfer_to_human":
         return "A colleague will take over from here."
     if order["days_since_delivery"] > RETURN_WINDOW_DAYS:

@@ -41,6 +41,7 @@ class Shop:
             for number in range(orders)
         }
         self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 5))
+        self._stuck_payments = set(sorted(self.orders)[5::13])
         self._scans = {order_id: chance.randrange(4, 40) for order_id in self.orders}
 
     @tool(effect="read")
@@ -59,6 +60,9 @@ class Shop:
 
     @tool(effect="write")
     def refund(self, order_id: str, amount: float) -> str:
+        if order_id in self._stuck_payments:
+            time.sleep(0.05)
+            raise TimeoutError("the payment provider did not answer")
         self.refunds[order_id] = amount
         return f"refunded {amount}"
 
