@@ -8,9 +8,9 @@ from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 from starlette.datastructures import QueryParams
 
+from shadowloop.analytics.links import link
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedStep
-from shadowloop.web.links import link
 from shadowloop.web.times import ago
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user

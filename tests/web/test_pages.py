@@ -6,11 +6,11 @@ import pytest
 
 from shadowloop.alerts.alert import Alert, Delivery
 from shadowloop.alerts.state import changing
+from shadowloop.analytics.links import link
 from shadowloop.analytics.paced import Paced
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedStep
 from shadowloop.records.runs import Finding
-from shadowloop.web.links import link
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user
 from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from shadowloop.analytics.comparing.alignment import align
 from shadowloop.analytics.comparing.entries import call_move
+from shadowloop.analytics.links import link
 from shadowloop.records.config import Agent
 from shadowloop.records.decisions import Action, Decision
-from shadowloop.web.links import link
 from tests.analytics.gate.test_shadows import both_modes, configure
 from tests.support.chats import calls, result, says, transcript, user
 from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab

@@ -10,8 +10,8 @@ from starlette.responses import HTMLResponse
 from shadowloop.analytics.drift import wording
 from shadowloop.analytics.drift.reading import read_drift
 from shadowloop.analytics.drift.shifts import Drift, Period, Shift
+from shadowloop.analytics.links import link
 from shadowloop.web.dependencies import Tables
-from shadowloop.web.links import link
 from shadowloop.web.page import render
 
 router = APIRouter(tags=["drift"])

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from shadowloop.analytics.links import link, run_link
 from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.queries import Row
-from shadowloop.web.links import link, run_link
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.display import agents, cells, loops, operators, pairs
+from shadowloop.analytics.links import link, run_link
 from shadowloop.analytics.report import Report
 from shadowloop.records.words import counted
 from shadowloop.web import times
 from shadowloop.web.band_charts import band_chart
 from shadowloop.web.charts import context_chart
-from shadowloop.web.links import link, run_link
 
 # Whether the request came with a session, as the guard found. Such a page offers to sign out.
 signed_in = ContextVar("signed_in", default=False)

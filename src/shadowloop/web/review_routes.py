@@ -21,6 +21,7 @@ from shadowloop.analytics.comparing.blind import blind
 from shadowloop.analytics.comparing.pairing import PairKey, load_pairing
 from shadowloop.analytics.comparing.reviewing import review_fact
 from shadowloop.analytics.gate.rulings import Subject
+from shadowloop.analytics.links import link
 from shadowloop.analytics.rollout.evidence import Evidence, read_evidence
 from shadowloop.analytics.rollout.queue import (
     Choice,
@@ -34,7 +35,6 @@ from shadowloop.records.reviews import ReviewVerdict
 from shadowloop.store.committer import Committer
 from shadowloop.web.compare_routes import folded_rows
 from shadowloop.web.dependencies import Commits, Tables
-from shadowloop.web.links import link
 from shadowloop.web.page import render
 from shadowloop.web.problems import NotFound
 

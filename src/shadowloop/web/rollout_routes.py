@@ -10,12 +10,12 @@ from starlette.responses import HTMLResponse
 from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.gate.rulings import Subject, Verdict
+from shadowloop.analytics.links import link
 from shadowloop.analytics.rollout.evidence import candidates
 from shadowloop.analytics.rollout.pairs import Selection, Show, Side
 from shadowloop.analytics.rollout.reading import Rollout, read_rollout
 from shadowloop.web import rollout_figures
 from shadowloop.web.dependencies import Tables
-from shadowloop.web.links import link
 from shadowloop.web.page import render
 
 router = APIRouter(tags=["rollouts"])

@@ -8,9 +8,9 @@ from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.browsing.listing import Listing, Search, find_runs
 from shadowloop.analytics.browsing.timeline import MOST_STEPS, Timeline, read_timeline
+from shadowloop.analytics.links import link
 from shadowloop.web.charts import growth_chart
 from shadowloop.web.dependencies import Tables
-from shadowloop.web.links import link
 from shadowloop.web.page import render
 from shadowloop.web.problems import NotFound
 

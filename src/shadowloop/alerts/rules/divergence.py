@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from shadowloop.alerts import links
 from shadowloop.alerts.alert import Signal
 from shadowloop.analytics.gate.reading import read_gate
+from shadowloop.analytics.links import link
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.alert_settings import Rule
 
@@ -20,5 +20,5 @@ def divergence(derived: Derived, agent: str, rule: Rule, now_s: float) -> Iterat
                 labels={"candidate": candidate},
                 summary=f"the gate rejects {candidate} for {agent}: {ruling.reasons[0]}",
                 value=next(broken, None),
-                link=links.page("/rollout", agent=agent, candidate=candidate),
+                link=link("/rollout", agent=agent, candidate=candidate),
             )

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from shadowloop.alerts import links
 from shadowloop.alerts.alert import Signal
 from shadowloop.analytics.drift.reading import read_drift
+from shadowloop.analytics.links import link
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.alert_settings import Rule
 
@@ -23,5 +23,5 @@ def drift(derived: Derived, agent: str, rule: Rule, now_s: float) -> Iterator[Si
             agent=agent,
             summary=f"{agent} has drifted: {'; '.join(named + more)}",
             value=len(reading.moved),
-            link=links.page("/drift", agent=agent),
+            link=link("/drift", agent=agent),
         )

@@ -8,6 +8,7 @@ import pyarrow as pa
 from shadowloop.alerts import links
 from shadowloop.alerts.alert import Signal
 from shadowloop.alerts.lifecycle import MOST_OF_A_RULE
+from shadowloop.analytics.links import run_link
 from shadowloop.analytics.queries import Row
 from shadowloop.analytics.user_sql import Bounds, select
 from shadowloop.assembly.derived import Derived
@@ -60,7 +61,7 @@ def _signal(name: str, row: Row, label_columns: list[str]) -> Signal:
         labels=labels,
         summary=texts.get("summary") or f"{name}: {described}",
         value=float(row["value"]) if is_number else None,
-        link=links.run(run_id[:_LONGEST_TEXT])
+        link=run_link(run_id[:_LONGEST_TEXT])
         if run_id
         else links.runs(agent)
         if agent

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from shadowloop.alerts import links
 from shadowloop.alerts.alert import Signal
 from shadowloop.alerts.rules.traffic import Traffic
+from shadowloop.analytics.links import run_link
 from shadowloop.records.alert_settings import Runaway
 
 
@@ -31,5 +31,5 @@ def runaway(traffic: Traffic, rule: Runaway, now_s: float) -> Iterator[Signal]:
                 f"{trip.rule} at step {trip.step or 0:,}{others}"
             ),
             value=len(going),
-            link=links.run(run.run_id),
+            link=run_link(run.run_id),
         )
