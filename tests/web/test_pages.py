@@ -77,7 +77,7 @@ def test_a_candidate_has_its_verdict_beside_it(workspace, page, monkeypatch):
     page.goto("/")
 
     for candidate, verdict in [("rash", "reject"), ("untried", "hold")]:
-        assert page.locator(f"a[href$='candidate={candidate}'] .badge").inner_text() == verdict
+        assert page.locator(f"a[href$='candidate={candidate}'].badge").inner_text() == verdict
 
 
 def test_a_slow_gate_does_not_hold_up_the_first_page(workspace, monkeypatch):
