@@ -36,10 +36,8 @@ def demo(
     from shadowloop.demo.play import play_demo
     from shadowloop.web.page import render_report
 
-    with play_demo(open_derived(store, config, create=True).store, port if serve else 0) as (
-        report,
-        url,
-    ):
+    opened = open_derived(store, config, create=True).store
+    with play_demo(opened, port if serve else 0, is_watched=serve) as (report, url):
         ReportPrinter().print(report)
         sys.stdout.flush()
         if html:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +23,7 @@ from shadowloop.collector.server import collector
 from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, VERSION, support_agent
 from shadowloop.demo.scripted_models import HASTY, scripted_models
 from shadowloop.demo.shop import Shop
+from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.config import Config, parse_config
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.sdk.setup import configure, flush
@@ -38,18 +39,25 @@ SCRIPTED = (
 EAGER = "short-prompt"
 _CONVERSATIONS = 44
 _PATIENCE_S = 180.0
+_SHOWN_ALERTS = ("trip_rate", "assertion_failures")
 # Made up, in US dollars: for a million tokens, and for a person to put one failure right.
 _PRICES = {VERSION: {"input": 2.0, "output": 8.0}, HASTY: {"input": 0.4, "output": 1.6}}
 _FAILURE_COST_USD = 6.5
+_WINDOW_TOKENS = 4096
 
 
 @contextmanager
-def play_demo(store: Store, port: int) -> Iterator[tuple[Report, str]]:
-    """Yields the report and the collector's address, with the collector still up."""
+def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Report, str]]:
+    """Yields the report and the collector's address, with the collector still up.
+
+    Alerts take time to evaluate, so there are some only where the pages will be watched.
+    """
     _stay_on_this_machine()
+    # The shadows trip where the agent did. The report says so, and the log need not.
+    logging.getLogger("shadowloop.shadow.worker").setLevel(logging.ERROR)
     started = datetime.now(UTC)
     with serving(scripted_models(), listen(0)) as models_url:
-        config = _configuration(models_url)
+        config = _configuration(models_url, _SHOWN_ALERTS if is_watched else ())
         derived = Derived(store, config)
         with collector(derived, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
@@ -64,7 +72,7 @@ def play_demo(store: Store, port: int) -> Iterator[tuple[Report, str]]:
             yield replace(report, notes=[*report.notes, SCRIPTED]), url
 
 
-def _configuration(models_url: str) -> Config:
+def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
     """Another model in step mode and, where the kernel can confine it, a new prompt in run mode."""
     step_mode = {"base_url": f"{models_url}/v1"}
     candidates: dict[str, Any] = {HASTY: {"model": HASTY, **step_mode}}
@@ -81,10 +89,12 @@ def _configuration(models_url: str) -> Config:
         "candidates": candidates,
         "control": controls,
         "gate": {"settle_after_s": 0},
+        "breaker": {"context_window_tokens": _WINDOW_TOKENS},
         "failure_cost_usd": _FAILURE_COST_USD,
         "assertions": {"confirmation": [{"tools": "refund"}]},
     }
-    return parse_config({"agents": {NAME: table}, "prices": _PRICES})
+    rules = {name: False for name in AlertSettings().every_rule if name not in alerts}
+    return parse_config({"agents": {NAME: table}, "prices": _PRICES, "alerts": {"rules": rules}})
 
 
 def _stay_on_this_machine() -> None:
