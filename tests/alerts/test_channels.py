@@ -12,6 +12,7 @@ import pytest
 from aiosmtpd.controller import Controller
 
 from shadowloop.alerts.alert import Alert, Delivery
+from shadowloop.alerts.channels import posting, webhook
 from shadowloop.alerts.channels.kinds import open_channel
 from shadowloop.alerts.channels.notice import Notice, Undelivered
 from shadowloop.alerts.courier import Courier
@@ -201,6 +202,25 @@ def test_a_delivery_is_retried_across_restarts_after_the_wait_that_was_asked_for
     assert SECRET not in (workspace.store.root / "alerts" / "state.json").read_text()
     assert [post.deliver(at_s) for at_s in (52, 100)] == [True, False]
     assert read_alerts(workspace.store)[0].delivery_status("hook") == "delivered"
+
+
+def test_a_message_that_breaks_its_sender_shows_as_failing_and_holds_up_no_other(
+    workspace, hook, monkeypatch
+):
+    def post_or_break(to, body):
+        if body["agent"] == "support":
+            raise RuntimeError(to.url)
+        posting.post(to, body)
+
+    monkeypatch.setattr(webhook, "post", post_or_break)
+    post = Post(workspace.store, f"{hook.url}/{SECRET}")
+    with changing(workspace.store) as memory:
+        memory.alerts += (firing(agent="sales", deliveries={"hook": Delivery()}),)
+
+    assert [post.deliver(at_s) for at_s in (0, 1)] == [True, True]
+    assert [each["agent"] for each in hook.requests] == ["sales"]
+    errors = {each.agent: each.deliveries["hook"].error for each in read_alerts(workspace.store)}
+    assert errors == {"support": "it could not be sent (RuntimeError)", "sales": None}
 
 
 def test_a_second_courier_does_not_send_what_the_first_is_sending(workspace, hook):

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from shadowloop.alerts.channels import alertmanager, apprise_services, webhook
-from shadowloop.alerts.channels.notice import Destination, Send
+from shadowloop.alerts.channels.notice import Destination, Notice, Send, Undelivered
 from shadowloop.records.alert_settings import Channel, ChannelKind
 from shadowloop.records.errors import InputError
 
@@ -41,6 +42,17 @@ def open_channel(name: str, channel: Channel) -> Send:
         raise InputError(f"{place}: {channel.token_env} does not hold a token")
     url = channel.url or secret(channel.url_env or "")
     try:
-        return KINDS[channel.kind].sender(Destination(url, token, channel.timeout_s))
+        send = KINDS[channel.kind].sender(Destination(url, token, channel.timeout_s))
     except ValueError as expected:
         raise InputError(f"{place}: {channel.url_env or 'url'} must hold {expected}") from None
+    return partial(_send_or_fail, send)
+
+
+def _send_or_fail(send: Send, notice: Notice) -> None:
+    """Any failure must count as an attempt, or its message would stay first in line for ever."""
+    try:
+        send(notice)
+    except Undelivered:
+        raise
+    except Exception as error:  # noqa: BLE001 (a library's own words may quote the address)
+        raise Undelivered(f"it could not be sent ({type(error).__name__})") from None
