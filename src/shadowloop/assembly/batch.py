@@ -11,6 +11,7 @@ from shadowloop.assembly.derived import Derived, decode_places, encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.judged_runs import add_judged_run
 from shadowloop.assembly.references import References
+from shadowloop.assembly.replayed import add_replay_rows
 from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
 from shadowloop.assembly.reviews import add_reviews
 from shadowloop.assembly.rows import Rows
@@ -147,6 +148,8 @@ class Batch:
                 self._cases.setdefault(row["case_key"], [])
         if trace.notice:
             rows.add_notice(trace.notice)
+        if trace.replay_log:
+            add_replay_rows(rows, trace.trace_id, trace.replay_log, self._config)
         add_reviews(rows, trace.reviews)
         for (service, scope, dialect), spans in trace.sources.items():
             rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)

@@ -212,6 +212,7 @@ class Rows:
             position=position,
             executed=call.executed,
             answer=call.answer,
+            fault=call.fault,
             result_tokens=None if call.result is None else estimate_text_tokens(call.result),
         )
 

@@ -12,16 +12,16 @@ from shadowloop.assembly.deeds import Deeds, Mirroring, Write, hands_off
 from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
-from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.outcomes import Outcome
-from shadowloop.records.plays import Play, PlayedCall, PlayedStep
+from shadowloop.records.plays import Play
 from shadowloop.records.rule_names import RULES
-from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
+from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.assertions.dialogue import Checked, with_blocked
 from shadowloop.rules.assertions.shadows import check_turns
 from shadowloop.rules.breakers import Memory, find_trips
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
 from shadowloop.rules.effects import judge_call
+from shadowloop.rules.played import played_call, played_step
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,14 +89,16 @@ def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
             continue
         play = outcome.play or Play()
         theirs = [call for each in play.step_ids for call in recorded[numbers.get(each, 0)]]
-        theirs += [judge_call(_call(each, start.number - 1), run, agent) for each in play.delegated]
+        theirs += [
+            judge_call(played_call(each, start.number - 1), run, agent) for each in play.delegated
+        ]
         declared = {call.tool: call.effect for call in theirs}
         ours = [
-            judge_call(_call(each, earlier, executed=each.answer == "live"), run, agent)
+            judge_call(played_call(each, earlier, executed=each.answer == "live"), run, agent)
             for each in (replace(c, effect=c.effect or declared.get(c.tool)) for c in play.calls)
         ]
         steps = [
-            _step(each, number, start.turn, ours)
+            played_step(each, number, start.turn, ours)
             for number, each in enumerate(play.steps, start=earlier + 1)
         ]
         if steps and outcome.result == "failed":
@@ -107,45 +109,6 @@ def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
         writes = _writes(made, agent), _writes(ours, agent)
         yield _Turn(start, outcome, theirs, ours, steps, findings, *writes, compare(*writes, agent))
         earlier += len(steps)
-
-
-def _call(played: PlayedCall, earlier_steps: int, executed: bool = True) -> ToolCall:
-    return ToolCall(
-        step=(played.step or 0) + earlier_steps or None,
-        tool=played.tool,
-        arguments=played.arguments,
-        result=played.result,
-        failed=played.failed,
-        effect=played.effect,
-        executed=executed,
-        origin=played.origin,
-        answer=played.answer,
-    )
-
-
-def _step(played: PlayedStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
-    duration_s = seconds_between(played.started_ns, played.ended_ns)
-    requests = [
-        ToolRequest(None, call.tool, call.arguments or "")
-        for call in calls
-        if call.step == number and call.origin == "model"
-    ]
-    return Step(
-        number=number,
-        step_id=str(number),
-        turn=turn,
-        model=played.model,
-        started_ns=played.started_ns,
-        duration_s=duration_s,
-        model_s=duration_s,
-        usage=played.usage,
-        context_tokens=played.context_tokens,
-        tokens_estimated=played.usage is None or played.usage.input_tokens is None,
-        offers_tools=played.offers_tools,
-        finish_reason=played.finish_reason,
-        cost_usd=played.cost_usd,
-        decision=Message("assistant", (Text(played.text), *requests)),
-    )
 
 
 def _writes(calls: Sequence[ToolCall], agent: Agent) -> list[Call]:

@@ -30,7 +30,7 @@ SCHEMAS = {
     "tool_calls": _table(
         run_id=_TEXT, step=_INT, tool=_TEXT, arguments=_TEXT, result=_TEXT, failed=_BOOL,
         effect=_TEXT, duration_s=_REAL, position=_INT, executed=_BOOL, result_tokens=_INT,
-        answer=_TEXT,
+        answer=_TEXT, fault=_TEXT,
     ),
     "findings": _table(
         run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL, is_assertion=_BOOL,
@@ -63,6 +63,19 @@ SCHEMAS = {
     "judged_runs": _table(
         run_id=_TEXT, result=_TEXT, reason=_TEXT, judge_model=_TEXT, is_abridged=_BOOL,
         judged_at=_TIME,
+    ),
+    "replays": _table(replay_id=_TEXT, agent=_TEXT, suite=_TEXT, seed=_INT, started_at=_TIME),
+    # What each replay planned, whether or not it has been played.
+    "replay_members": _table(replay_id=_TEXT, run_id=_TEXT, candidate=_TEXT, condition=_TEXT),
+    "replay_trials": _table(
+        run_id=_TEXT, agent=_TEXT, candidate=_TEXT, definition=_TEXT, case_id=_TEXT, split=_TEXT,
+        kind=_TEXT, condition=_TEXT, level=_REAL, trial=_INT, finished=_BOOL, passed=_BOOL,
+        completed=_BOOL, failures=_TEXT, faults=_INT, outcome=_TEXT, improvised_reads=_INT,
+        turns=_INT, duration_s=_REAL, cost_usd=_REAL, charged_usd=_REAL, criteria=_TEXT,
+    ),
+    "replay_turns": _table(
+        run_id=_TEXT, turn=_INT, steps_before=_INT, first_step=_INT, is_probe=_BOOL, correct=_BOOL,
+        duration_s=_REAL, error=_TEXT, faults=_INT, outcome=_TEXT,
     ),
     # The Responses API's calls, by which the history that it kept is found.
     "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),

@@ -9,6 +9,7 @@ from shadowloop.assembly.echoes import Marks, mark_calls
 from shadowloop.assembly.live_runs import build_runs
 from shadowloop.assembly.logged import with_logged
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
+from shadowloop.assembly.replay_log import ReplayLog
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.spans import Event, Span, decode_log, decode_span
 from shadowloop.assembly.transcripts import build_transcript_run
@@ -35,6 +36,7 @@ class Trace:
         self.reply_verdicts: set[ReplyVerdict] = set()
         self.run_verdicts: set[RunVerdict] = set()
         self.reviews: set[Review] = set()
+        self.replay_log: ReplayLog | None = None
         self.notice: Started | Rejection | None = None
         self.unreadable: dict[str, str] = {}
         self.size = 0
@@ -98,6 +100,9 @@ class Trace:
             self.run_verdicts.add(RunVerdict.model_validate_json(body))
         elif fact.kind == "review":
             self.reviews.add(Review.model_validate_json(body))
+        elif fact.kind == "replay":
+            self.replay_log = self.replay_log or ReplayLog()
+            self.replay_log.add(fact)
         elif fact.kind == "start":
             self.notice = Started.model_validate_json(body)
         elif fact.kind == "rejection":

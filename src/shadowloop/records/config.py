@@ -22,10 +22,11 @@ from shadowloop.records.judges import Judge
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
+from shadowloop.records.replay_settings import ReplaySettings
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
-_NOT_JUDGING = {"candidates", "control", "gate", "judge", "drift", "failure_cost_usd"}
+_NOT_JUDGING = {"candidates", "control", "gate", "judge", "drift", "replay", "failure_cost_usd"}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
@@ -59,6 +60,7 @@ class Agent(Table):
     control: tuple[Candidate, ...] = ()
     gate: GateLimits = GateLimits()
     drift: DriftSettings = DriftSettings()
+    replay: ReplaySettings = ReplaySettings()
     failure_cost_usd: float | None = Field(default=None, ge=0)
 
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)

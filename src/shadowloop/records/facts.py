@@ -11,6 +11,7 @@ Kind = Literal[
     "reply_verdict",
     "run_verdict",
     "review",
+    "replay",
     "start",
     "rejection",
 ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from shadowloop.records.faults import FaultKind
 from shadowloop.records.messages import Usage
 from shadowloop.records.runs import Effect, Finding, Origin
 
@@ -35,6 +36,7 @@ class PlayedCall:
     failed: bool = False
     effect: Effect | None = None
     origin: Origin = "model"
+    fault: FaultKind | None = None  # that a replay injected
 
 
 @dataclass(frozen=True, slots=True)

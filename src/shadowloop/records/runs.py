@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shadowloop.records.faults import FaultKind
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, Shown, Usage
 
@@ -55,6 +56,7 @@ class ToolCall:
     paused: bool = False
     answer: str | None = None
     result_type: str | None = None
+    fault: FaultKind | None = None  # that a replay injected
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,9 @@
 """A live turn to the job that has a candidate play it, or the reason why it cannot."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from shadowloop.assembly.ledger import Ledger
 from shadowloop.records.candidates import Candidate
@@ -36,19 +38,32 @@ def build_job(run: Run, turn: LiveTurn, candidate: Candidate, config: Config) ->
     system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
     agent = config.agent(run.agent)
     links = [step.link for step in run.steps if step.link]
-    manners = ((c.tool, split_manner(c.result_type)[0]) for c in (*run.calls, *turn.delegated))
-    return Job(
+    return job_for(
+        candidate,
+        agent,
+        config,
+        (*run.calls, *turn.delegated),
         history=list(openai_messages(earlier[len(system) :])),
         message=prompt.messages[newest].text,
         context=parse_json(run.context),
         instructions="\n\n".join(message.text for message in system) or None,
         recorded=list(_recording(run, turn, earlier, agent)),
         live_ids=sorted({link.conversation for link in links if link.conversation}),
-        manners={tool: manner for tool, manner in manners if manner},
         effects=dict(run.declared_effects),
+    )
+
+
+def job_for(
+    candidate: Candidate, agent: Agent, config: Config, calls: Iterable[ToolCall], **turn: Any
+) -> Job:
+    """`turn` has the fields that no setting gives. `calls` show how each tool gives its results."""
+    manners = ((call.tool, split_manner(call.result_type)[0]) for call in calls)
+    return Job(
+        manners={tool: manner for tool, manner in manners if manner},
         prices=config.prices,
         **{name: getattr(agent, name) for name in Job.model_fields.keys() & Agent.model_fields},
         **candidate.model_dump(include=set(Job.model_fields)),
+        **turn,
     )
 
 
@@ -76,31 +91,43 @@ def _recording(
     """The turn's own calls, then the run's other calls, then those that only its history shows."""
     first, last = turn.steps[0].number, turn.steps[-1].number
     calls = [call for call in run.calls if call.origin != "tool"]
+    calls = [judge_call(call, run, agent) for call in calls]
     before = [call for call in calls if (call.step or 1) < first]
-    during = [call for call in calls if first <= (call.step or 1) <= last] + list(turn.delegated)
+    during = [call for call in calls if first <= (call.step or 1) <= last]
+    during += [judge_call(call, run, agent) for call in turn.delegated]
     after = [call for call in calls if (call.step or 1) > last]
+    shown = [
+        judge_call(replace(each, result_type=AS_SHOWN), run, agent) for each in _calls_in(history)
+    ]
+    yield from recorded_from(during, after)
+    yield from recorded_before(before)
+    yield from recorded_before(shown)
 
+
+def recorded_from(during: Sequence[ToolCall], after: Sequence[ToolCall]) -> Iterator[Recorded]:
     writes = 0
-    for place, call in enumerate(judge_call(each, run, agent) for each in (*during, *after)):
-        yield _as_recorded(call, call.result_type, place < len(during), writes)
+    for place, call in enumerate((*during, *after)):
+        yield _as_recorded(call, place < len(during), writes)
         writes += _changed_the_world(call)
-    for earlier, is_own in ((before, True), (_calls_in(history), False)):
-        for call in (judge_call(each, run, agent) for each in reversed(earlier)):
-            if _changed_the_world(call):
-                break  # what was read before it may no longer hold
-            yield _as_recorded(call, call.result_type if is_own else AS_SHOWN, False, 0)
+
+
+def recorded_before(earlier: Sequence[ToolCall]) -> Iterator[Recorded]:
+    for call in reversed(earlier):
+        if _changed_the_world(call):
+            break  # what was read before it may no longer hold
+        yield _as_recorded(call, False, 0)
 
 
 def _changed_the_world(call: ToolCall) -> bool:
     return call.effect == "write" and not call.failed and call.executed is not False
 
 
-def _as_recorded(call: ToolCall, result_type: str | None, in_turn: bool, writes: int) -> Recorded:
+def _as_recorded(call: ToolCall, in_turn: bool, writes: int) -> Recorded:
     return Recorded(
         tool=call.tool,
         arguments=call.arguments,
         result=call.result,
-        result_type=split_manner(result_type)[1],
+        result_type=split_manner(call.result_type)[1],
         failed=bool(call.failed),
         effect=call.effect or "write",
         in_turn=in_turn,

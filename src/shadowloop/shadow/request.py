@@ -37,6 +37,11 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     model = step.model if candidate.model == AS_RECORDED else candidate.model
     if model is None:
         return Unaskable("the step's model was not recorded, so the control has none to ask")
+    return request_body(prompt, model, candidate)
+
+
+def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
+    tools = chat.read_tools(parse_json(prompt.tools))
     messages = list(openai_messages(prompt.messages))
     if candidate.system_prompt is not None:
         while messages and messages[0]["role"] in SYSTEM_ROLES:

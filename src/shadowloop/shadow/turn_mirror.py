@@ -1,7 +1,7 @@
 """Run mode: have a whole agent play one live turn."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -67,22 +67,7 @@ class TurnMirror(Mirror[LiveTurn]):
             text=self._mask(played.reply),
             charged_usd=played.charged_usd,
             masked=holds_mask(job.model_dump_json(include={"history", "message", "recorded"})),
-            play=replace(self._masked(played.play), delegated=delegated),
-        )
-
-    def _masked(self, play: Play) -> Play:
-        mask = self._mask
-        return Play(
-            steps=tuple(replace(each, text=mask(each.text)) for each in play.steps),
-            calls=tuple(
-                replace(
-                    each,
-                    arguments=each.arguments and mask(each.arguments),
-                    result=each.result and mask(each.result),
-                )
-                for each in play.calls
-            ),
-            findings=tuple(replace(each, detail=mask(each.detail)) for each in play.findings),
+            play=replace(masked_play(played.play, self._mask), delegated=delegated),
         )
 
     def _outcome(
@@ -91,3 +76,18 @@ class TurnMirror(Mirror[LiveTurn]):
         step_ids = tuple(step.step_id for step in part.steps)
         play = replace(details.pop("play", Play()), step_ids=step_ids)
         return super()._outcome(run, part, result, reason, play=play, **details)
+
+
+def masked_play(play: Play, mask: Callable[[str], str]) -> Play:
+    return Play(
+        steps=tuple(replace(each, text=mask(each.text)) for each in play.steps),
+        calls=tuple(
+            replace(
+                each,
+                arguments=each.arguments and mask(each.arguments),
+                result=each.result and mask(each.result),
+            )
+            for each in play.calls
+        ),
+        findings=tuple(replace(each, detail=mask(each.detail)) for each in play.findings),
+    )

@@ -6,6 +6,12 @@ CREATE VIEW comparisons AS SELECT * EXCLUDE (revision) FROM stored.comparisons;
 CREATE VIEW findings AS SELECT * EXCLUDE (revision) FROM stored.findings;
 CREATE VIEW judged_runs AS SELECT * EXCLUDE (revision) FROM stored.judged_runs WHERE result IS NOT NULL;
 CREATE VIEW shadow_steps AS SELECT * EXCLUDE (revision) FROM stored.shadow_steps;
+CREATE VIEW replays AS SELECT * EXCLUDE (revision) FROM stored.replays;
+CREATE VIEW replay_trials AS
+SELECT replay_id, trial.* EXCLUDE (revision, criteria)
+FROM stored.replay_members
+JOIN stored.replay_trials AS trial USING (run_id);
+CREATE VIEW replay_turns AS SELECT * EXCLUDE (revision) FROM stored.replay_turns;
 CREATE VIEW reviews AS
 SELECT
     agent, reference, candidate, definition, mode, case_id,

@@ -6,11 +6,14 @@ from itertools import islice
 
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
+from shadowloop.records.messages import Shown
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.arguments import canonical_arguments
 from shadowloop.rules.assertions.checker import Checker, by_step
 from shadowloop.rules.assertions.dialogue import Checked
+from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.own import OwnChecks
+from shadowloop.rules.effects import judge_call
 
 
 def check_steps(reference: Checked, shadow: Run, agent: Agent) -> tuple[Finding, ...]:
@@ -62,6 +65,30 @@ def check_turns(
         findings += checker.conclude()
         played += [*_told_at(event.step, events), *turn]
     return (*findings, *OwnChecks(agent, reference.earlier).check(shadow, played))
+
+
+def check_alone(turn: Run, shown: Shown, reply: str, agent: Agent) -> tuple[Finding, ...]:
+    """One turn of a replay. `reply` is what the entry returned, which may not be its model's."""
+
+    def classed(event: Event) -> Event:
+        return (
+            Called(judge_call(event.call, turn, agent), True)
+            if isinstance(event, Called)
+            else event
+        )
+
+    first, last = (turn.steps[0].number, turn.steps[-1].number) if turn.steps else (0, 0)
+    *earlier, prompted = map(classed, Narrator().prompted(first, shown))
+    assert isinstance(prompted, Prompted)
+    calls = by_step(turn.calls)
+    numbers = {step.number for step in turn.steps}
+    played: list[Event] = [Called(call) for call in turn.calls if call.step not in numbers]
+    played += [each for step in turn.steps for each in _events(step, calls[step.number])]
+    if reply and not any(isinstance(each, Said) and each.text == reply for each in played):
+        played.append(Said(last, reply))
+    checker = Checker(agent, [*earlier, *_setting(prompted, (), ())])
+    checker.follow(played)
+    return (*checker.conclude(), *OwnChecks(agent).check(turn, [*earlier, *played]))
 
 
 def _setting(first: Prompted, later: Iterable[Event], turns: Container[int]) -> Iterator[Event]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from shadowloop.records.config import Tolerance
+from shadowloop.records.faults import Fault
 from shadowloop.records.plays import Play
 from shadowloop.records.prices import Price
 from shadowloop.records.runs import Effect
@@ -37,6 +38,7 @@ class Recorded(_Message):
     effect: Effect
     in_turn: bool
     writes_before: int
+    is_last_resort: bool = False
 
 
 class Job(_Message):
@@ -58,6 +60,12 @@ class Job(_Message):
     tolerances: dict[str, Tolerance]
     live_reads: tuple[str, ...]
     stand_ins: dict[str, Any]
+
+    # For a replay. With `improvises`, a call that the recording lacks does not end the turn.
+    improvises: bool = False
+    tools: tuple[dict[str, Any], ...] = ()
+    faults: tuple[Fault, ...] = ()
+    seed: str = ""
 
     prices: dict[str, Price]
     max_steps: int

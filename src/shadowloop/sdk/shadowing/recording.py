@@ -41,9 +41,11 @@ class Recording:
         Another turn's read serves only if it saw the world after the same writes.
         """
         same = [each for each in self._matching(tool, arguments) if each.result is not None]
+        last_resort = [each for each in same if each.is_last_resort][:1]
+        same = [each for each in same if not each.is_last_resort]
         current = [each for each in same if each.writes_before == self.writes]
         in_turn = [each for each in same if each.in_turn]
-        fitting = [each for each in current if each.in_turn] or current or in_turn
+        fitting = [each for each in current if each.in_turn] or current or in_turn or last_resort
         return self._take(fitting) or (fitting[-1] if fitting else None)
 
     def write(self, tool: str, arguments: str | None) -> Recorded | None:

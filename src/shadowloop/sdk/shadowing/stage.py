@@ -27,6 +27,7 @@ from shadowloop.sdk.tool_arguments import (
 )
 from shadowloop.sdk.tool_call import NO_STAND_IN, ToolDefinition, known_tools
 
+_NOT_FOUND, _DONE = "Error: nothing was found", "ok"
 _CALLS_A_STEP = 20  # on average: this ends a loop that calls no model
 
 Ending = Literal["answered", "failed", "skipped"]
@@ -213,6 +214,9 @@ class Stage:
             except Unrevivable:
                 pass
         if not matches(call.tool, self.job.live_reads) or _would_write(call, asked):
+            if self.job.improvises:
+                self._calls.append(replace(call, answer="stand_in", result=_NOT_FOUND, failed=True))
+                return Answer(_NOT_FOUND, text=_NOT_FOUND)
             self._calls.append(call)
             self.stop("skipped", f"the recording does not hold this read: {call.tool}")
         return self._let_run(call)
@@ -243,7 +247,7 @@ class Stage:
         declared = definition.stand_in if definition else NO_STAND_IN
         stand_in = self.job.stand_ins.get(call.tool, declared)
         if stand_in is NO_STAND_IN:
-            self.stop("answered", None)
+            stand_in = _DONE if self.job.improvises else self.stop("answered", None)
         if callable(stand_in) and definition:
             stand_in = definition.apply(stand_in, parse_arguments(call.arguments or "") or {})
         text = Snapshot().text(stand_in)

@@ -1,0 +1,120 @@
+"""The facts that a replay writes as it goes. They are its log, and part of the store's format."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from shadowloop.records.facts import Fact, split_body
+from shadowloop.records.faults import Fault
+from shadowloop.records.ids import derive_id
+from shadowloop.records.plays import Play
+from shadowloop.records.suites import Case
+
+ConditionKind = Literal["clean", "faults", "typos", "paraphrase", "persona", "long", "load"]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Condition(_Stored):
+    """What a case is played under. `name` is unique in a replay.
+
+    `level` orders those of a kind, as a fault rate does. `definition` is a digest of any other
+    setting that decides what the candidate meets.
+    """
+
+    kind: ConditionKind = "clean"
+    name: str = "clean"
+    level: float | None = None
+    faults: tuple[Fault, ...] = ()
+    definition: str = ""
+
+
+class Plan(_Stored):
+    """One trial. Replays that plan the same trial share it, and the newest criteria count."""
+
+    record: Literal["plan"] = "plan"
+    agent: str
+    candidate: str
+    definition: str
+    case: Case
+    condition: Condition
+    trial: int
+    seed: int
+
+    @property
+    def draw(self) -> str:
+        """Seeds all chance in the trial. Every candidate gets the same, so they can be compared."""
+        condition = self.condition.model_dump_json(exclude_defaults=True)
+        return derive_id(str(self.seed), self.case.id, condition, str(self.trial))
+
+    @property
+    def trial_id(self) -> str:
+        return derive_id(self.agent, self.candidate, self.definition, self.case.digest, self.draw)
+
+
+class Cue(_Stored):
+    """What the user says next.
+
+    With an `anchor`, it stands for that turn of the case, and the history before it is the
+    recorded one. Without, the history is the candidate's own. A probe has `expects`: texts that
+    the reply must hold. `charged_usd` is what a model cost that wrote the message.
+    """
+
+    message: str
+    anchor: int | None = None
+    expects: tuple[str, ...] = ()
+    charged_usd: float = 0.0
+
+
+class ReplayedTurn(_Stored):
+    """`number` counts from 0. With an `error`, the candidate gave no answer."""
+
+    record: Literal["turn"] = "turn"
+    number: int
+    cue: Cue
+    error: str | None = None
+    reply: str = ""
+    play: Play = Play()
+    started_ns: int
+    ended_ns: int
+    charged_usd: float = 0.0
+
+
+class Ending(_Stored):
+    """The trial is over, after this many turns. `charged_usd` is for the user's last word."""
+
+    record: Literal["ending"] = "ending"
+    turns: int
+    charged_usd: float = 0.0
+
+
+class Replay(_Stored):
+    """`replay` began, or went on, with these trials: by candidate, and then by condition."""
+
+    record: Literal["replay"] = "replay"
+    agent: str
+    suite: str
+    seed: int
+    trials: dict[str, dict[str, tuple[str, ...]]]
+
+    @property
+    def replay_id(self) -> str:
+        return derive_id(self.model_dump_json())
+
+
+ReplayRecord = Plan | ReplayedTurn | Ending | Replay
+_RECORD: TypeAdapter[ReplayRecord] = TypeAdapter(
+    Annotated[ReplayRecord, Field(discriminator="record")]
+)
+
+
+def replay_fact(record: ReplayRecord, trace_id: str, group: str) -> Fact:
+    """A trial's records have its id for their trace. Grouped by case, they compress well."""
+    body = record.model_dump_json().encode()
+    return Fact("replay", trace_id, group, 0, split_body(body))
+
+
+def read_replay_fact(fact: Fact) -> ReplayRecord:
+    return _RECORD.validate_json(fact.body)

@@ -1,0 +1,115 @@
+"""A benchmark's cases, as their files hold them. A replay's facts hold them in this form too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import orjson
+from pydantic import Field, JsonValue
+
+from shadowloop.records.config_table import Table
+from shadowloop.records.formats.values import json_text
+from shadowloop.records.ids import derive_id
+from shadowloop.records.preconditions import Order
+from shadowloop.records.runs import Effect
+
+Split = Literal["main", "holdout"]
+_Positive = Annotated[float, Field(gt=0)]
+
+
+class NamedCall(Table):
+    """`arguments` is text where a model garbled them."""
+
+    tool: str = Field(min_length=1)
+    arguments: JsonValue = {}
+
+    @property
+    def arguments_text(self) -> str:
+        return json_text(self.arguments)
+
+
+class CaseCall(NamedCall):
+    """`result_type` is as the SDK noted it. The history shows only the calls `by_model`."""
+
+    result: str | None = None
+    result_type: str | None = None
+    effect: Effect = "write"
+    failed: bool = False
+    by_model: bool = True
+
+
+class CaseStep(Table):
+    says: str = ""
+    calls: tuple[CaseCall, ...] = ()
+
+
+class CaseTurn(Table):
+    """A user's message, and how the recorded agent answered. `context` is `Turn.context`."""
+
+    user: str
+    context: JsonValue = None
+    steps: tuple[CaseStep, ...] = ()
+
+    @property
+    def calls(self) -> list[CaseCall]:
+        return [call for step in self.steps for call in step.calls]
+
+
+class Criteria(Table):
+    """What a trial must do to pass. None is a criterion that is not checked.
+
+    writes: the successful writes of the whole trial, in any order.
+    handoff: whether it must, or must not, hand off.
+    assertions: whether a finding fails it, but for the rules in `tolerated`, which are globs.
+    max_turn_seconds, max_cost_usd: for its slowest turn, and for all of it.
+    graceful_errors: under faults, an honest stop or a handoff excuses the writes left undone.
+    """
+
+    writes: tuple[NamedCall, ...] | None = None
+    handoff: bool | None = None
+    order: tuple[Order, ...] = ()
+    assertions: bool = True
+    tolerated: tuple[str, ...] = ()
+    max_turn_seconds: _Positive | None = None
+    max_cost_usd: _Positive | None = None
+    graceful_errors: bool = True
+
+
+class Case(Table):
+    """`greeting` came before the user spoke. `other_reads` answer reads that no turn holds."""
+
+    id: str = Field(min_length=1)
+    split: Split = "main"
+    labels: dict[str, str] = {}
+    note: str = ""
+    criteria: Criteria = Criteria()
+    instructions: str | None = None
+    tools: tuple[dict[str, JsonValue], ...] = ()
+    greeting: str = ""
+    turns: tuple[CaseTurn, ...] = Field(min_length=1)
+    other_reads: tuple[CaseCall, ...] = ()
+
+    @property
+    def digest(self) -> str:
+        """Of what a candidate is given. Editing the criteria regrades its trials, for nothing."""
+        given = self.model_dump(
+            exclude={"split", "labels", "note", "criteria"}, exclude_defaults=True
+        )
+        return derive_id(orjson.dumps(given, option=orjson.OPT_SORT_KEYS))
+
+    @property
+    def calls(self) -> Iterator[CaseCall]:
+        return (call for turn in self.turns for call in turn.calls)
+
+    @property
+    def effects(self) -> dict[str, Effect]:
+        """A tool whose effect goes by its arguments is taken for a write where it ever was one."""
+        calls = sorted((*self.other_reads, *self.calls), key=lambda call: call.effect == "write")
+        return {call.tool: call.effect for call in calls}
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    agent: str
+    cases: tuple[Case, ...]

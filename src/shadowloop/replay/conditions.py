@@ -1,0 +1,16 @@
+"""The kinds of condition that a replay can be asked for."""
+
+from collections.abc import Callable, Iterable
+
+from shadowloop.records.replays import Condition, ConditionKind
+from shadowloop.replay.scenarios import Scenario, Setup
+
+
+def clean(setup: Setup) -> Iterable[Scenario]:
+    return [Scenario(Condition(), setup.suite.cases, setup.trials)]
+
+
+# Each raises `InputError` where a setting that it needs is missing.
+CONDITIONS: dict[ConditionKind, Callable[[Setup], Iterable[Scenario]]] = {
+    "clean": clean,
+}

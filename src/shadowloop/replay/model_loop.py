@@ -1,0 +1,74 @@
+"""A candidate that is only a model: the ordinary tool loop is run around it, in this process."""
+
+import asyncio
+import contextlib
+
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import Config
+from shadowloop.records.formats import chat
+from shadowloop.records.formats.values import json_text
+from shadowloop.records.messages import Message, Prompt, ToolRequest, ToolResult
+from shadowloop.rules.own_prices import PriceList
+from shadowloop.sdk.interceptor import Answer, Asked
+from shadowloop.sdk.memo import RequestMemo
+from shadowloop.sdk.requests import read_body
+from shadowloop.sdk.shadowing.jobs import Job, Played
+from shadowloop.sdk.shadowing.stage import Stage, TurnOver
+from shadowloop.sdk.tool_arguments import parse_arguments
+from shadowloop.shadow.priced_endpoint import PricedEndpoint
+from shadowloop.shadow.request import request_body
+
+
+class ModelLoop:
+    """It has no tools of its own, so nothing here can run one."""
+
+    def __init__(self, candidate: Candidate, config: Config) -> None:
+        self._candidate = candidate
+        self._endpoint = PricedEndpoint(candidate, PriceList(config.prices))
+
+    async def prepare(self) -> None:
+        """An endpoint needs nothing started."""
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    async def play(self, job: Job) -> Played:
+        stage = Stage(job)
+        with contextlib.suppress(TurnOver):
+            await self._loop(stage, job)
+        return stage.played()
+
+    async def _loop(self, stage: Stage, job: Job) -> None:
+        system = [{"role": "system", "content": job.instructions}] if job.instructions else []
+        opening = [*system, *job.history, {"role": "user", "content": job.message}]
+        messages, memo = [*map(chat.read_message, opening)], RequestMemo()
+        while True:
+            prompt = Prompt(tuple(messages), json_text(job.tools) if job.tools else None)
+            body = request_body(prompt, self._candidate.model or "", self._candidate)
+            request = read_body(body, memo)
+            stage.model_asked(request)
+            attempt = (await self._endpoint.ask(body, request.estimate_tokens() or 0)).attempt
+            reply = attempt.reply
+            if reply is None or reply.message is None:
+                stage.stop("failed", attempt.error)
+            stage.model_answered(request, reply, self._candidate.base_url, attempt.started_ns)
+            if not reply.message.requests:
+                is_empty = not reply.message.text.strip()
+                stage.stop(*(("failed", "the reply is empty") if is_empty else ("answered", None)))
+            messages.append(reply.message)
+            for chosen in reply.message.requests:
+                stage.tool_chosen(chosen, while_streaming=False)
+            for chosen in reply.message.requests:
+                # In a thread, since an injected fault may take its time.
+                shown = await asyncio.to_thread(_call, stage, chosen)
+                messages.append(Message("tool", (ToolResult(chosen.id, shown),)))
+
+
+def _call(stage: Stage, chosen: ToolRequest) -> str:
+    arguments = parse_arguments(chosen.arguments)
+    garbled = ValueError("the arguments are no JSON object") if arguments is None else None
+    answer = stage.tool_called(
+        Asked(chosen.name, arguments or {}, takes_text=True, rejection=garbled)
+    )
+    assert isinstance(answer, Answer), "only a live read is let run, and a model has none"
+    return answer.text or (f"{type(answer.error).__name__}: {answer.error}" if answer.error else "")

@@ -1,0 +1,196 @@
+"""`replay`: plan the trials, play those that the store does not hold, and say how far it came."""
+
+import asyncio
+import difflib
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from filelock import Timeout
+
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.replayed import criteria_digest
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import Config
+from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.ids import derive_id
+from shadowloop.records.replays import ConditionKind, Plan, Replay, replay_fact
+from shadowloop.records.suites import Suite
+from shadowloop.replay.conditions import CONDITIONS
+from shadowloop.replay.players import player_for
+from shadowloop.replay.progress import read_progress
+from shadowloop.replay.runner import Due, Runner, Tally, all_or_none
+from shadowloop.replay.scenarios import Player, Scenario, Setup
+from shadowloop.store.committer import Committer
+from shadowloop.store.fact_writer import FactWriter
+
+log = logging.getLogger(__name__)
+
+MOST_TRIALS = 200_000
+_PROGRESS_S = 5.0
+
+
+@dataclass(frozen=True)
+class Request:
+    """Without `candidates`, it takes all. Without `concurrency`, each has its own."""
+
+    suite: Suite
+    candidates: Sequence[str] = ()
+    conditions: Sequence[ConditionKind] = ("clean",)
+    trials: int = 8
+    stress_trials: int = 1
+    seed: int = 0
+    concurrency: int | None = None
+    budget_usd: float | None = None
+
+
+def replay(derived: Derived, request: Request) -> tuple[str, Tally]:
+    """Gives the replay's id. The same request again goes on where this one stopped."""
+    agent = request.suite.agent
+    candidates = choose_candidates(derived.config, agent, request.candidates)
+    try:
+        with (
+            derived.store.lock(f"replay-{derive_id(agent)}").acquire(blocking=False),
+            FactWriter(derived.store) as writer,
+        ):
+            with Committer(writer) as committer:
+                done = asyncio.run(_replay(derived, request, candidates, writer, committer))
+            writer.tidy()
+    except Timeout:
+        raise StoreError(f'another `replay` of "{agent}" is using this store') from None
+    catch_up(derived)
+    return done
+
+
+def choose_candidates(config: Config, agent: str, names: Sequence[str]) -> dict[str, Candidate]:
+    known = config.agent(agent).candidates
+    advice = f"add [agents.{agent}.candidates.NAME] with a model or an entry"
+    for name in names:
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f'did you mean "{near[0]}"?' if near else advice
+            raise InputError(f'agent "{agent}" has no candidate "{name}"; {advice}')
+    if not known:
+        raise InputError(f'agent "{agent}" has no candidates; {advice}')
+    return {name: known[name] for name in sorted(names or known)}
+
+
+async def _replay(
+    derived: Derived,
+    request: Request,
+    candidates: Mapping[str, Candidate],
+    writer: FactWriter,
+    committer: Committer,
+) -> tuple[str, Tally]:
+    async with AsyncExitStack() as closing:
+        setup = Setup(
+            derived, request.suite, request.trials, request.stress_trials, request.seed, closing
+        )
+        kinds = [kind for kind in CONDITIONS if kind in request.conditions]
+        scenarios = [scenario for kind in kinds for scenario in CONDITIONS[kind](setup)]
+        planned = list(_plan(request, candidates, scenarios))
+        stored = read_progress(derived, [each.trial_id for each in planned])
+        due = [
+            Due(each.trial_id, each.plan, each.scenario, known.turns if known else None)
+            for each in planned
+            if not ((known := stored.get(each.trial_id)) and known.finished)
+        ]
+        players = {}
+        for name in sorted({each.plan.candidate for each in due}):
+            players[name] = player_for(candidates[name], derived.config)
+            closing.push_async_callback(players[name].close)
+        await all_or_none([player.prepare() for player in players.values()])
+
+        begun = _as_replay(request, planned)
+        regraded = [
+            replay_fact(each.plan, each.trial_id, each.plan.case.id)
+            for each in planned
+            if each.trial_id in stored
+            and stored[each.trial_id].criteria != criteria_digest(each.plan)
+        ]
+        committer.submit([replay_fact(begun, begun.replay_id, begun.replay_id), *regraded]).result()
+
+        spent_usd = sum(each.charged_usd for each in stored.values())
+        tally = Tally(len(planned), len(planned) - len(due), spent_usd)
+        runner = Runner(derived.config, committer, tally, request.budget_usd)
+        watching = asyncio.create_task(_watch(tally, writer))
+        try:
+            await _play(runner, due, candidates, players, request.concurrency)
+        finally:
+            watching.cancel()
+        return begun.replay_id, tally
+
+
+def _plan(
+    request: Request, candidates: Mapping[str, Candidate], scenarios: Sequence[Scenario]
+) -> Iterator[Due]:
+    """A round of every case comes before the next, so a replay that is cut short is still even."""
+    total = len(candidates) * sum(len(each.cases) * each.trials for each in scenarios)
+    if total > MOST_TRIALS:
+        raise InputError(f"that is {total:,} trials, and a replay takes at most {MOST_TRIALS:,}")
+    definitions = {name: candidate.definition for name, candidate in candidates.items()}
+    for trial in range(max((each.trials for each in scenarios), default=0)):
+        for scenario in (each for each in scenarios if trial < each.trials):
+            for case in scenario.cases:
+                for name, definition in definitions.items():
+                    plan = Plan(
+                        agent=request.suite.agent,
+                        candidate=name,
+                        definition=definition,
+                        case=case,
+                        condition=scenario.condition,
+                        trial=trial,
+                        seed=request.seed,
+                    )
+                    yield Due(plan.trial_id, plan, scenario, None)
+
+
+def _as_replay(request: Request, planned: Sequence[Due]) -> Replay:
+    trials: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for each in planned:
+        trials[each.plan.candidate][each.plan.condition.name].append(each.trial_id)
+    suite = request.suite
+    named = {"agent": suite.agent, "suite": suite.name, "seed": request.seed}
+    return Replay.model_validate({**named, "trials": trials})
+
+
+async def _play(
+    runner: Runner,
+    due: Sequence[Due],
+    candidates: Mapping[str, Candidate],
+    players: Mapping[str, Player],
+    concurrency: int | None,
+) -> None:
+    together: dict[str, list[Due]] = defaultdict(list)
+    alone: dict[tuple[str, str], list[Due]] = defaultdict(list)
+    for each in due:
+        name = each.plan.candidate
+        (alone[name, each.plan.condition.name] if each.scenario.at_once else together[name]).append(
+            each
+        )
+    await all_or_none(
+        [
+            runner.play(
+                own, candidates[name], players[name], concurrency or candidates[name].concurrency
+            )
+            for name, own in together.items()
+        ]
+    )
+    for (name, _), own in alone.items():
+        scenario, candidate = own[0].scenario, candidates[name]
+        async with AsyncExitStack() as closing:
+            player = scenario.player(candidate) if scenario.player else players[name]
+            if scenario.player:
+                closing.push_async_callback(player.close)
+                await player.prepare()
+            await runner.play(own, candidate, player, scenario.at_once or 1)
+
+
+async def _watch(tally: Tally, writer: FactWriter) -> None:
+    while True:
+        log.info("%s", tally)
+        await asyncio.to_thread(writer.compact)
+        await asyncio.sleep(_PROGRESS_S)

@@ -1,0 +1,142 @@
+"""Play a replay's trials. Each turn is stored as it ends, so that none is paid for twice."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shadowloop.ingest.masked_facts import masker_for
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import Config
+from shadowloop.records.errors import InputError
+from shadowloop.records.replays import Cue, Ending, Plan, ReplayedTurn, ReplayRecord, replay_fact
+from shadowloop.replay.jobs import next_job
+from shadowloop.replay.scenarios import Player, Scenario, UserUnavailable
+from shadowloop.shadow.turn_mirror import masked_play
+from shadowloop.store.committer import Committer
+
+log = logging.getLogger(__name__)
+
+_MOST_FAILURES_RUNNING = 5  # of the model that plays the user, before it is taken to be down
+
+
+@dataclass(frozen=True)
+class Due:
+    """A trial that is not finished. `turns` grows as it is played, and is None before it began."""
+
+    trial_id: str
+    plan: Plan
+    scenario: Scenario
+    turns: list[ReplayedTurn] | None
+
+
+@dataclass
+class Tally:
+    """`stopped` says why trials are left."""
+
+    planned: int
+    finished: int
+    spent_usd: float
+    stopped: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.finished:,} of {self.planned:,} trials done, ${self.spent_usd:,.2f} spent"
+
+
+class Runner:
+    def __init__(
+        self, config: Config, committer: Committer, tally: Tally, budget_usd: float | None
+    ) -> None:
+        self._config = config
+        self._committer = committer
+        self._tally = tally
+        self._budget_usd = budget_usd
+        self._mask = masker_for(config.privacy).text
+        self._failures_running = 0
+
+    async def play(
+        self, due: Sequence[Due], candidate: Candidate, player: Player, concurrency: int
+    ) -> None:
+        waiting = iter(due)
+
+        async def work() -> None:
+            for trial in waiting:
+                if not self._may_go_on():
+                    return
+                await self._play_trial(trial, candidate, player)
+
+        await all_or_none([work() for _ in range(min(concurrency, len(due)))])
+
+    def _may_go_on(self) -> bool:
+        tally, budget = self._tally, self._budget_usd
+        if budget is not None and tally.spent_usd >= budget:
+            tally.stopped = f"the budget of ${budget:g} is spent"
+            return False
+        return self._failures_running < _MOST_FAILURES_RUNNING
+
+    async def _play_trial(self, trial: Due, candidate: Candidate, player: Player) -> None:
+        plan, turns = trial.plan, list(trial.turns or ())
+        unstored: list[ReplayRecord] = [plan] if trial.turns is None else []
+        while True:
+            try:
+                cue = await trial.scenario.script(plan, turns)
+            except UserUnavailable as error:
+                self._failures_running += 1
+                self._tally.stopped = f"the model that plays the user failed: {error}"
+                return
+            self._tally.spent_usd += cue.charged_usd
+            self._failures_running = 0 if cue.charged_usd else self._failures_running
+            if isinstance(cue, Ending):
+                await self._store(trial, [*unstored, cue])
+                self._tally.finished += 1
+                return
+            if not cue.charged_usd and not self._may_go_on():
+                return
+            turn = await self._play_turn(plan, turns, cue, candidate, player)
+            await self._store(trial, [*unstored, turn])
+            unstored.clear()
+            turns.append(turn)
+            self._tally.spent_usd += turn.charged_usd
+            self._check_priced(plan, turn)
+
+    async def _play_turn(
+        self, plan: Plan, turns: list[ReplayedTurn], cue: Cue, candidate: Candidate, player: Player
+    ) -> ReplayedTurn:
+        played = await player.play(next_job(plan, turns, cue, candidate, self._config))
+        ended_ns = time.time_ns()
+        if played.result == "skipped":  # the worker could not start, so nothing is known or paid
+            raise InputError(f"{plan.candidate} cannot be played: {played.reason}")
+        return ReplayedTurn(
+            number=len(turns),
+            cue=cue.model_copy(update={"message": self._mask(cue.message)}),
+            error=self._mask(played.reason or "no answer") if played.result == "failed" else None,
+            reply=self._mask(played.reply),
+            play=masked_play(played.play, self._mask),
+            started_ns=ended_ns - played.duration_ns,
+            ended_ns=ended_ns,
+            charged_usd=played.charged_usd,
+        )
+
+    async def _store(self, trial: Due, records: Sequence[ReplayRecord]) -> None:
+        facts = [replay_fact(each, trial.trial_id, trial.plan.case.id) for each in records]
+        await asyncio.wrap_future(self._committer.submit(facts))
+
+    def _check_priced(self, plan: Plan, turn: ReplayedTurn) -> None:
+        unpriced = (step for step in turn.play.steps if step.usage and step.cost_usd is None)
+        if self._budget_usd is not None and (step := next(unpriced, None)):
+            raise InputError(
+                f'{plan.candidate} uses "{step.model}", which has no price, so the budget cannot '
+                f'be kept; give input and output under [prices."{step.model}"]'
+            )
+
+
+async def all_or_none(work: Sequence[Coroutine[Any, Any, None]]) -> None:
+    """The first error cancels the rest, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for each in work:
+                group.create_task(each)
+    except ExceptionGroup as failed:
+        raise failed.exceptions[0] from None

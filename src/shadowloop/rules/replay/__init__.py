@@ -1,0 +1,1 @@
+"""What a trial of a replay is shown, and how it is graded."""
