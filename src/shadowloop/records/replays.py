@@ -69,10 +69,14 @@ class Cue(_Stored):
 
 
 class ReplayedTurn(_Stored):
-    """`number` counts from 0. With an `error`, the candidate gave no answer."""
+    """`number` counts from 0. With an `error`, the candidate gave no answer.
+
+    A later `attempt` takes the place of this turn of an earlier one, and of all that followed it.
+    """
 
     record: Literal["turn"] = "turn"
     number: int
+    attempt: int = 0
     cue: Cue
     error: str | None = None
     reply: str = ""
@@ -87,6 +91,7 @@ class Ending(_Stored):
 
     record: Literal["ending"] = "ending"
     turns: int
+    attempt: int = 0
     charged_usd: float = 0.0
 
 

@@ -1,8 +1,12 @@
 """How far the planned trials have come, as the store's log has it."""
 
+import itertools
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
+import orjson
+
+from shadowloop.analytics.queries import Row
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.traces import Trace, load_traces
@@ -11,24 +15,53 @@ from shadowloop.records.replays import ReplayedTurn
 
 @dataclass(frozen=True)
 class Stored:
-    """`turns` are loaded only for a trial that is to go on."""
+    """A trial that is to go on does so after `turns`, as this `attempt`."""
 
     criteria: str
     finished: bool
     charged_usd: float
-    turns: list[ReplayedTurn] = field(default_factory=list)
+    turns: tuple[ReplayedTurn, ...] = ()
+    attempt: int = 0
 
 
-def read_progress(derived: Derived, trial_ids: Collection[str]) -> dict[str, Stored]:
+def read_progress(
+    derived: Derived, trial_ids: Collection[str], *, retry_failed: bool
+) -> dict[str, Stored]:
     catch_up(derived)
-    rows = derived.segments.look_up("replay_trials", "run_id", trial_ids)
     stored = {
-        row["run_id"]: Stored(row["criteria"], row["finished"], row["charged_usd"]) for row in rows
+        row["run_id"]: Stored(
+            row["criteria"],
+            row["finished"] and not (retry_failed and _lacks_an_answer(row)),
+            row["charged_usd"],
+        )
+        for row in derived.segments.look_up("replay_trials", "run_id", trial_ids)
     }
     traces: dict[str, Trace] = {}
     load_traces(
-        derived, derived.places([row["run_id"] for row in rows if not row["finished"]]), traces
+        derived, derived.places([key for key in stored if not stored[key].finished]), traces
     )
     for trial_id, trace in traces.items():
-        stored[trial_id].turns.extend(trace.replay_log.turns if trace.replay_log else ())
+        if log := trace.replay_log:
+            kept = tuple(
+                itertools.takewhile(
+                    lambda turn: not (retry_failed and is_unanswered(turn)), log.turns
+                )
+            )
+            attempt = log.attempt + (len(kept) < len(log.turns))
+            stored[trial_id] = replace(
+                stored[trial_id],
+                turns=kept,
+                attempt=attempt,
+                finished=log.is_finished and attempt == log.attempt,
+            )
     return stored
+
+
+def is_unanswered(turn: ReplayedTurn) -> bool:
+    """As in an outage. A turn that a limit stopped, or that a fault brought down, is a result."""
+    play = turn.play
+    return bool(turn.error) and not play.findings and not any(call.fault for call in play.calls)
+
+
+def _lacks_an_answer(row: Row) -> bool:
+    return any(failure["criterion"] == "answer" for failure in orjson.loads(row["failures"]))

@@ -6,7 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from filelock import Timeout
 
@@ -45,6 +45,7 @@ class Request:
     seed: int = 0
     concurrency: int | None = None
     budget_usd: float | None = None
+    retry_failed: bool = False
 
 
 def replay(derived: Derived, request: Request) -> tuple[str, Tally]:
@@ -92,12 +93,10 @@ async def _replay(
         kinds = [kind for kind in CONDITIONS if kind in request.conditions]
         scenarios = [scenario for kind in kinds for scenario in CONDITIONS[kind](setup)]
         planned = list(_plan(request, candidates, scenarios))
-        stored = read_progress(derived, [each.trial_id for each in planned])
-        due = [
-            Due(each.trial_id, each.plan, each.scenario, known.turns if known else None)
-            for each in planned
-            if not ((known := stored.get(each.trial_id)) and known.finished)
-        ]
+        trial_ids = [each.trial_id for each in planned]
+        stored = read_progress(derived, trial_ids, retry_failed=request.retry_failed)
+        planned = [replace(each, stored=stored.get(each.trial_id)) for each in planned]
+        due = [each for each in planned if not (each.stored and each.stored.finished)]
         players = {}
         for name in sorted({each.plan.candidate for each in due}):
             players[name] = player_for(candidates[name], derived.config)
@@ -108,8 +107,7 @@ async def _replay(
         regraded = [
             replay_fact(each.plan, each.trial_id, each.plan.case.id)
             for each in planned
-            if each.trial_id in stored
-            and stored[each.trial_id].criteria != criteria_digest(each.plan)
+            if each.stored and each.stored.criteria != criteria_digest(each.plan)
         ]
         committer.submit([replay_fact(begun, begun.replay_id, begun.replay_id), *regraded]).result()
 
@@ -145,7 +143,7 @@ def _plan(
                         trial=trial,
                         seed=request.seed,
                     )
-                    yield Due(plan.trial_id, plan, scenario, None)
+                    yield Due(plan.trial_id, plan, scenario)
 
 
 def _as_replay(request: Request, planned: Sequence[Due]) -> Replay:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,23 +14,25 @@ from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.records.replays import Cue, Ending, Plan, ReplayedTurn, ReplayRecord, replay_fact
 from shadowloop.replay.jobs import next_job
+from shadowloop.replay.progress import Stored, is_unanswered
 from shadowloop.replay.scenarios import Player, Scenario, UserUnavailable
 from shadowloop.shadow.turn_mirror import masked_play
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
 
+_MOST_UNANSWERED = 10
 _MOST_FAILURES_RUNNING = 5  # of the model that plays the user, before it is taken to be down
 
 
 @dataclass(frozen=True)
 class Due:
-    """A trial that is not finished. `turns` grows as it is played, and is None before it began."""
+    """A trial that is not finished. `stored` is None before it began."""
 
     trial_id: str
     plan: Plan
     scenario: Scenario
-    turns: list[ReplayedTurn] | None
+    stored: Stored | None = None
 
 
 @dataclass
@@ -55,6 +58,8 @@ class Runner:
         self._budget_usd = budget_usd
         self._mask = masker_for(config.privacy).text
         self._failures_running = 0
+        self._unanswered: Counter[str] = Counter()
+        self._has_answered: set[str] = set()
 
     async def play(
         self, due: Sequence[Due], candidate: Candidate, player: Player, concurrency: int
@@ -63,22 +68,25 @@ class Runner:
 
         async def work() -> None:
             for trial in waiting:
-                if not self._may_go_on():
+                if not self._may_go_on(trial.plan):
                     return
                 await self._play_trial(trial, candidate, player)
 
         await all_or_none([work() for _ in range(min(concurrency, len(due)))])
 
-    def _may_go_on(self) -> bool:
+    def _may_go_on(self, plan: Plan) -> bool:
         tally, budget = self._tally, self._budget_usd
         if budget is not None and tally.spent_usd >= budget:
             tally.stopped = f"the budget of ${budget:g} is spent"
             return False
+        if self._unanswered[plan.candidate] >= _MOST_UNANSWERED:
+            return False
         return self._failures_running < _MOST_FAILURES_RUNNING
 
     async def _play_trial(self, trial: Due, candidate: Candidate, player: Player) -> None:
-        plan, turns = trial.plan, list(trial.turns or ())
-        unstored: list[ReplayRecord] = [plan] if trial.turns is None else []
+        plan, turns = trial.plan, list(trial.stored.turns if trial.stored else ())
+        attempt = {"attempt": trial.stored.attempt if trial.stored else 0}
+        unstored: list[ReplayRecord] = [] if trial.stored else [plan]
         while True:
             try:
                 cue = await trial.scenario.script(plan, turns)
@@ -89,17 +97,20 @@ class Runner:
             self._tally.spent_usd += cue.charged_usd
             self._failures_running = 0 if cue.charged_usd else self._failures_running
             if isinstance(cue, Ending):
-                await self._store(trial, [*unstored, cue])
+                await self._store(
+                    trial, [*unstored, cue.model_copy(update={"turns": len(turns), **attempt})]
+                )
                 self._tally.finished += 1
                 return
-            if not cue.charged_usd and not self._may_go_on():
+            if not cue.charged_usd and not self._may_go_on(plan):
                 return
             turn = await self._play_turn(plan, turns, cue, candidate, player)
-            await self._store(trial, [*unstored, turn])
+            await self._store(trial, [*unstored, turn.model_copy(update=attempt)])
             unstored.clear()
             turns.append(turn)
             self._tally.spent_usd += turn.charged_usd
             self._check_priced(plan, turn)
+            self._check_answering(plan.candidate, turn)
 
     async def _play_turn(
         self, plan: Plan, turns: list[ReplayedTurn], cue: Cue, candidate: Candidate, player: Player
@@ -122,6 +133,18 @@ class Runner:
     async def _store(self, trial: Due, records: Sequence[ReplayRecord]) -> None:
         facts = [replay_fact(each, trial.trial_id, trial.plan.case.id) for each in records]
         await asyncio.wrap_future(self._committer.submit(facts))
+
+    def _check_answering(self, name: str, turn: ReplayedTurn) -> None:
+        """A wrong key or address would otherwise fail every trial."""
+        if not is_unanswered(turn):
+            self._has_answered.add(name)
+        elif name not in self._has_answered:
+            self._unanswered[name] += 1
+            if self._unanswered[name] == _MOST_UNANSWERED:
+                self._tally.stopped = (
+                    f"{name} answered none of {_MOST_UNANSWERED} turns ({turn.error}); "
+                    "mend that, and go on with --retry-failed"
+                )
 
     def _check_priced(self, plan: Plan, turn: ReplayedTurn) -> None:
         unpriced = (step for step in turn.play.steps if step.usage and step.cost_usd is None)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from shadowloop.analytics.browsing.summaries import RunSummary
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.replay_log import ReplayLog
 from shadowloop.assembly.shadows import ByStep, by_candidate
 from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.messages import Image, Message, Opaque, Reasoning, Text
@@ -25,6 +26,8 @@ def read_dialogue(derived: Derived, summary: RunSummary) -> Dialogue:
     traces: dict[str, Trace] = {}
     load_traces(derived, derived.places([summary.trace_id]), traces, keep_prompts=True)
     trace = traces.get(summary.trace_id, Trace(summary.trace_id))
+    if trace.replay_log:
+        return _replayed(trace.replay_log)
     recorded_id = summary.mirrored_run_id or summary.run_id
     run = next((run for run in trace.runs if run.run_id == recorded_id), None)
     if run is None:
@@ -79,6 +82,17 @@ def _run_shadow(run: Run, outcomes: ByStep) -> Dialogue:
             first = len(dialogue.replies) + 1
             dialogue.user[first] = heard.get(start.number, "")
             dialogue.replies.update(enumerate((step.text for step in outcome.play.steps), first))
+    return dialogue
+
+
+def _replayed(log: ReplayLog) -> Dialogue:
+    dialogue = Dialogue((log.plan.case.instructions if log.plan else None) or "")
+    for turn in log.turns:
+        first, texts = len(dialogue.replies) + 1, [step.text for step in turn.play.steps]
+        if texts and turn.reply:
+            texts[-1] = turn.reply
+        dialogue.user[first] = turn.cue.message
+        dialogue.replies.update(enumerate(texts, first))
     return dialogue
 
 

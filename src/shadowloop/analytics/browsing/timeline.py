@@ -15,7 +15,7 @@ MOST_STEPS = 1000
 _MOST_CALLS = 2000  # shared among the steps that are shown
 _CHARACTERS = 500_000  # shared among their texts
 _LONGEST_TEXT = 4000  # unless one step is shown alone
-_TABLES = ("runs", "findings", "steps", "tool_calls", "comparisons")
+_TABLES = ("runs", "findings", "steps", "tool_calls", "comparisons", "replay_trials")
 _RELATING = ("run_id", "parent_run_id", "mirrored_run_id", "conversation_id", "seen_at")
 
 
@@ -37,6 +37,7 @@ class Call:
     executed: bool | None
     effect: Effect | None
     answer: str | None
+    fault: str | None
     duration_s: float | None
 
 
@@ -76,10 +77,18 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Unmet:
+    criterion: str
+    detail: str
+    turn: int | None
+
+
+@dataclass(frozen=True)
 class Timeline:
     """`context` is each step and its tokens. It and `findings` are of the whole run.
 
     `opening_calls` came before the first step. `next_step` is the first that did not fit.
+    `unmet` are the criteria that a replay's trial failed.
     """
 
     run: RunSummary
@@ -92,6 +101,7 @@ class Timeline:
     context: list[tuple[int, int]]
     findings: list[Found]
     related: list[Related]
+    unmet: list[Unmet]
 
 
 def read_timeline(
@@ -141,6 +151,7 @@ def _timeline(
             if step["context_tokens"] is not None
         ],
         findings=findings,
+        unmet=[Unmet(**each) for each in rows(connection, "run_unmet", run_id=run.run_id)],
         related=[
             Related(each["relation"], RunSummary.of(each), each["is_reference"], each["diverged"])
             for each in related
@@ -183,6 +194,7 @@ class _Cutter:
                 executed=row["executed"],
                 effect=row["effect"],
                 answer=row["answer"],
+                fault=row["fault"],
                 duration_s=row["duration_s"],
             )
             for row in self._calls[step]

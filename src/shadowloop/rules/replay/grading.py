@@ -97,7 +97,8 @@ def _writes(
     if criteria.writes is None:
         return
     expected = [comparable(call.tool, call.arguments_text, agent) for call in criteria.writes]
-    difference = compare(expected, _all_writes(turns), agent)
+    counted, late = _all_writes(turns, agent)
+    difference = compare(expected, counted, agent)
 
     def among(call: Call, calls: Sequence[Call] | None) -> bool:
         return any(is_same_call(call, each, agent) for each in calls or ())
@@ -106,30 +107,42 @@ def _writes(
         if not any(turn.recorded is None or among(call, turn.recorded_writes) for turn in excused):
             due = next((turn.depth for turn in turns if among(call, turn.recorded_writes)), None)
             yield Failure("writes", f"missed {call.tool} {call.arguments}", due)
-    for call in difference.extra:
-        made = next(turn.depth for turn in reversed(turns) if call in turn.writes)
+    for call in (*difference.extra, *late):
+        made = next((turn.depth for turn in reversed(turns) if among(call, turn.writes)), None)
         yield Failure("writes", f"extra {call.tool} {call.arguments}", made)
 
 
-def _all_writes(turns: Sequence[JudgedTurn]) -> list[Call]:
-    """An anchored turn does not see the candidate's earlier writes, so to repeat one is no fault.
+def _all_writes(turns: Sequence[JudgedTurn], agent: Agent) -> tuple[list[Call], list[Call]]:
+    """The trial's writes, and apart from them those that repeat one which its history showed.
 
-    It does see the recorded ones, so the same write that is due in two turns counts twice.
+    An anchored turn does not see the candidate's earlier writes, so to repeat those is no fault.
     """
     due: Counter[Call] = Counter()
-    other: Counter[Call] = Counter()
     early: Counter[Call] = Counter()
+    other: Counter[Call] = Counter()
+    repeated: Counter[Call] = Counter()
+    recorded = [turn.recorded_writes or () for turn in turns]
     for place, turn in enumerate(turns):
-        made = Counter(turn.writes)
         if turn.recorded_writes is None:
-            due += made
+            due.update(turn.writes)
             continue
-        in_time = made & Counter(turn.recorded_writes)
-        later = Counter(call for each in turns[place + 1 :] for call in each.recorded_writes or ())
+        later = [call for calls in recorded[place + 1 :] for call in calls]
+        shown = [call for calls in recorded[:place] for call in calls]
+        made = Counter(turn.writes)
+        in_time = _as_recorded(made, turn.recorded_writes, agent)
         due += in_time
-        early |= (made - in_time) & later
-        other |= made - in_time - later
-    return list(((due | early) + other).elements())
+        early |= _as_recorded(made, later, agent)
+        repeated |= _as_recorded(made, shown, agent)
+        other |= +made
+    return list(((due | early) + other).elements()), list(repeated.elements())
+
+
+def _as_recorded(made: Counter[Call], recorded: Sequence[Call], agent: Agent) -> Counter[Call]:
+    """Take out of `made` the calls that match these, and give them as they were recorded."""
+    ours = list(made.elements())
+    difference = compare(recorded, ours, agent)
+    made.subtract(Counter(ours) - Counter(difference.extra))
+    return Counter(recorded) - Counter(difference.missed)
 
 
 def _handoff(

@@ -1,6 +1,6 @@
 -- Calls made before the first step go with the page that begins the run.
 SELECT
-    step, position, tool, arguments, result, failed, executed, effect, answer, duration_s,
+    step, position, tool, arguments, result, failed, executed, effect, answer, fault, duration_s,
     count(*) OVER (PARTITION BY step) AS of_calls
 FROM stored.tool_calls
 WHERE run_id = $run_id AND coalesce(step, 1) BETWEEN $first AND $last
