@@ -3,12 +3,9 @@
 from dataclasses import replace
 
 from shadowloop.records.config import Agent
-from shadowloop.records.formats.values import parse_json
+from shadowloop.records.formats.mcp import is_mcp_error
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.arguments import matches
-
-_WRAPPERS = ("result", "response", "output", "value", "text")
-_DEEPEST_WRAPPING = 6
 
 
 def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
@@ -35,16 +32,3 @@ def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:
     failed = has_failed(call, agent)
     unchanged = (effect, failed) == (call.effect, call.failed)
     return call if unchanged else replace(call, effect=effect, failed=failed)
-
-
-def is_mcp_error(text: str) -> bool:
-    """An MCP server reports a failure inside its result, which frameworks then wrap in theirs."""
-    result: object = text if "isError" in text else None
-    for _ in range(_DEEPEST_WRAPPING):
-        if isinstance(result, str):
-            result = parse_json(result)
-        elif isinstance(result, dict) and "isError" not in result:
-            result = next((result[key] for key in _WRAPPERS if key in result), None)
-        else:
-            break
-    return isinstance(result, dict) and result.get("isError") is True

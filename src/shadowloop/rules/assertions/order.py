@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 
 from shadowloop.records.dialogue import Called, Event
+from shadowloop.records.formats.mcp import is_mcp_error
 from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.preconditions import Order, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import canonical_arguments, matches
 from shadowloop.rules.assertions.check import Check, broken, has_succeeded, quote
-from shadowloop.rules.effects import is_mcp_error
 
 
 class OrderCheck(Check):
