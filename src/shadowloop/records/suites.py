@@ -1,11 +1,12 @@
 """A benchmark's cases, as their files hold them. A replay's facts hold them in this form too."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import orjson
-from pydantic import Field, JsonValue
+from pydantic import AwareDatetime, Field, JsonValue, field_validator
 
 from shadowloop.records.config_table import Table
 from shadowloop.records.formats.values import json_text
@@ -36,6 +37,12 @@ class CaseCall(NamedCall):
     effect: Effect = "write"
     failed: bool = False
     by_model: bool = True
+
+    @field_validator("result", mode="before")
+    @classmethod
+    def _json_needs_no_quoting(cls, result: object) -> object:
+        is_json = isinstance(result, (dict, list, bool))
+        return json.dumps(result, ensure_ascii=False) if is_json else result
 
 
 class CaseStep(Table):
@@ -76,7 +83,10 @@ class Criteria(Table):
 
 
 class Case(Table):
-    """`greeting` came before the user spoke. `other_reads` answer reads that no turn holds."""
+    """`greeting` came before the user spoke. `other_reads` answer reads that no turn holds.
+
+    `other_effects` are those of the tools that it holds no call of.
+    """
 
     id: str = Field(min_length=1)
     split: Split = "main"
@@ -88,6 +98,13 @@ class Case(Table):
     greeting: str = ""
     turns: tuple[CaseTurn, ...] = Field(min_length=1)
     other_reads: tuple[CaseCall, ...] = ()
+    other_effects: dict[str, Effect] = {}
+
+    @field_validator("instructions", mode="before")
+    @classmethod
+    def _may_be_lines(cls, text: object) -> object:
+        is_lines = isinstance(text, list) and all(isinstance(line, str) for line in text)
+        return "\n".join(text) if isinstance(text, list) and is_lines else text
 
     @property
     def digest(self) -> str:
@@ -105,7 +122,27 @@ class Case(Table):
     def effects(self) -> dict[str, Effect]:
         """A tool whose effect goes by its arguments is taken for a write where it ever was one."""
         calls = sorted((*self.other_reads, *self.calls), key=lambda call: call.effect == "write")
-        return {call.tool: call.effect for call in calls}
+        return self.other_effects | {call.tool: call.effect for call in calls}
+
+
+class Manifest(Table):
+    """What a suite was drawn from, and how. One that is written by hand needs only `agent`.
+
+    holdout: the share of the cases that is held out.
+    fields: the names of personal fields, beside the usual ones.
+    key_check: tells the key of the stand-ins from another, and gives nothing of it away.
+    drawn_until: when the store received the newest run that the last drawing saw.
+    """
+
+    format: Literal[1] = 1
+    agent: str = Field(min_length=1)
+    version: str | None = None
+    since: AwareDatetime | None = None
+    seed: int = 0
+    holdout: float = Field(default=0.2, ge=0, le=1)
+    fields: tuple[str, ...] = ()
+    key_check: str | None = None
+    drawn_until: AwareDatetime | None = None
 
 
 @dataclass(frozen=True)

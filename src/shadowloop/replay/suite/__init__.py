@@ -1,0 +1,1 @@
+"""Draw a benchmark's cases from stored runs, and keep them as files."""
