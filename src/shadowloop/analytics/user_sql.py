@@ -12,7 +12,10 @@ from shadowloop.analytics.queries import Connection, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
-VIEWS = ("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews")
+VIEWS = (
+    *("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews"),
+    *("judged_runs", "replays", "replay_trials", "replay_turns"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)

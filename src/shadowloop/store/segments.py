@@ -29,6 +29,14 @@ _REVISIONS_PER_SEGMENT = 2**32
 _STATE_FILE = "state.json"
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
+_SQL_TYPES = {
+    pa.string(): "VARCHAR",
+    pa.list_(pa.string()): "VARCHAR[]",
+    pa.int64(): "BIGINT",
+    pa.float64(): "DOUBLE",
+    pa.bool_(): "BOOLEAN",
+    pa.timestamp("us", tz="UTC"): "TIMESTAMPTZ",
+}
 _UNREADABLE = (FileNotFoundError, duckdb.IOException, pa.ArrowInvalid, orjson.JSONDecodeError)
 
 
@@ -164,23 +172,19 @@ class Segments:
         files = {name: _files(segments, name) for name in dict.fromkeys((_SUPERSEDED, *tables))}
         _check_present(segments)
         connection = duckdb.connect(config={"autoinstall_known_extensions": False})
-        connection.execute(
-            "CREATE SCHEMA stored; SET TimeZone = 'UTC'; SET enable_progress_bar = false"
-        )
+        script = ["CREATE SCHEMA stored; SET TimeZone = 'UTC'; SET enable_progress_bar = false"]
         for name, paths in files.items():
+            if not paths:
+                script.append(f"CREATE TABLE stored.{name} ({_columns(self._schemas[name])})")
+                continue
             try:
-                rows = (
-                    connection.read_parquet(paths, hive_partitioning=False)
-                    if paths
-                    else connection.from_arrow(self._schemas[name].empty_table())
-                )
+                connection.read_parquet(paths, hive_partitioning=False).create_view(f"all_{name}")
             except duckdb.InvalidInputException as error:
                 raise self._damaged(error) from None
-            rows.create_view(f"all_{name}")
-            current = "" if name == _SUPERSEDED else f"ANTI JOIN all_{_SUPERSEDED} USING (revision)"
-            connection.execute(
-                f"CREATE VIEW stored.{name} AS SELECT * FROM main.all_{name} {current}"
-            )
+            is_whole = name == _SUPERSEDED or not files[_SUPERSEDED]
+            current = "" if is_whole else f"ANTI JOIN main.all_{_SUPERSEDED} USING (revision)"
+            script.append(f"CREATE VIEW stored.{name} AS SELECT * FROM main.all_{name} {current}")
+        connection.execute("; ".join(script))
         return connection
 
     def _damaged(self, error: Exception) -> StoreError:
@@ -196,6 +200,11 @@ def newest_states(derived: Path) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(StoreError, FileNotFoundError):
             if state := Segments(folder, {}).state():
                 yield state
+
+
+def _columns(schema: pa.Schema) -> str:
+    """An empty table is declared, which takes a seventh of the time that one from Arrow does."""
+    return ", ".join(f'"{column.name}" {_SQL_TYPES[column.type]}' for column in schema)
 
 
 def _files(segments: Sequence[ranges.Range], table: str) -> list[str]:
