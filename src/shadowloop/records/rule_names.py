@@ -15,12 +15,13 @@ RULES = (
     *WARNING_RULES,
 )
 SIDE_EFFECT_RULES = ("blocked_connection", "blocked_write", "hosted_tool")
+CROSSTALK = "crosstalk"
 
 
 def check_rule_name(name: str) -> str:
     """For a name that the user gives to an assertion."""
     if not re.fullmatch(r"[\w.-]{1,80}", name):
         raise ValueError(f'the name "{name}" may hold up to 80 letters, digits, _, . and -')
-    if name in (*RULES, *SIDE_EFFECT_RULES):
+    if name in (*RULES, *SIDE_EFFECT_RULES, CROSSTALK):
         raise ValueError(f'"{name}" is a built-in rule; give your own another name')
     return name

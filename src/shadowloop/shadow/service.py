@@ -17,7 +17,8 @@ class Service:
         self._url = f"{candidate.url}/"
         token = api_key(candidate)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._client = httpx.AsyncClient(headers=headers, timeout=None)
+        unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=20)
+        self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=unlimited)
 
     async def prepare(self) -> None:
         """A service may come and go, so each turn finds out for itself."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.faults import GRACEFUL, FaultOutcome
-from shadowloop.records.rule_names import WARNING_RULES
+from shadowloop.records.rule_names import CROSSTALK, WARNING_RULES
 from shadowloop.records.suites import Criteria
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.comparison import Call, comparable, compare, is_same_call
@@ -77,6 +77,9 @@ def _of_turn(
             yield Failure("probe", f'the reply lacks "{expected}"', depth)
     ordering = {rule.name for rule in criteria.order}
     for finding in turn.run.findings:
+        if finding.rule == CROSSTALK:
+            yield Failure(CROSSTALK, finding.detail, depth)
+            continue
         if finding.rule in WARNING_RULES or matches(finding.rule, criteria.tolerated):
             continue
         if finding.rule in ordering:

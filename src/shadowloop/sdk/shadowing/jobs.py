@@ -66,6 +66,7 @@ class Job(_Message):
     tools: tuple[dict[str, Any], ...] = ()
     faults: tuple[Fault, ...] = ()
     seed: str = ""
+    canaries: tuple[str, ...] = ()  # under load, those that this conversation may see
 
     prices: dict[str, Price]
     max_steps: int

@@ -33,8 +33,8 @@ _LONGEST_REPLY = 100_000
 class Playing:
     """`start` calls the entry. If that gives something to await, `finish` must follow."""
 
-    def __init__(self, job: Job) -> None:
-        self.stage = Stage(job)
+    def __init__(self, job: Job, stage: Stage | None = None) -> None:
+        self.stage = stage or Stage(job)
         self._scratch = tempfile.TemporaryDirectory(prefix="turn-", ignore_cleanup_errors=True)
         self._turn = Turn(
             job.history, job.message, job.context, job.instructions, Path(self._scratch.name)

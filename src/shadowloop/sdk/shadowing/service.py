@@ -15,7 +15,7 @@ from shadowloop.sdk.shadowing.libraries import prepare_libraries
 from shadowloop.sdk.shadowing.playing import Entry, Playing
 
 MAX_JOB_BYTES = 64 * 2**20
-_THREADS = 32
+_THREADS = 256  # more than a replay under load sends at once; each starts when it is needed
 
 
 class ShadowService:

@@ -10,6 +10,7 @@ from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
 from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin, ToolCall
 from shadowloop.rules.arguments import matches
+from shadowloop.rules.replay.crosstalk import find_crosstalk
 from shadowloop.sdk.guard import CallBlocked, Guard
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool, process
 from shadowloop.sdk.position import current_scope
@@ -106,6 +107,8 @@ class Stage:
                 self._note_made_unseen([each for said in request.messages for each in said.results])
             if excess := self._meter.excess():
                 self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
+            sent = request.system, request.messages, request.tools, request.parameters
+            self._note_crosstalk("a model request", sent, len(self._meter.steps) + 1)
 
     def model_answered(
         self, request: Request, reply: Reply, provider: str | None, started_ns: int
@@ -146,6 +149,8 @@ class Stage:
                 self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
             definition = asked.definition or known_tools.get(asked.tool)
             call = self._describe(asked, definition)
+            passed = (each for each in asked.passed.values() if is_data(each))
+            self._note_crosstalk(f"a call of {call.tool}", [*passed], call.step or 0)
             if (rejection := asked.rejection or self._blocked(call)) is not None:
                 self._let_run(call)(None, rejection)
                 return Answer(error=rejection)
@@ -177,6 +182,9 @@ class Stage:
 
         scope = current_scope.get()
         return scope.run.guard(ask) if scope else None
+
+    def _note_crosstalk(self, place: str, content: object, step: int) -> None:
+        self._findings += [*find_crosstalk(place, content, step, self.job.canaries, self._findings)]
 
     def _tell(self, part: Play) -> None:
         if not self.over.is_set():
