@@ -1,0 +1,67 @@
+"""The replays in a store, and their scores."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from shadowloop.analytics.queries import Connection, Row, fetch_rows, sql_text, with_tables
+from shadowloop.analytics.scores.scoreboard import ReplaySummary, Scoreboard
+from shadowloop.analytics.scores.scoring import score_replay
+from shadowloop.analytics.scores.trials import Trial, Turn
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import InputError
+
+_LISTING = ("replays", "replay_members", "replay_trials")
+
+
+def list_replays(derived: Derived, agent: str | None = None) -> list[ReplaySummary]:
+    """The newest first."""
+    found = with_tables(derived, _LISTING, lambda connection: _replays(connection, None, agent))
+    return [summary for summary, _ in found]
+
+
+def read_scores(
+    derived: Derived, replay_id: str | None = None, agent: str | None = None
+) -> Scoreboard:
+    """Of the newest replay by default. Raises `InputError` where there is none."""
+
+    def query(connection: Connection) -> tuple[ReplaySummary, list[Trial], dict[str, int]]:
+        found = _replays(connection, replay_id, agent)
+        if not found:
+            which = f' "{replay_id}"' if replay_id is not None else ""
+            whose = f' of agent "{agent}"' if agent is not None else ""
+            raise InputError(f"the store has no replay{which}{whose}; run `shadowloop replay`")
+        replay, unfinished = found[0]
+        return replay, _trials(connection, replay.replay_id), unfinished
+
+    replay, trials, unfinished = with_tables(
+        derived, (*_LISTING, "replay_turns", "findings"), query
+    )
+    settings = derived.config.agent(replay.agent).replay.scores
+    return score_replay(replay, trials, unfinished, settings)
+
+
+def _execute(connection: Connection, name: str, **parameters: object) -> Connection:
+    return connection.execute(sql_text(name, "shadowloop.analytics.scores"), parameters)
+
+
+def _replays(
+    connection: Connection, replay_id: str | None, agent: str | None
+) -> list[tuple[ReplaySummary, dict[str, int]]]:
+    """Each with its unfinished trials by candidate."""
+
+    def summary(row: Row) -> tuple[ReplaySummary, dict[str, int]]:
+        unfinished = dict(zip(row["candidates"], row.pop("unfinished"), strict=True))
+        names = {key: tuple(row[key]) for key in ("candidates", "conditions")}
+        started_at = datetime.fromtimestamp(row.pop("started_us") / 1e6, UTC)
+        return ReplaySummary(**{**row, **names}, started_at=started_at), unfinished
+
+    found = fetch_rows(_execute(connection, "replays", replay_id=replay_id, agent=agent))
+    return [summary(row) for row in found]
+
+
+def _trials(connection: Connection, replay_id: str) -> list[Trial]:
+    turns = defaultdict(list)
+    for run_id, *turn in _execute(connection, "turns", replay_id=replay_id).fetchall():
+        turns[run_id].append(Turn(*turn))
+    found = fetch_rows(_execute(connection, "trials", replay_id=replay_id))
+    return [Trial(**row, turns=turns[row["run_id"]]) for row in found]

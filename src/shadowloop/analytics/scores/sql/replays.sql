@@ -1,0 +1,30 @@
+-- A trial that has not begun is a member, and has no row of its own.
+WITH chosen AS (
+    FROM stored.replays
+    WHERE ($replay_id IS NULL OR replay_id = $replay_id) AND ($agent IS NULL OR agent = $agent)
+),
+entrants AS (
+    SELECT
+        replay_id, member.candidate,
+        list(DISTINCT member.condition) AS conditions,
+        count(*) AS planned,
+        count(*) FILTER (finished) AS finished,
+        coalesce(sum(charged_usd), 0) AS charged_usd
+    FROM stored.replay_members AS member
+    SEMI JOIN chosen USING (replay_id)
+    LEFT JOIN stored.replay_trials USING (run_id)
+    GROUP BY replay_id, member.candidate
+)
+SELECT
+    replay_id, agent, suite, seed,
+    epoch_us(started_at) AS started_us,
+    list(candidate ORDER BY candidate) AS candidates,
+    list(planned - finished ORDER BY candidate) AS unfinished,
+    list_sort(list_distinct(flatten(list(conditions)))) AS conditions,
+    sum(planned)::BIGINT AS planned,
+    sum(finished)::BIGINT AS finished,
+    round(sum(charged_usd), 9) AS charged_usd
+FROM chosen
+JOIN entrants USING (replay_id)
+GROUP BY replay_id, agent, suite, seed, started_at
+ORDER BY started_at DESC, replay_id
