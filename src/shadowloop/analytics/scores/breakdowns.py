@@ -86,7 +86,7 @@ def count_outcomes(trials: Iterable[Trial]) -> dict[FaultOutcome, int]:
 
 def failing_cases(trials: Sequence[Trial], most: int) -> tuple[tuple[FailingCase, ...], int]:
     """The worst, with each condition taking its turn, and how many there are in all."""
-    ranked = []
+    ranked: list[tuple[int, list[Trial]]] = []
     for own in grouped(trials, lambda trial: trial.condition).values():
         cases = grouped(own, lambda trial: trial.case_id).values()
         failing = [case for case in cases if not all(trial.passed for trial in case)]

@@ -82,7 +82,7 @@ OTHERS = {
     " are the clean trials of the same cases.",
     "by_turn": "The share of clean turns that broke no criterion but latency, by the number of the"
     " user's message.",
-    "probes_by_steps": "The share of probes that were answered correctly, by the steps before them.",
+    "probes_by_steps": "The share of probes answered correctly, by the steps before them.",
     "outcomes": "Trials that met a fault, by the worst that came of one.",
     "intervals": "Intervals are 95%, and take the case as the unit, since its trials are alike.",
     "differences": "Two candidates differ in a score when the interval of the difference, paired by"

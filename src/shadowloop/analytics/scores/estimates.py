@@ -73,7 +73,7 @@ def estimate(ratio: Ratio) -> Estimate:
 
 
 def estimate_sum(terms: Terms) -> Estimate:
-    """Of ratios with data, each times its factor. A case has one weight in all, which pairs them."""
+    """Of ratios with data, each times its factor. A case has one weight in them all."""
     cases = {case for _, ratio in terms for case in ratio.by_case}
     table = [[ratio.by_case.get(case, (0.0, 0.0)) for _, ratio in terms] for case in cases]
     # Cases that are alike are drawn as one, so their names and order do not matter.

@@ -195,4 +195,4 @@ def _notes(replay: ReplaySummary, candidates: Sequence[CandidateScores]) -> Iter
                 " lacks, and was told that nothing was found. That can fail a good candidate."
             )
         if each.unmet_faults and not any(each.outcomes.values()):
-            yield f"{who} met no fault: it did not call the faulted tools, or the rates are too low."
+            yield f"{who} met no fault: it did not call the faulted tools, or the rates are low."
