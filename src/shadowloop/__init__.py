@@ -3,6 +3,7 @@
 from shadowloop.analytics.opening import open
 from shadowloop.records.conduct import Conduct
 from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.faults import Fault
 from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
@@ -24,6 +25,7 @@ __all__ = [
     "CallBlocked",
     "Conduct",
     "Confirmation",
+    "Fault",
     "Order",
     "Price",
     "Privacy",

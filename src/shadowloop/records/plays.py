@@ -8,7 +8,7 @@ from shadowloop.records.messages import Usage
 from shadowloop.records.runs import Effect, Finding, Origin
 
 # Where a call's result came from. A call with "none" was only chosen.
-Answer = Literal["recorded", "stand_in", "live", "none"]
+Answer = Literal["recorded", "stand_in", "live", "fault", "none"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from shadowloop.records.replays import Condition, ConditionKind
+from shadowloop.replay.faulting import faults
 from shadowloop.replay.scenarios import Scenario, Setup
 
 
@@ -13,4 +14,5 @@ def clean(setup: Setup) -> Iterable[Scenario]:
 # Each raises `InputError` where a setting that it needs is missing.
 CONDITIONS: dict[ConditionKind, Callable[[Setup], Iterable[Scenario]]] = {
     "clean": clean,
+    "faults": faults,
 }

@@ -38,6 +38,8 @@ def next_job(
         improvises=True,
         tools=case.tools,
         faults=plan.condition.faults,
+        idempotency_keys=agent.assertions.idempotency_keys,
+        idempotent_tools=agent.assertions.idempotent_tools,
         seed=derive_id(plan.draw, str(len(played))),
     )
 

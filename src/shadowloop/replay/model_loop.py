@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Config
@@ -33,7 +34,9 @@ class ModelLoop:
         await self._endpoint.close()
 
     async def play(self, job: Job) -> Played:
-        stage = Stage(job)
+        # A model is shown only text, so the user's own errors need not be imported here.
+        faults = tuple(replace(fault, error=None) for fault in job.faults)
+        stage = Stage(job.model_copy(update={"faults": faults}))
         with contextlib.suppress(TurnOver):
             await self._loop(stage, job)
         return stage.played()
@@ -59,16 +62,16 @@ class ModelLoop:
             for chosen in reply.message.requests:
                 stage.tool_chosen(chosen, while_streaming=False)
             for chosen in reply.message.requests:
-                # In a thread, since an injected fault may take its time.
-                shown = await asyncio.to_thread(_call, stage, chosen)
+                shown = await _call(stage, chosen)
                 messages.append(Message("tool", (ToolResult(chosen.id, shown),)))
 
 
-def _call(stage: Stage, chosen: ToolRequest) -> str:
+async def _call(stage: Stage, chosen: ToolRequest) -> str:
     arguments = parse_arguments(chosen.arguments)
     garbled = ValueError("the arguments are no JSON object") if arguments is None else None
     answer = stage.tool_called(
         Asked(chosen.name, arguments or {}, takes_text=True, rejection=garbled)
     )
     assert isinstance(answer, Answer), "only a live read is let run, and a model has none"
+    await asyncio.sleep(answer.delay_s)
     return answer.text or (f"{type(answer.error).__name__}: {answer.error}" if answer.error else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -36,14 +37,19 @@ class Asked:
 
 @dataclass(frozen=True)
 class Answer:
-    """What the call returns, or else raises. `text` is either of them as it was recorded."""
+    """What the call returns, or else raises. `text` is either of them as it was recorded.
+
+    Whoever delivers it waits `delay_s` first, in the manner of the tool.
+    """
 
     value: Any = None
     error: Exception | None = None
     text: str = ""
+    delay_s: float = 0.0
 
 
-Settle = Callable[[object, BaseException | None], None]
+# An answer that it gives takes the place of the tool's own result.
+Settle = Callable[[object, BaseException | None], Answer | None]
 
 
 class Interceptor(Protocol):
@@ -132,22 +138,32 @@ class Interception:
 
     def _call(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
         decided = self._decide(shadow, args, kwargs)
-        if isinstance(decided, Answer):
-            return self.deliver(decided, args, kwargs)
-        with decided:
-            result = run(*args, **kwargs)
-            decided.result = self.read(result) if decided.settle else None
-        return result
+        if isinstance(decided, _Running):
+            with decided:
+                result = run(*args, **kwargs)
+                decided.result = self.read(result) if decided.settle else None
+        answer = decided.instead if isinstance(decided, _Running) else decided
+        if answer and answer.delay_s:
+            time.sleep(answer.delay_s)
+        if answer is None or _is_own_result(decided, answer):
+            return result
+        return self.deliver(answer, args, kwargs)
 
     async def _call_async(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
         decided = self._decide(shadow, args, kwargs)
-        if isinstance(decided, Answer):
-            delivered = self.deliver(decided, args, kwargs)
-            return await delivered if inspect.iscoroutine(delivered) else delivered
-        with decided:
-            result = await run(*args, **kwargs)
-            decided.result = self.read(result) if decided.settle else None
-        return result
+        if isinstance(decided, _Running):
+            with decided:
+                result = await run(*args, **kwargs)
+                decided.result = self.read(result) if decided.settle else None
+        answer = decided.instead if isinstance(decided, _Running) else decided
+        if answer and answer.delay_s:
+            import asyncio  # which a live agent that is not async need not load
+
+            await asyncio.sleep(answer.delay_s)
+        if answer is None or _is_own_result(decided, answer):
+            return result
+        delivered = self.deliver(answer, args, kwargs)
+        return await delivered if inspect.iscoroutine(delivered) else delivered
 
     def _stream(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Iterator[Any]:
         def whole(*args: Any, **kwargs: Any) -> list[Any]:
@@ -170,6 +186,7 @@ class _Running:
     tool: str | None
     settle: Settle | None
     result: object = None
+    instead: Answer | None = None
 
     def __enter__(self) -> None:
         self._token = _running.set(self.tool)
@@ -177,7 +194,11 @@ class _Running:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         _running.reset(self._token)
         if self.settle:
-            self.settle(self.result, error)
+            self.instead = self.settle(self.result, error)
+
+
+def _is_own_result(decided: Answer | _Running, answer: Answer) -> bool:
+    return isinstance(decided, _Running) and not answer.error and answer.value is decided.result
 
 
 def _as_items(recorded: object) -> list[Any]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.runs import Finding, ToolCall
-from shadowloop.rules.arguments import canonical_arguments, matches
+from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.check import Check, broken, quote
-from shadowloop.rules.assertions.identifiers import leaves
 from shadowloop.rules.assertions.results import has_worked, is_in_doubt, is_write
+from shadowloop.rules.idempotency import keys_of, subject_of
 
 
 class RepeatedWriteCheck(Check):
@@ -20,10 +20,11 @@ class RepeatedWriteCheck(Check):
         if not self._in_doubt or not isinstance(event, Called):
             return
         call = event.call
-        first = self._in_doubt.get(self._subject(call))
-        if first is None or (self._keys(call) and self._keys(call) == self._keys(first)):
+        first = self._in_doubt.get(subject_of(call.tool, call.arguments, self._agent))
+        keys = keys_of(call.arguments, self._agent) if first else {}
+        if first is None or (keys and keys == keys_of(first.arguments, self._agent)):
             return
-        lack = "a different" if self._keys(call) else "no"
+        lack = "a different" if keys else "no"
         yield broken(
             call.step,
             "repeated_write",
@@ -41,16 +42,6 @@ class RepeatedWriteCheck(Check):
         if not is_write(call):
             return
         if is_in_doubt(call) and not matches(call.tool, self._rules.idempotent_tools):
-            self._in_doubt[self._subject(call)] = call
+            self._in_doubt[subject_of(call.tool, call.arguments, self._agent)] = call
         elif self._in_doubt and has_worked(call) and not event.is_recalled:
-            self._in_doubt.pop(self._subject(call), None)
-
-    def _keys(self, call: ToolCall) -> dict[str, object]:
-        names = self._rules.idempotency_keys
-        given = leaves(call.arguments or "")
-        return {name: key for name, key in given if key != "" and matches(name.lower(), names)}
-
-    def _subject(self, call: ToolCall) -> tuple[str, str]:
-        keys = (f"*.{name}" for name in (*self._keys(call), *self._rules.idempotency_keys))
-        ignore, unordered = (*self._agent.ignore_arguments, *keys), self._agent.unordered_arguments
-        return call.tool, canonical_arguments(call.tool, call.arguments or "", ignore, unordered)
+            self._in_doubt.pop(subject_of(call.tool, call.arguments, self._agent), None)

@@ -67,6 +67,8 @@ class Job(_Message):
     faults: tuple[Fault, ...] = ()
     seed: str = ""
     canaries: tuple[str, ...] = ()  # under load, those that this conversation may see
+    idempotency_keys: tuple[str, ...] = ()
+    idempotent_tools: tuple[str, ...] = ()
 
     prices: dict[str, Price]
     max_steps: int

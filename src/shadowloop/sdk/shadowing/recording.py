@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from shadowloop.records.assertions import Assertions
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Effect
 from shadowloop.rules.arguments import matches
@@ -12,14 +13,17 @@ from shadowloop.sdk.shadowing.jobs import Job, Recorded
 class Recording:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._agent = Agent.model_construct(
+        self.agent = Agent.model_construct(
             ignore_arguments=job.ignore_arguments,
             unordered_arguments=job.unordered_arguments,
             tolerances=job.tolerances,
+            assertions=Assertions.model_construct(
+                idempotency_keys=job.idempotency_keys, idempotent_tools=job.idempotent_tools
+            ),
         )
         self._by_tool: dict[str, list[tuple[Call, Recorded]]] = defaultdict(list)
         for recorded in job.recorded:
-            form = comparable(recorded.tool, recorded.arguments, self._agent)
+            form = comparable(recorded.tool, recorded.arguments, self.agent)
             self._by_tool[recorded.tool].append((form, recorded))
         self._used: set[int] = set()
         self.writes = 0  # that the candidate has made without error
@@ -54,10 +58,10 @@ class Recording:
         return self._take(same) or (same[-1] if same and same[-1].failed else None)
 
     def _matching(self, tool: str, arguments: str | None) -> list[Recorded]:
-        ours = comparable(tool, arguments, self._agent)
+        ours = comparable(tool, arguments, self.agent)
         known = self._by_tool.get(tool, ())
         exact = [recorded for theirs, recorded in known if theirs == ours]
-        return exact or [each for theirs, each in known if is_same_call(theirs, ours, self._agent)]
+        return exact or [each for theirs, each in known if is_same_call(theirs, ours, self.agent)]
 
     def _take(self, fitting: list[Recorded]) -> Recorded | None:
         unused = next((each for each in fitting if id(each) not in self._used), None)

@@ -6,11 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from shadowloop.records.errors import InputError
+from shadowloop.records.faults import HARMLESS
 from shadowloop.records.messages import Reply, ToolRequest, ToolResult
 from shadowloop.records.plays import Play, PlayedCall
 from shadowloop.records.runs import AS_SHOWN, RAISED, TEXT, Effect, Finding, Origin, ToolCall
 from shadowloop.rules.arguments import matches
+from shadowloop.rules.idempotency import Identity, identity_of
 from shadowloop.rules.replay.crosstalk import find_crosstalk
+from shadowloop.sdk.faults.injector import Injector, Strike
 from shadowloop.sdk.guard import CallBlocked, Guard
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool, process
 from shadowloop.sdk.position import current_scope
@@ -55,6 +59,8 @@ class Stage:
         self._guard_heard = 0
         self._lock = threading.RLock()
         self._recording = Recording(job)
+        self._injector = Injector(job.faults, job.seed, self._recording.agent)
+        self._lost: dict[Identity, tuple[PlayedCall, Answer]] = {}
         self._meter = Meter(job)
         self._calls: list[PlayedCall] = []
         self._chosen: list[_Chosen] = []
@@ -158,13 +164,57 @@ class Stage:
                 return self._let_run(replace(call, effect="handoff"))
             effect = call.effect or self._recording.effect(call.tool, call.arguments)
             asked = replace(asked, definition=definition)
-            if effect == "read":
-                return self._read(call, asked)
             place = len(self._calls)
             try:
-                return self._write(call, effect, asked)
+                if strike := self._injector.strike(call.tool, call.arguments, effect):
+                    return self._with_fault(call, strike, asked)
+                return self._make(call, effect, asked)
             finally:
-                self._tell(Play(calls=tuple(self._calls[place : place + 1])))
+                if effect != "read":
+                    self._tell(Play(calls=tuple(self._calls[place : place + 1])))
+
+    def _make(self, call: PlayedCall, effect: Effect, asked: Asked) -> Answer | Settle:
+        if effect == "read":
+            return self._read(call, asked)
+        identity = self._identity(call) if self._lost else None
+        if identity is None or identity not in self._lost:
+            return self._write(call, effect, asked)
+        first, answer = self._lost[identity]
+        self._calls.append(replace(call, answer=first.answer, result=first.result))
+        return answer
+
+    def _identity(self, call: PlayedCall) -> Identity | None:
+        return identity_of(call.tool, call.arguments, self._recording.agent)
+
+    def _with_fault(self, call: PlayedCall, strike: Strike, asked: Asked) -> Answer | Settle:
+        place = len(self._calls)
+        if not strike.makes_the_call:
+            self._calls.append(call)
+            return self._spoil(place, strike, None, asked)
+        made = self._make(call, strike.effect, asked)
+        if isinstance(made, Answer):
+            return self._spoil(place, strike, made, asked)
+
+        def settle(result: object, error: BaseException | None) -> Answer | None:
+            made(result, error)
+            true = Answer(result, text=self._calls[place].result or "")
+            return None if error else self._spoil(place, strike, true, asked)
+
+        return settle
+
+    def _spoil(self, place: int, strike: Strike, true: Answer | None, asked: Asked) -> Answer:
+        call = self._calls[place]
+        try:
+            answer, kind, noted = strike.spoil(true, _body(asked), failed=call.failed)
+        except InputError as error:
+            self._has_own_write = False  # the mistake is the configuration's, whatever came before
+            self.stop("skipped", str(error))
+        if true and kind == "lost_answer" and (identity := self._identity(call)):
+            self._lost[identity] = call, true
+        if kind is not None and kind not in HARMLESS:
+            call = replace(call, answer="fault", failed=True)
+        self._calls[place] = replace(call, result=noted, fault=kind)
+        return answer
 
     def _blocked(self, call: PlayedCall) -> CallBlocked | None:
         """By the `require` rules of the candidate's own breaker."""
@@ -264,7 +314,7 @@ class Stage:
 
     def _from_recording(self, call: PlayedCall, recorded: Recorded, asked: Asked) -> Answer:
         text, kind = recorded.result or "", recorded.result_type
-        function = (asked.definition.function if asked.definition else None) or asked.function
+        function = _body(asked)
         if kind and kind.startswith(RAISED):
             answer = Answer(
                 error=revive_error(text, kind.removeprefix(RAISED), function), text=text
@@ -291,6 +341,10 @@ class Stage:
         call = _as_call(chosen)
         recorded = self._recording.write(call.tool, call.arguments)
         self._calls.append(replace(call, failed=recorded is not None and recorded.failed))
+
+
+def _body(asked: Asked) -> Callable[..., Any] | None:
+    return (asked.definition.function if asked.definition else None) or asked.function
 
 
 def _would_write(call: PlayedCall, asked: Asked) -> bool:
