@@ -5,6 +5,10 @@ from collections.abc import Callable, Iterable
 from shadowloop.records.replays import Condition, ConditionKind
 from shadowloop.replay.faulting import faults
 from shadowloop.replay.scenarios import Scenario, Setup
+from shadowloop.replay.stress.long_sessions import long_sessions
+from shadowloop.replay.stress.paraphrases import paraphrases
+from shadowloop.replay.stress.personas import personas
+from shadowloop.replay.stress.typos import typos
 
 
 def clean(setup: Setup) -> Iterable[Scenario]:
@@ -15,4 +19,8 @@ def clean(setup: Setup) -> Iterable[Scenario]:
 CONDITIONS: dict[ConditionKind, Callable[[Setup], Iterable[Scenario]]] = {
     "clean": clean,
     "faults": faults,
+    "typos": typos,
+    "paraphrase": paraphrases,
+    "persona": personas,
+    "long": long_sessions,
 }

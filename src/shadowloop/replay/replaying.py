@@ -88,7 +88,13 @@ async def _replay(
 ) -> tuple[str, Tally]:
     async with AsyncExitStack() as closing:
         setup = Setup(
-            derived, request.suite, request.trials, request.stress_trials, request.seed, closing
+            derived,
+            request.suite,
+            request.trials,
+            request.stress_trials,
+            request.seed,
+            closing,
+            request.budget_usd,
         )
         kinds = [kind for kind in CONDITIONS if kind in request.conditions]
         scenarios = [scenario for kind in kinds for scenario in CONDITIONS[kind](setup)]

@@ -57,7 +57,7 @@ class Runner:
         self._tally = tally
         self._budget_usd = budget_usd
         self._mask = masker_for(config.privacy).text
-        self._failures_running = 0
+        self._failures_running: Counter[str] = Counter()
         self._unanswered: Counter[str] = Counter()
         self._has_answered: set[str] = set()
 
@@ -70,7 +70,8 @@ class Runner:
             for trial in waiting:
                 if not self._may_go_on(trial.plan):
                     return
-                await self._play_trial(trial, candidate, player)
+                if self._failures_running[trial.plan.condition.kind] < _MOST_FAILURES_RUNNING:
+                    await self._play_trial(trial, candidate, player)
 
         await all_or_none([work() for _ in range(min(concurrency, len(due)))])
 
@@ -79,9 +80,7 @@ class Runner:
         if budget is not None and tally.spent_usd >= budget:
             tally.stopped = f"the budget of ${budget:g} is spent"
             return False
-        if self._unanswered[plan.candidate] >= _MOST_UNANSWERED:
-            return False
-        return self._failures_running < _MOST_FAILURES_RUNNING
+        return self._unanswered[plan.candidate] < _MOST_UNANSWERED
 
     async def _play_trial(self, trial: Due, candidate: Candidate, player: Player) -> None:
         plan, turns = trial.plan, list(trial.stored.turns if trial.stored else ())
@@ -91,16 +90,17 @@ class Runner:
             try:
                 cue = await trial.scenario.script(plan, turns)
             except UserUnavailable as error:
-                self._failures_running += 1
+                self._failures_running[plan.condition.kind] += 1
+                self._tally.spent_usd += error.charged_usd
                 self._tally.stopped = f"the model that plays the user failed: {error}"
                 return
             self._tally.spent_usd += cue.charged_usd
-            self._failures_running = 0 if cue.charged_usd else self._failures_running
             if isinstance(cue, Ending):
                 await self._store(
                     trial, [*unstored, cue.model_copy(update={"turns": len(turns), **attempt})]
                 )
                 self._tally.finished += 1
+                self._failures_running[plan.condition.kind] = 0
                 return
             if not cue.charged_usd and not self._may_go_on(plan):
                 return
@@ -111,6 +111,8 @@ class Runner:
             self._tally.spent_usd += turn.charged_usd
             self._check_priced(plan, turn)
             self._check_answering(plan.candidate, turn)
+            if cue.charged_usd and not self._may_go_on(plan):
+                return  # before the user's next message is paid for
 
     async def _play_turn(
         self, plan: Plan, turns: list[ReplayedTurn], cue: Cue, candidate: Candidate, player: Player

@@ -20,6 +20,10 @@ Script = Callable[[Plan, Sequence[ReplayedTurn]], Awaitable[Cue | Ending]]
 class UserUnavailable(Exception):
     """The model that plays the user gave no answer, which is no fault of the candidate's."""
 
+    def __init__(self, reason: str, charged_usd: float = 0.0) -> None:
+        super().__init__(reason)
+        self.charged_usd = charged_usd
+
 
 class Player(Protocol):
     async def prepare(self) -> None: ...
@@ -60,6 +64,7 @@ class Setup:
     stress_trials: int
     seed: int
     closing: AsyncExitStack
+    budget_usd: float | None = None
 
     @property
     def agent(self) -> Agent:
