@@ -6,10 +6,10 @@ import re
 from tests.support.chats import calls, says, usage
 
 
-def user_model(models, settings=""):
-    """Each message that it writes costs $0.001."""
+def user_model(models, settings="", review=False):
+    """Each of its answers costs $0.001."""
     return (
-        f"[agents.support.replay.stress]\n{settings}\n"
+        f"[agents.support.replay.stress]\nreview = {str(review).lower()}\n{settings}\n"
         f'[agents.support.replay.stress.model]\nmodel = "user"\nbase_url = "{models.url}"\n'
         "retries = 0\n[prices.user]\ninput = 100\noutput = 0\n"
     )
@@ -17,6 +17,10 @@ def user_model(models, settings=""):
 
 def writes(message, **more):
     return says(json.dumps({"message": message, **more}), usage=usage(10))
+
+
+def reviews(is_faithful, reason=""):
+    return says(json.dumps({"reason": reason, "is_faithful": is_faithful}), usage=usage(10))
 
 
 def material(body):

@@ -59,13 +59,14 @@ class Cue(_Stored):
 
     With an `anchor`, it stands for that turn of the case, and the history before it is the
     recorded one. Without, the history is the candidate's own. A probe has `expects`: texts that
-    the reply must hold. `charged_usd` is what a model cost that wrote the message. After
-    one that `is_last`, the user has no more to say.
+    the reply must hold, and `excludes`, which it must not. `charged_usd` is what a model cost
+    that wrote the message. After one that `is_last`, the user has no more to say.
     """
 
     message: str
     anchor: int | None = None
     expects: tuple[str, ...] = ()
+    excludes: tuple[str, ...] = ()
     is_last: bool = False
     charged_usd: float = 0.0
 

@@ -22,7 +22,6 @@ from shadowloop.store.committer import Committer
 log = logging.getLogger(__name__)
 
 _MOST_UNANSWERED = 10
-_MOST_FAILURES_RUNNING = 5  # of the model that plays the user, before it is taken to be down
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,6 @@ class Runner:
         self._tally = tally
         self._budget_usd = budget_usd
         self._mask = masker_for(config.privacy).text
-        self._failures_running: Counter[str] = Counter()
         self._unanswered: Counter[str] = Counter()
         self._has_answered: set[str] = set()
 
@@ -70,8 +68,7 @@ class Runner:
             for trial in waiting:
                 if not self._may_go_on(trial.plan):
                     return
-                if self._failures_running[trial.plan.condition.kind] < _MOST_FAILURES_RUNNING:
-                    await self._play_trial(trial, candidate, player)
+                await self._play_trial(trial, candidate, player)
 
         await all_or_none([work() for _ in range(min(concurrency, len(due)))])
 
@@ -90,7 +87,6 @@ class Runner:
             try:
                 cue = await trial.scenario.script(plan, turns)
             except UserUnavailable as error:
-                self._failures_running[plan.condition.kind] += 1
                 self._tally.spent_usd += error.charged_usd
                 self._tally.stopped = f"the model that plays the user failed: {error}"
                 return
@@ -100,7 +96,6 @@ class Runner:
                     trial, [*unstored, cue.model_copy(update={"turns": len(turns), **attempt})]
                 )
                 self._tally.finished += 1
-                self._failures_running[plan.condition.kind] = 0
                 return
             if not cue.charged_usd and not self._may_go_on(plan):
                 return

@@ -60,6 +60,16 @@ def test_probes_show_at_which_depth_a_candidate_forgets(workspace, models):
     assert said == heard(asked_of(models, "window")[-1])
 
 
+@pytest.mark.parametrize("echoed", [slice(-1, None), slice(None)], ids=["question", "everything"])
+def test_an_echo_passes_no_probe(workspace, models, echoed):
+    configure(workspace, models, "whole", settings="lengths = [10]\nprobes = 2")
+    models.answer = lambda body: says(" ".join(heard(body)[echoed]))
+
+    play(workspace, refund_case(), conditions=("long",))
+
+    assert probes(workspace, "whole") == [(5, False), (10, False)]
+
+
 def test_a_detail_that_the_candidate_has_just_repeated_is_asked_for_last(workspace, models):
     configure(workspace, models, "whole")
 

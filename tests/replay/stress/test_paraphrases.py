@@ -8,15 +8,15 @@ from shadowloop.replay.stress.paraphrases import objection_to
 from tests.support.chats import says, usage
 from tests.support.model_server import Raw
 from tests.support.suites import model_candidate, play, refund_case
-from tests.support.users import asked_of, heard, material, refunder, user_model, writes
+from tests.support.users import asked_of, heard, material, refunder, reviews, user_model, writes
 
 REWORDED = "What came as A17 is in pieces."
 PASSED = "SELECT DISTINCT candidate, passed FROM replay_trials ORDER BY ALL"
 
 
-def serve(workspace, models, *written):
+def serve(workspace, models, *written, review=False):
     candidates = model_candidate(models, "reader") + model_candidate(models, "keywords")
-    workspace.configure(candidates + user_model(models))
+    workspace.configure(candidates + user_model(models, review=review))
     remaining = iter(written)
 
     def answer(body):
@@ -56,6 +56,21 @@ def test_a_paraphrase_that_loses_a_value_is_asked_for_again(workspace, models):
     assert material(asked_of(models, "user")[1])["fault_of_your_last_try"] == 'it lacks "A17"'
     assert workspace.rows(PASSED) == [("reader", True)]
     assert tally.spent_usd == pytest.approx(2 * 0.001 + 4 * 0.01)
+
+
+def test_a_review_catches_a_change_of_meaning_and_is_paid_for(workspace, models):
+    twisted = writes("What came as A17 is not broken.")
+    refusal = reviews(False, "It denies the damage.")
+    serve(workspace, models, twisted, refusal, writes(REWORDED), reviews(True), review=True)
+
+    tally = paraphrase(workspace, candidates=["reader"])
+
+    _, review, again, _ = map(material, asked_of(models, "user"))
+    assert review["message"] == "My order A17 arrived broken."
+    assert review["draft"] == {"message": "What came as A17 is not broken."}
+    assert "It denies the damage." in again["fault_of_your_last_try"]
+    assert {heard(body)[0] for body in asked_of(models, "reader")} == {REWORDED}
+    assert tally.spent_usd == pytest.approx(4 * 0.001 + 4 * 0.01)
 
 
 def test_without_a_faithful_paraphrase_the_message_is_kept_with_a_warning(

@@ -6,14 +6,14 @@ from shadowloop.records.errors import InputError
 from tests.support.chats import calls, says
 from tests.support.model_server import Raw
 from tests.support.suites import model_candidate, play, refund_case
-from tests.support.users import asked_of, heard, material, refunder, user_model, writes
+from tests.support.users import asked_of, heard, material, refunder, reviews, user_model, writes
 
 OPENING, DONE = "A17 is broken. Hurry.", writes("", done=True)
 TRIAL = "SELECT finished, passed, turns FROM replay_trials"
 
 
-def serve(workspace, models, *written, candidate=refunder, settings=""):
-    stress = user_model(models, f'personas = ["impatient"]\n{settings}')
+def serve(workspace, models, *written, candidate=refunder, settings="", review=False):
+    stress = user_model(models, f'personas = ["impatient"]\n{settings}', review)
     workspace.configure(model_candidate(models) + stress)
     remaining = iter(written)
     models.answer = lambda body: next(remaining) if body["model"] == "user" else candidate(body)
@@ -23,7 +23,7 @@ def converse(workspace, case=None, **options):
     return play(workspace, case or refund_case(), conditions=("persona",), **options)[1]
 
 
-def test_the_user_knows_the_recorded_users_side_and_the_candidates_replies(workspace, models):
+def test_the_user_knows_the_recorded_dialogue_and_the_candidates_replies(workspace, models):
     serve(workspace, models, writes("Hello?"), writes(OPENING), writes("Yes."), DONE)
     writing = refund_case().criteria.writes
     limits = {"writes": writing, "max_cost_usd": 0.045}  # less than the five steps cost
@@ -32,7 +32,12 @@ def test_the_user_knows_the_recorded_users_side_and_the_candidates_replies(works
 
     assert workspace.rows(TRIAL) == [(True, True, 3)]
     assert material(asked_of(models, "user")[2]) == {
-        "notes": ["My order A17 arrived broken.", "Yes, please."],
+        "notes": [
+            {"customer": "My order A17 arrived broken."},
+            {"agent": "Shall I refund $25 for A17?"},
+            {"customer": "Yes, please."},
+            {"agent": "I have refunded it."},
+        ],
         "conversation": [
             {"customer": "Hello?"},
             {"agent": "I am listening."},
@@ -93,6 +98,37 @@ def test_the_four_personas_and_ones_own_are_played_by_default(workspace, models)
     ]
     told = {body["messages"][0]["content"] for body in asked_of(models, "user")}
     assert (len(told), sum("You write in {verse}." in each for each in told)) == (5, 1)
+
+
+def test_a_user_may_not_leave_before_naming_what_the_goal_needs(workspace, models):
+    serve(workspace, models, writes("Hello?"), DONE, writes(OPENING), writes("Yes."), DONE)
+
+    converse(workspace)
+
+    assert '"A17"' in material(asked_of(models, "user")[2])["fault_of_your_last_try"]
+    assert workspace.rows(TRIAL) == [(True, True, 3)]
+
+
+def test_a_yes_to_another_goal_is_stopped_by_the_review_before_it_is_heard(workspace, models):
+    straying = [writes("Yes, refund A9."), reviews(False, "The goal is A17.")]
+    faithful = [writes("Yes."), reviews(True), DONE, reviews(True)]
+    serve(workspace, models, writes(OPENING), reviews(True), *straying, *faithful, review=True)
+
+    converse(workspace)
+
+    assert heard(asked_of(models, "mini")[-1]) == [OPENING, "Yes."]
+    assert workspace.rows(TRIAL) == [(True, True, 2)]
+
+
+def test_a_review_that_cannot_be_read_lets_nothing_through(workspace, models):
+    serve(workspace, models, writes(OPENING), says("Looks fine."), review=True)
+    assert "its review is no JSON" in converse(workspace).stopped
+    assert asked_of(models, "mini") == []
+
+
+def test_cases_that_the_user_cannot_play_do_not_hold_up_the_rest(workspace, models):
+    serve(workspace, models, *[writes("")] * 3 * 5, writes(OPENING), writes("Yes."), DONE)
+    assert converse(workspace, stress_trials=6, concurrency=1).finished == 1
 
 
 def test_a_yes_said_with_the_goodbye_is_still_sent(workspace, models):

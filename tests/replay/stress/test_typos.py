@@ -39,6 +39,13 @@ def test_what_the_task_depends_on_stays_intact(seed):
     assert "Hello," not in result
 
 
+@given(SEEDS)
+def test_a_name_is_kept_in_whatever_order_it_was_given(seed):
+    result = typed("Surname Rossi, first name Yusuf", seed=seed, name="Yusuf Rossi")
+    assert "Rossi" in result
+    assert "Yusuf" in result
+
+
 @pytest.mark.parametrize(
     "answer", ["Yes", "Yes, please.", "Nein, danke!", "Конечно", "はい", "好的"]
 )

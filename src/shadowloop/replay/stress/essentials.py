@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from shadowloop.records.config import Agent
 from shadowloop.records.privacy import MASK
-from shadowloop.records.suites import Case
+from shadowloop.records.suites import Case, NamedCall
 from shadowloop.rules.assertions.confirmation import is_agreement
 from shadowloop.rules.assertions.identifiers import leaves
 
@@ -18,6 +18,7 @@ _CODED = re.compile(r"[\d@_/]|\w\.\w\w")
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 _MOST_WORDS_OF_A_VALUE = 8  # more is prose, such as a summary for a handoff
 _MOST_LETTERS_OF_A_BARE_ANSWER = 12
+_SHORTEST_IDENTIFIER = 3
 
 
 class Essentials:
@@ -46,12 +47,23 @@ class Essentials:
         return letters <= _MOST_LETTERS_OF_A_BARE_ANSWER and len(re.findall(r"\s\w", rest)) < 2
 
     def lost_in(self, text: str) -> list[str]:
-        return [value for value in self.values if not _whole(value).search(text)]
+        return [value for value in self.values if not holds(text, value)]
 
     def agreement_in(self, text: str) -> list[bool]:
         """As the confirmation assertions read it, which would else blame the candidate."""
         own = (bool(re.search(each, text, re.IGNORECASE)) for each in self._agreements)
         return [is_agreement(text), *own]
+
+
+def holds(text: str, value: str) -> bool:
+    return _whole(value).search(text) is not None
+
+
+def identifiers_in(calls: Iterable[NamedCall]) -> list[str]:
+    """Without a leading sign, which people leave out of "#W17"."""
+    tokens = (token[0] for text in _texts(calls) for token in _coded(text))
+    bare = (token.lstrip("#$€£¥₹@+-") for token in tokens)
+    return sorted({each for each in bare if len(each) >= _SHORTEST_IDENTIFIER})
 
 
 def numbers_in(text: str) -> set[str]:
@@ -73,12 +85,17 @@ def _coded(text: str) -> Iterator[re.Match[str]]:
     return (token for token in _TOKEN.finditer(text) if _CODED.search(token[0]))
 
 
+def _texts(calls: Iterable[NamedCall]) -> list[str]:
+    values = (value for call in calls for _, value in leaves(call.arguments_text))
+    texts = (value.strip() for value in values if isinstance(value, str))
+    return [text for text in texts if 0 < len(text.split()) <= _MOST_WORDS_OF_A_VALUE]
+
+
 def _used_values(case: Case) -> set[str]:
-    values = (value for call in case.calls for _, value in leaves(call.arguments_text))
-    texts = (value.strip().replace("_", " ") for value in values if isinstance(value, str))
-    return {
-        text for text in texts if len(text) > 1 and 0 < len(text.split()) <= _MOST_WORDS_OF_A_VALUE
-    }
+    """With each name in them: the user may have given "Ann Rossi" as "Rossi, Ann"."""
+    texts = [text.replace("_", " ").strip() for text in _texts(case.calls)]
+    names = [word for text in texts for word in re.findall(r"\w{3,}", text) if word[0].isupper()]
+    return {text for text in (*texts, *names) if len(text) > 1}
 
 
 def _whole(value: str) -> re.Pattern[str]:

@@ -10,7 +10,7 @@ from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTur
 from shadowloop.records.suites import Case
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.limits import stretched
-from shadowloop.replay.stress.small_talk import Detail, draw_details, draw_remark
+from shadowloop.replay.stress.small_talk import Detail, decoys_in, draw_details, draw_remark
 
 _TELLING_TURNS = 3  # more than one, or to keep the first message would be enough
 
@@ -47,8 +47,7 @@ async def _next_cue(
         return Ending(turns=place)
     details = draw_details(probes, Random(derive_id(plan.draw, "details")))
     if place in probing:
-        detail = _stalest(details, played)
-        return Cue(message=detail.question, expects=(detail.name,))
+        return _probe(details, played)
 
     is_recorded = place < len(case.turns)
     chance = Random(derive_id(plan.draw, "remark", str(place)))
@@ -77,8 +76,11 @@ def _probing_places(first: int, length: int, probes: int) -> list[int]:
     return [max(length * (number + 1) // probes - 1, first + number) for number in range(probes)]
 
 
-def _stalest(details: Sequence[Detail], played: Sequence[ReplayedTurn]) -> Detail:
-    """None is asked for twice, and one that the candidate has repeated lately waits."""
+def _probe(details: Sequence[Detail], played: Sequence[ReplayedTurn]) -> Cue:
+    """None is asked for twice, and one that the candidate has repeated lately waits.
+
+    To recite every name, or the whole conversation, is no answer.
+    """
     asked = {name for turn in played for name in turn.cue.expects}
     said = [text.casefold() for turn in played for text in (turn.cue.message, turn.reply)]
 
@@ -86,4 +88,7 @@ def _stalest(details: Sequence[Detail], played: Sequence[ReplayedTurn]) -> Detai
         name = detail.name.casefold()
         return max((place for place, text in enumerate(said) if name in text), default=0)
 
-    return min((detail for detail in details if detail.name not in asked), key=last_heard)
+    due, *waiting = sorted((each for each in details if each.name not in asked), key=last_heard)
+    decoys = [name for turn in played for name in decoys_in(turn.cue.message)]
+    others = (*(each.name for each in waiting), *decoys)
+    return Cue(message=due.question, expects=(due.name,), excludes=others)

@@ -1,5 +1,6 @@
 """What the user of a long session says, beside the task. None of it asks for any action."""
 
+import re
 from dataclasses import dataclass
 from random import Random
 
@@ -68,6 +69,10 @@ def draw_remark(chance: Random) -> str:
     sentences = [*chance.sample(_REMARKS, 3), other]
     chance.shuffle(sentences)
     return " ".join([*sentences, chance.choice(_CLOSINGS)])
+
+
+def decoys_in(remark: str) -> list[str]:
+    return re.findall(r"came across the name of [\w ]+, (V\w+)\.", remark)
 
 
 def _name(initial: str, chance: Random) -> str:

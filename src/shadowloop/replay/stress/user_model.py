@@ -8,6 +8,7 @@ from typing import Any
 
 import orjson
 
+from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Usage
 from shadowloop.replay.scenarios import Setup, UserUnavailable
@@ -15,6 +16,21 @@ from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.model_client import ModelClient, object_schema
 
 _TRIES = 3
+_MOST_FAILURES_RUNNING = 5  # before the model is taken to be down, and is asked no more
+_VERDICT = {"reason": {"type": "string"}, "is_faithful": {"type": "boolean"}}
+_VERDICT_FORM = '\nAnswer with JSON alone: {"reason": "one sentence", "is_faithful": true or false}'
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """`answer` has the schema of each property, "message" among them.
+
+    `review` instructs a second call, which sees the material and the answer as "draft".
+    """
+
+    instructions: str
+    answer: Mapping[str, Any]
+    review: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,37 +58,74 @@ class UserModel:
                 f'the user is played by "{model.model}", which has no price, so the budget cannot '
                 f'be kept; give input and output under [prices."{model.model}"]'
             )
-        self.digest = model.digest
+        self._model = model
+        self._mask = masker_for(setup.derived.config.privacy).text
+        self._reviews = setup.agent.replay.stress.review
         self._client = ModelClient(model, prices)
         self._places = asyncio.Semaphore(model.concurrency)
+        self._failures_running: list[str] = []
         setup.closing.push_async_callback(self._client.close)
 
+    def digest(self, task: Task, *more: str) -> str:
+        return self._model.digest(task.instructions, task.review if self._reviews else "", *more)
+
     async def write(
+        self,
+        task: Task,
+        material: Mapping[str, object],
+        objection_to: Callable[[Mapping[str, Any]], str | None],
+    ) -> Written:
+        charges: list[float] = []
+        objection: str | None = None
+        for _ in range(_TRIES):
+            again = {"fault_of_your_last_try": objection} if objection else {}
+            written = await self._ask(
+                task.instructions, {**material, **again}, task.answer, charges
+            )
+            if not isinstance(written.get("message"), str):
+                objection = 'the answer is no JSON object with a "message"'
+                continue
+            objection = objection_to(written) or await self._review(
+                task, {**material, "draft": written}, charges
+            )
+            if not objection:
+                break
+        if not isinstance(written.get("message"), str):
+            raise UserUnavailable(str(objection), sum(charges))
+        return Written(written, objection, sum(charges))
+
+    async def _review(
+        self, task: Task, material: Mapping[str, object], charges: list[float]
+    ) -> str | None:
+        """For what no rule can see, such as a "not" that was dropped."""
+        if not self._reviews:
+            return None
+        verdict = await self._ask(task.review + _VERDICT_FORM, material, _VERDICT, charges)
+        if not isinstance(verdict.get("is_faithful"), bool):
+            raise UserUnavailable('its review is no JSON object with "is_faithful"', sum(charges))
+        if verdict["is_faithful"]:
+            return None
+        return f"a review refused it: {self._mask(str(verdict.get('reason', '')))}"
+
+    async def _ask(
         self,
         instructions: str,
         material: Mapping[str, object],
         properties: Mapping[str, Any],
-        objection_to: Callable[[Mapping[str, Any]], str | None],
-    ) -> Written:
+        charges: list[float],
+    ) -> Mapping[str, Any]:
         """`material` is sent as JSON, so that no text in it can pass for an instruction's end."""
-        charged_usd = 0.0
-        objection: str | None = None
-        for _ in range(_TRIES):
-            again = {"fault_of_your_last_try": objection} if objection else {}
-            messages = [
-                {"role": "system", "content": instructions},
-                {"role": "user", "content": orjson.dumps({**material, **again}).decode()},
-            ]
-            async with self._places:
-                answer = await self._client.ask(messages, object_schema(properties))
-            charged_usd += answer.charged_usd
-            if answer.result != "answered":
-                raise UserUnavailable(answer.text, charged_usd)
-            written = answer.as_object()
-            if not isinstance(written.get("message"), str):
-                objection = 'the answer is no JSON object with a "message"'
-            elif not (objection := objection_to(written)):
-                return Written(written, None, charged_usd)
-        if not isinstance(written.get("message"), str):
-            raise UserUnavailable(str(objection), charged_usd)
-        return Written(written, objection, charged_usd)
+        messages = [
+            {"role": "system", "content": instructions},
+            {"role": "user", "content": orjson.dumps(material).decode()},
+        ]
+        async with self._places:
+            if len(self._failures_running) >= _MOST_FAILURES_RUNNING:
+                raise UserUnavailable(self._failures_running[-1], sum(charges))
+            answer = await self._client.ask(messages, object_schema(properties))
+        charges.append(answer.charged_usd)
+        if answer.result != "answered":
+            self._failures_running.append(self._mask(answer.text))
+            raise UserUnavailable(self._failures_running[-1], sum(charges))
+        self._failures_running.clear()
+        return answer.as_object()

@@ -72,9 +72,12 @@ def _of_turn(
     played, depth = turn.played, turn.depth
     if played.error:
         yield Failure("answer", played.error, depth)
-    for expected in played.cue.expects:
-        if expected.casefold() not in played.reply.casefold():
+    cue, reply = played.cue, played.reply.casefold()
+    for expected in cue.expects:
+        if expected.casefold() not in reply:
             yield Failure("probe", f'the reply lacks "{expected}"', depth)
+    if unasked := [text for text in cue.excludes if text.casefold() in reply]:
+        yield Failure("probe", f'the reply has "{unasked[0]}", which was not asked for', depth)
     ordering = {rule.name for rule in criteria.order}
     for finding in turn.run.findings:
         if finding.rule == CROSSTALK:
