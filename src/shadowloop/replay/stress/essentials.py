@@ -30,8 +30,10 @@ class Essentials:
         self.leads_to_write = any(call.effect == "write" for call in turn.calls)
         self._agreements = [rule.agrees for rule in agent.assertions.confirmation if rule.agrees]
         found = [*_coded(self.message), *MASK.finditer(self.message)]
+        folded = self.message.casefold()
         for value in _used_values(case):
-            found += _whole(value).finditer(self.message)
+            if value.casefold() in folded:  # to compile a pattern for each value is slow
+                found += _whole(value).finditer(self.message)
         self.spans = sorted({each.span() for each in found})
 
     @property
