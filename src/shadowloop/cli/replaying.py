@@ -1,0 +1,105 @@
+"""The `replay` command."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shadowloop.cli.options import DEFAULT_STORE, ConfigOption, StoreOption, open_derived
+from shadowloop.records.errors import InputError
+
+if TYPE_CHECKING:
+    from shadowloop.records.replays import ConditionKind
+
+log = logging.getLogger("shadowloop")
+
+
+def replay(
+    folder: Annotated[Path, typer.Argument(metavar="SUITE", help="The suite's folder.")] = Path("suite"),
+    candidate: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Repeatable.  [default: all]")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, max=1000, help="Clean trials of each case.")] = 8,
+    stresses: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--with",
+            metavar="KIND,...",
+            help="Also under: faults, typos, paraphrase, persona, long, load.",
+        ),
+    ] = None,
+    stress_trials: Annotated[
+        int, typer.Option(min=1, max=1000, help="Trials of each case under each of those.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Another gives new trials.")] = 0,
+    holdout: Annotated[bool, typer.Option("--holdout", help="Play the held-out cases too.")] = False,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]")
+    ] = None,
+    budget_usd: Annotated[
+        float | None, typer.Option(min=0, help="For all its trials, those played before included.")
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Play again the turns that got no answer.")
+    ] = False,
+    as_json: JsonOption = False,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Play a suite to candidates and score them. The same command again goes on where it stopped."""
+    from shadowloop.analytics.scores.screening import screen
+    from shadowloop.cli.scoreboard import present
+    from shadowloop.replay import replaying
+    from shadowloop.replay.suite.files import read_suite
+
+    conditions = _conditions(stresses or ())
+    suite = read_suite(folder)
+    cases = tuple(case for case in suite.cases if holdout or case.split == "main")
+    if not cases:
+        raise InputError(f"every case in {folder} is held out; --holdout plays those")
+    for path in filter(None, (junit, markdown, html)):
+        if not path.absolute().parent.is_dir():  # known now, and not after all is paid for
+            raise InputError(f"{path} cannot be written: its folder does not exist")
+
+    derived = open_derived(store, config, create=True)
+    named = replaying.choose_candidates(derived.config, suite.agent, candidate or ())
+    kept, dropped = screen(derived.config.agent(suite.agent).replay.scores, list(named))
+    for each in dropped:
+        log.info("%s", each)
+    if not kept:
+        raise InputError("every candidate was screened out by its public score")
+
+    request = replaying.Request(
+        suite=dataclasses.replace(suite, cases=cases),
+        candidates=kept,
+        conditions=conditions,
+        trials=trials,
+        stress_trials=stress_trials,
+        seed=seed,
+        concurrency=concurrency,
+        budget_usd=budget_usd,
+        retry_failed=retry_failed,
+    )
+    replay_id, tally = replaying.replay(derived, request)
+    log.info("%s", tally)
+    if tally.stopped and tally.finished < tally.planned:
+        log.warning("the replay is unfinished: %s", tally.stopped)
+    raise typer.Exit(
+        present(derived, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html)
+    )
+
+
+def _conditions(stresses: Sequence[str]) -> list["ConditionKind"]:
+    from shadowloop.replay.conditions import CONDITIONS
+
+    asked = {"clean", *(word for each in stresses for word in each.lower().replace(",", " ").split())}
+    for unknown in sorted(asked - CONDITIONS.keys()):
+        kinds = ", ".join(kind for kind in CONDITIONS if kind != "clean")
+        raise InputError(f'--with takes {kinds}, not "{unknown}"')
+    return [kind for kind in CONDITIONS if kind in asked]
