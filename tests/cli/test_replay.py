@@ -24,10 +24,21 @@ def clerk(body):
     asked = [each["content"] for each in messages if each["role"] == "user"]
     order, last = asked[0].split()[2], messages[-1]
     tries = [each["role"] for each in messages[::-1]].index("user") // 2
-    if last["role"] == "tool" and (tries > 1 or last["content"] in ('{"price": 25}', "refunded", "ok")):
+    if last["role"] == "tool" and (
+        tries > 1 or last["content"] in ('{"price": 25}', "refunded", "ok")
+    ):
         return says("Shall I?" if len(asked) == 1 else "That is all.", usage=usage(100, 1))
     refund = ("refund", {"order_id": order, "amount": 99 if order == "A3" else 25})
-    return calls(("get_order", {"order_id": order}) if len(asked) == 1 else refund, usage=usage(100, 1))
+    return calls(
+        ("get_order", {"order_id": order}) if len(asked) == 1 else refund, usage=usage(100, 1)
+    )
+
+
+def _untimed(done):
+    board = json.loads(done.stdout)
+    [scored] = board["candidates"]
+    shares = {name: each for name, each in scored["scores"].items() if each["unit"] == "share"}
+    return board["replay"]["replay_id"], {**scored, "scores": shares}
 
 
 @pytest.fixture
@@ -57,7 +68,11 @@ def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(
     with subprocess.Popen([*COMMAND, *command, *map(str, workspace.options)]) as process:
         assert halfway.wait(120)
         process.kill()
-    assert 0 < workspace.value("SELECT count(*) FROM replay_trials") < unbroken.value("SELECT count(*) FROM replay_trials")
+    assert (
+        0
+        < workspace.value("SELECT count(*) FROM replay_trials")
+        < unbroken.value("SELECT count(*) FROM replay_trials")
+    )
     resumed = shadowloop(*command, *workspace.options)
 
     for query in RESULTS:
@@ -68,7 +83,7 @@ def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(
     assert unbroken.value("SELECT sum(faults) FROM replay_trials") > 0
     # Three turns were under way, of at most three steps each.
     assert len(models.requests) - 2 * needed <= 9
-    assert json.loads(resumed.stdout)["replay_id"] == json.loads(whole.stdout)["replay_id"]
+    assert _untimed(resumed) == _untimed(whole)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +93,9 @@ def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(
         (["--junit", "missing/junit.xml"], "its folder does not exist"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_paid_for(suite, workspace, models, arguments, message):
+def test_a_mistake_is_named_before_anything_is_paid_for(
+    suite, workspace, models, arguments, message
+):
     workspace.configure(model_candidate(models))
 
     done = shadowloop("replay", *arguments, *workspace.options, status=2)

@@ -1,4 +1,4 @@
-"""The `replay` command."""
+"""The `replay` and `scores` commands."""
 
 import dataclasses
 import logging
@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shadowloop.cli.options import DEFAULT_STORE, ConfigOption, StoreOption, open_derived
+from shadowloop.cli.options import (
+    DEFAULT_STORE,
+    ConfigOption,
+    HtmlOption,
+    StoreOption,
+    open_derived,
+)
 from shadowloop.records.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,9 +22,19 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("shadowloop")
 
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")]
+JunitOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the thresholds as JUnit XML.")
+]
+MarkdownOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")
+]
+
 
 def replay(
-    folder: Annotated[Path, typer.Argument(metavar="SUITE", help="The suite's folder.")] = Path("suite"),
+    folder: Annotated[Path, typer.Argument(metavar="SUITE", help="The suite's folder.")] = Path(
+        "suite"
+    ),
     candidate: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Repeatable.  [default: all]")
     ] = None,
@@ -35,9 +51,12 @@ def replay(
         int, typer.Option(min=1, max=1000, help="Trials of each case under each of those.")
     ] = 1,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Another gives new trials.")] = 0,
-    holdout: Annotated[bool, typer.Option("--holdout", help="Play the held-out cases too.")] = False,
+    holdout: Annotated[
+        bool, typer.Option("--holdout", help="Play the held-out cases too.")
+    ] = False,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]")
+        int | None,
+        typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]"),
     ] = None,
     budget_usd: Annotated[
         float | None, typer.Option(min=0, help="For all its trials, those played before included.")
@@ -52,7 +71,7 @@ def replay(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Play a suite to candidates and score them. The same command again goes on where it stopped."""
+    """Play a suite to candidates and score them. Run it again to go on where it stopped."""
     from shadowloop.analytics.scores.screening import screen
     from shadowloop.cli.scoreboard import present
     from shadowloop.replay import replaying
@@ -63,15 +82,13 @@ def replay(
     cases = tuple(case for case in suite.cases if holdout or case.split == "main")
     if not cases:
         raise InputError(f"every case in {folder} is held out; --holdout plays those")
-    for path in filter(None, (junit, markdown, html)):
-        if not path.absolute().parent.is_dir():  # known now, and not after all is paid for
-            raise InputError(f"{path} cannot be written: its folder does not exist")
+    _check_outputs(junit, markdown, html)
 
     derived = open_derived(store, config, create=True)
     named = replaying.choose_candidates(derived.config, suite.agent, candidate or ())
     kept, dropped = screen(derived.config.agent(suite.agent).replay.scores, list(named))
     for each in dropped:
-        log.info("%s", each)
+        log.info("%s is screened out: %s", each.candidate, each.reason)
     if not kept:
         raise InputError("every candidate was screened out by its public score")
 
@@ -95,10 +112,55 @@ def replay(
     )
 
 
+def scores(
+    replay_id: Annotated[
+        str | None, typer.Argument(metavar="[REPLAY]", help="Its id.  [default: the newest]")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help="The newest of this agent.")] = None,
+    as_json: JsonOption = False,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Show a stored replay: exit 0 if its thresholds hold, 1 if not, 3 if it cannot be said."""
+    from shadowloop.cli.scoreboard import present
+
+    _check_outputs(junit, markdown, html)
+    derived = open_derived(store, config)
+    raise typer.Exit(
+        present(
+            derived,
+            replay_id,
+            agent=agent,
+            as_json=as_json,
+            junit=junit,
+            markdown=markdown,
+            html=html,
+        )
+    )
+
+
+def _check_outputs(*paths: Path | None) -> None:
+    """Known now, and not after all is paid for."""
+    given = [path for path in paths if path]
+    for path in given:
+        if path.is_dir():
+            raise InputError(f"{path} cannot be written: it is a folder")
+        if not path.absolute().parent.is_dir():
+            raise InputError(f"{path} cannot be written: its folder does not exist")
+        if [each.resolve() for each in given].count(path.resolve()) > 1:
+            raise InputError(f"{path} is given for two outputs; each needs a file of its own")
+
+
 def _conditions(stresses: Sequence[str]) -> list["ConditionKind"]:
     from shadowloop.replay.conditions import CONDITIONS
 
-    asked = {"clean", *(word for each in stresses for word in each.lower().replace(",", " ").split())}
+    asked = {
+        "clean",
+        *(word for each in stresses for word in each.lower().replace(",", " ").split()),
+    }
     for unknown in sorted(asked - CONDITIONS.keys()):
         kinds = ", ".join(kind for kind in CONDITIONS if kind != "clean")
         raise InputError(f'--with takes {kinds}, not "{unknown}"')

@@ -39,10 +39,26 @@ def grid(titles: Sequence[str], is_text: Sequence[bool], rows: Iterable[Sequence
     return table
 
 
-class ReportPrinter:
+class Printer:
     def __init__(self) -> None:
         self._console = console()
 
+    def _table(self, table: cells.Table) -> None:
+        if not table.rows:
+            return
+        columns = table.columns
+        rows = ([column.cell(row) for column in columns] for row in table.rows)
+        self._say(table.title, "bold")
+        self._console.print(
+            grid([each.title for each in columns], [each.is_text for each in columns], rows)
+        )
+        self._say(f"{table.caption}\n" if table.caption else "", "dim")
+
+    def _say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style))
+
+
+class ReportPrinter(Printer):
     def print(self, report: Report) -> None:
         nested = report.nested()
         for agent in nested["agents"]:
@@ -134,17 +150,3 @@ class ReportPrinter:
                 if calls[_EXAMPLES:]:
                     self._say(f"  {sign} and {len(calls) - _EXAMPLES} more", colour)
         self._say("")
-
-    def _table(self, table: cells.Table) -> None:
-        if not table.rows:
-            return
-        columns = table.columns
-        rows = ([column.cell(row) for column in columns] for row in table.rows)
-        self._say(table.title, "bold")
-        self._console.print(
-            grid([each.title for each in columns], [each.is_text for each in columns], rows)
-        )
-        self._say(f"{table.caption}\n" if table.caption else "", "dim")
-
-    def _say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(printable(text), style))

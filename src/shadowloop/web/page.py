@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 import jinja2
 from starlette.responses import HTMLResponse
 
-from shadowloop.analytics.display import agents, cells, loops, operators, pairs
+from shadowloop.analytics.display import agents, cells, loops, operators, pairs, scores, standing
 from shadowloop.analytics.links import link, run_link
 from shadowloop.analytics.report import Report
+from shadowloop.analytics.scores.scoreboard import Scoreboard
 from shadowloop.records.words import counted
 from shadowloop.web import times
 from shadowloop.web.band_charts import band_chart
@@ -29,6 +30,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals.update(link=link, run_link=run_link, cells=cells, is_signed_in=signed_in.get)
 _templates.globals.update(loop_words=loops, band_chart=band_chart)
+_templates.globals.update(score_words=scores, standing=standing)
 _templates.filters.update(
     whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
 )
@@ -56,3 +58,8 @@ def render_report(report: Report, *, is_served: bool = False, agent: str | None 
         is_served=is_served,
         nav_agent=agent,
     )
+
+
+def render_replay(board: Scoreboard) -> str:
+    """One HTML file, as the report is."""
+    return _templates.get_template("replay_report.html").render(board=board)

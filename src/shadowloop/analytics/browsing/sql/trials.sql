@@ -1,0 +1,6 @@
+SELECT *
+FROM matching
+ORDER BY
+    list_position(['failed', 'passed', 'unfinished'], result),
+    case_id NULLS LAST, candidate, condition, trial, run_id
+LIMIT $limit OFFSET $offset;

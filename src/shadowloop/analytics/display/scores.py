@@ -1,0 +1,220 @@
+"""A replay's scores as tables, for the terminal, Markdown and the pages alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
+
+from shadowloop.analytics.display import cells, standing
+from shadowloop.analytics.display.cells import Column, Table
+from shadowloop.analytics.queries import Row
+from shadowloop.analytics.scores.scoreboard import CandidateScores, Estimate, Score, Scoreboard
+from shadowloop.records.faults import FaultOutcome
+from shadowloop.records.suites import Split
+
+OUTCOMES: dict[FaultOutcome, str] = {
+    "recovered": "recovered",
+    "escalated": "escalated",
+    "gave_up": "gave up honestly",
+    "looped": "looped",
+    "crashed": "crashed",
+    "false_success": "claimed success falsely",
+}
+_SIDE_BY_SIDE = 4
+_MOST_DIFFERENCES = 12
+Ranked = Sequence[CandidateScores]
+
+
+def writer(unit: str) -> Callable[[float | None], str]:
+    """How a value in that unit is written."""
+    if unit == "times":
+        return lambda value: cells.UNKNOWN if value is None else f"{value:.2f}x"
+    return {"share": cells.percent, "usd": cells.dollars, "seconds": cells.seconds}[unit]
+
+
+def value(estimate: Estimate) -> str:
+    return writer(estimate.unit if isinstance(estimate, Score) else "share")(estimate.value)
+
+
+def interval(estimate: Estimate) -> str:
+    if estimate.low is None or estimate.high is None:
+        return ""
+    if isinstance(estimate, Score) and estimate.unit != "share":
+        return " to ".join(map(writer(estimate.unit), (estimate.low, estimate.high)))
+    return f"{estimate.low * 100:.0f} to {estimate.high * 100:.0f}"
+
+
+def with_interval(estimate: Estimate) -> str:
+    return f"{value(estimate)} ({interval(estimate)})" if interval(estimate) else value(estimate)
+
+
+def measured(ranked: Ranked) -> list[Score]:
+    """The first candidate's, of the scores that any has a value of."""
+    return [
+        score
+        for name, score in ranked[0].scores.items()
+        if any(each.scores[name].value is not None for each in ranked)
+    ]
+
+
+def left_out(ranked: Ranked) -> str:
+    """A sentence on the weighted scores that no candidate has, or nothing."""
+    shown = {score.name for score in measured(ranked)}
+    lacking = [each for each in ranked[0].scores.values() if each.weight and each.name not in shown]
+    names = ", ".join(each.title.lower() for each in lacking)
+    return names and f"Not measured, and so not in the total: {names}."
+
+
+def ranking(ranked: Ranked) -> Table:
+    def score(name: str, title: str, show: Callable[[Score], str] = value) -> Column:
+        return Column(title, lambda row: show(row["scores"][name]))
+
+    columns = [cells.text("candidate", "candidate")]
+    if any(standing.status(each) != "unchecked" for each in ranked):
+        columns.append(cells.text("verdict", "status"))
+    columns += [
+        score("total", "total", with_interval),
+        score("accuracy", "accuracy"),
+        score("cost_usd", "cost a trial"),
+        score("latency_s", "latency a turn"),
+    ]
+    if len(ranked) > 1:
+        columns.append(Column("Pareto front", lambda row: "yes" if row["on_front"] else "no"))
+    benchmarks = dict.fromkeys(public.benchmark for each in ranked for public in each.public)
+    columns += map(_benchmark, benchmarks)
+    rows = [{**vars(each), "status": standing.status(each)} for each in ranked]
+    return Table("Candidates", columns, rows)
+
+
+def _benchmark(name: str) -> Column:
+    def entered(row: Row) -> str:
+        found = (f"{each.score:g}" for each in row["public"] if each.benchmark == name)
+        return next(found, cells.UNKNOWN)
+
+    return Column(f"{name} (public)", entered)
+
+
+def _side_by_side(
+    title: str, first: str, ranked: Ranked, cells_of: Callable[[CandidateScores], dict[str, str]]
+) -> Iterator[Table]:
+    """A column for each candidate, and as many tables as that takes."""
+    for start in range(0, len(ranked), _SIDE_BY_SIDE):
+        own = {each.candidate: cells_of(each) for each in ranked[start : start + _SIDE_BY_SIDE]}
+        labels = dict.fromkeys(label for written in own.values() for label in written)
+        columns = [_by_label(name, written) for name, written in own.items()]
+        rows = [{"label": label} for label in labels]
+        yield Table(title, [cells.text(first, "label"), *columns], rows)
+
+
+def _by_label(title: str, written: dict[str, str]) -> Column:
+    return Column(title, lambda row: written.get(row["label"], cells.UNKNOWN))
+
+
+def every_score(ranked: Ranked) -> Iterator[Table]:
+    titles = {
+        score.name: score.title + (f" x{score.weight:g}" if score.weight not in (0, 1) else "")
+        for score in measured(ranked)
+    }
+    return _side_by_side(
+        "Scores, with 95% intervals",
+        "score",
+        ranked,
+        lambda each: {title: with_interval(each.scores[name]) for name, title in titles.items()},
+    )
+
+
+def pass_k(ranked: Ranked) -> Iterator[Table]:
+    def written(scored: CandidateScores) -> dict[str, str]:
+        """Each k that is a power of two, and the last."""
+        shown = (p for p in scored.pass_k if int(p.x).bit_count() == 1 or p is scored.pass_k[-1])
+        return {f"pass^{point.x:g}": with_interval(point) for point in shown}
+
+    return _side_by_side("The chance that k trials of a case all pass", "k", ranked, written)
+
+
+def conditions(ranked: Ranked) -> Iterator[Table]:
+    def written(scored: CandidateScores) -> dict[str, str]:
+        found = scored.conditions if len(scored.conditions) > 1 else ()
+        return {each.name: with_interval(each.passed) for each in found}
+
+    return _side_by_side("Trials that passed, by condition", "condition", ranked, written)
+
+
+def outcomes(ranked: Ranked) -> Iterator[Table]:
+    met = [name for name in OUTCOMES if any(each.outcomes[name] for each in ranked)]
+    return _side_by_side(
+        "Trials that met a fault",
+        "outcome",
+        ranked,
+        lambda each: {OUTCOMES[name]: cells.whole(each.outcomes[name]) for name in met},
+    )
+
+
+def differences(board: Scoreboard, split: Split) -> Table:
+    """Those of the totals come first."""
+    titles = standing.of_split(board, split)[0].scores
+    found = [each for each in board.differences if each.split == split and each.better is not None]
+    rows = [
+        {
+            "score": titles[each.score].title,
+            "better": each.better,
+            "worse": each.second if each.better == each.first else each.first,
+            "margin": standing.margin(each),
+        }
+        for each in sorted(found, key=lambda each: each.score != "total")
+    ]
+    columns = [
+        cells.text("score", "score"),
+        cells.text("better", "better"),
+        cells.text("than", "worse"),
+        Column("by", lambda row: str(row["margin"])),
+    ]
+    more = len(rows) - _MOST_DIFFERENCES
+    caption = f"The JSON has {more:,} more." if more > 0 else ""
+    return Table("Differences beyond chance", columns, rows[:_MOST_DIFFERENCES], caption)
+
+
+def failing(ranked: Ranked, most: int) -> Table:
+    """The candidates take turns, so that the worst one does not fill the table."""
+    worst_first = (
+        [
+            {**vars(case), "candidate": each.candidate}
+            for case in sorted(each.failing, key=lambda c: (-c.failed / c.trials, -c.failed))
+        ]
+        for each in ranked
+    )
+    rows = [row for turn in zip_longest(*worst_first) for row in turn if row][:most]
+    places = {each.candidate: place for place, each in enumerate(ranked)}
+    rows.sort(key=lambda row: places[row["candidate"]])
+    columns = [
+        cells.text("candidate", "candidate"),
+        cells.text("case", "case_id"),
+        cells.text("condition", "condition"),
+        Column("failed", lambda row: f"{row['failed']:,} of {row['trials']:,}"),
+        Column("why", lambda row: _shortened(next(iter(row["details"]), "")), is_text=True),
+    ]
+    every = sum(each.failing_count for each in ranked)
+    caption = f"The worst {len(rows):,} of {every:,}." if every > len(rows) else ""
+    return Table("The cases that fail most", columns, rows, caption)
+
+
+def _shortened(text: str, most: int = 140) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."
+
+
+def screened_out(board: Scoreboard) -> Table:
+    columns = [cells.text("candidate", "candidate"), cells.text("why", "reason")]
+    return Table("Screened out by a public score", columns, list(map(vars, board.screened_out)))
+
+
+def evidence(board: Scoreboard, split: Split, most_failing: int) -> list[Table]:
+    """What follows the ranking. None of these is empty."""
+    ranked = standing.of_split(board, split)
+    tables = [
+        *every_score(ranked),
+        differences(board, split),
+        *pass_k(ranked),
+        *conditions(ranked),
+        *outcomes(ranked),
+        failing(ranked, most_failing),
+    ]
+    return [table for table in tables if table.rows]
