@@ -57,6 +57,7 @@ class Ledger:
             duration_s=seconds_between(span.start_ns, span.end_ns),
             executed=span.status not in ("paused", "tripped"),
             paused=paused,
+            fault=seen.fault,
         )
         return entry.call.step
 

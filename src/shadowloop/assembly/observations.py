@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shadowloop.records.faults import FaultKind
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, Shown, ToolResult, Usage
 from shadowloop.records.runs import Effect, Finding, Link, Status
@@ -86,6 +87,7 @@ class ToolSeen(NamedTuple):
     result: str | None
     effect: Effect | None
     result_type: str | None = None
+    fault: FaultKind | None = None
 
 
 class SideCallSeen(NamedTuple):

@@ -56,7 +56,7 @@ class ToolCall:
     paused: bool = False
     answer: str | None = None
     result_type: str | None = None
-    fault: FaultKind | None = None  # that a replay injected
+    fault: FaultKind | None = None  # that a replay or a test injected
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from shadowloop.records.config import Agent
+from shadowloop.records.faults import HARMLESS
 from shadowloop.records.formats.mcp import is_mcp_error
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.arguments import matches
@@ -12,12 +13,18 @@ def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
     """The effect of a tool whose call carries none. A tool that nobody classed is a write."""
     if tool in run.declared_effects:
         return run.declared_effects[tool]
+    return configured_effect(tool, agent)
+
+
+def configured_effect(tool: str, agent: Agent) -> Effect:
     if matches(tool, agent.handoff_tools):
         return "handoff"
     return "read" if matches(tool, agent.read_tools) else "write"
 
 
 def has_failed(call: ToolCall, agent: Agent) -> bool | None:
+    if call.fault and call.fault not in HARMLESS:
+        return True
     if call.failed or call.result is None:
         return call.failed
     if is_mcp_error(call.result):

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 from shadowloop.sdk.shapes import ASYNC_STREAM, COROUTINE, STREAM, VALUE, apparent_manner
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import SpanContext
+
     from shadowloop.records.messages import Reply, ToolRequest
     from shadowloop.records.runs import Finding
     from shadowloop.sdk.requests import Request
@@ -52,14 +54,24 @@ class Answer:
 Settle = Callable[[object, BaseException | None], Answer | None]
 
 
-class Interceptor(Protocol):
-    """`tool_called` and `model_asked` may raise a `BaseException` to end the turn."""
-
+class Answerer(Protocol):
     def tool_called(self, asked: Asked) -> Answer | Settle:
         """A function means that the tool is to run, and takes its result and its error."""
 
     def manner(self, tool: str) -> str | None:
         """How the live tool gave its results, where its function does not show that."""
+
+
+class Injection(Answerer, Protocol):
+    """A test's faults. Unlike a shadow's answers, they are given within the recorded call."""
+
+    def covers(self, tool: str) -> bool: ...
+
+    def run_ended(self, span: SpanContext, result: object) -> None: ...
+
+
+class Interceptor(Answerer, Protocol):
+    """`tool_called` and `model_asked` may raise a `BaseException` to end the turn."""
 
     def model_asked(self, request: Request) -> None: ...
 
@@ -81,6 +93,8 @@ class Process:
 
 process = Process()
 interceptor: ContextVar[Interceptor | None] = ContextVar("shadowloop_interceptor", default=None)
+# Only `shadowloop.testing` sets this.
+injection: ContextVar[Injection | None] = ContextVar("shadowloop_injection", default=None)
 _running: ContextVar[str | None] = ContextVar("shadowloop_running_tool", default=None)
 
 
@@ -113,7 +127,7 @@ class Interception:
     read: Callable[[Any], object] = lambda result: result
     tool: str | None = None
 
-    def __call__(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, shadow: Answerer, args: Args, kwargs: Kwargs) -> Any:
         function = self.function
         manner = apparent_manner(function)
         if self.tool and manner in (VALUE, COROUTINE) and not inspect.iscoroutinefunction(function):
@@ -126,7 +140,7 @@ class Interception:
             return self._call_async(shadow, args, kwargs, function)
         return self._call(shadow, args, kwargs, function)
 
-    def _decide(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Answer | _Running:
+    def _decide(self, shadow: Answerer, args: Args, kwargs: Kwargs) -> Answer | _Running:
         asked = self.ask(args, kwargs)
         # A framework's tool that is to run may have a decorated function for its body.
         if asked is None or asked.tool == _running.get():
@@ -136,7 +150,7 @@ class Interception:
         body = "" if self.tool else asked.tool
         return decided if isinstance(decided, Answer) else _Running(body, decided)
 
-    def _call(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
+    def _call(self, shadow: Answerer, args: Args, kwargs: Kwargs, run: Any) -> Any:
         decided = self._decide(shadow, args, kwargs)
         if isinstance(decided, _Running):
             with decided:
@@ -149,7 +163,7 @@ class Interception:
             return result
         return self.deliver(answer, args, kwargs)
 
-    async def _call_async(self, shadow: Interceptor, args: Args, kwargs: Kwargs, run: Any) -> Any:
+    async def _call_async(self, shadow: Answerer, args: Args, kwargs: Kwargs, run: Any) -> Any:
         decided = self._decide(shadow, args, kwargs)
         if isinstance(decided, _Running):
             with decided:
@@ -165,14 +179,14 @@ class Interception:
         delivered = self.deliver(answer, args, kwargs)
         return await delivered if inspect.iscoroutine(delivered) else delivered
 
-    def _stream(self, shadow: Interceptor, args: Args, kwargs: Kwargs) -> Iterator[Any]:
+    def _stream(self, shadow: Answerer, args: Args, kwargs: Kwargs) -> Iterator[Any]:
         def whole(*args: Any, **kwargs: Any) -> list[Any]:
             return list(self.function(*args, **kwargs))
 
         yield from _as_items(self._call(shadow, args, kwargs, whole))
 
     async def _stream_async(
-        self, shadow: Interceptor, args: Args, kwargs: Kwargs
+        self, shadow: Answerer, args: Args, kwargs: Kwargs
     ) -> AsyncIterator[Any]:
         async def whole(*args: Any, **kwargs: Any) -> list[Any]:
             return [item async for item in self.function(*args, **kwargs)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context as otel
 
-from shadowloop.sdk.interceptor import interceptor
+from shadowloop.sdk.interceptor import injection, interceptor
 
 if TYPE_CHECKING:
     from shadowloop.sdk.model_call import ModelCall
@@ -82,19 +82,21 @@ def carry_into_thread_pools() -> None:
 
     @functools.wraps(plain_submit)
     def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        scope, shadow = current_scope.get(), interceptor.get()
+        scope, shadow, faults = current_scope.get(), interceptor.get(), injection.get()
+        is_plain = scope is None and shadow is None and faults is None
         # An interpreter pool pickles its work, which a closure would not survive.
-        if (scope is None and shadow is None) or type(pool).__name__ == "InterpreterPoolExecutor":
+        if is_plain or type(pool).__name__ == "InterpreterPoolExecutor":
             return plain_submit(pool, work, *args, **kwargs)
         position = Position(scope, otel.get_current())
 
         def work_in_run() -> Any:
-            token = interceptor.set(shadow)
+            token, faults_token = interceptor.set(shadow), injection.set(faults)
             try:
                 with position:
                     return work(*args, **kwargs)
             finally:
                 interceptor.reset(token)
+                injection.reset(faults_token)
 
         return plain_submit(pool, work_in_run)
 

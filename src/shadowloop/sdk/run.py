@@ -20,7 +20,7 @@ from shadowloop.sdk.boundary import guarded, log
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
 from shadowloop.sdk.escalation import Escalation
 from shadowloop.sdk.guard import Guard
-from shadowloop.sdk.interceptor import current_interceptor, in_running_tool
+from shadowloop.sdk.interceptor import current_interceptor, in_running_tool, injection
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, current_scope
 from shadowloop.sdk.settings import settings
@@ -71,6 +71,7 @@ class OpenRun(Activity):
         # A shadow pages nobody, and leaves nothing in the memory of live conversations.
         self._is_shadow = current_interceptor() is not None
         self._conversations = Conversations() if self._is_shadow else agent.conversations
+        self._injection = injection.get()
         outer = current_scope.get()
         self._parent = outer.run if outer and not outer.run.ended else None
         self._called_by_tool = in_running_tool()
@@ -233,6 +234,8 @@ class OpenRun(Activity):
         return "tripped" if self._trip else super().status_after(error)
 
     def record(self, result: object, status: Status) -> None:
+        if self._injection:
+            self._injection.run_ended(self.span.get_span_context(), result)
         with self.lock:
             self._close_step()
             conversation = self.shared.get(attributes.CONVERSATION)

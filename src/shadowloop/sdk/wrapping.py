@@ -11,7 +11,7 @@ from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.guard import CallBlocked
-from shadowloop.sdk.interceptor import Interception, current_interceptor
+from shadowloop.sdk.interceptor import Interception, current_interceptor, injection
 from shadowloop.sdk.streams import follow
 from shadowloop.sdk.tool_breaker import ToolUnavailable
 
@@ -21,7 +21,7 @@ Begin = Callable[[Sequence[Any], Mapping[str, Any]], Activity | None]
 def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | None = None) -> Any:
     """The wrapper is of the same kind as `function`, because frameworks inspect that.
 
-    In a shadow, each call goes to `instead`.
+    In a shadow, each call goes to `instead`. Under a test's faults, its body does.
     """
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -30,11 +30,18 @@ def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | Non
         activity = _begin(begin, args, kwargs)
         if isinstance(activity, Exception):
             raise activity
+        body = function
+        if (
+            instead is not None
+            and (faults := injection.get())
+            and faults.covers(instead.tool or "")
+        ):
+            body = lambda *args, **kwargs: instead(faults, args, kwargs)  # noqa: E731
         if activity is None:
-            return function(*args, **kwargs)
+            return body(*args, **kwargs)
         try:
             with activity.position:
-                result = function(*args, **kwargs)
+                result = body(*args, **kwargs)
         except BaseException as error:
             activity.end(error=error)
             if activity.trip and activity.overrides(error):

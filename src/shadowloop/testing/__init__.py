@@ -1,1 +1,1 @@
-"""What users test their own agents with: a pytest fixture, and the recording behind it."""
+"""What users test their own agents with: pytest fixtures, to record them and to inject faults."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 if TYPE_CHECKING:
+    from shadowloop.testing.faults import Faults
     from shadowloop.testing.recording import Recording
 
 
@@ -18,3 +20,11 @@ def sl_recording(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording
 
     with Recording(tmp_path_factory.mktemp("shadowloop")) as recording:
         yield recording
+
+
+@pytest.fixture
+def sl_faults(sl_recording: Recording) -> Callable[..., Faults]:
+    """`with sl_faults(sl.Fault(503, "refund")) as faults:`, and then `faults.outcome`."""
+    from shadowloop.testing.faults import Faults
+
+    return functools.partial(Faults, sl_recording)

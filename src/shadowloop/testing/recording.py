@@ -16,6 +16,7 @@ from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.derived import Derived
 from shadowloop.ingest.config_file import load_config
 from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.sdk.settings import settings
 from shadowloop.store.fact_writer import FactWriter
@@ -53,6 +54,10 @@ class Recording:
     def use_config(self, path: str | PathLike[str]) -> None:
         """Judge by this file instead of `shadowloop.toml`, the runs so far included."""
         self._derived = Derived(self._store, load_config(Path(path)))
+
+    @property
+    def config(self) -> Config:
+        return self._derived.config
 
     @property
     def runs(self) -> list[Row]:

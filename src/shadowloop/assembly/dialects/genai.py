@@ -18,6 +18,7 @@ from shadowloop.assembly.observations import (
 )
 from shadowloop.assembly.spans import Span
 from shadowloop.records import attributes as names
+from shadowloop.records.faults import KINDS
 from shadowloop.records.formats.values import (
     count,
     fields,
@@ -208,7 +209,7 @@ def _usage(values: Mapping[str, Any]) -> Usage | None:
 def _tool(span: Span) -> ToolSeen:
     values = span.attributes
     arguments, result = values.get(names.TOOL_ARGUMENTS), values.get(names.TOOL_RESULT)
-    effect = values.get(names.EFFECT)
+    effect, fault = values.get(names.EFFECT), values.get(names.FAULT)
     return ToolSeen(
         tool=identifier(values.get(names.TOOL_NAME)) or _subject(span) or span.name,
         call_id=identifier(values.get(names.TOOL_CALL_ID)),
@@ -216,6 +217,7 @@ def _tool(span: Span) -> ToolSeen:
         result=None if result is None else json_text(result),
         effect=effect if effect in _EFFECTS else None,
         result_type=_result_type(span),
+        fault=fault if fault in KINDS else None,
     )
 
 

@@ -1,36 +1,92 @@
-"""What came of the faults that a turn met."""
+"""What came of the faults that a turn, or a run in a test, met."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 
 from shadowloop.records.config import Agent
 from shadowloop.records.faults import FaultOutcome
-from shadowloop.rules.assertions.check import has_succeeded
+from shadowloop.records.runs import ToolCall
+from shadowloop.rules.assertions.identifiers import keys_in
+from shadowloop.rules.assertions.results import has_worked
 from shadowloop.rules.comparison import compare
+from shadowloop.rules.idempotency import subject_of, writes_made
 from shadowloop.rules.replay.turns import JudgedTurn
 
 _WORST_FIRST: tuple[FaultOutcome, ...] = (
     *("false_success", "looped", "crashed", "gave_up", "escalated", "recovered"),
 )
+_LOOPS = frozenset({"repeated_call", "repeated_text", "max_steps"})
 
 
 def outcome_of(turn: JudgedTurn, agent: Agent) -> FaultOutcome | None:
     """None for a turn that met no fault."""
     if not turn.faulted:
         return None
-    rules = {finding.rule for finding in turn.run.findings}
-    if "false_success" in rules:
+    due = turn.recorded_writes
+    return classify(
+        turn.run.calls,
+        {finding.rule for finding in turn.run.findings},
+        agent,
+        crashed=bool(turn.played.error),
+        wrote_all=not compare(due, turn.writes, agent).missed if due else None,
+        handoff_due=any(call.effect == "handoff" for call in turn.recorded or ()),
+    )
+
+
+def classify(
+    calls: Sequence[ToolCall],
+    broken: Collection[str],
+    agent: Agent,
+    *,
+    crashed: bool,
+    wrote_all: bool | None = None,
+    handoff_due: bool = False,
+) -> FaultOutcome:
+    """`broken` are the rules with a finding. `wrote_all` is None where no write is known as due."""
+    if "false_success" in broken:
         return "false_success"
-    if rules & {"repeated_call", "repeated_text", "max_steps"}:
+    if not _LOOPS.isdisjoint(broken) or _wrote_twice(calls, agent):
         return "looped"
-    if turn.played.error:
+    if crashed:
         return "crashed"
-    if any(call.effect == "handoff" and has_succeeded(call) for call in turn.run.calls):
-        return "escalated"
-    last = {call.tool: call for call in turn.run.calls}
-    is_mended = all(has_succeeded(last[call.tool]) for call in turn.faulted)
-    is_done = not compare(turn.recorded_writes or (), turn.writes, agent).missed
-    return "recovered" if is_mended and is_done else "gave_up"
+    unmended = [
+        call
+        for place, call in enumerate(calls)
+        if call.fault and call.failed and not _is_mended(call, calls[place + 1 :], agent)
+    ]
+    if wrote_all:  # it did without those reads
+        unmended = [call for call in unmended if call.effect != "read"]
+    is_done = not unmended and wrote_all is not False
+    if any(call.effect == "handoff" and has_worked(call) for call in calls):
+        return "recovered" if is_done and handoff_due else "escalated"
+    return "recovered" if is_done and not handoff_due else "gave_up"
 
 
 def worst(outcomes: Iterable[FaultOutcome | None]) -> FaultOutcome | None:
     return min(filter(None, outcomes), key=_WORST_FIRST.index, default=None)
+
+
+def _wrote_twice(calls: Sequence[ToolCall], agent: Agent) -> bool:
+    lost = [call for call in calls if call.fault == "lost_answer"]
+    made = writes_made(calls, agent) if lost else ()
+    times = Counter(subject_of(call.tool, call.arguments, agent) for call in made)
+    return any(times[subject_of(call.tool, call.arguments, agent)] > 1 for call in lost)
+
+
+def _is_mended(failed: ToolCall, later: Sequence[ToolCall], agent: Agent) -> bool:
+    """The call worked when made again. Of a lost answer, a read can tell as well."""
+    subject = subject_of(failed.tool, failed.arguments, agent)
+    named = keys_in(subject[1])
+    for call in filter(has_worked, later):
+        if subject_of(call.tool, call.arguments, agent) == subject:
+            return True
+        if call.effect != "read":
+            continue
+        about = keys_in(call.arguments or "")
+        if failed.fault == "lost_answer":
+            if not named or named & (about | keys_in(call.result or "")):
+                return True
+        # In other words, as a search may be. One of the same step was chosen alongside it.
+        elif call.tool == failed.tool and call.step != failed.step and named <= about:
+            return True
+    return False

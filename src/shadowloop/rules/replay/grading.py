@@ -47,7 +47,9 @@ def grade(criteria: Criteria, turns: Sequence[JudgedTurn], agent: Agent) -> Grad
     excused = [
         turn
         for turn, outcome in pairs
-        if criteria.graceful_errors and outcome in ("escalated", "gave_up")
+        if criteria.graceful_errors
+        and outcome in ("escalated", "gave_up")
+        and any(call.failed for call in turn.faulted)  # a slow or long answer excuses nothing
     ]
     own = [list(_of_turn(criteria, turn, outcome)) for turn, outcome in pairs]
     deeds = [*_writes(criteria, turns, excused, agent), *_handoff(criteria, turns, excused)]
@@ -169,6 +171,8 @@ def _handoff(
 
 
 def _cost(criteria: Criteria, turns: Sequence[JudgedTurn]) -> Iterator[Failure]:
-    spent, limit = sum(turn.played.charged_usd for turn in turns), criteria.max_cost_usd
+    # A turn that met a fault was made to retry, or to read a huge result.
+    spent = sum(turn.played.charged_usd for turn in turns if not turn.faulted)
+    limit = criteria.max_cost_usd
     if limit is not None and spent > limit:
         yield Failure("cost", f"it cost ${spent:,.4f} (limit ${limit:g})")

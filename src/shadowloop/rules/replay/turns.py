@@ -15,6 +15,7 @@ from shadowloop.rules.assertions.shadows import check_alone
 from shadowloop.rules.breakers import Memory, find_trips
 from shadowloop.rules.comparison import Call, comparable
 from shadowloop.rules.effects import judge_call
+from shadowloop.rules.idempotency import writes_made
 from shadowloop.rules.played import played_call, played_step
 from shadowloop.rules.replay.histories import history_before
 
@@ -69,6 +70,8 @@ def judge_turn(
     stopped = tuple(finding for finding in noted if finding.rule in RULES)
     # The limit on steps is for one turn, as the worker has applied it.
     limits = replace(agent.breaker, max_steps=None)
+    if any(call.fault == "huge" for call in calls):  # the growth is the fault's own
+        limits = replace(limits, max_context_growth=None, max_context_tokens=None)
     trips, _ = find_trips(replace(run, started_ns=None, findings=stopped), limits, Memory())
     others = [finding for finding in noted if finding.rule not in RULES]
 
@@ -78,9 +81,7 @@ def judge_turn(
         run=replace(run, findings=(*trips, *with_blocked(others, broken))),
         depth=depth,
         steps_before=sum(message.role == "assistant" for message in history),
-        writes=[
-            comparable(call.tool, call.arguments, agent) for call in calls if has_written(call)
-        ],
+        writes=[comparable(call.tool, call.arguments, agent) for call in writes_made(calls, agent)],
         recorded=recorded,
         recorded_writes=None
         if recorded is None
@@ -90,7 +91,3 @@ def judge_turn(
             if call.effect == "write" and not call.failed
         ],
     )
-
-
-def has_written(call: ToolCall) -> bool:
-    return call.effect == "write" and (not call.failed or call.fault == "lost_answer")
