@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from shadowloop.cli import alerting, drift, replaying, serving
+from shadowloop.cli import alerting, drift, replaying, serving, suite
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
@@ -62,6 +62,7 @@ app.command()(serving.demo)
 app.command()(serving.serve)
 app.command()(alerting.alerts)
 app.command()(drift.drift)
+app.command()(suite.suite)
 app.command()(replaying.replay)
 app.command()(replaying.scores)
 

@@ -85,13 +85,15 @@ class Criteria(Table):
 class Case(Table):
     """`greeting` came before the user spoke. `other_reads` answer reads that no turn holds.
 
-    `other_effects` are those of the tools that it holds no call of.
+    `other_effects` are those of the tools that it holds no call of. `run_id` is the first of the
+    stored runs that it was drawn from.
     """
 
     id: str = Field(min_length=1)
     split: Split = "main"
     labels: dict[str, str] = {}
     note: str = ""
+    run_id: str | None = None
     criteria: Criteria = Criteria()
     instructions: str | None = None
     tools: tuple[dict[str, JsonValue], ...] = ()
@@ -110,7 +112,7 @@ class Case(Table):
     def digest(self) -> str:
         """Of what a candidate is given. Editing the criteria regrades its trials, for nothing."""
         given = self.model_dump(
-            exclude={"split", "labels", "note", "criteria"}, exclude_defaults=True
+            exclude={"split", "labels", "note", "run_id", "criteria"}, exclude_defaults=True
         )
         return derive_id(orjson.dumps(given, option=orjson.OPT_SORT_KEYS))
 

@@ -11,7 +11,7 @@ _MASKER = Masker(
     Privacy(emails=True, phones=True, patterns={"ssn": r"\b\d{3}-\d\d-\d{4}\b(?!-)"}),
     secrets.token_hex(),
 )
-_OF_NO_PERSON = re.compile(
+OF_NO_PERSON = re.compile(
     r"\b(?:support|help|info|contact|sales|billing|service|hello|no-?reply)@"
     r"|\b8(?:00|33|44|55|66|77|88)\)?[ .-](?=\d{3}[ .-]\d)",
     re.IGNORECASE,
@@ -19,7 +19,7 @@ _OF_NO_PERSON = re.compile(
 
 
 def fully_masked(text: str) -> str:
-    return _MASKER.text(_OF_NO_PERSON.sub(" … ", text) if "@" in text or "8" in text else text)
+    return _MASKER.text(OF_NO_PERSON.sub(" … ", text) if "@" in text or "8" in text else text)
 
 
 def kind_of(mask: str) -> str:

@@ -19,6 +19,8 @@ from shadowloop.shadow.request import KEPT_ELSEWHERE, SYSTEM_ROLES, Unaskable, o
 from shadowloop.shadow.turns import LiveTurn, last_user_message
 
 NO_MESSAGE = "no user message came before these steps"
+UNFINISHED = "the reference did not finish the turn"
+GOES_ON = "the run goes on with a turn that began before it"
 
 # A gap in the request's tools or parameters does not matter here: the candidate has its own.
 _GAPS_BESIDE_THE_HISTORY = ("which is never recorded", "JSON schema")
@@ -28,7 +30,7 @@ def build_job(run: Run, turn: LiveTurn, candidate: Candidate, config: Config) ->
     prompt = turn.opening.prompt
     if prompt is None:
         return Unaskable(NO_PROMPT)
-    if reason := next(_gaps(run, turn, prompt), None):
+    if reason := next(gaps(run, turn, prompt), None):
         return Unaskable(reason)
     newest = last_user_message(prompt.messages)
     if newest is None:
@@ -67,13 +69,13 @@ def job_for(
     )
 
 
-def _gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
+def gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
     if prompt.gap and not any(mark in prompt.gap for mark in _GAPS_BESIDE_THE_HISTORY):
         yield prompt.gap
     if turn.opening.link and turn.opening.link.continues:
         yield KEPT_ELSEWHERE
     if turn.is_last and run.status in ("error", "cancelled"):
-        yield "the reference did not finish the turn"
+        yield UNFINISHED
     if any(step.decision is None and step.error is None for step in turn.steps):
         yield "a reply of the reference was not captured"
     newest = last_user_message(prompt.messages)
@@ -82,7 +84,7 @@ def _gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
     if any(isinstance(part, (Image, Opaque)) for part in prompt.messages[newest].parts):
         yield "the user's message is not all text"
     if any(message.requests for message in prompt.messages[newest:]):
-        yield "the run goes on with a turn that began before it"
+        yield GOES_ON
 
 
 def _recording(
@@ -97,7 +99,7 @@ def _recording(
     during += [judge_call(call, run, agent) for call in turn.delegated]
     after = [call for call in calls if (call.step or 1) > last]
     shown = [
-        judge_call(replace(each, result_type=AS_SHOWN), run, agent) for each in _calls_in(history)
+        judge_call(replace(each, result_type=AS_SHOWN), run, agent) for each in calls_in(history)
     ]
     yield from recorded_from(during, after)
     yield from recorded_before(before)
@@ -135,7 +137,7 @@ def _as_recorded(call: ToolCall, in_turn: bool, writes: int) -> Recorded:
     )
 
 
-def _calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
+def calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
     ledger = Ledger()
     for place, message in enumerate(history):
         for request in message.requests:

@@ -1,0 +1,78 @@
+"""Load the chosen cases' runs, and make cases of them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.config import Agent
+from shadowloop.records.suites import Case, CaseCall
+from shadowloop.replay.suite.conversations import (
+    Conversation,
+    WholeRuns,
+    case_calls,
+    read_conversation,
+)
+from shadowloop.replay.suite.criteria import with_criteria
+from shadowloop.replay.suite.discovery import Personal, discover
+from shadowloop.replay.suite.traffic import Prospect, Trial
+from shadowloop.rules.comparison import comparable
+from shadowloop.shadow.kept_history import load_whole_runs
+from shadowloop.shadow.request import Unaskable
+
+_AT_ONCE = 25  # cases whose prompts are in memory
+
+
+@dataclass(frozen=True)
+class Built:
+    """A case that is not yet anonymised, and the personal values of all its trials."""
+
+    prospect: Prospect
+    case: Case
+    personal: Personal
+
+
+def build_cases(
+    derived: Derived, agent: Agent, prospects: Sequence[Prospect], named: frozenset[str]
+) -> Iterator[Built | Unaskable]:
+    for start in range(0, len(prospects), _AT_ONCE):
+        batch = prospects[start : start + _AT_ONCE]
+        traces = {trace for each in batch for trial in each.trials for trace in trial.trace_ids}
+        loaded = load_whole_runs(derived, traces)
+        yield from (_build(prospect, loaded, agent, named) for prospect in batch)
+
+
+def _build(
+    prospect: Prospect, loaded: WholeRuns, agent: Agent, named: frozenset[str]
+) -> Built | Unaskable:
+    trials = [trial for trial in prospect.trials if loaded.keys() >= set(trial.run_ids)]
+    read = [read_conversation(trial, loaded, agent) for trial in trials]
+    usable = [each for each in read if isinstance(each, Conversation)]
+    recorded = next((each for each in usable if each.trial.is_wanted), None)
+    if recorded is None:
+        reasons = (each for each in read if isinstance(each, Unaskable))
+        return next(reasons, Unaskable("its runs are no longer in the store"))
+
+    human = next((t for t in trials if t.source == "human" and not t.failed), None)
+    by_people = _calls(human, loaded, agent) if human and human is not recorded.trial else None
+    others = [each.case for each in usable if each is not recorded]
+    case = with_criteria(recorded, by_people)
+    case = case.model_copy(update={"other_reads": tuple(_other_reads(case, others, agent))})
+    return Built(prospect, case, discover([case, *others], named))
+
+
+def _calls(trial: Trial, loaded: WholeRuns, agent: Agent) -> list[CaseCall]:
+    runs = (loaded[run_id][0] for run_id in trial.run_ids)
+    return [call for run in runs for call in case_calls(run.calls, run, agent)]
+
+
+def _other_reads(case: Case, others: Sequence[Case], agent: Agent) -> Iterator[CaseCall]:
+    """Only from before a trial's first write, after which its world is not this case's."""
+    known = {comparable(call.tool, call.arguments_text, agent) for call in case.calls}
+    for other in others:
+        for call in other.calls:
+            if call.effect == "write" and not call.failed:
+                break
+            form = comparable(call.tool, call.arguments_text, agent)
+            if call.effect == "read" and call.result is not None and form not in known:
+                known.add(form)
+                yield call

@@ -1,0 +1,35 @@
+"""The secret behind a suite's stand-ins. It is never in the suite's folder."""
+
+import os
+import secrets
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import InputError
+from shadowloop.replay.suite.stand_ins import StandIns
+
+_FILE = "suite.key"
+
+
+def key_check(key: str) -> str:
+    return StandIns(key).digest("check", "").hex()[:12]
+
+
+def find_key(derived: Derived, check: str | None) -> str:
+    """The mask key if one is set, or else the store's own. `check` is that of an earlier one."""
+    variable, path = derived.config.privacy.key_env, derived.store.root / _FILE
+    given = os.environ.get(variable)
+    if given and check in (None, key_check(given)):
+        return given
+    with derived.store.lock("suite-key"):
+        if check is None and not path.exists():
+            path.touch(mode=0o600)
+        kept = path.read_text(encoding="utf-8").strip() if path.exists() else ""
+        if check is None and not kept:
+            kept = secrets.token_hex()
+            path.write_text(kept + "\n", encoding="utf-8")
+    if check not in (None, key_check(kept)):
+        raise InputError(
+            "the suite's stand-ins were made with another key, so new cases would not match them; "
+            f"set {variable} to that key, which may be in {_FILE} of the store it was drawn from"
+        )
+    return kept

@@ -1,0 +1,8 @@
+SELECT
+    count(*) AS cases,
+    count(*) FILTER (is_new AND NOT is_drawn) AS new,
+    count(*) FILTER (is_drawn) AS drawn,
+    (SELECT count(*) FROM trials WHERE NOT complete) AS unfinished,
+    (SELECT epoch_us(max(received_at)) FROM members) AS until_us,
+    (SELECT list(DISTINCT version ORDER BY version) FILTER (version IS NOT NULL) FROM trials WHERE steps > 0) AS versions
+FROM cases

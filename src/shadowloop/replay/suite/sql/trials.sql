@@ -1,0 +1,31 @@
+-- A row for each trial of `members`. An operator's list of decisions has no steps.
+CREATE OR REPLACE TEMP TABLE trials AS
+WITH depths AS (
+    SELECT trial_id, max(turn) AS turns FROM stored.steps JOIN members USING (run_id) GROUP BY ALL
+),
+totals AS (
+    SELECT
+        trial_id, case_id, source,
+        list(run_id ORDER BY started_at, run_id) AS run_ids,
+        list(DISTINCT trace_id) AS trace_ids,
+        arg_max(version, (started_at, run_id)) AS version,
+        min(trial) AS trial,
+        sum(steps) AS steps,
+        bool_and(complete) AS complete,
+        arg_max(success, (started_at, run_id)) AS success,
+        bool_or(status IN ('error', 'tripped', 'cancelled')) IS TRUE AS stopped,
+        min(coalesce(started_at, received_at)) AS began_at,
+        min(received_at) AS received_at
+    FROM members
+    GROUP BY trial_id, case_id, source
+)
+SELECT
+    totals.*,
+    coalesce(turns, len(run_ids)) AS turns,
+    NOT coalesce(success, NOT stopped) AS failed,
+    complete
+        AND (steps > 0 OR source = 'live')
+        AND ($version::TEXT IS NULL OR version = $version) IS TRUE
+        AND ($since::TIMESTAMPTZ IS NULL OR began_at >= $since) AS is_wanted
+FROM totals
+LEFT JOIN depths USING (trial_id)
