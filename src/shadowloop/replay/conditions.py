@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 from shadowloop.records.replays import Condition, ConditionKind
 from shadowloop.replay.faulting import faults
+from shadowloop.replay.load.condition import load
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.long_sessions import long_sessions
 from shadowloop.replay.stress.paraphrases import paraphrases
@@ -23,4 +24,5 @@ CONDITIONS: dict[ConditionKind, Callable[[Setup], Iterable[Scenario]]] = {
     "paraphrase": paraphrases,
     "persona": personas,
     "long": long_sessions,
+    "load": load,
 }

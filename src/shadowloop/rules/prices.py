@@ -45,6 +45,11 @@ def cost_usd(
     return tokens_usd + rate("requests_kcount") / 1e3
 
 
+def load_prices() -> None:
+    """The first look-up does that otherwise, in the time of whatever is being measured."""
+    _find_price("", None, 0)
+
+
 def first_known_cost_usd(
     usage: Usage | None,
     models: Iterable[str | None],

@@ -1,13 +1,16 @@
-"""The warm processes in which a candidate's entry plays turns, one at a time each."""
+"""The warm processes in which a candidate's entry plays turns: one at a time, or all."""
 
 import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import sys
 import tempfile
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from shadowloop.ingest.user_code import code_digest
 from shadowloop.records.candidates import Candidate
@@ -76,12 +79,12 @@ class Hosts:
     async def prepare(self) -> None:
         """An entry that cannot be imported is a mistake in the set-up, and no turn's failure."""
         if not self._has_started:
-            self._idle.append(await self._start())
+            self._idle.append(await _Host.started(self._candidate))
             self._has_started = True
 
     async def play(self, job: Job) -> Played:
         try:
-            host = self._idle.pop() if self._idle else await self._start()
+            host = self._idle.pop() if self._idle else await _Host.started(self._candidate)
         except InputError as error:
             return Played(result="skipped", reason=str(error))
         played = None
@@ -98,24 +101,46 @@ class Hosts:
         while self._idle:
             await self._idle.pop().close()
 
-    async def _start(self) -> "_Host":
-        candidate = self._candidate
-        if (
-            candidate.code
-            and code_digest(candidate.folder, candidate.entry or "") != candidate.code
-        ):
-            raise InputError("the entry's code has changed; start again to test the new code")
-        host = _Host()
+
+class SharedHost:
+    """Plays all turns at once in one process, where they share whatever the entry shares.
+
+    One that died, or in which a turn is stuck, gets no new turns, and is closed after its last.
+    """
+
+    def __init__(self, candidate: Candidate) -> None:
+        check_entry(candidate)
+        self._candidate = candidate
+        self._hosts: list[_CrowdedHost] = []
+        self._starting = asyncio.Lock()
+
+    async def prepare(self) -> None:
+        await self._current()
+
+    async def play(self, job: Job) -> Played:
         try:
-            await host.start(candidate)
-        except BaseException:
+            host = await self._current()
+        except InputError as error:
+            return Played(result="skipped", reason=str(error))
+        played = await host.play(job)
+        if host.is_spoilt and host.is_idle:
             await host.close()
-            raise
-        return host
+        return played
+
+    async def close(self) -> None:
+        while self._hosts:
+            await self._hosts.pop().close()
+
+    async def _current(self) -> "_CrowdedHost":
+        async with self._starting:
+            if not self._hosts or self._hosts[-1].is_spoilt:
+                self._hosts.append(await _CrowdedHost.started(self._candidate))
+            return self._hosts[-1]
 
 
 class _Host:
     _process: Confined | Unconfined
+    _flags: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         self._owned = contextlib.AsyncExitStack()
@@ -123,7 +148,22 @@ class _Host:
         self._scratch = Path(self._owned.enter_context(folder)).resolve()
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
-    async def start(self, candidate: Candidate) -> None:
+    @classmethod
+    async def started(cls, candidate: Candidate) -> Self:
+        if (
+            candidate.code
+            and code_digest(candidate.folder, candidate.entry or "") != candidate.code
+        ):
+            raise InputError("the entry's code has changed; start again to test the new code")
+        host = cls()
+        try:
+            await host._start(candidate)
+        except BaseException:
+            await host.close()
+            raise
+        return host
+
+    async def _start(self, candidate: Candidate) -> None:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(
             sock=ours, limit=_LONGEST_MESSAGE
@@ -160,6 +200,7 @@ class _Host:
             str(channel),
             str(folder),
             str(candidate.entry),
+            *self._flags,
         ]
         environment = {"HOME": scratch, "TMPDIR": scratch, **_environment(candidate)}
         output = self._output.fileno()
@@ -189,17 +230,87 @@ class _Host:
             played = _lost(f"no answer within {job.timeout_s:g} s", parts)
         except (OSError, ValueError):
             played = _lost(f"the candidate's process died: {self._last_words()}", parts)
-        attempts = await self._process.take_attempts()
-        findings = (*played.play.findings, *(Finding(None, a.rule, a.detail) for a in attempts))
-        return played.model_copy(update={"play": replace(played.play, findings=findings)})
+        return with_findings(played, await self._take_attempts())
 
     async def close(self) -> None:
         await self._owned.aclose()
+
+    async def _take_attempts(self) -> list[Finding]:
+        return [Finding(None, a.rule, a.detail) for a in await self._process.take_attempts()]
 
     def _last_words(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), 2_000, max(size - 2_000, 0)).decode(errors="replace")
         return next(filter(None, map(str.strip, reversed(tail.splitlines()))), "it said nothing")
+
+
+@dataclass
+class _Awaited:
+    """`end` is None where the process died first."""
+
+    end: asyncio.Future[Played | None]
+    parts: list[Played] = field(default_factory=list)
+    attempts: list[Finding] = field(default_factory=list)
+
+
+class _CrowdedHost(_Host):
+    _flags = ("together",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_spoilt = False
+        self._numbers = itertools.count()
+        self._awaited: dict[int, _Awaited] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._awaited
+
+    async def _start(self, candidate: Candidate) -> None:
+        await super()._start(candidate)
+        self._owned.callback(asyncio.create_task(self._listen()).cancel)
+
+    async def play(self, job: Job) -> Played:
+        number, turn = next(self._numbers), _Awaited(asyncio.get_running_loop().create_future())
+        self._awaited[number] = turn
+        try:
+            self._writer.write(b"%d %s\n" % (number, job.model_dump_json().encode()))
+            await asyncio.wait([turn.end], timeout=job.timeout_s + _GRACE_S)
+            if not turn.end.done():
+                played = _lost(f"no answer within {job.timeout_s:g} s", turn.parts)
+            else:
+                played = turn.end.result() or _lost(
+                    f"the candidate's process died: {self._last_words()}", turn.parts
+                )
+            self.is_spoilt |= played.is_stuck
+            # The kernel knows only the process, so every turn that is under way may be to blame.
+            attempts = await self._take_attempts()
+            for each in self._awaited.values():
+                each.attempts += attempts
+            return with_findings(played, dict.fromkeys(turn.attempts))
+        finally:
+            del self._awaited[number]
+
+    async def _listen(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            while True:
+                number, _, body = (await self._reader.readline()).partition(b" ")
+                played = Played.model_validate_json(body)
+                if (turn := self._awaited.get(int(number))) is None:
+                    continue  # it was given up
+                if played.is_part:
+                    turn.parts.append(played)
+                else:
+                    turn.end.set_result(played)
+        self.is_spoilt = True
+        for turn in self._awaited.values():
+            if not turn.end.done():
+                turn.end.set_result(None)
+
+
+def with_findings(played: Played, more: Iterable[Finding]) -> Played:
+    findings = (*played.play.findings, *more)
+    return played.model_copy(update={"play": replace(played.play, findings=findings)})
 
 
 def _lost(reason: str, parts: list[Played]) -> Played:

@@ -2,6 +2,9 @@
 
 Messages are JSON, one a line, on the socket FD. The entry runs on the main thread, and an async
 one always on the same event loop, since clients that are made at import bind to their first.
+
+With a last argument `together`, each turn begins as it arrives, and a sync entry runs in a thread
+for each. A line then starts with the number of its turn and a space.
 """
 
 import asyncio
@@ -10,17 +13,25 @@ import pkgutil
 import socket
 import sys
 import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, BinaryIO
 
 from pydantic import BaseModel
 
+from shadowloop.rules.prices import load_prices
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, process
+from shadowloop.sdk.shadowing.crowd import Crowd
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job
 from shadowloop.sdk.shadowing.libraries import prepare_libraries
 from shadowloop.sdk.shadowing.offshoots import Unanswering
 from shadowloop.sdk.shadowing.playing import Entry, Playing, describe_failure
 
 _UNWINDING_S = 2.0
+_LOOP_THREADS = 1024  # for `to_thread`, whose few by default would be a queue of our making
+
+_sending = threading.Lock()
 
 
 class _BetweenTurns(Unanswering):
@@ -32,7 +43,7 @@ class _BetweenTurns(Unanswering):
         return lambda result, error: None
 
 
-def serve(channel: BinaryIO, folder: str, name: str) -> None:
+def serve(channel: BinaryIO, folder: str, name: str, *, together: bool = False) -> None:
     sys.path.insert(0, folder)
     process.interceptor = _BetweenTurns()
     try:
@@ -43,42 +54,81 @@ def serve(channel: BinaryIO, folder: str, name: str) -> None:
     except BaseException as error:  # noqa: BLE001 (the user's module may raise anything)
         _send(channel, Hello(shadowloop=PROTOCOL, error=describe_failure(error)))
         return
+    if together:
+        load_prices()
     _send(channel, Hello(shadowloop=PROTOCOL))
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
+    if together:
+        loop.set_default_executor(ThreadPoolExecutor(_LOOP_THREADS))
+        _in_a_thread(lambda: _admit_turns(channel, loop, entry))
+        loop.run_forever()
+        return
     for line in channel:
-        _play(channel, loop, entry, Job.model_validate_json(line))
+        playing = Playing(Job.model_validate_json(line))
+        process.interceptor = playing.stage
+        _play(channel, b"", entry, playing, loop.run_until_complete)
 
 
-def _play(channel: BinaryIO, loop: asyncio.AbstractEventLoop, entry: Entry, job: Job) -> None:
-    playing, returned = Playing(job), threading.Event()
+def _admit_turns(channel: BinaryIO, loop: asyncio.AbstractEventLoop, entry: Entry) -> None:
+    """Off the loop, so that a turn's clock runs while another turn blocks that."""
+
+    def on_the_loop(work: Coroutine[Any, Any, None]) -> None:
+        asyncio.run_coroutine_threadsafe(work, loop).result()
+
+    crowd = None
+    try:
+        for line in channel:
+            number, _, body = line.partition(b" ")
+            job = Job.model_validate_json(body)
+            process.interceptor = crowd = crowd or Crowd(job)
+            playing = Playing(job, crowd.admit(job))
+            _in_a_thread(partial(_play, channel, number + b" ", entry, playing, on_the_loop))
+    finally:
+        os._exit(0)  # the loop may be blocked, and nobody is left to hear from it
+
+
+def _play(
+    channel: BinaryIO,
+    prefix: bytes,
+    entry: Entry,
+    playing: Playing,
+    run: Callable[[Coroutine[Any, Any, None]], None],
+) -> None:
+    returned = threading.Event()
 
     def report() -> None:
         """From its own thread, so that a turn which never returns is still accounted for."""
-        if not playing.stage.over.wait(job.timeout_s):
+        if not playing.stage.over.wait(playing.stage.job.timeout_s):
             playing.time_out()
-        _send(channel, playing.played(is_stuck=not returned.wait(_UNWINDING_S)))
+        _send(channel, playing.played(is_stuck=not returned.wait(_UNWINDING_S)), prefix)
 
-    reporter = threading.Thread(target=report, daemon=True)
-    reporter.start()
-    playing.stage.on_part = lambda part: _send(channel, part)
-    process.interceptor = playing.stage
+    reporter = _in_a_thread(report)
+    playing.stage.on_part = lambda part: _send(channel, part, prefix)
     if (pending := playing.start(entry)) is not None:
-        loop.run_until_complete(playing.finish(pending))
+        run(playing.finish(pending))
     returned.set()
     reporter.join()
 
 
-def _send(channel: BinaryIO, message: BaseModel) -> None:
-    channel.write(message.model_dump_json().encode() + b"\n")
-    channel.flush()
+def _in_a_thread(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def _send(channel: BinaryIO, message: BaseModel, prefix: bytes = b"") -> None:
+    line = prefix + message.model_dump_json().encode() + b"\n"
+    with _sending:
+        channel.write(line)
+        channel.flush()
 
 
 if __name__ == "__main__":
-    descriptor, entry_folder, entry_name = sys.argv[1:]
+    descriptor, entry_folder, entry_name, *flags = sys.argv[1:]
     os.set_inheritable(int(descriptor), False)
     connection = socket.socket(fileno=int(descriptor))
     connection.setblocking(True)
     stream: Any = connection.makefile("rwb")
-    serve(stream, entry_folder, entry_name)
+    serve(stream, entry_folder, entry_name, together="together" in flags)
     os._exit(0)  # without waiting for the candidate's threads

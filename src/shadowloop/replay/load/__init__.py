@@ -1,0 +1,1 @@
+"""The condition `load`: many large conversations at once, none of which may see another."""
