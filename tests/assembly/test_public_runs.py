@@ -52,6 +52,15 @@ def test_the_report_gives_the_airline_noise_floor(imported):
     )
 
 
+def test_the_airline_trials_give_the_published_pass_k(imported, expected):
+    curve = imported.report(agent="airline")["agents"][0]["pass_k"]
+
+    assert [round(row["pass_k"], 3) for row in curve] == expected["airline_pass_hat_k"]
+    assert [(row["k"], row["cases"]) for row in curve] == [(1, 50), (2, 50), (3, 50), (4, 50)]
+    # At k = 4 it is 10 cases of 50, whose exact binomial interval this is.
+    assert (curve[3]["low"], curve[3]["high"]) == pytest.approx((0.1003, 0.3372), abs=0.005)
+
+
 def test_every_runaway_is_marked_and_hardly_a_successful_run(imported, expected):
     marked = imported.rows(
         "SELECT version, case_id, trial, success FROM runs SEMI JOIN (FROM findings WHERE NOT is_assertion) USING (run_id)"

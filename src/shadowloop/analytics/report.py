@@ -2,9 +2,10 @@
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any
 
 from shadowloop.analytics import notes
@@ -15,12 +16,15 @@ from shadowloop.analytics.loops.reading import query_loops
 from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.analytics.scores.pass_k import Tried, counted_curve
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
 _MOST_VERDICTS = 8  # each reads all of its agent's runs
+_MOST_K = 8
 _AGENT_SECTIONS = (
     "versions",
+    "pass_k",
     "coverage",
     "context_by_step",
     "context_by_tool",
@@ -32,6 +36,7 @@ _AGENT_SECTIONS = (
 _PAIR_SECTIONS = ("patterns", "by_tool", "by_turn", "examples", "same_steps")
 _OPERATOR_SECTIONS = ("confusion", "never_done")
 _PAIR_KEY = ("agent", "reference", "candidate", "mode", "unit")
+_VERSION_KEY = ("agent", "version", "source")
 _COVERAGE = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
 _VERDICT = ("agent", "candidate", "verdict", "reasons", "more_runs")
 _pair_key = operator.itemgetter(*_PAIR_KEY)
@@ -122,6 +127,7 @@ def build_report(
         raise InputError(notes.no_such_agent(agent, known))
 
     sections["verdicts"] = _verdicts(derived, sections)
+    sections["pass_k"] = list(_pass_k(sections["pass_k"]))
     _add_rates(sections["divergence"])
     _add_coverage(sections["divergence"], sections.pop("judged_steps"))
     pairs = {_pair_key(pair): pair for pair in sections["divergence"]}
@@ -157,6 +163,20 @@ def _verdicts(derived: Derived, sections: Mapping[str, Sequence[Row]]) -> list[R
     )
     rulings = (read_gate(derived, *each).as_json() for each in list(candidates)[:_MOST_VERDICTS])
     return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]
+
+
+def _pass_k(tallies: Sequence[Row]) -> Iterator[Row]:
+    for owner, own in groupby(tallies, operator.itemgetter(*_VERSION_KEY)):
+        alike = {Tried(row["passed"], row["trials"]): row["cases"] for row in own}
+        for point in counted_curve(alike, _MOST_K):
+            yield {
+                **dict(zip(_VERSION_KEY, owner, strict=True)),
+                "k": point.x,
+                "pass_k": point.value,
+                "low": point.low,
+                "high": point.high,
+                "cases": point.cases,
+            }
 
 
 def _add_rates(divergence: list[Row]) -> None:

@@ -106,6 +106,7 @@ class ReportPrinter(Printer):
             self._say(f"{pairs.NOTHING_COMPARED}\n")
         self._table(agents.side_effects(agent))
         self._table(agents.versions(agent))
+        self._table(agents.pass_k(agent))
         if agent["loops"]:
             self._loops(agent["loops"], _MORE_ON_LOOPS)
         for compared in agent["operators"]:

@@ -57,6 +57,21 @@ def _steps_per_run(row: Row) -> str:
     return UNKNOWN if is_a_list else f"{row['steps_per_run']:.1f}"
 
 
+def pass_k(agent: Row) -> Table:
+    columns = (
+        _VERSION,
+        figure("k", "k"),
+        figure("cases", "cases"),
+        Column("pass^k", lambda row: f"{row['pass_k']:.3f}"),
+        Column("95% interval", lambda row: f"{row['low']:.3f} to {row['high']:.3f}"),
+    )
+    caption = (
+        "The chance that k trials of a case all succeed, averaged over the cases that have k"
+        " trials with a success label."
+    )
+    return Table("Reliability over repeated trials", columns, agent["pass_k"], caption)
+
+
 def context_by_step(agent: Row) -> Table:
     """Steps 1, 2, 5, 10, 20, 50 and so on, and the deepest."""
     every = agent["context_by_step"]

@@ -78,6 +78,18 @@ def estimate_sum(terms: Terms) -> Estimate:
     table = [[ratio.by_case.get(case, (0.0, 0.0)) for _, ratio in terms] for case in cases]
     # Cases that are alike are drawn as one, so their names and order do not matter.
     kinds, counts = np.unique(np.array(table, dtype=float), axis=0, return_counts=True)
+    return _estimate_kinds(kinds, counts, terms)
+
+
+def estimate_counted(cases: Mapping[float, int]) -> Estimate:
+    """A share, from how many cases have each value. There may be millions."""
+    values = sorted(cases)
+    kinds = np.array([[(value, 1.0)] for value in values])
+    return _estimate_kinds(kinds, np.array([cases[value] for value in values]), [(1.0, Ratio())])
+
+
+def _estimate_kinds(kinds: _Floats, counts: NDArray[np.int64], terms: Terms) -> Estimate:
+    """A kind of case has a numerator and a denominator for each term."""
     factors = np.array([factor for factor, _ in terms])
     ceilings = np.array([ratio.ceiling for _, ratio in terms])
 
@@ -91,7 +103,7 @@ def estimate_sum(terms: Terms) -> Estimate:
     raising = [ratio.highest if factor > 0 else ratio.lowest for factor, ratio in terms]
     low = np.quantile(total(drawn + np.multiply.outer(imagined, lowering)), _TAIL)
     high = np.quantile(total(drawn + np.multiply.outer(imagined, raising)), 1 - _TAIL)
-    return _bounded(float(total(np.tensordot(counts, kinds, 1))), low, high, len(cases))
+    return _bounded(float(total(np.tensordot(counts, kinds, 1))), low, high, int(counts.sum()))
 
 
 def estimate_difference(first: Terms, second: Terms) -> Estimate:

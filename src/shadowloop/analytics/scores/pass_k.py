@@ -5,13 +5,17 @@ from collections.abc import Iterable, Mapping
 from math import comb
 from typing import NamedTuple
 
-from shadowloop.analytics.scores.estimates import Ratio, estimate, share
+from shadowloop.analytics.scores.estimates import Ratio, estimate_counted, share
 from shadowloop.analytics.scores.scoreboard import Point
 
 
 class Tried(NamedTuple):
     passed: int
     trials: int
+
+    def chance(self, k: int) -> float:
+        """Unbiased: the share of its sets of k trials with no failure. It needs k trials."""
+        return comb(self.passed, k) / comb(self.trials, k)
 
 
 def tally(results: Iterable[tuple[str, bool]]) -> dict[str, Tried]:
@@ -23,18 +27,23 @@ def tally(results: Iterable[tuple[str, bool]]) -> dict[str, Tried]:
 
 
 def pass_k(cases: Mapping[str, Tried], k: int) -> Ratio:
-    """Unbiased: the share of a case's sets of k trials with no failure. It needs k trials."""
-    chances = (
-        (case, comb(passed, k) / comb(trials, k))
-        for case, (passed, trials) in cases.items()
-        if trials >= k
-    )
+    chances = ((case, each.chance(k)) for case, each in cases.items() if each.trials >= k)
     return share(chances, f"no case has {k} finished clean trials")
 
 
 def pass_k_curve(cases: Mapping[str, Tried], most: int) -> tuple[Point, ...]:
-    deepest = min(max((each.trials for each in cases.values()), default=0), most)
-    return tuple(
-        Point(x=k, label=f"pass^{k}", **vars(estimate(pass_k(cases, k))))
-        for k in range(1, deepest + 1)
-    )
+    return counted_curve(Counter(cases.values()), most)
+
+
+def counted_curve(alike: Mapping[Tried, int], most: int) -> tuple[Point, ...]:
+    """`alike` says how many cases came to each tally."""
+
+    def point(k: int) -> Point:
+        chances: Counter[float] = Counter()
+        for each, cases in alike.items():
+            if each.trials >= k:
+                chances[each.chance(k)] += cases
+        return Point(x=k, label=f"pass^{k}", **vars(estimate_counted(chances)))
+
+    deepest = min(max((each.trials for each in alike), default=0), most)
+    return tuple(map(point, range(1, deepest + 1)))
