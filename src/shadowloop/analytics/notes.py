@@ -43,6 +43,17 @@ def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[
             yield name, reason
 
 
+def replay_notes(replayed: Sequence[Row], known: Sequence[Row]) -> Iterator[str]:
+    """Why an agent that was only ever replayed has no figures."""
+    recorded = {row["agent"] for row in known}
+    for row in replayed:
+        if row["agent"] not in recorded:
+            yield (
+                f'agent "{row["agent"]}" has only {counted(row["runs"], "run")} of source replay, '
+                "which these figures leave out; `shadowloop scores` scores a replay"
+            )
+
+
 def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
     """The three commonest reasons for which each candidate's steps have no answer."""
     shown: dict[tuple[str, str], int] = {}

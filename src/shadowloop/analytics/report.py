@@ -118,11 +118,13 @@ def build_report(
             "known_versions",
         )
         found = {name: rows(connection, name) for name in names}
+        found["replayed"] = rows(connection, "replayed_agents", agent=agent)
         return found, query_loops(connection, derived.config, agent, since, slicing)
 
     sections, loops = with_views(derived, query)
     known, rejections = sections.pop("known_versions"), sections.pop("rejections")
-    has_runs = sections["agents"] or any(row["agent"] == agent for row in known)
+    replayed = sections.pop("replayed")
+    has_runs = sections["agents"] or replayed or any(row["agent"] == agent for row in known)
     if agent is not None and not has_runs:
         raise InputError(notes.no_such_agent(agent, known))
 
@@ -144,6 +146,7 @@ def build_report(
             for name, note in notes.configuration_notes(derived.config, known)
             if agent in (None, name)
         ),
+        *notes.replay_notes(replayed, known),
         *notes.coverage_notes(sections["coverage"]),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
         *notes.judge_notes(sections.pop("unjudged_notes")),

@@ -181,6 +181,8 @@ class Batch:
         agent = self._config.agent(recorded.agent)
         run = judge(recorded, setting)
         self._rows.add_run(run, run.limits or agent.breaker)
+        if run.source == "replay":
+            return  # an imported one, which like a played one is compared with nothing
         self._rows.add_charges(run, outcomes)
         self._rows.add_judge_charges(run, "replies", trace.reply_verdicts)
         add_judged_run(self._rows, recorded, trace.run_verdicts, agent.assertions.judged)

@@ -33,7 +33,7 @@ class References:
         before = {agent: self.of(agent) for agent in self._first}
         for run in runs:
             # Until a run is complete, its agent and version may not be known.
-            if run.complete and run.source != "shadow":
+            if run.complete and run.source not in ("shadow", "replay"):
                 # An operator's list of actions cannot be mirrored, so other runs come before it.
                 is_list = run.source == "human" and not run.steps
                 seen = [

@@ -94,7 +94,8 @@ def _glance(period: Row, figures: list[Row], rules: list[Row], settings: Agent) 
         for row in figures
         if row["level"] == "version"
     ]
-    named = dict.fromkeys([*settings.candidates, *(each.version for each in versions)])
+    in_traffic = [each.version for each in versions if each.source != "replay"]
+    named = dict.fromkeys([*settings.candidates, *in_traffic])
     return Glance(
         agent=period["agent"],
         reference=period["reference"],

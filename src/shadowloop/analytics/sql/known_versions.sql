@@ -3,6 +3,6 @@ SELECT agent, version, coalesce(version IS NOT DISTINCT FROM reference, false) A
     count(*) AS runs, max(epoch_us(ended_at)) AS last_ended_us
 FROM runs
 JOIN stored.agents USING (agent)
-WHERE source <> 'shadow'
+WHERE source IN ('live', 'human')
 GROUP BY ALL
 ORDER BY agent, version

@@ -3,7 +3,7 @@ CREATE TEMP TABLE scope AS
 WITH recorded AS (
     SELECT *
     FROM runs
-    WHERE mirrored_run_id IS NULL
+    WHERE mirrored_run_id IS NULL AND source <> 'replay'
       AND ($agent IS NULL OR agent = $agent)
       AND ($since_us IS NULL OR epoch_us(coalesce(started_at, received_at)) >= $since_us)
 ),

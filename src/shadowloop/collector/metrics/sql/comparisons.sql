@@ -9,5 +9,4 @@ SELECT
 FROM pairs
 JOIN scope AS ours ON ours.run_id = candidate_run_id
 JOIN scope AS theirs ON theirs.run_id = reference_run_id
-WHERE ours.source <> 'replay'
 GROUP BY 1, 2, 3, 4, 5, 6

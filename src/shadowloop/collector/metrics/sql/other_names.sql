@@ -2,7 +2,7 @@
 WITH own AS (
     SELECT run_id, left(agent, $longest) AS agent, version, source, epoch_us(received_at) AS at_us
     FROM runs
-    WHERE list_contains($agents, left(agent, $longest))
+    WHERE list_contains($agents, left(agent, $longest)) AND source <> 'replay'
 ),
 live AS (
     FROM own WHERE source = 'live'
