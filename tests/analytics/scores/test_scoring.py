@@ -1,18 +1,20 @@
 from datetime import UTC, datetime
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shadowloop.analytics.scores.measures import INPUT_CHANGES
 from shadowloop.analytics.scores.pass_k import Tried
 from shadowloop.analytics.scores.scoreboard import ReplaySummary
 from shadowloop.analytics.scores.scoring import score_replay
 from shadowloop.analytics.scores.screening import screen
 from shadowloop.analytics.scores.trials import Trial, Turn
 from shadowloop.records.errors import InputError
-from shadowloop.records.score_settings import ScoreSettings
+from shadowloop.records.score_settings import AMOUNTS, SHARES, ScoreSettings
 
 
 def trial(case, passed, candidate="v2", completed=None, **fields):
@@ -138,3 +140,24 @@ def test_pass_k_is_the_share_of_sets_of_k_trials_that_all_pass(results, k):
     assert Tried(sum(results), len(results)).chance(k) == pytest.approx(
         fmean(map(all, combinations(results, k)))
     )
+
+
+def test_every_score_has_an_interval_and_is_defined_in_the_manual():
+    def turns(seconds, is_probe=False):
+        return [Turn(1, 25, is_probe, True, seconds)]
+
+    trials = [
+        *(trial(case, True, cost_usd=0.1, turns=turns(1)) for case in "aabb"),
+        *(trial(case, case == "a", kind=kind) for case in "ab" for kind in INPUT_CHANGES),
+        faulted("a", 0.5, "recovered", True, True),
+        trial("a", True, kind="long", turns=turns(1, is_probe=True)),
+        trial("a", True, kind="load", turns=turns(3)),
+    ]
+    manual = (Path(__file__).parents[3] / "docs" / "scores.md").read_text()
+
+    [scored] = board(trials).candidates
+
+    assert scored.scores.keys() == {*SHARES, *AMOUNTS}
+    for name, score in scored.scores.items():
+        assert score.low <= score.value <= score.high
+        assert f"\n| `{name}` | " in manual
