@@ -138,7 +138,7 @@ def test_a_replay_that_came_first_is_not_the_reference(workspace):
     workspace.add_transcripts(transcript(version="v0", source="replay"))
     assert workspace.report(agent="support")["notes"] == [
         'agent "support" has only 1 run of source replay, which these figures leave out; '
-        "`shadowloop scores` scores a replay"
+        "`shadowloop scores` scores what `replay` played"
     ]
 
     workspace.add_transcripts(transcript(version="v1"))

@@ -50,7 +50,7 @@ def replay_notes(replayed: Sequence[Row], known: Sequence[Row]) -> Iterator[str]
         if row["agent"] not in recorded:
             yield (
                 f'agent "{row["agent"]}" has only {counted(row["runs"], "run")} of source replay, '
-                "which these figures leave out; `shadowloop scores` scores a replay"
+                "which these figures leave out; `shadowloop scores` scores what `replay` played"
             )
 
 

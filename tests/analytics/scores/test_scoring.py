@@ -118,6 +118,13 @@ def test_a_public_score_screens_a_candidate_out_and_stands_beside_ours():
     assert (kept, dropped.reason) == (["v2", "unlisted"], "39.5 on tau is below the minimum of 40")
     assert scored.screened_out == (dropped,)
     assert [(each.benchmark, each.score) for each in scored.candidates[0].public] == [("tau", 40)]
+    assert scored.notes == ()
+
+
+def test_a_candidate_that_a_misspelt_name_let_through_is_noted():
+    scored = board(TRIALS, benchmarks={"tau": {"minimum": 40, "scores": {"V2": 10}}})
+
+    assert scored.notes == ("v2 has no score entered for tau, so it was not screened by it.",)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +133,7 @@ def test_a_public_score_screens_a_candidate_out_and_stands_beside_ours():
         ("thresholds.accuracy = 80", "write 0.8 for 80%"),
         ("thresholds.acuracy = 0.8", '"accuracy"'),
         ("weights.recovery = -1", "recovery"),
+        ("benchmarks.tau.scores.v2 = nan", "finite"),
     ],
 )
 def test_a_mistaken_setting_is_named(workspace, line, message):

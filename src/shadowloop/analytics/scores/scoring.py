@@ -25,7 +25,7 @@ from shadowloop.analytics.scores.scoreboard import (
     Score,
     Scoreboard,
 )
-from shadowloop.analytics.scores.screening import public_scores, screen
+from shadowloop.analytics.scores.screening import public_scores, screen, unscreened_notes
 from shadowloop.analytics.scores.trials import Trial, grouped, of_kind
 from shadowloop.analytics.scores.verdicts import check, decide, pareto_front
 from shadowloop.records.score_settings import ScoreSettings
@@ -63,7 +63,7 @@ def score_replay(
         differences += _differences(split, {name: measures[name] for name in ranked}, settings)
     entered = {name for each in settings.benchmarks.values() for name in each.scores}
     _, dropped = screen(settings, sorted(entered - set(replay.candidates)))
-    notes = tuple(_notes(replay, candidates))
+    notes = (*_notes(replay, candidates), *unscreened_notes(settings, replay.candidates))
     return Scoreboard(replay, tuple(candidates), tuple(differences), tuple(dropped), OTHERS, notes)
 
 

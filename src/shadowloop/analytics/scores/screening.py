@@ -1,6 +1,6 @@
 """Public benchmarks' scores, which can rule a candidate out before anything is spent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from shadowloop.analytics.scores.scoreboard import PublicScore, ScreenedOut
 from shadowloop.records.score_settings import ScoreSettings
@@ -21,6 +21,14 @@ def screen(settings: ScoreSettings, names: Iterable[str]) -> tuple[list[str], li
         else:
             kept.append(name)
     return kept, dropped
+
+
+def unscreened_notes(settings: ScoreSettings, played: Iterable[str]) -> Iterator[str]:
+    """A misspelt name in a benchmark's scores would otherwise let a candidate through unseen."""
+    for candidate in played:
+        for name, benchmark in settings.benchmarks.items():
+            if benchmark.minimum is not None and candidate not in benchmark.scores:
+                yield f"{candidate} has no score entered for {name}, so it was not screened by it."
 
 
 def public_scores(settings: ScoreSettings, candidate: str) -> tuple[PublicScore, ...]:
