@@ -152,6 +152,7 @@ def report(
     """Show divergence, loop figures, findings, context growth, tail latency and cost."""
     from shadowloop.analytics.loops.reading import read_loops
     from shadowloop.analytics.report import build_report
+    from shadowloop.analytics.scores.reading import newest_scores
     from shadowloop.analytics.since import parse_since
     from shadowloop.cli.terminal import ReportPrinter
     from shadowloop.web.page import render_report
@@ -167,7 +168,8 @@ def report(
     if as_json:
         print(json.dumps(built.nested(), indent=2))
     elif html:
-        html.write_text(render_report(built), encoding="utf-8")
+        replays = newest_scores(derived, agent, start)
+        html.write_text(render_report(built, replays), encoding="utf-8")
         log.info("wrote %s", html)
     else:
         ReportPrinter().print(built)

@@ -20,6 +20,7 @@ from shadowloop.web import (
     compare_routes,
     drift_routes,
     loop_routes,
+    replay_routes,
     review_routes,
     rollout_routes,
     routes,
@@ -38,6 +39,7 @@ ROUTERS = [
     review_routes.router,
     alert_routes.router,
     drift_routes.router,
+    replay_routes.router,
     routes.router,
 ]
 

@@ -4,6 +4,7 @@ from fastapi import APIRouter
 from starlette.responses import HTMLResponse
 
 from shadowloop.analytics.report import build_report
+from shadowloop.analytics.scores.reading import newest_scores
 from shadowloop.analytics.since import parse_since
 from shadowloop.web.dependencies import Tables
 from shadowloop.web.page import render_report
@@ -21,6 +22,7 @@ _POLICY = (
 def report_page(
     derived: Tables, agent: str | None = None, since: str | None = None
 ) -> HTMLResponse:
-    report = build_report(derived, agent, parse_since(since) if since else None)
-    page = render_report(report, is_served=True, agent=agent)
+    start = parse_since(since) if since else None
+    report = build_report(derived, agent, start)
+    page = render_report(report, newest_scores(derived, agent, start), is_served=True, agent=agent)
     return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})

@@ -10,6 +10,7 @@ from shadowloop.analytics.queries import Connection, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.faults import FaultOutcome
 from shadowloop.records.replays import ConditionKind
+from shadowloop.records.suites import Split
 
 Result = Literal["passed", "failed", "unfinished"]
 
@@ -27,6 +28,8 @@ class TrialSearch(BaseModel):
     kind: list[ConditionKind] = Field(
         [], description="Any of these; may be repeated", max_length=20
     )
+    level: float | None = Field(None, ge=0, le=_LARGEST, description="Such as the fault rate")
+    split: Split | None = None
     case: str | None = None
     result: Result | None = None
     criterion: str | None = Field(None, description="It failed this criterion")
@@ -55,6 +58,8 @@ class Trial:
     candidate: str
     condition: str
     kind: ConditionKind | None
+    level: float | None
+    split: Split | None
     case_id: str | None
     trial: int | None
     result: Result
@@ -92,16 +97,6 @@ def find_trials(derived: Derived, replay_id: str, search: TrialSearch) -> Trials
             trials=[_trial(row) for row in found],
             **choices,
         )
-
-    return with_tables(derived, _TABLES, query)
-
-
-def read_trials(derived: Derived, replay_id: str) -> list[Trial]:
-    """In the order of candidate, condition, case and trial."""
-
-    def query(connection: Connection) -> list[Trial]:
-        execute(connection, "scope_trials", replay_id=replay_id)
-        return [_trial(row) for row in rows(connection, "every_trial")]
 
     return with_tables(derived, _TABLES, query)
 

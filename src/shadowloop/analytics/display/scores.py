@@ -1,10 +1,14 @@
-"""A replay's scores as tables, for the terminal, Markdown and the pages alike."""
+"""A replay's scores as tables, for the terminal, Markdown and the pages alike.
+
+A row's `filters` give, by a column's title, the trials that are behind that cell.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 
 from shadowloop.analytics.display import cells, standing
 from shadowloop.analytics.display.cells import Column, Table
+from shadowloop.analytics.display.trial_filters import Filters, of_candidate, of_score
 from shadowloop.analytics.queries import Row
 from shadowloop.analytics.scores.scoreboard import CandidateScores, Estimate, Score, Scoreboard
 from shadowloop.records.faults import FaultOutcome
@@ -20,7 +24,14 @@ OUTCOMES: dict[FaultOutcome, str] = {
 }
 _SIDE_BY_SIDE = 4
 _MOST_DIFFERENCES = 12
+_RANKED_BY = {
+    "total": "total",
+    "accuracy": "accuracy",
+    "cost_usd": "cost a trial",
+    "latency_s": "latency a turn",
+}
 Ranked = Sequence[CandidateScores]
+_Cells = dict[str, tuple[str, Filters]]  # one candidate's, by the label of the row
 
 
 def writer(unit: str) -> Callable[[float | None], str]:
@@ -28,6 +39,15 @@ def writer(unit: str) -> Callable[[float | None], str]:
     if unit == "times":
         return lambda value: cells.UNKNOWN if value is None else f"{value:.2f}x"
     return {"share": cells.percent, "usd": cells.dollars, "seconds": cells.seconds}[unit]
+
+
+def tick_writer(unit: str) -> Callable[[float], str]:
+    """For an axis, whose values are round."""
+
+    def digits(value: float) -> str:
+        return f"{value:,.9f}".rstrip("0").rstrip(".")
+
+    return lambda value: f"${digits(value)}" if unit == "usd" else f"{digits(value)} s"
 
 
 def value(estimate: Estimate) -> str:
@@ -64,23 +84,26 @@ def left_out(ranked: Ranked) -> str:
 
 
 def ranking(ranked: Ranked) -> Table:
-    def score(name: str, title: str, show: Callable[[Score], str] = value) -> Column:
+    def score(name: str, title: str) -> Column:
+        show = with_interval if name == "total" else value
         return Column(title, lambda row: show(row["scores"][name]))
 
     columns = [cells.text("candidate", "candidate")]
     if any(standing.status(each) != "unchecked" for each in ranked):
         columns.append(cells.text("verdict", "status"))
-    columns += [
-        score("total", "total", with_interval),
-        score("accuracy", "accuracy"),
-        score("cost_usd", "cost a trial"),
-        score("latency_s", "latency a turn"),
-    ]
+    columns += (score(name, title) for name, title in _RANKED_BY.items())
     if len(ranked) > 1:
         columns.append(Column("Pareto front", lambda row: "yes" if row["on_front"] else "no"))
     benchmarks = dict.fromkeys(public.benchmark for each in ranked for public in each.public)
     columns += map(_benchmark, benchmarks)
-    rows = [{**vars(each), "status": standing.status(each)} for each in ranked]
+    rows = [
+        {
+            **vars(each),
+            "status": standing.status(each),
+            "filters": {title: of_score(each, name) for name, title in _RANKED_BY.items()},
+        }
+        for each in ranked
+    ]
     return Table("Candidates", columns, rows)
 
 
@@ -93,19 +116,25 @@ def _benchmark(name: str) -> Column:
 
 
 def _side_by_side(
-    title: str, first: str, ranked: Ranked, cells_of: Callable[[CandidateScores], dict[str, str]]
+    title: str, first: str, ranked: Ranked, cells_of: Callable[[CandidateScores], _Cells]
 ) -> Iterator[Table]:
     """A column for each candidate, and as many tables as that takes."""
     for start in range(0, len(ranked), _SIDE_BY_SIDE):
         own = {each.candidate: cells_of(each) for each in ranked[start : start + _SIDE_BY_SIDE]}
         labels = dict.fromkeys(label for written in own.values() for label in written)
         columns = [_by_label(name, written) for name, written in own.items()]
-        rows = [{"label": label} for label in labels]
+        rows = [
+            {
+                "label": label,
+                "filters": {name: its[label][1] for name, its in own.items() if label in its},
+            }
+            for label in labels
+        ]
         yield Table(title, [cells.text(first, "label"), *columns], rows)
 
 
-def _by_label(title: str, written: dict[str, str]) -> Column:
-    return Column(title, lambda row: written.get(row["label"], cells.UNKNOWN))
+def _by_label(title: str, written: _Cells) -> Column:
+    return Column(title, lambda row: written.get(row["label"], (cells.UNKNOWN,))[0])
 
 
 def every_score(ranked: Ranked) -> Iterator[Table]:
@@ -117,23 +146,30 @@ def every_score(ranked: Ranked) -> Iterator[Table]:
         "Scores, with 95% intervals",
         "score",
         ranked,
-        lambda each: {title: with_interval(each.scores[name]) for name, title in titles.items()},
+        lambda each: {
+            title: (with_interval(each.scores[name]), of_score(each, name))
+            for name, title in titles.items()
+        },
     )
 
 
 def pass_k(ranked: Ranked) -> Iterator[Table]:
-    def written(scored: CandidateScores) -> dict[str, str]:
+    def written(scored: CandidateScores) -> _Cells:
         """Each k that is a power of two, and the last."""
         shown = (p for p in scored.pass_k if int(p.x).bit_count() == 1 or p is scored.pass_k[-1])
-        return {f"pass^{point.x:g}": with_interval(point) for point in shown}
+        clean = of_score(scored, "consistency")
+        return {f"pass^{point.x:g}": (with_interval(point), clean) for point in shown}
 
     return _side_by_side("The chance that k trials of a case all pass", "k", ranked, written)
 
 
 def conditions(ranked: Ranked) -> Iterator[Table]:
-    def written(scored: CandidateScores) -> dict[str, str]:
+    def written(scored: CandidateScores) -> _Cells:
         found = scored.conditions if len(scored.conditions) > 1 else ()
-        return {each.name: with_interval(each.passed) for each in found}
+        return {
+            each.name: (with_interval(each.passed), of_candidate(scored, condition=each.name))
+            for each in found
+        }
 
     return _side_by_side("Trials that passed, by condition", "condition", ranked, written)
 
@@ -144,23 +180,34 @@ def outcomes(ranked: Ranked) -> Iterator[Table]:
         "Trials that met a fault",
         "outcome",
         ranked,
-        lambda each: {OUTCOMES[name]: cells.whole(each.outcomes[name]) for name in met},
+        lambda each: {
+            OUTCOMES[name]: (cells.whole(each.outcomes[name]), of_candidate(each, outcome=name))
+            for name in met
+        },
     )
 
 
 def differences(board: Scoreboard, split: Split) -> Table:
     """Those of the totals come first."""
-    titles = standing.of_split(board, split)[0].scores
+    named = {each.candidate: each for each in standing.of_split(board, split)}
     found = [each for each in board.differences if each.split == split and each.better is not None]
-    rows = [
-        {
-            "score": titles[each.score].title,
-            "better": each.better,
-            "worse": each.second if each.better == each.first else each.first,
-            "margin": standing.margin(each),
-        }
-        for each in sorted(found, key=lambda each: each.score != "total")
-    ]
+    rows = []
+    for each in sorted(found, key=lambda each: each.score != "total"):
+        better, worse = named[each.first], named[each.second]
+        if each.better != each.first:
+            better, worse = worse, better
+        rows.append(
+            {
+                "score": better.scores[each.score].title,
+                "better": better.candidate,
+                "worse": worse.candidate,
+                "margin": standing.margin(each),
+                "filters": {
+                    "better": of_score(better, each.score),
+                    "than": of_score(worse, each.score),
+                },
+            }
+        )
     columns = [
         cells.text("score", "score"),
         cells.text("better", "better"),
@@ -176,7 +223,13 @@ def failing(ranked: Ranked, most: int) -> Table:
     """The candidates take turns, so that the worst one does not fill the table."""
     worst_first = (
         [
-            {**vars(case), "candidate": each.candidate}
+            {
+                **vars(case),
+                "candidate": each.candidate,
+                "filters": {
+                    "failed": of_candidate(each, case=case.case_id, condition=case.condition)
+                },
+            }
             for case in sorted(each.failing, key=lambda c: (-c.failed / c.trials, -c.failed))
         ]
         for each in ranked

@@ -40,6 +40,13 @@ def read_scores(
     return score_replay(replay, trials, unfinished, settings)
 
 
+def newest_scores(derived: Derived, agent: str | None, since: datetime | None) -> list[Scoreboard]:
+    """Of each agent's newest replay, if that began since then."""
+    newest = {each.agent: each for each in reversed(list_replays(derived, agent))}
+    recent = (each for each in newest.values() if since is None or each.started_at >= since)
+    return [read_scores(derived, each.replay_id) for each in recent]
+
+
 def _execute(connection: Connection, name: str, **parameters: object) -> Connection:
     return connection.execute(sql_text(name, "shadowloop.analytics.scores"), parameters)
 

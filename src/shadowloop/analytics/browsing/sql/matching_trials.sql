@@ -9,6 +9,8 @@ FROM planned
 WHERE ($candidate IS NULL OR candidate = $candidate)
     AND ($condition IS NULL OR condition = $condition)
     AND (len($kind::VARCHAR[]) = 0 OR list_contains($kind::VARCHAR[], kind))
+    AND ($level IS NULL OR level = $level)
+    AND ($split IS NULL OR split = $split)
     AND ($case IS NULL OR case_id = $case)
     AND ($result IS NULL OR result = $result)
     AND ($outcome IS NULL OR outcome = $outcome)

@@ -1,7 +1,7 @@
 -- Every trial that a replay planned. One that was never begun has only its candidate and condition.
 CREATE OR REPLACE TEMP TABLE planned AS
 SELECT
-    run_id, member.candidate, member.condition, kind, case_id, trial,
+    run_id, member.candidate, member.condition, kind, level, split, case_id, trial,
     CASE passed WHEN true THEN 'passed' WHEN false THEN 'failed' ELSE 'unfinished' END AS result,
     completed, outcome, faults, turns, duration_s, cost_usd,
     coalesce(
