@@ -96,9 +96,13 @@ def lead(board: Scoreboard) -> str:
 
 def reasons(board: Scoreboard) -> Iterator[tuple[Status, str, Sequence[str]]]:
     """For each candidate that is held to something: its status, its name, and why."""
-    for each in board.candidates:
+    for each in worst_first(board):
         if status(each) != "unchecked":
             yield status(each), who(each), each.reasons
+
+
+def worst_first(board: Scoreboard) -> list[CandidateScores]:
+    return sorted(board.candidates, key=lambda each: _WORST_FIRST.index(status(each)))
 
 
 def scope(replay: ReplaySummary) -> str:
