@@ -1,6 +1,6 @@
 """`shadowloop suite`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -105,9 +105,11 @@ def _lines(drawing: "Drawing", folder: Path) -> Iterator[str]:
         counts.sort(key=lambda each: (len(each[0].split("-")[0]), each[0]))
         if counts:
             yield f"  {kind}: " + ", ".join(f"{name} ({count:,})" for name, count in counts)
-    if missing := drawing.missing:
-        more = f", and {len(missing) - _LISTED:,} more" if missing[_LISTED:] else ""
-        yield f"  in the traffic, and in no case: {', '.join(missing[:_LISTED])}{more}"
+    if drawing.write_tools:
+        yield f"  expected writes: {_some(drawing.write_tools, 20)}"
+        yield "  (if one of these only reads, add it to read_tools and draw again)"
+    if drawing.missing:
+        yield f"  in the traffic, and in no case: {_some(drawing.missing, _LISTED)}"
     for reason, count in drawing.undrawn.items():
         yield f"Could not draw {counted(count, 'conversation')}: {reason}."
     if drawing.without_writes:
@@ -115,8 +117,15 @@ def _lines(drawing: "Drawing", folder: Path) -> Iterator[str]:
             f"Writes are not checked in {counted(drawing.without_writes, 'case')}, "
             'as when the recorded run failed. Fill in each "writes": null.'
         )
+    if unmarked := drawing.traits.get("outcome: unknown"):
+        yield f"No label says that the recording is right in {counted(unmarked, 'case')}."
     if drawing.added:
         yield "Read the new files before you share them: free text can keep personal details."
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    more = f", and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(names[:most]) + more
 
 
 def _drift_lines(drawing: "Drawing") -> Iterator[str]:

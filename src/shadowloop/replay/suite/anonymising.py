@@ -25,6 +25,7 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _JSON_VALUE = re.compile(rf"(?:({_STRING})(\s*:\s*))?({_STRING}|-?\d[\d.eE+-]*+)|{_STRING}")
 _ESCAPE = re.compile(r"(\\[nrt])")
 _NUMBER = re.compile(r"(?<![\d.])\d(?:[ .()-]{0,2}\d){6,}+")
+_LINK = re.compile(r"(?: (?:the|of|and|[A-Z]\.) |[\W_])?")  # between two names
 _CAMEL_PART = re.compile(r"[A-Z][a-z]+|[a-z]+")
 _WITHOUT_SPACES = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]")
 _MOST_TOKENS = 12  # in a value that is looked for in text
@@ -53,9 +54,10 @@ class Anonymiser:
 
     def case(self, case: Case) -> Case:
         table = case.model_dump(exclude_defaults=True)
-        words = WORD.findall(folded(_ESCAPE.sub(" ", case.model_dump_json())))
-        for pair in self._known.full_names.intersection(pairwise(words)):
+        words = WORD.findall(_ESCAPE.sub(" ", case.model_dump_json()))
+        for pair in self._known.full_names.intersection(pairwise(map(folded, words))):
             self._names.update(pair)
+        self._names |= self._known.names & _only_spoken_of(case, words)
         return Case.model_validate(self._part(table, ""))
 
     def _part(self, part: Any, key: str) -> Any:
@@ -88,13 +90,16 @@ class Anonymiser:
         if text.lstrip().startswith(("{", "[", '"')) and parse_json(text) is not None:
             return self._json(text)
         kind = kind_of_field(field, self._named)
-        if kind == "name" and self._names.issuperset(WORD.findall(folded(text))):
-            return self._stand_ins.name(text)
+        if kind == "name" and not digits_of(text) and "@" not in text and not MASK.search(text):
+            return WORD.sub(lambda found: self._if_a_name(found[0]), text)
         changed = self._plain(text)
         is_missed = changed == text and not MASK.search(text)
         if is_missed and kind == "code" and folded(text) not in shapes.NO_NAMES:
             return self._stand_ins.code(text)
         return self._stand_ins.street(text) if is_missed and kind == "street" else changed
+
+    def _if_a_name(self, word: str) -> str:
+        return self._stand_ins.word(word) if folded(word) in self._names else word
 
     def _json(self, text: str) -> str:
         """Token by token, so that its spacing and its numbers stay as they were written."""
@@ -170,7 +175,8 @@ class Anonymiser:
         ends, starts = {start + len(word) for start, word in found}, {start for start, _ in found}
         for start, word in found:
             end = start + len(word)
-            is_beside_another = {start, start - 1} & ends or {end, end + 1} & starts
+            link = _LINK.match(text, end)
+            is_beside_another = {start - 1, start} & ends or (link and link.end() in starts)
             if is_beside_another or _stands_as_a_name(text, start, end):
                 yield start, end, self._stand_ins.word(word)
 
@@ -188,6 +194,15 @@ class Anonymiser:
 
 def _each(found: Iterable[re.Match[str]], stand_in: Callable[[str], str]) -> Iterator[_Change]:
     return ((each.start(), each.end(), stand_in(each[0])) for each in found)
+
+
+def _only_spoken_of(case: Case, words: Iterable[str]) -> set[str]:
+    """The user's capitalised words that no tool or instruction knows, as it would a town."""
+    said = {word for turn in case.turns for word in WORD.findall(turn.user) if word.istitle()}
+    calls = (f"{call.arguments_text} {call.result}" for call in (*case.calls, *case.other_reads))
+    known = " ".join([case.instructions or "", json.dumps(case.tools), *calls])
+    common = (word for word in words if word.islower())
+    return set(map(folded, said)) - set(map(folded, (*WORD.findall(known), *common)))
 
 
 def _is_part(text: str, start: int, end: int) -> bool:

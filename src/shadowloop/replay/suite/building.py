@@ -1,7 +1,7 @@
 """Load the chosen cases' runs, and make cases of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
@@ -55,8 +55,9 @@ def _build(
     human = next((t for t in trials if t.source == "human" and not t.failed), None)
     by_people = _calls(human, loaded, agent) if human and human is not recorded.trial else None
     others = [each.case for each in usable if each is not recorded]
-    case = with_criteria(recorded, by_people)
-    case = case.model_copy(update={"other_reads": tuple(_other_reads(case, others, agent))})
+    reads = tuple(_other_reads(recorded.case, others, agent))
+    case = recorded.case.model_copy(update={"other_reads": reads})
+    case = with_criteria(replace(recorded, case=case), by_people)
     return Built(prospect, case, discover([case, *others], named))
 
 

@@ -43,6 +43,7 @@ def read_conversation(trial: Trial, loaded: WholeRuns, agent: Agent) -> Conversa
 
     prompts: list[Prompt] = []
     turns: list[CaseTurn] = []
+    answered: list[LiveTurn] = []
     greeting, is_whole = "", True
     for run, turn in live:
         prompt = turn.opening.prompt
@@ -56,6 +57,7 @@ def read_conversation(trial: Trial, loaded: WholeRuns, agent: Agent) -> Conversa
         if newest is None or not steps:
             continue  # a greeting is in the next prompt, and so is a message that got no answer
         prompts.append(prompt)
+        answered.append(turn)
         if GOES_ON in found and turns:
             turns[-1] = turns[-1].model_copy(update={"steps": (*turns[-1].steps, *steps)})
             continue
@@ -88,9 +90,9 @@ def read_conversation(trial: Trial, loaded: WholeRuns, agent: Agent) -> Conversa
     )
     if not is_whole or trial.source == "human":
         return Conversation(trial, case, None, None)
-    seconds = [_seconds(turn) for _, turn in live]
+    seconds = [_seconds(turn) for turn in answered]
     slowest = None if None in seconds else max(filter(None, seconds), default=None)
-    cost = total_cost([step.cost_usd for run in runs for step in run.steps])
+    cost = total_cost([step.cost_usd for turn in answered for step in turn.steps])
     return Conversation(trial, case, slowest, cost)
 
 

@@ -89,18 +89,24 @@ def _order(case: Case) -> Iterator[Order]:
     said: set[str] = set()
     sources: dict[str, set[str]] = {}
     written: set[str] = set()
+    elsewhere = [(call.tool, set(_identifiers_in(call))) for call in case.other_reads]
     for turn in case.turns:
         said.update(_IDENTIFIER.findall(turn.user))
         for call in (call for call in turn.calls if call.by_model):
-            if call.effect == "read" and not call.failed:
-                for value in _IDENTIFIER.findall(call.result or ""):
+            if call.effect == "read":
+                for value in _identifiers_in(call):
                     sources.setdefault(value, set()).add(call.tool)
             elif call.effect == "write" and call.tool not in written:
                 written.add(call.tool)
                 needed = set(_IDENTIFIER.findall(call.arguments_text)) - said
                 if first := {tool for value in needed for tool in sources.get(value, ())}:
+                    first.update(tool for tool, values in elsewhere if values & needed)
                     name = f"read_first_{len(written)}"
                     yield Order(first=sorted(first), then=call.tool, name=name)
+
+
+def _identifiers_in(read: CaseCall) -> list[str]:
+    return [] if read.failed else _IDENTIFIER.findall(read.result or "")
 
 
 def _as_played(turn: CaseTurn, place: int) -> ReplayedTurn:

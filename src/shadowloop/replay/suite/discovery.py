@@ -52,9 +52,10 @@ def discover(cases: Iterable[Case], named: frozenset[str]) -> Personal:
 
 
 def pooled(found: Iterable[Personal]) -> Personal:
-    """What is personal in whichever case it stands: not a word alone, nor a short number."""
+    """What may be personal in whichever case it stands: not a short number, nor a common word."""
     known = Personal()
     for each in found:
+        known.names |= each.names - shapes.ALSO_WORDS
         known.full_names |= each.full_names
         known.streets |= {street for street in each.streets if street[0].isdecimal()}
         known.codes |= {code for code in each.codes if len(code) >= 5 and digits_of(code)}
@@ -80,6 +81,8 @@ class _Finder:
             answer = shapes.NAME.fullmatch(turn.user.strip(" .!"))
             if answer and shapes.ASKS_FOR_NAME.search(asked):
                 self._add("name", answer[0])
+            if shapes.SECRET_NUMBER.search(f"{asked}\n{turn.user}"):
+                self.found.codes.update(shapes.LONG_NUMBER.findall(turn.user))
             for step in turn.steps:
                 asked = step.says
                 self._text(asked)

@@ -39,6 +39,7 @@ class Drawing:
     added: int
     held_out: int
     without_writes: int
+    write_tools: Sequence[str]
     available: int
     undrawn: Mapping[str, int]
     traits: Mapping[str, int]
@@ -103,6 +104,7 @@ def _add(
         added=len(added),
         held_out=sum(case.split == "holdout" for case in cases),
         without_writes=sum(case.criteria.writes is None for case in cases),
+        write_tools=sorted({write.tool for case in added for write in case.criteria.writes or ()}),
         available=source.cases,
         undrawn=dict((+undrawn).most_common()),
         traits=dict(sorted(traits.items())),

@@ -44,16 +44,22 @@ PEOPLE = _words(
     "student applicant attendee host author wife husband son daughter mother father friend"
 )
 _PERSON = "|".join(sorted(PEOPLE))
+_WHOSE = f"my|his|her|first|last|full|family|maiden|pet|{_PERSON}"
 NAME = re.compile(_NAME)
 FULL_NAME = re.compile(_FULL_NAME)
 ASKS_FOR_NAME = re.compile(r"\byour (?:\w+ )?name\b", re.IGNORECASE)
+# Whatever long number comes with these words, or in answer to them, is taken for one.
+SECRET_NUMBER = re.compile(
+    r"\b(?:pin|passcode|ssn|(?:passport|account|card|security|licen[cs]e) number)\b", re.IGNORECASE
+)
+LONG_NUMBER = re.compile(r"(?<![\w$€£#-])(?<!\d[.,/])\d{4,20}(?!\w|[.,/-]\d)")
 _IS = r"(?: is|'s|:)?[ *\"']{1,5}"
 
 # The first group is the value.
 IN_PROSE: tuple[tuple[Kind, re.Pattern[str]], ...] = (
     (
         "name",
-        re.compile(rf"\b(?i:(?:my|his|her|first|last|full|{_PERSON})(?:'s)? name){_IS}({_NAME})"),
+        re.compile(rf"\b(?i:(?:{_WHOSE})(?:'s)? name){_IS}({_NAME})"),
     ),
     (
         "name",

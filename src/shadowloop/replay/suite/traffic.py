@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from shadowloop.analytics.drift.looks import MOST
 from shadowloop.analytics.notes import no_such_agent
-from shadowloop.analytics.queries import Connection, Row, fetch_rows, rows, sql_text, with_tables
+from shadowloop.analytics.queries import Connection, Row, fetch_rows, sql_text, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 from shadowloop.records.suites import Manifest
@@ -83,7 +83,7 @@ def read_traffic(
         query("cases", seed=str(manifest.seed), until=until, drawn=list(drawn_runs))
         [counts], traits = query("counts"), query("traits")
         if counts["until_us"] is None:
-            raise InputError(no_such_agent(agent, rows(connection, "known_versions")))
+            raise InputError(no_such_agent(agent, query("agents")))
         if not counts["cases"]:
             raise InputError(_why_none(manifest, counts["versions"] or ()))
 

@@ -32,6 +32,10 @@ traits AS (
     END
     FROM best
     UNION
+    SELECT trial_id, 'another trial failed'
+    FROM best
+    WHERE NOT failed AND case_id IN (SELECT case_id FROM ranked WHERE is_wanted AND failed)
+    UNION
     SELECT trial_id, 'tool: ' || tool FROM stored.tool_calls JOIN runs USING (run_id)
     UNION
     SELECT trial_id, 'tool error: ' || tool
