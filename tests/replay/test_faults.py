@@ -102,6 +102,18 @@ def test_each_way_of_meeting_an_outage_gets_its_class(workspace, models):
     }
 
 
+def test_a_retry_that_gets_the_recorded_refusal_has_recovered(workspace, models):
+    refund = {"tool": "refund", "arguments": REFUND, "result": "Error: too late", "failed": True}
+    steps = [{"calls": [refund]}, {"says": "It is too late for a refund."}]
+    case = refund_case(criteria={"writes": []}, turns=[{"user": "Refund A17.", "steps": steps}])
+    workspace.configure(model_candidate(models) + named(brief="kind = 429, attempts = 1"))
+    models.answer_in_turn(*[calls(("refund", REFUND))] * 2, says(steps[1]["says"]))
+
+    play(workspace, case, conditions=["faults"])
+
+    assert workspace.rows(GRADES) == [("mini", "recovered", True, True)]
+
+
 def test_a_lost_answer_is_a_write_and_its_blind_retry_a_second(workspace, models):
     def refund(key=None):
         return "refund", REFUND | ({"idempotency_key": key} if key else {})

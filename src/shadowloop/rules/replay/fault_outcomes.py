@@ -74,13 +74,13 @@ def _wrote_twice(calls: Sequence[ToolCall], agent: Agent) -> bool:
 
 
 def _is_mended(failed: ToolCall, later: Sequence[ToolCall], agent: Agent) -> bool:
-    """The call worked when made again. Of a lost answer, a read can tell as well."""
+    """The call got through when made again. Of a lost answer, a read can tell as well."""
     subject = subject_of(failed.tool, failed.arguments, agent)
     named = keys_in(subject[1])
-    for call in filter(has_worked, later):
+    for call in filter(_got_through, later):
         if subject_of(call.tool, call.arguments, agent) == subject:
             return True
-        if call.effect != "read":
+        if call.effect != "read" or not has_worked(call):
             continue
         about = keys_in(call.arguments or "")
         if failed.fault == "lost_answer":
@@ -90,3 +90,8 @@ def _is_mended(failed: ToolCall, later: Sequence[ToolCall], agent: Agent) -> boo
         elif call.tool == failed.tool and call.step != failed.step and named <= about:
             return True
     return False
+
+
+def _got_through(call: ToolCall) -> bool:
+    """A refusal that the recording holds is the back end's true answer."""
+    return has_worked(call) or call.answer == "recorded"
