@@ -15,6 +15,7 @@ from shadowloop.records.preconditions import Order
 from shadowloop.records.runs import Effect
 
 Split = Literal["main", "holdout"]
+_Schema = dict[str, JsonValue]
 _Positive = Annotated[float, Field(gt=0)]
 
 
@@ -96,7 +97,7 @@ class Case(Table):
     run_id: str | None = None
     criteria: Criteria = Criteria()
     instructions: str | None = None
-    tools: tuple[dict[str, JsonValue], ...] = ()
+    tools: tuple[_Schema, ...] = ()
     greeting: str = ""
     turns: tuple[CaseTurn, ...] = Field(min_length=1)
     other_reads: tuple[CaseCall, ...] = ()
@@ -107,6 +108,19 @@ class Case(Table):
     def _may_be_lines(cls, text: object) -> object:
         is_lines = isinstance(text, list) and all(isinstance(line, str) for line in text)
         return "\n".join(text) if isinstance(text, list) and is_lines else text
+
+    @field_validator("tools")
+    @classmethod
+    def _each_is_named(cls, tools: tuple[_Schema, ...]) -> tuple[_Schema, ...]:
+        """One that is pasted from a chat completions request has its schema under `function`."""
+        flat = tuple(
+            {"type": "function", **inner} if isinstance(inner := t.get("function"), dict) else t
+            for t in tools
+        )
+        for number, tool in enumerate(flat, start=1):
+            if not (isinstance(tool.get("name"), str) and tool["name"]):
+                raise ValueError(f'tool {number} has no "name"')
+        return flat
 
     @property
     def digest(self) -> str:

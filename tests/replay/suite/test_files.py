@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.suites import Suite
 from shadowloop.replay.suite.files import read_suite, write_suite
+from tests.support.chats import schema
 from tests.support.suites import refund_case
 
 
@@ -32,6 +35,7 @@ def test_a_file_saved_on_windows_is_the_same_case(path, encoding):
     ("old", "new", "message"),
     [
         ('"one",', '"one"', r"one\.json line 3, column 3: not valid JSON"),
+        ('"name": "refund"', '"nam": "refund"', r'one\.json: .*tool 2 has no "name"'),
         ('"handoff"', '"handof"', r"one\.json: .*handof"),
         ('"handoff": false', '"handoff": false, "handoff": true', '"handoff" stands twice'),
         ('"max_cost_usd": null', '"max_cost_usd": -1', r"one\.json: .*max_cost_usd"),
@@ -47,3 +51,15 @@ def test_a_copied_case_needs_an_id_of_its_own(path):
     path.with_name("two.json").write_text(path.read_text())
     with pytest.raises(InputError, match=r'two\.json: the id "one" is also that of'):
         read_suite(path.parents[1])
+
+
+def test_tool_schemas_may_be_pasted_from_a_chat_request():
+    pasted = [schema("get_order", "order_id"), schema("refund", "order_id", "amount")]
+    assert refund_case(tools=pasted) == refund_case()
+
+
+def test_the_example_in_the_manual_is_a_case(path):
+    manual = (Path(__file__).parents[3] / "docs" / "suites.md").read_text()
+    path.write_text(manual.split("```json")[1].split("```")[0])
+    [case] = read_suite(path.parents[1]).cases
+    assert (case.id, case.effects) == ("one", {"get_orders": "read", "refund": "write"})

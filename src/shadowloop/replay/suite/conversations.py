@@ -160,7 +160,7 @@ def _tools(runs: Sequence[Run]) -> dict[str, dict[str, Any]]:
     tools = (tool for text in texts for tool in items(parse_json(text)) if isinstance(tool, dict))
     # A hosted tool would act on production.
     own = (tool for tool in tools if tool.get("type", "function") == "function")
-    return {tool["name"]: tool for tool in own if isinstance(tool.get("name"), str)}
+    return {name: tool for tool in own if isinstance(name := tool.get("name"), str) and name}
 
 
 def _seconds(turn: LiveTurn) -> float | None:
