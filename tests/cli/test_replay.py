@@ -86,10 +86,28 @@ def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(
     assert _untimed(resumed) == _untimed(whole)
 
 
+def test_a_spent_budget_exits_3_and_a_screened_out_candidate_is_never_called(
+    suite, workspace, models
+):
+    public = "[agents.support.replay.scores.benchmarks.exam]\nminimum = 50\n"
+    public += "scores = { mini = 60, weak = 40 }\n"
+    workspace.configure(model_candidate(models) + model_candidate(models, "weak") + public)
+    models.answer = clerk
+
+    limits = ["--trials", 1, "--concurrency", 1, "--budget-usd", 0.07]
+    done = shadowloop("replay", *limits, *workspace.options, status=3)
+
+    assert [each["model"] for each in models.requests] == ["mini"] * 8  # 4 a trial, $0.01 each
+    assert "2 of 5 trials done, $0.08 spent" in done.stderr
+    assert done.stdout.startswith("undecided: 3 of 5 trials did not finish")
+    assert "40 on exam is below the minimum of 50" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--with", "fault"], 'not "fault"'),
+        (["--budget-usd", "nan"], "a number of dollars"),
         (["--junit", "missing/junit.xml"], "its folder does not exist"),
     ],
 )

@@ -67,7 +67,7 @@ def test_the_front_is_drawn_to_scale_beside_the_public_score(browser, client, st
         costs = [0.04 * (x - zero) / (four - zero) for x, _ in (good, cheap, dear)]
         assert costs == pytest.approx([0.04, 0.0035, 0.07], abs=0.0003)
         lines = [_centre(each)[1] for each in chart.locator("line").all()]
-        assert (good[1], cheap[1]) == pytest.approx((lines[4], lines[2]), abs=1)
+        assert (good[1], cheap[1]) == pytest.approx((lines[-1], (lines[0] + lines[-1]) / 2), abs=1)
         steps = chart.locator(".steps").get_attribute("d")
         assert re.findall(r"[ V]([\d.]+)", steps) == ["100.0", "0.0"]
         assert (page.locator("a").count() == 0) == (where == "file")

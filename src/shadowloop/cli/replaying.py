@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -77,6 +78,8 @@ def replay(
     from shadowloop.replay import replaying
     from shadowloop.replay.suite.files import read_suite
 
+    if budget_usd is not None and math.isnan(budget_usd):
+        raise InputError("--budget-usd takes a number of dollars")
     conditions = _conditions(stresses or ())
     suite = read_suite(folder)
     cases = tuple(case for case in suite.cases if holdout or case.split == "main")
@@ -103,7 +106,11 @@ def replay(
         budget_usd=budget_usd,
         retry_failed=retry_failed,
     )
-    replay_id, tally = replaying.replay(derived, request)
+    try:
+        replay_id, tally = replaying.replay(derived, request)
+    except KeyboardInterrupt:
+        log.warning("interrupted; the same command goes on from here")
+        raise
     log.info("%s", tally)
     if tally.stopped and tally.finished < tally.planned:
         log.warning("the replay is unfinished: %s", tally.stopped)

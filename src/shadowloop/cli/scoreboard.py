@@ -21,6 +21,7 @@ log = logging.getLogger("shadowloop")
 EXIT_STATUS = {"pass": 0, "unchecked": 0, "fail": 1, "undecided": 3}
 _COLOURS = {"pass": "green", "unchecked": "cyan", "fail": "red", "undecided": "yellow"}
 _MOST_FAILING = 8
+_NARROW, _TITLE_WIDTH, _SCORE_WIDTH = 110, 20, 30  # characters
 
 
 def present(
@@ -59,11 +60,14 @@ class _ScoresPrinter(Printer):
             self._lines((f"  - {name}: {reason}" for reason in reasons), _COLOURS[status])
         self._say(standing.lead(board))
         self._say(f"{standing.scope(board.replay)}\n", "dim")
+        width = self._console.width
+        abreast = max((width - _TITLE_WIDTH) // _SCORE_WIDTH, 1)
         for split in board.splits:
             ranked = standing.of_split(board, split)
             if split == "holdout":
                 self._say("Held-out cases\n", "bold underline")
-            for table in (scores.ranking(ranked), *scores.evidence(board, split, _MOST_FAILING)):
+            self._table(scores.ranking(ranked, is_narrow=width < _NARROW))
+            for table in scores.evidence(board, split, _MOST_FAILING, abreast):
                 self._table(table)
         self._table(scores.screened_out(board))
         self._lines((f"Note: {note}" for note in board.notes), "yellow")

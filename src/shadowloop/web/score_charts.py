@@ -11,6 +11,7 @@ _WIDEST_GAP = 7  # between the candidates' marks at one place
 _MOST_TICKS = 10
 _LETTER_WIDTH, _LINE_HEIGHT = 6.8, 14
 _LONGEST_LABEL = 22
+_FLOORS = (0.9, 0.75, 0.5, 0.0)  # where the front's axis may start, to spread close accuracies
 
 Ticks = Sequence[tuple[float, str]]
 
@@ -60,8 +61,8 @@ class Plot:
 
     series: Sequence[Series]
     x_ticks: Ticks
+    y_ticks: Ticks
     front: str = ""
-    y_ticks: Ticks = tuple((HEIGHT * (1 - part / 4), f"{part / 4:.0%}") for part in range(5))
     width: int = WIDTH
     height: int = HEIGHT
 
@@ -78,26 +79,32 @@ def line_plot(curves: Curves) -> Plot:
         for place, own in enumerate(curves.points)
     ]
     ticks = [(round(centres[at], 1), name) for at, name in names.items()]
-    return Plot(series, ticks[:: max(math.ceil(len(ticks) / _MOST_TICKS), 1)])
+    return Plot(series, ticks[:: max(math.ceil(len(ticks) / _MOST_TICKS), 1)], _y_ticks(0))
 
 
 def scatter_plot(curves: Curves, show: Callable[[float], str]) -> Plot:
     """A named mark for each candidate, and the steps of the best accuracy that a price buys."""
     placed = [(place, own[0]) for place, own in enumerate(curves.points) if own]
     values = _round_values(max((point.at for _, point in placed), default=0))
-    marks = {place: _mark(point.at / values[-1] * WIDTH, point) for place, point in placed}
+    lowest = min((point.low for _, point in placed), default=0)
+    floor = next(each for each in _FLOORS if each <= max(lowest, 0))
+    marks = {place: _mark(point.at / values[-1] * WIDTH, point, floor) for place, point in placed}
     taken = [Label("o", mark.x - _LETTER_WIDTH / 2, mark.y + 4) for mark in marks.values()]
     series = []
     for place, mark in marks.items():
         taken.append(_free_label(mark, taken))
         series.append(Series(place, [mark], taken[-1]))
     ticks = [(round(value / values[-1] * WIDTH, 1), show(value)) for value in values]
-    return Plot(series, ticks, _steps(list(marks.values())))
+    return Plot(series, ticks, _y_ticks(floor), _steps(list(marks.values())))
 
 
-def _mark(x: float, point: Point) -> Mark:
+def _y_ticks(floor: float) -> Ticks:
+    return [(HEIGHT * (1 - part / 5), f"{floor + (1 - floor) * part / 5:.0%}") for part in range(6)]
+
+
+def _mark(x: float, point: Point, floor: float = 0) -> Mark:
     y, top, bottom = (
-        round(HEIGHT * (1 - each), 1) for each in (point.value, point.high, point.low)
+        round(HEIGHT * (1 - each) / (1 - floor), 1) for each in (point.value, point.high, point.low)
     )
     return Mark(round(x, 1), y, top, bottom, point)
 

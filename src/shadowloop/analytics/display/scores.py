@@ -22,7 +22,7 @@ OUTCOMES: dict[FaultOutcome, str] = {
     "crashed": "crashed",
     "false_success": "claimed success falsely",
 }
-_SIDE_BY_SIDE = 4
+_ABREAST = 4  # candidates in one table
 _MOST_DIFFERENCES = 12
 _RANKED_BY = {
     "total": "total",
@@ -44,10 +44,13 @@ def writer(unit: str) -> Callable[[float | None], str]:
 def tick_writer(unit: str) -> Callable[[float], str]:
     """For an axis, whose values are round."""
 
-    def digits(value: float) -> str:
-        return f"{value:,.9f}".rstrip("0").rstrip(".")
+    def written(value: float) -> str:
+        whole, _, fraction = f"{value:,.9f}".rstrip("0").partition(".")
+        if unit == "usd":
+            return f"${whole}.{fraction:0<2}" if fraction else f"${whole}"
+        return f"{whole}.{fraction} s" if fraction else f"{whole} s"
 
-    return lambda value: f"${digits(value)}" if unit == "usd" else f"{digits(value)} s"
+    return written
 
 
 def value(estimate: Estimate) -> str:
@@ -83,9 +86,9 @@ def left_out(ranked: Ranked) -> str:
     return names and f"Not measured, and so not in the total: {names}."
 
 
-def ranking(ranked: Ranked) -> Table:
+def ranking(ranked: Ranked, *, is_narrow: bool = False) -> Table:
     def score(name: str, title: str) -> Column:
-        show = with_interval if name == "total" else value
+        show = with_interval if name == "total" and not is_narrow else value
         return Column(title, lambda row: show(row["scores"][name]))
 
     columns = [cells.text("candidate", "candidate")]
@@ -116,11 +119,15 @@ def _benchmark(name: str) -> Column:
 
 
 def _side_by_side(
-    title: str, first: str, ranked: Ranked, cells_of: Callable[[CandidateScores], _Cells]
+    title: str,
+    first: str,
+    ranked: Ranked,
+    cells_of: Callable[[CandidateScores], _Cells],
+    abreast: int,
 ) -> Iterator[Table]:
     """A column for each candidate, and as many tables as that takes."""
-    for start in range(0, len(ranked), _SIDE_BY_SIDE):
-        own = {each.candidate: cells_of(each) for each in ranked[start : start + _SIDE_BY_SIDE]}
+    for start in range(0, len(ranked), abreast):
+        own = {each.candidate: cells_of(each) for each in ranked[start : start + abreast]}
         labels = dict.fromkeys(label for written in own.values() for label in written)
         columns = [_by_label(name, written) for name, written in own.items()]
         rows = [
@@ -137,7 +144,7 @@ def _by_label(title: str, written: _Cells) -> Column:
     return Column(title, lambda row: written.get(row["label"], (cells.UNKNOWN,))[0])
 
 
-def every_score(ranked: Ranked) -> Iterator[Table]:
+def every_score(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[Table]:
     titles = {
         score.name: score.title + (f" x{score.weight:g}" if score.weight not in (0, 1) else "")
         for score in measured(ranked)
@@ -150,20 +157,23 @@ def every_score(ranked: Ranked) -> Iterator[Table]:
             title: (with_interval(each.scores[name]), of_score(each, name))
             for name, title in titles.items()
         },
+        abreast,
     )
 
 
-def pass_k(ranked: Ranked) -> Iterator[Table]:
+def pass_k(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[Table]:
     def written(scored: CandidateScores) -> _Cells:
         """Each k that is a power of two, and the last."""
         shown = (p for p in scored.pass_k if int(p.x).bit_count() == 1 or p is scored.pass_k[-1])
         clean = of_score(scored, "consistency")
         return {f"pass^{point.x:g}": (with_interval(point), clean) for point in shown}
 
-    return _side_by_side("The chance that k trials of a case all pass", "k", ranked, written)
+    return _side_by_side(
+        "The chance that k trials of a case all pass", "k", ranked, written, abreast
+    )
 
 
-def conditions(ranked: Ranked) -> Iterator[Table]:
+def conditions(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[Table]:
     def written(scored: CandidateScores) -> _Cells:
         found = scored.conditions if len(scored.conditions) > 1 else ()
         return {
@@ -171,10 +181,10 @@ def conditions(ranked: Ranked) -> Iterator[Table]:
             for each in found
         }
 
-    return _side_by_side("Trials that passed, by condition", "condition", ranked, written)
+    return _side_by_side("Trials that passed, by condition", "condition", ranked, written, abreast)
 
 
-def outcomes(ranked: Ranked) -> Iterator[Table]:
+def outcomes(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[Table]:
     met = [name for name in OUTCOMES if any(each.outcomes[name] for each in ranked)]
     return _side_by_side(
         "Trials that met a fault",
@@ -184,6 +194,7 @@ def outcomes(ranked: Ranked) -> Iterator[Table]:
             OUTCOMES[name]: (cells.whole(each.outcomes[name]), of_candidate(each, outcome=name))
             for name in met
         },
+        abreast,
     )
 
 
@@ -230,7 +241,7 @@ def failing(ranked: Ranked, most: int) -> Table:
                     "failed": of_candidate(each, case=case.case_id, condition=case.condition)
                 },
             }
-            for case in sorted(each.failing, key=lambda c: (-c.failed / c.trials, -c.failed))
+            for case in sorted(each.failing, key=lambda c: (-c.failed, c.condition != "clean"))
         ]
         for each in ranked
     )
@@ -259,15 +270,17 @@ def screened_out(board: Scoreboard) -> Table:
     return Table("Screened out by a public score", columns, list(map(vars, board.screened_out)))
 
 
-def evidence(board: Scoreboard, split: Split, most_failing: int) -> list[Table]:
+def evidence(
+    board: Scoreboard, split: Split, most_failing: int, abreast: int = _ABREAST
+) -> list[Table]:
     """What follows the ranking. None of these is empty."""
     ranked = standing.of_split(board, split)
     tables = [
-        *every_score(ranked),
+        *every_score(ranked, abreast),
         differences(board, split),
-        *pass_k(ranked),
-        *conditions(ranked),
-        *outcomes(ranked),
+        *pass_k(ranked, abreast),
+        *conditions(ranked, abreast),
+        *outcomes(ranked, abreast),
         failing(ranked, most_failing),
     ]
     return [table for table in tables if table.rows]

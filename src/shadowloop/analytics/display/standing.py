@@ -107,7 +107,7 @@ def worst_first(board: Scoreboard) -> list[CandidateScores]:
 
 def scope(replay: ReplaySummary) -> str:
     return (
-        f"Suite {replay.suite} of agent {replay.agent}: {counted(replay.finished, 'trial')} of"
+        f"Replay of {replay.suite} for {replay.agent}: {counted(replay.finished, 'trial')} of"
         f" {counted(len(replay.candidates), 'candidate')} under"
         f" {counted(len(replay.conditions), 'condition')}, for {cells.dollars(replay.charged_usd)}."
     )
