@@ -107,7 +107,6 @@ def test_a_spent_budget_exits_3_and_a_screened_out_candidate_is_never_called(
     ("arguments", "message"),
     [
         (["--with", "fault"], 'not "fault"'),
-        (["--budget-usd", "nan"], "a number of dollars"),
         (["--junit", "missing/junit.xml"], "its folder does not exist"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -78,8 +77,6 @@ def replay(
     from shadowloop.replay import replaying
     from shadowloop.replay.suite.files import read_suite
 
-    if budget_usd is not None and math.isnan(budget_usd):
-        raise InputError("--budget-usd takes a number of dollars")
     conditions = _conditions(stresses or ())
     suite = read_suite(folder)
     cases = tuple(case for case in suite.cases if holdout or case.split == "main")
