@@ -5,6 +5,7 @@ import pytest
 
 from shadowloop.analytics.scores.reading import read_scores
 from shadowloop.web.page import render_replay
+from tests.support.chats import transcript
 from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab
 from tests.support.replayed import CASES, THRESHOLDS, replayed
 
@@ -109,3 +110,12 @@ def test_the_api_pages_through_trials_and_explains_a_mistake(client, stored):
     assert client.get(f"{path}/trials?result=maybe").status_code == 400
     assert client.get("/api/v1/replays/nothing").status_code == 404
     assert "shadowloop replay" in client.get("/replays?agent=other").text
+
+
+def test_the_report_has_the_replay_in_the_section_of_an_agent_with_live_runs(client, stored):
+    stored[0].add_transcripts(transcript())
+
+    report = client.get("/report").text
+
+    assert (report.count("<section"), report.count("cheap and dear miss a threshold")) == (1, 1)
+    assert "Versions side by side" in report and "Accuracy against cost" in report
