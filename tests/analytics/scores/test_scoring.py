@@ -92,20 +92,39 @@ def test_a_threshold_is_met_by_its_own_value_and_never_without_data(thresholds, 
     assert board(TRIALS, thresholds=thresholds).candidates[0].verdict == verdict
 
 
-def test_the_front_holds_those_that_nothing_beats_in_every_way():
-    entrants = {
-        "best": (True, 0.5, 2),
-        "cheap": (False, 0.1, 2),
-        "quick": (False, None, 1),
-        "dear": (True, 0.6, 2),
-    }
+def front(cases=100, **entrants):
+    """Each entrant is the cases that it passes, its cost and its latency."""
     trials = [
-        trial("a", passed, name, cost_usd=cost, turns=[Turn(1, 0, False, passed, seconds)])
-        for name, (passed, cost, seconds) in entrants.items()
+        trial(str(n), n < passes, name, cost_usd=cost, turns=[Turn(1, 0, False, True, seconds)])
+        for name, (passes, cost, seconds) in entrants.items()
+        for n in range(cases)
     ]
+    return {each.candidate for each in board(trials).candidates if each.on_front}
 
-    front = {each.candidate for each in board(trials).candidates if each.on_front}
-    assert front == {"best", "cheap", "quick"}
+
+def test_the_front_holds_those_that_nothing_beats_in_every_way():
+    assert front(
+        best=(100, 0.5, 2),
+        cheap=(0, 0.1, 2),
+        quick=(0, None, 1),
+        dear=(100, 0.6, 2),
+        unpriced=(100, None, 2),
+    ) == {"best", "cheap", "quick"}
+
+
+@pytest.mark.parametrize(
+    ("other", "cases", "expected"),
+    [
+        ((90, 0.5, 0.0003), 100, {"one", "other"}),  # three times as slow, by 0.2 ms
+        ((90, 0.51, 0.0001), 100, {"one", "other"}),
+        ((87, 0.5, 0.0001), 100, {"one", "other"}),  # within chance
+        ((90, 0.7, 0.0001), 3, {"one", "other"}),
+        ((90, 0.7, 0.0001), 100, {"one"}),
+        ((40, 0.499, 0.00005), 100, {"one"}),  # nor does a trifle make up for a real loss
+    ],
+)
+def test_a_trifle_or_chance_decides_no_place_on_the_front(other, cases, expected):
+    assert front(cases, one=(90, 0.5, 0.0001), other=other) == expected
 
 
 def test_a_public_score_screens_a_candidate_out_and_stands_beside_ours():

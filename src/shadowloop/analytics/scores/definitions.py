@@ -87,6 +87,7 @@ OTHERS = {
     "intervals": "Intervals are 95%, and take the case as the unit, since its trials are alike.",
     "differences": "Two candidates differ in a score when the interval of the difference, paired by"
     " case, does not hold 0.",
-    "front": "A candidate is on the Pareto front unless another is as good in accuracy, cost and"
-    " latency, and better in one. An unknown cost counts as the highest.",
+    "front": "A candidate is on the Pareto front unless another is about as good in accuracy, cost"
+    " and latency, and better in one beyond chance and by enough to matter. An unknown cost counts"
+    " as the highest.",
 }

@@ -16,6 +16,7 @@ from shadowloop.analytics.scores.estimates import (
     estimate_sum,
 )
 from shadowloop.analytics.scores.measures import NO_CLEAN, measure, tried, turn_seconds
+from shadowloop.analytics.scores.pareto import pareto_front
 from shadowloop.analytics.scores.pass_k import pass_k, pass_k_curve
 from shadowloop.analytics.scores.scoreboard import (
     CandidateScores,
@@ -27,7 +28,7 @@ from shadowloop.analytics.scores.scoreboard import (
 )
 from shadowloop.analytics.scores.screening import public_scores, screen, unscreened_notes
 from shadowloop.analytics.scores.trials import Trial, grouped, of_kind
-from shadowloop.analytics.scores.verdicts import check, decide, pareto_front
+from shadowloop.analytics.scores.verdicts import check, decide
 from shadowloop.records.score_settings import ScoreSettings
 from shadowloop.records.suites import Split
 
@@ -53,7 +54,7 @@ def score_replay(
         k = _common_k(own)
         measures = {name: measure(own[name], k) for name in own}
         scores = {name: _scores(own[name], measures[name], k, settings) for name in own}
-        front = pareto_front(scores)
+        front = pareto_front(scores, measures)
         ranked = sorted(own, key=lambda name: (-(scores[name]["total"].value or 0), name))
         for name in ranked:
             left, on_front = unfinished.get(name, 0), name in front

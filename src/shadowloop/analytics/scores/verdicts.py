@@ -1,6 +1,6 @@
 """Whether a candidate meets the thresholds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from shadowloop.analytics.scores.scoreboard import Check, Score, Verdict
 from shadowloop.records.score_settings import Threshold
@@ -32,25 +32,3 @@ def decide(checks: Sequence[Check], unfinished: int) -> tuple[Verdict, tuple[str
     if not checks:
         return "unchecked", ("no thresholds are set",)
     return ("fail", missed) if missed else ("pass", tuple(each.reason for each in checks))
-
-
-def pareto_front(candidates: Mapping[str, Mapping[str, Score]]) -> set[str]:
-    """By the estimates. A candidate with no accuracy is not on it."""
-
-    def losses(scores: Mapping[str, Score], accuracy: float) -> tuple[float, ...]:
-        amounts = (scores[name].value for name in ("cost_usd", "latency_s"))
-        return (-accuracy, *(float("inf") if each is None else each for each in amounts))
-
-    points = {
-        name: losses(scores, accuracy)
-        for name, scores in candidates.items()
-        if (accuracy := scores["accuracy"].value) is not None
-    }
-    return {
-        name
-        for name, own in points.items()
-        if not any(
-            other != own and all(theirs <= ours for theirs, ours in zip(other, own, strict=True))
-            for other in points.values()
-        )
-    }
