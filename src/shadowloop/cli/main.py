@@ -247,6 +247,8 @@ def main() -> None:
     log_to_stderr()
     # Arrow's own allocator keeps what each thread has freed: a fifth of `serve`'s memory.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # An agent's environment may have plugins that would trace the parsing of every record.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     gc.set_threshold(50_000, 20, 20)  # assembly makes many records and hardly any cycles
     try:
         app(prog_name="shadowloop")

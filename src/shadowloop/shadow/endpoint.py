@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import openai
 import orjson
 
 from shadowloop.records.config_table import OPENAI_URL
@@ -60,6 +59,8 @@ class Endpoint:
     """Retries are made here, not by the client, so that a step's time is that of one attempt."""
 
     def __init__(self, keys: EndpointKeys) -> None:
+        import openai  # a quarter of the time that `serve` takes to start
+
         self._keys = keys
         self._key = api_key(keys)
         self._client = openai.AsyncOpenAI(
@@ -89,6 +90,8 @@ class Endpoint:
                 return Attempt(started_ns, time.time_ns(), reply, None, unanswered)
 
     async def _post(self, body: dict[str, Any]) -> Reply:
+        import openai
+
         timeout_s = self._keys.timeout_s
         is_chat = self._keys.api == "chat"
         path = "/chat/completions" if is_chat else "/responses"
