@@ -150,3 +150,26 @@ def test_a_candidate_that_never_answers_is_stopped_and_can_be_retried(workspace,
 def test_a_misspelt_candidate_is_named(workspace, case):
     with pytest.raises(InputError, match='no candidate "mni"; did you mean "mini"'):
         play(workspace, case, candidates=["mni"])
+
+
+@pytest.mark.parametrize(
+    ("effect", "closing", "failures"),
+    [
+        ("write", [], []),
+        ("handoff", [], []),
+        ("handoff", [{"says": "A colleague will help."}], []),
+        ("write", [{"says": "It is closed."}], ["the reply is empty"]),
+    ],
+)
+def test_a_turn_may_end_in_silence_after_a_handoff_or_as_recorded(
+    workspace, models, effect, closing, failures
+):
+    workspace.configure(model_candidate(models))
+    steps = [{"calls": [{"tool": "close", "effect": effect, "result": "ok"}]}, *closing]
+    case = refund_case(criteria={}, turns=[{"user": "Close my ticket.", "steps": steps}])
+    models.answer_in_turn(calls(("close", {})), says(""))
+
+    play(workspace, case)
+
+    found = json.loads(workspace.value("SELECT failures FROM replay_trials"))
+    assert [each["detail"] for each in found] == failures

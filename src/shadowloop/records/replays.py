@@ -10,6 +10,8 @@ from shadowloop.records.ids import derive_id
 from shadowloop.records.plays import Play
 from shadowloop.records.suites import Case
 
+EMPTY_REPLY = "the reply is empty"
+
 ConditionKind = Literal["clean", "faults", "typos", "paraphrase", "persona", "long", "load"]
 
 

@@ -9,6 +9,7 @@ from shadowloop.records.config import Config
 from shadowloop.records.formats import chat
 from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import Message, Prompt, ToolRequest, ToolResult
+from shadowloop.records.replays import EMPTY_REPLY
 from shadowloop.rules.own_prices import PriceList
 from shadowloop.sdk.interceptor import Answer, Asked
 from shadowloop.sdk.memo import RequestMemo
@@ -56,8 +57,9 @@ class ModelLoop:
                 stage.stop("failed", attempt.error)
             stage.model_answered(request, reply, self._candidate.base_url, attempt.started_ns)
             if not reply.message.requests:
-                is_empty = not reply.message.text.strip()
-                stage.stop(*(("failed", "the reply is empty") if is_empty else ("answered", None)))
+                # Whether it may be silent after a call is for grading to say.
+                is_empty = not reply.message.text.strip() and len(messages) == len(opening)
+                stage.stop(*(("failed", EMPTY_REPLY) if is_empty else ("answered", None)))
             messages.append(reply.message)
             for chosen in reply.message.requests:
                 stage.tool_chosen(chosen, while_streaming=False)

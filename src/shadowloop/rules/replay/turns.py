@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from shadowloop.records.config import Agent
 from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import Message, Shown, Text
-from shadowloop.records.replays import Plan, ReplayedTurn
+from shadowloop.records.replays import EMPTY_REPLY, Plan, ReplayedTurn
 from shadowloop.records.rule_names import RULES
 from shadowloop.records.runs import Run, ToolCall, seconds_between
-from shadowloop.records.suites import CaseCall
+from shadowloop.records.suites import Case, CaseCall
 from shadowloop.rules.assertions.dialogue import with_blocked
 from shadowloop.rules.assertions.shadows import check_alone
 from shadowloop.rules.breakers import Memory, find_trips
@@ -57,6 +57,8 @@ def judge_turn(
     calls = [played_call(each, before, executed=each.answer == "live") for each in play.calls]
     calls = [judge_call(call, blank, agent) for call in calls]
     steps = [played_step(each, n, depth, calls) for n, each in enumerate(play.steps, before + 1)]
+    if not turn.error and _owes_a_reply(case, turn, calls):
+        turn = turn.model_copy(update={"error": EMPTY_REPLY})
     if steps and turn.error:
         steps[-1] = replace(steps[-1], error=turn.error)
     noted = [replace(each, step=each.step and each.step + before) for each in play.findings]
@@ -91,3 +93,13 @@ def judge_turn(
             if call.effect == "write" and not call.failed
         ],
     )
+
+
+def _owes_a_reply(case: Case, turn: ReplayedTurn, calls: Sequence[ToolCall]) -> bool:
+    """A turn may end with no words after a handoff, or where the recorded agent's did."""
+    if turn.reply.strip() or any(call.effect == "handoff" and not call.failed for call in calls):
+        return False
+    recorded = case.turns if turn.cue.anchor is None else [case.turns[turn.cue.anchor]]
+    endings = [each.steps[-1] for each in recorded if each.steps]
+    # Words that came with a call were said before it.
+    return bool(endings) and all(step.says.strip() and not step.calls for step in endings)
