@@ -113,3 +113,14 @@ def test_a_suite_of_handoffs_alone_is_refused(workspace, models):
 
     with pytest.raises(InputError, match="needs a case with no handoff"):
         play(workspace, case, conditions=("long",))
+
+
+def test_the_holdout_takes_no_session_from_the_main_cases(workspace, models):
+    configure(workspace, models, "whole", settings="lengths = [10]\nlong_cases = 1")
+    turns = [{"user": "Hello"}]
+    held = [Case(id=f"held-{number}", split="holdout", turns=turns) for number in range(5)]
+
+    play(workspace, Case(id="a", turns=turns), *held, conditions=("long",))
+
+    played = "SELECT split FROM replay_trials WHERE condition = 'long 10' ORDER BY 1"
+    assert workspace.rows(played) == [("holdout",), ("main",)]

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from random import Random
+from typing import get_args
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.ids import derive_id
 from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTurn
-from shadowloop.records.suites import Case
+from shadowloop.records.suites import Case, Split
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.limits import stretched
 from shadowloop.replay.stress.small_talk import Detail, decoys_in, draw_details, draw_remark
@@ -23,12 +24,15 @@ def long_sessions(setup: Setup) -> Iterable[Scenario]:
             f'the condition "long" needs a case with no handoff, and {setup.suite.name} has none'
         )
     cases.sort(key=lambda case: derive_id(str(setup.seed), case.id))
+    # From each split apart, so that the holdout takes no session from the main cases.
+    splits = ([case for case in cases if case.split == split] for split in get_args(Split))
+    drawn = [case for own in splits for case in own[: settings.long_cases]]
     for length in sorted(set(settings.lengths)):
         definition = f"{settings.probes} probes"
         condition = Condition(
             kind="long", name=f"long {length}", level=length, definition=definition
         )
-        chosen = [stretched(case, length) for case in cases[: settings.long_cases]]
+        chosen = [stretched(case, length) for case in drawn]
         script = partial(_next_cue, length, settings.probes)
         yield Scenario(condition, chosen, setup.stress_trials, script)
 
