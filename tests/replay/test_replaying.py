@@ -150,6 +150,8 @@ def test_a_candidate_that_never_answers_is_stopped_and_can_be_retried(workspace,
 def test_a_misspelt_candidate_is_named(workspace, case):
     with pytest.raises(InputError, match='no candidate "mni"; did you mean "mini"'):
         play(workspace, case, candidates=["mni"])
+    with pytest.raises(InputError, match='no candidate "v2"; its candidates are mini'):
+        play(workspace, case, candidates=["v2"])
 
 
 @pytest.mark.parametrize(

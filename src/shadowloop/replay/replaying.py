@@ -72,7 +72,10 @@ def choose_candidates(config: Config, agent: str, names: Sequence[str]) -> dict[
     for name in names:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
-            advice = f'did you mean "{near[0]}"?' if near else advice
+            if near:
+                advice = f'did you mean "{near[0]}"?'
+            elif known:
+                advice = f"its candidates are {', '.join(sorted(known))}"
             raise InputError(f'agent "{agent}" has no candidate "{name}"; {advice}')
     if not known:
         raise InputError(f'agent "{agent}" has no candidates; {advice}')

@@ -7,6 +7,7 @@ from typing import Literal
 from shadowloop.analytics.browsing.dialogue import Dialogue, read_dialogue
 from shadowloop.analytics.browsing.queries import execute, rows
 from shadowloop.analytics.browsing.summaries import Found, RunSummary
+from shadowloop.analytics.browsing.trials import Unmet
 from shadowloop.analytics.queries import Connection, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.runs import Effect
@@ -74,13 +75,6 @@ class Related:
     run: RunSummary
     is_reference: bool | None
     diverged: bool | None
-
-
-@dataclass(frozen=True)
-class Unmet:
-    criterion: str
-    detail: str
-    turn: int | None
 
 
 @dataclass(frozen=True)
