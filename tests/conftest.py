@@ -10,6 +10,7 @@ from shadowloop.shadow.confinement.confined import why_unavailable
 from tests.support.model_server import ModelServer
 from tests.support.recording import Recording
 from tests.support.run_mode import RunMode
+from tests.support.scheduling import ByFileAndCluster
 from tests.support.workspace import Workspace
 
 settings.register_profile(
@@ -20,6 +21,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFileAndCluster(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 def skip_without(what):

@@ -1,0 +1,87 @@
+"""A real S3 server (SeaweedFS) on loopback."""
+
+import json
+import os
+import uuid
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support.services import Daemon, free_port, installed
+
+KEY, SECRET, REGION = "shadowloop-test", "not-a-secret", "us-east-1"
+PORTS = [
+    f"{server}.{kind}"
+    for server in ("master", "volume", "filer", "s3")
+    for kind in ("port", "port.grpc")
+]
+
+
+class S3:
+    """`environment` holds the variables that lead boto3 here, and to nowhere else."""
+
+    bucket = "shadowloop"
+
+    def __init__(self, folder):
+        ports = {name: free_port() for name in PORTS}
+        self.port = ports["s3.port"]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_REGION": REGION,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }
+        self.client = boto3.Session(KEY, SECRET, region_name=REGION).client(
+            "s3", endpoint_url=self.url, config=Config(retries={"max_attempts": 0}, proxies={})
+        )
+        user = {
+            "name": "tests",
+            "credentials": [{"accessKey": KEY, "secretKey": SECRET}],
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
+        (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+        command = [
+            installed("s3") / "bin" / "weed",
+            "server",
+            f"-dir={folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-master.peers=none",  # no election, which takes ten seconds
+            "-master.volumeSizeLimitMB=256",
+            "-volume.max=100",
+            "-volume.minFreeSpace=0",
+            "-s3",
+            f"-s3.config={folder / 'users.json'}",
+            "-s3.port.iceberg=0",
+            "-s3.localSocket=s3.sock",
+            "-filer.localSocket=filer.sock",
+            *(f"-{name}={port}" for name, port in ports.items()),
+        ]
+        self._daemon = Daemon(command, folder / "weed.log")
+
+    def __enter__(self):
+        self._daemon.start()
+        self._daemon.wait_until(self._takes_writes)
+        return self
+
+    def __exit__(self, *_):
+        self._daemon.kill()
+        self.client.close()
+
+    def _takes_writes(self):
+        try:
+            if not self.client.list_buckets().get("Buckets"):
+                self.client.create_bucket(Bucket=self.bucket)
+            return self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")
+        except (BotoCoreError, ClientError):
+            return False
+
+    def new_place(self):
+        return f"s3://{self.bucket}/{uuid.uuid4().hex[:12]}"
