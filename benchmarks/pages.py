@@ -94,7 +94,7 @@ def _multiply(workspace: Workspace, copies: int) -> None:
     changes["runs"] += [new_id("case_id"), new_id("trace_id"), earlier("started_at")]
     changes["index"] = [new_id("trace_id")]
     for name, changed in changes.items():
-        for file in workspace.derived.segments.folder.glob(f"*/{name}.parquet"):
+        for file in workspace.tables.glob(f"*/{name}.parquet"):
             rows = duckdb.sql(
                 f"SELECT * EXCLUDE (copy) REPLACE ({', '.join(changed)}) "
                 "FROM read_parquet($file), range($copies) AS copies(copy) ORDER BY copy",
@@ -108,7 +108,7 @@ def _scan(workspace: Workspace) -> None:
     """Every column of the tables that the pages read, on a new connection."""
     with duckdb.connect() as connection:
         for name in SCANNED:
-            files = str(workspace.derived.segments.folder / "*" / f"{name}.parquet")
+            files = str(workspace.tables / "*" / f"{name}.parquet")
             connection.execute("SELECT max(hash(COLUMNS(*))) FROM read_parquet(?)", [files])
             connection.fetchall()
 

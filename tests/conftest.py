@@ -52,7 +52,7 @@ def chromium():
 def _no_settings_from_outside(monkeypatch, tmp_path):
     for name in list(os.environ):
         if name.startswith(("OTEL_", "OPENAI_", "ANTHROPIC_")) or re.match(
-            "SHADOWLOOP_(.*_TOKENS|ALLOW_HOSTS)", name
+            "SHADOWLOOP_(.*_TOKENS|ALLOW_HOSTS|STORE|CONFIG|ROLES|CLUSTER|KAFKA_)", name
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)

@@ -296,7 +296,7 @@ def test_a_rebuild_in_small_batches_gives_the_same_views(in_one_request, workspa
     workspace.configure(SETTINGS)
     workspace.add_spans(*TRAFFIC)
     views(workspace)
-    shutil.rmtree(workspace.store.derived)
+    shutil.rmtree(workspace.store.root / "derived")
     monkeypatch.setattr(assembler, "_BATCH_BYTES", 2_000)
 
     assert views(workspace) == in_one_request

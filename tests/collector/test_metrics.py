@@ -167,7 +167,7 @@ def test_no_counter_falls_or_jumps_with_a_restart_a_rebuild_or_a_new_judgement(w
     assert failures_after("", 1) == (1, 0)
     assert failures_after('error_pattern = "ok"', 2) == (2, 1)  # the store has 2 failures
     assert failures_after("", 3) == (3, 1)  # and now none
-    shutil.rmtree(workspace.store.derived)
+    shutil.rmtree(workspace.store.root / "derived")
     assert failures_after('error_pattern = "ok"', 4) == (4, 2)
 
 

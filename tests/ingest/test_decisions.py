@@ -76,7 +76,7 @@ def test_a_bad_row_is_named_and_nothing_is_imported(workspace, content, cause):
     with pytest.raises(InputError, match=f"decisions.csv {cause}"):
         load(workspace, content)
 
-    assert list(workspace.store.facts.iterdir()) == []
+    assert list(workspace.facts.iterdir()) == []
 
 
 def test_csv_under_another_name_is_told_so(workspace):

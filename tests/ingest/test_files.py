@@ -39,12 +39,12 @@ def save(workspace, content, name="runs.jsonl"):
 )
 def test_another_way_of_saving_a_file_holds_the_same_runs(workspace, content, name):
     import_files(workspace.store, [save(workspace, CLEAN)])
-    files = sorted(workspace.store.facts.iterdir())
+    files = sorted(workspace.facts.iterdir())
 
     [again] = import_files(workspace.store, [save(workspace, content, name)])
 
     assert (again.transcripts, again.known_transcripts) == (0, 2)
-    assert sorted(workspace.store.facts.iterdir()) == files
+    assert sorted(workspace.facts.iterdir()) == files
 
 
 def test_values_as_people_type_them(workspace):
@@ -95,7 +95,7 @@ def test_a_bad_line_is_named_and_nothing_is_imported(workspace, line, cause):
     with pytest.raises(InputError, match=f"bad.jsonl line 3: .*{cause}"):
         import_files(workspace.store, [good, bad])
 
-    assert list(workspace.store.facts.iterdir()) == []
+    assert list(workspace.facts.iterdir()) == []
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def alerts(derived):
 def metrics(derived):
     """The versions that were given a label too, since there are only so many."""
     totals = TotalsReader(derived).read()
-    ledger = load_ledger(derived.store.root / "metrics" / "counters.json")
+    ledger = load_ledger(derived.store)
     return totals, set(ledger.admitted)
 
 

@@ -71,7 +71,7 @@ def test_shadowing_goes_on_after_the_tables_are_deleted(workspace, serve):
         for case in "abc":
             talk(case)
             mirrored_once(workspace, case)
-        shutil.rmtree(workspace.derived.segments.folder.rename(workspace.folder / "deleted"))
+        shutil.rmtree(workspace.tables.rename(workspace.folder / "deleted"))
         talk("d")
         assert mirrored_once(workspace, "d") == ["a", "b", "c", "d"]
 

@@ -117,7 +117,7 @@ def test_a_verdict_outlives_a_rebuild_and_is_set_aside_by_an_edit(workspace, mod
     judge_stored(workspace.derived, "support")
     assert len(models.requests) == 2
 
-    shutil.rmtree(workspace.store.derived)
+    shutil.rmtree(workspace.store.root / "derived")
     configure('timeout_s = 5\n[agents.support]\nerror_pattern = "shipped"')
     assert judge_stored(workspace.derived, "support")[0] == "no runs were left to judge"
     assert workspace.value("SELECT count(judge_model) FROM findings") == 1

@@ -61,7 +61,7 @@ def test_facts_survive_being_spread_over_row_groups(workspace, monkeypatch):
     written = [fact(b"same role %d" % number, f"t{number // 3}") for number in range(60)]
     workspace.commit(written)
 
-    assert pq.ParquetFile(next(workspace.store.facts.iterdir())).num_row_groups > 5
+    assert pq.ParquetFile(next(workspace.facts.iterdir())).num_row_groups > 5
     assert bodies(workspace.store) == sorted(each.body for each in written)
     assert len(list(FactReader(workspace.store).of_traces({"t7": [Place("w0", 1)]}))) == 3
 
@@ -71,8 +71,8 @@ def test_a_commit_is_synced_renamed_and_its_folder_synced_in_that_order(workspac
     real = os.fsync
 
     def fsync(descriptor):
-        names = [path.name[0] for path in workspace.store.facts.iterdir()]
-        synced.append((os.fstat(descriptor).st_ino == workspace.store.facts.stat().st_ino, names))
+        names = [path.name[0] for path in workspace.facts.iterdir()]
+        synced.append((os.fstat(descriptor).st_ino == workspace.facts.stat().st_ino, names))
         real(descriptor)
 
     monkeypatch.setattr(os, "fsync", fsync)
@@ -84,15 +84,17 @@ def test_a_commit_is_synced_renamed_and_its_folder_synced_in_that_order(workspac
 def test_a_crash_in_mid_compaction_leaves_each_fact_once(workspace, tmp_path):
     for body in (b"a", b"b"):
         workspace.commit([fact(body)])
-    shutil.copytree(workspace.store.facts, tmp_path / "before")
+    shutil.copytree(workspace.facts, tmp_path / "before")
     with FactWriter(workspace.store) as writer:
         writer.tidy()
-    shutil.copytree(tmp_path / "before", workspace.store.facts, dirs_exist_ok=True)
-    (workspace.store.facts / ".w0-0000000003-0000000003.parquet.draft").write_bytes(b"half")
+    shutil.copytree(tmp_path / "before", workspace.facts, dirs_exist_ok=True)
+    (workspace.store.root / "facts" / ".w0-0000000003-0000000003.parquet.draft").write_bytes(
+        b"half"
+    )
 
     assert bodies(workspace.store) == [b"a", b"b"]
     workspace.commit([fact(b"c")])
-    assert sorted(path.name for path in workspace.store.facts.iterdir()) == [
+    assert sorted(path.name for path in workspace.facts.iterdir()) == [
         "w0-0000000001-0000000002.parquet",
         "w0-0000000003-0000000003.parquet",
     ]
@@ -149,7 +151,7 @@ def test_a_repeated_history_is_stored_once(workspace):
         writer.tidy()
 
     random_bytes = 300 * 2_000
-    assert sum(path.stat().st_size for path in workspace.store.facts.iterdir()) < 1.5 * random_bytes
+    assert sum(path.stat().st_size for path in workspace.facts.iterdir()) < 1.5 * random_bytes
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_repeated_history_is_stored_once(workspace):
 )
 def test_a_damaged_file_is_named(workspace, damage):
     workspace.add_transcripts(transcript())
-    [path] = workspace.store.facts.iterdir()
+    [path] = workspace.facts.iterdir()
     path.write_bytes(damage(path.read_bytes()))
 
     with pytest.raises(StoreError, match=f"{path.name} is damaged"):
@@ -168,7 +170,7 @@ def test_a_damaged_file_is_named(workspace, damage):
 
 def test_a_file_from_a_later_format_is_refused(workspace):
     workspace.add_transcripts(transcript())
-    [path] = workspace.store.facts.iterdir()
+    [path] = workspace.facts.iterdir()
     pq.write_table(pq.read_table(path).replace_schema_metadata({"shadowloop.format": "2"}), path)
 
     with pytest.raises(StoreError, match=r"format 2.*upgrade"):
@@ -178,7 +180,7 @@ def test_a_file_from_a_later_format_is_refused(workspace):
 def test_the_views_follow_a_file_that_is_taken_out_and_put_back(workspace, tmp_path):
     workspace.add_transcripts(transcript(case="a"))
     assert workspace.rows("SELECT case_id FROM runs") == [("a",)]
-    [path] = workspace.store.facts.iterdir()
+    [path] = workspace.facts.iterdir()
     path.rename(tmp_path / "aside")
 
     workspace.add_transcripts(transcript(case="b"))

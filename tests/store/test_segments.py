@@ -1,11 +1,12 @@
 import pyarrow as pa
 
+from shadowloop.store.disk import DiskShelf
 from shadowloop.store.segments import Segments
 
 
 def test_a_table_that_only_one_of_the_merged_segments_held_can_be_looked_up(tmp_path):
     schema = pa.schema({"revision": pa.int64(), "key": pa.string()})
-    segments = Segments(tmp_path / "tables", {"rare": schema, "usual": schema})
+    segments = Segments(DiskShelf(tmp_path), "abc", {"rare": schema, "usual": schema})
     for table in ("rare", "usual"):
         segments.append({table: [{"revision": next(segments.revisions()), "key": "k"}]}, [], {})
 

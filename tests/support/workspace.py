@@ -25,6 +25,14 @@ class Workspace:
         self.derived = Derived(self.store, load_config(self.config_file))
 
     @property
+    def facts(self):
+        return self.store.root / "facts"
+
+    @property
+    def tables(self):
+        return self.store.root / self.derived.segments.folder
+
+    @property
     def options(self):
         return ["--store", self.store.root, "--config", self.config_file]
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from shadowloop.alerts.alert import Alert
 from shadowloop.records.errors import StoreError
-from shadowloop.store.durable import draft_of, publish, sync
 from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
 
+_NOTE, _DAMAGED_NOTE = "alerts/state.json", "alerts/state.damaged"
 _ORDER = ("firing", "pending", "resolved")
 
 
@@ -46,33 +45,28 @@ def read_alerts(store: Store) -> list[Alert]:
 
 def read_memory(store: Store) -> Memory:
     try:
-        return _FORMAT.validate_json(_path(store).read_bytes())
+        return _FORMAT.validate_json(store.shelf.read(_NOTE))
     except FileNotFoundError:
         return Memory()
     except ValidationError:
-        raise StoreError(f"{_path(store)} is damaged; `serve` sets it aside") from None
+        raise StoreError(f"{store.place}/{_NOTE} is damaged; `serve` sets it aside") from None
 
 
 @contextmanager
 def changing(store: Store) -> Iterator[Memory]:
     """What the block assigns to the memory is durable when it ends. Nobody writes meanwhile."""
-    path = _path(store)
-    with store.lock("alerts"):
+    shelf = store.shelf
+    with store.lock("alerts") as lock:
         try:
             before = read_memory(store)
         except StoreError:
-            aside = path.replace(path.with_suffix(".damaged"))
-            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
             before = Memory()
+            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE))
+            shelf.write(_NOTE, _FORMAT.dump_json(before))
+            aside = f"{store.place}/{_DAMAGED_NOTE}"
+            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
         memory = Memory(before.alerts, before.pauses)
         yield memory
         if memory != before:
-            if not path.parent.is_dir():
-                path.parent.mkdir()
-                sync(store.root)
-            draft_of(path).write_bytes(_FORMAT.dump_json(memory))
-            publish(path)
-
-
-def _path(store: Store) -> Path:
-    return store.root / "alerts" / "state.json"
+            lock.check()
+            shelf.write(_NOTE, _FORMAT.dump_json(memory))

@@ -21,4 +21,4 @@ def open(
     from shadowloop.ingest.config_file import load_config
     from shadowloop.store.folder import Store
 
-    return Frames(Store.open(Path(store)), load_config(None if config is None else Path(config)))
+    return Frames(Store.open(store), load_config(None if config is None else Path(config)))

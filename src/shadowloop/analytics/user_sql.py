@@ -34,7 +34,8 @@ def select(
         if bounds:
             connection.execute("SET threads = 1; SET temp_directory = ''")
             connection.execute("SET memory_limit = ?", [f"{bounds.memory_mb}MB"])
-        connection.execute("SET allowed_directories = ?", [[str(derived.segments.folder)]])
+        tables = derived.store.root / derived.segments.folder
+        connection.execute("SET allowed_directories = ?", [[str(tables)]])
         connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         try:
             statements = connection.extract_statements(query)

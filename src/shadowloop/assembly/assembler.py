@@ -10,7 +10,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import TraceCache
 from shadowloop.store.fact_reader import FactReader, Watermarks
-from shadowloop.store.ranges import delete
+from shadowloop.store.segments import Segments, stored_keys
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +25,14 @@ class Assembler:
     """Use it in a `with` block, which waits up to `wait_s` for the lock or raises `Timeout`."""
 
     def __init__(self, derived: Derived, wait_s: float = 0.0) -> None:
-        self._derived = derived
         self._lock = derived.store.lock(f"assembler-{derived.key}")
+        self._derived = derived.under(self._lock)
         self._wait_s = wait_s
         self._reader = SpanReader(derived.config, keep_prompts=False)
         self._cache = TraceCache(_CACHE_BYTES)
 
     def __enter__(self) -> "Assembler":
-        self._lock.acquire(timeout=self._wait_s, poll_interval=0.02)
+        self._lock.acquire(timeout=self._wait_s)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -41,7 +41,8 @@ class Assembler:
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
         derived = self._derived
-        if derived.is_stale() or not derived.segments.live():
+        self._lock.check()
+        if derived.is_stale() or not derived.segments.state():
             derived.segments.clear()
             self._cache = TraceCache(_CACHE_BYTES)
         if derived.includes(goal):
@@ -75,14 +76,15 @@ class Assembler:
     def drop_unused_tables(self) -> None:
         """Delete the tables of other code or configurations that have lain unchanged for a day."""
         store = self._derived.store
-        for folder in store.derived.glob("[0-9a-f]*"):
+        for key in stored_keys(store.shelf):
+            unused = Segments(store.shelf, key, {})
             try:
                 if (
-                    time.time() - folder.stat().st_mtime > _UNUSED_TABLES_KEPT_S
-                    and folder.name != self._derived.key
+                    key != self._derived.key
+                    and store.shelf.age_s(unused.folder) > _UNUSED_TABLES_KEPT_S
                 ):
-                    with store.lock(f"assembler-{folder.name}").acquire(blocking=False):
-                        delete([folder])
+                    with store.lock(f"assembler-{key}").acquire(blocking=False):
+                        unused.clear()
             except (Timeout, FileNotFoundError):
                 continue
 
@@ -96,7 +98,7 @@ def catch_up(derived: Derived) -> None:
     progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
     while derived.is_stale() or not derived.includes(goal):
         try:
-            with Assembler(derived, wait_s=0.05) as assembler:
+            with Assembler(derived, wait_s=derived.store.poll_s / 2) as assembler:
                 assembler.assemble(FactReader(derived.store).watermarks())
                 assembler.tidy(idle=True, grace_s=0)
                 assembler.drop_unused_tables()

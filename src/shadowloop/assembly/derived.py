@@ -1,5 +1,6 @@
 """Where the tables for one version of the code and one configuration are kept."""
 
+import copy
 from collections.abc import Collection
 from functools import cache
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from shadowloop.records.config import Config
 from shadowloop.records.ids import derive_id
 from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import Store
+from shadowloop.store.locks import Lock
 from shadowloop.store.segments import Segments
 
 _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
@@ -33,7 +35,13 @@ class Derived:
         self.store = store
         self.config = config
         self.key = derive_id(_code_version(), config.judgement)
-        self.segments = Segments(store.derived / self.key, SCHEMAS)
+        self.segments = Segments(store.shelf, self.key, SCHEMAS)
+
+    def under(self, lock: Lock) -> "Derived":
+        """The same tables, for changing while this lock is held and no longer."""
+        guarded = copy.copy(self)
+        guarded.segments = Segments(self.store.shelf, self.key, SCHEMAS, lock.check)
+        return guarded
 
     def watermarks(self) -> Watermarks:
         """The last commit of each writer that the tables include."""

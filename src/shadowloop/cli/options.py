@@ -8,13 +8,19 @@ import typer
 if TYPE_CHECKING:
     from shadowloop.assembly.derived import Derived
 
-DEFAULT_STORE = Path(".shadowloop")
-StoreOption = Annotated[Path, typer.Option("--store", metavar="DIR", help="The store's folder.")]
+DEFAULT_STORE = ".shadowloop"
+StoreOption = Annotated[
+    str,
+    typer.Option(
+        "--store", metavar="DIR", envvar="SHADOWLOOP_STORE", help="A folder, or s3://bucket/prefix."
+    ),
+]
 ConfigOption = Annotated[
     Path | None,
     typer.Option(
         "--config",
         metavar="FILE",
+        envvar="SHADOWLOOP_CONFIG",
         help="The configuration.  [default: shadowloop.toml, if present]",
     ),
 ]
@@ -24,7 +30,7 @@ HtmlOption = Annotated[
 ]
 
 
-def open_derived(store: Path, config: Path | None, *, create: bool = False) -> "Derived":
+def open_derived(store: str, config: Path | None, *, create: bool = False) -> "Derived":
     from shadowloop.assembly.derived import Derived
     from shadowloop.ingest.config_file import load_config
     from shadowloop.store.folder import Store

@@ -47,7 +47,7 @@ def collector(
             parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
         except Timeout:
             raise StoreError(
-                f"another `serve` is using {derived.store.root}; stop it, or name another --store"
+                f"another `serve` is using {derived.store.place}; stop it, or name another --store"
             ) from None
         listener = parts.enter_context(listen(port, access.address))
         writer = parts.enter_context(FactWriter(derived.store))

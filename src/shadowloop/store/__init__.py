@@ -1,1 +1,1 @@
-"""Parquet files in one folder: append-only facts, and tables derived from them."""
+"""Parquet files in a folder or a bucket: append-only facts, and tables derived from them."""

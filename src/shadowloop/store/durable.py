@@ -26,5 +26,5 @@ def publish(path: Path) -> None:
         for file in draft.iterdir():
             sync(file)
     sync(draft)
-    draft.rename(path)
+    draft.replace(path)
     sync(path.parent)

@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 
 from shadowloop.records.errors import StoreError
 from shadowloop.records.facts import Fact
+from shadowloop.store.ranges import Range
+from shadowloop.store.shelf import Shelf
 
 FORMAT_VERSION = 1
 _FORMAT_KEY = b"shadowloop.format"
@@ -119,9 +121,10 @@ def _row_groups(facts: Iterable[Fact]) -> Iterator[_RowGroup]:
 class FactFile:
     """An open file, which stays readable when a compaction deletes it."""
 
-    def __init__(self, path: Path, writer: str) -> None:
-        self._path = path
-        self._writer = writer
+    def __init__(self, shelf: Shelf, held: Range) -> None:
+        self._path = f"{shelf.place}/{held.entry.name}"
+        self._writer = held.writer
+        path = shelf.fetch(held.entry)
         with self._naming_damage():
             self._file = pq.ParquetFile(
                 path, read_dictionary=_SHARED_COLUMNS, page_checksum_verification=True
@@ -129,8 +132,8 @@ class FactFile:
         version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"none").decode()
         if version != str(FORMAT_VERSION):
             raise StoreError(
-                f"{path} has format {version}, and this release reads format {FORMAT_VERSION}; "
-                "upgrade shadowloop"
+                f"{self._path} has format {version}, and this release reads format "
+                f"{FORMAT_VERSION}; upgrade shadowloop"
             )
 
     def all(self) -> Iterator[Fact]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shadowloop.records.facts import Fact
 from shadowloop.store.fact_file import FactFile
-from shadowloop.store.folder import Store
+from shadowloop.store.folder import FACTS, Store
 from shadowloop.store.ranges import Range, list_ranges
 
 Watermarks = Mapping[str, int]  # each writer's last commit
@@ -21,7 +21,7 @@ class Place(NamedTuple):
 
 class FactReader:
     def __init__(self, store: Store) -> None:
-        self._folder = store.facts
+        self._shelf = store.shelf
         self._live: list[Range] = []
 
     def watermarks(self) -> dict[str, int]:
@@ -85,7 +85,7 @@ class FactReader:
         return ids
 
     def _list(self) -> list[Range]:
-        self._live, _ = list_ranges(self._folder)
+        self._live, _ = list_ranges(self._shelf, FACTS)
         return self._live
 
     def _open(self, place: Place) -> tuple[Range, FactFile] | None:
@@ -99,7 +99,7 @@ class FactReader:
             if held is None:
                 return None
             try:
-                return held, FactFile(held.path, held.writer)
+                return held, FactFile(self._shelf, held)
             except FileNotFoundError:
                 live = self._list()  # it was compacted just now
                 if held in live:

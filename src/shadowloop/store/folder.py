@@ -1,50 +1,60 @@
-"""The store's folder: `facts/` is kept for ever, and `derived/` can be deleted at any time."""
+"""A store: `facts/` is what it was told, and `derived/` can be deleted at any time."""
 
 import re
 from dataclasses import dataclass
+from os import PathLike, fspath
 from pathlib import Path
 
-from filelock import FileLock
-
 from shadowloop.records.errors import StoreError
-from shadowloop.store.durable import sync
+from shadowloop.store.disk import DiskShelf
+from shadowloop.store.locks import Lock
+from shadowloop.store.shelf import Shelf
+
+FACTS, DERIVED = "facts", "derived"
 
 
 @dataclass(frozen=True)
 class Store:
-    root: Path
+    shelf: Shelf
 
     @classmethod
-    def create(cls, root: Path) -> "Store":
-        store = cls(root.absolute())
+    def create(cls, place: str | PathLike[str]) -> "Store":
+        shelf = _shelf_at(fspath(place))
         try:
-            if not store.facts.is_dir():
-                store.facts.mkdir(parents=True, exist_ok=True)
-                sync(store.root)
-                sync(store.root.parent)
+            shelf.prepare()
         except OSError as error:
-            raise StoreError(f"cannot make a store at {root}: {error.strerror}") from None
-        return store
+            raise StoreError(f"cannot make a store at {place}: {error.strerror}") from None
+        return cls(shelf)
 
     @classmethod
-    def open(cls, root: Path) -> "Store":
-        store = cls(root.absolute())
-        if not store.facts.is_dir():
-            raise StoreError(
-                f"there is no store at {root}; `serve`, `import` and `demo` make one, "
-                "and --store names another"
-            )
-        return store
+    def open(cls, place: str | PathLike[str]) -> "Store":
+        shelf = _shelf_at(fspath(place))
+        try:
+            if shelf.has_facts():
+                return cls(shelf)
+        except OSError as error:
+            raise StoreError(f"cannot open the store at {place}: {error.strerror}") from None
+        raise StoreError(
+            f"there is no store at {place}; `serve`, `import` and `demo` make one, "
+            "and --store names another"
+        )
 
     @property
-    def facts(self) -> Path:
-        return self.root / "facts"
+    def place(self) -> str:
+        return self.shelf.place
 
     @property
-    def derived(self) -> Path:
-        return self.root / "derived"
+    def root(self) -> Path:
+        return self.shelf.root
 
-    def lock(self, name: str) -> FileLock:
-        """A lock that the operating system frees when its process dies."""
+    @property
+    def poll_s(self) -> float:
+        return self.shelf.poll_s
+
+    def lock(self, name: str) -> Lock:
         assert re.fullmatch(r"[\w-]+", name), name
-        return FileLock(self.root / "locks" / f"{name}.lock", thread_local=False)
+        return self.shelf.lock(name)
+
+
+def _shelf_at(place: str) -> Shelf:
+    return DiskShelf(Path(place))

@@ -6,6 +6,7 @@ listing the old revision in the `superseded` table, all in one segment.
 
 import contextlib
 import itertools
+import re
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,8 @@ import pyarrow.parquet as pq
 
 from shadowloop.records.errors import StoreError
 from shadowloop.store import ranges
-from shadowloop.store.durable import draft_of, publish
+from shadowloop.store.folder import DERIVED
+from shadowloop.store.shelf import Entry, Shelf
 
 T = TypeVar("T")
 Rows = Mapping[str, Sequence[Mapping[str, Any]]]
@@ -41,21 +43,41 @@ _UNREADABLE = (FileNotFoundError, duckdb.IOException, pa.ArrowInvalid, orjson.JS
 
 
 class Segments:
-    """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps."""
+    """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
 
-    def __init__(self, folder: Path, schemas: Mapping[str, pa.Schema]) -> None:
-        self.folder = folder
+    `check` is called before each change, and raises unless that lock is still held.
+    """
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        key: str,
+        schemas: Mapping[str, pa.Schema],
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.folder = f"{DERIVED}/{key}"
+        self._shelf = shelf
         self._schemas = {**schemas, _SUPERSEDED: pa.schema([("revision", pa.int64())])}
-        self._replaced_at: dict[Path, float] = {}
+        self._check = check
+        self._replaced_at: dict[Entry, float] = {}
+        self._next_number: int | None = None
 
     def live(self) -> list[ranges.Range]:
-        return ranges.list_ranges(self.folder)[0] if self.folder.is_dir() else []
+        return ranges.list_ranges(self._shelf, self.folder)[0]
 
     def state(self) -> dict[str, Any]:
-        """What the writer of the newest segment left with it."""
-        return self._retrying(
-            lambda live: orjson.loads((live[-1].path / _STATE_FILE).read_bytes()) if live else {}
-        )
+        """What the writer of the newest segment left with it. Empty if they must be built anew."""
+
+        def attempt(live: list[ranges.Range]) -> dict[str, Any]:
+            due = [1, *(each.last + 1 for each in live)]
+            if not live or [each.first for each in live] != due[:-1]:
+                return {}
+            state: dict[str, Any] = orjson.loads(
+                self._shelf.read_inside(live[-1].entry, _STATE_FILE)
+            )
+            return state
+
+        return self._retrying(attempt)
 
     def read(
         self, query: Callable[[duckdb.DuckDBPyConnection], T], tables: Collection[str] = ()
@@ -66,7 +88,7 @@ class Segments:
         """
 
         def attempt(live: list[ranges.Range]) -> T:
-            with self._connect(live, tables or self._schemas) as connection:
+            with self._connect(self._fetch(live), tables or self._schemas) as connection:
                 return query(connection)
 
         return self._retrying(attempt)
@@ -79,7 +101,8 @@ class Segments:
 
         def attempt(live: list[ranges.Range]) -> list[dict[str, Any]]:
             found = self._schemas[table].empty_table()
-            for segment in live:
+            segments = self._fetch(live)
+            for segment in segments:
                 # A segment can supersede only what came before it.
                 for file in _files([segment], _SUPERSEDED) if found else ():
                     gone = pq.ParquetFile(file).read(use_threads=False)[0]
@@ -89,73 +112,88 @@ class Segments:
                     # DuckDB, when it merges segments, may write a column as NOT NULL.
                     parts = [found, *_matching(file, column, wanted)]
                     found = pa.concat_tables(parts, promote_options="default")
-            _check_present(live)
+            _check_present(segments)
             rows: list[dict[str, Any]] = found.to_pylist()
             return rows
 
         return self._retrying(attempt)
 
     def revisions(self) -> Iterator[int]:
-        """Unused revisions for the rows of the next segment."""
-        return itertools.count(self._next_number() * _REVISIONS_PER_SEGMENT)
+        """Unused revisions for the rows of the next segment. Call it before looking anything up.
+
+        `append` then fails if another segment has appeared meanwhile, such as an earlier one of
+        this process that reached the bucket after it was given up.
+        """
+        live = self.live()
+        self._next_number = live[-1].last + 1 if live else 1
+        return itertools.count(self._next_number * _REVISIONS_PER_SEGMENT)
 
     def append(self, rows: Rows, superseded: Iterable[int], state: Mapping[str, Any]) -> None:
-        number = self._next_number()
+        number, self._next_number = self._next_number, None
+        assert number is not None, "`revisions` comes first"
         rows = {**rows, _SUPERSEDED: [{"revision": revision} for revision in superseded]}
-        path = self._begin(number, number)
-        for name, schema in self._schemas.items():
-            if rows.get(name):
-                table = pa.Table.from_pylist(rows[name], schema)
-                file = draft_of(path) / f"{name}.parquet"
-                pq.write_table(table, file, compression="zstd", store_schema=False)
-        (draft_of(path) / _STATE_FILE).write_bytes(orjson.dumps(state))
-        publish(path)
+        with self._writing(number, number) as draft:
+            for name, schema in self._schemas.items():
+                if rows.get(name):
+                    table = pa.Table.from_pylist(rows[name], schema)
+                    file = draft / f"{name}.parquet"
+                    pq.write_table(table, file, compression="zstd", store_schema=False)
+            (draft / _STATE_FILE).write_bytes(orjson.dumps(state))
 
     def compact(self, *, idle: bool = False) -> bool:
         """Merge recent segments, leaving out the rows that they supersede among themselves."""
-        live = self.live()
         chosen = ranges.choose_merge(
-            live,
+            self.live(),
+            self._shelf.size,
             at_least=2 if idle else 8,
             free_bytes=_SMALL_SEGMENT_BYTES if idle else 0,
             full_bytes=_FULL_SEGMENT_BYTES,
         )
         if not chosen:
             return False
-        path = self._begin(chosen[0].first, chosen[-1].last)
+        parts = self._fetch(chosen)
         earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
-        with self._connect(chosen, self._schemas) as connection:
+        with (
+            self._writing(chosen[0].first, chosen[-1].last) as draft,
+            self._connect(parts, self._schemas) as connection,
+        ):
             for name in self._schemas:
-                if _files(chosen, name):
+                if _files(parts, name):
                     rows = connection.sql(f"FROM stored.{name}")
                     kept = rows.filter(earlier) if name == _SUPERSEDED else rows
-                    kept.write_parquet(str(draft_of(path) / f"{name}.parquet"), compression="zstd")
-        (draft_of(path) / _STATE_FILE).write_bytes((chosen[-1].path / _STATE_FILE).read_bytes())
-        publish(path)
+                    kept.write_parquet(str(draft / f"{name}.parquet"), compression="zstd")
+            (draft / _STATE_FILE).write_bytes((parts[-1] / _STATE_FILE).read_bytes())
         return True
 
     def sweep(self, grace_s: float) -> None:
         """Delete replaced segments. A query that outlasts the grace period is run again."""
-        if not self.folder.is_dir():
-            return
         now = time.monotonic()
-        replaced = ranges.list_ranges(self.folder)[1]
-        self._replaced_at = {each.path: self._replaced_at.get(each.path, now) for each in replaced}
-        ranges.delete(path for path, since in self._replaced_at.items() if now - since >= grace_s)
-        ranges.delete(self.folder.glob(".*.draft"))
+        replaced = [each.entry for each in ranges.list_ranges(self._shelf, self.folder)[1]]
+        self._replaced_at = {each: self._replaced_at.get(each, now) for each in replaced}
+        self._delete(each for each, since in self._replaced_at.items() if now - since >= grace_s)
+        self._shelf.discard_drafts(self.folder)
 
     def clear(self) -> None:
-        ranges.delete([self.folder])
+        """In such an order that what is left is always the tables as they once were."""
+        live, replaced = ranges.list_ranges(self._shelf, self.folder)
+        self._delete([*(each.entry for each in (*replaced, *reversed(live))), Entry(self.folder)])
 
-    def _next_number(self) -> int:
-        live = self.live()
-        return live[-1].last + 1 if live else 1
+    def _delete(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._check()
+            self._shelf.delete([entry])
 
-    def _begin(self, first: int, last: int) -> Path:
-        path = self.folder / ranges.range_name("batch", first, last)
-        ranges.delete([draft_of(path)])
-        draft_of(path).mkdir(parents=True)
-        return path
+    @contextlib.contextmanager
+    def _writing(self, first: int, last: int) -> Iterator[Path]:
+        name = f"{self.folder}/{ranges.range_name('batch', first, last)}"
+        draft = self._shelf.draft(name)
+        draft.mkdir()
+        yield draft
+        self._check()
+        self._shelf.publish(name)
+
+    def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
+        return [self._shelf.fetch(each.entry) for each in segments]
 
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
         while True:
@@ -167,7 +205,7 @@ class Segments:
                     raise self._damaged(error) from None
 
     def _connect(
-        self, segments: Sequence[ranges.Range], tables: Collection[str]
+        self, segments: Sequence[Path], tables: Collection[str]
     ) -> duckdb.DuckDBPyConnection:
         files = {name: _files(segments, name) for name in dict.fromkeys((_SUPERSEDED, *tables))}
         _check_present(segments)
@@ -189,16 +227,22 @@ class Segments:
 
     def _damaged(self, error: Exception) -> StoreError:
         return StoreError(
-            f"the derived tables are damaged ({error}). Delete {self.folder}: "
+            f"the derived tables are damaged ({error}). Delete {self._shelf.place}/{self.folder}: "
             "it is rebuilt from the facts."
         )
 
 
-def newest_states(derived: Path) -> Iterator[dict[str, Any]]:
+def stored_keys(shelf: Shelf) -> list[str]:
+    """Those of each set of tables in a store."""
+    names = (entry.last_part for entry in shelf.listing(DERIVED))
+    return [name for name in names if re.fullmatch("[0-9a-f]+", name)]
+
+
+def newest_states(shelf: Shelf) -> Iterator[dict[str, Any]]:
     """The state of each set of tables in a store, as far as it can be read."""
-    for folder in derived.glob("[0-9a-f]*"):
+    for key in stored_keys(shelf):
         with contextlib.suppress(StoreError, FileNotFoundError):
-            if state := Segments(folder, {}).state():
+            if state := Segments(shelf, key, {}).state():
                 yield state
 
 
@@ -207,15 +251,15 @@ def _columns(schema: pa.Schema) -> str:
     return ", ".join(f'"{column.name}" {_SQL_TYPES[column.type]}' for column in schema)
 
 
-def _files(segments: Sequence[ranges.Range], table: str) -> list[str]:
-    paths = (each.path / f"{table}.parquet" for each in segments)
+def _files(segments: Sequence[Path], table: str) -> list[str]:
+    paths = (each / f"{table}.parquet" for each in segments)
     return [str(path) for path in paths if path.exists()]
 
 
-def _check_present(segments: Sequence[ranges.Range]) -> None:
+def _check_present(segments: Sequence[Path]) -> None:
     """An empty table has no file, so a swept segment would otherwise pass for an empty one."""
     for each in segments:
-        (each.path / _STATE_FILE).stat()
+        (each / _STATE_FILE).stat()
 
 
 def _matching(path: str, column: str, wanted: pa.Array) -> Iterator[pa.Table]:

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -20,6 +19,9 @@ from shadowloop.collector.metrics.queries import select
 from shadowloop.collector.metrics.totals import Totals
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
 from shadowloop.shadow.pending import served_since_us
+from shadowloop.store.folder import DERIVED, FACTS
+from shadowloop.store.segments import stored_keys
+from shadowloop.store.shelf import Shelf
 
 Values = Mapping[tuple[str, ...], float]
 
@@ -134,16 +136,19 @@ def _pending_steps(derived: Derived, pairing: Pairing) -> int:
 
 
 def size_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
-    store = derived.store
-    sizes: Values = {("facts",): _bytes_in(store.facts), ("derived",): _bytes_in(store.derived)}
+    shelf = derived.store.shelf
+    sizes: Values = {
+        ("facts",): _bytes_in(shelf, FACTS),
+        ("derived",): sum(_bytes_in(shelf, f"{DERIVED}/{key}") for key in stored_keys(shelf)),
+    }
     yield gauge("store_bytes", "The size of the store's files.", "part", sizes)
 
 
-def _bytes_in(folder: Path) -> int:
+def _bytes_in(shelf: Shelf, folder: str) -> int:
     total = 0
-    for file in folder.rglob("*.parquet"):
+    for entry in shelf.listing(folder):
         with contextlib.suppress(FileNotFoundError):  # it was compacted just now
-            total += file.stat().st_size
+            total += shelf.size(entry)
     return total
 
 

@@ -6,7 +6,6 @@ Prometheus takes any fall for a restart from zero, and so counts the whole value
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import orjson
@@ -14,10 +13,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from shadowloop.collector.metrics.families import Series
 from shadowloop.collector.metrics.names import Admitted, Name
-from shadowloop.store.durable import draft_of, publish
+from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
 
+_NOTE = "metrics/counters.json"
 _ROUNDING = 9  # digits: a sum of floats differs with the order of its terms
 
 
@@ -66,19 +66,18 @@ def rebased(counts: Counts, totals: Mapping[Series, float]) -> dict[Series, Coun
 _FORMAT = TypeAdapter(tuple[str | None, int, list[tuple[Name, int]], list[tuple[Series, Count]]])
 
 
-def load_ledger(path: Path) -> Ledger:
+def load_ledger(store: Store) -> Ledger:
     try:
-        tables, until_us, admitted, counts = _FORMAT.validate_json(path.read_bytes())
+        tables, until_us, admitted, counts = _FORMAT.validate_json(store.shelf.read(_NOTE))
     except FileNotFoundError:
         return Ledger()
     except ValidationError:
+        path = f"{store.place}/{_NOTE}"
         log.warning("%s is damaged, so the counters start again from the store's totals", path)
         return Ledger()
     return Ledger(tables, until_us, dict(admitted), dict(counts))
 
 
-def save_ledger(path: Path, ledger: Ledger) -> None:
+def save_ledger(store: Store, ledger: Ledger) -> None:
     parts = ledger.tables, ledger.until_us, [*ledger.admitted.items()], [*ledger.counts.items()]
-    path.parent.mkdir(exist_ok=True)
-    draft_of(path).write_bytes(orjson.dumps(parts, default=list))
-    publish(path)
+    store.shelf.write(_NOTE, orjson.dumps(parts, default=list))

@@ -39,7 +39,6 @@ class TotalsReader:
 
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
-        self._path = derived.store.root / "metrics" / "counters.json"
         self._ledger: Ledger | None = None
         self._last: tuple[object, Totals] | None = None
 
@@ -48,14 +47,14 @@ class TotalsReader:
         progress, tables = self._derived.progress().rows, self._build()
         if self._last and self._last[0] == progress:
             return self._last[1]
-        before = self._ledger or load_ledger(self._path)
+        before = self._ledger or load_ledger(self._derived.store)
         ledger, totals = self._derived.segments.read(
             lambda connection: self._count(connection, before, tables)
         )
         if self._build() != tables:
             raise StoreError("the tables are being rebuilt")
         if ledger != before:
-            save_ledger(self._path, ledger)
+            save_ledger(self._derived.store, ledger)
         self._ledger, self._last = ledger, (progress, totals)
         return totals
 

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import StoreError
@@ -13,7 +12,7 @@ from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTur
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.essentials import Essentials, numbers_in
 from shadowloop.replay.stress.user_model import Task, UserModel
-from shadowloop.store.durable import draft_of, publish
+from shadowloop.store.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +61,7 @@ class _Paraphraser:
     def __init__(self, setup: Setup, model: UserModel) -> None:
         self._agent = setup.agent
         self._model = model
-        self._folder = setup.derived.store.root / "paraphrases"
+        self._shelf = setup.derived.store.shelf
         self._mask = masker_for(setup.derived.config.privacy).text
         self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._unchanged: set[str] = set()
@@ -75,12 +74,13 @@ class _Paraphraser:
         if essentials.is_bare:
             return Cue(message=essentials.message, anchor=place)
         key = derive_id(plan.draw, str(place), essentials.message, *essentials.values)
-        path, charged_usd = self._folder / f"{key}.txt", 0.0
+        note, charged_usd = f"paraphrases/{key}.txt", 0.0
         async with self._writing[key]:
-            if not path.exists():
-                paraphrase, charged_usd = await self._write(essentials, key)
-                await asyncio.to_thread(_keep, path, paraphrase)
-        message = path.read_bytes().decode()
+            try:
+                message = (await asyncio.to_thread(self._shelf.read, note)).decode()
+            except FileNotFoundError:
+                message, charged_usd = await self._write(essentials, key)
+                await asyncio.to_thread(_keep, self._shelf, note, message)
         if message == essentials.message:
             self._unchanged.add(key)
         return Cue(message=message, anchor=place, charged_usd=charged_usd)
@@ -106,10 +106,8 @@ class _Paraphraser:
             )
 
 
-def _keep(path: Path, paraphrase: str) -> None:
+def _keep(shelf: Shelf, note: str, paraphrase: str) -> None:
     try:
-        path.parent.mkdir(exist_ok=True)
-        draft_of(path).write_bytes(paraphrase.encode())
-        publish(path)
+        shelf.write(note, paraphrase.encode())
     except OSError as error:
-        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+        raise StoreError(f"cannot write {shelf.place}/{note}: {error.strerror}") from None

@@ -16,17 +16,18 @@ def key_check(key: str) -> str:
 
 def find_key(derived: Derived, check: str | None) -> str:
     """The mask key if one is set, or else the store's own. `check` is that of an earlier one."""
-    variable, path = derived.config.privacy.key_env, derived.store.root / _FILE
+    variable, shelf = derived.config.privacy.key_env, derived.store.shelf
     given = os.environ.get(variable)
     if given and check in (None, key_check(given)):
         return given
     with derived.store.lock("suite-key"):
-        if check is None and not path.exists():
-            path.touch(mode=0o600)
-        kept = path.read_text(encoding="utf-8").strip() if path.exists() else ""
+        try:
+            kept = shelf.read(_FILE).decode().strip()
+        except FileNotFoundError:
+            kept = ""
         if check is None and not kept:
             kept = secrets.token_hex()
-            path.write_text(kept + "\n", encoding="utf-8")
+            shelf.write(_FILE, f"{kept}\n".encode())
     if check not in (None, key_check(kept)):
         raise InputError(
             "the suite's stand-ins were made with another key, so new cases would not match them; "
