@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+{{ include "shadowloop.metadata" (dict "root" .) }}
+data:
+  shadowloop.toml: {{ .Values.config | toJson }}
