@@ -30,7 +30,6 @@ spec:
           url: http://{{ include "shadowloop.webAddress" . }}/gate
           headers:
             - {key: Authorization, value: "Bearer {{ "{{ args.token }}" }}"}
-            - {key: Content-Type, value: application/json}
           jsonBody:
             metadata:
               agent: "{{ "{{ args.agent }}" }}"
