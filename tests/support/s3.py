@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from pathlib import Path
 
 import boto3
 from botocore.config import Config
@@ -53,7 +54,7 @@ class S3:
             "-ip=127.0.0.1",
             "-ip.bind=127.0.0.1",
             "-master.telemetry=false",
-            "-master.peers=none",  # no election, which takes ten seconds
+            "-master.peers=none",
             "-master.volumeSizeLimitMB=256",
             "-volume.max=100",
             "-volume.minFreeSpace=0",
@@ -64,7 +65,9 @@ class S3:
             "-filer.localSocket=filer.sock",
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
-        self._daemon = Daemon(command, folder / "weed.log")
+        one_volume = {**os.environ, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        self._daemon = Daemon(command, folder / "weed.log", one_volume)
+        self._ports = ports.values()
 
     def __enter__(self):
         self._daemon.start()
@@ -74,14 +77,19 @@ class S3:
     def __exit__(self, *_):
         self._daemon.kill()
         self.client.close()
+        for port in self._ports:
+            for socket in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                socket.unlink()
 
     def _takes_writes(self):
         try:
             if not self.client.list_buckets().get("Buckets"):
                 self.client.create_bucket(Bucket=self.bucket)
-            return self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")
+            for _ in range(2):  # the first may slip in before a warm-up of 15 seconds
+                self.client.put_object(Bucket=self.bucket, Key="ready", Body=b"ready")
         except (BotoCoreError, ClientError):
             return False
+        return True
 
     def new_place(self):
         return f"s3://{self.bucket}/{uuid.uuid4().hex[:12]}"

@@ -1,0 +1,12 @@
+# After beside.yaml and kafka.yaml: your back end as before, and shadowloop's copy through Kafka.
+
+exporters:
+  otlp_http/shadowloop:
+    endpoint: http://unused.invalid  # no pipeline has it now, but it must still be valid
+
+service:
+  pipelines:
+    traces/shadowloop:
+      processors: [memory_limiter, batch/detach]
+    logs/shadowloop:
+      processors: [memory_limiter, batch/detach]
