@@ -23,6 +23,7 @@ from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.replay_settings import ReplaySettings
+from shadowloop.records.store_settings import StoreSettings
 from shadowloop.records.validation import explain
 
 DEFAULTS = "*"
@@ -153,6 +154,7 @@ class Attributes(Table):
     agent: str | None = None
     version: str | None = None
     conversation: str | None = None
+    user: str | None = None
 
 
 class Config(Table):
@@ -160,6 +162,7 @@ class Config(Table):
     prices: dict[str, Price] = {}
     privacy: Privacy = Privacy()
     alerts: AlertSettings = AlertSettings()
+    store: StoreSettings = StoreSettings()
     agents: dict[str, Agent] = {}
 
     @field_validator("privacy", mode="before")

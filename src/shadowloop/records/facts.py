@@ -14,6 +14,7 @@ Kind = Literal[
     "replay",
     "start",
     "rejection",
+    "charge",
 ]
 
 # Every model span repeats the conversation so far, and every dialect names a role at the start

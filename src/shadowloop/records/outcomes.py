@@ -169,6 +169,24 @@ class Rejection(_Stored):
         return self._lone_fact("rejection", 0)
 
 
+class Charge(_Stored):
+    """What a worker spent in one day on conversations that `removal` took out of the store.
+
+    It was spent on a `candidate`, or else on the judge of `subject`.
+    """
+
+    removal: str
+    agent: str
+    candidate: str | None
+    subject: str | None
+    worker: str
+    day: int
+    charged_usd: float
+
+    def as_fact(self) -> Fact:
+        return self._lone_fact("charge", 0)
+
+
 def utc_day(time_ns: int) -> int:
     """The day that a charge counts against, in days since 1970."""
     return time_ns // (86_400 * 10**9)

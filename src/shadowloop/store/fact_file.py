@@ -157,6 +157,11 @@ class FactFile:
         ids: list[str] = table.filter(pc.field("kind") == "transcript")["trace_id"].to_pylist()
         return ids
 
+    def traces_by_commit(self) -> Iterator[tuple[str, int]]:
+        with self._naming_damage():
+            table = self._file.read(["trace_id", "commit"], use_threads=False)
+        return zip(table["trace_id"].to_pylist(), table["commit"].to_pylist(), strict=True)
+
     def _read(self, column: str, wanted: Callable[[pa.Array], pa.Array] | None) -> Iterator[Fact]:
         with self._naming_damage():
             for index in range(self._file.num_row_groups):

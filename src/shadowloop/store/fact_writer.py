@@ -1,23 +1,29 @@
 """Append facts to the store, and compact what was appended."""
 
-import heapq
+import contextlib
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from filelock import Timeout
 
 from shadowloop.records.facts import Fact
 from shadowloop.store import ranges
-from shadowloop.store.fact_file import FactFile, file_order, write_facts
+from shadowloop.store.erased import Erased, ErasedNote
+from shadowloop.store.fact_file import write_facts
 from shadowloop.store.folder import FACTS, Store
 from shadowloop.store.locks import Lock, LockLost
+from shadowloop.store.rewriting import (
+    FULL_FILE_BYTES,
+    MOST_FILES_IN_A_MERGE,
+    file_name,
+    live_files,
+    rewriting,
+)
 from shadowloop.store.segments import newest_states
 
-_FULL_FILE_BYTES = 32 * 2**20
 _SMALL_FILE_BYTES = 2**20
-_MOST_FILES_IN_A_MERGE = 64
 
 
 @dataclass
@@ -31,7 +37,7 @@ class _Claim:
 
 
 class FactWriter:
-    """Takes the lowest free writer name, and alone appends to and compacts that name's files.
+    """Takes the lowest free writer name, and alone appends to that name's files.
 
     One thread may commit while another compacts. If the name is lost, it takes another.
     """
@@ -39,6 +45,7 @@ class FactWriter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._shelf = store.shelf
+        self._erased = ErasedNote(store.shelf)
         self._last_received_ns = 0
         self._claim = self._claim_a_name()
 
@@ -53,19 +60,26 @@ class FactWriter:
         return self._claim.name
 
     def commit(self, facts: Iterable[Fact]) -> int:
-        """Store all of the facts durably, and return their number.
+        """Store all of the facts durably but for erased traces, and return their number.
 
         If anything is raised, all are stored or none, and they must not be acknowledged.
         """
         claim = self._held_claim()
         if claim.is_unsure:
-            claim.last = max([claim.last, *(each.last for each in self._own_ranges(claim))])
+            stored = live_files(self._store, claim.name)
+            claim.last = max([claim.last, *(each.last for each in stored)])
         number, claim.is_unsure = claim.last + 1, True
         self._last_received_ns = max(time.time_ns(), self._last_received_ns + 1)
-        written = self._write(claim, number, number, facts, (self._last_received_ns, number))
+        erased, traces = self._erased.current(), set[str]()
+        written = self._write(claim, number, _not_erased(facts, erased, traces))
         # The name's next holder may have merged a range over this number, which hides the file.
         claim.lock.check()
         claim.last, claim.is_unsure = number if written else claim.last, False
+        # An erasure that began meanwhile may have looked for its traces before this file was there.
+        now = self._erased.current()
+        if now is not erased and (overtaken := [*filter(now.covers, traces)]):
+            with rewriting(self._store, claim.name) as files:
+                files.remove(overtaken, [number], number, later_too=False)
         return written
 
     def compact(self, *, up_to: int | None = None, idle: bool = False) -> bool:
@@ -73,26 +87,29 @@ class FactWriter:
 
         This is what keeps a long run's history from being stored once for each commit.
         """
-        claim = self._claim
-        ready = [each for each in self._own_ranges(claim) if up_to is None or each.last <= up_to]
-        chosen = ranges.choose_merge(
-            ready,
-            self._shelf.size,
-            at_least=2 if idle else 16,
-            free_bytes=_SMALL_FILE_BYTES if idle else 0,
-            full_bytes=_FULL_FILE_BYTES,
-        )[-_MOST_FILES_IN_A_MERGE:]
-        if not chosen:
-            return False
-        merged = heapq.merge(
-            *(FactFile(self._shelf, each).all() for each in chosen), key=file_order
-        )
+        name = self._claim.name
+
+        def choose() -> list[ranges.Range]:
+            live = live_files(self._store, name)
+            return ranges.choose_merge(
+                [each for each in live if up_to is None or each.last <= up_to],
+                self._shelf.size,
+                at_least=2 if idle else 16,
+                free_bytes=_SMALL_FILE_BYTES if idle else 0,
+                full_bytes=FULL_FILE_BYTES,
+            )[-MOST_FILES_IN_A_MERGE:]
+
+        with contextlib.suppress(FileNotFoundError):  # another process merged it just now
+            if not choose():
+                return False
         try:
-            self._write(claim, chosen[0].first, chosen[-1].last, merged, None)
-        except LockLost:
-            return False  # the files are another's now
-        self._sweep(claim)
-        return True
+            with rewriting(self._store, name, wait_s=0) as files:
+                if chosen := choose():
+                    files.merge(chosen)
+                    files.sweep()
+                return bool(chosen)
+        except (Timeout, LockLost):
+            return False  # the files are in another's hands
 
     def tidy(self) -> None:
         while self.compact(idle=True):
@@ -112,25 +129,19 @@ class FactWriter:
             # A number is never used twice, even if its file was taken out: tables may have seen it.
             seen = (state["watermarks"].get(claim.name, 0) for state in newest_states(self._shelf))
             claim.last = max(seen, default=0)
-            self._shelf.discard_drafts(FACTS, f"{claim.name}-")
-            self._sweep(claim)
+            with contextlib.suppress(Timeout), rewriting(self._store, claim.name, 0) as files:
+                self._shelf.discard_drafts(FACTS, f"{claim.name}-")
+                files.sweep()
         except BaseException:
             claim.lock.release()
             raise
         return claim
 
-    def _write(
-        self,
-        claim: _Claim,
-        first: int,
-        last: int,
-        facts: Iterable[Fact],
-        stamp: tuple[int, int] | None,
-    ) -> int:
-        name = f"{FACTS}/{ranges.range_name(claim.name, first, last)}.parquet"
+    def _write(self, claim: _Claim, number: int, facts: Iterable[Fact]) -> int:
+        name = file_name(claim.name, number, number)
         draft = self._shelf.draft(name)
         try:
-            written = write_facts(draft, facts, stamp)
+            written = write_facts(draft, facts, (self._last_received_ns, number))
             if written:
                 claim.lock.check()
                 self._shelf.publish(name)
@@ -138,13 +149,13 @@ class FactWriter:
         finally:
             draft.unlink(missing_ok=True)
 
-    def _own_ranges(self, claim: _Claim) -> list[ranges.Range]:
-        live, _ = ranges.list_ranges(self._shelf, FACTS)
-        return [each for each in live if each.writer == claim.name]
 
-    def _sweep(self, claim: _Claim) -> None:
-        _, replaced = ranges.list_ranges(self._shelf, FACTS)
-        self._shelf.delete(each.entry for each in replaced if each.writer == claim.name)
+def _not_erased(facts: Iterable[Fact], erased: Erased, passed: set[str]) -> Iterator[Fact]:
+    """Adds to `passed` the traces that it lets through."""
+    for fact in facts:
+        if fact.trace_id in passed or not (erased and erased.covers(fact.trace_id)):
+            passed.add(fact.trace_id)
+            yield fact
 
 
 def _free_name(store: Store) -> _Claim:

@@ -7,6 +7,7 @@ listing the old revision in the `superseded` table, all in one segment.
 import contextlib
 import itertools
 import re
+import shutil
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ _REVISIONS_PER_SEGMENT = 2**32
 _STATE_FILE = "state.json"
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
+_GATHERED_BYTES, _MOST_GATHERED = 8 * 2**20, 256
 _SQL_TYPES = {
     pa.string(): "VARCHAR",
     pa.list_(pa.string()): "VARCHAR[]",
@@ -93,7 +95,9 @@ class Segments:
 
         return self._retrying(attempt)
 
-    def look_up(self, table: str, column: str, keys: Collection[str]) -> list[dict[str, Any]]:
+    def look_up(
+        self, table: str, column: str, keys: Collection[str], *, superseded_too: bool = False
+    ) -> list[dict[str, Any]]:
         """The current rows whose `column` is one of `keys`, without the cost of starting DuckDB."""
         if not keys:
             return []
@@ -104,7 +108,7 @@ class Segments:
             segments = self._fetch(live)
             for segment in segments:
                 # A segment can supersede only what came before it.
-                for file in _files([segment], _SUPERSEDED) if found else ():
+                for file in _files([segment], _SUPERSEDED) if found and not superseded_too else ():
                     gone = pq.ParquetFile(file).read(use_threads=False)[0]
                     gone = gone.filter(pc.is_in(gone, found["revision"]))
                     found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
@@ -149,8 +153,32 @@ class Segments:
             free_bytes=_SMALL_SEGMENT_BYTES if idle else 0,
             full_bytes=_FULL_SEGMENT_BYTES,
         )
-        if not chosen:
-            return False
+        if chosen:
+            self._merge(chosen)
+        return bool(chosen)
+
+    def gather(self) -> None:
+        """Merge small segments of any age, such as those that `drop` has emptied."""
+        for chosen in ranges.small_neighbours(
+            self.live(), self._shelf.size, most_bytes=_GATHERED_BYTES, most_ranges=_MOST_GATHERED
+        ):
+            self._merge(chosen)
+
+    def drop(self, revisions: Collection[int]) -> None:
+        """Rewrite the segments that hold these superseded rows without them, the newest first."""
+        numbers = {revision // _REVISIONS_PER_SEGMENT for revision in revisions}
+        dropped = pa.array(list(revisions), pa.int64())
+        for held in reversed(self.live()):
+            if not any(held.first <= number <= held.last for number in numbers):
+                continue
+            with self._writing(held.first, held.last, held.edition + 1) as draft:
+                for file in self._shelf.fetch(held.entry).iterdir():
+                    if file.suffix == ".parquet" and file.stem != _SUPERSEDED:
+                        _copy_without(file, draft / file.name, dropped)
+                    else:
+                        shutil.copyfile(file, draft / file.name)
+
+    def _merge(self, chosen: Sequence[ranges.Range]) -> None:
         parts = self._fetch(chosen)
         earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
         with (
@@ -163,7 +191,6 @@ class Segments:
                     kept = rows.filter(earlier) if name == _SUPERSEDED else rows
                     kept.write_parquet(str(draft / f"{name}.parquet"), compression="zstd")
             (draft / _STATE_FILE).write_bytes((parts[-1] / _STATE_FILE).read_bytes())
-        return True
 
     def sweep(self, grace_s: float) -> None:
         """Delete replaced segments. A query that outlasts the grace period is run again."""
@@ -184,8 +211,8 @@ class Segments:
             self._shelf.delete([entry])
 
     @contextlib.contextmanager
-    def _writing(self, first: int, last: int) -> Iterator[Path]:
-        name = f"{self.folder}/{ranges.range_name('batch', first, last)}"
+    def _writing(self, first: int, last: int, edition: int = 0) -> Iterator[Path]:
+        name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
         draft = self._shelf.draft(name)
         draft.mkdir()
         yield draft
@@ -254,6 +281,15 @@ def _columns(schema: pa.Schema) -> str:
 def _files(segments: Sequence[Path], table: str) -> list[str]:
     paths = (each / f"{table}.parquet" for each in segments)
     return [str(path) for path in paths if path.exists()]
+
+
+def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
+    file = pq.ParquetFile(source)
+    schema = file.schema_arrow
+    with pq.ParquetWriter(target, schema, compression="zstd", store_schema=False) as writer:
+        for batch in file.iter_batches(use_threads=False):
+            if kept := batch.filter(pc.invert(pc.is_in(batch["revision"], revisions))):
+                writer.write_batch(kept)
 
 
 def _check_present(segments: Sequence[Path]) -> None:
