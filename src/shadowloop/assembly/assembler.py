@@ -6,15 +6,15 @@ import time
 from filelock import Timeout
 
 from shadowloop.assembly.batch import Batch
+from shadowloop.assembly.bench import LocalBench
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.span_reader import SpanReader
-from shadowloop.assembly.traces import TraceCache
+from shadowloop.assembly.traces import Trace, TraceCache
 from shadowloop.store.fact_reader import FactReader, Watermarks
 from shadowloop.store.segments import Segments, stored_keys
 
 log = logging.getLogger(__name__)
 
-_RECORDINGS = ("span", "log", "transcript")
 _CACHE_BYTES = 64 * 2**20
 _BATCH_BYTES = 48 * 2**20
 _PATIENCE_S = 60.0
@@ -29,7 +29,7 @@ class Assembler:
         self._derived = derived.under(self._lock)
         self._wait_s = wait_s
         self._reader = SpanReader(derived.config, keep_prompts=False)
-        self._cache = TraceCache(_CACHE_BYTES)
+        self._cache = TraceCache[Trace](_CACHE_BYTES)
 
     def __enter__(self) -> "Assembler":
         self._lock.acquire(timeout=self._wait_s)
@@ -49,24 +49,23 @@ class Assembler:
             return 0
 
         done = dict(derived.watermarks())
-        batch, batch_bytes, total = Batch(derived, self._cache), 0, 0
+        batch, total = self._new_batch(), 0
         for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
             for fact in facts:
-                trace = batch.trace(fact.trace_id)
-                batch.has_recordings |= fact.kind in _RECORDINGS
-                size = trace.size
-                trace.add(fact, self._reader)
-                batch_bytes += trace.size - size
+                batch.add(fact)
                 total += 1
-                if batch_bytes > _BATCH_BYTES:
+                if batch.size > _BATCH_BYTES:
                     # The watermark stays behind this file: after a crash it is read again.
                     batch.write(done)
                     derived.segments.compact()
                     log.info("assembling: %s facts read", f"{total:,}")
-                    batch, batch_bytes = Batch(derived, self._cache), 0
+                    batch = self._new_batch()
             done[reached.writer] = reached.commit
         batch.write(done)
         return total
+
+    def _new_batch(self) -> Batch:
+        return Batch(self._derived, LocalBench(self._derived, self._reader, self._cache))
 
     def tidy(self, *, idle: bool, grace_s: float) -> None:
         segments = self._derived.segments

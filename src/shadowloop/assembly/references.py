@@ -1,13 +1,35 @@
 """Each agent's reference version: the configured one, or else the one seen first."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shadowloop.assembly.rows import Rows
 from shadowloop.records.config import Config
 from shadowloop.records.runs import Run
 
 _CENTURY_NS = 100 * 365 * 86_400 * 10**9
+
+
+class Sighting(NamedTuple):
+    agent: str
+    received_ns: int
+    started_ns: int
+    version: str | None
+    run_id: str
+
+
+def sightings(runs: Iterable[Run]) -> list[Sighting]:
+    found = []
+    for run in runs:
+        # Until a run is complete, its agent and version may not be known.
+        if run.complete and run.source not in ("shadow", "replay"):
+            # An operator's list of actions cannot be mirrored, so other runs come before it.
+            is_list = run.source == "human" and not run.steps
+            received_ns = run.received_ns + is_list * _CENTURY_NS
+            found.append(
+                Sighting(run.agent, received_ns, run.started_ns or 0, run.version, run.run_id)
+            )
+    return found
 
 
 class References:
@@ -28,28 +50,14 @@ class References:
         first = self._first.get(agent)
         return self._config.agent(agent).reference or (first[2] if first else None)
 
-    def observe(self, runs: Iterable[Run]) -> set[str]:
+    def observe(self, sightings: Iterable[Sighting]) -> set[str]:
         """Returns the agents whose reference moved, as it can when facts are read out of order."""
         before = {agent: self.of(agent) for agent in self._first}
-        for run in runs:
-            # Until a run is complete, its agent and version may not be known.
-            if run.complete and run.source not in ("shadow", "replay"):
-                # An operator's list of actions cannot be mirrored, so other runs come before it.
-                is_list = run.source == "human" and not run.steps
-                seen = [
-                    run.received_ns + is_list * _CENTURY_NS,
-                    run.started_ns or 0,
-                    run.version,
-                    run.run_id,
-                ]
-                first = self._first.get(run.agent)
-                if (
-                    first is None
-                    or seen[:2] < first[:2]
-                    or (first[3] == run.run_id and seen != first)
-                ):
-                    self._first[run.agent] = seen
-                    self._changed = True
+        for agent, *seen in sightings:
+            first = self._first.get(agent)
+            if first is None or seen[:2] < first[:2] or (first[3] == seen[3] and seen != first):
+                self._first[agent] = seen
+                self._changed = True
         return {agent for agent, reference in before.items() if reference != self.of(agent)}
 
     def write(self, rows: Rows) -> list[int]:

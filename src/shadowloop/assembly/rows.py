@@ -1,15 +1,17 @@
 """Records to rows of the derived tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import orjson
+import pyarrow as pa
 
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.replies import Replies, Verdicts
 from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import total_cost, total_usage
+from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Outcome, Rejection, Started, Verdict, utc_day
@@ -29,6 +31,9 @@ class Rows:
     def add(self, table: str, **columns: object) -> None:
         columns["revision"] = self.revision
         self.tables[table].append(columns)
+
+    def as_arrow(self) -> dict[str, pa.Table]:
+        return {name: pa.Table.from_pylist(own, SCHEMAS[name]) for name, own in self.tables.items()}
 
     def add_run(self, run: Run, limits: Limits) -> None:
         metered = [step for step in run.steps if step.usage]
@@ -215,6 +220,14 @@ class Rows:
             fault=call.fault,
             result_tokens=None if call.result is None else estimate_text_tokens(call.result),
         )
+
+
+def joined(parts: Iterable[Mapping[str, pa.Table]]) -> dict[str, pa.Table]:
+    by_name = defaultdict(list)
+    for part in parts:
+        for name, table in part.items():
+            by_name[name].append(table)
+    return {name: pa.concat_tables(tables) for name, tables in by_name.items()}
 
 
 def _microseconds(time_ns: int | None) -> int | None:

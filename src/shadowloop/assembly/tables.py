@@ -87,7 +87,7 @@ SCHEMAS = {
     # case. `places` are the commits that hold the trace's facts. A `mark` has a row of its own.
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
-        case_key=_TEXT, deeds=_TEXT, mark=_TEXT,
+        conversation_id=_TEXT, case_key=_TEXT, deeds=_TEXT, mark=_TEXT,
     ),
 }
 # fmt: on

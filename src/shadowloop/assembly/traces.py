@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Generic, Protocol, TypeVar
 
 from shadowloop.assembly.decisions import build_operator_run
 from shadowloop.assembly.derived import Derived
@@ -183,20 +184,28 @@ def load_traces(
         into[fact.trace_id].add(fact, reader)
 
 
-class TraceCache:
+class _Cacheable(Protocol):
+    trace_id: str
+    size: int
+
+
+T = TypeVar("T", bound=_Cacheable)
+
+
+class TraceCache(Generic[T]):
     """The most recently assembled traces, so that their next spans need no reading from disk."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
-        self._traces: OrderedDict[str, Trace] = OrderedDict()
+        self._traces: OrderedDict[str, T] = OrderedDict()
 
-    def take(self, trace_id: str) -> Trace | None:
+    def take(self, trace_id: str) -> T | None:
         trace = self._traces.pop(trace_id, None)
         self._bytes -= trace.size if trace else 0
         return trace
 
-    def put(self, trace: Trace) -> None:
+    def put(self, trace: T) -> None:
         self._traces[trace.trace_id] = trace
         self._bytes += trace.size
         while self._bytes > self._max_bytes:

@@ -25,7 +25,7 @@ from shadowloop.store.folder import DERIVED
 from shadowloop.store.shelf import Entry, Shelf
 
 T = TypeVar("T")
-Rows = Mapping[str, Sequence[Mapping[str, Any]]]
+Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
 
 _SUPERSEDED = "superseded"
 _REVISIONS_PER_SEGMENT = 2**32
@@ -139,7 +139,7 @@ class Segments:
         with self._writing(number, number) as draft:
             for name, schema in self._schemas.items():
                 if rows.get(name):
-                    table = pa.Table.from_pylist(rows[name], schema)
+                    table = _as_table(rows[name], schema)
                     file = draft / f"{name}.parquet"
                     pq.write_table(table, file, compression="zstd", store_schema=False)
             (draft / _STATE_FILE).write_bytes(orjson.dumps(state))
@@ -271,6 +271,10 @@ def newest_states(shelf: Shelf) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(StoreError, FileNotFoundError):
             if state := Segments(shelf, key, {}).state():
                 yield state
+
+
+def _as_table(rows: pa.Table | Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, schema)
 
 
 def _columns(schema: pa.Schema) -> str:

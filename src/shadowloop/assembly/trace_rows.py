@@ -1,0 +1,168 @@
+"""The costly part of assembly: traces to rows. It needs no store, so it can run anywhere."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shadowloop.assembly.conversations import Setting, judge, settle
+from shadowloop.assembly.deeds import Deeds
+from shadowloop.assembly.derived import encode_places
+from shadowloop.assembly.echoes import Marks, index_keys
+from shadowloop.assembly.judged_runs import add_judged_run
+from shadowloop.assembly.references import Sighting, sightings
+from shadowloop.assembly.replayed import add_replay_rows
+from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
+from shadowloop.assembly.reviews import add_reviews
+from shadowloop.assembly.rows import Rows
+from shadowloop.assembly.run_shadows import run_shadow
+from shadowloop.assembly.shadows import by_candidate
+from shadowloop.assembly.step_shadows import step_shadow
+from shadowloop.assembly.traces import Trace
+from shadowloop.assembly.trials import case_key
+from shadowloop.records.config import Config
+from shadowloop.records.ids import derive_id
+from shadowloop.records.outcomes import Outcome
+from shadowloop.records.runs import Run
+
+
+class Outline(NamedTuple):
+    """What ties a trace to others: the keys of its conversations, and its model calls' marks."""
+
+    conversations: frozenset[str] = frozenset()
+    marks: Marks = Marks()
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Outline":
+        return cls(frozenset(filter(None, map(_conversation_key, trace.runs))), trace.marks)
+
+
+class Order(NamedTuple):
+    """What is asked for one trace.
+
+    `signature` is that of its stored rows, if it has no new facts. They stand if it still holds.
+    """
+
+    revision: int
+    signature: str | None = None
+    is_echo: bool = False
+
+
+class Finished(NamedTuple):
+    """What the rest of the store needs to know of a trace. `deeds` are of a rewritten one."""
+
+    is_rewritten: bool
+    sightings: list[Sighting]
+    deeds: list[Deeds]
+
+
+class Assembled(NamedTuple):
+    tables: dict[str, pa.Table]
+    traces: dict[str, Finished]
+
+
+def assemble_traces(
+    traces: Mapping[str, Trace], orders: Mapping[str, Order], config: Config
+) -> Assembled:
+    """A conversation's rows are right only if all its traces are given."""
+    runs = {key: [] if orders[key].is_echo else trace.runs for key, trace in traces.items()}
+    settings = settle([run for own in runs.values() for run in own], config)
+    rows, finished = Rows(), {}
+    for trace_id, trace in traces.items():
+        order, own = orders[trace_id], runs[trace_id]
+        signature = derive_id(repr([settings[run.run_id] for run in own]))
+        is_rewritten, deeds = signature != order.signature, []
+        if is_rewritten:
+            rows.revision = order.revision
+            _add_other_facts(rows, trace, config)
+            deeds = _add_runs(rows, trace, own, settings, config)
+            _add_index(rows, trace, deeds, signature, order.is_echo)
+        finished[trace_id] = Finished(is_rewritten, sightings(own), [each for _, each in deeds])
+    return Assembled(rows.as_arrow(), finished)
+
+
+def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
+    if trace.notice:
+        rows.add_notice(trace.notice)
+    if trace.replay_log:
+        add_replay_rows(rows, trace.trace_id, trace.replay_log, config)
+    add_reviews(rows, trace.reviews)
+    for (service, scope, dialect), spans in trace.sources.items():
+        rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)
+    for reason in trace.unreadable.values():
+        rows.add("rejections", reason=f"stored, but unreadable ({reason})", spans=1)
+
+
+def _add_runs(
+    rows: Rows, trace: Trace, runs: list[Run], settings: Mapping[str, Setting], config: Config
+) -> list[tuple[Run, Deeds]]:
+    """Returns each run with its deeds, and again with those of each of its shadows."""
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in trace.outcomes:
+        outcomes[outcome.run_id].append(outcome)
+    return [
+        (run, deeds)
+        for run in runs
+        for deeds in _add_run(rows, trace, run, settings[run.run_id], outcomes[run.run_id], config)
+    ]
+
+
+def _add_run(
+    rows: Rows,
+    trace: Trace,
+    recorded: Run,
+    setting: Setting,
+    outcomes: list[Outcome],
+    config: Config,
+) -> Iterator[Deeds]:
+    agent = config.agent(recorded.agent)
+    run = judge(recorded, setting)
+    rows.add_run(run, run.limits or agent.breaker)
+    if run.source == "replay":
+        return  # an imported one, which like a played one is compared with nothing
+    rows.add_charges(run, outcomes)
+    rows.add_judge_charges(run, "replies", trace.reply_verdicts)
+    add_judged_run(rows, recorded, trace.run_verdicts, agent.assertions.judged)
+    yield Deeds.of(run, agent)
+    for by_step in by_candidate(run, outcomes):
+        rows.add_coverage(run, by_step)
+        build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
+        if shadow := build(run, setting.checked, by_step, agent):
+            if agent.judge:
+                replies = list(replies_of(run, by_step))
+                verdicts = Verdicts(trace.reply_verdicts, agent.judge)
+                shadow = with_verdicts(shadow, replies, verdicts)
+                rows.add_unjudged(replies, verdicts)
+            rows.add_run(shadow.run, agent.breaker)
+            for pair in shadow.pairs:
+                rows.add_pair(pair)
+            yield shadow.deeds
+
+
+def _add_index(
+    rows: Rows, trace: Trace, deeds: list[tuple[Run, Deeds]], signature: str, is_echo: bool
+) -> None:
+    entries: list[dict[str, Any]] = [
+        {
+            "agent": run.agent,
+            "conversation_id": run.conversation_id,
+            "conversation_key": _conversation_key(run),
+            "case_key": case_key(each.agent, each.case),
+            "deeds": each.encode(),
+        }
+        for run, each in deeds
+    ]
+    marks = trace.marks
+    keys = index_keys("claimed", marks.claimed)
+    if not is_echo:
+        keys += index_keys("lone", marks.lone)
+    entries += [{"mark": key} for key in keys]
+    places: str | None = encode_places(trace.places)
+    for entry in entries or [{}]:
+        rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
+        places = None  # one row of a trace is enough to say it
+
+
+def _conversation_key(run: Run) -> str | None:
+    return None if run.conversation_id is None else derive_id(run.agent, run.conversation_id)
