@@ -11,13 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shadowloop.alerts.alert import Alert, Delivery
 from shadowloop.analytics import paced
-from shadowloop.assembly.assembler import Assembler
+from shadowloop.assembly.assembler import catch_up
 from shadowloop.collector.metrics.gauges import alert_gauges
+from shadowloop.collector.metrics.lag import assembly_lag_s
 from shadowloop.collector.metrics.ledger import advanced, rebased
 from shadowloop.collector.metrics.names import MOST, Name, admit, retired_versions
 from shadowloop.collector.server import collector
-from shadowloop.collector.upkeep import Upkeep
-from shadowloop.store.fact_writer import FactWriter
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user
 from tests.support.processes import eventually
@@ -206,15 +205,16 @@ def test_a_step_is_pending_until_its_candidate_answers(workspace, serve, models)
     assert (seen("shadow_pending_steps"), seen("shadow_steps_total", result="answered")) == (0, 1)
 
 
-def test_the_lag_is_the_oldest_commits_until_the_assembler_has_caught_up(workspace):
-    with FactWriter(workspace.store) as writer, contextlib.ExitStack() as other_command:
-        other_command.enter_context(Assembler(workspace.derived))
-        with Upkeep(workspace.derived, writer) as upkeep:
-            time.sleep(0.05)
-            upkeep.note_commit()
-            assert upkeep.lag_s() >= 0.05
-            other_command.close()
-            eventually(lambda: upkeep.lag_s() == 0)
+def test_the_lag_is_the_age_of_the_oldest_commit_that_the_tables_lack(workspace):
+    before_s = time.time()
+    workspace.add_transcripts(transcript(case="first"))
+    after_s = time.time()
+    workspace.add_transcripts(transcript(case="second"))
+
+    least_s = time.time() - after_s
+    assert least_s <= assembly_lag_s(workspace.derived) <= time.time() - before_s
+    catch_up(workspace.derived)
+    assert assembly_lag_s(workspace.derived) == 0
 
 
 def test_clients_names_are_capped_and_stay_text(workspace, serve):

@@ -1,7 +1,8 @@
 """One look by a lane's rules, and what it does to their alerts."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -9,9 +10,9 @@ from shadowloop.alerts.alert import Alert, Signal
 from shadowloop.alerts.lifecycle import MOST_OF_A_RULE, advance
 from shadowloop.alerts.rules.resting import Check
 from shadowloop.alerts.rules.table import Lane
-from shadowloop.alerts.state import changing
+from shadowloop.alerts.state import changing, read_memory
 from shadowloop.assembly.derived import Derived
-from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.errors import ShadowloopError, StoreError
 
 log = logging.getLogger(__name__)
 
@@ -20,24 +21,36 @@ _LONGEST_NAME = 200
 _LONGEST_LINK = 2000
 
 
-def evaluate(derived: Derived, lane: Lane, now: datetime) -> None:
+def evaluate(
+    derived: Derived, lane: Lane, now: datetime, check_duty: Callable[[], None] = lambda: None
+) -> None:
     """A rule that fails resolves none of its alerts, and raises one that says so."""
     settings = derived.config.alerts
-    for name, check in lane.checks.items():
-        signals, problem = _look(check, now)
-        failure = _bounded(
-            Signal(
-                rule="rule_failed",
-                labels={"failed_rule": name},
-                summary=f"the alert rule {name} failed: {problem}",
-            )
-        )
-        with changing(derived.store) as memory:
-            before = memory.alerts
-            alerts = advance(before, name, signals, settings, now, () if problem else None)
+    looks = {name: _look(check, now) for name, check in lane.checks.items()}
+
+    def advanced(alerts: tuple[Alert, ...]) -> tuple[Alert, ...]:
+        for name, (signals, problem) in looks.items():
+            alerts = advance(alerts, name, signals, settings, now, () if problem else None)
+            failure = _failure(name, problem)
             failures = [failure] if problem else []
-            memory.alerts = advance(alerts, "rule_failed", failures, settings, now, [failure.id])
-        _log_changes(before, memory.alerts)
+            alerts = advance(alerts, "rule_failed", failures, settings, now, [failure.id])
+        return alerts
+
+    # Most looks change nothing, and a lock on S3 takes several requests.
+    with suppress(StoreError):  # `changing` sets a damaged state aside
+        before = read_memory(derived.store).alerts
+        if advanced(before) == before:
+            return
+    with changing(derived.store) as memory:
+        check_duty()
+        before = memory.alerts
+        memory.alerts = advanced(before)
+    _log_changes(before, memory.alerts)
+
+
+def _failure(name: str, problem: str | None) -> Signal:
+    summary = f"the alert rule {name} failed: {problem}"
+    return _bounded(Signal(rule="rule_failed", labels={"failed_rule": name}, summary=summary))
 
 
 def _look(check: Check, now: datetime) -> tuple[list[Signal], str | None]:

@@ -44,6 +44,7 @@ class Paced(Generic[T]):
         self._prepare = prepare
         self._allowance = Allowance(share)
         self._is_quick = True
+        self._is_closed = False
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "paced")
         self._renewal: Future[None] | None = None
@@ -55,7 +56,7 @@ class Paced(Generic[T]):
     def renew(self) -> None:
         with self._lock:
             is_idle = self._renewal is None or self._renewal.done()
-            if is_idle and self._allowance.permits(time.monotonic()):
+            if is_idle and not self._is_closed and self._allowance.permits(time.monotonic()):
                 self._asked_s = time.monotonic()
                 self._renewal = self._worker.submit(self._renew)
 
@@ -68,6 +69,8 @@ class Paced(Generic[T]):
         wait([self._renewal] if self._renewal else [], timeout_s)
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
         self._worker.shutdown()
 
     def _renew(self) -> None:

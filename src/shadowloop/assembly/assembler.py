@@ -38,6 +38,10 @@ class Assembler:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
+    def check(self) -> None:
+        """Raises `OSError` once another process may be assembling."""
+        self._lock.check()
+
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
         derived = self._derived

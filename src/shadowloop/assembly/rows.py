@@ -170,7 +170,10 @@ class Rows:
             self.add("rejections", reason=notice.reason, spans=notice.spans)
         else:
             self.add(
-                "starts", started_at=_microseconds(notice.started_ns), candidates=notice.candidates
+                "starts",
+                started_at=_microseconds(notice.started_ns),
+                candidates=notice.candidates,
+                occasion=notice.occasion,
             )
 
     def _add_step(self, run: Run, step: Step, window_tokens: int | None) -> None:

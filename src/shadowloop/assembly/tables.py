@@ -79,7 +79,7 @@ SCHEMAS = {
     ),
     # The Responses API's calls, by which the history that it kept is found.
     "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),
-    "starts": _table(started_at=_TIME, candidates=_TEXTS),
+    "starts": _table(started_at=_TIME, candidates=_TEXTS, occasion=_TEXT),
     "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
     "rejections": _table(reason=_TEXT, spans=_INT),
     "agents": _table(agent=_TEXT, reference=_TEXT),

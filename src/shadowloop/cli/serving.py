@@ -21,6 +21,8 @@ from shadowloop.cli.options import (
 
 log = logging.getLogger("shadowloop")
 
+_EVERY_USE = "open it in a browser, and send spans to /v1/traces"
+
 
 def demo(
     serve: Annotated[
@@ -48,6 +50,24 @@ def demo(
 
 
 def serve(
+    role: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--role",
+            metavar="ROLE",
+            envvar="SHADOWLOOP_ROLES",
+            help="ingest, assemble, shadow or web, beside other processes. Repeatable.  "
+            "[default: all]",
+        ),
+    ] = None,
+    kafka: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BROKERS",
+            envvar="SHADOWLOOP_KAFKA_BROKERS",
+            help="Also take spans from Kafka, and share shadow work through it: host:port,...",
+        ),
+    ] = None,
     host: Annotated[
         str,
         typer.Option(
@@ -79,20 +99,27 @@ def serve(
     """Receive OTLP, mirror runs to the candidates, raise alerts, and show the pages."""
     from shadowloop.collector.access.policy import access_for
     from shadowloop.collector.access.tls import checked_tls
+    from shadowloop.collector.roles import ROLES, listed, roles_named
     from shadowloop.collector.server import collector
+    from shadowloop.records.kafka_settings import KafkaSettings
 
-    access = access_for(host, allow_host or (), checked_tls(tls_cert, tls_key), os.environ)
-    with collector(open_derived(store, config, create=True), port, grpc_port, access) as url:
-        _wait_for_signal(url)
+    roles = roles_named(role or ())
+    brokers = KafkaSettings.from_environment(os.environ, kafka)
+    tls = checked_tls(tls_cert, tls_key)
+    ingests = "ingest" in (roles or ROLES)
+    access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
+    derived = open_derived(store, config, create=True)
+    with collector(derived, port, grpc_port, access, roles=roles, kafka=brokers) as url:
+        _wait_for_signal(url, f"the roles here are {listed(roles)}" if roles else _EVERY_USE)
 
 
-def _wait_for_signal(url: str) -> None:
+def _wait_for_signal(url: str, use: str = _EVERY_USE) -> None:
     """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
     stop = threading.Event()
     stopping_signals = (signal.SIGINT, signal.SIGTERM)
     for number in stopping_signals:
         signal.signal(number, lambda *_: stop.set())
-    log.info("Listening on %s: open it in a browser, and send spans to /v1/traces", url)
+    log.info("Listening on %s: %s", url, use)
     while not stop.wait(0.2):
         pass
     for number in stopping_signals:

@@ -1,4 +1,4 @@
-"""`serve`: the receiver, the assembler and the shadow workers, in one process on one folder."""
+"""`serve`: the parts of each role, behind one port. A part is imported only where it runs."""
 
 import logging
 from collections.abc import Iterator
@@ -11,76 +11,143 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from shadowloop.alerts.watcher import Alerting
 from shadowloop.assembly.derived import Derived
-from shadowloop.collector.access.guard import Guard
+from shadowloop.collector.access.guard import PROBES, Guard
 from shadowloop.collector.access.policy import LOCAL, Access
 from shadowloop.collector.access.refusals import RefusalLog
-from shadowloop.collector.decision_route import decision_route
-from shadowloop.collector.grpc_receiver import serving_grpc
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.metrics.endpoint import Metrics
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.collector.receiver import Receiver, refuse
-from shadowloop.collector.upkeep import Upkeep
+from shadowloop.collector.roles import ROLES, Role, listed
+from shadowloop.collector.upkeep import Commits, assembling, compacting
 from shadowloop.ingest.masked_facts import masker_for
-from shadowloop.records.errors import StoreError
-from shadowloop.shadow.live import LiveShadows
+from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.rules.masking import Masker
+from shadowloop.shadow.served import announce
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
-from shadowloop.web.app import pages_app
-from shadowloop.web.gate_routes import gate_routes
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def collector(
-    derived: Derived, port: int, grpc_port: int | None = None, access: Access = LOCAL
+    derived: Derived,
+    port: int,
+    grpc_port: int | None = None,
+    access: Access = LOCAL,
+    *,
+    roles: frozenset[Role] | None = None,
+    kafka: KafkaSettings | None = None,
 ) -> Iterator[str]:
-    """Yields the address once spans are accepted. The parts stop in the opposite order."""
-    masker = masker_for(derived.config.privacy)
-    meters = Meters()
+    """Yields the address once every role is ready. The parts stop in the opposite order."""
+    is_alone = roles is None and not derived.store.shelf.is_shared
+    roles = roles or ROLES
+    if grpc_port is not None and "ingest" not in roles:
+        raise InputError("--grpc-port needs the ingest role")
     access = access.also_at(derived.config.alerts.base_url)
+    meters, commits = Meters(), Commits()
+    app = _app(roles)
     with ExitStack() as parts:
-        try:
-            parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
-        except Timeout:
-            raise StoreError(
-                f"another `serve` is using {derived.store.place}; stop it, or name another --store"
-            ) from None
+        if is_alone:
+            _refuse_a_second(parts, derived)
         listener = parts.enter_context(listen(port, access.address))
-        writer = parts.enter_context(FactWriter(derived.store))
-        upkeep = parts.enter_context(Upkeep(derived, writer))
-        committer = parts.enter_context(Committer(writer, upkeep.note_commit))
-        parts.enter_context(LiveShadows(derived, committer))
-        if grpc_port is not None:
-            bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
-            log.info("Listening for gRPC on port %d", bound)
-        receiver = Receiver(committer, masker, meters)
-        metrics = parts.enter_context(Metrics(derived, meters, upkeep.lag_s))
-        routes = [
-            Route("/v1/traces", receiver.traces, methods=["POST"]),
-            Route("/v1/logs", receiver.logs, methods=["POST"]),
-            decision_route(committer, masker, meters),
-            Route("/healthz", _healthy),
-            Route("/metrics", metrics.scrape),
-            *gate_routes(derived),
-        ]
-        app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
-        app.router.default = pages_app(derived, committer, misdirected=_unknown_route)
+        if writes := roles != {"assemble"}:
+            writer = parts.enter_context(FactWriter(derived.store))
+            parts.enter_context(compacting(derived, writer, commits))
+        if "assemble" in roles:
+            parts.enter_context(assembling(derived, commits))
+        if writes:
+            committer = parts.enter_context(Committer(writer, commits.note))
+        metrics = parts.enter_context(Metrics(derived, meters, roles, is_alone=is_alone))
+        app.router.routes.append(Route("/metrics", metrics.scrape))
+
+        if "shadow" in roles:
+            from shadowloop.shadow.live import LiveShadows
+
+            shadows = LiveShadows(derived, committer, is_alone=is_alone)
+        if "ingest" in roles:
+            masker = masker_for(derived.config.privacy)
+        if roles & {"ingest", "shadow"}:
+            # Durable before any span is accepted, so that no run ends before the recorded start.
+            announce(derived.config, committer, "alone" if is_alone else "joined")
+        if "shadow" in roles:
+            parts.enter_context(shadows)
+        if "ingest" in roles:
+            _ingest(parts, app, committer, masker, meters, access, grpc_port, kafka)
+        if "web" in roles:
+            _web(app, derived, committer)
+
         guarded = Guard(app, access, RefusalLog(meters.count_refusal))
-        url = parts.enter_context(serving(guarded, listener, access))
-        parts.enter_context(Alerting(derived, url))
-        yield url
+        if "web" in roles:
+            from shadowloop.alerts.watcher import Alerting
+
+            parts.enter_context(Alerting(derived, access.url(listener.getsockname()[1])))
+        yield parts.enter_context(serving(guarded, listener, access))
 
 
-async def _healthy(request: Request) -> Response:
-    return PlainTextResponse("ok\n")
+def _refuse_a_second(parts: ExitStack, derived: Derived) -> None:
+    try:
+        parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
+    except Timeout:
+        raise StoreError(
+            f"another `serve` is using {derived.store.place}; stop it, name another --store, "
+            "or give --role to run beside it"
+        ) from None
 
 
-async def _unknown_route(request: Request, error: Exception) -> Response:
-    status = error.status_code if isinstance(error, HTTPException) else 500
-    return refuse(
-        request, status, "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
+def _ingest(
+    parts: ExitStack,
+    app: Starlette,
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    access: Access,
+    grpc_port: int | None,
+    kafka: KafkaSettings | None,
+) -> None:
+    from shadowloop.collector.decision_route import decision_route
+
+    receiver = Receiver(committer, masker, meters)
+    app.router.routes[:0] = [
+        Route("/v1/traces", receiver.traces, methods=["POST"]),
+        Route("/v1/logs", receiver.logs, methods=["POST"]),
+        decision_route(committer, masker, meters),
+    ]
+    if grpc_port is not None:
+        from shadowloop.collector.grpc_receiver import serving_grpc
+
+        bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
+        log.info("Listening for gRPC on port %d", bound)
+
+
+def _web(app: Starlette, derived: Derived, committer: Committer) -> None:
+    from shadowloop.web.app import pages_app
+    from shadowloop.web.gate_routes import gate_routes
+
+    app.router.routes += gate_routes(derived)
+    app.router.default = pages_app(derived, committer, app.exception_handlers[HTTPException])
+
+
+def _app(roles: frozenset[Role]) -> Starlette:
+    """The probes never touch the store: a restart would not bring it back."""
+    advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
+    if roles != ROLES:
+        advice = (
+            f"this process ({listed(roles)}) has no such route: the ingest role takes a POST to "
+            "/v1/traces, /v1/logs or /v1/decisions, and the web role shows the pages"
+        )
+
+    async def healthy(request: Request) -> Response:
+        return PlainTextResponse("ok\n")
+
+    async def unknown_route(request: Request, error: Exception) -> Response:
+        status = error.status_code if isinstance(error, HTTPException) else 500
+        return refuse(request, status, advice)
+
+    return Starlette(
+        routes=[Route(path, healthy) for path in PROBES],
+        exception_handlers={HTTPException: unknown_route},
     )

@@ -1,112 +1,97 @@
 """The collector's background work: assembling new facts, and compacting files."""
 
-import logging
 import threading
 import time
-from collections.abc import Callable
-
-from filelock import Timeout
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shadowloop.assembly.assembler import Assembler
 from shadowloop.assembly.derived import Derived
-from shadowloop.records.errors import ShadowloopError
-from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.chores import Chores, surviving
+from shadowloop.store.duty import Duty, is_held
+from shadowloop.store.fact_reader import FactReader, Watermarks
 from shadowloop.store.fact_writer import FactWriter
-
-log = logging.getLogger(__name__)
 
 _ASSEMBLY_PAUSE_S = 0.25  # lets the next segment gather more than one commit
 _POLL_S = 0.5  # for the commits of other processes
 _IDLE_S = 5.0
 _GRACE_S = 30.0
-_AFTER_ERROR_S = 5.0
+_UNASSEMBLED_S = 60.0
 
 
-class Upkeep:
-    """Holds the assembler's lock for as long as it runs, so that other commands only read."""
+class Commits:
+    """This process's own, which need no look at the store to be known."""
 
-    def __init__(self, derived: Derived, writer: FactWriter) -> None:
-        self._derived = derived
-        self._writer = writer
-        self._committed = threading.Event()
-        self._stopping = threading.Event()
-        self._last_commit = time.monotonic()
-        # When the oldest commit was made of those that wait for a pass, and of those in it.
-        self._waiting_since: float | None = self._last_commit
-        self._assembling_since: float | None = None
-        self._threads = [
-            threading.Thread(target=self._assemble, name="assembler", daemon=True),
-            threading.Thread(target=self._compact, name="compactor", daemon=True),
-        ]
+    def __init__(self) -> None:
+        self.made = threading.Event()
+        self._last_s = time.monotonic()
 
-    def __enter__(self) -> "Upkeep":
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stopping.set()
-        self._committed.set()
-        for thread in self._threads:
-            thread.join()
-        self._survive(self._writer.tidy)
-
-    def note_commit(self) -> None:
-        self._last_commit = time.monotonic()
-        self._waiting_since = self._waiting_since or self._last_commit
-        self._committed.set()
-
-    def lag_s(self) -> float:
-        """How long the oldest of this process's commits that the tables lack has waited."""
-        since = self._assembling_since or self._waiting_since
-        return time.monotonic() - since if since else 0.0
+    def note(self) -> None:
+        self._last_s = time.monotonic()
+        self.made.set()
 
     @property
-    def _idle(self) -> bool:
-        return time.monotonic() - self._last_commit > _IDLE_S
+    def are_idle(self) -> bool:
+        return time.monotonic() - self._last_s > _IDLE_S
 
-    def _assemble(self) -> None:
-        while not self._stopping.is_set():
-            try:
-                with Assembler(self._derived, wait_s=_POLL_S) as assembler:
-                    self._keep_up(assembler)
-            except Timeout:
-                continue  # a command is catching up
 
-    def _keep_up(self, assembler: Assembler) -> None:
-        reader = FactReader(self._derived.store)
+def assembling(derived: Derived, commits: Commits) -> Duty[None]:
+    """Holds the assembler's lock for as long as it can, so that other processes only read."""
+    return Duty(
+        derived.store,
+        "assembly",
+        lambda: Assembler(derived),
+        lambda assembler: _keeping_up(derived, assembler, commits),
+    )
 
-        def one_pass(last: bool = False) -> None:
-            self._assembling_since = self._assembling_since or self._waiting_since
-            self._waiting_since = None
-            assembler.assemble(reader.watermarks())
-            self._assembling_since = None
-            assembler.tidy(idle=last or self._idle, grace_s=0 if last else _GRACE_S)
 
-        self._survive(assembler.drop_unused_tables)
-        while not self._stopping.is_set():
-            self._committed.clear()
-            self._survive(one_pass)
-            self._stopping.wait(_ASSEMBLY_PAUSE_S)
-            self._committed.wait(_POLL_S)
-        self._survive(lambda: one_pass(last=True))
+@contextmanager
+def _keeping_up(derived: Derived, assembler: Assembler, commits: Commits) -> Iterator[None]:
+    reader = FactReader(derived.store)
+    seen: Watermarks | None = None
+    seen_s = time.monotonic()
 
-    def _compact(self) -> None:
-        def one_merge() -> None:
-            # Facts that wait for assembly are left alone: they are quicker to read unmerged.
-            assembled = self._derived.watermarks().get(self._writer.name, 0)
-            self._writer.compact(up_to=assembled, idle=self._idle)
+    def one_pass() -> float:
+        nonlocal seen, seen_s
+        if seen is None:
+            with surviving("deleting unused tables"):
+                assembler.drop_unused_tables()
+        else:
+            commits.made.wait(max(_POLL_S, derived.store.poll_s))
+        commits.made.clear()
+        if (goal := reader.watermarks()) != seen:
+            seen, seen_s = goal, time.monotonic()
+        assembler.assemble(goal)
+        assembler.tidy(idle=time.monotonic() - seen_s > _IDLE_S, grace_s=_GRACE_S)
+        return _ASSEMBLY_PAUSE_S
 
-        while not self._stopping.wait(_POLL_S * 2):
-            self._survive(one_merge)
-
-    def _survive(self, work: Callable[[], None]) -> None:
-        """Receiving goes on whatever happens here: the facts are safe, and this can be redone."""
+    with Chores("assembly", one_pass) as chores:
         try:
-            work()
-        except (ShadowloopError, OSError) as error:
-            log.error("%s", error)
-            self._stopping.wait(_AFTER_ERROR_S)
-        except Exception:
-            log.exception("background work failed, and will be tried again")
-            self._stopping.wait(_AFTER_ERROR_S)
+            yield
+        finally:
+            chores.stopping.set()
+            commits.made.set()
+    if is_held(assembler):
+        with surviving("assembly"):
+            assembler.assemble(reader.watermarks())
+            assembler.tidy(idle=True, grace_s=0)
+
+
+@contextmanager
+def compacting(derived: Derived, writer: FactWriter, commits: Commits) -> Iterator[None]:
+    """Facts that wait for assembly are quicker to read unmerged, unless it has stood still."""
+    assembled, moved_s = 0, time.monotonic()
+
+    def one_merge() -> float:
+        nonlocal assembled, moved_s
+        reached = derived.watermarks().get(writer.name, 0)
+        if reached != assembled or commits.are_idle:
+            assembled, moved_s = reached, time.monotonic()
+        stands_still = time.monotonic() - moved_s > _UNASSEMBLED_S
+        writer.compact(up_to=None if stands_still else assembled, idle=commits.are_idle)
+        return 2 * max(_POLL_S, derived.store.poll_s)
+
+    with Chores("compaction", one_merge):
+        yield
+    with surviving("compaction"):
+        writer.tidy()

@@ -11,6 +11,7 @@ from shadowloop.records.plays import Play
 from shadowloop.records.runs import Mode
 
 Result = Literal["answered", "failed", "skipped", "over_budget", "left_out"]
+Occasion = Literal["alone", "joined", "took_over"]
 
 # Reasons for skipping a step that lapse if its content arrives later, as logs do.
 NO_PROMPT = "no content was captured"
@@ -148,11 +149,13 @@ class RunVerdict(Verdict):
 class Started(_Stored):
     """`serve` started with these candidates, each a digest of its name, definition and sample.
 
-    Its judges are among them.
+    Its judges are among them. It ran `alone`, `joined` other replicas, or `took_over` the finding
+    of shadow work from one of them.
     """
 
     started_ns: int
     candidates: tuple[str, ...]
+    occasion: Occasion = "alone"
 
     def as_fact(self) -> Fact:
         return self._lone_fact("start", self.started_ns)

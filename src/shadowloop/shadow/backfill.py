@@ -14,8 +14,8 @@ from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
-from shadowloop.shadow.pending import not_served
 from shadowloop.shadow.reply_judge import ReplyJudge
+from shadowloop.shadow.served import not_served
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter

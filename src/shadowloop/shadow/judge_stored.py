@@ -13,8 +13,8 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
 from shadowloop.records.words import counted
-from shadowloop.shadow.pending import not_served
 from shadowloop.shadow.run_judge import RunJudge
+from shadowloop.shadow.served import not_served
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 

@@ -77,3 +77,7 @@ def controls_of(agent: str, config: Config, reference: str | None) -> list[Pairi
         )
         for control in table.control
     ]
+
+
+def pairings_of(agent: str, config: Config, reference: str | None) -> list[Pairing]:
+    return [*candidates_of(agent, config), *controls_of(agent, config, reference)]

@@ -19,14 +19,9 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.formats.values import fields
 from shadowloop.web.request_body import at_most, read_body
+from shadowloop.web.visit import GATE_PATHS
 
 log = logging.getLogger(__name__)
-
-GATE_PATHS: Mapping[str, Verdict | None] = {
-    "/gate": None,
-    "/gate/promote": "promote",
-    "/gate/rollback": "reject",
-}
 
 _NAMES = ("agent", "candidate", "reference")
 _LARGEST_BODY = 64 * 1024

@@ -1,7 +1,6 @@
 """Fill the templates. Whatever is written into one is escaped."""
 
 from collections.abc import Sequence
-from contextvars import ContextVar
 from datetime import UTC, datetime
 
 import jinja2
@@ -25,9 +24,7 @@ from shadowloop.web import score_charts, times
 from shadowloop.web.band_charts import band_chart
 from shadowloop.web.charts import context_chart
 from shadowloop.web.trial_links import TrialLinks
-
-# Whether the request came with a session, as the guard found. Such a page offers to sign out.
-signed_in = ContextVar("signed_in", default=False)
+from shadowloop.web.visit import signed_in
 
 _templates = jinja2.Environment(
     # The report takes a stylesheet into itself.

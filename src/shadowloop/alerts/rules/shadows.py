@@ -11,7 +11,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.alert_settings import ShadowStopped
 from shadowloop.records.words import counted
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
-from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.served import served_since_us
 
 _NEWEST_RUNS = 20_000  # enough to hold a few conversations of a 0.1% sample
 _OTHER_VERSIONS = 10  # times as many of them: beside a canary, the reference's runs are sparse

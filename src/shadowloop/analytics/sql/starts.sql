@@ -1,1 +1,3 @@
-SELECT epoch_us(started_at) AS started_us, candidates FROM stored.starts ORDER BY started_at DESC
+SELECT epoch_us(started_at) AS started_us, candidates, occasion
+FROM stored.starts
+ORDER BY started_at DESC

@@ -17,8 +17,9 @@ from shadowloop.collector.access.refusals import (
 from shadowloop.collector.access.sites import host_name, is_cross_site, is_own_name
 from shadowloop.collector.access.tokens import Purpose
 from shadowloop.collector.receiver import refuse
-from shadowloop.web.gate_routes import GATE_PATHS
-from shadowloop.web.page import signed_in
+from shadowloop.web.visit import GATE_PATHS, signed_in
+
+PROBES = ("/healthz", "/livez")
 
 
 class Guard:
@@ -33,7 +34,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         own = None
         signed_in.set(False)  # a connection's next request can inherit this one's context
-        if scope["type"] != "lifespan" and scope["path"] != "/healthz":
+        if scope["type"] != "lifespan" and scope["path"] not in PROBES:
             own = await self._own_answer(Request(scope, receive))
         await (own or self._app)(scope, receive, send)
 

@@ -9,7 +9,13 @@ from urllib.parse import urlsplit
 
 from shadowloop.collector.access.sites import host_pattern
 from shadowloop.collector.access.tls import Tls
-from shadowloop.collector.access.tokens import HOW_TO_MAKE_ONE, VARIABLES, Tokens, read_tokens
+from shadowloop.collector.access.tokens import (
+    HOW_TO_MAKE_ONE,
+    VARIABLES,
+    Purpose,
+    Tokens,
+    read_tokens,
+)
 from shadowloop.records.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -46,19 +52,25 @@ def with_port(host: str, port: int) -> str:
 
 
 def access_for(
-    host: str, allowed_hosts: Sequence[str], tls: Tls | None, environment: Mapping[str, str]
+    host: str,
+    allowed_hosts: Sequence[str],
+    tls: Tls | None,
+    environment: Mapping[str, str],
+    *,
+    ingests: bool = True,
 ) -> Access:
     """Raises `InputError` for an address that others can reach, unless there are tokens."""
     tokens = read_tokens(environment)
     host = host.strip("[]").lower()
     address = _resolve(host)
     patterns = [host_pattern(name) for each in allowed_hosts for name in each.split(",") if name]
-    missing = " and ".join(VARIABLES[each] for each in ("send", "read") if not tokens.of(each))
+    needed: Sequence[Purpose] = ("send", "read") if ingests else ("read",)
+    missing = " and ".join(VARIABLES[each] for each in needed if not tokens.of(each))
     if missing and not address.is_loopback:
+        what = "separate tokens for sending and" if ingests else "a token"
         raise InputError(
-            f"other machines can reach --host {host}, so it needs separate tokens for sending and "
-            f"for reading. Set {missing}, or name a file in the same with _FILE at the end; "
-            f"{HOW_TO_MAKE_ONE}."
+            f"other machines can reach --host {host}, so it needs {what} for reading. Set "
+            f"{missing}, or name a file in the same with _FILE at the end; {HOW_TO_MAKE_ONE}."
         )
     if missing and patterns:
         log.warning("whoever can reach %s needs no token; set %s", patterns[0], missing)

@@ -1,40 +1,31 @@
 """`GET /metrics`. A scrape sets the store's reading going, and never waits long for it."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from prometheus_client import ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, Metric
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shadowloop.alerts.state import read_alerts
 from shadowloop.analytics.paced import Paced
-from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
-from shadowloop.collector.metrics import gauges
-from shadowloop.collector.metrics.families import as_families
-from shadowloop.collector.metrics.gauges import gauge
+from shadowloop.collector.metrics.families import Values, gauge
+from shadowloop.collector.metrics.lag import assembly_lag_s
 from shadowloop.collector.metrics.meters import Meters
-from shadowloop.collector.metrics.scrapers import Scraper, Scrapers, scraper_of
-from shadowloop.collector.metrics.totals import Totals, TotalsReader
-from shadowloop.records.errors import StoreError
+from shadowloop.collector.metrics.scrapers import scraper_of
+from shadowloop.collector.roles import Role
+from shadowloop.store.duty import Duty, holding
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from shadowloop.collector.metrics.store_figures import StoreFigures
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _PATIENCE_S = 4.0
-_TOTALS_SHARE, _GAUGES_SHARE = 0.05, 0.02  # of the time; the second is for each of the parts
-_Gauges = Callable[[Derived, Totals], Iterator[Metric]]
-_PARTS: dict[str, _Gauges] = {
-    "gate": gauges.gate_gauges,
-    "drift": gauges.drift_gauges,
-    "pending": gauges.pending_gauges,
-    "size": gauges.size_gauges,
-}
+_LAG_SHARE = 0.05  # of the time
 
 
 @dataclass(frozen=True)
@@ -46,70 +37,63 @@ class _Collected:
 
 
 class Metrics:
-    """Does no work on the store unless it is scraped."""
+    """Reads nothing from the store unless it is scraped."""
 
-    def __init__(self, derived: Derived, meters: Meters, lag_s: Callable[[], float]) -> None:
+    def __init__(
+        self, derived: Derived, meters: Meters, roles: frozenset[Role], *, is_alone: bool
+    ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self._derived = derived
         self._meters = meters
-        self._lag_s = lag_s
         self._process = ProcessCollector("shadowloop", registry=None)
-        self._scrapers = Scrapers()
-        self._totals = Paced(TotalsReader(derived).read, partial(catch_up, derived), _TOTALS_SHARE)
-        self._gauges = {
-            part: Paced(partial(self._read_gauges, read), self._totals.wait, _GAUGES_SHARE)
-            for part, read in _PARTS.items()
-        }
-        self._readings: dict[str, Paced[Any]] = {"totals": self._totals, **self._gauges}
+        self._parts = ExitStack()
+        self._lag: Paced[float] | None = None
+        self._figures: Duty[StoreFigures] | None = None
+        # Also `web`, so that the lag is seen when no assembler is left to tell of it.
+        if roles & {"assemble", "web"}:
+            self._lag = Paced(partial(assembly_lag_s, derived), lambda: None, _LAG_SHARE)
+            self._parts.callback(self._lag.close)
+        if "web" in roles:
+            from shadowloop.collector.metrics import store_figures
 
-    def __enter__(self) -> "Metrics":
+            self._figures = Duty(
+                derived.store,
+                "counting for /metrics",
+                partial(holding, derived.store, "metrics"),
+                lambda held: store_figures.StoreFigures(derived, held, is_alone=is_alone),
+            )
+
+    def __enter__(self) -> Self:
+        if self._figures:
+            self._parts.enter_context(self._figures)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for reading in self._readings.values():
-            reading.close()
+        self._parts.close()
 
     def scrape(self, request: Request) -> Response:
         scraper = scraper_of(request)
         patience_s = min(_PATIENCE_S, scraper.timeout_s / 4) if scraper else _PATIENCE_S
-        for reading in self._readings.values():
+        figures = self._figures.current if self._figures else None
+        readings: dict[str, Paced[Any]] = {"lag": self._lag} if self._lag else {}
+        readings |= figures.readings if figures else {}
+        for reading in readings.values():
             reading.renew()
-        for reading in self._readings.values():
+        for reading in readings.values():
             reading.wait_if_quick(patience_s)
-        families = [*self._of_store(scraper), *self._of_alerts(), *self._of_collector()]
+        families = [*(figures.shown_to(scraper) if figures else ()), *self._of_process(readings)]
         return Response(generate_latest(_Collected(families)), media_type=_TEXT_FORMAT)
 
-    def _read_gauges(self, read: _Gauges) -> list[Metric]:
-        totals = self._totals.value
-        return list(read(self._derived, totals)) if totals else []
-
-    def _of_store(self, scraper: Scraper | None) -> Iterator[Metric]:
-        if totals := self._totals.value:
-            counts = self._scrapers.shown_to(scraper, totals.counts) if scraper else totals.counts
-            yield from as_families({key: counts[key] for key in counts.keys() - totals.retired})
-            yield from gauges.activity_gauges(totals.activity)
-        for reading in self._gauges.values():
-            yield from reading.value or ()
-
-    def _of_alerts(self) -> Iterator[Metric]:
-        try:
-            alerts = read_alerts(self._derived.store)
-        except (StoreError, OSError) as error:
-            log.error("/metrics leaves out the alerts: %s", error)
-            return
-        totals = self._totals.value
-        yield from gauges.alert_gauges(alerts, totals.agents if totals else ())
-
-    def _of_collector(self) -> Iterator[Metric]:
+    def _of_process(self, readings: Mapping[str, Paced[Any]]) -> Iterator[Metric]:
         yield from self._meters.registry.collect()
         yield from self._process.collect()
-        meaning = "How long the oldest commit that is not yet in the tables has waited."
-        yield gauge("assembly_lag_seconds", meaning, "", {(): self._lag_s()})
-        ages: gauges.Values = {(part,): each.age_s for part, each in self._readings.items()}
+        if self._lag and (lag_s := self._lag.value) is not None:
+            meaning = "How long the oldest commit that is not yet in the tables has waited."
+            yield gauge("assembly_lag_seconds", meaning, "", {(): lag_s})
+        ages: Values = {(part,): each.age_s for part, each in readings.items()}
         yield gauge("metrics_age_seconds", "The age of what is read from the store.", "part", ages)
         failures = CounterMetricFamily(
             "shadowloop_metrics_failures", "Readings of the store that failed.", labels=["part"]
         )
-        for part, reading in self._readings.items():
+        for part, reading in readings.items():
             failures.add_metric([part], reading.failures)
         yield failures

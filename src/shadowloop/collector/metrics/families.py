@@ -4,12 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.utils import floatToGoString
 
 # A family's name, and its labels' values. A histogram's has one more: a bucket's number, or SUM.
 Series = tuple[str, tuple[str, ...]]
 SUM = "sum"
+Values = Mapping[tuple[str, ...], float]
 
 
 class Counted(NamedTuple):
@@ -75,6 +81,13 @@ HISTOGRAMS = {
         "A run's largest context, as reported.",
     ),
 }
+
+
+def gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
+    family = GaugeMetricFamily(f"shadowloop_{name}", meaning, labels=labels.split())
+    for label_values, value in sorted(values.items()):
+        family.add_metric(label_values, value)
+    return family
 
 
 def labels_of(series: Series) -> dict[str, str]:

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 
 from shadowloop.alerts.alert import Alert, DeliveryStatus, State
 from shadowloop.analytics.drift.reading import read_drift
@@ -13,27 +13,18 @@ from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.gate.rulings import Verdict
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
-from shadowloop.collector.metrics.families import labels_of
+from shadowloop.collector.metrics.families import Values, gauge, labels_of
 from shadowloop.collector.metrics.names import OTHER
 from shadowloop.collector.metrics.queries import select
 from shadowloop.collector.metrics.totals import Totals
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
-from shadowloop.shadow.pending import served_since_us
+from shadowloop.shadow.served import served_since_us
 from shadowloop.store.folder import DERIVED, FACTS
 from shadowloop.store.segments import stored_keys
 from shadowloop.store.shelf import Shelf
 
-Values = Mapping[tuple[str, ...], float]
-
 _MOST_UNCONFIGURED_VERDICTS = 8  # each reads all of its agent's runs
 _NO_CANDIDATES = (OTHER, "human", "unversioned")
-
-
-def gauge(name: str, meaning: str, labels: str, values: Values) -> Metric:
-    family = GaugeMetricFamily(f"shadowloop_{name}", meaning, labels=labels.split())
-    for label_values, value in sorted(values.items()):
-        family.add_metric(label_values, value)
-    return family
 
 
 def activity_gauges(activity: Sequence[Row]) -> Iterator[Metric]:

@@ -1,7 +1,7 @@
 """Count the store's runs for /metrics."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -35,9 +35,10 @@ class Totals:
 
 
 class TotalsReader:
-    """Only one may work on a store, which `serve`'s lock ensures."""
+    """Only one may work on a store, and `check_duty` raises once another may."""
 
-    def __init__(self, derived: Derived) -> None:
+    def __init__(self, derived: Derived, check_duty: Callable[[], None] = lambda: None) -> None:
+        self._check_duty = check_duty
         self._derived = derived
         self._ledger: Ledger | None = None
         self._last: tuple[object, Totals] | None = None
@@ -54,6 +55,7 @@ class TotalsReader:
         if self._build() != tables:
             raise StoreError("the tables are being rebuilt")
         if ledger != before:
+            self._check_duty()
             save_ledger(self._derived.store, ledger)
         self._ledger, self._last = ledger, (progress, totals)
         return totals

@@ -1,0 +1,197 @@
+"""Follow the store, to mirror and judge the runs that end after a candidate or judge came."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from shadowloop.analytics.notes import configuration_notes
+from shadowloop.analytics.queries import Row, rows, with_views
+from shadowloop.assembly.derived import Derived, Progress
+from shadowloop.records.config import DEFAULTS
+from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.words import counted
+from shadowloop.shadow.judge_worker import JudgeWorker
+from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
+from shadowloop.shadow.reply_judge import ReplyJudge
+from shadowloop.shadow.run_judge import RunJudge
+from shadowloop.shadow.served import served_since_us
+from shadowloop.shadow.worker import Worker
+from shadowloop.store.committer import Committer
+from shadowloop.store.duty import Held, is_held
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_SURVEY_S = 5.0
+_AFTER_ERROR_S = 5.0
+_LONGEST_WAIT_S = 300.0
+_FINISH_S = 5.0
+
+
+def judges_of(derived: Derived, committer: Committer, agent: str) -> list[JudgeWorker[Any, Any]]:
+    table = derived.config.agent(agent)
+    judges: list[JudgeWorker[Any, Any]] = []
+    if table.judge and (table.candidates or table.control):
+        judges.append(ReplyJudge(derived, committer, agent, table.judge))
+    if rules := table.assertions.judged:
+        judges.append(RunJudge(derived, committer, agent, rules))
+    return judges
+
+
+class Following:
+    """For the one process that has `held`."""
+
+    def __init__(self, derived: Derived, committer: Committer, held: Held) -> None:
+        self._derived = derived
+        self._committer = committer
+        self._held = held
+        self._poll_s = max(_POLL_S, derived.store.poll_s)
+        self._started_ns = time.time_ns()
+        self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._with_judges: set[str] = set()
+        self._said: set[tuple[str, str | None]] = set()
+        self._polled: tuple[float, Progress] | None = None
+        self._polling = asyncio.Lock()
+
+    async def run(self) -> None:
+        # At once for a new agent or reference, and now and then for the warnings.
+        surveys = [
+            asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey)),
+            asyncio.create_task(
+                self._whenever(lambda now: now.recordings, self._survey, _SURVEY_S)
+            ),
+        ]
+        try:
+            await asyncio.wait(surveys)
+        finally:
+            tasks = [*surveys, *self._followed.values()]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _survey(self) -> None:
+        """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
+        derived, config = self._derived, self._derived.config
+        known = await asyncio.to_thread(
+            with_views, derived, lambda connection: rows(connection, "known_versions")
+        )
+        # A control takes its name from the reference, so it waits until that has a run.
+        references = {row["agent"]: row["version"] for row in known if row["is_reference"]}
+        for agent in {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS}:
+            controls = controls_of(agent, config, references[agent]) if agent in references else []
+            for pairing in (*candidates_of(agent, config), *controls):
+                if (key := (agent, pairing.digest(config))) not in self._followed:
+                    self._followed[key] = asyncio.create_task(self._follow(pairing))
+            if agent not in self._with_judges:
+                self._with_judges.add(agent)
+                for judge in judges_of(derived, self._committer, agent):
+                    following = asyncio.create_task(self._follow_judge(judge))
+                    self._followed[agent, judge.digest] = following
+        if known:
+            self._warn(known)
+
+    def _warn(self, known: list[Row]) -> None:
+        config = self._derived.config
+        notes: list[tuple[str, str | None, str]] = [
+            (agent, None, note) for agent, note in configuration_notes(config, known)
+        ]
+        for row in known:
+            is_live = (row["last_ended_us"] or 0) * 1000 > self._started_ns
+            if is_live and not row["is_reference"] and config.agent(row["agent"]).candidates:
+                version = row["version"] or "unversioned"
+                note = (
+                    f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored: "
+                    f'that is not the reference; set reference = "{version}" if it should be'
+                )
+                notes.append((row["agent"], version, note))
+        for agent, version_name, note in notes:
+            if (agent, version_name) not in self._said:
+                self._said.add((agent, version_name))
+                log.warning("%s", note)
+
+    async def _follow(self, pairing: Pairing) -> None:
+        worker = Worker(self._derived, self._committer, pairing)
+
+        async def mirror(pending: list[Row]) -> None:
+            await worker.start(worker.choose(pending))
+            if pending and not worker.tally.results and pairing.candidate.only:
+                self._warn_of_labels(worker)
+
+        digest = pairing.digest(self._derived.config)
+        await self._feed(worker, digest, lambda now: now.recordings, mirror)
+
+    async def _follow_judge(self, worker: JudgeWorker[Any, Any]) -> None:
+        await self._feed(
+            worker, worker.digest, worker.watched, lambda found: worker.judge(worker.choose(found))
+        )
+
+    async def _feed(
+        self,
+        worker: Worker | JudgeWorker[Any, Any],
+        digest: str,
+        state: Callable[[Progress], object],
+        take: Callable[[list[Row]], Awaitable[None]],
+    ) -> None:
+        """Hand `take` the pending work of runs that end after a candidate or judge was added."""
+        derived = self._derived
+        since_us: int | None = None
+        revision, epoch = 0, None
+
+        async def take_what_is_new() -> None:
+            nonlocal since_us, revision, epoch
+            since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
+            if (now := (await asyncio.to_thread(derived.progress)).epoch) != epoch:
+                revision, epoch = 0, now
+            pending = await worker.find(revision, since_us or self._started_ns // 1000)
+            await take(pending)
+            revision = max((row["revision"] for row in pending), default=revision)
+
+        try:
+            await self._whenever(state, take_what_is_new)
+        finally:
+            is_ours = await asyncio.to_thread(is_held, self._held)
+            await worker.finish(_FINISH_S if is_ours else 0)
+
+    def _warn_of_labels(self, worker: Worker) -> None:
+        pairing = worker.pairing
+        for reason, runs in worker.tally.left_out.items():
+            if runs >= 20 and (pairing.name, reason) not in self._said:
+                self._said.add((pairing.name, reason))
+                log.warning(
+                    "nothing mirrored to %s yet: of %d runs, %s", pairing.name, runs, reason
+                )
+
+    async def _progress(self) -> Progress:
+        """Every worker asks at each poll, and one look at the store serves them all."""
+        async with self._polling:
+            if self._polled is None or time.monotonic() - self._polled[0] > self._poll_s:
+                self._polled = time.monotonic(), await asyncio.to_thread(self._derived.progress)
+            return self._polled[1]
+
+    async def _whenever(
+        self,
+        state: Callable[[Progress], object],
+        work: Callable[[], Awaitable[None]],
+        pause_s: float = _POLL_S,
+    ) -> None:
+        """Do the work at the start, and again whenever `state` has changed."""
+        seen, wait_s = None, _AFTER_ERROR_S
+        while True:
+            try:
+                if (newest := state(await self._progress())) != seen:
+                    await work()
+                    seen = newest
+                    wait_s = _AFTER_ERROR_S
+            except OSError as error:
+                log.error("shadowing is held up: %s", error)
+                await asyncio.sleep(_AFTER_ERROR_S)
+            except ShadowloopError as error:
+                log.error("shadowing is held up: %s", error)
+                await asyncio.sleep(wait_s)
+                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+            except Exception:
+                log.exception("shadowing failed, and will be tried again")
+                await asyncio.sleep(_AFTER_ERROR_S)
+            await asyncio.sleep(max(pause_s, self._poll_s))
