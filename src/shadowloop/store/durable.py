@@ -19,12 +19,16 @@ def draft_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.draft")
 
 
+def sync_whole(path: Path) -> None:
+    """A file, or a folder and the files in it."""
+    for file in path.iterdir() if path.is_dir() else ():
+        sync(file)
+    sync(path)
+
+
 def publish(path: Path) -> None:
     """Rename `path`'s draft to it, with everything synced before and the name synced after."""
     draft = draft_of(path)
-    if draft.is_dir():
-        for file in draft.iterdir():
-            sync(file)
-    sync(draft)
+    sync_whole(draft)
     draft.replace(path)
     sync(path.parent)

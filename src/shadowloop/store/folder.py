@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
 
-from shadowloop.records.errors import StoreError
+from shadowloop.records.errors import InputError, StoreError
 from shadowloop.store.disk import DiskShelf
 from shadowloop.store.locks import Lock
 from shadowloop.store.shelf import Shelf
@@ -19,8 +20,8 @@ class Store:
 
     @classmethod
     def create(cls, place: str | PathLike[str]) -> "Store":
-        shelf = _shelf_at(fspath(place))
         try:
+            shelf = _shelf_at(fspath(place))
             shelf.prepare()
         except OSError as error:
             raise StoreError(f"cannot make a store at {place}: {error.strerror}") from None
@@ -28,8 +29,8 @@ class Store:
 
     @classmethod
     def open(cls, place: str | PathLike[str]) -> "Store":
-        shelf = _shelf_at(fspath(place))
         try:
+            shelf = _shelf_at(fspath(place))
             if shelf.has_facts():
                 return cls(shelf)
         except OSError as error:
@@ -57,4 +58,14 @@ class Store:
 
 
 def _shelf_at(place: str) -> Shelf:
-    return DiskShelf(Path(place))
+    # A `Path` made of an address has one slash left, and must not become a folder named "s3:".
+    address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]{1,2}(.*)", place, re.IGNORECASE)
+    if address is None:
+        return DiskShelf(Path(place))
+    if address[1].lower() != "s3":
+        raise InputError(f'a store is a folder or s3://bucket/prefix, and "{place}" is neither')
+    if find_spec("boto3") is None:
+        raise InputError("a store on S3 needs boto3: install shadowloop[s3]")
+    from shadowloop.store.s3.shelf import BucketShelf
+
+    return BucketShelf(f"s3://{address[2]}")

@@ -1,0 +1,139 @@
+"""The requests that a store makes of S3, with every failure as an `OSError`."""
+
+import errno
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import IO, Any
+
+import boto3
+import urllib3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+_SETTINGS = Config(
+    connect_timeout=5,
+    read_timeout=20,
+    retries={"mode": "standard", "total_max_attempts": 3},
+    max_pool_connections=32,
+)
+_WRITE_ID = "shadowloop-write"
+_CONDITION_FAILED = ("PreconditionFailed", "ConditionalRequestConflict")
+_ERRNOS = {
+    "NoSuchKey": errno.ENOENT,
+    "404": errno.ENOENT,  # the answer to a HEAD has no body to name a code
+    "AccessDenied": errno.EACCES,
+    **dict.fromkeys(_CONDITION_FAILED, errno.EEXIST),
+}
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A name that only stands before others has no `etag`."""
+
+    name: str
+    etag: str = ""
+    size: int = 0
+    changed_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Got:
+    """`age_s` is by S3's clock alone, to within a second."""
+
+    body: IO[bytes]
+    etag: str
+    age_s: float
+
+
+class Bucket:
+    """Names are relative to the prefix. The endpoint and credentials are found as boto3 does."""
+
+    def __init__(self, bucket: str, prefix: str) -> None:
+        self.place = f"s3://{bucket}/{prefix}".rstrip("/")
+        self._bucket = bucket
+        self._prefix = f"{prefix}/" if prefix else ""
+        with self._asking(""):
+            try:
+                self._client = boto3.Session().client("s3", config=_SETTINGS)
+            except ValueError as error:
+                raise OSError(errno.EINVAL, str(error), self.place) from None
+        self.endpoint: str = self._client.meta.endpoint_url
+
+    def list(self, folder: str) -> tuple[list[Listed], bool]:
+        """What is directly in it, and whether one answer held it all."""
+        prefix = f"{self._prefix}{folder}/"
+        with self._asking(folder):
+            pages = list(
+                self._client.get_paginator("list_objects_v2").paginate(
+                    Bucket=self._bucket, Prefix=prefix, Delimiter="/"
+                )
+            )
+        start = len(self._prefix)
+        files = [
+            Listed(each["Key"][start:], _etag(each), each["Size"], each["LastModified"].timestamp())
+            for page in pages
+            for each in page.get("Contents", ())
+            if each["Key"] != prefix  # a console makes such an object to show an empty folder
+        ]
+        folders = [
+            Listed(each["Prefix"][start:-1])
+            for page in pages
+            for each in page.get("CommonPrefixes", ())
+        ]
+        return files + folders, len(pages) == 1
+
+    @contextmanager
+    def get(self, name: str) -> Iterator[Got]:
+        with self._asking(name):
+            answer = self._client.get_object(**self._key(name))
+            now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            with closing(answer["Body"]) as body:
+                yield Got(body, _etag(answer), (now - answer["LastModified"]).total_seconds())
+
+    def put(self, name: str, body: bytes | IO[bytes]) -> str:
+        """Returns the new object's etag."""
+        return self._put(name, body)
+
+    def swap(self, name: str, body: bytes | IO[bytes], etag: str | None) -> str:
+        """As `put`, but raises `FileExistsError` unless that object, or else none, is there."""
+        condition = {"IfMatch": f'"{etag}"'} if etag else {"IfNoneMatch": "*"}
+        write_id = uuid.uuid4().hex
+        try:
+            return self._put(name, body, Metadata={_WRITE_ID: write_id}, **condition)
+        except FileExistsError:
+            # Where an answer is lost, boto3's retry runs into its own first attempt.
+            with self._asking(name):
+                there = self._client.head_object(**self._key(name))
+            if write_id not in there["Metadata"].values():
+                raise
+            return _etag(there)
+
+    def delete(self, name: str) -> None:
+        with self._asking(name):
+            self._client.delete_object(**self._key(name))
+
+    def _put(self, name: str, body: bytes | IO[bytes], **options: object) -> str:
+        with self._asking(name):
+            return _etag(self._client.put_object(**self._key(name), Body=body, **options))
+
+    def _key(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + name}
+
+    @contextmanager
+    def _asking(self, name: str) -> Iterator[None]:
+        place = f"{self.place}/{name}"
+        try:
+            yield
+        except ClientError as error:
+            code, message = (error.response["Error"].get(key) for key in ("Code", "Message"))
+            reason = f"S3 answered {code}: {message}"
+            raise OSError(_ERRNOS.get(code, errno.EIO), reason, place) from None
+        except (BotoCoreError, urllib3.exceptions.HTTPError) as error:
+            raise OSError(errno.EIO, str(error), place) from None
+
+
+def _etag(described: dict[str, Any]) -> str:
+    return str(described["ETag"]).strip('"')

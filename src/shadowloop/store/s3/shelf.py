@@ -1,0 +1,180 @@
+"""A shelf in a bucket. A folder of files is one tar object, so that it appears whole."""
+
+import errno
+import math
+import os
+import re
+import shutil
+import tarfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.ids import derive_id
+from shadowloop.store.disk import remove
+from shadowloop.store.durable import sync_whole
+from shadowloop.store.locks import Lock
+from shadowloop.store.s3.bucket import Bucket
+from shadowloop.store.s3.copies import Copies
+from shadowloop.store.s3.lease import Lease
+from shadowloop.store.shelf import Entry
+
+_PLACE = re.compile(r"s3://([\w.-]{3,255})(?:/+(.*?))?/*")
+_MARK = "facts/.store"
+_TAR = ".tar"
+
+
+class BucketShelf:
+    is_shared = True
+    poll_s = 1.0
+
+    def __init__(self, place: str, environment: Mapping[str, str] = os.environ) -> None:
+        found = _PLACE.fullmatch(place)
+        if found is None:
+            raise InputError(f'"{place}" names no bucket; write s3://bucket/prefix')
+        self._term_s = _term_s(environment.get("SHADOWLOOP_LEASE_S") or "20")
+        self._bucket = Bucket(found[1], found[2] or "")
+        self.place = self._bucket.place
+        self.root = _cache(environment) / derive_id(self._bucket.endpoint, self.place)
+        self._copies = Copies(self.root)
+
+    def prepare(self) -> None:
+        """Also makes sure that the service honours conditions, on which every lock rests."""
+        with suppress(FileExistsError):
+            self._bucket.swap(_MARK, b"shadowloop\n", None)
+        for etag in (None, "0" * 32):
+            with suppress(FileExistsError):
+                self._bucket.swap(_MARK, b"shadowloop\n", etag)
+                raise OSError(errno.ENOTSUP, "the service ignores conditional writes", self.place)
+
+    def has_facts(self) -> bool:
+        return bool(self._bucket.list("facts")[0])
+
+    def listing(self, folder: str) -> list[Entry]:
+        began_s = time.time()
+        listed, is_settled = self._bucket.list(folder)
+        while not is_settled:  # a compaction between two pages can hide its parts and its result
+            before = {each.name for each in listed}
+            listed, _ = self._bucket.list(folder)
+            is_settled = before <= {each.name for each in listed}
+        entries = [Entry(each.name.removesuffix(_TAR), each.etag, each.size) for each in listed]
+        self._copies.drop_others(folder, entries, began_s)
+        return [each for each in entries if not each.last_part.startswith(".")]
+
+    def size(self, entry: Entry) -> int:
+        return entry.size
+
+    def age_s(self, folder: str) -> float:
+        listed, _ = self._bucket.list(folder)
+        return time.time() - max((each.changed_s for each in listed), default=0)
+
+    def fetch(self, entry: Entry) -> Path:
+        path = self._copies.path(entry)
+        if not path.exists():
+            with self._copies.scratch(entry.name) as copy:
+                if _is_folder(entry.name):
+                    with self._archive(entry) as archive:
+                        archive.extractall(copy, filter="data")
+                else:
+                    with self._body(entry) as body, copy.open("wb") as file:
+                        shutil.copyfileobj(body, file, 2**20)
+                self._keep(copy, entry)
+        return path
+
+    def read_inside(self, entry: Entry, file: str) -> bytes:
+        with suppress(FileNotFoundError):
+            return (self._copies.path(entry) / file).read_bytes()
+        with self._archive(entry) as archive:
+            for member in archive:
+                if member.name == file and (content := archive.extractfile(member)):
+                    return content.read()
+        raise FileNotFoundError(errno.ENOENT, f"it holds no {file}", f"{self.place}/{entry.name}")
+
+    def draft(self, name: str) -> Path:
+        self._copies.make_room(name)
+        draft = self._copies.draft(name)
+        remove(draft)
+        return draft
+
+    def publish(self, name: str, *, replace: bool = False) -> None:
+        draft, key = self._copies.draft(name), _key(name)
+        with self._copies.scratch(name) as packed:
+            if _is_folder(name):
+                _pack(draft, packed)
+            with (packed if _is_folder(name) else draft).open("rb") as body:
+                bucket = self._bucket
+                etag = bucket.put(key, body) if replace else bucket.swap(key, body, None)
+        self._keep(draft, Entry(name, etag))
+
+    def discard_drafts(self, folder: str, prefix: str = "") -> None:
+        for draft in self._copies.drafts(folder, prefix):
+            remove(draft)
+
+    def delete(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            self._bucket.delete(_key(entry.name))
+            remove(self._copies.path(entry))
+
+    def read(self, name: str) -> bytes:
+        with self._bucket.get(name) as got:
+            return got.body.read()
+
+    def write(self, name: str, note: bytes) -> None:
+        self._bucket.put(name, note)
+
+    def lock(self, name: str) -> Lock:
+        return Lease(self._bucket, f"locks/{name}.lock", self._term_s)
+
+    def _keep(self, written: Path, entry: Entry) -> None:
+        sync_whole(written)  # or a power cut could leave half a copy under a whole one's name
+        self._copies.keep(written, entry)
+
+    @contextmanager
+    def _body(self, entry: Entry) -> Iterator[IO[bytes]]:
+        with self._bucket.get(_key(entry.name)) as got:
+            if got.etag != entry.version:
+                place = f"{self.place}/{entry.name}"
+                raise FileNotFoundError(errno.ENOENT, "it has been replaced", place)
+            yield got.body
+
+    @contextmanager
+    def _archive(self, entry: Entry) -> Iterator[tarfile.TarFile]:
+        try:
+            with self._body(entry) as body, tarfile.open(fileobj=body, mode="r|") as archive:
+                yield archive
+        except tarfile.TarError as error:
+            raise StoreError(
+                f"{self.place}/{_key(entry.name)} is damaged ({error}). Delete everything beside "
+                "it too: the tables are rebuilt from the facts."
+            ) from None
+
+
+def _is_folder(name: str) -> bool:
+    return not Path(name).suffix
+
+
+def _key(name: str) -> str:
+    return name + _TAR if _is_folder(name) else name
+
+
+def _pack(folder: Path, into: Path) -> None:
+    """The smallest files come first, so that `read_inside` can stop early."""
+    with tarfile.open(into, "w", format=tarfile.GNU_FORMAT) as archive:
+        for file in sorted(folder.iterdir(), key=lambda file: file.stat().st_size):
+            archive.add(file, file.name)
+
+
+def _cache(environment: Mapping[str, str]) -> Path:
+    if named := environment.get("SHADOWLOOP_CACHE"):
+        return Path(named).absolute()
+    return Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shadowloop")
+
+
+def _term_s(given: str) -> float:
+    with suppress(ValueError):
+        if 1 <= float(given) < math.inf:
+            return float(given)
+    raise InputError(f'SHADOWLOOP_LEASE_S takes a number of seconds, at least 1, not "{given}"')
