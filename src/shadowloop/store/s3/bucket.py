@@ -19,6 +19,7 @@ _SETTINGS = Config(
     retries={"mode": "standard", "total_max_attempts": 3},
     max_pool_connections=32,
 )
+_KEYS_A_PAGE = 1000
 _WRITE_ID = "shadowloop-write"
 _CONDITION_FAILED = ("PreconditionFailed", "ConditionalRequestConflict")
 _ERRNOS = {
@@ -68,7 +69,7 @@ class Bucket:
         with self._asking(folder):
             pages = list(
                 self._client.get_paginator("list_objects_v2").paginate(
-                    Bucket=self._bucket, Prefix=prefix, Delimiter="/"
+                    Bucket=self._bucket, Prefix=prefix, Delimiter="/", MaxKeys=_KEYS_A_PAGE
                 )
             )
         start = len(self._prefix)

@@ -5,7 +5,6 @@ A copy is named for its object's etag, so it is never out of date. Processes can
 
 import contextlib
 import os
-import time
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path

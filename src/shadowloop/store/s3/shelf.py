@@ -73,7 +73,9 @@ class BucketShelf:
 
     def fetch(self, entry: Entry) -> Path:
         path = self._copies.path(entry)
-        if not path.exists():
+        try:
+            os.utime(path)  # the copies that were used last are kept
+        except FileNotFoundError:
             with self._copies.scratch(entry.name) as copy:
                 if _is_folder(entry.name):
                     with self._archive(entry) as archive:

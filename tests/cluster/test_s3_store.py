@@ -1,0 +1,336 @@
+import json
+import os
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from filelock import Timeout
+
+import shadowloop as sl
+from shadowloop.assembly.assembler import Assembler
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.importer import import_files
+from shadowloop.ingest.config_file import load_config
+from shadowloop.records.errors import StoreError
+from shadowloop.records.facts import Fact
+from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+from shadowloop.store.locks import LockLost
+from shadowloop.store.s3 import bucket, copies
+from shadowloop.store.s3.bucket import Bucket
+from tests.support.chats import transcript
+from tests.support.processes import eventually, shadowloop
+from tests.support.relay import Relay
+
+
+class Machines:
+    """Opens one store as different machines would, each with its own copies."""
+
+    def __init__(self, s3, folder, monkeypatch):
+        self.place = s3.new_place()
+        self.prefix = self.place.rpartition("/")[2]
+        self._s3, self._folder, self._monkeypatch = s3, folder, monkeypatch
+
+    def open(self, relay=None, lease_s=20):
+        own = {
+            "AWS_ENDPOINT_URL": (relay or self._s3).url,
+            "SHADOWLOOP_CACHE": str(self._folder / f"cache-{time.time_ns()}"),
+            "SHADOWLOOP_LEASE_S": str(lease_s),
+        }
+        for name, value in {**self._s3.environment, **own}.items():
+            self._monkeypatch.setenv(name, value)
+        return Store.create(self.place)
+
+    def keys(self, folder):
+        listed = self._s3.client.list_objects_v2(
+            Bucket=self._s3.bucket, Prefix=f"{self.prefix}/{folder}/"
+        )
+        return [each["Key"] for each in listed.get("Contents", ())]
+
+
+@pytest.fixture
+def machines(s3, tmp_path, monkeypatch):
+    return Machines(s3, tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def relay(s3):
+    with Relay(s3.port) as relay:
+        yield relay
+
+
+def fact(body):
+    return Fact("span", "t", "t", 0, [body], b"envelope")
+
+
+def bodies(store):
+    reader = FactReader(store)
+    return sorted(
+        each.body for _, facts in reader.new_files({}, reader.watermarks()) for each in facts
+    )
+
+
+def is_taken_by(store, name):
+    try:
+        with store.lock(name).acquire(blocking=False):
+            return True
+    except Timeout:
+        return False
+
+
+def test_real_runs_give_the_report_of_a_folder_on_a_machine_that_never_saw_them(
+    machines, workspace, data
+):
+    files = sorted(data.glob("*airline*.jsonl*"))
+    assert files
+    import_files(workspace.store, files)
+    machines.open()
+    shadowloop("import", *files, "--store", machines.place)
+
+    machines.open()
+    remote, local = sl.open(machines.place), sl.open(workspace.store.root)
+
+    for view in ("steps", "tool_calls", "comparisons", "findings"):
+        query = f"FROM {view} ORDER BY ALL"
+        assert remote.sql(query).equals(local.sql(query))
+    assert remote.report()["pass_k"].equals(local.report()["pass_k"])
+    assert len(remote.runs()) >= 200
+
+
+def test_readers_miss_nothing_while_writers_on_three_machines_commit_and_compact(machines):
+    acknowledged = []
+
+    def write(store):
+        with FactWriter(store) as writer:
+            for number in range(12):
+                body = f"{writer.name} {number}".encode()
+                writer.commit([fact(body)])
+                acknowledged.append(body)
+                writer.tidy()
+            together.wait()
+
+    stores, reader = [machines.open() for _ in range(3)], machines.open()
+    together = threading.Barrier(3, timeout=120)
+    with ThreadPoolExecutor() as pool:
+        writing = [pool.submit(write, store) for store in stores]
+        while not all(each.done() for each in writing):
+            promised, seen = set(acknowledged), bodies(reader)
+            assert promised <= set(seen)
+            assert len(seen) == len(set(seen))
+        for each in writing:
+            each.result()
+
+    assert len(set(bodies(reader))) == 36
+    assert len(machines.keys("facts")) == 4  # a file for each writer, and the store's mark
+    assert len(list((reader.root / "facts").iterdir())) == 3
+
+
+def test_a_compaction_between_two_pages_of_a_listing_hides_nothing(machines, monkeypatch):
+    monkeypatch.setattr(bucket, "_KEYS_A_PAGE", 3)
+    written = [b"%d" % number for number in range(6)]
+    reader = machines.open()
+    with FactWriter(machines.open()) as writer:
+        for body in written:
+            writer.commit([fact(body)])
+        events = reader.shelf._bucket._client.meta.events
+        events.register("after-call.s3.ListObjectsV2", lambda **_: writer.tidy())
+
+        assert FactReader(reader).watermarks() == {"w0": 6}
+        assert bodies(reader) == written
+
+
+def test_only_so_many_bytes_of_facts_are_kept_on_disk(machines, monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_BYTES_OF_FILES", 13 * 2**20)
+    written = [random.Random(seed).randbytes(6 * 2**20) for seed in range(3)]
+    with FactWriter(machines.open()) as writer:
+        for body in written:
+            writer.commit([fact(body)])
+
+    reader = machines.open()
+    assert bodies(reader) == sorted(written)
+    assert len(list((reader.root / "facts").iterdir())) == 2
+
+
+def test_a_lock_has_one_holder_at_a_time(machines):
+    def count(store):
+        for _ in range(5):
+            with store.lock("counter"):
+                before = int(store.shelf.read("counter.txt"))
+                store.shelf.write("counter.txt", str(before + 1).encode())
+
+    stores = [machines.open() for _ in range(4)]
+    stores[0].shelf.write("counter.txt", b"0")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(count, stores))
+
+    assert stores[0].shelf.read("counter.txt") == b"20"
+
+
+def test_a_lock_is_kept_while_it_is_renewed_and_through_an_outage_that_nobody_used(machines, relay):
+    holder, other = machines.open(relay, lease_s=2), machines.open()
+    with holder.lock("duty") as lock:
+        time.sleep(4.5)
+        assert not is_taken_by(other, "duty")
+
+        relay.cut()
+        time.sleep(2)
+        with pytest.raises(OSError, match=machines.place) as unknown:
+            lock.check()
+        assert not isinstance(unknown.value, LockLost)
+
+        relay.mend()
+        lock.check()
+        assert not is_taken_by(other, "duty")
+    assert is_taken_by(other, "duty")
+
+
+def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
+    machines, relay, monkeypatch
+):
+    slow, other = machines.open(relay, lease_s=1), machines.open()
+    publish = slow.shelf.publish
+
+    def overtaken(name):
+        relay.cut()
+        eventually(lambda: is_taken_by(other, "w0"), pause_s=0.2)
+        with FactWriter(other) as heir:
+            heir.commit([fact(b"heir 1")])
+            heir.commit([fact(b"heir 2")])
+            heir.tidy()  # which frees the name of the file that is on its way
+        relay.mend()
+        publish(name)
+
+    with FactWriter(slow) as writer:
+        writer.commit([fact(b"first")])
+        with monkeypatch.context() as patch:
+            patch.setattr(slow.shelf, "publish", overtaken)
+            with pytest.raises(LockLost):
+                writer.commit([fact(b"late")])
+        writer.commit([fact(b"late")])
+
+    assert bodies(other) == [b"first", b"heir 1", b"heir 2", b"late"]
+
+
+def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspace):
+    slow, other = machines.open(relay, lease_s=1), machines.open()
+    derived = Derived(slow, load_config(None))
+    import_files(other, [workspace.write(transcript(case="a"))])
+
+    with Assembler(derived) as assembler:
+        relay.cut()
+        assert list(sl.open(machines.place).runs()["case_id"]) == ["a"]
+        import_files(other, [workspace.write(transcript(case="b"))])
+        relay.mend()
+        with pytest.raises(LockLost):
+            assembler.assemble(FactReader(slow).watermarks())
+
+    assert len(machines.keys("derived")) == 1
+    assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
+
+
+def test_a_commit_whose_answer_was_lost_does_not_block_the_next(machines, monkeypatch):
+    store = machines.open()
+    publish = store.shelf.publish
+
+    def unanswered(name):
+        publish(name)
+        raise TimeoutError
+
+    with FactWriter(store) as writer:
+        with monkeypatch.context() as patch:
+            patch.setattr(store.shelf, "publish", unanswered)
+            with pytest.raises(TimeoutError):
+                writer.commit([fact(b"a")])
+        writer.commit([fact(b"b")])
+
+    assert bodies(store) == [b"a", b"b"]
+
+
+def test_a_write_that_is_retried_into_its_own_first_attempt_succeeds(machines, monkeypatch):
+    store, put = machines.open(), Bucket._put
+
+    def twice(*arguments, **options):
+        put(*arguments, **options)
+        return put(*arguments, **options)
+
+    monkeypatch.setattr(Bucket, "_put", twice)
+    with store.lock("duty") as lock:
+        lock.check()
+        assert not is_taken_by(store, "duty")
+
+
+def test_a_service_that_ignores_conditions_is_refused(machines, monkeypatch):
+    put = Bucket._put
+    monkeypatch.setattr(Bucket, "_put", lambda self, name, body, **_: put(self, name, body))
+
+    with pytest.raises(StoreError, match="ignores conditional writes"):
+        machines.open()
+
+
+def test_a_folder_that_is_copied_into_a_bucket_opens_there(machines, s3, workspace):
+    workspace.add_transcripts(transcript(case="a"))
+    for file in [*workspace.facts.iterdir(), *(workspace.store.root / "locks").iterdir()]:
+        key = f"{machines.prefix}/{file.parent.name}/{file.name}"
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=file.read_bytes())
+
+    import_files(machines.open(), [workspace.write(transcript(case="b"))])
+
+    assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
+
+
+def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
+    store = machines.open()
+    with Assembler(Derived(store, load_config(None))) as assembler:
+        for case in "ab":
+            import_files(store, [workspace.write(transcript(case=case))])
+            assembler.assemble(FactReader(store).watermarks())
+    first, _ = machines.keys("derived")
+    s3.client.delete_object(Bucket=s3.bucket, Key=first)
+
+    assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
+
+
+def test_a_damaged_object_is_named_by_its_address(machines, s3, workspace):
+    import_files(machines.open(), [workspace.write(transcript())])
+    key = machines.keys("facts")[-1]
+    s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"not Parquet")
+
+    with pytest.raises(StoreError, match=f"s3://{s3.bucket}/{key} is damaged"):
+        sl.open(machines.place).runs()
+
+
+@pytest.mark.parametrize(
+    ("place", "variables", "said"),
+    [
+        ("s3://shadowloop/unused", {}, "there is no store at s3://shadowloop/unused"),
+        ("s3://absent/x", {}, "cannot open the store at s3://absent/x: S3 answered NoSuchBucket"),
+        ("s3://shadowloop/x", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
+        ("s3://shadowloop/x", {"AWS_ENDPOINT_URL": "no address"}, "Invalid endpoint"),
+        ("s3://shadowloop/x", {"SHADOWLOOP_LEASE_S": "soon"}, "takes a number of seconds"),
+        ("s3://", {}, "names no bucket"),
+        ("gs://bucket/x", {}, "a folder or s3://bucket/prefix"),
+    ],
+)
+def test_a_store_that_cannot_be_opened_says_why(machines, monkeypatch, place, variables, said):
+    machines.open()
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    with pytest.raises(sl.ShadowloopError, match=said):
+        sl.open(place)
+
+
+def test_the_gate_holds_while_s3_is_away(machines, relay):
+    machines.open(relay)
+    relay.cut()
+
+    done = shadowloop(
+        *("gate", "--agent", "a", "--candidate", "c", "--json"),
+        env={**os.environ, "SHADOWLOOP_STORE": machines.place},
+        status=3,
+    )
+
+    assert "Could not connect" in json.dumps(json.loads(done.stdout)["reasons"])
