@@ -42,6 +42,7 @@ s3:
 kafka:
   brokers: []  # host:port, by names that also hold in KEDA's namespace
   topic: otlp_spans
+  logsTopic: otlp_logs
   group: shadowloop
   deadLetterTopic: shadowloop_dead_letters
   shadowTopic: shadowloop_shadow

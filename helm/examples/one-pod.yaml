@@ -6,6 +6,8 @@ config: |
 
   [agents.support.candidates.mini]
   model = "gpt-5-mini"
+  base_url = "https://api.openai.com/v1"
+  api_key_env = "OPENAI_API_KEY"
   sample = 0.1
   budget_usd_per_day = 20
 

@@ -82,6 +82,7 @@ keys. Takes `root` and `roles`.
     "SHADOWLOOP_KAFKA_BROKERS" (join "," $kafka.brokers)
     "SHADOWLOOP_KAFKA_SECURITY" $security
     "SHADOWLOOP_KAFKA_TOPIC" $kafka.topic
+    "SHADOWLOOP_KAFKA_LOGS_TOPIC" $kafka.logsTopic
     "SHADOWLOOP_KAFKA_GROUP" $kafka.group
     "SHADOWLOOP_KAFKA_DEAD_LETTER_TOPIC" $kafka.deadLetterTopic
     "SHADOWLOOP_KAFKA_SHADOW_TOPIC" $kafka.shadowTopic

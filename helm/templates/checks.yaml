@@ -19,8 +19,8 @@
     (and (or $kafka.tls.caSecret $kafka.tls.clientSecret) (not $kafka.tls.enabled))
   "kafka.sasl needs both mechanism and existingSecret"
     (ne (empty $kafka.sasl.mechanism) (empty $kafka.sasl.existingSecret))
-  "kafka.topic, kafka.deadLetterTopic and kafka.shadowTopic must differ, or each would be read as the other"
-    (list $kafka.topic $kafka.deadLetterTopic $kafka.shadowTopic | uniq | len | ne 3)
+  "kafka's four topics must differ, or one would be read as another"
+    (list $kafka.topic $kafka.logsTopic $kafka.deadLetterTopic $kafka.shadowTopic | uniq | len | ne 4)
   "kafka.group and kafka.shadowGroup must differ, or each would rebalance the other"
     (eq $kafka.group $kafka.shadowGroup)
   "ingress.enabled needs ingress.host or ingress.ingestHost"
