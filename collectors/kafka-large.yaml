@@ -4,6 +4,7 @@
 
 exporters:
   kafka:
+    timeout: 20s
     producer:
       max_message_bytes: 16500000
     sending_queue:

@@ -50,7 +50,6 @@ exporters:
       compression: zstd
       max_message_bytes: 1000000
       allow_auto_topic_creation: false  # wait for the topic; a broker would make one partition
-    timeout: 30s
     sending_queue:
       storage: file_storage
       sizer: bytes
