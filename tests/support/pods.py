@@ -19,13 +19,19 @@ def generated_secrets(rendered):
     }
 
 
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
 class Pod:
     """`secrets` has each Secret's keys by its name; `addresses` says what stands for each one."""
 
     def __init__(self, rendered, component, folder, secrets, addresses=None):
         spec = rendered.pods()[component]["spec"]
         [self.container] = spec["containers"]
+        self._rendered, self._component, self._secrets = rendered, component, secrets
         self._root, self._addresses = folder / component, addresses or {}
+        self._ingests = component in ("all", "ingest")
         self.ports = {each["name"]: free_port() for each in self.container["ports"]}
         self.url = f"http://127.0.0.1:{self.ports['http']}"
         self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
@@ -73,7 +79,7 @@ class Pod:
 
     def __enter__(self):
         # Loopback asks for no tokens, so the address of the pod is checked apart.
-        access_for("0.0.0.0", (), None, self.environment)
+        access_for("0.0.0.0", (), None, self.environment, ingests=self._ingests)
         self._daemon.start()
         return self
 
@@ -98,6 +104,25 @@ class Pod:
             return self.client.get(url, headers={"Host": "10.244.1.7:4318"}).status_code
         except httpx.TransportError:
             return None
+
+    def scrape(self):
+        """As the ServiceMonitor that selects this pod's service says to."""
+        for monitor in self._rendered.all("ServiceMonitor").values():
+            wanted = monitor["spec"]["selector"]["matchLabels"].items()
+            services = self._rendered.all("Service").values()
+            [service] = [each for each in services if wanted <= each["metadata"]["labels"].items()]
+            if self._rendered.selected(service["spec"]["selector"]) == [self._component]:
+                [endpoint] = monitor["spec"]["endpoints"]
+                [port] = [
+                    one for one in service["spec"]["ports"] if one["name"] == endpoint["port"]
+                ]
+                key = endpoint["authorization"]["credentials"]
+                url = f"http://127.0.0.1:{self.ports[port['targetPort']]}{endpoint['path']}"
+                answer = self.client.get(
+                    url, headers=bearer(self._secrets[key["name"]][key["key"]])
+                )
+                return answer.raise_for_status().text
+        raise AssertionError(f"no ServiceMonitor selects {self._component}")
 
     def wait_until_ready(self):
         self._daemon.wait_until(lambda: self.probe("startupProbe") == 200)
