@@ -692,3 +692,9 @@ def test_an_unsupported_system_is_refused_with_the_reason(
     assert said in why_unavailable.__wrapped__()
     with pytest.raises(ShadowloopError, match=said):
         candidate.confined("pass")
+
+
+def test_a_python_built_without_memfd_can_confine(confinement, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+
+    assert why_unavailable.__wrapped__() is None

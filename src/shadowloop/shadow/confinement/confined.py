@@ -210,7 +210,11 @@ async def _probe(folder: Path) -> None:
 
 
 def _start_launcher(plan: Plan, output: int | None) -> subprocess.Popen[bytes]:
-    with os.fdopen(os.memfd_create("plan"), "w+b") as plan_file:
+    # The plan holds keys, so it stays in memory. Some builds of Python, as conda's, lack the call.
+    in_memory = hasattr(os, "memfd_create")
+    with (
+        os.fdopen(os.memfd_create("plan"), "w+b") if in_memory else tempfile.TemporaryFile()
+    ) as plan_file:
         plan_file.write(plan.encode())
         plan_file.seek(0)
         return subprocess.Popen(
