@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from shadowloop.alerts.alert import Alert
 from shadowloop.records.errors import StoreError
 from shadowloop.store.folder import Store
+from shadowloop.store.shelf import Entry
 
 log = logging.getLogger(__name__)
 
@@ -70,3 +71,9 @@ def changing(store: Store) -> Iterator[Memory]:
         if memory != before:
             lock.check()
             shelf.write(_NOTE, _FORMAT.dump_json(memory))
+
+
+def forget_damaged(store: Store) -> None:
+    """Delete states that were set aside or half written. Call it inside `changing`."""
+    store.shelf.delete([Entry(_DAMAGED_NOTE)])
+    store.shelf.discard_drafts("alerts", "state.")

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Collection
 
 from filelock import Timeout
 
 from shadowloop.assembly.batch import Batch
 from shadowloop.assembly.bench import LocalBench
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.removals import enrol, follow_removals
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import Trace, TraceCache
 from shadowloop.store.fact_reader import FactReader, Watermarks
@@ -49,10 +51,13 @@ class Assembler:
         if derived.is_stale() or not derived.segments.state():
             derived.segments.clear()
             self._cache = TraceCache(_CACHE_BYTES)
+        follow_removals(derived, self._redo)
         if derived.includes(goal):
             return 0
 
         done = dict(derived.watermarks())
+        if not done:
+            enrol(derived)
         batch, total = self._new_batch(), 0
         for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
             for fact in facts:
@@ -70,6 +75,13 @@ class Assembler:
 
     def _new_batch(self) -> Batch:
         return Batch(self._derived, LocalBench(self._derived, self._reader, self._cache))
+
+    def _redo(self, trace_ids: Collection[str]) -> None:
+        self._cache = TraceCache(_CACHE_BYTES)
+        if trace_ids:
+            batch = Batch(self._derived, LocalBench(self._derived, self._reader, TraceCache(0)))
+            batch.redo(trace_ids)
+            batch.write(self._derived.watermarks())
 
     def tidy(self, *, idle: bool, grace_s: float) -> None:
         segments = self._derived.segments

@@ -9,6 +9,7 @@ from shadowloop.assembly.bench import Bench
 from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import Derived, decode_places
 from shadowloop.assembly.echoes import index_keys
+from shadowloop.assembly.first_seen import first_state
 from shadowloop.assembly.references import References
 from shadowloop.assembly.rows import Rows, joined
 from shadowloop.assembly.trace_rows import Finished, Order, Outline
@@ -48,16 +49,22 @@ class Batch:
         self._has_recordings |= fact.kind in _RECORDINGS
         self._bench.add(fact)
 
+    def redo(self, trace_ids: Iterable[str]) -> None:
+        """Assemble these stored traces again, from whatever is left of their facts."""
+        self._orders.update((trace_id, Order(next(self._revisions))) for trace_id in trace_ids)
+
     def write(self, watermarks: Watermarks) -> None:
         self._load(self._orders.keys())
-        self._find_echoes(self._load_neighbours())
+        outlines = self._load_neighbours()
+        self._find_echoes(outlines)
+        self._set_aside_erased(outlines)
         assembled = self._bench.assemble(self._orders)
         finished = {trace_id: assembled.traces[trace_id] for trace_id in self._orders}
         for trace_id, trace in finished.items():
             if trace.is_rewritten:
                 self._replace(trace_id, trace)
 
-        before = self._segments.state()
+        before = self._segments.state() or first_state(self._derived)
         references = References(before, self._config)
         moved = references.observe(seen for trace in finished.values() for seen in trace.sightings)
         for row in self._segments.look_up("index", "agent", moved):
@@ -122,6 +129,14 @@ class Batch:
         for trace_id, outline in outlines.items():
             if outline.marks.lone & claimed:
                 self._orders[trace_id] = self._orders[trace_id]._replace(is_echo=True)
+
+    def _set_aside_erased(self, outlines: Mapping[str, Outline]) -> None:
+        """No writer could refuse them: only a whole trace says whom it is about."""
+        erased = self._derived.erased.current()
+        for trace_id, outline in outlines.items() if erased else ():
+            if erased_as := outline.subjects.erased_as(erased):
+                order = self._orders[trace_id]
+                self._orders[trace_id] = order._replace(signature=None, erased_as=erased_as)
 
     def _replace(self, trace_id: str, trace: Finished) -> None:
         for row in self._index.get(trace_id, ()):

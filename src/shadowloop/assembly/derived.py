@@ -12,6 +12,7 @@ import orjson
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.config import Config
 from shadowloop.records.ids import derive_id
+from shadowloop.store.erased import ErasedNote
 from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import Store
 from shadowloop.store.locks import Lock
@@ -34,8 +35,9 @@ class Derived:
     def __init__(self, store: Store, config: Config) -> None:
         self.store = store
         self.config = config
-        self.key = derive_id(_code_version(), config.judgement)
+        self.key = derive_id(code_version(), config.judgement)
         self.segments = Segments(store.shelf, self.key, SCHEMAS)
+        self.erased = ErasedNote(store.shelf)
 
     def under(self, lock: Lock) -> "Derived":
         """The same tables, for changing while this lock is held and no longer."""
@@ -49,8 +51,10 @@ class Derived:
         return done
 
     def includes(self, goal: Watermarks) -> bool:
-        done = self.watermarks()
-        return all(done.get(writer, 0) >= commit for writer, commit in goal.items())
+        state = self.segments.state()
+        done = state.get("watermarks", {})
+        is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
+        return not is_behind and not state.get("owed")
 
     def is_stale(self) -> bool:
         """Whether a file that the tables went past has since been taken out, or put back."""
@@ -84,7 +88,7 @@ def decode_places(text: str) -> list[Place]:
 
 
 @cache
-def _code_version() -> str:
+def code_version() -> str:
     package = Path(__file__).parent.parent
     sources = sorted(path for name in _JUDGING_PACKAGES for path in (package / name).rglob("*.py"))
     return derive_id(version("genai-prices"), *(path.read_bytes() for path in sources))

@@ -40,7 +40,7 @@ class References:
         # For each agent: when the run was received, when it began, its version and its id.
         self._first: dict[str, list[Any]] = dict(state.get("first_seen", {}))
         self._revision: int | None = state.get("agents_revision")
-        self._changed = False
+        self._changed = bool(self._first) and self._revision is None
 
     @property
     def state(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from shadowloop.assembly.steps import total_cost, total_usage
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, Started, Verdict, utc_day
+from shadowloop.records.outcomes import Charge, Outcome, Rejection, Started, Verdict, utc_day
 from shadowloop.records.rule_names import WARNING_RULES
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call
@@ -165,9 +165,12 @@ class Rows:
                     result=attempt.result if attempt else None,
                 )
 
-    def add_notice(self, notice: Started | Rejection) -> None:
+    def add_notice(self, notice: Started | Rejection | Charge) -> None:
         if isinstance(notice, Rejection):
             self.add("rejections", reason=notice.reason, spans=notice.spans)
+        elif isinstance(notice, Charge):
+            columns = notice.model_dump(exclude={"removal"}, exclude_none=True)
+            self.add("judge_charges" if notice.subject else "charges", **columns)
         else:
             self.add(
                 "starts",

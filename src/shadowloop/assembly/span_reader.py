@@ -1,5 +1,6 @@
 """A stored span to an observation, through whichever dialect recognises it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from shadowloop.assembly.dialects import foreign, genai
@@ -55,6 +56,12 @@ class SpanReader:
             )
             if own
         }
+        self._user_keys = frozenset(filter(None, (*names.USERS, chosen.user)))
+        self.user_labels = tuple(filter(None, (*names.USER_LABELS, chosen.user)))
+
+    def users_of(self, span: Span) -> Iterator[str]:
+        for values in (span.attributes, span.resource):
+            yield from (str(values[key]) for key in values.keys() & self._user_keys)
 
     def observe(self, span: Span, received_ns: int) -> Observation:
         dialect, span = self.translate(span)

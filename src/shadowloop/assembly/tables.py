@@ -83,6 +83,11 @@ SCHEMAS = {
     "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
     "rejections": _table(reason=_TEXT, spans=_INT),
     "agents": _table(agent=_TEXT, reference=_TEXT),
+    # What erasure and retention go by: a row for each trace, as `subjects.py` describes it.
+    "traces": _table(
+        trace_id=_TEXT, names=_TEXTS, users=_TEXTS, conversations=_TEXTS, dependents=_TEXTS,
+        began_ns=_INT, received_at=_TIME, is_lasting=_BOOL, erased_as=_TEXT,
+    ),
     # The assembler's own: a row for each run, for each trace without one, and for each compared
     # case. `places` are the commits that hold the trace's facts. A `mark` has a row of its own.
     "index": _table(

@@ -19,11 +19,12 @@ from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_shadows import run_shadow
 from shadowloop.assembly.shadows import by_candidate
 from shadowloop.assembly.step_shadows import step_shadow
+from shadowloop.assembly.subjects import ErasedAs, Subjects, subjects_of
 from shadowloop.assembly.traces import Trace
 from shadowloop.assembly.trials import case_key
 from shadowloop.records.config import Config
 from shadowloop.records.ids import derive_id
-from shadowloop.records.outcomes import Outcome
+from shadowloop.records.outcomes import Outcome, Started
 from shadowloop.records.runs import Run
 
 
@@ -32,10 +33,12 @@ class Outline(NamedTuple):
 
     conversations: frozenset[str] = frozenset()
     marks: Marks = Marks()
+    subjects: Subjects = Subjects()
 
     @classmethod
     def of(cls, trace: Trace) -> "Outline":
-        return cls(frozenset(filter(None, map(_conversation_key, trace.runs))), trace.marks)
+        keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
+        return cls(keys, trace.marks, subjects_of(trace))
 
 
 class Order(NamedTuple):
@@ -47,6 +50,11 @@ class Order(NamedTuple):
     revision: int
     signature: str | None = None
     is_echo: bool = False
+    erased_as: ErasedAs | None = None
+
+    @property
+    def shows_runs(self) -> bool:
+        return not (self.is_echo or self.erased_as)
 
 
 class Finished(NamedTuple):
@@ -66,20 +74,32 @@ def assemble_traces(
     traces: Mapping[str, Trace], orders: Mapping[str, Order], config: Config
 ) -> Assembled:
     """A conversation's rows are right only if all its traces are given."""
-    runs = {key: [] if orders[key].is_echo else trace.runs for key, trace in traces.items()}
+    runs = {key: trace.runs if orders[key].shows_runs else [] for key, trace in traces.items()}
     settings = settle([run for own in runs.values() for run in own], config)
     rows, finished = Rows(), {}
     for trace_id, trace in traces.items():
         order, own = orders[trace_id], runs[trace_id]
         signature = derive_id(repr([settings[run.run_id] for run in own]))
         is_rewritten, deeds = signature != order.signature, []
-        if is_rewritten:
+        if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
             rows.revision = order.revision
+            _add_subjects(rows, trace, trace.received_ns, order.erased_as)
             _add_other_facts(rows, trace, config)
             deeds = _add_runs(rows, trace, own, settings, config)
             _add_index(rows, trace, deeds, signature, order.is_echo)
         finished[trace_id] = Finished(is_rewritten, sightings(own), [each for _, each in deeds])
     return Assembled(rows.as_arrow(), finished)
+
+
+def _add_subjects(rows: Rows, trace: Trace, received_ns: int, erased_as: ErasedAs | None) -> None:
+    rows.add(
+        "traces",
+        trace_id=trace.trace_id,
+        **subjects_of(trace)._asdict(),
+        received_at=received_ns // 1000,
+        is_lasting=isinstance(trace.notice, Started),
+        erased_as=erased_as,
+    )
 
 
 def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:

@@ -19,11 +19,19 @@ from shadowloop.records.decisions import Decision
 from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
-from shadowloop.records.outcomes import Outcome, Rejection, ReplyVerdict, RunVerdict, Started
+from shadowloop.records.outcomes import (
+    Charge,
+    Outcome,
+    Rejection,
+    ReplyVerdict,
+    RunVerdict,
+    Started,
+)
 from shadowloop.records.reviews import Review
 from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
 
+_FIRST_HAND = ("span", "log", "transcript", "decision")
 _BYTES_PER_FACT = 1_500  # the Python objects around its text
 
 
@@ -38,9 +46,13 @@ class Trace:
         self.run_verdicts: set[RunVerdict] = set()
         self.reviews: set[Review] = set()
         self.replay_log: ReplayLog | None = None
-        self.notice: Started | Rejection | None = None
+        self.notice: Started | Rejection | Charge | None = None
         self.unreadable: dict[str, str] = {}
         self.size = 0
+        self._newest: tuple[bool, int] | None = None
+        self._groups: set[str] = set()
+        self._users: set[str] = set()
+        self._user_labels: tuple[str, ...] = ()
         self._spans: dict[str, Observation] = {}
         self._without_content: dict[str, Span] = {}
         self._logs: dict[str, dict[str, Event]] = defaultdict(dict)
@@ -73,13 +85,39 @@ class Trace:
         self._read_logs()
         return mark_calls(self._spans.values())
 
+    @property
+    def received_ns(self) -> int | None:
+        """When its last recording came, or else its last fact. None if it has no facts."""
+        return self._newest[1] if self._newest else None
+
+    @property
+    def began_ns(self) -> int:
+        """By its sender's clock, or 0 if that is not known."""
+        starts = [span.start_ns for span in self._spans.values()]
+        return min(filter(None, starts or (run.started_ns for run in self.runs)), default=0)
+
+    @property
+    def conversations(self) -> set[str]:
+        """Those that any of its spans names, in a run or not."""
+        named = {span.conversation for span in self._spans.values() if span.conversation}
+        return named | self._groups - {self.trace_id}
+
+    @property
+    def users(self) -> set[str]:
+        labelled = (run.labels.get(label) for run in self.runs for label in self._user_labels)
+        return {*self._users, *filter(None, labelled)}
+
     def dialect_of(self, step: Step) -> str | None:
         span = self._spans.get(step.step_id)
         return span.dialect if span else None
 
     def add(self, fact: Fact, reader: SpanReader) -> None:
         self.places.add(Place(fact.writer, fact.commit))
+        self._user_labels = reader.user_labels
+        arrival = fact.kind in _FIRST_HAND, fact.received_ns
+        self._newest = max(arrival, self._newest or arrival)
         if fact.kind in ("span", "log"):
+            self._groups.add(fact.group)
             try:
                 (self._add_span if fact.kind == "span" else self._add_log)(fact, reader)
             except Exception as error:  # noqa: BLE001 (one span must not stop a whole store)
@@ -108,6 +146,8 @@ class Trace:
             self.notice = Started.model_validate_json(body)
         elif fact.kind == "rejection":
             self.notice = Rejection.model_validate_json(body)
+        elif fact.kind == "charge":
+            self.notice = Charge.model_validate_json(body)
 
     def _add_decision(self, decision: Decision, received_ns: int) -> None:
         self._decisions[decision] = min(received_ns, self._decisions.get(decision, received_ns))
@@ -116,6 +156,7 @@ class Trace:
     def _add_span(self, fact: Fact, reader: SpanReader) -> None:
         """Of two spans with one id, the one that was received first counts."""
         span = decode_span(fact)
+        self._users.update(reader.users_of(span))
         known = self._spans.get(span.span_id)
         if known is not None and known.received_ns <= fact.received_ns:
             return

@@ -13,7 +13,7 @@ from typing import Annotated
 
 import typer
 
-from shadowloop.cli import alerting, drift, replaying, serving, suite
+from shadowloop.cli import alerting, drift, removing, replaying, serving, suite
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
@@ -65,6 +65,8 @@ app.command()(drift.drift)
 app.command()(suite.suite)
 app.command()(replaying.replay)
 app.command()(replaying.scores)
+app.command()(removing.erase)
+app.command()(removing.compact)
 
 
 @app.command("import")
@@ -77,6 +79,7 @@ def import_(
     """Store transcripts, OTLP JSON or operators' decisions: every file whole, or else nothing."""
     from shadowloop.assembly.assembler import catch_up
     from shadowloop.collector.importer import import_files
+    from shadowloop.collector.removal.remover import settle
 
     derived = open_derived(store, config, create=True)
     try:
@@ -84,6 +87,7 @@ def import_(
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
     catch_up(derived)
+    settle(derived)
     for tally in tallies:
         log.info("%s", tally)
 

@@ -10,6 +10,7 @@ from shadowloop.ingest.masked_facts import mask_facts, masker_for
 from shadowloop.records.facts import Fact
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.words import counted
+from shadowloop.store.erased import ErasedNote
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
@@ -25,6 +26,7 @@ class Imported:
     decisions: int = 0
     spans: int = 0
     logs: int = 0
+    erased: int = 0
 
     def __str__(self) -> str:
         counts = [
@@ -33,6 +35,7 @@ class Imported:
             (self.decisions, "case", "with operators' decisions read"),
             (self.spans, "span", "read"),
             (self.logs, "GenAI log", "read"),
+            (self.erased, "erased record", "left out"),
         ]
         said = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
         return f"{self.path}: {', '.join(said) or 'nothing to import'}"
@@ -45,11 +48,15 @@ def import_files(
     masker = masker_for(privacy or Privacy())
     tallies = [Imported(path) for path in paths]
     known = FactReader(store).transcript_ids()
+    erased = ErasedNote(store.shelf).current()
     positions = itertools.count()
 
     def new_facts() -> Iterator[Fact]:
         for tally in tallies:
             for fact in read_file(tally.path, agent, positions):
+                if erased and erased.covers(fact.trace_id):
+                    tally.erased += 1
+                    continue
                 if fact.kind != "transcript":
                     tally.decisions += fact.kind == "decision"
                     tally.spans += fact.kind == "span"

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from shadowloop.assembly.assembler import Assembler
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.housekeeping import housekeeping
 from shadowloop.store.chores import Chores, surviving
 from shadowloop.store.duty import Duty, is_held
 from shadowloop.store.fact_reader import FactReader, Watermarks
@@ -67,7 +68,8 @@ def _keeping_up(derived: Derived, assembler: Assembler, commits: Commits) -> Ite
 
     with Chores("assembly", one_pass) as chores:
         try:
-            yield
+            with housekeeping(derived):
+                yield
         finally:
             chores.stopping.set()
             commits.made.set()

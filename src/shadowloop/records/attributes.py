@@ -40,6 +40,14 @@ REQUEST_PARAMETERS = {
     "presence_penalty": "gen_ai.request.presence_penalty",
 }
 
+# Where a span or a resource names its user: in OpenTelemetry's conventions, then in others'.
+USERS = (
+    *("user.id", "user.email", "user.hash", "enduser.id", "enduser.pseudo.id"),
+    *("langfuse.user.id", "traceloop.association.properties.user_id"),
+    "ai.telemetry.metadata.userId",
+)
+USER_LABELS = ("user", "user_id", "user.id", "enduser.id")
+
 RUN_SPAN = "shadowloop.run.span_id"
 ATTACHED = "shadowloop.run.attached"
 STEP = "shadowloop.step"

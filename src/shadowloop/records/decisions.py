@@ -35,7 +35,7 @@ class Decision:
 
     def as_fact(self) -> Fact:
         """The decisions of a case share a trace, and so become one run."""
-        trace_id = derive_id("decision", self.agent, self.case)
+        trace_id = decisions_trace_id(self.agent, self.case)
         return Fact("decision", trace_id, trace_id, 0, split_body(orjson.dumps(self)))
 
     @classmethod
@@ -43,3 +43,7 @@ class Decision:
         stored = orjson.loads(fact.body)
         actions = tuple(Action(each["tool"], each["arguments"]) for each in stored["actions"])
         return cls(stored["agent"], stored["case"], actions, stored["correction"])
+
+
+def decisions_trace_id(agent: str, case: str) -> str:
+    return derive_id("decision", agent, case)

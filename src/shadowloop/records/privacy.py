@@ -13,6 +13,11 @@ def holds_mask(text: str) -> bool:
     return "masked" in text and MASK.search(text) is not None
 
 
+def holds_shared_mask(text: str) -> bool:
+    """One that was made without a key, and so is the same for every value of its kind."""
+    return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in MASK.findall(text))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
     """`patterns` maps a name of your choice to a regular expression.

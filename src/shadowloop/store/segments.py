@@ -203,7 +203,8 @@ class Segments:
     def clear(self) -> None:
         """In such an order that what is left is always the tables as they once were."""
         live, replaced = ranges.list_ranges(self._shelf, self.folder)
-        self._delete([*(each.entry for each in (*replaced, *reversed(live))), Entry(self.folder)])
+        self._delete(each.entry for each in (*replaced, *reversed(live)))
+        self._delete([*self._shelf.listing(self.folder), Entry(self.folder)])
 
     def _delete(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

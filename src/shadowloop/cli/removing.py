@@ -1,0 +1,139 @@
+"""`shadowloop erase` and `shadowloop compact`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shadowloop.cli.options import DEFAULT_STORE, ConfigOption, StoreOption, open_derived
+from shadowloop.cli.terminal_log import printable
+from shadowloop.records.errors import InputError
+from shadowloop.records.words import counted
+
+if TYPE_CHECKING:
+    from shadowloop.collector.removal.remover import Tally
+    from shadowloop.store.folder import Store
+
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_MOST_LISTED = 20
+_OUT_OF_REACH = (
+    "Kafka's topics and a Collector's queue, until their own retention ends",
+    "backups and snapshots of the store",
+    "suites, saved reports, and alerts that were sent",
+    "what candidates' and judges' providers, and your other tracing back ends, were sent",
+)
+_OUT_OF_REACH_IN_A_BUCKET = (
+    "earlier versions of objects, if the bucket keeps them, and its replicas",
+    "copies in SHADOWLOOP_CACHE on other machines, until a process there next reads the store",
+)
+
+
+def erase(
+    conversation: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Or a transcript's case. Repeatable.")
+    ] = None,
+    user: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="All their conversations. Repeatable.")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help="Only those with this agent.")] = None,
+    dry_run: _DryRun = False,
+    as_json: _AsJson = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Remove all that the store holds of a conversation or a user, and refuse it from then on."""
+    from shadowloop.collector.removal import erasure
+
+    if not (conversation or user):
+        raise InputError("say what to erase, with --conversation ID or --user ID")
+    if agent is not None and not agent.strip():
+        raise InputError("--agent is empty; leave it out to erase with every agent")
+    derived = open_derived(store, config)
+    tally = erasure.erase(
+        derived, conversations=conversation or (), users=user or (), agent=agent, dry_run=dry_run
+    )
+    out_of_reach = _out_of_reach(derived.store)
+    if as_json:
+        erased = {
+            "dry_run": dry_run,
+            **_counts(tally),
+            "conversations": tally.conversations,
+            "facts": dict(sorted(tally.facts.items())),
+            "paraphrases": tally.paraphrases,
+            "alerts": None if dry_run else tally.alerts,
+            "out_of_reach": out_of_reach,
+        }
+        print(json.dumps(erased, indent=2))
+        return
+    lines = _erased(tally, dry_run) if tally.traces else _not_found(dry_run)
+    lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
+    print(printable("\n".join(lines)))
+
+
+def compact(
+    dry_run: _DryRun = False,
+    as_json: _AsJson = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Remove what is older than [store] keep, if that is set, and merge the store's files."""
+    from shadowloop.collector.removal import retention
+    from shadowloop.collector.removal.remover import removing
+
+    derived = open_derived(store, config)
+    before = retention.extent_of_facts(derived.store)
+    if dry_run:
+        tally = retention.would_expire(derived)
+    else:
+        with removing(derived) as remover:
+            tally = retention.expire(derived, remover)
+        retention.compact(derived)
+    after = retention.extent_of_facts(derived.store)
+    if as_json:
+        expired = {"conversations": len(tally.conversations), **_counts(tally)}
+        facts = {"before": before._asdict(), "after": after._asdict()}
+        print(json.dumps({"dry_run": dry_run, "expired": expired, "facts": facts}, indent=2))
+        return
+    if derived.config.store.keep is None:
+        print("Nothing expires, since [store] keep is not set.")
+    else:
+        print(f"{'Would expire' if dry_run else 'Expired'}: {_summary(tally)}.")
+    extents = [before] if dry_run else [before, after]
+    sizes = (f"{counted(each.files, 'file')} of {each.bytes / 1e6:,.1f} MB" for each in extents)
+    print(f"Facts: {', now '.join(sizes)}.")
+
+
+def _counts(tally: "Tally") -> dict[str, Any]:
+    return {"runs": tally.runs, "shadow_runs": tally.shadow_runs, "traces": tally.traces}
+
+
+def _summary(tally: "Tally") -> str:
+    return (
+        f"{counted(len(tally.conversations), 'conversation')}, with {counted(tally.runs, 'run')} "
+        f"and {counted(tally.shadow_runs, 'shadow run')}"
+    )
+
+
+def _erased(tally: "Tally", dry_run: bool) -> list[str]:
+    lines = [f"{'Would erase' if dry_run else 'Erased'} {_summary(tally)}:"]
+    for each in tally.conversations[:_MOST_LISTED]:
+        lines.append(f"  {each['agent']}  {each['id']}  {counted(each['runs'], 'run')}")
+    if len(tally.conversations) > _MOST_LISTED:
+        lines.append(f"  and {len(tally.conversations) - _MOST_LISTED:,} more, which --json lists")
+    held = {**tally.facts, "paraphrase": tally.paraphrases, "alert": tally.alerts}
+    numbers = (counted(number, kind.replace("_", " ")) for kind, number in held.items() if number)
+    return [*lines, f"That is {', '.join(numbers)}, and their rows in every derived table."]
+
+
+def _not_found(dry_run: bool) -> list[str]:
+    lines = [
+        "The store holds nothing under that id. If it is recorded in an attribute of your own, "
+        "name that in [attributes]."
+    ]
+    return lines if dry_run else [*lines, "Should it still be on its way, it will be refused."]
+
+
+def _out_of_reach(store: "Store") -> list[str]:
+    return [*_OUT_OF_REACH, *(_OUT_OF_REACH_IN_A_BUCKET if store.shelf.is_shared else ())]

@@ -1,0 +1,1 @@
+"""Take conversations out of the store: on request, and with age."""

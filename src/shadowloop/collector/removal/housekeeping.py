@@ -1,0 +1,45 @@
+"""The removals that the assemble role sees to by itself."""
+
+import contextlib
+import logging
+import time
+
+from filelock import Timeout
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.remover import is_unsettled, removing
+from shadowloop.collector.removal.retention import expire
+from shadowloop.records.words import counted
+from shadowloop.store.chores import Chores
+
+log = logging.getLogger(__name__)
+
+_POLLS_BETWEEN_LOOKS = 10
+_LONGEST_PAUSE_S = 3600.0
+_PASSES_IN_A_PERIOD = 24
+_FINISH_S = 10.0  # a removal that takes longer is finished by the next process
+
+
+def housekeeping(derived: Derived) -> Chores:
+    """Applies retention, finishes a removal that was cut short, and removes what came back.
+
+    It works beside the assembler, which answers its removals as it does those of `erase`.
+    """
+    keep = derived.config.store.keep
+    expire_at = 0.0
+
+    def one_look() -> float:
+        nonlocal expire_at
+        is_due = time.monotonic() >= expire_at
+        if (keep and is_due) or is_unsettled(derived):
+            with contextlib.suppress(Timeout), removing(derived, wait=False) as remover:
+                if keep and is_due:
+                    tally = expire(derived, remover, chores.stopping.is_set)
+                    pause_s = min(keep.total_seconds() / _PASSES_IN_A_PERIOD, _LONGEST_PAUSE_S)
+                    expire_at = time.monotonic() + pause_s
+                    if tally.runs:
+                        log.info("%s expired", counted(tally.runs, "run"))
+        return derived.store.poll_s * _POLLS_BETWEEN_LOOKS
+
+    chores = Chores("removal", one_look, finish_s=_FINISH_S)
+    return chores

@@ -1,0 +1,221 @@
+"""Carry out orders: first on the facts, then on every set of tables, then on the alerts."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from filelock import Timeout
+
+from shadowloop.analytics.queries import Row
+from shadowloop.assembly import removals
+from shadowloop.assembly.assembler import Assembler, catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.first_seen import keep_first_seen
+from shadowloop.collector.removal.orders import (
+    Erasure,
+    Order,
+    delete_order,
+    unfinished_order,
+    write_order,
+)
+from shadowloop.collector.removal.quotes import drop_quoting_alerts, paraphrases_in
+from shadowloop.collector.removal.selection import Choice, choose_erased, returned_names
+from shadowloop.records.errors import StoreError
+from shadowloop.store.erased import FOR_EVER
+from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import DERIVED, FACTS
+from shadowloop.store.locks import Lock
+from shadowloop.store.rewriting import all_writers, rewriting
+from shadowloop.store.segments import Segments, stored_keys
+from shadowloop.store.shelf import Entry
+
+log = logging.getLogger(__name__)
+
+_GATHERED_BYTES = 2 * 2**20
+_PATIENCE_S = 120.0
+_NEWEST_COPIES_S = 0.1
+
+
+@dataclass
+class Tally:
+    """`facts` are counted by kind, and like `paraphrases` and `alerts` only in an erasure."""
+
+    conversations: list[Row] = field(default_factory=list)
+    traces: int = 0
+    facts: Counter[str] = field(default_factory=Counter)
+    paraphrases: int = 0
+    alerts: int = 0
+
+    @property
+    def runs(self) -> int:
+        return sum(each["runs"] for each in self.conversations)
+
+    @property
+    def shadow_runs(self) -> int:
+        return sum(each["shadow_runs"] for each in self.conversations)
+
+
+def inspect(derived: Derived, choice: Choice, tally: Tally) -> Order:
+    """Count what was chosen, and complete an erasure's order with what only its facts can say."""
+    order = choice.order
+    tally.conversations += choice.conversations
+    tally.traces += len(order.traces)
+    if order.erasure is None:
+        return order
+    replayed = []
+    for fact in FactReader(derived.store).of_traces(derived.places(order.traces)):
+        tally.facts[fact.kind] += 1
+        if fact.kind == "replay":
+            replayed.append(fact)
+    notes = paraphrases_in(derived.store.shelf, replayed)
+    tally.paraphrases += len(notes)
+    return replace(order, erasure=replace(order.erasure, notes=notes))
+
+
+class Remover:
+    """`removing` makes one."""
+
+    def __init__(self, derived: Derived, lock: Lock) -> None:
+        self._derived = derived
+        self._store = derived.store
+        self._shelf = derived.store.shelf
+        self._lock = lock
+
+    def settle(self) -> None:
+        """Finish what a crash left, and remove what has come since it was erased."""
+        if order := unfinished_order(self._shelf):
+            log.info("finishing a removal that was cut short")
+            self._finish(order, Tally())
+        if self._derived.erased.current() and (names := returned_names(self._derived)):
+            tally = Tally()
+            self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
+            log.info("removed what came after it had been erased: %d traces", tally.traces)
+
+    def remove(self, choice: Choice, tally: Tally) -> None:
+        self._finish(self._begin(choice, tally), tally)
+
+    def _begin(self, choice: Choice, tally: Tally) -> Order:
+        order = inspect(self._derived, choice, tally)
+        self._lock.check()
+        write_order(self._shelf, order)
+        return order
+
+    def _finish(self, order: Order, tally: Tally) -> None:
+        self._carry_out(order, tally)
+        if order.erasure:
+            # What was assembled between the choice and the refusal has not been set aside.
+            stragglers = choose_erased(self._derived, order.erasure)
+            if stragglers.order.traces:
+                self._carry_out(self._begin(stragglers, tally), tally)
+        self._drop_local_copies()
+        self._lock.check()
+        delete_order(self._shelf)
+
+    def _drop_local_copies(self) -> None:
+        """A listing deletes this machine's copies of what is gone, but for the very newest."""
+        if self._shelf.is_shared:
+            time.sleep(_NEWEST_COPIES_S)
+            for folder in (FACTS, *(f"{DERIVED}/{key}" for key in stored_keys(self._shelf))):
+                self._shelf.listing(folder)
+
+    def _carry_out(self, order: Order, tally: Tally) -> None:
+        erasure = order.erasure
+        if erasure:
+            self._lock.check()
+            self._derived.erased.add(
+                dict.fromkeys(erasure.users, erasure.asked_ns)
+                | dict.fromkeys(erasure.names, FOR_EVER)
+            )
+        self._keep_what_must_last(order)
+        self._remove_facts(order)
+        if order.traces:
+            up_to = None if erasure else order.known_to
+            self._remove_rows(removals.Removal(order.id, order.traces, up_to))
+        if erasure and order.traces:
+            self._shelf.delete(map(Entry, erasure.notes))
+            tally.alerts += drop_quoting_alerts(self._derived, erasure.words)
+
+    def _keep_what_must_last(self, order: Order) -> None:
+        if order.charges:
+            with FactWriter(self._store) as writer:
+                writer.commit(charge.as_fact() for charge in order.charges)
+        catch_up(self._derived)
+        self._lock.check()
+        keep_first_seen(self._derived)
+
+    def _remove_facts(self, order: Order) -> None:
+        """Age takes nothing that was stored after the choice was made. An erasure does."""
+        for writer in all_writers(self._store):
+            commits, known_to = order.commits.get(writer, []), order.known_to.get(writer, 0)
+            with rewriting(self._store, writer) as files:
+                files.remove(order.traces, commits, known_to, later_too=order.erasure is not None)
+                files.sweep()
+                files.discard_drafts()
+                if commits and order.erasure is None:
+                    files.gather(_GATHERED_BYTES, up_to=known_to)
+
+    def _remove_rows(self, removal: removals.Removal) -> None:
+        self._lock.check()
+        removals.post(self._shelf, removal)
+        for key in {self._derived.key, *stored_keys(self._shelf)}:
+            segments = Segments(self._shelf, key, {})
+            progress, deadline = None, 0.0
+            while not self._is_cleared(key, removal):
+                if (live := segments.live()) != progress:
+                    progress, deadline = live, time.monotonic() + _PATIENCE_S
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"the process that assembles {self._shelf.place}/{segments.folder} does "
+                        "not answer, so its rows are not removed yet. Restart it, and run this "
+                        "again."
+                    )
+                time.sleep(self._store.poll_s)
+        self._shelf.discard_drafts(DERIVED)
+        self._lock.check()
+        removals.withdraw(self._shelf)
+
+    def _is_cleared(self, key: str, removal: removals.Removal) -> bool:
+        if removals.has_answered(self._shelf, key, removal):
+            return True
+        if key != self._derived.key:
+            return removals.clear_tables(self._store, key, removal)
+        try:
+            with Assembler(self._derived) as assembler:
+                assembler.assemble(FactReader(self._store).watermarks())
+        except Timeout:
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def removing(derived: Derived, *, wait: bool = True) -> Iterator[Remover]:
+    """One process removes at a time. Unless it may `wait`, this raises `filelock.Timeout`."""
+    lock = derived.store.lock("removals")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            raise
+        log.info("waiting for another removal to end")
+        held = lock.acquire()
+    with held:
+        remover = Remover(derived, lock)
+        remover.settle()
+        yield remover
+
+
+def is_unsettled(derived: Derived) -> bool:
+    """Whether `removing` would find anything to do of its own accord."""
+    if unfinished_order(derived.store.shelf):
+        return True
+    return bool(derived.erased.current() and returned_names(derived))
+
+
+def settle(derived: Derived) -> None:
+    if is_unsettled(derived):
+        with removing(derived):
+            pass

@@ -1,0 +1,62 @@
+"""Remove the conversations that are older than `[store] keep`, and compact a store by hand."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from filelock import Timeout
+
+from shadowloop.assembly.assembler import Assembler, catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.remover import Remover, Tally, inspect
+from shadowloop.collector.removal.selection import choose_expired
+from shadowloop.store.folder import FACTS, Store
+from shadowloop.store.rewriting import FULL_FILE_BYTES, all_writers, rewriting
+
+
+class Extent(NamedTuple):
+    files: int
+    bytes: int
+
+
+def expire(
+    derived: Derived, remover: Remover, is_stopping: Callable[[], bool] = lambda: False
+) -> Tally:
+    tally = Tally()
+    if keep := derived.config.store.keep:
+        cutoff = datetime.now(UTC) - keep
+        while not is_stopping() and (choice := choose_expired(derived, cutoff)).order.traces:
+            remover.remove(choice, tally)
+    return tally
+
+
+def would_expire(derived: Derived) -> Tally:
+    tally = Tally()
+    if keep := derived.config.store.keep:
+        inspect(derived, choose_expired(derived, datetime.now(UTC) - keep, at_once=True), tally)
+    return tally
+
+
+def compact(derived: Derived) -> None:
+    """Merge the files of every writer, at work or gone, and the tables unless a server does."""
+    catch_up(derived)
+    for writer in all_writers(derived.store):
+        with rewriting(derived.store, writer) as files:
+            files.sweep()
+            files.discard_drafts()
+            files.gather(FULL_FILE_BYTES)
+    try:
+        with Assembler(derived) as assembler:
+            assembler.tidy(idle=True, grace_s=0)
+            assembler.drop_unused_tables()
+    except Timeout:
+        pass
+
+
+def extent_of_facts(store: Store) -> Extent:
+    while True:
+        entries = store.shelf.listing(FACTS)
+        try:
+            return Extent(len(entries), sum(map(store.shelf.size, entries)))
+        except FileNotFoundError:
+            continue  # its writer has just merged it

@@ -1,0 +1,79 @@
+"""Choose the traces that go, from tables that hold every acknowledged fact."""
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import TypeVar
+
+from shadowloop.analytics.queries import Connection, Row
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.orders import Erasure, Order, order_for
+from shadowloop.collector.removal.queries import select
+from shadowloop.records.errors import StoreError
+from shadowloop.store.erased import FOR_EVER
+from shadowloop.store.fact_reader import FactReader, Watermarks
+
+T = TypeVar("T")
+
+_MOST_TRACES_AT_A_TIME = 50_000
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`conversations` have `agent`, `id`, and their numbers of `runs` and `shadow_runs`."""
+
+    order: Order
+    conversations: list[Row]
+
+
+def choose_erased(derived: Derived, asked: Erasure, *, is_first: bool = False) -> Choice:
+    """With `is_first`, a user's traces go whatever their senders' clocks say."""
+
+    def choose(connection: Connection, known_to: Watermarks) -> Choice:
+        until_ns = FOR_EVER if is_first else asked.asked_ns
+        found = [row for row in _named(connection, asked.users) if row["began_ns"] <= until_ns]
+        names = {*asked.names, *(name for row in found for name in row["conversations"])}
+        found += _named(connection, names)
+        dependents = {name for row in found for name in row["dependents"]}
+        traces = {row["trace_id"] for row in (*found, *_named(connection, dependents))}
+
+        order = order_for(connection, traces, known_to)
+        select(connection, "words")
+        words = [row["digest"] for row in select(connection, "leaving_words")]
+        erasure = Erasure(asked.asked_ns, sorted(names | dependents | traces), asked.users, words)
+        return Choice(replace(order, erasure=erasure), select(connection, "conversations"))
+
+    return _read(derived, choose)
+
+
+def choose_expired(derived: Derived, cutoff: datetime, *, at_once: bool = False) -> Choice:
+    """Of very many only the oldest, unless all are wanted `at_once`."""
+    most = sys.maxsize if at_once else _MOST_TRACES_AT_A_TIME
+
+    def choose(connection: Connection, known_to: Watermarks) -> Choice:
+        found = select(connection, "expired", cutoff=cutoff, most=most)
+        order = order_for(connection, [row["trace_id"] for row in found], known_to)
+        return Choice(order, select(connection, "conversations"))
+
+    return _read(derived, choose)
+
+
+def returned_names(derived: Derived) -> list[str]:
+    """Of the traces that assembly has set aside, since they came after their erasure."""
+    found = derived.segments.look_up("traces", "erased_as", ["name", "user"])
+    of_users = (row["conversations"] for row in found if row["erased_as"] == "user")
+    return sorted({row["trace_id"] for row in found}.union(*of_users))
+
+
+def _named(connection: Connection, names: Collection[str]) -> list[Row]:
+    return select(connection, "named", names=list(names)) if names else []
+
+
+def _read(derived: Derived, choose: Callable[[Connection, Watermarks], T]) -> T:
+    goal = FactReader(derived.store).watermarks()
+    catch_up(derived)
+    if not derived.includes(goal):
+        raise StoreError("the newest facts are not assembled, so what must go is not known yet")
+    return derived.segments.read(lambda connection: choose(connection, goal))

@@ -1,0 +1,33 @@
+-- About $most of the oldest traces that came before $cutoff, and that no later one keeps.
+WITH RECURSIVE old AS (
+    SELECT trace_id, received_at, names, conversations, conversations || dependents AS ties
+    FROM stored.traces
+    WHERE received_at < $cutoff AND NOT is_lasting
+),
+old_names AS (
+    SELECT trace_id, unnest(names) AS name, ties FROM old
+),
+young_ties AS (
+    SELECT unnest(conversations || dependents) AS name
+    FROM stored.traces
+    WHERE received_at >= $cutoff
+),
+-- A trace can hold runs of several conversations, so one that is kept keeps others in turn.
+kept AS (
+    SELECT trace_id, ties FROM old_names SEMI JOIN young_ties USING (name)
+    UNION
+    SELECT trace_id, ties
+    FROM old_names
+    JOIN (SELECT unnest(ties) AS name FROM kept) USING (name)
+),
+expired AS (
+    SELECT
+        trace_id,
+        coalesce(conversations[1], trace_id) AS conversation,
+        max(received_at) OVER (PARTITION BY conversation) AS ended_at
+    FROM old
+    ANTI JOIN kept USING (trace_id)
+)
+SELECT trace_id
+FROM expired
+QUALIFY rank() OVER (ORDER BY ended_at, conversation) <= $most

@@ -1,0 +1,5 @@
+-- All the rows of a trace share its revision.
+CREATE TEMP TABLE leaving AS
+SELECT revision, trace_id
+FROM stored.traces
+SEMI JOIN (SELECT unnest($traces::VARCHAR[]) AS trace_id) USING (trace_id)

@@ -1,0 +1,1 @@
+SELECT DISTINCT word FROM words SEMI JOIN (SELECT unnest($words::VARCHAR[]) AS word) USING (word)
