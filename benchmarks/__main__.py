@@ -1,10 +1,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import disk, ingest, sdk_overhead
+from benchmarks import cluster, disk, ingest, sdk_overhead
 from tests.support.playback import read_transcripts
 
-BENCHMARKS = {"sdk": sdk_overhead, "ingest": ingest, "disk": disk}
+BENCHMARKS = {"sdk": sdk_overhead, "ingest": ingest, "disk": disk, "cluster": cluster}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("transcripts", type=Path, help="with agent, version, case, model and tools")

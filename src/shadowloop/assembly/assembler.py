@@ -8,10 +8,14 @@ from filelock import Timeout
 
 from shadowloop.assembly.batch import Batch
 from shadowloop.assembly.bench import LocalBench
+from shadowloop.assembly.cluster.bench import ClusterBench
+from shadowloop.assembly.cluster.connection import cluster_at
+from shadowloop.assembly.cluster.shares import RawTrace
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.removals import enrol, follow_removals
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import Trace, TraceCache
+from shadowloop.records.errors import StoreError
 from shadowloop.store.fact_reader import FactReader, Watermarks
 from shadowloop.store.segments import Segments, stored_keys
 
@@ -20,6 +24,7 @@ log = logging.getLogger(__name__)
 _CACHE_BYTES = 64 * 2**20
 _BATCH_BYTES = 48 * 2**20
 _PATIENCE_S = 60.0
+_REBUILD_WAIT_S = 3.0
 _UNUSED_TABLES_KEPT_S = 24 * 3600
 
 
@@ -32,6 +37,7 @@ class Assembler:
         self._wait_s = wait_s
         self._reader = SpanReader(derived.config, keep_prompts=False)
         self._cache = TraceCache[Trace](_CACHE_BYTES)
+        self._raw_cache = TraceCache[RawTrace](_CACHE_BYTES)
 
     def __enter__(self) -> "Assembler":
         self._lock.acquire(timeout=self._wait_s)
@@ -50,7 +56,7 @@ class Assembler:
         self._lock.check()
         if derived.is_stale() or not derived.segments.state():
             derived.segments.clear()
-            self._cache = TraceCache(_CACHE_BYTES)
+            self._forget()
         follow_removals(derived, self._redo)
         if derived.includes(goal):
             return 0
@@ -73,11 +79,25 @@ class Assembler:
         batch.write(done)
         return total
 
+    def rebuild(self) -> int:
+        self._derived.segments.clear()
+        return self.assemble(FactReader(self._derived.store).watermarks())
+
     def _new_batch(self) -> Batch:
-        return Batch(self._derived, LocalBench(self._derived, self._reader, self._cache))
+        """A cache that missed a batch would lack its facts, so the one not in use is emptied."""
+        derived = self._derived
+        if derived.cluster and (cluster := cluster_at(derived.cluster)).is_ready():
+            self._cache.clear()
+            return Batch(derived, ClusterBench(derived, cluster, self._raw_cache))
+        self._raw_cache.clear()
+        return Batch(derived, LocalBench(derived, self._reader, self._cache))
+
+    def _forget(self) -> None:
+        self._cache.clear()
+        self._raw_cache.clear()
 
     def _redo(self, trace_ids: Collection[str]) -> None:
-        self._cache = TraceCache(_CACHE_BYTES)
+        self._forget()
         if trace_ids:
             batch = Batch(self._derived, LocalBench(self._derived, self._reader, TraceCache(0)))
             batch.redo(trace_ids)
@@ -102,6 +122,26 @@ class Assembler:
                         unused.clear()
             except (Timeout, FileNotFoundError):
                 continue
+
+
+def check_cluster(derived: Derived) -> None:
+    """Raise if a cluster is named and is of no use. Past this point, that is only a warning."""
+    if derived.cluster:
+        cluster_at(derived.cluster).check(derived.config)
+
+
+def rebuild(derived: Derived) -> int:
+    """Make the tables again, and return the number of facts read."""
+    try:
+        with Assembler(derived, wait_s=_REBUILD_WAIT_S) as assembler:
+            facts = assembler.rebuild()
+            assembler.tidy(idle=True, grace_s=0)
+    except Timeout:
+        raise StoreError(
+            f"another process is assembling {derived.store.place}. To rebuild, stop it first: "
+            "it is a command that is catching up, or a `serve` that has the assemble role."
+        ) from None
+    return facts
 
 
 def catch_up(derived: Derived) -> None:

@@ -1,4 +1,4 @@
-"""One segment: find what new facts touch, have it assembled, and compare the cases that changed."""
+"""One segment: find what new facts touch, have it assembled and compared, and append the rows."""
 
 import time
 from collections import defaultdict
@@ -6,14 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from shadowloop.assembly.bench import Bench
-from shadowloop.assembly.deeds import Deeds
+from shadowloop.assembly.cases import Case, Filed
 from shadowloop.assembly.derived import Derived, decode_places
 from shadowloop.assembly.echoes import index_keys
 from shadowloop.assembly.first_seen import first_state
 from shadowloop.assembly.references import References
 from shadowloop.assembly.rows import Rows, joined
 from shadowloop.assembly.trace_rows import Finished, Order, Outline
-from shadowloop.assembly.trials import case_key, compare_case
 from shadowloop.records.facts import Fact
 from shadowloop.store.fact_reader import FactReader, Watermarks
 
@@ -25,7 +24,7 @@ _RECORDINGS = ("span", "log", "transcript")
 class Batch:
     """`add` the new facts. Then `write` appends the segment."""
 
-    def __init__(self, derived: Derived, bench: Bench) -> None:
+    def __init__(self, derived: Derived, bench: Bench[Any]) -> None:
         self._derived = derived
         self._config = derived.config
         self._segments = derived.segments
@@ -37,7 +36,7 @@ class Batch:
         self._rows = Rows()
         self._revisions = self._segments.revisions()
         self._superseded: set[int] = set()
-        self._cases: dict[str, list[Deeds]] = defaultdict(list)
+        self._cases: dict[str, list[Filed]] = defaultdict(list)
 
     @property
     def size(self) -> int:
@@ -69,7 +68,7 @@ class Batch:
         moved = references.observe(seen for trace in finished.values() for seen in trace.sightings)
         for row in self._segments.look_up("index", "agent", moved):
             self._cases.setdefault(row["case_key"], [])
-        self._compare_cases(references)
+        compared = self._bench.compare(self._changed_cases(references))
         self._rows.revision = next(self._revisions)
         self._superseded.update(references.write(self._rows))
 
@@ -80,7 +79,7 @@ class Batch:
             "recordings": before.get("recordings", 0) + self._has_recordings,
             **references.state,
         }
-        tables = joined([assembled.tables, self._rows.as_arrow()])
+        tables = joined([assembled.tables, compared, self._rows.as_arrow()])
         self._segments.append(tables, self._superseded, state)
         self._bench.keep()
 
@@ -143,25 +142,21 @@ class Batch:
             self._superseded.add(row["revision"])
             if row["case_key"]:
                 self._cases.setdefault(row["case_key"], [])
-        for deeds in trace.deeds:
-            self._cases[case_key(deeds.agent, deeds.case)].append(deeds)
+        for run in trace.filed:
+            self._cases[run.case_key].append(run)
 
-    def _compare_cases(self, references: References) -> None:
+    def _changed_cases(self, references: References) -> list[Case]:
         for row in self._segments.look_up("index", "case_key", self._cases):
+            key = row["case_key"]
             if row["deeds"] is None:
                 self._superseded.add(row["revision"])
             elif row["revision"] not in self._superseded:
-                self._cases[row["case_key"]].append(Deeds.decode(row["deeds"]))
-        for key, case_runs in self._cases.items():
-            if len(case_runs) < 2:
-                continue
-            agent = case_runs[0].agent
-            pairs = compare_case(case_runs, references.of(agent), self._config.agent(agent))
-            if pairs:
-                self._rows.revision = next(self._revisions)
-                self._rows.add("index", case_key=key)
-            for pair in pairs:
-                self._rows.add_pair(pair)
+                self._cases[key].append(Filed(key, row["agent"], row["deeds"]))
+        return [
+            Case(next(self._revisions), references.of(runs[0].agent), runs)
+            for runs in self._cases.values()
+            if len(runs) > 1
+        ]
 
 
 def _conversations(rows: Iterable[IndexRow]) -> frozenset[str]:

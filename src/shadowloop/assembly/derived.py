@@ -32,9 +32,10 @@ class Progress(NamedTuple):
 class Derived:
     """A changed rule or setting gives another key, and so a rebuild from the facts."""
 
-    def __init__(self, store: Store, config: Config) -> None:
+    def __init__(self, store: Store, config: Config, cluster: str | None = None) -> None:
         self.store = store
         self.config = config
+        self.cluster = cluster  # the address of the Dask scheduler that assembles them, if any
         self.key = derive_id(code_version(), config.judgement)
         self.segments = Segments(store.shelf, self.key, SCHEMAS)
         self.erased = ErasedNote(store.shelf)

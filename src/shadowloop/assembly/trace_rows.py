@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from shadowloop.assembly.cases import Filed
 from shadowloop.assembly.conversations import Setting, judge, settle
 from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import encode_places
@@ -58,11 +59,11 @@ class Order(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """What the rest of the store needs to know of a trace. `deeds` are of a rewritten one."""
+    """What the rest of the store needs to know of a trace. Only a rewritten one has `filed`."""
 
     is_rewritten: bool
     sightings: list[Sighting]
-    deeds: list[Deeds]
+    filed: list[Filed]
 
 
 class Assembled(NamedTuple):
@@ -87,7 +88,8 @@ def assemble_traces(
             _add_other_facts(rows, trace, config)
             deeds = _add_runs(rows, trace, own, settings, config)
             _add_index(rows, trace, deeds, signature, order.is_echo)
-        finished[trace_id] = Finished(is_rewritten, sightings(own), [each for _, each in deeds])
+        filed = [Filed(case_key(each.agent, each.case), each.agent, each) for _, each in deeds]
+        finished[trace_id] = Finished(is_rewritten, sightings(own), filed)
     return Assembled(rows.as_arrow(), finished)
 
 

@@ -246,6 +246,10 @@ class TraceCache(Generic[T]):
         self._bytes -= trace.size if trace else 0
         return trace
 
+    def clear(self) -> None:
+        self._traces.clear()
+        self._bytes = 0
+
     def put(self, trace: T) -> None:
         self._traces[trace.trace_id] = trace
         self._bytes += trace.size

@@ -13,9 +13,10 @@ from typing import Annotated
 
 import typer
 
-from shadowloop.cli import alerting, drift, removing, replaying, serving, suite
+from shadowloop.cli import alerting, assembling, drift, removing, replaying, serving, suite
 from shadowloop.cli.options import (
     DEFAULT_STORE,
+    ClusterOption,
     ConfigOption,
     HtmlOption,
     StoreOption,
@@ -60,6 +61,7 @@ def _options(
 
 app.command()(serving.demo)
 app.command()(serving.serve)
+app.command()(assembling.assemble)
 app.command()(alerting.alerts)
 app.command()(drift.drift)
 app.command()(suite.suite)
@@ -73,15 +75,17 @@ app.command()(removing.compact)
 def import_(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain or .gz.")],
     agent: Annotated[str | None, typer.Option(help="For runs that name no agent.")] = None,
+    cluster: ClusterOption = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
     """Store transcripts, OTLP JSON or operators' decisions: every file whole, or else nothing."""
-    from shadowloop.assembly.assembler import catch_up
+    from shadowloop.assembly.assembler import catch_up, check_cluster
     from shadowloop.collector.importer import import_files
     from shadowloop.collector.removal.remover import settle
 
-    derived = open_derived(store, config, create=True)
+    derived = open_derived(store, config, create=True, cluster=cluster)
+    check_cluster(derived)
     try:
         tallies = import_files(derived.store, files, agent, derived.config.privacy)
     except InputError as error:

@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,16 +25,31 @@ ConfigOption = Annotated[
         help="The configuration.  [default: shadowloop.toml, if present]",
     ),
 ]
+_CLUSTER_VARIABLE = "SHADOWLOOP_CLUSTER"
+ClusterOption = Annotated[
+    str | None,
+    typer.Option(
+        "--cluster",
+        metavar="ADDRESS",
+        envvar=_CLUSTER_VARIABLE,
+        help="Assemble on the workers of this Dask scheduler, as in tcp://host:8786.",
+    ),
+]
 PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
 HtmlOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
 ]
 
 
-def open_derived(store: str, config: Path | None, *, create: bool = False) -> "Derived":
+def open_derived(
+    store: str, config: Path | None, *, create: bool = False, cluster: str | None = None
+) -> "Derived":
+    """Any command may have to assemble, so each takes the cluster from the environment."""
     from shadowloop.assembly.derived import Derived
     from shadowloop.ingest.config_file import load_config
     from shadowloop.store.folder import Store
 
     settings = load_config(config)
-    return Derived(Store.create(store) if create else Store.open(store), settings)
+    address = os.environ.get(_CLUSTER_VARIABLE, "") if cluster is None else cluster
+    opened = Store.create(store) if create else Store.open(store)
+    return Derived(opened, settings, address.strip() or None)

@@ -12,6 +12,7 @@ import typer
 
 from shadowloop.cli.options import (
     DEFAULT_STORE,
+    ClusterOption,
     ConfigOption,
     HtmlOption,
     PortOption,
@@ -68,6 +69,7 @@ def serve(
             help="Also take spans from Kafka, and share shadow work through it: host:port,...",
         ),
     ] = None,
+    cluster: ClusterOption = None,
     host: Annotated[
         str,
         typer.Option(
@@ -97,6 +99,7 @@ def serve(
     config: ConfigOption = None,
 ) -> None:
     """Receive OTLP, mirror runs to the candidates, raise alerts, and show the pages."""
+    from shadowloop.assembly.assembler import check_cluster
     from shadowloop.collector.access.policy import access_for
     from shadowloop.collector.access.tls import checked_tls
     from shadowloop.collector.roles import ROLES, listed, roles_named
@@ -108,7 +111,9 @@ def serve(
     tls = checked_tls(tls_cert, tls_key)
     ingests = "ingest" in (roles or ROLES)
     access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
-    derived = open_derived(store, config, create=True)
+    derived = open_derived(store, config, create=True, cluster=cluster)
+    if "assemble" in (roles or ROLES):
+        check_cluster(derived)
     with collector(derived, port, grpc_port, access, roles=roles, kafka=brokers) as url:
         _wait_for_signal(url, f"the roles here are {listed(roles)}" if roles else _EVERY_USE)
 

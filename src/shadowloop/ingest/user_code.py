@@ -23,7 +23,13 @@ log = logging.getLogger(__name__)
 def with_user_code(config: Config, folder: Path) -> Config:
     """Comparators and assertions are imported. Entries must not run here, so they are only read."""
     agents = {name: _with_code(agent, folder) for name, agent in config.agents.items()}
-    return config.model_copy(update={"agents": agents})
+    return config.model_copy(update={"agents": agents, "folder": folder})
+
+
+def without_user_code(agent: Agent) -> Agent:
+    """It still names its functions, so that another process can load them."""
+    assertions = agent.assertions.model_copy(update={"loaded": ()})
+    return agent.model_copy(update={"loaded_comparator": None, "assertions": assertions})
 
 
 def _with_code(agent: Agent, folder: Path) -> Agent:

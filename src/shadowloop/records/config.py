@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 import orjson
@@ -164,6 +165,8 @@ class Config(Table):
     alerts: AlertSettings = AlertSettings()
     store: StoreSettings = StoreSettings()
     agents: dict[str, Agent] = {}
+
+    folder: Path | None = Field(default=None, exclude=True)  # where the user's code is found
 
     @field_validator("privacy", mode="before")
     @classmethod

@@ -11,3 +11,7 @@ class InputError(ShadowloopError):
 
 class StoreError(ShadowloopError):
     """The store is missing, damaged, or held by another process."""
+
+
+class ClusterError(ShadowloopError):
+    """A Dask cluster cannot be reached, or would not give the answers that this process gives."""

@@ -1,0 +1,89 @@
+"""The coordinator's CPU with a Dask cluster, as a share of the CPU of assembly in one process.
+
+That share is the part that no number of workers takes away, so it bounds the speed-up.
+"""
+
+import gc
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import orjson
+
+from benchmarks.workload import Transcript, interleave, record, requests
+from shadowloop.assembly.assembler import Assembler, check_cluster
+from shadowloop.assembly.cluster.connection import cluster_at
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.importer import import_files
+from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.records.config import Config
+from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+from tests.support.dask_cluster import DaskCluster
+
+COPIES = 5
+
+
+def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    copies = [
+        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
+    ]
+    gc.set_threshold(50_000, 20, 20)  # as the command does
+    with tempfile.TemporaryDirectory() as scratch, DaskCluster(Path(scratch)) as cluster:
+        cluster.add_workers("first", "second")
+        spans, imported = _spans(copies, Path(scratch)), _imported(copies, Path(scratch))
+        gc.freeze()  # the workload is no part of a real coordinator's heap
+        check_cluster(Derived(spans, Config(), cluster.address))
+        figures = {}
+        for name, store, is_live in [
+            ("spans", spans, False),
+            ("live", spans, True),
+            ("transcripts", imported, False),
+        ]:
+            alone_s = _cpu_s(Derived(store, Config()), is_live)
+            before_s = _cpu_of(cluster.workers.values()), _cpu_of([cluster.scheduler])
+            coordinator_s = _cpu_s(Derived(store, Config(), cluster.address), is_live)
+            figures |= {
+                f"{name}: alone, CPU s": alone_s,
+                f"{name}: coordinator, CPU s": coordinator_s,
+                f"{name}: coordinator, %": 100 * coordinator_s / alone_s,
+                f"{name}: workers, CPU s": _cpu_of(cluster.workers.values()) - before_s[0],
+                f"{name}: scheduler, CPU s": _cpu_of([cluster.scheduler]) - before_s[1],
+            }
+        cluster_at(cluster.address).close()
+        return figures
+
+
+def _spans(transcripts: Sequence[Transcript], folder: Path) -> Store:
+    store = Store.create(folder / "spans")
+    with FactWriter(store) as writer:
+        for body in requests(interleave(record(transcripts)), size=2048)[0]:
+            writer.commit(read_protobuf(body).facts())
+    return store
+
+
+def _imported(transcripts: Sequence[Transcript], folder: Path) -> Store:
+    store, file = Store.create(folder / "imported"), folder / "runs.jsonl"
+    file.write_bytes(b"\n".join(map(orjson.dumps, transcripts)))
+    import_files(store, [file])
+    return store
+
+
+def _cpu_s(derived: Derived, is_live: bool) -> float:
+    """Live, each commit is a pass of its own, and most runs are seen in several."""
+    derived.segments.clear()
+    [(writer, last)] = FactReader(derived.store).watermarks().items()
+    started = time.process_time()
+    with Assembler(derived) as assembler:
+        for commit in range(1 if is_live else last, last + 1):
+            assembler.assemble({writer: commit})
+            assembler.tidy(idle=False, grace_s=0)
+    return time.process_time() - started
+
+
+def _cpu_of(processes) -> float:
+    import psutil  # comes with Dask
+
+    return sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in processes)
