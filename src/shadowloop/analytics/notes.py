@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from shadowloop.analytics.queries import Row
 from shadowloop.records.config import DEFAULTS, Config
+from shadowloop.records.outcomes import DEAD_LETTER_REASON
 from shadowloop.records.words import counted
 
 
@@ -98,4 +99,7 @@ def judge_notes(unjudged: Sequence[Row]) -> Iterator[str]:
 
 def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
     for row in rejections:
-        yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"
+        if row["reason"] == DEAD_LETTER_REASON:
+            yield f"{counted(row['spans'], 'Kafka message')} left out: see the dead-letter topic"
+        else:
+            yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"

@@ -22,3 +22,5 @@ def log_to_stderr() -> None:
     handler.setFormatter(_Formatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("shadowloop").setLevel(logging.INFO)
+    # Its client logs every retry as an error. We say each fault once, with its cause.
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)

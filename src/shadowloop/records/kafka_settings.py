@@ -9,7 +9,9 @@ from typing import Any
 from shadowloop.records.errors import InputError
 
 PREFIX = "SHADOWLOOP_KAFKA_"
+LARGEST_MESSAGE_BYTES = 64 * 2**20
 
+_COMPRESSIONS = ("zstd", "gzip", "lz4", "snappy", "none")
 _SECURITIES = ("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _TOPICS = ("topic", "logs_topic", "dead_letter_topic", "shadow_topic")
@@ -17,7 +19,7 @@ _OF_SASL = ("sasl_mechanism", "username", "password")
 _OF_TLS = ("ca_file", "cert_file", "key_file")
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
-_MESSAGE_BYTES = range(10_000, 64 * 2**20 + 1)
+_MESSAGE_BYTES = range(10_000, LARGEST_MESSAGE_BYTES + 1)
 
 
 class _Secret(str):
@@ -39,6 +41,7 @@ class KafkaSettings:
     shadow_topic: str = "shadowloop_shadow"
     shadow_group: str = "shadowloop-shadow"
     max_message_bytes: int = 1_000_000
+    compression: str = "zstd"
     security: str = "plaintext"
     sasl_mechanism: str | None = None
     username: str | None = None
@@ -51,6 +54,8 @@ class KafkaSettings:
         self._check_brokers()
         self._check_names()
         self._check_security()
+        if self.compression not in _COMPRESSIONS:
+            raise _not_among("compression", self.compression, _COMPRESSIONS)
         if self.max_message_bytes not in _MESSAGE_BYTES:
             raise _wrong_size(self.max_message_bytes)
 
@@ -67,8 +72,8 @@ class KafkaSettings:
         if not named:
             return None
         given["brokers"] = tuple(named.replace(",", " ").split())
-        if "security" in given:
-            given["security"] = given["security"].lower()
+        for name in given.keys() & {"security", "compression"}:
+            given[name] = given[name].lower()
         if "sasl_mechanism" in given:
             given["sasl_mechanism"] = given["sasl_mechanism"].upper()
         if size := given.get("max_message_bytes"):

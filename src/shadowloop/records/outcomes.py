@@ -161,6 +161,10 @@ class Started(_Stored):
         return self._lone_fact("start", self.started_ns)
 
 
+# The reason of a rejection that stands for a whole message, whose spans nobody could count.
+DEAD_LETTER_REASON = "dead letter"
+
+
 class Rejection(_Stored):
     """Spans that were refused from an otherwise good request. `request` is its digest."""
 

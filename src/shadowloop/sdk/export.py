@@ -7,8 +7,9 @@ The OpenTelemetry SDK's batch processor bounds the number of spans but not their
 import contextlib
 import queue
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +34,25 @@ class QueueLimits:
     batch_bytes: int = 4 * 2**20
 
 
+class CountingExporter(ABC):
+    """An exporter of our own, which can deliver a part of a batch. Its queue closes it."""
+
+    @abstractmethod
+    def deliver(self, spans: Sequence[ReadableSpan]) -> int:
+        """How many of them were acknowledged."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Must not block."""
+
+
+Exporter = SpanExporter | CountingExporter
+
+
 class ExportQueue:
     """Belongs to one process: a forked child makes its own with `fresh`."""
 
-    def __init__(self, make_exporter: Callable[[], SpanExporter], limits: QueueLimits) -> None:
+    def __init__(self, make_exporter: Callable[[], Exporter], limits: QueueLimits) -> None:
         self._make_exporter = make_exporter
         self._limits = limits
         self._spans: deque[tuple[ReadableSpan, int]] = deque()
@@ -45,7 +61,7 @@ class ExportQueue:
         self._settled = 0
         self._reported_drops = 0
         self._healthy = True
-        self._exporter: SpanExporter | None = None
+        self._exporter: Exporter | None = None
         self.delivered = 0
         self.dropped = 0
         # The garbage collector can end a span at any moment, so both of these are re-entrant.
@@ -106,6 +122,16 @@ class ExportQueue:
     def retire(self) -> None:
         """Let the worker send what is left, and end."""
         self._wake.put(False)
+        with self._changed:
+            if self._worker is None:
+                self._close()
+
+    @guarded
+    def _close(self) -> None:
+        exporter = self._exporter
+        if isinstance(exporter, CountingExporter):
+            self._exporter = None
+            exporter.close()
 
     def _has_batch(self) -> bool:
         limits = self._limits
@@ -121,6 +147,7 @@ class ExportQueue:
                 working = self._wake.get(timeout=self._limits.delay_s)
             while self._spans:
                 self._send_batch()
+        self._close()
 
     def _send_batch(self) -> None:
         limits = self._limits
@@ -152,9 +179,11 @@ def _text_size(span: ReadableSpan) -> int:
 
 
 @guarded
-def _export(exporter: SpanExporter, batch: list[ReadableSpan]) -> int:
+def _export(exporter: Exporter, batch: list[ReadableSpan]) -> int:
     masked = [MaskedSpan(span, settings.masker) for span in batch]
     encodable: list[ReadableSpan] = [span for span in masked if _is_encodable(span)]
+    if isinstance(exporter, CountingExporter):
+        return exporter.deliver(encodable)
     return len(encodable) if exporter.export(encodable) is SpanExportResult.SUCCESS else 0
 
 

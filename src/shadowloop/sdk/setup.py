@@ -4,20 +4,22 @@ import atexit
 import functools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter
 
+from shadowloop.records.errors import InputError
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.rules.masking import Masker
 from shadowloop.sdk.boundary import caught, guarded, warn_once
 from shadowloop.sdk.exits import before_abrupt_exit, is_pool_worker
-from shadowloop.sdk.export import ExportQueue, QueueLimits
+from shadowloop.sdk.export import Exporter, ExportQueue, QueueLimits
 from shadowloop.sdk.settings import settings
 
 EXIT_WAIT_S = 3.0
@@ -71,6 +73,7 @@ _processor = _Processor()
 def configure(
     *,
     endpoint: str | None = None,
+    kafka: str | Sequence[str] | bool | None = None,
     service_name: str | None = None,
     capture_content: bool | None = None,
     privacy: Privacy | None = None,
@@ -85,6 +88,10 @@ def configure(
     `http://localhost:4318`; `exporter` takes the place of the OTLP exporter. `privacy` says
     what is masked before export: by default, secrets and card numbers. `prices`, by model name or
     glob, are for the breakers' `max_cost_usd`.
+
+    `kafka` sends to these brokers instead, as `"host:9092"`, with the rest taken from the
+    `SHADOWLOOP_KAFKA_*` variables. `True` takes the brokers from there too, as
+    `SHADOWLOOP_EXPORT=kafka` does where no destination is given here.
     """
     settings.prices = dict(prices or {})
     settings.masker = _masker(privacy or Privacy())
@@ -96,7 +103,7 @@ def configure(
     settings.tracer = provider.get_tracer("shadowloop")
     settings.capture_content = _wants_content() if capture_content is None else capture_content
 
-    make_exporter = (lambda: exporter) if exporter else _otlp_exporter(endpoint)
+    make_exporter = (lambda: exporter) if exporter else _chosen_exporter(endpoint, kafka)
     if _processor.queue is not None:
         _processor.queue.retire()
     _processor.queue = ExportQueue(make_exporter, _queue_limits()) if make_exporter else None
@@ -143,6 +150,37 @@ def _global_provider(service_name: str | None) -> TracerProvider:
     if isinstance(existing, trace.ProxyTracerProvider):
         trace.set_tracer_provider(provider)
     return provider
+
+
+def _chosen_exporter(
+    endpoint: str | None, kafka: str | Sequence[str] | bool | None
+) -> Callable[[], Exporter] | None:
+    """The brokers' variable alone decides nothing: an agent may share it with the collector."""
+    if kafka is None and endpoint is None and _variable("OTEL_TRACES_EXPORTER") != "none":
+        choice = _variable("SHADOWLOOP_EXPORT")
+        if choice not in ("", "otlp", "kafka"):
+            warn_once('SHADOWLOOP_EXPORT must be otlp or kafka (found "%s"); using otlp.', choice)
+        kafka = choice == "kafka"
+    return _kafka_exporter(kafka) if kafka else _otlp_exporter(endpoint)
+
+
+@guarded
+def _kafka_exporter(brokers: str | Sequence[str] | Literal[True]) -> Callable[[], Exporter] | None:
+    """Wrong settings must not stop the agent from starting, nor send its spans elsewhere."""
+    from shadowloop.records.kafka_settings import KafkaSettings, variable
+    from shadowloop.sdk.kafka.clients import check_tls_files
+    from shadowloop.sdk.kafka.exporter import KafkaExporter
+
+    named = None if brokers is True else brokers if isinstance(brokers, str) else ",".join(brokers)
+    try:
+        chosen = KafkaSettings.from_environment(os.environ, named)
+        if chosen is None:
+            raise InputError(f"{variable('brokers')} is not set")
+        check_tls_files(chosen)
+    except InputError as error:
+        warn_once(f"shadowloop exports nothing: {error}.")
+        return None
+    return functools.partial(KafkaExporter, chosen)
 
 
 def _otlp_exporter(endpoint: str | None) -> Callable[[], SpanExporter] | None:

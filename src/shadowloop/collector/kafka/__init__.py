@@ -1,0 +1,1 @@
+"""OTLP from Kafka: a consumer group, its dead letters and its lag."""

@@ -1,0 +1,171 @@
+"""OTLP from Kafka. An offset is committed only when the store has all that lies before it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager
+
+from kafka.errors import KafkaError
+
+from shadowloop.collector.intake import facts_of
+from shadowloop.collector.kafka.dead_letters import DeadLetter, DeadLetterTopic
+from shadowloop.collector.kafka.gauges import DEAD_LETTER, STORED, KafkaGauges
+from shadowloop.collector.kafka.member import Member, Message
+from shadowloop.collector.kafka.reading import read_message
+from shadowloop.collector.kafka.survey import Survey
+from shadowloop.collector.kafka.trouble import Trouble
+from shadowloop.collector.metrics.meters import Meters
+from shadowloop.ingest.otlp import SpanBatch
+from shadowloop.ingest.otlp_logs import LogBatch
+from shadowloop.records.errors import InputError
+from shadowloop.records.facts import Fact
+from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.rules.masking import Masker
+from shadowloop.sdk.kafka.clients import check_tls_files
+from shadowloop.store.committer import Committer
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1.0
+_FINISH_S = 10.0
+_LONGEST_CAUSE = 500
+
+
+@contextmanager
+def consuming(
+    settings: KafkaSettings, committer: Committer, masker: Masker, meters: Meters
+) -> Iterator[None]:
+    """Waits for no broker and no topic: their absence is logged, and shows in the metrics."""
+    check_tls_files(settings)
+    stop, connections = threading.Event(), Trouble()
+    gauges = KafkaGauges(meters.registry, (settings.topic, settings.logs_topic))
+    survey = Survey(settings, gauges, connections, stop)
+    consumer = _Consumer(settings, committer, masker, meters, gauges, connections, stop)
+    threading.Thread(target=survey.run, name="kafka-survey", daemon=True).start()
+    thread = threading.Thread(target=consumer.run, args=(survey,), name="kafka", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(_FINISH_S)  # what is left unfinished was not committed, and is read again
+
+
+class _Stopped(Exception):
+    """The process stops, and the batch cannot be finished."""
+
+
+class _Consumer:
+    def __init__(
+        self,
+        settings: KafkaSettings,
+        committer: Committer,
+        masker: Masker,
+        meters: Meters,
+        gauges: KafkaGauges,
+        connections: Trouble,
+        stop: threading.Event,
+    ) -> None:
+        self._settings = settings
+        self._committer = committer
+        self._masker = masker
+        self._meters = meters
+        self._gauges = gauges
+        self._connections = connections
+        self._stop = stop
+        self._trouble = Trouble()
+        self._dead_letters = DeadLetterTopic(settings, connections.note)
+        self._storing: Future[None] | None = None
+
+    def run(self, survey: Survey) -> None:
+        with closing(self._dead_letters):
+            while not self._stop.wait(0.05):
+                # A store that hangs must not be handed one more batch by each new membership.
+                if not survey.topics or (self._storing and not self._storing.done()):
+                    continue
+                try:
+                    self._consume(survey)
+                except _Stopped:
+                    return
+                except Exception as error:  # noqa: BLE001 (the committed offsets are always safe)
+                    self._trouble.note(f"cannot read from Kafka, and will try again: {error!r}")
+                    self._stop.wait(_RETRY_S)
+
+    def _consume(self, survey: Survey) -> None:
+        """Until the topics change. The client can hang if its subscription does."""
+        topics = survey.topics
+        with closing(
+            Member(self._settings, topics, self._gauges, self._connections.note)
+        ) as member:
+            while survey.topics == topics and not self._stop.is_set():
+                if messages := member.take():
+                    self._settle(member, messages)
+                member.commit()
+
+    def _settle(self, member: Member, messages: Sequence[Message]) -> None:
+        facts, batches, letters = self._read(messages)
+        if facts:
+            self._insist(member, lambda: self._store(member, facts))
+        if letters:
+            self._insist(member, lambda: self._set_aside(member, letters))
+        self._trouble.over("Kafka's messages are being stored again")
+        for batch in batches:
+            self._meters.count_spans(batch)
+        dead = {id(letter.message) for letter in letters}
+        for message in messages:
+            member.settle(message, DEAD_LETTER if id(message) in dead else STORED)
+
+    def _read(
+        self, messages: Sequence[Message]
+    ) -> tuple[list[Fact], list[SpanBatch], list[DeadLetter]]:
+        facts, batches, letters = [], [], []
+        for message in messages:
+            body = message.value or b""
+            kind = LogBatch if message.topic == self._settings.logs_topic else SpanBatch
+            try:
+                batch = read_message(body, kind)
+                facts += facts_of(batch, body, self._masker)
+                batches.append(batch)
+            except Exception as error:  # noqa: BLE001 (it would fail again, and stop its partition)
+                cause = str(error) if isinstance(error, InputError) else repr(error)
+                letters.append(DeadLetter(message, self._masker.text(cause)[:_LONGEST_CAUSE]))
+                facts.append(letters[-1].as_fact())
+        return facts, batches, letters
+
+    def _insist(self, member: Member, attempt: Callable[[], str | None]) -> None:
+        """`attempt` returns why it failed. Meanwhile the group keeps us, and nothing is taken."""
+        while fault := attempt():
+            self._trouble.note(f"{fault}. Messages wait in Kafka until that is mended")
+            again_at = time.monotonic() + _RETRY_S
+            while time.monotonic() < again_at:
+                self._hold(member)
+
+    def _hold(self, member: Member) -> None:
+        if self._stop.is_set():
+            raise _Stopped
+        member.hold()
+
+    def _store(self, member: Member, facts: Sequence[Fact]) -> str | None:
+        storing = self._storing = self._meters.timed(self._committer.submit(facts))
+        # A rebalance that ends between two polls is begun again, so then there is no pause.
+        while not wait([storing], timeout=0 if member.is_rebalancing else 2).done:
+            self._hold(member)
+        error, self._storing = storing.exception(), None
+        return f"cannot write to the store: {error}" if error else None
+
+    def _set_aside(self, member: Member, letters: Sequence[DeadLetter]) -> str | None:
+        topic = self._settings.dead_letter_topic
+        ours = [letter for letter in letters if member.owns(letter.message)]
+        try:
+            self._dead_letters.send(ours)
+        except KafkaError as error:
+            return (
+                f"cannot write to the dead-letter topic {topic}, which must exist and take this "
+                f"user's messages ({type(error).__name__})"
+            )
+        if ours:
+            more = f" and {len(ours) - 1} more" if len(ours) > 1 else ""
+            log.warning("message %s%s went to %s: %s", ours[0].origin, more, topic, ours[0].cause)
+        return None
