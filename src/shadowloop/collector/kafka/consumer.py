@@ -96,9 +96,8 @@ class _Consumer:
     def _consume(self, survey: Survey) -> None:
         """Until the topics change. The client can hang if its subscription does."""
         topics = survey.topics
-        with closing(
-            Member(self._settings, topics, self._gauges, self._connections.note)
-        ) as member:
+        with closing(Member(self._settings, self._gauges, self._connections.note)) as member:
+            member.join(topics)
             while survey.topics == topics and not self._stop.is_set():
                 if messages := member.take():
                     self._settle(member, messages)

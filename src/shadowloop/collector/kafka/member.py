@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from kafka import (
@@ -40,6 +40,7 @@ OPTIONS = {
     "session_timeout_ms": 10_000,
     "heartbeat_interval_ms": 1_000,
     "max_poll_interval_ms": 60_000,
+    "metadata_max_age_ms": 15_000,
     "metrics_enabled": False,
 }
 
@@ -47,9 +48,7 @@ OPTIONS = {
 class Member(ConsumerRebalanceListener):  # type: ignore[misc]
     """For one thread. The listener's methods run on the client's, but only during a poll."""
 
-    def __init__(
-        self, settings: KafkaSettings, topics: Iterable[str], gauges: KafkaGauges, report: Report
-    ) -> None:
+    def __init__(self, settings: KafkaSettings, gauges: KafkaGauges, report: Report) -> None:
         self._gauges = gauges
         self._taken: set[TopicPartition] = set()  # in the batch, and ours ever since
         self._offsets: dict[TopicPartition, int] = {}  # safe to commit
@@ -58,7 +57,13 @@ class Member(ConsumerRebalanceListener):  # type: ignore[misc]
         self._consumer = connect(
             KafkaConsumer, settings, report, group_id=settings.group, **OPTIONS
         )
+
+    def join(self, topics: Collection[str]) -> None:
         self._consumer.subscribe(list(topics), listener=self)
+        # Left alone, it may lead the group before it knows the partitions, and hand out none.
+        for topic in topics:
+            if not any(self._consumer.partitions_for_topic(topic) for _ in range(3)):
+                raise LookupError(f"the brokers name no partition of {topic}")
 
     @property
     def is_rebalancing(self) -> bool:

@@ -16,6 +16,13 @@ from shadowloop.records.kafka_settings import KafkaSettings, variable
 from shadowloop.sdk.kafka.clients import connect
 
 INTERVAL_S = 3.0
+# What a broker says for a moment after it starts, or a topic or group is made.
+_SETTLING = (
+    errors.InvalidMetadataError,
+    errors.CoordinatorLoadInProgressError,
+    errors.CoordinatorNotAvailableError,
+    errors.NotCoordinatorError,
+)
 
 
 class Topic(NamedTuple):
@@ -47,16 +54,19 @@ class Survey:
         self.topics: Mapping[str, Topic] = {}
 
     def run(self) -> None:
-        settings = self._settings
+        settings, failures = self._settings, 0
         while not self._stop.is_set():
             try:
                 with closing(connect(KafkaAdminClient, settings, self._trouble.note)) as admin:
                     while not self._stop.is_set():
                         self._look(admin)
+                        failures = 0
                         self._stop.wait(INTERVAL_S)
             except Exception as error:  # noqa: BLE001 (whatever it was, a new client tries again)
                 self._gauges.show(None)
-                self._trouble.note(self._fault(error))
+                failures += 1
+                if failures > 2 or not isinstance(error, _SETTLING):
+                    self._trouble.note(self._fault(error))
                 self._stop.wait(INTERVAL_S)
 
     def _look(self, admin: Any) -> None:
@@ -93,9 +103,11 @@ class Survey:
     def _fault(self, error: Exception) -> str:
         settings = self._settings
         if isinstance(error, errors.GroupAuthorizationFailedError):
-            return f"Kafka does not let this user into the group {settings.group}; its ACLs must"
+            return f"Kafka does not let this user into the group {settings.group}; see its ACLs"
+        if not isinstance(error, errors.KafkaTimeoutError):
+            return f"Kafka at {settings.address} cannot be asked ({type(error).__name__})"
         return (
-            f"Kafka at {settings.address} does not answer ({type(error).__name__}); trying again. "
+            f"Kafka at {settings.address} does not answer; trying again. "
             f"If it is up, check {variable('security')}, which is {settings.security}"
         )
 

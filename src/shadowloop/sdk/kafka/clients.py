@@ -64,6 +64,7 @@ def open_producer(settings: KafkaSettings, report: Report, delivery_s: float) ->
         compression_type=None if settings.compression == "none" else settings.compression,
         max_request_size=LARGEST_MESSAGE_BYTES,  # the broker's limit is on the compressed size
         max_block_ms=1_000,
+        request_timeout_ms=int(delivery_s * 250),
         delivery_timeout_ms=int(delivery_s * 1000),
         metrics_enabled=False,
     )
@@ -117,8 +118,12 @@ class _Connections(KafkaConnectionManager):  # type: ignore[misc]
         is_new = node_id not in self._conns
         connection = super().get_connection(node_id, *details, **named)
         if is_new:
-            connection.init_future.add_errback(lambda error: self.closed or self.failed(error))
+            connection.init_future.add_errback(self._note_failure)
         return connection
+
+    def _note_failure(self, error: Exception) -> None:
+        if not self.closed:
+            self.failed(error)
 
 
 def _cause(settings: KafkaSettings, error: Exception) -> str:
