@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from kafka import OffsetAndMetadata, TopicPartition
+from kafka.admin import ConfigResource
 
 from shadowloop.collector.kafka import consumer, member, survey
 from tests.support import otlp
@@ -153,8 +154,8 @@ def test_no_offset_passes_poison_that_the_dead_letter_topic_lacks(
         eventually(lambda: "cannot write to the dead-letter topic" in caplog.text)
         assert committed(kafka, settings.group) == 0
         with kafka.admin() as admin:
-            admin.delete_topics([settings.dead_letter_topic])
-        # The consumer may be the quicker to create it again.
+            roomy = {"max.message.bytes": "100000"}
+            admin.alter_configs([ConfigResource("TOPIC", settings.dead_letter_topic, roomy)])
         eventually(lambda: ingest.settled("dead_letter") == 1)
 
     assert committed(kafka, settings.group) == 2

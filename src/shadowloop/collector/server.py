@@ -121,6 +121,10 @@ def _ingest(
 
         bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
         log.info("Listening for gRPC on port %d", bound)
+    if kafka is not None:
+        from shadowloop.collector.kafka.consumer import consuming
+
+        parts.enter_context(consuming(kafka, committer, masker, meters))
 
 
 def _web(app: Starlette, derived: Derived, committer: Committer) -> None:
