@@ -18,6 +18,7 @@ from shadowloop.collector.access.refusals import RefusalLog
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.metrics.endpoint import Metrics
 from shadowloop.collector.metrics.meters import Meters
+from shadowloop.collector.metrics.shadow_lag import ShadowLag
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.roles import ROLES, Role, listed
 from shadowloop.collector.upkeep import Commits, assembling, compacting
@@ -67,7 +68,9 @@ def collector(
         if "shadow" in roles:
             from shadowloop.shadow.live import LiveShadows
 
-            shadows = LiveShadows(derived, committer, is_alone=is_alone)
+            shadows = LiveShadows(derived, committer, kafka, is_alone=is_alone)
+            if kafka and "ingest" not in roles:  # which has the lag of every partition
+                meters.registry.register(ShadowLag(kafka, shadows.lag))
         if "ingest" in roles:
             masker = masker_for(derived.config.privacy)
         if roles & {"ingest", "shadow"}:

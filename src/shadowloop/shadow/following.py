@@ -17,7 +17,9 @@ from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
 from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.run_judge import RunJudge
 from shadowloop.shadow.served import served_since_us
-from shadowloop.shadow.worker import Worker
+from shadowloop.shadow.sharing.dispatcher import Dispatcher, Send
+from shadowloop.shadow.worker import FINISH_S, Worker
+from shadowloop.store.chores import AFTER_ERROR_S
 from shadowloop.store.committer import Committer
 from shadowloop.store.duty import Held, is_held
 
@@ -25,9 +27,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
 _SURVEY_S = 5.0
-_AFTER_ERROR_S = 5.0
 _LONGEST_WAIT_S = 300.0
-_FINISH_S = 5.0
 
 
 def judges_of(derived: Derived, committer: Committer, agent: str) -> list[JudgeWorker[Any, Any]]:
@@ -41,9 +41,12 @@ def judges_of(derived: Derived, committer: Committer, agent: str) -> list[JudgeW
 
 
 class Following:
-    """For the one process that has `held`."""
+    """For the one process that has `held`. With `send`, the candidates' work goes to Kafka."""
 
-    def __init__(self, derived: Derived, committer: Committer, held: Held) -> None:
+    def __init__(
+        self, derived: Derived, committer: Committer, held: Held, send: Send | None
+    ) -> None:
+        self._send = send
         self._derived = derived
         self._committer = committer
         self._held = held
@@ -113,28 +116,41 @@ class Following:
 
     async def _follow(self, pairing: Pairing) -> None:
         worker = Worker(self._derived, self._committer, pairing)
+        dispatcher = self._send and Dispatcher(worker, self._send)
+        has_chosen = False
 
-        async def mirror(pending: list[Row]) -> None:
-            await worker.start(worker.choose(pending))
-            if pending and not worker.tally.results and pairing.candidate.only:
-                self._warn_of_labels(worker)
+        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+            nonlocal has_chosen
+            if dispatcher:
+                pending = await dispatcher.take(after_revision, ended_after_us)
+            else:
+                pending = await worker.find(after_revision, ended_after_us)
+                await worker.start(worker.choose(pending))
+            if pairing.candidate.only and not has_chosen:
+                has_chosen = not all(map(pairing.why_left_out, pending))
+                if not has_chosen:
+                    self._warn_of_labels(worker)
+            return pending
 
-        digest = pairing.digest(self._derived.config)
-        await self._feed(worker, digest, lambda now: now.recordings, mirror)
+        state = dispatcher.watched if dispatcher else lambda now: now.recordings
+        await self._feed(worker, pairing.digest(self._derived.config), state, take)
 
     async def _follow_judge(self, worker: JudgeWorker[Any, Any]) -> None:
-        await self._feed(
-            worker, worker.digest, worker.watched, lambda found: worker.judge(worker.choose(found))
-        )
+        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+            pending = await worker.find(after_revision, ended_after_us)
+            await worker.judge(worker.choose(pending))
+            return pending
+
+        await self._feed(worker, worker.digest, worker.watched, take)
 
     async def _feed(
         self,
         worker: Worker | JudgeWorker[Any, Any],
         digest: str,
         state: Callable[[Progress], object],
-        take: Callable[[list[Row]], Awaitable[None]],
+        take: Callable[[int, int], Awaitable[list[Row]]],
     ) -> None:
-        """Hand `take` the pending work of runs that end after a candidate or judge was added."""
+        """Have `take` find the new work, of runs that end after a candidate or judge was added."""
         derived = self._derived
         since_us: int | None = None
         revision, epoch = 0, None
@@ -144,15 +160,14 @@ class Following:
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
             if (now := (await asyncio.to_thread(derived.progress)).epoch) != epoch:
                 revision, epoch = 0, now
-            pending = await worker.find(revision, since_us or self._started_ns // 1000)
-            await take(pending)
+            pending = await take(revision, since_us or self._started_ns // 1000)
             revision = max((row["revision"] for row in pending), default=revision)
 
         try:
             await self._whenever(state, take_what_is_new)
         finally:
             is_ours = await asyncio.to_thread(is_held, self._held)
-            await worker.finish(_FINISH_S if is_ours else 0)
+            await worker.finish(FINISH_S if is_ours else 0)
 
     def _warn_of_labels(self, worker: Worker) -> None:
         pairing = worker.pairing
@@ -177,21 +192,21 @@ class Following:
         pause_s: float = _POLL_S,
     ) -> None:
         """Do the work at the start, and again whenever `state` has changed."""
-        seen, wait_s = None, _AFTER_ERROR_S
+        seen, wait_s = None, AFTER_ERROR_S
         while True:
             try:
                 if (newest := state(await self._progress())) != seen:
                     await work()
                     seen = newest
-                    wait_s = _AFTER_ERROR_S
+                    wait_s = AFTER_ERROR_S
             except OSError as error:
                 log.error("shadowing is held up: %s", error)
-                await asyncio.sleep(_AFTER_ERROR_S)
+                await asyncio.sleep(AFTER_ERROR_S)
             except ShadowloopError as error:
                 log.error("shadowing is held up: %s", error)
                 await asyncio.sleep(wait_s)
                 wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
             except Exception:
                 log.exception("shadowing failed, and will be tried again")
-                await asyncio.sleep(_AFTER_ERROR_S)
+                await asyncio.sleep(AFTER_ERROR_S)
             await asyncio.sleep(max(pause_s, self._poll_s))

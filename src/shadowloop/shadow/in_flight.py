@@ -21,13 +21,16 @@ class InFlight:
         self._slots = asyncio.Semaphore(concurrency)
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+    async def start(
+        self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any
+    ) -> asyncio.Task[None]:
         """Returns when there was a slot for it."""
         await self._slots.acquire()
         task = asyncio.create_task(work(*arguments))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: self._slots.release())
+        return task
 
     async def store(self, fact: Fact) -> None:
         while True:

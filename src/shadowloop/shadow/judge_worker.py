@@ -20,6 +20,7 @@ from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.model_client import Answer, ModelClient
 from shadowloop.shadow.pairings import table_digest
+from shadowloop.shadow.purse import Purse
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class JudgeWorker(ABC, Generic[J, Work]):
         self._judge = judge
         self._unsettled = list(unsettled)
         self._id = uuid.uuid4().hex[:12]
+        self._client.budget.purse = Purse(derived.store, self._id, "judge", agent, self.subject)
         self._mask = masker_for(config.privacy).text
         self._in_flight = InFlight(committer, judge.concurrency)
         self._results: Counter[str] = Counter()
@@ -127,6 +129,7 @@ class JudgeWorker(ABC, Generic[J, Work]):
 
     async def finish(self, wait_s: float) -> None:
         await self._in_flight.finish(wait_s)
+        await self._client.budget.close()
         await self._client.close()
 
     async def _ask(self, shown: str, schema: Mapping[str, Any], verdicts: int = 1) -> Answer:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,14 +19,15 @@ from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.mirror import Mirror, Part
 from shadowloop.shadow.pairings import Pairing
 from shadowloop.shadow.pending import load_parts
+from shadowloop.shadow.purse import Purse
 from shadowloop.shadow.step_mirror import StepMirror
 from shadowloop.shadow.turn_mirror import TurnMirror
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
 
+FINISH_S = 5.0  # for the calls in flight, when `serve` stops
 _RUNS_AT_A_TIME = 64
-_TABLES = ("runs", "agents", "shadow_steps", "charges")
 
 
 @dataclass
@@ -77,44 +78,63 @@ class Worker:
         self._derived = derived
         self._unsettled = list(unsettled)
         self._mirror = mirror_for(pairing, derived.config)
+        self._mirror.budget.purse = Purse(
+            derived.store, self._mirror.worker, "candidate", pairing.agent, pairing.name
+        )
         self._in_flight = InFlight(committer, pairing.candidate.concurrency)
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
-        self._taken: set[tuple[str, str]] = set()
+        self._taken: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._stored: set[tuple[str, str]] = set()
 
     async def find(self, after_revision: int = 0, ended_after_us: int | None = None) -> list[Row]:
         """The pending runs, sampled or not, among those written since `after_revision`."""
         pairing = self.pairing
-        names = {"agent": pairing.agent, "candidate": pairing.name}
-        day = utc_day(time.time_ns())
-
-        def query(connection: Connection) -> tuple[list[Row], float]:
-            charged = rows(connection, "charged", **names, day=day, worker=self._mirror.worker)
-            pending = rows(
+        return await self._after_catching_up(
+            lambda connection: rows(
                 connection,
                 "pending",
-                **names,
+                agent=pairing.agent,
+                candidate=pairing.name,
                 definition=pairing.candidate.definition,
                 unsettled=self._unsettled,
                 after_revision=after_revision,
                 ended_after_us=ended_after_us,
-            )
-            return pending, charged[0]["usd"]
+            ),
+            ("runs", "agents", "shadow_steps"),
+        )
+
+    async def catch_up(self) -> None:
+        """In place of `find`, before `start` is given runs that another process found."""
+        await self._after_catching_up(lambda _: [], ())
+
+    async def _after_catching_up(
+        self, read: Callable[[Connection], list[Row]], tables: Collection[str]
+    ) -> list[Row]:
+        names = {"agent": self.pairing.agent, "candidate": self.pairing.name}
+        day = utc_day(time.time_ns())
+
+        def query(connection: Connection) -> tuple[list[Row], float]:
+            charged = rows(connection, "charged", **names, day=day, worker=self._mirror.worker)
+            return read(connection), charged[0]["usd"]
 
         stored = set(self._stored)
-        pending, charged = await asyncio.to_thread(with_tables, self._derived, _TABLES, query)
-        self._taken -= stored
+        tables = (*tables, "charges")
+        found, charged = await asyncio.to_thread(with_tables, self._derived, tables, query)
+        self._taken = {key: call for key, call in self._taken.items() if key not in stored}
         self._stored -= stored
         self._mirror.budget.others_spent(day, charged)
-        return pending
+        return found
 
     def choose(self, runs: list[Row]) -> list[Row]:
         reasons = [self.pairing.why_left_out(run) for run in runs]
         self.tally.left_out.update(filter(None, reasons))
         return [run for run, reason in zip(runs, reasons, strict=True) if reason is None]
 
-    async def start(self, runs: list[Row]) -> None:
-        """Returns when the last of these runs' steps is under way."""
+    async def start(
+        self, runs: list[Row], is_ours: Callable[[str], bool] = lambda run_id: True
+    ) -> dict[str, list[asyncio.Task[None]]]:
+        """Returns when the last of these runs' steps is under way, with the calls of each run."""
+        calls = defaultdict(list)
         for first in range(0, len(runs), _RUNS_AT_A_TIME):
             await self._mirror.prepare()
             some = runs[first : first + _RUNS_AT_A_TIME]
@@ -122,15 +142,21 @@ class Worker:
                 load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
             )
             for run, step in steps:
-                if (run.run_id, step.step_id) not in self._taken:
-                    self._taken.add((run.run_id, step.step_id))
-                    await self._in_flight.start(self._shadow, run, step)
+                if (call := self._taken.get((run.run_id, step.step_id))) is None:
+                    call = await self._in_flight.start(self._shadow, run, step, is_ours)
+                    self._taken[run.run_id, step.step_id] = call
+                calls[run.run_id].append(call)
+        return calls
 
     async def finish(self, wait_s: float | None = None) -> None:
         await self._in_flight.finish(wait_s)
+        await self._mirror.budget.close()
         await self._mirror.close()
 
-    async def _shadow(self, run: Run, step: Part) -> None:
+    async def _shadow(self, run: Run, step: Part, is_ours: Callable[[str], bool]) -> None:
+        if not is_ours(run.run_id):  # it went to another worker while it waited for a slot
+            del self._taken[run.run_id, step.step_id]
+            return
         outcome = await self._mirror.mirror(run, step)
         await self._in_flight.store(outcome.as_fact(run.trace_id, run.conversation_id))
         self._stored.add((run.run_id, step.step_id))

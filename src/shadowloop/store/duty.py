@@ -81,6 +81,8 @@ class Duty(Generic[T]):
         try:
             while not self._chores.stopping.wait(_CHECK_S):
                 held.check()
+        except OSError as error:
+            log.error("%s stops in this process: %s", self._name, error)
         finally:
             self._current = None
 

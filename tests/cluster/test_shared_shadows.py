@@ -1,0 +1,134 @@
+"""Shadow workers in processes of their own, with a real Kafka."""
+
+import threading
+import uuid
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from kafka import KafkaProducer
+
+from shadowloop.collector.server import collector
+from shadowloop.records.kafka_settings import KafkaSettings
+from tests.support.chats import says, usage
+from tests.support.processes import eventually
+from tests.support.replicas import Replicas, questions, samples, send_runs
+
+SHADOW = frozenset({"shadow"})
+
+
+@pytest.fixture
+def environment(kafka):
+    name = uuid.uuid4().hex
+    return {
+        "SHADOWLOOP_KAFKA_BROKERS": kafka.brokers,
+        "SHADOWLOOP_KAFKA_SHADOW_TOPIC": name,
+        "SHADOWLOOP_KAFKA_SHADOW_GROUP": name,
+    }
+
+
+def candidate(models, name, settings=""):
+    return f"""
+        [agents.support.candidates.{name}]
+        model = "{name}"
+        base_url = "{models.url}"
+        {settings}
+    """
+
+
+def ingest(workspace):
+    return collector(workspace.derived, 0, roles=frozenset({"ingest", "assemble"}))
+
+
+def results(workspace, name):
+    found = workspace.rows("SELECT candidate, result FROM shadow_steps")
+    return Counter(result for whose, result in found if whose == name)
+
+
+def numbered(word, count):
+    return [f"{word} {number:02}" for number in range(count)]
+
+
+def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
+    workspace, models, environment
+):
+    # A step is 100,000 tokens, which for `dear` is $0.25.
+    workspace.configure(
+        candidate(models, "quick", 'api_key_env = "KEY"')
+        + candidate(models, "slow", "concurrency = 2\ntimeout_s = 600")
+        + candidate(models, "dear", "budget_usd_per_day = 2.1")
+        + "[prices.dear]\ninput = 2.5\noutput = 0"
+    )
+    slow_may_answer = threading.Event()
+
+    def answer(body):
+        if body["model"] == "slow":
+            slow_may_answer.wait(600)
+        return says("ok", usage=usage(100_000, 0))
+
+    def lags(*workers):
+        return [each.value for each in samples(workers, "kafka_lag")]
+
+    models.answer = answer
+    early, late = numbered("early", 30), numbered("late", 10)
+    with ingest(workspace) as url, Replicas(workspace, environment) as replicas:
+        dispatcher = replicas.start("shadow", KEY="first")
+        other = replicas.start("shadow", KEY="second")
+        eventually(lambda: len(lags(dispatcher)) == len(lags(other)) == 8)
+        send_runs(url, *early, tokens=100_000)
+        eventually(lambda: results(workspace, "quick") == {"answered": 30})
+        eventually(lambda: results(workspace, "dear").total() == 30)
+        assert questions(models, "quick") == early
+        assert {"Bearer first", "Bearer second"} <= {
+            each["authorization"] for each in models.headers
+        }
+        eventually(lambda: len(questions(models, "slow")) >= 4)
+        eventually(lambda: sum(lags(dispatcher, other)) >= 30)
+
+        dispatcher.kill()
+        send_runs(url, *late, tokens=100_000)
+        slow_may_answer.set()
+        eventually(lambda: workspace.value("SELECT count(*) FROM shadow_steps") == 120, 120, 0.5)
+        eventually(lambda: lags(other) == [0] * 16)
+
+    assert questions(models, "quick") == early + late
+    assert results(workspace, "slow") == {"answered": 40}
+    assert len(questions(models, "slow")) == 40 + 2  # those that were in flight
+    assert results(workspace, "dear") == {"answered": 8, "over_budget": 32}
+    assert len(questions(models, "dear")) == 8
+
+
+def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
+    workspace, models, kafka, environment, monkeypatch, caplog
+):
+    monkeypatch.setattr("shadowloop.shadow.sharing.schedule.FIRST_REPEAT_S", 0.5)
+    monkeypatch.setattr("shadowloop.shadow.sharing.dispatcher._REVIEW_S", 0.5)
+    settings = KafkaSettings.from_environment(environment)
+    kafka.create_topic(settings.shadow_topic, partitions=2)
+    workspace.configure(candidate(models, "mini", "parameters = { temperature = 1 }"))
+    older = workspace.derived
+    workspace.configure(candidate(models, "mini"))
+    during, after = numbered("during", 20), numbered("after", 5)
+
+    with ingest(workspace) as url, collector(workspace.derived, 0, roles=SHADOW, kafka=settings):
+        with collector(older, 0, roles=SHADOW, kafka=settings):
+            eventually(lambda: len(members(kafka, settings.shadow_group)) == 2)
+            with closing(KafkaProducer(bootstrap_servers=kafka.brokers)) as producer:
+                producer.send(settings.shadow_topic, b"\xff stray").get(30)
+            send_runs(url, *during)
+            eventually(lambda: "is left for a worker that has the dispatcher's" in caplog.text)
+        eventually(lambda: results(workspace, "mini") == {"answered": 20})
+
+        with kafka.admin() as admin:
+            admin.delete_topics([settings.shadow_topic])
+        send_runs(url, *after)
+        eventually(lambda: results(workspace, "mini") == {"answered": 25}, 120, 0.5)
+
+    assert questions(models) == after + during
+    assert "passed over a message that is no shadow work" in caplog.text
+
+
+def members(kafka, group):
+    with kafka.admin() as admin:
+        described = admin.describe_groups([group])[group]
+    return described["members"] if described["group_state"] == "Stable" else []

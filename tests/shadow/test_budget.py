@@ -1,0 +1,68 @@
+"""Several budgets on one purse, as in several processes."""
+
+import asyncio
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from shadowloop.records.outcomes import utc_day
+from shadowloop.shadow.budget import Budget
+from shadowloop.shadow.purse import Need, Purse
+
+
+def budget_of(store, worker, limit):
+    budget = Budget(limit)
+    budget.purse = Purse(store, worker, "candidate", "support", "mini")
+    budget.purse.renew_s = 0.1
+    return budget
+
+
+async def spent_by(budget, calls, likely, cost):
+    async def call():
+        await asyncio.sleep(0.001)
+        return SimpleNamespace(started_ns=time.time_ns(), charged_usd=cost)
+
+    charges = await asyncio.gather(*(budget.spend(likely, call) for _ in range(calls)))
+    await budget.close()
+    return sum(charge.charged_usd for charge in charges if charge)
+
+
+def together(store, limit, **calls):
+    async def run():
+        budgets = [budget_of(store, worker, limit) for worker in "abc"]
+        for each in budgets:
+            each.purse.renew_s = 0.5  # or a busy machine would pass for a crash
+        return sum(await asyncio.gather(*(spent_by(each, **calls) for each in budgets)))
+
+    return asyncio.run(run())
+
+
+def test_workers_together_spend_one_budget_to_its_end(workspace):
+    assert together(workspace.store, 5.1, calls=20, likely=0.25, cost=0.25) == 5
+
+
+def test_the_reservations_of_others_delay_a_call_and_do_not_refuse_it(workspace):
+    assert together(workspace.store, 1, calls=4, likely=0.4, cost=0.01) == pytest.approx(0.12)
+
+
+def test_what_a_crashed_worker_claimed_stays_spent(workspace):
+    crashed = budget_of(workspace.store, "crashed", 1).purse
+    crashed.claim(utc_day(time.time_ns()), Need(1, 0, 0, 0, wanted_usd=0.5))
+
+    successor = budget_of(workspace.store, "successor", 1)
+    assert asyncio.run(spent_by(successor, 10, 0.125, 0.125)) == 0.375
+
+
+def test_yesterdays_claims_do_not_count_today(workspace):
+    earlier = budget_of(workspace.store, "earlier", 1).purse
+    earlier.claim(utc_day(time.time_ns()) - 1, Need(1, 0, 1, 1, None))
+
+    assert asyncio.run(spent_by(budget_of(workspace.store, "now", 1), 3, 0.5, 0.5)) == 1
+
+
+def test_without_its_note_a_budget_goes_by_the_stored_charges(workspace):
+    budget = budget_of(workspace.store, "a", 1)
+    budget.others_spent(utc_day(time.time_ns()), 0.75)
+
+    assert asyncio.run(spent_by(budget, 3, 0.25, 0.25)) == 0.25
