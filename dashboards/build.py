@@ -135,11 +135,13 @@ def agents() -> dashboard.Dashboard:
     )
     success = share(rate("runs_total", succeeded, by), rate("runs_total", labelled, by))
     priced = f"{rate('runs_total', VERSION, by)} - {rate('unpriced_runs_total', VERSION, by)}"
-    firing = f"sum(shadowloop_alerts_firing{{{AGENT}}}) or vector(0)"
+    # For a moment, both the replica that showed a gauge and its successor have it.
+    firing = f"sum(max by (agent, rule) (shadowloop_alerts_firing{{{AGENT}}})) or vector(0)"
+    drifting = f"sum(max by (agent) (shadowloop_drift{{{AGENT}}}))"
     rows = {
         "At a glance": [
             figure("Alerts firing", "none", firing, red_from=1),
-            figure("Agents drifting", "none", f"sum(shadowloop_drift{{{AGENT}}})", red_from=1),
+            figure("Agents drifting", "none", drifting, red_from=1),
             figure("Runs", "short", f"round({runs})"),
             figure("Runs with a trip", "percentunit", tripped, red_from=0.05),
             figure("Runs that broke an assertion", "percentunit", broken, red_from=0.05),

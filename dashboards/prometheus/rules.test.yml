@@ -107,8 +107,9 @@ tests:
       - { series: 'shadowloop_access_refusals_total{instance="ill", purpose="send"}', values: "0+1x20" }
       - { series: 'shadowloop_access_refusals_total{instance="well", purpose="read"}', values: "0+1x20" }
       - { series: 'shadowloop_ingest_requests_total{instance="well", result="unavailable"}', values: "0+0x17 4 4 4" }
-      - { series: 'shadowloop_assembly_lag_seconds{instance="ill"}', values: "120+0x20" }
-      - { series: 'shadowloop_assembly_lag_seconds{instance="well"}', values: "1+0x18 90 90" }
+      - { series: 'shadowloop_assembly_lag_seconds{job="ill", instance="a"}', values: "120+0x20" }
+      - { series: 'shadowloop_assembly_lag_seconds{job="ill", instance="b"}', values: "119+0x20" }
+      - { series: 'shadowloop_assembly_lag_seconds{job="well"}', values: "1+0x18 90 90" }
       - { series: 'shadowloop_metrics_failures_total{instance="ill"}', values: "0+1x20" }
       - { series: 'shadowloop_metrics_failures_total{instance="well"}', values: "0 1+0x19" }
       - { series: 'shadowloop_alert_deliveries{instance="ill", status="failing"}', values: "1+0x20" }
@@ -127,7 +128,7 @@ tests:
       - alertname: ShadowloopAssemblyBehind
         eval_time: 20m
         exp_alerts:
-          - exp_labels: { instance: ill, severity: warning }
+          - exp_labels: { job: ill, severity: warning }
             exp_annotations: { summary: "ill is 2m 0s behind its spans" }
       - alertname: ShadowloopMetricsFailing
         eval_time: 20m

@@ -109,11 +109,12 @@ groups:
           summary: "{{ $labels.instance }} keeps refusing requests or spans"
 
       - alert: ShadowloopAssemblyBehind
-        expr: max by (instance) (shadowloop_assembly_lag_seconds) > 60
+        # Several replicas report the one store's lag.
+        expr: max by (job) (shadowloop_assembly_lag_seconds) > 60
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} is {{ $value | humanizeDuration }} behind its spans"
+          summary: "{{ $labels.job }} is {{ $value | humanizeDuration }} behind its spans"
 
       - alert: ShadowloopMetricsFailing
         expr: sum by (instance) (increase(shadowloop_metrics_failures_total[10m])) > 0

@@ -37,9 +37,12 @@ class Courier:
         self._lease = timedelta(seconds=3 * channel.timeout_s)
         self._group_s = 0 if refresh_s else settings.group_s
         self._repeat_s = refresh_s or settings.repeat_s
+        self._unnoted: tuple[list[Alert], str | None, Pause] | None = None
 
     def deliver_next(self) -> bool:
         """Whether there was a message to try."""
+        if self._unnoted:  # the store went away, and the message must not be sent again for that
+            self._note(*self._unnoted)
         if not self._due(read_memory(self._store)):
             return False
         with changing(self._store) as memory:
@@ -68,6 +71,8 @@ class Courier:
         )
 
     def _note(self, group: list[Alert], error: str | None, pause: Pause) -> None:
+        self._unnoted = group, error, pause
         with changing(self._store) as memory:
             memory.alerts = after_attempt(memory.alerts, group, self._name, self._clock(), error)
             memory.pauses = {**memory.pauses, self._name: pause}
+        self._unnoted = None
