@@ -67,7 +67,7 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
         return says("ok", usage=usage(100_000, 0))
 
     def lags(*workers):
-        return [each.value for each in samples(workers, "kafka_lag")]
+        return [each.value for each in samples([each.url for each in workers], "kafka_lag")]
 
     models.answer = answer
     early, late = numbered("early", 30), numbered("late", 10)

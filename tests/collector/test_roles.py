@@ -81,21 +81,21 @@ def test_two_web_replicas_deliver_each_alert_once_and_count_each_run_once(worksp
         alerts = [each for each in read_alerts(workspace.store) if each.rule == "seen"]
         return sum(each.delivery_status("hook") == "delivered" for each in alerts)
 
-    def counted(serves, runs):
-        found = samples(serves, "runs_total")
+    def counted(urls, runs):
+        found = samples(urls, "runs_total")
         return found if sum(each.value for each in found) >= runs else None
 
     with ingest(workspace) as url, Replicas(workspace) as replicas:
         first, second = (replicas.start("web", HOOK_URL=models.url) for _ in range(2))
         send_runs(url, "a")
         eventually(lambda: delivered() == 1)
-        [before] = eventually(lambda: counted([first, second], 1))
-        assert len(samples([first, second], "alerts")) == 3  # one for each state
+        [before] = eventually(lambda: counted([first.url, second.url], 1))
+        assert len(samples([first.url, second.url], "alerts")) == 3  # one for each state
 
         first.kill()
         send_runs(url, "b")
         eventually(lambda: delivered() == 2)
-        [after] = eventually(lambda: counted([second], 2))
+        [after] = eventually(lambda: counted([second.url], 2))
 
     told = [alert["labels"]["question"] for body in models.requests for alert in body["alerts"]]
     assert told == ["a", "b"]

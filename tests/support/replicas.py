@@ -43,9 +43,9 @@ def questions(models, model=None):
     return sorted(body["messages"][-1]["content"] for body in asked)
 
 
-def samples(serves, name):
+def samples(urls, name):
     """Of every replica, as Prometheus would add them up."""
-    pages = [httpx.get(f"{each.url}/metrics", timeout=60).text for each in serves]
+    pages = [httpx.get(f"{url}/metrics", timeout=60).text for url in urls]
     families = [family for page in pages for family in text_string_to_metric_families(page)]
     found = [sample for family in families for sample in family.samples]
     return [sample for sample in found if sample.name == f"shadowloop_{name}"]
