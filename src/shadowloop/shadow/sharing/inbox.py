@@ -9,7 +9,12 @@ from contextlib import suppress
 from typing import Self
 
 from kafka import ConsumerRebalanceListener, KafkaConsumer, OffsetAndMetadata, TopicPartition
-from kafka.errors import CommitFailedError, KafkaError, RebalanceInProgressError
+from kafka.errors import (
+    CommitFailedError,
+    KafkaError,
+    RebalanceInProgressError,
+    UnknownTopicOrPartitionError,
+)
 from pydantic import ValidationError
 
 from shadowloop.records.kafka_settings import KafkaSettings
@@ -70,7 +75,7 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             ensure_topic(self._settings, self._causes.append)
             consumer = self._connect()
             try:
-                consumer.subscribe([self._settings.shadow_topic], listener=self)
+                self._join(consumer)
                 while not self._chores.stopping.is_set():
                     self._receive(consumer)
                     self._commit(consumer)
@@ -97,6 +102,13 @@ class Inbox(ConsumerRebalanceListener):  # type: ignore[misc]
             metrics_enabled=False,
             bootstrap_timeout_ms=PATIENCE_MS,
         )
+
+    def _join(self, consumer: KafkaConsumer) -> None:
+        """One that led the group before it knew the partitions would hand out none."""
+        topic = self._settings.shadow_topic
+        consumer.subscribe([topic], listener=self)
+        if not any(consumer.partitions_for_topic(topic) for _ in range(3)):
+            raise UnknownTopicOrPartitionError(topic)
 
     def _receive(self, consumer: KafkaConsumer) -> None:
         until_s = time.monotonic() + _COMMIT_S
