@@ -307,9 +307,32 @@ def collector() -> dashboard.Dashboard:
     return board("collector", [variable("instance", "spans_total")], rows)
 
 
+def kafka() -> dashboard.Dashboard:
+    topic = 'topic=~"$topic"'
+    # Every replica of ingest reports every partition.
+    lag = f"max by (group, topic, partition) (shadowloop_kafka_lag{{{topic}}})"
+    dead = total("kafka_messages_total", f'{topic}, result="dead_letter"')
+    resets = total("kafka_offset_resets_total", topic)
+    messages = rate("kafka_messages_total", topic, "topic, result")
+    rows = {
+        "At a glance": [
+            figure("Messages waiting", "short", f"sum({lag})").span(6),
+            figure("Replicas cut off", "none", "sum(1 - shadowloop_kafka_up)", red_from=1).span(6),
+            figure("Dead letters", "short", f"round({dead})", red_from=1).span(6),
+            figure("Offsets that were gone", "short", f"round({resets})", red_from=1).span(6),
+        ],
+        "Topics": [
+            chart("Lag", "short", (f"sum by (group, topic) ({lag})", "{{group}} {{topic}}")),
+            chart("Lag by partition", "short", (lag, "{{topic}}/{{partition}}")),
+            chart("Messages a second", "short", (messages, "{{topic}} {{result}}")),
+        ],
+    }
+    return board("kafka", [variable("topic", "kafka_lag")], rows)
+
+
 def files() -> dict[str, str]:
     encoder = JSONEncoder(sort_keys=True, indent=1)
-    boards = (agents, rollouts, collector)
+    boards = (agents, rollouts, collector, kafka)
     return {f"{each.__name__}.json": encoder.encode(each().build()) + "\n" for each in boards}
 
 

@@ -140,3 +140,50 @@ tests:
         exp_alerts:
           - exp_labels: { instance: ill, severity: critical }
             exp_annotations: { summary: "ill cannot deliver its own alerts" }
+
+  - name: Kafka's lag counts once however many replicas report it
+    interval: 1m
+    input_series:
+      - { series: 'shadowloop_kafka_up{instance="ill"}', values: "0+0x20" }
+      - { series: 'shadowloop_kafka_up{instance="well"}', values: "1+0x18 0 0" }
+      - { series: 'shadowloop_kafka_lag{instance="a", group="g", topic="slow", partition="0"}', values: "600+0x20" }
+      - { series: 'shadowloop_kafka_lag{instance="a", group="g", topic="slow", partition="1"}', values: "600+0x20" }
+      - { series: 'shadowloop_kafka_lag{instance="a", group="g", topic="stuck", partition="0"}', values: "600+0x20" }
+      - { series: 'shadowloop_kafka_lag{instance="b", group="g", topic="stuck", partition="0"}', values: "600+0x20" }
+      - { series: 'shadowloop_kafka_lag{instance="a", group="g", topic="idle", partition="0"}', values: "0+0x20" }
+      - { series: 'shadowloop_kafka_messages_total{topic="slow", result="dead_letter"}', values: "0+1x20" }
+      - { series: 'shadowloop_kafka_messages_total{topic="stuck", result="stored"}', values: "7+0x20" }
+      - { series: 'shadowloop_kafka_messages_total{topic="idle", result="dead_letter"}', values: "7+0x20" }
+      - { series: 'shadowloop_kafka_offset_resets_total{topic="slow"}', values: "1+0x90" }
+      - { series: 'shadowloop_kafka_offset_resets_total{topic="stuck"}', values: "0+0x70 1+0x19" }
+    alert_rule_test:
+      - alertname: ShadowloopKafkaUnreachable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { instance: ill, severity: critical }
+            exp_annotations: { summary: "ill cannot reach Kafka or its topic" }
+      - alertname: ShadowloopKafkaBehind
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { group: g, topic: slow, severity: warning }
+            exp_annotations: { summary: "g is 1200 messages behind in slow" }
+      - alertname: ShadowloopKafkaStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { group: g, topic: stuck, severity: critical }
+            exp_annotations: { summary: "Messages wait in stuck, and none is being stored" }
+      - alertname: ShadowloopKafkaDeadLetters
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { topic: slow, severity: warning }
+            exp_annotations: { summary: "slow has messages that cannot be read" }
+      - alertname: ShadowloopKafkaMessagesLost
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { topic: slow, severity: critical }
+            exp_annotations: { summary: "Kafka dropped messages of slow that may not have been stored" }
+      - alertname: ShadowloopKafkaMessagesLost
+        eval_time: 80m
+        exp_alerts:
+          - exp_labels: { topic: stuck, severity: critical }
+            exp_annotations: { summary: "Kafka dropped messages of stuck that may not have been stored" }

@@ -129,3 +129,47 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} cannot deliver its own alerts"
+
+      # Every replica of ingest reports every partition.
+      - record: topic:shadowloop_kafka_lag:sum
+        expr: sum by (group, topic) (max by (group, topic, partition) (shadowloop_kafka_lag))
+
+      - alert: ShadowloopKafkaUnreachable
+        expr: max by (instance) (shadowloop_kafka_up) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach Kafka or its topic"
+
+      - alert: ShadowloopKafkaBehind
+        expr: topic:shadowloop_kafka_lag:sum > 1000
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.group }} is {{ $value }} messages behind in {{ $labels.topic }}"
+
+      - alert: ShadowloopKafkaStalled
+        expr: |
+          topic:shadowloop_kafka_lag:sum > 0
+          and on (topic) sum by (topic) (increase(shadowloop_kafka_messages_total[5m])) == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "Messages wait in {{ $labels.topic }}, and none is being stored"
+
+      - alert: ShadowloopKafkaDeadLetters
+        expr: sum by (topic) (increase(shadowloop_kafka_messages_total{result="dead_letter"}[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.topic }} has messages that cannot be read"
+
+      # It is often found as a process starts, before any scrape has seen the counter at zero.
+      - alert: ShadowloopKafkaMessagesLost
+        expr: |
+          sum by (topic) (
+            increase(shadowloop_kafka_offset_resets_total[1h]) > 0
+            or (shadowloop_kafka_offset_resets_total > 0 unless shadowloop_kafka_offset_resets_total offset 1h)
+          )
+        labels: { severity: critical }
+        annotations:
+          summary: "Kafka dropped messages of {{ $labels.topic }} that may not have been stored"

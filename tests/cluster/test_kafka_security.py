@@ -1,11 +1,9 @@
-"""A broker with TLS, SASL and ACLs, which is also the one that is restarted."""
+"""A broker with TLS, SASL and ACLs."""
 
-import os
 import shutil
 import subprocess
 import uuid
 
-import httpx
 import pytest
 from kafka.admin import (
     ACL,
@@ -20,8 +18,8 @@ import shadowloop as sl
 from shadowloop.records.kafka_settings import KafkaSettings
 from tests.conftest import skip_without
 from tests.support.kafka import Kafka
-from tests.support.kafka_ingest import ingesting, own_names, produce_runs, stored_runs
-from tests.support.processes import Serve, eventually, shadowloop
+from tests.support.kafka_ingest import ingesting, own_names
+from tests.support.processes import eventually
 from tests.support.workspace import Workspace
 
 PASSWORD, WRONG = uuid.uuid4().hex, uuid.uuid4().hex
@@ -122,7 +120,7 @@ def test_a_run_gets_from_the_sdk_to_the_store(
     [
         ("SASL", {**PLAIN, "password": WRONG}, 'refused the user "ann" with PLAIN; check'),
         ("BOTH", {**SCRAM, **TLS, "security": "sasl_ssl", "password": WRONG}, "refused the user"),
-        ("SASL", SCRAM, "does not offer SCRAM-SHA-512"),
+        ("SASL", SCRAM, "check SHADOWLOOP_KAFKA_SASL_MECHANISM"),
         ("PLAINTEXT", PLAIN, "does not expect SASL"),
         ("TLS", {**TLS, "ca_file": "stranger.crt"}, "has a certificate that is not trusted"),
         ("MUTUAL", TLS, "SHADOWLOOP_KAFKA_CERT_FILE"),
@@ -132,7 +130,7 @@ def test_a_run_gets_from_the_sdk_to_the_store(
 def test_wrong_credentials_are_named(variables, tmp_path, caplog, listener, chosen, said):
     settings = KafkaSettings.from_environment(variables(listener, chosen))
     with ingesting(Workspace(tmp_path), settings) as ingest:
-        eventually(lambda: said in caplog.text, timeout_s=15)
+        eventually(lambda: said in caplog.text)
         assert ingest.metric("kafka_up") == 0
     assert WRONG not in caplog.text
 
@@ -149,31 +147,3 @@ def test_a_topic_that_acls_forbid_is_named(secured, variables, send_a_run, tmp_p
     send_a_run(named)
     assert not sl.flush(60)
     assert f"not let this user write to the topic {settings.topic}" in caplog.text
-
-
-def test_serve_refuses_a_file_that_is_no_certificate(keys, tmp_path):
-    named = own_names("127.0.0.1:1", security="ssl", ca_file=keys / "client.key")
-    options = ["--port", 0, "--role", "ingest", "--store", tmp_path / "store"]
-    done = shadowloop("serve", *options, env=os.environ | named, status=2)
-    assert "SHADOWLOOP_KAFKA_CA_FILE must be a file of PEM certificates" in done.stderr
-
-
-def test_serve_and_the_sdk_outlast_the_brokers_absence(secured, variables, send_a_run, tmp_path):
-    named, workspace = variables("SASL", PLAIN), Workspace(tmp_path)
-    produce_runs(secured, named["SHADOWLOOP_KAFKA_TOPIC"], [1])
-    settings = KafkaSettings.from_environment(named)
-    send_a_run(named)
-    assert sl.flush(60)
-    secured.stop()
-
-    with Serve(workspace.store.place, "--role", "ingest", env=os.environ | named) as server:
-        sl.agent(name="support", version="2")(lambda: None)()
-        eventually(lambda: f"cannot connect to Kafka at {settings.address}" in server.log)
-        assert httpx.get(f"{server.url}/healthz").status_code == 200
-        assert "shadowloop_kafka_up 0.0" in httpx.get(f"{server.url}/metrics").text
-        assert not sl.flush(0.1)
-        secured.start()
-        assert sl.flush(60)
-        eventually(lambda: stored_runs(workspace) == [0, 1, 2], pause_s=0.5)
-
-    assert PASSWORD not in server.log

@@ -101,7 +101,7 @@ def test_the_dashboards_are_what_their_generator_makes():
     assert runpy.run_path(FOLDER / "build.py")["files"]() == BOARDS
 
 
-@pytest.mark.parametrize("name", sorted(BOARDS))
+@pytest.mark.parametrize("name", sorted(BOARDS.keys() - {"kafka.json"}))
 def test_every_panel_and_variable_has_data(prometheus, name):
     board = json.loads(BOARDS[name])
     queries = [each["expr"] for panel in board["panels"] for each in panel.get("targets", ())]
@@ -136,7 +136,8 @@ def test_rules_and_dashboards_name_only_series_that_exist(prometheus):
     known = set(prometheus.get("/label/__name__/values"))
     named = set(re.findall(r"(?<!:)shadowloop_\w+", RULES.read_text() + "".join(BOARDS.values())))
 
-    assert named - known == set()
+    # tests/cluster has the same checks for what needs Kafka.
+    assert {name for name in named - known if "_kafka_" not in name} == set()
     eventually(
         lambda: prometheus.values('agent:shadowloop_runs_with_trips:ratio10m{agent="support"}')
     )

@@ -5,6 +5,7 @@ sockets when the constructor fails.
 """
 
 import atexit
+import logging
 import selectors
 import ssl
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from shadowloop.records.kafka_settings import LARGEST_MESSAGE_BYTES, KafkaSettin
 Report = Callable[[str], None]
 TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
+_WIRE_LOGGERS = ("kafka.net.connection", "kafka.protocol.parser")
 _OPTIONS = {
     "client_id": "shadowloop",
     "bootstrap_timeout_ms": 10_000,
@@ -35,6 +37,9 @@ _OPTIONS = {
 def connect(kind: Callable[..., Any], settings: KafkaSettings, report: Report, **own: Any) -> Any:
     """`kind` is a client's class. `report` is told, on any thread, why a connection failed."""
     made = []
+    if settings.uses_sasl:
+        for name in _WIRE_LOGGERS:
+            logging.getLogger(name).addFilter(_is_above_debug)
 
     def make_network_client(**options: Any) -> Any:
         network = NetworkSelector(**options)
@@ -111,6 +116,11 @@ def check_tls_files(settings: KafkaSettings) -> None:
         ) from None
 
 
+def _is_above_debug(record: logging.LogRecord) -> bool:
+    """At that level they log each request whole, also the one that holds the password."""
+    return record.levelno > logging.DEBUG
+
+
 class _Connections(KafkaConnectionManager):  # type: ignore[misc]
     failed: Callable[[Exception], None]
 
@@ -151,4 +161,10 @@ def _cause(settings: KafkaSettings, error: Exception) -> str:
             f"and {variable('key_file')}"
         )
     said = said.removeprefix("KafkaConnectionError: ")
+    # A broker that refuses us may hang up before its reason has been read.
+    if any(sign in said for sign in ("disconnected", "reset", "EOF", "pipe")):
+        suspects = ["sasl_mechanism", "username", "password"] if settings.uses_sasl else []
+        suspects += ["cert_file"] if settings.uses_tls else []
+        if suspects:
+            said += f"; if the broker is well, check {', '.join(map(variable, suspects))}"
     return f"cannot connect to {kafka} with {variable('security')}={settings.security}: {said}"
