@@ -7,8 +7,6 @@
 {{- $faults := dict
   "split needs s3.store, since pods on different nodes cannot share a folder"
     (and .Values.split (not $s3.store))
-  "dask.address needs s3.store, since Dask's workers cannot read the pod's volume"
-    (and .Values.dask.address (not $s3.store))
   "the other keys of s3 need s3.store"
     (and (omit $s3 "store" | values | compact) (not $s3.store))
   "persistence.existingClaim and s3.store each name a store: choose one"

@@ -3,11 +3,14 @@
 import json
 import subprocess
 from ipaddress import ip_address, ip_network
+from pathlib import Path
 
 import pytest
 import yaml
 
+from shadowloop.records.kafka_settings import KafkaSettings
 from tests.support.chart import CHART, Rendered, helm
+from tests.support.pods import Pod
 from tests.support.prometheus import program
 from tests.support.services import ROOT
 
@@ -76,7 +79,6 @@ def test_a_misspelt_key_fails_wherever_it_is():
     ("path", "value", "reason"),
     [
         ("split", True, "split needs s3.store"),
-        ("dask.address", "tcp://dask:8786", "dask.address needs s3.store"),
         ("s3.endpoint", "http://s3", "need s3.store"),
         ("s3.store", "bucket/prefix", "s3://"),
         ("kafka.brokers", ["kafka"], "brokers"),
@@ -215,6 +217,25 @@ def test_keda_watches_the_groups_that_the_pods_join_with_their_credentials():
             "cert": ("client", "tls.crt"),
             "key": ("client", "tls.key"),
         }
+
+
+def test_the_cloud_example_s_variables_are_read_as_it_means_them(tmp_path):
+    rendered = Rendered("cloud")
+    secrets = {
+        "shadowloop-tokens": {"send": "s", "metrics": "m"},
+        "kafka-ca": {"ca.crt": "the authority"},
+        "kafka-user": {"username": "loop", "password": "pass"},
+    }
+    ingest, assemble = (Pod(rendered, name, tmp_path, secrets) for name in ("ingest", "assemble"))
+
+    kafka = KafkaSettings.from_environment(ingest.environment)
+
+    assert (kafka.security, kafka.sasl_mechanism) == ("sasl_ssl", "SCRAM-SHA-512")
+    assert (kafka.username, kafka.password) == ("loop", "pass")
+    assert Path(kafka.ca_file).read_text() == "the authority"
+    assert KafkaSettings.from_environment(assemble.environment) is None
+    assert assemble.environment["SHADOWLOOP_CLUSTER"] == "tcp://scheduler.dask.svc:8786"
+    assert "SHADOWLOOP_CLUSTER" not in ingest.environment
 
 
 def test_the_rules_and_dashboards_are_those_of_the_repository(tmp_path):
