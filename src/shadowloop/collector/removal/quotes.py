@@ -6,7 +6,7 @@ from shadowloop.alerts.alert import Alert
 from shadowloop.alerts.state import changing, forget_damaged
 from shadowloop.analytics.queries import Connection
 from shadowloop.assembly.derived import Derived
-from shadowloop.collector.removal.queries import select
+from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.records.alert_settings import Rules
 from shadowloop.records.facts import Fact
 from shadowloop.records.replays import ReplayedTurn, read_replay_fact
@@ -18,7 +18,9 @@ def drop_quoting_alerts(derived: Derived, digests: Collection[str]) -> int:
     with changing(derived.store) as memory:
         before = memory.alerts
         if texts := {text for alert in before for text in _texts(alert)}:
-            quoting = derived.segments.read(lambda connection: _quoting(connection, texts, digests))
+            quoting = derived.segments.read(
+                lambda connection: _quoting(connection, texts, digests), WORD_TABLES
+            )
             memory.alerts = tuple(alert for alert in before if quoting.isdisjoint(_texts(alert)))
         forget_damaged(derived.store)
         return len(before) - len(memory.alerts)

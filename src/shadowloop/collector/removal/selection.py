@@ -10,7 +10,7 @@ from shadowloop.analytics.queries import Connection, Row
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.orders import Erasure, Order, order_for
-from shadowloop.collector.removal.queries import select
+from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.records.errors import StoreError
 from shadowloop.store.erased import FOR_EVER
 from shadowloop.store.fact_reader import FactReader, Watermarks
@@ -18,6 +18,7 @@ from shadowloop.store.fact_reader import FactReader, Watermarks
 T = TypeVar("T")
 
 _MOST_TRACES_AT_A_TIME = 50_000
+_ORDER_TABLES = ("traces", "index", "charges", "judge_charges", "runs")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def choose_erased(derived: Derived, asked: Erasure, *, is_first: bool = False) -
         erasure = Erasure(asked.asked_ns, sorted(names | dependents | traces), asked.users, words)
         return Choice(replace(order, erasure=erasure), select(connection, "conversations"))
 
-    return _read(derived, choose)
+    return _read(derived, choose, (*_ORDER_TABLES, *WORD_TABLES))
 
 
 def choose_expired(derived: Derived, cutoff: datetime, *, at_once: bool = False) -> Choice:
@@ -57,7 +58,7 @@ def choose_expired(derived: Derived, cutoff: datetime, *, at_once: bool = False)
         order = order_for(connection, [row["trace_id"] for row in found], known_to)
         return Choice(order, select(connection, "conversations"))
 
-    return _read(derived, choose)
+    return _read(derived, choose, _ORDER_TABLES)
 
 
 def returned_names(derived: Derived) -> list[str]:
@@ -71,9 +72,11 @@ def _named(connection: Connection, names: Collection[str]) -> list[Row]:
     return select(connection, "named", names=list(names)) if names else []
 
 
-def _read(derived: Derived, choose: Callable[[Connection, Watermarks], T]) -> T:
+def _read(
+    derived: Derived, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
+) -> T:
     goal = FactReader(derived.store).watermarks()
     catch_up(derived)
     if not derived.includes(goal):
         raise StoreError("the newest facts are not assembled, so what must go is not known yet")
-    return derived.segments.read(lambda connection: choose(connection, goal))
+    return derived.segments.read(lambda connection: choose(connection, goal), tables)
