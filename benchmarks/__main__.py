@@ -1,10 +1,16 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import cluster, disk, ingest, sdk_overhead
+from benchmarks import cluster, disk, ingest, removal, sdk_overhead
 from tests.support.playback import read_transcripts
 
-BENCHMARKS = {"sdk": sdk_overhead, "ingest": ingest, "disk": disk, "cluster": cluster}
+BENCHMARKS = {
+    "sdk": sdk_overhead,
+    "ingest": ingest,
+    "disk": disk,
+    "removal": removal,
+    "cluster": cluster,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("transcripts", type=Path, help="with agent, version, case, model and tools")

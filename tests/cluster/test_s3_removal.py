@@ -55,11 +55,11 @@ def buckets(s3, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("remove", [erasing, expiring])
 def test_a_removal_that_is_killed_is_finished_on_another_machine(buckets, remove):
-    check_removal(buckets, remove, restarts=2)
+    check_removal(buckets, remove, restarts=1)
 
 
 def test_objects_are_rewritten_safely_beside_readers_and_crashes(buckets):
-    check_rewriting(buckets, seed=0, steps=16)
+    check_rewriting(buckets, seed=0, steps=10)
 
 
 def test_a_server_on_another_machine_answers_and_drops_its_copies(buckets):

@@ -8,6 +8,7 @@ no number comes free.
 import bisect
 import contextlib
 import heapq
+import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -67,8 +68,10 @@ class WriterFiles:
             is_named = bisect.bisect_left(in_order, held.first) < bisect.bisect(in_order, held.last)
             if is_named or (later_too and held.last > known_to):
                 file = FactFile(self._shelf, held)
-                if any(goes(*each) for each in file.traces_by_commit()):
-                    kept = (fact for fact in file.all() if not goes(fact.trace_id, fact.commit))
+                going = list(itertools.starmap(goes, file.traces_by_commit()))
+                if any(going):
+                    stored = () if all(going) else file.all()
+                    kept = (fact for fact in stored if not goes(fact.trace_id, fact.commit))
                     self._write(held.first, held.last, kept, replace=True)
 
     def sweep(self) -> None:

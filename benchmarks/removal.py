@@ -1,0 +1,53 @@
+"""CPU time to erase one conversation and to expire the oldest, against a rebuild of the tables."""
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+
+from benchmarks.workload import Transcript, interleave, record, requests
+from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.erasure import erase
+from shadowloop.collector.removal.remover import removing
+from shadowloop.collector.removal.retention import expire
+from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.records.config import parse_config
+from shadowloop.store.fact_file import file_order
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+from tests.support.removal import commit
+
+COPIES = 4  # of the transcripts. The first fifth of the requests is old.
+
+
+def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    copies = [
+        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
+    ]
+    bodies, spans = requests(interleave(record(copies)))
+    with tempfile.TemporaryDirectory() as scratch:
+        derived = Derived(Store.create(scratch), parse_config({"store": {"keep": "30d"}}))
+        with FactWriter(derived.store) as writer:
+            for number, body in enumerate(bodies):
+                facts = sorted(read_protobuf(body).facts(), key=file_order)
+                commit(writer, facts, days_ago=31 if number < len(bodies) / 5 else 0)
+                writer.compact()
+
+        def expired() -> int:
+            with removing(derived) as remover:
+                return expire(derived, remover).runs
+
+        one = [f"conversation-{len(copies) // 2}"]
+        return {
+            "spans": spans,
+            "runs": len(copies),
+            **_timed("rebuild", lambda: catch_up(derived) or len(copies)),
+            **_timed("erase", lambda: erase(derived, conversations=one).runs),
+            **_timed("expire", expired),
+        }
+
+
+def _timed(name: str, work: Callable[[], int]) -> dict[str, float]:
+    began_s = time.process_time()
+    runs = work()
+    return {f"{name}, runs": runs, f"{name}, CPU s": time.process_time() - began_s}
