@@ -293,6 +293,21 @@ def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
     assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
 
 
+def test_a_download_outlives_a_sweep_in_the_same_process(machines, workspace, monkeypatch):
+    import_files(machines.open(), [workspace.write(transcript(case="a"))])
+    assert len(sl.open(machines.place).runs()) == 1
+    segments = Derived(machines.open(), load_config(None)).segments
+    keep = copies.Copies.keep
+
+    def swept_first(*arguments):
+        segments.sweep(grace_s=0)
+        keep(*arguments)
+
+    monkeypatch.setattr(copies.Copies, "keep", swept_first)
+
+    assert segments.read(lambda tables: tables.sql("FROM stored.runs").shape[0]) == 1
+
+
 def test_a_damaged_object_is_named_by_its_address(machines, s3, workspace):
     import_files(machines.open(), [workspace.write(transcript())])
     key = machines.keys("facts")[-1]

@@ -38,8 +38,9 @@ class Copies:
 
     @contextlib.contextmanager
     def scratch(self, name: str) -> Iterator[Path]:
+        """Not named as a draft, which an assembler in another thread would discard."""
         self.make_room(name)
-        path = self.draft(f"{name}.{uuid.uuid4().hex}")
+        path = (self._root / name).with_name(f".{uuid.uuid4().hex}.part")
         try:
             yield path
         finally:
