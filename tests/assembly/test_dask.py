@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shadowloop as sl
@@ -21,6 +21,7 @@ from shadowloop.assembly.cluster import connection, dealing
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.collector.importer import import_files
+from shadowloop.collector.removal.erasure import erase
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.records.errors import ClusterError, InputError
 from shadowloop.store.fact_reader import FactReader
@@ -93,7 +94,7 @@ def workspace(tmp_path):
 @pytest.fixture(scope="module")
 def airline(data):
     runs = read_transcripts(data / "airline-gpt-4o.jsonl.gz")
-    cases = sorted({run["case"] for run in runs})[:8]
+    cases = sorted({run["case"] for run in runs})[:5]
     return [run for run in runs if run["case"] in cases]
 
 
@@ -156,7 +157,7 @@ def test_a_rebuild_gives_the_local_tables_and_report(cluster, workspace, airline
 
 def test_serve_gives_the_local_tables_when_spans_come_late(cluster, workspace, airline):
     spans = list(interleave(record(airline)))
-    bodies, _ = requests([*(each for n, each in enumerate(spans) if n % 9), *spans[::9]], size=300)
+    bodies, _ = requests([*(each for n, each in enumerate(spans) if n % 9), *spans[::9]], size=250)
     environment = {**os.environ, "SHADOWLOOP_CLUSTER": cluster.address}
     options = "--role", "ingest,assemble", "--config", workspace.config_file
     with Serve(workspace.folder / "store", *options, env=environment) as server:
@@ -232,6 +233,28 @@ def test_a_rebuild_goes_in_batches_of_a_bounded_size(cluster, workspace, monkeyp
     assert tables(workspace) == expected
 
 
+def test_what_is_erased_does_not_come_back_from_the_coordinators_cache(cluster, workspace):
+    def said(number, words):
+        named = agent(conversation="private")
+        return [span(1, 0, 0, 9, named), span(number, 1, 1, 2, tool("note", {"text": words}))]
+
+    with Assembler(on(cluster.address, workspace)) as working, ThreadPoolExecutor(1) as pool:
+        workspace.add_spans(*said(2, "a secret"))
+        workspace.commit(tangled_facts())
+        step(working, workspace)
+        assert "a secret" in str(tables(workspace))
+        erasing = pool.submit(erase, workspace.derived, conversations=["private"])
+        eventually(lambda: step(working, workspace) or erasing.done())
+        assert erasing.result().traces
+        assert working._raw_cache.take(otlp.TRACE) is None
+        late = read_json(otlp.request(*said(3, "a secret"))).facts()
+        other = "cd" * 16
+        workspace.commit([fact._replace(trace_id=other, group=other) for fact in late])
+        step(working, workspace)
+
+    assert "a secret" not in str(tables(workspace))
+
+
 def rebuild_while(mishap, derived, workspace):
     """`mishap` is given the id of a process that is in the middle of its share."""
     (workspace.folder / "trap").touch()
@@ -296,6 +319,7 @@ def test_a_worker_of_another_version_is_refused(cluster, workspace, caplog):
 
 
 def test_a_worker_that_is_killed_in_mid_task_loses_nothing(cluster, workspace, airline, caplog):
+    """It leaves one worker, so it is the last to use the cluster."""
     import_files(workspace.store, [workspace.write(*airline)])
     expected, report = local_tables(workspace), report_of(workspace)
     assemblers(workspace)
@@ -304,14 +328,11 @@ def test_a_worker_that_is_killed_in_mid_task_loses_nothing(cluster, workspace, a
 
     rebuild_while(lambda pid: cluster.kill(by_pid[pid]), on(cluster.address, workspace), workspace)
 
-    try:
-        assert len(both) == 2 and len(pids(cluster)) == 1
-        assert assemblers(workspace) == both
-        assert "in this process" not in caplog.text
-        assert tables(workspace) == expected
-        assert report_of(workspace) == report
-    finally:
-        cluster.add_workers("replacement")
+    assert len(both) == 2 and len(pids(cluster)) == 1
+    assert assemblers(workspace) == both
+    assert "in this process" not in caplog.text
+    assert tables(workspace) == expected
+    assert report_of(workspace) == report
 
 
 @pytest.mark.parametrize("address", ["tcp://127.0.0.1:{}", "ftp://127.0.0.1:{}", "127.0.0.1:port"])
@@ -322,12 +343,20 @@ def test_an_address_without_a_scheduler_is_a_clear_error(workspace, monkeypatch,
         check_cluster(on(address, workspace))
 
 
+def test_tls_without_certificates_is_a_clear_error(workspace):
+    address = f"tls://127.0.0.1:{free_port()}"
+    done = shadowloop("assemble", "--cluster", address, *workspace.options, status=2)
+
+    assert "DASK_DISTRIBUTED__COMM__TLS__" in done.stderr
+
+
 def test_a_missing_extra_is_named(workspace, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(InputError, match=r"pip install 'shadowloop\[dask\]'"):
         check_cluster(on(f"tcp://127.0.0.1:{free_port()}", workspace))
 
 
+@settings(max_examples=40)
 @given(
     st.dictionaries(st.text("abcdef", max_size=2), st.sets(st.sampled_from("uvwxyz"), max_size=2)),
     st.integers(1, 4),

@@ -17,19 +17,12 @@ class DaskCluster:
         self._folder = folder
         self._options = list(map(str, options))
         self.workers = {}
-        self._port = 0
-        self.start_scheduler()
-
-    def start_scheduler(self):
-        """Again on the same port, if it has been killed."""
-        file = self._folder / "scheduler.json"
-        file.unlink(missing_ok=True)
+        file = folder / "scheduler.json"
         self.scheduler = self._start(
-            "scheduler", "dask_scheduler", "--port", str(self._port), "--scheduler-file", str(file)
+            "scheduler", "dask_scheduler", "--port", "0", "--scheduler-file", str(file)
         )
         eventually(lambda: file.exists() and file.read_text().strip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
-        self._port = int(self.address.rpartition(":")[2])
 
     def add_workers(self, *names, env=None):
         for name in names:

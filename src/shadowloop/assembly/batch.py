@@ -98,17 +98,17 @@ class Batch:
 
     def _load_neighbours(self) -> Mapping[str, Outline]:
         """A trace can hold runs of several conversations, so this goes on until none is new."""
-        others = self._others("conversation_id", self._bench.likely_conversations())
+        named = (row["conversation_id"] for rows in self._index.values() for row in rows)
+        likely = self._bench.likely_conversations(filter(None, named))
+        others = self._others("conversation_id", likely)
         while True:
             self._load(others)
             stored = {trace_id: _conversations(rows) for trace_id, rows in self._index.items()}
-            if others := self._others("conversation_key", _union(stored.values())):
-                continue
             outlines = self._bench.outline(self._orders, stored)
             keys = _union(outline.conversations for outline in outlines.values())
             # An echo was taken for a run if it came before the spans that it repeats.
             claimed = _union(outline.marks.claimed for outline in outlines.values())
-            others = self._others("conversation_key", keys)
+            others = self._others("conversation_key", keys | _union(stored.values()))
             others |= self._others("mark", index_keys("lone", claimed))
             if not others:
                 return outlines

@@ -1,7 +1,7 @@
 """Where a batch's traces lie while they are worked on: in this process, or on a cluster."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Generic
 
 import pyarrow as pa
@@ -37,8 +37,8 @@ class Bench(ABC, Generic[T]):
             self._trace(trace_id)
         self._read({key: own for key, own in places.items() if key not in self._whole})
 
-    def likely_conversations(self) -> Collection[str]:
-        """Ids of conversations that are worth loading before anything is outlined."""
+    def likely_conversations(self, stored: Iterable[str]) -> Collection[str]:
+        """Ids of those worth loading before anything is outlined, given those in the index."""
         return ()
 
     @abstractmethod
@@ -88,7 +88,7 @@ class LocalBench(Bench[Trace]):
         return self._outlines
 
     def assemble(self, orders: Mapping[str, Order]) -> Assembled:
-        return assemble_traces(self._traces, orders, self._derived.config)
+        return assemble_traces(self._traces, self._outlines, orders, self._derived.config)
 
     def compare(self, cases: Sequence[Case]) -> dict[str, pa.Table]:
         return compare_cases(cases, self._derived.config)

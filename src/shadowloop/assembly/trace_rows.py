@@ -72,32 +72,37 @@ class Assembled(NamedTuple):
 
 
 def assemble_traces(
-    traces: Mapping[str, Trace], orders: Mapping[str, Order], config: Config
+    traces: Mapping[str, Trace],
+    outlines: Mapping[str, Outline],
+    orders: Mapping[str, Order],
+    config: Config,
 ) -> Assembled:
     """A conversation's rows are right only if all its traces are given."""
     runs = {key: trace.runs if orders[key].shows_runs else [] for key, trace in traces.items()}
     settings = settle([run for own in runs.values() for run in own], config)
     rows, finished = Rows(), {}
     for trace_id, trace in traces.items():
-        order, own = orders[trace_id], runs[trace_id]
+        order, outline, own = orders[trace_id], outlines[trace_id], runs[trace_id]
         signature = derive_id(repr([settings[run.run_id] for run in own]))
         is_rewritten, deeds = signature != order.signature, []
         if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
             rows.revision = order.revision
-            _add_subjects(rows, trace, trace.received_ns, order.erased_as)
+            _add_subjects(rows, trace, outline.subjects, trace.received_ns, order.erased_as)
             _add_other_facts(rows, trace, config)
             deeds = _add_runs(rows, trace, own, settings, config)
-            _add_index(rows, trace, deeds, signature, order.is_echo)
+            _add_index(rows, trace, outline.marks, deeds, signature, order.is_echo)
         filed = [Filed(case_key(each.agent, each.case), each.agent, each) for _, each in deeds]
         finished[trace_id] = Finished(is_rewritten, sightings(own), filed)
     return Assembled(rows.as_arrow(), finished)
 
 
-def _add_subjects(rows: Rows, trace: Trace, received_ns: int, erased_as: ErasedAs | None) -> None:
+def _add_subjects(
+    rows: Rows, trace: Trace, subjects: Subjects, received_ns: int, erased_as: ErasedAs | None
+) -> None:
     rows.add(
         "traces",
         trace_id=trace.trace_id,
-        **subjects_of(trace)._asdict(),
+        **subjects._asdict(),
         received_at=received_ns // 1000,
         is_lasting=isinstance(trace.notice, Started),
         erased_as=erased_as,
@@ -163,7 +168,12 @@ def _add_run(
 
 
 def _add_index(
-    rows: Rows, trace: Trace, deeds: list[tuple[Run, Deeds]], signature: str, is_echo: bool
+    rows: Rows,
+    trace: Trace,
+    marks: Marks,
+    deeds: list[tuple[Run, Deeds]],
+    signature: str,
+    is_echo: bool,
 ) -> None:
     entries: list[dict[str, Any]] = [
         {
@@ -175,7 +185,6 @@ def _add_index(
         }
         for run, each in deeds
     ]
-    marks = trace.marks
     keys = index_keys("claimed", marks.claimed)
     if not is_echo:
         keys += index_keys("lone", marks.lone)

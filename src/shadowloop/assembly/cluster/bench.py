@@ -5,7 +5,7 @@ as to make. So traces are dealt by a guess, and a worker returns their rows toge
 outlines. The conversations that the guess tore apart are then dealt again, whole.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -40,8 +40,8 @@ class ClusterBench(Bench[RawTrace]):
         self._shares: list[Assembled] = []
         self._latest: dict[str, _Attempt] = {}
 
-    def likely_conversations(self) -> Collection[str]:
-        return {group for trace in self._traces.values() for group in trace.groups}
+    def likely_conversations(self, stored: Iterable[str]) -> Collection[str]:
+        return set(stored).union(*(trace.groups for trace in self._traces.values()))
 
     def outline(
         self, orders: Mapping[str, Order], stored: Mapping[str, frozenset[str]]

@@ -5,10 +5,10 @@ import atexit
 import contextlib
 import logging
 import pickle
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from functools import cache
 from typing import Any, TypeVar
 
@@ -25,6 +25,8 @@ _REPLY_S = 10.0  # from the scheduler
 _POLL_S = 2.0
 _STALLED_S = 120.0  # with workers, but without one share done
 _REST_S = 30.0  # between attempts, and between warnings
+_ADVICE = "give the address of a running scheduler, as in tcp://host:8786"
+_TLS_ADVICE = "check that it runs, and the DASK_DISTRIBUTED__COMM__TLS__ variables"
 
 
 class _NoWorkers(ClusterError):
@@ -84,7 +86,7 @@ class Cluster:
     def close(self) -> None:
         client, self._client = self._client, None
         if client is not None:
-            with contextlib.suppress(OSError, RuntimeError, CancelledError):
+            with contextlib.suppress(Exception):
                 client.close(timeout=_POLL_S)
 
     def _on_workers(self, shares: Sequence[object], config: Config) -> Iterator[Any]:
@@ -127,14 +129,14 @@ class Cluster:
     def _workers(self) -> list[str]:
         if self._client is None or self._client.status != "running":
             self.close()
-            self._client = self._connect()
+            self._connect()
         threads: dict[str, int] = self._client.nthreads(callback_timeout=_REPLY_S)
         if not threads:
             raise _NoWorkers(f"{self._name} has no workers")
         self.threads = sum(threads.values())
         return list(threads)
 
-    def _connect(self) -> Any:
+    def _connect(self) -> None:
         try:
             import distributed
         except ImportError:
@@ -142,15 +144,15 @@ class Cluster:
                 "--cluster and SHADOWLOOP_CLUSTER need Dask: pip install 'shadowloop[dask]'"
             ) from None
         logging.getLogger("distributed.client").addFilter(_is_news)
+        # One whose start failed must be closed too, or else it holds up the process's exit.
+        client = self._client = distributed.Client.__new__(distributed.Client)
         try:
-            return distributed.Client(
-                self.address, timeout=_REPLY_S, set_as_default=False, name="shadowloop"
-            )
+            client.__init__(self.address, timeout=_REPLY_S, set_as_default=False, name="shadowloop")
         except Exception as error:  # noqa: BLE001 (each kind of address fails in its own way)
-            raise ClusterError(
-                f"{self._name} cannot be reached ({_cause(error.__cause__ or error)}); give the "
-                "address of a running scheduler, as in tcp://host:8786"
-            ) from None
+            self.close()
+            advice = _TLS_ADVICE if self.address.startswith("tls:") else _ADVICE
+            cause = _cause(error.__cause__ or error)
+            raise ClusterError(f"{self._name} cannot be reached ({cause}); {advice}") from None
 
     @contextlib.contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -191,4 +193,5 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _cause(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0].rstrip(".")
+    text = re.sub(r"in <[^>]*>: ", "", text)  # one of Dask's objects
     return f"{type(error).__name__}: {text}"[:300] if text else type(error).__name__

@@ -67,7 +67,7 @@ def assemble_share(share: Share, config: Config) -> Yield:
     for fact in sorted((fact for raw in share.traces for fact in raw.facts()), key=file_order):
         traces[fact.trace_id].add(fact, reader)
     outlines = {trace_id: Outline.of(trace) for trace_id, trace in traces.items()}
-    tables, finished = assemble_traces(traces, share.orders, config)
+    tables, finished = assemble_traces(traces, outlines, share.orders, config)
     for trace_id, trace in finished.items():
         finished[trace_id] = trace._replace(filed=[run.encoded() for run in trace.filed])
     return Yield(outlines, Assembled(tables, finished))

@@ -33,12 +33,15 @@ class UnknownIdentifierCheck(Check):
         self._was_prompted = False
         self._awaits_result = False  # one that was not captured, but which a prompt will show
         self._is_blind = False  # the model was given something that cannot be read here
+        self._judged: tuple[Event | None, list[tuple[str, str]]] = None, []
 
     def judge(self, event: Event) -> Iterator[Finding]:
-        for value, place in self._unknown(event):
+        self._judged = event, list(self._unknown(event))  # `hear` is about to ask the same
+        for value, place in self._judged[1]:
             yield broken(event.step, _RULE, "", identifier=value, place=place)
 
     def hear(self, event: Event) -> None:
+        (judged, unknown), self._judged = self._judged, (None, [])
         if isinstance(event, Prompted):
             self._prompted(event)
         elif isinstance(event, Told):
@@ -46,7 +49,8 @@ class UnknownIdentifierCheck(Check):
         elif isinstance(event, Said) and event.step is None:
             self._given(event.text, vouches=False)  # a summary, or a turn that was not recorded
         else:
-            self._invented.update(key_of(value) for value, _ in list(self._unknown(event)))
+            unknown = unknown if judged is event else list(self._unknown(event))
+            self._invented.update(key_of(value) for value, _ in unknown)
             if isinstance(event, Called):
                 self._answered(event.call)
 
