@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from shadowloop.assembly.rows import Rows
 from shadowloop.records.config import Config
+from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run
 
 _CENTURY_NS = 100 * 365 * 86_400 * 10**9
@@ -15,7 +16,7 @@ class Sighting(NamedTuple):
     received_ns: int
     started_ns: int
     version: str | None
-    run_id: str
+    run_digest: str  # not its id, since this outlasts its erasure
 
 
 def sightings(runs: Iterable[Run]) -> list[Sighting]:
@@ -26,9 +27,8 @@ def sightings(runs: Iterable[Run]) -> list[Sighting]:
             # An operator's list of actions cannot be mirrored, so other runs come before it.
             is_list = run.source == "human" and not run.steps
             received_ns = run.received_ns + is_list * _CENTURY_NS
-            found.append(
-                Sighting(run.agent, received_ns, run.started_ns or 0, run.version, run.run_id)
-            )
+            digest = derive_id(run.run_id)
+            found.append(Sighting(run.agent, received_ns, run.started_ns or 0, run.version, digest))
     return found
 
 
@@ -37,7 +37,7 @@ class References:
 
     def __init__(self, state: Mapping[str, Any], config: Config) -> None:
         self._config = config
-        # For each agent: when the run was received, when it began, its version and its id.
+        # For each agent: when the run was received, when it began, its version and its digest.
         self._first: dict[str, list[Any]] = dict(state.get("first_seen", {}))
         self._revision: int | None = state.get("agents_revision")
         self._changed = bool(self._first) and self._revision is None

@@ -150,7 +150,8 @@ def test_what_comes_again_or_late_does_not_bring_it_back(workspace):
     assert chats(workspace) == ["alice-2", "bob"]
     settle(workspace.derived)
     assert chats(workspace) == ["bob"]
-    assert left_of(workspace, "alice", trace_of("alice")) == []
+    run_id = derive_id(trace_of("alice"), f"{1:016x}")
+    assert left_of(workspace, "alice", trace_of("alice"), run_id) == []
 
     now_s = time.time() - otlp.START_NS / 1e9
     workspace.add_spans(*turn_spans("anew", at_s=now_s + 1, **hers))
