@@ -18,6 +18,7 @@ class Relay:
         self._flowing = threading.Event()
         self._guard = threading.Lock()
         self._listener, self._connections = None, set()
+        self._marker, self._marked = None, set()
 
     def __enter__(self):
         self.mend()
@@ -41,7 +42,13 @@ class Relay:
         """Keeps and accepts connections but passes nothing on, as a server that hangs does."""
         self._flowing.clear()
 
+    def lose(self, marker, what):
+        """Loses each "request" that starts with these bytes, or passes it on and loses its "answer"."""
+        self.has_lost = threading.Event()
+        self._marker = marker, what
+
     def mend(self):
+        self._marker = None
         self._flowing.set()
         if not self._listener:
             self._listener = socket.create_server(("127.0.0.1", self.port))
@@ -69,11 +76,21 @@ class Relay:
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
                 self._flowing.wait()
-                sink.sendall(data)
+                if not self._is_lost(data, source, sink):
+                    sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
         except OSError:
             _hang_up(source)
             _hang_up(sink)
+
+    def _is_lost(self, data, source, sink):
+        marker, what = self._marker or (None, None)
+        if marker and data.startswith(marker):
+            self._marked.add(source if what == "request" else sink)
+        if source not in self._marked or data.startswith(b"HTTP/1.1 100 "):
+            return False
+        self.has_lost.set()
+        return True
 
 
 def _hang_up(end):
