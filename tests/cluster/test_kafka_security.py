@@ -17,8 +17,10 @@ from opentelemetry.sdk.trace import TracerProvider
 import shadowloop as sl
 from shadowloop.records.kafka_settings import KafkaSettings
 from tests.conftest import skip_without
+from tests.support import otlp
 from tests.support.kafka import Kafka
 from tests.support.kafka_ingest import ingesting, own_names
+from tests.support.otel_collector import OtelCollector
 from tests.support.processes import eventually
 from tests.support.workspace import Workspace
 
@@ -147,3 +149,22 @@ def test_a_topic_that_acls_forbid_is_named(secured, variables, send_a_run, tmp_p
     send_a_run(named)
     assert not sl.flush(60)
     assert f"not let this user write to the topic {settings.topic}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("listener", "chosen", "names"),
+    [
+        ("MUTUAL", {**TLS, "cert_file": "client.crt", "key_file": "client.key"}, ["tls"]),
+        ("BOTH", {**SCRAM, **TLS, "security": "sasl_ssl"}, ["tls", "sasl"]),
+    ],
+)
+def test_the_collector_signs_in_with_the_same_variables(
+    variables, secured, tmp_path, listener, chosen, names
+):
+    named = variables(listener, chosen)
+    files = ["kafka.yaml", *(f"kafka-{name}.yaml" for name in names)]
+    with OtelCollector(tmp_path, *files, **named) as collector:
+        collector.post("traces", otlp.request(otlp.span(1, 0, 0, 1))).raise_for_status()
+        eventually(lambda: collector.metric("otelcol_exporter_sent_spans") == 1)
+    [message] = secured.messages(named["SHADOWLOOP_KAFKA_TOPIC"])
+    assert message.key == otlp.TRACE.encode()
