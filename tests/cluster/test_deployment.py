@@ -207,3 +207,26 @@ def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
         reports.append(json.loads(shadowloop("report", *options).stdout))
     assert rulings[0] == rulings[1]
     assert reports[0] == reports[1]
+
+
+def test_a_copy_of_a_running_deployments_facts_is_a_store_with_the_same_rows(team, s3, tmp_path):
+    team.play(0 if team.played else 2)
+    shared = assert_same_figures(team)
+    prefix = team.place.removeprefix(f"s3://{s3.bucket}/")
+
+    def copy_all():
+        for each in s3.client.list_objects_v2(Bucket=s3.bucket, Prefix=f"{prefix}/facts/")[
+            "Contents"
+        ]:
+            try:
+                body = s3.client.get_object(Bucket=s3.bucket, Key=each["Key"])["Body"].read()
+            except s3.client.exceptions.NoSuchKey:
+                return False
+            (tmp_path / each["Key"]).write_bytes(body)
+        return True
+
+    (tmp_path / prefix / "facts").mkdir(parents=True)
+    eventually(copy_all)
+    restored = Derived(Store.open(tmp_path / prefix), shared.config)
+    for query in ("FROM runs ORDER BY ALL", "FROM comparisons ORDER BY ALL"):
+        assert select(restored, query).to_pylist() == select(shared, query).to_pylist()
