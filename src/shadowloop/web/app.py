@@ -79,7 +79,7 @@ def pages_app(derived: Derived, committer: Committer, misdirected: Handler = exp
 
     for status in (404, 405):
         app.add_exception_handler(status, unrouted)
-    for kind in (ShadowloopError, RequestValidationError, HTTPException):
+    for kind in (ShadowloopError, OSError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, explain)
     app.add_middleware(WithoutBlankParameters)
     app.add_middleware(SecurityHeaders)

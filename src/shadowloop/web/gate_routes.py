@@ -48,7 +48,7 @@ def _endpoint(derived: Derived, wanted: Verdict | None) -> Callable[[Request], A
             ruling = await run_in_threadpool(
                 read_gate, derived, names["agent"], names["candidate"], names.get("reference")
             )
-        except ShadowloopError as error:
+        except (ShadowloopError, OSError) as error:
             log.error("%s", error)
             return JSONResponse({"error": "the store cannot be read; see the server's log"}, 503)
         status = 200 if wanted in (None, ruling.verdict) else _NOT_SO

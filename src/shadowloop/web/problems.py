@@ -47,4 +47,6 @@ def _status_and_message(request: Request, error: Exception) -> tuple[int, str]:
             return 404, str(error)
         case InputError():
             return 400, str(error)
+        case OSError():
+            return 503, f"the store cannot be read: {error.strerror or error}"
     return 500, str(error)
