@@ -173,7 +173,9 @@ def test_s3_is_away_for_longer_than_a_lease(team):
     back_at = time.monotonic() + OUTAGE_S
     try:
         team.play(3)
-        assert web.get("/gate", agent="retail", candidate="rash").status_code == 503
+        for path in ("/gate", "/gate/promote", "/", "/rollout", "/report", "/api/v1/runs"):
+            assert web.get(path, agent="retail", candidate="rash").status_code == 503, path
+        assert [each.get("/metrics").status_code for each in processes] == [200] * len(processes)
         eventually(lambda: lag(team), PATIENCE_S, 0.5)
         time.sleep(max(0, back_at - time.monotonic()))
         assert [each.get("/livez").status_code for each in processes] == [200] * len(processes)
