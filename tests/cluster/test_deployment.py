@@ -87,9 +87,21 @@ def lag(team):
 
 
 def ruling(process):
-    answer = process.get("/gate", agent="retail", candidate="rash").raise_for_status().json()
-    return {key: value for key, value in answer.items() if key != "reasons"} | {
-        "limits": [each for each in answer["limits"] if "latency" not in each["name"]]
+    return process.get("/gate", agent="retail", candidate="rash").raise_for_status().json()
+
+
+def figures_in(part, path=()):
+    """Each value of a report, by its path, but for how long the candidate's calls took."""
+    if isinstance(part, list):
+        part = dict(enumerate(part))
+    if not isinstance(part, dict):
+        return {path: part}
+    is_shadows = part.get("side") == "candidate" or part.get("source") == "shadow"
+    return {
+        place: value
+        for key, inner in part.items()
+        if not (is_shadows and key.endswith("_s"))
+        for place, value in figures_in(inner, (*path, key)).items()
     }
 
 
@@ -173,7 +185,9 @@ def test_s3_is_away_for_longer_than_a_lease(team):
     back_at = time.monotonic() + OUTAGE_S
     try:
         team.play(3)
-        for path in ("/gate", "/gate/promote", "/", "/rollout", "/report", "/api/v1/runs"):
+        for path in ("/", "/runs", "/report", "/api/v1/runs"):
+            assert web.get(path).status_code == 503, path
+        for path in ("/gate", "/gate/promote", "/gate/rollback", "/rollout"):
             assert web.get(path, agent="retail", candidate="rash").status_code == 503, path
         assert [each.get("/metrics").status_code for each in processes] == [200] * len(processes)
         eventually(lambda: lag(team), PATIENCE_S, 0.5)
@@ -208,7 +222,12 @@ def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
         )
         reports.append(json.loads(shadowloop("report", *options).stdout))
     assert rulings[0] == rulings[1]
-    assert reports[0] == reports[1]
+    shared, single = (figures_in(each["agents"]) for each in reports)
+    assert shared == pytest.approx(single, rel=1e-9)
+    assert shared[0, "runs"] == len(team.played)
+    dead = len(team.kafka.messages(team.dead_letters))
+    note = f"{dead} Kafka messages left out: see the dead-letter topic"
+    assert [each["notes"] for each in reports] == [[note] if dead else [], []]
 
 
 def test_a_copy_of_a_running_deployments_facts_is_a_store_with_the_same_rows(team, s3, tmp_path):
