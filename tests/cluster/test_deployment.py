@@ -223,7 +223,10 @@ def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
         reports.append(json.loads(shadowloop("report", *options).stdout))
     assert rulings[0] == rulings[1]
     shared, single = (figures_in(each["agents"]) for each in reports)
-    assert shared == pytest.approx(single, rel=1e-9)
+    assert shared == {  # sums of floats depend on their order
+        path: pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
+        for path, value in single.items()
+    }
     assert shared[0, "runs"] == len(team.played)
     dead = len(team.kafka.messages(team.dead_letters))
     note = f"{dead} Kafka messages left out: see the dead-letter topic"
