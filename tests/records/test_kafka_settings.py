@@ -38,6 +38,7 @@ def test_the_password_reaches_the_client_and_no_repr():
 
 def test_what_kubernetes_sets_for_a_service_is_ignored():
     links = {"port": "tcp://127.0.0.1:9092", "service_host": "127.0.0.1", "service_port": "9092"}
+    links |= {"brokers_port": "tcp://127.0.0.1:9092", "bootstrap_service_port_tcp_clients": "9092"}
     assert read(**links, port_9092_tcp_addr="127.0.0.1") == KafkaSettings(("kafka:9092",))
 
 
@@ -60,6 +61,9 @@ def test_what_kubernetes_sets_for_a_service_is_ignored():
         ({"max_message_bytes": "1MB"}, "must be a number from 10000"),
         ({"max_message_bytes": "0"}, "must be a number from 10000"),
         ({"pasword": "sesame"}, "did you mean SHADOWLOOP_KAFKA_PASSWORD"),
+        ({"security_protocol": "SSL"}, r"did you mean SHADOWLOOP_KAFKA_SECURITY\?"),
+        ({"brokers": "", "bootstrap_servers": "kafka"}, "did you mean SHADOWLOOP_KAFKA_BROKERS"),
+        ({"tls": "true"}, "KAFKA_TLS is not a setting; .* one of BROKERS, TOPIC"),
     ],
 )
 def test_a_wrong_variable_is_named(variables, message):

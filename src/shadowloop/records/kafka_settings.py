@@ -19,6 +19,9 @@ _OF_SASL = ("sasl_mechanism", "username", "password")
 _OF_TLS = ("ca_file", "cert_file", "key_file")
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
+# What Kubernetes sets for each service whose name begins with shadowloop-kafka.
+_SERVICE_LINK = re.compile(r"(\w+_)?(service_host|service_port(_\w+)?|port(_\d+_\w+)?)")
+_OTHER_CLIENTS_NAMES = {"bootstrap_servers": "brokers", "security_protocol": "security"}
 _MESSAGE_BYTES = range(10_000, LARGEST_MESSAGE_BYTES + 1)
 
 
@@ -160,7 +163,6 @@ def variable(name: str) -> str:
 
 
 def _given(environ: Mapping[str, str]) -> dict[str, str]:
-    """Only a near miss is an error: Kubernetes sets such variables for a service of this name."""
     known = [each.name for each in fields(KafkaSettings)]
     given = {}
     for key, value in environ.items():
@@ -170,9 +172,15 @@ def _given(environ: Mapping[str, str]) -> dict[str, str]:
         if name in known:
             # A secret that was made from a file often ends in a line break.
             given[name] = value.rstrip("\r\n") if name == "password" else value.strip()
-        elif near := get_close_matches(name, known, n=1, cutoff=0.75):
-            raise InputError(f"{key} is not a setting; did you mean {variable(near[0])}?")
+        elif not _SERVICE_LINK.fullmatch(name):
+            raise InputError(f"{key} is not a setting; {_advice(name, known)}")
     return given
+
+
+def _advice(name: str, known: list[str]) -> str:
+    if near := get_close_matches(_OTHER_CLIENTS_NAMES.get(name, name), known, n=1, cutoff=0.7):
+        return f"did you mean {variable(near[0])}?"
+    return f"after {PREFIX} comes one of {', '.join(known).upper()}"
 
 
 def _not_among(name: str, found: object, choices: tuple[str, ...]) -> InputError:
