@@ -1,5 +1,6 @@
 """How long the store keeps what it was told."""
 
+import re
 from datetime import timedelta
 
 from pydantic import field_validator
@@ -7,8 +8,10 @@ from pydantic import field_validator
 from shadowloop.records.config_table import Table
 from shadowloop.records.durations import read_duration
 
-# The lower limit also stops "6m", meant as months, from emptying the store.
 _SHORTEST, _LONGEST = timedelta(hours=1), timedelta(days=36_500)
+# "84m", meant as months and read as minutes, would empty the store.
+_MONTHS_OR_YEARS = re.compile(r"[\d.\s]+(m|mo\w*|y\w*)\s*", re.IGNORECASE)
+_ADVICE = 'write an hour or more with its unit, as in "12h", "30d" or "26w"'
 
 
 class StoreSettings(Table):
@@ -19,7 +22,9 @@ class StoreSettings(Table):
     @field_validator("keep", mode="before")
     @classmethod
     def _as_people_type_it(cls, typed: object) -> timedelta:
+        if _MONTHS_OR_YEARS.fullmatch(str(typed)):
+            raise ValueError(f"{_ADVICE}, and months or years as days")
         length = read_duration(typed) if isinstance(typed, str) else None
         if length is None or not _SHORTEST <= length <= _LONGEST:
-            raise ValueError('write an hour or more with its unit, as in "12h", "30d" or "26w"')
+            raise ValueError(_ADVICE)
         return length

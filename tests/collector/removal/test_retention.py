@@ -109,7 +109,9 @@ def test_keep_is_no_part_of_the_tables_key():
     assert keeping.judgement == parse_config({}).judgement
 
 
-@pytest.mark.parametrize("keep", [30, "30", "6m", "3 months", "0d", "-1d", "9" * 30 + "d", True])
+@pytest.mark.parametrize(
+    "keep", [30, "30", "6m", "84m", "120 M", "3 months", "1y", "0d", "-1d", "9" * 30 + "d", True]
+)
 def test_a_period_that_is_unclear_is_refused(keep):
     with pytest.raises(InputError, match=r"store.keep.*an hour or more with its unit"):
         parse_config({"store": {"keep": keep}})
