@@ -325,7 +325,7 @@ def test_a_damaged_object_is_named_by_its_address(machines, s3, workspace):
         ("s3://shadowloop/x", {"AWS_SECRET_ACCESS_KEY": "wrong"}, "SignatureDoesNotMatch"),
         ("s3://shadowloop/x", {"AWS_ENDPOINT_URL": "no address"}, "Invalid endpoint"),
         ("s3://shadowloop/x", {"SHADOWLOOP_LEASE_S": "soon"}, "takes a number of seconds"),
-        ("s3://", {}, "names no bucket"),
+        ("s3://", {}, "is not s3://bucket/prefix"),
         ("gs://bucket/x", {}, "a folder or s3://bucket/prefix"),
     ],
 )
@@ -336,6 +336,12 @@ def test_a_store_that_cannot_be_opened_says_why(machines, monkeypatch, place, va
 
     with pytest.raises(sl.ShadowloopError, match=said):
         sl.open(place)
+
+
+def test_space_around_an_address_names_no_other_store(machines):
+    machines.open()
+
+    assert Store.open(f" {machines.place}/\r").place == machines.place
 
 
 def test_the_gate_holds_while_s3_is_away(machines, relay):

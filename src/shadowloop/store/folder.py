@@ -1,9 +1,9 @@
 """A store: `facts/` is what it was told, and `derived/` can be deleted at any time."""
 
+import os
 import re
 from dataclasses import dataclass
 from importlib.util import find_spec
-from os import PathLike, fspath
 from pathlib import Path
 
 from shadowloop.records.errors import InputError, StoreError
@@ -13,24 +13,29 @@ from shadowloop.store.shelf import Shelf
 
 FACTS, DERIVED = "facts", "derived"
 
+# A mistyped address must not become a folder on a disk that nobody keeps. Quotes stay in a
+# variable that Docker read from a file, and a `Path` made of an address has one slash left.
+_MEANT_AS_ADDRESS = re.compile(r"""[\s"']*([a-z][a-z0-9]+:[/\\]|s3:|s3//|arn:aws)""", re.IGNORECASE)
+_BUCKET_ADDRESS = re.compile(r"s3:[/\\]{1,2}(.*)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Store:
     shelf: Shelf
 
     @classmethod
-    def create(cls, place: str | PathLike[str]) -> "Store":
+    def create(cls, place: str | os.PathLike[str]) -> "Store":
         try:
-            shelf = _shelf_at(fspath(place))
+            shelf = _shelf_at(os.fspath(place))
             shelf.prepare()
         except OSError as error:
             raise StoreError(f"cannot make a store at {place}: {error.strerror}") from None
         return cls(shelf)
 
     @classmethod
-    def open(cls, place: str | PathLike[str]) -> "Store":
+    def open(cls, place: str | os.PathLike[str]) -> "Store":
         try:
-            shelf = _shelf_at(fspath(place))
+            shelf = _shelf_at(os.fspath(place))
             if shelf.has_facts():
                 return cls(shelf)
         except OSError as error:
@@ -58,14 +63,13 @@ class Store:
 
 
 def _shelf_at(place: str) -> Shelf:
-    # A `Path` made of an address has one slash left, and must not become a folder named "s3:".
-    address = re.fullmatch(r"([a-z][a-z0-9]+):[/\\]{1,2}(.*)", place, re.IGNORECASE)
+    if place.strip() and not _MEANT_AS_ADDRESS.match(place):
+        return DiskShelf(Path(os.path.expanduser(place)))  # noqa: PTH111 (that one can raise)
+    address = _BUCKET_ADDRESS.fullmatch(place.strip())
     if address is None:
-        return DiskShelf(Path(place))
-    if address[1].lower() != "s3":
         raise InputError(f'a store is a folder or s3://bucket/prefix, and "{place}" is neither')
     if find_spec("boto3") is None:
-        raise InputError("a store on S3 needs boto3: install shadowloop[s3]")
+        raise InputError("a store on S3 needs boto3: pip install 'shadowloop[s3]'")
     from shadowloop.store.s3.shelf import BucketShelf
 
-    return BucketShelf(f"s3://{address[2]}")
+    return BucketShelf(f"s3://{address[1]}")

@@ -1,6 +1,7 @@
 """The requests that a store makes of S3, with every failure as an `OSError`."""
 
 import errno
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -58,7 +59,9 @@ class Bucket:
         self._prefix = f"{prefix}/" if prefix else ""
         with self._asking(""):
             try:
-                self._client = boto3.Session().client("s3", config=_SETTINGS)
+                # The AWS command line reads this variable first, and boto3 not at all.
+                session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
+                self._client = session.client("s3", config=_SETTINGS)
             except ValueError as error:
                 raise OSError(errno.EINVAL, str(error), self.place) from None
         self.endpoint: str = self._client.meta.endpoint_url

@@ -22,7 +22,7 @@ from shadowloop.store.s3.copies import Copies
 from shadowloop.store.s3.lease import Lease
 from shadowloop.store.shelf import Entry
 
-_PLACE = re.compile(r"s3://([\w.-]{3,255})(?:/+(.*?))?/*")
+_PLACE = re.compile(r"s3://([\w.-]{3,255})(?:/+([^?]*?))?/*")
 _MARK = "facts/.store"
 _TAR = ".tar"
 
@@ -34,7 +34,11 @@ class BucketShelf:
     def __init__(self, place: str, environment: Mapping[str, str] = os.environ) -> None:
         found = _PLACE.fullmatch(place)
         if found is None:
-            raise InputError(f'"{place}" names no bucket; write s3://bucket/prefix')
+            shown = "an address with a key" if "@" in place else f'"{place}"'
+            raise InputError(
+                f"{shown} is not s3://bucket/prefix. "
+                "The endpoint, the region and the keys go in the AWS_* variables"
+            )
         self._term_s = _term_s(environment.get("SHADOWLOOP_LEASE_S") or "20")
         self._bucket = Bucket(found[1], found[2] or "")
         self.place = self._bucket.place
@@ -171,7 +175,7 @@ def _pack(folder: Path, into: Path) -> None:
 
 def _cache(environment: Mapping[str, str]) -> Path:
     if named := environment.get("SHADOWLOOP_CACHE"):
-        return Path(named).absolute()
+        return Path(named).expanduser().absolute()
     return Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shadowloop")
 
 
