@@ -102,7 +102,8 @@ class Lease(Lock):
                 body = got.body.read()
         except FileNotFoundError:
             return _Found()
-        # A copy of a folder's store brings its lock files, which are empty.
-        lease = orjson.loads(body) if body else {"holder": None, "term_s": 0}
+        if not body:  # a copy of a folder's store brings its lock files
+            return _Found(got.etag)
+        lease = orjson.loads(body)
         is_free = not lease["term_s"] or got.age_s > lease["term_s"] + _ROUNDING_S
         return _Found(got.etag, lease["holder"], is_free)
