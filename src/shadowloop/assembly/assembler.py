@@ -149,7 +149,8 @@ def catch_up(derived: Derived) -> None:
 
     Where a server holds the lock, wait for it; otherwise do the work here.
     """
-    goal = FactReader(derived.store).watermarks()
+    if (goal := derived.goal_unless_current()) is None:
+        return
     progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
     while derived.is_stale() or not derived.includes(goal):
         try:

@@ -1,11 +1,11 @@
 """Where the tables for one version of the code and one configuration are kept."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -52,10 +52,17 @@ class Derived:
         return done
 
     def includes(self, goal: Watermarks) -> bool:
-        state = self.segments.state()
-        done = state.get("watermarks", {})
-        is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
-        return not is_behind and not state.get("owed")
+        return _includes(self.segments.state(), goal)
+
+    def goal_unless_current(self) -> Watermarks | None:
+        """The store's watermarks, or None where the tables surely have them and are not stale.
+
+        Every query asks this, so it lists the facts once and the tables once.
+        """
+        reader = FactReader(self.store)
+        goal, state = reader.watermarks(), self.segments.state()
+        is_whole = not state or reader.missing_as_listed(state["watermarks"]) == state["missing"]
+        return None if is_whole and _includes(state, goal) else goal
 
     def is_stale(self) -> bool:
         """Whether a file that the tables went past has since been taken out, or put back."""
@@ -69,15 +76,19 @@ class Derived:
         return gaps
 
     def progress(self) -> Progress:
-        live, state = self.segments.live(), self.segments.state()
+        last, state = self.segments.newest()
         epoch = state.get("built_ns"), state.get("agents_revision")
-        return Progress(
-            epoch, (state.get("recordings"), epoch), (live[-1].last if live else 0, epoch)
-        )
+        return Progress(epoch, (state.get("recordings"), epoch), (last, epoch))
 
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)
         return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+
+
+def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
+    done = state.get("watermarks", {})
+    is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
+    return not is_behind and not state.get("owed")
 
 
 def encode_places(places: Collection[Place]) -> str:

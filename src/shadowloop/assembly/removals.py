@@ -41,6 +41,10 @@ def post(shelf: Shelf, removal: Removal) -> None:
     shelf.write(_POSTED, orjson.dumps(removal))
 
 
+def is_posted(shelf: Shelf) -> bool:
+    return bool(_read(shelf, _POSTED))
+
+
 def withdraw(shelf: Shelf) -> None:
     shelf.delete([Entry(_POSTED)])
 

@@ -29,8 +29,12 @@ class FactReader:
 
     def missing(self, up_to: Watermarks) -> list[str]:
         """Describe the commits that once existed and whose files are gone."""
-        gaps = []
-        live = self._list()
+        self._list()
+        return self.missing_as_listed(up_to)
+
+    def missing_as_listed(self, up_to: Watermarks) -> list[str]:
+        """By this reader's last look at the store, to which any later commit is missing."""
+        gaps, live = [], self._live
         for writer, highest in sorted(up_to.items()):
             held = [each for each in live if each.writer == writer and each.first <= highest]
             starts = [1, *(each.last + 1 for each in held)]

@@ -69,15 +69,16 @@ class Segments:
 
     def state(self) -> dict[str, Any]:
         """What the writer of the newest segment left with it. Empty if they must be built anew."""
+        return self.newest()[1]
 
-        def attempt(live: list[ranges.Range]) -> dict[str, Any]:
-            due = [1, *(each.last + 1 for each in live)]
-            if not live or [each.first for each in live] != due[:-1]:
-                return {}
-            state: dict[str, Any] = orjson.loads(
-                self._shelf.read_inside(live[-1].entry, _STATE_FILE)
-            )
-            return state
+    def newest(self) -> tuple[int, dict[str, Any]]:
+        """The last segment's number, and the `state`."""
+
+        def attempt(live: list[ranges.Range]) -> tuple[int, dict[str, Any]]:
+            *due, following = [1, *(each.last + 1 for each in live)]
+            if not live or [each.first for each in live] != due:
+                return following - 1, {}
+            return following - 1, orjson.loads(self._shelf.read_inside(live[-1].entry, _STATE_FILE))
 
         return self._retrying(attempt)
 

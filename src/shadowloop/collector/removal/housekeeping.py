@@ -7,6 +7,7 @@ import time
 from filelock import Timeout
 
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.orders import unfinished_order
 from shadowloop.collector.removal.remover import is_unsettled, removing
 from shadowloop.collector.removal.retention import expire
 from shadowloop.records.words import counted
@@ -27,11 +28,23 @@ def housekeeping(derived: Derived) -> Chores:
     """
     keep = derived.config.store.keep
     expire_at = 0.0
+    settled: object = None
+
+    def has_work() -> bool:
+        """The search for what came back reads every segment, so only new rows call for it."""
+        nonlocal settled
+        rows = derived.progress().rows if derived.erased.current() else None
+        if rows == settled:
+            return unfinished_order(derived.store.shelf) is not None
+        if is_unsettled(derived):
+            return True
+        settled = rows
+        return False
 
     def one_look() -> float:
         nonlocal expire_at
         is_due = time.monotonic() >= expire_at
-        if (keep and is_due) or is_unsettled(derived):
+        if (keep and is_due) or has_work():
             with contextlib.suppress(Timeout), removing(derived, wait=False) as remover:
                 if keep and is_due:
                     tally = expire(derived, remover, chores.stopping.is_set)

@@ -9,6 +9,7 @@ import tarfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
@@ -44,6 +45,8 @@ class BucketShelf:
         self.place = self._bucket.place
         self.root = _cache(environment) / derive_id(self._bucket.endpoint, self.place)
         self._copies = Copies(self.root)
+        # The newest segment's state is asked for at every poll, and an etag's content is fixed.
+        self._read_packed = lru_cache(maxsize=1)(self._unpack)
 
     def prepare(self) -> None:
         """Also makes sure that the service honours conditions, on which every lock rests."""
@@ -93,6 +96,9 @@ class BucketShelf:
     def read_inside(self, entry: Entry, file: str) -> bytes:
         with suppress(FileNotFoundError):
             return (self._copies.path(entry) / file).read_bytes()
+        return self._read_packed(entry, file)
+
+    def _unpack(self, entry: Entry, file: str) -> bytes:
         with self._archive(entry) as archive:
             for member in archive:
                 if member.name == file and (content := archive.extractfile(member)):
