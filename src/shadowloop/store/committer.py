@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from shadowloop.records.errors import StoreError
 from shadowloop.records.facts import Fact
 from shadowloop.store.fact_file import file_order
 from shadowloop.store.fact_writer import FactWriter
@@ -48,8 +49,10 @@ class Committer:
         try:
             self._writer.commit(facts)
         except Exception as error:  # noqa: BLE001 (handed to each caller, who must not acknowledge)
+            # Callers try again, or have their senders do so, after an `OSError`.
+            reason = OSError(str(error)) if isinstance(error, StoreError) else error
             for _, durable in submissions:
-                durable.set_exception(error)
+                durable.set_exception(reason)
             return
         for _, durable in submissions:
             durable.set_result(None)

@@ -40,7 +40,8 @@ class ErasedNote:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
         self._lock = threading.Lock()
-        self._version, self._erased = b"", Erased()
+        self._version: bytes | None = None
+        self._erased = Erased()
 
     def current(self) -> Erased:
         """The same object for as long as nothing is added."""
@@ -48,7 +49,7 @@ class ErasedNote:
             try:
                 version = self._shelf.read(_VERSION_NOTE)
             except FileNotFoundError:
-                return self._erased
+                version = b""  # a backup may have brought the note alone
             if version != self._version:
                 self._version, self._erased = version, self._read()
             return self._erased
