@@ -9,7 +9,7 @@ import pytest
 from filelock import Timeout
 
 import shadowloop as sl
-from shadowloop.assembly.assembler import Assembler
+from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.importer import import_files
 from shadowloop.ingest.config_file import load_config
@@ -355,3 +355,44 @@ def test_the_gate_holds_while_s3_is_away(machines, relay):
     )
 
     assert "Could not connect" in json.dumps(json.loads(done.stdout)["reasons"])
+
+
+def test_a_first_start_outlasts_a_conflict_with_another_replica(machines, monkeypatch):
+    put, conflicts = Bucket._put, [FileExistsError("ConditionalRequestConflict")]
+
+    def conflicting(*arguments, **options):
+        if conflicts:  # the other's write is not yet to be seen
+            raise conflicts.pop()
+        return put(*arguments, **options)
+
+    monkeypatch.setattr(Bucket, "_put", conflicting)
+
+    assert machines.open().shelf.has_facts()
+
+
+def test_a_query_of_tables_that_are_up_to_date_takes_two_listings(machines, workspace):
+    import_files(machines.open(), [workspace.write(transcript())])
+    catch_up(Derived(machines.open(), load_config(None)))
+    derived, asked = Derived(machines.open(), load_config(None)), []
+    catch_up(derived)
+    events = derived.store.shelf._bucket._client.meta.events
+    events.register("after-call.s3", lambda model, **_: asked.append(model.name))
+
+    catch_up(derived)
+
+    assert asked == ["ListObjectsV2"] * 2
+
+
+def test_copies_of_tables_that_are_no_longer_read_go_with_their_objects(machines, workspace):
+    import_files(machines.open(), [workspace.write(transcript())])
+    earlier = Derived(machines.open(), load_config(None))
+    catch_up(earlier)
+    copied = earlier.store.root / earlier.segments.folder
+    assert list(copied.iterdir())
+    for key in machines.keys(earlier.segments.folder):
+        machines._s3.client.delete_object(Bucket=machines._s3.bucket, Key=key)
+    time.sleep(0.1)  # the very newest copies are spared
+
+    FactReader(Store.open(machines.place)).watermarks()
+
+    assert list(copied.iterdir()) == []

@@ -53,6 +53,10 @@ class Batch:
         self._orders.update((trace_id, Order(next(self._revisions))) for trace_id in trace_ids)
 
     def write(self, watermarks: Watermarks) -> None:
+        with self._segments.unchanging():
+            self._write(watermarks)
+
+    def _write(self, watermarks: Watermarks) -> None:
         self._load(self._orders.keys())
         outlines = self._load_neighbours()
         self._find_echoes(outlines)

@@ -63,9 +63,19 @@ class Segments:
         self._check = check
         self._replaced_at: dict[Entry, float] = {}
         self._next_number: int | None = None
+        self._unchanging: list[ranges.Range] | None = None
 
     def live(self) -> list[ranges.Range]:
         return ranges.list_ranges(self._shelf, self.folder)[0]
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """One listing serves every read in the block. For the lock's holder, in one thread."""
+        self._unchanging = self.live()
+        try:
+            yield
+        finally:
+            self._unchanging = None
 
     def state(self) -> dict[str, Any]:
         """What the writer of the newest segment left with it. Empty if they must be built anew."""
@@ -226,10 +236,11 @@ class Segments:
 
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
         while True:
-            live = self.live()
+            live = self.live() if self._unchanging is None else self._unchanging
             try:
                 return attempt(live)
             except _UNREADABLE as error:
+                self._unchanging = None
                 if set(live) <= set(self.live()):
                     raise self._damaged(error) from None
 

@@ -58,6 +58,11 @@ class Copies:
         if path.is_file():
             self._trim(path)
 
+    def folders(self) -> set[str]:
+        """Those of the bucket of which anything is copied here."""
+        copies = (*self._root.glob("*/*@*"), *self._root.glob("*/*/*@*"))
+        return {path.parent.relative_to(self._root).as_posix() for path in copies}
+
     def drop_others(self, folder: str, listed: Collection[Entry], listed_s: float) -> None:
         """Delete the copies of what was gone from the bucket when it was listed."""
         wanted = {self.path(each) if each.version else self._root / each.name for each in listed}

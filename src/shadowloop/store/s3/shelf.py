@@ -26,6 +26,8 @@ from shadowloop.store.shelf import Entry
 _PLACE = re.compile(r"s3://([\w.-]{3,255})(?:/+([^?]*?))?/*")
 _MARK = "facts/.store"
 _TAR = ".tar"
+_CONFLICT_PAUSES_S = (0.1, 0.3, 1.0, 3.0)
+_REVIEW_COPIES_S = 60.0
 
 
 class BucketShelf:
@@ -45,13 +47,19 @@ class BucketShelf:
         self.place = self._bucket.place
         self.root = _cache(environment) / derive_id(self._bucket.endpoint, self.place)
         self._copies = Copies(self.root)
+        self._review_at_s = 0.0
         # The newest segment's state is asked for at every poll, and an etag's content is fixed.
         self._read_packed = lru_cache(maxsize=1)(self._unpack)
 
     def prepare(self) -> None:
         """Also makes sure that the service honours conditions, on which every lock rests."""
-        with suppress(FileExistsError):
-            self._bucket.swap(_MARK, b"shadowloop\n", None)
+        for pause_s in _CONFLICT_PAUSES_S:
+            try:
+                with suppress(FileExistsError):
+                    self._bucket.swap(_MARK, b"shadowloop\n", None)
+                break
+            except FileNotFoundError:  # refused for another replica's write, which is under way
+                time.sleep(pause_s)
         for etag in (None, "0" * 32):
             with suppress(FileExistsError):
                 self._bucket.swap(_MARK, b"shadowloop\n", etag)
@@ -61,6 +69,14 @@ class BucketShelf:
         return bool(self._bucket.list("facts")[0])
 
     def listing(self, folder: str) -> list[Entry]:
+        if time.monotonic() >= self._review_at_s:
+            # Nobody here may read these again, and they would keep what has been erased.
+            self._review_at_s = time.monotonic() + _REVIEW_COPIES_S
+            for other in self._copies.folders() - {folder}:
+                self._list(other)
+        return self._list(folder)
+
+    def _list(self, folder: str) -> list[Entry]:
         began_s = time.time()
         listed, is_settled = self._bucket.list(folder)
         while not is_settled:  # a compaction between two pages can hide its parts and its result
