@@ -1,7 +1,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import cluster, disk, ingest, removal, sdk_overhead
+from benchmarks import cluster, disk, ingest, removal, roles, sdk_overhead
 from tests.support.playback import read_transcripts
 
 BENCHMARKS = {
@@ -10,6 +10,7 @@ BENCHMARKS = {
     "disk": disk,
     "removal": removal,
     "cluster": cluster,
+    "roles": roles,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")

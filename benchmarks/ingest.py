@@ -1,5 +1,6 @@
 """Spans a second until queryable, against one thread that only parses them and writes Parquet."""
 
+import math
 import os
 import re
 import tempfile
@@ -28,7 +29,7 @@ def send(url: str, bodies: Sequence[bytes], senders: int) -> None:
             reply.raise_for_status()
 
 
-def stored_steps(store: Path) -> int:
+def stored_steps(store: Path | str) -> int:
     return int(
         sl.open(store).sql("SELECT coalesce(sum(steps), 0) FROM runs WHERE complete").iloc[0, 0]
     )  # type: ignore[arg-type]
@@ -38,13 +39,17 @@ def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    copies = [
+def copies_of(transcripts: Sequence[Transcript]) -> list[Transcript]:
+    return [
         {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
     ]
+
+
+def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    copies = copies_of(transcripts)
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:
-        baseline_s = _parse_and_write(bodies, Path(scratch))
+        baseline_s = parse_and_write(bodies, Path(scratch))
         store = Path(scratch) / "store"
         with Serve(store) as server:
             stored_steps(store)  # loads pandas and DuckDB into this process before the clock starts
@@ -54,7 +59,7 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
             if stored_steps(store) != count_steps(copies):
                 raise RuntimeError("the views do not hold every step that was sent")
             queryable_s = time.perf_counter() - started
-            memory = _peak_megabytes(server.process.pid)
+            memory = peak_megabytes(server.process.pid)
         return {
             "spans": spans,
             "OTLP, MB": sum(map(len, bodies)) / 1e6,
@@ -63,11 +68,11 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
             "queryable, spans a second": spans / queryable_s,
             "ratio": baseline_s / queryable_s,
             "store, MB": folder_bytes(store) / 1e6,
-            **memory,
+            "peak memory of serve, MB": memory,
         }
 
 
-def _parse_and_write(bodies: Sequence[bytes], folder: Path) -> float:
+def parse_and_write(bodies: Sequence[bytes], folder: Path) -> float:
     started = time.perf_counter()
     for number, body in enumerate(bodies):
         rows = [
@@ -87,7 +92,8 @@ def _parse_and_write(bodies: Sequence[bytes], folder: Path) -> float:
     return time.perf_counter() - started
 
 
-def _peak_megabytes(pid: int) -> dict[str, float]:
+def peak_megabytes(pid: int) -> float:
+    """NaN on a system that does not say."""
     status = Path(f"/proc/{pid}/status")
     peak = re.search(r"VmHWM:\s+(\d+)", status.read_text()) if status.exists() else None
-    return {"peak memory of serve, MB": int(peak[1]) * 1024 / 1e6} if peak else {}
+    return int(peak[1]) * 1024 / 1e6 if peak else math.nan
