@@ -57,3 +57,20 @@ def test_a_dry_run_removes_nothing_and_compact_merges_what_writers_left(workspac
     assert compacted["expired"] == {"conversations": 1, "runs": 2, "shadow_runs": 1, "traces": 2}
     assert [compacted["facts"][when]["files"] for when in ("before", "after")] == [7, 2]
     assert "--conversation ID or --user ID" in str(CliRunner().invoke(app, ["erase"]).exception)
+
+
+def test_an_erasure_that_finds_nothing_says_what_it_looked_for(workspace):
+    populate(workspace.derived, USERS, lambda chat: 0)
+
+    def said(*arguments):
+        options = map(str, workspace.options)
+        return CliRunner().invoke(app, ["erase", *arguments, *options]).stdout.splitlines()[:2]
+
+    assert said("--user", "user-alice", "--agent", "suport") == [
+        'The store holds nothing under "user-alice" with the agent "suport".',
+        "Other agents were not searched: check the name, or leave out --agent.",
+    ]
+    assert said("--conversation", "alice,bob") == [
+        'The store holds nothing under "alice,bob".',
+        "A comma is part of an id: for several ids, repeat the option.",
+    ]

@@ -67,7 +67,8 @@ def erase(
         }
         print(json.dumps(erased, indent=2))
         return
-    lines = _erased(tally, dry_run) if tally.traces else _not_found(dry_run)
+    ids = [*(conversation or ()), *(user or ())]
+    lines = _erased(tally, dry_run) if tally.traces else _not_found(ids, agent, dry_run)
     lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
     print(printable("\n".join(lines)))
 
@@ -127,11 +128,15 @@ def _erased(tally: "Tally", dry_run: bool) -> list[str]:
     return [*lines, f"That is {', '.join(numbers)}, and their rows in every derived table."]
 
 
-def _not_found(dry_run: bool) -> list[str]:
-    lines = [
-        "The store holds nothing under that id. If it is recorded in an attribute of your own, "
-        "name that in [attributes]."
-    ]
+def _not_found(ids: list[str], agent: str | None, dry_run: bool) -> list[str]:
+    named = " or ".join(f'"{each}"' for each in ids)
+    where = f' with the agent "{agent}"' if agent else ""
+    lines = [f"The store holds nothing under {named}{where}."]
+    if agent:
+        lines.append("Other agents were not searched: check the name, or leave out --agent.")
+    if any("," in each for each in ids):
+        lines.append("A comma is part of an id: for several ids, repeat the option.")
+    lines.append("If an id is recorded in an attribute of your own, name that in [attributes].")
     return lines if dry_run else [*lines, "Should it still be on its way, it will be refused."]
 
 
