@@ -115,3 +115,10 @@ def test_keep_is_no_part_of_the_tables_key():
 def test_a_period_that_is_unclear_is_refused(keep):
     with pytest.raises(InputError, match=r"store.keep.*an hour or more with its unit"):
         parse_config({"store": {"keep": keep}})
+
+
+def test_a_point_that_may_separate_thousands_is_not_read_as_a_fraction():
+    with pytest.raises(InputError, match="thousands with no point or comma"):
+        parse_config({"store": {"keep": "1.095 days"}})
+
+    assert parse_config({"store": {"keep": "1.5d"}}).store.keep == timedelta(hours=36)
