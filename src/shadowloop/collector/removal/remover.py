@@ -24,6 +24,7 @@ from shadowloop.collector.removal.orders import (
 from shadowloop.collector.removal.quotes import drop_quoting_alerts, paraphrases_in
 from shadowloop.collector.removal.selection import Choice, choose_erased, returned_names
 from shadowloop.records.errors import StoreError
+from shadowloop.records.words import counted
 from shadowloop.store.erased import FOR_EVER
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
@@ -93,7 +94,9 @@ class Remover:
         if self._derived.erased.current() and (names := returned_names(self._derived)):
             tally = Tally()
             self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
-            log.info("removed what came after it had been erased: %d traces", tally.traces)
+            log.info(
+                "removed what came after it had been erased: %s", counted(tally.traces, "trace")
+            )
 
     def remove(self, choice: Choice, tally: Tally) -> None:
         self._finish(self._begin(choice, tally), tally)
