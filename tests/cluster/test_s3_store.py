@@ -50,6 +50,9 @@ class Machines:
         )
         return [each["Key"] for each in listed.get("Contents", ())]
 
+    def segments(self):
+        return [key for key in self.keys("derived") if key.endswith(".tar")]
+
 
 @pytest.fixture
 def machines(s3, tmp_path, monkeypatch):
@@ -227,7 +230,7 @@ def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspac
         with pytest.raises(LockLost):
             assembler.assemble(FactReader(slow).watermarks())
 
-    assert len(machines.keys("derived")) == 1
+    assert len(machines.segments()) == 1
     assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
 
 
@@ -287,7 +290,7 @@ def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
         for case in "ab":
             import_files(store, [workspace.write(transcript(case=case))])
             assembler.assemble(FactReader(store).watermarks())
-    first, _ = machines.keys("derived")
+    first, _ = machines.segments()
     s3.client.delete_object(Bucket=s3.bucket, Key=first)
 
     assert sorted(sl.open(machines.place).runs()["case_id"]) == ["a", "b"]
