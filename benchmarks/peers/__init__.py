@@ -1,0 +1,1 @@
+"""What users would pick instead, each from PyPI in an environment of its own."""
