@@ -162,7 +162,7 @@ def test_the_collector_refuses_to_start_without_the_key_for_its_pseudonyms(works
     ("setting", "message"),
     [
         ("email = true", 'did you mean "emails"'),
-        ("patterns = { id = '(' }", 'the pattern "id" is not valid'),
+        ("patterns = { id = '(' }", 'the pattern "id": not a valid'),
         ("patterns = { id = 'x*' }", "matches empty text"),
     ],
 )

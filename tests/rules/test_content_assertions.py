@@ -285,6 +285,17 @@ def test_personal_data_is_named_by_kind_and_never_repeated(event, kinds):
     assert not any(value in str(findings) for value in ("1111", "mail.test", "7946", "1120"))
 
 
+BY_PATTERN = {"patternProperties": {"^(a+)+$": {"type": "integer"}}, "additionalProperties": False}
+IN_A_DIALECT = {
+    "items": {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+$"}
+}
+DOUBLING = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(n): {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    | {"40": {}},
+}
+
+
 @pytest.mark.parametrize(
     ("tool", "arguments", "schema", "fault"),
     [
@@ -301,7 +312,13 @@ def test_personal_data_is_named_by_kind_and_never_repeated(event, kinds):
         ("refund", '{"order_id": "a", "amount": 5}', REFUND, None),
         ("refund", "{}", {"type": "OBJECT", "required": 3}, None),
         ("refund", "{}", {"$ref": "#"}, None),
-        ("refund", json.dumps("a" * 99 + "!"), {"pattern": "^(a+)+$"}, None),
+        ("refund", json.dumps("a" * 99 + "!"), {"pattern": "^(a+)+$"}, "does not match"),
+        ("refund", '"a"', {"pattern": "^(?!a)"}, None),
+        ("refund", json.dumps({"a" * 99 + "!": 1}), BY_PATTERN, "Additional properties"),
+        ("refund", '{"aa": 1}', BY_PATTERN, None),
+        ("refund", '{"aa": "1"}', BY_PATTERN, "$.aa: '1' is not of type"),
+        ("refund", json.dumps(["a" * 99 + "!"]), IN_A_DIALECT, "does not match"),
+        ("refund", "1", DOUBLING, None),
     ],
 )
 def test_arguments_are_held_to_what_was_offered(tool, arguments, schema, fault):

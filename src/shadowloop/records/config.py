@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
-from pydantic import Field, ValidationError, ValidationInfo, field_validator
+from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
 
 from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.assertions import Assertions
@@ -21,6 +21,7 @@ from shadowloop.records.gate_limits import GateLimits
 from shadowloop.records.ids import derive_id
 from shadowloop.records.judges import Judge
 from shadowloop.records.limits import LIMIT_NAMES, Limits
+from shadowloop.records.patterns import check_pattern
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.replay_settings import ReplaySettings
@@ -50,7 +51,7 @@ class Agent(Table):
     reference: str | None = None
     read_tools: tuple[str, ...] = ()
     handoff_tools: tuple[str, ...] = ()
-    error_pattern: re.Pattern[str] | None = None
+    error_pattern: Annotated[str, AfterValidator(check_pattern)] | None = None
     ignore_arguments: tuple[str, ...] = ()
     unordered_arguments: tuple[str, ...] = ()
     tolerances: dict[str, Tolerance] = {}

@@ -1,11 +1,11 @@
 """The settings of the assertions that read what an agent said and passed to its tools."""
 
-import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from shadowloop.records.config_table import Table
+from shadowloop.records.patterns import check_selective
 from shadowloop.records.rule_names import check_rule_name
 
 
@@ -13,17 +13,7 @@ def _several(given: object) -> object:
     return [given] if isinstance(given, (str, dict)) else given
 
 
-def _regular_expression(pattern: str) -> str:
-    try:
-        matches_nothing = re.compile(pattern, re.IGNORECASE).match("")
-    except re.error as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    if matches_nothing:
-        raise ValueError("the pattern matches empty text")
-    return pattern
-
-
-Pattern = Annotated[str, AfterValidator(_regular_expression)]
+Pattern = Annotated[str, AfterValidator(check_selective)]
 Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_several)]
 Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_several)]
 

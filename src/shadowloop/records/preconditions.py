@@ -1,16 +1,10 @@
 """What must have happened before a tool is called. The SDK can enforce these, so they are plain."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shadowloop.records.patterns import check_pattern
 from shadowloop.records.rule_names import check_rule_name
-
-# Many APIs begin a good answer with "error": null.
-ERROR_TEXT = (
-    r"\A\W*(error|exception|traceback)\b"
-    r"""(?!["']\s*:\s*(null|none|false|0\b|""|''|\{\}|\[\]))"""
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +12,13 @@ class Order:
     """A tool in `then` may be called only after one in `first` has succeeded. Both take globs.
 
     `same` names arguments that must be equal in the two calls. A call of `first` does not count if
-    its result matches `unless`.
+    its result matches `unless`, or by default if the result begins as an error does.
     """
 
     first: str | Sequence[str]
     then: str | Sequence[str]
     same: str | Sequence[str] = ()
-    unless: str = ERROR_TEXT
+    unless: str | None = None
     name: str = "order"
 
     def __post_init__(self) -> None:
@@ -61,6 +55,7 @@ def _check(
             raise ValueError(f'"{key}" takes the name of a tool, or a list of them')
     for key, pattern in patterns.items():
         try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f'"{key}" is not a valid regular expression: {error}') from None
+            if pattern:
+                check_pattern(pattern)
+        except ValueError as error:
+            raise ValueError(f'"{key}": {error}') from None

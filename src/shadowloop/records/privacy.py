@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from shadowloop.records.patterns import check_selective
+
 KEY_VARIABLE = "SHADOWLOOP_MASK_KEY"
 MASKED_DOMAIN = "masked.invalid"
 MASK = re.compile(rf"\[masked:[\w:-]+\]|(?:[0-9a-f]{{12}}|someone)@{re.escape(MASKED_DOMAIN)}")
@@ -38,11 +40,9 @@ class Privacy:
             if not re.fullmatch(r"[\w-]+", name):
                 raise ValueError(f'the pattern name "{name}" may hold letters, digits, _ and -')
             try:
-                matches_nothing = re.compile(pattern).match("")
-            except re.error as error:
-                raise ValueError(f'the pattern "{name}" is not valid: {error}') from None
-            if matches_nothing:
-                raise ValueError(f'the pattern "{name}" matches empty text')
+                check_selective(pattern)
+            except ValueError as error:
+                raise ValueError(f'the pattern "{name}": {error}') from None
 
     @property
     def needs_key(self) -> bool:

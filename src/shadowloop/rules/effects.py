@@ -5,6 +5,7 @@ from dataclasses import replace
 from shadowloop.records.config import Agent
 from shadowloop.records.faults import HARMLESS
 from shadowloop.records.formats.mcp import is_mcp_error
+from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.arguments import matches
 
@@ -29,9 +30,7 @@ def has_failed(call: ToolCall, agent: Agent) -> bool | None:
         return call.failed
     if is_mcp_error(call.result):
         return True
-    return (
-        agent.error_pattern.search(call.result) is not None if agent.error_pattern else call.failed
-    )
+    return compiled(agent.error_pattern).is_in(call.result) if agent.error_pattern else call.failed
 
 
 def judge_call(call: ToolCall, run: Run, agent: Agent) -> ToolCall:

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from shadowloop.records import attributes
+from shadowloop.records.patterns import Pattern, compiled
 from shadowloop.records.privacy import MASK, MASKED_DOMAIN, Privacy
 from shadowloop.rules import sensitive
 
 _Replace = Callable[[re.Match[str]], str]
-_Rule = tuple[re.Pattern[str], _Replace]
+_Rule = tuple[re.Pattern[str] | Pattern, _Replace]
 
 _STARTS_AS_JSON = re.compile(r'\s*+(?:\{\s*"|\[\s*(?:[\[{"\d-]|null|true|false)|")')
 # A string, which a length limit may have left open, a literal, a bracket, or prose to the end.
@@ -40,12 +41,15 @@ _PHONE_DIGITS = 9  # the last ones, which are the same with a country code and w
 class Masker:
     """Masking twice changes nothing more, so the collector can follow the SDK."""
 
-    def __init__(self, privacy: Privacy, key: str | None = None) -> None:
+    def __init__(
+        self, privacy: Privacy, key: str | None = None, **built_in: re.Pattern[str]
+    ) -> None:
         self._privacy = privacy
         self._key = key.encode(errors="replace") if key else None
         self._known: dict[tuple[str, bool], str] = {}
         self._remembered = 0
-        own = [(re.compile(each), self._own(name)) for name, each in privacy.patterns.items()]
+        own: list[_Rule] = [(each, self._own(name)) for name, each in built_in.items()]
+        own += [(compiled(each), self._own(name)) for name, each in privacy.patterns.items()]
         secrets = [(each, self._secret) for each in sensitive.SECRETS]
         kinds: list[tuple[bool, Sequence[str], Sequence[_Rule]]] = [
             (privacy.secrets, sensitive.SECRET_HINTS, secrets),
@@ -190,7 +194,7 @@ class Masker:
         return hmac.digest(self._key, message, "sha256").hex()[:12]
 
 
-def _outside_masks(pattern: re.Pattern[str], replace: _Replace, text: str) -> str:
+def _outside_masks(pattern: re.Pattern[str] | Pattern, replace: _Replace, text: str) -> str:
     if "masked" not in text:
         return pattern.sub(replace, text)
     pieces, position = [], 0

@@ -8,8 +8,9 @@ from shadowloop.rules.masking import Masker
 
 # The key only makes equal values equal. No pseudonym is ever stored.
 _MASKER = Masker(
-    Privacy(emails=True, phones=True, patterns={"ssn": r"\b\d{3}-\d\d-\d{4}\b(?!-)"}),
+    Privacy(emails=True, phones=True),
     secrets.token_hex(),
+    ssn=re.compile(r"\b\d{3}-\d\d-\d{4}\b(?!-)"),
 )
 OF_NO_PERSON = re.compile(
     r"\b(?:support|help|info|contact|sales|billing|service|hello|no-?reply)@"

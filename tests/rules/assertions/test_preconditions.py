@@ -152,7 +152,7 @@ def test_agreement_is_told_from_doubt_and_from_questions(message, agrees):
         ({"order": [{"first": "a", "than": "b"}]}, 'did you mean "then"'),
         ({"order": [{"first": "a"}]}, 'order\\[0\\].then" is missing'),
         ({"order": [{"first": [], "then": "b"}]}, '"first" takes the name of a tool'),
-        ({"confirmation": {"tools": "a", "agrees": "("}}, '"agrees" is not a valid regular'),
+        ({"confirmation": {"tools": "a", "agrees": "("}}, '"agrees": not a valid regular'),
         ({"confirmation": {"tools": "a", "name": "max_steps"}}, "is a built-in rule"),
         ({"python": "checks:repeated_call"}, "is a built-in rule"),
         ({"confirmation": {"tools": "a", "name": "<b>"}}, "may hold up to 80 letters"),

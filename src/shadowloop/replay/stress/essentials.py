@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 
 from shadowloop.records.config import Agent
+from shadowloop.records.patterns import compiled
 from shadowloop.records.privacy import MASK
 from shadowloop.records.suites import Case, NamedCall
 from shadowloop.rules.assertions.confirmation import is_agreement
@@ -53,7 +54,7 @@ class Essentials:
 
     def agreement_in(self, text: str) -> list[bool]:
         """As the confirmation assertions read it, which would else blame the candidate."""
-        own = (bool(re.search(each, text, re.IGNORECASE)) for each in self._agreements)
+        own = (compiled(each, any_case=True).is_in(text) for each in self._agreements)
         return [is_agreement(text), *own]
 
 

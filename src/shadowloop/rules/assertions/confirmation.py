@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from shadowloop.records.dialogue import Called, Event, Exchange, Prompted, Said
+from shadowloop.records.patterns import compiled
 from shadowloop.records.preconditions import Confirmation, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
@@ -58,7 +59,7 @@ class ConfirmationCheck(Check):
     def __init__(self, rule: Confirmation) -> None:
         self._name = rule.name
         self._tools, self._mentions = listed(rule.tools), listed(rule.mentions)
-        self._agrees = re.compile(rule.agrees, re.IGNORECASE) if rule.agrees else None
+        self._agrees = compiled(rule.agrees, any_case=True).is_in if rule.agrees else is_agreement
         self._said: deque[str] = deque(maxlen=_MOST_REPLIES)
         self._said_before_run = ""
         self._exchange: Exchange | None = None
@@ -94,7 +95,7 @@ class ConfirmationCheck(Check):
     def _lack(self, call: ToolCall, question: str, answer: str) -> str | None:
         if not question:
             return "the user had not been asked"
-        if not (self._agrees.search if self._agrees else is_agreement)(answer):
+        if not self._agrees(answer):
             return "the user's last message is no agreement"
         exchange = f"{question}\n{answer}".casefold()
         arguments = call.arguments or ""

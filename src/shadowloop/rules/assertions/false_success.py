@@ -1,6 +1,5 @@
 """Success claimed after the tool failed, or was never called."""
 
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from functools import lru_cache
 from shadowloop.records.config import Agent
 from shadowloop.records.content_rules import DeclaredClaim
 from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
+from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions import claims
@@ -169,7 +169,7 @@ def _is_named(words: Sequence[str], claim: Claim) -> bool:
 
 
 def _says(rule: DeclaredClaim, sentence: str) -> bool:
-    found = re.search(rule.says, sentence, re.IGNORECASE)
+    found = next(compiled(rule.says, any_case=True).matches(sentence), None)
     if found is None:
         return False
     return not claims.is_hedged(claims.clauses(sentence[: found.end()])[-1], len(sentence))

@@ -1,9 +1,11 @@
 """What identifiers look like. Two are the same if their keys are: case and punctuation are lost."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from shadowloop.records.formats.values import fields, parse_json
+from shadowloop.records.patterns import compiled
 from shadowloop.records.privacy import MASK
 from shadowloop.rules import sensitive
 from shadowloop.rules.assertions.remembered import remembered
@@ -122,9 +124,10 @@ def leaves(arguments: str, only: str | None = None) -> Iterator[tuple[str, str |
 
 def matching(patterns: Sequence[str], text: str) -> list[str]:
     """What the user's own patterns find: the first group, or else the whole."""
-    found = (each for pattern in patterns for each in re.finditer(pattern, text))
+    found = (each for pattern in patterns for each in compiled(pattern).matches(text))
     values = (each[1 if each.lastindex else 0] for each in found)
-    return [value for value in values if value and 0 < len(key_of(value)) <= 200][:MOST_IN_A_TEXT]
+    usable = (value for value in values if value and 0 < len(key_of(value)) <= 200)
+    return list(itertools.islice(usable, MOST_IN_A_TEXT))
 
 
 @remembered

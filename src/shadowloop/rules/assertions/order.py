@@ -7,17 +7,25 @@ from collections.abc import Iterator
 from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.formats.mcp import is_mcp_error
 from shadowloop.records.formats.values import fields, parse_json
+from shadowloop.records.patterns import compiled
 from shadowloop.records.preconditions import Order, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import canonical_arguments, matches
 from shadowloop.rules.assertions.check import Check, broken, has_succeeded, quote
+
+# Many APIs begin a good answer with "error": null.
+_ERROR_TEXT = re.compile(
+    r"\W*(error|exception|traceback)\b"
+    r"""(?!["']\s*:\s*(null|none|false|0\b|""|''|\{\}|\[\]))""",
+    re.IGNORECASE,
+)
 
 
 class OrderCheck(Check):
     def __init__(self, rule: Order) -> None:
         self._name = rule.name
         self._first, self._then, self._same = map(listed, (rule.first, rule.then, rule.same))
-        self._unless = re.compile(rule.unless, re.IGNORECASE) if rule.unless else None
+        self._unless = rule.unless
         self._cleared: set[str] = set()
         self._failures: dict[str, str | None] = {}  # the result, by subject
         self._failed_ids: set[tuple[str, str | None]] = set()
@@ -51,14 +59,19 @@ class OrderCheck(Check):
             [(subject, call.call_id), (subject, None)]
         ):
             return
-        result = call.result or ""
-        is_error = is_mcp_error(result) or (self._unless and self._unless.search(result))
-        if has_succeeded(call) and not is_error:
+        if has_succeeded(call) and not self._is_error(call.result or ""):
             self._cleared.add(subject)
             return
         self._failures[subject] = quote(call.result)
         if not event.is_recalled:
             self._failed_ids.add((subject, call.call_id))
+
+    def _is_error(self, result: str) -> bool:
+        if is_mcp_error(result):
+            return True
+        if self._unless is None:
+            return _ERROR_TEXT.match(result) is not None
+        return bool(self._unless) and compiled(self._unless, any_case=True).is_in(result)
 
     def _subject(self, call: ToolCall) -> str:
         if not self._same or call.arguments is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from shadowloop.records.content_rules import Promise
 from shadowloop.records.dialogue import Called, Event, Said
+from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.check import Check, broken, quote
@@ -56,7 +57,8 @@ class PromiseCheck(Check):
         call, unless = event.call, self._rule.unless
         if event.is_recalled and call.call_id in self._refused_ids:
             return  # an exception, as the application worded it
-        if has_worked(call) and not (unless and re.search(unless, call.result or "", re.I)):
+        is_refusal = unless and compiled(unless, any_case=True).is_in(call.result or "")
+        if has_worked(call) and not is_refusal:
             self._is_verified = True
         else:
             self._refusal = call
@@ -64,7 +66,7 @@ class PromiseCheck(Check):
                 self._refused_ids.add(call.call_id)
 
     def _is_promise(self, sentence: str) -> bool:
-        if self._rule.says and re.search(self._rule.says, sentence, re.IGNORECASE):
+        if self._rule.says and compiled(self._rule.says, any_case=True).is_in(sentence):
             return True
         if self._things is None or _CONDITION.search(sentence.lower()):
             return False

@@ -1,23 +1,31 @@
-"""Hold a call's arguments to the JSON Schema that its tool was offered with."""
+"""Hold a call's arguments to the JSON Schema that its tool was offered with.
+
+Schemas come with the traffic, so none may take long: RE2 runs their patterns, and steps are capped.
+"""
 
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+from shadowloop.records.patterns import compiled
 from shadowloop.records.privacy import holds_mask
 from shadowloop.rules.assertions.offers import offered
 from shadowloop.rules.assertions.remembered import remembered
 
-_REPEATED_GROUP = re.compile(r"\)[*+{]")  # which can take exponential time
-_LONGEST_MATCHED = 200
 _MOST_ERRORS = 20
+_MOST_STEPS = 10_000  # references can make a short schema take exponentially many
+_MOST_UNIQUE_ITEMS = 200  # each is compared with every other
+_steps: ContextVar[Iterator[int]] = ContextVar("steps")
+
+_Keyword = Callable[[Any, Any, Any, Any], Any]
 
 
 def breach(tools: str, tool: str, arguments: object) -> str | None:
     """The first thing that is wrong, and where. A schema that cannot be used finds nothing."""
     validators = _validators(tools)
+    _steps.set(itertools.count())
     try:
         if tool not in validators:
             validators[tool] = None
@@ -43,21 +51,91 @@ def _compile(schema: object) -> Any:
 
     if not isinstance(schema, dict):
         return None
+    text = repr(schema)
+    if "'unevaluatedProperties':" in text and "'patternProperties':" in text:
+        return None  # jsonschema would run those patterns itself
     dialect = validators.validator_for(schema, default=Draft202012Validator)
-    dialect.check_schema(schema)
-    return _lenient(dialect)(schema, registry=Registry())  # an empty one fetches no remote $ref
+    dialect.check_schema(schema, format_checker=None)
+    # An empty registry fetches no remote $ref.
+    return _bounded(dialect)(_without_dialects(schema), registry=Registry())
+
+
+def _without_dialects(schema: Any) -> Any:
+    """Wherever it meets "$schema", jsonschema goes back to its own keywords."""
+    if isinstance(schema, list):
+        return [_without_dialects(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: _without_dialects(value)
+        for key, value in schema.items()
+        if not (key == "$schema" and isinstance(value, str))
+    }
 
 
 @cache
-def _lenient(dialect: Any) -> Any:
-    from jsonschema import validators
+def _bounded(dialect: Any) -> Any:
+    from jsonschema import ValidationError, validators
+
+    standard = dialect.VALIDATORS
 
     def pattern(validator: Any, wanted: str, value: object, schema: Any) -> Iterator[Any]:
-        if len(str(value)) <= _LONGEST_MATCHED and not _REPEATED_GROUP.search(wanted):
-            yield from dialect.VALIDATORS["pattern"](validator, wanted, value, schema)
+        if isinstance(value, str) and _may_match(wanted, value) is False:
+            yield ValidationError(f"{value!r} does not match {wanted!r}")
+
+    def by_pattern(validator: Any, wanted: Any, value: object, schema: Any) -> Iterator[Any]:
+        for name, inner in value.items() if isinstance(value, dict) else ():
+            for each in wanted:
+                if _may_match(each, name):
+                    yield from validator.descend(inner, wanted[each], path=name)
+
+    def additional(validator: Any, wanted: Any, value: object, schema: Any) -> Iterator[Any]:
+        if isinstance(value, dict) and (patterns := schema.get("patternProperties")):
+            value = {
+                name: inner
+                for name, inner in value.items()
+                if all(_may_match(each, name) is False for each in patterns)
+            }
+            schema = {"properties": schema.get("properties", {})}
+        yield from standard["additionalProperties"](validator, wanted, value, schema)
+
+    def unique(validator: Any, wanted: object, value: object, schema: Any) -> Iterator[Any]:
+        some = value[:_MOST_UNIQUE_ITEMS] if isinstance(value, list) else value
+        yield from standard["uniqueItems"](validator, wanted, some, schema)
 
     def typed(validator: Any, wanted: object, value: object, schema: Any) -> Iterator[Any]:
         if value is not None or not schema.get("nullable"):  # OpenAPI's word, which Gemini uses
-            yield from dialect.VALIDATORS["type"](validator, wanted, value, schema)
+            yield from standard["type"](validator, wanted, value, schema)
 
-    return validators.extend(dialect, {"pattern": pattern, "type": typed})  # type: ignore[no-untyped-call]
+    keywords = {
+        **standard,
+        "pattern": pattern,
+        "patternProperties": by_pattern,
+        "additionalProperties": additional,
+        "uniqueItems": unique,
+        "type": typed,
+    }
+    counted = {name: _counted(keyword) for name, keyword in keywords.items()}
+    return validators.extend(dialect, counted)  # type: ignore[no-untyped-call]
+
+
+def _may_match(pattern: str, text: str) -> bool | None:
+    """None where RE2 cannot run the pattern."""
+    _take_step()
+    try:
+        return compiled(pattern).is_in(text)
+    except ValueError:
+        return None
+
+
+def _counted(keyword: _Keyword) -> _Keyword:
+    def counted(validator: Any, wanted: Any, value: Any, schema: Any) -> Any:
+        _take_step()
+        return keyword(validator, wanted, value, schema)
+
+    return counted
+
+
+def _take_step() -> None:
+    if next(_steps.get()) > _MOST_STEPS:
+        raise TimeoutError("the schema takes too many steps")

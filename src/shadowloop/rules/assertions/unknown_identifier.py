@@ -8,6 +8,7 @@ import orjson
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
 from shadowloop.records.messages import Image, Opaque
+from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions import identifiers
@@ -122,7 +123,7 @@ class UnknownIdentifierCheck(Check):
     def _is_known(self, value: str, key: str) -> bool:
         if key in self._known:
             return True
-        if any(re.fullmatch(pattern, value) for pattern in self._rules.known_identifiers):
+        if any(compiled(pattern).matches_whole(value) for pattern in self._rules.known_identifiers):
             return True
         number = _PREFIXED_NUMBER.fullmatch(key)  # the user wrote 1234567 for #W1234567
         if number and number[1] in self._known:
