@@ -11,7 +11,7 @@ from shadowloop.records.runs import Status
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.masked_spans import masked_attributes
-from shadowloop.sdk.position import Position, Scope
+from shadowloop.sdk.position import Position, Scope, spare_context
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 
@@ -83,6 +83,12 @@ class Activity:
             self.record(result, status)
         finally:
             self.span.end()
+
+    def abandon(self) -> None:
+        """End as cancelled, unless it has ended: nobody will read the rest of its result."""
+        if not self.ended:
+            spare_context()  # a span processor may set context variables
+            self.end(error=GeneratorExit())
 
     def status_after(self, error: BaseException | None) -> Status:
         if error is None:

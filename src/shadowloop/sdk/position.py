@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context as otel
@@ -50,7 +52,9 @@ class Position:
     def __enter__(self) -> None:
         self._tokens.append((current_scope.set(self._scope), otel.attach(self._context)))
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is GeneratorExit:
+            spare_context()
         self._scope, self._context = current_scope.get(), otel.get_current()
         scope_token, context_token = self._tokens.pop()
         try:
@@ -58,6 +62,18 @@ class Position:
         except ValueError:
             return  # a coroutine collected in another context, where there is nothing to undo
         otel.detach(context_token)
+
+
+def spare_context() -> None:
+    """Call this first in whatever the garbage collector may run.
+
+    Python 3.11 collects in the middle of `ContextVar.set`. A finalizer that sets a variable frees
+    the table that is being copied, and the interrupted code loses variables or gets stale ones.
+    A cycle that holds the table keeps it until the next collection.
+    """
+    if sys.version_info < (3, 12) and gc.isenabled():
+        cycle: list[object] = [copy_context()]
+        cycle.append(cycle)
 
 
 def _leave_run() -> None:

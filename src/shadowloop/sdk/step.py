@@ -10,7 +10,7 @@ from opentelemetry import trace
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
-from shadowloop.sdk.position import Scope, current_scope
+from shadowloop.sdk.position import Scope, current_scope, spare_context
 from shadowloop.sdk.run import OpenRun, OpenStep
 
 
@@ -34,6 +34,9 @@ def step() -> Iterator[None]:
     otel.attach(trace.set_span_in_context(opened.span))
     try:
         yield
+    except GeneratorExit:
+        spare_context()
+        raise
     finally:
         if current_scope.get() is inner:
             current_scope.set(outer)

@@ -6,6 +6,7 @@ from typing import Any
 
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
+from shadowloop.sdk.position import spare_context
 
 # Where Starlette's, Django's and Flask's responses keep a body that is still to be produced.
 _RESPONSE_BODIES = ("body_iterator", "streaming_content", "response")
@@ -47,7 +48,7 @@ class _AnyStream(_StandIn):
         return activity.overrides(error)
 
     def __del__(self) -> None:
-        self._activity.end(error=GeneratorExit())
+        self._activity.abandon()
 
 
 class Stream(_AnyStream):
@@ -78,12 +79,13 @@ class Stream(_AnyStream):
         return item
 
     def close(self) -> None:
+        spare_context()
         try:
             with self._activity.position:
                 if close := getattr(self._target, "close", None):
                     close()
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
     def __enter__(self) -> "Stream":
         self._target.__enter__()
@@ -93,10 +95,10 @@ class Stream(_AnyStream):
         try:
             return self._target.__exit__(*exit_details)
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
     def __del__(self) -> None:
-        if inspect.isgenerator(self._target):
+        if inspect.isgenerator(self._target) and self._target.gi_suspended:
             guarded(Stream.close)(self)  # its clean-up belongs inside the run
         super().__del__()
 
@@ -129,13 +131,14 @@ class AsyncStream(_AnyStream):
         return item
 
     async def aclose(self) -> None:
+        spare_context()
         close = getattr(self._target, "aclose", None) or getattr(self._target, "close", None)
         try:
             with self._activity.position:
                 if close:
                     await awaited(close())
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
     close = aclose
 
@@ -147,7 +150,7 @@ class AsyncStream(_AnyStream):
         try:
             return await self._target.__aexit__(*exit_details)
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
 
 class _EitherStream(Stream, AsyncStream):  # type: ignore[misc]
@@ -173,7 +176,7 @@ class _StreamOpener(_StandIn):
         try:
             return self._target.__exit__(*exit_details)
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
     async def __aenter__(self) -> Any:
         try:
@@ -187,7 +190,7 @@ class _StreamOpener(_StandIn):
         try:
             return await self._target.__aexit__(*exit_details)
         finally:
-            self._activity.end(error=GeneratorExit())
+            self._activity.abandon()
 
     def _tap(self, helper: Any) -> Any:
         # Every way of reading a helper (events, `text_stream`, the final message) draws on this.

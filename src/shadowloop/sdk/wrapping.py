@@ -115,7 +115,7 @@ class _Pending:
 
     def __del__(self) -> None:
         if not self.started:
-            self.activity.end(error=GeneratorExit())
+            self.activity.abandon()
             self.coroutine.close()
 
 
