@@ -1,76 +1,199 @@
-"""A step's cost to the caller, against bare OpenTelemetry spans with the same attributes."""
+"""A step's CPU time under the SDK, its peers and bare OpenTelemetry spans, export included.
 
+Each has a process of its own. They take turns at a few conversations, so that a change in the
+machine's speed meets them all. Each round starts new processes, so that no cache knows the text.
+"""
+
+import itertools
 import json
+import os
 import statistics
-import time
-from collections.abc import Callable, Sequence
-from typing import Any
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+from benchmarks.peers.environments import python_with
+from benchmarks.sdk_player import Conversation
+from benchmarks.sdk_sink import Sink, listening
+from benchmarks.workload import Transcript
+from tests.support.playback import as_sent, completion
 
-import shadowloop as sl
-from benchmarks.workload import Transcript, count_steps, record
-from shadowloop.records import attributes
-from tests.support.playback import player, recorded_model
+ROUNDS = 3
+AT_A_TIME = 10  # conversations between flushes, whose spans fit in every SDK's queue
 
-ROUNDS = 7
-_STRUCTURED = (
-    attributes.INPUT_MESSAGES,
-    attributes.OUTPUT_MESSAGES,
-    attributes.TOOL_DEFINITIONS,
-    attributes.TOOL_ARGUMENTS,
-)
-
-
-class _Discard(SpanExporter):
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        return SpanExportResult.SUCCESS
+_LOGFIRE, _OPENINFERENCE = "logfire==6.2.0", "openinference-instrumentation==0.1.86"
+PEERS = {
+    "langfuse": "langfuse==5.3.0",
+    "logfire": _LOGFIRE,
+    "logfire_unscrubbed": _LOGFIRE,
+    "mlflow": "mlflow-tracing==3.19.0",
+    "openinference": _OPENINFERENCE,
+    "openinference_plain": _OPENINFERENCE,
+}
+_OURS = {"bare": Path(sys.executable), "shadowloop": Path(sys.executable)}
 
 
-class _BareSpan:
-    """One of the SDK's spans, to be made again by hand from content that is already in shape."""
+class Cost(NamedTuple):
+    """CPU microseconds a step."""
 
-    def __init__(self, span: ReadableSpan, run: Sequence[ReadableSpan]) -> None:
-        values: dict[str, Any] = dict(span.attributes or {})
-        self._name, self._kind = span.name, span.kind
-        self._content = {key: json.loads(values.pop(key)) for key in _STRUCTURED if key in values}
-        self._plain = values
-        self._children = [_BareSpan(each, run) for each in run if each.parent == span.context]
-
-    def make(self, tracer: trace.Tracer) -> None:
-        content = {key: json.dumps(value) for key, value in self._content.items()}
-        with tracer.start_as_current_span(
-            self._name, kind=self._kind, attributes=self._plain | content
-        ):
-            for child in self._children:
-                child.make(tracer)
+    caller: float
+    total: float
 
 
 def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    """The SDK's figure includes the loop that plays the transcript; the baseline has none."""
-    roots = [_BareSpan(run[-1], run) for run in record(transcripts)]
-    bare_provider = TracerProvider()
-    bare_provider.add_span_processor(BatchSpanProcessor(_Discard(), max_queue_size=2**20))
-    tracer = bare_provider.get_tracer("bare")
-    sl.configure(tracer_provider=TracerProvider(), exporter=_Discard())
-    agents = [player(transcript, recorded_model(transcript)) for transcript in transcripts]
-    steps = count_steps(transcripts)
+    pythons = _OURS | {name: _python_with(requirement) for name, requirement in PEERS.items()}
+    rounds = _rounds(pythons, [as_conversation(each) for each in transcripts])
+    figures = {}
+    for name in pythons:
+        for part in Cost._fields:
+            costs = [getattr(each[name], part) for each in rounds]
+            figures[f"{name}, {part} µs"] = statistics.median(costs)
+    figures |= _ratios("", rounds, "bare spans", ["bare"])
+    figures |= _ratios("", rounds, "best peer", PEERS)
 
-    def microseconds_a_step(work: Callable[[], object]) -> float:
-        started = time.thread_time()
-        work()
-        return (time.thread_time() - started) / steps * 1e6
-
-    bare, ours = [], []
-    for _ in range(ROUNDS):
-        bare.append(microseconds_a_step(lambda: [root.make(tracer) for root in roots]))
-        ours.append(microseconds_a_step(lambda: [play("conversation") for play in agents]))
-        if not sl.flush() or sl.stats().errors:
-            raise RuntimeError(f"the SDK did not record every span: {sl.stats()}")
-    return {
-        "bare spans, µs a step": statistics.median(bare),
-        "shadowloop, µs a step": statistics.median(ours),
-        "ratio": statistics.median(mine / theirs for mine, theirs in zip(ours, bare, strict=True)),
+    others = {
+        "a run a turn, ": [as_conversation(each, run_a_turn=True) for each in transcripts],
+        "50 steps, ": [_long_run(transcripts[start:], 50) for start in range(0, 50, 5)],
+        "500 steps, ": [_long_run(transcripts, 500)],
     }
+    for label, conversations in others.items():
+        rounds = _rounds(_OURS, conversations)
+        figures[f"{label}caller µs"] = statistics.median(r["shadowloop"].caller for r in rounds)
+        figures |= _ratios(label, rounds, "bare", ["bare"])
+    return figures
+
+
+def as_conversation(transcript: Transcript, *, run_a_turn: bool = False) -> Conversation:
+    recorded = transcript["messages"]
+    results = (message["content"] for message in recorded if message["role"] == "tool")
+    runs: list[list[Any]] = [[]]
+    for position, message in enumerate(recorded):
+        if message["role"] == "user" and run_a_turn and runs[-1]:
+            runs.append([])
+        if message["role"] == "assistant":
+            asked = [call["function"] for call in message.get("tool_calls") or ()]
+            calls = [(each["name"], json.loads(each["arguments"]), next(results)) for each in asked]
+            response = completion(message, transcript["model"])
+            runs[-1].append({"position": position, "response": response, "calls": calls})
+    return {
+        "id": f"{transcript['case']}-{transcript.get('trial')}",
+        "model": transcript["model"],
+        "tools": transcript["tools"],
+        "messages": [as_sent(message) for message in recorded],
+        "runs": [steps for steps in runs if steps],
+    }
+
+
+def _long_run(transcripts: Sequence[Transcript], steps: int) -> Conversation:
+    """The transcripts one after another, under the first one's system prompt."""
+    first, *others = transcripts
+    later = [message for each in others for message in each["messages"][1:]]
+    whole = as_conversation({**first, "messages": first["messages"] + later})
+    played = whole["runs"][0][:steps]
+    return {**whole, "messages": whole["messages"][: played[-1]["position"]], "runs": [played]}
+
+
+def _python_with(requirement: str) -> Path:
+    """All run on the same release of OpenTelemetry, which is much of what is timed."""
+    otel = ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http", "protobuf")
+    same = [f"{package}=={version(package)}" for package in otel]
+    return python_with(requirement.partition("==")[0], [requirement, *same])
+
+
+def _ratios(
+    label: str, rounds: Sequence[Mapping[str, Cost]], against: str, others: Iterable[str]
+) -> dict[str, float]:
+    def ratio(costs: Mapping[str, Cost], part: str) -> float:
+        best = min(getattr(costs[name], part) for name in others)
+        return getattr(costs["shadowloop"], part) / best
+
+    return {
+        f"{label}{part} / {against}": statistics.median(ratio(costs, part) for costs in rounds)
+        for part in Cost._fields
+    }
+
+
+def _rounds(
+    pythons: Mapping[str, Path], conversations: Sequence[Conversation]
+) -> list[dict[str, Cost]]:
+    with tempfile.TemporaryDirectory() as folder, listening() as sink:
+        path = Path(folder) / "conversations.json"
+        path.write_text(json.dumps([*conversations, _WARM_UP]))
+        return [_round(pythons, conversations, path, sink) for _ in range(ROUNDS)]
+
+
+def _round(
+    pythons: Mapping[str, Path], conversations: Sequence[Conversation], path: Path, sink: Sink
+) -> dict[str, Cost]:
+    seconds: dict[str, list[list[float]]] = {name: [] for name in pythons}
+    with ExitStack() as stack:
+        players = {}
+        for name, python in pythons.items():
+            players[name] = stack.enter_context(_start(name, python, path, sink))
+            _play(name, players[name], [len(conversations)])
+            sink.take()
+        for start, name in itertools.product(range(0, len(conversations), AT_A_TIME), players):
+            some = conversations[start : start + AT_A_TIME]
+            seconds[name].append(_play(name, players[name], range(start, start + len(some))))
+            _check_delivery(name, some, sink)
+    steps = sum(len(run) for each in conversations for run in each["runs"])
+    return {
+        name: Cost(*(sum(part) / steps * 1e6 for part in zip(*spent, strict=True)))
+        for name, spent in seconds.items()
+    }
+
+
+def _start(name: str, python: Path, path: Path, sink: Sink) -> "subprocess.Popen[str]":
+    """It gets no variable or folder in which an SDK could find someone's real account."""
+    places = [str(Path(__file__).parents[1]), *(sys.path if name in _OURS else ())]
+    return subprocess.Popen(
+        [python, "-m", "benchmarks.sdk_player", name, sink.url, path],
+        cwd=path.parent,
+        env={"HOME": str(path.parent), "PYTHONPATH": os.pathsep.join(places)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+
+def _play(name: str, player: "subprocess.Popen[str]", numbers: Iterable[int]) -> list[float]:
+    print(json.dumps(list(numbers)), file=player.stdin, flush=True)
+    answer = player.stdout.readline()
+    if not answer:
+        raise RuntimeError(f"the process of {name} ended; its error is above")
+    return json.loads(answer)
+
+
+def _check_delivery(name: str, conversations: Sequence[Conversation], sink: Sink) -> None:
+    """A peer has no span for the step itself."""
+    runs = [(each, run) for each in conversations for run in each["runs"]]
+    steps = [(each, step) for each, run in runs for step in run]
+    spans_a_step = 2 if name in _OURS else 1
+    expected = len(runs) + sum(spans_a_step + len(step["calls"]) for _, step in steps)
+    prompts = (message for each, step in steps for message in each["messages"][: step["position"]])
+    content = sum(len(message.get("content") or "") for message in prompts)
+    spans = sink.take()
+    size = sum(span.ByteSize() for span in spans)
+    # Logfire leaves out any text that holds a word like "auth", as a system prompt often does.
+    least = content // 4 if name == "logfire" else content
+    if len(spans) != expected or size < least:
+        raise RuntimeError(
+            f"{name} delivered {len(spans)} of {expected} spans, in {size} bytes, "
+            f"for prompts of {content} characters"
+        )
+
+
+# For the imports and the connection that a first call makes.
+_WARM_UP = as_conversation(
+    {
+        "case": "warm-up",
+        "model": "model",
+        "tools": [],
+        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}],
+    }
+)
