@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator, Sequence
 
 from shadowloop.analytics.queries import Row
+from shadowloop.records.capacity import CROWDED_AGENTS, CROWDED_CONVERSATION
 from shadowloop.records.config import DEFAULTS, Config
 from shadowloop.records.outcomes import DEAD_LETTER_REASON
 from shadowloop.records.words import counted
@@ -101,5 +102,7 @@ def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
     for row in rejections:
         if row["reason"] == DEAD_LETTER_REASON:
             yield f"{counted(row['spans'], 'Kafka message')} left out: see the dead-letter topic"
+        elif row["reason"] in (CROWDED_AGENTS, CROWDED_CONVERSATION):
+            yield f"{counted(row['spans'], 'run')} shown {row['reason']}"
         else:
             yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from shadowloop.assembly.bench import Bench
 from shadowloop.assembly.cases import Case, Filed
+from shadowloop.assembly.crowding import Agents, Conversations
 from shadowloop.assembly.derived import Derived, decode_places
 from shadowloop.assembly.echoes import index_keys
 from shadowloop.assembly.first_seen import first_state
@@ -32,6 +33,7 @@ class Batch:
         self._orders: dict[str, Order] = {}
         self._index: dict[str, list[IndexRow]] = {}
         self._asked: dict[str, set[str]] = defaultdict(set)
+        self._conversations = Conversations(self._segments)
         self._has_recordings = False
         self._rows = Rows()
         self._revisions = self._segments.revisions()
@@ -61,13 +63,15 @@ class Batch:
         outlines = self._load_neighbours()
         self._find_echoes(outlines)
         self._set_aside_erased(outlines)
+        before = self._segments.state() or first_state(self._derived)
+        agents = Agents(before, self._config)
+        self._admit_agents(outlines, agents)
         assembled = self._bench.assemble(self._orders)
         finished = {trace_id: assembled.traces[trace_id] for trace_id in self._orders}
         for trace_id, trace in finished.items():
             if trace.is_rewritten:
                 self._replace(trace_id, trace)
 
-        before = self._segments.state() or first_state(self._derived)
         references = References(before, self._config)
         moved = references.observe(seen for trace in finished.values() for seen in trace.sightings)
         for row in self._segments.look_up("index", "agent", moved):
@@ -82,6 +86,7 @@ class Batch:
             "built_ns": before.get("built_ns", time.time_ns()),
             "recordings": before.get("recordings", 0) + self._has_recordings,
             **references.state,
+            **agents.state,
         }
         tables = joined([assembled.tables, compared, self._rows.as_arrow()])
         self._segments.append(tables, self._superseded, state)
@@ -109,13 +114,30 @@ class Batch:
             self._load(others)
             stored = {trace_id: _conversations(rows) for trace_id, rows in self._index.items()}
             outlines = self._bench.outline(self._orders, stored)
-            keys = _union(outline.conversations for outline in outlines.values())
             # An echo was taken for a run if it came before the spans that it repeats.
             claimed = _union(outline.marks.claimed for outline in outlines.values())
-            others = self._others("conversation_key", keys | _union(stored.values()))
+            others = self._other_turns(outlines, _union(stored.values()))
             others |= self._others("mark", index_keys("lone", claimed))
             if not others:
                 return outlines
+
+    def _other_turns(self, outlines: Mapping[str, Outline], stored: set[str]) -> set[str]:
+        """Those that are not yet on the bench. A trace that finds no place needs none."""
+        conversations, keys = self._conversations, set(stored)
+        conversations.load(stored | _union(each.conversations for each in outlines.values()))
+        for trace_id, order in self._orders.items():
+            own = outlines[trace_id].conversations
+            if conversations.admit(trace_id, own):
+                keys |= own
+            else:
+                self._orders[trace_id] = order._replace(is_alone=True)
+        return conversations.traces_of(keys) - self._orders.keys()
+
+    def _admit_agents(self, outlines: Mapping[str, Outline], agents: Agents) -> None:
+        for trace_id, order in self._orders.items():
+            names = outlines[trace_id].agents if order.shows_runs else ()
+            if unplaced := frozenset(name for name in names if not agents.admit(name)):
+                self._orders[trace_id] = order._replace(unplaced_agents=unplaced)
 
     def _others(self, column: str, keys: Iterable[str]) -> set[str]:
         """The stored traces that have one of these keys, and are not yet on the bench."""

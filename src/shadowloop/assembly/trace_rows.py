@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from shadowloop.assembly.step_shadows import step_shadow
 from shadowloop.assembly.subjects import ErasedAs, Subjects, subjects_of
 from shadowloop.assembly.traces import Trace
 from shadowloop.assembly.trials import case_key
+from shadowloop.records.capacity import CROWDED_AGENTS, CROWDED_CONVERSATION, OTHER
 from shadowloop.records.config import Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.outcomes import Outcome, Started
@@ -35,11 +37,13 @@ class Outline(NamedTuple):
     conversations: frozenset[str] = frozenset()
     marks: Marks = Marks()
     subjects: Subjects = Subjects()
+    agents: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, trace: Trace) -> "Outline":
         keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
-        return cls(keys, trace.marks, subjects_of(trace))
+        agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
+        return cls(keys, trace.marks, subjects_of(trace), agents)
 
 
 class Order(NamedTuple):
@@ -52,6 +56,8 @@ class Order(NamedTuple):
     signature: str | None = None
     is_echo: bool = False
     erased_as: ErasedAs | None = None
+    is_alone: bool = False  # its conversation is full
+    unplaced_agents: frozenset[str] = frozenset()
 
     @property
     def shows_runs(self) -> bool:
@@ -78,7 +84,7 @@ def assemble_traces(
     config: Config,
 ) -> Assembled:
     """A conversation's rows are right only if all its traces are given."""
-    runs = {key: trace.runs if orders[key].shows_runs else [] for key, trace in traces.items()}
+    runs = {key: _shown_runs(trace, orders[key]) for key, trace in traces.items()}
     settings = settle([run for own in runs.values() for run in own], config)
     rows, finished = Rows(), {}
     for trace_id, trace in traces.items():
@@ -89,11 +95,32 @@ def assemble_traces(
             rows.revision = order.revision
             _add_subjects(rows, trace, outline.subjects, trace.received_ns, order.erased_as)
             _add_other_facts(rows, trace, config)
+            _add_crowding(rows, own, order)
             deeds = _add_runs(rows, trace, own, settings, config)
             _add_index(rows, trace, outline.marks, deeds, signature, order.is_echo)
         filed = [Filed(case_key(each.agent, each.case), each.agent, each) for _, each in deeds]
         finished[trace_id] = Finished(is_rewritten, sightings(own), filed)
     return Assembled(rows.as_arrow(), finished)
+
+
+def _shown_runs(trace: Trace, order: Order) -> list[Run]:
+    runs = trace.runs if order.shows_runs else []
+    if order.is_alone:
+        runs = [replace(run, conversation_id=None) for run in runs]
+    if unplaced := order.unplaced_agents:
+        # Several agents' conversations of one id must not become one.
+        runs = [
+            replace(run, agent=OTHER, conversation_id=None) if run.agent in unplaced else run
+            for run in runs
+        ]
+    return runs
+
+
+def _add_crowding(rows: Rows, runs: list[Run], order: Order) -> None:
+    if order.is_alone and runs:
+        rows.add("rejections", reason=CROWDED_CONVERSATION, spans=len(runs))
+    if order.unplaced_agents:
+        rows.add("rejections", reason=CROWDED_AGENTS, spans=sum(run.agent == OTHER for run in runs))
 
 
 def _add_subjects(

@@ -1,0 +1,31 @@
+"""How much shadowloop takes. `docs/limits.md` says what happens past each figure."""
+
+MIB = 2**20
+
+MOST_REQUEST_BYTES = 64 * MIB  # decompressed
+MOST_REQUEST_SPANS = 50_000
+MOST_REQUEST_JSON_VALUES = 2_000_000
+MOST_SPAN_BYTES = 32 * MIB
+MOST_SPAN_VALUES = 500_000
+
+MOST_DOCUMENT_BYTES = 256 * MIB  # a line, a JSON document or a CSV file that `import` reads
+MOST_DOCUMENT_JSON_VALUES = 20_000_000
+MOST_CONFIG_BYTES = MIB
+
+MOST_TRACE_SPANS = 50_000  # also a transcript's messages
+MOST_CONVERSATION_TRACES = 1_000
+MOST_AGENTS = 1_000
+LONGEST_AGENT_NAME = 200
+
+OTHER = "(other)"  # stands for the names that are past a limit
+
+# Reasons in the `rejections` table whose figure is of runs, all of which are kept.
+CROWDED_CONVERSATION = (
+    f"in no conversation, as theirs had reached the limit of {MOST_CONVERSATION_TRACES:,} traces; "
+    "give each chat its own conversation id"
+)
+CROWDED_AGENTS = (
+    f'under the agent "{OTHER}", past the limit of {MOST_AGENTS:,} agents or of '
+    f"{LONGEST_AGENT_NAME} characters in a name; keep ids out of agents' names, or give an agent "
+    "a table in the configuration"
+)
