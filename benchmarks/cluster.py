@@ -6,11 +6,13 @@ That share is the part that no number of workers takes away, so it bounds the sp
 import gc
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import orjson
 
+from benchmarks import gauges
+from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
 from shadowloop.assembly.assembler import Assembler, check_cluster
 from shadowloop.assembly.cluster.connection import cluster_at
@@ -26,7 +28,7 @@ from tests.support.dask_cluster import DaskCluster
 COPIES = 5
 
 
-def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     copies = [
         {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
     ]
@@ -36,7 +38,6 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
         spans, imported = _spans(copies, Path(scratch)), _imported(copies, Path(scratch))
         gc.freeze()  # the workload is no part of a real coordinator's heap
         check_cluster(Derived(spans, Config(), cluster.address))
-        figures = {}
         for name, store, is_live in [
             ("spans", spans, False),
             ("live", spans, True),
@@ -45,15 +46,13 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
             alone_s = _cpu_s(Derived(store, Config()), is_live)
             before_s = _cpu_of(cluster.workers.values()), _cpu_of([cluster.scheduler])
             coordinator_s = _cpu_s(Derived(store, Config(), cluster.address), is_live)
-            figures |= {
-                f"{name}: alone, CPU s": alone_s,
-                f"{name}: coordinator, CPU s": coordinator_s,
-                f"{name}: coordinator, %": 100 * coordinator_s / alone_s,
-                f"{name}: workers, CPU s": _cpu_of(cluster.workers.values()) - before_s[0],
-                f"{name}: scheduler, CPU s": _cpu_of([cluster.scheduler]) - before_s[1],
-            }
+            workers_s, scheduler_s = _cpu_of(cluster.workers.values()), _cpu_of([cluster.scheduler])
+            yield Figure(
+                f"{name}: coordinator against alone, CPU s", coordinator_s, against=alone_s
+            )
+            yield Figure(f"{name}: workers, CPU s", workers_s - before_s[0])
+            yield Figure(f"{name}: scheduler, CPU s", scheduler_s - before_s[1])
         cluster_at(cluster.address).close()
-        return figures
 
 
 def _spans(transcripts: Sequence[Transcript], folder: Path) -> Store:
@@ -84,6 +83,4 @@ def _cpu_s(derived: Derived, is_live: bool) -> float:
 
 
 def _cpu_of(processes) -> float:
-    import psutil  # comes with Dask
-
-    return sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in processes)
+    return sum(gauges.cpu_s(each.pid) for each in processes)

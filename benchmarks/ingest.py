@@ -1,99 +1,98 @@
 """Spans a second until queryable, against one thread that only parses them and writes Parquet."""
 
-import math
 import os
-import re
 import tempfile
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-import shadowloop as sl
-from benchmarks.workload import Transcript, count_steps, interleave, record, requests
+from benchmarks import gauges
+from benchmarks.figures import Figure
+from benchmarks.sending import send
+from benchmarks.traffic import Traffic, spans_of
+from benchmarks.workload import Transcript
 from tests.support.processes import Serve
 
-COPIES = 10  # of the transcripts, so that compaction is part of what is measured
-SENDERS = 4
+LAPS = 15  # so that compaction is part of what is measured
+BASELINE_ROUNDS = 3
 
 
-def send(url: str, bodies: Sequence[bytes], senders: int) -> None:
-    headers = {"content-type": "application/x-protobuf"}
-    with httpx.Client(headers=headers, timeout=120) as client, ThreadPoolExecutor(senders) as pool:
-        for reply in pool.map(lambda body: client.post(f"{url}/v1/traces", content=body), bodies):
-            reply.raise_for_status()
+@dataclass(frozen=True)
+class Burst:
+    spans: int
+    acknowledged_s: float
+    queryable_s: float
+    cpu_s: float
+    peak_mb: float
+
+    @property
+    def spans_a_second(self) -> float:
+        return self.spans / self.queryable_s
 
 
-def stored_steps(store: Path | str) -> int:
-    return int(
-        sl.open(store).sql("SELECT coalesce(sum(steps), 0) FROM runs WHERE complete").iloc[0, 0]
-    )  # type: ignore[arg-type]
+def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
+    traffic = Traffic(transcripts)
+    baseline, ours = baseline_rate(traffic), burst(traffic)
+    yield Figure("spans sent", ours.spans)
+    yield Figure("acknowledged as durable, spans/s", ours.spans / ours.acknowledged_s)
+    yield Figure(
+        "queryable, against parsing and writing alone, spans/s",
+        ours.spans_a_second,
+        against=baseline,
+        at_least=1 / 3,
+    )
+    yield Figure("CPU of serve, µs a span", ours.cpu_s / ours.spans * 1e6)
+    yield Figure("peak memory of serve at that rate, MB", ours.peak_mb)
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def burst(traffic: Traffic) -> Burst:
+    """As fast as a new `serve` takes them."""
+    bodies = traffic.bodies(LAPS)
+    with tempfile.TemporaryDirectory() as scratch, Serve(Path(scratch) / "store") as server:
+        gauges.check_steps(server.store, 0)  # loads DuckDB here before the clock starts
+        idle_s, started = gauges.cpu_s(server.process.pid), time.perf_counter()
+        send(server.url, bodies)
+        acknowledged_s = time.perf_counter() - started
+        gauges.check_steps(server.store, LAPS * traffic.steps_a_lap)
+        return Burst(
+            spans=LAPS * traffic.spans_a_lap,
+            acknowledged_s=acknowledged_s,
+            queryable_s=time.perf_counter() - started,
+            cpu_s=gauges.cpu_s(server.process.pid) - idle_s,
+            peak_mb=gauges.peak_mb(server.process.pid),
+        )
 
 
-def copies_of(transcripts: Sequence[Transcript]) -> list[Transcript]:
-    return [
-        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
-    ]
-
-
-def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
-    copies = copies_of(transcripts)
-    bodies, spans = requests(interleave(record(copies)))
+def baseline_rate(traffic: Traffic) -> float:
+    """Its best round: a cold one, or one behind another writer's sync, would flatter `serve`."""
+    bodies = traffic.bodies(LAPS)
     with tempfile.TemporaryDirectory() as scratch:
-        baseline_s = parse_and_write(bodies, Path(scratch))
-        store = Path(scratch) / "store"
-        with Serve(store) as server:
-            stored_steps(store)  # loads pandas and DuckDB into this process before the clock starts
-            started = time.perf_counter()
-            send(server.url, bodies, SENDERS)
-            acknowledged_s = time.perf_counter() - started
-            if stored_steps(store) != count_steps(copies):
-                raise RuntimeError("the views do not hold every step that was sent")
-            queryable_s = time.perf_counter() - started
-            memory = peak_megabytes(server.process.pid)
-        return {
-            "spans": spans,
-            "OTLP, MB": sum(map(len, bodies)) / 1e6,
-            "baseline, spans a second": spans / baseline_s,
-            "acknowledged, spans a second": spans / acknowledged_s,
-            "queryable, spans a second": spans / queryable_s,
-            "ratio": baseline_s / queryable_s,
-            "store, MB": folder_bytes(store) / 1e6,
-            "peak memory of serve, MB": memory,
-        }
+        took_s = [parse_and_write(bodies, Path(scratch)) for _ in range(BASELINE_ROUNDS)]
+    return LAPS * traffic.spans_a_lap / min(took_s)
 
 
 def parse_and_write(bodies: Sequence[bytes], folder: Path) -> float:
+    """Seconds to put each request's ids, times and text attributes in a synced file."""
     started = time.perf_counter()
     for number, body in enumerate(bodies):
-        rows = [
-            {
-                "trace_id": span.trace_id,
-                "span_id": span.span_id,
-                "start": span.start_time_unix_nano,
-                "attributes": [[each.key, each.value.string_value] for each in span.attributes],
-            }
-            for resource in ExportTraceServiceRequest.FromString(body).resource_spans
-            for scope in resource.scope_spans
-            for span in scope.spans
-        ]
+        spans = spans_of(ExportTraceServiceRequest.FromString(body))
+        pairs = [[(each.key, each.value.string_value) for each in s.attributes] for s in spans]
+        columns = {
+            "trace_id": pa.array([span.trace_id for span in spans], pa.binary()),
+            "span_id": pa.array([span.span_id for span in spans], pa.binary()),
+            "start": pa.array([span.start_time_unix_nano for span in spans], pa.int64()),
+            "attributes": pa.array(pairs, pa.map_(pa.string(), pa.string())),
+        }
         with (folder / f"{number}.parquet").open("wb") as file:
-            pq.write_table(pa.Table.from_pylist(rows), file, compression="zstd")
+            table = pa.table(columns)
+            pq.write_table(
+                table, file, compression="zstd", use_dictionary=False, write_statistics=False
+            )
+            file.flush()
             os.fsync(file)
     return time.perf_counter() - started
-
-
-def peak_megabytes(pid: int) -> float:
-    """NaN on a system that does not say."""
-    status = Path(f"/proc/{pid}/status")
-    peak = re.search(r"VmHWM:\s+(\d+)", status.read_text()) if status.exists() else None
-    return int(peak[1]) * 1024 / 1e6 if peak else math.nan

@@ -2,8 +2,9 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
@@ -20,7 +21,7 @@ from tests.support.removal import commit
 COPIES = 4  # of the transcripts. The first fifth of the requests is old.
 
 
-def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     copies = [
         {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
     ]
@@ -38,16 +39,14 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
                 return expire(derived, remover).runs
 
         one = [f"conversation-{len(copies) // 2}"]
-        return {
-            "spans": spans,
-            "runs": len(copies),
-            **_timed("rebuild", lambda: catch_up(derived) or len(copies)),
-            **_timed("erase", lambda: erase(derived, conversations=one).runs),
-            **_timed("expire", expired),
-        }
+        yield Figure("spans", spans)
+        yield Figure("runs", len(copies))
+        yield from _timed("rebuild", lambda: catch_up(derived) or len(copies))
+        yield from _timed("erase", lambda: erase(derived, conversations=one).runs)
+        yield from _timed("expire", expired)
 
 
-def _timed(name: str, work: Callable[[], int]) -> dict[str, float]:
+def _timed(name: str, work: Callable[[], int]) -> list[Figure]:
     began_s = time.process_time()
     runs = work()
-    return {f"{name}, runs": runs, f"{name}, CPU s": time.process_time() - began_s}
+    return [Figure(f"{name}, runs", runs), Figure(f"{name}, CPU s", time.process_time() - began_s)]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
@@ -18,13 +18,18 @@ SPANS_PER_REQUEST = 512
 OPEN_CONVERSATIONS = 50
 
 
-def record(transcripts: Iterable[Transcript]) -> Iterator[Sequence[ReadableSpan]]:
-    """Each transcript's spans, from the real SDK, in the order in which they ended."""
+def record(
+    transcripts: Iterable[Transcript], conversation: Callable[[int], str] = "conversation-{}".format
+) -> Iterator[Sequence[ReadableSpan]]:
+    """Each transcript's spans, from the real SDK, in the order in which they ended.
+
+    `conversation` names each one's conversation from its number.
+    """
     exporter = InMemorySpanExporter()
     sl.configure(tracer_provider=TracerProvider(), exporter=exporter)
     for number, transcript in enumerate(transcripts):
         play = player(transcript, recorded_model(transcript))
-        play(conversation=f"conversation-{number}")
+        play(conversation=conversation(number))
         if not sl.flush():
             raise RuntimeError("the SDK dropped spans of the workload")
         yield exporter.get_finished_spans()

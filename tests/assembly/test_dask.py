@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shadowloop as sl
-from benchmarks.ingest import send
+from benchmarks.sending import send
 from benchmarks.workload import interleave, record, requests
 from shadowloop.assembly import assembler
 from shadowloop.assembly.assembler import Assembler, check_cluster, rebuild
