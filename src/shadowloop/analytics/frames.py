@@ -43,13 +43,15 @@ class Frames:
         return self.sql("FROM tool_calls ORDER BY run_id, position")
 
     def comparisons(self) -> pd.DataFrame:
-        return self.sql("FROM comparisons ORDER BY agent, case_id, candidate_run_id, step")
+        return self.sql(
+            "FROM comparisons ORDER BY agent, case_id, candidate_run_id, step, reference_run_id"
+        )
 
     def findings(self) -> pd.DataFrame:
-        return self.sql("FROM findings ORDER BY run_id, step")
+        return self.sql("FROM findings ORDER BY run_id, step, rule, detail")
 
     def shadow_steps(self) -> pd.DataFrame:
-        return self.sql("FROM shadow_steps ORDER BY candidate, run_id, step")
+        return self.sql("FROM shadow_steps ORDER BY candidate, run_id, step, definition")
 
     def report(self, agent: str | None = None, since: str | None = None) -> dict[str, pd.DataFrame]:
         """A frame for each section of the report, and one of its `notes`."""

@@ -31,16 +31,20 @@ def fetch_rows(cursor: Connection) -> list[Row]:
 
 def with_views(derived: Derived, work: Callable[[Connection], T]) -> T:
     """The views hold everything acknowledged before this call, and do not change during it."""
-    catch_up(derived)
 
     def on_views(connection: Connection) -> T:
         connection.execute(sql_text("views"))
         return work(connection)
 
-    return derived.segments.read(on_views)
+    return with_tables(derived, (), on_views)
 
 
 def with_tables(derived: Derived, tables: Collection[str], work: Callable[[Connection], T]) -> T:
     """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
     catch_up(derived)
-    return derived.segments.read(work, tables)
+
+    def with_macros(connection: Connection) -> T:
+        connection.execute(sql_text("macros"))
+        return work(connection)
+
+    return derived.segments.read(with_macros, tables)

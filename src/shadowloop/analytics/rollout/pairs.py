@@ -126,5 +126,5 @@ def commonest_patterns(evidence: Evidence) -> list[Pattern]:
         for (pattern, is_control), conversations in counts.items()
         if not is_control
     ]
-    patterns.sort(key=lambda each: (-each.conversations, each.description))
+    patterns.sort(key=lambda each: (-each.conversations, each.description, each.pattern))
     return patterns[:_MOST_PATTERNS]

@@ -14,4 +14,4 @@ rates AS (
 SELECT rates.*, rates.diverged / rates.pairs AS rate, control.diverged / control.pairs AS noise_floor
 FROM rates
 LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, unit, tool)
-ORDER BY agent, rates.diverged DESC, tool
+ORDER BY agent, rates.diverged DESC, tool, reference, rates.candidate, unit

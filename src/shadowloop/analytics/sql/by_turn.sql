@@ -18,4 +18,4 @@ SELECT
     control.diverged / control.pairs AS noise_floor
 FROM rates
 LEFT JOIN (FROM rates WHERE reference = candidate) AS control USING (agent, reference, mode, unit, turns)
-ORDER BY agent, rates.first_turn
+ORDER BY agent, rates.first_turn, reference, rates.candidate, unit

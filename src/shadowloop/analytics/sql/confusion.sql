@@ -56,4 +56,4 @@ SELECT
 FROM cells
 JOIN operator_pairs USING (pair_id)
 GROUP BY ALL
-ORDER BY agent, actions DESC, operator_action, agent_action
+ORDER BY agent, actions DESC, operator_action, agent_action, reference, candidate, unit

@@ -6,7 +6,7 @@ WITH ranked AS (
         kind <> 'failed' AND differing_writes > 0 AS writes_differ,
         row_number() OVER (
             PARTITION BY agent, reference, candidate, mode, unit, kind, differing_tools
-            ORDER BY differing_writes DESC, candidate_run_id, step
+            ORDER BY differing_writes DESC, candidate_run_id, step, reference_run_id
         ) AS in_pattern
     FROM divergences
 ),
@@ -15,7 +15,8 @@ worst AS (
         *,
         row_number() OVER (
             PARTITION BY agent, reference, candidate, mode, unit
-            ORDER BY in_pattern, writes_differ DESC, differing_writes DESC, candidate_run_id, step
+            ORDER BY in_pattern, writes_differ DESC, differing_writes DESC, candidate_run_id, step,
+                reference_run_id
         ) AS rank
     FROM ranked
     QUALIFY rank <= 5
@@ -30,4 +31,4 @@ LEFT JOIN shadow_steps ON shadow_steps.run_id = reference_run_id
     AND shadow_steps.definition = worst.definition
     AND if(unit = 'step', shadow_steps.step = worst.step, shadow_steps.step >= parts_at_step)
 GROUP BY ALL
-ORDER BY worst.agent, rank
+ORDER BY worst.agent, rank, reference, worst.candidate, unit

@@ -26,4 +26,4 @@ SELECT
     min({case_id: case_id, run_id: run_id}, 100) AS examples
 FROM by_case
 GROUP BY agent, reference, candidate, mode, unit, tool
-ORDER BY agent, cases DESC, tool
+ORDER BY agent, cases DESC, tool, reference, candidate, unit

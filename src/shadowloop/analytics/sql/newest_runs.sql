@@ -2,5 +2,7 @@
 SELECT agent, run_id, trace_id
 FROM runs
 WHERE source IN ('live', 'human')
-QUALIFY row_number() OVER (PARTITION BY agent ORDER BY received_at DESC, started_at DESC) <= $runs
-ORDER BY agent
+QUALIFY row_number() OVER (
+    PARTITION BY agent ORDER BY received_at DESC, started_at DESC, run_id
+) <= $runs
+ORDER BY agent, received_at DESC, run_id

@@ -1,6 +1,6 @@
 SELECT
     agent, reference, candidate, mode, unit,
-    any_value(version) AS version,
+    min(version) AS version,
     count(DISTINCT case_id) AS cases,
     count(*) AS pairs,
     count(*) FILTER (kind = 'same') AS agreed,

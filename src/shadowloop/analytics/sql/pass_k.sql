@@ -29,4 +29,4 @@ SELECT agent, version, source, passed, trials, count(*) AS cases
 FROM cases
 GROUP BY agent, version, source, passed, trials
 QUALIFY max(trials) OVER (PARTITION BY agent, version, source) > 1
-ORDER BY agent, source, version
+ORDER BY agent, source, version, trials, passed

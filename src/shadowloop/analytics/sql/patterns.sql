@@ -30,4 +30,4 @@ SELECT
 FROM counted
 LEFT JOIN control USING (agent, reference, unit, shape)
 QUALIFY rank <= 50
-ORDER BY agent, rank
+ORDER BY agent, rank, reference, counted.candidate, unit

@@ -12,8 +12,8 @@ SELECT
     quantile_cont(model_s, 0.99) AS model_p99_s,
     avg(context_tokens) FILTER (NOT tokens_estimated) AS input_tokens_per_step,
     avg(output_tokens) AS output_tokens_per_step,
-    avg(cost_usd) AS cost_per_step_usd
+    exact_avg(cost_usd) AS cost_per_step_usd
 FROM sides
 JOIN steps USING (run_id, step)
 GROUP BY ALL
-ORDER BY agent, side DESC
+ORDER BY agent, side DESC, reference, candidate

@@ -72,7 +72,7 @@ SELECT
     } AS shape,
     row_number() OVER (
         PARTITION BY agent, reference, candidate, mode, unit, case_id, shape
-        ORDER BY candidate_run_id, step
+        ORDER BY candidate_run_id, step, reference_run_id
     ) AS in_case
 FROM divergences
 LEFT JOIN pair_changes USING (pair_id)

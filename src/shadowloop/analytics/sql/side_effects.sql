@@ -6,5 +6,7 @@ SELECT
 FROM scoped_findings
 WHERE is_side_effect
 GROUP BY agent, version, source, mode, rule, detail
-QUALIFY row_number() OVER (PARTITION BY agent, version, rule ORDER BY runs DESC, detail) <= 10
-ORDER BY agent, runs DESC, version, rule, detail
+QUALIFY row_number() OVER (
+    PARTITION BY agent, version, rule ORDER BY runs DESC, detail, source, mode
+) <= 10
+ORDER BY agent, runs DESC, version, rule, detail, source, mode

@@ -1,3 +1,3 @@
 SELECT epoch_us(started_at) AS started_us, candidates, occasion
 FROM stored.starts
-ORDER BY started_at DESC
+ORDER BY started_at DESC, occasion, candidates

@@ -3,9 +3,9 @@ SELECT
     count(*) AS runs,
     count(*) FILTER (status = 'tripped') AS stopped,
     count(*) FILTER (success) AS successful,
-    arg_max(detail, (steps, run_id)) AS example,
+    arg_max(detail, (steps, run_id, detail)) AS example,
     arg_max(run_id, (steps, run_id)) AS example_run_id
 FROM scoped_findings
 WHERE NOT (is_side_effect OR is_assertion)
 GROUP BY ALL
-ORDER BY agent, runs DESC, version, source, rule
+ORDER BY agent, runs DESC, version, source, rule, mode

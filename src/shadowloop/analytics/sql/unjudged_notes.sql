@@ -1,7 +1,15 @@
--- Runs that were sent to a judge, or should have been, and have no verdict.
-SELECT agent, count(*) AS runs, mode(reason) AS reason
-FROM scope
-JOIN judged_runs USING (run_id)
-WHERE result NOT IN ('passed', 'broken')
+-- Runs that were sent to a judge, or should have been, and have no verdict, with the commonest reason.
+WITH reasons AS (
+    SELECT agent, reason, count(*) AS runs
+    FROM scope
+    JOIN judged_runs USING (run_id)
+    WHERE result NOT IN ('passed', 'broken')
+    GROUP BY ALL
+)
+SELECT
+    agent,
+    sum(runs)::BIGINT AS runs,
+    any_value(reason ORDER BY reasons.runs DESC, reason) AS reason
+FROM reasons
 GROUP BY agent
 ORDER BY agent

@@ -24,4 +24,4 @@ SELECT written.agent, count(*), min(case_id), written.tool, known.tool
 FROM unknown_tools AS written
 JOIN agents_tools AS known ON known.agent = written.agent AND lower(known.tool) = lower(written.tool)
 GROUP BY ALL
-ORDER BY 1, 2 DESC, 4
+ORDER BY 1, 2 DESC, 4, 5

@@ -22,8 +22,8 @@ SELECT
     sum(input_tokens)::BIGINT AS input_tokens,
     sum(output_tokens)::BIGINT AS output_tokens,
     count(cost_usd) AS priced_runs,
-    sum(cost_usd) AS cost_usd,
-    avg(cost_usd) AS cost_per_run_usd
+    exact_sum(cost_usd) AS cost_usd,
+    exact_avg(cost_usd) AS cost_per_run_usd
 FROM scope
 LEFT JOIN failed_calls USING (run_id)
 LEFT JOIN tripped USING (run_id)

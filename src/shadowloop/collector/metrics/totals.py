@@ -65,7 +65,7 @@ class TotalsReader:
 
     def _count(self, connection: Connection, before: Ledger, tables: str) -> tuple[Ledger, Totals]:
         connection.execute("SET threads = 1")  # the other cores are for ingest
-        connection.execute(sql_text("views"))
+        connection.execute(sql_text("macros") + sql_text("views"))
         configured = list(self._derived.config.agents)
         found = select(connection, "agent_names", configured=configured, most=MOST["agent"])
         agents = {Name("agent", "", row["name"]): row["last_us"] for row in found}

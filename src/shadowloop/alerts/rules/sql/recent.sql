@@ -11,7 +11,7 @@ WITH newest AS MATERIALIZED (
     ) <= $most
 ),
 unfinished AS (
-    SELECT run_id, sum(duration_s) AS so_far_s
+    SELECT run_id, exact_sum(duration_s) AS so_far_s
     FROM stored.steps
     SEMI JOIN (FROM newest WHERE ended_at IS NULL) USING (revision, run_id)
     GROUP BY run_id
@@ -37,3 +37,4 @@ SELECT
 FROM newest
 LEFT JOIN unfinished USING (run_id)
 LEFT JOIN found USING (run_id)
+ORDER BY agent, active_s, run_id

@@ -9,8 +9,8 @@ since AS (
     FROM attempts
 ),
 results AS (
-    SELECT run_id, coalesce(mode(result) FILTER (result <> 'left_out'), 'left_out') AS result
-    FROM attempts
+    SELECT run_id, arg_max(result, (result <> 'left_out', steps, result)) AS result
+    FROM (SELECT run_id, result, count(*) AS steps FROM attempts GROUP BY ALL)
     GROUP BY run_id
 )
 SELECT
@@ -22,5 +22,5 @@ LEFT JOIN results USING (run_id)
 WHERE agent = $agent AND source = 'live' AND run_id <> trace_id AND complete AND steps > 0
   AND epoch(ended_at) > (FROM since) AND ended_at < to_timestamp($until_s)
   AND coalesce(result, '') NOT IN ('answered', 'left_out')
-ORDER BY ended_at DESC
+ORDER BY ended_at DESC, run_id
 LIMIT $most

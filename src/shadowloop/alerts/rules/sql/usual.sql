@@ -31,7 +31,7 @@ found AS (
 SELECT
     totals.*,
     (
-        SELECT list(struct_pack(rule, is_assertion, conversations, first_s))
+        SELECT list(struct_pack(rule, is_assertion, conversations, first_s) ORDER BY rule, is_assertion)
         FROM found
         WHERE found.agent = totals.agent
     ) AS findings

@@ -14,7 +14,7 @@ SELECT
     count(*) FILTER (failed_assertion) AS assertion_runs,
     quantile_disc(duration_s, 0.95) AS p95_s,
     count(cost_usd) AS priced_runs,
-    sum(cost_usd) AS cost_usd
+    exact_sum(cost_usd) AS cost_usd
 FROM period_runs
 GROUP BY GROUPING SETS ((agent, source), (agent, source, bucket), (agent, source, version, mode))
 HAVING source = 'live' OR grouping(version) = 0

@@ -3,4 +3,4 @@ FROM flags
 JOIN period_runs USING (run_id)
 WHERE source = 'live'
 GROUP BY agent, rule, kind
-ORDER BY runs DESC, rule
+ORDER BY runs DESC, rule, kind

@@ -1,5 +1,5 @@
 SELECT step, rule, kind, left(detail, 1000) AS detail, evidence, judge_model
 FROM flags
 WHERE run_id = $run_id
-ORDER BY step NULLS FIRST, rule, detail
+ORDER BY step NULLS FIRST, rule, detail, evidence
 LIMIT 200

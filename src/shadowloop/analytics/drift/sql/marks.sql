@@ -23,7 +23,7 @@ wholly_shadowed AS (
     JOIN (SELECT place, sum(steps) AS all_steps FROM chosen GROUP BY place) USING (place)
     WHERE steps >= all_steps
     -- An edited candidate starts again.
-    QUALIFY definition = arg_max(definition, last_at) OVER (PARTITION BY candidate)
+    QUALIFY definition = arg_max(definition, (last_at, definition)) OVER (PARTITION BY candidate)
 ),
 pairs AS (
     SELECT place, candidate, definition, bool_or(diverged) AS diverged

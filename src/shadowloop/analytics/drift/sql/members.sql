@@ -3,7 +3,8 @@
 CREATE OR REPLACE TEMP TABLE members AS
 WITH live AS (
     SELECT
-        revision, run_id, received_at,
+        revision, run_id,
+        if(started_at IS NULL, revision, 0) AS line,
         hash(coalesce(conversation_id, trace_id)) AS conversation,
         conversation_id IS NOT NULL OR NOT complete AS may_go_on,
         coalesce(version, 'unversioned') AS version,
@@ -22,7 +23,7 @@ gaps AS (
     FROM in_reach
     WHERE may_go_on
     WINDOW earlier AS (
-        PARTITION BY conversation ORDER BY started_s, revision
+        PARTITION BY conversation ORDER BY started_s, run_id
         ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
     )
 ),
@@ -35,6 +36,6 @@ stretches AS (
     SELECT *, -1 FROM in_reach WHERE NOT may_go_on
 )
 SELECT
-    hash(conversation, since_s) AS unit, revision, run_id, version,
+    hash(conversation, since_s) AS unit, revision, run_id, line, version,
     ended_s + if(may_go_on, $settle_after_s, 0) AS settles_s
 FROM stretches

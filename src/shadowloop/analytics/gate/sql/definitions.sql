@@ -3,4 +3,4 @@ SELECT candidate, mode, definition
 FROM shadow_steps
 WHERE agent = $agent
 GROUP BY ALL
-ORDER BY max(started_at) DESC, definition
+ORDER BY max(started_at) DESC, definition, candidate, mode

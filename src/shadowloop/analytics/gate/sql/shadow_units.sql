@@ -18,8 +18,8 @@ theirs AS (
     SELECT
         run_id,
         count(*) AS steps,
-        CASE WHEN count(cost_usd) = count(*) THEN sum(cost_usd) END AS cost_usd,
-        CASE WHEN count(model_s) = count(*) THEN sum(model_s) END AS model_s
+        CASE WHEN count(cost_usd) = count(*) THEN exact_sum(cost_usd) END AS cost_usd,
+        CASE WHEN count(model_s) = count(*) THEN exact_sum(model_s) END AS model_s
     FROM steps
     SEMI JOIN (FROM taken_steps WHERE is_judged) AS judged USING (run_id, step)
     GROUP BY run_id
@@ -27,8 +27,8 @@ theirs AS (
 ours AS (
     SELECT
         mirrored_run_id AS run_id,
-        CASE WHEN count(cost_usd) = count(*) THEN sum(cost_usd) END AS cost_usd,
-        CASE WHEN count(model_s) = count(*) THEN sum(model_s) END AS model_s
+        CASE WHEN count(cost_usd) = count(*) THEN exact_sum(cost_usd) END AS cost_usd,
+        CASE WHEN count(model_s) = count(*) THEN exact_sum(model_s) END AS model_s
     FROM steps
     JOIN candidate_runs USING (run_id)
     WHERE status = 'ok'
@@ -84,10 +84,10 @@ SELECT
     bool_or(baseline_broke_assertion)::DOUBLE AS baseline_broke_assertion,
     NULL::DOUBLE AS success,
     NULL::DOUBLE AS reference_success,
-    sum(cost_usd) FILTER (is_priced) AS cost_usd,
-    sum(reference_cost_usd) FILTER (is_priced) AS reference_cost_usd,
-    sum(model_s) FILTER (is_timed) AS model_s,
-    sum(reference_model_s) FILTER (is_timed) AS reference_model_s,
+    exact_sum(if(is_priced, cost_usd, NULL)) AS cost_usd,
+    exact_sum(if(is_priced, reference_cost_usd, NULL)) AS reference_cost_usd,
+    exact_sum(if(is_timed, model_s, NULL)) AS model_s,
+    exact_sum(if(is_timed, reference_model_s, NULL)) AS reference_model_s,
     sum(judged_steps) FILTER (is_timed)::BIGINT AS timed_steps
 FROM by_run
 GROUP BY unit

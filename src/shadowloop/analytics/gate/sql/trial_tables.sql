@@ -53,10 +53,10 @@ means AS (
         avg(theirs.broke_assertion::INTEGER) AS baseline_broke_assertion,
         avg(ours.success::INTEGER) AS success,
         avg(theirs.success::INTEGER) AS reference_success,
-        avg(ours.cost_usd) AS cost_usd,
-        avg(theirs.cost_usd) AS reference_cost_usd,
-        avg(ours.model_s) AS model_s,
-        avg(theirs.model_s) AS reference_model_s,
+        exact_avg(ours.cost_usd) AS cost_usd,
+        exact_avg(theirs.cost_usd) AS reference_cost_usd,
+        exact_avg(ours.model_s) AS model_s,
+        exact_avg(theirs.model_s) AS reference_model_s,
         avg(ours.timed_steps) AS timed_steps
     FROM trial_sides
     WHERE NOT is_control

@@ -6,3 +6,4 @@ SELECT
 FROM loop_slices
 WHERE success IS NOT NULL AND steps > 0
 GROUP BY agent, place, steps
+ORDER BY agent, place, steps

@@ -23,9 +23,9 @@ SELECT
     count(*) AS retries,
     count(*) FILTER (is_repeat) AS unchanged,
     count(time_s) AS timed,
-    sum(time_s) AS time_s,
+    exact_sum(time_s) AS time_s,
     count(retries.cost_usd) AS priced,
-    sum(retries.cost_usd) AS cost_usd
+    exact_sum(retries.cost_usd) AS cost_usd
 FROM retries
 JOIN loop_slices USING (task)
 GROUP BY GROUPING SETS ((agent, place, kind), (agent, place, kind, tool))

@@ -24,7 +24,7 @@ refused AS (
 bills AS (
     SELECT
         head_id AS run_id,
-        sum(cost_usd) AS family_cost_usd,
+        exact_sum(cost_usd) AS family_cost_usd,
         -- A model call that failed reports no usage, and does not make the rest unknown.
         bool_or(cost_usd IS NULL AND steps > coalesce(refused_steps, 0)) AS is_unpriced
     FROM family

@@ -16,7 +16,7 @@ WITH joined AS (
         coalesce(bool_or(status IN ('error', 'tripped')), false) AS broke,
         arg_max_null(status, run_order) AS last_status,
         bool_and(complete) AS complete,
-        CASE WHEN NOT bool_or(is_unpriced) THEN sum(family_cost_usd) END AS cost_usd
+        CASE WHEN NOT bool_or(is_unpriced) THEN exact_sum(family_cost_usd) END AS cost_usd
     FROM loop_runs
     GROUP BY task
     HAVING $since_us IS NULL OR epoch_us(max(coalesce(started_at, received_at))) >= $since_us
@@ -26,7 +26,8 @@ depths AS (
         task,
         max(turn) AS turns,
         max(context_tokens / window_tokens) AS window_share,
-        arg_max(tokens_estimated, context_tokens / window_tokens) AS share_estimated
+        arg_max(tokens_estimated, (context_tokens / window_tokens, tokens_estimated))
+            FILTER (context_tokens / window_tokens IS NOT NULL) AS share_estimated
     FROM loop_runs
     JOIN stored.steps USING (run_id)
     GROUP BY task

@@ -1,5 +1,11 @@
 WITH charged AS (
-    SELECT *, coalesce(cost_usd, 0) + coalesce(failure_cost_usd, 0) AS charge_usd
+    SELECT
+        *,
+        CASE
+            WHEN failed AND last_started_at IS NOT NULL
+            THEN coalesce(cost_usd, 0) + coalesce(failure_cost_usd, 0)
+            ELSE 0
+        END AS timed_usd
     FROM loop_slices
     LEFT JOIN (
         SELECT unnest($agents::TEXT[]) AS agent, unnest($failure_costs::DOUBLE[]) AS failure_cost_usd
@@ -14,17 +20,16 @@ SELECT
     count(label) AS labelled,
     count(success) AS judged,
     count(cost_usd) AS priced,
-    sum(cost_usd) AS cost_usd,
-    sum(cost_usd) FILTER (success IS NOT NULL) / nullif(count(cost_usd) FILTER (success), 0)
+    exact_sum(cost_usd) AS cost_usd,
+    exact_sum(if(success IS NULL, NULL, cost_usd)) / nullif(count(cost_usd) FILTER (success), 0)
         AS cost_per_success_usd,
     count(*) FILTER (failed) AS failures,
     count(cost_usd) FILTER (failed) AS priced_failures,
-    sum(cost_usd) FILTER (failed) AS failure_spend_usd,
+    exact_sum(if(failed, cost_usd, NULL)) AS failure_spend_usd,
     epoch(max(last_started_at)) - epoch(min(last_started_at)) AS span_s,
     count(last_started_at) AS timed,
-    coalesce(sum(charge_usd) FILTER (failed AND last_started_at IS NOT NULL), 0) AS timed_usd,
-    coalesce(sum(charge_usd ** 2) FILTER (failed AND last_started_at IS NOT NULL), 0)
-        AS timed_squares,
+    exact_sum(timed_usd) AS timed_usd,
+    exact_sum((1000 * timed_usd) ** 2) / 1e6 AS timed_squares,  -- or tiny ones would vanish
     count(*) FILTER (share_estimated) AS estimated_shares
 FROM charged
 GROUP BY agent, place

@@ -38,4 +38,4 @@ LEFT JOIN shaped ON shaped.candidate_run_id = pair.candidate_run_id
     AND shaped.reference_run_id = pair.reference_run_id
     AND shaped.step IS NOT DISTINCT FROM pair.step
 WHERE acted OR diverged OR candidate_handoff <> reference_handoff OR tripped OR broke_assertion
-ORDER BY place DESC, is_control, pair.candidate_run_id, pair.step
+ORDER BY place DESC, is_control, pair.candidate_run_id, pair.step, pair.reference_run_id

@@ -9,7 +9,7 @@ entrants AS (
         list(DISTINCT member.condition) AS conditions,
         count(*) AS planned,
         count(*) FILTER (finished) AS finished,
-        coalesce(sum(charged_usd), 0) AS charged_usd
+        coalesce(exact_sum(charged_usd), 0) AS charged_usd
     FROM stored.replay_members AS member
     SEMI JOIN chosen USING (replay_id)
     LEFT JOIN stored.replay_trials USING (run_id)
@@ -23,7 +23,7 @@ SELECT
     list_sort(list_distinct(flatten(list(conditions)))) AS conditions,
     sum(planned)::BIGINT AS planned,
     sum(finished)::BIGINT AS finished,
-    round(sum(charged_usd), 9) AS charged_usd
+    round(exact_sum(charged_usd), 9) AS charged_usd
 FROM chosen
 JOIN entrants USING (replay_id)
 GROUP BY replay_id, agent, suite, seed, started_at

@@ -11,4 +11,4 @@ FROM stored.replay_trials
 SEMI JOIN members USING (run_id)
 LEFT JOIN leaks USING (run_id)
 WHERE finished
-ORDER BY candidate, condition, case_id, trial
+ORDER BY candidate, condition, case_id, trial, run_id

@@ -11,7 +11,8 @@ SELECT
     agent, version, figure,
     len([bound FOR bound IN bounds IF bound < amount]) AS bucket,
     count(*) AS runs,
-    sum(greatest(amount, 0)) AS total
+    exact_sum(greatest(amount, 0)) AS total
 FROM figures
 JOIN histograms USING (figure)
 GROUP BY ALL
+ORDER BY ALL

@@ -23,4 +23,4 @@ names AS (
 SELECT kind, agent, name, last_us
 FROM names
 QUALIFY row_number() OVER (PARTITION BY kind, agent ORDER BY last_us DESC, uses DESC, name) <= $most
-ORDER BY last_us DESC, uses DESC, name
+ORDER BY last_us DESC, uses DESC, name, kind, agent

@@ -7,7 +7,7 @@ charges AS (
     UNION ALL
     SELECT revision, agent, '(judge)', charged_usd FROM stored.judge_charges
 )
-SELECT coalesce(agents.name, $other) AS agent, candidate, sum(charged_usd) AS usd
+SELECT coalesce(agents.name, $other) AS agent, candidate, exact_sum(charged_usd) AS usd
 FROM charges
 SEMI JOIN owners USING (revision)
 LEFT JOIN (FROM admitted WHERE kind = 'agent') AS agents

@@ -11,7 +11,7 @@ SELECT
     sum(steps) AS steps,
     sum(input_tokens) AS input_tokens,
     sum(output_tokens) AS output_tokens,
-    sum(cost_usd) AS cost_usd,
+    exact_sum(cost_usd) AS cost_usd,
     count(*) FILTER (cost_usd IS NULL) AS unpriced_runs,
     count(*) FILTER (has_trip) AS runs_with_trips,
     count(*) FILTER (has_failure) AS runs_with_assertion_failures

@@ -1,0 +1,6 @@
+-- Adding floats rounds, so `sum` and `avg` of them depend on the order of the rows and on the
+-- number of threads. These add whole numbers and whole trillionths, which is exact.
+CREATE TEMP MACRO exact_sum(x) AS
+    (sum(trunc(x)) * 1e12 + coalesce(sum(try_cast((x - trunc(x)) * 1e12 AS BIGINT)), 0)) / 1e12;
+
+CREATE TEMP MACRO exact_avg(x) AS exact_sum(x) / count(x);
