@@ -185,7 +185,8 @@ def test_the_views_follow_a_file_that_is_taken_out_and_put_back(workspace, tmp_p
 
     workspace.add_transcripts(transcript(case="b"))
     assert workspace.rows("SELECT case_id FROM runs") == [("b",)]
-    assert workspace.report()["notes"] == ["fact files are missing: commits 1 to 1 of writer w0"]
+    [note] = workspace.report()["notes"]
+    assert note.startswith("fact files are missing: commits 1 to 1 of writer w0; ")
 
     (tmp_path / "aside").rename(path)
     assert workspace.rows("SELECT case_id FROM runs ORDER BY 1") == [("a",), ("b",)]

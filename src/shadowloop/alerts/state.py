@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from shadowloop.alerts.alert import Alert
-from shadowloop.records.errors import StoreError
+from shadowloop.records.errors import DamageError
 from shadowloop.store.folder import Store
+from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Entry
 
 log = logging.getLogger(__name__)
@@ -45,12 +46,8 @@ def read_alerts(store: Store) -> list[Alert]:
 
 
 def read_memory(store: Store) -> Memory:
-    try:
-        return _FORMAT.validate_json(store.shelf.read(_NOTE))
-    except FileNotFoundError:
-        return Memory()
-    except ValidationError:
-        raise StoreError(f"{store.place}/{_NOTE} is damaged; `serve` sets it aside") from None
+    advice = "`serve` sets it aside, and starts again."
+    return read_note(store.shelf, _NOTE, _FORMAT.validate_json, advice) or Memory()
 
 
 @contextmanager
@@ -60,17 +57,17 @@ def changing(store: Store) -> Iterator[Memory]:
     with store.lock("alerts") as lock:
         try:
             before = read_memory(store)
-        except StoreError:
+        except DamageError:
             before = Memory()
             shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE))
-            shelf.write(_NOTE, _FORMAT.dump_json(before))
+            write_note(shelf, _NOTE, _FORMAT.dump_json(before))
             aside = f"{store.place}/{_DAMAGED_NOTE}"
             log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
         memory = Memory(before.alerts, before.pauses)
         yield memory
         if memory != before:
             lock.check()
-            shelf.write(_NOTE, _FORMAT.dump_json(memory))
+            write_note(shelf, _NOTE, _FORMAT.dump_json(memory))
 
 
 def forget_damaged(store: Store) -> None:

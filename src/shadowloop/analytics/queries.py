@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import duckdb
 
-from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.assembler import when_current
 from shadowloop.assembly.derived import Derived
 
 T = TypeVar("T")
@@ -41,10 +41,9 @@ def with_views(derived: Derived, work: Callable[[Connection], T]) -> T:
 
 def with_tables(derived: Derived, tables: Collection[str], work: Callable[[Connection], T]) -> T:
     """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
-    catch_up(derived)
 
     def with_macros(connection: Connection) -> T:
         connection.execute(sql_text("macros"))
         return work(connection)
 
-    return derived.segments.read(with_macros, tables)
+    return when_current(derived, lambda: derived.segments.read(with_macros, tables))

@@ -17,7 +17,7 @@ from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.analytics.scores.pass_k import Tried, counted_curve
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.derived import Derived, missing_note
 from shadowloop.records.errors import InputError
 
 _MOST_VERDICTS = 8  # each reads all of its agent's runs
@@ -151,7 +151,7 @@ def build_report(
         *notes.decision_notes(sections.pop("unmatched_decisions")),
         *notes.judge_notes(sections.pop("unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),
-        *(f"fact files are missing: commits {gap}" for gap in derived.missing()),
+        *map(missing_note, derived.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections, loops)
 

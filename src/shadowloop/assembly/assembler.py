@@ -1,8 +1,10 @@
 """Keep the derived tables up with the facts. One assembler works at a time, under a lock."""
 
+import errno
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from filelock import Timeout
 
@@ -12,14 +14,18 @@ from shadowloop.assembly.cluster.bench import ClusterBench
 from shadowloop.assembly.cluster.connection import cluster_at
 from shadowloop.assembly.cluster.shares import RawTrace
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.failures import FailureWatch, noting_failure
 from shadowloop.assembly.removals import enrol, follow_removals
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import Trace, TraceCache
 from shadowloop.records.errors import StoreError
 from shadowloop.store.fact_reader import FactReader, Watermarks
-from shadowloop.store.segments import Segments, stored_keys
+from shadowloop.store.folder import DERIVED
+from shadowloop.store.segments import DamagedTables, Segments, stored_keys
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _CACHE_BYTES = 64 * 2**20
 _BATCH_BYTES = 48 * 2**20
@@ -52,9 +58,15 @@ class Assembler:
 
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
+        with noting_failure(self._derived):
+            return _again_if_damaged(lambda: self._assemble(goal))
+
+    def _assemble(self, goal: Watermarks) -> int:
         derived = self._derived
         self._lock.check()
         if derived.is_stale() or not derived.segments.state():
+            # Only the tables know of a writer's last files, if those are what has gone.
+            goal = _furthest(goal, derived.watermarks())
             derived.segments.clear()
             self._forget()
         follow_removals(derived, self._redo)
@@ -76,7 +88,7 @@ class Assembler:
                     log.info("assembling: %s facts read", f"{total:,}")
                     batch = self._new_batch()
             done[reached.writer] = reached.commit
-        batch.write(done)
+        batch.write(_furthest(done, goal))
         return total
 
     def rebuild(self) -> int:
@@ -105,12 +117,15 @@ class Assembler:
 
     def tidy(self, *, idle: bool, grace_s: float) -> None:
         segments = self._derived.segments
-        segments.compact(idle=idle)
-        segments.sweep(grace_s)
+        try:
+            segments.compact(idle=idle)
+        finally:
+            segments.sweep(grace_s)  # which may make the room that the merge lacked
 
     def drop_unused_tables(self) -> None:
         """Delete the tables of other code or configurations that have lain unchanged for a day."""
         store = self._derived.store
+        store.shelf.discard_drafts(DERIVED)
         for key in stored_keys(store.shelf):
             unused = Segments(store.shelf, key, {})
             try:
@@ -122,6 +137,10 @@ class Assembler:
                         unused.clear()
             except (Timeout, FileNotFoundError):
                 continue
+
+
+def _furthest(one: Watermarks, other: Watermarks) -> Watermarks:
+    return {writer: max(one.get(writer, 0), other.get(writer, 0)) for writer in {**one, **other}}
 
 
 def check_cluster(derived: Derived) -> None:
@@ -151,7 +170,39 @@ def catch_up(derived: Derived) -> None:
     """
     if (goal := derived.goal_unless_current()) is None:
         return
+    try:
+        _again_if_damaged(lambda: _reach(derived, goal))
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES):
+            raise
+        raise StoreError(
+            f"the tables of {derived.store.place} must be brought up to date, and it cannot be "
+            f"written ({error}). Use a copy of it, or run this once with leave to write."
+        ) from None
+    derived.warn_of(derived.missing())
+
+
+def when_current(derived: Derived, read: Callable[[], T]) -> T:
+    """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again."""
+
+    def attempt() -> T:
+        catch_up(derived)
+        return read()
+
+    return _again_if_damaged(attempt)
+
+
+def _again_if_damaged(attempt: Callable[[], T]) -> T:
+    """For work that begins by rebuilding tables which are known to be damaged."""
+    try:
+        return attempt()
+    except DamagedTables:
+        return attempt()
+
+
+def _reach(derived: Derived, goal: Watermarks) -> None:
     progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
+    failures = FailureWatch(derived)
     while derived.is_stale() or not derived.includes(goal):
         try:
             with Assembler(derived, wait_s=derived.store.poll_s / 2) as assembler:
@@ -160,10 +211,12 @@ def catch_up(derived: Derived) -> None:
                 assembler.drop_unused_tables()
             return
         except Timeout:
+            failures.check()
             if (live := derived.segments.live()) != progress:
                 progress, deadline = live, time.monotonic() + _PATIENCE_S
             if time.monotonic() > deadline:
                 log.warning(
-                    "the newest facts are left out: the process that assembles them is stuck"
+                    "the newest facts are left out: the process that assembles them is stuck, "
+                    "and its log may say why"
                 )
                 return

@@ -1,6 +1,7 @@
 """Where the tables for one version of the code and one configuration are kept."""
 
 import copy
+import logging
 from collections.abc import Collection, Mapping
 from functools import cache
 from importlib.metadata import version
@@ -17,6 +18,8 @@ from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import Store
 from shadowloop.store.locks import Lock
 from shadowloop.store.segments import Segments
+
+log = logging.getLogger(__name__)
 
 _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
 
@@ -39,6 +42,7 @@ class Derived:
         self.key = derive_id(code_version(), config.judgement)
         self.segments = Segments(store.shelf, self.key, SCHEMAS)
         self.erased = ErasedNote(store.shelf)
+        self._said_missing: set[str] = set()
 
     def under(self, lock: Lock) -> "Derived":
         """The same tables, for changing while this lock is held and no longer."""
@@ -62,7 +66,16 @@ class Derived:
         reader = FactReader(self.store)
         goal, state = reader.watermarks(), self.segments.state()
         is_whole = not state or reader.missing_as_listed(state["watermarks"]) == state["missing"]
-        return None if is_whole and _includes(state, goal) else goal
+        if not (is_whole and _includes(state, goal)):
+            return goal
+        self.warn_of(state.get("missing", ()))
+        return None
+
+    def warn_of(self, gaps: Collection[str]) -> None:
+        """Once in a process."""
+        for gap in sorted(set(gaps) - self._said_missing):
+            self._said_missing.add(gap)
+            log.warning("%s", missing_note(gap))
 
     def is_stale(self) -> bool:
         """Whether a file that the tables went past has since been taken out, or put back."""
@@ -83,6 +96,13 @@ class Derived:
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)
         return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+
+
+def missing_note(gap: str) -> str:
+    return (
+        f"fact files are missing: commits {gap}; the figures leave them out until they are "
+        "restored to facts/"
+    )
 
 
 def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:

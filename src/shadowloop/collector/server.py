@@ -29,6 +29,7 @@ from shadowloop.rules.masking import Masker
 from shadowloop.shadow.served import announce
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def collector(
         raise InputError("--grpc-port needs the ingest role")
     access = access.also_at(derived.config.alerts.base_url)
     meters, commits = Meters(), Commits()
-    app = _app(roles)
+    app = _app(roles, derived.store)
     with ExitStack() as parts:
         if is_alone:
             _refuse_a_second(parts, derived)
@@ -138,7 +139,7 @@ def _web(app: Starlette, derived: Derived, committer: Committer) -> None:
     app.router.default = pages_app(derived, committer, app.exception_handlers[HTTPException])
 
 
-def _app(roles: frozenset[Role]) -> Starlette:
+def _app(roles: frozenset[Role], store: Store) -> Starlette:
     """The probes never touch the store: a restart would not bring it back."""
     advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
     if roles != ROLES:
@@ -148,7 +149,7 @@ def _app(roles: frozenset[Role]) -> Starlette:
         )
 
     async def healthy(request: Request) -> Response:
-        return PlainTextResponse("ok\n")
+        return PlainTextResponse("\n".join(store.troubles.described(store.place) or ["ok"]) + "\n")
 
     async def unknown_route(request: Request, error: Exception) -> Response:
         status = error.status_code if isinstance(error, HTTPException) else 500

@@ -13,5 +13,9 @@ class StoreError(ShadowloopError):
     """The store is missing, damaged, or held by another process."""
 
 
+class DamageError(StoreError):
+    """A file of the store is not as it was written."""
+
+
 class ClusterError(ShadowloopError):
     """A Dask cluster cannot be reached, or would not give the answers that this process gives."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from shadowloop.store.durable import draft_of, publish, sync
-from shadowloop.store.locks import Lock
+from shadowloop.store.locks import Lock, LockLost
 from shadowloop.store.shelf import Entry
 
 
@@ -25,10 +25,15 @@ class DiskShelf:
         self.place = str(self.root)
 
     def prepare(self) -> None:
-        if not self.has_facts():
-            (self.root / "facts").mkdir(parents=True, exist_ok=True)
-            sync(self.root)
-            sync(self.root.parent)
+        """Syncs in any case: a process that was killed may have left names that are not durable."""
+        facts = self.root / "facts"
+        made = [folder for folder in self.root.parents if not folder.exists()]
+        facts.mkdir(parents=True, exist_ok=True)
+        for folder in (facts, self.root):
+            sync(folder)
+        for folder in (self.root, *made):
+            with contextlib.suppress(OSError):  # a folder above the store may not be ours to open
+                sync(folder.parent)
 
     def has_facts(self) -> bool:
         return (self.root / "facts").is_dir()
@@ -50,6 +55,9 @@ class DiskShelf:
     def fetch(self, entry: Entry) -> Path:
         return self.root / entry.name
 
+    def forget(self, entry: Entry) -> None:
+        pass
+
     def read_inside(self, entry: Entry, file: str) -> bytes:
         return self.read(f"{entry.name}/{file}")
 
@@ -68,22 +76,32 @@ class DiskShelf:
         publish(path)
 
     def discard_drafts(self, folder: str, prefix: str = "") -> None:
-        for name in self._names(folder):
-            if name.startswith(f".{prefix}") and name.endswith(".draft"):
-                remove(self.root / folder / name)
+        self.delete(
+            Entry(f"{folder}/{name}")
+            for name in self._names(folder)
+            if name.startswith(f".{prefix}") and name.endswith(".draft")
+        )
 
     def delete(self, entries: Iterable[Entry]) -> None:
-        for entry in entries:
-            remove(self.root / entry.name)
+        """Not before what replaces them is durable, and then for good: it may be an erasure."""
+        paths = [self.root / entry.name for entry in entries]
+        folders = {path.parent for path in paths if path.exists()}
+        _sync_those_left(folders)
+        for path in paths:
+            remove(path)
+        _sync_those_left(folders)
 
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
     def write(self, name: str, note: bytes) -> None:
         draft = self.draft(name)
-        draft.touch(mode=0o600 if name.endswith(".key") else 0o666)
-        draft.write_bytes(note)
-        self.publish(name, replace=True)
+        try:
+            draft.touch(mode=0o600 if name.endswith(".key") else 0o666)
+            draft.write_bytes(note)
+            self.publish(name, replace=True)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def lock(self, name: str) -> Lock:
         return _DiskLock(self.root / "locks" / f"{name}.lock")
@@ -107,22 +125,34 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
+def _sync_those_left(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError):
+            sync(folder)
+
+
 class _DiskLock(Lock):
-    """The operating system frees it when its process dies, and at no other time."""
+    """The operating system frees it when its process dies. Deleting its file frees it too."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), pause_s=0.02)
         self._file = FileLock(path, thread_local=False)
+        self._path = path
+        self._inode = 0
 
     def _take(self) -> bool:
         try:
             self._file.acquire(blocking=False)
         except Timeout:
             return False
+        self._inode = self._path.stat().st_ino
         return True
 
     def release(self) -> None:
         self._file.release()
 
     def check(self) -> None:
-        pass
+        with contextlib.suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:
+                return
+        raise LockLost(f"{self.name} was deleted, and another process may have taken it")

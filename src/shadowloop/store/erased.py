@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from shadowloop.records.errors import StoreError
 from shadowloop.records.ids import derive_id
+from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Shelf
 
 REMOVALS = "removals"
@@ -62,16 +62,9 @@ class ErasedNote:
             digest = derive_id(salt, name)
             after[digest] = max(until, after.get(digest, until))
         note = orjson.dumps(Erased(salt, after), option=orjson.OPT_SORT_KEYS)
-        self._shelf.write(_NOTE, note)
+        write_note(self._shelf, _NOTE, note)
         self._shelf.write(_VERSION_NOTE, derive_id(note).encode())
 
     def _read(self) -> Erased:
-        try:
-            return Erased(**orjson.loads(self._shelf.read(_NOTE)))
-        except FileNotFoundError:
-            return Erased()
-        except (orjson.JSONDecodeError, TypeError):
-            raise StoreError(
-                f"{self._shelf.place}/{_NOTE} is damaged. Restore it from a backup, or delete it "
-                "to go on without refusing what was erased."
-            ) from None
+        advice = "Restore it from a backup, or delete it to go on without refusing what was erased."
+        return Erased(**read_note(self._shelf, _NOTE, orjson.loads, advice) or {})

@@ -17,6 +17,7 @@ from shadowloop.store.locks import Lock, LockLost
 from shadowloop.store.rewriting import (
     FULL_FILE_BYTES,
     MOST_FILES_IN_A_MERGE,
+    all_writers,
     file_name,
     live_files,
     rewriting,
@@ -24,6 +25,7 @@ from shadowloop.store.rewriting import (
 from shadowloop.store.segments import newest_states
 
 _SMALL_FILE_BYTES = 2**20
+_ADJUSTMENT_NS = 60 * 10**9
 
 
 @dataclass
@@ -64,12 +66,16 @@ class FactWriter:
 
         If anything is raised, all are stored or none, and they must not be acknowledged.
         """
+        with self._store.troubles.noting("storing"):
+            return self._commit(facts)
+
+    def _commit(self, facts: Iterable[Fact]) -> int:
         claim = self._held_claim()
         if claim.is_unsure:
             stored = live_files(self._store, claim.name)
             claim.last = max([claim.last, *(each.last for each in stored)])
         number, claim.is_unsure = claim.last + 1, True
-        self._last_received_ns = max(time.time_ns(), self._last_received_ns + 1)
+        self._last_received_ns = _after(self._last_received_ns, time.time_ns())
         erased, traces = self._erased.current(), set[str]()
         written = self._write(claim, number, _not_erased(facts, erased, traces))
         # The name's next holder may have merged a range over this number, which hides the file.
@@ -87,6 +93,10 @@ class FactWriter:
 
         This is what keeps a long run's history from being stored once for each commit.
         """
+        with self._store.troubles.noting("compaction"):
+            return self._compact(up_to, idle)
+
+    def _compact(self, up_to: int | None, idle: bool) -> bool:
         name = self._claim.name
 
         def choose() -> list[ranges.Range]:
@@ -132,10 +142,18 @@ class FactWriter:
             with contextlib.suppress(Timeout), rewriting(self._store, claim.name, 0) as files:
                 self._shelf.discard_drafts(FACTS, f"{claim.name}-")
                 files.sweep()
+            self._clear_up_after_others()
         except BaseException:
             claim.lock.release()
             raise
         return claim
+
+    def _clear_up_after_others(self) -> None:
+        """A killed `import` leaves a draft under a name that may never be taken again."""
+        for other in () if self._shelf.is_shared else all_writers(self._store):
+            with contextlib.suppress(Timeout), rewriting(self._store, other, 0) as files:
+                files.discard_drafts()
+                files.sweep()
 
     def _write(self, claim: _Claim, number: int, facts: Iterable[Fact]) -> int:
         name = file_name(claim.name, number, number)
@@ -148,6 +166,11 @@ class FactWriter:
             return written
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _after(last_ns: int, now_ns: int) -> int:
+    """Commits stay in order while a clock is adjusted, but follow one that was put right."""
+    return last_ns + 1 if 0 <= last_ns - now_ns < _ADJUSTMENT_NS else now_ns
 
 
 def _not_erased(facts: Iterable[Fact], erased: Erased, passed: set[str]) -> Iterator[Fact]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from shadowloop.records.errors import InputError, StoreError
 from shadowloop.store.disk import DiskShelf
 from shadowloop.store.locks import Lock
 from shadowloop.store.shelf import Shelf
+from shadowloop.store.troubles import Troubles
 
 FACTS, DERIVED = "facts", "derived"
 
@@ -22,6 +23,7 @@ _BUCKET_ADDRESS = re.compile(r"s3:[/\\]{1,2}(.*)", re.IGNORECASE)
 @dataclass(frozen=True)
 class Store:
     shelf: Shelf
+    troubles: Troubles = field(default_factory=Troubles, compare=False)
 
     @classmethod
     def create(cls, place: str | os.PathLike[str]) -> "Store":

@@ -6,7 +6,7 @@ A folder cannot be replaced under its name, so a later edition of a range adds `
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from shadowloop.store.shelf import Entry, Shelf
@@ -38,10 +38,14 @@ def prefixes_before(writer: str, commit: int) -> list[str]:
 
 
 def list_ranges(shelf: Shelf, folder: str) -> tuple[list[Range], list[Range]]:
+    return ranges_among(shelf.listing(folder))
+
+
+def ranges_among(entries: Iterable[Entry]) -> tuple[list[Range], list[Range]]:
     """The live ranges in order, and those that a wider one has replaced."""
     found = [
         Range(match[1], int(match[2]), int(match[3]), entry, int(match[4] or 0))
-        for entry in shelf.listing(folder)
+        for entry in entries
         if (match := _NAME.fullmatch(entry.last_part))
     ]
     live: list[Range] = []

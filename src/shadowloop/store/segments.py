@@ -2,10 +2,13 @@
 
 Every row carries a `revision`. Rows are replaced by writing new ones under a new revision and
 listing the old revision in the `superseded` table, all in one segment.
+
+Whoever finds a segment damaged leaves a note beside it, and the assembler then builds all anew.
 """
 
 import contextlib
 import itertools
+import logging
 import re
 import shutil
 import time
@@ -19,10 +22,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shadowloop.records.errors import StoreError
+from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.store import ranges
+from shadowloop.store.checksums import check_anew, whole_files, write_checksums
+from shadowloop.store.disk import remove
 from shadowloop.store.folder import DERIVED
+from shadowloop.store.notes import seal, unseal
 from shadowloop.store.shelf import Entry, Shelf
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
@@ -30,6 +38,7 @@ Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
 _SUPERSEDED = "superseded"
 _REVISIONS_PER_SEGMENT = 2**32
 _STATE_FILE = "state.json"
+_DAMAGE_NOTE = "damaged.txt"
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
 _GATHERED_BYTES, _MOST_GATHERED = 8 * 2**20, 256
@@ -41,7 +50,11 @@ _SQL_TYPES = {
     pa.bool_(): "BOOLEAN",
     pa.timestamp("us", tz="UTC"): "TIMESTAMPTZ",
 }
-_UNREADABLE = (FileNotFoundError, duckdb.IOException, pa.ArrowInvalid, orjson.JSONDecodeError)
+_UNREADABLE = (FileNotFoundError, DamageError, duckdb.IOException, pa.ArrowInvalid)
+
+
+class DamagedTables(StoreError):
+    """They have been marked, and the next assembly builds them anew."""
 
 
 class Segments:
@@ -63,7 +76,7 @@ class Segments:
         self._check = check
         self._replaced_at: dict[Entry, float] = {}
         self._next_number: int | None = None
-        self._unchanging: list[ranges.Range] | None = None
+        self._unchanging: list[Entry] | None = None
 
     def live(self) -> list[ranges.Range]:
         return ranges.list_ranges(self._shelf, self.folder)[0]
@@ -71,7 +84,7 @@ class Segments:
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
         """One listing serves every read in the block. For the lock's holder, in one thread."""
-        self._unchanging = self.live()
+        self._unchanging = self._shelf.listing(self.folder)
         try:
             yield
         finally:
@@ -88,9 +101,13 @@ class Segments:
             *due, following = [1, *(each.last + 1 for each in live)]
             if not live or [each.first for each in live] != due:
                 return following - 1, {}
-            return following - 1, orjson.loads(self._shelf.read_inside(live[-1].entry, _STATE_FILE))
+            sealed = self._shelf.read_inside(live[-1].entry, _STATE_FILE)
+            return following - 1, orjson.loads(unseal(sealed))
 
-        return self._retrying(attempt)
+        try:
+            return self._retrying(attempt)
+        except DamagedTables:
+            return 0, {}
 
     def read(
         self, query: Callable[[duckdb.DuckDBPyConnection], T], tables: Collection[str] = ()
@@ -116,18 +133,17 @@ class Segments:
 
         def attempt(live: list[ranges.Range]) -> list[dict[str, Any]]:
             found = self._schemas[table].empty_table()
-            segments = self._fetch(live)
-            for segment in segments:
+            for segment in self._fetch(live):
+                files = _files([segment], (table, _SUPERSEDED))
                 # A segment can supersede only what came before it.
-                for file in _files([segment], _SUPERSEDED) if found and not superseded_too else ():
+                for file in files[_SUPERSEDED] if found and not superseded_too else ():
                     gone = pq.ParquetFile(file).read(use_threads=False)[0]
                     gone = gone.filter(pc.is_in(gone, found["revision"]))
                     found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
-                for file in _files([segment], table):
+                for file in files[table]:
                     # DuckDB, when it merges segments, may write a column as NOT NULL.
                     parts = [found, *_matching(file, column, wanted)]
                     found = pa.concat_tables(parts, promote_options="default")
-            _check_present(segments)
             rows: list[dict[str, Any]] = found.to_pylist()
             return rows
 
@@ -153,7 +169,7 @@ class Segments:
                     table = _as_table(rows[name], schema)
                     file = draft / f"{name}.parquet"
                     pq.write_table(table, file, compression="zstd", store_schema=False)
-            (draft / _STATE_FILE).write_bytes(orjson.dumps(state))
+            (draft / _STATE_FILE).write_bytes(seal(orjson.dumps(state)))
 
     def compact(self, *, idle: bool = False) -> bool:
         """Merge recent segments, leaving out the rows that they supersede among themselves."""
@@ -182,22 +198,23 @@ class Segments:
         for held in reversed(self.live()):
             if not any(held.first <= number <= held.last for number in numbers):
                 continue
+            [source] = self._checked([held])
             with self._writing(held.first, held.last, held.edition + 1) as draft:
-                for file in self._shelf.fetch(held.entry).iterdir():
+                for file in (source / _STATE_FILE, *source.glob("*.parquet")):
                     if file.suffix == ".parquet" and file.stem != _SUPERSEDED:
                         _copy_without(file, draft / file.name, dropped)
                     else:
                         shutil.copyfile(file, draft / file.name)
 
     def _merge(self, chosen: Sequence[ranges.Range]) -> None:
-        parts = self._fetch(chosen)
+        parts = self._checked(chosen)
         earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
         with (
             self._writing(chosen[0].first, chosen[-1].last) as draft,
             self._connect(parts, self._schemas) as connection,
         ):
-            for name in self._schemas:
-                if _files(parts, name):
+            for name, files in _files(parts, self._schemas).items():
+                if files:
                     rows = connection.sql(f"FROM stored.{name}")
                     kept = rows.filter(earlier) if name == _SUPERSEDED else rows
                     kept.write_parquet(str(draft / f"{name}.parquet"), compression="zstd")
@@ -226,49 +243,83 @@ class Segments:
     def _writing(self, first: int, last: int, edition: int = 0) -> Iterator[Path]:
         name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
         draft = self._shelf.draft(name)
-        draft.mkdir()
-        yield draft
-        self._check()
-        self._shelf.publish(name)
+        try:
+            draft.mkdir()
+            yield draft
+            write_checksums(draft)
+            self._check()
+            self._shelf.publish(name)
+        except duckdb.IOException as error:
+            raise OSError(str(error)) from None
+        finally:
+            remove(draft)  # on a full disk it would take the room that facts need
 
     def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
         return [self._shelf.fetch(each.entry) for each in segments]
 
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
+        has_checked = False
         while True:
-            live = self.live() if self._unchanging is None else self._unchanging
+            entries = self._unchanging or self._shelf.listing(self.folder)
+            if any(entry.last_part == _DAMAGE_NOTE for entry in entries):
+                raise self._damaged(self.folder)
+            live, _ = ranges.ranges_among(entries)
             try:
                 return attempt(live)
             except _UNREADABLE as error:
                 self._unchanging = None
-                if set(live) <= set(self.live()):
-                    raise self._damaged(error) from None
+                if set(live) <= set(self.live()):  # or else it was swept just now
+                    if has_checked:
+                        raise StoreError(f"cannot read {self._shelf.place}: {error}") from None
+                    self._report_damage(live)
+                    has_checked = True
+
+    def _checked(self, segments: Sequence[ranges.Range]) -> list[Path]:
+        """For copying, which would give damaged bytes a sound checksum."""
+        self._report_damage(segments)
+        return self._fetch(segments)
+
+    def _report_damage(self, segments: Sequence[ranges.Range]) -> None:
+        for each in segments:
+            damage = self._damage_in(each)
+            if damage and each in self.live():
+                log.warning("%s/%s is damaged: %s", self._shelf.place, each.entry.name, damage)
+                self._shelf.write(f"{self.folder}/{_DAMAGE_NOTE}", f"{damage}\n".encode())
+                raise self._damaged(each.entry.name)
+
+    def _damage_in(self, segment: ranges.Range) -> Exception | None:
+        """It looks twice: it may have met a rebuild, or a bad copy of a sound object."""
+        for _ in range(2):
+            try:
+                check_anew(self._shelf.fetch(segment.entry))
+            except (FileNotFoundError, DamageError) as error:
+                self._shelf.forget(segment.entry)
+                damage = error
+            else:
+                return None
+        return damage
 
     def _connect(
         self, segments: Sequence[Path], tables: Collection[str]
     ) -> duckdb.DuckDBPyConnection:
-        files = {name: _files(segments, name) for name in dict.fromkeys((_SUPERSEDED, *tables))}
-        _check_present(segments)
+        files = _files(segments, (_SUPERSEDED, *tables))
         connection = duckdb.connect(config={"autoinstall_known_extensions": False})
         script = ["CREATE SCHEMA stored; SET TimeZone = 'UTC'; SET enable_progress_bar = false"]
         for name, paths in files.items():
             if not paths:
                 script.append(f"CREATE TABLE stored.{name} ({_columns(self._schemas[name])})")
                 continue
-            try:
-                connection.read_parquet(paths, hive_partitioning=False).create_view(f"all_{name}")
-            except duckdb.InvalidInputException as error:
-                raise self._damaged(error) from None
+            connection.read_parquet(paths, hive_partitioning=False).create_view(f"all_{name}")
             is_whole = name == _SUPERSEDED or not files[_SUPERSEDED]
             current = "" if is_whole else f"ANTI JOIN main.all_{_SUPERSEDED} USING (revision)"
             script.append(f"CREATE VIEW stored.{name} AS SELECT * FROM main.all_{name} {current}")
         connection.execute("; ".join(script))
         return connection
 
-    def _damaged(self, error: Exception) -> StoreError:
-        return StoreError(
-            f"the derived tables are damaged ({error}). Delete {self._shelf.place}/{self.folder}: "
-            "it is rebuilt from the facts."
+    def _damaged(self, name: str) -> DamagedTables:
+        return DamagedTables(
+            f"{self._shelf.place}/{name} is damaged. The tables are rebuilt from the facts when "
+            "they are next needed, so try again."
         )
 
 
@@ -295,9 +346,11 @@ def _columns(schema: pa.Schema) -> str:
     return ", ".join(f'"{column.name}" {_SQL_TYPES[column.type]}' for column in schema)
 
 
-def _files(segments: Sequence[Path], table: str) -> list[str]:
-    paths = (each / f"{table}.parquet" for each in segments)
-    return [str(path) for path in paths if path.exists()]
+def _files(segments: Sequence[Path], tables: Iterable[str]) -> dict[str, list[str]]:
+    """A segment has no file for a table in which it has no rows."""
+    names = {table: f"{table}.parquet" for table in tables}
+    whole = [whole_files(segment, names.values()) for segment in segments]
+    return {table: [each[name] for each in whole if name in each] for table, name in names.items()}
 
 
 def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
@@ -307,12 +360,6 @@ def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
         for batch in file.iter_batches(use_threads=False):
             if kept := batch.filter(pc.invert(pc.is_in(batch["revision"], revisions))):
                 writer.write_batch(kept)
-
-
-def _check_present(segments: Sequence[Path]) -> None:
-    """An empty table has no file, so a swept segment would otherwise pass for an empty one."""
-    for each in segments:
-        (each / _STATE_FILE).stat()
 
 
 def _matching(path: str, column: str, wanted: pa.Array) -> Iterator[pa.Table]:

@@ -46,6 +46,9 @@ class Shelf(Protocol):
     def fetch(self, entry: Entry) -> Path:
         """Where to read it. This or the reading raises `FileNotFoundError` once it is gone."""
 
+    def forget(self, entry: Entry) -> None:
+        """Delete this machine's copy, if it is only a copy, so that `fetch` makes another."""
+
     def read_inside(self, entry: Entry, file: str) -> bytes:
         """One small file of a folder, without fetching the rest."""
 

@@ -9,15 +9,15 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from shadowloop.analytics.queries import Connection
 from shadowloop.assembly.derived import decode_places
 from shadowloop.collector.removal.queries import select
-from shadowloop.records.errors import StoreError
 from shadowloop.records.outcomes import Charge, utc_day
 from shadowloop.store.erased import REMOVALS
 from shadowloop.store.fact_reader import Watermarks
+from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Entry, Shelf
 
 _NOTE = f"{REMOVALS}/order.json"
@@ -72,19 +72,12 @@ def order_for(connection: Connection, traces: Collection[str], known_to: Waterma
 
 
 def unfinished_order(shelf: Shelf) -> Order | None:
-    try:
-        return _FORMAT.validate_json(shelf.read(_NOTE))
-    except FileNotFoundError:
-        return None
-    except ValidationError:
-        raise StoreError(
-            f"{shelf.place}/{_NOTE} is damaged. Delete it and the store's derived/ folder, and "
-            "repeat the last `erase`."
-        ) from None
+    advice = "Delete it and the store's derived/ folder, and repeat the last `erase`."
+    return read_note(shelf, _NOTE, _FORMAT.validate_json, advice)
 
 
 def write_order(shelf: Shelf, order: Order) -> None:
-    shelf.write(_NOTE, _FORMAT.dump_json(order))
+    write_note(shelf, _NOTE, _FORMAT.dump_json(order))
 
 
 def delete_order(shelf: Shelf) -> None:

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TypeVar
 
 from shadowloop.analytics.queries import Connection, Row
-from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.assembler import when_current
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.orders import Erasure, Order, order_for
 from shadowloop.collector.removal.queries import WORD_TABLES, select
@@ -76,7 +76,10 @@ def _read(
     derived: Derived, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
 ) -> T:
     goal = FactReader(derived.store).watermarks()
-    catch_up(derived)
-    if not derived.includes(goal):
-        raise StoreError("the newest facts are not assembled, so what must go is not known yet")
-    return derived.segments.read(lambda connection: choose(connection, goal), tables)
+
+    def read() -> T:
+        if not derived.includes(goal):
+            raise StoreError("the newest facts are not assembled, so what must go is not known yet")
+        return derived.segments.read(lambda connection: choose(connection, goal), tables)
+
+    return when_current(derived, read)

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 import orjson
 
+from shadowloop.records.errors import DamageError
 from shadowloop.store.locks import Lock, LockLost
+from shadowloop.store.notes import seal, unseal
 from shadowloop.store.s3.bucket import Bucket
 
 _RENEWALS_IN_A_TERM = 4
@@ -93,7 +95,7 @@ class Lease(Lock):
         began = time.monotonic(), time.time()
         # An etag is a digest of the content, so no two writes may have the same.
         body = {"holder": holder, "term_s": term_s, "write": uuid.uuid4().hex}
-        self._etag = self._bucket.swap(self._object, orjson.dumps(body), over)
+        self._etag = self._bucket.swap(self._object, seal(orjson.dumps(body)), over)
         self._renewed = began
 
     def _find(self) -> _Found:
@@ -104,6 +106,10 @@ class Lease(Lock):
             return _Found()
         if not body:  # a copy of a folder's store brings its lock files
             return _Found(got.etag)
-        lease = orjson.loads(body)
-        is_free = not lease["term_s"] or got.age_s > lease["term_s"] + _ROUNDING_S
-        return _Found(got.etag, lease["holder"], is_free)
+        try:
+            lease = orjson.loads(unseal(body))
+            holder, term_s = lease["holder"], lease["term_s"]
+        except DamageError:
+            # Its holder, if it has one, will find that it has lost it within a term.
+            holder, term_s = None, self._term_s
+        return _Found(got.etag, holder, not term_s or got.age_s > term_s + _ROUNDING_S)

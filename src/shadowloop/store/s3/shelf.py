@@ -13,7 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO
 
-from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.errors import DamageError, InputError
 from shadowloop.records.ids import derive_id
 from shadowloop.store.disk import remove
 from shadowloop.store.durable import sync_whole
@@ -109,6 +109,10 @@ class BucketShelf:
                 self._keep(copy, entry)
         return path
 
+    def forget(self, entry: Entry) -> None:
+        remove(self._copies.path(entry))
+        self._read_packed.cache_clear()
+
     def read_inside(self, entry: Entry, file: str) -> bytes:
         with suppress(FileNotFoundError):
             return (self._copies.path(entry) / file).read_bytes()
@@ -174,10 +178,7 @@ class BucketShelf:
             with self._body(entry) as body, tarfile.open(fileobj=body, mode="r|") as archive:
                 yield archive
         except tarfile.TarError as error:
-            raise StoreError(
-                f"{self.place}/{_key(entry.name)} is damaged ({error}). Delete everything beside "
-                "it too: the tables are rebuilt from the facts."
-            ) from None
+            raise DamageError(f"it cannot be unpacked: {error}") from None
 
 
 def _is_folder(name: str) -> bool:

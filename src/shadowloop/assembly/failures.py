@@ -1,0 +1,47 @@
+"""Tell those who wait for an assembler why it does not get on."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+
+from shadowloop.assembly.derived import Derived
+from shadowloop.records.errors import StoreError
+
+_WORK = "assembly"
+
+
+@contextlib.contextmanager
+def noting_failure(derived: Derived) -> Iterator[None]:
+    try:
+        with derived.store.troubles.noting(_WORK):
+            yield
+    except StoreError as error:
+        with contextlib.suppress(OSError):
+            derived.store.shelf.write(_note(derived), f"{uuid.uuid4().hex} {error}".encode())
+        raise
+
+
+class FailureWatch:
+    """Only a failure after the first `check` counts, since an earlier one may have been mended."""
+
+    def __init__(self, derived: Derived) -> None:
+        self._derived = derived
+        self._before: tuple[StoreError | None, str] | None = None
+
+    def check(self) -> None:
+        own, noted = self._derived.store.troubles.of(_WORK), self._noted()
+        own_before, noted_before = self._before = self._before or (own, noted)
+        if own and own is not own_before:
+            raise StoreError(str(own))
+        if noted and noted != noted_before:
+            raise StoreError(noted.partition(" ")[2])
+
+    def _noted(self) -> str:
+        try:
+            return self._derived.store.shelf.read(_note(self._derived)).decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+
+def _note(derived: Derived) -> str:
+    return f"{derived.segments.folder}/failure.txt"

@@ -1,0 +1,181 @@
+"""Each kind of file is cut, emptied, deleted and changed."""
+
+import shutil
+
+import pytest
+
+from shadowloop.alerts.state import changing, read_memory
+from shadowloop.assembly.assembler import Assembler
+from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal import retention
+from shadowloop.collector.removal.erasure import erase
+from shadowloop.collector.server import collector
+from shadowloop.records.errors import DamageError, StoreError
+from shadowloop.store.fact_writer import FactWriter
+from shadowloop.store.folder import Store
+from shadowloop.store.notes import read_note, write_note
+from tests.support.removal import assemble, facts_of, turn_spans
+
+CHATS = "SELECT conversation_id, steps, tool_calls, input_tokens FROM runs ORDER BY 1"
+
+
+def flipped(content, at, bit=1):
+    return content[:at] + bytes([content[at] ^ bit]) + content[at + 1 :]
+
+
+def flip(path):
+    path.write_bytes(flipped(path.read_bytes(), path.stat().st_size // 3))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def delete(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def add(workspace, *chats):
+    """A commit and a segment for each."""
+    for chat in chats:
+        workspace.commit(facts_of(*turn_spans(chat)))
+        assemble(workspace.derived)
+
+
+def whole(*chats):
+    return [(chat, 1, 1, 9) for chat in chats]
+
+
+@pytest.mark.parametrize("damage", [flip, cut, empty, delete])
+@pytest.mark.parametrize("name", ["runs.parquet", "index.parquet", "state.json", "checksums.json"])
+def test_damaged_tables_are_rebuilt(workspace, name, damage):
+    add(workspace, "a", "b")
+    damage(sorted(workspace.tables.glob(f"*/{name}"))[-1])
+
+    assert workspace.rows(CHATS) == whole("a", "b")
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_a_lost_segment_is_made_again(workspace, number):
+    add(workspace, "a", "b", "c")
+    delete(sorted(workspace.tables.glob("batch-*"))[number])
+
+    assert workspace.rows(CHATS) == whole("a", "b", "c")
+
+
+def test_a_merge_gives_damaged_rows_no_sound_checksum(workspace):
+    add(workspace, "a", "b")
+    first, second = sorted(workspace.tables.glob("*/runs.parquet"))
+    shutil.copyfile(first, second)
+
+    with Assembler(workspace.derived) as assembler, pytest.raises(StoreError, match="is damaged"):
+        assembler.tidy(idle=True, grace_s=0)
+
+    assert workspace.rows(CHATS) == whole("a", "b")
+
+
+def test_a_server_rebuilds_the_tables_that_a_reader_finds_damaged(workspace, caplog):
+    add(workspace, "a")
+    with collector(workspace.derived, 0, roles=frozenset({"assemble"})):
+        [file] = workspace.tables.glob("*/runs.parquet")
+        flip(file)
+
+        assert workspace.rows(CHATS) == whole("a")
+    assert f"{file.parent} is damaged: the checksum of runs.parquet" in caplog.text
+
+
+@pytest.mark.parametrize("damage", [flip, cut, empty])
+def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damage, caplog):
+    add(workspace, "a", "b", "c")
+    files = sorted(workspace.facts.iterdir())
+    damage(files[1])
+
+    with pytest.raises(StoreError, match=f"{files[1]} is damaged.* move it out"):
+        retention.compact(workspace.derived)
+    assert sorted(workspace.facts.iterdir()) == files
+
+    files[1].unlink()
+    add(workspace, "d")
+    retention.compact(workspace.derived)
+    assert workspace.rows(CHATS) == whole("a", "c", "d")
+    assert "missing: commits 2 to 2 of writer w0" in caplog.text
+    assert "missing: commits 2 to 2 of writer w0" in workspace.report()["notes"][0]
+
+
+def test_the_loss_of_the_newest_fact_file_is_named_too(workspace):
+    add(workspace, "a", "b")
+    max(workspace.facts.iterdir()).unlink()
+
+    assert workspace.rows(CHATS) == whole("a")
+    assert workspace.derived.missing() == ["2 to 2 of writer w0"]
+    add(workspace, "c")
+    assert workspace.derived.missing() == ["2 to 2 of writer w0"]
+
+
+def test_who_waits_for_a_server_is_told_of_the_file_that_holds_it_up(workspace, monkeypatch):
+    monkeypatch.setattr("shadowloop.store.chores.AFTER_ERROR_S", 0.05)
+    for chat in "ab":
+        workspace.commit(facts_of(*turn_spans(chat)))
+    damaged = min(workspace.facts.iterdir())
+    cut(damaged)
+    served = Derived(Store.open(workspace.store.root), workspace.derived.config)
+
+    with collector(served, 0, roles=frozenset({"assemble"})):
+        with pytest.raises(StoreError, match=f"{damaged} is damaged"):
+            workspace.rows(CHATS)
+        [said] = served.store.troubles.described(served.store.place)
+        assert said.startswith(f"assembly is held up: facts/{damaged.name} is damaged")
+
+
+def test_no_change_to_a_note_passes_for_its_content(workspace):
+    shelf, path = workspace.store.shelf, workspace.store.root / "note.json"
+    write_note(shelf, path.name, b'{"until":[12,"ab"]}')
+    sound = path.read_bytes().rstrip()
+    changed = [flipped(sound, at, 1 << bit) for at in range(len(sound)) for bit in range(8)]
+
+    for content in [*changed, *(sound[:length] for length in range(len(sound)))]:
+        path.write_bytes(content)
+        with pytest.raises(StoreError, match=r"note\.json (is damaged\. Mend it|has format)"):
+            read_note(shelf, path.name, bytes, "Mend it.")
+
+
+@pytest.mark.parametrize("pattern", ["erased.json", "first-seen-*"])
+def test_a_damaged_note_of_removals_is_named_and_can_be_deleted(workspace, pattern):
+    add(workspace, "a", "b")
+    erase(workspace.derived, conversations=["a"])
+    [note] = workspace.store.root.glob(f"removals/{pattern}")
+    flip(note)
+    delete(workspace.tables)
+    workspace.configure("")
+
+    with pytest.raises(DamageError, match=f"{note} is damaged.*[Dd]elete it"):
+        workspace.rows(CHATS)
+    note.unlink()
+    assert workspace.rows(CHATS) == whole("b")
+
+
+def test_the_alerts_of_a_later_release_are_refused_and_left_alone(workspace):
+    later = b'{"format":2,"alerts":"in a form that is not known yet"}'
+    workspace.store.shelf.write("alerts/state.json", later)
+
+    with pytest.raises(StoreError, match=r"state\.json has format 2.*upgrade"):
+        read_memory(workspace.store)
+    with pytest.raises(StoreError, match="has format 2"), changing(workspace.store):
+        pass
+    assert workspace.store.shelf.read("alerts/state.json") == later
+
+
+def test_two_writers_do_not_share_a_name_once_the_locks_are_deleted(workspace):
+    with FactWriter(workspace.store) as one:
+        one.commit(facts_of(*turn_spans("a")))
+        delete(workspace.store.root / "locks")
+        with FactWriter(workspace.store) as other:
+            other.commit(facts_of(*turn_spans("b")))
+            one.commit(facts_of(*turn_spans("c")))
+
+            assert one.name != other.name
+    assert workspace.rows(CHATS) == whole("a", "b", "c")
