@@ -311,6 +311,32 @@ def test_a_download_outlives_a_sweep_in_the_same_process(machines, workspace, mo
     assert segments.read(lambda tables: tables.sql("FROM stored.runs").shape[0]) == 1
 
 
+def test_a_damaged_lease_is_lost_by_its_holder_and_free_after_a_term(machines):
+    holder, other = machines.open(lease_s=1), machines.open(lease_s=1)
+    with holder.lock("duty") as lock:
+        other.shelf.write("locks/duty.lock", b'{"holder": "half')
+
+        eventually(lambda: is_taken_by(other, "duty"))
+        with pytest.raises(LockLost):
+            lock.check()
+
+
+def test_a_damaged_segment_is_rebuilt_and_a_damaged_copy_is_fetched_again(machines, s3, workspace):
+    import_files(machines.open(), [workspace.write(transcript())])
+    sl.open(machines.place).runs()
+    [key] = machines.segments()
+    s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"not an archive")
+
+    store = machines.open()
+    assert len(sl.open(machines.place).runs()) == 1
+
+    [copy] = store.root.glob("derived/*/*/runs.parquet")
+    copy.write_bytes(b"")
+    sound = s3.client.head_object(Bucket=s3.bucket, Key=key)["ETag"]
+    assert len(sl.open(machines.place).runs()) == 1
+    assert s3.client.head_object(Bucket=s3.bucket, Key=key)["ETag"] == sound
+
+
 def test_a_damaged_object_is_named_by_its_address(machines, s3, workspace):
     import_files(machines.open(), [workspace.write(transcript())])
     key = machines.keys("facts")[-1]
