@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 
@@ -13,6 +14,17 @@ from tests.support.chats import calls, says, transcript, usage, user
 from tests.support.model_server import Raw
 
 REFUND = ("refund", {"amount": 5})
+BROKEN_OFF = {
+    "message": says("It has"),
+    "finish_reason": "error",
+    "error": {"message": "upstream left"},
+}
+NOT_PERMITTED = {"loc": ["body", "store"], "msg": "Extra input", "input": "what the user said"}
+DROP_STORE = 'To ask without it, add "store" to drop_parameters.'
+
+
+def raw(status, body):
+    return Raw(status, json.dumps(body).encode())
 
 
 @pytest.fixture
@@ -90,8 +102,27 @@ def test_a_step_is_asked_once_until_the_candidate_is_edited(workspace, models, s
         ([Raw(200, b"<html>")] * 3, 3, "the answer is not JSON"),
         ([Raw(200, b'{"choices": []}')] * 3, 3, "the answer holds no message: no reason given"),
         ([says("")], 1, "the reply is empty (finish reason: stop)"),
+        (
+            [raw(429, {"error": {"message": "pay", "type": "insufficient_quota"}})],
+            1,
+            "HTTP 429: pay",
+        ),
+        ([Raw(500, headers={"x-should-retry": "false"})], 1, "HTTP 500: refused"),
+        ([raw(200, {"error": "busy"})] * 3, 3, "the answer holds no message: busy"),
+        ([raw(200, {"choices": [BROKEN_OFF]})] * 3, 3, "the answer broke off: upstream left"),
+        (
+            [raw(400, [{"error": {"message": 'No name "store".'}}])],
+            1,
+            f'HTTP 400: No name "store". {DROP_STORE}',
+        ),
+        (
+            [raw(422, {"message": {"detail": [NOT_PERMITTED]}})],
+            1,
+            f"HTTP 422: Extra input ('store') {DROP_STORE}",
+        ),
+        ([raw(400, {"error": {"message": "Long.", "param": "messages"}})], 1, "HTTP 400: Long."),
     ],
-    ids=range(6),
+    ids=range(13),
 )
 def test_failures_are_retried_where_that_can_help_and_then_count(
     workspace, models, shadow, answers, asked, reason

@@ -1,5 +1,7 @@
 """What a candidate is sent, for steps that went through the real SDK and clients."""
 
+import re
+
 import pytest
 
 import shadowloop as sl
@@ -7,6 +9,7 @@ from shadowloop.shadow.backfill import backfill
 from tests.support import otlp
 from tests.support.chats import calls, result, says, schema, transcript, user
 from tests.support.loops import scripted
+from tests.support.model_server import Raw
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
 HISTORY = [
@@ -20,9 +23,9 @@ TOOLS = [schema("get_order", "id")]
 
 @pytest.fixture
 def mirror(workspace, models):
-    def mirror(settings=""):
+    def mirror(settings="", model="mini"):
         workspace.configure(
-            f'[agents.support.candidates.mini]\nmodel = "mini"\nbase_url = "{models.url}"\n{settings}'
+            f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
         )
         models.requests.clear()
         backfill(workspace.derived, "support", "mini")
@@ -207,3 +210,80 @@ def test_other_instrumentations_spans_are_mirrored_unless_they_are_incomplete(wo
     assert workspace.rows(
         "SELECT count(DISTINCT reason) FROM shadow_steps WHERE result = 'skipped'"
     ) == [(4,)]
+
+
+@pytest.mark.parametrize(
+    ("model", "rule", "kept"),
+    [
+        ("gpt-5-mini", ".{1,40}", [True, True, False, False]),
+        ("openai/o3", ".{1,40}", [True, True, False, False]),
+        ("claude-sonnet-4-5", "[A-Za-z0-9_-]+", [True, False, True, True]),
+        ("Devstral-Small", "[A-Za-z0-9]{9}", [False] * 4),
+        ("kimi-k2", ".+", [True] * 4),
+    ],
+)
+def test_call_ids_that_the_model_would_refuse_are_replaced(workspace, mirror, model, rule, kept):
+    ids = ["call_0", "functions.get:0", "x" * 40 + "1", "x" * 40 + "2"]
+    asked = calls(*(("get_order", {}, each) for each in ids))
+    messages = [user("hi"), asked, *(result(each, each) for each in ids), says("done")]
+    workspace.add_transcripts(transcript(messages=messages, tools=TOOLS))
+
+    _, asked, *results = max((each["messages"] for each in mirror(model=model)), key=len)
+
+    sent = [call["id"] for call in asked["tool_calls"]]
+    assert results == [result(old, new) for old, new in zip(ids, sent, strict=True)]
+    assert len(set(sent)) == 4
+    assert all(re.fullmatch(rule, each) for each in sent)
+    assert [each in ids for each in sent] == kept
+
+
+def test_a_refused_parameter_is_named_and_dropping_it_mends_the_candidate(
+    recording, models, mirror
+):
+    record(recording, lambda: scripted(says("x"))(HISTORY, tools=TOOLS, reasoning_effort="low"))
+    refusal = Raw(400, b'{"error": {"message": "Unsupported.", "param": "reasoning.effort"}}')
+    models.answer = lambda body: refusal if "reasoning" in body else says("x")
+
+    mirror('api = "responses"')
+    assert 'add "reasoning" to drop' in recording.workspace.value("SELECT reason FROM shadow_steps")
+
+    for name in ("reasoning", "reasoning_effort"):
+        [request] = mirror(f'api = "responses"\ndrop_parameters = ["{name}"]')
+        assert "reasoning" not in request
+
+
+def test_a_responses_request_comes_back_in_its_own_words(recording, models, mirror):
+    respond = sl.model(models.openai().responses.create)
+    tool = {"type": "function", "name": "now"}
+    same = {
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [tool]},
+        "text": {"verbosity": "low"},
+    }
+    record(
+        recording, lambda: respond(model="m", input="hi", tools=[tool], max_output_tokens=1, **same)
+    )
+
+    [request] = mirror('api = "responses"')
+    assert same.items() <= request.items()
+    assert request["tools"] == [tool | {"parameters": None, "strict": False}]
+    assert request["max_output_tokens"] == 16
+
+    [request] = mirror()
+    assert request["tool_choice"]["allowed_tools"] == {
+        "mode": "auto",
+        "tools": [{"type": "function", "function": {"name": "now"}}],
+    }
+
+
+def test_the_conventions_effort_is_asked_for_and_a_limit_only_once(workspace, mirror):
+    asked = otlp.chat([otlp.text("user", "hi")], otlp.text("assistant", "hello")) | {
+        "gen_ai.request.reasoning.level": "high",
+        "gen_ai.request.max_tokens": 50,
+        "shadowloop.request.parameters": '{"max_completion_tokens": 50}',
+    }
+    workspace.add_spans(otlp.span(1, 0, 0, 9, otlp.agent()), otlp.span(2, 1, 1, 2, asked))
+
+    [request] = mirror()
+
+    assert (request["reasoning_effort"], request["max_completion_tokens"]) == ("high", 50)
+    assert "max_tokens" not in request

@@ -6,6 +6,7 @@ from typing import Any
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4  # the role and the separators around it
+UNFINISHED = "error"  # the finish reason of a reply that the provider failed to finish
 
 
 @dataclass(frozen=True, slots=True)

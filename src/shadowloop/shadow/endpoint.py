@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,19 @@ from shadowloop.records.config_table import OPENAI_URL
 from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats import chat, responses
-from shadowloop.records.formats.values import fields, text
-from shadowloop.records.messages import Reply
+from shadowloop.records.formats.parameters import ALLOWED
+from shadowloop.records.formats.retry_after import retry_after_s
+from shadowloop.records.formats.values import fields
+from shadowloop.records.messages import UNFINISHED, Reply
+from shadowloop.shadow.api_errors import (
+    error_text,
+    error_within,
+    is_out_of_credit,
+    refused_parameter,
+)
 
 _RETRIED_STATUSES = (408, 409, 429)
+_DROPPABLE = ALLOWED | {"store", "reasoning", "max_output_tokens"}
 _FIRST_WAIT_S = 0.5
 _LONGEST_WAIT_S = 60.0
 
@@ -101,12 +111,8 @@ class Endpoint:
         except (TimeoutError, openai.APITimeoutError):
             raise _Failure(f"no answer within {timeout_s:g} s", retry=True, billed=True) from None
         except openai.APIStatusError as error:
-            status = error.status_code
-            wait = error.response.headers.get("retry-after", "")
-            raise _Failure(
-                f"HTTP {status}: {self._message(error.body)}",
-                retry=status in _RETRIED_STATUSES or status >= 500,
-                wait_s=float(wait) if wait.isdecimal() else 0.0,
+            raise self._refusal(
+                body, error.status_code, error.response.headers, error.body
             ) from None
         except openai.APIError:
             raise _Failure("the connection to the endpoint failed", retry=True) from None
@@ -117,13 +123,26 @@ class Endpoint:
             raise _Failure("the answer is not JSON", retry=True) from None
         reply = chat.read_reply(response) if is_chat else responses.read_response(response)
         is_answer = ("choices" if is_chat else "output") in response
-        if not is_answer or reply.message is None or response.get("status") == "failed":
-            cause = self._message(response.get("error"))
-            raise _Failure(f"the answer holds no message: {cause}", retry=True)
+        cause = error_within(response)
+        if not is_answer or reply.message is None:
+            raise _Failure(f"the answer holds no message: {self._message(cause)}", retry=True)
+        if cause or reply.finish_reason == UNFINISHED:
+            raise _Failure(f"the answer broke off: {self._message(cause)}", retry=True, billed=True)
         return reply
 
-    def _message(self, body: object) -> str:
-        message = text(fields(body).get("message")) or text(body) or "no reason given"
+    def _refusal(
+        self, body: Mapping[str, Any], status: int, headers: Mapping[str, str], error: object
+    ) -> _Failure:
+        reason = f"HTTP {status}: {self._message(error)}"
+        droppable = _DROPPABLE & body.keys() - self._keys.parameters.keys()
+        if status in (400, 422) and (name := refused_parameter(error, droppable)):
+            reason += f' To ask without it, add "{name}" to drop_parameters.'
+        is_lasting = is_out_of_credit(error) or headers.get("x-should-retry") == "false"
+        retry = (status in _RETRIED_STATUSES or status >= 500) and not is_lasting
+        return _Failure(reason, retry=retry, wait_s=retry_after_s(headers, time.time()))
+
+    def _message(self, error: object) -> str:
+        message = error_text(error) or "no reason given"
         if self._key:
             message = message.replace(self._key, "[key]")
         return " ".join(message.encode(errors="replace").decode().split())[:300]

@@ -12,6 +12,7 @@ from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step
+from shadowloop.shadow.call_ids import with_fitting_ids
 from shadowloop.shadow.responses_request import as_responses_request
 
 KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
@@ -42,13 +43,14 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
 
 def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
     tools = chat.read_tools(parse_json(prompt.tools))
-    messages = list(openai_messages(prompt.messages))
+    messages = with_fitting_ids(list(openai_messages(prompt.messages)), model)
     if candidate.system_prompt is not None:
         while messages and messages[0]["role"] in SYSTEM_ROLES:
             del messages[0]
         messages.insert(0, {"role": "system", "content": candidate.system_prompt})
 
-    recorded = dict(prompt.parameters)
+    dropped = set(candidate.drop_parameters) - {"model", "messages", "input", "tools"}
+    recorded = {name: value for name, value in prompt.parameters.items() if name not in dropped}
     if not tools:
         recorded.pop("tool_choice", None)
         recorded.pop("parallel_tool_calls", None)
@@ -65,7 +67,6 @@ def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, 
     body = {"store": False, **recorded, **question}
     if candidate.api == "responses":
         body = as_responses_request(body)
-    dropped = set(candidate.drop_parameters) - {"model", "messages", "input", "tools"}
     body |= candidate.parameters
     return {name: value for name, value in body.items() if name not in dropped}
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from shadowloop.records.formats.responses_input import as_responses_input
-from shadowloop.records.formats.values import fields
+from shadowloop.records.formats.values import count, fields, items
 
 _CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
+_FEWEST_OUTPUT_TOKENS = 16  # it refuses a lower limit
 
 
 def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
@@ -15,12 +16,18 @@ def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
     body["input"] = as_responses_input(body.pop("messages"))
     if "tools" in body:
         # Unlike chat, this API takes a schema as strict unless told otherwise.
-        body["tools"] = [{"strict": False, **_flat(tool, "function")} for tool in body["tools"]]
-    if "function" in fields(body.get("tool_choice")):
-        body["tool_choice"] = _flat(body["tool_choice"], "function")
+        unsaid = {"strict": False, "parameters": None}
+        body["tools"] = [unsaid | _flat(tool, "function") for tool in body["tools"]]
+    choice = fields(body.get("tool_choice"))
+    if "function" in choice:
+        body["tool_choice"] = _flat(choice, "function")
+    elif "allowed_tools" in choice:
+        allowed = _flat(choice, "allowed_tools")
+        tools = [_flat(fields(tool), "function") for tool in items(allowed.get("tools"))]
+        body["tool_choice"] = allowed | {"tools": tools}
     for name in ("max_tokens", "max_completion_tokens"):
         if name in body:
-            body["max_output_tokens"] = body.pop(name)
+            body["max_output_tokens"] = max(count(body.pop(name)) or 0, _FEWEST_OUTPUT_TOKENS)
     if "reasoning_effort" in body:
         body["reasoning"] = {"effort": body.pop("reasoning_effort")}
     if "response_format" in body:

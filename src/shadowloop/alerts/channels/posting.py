@@ -1,13 +1,13 @@
 """JSON over HTTP, for the channels that take it."""
 
 import ssl
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
+import time
 from functools import cache
 
 import httpx
 
 from shadowloop.alerts.channels.notice import Destination, Undelivered
+from shadowloop.records.formats.retry_after import retry_after_s
 
 
 def check_address(url: str) -> None:
@@ -31,7 +31,7 @@ def post(to: Destination, body: object, path: str = "") -> None:
             "POST", url, json=body, headers=headers, timeout=to.timeout_s, verify=_trusted()
         ) as reply:
             if not reply.is_success:
-                wait_s = _seconds(reply.headers.get("retry-after", ""))
+                wait_s = retry_after_s(reply.headers, time.time())
                 raise Undelivered(f"HTTP {reply.status_code}", wait_s)
     except httpx.TimeoutException:
         raise Undelivered(f"no answer within {to.timeout_s:g} s") from None
@@ -43,12 +43,3 @@ def post(to: Destination, body: object, path: str = "") -> None:
 def _trusted() -> ssl.SSLContext:
     """Loading the certificates takes longer than a delivery."""
     return httpx.create_ssl_context()
-
-
-def _seconds(retry_after: str) -> float:
-    if retry_after.isdecimal():
-        return float(retry_after)
-    try:
-        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
-    except (ValueError, TypeError, OverflowError):
-        return 0.0
