@@ -38,6 +38,7 @@ REQUEST_PARAMETERS = {
     "stop": "gen_ai.request.stop_sequences",
     "frequency_penalty": "gen_ai.request.frequency_penalty",
     "presence_penalty": "gen_ai.request.presence_penalty",
+    "reasoning_effort": "gen_ai.request.reasoning.level",
 }
 
 # Where a span or a resource names its user: in OpenTelemetry's conventions, then in others'.

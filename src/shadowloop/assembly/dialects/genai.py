@@ -29,7 +29,7 @@ from shadowloop.records.formats.values import (
     text,
 )
 from shadowloop.records.limits import LIMIT_NAMES, Limits
-from shadowloop.records.messages import Usage
+from shadowloop.records.messages import UNFINISHED, Usage
 from shadowloop.records.runs import RAISED, TEXT, Effect, Finding, Status
 from shadowloop.rules.own_prices import PriceList
 
@@ -55,11 +55,13 @@ def observe(
     span: Span, received_ns: int, dialect: str | None, prompts: PromptReader, prices: PriceList
 ) -> Observation:
     values = span.attributes
+    seen = _seen(span, received_ns, prompts, prices)
     status: Any = values.get(names.STATUS)
     if status not in _STATUSES:
-        status = "error" if span.failed or values.get(names.ERROR_TYPE) else "ok"
+        # A provider can fail inside an answer of 200, and its client then raises nothing.
+        broke_off = isinstance(seen, ModelSeen) and seen.finish_reason == UNFINISHED
+        status = "error" if span.failed or values.get(names.ERROR_TYPE) or broke_off else "ok"
     error = span.status_message or text(values.get(names.ERROR_TYPE)) or status
-    seen = _seen(span, received_ns, prompts, prices)
     named_in_title = _subject(span) if isinstance(seen, AgentSeen) else None
     return Observation(
         span_id=span.span_id,

@@ -117,6 +117,8 @@ def _parameters(span: Span) -> dict[str, Any]:
         name: values[key] for name, key in names.REQUEST_PARAMETERS.items() if key in values
     }
     own = fields(parse_json(values.get(names.PARAMETERS)))
+    if own.get("max_completion_tokens") is not None:  # the conventions have one name for both
+        standard.pop("max_tokens", None)
     return read_parameters(
         {**standard, **{name: own[name] for name in own if own[name] is not None}}
     )

@@ -19,6 +19,7 @@ _DEFAULTS = {
     "presence_penalty": 0,
     "parallel_tool_calls": True,
     "tool_choice": "auto",
+    "verbosity": "medium",
     "response_format": {"type": "text"},
 }
 
@@ -50,11 +51,12 @@ def from_echo(response: Mapping[str, Any], sent: object) -> Values:
     """A response repeats all of its request but the input, which is `sent`."""
     found = from_responses_request({**response, "input": sent})
     parameters = found[names.PARAMETERS]
-    cached = fields(fields(response.get("usage")).get("input_tokens_details")).get("cached_tokens")
+    cache = fields(fields(response.get("usage")).get("input_tokens_details"))
     return {
         **found,
         **from_response(response),
-        names.CACHE_READ_TOKENS: cached,
+        names.CACHE_READ_TOKENS: cache.get("cached_tokens"),
+        names.CACHE_WRITE_TOKENS: cache.get("cache_write_tokens"),
         names.TOOL_DEFINITIONS: chat.read_tools(response.get("tools")),
         names.PARAMETERS: {
             name: value for name, value in parameters.items() if value != _DEFAULTS.get(name)

@@ -6,6 +6,7 @@ One reader serves both, because a plain message is the same in each and no part'
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shadowloop.records.formats import hosted
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
@@ -154,7 +155,7 @@ _BLOCKS: dict[str, Callable[[Block], list[Part]]] = {
     "redacted_thinking": lambda block: [],
     "image_url": _openai_image,
     "image": _anthropic_image,
-    "tool_use": lambda block: [_request(block)],
+    **dict.fromkeys(("tool_use", *hosted.ANTHROPIC_CALLS), lambda block: [_request(block)]),
     "tool_result": lambda block: _result(
         block.get("tool_use_id"), block.get("content"), block.get("is_error")
     ),
@@ -166,4 +167,8 @@ def _block(raw: object) -> list[Part]:
         return [Text(raw)]
     block = fields(raw)
     kind = text(block.get("type")) or "unknown"
-    return _BLOCKS[kind](block) if kind in _BLOCKS else [Opaque(kind)]
+    if kind in _BLOCKS:
+        return _BLOCKS[kind](block)
+    if kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
+        return [hosted.read_result(identifier(block.get("tool_use_id")), block)]
+    return [Opaque(kind)]

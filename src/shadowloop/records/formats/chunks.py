@@ -1,15 +1,23 @@
 """Put a streamed reply back together from OpenAI's or Anthropic's chunks, or from plain text."""
 
 import json
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shadowloop.records.formats.responses import read_response
+from shadowloop.records.formats import chat, hosted
+from shadowloop.records.formats.responses import read_item, read_response
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, text
-from shadowloop.records.messages import Message, Part, Reasoning, Reply, Text, ToolRequest
+from shadowloop.records.messages import (
+    UNFINISHED,
+    Message,
+    Part,
+    Reasoning,
+    Reply,
+    Text,
+    ToolRequest,
+)
 
 
 @dataclass
@@ -25,7 +33,9 @@ class StreamedReply:
     def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._requests: dict[object, _PartialRequest] = defaultdict(_PartialRequest)
+        self._requests: list[_PartialRequest] = []
+        self._at_index: dict[object, _PartialRequest] = {}
+        self._hosted_results: list[Part] = []
         self._usage: dict[str, Any] = {}
         self._finish_reason: str | None = None
         self._model: str | None = None
@@ -40,6 +50,8 @@ class StreamedReply:
         if str(chunk.get("type")).startswith("response."):
             self._add_responses_event(chunk)
             return
+        if chunk.get("type") == "error":  # OpenAI's client does not raise this one
+            self._finish_reason = UNFINISHED
         self._add_header(fields(chunk.get("message")) or chunk)
         for choice in map(fields, items(chunk.get("choices"))):
             if not choice.get("index"):
@@ -56,9 +68,9 @@ class StreamedReply:
             parts.append(Reasoning(reasoning))
         if content := "".join(self._text):
             parts.append(Text(content))
-        for request in list(self._requests.values()):
+        for request in list(self._requests):
             parts.append(ToolRequest(request.id, request.name, "".join(request.arguments) or "{}"))
-        message = Message("assistant", tuple(parts))
+        message = Message("assistant", (*parts, *self._hosted_results))
         return Reply(message, self._finish_reason, read_usage(self._usage), self._model, self._id)
 
     @property
@@ -68,10 +80,15 @@ class StreamedReply:
         if not requests or self._finish_reason or self._whole:
             return requests
         try:
-            json.loads("".join(list(self._requests.values())[-1].arguments))
+            json.loads("".join(self._requests[-1].arguments))
         except ValueError:
             return requests[:-1]
         return requests
+
+    def _open(self, index: object, call_id: str | None, name: str) -> _PartialRequest:
+        request = self._at_index[index] = _PartialRequest(call_id, name)
+        self._requests.append(request)
+        return request
 
     def _add_header(self, header: Mapping[str, Any]) -> None:
         self._model = self._model or text(header.get("model"))
@@ -85,10 +102,13 @@ class StreamedReply:
         self._text.append(text(delta.get("content")) or text(delta.get("refusal")) or "")
         for call in map(fields, items(delta.get("tool_calls"))):
             function = fields(call.get("function"))
-            # Some compatible servers give no index, and send each call whole under its id.
-            key = call.get("index")
-            request = self._requests[call.get("id") if key is None else key]
-            request.id = request.id or identifier(call.get("id"))
+            index, call_id = call.get("index"), identifier(call.get("id"))
+            request = self._at_index.get(index)
+            # Gemini gives all of its calls the same index, or none, so a new id opens one too.
+            is_named = call_id and function.get("name")
+            if request is None or (is_named and request.id not in (None, call_id)):
+                request = self._open(index, None, "")
+            request.id = request.id or call_id
             request.name = request.name or text(function.get("name")) or ""
             request.arguments.append(text(function.get("arguments")) or "")
 
@@ -97,26 +117,23 @@ class StreamedReply:
         kind, item = event["type"], fields(event.get("item"))
         if kind == "response.output_text.delta":
             self._text.append(text(event.get("delta")) or "")
-        elif kind == "response.output_item.done" and item.get("type") in (
-            "function_call",
-            "mcp_call",
-        ):
-            call_id = identifier(item.get("call_id") or item.get("id"))
-            arguments = [text(item.get("arguments")) or ""]
-            self._requests[call_id] = _PartialRequest(
-                call_id, text(item.get("name")) or "", arguments
-            )
-        elif kind in ("response.completed", "response.incomplete"):
+        elif kind == "response.output_item.done":
+            for call in read_item(item).requests:
+                self._requests.append(_PartialRequest(call.id, call.name, [call.arguments]))
+        elif kind in ("response.completed", "response.incomplete", "response.failed"):
             self._whole = read_response(event.get("response"))
 
     def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
         block, delta = fields(event.get("content_block")), fields(event.get("delta"))
         index = event.get("index")
-        if event["type"] == "content_block_start" and block.get("type") == "tool_use":
-            name = text(block.get("name")) or ""
-            self._requests[index] = _PartialRequest(identifier(block.get("id")), name)
-        if index in self._requests:
-            self._requests[index].arguments.append(text(delta.get("partial_json")) or "")
+        if event["type"] == "content_block_start":
+            kind = text(block.get("type")) or ""
+            if kind == "tool_use" or kind in hosted.ANTHROPIC_CALLS:
+                self._open(index, identifier(block.get("id")), text(block.get("name")) or "")
+            elif kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
+                self._hosted_results += chat.read_content([block])
+        if index in self._at_index:
+            self._at_index[index].arguments.append(text(delta.get("partial_json")) or "")
         self._text.append(text(delta.get("text")) or "")
         self._reasoning.append(text(delta.get("thinking")) or "")
         self._finish_reason = text(delta.get("stop_reason")) or self._finish_reason

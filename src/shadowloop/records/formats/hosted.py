@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shadowloop.records.formats.values import json_text
+from shadowloop.records.formats.values import fields, json_text
 from shadowloop.records.messages import ToolRequest, ToolResult
 
 # By the type of its item in the Responses API. A call of an MCP tool has the tool's own name.
@@ -14,6 +14,9 @@ HOSTED_TOOLS = {
     "mcp_call": "mcp",
     "web_search_call": "web_search",
 }
+
+ANTHROPIC_CALLS = ("server_tool_use", "mcp_tool_use")
+ANTHROPIC_RESULT_SUFFIX = "_tool_result"
 
 # Allow lists: the other fields hold containers' and servers' addresses, and whole images.
 _ARGUMENTS = ("action", "code", "queries", "query", "revised_prompt")
@@ -29,5 +32,9 @@ def read_request(call_id: str | None, name: str, call: Mapping[str, Any]) -> Too
 
 def read_result(call_id: str | None, call: Mapping[str, Any]) -> ToolResult:
     content = next((call[key] for key in _RESULTS if call.get(key)), "")
-    failed = bool(call.get("error")) or call.get("status") == "failed"
+    failed = (
+        bool(call.get("error") or call.get("is_error"))
+        or call.get("status") == "failed"
+        or "error_code" in fields(content)  # of Anthropic's own tools
+    )
     return ToolResult(call_id, json_text(content), failed)

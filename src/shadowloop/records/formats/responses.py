@@ -6,7 +6,7 @@ from typing import Any
 from shadowloop.records.formats import chat, hosted
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
-from shadowloop.records.messages import Message, Opaque, Part, Reply, ToolRequest
+from shadowloop.records.messages import UNFINISHED, Message, Opaque, Part, Reply, ToolRequest
 
 
 def is_response(raw: object) -> bool:
@@ -17,7 +17,7 @@ def read_input(raw: object) -> tuple[Message, ...]:
     """The items that one step produced come one after another, and make one assistant message."""
     messages: list[Message] = []
     for item in [{"role": "user", "content": raw}] if isinstance(raw, str) else items(raw):
-        message = _read_item(fields(item))
+        message = read_item(fields(item))
         if messages and messages[-1].role == message.role == "assistant":
             message = Message("assistant", messages.pop().parts + message.parts)
         messages.append(message)
@@ -27,12 +27,14 @@ def read_input(raw: object) -> tuple[Message, ...]:
 def read_response(raw: object) -> Reply:
     response = fields(raw)
     parts = [
-        part for item in items(response.get("output")) for part in _read_item(fields(item)).parts
+        part for item in items(response.get("output")) for part in read_item(fields(item)).parts
     ]
     message = Message("assistant", tuple(parts))
     finish_reason = text(fields(response.get("incomplete_details")).get("reason"))
     if response.get("status") == "completed":
         finish_reason = "tool_calls" if len(message.requests) > len(message.results) else "stop"
+    elif response.get("status") in ("failed", "cancelled"):
+        finish_reason = UNFINISHED
     return Reply(
         message,
         finish_reason,
@@ -53,9 +55,14 @@ def as_chat_request(request: Mapping[str, Any]) -> dict[str, Any]:
         "max_completion_tokens": request.get("max_output_tokens"),
         "reasoning_effort": fields(request.get("reasoning")).get("effort"),
         "response_format": request.get("text_format"),
+        "verbosity": fields(request.get("text")).get("verbosity"),
     }
     if choice.get("type") == "function":
-        renamed["tool_choice"] = {"type": "function", "function": {"name": choice.get("name")}}
+        renamed["tool_choice"] = _chat_choice(choice)
+    elif choice.get("type") == "allowed_tools":
+        tools = [_chat_choice(fields(tool)) for tool in items(choice.get("tools"))]
+        allowed = {"mode": choice.get("mode"), "tools": tools}
+        renamed["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
     if shape.get("type") == "json_schema":
         schema = {key: value for key, value in shape.items() if key != "type"}
         renamed["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -64,20 +71,24 @@ def as_chat_request(request: Mapping[str, Any]) -> dict[str, Any]:
     return {**request, **renamed}
 
 
-def _read_item(item: Mapping[str, Any]) -> Message:
+def _chat_choice(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": tool.get("name")}}
+
+
+def read_item(item: Mapping[str, Any]) -> Message:
     kind, call_id = (
         text(item.get("type")) or "message",
         identifier(item.get("call_id") or item.get("id")),
     )
     if kind == "message":
         return chat.read_message(item)
-    if kind == "function_call_output":
+    if kind in ("function_call_output", "custom_tool_call_output"):
         return chat.read_message(
             {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
         )
     parts: tuple[Part, ...] = () if kind == "reasoning" else (Opaque(kind),)
-    if kind == "function_call":
-        arguments = json_text(item.get("arguments") or "{}")
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = json_text(item.get("arguments") or item.get("input") or "{}")
         parts = (ToolRequest(call_id, text(item.get("name")) or "", arguments),)
     if kind in hosted.HOSTED_TOOLS:  # the provider has made this call already
         name = text(item.get("name")) or hosted.HOSTED_TOOLS[kind]
