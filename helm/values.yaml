@@ -177,7 +177,7 @@ argoRollouts:
   interval: 5m
   count: 288  # after this many holds the rollout pauses
 
-# A Canary that waits for the gate's promote, and rolls back on its reject.
+# A Canary that starts and is promoted on the gate's promote. A reject in between rolls it back.
 flagger:
   enabled: false
   namespace: ""  # the Deployment's; default: this one

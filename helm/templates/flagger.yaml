@@ -15,9 +15,10 @@ spec:
   analysis:
     {{- omit $flagger.analysis "webhooks" | toYaml | nindent 4 }}
     webhooks:
-      # Flagger waits while the first fails, and rolls back when the second succeeds.
-      {{- range $route, $type := dict "promote" "confirm-rollout" "rollback" "rollback" }}
-      - name: shadowloop-{{ $route }}
+      # Flagger waits while a confirmation fails, and rolls back when the last hook succeeds.
+      # A revision that arrives during an analysis skips the first, and meets only the second.
+      {{- range $type, $route := dict "confirm-rollout" "promote" "confirm-promotion" "promote" "rollback" "rollback" }}
+      - name: shadowloop-{{ $type }}
         type: {{ $type }}
         url: {{ printf "%s/%s" $gate $route | quote }}
         timeout: 60s

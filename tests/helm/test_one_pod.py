@@ -89,9 +89,15 @@ def test_argo_s_measurement_meets_the_condition_of_the_verdict(example, candidat
 @pytest.mark.parametrize(
     ("other", "statuses"),
     [
-        ({}, {"confirm-rollout": 200, "rollback": 412}),
-        ({"candidate": "bad+1"}, {"confirm-rollout": 412, "rollback": 200}),
-        ({"candidate": "absent"}, {"confirm-rollout": 412, "rollback": 412}),
+        ({}, {"confirm-rollout": 200, "confirm-promotion": 200, "rollback": 412}),
+        (
+            {"candidate": "bad+1"},
+            {"confirm-rollout": 412, "confirm-promotion": 412, "rollback": 200},
+        ),
+        (
+            {"candidate": "absent"},
+            {"confirm-rollout": 412, "confirm-promotion": 412, "rollback": 412},
+        ),
     ],
     ids=["promote", "reject", "hold"],
 )
