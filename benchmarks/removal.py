@@ -3,14 +3,16 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 
 from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.clock import Period
 from shadowloop.collector.removal.erasure import erase
-from shadowloop.collector.removal.remover import removing
-from shadowloop.collector.removal.retention import expire
+from shadowloop.collector.removal.remover import Tally, removing
+from shadowloop.collector.removal.selection import choose_expired
 from shadowloop.ingest.otlp import read_protobuf
 from shadowloop.records.config import parse_config
 from shadowloop.store.fact_file import file_order
@@ -27,16 +29,18 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     ]
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:
-        derived = Derived(Store.create(scratch), parse_config({"store": {"keep": "30d"}}))
+        derived = Derived(Store.create(scratch), parse_config({}))
         with FactWriter(derived.store) as writer:
             for number, body in enumerate(bodies):
                 facts = sorted(read_protobuf(body).facts(), key=file_order)
-                commit(writer, facts, days_ago=31 if number < len(bodies) / 5 else 0)
+                commit(writer, facts, days_ago=0 if number < len(bodies) / 5 else -2)
                 writer.compact()
 
         def expired() -> int:
+            tomorrow, tally = datetime.now(UTC) + timedelta(days=1), Tally()
             with removing(derived) as remover:
-                return expire(derived, remover).runs
+                remover.remove(choose_expired(derived, Period(tomorrow, tomorrow)), tally)
+            return tally.runs
 
         one = [f"conversation-{len(copies) // 2}"]
         yield Figure("spans", spans)

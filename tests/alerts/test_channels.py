@@ -259,3 +259,10 @@ def test_the_test_command_says_what_happened_on_each_channel(workspace, alertman
     assert SECRET not in done.stderr
     assert len(alertmanager.active(alertname="test")) == 1
     assert [each["state"] for each in hook.requests] == ["firing", "resolved"]
+
+
+def test_a_clock_that_is_set_back_does_not_silence_a_channel(workspace, hook):
+    hook.answer_in_turn(Raw(500), Raw(200))
+    post = Post(workspace.store, hook.url)
+
+    assert [post.deliver(at_s) for at_s in (86_400, 0)] == [True, True]

@@ -181,3 +181,10 @@ def test_a_mistake_in_the_configuration_is_named_and_no_secret_is_quoted(toml, s
     with pytest.raises(InputError, match=said) as error:
         settings_of(toml)
     assert "SECRET" not in str(error.value)
+
+
+def test_a_clock_that_is_set_back_delays_an_alert_only_by_its_usual_waits():
+    watch, year_s = Watch("[alerts.rules.trip_rate]\nfor_s = 10"), 365 * 86_400
+    assert watch.look(2 * year_s, "a") == watch.look(year_s, "a") == ["pending"]
+    assert watch.look(year_s + 10, "a") == watch.look(year_s + 20) == watch.look(0) == ["firing"]
+    assert watch.look(60) == ["resolved"]

@@ -66,3 +66,13 @@ def test_without_its_note_a_budget_goes_by_the_stored_charges(workspace):
     budget.others_spent(utc_day(time.time_ns()), 0.75)
 
     assert asyncio.run(spent_by(budget, 3, 0.25, 0.25)) == 0.25
+
+
+def test_a_crashed_worker_is_not_waited_for_because_its_clock_was_ahead(workspace, monkeypatch):
+    crashed, ahead_s = budget_of(workspace.store, "crashed", 1).purse, time.time() + 10**6
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: ahead_s)
+        crashed.claim(utc_day(time.time_ns()), Need(1, 0, 0, 0, wanted_usd=0.5))
+
+    spending = spent_by(budget_of(workspace.store, "successor", 1), 10, 0.125, 0.125)
+    assert asyncio.run(asyncio.wait_for(spending, 60)) == 0.375

@@ -1,6 +1,7 @@
 import contextlib
 import shutil
 import socket
+import time
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -114,3 +115,14 @@ def test_a_budget_that_cannot_be_kept_stops_the_start(serve):
         serve(settings="budget_usd_per_day = 1"),
     ):
         pass
+
+
+def test_shadowing_goes_on_once_a_clock_that_was_ahead_is_put_right(workspace, serve, monkeypatch):
+    real_ns, ahead_ns = time.time_ns, [365 * 86_400 * 10**9]
+    monkeypatch.setattr(time, "time_ns", lambda: real_ns() + ahead_ns[0])
+    with serve():
+        ahead_ns[0] = 0
+
+        eventually(lambda: talk("next") or workspace.rows("FROM comparisons"), pause_s=0.5)
+
+    assert workspace.value("SELECT max(received_at) <= now() FROM stored.runs")

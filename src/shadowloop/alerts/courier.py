@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from shadowloop.alerts.alert import Alert
 from shadowloop.alerts.channels.kinds import KINDS, open_channel
 from shadowloop.alerts.channels.notice import Notice, Undelivered
-from shadowloop.alerts.outbox import after_attempt, backoff_s, next_group
+from shadowloop.alerts.outbox import LONGEST_RETRY_AFTER_S, after_attempt, backoff_s, next_group
 from shadowloop.alerts.state import Memory, Pause, changing, read_memory
 from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.store.folder import Store
@@ -64,11 +64,15 @@ class Courier:
 
     def _due(self, memory: Memory) -> list[Alert]:
         now, pause = self._clock(), memory.pauses.get(self._name)
-        if pause and now < pause.until:
+        # A longer pause than any that is given comes of a clock that was set back.
+        if pause and now < pause.until <= now + self._longest(pause):
             return []
         return next_group(
             memory.alerts, self._name, now, group_s=self._group_s, repeat_s=self._repeat_s
         )
+
+    def _longest(self, pause: Pause) -> timedelta:
+        return max(self._lease, timedelta(seconds=LONGEST_RETRY_AFTER_S if pause.failures else 0))
 
     def _note(self, group: list[Alert], error: str | None, pause: Pause) -> None:
         self._unnoted = group, error, pause

@@ -72,7 +72,7 @@ def _seen(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) 
     for_s = settings.every_rule[alert.rule].of(alert.agent).for_s
     if alert.state == "pending":
         if (now - alert.since).total_seconds() < for_s:
-            return alert
+            return replace(alert, since=min(alert.since, now))  # the clock may have been set back
         alert = replace(alert, state="firing", since=now, fired_at=now)
     # A channel that has heard of it is owed its end, even if this configuration lacks the channel.
     told = {name: each for name, each in alert.deliveries.items() if each.told}
@@ -87,7 +87,7 @@ def _seen(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) 
 def _unseen(alert: Alert, rule: Rule, now: datetime) -> Alert:
     """One that keeps coming back must stay clear for longer each time, and so stops flapping."""
     damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _LONGEST_DAMPING_S)
-    clear_since = alert.clear_since or now
+    clear_since = min(alert.clear_since or now, now)
     if (now - clear_since).total_seconds() < max(rule.keep_firing_s, damped_s):
         return replace(alert, clear_since=clear_since)
     return replace(alert, state="resolved", since=now, clear_since=clear_since)

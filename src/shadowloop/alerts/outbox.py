@@ -9,7 +9,7 @@ from shadowloop.alerts.alert import Alert, Delivery
 
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 120.0
-_LONGEST_RETRY_AFTER_S = 3600.0
+LONGEST_RETRY_AFTER_S = 3600.0
 
 
 def next_group(
@@ -71,4 +71,4 @@ def after_attempt(
 
 def backoff_s(failures: int, retry_after_s: float) -> float:
     doubled = min(_FIRST_RETRY_S * 2.0 ** min(failures - 1, 20), _LONGEST_RETRY_S)
-    return max(doubled, min(retry_after_s, _LONGEST_RETRY_AFTER_S))
+    return max(doubled, min(retry_after_s, LONGEST_RETRY_AFTER_S))

@@ -74,6 +74,10 @@ def erase(
 
 
 def compact(
+    trust_clock: Annotated[
+        bool,
+        typer.Option("--trust-clock", help="Expire all that is due, even after a gap in time."),
+    ] = False,
     dry_run: _DryRun = False,
     as_json: _AsJson = False,
     store: StoreOption = DEFAULT_STORE,
@@ -86,10 +90,10 @@ def compact(
     derived = open_derived(store, config)
     before = retention.extent_of_facts(derived.store)
     if dry_run:
-        tally = retention.would_expire(derived)
+        tally = retention.would_expire(derived, trust_clock=trust_clock)
     else:
         with removing(derived) as remover:
-            tally = retention.expire(derived, remover)
+            tally = retention.expire(derived, remover, trust_clock=trust_clock)
         retention.compact(derived)
     after = retention.extent_of_facts(derived.store)
     if as_json:

@@ -160,6 +160,10 @@ class Following:
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
             if (now := (await asyncio.to_thread(derived.progress)).epoch) != epoch:
                 revision, epoch = 0, now
+            # The clock may have been set back since.
+            self._started_ns = min(self._started_ns, time.time_ns())
+            if since_us and since_us > time.time_ns() // 1000:
+                since_us = self._started_ns // 1000
             pending = await take(revision, since_us or self._started_ns // 1000)
             revision = max((row["revision"] for row in pending), default=revision)
 

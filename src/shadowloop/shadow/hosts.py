@@ -20,6 +20,7 @@ from shadowloop.records.runs import Finding
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
 from shadowloop.shadow.confinement.confined import Confined, start_confined, why_unavailable
 from shadowloop.shadow.unconfined import Unconfined, start_unconfined
+from shadowloop.store.scratch import scratch_folder
 
 _START_S = 120.0
 _GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
@@ -144,8 +145,7 @@ class _Host:
 
     def __init__(self) -> None:
         self._owned = contextlib.AsyncExitStack()
-        folder = tempfile.TemporaryDirectory(prefix="shadowloop-", ignore_cleanup_errors=True)
-        self._scratch = Path(self._owned.enter_context(folder)).resolve()
+        self._scratch = self._owned.enter_context(scratch_folder())
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
     @classmethod

@@ -5,7 +5,7 @@ A claim is durable before the call that it pays for, so a crash can waste money 
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -83,6 +83,8 @@ class Purse:
             days = {each: claims for each, claims in self._read(name).items() if each >= day - 1}
             claims, now_s = days.setdefault(day, {}), time.time()
             claims.pop(self._worker, None)
+            for worker, each in claims.items():  # or a clock set back would keep the dead alive
+                claims[worker] = replace(each, renewed_s=min(each.renewed_s, now_s))
             grant = granted(need, claims, now_s - _SILENT_RENEWALS * self.renew_s)
             if grant.usd:
                 claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s)

@@ -49,6 +49,9 @@ class DiskShelf:
         path = self.root / entry.name
         return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
 
+    def now_s(self) -> float:
+        return time.time()
+
     def age_s(self, folder: str) -> float:
         return time.time() - (self.root / folder).stat().st_mtime
 

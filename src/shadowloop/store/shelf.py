@@ -40,6 +40,9 @@ class Shelf(Protocol):
 
     def size(self, entry: Entry) -> int: ...
 
+    def now_s(self) -> float:
+        """By the clock of what holds the files."""
+
     def age_s(self, folder: str) -> float:
         """The time since an entry was last put in it."""
 

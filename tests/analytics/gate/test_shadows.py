@@ -1,4 +1,5 @@
 import json
+import time
 from dataclasses import replace
 
 import pytest
@@ -304,3 +305,12 @@ def test_a_fine_limit_is_not_rounded_to_zero(workspace):
     add_conversations(workspace, [[agreed(WRITE)]])
 
     assert says(gate(workspace), "the limit of 0.04%")
+
+
+def test_conversations_settle_though_their_senders_clock_is_far_ahead(workspace):
+    configure(workspace, "step")
+    add_conversations(workspace, [[agreed(WRITE)]] * 3, "step", start_s=100 * 365 * 24 * HOUR)
+
+    ruling = gate(workspace, after_s=time.time() - START_S + HOUR)
+
+    assert (ruling.conversations.settled, ruling.conversations.overdue) == (3, 0)

@@ -6,6 +6,7 @@ import pytest
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.collector.metrics.totals import TotalsReader
 from shadowloop.collector.removal import selection
+from shadowloop.collector.removal.clock import Period
 from shadowloop.collector.removal.remover import Tally, removing
 from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
@@ -95,7 +96,7 @@ def test_a_span_that_comes_after_the_choice_is_not_lost(workspace, add):
     *early, root = turn_spans("slow")
     add(40, facts_of(*early))
     with removing(workspace.derived) as remover:
-        choice = selection.choose_expired(workspace.derived, datetime.now(UTC))
+        choice = selection.choose_expired(workspace.derived, Period(*[datetime.now(UTC)] * 2))
         add(0, facts_of(root))
         remover.remove(choice, Tally())
 

@@ -27,7 +27,7 @@ def housekeeping(derived: Derived) -> Chores:
     It works beside the assembler, which answers its removals as it does those of `erase`.
     """
     keep = derived.config.store.keep
-    expire_at = 0.0
+    expired_s, pause_s = 0.0, 0.0
     settled: object = None
 
     def has_work() -> bool:
@@ -42,14 +42,14 @@ def housekeeping(derived: Derived) -> Chores:
         return False
 
     def one_look() -> float:
-        nonlocal expire_at
-        is_due = time.monotonic() >= expire_at
+        nonlocal expired_s, pause_s
+        is_due = abs(time.time() - expired_s) >= pause_s  # so that each jump of the clock is noted
         if (keep and is_due) or has_work():
             with contextlib.suppress(Timeout), removing(derived, wait=False) as remover:
                 if keep and is_due:
                     tally = expire(derived, remover, chores.stopping.is_set)
                     pause_s = min(keep.total_seconds() / _PASSES_IN_A_PERIOD, _LONGEST_PAUSE_S)
-                    expire_at = time.monotonic() + pause_s
+                    expired_s = time.time()
                     if tally.runs:
                         log.info("%s expired", counted(tally.runs, "run"))
         return derived.store.poll_s * _POLLS_BETWEEN_LOOKS

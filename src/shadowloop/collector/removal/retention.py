@@ -1,13 +1,13 @@
 """Remove the conversations that are older than `[store] keep`, and compact a store by hand."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from filelock import Timeout
 
 from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.clock import kept_period
 from shadowloop.collector.removal.remover import Remover, Tally, inspect
 from shadowloop.collector.removal.selection import choose_expired
 from shadowloop.store.folder import FACTS, Store
@@ -20,20 +20,25 @@ class Extent(NamedTuple):
 
 
 def expire(
-    derived: Derived, remover: Remover, is_stopping: Callable[[], bool] = lambda: False
+    derived: Derived,
+    remover: Remover,
+    is_stopping: Callable[[], bool] = lambda: False,
+    *,
+    trust_clock: bool = False,
 ) -> Tally:
     tally = Tally()
     if keep := derived.config.store.keep:
-        cutoff = datetime.now(UTC) - keep
-        while not is_stopping() and (choice := choose_expired(derived, cutoff)).order.traces:
+        period = kept_period(derived.store.shelf, keep, is_trusted=trust_clock, is_noted=True)
+        while not is_stopping() and (choice := choose_expired(derived, period)).order.traces:
             remover.remove(choice, tally)
     return tally
 
 
-def would_expire(derived: Derived) -> Tally:
+def would_expire(derived: Derived, *, trust_clock: bool = False) -> Tally:
     tally = Tally()
     if keep := derived.config.store.keep:
-        inspect(derived, choose_expired(derived, datetime.now(UTC) - keep, at_once=True), tally)
+        period = kept_period(derived.store.shelf, keep, is_trusted=trust_clock, is_noted=False)
+        inspect(derived, choose_expired(derived, period, at_once=True), tally)
     return tally
 
 

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from datetime import datetime
 from typing import TypeVar
 
 from shadowloop.analytics.queries import Connection, Row
 from shadowloop.assembly.assembler import when_current
 from shadowloop.assembly.derived import Derived
+from shadowloop.collector.removal.clock import Period
 from shadowloop.collector.removal.orders import Erasure, Order, order_for
 from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.records.errors import StoreError
@@ -49,12 +49,12 @@ def choose_erased(derived: Derived, asked: Erasure, *, is_first: bool = False) -
     return _read(derived, choose, (*_ORDER_TABLES, *WORD_TABLES))
 
 
-def choose_expired(derived: Derived, cutoff: datetime, *, at_once: bool = False) -> Choice:
+def choose_expired(derived: Derived, kept: Period, *, at_once: bool = False) -> Choice:
     """Of very many only the oldest, unless all are wanted `at_once`."""
     most = sys.maxsize if at_once else _MOST_TRACES_AT_A_TIME
 
     def choose(connection: Connection, known_to: Watermarks) -> Choice:
-        found = select(connection, "expired", cutoff=cutoff, most=most)
+        found = select(connection, "expired", cutoff=kept.cutoff, now=kept.now, most=most)
         order = order_for(connection, [row["trace_id"] for row in found], known_to)
         return Choice(order, select(connection, "conversations"))
 

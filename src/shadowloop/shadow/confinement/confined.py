@@ -22,6 +22,7 @@ from shadowloop.shadow.confinement.forwarding import Forwarding
 from shadowloop.shadow.confinement.launcher import landlock
 from shadowloop.shadow.confinement.launcher.protocol import LARGEST_MESSAGE, Endpoint, Plan, Rule
 from shadowloop.shadow.confinement.requirements import remedy, unsupported_system
+from shadowloop.store.scratch import scratch_folder
 
 _log = logging.getLogger(__name__)
 
@@ -188,9 +189,9 @@ def why_unavailable() -> str | None:
     if reason := unsupported_system():
         return reason
     # On its own thread, because the caller's may be running an event loop.
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+    with scratch_folder() as folder, ThreadPoolExecutor(1) as thread:
         try:
-            thread.submit(asyncio.run, _probe(Path(folder).resolve())).result()
+            thread.submit(asyncio.run, _probe(folder)).result()
         except ShadowloopError as error:
             return f"{error}. {remedy()}"
     return None

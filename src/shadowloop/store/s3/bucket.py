@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import IO, Any
 
@@ -93,9 +94,14 @@ class Bucket:
     def get(self, name: str) -> Iterator[Got]:
         with self._asking(name):
             answer = self._client.get_object(**self._key(name))
-            now = parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+            age = _date(answer) - answer["LastModified"]
             with closing(answer["Body"]) as body:
-                yield Got(body, _etag(answer), (now - answer["LastModified"]).total_seconds())
+                yield Got(body, _etag(answer), age.total_seconds())
+
+    def now_s(self) -> float:
+        with self._asking(""):
+            asked = {"Bucket": self._bucket, "Prefix": self._prefix, "MaxKeys": 1}
+            return _date(self._client.list_objects_v2(**asked)).timestamp()
 
     def put(self, name: str, body: bytes | IO[bytes]) -> str:
         """Returns the new object's etag."""
@@ -137,6 +143,10 @@ class Bucket:
             raise OSError(_ERRNOS.get(code, errno.EIO), reason, place) from None
         except (BotoCoreError, urllib3.exceptions.HTTPError) as error:
             raise OSError(errno.EIO, str(error), place) from None
+
+
+def _date(answer: dict[str, Any]) -> datetime:
+    return parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
 
 
 def _etag(described: dict[str, Any]) -> str:

@@ -90,6 +90,9 @@ class BucketShelf:
     def size(self, entry: Entry) -> int:
         return entry.size
 
+    def now_s(self) -> float:
+        return self._bucket.now_s()
+
     def age_s(self, folder: str) -> float:
         listed, _ = self._bucket.list(folder)
         return time.time() - max((each.changed_s for each in listed), default=0)

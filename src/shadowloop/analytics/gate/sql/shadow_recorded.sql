@@ -21,7 +21,10 @@ SELECT
     conversation_id IS NOT NULL AS can_continue,
     run_id = trace_id AS is_transcript,
     epoch(least(started_at, received_at)) AS began_s,
-    epoch(coalesce(ended_at, received_at)) AS active_s,
+    -- A sender whose clock runs ahead must not keep its conversations open.
+    least(
+        epoch(coalesce(ended_at, received_at)), epoch(received_at) + coalesce(duration_s, 0) + 60
+    ) AS active_s,
     complete AND steps > 0 AND coalesce(version, 'unversioned') = $mirrored AS can_be_mirrored,
     can_be_mirrored AND taken_steps IS NOT NULL AS is_taken,
     taken.* EXCLUDE (run_id)

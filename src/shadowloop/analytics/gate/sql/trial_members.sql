@@ -18,7 +18,10 @@ SELECT
     member.run_id, member.success, member.status, member.tool_calls, member.steps, member.cost_usd,
     member.conversation_id IS NOT NULL AS can_continue,
     epoch(least(member.started_at, member.received_at)) AS began_s,
-    epoch(coalesce(member.ended_at, member.received_at)) AS active_s
+    least(
+        epoch(coalesce(member.ended_at, member.received_at)),
+        epoch(member.received_at) + coalesce(member.duration_s, 0) + 60
+    ) AS active_s
 FROM recorded AS opening
 SEMI JOIN compared USING (run_id)
 JOIN recorded AS member

@@ -1,16 +1,20 @@
 -- About $most of the oldest traces that came before $cutoff, and that no later one keeps.
-WITH RECURSIVE old AS (
-    SELECT trace_id, received_at, names, conversations, conversations || dependents AS ties
+WITH RECURSIVE dated AS (
+    SELECT
+        trace_id, received_at, names, conversations, conversations || dependents AS ties, is_lasting,
+        -- Its sender's clock speaks for it too, in case that of its receiver was behind.
+        received_at >= $cutoff
+            OR began_ns // 1000 BETWEEN epoch_us($cutoff) AND epoch_us($now) AS is_young
     FROM stored.traces
-    WHERE received_at < $cutoff AND NOT is_lasting
+),
+old AS (
+    FROM dated WHERE NOT is_young AND NOT is_lasting
 ),
 old_names AS (
     SELECT trace_id, unnest(names) AS name, ties FROM old
 ),
 young_ties AS (
-    SELECT unnest(conversations || dependents) AS name
-    FROM stored.traces
-    WHERE received_at >= $cutoff
+    SELECT unnest(ties) AS name FROM dated WHERE is_young
 ),
 -- A trace can hold runs of several conversations, so one that is kept keeps others in turn.
 kept AS (
