@@ -8,7 +8,7 @@ import pytest
 from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 
-from shadowloop.collector import receiver
+from shadowloop.collector import admission
 from shadowloop.collector.server import collector
 from shadowloop.records.errors import StoreError
 from tests.support import otlp
@@ -90,7 +90,7 @@ def test_text_cut_inside_a_surrogate_pair_does_not_cost_the_batch(workspace, cli
 
 
 def test_a_refusal_is_a_status_that_names_the_cause(client):
-    too_big = bytes(receiver.MAX_REQUEST_BYTES + 1)
+    too_big = bytes(64 * 2**20 + 1)
     refusals = [
         (post(client, b"\xff\xff", PROTOBUF), 400, "not an OTLP export request"),
         (post(client, b"{"), 400, "not valid JSON"),
@@ -116,7 +116,7 @@ def test_overload_and_a_full_disk_ask_for_a_retry_that_then_works(workspace, cli
     body = encode(JSON, b"12345678")
     assert workspace.rows("FROM runs") == []
     for target, name, value, cause in [
-        (receiver, "MAX_BYTES_IN_FLIGHT", 10, "busy"),
+        (admission, "MOST_BYTES_IN_FLIGHT", 10, "busy"),
         (os, "fsync", full, "No space left"),
     ]:
         with monkeypatch.context() as patch:

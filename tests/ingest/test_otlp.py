@@ -84,7 +84,7 @@ def test_a_protobuf_span_is_kept_byte_for_byte_and_a_bad_one_spoils_no_other():
     batch = read_protobuf(field(1, field(2, field(2, not_utf8) + field(2, good))))
 
     assert [fact.body for fact in batch.facts()] == [good]
-    assert batch.rejected == {"the span is not valid protobuf": 1}
+    assert batch.rejected == {"the span is not valid protobuf, or is over 100 levels deep": 1}
 
 
 KEYS = st.sampled_from(

@@ -8,6 +8,7 @@ from google.protobuf import json_format
 from kafka import KafkaProducer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from shadowloop.collector.admission import Admission
 from shadowloop.collector.kafka.consumer import consuming
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.ingest.otlp_json import _with_base64_ids
@@ -108,6 +109,6 @@ def ingesting(workspace, settings, before_commit=None):
         ingest.before_commit = before_commit or ingest.before_commit
         with (
             Committer(ingest) as committer,
-            consuming(settings, committer, Masker(Privacy()), ingest.meters),
+            consuming(settings, committer, Masker(Privacy()), ingest.meters, Admission()),
         ):
             yield ingest

@@ -6,16 +6,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import grpc
+from google.rpc import code_pb2, error_details_pb2, status_pb2
 
 from shadowloop.collector.access.credentials import offered_token
 from shadowloop.collector.access.policy import Access, with_port
 from shadowloop.collector.access.refusals import RefusalLog, token_refusal
 from shadowloop.collector.access.tokens import Tokens
-from shadowloop.collector.intake import MAX_REQUEST_BYTES, answer_to, facts_of
+from shadowloop.collector.admission import Admission, Later, Share
+from shadowloop.collector.intake import answer_to, facts_of
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.ingest.otlp import SpanBatch, read_protobuf
 from shadowloop.ingest.otlp_logs import LogBatch
-from shadowloop.records.errors import InputError
+from shadowloop.records.capacity import MOST_REQUEST_BYTES
+from shadowloop.records.errors import InputError, TooLarge
+from shadowloop.records.facts import Fact
 from shadowloop.rules.masking import Masker
 from shadowloop.store.committer import Committer
 
@@ -29,13 +33,18 @@ _FINISH_S = 10
 
 @contextmanager
 def serving_grpc(
-    committer: Committer, masker: Masker, meters: Meters, access: Access, port: int
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
+    access: Access,
+    port: int,
 ) -> Iterator[int]:
     """Yields the port, which is a free one for 0."""
-    options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+    options = [("grpc.max_receive_message_length", MOST_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
     handlers = [
         grpc.method_handlers_generic_handler(
-            service, {"Export": _export(committer, masker, meters, kind)}
+            service, {"Export": _export(committer, masker, meters, admission, kind)}
         )
         for service, kind in _SERVICES.items()
     ]
@@ -82,19 +91,53 @@ class _Guard(grpc.ServerInterceptor):
         )
 
 
-def _export(committer: Committer, masker: Masker, meters: Meters, kind: type[SpanBatch]) -> Any:
+def _export(
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
+    kind: type[SpanBatch],
+) -> Any:
+    def parse(body: bytes, share: Share) -> tuple[list[Fact], SpanBatch]:
+        batch = read_protobuf(body, kind)
+        admission.trim(batch)
+        share.add_parsed(batch)
+        return facts_of(batch, body, masker), batch
+
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            batch = read_protobuf(body, kind)
-            meters.timed(committer.submit(facts_of(batch, body, masker))).result()
+            admission.check_rate()
+            with admission.share() as share:
+                share.grow_to(len(body))
+                facts, batch = admission.parser.submit(parse, body, share).result()
+                meters.timed(committer.submit(facts)).result()
+        except TooLarge as error:
+            meters.count_request("grpc", kind.kind, 413)
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except InputError as error:
             meters.count_request("grpc", kind.kind, 400)
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except Later as later:
+            meters.count_request("grpc", kind.kind, later.status)
+            context.set_trailing_metadata(_retry_info(later))
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(later))
         except OSError as error:
             meters.count_request("grpc", kind.kind, 503)
             context.abort(grpc.StatusCode.UNAVAILABLE, f"the store cannot be written: {error}")
+        admission.count_stored(batch)
         meters.count_request("grpc", kind.kind, 200)
         meters.count_spans(batch)
         return answer_to(batch).SerializeToString()
 
     return grpc.unary_unary_rpc_method_handler(export)
+
+
+def _retry_info(later: Later) -> tuple[tuple[str, bytes], ...]:
+    """OTLP has it in the status's details, and Python's exporter looks under a key of its own."""
+    retry = error_details_pb2.RetryInfo(retry_delay={"seconds": later.wait_s})
+    status = status_pb2.Status(code=code_pb2.UNAVAILABLE, message=str(later))
+    status.details.add().Pack(retry)
+    return (
+        ("grpc-status-details-bin", status.SerializeToString()),
+        ("google.rpc.retryinfo-bin", retry.SerializeToString()),
+    )

@@ -1,12 +1,15 @@
 """`import`: store some files' facts in one commit, so that all go in or none."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shadowloop.ingest.files import read_file
 from shadowloop.ingest.masked_facts import mask_facts, masker_for
+from shadowloop.records.capacity import MOST_OF_A_TRACE
+from shadowloop.records.errors import TooLarge
 from shadowloop.records.facts import Fact
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.words import counted
@@ -53,7 +56,7 @@ def import_files(
 
     def new_facts() -> Iterator[Fact]:
         for tally in tallies:
-            for fact in read_file(tally.path, agent, positions):
+            for fact in _within_limits(read_file(tally.path, agent, positions), tally.path):
                 if erased and erased.covers(fact.trace_id):
                     tally.erased += 1
                     continue
@@ -77,3 +80,15 @@ def import_files(
         writer.commit(masked(new_facts()))
         writer.compact()
     return tallies
+
+
+def _within_limits(facts: Iterator[Fact], path: Path) -> Iterator[Fact]:
+    counts: Counter[tuple[str, str]] = Counter()
+    for fact in facts:
+        if most := MOST_OF_A_TRACE.get(fact.kind):
+            counts[fact.kind, fact.trace_id] += 1
+            if counts[fact.kind, fact.trace_id] > most:
+                raise TooLarge(
+                    f"{path}: trace {fact.trace_id} has over {most:,} {fact.kind}s; take it out"
+                )
+        yield fact

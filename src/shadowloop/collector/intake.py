@@ -16,7 +16,6 @@ from shadowloop.rules.masking import Masker
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 64 * 2**20
 _MOST_REASONS = 10
 
 

@@ -5,7 +5,6 @@ import gzip
 import io
 import logging
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import orjson
 from google.protobuf import json_format
@@ -15,13 +14,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shadowloop.collector.intake import MAX_REQUEST_BYTES, answer_to, facts_of
+from shadowloop.collector.admission import Admission, Later, Share
+from shadowloop.collector.intake import answer_to, facts_of
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp import SpanBatch, read_protobuf
-from shadowloop.ingest.otlp_json import read_json
+from shadowloop.ingest.otlp_json import read_json_request
 from shadowloop.ingest.otlp_logs import LogBatch
-from shadowloop.records.errors import InputError
+from shadowloop.records.capacity import MOST_REQUEST_BYTES
+from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.facts import Fact
 from shadowloop.rules.masking import Masker
 from shadowloop.store.committer import Committer
@@ -30,7 +31,6 @@ from shadowloop.web.request_body import media_type, read_body
 log = logging.getLogger(__name__)
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
-MAX_BYTES_IN_FLIGHT = 128 * 2**20
 
 _RPC_CODES = {
     401: code_pb2.UNAUTHENTICATED,
@@ -38,39 +38,19 @@ _RPC_CODES = {
     404: code_pb2.UNIMPLEMENTED,
     405: code_pb2.UNIMPLEMENTED,
     413: code_pb2.RESOURCE_EXHAUSTED,
+    429: code_pb2.UNAVAILABLE,
     503: code_pb2.UNAVAILABLE,
 }
 
 
-class _Share:
-    """One request's part of the bytes that the receiver holds."""
-
-    def __init__(self, held: dict["_Share", int]) -> None:
-        self._held = held
-
-    def grow_to(self, size: int) -> None:
-        if size > MAX_REQUEST_BYTES:
-            limit = MAX_REQUEST_BYTES // 2**20
-            raise HTTPException(
-                413, f"the request is over {limit} MiB, decompressed; send smaller batches"
-            )
-        self._held[self] = size
-        if sum(self._held.copy().values()) > MAX_BYTES_IN_FLIGHT:
-            self.release()
-            raise HTTPException(503, "the collector is busy")
-
-    def release(self) -> None:
-        self._held.pop(self, None)
-
-
 class Receiver:
-    def __init__(self, committer: Committer, masker: Masker, meters: Meters) -> None:
+    def __init__(
+        self, committer: Committer, masker: Masker, meters: Meters, admission: Admission
+    ) -> None:
         self._meters = meters
         self._masker = masker
         self._committer = committer
-        self._held: dict[_Share, int] = {}
-        # Parsing holds the interpreter, so more threads would only use more memory.
-        self._parser = ThreadPoolExecutor(1, thread_name_prefix="parser")
+        self._admission = admission
 
     async def traces(self, request: Request) -> Response:
         return await self._receive(request, SpanBatch)
@@ -84,26 +64,45 @@ class Receiver:
         return response
 
     async def _answer(self, request: Request, kind: type[SpanBatch]) -> Response:
-        share = _Share(self._held)
         try:
             content_type = media_type(request)
             if content_type not in (PROTOBUF, JSON):
                 raise HTTPException(415, f"Content-Type must be {PROTOBUF} or {JSON}")
-            body = await read_body(request, share.grow_to)
             encoding = request.headers.get("content-encoding", "").strip().lower()
-            parsing = self._parser.submit(
-                _parse, body, encoding, content_type, kind, share, self._masker
-            )
-            facts, batch = await asyncio.wrap_future(parsing)
-            await self._store(facts)
+            self._admission.check_rate()
+            with self._admission.share() as share:
+                body = await read_body(request, share.grow_to)
+                parsing = self._admission.parser.submit(
+                    self._parse, body, encoding, content_type, kind, share
+                )
+                del body
+                facts, batch = await asyncio.wrap_future(parsing)
+                await self._store(facts)
         except InputError as error:
-            return refuse(request, 400, str(error))
+            return refuse(request, 413 if isinstance(error, TooLarge) else 400, str(error))
+        except Later as later:
+            return refuse(request, later.status, str(later), later.wait_s)
         except HTTPException as refusal:
             return refuse(request, refusal.status_code, refusal.detail)
-        finally:
-            share.release()
+        self._admission.count_stored(batch)
         self._meters.count_spans(batch)
         return _respond(request, 200, answer_to(batch))
+
+    def _parse(
+        self, body: bytes, encoding: str, content_type: str, kind: type[SpanBatch], share: Share
+    ) -> tuple[list[Fact], SpanBatch]:
+        body = _decompress(body, encoding)
+        share.grow_to(len(body))
+        try:
+            if content_type == PROTOBUF:
+                batch = read_protobuf(body, kind)
+            else:
+                batch = read_json_request(load_json(body or b"{}"), kind)
+        except orjson.JSONDecodeError as error:
+            raise InputError(f"the body is not valid JSON: {error}") from None
+        self._admission.trim(batch)
+        share.add_parsed(batch)
+        return facts_of(batch, body, self._masker), batch
 
     async def _store(self, facts: list[Fact]) -> None:
         try:
@@ -115,11 +114,11 @@ class Receiver:
             ) from None
 
 
-def refuse(request: Request, status: int, message: str) -> Response:
+def refuse(request: Request, status: int, message: str, wait_s: int = 1) -> Response:
     code = _RPC_CODES.get(status, code_pb2.INVALID_ARGUMENT)
     response = _respond(request, status, status_pb2.Status(code=code, message=message))
-    if status == 503:
-        response.headers["Retry-After"] = "1"
+    if status in (429, 503):
+        response.headers["Retry-After"] = str(wait_s)
     return response
 
 
@@ -129,35 +128,15 @@ def _respond(request: Request, status: int, message: Message) -> Response:
     return Response(json_format.MessageToJson(message, indent=None), status, media_type=JSON)
 
 
-def _parse(
-    body: bytes,
-    encoding: str,
-    content_type: str,
-    kind: type[SpanBatch],
-    share: _Share,
-    masker: Masker,
-) -> tuple[list[Fact], SpanBatch]:
-    body = _decompress(body, encoding)
-    share.grow_to(len(body))
-    try:
-        if content_type == PROTOBUF:
-            batch = read_protobuf(body, kind)
-        else:
-            batch = read_json(load_json(body or b"{}"), kind=kind)
-    except orjson.JSONDecodeError as error:
-        raise InputError(f"the body is not valid JSON: {error}") from None
-    return facts_of(batch, body, masker), batch
-
-
 def _decompress(body: bytes, encoding: str) -> bytes:
     """Stops one byte past the limit, however much more the body would unpack to."""
     try:
         if encoding == "gzip":
-            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_REQUEST_BYTES + 1)
+            return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MOST_REQUEST_BYTES + 1)
         if encoding == "deflate":
             inflater = zlib.decompressobj()
-            plain = inflater.decompress(body, MAX_REQUEST_BYTES + 1)
-            if not inflater.eof and len(plain) <= MAX_REQUEST_BYTES:
+            plain = inflater.decompress(body, MOST_REQUEST_BYTES + 1)
+            if not inflater.eof and len(plain) <= MOST_REQUEST_BYTES:
                 raise EOFError("it ends early")
             return plain
     except (OSError, EOFError, zlib.error) as error:

@@ -15,6 +15,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.collector.access.guard import PROBES, Guard
 from shadowloop.collector.access.policy import LOCAL, Access
 from shadowloop.collector.access.refusals import RefusalLog
+from shadowloop.collector.admission import Admission
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.metrics.endpoint import Metrics
 from shadowloop.collector.metrics.meters import Meters
@@ -80,7 +81,8 @@ def collector(
         if "shadow" in roles:
             parts.enter_context(shadows)
         if "ingest" in roles:
-            _ingest(parts, app, committer, masker, meters, access, grpc_port, kafka)
+            admission = Admission(derived.config.store)
+            _ingest(parts, app, committer, masker, meters, admission, access, grpc_port, kafka)
         if "web" in roles:
             _web(app, derived, committer)
 
@@ -108,13 +110,14 @@ def _ingest(
     committer: Committer,
     masker: Masker,
     meters: Meters,
+    admission: Admission,
     access: Access,
     grpc_port: int | None,
     kafka: KafkaSettings | None,
 ) -> None:
     from shadowloop.collector.decision_route import decision_route
 
-    receiver = Receiver(committer, masker, meters)
+    receiver = Receiver(committer, masker, meters, admission)
     app.router.routes[:0] = [
         Route("/v1/traces", receiver.traces, methods=["POST"]),
         Route("/v1/logs", receiver.logs, methods=["POST"]),
@@ -123,12 +126,14 @@ def _ingest(
     if grpc_port is not None:
         from shadowloop.collector.grpc_receiver import serving_grpc
 
-        bound = parts.enter_context(serving_grpc(committer, masker, meters, access, grpc_port))
+        bound = parts.enter_context(
+            serving_grpc(committer, masker, meters, admission, access, grpc_port)
+        )
         log.info("Listening for gRPC on port %d", bound)
     if kafka is not None:
         from shadowloop.collector.kafka.consumer import consuming
 
-        parts.enter_context(consuming(kafka, committer, masker, meters))
+        parts.enter_context(consuming(kafka, committer, masker, meters, admission))
 
 
 def _web(app: Starlette, derived: Derived, committer: Committer) -> None:

@@ -4,8 +4,9 @@ import tomllib
 from pathlib import Path
 
 from shadowloop.ingest.user_code import with_user_code
+from shadowloop.records.capacity import MIB, MOST_CONFIG_BYTES
 from shadowloop.records.config import Config, parse_config
-from shadowloop.records.errors import InputError
+from shadowloop.records.errors import InputError, TooLarge
 
 DEFAULT_PATH = Path("shadowloop.toml")
 
@@ -16,7 +17,11 @@ def load_config(path: Path | None) -> Config:
         return Config()
     path = path or DEFAULT_PATH
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MOST_CONFIG_BYTES + 1)
+        if len(text) > MOST_CONFIG_BYTES:
+            raise TooLarge(f"{path}: it is over {MOST_CONFIG_BYTES // MIB} MiB")
+        table = tomllib.loads(text)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

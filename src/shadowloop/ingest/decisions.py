@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.records import attributes
+from shadowloop.records.capacity import MIB
 from shadowloop.records.decisions import CORRECTION, TIMES, Action, Decision
 from shadowloop.records.errors import InputError
 from shadowloop.records.validation import explain
@@ -60,7 +61,13 @@ class Entry(BaseModel):
     def _arguments_have_a_tool(self) -> "Entry":
         if not self.tool and self.arguments not in (None, "{}"):
             raise ValueError('there are arguments, but "tool" is empty')
+        if self.size > MIB:
+            raise ValueError('the tool and its arguments, "times" over, take more than 1 MiB')
         return self
+
+    @property
+    def size(self) -> int:
+        return self.times * (len(self.tool or "") + len(self.arguments or ""))
 
 
 def read_entry(document: object) -> Entry:

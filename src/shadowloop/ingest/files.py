@@ -14,10 +14,10 @@ from shadowloop.ingest.decisions_csv import read_csv
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp_json import read_json, signal_of
 from shadowloop.ingest.transcripts import DEFAULT_AGENT, read_transcript
-from shadowloop.records.errors import InputError
+from shadowloop.records.capacity import MIB, MOST_DOCUMENT_BYTES, MOST_DOCUMENT_JSON_VALUES
+from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.facts import Fact
 
-MAX_DOCUMENT_BYTES = 256 * 2**20
 _CSV_SUFFIXES = (".csv", ".tsv")
 
 
@@ -41,9 +41,9 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
 
 
 def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
-    data = file.read(MAX_DOCUMENT_BYTES + 1)
-    if len(data) > MAX_DOCUMENT_BYTES:
-        raise InputError(f"is over {MAX_DOCUMENT_BYTES // 2**20} MiB; split it between cases")
+    data = file.read(MOST_DOCUMENT_BYTES + 1)
+    if len(data) > MOST_DOCUMENT_BYTES:
+        raise InputError(f"is over {MOST_DOCUMENT_BYTES // MIB} MiB; split it between cases")
     return [decision.as_fact() for decision in read_csv(data, agent or DEFAULT_AGENT)]
 
 
@@ -62,7 +62,7 @@ def _facts(document: object, place: str, agent: str | None, positions: Iterator[
 def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
     first = True
     for number in itertools.count(1):
-        line = file.readline(MAX_DOCUMENT_BYTES + 1)
+        line = file.readline(MOST_DOCUMENT_BYTES + 1)
         if not line:
             return
         # Files that were joined end to end have a byte-order mark in the middle.
@@ -70,7 +70,7 @@ def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
         if not text.strip():
             continue
         if first and text.rstrip().endswith((b"{", b"[", b",")):  # one document, not lines
-            text += file.read(MAX_DOCUMENT_BYTES)
+            text += file.read(MOST_DOCUMENT_BYTES)
         first = False
         document = _parse(text, number)
         if isinstance(document, list):
@@ -81,14 +81,16 @@ def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
 
 
 def _parse(text: bytes, first_line: int) -> object:
-    if len(text) > MAX_DOCUMENT_BYTES:
+    if len(text) > MOST_DOCUMENT_BYTES:
         raise InputError(
-            f"line {first_line}: one JSON value is over {MAX_DOCUMENT_BYTES // 2**20} MiB; "
+            f"line {first_line}: one JSON value is over {MOST_DOCUMENT_BYTES // MIB} MiB; "
             "write a run, or a batch of spans, on each line"
         )
     try:
         text.decode()
-        return load_json(text.rstrip())
+        return load_json(text.rstrip(), MOST_DOCUMENT_JSON_VALUES)
+    except TooLarge as error:
+        raise InputError(f"line {first_line}: {error}") from None
     except UnicodeDecodeError as error:
         line = first_line + text.count(b"\n", 0, error.start)
         raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None

@@ -1,8 +1,9 @@
 """OTLP trace requests in protobuf to facts, span by span so that a bad one spoils no other."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, ClassVar
 
 from google.protobuf import message_factory, text_format
@@ -14,6 +15,7 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
 from shadowloop.ingest.decisions import read_span
+from shadowloop.ingest.sizes import SMALL_SPAN_BYTES, check_protobuf, excess_of
 from shadowloop.records import attributes
 from shadowloop.records.decisions import DECISION_SPAN
 from shadowloop.records.errors import InputError
@@ -60,6 +62,15 @@ class SpanBatch:
     _conversations: dict[str, str] = field(default_factory=dict)
     _decisions: list[Fact] = field(default_factory=list)
 
+    def read(self, body: bytes, envelope: bytes) -> None:
+        if len(body) > SMALL_SPAN_BYTES and (excess := excess_of(body, self.message.DESCRIPTOR)):
+            self.rejected[f"the {self.kind} is too large: {excess}"] += 1
+            return
+        try:
+            self.add(self.message.FromString(body), body, envelope)
+        except DecodeError:
+            self.rejected[f"the {self.kind} is not valid protobuf, or is over 100 levels deep"] += 1
+
     def add(self, span: Span, /, body: bytes, envelope: bytes) -> None:
         if reason := _fault(span):
             self.rejected[reason] += 1
@@ -79,6 +90,14 @@ class SpanBatch:
     def accepted(self) -> int:
         return len(self._entries) + len(self._decisions)
 
+    def by_trace(self) -> Counter[str]:
+        return Counter(map(itemgetter(0), self._entries))
+
+    def refuse(self, trace_ids: Container[str], reason: str) -> None:
+        before = len(self._entries)
+        self._entries = [entry for entry in self._entries if entry[0] not in trace_ids]
+        self.rejected[reason] += before - len(self._entries)
+
     def facts(self) -> list[Fact]:
         groups = self._conversations
         return self._decisions + [
@@ -96,14 +115,12 @@ class SpanBatch:
 
 
 def read_protobuf(request: bytes, kind: type[SpanBatch] = SpanBatch) -> SpanBatch:
+    check_protobuf(request)
     batch = kind()
     try:
         for envelope, bodies in _scopes(_ShallowRequest.FromString(request)):
             for body in bodies:
-                try:
-                    batch.add(kind.message.FromString(body), body, envelope)
-                except DecodeError:
-                    batch.rejected[f"the {kind.kind} is not valid protobuf"] += 1
+                batch.read(body, envelope)
     except DecodeError:
         raise InputError("the body is not an OTLP export request in protobuf") from None
     return batch

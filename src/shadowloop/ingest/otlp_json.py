@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import json_format
@@ -10,8 +11,11 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans
 
 from shadowloop.ingest.otlp import SpanBatch
 from shadowloop.ingest.otlp_logs import LogBatch
+from shadowloop.ingest.sizes import check_entries, check_envelope
 from shadowloop.records import attributes
 from shadowloop.records.errors import InputError
+
+_Object = dict[str, Any]
 
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _HEX = re.compile(r"(?:[0-9a-fA-F]{2})+")
@@ -27,49 +31,70 @@ def signal_of(document: object) -> type[SpanBatch] | None:
     )
 
 
+def read_json_request(document: object, kind: type[SpanBatch]) -> SpanBatch:
+    """Unlike a file, a request has a limit on its spans."""
+    check_entries(sum(len(entries) for _, _, entries in _scopes(document, kind)))
+    return read_json(document, kind=kind)
+
+
 def read_json(
     document: object, agent: str | None = None, kind: type[SpanBatch] = SpanBatch
 ) -> SpanBatch:
     """`agent` is kept with the resource, for runs whose spans name none."""
-    resources, scopes, entries = kind.json_keys
-    if not isinstance(document, dict):
-        raise InputError(f'expected a JSON object with "{resources[0]}"')
-    batch = kind()
-    for resource_spans in _objects(document, *resources):
-        for scope_spans in _objects(resource_spans, *scopes):
-            envelope = _envelope(resource_spans, scope_spans, agent)
-            for raw in _list(scope_spans, *entries):
-                try:
-                    body = _encode(_with_base64_ids(raw), kind.message())
-                    batch.add(kind.message.FromString(body), body, envelope)
-                except _MALFORMED as error:
-                    batch.rejected[f"the {kind.kind} is malformed: {str(error)[:200]}"] += 1
+    batch, envelopes = kind(), 0
+    last, resource = None, b""
+    for resource_spans, scope_spans, entries in _scopes(document, kind):
+        if resource_spans is not last:
+            last, resource = resource_spans, _resource(resource_spans, agent)
+        envelope = resource + _scope(scope_spans)  # joined, two messages are read as one
+        envelopes += len(envelope)
+        check_envelope(len(envelope), envelopes)
+        for raw in entries:
+            try:
+                batch.read(_encode(_with_base64_ids(raw), kind.message()), envelope)
+            except _MALFORMED as error:
+                batch.rejected[f"the {kind.kind} is malformed: {str(error)[:200]}"] += 1
     return batch
 
 
-def _envelope(
-    resource_spans: dict[str, Any], scope_spans: dict[str, Any], agent: str | None
-) -> bytes:
+def _scopes(
+    document: object, kind: type[SpanBatch]
+) -> Iterator[tuple[_Object, _Object, list[Any]]]:
+    """Each scope that has entries, with its resource."""
+    resources, scopes, entries = kind.json_keys
+    if not isinstance(document, dict):
+        raise InputError(f'expected a JSON object with "{resources[0]}"')
+    for resource_spans in _objects(document, *resources):
+        for scope_spans in _objects(resource_spans, *scopes):
+            if listed := _list(scope_spans, *entries):
+                yield resource_spans, scope_spans, listed
+
+
+def _resource(resource_spans: _Object, agent: str | None) -> bytes:
+    part = _envelope_part({key: resource_spans.get(key) for key in ("resource", "schemaUrl")})
+    if agent:
+        part.resource.attributes.add(key=attributes.IMPORTED_AGENT).value.string_value = agent
+    return part.SerializeToString()
+
+
+def _scope(scope_spans: _Object) -> bytes:
     scope = scope_spans.get("scope") or scope_spans.get("instrumentationLibrary")
-    envelope = {
-        "resource": resource_spans.get("resource"),
-        "schemaUrl": resource_spans.get("schemaUrl"),
-        "scopeSpans": [{"scope": scope, "schemaUrl": scope_spans.get("schemaUrl")}],
-    }
+    scopes = [{"scope": scope, "schemaUrl": scope_spans.get("schemaUrl")}]
+    return _envelope_part({"scopeSpans": scopes}).SerializeToString()
+
+
+def _envelope_part(raw: _Object) -> ResourceSpans:
     try:
-        parsed = ResourceSpans.FromString(_encode(envelope, ResourceSpans()))
+        return ResourceSpans.FromString(_encode(raw, ResourceSpans()))
     except _MALFORMED as error:
         raise InputError(f"a resource or scope is malformed: {str(error)[:200]}") from None
-    if agent:
-        parsed.resource.attributes.add(key=attributes.IMPORTED_AGENT).value.string_value = agent
-    return parsed.SerializeToString()
 
 
-def _encode(raw: dict[str, Any], message: Message) -> bytes:
+def _encode(raw: _Object, message: Message) -> bytes:
     return json_format.ParseDict(raw, message, ignore_unknown_fields=True).SerializeToString()
 
 
-def _with_base64_ids(raw: object) -> dict[str, Any]:
+def _with_base64_ids(raw: object) -> _Object:
     """The specification writes ids in hex. Base64 of 8 or 16 bytes ends in `=`, so is never hex."""
     if not isinstance(raw, dict):
         raise TypeError("expected an object")
@@ -82,14 +107,14 @@ def _with_base64_ids(raw: object) -> dict[str, Any]:
     return converted
 
 
-def _list(parent: dict[str, Any], *keys: str) -> list[Any]:
+def _list(parent: _Object, *keys: str) -> list[Any]:
     key = next((key for key in keys if parent.get(key) is not None), None)
     if key is not None and not isinstance(parent[key], list):
         raise InputError(f'"{key}" must be a list')
     return parent[key] if key else []
 
 
-def _objects(parent: dict[str, Any], *keys: str) -> list[dict[str, Any]]:
+def _objects(parent: _Object, *keys: str) -> list[_Object]:
     entries = _list(parent, *keys)
     if not all(isinstance(entry, dict) for entry in entries):
         raise InputError(f'each entry of "{keys[0]}" must be an object')

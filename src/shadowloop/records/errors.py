@@ -9,6 +9,10 @@ class InputError(ShadowloopError):
     """A file, request, query or setting is not acceptable."""
 
 
+class TooLarge(InputError):
+    """It is past a limit of size, which the text names."""
+
+
 class StoreError(ShadowloopError):
     """The store is missing, damaged, or held by another process."""
 

@@ -45,4 +45,5 @@ class Fact(NamedTuple):
 
 
 def split_body(body: bytes) -> list[bytes]:
-    return body.split(SEPARATOR)
+    """Messages are longer than 32 bytes. More pieces than that allows would only cost memory."""
+    return body.split(SEPARATOR, 16 + len(body) // 32)

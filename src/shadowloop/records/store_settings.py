@@ -1,9 +1,9 @@
-"""How long the store keeps what it was told."""
+"""How fast the store takes facts, and how long it keeps them."""
 
 import re
 from datetime import timedelta
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from shadowloop.records.config_table import Table
 from shadowloop.records.durations import read_duration
@@ -20,6 +20,7 @@ class StoreSettings(Table):
     """Without `keep`, nothing expires."""
 
     keep: timedelta | None = None
+    max_spans_per_second: int = Field(default=100_000, ge=1)  # for each process
 
     @field_validator("keep", mode="before")
     @classmethod

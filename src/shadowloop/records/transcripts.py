@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from shadowloop.records.capacity import MOST_MESSAGES
 from shadowloop.records.runs import Source
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -78,7 +79,7 @@ class TranscriptMessage(_Entry):
 
 
 class Transcript(_Entry):
-    messages: list[TranscriptMessage]
+    messages: Annotated[list[TranscriptMessage], Field(max_length=MOST_MESSAGES, fail_fast=True)]
     agent: str | None = None
     version: str | None = None
     case: str | None = None

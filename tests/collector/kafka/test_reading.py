@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shadowloop.collector.kafka import reading
 from shadowloop.collector.kafka.reading import read_message
 from shadowloop.collector.kafka.survey import lag
 from shadowloop.ingest.otlp import SpanBatch
 from shadowloop.records.errors import InputError
-from tests.support import otlp
+from tests.support import otlp, wire
 from tests.support.kafka_ingest import as_json, as_protobuf, run_span
 
 
@@ -45,10 +44,12 @@ def test_poison_has_a_cause(body, cause):
         read_message(body, SpanBatch)
 
 
-def test_a_message_has_the_receivers_limit(monkeypatch):
-    monkeypatch.setattr(reading, "MAX_REQUEST_BYTES", 2**20)
-    with pytest.raises(InputError, match="over 1 MiB"):
-        read_message(as_protobuf(run_span(0, note="x" * 2**20)), SpanBatch)
+def test_a_message_has_the_receivers_limits():
+    with pytest.raises(InputError, match="over 64 MiB"):
+        read_message(bytes(64 * 2**20 + 1), SpanBatch)
+    for body in (wire.request(b"\x12\x00" * 50_001), as_json(*[{}] * 50_001)):
+        with pytest.raises(InputError, match="over 50,000 spans"):
+            read_message(body, SpanBatch)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

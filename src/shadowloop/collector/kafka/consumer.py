@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 
 from kafka.errors import KafkaError
 
+from shadowloop.collector.admission import Admission
 from shadowloop.collector.intake import facts_of
 from shadowloop.collector.kafka.dead_letters import DeadLetter, DeadLetterTopic
 from shadowloop.collector.kafka.gauges import DEAD_LETTER, STORED, KafkaGauges
@@ -19,6 +21,7 @@ from shadowloop.collector.kafka.trouble import Trouble
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.ingest.otlp import SpanBatch
 from shadowloop.ingest.otlp_logs import LogBatch
+from shadowloop.records.capacity import MOST_REQUEST_SPANS
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
 from shadowloop.records.kafka_settings import KafkaSettings
@@ -35,14 +38,18 @@ _LONGEST_CAUSE = 500
 
 @contextmanager
 def consuming(
-    settings: KafkaSettings, committer: Committer, masker: Masker, meters: Meters
+    settings: KafkaSettings,
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
 ) -> Iterator[None]:
     """Waits for no broker and no topic: their absence is logged, and shows in the metrics."""
     check_tls_files(settings)
     stop, connections = threading.Event(), Trouble()
     gauges = KafkaGauges(meters.registry, (settings.topic, settings.logs_topic))
     survey = Survey(settings, gauges, connections, stop)
-    consumer = _Consumer(settings, committer, masker, meters, gauges, connections, stop)
+    consumer = _Consumer(settings, committer, masker, meters, admission, gauges, connections, stop)
     threading.Thread(target=survey.run, name="kafka-survey", daemon=True).start()
     thread = threading.Thread(target=consumer.run, args=(survey,), name="kafka", daemon=True)
     thread.start()
@@ -64,6 +71,7 @@ class _Consumer:
         committer: Committer,
         masker: Masker,
         meters: Meters,
+        admission: Admission,
         gauges: KafkaGauges,
         connections: Trouble,
         stop: threading.Event,
@@ -72,6 +80,7 @@ class _Consumer:
         self._committer = committer
         self._masker = masker
         self._meters = meters
+        self._admission = admission
         self._gauges = gauges
         self._connections = connections
         self._stop = stop
@@ -99,12 +108,16 @@ class _Consumer:
         with closing(Member(self._settings, self._gauges, self._connections.note)) as member:
             member.join(topics)
             while survey.topics == topics and not self._stop.is_set():
-                if messages := member.take():
-                    self._settle(member, messages)
+                waiting = deque(member.take())
+                while waiting:
+                    self._settle(member, waiting)
                 member.commit()
 
-    def _settle(self, member: Member, messages: Sequence[Message]) -> None:
-        facts, batches, letters = self._read(messages)
+    def _settle(self, member: Member, waiting: deque[Message]) -> None:
+        """The first of these messages, up to about as many spans as a request may have."""
+        while self._admission.wait_s():
+            self._hold(member)
+        messages, facts, batches, letters = self._read(waiting)
         if facts:
             self._insist(member, lambda: self._store(member, facts))
         if letters:
@@ -112,26 +125,30 @@ class _Consumer:
         self._trouble.over("Kafka's messages are being stored again")
         for batch in batches:
             self._meters.count_spans(batch)
+            self._admission.count_stored(batch)
         dead = {id(letter.message) for letter in letters}
         for message in messages:
             member.settle(message, DEAD_LETTER if id(message) in dead else STORED)
 
     def _read(
-        self, messages: Sequence[Message]
-    ) -> tuple[list[Fact], list[SpanBatch], list[DeadLetter]]:
-        facts, batches, letters = [], [], []
-        for message in messages:
+        self, waiting: deque[Message]
+    ) -> tuple[list[Message], list[Fact], list[SpanBatch], list[DeadLetter]]:
+        facts: list[Fact] = []
+        messages, batches, letters = [], [], []
+        while waiting and len(facts) < MOST_REQUEST_SPANS:
+            messages.append(message := waiting.popleft())
             body = message.value or b""
             kind = LogBatch if message.topic == self._settings.logs_topic else SpanBatch
             try:
                 batch = read_message(body, kind)
+                self._admission.trim(batch)
                 facts += facts_of(batch, body, self._masker)
                 batches.append(batch)
             except Exception as error:  # noqa: BLE001 (it would fail again, and stop its partition)
                 cause = str(error) if isinstance(error, InputError) else repr(error)
                 letters.append(DeadLetter(message, self._masker.text(cause)[:_LONGEST_CAUSE]))
                 facts.append(letters[-1].as_fact())
-        return facts, batches, letters
+        return messages, facts, batches, letters
 
     def _insist(self, member: Member, attempt: Callable[[], str | None]) -> None:
         """`attempt` returns why it failed. Meanwhile the group keeps us, and nothing is taken."""

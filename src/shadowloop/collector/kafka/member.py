@@ -14,8 +14,8 @@ from kafka import (
     errors,
 )
 
-from shadowloop.collector.intake import MAX_REQUEST_BYTES
 from shadowloop.collector.kafka.gauges import KafkaGauges
+from shadowloop.records.capacity import MOST_REQUEST_BYTES
 from shadowloop.records.kafka_settings import KafkaSettings
 from shadowloop.sdk.kafka.clients import Report, connect
 
@@ -36,7 +36,7 @@ OPTIONS = {
     "max_poll_records": 32,
     "fetch_max_bytes": 8 * 2**20,
     "max_partition_fetch_bytes": 2 * 2**20,
-    "receive_message_max_bytes": 2 * MAX_REQUEST_BYTES,
+    "receive_message_max_bytes": 2 * MOST_REQUEST_BYTES,
     "session_timeout_ms": 10_000,
     "heartbeat_interval_ms": 1_000,
     "max_poll_interval_ms": 60_000,

@@ -5,10 +5,10 @@ import re
 
 import orjson
 
-from shadowloop.collector.intake import MAX_REQUEST_BYTES
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.ingest.otlp import SpanBatch, read_protobuf
-from shadowloop.ingest.otlp_json import read_json, signal_of
+from shadowloop.ingest.otlp_json import read_json_request, signal_of
+from shadowloop.ingest.sizes import check_bytes
 from shadowloop.records.errors import InputError
 
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
@@ -17,8 +17,7 @@ _FIRST_FIELD = b"\n"  # how every request begins in protobuf
 
 def read_message(body: bytes, kind: type[SpanBatch]) -> SpanBatch:
     """`kind` is what its topic holds. Raises `InputError` where nothing of it can be used."""
-    if len(body) > MAX_REQUEST_BYTES:
-        raise InputError(f"the message is over {MAX_REQUEST_BYTES // 2**20} MiB")
+    check_bytes(len(body))
     batch = _from_json(body, kind) if _JSON_OBJECT.match(body) else _from_protobuf(body, kind)
     if batch.kind == "span" and batch.rejected and not batch.accepted:
         [(reason, _)] = batch.rejected.most_common(1)
@@ -36,7 +35,7 @@ def _from_json(body: bytes, kind: type[SpanBatch]) -> SpanBatch:
     signal = signal_of(document)
     if document and signal is None:
         raise InputError(f'the body is JSON without "{kind.json_keys[0][0]}"')
-    return read_json(document, kind=signal or kind)
+    return read_json_request(document, signal or kind)
 
 
 def _from_protobuf(body: bytes, kind: type[SpanBatch]) -> SpanBatch:

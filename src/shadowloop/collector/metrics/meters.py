@@ -15,7 +15,7 @@ _ROUTES = (
     *itertools.product(("http", "grpc"), ("span", "log")),
     ("http", "decision"),
 )
-_RESULTS = {200: "accepted", 400: "invalid", 413: "too_large", 503: "unavailable"}
+_RESULTS = {200: "accepted", 400: "invalid", 413: "too_large", 429: "too_fast", 503: "unavailable"}
 _COMMIT_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 
 
