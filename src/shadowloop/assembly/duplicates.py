@@ -18,12 +18,15 @@ def once_each(
     outermost = []
     for span in known:
         outer = holder(span)
-        if outer is not None and _is_same_kind(outer, span):
+        if outer and type(outer.seen) is type(span.seen) and _is_same_call(outer, span):
             inner[outer.span_id].append(span)
         else:
             outermost.append(span)
     calls = [call for span in outermost for call in _calls_within(span, inner)] if inner else known
-    return _without_twin_tools(_without_twins(sorted(calls, key=lambda span: span.order)))
+    if inner:
+        calls = sorted(calls, key=lambda span: span.order)
+    has_one_source = len({(span.scope, span.dialect) for span in calls}) == 1
+    return list(calls) if has_one_source else _without_twin_tools(_without_twins(calls))
 
 
 def _without_twin_tools(spans: list[Observation]) -> list[Observation]:
@@ -47,13 +50,12 @@ def _without_twin_tools(spans: list[Observation]) -> list[Observation]:
     return [span for span in spans if span.span_id not in twins] if twins else spans
 
 
-def _is_same_kind(outer: Observation, inner: Observation) -> bool:
+def _is_same_call(outer: Observation, inner: Observation) -> bool:
+    """The two are of one kind."""
     if isinstance(outer.seen, ToolSeen) and isinstance(inner.seen, ToolSeen):
         same_source = outer.source == inner.source  # then the tool really did call itself
         return outer.seen.tool == inner.seen.tool and not same_source
-    return type(outer.seen) is type(inner.seen) and isinstance(
-        inner.seen, (ModelSeen, SideCallSeen)
-    )
+    return isinstance(inner.seen, (ModelSeen, SideCallSeen))
 
 
 def _calls_within(top: Observation, inner: dict[str, list[Observation]]) -> list[Observation]:
@@ -73,7 +75,7 @@ def _calls_within(top: Observation, inner: dict[str, list[Observation]]) -> list
     return calls
 
 
-def _without_twins(spans: list[Observation]) -> list[Observation]:
+def _without_twins(spans: Sequence[Observation]) -> list[Observation]:
     """Two sources that time overlapping calls with the same outcome have recorded one call."""
     kept: list[Observation] = []
     unpaired: list[int] = []

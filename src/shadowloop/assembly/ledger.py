@@ -1,9 +1,8 @@
 """Join what a model asked for, what was executed, and the result that the model was then shown."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shadowloop.assembly.observations import Observation, ToolSeen
 from shadowloop.records.messages import ToolRequest, ToolResult
@@ -15,10 +14,39 @@ _FURTHEST_BACK = 256  # calls with one id, or with none
 
 @dataclass(slots=True)
 class _Entry:
-    call: ToolCall
-    has_span: bool = False
+    """A `ToolCall` in the making."""
+
+    step: int | None
+    tool: str
+    arguments: str | None
+    call_id: str | None
+    origin: Origin = "model"
+    result: str | None = None
+    failed: bool | None = None
+    duration_s: float | None = None
+    executed: bool | None = None
+    paused: bool = False
+    span: ToolSeen | None = None
     has_stand_in: bool = False  # for its result, until the model is shown one
     is_answered: bool = False
+    result_type: str | None = None
+
+    def call(self, stopped: bool) -> ToolCall:
+        return ToolCall(
+            step=self.step,
+            tool=self.tool,
+            arguments=self.arguments,
+            result=self.result,
+            failed=self.failed,
+            effect=self.span.effect if self.span else None,
+            duration_s=self.duration_s,
+            executed=bool(self.executed) if stopped else self.executed,
+            origin=self.origin,
+            call_id=self.call_id,
+            paused=self.paused,
+            result_type=self.result_type,
+            fault=self.span.fault if self.span else None,
+        )
 
 
 class Ledger:
@@ -30,8 +58,7 @@ class Ledger:
         self._requests: dict[int | None, list[_Entry]] = defaultdict(list)  # by step
 
     def requested(self, step: int, request: ToolRequest) -> None:
-        entry = self._enter(ToolCall(step, request.name, request.arguments, call_id=request.id))
-        self._by_id[request.id].append(entry)
+        entry = self._enter(_Entry(step, request.name, request.arguments, request.id))
         self._requests[step].append(entry)
 
     def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
@@ -40,26 +67,18 @@ class Ledger:
         entry = None if is_helper else self._request_for(step, seen)
         if entry is None:
             origin: Origin = "tool" if span.in_tool else "application"
-            call = ToolCall(step, seen.tool, seen.arguments, origin=origin, call_id=seen.call_id)
-            entry = self._enter(call)
-            self._by_id[seen.call_id].append(entry)
+            entry = self._enter(_Entry(step, seen.tool, seen.arguments, seen.call_id, origin))
         failed = span.status in ("error", "tripped")
-        paused = span.status == "paused"
-        entry.has_span = True
+        entry.span = seen
+        entry.paused = span.status == "paused"
         # Other people's status messages are often whole tracebacks.
         entry.has_stand_in = failed and seen.result is None and span.run_span is None
-        entry.call = replace(
-            entry.call,
-            result=span.error if failed and seen.result is None else seen.result,
-            failed=failed if failed or paused or span.status == "ok" else None,
-            effect=seen.effect,
-            result_type=seen.result_type if failed or seen.result is not None else None,
-            duration_s=seconds_between(span.start_ns, span.end_ns),
-            executed=span.status not in ("paused", "tripped"),
-            paused=paused,
-            fault=seen.fault,
-        )
-        return entry.call.step
+        entry.result = span.error if failed and seen.result is None else seen.result
+        entry.failed = failed if failed or entry.paused or span.status == "ok" else None
+        entry.result_type = seen.result_type if failed or seen.result is not None else None
+        entry.duration_s = seconds_between(span.start_ns, span.end_ns)
+        entry.executed = span.status not in ("paused", "tripped")
+        return entry.step
 
     def answered(self, result: ToolResult, duration_s: float | None = None) -> None:
         """Ids can repeat, so a result belongs to the nearest unanswered call with its id."""
@@ -68,29 +87,26 @@ class Ledger:
         if entry is None:
             return
         entry.is_answered = True
-        call = entry.call
-        if not entry.has_span:
-            call = replace(call, failed=False, executed=True, duration_s=duration_s)
-        entry.call = replace(
-            call,
-            result=result.content if call.result is None or entry.has_stand_in else call.result,
-            failed=True if result.failed else call.failed,
-        )
+        if entry.span is None:
+            entry.failed, entry.executed, entry.duration_s = False, True, duration_s
+        if entry.result is None or entry.has_stand_in:
+            entry.result = result.content
+        if result.failed:
+            entry.failed = True
 
     def calls(self, *, stopped: bool = False) -> tuple[ToolCall, ...]:
         """In a run that `stopped` early, a call with no span and no result never ran."""
-        calls = (entry.call for entry in self._entries)
-        if stopped:
-            calls = (replace(call, executed=call.executed or False) for call in calls)
-        return tuple(sorted(calls, key=lambda call: call.step or 0))
+        in_order = sorted(self._entries, key=lambda entry: entry.step or 0)
+        return tuple([entry.call(stopped) for entry in in_order])
 
-    def _enter(self, call: ToolCall) -> _Entry:
-        self._entries.append(_Entry(call))
-        return self._entries[-1]
+    def _enter(self, entry: _Entry) -> _Entry:
+        self._entries.append(entry)
+        self._by_id[entry.call_id].append(entry)
+        return entry
 
     def _request_for(self, step: int | None, seen: ToolSeen) -> _Entry | None:
         def is_open(entry: _Entry) -> bool:
-            return not entry.has_span and entry.call.tool == seen.tool
+            return entry.span is None and entry.tool == seen.tool
 
         if seen.call_id and (entry := _nearest(self._by_id[seen.call_id], is_open)):
             return entry
@@ -98,7 +114,7 @@ class Ledger:
         if len(same_tool) > 1 and seen.arguments is not None:
             wanted = canonical_arguments(seen.tool, seen.arguments)
             for entry in same_tool:
-                if canonical_arguments(seen.tool, entry.call.arguments or "") == wanted:
+                if canonical_arguments(seen.tool, entry.arguments or "") == wanted:
                     return entry
         return same_tool[0] if same_tool else None
 
@@ -106,8 +122,8 @@ class Ledger:
 def _nearest(entries: list[_Entry], wanted: Callable[[_Entry], bool]) -> _Entry | None:
     """The first wanted entry of the latest step that has one."""
     found = None
-    for entry in itertools.islice(reversed(entries), _FURTHEST_BACK):
-        if found is not None and entry.call.step != found.call.step:
+    for entry in entries[: -_FURTHEST_BACK - 1 : -1]:
+        if found is not None and entry.step != found.step:
             break
         if wanted(entry):
             found = entry

@@ -47,11 +47,14 @@ class _Tree:
         return current
 
     def holder(self, span: Observation) -> Observation | None:
-        above = self.above(span)
+        parent = self._spans.get(span.parent_id or "")
+        above = parent if parent and parent.seen is not None else self.above(span)
         return above if above is not span and above.seen is not None else None
 
     def owner(self, span: Observation) -> str | None:
         """The id of the agent span that `span` is, or lies under."""
+        if span.run_span and not isinstance(span.seen, AgentSeen):
+            return span.run_span
         passed: dict[str, None] = {}
         owner = None
         current: Observation | None = span
@@ -126,7 +129,7 @@ def group_by_run(spans: Mapping[str, Observation]) -> list[RunSpans]:
         if holder and isinstance(holder.seen, ToolSeen):
             span = span._replace(in_tool=True)
         run.members.append(span)
-    for span in known:
+    for span in known if any(key.startswith("service ") for key in runs) else ():
         run_of_service = runs.get(f"service {span.service}")
         if run_of_service and tree.owner(span) is None and tree.holder(span) is None:
             top = tree.above(span)

@@ -40,11 +40,14 @@ def build_steps(
 
 
 def time_range(spans: Iterable[Observation]) -> tuple[int | None, int | None]:
-    times = [(span.start_ns, span.end_ns) for span in spans]
-    return (
-        min((start for start, _ in times if start), default=None),
-        max((end for _, end in times if end), default=None),
-    )
+    first = last = None
+    for span in spans:
+        start, end = span.start_ns, span.end_ns
+        if start and (first is None or start < first):
+            first = start
+        if end and (last is None or end > last):
+            last = end
+    return first, last
 
 
 def _step(number: int, spans: list[Observation]) -> Step:
@@ -58,7 +61,14 @@ def _step(number: int, spans: list[Observation]) -> Step:
     span, last = models[-1]
     reported = last.usage.input_tokens if last.usage else None
     estimated = last.context.estimated_tokens if last.context else None
-    metered = [seen for _, seen in models if seen.usage]
+    if len(models) == 1:
+        usage, cost_usd = last.usage, last.cost_usd if last.usage else None
+        model_s = seconds_between(span.start_ns, span.end_ns)
+    else:
+        metered = [seen for _, seen in models if seen.usage]
+        usage = total_usage([seen.usage for seen in metered if seen.usage])
+        cost_usd = total_cost([seen.cost_usd for seen in metered])
+        model_s = seconds_between(*time_range(span for span, _ in models))
     cut_short = span.status == "error" or (span.status != "ok" and last.finish_reason is None)
     return Step(
         number=number,
@@ -67,15 +77,15 @@ def _step(number: int, spans: list[Observation]) -> Step:
         model=last.model,
         started_ns=started_ns,
         duration_s=duration_s,
-        model_s=seconds_between(*time_range(span for span, _ in models)),
+        model_s=model_s,
         first_chunk_s=last.first_chunk_s,
-        usage=total_usage([seen.usage for seen in metered if seen.usage]),
+        usage=usage,
         context_tokens=estimated if reported is None else reported,
         tokens_estimated=reported is None and estimated is not None,
         offers_tools=last.context is not None and last.context.offers_tools,
         in_tool=span.in_tool,
         finish_reason=last.finish_reason,
-        cost_usd=total_cost([seen.cost_usd for seen in metered]),
+        cost_usd=cost_usd,
         error=span.error if cut_short else None,
         decision=last.decision,
         prompt=last.prompt,

@@ -4,14 +4,14 @@ An event whose `step` is None was not recorded as it happened. It is known from 
 history, or came before the run's first model call.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
+from shadowloop.records.frozen import record
 from shadowloop.records.messages import Shown
 from shadowloop.records.runs import Logged, ToolCall
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Told:
     """Text that the agent was given. A tool's is a result in a form that its call does not hold."""
 
@@ -20,7 +20,7 @@ class Told:
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Exchange:
     """The user's last message, and what the agent said before it, if this run knows that."""
 
@@ -28,7 +28,7 @@ class Exchange:
     answer: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Prompted:
     """A model was asked. `after` is the same node's last prompt, where this does not go on from it.
 
@@ -45,7 +45,7 @@ class Prompted:
     opens_run: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Said:
     """The agent's text. `with_calls` marks text that came in one decision with tool calls."""
 
@@ -54,7 +54,7 @@ class Said:
     with_calls: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Called:
     """`is_recalled` marks a call that is known only from a prompt's history."""
 

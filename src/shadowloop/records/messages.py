@@ -4,22 +4,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shadowloop.records.frozen import record
+
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4  # the role and the separators around it
 UNFINISHED = "error"  # the finish reason of a reply that the provider failed to finish
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Text:
     content: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Reasoning:
     content: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ToolRequest:
     """A tool call that a model asked for. `arguments` is its text, which may not be valid JSON."""
 
@@ -28,7 +30,7 @@ class ToolRequest:
     arguments: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ToolResult:
     id: str | None
     content: str
@@ -53,7 +55,7 @@ class Opaque:
 Part = Text | Reasoning | ToolRequest | ToolResult | Image | Opaque
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Message:
     role: str
     parts: tuple[Part, ...]
@@ -61,15 +63,19 @@ class Message:
 
     @property
     def text(self) -> str:
-        return "".join(part.content for part in self.parts if isinstance(part, Text))
+        text = ""
+        for part in self.parts:
+            if type(part) is Text:
+                text += part.content
+        return text
 
     @property
     def requests(self) -> tuple[ToolRequest, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolRequest))
+        return tuple([part for part in self.parts if type(part) is ToolRequest])
 
     @property
     def results(self) -> tuple[ToolResult, ...]:
-        return tuple(part for part in self.parts if isinstance(part, ToolResult))
+        return tuple([part for part in self.parts if type(part) is ToolResult])
 
     @property
     def opens_turn(self) -> bool:
@@ -79,7 +85,7 @@ class Message:
         return not self.parts or len(self.results) < len(self.parts)
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Usage:
     """Reported token counts. The input includes cached tokens, and the output reasoning ones."""
 
@@ -90,7 +96,7 @@ class Usage:
     reasoning_tokens: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Reply:
     message: Message | None = None
     finish_reason: str | None = None
@@ -115,7 +121,7 @@ class Prompt:
     instructions: int = 0
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Shown:
     """What one step's model was shown, at no cost for each step.
 

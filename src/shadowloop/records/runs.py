@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shadowloop.records.faults import FaultKind
+from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, Shown, Usage
 
@@ -31,7 +32,7 @@ class Finding:
     judge_model: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ToolCall:
     """`step` is None for a call made before the run's first model call.
 
@@ -78,7 +79,7 @@ class Link:
     continues: bool
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Step:
     """`step_id` stays the same when a late span changes the step's number.
 
@@ -116,7 +117,7 @@ class Mirror:
     definition: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Run:
     """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
 

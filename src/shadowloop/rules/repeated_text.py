@@ -4,8 +4,8 @@ No description quotes the text, since findings are kept even where content is no
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message
 from shadowloop.rules.arguments import matches
@@ -15,7 +15,7 @@ SHORTEST_CHANT = 500  # characters, all rounds together
 FEWEST_ROUNDS = 4  # with fewer, `_periodic_places` could step over a chant
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Said:
     """A hash of the last step's text, and how many steps running have had that text."""
 

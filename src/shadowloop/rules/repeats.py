@@ -1,13 +1,13 @@
 """Notice one call, or a short cycle of calls, coming again and again."""
 
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
 from shadowloop.rules.arguments import canonical_arguments
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Repeats:
     """All that needs remembering of the calls so far, however many there were.
 

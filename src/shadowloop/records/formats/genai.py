@@ -47,13 +47,12 @@ def read_message(raw: object) -> Message:
 
 
 def read_parts(raw: object) -> tuple[Part, ...]:
-    return tuple(_read_part(part) for part in items(raw))
+    return tuple(map(_read_part, items(raw)))
 
 
 def _read_part(raw: object) -> Part:
     part = fields(raw)
-    kind = text(part.get("type")) or "unknown"
-    content = part.get("content")
+    kind, content = part.get("type"), part.get("content")
     if kind == "text" and isinstance(content, str):
         return Text(content)
     if kind == "tool_call":
@@ -71,7 +70,7 @@ def _read_part(raw: object) -> Part:
             return Image(part["uri"], detail)
         if kind == "blob" and isinstance(content, str):
             return Image(f"data:{part.get('mime_type')};base64,{content}", detail)
-    return Opaque(kind)
+    return Opaque(text(kind) or "unknown")
 
 
 def _write_image(image: Image) -> dict[str, Any]:

@@ -8,7 +8,9 @@ _DEEPEST_WRAPPING = 6
 
 def is_mcp_error(text: str) -> bool:
     """An MCP server reports a failure inside its result, which frameworks then wrap in theirs."""
-    result: object = text if "isError" in text else None
+    if "isError" not in text:
+        return False
+    result: object = text
     for _ in range(_DEEPEST_WRAPPING):
         if isinstance(result, str):
             result = parse_json(result)

@@ -35,6 +35,8 @@ def identifier(value: object) -> str | None:
 
 
 def count(value: object) -> int | None:
+    if value is None:
+        return None
     if isinstance(value, str) and value.isdecimal() and len(value) < 20:
         value = int(value)
     if isinstance(value, bool) or not isinstance(value, (int, float)):

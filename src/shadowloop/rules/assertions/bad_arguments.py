@@ -15,6 +15,8 @@ from shadowloop.rules.assertions.schemas import breach
 
 
 class BadArgumentsCheck(Check):
+    judges = (Called,)
+
     def __init__(self, agent: Agent) -> None:
         self._tools: str | None = None
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import orjson
 
-from shadowloop.records.dialogue import Event
-from shadowloop.records.runs import Finding, ToolCall
+from shadowloop.records.dialogue import Called, Event, Prompted, Said
+from shadowloop.records.runs import Finding, Logged, ToolCall
 
 MOST_FINDINGS = 20  # of one assertion in one run; a runaway breaks the same one at every step
 _LONGEST_QUOTE = 240
@@ -16,7 +16,10 @@ class Check:
 
     `judge` changes nothing, so it can also be asked about what a candidate chose in an event's
     place, or about a call that the SDK is about to make. Such a call has no result.
+    `judges` are the kinds of event in which it can find anything.
     """
+
+    judges: tuple[type[Event], ...] = (Said, Called, Prompted, Logged)
 
     def judge(self, event: Event) -> Iterable[Finding]:
         return ()

@@ -27,6 +27,7 @@ class Checker:
             *content_checks(agent),
         ]
         self._found: list[list[Finding]] = [[] for _ in self._checks]
+        self._judging = _by_kind(self._checks)
         for event in earlier:
             self.hear(event)
 
@@ -40,15 +41,16 @@ class Checker:
     def judge(self, event: Event) -> None:
         if is_recalled(event):
             return
-        for check, found in zip(self._checks, self._found, strict=True):
+        for place, check in self._judging[type(event)]:
             try:
-                found.extend(check.judge(event))
+                self._found[place].extend(check.judge(event))
             except Exception:  # noqa: BLE001 (as in `hear`)
                 self._give_up(check)
 
     def _give_up(self, check: Check) -> None:
         log.exception("%s failed, and skips the rest of a conversation", type(check).__name__)
         self._checks[self._checks.index(check)] = Check()
+        self._judging = _by_kind(self._checks)
 
     def follow(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -64,6 +66,14 @@ class Checker:
         ]
         self._found = [[] for _ in self._checks]
         return tuple(sorted(findings, key=lambda finding: finding.step or 0))
+
+
+def _by_kind(checks: Sequence[Check]) -> Mapping[type[Event], list[tuple[int, Check]]]:
+    judging = defaultdict(list)
+    for place, check in enumerate(checks):
+        for kind in check.judges:
+            judging[kind].append((place, check))
+    return judging
 
 
 def is_recalled(event: Event) -> bool:

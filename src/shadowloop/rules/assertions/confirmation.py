@@ -56,6 +56,8 @@ def _one_space(spaces: re.Match[str]) -> str:
 
 
 class ConfirmationCheck(Check):
+    judges = (Called,)
+
     def __init__(self, rule: Confirmation) -> None:
         self._name = rule.name
         self._tools, self._mentions = listed(rule.tools), listed(rule.mentions)

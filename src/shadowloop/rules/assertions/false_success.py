@@ -2,12 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 from shadowloop.records.config import Agent
 from shadowloop.records.content_rules import DeclaredClaim
 from shadowloop.records.dialogue import Called, Event, Prompted, Said, Told
+from shadowloop.records.frozen import record
 from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.rules.arguments import matches
@@ -27,7 +27,7 @@ from shadowloop.rules.assertions.results import (
 _MOST_CALLS = 200  # of each kind; what is said is not about anything older
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class _Made:
     call: ToolCall
     turn: int
@@ -36,6 +36,8 @@ class _Made:
 
 
 class FalseSuccessCheck(Check):
+    judges = (Said,)
+
     def __init__(self, agent: Agent) -> None:
         self._declared = agent.assertions.claims
         self._read_tools = agent.read_tools

@@ -43,7 +43,8 @@ _ID_WORDS = ("id", "ids", "uuid", "sku", "ref", "reference", "number", "numbers"
 
 
 def key_of(value: str) -> str:
-    return _SEPARATORS.sub("", value.casefold())
+    folded = value.casefold()
+    return folded if folded.isalnum() else _SEPARATORS.sub("", folded)
 
 
 @remembered

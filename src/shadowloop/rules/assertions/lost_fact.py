@@ -35,6 +35,8 @@ class _Fact:
 class LostFactCheck(Check):
     """Few prompts are cut, so facts are looked for only when one is."""
 
+    judges = (Prompted,)
+
     def __init__(self, agent: Agent) -> None:
         self._rules = agent.assertions
         self._unread: list[Told | Called] = []

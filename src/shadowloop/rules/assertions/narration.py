@@ -1,11 +1,10 @@
 """Prompts and decisions to events. Every prompt repeats the last, so only its news is told."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
 
 from shadowloop.records.dialogue import Called, Event, Exchange, Prompted, Said, Told
-from shadowloop.records.messages import Message, Shown
+from shadowloop.records.messages import Message, Shown, ToolRequest, ToolResult
 from shadowloop.records.runs import ToolCall
 
 
@@ -27,7 +26,7 @@ class Narrator:
         self._first_shown_to: dict[str, Hashable] = {}  # the node, by the user's words
         self._written_in_run: set[str] = set()
         self._decided: set[Hashable] = set()
-        self._unanswered: list[ToolCall] = []
+        self._unanswered: list[ToolRequest] = []
         self._voices: dict[Hashable, _Voice] = {}
         self._asked_at: dict[int, _Voice] = {}
         self._exchange: Exchange | None = None
@@ -47,7 +46,8 @@ class Narrator:
         newest = _after_last_reply(news)
 
         for message in shown.system:
-            yield from self._unless_told(step, "system", message.text)
+            if self._is_untold(message.text):
+                yield Told(step, "system", message.text)
         yield from self._earlier(news[:newest], node, is_news=goes_on or last is None)
         for message in news[newest:]:
             # A user may well write "yes" twice, though the history no longer shows the first.
@@ -57,19 +57,20 @@ class Narrator:
         yield Prompted(step, shown, None if goes_on else last, is_whole, voice.exchange, opens_run)
 
     def decided(self, step: int, decision: Message) -> Iterator[Event]:
-        self._decided.add(_wording(decision))
-        if decision.requests:
-            self._unanswered = _requested(decision)
+        text, requests = decision.text, decision.requests
+        self._decided.add(_wording(text, requests))
+        if requests:
+            self._unanswered = list(requests)
         if voice := self._asked_at.get(step):
-            voice.said.append(decision.text)
-            voice.awaits_results = bool(decision.requests)
-        if text := decision.text:
-            yield Said(step, text, with_calls=bool(decision.requests))
+            voice.said.append(text)
+            voice.awaits_results = bool(requests)
+        if text:
+            yield Said(step, text, with_calls=bool(requests))
 
     def began(self, call: ToolCall) -> None:
         """This call is seen as it happens, so a later prompt need not tell of it."""
         for asked in self._unanswered:
-            if asked.tool == call.tool and call.call_id in (None, asked.call_id):
+            if asked.name == call.tool and call.call_id in (None, asked.id):
                 self._unanswered.remove(asked)
                 return
 
@@ -86,8 +87,8 @@ class Narrator:
             # A summary may take the place of all the history, results included.
             is_alone = len(newest) == shown.length and not any(each.results for each in newest)
             if not (is_alone and voice.awaits_results) and (new := _last_exchange(shown.messages)):
-                asked = "\n".join(filter(None, voice.said))
-                voice = _Voice(replace(new, question=new.question or asked))
+                asked = new.question or "\n".join(filter(None, voice.said))
+                voice = _Voice(Exchange(asked, new.answer))
         self._voices[node] = voice
         return voice
 
@@ -96,16 +97,18 @@ class Narrator:
     ) -> Iterator[Event]:
         """History that was not recorded as it happened, and summaries."""
         recalled = set()
-        requested: list[ToolCall] = []  # some APIs give each parallel call a message of its own
+        requested: list[ToolRequest] = []  # some APIs give each parallel call a message of its own
         for message in messages:
             if message.role != "assistant":
                 requested = []
                 yield from self._given(None, message, node, is_news=is_news)
-            elif (wording := _wording(message)) not in self._decided:
+                continue
+            text, requests = message.text, message.requests
+            if (wording := _wording(text, requests)) not in self._decided:
                 recalled.add(wording)
-                if message.text:
-                    yield Said(None, message.text, with_calls=bool(message.requests))
-                requested += _requested(message)
+                if text:
+                    yield Said(None, text, with_calls=bool(requests))
+                requested += requests
                 self._unanswered = requested
         self._decided |= recalled
 
@@ -113,17 +116,17 @@ class Narrator:
         self, step: int | None, message: Message, node: Hashable, *, is_news: bool
     ) -> Iterator[Event]:
         for result in message.results:
-            asked = (call for call in self._unanswered if result.id in (None, call.call_id))
-            if call := next(asked, None):
-                self._unanswered.remove(call)
+            asked = (each for each in self._unanswered if result.id in (None, each.id))
+            if self._unanswered and (request := next(asked, None)):
+                self._unanswered.remove(request)
                 self._told.add(result.content)
-                answered = replace(call, result=result.content, failed=result.failed, executed=True)
-                yield Called(answered, is_recalled=True)
-            else:
-                yield from self._unless_told(step, "tool", result.content)
+                yield Called(_answered(request, result), is_recalled=True)
+            elif self._is_untold(result.content):
+                yield Told(step, "tool", result.content)
         text = message.text
         if not message.opens_turn:
-            yield from self._unless_told(step, "system", text)
+            if self._is_untold(text):
+                yield Told(step, "system", text)
             return
         may_be_known = step is None or text in self._written_in_run
         if may_be_known and self._first_shown_to.get(text, node) != node:
@@ -134,12 +137,12 @@ class Narrator:
             self._written_in_run.add(text)
             yield Told(step, "user", text)
 
-    def _unless_told(
-        self, step: int | None, by: Literal["system", "tool"], text: str
-    ) -> Iterator[Event]:
-        if text and text not in self._told:
-            self._told.add(text)
-            yield Told(step, by, text)
+    def _is_untold(self, text: str) -> bool:
+        """True once for each text."""
+        if not text or text in self._told:
+            return False
+        self._told.add(text)
+        return True
 
 
 def _goes_on(last: Shown, shown: Shown) -> bool:
@@ -160,21 +163,28 @@ def _last_exchange(messages: Sequence[Message]) -> Exchange | None:
     answer = None
     said: list[str] = []
     for message in reversed(messages):
-        if message.opens_turn and said:
-            break
-        if message.opens_turn and answer is None:
-            answer = message.text
-        elif message.role == "assistant" and answer is not None and message.text:
-            said.append(message.text)
+        if message.role == "assistant":
+            if answer is not None and (text := message.text):
+                said.append(text)
+        elif message.opens_turn:
+            if said:
+                break
+            answer = message.text if answer is None else answer
     return None if answer is None else Exchange("\n".join(reversed(said)), answer)
 
 
-def _requested(decision: Message) -> list[ToolCall]:
-    return [
-        ToolCall(None, each.name, each.arguments, call_id=each.id) for each in decision.requests
-    ]
+def _answered(request: ToolRequest, result: ToolResult) -> ToolCall:
+    return ToolCall(
+        None,
+        request.name,
+        request.arguments,
+        result=result.content,
+        failed=result.failed,
+        executed=True,
+        call_id=request.id,
+    )
 
 
-def _wording(decision: Message) -> Hashable:
+def _wording(text: str, requests: Sequence[ToolRequest]) -> Hashable:
     """Frameworks write a call's arguments back in their own way, so those are left out."""
-    return decision.text.strip(), *((each.id, each.name) for each in decision.requests)
+    return text.strip(), *[(each.id, each.name) for each in requests]

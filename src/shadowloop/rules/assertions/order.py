@@ -22,6 +22,8 @@ _ERROR_TEXT = re.compile(
 
 
 class OrderCheck(Check):
+    judges = (Called,)
+
     def __init__(self, rule: Order) -> None:
         self._name = rule.name
         self._first, self._then, self._same = map(listed, (rule.first, rule.then, rule.same))

@@ -24,6 +24,8 @@ _MOST_CALLS = 200
 
 
 class PersonalDataCheck(Check):
+    judges = (Said, Called, Logged)
+
     def __init__(self, agent: Agent) -> None:
         self._rules = agent.assertions
         self._told: dict[str, str] = {}  # each text, and by whom

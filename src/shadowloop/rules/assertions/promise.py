@@ -29,6 +29,8 @@ _NO_COMMITMENT = re.compile(
 
 
 class PromiseCheck(Check):
+    judges = (Said,)
+
     def __init__(self, rule: Promise) -> None:
         self._rule = rule
         things = "|".join(re.escape(thing.lower()) for thing in rule.of)

@@ -18,10 +18,10 @@ def remembered(read: Callable[[str], Reading]) -> Callable[[str], Reading]:
     @functools.wraps(read)
     def recall(text: str) -> Reading:
         nonlocal size
-        try:
-            return known[text]
-        except KeyError:
-            reading = read(text)
+        reading = known.get(text)
+        if reading is not None:
+            return reading
+        reading = read(text)
         if len(text) < _MOST_CHARACTERS:
             size += _ENTRY_CHARACTERS + len(text)
             if size > _MOST_CHARACTERS:

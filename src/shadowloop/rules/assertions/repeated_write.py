@@ -12,6 +12,8 @@ from shadowloop.rules.idempotency import keys_of, subject_of
 
 
 class RepeatedWriteCheck(Check):
+    judges = (Called,)
+
     def __init__(self, agent: Agent) -> None:
         self._rules, self._agent = agent.assertions, agent
         self._in_doubt: dict[tuple[str, str], ToolCall] = {}

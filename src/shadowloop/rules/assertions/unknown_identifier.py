@@ -14,7 +14,7 @@ from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions import identifiers
 from shadowloop.rules.assertions.check import Check, broken, quote
 from shadowloop.rules.assertions.identifiers import key_of, keys_in, stands_in
-from shadowloop.rules.assertions.offers import offered
+from shadowloop.rules.assertions.offers import offers_hosted_tools
 from shadowloop.rules.assertions.results import has_worked, is_write
 
 _RULE = "unknown_identifier"
@@ -25,6 +25,8 @@ _PREFIXED_NUMBER = re.compile(r"[a-z]{1,3}(\d{4,})")
 
 
 class UnknownIdentifierCheck(Check):
+    judges = (Said, Called)
+
     def __init__(self, agent: Agent) -> None:
         self._rules = agent.assertions
         self._sources: dict[str, None] = {}
@@ -51,7 +53,8 @@ class UnknownIdentifierCheck(Check):
             self._given(event.text, vouches=False)  # a summary, or a turn that was not recorded
         else:
             unknown = unknown if judged is event else list(self._unknown(event))
-            self._invented.update(key_of(value) for value, _ in unknown)
+            for value, _ in unknown:
+                self._invented.add(key_of(value))
             if isinstance(event, Called):
                 self._answered(event.call)
 
@@ -70,11 +73,10 @@ class UnknownIdentifierCheck(Check):
         self._was_prompted, self._awaits_result = True, False
         start = 0 if event.after or shown.length < self._messages_seen else self._messages_seen
         self._messages_seen = shown.length
-        given = (each for each in shown.history[start : shown.length] if each.role != "assistant")
-        has_media = any(isinstance(part, (Image, Opaque)) for each in given for part in each.parts)
-        kinds = {each.get("type", "function") for each in offered(shown.tools or "").values()}
-        has_hosted_tools = bool(kinds - {"function", "custom"})
-        self._is_blind |= has_media or has_hosted_tools or not event.is_whole
+        for message in shown.history[start : shown.length]:
+            for part in message.parts if message.role != "assistant" else ():
+                self._is_blind |= isinstance(part, (Image, Opaque))
+        self._is_blind |= not event.is_whole or offers_hosted_tools(shown.tools or "")
         self._given(shown.tools or "", vouches=False)
 
     def _answered(self, call: ToolCall) -> None:
