@@ -75,6 +75,7 @@ class _RowGroup:
         self._numbers: dict[bytes, int] = {}
         self._references: list[int] = []
         self._offsets = [0]
+        self._envelopes: dict[bytes, int] = {}
 
     def add(self, fact: Fact) -> None:
         numbers = self._numbers
@@ -86,6 +87,9 @@ class _RowGroup:
             self._references.append(number)
         self.size += _BYTES_PER_REFERENCE * len(fact.pieces)
         self._offsets.append(len(self._references))
+        if fact.envelope not in self._envelopes:
+            self._envelopes[fact.envelope] = len(self._envelopes)
+            self.size += len(fact.envelope)
         self.facts.append(fact)
 
     def table(self, stamp: tuple[int, int] | None) -> pa.Table:
@@ -97,9 +101,13 @@ class _RowGroup:
         pieces = pa.DictionaryArray.from_arrays(
             pa.array(self._references, pa.int32()), pa.array(list(self._numbers), pa.binary())
         )
+        envelopes = pa.DictionaryArray.from_arrays(
+            pa.array(map(self._envelopes.get, columns["envelope"]), pa.int32()),
+            pa.array(list(self._envelopes), pa.binary()),
+        )
         arrays = [
             *(pa.array(columns[name], _SCHEMA.field(name).type) for name in _PLAIN_COLUMNS),
-            pa.array(columns["envelope"], pa.binary()).dictionary_encode(),
+            envelopes,
             pa.ListArray.from_arrays(pa.array(self._offsets, pa.int32()), pieces),
         ]
         return pa.Table.from_arrays(arrays, schema=_SCHEMA)
