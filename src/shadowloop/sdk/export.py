@@ -11,14 +11,13 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from opentelemetry import context as otel
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from shadowloop.sdk.boundary import guarded, warn_once
-from shadowloop.sdk.masked_spans import MaskedSpan
+from shadowloop.sdk.masked_spans import masked_spans, plain_attributes
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import valid_text
 
@@ -65,7 +64,8 @@ class ExportQueue:
         self.delivered = 0
         self.dropped = 0
         # The garbage collector can end a span at any moment, so both of these are re-entrant.
-        self._changed = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._worker: threading.Thread | None = None
 
@@ -84,18 +84,19 @@ class ExportQueue:
     def put(self, span: ReadableSpan) -> None:
         size = _SPAN_OVERHEAD_BYTES + _text_size(span)
         limits = self._limits
-        with self._changed:
+        with self._lock:
             if self.queued >= limits.queue_spans or self._bytes + size > limits.queue_bytes:
                 self._drop(1, "the queue is full")
                 return
-            had_batch = self._has_batch()
             self._spans.append((span, size))
             self._bytes += size
             self._accepted += 1
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="shadowloop", daemon=True)
                 self._worker.start()
-            if self._has_batch() and not had_batch:
+            # Only the span that fills a batch wakes the worker.
+            fills_bytes = self._bytes - size < limits.batch_bytes <= self._bytes
+            if fills_bytes or len(self._spans) == limits.batch_spans:
                 self._wake.put(True)
 
     def drain(self, timeout_s: float) -> bool:
@@ -133,10 +134,6 @@ class ExportQueue:
             self._exporter = None
             exporter.close()
 
-    def _has_batch(self) -> bool:
-        limits = self._limits
-        return len(self._spans) >= limits.batch_spans or self._bytes >= limits.batch_bytes
-
     def _work(self) -> None:
         # Otherwise an instrumented HTTP client would trace each export, for ever.
         otel.attach(otel.set_value(otel._SUPPRESS_INSTRUMENTATION_KEY, True))
@@ -173,15 +170,13 @@ class ExportQueue:
 
 
 def _text_size(span: ReadableSpan) -> int:
-    values: Any = span.attributes
-    # Copying the proxy gives a plain dict, which is several times quicker to go through.
-    return sum(len(value) for value in values.copy().values() if isinstance(value, str))
+    values = plain_attributes(span).values()
+    return sum([len(value) for value in values if isinstance(value, str)])
 
 
 @guarded
 def _export(exporter: Exporter, batch: list[ReadableSpan]) -> int:
-    masked = [MaskedSpan(span, settings.masker) for span in batch]
-    encodable: list[ReadableSpan] = [span for span in masked if _is_encodable(span)]
+    encodable = [span for span in masked_spans(batch, settings.masker) if _is_encodable(span)]
     if isinstance(exporter, CountingExporter):
         return exporter.deliver(encodable)
     return len(encodable) if exporter.export(encodable) is SpanExportResult.SUCCESS else 0
@@ -189,5 +184,7 @@ def _export(exporter: Exporter, batch: list[ReadableSpan]) -> int:
 
 def _is_encodable(span: ReadableSpan) -> bool:
     """A lone surrogate in the name or status of someone else's span would cost the batch."""
-    texts = [span.name, span.status.description or "", *(event.name for event in span.events)]
-    return all(valid_text(text) == text for text in texts)
+    text = span.name + (span.status.description or "")
+    for event in span.events:
+        text += event.name
+    return valid_text(text) == text

@@ -1,7 +1,7 @@
 """A masked copy of a finished span, whoever made it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
@@ -10,18 +10,43 @@ from opentelemetry.trace import Link, Status
 
 from shadowloop.rules.masking import Masker
 
+_SHORT = 100  # characters in a value that later spans are likely to repeat
 
-class MaskedSpan(ReadableSpan):
+
+def masked_spans(spans: Iterable[ReadableSpan], masker: Masker) -> Iterator[ReadableSpan]:
+    original = resource = None
+    for span in spans:
+        if resource is None or span.resource is not original:
+            original = span.resource
+            resource = _MaskedResource(original, masker)
+        yield _MaskedSpan(span, resource, masker)
+
+
+class _MaskedResource(Resource):
+    """A process's command line is among a resource's attributes."""
+
+    def __init__(self, resource: Resource, masker: Masker) -> None:
+        super().__init__(masked_attributes(resource.attributes, masker), resource.schema_url)
+        self._hash = super().__hash__()
+
+    def __hash__(self) -> int:
+        """The encoder asks for each span, and the base class writes JSON each time."""
+        return self._hash
+
+
+class _MaskedSpan(ReadableSpan):
     """It keeps the counts of what the original lost, which decide whether it can be mirrored."""
 
-    def __init__(self, span: ReadableSpan, masker: Masker) -> None:
-        description = span.status.description
+    def __init__(self, span: ReadableSpan, resource: Resource, masker: Masker) -> None:
+        status = span.status
+        if status.description:
+            status = Status(status.status_code, masker.text(status.description))
         super().__init__(
             name=masker.text(span.name),
             context=span.context,
             parent=span.parent,
-            resource=_masked_resource(span.resource, masker),
-            attributes=masked_attributes(span.attributes, masker),
+            resource=resource,
+            attributes=masked_attributes(plain_attributes(span), masker),
             events=[
                 Event(
                     masker.text(event.name),
@@ -35,7 +60,7 @@ class MaskedSpan(ReadableSpan):
                 for link in span.links
             ],
             kind=span.kind,
-            status=Status(span.status.status_code, description and masker.text(description)),
+            status=status,
             start_time=span.start_time,
             end_time=span.end_time,
             instrumentation_scope=span.instrumentation_scope,
@@ -55,8 +80,19 @@ class MaskedSpan(ReadableSpan):
         return self._lost[2]
 
 
+def plain_attributes(span: ReadableSpan) -> dict[str, Any]:
+    """A copy, which is several times quicker to go through than the span's own mapping."""
+    proxy: Any = span.attributes
+    values: dict[str, Any] = proxy.copy()
+    return values
+
+
 def masked_attributes(values: Mapping[str, Any] | None, masker: Masker) -> dict[str, Any]:
-    return {name: _masked(name, value, masker) for name, value in (values or {}).items()}
+    masked = {}
+    for name, value in (values or {}).items():
+        is_short = type(value) is int or (type(value) is str and len(value) <= _SHORT)
+        masked[name] = (_remembered if is_short else _masked)(name, value, masker)
+    return masked
 
 
 def _masked(name: str, value: object, masker: Masker) -> object:
@@ -69,7 +105,4 @@ def _masked(name: str, value: object, masker: Masker) -> object:
     return masked_attributes(value, masker) if isinstance(value, Mapping) else value
 
 
-@functools.lru_cache(maxsize=16)
-def _masked_resource(resource: Resource, masker: Masker) -> Resource:
-    """A process's command line is among a resource's attributes."""
-    return Resource(masked_attributes(resource.attributes, masker), resource.schema_url)
+_remembered = functools.lru_cache(maxsize=1024)(_masked)

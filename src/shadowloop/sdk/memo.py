@@ -1,5 +1,9 @@
-"""Convert only what a run's request adds to its last one: each step sends the history again."""
+"""Convert only what is new in a request: each step sends the history and the tools again.
 
+It goes by content, not identity, so whatever was edited in place is noticed.
+"""
+
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,50 +12,80 @@ import orjson
 from shadowloop.records.formats import chat, genai
 from shadowloop.records.formats.values import fields
 from shadowloop.records.messages import Message
+from shadowloop.sdk.snapshots import MAX_PROMPT, prompt_json
 
 
-class Converted(NamedTuple):
-    """`written` are the messages in the GenAI conventions' shape."""
+class History(NamedTuple):
+    """`written` is the messages' JSON in the GenAI conventions' shape, and `size` its bytes.
+
+    It is None where it would have to be mended or cut.
+    """
 
     messages: tuple[Message, ...] = ()
-    written: tuple[dict[str, Any], ...] = ()
+    written: str | None = "[]"
+    size: int = 1
+
+    def extended(self, added: tuple[Message, ...]) -> "History":
+        if not added:
+            return self
+        messages = self.messages + added
+        more = _content([genai.write_message(message) for message in added])
+        size = self.size + len(more) - 1
+        if self.written is None or not more or size > MAX_PROMPT:
+            return History(messages, None)
+        if not self.messages:
+            return History(messages, more.decode(), size)
+        return History(messages, f"{self.written[:-1]},{more[1:].decode()}", size)
+
+    def json(self) -> tuple[str, bool]:
+        """The text to record, and whether it was cut."""
+        if self.written is not None:
+            return self.written, False
+        return prompt_json([genai.write_message(message) for message in self.messages])
+
+
+class Tools(NamedTuple):
+    """Runs share these, so nothing may change `definitions`."""
+
+    definitions: list[dict[str, Any]]
+    json: tuple[str, bool]
 
     @classmethod
-    def of(cls, messages: tuple[Message, ...]) -> "Converted":
-        return cls(messages, tuple(map(genai.write_message, messages)))
+    def of(cls, raw: Sequence[object]) -> "Tools":
+        definitions = chat.read_tools(raw)
+        return cls(definitions, prompt_json(definitions))
 
 
 class RequestMemo:
-    """It goes by content, not identity, so a message that was edited in place is noticed."""
+    """One run's last history."""
 
     def __init__(self) -> None:
-        # Each pair is replaced whole, since a run may call its model from several threads.
-        self._messages: tuple[bytes, Converted] = (b"", Converted())
-        self._tools: tuple[bytes, list[dict[str, Any]]] = (b"", [])
+        # Replaced whole, since a run may call its model from several threads.
+        self._last = (memoryview(b""), History())
 
-    def messages(self, raw: Sequence[object]) -> Converted:
-        opened = _content(raw)[:-1]  # less the closing bracket, so that a longer list begins so
-        known_opened, known = self._messages
-        if not (known_opened and opened.startswith(known_opened)):
-            known = Converted()
-        added = Converted.of(tuple(map(chat.read_message, raw[len(known.messages) :])))
-        converted = Converted(known.messages + added.messages, known.written + added.written)
-        self._messages = opened, converted
-        return converted
-
-    def tools(self, raw: Sequence[object]) -> list[dict[str, Any]]:
+    def history(self, raw: Sequence[object]) -> History:
         content = _content(raw)
-        if not content:
-            return chat.read_tools(raw)
-        known_content, tools = self._tools
-        if content != known_content:
-            tools = chat.read_tools(orjson.loads(content))
-            self._tools = content, tools
-        return tools
+        opening, known = self._last
+        if not (opening and content.startswith(opening)):
+            known = History()
+        history = known.extended(tuple(map(chat.read_message, raw[len(known.messages) :])))
+        # Less the closing bracket, so that a longer list begins so.
+        self._last = memoryview(content)[:-1], history
+        return history
+
+
+def read_tools(raw: Sequence[object]) -> Tools:
+    content = _content(raw)
+    return _tools_in(content) if content else Tools.of(raw)
+
+
+@functools.lru_cache(maxsize=32)
+def _tools_in(content: bytes) -> Tools:
+    return Tools.of(orjson.loads(content))
 
 
 def _content(value: object) -> bytes:
-    """Empty where the value is not plain enough to be compared this way."""
+    """Empty where the value is not plain enough to be written this way."""
     try:
         return orjson.dumps(value, default=lambda each: dict(fields(each)))
     except orjson.JSONEncodeError:

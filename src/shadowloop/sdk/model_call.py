@@ -22,6 +22,8 @@ from shadowloop.sdk.run import child_span
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
+_NO_USAGE = Usage()
+
 
 class ModelCall(Activity):
     _delegated = False  # to a wrapped client inside it, which then reports the decision
@@ -102,7 +104,7 @@ class ModelCall(Activity):
         if breaker := self._run.breaker:
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
             self._run.apply(lambda watch: watch.model_answers(step))
-        if (decision := reply.message) and not self._in_tool:
+        if (decision := reply.message) and not self._in_tool and self._run.is_guarded:
             self._run.guard(lambda guard: guard.decided(self._step.number, decision))
         self._announce(reply.message.requests if reply.message else ())
         self.describe(self._describe(reply))
@@ -113,6 +115,7 @@ class ModelCall(Activity):
             self._shadow.model_asked(request)
         if not self._in_tool:
             self._run.recall(request.messages)
+        if not self._in_tool and self._run.is_guarded:
             node = request.place.get(attributes.NODE), bool(request.tools)
             self._run.guard(lambda guard: guard.prompted(self._step.number, request.messages, node))
         self._forget_answered_requests()
@@ -181,7 +184,7 @@ class ModelCall(Activity):
                 self._run.expect(self._step, request)
 
     def _describe(self, reply: Reply) -> dict[str, Any]:
-        usage = reply.usage or Usage()
+        usage = reply.usage or _NO_USAGE
         described: dict[str, Any] = {
             attributes.RESPONSE_MODEL: reply.model and valid_text(reply.model),
             attributes.RESPONSE_ID: reply.id and valid_text(reply.id),

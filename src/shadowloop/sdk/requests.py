@@ -3,38 +3,50 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shadowloop.records import attributes
 from shadowloop.records.formats import chat, genai, responses
-from shadowloop.records.formats.parameters import OUT_OF_SIGHT, is_given, read_parameters
+from shadowloop.records.formats.parameters import (
+    KEPT_HISTORY,
+    OUT_OF_SIGHT,
+    is_given,
+    read_parameters,
+)
 from shadowloop.records.formats.values import fields, items, text
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
-from shadowloop.sdk.memo import Converted, RequestMemo
+from shadowloop.sdk.memo import History, RequestMemo, Tools, read_tools
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
+_PLACING = KEPT_HISTORY | {attributes.NODE}
 
-@dataclass(frozen=True, slots=True)
-class Request:
+
+class Request(NamedTuple):
     """A copy of what was sent, safe from the caller's later edits."""
 
     model: str | None
     system: tuple[Part, ...]
-    messages: tuple[Message, ...]
-    written_messages: tuple[dict[str, Any], ...]
-    tools: list[dict[str, Any]]
+    history: History
+    offered: Tools
     parameters: dict[str, Any]
     unrecorded: tuple[str, ...]
     streamed: bool
     # Span attributes that say where the call belongs: its node, and any history kept elsewhere.
-    place: Mapping[str, str] = field(default_factory=dict)
+    place: Mapping[str, str]
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return self.history.messages
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return self.offered.definitions
 
     def estimate_tokens(self) -> int | None:
         if not self.messages:
             return None
         system = [Message("system", self.system)] if self.system else []
-        tools = prompt_json(self.tools)[0] if self.tools else None
+        tools = self.offered.json[0] if self.tools else None
         return estimate_tokens([*system, *self.messages]) + estimate_text_tokens(tools)
 
     def describe(self) -> dict[str, Any]:
@@ -51,22 +63,25 @@ class Request:
         return described
 
     def describe_content(self) -> dict[str, Any]:
-        content = {
-            attributes.PARAMETERS: self.parameters,
-            attributes.TOOL_DEFINITIONS: self.tools,
-            attributes.SYSTEM_INSTRUCTIONS: [genai.write_part(part) for part in self.system],
-            attributes.INPUT_MESSAGES: self.written_messages,
-        }
+        content: dict[str, tuple[str, bool]] = {}
+        if self.parameters:
+            content[attributes.PARAMETERS] = prompt_json(self.parameters)
+        if self.tools:
+            content[attributes.TOOL_DEFINITIONS] = self.offered.json
+        if self.system:
+            parts = [genai.write_part(part) for part in self.system]
+            content[attributes.SYSTEM_INSTRUCTIONS] = prompt_json(parts)
+        if self.messages:
+            content[attributes.INPUT_MESSAGES] = self.history.json()
         described: dict[str, Any] = {}
-        for name, value in content.items():
-            if value:
-                described[name], cut = prompt_json(value)
-                if cut:
-                    described[attributes.CUT] = True
+        for name, (written, cut) in content.items():
+            described[name] = written
+            if cut:
+                described[attributes.CUT] = True
         return described
 
 
-NO_REQUEST = Request(None, (), (), (), [], {}, (), False)
+NO_REQUEST = Request(None, (), History(), Tools.of(()), {}, (), False, {})
 
 
 class RequestReader:
@@ -84,7 +99,8 @@ class RequestReader:
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo) -> Request:
         request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
-        request.update(fields(request.get("extra_body")))
+        if "extra_body" in request:
+            request.update(fields(request["extra_body"]))
         is_responses = "input" in request and "messages" not in request and _is_responses(request)
         if is_responses:
             request = responses.as_chat_request(request)
@@ -98,16 +114,15 @@ class RequestReader:
             unrecorded.append("tools given as an iterator")
         system = request.get("system")
         if is_responses:
-            converted = Converted.of(responses.read_input(request["input"]))
+            history = History().extended(responses.read_input(request["input"]))
             unrecorded += ["prompt"] if is_given(request.get("prompt")) else []
         else:
-            converted = memo.messages(items(raw_messages))
+            history = memo.history(items(raw_messages))
         return Request(
             model=valid_text(text(request.get("model")) or "") or None,
             system=tuple(chat.read_content(system)) if is_given(system) else (),
-            messages=converted.messages,
-            written_messages=converted.written,
-            tools=memo.tools(items(request.get("tools"))),
+            history=history,
+            offered=read_tools(items(request.get("tools"))),
             parameters=read_parameters(request),
             unrecorded=tuple(sorted(unrecorded)),
             streamed=request.get("stream") is True,
@@ -116,6 +131,8 @@ class RequestReader:
 
 
 def place_of(request: Mapping[str, Any]) -> dict[str, str]:
+    if _PLACING.isdisjoint(request):
+        return {}
     conversation = request.get("conversation")
     named = {
         attributes.NODE: request.get(attributes.NODE),

@@ -11,6 +11,7 @@ from shadowloop.sdk.position import spare_context
 # Where Starlette's, Django's and Flask's responses keep a body that is still to be produced.
 _RESPONSE_BODIES = ("body_iterator", "streaming_content", "response")
 _WEB_FRAMEWORKS = ("starlette", "django", "werkzeug")
+_NO_STREAMS = frozenset({str, dict, list, type(None)})
 
 
 class _StandIn:
@@ -214,6 +215,8 @@ def is_reply_stream(result: object) -> bool:
 @guarded
 def follow(result: Any, activity: Activity) -> Any:
     """What to return so that the activity lasts as long as `result` streams, or else None."""
+    if type(result) in _NO_STREAMS:
+        return None
     if activity.is_stream(result):
         return _stand_in(result, activity)
     if result.__class__.__name__.endswith("StreamManager"):

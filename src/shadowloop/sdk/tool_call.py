@@ -166,6 +166,7 @@ class UnrecordedToolCall(_UnderToolBreaker):
 class ToolCall(_UnderToolBreaker):
     _paused = False
     _manner: str | None = None
+    _guarded: runs.ToolCall | None = None
 
     def __init__(
         self,
@@ -206,13 +207,12 @@ class ToolCall(_UnderToolBreaker):
         self._items: list[object] = []
         if arguments is not None:
             self._record_content(attributes.TOOL_ARGUMENTS, arguments, snapshot)
-        call_id = claimed.request.id if claimed else None
         # In a shadow the stage asks the guard, since it sees the calls that never get here.
-        is_guarded = run.is_guarded and current_interceptor() is None
-        asked = runs.ToolCall(number, tool.name, arguments, call_id=call_id)
-        self._guarded = asked if is_guarded else None
-        if is_guarded and (blocked := run.guard(lambda guard: guard.refusal(asked))):
-            self._refuse(blocked)
+        if run.is_guarded and current_interceptor() is None:
+            call_id = claimed.request.id if claimed else None
+            asked = self._guarded = runs.ToolCall(number, tool.name, arguments, call_id=call_id)
+            if blocked := run.guard(lambda guard: guard.refusal(asked)):
+                self._refuse(blocked)
         self._admit(tool)
 
     def adopt(self, decorated: ToolDefinition) -> bool:

@@ -6,7 +6,6 @@ usage. So its own account is used only for a client that `client_tap` does not k
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from shadowloop.records import attributes
@@ -91,7 +90,7 @@ class ClientCall(ModelCall, TapListener):
     @guarded
     def _take_frameworks_request(self) -> None:
         request = read_body(self._as_request(), self._run.memo)
-        self.revise(replace(request, unrecorded=(UNKNOWN_CLIENT,)))
+        self.revise(request._replace(unrecorded=(UNKNOWN_CLIENT,)))
 
     def _reply_to(self, result: object) -> Reply:
         if self._received.message is not None or result is None:

@@ -6,7 +6,6 @@ inside our span. So the two base classes are patched, to no effect outside an at
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -154,7 +153,7 @@ def _describe(
     messages = model._convert_input(prompt).to_messages()
     request = read_request(model, messages, options, scope.run.memo if scope else RequestMemo())
     # Whether it streams is decided later, and noted with the first chunk.
-    return replace(request, streamed=False), model._get_ls_params().get("ls_provider")
+    return request._replace(streamed=False), model._get_ls_params().get("ls_provider")
 
 
 def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -45,7 +44,7 @@ def read_request(
             payload[name] = _as_openai_sends(payload[name])
     request = read_body(payload, memo)
     if not all(tool["name"] for tool in request.tools):
-        return replace(request, unrecorded=(*request.unrecorded, "tools in an unknown format"))
+        return request._replace(unrecorded=(*request.unrecorded, "tools in an unknown format"))
     return request
 
 
