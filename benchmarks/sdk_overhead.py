@@ -48,12 +48,13 @@ class Cost(NamedTuple):
 def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
     pythons = _OURS | {name: _python_with(requirement) for name, requirement in PEERS.items()}
     rounds = _rounds(pythons, [as_conversation(each) for each in transcripts])
-    figures = {}
-    for name in pythons:
-        for part in Cost._fields:
-            costs = [getattr(each[name], part) for each in rounds]
-            figures[f"{name}, {part} µs"] = statistics.median(costs)
-    figures |= _ratios("", rounds, "bare spans", ["bare"])
+    figures = {
+        f"{name}, {part} µs": statistics.median(getattr(costs[name], part) for costs in rounds)
+        for name in _OURS
+        for part in Cost._fields
+    }
+    for name in ("bare", *PEERS):
+        figures |= _ratios("", rounds, name, [name])
     figures |= _ratios("", rounds, "best peer", PEERS)
 
     others = {

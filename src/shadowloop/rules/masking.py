@@ -72,7 +72,7 @@ class Masker:
         if not _STARTS_AS_JSON.match(text):
             return self._remembering(text, is_json=False)
         pieces = text.split(_MESSAGE_START)
-        return _MESSAGE_START.join(self._remembering(piece, is_json=True) for piece in pieces)
+        return _MESSAGE_START.join([self._remembering(piece, is_json=True) for piece in pieces])
 
     def attribute(self, name: str, value: str) -> str:
         """An id that merely looks like a card number is kept, or unrelated runs would be joined."""
@@ -148,15 +148,16 @@ class Masker:
         return raw if masked == raw else _encode(masked, raw)
 
     def _by_name(self, name: str, value: str) -> str | None:
-        if not name:
+        is_secret = self._privacy.secrets and sensitive.names_secret(name, value)
+        is_phone = self._privacy.phones and sensitive.PHONE_NAME.search(name[-30:])
+        if not (is_secret or is_phone):
             return None
         rest = sensitive.SCHEME.sub("", value)
         if not rest or MASK.fullmatch(rest):
             return None
-        if self._privacy.secrets and sensitive.names_secret(name, value):
+        if is_secret:
             return value.removesuffix(rest) + self._mask("secret", rest)
-        is_phone = self._privacy.phones and sensitive.PHONE_NAME.search(name[-30:])
-        return self._phone(value) if is_phone and len(_digits(value)) >= 7 else None
+        return self._phone(value) if len(_digits(value)) >= 7 else None
 
     def _without_tool_credentials(self, text: str) -> str:
         if not self._privacy.secrets or not sensitive.MCP_ADDRESS.search(text):

@@ -5,6 +5,7 @@ Where a pattern has groups, the last one is the value and the rest is its settin
 """
 
 import re
+from functools import lru_cache
 
 _NAME = (
     r"pass(?:word|wd|phrase)|secret|(?:api|secret|private|access)[ _-]?key"
@@ -119,10 +120,15 @@ MCP_ADDRESS = re.compile(
 
 def names_secret(name: str, value: str) -> bool:
     """Whether the value of a field is a secret because of what the field is called."""
-    if _SECRET_NAME.search(name[-30:]):
+    if _ends_as_secret(name[-30:]):
         return True
     is_opaque = len(value) >= 16 and " " not in value
     return is_opaque and name[-5:].lower() == "token" and not _PAGING.search(name)
+
+
+@lru_cache(maxsize=1024)
+def _ends_as_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
 
 
 def is_card(digits: str) -> bool:

@@ -1,7 +1,7 @@
 """A masked copy of a finished span, whoever made it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
@@ -13,25 +13,14 @@ from shadowloop.rules.masking import Masker
 _SHORT = 100  # characters in a value that later spans are likely to repeat
 
 
-def masked_spans(spans: Iterable[ReadableSpan], masker: Masker) -> Iterator[ReadableSpan]:
-    original = resource = None
+def masked_spans(spans: Sequence[ReadableSpan], masker: Masker) -> Iterator[ReadableSpan]:
+    resources: dict[int, Resource] = {}  # by identity, since hashing one writes it as JSON
     for span in spans:
-        if resource is None or span.resource is not original:
-            original = span.resource
-            resource = _MaskedResource(original, masker)
-        yield _MaskedSpan(span, resource, masker)
-
-
-class _MaskedResource(Resource):
-    """A process's command line is among a resource's attributes."""
-
-    def __init__(self, resource: Resource, masker: Masker) -> None:
-        super().__init__(masked_attributes(resource.attributes, masker), resource.schema_url)
-        self._hash = super().__hash__()
-
-    def __hash__(self) -> int:
-        """The encoder asks for each span, and the base class writes JSON each time."""
-        return self._hash
+        own = span.resource
+        if id(own) not in resources:
+            # A process's command line is among a resource's attributes.
+            resources[id(own)] = Resource(masked_attributes(own.attributes, masker), own.schema_url)
+        yield _MaskedSpan(span, resources[id(own)], masker)
 
 
 class _MaskedSpan(ReadableSpan):

@@ -183,13 +183,12 @@ def _kafka_exporter(brokers: str | Sequence[str] | Literal[True]) -> Callable[[]
     return functools.partial(KafkaExporter, chosen)
 
 
-def _otlp_exporter(endpoint: str | None) -> Callable[[], SpanExporter] | None:
+def _otlp_exporter(endpoint: str | None) -> Callable[[], Exporter] | None:
     # Imported here because it loads protobuf and an HTTP client, which decorating does not need.
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from shadowloop.sdk.otlp.exporter import OtlpExporter
 
     if endpoint is not None:
-        url = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
-        return functools.partial(OTLPSpanExporter, endpoint=url)
+        return functools.partial(OtlpExporter, endpoint)
     if _variable("OTEL_TRACES_EXPORTER") == "none":
         return None
     protocol = _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable(
@@ -197,7 +196,7 @@ def _otlp_exporter(endpoint: str | None) -> Callable[[], SpanExporter] | None:
     )
     if protocol == "grpc":
         warn_once("shadowloop sends OTLP over HTTP, not gRPC: give configure() an endpoint for it.")
-    return OTLPSpanExporter
+    return functools.partial(OtlpExporter, None)
 
 
 def _queue_limits() -> QueueLimits:

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
+
+from shadowloop.sdk.otlp.encoding import encode
 
 _FRAMING_BYTES = 200  # the key, and the headers of a record and of its batch
 
@@ -33,7 +34,7 @@ def pack(spans: Iterable[ReadableSpan], limit_bytes: int) -> Iterator[Parcel]:
 
 
 def _parcels(key: bytes, spans: Sequence[ReadableSpan], limit_bytes: int) -> Iterator[Parcel]:
-    parcel = Parcel(key, encode_spans(spans).SerializeToString(), spans)
+    parcel = Parcel(key, encode(spans), spans)
     if len(spans) > 1 and len(parcel.body) + _FRAMING_BYTES > limit_bytes:
         yield from parcel.halves(limit_bytes)
     else:

@@ -1,0 +1,1 @@
+"""Spans to the collector, as OTLP over HTTP."""

@@ -1,0 +1,208 @@
+"""The SDK's own OTLP encoder and exporter, against OpenTelemetry's encoder and real HTTP."""
+
+import gzip
+import shutil
+import ssl
+import subprocess
+import threading
+import time
+import zlib
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from google.rpc.status_pb2 import Status as RpcStatus
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
+
+import shadowloop as sl
+from shadowloop.sdk import boundary
+from shadowloop.sdk.otlp.encoding import encode
+from tests.conftest import skip_without
+from tests.support.model_server import Raw
+
+PROTOBUF = {"content-type": "application/x-protobuf"}
+
+simple = st.text(max_size=3) | st.booleans() | st.integers(-9, 2**63 - 1) | st.floats()
+odd = st.sampled_from([None, b"\0", "\ud800", 2**63, (), {"a": 1}, ("a", None), (("a",),)])
+contexts = st.builds(
+    SpanContext,
+    st.integers(1, 2**128 - 1),
+    st.integers(1, 2**64 - 1),
+    is_remote=st.sampled_from([False, False, True]),
+    trace_state=st.sampled_from([TraceState(), TraceState(), TraceState([("a", "b")])]),
+)
+spans = st.builds(
+    ReadableSpan,
+    name=st.text(max_size=3),
+    context=contexts,
+    parent=st.none() | contexts,
+    resource=st.sampled_from([Resource({"host": "a"}), Resource({"host": "b"}, "schema")]),
+    instrumentation_scope=st.sampled_from([None, InstrumentationScope("scope", "1", "schema")]),
+    attributes=st.dictionaries(
+        st.sampled_from("abc"), simple | st.lists(simple, max_size=2).map(tuple) | odd
+    ),
+    events=st.sampled_from([(), (), (), [Event("event", {"a": 1}, 5)]]),
+    links=st.sampled_from([(), (), (), [Link(SpanContext(1, 2, is_remote=True))]]),
+    kind=st.sampled_from(SpanKind),
+    status=st.sampled_from([Status(), Status(StatusCode.OK), Status(StatusCode.ERROR, "why")]),
+    start_time=st.integers(0, 2**63),
+    end_time=st.integers(0, 2**63),
+)
+
+
+def flattened(request):
+    return sorted(
+        (
+            *(part.SerializeToString() for part in (source.resource, scope.scope, span)),
+            source.schema_url,
+            scope.schema_url,
+        )
+        for source in request.resource_spans
+        for scope in source.scope_spans
+        for span in scope.spans
+    )
+
+
+@given(st.lists(spans, max_size=6))
+def test_spans_are_encoded_as_opentelemetry_encodes_them(batch):
+    batch *= 2  # since the first of each source is left to OpenTelemetry
+    ours = ExportTraceServiceRequest.FromString(encode(batch))
+
+    assert flattened(ours) == flattened(encode_spans(batch))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        unpack = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
+        body = unpack[self.headers["content-encoding"]](body)
+        self.spans = len(flattened(ExportTraceServiceRequest.FromString(body)))
+        self.time = time.time()
+        self.server.requests.append(self)
+        if answer := self.server.answer(self):  # or else the connection is closed on the client
+            self.send_response(answer.status)
+            for name, value in answer.headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer.body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    monkeypatch.setattr(boundary, "_warned", set())
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.answer = [], lambda request: Raw(200, b"")
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
+        yield server
+        server.shutdown()
+
+
+def send(collector, count):
+    """The numbers of spans delivered and dropped."""
+    threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
+    sl.configure(tracer_provider=TracerProvider(shutdown_on_exit=False))
+    for _ in range(count):
+        sl.agent(lambda: None)()
+    assert sl.flush(60) == (sl.stats().dropped == 0)
+    return sl.stats().delivered, sl.stats().dropped
+
+
+def test_spans_that_the_collector_rejects_are_counted_as_dropped(collector, caplog):
+    partial = {"rejected_spans": 2, "error_message": "100% too many"}
+    body = ExportTraceServiceResponse(partial_success=partial).SerializeToString()
+    collector.answer = lambda request: Raw(200, body, PROTOBUF)
+
+    assert send(collector, 5) == (3, 2)
+    assert "rejected some spans: 100% too many" in caplog.text
+
+
+@pytest.mark.parametrize("status", [302, 400, 401, 500])
+def test_a_final_refusal_is_not_retried_and_its_reason_is_logged(collector, caplog, status):
+    body = RpcStatus(message="no token").SerializeToString()
+    collector.answer = lambda request: Raw(status, body, PROTOBUF | {"location": "/sign-in"})
+
+    assert send(collector, 2) == (0, 2)
+    assert len(collector.requests) == 1
+    assert f"answered {status}: no token" in caplog.text
+
+
+@pytest.mark.parametrize("first", [None, Raw(429), Raw(502), Raw(503), Raw(504)])
+def test_a_passing_fault_is_retried(collector, first):
+    answers = iter([first, Raw(200, b"<html>")])
+    collector.answer = lambda request: next(answers)
+
+    assert send(collector, 2) == (2, 0)
+
+
+def test_retry_after_is_waited_for(collector):
+    answers = iter([Raw(503, headers={"retry-after": "1"}), Raw(200)])
+    collector.answer = lambda request: next(answers)
+
+    assert send(collector, 1) == (1, 0)
+    assert collector.requests[1].time - collector.requests[0].time >= 1
+
+
+@pytest.mark.parametrize("when", ["3600", formatdate(2**32, usegmt=True)])
+def test_a_retry_after_past_the_timeout_drops_the_batch_at_once(collector, when):
+    collector.answer = lambda request: Raw(429, headers={"retry-after": when})
+
+    assert send(collector, 1) == (0, 1)
+    assert len(collector.requests) == 1
+
+
+@pytest.mark.parametrize(("most", "outcome"), [(2, (7, 0)), (0, (0, 7))])
+def test_a_request_that_is_too_large_is_sent_in_parts(collector, most, outcome):
+    collector.answer = lambda request: Raw(413 if request.spans > most else 200)
+
+    assert send(collector, 7) == outcome
+
+
+@pytest.mark.parametrize("compression", ["gzip", "deflate"])
+def test_the_variables_for_traces_come_before_the_general_ones(collector, monkeypatch, compression):
+    for name, value in {
+        "TRACES_ENDPOINT": f"{collector.url}/as/given",
+        "HEADERS": "general=1",
+        "TRACES_HEADERS": "Authorization=Bearer%20token,team=a",
+        "COMPRESSION": compression,
+        "TIMEOUT": "soon",
+    }.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+
+    assert send(collector, 1) == (1, 0)
+    (request,) = collector.requests
+    names = "authorization", "team", "general", "content-encoding"
+    assert request.path == "/as/given"
+    assert [request.headers[name] for name in names] == ["Bearer token", "a", None, compression]
+
+
+@pytest.mark.parametrize("missing", [None, "CERTIFICATE", "CLIENT_CERTIFICATE"])
+def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, missing):
+    openssl = shutil.which("openssl") or skip_without("openssl")
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([openssl, *request.split()], check=True, capture_output=True)
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile="cert")
+    tls.verify_mode = ssl.CERT_REQUIRED
+    tls.load_cert_chain("cert", "key")
+    collector.socket = tls.wrap_socket(collector.socket, server_side=True)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url.replace("http", "https"))
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.3" if missing else "30")
+    files = {"CERTIFICATE": "cert", "CLIENT_CERTIFICATE": "cert", "CLIENT_KEY": "key"}
+    for name in files.keys() - {missing}:
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(tmp_path / files[name]))
+
+    assert send(collector, 1) == ((0, 1) if missing else (1, 0))
