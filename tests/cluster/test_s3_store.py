@@ -1,12 +1,16 @@
+import io
 import json
 import os
 import random
+import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from botocore.awsrequest import AWSResponse
 from filelock import Timeout
+from urllib3 import HTTPResponse
 
 import shadowloop as sl
 from shadowloop.assembly.assembler import Assembler, catch_up
@@ -386,17 +390,38 @@ def test_the_gate_holds_while_s3_is_away(machines, relay):
     assert "Could not connect" in json.dumps(json.loads(done.stdout)["reasons"])
 
 
-def test_a_first_start_outlasts_a_conflict_with_another_replica(machines, monkeypatch):
-    put, conflicts = Bucket._put, [FileExistsError("ConditionalRequestConflict")]
+def test_a_write_that_meets_a_conflict_is_made_again(machines):
+    store = machines.open()
+    conflicts = [b"<Error><Code>ConditionalRequestConflict</Code></Error>"] * 2
 
-    def conflicting(*arguments, **options):
-        if conflicts:  # the other's write is not yet to be seen
-            raise conflicts.pop()
-        return put(*arguments, **options)
+    def conflict(request, **_):
+        if conflicts and request.url.endswith(".parquet"):
+            request.body.read()
+            return AWSResponse(
+                request.url,
+                409,
+                {},
+                HTTPResponse(io.BytesIO(conflicts.pop()), preload_content=False),
+            )
+        return None
 
-    monkeypatch.setattr(Bucket, "_put", conflicting)
+    store.shelf._bucket._client.meta.events.register("before-send.s3.PutObject", conflict)
+    with FactWriter(store) as writer:
+        writer.commit([fact(b"kept")])
 
-    assert machines.open().shelf.has_facts()
+    assert (conflicts, bodies(machines.open())) == ([], [b"kept"])
+
+
+def test_a_segment_is_unpacked_inside_its_own_folder(machines, s3):
+    shelf, packed = machines.open().shelf, io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("../outside"), io.BytesIO())
+    key = f"{machines.prefix}/derived/odd/segment.tar"
+    s3.client.put_object(Bucket=s3.bucket, Key=key, Body=packed.getvalue())
+
+    [entry] = shelf.listing("derived/odd")
+
+    assert [shelf.fetch(entry) / "outside"] == list(shelf.root.rglob("outside"))
 
 
 def test_a_query_of_tables_that_are_up_to_date_takes_two_listings(machines, workspace):

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import IO, Any
 
 import boto3
@@ -23,12 +24,12 @@ _SETTINGS = Config(
 )
 _KEYS_A_PAGE = 1000
 _WRITE_ID = "shadowloop-write"
-_CONDITION_FAILED = ("PreconditionFailed", "ConditionalRequestConflict")
+_CONFLICT_PAUSES_S = (0.1, 0.3, 1.0, 3.0)
 _ERRNOS = {
     "NoSuchKey": errno.ENOENT,
     "404": errno.ENOENT,  # the answer to a HEAD has no body to name a code
     "AccessDenied": errno.EACCES,
-    **dict.fromkeys(_CONDITION_FAILED, errno.EEXIST),
+    "PreconditionFailed": errno.EEXIST,
 }
 
 
@@ -65,6 +66,7 @@ class Bucket:
                 self._client = session.client("s3", config=_SETTINGS)
             except ValueError as error:
                 raise OSError(errno.EINVAL, str(error), self.place) from None
+        self._client.meta.events.register("needs-retry.s3.PutObject", _pause_after_conflict)
         self.endpoint: str = self._client.meta.endpoint_url
 
     def list(self, folder: str) -> tuple[list[Listed], bool]:
@@ -147,6 +149,13 @@ class Bucket:
 
 def _date(answer: dict[str, Any]) -> datetime:
     return parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+
+
+def _pause_after_conflict(response: Any, attempts: int, **_: object) -> float | None:
+    """A 409 is no verdict on the condition: S3 wants the write again, which boto3 does not know."""
+    is_conflict = response and response[0].status_code == HTTPStatus.CONFLICT
+    has_patience = attempts <= len(_CONFLICT_PAUSES_S)
+    return _CONFLICT_PAUSES_S[attempts - 1] if is_conflict and has_patience else None
 
 
 def _etag(described: dict[str, Any]) -> str:

@@ -26,7 +26,6 @@ from shadowloop.store.shelf import Entry
 _PLACE = re.compile(r"s3://([\w.-]{3,255})(?:/+([^?]*?))?/*")
 _MARK = "facts/.store"
 _TAR = ".tar"
-_CONFLICT_PAUSES_S = (0.1, 0.3, 1.0, 3.0)
 _REVIEW_COPIES_S = 60.0
 
 
@@ -53,13 +52,8 @@ class BucketShelf:
 
     def prepare(self) -> None:
         """Also makes sure that the service honours conditions, on which every lock rests."""
-        for pause_s in _CONFLICT_PAUSES_S:
-            try:
-                with suppress(FileExistsError):
-                    self._bucket.swap(_MARK, b"shadowloop\n", None)
-                break
-            except FileNotFoundError:  # refused for another replica's write, which is under way
-                time.sleep(pause_s)
+        with suppress(FileExistsError):
+            self._bucket.swap(_MARK, b"shadowloop\n", None)
         for etag in (None, "0" * 32):
             with suppress(FileExistsError):
                 self._bucket.swap(_MARK, b"shadowloop\n", etag)
@@ -105,7 +99,7 @@ class BucketShelf:
             with self._copies.scratch(entry.name) as copy:
                 if _is_folder(entry.name):
                     with self._archive(entry) as archive:
-                        archive.extractall(copy, filter="data")
+                        _extract(archive, copy)
                 else:
                     with self._body(entry) as body, copy.open("wb") as file:
                         shutil.copyfileobj(body, file, 2**20)
@@ -197,6 +191,15 @@ def _pack(folder: Path, into: Path) -> None:
     with tarfile.open(into, "w", format=tarfile.GNU_FORMAT) as archive:
         for file in sorted(folder.iterdir(), key=lambda file: file.stat().st_size):
             archive.add(file, file.name)
+
+
+def _extract(archive: tarfile.TarFile, into: Path) -> None:
+    """Plain files, by their last names alone. `extractall` has no such filter before 3.11.4."""
+    into.mkdir()
+    for member in archive:
+        if member.isfile() and (content := archive.extractfile(member)):
+            with (into / Path(member.name).name).open("wb") as file:
+                shutil.copyfileobj(content, file, 2**20)
 
 
 def _cache(environment: Mapping[str, str]) -> Path:
