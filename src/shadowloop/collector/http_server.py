@@ -13,6 +13,10 @@ from starlette.types import ASGIApp
 from shadowloop.collector.access.policy import LOCAL, LOOPBACK, Access
 from shadowloop.records.errors import InputError
 
+# Longer than the Collector (90 s) and load balancers keep a connection, so that they end it.
+# With uvicorn's 5 s, an exporter that sends every 5 s writes into one that is being closed.
+_KEEP_ALIVE_S = 95
+
 
 def listen(port: int, address: str = LOOPBACK) -> socket.socket:
     """Port 0 takes a free one."""
@@ -39,6 +43,7 @@ def serving(app: ASGIApp, listener: socket.socket, access: Access = LOCAL) -> It
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=10,
+        timeout_keep_alive=_KEEP_ALIVE_S,
         ws="none",
         ssl_certfile=access.tls.certificate if access.tls else None,
         ssl_keyfile=access.tls.key if access.tls else None,
