@@ -8,6 +8,7 @@ from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Mode
 from shadowloop.rules.comparison import Call, Difference
 
+Side = Literal["reference", "candidate"]
 Timing = Literal["premature", "deferred"]
 
 
@@ -25,7 +26,10 @@ class Move(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
-    """`parts_at_step` is the reference's step at which the two first do something different."""
+    """`parts_at_step` is the reference's step at which the two first do something different.
+
+    `mirrored_run_id` is the candidate's. `one_is_a_list` of an operator's actions, with no steps.
+    """
 
     agent: str
     reference: str | None
@@ -35,6 +39,9 @@ class Pair:
     reference_run_id: str
     candidate_run_id: str
     definition: str | None = None
+    mirrored_run_id: str | None = None
+    operators_side: Side | None = None
+    one_is_a_list: bool = False
     step: int | None = None
     turn: int | None
     difference: Difference
@@ -50,6 +57,13 @@ class Pair:
     reply_differs: bool | None = None
     judge_model: str | None = None
     judge_reason: str | None = None
+
+
+def operators_side(*, reference_is_human: bool, candidate_is_human: bool = False) -> Side | None:
+    """None unless people are compared with an agent."""
+    if reference_is_human == candidate_is_human:
+        return None
+    return "reference" if reference_is_human else "candidate"
 
 
 def first_parting(reference: Sequence[Move], candidate: Sequence[Move], start: int = 1) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
+from shadowloop.assembly.changes import changes_json
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.replies import Replies, Verdicts
 from shadowloop.assembly.shadows import ByStep
@@ -112,6 +113,7 @@ class Rows:
     def add_pair(self, pair: Pair) -> None:
         columns = {name: getattr(pair, name) for name in Pair.__slots__}
         difference = columns.pop("difference")
+        missed, extra = _with_valid_json(difference.missed), _with_valid_json(difference.extra)
         self.add(
             "comparisons",
             **columns,
@@ -119,8 +121,9 @@ class Rows:
             diverged=difference.kind != "same",
             tools=difference.tools,
             differing_tools=difference.differing_tools,
-            missed=_calls_json(difference.missed),
-            extra=_calls_json(difference.extra),
+            missed=_calls_json(missed),
+            extra=_calls_json(extra),
+            changes=changes_json(missed, extra),
             differing_writes=pair.missed_writes + pair.extra_writes,
         )
 
@@ -249,9 +252,10 @@ def _valid_json(text: str) -> str:
     return text
 
 
+def _with_valid_json(calls: Sequence[Call]) -> list[Call]:
+    return [Call(call.tool, _valid_json(call.arguments)) for call in calls]
+
+
 def _calls_json(calls: Sequence[Call]) -> str:
-    listed = [
-        {"tool": call.tool, "arguments": orjson.Fragment(_valid_json(call.arguments))}
-        for call in calls
-    ]
+    listed = [{"tool": call.tool, "arguments": orjson.Fragment(call.arguments)} for call in calls]
     return orjson.dumps(listed).decode()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shadowloop.assembly.deeds import Deeds, Mirroring, Write, hands_off
-from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path
+from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path, operators_side
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
 from shadowloop.records.outcomes import Outcome
@@ -148,6 +148,8 @@ def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: Agent) -> Pair:
         case_id=run.case_id,
         reference_run_id=run.run_id,
         candidate_run_id=shadow.run_id,
+        mirrored_run_id=run.run_id,
+        operators_side=operators_side(reference_is_human=run.source == "human"),
         definition=turns[0].outcome.definition,
         turn=turns[-1].start.turn,
         difference=Difference("failed" if failed else kind, whole.tools, missed, extra),

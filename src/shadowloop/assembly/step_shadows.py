@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from shadowloop.assembly.deeds import Deeds, Mirroring
-from shadowloop.assembly.pairs import Pair
+from shadowloop.assembly.pairs import Pair, operators_side
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
 from shadowloop.records.messages import Message, Text, ToolRequest
@@ -80,6 +80,8 @@ class _StepRules:
             reference_run_id=self._run.run_id,
             candidate_run_id=shadow.run_id,
             definition=outcome.definition,
+            mirrored_run_id=self._run.run_id,
+            operators_side=operators_side(reference_is_human=self._run.source == "human"),
             step=step.number,
             turn=step.turn,
             difference=difference,

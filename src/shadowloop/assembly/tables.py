@@ -44,6 +44,7 @@ SCHEMAS = {
         definition=_TEXT, reference_writes=_INT, candidate_writes=_INT, missed_writes=_INT,
         extra_writes=_INT, parts_at_step=_INT, timing=_TEXT,
         reply_differs=_BOOL, judge_model=_TEXT, judge_reason=_TEXT,
+        changes=_TEXT, mirrored_run_id=_TEXT, operators_side=_TEXT, one_is_a_list=_BOOL,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,

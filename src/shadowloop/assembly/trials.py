@@ -6,7 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shadowloop.assembly.deeds import Deeds, Write
-from shadowloop.assembly.pairs import Move, Pair, Timing, first_parting, has_same_path
+from shadowloop.assembly.pairs import (
+    Move,
+    Pair,
+    Timing,
+    first_parting,
+    has_same_path,
+    operators_side,
+)
 from shadowloop.records.config import Agent
 from shadowloop.records.ids import derive_id
 from shadowloop.rules.comparison import Call, compare, is_same_call
@@ -101,6 +108,13 @@ def _pair(reference: Trial, candidate: Trial, agent: Agent) -> Pair:
         reference_run_id=reference.first.run_id,
         candidate_run_id=candidate.first.run_id,
         definition=mirroring.definition if mirroring else None,
+        mirrored_run_id=mirroring.run_id if mirroring else None,
+        operators_side=operators_side(
+            reference_is_human=reference.first.by_human, candidate_is_human=candidate.first.by_human
+        ),
+        one_is_a_list=any(
+            side.first.by_human and not side.first.steps for side in (reference, candidate)
+        ),
         turn=reference.turns,
         difference=difference,
         reference_writes=len(theirs),

@@ -1,17 +1,69 @@
--- The views that users query. docs/views.md describes their columns.
-CREATE VIEW runs AS SELECT * EXCLUDE (revision) FROM stored.runs;
-CREATE VIEW steps AS SELECT * EXCLUDE (revision) FROM stored.steps;
-CREATE VIEW tool_calls AS SELECT * EXCLUDE (revision) FROM stored.tool_calls;
-CREATE VIEW comparisons AS SELECT * EXCLUDE (revision) FROM stored.comparisons;
-CREATE VIEW findings AS SELECT * EXCLUDE (revision) FROM stored.findings;
-CREATE VIEW judged_runs AS SELECT * EXCLUDE (revision) FROM stored.judged_runs WHERE result IS NOT NULL;
-CREATE VIEW shadow_steps AS SELECT * EXCLUDE (revision) FROM stored.shadow_steps;
-CREATE VIEW replays AS SELECT * EXCLUDE (revision) FROM stored.replays;
+-- The views that users query. docs/views.md describes their columns, which are a promise: a column
+-- that is added to a table is private until it is named here.
+CREATE VIEW runs AS
+SELECT
+    run_id, trace_id, parent_run_id, agent, version, source, mode, case_id, trial, conversation_id,
+    started_at, duration_s, complete, status, success, steps, tool_calls, input_tokens,
+    output_tokens, peak_context_tokens, cost_usd, ended_at, received_at, labels, mirrored_run_id,
+    definition, input_length
+FROM stored.runs;
+
+CREATE VIEW steps AS
+SELECT
+    run_id, step, turn, model, duration_s, context_tokens, output_tokens, tokens_estimated,
+    finish_reason, model_s, first_chunk_s, cached_tokens, reasoning_tokens, cost_usd, error, node,
+    window_tokens
+FROM stored.steps;
+
+CREATE VIEW tool_calls AS
+SELECT
+    run_id, step, tool, arguments, result, failed, effect, duration_s, position, executed,
+    result_tokens, answer, fault
+FROM stored.tool_calls;
+
+CREATE VIEW comparisons AS
+SELECT
+    agent, reference, candidate, mode, case_id, reference_run_id, candidate_run_id, step, kind,
+    diverged, turn, tools, differing_tools, missed, extra, differing_writes, same_path,
+    reference_handoff, candidate_handoff, definition, reference_writes, candidate_writes,
+    missed_writes, extra_writes, parts_at_step, timing, reply_differs, judge_model, judge_reason
+FROM stored.comparisons;
+
+CREATE VIEW findings AS
+SELECT
+    run_id, step, rule, detail, is_warning, is_assertion, evidence, judge_model
+FROM stored.findings;
+
+CREATE VIEW judged_runs AS
+SELECT
+    run_id, result, reason, judge_model, is_abridged, judged_at
+FROM stored.judged_runs
+WHERE result IS NOT NULL;
+
+CREATE VIEW shadow_steps AS
+SELECT
+    agent, candidate, definition, run_id, step, result, reason, reply, started_at, masked, mode
+FROM stored.shadow_steps;
+
+CREATE VIEW replays AS
+SELECT
+    replay_id, agent, suite, seed, started_at
+FROM stored.replays;
+
+CREATE VIEW replay_turns AS
+SELECT
+    run_id, turn, steps_before, first_step, is_probe, correct, duration_s, error, faults, outcome
+FROM stored.replay_turns;
+
 CREATE VIEW replay_trials AS
-SELECT replay_id, trial.* EXCLUDE (revision, criteria)
-FROM stored.replay_members
-JOIN stored.replay_trials AS trial USING (run_id);
-CREATE VIEW replay_turns AS SELECT * EXCLUDE (revision) FROM stored.replay_turns;
+SELECT
+    replay_id,
+    run_id, agent, candidate, definition, case_id, split, kind, condition, level, trial, finished,
+    passed, completed, failures, faults, outcome, improvised_reads, turns, duration_s, cost_usd,
+    charged_usd
+FROM (SELECT replay_id, run_id FROM stored.replay_members)
+JOIN stored.replay_trials USING (run_id);
+
 CREATE VIEW reviews AS
 SELECT
     agent, reference, candidate, definition, mode, case_id,
