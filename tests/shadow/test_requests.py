@@ -5,7 +5,11 @@ import re
 import pytest
 
 import shadowloop as sl
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.formats.chat import read_message
+from shadowloop.records.messages import Prompt
 from shadowloop.shadow.backfill import backfill
+from shadowloop.shadow.request import request_body
 from tests.support import otlp
 from tests.support.chats import calls, result, says, schema, transcript, user
 from tests.support.loops import scripted
@@ -235,6 +239,22 @@ def test_call_ids_that_the_model_would_refuse_are_replaced(workspace, mirror, mo
     assert len(set(sent)) == 4
     assert all(re.fullmatch(rule, each) for each in sent)
     assert [each in ids for each in sent] == kept
+
+
+def test_models_that_want_their_reasoning_back_are_told_that_there_is_none():
+    def call_as_built(model, host):
+        prompt = Prompt(tuple(map(read_message, HISTORY)))
+        candidate = Candidate(model=model, base_url=f"https://{host}/v1")
+        return request_body(prompt, model, candidate)["messages"][2]
+
+    [call] = call_as_built("gemini-3-flash", "generativelanguage.googleapis.com")["tool_calls"]
+    assert call["extra_content"] == {
+        "google": {"thought_signature": "skip_thought_signature_validator"}
+    }
+    assert call_as_built("deepseek-v4", "api.deepseek.com") == HISTORY[2] | {
+        "reasoning_content": ""
+    }
+    assert call_as_built("deepseek-v4", "gateway.example") == HISTORY[2]
 
 
 def test_a_refused_parameter_is_named_and_dropping_it_mends_the_candidate(

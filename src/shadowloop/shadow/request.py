@@ -12,7 +12,7 @@ from shadowloop.records.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run, Step
-from shadowloop.shadow.call_ids import with_fitting_ids
+from shadowloop.shadow.fitted_history import fitted
 from shadowloop.shadow.responses_request import as_responses_request
 
 KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
@@ -43,7 +43,7 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
 
 def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
     tools = chat.read_tools(parse_json(prompt.tools))
-    messages = with_fitting_ids(list(openai_messages(prompt.messages)), model)
+    messages = list(fitted(openai_messages(prompt.messages), model, candidate.base_url))
     if candidate.system_prompt is not None:
         while messages and messages[0]["role"] in SYSTEM_ROLES:
             del messages[0]
