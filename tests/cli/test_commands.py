@@ -1,10 +1,18 @@
+import contextlib
 import csv
 import io
 import json
+import re
 import socket
+import sys
 
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from shadowloop.cli import results
+from shadowloop.cli.main import app
 from tests.support.chats import calls, transcript
 from tests.support.processes import shadowloop, sql
 
@@ -48,6 +56,45 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal(workspace):
     ]
     for command in (["sql", query], ["report"]):
         assert '=HYPERLINK("x")\\x1b[2J[bold]' in shadowloop(*command, *workspace.options).stdout
+
+
+@given(st.text("=+-@\uff1d;,\t\r\n\"' \x1b\x9ba1", min_size=1, max_size=6))
+def test_no_cell_or_header_is_a_formula_and_json_has_no_raw_control_character(text):
+    table = pa.table({text: [text], "listed": [[text]], "number": [-1.5]})
+    with contextlib.redirect_stdout(io.StringIO()) as written:
+        results.print_csv(table)
+    header, row = csv.reader(io.StringIO(written.getvalue(), newline=""))
+    assert (row[0].replace("'", ""), row[2]) == (text.replace("'", ""), "-1.5")
+    for cell in (*header, *row[:2]):
+        for part in re.split("[;\t]", cell):
+            assert not part.lstrip().startswith(tuple("=+-@\uff1d"))
+
+    with contextlib.redirect_stdout(io.StringIO()) as written:
+        results.print_json(table)
+    assert json.loads(written.getvalue())[0][text] == text
+    assert written.getvalue().replace("\n", "").isprintable()
+
+
+def test_no_command_passes_a_recorded_escape_code_to_the_terminal(workspace, capsys, monkeypatch):
+    code = "\x1b[2J\x9b"
+    named = {"agent": code, "case": code, "model": code, "labels": {code: code}}
+    workspace.add_transcripts(
+        transcript(*[(code, {code: code})] * 6, **named), transcript(**named, version=code)
+    )
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    for command in (
+        ["report"],
+        ["report", "--loops", "--by", f"label:{code}"],
+        ["gate", "--agent", code, "--candidate", code],
+        ["drift"],
+        ["doctor"],
+        ["erase", "--conversation", code, "--dry-run"],
+        ["suite", "--agent", code, "--json"],
+        ["sql", "FROM tool_calls", "--format", "csv"],
+    ):
+        app([*command, *map(str, workspace.options)], standalone_mode=False)
+        printed = capsys.readouterr().out
+        assert "[2J" in printed and "\x1b[2J" not in printed and "\x9b" not in printed, command
 
 
 @pytest.mark.parametrize(

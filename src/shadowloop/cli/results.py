@@ -1,8 +1,11 @@
 """A query's result as a table, JSON or CSV."""
 
 import csv
+import io
+import itertools
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any
@@ -11,11 +14,16 @@ import orjson
 import pyarrow as pa
 
 from shadowloop.cli.terminal import console, grid
+from shadowloop.cli.terminal_log import printable, printable_json
 from shadowloop.records.errors import InputError
 
 MOST_TABLE_ROWS = 1_000
 _LONGEST_CELL = 200
-_FORMULA_STARTS = ("=", "+", "-", "@")
+# Where spreadsheets separate by semicolons or tabs, a cell begins after each of those too.
+_FORMULA = re.compile(
+    r"""(?:\A|(?<=[;\t]))(?=(?:[^\S\t]|["\x00\ufeff])*+[-=+@\uff0d\uff1d\uff0b\uff20])"""
+    r"""|\A(?=[\t\r])"""
+)
 
 
 def print_table(result: pa.Table) -> None:
@@ -53,21 +61,32 @@ def print_json(result: pa.Table) -> None:
     write = sys.stdout.write
     write("[")
     for index, row in enumerate(_rows(result)):
-        write(("," if index else "") + "\n" + _json(dict(zip(names, row, strict=True))))
+        write(
+            ("," if index else "")
+            + "\n"
+            + printable_json(_json(dict(zip(names, row, strict=True))))
+        )
     write("\n]\n" if result.num_rows else "]\n")
 
 
 def print_csv(result: pa.Table) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(_inert(name) for name in result.column_names)
-    for row in _rows(result):
-        writer.writerow(_inert(value) if isinstance(value, str) else _text(value) for value in row)
+    is_terminal = sys.stdout.isatty()
+    for row in itertools.chain([result.column_names], _rows(result)):
+        line = _csv_line(map(_inert, row))
+        print(printable(line) if is_terminal else line)
 
 
-def _inert(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
-    dangerous = text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r"))
-    return f"'{text}" if dangerous else text
+def _csv_line(cells: Iterable[str]) -> str:
+    """The writer quotes only the line breaks that its own lines end in, so it is given both."""
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\r\n").writerow(cells)
+    return line.getvalue().removesuffix("\r\n")
+
+
+def _inert(value: object) -> str:
+    """An apostrophe before it keeps a spreadsheet from running text as a formula."""
+    is_number = isinstance(value, (int, float, Decimal))
+    return _text(value) if is_number else _FORMULA.sub("'", _text(value))
 
 
 def _rows(result: pa.Table) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.cli.junit import junit_xml
 from shadowloop.cli.markdown import markdown_summary
 from shadowloop.cli.terminal import Printer
+from shadowloop.cli.terminal_log import printable_json
 from shadowloop.web.page import render_replay
 from shadowloop.web.replay_answer import ReplayAnswer, answer
 
@@ -44,7 +45,7 @@ def present(
     if html:
         html.write_text(render_replay(board), encoding="utf-8")
     if as_json:
-        print(TypeAdapter(ReplayAnswer).dump_json(answer(board), indent=2).decode())
+        print(printable_json(TypeAdapter(ReplayAnswer).dump_json(answer(board), indent=2).decode()))
     else:
         _ScoresPrinter().print(board)
     for path in filter(None, (junit, markdown, html)):

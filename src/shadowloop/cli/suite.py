@@ -31,7 +31,8 @@ def suite(
         int | None, typer.Option(help="Decides the cases and the holdout.  [default: 0]")
     ] = None,
     holdout: Annotated[
-        float | None, typer.Option(min=0, max=1, help="The share held out.  [default: 0.2]")
+        float | None,
+        typer.Option("--holdout-share", min=0, max=1, help="Of the cases.  [default: 0.2]"),
     ] = None,
     field: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A further field that is personal.")
@@ -47,7 +48,7 @@ def suite(
     import orjson
 
     from shadowloop.analytics.since import parse_since
-    from shadowloop.cli.terminal_log import printable
+    from shadowloop.cli.terminal_log import printable, printable_json
     from shadowloop.replay.suite.drawing import DEFAULT_SIZE, draw_suite, refresh_suite
     from shadowloop.replay.suite.files import read_manifest
 
@@ -64,7 +65,7 @@ def suite(
     else:
         drawing = draw_suite(derived, folder, manifest, size or DEFAULT_SIZE)
     if as_json:
-        print(orjson.dumps(drawing, option=orjson.OPT_INDENT_2).decode())
+        print(printable_json(orjson.dumps(drawing, option=orjson.OPT_INDENT_2).decode()))
     else:
         lines = [*_lines(drawing, folder), *(_drift_lines(drawing) if refresh else ())]
         print(printable("\n".join(lines)))
@@ -83,8 +84,9 @@ def _manifest(earlier: "Manifest | None", given: dict[str, Any], fields: list[st
     kept = earlier.model_dump() if earlier else {}
     for name in ("agent", "seed", "holdout"):
         if name in kept and given.get(name, kept[name]) != kept[name]:
+            flag = "holdout-share" if name == "holdout" else name
             raise InputError(
-                f"the suite was drawn with --{name} {kept[name]}, which a refresh cannot change"
+                f"the suite was drawn with --{flag} {kept[name]}, which a refresh cannot change"
             )
     named = tuple(dict.fromkeys([*kept.get("fields", ()), *fields]))
     try:
