@@ -11,7 +11,7 @@ from starlette.routing import Route
 from shadowloop.collector.metrics.meters import Meters
 from shadowloop.ingest.decisions import read_request
 from shadowloop.ingest.masked_facts import mask_facts
-from shadowloop.records.errors import InputError
+from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.facts import Fact
 from shadowloop.rules.masking import Masker
 from shadowloop.store.committer import Committer
@@ -38,7 +38,7 @@ def decision_route(committer: Committer, masker: Masker, meters: Meters) -> Rout
         except HTTPException as refusal:
             return _refuse(refusal.status_code, refusal.detail)
         except InputError as error:
-            return _refuse(400, str(error))
+            return _refuse(413 if isinstance(error, TooLarge) else 400, str(error))
         except OSError as error:
             log.error("cannot write to the store: %s", error)
             return _refuse(503, f"the store cannot be written: {error.strerror or error}")

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from shadowloop.ingest.json_bytes import load_json
 from shadowloop.records import attributes
-from shadowloop.records.capacity import MIB
+from shadowloop.records.capacity import MIB, MOST_DECIDED_BYTES
 from shadowloop.records.decisions import CORRECTION, TIMES, Action, Decision
-from shadowloop.records.errors import InputError
+from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.validation import explain
 
 _MOST_TIMES = 100
@@ -103,7 +103,14 @@ def read_request(body: bytes) -> list[Decision]:
             entries.append(read_entry(each))
         except InputError as error:
             raise InputError(f"entry {number} of the list: {error}") from None
+    check_decided(sum(entry.size for entry in entries))
     return gather(entries)
+
+
+def check_decided(size: int) -> None:
+    """With `times`, a request's actions can be a hundred times its own size."""
+    if size > MOST_DECIDED_BYTES:
+        raise TooLarge(f"the request's actions take over {MOST_DECIDED_BYTES // MIB} MiB")
 
 
 def read_span(span: Span) -> Decision:

@@ -14,7 +14,7 @@ from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
-from shadowloop.ingest.decisions import read_span
+from shadowloop.ingest.decisions import check_decided, read_span
 from shadowloop.ingest.sizes import SMALL_SPAN_BYTES, check_protobuf, excess_of
 from shadowloop.records import attributes
 from shadowloop.records.decisions import DECISION_SPAN
@@ -61,6 +61,7 @@ class SpanBatch:
     _entries: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
     _conversations: dict[str, str] = field(default_factory=dict)
     _decisions: list[Fact] = field(default_factory=list)
+    _decided_bytes: int = 0
 
     def read(self, body: bytes, envelope: bytes) -> None:
         if len(body) > SMALL_SPAN_BYTES and (excess := excess_of(body, self.message.DESCRIPTOR)):
@@ -107,7 +108,9 @@ class SpanBatch:
 
     def _add_decision(self, span: Span) -> None:
         try:
+            check_decided(self._decided_bytes)
             self._decisions.append(read_span(span).as_fact())
+            self._decided_bytes += len(self._decisions[-1].body)
         except InputError as error:
             # Reasons are counted and logged, so they hold none of the span's content.
             cause = str(error).partition(" (found ")[0]

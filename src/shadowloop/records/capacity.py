@@ -8,6 +8,7 @@ MOST_REQUEST_JSON_VALUES = 2_000_000
 MOST_SPAN_BYTES = 32 * MIB
 MOST_SPAN_FIELDS = 1_000_000
 MOST_ENVELOPE_BYTES = 256 * 2**10  # a resource with a scope
+MOST_DECIDED_BYTES = 16 * MIB  # the actions of operators in one request
 MOST_BYTES_IN_FLIGHT = 96 * MIB
 
 MOST_DOCUMENT_BYTES = 256 * MIB  # a line, a JSON document or a CSV file that `import` reads

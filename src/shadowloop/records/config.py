@@ -118,7 +118,7 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _tolerance(path: str, amount: object) -> Tolerance:
-    found = re.fullmatch(r"\s*(\d*\.?\d+(?:e[-+]?\d\d?)?)\s*(%?)\s*", str(amount))
+    found = re.fullmatch(r"((?:\d*\.)?\d+(?:e[-+]?\d\d?)?)\s*(%?)", str(amount).strip())
     if found is None:
         raise ValueError(f'"{path}" takes an amount, as in 0.01, or a share, as in "2%"')
     number = Decimal(found[1])  # as a float, 0.7 / 100 is less than 0.007

@@ -187,7 +187,7 @@ class _Finder:
 
     def _add_street(self, address: str) -> None:
         """Its first line, also without the number, and the post code of a whole address."""
-        line, *rest = re.split(r"\s*[,\n]\s*", address)
+        line, *rest = (part.strip() for part in re.split(r"[,\n]", address))
         self.found.codes.update(re.findall(r"\b\d{5}\b", " ".join(rest)))
         line = _trimmed(shapes.UNIT.sub("", line))
         own = [word for word in WORD.findall(line) if word not in shapes.STREET_WORDS]
