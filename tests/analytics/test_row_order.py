@@ -21,6 +21,7 @@ from shadowloop.analytics.rollout.reading import read_rollout
 from shadowloop.analytics.scores.reading import read_scores
 from shadowloop.assembly.assembler import rebuild
 from shadowloop.collector.metrics.totals import TotalsReader
+from shadowloop.store.checksums import write_checksums
 from tests.support.playback import read_transcripts
 from tests.support.replayed import replayed
 from tests.support.traffic import add_shadows, metered
@@ -85,6 +86,7 @@ def shuffle(workspace, seed):
         if len(table):
             shuffled = table.take(chance.sample(range(len(table)), len(table)))
             pq.write_table(shuffled, file, row_group_size=chance.randint(20, 200))
+            write_checksums(file.parent)  # or they would be rebuilt
 
 
 def test_every_figure_is_the_same_in_any_order_of_the_rows(stored):

@@ -11,9 +11,11 @@ from shadowloop.collector.removal import retention
 from shadowloop.collector.removal.erasure import erase
 from shadowloop.collector.server import collector
 from shadowloop.records.errors import DamageError, StoreError
+from shadowloop.store.fact_file import FactFile
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from shadowloop.store.notes import read_note, write_note
+from shadowloop.store.rewriting import live_files
 from tests.support.removal import assemble, facts_of, turn_spans
 
 CHATS = "SELECT conversation_id, steps, tool_calls, input_tokens FROM runs ORDER BY 1"
@@ -104,6 +106,17 @@ def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damag
     assert workspace.rows(CHATS) == whole("a", "c", "d")
     assert "missing: commits 2 to 2 of writer w0" in caplog.text
     assert "missing: commits 2 to 2 of writer w0" in workspace.report()["notes"][0]
+
+
+def test_no_change_to_a_fact_file_goes_unnamed(workspace):
+    workspace.commit(facts_of(*turn_spans("a")))
+    [path], [held] = workspace.facts.iterdir(), live_files(workspace.store, "w0")
+    sound = path.read_bytes()
+
+    for at in range(len(sound)):
+        path.write_bytes(flipped(sound, at, 1 << at % 8))
+        with pytest.raises(DamageError, match=f"{path.name} is damaged"):
+            FactFile(workspace.store.shelf, held)
 
 
 def test_the_loss_of_the_newest_fact_file_is_named_too(workspace):

@@ -177,7 +177,7 @@ def catch_up(derived: Derived) -> None:
             raise
         raise StoreError(
             f"the tables of {derived.store.place} must be brought up to date, and it cannot be "
-            f"written ({error}). Use a copy of it, or run this once with leave to write."
+            f"written ({error}). Use a copy of it, or run this once as a user who may write it."
         ) from None
     derived.warn_of(derived.missing())
 

@@ -1,11 +1,14 @@
 """Tell those who wait for an assembler why it does not get on."""
 
 import contextlib
+import shutil
+import time
 import uuid
 from collections.abc import Iterator
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import StoreError
+from shadowloop.store.chores import AFTER_ERROR_S
 
 _WORK = "assembly"
 
@@ -26,15 +29,21 @@ class FailureWatch:
 
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
+        self._began_s = time.monotonic()
         self._before: tuple[StoreError | None, str] | None = None
 
     def check(self) -> None:
-        own, noted = self._derived.store.troubles.of(_WORK), self._noted()
+        store = self._derived.store
+        own, noted = store.troubles.of(_WORK), self._noted()
         own_before, noted_before = self._before = self._before or (own, noted)
         if own and own is not own_before:
             raise StoreError(str(own))
         if noted and noted != noted_before:
             raise StoreError(noted.partition(" ")[2])
+        # On a full disk no note can be left.
+        is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
+        if is_long and not store.shelf.is_shared and not shutil.disk_usage(store.root).free:
+            raise StoreError(f"the disk of {store.place} is full, so new facts are not assembled")
 
     def _noted(self) -> str:
         try:

@@ -15,10 +15,11 @@ from filelock import Timeout
 
 from shadowloop.assembly.derived import Derived, code_version, decode_places
 from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.records.errors import StoreError
+from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.store.erased import REMOVALS
 from shadowloop.store.fact_reader import Watermarks
 from shadowloop.store.folder import Store
+from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.segments import Segments
 from shadowloop.store.shelf import Entry, Shelf
 
@@ -38,7 +39,7 @@ class Removal:
 
 
 def post(shelf: Shelf, removal: Removal) -> None:
-    shelf.write(_POSTED, orjson.dumps(removal))
+    write_note(shelf, _POSTED, orjson.dumps(removal))
 
 
 def is_posted(shelf: Shelf) -> bool:
@@ -52,7 +53,7 @@ def withdraw(shelf: Shelf) -> None:
 def enrol(derived: Derived, answered: str | None = None) -> None:
     """Before the first fact is read, so that a removal finds tables that have no rows yet."""
     note = {"code": code_version(), "answered": answered}
-    derived.store.shelf.write(_own_note(derived.segments), orjson.dumps(note))
+    write_note(derived.store.shelf, _own_note(derived.segments), orjson.dumps(note))
 
 
 def has_answered(shelf: Shelf, key: str, removal: Removal) -> bool:
@@ -160,7 +161,6 @@ def _own_note(segments: Segments) -> str:
 
 def _read(shelf: Shelf, name: str) -> Mapping[str, Any]:
     try:
-        note: Mapping[str, Any] = orjson.loads(shelf.read(name))
-    except (FileNotFoundError, orjson.JSONDecodeError):
+        return read_note(shelf, name, orjson.loads) or {}
+    except DamageError:
         return {}
-    return note

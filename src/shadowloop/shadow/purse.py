@@ -8,10 +8,12 @@ import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
+from shadowloop.records.errors import DamageError
 from shadowloop.records.ids import derive_id
 from shadowloop.store.folder import Store
+from shadowloop.store.notes import read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +91,12 @@ class Purse:
             if grant.usd:
                 claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s)
             lock.check()
-            self._store.shelf.write(name, _FORMAT.dump_json(days))
+            write_note(self._store.shelf, name, _FORMAT.dump_json(days))
         return grant
 
     def _read(self, name: str) -> dict[int, _Claims]:
         try:
-            return _FORMAT.validate_json(self._store.shelf.read(name))
-        except FileNotFoundError:
-            return {}
-        except ValidationError:
+            return read_note(self._store.shelf, name, _FORMAT.validate_json) or {}
+        except DamageError:
             log.warning("%s is damaged, so the budget goes by the stored charges", name)
             return {}

@@ -1,21 +1,32 @@
-"""The checksums of a segment's files. DuckDB reads a changed byte as another value."""
+"""Checksums of whole files. Parquet's own leave out its footer, and DuckDB heeds none of them.
 
+A segment lists those of its files. A file of facts holds its own, in its metadata.
+"""
+
+import os
+import re
+import sys
 import zlib
 from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import orjson
 
 from shadowloop.records.errors import DamageError
 from shadowloop.store.notes import seal, unseal
 
+_BLANK = b"00000000"  # a file's own checksum is that of the file with these in its place
+BLANK_CHECKSUM = {b"shadowloop.crc32": _BLANK}
+_OWN_CHECKSUM = re.compile(rb".*shadowloop\.crc32\x18\x08([0-9a-f]{8})", re.DOTALL)  # in Thrift
+_TAIL_BYTES = 1024
 _LIST = "checksums.json"
 _CHUNK_BYTES = 2**20
 
 
 def write_checksums(folder: Path) -> None:
-    checksums = {file.name: _checksum(file) for file in folder.iterdir()}
+    checksums = {file.name: _checksum(file) for file in folder.iterdir() if file.name != _LIST}
     (folder / _LIST).write_bytes(seal(orjson.dumps(checksums)))
 
 
@@ -35,6 +46,40 @@ def check_anew(folder: Path) -> None:
     """Every file, since a disk can change one that was whole, and leave its times as they were."""
     for name, expected in _read_list(folder / _LIST).items():
         _compare(folder / name, _checksum(folder / name), expected)
+
+
+def fill_in_checksum(file: Path) -> None:
+    """Of a Parquet file whose metadata ends with `BLANK_CHECKSUM`."""
+    with file.open("r+b") as content:
+        found = _find_own(content)
+        assert found is not None
+        checksum = _crc32(content)
+        content.seek(found[0])
+        content.write(b"%08x" % checksum)
+
+
+def check_own_checksum(file: Path) -> bool:
+    """False if it has none. Raises `DamageError`. A sound file is read only once in a process."""
+    return _check_own(file, _identity(file))
+
+
+@lru_cache(maxsize=1024)
+def _check_own(file: Path, identity: tuple[int, ...]) -> bool:
+    with file.open("rb") as content:
+        if (found := _find_own(content)) is None:
+            return False
+        at, expected = found
+        before = zlib.crc32(_BLANK, _crc32(content, at))
+        content.seek(at + len(_BLANK))
+        _compare(file, zlib.crc32(content.read(), before), expected)
+    return True
+
+
+def _find_own(content: BinaryIO) -> tuple[int, int] | None:
+    """Where it is, and what it says."""
+    start = content.seek(max(content.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+    found = _OWN_CHECKSUM.match(content.read())
+    return (start + found.start(1), int(found[1], 16)) if found else None
 
 
 def _compare(file: Path, found: int, expected: int) -> None:
@@ -63,8 +108,13 @@ def _read_list(file: Path) -> dict[str, int]:
 
 
 def _checksum(file: Path) -> int:
+    with file.open("rb") as content:
+        return _crc32(content)
+
+
+def _crc32(content: BinaryIO, up_to: int = sys.maxsize) -> int:
+    content.seek(0)
     checksum = 0
-    with file.open("rb", buffering=0) as content:
-        while chunk := content.read(_CHUNK_BYTES):
-            checksum = zlib.crc32(chunk, checksum)
+    while chunk := content.read(min(_CHUNK_BYTES, up_to - content.tell())):
+        checksum = zlib.crc32(chunk, checksum)
     return checksum

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shadowloop.store.durable import draft_of, publish, sync
+from shadowloop.store.durable import draft_of, naming, publish, sync
 from shadowloop.store.locks import Lock, LockLost
 from shadowloop.store.shelf import Entry
 
@@ -101,7 +101,8 @@ class DiskShelf:
         draft = self.draft(name)
         try:
             draft.touch(mode=0o600 if name.endswith(".key") else 0o666)
-            draft.write_bytes(note)
+            with naming(draft):
+                draft.write_bytes(note)
             self.publish(name, replace=True)
         finally:
             draft.unlink(missing_ok=True)
@@ -148,7 +149,8 @@ class _DiskLock(Lock):
             self._file.acquire(blocking=False)
         except Timeout:
             return False
-        self._inode = self._path.stat().st_ino
+        with contextlib.suppress(FileNotFoundError):  # then `check` says so
+            self._inode = self._path.stat().st_ino
         return True
 
     def release(self) -> None:

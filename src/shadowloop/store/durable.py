@@ -1,7 +1,20 @@
 """Make a finished file or folder appear whole, and survive a power cut."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that fails on a full disk does not say which disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path.parent)) from None
 
 
 def sync(path: Path) -> None:

@@ -3,14 +3,17 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shadowloop.records.errors import StoreError
+from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.records.facts import Fact
+from shadowloop.store.checksums import BLANK_CHECKSUM, check_own_checksum, fill_in_checksum
+from shadowloop.store.durable import naming
 from shadowloop.store.ranges import Range
 from shadowloop.store.shelf import Shelf
 
@@ -50,21 +53,25 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
     `stamp` is the time received and the commit, for facts that are stored for the first time.
     """
     written = 0
-    with pq.ParquetWriter(
-        path,
-        _SCHEMA,
-        compression="zstd",
-        compression_level=3,
-        use_dictionary=["kind", "trace_id", "group", "received_ns", "commit", *_SHARED_COLUMNS],
-        dictionary_pagesize_limit=2**30,
-        write_statistics=["commit"],
-        write_page_checksum=True,
-        store_schema=False,
-    ) as writer:
-        writer.add_key_value_metadata(_SCHEMA.metadata)
+    with (
+        naming(path),
+        pq.ParquetWriter(
+            path,
+            _SCHEMA,
+            compression="zstd",
+            compression_level=3,
+            use_dictionary=["kind", "trace_id", "group", "received_ns", "commit", *_SHARED_COLUMNS],
+            dictionary_pagesize_limit=2**30,
+            write_statistics=["commit"],
+            write_page_checksum=True,
+            store_schema=False,
+        ) as writer,
+    ):
+        writer.add_key_value_metadata(_SCHEMA.metadata | BLANK_CHECKSUM)
         for row_group in _row_groups(facts):
             writer.write_table(row_group.table(stamp))
             written += len(row_group.facts)
+    fill_in_checksum(path)
     return written
 
 
@@ -133,14 +140,19 @@ class FactFile:
         self._path = f"{shelf.place}/{held.entry.name}"
         self._writer = held.writer
         path = shelf.fetch(held.entry)
+        self._forget = partial(shelf.forget, held.entry)
         with self._naming_damage():
+            has_checksum = check_own_checksum(path)
             self._file = pq.ParquetFile(
                 path, read_dictionary=_SHARED_COLUMNS, page_checksum_verification=True
             )
-        version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"none").decode()
-        if version != str(FORMAT_VERSION):
+            version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"")
+            is_later = version.isdigit() and int(version) > FORMAT_VERSION
+            if not (has_checksum or is_later):
+                raise DamageError("it has no checksum")
+        if is_later:
             raise StoreError(
-                f"{self._path} has format {version}, and this release reads format "
+                f"{self._path} has format {int(version)}, and this release reads format "
                 f"{FORMAT_VERSION}; upgrade shadowloop"
             )
 
@@ -201,8 +213,9 @@ class FactFile:
             yield
         except (FileNotFoundError, PermissionError):
             raise
-        except (pa.ArrowInvalid, OSError) as error:
-            raise StoreError(
+        except (pa.ArrowInvalid, OSError, DamageError) as error:
+            self._forget()  # it may be only this machine's copy of an object
+            raise DamageError(
                 f"{self._path} is damaged ({error}). Restore it from a backup, or move it out of "
                 "the store to go on without its facts."
             ) from None

@@ -31,7 +31,9 @@ def write_note(shelf: Shelf, name: str, note: bytes) -> None:
     shelf.write(name, seal(note))
 
 
-def read_note(shelf: Shelf, name: str, parse: Callable[[bytes], T], if_damaged: str) -> T | None:
+def read_note(
+    shelf: Shelf, name: str, parse: Callable[[bytes], T], if_damaged: str = ""
+) -> T | None:
     """None where there is none. `if_damaged` tells the user what to do."""
     try:
         sealed = shelf.read(name)

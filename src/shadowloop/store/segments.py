@@ -26,6 +26,7 @@ from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.store import ranges
 from shadowloop.store.checksums import check_anew, whole_files, write_checksums
 from shadowloop.store.disk import remove
+from shadowloop.store.durable import naming
 from shadowloop.store.folder import DERIVED
 from shadowloop.store.notes import seal, unseal
 from shadowloop.store.shelf import Entry, Shelf
@@ -244,9 +245,10 @@ class Segments:
         name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
         draft = self._shelf.draft(name)
         try:
-            draft.mkdir()
-            yield draft
-            write_checksums(draft)
+            with naming(draft):
+                draft.mkdir()
+                yield draft
+                write_checksums(draft)
             self._check()
             self._shelf.publish(name)
         except duckdb.IOException as error:

@@ -19,6 +19,7 @@ from shadowloop.records.ids import derive_id
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
+from shadowloop.store.notes import write_note
 from shadowloop.store.segments import stored_keys
 from tests.support import otlp
 from tests.support.chats import transcript
@@ -101,7 +102,8 @@ def test_what_hangs_on_a_conversation_goes_with_it(workspace, models):
     models.answer = as_recorded(*cases)
     play(workspace, *cases)
     for case in cases:
-        workspace.store.shelf.write(f"paraphrases/{case.digest}.txt", case.turns[0].user.encode())
+        told = json.dumps(case.turns[0].user).encode()
+        write_note(workspace.store.shelf, f"paraphrases/{case.digest}.json", told)
     of_bob = len(left_of(workspace, "My order bob"))
 
     tally = erase(workspace.derived, conversations=["alice"])

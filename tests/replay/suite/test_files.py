@@ -63,3 +63,9 @@ def test_the_example_in_the_manual_is_a_case(path):
     path.write_text(manual.split("```json")[1].split("```")[0])
     [case] = read_suite(path.parents[1]).cases
     assert (case.id, case.effects) == ("one", {"get_orders": "read", "refund": "write"})
+
+
+def test_a_suite_of_a_later_format_is_refused_as_such(path):
+    (path.parents[1] / "suite.json").write_text('{"format": 2, "agents": ["support"]}')
+    with pytest.raises(InputError, match=r"suite\.json: it has format 2.*upgrade"):
+        read_suite(path.parents[1])

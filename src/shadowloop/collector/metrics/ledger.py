@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import orjson
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from shadowloop.collector.metrics.families import Series
 from shadowloop.collector.metrics.names import Admitted, Name
+from shadowloop.records.errors import DamageError
 from shadowloop.store.folder import Store
+from shadowloop.store.notes import read_note, write_note
 
 log = logging.getLogger(__name__)
 
@@ -68,16 +70,17 @@ _FORMAT = TypeAdapter(tuple[str | None, int, list[tuple[Name, int]], list[tuple[
 
 def load_ledger(store: Store) -> Ledger:
     try:
-        tables, until_us, admitted, counts = _FORMAT.validate_json(store.shelf.read(_NOTE))
-    except FileNotFoundError:
-        return Ledger()
-    except ValidationError:
+        note = read_note(store.shelf, _NOTE, _FORMAT.validate_json)
+    except DamageError:
         path = f"{store.place}/{_NOTE}"
         log.warning("%s is damaged, so the counters start again from the store's totals", path)
         return Ledger()
+    if note is None:
+        return Ledger()
+    tables, until_us, admitted, counts = note
     return Ledger(tables, until_us, dict(admitted), dict(counts))
 
 
 def save_ledger(store: Store, ledger: Ledger) -> None:
     parts = ledger.tables, ledger.until_us, [*ledger.admitted.items()], [*ledger.counts.items()]
-    store.shelf.write(_NOTE, orjson.dumps(parts, default=list))
+    write_note(store.shelf, _NOTE, orjson.dumps(parts, default=list))

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+import orjson
+
 from shadowloop.alerts.alert import Alert
 from shadowloop.alerts.state import changing, forget_damaged
 from shadowloop.analytics.queries import Connection
@@ -10,6 +12,7 @@ from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.records.alert_settings import Rules
 from shadowloop.records.facts import Fact
 from shadowloop.records.replays import ReplayedTurn, read_replay_fact
+from shadowloop.store.notes import read_note
 from shadowloop.store.shelf import Shelf
 
 
@@ -47,6 +50,7 @@ def _quoting(connection: Connection, texts: Collection[str], digests: Collection
 def paraphrases_in(shelf: Shelf, replayed: Iterable[Fact]) -> list[str]:
     """The names of the kept paraphrases that these facts of replays were told."""
     turns = (each for each in map(read_replay_fact, replayed) if isinstance(each, ReplayedTurn))
-    told = {turn.cue.message.encode() for turn in turns}
+    told = {turn.cue.message for turn in turns}
     kept = shelf.listing("paraphrases") if told else []
-    return [entry.name for entry in kept if shelf.read(entry.name) in told]
+    advice = "Delete it, and run this again."
+    return [each.name for each in kept if read_note(shelf, each.name, orjson.loads, advice) in told]

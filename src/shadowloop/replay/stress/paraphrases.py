@@ -5,6 +5,8 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import orjson
+
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import StoreError
 from shadowloop.records.ids import derive_id
@@ -12,6 +14,7 @@ from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTur
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.essentials import Essentials, numbers_in
 from shadowloop.replay.stress.user_model import Task, UserModel
+from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Shelf
 
 log = logging.getLogger(__name__)
@@ -74,11 +77,10 @@ class _Paraphraser:
         if essentials.is_bare:
             return Cue(message=essentials.message, anchor=place)
         key = derive_id(plan.draw, str(place), essentials.message, *essentials.values)
-        note, charged_usd = f"paraphrases/{key}.txt", 0.0
+        note, charged_usd = f"paraphrases/{key}.json", 0.0
         async with self._writing[key]:
-            try:
-                message = (await asyncio.to_thread(self._shelf.read, note)).decode()
-            except FileNotFoundError:
+            message = await asyncio.to_thread(_kept, self._shelf, note)
+            if message is None:
                 message, charged_usd = await self._write(essentials, key)
                 await asyncio.to_thread(_keep, self._shelf, note, message)
         if message == essentials.message:
@@ -106,8 +108,12 @@ class _Paraphraser:
             )
 
 
+def _kept(shelf: Shelf, note: str) -> str | None:
+    return read_note(shelf, note, orjson.loads, "Delete it, and another is written.")
+
+
 def _keep(shelf: Shelf, note: str, paraphrase: str) -> None:
     try:
-        shelf.write(note, paraphrase.encode())
+        write_note(shelf, note, orjson.dumps(paraphrase))
     except OSError as error:
         raise StoreError(f"cannot write {shelf.place}/{note}: {error.strerror}") from None

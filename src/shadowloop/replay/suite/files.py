@@ -17,6 +17,7 @@ from shadowloop.replay.suite.layout import case_text
 from shadowloop.store.durable import draft_of
 
 MANIFEST, CASES = "suite.json", "cases"
+_FORMAT = Manifest.model_fields["format"].default
 _LARGEST_FILE = 64 * 2**20
 
 T = TypeVar("T", bound=BaseModel)
@@ -95,6 +96,7 @@ def _read(path: Path, record: type[T], **defaults: str) -> T:
             raise InputError(f"{path}: a suite's file may have {_LARGEST_FILE >> 20} MiB at most")
         table = json.loads(path.read_bytes(), object_pairs_hook=_each_key_once)
         json.dumps(table, ensure_ascii=False, allow_nan=False).encode()  # as the store will
+        _refuse_later_format(table)
         return record.model_validate(defaults | table if isinstance(table, dict) else table)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -107,6 +109,15 @@ def _read(path: Path, record: type[T], **defaults: str) -> T:
         raise InputError(f"{path}: {explain(error)}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _refuse_later_format(table: object) -> None:
+    """Before its keys are checked, which this release may not know."""
+    found = table.get("format") if isinstance(table, dict) else None
+    if isinstance(found, int) and found > _FORMAT:
+        raise ValueError(
+            f"it has format {found}, and this release reads format {_FORMAT}; upgrade shadowloop"
+        )
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

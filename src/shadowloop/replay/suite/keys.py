@@ -22,7 +22,7 @@ def find_key(derived: Derived, check: str | None) -> str:
         return given
     with derived.store.lock("suite-key"):
         try:
-            kept = shelf.read(_FILE).decode().strip()
+            kept = shelf.read(_FILE).decode(errors="replace").strip()
         except FileNotFoundError:
             kept = ""
         if check is None and not kept:
