@@ -1,4 +1,6 @@
+import asyncio
 import contextlib
+import itertools
 import shutil
 import socket
 import time
@@ -7,8 +9,13 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
+from shadowloop.assembly.assembler import catch_up
 from shadowloop.collector.server import collector
 from shadowloop.shadow.backfill import backfill
+from shadowloop.shadow.pairings import candidates_of
+from shadowloop.shadow.worker import Worker
+from shadowloop.store.committer import Committer
+from shadowloop.store.fact_writer import FactWriter
 from tests.support.chats import says, transcript
 from tests.support.loops import loop, scripted
 from tests.support.processes import eventually
@@ -126,3 +133,31 @@ def test_shadowing_goes_on_once_a_clock_that_was_ahead_is_put_right(workspace, s
         eventually(lambda: talk("next") or workspace.rows("FROM comparisons"), pause_s=0.5)
 
     assert workspace.value("SELECT max(received_at) <= now() FROM stored.runs")
+
+
+def test_an_assembled_run_is_shadowed_once_without_waiting_for_later_facts(workspace, models):
+    """Nothing else assembles here, so a worker that waited would do that itself."""
+    workspace.configure(f'[agents.support.candidates.m]\nmodel = "m"\nbase_url = "{models.url}"')
+    derived = workspace.derived
+    workspace.add_transcripts(transcript(case="old"))
+    catch_up(derived)
+    revision = derived.progress().revision
+
+    async def follow(worker):
+        async def take():
+            calls = await worker.start(await worker.find(revision))
+            await asyncio.gather(*itertools.chain(*calls.values()))
+
+        for case in range(3):
+            workspace.add_transcripts(transcript(("get", {}), case=case))
+            catch_up(derived)
+            assembled = derived.watermarks()
+            for _ in range(3):  # its outcomes are stored, and the tables still call it pending
+                await take()
+            assert derived.watermarks() == assembled
+            assert len(models.requests) == 2 * (case + 1)
+        await worker.finish()
+
+    with FactWriter(workspace.store) as writer, Committer(writer) as committer:
+        [pairing] = candidates_of("support", derived.config)
+        asyncio.run(follow(Worker(derived, committer, pairing)))

@@ -17,7 +17,7 @@ from shadowloop.store.erased import ErasedNote
 from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import Store
 from shadowloop.store.locks import Lock
-from shadowloop.store.segments import Segments
+from shadowloop.store.segments import Segments, last_revision
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +25,12 @@ _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
 
 
 class Progress(NamedTuple):
-    """Values that mean nothing but that they change."""
+    """But for `revision`, values that mean nothing but that they change."""
 
     epoch: object  # when revisions start again, or old rows may have become pending work
     recordings: object  # when there may be new runs, and not with a shadow's own outcomes
     rows: object  # whenever any row may have
+    revision: int  # rows still to come in this epoch have higher ones
 
 
 class Derived:
@@ -91,7 +92,7 @@ class Derived:
     def progress(self) -> Progress:
         last, state = self.segments.newest()
         epoch = state.get("built_ns"), state.get("agents_revision")
-        return Progress(epoch, (state.get("recordings"), epoch), (last, epoch))
+        return Progress(epoch, (state.get("recordings"), epoch), (last, epoch), last_revision(last))
 
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)

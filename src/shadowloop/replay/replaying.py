@@ -24,6 +24,7 @@ from shadowloop.replay.players import player_for
 from shadowloop.replay.progress import read_progress
 from shadowloop.replay.runner import Due, Runner, Tally, all_or_none
 from shadowloop.replay.scenarios import Player, Scenario, Setup
+from shadowloop.shadow.background import compacting
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 
@@ -57,8 +58,8 @@ def replay(derived: Derived, request: Request) -> tuple[str, Tally]:
             derived.store.lock(f"replay-{derive_id(agent)}").acquire(blocking=False),
             FactWriter(derived.store) as writer,
         ):
-            with Committer(writer) as committer:
-                done = asyncio.run(_replay(derived, request, candidates, writer, committer))
+            with Committer(writer) as committer, compacting(writer):
+                done = asyncio.run(_replay(derived, request, candidates, committer))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `replay` of "{agent}" is using this store') from None
@@ -86,7 +87,6 @@ async def _replay(
     derived: Derived,
     request: Request,
     candidates: Mapping[str, Candidate],
-    writer: FactWriter,
     committer: Committer,
 ) -> tuple[str, Tally]:
     async with AsyncExitStack() as closing:
@@ -123,7 +123,7 @@ async def _replay(
         spent_usd = sum(each.charged_usd for each in stored.values())
         tally = Tally(len(planned), len(planned) - len(due), spent_usd)
         runner = Runner(derived.config, committer, tally, request.budget_usd)
-        watching = asyncio.create_task(_watch(tally, writer))
+        watching = asyncio.create_task(_watch(tally))
         try:
             await _play(runner, due, candidates, players, request.concurrency)
         finally:
@@ -196,8 +196,7 @@ async def _play(
             await runner.play(own, candidate, player, scenario.at_once or 1)
 
 
-async def _watch(tally: Tally, writer: FactWriter) -> None:
+async def _watch(tally: Tally) -> None:
     while True:
         log.info("%s", tally)
-        await asyncio.to_thread(writer.compact)
         await asyncio.sleep(_PROGRESS_S)

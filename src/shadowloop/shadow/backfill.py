@@ -13,6 +13,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
+from shadowloop.shadow.background import compacting
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
 from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.served import not_served
@@ -21,8 +22,6 @@ from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 
 log = logging.getLogger(__name__)
-
-_RUNS_BETWEEN_CHECKS = 16
 
 
 def backfill(
@@ -50,16 +49,16 @@ def backfill(
             derived.store.lock(f"shadow-{derive_id(agent, name)}").acquire(blocking=False),
             FactWriter(derived.store) as writer,
         ):
-            with Committer(writer) as committer:
+            with Committer(writer) as committer, compacting(writer):
                 pairings = _pairings(derived.config, agent, name, reference)
                 workers = [Worker(derived, committer, pairing, unsettled) for pairing in pairings]
                 # Made first, so that a judge which cannot run is known before anything is spent.
                 judge = derived.config.agent(agent).judge
                 judging = judge and ReplyJudge(derived, committer, agent, judge, unsettled)
                 for worker in workers:
-                    asyncio.run(_work(derived, worker, writer, limit))
+                    asyncio.run(_work(derived, worker, limit))
                 if judging:
-                    asyncio.run(_judge(derived, judging, pairings, writer, limit))
+                    asyncio.run(_judge(derived, judging, pairings, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
@@ -71,24 +70,27 @@ def backfill(
     return workers[0].tally
 
 
-async def _work(derived: Derived, worker: Worker, writer: FactWriter, limit: int | None) -> None:
-    pending = worker.choose(await worker.find())
+async def _work(derived: Derived, worker: Worker, limit: int | None) -> None:
+    pending = await worker.find()
     runs = not_served(derived, worker.pairing.digest(derived.config), pending)
     if len(runs) < len(pending):
         worker.tally.left_out["`serve` is mirroring them"] = len(pending) - len(runs)
     runs = runs[:limit]
     total = sum(run["steps"] for run in runs)
     results = worker.tally.results
+    before = results.copy()
+
+    def goes_on(runs_left: int) -> bool:
+        nonlocal before
+        if (results - before).keys() - {"skipped", "left_out"} == {"over_budget"}:
+            worker.tally.left_out["the budget is spent; they stay pending"] = runs_left
+            return False
+        log.info("%s of %s steps done", f"{results.total():,}", f"{total:,}")
+        before = results.copy()
+        return True
+
     try:
-        for first in range(0, len(runs), _RUNS_BETWEEN_CHECKS):
-            log.info("%s of %s steps done", f"{results.total():,}", f"{total:,}")
-            before = results.copy()
-            await worker.start(runs[first : first + _RUNS_BETWEEN_CHECKS])
-            await asyncio.to_thread(writer.compact)
-            if (results - before).keys() - {"skipped", "left_out"} == {"over_budget"}:
-                if left := len(runs[first + _RUNS_BETWEEN_CHECKS :]):
-                    worker.tally.left_out["the budget is spent; they stay pending"] = left
-                break
+        await worker.start(runs, goes_on=goes_on)
     except BaseException:
         await worker.finish(wait_s=0)
         raise
@@ -99,7 +101,6 @@ async def _judge(
     derived: Derived,
     worker: ReplyJudge,
     pairings: list[Pairing],
-    writer: FactWriter,
     limit: int | None,
 ) -> None:
     chosen = {(pairing.name, pairing.candidate.definition) for pairing in pairings}
@@ -112,7 +113,7 @@ async def _judge(
     if pending:
         log.info("replies to judge: %s", f"{len(pending):,}")
     try:
-        await worker.judge(pending, tidy=writer.compact)
+        await worker.judge(pending)
     finally:
         await worker.finish(wait_s=0)
 

@@ -1,4 +1,4 @@
-"""An event loop in a thread of its own, so that a slow candidate never holds up the receiver."""
+"""Work in threads of its own, so that receiving, asking and merging never wait for each other."""
 
 import asyncio
 import threading
@@ -7,10 +7,15 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shadowloop.store.chores import Chores
+from shadowloop.store.fact_writer import FactWriter
+
+_COMPACTION_PAUSE_S = 2.0
+
 
 @contextmanager
 def in_background(name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> Iterator[None]:
-    """Leaving the block cancels the work, and waits for it to end."""
+    """On an event loop of its own. Leaving the block cancels the work, and waits for it to end."""
     stopping: Future[None] = Future()
 
     async def run() -> None:
@@ -27,3 +32,8 @@ def in_background(name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> I
     finally:
         stopping.set_result(None)
         thread.join()
+
+
+def compacting(writer: FactWriter) -> Chores:
+    """For a command that commits each answer as it comes."""
+    return Chores("compaction", lambda: 0.0 if writer.compact() else _COMPACTION_PAUSE_S)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
 _SURVEY_S = 5.0
+_SURVEY_SHARE_OF_TIME = 0.1
 _LONGEST_WAIT_S = 300.0
 
 
@@ -63,7 +64,7 @@ class Following:
         surveys = [
             asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey)),
             asyncio.create_task(
-                self._whenever(lambda now: now.recordings, self._survey, _SURVEY_S)
+                self._whenever(lambda now: now.recordings, self._survey_at_leisure)
             ),
         ]
         try:
@@ -95,6 +96,12 @@ class Following:
         if known:
             self._warn(known)
 
+    async def _survey_at_leisure(self) -> None:
+        """It reads every run, so it comes more seldom as the store grows."""
+        began_s = time.monotonic()
+        await self._survey()
+        await asyncio.sleep(max(_SURVEY_S, (time.monotonic() - began_s) / _SURVEY_SHARE_OF_TIME))
+
     def _warn(self, known: list[Row]) -> None:
         config = self._derived.config
         notes: list[tuple[str, str | None, str]] = [
@@ -125,11 +132,10 @@ class Following:
                 pending = await dispatcher.take(after_revision, ended_after_us)
             else:
                 pending = await worker.find(after_revision, ended_after_us)
-                await worker.start(worker.choose(pending))
+                await worker.start(pending)
+            has_chosen = has_chosen or bool(pending)
             if pairing.candidate.only and not has_chosen:
-                has_chosen = not all(map(pairing.why_left_out, pending))
-                if not has_chosen:
-                    self._warn_of_labels(worker)
+                self._warn_of_labels(worker)
             return pending
 
         state = dispatcher.watched if dispatcher else lambda now: now.recordings
@@ -158,14 +164,15 @@ class Following:
         async def take_what_is_new() -> None:
             nonlocal since_us, revision, epoch
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
-            if (now := (await asyncio.to_thread(derived.progress)).epoch) != epoch:
-                revision, epoch = 0, now
+            progress = await asyncio.to_thread(derived.progress)
+            if progress.epoch != epoch:
+                revision, epoch = 0, progress.epoch
             # The clock may have been set back since.
             self._started_ns = min(self._started_ns, time.time_ns())
             if since_us and since_us > time.time_ns() // 1000:
                 since_us = self._started_ns // 1000
             pending = await take(revision, since_us or self._started_ns // 1000)
-            revision = max((row["revision"] for row in pending), default=revision)
+            revision = max([progress.revision, *(row["revision"] for row in pending)])
 
         try:
             await self._whenever(state, take_what_is_new)
@@ -193,7 +200,6 @@ class Following:
         self,
         state: Callable[[Progress], object],
         work: Callable[[], Awaitable[None]],
-        pause_s: float = _POLL_S,
     ) -> None:
         """Do the work at the start, and again whenever `state` has changed."""
         seen, wait_s = None, AFTER_ERROR_S
@@ -213,4 +219,4 @@ class Following:
             except Exception:
                 log.exception("shadowing failed, and will be tried again")
                 await asyncio.sleep(AFTER_ERROR_S)
-            await asyncio.sleep(max(pause_s, self._poll_s))
+            await asyncio.sleep(self._poll_s)

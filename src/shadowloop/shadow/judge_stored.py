@@ -13,6 +13,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
 from shadowloop.records.words import counted
+from shadowloop.shadow.background import compacting
 from shadowloop.shadow.run_judge import RunJudge
 from shadowloop.shadow.served import not_served
 from shadowloop.store.committer import Committer
@@ -45,9 +46,9 @@ def judge_stored(
             derived.store.lock(f"judge-{derive_id(agent)}").acquire(blocking=False),
             FactWriter(derived.store) as writer,
         ):
-            with Committer(writer) as committer:
+            with Committer(writer) as committer, compacting(writer):
                 worker = RunJudge(derived, committer, agent, rules, unsettled)
-                asyncio.run(_work(derived, worker, writer, since, limit))
+                asyncio.run(_work(derived, worker, since, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `judge` is already at work on "{agent}"') from None
@@ -57,7 +58,6 @@ def judge_stored(
 async def _work(
     derived: Derived,
     worker: RunJudge,
-    writer: FactWriter,
     since: datetime | None,
     limit: int | None,
 ) -> None:
@@ -74,7 +74,7 @@ async def _work(
         for what, count in counts.items():
             if count:
                 log.info("%s: %s", what, f"{count:,}")
-        await worker.judge(pending[:limit], tidy=writer.compact)
+        await worker.judge(pending[:limit])
     finally:
         await worker.finish(wait_s=0)
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
@@ -108,7 +108,7 @@ class JudgeWorker(ABC, Generic[J, Work]):
     def choose(self, pending: list[Row]) -> list[Row]:
         return pending
 
-    async def judge(self, pending: Sequence[Row], tidy: Callable[[], object] | None = None) -> None:
+    async def judge(self, pending: Sequence[Row]) -> None:
         """Returns when every verdict is durable, so that the next `find` gives none of these."""
         by_trace: dict[str, list[Row]] = defaultdict(list)
         for row in pending:
@@ -123,8 +123,6 @@ class JudgeWorker(ABC, Generic[J, Work]):
                 raise
             for work in loaded:
                 await self._in_flight.start(self._settle, work)
-            if tidy:
-                await asyncio.to_thread(tidy)
         await self._in_flight.finish()
 
     async def finish(self, wait_s: float) -> None:

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
@@ -18,16 +19,20 @@ from shadowloop.records.words import counted
 from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.mirror import Mirror, Part
 from shadowloop.shadow.pairings import Pairing
-from shadowloop.shadow.pending import load_parts
+from shadowloop.shadow.pending import load_parts, pending_runs
 from shadowloop.shadow.purse import Purse
 from shadowloop.shadow.step_mirror import StepMirror
 from shadowloop.shadow.turn_mirror import TurnMirror
 from shadowloop.store.committer import Committer
+from shadowloop.store.fact_reader import FactReader, Watermarks
 
 log = logging.getLogger(__name__)
 
 FINISH_S = 5.0  # for the calls in flight, when `serve` stops
-_RUNS_AT_A_TIME = 64
+_RUNS_AT_A_TIME = 32
+
+T = TypeVar("T")
+_Key = tuple[str, str]  # a run's id and a step's
 
 
 @dataclass
@@ -83,69 +88,99 @@ class Worker:
         )
         self._in_flight = InFlight(committer, pairing.candidate.concurrency)
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
-        self._taken: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._stored: set[tuple[str, str]] = set()
+        self._taken: dict[_Key, asyncio.Task[None]] = {}
+        self._stored: set[_Key] = set()
+        self._awaited: tuple[Watermarks, set[_Key]] = {}, set()  # tables that far on show these
 
     async def find(self, after_revision: int = 0, ended_after_us: int | None = None) -> list[Row]:
-        """The pending runs, sampled or not, among those written since `after_revision`."""
-        pairing = self.pairing
-        return await self._after_catching_up(
-            lambda connection: rows(
-                connection,
-                "pending",
-                agent=pairing.agent,
-                candidate=pairing.name,
-                definition=pairing.candidate.definition,
-                unsettled=self._unsettled,
-                after_revision=after_revision,
-                ended_after_us=ended_after_us,
-            ),
-            ("runs", "agents", "shadow_steps"),
+        """The pending runs that it takes, among those written since `after_revision`.
+
+        Only a search from the start waits for assembly, to learn what earlier workers did.
+        """
+        read = partial(
+            pending_runs,
+            pairing=self.pairing,
+            unsettled=self._unsettled,
+            after_revision=after_revision,
+            ended_after_us=ended_after_us,
         )
+        tables = ("runs", "agents", "shadow_steps")
+        chosen, left_out = await self._look(read, tables, waits=not after_revision)
+        self.tally.left_out.update(left_out)
+        return chosen
 
     async def catch_up(self) -> None:
         """In place of `find`, before `start` is given runs that another process found."""
-        await self._after_catching_up(lambda _: [], ())
+        await self._look(lambda _: None, (), waits=True)
 
-    async def _after_catching_up(
-        self, read: Callable[[Connection], list[Row]], tables: Collection[str]
-    ) -> list[Row]:
-        names = {"agent": self.pairing.agent, "candidate": self.pairing.name}
-        day = utc_day(time.time_ns())
-
-        def query(connection: Connection) -> tuple[list[Row], float]:
-            charged = rows(connection, "charged", **names, day=day, worker=self._mirror.worker)
-            return read(connection), charged[0]["usd"]
-
-        stored = set(self._stored)
+    async def _look(
+        self, read: Callable[[Connection], T], tables: Collection[str], *, waits: bool
+    ) -> T:
+        """Read the tables, learn what others spent, and let go of the steps that they now show."""
+        derived, pairing, day = self._derived, self.pairing, utc_day(time.time_ns())
+        whose = {"agent": pairing.agent, "candidate": pairing.name, "worker": self._mirror.worker}
         tables = (*tables, "charges")
-        found, charged = await asyncio.to_thread(with_tables, self._derived, tables, query)
-        self._taken = {key: call for key, call in self._taken.items() if key not in stored}
-        self._stored -= stored
+
+        def query(connection: Connection) -> tuple[T, float]:
+            if pairing.candidate.budget_usd_per_day is None:
+                return read(connection), 0.0
+            return read(connection), rows(connection, "charged", **whose, day=day)[0]["usd"]
+
+        def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, float]]:
+            if waits:
+                return stored, with_tables(derived, tables, query)
+            return self._shown(stored), derived.segments.read(query, tables)
+
+        shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
+        self._taken = {key: call for key, call in self._taken.items() if key not in shown}
+        self._stored -= shown
         self._mirror.budget.others_spent(day, charged)
         return found
 
-    def choose(self, runs: list[Row]) -> list[Row]:
-        reasons = [self.pairing.why_left_out(run) for run in runs]
-        self.tally.left_out.update(filter(None, reasons))
-        return [run for run, reason in zip(runs, reasons, strict=True) if reason is None]
+    def _shown(self, stored: set[_Key]) -> set[_Key]:
+        """Those of the stored steps that the tables are known to show by now."""
+        goal, awaited = self._awaited
+        if not stored or not self._derived.includes(goal):
+            return set()
+        self._awaited = FactReader(self._derived.store).watermarks(), stored - awaited
+        return stored & awaited
 
     async def start(
-        self, runs: list[Row], is_ours: Callable[[str], bool] = lambda run_id: True
+        self,
+        runs: Sequence[Row],
+        is_ours: Callable[[str], bool] = lambda run_id: True,
+        goes_on: Callable[[int], bool] = lambda runs_left: True,
     ) -> dict[str, list[asyncio.Task[None]]]:
-        """Returns when the last of these runs' steps is under way, with the calls of each run."""
-        calls = defaultdict(list)
-        for first in range(0, len(runs), _RUNS_AT_A_TIME):
-            await self._mirror.prepare()
+        """Returns when the last of these runs' steps is under way, with the calls of each run.
+
+        `goes_on` is asked before each batch of runs.
+        """
+        calls: dict[str, list[asyncio.Task[None]]] = defaultdict(list)
+        if not runs:
+            return calls
+
+        def load(first: int) -> asyncio.Task[list[tuple[Run, Part]]]:
             some = runs[first : first + _RUNS_AT_A_TIME]
-            steps = await asyncio.to_thread(
-                load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
-            )
-            for run, step in steps:
-                if (call := self._taken.get((run.run_id, step.step_id))) is None:
-                    call = await self._in_flight.start(self._shadow, run, step, is_ours)
-                    self._taken[run.run_id, step.step_id] = call
-                calls[run.run_id].append(call)
+            work = load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
+            return asyncio.create_task(asyncio.to_thread(*work))
+
+        # The next batch is read while this one is asked, or slots would stand empty meanwhile.
+        loading = load(0)
+        try:
+            await self._mirror.prepare()
+            for first in range(0, len(runs), _RUNS_AT_A_TIME):
+                if not goes_on(len(runs) - first):
+                    break
+                steps = await loading
+                if first + _RUNS_AT_A_TIME < len(runs):
+                    loading = load(first + _RUNS_AT_A_TIME)
+                for run, step in steps:
+                    if (call := self._taken.get((run.run_id, step.step_id))) is None:
+                        call = await self._in_flight.start(self._shadow, run, step, is_ours)
+                        self._taken[run.run_id, step.step_id] = call
+                    calls[run.run_id].append(call)
+        finally:
+            loading.cancel()
         return calls
 
     async def finish(self, wait_s: float | None = None) -> None:

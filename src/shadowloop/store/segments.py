@@ -325,6 +325,11 @@ class Segments:
         )
 
 
+def last_revision(segment_number: int) -> int:
+    """The rows of later segments all have higher ones."""
+    return (segment_number + 1) * _REVISIONS_PER_SEGMENT - 1
+
+
 def stored_keys(shelf: Shelf) -> list[str]:
     """Those of each set of tables in a store."""
     names = (entry.last_part for entry in shelf.listing(DERIVED))

@@ -19,7 +19,7 @@ _SHARE_OF_TIME = 0.05  # for reviews, which take longer as the backlog grows
 class Dispatcher:
     """New runs are sent as they come. Now and then it reviews all that have not been done.
 
-    `worker` only finds and chooses.
+    `worker` only finds.
     """
 
     def __init__(self, worker: Worker, send: Send) -> None:
@@ -39,11 +39,7 @@ class Dispatcher:
         floor = after_revision
         if is_review and self._oldest is not None:
             floor = min(floor, self._oldest - 1)
-        found = await worker.find(floor, ended_after_us)
-        new = [run for run in found if run["revision"] > after_revision]
-        older = [run for run in found if run["revision"] <= after_revision]
-        chosen = [run for run in older if not worker.pairing.why_left_out(run)]
-        chosen += worker.choose(new)
+        chosen = await worker.find(floor, ended_after_us)
         spent_s = time.monotonic() - began_s
 
         if is_review:
@@ -57,7 +53,7 @@ class Dispatcher:
         elif self._oldest is not None:
             revisions.append(self._oldest)
         self._oldest = min(revisions, default=None)
-        return new
+        return [run for run in chosen if run["revision"] > after_revision]
 
     @property
     def _is_review_due(self) -> bool:
