@@ -31,7 +31,10 @@ _SHOWN = "SELECT run_id FROM runs WHERE conversation_id = ? AND source = 'live' 
 
 def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     traffic = Traffic(transcripts)
-    rate = ingest.burst(traffic).spans_a_second / 2
+    return under_load(traffic, ingest.burst(traffic).spans_a_second / 2)
+
+
+def under_load(traffic: Traffic, spans_a_second: float) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as scratch, Model() as model:
         config = Path(scratch) / "shadowloop.toml"
         config.write_text(model.step_candidate("probe"))
@@ -39,12 +42,14 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
             sl.configure(endpoint=server.url, tracer_provider=TracerProvider())
             frames = sl.open(server.store, config)
             frames.sql(_SHOWN, ["none"])  # loads DuckDB here before the clock starts
-            with steadily(server.url, traffic, rate) as sent:
+            with steadily(server.url, traffic, spans_a_second) as sent:
                 time.sleep(LEAD_IN_S)
                 delays = [_probe(f"probe-{number}", frames, model) for number in range(PROBES)]
 
     yield Figure(
-        "load, against half the top rate, spans/s", sent.spans / sent.seconds, against=rate
+        "load, against half the top rate, spans/s",
+        sent.spans / sent.seconds,
+        against=spans_a_second,
     )
     names = ("the SDK's export", "the shadow's request", "a query's answer")
     exported, *judged = zip(*delays, strict=True)

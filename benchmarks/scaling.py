@@ -4,6 +4,7 @@ Each stage runs in a new process, after a tiny store has loaded whatever it need
 """
 
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -29,8 +30,10 @@ from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.importer import import_files
 from shadowloop.ingest.config_file import load_config
+from shadowloop.ingest.files import read_file
 from shadowloop.shadow.backfill import backfill
 from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from tests.support.chats import calls, result, says, transcript, user
 
@@ -60,8 +63,8 @@ class Cost(NamedTuple):
 
 def measure(transcripts: Transcripts) -> Iterator[Figure]:
     for dimension in DIMENSIONS:
-        small = _costs(dimension, dimension.size, transcripts)
-        large = _costs(dimension, 10 * dimension.size, transcripts)
+        small = costs(dimension, dimension.size, transcripts)
+        large = costs(dimension, 10 * dimension.size, transcripts)
         yield Figure(dimension.name, 10 * dimension.size, against=dimension.size)
         for stage in dimension.stages:
             limit = _SLACK * (100 if stage in dimension.squared else 10)
@@ -69,11 +72,11 @@ def measure(transcripts: Transcripts) -> Iterator[Figure]:
             yield Figure(f"  {stage}, CPU s", now.cpu_s, against=was.cpu_s, at_most=limit)
             least_mb = max(was.memory_mb, _LEAST_MB)
             yield Figure(f"  {stage}, MB more", now.memory_mb, against=least_mb, at_most=limit)
-        was_kb, now_kb = (costs["assembly"].store_bytes / 1e3 for costs in (small, large))
-        yield Figure("  store after assembly, kB", now_kb, against=was_kb, at_most=_SLACK * 10)
+        was_kb, now_kb = (each["report"].store_bytes / 1e3 for each in (small, large))
+        yield Figure("  compacted store, kB", now_kb, against=was_kb, at_most=_SLACK * 10)
 
 
-def _costs(dimension: Dimension, size: int, transcripts: Transcripts) -> dict[str, Cost]:
+def costs(dimension: Dimension, size: int, transcripts: Transcripts) -> dict[str, Cost]:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "openai"])
     with (
@@ -107,6 +110,9 @@ def _cost(stage: str, tiny: Path, real: Path) -> Cost:
     before_mb, started = gauges.resident_mb(os.getpid()), time.process_time()
     STAGES[stage](derived)
     cpu_s, peak_mb = time.process_time() - started, gauges.peak_mb(os.getpid())
+    if stage == "report":  # the last before any shadow
+        with FactWriter(derived.store) as writer:
+            writer.tidy()
     return Cost(cpu_s, peak_mb - before_mb, gauges.folder_bytes(real / "store"))
 
 
@@ -114,20 +120,25 @@ def _derived(folder: Path) -> Derived:
     return Derived(Store.create(folder / "store"), load_config(folder / "shadowloop.toml"))
 
 
-def _import(derived: Derived) -> None:
-    """One command for each file, so each becomes a fact file of another writer."""
-    for file in sorted(derived.store.root.with_name("input").iterdir()):
-        import_files(derived.store, [file])
+def _inputs(derived: Derived) -> list[Path]:
+    return sorted(derived.store.root.with_name("input").iterdir())
 
 
-def _assemble_as_they_come(derived: Derived) -> None:
-    """A pass for each file, as `serve` makes when they come slowly."""
+def _commit_each(derived: Derived) -> None:
+    """A fact file for each input, and none merged."""
+    with FactWriter(derived.store) as writer:
+        for file in _inputs(derived):
+            writer.commit(read_file(file, None, itertools.count()))
+
+
+def _assemble_in_passes(derived: Derived) -> None:
+    """A pass for each commit, as `serve` makes when they come slowly."""
     derived.segments.clear()
-    writers = sorted(FactReader(derived.store).watermarks().items())
+    [(writer, last)] = FactReader(derived.store).watermarks().items()
     with Assembler(derived) as assembler:
-        for arrived in range(1, len(writers) + 1):
-            assembler.assemble(dict(writers[:arrived]))
-            assembler.tidy(idle=arrived == len(writers), grace_s=0)
+        for commit in range(1, last + 1):
+            assembler.assemble({writer: commit})
+            assembler.tidy(idle=commit == last, grace_s=0)
 
 
 def _shadow(derived: Derived, candidate: str) -> None:
@@ -137,9 +148,10 @@ def _shadow(derived: Derived, candidate: str) -> None:
 
 
 STAGES: dict[str, Callable[[Derived], object]] = {
-    "import": _import,
+    "import": lambda derived: import_files(derived.store, _inputs(derived)),
+    "commits": _commit_each,
     "assembly": catch_up,
-    "assembly in passes": _assemble_as_they_come,
+    "assembly in passes": _assemble_in_passes,
     "report": build_report,
     "step mode": lambda derived: _shadow(derived, "step"),
     "run mode": lambda derived: _shadow(derived, "run"),
@@ -199,13 +211,14 @@ def _as_otlp_json(bodies: Iterable[bytes]) -> bytes:
 
 
 _RUNS_A_LAP = 20
-_AT_ONCE = ("import", "assembly", "report", "step mode", "run mode")
-_IN_PASSES = ("import", "assembly", "assembly in passes", "report")
+_SHADOWS = ("step mode", "run mode")
+_IMPORTED = ("import", "assembly", "report", *_SHADOWS)
+_ARRIVING = ("commits", "assembly", "assembly in passes", "report")
 DIMENSIONS = (
-    Dimension("real runs, as spans", _RUNS_A_LAP, _spans, _AT_ONCE),
-    Dimension("steps of one transcript", 80, _steps, _AT_ONCE, squared=_AT_ONCE[3:]),
-    Dimension("steps of one run, as spans", 50, _steps_as_spans, _IN_PASSES, _IN_PASSES[:3]),
-    Dimension("turns of one conversation", 100, _turns, tuple(STAGES)),
-    Dimension("conversations", 200, _conversations, _AT_ONCE),
-    Dimension("fact files", 50, _files, (*_IN_PASSES, "step mode")),
+    Dimension("real runs, as spans", _RUNS_A_LAP, _spans, _IMPORTED),
+    Dimension("steps of one transcript", 80, _steps, _IMPORTED, squared=_SHADOWS),
+    Dimension("steps of one run, as spans", 50, _steps_as_spans, _ARRIVING, _ARRIVING[:3]),
+    Dimension("turns of one conversation", 90, _turns, (*_ARRIVING, *_SHADOWS)),
+    Dimension("conversations", 200, _conversations, _IMPORTED),
+    Dimension("fact files", 100, _files, ("commits", "assembly", "report", "step mode")),
 )

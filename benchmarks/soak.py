@@ -17,17 +17,21 @@ from benchmarks.traffic import Traffic
 from benchmarks.workload import Transcript
 from tests.support.processes import Serve
 
-_PERIODS, _SAMPLES_A_PERIOD = 10, 100
+_PERIODS, _SAMPLES_A_PERIOD = 10, 30
 _FLAT_MB_A_MINUTE = 1.0
 
 
 def measure(transcripts: Sequence[Transcript], minutes: float) -> Iterator[Figure]:
     traffic = Traffic(transcripts)
     rate = ingest.burst(traffic).spans_a_second / 2
+    return under_load(traffic, transcripts[0]["agent"], rate, minutes)
+
+
+def under_load(traffic: Traffic, agent: str, rate: float, minutes: float) -> Iterator[Figure]:
     samples: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as scratch, Model() as model:
         config = Path(scratch) / "shadowloop.toml"
-        config.write_text(model.step_candidate(transcripts[0]["agent"]) + "sample = 0.01")
+        config.write_text(model.step_candidate(agent) + "sample = 0.01")
         with Serve(Path(scratch) / "store", "--config", config) as server:
             pid, started = server.process.pid, time.monotonic()
             with steadily(server.url, traffic, rate) as sent:
