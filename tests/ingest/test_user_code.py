@@ -41,6 +41,13 @@ def refund(amount, **more):
     return "refund", {"amount": amount, **more}
 
 
+def test_an_annotation_may_name_what_is_not_imported(workspace):
+    add_pairs(workspace, (refund(1), refund(2)))
+    header = "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    use(workspace, f"{header}def same(*_: Unknown): return 1")
+    assert workspace.rows(KINDS) == [("same",)]
+
+
 def test_a_tolerance_changes_the_views_with_no_new_import(workspace):
     add_pairs(workspace, (refund(100), refund(100.01)), (refund(100), refund(102)))
     assert workspace.rows(KINDS) == [("arguments",), ("arguments",)]

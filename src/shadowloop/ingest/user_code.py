@@ -16,6 +16,7 @@ from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Agent, Comparator, Config
 from shadowloop.records.errors import InputError
 from shadowloop.records.ids import derive_id
+from shadowloop.sdk.signatures import signature_of
 
 log = logging.getLogger(__name__)
 
@@ -77,11 +78,10 @@ def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tupl
     if is_async or not callable(function):
         raise InputError(f'the {role} "{name}" is not a plain function')
     try:
-        inspect.signature(function).bind(*parameters)
+        if signature := signature_of(function):
+            signature.bind(*parameters)
     except TypeError:
         raise InputError(f'the {role} "{name}" must take ({", ".join(parameters)})') from None
-    except ValueError:
-        pass  # compiled code may have no signature
     installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
     return function, code_digest(folder, name) or _digest(installed)
 
