@@ -32,7 +32,7 @@ from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
 
 _FIRST_HAND = ("span", "log", "transcript", "decision")
-_BYTES_PER_FACT = 1_500  # the Python objects around its text
+_BYTES_PER_FACT = 2_000  # the Python objects around its text
 
 
 class Trace:

@@ -1,7 +1,6 @@
 """The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
 
 import dataclasses
-import gc
 import json
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Annotated
 import typer
 
 from shadowloop.cli import alerting, assembling, drift, removing, replaying, serving, suite
+from shadowloop.cli.memory import keep_memory_low
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
@@ -253,11 +253,9 @@ def doctor(
 def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     log_to_stderr()
-    # Arrow's own allocator keeps what each thread has freed: a fifth of `serve`'s memory.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    keep_memory_low()
     # An agent's environment may have plugins that would trace the parsing of every record.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
-    gc.set_threshold(50_000, 20, 20)  # assembly makes many records and hardly any cycles
     try:
         app(prog_name="shadowloop")
     except ShadowloopError as error:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shadowloop.cli.memory import load_arrow_without_pandas
+
 if TYPE_CHECKING:
     from shadowloop.assembly.derived import Derived
 
@@ -49,6 +51,7 @@ def open_derived(
     from shadowloop.ingest.config_file import load_config
     from shadowloop.store.folder import Store
 
+    load_arrow_without_pandas()
     settings = load_config(config)
     address = os.environ.get(_CLUSTER_VARIABLE, "") if cluster is None else cluster
     opened = Store.create(store) if create else Store.open(store)

@@ -35,10 +35,10 @@ def whole_files(folder: Path, names: Collection[str]) -> dict[str, str]:
 
     Raises `DamageError` or `FileNotFoundError`.
     """
-    listed = _listed(folder / _LIST, _identity(folder / _LIST))
+    listed = _listed(folder / _LIST, identity(folder / _LIST))
     files = {name: folder / name for name in names if name in listed}
     for name, file in files.items():
-        _compare(file, _kept_checksum(file, _identity(file)), listed[name])
+        _compare(file, _kept_checksum(file, identity(file)), listed[name])
     return {name: str(file) for name, file in files.items()}
 
 
@@ -87,18 +87,19 @@ def _compare(file: Path, found: int, expected: int) -> None:
         raise DamageError(f"the checksum of {file.name} does not match")
 
 
-def _identity(file: Path) -> tuple[int, ...]:
+def identity(file: Path) -> tuple[int, ...]:
+    """It changes when another file takes the name."""
     status = file.stat()
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 @lru_cache(maxsize=256)
-def _listed(file: Path, identity: tuple[int, ...]) -> dict[str, int]:
+def _listed(file: Path, edition: tuple[int, ...]) -> dict[str, int]:
     return _read_list(file)
 
 
 @lru_cache(maxsize=4096)
-def _kept_checksum(file: Path, identity: tuple[int, ...]) -> int:
+def _kept_checksum(file: Path, edition: tuple[int, ...]) -> int:
     return _checksum(file)
 
 

@@ -22,9 +22,10 @@ _FORMAT_KEY = b"shadowloop.format"
 
 # A row group is what a reader holds in memory, and what shares one copy of each piece. It ends
 # between groups once past the first size, and anywhere once past the second.
-_ROW_GROUP_BYTES = 4 * 2**20
+_ROW_GROUP_BYTES = 3 * 2**20
 _LARGEST_ROW_GROUP_BYTES = 32 * 2**20
 _BYTES_PER_REFERENCE = 8
+_BYTES_PER_FACT = 500  # its Python objects
 
 _SCHEMA = pa.schema(
     [
@@ -92,7 +93,7 @@ class _RowGroup:
                 number = numbers[piece] = len(numbers)
                 self.size += len(piece)
             self._references.append(number)
-        self.size += _BYTES_PER_REFERENCE * len(fact.pieces)
+        self.size += _BYTES_PER_FACT + _BYTES_PER_REFERENCE * len(fact.pieces)
         self._offsets.append(len(self._references))
         if fact.envelope not in self._envelopes:
             self._envelopes[fact.envelope] = len(self._envelopes)
@@ -156,6 +157,13 @@ class FactFile:
                 f"{FORMAT_VERSION}; upgrade shadowloop"
             )
 
+    @property
+    def bytes_at_once(self) -> int:
+        """About the memory that reading it takes."""
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        sizes = (each.total_byte_size + _BYTES_PER_FACT * each.num_rows for each in groups)
+        return max(sizes, default=0)
+
     def all(self) -> Iterator[Fact]:
         return self._read("commit", None)
 
@@ -190,9 +198,13 @@ class FactFile:
                     mask = wanted(self._file.read_row_group(index, [column], use_threads=False)[0])
                     if not pc.any(mask).as_py():
                         continue
-                table = self._file.read_row_group(index, use_threads=False)
-                for batch in (table if mask is None else table.filter(mask)).to_batches():
-                    yield from self._facts(batch)
+                yield from self._row_group(index, mask)
+
+    def _row_group(self, index: int, mask: pa.Array | None) -> list[Fact]:
+        """Whole, so that Arrow's copy is freed before any fact is used."""
+        table = self._file.read_row_group(index, use_threads=False)
+        batches = (table if mask is None else table.filter(mask)).to_batches()
+        return [fact for batch in batches for fact in self._facts(batch)]
 
     def _facts(self, batch: pa.RecordBatch) -> Iterator[Fact]:
         kinds, traces, groups, times, received, commits = (

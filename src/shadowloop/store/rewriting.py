@@ -23,6 +23,7 @@ from shadowloop.store.locks import Lock
 
 FULL_FILE_BYTES = 32 * 2**20
 MOST_FILES_IN_A_MERGE = 64
+_MERGE_BYTES = 32 * 2**20
 
 
 class WriterFiles:
@@ -38,9 +39,23 @@ class WriterFiles:
         return live_files(self._store, self._writer)
 
     def merge(self, parts: Sequence[ranges.Range]) -> None:
-        """The parts are left for `sweep`."""
-        merged = heapq.merge(*(FactFile(self._shelf, each).all() for each in parts), key=file_order)
-        self._write(parts[0].first, parts[-1].last, merged, replace=False)
+        """The parts are left for `sweep`.
+
+        A merge holds a row group of each part. Where those are large, several files result.
+        """
+        groups: list[list[tuple[ranges.Range, FactFile]]] = [[]]
+        held = 0
+        for part in parts:
+            file = FactFile(self._shelf, part)
+            held += file.bytes_at_once
+            if held > _MERGE_BYTES and len(groups[-1]) > 1:
+                groups.append([])
+                held = file.bytes_at_once
+            groups[-1].append((part, file))
+        for group in groups:
+            if len(group) > 1:
+                merged = heapq.merge(*(file.all() for _, file in group), key=file_order)
+                self._write(group[0][0].first, group[-1][0].last, merged, replace=False)
 
     def gather(self, most_bytes: int, up_to: float = math.inf) -> None:
         """Merge neighbours, however old, that take no more than `most_bytes` together."""

@@ -24,12 +24,13 @@ import pyarrow.parquet as pq
 
 from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.store import ranges
-from shadowloop.store.checksums import check_anew, whole_files, write_checksums
+from shadowloop.store.checksums import check_anew, identity, whole_files, write_checksums
 from shadowloop.store.disk import remove
 from shadowloop.store.durable import naming
 from shadowloop.store.folder import DERIVED
 from shadowloop.store.notes import seal, unseal
 from shadowloop.store.shelf import Entry, Shelf
+from shadowloop.store.sieve import Keys, Sieve
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ _STATE_FILE = "state.json"
 _DAMAGE_NOTE = "damaged.txt"
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
+_ROW_GROUP_BYTES = 8 * 2**20  # before compression; a merge or a look-up holds one in memory
 _GATHERED_BYTES, _MOST_GATHERED = 8 * 2**20, 256
 _SQL_TYPES = {
     pa.string(): "VARCHAR",
@@ -77,6 +79,7 @@ class Segments:
         self._check = check
         self._replaced_at: dict[Entry, float] = {}
         self._next_number: int | None = None
+        self._sieves: dict[tuple[str, str], Mapping[object, Sieve]] = {}  # by table and column
         self._unchanging: list[Entry] | None = None
 
     def live(self) -> list[ranges.Range]:
@@ -130,10 +133,12 @@ class Segments:
         """The current rows whose `column` is one of `keys`, without the cost of starting DuckDB."""
         if not keys:
             return []
-        wanted = pa.array(list(keys), pa.string())
+        wanted = Keys(keys)
 
         def attempt(live: list[ranges.Range]) -> list[dict[str, Any]]:
             found = self._schemas[table].empty_table()
+            known = self._sieves.get((table, column), {})
+            sieves: dict[object, Sieve] = {}
             for segment in self._fetch(live):
                 files = _files([segment], (table, _SUPERSEDED))
                 # A segment can supersede only what came before it.
@@ -142,9 +147,12 @@ class Segments:
                     gone = gone.filter(pc.is_in(gone, found["revision"]))
                     found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
                 for file in files[table]:
-                    # DuckDB, when it merges segments, may write a column as NOT NULL.
-                    parts = [found, *_matching(file, column, wanted)]
-                    found = pa.concat_tables(parts, promote_options="default")
+                    edition = file, identity(Path(file))
+                    sieve = sieves[edition] = known.get(edition) or Sieve(file, column)
+                    if matching := list(sieve.rows(wanted)):
+                        # DuckDB, when it merges segments, may write a column as NOT NULL.
+                        found = pa.concat_tables([found, *matching], promote_options="default")
+            self._sieves[table, column] = sieves
             rows: list[dict[str, Any]] = found.to_pylist()
             return rows
 
@@ -214,11 +222,17 @@ class Segments:
             self._writing(chosen[0].first, chosen[-1].last) as draft,
             self._connect(parts, self._schemas) as connection,
         ):
+            # One thread keeps the rows in order all the same, and holds one row group at a time.
+            connection.execute("SET threads = 1; SET preserve_insertion_order = false")
             for name, files in _files(parts, self._schemas).items():
                 if files:
                     rows = connection.sql(f"FROM stored.{name}")
                     kept = rows.filter(earlier) if name == _SUPERSEDED else rows
-                    kept.write_parquet(str(draft / f"{name}.parquet"), compression="zstd")
+                    kept.write_parquet(
+                        str(draft / f"{name}.parquet"),
+                        compression="zstd",
+                        row_group_size_bytes=_ROW_GROUP_BYTES,
+                    )
             (draft / _STATE_FILE).write_bytes((parts[-1] / _STATE_FILE).read_bytes())
 
     def sweep(self, grace_s: float) -> None:
@@ -367,11 +381,3 @@ def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
         for batch in file.iter_batches(use_threads=False):
             if kept := batch.filter(pc.invert(pc.is_in(batch["revision"], revisions))):
                 writer.write_batch(kept)
-
-
-def _matching(path: str, column: str, wanted: pa.Array) -> Iterator[pa.Table]:
-    file = pq.ParquetFile(path)
-    for index in range(file.num_row_groups):
-        mask = pc.is_in(file.read_row_group(index, [column], use_threads=False)[0], wanted)
-        if pc.any(mask).as_py():
-            yield file.read_row_group(index, use_threads=False).filter(mask)
