@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shadowloop.records.errors import StoreError
 from shadowloop.records.facts import Fact, split_body
-from shadowloop.store import fact_file
+from shadowloop.store import fact_file, rewriting
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_reader import FactReader, Place
 from shadowloop.store.fact_writer import FactWriter
@@ -190,3 +190,20 @@ def test_the_views_follow_a_file_that_is_taken_out_and_put_back(workspace, tmp_p
 
     (tmp_path / "aside").rename(path)
     assert workspace.rows("SELECT case_id FROM runs ORDER BY 1") == [("a",), ("b",)]
+
+
+def test_files_too_large_to_hold_at_once_are_merged_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(rewriting, "_MERGE_BYTES", 35_000)
+    store = Store.create(tmp_path)
+    sent = sorted(random.Random(number).randbytes(10_000) for number in range(7))
+    with FactWriter(store) as writer:
+        for body in sent:
+            writer.commit([fact(body)])
+
+        assert writer.compact(idle=True)
+        held = [(each.first, each.last) for each in rewriting.live_files(store, writer.name)]
+        assert held == [(1, 3), (4, 6), (7, 7)]
+        writer.tidy()
+
+        assert len(rewriting.live_files(store, writer.name)) == 1
+    assert bodies(store) == sent

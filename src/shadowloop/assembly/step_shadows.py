@@ -39,7 +39,7 @@ def step_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> S
         steps=tuple(_shadow_step(step, outcome) for step, outcome, _ in asked),
         calls=tuple(replace(call, effect=rules.effect(call.tool)) for call, rules in chosen),
     )
-    shadow = replace(shadow, findings=check_steps(checked, shadow, agent))
+    shadow = replace(shadow, findings=check_steps(checked, shadow))
     # Beside an operator, a call that the back end refused the reference would be refused too.
     accepted = [
         call

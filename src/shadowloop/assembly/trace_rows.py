@@ -87,7 +87,12 @@ def assemble_traces(
     runs = {key: _shown_runs(trace, orders[key]) for key, trace in traces.items()}
     settings = settle([run for own in runs.values() for run in own], config)
     rows, finished = Rows(), {}
-    for trace_id, trace in traces.items():
+
+    def place_in_conversation(trace_id: str) -> int:
+        return max((settings[run.run_id].earlier_events for run in runs[trace_id]), default=0)
+
+    for trace_id in sorted(traces, key=place_in_conversation):
+        trace = traces[trace_id]
         order, outline, own = orders[trace_id], outlines[trace_id], runs[trace_id]
         signature = derive_id(repr([settings[run.run_id] for run in own]))
         is_rewritten, deeds = signature != order.signature, []

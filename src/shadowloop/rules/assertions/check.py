@@ -1,6 +1,9 @@
 """What every assertion is."""
 
+import copy
+from collections import deque
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import orjson
 
@@ -30,6 +33,14 @@ class Check:
     def conclude(self, findings: Sequence[Finding]) -> Sequence[Finding]:
         """A run has ended with these findings of this check, which it may merge or withdraw."""
         return findings
+
+    def fork(self) -> Self:
+        """One that has heard the same, and goes on by itself. No container may hold another."""
+        forked = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, (list, dict, set, deque)):
+                setattr(forked, name, value.copy())
+        return forked
 
 
 def broken(step: int | None, rule: str, detail: str, **evidence: object) -> Finding:

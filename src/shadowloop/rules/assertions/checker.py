@@ -1,5 +1,6 @@
 """Hold a conversation's runs, and what candidates did in their place, to an agent's assertions."""
 
+import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,14 @@ class Checker:
         self._judging = _by_kind(self._checks)
         for event in earlier:
             self.hear(event)
+
+    def fork(self) -> "Checker":
+        """One that has heard the same, has found nothing yet, and goes on by itself."""
+        forked = copy.copy(self)
+        forked._checks = [check.fork() for check in self._checks]
+        forked._found = [[] for _ in self._checks]
+        forked._judging = _by_kind(forked._checks)
+        return forked
 
     def hear(self, event: Event) -> None:
         for check in self._checks:
@@ -66,6 +75,24 @@ class Checker:
         ]
         self._found = [[] for _ in self._checks]
         return tuple(sorted(findings, key=lambda finding: finding.step or 0))
+
+
+class Hearing:
+    """A conversation's events, and a checker for any point in it. Ask for the points in order."""
+
+    def __init__(self, agent: Agent) -> None:
+        self.events: list[Event] = []
+        self._agent = agent
+        self._checker: Checker | None = None
+        self._heard = 0
+
+    def up_to(self, place: int) -> Checker:
+        if self._checker is None or place < self._heard:
+            self._checker, self._heard = Checker(self._agent), 0
+        for event in self.events[self._heard : place]:
+            self._checker.hear(event)
+        self._heard = place
+        return self._checker.fork()
 
 
 def _by_kind(checks: Sequence[Check]) -> Mapping[type[Event], list[tuple[int, Check]]]:

@@ -7,7 +7,7 @@ from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Event, Told
 from shadowloop.records.runs import Finding, Run, ToolCall
 from shadowloop.rules.assertions.check import broken, quote
-from shadowloop.rules.assertions.checker import Checker, narrate
+from shadowloop.rules.assertions.checker import Checker, Hearing, narrate
 from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.own import OwnChecks
 from shadowloop.rules.effects import judge_call
@@ -17,22 +17,25 @@ from shadowloop.rules.effects import judge_call
 class Checked:
     """`calls` are the run's, with their effects and failures.
 
-    The runs of a conversation share one list of events, of which this run's are `start` to `end`.
+    The runs of a conversation share its events, of which this run's are `start` to `end`.
     """
 
     calls: tuple[ToolCall, ...]
     findings: tuple[Finding, ...]
-    conversation: Sequence[Event]
+    conversation: Hearing
     start: int
     end: int
 
     @property
     def earlier(self) -> Sequence[Event]:
-        return self.conversation[: self.start]
+        return self.conversation.events[: self.start]
 
     @property
     def events(self) -> Sequence[Event]:
-        return self.conversation[self.start : self.end]
+        return self.conversation.events[self.start : self.end]
+
+    def checker_at_start(self) -> Checker:
+        return self.conversation.up_to(self.start)
 
     @property
     def input_length(self) -> int | None:
@@ -47,7 +50,7 @@ class Dialogue:
         self._narrator = Narrator()
         self._checker = Checker(agent)
         self._own = OwnChecks(agent)
-        self._events: list[Event] = []
+        self._hearing = Hearing(agent)
 
     def check(self, run: Run) -> Checked:
         """Give it the conversation's runs in the order in which they began."""
@@ -59,10 +62,10 @@ class Dialogue:
         events = list(narrate(replace(run, calls=calls), self._narrator, classed))
         self._checker.follow(events)
         found = [*self._checker.conclude(), *self._own.check(run, events)]
-        start = len(self._events)
-        self._events += events
+        start = len(self._hearing.events)
+        self._hearing.events += events
         findings = with_blocked([_with_evidence(each, calls) for each in run.blocked], found)
-        return Checked(calls, findings, self._events, start, len(self._events))
+        return Checked(calls, findings, self._hearing, start, start + len(events))
 
 
 def _with_evidence(blocked: Finding, calls: Sequence[ToolCall]) -> Finding:

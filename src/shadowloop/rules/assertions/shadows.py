@@ -1,5 +1,6 @@
 """Assertions on what a candidate did, in the conversation that the reference had up to there."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -16,9 +17,9 @@ from shadowloop.rules.assertions.own import OwnChecks
 from shadowloop.rules.effects import judge_call
 
 
-def check_steps(reference: Checked, shadow: Run, agent: Agent) -> tuple[Finding, ...]:
+def check_steps(reference: Checked, shadow: Run) -> tuple[Finding, ...]:
     """Step mode: each decision is judged in place of the reference's, which is the one heard."""
-    checker = Checker(agent, reference.earlier)
+    checker = reference.checker_at_start()
     waiting = {step.number: step for step in shadow.steps}
     mirrored = set(waiting)
     # The words of a model inside a tool are that tool's, for the reference too.
@@ -52,18 +53,23 @@ def check_turns(
     calls = by_step(shadow.calls)
     findings: list[Finding] = []
     played: list[Event] = []
-    events = reference.events
+    events, before = reference.events, reference.checker_at_start()
+    told: dict[int | None, list[Event]] = defaultdict(list)
+    for event in events:
+        if isinstance(event, Told):
+            told[event.step].append(event)
     for place, event in enumerate(events):
-        if not isinstance(event, Prompted) or event.step not in turns:
-            continue
-        others = turns.keys() - {event.step}
-        setting = _setting(event, islice(events, place + 1, None), others)
-        checker = Checker(agent, [*reference.earlier, *events[:place], *setting])
-        turn: list[Event] = [*map(Called, calls[None])] if not played else []
-        turn += [each for step in turns[event.step] for each in _events(step, calls[step.number])]
-        checker.follow(turn)
-        findings += checker.conclude()
-        played += [*_told_at(event.step, events), *turn]
+        if isinstance(event, Prompted) and event.step in turns:
+            checker = before.fork()
+            for given in _setting(event, islice(events, place + 1, None), turns):
+                checker.hear(given)
+            turn: list[Event] = [*map(Called, calls[None])] if not played else []
+            for step in turns[event.step]:
+                turn += _events(step, calls[step.number])
+            checker.follow(turn)
+            findings += checker.conclude()
+            played += [*told[event.step], *turn]
+        before.hear(event)
     return (*findings, *OwnChecks(agent, reference.earlier).check(shadow, played))
 
 
@@ -99,7 +105,7 @@ def _setting(first: Prompted, later: Iterable[Event], turns: Container[int]) -> 
     yield first
     acting = first
     for event in later:
-        if event.step in turns:
+        if event.step != first.step and event.step in turns:
             break
         if isinstance(event, Told) and event.by == "system":
             yield event
@@ -107,10 +113,6 @@ def _setting(first: Prompted, later: Iterable[Event], turns: Container[int]) -> 
             acting = event  # what came first was a router or a guardrail
             yield event
     yield replace(acting, shown=replace(acting.shown, tools=None), after=None, opens_run=False)
-
-
-def _told_at(step: int, events: Sequence[Event]) -> Iterator[Event]:
-    return (event for event in events if isinstance(event, Told) and event.step == step)
 
 
 def _events(step: Step, calls: Sequence[ToolCall]) -> Iterator[Event]:
