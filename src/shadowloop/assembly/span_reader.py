@@ -1,6 +1,5 @@
 """A stored span to an observation, through whichever dialect recognises it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from shadowloop.assembly.dialects import foreign, genai
@@ -59,9 +58,9 @@ class SpanReader:
         self._user_keys = frozenset(filter(None, (*names.USERS, chosen.user)))
         self.user_labels = tuple(filter(None, (*names.USER_LABELS, chosen.user)))
 
-    def users_of(self, span: Span) -> Iterator[str]:
-        for values in (span.attributes, span.resource):
-            yield from (str(values[key]) for key in values.keys() & self._user_keys)
+    def users_of(self, span: Span) -> list[str]:
+        places = span.attributes, span.resource
+        return [str(values[key]) for key in self._user_keys for values in places if key in values]
 
     def observe(self, span: Span, received_ns: int) -> Observation:
         dialect, span = self.translate(span)
@@ -69,6 +68,8 @@ class SpanReader:
 
     def translate(self, span: Span) -> tuple[str | None, Span]:
         """The name of the span's dialect, and the span in the GenAI conventions."""
+        if genai.OWN_SDK.recognises(span) and not self._renamed:
+            return genai.OWN_SDK.name, span
         dialect = next((each for each in DIALECTS if each.recognises(span)), None)
         named = self._named_by_user(span)
         if dialect is not None and dialect is not genai.OWN_SDK:

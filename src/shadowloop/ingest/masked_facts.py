@@ -44,9 +44,13 @@ def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
         envelope: _masked_envelope(envelope, masker)
         for envelope in {fact.envelope for fact in facts if fact.kind in ("span", "log")}
     }
+    groups = {
+        group: masker.attribute("id", group)
+        for group in {fact.group for fact in facts if fact.group != fact.trace_id}
+    }
     masked = []
     for fact, is_suspect in zip(facts, suspects, strict=True):
-        group = fact.group if fact.group == fact.trace_id else masker.attribute("id", fact.group)
+        group = fact.group if fact.group == fact.trace_id else groups[fact.group]
         envelope = envelopes.get(fact.envelope, fact.envelope)
         if fact.kind == "decision":
             # The fact is made anew, since its trace id must come from the masked case.

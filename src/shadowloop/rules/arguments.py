@@ -35,7 +35,7 @@ def canonical_arguments(
 
 
 def matches(name: str, globs: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, glob) for glob in globs)
+    return bool(globs) and any(fnmatchcase(name, glob) for glob in globs)
 
 
 def _shape(value: Any, path: str, ignore: Sequence[str], unordered: Sequence[str]) -> Any:

@@ -60,7 +60,7 @@ def fill_in_checksum(file: Path) -> None:
 
 def check_own_checksum(file: Path) -> bool:
     """False if it has none. Raises `DamageError`. A sound file is read only once in a process."""
-    return _check_own(file, _identity(file))
+    return _check_own(file, identity(file))
 
 
 @lru_cache(maxsize=1024)
