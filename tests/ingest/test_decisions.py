@@ -62,6 +62,7 @@ def test_each_way_of_saving_gives_the_same_decisions(tmp_path, name):
         (CLEAN + 'd,refund,"{\ne,,\n', "line 5: not valid CSV"),
         (CLEAN + "Exported on Monday\n", 'line 5: the row ends before its "tool"'),
         (CLEAN + "d,N/A,\n", 'line 5: "N/A" is no tool'),
+        (CLEAN + "NaN,refund,\n", 'line 5: "NaN" is no case'),
         (CLEAN + "1.23457E+11,,\n", "line 5: a spreadsheet rounded"),
         ("Title\n" + HEADER + 'a,x,"{\n}"\n,x,\n', 'line 5: "case" is empty'),
         ("case,tool,correction\na,x,yes\n", 'line 2: "correction"'),
@@ -70,7 +71,7 @@ def test_each_way_of_saving_gives_the_same_decisions(tmp_path, name):
         ("ticket,action\na,refund\n", "line 1: no header"),
         (CLEAN.encode("cp1252"), "line 2: this is not UTF-8"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_row_is_named_and_nothing_is_imported(workspace, content, cause):
     with pytest.raises(InputError, match=f"decisions.csv {cause}"):

@@ -87,6 +87,8 @@ def _entry(header: Sequence[str], cells: Sequence[str], agent: str) -> Entry:
         raise InputError(f'the row ends before its "tool" (found {cells[0][:60]!r})')
     if not row.get("case"):
         raise InputError('"case" is empty; every row needs its own')
+    if row["case"].lower() in _PLACEHOLDERS:
+        raise InputError(f'"{row["case"]}" is no case; every row needs its own')
     if _ROUNDED_ID.fullmatch(row["case"]):
         raise InputError(f"a spreadsheet rounded the case to {row['case']}; format it as text")
     if row["tool"].lower() in _PLACEHOLDERS:

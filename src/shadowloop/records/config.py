@@ -212,6 +212,10 @@ def _keys_of(record: type) -> list[str]:
 
 def parse_config(table: Mapping[str, Any], name: str = "the configuration") -> Config:
     """Check a parsed TOML document, and lay each agent's table over `[agents."*"]`."""
+    try:
+        orjson.dumps(table, default=str)
+    except orjson.JSONEncodeError as error:
+        raise InputError(f"{name}: a number is too large, or tables too deep ({error})") from None
     agents = table.get("agents")
     if isinstance(agents, dict) and isinstance(defaults := agents.get(DEFAULTS), dict):
         # The defaults come first, so that a mistake in them is reported as theirs.

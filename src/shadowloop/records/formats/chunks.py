@@ -81,7 +81,7 @@ class StreamedReply:
             return requests
         try:
             json.loads("".join(self._requests[-1].arguments))
-        except ValueError:
+        except (ValueError, RecursionError):
             return requests[:-1]
         return requests
 
@@ -102,7 +102,7 @@ class StreamedReply:
         self._text.append(text(delta.get("content")) or text(delta.get("refusal")) or "")
         for call in map(fields, items(delta.get("tool_calls"))):
             function = fields(call.get("function"))
-            index, call_id = call.get("index"), identifier(call.get("id"))
+            index, call_id = identifier(call.get("index")), identifier(call.get("id"))
             request = self._at_index.get(index)
             # Gemini gives all of its calls the same index, or none, so a new id opens one too.
             is_named = call_id and function.get("name")
@@ -125,7 +125,7 @@ class StreamedReply:
 
     def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
         block, delta = fields(event.get("content_block")), fields(event.get("delta"))
-        index = event.get("index")
+        index = identifier(event.get("index"))
         if event["type"] == "content_block_start":
             kind = text(block.get("type")) or ""
             if kind == "tool_use" or kind in hosted.ANTHROPIC_CALLS:
