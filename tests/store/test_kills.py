@@ -53,7 +53,7 @@ def crashes(killer, tmp_path_factory):
             return killer.run(scenario, folder, moment)
 
         last, seen = killed_at(None).moment, set()
-        assert last > 20
+        assert last > 10
         some = [last * (number + 1) // (samples + 1) for number in range(samples)]
         for moment in range(last + 1) if EVERY_CRASH else some:
             ending = killed_at(moment)
@@ -158,8 +158,9 @@ def test_a_removal(crashes, tmp_path, remove):
     expected = figures(never)
 
     for left, acknowledged in crashes(remove, tmp_path / "start"):
-        if not acknowledged:
-            settle(derived_in(left))
+        if remove is erasing_alice and (left / "store/removals/order.json").exists():
+            settle(derived_in(left))  # once it is written down, it need not be asked for again
+        elif not acknowledged:
             remove(left, lambda _: None)
         assert holding(files_in(left), "alice") == litter(left) == []
         derived = derived_in(left)

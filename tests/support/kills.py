@@ -69,7 +69,8 @@ class _Disk:
 
     def sync(self, path):
         content = self._names(path) if path.is_dir() else path.read_bytes()
-        self.syncs += self._durable.get(self._node(path)) != content
+        is_new = self._durable.get(self._node(path)) != content
+        self.syncs += is_new and not path.parent.name.endswith(".draft")
         self._durable[self._node(path)] = content
 
     def cut(self, into, keeps_change):
@@ -99,7 +100,10 @@ class _Disk:
 
 
 class _Victim:
-    """A moment is a state of the folder, of what is durable, or of what is acknowledged."""
+    """A moment is a state of the folder, of what is durable, or of what is acknowledged.
+
+    Changes within a draft make none: nobody reads it until it has its name.
+    """
 
     def __init__(self, folder, kill_at):
         self._folder, self._kill_at, self._disk = folder, kill_at, _Disk(folder)
@@ -133,8 +137,8 @@ class _Victim:
             if self._is_looking:
                 return
             self._is_looking = True
-            names = sorted((root, sorted(files)) for root, _, files in os.walk(self._folder))
-            names = [each for each in names if not each[0].endswith("locks")]
+            names = sorted((root, sorted(a + b)) for root, a, b in os.walk(self._folder))
+            names = [each for each in names if not each[0].endswith(("locks", ".draft"))]
             state = names, self._disk.syncs, len(self._acknowledged)
             if state != self._state:
                 self._state, self._moment = state, self._moment + 1
