@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from shadowloop.alerts.state import changing, read_memory
-from shadowloop.assembly.assembler import Assembler
+from shadowloop.assembly.assembler import Assembler, rebuild
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal import retention
 from shadowloop.collector.removal.erasure import erase
@@ -125,6 +125,7 @@ def test_the_loss_of_the_newest_fact_file_is_named_too(workspace):
 
     assert workspace.rows(CHATS) == whole("a")
     assert workspace.derived.missing() == ["2 to 2 of writer w0"]
+    rebuild(workspace.derived)
     add(workspace, "c")
     assert workspace.derived.missing() == ["2 to 2 of writer w0"]
 

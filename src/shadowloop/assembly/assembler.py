@@ -92,8 +92,9 @@ class Assembler:
         return total
 
     def rebuild(self) -> int:
+        goal = _furthest(FactReader(self._derived.store).watermarks(), self._derived.watermarks())
         self._derived.segments.clear()
-        return self.assemble(FactReader(self._derived.store).watermarks())
+        return self.assemble(goal)
 
     def _new_batch(self) -> Batch:
         """A cache that missed a batch would lack its facts, so the one not in use is emptied."""

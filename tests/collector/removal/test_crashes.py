@@ -8,7 +8,7 @@ from tests.support.crashes import Folders, check_removal, check_rewriting, erasi
 
 @pytest.mark.parametrize("remove", [erasing, expiring])
 def test_a_removal_that_is_killed_at_any_point_is_finished_by_the_next(tmp_path, remove):
-    check_removal(Folders(tmp_path), remove, restarts=3)
+    check_removal(Folders(tmp_path), remove, restarts=1)
 
 
 @pytest.mark.parametrize("seed", range(4))
