@@ -42,7 +42,7 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
             with tempfile.TemporaryDirectory() as scratch, Model(MODEL_S) as model:
                 config = configure(Path(scratch), agent, model, f"concurrency = {limit}\n", mode)
                 # A turn is a few steps, and more are needed while processes start.
-                laps = -(-limit * ROUNDS * (2 if mode == "step" else 10) // traffic.steps_a_lap)
+                laps = -(-limit * ROUNDS * (3 if mode == "step" else 10) // traffic.steps_a_lap)
                 with _shadowing(how, config, agent, mode, traffic, laps):
                     full, rate = _steady_rate(model.arrivals, limit)
             name = f"{how}, {mode} mode, {limit} at once"
@@ -84,16 +84,17 @@ def _shadowing(
 
 def _steady_rate(arrivals: list[float], limit: int) -> tuple[float, float]:
     """Seconds until every slot was first in use, and calls a second from then on."""
+    timed = limit * ROUNDS
 
     def first_full() -> int | None:
-        """The call that fills the last slot. Where none does, one well after the start."""
-        lasts = range(limit - 1, len(arrivals))
-        filling = (at for at in lasts if arrivals[at] - arrivals[at - limit + 1] < MODEL_S)
-        return next(filling, limit * ROUNDS // 2 if len(arrivals) > limit * ROUNDS else None)
+        """The call that fills the last slot. Where none soon does, one well after the start."""
+        for at in range(limit - 1, min(len(arrivals), timed + 1)):
+            if at == timed or arrivals[at] - arrivals[at - limit + 1] < MODEL_S:
+                return at
+        return None
 
-    eventually(lambda: first_full() is not None, timeout_s=300, pause_s=0.5)
-    start = first_full()
-    end = start + limit * ROUNDS
-    eventually(lambda: len(arrivals) > end, timeout_s=300, pause_s=0.5)
+    start = eventually(first_full, timeout_s=300, pause_s=0.2)
+    end = start + timed
+    eventually(lambda: len(arrivals) > end, timeout_s=300, pause_s=0.2)
     cycle_s = statistics.mean(arrivals[at] - arrivals[at - limit] for at in range(start + 1, end))
     return arrivals[start] - arrivals[0], limit / cycle_s
