@@ -7,16 +7,16 @@ machine's speed meets them all. Each round starts new processes, so that no cach
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.figures import Figure
 from benchmarks.peers.environments import python_with
 from benchmarks.sdk_player import Conversation
 from benchmarks.sdk_sink import Sink, listening
@@ -45,17 +45,14 @@ class Cost(NamedTuple):
     total: float
 
 
-def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
+def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     pythons = _OURS | {name: _python_with(requirement) for name, requirement in PEERS.items()}
     rounds = _rounds(pythons, [as_conversation(each) for each in transcripts])
-    figures = {
-        f"{name}, {part} µs": statistics.median(getattr(costs[name], part) for costs in rounds)
-        for name in _OURS
-        for part in Cost._fields
-    }
-    for name in ("bare", *PEERS):
-        figures |= _ratios("", rounds, name, [name])
-    figures |= _ratios("", rounds, "best peer", PEERS)
+    for name, part in itertools.product(("bare", *PEERS), Cost._fields):
+        at_most = 1.2 if (name, part) == ("bare", "caller") else None
+        yield _median(rounds, part, [name], f"{part}, against {name}, µs", at_most)
+    yield _median(rounds, "caller", PEERS, "caller, against the best peer, µs", at_most=0.5)
+    yield _median(rounds, "total", PEERS, "total, against the best peer, µs", at_most=0.75)
 
     others = {
         "a run a turn, ": [as_conversation(each, run_a_turn=True) for each in transcripts],
@@ -64,9 +61,8 @@ def measure(transcripts: Sequence[Transcript]) -> dict[str, float]:
     }
     for label, conversations in others.items():
         rounds = _rounds(_OURS, conversations)
-        figures[f"{label}caller µs"] = statistics.median(r["shadowloop"].caller for r in rounds)
-        figures |= _ratios(label, rounds, "bare", ["bare"])
-    return figures
+        for part in Cost._fields:
+            yield _median(rounds, part, ["bare"], f"{label}{part}, against bare, µs")
 
 
 def as_conversation(transcript: Transcript, *, run_a_turn: bool = False) -> Conversation:
@@ -106,17 +102,20 @@ def _python_with(requirement: str) -> Path:
     return python_with(requirement.partition("==")[0], [requirement, *same])
 
 
-def _ratios(
-    label: str, rounds: Sequence[Mapping[str, Cost]], against: str, others: Iterable[str]
-) -> dict[str, float]:
-    def ratio(costs: Mapping[str, Cost], part: str) -> float:
-        best = min(getattr(costs[name], part) for name in others)
-        return getattr(costs["shadowloop"], part) / best
+def _median(
+    rounds: Sequence[Mapping[str, Cost]],
+    part: str,
+    others: Iterable[str],
+    label: str,
+    at_most: float | None = None,
+) -> Figure:
+    """Of the round whose ratio to the best of the others is the median."""
 
-    return {
-        f"{label}{part} / {against}": statistics.median(ratio(costs, part) for costs in rounds)
-        for part in Cost._fields
-    }
+    def figure(costs: Mapping[str, Cost]) -> Figure:
+        best = min(getattr(costs[name], part) for name in others)
+        return Figure(label, getattr(costs["shadowloop"], part), against=best, at_most=at_most)
+
+    return sorted(map(figure, rounds), key=lambda each: each.judged)[len(rounds) // 2]
 
 
 def _rounds(
