@@ -49,7 +49,7 @@ def _anchored(case: Case, anchor: int) -> list[Recorded]:
         _calls(call for turn in turns for call in turn.calls)
         for turns in (case.turns[:anchor], [case.turns[anchor]], case.turns[anchor + 1 :])
     )
-    return [*recorded_from(during, after), *recorded_before(before)]
+    return [*recorded_from(during, after), *recorded_before(reversed(before))]
 
 
 def _unanchored(case: Case, played: Sequence[ReplayedTurn], agent: Agent) -> list[Recorded]:

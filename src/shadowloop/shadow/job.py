@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from shadowloop.assembly.ledger import Ledger
@@ -92,18 +93,16 @@ def _recording(
 ) -> Iterator[Recorded]:
     """The turn's own calls, then the run's other calls, then those that only its history shows."""
     first, last = turn.steps[0].number, turn.steps[-1].number
+    judged = partial(judge_call, run=run, agent=agent)
     calls = [call for call in run.calls if call.origin != "tool"]
-    calls = [judge_call(call, run, agent) for call in calls]
-    before = [call for call in calls if (call.step or 1) < first]
     during = [call for call in calls if first <= (call.step or 1) <= last]
-    during += [judge_call(call, run, agent) for call in turn.delegated]
     after = [call for call in calls if (call.step or 1) > last]
-    shown = [
-        judge_call(replace(each, result_type=AS_SHOWN), run, agent) for each in calls_in(history)
-    ]
-    yield from recorded_from(during, after)
-    yield from recorded_before(before)
-    yield from recorded_before(shown)
+    # Lazily, since the search backwards ends at the first write.
+    before = (call for call in reversed(calls) if (call.step or 1) < first)
+    shown = (replace(call, result_type=AS_SHOWN) for call in reversed(calls_in(history)))
+    yield from recorded_from([*map(judged, (*during, *turn.delegated))], [*map(judged, after)])
+    yield from recorded_before(map(judged, before))
+    yield from recorded_before(map(judged, shown))
 
 
 def recorded_from(during: Sequence[ToolCall], after: Sequence[ToolCall]) -> Iterator[Recorded]:
@@ -113,8 +112,8 @@ def recorded_from(during: Sequence[ToolCall], after: Sequence[ToolCall]) -> Iter
         writes += _changed_the_world(call)
 
 
-def recorded_before(earlier: Sequence[ToolCall]) -> Iterator[Recorded]:
-    for call in reversed(earlier):
+def recorded_before(latest_first: Iterable[ToolCall]) -> Iterator[Recorded]:
+    for call in latest_first:
         if _changed_the_world(call):
             break  # what was read before it may no longer hold
         yield _as_recorded(call, False, 0)
