@@ -111,7 +111,7 @@ class Worker:
 
     async def catch_up(self) -> None:
         """In place of `find`, before `start` is given runs that another process found."""
-        await self._look(lambda _: None, (), waits=True)
+        await self._look(lambda _: None, ["agents"], waits=True)
 
     async def _look(
         self, read: Callable[[Connection], T], tables: Collection[str], *, waits: bool
@@ -119,10 +119,11 @@ class Worker:
         """Read the tables, learn what others spent, and let go of the steps that they now show."""
         derived, pairing, day = self._derived, self.pairing, utc_day(time.time_ns())
         whose = {"agent": pairing.agent, "candidate": pairing.name, "worker": self._mirror.worker}
-        tables = (*tables, "charges")
+        has_budget = pairing.candidate.budget_usd_per_day is not None
+        tables = (*tables, "charges") if has_budget else tables
 
         def query(connection: Connection) -> tuple[T, float]:
-            if pairing.candidate.budget_usd_per_day is None:
+            if not has_budget:
                 return read(connection), 0.0
             return read(connection), rows(connection, "charged", **whose, day=day)[0]["usd"]
 
