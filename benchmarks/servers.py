@@ -59,8 +59,8 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
         yield Figure(f"{name}, disk, MB", sizes[-1])
     ours = _isolated(OURS, warm_up, work)
     rate, size = work.spans / ours.seconds, ours.disk_bytes / 1e6
-    yield Figure("queryable, against the quicker, spans/s", rate, against=max(rates), at_least=20)
-    yield Figure("disk, against the smaller, MB", size, against=min(sizes), at_most=1 / 40)
+    yield Figure("queryable, against the quickest, spans/s", rate, against=max(rates), at_least=20)
+    yield Figure("disk, against the smallest, MB", size, against=min(sizes), at_most=1 / 40)
 
 
 def _batch(transcripts: Sequence[Transcript], name: str) -> Batch:

@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import httpx
@@ -24,11 +24,11 @@ class Peer:
     requirements: Sequence[str]
     command: Sequence[str]
     environment: Mapping[str, str]
-    senders: int  # whichever of 1 and 4 it is quicker with
+    senders: int
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def install(self) -> Path:
-        return python_with(self.name.lower(), self.requirements)
+        return python_with(self.name.split(",")[0].lower(), self.requirements)
 
     @contextmanager
     def serving(self, folder: Path) -> Iterator[str]:
@@ -92,10 +92,11 @@ PHOENIX = Peer(
     },
     senders=4,
 )
+_MLFLOW_SERVER = ["mlflow", "server", "--host", "127.0.0.1", "--port", str(_PORT)]
 MLFLOW = Peer(
-    "MLflow",
+    "MLflow, one worker",
     ["mlflow==3.19.0"],
-    ["mlflow", "server", "--host", "127.0.0.1", "--port", str(_PORT), "--workers", "1"],
+    [*_MLFLOW_SERVER, "--workers", "1"],
     {
         "MLFLOW_BACKEND_STORE_URI": f"sqlite:///{{folder}}/{_DATABASE}",
         "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -105,4 +106,6 @@ MLFLOW = Peer(
     senders=1,
     headers={"x-mlflow-experiment-id": "0"},
 )
-PEERS = {peer.name: peer for peer in (PHOENIX, MLFLOW)}
+# As it comes, it can use several cores, but its workers take turns at the database.
+MLFLOW_BY_DEFAULT = replace(MLFLOW, name="MLflow, four workers", command=_MLFLOW_SERVER, senders=4)
+PEERS = {peer.name: peer for peer in (PHOENIX, MLFLOW, MLFLOW_BY_DEFAULT)}
