@@ -1,3 +1,4 @@
+from shadowloop.assembly import ledger
 from shadowloop.assembly.bench import LocalBench
 from tests.support import otlp
 
@@ -38,3 +39,27 @@ def test_agents_past_the_limit_share_a_name_unless_they_are_configured(workspace
     ) == [("(other)", 3), ("billing", 1), ("bot-1", 2)]
     [note] = workspace.report(agent="billing")["notes"]
     assert note.startswith('3 runs shown under the agent "(other)", past the limit of 1,000 agents')
+
+
+def test_a_step_with_thousands_of_calls_reads_each_ones_arguments_twice(workspace, monkeypatch):
+    numbers = range(2_000)
+    reply = {
+        "role": "assistant",
+        "parts": [otlp.asks("t", {"n": n}, None)["parts"][0] for n in numbers],
+    }
+    ran = (
+        otlp.span(3 + n, 1, 2, 3 + n, otlp.tool("t", {"n": 1_999 - n}, str(1_999 - n)))
+        for n in numbers
+    )
+    workspace.add_spans(
+        otlp.span(1, 0, 0, 9, otlp.agent()), otlp.span(2, 1, 0, 1, otlp.chat(reply=reply)), *ran
+    )
+    read, canonical = [], ledger.canonical_arguments
+    monkeypatch.setattr(
+        ledger, "canonical_arguments", lambda *call: read.append(1) or canonical(*call)
+    )
+
+    assert (
+        workspace.value("SELECT count(*) FROM tool_calls WHERE (arguments->>'n') = result") == 2_000
+    )
+    assert len(read) <= 4_000

@@ -1,6 +1,6 @@
 """Join what a model asked for, what was executed, and the result that the model was then shown."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from shadowloop.records.runs import Origin, ToolCall, seconds_between
 from shadowloop.rules.arguments import canonical_arguments
 
 _FURTHEST_BACK = 256  # calls with one id, or with none
+
+_StepAndTool = tuple[int | None, str]
 
 
 @dataclass(slots=True)
@@ -55,11 +57,13 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._by_id: dict[str | None, list[_Entry]] = defaultdict(list)
-        self._requests: dict[int | None, list[_Entry]] = defaultdict(list)  # by step
+        self._requests: dict[_StepAndTool, deque[_Entry]] = defaultdict(deque)
+        self._by_arguments: dict[_StepAndTool, dict[str, deque[_Entry]]] = {}  # made when needed
 
     def requested(self, step: int, request: ToolRequest) -> None:
         entry = self._enter(_Entry(step, request.name, request.arguments, request.id))
-        self._requests[step].append(entry)
+        self._requests[step, entry.tool].append(entry)
+        self._by_arguments.pop((step, entry.tool), None)
 
     def executed(self, step: int | None, span: Observation, seen: ToolSeen) -> int | None:
         """Returns the step that asked for the call: `step`, unless its id says otherwise."""
@@ -110,13 +114,23 @@ class Ledger:
 
         if seen.call_id and (entry := _nearest(self._by_id[seen.call_id], is_open)):
             return entry
-        same_tool = [entry for entry in self._requests[step] if is_open(entry)]
-        if len(same_tool) > 1 and seen.arguments is not None:
-            wanted = canonical_arguments(seen.tool, seen.arguments)
-            for entry in same_tool:
-                if canonical_arguments(seen.tool, entry.arguments or "") == wanted:
-                    return entry
-        return same_tool[0] if same_tool else None
+        key = step, seen.tool
+        first = _first_open(self._requests[key])
+        if len(self._requests[key]) < 2 or seen.arguments is None:
+            return first
+        if key not in self._by_arguments:
+            alike = self._by_arguments[key] = defaultdict(deque)
+            for entry in self._requests[key]:
+                alike[canonical_arguments(seen.tool, entry.arguments or "")].append(entry)
+        wanted = canonical_arguments(seen.tool, seen.arguments)
+        return _first_open(self._by_arguments[key][wanted]) or first
+
+
+def _first_open(entries: deque[_Entry]) -> _Entry | None:
+    """Those before it are dropped, so that a step with thousands of calls is gone through once."""
+    while entries and entries[0].span is not None:
+        entries.popleft()
+    return entries[0] if entries else None
 
 
 def _nearest(entries: list[_Entry], wanted: Callable[[_Entry], bool]) -> _Entry | None:
