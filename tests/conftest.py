@@ -23,6 +23,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """pytest would parse each module of a plugin's package again as it is imported.
+
+    `serve` imports in several threads, and two parses at once can fail in Python 3.11.
+    """
+    if config.getoption("assertmode") == "rewrite":
+        hook = config.pluginmanager.rewrite_hook
+        hook._must_rewrite.discard("shadowloop")
+        hook._marked_for_rewrite_cache.clear()
+
+
 def pytest_xdist_make_scheduler(config, log):
     return ByFileAndCluster(config, log) if config.getvalue("dist") == "loadfile" else None
 
