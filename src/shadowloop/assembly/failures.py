@@ -1,6 +1,7 @@
 """Tell those who wait for an assembler why it does not get on."""
 
 import contextlib
+import copy
 import shutil
 import time
 import uuid
@@ -30,20 +31,20 @@ class FailureWatch:
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
         self._began_s = time.monotonic()
-        self._before: tuple[StoreError | None, str] | None = None
+        self._before: tuple[Exception | None, str] | None = None
 
     def check(self) -> None:
         store = self._derived.store
         own, noted = store.troubles.of(_WORK), self._noted()
         own_before, noted_before = self._before = self._before or (own, noted)
         if own and own is not own_before:
-            raise StoreError(str(own))
+            raise copy.copy(own)
         if noted and noted != noted_before:
             raise StoreError(noted.partition(" ")[2])
         # On a full disk no note can be left.
         is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
         if is_long and not store.shelf.is_shared and not shutil.disk_usage(store.root).free:
-            raise StoreError(f"the disk of {store.place} is full, so new facts are not assembled")
+            raise OSError(f"the disk of {store.place} is full, so new facts are not assembled")
 
     def _noted(self) -> str:
         try:

@@ -105,8 +105,7 @@ class Segments:
             *due, following = [1, *(each.last + 1 for each in live)]
             if not live or [each.first for each in live] != due:
                 return following - 1, {}
-            sealed = self._shelf.read_inside(live[-1].entry, _STATE_FILE)
-            return following - 1, orjson.loads(unseal(sealed))
+            return following - 1, _state_in(self._shelf, live[-1])
 
         try:
             return self._retrying(attempt)
@@ -351,11 +350,16 @@ def stored_keys(shelf: Shelf) -> list[str]:
 
 
 def newest_states(shelf: Shelf) -> Iterator[dict[str, Any]]:
-    """The state of each set of tables in a store, as far as it can be read."""
+    """Of each set of tables, as far as it can be read. Some may be another release's."""
     for key in stored_keys(shelf):
-        with contextlib.suppress(StoreError, FileNotFoundError):
-            if state := Segments(shelf, key, {}).state():
-                yield state
+        for last in Segments(shelf, key, {}).live()[-1:]:
+            with contextlib.suppress(DamageError, FileNotFoundError):
+                yield _state_in(shelf, last)
+
+
+def _state_in(shelf: Shelf, segment: ranges.Range) -> dict[str, Any]:
+    state: dict[str, Any] = orjson.loads(unseal(shelf.read_inside(segment.entry, _STATE_FILE)))
+    return state
 
 
 def _as_table(rows: pa.Table | Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:

@@ -8,18 +8,19 @@ from shadowloop.records.errors import ShadowloopError, StoreError
 
 class Troubles:
     def __init__(self) -> None:
-        self._errors: dict[str, StoreError] = {}
+        self._errors: dict[str, Exception] = {}
 
     @contextmanager
     def noting(self, work: str) -> Iterator[None]:
         try:
             yield
         except (ShadowloopError, OSError) as error:
-            self._errors[work] = StoreError(str(error))  # its traceback would keep the facts
+            kind = OSError if isinstance(error, OSError) else StoreError
+            self._errors[work] = kind(str(error))  # its traceback would keep the facts
             raise
         self._errors.pop(work, None)
 
-    def of(self, work: str) -> StoreError | None:
+    def of(self, work: str) -> Exception | None:
         """Another object after each failure."""
         return self._errors.get(work)
 
