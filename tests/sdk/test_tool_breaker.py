@@ -19,7 +19,7 @@ class Dependency:
     def __init__(self, failures=2, **options):
         self.now = 0
         self.breaker = sl.ToolBreaker(
-            failures=failures, recovery_seconds=10, clock=lambda: self.now, **options
+            failures=failures, recovery_s=10, clock=lambda: self.now, **options
         )
         self.tool = sl.tool(lambda work: work(), name="stock", breaker=self.breaker)
 

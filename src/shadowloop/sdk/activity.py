@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from opentelemetry import context as otel
 from opentelemetry import trace
 
 from shadowloop.records import attributes
@@ -26,9 +27,11 @@ class Paused(Exception):
 class Activity:
     """A call of the user's code, from its start until its result or its stream is finished."""
 
-    def __init__(self, span: trace.Span, scope: Scope) -> None:
-        self.span = span
-        self.position = Position(scope, trace.set_span_in_context(span))
+    def __init__(self, span: trace.Span | None, scope: Scope | None) -> None:
+        """Without a `span`, nothing is recorded, and the caller's span stays the current one."""
+        self.span = span or trace.INVALID_SPAN
+        context = trace.set_span_in_context(span) if span else otel.get_current()
+        self.position = Position(scope, context)
         self.ended = False
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from shadowloop.records import attributes
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.decorators import warn_outside_run
-from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.position import open_scope
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 
@@ -46,8 +46,8 @@ def _annotate(
     context: object,
     labels: Mapping[str, object],
 ) -> None:
-    scope = current_scope.get()
-    if scope is None or scope.run.ended:
+    scope = open_scope()
+    if scope is None:
         warn_outside_run("annotate")
         return
     facts: dict[str, object] = dict(_as_text(names))

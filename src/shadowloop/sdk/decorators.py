@@ -9,7 +9,7 @@ from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.interceptor import Asked, Interception
 from shadowloop.sdk.model_call import ModelCall
-from shadowloop.sdk.position import carry_into_thread_pools, current_scope
+from shadowloop.sdk.position import carry_into_thread_pools, current_scope, open_scope
 from shadowloop.sdk.requests import NO_REQUEST, RequestReader
 from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
 from shadowloop.sdk.tool_breaker import ToolBreaker
@@ -100,8 +100,8 @@ def model(
         provider = library if library in _CLIENT_LIBRARIES else None
 
         def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ModelCall | None:
-            scope = current_scope.get()
-            if scope is None or scope.run.ended:
+            scope = open_scope()
+            if scope is None:
                 warn_outside_run(_name_of(function))
                 return None
             request = read(reader, args, kwargs, scope.run.memo)

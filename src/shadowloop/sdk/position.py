@@ -37,6 +37,12 @@ class Scope(NamedTuple):
 current_scope: ContextVar[Scope | None] = ContextVar("shadowloop_scope", default=None)
 
 
+def open_scope() -> Scope | None:
+    """None also in work that has outlived its run."""
+    scope = current_scope.get()
+    return None if scope is None or scope.run.ended else scope
+
+
 class Position:
     """A context manager that stands at a scope and span, and that resumes where it last left.
 

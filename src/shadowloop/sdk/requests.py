@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shadowloop.records import attributes
@@ -98,7 +98,7 @@ class RequestReader:
         }
 
     def read(self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo) -> Request:
-        request = {**self._defaults, **dict(zip(self._positional, args, strict=False)), **kwargs}
+        request = self._defaults | named(self._positional, args, kwargs)
         if "extra_body" in request:
             request.update(fields(request["extra_body"]))
         is_responses = "input" in request and "messages" not in request and _is_responses(request)
@@ -134,12 +134,12 @@ def place_of(request: Mapping[str, Any]) -> dict[str, str]:
     if _PLACING.isdisjoint(request):
         return {}
     conversation = request.get("conversation")
-    named = {
+    given = {
         attributes.NODE: request.get(attributes.NODE),
         attributes.PREVIOUS_RESPONSE: request.get("previous_response_id"),
         attributes.PROVIDER_CONVERSATION: fields(conversation).get("id", conversation),
     }
-    return {name: valid_text(value) for name, value in named.items() if isinstance(value, str)}
+    return {name: valid_text(value) for name, value in given.items() if isinstance(value, str)}
 
 
 def read_body(body: Mapping[str, Any], memo: RequestMemo) -> Request:
@@ -156,6 +156,11 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 
 def positional_names(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
     return [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def named(names: Iterable[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name. `names` are those of the positional ones."""
+    return dict(zip(names, args, strict=False), **kwargs)
 
 
 def _is_default(value: object) -> bool:

@@ -22,7 +22,7 @@ from shadowloop.sdk.escalation import Escalation
 from shadowloop.sdk.guard import Guard
 from shadowloop.sdk.interceptor import current_interceptor, in_running_tool, injection
 from shadowloop.sdk.memo import RequestMemo
-from shadowloop.sdk.position import Scope, current_scope
+from shadowloop.sdk.position import Scope, open_scope
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 from shadowloop.sdk.streams import is_reply_stream
@@ -72,8 +72,8 @@ class OpenRun(Activity):
         self._is_shadow = current_interceptor() is not None
         self._conversations = Conversations() if self._is_shadow else agent.conversations
         self._injection = injection.get()
-        outer = current_scope.get()
-        self._parent = outer.run if outer and not outer.run.ended else None
+        outer = open_scope()
+        self._parent = outer.run if outer else None
         self._called_by_tool = in_running_tool()
 
         self.shared: dict[str, Any] = {attributes.AGENT_NAME: agent.name}

@@ -122,6 +122,7 @@ def flush(timeout: float = 10.0) -> bool:
 
 
 def stats() -> Stats:
+    """How many spans were `delivered`, `dropped` or are `queued`, and the SDK's own `errors`."""
     queue = _processor.queue
     if queue is None:
         return Stats(0, 0, 0, caught.total())

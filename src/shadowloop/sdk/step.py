@@ -10,15 +10,15 @@ from opentelemetry import trace
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
-from shadowloop.sdk.position import Scope, current_scope, spare_context
+from shadowloop.sdk.position import Scope, current_scope, open_scope, spare_context
 from shadowloop.sdk.run import OpenRun, OpenStep
 
 
 @contextmanager
 def step() -> Iterator[None]:
     """Make one step of all the model and tool calls inside the `with` block."""
-    outer = current_scope.get()
-    if outer is None or outer.run.ended:
+    outer = open_scope()
+    if outer is None:
         warn_outside_run("step")
         yield
         return

@@ -25,7 +25,7 @@ class ToolUnavailable(Exception):
 class ToolBreaker:
     """Opens once `failures` calls running have raised one of `errors`, and then refuses calls.
 
-    After `recovery_seconds` it is half-open and lets one call through, as a probe: success closes
+    After `recovery_s` it is half-open and lets one call through, as a probe: success closes
     it and failure opens it again. Tools, runs and threads can share one. `clock` gives seconds.
     """
 
@@ -33,11 +33,11 @@ class ToolBreaker:
         self,
         *,
         failures: int = 5,
-        recovery_seconds: float = 30.0,
+        recovery_s: float = 30.0,
         errors: type[Exception] | tuple[type[Exception], ...] = Exception,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        for name, value in (("failures", failures), ("recovery_seconds", recovery_seconds)):
+        for name, value in (("failures", failures), ("recovery_s", recovery_s)):
             if not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value!r}")
         kinds = errors if isinstance(errors, tuple) else (errors,)
@@ -45,7 +45,7 @@ class ToolBreaker:
             raise TypeError(f"errors must be an exception class or a tuple of them, not {errors!r}")
         self.errors = kinds
         self._failures = failures
-        self._recovery_s = recovery_seconds
+        self._recovery_s = recovery_s
         self._clock = clock
         self._lock = threading.RLock()  # the garbage collector may end a call while it is held
         self._failed = 0

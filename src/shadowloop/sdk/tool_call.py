@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, get_args
 
-from opentelemetry import context as otel
 from opentelemetry import trace
 
 from shadowloop.records import attributes, runs
@@ -15,8 +14,8 @@ from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.interceptor import current_interceptor
-from shadowloop.sdk.position import Position, Scope
-from shadowloop.sdk.requests import parameters_of, positional_names
+from shadowloop.sdk.position import Scope
+from shadowloop.sdk.requests import named, parameters_of, positional_names
 from shadowloop.sdk.run import OpenRequest, child_span
 from shadowloop.sdk.shapes import apparent_manner, manner_of, result_type
 from shadowloop.sdk.snapshots import Snapshot, valid_text
@@ -68,7 +67,7 @@ class ToolDefinition:
         self._positional = positional_names(self._parameters)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        passed = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+        passed = named(self._positional, args, kwargs)
         if rest := args[len(self._positional) :]:
             passed["args"] = rest
         return passed
@@ -157,9 +156,7 @@ class UnrecordedToolCall(_UnderToolBreaker):
     """Outside any run there is no span, but the dependency is the same one."""
 
     def __init__(self, scope: Scope | None, tool: ToolDefinition) -> None:
-        self.span = trace.INVALID_SPAN
-        self.position = Position(scope, otel.get_current())
-        self.ended = False
+        super().__init__(None, scope)
         self._admit(tool)
 
 

@@ -10,7 +10,7 @@ from shadowloop.records.messages import Message
 from shadowloop.sdk.frameworks import histories
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Turn:
     """One live turn: the user's new `message`, after the reference's `history`.
 

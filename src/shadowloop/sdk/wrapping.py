@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
@@ -14,6 +14,9 @@ from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.interceptor import Interception, current_interceptor, injection
 from shadowloop.sdk.streams import follow
 from shadowloop.sdk.tool_breaker import ToolUnavailable
+
+A = TypeVar("A", bound=Activity)
+Ts = TypeVarTuple("Ts")
 
 Begin = Callable[[Sequence[Any], Mapping[str, Any]], Activity | None]
 
@@ -27,9 +30,7 @@ def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | Non
     def call(*args: Any, **kwargs: Any) -> Any:
         if instead is not None and (shadow := current_interceptor()) is not None:
             return instead(shadow, args, kwargs)
-        activity = _begin(begin, args, kwargs)
-        if isinstance(activity, Exception):
-            raise activity
+        activity = begun(begin, args, kwargs)
         body = function
         if (
             instead is not None
@@ -85,12 +86,18 @@ def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | Non
     return functools.wraps(function)(wrapper)
 
 
+def begun(begin: Callable[[*Ts], A | None], /, *args: *Ts) -> A | None:
+    """What `begin` gives, or None if it fails. Only a refusal of the call is raised."""
+    activity = _attempt(begin, args)
+    if isinstance(activity, Exception):
+        raise activity
+    return cast("A | None", activity)
+
+
 @guarded
-def _begin(
-    begin: Begin, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Activity | Exception | None:
+def _attempt(begin: Callable[..., object], args: Sequence[object]) -> object:
     try:
-        return begin(args, kwargs)
+        return begin(*args)
     except (BreakerTripped, CallBlocked, ToolUnavailable) as refusal:
         return refusal
 

@@ -10,7 +10,7 @@ from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.model_call import ModelCall
-from shadowloop.sdk.position import current_scope
+from shadowloop.sdk.position import open_scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
 from shadowloop.sdk.tool_call import EffectRule, ToolCall, ToolDefinition, claim_request
@@ -40,9 +40,9 @@ class Attachment:
 
     def begin_run(self) -> OpenRun | None:
         """An agent attached with nothing to say of its runs is part of the run that calls it."""
-        options, scope = self._options, current_scope.get()
+        options, scope = self._options, open_scope()
         is_plain = options.name is None and options.version is None and options.breaker is None
-        if is_plain and scope is not None and not scope.run.ended and not scope.in_tool:
+        if is_plain and scope is not None and not scope.in_tool:
             scope.run.span.set_attribute(attributes.ATTACHED, True)
             return None
         run = OpenRun(self._agent)
@@ -52,15 +52,15 @@ class Attachment:
     def begin_model_call(
         self, request: Request, provider: str | None, read_reply: Callable[[Any], Reply]
     ) -> ModelCall | None:
-        scope = current_scope.get()
-        if scope is None or scope.run.ended:
+        scope = open_scope()
+        if scope is None:
             return None
         self.offer(request.tools)
         return ModelCall(scope, request, provider, read_reply)
 
     def begin_tool_call(self, name: str, arguments: Mapping[str, Any]) -> ToolCall | None:
-        scope = current_scope.get()
-        if scope is None or scope.run.ended:
+        scope = open_scope()
+        if scope is None:
             return None
         claimed = claim_request(scope, name, arguments)
         return ToolCall(scope, self._tool(name), arguments, claimed)

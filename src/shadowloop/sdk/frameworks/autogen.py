@@ -13,8 +13,9 @@ from autogen_core.models import AssistantMessage, FunctionExecutionResult
 from shadowloop.sdk.frameworks.attachment import Attachment, Options
 from shadowloop.sdk.frameworks.autogen_model import RecordedClient
 from shadowloop.sdk.frameworks.copies import copy_with
-from shadowloop.sdk.frameworks.hooks import REFUSALS, begun, inside, not_run
+from shadowloop.sdk.frameworks.hooks import REFUSALS, inside, not_run
 from shadowloop.sdk.tool_arguments import parse_arguments
+from shadowloop.sdk.wrapping import begun
 
 
 def attach(agent: object, options: Options) -> Any:

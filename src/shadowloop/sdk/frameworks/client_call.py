@@ -16,7 +16,7 @@ from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.frameworks.attachment import Attachment
 from shadowloop.sdk.frameworks.client_tap import TapListener, tap_clients
 from shadowloop.sdk.model_call import ModelCall, read_provider_reply
-from shadowloop.sdk.position import Scope, current_scope
+from shadowloop.sdk.position import Scope, open_scope
 from shadowloop.sdk.requests import NO_REQUEST, read_body
 
 UNKNOWN_CLIENT = "a client other than OpenAI's or Anthropic's"
@@ -34,8 +34,8 @@ def begin_client_call(
 
     `as_response` takes the call's result, or its stream's last item. `node` is who is speaking.
     """
-    scope = current_scope.get()
-    if scope is None or scope.run.ended:
+    scope = open_scope()
+    if scope is None:
         return None
     tap_clients()
     call = ClientCall(scope, attachment, as_request, as_response)

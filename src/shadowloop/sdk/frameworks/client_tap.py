@@ -11,16 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
-from opentelemetry import context as otel
-from opentelemetry import trace
-
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
-from shadowloop.sdk.position import Position, current_scope
+from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.streams import follow
+from shadowloop.sdk.wire import WireRequest
 
 _CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
-_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 
 _tapped: set[str] = set()
 _lock = threading.Lock()
@@ -72,11 +69,10 @@ def _tell_listener(
     call = scope.model_call if scope else None
     if not isinstance(call, TapListener) or call.ended:
         return None
-    options = kwargs.get("options") or args[1]
-    is_model_path = options.url.partition("?")[0].endswith(_MODEL_PATHS)
-    if not is_model_path or not isinstance(options.json_data, Mapping):
+    request = WireRequest.of(kwargs.get("options") or args[1])
+    if not request.asks_a_model or not request.body:
         return None
-    call.sent(provider, {**options.json_data, **(options.extra_json or {})})
+    call.sent(provider, request.body)
     return call
 
 
@@ -84,9 +80,7 @@ class _Chunks(Activity):
     """Has no span: the model call ends when the framework is done with the stream."""
 
     def __init__(self, listener: TapListener) -> None:
-        self.span = trace.INVALID_SPAN
-        self.position = Position(current_scope.get(), otel.get_current())
-        self.ended = False
+        super().__init__(None, current_scope.get())
         self._listener = listener
 
     def is_stream(self, result: object) -> bool:

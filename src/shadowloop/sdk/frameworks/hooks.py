@@ -1,37 +1,16 @@
-"""Begin and end activities from inside a framework's hooks, where no error of ours may escape."""
+"""For a framework's hooks, where there is no function to `wrap` and activities are kept by hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
 
 from shadowloop.records import attributes
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.annotate import annotate
-from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.position import current_scope
 
-P = ParamSpec("P")
-A = TypeVar("A", bound=Activity)
-
 REFUSALS = (BreakerTripped, CallBlocked, Unwind)
-
-
-def begun(begin: Callable[P, A | None], /, *args: P.args, **kwargs: P.kwargs) -> A | None:
-    """What `begin` gives, or None if it fails. Only one of `REFUSALS` is raised."""
-
-    @guarded
-    def attempt() -> A | Exception | None:
-        try:
-            return begin(*args, **kwargs)
-        except (BreakerTripped, CallBlocked) as refusal:
-            return refusal
-
-    activity = attempt()
-    if isinstance(activity, Exception):
-        raise activity
-    return activity
 
 
 @contextmanager

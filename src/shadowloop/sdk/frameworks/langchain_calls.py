@@ -27,7 +27,7 @@ from shadowloop.sdk.frameworks.relay import AttachedRun, Outcome, Relay
 from shadowloop.sdk.guard import CallBlocked
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import current_scope
-from shadowloop.sdk.requests import Request
+from shadowloop.sdk.requests import Request, named
 from shadowloop.sdk.tool_call import ToolError
 
 
@@ -128,7 +128,7 @@ def _begin_stream(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | 
     run = LangChainRun.current()
     if run is None:
         return None
-    options = {**dict(zip(("input", "config"), args[1:], strict=False)), **kwargs}
+    options = named(("input", "config"), args[1:], kwargs)
     prompt, config = options.pop("input"), ensure_config(options.pop("config", None))
     call = _begin_model_call(run, args[0], prompt, options, config["metadata"])
     return call and _ModelStream(call)

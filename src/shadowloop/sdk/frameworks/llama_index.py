@@ -17,11 +17,12 @@ from workflows.runtime.types.results import WaitingForEvent
 from shadowloop.sdk.boundary import contained, guarded
 from shadowloop.sdk.frameworks.attachment import Attachment, Options
 from shadowloop.sdk.frameworks.copies import copy_with
-from shadowloop.sdk.frameworks.hooks import REFUSALS, begun, inside, not_run, suggest_conversation
+from shadowloop.sdk.frameworks.hooks import REFUSALS, inside, not_run, suggest_conversation
 from shadowloop.sdk.frameworks.llama_index_model import recorded_llm
 from shadowloop.sdk.run import OpenRun
 from shadowloop.sdk.snapshots import is_data
 from shadowloop.sdk.tool_call import ToolCall
+from shadowloop.sdk.wrapping import begun
 
 
 def attach(agent: object, options: Options) -> Any:

@@ -23,6 +23,7 @@ from shadowloop.sdk.frameworks.openai_agents_run import (
 )
 from shadowloop.sdk.frameworks.openai_agents_tools import FunctionCall
 from shadowloop.sdk.frameworks.patches import Patch, apply_once, recorded_by
+from shadowloop.sdk.requests import named
 
 
 def attach(agent: object, options: Options) -> Any:
@@ -35,7 +36,7 @@ def attach(agent: object, options: Options) -> Any:
 
 
 def _begin_run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> RunnerCall | None:
-    call = {**dict(zip(("starting_agent", "input"), args[1:], strict=False)), **kwargs}
+    call = named(("starting_agent", "input"), args[1:], kwargs)
     agent, outer = call["starting_agent"], RunnerCall.current()
     attachment = getattr(agent, MARK, None)
     if attachment is None and outer is not None:

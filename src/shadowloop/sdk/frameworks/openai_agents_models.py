@@ -22,7 +22,7 @@ from shadowloop.sdk.frameworks.patches import Patch, recorded_by
 from shadowloop.sdk.frameworks.relay import Relay
 from shadowloop.sdk.model_call import ModelCall
 from shadowloop.sdk.position import current_scope
-from shadowloop.sdk.requests import Request, read_body
+from shadowloop.sdk.requests import Request, named, read_body
 from shadowloop.sdk.wrapping import wrap
 
 _MODEL_ARGUMENTS = (
@@ -117,7 +117,7 @@ class _OtherModel:
     def _begin(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], stream: bool = False
     ) -> Activity | None:
-        given = {**dict(zip(_MODEL_ARGUMENTS, args, strict=False)), **kwargs}
+        given = named(_MODEL_ARGUMENTS, args, kwargs)
         call = _begin(lambda: self._request(given) | {"stream": stream}, None, _read_model_response)
         return _OtherStream(call) if call and stream else call
 

@@ -28,11 +28,12 @@ from pydantic_ai.tools import ToolDefinition
 
 from shadowloop.sdk.frameworks.attachment import Attachment, Options
 from shadowloop.sdk.frameworks.copies import copy_with
-from shadowloop.sdk.frameworks.hooks import REFUSALS, begun, inside, not_run, suggest_conversation
+from shadowloop.sdk.frameworks.hooks import REFUSALS, inside, not_run, suggest_conversation
 from shadowloop.sdk.frameworks.pydantic_ai_model import RecordedModel
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.run import OpenRun
 from shadowloop.sdk.tool_arguments import parse_arguments
+from shadowloop.sdk.wrapping import begun
 
 
 def attach(agent: object, options: Options) -> Any:

@@ -20,8 +20,8 @@ from pydantic_ai.settings import ModelSettings
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.frameworks.attachment import Attachment
 from shadowloop.sdk.frameworks.client_call import Body, ClientCall, begin_client_call, tool_request
-from shadowloop.sdk.frameworks.hooks import begun, inside
-from shadowloop.sdk.wrapping import wrap
+from shadowloop.sdk.frameworks.hooks import inside
+from shadowloop.sdk.wrapping import begun, wrap
 
 
 class RecordedModel(WrapperModel):

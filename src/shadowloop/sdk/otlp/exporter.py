@@ -11,7 +11,6 @@ import random
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 import requests
@@ -21,6 +20,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.util.re import parse_env_headers
 
+from shadowloop.records.formats.retry_after import retry_after_s
 from shadowloop.sdk.boundary import warn_once
 from shadowloop.sdk.export import CountingExporter
 from shadowloop.sdk.otlp.encoding import encode
@@ -92,7 +92,7 @@ class OtlpExporter(CountingExporter):
                 if time.monotonic() + wait_s >= deadline:
                     raise
             else:
-                wait_s = max(wait_s, _retry_after_s(response))
+                wait_s = max(wait_s, retry_after_s(response.headers, time.time()))
                 if response.status_code not in _RETRIED or time.monotonic() + wait_s >= deadline:
                     return response
             left_s, pause_s = max(deadline - time.monotonic() - wait_s, _FIRST_PAUSE_S), 2 * pause_s
@@ -117,15 +117,6 @@ def _timeout_s() -> float:
         if 0 < (seconds := float(_setting("TIMEOUT"))) < float("inf"):
             return seconds
     return _DEFAULT_TIMEOUT_S
-
-
-def _retry_after_s(response: requests.Response) -> float:
-    value = response.headers.get("retry-after", "").strip()
-    with contextlib.suppress(ValueError):
-        return float(value)
-    with contextlib.suppress(ValueError):
-        return parsedate_to_datetime(value).timestamp() - time.time()
-    return 0.0
 
 
 def _parsed(response: requests.Response, message: Any) -> Any:

@@ -15,9 +15,9 @@ from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import read_body
 from shadowloop.sdk.shadowing.stage import Stage
 from shadowloop.sdk.streams import follow
+from shadowloop.sdk.wire import WireRequest
 from shadowloop.sdk.wrapping import wrap
 
-_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 # Tools that the candidate runs itself, or that the provider runs to no effect outside the reply.
 _HARMLESS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "web_search", "file_search"),
@@ -33,17 +33,17 @@ def watch_clients(library: ModuleType) -> None:
         stage = current_interceptor()
         if not isinstance(stage, Stage):
             return None
-        options = kwargs.get("options") or args[2]
-        path = options.url.partition("?")[0]
-        body = {**fields(options.json_data), **fields(options.extra_json)}
-        if options.method.lower() != "get" and (harm := _harm(path, body, stage.job.live_ids)):
+        request = WireRequest.of(kwargs.get("options") or args[2])
+        if request.method != "get" and (
+            harm := _harm(request.path, request.body, stage.job.live_ids)
+        ):
             refuse(stage, harm)
         scope = current_scope.get()
-        if scope is None or not path.endswith(_MODEL_PATHS) or options.method.lower() != "post":
+        if scope is None or not request.asks_a_model:
             return None
         if scope.model_call is not None and scope.model_call.sees_the_wire:
             return None
-        return _WireCall(scope, read_body(body, scope.run.memo), provider)
+        return _WireCall(scope, read_body(request.body, scope.run.memo), provider)
 
     for base in (library._base_client.SyncAPIClient, library._base_client.AsyncAPIClient):
         # `attach` may have given a subclass a method of its own, around the one of that time.
@@ -77,7 +77,7 @@ class _WireCall(ModelCall):
             return parsed
 
         def close() -> Any:
-            self.end(error=GeneratorExit())  # one that was read as bytes is a step all the same
+            self.abandon()  # one that was read as bytes is a step all the same
             return plain_close() if plain_close else None
 
         response._parse, response.close = parse, close

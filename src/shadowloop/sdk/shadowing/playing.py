@@ -37,7 +37,11 @@ class Playing:
         self.stage = stage or Stage(job)
         self._scratch = tempfile.TemporaryDirectory(prefix="turn-", ignore_cleanup_errors=True)
         self._turn = Turn(
-            job.history, job.message, job.context, job.instructions, Path(self._scratch.name)
+            history=job.history,
+            message=job.message,
+            context=job.context,
+            instructions=job.instructions,
+            scratch=Path(self._scratch.name),
         )
         self._context = contextvars.Context()
         self._context.run(self._enter_shadow)

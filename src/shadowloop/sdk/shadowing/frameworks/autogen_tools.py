@@ -7,7 +7,8 @@ from autogen_core.tools import BaseStreamTool, BaseTool
 from pydantic import ValidationError
 
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs, as_function_would
-from shadowloop.sdk.shadowing.frameworks.patching import intercepted, named, patch
+from shadowloop.sdk.requests import named
+from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch
 
 
 def intercept() -> None:

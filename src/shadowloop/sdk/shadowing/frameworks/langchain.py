@@ -9,7 +9,8 @@ from langchain_core.tools.base import BaseTool
 
 from shadowloop.sdk.frameworks.langchain_tools import chosen_arguments, is_transfer
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs, as_function_would
-from shadowloop.sdk.shadowing.frameworks.patching import intercepted, named, patch, shown_failure
+from shadowloop.sdk.requests import named
+from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch, shown_failure
 
 
 def intercept() -> None:

@@ -7,8 +7,9 @@ from llama_index.core.agent.workflow.base_agent import BaseWorkflowAgent
 from llama_index.core.agent.workflow.multi_agent_workflow import AgentWorkflow
 
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs
+from shadowloop.sdk.requests import named
 from shadowloop.sdk.shadowing.frameworks.llama_index_tools import as_output, asked_of
-from shadowloop.sdk.shadowing.frameworks.patching import intercepted, named, patch
+from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch
 
 _PARAMETERS = ("self", "ctx", "tool", "tool_input")
 

@@ -7,6 +7,7 @@ from llama_index.core.tools.function_tool import FunctionTool
 from llama_index.core.tools.types import ToolOutput
 
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs
+from shadowloop.sdk.requests import named
 from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch, shown_failure
 
 # Where the functions of the framework's own tools are defined.
@@ -60,5 +61,5 @@ def _deliver(answer: Answer, args: Args, kwargs: Kwargs) -> ToolOutput:
 def _passed(args: Args, kwargs: Kwargs) -> dict[str, Any]:
     tool = args[0]
     parameters = tool.metadata.get_parameters_dict()["properties"]
-    passed = {**dict(zip(parameters, args[1:], strict=False)), **kwargs}
+    passed = named(parameters, args[1:], kwargs)
     return {name: value for name, value in passed.items() if name != tool.ctx_param_name}

@@ -8,7 +8,8 @@ from mcp.types import CallToolResult
 
 from shadowloop.records.formats.values import json_text
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs
-from shadowloop.sdk.shadowing.frameworks.patching import intercepted, named, patch, shown_failure
+from shadowloop.sdk.requests import named
+from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch, shown_failure
 
 
 def intercept() -> None:

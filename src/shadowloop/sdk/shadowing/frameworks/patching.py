@@ -48,10 +48,6 @@ def refused(what: str) -> Callable[[Any], Any]:
     return lambda original: intercepted(Interception(original, ask))
 
 
-def named(names: tuple[str, ...], args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
 def shown_failure(answer: Answer) -> str | None:
     """The text of a failure that the live framework reported as a result, and did not raise."""
     error = answer.error

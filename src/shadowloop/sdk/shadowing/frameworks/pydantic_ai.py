@@ -18,7 +18,8 @@ from shadowloop.sdk.interceptor import (
     Kwargs,
     current_interceptor,
 )
-from shadowloop.sdk.shadowing.frameworks.patching import intercepted, named, patch, shown_failure
+from shadowloop.sdk.requests import named
+from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch, shown_failure
 from shadowloop.sdk.shadowing.stage import Stage
 from shadowloop.sdk.tool_arguments import parse_arguments
 from shadowloop.sdk.tool_call import ToolDefinition, known_tools
