@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import shadowloop as sl
-from shadowloop.testing.recording import Recording
+from shadowloop.testing import Recording
 from tests.support.chats import calls, says, usage
 from tests.support.loops import loop, scripted
 

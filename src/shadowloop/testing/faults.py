@@ -34,18 +34,16 @@ class Faults:
             raise TypeError(f'expected faults, such as sl.Fault(503, "refund"), not {faults!r}')
         for fault in faults:
             resolve(fault)
-        self.met: list[tuple[str, FaultKind]] = []
-        self._recording, self._faults, self._seed = recording, faults, str(seed)
-        self._injectors: dict[str, Injector] = {}
-        self._results: dict[str, object] = {}
-        self._is_active = False
+        self._recording, self._faults = recording, faults
+        self._injection = _Injection(recording, faults, str(seed))
+        self.met = self._injection.met
 
     def __enter__(self) -> Self:
-        self._token, self._is_active = injection.set(self), True
+        self._token, self._injection.is_active = injection.set(self._injection), True
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        self._is_active = False  # for the tasks that outlive the block with a copy of its context
+        self._injection.is_active = False  # for tasks that outlive the block
         injection.reset(self._token)
         decorated = [name for name, tool in known_tools.items() if tool.function]
         for fault in self._faults if error is None else ():
@@ -55,7 +53,7 @@ class Faults:
     @property
     def outcomes(self) -> list[FaultOutcome]:
         """One for each run that met a fault, in order. A sub-agent's run counts as its parent's."""
-        return outcomes_of(self._recording, self._results)
+        return outcomes_of(self._recording, self._injection.results)
 
     @property
     def outcome(self) -> FaultOutcome:
@@ -64,14 +62,25 @@ class Faults:
             return outcome
         raise AssertionError("no run of a function with @sl.agent has met a fault and ended")
 
+
+class _Injection:
+    """The side of `Faults` that the SDK calls."""
+
+    def __init__(self, recording: Recording, faults: tuple[Fault, ...], seed: str) -> None:
+        self._recording, self._faults, self._seed = recording, faults, seed
+        self._injectors: dict[str, Injector] = {}
+        self.met: list[tuple[str, FaultKind]] = []
+        self.results: dict[str, object] = {}
+        self.is_active = False
+
     def covers(self, tool: str) -> bool:
-        return self._is_active and any(fnmatchcase(tool, fault.tool) for fault in self._faults)
+        return self.is_active and any(fnmatchcase(tool, fault.tool) for fault in self._faults)
 
     def manner(self, tool: str) -> None:
         return None
 
     def run_ended(self, span: SpanContext, result: object) -> None:
-        self._results[derive_id(f"{span.trace_id:032x}", f"{span.span_id:016x}")] = result
+        self.results[derive_id(f"{span.trace_id:032x}", f"{span.span_id:016x}")] = result
 
     def tool_called(self, asked: Asked) -> Answer | Settle:
         scope, definition = current_scope.get(), asked.definition

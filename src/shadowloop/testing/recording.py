@@ -31,12 +31,12 @@ class Recording:
     `tracer_provider` is for other instrumentation whose spans are to be recorded too.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: str | PathLike[str]) -> None:
         self._exporter = InMemorySpanExporter()
         self.tracer_provider = TracerProvider(sampler=ALWAYS_ON, shutdown_on_exit=False)
         self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self._tracer = self.tracer_provider.get_tracer("shadowloop")
-        self._store = Store.create(folder / "store")
+        self._store = Store.create(Path(folder) / "store")
         self._derived = Derived(self._store, load_config(None))
         self._stored = 0
         self._entered = False
