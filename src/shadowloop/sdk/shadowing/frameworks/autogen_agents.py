@@ -10,10 +10,10 @@ from autogen_core.models import FunctionExecutionResult
 from autogen_core.tools import StaticWorkbench
 
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs
+from shadowloop.sdk.requests import named
 from shadowloop.sdk.shadowing.frameworks.autogen_tools import rejection
 from shadowloop.sdk.shadowing.frameworks.patching import (
     intercepted,
-    named,
     patch,
     refused,
     shown_failure,
