@@ -254,7 +254,7 @@ def test_attaching_again_replaces_the_options(driver, recording):
 def test_a_client_that_is_not_tapped_is_recorded_but_not_mirrored(
     driver, either_way, recording, models, monkeypatch
 ):
-    monkeypatch.setattr("shadowloop.sdk.frameworks.client_tap._MODEL_PATHS", ())
+    monkeypatch.setattr("shadowloop.sdk.wire._MODEL_PATHS", ())
 
     ask(driver, sl.attach(driver.build(), effects=READS))
 
