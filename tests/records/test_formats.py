@@ -161,3 +161,21 @@ def test_anthropic_s_hosted_tools_are_tool_calls(recording, models, streamed):
         ("refund", '{"id":1}', False),
         ("web_search", '{"query":"q"}', True),
     ]
+
+
+def test_a_request_s_parameters_are_given_the_conventions_names(recording, models):
+    asked = {"temperature": 0, "max_completion_tokens": 9, "stop": "END", "reasoning_effort": "low"}
+    create = models.openai().chat.completions.create
+
+    record(
+        recording, create, messages=[user("x")], response_format={"type": "json_object"}, **asked
+    )
+
+    [span] = recording.spans("chat")
+    assert {
+        "gen_ai.request.temperature": 0,
+        "gen_ai.request.max_tokens": 9,
+        "gen_ai.request.stop_sequences": ("END",),
+        "gen_ai.request.reasoning.level": "low",
+        "gen_ai.output.type": "json",
+    }.items() <= dict(span.attributes).items()

@@ -16,6 +16,7 @@ from shadowloop.records.formats.parameters import (
 from shadowloop.records.formats.values import fields, items, text
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
 from shadowloop.sdk.memo import History, RequestMemo, Tools, read_tools
+from shadowloop.sdk.signatures import signature_of
 from shadowloop.sdk.snapshots import prompt_json, valid_text
 
 _PLACING = KEPT_HISTORY | {attributes.NODE}
@@ -55,9 +56,8 @@ class Request(NamedTuple):
             described[attributes.REQUEST_MODEL] = self.model
         if self.streamed:
             described[attributes.REQUEST_STREAM] = True
-        for name, value in self.parameters.items():
-            if name in attributes.REQUEST_PARAMETERS and isinstance(value, (int, float)):
-                described[attributes.REQUEST_PARAMETERS[name]] = value
+        if self.parameters:
+            described |= genai.write_parameters(self.parameters)
         if self.unrecorded:
             described[attributes.UNRECORDED] = self.unrecorded
         return described
@@ -148,10 +148,8 @@ def read_body(body: Mapping[str, Any], memo: RequestMemo) -> Request:
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # some built-in callables have no signature
-        return {}
+    signature = signature_of(function)
+    return signature.parameters if signature else {}
 
 
 def positional_names(parameters: Mapping[str, inspect.Parameter]) -> list[str]:

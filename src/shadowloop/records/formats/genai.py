@@ -1,7 +1,9 @@
-"""Messages as the OpenTelemetry GenAI conventions put them in span attributes."""
+"""Messages and parameters as the OpenTelemetry GenAI conventions put them in span attributes."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from shadowloop.records import attributes
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
     Image,
@@ -13,6 +15,25 @@ from shadowloop.records.messages import (
     ToolRequest,
     ToolResult,
 )
+
+_OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
+
+
+def write_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of OpenAI's chat parameters that the conventions have an attribute for."""
+    written: dict[str, Any] = {}
+    for name, value in parameters.items():
+        attribute = attributes.REQUEST_PARAMETERS.get(name.replace("_completion", ""))
+        if name == "response_format":
+            attribute = attributes.OUTPUT_TYPE
+            value = _OUTPUT_TYPES.get(text(fields(value).get("type")) or "")
+        elif name == "stop":
+            value = tuple(filter(text, items(value) or [value]))
+        elif not isinstance(value, (str, int, float)):
+            continue
+        if attribute and value not in (None, ()):
+            written[attribute] = value
+    return written
 
 
 def write_message(message: Message) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from shadowloop.sdk.frameworks.langchain_tools import chosen_arguments, is_trans
 from shadowloop.sdk.interceptor import Answer, Args, Asked, Interception, Kwargs, as_function_would
 from shadowloop.sdk.requests import named
 from shadowloop.sdk.shadowing.frameworks.patching import intercepted, patch, shown_failure
+from shadowloop.sdk.signatures import signature_of
 
 
 def intercept() -> None:
@@ -30,12 +31,13 @@ def _ask(args: Args, kwargs: Kwargs) -> Asked:
     tool, call_id = args[0], kwargs.get("tool_call_id")
     given = named(("self", "tool_input"), args, kwargs)["tool_input"]
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
+    signature = signature_of(function)
     return Asked(
         tool.name,
         chosen_arguments(tool, given),
         function=function,
         takes_text=call_id is not None,
-        changes_state="Command" in str(getattr(function, "__annotations__", {}).get("return")),
+        changes_state="Command" in str(signature and signature.return_annotation),
         is_transfer=is_transfer(tool),
         rejection=_rejection(tool, given, call_id),
     )
