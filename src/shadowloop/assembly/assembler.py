@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CACHE_BYTES = 40 * 2**20
-_BATCH_BYTES = 20 * 2**20
+_CACHE_BYTES = 56 * 2**20
+_BATCH_BYTES = 24 * 2**20
 _PATIENCE_S = 60.0
 _REBUILD_WAIT_S = 3.0
 _UNUSED_TABLES_KEPT_S = 24 * 3600

@@ -1,5 +1,6 @@
 """Judge runs in the light of their conversation and the configuration."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,48 +28,97 @@ class Setting:
     checked: Checked = field(repr=False)
 
 
-def settle(runs: Sequence[Run], config: Config) -> dict[str, Setting]:
-    """`runs` must hold every run of each conversation that it touches."""
+Joined = Mapping[str, tuple[ToolCall, ...]]
+
+
+class Thread:
+    """One version's runs in one conversation, settled one after another."""
+
+    def __init__(self, agent: Agent, first_case: str | None) -> None:
+        self.settled: list[tuple[Run, Setting]] = []
+        self._agent = agent
+        self._first_case = self._case = first_case
+        self._memory, self._dialogue = Memory(), Dialogue(agent)
+        self._turn: int | None = None
+        self._opening: int | None = None
+        self._trial: int | None = None
+
+    def leads_to(self, runs: Sequence[Run], first_case: str | None) -> bool:
+        """A trace that gains a span makes its runs anew, so the same object is the same run."""
+        is_start = all(own is run for (own, _), run in zip(self.settled, runs, strict=False))
+        return is_start and len(self.settled) <= len(runs) and first_case == self._first_case
+
+    def fork(self) -> "Thread":
+        forked = copy.copy(self)
+        forked.settled, forked._dialogue = [*self.settled], self._dialogue.fork()
+        return forked
+
+    def add(self, run: Run, joined: Joined) -> None:
+        if None not in (self._trial, run.trial) and self._trial != run.trial:
+            self._memory, self._dialogue, self._turn = Memory(), Dialogue(self._agent), None
+        self._trial = self._trial if run.trial is None else run.trial
+        self._case = run.case or self._case
+        trips, self._memory = find_trips(run, run.limits or self._agent.breaker, self._memory)
+        earlier_turns = self._count_turns(run)
+        checked = self._dialogue.check(run)
+        findings, calls = trips + checked.findings, joined.get(run.run_id)
+        setting = Setting(self._case, earlier_turns, findings, calls, checked.start, checked)
+        self.settled.append((run, setting))
+
+    def _count_turns(self, run: Run) -> int:
+        """Returns the turns before this run that its history does not show."""
+        counts = [step.turn for step in run.steps if step.turn is not None]
+        if not counts:
+            return 0
+        earlier_turns = 0
+        if self._turn is not None and counts[0] <= self._turn:
+            # The history was trimmed, or this run answers the same message as the last one did.
+            earlier_turns = self._turn + (run.opening != self._opening) - counts[0]
+        self._turn, self._opening = max(counts) + earlier_turns, run.opening
+        return earlier_turns
+
+
+def settle(
+    runs: Sequence[Run], config: Config, kept: Mapping[str, dict[str, Thread]] | None = None
+) -> dict[str, Setting]:
+    """`runs` must hold every run of each conversation that it touches.
+
+    `kept` has a place, by trace id, for the threads that begin there, by run id. A thread that is
+    found there goes on from its last complete run, so that a new turn costs only its own checks.
+    """
     threads: dict[object, list[Run]] = defaultdict(list)
     joined = join_resumed(runs)
     for run in runs:
         if run.run_id in joined:
             run = replace(run, calls=joined[run.run_id])
-        # A sub-agent starts afresh each time that it is called.
-        continues = run.conversation_id is not None and run.parent_run_id is None
-        threads[(run.agent, run.version, run.conversation_id) if continues else run.run_id].append(
-            run
-        )
+        key = (run.agent, run.version, run.conversation_id) if _may_go_on(run) else run.run_id
+        threads[key].append(run)
     settings: dict[str, Setting] = {}
-    for thread in threads.values():
-        thread.sort(key=lambda run: (run.started_ns or 0, run.run_id))
-        settings.update(_settle_thread(thread, config.agent(thread[0].agent), joined))
+    for own in threads.values():
+        own.sort(key=lambda run: (run.started_ns or 0, run.run_id))
+        place = kept[own[0].trace_id] if kept and _may_go_on(own[0]) else {}
+        thread = _settle_thread(own, config.agent(own[0].agent), joined, place)
+        settings.update((run.run_id, setting) for run, setting in thread.settled)
     return settings
 
 
+def _may_go_on(run: Run) -> bool:
+    """A sub-agent starts afresh each time that it is called."""
+    return run.conversation_id is not None and run.parent_run_id is None
+
+
 def _settle_thread(
-    thread: list[Run], agent: Agent, joined: Mapping[str, tuple[ToolCall, ...]]
-) -> Iterable[tuple[str, Setting]]:
-    case = next((run.case for run in thread if run.case), None)
-    memory, dialogue = Memory(), Dialogue(agent)
-    turn, opening, trial = None, None, None
-    for run in thread:
-        if None not in (trial, run.trial) and trial != run.trial:
-            memory, dialogue, turn = Memory(), Dialogue(agent), None
-        trial = trial if run.trial is None else run.trial
-        case = run.case or case
-        findings, memory = find_trips(run, run.limits or agent.breaker, memory)
-        counts = [step.turn for step in run.steps if step.turn is not None]
-        earlier_turns = 0
-        if counts and turn is not None and counts[0] <= turn:
-            # The history was trimmed, or this run answers the same message as the last one did.
-            earlier_turns = turn + (run.opening != opening) - counts[0]
-        if counts:
-            turn, opening = max(counts) + earlier_turns, run.opening
-        checked = dialogue.check(run)
-        findings += checked.findings
-        calls = joined.get(run.run_id)
-        yield run.run_id, Setting(case, earlier_turns, findings, calls, checked.start, checked)
+    runs: Sequence[Run], agent: Agent, joined: Joined, kept: dict[str, Thread]
+) -> Thread:
+    first_case = next((run.case for run in runs if run.case), None)
+    thread = kept.get(runs[0].run_id)
+    if thread is None or not thread.leads_to(runs, first_case):
+        thread = kept[runs[0].run_id] = Thread(agent, first_case)
+    for run in runs[len(thread.settled) :]:
+        if not run.complete and thread is kept[runs[0].run_id]:
+            thread = thread.fork()
+        thread.add(run, joined)
+    return thread
 
 
 def judge(run: Run, setting: Setting) -> Run:

@@ -85,7 +85,8 @@ def assemble_traces(
 ) -> Assembled:
     """A conversation's rows are right only if all its traces are given."""
     runs = {key: _shown_runs(trace, orders[key]) for key, trace in traces.items()}
-    settings = settle([run for own in runs.values() for run in own], config)
+    kept = {trace_id: trace.threads for trace_id, trace in traces.items()}
+    settings = settle([run for own in runs.values() for run in own], config, kept)
     rows, finished = Rows(), {}
 
     def place_in_conversation(trace_id: str) -> int:

@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Generic, Protocol, TypeVar
 
+from shadowloop.assembly.conversations import Thread
 from shadowloop.assembly.decisions import build_operator_run
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.echoes import Marks, mark_calls
@@ -32,7 +33,7 @@ from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
 
 _FIRST_HAND = ("span", "log", "transcript", "decision")
-_BYTES_PER_FACT = 2_000  # the Python objects around its text
+_BYTES_PER_FACT = 2_500  # the Python objects around its text
 
 
 class Trace:
@@ -49,6 +50,7 @@ class Trace:
         self.notice: Started | Rejection | Charge | None = None
         self.unreadable: dict[str, str] = {}
         self.size = 0
+        self.threads: dict[str, Thread] = {}  # those that begin here, as far as they were settled
         self._newest: tuple[bool, int] | None = None
         self._groups: set[str] = set()
         self._users: set[str] = set()

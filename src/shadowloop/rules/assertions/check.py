@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import TypeVar
 
 import orjson
 
@@ -12,6 +12,8 @@ from shadowloop.records.runs import Finding, Logged, ToolCall
 
 MOST_FINDINGS = 20  # of one assertion in one run; a runaway breaks the same one at every step
 _LONGEST_QUOTE = 240
+
+Follower = TypeVar("Follower")
 
 
 class Check:
@@ -34,13 +36,14 @@ class Check:
         """A run has ended with these findings of this check, which it may merge or withdraw."""
         return findings
 
-    def fork(self) -> Self:
-        """One that has heard the same, and goes on by itself. No container may hold another."""
-        forked = copy.copy(self)
-        for name, value in vars(self).items():
-            if isinstance(value, (list, dict, set, deque)):
-                setattr(forked, name, value.copy())
-        return forked
+
+def forked(follower: Follower) -> Follower:
+    """One that has heard the same, and goes on by itself. Its containers must not be nested."""
+    copied = copy.copy(follower)
+    for name, value in vars(follower).items():
+        if isinstance(value, (list, dict, set, deque)):
+            setattr(copied, name, value.copy())
+    return copied
 
 
 def broken(step: int | None, rule: str, detail: str, **evidence: object) -> Finding:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event
 from shadowloop.records.runs import Finding, Run, ToolCall
-from shadowloop.rules.assertions.check import MOST_FINDINGS, Check
+from shadowloop.rules.assertions.check import MOST_FINDINGS, Check, forked
 from shadowloop.rules.assertions.confirmation import ConfirmationCheck
 from shadowloop.rules.assertions.content import content_checks
 from shadowloop.rules.assertions.narration import Narrator
@@ -34,11 +34,11 @@ class Checker:
 
     def fork(self) -> "Checker":
         """One that has heard the same, has found nothing yet, and goes on by itself."""
-        forked = copy.copy(self)
-        forked._checks = [check.fork() for check in self._checks]
-        forked._found = [[] for _ in self._checks]
-        forked._judging = _by_kind(forked._checks)
-        return forked
+        copied = copy.copy(self)
+        copied._checks = [forked(check) for check in self._checks]
+        copied._found = [[] for _ in self._checks]
+        copied._judging = _by_kind(copied._checks)
+        return copied
 
     def hear(self, event: Event) -> None:
         for check in self._checks:

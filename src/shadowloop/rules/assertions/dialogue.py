@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Event, Told
 from shadowloop.records.runs import Finding, Run, ToolCall
-from shadowloop.rules.assertions.check import broken, quote
+from shadowloop.rules.assertions.check import broken, forked, quote
 from shadowloop.rules.assertions.checker import Checker, Hearing, narrate
 from shadowloop.rules.assertions.narration import Narrator
 from shadowloop.rules.assertions.own import OwnChecks
@@ -51,6 +51,14 @@ class Dialogue:
         self._checker = Checker(agent)
         self._own = OwnChecks(agent)
         self._hearing = Hearing(agent)
+
+    def fork(self) -> "Dialogue":
+        """Between runs: one that goes on by itself."""
+        copied = Dialogue(self._agent)
+        copied._narrator, copied._own = forked(self._narrator), forked(self._own)
+        copied._checker = self._checker.fork()
+        copied._hearing.events += self._hearing.events
+        return copied
 
     def check(self, run: Run) -> Checked:
         """Give it the conversation's runs in the order in which they began."""
