@@ -15,7 +15,7 @@ from shadowloop.analytics.loops.figures import Loops
 from shadowloop.analytics.loops.reading import query_loops
 from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.patterns import describe
-from shadowloop.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.analytics.queries import ANALYSING, Connection, Row, execute, rows, with_views
 from shadowloop.analytics.scores.pass_k import Tried, counted_curve
 from shadowloop.assembly.derived import Derived, missing_note
 from shadowloop.records.errors import InputError
@@ -99,11 +99,12 @@ def build_report(
 
     def query(connection: Connection) -> tuple[dict[str, list[Row]], list[Loops]]:
         since_us = int(since.timestamp() * 1e6) if since else None
-        rows(connection, "scope_definitions")
-        rows(connection, "scope_runs", agent=agent, since_us=since_us)
+        execute(connection, "scope_definitions")
+        execute(connection, "scope_runs", agent=agent, since_us=since_us)
+        execute(connection, "scope_cohorts")
         for part in ("scope_pairs", "scope_divergences", "scope_operators", "scope_findings"):
-            rows(connection, part)
-        rows(connection, "scope_shapes")
+            execute(connection, part)
+        execute(connection, "scope_shapes")
         names = (
             "agents",
             "divergence",
@@ -119,9 +120,10 @@ def build_report(
         )
         found = {name: rows(connection, name) for name in names}
         found["replayed"] = rows(connection, "replayed_agents", agent=agent)
+        execute(connection, "unscope")
         return found, query_loops(connection, derived.config, agent, since, slicing)
 
-    sections, loops = with_views(derived, query)
+    sections, loops = with_views(derived, query, ANALYSING)
     known, rejections = sections.pop("known_versions"), sections.pop("rejections")
     replayed = sections.pop("replayed")
     has_runs = sections["agents"] or replayed or any(row["agent"] == agent for row in known)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import duckdb
 import pyarrow as pa
 
-from shadowloop.analytics.queries import Connection, with_views
+from shadowloop.analytics.queries import Connection, with_views, with_whole_sums
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
@@ -44,7 +44,7 @@ def select(
             with _within(connection, bounds.seconds) if bounds else contextlib.nullcontext():
                 rows = connection.sql(_unterminated(query), params=parameters)
                 rows = rows.limit(bounds.rows) if bounds else rows
-                return _with_whole_sums(rows.to_arrow_table())
+                return with_whole_sums(rows.to_arrow_table())
         except duckdb.IOException:
             raise  # a table's file was compacted away, and the store will run this again
         except duckdb.Error as error:
@@ -78,12 +78,3 @@ def _within(connection: Connection, seconds: float) -> Iterator[None]:
     finally:
         done.set()
         timer.join()
-
-
-def _with_whole_sums(table: pa.Table) -> pa.Table:
-    """DuckDB sums integers into 128 bits, which Arrow can only carry as a decimal."""
-    for index, column in enumerate(table.schema):
-        if column.type == pa.decimal128(38, 0):
-            with contextlib.suppress(pa.ArrowInvalid):  # it really is that large
-                table = table.set_column(index, column.name, table[index].cast(pa.int64()))
-    return table

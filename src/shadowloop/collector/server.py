@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from shadowloop.analytics.queries import limit_memory
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.access.guard import PROBES, Guard
 from shadowloop.collector.access.policy import LOCAL, Access
@@ -51,6 +52,7 @@ def collector(
     if grpc_port is not None and "ingest" not in roles:
         raise InputError("--grpc-port needs the ingest role")
     access = access.also_at(derived.config.alerts.base_url)
+    limit_memory(derived)
     meters, commits = Meters(), Commits()
     app = _app(roles, derived.store)
     with ExitStack() as parts:

@@ -8,14 +8,14 @@ from typing import Literal
 import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
-from shadowloop.analytics.browsing.queries import execute, rows
 from shadowloop.analytics.browsing.summaries import FindingKind, Found, RuleCount, RunSummary
-from shadowloop.analytics.queries import Connection, with_tables
+from shadowloop.analytics.queries import BROWSING, Connection, Queries, with_tables
 from shadowloop.analytics.since import parse_since
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 from shadowloop.records.runs import Mode, Source, Status
 
+_SQL = Queries("shadowloop.analytics.browsing")
 Sort = Literal["newest", "oldest", "duration", "steps", "cost", "context"]
 
 _TABLES = ("runs", "findings", "steps", "tool_calls")
@@ -79,22 +79,22 @@ def find_runs(derived: Derived, search: Search, now: datetime) -> Listing:
     offset = (search.page - 1) * search.limit
 
     def read(connection: Connection) -> Listing:
-        execute(connection, "views")
-        execute(connection, "matching", **filters)
-        total = rows(connection, "matching_count")[0]["total"]
-        page = rows(connection, "matching_page", limit=search.limit, offset=offset)
+        _SQL.execute(connection, "views")
+        _SQL.execute(connection, "matching", **filters)
+        total = _SQL.rows(connection, "matching_count")[0]["total"]
+        page = _SQL.rows(connection, "matching_page", limit=search.limit, offset=offset)
         findings = defaultdict(list)
-        for row in rows(connection, "first_findings", run_ids=[run["run_id"] for run in page]):
+        for row in _SQL.rows(connection, "first_findings", run_ids=[run["run_id"] for run in page]):
             findings[row["run_id"]].append(Found.of(row))
         return Listing(
             total=total,
             runs=[Listed(RunSummary.of(row), findings[row["run_id"]]) for row in page],
             next_page=search.page + 1 if offset + search.limit < total else None,
-            rules=[RuleCount(**row) for row in rows(connection, "matching_rules")],
-            agents=[row["agent"] for row in rows(connection, "agent_names")],
+            rules=[RuleCount(**row) for row in _SQL.rows(connection, "matching_rules")],
+            agents=[row["agent"] for row in _SQL.rows(connection, "agent_names")],
         )
 
-    return with_tables(derived, _TABLES, read)
+    return with_tables(derived, _TABLES, read, BROWSING)
 
 
 def _moment(name: str, text: str | None, now: datetime) -> datetime | None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 
-from shadowloop.analytics.browsing.queries import execute, rows
 from shadowloop.analytics.browsing.summaries import RuleCount
-from shadowloop.analytics.queries import Connection, Row, with_tables
+from shadowloop.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Mode, Source
 
+_SQL = Queries("shadowloop.analytics.browsing")
 BUCKETS = 24
 
 
@@ -67,18 +67,18 @@ def read_overview(
     """With `widen`, an agent that has had no live run since then is shown over all time."""
 
     def read(connection: Connection) -> list[Glance]:
-        execute(connection, "views")
-        execute(connection, "periods", agent=agent, since=since, now=now, widen=widen)
-        execute(connection, "period_runs", buckets=BUCKETS)
-        figures = _by_agent(rows(connection, "figures"))
-        rules = _by_agent(rows(connection, "period_rules"))
+        _SQL.execute(connection, "views")
+        _SQL.execute(connection, "periods", agent=agent, since=since, now=now, widen=widen)
+        _SQL.execute(connection, "period_runs", buckets=BUCKETS)
+        figures = _by_agent(_SQL.rows(connection, "figures"))
+        rules = _by_agent(_SQL.rows(connection, "period_rules"))
         return [
             _glance(row, figures[name], rules[name], derived.config.agent(name))
-            for row in rows(connection, "period_agents")
+            for row in _SQL.rows(connection, "period_agents")
             for name in [row["agent"]]
         ]
 
-    return with_tables(derived, ("runs", "findings", "agents"), read)
+    return with_tables(derived, ("runs", "findings", "agents"), read, BROWSING)
 
 
 def _by_agent(found: Sequence[Row]) -> dict[str, list[Row]]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shadowloop.analytics.browsing.dialogue import Dialogue, read_dialogue
-from shadowloop.analytics.browsing.queries import execute, rows
 from shadowloop.analytics.browsing.summaries import Found, RunSummary
 from shadowloop.analytics.browsing.trials import Unmet
-from shadowloop.analytics.queries import Connection, Row, with_tables
+from shadowloop.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.runs import Effect
 
+_SQL = Queries("shadowloop.analytics.browsing")
 MOST_STEPS = 1000
 _MOST_CALLS = 2000  # shared among the steps that are shown
 _CHARACTERS = 500_000  # shared among their texts
@@ -104,30 +104,31 @@ def read_timeline(
     """At most `count` steps from the one numbered `first`. None where there is no such run."""
 
     def read(connection: Connection) -> Timeline | None:
-        execute(connection, "views")
-        found = rows(connection, "run", run_id=run_id)
+        _SQL.execute(connection, "views")
+        found = _SQL.rows(connection, "run", run_id=run_id)
         return _timeline(connection, derived, found[0], first, count) if found else None
 
-    return with_tables(derived, _TABLES, read)
+    return with_tables(derived, _TABLES, read, BROWSING)
 
 
 def _timeline(
     connection: Connection, derived: Derived, row: Row, first: int, count: int
 ) -> Timeline:
     run = RunSummary.of(row)
-    steps = rows(connection, "run_steps", run_id=run.run_id)
+    steps = _SQL.rows(connection, "run_steps", revision=row["revision"], run_id=run.run_id)
     onward = [step for step in steps if step["step"] >= first]
     shown = onward[:count]
-    calls = rows(
+    calls = _SQL.rows(
         connection,
         "run_calls",
+        revision=row["revision"],
         run_id=run.run_id,
         first=first,
         last=shown[-1]["step"] if shown else first,
         most=max(_MOST_CALLS // (len(shown) + 1), 4),
     )
-    findings = [Found.of(each) for each in rows(connection, "run_findings", run_id=run.run_id)]
-    related = rows(connection, "related", **{name: row[name] for name in _RELATING})
+    findings = [Found.of(each) for each in _SQL.rows(connection, "run_findings", run_id=run.run_id)]
+    related = _SQL.rows(connection, "related", **{name: row[name] for name in _RELATING})
     dialogue = read_dialogue(derived, run)
     longest = _CHARACTERS // (3 * len(shown) + 2 * len(calls) + 1)
     cutter = _Cutter(longest if count == 1 else min(longest, _LONGEST_TEXT), dialogue, calls)
@@ -145,7 +146,7 @@ def _timeline(
             if step["context_tokens"] is not None
         ],
         findings=findings,
-        unmet=[Unmet(**each) for each in rows(connection, "run_unmet", run_id=run.run_id)],
+        unmet=[Unmet(**each) for each in _SQL.rows(connection, "run_unmet", run_id=run.run_id)],
         related=[
             Related(each["relation"], RunSummary.of(each), each["is_reference"], each["diverged"])
             for each in related

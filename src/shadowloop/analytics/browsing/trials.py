@@ -5,13 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from shadowloop.analytics.browsing.queries import execute, rows
-from shadowloop.analytics.queries import Connection, Row, with_tables
+from shadowloop.analytics.queries import Connection, Queries, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.faults import FaultOutcome
 from shadowloop.records.replays import ConditionKind
 from shadowloop.records.suites import Split
 
+_SQL = Queries("shadowloop.analytics.browsing")
 Result = Literal["passed", "failed", "unfinished"]
 
 _TABLES = ("replay_members", "replay_trials", "replay_turns")
@@ -86,11 +86,11 @@ class Trials:
 
 def find_trials(derived: Derived, replay_id: str, search: TrialSearch) -> Trials:
     def query(connection: Connection) -> Trials:
-        execute(connection, "scope_trials", replay_id=replay_id)
-        execute(connection, "matching_trials", **search.model_dump(exclude={"page", "limit"}))
-        [choices] = rows(connection, "trial_choices")
+        _SQL.execute(connection, "scope_trials", replay_id=replay_id)
+        _SQL.execute(connection, "matching_trials", **search.model_dump(exclude={"page", "limit"}))
+        [choices] = _SQL.rows(connection, "trial_choices")
         offset = (search.page - 1) * search.limit
-        found = rows(connection, "trials", limit=search.limit, offset=offset)
+        found = _SQL.rows(connection, "trials", limit=search.limit, offset=offset)
         has_more = offset + search.limit < choices["total"]
         return Trials(
             next_page=search.page + 1 if has_more else None,

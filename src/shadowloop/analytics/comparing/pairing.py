@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple
 
 from shadowloop.analytics.comparing.entries import LONGEST_TEXT, Entry, Move, call_move, cut
 from shadowloop.analytics.comparing.words import Words, recorded_words, shadow_words
-from shadowloop.analytics.queries import Connection, Row, sql_text, with_tables
+from shadowloop.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Run
 
+_SQL = Queries("shadowloop.analytics.comparing")
 _TABLES = ("runs", "steps", "tool_calls", "findings", "comparisons", "reviews")
 _NO_WORDS = Words({}, {}, {})
 
@@ -60,25 +61,27 @@ def load_pairing(derived: Derived, reference_run_id: str, candidate_run_id: str)
     """None where the store lacks either run."""
 
     def read(tables: Connection) -> tuple[Basis, _Stored, _Stored, list[Row]] | None:
-        runs = [select(tables, "run", run_id=each) for each in (reference_run_id, candidate_run_id)]
+        runs = [
+            _SQL.rows(tables, "run", run_id=each) for each in (reference_run_id, candidate_run_id)
+        ]
         if not all(runs):
             return None
         [theirs], [ours] = runs
         basis: Basis = "case"
         if ours["mirrored_run_id"] == reference_run_id:
             basis = "step" if ours["mode"] == "step" else "turn"
-        pairs = select(
+        pairs = _SQL.rows(
             tables, "comparisons", reference=reference_run_id, candidate=candidate_run_id
         )
         return basis, _stored(tables, theirs, basis), _stored(tables, ours, basis), pairs
 
-    found = with_tables(derived, _TABLES, read)
+    found = with_tables(derived, _TABLES, read, BROWSING)
     if found is None:
         return None
     basis, theirs, ours, comparisons = found
     agent = derived.config.agent(theirs.run["agent"])
-    traces: dict[str, Trace] = {}
     trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
+    traces: dict[str, Trace] = {}
     load_traces(derived, derived.places(trace_ids), traces)
 
     def side(stored: _Stored, column: str) -> Side:
@@ -102,21 +105,17 @@ def load_pairing(derived: Derived, reference_run_id: str, candidate_run_id: str)
 
 def _stored(tables: Connection, run: Row, basis: Basis) -> _Stored:
     names = {name: run[name] for name in ("agent", "case_id", "run_id")}
-    members = select(tables, "members", **names, alone=basis != "case")
+    members = _SQL.rows(tables, "members", **names, alone=basis != "case")
     run_ids = [member["run_id"] for member in members]
+    revisions = [member.pop("revision") for member in members]
+    within = {"oldest": min(revisions, default=0), "newest": max(revisions, default=0)}
     return _Stored(
         run,
         members,
-        select(tables, "steps", run_ids=run_ids),
-        select(tables, "calls", run_ids=run_ids, longest=LONGEST_TEXT),
-        select(tables, "findings", run_ids=run_ids),
+        _SQL.rows(tables, "steps", **within, run_ids=run_ids),
+        _SQL.rows(tables, "calls", **within, run_ids=run_ids, longest=LONGEST_TEXT),
+        _SQL.rows(tables, "findings", run_ids=run_ids),
     )
-
-
-def select(tables: Connection, name: str, **parameters: object) -> list[Row]:
-    found = tables.sql(sql_text(name, __package__), params=parameters).to_arrow_table()
-    rows: list[Row] = found.to_pylist()
-    return rows
 
 
 def _recorded(member: Row, traces: dict[str, Trace]) -> Run | None:

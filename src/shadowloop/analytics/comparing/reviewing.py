@@ -2,14 +2,16 @@
 
 import time
 
-from shadowloop.analytics.comparing.pairing import PairKey, select
+from shadowloop.analytics.comparing.pairing import PairKey
 from shadowloop.analytics.comparing.side_by_side import can_be_reviewed
-from shadowloop.analytics.queries import with_tables
+from shadowloop.analytics.queries import Queries, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact
 from shadowloop.records.reviews import Review, ReviewVerdict
+
+_SQL = Queries("shadowloop.analytics.comparing")
 
 
 def review_fact(
@@ -18,7 +20,7 @@ def review_fact(
     pairs = with_tables(
         derived,
         ["runs", "comparisons"],
-        lambda tables: select(tables, "reviewed_pair", **key._asdict()),
+        lambda tables: _SQL.rows(tables, "reviewed_pair", **key._asdict()),
     )
     if not pairs:
         raise InputError(

@@ -9,26 +9,18 @@ from numpy.typing import NDArray
 
 from shadowloop.analytics.drift.looks import MOST
 from shadowloop.analytics.drift.samples import AMOUNTS, Rows, Sample, Series
-from shadowloop.analytics.queries import Connection, sql_text, with_tables
+from shadowloop.analytics.queries import Connection, Queries, with_tables
 from shadowloop.assembly.derived import Derived
 
+_SQL = Queries("shadowloop.analytics.drift")
 TABLES = ("runs", "steps", "tool_calls", "comparisons", "shadow_steps")
-_PACKAGE = "shadowloop.analytics.drift"
-
-
-def execute(connection: Connection, name: str, **parameters: object) -> None:
-    connection.execute(sql_text(name, _PACKAGE), parameters)
-
-
-def query(connection: Connection, name: str, **parameters: object) -> pa.Table:
-    return connection.sql(sql_text(name, _PACKAGE), params=parameters).to_arrow_table()
 
 
 def load_sample(connection: Connection, units: NDArray[np.uint64]) -> Sample:
     """A row for each of these units of the table `members`, in the order given."""
     connection.register("wanted", pa.table({"unit": units, "place": np.arange(len(units))}))
-    execute(connection, "chosen")
-    amounts, marks = query(connection, "amounts"), query(connection, "marks")
+    _SQL.execute(connection, "chosen")
+    amounts, marks = _SQL.table(connection, "amounts"), _SQL.table(connection, "marks")
     places = marks["places"].combine_chunks()
     return Sample.of(
         amounts=np.column_stack([amounts[name].to_numpy() for name in AMOUNTS]),
@@ -47,7 +39,7 @@ def sample_of_runs(
 
     def read(connection: Connection) -> tuple[Sample, Rows, Rows]:
         connection.register("given", given)
-        found = query(connection, "given")
+        found = _SQL.table(connection, "given")
         units, side = found["unit"].to_numpy(), found["side"].to_numpy()
         first, second = units[side == 0][:MOST], units[side == 1][:MOST]
         sample = load_sample(connection, np.concatenate([first, second]))

@@ -16,17 +16,18 @@ from shadowloop.analytics.drift import looks, wording
 from shadowloop.analytics.drift.comparison import compare
 from shadowloop.analytics.drift.decision import decide, ranked
 from shadowloop.analytics.drift.kept import Kept, Stamp
-from shadowloop.analytics.drift.loading import TABLES, execute, load_sample, query, sample_of_runs
+from shadowloop.analytics.drift.loading import TABLES, load_sample, sample_of_runs
 from shadowloop.analytics.drift.looks import ALPHA, DAY_S, Look, Timeline
 from shadowloop.analytics.drift.samples import Series
 from shadowloop.analytics.drift.shifts import Drift, Shift
 from shadowloop.analytics.notes import no_such_agent
-from shadowloop.analytics.queries import Connection, Row, with_tables
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.records.config import Agent
 from shadowloop.records.drift_settings import DriftSettings, Metric
 
+_SQL = Queries("shadowloop.analytics.drift")
 _FEW_RUNS = 50_000  # up to which all are in reach, so that thin traffic finds a baseline
 _ALWAYS_KNOWN = ("tools", "errors")  # with no shift, they are zero on both sides
 _KEPT = Kept()
@@ -52,7 +53,7 @@ def read_drift(
 
     def read(connection: Connection) -> list[Drift]:
         now_s = now.timestamp() if now else time.time()  # catching up may have taken long
-        known = query(connection, "versions", now_s=now_s).to_pylist()
+        known = _SQL.table(connection, "versions", now_s=now_s).to_pylist()
         agents = {name: list(rows) for name, rows in groupby(known, lambda row: row["agent"])}
         if agent is not None and agent not in agents:
             described = wording.baseline(derived.config.agent(agent).drift)
@@ -66,7 +67,7 @@ def read_drift(
             drifts.append(_KEPT.get(derived, name, stamp, afresh) if is_routine else afresh())
         return drifts
 
-    return with_tables(derived, (*TABLES, "agents"), read)
+    return with_tables(derived, (*TABLES, "agents"), read, ANALYSING)
 
 
 def compare_runs(
@@ -82,7 +83,7 @@ def _settings(
 ) -> DriftSettings:
     settings = derived.config.agent(agent).drift
     if baseline is None and version is not None and not settings.is_pinned:
-        baseline = query(connection, "reference", agent=agent)["reference"][0].as_py()
+        baseline = _SQL.table(connection, "reference", agent=agent)["reference"][0].as_py()
     pinned = {"baseline_version": baseline, "baseline_since": None, "baseline_until": None}
     return settings if baseline is None else settings.model_copy(update=pinned)
 
@@ -151,7 +152,7 @@ def _timeline(
     since, until = settings.baseline_since, settings.baseline_until
     until_s = until.timestamp() if until else last_s.get(settings.baseline_version, -math.inf)
     since_s = since.timestamp() if since else until_s - reach_s
-    execute(
+    _SQL.execute(
         connection,
         "members",
         agent=versions[0]["agent"],
@@ -162,7 +163,7 @@ def _timeline(
         settle_after_s=settings.settle_after_s,
     )
     named = {"baseline_version": settings.baseline_version, "version": version}
-    found = query(connection, "timeline", now_s=now_s, **named)
+    found = _SQL.table(connection, "timeline", now_s=now_s, **named)
     units, at_s, is_pinned, is_version, is_newest = (column.to_numpy() for column in found.columns)
 
     everyone = np.ones(len(units), np.bool_)

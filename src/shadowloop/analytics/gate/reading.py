@@ -11,14 +11,14 @@ from shadowloop.analytics import notes, queries
 from shadowloop.analytics.gate.conversations import Conversations, Flags
 from shadowloop.analytics.gate.decision import Decider
 from shadowloop.analytics.gate.kept import Kept
-from shadowloop.analytics.gate.queries import execute, rows, table
 from shadowloop.analytics.gate.rulings import Observed, Ruling, Subject
 from shadowloop.analytics.gate.shadows import Shadowing, load_shadows, newest_definition
-from shadowloop.analytics.queries import Connection, Row, with_views
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
 from shadowloop.records.rule_names import RULES, WARNING_RULES
 
+_SQL = Queries("shadowloop.analytics.gate")
 _HUMAN = "human"
 TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
 _BLOCKED_RULES = ["blocked_connection", "blocked_write", "hosted_tool"]
@@ -44,7 +44,9 @@ def read_gate(
 
     def read() -> Decider:
         read_s = clock()
-        found = with_views(derived, lambda views: observe(views, subject, settings, read_s))
+        found = with_views(
+            derived, lambda views: observe(views, subject, settings, read_s), ANALYSING
+        )
         return Decider(found, settings.gate, read_s)
 
     return _KEPT.get(derived, subject, read, lambda kept: kept.holds_at(clock())).ruling(clock())
@@ -54,7 +56,7 @@ def observe(
     connection: Connection, subject: Subject, settings: Agent, now_s: float
 ) -> Observed | Ruling:
     """A ruling where there is nothing to observe. A candidate with shadows is judged on those."""
-    known = rows(connection, "reference", agent=subject.agent)
+    known = _SQL.rows(connection, "reference", agent=subject.agent)
     if not known:
         versions = queries.rows(connection, "known_versions")
         return Ruling.without_evidence(subject, notes.no_such_agent(subject.agent, versions))
@@ -70,8 +72,8 @@ def observe(
     if unknown := _unknown_name(connection, subject, settings):
         return Ruling.without_evidence(subject, unknown)
 
-    execute(connection, "broken_assertions")
-    stored = rows(connection, "definitions", agent=subject.agent)
+    _SQL.execute(connection, "broken_assertions")
+    stored = _SQL.rows(connection, "definitions", agent=subject.agent)
     configured = settings.candidates.get(subject.candidate)
     if newest := newest_definition(stored, subject.candidate, configured):
         mirrored = incumbent if reference == _HUMAN else reference
@@ -115,15 +117,16 @@ def _shadowing(
             stored_control["definition"] if stored_control and can_have_control else None
         ),
         awaits_control=control is not None and can_have_control,
+        evidence=settings.gate.evidence,
     )
 
 
 def _load_trials(connection: Connection, subject: Subject) -> None:
     sides = {"candidate": subject.candidate, "reference": subject.reference}
-    execute(connection, "trial_comparisons", agent=subject.agent, **sides)
-    execute(connection, "trial_members", agent=subject.agent)
-    execute(connection, "trial_totals", trip_rules=TRIP_RULES)
-    execute(connection, "trial_tables")
+    _SQL.execute(connection, "trial_comparisons", agent=subject.agent, **sides)
+    _SQL.execute(connection, "trial_members", agent=subject.agent)
+    _SQL.execute(connection, "trial_totals", trip_rules=TRIP_RULES)
+    _SQL.execute(connection, "trial_tables")
 
 
 def _observed(
@@ -133,14 +136,14 @@ def _observed(
     awaits_control: bool = False,
     expires_s: float = math.inf,
 ) -> Observed | Ruling:
-    [overall] = rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
+    [overall] = _SQL.rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
     if not overall["conversations"]:
         reason = (
             f'"{subject.candidate}" has no runs that are paired with "{subject.reference}": that '
             "needs a shadow, or trials with the same `case` as the reference's"
         )
         return Ruling.without_evidence(replace(subject, basis=None), reason)
-    findings = rows(connection, "findings")
+    findings = _SQL.rows(connection, "findings")
     found = {row["rule"]: row["runs"] for row in findings if not row["is_assertion"]}
     return Observed(
         subject=subject,
@@ -156,8 +159,8 @@ def _observed(
 
 
 def _conversations(connection: Connection, settings: Agent) -> Conversations:
-    execute(connection, "weighed")
-    found = table(connection, "conversations", evidence=settings.gate.evidence)
+    _SQL.execute(connection, "weighed")
+    found = _SQL.table(connection, "conversations", evidence=settings.gate.evidence)
     columns = {
         field.name: found[field.name].cast("bool" if field.type == Flags else "float64").to_numpy()
         for field in dataclasses.fields(Conversations)
@@ -166,7 +169,7 @@ def _conversations(connection: Connection, settings: Agent) -> Conversations:
 
 
 def _unknown_name(connection: Connection, subject: Subject, settings: Agent) -> str | None:
-    stored = {row["version"] for row in rows(connection, "versions", agent=subject.agent)}
+    stored = {row["version"] for row in _SQL.rows(connection, "versions", agent=subject.agent)}
     for role, name, names in (
         ("reference", subject.reference or "", stored | {_HUMAN}),
         ("candidate", subject.candidate, {*stored, *settings.candidates} - {subject.reference}),

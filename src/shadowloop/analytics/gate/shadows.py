@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import orjson
 import pyarrow as pa
 
-from shadowloop.analytics.gate.queries import execute, rows
-from shadowloop.analytics.queries import Connection, Row
+from shadowloop.analytics.queries import Connection, Queries, Row
 from shadowloop.records.candidates import Candidate
+from shadowloop.records.gate_limits import Evidence
 from shadowloop.rules.sampling import has_labels, is_sampled
+
+_SQL = Queries("shadowloop.analytics.gate")
 
 # How long a conversation with no shadow at all is expected to get one. Past that it was never
 # taken up, as when `serve` was down, and which ones those are does not depend on the answers.
@@ -32,6 +34,7 @@ class Shadowing:
     configured: Candidate | None
     control_definition: str | None
     awaits_control: bool
+    evidence: Evidence
 
 
 def newest_definition(stored: Sequence[Row], name: str, configured: Candidate | None) -> Row | None:
@@ -60,10 +63,16 @@ def load_shadows(
         "mirrored": shadowing.mirrored,
         "control_definition": shadowing.control_definition,
     }
-    execute(connection, "shadow_steps", **sides)
-    execute(connection, "shadow_recorded", agent=shadowing.agent, mirrored=shadowing.mirrored)
-    execute(connection, "shadow_runs", **candidate)
-    execute(
+    _SQL.execute(connection, "shadow_steps", **sides)
+    _SQL.execute(
+        connection,
+        "shadow_recorded",
+        agent=shadowing.agent,
+        mirrored=shadowing.mirrored,
+        since_s=now_s - _EXPECTED_WITHIN_S,
+    )
+    _SQL.execute(connection, "shadow_runs", **candidate)
+    _SQL.execute(
         connection,
         "shadow_assertions",
         agent=shadowing.agent,
@@ -73,8 +82,14 @@ def load_shadows(
     owed = _owed(connection, shadowing.configured, now_s)
     run_ids = pa.array([run["run_id"] for run in owed], pa.string())
     connection.register("owed", pa.table({"run_id": run_ids}))
-    execute(connection, "shadow_pairs", **sides, reference=shadowing.reference)
-    execute(
+    _SQL.execute(
+        connection,
+        "shadow_pairs",
+        **sides,
+        reference=shadowing.reference,
+        evidence=shadowing.evidence,
+    )
+    _SQL.execute(
         connection, "shadow_units", awaits_control=shadowing.awaits_control, trip_rules=trip_rules
     )
     oldest_s: float = min(
@@ -87,6 +102,6 @@ def _owed(connection: Connection, configured: Candidate | None, now_s: float) ->
     """The runs that have no shadow yet and should get one."""
     return [
         run
-        for run in rows(connection, "shadow_untaken", since_s=now_s - _EXPECTED_WITHIN_S)
+        for run in _SQL.rows(connection, "shadow_untaken", since_s=now_s - _EXPECTED_WITHIN_S)
         if (_is_taken(run, configured) if configured else run["is_begun"])
     ]

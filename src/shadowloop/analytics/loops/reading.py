@@ -9,17 +9,24 @@ from shadowloop.analytics.loops.figures import Loops
 from shadowloop.analytics.loops.slices import DEPTH_EDGES, SHARE_EDGES, SliceRows, build_slice
 from shadowloop.analytics.loops.slicing import MOST_SLICES, Slicing
 from shadowloop.analytics.notes import no_such_agent
-from shadowloop.analytics.queries import Connection, Row, sql_text, with_tables
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 
+_SQL = Queries("shadowloop.analytics.loops")
 _MOST_LABELS = 20
+_MEASURES = {
+    **dict.fromkeys(("success", "after_error", "without_error", "recovered"), ()),
+    "steps": DEPTH_EDGES,
+    "turns": DEPTH_EDGES,
+    "window_share": SHARE_EDGES,
+}
 
 
 def live_agents(derived: Derived) -> list[str]:
     """The busiest first."""
-    known = with_tables(derived, ("runs",), lambda connection: _rows(connection, "agents"))
+    known = with_tables(derived, ("runs",), lambda connection: _SQL.rows(connection, "agents"))
     return [row["agent"] for row in known if row["live_runs"]]
 
 
@@ -30,12 +37,12 @@ def read_loops(
 
     def query(connection: Connection) -> list[Loops]:
         if agent is not None:
-            known = _rows(connection, "agents")
+            known = _SQL.rows(connection, "agents")
             if all(row["agent"] != agent for row in known):
                 raise InputError(no_such_agent(agent, known))
         return query_loops(connection, derived.config, agent, since, slicing)
 
-    return with_tables(derived, ("runs", "steps", "tool_calls"), query)
+    return with_tables(derived, ("runs", "steps", "tool_calls"), query, ANALYSING)
 
 
 def query_loops(
@@ -47,31 +54,34 @@ def query_loops(
 ) -> list[Loops]:
     """For a caller that has the tables open already."""
     since_us = int(since.timestamp() * 1e6) if since else None
-    _rows(connection, "scope_runs", agent=agent)
-    _rows(
+    _SQL.execute(connection, "scope_runs", agent=agent)
+    _SQL.rows(
         connection,
         "scope_tasks",
         since_us=since_us,
         by=slicing.by,
         label_pointer=slicing.label_pointer,
     )
-    _rows(connection, "scope_slices", most_slices=MOST_SLICES)
-    _rows(connection, "scope_calls")
+    _SQL.execute(connection, "scope_places", most_slices=MOST_SLICES)
+    _SQL.execute(connection, "scope_slices")
+    _SQL.execute(connection, "scope_calls")
 
     labels = {
-        row["agent"]: row["names"] for row in _rows(connection, "labels", most_labels=_MOST_LABELS)
+        row["agent"]: row["names"]
+        for row in _SQL.rows(connection, "labels", most_labels=_MOST_LABELS)
     }
-    agents = [row["agent"] for row in _rows(connection, "agents")]
+    agents = [row["agent"] for row in _SQL.rows(connection, "agents")]
     costs = [config.agent(name).failure_cost_usd for name in agents]
     slices = {
         (row["agent"], row["place"]): SliceRows(row)
-        for row in _rows(connection, "slices", agents=agents, failure_costs=costs)
+        for row in _SQL.rows(connection, "slices", agents=agents, failure_costs=costs)
     }
-    for row in _rows(connection, "rates", depth_edges=DEPTH_EDGES, share_edges=SHARE_EDGES):
-        slices[row["agent"], row["place"]].rates.append(row)
-    for row in _rows(connection, "lengths"):
+    for measure, edges in _MEASURES.items():
+        for row in _SQL.rows(connection, "rates", measure=measure, edges=edges):
+            slices[row["agent"], row["place"]].rates.append(row)
+    for row in _SQL.rows(connection, "lengths"):
         slices[row["agent"], row["place"]].lengths.append(row)
-    for row in _rows(connection, "retries"):
+    for row in _SQL.rows(connection, "retries"):
         slices[row["agent"], row["place"]].retries.append(row)
     return [
         _loops(name, list(own), config.agent(name).failure_cost_usd, slicing, labels.get(name, []))
@@ -108,9 +118,3 @@ def _loops(
         overall=overall,
         slices=slices,
     )
-
-
-def _rows(connection: Connection, name: str, **parameters: object) -> list[Row]:
-    cursor = connection.execute(sql_text(name, "shadowloop.analytics.loops"), parameters)
-    columns = [column[0] for column in cursor.description]
-    return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]

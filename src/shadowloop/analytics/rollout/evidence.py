@@ -14,9 +14,11 @@ from shadowloop.analytics.gate.kept import Kept
 from shadowloop.analytics.gate.reading import TRIP_RULES, observe
 from shadowloop.analytics.gate.rulings import Ruling, Subject
 from shadowloop.analytics.patterns import describe
-from shadowloop.analytics.queries import Connection, sql_text, with_tables, with_views
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, with_tables, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
+
+_SQL = Queries("shadowloop.analytics.rollout")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ def read_evidence(derived: Derived, subject: Subject) -> Evidence:
     settings = derived.config.agent(subject.agent)
 
     def read() -> Evidence:
-        return with_views(derived, lambda views: _evidence(views, subject, settings, time.time()))
+        return with_views(
+            derived, lambda views: _evidence(views, subject, settings, time.time()), ANALYSING
+        )
 
     return _KEPT.get(derived, subject, read, lambda kept: kept.decider.holds_at(time.time()))
 
@@ -47,7 +51,7 @@ def read_evidence(derived: Derived, subject: Subject) -> Evidence:
 def candidates(derived: Derived, agent: str | None) -> list[Subject]:
     """Those that are configured, and those that have been compared."""
     stored = with_tables(
-        derived, ["comparisons"], lambda tables: _table(tables, "candidates", agent=agent)
+        derived, ["comparisons"], lambda tables: _SQL.table(tables, "candidates", agent=agent)
     )
     names = {(row["agent"], row["candidate"]) for row in stored.to_pylist()}
     for name in {agent} if agent else {*derived.config.agents, *(name for name, _ in names)}:
@@ -61,21 +65,16 @@ def _evidence(connection: Connection, subject: Subject, settings: Agent, now_s: 
     decider = Decider(found, settings.gate, now_s)
     if isinstance(found, Ruling):
         return Evidence(decider)
-    connection.execute(sql_text("gated_pairs", __package__))
-    queries.rows(connection, "scope_divergences")
-    queries.rows(connection, "scope_shapes")
-    connection.execute(sql_text("shaped", __package__))
-    starts = _table(connection, "starts")
+    _SQL.execute(connection, "gated_pairs")
+    queries.execute(connection, "scope_divergences")
+    queries.execute(connection, "scope_shapes")
+    starts = _SQL.table(connection, "starts")
     return Evidence(
         decider,
-        _table(connection, "pairs", evidence=settings.gate.evidence, trip_rules=TRIP_RULES),
+        _SQL.table(connection, "pairs", evidence=settings.gate.evidence, trip_rules=TRIP_RULES),
         {
             row["pattern"]: describe({**row, "reference": found.subject.reference})
-            for row in _table(connection, "patterns").to_pylist()
+            for row in _SQL.table(connection, "patterns").to_pylist()
         },
         np.asarray(starts["began_s"], np.float64) if starts["has_times"][0].as_py() else None,
     )
-
-
-def _table(connection: Connection, name: str, **parameters: object) -> pa.Table:
-    return connection.sql(sql_text(name, __package__), params=parameters).to_arrow_table()

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from datetime import UTC, datetime
 
-from shadowloop.analytics.queries import Connection, Row, fetch_rows, sql_text, with_tables
+from shadowloop.analytics.queries import Connection, Queries, Row, with_tables
 from shadowloop.analytics.scores.scoreboard import ReplaySummary, Scoreboard
 from shadowloop.analytics.scores.scoring import score_replay
 from shadowloop.analytics.scores.trials import Trial, Turn
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 
+_SQL = Queries("shadowloop.analytics.scores")
 _LISTING = ("replays", "replay_members", "replay_trials")
 
 
@@ -47,10 +48,6 @@ def newest_scores(derived: Derived, agent: str | None, since: datetime | None) -
     return [read_scores(derived, each.replay_id) for each in recent]
 
 
-def _execute(connection: Connection, name: str, **parameters: object) -> Connection:
-    return connection.execute(sql_text(name, "shadowloop.analytics.scores"), parameters)
-
-
 def _replays(
     connection: Connection, replay_id: str | None, agent: str | None
 ) -> list[tuple[ReplaySummary, dict[str, int]]]:
@@ -62,13 +59,14 @@ def _replays(
         started_at = datetime.fromtimestamp(row.pop("started_us") / 1e6, UTC)
         return ReplaySummary(**{**row, **names}, started_at=started_at), unfinished
 
-    found = fetch_rows(_execute(connection, "replays", replay_id=replay_id, agent=agent))
+    found = _SQL.rows(connection, "replays", replay_id=replay_id, agent=agent)
     return [summary(row) for row in found]
 
 
 def _trials(connection: Connection, replay_id: str) -> list[Trial]:
     turns = defaultdict(list)
-    for run_id, *turn in _execute(connection, "turns", replay_id=replay_id).fetchall():
+    for row in _SQL.rows(connection, "turns", replay_id=replay_id):
+        run_id, *turn = row.values()
         turns[run_id].append(Turn(*turn))
-    found = fetch_rows(_execute(connection, "trials", replay_id=replay_id))
+    found = _SQL.rows(connection, "trials", replay_id=replay_id)
     return [Trial(**row, turns=turns[row["run_id"]]) for row in found]

@@ -2,26 +2,29 @@
 -- Shadow steps are left out: they start from the context of what they mirror.
 WITH threads AS (
     SELECT
-        run_id, scope.agent, scope.version, scope.source,
-        sum(runs.steps) OVER (
-            PARTITION BY scope.agent, scope.version,
-                CASE WHEN parent_run_id IS NULL THEN coalesce(conversation_id, run_id) ELSE run_id END
-            ORDER BY started_at, run_id
-        ) - runs.steps AS earlier_steps
+        run_id, cohort,
+        sum(steps) OVER (
+            PARTITION BY hash(agent, version, thread) ORDER BY started_at, run_id
+            ROWS UNBOUNDED PRECEDING
+        )::BIGINT - steps AS earlier_steps
     FROM scope
-    JOIN runs USING (run_id)
     WHERE NOT is_mirror
+),
+sizes AS (
+    SELECT
+        cohort,
+        earlier_steps + step AS step,
+        count(*) AS steps,
+        quantile_disc(context_tokens, [0.5, 0.95, 1.0]) AS quantiles,
+        bool_or(tokens_estimated) AS estimated
+    FROM steps
+    JOIN threads USING (run_id)
+    WHERE context_tokens IS NOT NULL
+    GROUP BY ALL
 )
 SELECT
-    agent, version, source,
-    (earlier_steps + step)::BIGINT AS step,
-    count(*) AS steps,
-    quantile_disc(context_tokens, 0.5) AS p50_tokens,
-    quantile_disc(context_tokens, 0.95) AS p95_tokens,
-    max(context_tokens) AS max_tokens,
-    bool_or(tokens_estimated) AS estimated
-FROM threads
-JOIN steps USING (run_id)
-WHERE context_tokens IS NOT NULL
-GROUP BY ALL
-ORDER BY agent, source, version, 4
+    agent, version, source, step, steps,
+    quantiles[1] AS p50_tokens, quantiles[2] AS p95_tokens, quantiles[3] AS max_tokens, estimated
+FROM sizes
+JOIN cohorts USING (cohort)
+ORDER BY agent, source, version, step

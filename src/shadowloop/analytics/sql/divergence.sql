@@ -1,7 +1,8 @@
 -- Pairs of one case are not independent. The three sums of products give the interval's width.
 WITH with_case_totals AS (
     SELECT
-        agent, reference, candidate, mode, unit, case_id,
+        agent, reference, candidate, mode, unit,
+        hash(case_id) AS case_digest,
         count(*) AS n,
         bool_or(operators_side = 'reference') AS has_human_reference,
         count(*) FILTER (diverged) AS d,

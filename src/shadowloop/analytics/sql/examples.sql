@@ -1,34 +1,53 @@
 -- The worst first: an answer that differs in what it writes, then in the most writes. One example
 -- is taken of each pattern of tools before a second of any.
-WITH ranked AS (
+WITH of_patterns AS (
     SELECT
-        *,
-        kind <> 'failed' AND differing_writes > 0 AS writes_differ,
-        row_number() OVER (
-            PARTITION BY agent, reference, candidate, mode, unit, kind, differing_tools
-            ORDER BY differing_writes DESC, candidate_run_id, step, reference_run_id
-        ) AS in_pattern
+        agent, reference, candidate, unit, kind,
+        min({
+            weight: -differing_writes,
+            candidate_run_id: candidate_run_id,
+            step: step,
+            reference_run_id: reference_run_id,
+            error: error
+        }, 5) AS firsts
     FROM divergences
+    GROUP BY agent, reference, candidate, unit, kind, tools_digest
 ),
-worst AS (
+ranked AS (
+    SELECT *, unnest(firsts, recursive := true), generate_subscripts(firsts, 1) AS in_pattern
+    FROM of_patterns
+),
+chosen AS (
     SELECT
-        *,
+        reference_run_id, candidate_run_id, step, error,
         row_number() OVER (
-            PARTITION BY agent, reference, candidate, mode, unit
-            ORDER BY in_pattern, writes_differ DESC, differing_writes DESC, candidate_run_id, step,
+            PARTITION BY agent, reference, candidate, unit
+            ORDER BY in_pattern, kind = 'failed' OR weight = 0, weight, candidate_run_id, step,
                 reference_run_id
         ) AS rank
     FROM ranked
     QUALIFY rank <= 5
+),
+worst AS MATERIALIZED (
+    SELECT
+        agent, reference, candidate, mode, unit, rank, case_id, pairs.step, turn, kind, missed,
+        extra, error, timing, parts_at_step, reference_run_id, candidate_run_id, definition
+    FROM pairs
+    JOIN chosen USING (reference_run_id, candidate_run_id)
+    WHERE pairs.step IS NOT DISTINCT FROM chosen.step
+),
+replies AS MATERIALIZED (
+    SELECT run_id, candidate, definition, step, reply
+    FROM shadow_steps
+    SEMI JOIN worst ON run_id = reference_run_id
 )
 SELECT
-    worst.agent, reference, worst.candidate, worst.mode, unit, rank, case_id, worst.step, turn, kind,
-    missed, extra, error, timing, parts_at_step, reference_run_id, candidate_run_id,
-    arg_min(shadow_steps.reply, shadow_steps.step) AS reply  -- in run mode, the first after they part
+    worst.* EXCLUDE (definition),
+    arg_min(reply, replies.step) AS reply  -- in run mode, the first after they part
 FROM worst
-LEFT JOIN shadow_steps ON shadow_steps.run_id = reference_run_id
-    AND shadow_steps.candidate = worst.candidate
-    AND shadow_steps.definition = worst.definition
-    AND if(unit = 'step', shadow_steps.step = worst.step, shadow_steps.step >= parts_at_step)
+LEFT JOIN replies ON replies.run_id = reference_run_id
+    AND replies.candidate = worst.candidate
+    AND replies.definition = worst.definition
+    AND if(unit = 'step', replies.step = worst.step, replies.step >= parts_at_step)
 GROUP BY ALL
 ORDER BY worst.agent, rank, reference, worst.candidate, unit

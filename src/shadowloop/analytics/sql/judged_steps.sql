@@ -6,12 +6,21 @@ WITH recorded AS (
     WHERE NOT is_mirror
     GROUP BY ALL
 ),
-mirrored AS (
+by_run AS (
     SELECT
-        shadow_steps.agent, scope.version AS reference, candidate, shadow_steps.mode,
+        agent, candidate, mode, run_id,
         count(*) FILTER (result IN ('answered', 'failed')) AS judged_steps,
         count(*) FILTER (result <> 'left_out') AS chosen_steps
-    FROM (FROM shadow_steps SEMI JOIN newest USING (agent, candidate, mode, definition)) AS shadow_steps
+    FROM shadow_steps
+    SEMI JOIN newest USING (agent, candidate, mode, definition)
+    GROUP BY ALL
+),
+mirrored AS (
+    SELECT
+        by_run.agent, scope.version AS reference, candidate, by_run.mode,
+        sum(judged_steps)::BIGINT AS judged_steps,
+        sum(chosen_steps)::BIGINT AS chosen_steps
+    FROM by_run
     JOIN scope USING (run_id)
     GROUP BY ALL
 )

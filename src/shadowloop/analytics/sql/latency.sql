@@ -1,16 +1,13 @@
 WITH durations AS (
-    SELECT agent, version, source, mode, 1 AS level, 'run' AS measure, NULL::TEXT AS tool, duration_s
-    FROM scope
+    SELECT cohort, 1 AS level, NULL::TEXT AS tool, duration_s FROM scope
     UNION ALL
-    SELECT agent, version, source, mode, 2, 'step', NULL, steps.duration_s
-    FROM scope JOIN steps USING (run_id)
+    SELECT cohort, 2, NULL, steps.duration_s FROM steps JOIN scope USING (run_id)
     UNION ALL
-    SELECT agent, version, source, mode, 3, 'tool', tool, tool_calls.duration_s
-    FROM scope JOIN tool_calls USING (run_id)
+    SELECT cohort, 3, tool, tool_calls.duration_s FROM tool_calls JOIN scope USING (run_id)
 ),
 tails AS (
     SELECT
-        agent, version, source, mode, level, measure, tool,
+        cohort, level, tool,
         count(*) AS count,
         quantile_cont(duration_s, [0.5, 0.95, 0.99]) AS quantiles,
         max(duration_s) AS max_s
@@ -19,7 +16,8 @@ tails AS (
     GROUP BY ALL
 )
 SELECT
-    agent, measure, tool, version, source, mode, count,
+    agent, ['run', 'step', 'tool'][level] AS measure, tool, version, source, mode, count,
     quantiles[1] AS p50_s, quantiles[2] AS p95_s, quantiles[3] AS p99_s, max_s
 FROM tails
+JOIN cohorts USING (cohort)
 ORDER BY agent, level, tool, source, version, mode

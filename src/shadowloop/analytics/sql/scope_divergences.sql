@@ -1,5 +1,5 @@
--- The pairs that diverged, with the reason where the candidate gave no answer.
-CREATE TEMP TABLE divergences AS
+-- Why a candidate gave no answer, for each of its runs or steps that has none.
+CREATE TEMP TABLE failures AS
 WITH failed_steps AS (
     SELECT run_id, candidate, definition, step, reason FROM shadow_steps WHERE result = 'failed'
 ),
@@ -11,12 +11,10 @@ failed_shadows AS (
 failed_runs AS (
     SELECT run_id, arg_max(error, step) AS reason FROM steps WHERE error IS NOT NULL GROUP BY run_id
 )
-SELECT
-    row_number() OVER () AS pair_id,
-    pairs.*,
-    CASE WHEN kind = 'failed' THEN coalesce(at_step.reason, in_shadow.reason, in_run.reason) END
-        AS error
-FROM pairs
+SELECT DISTINCT
+    candidate_run_id AS run_id, pairs.step,
+    coalesce(at_step.reason, in_shadow.reason, in_run.reason) AS reason
+FROM stored.comparisons AS pairs
 LEFT JOIN failed_steps AS at_step ON at_step.run_id = mirrored_run_id
     AND at_step.candidate = pairs.candidate
     AND at_step.definition = pairs.definition
@@ -25,4 +23,34 @@ LEFT JOIN failed_shadows AS in_shadow ON in_shadow.run_id = mirrored_run_id
     AND in_shadow.candidate = pairs.candidate
     AND in_shadow.definition = pairs.definition
 LEFT JOIN failed_runs AS in_run ON in_run.run_id = candidate_run_id
-WHERE diverged
+WHERE kind = 'failed';
+
+-- The pairs that diverged. Those that have all the columns from `kind` on in common are one
+-- `pattern`: the same tools differ in the same way.
+CREATE TEMP TABLE divergences AS
+WITH shaped AS (
+    SELECT
+        agent, reference, candidate, mode, unit, case_id, reference_run_id, candidate_run_id,
+        pairs.step, parts_at_step, differing_writes,
+        hash(differing_tools) AS tools_digest,
+        kind,
+        if(kind = 'failed', '[]', changes) AS changes,
+        if(kind = 'failed', NULL, timing) AS timing,
+        CASE
+            WHEN kind = 'failed' THEN NULL
+            WHEN reference_handoff AND NOT candidate_handoff THEN 'handoff'
+            WHEN kind = 'action' AND missed = '[]' THEN if(mode = 'step', 'reply', 'no write')
+        END AS reference_instead,
+        CASE
+            WHEN kind = 'failed' THEN NULL
+            WHEN candidate_handoff AND NOT reference_handoff THEN 'handoff'
+            WHEN kind = 'action' AND extra = '[]' THEN if(mode = 'step', 'reply', 'no write')
+        END AS candidate_instead,
+        if(kind = 'failed', reason, NULL) AS error
+    FROM pairs
+    LEFT JOIN failures ON failures.run_id = candidate_run_id
+        AND failures.step IS NOT DISTINCT FROM pairs.step
+    WHERE diverged
+)
+SELECT *, hash(kind, changes, timing, reference_instead, candidate_instead, error) AS pattern
+FROM shaped

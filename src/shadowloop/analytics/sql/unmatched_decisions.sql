@@ -4,7 +4,10 @@ WITH decisions AS (
     SELECT run_id, agent, case_id FROM scope WHERE source = 'human' AND steps = 0
 ),
 agents_runs AS (
-    SELECT run_id, agent, case_id FROM runs WHERE source IN ('live', 'shadow')
+    SELECT run_id, agent, case_id
+    FROM runs
+    SEMI JOIN decisions USING (agent)
+    WHERE source IN ('live', 'shadow')
 ),
 agents_tools AS (
     SELECT DISTINCT agent, tool FROM agents_runs JOIN tool_calls USING (run_id)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from shadowloop.analytics.queries import Connection, Row, rows, sql_text
+from shadowloop.analytics.queries import ANALYSING, Connection, Row, as_they_stand, execute
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.metrics.families import COUNTERS, HISTOGRAMS, SUM, Series, labels_of
 from shadowloop.collector.metrics.ledger import Ledger, advanced, load_ledger, rebased, save_ledger
@@ -18,7 +18,7 @@ from shadowloop.collector.metrics.names import (
     agents_in,
     retired_versions,
 )
-from shadowloop.collector.metrics.queries import select
+from shadowloop.collector.metrics.queries import create, select
 from shadowloop.records.errors import StoreError
 
 _ADMITTED = pa.schema({**dict.fromkeys(Name._fields, pa.string()), "since_us": pa.int64()})
@@ -49,8 +49,8 @@ class TotalsReader:
         if self._last and self._last[0] == progress:
             return self._last[1]
         before = self._ledger or load_ledger(self._derived.store)
-        ledger, totals = self._derived.segments.read(
-            lambda connection: self._count(connection, before, tables)
+        ledger, totals = as_they_stand(
+            self._derived, (), lambda views: self._count(views, before, tables), ANALYSING
         )
         if self._build() != tables:
             raise StoreError("the tables are being rebuilt")
@@ -64,8 +64,7 @@ class TotalsReader:
         return f"{self._derived.key} {self._derived.segments.state().get('built_ns')}"
 
     def _count(self, connection: Connection, before: Ledger, tables: str) -> tuple[Ledger, Totals]:
-        connection.execute("SET threads = 1")  # the other cores are for ingest
-        connection.execute(sql_text("macros") + sql_text("views"))
+        execute(connection, "views")
         configured = list(self._derived.config.agents)
         found = select(connection, "agent_names", configured=configured, most=MOST["agent"])
         agents = {Name("agent", "", row["name"]): row["last_us"] for row in found}
@@ -97,13 +96,13 @@ def _prepare(connection: Connection, admitted: Admitted) -> None:
         for each in HISTOGRAMS.values()
     ]
     connection.register("histograms", pa.Table.from_pylist(bounds))
-    select(connection, "scope", until_us=0)
+    create(connection, "scope", until_us=0)
     for view in ("scope_findings", "scope_pairs"):
-        rows(connection, view)
+        execute(connection, view)
 
 
 def _totals(connection: Connection, until_us: int | None) -> dict[Series, float]:
-    select(connection, "scope", until_us=until_us)
+    create(connection, "scope", until_us=until_us)
     queries = {counted.query for counted in COUNTERS.values()}
     results = {query: select(connection, query) for query in queries}
     totals: dict[Series, float] = defaultdict(float)

@@ -1,5 +1,6 @@
 CREATE TEMP TABLE matching AS
 SELECT
+    revision,
     run_id,
     seen_at,
     CASE $sort

@@ -3,5 +3,5 @@ WITH page AS (
 )
 SELECT listed.*
 FROM listed
-JOIN page USING (run_id)
+JOIN page USING (revision, run_id)
 ORDER BY weight DESC NULLS LAST, page.seen_at DESC, run_id

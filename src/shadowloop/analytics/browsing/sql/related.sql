@@ -10,7 +10,7 @@ WITH compared AS (
 ),
 related AS (
     SELECT
-        listed.*, is_reference, diverged,
+        revision, run_id, seen_at, is_reference, diverged,
         CASE
             WHEN run_id = $parent_run_id THEN 'parent'
             WHEN parent_run_id = $run_id THEN 'sub-agent'
@@ -23,10 +23,16 @@ related AS (
     FROM listed
     LEFT JOIN compared USING (run_id)
     WHERE run_id <> $run_id
+),
+nearest AS MATERIALIZED (
+    SELECT * EXCLUDE (seen_at)
+    FROM related
+    WHERE relation IS NOT NULL
+    QUALIFY row_number() OVER (
+        PARTITION BY relation ORDER BY abs(epoch(seen_at) - epoch($seen_at::TIMESTAMPTZ)), run_id
+    ) <= 30
 )
-FROM related
-WHERE relation IS NOT NULL
-QUALIFY row_number() OVER (
-    PARTITION BY relation ORDER BY abs(epoch(seen_at) - epoch($seen_at::TIMESTAMPTZ)), run_id
-) <= 30
+-- Joining on the revision lets whole row groups go unread.
+FROM listed
+JOIN nearest USING (revision, run_id)
 ORDER BY seen_at, run_id

@@ -3,6 +3,6 @@ SELECT
     step, position, tool, arguments, result, failed, executed, effect, answer, fault, duration_s,
     count(*) OVER (PARTITION BY step) AS of_calls
 FROM stored.tool_calls
-WHERE run_id = $run_id AND coalesce(step, 1) BETWEEN $first AND $last
+WHERE revision = $revision AND run_id = $run_id AND coalesce(step, 1) BETWEEN $first AND $last
 QUALIFY row_number() OVER (PARTITION BY step ORDER BY position) <= $most
 ORDER BY position

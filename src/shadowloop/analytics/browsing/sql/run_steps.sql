@@ -2,5 +2,5 @@ SELECT
     step, turn, model, node, duration_s, model_s, context_tokens, tokens_estimated, window_tokens,
     output_tokens, cost_usd, finish_reason, left(error, 1000) AS error
 FROM stored.steps
-WHERE run_id = $run_id
+WHERE revision = $revision AND run_id = $run_id
 ORDER BY step

@@ -1,7 +1,7 @@
 -- An imported transcript may carry no times, and is then as old as its import.
 CREATE TEMP VIEW listed AS
 SELECT
-    run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, trial,
+    revision, run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, trial,
     conversation_id, parent_run_id, mirrored_run_id, trace_id, definition, started_at,
     coalesce(started_at, received_at) AS seen_at, duration_s, complete, status, success, steps,
     tool_calls, input_tokens, output_tokens, peak_context_tokens, cost_usd, labels

@@ -1,4 +1,4 @@
 SELECT run_id, step, tool, arguments, left(result, $longest + 1) AS result, failed, effect
 FROM stored.tool_calls
-WHERE run_id IN (SELECT unnest($run_ids))
+WHERE revision BETWEEN $oldest AND $newest AND run_id IN (SELECT unnest($run_ids))
 ORDER BY position

@@ -8,7 +8,7 @@ WITH of_case AS (
     WHERE agent = $agent AND case_id = $case_id
 )
 SELECT
-    member.run_id, member.trace_id, member.mirrored_run_id, member.status, member.success,
+    member.revision, member.run_id, member.trace_id, member.mirrored_run_id, member.status, member.success,
     member.steps, member.cost_usd
 FROM of_case AS opening
 JOIN of_case AS member

@@ -1,4 +1,4 @@
 SELECT run_id, step, turn, error
 FROM stored.steps
-WHERE run_id IN (SELECT unnest($run_ids))
+WHERE revision BETWEEN $oldest AND $newest AND run_id IN (SELECT unnest($run_ids))
 ORDER BY step

@@ -2,27 +2,38 @@
 -- conversation are one attempt.
 CREATE TEMP TABLE paired AS
 WITH sides AS (
-    SELECT
-        comparisons.*,
-        comparisons.candidate <> $candidate AS is_control,
-        shadow.mirrored_run_id,
-        shadow.tool_calls AS candidate_calls
-    FROM comparisons
-    JOIN runs AS shadow ON shadow.run_id = candidate_run_id
-    WHERE comparisons.agent = $agent
+    SELECT pair.*, candidate <> $candidate AS is_control
+    FROM stored.comparisons AS pair
+    JOIN (SELECT run_id, first_judged_step FROM recorded) ON run_id = mirrored_run_id
+    WHERE agent = $agent
       AND coalesce(reference, 'unversioned') = $reference
       AND (
-          (candidate = $candidate AND comparisons.definition = $definition)
-          OR (candidate = $mirrored AND comparisons.definition = $control_definition)
+          (candidate = $candidate AND definition = $definition)
+          OR (candidate = $mirrored AND definition = $control_definition)
       )
       -- A shadow is paired with the run that it mirrors and with its case's operator: take one.
-      AND (reference_run_id = shadow.mirrored_run_id) = ($reference = $mirrored)
+      AND (reference_run_id = mirrored_run_id) = ($reference = $mirrored)
+      -- Most steps are the same and no evidence. The first shows that their run was compared.
+      AND (
+          mode = 'run' OR diverged OR step = first_judged_step OR $evidence <> 'writes'
+          OR reference_writes + candidate_writes > 0 OR reference_handoff OR candidate_handoff
+      )
 ),
 on_own_steps AS (
     SELECT sides.*
     FROM sides
     ANTI JOIN (FROM taken_steps WHERE NOT is_judged) AS unjudged
         ON unjudged.run_id = sides.mirrored_run_id AND unjudged.step = sides.step
+),
+shadows AS (
+    SELECT run_id, tool_calls AS candidate_calls FROM runs WHERE source = 'shadow' AND $evidence = 'calls'
+),
+calling AS (
+    SELECT run_id, max(step) AS last_calling_step
+    FROM tool_calls
+    SEMI JOIN recorded USING (run_id)
+    WHERE $evidence = 'replies'
+    GROUP BY run_id
 )
 SELECT
     unit, is_control,
@@ -49,7 +60,6 @@ SELECT
     extra <> '[]' AS extra_call
 FROM on_own_steps
 JOIN recorded ON recorded.run_id = mirrored_run_id
-LEFT JOIN (
-    SELECT run_id, max(step) AS last_calling_step FROM tool_calls GROUP BY run_id
-) AS calling ON calling.run_id = mirrored_run_id
+LEFT JOIN shadows ON shadows.run_id = candidate_run_id
+LEFT JOIN calling ON calling.run_id = mirrored_run_id
 WHERE is_taken AND judged_steps > 0

@@ -13,6 +13,12 @@ hidden AS (
         ON seen.run_id = tool_calls.run_id AND seen.step = coalesce(tool_calls.step, 1)
     WHERE effect = 'write' AND failed IS NOT true
 ),
+in_partly_judged AS (
+    SELECT run_id, step
+    FROM taken_steps
+    SEMI JOIN (FROM recorded WHERE judged_steps < steps) AS partly USING (run_id)
+    WHERE is_judged
+),
 -- Cost and time are of the same steps on both sides, and only where every one of them is known.
 theirs AS (
     SELECT
@@ -21,7 +27,8 @@ theirs AS (
         CASE WHEN count(cost_usd) = count(*) THEN exact_sum(cost_usd) END AS cost_usd,
         CASE WHEN count(model_s) = count(*) THEN exact_sum(model_s) END AS model_s
     FROM steps
-    SEMI JOIN (FROM taken_steps WHERE is_judged) AS judged USING (run_id, step)
+    JOIN (FROM recorded WHERE judged_steps > 0) AS run USING (run_id)
+    WHERE judged_steps = run.steps OR (run_id, step) IN (FROM in_partly_judged)
     GROUP BY run_id
 ),
 ours AS (

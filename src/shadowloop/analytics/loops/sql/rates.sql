@@ -1,59 +1,59 @@
--- Every rate, with the sums by case that its interval needs. A band is named by its lower edge.
+-- The rates of one $measure, with the sums by case that their intervals need. A band is named by its
+-- lower edge.
 WITH errors AS (
     SELECT task, tool, count(*) AS errors, count(*) FILTER (recovered) AS recovered
     FROM loop_calls
-    WHERE failed
+    WHERE failed AND $measure IN ('after_error', 'without_error', 'recovered')
     GROUP BY task, tool
 ),
-judged AS (
-    SELECT *, task IN (SELECT task FROM errors) AS had_error FROM loop_slices WHERE success IS NOT NULL
+judged AS NOT MATERIALIZED (
+    SELECT
+        *,
+        CASE $measure
+            WHEN 'steps' THEN steps WHEN 'turns' THEN turns WHEN 'window_share' THEN window_share
+        END AS amount
+    FROM loop_slices
+    WHERE success IS NOT NULL AND CASE $measure
+        WHEN 'after_error' THEN task IN (SELECT task FROM errors)
+        WHEN 'without_error' THEN task NOT IN (SELECT task FROM errors)
+        ELSE $measure <> 'recovered'
+    END
 ),
-by_task AS (
-    SELECT task, place, 'success' AS measure, NULL::DOUBLE AS band, NULL::TEXT AS tool FROM judged
-    UNION ALL
-    SELECT task, place, 'steps', list_max([edge FOR edge IN $depth_edges IF edge <= steps]), NULL
+observations AS NOT MATERIALIZED (
+    SELECT
+        agent, place, case_digest, last_run_id,
+        list_max([edge FOR edge IN $edges::DOUBLE[] IF edge <= amount]) AS band,
+        NULL::TEXT AS tool,
+        success::INTEGER AS hits,
+        1 AS total
     FROM judged
     UNION ALL
-    SELECT task, place, 'turns', list_max([edge FOR edge IN $depth_edges IF edge <= turns]), NULL
+    SELECT agent, place, case_digest, last_run_id, NULL, tool, success::INTEGER, 1
     FROM judged
+    JOIN errors USING (task)
+    WHERE $measure = 'after_error'
     UNION ALL
-    SELECT
-        task, place, 'window_share',
-        list_max([edge FOR edge IN $share_edges IF edge <= window_share]), NULL
-    FROM judged
-    UNION ALL
-    SELECT task, place, if(had_error, 'after_error', 'without_error'), NULL, NULL FROM judged
-    UNION ALL
-    SELECT task, place, 'after_error', NULL, tool FROM judged JOIN errors USING (task)
-),
-observations AS (
-    SELECT
-        agent, place, measure, band, tool, case_id, success::INTEGER AS hits, 1 AS total,
-        last_run_id AS run_id
-    FROM by_task
-    JOIN judged USING (task, place)
-    UNION ALL
-    SELECT
-        agent, place, 'recovered', NULL, unnest([NULL, tool]), case_id, recovered, errors, last_run_id
+    SELECT agent, place, case_digest, last_run_id, NULL, unnest([NULL, tool]), recovered, errors
     FROM loop_slices
     JOIN errors USING (task)
+    WHERE $measure = 'recovered'
 ),
 by_case AS (
     SELECT
-        agent, place, measure, band, tool,
+        agent, place, band, tool,
         sum(hits)::DOUBLE AS d,
         sum(total)::DOUBLE AS n,
-        min(run_id) FILTER (hits < total) AS missed_run_id
+        min(last_run_id) FILTER (hits < total) AS missed_run_id
     FROM observations
-    GROUP BY agent, place, measure, band, tool, case_id
+    GROUP BY agent, place, band, tool, case_digest
 )
 SELECT
-    agent, place, measure, band, tool,
+    agent, place, $measure AS measure, band, tool,
     sum(d)::BIGINT AS hits,
     sum(n)::BIGINT AS total,
     count(*) AS cases,
     [sum(d * d), sum(d * n), sum(n * n)] AS products,
     min(missed_run_id) AS missed_run_id
 FROM by_case
-GROUP BY agent, place, measure, band, tool
-ORDER BY agent, place, measure, band NULLS LAST, tool
+GROUP BY agent, place, band, tool
+ORDER BY agent, place, band NULLS LAST, tool

@@ -1,12 +1,38 @@
 -- What the extra attempts took. For a tool that is the retry and its share of the model call that
 -- asked for it; for a model, the failed call that another followed.
-WITH tool_retries AS (
+WITH asking AS MATERIALIZED (
+    SELECT DISTINCT run_id, step FROM loop_calls WHERE took_a_step
+),
+counted AS MATERIALIZED (
+    SELECT run_id, step, count(*) AS calls
+    FROM stored.tool_calls
+    SEMI JOIN asking USING (run_id, step)
+    GROUP BY ALL
+),
+-- Arguments are slow to read, and a step with one call needs none.
+distinguished AS (
+    SELECT run_id, step, count(DISTINCT hash(tool, json_normalize(arguments))) AS calls
+    FROM stored.tool_calls
+    SEMI JOIN (FROM counted WHERE calls > 1) AS several USING (run_id, step)
+    WHERE executed IS NOT false
+    GROUP BY ALL
+),
+shares AS MATERIALIZED (
+    SELECT
+        run_id, step,
+        model_s / coalesce(calls, 1) AS model_s,
+        cost_usd / coalesce(calls, 1) AS cost_usd
+    FROM stored.steps
+    SEMI JOIN asking USING (run_id, step)
+    LEFT JOIN distinguished USING (run_id, step)
+),
+tool_retries AS (
     SELECT
         task, 'tool' AS kind, tool, is_repeat,
-        list_sum([calls.duration_s, share_of_step * model_s]) AS time_s,
-        CASE WHEN share_of_step IS NULL THEN 0 ELSE share_of_step * cost_usd END AS cost_usd
-    FROM loop_calls AS calls
-    LEFT JOIN stored.steps USING (run_id, step)
+        list_sum([duration_s, if(took_a_step, model_s, NULL)]) AS time_s,
+        if(took_a_step, cost_usd, 0) AS cost_usd
+    FROM loop_calls
+    LEFT JOIN shares USING (run_id, step)
     WHERE is_retry
 ),
 model_retries AS (

@@ -1,23 +1,30 @@
--- The calls of each task that had a tool error. Calls with other arguments in the same step were
+-- The calls of each tool that failed in a task. Calls with other arguments in the same step were
 -- chosen before the error was seen, so they neither retry it nor recover from it.
 CREATE TEMP TABLE loop_calls AS
-WITH made AS (
+WITH failing AS (
+    SELECT DISTINCT task, tool
+    FROM stored.tool_calls
+    JOIN loop_runs USING (run_id)
+    SEMI JOIN loop_tasks USING (task)
+    WHERE failed
+),
+wanted AS MATERIALIZED (
+    SELECT task, run_id, run_order, tool FROM loop_runs JOIN failing USING (task)
+),
+made AS (
     SELECT
         task, run_id, step, tool, hash(json_normalize(arguments)) AS arguments, duration_s,
         coalesce(failed, false) AS failed,
         failed IS false AS worked,
-        (run_order, position) AS call_order,
-        (run_order, coalesce(step, 0)) AS step_order
+        (run_order << 32) + position AS call_order,
+        (run_order << 32) + coalesce(step, 0) AS step_order
     FROM stored.tool_calls
-    JOIN loop_runs USING (run_id)
-    SEMI JOIN loop_tasks USING (task)
+    JOIN wanted USING (run_id, tool)
     WHERE executed IS NOT false
-      AND task IN (SELECT task FROM stored.tool_calls JOIN loop_runs USING (run_id) WHERE failed)
 ),
 followed AS (
     SELECT
         *,
-        count(DISTINCT (tool, arguments)) OVER (PARTITION BY run_id, step) AS calls_in_step,
         lag(failed, 1, false) OVER same_call AS is_repeat,
         lag(step_order) OVER same_call < step_order AS repeats_earlier_step,
         lag(failed, 1, false) OVER same_tool AND lag(step_order) OVER same_tool < step_order
@@ -35,6 +42,5 @@ SELECT
     failed AND coalesce(last_good_step > step_order OR last_good_call > call_order, false)
         AS recovered,
     -- A retry by the agent's own code, within the step, took no model call.
-    CASE WHEN follows_error OR (is_repeat AND repeats_earlier_step) THEN 1 / calls_in_step END
-        AS share_of_step
+    coalesce(follows_error OR (is_repeat AND repeats_earlier_step), false) AS took_a_step
 FROM followed

@@ -1,57 +1,60 @@
 -- Live runs, each with its task. A label speaks for its run and for the unlabelled runs before it
 -- in the conversation. A sub-agent starts afresh each time that it is called.
 CREATE TEMP TABLE loop_runs AS
-WITH RECURSIVE live AS (
-    FROM stored.runs WHERE source = 'live'
-),
-own AS (
-    SELECT *
-    FROM live
-    WHERE ($agent IS NULL OR agent = $agent)
-      -- An agent that calls itself is still at work on its caller's task.
-      AND NOT EXISTS (
-          FROM live AS caller WHERE caller.run_id = live.parent_run_id AND caller.agent = live.agent
-      )
-),
-family(head_id, run_id) AS (
-    SELECT run_id, run_id FROM own
-    UNION
-    SELECT head_id, live.run_id FROM family JOIN live ON live.parent_run_id = family.run_id
-),
-refused AS (
+WITH RECURSIVE refused AS (
     SELECT run_id, count(*) AS refused_steps FROM stored.steps WHERE error IS NOT NULL GROUP BY run_id
 ),
-bills AS (
+live AS NOT MATERIALIZED (
     SELECT
-        head_id AS run_id,
-        exact_sum(cost_usd) AS family_cost_usd,
+        *,
         -- A model call that failed reports no usage, and does not make the rest unknown.
-        bool_or(cost_usd IS NULL AND steps > coalesce(refused_steps, 0)) AS is_unpriced
-    FROM family
-    JOIN live USING (run_id)
+        cost_usd IS NULL AND steps > coalesce(refused_steps, 0) AS is_unpriced
+    FROM stored.runs
     LEFT JOIN refused USING (run_id)
+    WHERE source = 'live'
+),
+children AS MATERIALIZED (
+    SELECT parent_run_id, run_id, agent, cost_usd, is_unpriced FROM live WHERE parent_run_id IS NOT NULL
+),
+descendants(head_id, run_id) AS (
+    SELECT parent_run_id, run_id FROM children
+    UNION
+    SELECT head_id, children.run_id
+    FROM descendants
+    JOIN children ON parent_run_id = descendants.run_id
+),
+bills AS (
+    SELECT head_id AS run_id, exact_sum(cost_usd) AS others_usd, bool_or(is_unpriced) AS others_unpriced
+    FROM descendants
+    JOIN children USING (run_id)
+    WHERE head_id <> descendants.run_id
     GROUP BY head_id
+),
+-- An agent that calls itself is still at work on its caller's task.
+self_called AS (
+    SELECT children.run_id
+    FROM children
+    JOIN live AS caller ON caller.run_id = children.parent_run_id AND caller.agent = children.agent
 ),
 threads AS (
     SELECT
         *,
-        CASE WHEN parent_run_id IS NULL THEN coalesce(conversation_id, run_id) ELSE run_id END
-            AS thread,
-        row_number() OVER (ORDER BY started_at, received_at, run_id) AS run_order
-    FROM own
-),
-stretches AS (
-    SELECT
-        *,
-        count(success) OVER (
-            PARTITION BY agent, thread, trial ORDER BY run_order
-            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
-        ) AS earlier_labels
-    FROM threads
+        if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id) AS thread,
+        hash(agent, thread, trial) AS attempt
+    FROM live
+    ANTI JOIN self_called USING (run_id)
+    WHERE $agent IS NULL OR agent = $agent
 )
 SELECT
-    min(run_order) OVER (PARTITION BY agent, thread, trial, earlier_labels) AS task,
-    run_id, run_order, agent, version, coalesce(case_id, thread) AS case_id, labels, started_at,
-    received_at, complete, status, success, steps, family_cost_usd, is_unpriced
-FROM stretches
-JOIN bills USING (run_id)
+    hash(attempt, count(success) OVER earlier) AS task,
+    row_number() OVER earlier AS run_order,
+    run_id, agent, version, labels, started_at, received_at, complete, status, success, steps,
+    hash(coalesce(case_id, thread)) AS case_digest,
+    coalesce(cost_usd + others_usd, cost_usd, others_usd) AS family_cost_usd,
+    is_unpriced OR others_unpriced IS true AS is_unpriced
+FROM threads
+LEFT JOIN bills USING (run_id)
+WINDOW earlier AS (
+    PARTITION BY attempt ORDER BY started_at, received_at, run_id
+    ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+)

@@ -6,7 +6,7 @@ WITH joined AS (
         task,
         any_value(agent) AS agent,
         arg_max(version, run_order) AS version,
-        arg_max(case_id, run_order) AS case_id,
+        arg_max(case_digest, run_order) AS case_digest,
         arg_max(run_id, run_order) AS last_run_id,
         arg_max(json_extract_string(labels, $label_pointer::TEXT), run_order) AS label_value,
         count(*) AS runs,
@@ -26,8 +26,8 @@ depths AS (
         task,
         max(turn) AS turns,
         max(context_tokens / window_tokens) AS window_share,
-        arg_max(tokens_estimated, (context_tokens / window_tokens, tokens_estimated))
-            FILTER (context_tokens / window_tokens IS NOT NULL) AS share_estimated
+        max(if(tokens_estimated, context_tokens / window_tokens, NULL)) = window_share
+            AS share_estimated
     FROM loop_runs
     JOIN stored.steps USING (run_id)
     GROUP BY task
@@ -43,15 +43,18 @@ models AS (
     )
     GROUP BY task
 ),
+labelled AS (
+    SELECT DISTINCT agent, version FROM joined WHERE label IS NOT NULL
+),
 labelling AS (
     SELECT
         *,
-        count(label) OVER (PARTITION BY agent) > 0 AS agent_is_labelled,
-        count(label) OVER (PARTITION BY agent, version) > 0 AS version_is_labelled
+        agent IN (SELECT agent FROM labelled) AS agent_is_labelled,
+        hash(agent, version) IN (SELECT hash(agent, version) FROM labelled) AS version_is_labelled
     FROM joined
 )
 SELECT
-    task, agent, case_id, last_run_id, runs, steps, turns, window_share, share_estimated, cost_usd,
+    task, agent, case_digest, last_run_id, runs, steps, turns, window_share, share_estimated, cost_usd,
     last_started_at, label,
     CASE $by WHEN 'version' THEN version WHEN 'model' THEN model ELSE label_value END AS name,
     coalesce(NOT label, broke) AS failed,

@@ -5,11 +5,9 @@ SELECT
         coalesce(reference, 'unversioned') AS reference,
         coalesce(candidate, 'unversioned') AS candidate
     ),
-    'gated' AS unit,
-    ours.mirrored_run_id
-FROM comparisons
+    'gated' AS unit
+FROM stored.comparisons
 SEMI JOIN (FROM paired WHERE kind <> 'same' AND NOT (is_control AND failed)) AS gated
     ON gated.candidate_run_id = comparisons.candidate_run_id
     AND gated.reference_run_id = comparisons.reference_run_id
     AND gated.step IS NOT DISTINCT FROM comparisons.step
-JOIN runs AS ours ON ours.run_id = comparisons.candidate_run_id

@@ -14,7 +14,7 @@ flagged AS (
 )
 SELECT
     place, is_control, case_id, pair.reference_run_id, pair.candidate_run_id, pair.step, kind,
-    pattern, verdict, can_be_reviewed,
+    hex(pattern) AS pattern, verdict, can_be_reviewed,
     acted AND NOT (is_control AND failed) AS evidence,
     kind <> 'same' OR missed OR extra AS diverged,
     NOT won AND if(is_control, missed AND NOT failed, missed OR failed) AS missed,
@@ -34,7 +34,9 @@ FROM weighed($evidence) AS pair
 JOIN placed USING (unit)
 JOIN (SELECT run_id, case_id FROM runs) AS ours ON ours.run_id = pair.candidate_run_id
 LEFT JOIN flagged USING (candidate_run_id)
-LEFT JOIN shaped ON shaped.candidate_run_id = pair.candidate_run_id
+LEFT JOIN (
+    SELECT reference_run_id, candidate_run_id, step, pattern FROM divergences
+) AS shaped ON shaped.candidate_run_id = pair.candidate_run_id
     AND shaped.reference_run_id = pair.reference_run_id
     AND shaped.step IS NOT DISTINCT FROM pair.step
 WHERE acted OR diverged OR candidate_handoff <> reference_handoff OR tripped OR broke_assertion

@@ -1,1 +1,1 @@
-SELECT pattern, unnest(any_value(shape)) FROM shaped GROUP BY pattern
+SELECT hex(pattern) AS pattern, unnest(shape) FROM shapes

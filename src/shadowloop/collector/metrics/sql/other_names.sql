@@ -1,21 +1,24 @@
 -- The versions, tools and rules of these agents that may be given a label, the latest first.
-WITH own AS (
+WITH own AS NOT MATERIALIZED (
     SELECT run_id, left(agent, $longest) AS agent, version, source, epoch_us(received_at) AS at_us
     FROM runs
     WHERE list_contains($agents, left(agent, $longest)) AND source <> 'replay'
 ),
-live AS (
+live AS NOT MATERIALIZED (
     FROM own WHERE source = 'live'
 ),
 used AS (
-    SELECT 'version' AS kind, agent, coalesce(version, 'unversioned') AS name, at_us FROM own
+    SELECT 'version' AS kind, agent, coalesce(version, 'unversioned') AS name, max(at_us) AS last_us,
+        count(*) AS uses
+    FROM own
+    GROUP BY ALL
     UNION ALL
-    SELECT 'tool', agent, tool, at_us FROM live JOIN tool_calls USING (run_id)
+    SELECT 'tool', agent, tool, max(at_us), count(*) FROM tool_calls JOIN live USING (run_id) GROUP BY ALL
     UNION ALL
-    SELECT 'rule', agent, rule, at_us FROM live JOIN findings USING (run_id)
+    SELECT 'rule', agent, rule, max(at_us), count(*) FROM findings JOIN live USING (run_id) GROUP BY ALL
 ),
 names AS (
-    SELECT kind, agent, left(name, $longest) AS name, max(at_us) AS last_us, count(*) AS uses
+    SELECT kind, agent, left(name, $longest) AS name, max(last_us) AS last_us, sum(uses) AS uses
     FROM used
     WHERE name IS NOT NULL
     GROUP BY ALL

@@ -1,11 +1,16 @@
+WITH counted AS (
+    SELECT agent, tool, count(*) AS calls, count(*) FILTER (failed) AS failures
+    FROM tool_calls
+    JOIN scope USING (run_id)
+    WHERE source = 'live' AND complete
+    GROUP BY ALL
+)
 SELECT
-    scope.agent,
+    counted.agent,
     coalesce(tools.name, $other) AS tool,
-    count(*) AS calls,
-    count(*) FILTER (failed) AS failures
-FROM scope
-JOIN tool_calls USING (run_id)
+    sum(calls) AS calls,
+    sum(failures) AS failures
+FROM counted
 LEFT JOIN (FROM admitted WHERE kind = 'tool') AS tools
-    ON tools.agent = scope.agent AND tools.name = left(tool_calls.tool, $longest)
-WHERE source = 'live' AND complete
+    ON tools.agent = counted.agent AND tools.name = left(counted.tool, $longest)
 GROUP BY ALL

@@ -1,0 +1,1 @@
+CREATE TEMP TABLE cohorts AS SELECT DISTINCT cohort, agent, version, source, mode FROM scope
