@@ -124,7 +124,7 @@ def test_the_pages_are_usable_empty_and_bad_requests_say_what_is_wrong(workspace
     review = ids | {"verdict": "candidate"}
     with served(workspace.derived) as client:
         for answer, status, words in [
-            (client.get("/rollout"), 200, "No candidates yet"),
+            (client.get("/rollouts"), 200, "No candidates yet"),
             (client.get("/rollout", params=NAMES), 200, "hold"),
             (client.get("/review", params=NAMES), 200, "Nothing to review"),
             (client.get("/compare"), 200, "Compare two runs"),

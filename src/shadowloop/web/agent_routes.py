@@ -41,7 +41,7 @@ def agents(derived: Tables, agent: str | None = None, since: _Since = None) -> O
     now = datetime.now(UTC)
     start = None if since == _ALL_TIME else parse_since(since or _USUAL_PERIOD, now)
     glances = read_overview(derived, start, now, agent=agent, widen=since is None)
-    firing = [each for each in alerts(derived, agent).alerts if each.state == "firing"]
+    firing = [each for each in alerts(derived, agent) if each.state == "firing"]
     alarmed = {each.agent for each in firing}
     glances.sort(key=lambda each: (each.agent not in alarmed, not each.since, -each.figures.runs))
     return Overview(firing, glances)

@@ -46,17 +46,13 @@ class ShownAlert(BaseModel):
         return link if re.match(r"/([a-z?]|$)", link) else "/alerts"
 
 
-class Alerts(BaseModel):
-    alerts: list[ShownAlert]
-
-
 @router.get("/api/v1/alerts")
-def alerts(derived: Tables, agent: str | None = None) -> Alerts:
+def alerts(derived: Tables, agent: str | None = None) -> list[ShownAlert]:
     """Firing, then pending, then resolved, and the newest first in each."""
     chosen = (each for each in read_alerts(derived.store) if agent in (None, each.agent))
-    return Alerts(alerts=[ShownAlert.model_validate(each.as_json()) for each in chosen])
+    return [ShownAlert.model_validate(each.as_json()) for each in chosen]
 
 
 @router.get("/alerts", include_in_schema=False)
 def alerts_page(derived: Tables, agent: str | None = None) -> HTMLResponse:
-    return render("alerts.html", alerts=alerts(derived, agent).alerts, agent=agent)
+    return render("alerts.html", alerts=alerts(derived, agent), agent=agent)

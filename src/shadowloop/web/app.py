@@ -21,13 +21,14 @@ from shadowloop.web import (
     drift_routes,
     loop_routes,
     replay_routes,
+    report_routes,
     review_routes,
     rollout_routes,
-    routes,
     run_routes,
 )
 from shadowloop.web.middleware import SecurityHeaders, WithoutBlankParameters
 from shadowloop.web.problems import Problem, explain, is_api
+from shadowloop.web.recent import RecentPages
 from shadowloop.web.verdicts import Verdicts
 
 ROUTERS = [
@@ -40,7 +41,7 @@ ROUTERS = [
     alert_routes.router,
     drift_routes.router,
     replay_routes.router,
-    routes.router,
+    report_routes.router,
 ]
 
 # This only describes the token. The collector's guard checks it, for every route.
@@ -69,6 +70,7 @@ def pages_app(derived: Derived, committer: Committer, misdirected: Handler = exp
     )
     app.state.derived, app.state.committer = derived, committer
     app.state.verdicts = Verdicts(derived)
+    app.state.recent = RecentPages(derived)
     for router in ROUTERS:
         app.include_router(router)
     app.mount("/static", StaticFiles(packages=[("shadowloop.web", "static")]))

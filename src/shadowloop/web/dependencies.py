@@ -1,12 +1,17 @@
 """What a route may ask for, by the type of a parameter: `def page(derived: Tables)`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 from fastapi import Depends
 from starlette.requests import Request
+from starlette.responses import HTMLResponse
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.store.committer import Committer
+from shadowloop.web.recent import Make
+from shadowloop.web.visit import signed_in
 
 
 async def _derived(request: Request) -> Derived:
@@ -19,5 +24,11 @@ async def _committer(request: Request) -> Committer:
     return committer
 
 
+async def _recent(request: Request) -> Callable[[Make], HTMLResponse]:
+    key = request.url.path, request.url.query, signed_in.get()
+    return partial(request.app.state.recent.get, key)
+
+
+Recent = Annotated[Callable[[Make], HTMLResponse], Depends(_recent)]
 Tables = Annotated[Derived, Depends(_derived)]
 Commits = Annotated[Committer, Depends(_committer)]

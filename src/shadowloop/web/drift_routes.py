@@ -11,7 +11,7 @@ from shadowloop.analytics.drift import wording
 from shadowloop.analytics.drift.reading import read_drift
 from shadowloop.analytics.drift.shifts import Drift, Period, Shift
 from shadowloop.analytics.links import link
-from shadowloop.web.dependencies import Tables
+from shadowloop.web.dependencies import Recent, Tables
 from shadowloop.web.page import render
 
 router = APIRouter(tags=["drift"])
@@ -36,7 +36,9 @@ def drift(derived: Tables, asked: Annotated[Question, Depends()]) -> list[Drift]
 
 
 @router.get("/drift", include_in_schema=False)
-def drift_page(derived: Tables, asked: Annotated[Question, Depends()]) -> HTMLResponse:
+def drift_page(
+    derived: Tables, recent: Recent, asked: Annotated[Question, Depends()]
+) -> HTMLResponse:
     def runs_link(agent: str, shift: Shift, period: Period) -> str:
         settle_s = derived.config.agent(agent).drift.settle_after_s
         since = period.since and period.since - timedelta(seconds=settle_s + _LONG_RUN_S)
@@ -46,8 +48,13 @@ def drift_page(derived: Tables, asked: Annotated[Question, Depends()]) -> HTMLRe
         query |= _filters(shift)
         return link("/runs", agent=agent, source="live", version=period.version, **query)
 
-    drifts = sorted(drift(derived, asked), key=lambda each: not each.drifted)
-    return render("drift.html", drifts=drifts, asked=asked, wording=wording, runs_link=runs_link)
+    def make() -> HTMLResponse:
+        drifts = sorted(drift(derived, asked), key=lambda each: not each.drifted)
+        return render(
+            "drift.html", drifts=drifts, asked=asked, wording=wording, runs_link=runs_link
+        )
+
+    return recent(make)
 
 
 def _filters(shift: Shift) -> dict[str, str]:

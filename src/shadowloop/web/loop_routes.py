@@ -9,17 +9,17 @@ from starlette.responses import HTMLResponse
 from shadowloop.analytics.loops.figures import Loops
 from shadowloop.analytics.loops.reading import live_agents, read_loops
 from shadowloop.analytics.since import parse_since
-from shadowloop.web.dependencies import Tables
+from shadowloop.web.dependencies import Recent, Tables
 from shadowloop.web.loop_links import LoopLinks
 from shadowloop.web.page import render
 
-router = APIRouter()
+router = APIRouter(tags=["loops"])
 
 By = Annotated[str, Query(description="`version`, `model` or `label:NAME`")]
 Since = Annotated[str | None, Query(description="`24h`, `7d` or an ISO time")]
 
 
-@router.get("/api/v1/loops", tags=["loops"])
+@router.get("/api/v1/loops")
 def list_loops(
     derived: Tables, agent: str | None = None, by: By = "version", since: Since = None
 ) -> list[Loops]:
@@ -29,18 +29,26 @@ def list_loops(
 
 @router.get("/loops", include_in_schema=False)
 def loops_page(
-    derived: Tables, agent: str | None = None, by: By = "version", since: Since = None
+    derived: Tables,
+    recent: Recent,
+    agent: str | None = None,
+    by: By = "version",
+    since: Since = None,
 ) -> HTMLResponse:
     """Of one agent: the busiest, unless another is named."""
-    agents = live_agents(derived)
-    agent = agent or next(iter(agents), None)
-    found = list_loops(derived, agent, by, since)
-    return render(
-        "loops.html",
-        agents=agents,
-        agent=agent,
-        by=by,
-        since=since,
-        loops=asdict(found[0]) if found else None,
-        links=LoopLinks(agent or "", by, since),
-    )
+
+    def make() -> HTMLResponse:
+        agents = live_agents(derived)
+        shown = agent or next(iter(agents), None)
+        found = list_loops(derived, shown, by, since)
+        return render(
+            "loops.html",
+            agents=agents,
+            agent=shown,
+            by=by,
+            since=since,
+            loops=asdict(found[0]) if found else None,
+            links=LoopLinks(shown or "", by, since),
+        )
+
+    return recent(make)

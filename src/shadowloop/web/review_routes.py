@@ -173,7 +173,7 @@ def queue_page(
     saved: bool = False,
 ) -> Response:
     if agent is None or candidate is None:
-        return RedirectResponse(link("/rollout", agent=agent), 303)
+        return RedirectResponse(link("/rollouts", agent=agent), 303)
     return render(
         "review.html",
         queue=queue(derived, agent, candidate, reference, after, ticket),

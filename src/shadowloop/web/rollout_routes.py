@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.reading import read_gate
@@ -15,7 +15,7 @@ from shadowloop.analytics.rollout.evidence import candidates
 from shadowloop.analytics.rollout.pairs import Selection, Show, Side
 from shadowloop.analytics.rollout.reading import Rollout, read_rollout
 from shadowloop.web import rollout_figures
-from shadowloop.web.dependencies import Tables
+from shadowloop.web.dependencies import Recent, Tables
 from shadowloop.web.page import render
 
 router = APIRouter(tags=["rollouts"])
@@ -80,29 +80,40 @@ def rollout(
     return read_rollout(derived, subject, selection, page)
 
 
+@router.get("/rollouts", include_in_schema=False)
+def rollouts_page(derived: Tables, recent: Recent, agent: str | None = None) -> HTMLResponse:
+    return recent(
+        lambda: render("rollouts.html", rollouts=rollouts(derived, agent), nav_agent=agent)
+    )
+
+
 @router.get("/rollout", include_in_schema=False)
 def rollout_page(
     derived: Tables,
+    recent: Recent,
     selection: Selected,
     agent: str | None = None,
     candidate: str | None = None,
     reference: str | None = None,
     page: Count = 1,
-) -> HTMLResponse:
+) -> Response:
     if agent is None or candidate is None:
-        return render("rollouts.html", rollouts=rollouts(derived, agent), nav_agent=agent)
+        return RedirectResponse(link("/rollouts", agent=agent), 303)
     names = {"agent": agent, "candidate": candidate, "reference": reference}
 
     def pairs_link(**query: object) -> str:
         return f"{link('/rollout', **names, **query)}#pairs"
 
-    return render(
-        "rollout.html",
-        rollout=rollout(derived, agent, candidate, selection, reference, page),
-        names=names,
-        nav_agent=agent,
-        selection=asdict(selection),
-        pairs_link=pairs_link,
-        wording=wording,
-        figures=rollout_figures,
-    )
+    def make() -> HTMLResponse:
+        return render(
+            "rollout.html",
+            rollout=rollout(derived, agent, candidate, selection, reference, page),
+            names=names,
+            nav_agent=agent,
+            selection=asdict(selection),
+            pairs_link=pairs_link,
+            wording=wording,
+            figures=rollout_figures,
+        )
+
+    return recent(make)

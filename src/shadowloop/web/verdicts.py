@@ -6,6 +6,7 @@ from functools import partial
 from shadowloop.analytics.paced import Paced
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
+from shadowloop.web.recent import is_large
 from shadowloop.web.rollout_routes import Listed, rollouts
 
 _SHARE_OF_TIME = 0.05
@@ -16,10 +17,12 @@ class Verdicts:
     """Each new span outdates the gate's own cache, so on live traffic a reading is never free."""
 
     def __init__(self, derived: Derived) -> None:
+        self._derived = derived
         self._paced = Paced(partial(rollouts, derived), partial(catch_up, derived), _SHARE_OF_TIME)
 
     def latest(self) -> Mapping[tuple[str, str], Listed]:
         """By agent and candidate. Where reading is slow, they are those of the reading before."""
         self._paced.renew()
-        self._paced.wait_if_quick(_PATIENCE_S)
+        if not is_large(self._derived):
+            self._paced.wait_if_quick(_PATIENCE_S)
         return {(each.agent, each.candidate): each for each in self._paced.value or ()}

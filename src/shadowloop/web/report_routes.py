@@ -6,7 +6,7 @@ from starlette.responses import HTMLResponse
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.scores.reading import newest_scores
 from shadowloop.analytics.since import parse_since
-from shadowloop.web.dependencies import Tables
+from shadowloop.web.dependencies import Recent, Tables
 from shadowloop.web.page import render_report
 
 router = APIRouter()
@@ -20,9 +20,15 @@ _POLICY = (
 
 @router.get("/report", include_in_schema=False)
 def report_page(
-    derived: Tables, agent: str | None = None, since: str | None = None
+    derived: Tables, recent: Recent, agent: str | None = None, since: str | None = None
 ) -> HTMLResponse:
-    start = parse_since(since) if since else None
-    report = build_report(derived, agent, start)
-    page = render_report(report, newest_scores(derived, agent, start), is_served=True, agent=agent)
-    return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
+
+    def make() -> HTMLResponse:
+        start = parse_since(since) if since else None
+        report = build_report(derived, agent, start)
+        page = render_report(
+            report, newest_scores(derived, agent, start), is_served=True, agent=agent
+        )
+        return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
+
+    return recent(make)

@@ -1,0 +1,71 @@
+"""What `serve` does to stay quick and small when its store is not."""
+
+import tempfile
+
+import pytest
+
+from shadowloop.analytics.queries import SERVED_MB, limit_memory, with_tables
+from shadowloop.collector.removal.erasure import erase
+from shadowloop.web import recent
+from tests.support import shadowed
+from tests.support.pages import served
+from tests.support.processes import eventually
+
+DATED = "This is the page as of"
+
+
+def add_chat(workspace, name):
+    differs = shadowed.Turn((shadowed.WRITE,), shadowed.Answer(((f"tool_of_{name}", {}),)))
+    shadowed.add_conversations(workspace, [[differs]], name=name)
+
+
+def test_a_slow_page_is_shown_as_it_was_until_renewed_but_never_after_an_erasure(
+    workspace, monkeypatch
+):
+    add_chat(workspace, "first")
+    with served(workspace.derived) as client:
+
+        def page():
+            return client.get("/rollout?agent=support&candidate=v2").raise_for_status().text
+
+        assert DATED not in page() + page()
+
+        monkeypatch.setattr(recent, "LARGE_BYTES", 1)
+        assert DATED not in page()
+        add_chat(workspace, "second")
+        kept = page()
+        assert DATED in kept and "tool_of_first" in kept and "tool_of_second" not in kept
+        eventually(lambda: "tool_of_second" in page(), timeout_s=120)
+
+        erase(workspace.derived, conversations=["second-0-0"])
+        assert "tool_of_second" not in page()
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    (tmp_path / "scratch").mkdir()
+    return tmp_path / "scratch"
+
+
+def test_rows_beyond_a_served_querys_memory_go_to_a_scratch_folder_that_is_deleted(
+    workspace, scratch
+):
+    def fill(connection):
+        connection.execute("CREATE TEMP TABLE big AS FROM range(?)", [SERVED_MB * 150_000])
+        return list(scratch.iterdir())
+
+    assert not with_tables(workspace.derived, ["runs"], fill)
+    limit_memory(workspace.derived)
+    assert with_tables(workspace.derived, ["runs"], fill)
+    assert not list(scratch.iterdir())
+
+
+def test_a_served_query_that_cannot_spill_is_given_more_memory(workspace):
+    count = SERVED_MB * 150_000  # of 8 bytes each
+    limit_memory(workspace.derived)
+    query = "SELECT len(list(range)) FROM range(?)"
+    found = with_tables(
+        workspace.derived, ["runs"], lambda each: each.execute(query, [count]).fetchone()
+    )
+    assert found == (count,)
