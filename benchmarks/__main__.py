@@ -13,6 +13,7 @@ TARGETS = {
     "servers": "servers",
     "ingest": "ingest",
     "latency": "latency",
+    "queries": "queries",
     "shadows": "shadows",
     "scaling": "scaling",
     "soak": "soak",
