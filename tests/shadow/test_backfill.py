@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
+from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.rules.sampling import is_sampled
 from shadowloop.shadow import endpoint
 from shadowloop.shadow.backfill import backfill
@@ -172,6 +173,28 @@ def test_a_key_that_an_endpoint_echoes_is_not_stored(workspace, models, shadow, 
     shadow('api_key_env = "KEY"')
 
     assert workspace.value("SELECT reason FROM shadow_steps") == "HTTP 401: bad key [key]"
+
+
+def test_a_refusal_says_so_when_no_key_was_sent(workspace, models, shadow):
+    workspace.add_transcripts(transcript())
+    models.answer = lambda body: raw(401, {"error": {"message": "Incorrect API key"}})
+
+    shadow()
+
+    assert workspace.value("SELECT reason FROM shadow_steps") == (
+        "HTTP 401: Incorrect API key (no key was sent: name its variable in api_key_env)"
+    )
+
+
+def test_the_key_for_another_endpoint_goes_to_openai_only_when_named(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-1")
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://api.openai.com/v1/")
+    assert endpoint.api_key(EndpointKeys(model="m")) == "sk-1"
+
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example/v1")
+    with pytest.raises(sl.ShadowloopError, match="OPENAI_BASE_URL names another endpoint"):
+        endpoint.api_key(EndpointKeys(model="m"))
+    assert endpoint.api_key(EndpointKeys(model="m", api_key_env="OPENAI_API_KEY")) == "sk-1"
 
 
 def test_concurrency_is_reached_and_not_passed(workspace, models, shadow):

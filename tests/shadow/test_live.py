@@ -87,14 +87,15 @@ def test_shadowing_goes_on_after_the_tables_are_deleted(workspace, serve):
 def test_a_candidate_that_is_down_is_recorded_as_failed(workspace, serve):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with serve(settings="retries = 0", url=f"http://127.0.0.1:{closed.getsockname()[1]}/v1"):
+        host = f"127.0.0.1:{closed.getsockname()[1]}"
+        with serve(settings="retries = 0", url=f"http://user:secret@{host}/v1"):
             talk("a")
             mirrored_once(workspace, "a")
 
     report = workspace.report()
     assert report["agents"][0]["divergence"][0]["kinds"]["failed"] == 1
     assert report["notes"] == [
-        "1 step of support with no answer from mini: the connection to the endpoint failed"
+        f"1 step of support with no answer from mini: the connection to {host} failed"
     ]
 
 

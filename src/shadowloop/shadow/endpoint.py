@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 import orjson
 
@@ -52,17 +53,30 @@ class _Failure(Exception):
 
 def api_key(keys: EndpointKeys) -> str | None:
     """`OPENAI_API_KEY` goes to OpenAI alone, unless the table names it."""
-    variable = keys.api_key_env or (
-        "OPENAI_API_KEY" if keys.model and keys.base_url == OPENAI_URL else None
-    )
-    if variable is None:
-        return None
+    variable = keys.api_key_env
+    if not variable:
+        if not keys.model or keys.base_url != OPENAI_URL:
+            return None
+        _refuse_another_providers_key()
+        variable = "OPENAI_API_KEY"
     key = os.environ.get(variable, "").strip()
     if not key:
-        raise InputError(f"the environment variable {variable} is not set")
+        raise InputError(
+            f"the environment variable {variable} is not set; set it, "
+            "or name another in api_key_env"
+        )
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"the environment variable {variable} does not hold an API key")
     return key
+
+
+def _refuse_another_providers_key() -> None:
+    """OpenAI's clients follow this variable, so whoever set it expects nothing to go to OpenAI."""
+    if os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") not in ("", OPENAI_URL):
+        raise InputError(
+            "OPENAI_BASE_URL names another endpoint than OpenAI's, and is not followed; give that "
+            'as base_url, with api_key_env, or give api_key_env = "OPENAI_API_KEY" to ask OpenAI'
+        )
 
 
 class Endpoint:
@@ -115,7 +129,8 @@ class Endpoint:
                 body, error.status_code, error.response.headers, error.body
             ) from None
         except openai.APIError:
-            raise _Failure("the connection to the endpoint failed", retry=True) from None
+            host = urlsplit(self._keys.base_url).netloc.rpartition("@")[2]
+            raise _Failure(f"the connection to {host} failed", retry=True) from None
 
         try:
             response = fields(orjson.loads(content))
@@ -137,6 +152,8 @@ class Endpoint:
         droppable = _DROPPABLE & body.keys() - self._keys.parameters.keys()
         if status in (400, 422) and (name := refused_parameter(error, droppable)):
             reason += f' To ask without it, add "{name}" to drop_parameters.'
+        if status in (401, 403) and not self._key:
+            reason += " (no key was sent: name its variable in api_key_env)"
         is_lasting = is_out_of_credit(error) or headers.get("x-should-retry") == "false"
         retry = (status in _RETRIED_STATUSES or status >= 500) and not is_lasting
         return _Failure(reason, retry=retry, wait_s=retry_after_s(headers, time.time()))
