@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shadowloop.cli import results
 from shadowloop.cli.main import app
 from tests.support.chats import calls, transcript
-from tests.support.processes import shadowloop, sql
+from tests.support.processes import Serve, eventually, shadowloop, sql
 
 
 def test_import_shadow_and_report_from_the_default_places(workspace, models, tmp_path):
@@ -129,3 +129,15 @@ def test_a_port_in_use_is_named():
         assert (
             f"cannot listen on port {port}" in shadowloop("serve", "--port", port, status=2).stderr
         )
+
+
+def test_serve_says_that_it_has_no_configuration_and_then_that_one_was_written(tmp_path):
+    file = tmp_path / "shadowloop.toml"
+    with Serve(tmp_path / "store") as server:
+        assert f"there is no {file}" in server.log
+        assert "has changed" not in server.log
+
+        file.touch()
+
+        eventually(lambda: f"{file} has changed; restart" in server.log)
+    assert server.log.count("has changed") == 1

@@ -5,11 +5,13 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shadowloop.cli.config_watch import ConfigWatch
 from shadowloop.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
@@ -111,14 +113,19 @@ def serve(
     tls = checked_tls(tls_cert, tls_key)
     ingests = "ingest" in (roles or ROLES)
     access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
+    watch = ConfigWatch(config)  # before the file is read, so that no edit falls between
     derived = open_derived(store, config, create=True, cluster=cluster)
     if "assemble" in (roles or ROLES):
         check_cluster(derived)
     with collector(derived, port, grpc_port, access, roles=roles, kafka=brokers) as url:
-        _wait_for_signal(url, f"the roles here are {listed(roles)}" if roles else _EVERY_USE)
+        log.info("The store is %s, and %s", store, watch.in_use)
+        use = f"the roles here are {listed(roles)}" if roles else _EVERY_USE
+        _wait_for_signal(url, use, meanwhile=watch.warn_if_changed)
 
 
-def _wait_for_signal(url: str, use: str = _EVERY_USE) -> None:
+def _wait_for_signal(
+    url: str, use: str = _EVERY_USE, meanwhile: Callable[[], None] = lambda: None
+) -> None:
     """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
     stop = threading.Event()
     stopping_signals = (signal.SIGINT, signal.SIGTERM)
@@ -126,6 +133,6 @@ def _wait_for_signal(url: str, use: str = _EVERY_USE) -> None:
         signal.signal(number, lambda *_: stop.set())
     log.info("Listening on %s: %s", url, use)
     while not stop.wait(0.2):
-        pass
+        meanwhile()
     for number in stopping_signals:
         signal.signal(number, signal.SIG_DFL)
