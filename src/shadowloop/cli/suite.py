@@ -109,7 +109,7 @@ def _lines(drawing: "Drawing", folder: Path) -> Iterator[str]:
             yield f"  {kind}: " + ", ".join(f"{name} ({count:,})" for name, count in counts)
     if drawing.write_tools:
         yield f"  expected writes: {_some(drawing.write_tools, 20)}"
-        yield "  (if one of these only reads, add it to read_tools and draw again)"
+        yield "  (if one of these only reads, add it to read_tools, delete the suite and redraw)"
     if drawing.missing:
         yield f"  in the traffic, and in no case: {_some(drawing.missing, _LISTED)}"
     for reason, count in drawing.undrawn.items():

@@ -133,12 +133,13 @@ def _run_problems(runs: Sequence[Run]) -> Iterator[Problem]:
         (
             "with no conversation id, so that turns are not joined",
             sum(run.conversation_id is None for run in runs),
-            "set gen_ai.conversation.id on a span, or name your own under [attributes]",
+            "call sl.annotate(conversation=...), set gen_ai.conversation.id on a span, "
+            "or name your own attribute under [attributes]",
         ),
         (
             "with no version, so that releases cannot be told apart",
             sum(run.version is None for run in runs),
-            "set OTEL_RESOURCE_ATTRIBUTES=service.version=v1",
+            "give sl.agent a version, or set OTEL_RESOURCE_ATTRIBUTES=service.version=v1",
         ),
     )
     for what, number, fix in checks:

@@ -160,7 +160,8 @@ def context(
     if counts.waiting:
         yield (
             f"waiting for {counted(counts.waiting, 'conversation')}: each counts once it and all "
-            f"before it are idle for {duration(limits.settle_after_s)} and have their shadows"
+            f"before it are idle for {duration(limits.settle_after_s)} (the gate's "
+            "settle_after_s) and have their shadows"
             + (", the control's too" if observed.has_control else "")
         )
     if not counts.compared:

@@ -61,7 +61,10 @@ def write_suite(folder: Path, suite: Suite, manifest: Manifest | None = None) ->
 
 def refuse_if_taken(folder: Path) -> None:
     if (folder / MANIFEST).exists():
-        raise InputError(f"{folder} holds a suite already; add to it with --refresh")
+        raise InputError(
+            f"{folder} holds a suite already; add to it with --refresh, "
+            "or delete it to draw a new one"
+        )
     if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} is not a suite, and not an empty folder; name another")
 
