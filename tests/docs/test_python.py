@@ -22,7 +22,9 @@ from tests.support.chats import says, transcript, user
 from tests.support.manual import ROOT, examples
 
 ANSWER = "It has shipped."
-TURN = sl.Turn([user("Hello"), says("Hello.")], "Where is A17?", {"customer": "c-1"})
+TURN = sl.Turn(
+    history=[user("Hello"), says("Hello.")], message="Where is A17?", context={"customer": "c-1"}
+)
 
 
 @sl.tool(effect="read")
