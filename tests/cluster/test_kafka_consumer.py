@@ -7,8 +7,10 @@ import pytest
 from kafka import OffsetAndMetadata, TopicPartition
 from kafka.admin import ConfigResource
 
+from shadowloop.collector.admission import Admission
 from shadowloop.collector.kafka import consumer, member, survey
-from tests.support import otlp
+from shadowloop.records.store_settings import StoreSettings
+from tests.support import otlp, wire
 from tests.support.kafka_ingest import (
     as_json,
     as_protobuf,
@@ -64,6 +66,28 @@ def test_every_encoding_and_compression_is_stored_masked_in_one_commit(kafka, se
     assert [len(facts) for facts in commits] == [10]
     assert not any(CARD.encode() in fact.body for fact in ingest.facts)
     assert ingest.metric("spans_total", result="accepted") == committed(kafka, settings.group) == 10
+
+
+def test_messages_wait_for_the_rate_and_a_full_trace_is_refused(kafka, settings, workspace):
+    now, looks = [0.0], []
+    admission = Admission(StoreSettings(max_spans_per_second=1), lambda: looks.append(1) or now[0])
+    parts = [(1, range(1, 25_001)), (1, range(25_001, 50_001)), (1, [50_001]), (2, [1])]
+    bodies = [wire.request(b"".join(wire.span(trace, n) for n in part)) for trace, part in parts]
+    kafka.create_topic(settings.topic)
+    produce(kafka, settings.topic, bodies)
+
+    with ingesting(workspace, settings, admission=admission) as ingest:
+        eventually(lambda: ingest.facts)
+        looks.clear()
+        eventually(lambda: len(looks) > 3)
+        assert len(ingest.facts) <= 50_000
+        now[0] = 25_000
+        eventually(lambda: len(ingest.facts) >= 50_000)
+        now[0] = 100_000
+        eventually(lambda: ingest.settled() == 4)
+
+    assert ingest.metric("spans_total", result="accepted") == 50_001
+    assert ingest.metric("spans_total", result="refused") == 1
 
 
 def test_a_backlog_is_stored_in_batches_of_a_bounded_size(kafka, settings, workspace, monkeypatch):

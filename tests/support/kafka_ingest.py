@@ -103,12 +103,14 @@ class Ingest:
 
 
 @contextmanager
-def ingesting(workspace, settings, before_commit=None):
+def ingesting(workspace, settings, before_commit=None, admission=None):
     with FactWriter(workspace.store) as writer:
         ingest = Ingest(writer)
         ingest.before_commit = before_commit or ingest.before_commit
         with (
             Committer(ingest) as committer,
-            consuming(settings, committer, Masker(Privacy()), ingest.meters, Admission()),
+            consuming(
+                settings, committer, Masker(Privacy()), ingest.meters, admission or Admission()
+            ),
         ):
             yield ingest

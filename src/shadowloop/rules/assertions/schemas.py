@@ -54,7 +54,7 @@ def _compile(schema: object) -> Any:
     text = repr(schema)
     if "'unevaluatedProperties':" in text and "'patternProperties':" in text:
         return None  # jsonschema would run those patterns itself
-    dialect = validators.validator_for(schema, default=Draft202012Validator)
+    dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
     dialect.check_schema(schema, format_checker=None)
     # An empty registry fetches no remote $ref.
     return _bounded(dialect)(_without_dialects(schema), registry=Registry())
