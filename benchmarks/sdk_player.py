@@ -22,6 +22,9 @@ from benchmarks import sdk_tracers
 Conversation = dict[str, Any]
 Play = Callable[[], object]
 
+# With a model that answers at once, a long run's prompts would fill the queue before any export.
+_STEPS_BETWEEN_FLUSHES = 100
+
 
 def player(tracer: sdk_tracers.Tracer, conversations: Sequence[Conversation]) -> list[Play]:
     """For each conversation, a function that plays it. The model and the tools answer at once."""
@@ -36,7 +39,9 @@ def player(tracer: sdk_tracers.Tracer, conversations: Sequence[Conversation]) ->
 
     def agent(conversation: str) -> None:
         played, steps = waiting.popleft()
-        for step in steps:
+        for number, step in enumerate(steps, 1):
+            if number % _STEPS_BETWEEN_FLUSHES == 0:
+                tracer.flush()
             answers.append(step["response"])
             history = played["messages"][: step["position"]]
             ask(model=played["model"], messages=history, tools=played["tools"])
