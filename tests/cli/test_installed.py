@@ -1,5 +1,7 @@
 import os
 import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 from shadowloop.demo import play
@@ -14,6 +16,12 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, con
 
     uv = os.environ.get("UV", "uv")
     run(uv, "build", "--wheel", "--out-dir", tmp_path, cwd=ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    sources = (each for each in (ROOT / "src").rglob("*.*") if "__pycache__" not in each.parts)
+    with zipfile.ZipFile(wheel) as packed:
+        assert {each.relative_to(ROOT / "src").as_posix() for each in sources} <= {
+            *packed.namelist()
+        }
     run(
         uv,
         "export",
@@ -25,8 +33,8 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, con
         tmp_path / "pins.txt",
         cwd=ROOT,
     )
-    run(uv, "venv", "fresh")
-    run(uv, "pip", "install", "--python", "fresh", "-c", "pins.txt", *tmp_path.glob("*.whl"))
+    run(uv, "venv", "--python", sys.executable, "fresh")
+    run(uv, "pip", "install", "--python", "fresh", "-c", "pins.txt", wheel)
 
     # Settings that would silence a user's own agent must not silence the demo's.
     printed = run(
