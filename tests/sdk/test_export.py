@@ -155,3 +155,19 @@ def test_the_global_provider_is_joined_once_and_keeps_its_own_exporter(server):
     """
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(code)], text=True)
     assert output.split() == ["True", "1", "1", "True"]
+
+
+@pytest.mark.parametrize("timeout_s", [0.1, 60], ids=["given up", "still tried at exit"])
+def test_with_no_collector_the_warning_says_what_to_check(timeout_s):
+    script = "import shadowloop as sl; sl.configure(); sl.agent(lambda: 1)()"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        env = os.environ | {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": str(timeout_s),
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True
+        )
+
+    assert "check that `shadowloop serve` is running" in done.stderr

@@ -22,6 +22,10 @@ from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import valid_text
 
 _SPAN_OVERHEAD_BYTES = 1_000
+IS_SERVE_UP = (
+    "check that `shadowloop serve` is running where the spans go: http://localhost:4318, unless "
+    "sl.configure or OTEL_EXPORTER_OTLP_ENDPOINT names another place"
+)
 
 
 @dataclass(frozen=True)

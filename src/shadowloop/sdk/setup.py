@@ -19,7 +19,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.rules.masking import Masker
 from shadowloop.sdk.boundary import caught, guarded, warn_once
 from shadowloop.sdk.exits import before_abrupt_exit, is_pool_worker
-from shadowloop.sdk.export import Exporter, ExportQueue, QueueLimits
+from shadowloop.sdk.export import IS_SERVE_UP, Exporter, ExportQueue, QueueLimits
 from shadowloop.sdk.settings import settings
 
 EXIT_WAIT_S = 3.0
@@ -61,7 +61,11 @@ class _Processor(SpanProcessor):
             queue.drain(EXIT_WAIT_S)
             if queue.queued:
                 self.queue = None
-                warn_once("shadowloop could not deliver %d spans before exit.", queue.queued)
+                warn_once(
+                    "shadowloop could not deliver %d spans before exit: %s",
+                    queue.queued,
+                    IS_SERVE_UP,
+                )
 
     def after_fork(self) -> None:
         self.queue = self.queue and self.queue.fresh()

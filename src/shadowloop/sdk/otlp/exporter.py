@@ -22,7 +22,7 @@ from opentelemetry.util.re import parse_env_headers
 
 from shadowloop.records.formats.retry_after import retry_after_s
 from shadowloop.sdk.boundary import warn_once
-from shadowloop.sdk.export import CountingExporter
+from shadowloop.sdk.export import IS_SERVE_UP, CountingExporter
 from shadowloop.sdk.otlp.encoding import encode
 
 _DEFAULT_TIMEOUT_S = 10.0
@@ -60,7 +60,7 @@ class OtlpExporter(CountingExporter):
         try:
             response = self._post(self._compress(body) if self._compress else body)
         except OSError as error:  # its text would hold the address, and so perhaps a password
-            _warn(f"the collector did not answer ({type(error).__name__})")
+            _warn(f"the collector did not answer ({type(error).__name__})", IS_SERVE_UP)
             return 0
         if response.status_code == _TOO_LARGE and len(spans) > 1:
             middle = len(spans) // 2
