@@ -110,6 +110,16 @@ def test_a_misspelt_agent_is_said_loudly(serve, caplog):
         )
 
 
+def test_rules_for_a_misspelt_agent_are_noted_but_not_those_for_one_yet_to_come(workspace):
+    workspace.add_transcripts(transcript(agent="support"))
+    rule = 'assertions.order = [{ first = "get_order", then = "refund" }]'
+    workspace.configure(f"[agents.suport]\n{rule}\n[agents.billing]\n{rule}")
+
+    assert workspace.report()["notes"] == [
+        'agent "suport" has no runs, among 1 in the store; did you mean "support"?'
+    ]
+
+
 def test_live_runs_of_another_version_are_said_loudly(serve, caplog):
     with serve():
         talk("a", version="v1")

@@ -36,11 +36,13 @@ def why_nothing_to_mirror(agent: str, config: Config, known: Sequence[Row]) -> s
 
 
 def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[str, str]]:
-    """Each agent whose candidates or reference cannot work with what has arrived, and why."""
+    """Each agent whose table cannot work with what has arrived, and why."""
     recorded = {row["agent"] for row in known}
+    without_table = recorded - config.agents.keys()
     for name, agent in config.agents.items():
         asks_models = agent.candidates or agent.assertions.judged
-        matters = name != DEFAULTS and (asks_models or name in recorded)
+        looks_misspelt = difflib.get_close_matches(name, without_table, cutoff=0.8)
+        matters = name != DEFAULTS and (asks_models or name in recorded or looks_misspelt)
         if matters and (reason := why_nothing_to_mirror(name, config, known)):
             yield name, reason
 
