@@ -8,7 +8,7 @@ import sys
 
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shadowloop.cli import results
@@ -58,6 +58,7 @@ def test_users_text_stays_text_in_a_spreadsheet_and_a_terminal(workspace):
         assert '=HYPERLINK("x")\\x1b[2J[bold]' in shadowloop(*command, *workspace.options).stdout
 
 
+@example("a\n=1")
 @given(st.text("=+-@\uff1d;,\t\r\n\"' \x1b\x9ba1", min_size=1, max_size=6))
 def test_no_cell_or_header_is_a_formula_and_json_has_no_raw_control_character(text):
     table = pa.table({text: [text], "listed": [[text]], "number": [-1.5]})
@@ -66,7 +67,7 @@ def test_no_cell_or_header_is_a_formula_and_json_has_no_raw_control_character(te
     header, row = csv.reader(io.StringIO(written.getvalue(), newline=""))
     assert (row[0].replace("'", ""), row[2]) == (text.replace("'", ""), "-1.5")
     for cell in (*header, *row[:2]):
-        for part in re.split("[;\t]", cell):
+        for part in re.split("[;\t\r\n]", cell):
             assert not part.lstrip().startswith(tuple("=+-@\uff1d"))
 
     with contextlib.redirect_stdout(io.StringIO()) as written:

@@ -19,9 +19,10 @@ from shadowloop.records.errors import InputError
 
 MOST_TABLE_ROWS = 1_000
 _LONGEST_CELL = 200
-# Where spreadsheets separate by semicolons or tabs, a cell begins after each of those too.
+# Where spreadsheets separate by semicolons or tabs, a cell begins after each of those too. They
+# then see no quote open after a comma, so a line break in the text begins a row.
 _FORMULA = re.compile(
-    r"""(?:\A|(?<=[;\t]))(?=(?:[^\S\t]|["\x00\ufeff])*+[-=+@\uff0d\uff1d\uff0b\uff20])"""
+    r"""(?:\A|(?<=[;\t\r\n]))(?=(?:[^\S\t\r\n]|["\x00\ufeff])*+[-=+@\uff0d\uff1d\uff0b\uff20])"""
     r"""|\A(?=[\t\r])"""
 )
 
