@@ -15,8 +15,18 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from shadowloop.collector.admission import Admission, Later
+from shadowloop.collector.importer import import_files
+from shadowloop.collector.intake import facts_of
+from shadowloop.ingest import sizes
 from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.ingest.otlp_json import read_json
+from shadowloop.ingest.otlp_logs import LogBatch
+from shadowloop.records.capacity import MOST_OF_A_TRACE
+from shadowloop.records.errors import InputError
+from shadowloop.records.privacy import Privacy
 from shadowloop.records.store_settings import StoreSettings
+from shadowloop.rules.masking import Masker
+from shadowloop.store.fact_writer import FactWriter
 from tests.support import otlp, wire
 from tests.support.processes import COMMAND, Serve, sql
 
@@ -166,6 +176,36 @@ def test_the_rate_allows_ten_seconds_worth_at_once_and_counts_only_what_was_stor
     assert (later.value.wait_s, batch.accepted) == (5, 50)
     now[0] = 5
     admission.check_rate()
+
+
+def test_a_log_past_a_limit_is_counted_or_refused_and_an_ordinary_one_is_no_fault(
+    workspace, monkeypatch
+):
+    def logs(*records):
+        return {"resourceLogs": [{"scopeLogs": [{"logRecords": list(records)}]}]}
+
+    monkeypatch.setattr(sizes, "MOST_SPAN_BYTES", 2 * MIB)
+    monkeypatch.setitem(MOST_OF_A_TRACE, "log", 1)
+    ordinary = {"traceId": "ab" * 16, "spanId": "cd" * 8}
+    event = {**ordinary, "eventName": "gen_ai.choice"}
+    large = {**event, "body": {"stringValue": "x" * 3 * MIB}}
+    garbled = {**ordinary, "timeUnixNano": "the application's own words"}
+    batch = read_json(logs(ordinary, event, event, large, garbled), kind=LogBatch)
+    Admission().trim(batch)
+    with FactWriter(workspace.store) as writer:
+        writer.commit(facts_of(batch, b"request", Masker(Privacy())))
+
+    assert [note.partition(" left out: ")[2] for note in workspace.report()["notes"]] == [
+        "the trace has reached the limit of 1 logs",
+        "the log is malformed",
+        "the log is too large: it is over 2 MiB",
+    ]
+    file = workspace.folder / "logs.json"
+    file.write_text(json.dumps(logs(ordinary, event)))
+    import_files(workspace.store, [file])
+    file.write_text(json.dumps(logs(ordinary, large)))
+    with pytest.raises(InputError, match=r"logs\.json.*the log is too large"):
+        import_files(workspace.store, [file])
 
 
 def test_import_names_the_file_and_the_limit(workspace):

@@ -20,12 +20,12 @@ _MOST_REASONS = 10
 
 
 def facts_of(batch: SpanBatch, body: bytes, masker: Masker) -> list[Fact]:
-    """Refused spans are counted in the store. An application's ordinary logs are no fault."""
+    """What was refused is counted in the store. An application's ordinary logs are no fault."""
     facts = mask_facts(batch.facts(), masker)
-    if batch.rejected and batch.kind == "span":
-        log.warning("refused %d spans: %s", batch.rejected.total(), masker.text(_reasons(batch)))
-        counted = Counter(dict(batch.rejected.most_common(_MOST_REASONS)))
-        counted["other reasons"] = batch.rejected.total() - counted.total()
+    if faults := batch.faults:
+        log.warning("refused %d %ss: %s", faults.total(), batch.kind, masker.text(_reasons(faults)))
+        counted = Counter(dict(faults.most_common(_MOST_REASONS)))
+        counted["other reasons"] = faults.total() - counted.total()
         request_id = derive_id(body)  # so that a retried request is counted once
         for reason, spans in (+counted).items():
             rejection = Rejection(request=request_id, reason=masker.text(reason), spans=spans)
@@ -35,10 +35,10 @@ def facts_of(batch: SpanBatch, body: bytes, masker: Masker) -> list[Fact]:
 
 def answer_to(batch: SpanBatch) -> Message:
     counted = "rejected_spans" if batch.kind == "span" else "rejected_log_records"
-    partial = {counted: batch.rejected.total(), "error_message": _reasons(batch)}
+    partial = {counted: batch.rejected.total(), "error_message": _reasons(batch.rejected)}
     response = ExportTraceServiceResponse if batch.kind == "span" else ExportLogsServiceResponse
     return response(partial_success=partial if batch.rejected else None)  # type: ignore[arg-type]
 
 
-def _reasons(batch: SpanBatch) -> str:
-    return "; ".join(f"{number} where {reason}" for reason, number in batch.rejected.most_common(3))
+def _reasons(rejected: Counter[str]) -> str:
+    return "; ".join(f"{number} where {reason}" for reason, number in rejected.most_common(3))

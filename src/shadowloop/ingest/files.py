@@ -52,8 +52,8 @@ def _facts(document: object, place: str, agent: str | None, positions: Iterator[
         if (kind := signal_of(document)) is None:
             return [read_transcript(document, agent, next(positions))]
         batch = read_json(document, agent, kind)
-        if batch.rejected and batch.kind == "span":
-            raise InputError(next(iter(batch.rejected)))
+        if faults := batch.faults:
+            raise InputError(next(iter(faults)))
         return batch.facts()
     except InputError as error:
         raise InputError(f"{place}: {error}") from None

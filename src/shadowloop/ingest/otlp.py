@@ -91,6 +91,11 @@ class SpanBatch:
     def accepted(self) -> int:
         return len(self._entries) + len(self._decisions)
 
+    @property
+    def faults(self) -> Counter[str]:
+        """Those of the rejected that are a loss, which must be noted."""
+        return self.rejected
+
     def by_trace(self) -> Counter[str]:
         return Counter(map(itemgetter(0), self._entries))
 

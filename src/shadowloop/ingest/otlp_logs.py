@@ -3,6 +3,7 @@
 Of an application's own record nothing is, but for the kinds of personal data that it held.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -15,6 +16,8 @@ from shadowloop.records.facts import Kind, split_body
 from shadowloop.rules.personal import personal_kinds
 
 _NO_EVENT = "the log is not a GenAI event"
+_NO_SPAN = "the log names no span"
+_MALFORMED = "the log is malformed"
 _PLACE = ("code.function.name", "code.line.number")
 
 
@@ -35,11 +38,20 @@ class LogBatch(SpanBatch):
         ("logRecords",),
     )
 
+    @property
+    def faults(self) -> Counter[str]:
+        """A parser's words may quote an application's own record, so they are left out."""
+        return Counter(
+            _MALFORMED if reason.startswith(_MALFORMED) else reason
+            for reason in self.rejected.elements()
+            if reason not in (_NO_EVENT, _NO_SPAN)
+        )
+
     def add(self, record: Any, /, body: bytes, envelope: bytes) -> None:
         is_event = event_name(record).startswith("gen_ai.")
         names_span = len(record.trace_id) == 16 and len(record.span_id) == 8
         if not names_span:
-            self.rejected["the log names no span" if is_event else _NO_EVENT] += 1
+            self.rejected[_NO_SPAN if is_event else _NO_EVENT] += 1
         elif kept := body if is_event else _trace_of_personal_data(record):
             time_ns = (record.time_unix_nano or record.observed_time_unix_nano) % 2**63
             self._entries.append((record.trace_id.hex(), time_ns, split_body(kept), envelope))
