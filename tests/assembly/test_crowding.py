@@ -1,5 +1,7 @@
-from shadowloop.assembly import ledger
+from shadowloop.assembly import crowding, ledger
+from shadowloop.assembly.assembler import rebuild
 from shadowloop.assembly.bench import LocalBench
+from shadowloop.store.fact_writer import FactWriter
 from tests.support import otlp
 
 
@@ -39,6 +41,23 @@ def test_agents_past_the_limit_share_a_name_unless_they_are_configured(workspace
     ) == [("(other)", 3), ("billing", 1), ("bot-1", 2)]
     [note] = workspace.report(agent="billing")["notes"]
     assert note.startswith('3 runs shown under the agent "(other)", past the limit of 1,000 agents')
+
+
+def test_the_first_to_come_keep_their_places_through_compaction_and_a_rebuild(
+    workspace, monkeypatch
+):
+    monkeypatch.setattr(crowding, "MOST_AGENTS", 1)
+    monkeypatch.setattr(crowding, "MOST_CONVERSATION_TRACES", 1)
+    query = "SELECT agent, conversation_id FROM runs ORDER BY started_at"
+    expected = [("(other)", None), ("support", None), ("support", "z")]
+    workspace.add_spans(turn(2, conversation="z"))
+    workspace.add_spans(turn(0, "bot", conversation="a"), turn(1, conversation="z"))
+    assert workspace.rows(query) == expected
+
+    with FactWriter(workspace.store) as writer:
+        assert writer.compact(idle=True)
+    rebuild(workspace.derived)
+    assert workspace.rows(query) == expected
 
 
 def test_a_step_with_thousands_of_calls_reads_each_ones_arguments_twice(workspace, monkeypatch):

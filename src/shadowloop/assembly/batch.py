@@ -125,7 +125,7 @@ class Batch:
         """Those that are not yet on the bench. A trace that finds no place needs none."""
         conversations, keys = self._conversations, set(stored)
         conversations.load(stored | _union(each.conversations for each in outlines.values()))
-        for trace_id, order in self._orders.items():
+        for trace_id, order in self._by_arrival(outlines):
             own = outlines[trace_id].conversations
             if conversations.admit(trace_id, own):
                 keys |= own
@@ -134,10 +134,14 @@ class Batch:
         return conversations.traces_of(keys) - self._orders.keys()
 
     def _admit_agents(self, outlines: Mapping[str, Outline], agents: Agents) -> None:
-        for trace_id, order in self._orders.items():
+        for trace_id, order in self._by_arrival(outlines):
             names = outlines[trace_id].agents if order.shows_runs else ()
             if unplaced := frozenset(name for name in names if not agents.admit(name)):
                 self._orders[trace_id] = order._replace(unplaced_agents=unplaced)
+
+    def _by_arrival(self, outlines: Mapping[str, Outline]) -> list[tuple[str, Order]]:
+        """A compacted file has its facts in another order."""
+        return sorted(self._orders.items(), key=lambda each: outlines[each[0]].received_ns)
 
     def _others(self, column: str, keys: Iterable[str]) -> set[str]:
         """The stored traces that have one of these keys, and are not yet on the bench."""

@@ -38,12 +38,14 @@ class Outline(NamedTuple):
     marks: Marks = Marks()
     subjects: Subjects = Subjects()
     agents: tuple[str, ...] = ()
+    received_ns: int = 0  # of its first run
 
     @classmethod
     def of(cls, trace: Trace) -> "Outline":
         keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
         agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
-        return cls(keys, trace.marks, subjects_of(trace), agents)
+        received_ns = min((run.received_ns for run in trace.runs), default=0)
+        return cls(keys, trace.marks, subjects_of(trace), agents, received_ns)
 
 
 class Order(NamedTuple):
