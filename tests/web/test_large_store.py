@@ -41,6 +41,21 @@ def test_a_slow_page_is_shown_as_it_was_until_renewed_but_never_after_an_erasure
         assert "tool_of_second" not in page()
 
 
+def test_a_kept_page_is_not_shown_after_an_erasure_under_another_configuration(
+    workspace, monkeypatch
+):
+    monkeypatch.setattr(recent, "LARGE_BYTES", 1)
+    add_chat(workspace, "first")
+    add_chat(workspace, "second")
+    with served(workspace.derived) as client:
+        assert "tool_of_second" in client.get("/report").text
+
+        workspace.configure(shadowed.AGENT)
+        erase(workspace.derived, conversations=["second-0-0"])
+        page = client.get("/report").text
+        assert "tool_of_first" in page and "tool_of_second" not in page
+
+
 @pytest.fixture
 def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))

@@ -45,7 +45,8 @@ class RecentPages:
         self._renewal: Future[None] | None = None
 
     def get(self, key: Hashable, make: Make) -> HTMLResponse:
-        if not is_large(self._derived):
+        # An erasure under another configuration leaves rows owed, and the epoch as it was.
+        if not is_large(self._derived) or not self._derived.includes({}):
             return make()
         epoch = self._derived.progress().epoch
         with self._lock:
