@@ -1,5 +1,9 @@
 """What `serve` does to stay quick and small when its store is not."""
 
+import os
+import signal
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -12,6 +16,21 @@ from tests.support.pages import served
 from tests.support.processes import eventually
 
 DATED = "This is the page as of"
+KILLED_IN_A_QUERY = """
+import os, pathlib, sys
+from shadowloop.analytics.queries import SERVED_MB, limit_memory, with_tables
+from shadowloop.assembly.derived import Derived
+from shadowloop.ingest.config_file import load_config
+from shadowloop.store.folder import Store
+
+def fill(connection):
+    connection.execute("CREATE TEMP TABLE big AS FROM range(?)", [SERVED_MB * 150_000])
+    os.kill(os.getpid(), 9)
+
+derived = Derived(Store.create(pathlib.Path(sys.argv[1])), load_config(None))
+limit_memory(derived)
+with_tables(derived, ["runs"], fill)
+"""
 
 
 def add_chat(workspace, name):
@@ -68,12 +87,28 @@ def test_rows_beyond_a_served_querys_memory_go_to_a_scratch_folder_that_is_delet
 ):
     def fill(connection):
         connection.execute("CREATE TEMP TABLE big AS FROM range(?)", [SERVED_MB * 150_000])
-        return list(scratch.iterdir())
+        return list(scratch.rglob("*.tmp"))
 
     assert not with_tables(workspace.derived, ["runs"], fill)
     limit_memory(workspace.derived)
     assert with_tables(workspace.derived, ["runs"], fill)
     assert not list(scratch.iterdir())
+
+
+def test_a_killed_querys_rows_are_private_and_the_next_query_deletes_them(workspace, scratch):
+    command = [sys.executable, "-c", KILLED_IN_A_QUERY, workspace.folder / "other"]
+    killed = subprocess.run(command, env=os.environ | {"TMPDIR": str(scratch)})
+    assert killed.returncode == -signal.SIGKILL
+    [left] = scratch.iterdir()
+    assert list(left.rglob("*.tmp")) and not left.stat().st_mode & 0o077
+
+    workspace.rows("FROM runs")
+    assert not list(scratch.iterdir())
+
+
+def test_a_query_needs_no_scratch_folder_if_it_fits(workspace, scratch):
+    scratch.rmdir()
+    assert workspace.value("SELECT count(*) FROM runs") == 0
 
 
 def test_a_served_query_that_cannot_spill_is_given_more_memory(workspace):

@@ -8,9 +8,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from tempfile import gettempdir
 from typing import Any, TypeVar
-from uuid import uuid4
 from weakref import WeakSet
 
 import duckdb
@@ -18,6 +16,7 @@ import pyarrow as pa
 
 from shadowloop.assembly.assembler import when_current
 from shadowloop.assembly.derived import Derived
+from shadowloop.store.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -109,10 +108,10 @@ def as_they_stand(
 
     Not everything can, so in `serve` work that outgrows its memory is run again with more.
     """
-    memory_mb = SERVED_MB
+    memory_mb, spill = SERVED_MB, ""
 
     def prepared(connection: Connection) -> T:
-        connection.execute("SET temp_directory = ?", [f"{gettempdir()}/shadowloop-{uuid4().hex}"])
+        connection.execute("SET temp_directory = ?", [spill])
         if derived in _SERVED:
             connection.execute("SET threads = ?", [min(_SERVED_THREADS, os.cpu_count() or 1)])
             connection.execute("SET preserve_insertion_order = false; SET read_ahead_depth = 0")
@@ -120,7 +119,9 @@ def as_they_stand(
         execute(connection, "macros")
         return work(connection)
 
-    with turn:
+    with turn, contextlib.ExitStack() as owned:
+        with contextlib.suppress(OSError):  # a full disk must not stop the queries that fit
+            spill = str(owned.enter_context(scratch_folder()))
         while True:
             try:
                 return derived.segments.read(prepared, tables)
