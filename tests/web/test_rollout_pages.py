@@ -9,7 +9,10 @@ from shadowloop.analytics.comparing.entries import call_move
 from shadowloop.analytics.links import link
 from shadowloop.records.config import Agent
 from shadowloop.records.decisions import Action, Decision
+from shadowloop.records.messages import ToolRequest
+from shadowloop.records.outcomes import Outcome
 from tests.analytics.gate.test_shadows import both_modes, configure
+from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, user
 from tests.support.pages import MARKUP, fits_a_phone, launched, served, tab
 from tests.support.shadowed import OTHER_WRITE, READ, WRITE, Answer, Turn, add_conversations
@@ -26,6 +29,35 @@ def browser(chromium):
 
 def refund(amount):
     return "refund", {"order": "A1", "amount": amount}
+
+
+def test_the_pairs_that_broke_an_assertion_include_its_step_though_that_is_the_same(workspace):
+    workspace.configure(
+        '[agents.support]\nread_tools = ["get_*"]\n'
+        '[[agents.support.assertions.order]]\nfirst = "get_user"\nthen = "get_card"'
+    )
+    tools = {2: "get_order", 3: "get_card"}
+    prompt = [otlp.text("user", "hello")]
+    workspace.add_spans(
+        otlp.span(1, None, 0, 9, otlp.agent()),
+        *(otlp.span(n, 1, n, n + 1, otlp.chat(prompt, otlp.asks(tools[n], {}))) for n in tools),
+    )
+    whose = {"candidate": "v2", "definition": "only", "worker": "test", "result": "answered"}
+    outcomes = [
+        Outcome(
+            run_id=workspace.value("SELECT run_id FROM runs"),
+            step_id=f"{number:016x}",
+            started_ns=otlp.START_NS,
+            ended_ns=otlp.START_NS,
+            requests=(ToolRequest(None, tool, "{}"),),
+            **whose,
+        )
+        for number, tool in tools.items()
+    ]
+    workspace.commit([outcome.as_fact(otlp.TRACE, None) for outcome in outcomes])
+    with served(workspace.derived) as client:
+        found = client.get("/api/v1/rollout", params=NAMES | {"show": "broke_assertion"}).json()
+    assert (2, "same") in [(pair["step"], pair["kind"]) for pair in found["pairs"]["pairs"]]
 
 
 def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace, browser):

@@ -17,6 +17,7 @@ WITH sides AS (
       AND (
           mode = 'run' OR diverged OR step = first_judged_step OR $evidence <> 'writes'
           OR reference_writes + candidate_writes > 0 OR reference_handoff OR candidate_handoff
+          OR candidate_run_id IN (SELECT run_id FROM broken_assertions)
       )
 ),
 on_own_steps AS (
