@@ -55,7 +55,7 @@ def query_loops(
     """For a caller that has the tables open already."""
     since_us = int(since.timestamp() * 1e6) if since else None
     _SQL.execute(connection, "scope_runs", agent=agent)
-    _SQL.rows(
+    _SQL.execute(
         connection,
         "scope_tasks",
         since_us=since_us,
