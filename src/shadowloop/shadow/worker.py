@@ -162,8 +162,10 @@ class Worker:
 
         def load(first: int) -> asyncio.Task[list[tuple[Run, Part]]]:
             some = runs[first : first + _RUNS_AT_A_TIME]
-            work = load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
-            return asyncio.create_task(asyncio.to_thread(*work))
+            reading = asyncio.to_thread(
+                load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
+            )
+            return asyncio.create_task(reading)
 
         # The next batch is read while this one is asked, or slots would stand empty meanwhile.
         loading = load(0)
