@@ -1,5 +1,6 @@
 """Each kind of file is cut, emptied, deleted and changed."""
 
+import contextlib
 import shutil
 
 import pytest
@@ -11,11 +12,13 @@ from shadowloop.collector.removal import retention
 from shadowloop.collector.removal.erasure import erase
 from shadowloop.collector.server import collector
 from shadowloop.records.errors import DamageError, StoreError
+from shadowloop.store import disk
 from shadowloop.store.fact_file import FactFile
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.rewriting import live_files
+from shadowloop.store.segments import DamagedTables
 from tests.support.removal import assemble, facts_of, turn_spans
 
 CHATS = "SELECT conversation_id, steps, tool_calls, input_tokens FROM runs ORDER BY 1"
@@ -88,6 +91,37 @@ def test_a_server_rebuilds_the_tables_that_a_reader_finds_damaged(workspace, cap
 
         assert workspace.rows(CHATS) == whole("a")
     assert f"{file.parent} is damaged: the checksum of runs.parquet" in caplog.text
+
+
+def read_runs(segments):
+    with contextlib.suppress(DamagedTables):
+        segments.look_up("runs", "source", ["live"])
+
+
+def sweep(segments):
+    segments.sweep(grace_s=0)
+
+
+def clear(segments):
+    segments.clear()
+
+
+@pytest.mark.parametrize("rival", [read_runs, sweep, clear])
+def test_damage_is_mended_whatever_others_do_while_a_reader_marks_it(workspace, monkeypatch, rival):
+    add(workspace, "a")
+    flip(*workspace.tables.glob("*/runs.parquet"))
+    segments, publish, rivals = workspace.derived.segments, disk.publish, [rival]
+
+    def publish_after_the_rival(path):
+        if rivals:
+            rivals.pop()(segments)
+        publish(path)
+
+    monkeypatch.setattr(disk, "publish", publish_after_the_rival)
+    read_runs(segments)
+
+    assert (rivals, segments.state()) == ([], {})
+    assert workspace.rows(CHATS) == whole("a")
 
 
 @pytest.mark.parametrize("damage", [flip, cut, empty])

@@ -12,6 +12,7 @@ import logging
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,7 +41,7 @@ Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
 _SUPERSEDED = "superseded"
 _REVISIONS_PER_SEGMENT = 2**32
 _STATE_FILE = "state.json"
-_DAMAGE_NOTE = "damaged.txt"
+_DAMAGE_NOTE = "damaged-"  # each finder has its own, since finders hold no lock
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
 _ROW_GROUP_BYTES = 8 * 2**20  # before compression; a merge or a look-up holds one in memory
@@ -276,7 +277,7 @@ class Segments:
         has_checked = False
         while True:
             entries = self._unchanging or self._shelf.listing(self.folder)
-            if any(entry.last_part == _DAMAGE_NOTE for entry in entries):
+            if any(entry.last_part.startswith(_DAMAGE_NOTE) for entry in entries):
                 raise self._damaged(self.folder)
             live, _ = ranges.ranges_among(entries)
             try:
@@ -296,10 +297,13 @@ class Segments:
 
     def _report_damage(self, segments: Sequence[ranges.Range]) -> None:
         for each in segments:
-            damage = self._damage_in(each)
-            if damage and each in self.live():
+            while (damage := self._damage_in(each)) and each in self.live():
                 log.warning("%s/%s is damaged: %s", self._shelf.place, each.entry.name, damage)
-                self._shelf.write(f"{self.folder}/{_DAMAGE_NOTE}", f"{damage}\n".encode())
+                note = f"{self.folder}/{_DAMAGE_NOTE}{uuid.uuid4().hex}.txt"
+                try:
+                    self._shelf.write(note, f"{damage}\n".encode())
+                except FileNotFoundError:
+                    continue  # the assembler swept its draft
                 raise self._damaged(each.entry.name)
 
     def _damage_in(self, segment: ranges.Range) -> Exception | None:
