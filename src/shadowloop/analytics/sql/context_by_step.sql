@@ -4,7 +4,7 @@ WITH threads AS (
     SELECT
         run_id, cohort,
         sum(steps) OVER (
-            PARTITION BY hash(agent, version, thread) ORDER BY started_at, run_id
+            PARTITION BY digest((agent, version, thread)) ORDER BY started_at, run_id
             ROWS UNBOUNDED PRECEDING
         )::BIGINT - steps AS earlier_steps
     FROM scope

@@ -2,7 +2,7 @@
 WITH with_case_totals AS (
     SELECT
         agent, reference, candidate, mode, unit,
-        hash(case_id) AS case_digest,
+        digest(case_id) AS case_digest,
         count(*) AS n,
         bool_or(operators_side = 'reference') AS has_human_reference,
         count(*) FILTER (diverged) AS d,

@@ -4,3 +4,7 @@ CREATE TEMP MACRO exact_sum(x) AS
     (sum(trunc(x)) * 1e12 + coalesce(sum(try_cast((x - trunc(x)) * 1e12 AS BIGINT)), 0)) / 1e12;
 
 CREATE TEMP MACRO exact_avg(x) AS exact_sum(x) / count(x);
+
+-- 64 bits that stand for a value, or for a tuple of them. `hash` alone will not do: it often gives
+-- one number for texts that differ only in every eighth byte, as numbered ids do.
+CREATE TEMP MACRO digest(x) AS hash(md5_number(x::TEXT));

@@ -1,14 +1,14 @@
 -- How many cases have each number of labelled trials and of passes, for versions that repeat a case.
 WITH members AS (
     SELECT
-        cohort, hash(case_id) AS case_digest, chat, complete, success,
+        cohort, digest(case_id) AS case_digest, chat, complete, success,
         -- A conversation's trial number may be on only one of its runs.
         coalesce(trial, min(trial) OVER whole_chat) AS number,
         row_number() OVER whole_chat AS place
     FROM scope
     WHERE NOT is_mirror
     WINDOW whole_chat AS (
-        PARTITION BY hash(agent, version, case_id, chat) ORDER BY seen_at, run_id
+        PARTITION BY digest((agent, version, case_id, chat)) ORDER BY seen_at, run_id
         ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
     )
 ),

@@ -2,7 +2,7 @@
 WITH counted AS (
     SELECT
         agent, reference, candidate, mode, unit, pattern,
-        count(DISTINCT hash(case_id)) AS cases,
+        count(DISTINCT digest(case_id)) AS cases,
         count(*) AS pairs,
         quantile_disc(parts_at_step, 0.5) AS parts_at_step
     FROM divergences

@@ -32,7 +32,7 @@ WITH shaped AS (
     SELECT
         agent, reference, candidate, mode, unit, case_id, reference_run_id, candidate_run_id,
         pairs.step, parts_at_step, differing_writes,
-        hash(differing_tools) AS tools_digest,
+        digest(differing_tools) AS tools_digest,
         kind,
         if(kind = 'failed', '[]', changes) AS changes,
         if(kind = 'failed', NULL, timing) AS timing,
@@ -52,5 +52,5 @@ WITH shaped AS (
         AND failures.step IS NOT DISTINCT FROM pairs.step
     WHERE diverged
 )
-SELECT *, hash(kind, changes, timing, reference_instead, candidate_instead, error) AS pattern
+SELECT *, digest((kind, changes, timing, reference_instead, candidate_instead, error)) AS pattern
 FROM shaped

@@ -22,8 +22,8 @@ SELECT
     started_at,
     coalesce(started_at, received_at) AS seen_at,
     mirrored_run_id IS NOT NULL AS is_mirror,
-    hash(agent, coalesce(version, 'unversioned'), source, mode) AS cohort,
+    digest((agent, coalesce(version, 'unversioned'), source, mode)) AS cohort,
     -- A sub-agent's context starts afresh with each call, but all calls in a run are one trial.
-    hash(if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id)) AS thread,
-    hash(coalesce(conversation_id, if(parent_run_id IS NULL, run_id, trace_id))) AS chat
+    digest(if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id)) AS thread,
+    digest(coalesce(conversation_id, if(parent_run_id IS NULL, run_id, trace_id))) AS chat
 FROM (FROM recorded UNION ALL FROM shadows)

@@ -5,7 +5,7 @@ WITH live AS (
     SELECT
         revision, run_id,
         if(started_at IS NULL, revision, 0) AS line,
-        hash(coalesce(conversation_id, trace_id)) AS conversation,
+        digest(coalesce(conversation_id, trace_id)) AS conversation,
         conversation_id IS NOT NULL OR NOT complete AS may_go_on,
         coalesce(version, 'unversioned') AS version,
         epoch(coalesce(started_at, received_at)) AS started_s,
@@ -36,6 +36,6 @@ stretches AS (
     SELECT *, -1 FROM in_reach WHERE NOT may_go_on
 )
 SELECT
-    hash(conversation, since_s) AS unit, revision, run_id, line, version,
+    digest((conversation, since_s)) AS unit, revision, run_id, line, version,
     ended_s + if(may_go_on, $settle_after_s, 0) AS settles_s
 FROM stretches

@@ -11,7 +11,7 @@ counted AS MATERIALIZED (
 ),
 -- Arguments are slow to read, and a step with one call needs none.
 distinguished AS (
-    SELECT run_id, step, count(DISTINCT hash(tool, json_normalize(arguments))) AS calls
+    SELECT run_id, step, count(DISTINCT digest((tool, json_normalize(arguments)))) AS calls
     FROM stored.tool_calls
     SEMI JOIN (FROM counted WHERE calls > 1) AS several USING (run_id, step)
     WHERE executed IS NOT false

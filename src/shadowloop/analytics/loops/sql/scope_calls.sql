@@ -13,7 +13,7 @@ wanted AS MATERIALIZED (
 ),
 made AS (
     SELECT
-        task, run_id, step, tool, hash(json_normalize(arguments)) AS arguments, duration_s,
+        task, run_id, step, tool, digest(json_normalize(arguments)) AS arguments, duration_s,
         coalesce(failed, false) AS failed,
         failed IS false AS worked,
         (run_order << 32) + position AS call_order,

@@ -40,16 +40,16 @@ threads AS (
     SELECT
         *,
         if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id) AS thread,
-        hash(agent, thread, trial) AS attempt
+        digest((agent, thread, trial)) AS attempt
     FROM live
     ANTI JOIN self_called USING (run_id)
     WHERE $agent IS NULL OR agent = $agent
 )
 SELECT
-    hash(attempt, count(success) OVER earlier) AS task,
+    digest((attempt, count(success) OVER earlier)) AS task,
     row_number() OVER earlier AS run_order,
     run_id, agent, version, labels, started_at, received_at, complete, status, success, steps,
-    hash(coalesce(case_id, thread)) AS case_digest,
+    digest(coalesce(case_id, thread)) AS case_digest,
     coalesce(cost_usd + others_usd, cost_usd, others_usd) AS family_cost_usd,
     is_unpriced OR others_unpriced IS true AS is_unpriced
 FROM threads

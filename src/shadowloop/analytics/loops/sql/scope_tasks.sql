@@ -50,7 +50,8 @@ labelling AS (
     SELECT
         *,
         agent IN (SELECT agent FROM labelled) AS agent_is_labelled,
-        hash(agent, version) IN (SELECT hash(agent, version) FROM labelled) AS version_is_labelled
+        digest((agent, version)) IN (SELECT digest((agent, version)) FROM labelled)
+            AS version_is_labelled
     FROM joined
 )
 SELECT
