@@ -26,6 +26,7 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode,
 
 import shadowloop as sl
 from shadowloop.sdk import boundary
+from shadowloop.sdk.otlp import exporter
 from shadowloop.sdk.otlp.encoding import encode
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
@@ -206,3 +207,28 @@ def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, missing)
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(tmp_path / files[name]))
 
     assert send(collector, 1) == ((0, 1) if missing else (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "variables", "cause"),
+    [
+        ("", {}, "the endpoint is no HTTP address"),
+        ("https://", {"TIMEOUT": "30"}, "TLS with the collector failed"),
+        ("https://", {"CERTIFICATE": "absent.pem"}, "absent.pem"),
+        ("https://", {"CLIENT_CERTIFICATE": "absent.pem"}, "absent.pem"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_not_blamed_on_the_collector(
+    collector, monkeypatch, caplog, scheme, variables, cause
+):
+    # Any handshake fails, since it has no certificate.
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    collector.socket = tls.wrap_socket(collector.socket, server_side=True)
+    monkeypatch.setattr(exporter, "_FIRST_PAUSE_S", 60)  # so that there is no second try
+    endpoint = f"{scheme}me:hush@127.0.0.1:{collector.server_port}"
+    for name, value in {"ENDPOINT": endpoint, **variables}.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+
+    assert send(collector, 1) == (0, 1)
+    assert cause in caplog.text
+    assert "did not answer" not in caplog.text and "hush" not in caplog.text

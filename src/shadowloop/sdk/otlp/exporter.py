@@ -19,6 +19,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.util.re import parse_env_headers
+from requests.exceptions import InvalidSchema, InvalidURL, MissingSchema, SSLError
 
 from shadowloop.records.formats.retry_after import retry_after_s
 from shadowloop.sdk.boundary import warn_once
@@ -27,6 +28,10 @@ from shadowloop.sdk.otlp.encoding import encode
 
 _DEFAULT_TIMEOUT_S = 10.0
 _FIRST_PAUSE_S = 0.1
+_IS_TLS_RIGHT = (
+    "check that it serves https, and OTEL_EXPORTER_OTLP_CERTIFICATE if its authority is private, "
+    "and OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE if it asks for one"
+)
 _PATH = "/v1/traces"
 _PROTOBUF = "application/x-protobuf"
 _RETRIED = frozenset({429, 502, 503, 504})
@@ -59,8 +64,8 @@ class OtlpExporter(CountingExporter):
         body = encode(spans)
         try:
             response = self._post(self._compress(body) if self._compress else body)
-        except OSError as error:  # its text would hold the address, and so perhaps a password
-            _warn(f"the collector did not answer ({type(error).__name__})", IS_SERVE_UP)
+        except OSError as error:
+            _warn(*_explained(error))
             return 0
         if response.status_code == _TOO_LARGE and len(spans) > 1:
             middle = len(spans) // 2
@@ -125,6 +130,17 @@ def _parsed(response: requests.Response, message: Any) -> Any:
         with contextlib.suppress(DecodeError):
             return message.FromString(response.content)
     return message
+
+
+def _explained(error: OSError) -> tuple[str, str]:
+    """The fault and what to do. A request's error would quote the address, and so a password."""
+    if not isinstance(error, requests.RequestException):  # it names a certificate's file
+        return "a file for TLS cannot be read", f"{error}; check OTEL_EXPORTER_OTLP_*"
+    if isinstance(error, (InvalidSchema, InvalidURL, MissingSchema)):
+        return "the endpoint is no HTTP address", "write it as http://host:4318"
+    if isinstance(error, SSLError):
+        return "TLS with the collector failed", _IS_TLS_RIGHT
+    return f"the collector did not answer ({type(error).__name__})", IS_SERVE_UP
 
 
 def _warn(fault: str, detail: str = "") -> None:
