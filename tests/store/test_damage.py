@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from shadowloop.alerts.state import changing, read_memory
+from shadowloop.analytics.queries import with_views
 from shadowloop.assembly.assembler import Assembler, rebuild
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal import retention
@@ -122,6 +123,23 @@ def test_damage_is_mended_whatever_others_do_while_a_reader_marks_it(workspace, 
 
     assert (rivals, segments.state()) == ([], {})
     assert workspace.rows(CHATS) == whole("a")
+
+
+@pytest.mark.parametrize("commits_redone", [0, 1])
+def test_a_query_that_meets_a_rebuild_has_every_run(workspace, commits_redone):
+    add(workspace, "a", "b")
+    rebuilds = [{"w0": commits_redone}]
+
+    class Turn(contextlib.nullcontext):
+        def __enter__(self):
+            if rebuilds:
+                workspace.derived.segments.clear()
+                with Assembler(workspace.derived) as assembler:
+                    assembler.assemble(rebuilds.pop())
+
+    found = with_views(workspace.derived, lambda views: views.sql(CHATS).fetchall(), Turn())
+
+    assert (rebuilds, found) == ([], whole("a", "b"))
 
 
 @pytest.mark.parametrize("damage", [flip, cut, empty])

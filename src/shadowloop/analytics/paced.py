@@ -36,7 +36,7 @@ class Allowance:
 class Paced(Generic[T]):
     """`prepare` is waiting, and is not charged. `value` is None until a reading has succeeded."""
 
-    def __init__(self, read: Callable[[], T], prepare: Callable[[], None], share: float) -> None:
+    def __init__(self, read: Callable[[], T], prepare: Callable[[], object], share: float) -> None:
         self.value: T | None = None
         self.failures = 0
         self._asked_s = self._read_at_s = time.monotonic()

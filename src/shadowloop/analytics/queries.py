@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from shadowloop.assembly.assembler import when_current
 from shadowloop.assembly.derived import Derived
+from shadowloop.store.fact_reader import Watermarks
 from shadowloop.store.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -98,11 +99,17 @@ def with_tables(
     turn: Turn = _AT_ONCE,
 ) -> T:
     """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
-    return when_current(derived, lambda: as_they_stand(derived, tables, work, turn))
+    return when_current(
+        derived, lambda reached: as_they_stand(derived, tables, work, turn, reached)
+    )
 
 
 def as_they_stand(
-    derived: Derived, tables: Collection[str], work: Callable[[Connection], T], turn: Turn
+    derived: Derived,
+    tables: Collection[str],
+    work: Callable[[Connection], T],
+    turn: Turn,
+    reached: Watermarks | None = None,
 ) -> T:
     """As `with_tables`, with no catching up. What does not fit in memory goes to a scratch folder.
 
@@ -124,7 +131,7 @@ def as_they_stand(
             spill = str(owned.enter_context(scratch_folder()))
         while True:
             try:
-                return derived.segments.read(prepared, tables)
+                return derived.read(prepared, tables, reached or {})
             except duckdb.OutOfMemoryException:
                 if derived not in _SERVED or memory_mb >= _MOST_SERVED_MB:
                     raise

@@ -164,15 +164,17 @@ def rebuild(derived: Derived) -> int:
     return facts
 
 
-def catch_up(derived: Derived) -> None:
+def catch_up(derived: Derived) -> Watermarks:
     """Return once the tables include every fact that was acknowledged before this call.
 
-    Where a server holds the lock, wait for it; otherwise do the work here.
+    Where a server holds the lock, wait for it; otherwise do the work here. The result is how far
+    the tables are known to have come.
     """
-    if (goal := derived.goal_unless_current()) is None:
-        return
+    goal, is_current = derived.goal()
+    if is_current:
+        return goal
     try:
-        _again_if_damaged(lambda: _reach(derived, goal))
+        reached = _again_if_damaged(lambda: _reach(derived, goal))
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES):
             raise
@@ -181,16 +183,15 @@ def catch_up(derived: Derived) -> None:
             f"written ({error}). Use a copy of it, or run this once as a user who may write it."
         ) from None
     derived.warn_of(derived.missing())
+    return reached
 
 
-def when_current(derived: Derived, read: Callable[[], T]) -> T:
-    """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again."""
+def when_current(derived: Derived, read: Callable[[Watermarks], T]) -> T:
+    """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again.
 
-    def attempt() -> T:
-        catch_up(derived)
-        return read()
-
-    return _again_if_damaged(attempt)
+    `read` is given what they reached, for `Derived.read`.
+    """
+    return _again_if_damaged(lambda: read(catch_up(derived)))
 
 
 def _again_if_damaged(attempt: Callable[[], T]) -> T:
@@ -201,7 +202,7 @@ def _again_if_damaged(attempt: Callable[[], T]) -> T:
         return attempt()
 
 
-def _reach(derived: Derived, goal: Watermarks) -> None:
+def _reach(derived: Derived, goal: Watermarks) -> Watermarks:
     progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
     failures = FailureWatch(derived)
     while derived.is_stale() or not derived.includes(goal):
@@ -210,7 +211,7 @@ def _reach(derived: Derived, goal: Watermarks) -> None:
                 assembler.assemble(FactReader(derived.store).watermarks())
                 assembler.tidy(idle=True, grace_s=0)
                 assembler.drop_unused_tables()
-            return
+            return goal
         except Timeout:
             failures.check()
             if (live := derived.segments.live()) != progress:
@@ -220,4 +221,5 @@ def _reach(derived: Derived, goal: Watermarks) -> None:
                     "the newest facts are left out: the process that assembles them is stuck, "
                     "and its log may say why"
                 )
-                return
+                return {}
+    return goal

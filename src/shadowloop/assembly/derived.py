@@ -2,13 +2,14 @@
 
 import copy
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
+from duckdb import DuckDBPyConnection
 
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.config import Config
@@ -20,6 +21,8 @@ from shadowloop.store.locks import Lock
 from shadowloop.store.segments import Segments, last_revision
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
 
@@ -59,8 +62,8 @@ class Derived:
     def includes(self, goal: Watermarks) -> bool:
         return _includes(self.segments.state(), goal)
 
-    def goal_unless_current(self) -> Watermarks | None:
-        """The store's watermarks, or None where the tables surely have them and are not stale.
+    def goal(self) -> tuple[Watermarks, bool]:
+        """The store's watermarks, and whether the tables surely have them and are not stale.
 
         Every query asks this, so it lists the facts once and the tables once.
         """
@@ -68,9 +71,9 @@ class Derived:
         goal, state = reader.watermarks(), self.segments.state()
         is_whole = not state or reader.missing_as_listed(state["watermarks"]) == state["missing"]
         if not (is_whole and _includes(state, goal)):
-            return goal
+            return goal, False
         self.warn_of(state.get("missing", ()))
-        return None
+        return goal, True
 
     def warn_of(self, gaps: Collection[str]) -> None:
         """Once in a process."""
@@ -94,6 +97,12 @@ class Derived:
         epoch = state.get("built_ns"), state.get("agents_revision")
         return Progress(epoch, (state.get("recordings"), epoch), (last, epoch), last_revision(last))
 
+    def read(
+        self, query: Callable[[DuckDBPyConnection], T], tables: Collection[str], reached: Watermarks
+    ) -> T:
+        """Raises `DamagedTables` where a rebuild has taken them back from what they `reached`."""
+        return self.segments.read(query, tables, lambda state: not _is_behind(state, reached))
+
     def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
         rows = self.segments.look_up("index", "trace_id", trace_ids)
         return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
@@ -107,9 +116,12 @@ def missing_note(gap: str) -> str:
 
 
 def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
+    return not _is_behind(state, goal) and not state.get("owed")
+
+
+def _is_behind(state: Mapping[str, Any], goal: Watermarks) -> bool:
     done = state.get("watermarks", {})
-    is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
-    return not is_behind and not state.get("owed")
+    return any(done.get(writer, 0) < commit for writer, commit in goal.items())
 
 
 def encode_places(places: Collection[Place]) -> str:

@@ -58,7 +58,7 @@ _UNREADABLE = (FileNotFoundError, DamageError, duckdb.IOException, pa.ArrowInval
 
 
 class DamagedTables(StoreError):
-    """They have been marked, and the next assembly builds them anew."""
+    """They are being built anew, or have been marked so that the next assembly does so."""
 
 
 class Segments:
@@ -102,27 +102,36 @@ class Segments:
     def newest(self) -> tuple[int, dict[str, Any]]:
         """The last segment's number, and the `state`."""
 
-        def attempt(live: list[ranges.Range]) -> tuple[int, dict[str, Any]]:
-            *due, following = [1, *(each.last + 1 for each in live)]
-            if not live or [each.first for each in live] != due:
-                return following - 1, {}
-            return following - 1, _state_in(self._shelf, live[-1])
-
         try:
-            return self._retrying(attempt)
+            return self._retrying(self._newest_of)
         except DamagedTables:
             return 0, {}
 
+    def _newest_of(self, live: list[ranges.Range]) -> tuple[int, dict[str, Any]]:
+        *due, following = [1, *(each.last + 1 for each in live)]
+        if not live or [each.first for each in live] != due:
+            return following - 1, {}
+        return following - 1, _state_in(self._shelf, live[-1])
+
     def read(
-        self, query: Callable[[duckdb.DuckDBPyConnection], T], tables: Collection[str] = ()
+        self,
+        query: Callable[[duckdb.DuckDBPyConnection], T],
+        tables: Collection[str] = (),
+        is_enough: Callable[[Mapping[str, Any]], bool] | None = None,
     ) -> T:
         """Run `query` on a connection whose schema `stored` has each table's current rows.
 
         Each table takes time to open, so a query that is run often names its `tables`.
+        `is_enough` is given the `state` of the very segments that would be read.
         """
 
         def attempt(live: list[ranges.Range]) -> T:
-            with self._connect(self._fetch(live), tables or self._schemas) as connection:
+            segments = self._fetch(live)
+            if is_enough and not is_enough(self._newest_of(live)[1]):
+                raise DamagedTables(
+                    f"the tables of {self._shelf.place} are being rebuilt, so try again"
+                )
+            with self._connect(segments, tables or self._schemas) as connection:
                 return query(connection)
 
         return self._retrying(attempt)

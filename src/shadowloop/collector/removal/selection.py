@@ -77,9 +77,9 @@ def _read(
 ) -> T:
     goal = FactReader(derived.store).watermarks()
 
-    def read() -> T:
+    def read(reached: Watermarks) -> T:
         if not derived.includes(goal):
             raise StoreError("the newest facts are not assembled, so what must go is not known yet")
-        return derived.segments.read(lambda connection: choose(connection, goal), tables)
+        return derived.read(lambda connection: choose(connection, goal), tables, reached)
 
     return when_current(derived, read)
