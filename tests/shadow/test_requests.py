@@ -272,6 +272,17 @@ def test_a_refused_parameter_is_named_and_dropping_it_mends_the_candidate(
         assert "reasoning" not in request
 
 
+def test_no_limit_on_a_reply_does_not_become_the_least_that_responses_allows(
+    recording, models, mirror
+):
+    chat = sl.model(models.openai().chat.completions.create)
+    hello = [{"role": "user", "content": "hi"}]
+    record(recording, lambda: chat(model="m", messages=hello, max_tokens=-1))
+
+    [request] = mirror('api = "responses"')
+    assert not request.keys() & {"max_tokens", "max_output_tokens"}
+
+
 def test_a_responses_request_comes_back_in_its_own_words(recording, models, mirror):
     respond = sl.model(models.openai().responses.create)
     tool = {"type": "function", "name": "now"}

@@ -26,8 +26,8 @@ def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
         tools = [_flat(fields(tool), "function") for tool in items(allowed.get("tools"))]
         body["tool_choice"] = allowed | {"tools": tools}
     for name in ("max_tokens", "max_completion_tokens"):
-        if name in body:
-            body["max_output_tokens"] = max(count(body.pop(name)) or 0, _FEWEST_OUTPUT_TOKENS)
+        if longest := count(body.pop(name, None)):  # some servers take 0 or -1 for no limit
+            body["max_output_tokens"] = max(longest, _FEWEST_OUTPUT_TOKENS)
     if "reasoning_effort" in body:
         body["reasoning"] = {"effort": body.pop("reasoning_effort")}
     if "response_format" in body:
