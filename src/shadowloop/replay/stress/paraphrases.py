@@ -114,6 +114,7 @@ def _kept(shelf: Shelf, note: str) -> str | None:
 
 def _keep(shelf: Shelf, note: str, paraphrase: str) -> None:
     try:
-        write_note(shelf, note, orjson.dumps(paraphrase))
+        with shelf.lock("paraphrases"):  # another agent's replay may write the same one
+            write_note(shelf, note, orjson.dumps(paraphrase))
     except OSError as error:
         raise StoreError(f"cannot write {shelf.place}/{note}: {error.strerror}") from None
