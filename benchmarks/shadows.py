@@ -1,7 +1,6 @@
 """Shadow calls a second to a model that takes a second, against what `concurrency` allows."""
 
 import itertools
-import signal
 import statistics
 import subprocess
 import tempfile
@@ -79,7 +78,7 @@ def _shadowing(
         try:
             yield
         finally:
-            command.send_signal(signal.SIGINT)
+            command.terminate()  # a background job ignores SIGINT
 
 
 def _steady_rate(arrivals: list[float], limit: int) -> tuple[float, float]:
