@@ -195,10 +195,10 @@ def test_a_log_past_a_limit_is_counted_or_refused_and_an_ordinary_one_is_no_faul
     with FactWriter(workspace.store) as writer:
         writer.commit(facts_of(batch, b"request", Masker(Privacy())))
 
-    assert [note.partition(" left out: ")[2] for note in workspace.report()["notes"]] == [
-        "the trace has reached the limit of 1 logs",
-        "the log is malformed",
-        "the log is too large: it is over 2 MiB",
+    assert workspace.report()["notes"] == [
+        "2 logs left out: the trace has reached the limit of 1 logs",
+        "1 log left out: the log is malformed",
+        "1 log left out: the log is too large: it is over 2 MiB",
     ]
     file = workspace.folder / "logs.json"
     file.write_text(json.dumps(logs(ordinary, event)))

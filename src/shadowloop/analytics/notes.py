@@ -107,4 +107,4 @@ def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
         elif row["reason"] in (CROWDED_AGENTS, CROWDED_CONVERSATION):
             yield f"{counted(row['spans'], 'run')} shown {row['reason']}"
         else:
-            yield f"{counted(row['spans'], 'span')} left out: {row['reason']}"
+            yield f"{counted(row['spans'], row['kind'])} left out: {row['reason']}"

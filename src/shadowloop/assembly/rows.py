@@ -170,7 +170,7 @@ class Rows:
 
     def add_notice(self, notice: Started | Rejection | Charge) -> None:
         if isinstance(notice, Rejection):
-            self.add("rejections", reason=notice.reason, spans=notice.spans)
+            self.add("rejections", reason=notice.reason, spans=notice.spans, kind=notice.kind)
         elif isinstance(notice, Charge):
             columns = notice.model_dump(exclude={"removal"}, exclude_none=True)
             self.add("judge_charges" if notice.subject else "charges", **columns)

@@ -82,7 +82,7 @@ SCHEMAS = {
     "responses": _table(response_id=_TEXT, previous_id=_TEXT, conversation=_TEXT, trace_id=_TEXT),
     "starts": _table(started_at=_TIME, candidates=_TEXTS, occasion=_TEXT),
     "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
-    "rejections": _table(reason=_TEXT, spans=_INT),
+    "rejections": _table(reason=_TEXT, spans=_INT, kind=_TEXT),
     "agents": _table(agent=_TEXT, reference=_TEXT),
     # What erasure and retention go by: a row for each trace, as `subjects.py` describes it.
     "traces": _table(

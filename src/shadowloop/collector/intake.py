@@ -28,7 +28,9 @@ def facts_of(batch: SpanBatch, body: bytes, masker: Masker) -> list[Fact]:
         counted["other reasons"] = faults.total() - counted.total()
         request_id = derive_id(body)  # so that a retried request is counted once
         for reason, spans in (+counted).items():
-            rejection = Rejection(request=request_id, reason=masker.text(reason), spans=spans)
+            rejection = Rejection(
+                request=request_id, reason=masker.text(reason), spans=spans, kind=batch.kind
+            )
             facts.append(rejection.as_fact())
     return facts
 

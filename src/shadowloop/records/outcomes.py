@@ -166,11 +166,12 @@ DEAD_LETTER_REASON = "dead letter"
 
 
 class Rejection(_Stored):
-    """Spans that were refused from an otherwise good request. `request` is its digest."""
+    """Spans, or logs, that were refused from an otherwise good request. `request` is its digest."""
 
     request: str
     reason: str
     spans: int
+    kind: Kind = "span"
 
     def as_fact(self) -> Fact:
         return self._lone_fact("rejection", 0)

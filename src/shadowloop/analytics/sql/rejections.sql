@@ -1,4 +1,4 @@
-SELECT reason, sum(spans)::BIGINT AS spans
+SELECT reason, coalesce(kind, 'span') AS kind, sum(spans)::BIGINT AS spans
 FROM stored.rejections
-GROUP BY reason
-ORDER BY spans DESC, reason
+GROUP BY ALL
+ORDER BY spans DESC, reason, kind
