@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from opentelemetry import trace
 
 from shadowloop.shadow.confinement.confined import why_unavailable
 from tests.support.model_server import ModelServer
@@ -67,6 +68,14 @@ def _no_settings_from_outside(monkeypatch, tmp_path):
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_global_provider_left():
+    """It can be set only once, and would then take the frameworks' own spans in later tests."""
+    before = trace.get_tracer_provider()
+    yield
+    assert trace.get_tracer_provider() is before, "give configure a tracer_provider, or a process"
 
 
 @pytest.fixture

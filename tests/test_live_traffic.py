@@ -2,6 +2,8 @@
 
 import json
 import sqlite3
+import subprocess
+import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -194,9 +196,7 @@ def test_a_fastapi_chat_service_gives_whole_runs_joined_into_conversations(
         assert workspace.rows("FROM comparisons") == []
 
 
-def test_the_readmes_agent_and_configuration_work_as_written(
-    workspace, models, monkeypatch, capsys
-):
+def test_the_readmes_agent_and_configuration_work_as_written(workspace, models, monkeypatch):
     def block(language):
         readme = (Path(__file__).parents[1] / "README.md").read_text()
         return readme.split(f"```{language}\n")[1].split("```")[0]
@@ -212,12 +212,11 @@ def test_the_readmes_agent_and_configuration_work_as_written(
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
         monkeypatch.setenv("OPENAI_BASE_URL", models.url)
         monkeypatch.setenv("OPENAI_API_KEY", "none")
-        exec(block("python"), {})
-        assert sl.flush()
+        printed = subprocess.check_output([sys.executable, "-c", block("python")], text=True)
         eventually(
             lambda: (
                 workspace.rows("SELECT candidate, kind FROM comparisons") == [("mini", "same")] * 2
             )
         )
 
-    assert capsys.readouterr().out == "It has shipped.\n"
+    assert printed == "It has shipped.\n"

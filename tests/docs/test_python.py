@@ -154,11 +154,12 @@ def test_an_example_runs(example, recording, models, broker, monkeypatch, reques
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     monkeypatch.setenv("SHADOW_TOKEN", "0123456789abcdef")
     text = example.text.replace("kafka-1:9092,kafka-2:9092", broker)
+    here = {"tracer_provider": recording.provider}
     if text == example.text:
-        here = {"tracer_provider": recording.provider, "exporter": recording.exporter}
-        monkeypatch.setattr(sl, "configure", partial(sl.configure, **here))
+        here["exporter"] = recording.exporter
     else:
         request.addfinalizer(recording.configure)  # which closes the producer
+    monkeypatch.setattr(sl, "configure", partial(sl.configure, **here))
     make = service if "connect(" in text else READERS_CODE.get(example.page, plain)
     names = {"sl": sl, **make(models)}
 
