@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from benchmarks.figures import HEADING, Figure
+from benchmarks.figures import HEADING
 from tests.support.playback import read_transcripts
 
 # Each is a module whose `measure` takes the transcripts and yields figures.
@@ -42,10 +42,7 @@ def main() -> None:
         part = importlib.import_module(f"benchmarks.{parts[name]}")
         print(f"{name}: {part.__doc__.splitlines()[0]}", flush=True)
         options = {"minutes": arguments.soak_minutes} if name == "soak" else {}
-        figures = part.measure(transcripts, **options)
-        if isinstance(figures, dict):
-            figures = [Figure(*each) for each in figures.items()]
-        for figure in figures:
+        for figure in part.measure(transcripts, **options):
             print(figure, flush=True)
             verdicts.append(figure.is_met)
     print(f"{verdicts.count(True)} met, {verdicts.count(False)} missed")

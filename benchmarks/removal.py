@@ -36,6 +36,10 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
                 commit(writer, facts, days_ago=0 if number < len(bodies) / 5 else -2)
                 writer.compact()
 
+        def rebuilt() -> int:
+            catch_up(derived)
+            return len(copies)
+
         def expired() -> int:
             tomorrow, tally = datetime.now(UTC) + timedelta(days=1), Tally()
             with removing(derived) as remover:
@@ -45,7 +49,7 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
         one = [f"conversation-{len(copies) // 2}"]
         yield Figure("spans", spans)
         yield Figure("runs", len(copies))
-        yield from _timed("rebuild", lambda: catch_up(derived) or len(copies))
+        yield from _timed("rebuild", rebuilt)
         yield from _timed("erase", lambda: erase(derived, conversations=one).runs)
         yield from _timed("expire", expired)
 

@@ -1,11 +1,11 @@
-"""Each part of `python -m benchmarks` still runs, on a tiny input. No time is judged here."""
+"""The parts of `python -m benchmarks` that need no peer or service, on a tiny input, untimed."""
 
 import dataclasses
 import math
 
 import pytest
 
-from benchmarks import ingest, latency, scaling, shadows, soak
+from benchmarks import ingest, latency, removal, scaling, shadows, soak
 from benchmarks.figures import Figure
 from benchmarks.traffic import Traffic
 from shadowloop.collector.importer import import_files
@@ -60,6 +60,11 @@ def test_latency_follows_each_probe(monkeypatch):
 def test_the_soak_finds_the_servers_memory():
     figures = measured(soak.under_load(Traffic(TRANSCRIPTS), "support", 20, minutes=0.001))
     assert figures["peak, MB"] > 50
+
+
+def test_removal_erases_one_run_and_expires_the_rest():
+    figures = measured(removal.measure(TRANSCRIPTS))
+    assert [figures[f"{each}, runs"] for each in ("rebuild", "erase", "expire")] == [12, 1, 11]
 
 
 def test_shadows_never_pass_their_limit(monkeypatch):
