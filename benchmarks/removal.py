@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
+from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.clock import Period
@@ -38,7 +39,7 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
 
         def rebuilt() -> int:
             catch_up(derived)
-            return len(copies)
+            return select(derived, "SELECT run_id FROM runs").num_rows
 
         def expired() -> int:
             tomorrow, tally = datetime.now(UTC) + timedelta(days=1), Tally()
