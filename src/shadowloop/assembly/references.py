@@ -67,5 +67,5 @@ class References:
         replaced = [] if self._revision is None else [self._revision]
         self._revision = rows.revision
         for agent in self._first:
-            rows.add("agents", agent=agent, reference=self.of(agent))
+            rows.add("agents", agent=agent, reference=self.of(agent), live_versions=[])
         return replaced
