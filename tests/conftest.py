@@ -8,11 +8,13 @@ from hypothesis import HealthCheck, settings
 from opentelemetry import trace
 
 from shadowloop.shadow.confinement.confined import why_unavailable
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, Raw
 from tests.support.recording import Recording
 from tests.support.run_mode import RunMode
 from tests.support.scheduling import ByFileAndCluster
 from tests.support.workspace import Workspace
+
+SLOW_TIERS = [Path(__file__).with_name(name) for name in ("integration", "cluster")]
 
 settings.register_profile(
     "seeded",
@@ -33,6 +35,13 @@ def pytest_configure(config):
         hook = config.pluginmanager.rewrite_hook
         hook._must_rewrite.discard("shadowloop")
         hook._marked_for_rewrite_cache.clear()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leave out the slow tiers when the command line names no file or folder."""
+    if config.args_source != pytest.Config.ArgsSource.ARGS and collection_path in SLOW_TIERS:
+        return True
+    return None
 
 
 def pytest_xdist_make_scheduler(config, log):
@@ -92,6 +101,14 @@ def recording(workspace):
 @pytest.fixture
 def models():
     with ModelServer() as server:
+        yield server
+
+
+@pytest.fixture
+def hook():
+    """An HTTP server that takes any JSON, and keeps it in `requests`."""
+    with ModelServer() as server:
+        server.answer = lambda body: Raw(200, b"ok")
         yield server
 
 
