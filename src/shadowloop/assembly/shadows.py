@@ -30,7 +30,8 @@ def standing_outcomes(run: Run, outcomes: Iterable[Outcome]) -> dict[tuple[str, 
     """The one outcome that counts for each candidate, definition and step of a run."""
     standing: dict[tuple[str, str, str], Outcome] = {}
     ranked = sorted(
-        outcomes, key=lambda each: (_PRECEDENCE[each.result], each.started_ns, each.worker)
+        outcomes,
+        key=lambda each: (_PRECEDENCE[each.result], each.is_deferred, each.started_ns, each.worker),
     )
     has_content = {step.step_id for step in run.steps if step.decision and step.turn is not None}
     for outcome in ranked:

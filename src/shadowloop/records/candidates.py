@@ -24,6 +24,7 @@ _KEYS = {
     "url": {"api_key_env"} | _FOR_AGENTS,
 }
 _DECIDING = set(_KEYS).union(*_KEYS.values()) - {"api_key_env", "retries", "unconfined"}
+_OF_THE_ENDPOINT = {"base_url", "api", "api_key_env", "concurrency", "timeout_s", "retries"}
 
 
 class Candidate(SampleKeys, EndpointKeys):
@@ -79,6 +80,18 @@ class Candidate(SampleKeys, EndpointKeys):
     @property
     def mode(self) -> Mode:
         return "step" if self.model else "run"
+
+    @property
+    def default_control(self) -> "Candidate | None":
+        """Each step's recorded model, asked at this candidate's endpoint. Run mode has none."""
+        if self.mode == "run":
+            return None
+        return Candidate(
+            model=AS_RECORDED,
+            # Other dropped parameters are those that the candidate's model refuses.
+            drop_parameters=("store",) if "store" in self.drop_parameters else (),
+            **self.model_dump(include=_OF_THE_ENDPOINT),
+        )
 
     @property
     def definition(self) -> str:

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import orjson
-from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasPath,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.assertions import Assertions
@@ -19,7 +26,7 @@ from shadowloop.records.errors import InputError
 from shadowloop.records.formats.values import fields
 from shadowloop.records.gate_limits import GateLimits
 from shadowloop.records.ids import derive_id
-from shadowloop.records.judges import Judge
+from shadowloop.records.judges import DEFAULT_JUDGE_DEFINITION, Judge
 from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.patterns import check_pattern
 from shadowloop.records.prices import Price
@@ -67,6 +74,33 @@ class Agent(Table):
     failure_cost_usd: float | None = Field(default=None, ge=0)
 
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)
+    is_control_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("control"))
+    is_judge_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("judge"))
+
+    def control_for(self, name: str) -> Candidate | None:
+        """Return a candidate's control: the one configured for its mode, or else the default."""
+        candidate = self.candidates.get(name)
+        if candidate is None:
+            return None
+        configured = next((each for each in self.control if each.mode == candidate.mode), None)
+        return configured or (None if self.is_control_off else candidate.default_control)
+
+    @property
+    def judge_definition(self) -> str | None:
+        """The `definition` of the reply verdicts that count, or None where the judge is off."""
+        if self.judge:
+            return self.judge.definition
+        return None if self.is_judge_off else DEFAULT_JUDGE_DEFINITION
+
+    @field_validator("is_control_off", "is_judge_off", mode="before")
+    @classmethod
+    def _is_written_false(cls, value: object) -> bool:
+        return any(each is False for each in (value if isinstance(value, list) else [value]))
+
+    @field_validator("judge", mode="before")
+    @classmethod
+    def _true_or_false_configures_none(cls, judge: object) -> object:
+        return None if isinstance(judge, bool) else judge
 
     @field_validator("breaker", mode="before")
     @classmethod
@@ -202,7 +236,7 @@ def _judging(agent: Agent) -> dict[str, Any]:
         **agent.model_dump(mode="json", exclude=_NOT_JUDGING),
         "assertions": assertions.model_dump(mode="json", exclude={"judged"}),
         "code": [each.code for each in code if each],
-        "judges": [each.definition if each else None for each in (agent.judge, assertions.judged)],
+        "judges": [agent.judge_definition, assertions.judged and assertions.judged.definition],
     }
 
 

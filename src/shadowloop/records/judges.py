@@ -3,6 +3,7 @@
 from abc import abstractmethod
 
 from shadowloop.records.endpoints import AskedModel
+from shadowloop.records.ids import derive_id
 
 # Part of the reply judge's definition: rewording it sets all stored verdicts aside.
 _TASK = """\
@@ -19,6 +20,9 @@ out. Do not consider which is better. Their order is random, so call them "one" 
 
 Answer with a JSON object and nothing else. It has "reason", which is one sentence, and then \
 "verdict", which is "same" or "different"."""
+
+# Default judges share one definition, so that adding a candidate sets no verdict aside.
+DEFAULT_JUDGE_DEFINITION = derive_id("the default judge", _TASK)
 
 
 class JudgeModel(AskedModel):

@@ -17,6 +17,14 @@ Occasion = Literal["alone", "joined", "took_over"]
 NO_PROMPT = "no content was captured"
 NO_REPLY = "the reference's reply was not captured"
 
+# How the reason starts where a step was skipped through no fault of the candidate: an outage, a
+# rate limit, a refused key. The step is taken up again later.
+UNAVAILABLE = "the provider is unavailable"
+# How the reason starts where a control or a default judge cannot be had at its endpoint.
+NOT_SERVED = "the endpoint does not serve the reference's model"
+
+Preference = Literal["reference", "candidate", "equal", "unsure"]
+
 _UNSETTLED = {"untrusted": 1, "failed": 2, "over_budget": 3}  # a judge's results, best first
 
 
@@ -58,6 +66,13 @@ class Outcome(_Stored):
     charged_usd: float = 0.0
     masked: bool = False
     play: Play | None = None
+    redraws: tuple["Outcome", ...] = ()
+    """Further independent answers to the same step or turn.
+
+    The outer `charged_usd` is the total of all draws. `cost_usd` and the times are the first's.
+    """
+    payer: str | None = None
+    """For a default control, the candidate whose budget paid."""
 
     @property
     def mode(self) -> Mode:
@@ -70,6 +85,12 @@ class Outcome(_Stored):
     @property
     def is_judged(self) -> bool:
         return self.result in ("answered", "failed")
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the step is asked again later, when there is budget and the provider is up."""
+        is_unavailable = self.result == "skipped" and (self.reason or "").startswith(UNAVAILABLE)
+        return is_unavailable or self.result == "over_budget"
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
         """The fact joins the mirrored run's trace, and is assembled with it."""
@@ -90,6 +111,8 @@ class Verdict(_Stored):
     reason: str
     started_ns: int
     charged_usd: float = 0.0
+    payer: str | None = None
+    """For a default judge, the candidate whose budget paid."""
 
     @property
     def is_settled(self) -> bool:
@@ -116,6 +139,8 @@ class ReplyVerdict(Verdict):
 
     replies: tuple[str, ...]
     result: Literal["same", "different", "failed", "over_budget"]
+    preference: Preference | None = None
+    """The answer to a question about which side is better. `result` is then "different"."""
 
     @property
     def differs(self) -> bool | None:
