@@ -11,7 +11,8 @@ from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, comparable, compare
 
 def same(theirs, ours, agent):
     one, other = (comparable("refund", json.dumps(each), agent) for each in (theirs, ours))
-    return compare([one], [other], agent).kind == "same"
+    difference = compare([one], [other], agent)
+    return difference.kind == "same" and not difference.arguments
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ def holds_mask(text: str) -> bool:
 
 def holds_shared_mask(text: str) -> bool:
     """One that was made without a key, and so is the same for every value of its kind."""
-    return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in MASK.findall(text))
+    masks = MASK.findall(text) if "masked" in text else ()
+    return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in masks)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,11 @@ _DECODER = json.JSONDecoder(parse_float=_number, strict=False)
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
 
 
+def parse_json(text: str) -> Any:
+    """Return the value of JSON text, in which 5.0 reads as 5."""
+    return _DECODER.decode(text)
+
+
 def canonical_arguments(
     tool: str, arguments: str, ignore: Sequence[str] = (), unordered: Sequence[str] = ()
 ) -> str:
@@ -26,7 +31,7 @@ def canonical_arguments(
     Text that is not JSON stands for itself.
     """
     try:
-        value = _DECODER.decode(arguments.strip() or "{}")
+        value = parse_json(arguments.strip() or "{}")
         if ignore or unordered:
             value = _shape(value, tool, ignore, unordered)
         return _ENCODER.encode(value)

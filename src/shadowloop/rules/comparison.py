@@ -2,20 +2,26 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import Literal, NamedTuple
 
 from shadowloop.records.config import Agent
+from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.rules.arguments import canonical_arguments
-from shadowloop.rules.matching import MOST_LOOSE_PAIRS, unpaired
+from shadowloop.rules.fields import ArgumentDifference as ArgumentDifference
+from shadowloop.rules.fields import FieldComparer
+from shadowloop.rules.fields import choice_arguments as choice_arguments
+from shadowloop.rules.matching import MOST_LOOSE_PAIRS, maximum_matching
 from shadowloop.rules.tolerances import is_close
 
 Kind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
 
 ANY_ARGUMENTS = '"(any)"'  # of an operator's action that was noted without them
 _EXACT = Agent()
+_MOST_ALIKE_PAIRS = 400  # Past this, the differing calls of a tool are paired in sorted order.
 
 
 class Call(NamedTuple):
@@ -27,12 +33,17 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Difference:
-    """`missed` is what only the reference did, and `extra` what only the candidate did."""
+    """How the candidate's calls differ from the reference's."""
 
     kind: Kind
+    """The kind "same" means that nothing differs firmly. `arguments` may still hold unknowns."""
     tools: tuple[str, ...]
     missed: tuple[Call, ...]
+    """The calls that only the reference made."""
     extra: tuple[Call, ...]
+    """The calls that only the candidate made."""
+    arguments: tuple[ArgumentDifference, ...] = ()
+    """Each different or unknown argument of the calls that were paired."""
 
     @property
     def differing_tools(self) -> tuple[str, ...]:
@@ -65,20 +76,114 @@ def is_same_call(reference: Call, candidate: Call, agent: Agent) -> bool:
 
 
 def compare(
-    reference: Sequence[Call], candidate: Sequence[Call] | None, agent: Agent = _EXACT
+    reference: Sequence[Call],
+    candidate: Sequence[Call] | None,
+    agent: Agent = _EXACT,
+    choices: Collection[str] = (),
 ) -> Difference:
-    """Compare two multisets of calls. None is a candidate that gave no answer."""
-    theirs, ours = Counter(reference), Counter(candidate or ())
-    missed, extra = sorted((theirs - ours).elements()), sorted((ours - theirs).elements())
-    if missed and extra and theirs.total() * ours.total() <= MOST_LOOSE_PAIRS:
-        fits = partial(is_same_call, agent=agent)
-        missed, extra = unpaired(sorted(reference), sorted(candidate or ()), fits)
-    return Difference(
-        kind=_kind(reference, candidate) if missed or extra or candidate is None else "same",
-        tools=tuple(sorted({call.tool for call in theirs + ours})),
-        missed=tuple(missed),
-        extra=tuple(extra),
-    )
+    """Compare two multisets of calls.
+
+    Args:
+        candidate: None for a candidate that gave no answer.
+        choices: The `tool.argument` paths that are never prose, from `choice_arguments`.
+    """
+    tools = tuple(sorted({call.tool for call in (*reference, *(candidate or ()))}))
+    missed, extra = sorted(reference), sorted(candidate or ())
+    if missed == extra:
+        pairs, missed, extra = [(call, call) for call in missed], [], []
+    else:
+        pairs, missed, extra = _pair_same(missed, extra, agent)
+    arguments = [
+        found
+        for theirs, ours in pairs
+        if holds_shared_mask(theirs.arguments)
+        for found in argument_differences(theirs, ours, agent, choices)
+    ]
+    for tool in sorted({call.tool for call in missed} & {call.tool for call in extra}):
+        sides = ([call for call in side if call.tool == tool] for side in (missed, extra))
+        for theirs, ours, found in _pair_alike(*sides, agent=agent, choices=choices):
+            arguments += found
+            if not any(each.differs for each in found):
+                missed.remove(theirs)
+                extra.remove(ours)
+    kind = _kind(reference, candidate) if missed or extra or candidate is None else "same"
+    return Difference(kind, tools, tuple(missed), tuple(extra), tuple(arguments))
+
+
+def argument_differences(
+    reference: Call, candidate: Call, agent: Agent, choices: Collection[str] = ()
+) -> list[ArgumentDifference]:
+    """Return the arguments of two calls of one tool that are different or unknown."""
+    texts = reference.arguments, candidate.arguments
+    if ANY_ARGUMENTS in texts:
+        return []
+    try:
+        theirs, ours = map(json.loads, texts)
+        comparator = agent.loaded_comparator
+        if comparator and theirs != ours and comparator.is_same(reference.tool, theirs, ours):
+            return []
+        if isinstance(theirs, dict) and isinstance(ours, dict):
+            return list(FieldComparer(reference.tool, agent, choices).differences(theirs, ours))
+    except (ValueError, RecursionError):
+        pass
+    # Garbled and unrecorded arguments have no fields, so they are compared whole.
+    if reference == candidate:
+        return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] * (
+            holds_shared_mask(reference.arguments)
+        )
+    if is_same_call(reference, candidate, agent):
+        return []
+    return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
+
+
+def _pair_same(
+    theirs: list[Call], ours: list[Call], agent: Agent
+) -> tuple[list[tuple[Call, Call]], list[Call], list[Call]]:
+    """Return the pairs of calls that are the same, and each side's other calls."""
+    if len(theirs) * len(ours) <= MOST_LOOSE_PAIRS:
+        places = _matching(theirs, ours, partial(is_same_call, agent=agent))
+        pairs = [(theirs[one], ours[other]) for one, other in places]
+    else:
+        pairs = [(call, call) for call in (Counter(theirs) & Counter(ours)).elements()]
+    missed = Counter(theirs) - Counter(call for call, _ in pairs)
+    extra = Counter(ours) - Counter(call for _, call in pairs)
+    return pairs, list(missed.elements()), list(extra.elements())
+
+
+def _pair_alike(
+    theirs: list[Call], ours: list[Call], *, agent: Agent, choices: Collection[str]
+) -> Iterator[tuple[Call, Call, list[ArgumentDifference]]]:
+    """Pair calls of one tool: first those with no firm difference, then the most alike."""
+    differences = cache(partial(argument_differences, agent=agent, choices=choices))
+
+    def distance(one: Call, other: Call) -> tuple[int, int]:
+        found = differences(one, other)
+        return sum(bool(each.differs) for each in found), len(found)
+
+    def rank(pair: tuple[int, int]) -> tuple[object, ...]:
+        calls = theirs[pair[0]], ours[pair[1]]
+        return distance(*calls), sorted(calls)
+
+    if len(theirs) * len(ours) > _MOST_ALIKE_PAIRS:
+        ranked = [(place, place) for place in range(min(len(theirs), len(ours)))]
+    else:
+        ranked = sorted(product(range(len(theirs)), range(len(ours))), key=rank)
+        ranked[:0] = _matching(theirs, ours, lambda one, other: not distance(one, other)[0])
+    free_theirs, free_ours = set(range(len(theirs))), set(range(len(ours)))
+    for one, other in ranked:
+        if one in free_theirs and other in free_ours:
+            free_theirs.remove(one)
+            free_ours.remove(other)
+            yield theirs[one], ours[other], differences(theirs[one], ours[other])
+
+
+def _matching(
+    theirs: list[Call], ours: list[Call], fits: Callable[[Call, Call], bool]
+) -> list[tuple[int, int]]:
+    """Return the places of as many pairs as can be made, whichever side is the reference."""
+    if theirs <= ours:
+        return [(one, other) for other, one in maximum_matching(theirs, ours, fits).items()]
+    return list(maximum_matching(ours, theirs, lambda other, one: fits(one, other)).items())
 
 
 def _kind(reference: Sequence[Call], candidate: Sequence[Call] | None) -> Kind:

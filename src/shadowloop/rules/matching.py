@@ -11,9 +11,22 @@ MOST_LOOSE_PAIRS = 40_000  # past this, trying each item with every other takes 
 def unpaired(
     theirs: Sequence[T], ours: Sequence[T], fits: Callable[[T, T], bool]
 ) -> tuple[list[T], list[T]]:
-    """Pair as many as can be, and give each side's rest. Equal items pair up first."""
+    """Pair as many items as can be, and return each side's rest."""
+    partners = maximum_matching(theirs, ours, fits)
+    paired = set(partners.values())
+    missed = [one for place, one in enumerate(theirs) if place not in paired]
+    return missed, [other for index, other in enumerate(ours) if index not in partners]
+
+
+def maximum_matching(
+    theirs: Sequence[T], ours: Sequence[T], fits: Callable[[T, T], bool]
+) -> dict[int, int]:
+    """Return as many pairs as can be made, from a place in `ours` to one in `theirs`.
+
+    Equal items pair up first.
+    """
     fitting = [[index for index, other in enumerate(ours) if fits(one, other)] for one in theirs]
-    partners: dict[int, int] = {}  # a place in `ours` to one in `theirs`
+    partners: dict[int, int] = {}
     for place, one in enumerate(theirs):
         equal = [each for each in fitting[place] if each not in partners and ours[each] == one]
         if equal:
@@ -29,7 +42,6 @@ def unpaired(
                     return True
         return False
 
-    paired = set(partners.values())
-    left = [place for place in range(len(theirs)) if place not in paired]
-    missed = [theirs[place] for place in left if not pair(place, set())]
-    return missed, [other for index, other in enumerate(ours) if index not in partners]
+    for place in sorted(set(range(len(theirs))).difference(partners.values())):
+        pair(place, set())
+    return partners

@@ -1,0 +1,73 @@
+"""Compare two replies without a model: they are the same, different or unknown."""
+
+import json
+import re
+from typing import Any
+
+from shadowloop.records.config import Agent
+from shadowloop.rules.arguments import parse_json
+from shadowloop.rules.fields import ABSENT, FieldComparer
+from shadowloop.rules.prose import (
+    SAME,
+    UNKNOWN,
+    TextComparison,
+    compare_prose,
+    is_refusal,
+    normalize_prose,
+)
+
+__all__ = ["TextComparison", "compare_texts", "is_refusal", "normalize"]
+
+_FIELDS = FieldComparer("reply", Agent())
+_FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
+_EMPTY_VALUES = ("", "null", "[]", "{}", ABSENT)
+
+
+def normalize(text: str) -> str:
+    """Return the form in which two texts are equal exactly when they are the same."""
+    value = _structure(text)
+    return normalize_prose(text) if value is None else json.dumps(value, sort_keys=True)
+
+
+def compare_texts(reference: str, candidate: str) -> TextComparison:
+    """Compare two replies: JSON field by field, and anything else as prose."""
+    if reference == candidate or normalize(reference) == normalize(candidate):
+        return SAME
+    theirs, ours = (_structure(_unfenced(text)) for text in (reference, candidate))
+    if theirs is not None and ours is not None:
+        return _compare_fields(theirs, ours)
+    if theirs is None and ours is None:
+        return compare_prose(reference, candidate)
+    prose = reference if theirs is None else candidate
+    reason = "refusal" if is_refusal(prose) else "format" if prose.strip() else "empty"
+    return TextComparison(True, reason)
+
+
+def _compare_fields(theirs: Any, ours: Any) -> TextComparison:
+    try:
+        found = list(_FIELDS.differences(theirs, ours))
+    except RecursionError:
+        return UNKNOWN
+    # A tool's note may be optional, but a reply that lacks a field has lost part of its answer.
+    firm = [
+        each
+        for each in found
+        if each.differs or (each.reference in _EMPTY_VALUES) != (each.candidate in _EMPTY_VALUES)
+    ]
+    direction = sum({each.direction for each in firm})
+    return TextComparison(True, "field", direction) if firm else UNKNOWN
+
+
+def _structure(text: str) -> Any:
+    """Return the JSON object or array that `text` is, or None."""
+    text = text.strip()
+    try:
+        return parse_json(text) if text.startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _unfenced(text: str) -> str:
+    text = text.strip()
+    fence = _FENCE.match(text)
+    return text[fence.end() :].removesuffix("```") if fence else text
