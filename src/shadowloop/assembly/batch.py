@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from shadowloop.assembly.bench import Bench
-from shadowloop.assembly.cases import Case, Filed
+from shadowloop.assembly.cases import Case, CaseEntry
 from shadowloop.assembly.crowding import Agents, Conversations
 from shadowloop.assembly.derived import Derived, decode_places
 from shadowloop.assembly.echoes import index_keys
@@ -38,7 +38,7 @@ class Batch:
         self._rows = Rows()
         self._revisions = self._segments.revisions()
         self._superseded: set[int] = set()
-        self._cases: dict[str, list[Filed]] = defaultdict(list)
+        self._cases: dict[str, list[CaseEntry]] = defaultdict(list)
 
     @property
     def size(self) -> int:
@@ -172,20 +172,20 @@ class Batch:
             self._superseded.add(row["revision"])
             if row["case_key"]:
                 self._cases.setdefault(row["case_key"], [])
-        for run in trace.filed:
+        for run in trace.case_entries:
             self._cases[run.case_key].append(run)
 
     def _changed_cases(self, references: References) -> list[Case]:
         for row in self._segments.look_up("index", "case_key", self._cases):
             key = row["case_key"]
-            if row["deeds"] is None:
+            if row["summary"] is None:
                 self._superseded.add(row["revision"])
             elif row["revision"] not in self._superseded:
-                self._cases[key].append(Filed(key, row["agent"], row["deeds"]))
+                self._cases[key].append(CaseEntry(key, row["agent"], row["summary"]))
         return [
             Case(next(self._revisions), references.of(runs[0].agent), runs)
             for runs in self._cases.values()
-            if len(runs) > 1
+            if runs
         ]
 
 

@@ -1,28 +1,31 @@
-"""Cases to rows of comparisons. Like making a trace's rows, this needs no store."""
+"""Cases to rows of trials and comparisons. Like making a trace's rows, this needs no store."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.rows import Rows
-from shadowloop.assembly.trials import compare_case
+from shadowloop.assembly.run_summaries import RunSummary
+from shadowloop.assembly.trial_pairs import compare_case
+from shadowloop.assembly.trials import add_trial_rows, group_trials
 from shadowloop.records.config import Config
 
 
-class Filed(NamedTuple):
-    """A run's deeds under its case. They stay encoded until they are compared."""
+class CaseEntry(NamedTuple):
+    """A run's summary under its case. It stays encoded until it is needed."""
 
     case_key: str
     agent: str
-    deeds: Deeds | str
+    summary: RunSummary | str
 
-    def encoded(self) -> "Filed":
-        return self if isinstance(self.deeds, str) else self._replace(deeds=self.deeds.encode())
+    def encoded(self) -> "CaseEntry":
+        return (
+            self if isinstance(self.summary, str) else self._replace(summary=self.summary.encode())
+        )
 
-    def decoded(self) -> Deeds:
-        return Deeds.decode(self.deeds) if isinstance(self.deeds, str) else self.deeds
+    def decoded(self) -> RunSummary:
+        return RunSummary.decode(self.summary) if isinstance(self.summary, str) else self.summary
 
 
 class Case(NamedTuple):
@@ -30,17 +33,18 @@ class Case(NamedTuple):
 
     revision: int
     reference: str | None
-    runs: list[Filed]
+    runs: list[CaseEntry]
 
 
 def compare_cases(cases: Iterable[Case], config: Config) -> dict[str, pa.Table]:
     rows = Rows()
     for revision, reference, runs in cases:
         rows.revision = revision
-        deeds = [run.decoded() for run in runs]
-        pairs = compare_case(deeds, reference, config.agent(runs[0].agent))
-        if pairs:
-            rows.add("index", case_key=runs[0].case_key)
-        for pair in pairs:
+        summaries = [run.decoded() for run in runs]
+        trials = group_trials(run for run in summaries if not run.shadow)
+        rows.add("index", case_key=runs[0].case_key)
+        for trial in trials:
+            add_trial_rows(rows, trial)
+        for pair in compare_case(trials, summaries, reference, config.agent(runs[0].agent)):
             rows.add_pair(pair)
     return rows.as_arrow()

@@ -33,6 +33,7 @@ def build_runs(trace_id: str, spans: Mapping[str, Observation]) -> list[Run]:
         if parent := runs.get(run.parent_run_id or ""):
             run = replace(
                 run,
+                root_run_id=parent.root_run_id or parent.run_id,
                 conversation_id=run.conversation_id or parent.conversation_id,
                 case=run.case or parent.case,
                 labels={**parent.labels, **run.labels},
@@ -61,10 +62,12 @@ def _run(trace_id: str, group: RunSpans) -> Run:
     started_ns, ended_ns = time_range([root] if root else spans)
     contexts = (span.seen.context for span in group.members if isinstance(span.seen, ModelSeen))
     first_context = next(contexts, None)
+    parent_run_id = derive_id(trace_id, group.parent_key) if group.parent_key else None
     return Run(
         run_id=derive_id(trace_id, group.key),
         trace_id=trace_id,
-        parent_run_id=derive_id(trace_id, group.parent_key) if group.parent_key else None,
+        parent_run_id=parent_run_id,
+        root_run_id=parent_run_id,
         agent=_first(span.agent for span in spans) or spans[-1].service,
         version=_first(span.version for span in spans) or spans[-1].service_version,
         received_ns=min(span.received_ns for span in spans),

@@ -116,7 +116,7 @@ def _leave_owed(segments: Segments, removal: Removal) -> bool:
         return False
     if rows:
         renumbered: dict[str, int] = defaultdict(lambda: next(revisions))
-        emptied = {"deeds": None, "mark": None, "conversation_id": None}
+        emptied = {"summary": None, "mark": None, "conversation_id": None}
         bare = [{**row, **emptied, "revision": renumbered[row["trace_id"]]} for row in rows]
         segments.append(
             {"index": bare},

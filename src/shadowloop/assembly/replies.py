@@ -79,10 +79,10 @@ class Verdicts:
 
 
 def with_verdicts(shadow: Shadow, every: Sequence[Replies], verdicts: Verdicts) -> Shadow:
-    mirroring = shadow.deeds.mirroring
+    mirroring = shadow.summary.shadow
     if mirroring and mirroring.pair:
         mirroring = replace(mirroring, pair=_judged(mirroring.pair, every, verdicts))
-        return replace(shadow, deeds=replace(shadow.deeds, mirroring=mirroring))
+        return replace(shadow, summary=replace(shadow.summary, shadow=mirroring))
 
     by_step = {replies.steps[0].number: [replies] for replies in every}
     pairs = []

@@ -11,7 +11,7 @@ from shadowloop.assembly.changes import changes_json
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.replies import Replies, Verdicts
 from shadowloop.assembly.shadows import ByStep
-from shadowloop.assembly.steps import total_cost, total_usage
+from shadowloop.assembly.steps import run_cost, total_usage
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
@@ -40,12 +40,13 @@ class Rows:
         metered = [step for step in run.steps if step.usage]
         usage = total_usage([step.usage for step in metered if step.usage]) or Usage()
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
-        costs = [*(step.cost_usd for step in metered), *run.side_costs_usd]
         self.add(
             "runs",
             run_id=run.run_id,
             trace_id=run.trace_id,
             parent_run_id=run.parent_run_id,
+            root_run_id=run.root_run_id or run.run_id,
+            conversation_key=run.conversation_key,
             agent=run.agent,
             version=run.version,
             source=run.source,
@@ -63,7 +64,7 @@ class Rows:
             input_tokens=usage.input_tokens,
             output_tokens=usage.output_tokens,
             peak_context_tokens=max((size for size in contexts if size is not None), default=None),
-            cost_usd=total_cost(costs),
+            cost_usd=run_cost(run),
             ended_at=_microseconds(run.ended_ns),
             received_at=_microseconds(run.received_ns),
             labels=orjson.dumps(run.labels).decode(),

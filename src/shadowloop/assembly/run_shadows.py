@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shadowloop.assembly.deeds import Deeds, Mirroring, Write, hands_off
 from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path, operators_side
+from shadowloop.assembly.run_summaries import RunSummary, ShadowSummary, Write, hands_off
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
 from shadowloop.records.outcomes import Outcome
@@ -63,7 +63,7 @@ def run_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Sh
         status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
         findings=(*trips, *with_blocked(others, broken)),
     )
-    mirroring = Mirroring(
+    mirroring = ShadowSummary(
         run_id=run.run_id,
         definition=turns[0].outcome.definition,
         mode="run",
@@ -73,7 +73,7 @@ def run_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Sh
             Write(turn.start.turn, call) for turn in turns for call in turn.difference.extra
         ),
     )
-    return Shadow(shadow, Deeds.of(shadow, agent, mirroring))
+    return Shadow(shadow, RunSummary.of(shadow, agent, mirroring))
 
 
 def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:

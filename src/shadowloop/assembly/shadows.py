@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.pairs import Pair
+from shadowloop.assembly.run_summaries import RunSummary
 from shadowloop.records.ids import derive_id
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY, Outcome
 from shadowloop.records.runs import Mirror, Run
@@ -19,10 +19,10 @@ ByStep = Mapping[str, Outcome]
 
 @dataclass(frozen=True, slots=True)
 class Shadow:
-    """`pairs` are those of step mode. Run mode's is made with the case, from `deeds`."""
+    """`pairs` are those of step mode. Run mode's is made with the case, from `summary`."""
 
     run: Run
-    deeds: Deeds
+    summary: RunSummary
     pairs: tuple[Pair, ...] = ()
 
 
@@ -74,6 +74,7 @@ def empty_shadow(run: Run, outcomes: ByStep) -> Run:
     return Run(
         run_id=derive_id(run.run_id, first.candidate, first.definition, _FIRST_TRIAL),
         trace_id=run.trace_id,
+        root_run_id=run.root_run_id or run.run_id,
         agent=run.agent,
         version=first.candidate,
         received_ns=started_ns,

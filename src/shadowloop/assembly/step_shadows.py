@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from shadowloop.assembly.deeds import Deeds, Mirroring
 from shadowloop.assembly.pairs import Pair, operators_side
+from shadowloop.assembly.run_summaries import RunSummary, ShadowSummary
 from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
 from shadowloop.records.config import Agent
 from shadowloop.records.messages import Message, Text, ToolRequest
@@ -46,10 +46,10 @@ def step_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> S
         for call, (_, rules) in zip(shadow.calls, chosen, strict=True)
         if not rules.refused(call)
     ]
-    mirroring = Mirroring(run.run_id, asked[0][1].definition, "step", is_whole(run, outcomes))
+    mirroring = ShadowSummary(run.run_id, asked[0][1].definition, "step", is_whole(run, outcomes))
     return Shadow(
         shadow,
-        Deeds.of(replace(shadow, calls=tuple(accepted)), agent, mirroring),
+        RunSummary.of(replace(shadow, calls=tuple(accepted)), agent, mirroring),
         tuple(rules.pair(step, outcome, shadow) for step, outcome, rules in asked),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from shadowloop.assembly.ledger import Ledger
 from shadowloop.assembly.observations import ModelSeen, Observation, ToolSeen
 from shadowloop.records.messages import Usage
-from shadowloop.records.runs import Step, ToolCall, seconds_between
+from shadowloop.records.runs import Run, Step, ToolCall, seconds_between
 
 
 def build_steps(
@@ -98,6 +98,11 @@ def _step(number: int, spans: list[Observation]) -> Step:
 def total_cost(costs: Sequence[float | None]) -> float | None:
     """Unknown if any part is, since a part with no price is not free."""
     return sum(filter(None, costs), 0.0) if costs and None not in costs else None
+
+
+def run_cost(run: Run) -> float | None:
+    """Return the cost of the steps that report usage, and of side calls such as embeddings."""
+    return total_cost([*(step.cost_usd for step in run.steps if step.usage), *run.side_costs_usd])
 
 
 def total_usage(usages: Sequence[Usage]) -> Usage | None:

@@ -19,7 +19,8 @@ SCHEMAS = {
         started_at=_TIME, duration_s=_REAL, complete=_BOOL, status=_TEXT, success=_BOOL,
         steps=_INT, tool_calls=_INT, input_tokens=_INT, output_tokens=_INT,
         peak_context_tokens=_INT, cost_usd=_REAL, ended_at=_TIME, received_at=_TIME, labels=_TEXT,
-        mirrored_run_id=_TEXT, definition=_TEXT, input_length=_INT,
+        mirrored_run_id=_TEXT, definition=_TEXT, input_length=_INT, root_run_id=_TEXT,
+        conversation_key=_TEXT,
     ),
     "steps": _table(
         run_id=_TEXT, step=_INT, turn=_INT, model=_TEXT, duration_s=_REAL, context_tokens=_INT,
@@ -35,6 +36,15 @@ SCHEMAS = {
     "findings": _table(
         run_id=_TEXT, step=_INT, rule=_TEXT, detail=_TEXT, is_warning=_BOOL, is_assertion=_BOOL,
         evidence=_TEXT, judge_model=_TEXT,
+    ),
+    # One version's attempt at a case is a trial: a conversation, or the part of one that is about
+    # that case. `trials.py` assigns the runs, and `conversations` has a summary row for each trial.
+    "trial_runs": _table(trial_id=_TEXT, run_id=_TEXT, position=_INT),
+    "conversations": _table(
+        trial_id=_TEXT, conversation_key=_TEXT, agent=_TEXT, version=_TEXT, source=_TEXT,
+        case_id=_TEXT, trial=_INT, began_at=_TIME, active_at=_TIME, has_times=_BOOL,
+        can_continue=_BOOL, complete=_BOOL, status=_TEXT, success=_BOOL, runs=_INT, steps=_INT,
+        tool_calls=_INT, cost_usd=_REAL, labels=_TEXT, write_tools=_TEXTS,
     ),
     "comparisons": _table(
         agent=_TEXT, reference=_TEXT, candidate=_TEXT, mode=_TEXT, case_id=_TEXT,
@@ -89,11 +99,11 @@ SCHEMAS = {
         trace_id=_TEXT, names=_TEXTS, users=_TEXTS, conversations=_TEXTS, dependents=_TEXTS,
         began_ns=_INT, received_at=_TIME, is_lasting=_BOOL, erased_as=_TEXT,
     ),
-    # The assembler's own: a row for each run, for each trace without one, and for each compared
+    # The assembler's own: a row for each run, for each trace without one, and for each
     # case. `places` are the commits that hold the trace's facts. A `mark` has a row of its own.
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
-        conversation_id=_TEXT, case_key=_TEXT, deeds=_TEXT, mark=_TEXT,
+        conversation_id=_TEXT, case_key=_TEXT, summary=_TEXT, mark=_TEXT,
     ),
 }
 # fmt: on

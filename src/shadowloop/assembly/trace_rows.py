@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shadowloop.assembly.cases import Filed
+from shadowloop.assembly.cases import CaseEntry
 from shadowloop.assembly.conversations import Setting, judge, settle
-from shadowloop.assembly.deeds import Deeds
 from shadowloop.assembly.derived import encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.judged_runs import add_judged_run
@@ -19,6 +18,7 @@ from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
 from shadowloop.assembly.reviews import add_reviews
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_shadows import run_shadow
+from shadowloop.assembly.run_summaries import RunSummary
 from shadowloop.assembly.shadows import by_candidate
 from shadowloop.assembly.step_shadows import step_shadow
 from shadowloop.assembly.subjects import ErasedAs, Subjects, subjects_of
@@ -67,11 +67,11 @@ class Order(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """What the rest of the store needs to know of a trace. Only a rewritten one has `filed`."""
+    """What the store needs to know of a trace. Only a rewritten one has `case_entries`."""
 
     is_rewritten: bool
     sightings: list[Sighting]
-    filed: list[Filed]
+    case_entries: list[CaseEntry]
 
 
 class Assembled(NamedTuple):
@@ -98,16 +98,16 @@ def assemble_traces(
         trace = traces[trace_id]
         order, outline, own = orders[trace_id], outlines[trace_id], runs[trace_id]
         signature = derive_id(repr([settings[run.run_id] for run in own]))
-        is_rewritten, deeds = signature != order.signature, []
+        is_rewritten, summaries = signature != order.signature, []
         if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
             rows.revision = order.revision
             _add_subjects(rows, trace, outline.subjects, trace.received_ns, order.erased_as)
             _add_other_facts(rows, trace, config)
             _add_crowding(rows, own, order)
-            deeds = _add_runs(rows, trace, own, settings, config)
-            _add_index(rows, trace, outline.marks, deeds, signature, order.is_echo)
-        filed = [Filed(case_key(each.agent, each.case), each.agent, each) for _, each in deeds]
-        finished[trace_id] = Finished(is_rewritten, sightings(own), filed)
+            summaries = _add_runs(rows, trace, own, settings, config)
+            _add_index(rows, trace, outline.marks, summaries, signature, order.is_echo)
+        entries = [CaseEntry(case_key(own.agent, own.case), own.agent, own) for _, own in summaries]
+        finished[trace_id] = Finished(is_rewritten, sightings(own), entries)
     return Assembled(rows.as_arrow(), finished)
 
 
@@ -158,15 +158,17 @@ def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
 
 def _add_runs(
     rows: Rows, trace: Trace, runs: list[Run], settings: Mapping[str, Setting], config: Config
-) -> list[tuple[Run, Deeds]]:
-    """Returns each run with its deeds, and again with those of each of its shadows."""
+) -> list[tuple[Run, RunSummary]]:
+    """Returns each run with its summary, and again with that of each of its shadows."""
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in trace.outcomes:
         outcomes[outcome.run_id].append(outcome)
     return [
-        (run, deeds)
+        (run, summary)
         for run in runs
-        for deeds in _add_run(rows, trace, run, settings[run.run_id], outcomes[run.run_id], config)
+        for summary in _add_run(
+            rows, trace, run, settings[run.run_id], outcomes[run.run_id], config
+        )
     ]
 
 
@@ -177,7 +179,7 @@ def _add_run(
     setting: Setting,
     outcomes: list[Outcome],
     config: Config,
-) -> Iterator[Deeds]:
+) -> Iterator[RunSummary]:
     agent = config.agent(recorded.agent)
     run = judge(recorded, setting)
     rows.add_run(run, run.limits or agent.breaker)
@@ -186,7 +188,7 @@ def _add_run(
     rows.add_charges(run, outcomes)
     rows.add_judge_charges(run, "replies", trace.reply_verdicts)
     add_judged_run(rows, recorded, trace.run_verdicts, agent.assertions.judged)
-    yield Deeds.of(run, agent)
+    yield RunSummary.of(run, agent)
     for by_step in by_candidate(run, outcomes):
         rows.add_coverage(run, by_step)
         build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
@@ -199,14 +201,14 @@ def _add_run(
             rows.add_run(shadow.run, agent.breaker)
             for pair in shadow.pairs:
                 rows.add_pair(pair)
-            yield shadow.deeds
+            yield shadow.summary
 
 
 def _add_index(
     rows: Rows,
     trace: Trace,
     marks: Marks,
-    deeds: list[tuple[Run, Deeds]],
+    summaries: list[tuple[Run, RunSummary]],
     signature: str,
     is_echo: bool,
 ) -> None:
@@ -216,9 +218,9 @@ def _add_index(
             "conversation_id": run.conversation_id,
             "conversation_key": _conversation_key(run),
             "case_key": case_key(each.agent, each.case),
-            "deeds": each.encode(),
+            "summary": each.encode(),
         }
-        for run, each in deeds
+        for run, each in summaries
     ]
     keys = index_keys("claimed", marks.claimed)
     if not is_echo:

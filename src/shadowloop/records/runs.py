@@ -131,6 +131,7 @@ class Run:
     received_ns: int
     version: str | None = None
     parent_run_id: str | None = None
+    root_run_id: str | None = None  # of a sub-agent or a shadow: the outermost recorded run
     source: Source = "live"
     mode: Mode | None = None
     mirror: Mirror | None = None
@@ -159,6 +160,14 @@ class Run:
     @property
     def case_id(self) -> str:
         return self.case or self.conversation_id or self.run_id
+
+    @property
+    def conversation_key(self) -> str:
+        """The conversation that this run belongs to, whether or not the agent named one.
+
+        A run with no conversation id is a conversation of its own, together with its sub-agents.
+        """
+        return self.conversation_id or self.root_run_id or self.run_id
 
 
 def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:

@@ -23,7 +23,7 @@ from shadowloop.assembly.traces import TraceCache
 from shadowloop.records.facts import Fact
 from shadowloop.store.fact_reader import FactReader, Place
 
-_BYTES_PER_RUN = 2_000  # about what its deeds take
+_BYTES_PER_RUN = 2_000  # about what its summary takes
 
 
 class _Attempt(NamedTuple):

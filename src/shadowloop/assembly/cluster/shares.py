@@ -69,5 +69,7 @@ def assemble_share(share: Share, config: Config) -> Yield:
     outlines = {trace_id: Outline.of(trace) for trace_id, trace in traces.items()}
     tables, finished = assemble_traces(traces, outlines, share.orders, config)
     for trace_id, trace in finished.items():
-        finished[trace_id] = trace._replace(filed=[run.encoded() for run in trace.filed])
+        finished[trace_id] = trace._replace(
+            case_entries=[run.encoded() for run in trace.case_entries]
+        )
     return Yield(outlines, Assembled(tables, finished))
