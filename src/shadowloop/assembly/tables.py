@@ -93,7 +93,10 @@ SCHEMAS = {
     "starts": _table(started_at=_TIME, candidates=_TEXTS, occasion=_TEXT),
     "sources": _table(service=_TEXT, scope=_TEXT, dialect=_TEXT, spans=_INT),
     "rejections": _table(reason=_TEXT, spans=_INT, kind=_TEXT),
-    "agents": _table(agent=_TEXT, reference=_TEXT, live_versions=_TEXTS, previous_reference=_TEXT),
+    "agents": _table(
+        agent=_TEXT, reference=_TEXT, live_versions=_TEXTS, previous_reference=_TEXT,
+        retired_versions=_TEXTS,
+    ),
     # What erasure and retention go by: a row for each trace, as `subjects.py` describes it.
     "traces": _table(
         trace_id=_TEXT, names=_TEXTS, users=_TEXTS, conversations=_TEXTS, dependents=_TEXTS,

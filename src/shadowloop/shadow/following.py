@@ -55,14 +55,16 @@ class Following:
         self._started_ns = time.time_ns()
         self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._with_judges: set[str] = set()
+        self._references: dict[str, str | None] = {}
         self._said: set[tuple[str, str | None]] = set()
         self._polled: tuple[float, Progress] | None = None
         self._polling = asyncio.Lock()
+        self._surveying = asyncio.Lock()
 
     async def run(self) -> None:
         # At once for a new agent or reference, and now and then for the warnings.
         surveys = [
-            asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey)),
+            asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey_in_turn)),
             asyncio.create_task(
                 self._whenever(lambda now: now.recordings, self._survey_at_leisure)
             ),
@@ -75,6 +77,11 @@ class Following:
                 task.cancel()
             await asyncio.wait(tasks)
 
+    async def _survey_in_turn(self) -> None:
+        """One at a time, or a slow survey could bring back the reference from before a deploy."""
+        async with self._surveying:
+            await self._survey()
+
     async def _survey(self) -> None:
         """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
         derived, config = self._derived, self._derived.config
@@ -85,6 +92,8 @@ class Following:
         references = {row["agent"]: row["version"] for row in known if row["is_reference"]}
         for agent in {*config.agents, *(row["agent"] for row in known)} - {DEFAULTS}:
             controls = controls_of(agent, config, references[agent]) if agent in references else []
+            if agent in references:
+                await self._follow_reference(agent, references[agent])
             for pairing in (*candidates_of(agent, config), *controls):
                 if (key := (agent, pairing.digest(config))) not in self._followed:
                     self._followed[key] = asyncio.create_task(self._follow(pairing))
@@ -96,10 +105,23 @@ class Following:
         if known:
             self._warn(known)
 
+    async def _follow_reference(self, agent: str, reference: str | None) -> None:
+        """After a deploy, stop the controls of the old version so that the new one's can start."""
+        config = self._derived.config
+        old = self._references.get(agent, reference)
+        self._references[agent] = reference
+        if old != reference:
+            names = reference or "unversioned", old or "unversioned"
+            log.info("the reference of %s is now %s, in place of %s", agent, *names)
+            for control in controls_of(agent, config, old):
+                if task := self._followed.pop((agent, control.digest(config)), None):
+                    task.cancel()
+                    await asyncio.wait([task])
+
     async def _survey_at_leisure(self) -> None:
         """It reads every run, so it comes more seldom as the store grows."""
         began_s = time.monotonic()
-        await self._survey()
+        await self._survey_in_turn()
         await asyncio.sleep(max(_SURVEY_S, (time.monotonic() - began_s) / _SURVEY_SHARE_OF_TIME))
 
     def _warn(self, known: list[Row]) -> None:
@@ -109,11 +131,13 @@ class Following:
         ]
         for row in known:
             is_live = (row["last_ended_us"] or 0) * 1000 > self._started_ns
-            if is_live and not row["is_reference"] and config.agent(row["agent"]).candidates:
+            table = config.agent(row["agent"])
+            if is_live and table.candidates and not (row["is_reference"] or row["is_retired"]):
                 version = row["version"] or "unversioned"
+                until = "" if table.reference else " until it takes over the traffic"
                 note = (
                     f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored: "
-                    f'that is not the reference; set reference = "{version}" if it should be'
+                    f'that is not the reference{until}; set reference = "{version}" if it should be'
                 )
                 notes.append((row["agent"], version, note))
         for agent, version_name, note in notes:

@@ -18,7 +18,7 @@ def pending_runs(
     connection: Connection, pairing: Pairing, **bounds: object
 ) -> tuple[list[Row], Counter[str]]:
     """The runs that it takes, and why it leaves out the others, which are never all in memory."""
-    whose = {"agent": pairing.agent, "candidate": pairing.name}
+    whose = {"agent": pairing.agent, "candidate": pairing.name, "is_control": pairing.is_control}
     parameters = {**whose, "definition": pairing.candidate.definition, **bounds}
     chosen, left_out = [], Counter[str]()
     found = connection.sql(sql_text("pending"), params=parameters)

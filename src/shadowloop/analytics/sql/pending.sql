@@ -18,6 +18,8 @@ LEFT JOIN settled USING (run_id)
 WHERE runs.revision > $after_revision
   AND agent = $agent
   AND version IS NOT DISTINCT FROM reference
+  -- A control is named after a version, and takes nothing once another is the reference.
+  AND (NOT $is_control OR coalesce(reference, 'unversioned') = $candidate)
   AND source IN ('live', 'human')
   AND complete
   AND runs.steps > coalesce(settled.steps, 0)

@@ -116,6 +116,7 @@ def _pending_steps(derived: Derived, pairing: Pairing) -> int:
             "pending",
             agent=pairing.agent,
             candidate=pairing.name,
+            is_control=pairing.is_control,
             definition=pairing.candidate.definition,
             unsettled=[],
             after_revision=0,
