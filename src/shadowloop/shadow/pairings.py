@@ -56,7 +56,7 @@ def why_left_out(run: Row, choosers: Sequence[SampleKeys]) -> str | None:
     shares = [each.sample for each in choosers if has_labels(labels, each)]
     if not shares:
         return "their labels do not match `only`"
-    if not is_sampled(run["conversation_id"] or run["run_id"], max(shares)):
+    if not is_sampled(run["conversation_key"], max(shares)):
         return "they are outside the sample"
     return None
 

@@ -77,4 +77,4 @@ def _judge(pairing: Pairing, unanswered: Sequence[Row], rule: ShadowStopped) -> 
 
 
 def _conversations(runs: Sequence[Row]) -> int:
-    return len({run["conversation_id"] or run["run_id"] for run in runs})
+    return len({run["conversation_key"] for run in runs})

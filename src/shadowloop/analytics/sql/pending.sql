@@ -8,7 +8,7 @@ WITH settled AS (
     GROUP BY run_id
 )
 SELECT
-    runs.revision, run_id, trace_id, conversation_id, labels,
+    runs.revision, run_id, trace_id, conversation_key, labels,
     runs.steps - coalesce(settled.steps, 0) AS steps,
     runs.steps = coalesce(settled.tried, 0) AS all_tried,
     epoch_us(ended_at) AS ended_us

@@ -1,6 +1,6 @@
 -- Runs that the judge of assertions has not been asked about, or whose result is to be tried again.
 SELECT
-    judged.revision, run_id, trace_id, conversation_id, labels,
+    judged.revision, run_id, trace_id, conversation_key, labels,
     result IS NOT NULL AS all_tried,
     epoch_us(coalesce(started_at, received_at)) AS started_us,
     epoch_us(ended_at) AS ended_us

@@ -34,5 +34,5 @@ def message_for(pairing: Pairing, run: Row) -> tuple[bytes, bytes]:
         run_id=run["run_id"],
         trace_id=run["trace_id"],
     )
-    key = derive_id(run["conversation_id"] or run["run_id"])
+    key = derive_id(run["conversation_key"])
     return key.encode(), order.model_dump_json().encode()

@@ -8,7 +8,7 @@ WITH conversations AS (
         ) AS last_s
     FROM stored.runs
     WHERE started_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
-    GROUP BY agent, digest(coalesce(conversation_id, run_id))
+    GROUP BY agent, digest(conversation_key)
 ),
 minutes AS (
     SELECT agent, minute_s, count(*) AS begun, max(last_s) AS last_s FROM conversations GROUP BY ALL

@@ -1,7 +1,7 @@
 -- Each agent's newest live runs, and its newest unfinished ones. A transcript is no live traffic.
 WITH newest AS MATERIALIZED (
     SELECT
-        revision, run_id, agent, coalesce(conversation_id, run_id) AS conversation,
+        revision, run_id, agent, conversation_key AS conversation,
         started_at, ended_at, received_at, duration_s, steps, complete
     FROM stored.runs
     WHERE received_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id

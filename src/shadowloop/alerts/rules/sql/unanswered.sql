@@ -14,7 +14,7 @@ results AS (
     GROUP BY run_id
 )
 SELECT
-    run_id, conversation_id, labels, result, epoch(started_at) AS started_s,
+    run_id, conversation_key, labels, result, epoch(started_at) AS started_s,
     version IS NOT DISTINCT FROM reference AS is_reference
 FROM stored.runs
 JOIN stored.agents USING (agent)

@@ -1,7 +1,7 @@
 -- Each agent's past week: its conversations, its slow runs' duration, and what was found in them.
 WITH past AS MATERIALIZED (
     SELECT
-        run_id, agent, digest(coalesce(conversation_id, run_id)) AS conversation, duration_s,
+        run_id, agent, digest(conversation_key) AS conversation, duration_s,
         epoch(ended_at) AS ended_s
     FROM stored.runs
     WHERE ended_at >= to_timestamp($since_s) AND ended_at < to_timestamp($until_s)

@@ -5,7 +5,7 @@ WITH live AS (
     SELECT
         revision, run_id,
         if(started_at IS NULL, revision, 0) AS line,
-        digest(coalesce(conversation_id, trace_id)) AS conversation,
+        digest(conversation_key) AS conversation,
         conversation_id IS NOT NULL OR NOT complete AS may_go_on,
         coalesce(version, 'unversioned') AS version,
         epoch(coalesce(started_at, received_at)) AS started_s,
