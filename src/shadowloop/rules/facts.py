@@ -16,13 +16,14 @@ class Fact(NamedTuple):
 
     kind: FactKind
     unit: str
-    """Only facts with one unit can conflict: "money", "seconds", "day", the shape of an id."""
+    """Only facts with one unit can conflict: "money", "seconds", "day" and so on."""
     value: Decimal | str
     aliases: frozenset[Decimal | str]
     """The values by which another text may mention this fact, `value` included."""
     neighbours: frozenset[str]
     """The nearest content words, which tell what the value is about."""
-    is_approximate: bool = False
+    margin: Decimal
+    """How far a rounded or approximate number may be from the true one."""
 
 
 _SMALL = (
@@ -30,12 +31,10 @@ _SMALL = (
     "fifteen sixteen seventeen eighteen nineteen"
 )
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth"
 _MONTHS = "january february march april may june july august september october november december"
 _NUMBER_WORDS = {word: value for value, word in enumerate(_SMALL.split())} | {
     word: 10 * value for value, word in enumerate(_TENS.split(), 2)
 }
-_ORDINAL_WORDS = {word: value for value, word in enumerate(_ORDINALS.split(), 1)}
 _MONTH_NUMBERS = {name[:3]: number for number, name in enumerate(_MONTHS.split(), 1)}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SCALES |= {"trillion": 10**12, "k": 10**3, "m": 10**6, "b": 10**9, "bn": 10**9}
@@ -54,7 +53,8 @@ _UNITS: dict[str, tuple[str, Decimal | int]] = {
     "month": ("seconds", 30 * _DAY_S),
     "year": ("seconds", 360 * _DAY_S),
 }
-_LOOSE_SHARE = Decimal("0.3")  # "About a week" and "5 business days" are this far apart.
+_APPROXIMATE_SHARE = Decimal("0.3")  # "About 1 week" and "5 business days" are this far apart.
+_CALENDAR_SHARE = Decimal("0.07")  # So are "1 month" and "4 weeks".
 
 _MONTH = "|".join(f"{name}|{name[:3]}" for name in _MONTHS.split()) + "|sept"
 _NUMBER_WORD = "|".join(sorted(_NUMBER_WORDS, key=len, reverse=True))
@@ -73,7 +73,7 @@ _FACT = re.compile(
     |(?P<month>(?-i:(?=[A-Z]))(?!may\b(?![ ]\d))(?:{_MONTHS.replace(" ", "|")})\b)
     |(?P<weekday>(?:mon|tues|wednes|thurs|fri|satur|sun)day)s?\b
     |(?P<code>\#?\d{{1,20}}(?:[.-]\d{{1,20}}){{2,8}}\b(?![.,]\d)|\#\d{{3,40}}\b)
-    |(?P<ordinal>\d{{1,3}}(?:st|nd|rd|th)|{_ORDINALS.replace(" ", "|")})\b
+    |(?P<ordinal>\d{{1,3}}(?:st|nd|rd|th))\b
     |(?P<amount>(?P<sign>(?<![^\s(])-(?=[$€£¥₹\d]))?
         (?:(?P<currency>[$€£¥₹]|usd|eur|gbp)[ ]?)?
         (?:(?P<digits>\d{{1,3}}(?:[ ]\d{{3}}\b){{1,5}}(?:[.,]\d\d?)?
@@ -82,11 +82,12 @@ _FACT = re.compile(
         |(?P<words>(?:{_NUMBER_WORD})\b))
         (?P<more>(?:(?(words)[ -](?:{_NUMBER_WORD})\b|(?!))|[ ](?:{_SCALE_WORD})\b
             (?:[ ]and(?=[ ](?:{_NUMBER_WORD})\b))?){{0,12}})
-        (?:[ -]?(?:(?:business|working|calendar|us)[ ])?(?P<unit>{_UNIT})|(?!\w)))
+        (?:[ -]?(?:(?:business|working|calendar|us)[ ])?(?P<unit>{_UNIT})
+        |(?=[a-z]{{2,3}}\b)|(?!\w)))
     |(?P<token>\#?(?=[a-z_-]{{0,40}}\d)(?!\d\d?(?::\d\d|[ ]?[ap]\.?m\b))[a-z\d][a-z\d_-]{{1,80}}+)
     )
     |(?<![\d:])(?P<time>\d\d?(?::\d\d){{1,2}}(?:[ ]?[ap]\.?m\b)?|\d\d?[ ]?[ap]\.?m\b)""",
-    re.IGNORECASE | re.VERBOSE,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
 )
 _APPROXIMATELY = re.compile(
     r"(?:\b(?:about|around|approximately|roughly|nearly|almost|over|under|than) |~)$", re.IGNORECASE
@@ -98,18 +99,18 @@ _NEIGHBOURHOOD_CHARS = 40
 def facts_in(text: str) -> list[Fact]:
     """Return the facts in `text`. List numbers, citation marks and masks are not facts."""
     facts: list[Fact] = []
+    last_end = 0
     for match in _FACT.finditer(text):
         before = text[max(match.start() - _NEIGHBOURHOOD_CHARS, 0) : match.start()]
         after = text[match.end() : match.end() + _NEIGHBOURHOOD_CHARS]
-        neighbours = frozenset(
-            content_words(_CLAUSE_END.split(before)[-1])[-1:]
-            + content_words(_CLAUSE_END.split(after)[0])[:1]
-        )
-        is_approximate = _APPROXIMATELY.search(before) is not None
-        facts += (
-            Fact(kind, unit, values[0], frozenset(values), neighbours, is_approximate)
-            for kind, unit, values in _read(match)
-        )
+        follows_last = bool(facts) and text[last_end : match.start()] in (" ", " and ")
+        for kind, unit, values in _read(match):
+            if follows_last and unit == facts[-1].unit == "seconds":  # As in "1 hour 30 minutes".
+                values = [Decimal(values[0]) + Decimal(facts.pop().value)]
+            neighbours = _neighbours(unit, values[0], before, after)
+            margin = _margin(match, values[0], before) if kind == "number" else Decimal(0)
+            facts.append(Fact(kind, unit, values[0], frozenset(values), neighbours, margin))
+        last_end = match.end()
     return facts
 
 
@@ -127,7 +128,7 @@ def conflict(reference: Sequence[Fact], candidate: Sequence[Fact]) -> tuple[Fact
         for one, other in zip(theirs[subject], ours[subject], strict=False):
             if isinstance(one.value, str) or isinstance(other.value, str):
                 kinds.add(one.kind)
-            elif not _is_roughly_equal(one, other):
+            elif abs(one.value - other.value) > max(one.margin, other.margin):
                 kinds.add(one.kind)
                 directions.add(1 if other.value > one.value else -1)
     return (max(kinds), sum(directions)) if kinds else None
@@ -135,25 +136,53 @@ def conflict(reference: Sequence[Fact], candidate: Sequence[Fact]) -> tuple[Fact
 
 def _unmatched(facts: Sequence[Fact], others: Sequence[Fact]) -> dict[tuple[str, str], list[Fact]]:
     """Group the facts that `others` do not mention by unit and neighbouring word."""
-    mentioned = {alias for other in others for alias in other.aliases}
-    stated = {other.value for other in others}
+    shared = {(each.unit, each.value) for each in facts}
+    shared &= {(each.unit, each.value) for each in others}
+    # The 20 of an "order 20" that both texts name cannot also stand for "$20".
+    spare = [other for other in others if (other.unit, other.value) not in shared]
+    mentioned = {alias for other in spare for alias in other.aliases}
+    stated = {other.value for other in spare}
     unmatched = [
-        fact for fact in facts if fact.value not in mentioned and stated.isdisjoint(fact.aliases)
+        fact
+        for fact in facts
+        if (fact.unit, fact.value) not in shared
+        and fact.value not in mentioned
+        and stated.isdisjoint(fact.aliases)
     ]
-    shared_units = {fact.unit for fact in set(facts).difference(unmatched)}
+    # A unit such as money tells what a value is about, unless the texts agree on another sum.
+    vague_units = {"count", "code"} | {fact.unit for fact in set(facts).difference(unmatched)}
     groups = defaultdict(list)
     for fact in unmatched:
         for word in fact.neighbours:
             groups[fact.unit, word].append(fact)
-        if fact.unit not in shared_units and (fact.unit != "count" or not fact.neighbours):
+        if fact.unit not in vague_units or not fact.neighbours:
             groups[fact.unit, ""].append(fact)
     return groups
 
 
-def _is_roughly_equal(one: Fact, other: Fact) -> bool:
-    first, second = Decimal(one.value), Decimal(other.value)
-    is_loose = one.is_approximate or other.is_approximate
-    return is_loose and abs(first - second) <= _LOOSE_SHARE * max(abs(first), abs(second))
+def _neighbours(unit: str, value: Decimal | str, before: str, after: str) -> frozenset[str]:
+    previous = content_words(_CLAUSE_END.split(before)[-1])[-1:]
+    following = content_words(_CLAUSE_END.split(after)[0])[:1]
+    if unit == "count" and content_words("".join(after.split()[:1])):
+        return frozenset(following)  # It says what is counted: 2 kg do not conflict with 4 lb.
+    if unit == "code":  # Ids of one shape are ids of one kind of thing.
+        return frozenset([*previous, re.sub("[a-z]", "A", re.sub(r"\d", "0", str(value)))])
+    return frozenset(previous + following)
+
+
+def _margin(match: re.Match[str], value: Decimal | str, before: str) -> Decimal:
+    if isinstance(value, str):
+        return Decimal(0)
+    if _APPROXIMATELY.search(before):
+        return abs(value) * _APPROXIMATE_SHARE
+    if (match["unit"] or "").lower().startswith(("month", "year")):
+        return min(abs(value) * _CALENDAR_SHARE, Decimal(15 * _DAY_S))
+    if (
+        value and (match["digits"] or "").strip("0., ") and (match["suffix"] or match["more"])
+    ):  # As in "1.2 million".
+        written = _decimal(match["digits"])
+        return abs(value) / written * Decimal(10) ** int(written.as_tuple().exponent) / 2
+    return Decimal(0)
 
 
 _Reading = tuple[FactKind, str, Sequence[Decimal | str]]
@@ -184,13 +213,10 @@ def _read(match: re.Match[str]) -> Iterator[_Reading]:
             hours = [hour % 12 + 12 * ("p" in text)] if "m" in text else [hour, hour + 12]
             yield "date", "time", [f"{each}:{minute}" for each in hours]
         case "ordinal":
-            place = numbers[0] if numbers else _ORDINAL_WORDS.get(text, 0)
-            yield "number", "count", [Decimal(place)]
+            yield "number", "count", [Decimal(numbers[0])]
         case "code" | "token":
             plain = re.sub(r"[\W_]", "", text)
-            shape = re.sub(r"\d+", "0", re.sub(r"[a-z]+", "a", plain))
-            shape = shape if len(shape) < 3 else "mixed"
-            yield "id", shape, [plain, *map(Decimal, numbers[-1:])]
+            yield "id", "code", [plain, *map(Decimal, numbers[-1:])]
         case "amount":
             yield from _amount(match)
 
@@ -220,9 +246,11 @@ def _amount(match: re.Match[str]) -> Iterator[_Reading]:
     if unit == "count" and re.fullmatch(r"(19|20)\d\d", digits):
         yield "date", "year", [number]
     elif unit == "count" and re.fullmatch(r"\d{5,}", digits):
-        yield "id", "0", [digits, number]
+        yield "id", "code", [digits, number]
     elif unit != "count" or match[0].lower() != "one":  # Alone, "one" is mostly a pronoun.
-        yield "number", unit, [number * factor, abs(number)]
+        # In much of Europe, "1.250" is a whole number.
+        whole = [number * factor * 1000] if re.fullmatch(r"[1-9]\d*\.\d{3}", digits) else []
+        yield "number", unit, [number * factor, abs(number), *whole]
 
 
 def _decimal(digits: str) -> Decimal:

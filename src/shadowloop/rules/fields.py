@@ -40,21 +40,22 @@ _MOST_REORDERED_ITEMS = 12
 _MOST_CHOICE_WORDS = 4
 _LEAST_PROSE_WORDS = 4
 
-_Role = Literal["code", "prose", "choice", "value"]
+_Role = Literal["code", "prose", "reason", "value"]
 _NAMES: dict[_Role, str] = {
     "code": "command cmd script code sql query queries q search keyword expression regex pattern "
     "filter jql graphql patch diff",
     "prose": "note subject summary body message msg text content description comment title memo "
     "explanation detail feedback thought reasoning rationale justification instruction question "
     "prompt reply remark caption",
-    "choice": "reason cause status state category type kind priority label tag intent mode action "
-    "resolution",
+    "reason": "reason cause",
     "value": "id name path file filename directory url email address street city country phone "
-    "recipient to cc bcc user password token key amount date time",
+    "recipient to cc bcc user password token key amount date time status state category "
+    "type kind priority label tag intent",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{8}")
+_SENTENCE_MARK = re.compile(r"[.,!\u3002]")
 _INDENTATION = re.compile(r"\n[ \t]")
 
 
@@ -100,7 +101,7 @@ class FieldComparer:
         return [each for found in in_order for each in found]
 
     def _of_values(self, theirs: Any, ours: Any, path: str) -> Iterator[ArgumentDifference]:
-        texts = [_joined(value) for value in (theirs, ours) if _loose_form(value)]
+        texts = [_longest_text(value) for value in (theirs, ours) if _loose_form(value)]
         role = "value" if self._full(path) in self.choices else _role(path, texts)
         if role == "value":
             are_numbers = {type(theirs), type(ours)} <= {int, float}
@@ -162,35 +163,39 @@ def _restricted(schema: Any, path: str, root: Any, seen: tuple[str, ...] = ()) -
         yield from _restricted(inner, path, root, seen)
 
 
-def _role(path: str, values: list[str | None]) -> Literal["code", "prose", "value"]:
-    """Tell how to compare a field, from the last word of its name and from its values."""
+def is_sentence(text: str) -> bool:
+    """Return whether a value is long enough to be prose, and is not indented like a program."""
+    return _has_several_words(text) and not _INDENTATION.search(text)
+
+
+def _has_several_words(text: str) -> bool:
+    words = text.split(maxsplit=_LEAST_PROSE_WORDS)
+    return len(words) >= _LEAST_PROSE_WORDS or _UNSPACED_SENTENCE.search(text) is not None
+
+
+def _role(path: str, values: list[str | None]) -> _Role:
+    """Return how to compare a field, from the last word of its name and from its values."""
     texts = [text for text in values if text is not None]
     if len(texts) < len(values):
         return "value"
     name = "".join(_NAME_PART.findall(path.rpartition(".")[2])[-1:]).lower()
     role = _ROLES.get(name) or _ROLES.get(name.removesuffix("s"))
     word_count = max(len(text.split()) for text in texts)
-    if role == "code":  # A `zip_code` is not a program.
-        return "code" if word_count > 1 or name != "code" else "value"
-    if role == "choice" and word_count <= _MOST_CHOICE_WORDS:
+    if name == "code" and word_count == 1:  # A `zip_code` is not a program.
+        return "value"
+    if role == "reason":
         # Options in a list are short and distinct, while a rewording keeps some of its words.
-        is_reworded = len(texts) == 2 and set(content_words(texts[0])) & {*content_words(texts[1])}
-        is_sentence = any(text.endswith((".", "!")) for text in texts)
-        return (
-            "prose"
-            if name == "reason" and word_count > 1 and (is_reworded or is_sentence)
-            else "value"
-        )
-    if role in ("prose", "value"):
-        return role
-    is_long = word_count >= _LEAST_PROSE_WORDS or any(map(_UNSPACED_SENTENCE.search, texts))
-    return "prose" if is_long else "value"
+        words = [set(content_words(text)) for text in texts]
+        is_distinct = len(texts) == 2 and words[0].isdisjoint(words[1])
+        is_short = word_count <= _MOST_CHOICE_WORDS and not any(map(_SENTENCE_MARK.search, texts))
+        return "value" if is_short and (is_distinct or word_count == 1) else "prose"
+    return role or ("prose" if any(map(_has_several_words, texts)) else "value")
 
 
-def _joined(value: Any) -> str | None:
-    """Return a string, or a list of strings as one. Any other value gives None."""
+def _longest_text(value: Any) -> str | None:
+    """Return a string, or the longest of a list of strings. Any other value gives None."""
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return max(value, key=len)
+        return str(max(value, key=len))
     return value if isinstance(value, str) else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from shadowloop.records.config import Agent
 from shadowloop.rules.arguments import parse_json
-from shadowloop.rules.fields import ABSENT, FieldComparer
+from shadowloop.rules.fields import ABSENT, FieldComparer, is_sentence
 from shadowloop.rules.prose import (
     SAME,
     UNKNOWN,
@@ -26,7 +26,12 @@ _EMPTY_VALUES = ("", "null", "[]", "{}", ABSENT)
 def normalize(text: str) -> str:
     """Return the form in which two texts are equal exactly when they are the same."""
     value = _structure(text)
-    return normalize_prose(text) if value is None else json.dumps(value, sort_keys=True)
+    if value is None:
+        return normalize_prose(text)
+    try:
+        return json.dumps(_with_normal_prose(value), sort_keys=True)
+    except RecursionError:
+        return text
 
 
 def compare_texts(reference: str, candidate: str) -> TextComparison:
@@ -56,6 +61,14 @@ def _compare_fields(theirs: Any, ours: Any) -> TextComparison:
     ]
     direction = sum({each.direction for each in firm})
     return TextComparison(True, "field", direction) if firm else UNKNOWN
+
+
+def _with_normal_prose(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_normal_prose(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_normal_prose(inner) for inner in value]
+    return normalize_prose(value) if isinstance(value, str) and is_sentence(value) else value
 
 
 def _structure(text: str) -> Any:

@@ -76,6 +76,6 @@ def _languages(text: str) -> set[str]:
     most = max(hits.values())
     if most >= 2:
         return {language for language, count in hits.items() if count > most / 2}
-    if not hits["en"] and sum(not word.isascii() for word in words) >= 2:
+    if not hits["en"] and sum(word.islower() and not word.isascii() for word in text.split()) > 1:
         return set(hits) - {"en"}
     return set()
