@@ -34,10 +34,13 @@ _LATE_RUNS = 3
 _IDS = (
     *("run_id", "trace_id", "parent_run_id", "mirrored_run_id", "reference_run_id"),
     *("candidate_run_id", "case_id", "conversation_id", "conversation_key", "case_key"),
+    *("root_run_id", "trial_id", "context_key"),
 )
 _CHANGES = {
     **dict.fromkeys(_IDS, "left(md5({0} || copy), length({0}))"),
     **dict.fromkeys(("started_at", "ended_at", "received_at"), "{0} - to_microseconds(age_us)"),
+    **dict.fromkeys(("began_at", "active_at"), "{0} - to_microseconds(age_us)"),
+    "order_ns": "{0} - 1000 * age_us",
     **dict.fromkeys(("duration_s", "model_s"), "{0} * (0.5 + hash(copy, {0}) % 1000000 / 1e6)"),
     **dict.fromkeys(("arguments", "missed", "extra"), "replace({0}, '\"}}', copy || '\"}}')"),
     **dict.fromkeys(("reply", "mark"), "{0} || copy"),

@@ -164,7 +164,8 @@ def _verdicts(derived: Derived, sections: Mapping[str, Sequence[Row]]) -> list[R
     candidates = dict.fromkeys(
         (pair["agent"], pair["candidate"])
         for pair in sections["divergence"]
-        if pair["candidate"] not in (references[pair["agent"]], "human", "unversioned")
+        if not pair["is_control"]
+        and pair["candidate"] not in (references[pair["agent"]], "human", "unversioned")
     )
     rulings = (read_gate(derived, *each).as_json() for each in list(candidates)[:_MOST_VERDICTS])
     return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from shadowloop.assembly.bench import Bench
 from shadowloop.assembly.cases import Case, CaseEntry
 from shadowloop.assembly.crowding import Agents, Conversations
 from shadowloop.assembly.derived import Derived, decode_places
 from shadowloop.assembly.echoes import index_keys
-from shadowloop.assembly.first_seen import first_state
 from shadowloop.assembly.references import References
 from shadowloop.assembly.rows import Rows, joined
 from shadowloop.assembly.trace_rows import Finished, Order, Outline
@@ -35,6 +36,7 @@ class Batch:
         self._asked: dict[str, set[str]] = defaultdict(set)
         self._conversations = Conversations(self._segments)
         self._has_recordings = False
+        self._follows_removal = False
         self._rows = Rows()
         self._revisions = self._segments.revisions()
         self._superseded: set[int] = set()
@@ -52,6 +54,7 @@ class Batch:
 
     def redo(self, trace_ids: Iterable[str]) -> None:
         """Assemble these stored traces again, from whatever is left of their facts."""
+        self._follows_removal = True
         self._orders.update((trace_id, Order(next(self._revisions))) for trace_id in trace_ids)
 
     def write(self, watermarks: Watermarks) -> None:
@@ -63,7 +66,7 @@ class Batch:
         outlines = self._load_neighbours()
         self._find_echoes(outlines)
         self._set_aside_erased(outlines)
-        before = self._segments.state() or first_state(self._derived)
+        before = self._segments.state()
         agents = Agents(before, self._config)
         self._admit_agents(outlines, agents)
         assembled = self._bench.assemble(self._orders)
@@ -72,20 +75,21 @@ class Batch:
             if trace.is_rewritten:
                 self._replace(trace_id, trace)
 
-        references = References(before, self._config)
-        moved = references.observe(seen for trace in finished.values() for seen in trace.sightings)
-        for row in self._segments.look_up("index", "agent", moved):
-            self._cases.setdefault(row["case_key"], [])
-        compared = self._bench.compare(self._changed_cases(references))
+        references = References(self._derived, before)
+        if self._follows_removal or not before:
+            references.load_checkpoint()
+        references.observe(seen for trace in finished.values() for seen in trace.first_seen)
+        compared = self._compare_cases(references)
         self._rows.revision = next(self._revisions)
-        self._superseded.update(references.write(self._rows))
+        references_state, replaced = references.write(self._rows)
+        self._superseded.update(replaced)
 
         state = {
             "watermarks": watermarks,
             "missing": FactReader(self._derived.store).missing(watermarks),
             "built_ns": before.get("built_ns", time.time_ns()),
             "recordings": before.get("recordings", 0) + self._has_recordings,
-            **references.state,
+            **references_state,
             **agents.state,
         }
         tables = joined([assembled.tables, compared, self._rows.as_arrow()])
@@ -175,18 +179,38 @@ class Batch:
         for run in trace.case_entries:
             self._cases[run.case_key].append(run)
 
-    def _changed_cases(self, references: References) -> list[Case]:
-        for row in self._segments.look_up("index", "case_key", self._cases):
+    def _compare_cases(self, references: References) -> dict[str, pa.Table]:
+        """Return the rows of the changed cases, and of those that a new reference changes."""
+
+        def compare() -> dict[str, pa.Table]:
+            cases = [
+                Case(next(self._revisions), references.of(runs[0].agent), runs)
+                for runs in self._cases.values()
+                if runs
+            ]
+            return self._bench.compare(cases)
+
+        replaced = self._load_cases(self._cases.keys())
+        compared = compare()
+        moved = references.follow_traffic(replaced, compared.get("index"))
+        if not moved:
+            return compared
+        # Only a case with several trials depends on the reference, so a deploy touches few.
+        dependent = self._segments.look_up("index", "compared_agent", moved)
+        self._load_cases({row["case_key"] for row in dependent} - self._cases.keys())
+        return compare()
+
+    def _load_cases(self, keys: Collection[str]) -> list[IndexRow]:
+        """Add the stored runs of these cases, and return the cases' own rows, now superseded."""
+        replaced: list[IndexRow] = []
+        for row in self._segments.look_up("index", "case_key", keys):
             key = row["case_key"]
             if row["summary"] is None:
                 self._superseded.add(row["revision"])
+                replaced.append(row)
             elif row["revision"] not in self._superseded:
                 self._cases[key].append(CaseEntry(key, row["agent"], row["summary"]))
-        return [
-            Case(next(self._revisions), references.of(runs[0].agent), runs)
-            for runs in self._cases.values()
-            if runs
-        ]
+        return replaced
 
 
 def _conversations(rows: Iterable[IndexRow]) -> frozenset[str]:

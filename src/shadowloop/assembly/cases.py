@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from shadowloop.assembly.references import case_columns
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_summaries import RunSummary
 from shadowloop.assembly.trial_pairs import compare_case
@@ -42,7 +43,7 @@ def compare_cases(cases: Iterable[Case], config: Config) -> dict[str, pa.Table]:
         rows.revision = revision
         summaries = [run.decoded() for run in runs]
         trials = group_trials(run for run in summaries if not run.shadow)
-        rows.add("index", case_key=runs[0].case_key)
+        rows.add("index", case_key=runs[0].case_key, **case_columns(trials))
         for trial in trials:
             add_trial_rows(rows, trial)
         for pair in compare_case(trials, summaries, reference, config.agent(runs[0].agent)):

@@ -94,7 +94,7 @@ class Derived:
 
     def progress(self) -> Progress:
         last, state = self.segments.newest()
-        epoch = state.get("built_ns"), state.get("agents_revision")
+        epoch = state.get("built_ns"), state.get("references_revision")
         return Progress(epoch, (state.get("recordings"), epoch), (last, epoch), last_revision(last))
 
     def read(
@@ -135,5 +135,6 @@ def decode_places(text: str) -> list[Place]:
 @cache
 def code_version() -> str:
     package = Path(__file__).parent.parent
-    sources = sorted(path for name in _JUDGING_PACKAGES for path in (package / name).rglob("*.py"))
+    paths = (path for name in _JUDGING_PACKAGES for path in (package / name).rglob("*"))
+    sources = sorted(path for path in paths if path.suffix in (".py", ".sql"))
     return derive_id(version("genai-prices"), *(path.read_bytes() for path in sources))

@@ -1,25 +1,57 @@
-"""Each agent's reference version: the configured one, or else the one seen first."""
+"""Each agent's reference version: the configured one, or else the one that is live.
 
-from collections.abc import Iterable, Mapping
+The version seen first is the default until `deploys.py` finds that another took over. The result
+depends only on the stored conversations and on the checkpoint that a removal leaves, so a rebuild
+finds the same.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib.resources import files
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import orjson
+import pyarrow as pa
+from duckdb import DuckDBPyConnection
+
+from shadowloop.assembly.deploys import (
+    WINDOW,
+    Deploy,
+    FirstSeen,
+    LiveConversation,
+    find_deploys,
+    live_versions,
+)
+from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.rows import Rows
-from shadowloop.records.config import Config
+from shadowloop.assembly.tables import SCHEMAS
+from shadowloop.assembly.trials import Trial
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run
+from shadowloop.store.erased import REMOVALS
+from shadowloop.store.notes import read_note, write_note
 
 _CENTURY_NS = 100 * 365 * 86_400 * 10**9
+_BEGINNING_NS = -2 * _CENTURY_NS
+_LOOK_BACK_NS = 600 * 10**9
+_QUERY = (files(__package__) / "sql" / "live_conversations.sql").read_text(encoding="utf-8")
+
+IndexRow = Mapping[str, Any]
 
 
-class Sighting(NamedTuple):
-    agent: str
-    received_ns: int
-    started_ns: int
-    version: str | None
-    run_digest: str  # not its id, since this outlasts its erasure
+class History(NamedTuple):
+    """What an agent's live conversations have shown so far."""
+
+    deploys: Sequence[Sequence[Any]] = ()
+    """The fields of each `Deploy`, the oldest first."""
+    newest_ns: int = _BEGINNING_NS
+    live_versions: Sequence[str | None] = ()
+    alone_after_ns: int | None = None
+    """Only the live version has conversations after this, so more of them change nothing."""
 
 
-def sightings(runs: Iterable[Run]) -> list[Sighting]:
+def first_seen_candidates(runs: Iterable[Run]) -> list[tuple[str, FirstSeen]]:
+    """Return each run that could be its agent's first, with that agent."""
     found = []
     for run in runs:
         # Until a run is complete, its agent and version may not be known.
@@ -27,45 +59,233 @@ def sightings(runs: Iterable[Run]) -> list[Sighting]:
             # An operator's list of actions cannot be mirrored, so other runs come before it.
             is_list = run.source == "human" and not run.steps
             received_ns = run.received_ns + is_list * _CENTURY_NS
-            digest = derive_id(run.run_id)
-            found.append(Sighting(run.agent, received_ns, run.started_ns or 0, run.version, digest))
+            seen = FirstSeen(received_ns, run.started_ns or 0, run.version, derive_id(run.run_id))
+            found.append((run.agent, seen))
     return found
 
 
+def case_columns(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Return what a case's row in the index says about live traffic and the reference.
+
+    Only the attempt that arrived first can be live traffic, and only if it has no trial number.
+    """
+    columns: dict[str, Any] = {}
+    if len(trials) > 1:
+        columns["compared_agent"] = trials[0].first.agent
+    starts = [
+        trial.first
+        for trial in trials
+        if trial.first.source == "live" or (trial.first.by_human and trial.first.steps)
+    ]
+    first = min(starts, key=lambda run: (run.received_ns, run.time_ns, run.run_id), default=None)
+    is_numbered = any(trial.first is first and trial.number is not None for trial in trials)
+    if first and first.complete and not first.by_human and not is_numbered:
+        live = LiveConversation(
+            order_ns=first.began_ns if first.has_times else first.received_ns - _CENTURY_NS,
+            received_ns=first.received_ns,
+            version=first.version,
+            is_repeated=any(run is not first and not run.by_human for run in starts),
+        )
+        columns.update(live._asdict(), agent=first.agent)
+    return columns
+
+
 class References:
-    """Carried from one segment to the next in its state."""
+    """The references during one batch. They go from one segment to the next in its state."""
 
-    def __init__(self, state: Mapping[str, Any], config: Config) -> None:
-        self._config = config
-        # For each agent: when the run was received, when it began, its version and its digest.
-        self._first: dict[str, list[Any]] = dict(state.get("first_seen", {}))
-        self._revision: int | None = state.get("agents_revision")
-        self._changed = bool(self._first) and self._revision is None
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return {"first_seen": self._first, "agents_revision": self._revision}
+    def __init__(self, derived: Derived, state: Mapping[str, Any]) -> None:
+        self._derived = derived
+        self._before = state
+        self._first = {name: FirstSeen(*own) for name, own in state.get("first_seen", {}).items()}
+        self._checkpoints = _histories(state.get("checkpoints", {}))
+        self._histories = _histories(state.get("histories", {}))
+        self._references_before = self._references()
+        self._rows_before = self._agent_rows()
+        # For each agent, the point from which its deploys must be found again.
+        self._stale_from_ns: dict[str, int] = {}
 
     def of(self, agent: str) -> str | None:
-        first = self._first.get(agent)
-        return self._config.agent(agent).reference or (first[2] if first else None)
+        default = self._defaults(agent)[-1] if agent in self._first else None
+        return self._derived.config.agent(agent).reference or default
 
-    def observe(self, sightings: Iterable[Sighting]) -> set[str]:
-        """Returns the agents whose reference moved, as it can when facts are read out of order."""
-        before = {agent: self.of(agent) for agent in self._first}
-        for agent, *seen in sightings:
+    def load_checkpoint(self) -> None:
+        """Go on from what the last removal saved. For new tables, and after a removal."""
+        saved = _read_checkpoint(self._derived)
+        self._checkpoints = _histories(saved.get("checkpoints", {}))
+        self.observe((name, FirstSeen(*own)) for name, own in saved.get("first_seen", {}).items())
+        self._stale_from_ns = dict.fromkeys(self._first, _BEGINNING_NS)
+
+    def observe(self, candidates: Iterable[tuple[str, FirstSeen]]) -> None:
+        """Note each agent's first run, which can change when facts are read out of order."""
+        for agent, seen in candidates:
             first = self._first.get(agent)
-            if first is None or seen[:2] < first[:2] or (first[3] == seen[3] and seen != first):
+            is_revised = first and first.run_digest == seen.run_digest and first != seen
+            if first is None or seen[:2] < first[:2] or is_revised:
                 self._first[agent] = seen
-                self._changed = True
-        return {agent for agent, reference in before.items() if reference != self.of(agent)}
+                self._stale_from_ns[agent] = _BEGINNING_NS
 
-    def write(self, rows: Rows) -> list[int]:
-        """Rewrite the `agents` table if need be, and return the revisions that this replaces."""
-        if not self._changed:
-            return []
-        replaced = [] if self._revision is None else [self._revision]
-        self._revision = rows.revision
+    def follow_traffic(
+        self, replaced: Collection[IndexRow], new_index: pa.Table | None
+    ) -> set[str]:
+        """Update the deploys, and return the agents whose cases must be compared again.
+
+        Args:
+            replaced: The rows in the index of the cases that this batch changes.
+            new_index: The rows that take their place.
+        """
+        assumed = self._references()
+        new_index = new_index or SCHEMAS["index"].empty_table()
+        columns = ["agent", "case_key", *LiveConversation._fields]
+        old, new = _traffic(replaced), _traffic(new_index.select(columns).to_pylist())
+        for entry in old ^ new:
+            agent, _, conversation = entry
+            if entry not in new or not self._absorb(agent, conversation):
+                stale_ns = self._stale_from_ns.get(agent, conversation.order_ns)
+                self._stale_from_ns[agent] = min(stale_ns, conversation.order_ns)
+
+        def update(connection: DuckDBPyConnection) -> dict[str, History]:
+            revisions = pa.array([row["revision"] for row in replaced], pa.int64())
+            connection.register("replaced", pa.table({"revision": revisions}))
+            connection.register("new_index", new_index)
+            return {
+                agent: self._updated_history(connection, agent, from_ns)
+                for agent, from_ns in self._stale_from_ns.items()
+            }
+
+        if self._stale_from_ns:
+            self._histories.update(self._derived.segments.read(update, ["index"]))
+        return {
+            agent
+            for agent, now in self._references().items()
+            if now != assumed[agent] or now != self._references_before.get(agent, now)
+        }
+
+    def write(self, rows: Rows) -> tuple[dict[str, Any], list[int]]:
+        """Rewrite the `agents` table if need be. Return the state and the replaced revisions."""
+        state = {
+            "first_seen": {agent: list(first) for agent, first in self._first.items()},
+            "checkpoints": {agent: list(own) for agent, own in self._checkpoints.items()},
+            "histories": {agent: list(own) for agent, own in self._histories.items()},
+            "agents_revision": self._before.get("agents_revision"),
+            "references_revision": self._before.get("references_revision"),
+        }
+        if self._references() != self._references_before:
+            state["references_revision"] = rows.revision
+        if (agent_rows := self._agent_rows()) == self._rows_before:
+            return state, []
+        for row in agent_rows:
+            rows.add("agents", **row)
+        replaced = self._before.get("agents_revision")
+        return {**state, "agents_revision": rows.revision}, [] if replaced is None else [replaced]
+
+    def _references(self) -> dict[str, str | None]:
+        return {agent: self.of(agent) for agent in self._first}
+
+    def _defaults(self, agent: str) -> list[str | None]:
+        """Return each default reference that the agent has had, the present one last."""
+        deploys = self._histories.get(agent, History()).deploys
+        return [self._first[agent].version, *(version for _, version in deploys)]
+
+    def _agent_rows(self) -> list[dict[str, Any]]:
+        agent_rows = []
         for agent in self._first:
-            rows.add("agents", agent=agent, reference=self.of(agent), live_versions=[])
-        return replaced
+            reference = self.of(agent)
+            is_configured = self._derived.config.agent(agent).reference
+            earlier = [] if is_configured else self._defaults(agent)[:-1]
+            agent_rows.append(
+                {
+                    "agent": agent,
+                    "reference": reference,
+                    "live_versions": list(self._histories.get(agent, History()).live_versions),
+                    "previous_reference": earlier[-1] if earlier else None,
+                    "retired_versions": [old for old in dict.fromkeys(earlier) if old != reference],
+                }
+            )
+        return agent_rows
+
+    def _absorb(self, agent: str, added: LiveConversation) -> bool:
+        """Take in a new conversation without a query, if it cannot change anything."""
+        history = self._histories.get(agent, History())
+        if history.alone_after_ns is None or added.order_ns <= history.alone_after_ns:
+            return False
+        if added.is_repeated or added.version not in history.live_versions:
+            return False
+        self._histories[agent] = history._replace(newest_ns=max(history.newest_ns, added.order_ns))
+        return True
+
+    def _updated_history(self, connection: DuckDBPyConnection, agent: str, from_ns: int) -> History:
+        first, checkpoint = self._first[agent], self._checkpoints.get(agent, History())
+        before = self._histories.get(agent, checkpoint)
+        if from_ns <= checkpoint.newest_ns:
+            from_ns, before = checkpoint.newest_ns + 1, checkpoint
+        kept = [Deploy(*deploy) for deploy in before.deploys if deploy[0] < from_ns]
+        deploys = [Deploy(_BEGINNING_NS, first.version), *kept]
+        conversations, has_all = _load_conversations(connection, agent, from_ns)
+        deploys += find_deploys(
+            conversations,
+            from_ns=from_ns,
+            serving=deploys[-1].version,
+            first_seen=first,
+        )
+        last = deploys[-1]
+        live = live_versions(conversations, last.order_ns)
+        alone_after_ns = None
+        if live == [last.version]:
+            others = (each.order_ns for each in conversations if each.version != last.version)
+            unread_ns = _BEGINNING_NS if has_all else conversations[0].order_ns
+            alone_after_ns = max(last.order_ns, unread_ns, *others)
+        newest_ns = max([checkpoint.newest_ns, *(each.order_ns for each in conversations[-1:])])
+        return History([list(deploy) for deploy in deploys[1:]], newest_ns, live, alone_after_ns)
+
+
+def _histories(stored: Mapping[str, Sequence[Any]]) -> dict[str, History]:
+    return {agent: History(*fields) for agent, fields in stored.items()}
+
+
+def _traffic(rows: Iterable[IndexRow]) -> set[tuple[str, str, LiveConversation]]:
+    fields = itemgetter(*LiveConversation._fields)
+    return {
+        (row["agent"], row["case_key"], LiveConversation(*fields(row)))
+        for row in rows
+        if row["order_ns"] is not None
+    }
+
+
+def _load_conversations(
+    connection: DuckDBPyConnection, agent: str, from_ns: int
+) -> tuple[list[LiveConversation], bool]:
+    """Return those from `from_ns` on with the `WINDOW` before them, and whether that is all."""
+    # A busy agent fills the window in minutes, and DuckDB then skips the older row groups.
+    for since_ns in (from_ns - _LOOK_BACK_NS, _BEGINNING_NS):
+        values = {"agent": agent, "from_ns": from_ns, "since_ns": since_ns, "window": WINDOW}
+        found = list(map(LiveConversation._make, connection.execute(_QUERY, values).fetchall()))
+        is_window_full = len(found) >= WINDOW and found[WINDOW - 1].order_ns < from_ns
+        if is_window_full or since_ns <= _BEGINNING_NS:
+            break
+    return found, not is_window_full
+
+
+def save_checkpoint(derived: Derived) -> None:
+    """Keep each agent's first version and deploys beyond the runs that showed them.
+
+    For the holder of the lock on removals, before any fact goes.
+    """
+    state = derived.segments.state()
+    histories = _histories(state.get("histories", {}))
+    checkpoint = {
+        "first_seen": state.get("first_seen"),
+        "checkpoints": {agent: [own.deploys, own.newest_ns] for agent, own in histories.items()},
+    }
+    if checkpoint["first_seen"] and checkpoint != _read_checkpoint(derived):
+        write_note(derived.store.shelf, _checkpoint_name(derived), orjson.dumps(checkpoint))
+
+
+def _read_checkpoint(derived: Derived) -> dict[str, Any]:
+    advice = "Delete it, and name each agent's reference in the configuration."
+    return read_note(derived.store.shelf, _checkpoint_name(derived), orjson.loads, advice) or {}
+
+
+def _checkpoint_name(derived: Derived) -> str:
+    """Other attributes give other agents and versions."""
+    chosen = derived.config.attributes
+    return f"{REMOVALS}/first-seen-{derive_id(chosen.agent or '', chosen.version or '')}.json"

@@ -46,6 +46,7 @@ class RunSummary:
     conversation_key: str
     can_continue: bool
     time_ns: int
+    received_ns: int
     began_ns: int
     active_ns: int
     has_times: bool
@@ -95,6 +96,7 @@ class RunSummary:
             conversation_key=run.conversation_key,
             can_continue=run.conversation_id is not None,
             time_ns=run.started_ns or run.received_ns,
+            received_ns=run.received_ns,
             began_ns=min(run.started_ns or run.received_ns, run.received_ns),
             active_ns=_last_active_ns(run),
             has_times=run.started_ns is not None,

@@ -107,6 +107,8 @@ SCHEMAS = {
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
         conversation_id=_TEXT, case_key=_TEXT, summary=_TEXT, mark=_TEXT,
+        # Of a case: see `references.case_columns`.
+        compared_agent=_TEXT, order_ns=_INT, received_ns=_INT, version=_TEXT, is_repeated=_BOOL,
     ),
 }
 # fmt: on

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from shadowloop.assembly.cases import CaseEntry
 from shadowloop.assembly.conversations import Setting, judge, settle
+from shadowloop.assembly.deploys import FirstSeen
 from shadowloop.assembly.derived import encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
 from shadowloop.assembly.judged_runs import add_judged_run
-from shadowloop.assembly.references import Sighting, sightings
+from shadowloop.assembly.references import first_seen_candidates
 from shadowloop.assembly.replayed import add_replay_rows
 from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
 from shadowloop.assembly.reviews import add_reviews
@@ -70,7 +71,7 @@ class Finished(NamedTuple):
     """What the store needs to know of a trace. Only a rewritten one has `case_entries`."""
 
     is_rewritten: bool
-    sightings: list[Sighting]
+    first_seen: list[tuple[str, FirstSeen]]
     case_entries: list[CaseEntry]
 
 
@@ -107,7 +108,7 @@ def assemble_traces(
             summaries = _add_runs(rows, trace, own, settings, config)
             _add_index(rows, trace, outline.marks, summaries, signature, order.is_echo)
         entries = [CaseEntry(case_key(own.agent, own.case), own.agent, own) for _, own in summaries]
-        finished[trace_id] = Finished(is_rewritten, sightings(own), entries)
+        finished[trace_id] = Finished(is_rewritten, first_seen_candidates(own), entries)
     return Assembled(rows.as_arrow(), finished)
 
 

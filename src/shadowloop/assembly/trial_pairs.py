@@ -22,6 +22,10 @@ def compare_case(
     pairs = [
         _pair(reference, each, agent) for each in complete if reference and each is not reference
     ]
+    if human and not reference and not agent.reference:
+        # A deploy must not take away what is known of the versions before it.
+        models = [each for each in complete if not each.first.by_human]
+        pairs += [_pair(each, human, agent) for each in models[:1]]
 
     shadows: dict[str, list[RunSummary]] = defaultdict(list)
     for run in runs:

@@ -66,6 +66,20 @@ def test_serve_takes_new_runs_and_shadow_beside_it_takes_the_old(workspace, mode
     assert len(models.requests) == 3
 
 
+def test_the_candidate_and_the_control_follow_a_deploy(workspace, models, serve, caplog):
+    query = "SELECT reference, candidate, count(*) FROM comparisons GROUP BY ALL ORDER BY ALL"
+    before = [("v1", "mini", 1), ("v1", "v1", 1)]
+    with serve(settings=f'[agents.support.control]\nbase_url = "{models.url}"'):
+        talk("old")
+        eventually(lambda: workspace.rows(query) == before)
+
+        for number in range(20):
+            talk(f"new-{number}", version="v2")
+
+        eventually(lambda: workspace.rows(query) == [*before, ("v2", "mini", 20), ("v2", "v2", 20)])
+    assert "of support v1 not mirrored" not in caplog.text
+
+
 def test_raising_the_sample_does_not_spend_on_past_traffic(workspace, serve):
     with serve(settings="sample = 0"):
         talk("passed over")

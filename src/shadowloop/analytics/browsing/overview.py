@@ -94,7 +94,10 @@ def _glance(period: Row, figures: list[Row], rules: list[Row], settings: Agent) 
         for row in figures
         if row["level"] == "version"
     ]
-    in_traffic = [each.version for each in versions if each.source != "replay"]
+    retired = period["retired_versions"]
+    in_traffic = [
+        each.version for each in versions if each.source != "replay" and each.version not in retired
+    ]
     named = dict.fromkeys([*settings.candidates, *in_traffic])
     return Glance(
         agent=period["agent"],

@@ -52,9 +52,15 @@ def call_text(call: Row) -> str:
     ).decode()
 
 
+def _is_of_operators(pair: Row) -> bool:
+    """Whether operators stand where a candidate would."""
+    return pair["candidate"] == "human" and not pair["is_control"]
+
+
 def title(pair: Row) -> str:
     other = "itself" if pair["is_control"] else pair["reference"]
-    return f"{pair['candidate']} against {other}, by {_UNITS[pair['unit']]}"
+    name = "what operators did" if _is_of_operators(pair) else pair["candidate"]
+    return f"{name} against {other}, by {_UNITS[pair['unit']]}"
 
 
 def kinds(pair: Row) -> dict[str, int]:
@@ -64,8 +70,9 @@ def kinds(pair: Row) -> dict[str, int]:
 
 def headline(pair: Row) -> str:
     other = "itself" if pair["is_control"] else pair["reference"]
+    subject = "operators differ" if _is_of_operators(pair) else f"{pair['candidate']} differs"
     return (
-        f"{pair['candidate']} differs from {other} on {percent(pair['rate'])} of "
+        f"{subject} from {other} on {percent(pair['rate'])} of "
         f"{counted(pair['pairs'], _UNITS[pair['unit']])} "
         f"(95% interval {percent(pair['low'])} to {percent(pair['high'])})"
     )

@@ -83,7 +83,7 @@ def _settings(
 ) -> DriftSettings:
     settings = derived.config.agent(agent).drift
     if baseline is None and version is not None and not settings.is_pinned:
-        baseline = _SQL.table(connection, "reference", agent=agent)["reference"][0].as_py()
+        baseline = _SQL.rows(connection, "reference", agent=agent, version=version)[0]["reference"]
     pinned = {"baseline_version": baseline, "baseline_since": None, "baseline_until": None}
     return settings if baseline is None else settings.model_copy(update=pinned)
 

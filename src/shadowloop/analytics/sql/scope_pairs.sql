@@ -27,3 +27,7 @@ CREATE TEMP VIEW pairs AS
 FROM every_pair
 SEMI JOIN scope
     ON scope.run_id = if(operators_side = 'candidate', reference_run_id, candidate_run_id)
+-- The trials of a version that a deploy has replaced are not those of a candidate.
+ANTI JOIN (SELECT agent, unnest(retired_versions) AS version FROM stored.agents) AS retired
+    ON retired.agent = every_pair.agent
+    AND coalesce(retired.version, 'unversioned') = if(unit = 'trial' AND operators_side IS NULL, candidate, NULL)

@@ -13,7 +13,7 @@ from shadowloop.analytics.queries import Row
 from shadowloop.assembly import removals
 from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.first_seen import keep_first_seen
+from shadowloop.assembly.references import save_checkpoint
 from shadowloop.collector.removal.orders import (
     Erasure,
     Order,
@@ -148,7 +148,8 @@ class Remover:
                 writer.commit(charge.as_fact() for charge in order.charges)
         catch_up(self._derived)
         self._lock.check()
-        keep_first_seen(self._derived)
+        if order.traces:
+            save_checkpoint(self._derived)
 
     def _remove_facts(self, order: Order) -> None:
         """Age takes nothing that was stored after the choice was made. An erasure does."""

@@ -1,1 +1,4 @@
-SELECT periods.*, reference FROM periods LEFT JOIN stored.agents USING (agent) ORDER BY agent
+SELECT periods.*, reference, coalesce(retired_versions, []) AS retired_versions
+FROM periods
+LEFT JOIN stored.agents USING (agent)
+ORDER BY agent

@@ -1,0 +1,16 @@
+-- An agent's live conversations from $from_ns on, and up to $window before them since $since_ns.
+-- `new_index` and `replaced` belong to the segment that is being written.
+WITH live AS NOT MATERIALIZED (
+    SELECT order_ns, received_ns, version, is_repeated, case_key
+    FROM (FROM stored.index ANTI JOIN replaced USING (revision) UNION ALL FROM new_index)
+    WHERE agent = $agent AND order_ns >= $since_ns
+),
+earlier AS (
+    FROM live
+    WHERE order_ns < $from_ns
+    ORDER BY order_ns DESC, received_ns DESC, case_key DESC
+    LIMIT $window
+)
+SELECT order_ns, received_ns, version, is_repeated
+FROM (FROM earlier UNION ALL FROM live WHERE order_ns >= $from_ns)
+ORDER BY order_ns, received_ns, case_key
