@@ -8,7 +8,7 @@ import pyarrow as pa
 from shadowloop.assembly.references import case_columns
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_summaries import RunSummary
-from shadowloop.assembly.trial_pairs import compare_case
+from shadowloop.assembly.trial_pairs import CaseComparer
 from shadowloop.assembly.trials import add_trial_rows, group_trials
 from shadowloop.records.config import Config
 
@@ -46,6 +46,6 @@ def compare_cases(cases: Iterable[Case], config: Config) -> dict[str, pa.Table]:
         rows.add("index", case_key=runs[0].case_key, **case_columns(trials))
         for trial in trials:
             add_trial_rows(rows, trial)
-        for pair in compare_case(trials, summaries, reference, config.agent(runs[0].agent)):
-            rows.add_pair(pair)
+        if len(summaries) > 1 or summaries[0].pairs:
+            CaseComparer(rows, summaries, config.agent(runs[0].agent)).add_rows(trials, reference)
     return rows.as_arrow()

@@ -1,8 +1,11 @@
 """A row of `comparisons`: two runs or steps, and how they differ."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+import orjson
 
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Mode
@@ -57,6 +60,32 @@ class Pair:
     reply_differs: bool | None = None
     judge_model: str | None = None
     judge_reason: str | None = None
+    limits: tuple[str, ...] = ()
+    """The gate's limits in which the two differ, or may."""
+    can_be_reviewed: bool = False
+
+    @property
+    def digest(self) -> str:
+        """What a review names the difference by, so that it lapses if the calls change."""
+        calls = calls_json(self.difference.missed) + calls_json(self.difference.extra)
+        return hashlib.md5(calls.encode(), usedforsecurity=False).hexdigest()
+
+
+def valid_json(text: str) -> str:
+    """Arguments that a model garbled become a JSON string, so that no query fails on them."""
+    try:
+        orjson.dumps(orjson.loads(text))  # writing refuses what is nested too deep to show
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return orjson.dumps(text).decode() if text.strip() else "{}"
+    return text
+
+
+def calls_json(calls: Sequence[Call]) -> str:
+    listed = [
+        {"tool": call.tool, "arguments": orjson.Fragment(valid_json(call.arguments))}
+        for call in calls
+    ]
+    return orjson.dumps(listed).decode()
 
 
 def operators_side(*, reference_is_human: bool, candidate_is_human: bool = False) -> Side | None:

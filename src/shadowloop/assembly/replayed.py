@@ -6,7 +6,7 @@ import orjson
 
 from shadowloop.assembly.replay_log import ReplayLog
 from shadowloop.assembly.rows import Rows
-from shadowloop.assembly.steps import total_cost
+from shadowloop.assembly.steps import known_total
 from shadowloop.records.config import Agent, Config
 from shadowloop.records.ids import derive_id
 from shadowloop.records.replays import Plan
@@ -100,7 +100,7 @@ def _add_trial(rows: Rows, run_id: str, plan: Plan, log: ReplayLog, agent: Agent
         improvised_reads=sum(c.answer == "stand_in" and c.effect == "read" for c in run.calls),
         turns=len(turns),
         duration_s=duration_s,
-        cost_usd=total_cost([step.cost_usd for step in run.steps]),
+        cost_usd=known_total([step.cost_usd for step in run.steps]),
         charged_usd=log.charged_usd,
         criteria=criteria_digest(plan),
     )

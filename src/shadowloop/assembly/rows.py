@@ -8,14 +8,14 @@ import orjson
 import pyarrow as pa
 
 from shadowloop.assembly.changes import changes_json
-from shadowloop.assembly.pairs import Pair
-from shadowloop.assembly.replies import Replies, Verdicts
+from shadowloop.assembly.pairs import Pair, calls_json, valid_json
 from shadowloop.assembly.shadows import ByStep
 from shadowloop.assembly.steps import run_cost, total_usage
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Charge, Outcome, Rejection, Started, Verdict, utc_day
+from shadowloop.records.reviews import Review
 from shadowloop.records.rule_names import WARNING_RULES
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call
@@ -122,18 +122,25 @@ class Rows:
             diverged=difference.kind != "same",
             tools=difference.tools,
             differing_tools=difference.differing_tools,
-            missed=_calls_json(missed),
-            extra=_calls_json(extra),
+            missed=calls_json(missed),
+            extra=calls_json(extra),
             changes=changes_json(missed, extra),
+            unknown_arguments=sorted(
+                {
+                    f"{each.tool}.{each.argument}"
+                    for each in difference.arguments
+                    if not each.differs
+                }
+            ),
+            digest=pair.digest,
             differing_writes=pair.missed_writes + pair.extra_writes,
         )
 
     def add_charges(self, run: Run, outcomes: Iterable[Outcome]) -> None:
         totals: dict[tuple[str, str, int], float] = defaultdict(float)
         for outcome in outcomes:
-            totals[outcome.candidate, outcome.worker, utc_day(outcome.started_ns)] += (
-                outcome.charged_usd
-            )
+            payer = outcome.payer or outcome.candidate
+            totals[payer, outcome.worker, utc_day(outcome.started_ns)] += outcome.charged_usd
         for (candidate, worker, day), total in totals.items():
             self.add(
                 "charges",
@@ -148,26 +155,19 @@ class Rows:
         for verdict in verdicts:
             if verdict.run_id == run.run_id and verdict.charged_usd:
                 self.add(
-                    "judge_charges",
+                    "charges" if verdict.payer else "judge_charges",
                     agent=run.agent,
+                    candidate=verdict.payer,
                     subject=subject,
                     worker=verdict.worker,
                     day=utc_day(verdict.started_ns),
                     charged_usd=verdict.charged_usd,
                 )
 
-    def add_unjudged(self, every: Iterable[Replies], verdicts: Verdicts) -> None:
-        for replies in every:
-            if verdicts.differs(replies) is None:
-                attempt = verdicts.on(replies)
-                self.add(
-                    "unjudged_replies",
-                    run_id=replies.run.run_id,
-                    candidate=replies.outcome.candidate,
-                    definition=replies.outcome.definition,
-                    replies=replies.id,
-                    result=attempt.result if attempt else None,
-                )
+    def add_reviews(self, reviews: Iterable[Review]) -> None:
+        for review in reviews:
+            columns = review.model_dump(exclude={"reviewed_ns"})
+            self.add("reviews", **columns, reviewed_at=_microseconds(review.reviewed_ns))
 
     def add_notice(self, notice: Started | Rejection | Charge) -> None:
         if isinstance(notice, Rejection):
@@ -219,7 +219,7 @@ class Rows:
             run_id=run.run_id,
             step=call.step,
             tool=call.tool,
-            arguments=None if call.arguments is None else _valid_json(call.arguments),
+            arguments=None if call.arguments is None else valid_json(call.arguments),
             result=call.result,
             failed=call.failed,
             effect=call.effect,
@@ -244,19 +244,5 @@ def _microseconds(time_ns: int | None) -> int | None:
     return None if time_ns is None else time_ns // 1000
 
 
-def _valid_json(text: str) -> str:
-    """Arguments that a model garbled become a JSON string, so that no query fails on them."""
-    try:
-        orjson.dumps(orjson.loads(text))  # writing refuses what is nested too deep to show
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return orjson.dumps(text).decode() if text.strip() else "{}"
-    return text
-
-
 def _with_valid_json(calls: Sequence[Call]) -> list[Call]:
-    return [Call(call.tool, _valid_json(call.arguments)) for call in calls]
-
-
-def _calls_json(calls: Sequence[Call]) -> str:
-    listed = [{"tool": call.tool, "arguments": orjson.Fragment(call.arguments)} for call in calls]
-    return orjson.dumps(listed).decode()
+    return [Call(call.tool, valid_json(call.arguments)) for call in calls]

@@ -8,18 +8,28 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from shadowloop.assembly.pair_details import Answered
 from shadowloop.assembly.pairs import Move, Pair, first_parting, has_same_path, operators_side
 from shadowloop.assembly.run_summaries import RunSummary, ShadowSummary, Write, hands_off
-from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
+from shadowloop.assembly.shadows import (
+    ByStep,
+    Shadow,
+    choices_at,
+    counts_in_gate,
+    empty_shadow,
+    is_whole,
+    place_of,
+)
 from shadowloop.records.config import Agent
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play
 from shadowloop.records.rule_names import RULES
-from shadowloop.records.runs import Finding, Run, Step, ToolCall
+from shadowloop.records.runs import Effect, Finding, Run, Step, ToolCall
 from shadowloop.rules.assertions.dialogue import Checked, with_blocked
 from shadowloop.rules.assertions.shadows import check_turns
 from shadowloop.rules.breakers import Memory, find_trips
 from shadowloop.rules.comparison import Call, Difference, comparable, compare
+from shadowloop.rules.decisions import Decision
 from shadowloop.rules.effects import judge_call
 from shadowloop.rules.played import played_call, played_step
 
@@ -76,27 +86,89 @@ def run_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Sh
     return Shadow(shadow, RunSummary.of(shadow, agent, mirroring))
 
 
-def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
+def answered_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[Answered]:
+    """Yield each turn that counts in the gate, with every draw of the candidate."""
+    for start, outcome, steps, theirs in _recorded_turns(run, outcomes, agent):
+        is_last = steps[-1] is run.steps[-1]
+        has_answer = not (is_last and run.status in ("error", "cancelled"))
+        if not counts_in_gate(outcome, reference_answered=has_answer):
+            continue
+        own = [step for step in steps if not step.in_tool] or steps
+        reference = Decision.of(
+            _with_effects(_made(theirs), agent),
+            [own[-1].reply] if own[-1].reply else None,
+            (step.finish_reason for step in own),
+            failed=is_last and run.status == "tripped",
+        )
+        draws = [_decision(run, draw, theirs, agent) for draw in (outcome, *outcome.redraws)]
+        yield Answered(place_of(run, start, outcome), reference, draws, choices_at(start))
+
+
+def _decision(run: Run, outcome: Outcome, theirs: Sequence[ToolCall], agent: Agent) -> Decision:
+    if not outcome.is_judged:
+        return Decision(is_unjudged=True)
+    play = outcome.play or Play()
+    # A turn that ended at a call has only what the model said on the way, which is no reply.
+    ended_at_a_call = any(call.answer == "none" for call in play.calls)
+    return Decision.of(
+        _with_effects(_played_calls(run, play, theirs, 0, agent), agent),
+        None if ended_at_a_call else [outcome.text.strip()],
+        (step.finish_reason for step in play.steps),
+        failed=outcome.result == "failed",
+    )
+
+
+def _recorded_turns(
+    run: Run, outcomes: ByStep, agent: Agent
+) -> Iterator[tuple[Step, Outcome, list[Step], list[ToolCall]]]:
+    """Yield each turn that has an outcome: its first step, that, its steps and its calls."""
     recorded: dict[int, list[ToolCall]] = defaultdict(list)
     for call in run.calls:
         if call.origin != "tool":  # a candidate's tools do not run, so they call no others
             recorded[call.step or 1].append(call)
-    numbers = {step.step_id: step.number for step in run.steps}
-    earlier = 0
+    by_id = {step.step_id: step for step in run.steps}
     for start in run.steps:
         outcome = outcomes.get(start.step_id)
-        if outcome is None or not outcome.is_judged or outcome.step_id != start.step_id:
+        if outcome is None or outcome.step_id != start.step_id:
             continue
         play = outcome.play or Play()
-        theirs = [call for each in play.step_ids for call in recorded[numbers.get(each, 0)]]
-        theirs += [
+        steps = [by_id[step_id] for step_id in play.step_ids if step_id in by_id]
+        calls = [call for step in steps for call in recorded[step.number]]
+        calls += [
             judge_call(played_call(each, start.number - 1), run, agent) for each in play.delegated
         ]
-        declared = {call.tool: call.effect for call in theirs}
-        ours = [
-            judge_call(played_call(each, earlier, executed=each.answer == "live"), run, agent)
-            for each in (replace(c, effect=c.effect or declared.get(c.tool)) for c in play.calls)
-        ]
+        yield start, outcome, steps, calls
+
+
+def _played_calls(
+    run: Run, play: Play, theirs: Sequence[ToolCall], earlier_steps: int, agent: Agent
+) -> list[ToolCall]:
+    declared = {call.tool: call.effect for call in theirs}
+    calls = (replace(call, effect=call.effect or declared.get(call.tool)) for call in play.calls)
+    return [
+        judge_call(played_call(call, earlier_steps, executed=call.answer == "live"), run, agent)
+        for call in calls
+    ]
+
+
+def _made(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """A call that waits for approval counts on both sides, since the candidate's never gets it."""
+    return [call for call in calls if call.executed is not False or call.paused]
+
+
+def _with_effects(calls: Sequence[ToolCall], agent: Agent) -> list[tuple[Effect | None, Call]]:
+    """A write that failed changed nothing, so it is left out."""
+    done = (call for call in calls if call.effect == "read" or not call.failed)
+    return [(call.effect, comparable(call.tool, call.arguments, agent)) for call in done]
+
+
+def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
+    earlier = 0
+    for start, outcome, _, theirs in _recorded_turns(run, outcomes, agent):
+        if not outcome.is_judged:
+            continue
+        play = outcome.play or Play()
+        ours = _played_calls(run, play, theirs, earlier, agent)
         steps = [
             played_step(each, number, start.turn, ours)
             for number, each in enumerate(play.steps, start=earlier + 1)
@@ -104,16 +176,14 @@ def _judged_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[_Turn]:
         if steps and outcome.result == "failed":
             steps[-1] = replace(steps[-1], error=outcome.reason)
         findings = [replace(each, step=each.step and each.step + earlier) for each in play.findings]
-        # A call that waits for approval counts on both sides, since the candidate's never gets it.
-        made = [call for call in theirs if call.executed is not False or call.paused]
-        writes = _writes(made, agent), _writes(ours, agent)
-        yield _Turn(start, outcome, theirs, ours, steps, findings, *writes, compare(*writes, agent))
+        writes = _writes(_made(theirs), agent), _writes(ours, agent)
+        difference = compare(*writes, agent, choices_at(start))
+        yield _Turn(start, outcome, theirs, ours, steps, findings, *writes, difference)
         earlier += len(steps)
 
 
 def _writes(calls: Sequence[ToolCall], agent: Agent) -> list[Call]:
-    done = (call for call in calls if call.effect == "write" and not call.failed)
-    return [comparable(call.tool, call.arguments, agent) for call in done]
+    return [call for effect, call in _with_effects(calls, agent) if effect == "write"]
 
 
 def _path(calls: Sequence[ToolCall], agent: Agent) -> list[Move]:
@@ -123,7 +193,7 @@ def _path(calls: Sequence[ToolCall], agent: Agent) -> list[Move]:
 def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: Agent) -> Pair:
     theirs = [call for turn in turns for call in turn.their_writes]
     ours = [call for turn in turns for call in turn.our_writes]
-    whole = compare(theirs, ours, agent)
+    whole = compare(theirs, ours, agent, choices_at(turns[0].start))
     # To run away just where the reference did is a trip on both sides, and no difference.
     failed = shadow.status != "ok" and not shadow.status == run.status == "tripped"
     parted = [
@@ -139,6 +209,7 @@ def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: Agent) -> Pair:
         parts_at_step = first_parting(*paths, turn.start.number)
     missed = tuple(call for turn in turns for call in turn.difference.missed)
     extra = tuple(call for turn in turns for call in turn.difference.extra)
+    arguments = tuple(found for turn in turns for found in turn.difference.arguments)
     recorded = [call for turn in turns for call in turn.theirs]
     return Pair(
         agent=run.agent,
@@ -152,7 +223,7 @@ def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: Agent) -> Pair:
         operators_side=operators_side(reference_is_human=run.source == "human"),
         definition=turns[0].outcome.definition,
         turn=turns[-1].start.turn,
-        difference=Difference("failed" if failed else kind, whole.tools, missed, extra),
+        difference=Difference("failed" if failed else kind, whole.tools, missed, extra, arguments),
         reference_writes=len(theirs),
         candidate_writes=len(ours),
         missed_writes=len(missed),

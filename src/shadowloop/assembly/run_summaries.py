@@ -1,16 +1,21 @@
 """What one run did, kept in the index so that comparing a case reloads no facts."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from shadowloop.assembly.judge_questions import Answer
+from shadowloop.assembly.pair_summaries import PairSummary
 from shadowloop.assembly.pairs import Move, Pair
-from shadowloop.assembly.steps import run_cost
+from shadowloop.assembly.steps import known_total, run_cost
 from shadowloop.records.config import Agent
-from shadowloop.records.runs import Mode, Run, Source, Status, ToolCall
-from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, comparable
+from shadowloop.records.reviews import Review
+from shadowloop.records.rule_names import SIDE_EFFECT_RULES, TRIP_RULES
+from shadowloop.records.runs import Effect, Mode, Run, Source, Status, ToolCall
+from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, choice_arguments, comparable
+from shadowloop.rules.decisions import Decision
 
 _CLOCK_SKEW_NS = 60 * 10**9
 
@@ -60,9 +65,21 @@ class RunSummary:
     turns: int | None
     steps: int
     writes: tuple[Write, ...]
-    handed_off: bool
+    decision: Decision
+    """Its reads, handoffs and replies. The writes are above, with their turns."""
     path: tuple[Move, ...]
+    model_s: float | None = None
+    choices: tuple[str, ...] = ()
+    """The `tool.argument` paths of its calls that are never prose."""
+    findings: tuple[str, ...] = ()
+    """The breaker rules that it tripped, and the side effects that it was stopped from."""
+    assertions: tuple[str, ...] = ()
     shadow: ShadowSummary | None = None
+    pairs: tuple[PairSummary, ...] = ()
+    """Each candidate's summary of this run."""
+    reviews: tuple[Review, ...] = ()
+    answers: Mapping[str, Answer] = field(default_factory=dict)
+    """These and `reviews` are about the pairs that are made with the whole case."""
 
     @property
     def by_human(self) -> bool:
@@ -115,13 +132,17 @@ class RunSummary:
                 for call, form in done
                 if call.effect == "write"
             ),
-            handed_off=hands_off(call for call, _ in done),
+            decision=_decision(run, [(call.effect, form) for call, form in done]),
+            model_s=known_total([step.model_s for step in run.steps]),
+            choices=_choices(run),
+            findings=run.broken_rules(*TRIP_RULES, *SIDE_EFFECT_RULES),
+            assertions=run.broken_assertions,
             path=tuple(map(Move.of, (call.step for call in run.calls), compared)),
             shadow=shadow,
         )
 
     def encode(self) -> str:
-        return _CODEC.dump_json(self).decode()
+        return _CODEC.dump_json(self, exclude_defaults=True).decode()
 
     @classmethod
     def decode(cls, data: str) -> "RunSummary":
@@ -133,6 +154,26 @@ _CODEC = TypeAdapter(RunSummary)
 
 def hands_off(calls: Iterable[ToolCall]) -> bool:
     return any(call.effect == "handoff" and not call.failed for call in calls)
+
+
+def _decision(run: Run, calls: Iterable[tuple[Effect | None, Call]]) -> Decision:
+    # A run that is its own case has no other trial, so its words need not be stored twice.
+    has_words = run.case_id != run.run_id and run.mirror is None
+    own = [step for step in run.steps if not step.in_tool] if has_words else []
+    replies = [step.reply for step in own if step.reply]
+    decision = Decision.of(
+        (call for call in calls if call[0] != "write"),
+        replies if any(step.decision for step in own) else None,
+        (step.finish_reason for step in own),
+    )
+    return decision if own else replace(decision, reads=None)
+
+
+def _choices(run: Run) -> tuple[str, ...]:
+    offered = {step.shown.tools for step in run.steps if step.shown}
+    prefixes = tuple({f"{call.tool}." for call in run.calls})
+    paths = {path for tools in offered for path in choice_arguments(tools)}
+    return tuple(sorted(path for path in paths if path.startswith(prefixes)))
 
 
 def _last_active_ns(run: Run) -> int:

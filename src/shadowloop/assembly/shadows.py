@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from shadowloop.assembly.judge_questions import Place
 from shadowloop.assembly.pairs import Pair
 from shadowloop.assembly.run_summaries import RunSummary
 from shadowloop.records.ids import derive_id
 from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY, Outcome
-from shadowloop.records.runs import Mirror, Run
+from shadowloop.records.runs import Mirror, Run, Step
+from shadowloop.rules.comparison import choice_arguments
 
 # Where a step was tried twice, an answer beats a failure, and then the first attempt counts.
 _PRECEDENCE = {"answered": 0, "failed": 1, "skipped": 2, "over_budget": 3, "left_out": 4}
@@ -54,6 +56,30 @@ def by_candidate(run: Run, outcomes: Sequence[Outcome]) -> Iterator[ByStep]:
             step.step_id: found[step.step_id] for step in run.steps if step.step_id in found
         }:
             yield known
+
+
+def place_of(run: Run, step: Step, outcome: Outcome) -> Place:
+    """`step` is the one that the outcome answers, or the first of its turn."""
+    return Place(
+        agent=run.agent,
+        candidate=outcome.candidate,
+        definition=outcome.definition,
+        run_id=run.run_id,
+        reference_run_id=run.run_id,
+        step=step.number,
+        step_ids=outcome.step_ids,
+    )
+
+
+def choices_at(step: Step) -> frozenset[str]:
+    """Return the arguments that the step's tool definitions restrict."""
+    return choice_arguments(step.shown.tools if step.shown else None)
+
+
+def counts_in_gate(outcome: Outcome, *, reference_answered: bool) -> bool:
+    """A step that was skipped counts as unknown, unless there was nothing to compare in it."""
+    is_skipped = outcome.result == "skipped" and not outcome.is_deferred
+    return outcome.is_judged or (is_skipped and reference_answered)
 
 
 def is_whole(run: Run, outcomes: ByStep) -> bool:

@@ -1,27 +1,35 @@
 """A step-mode shadow: each of the candidate's answers beside the step that it mirrors."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from shadowloop.assembly.pair_details import Answered
 from shadowloop.assembly.pairs import Pair, operators_side
 from shadowloop.assembly.run_summaries import RunSummary, ShadowSummary
-from shadowloop.assembly.shadows import ByStep, Shadow, empty_shadow, is_whole
+from shadowloop.assembly.shadows import (
+    ByStep,
+    Shadow,
+    choices_at,
+    counts_in_gate,
+    empty_shadow,
+    is_whole,
+    place_of,
+)
 from shadowloop.records.config import Agent
 from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.runs import Effect, Run, Step, ToolCall, seconds_between
+from shadowloop.rules.assertions.checker import by_step
 from shadowloop.rules.assertions.dialogue import Checked
 from shadowloop.rules.assertions.shadows import check_steps
 from shadowloop.rules.comparison import Call, comparable, compare
+from shadowloop.rules.decisions import Decision
 from shadowloop.rules.effects import effect_of
 
 
 def step_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> Shadow | None:
     """None where the candidate was asked about none of the steps."""
-    recorded: dict[int | None, list[ToolCall]] = defaultdict(list)
-    for call in run.calls:
-        recorded[call.step].append(call)
+    recorded = by_step(run.calls)
     asked = [
         (step, outcome, _StepRules(run, recorded[step.number], agent))
         for step in run.steps
@@ -54,6 +62,27 @@ def step_shadow(run: Run, checked: Checked, outcomes: ByStep, agent: Agent) -> S
     )
 
 
+def answered_steps(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[Answered]:
+    """Yield each step that counts in the gate, with every draw of the candidate."""
+    recorded = by_step(run.calls)
+    for step in run.steps:
+        outcome = outcomes.get(step.step_id)
+        if outcome is None or not counts_in_gate(outcome, reference_answered=not step.error):
+            continue
+        rules = _StepRules(run, recorded[step.number], agent)
+        requests = step.decision.requests if step.decision else ()
+        reference = rules.decision(requests, step.reply, step.finish_reason)
+        draws = [
+            rules.decision(
+                draw.requests, draw.text.strip(), draw.finish_reason, failed=draw.result == "failed"
+            )
+            if draw.is_judged and step.decision
+            else Decision(is_unjudged=True)
+            for draw in (outcome, *outcome.redraws)
+        ]
+        yield Answered(place_of(run, step, outcome), reference, draws, choices_at(step))
+
+
 class _StepRules:
     """A tool's effect can depend on its arguments, so the recorded step's own calls come first."""
 
@@ -67,10 +96,22 @@ class _StepRules:
     def refused(self, call: ToolCall) -> bool:
         return any(each.failed and self._form(each) == self._form(call) for each in self._recorded)
 
+    def decision(
+        self,
+        requests: Sequence[ToolRequest],
+        text: str,
+        finish_reason: str | None,
+        *,
+        failed: bool = False,
+    ) -> Decision:
+        calls = [(self.effect(call.tool), call) for call in self._calls(requests)]
+        return Decision.of(calls, None if calls else [text], [finish_reason], failed=failed)
+
     def pair(self, step: Step, outcome: Outcome, shadow: Run) -> Pair:
         theirs = self._calls(step.decision.requests if step.decision else ())
         ours = self._calls(outcome.requests)
-        difference = compare(theirs, ours if outcome.result == "answered" else None, self._agent)
+        answer = ours if outcome.result == "answered" else None
+        difference = compare(theirs, answer, self._agent, choices_at(step))
         return Pair(
             agent=shadow.agent,
             reference=self._run.version,

@@ -67,7 +67,7 @@ def _step(number: int, spans: list[Observation]) -> Step:
     else:
         metered = [seen for _, seen in models if seen.usage]
         usage = total_usage([seen.usage for seen in metered if seen.usage])
-        cost_usd = total_cost([seen.cost_usd for seen in metered])
+        cost_usd = known_total([seen.cost_usd for seen in metered])
         model_s = seconds_between(*time_range(span for span, _ in models))
     cut_short = span.status == "error" or (span.status != "ok" and last.finish_reason is None)
     return Step(
@@ -95,14 +95,14 @@ def _step(number: int, spans: list[Observation]) -> Step:
     )
 
 
-def total_cost(costs: Sequence[float | None]) -> float | None:
-    """Unknown if any part is, since a part with no price is not free."""
-    return sum(filter(None, costs), 0.0) if costs and None not in costs else None
+def known_total(parts: Sequence[float | None]) -> float | None:
+    """Return the sum, which is unknown if any part is: a step with no price is not free."""
+    return sum(filter(None, parts), 0.0) if parts and None not in parts else None
 
 
 def run_cost(run: Run) -> float | None:
     """Return the cost of the steps that report usage, and of side calls such as embeddings."""
-    return total_cost([*(step.cost_usd for step in run.steps if step.usage), *run.side_costs_usd])
+    return known_total([*(step.cost_usd for step in run.steps if step.usage), *run.side_costs_usd])
 
 
 def total_usage(usages: Sequence[Usage]) -> Usage | None:

@@ -11,6 +11,11 @@ def _table(**columns: pa.DataType) -> pa.Schema:
     return pa.schema({"revision": _INT, **columns})
 
 
+def _rows(**columns: pa.DataType) -> pa.DataType:
+    """Return the type of a column that holds a small table in each row."""
+    return pa.list_(pa.struct(columns))
+
+
 # fmt: off
 SCHEMAS = {
     "runs": _table(
@@ -55,6 +60,31 @@ SCHEMAS = {
         extra_writes=_INT, parts_at_step=_INT, timing=_TEXT,
         reply_differs=_BOOL, judge_model=_TEXT, judge_reason=_TEXT,
         changes=_TEXT, mirrored_run_id=_TEXT, operators_side=_TEXT, one_is_a_list=_BOOL,
+        unknown_arguments=_TEXTS, limits=_TEXTS, can_be_reviewed=_BOOL, digest=_TEXT,
+    ),
+    # A candidate beside the reference in one trial. `pair_summaries.py` describes the columns.
+    "pair_summaries": _table(
+        agent=_TEXT, case_id=_TEXT, trial_id=_TEXT, began_ns=_INT, active_ns=_INT, has_times=_BOOL,
+        can_continue=_BOOL, labels=_TEXT, untaken_runs=_rows(labels=_TEXT, steps=_INT),
+        reference=_TEXT, candidate=_TEXT, mode=_TEXT, definition=_TEXT, control_definition=_TEXT,
+        candidate_run_ids=_TEXTS, further_run_ids=_TEXTS, control_run_ids=_TEXTS,
+        runs=_REAL, due_steps=_INT, judged_steps=_INT, pending_steps=_INT, deferred_steps=_INT,
+        hides_a_write=_BOOL, first_shadow_ns=_INT, last_shadow_ns=_INT, is_live=_BOOL,
+        awaits_control=_BOOL, has_control=_BOOL, control_problem=_TEXT, asked_questions=_INT,
+        unasked_questions=_INT, decisions=_INT, replies=_INT, wrote=_REAL, tools=_TEXTS,
+        scores=_rows(
+            limit=_TEXT, tool=_TEXT, argument=_TEXT, detail=_TEXT,
+            candidate_low=_REAL, candidate_high=_REAL, control_low=_REAL, control_high=_REAL,
+            candidate_low_total=_REAL, candidate_high_total=_REAL, control_low_total=_REAL,
+            control_high_total=_REAL, is_open=_BOOL, differs=_BOOL, control_differs=_BOOL,
+        ),
+        can_be_reviewed=_BOOL, review=_TEXT, reviewed_ns=_INT, is_blind=_BOOL, judged_loss=_INT,
+        control_can_be_reviewed=_BOOL, control_review=_TEXT,
+        success=_REAL, reference_success=_REAL, failed=_REAL, reference_failed=_REAL,
+        tripped=_REAL, reference_tripped=_REAL, broke_assertion=_REAL,
+        control_broke_assertion=_REAL, reference_assertions=_TEXTS, assertions=_TEXTS,
+        findings=_TEXTS, blocked_runs=_INT, cost_usd=_REAL, reference_cost_usd=_REAL,
+        model_s=_REAL, reference_model_s=_REAL, timed_steps=_REAL,
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
@@ -68,8 +98,10 @@ SCHEMAS = {
     "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
     "judge_charges": _table(agent=_TEXT, subject=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
     # The judge's pending work. `result` is that of an attempt which gave no verdict.
-    "unjudged_replies": _table(
-        run_id=_TEXT, candidate=_TEXT, definition=_TEXT, replies=_TEXT, result=_TEXT,
+    "judge_questions": _table(
+        question_id=_TEXT, kind=_TEXT, agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT,
+        reference_run_id=_TEXT, step=_INT, subject=_TEXT, reference_text=_TEXT,
+        candidate_text=_TEXT, result=_TEXT,
     ),
     "judged_runs": _table(
         run_id=_TEXT, result=_TEXT, reason=_TEXT, judge_model=_TEXT, is_abridged=_BOOL,

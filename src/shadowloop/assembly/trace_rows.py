@@ -12,16 +12,15 @@ from shadowloop.assembly.conversations import Setting, judge, settle
 from shadowloop.assembly.deploys import FirstSeen
 from shadowloop.assembly.derived import encode_places
 from shadowloop.assembly.echoes import Marks, index_keys
+from shadowloop.assembly.judge_questions import TRIAL_PREFIX, Questions, answers_by_question
 from shadowloop.assembly.judged_runs import add_judged_run
+from shadowloop.assembly.pair_details import latest_reviews
 from shadowloop.assembly.references import first_seen_candidates
 from shadowloop.assembly.replayed import add_replay_rows
-from shadowloop.assembly.replies import Verdicts, replies_of, with_verdicts
-from shadowloop.assembly.reviews import add_reviews
 from shadowloop.assembly.rows import Rows
-from shadowloop.assembly.run_shadows import run_shadow
 from shadowloop.assembly.run_summaries import RunSummary
+from shadowloop.assembly.shadow_pairs import compare_side, summarize_pairs
 from shadowloop.assembly.shadows import by_candidate
-from shadowloop.assembly.step_shadows import step_shadow
 from shadowloop.assembly.subjects import ErasedAs, Subjects, subjects_of
 from shadowloop.assembly.traces import Trace
 from shadowloop.assembly.trials import case_key
@@ -150,7 +149,7 @@ def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
         rows.add_notice(trace.notice)
     if trace.replay_log:
         add_replay_rows(rows, trace.trace_id, trace.replay_log, config)
-    add_reviews(rows, trace.reviews)
+    rows.add_reviews(latest_reviews(trace.reviews).values())
     for (service, scope, dialect), spans in trace.sources.items():
         rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)
     for reason in trace.unreadable.values():
@@ -189,20 +188,28 @@ def _add_run(
     rows.add_charges(run, outcomes)
     rows.add_judge_charges(run, "replies", trace.reply_verdicts)
     add_judged_run(rows, recorded, trace.run_verdicts, agent.assertions.judged)
-    yield RunSummary.of(run, agent)
-    for by_step in by_candidate(run, outcomes):
-        rows.add_coverage(run, by_step)
-        build = run_shadow if next(iter(by_step.values())).mode == "run" else step_shadow
-        if shadow := build(run, setting.checked, by_step, agent):
-            if agent.judge:
-                replies = list(replies_of(run, by_step))
-                verdicts = Verdicts(trace.reply_verdicts, agent.judge)
-                shadow = with_verdicts(shadow, replies, verdicts)
-                rows.add_unjudged(replies, verdicts)
-            rows.add_run(shadow.run, agent.breaker)
-            for pair in shadow.pairs:
+    answers = answers_by_question(trace.reply_verdicts, agent.judge_definition)
+    questions = Questions(answers, has_judge=agent.judge_definition is not None)
+    reviews = latest_reviews(trace.reviews)
+    sides = [
+        compare_side(run, setting.checked, by_step, agent, questions, reviews)
+        for by_step in by_candidate(run, outcomes)
+    ]
+    yield replace(
+        RunSummary.of(run, agent),
+        pairs=tuple(summarize_pairs(run, sides, agent)),
+        reviews=tuple(each for each in reviews.values() if each.reference_run_id != run.run_id),
+        answers={key: each for key, each in answers.items() if key.startswith(TRIAL_PREFIX)},
+    )
+    for question in questions.open_rows:
+        rows.add("judge_questions", **question)
+    for side in sides:
+        rows.add_coverage(run, side.outcomes)
+        if side.shadow:
+            rows.add_run(side.shadow.run, agent.breaker)
+            for pair in side.shadow.pairs:
                 rows.add_pair(pair)
-            yield shadow.summary
+            yield side.shadow.summary
 
 
 def _add_index(

@@ -2,20 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import orjson
 
 from shadowloop.assembly.pairs import Move
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_summaries import RunSummary
-from shadowloop.assembly.steps import total_cost
+from shadowloop.assembly.steps import known_total
 from shadowloop.records.ids import derive_id
 from shadowloop.rules.comparison import Call
+from shadowloop.rules.decisions import Decision
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Trial:
     """One version's attempt at a case. It goes by the id of its first run."""
 
@@ -46,9 +48,39 @@ class Trial:
             earlier_steps += run.steps
         return moves
 
+    @cached_property
+    def decision(self) -> Decision:
+        """All that was done and said in it."""
+        parts = [run.decision for run in self.runs]
+        has_words = any(part.replies is not None for part in parts)
+        has_reads = any(part.reads is not None for part in parts)
+        reads = {call for part in parts for call in part.reads or ()}
+        replies = [reply for part in parts for reply in part.replies or ()]
+        return Decision(
+            writes=tuple(sorted(self.writes)),
+            handoffs=tuple(sorted({call for part in parts for call in part.handoffs})),
+            reads=tuple(sorted(reads)) if has_reads else None,
+            replies=tuple(replies) if has_words else None,
+            refused=any(part.refused for part in parts),
+            was_cut=any(part.was_cut for part in parts),
+            failed=self.has_failed,
+        )
+
     @property
-    def handed_off(self) -> bool:
-        return any(run.handed_off for run in self.runs)
+    def has_failed(self) -> bool:
+        """A conversation can recover from a failed turn. A shadow starts each turn afresh."""
+        return not all(run.answered for run in (self.runs if self.first.shadow else self.runs[-1:]))
+
+    def broke_any(self, rules: Collection[str]) -> bool:
+        return any(rule in rules for run in self.runs for rule in run.findings)
+
+    @property
+    def began_ns(self) -> int:
+        return min(run.began_ns for run in self.runs)
+
+    @property
+    def model_s(self) -> float | None:
+        return known_total([run.model_s for run in self.runs if run.steps])
 
     @property
     def turns(self) -> int | None:
@@ -66,7 +98,7 @@ class Trial:
 
     @property
     def cost_usd(self) -> float | None:
-        return total_cost([run.cost_usd for run in self.runs if run.steps or run.cost_usd])
+        return known_total([run.cost_usd for run in self.runs if run.steps or run.cost_usd])
 
     @property
     def labels(self) -> dict[str, str]:
@@ -128,7 +160,7 @@ def add_trial_rows(rows: Rows, trial: Trial) -> None:
         source=first.source,
         case_id=first.case,
         trial=trial.number,
-        began_at=min(run.began_ns for run in runs) // 1000,
+        began_at=trial.began_ns // 1000,
         active_at=max(run.active_ns for run in runs) // 1000,
         has_times=first.has_times,
         can_continue=first.can_continue,

@@ -14,6 +14,7 @@ RULES = (
     "max_seconds",
     *WARNING_RULES,
 )
+TRIP_RULES = tuple(rule for rule in RULES if rule not in WARNING_RULES)
 SIDE_EFFECT_RULES = ("blocked_connection", "blocked_write", "hosted_tool")
 CROSSTALK = "crosstalk"
 

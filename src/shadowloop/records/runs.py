@@ -108,6 +108,12 @@ class Step:
     link: Link | None = None
     shown: Shown | None = field(default=None, compare=False, repr=False)
 
+    @property
+    def reply(self) -> str:
+        """What the model said to the user. It is empty in a step that calls a tool."""
+        decision = self.decision
+        return decision.text.strip() if decision and not decision.requests else ""
+
 
 @dataclass(frozen=True, slots=True)
 class Mirror:
@@ -168,6 +174,13 @@ class Run:
         A run with no conversation id is a conversation of its own, together with its sub-agents.
         """
         return self.conversation_id or self.root_run_id or self.run_id
+
+    @property
+    def broken_assertions(self) -> tuple[str, ...]:
+        return tuple(sorted({found.rule for found in self.findings if found.is_assertion}))
+
+    def broken_rules(self, *among: str) -> tuple[str, ...]:
+        return tuple(sorted({found.rule for found in self.findings if found.rule in among}))
 
 
 def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:

@@ -2,8 +2,11 @@
 
 from shadowloop.records.runs import Finding, Step
 
-_TRUNCATED = ("truncated_reply", "the reply was cut off")
-_FILTERED = ("filtered_reply", "the provider filtered or refused the reply")
+_TRUNCATED, _FILTERED = "truncated_reply", "filtered_reply"
+_DETAILS = {
+    _TRUNCATED: "the reply was cut off",
+    _FILTERED: "the provider filtered or refused the reply",
+}
 
 _REASONS = {
     "length": _TRUNCATED,  # OpenAI chat, the GenAI conventions
@@ -20,9 +23,13 @@ _REASONS = {
 }
 
 
+def finish_rule(finish_reason: str | None) -> str | None:
+    """Return `truncated_reply`, `filtered_reply`, or None for a reply that ended as it should."""
+    return _REASONS.get((finish_reason or "").lower().replace("-", "_"))
+
+
 def unfinished_reply(step: Step) -> Finding | None:
-    known = _REASONS.get((step.finish_reason or "").lower().replace("-", "_"))
-    if known is None:
+    rule = finish_rule(step.finish_reason)
+    if rule is None:
         return None
-    rule, what = known
-    return Finding(step.number, rule, f"{what} (finish reason {step.finish_reason})")
+    return Finding(step.number, rule, f"{_DETAILS[rule]} (finish reason {step.finish_reason})")

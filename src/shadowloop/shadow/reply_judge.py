@@ -1,23 +1,22 @@
 """Ask a judge whether the reference and a candidate told the user the same thing."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import orjson
 
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly.derived import Progress
-from shadowloop.assembly.replies import Replies, Verdicts, replies_of
-from shadowloop.assembly.shadows import by_candidate
 from shadowloop.records.formats.values import text
 from shadowloop.records.ids import derive_id
 from shadowloop.records.judges import Judge
 from shadowloop.records.outcomes import ReplyVerdict
+from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
 from shadowloop.shadow.judge_worker import JudgeWorker, without_verdict
 from shadowloop.shadow.kept_history import load_whole_runs
 from shadowloop.shadow.model_client import Answer, object_schema
-from shadowloop.shadow.turns import LiveTurn, last_user_message
+from shadowloop.shadow.turns import last_user_message
 
 _WORDS = ["same", "different"]
 # The reason comes first, so that the verdict can follow from it.
@@ -30,14 +29,15 @@ class _Work(NamedTuple):
     """One question, the replies in one trace that raise it, and that trace's verdicts so far."""
 
     shown: str
-    about: list[Replies]
-    known: Verdicts
+    run: Run
+    about: list[Row]
+    known: Collection[ReplyVerdict]
 
 
 class ReplyJudge(JudgeWorker[Judge, _Work]):
     subject = "replies"
     _TITLE = "the judge"
-    _PENDING = "unjudged_replies", "unjudged_replies"
+    _PENDING = "unjudged_replies", "judge_questions"
 
     def watched(self, progress: Progress) -> object:
         return progress.rows
@@ -52,23 +52,20 @@ class ReplyJudge(JudgeWorker[Judge, _Work]):
         )
 
     def _load(self, pending: Sequence[Row]) -> list[_Work]:
-        wanted = {row["replies"] for row in pending}
         recorded = load_whole_runs(self._derived, {row["trace_id"] for row in pending})
-        run_ids = dict.fromkeys(row["run_id"] for row in pending)
         work: dict[tuple[str, str], _Work] = {}
-        for run, trace in filter(None, map(recorded.get, run_ids)):
-            verdicts = Verdicts(trace.reply_verdicts, self._judge)
-            outcomes = [outcome for outcome in trace.outcomes if outcome.run_id == run.run_id]
-            for by_step in by_candidate(run, outcomes):
-                for replies in (each for each in replies_of(run, by_step) if each.id in wanted):
-                    new = _Work(_shown(replies), [], verdicts)
-                    work.setdefault((run.trace_id, new.shown), new).about.append(replies)
+        for row in pending:
+            if found := recorded.get(row["run_id"]):
+                run, trace = found
+                new = _Work(_shown(run, row), run, [], trace.reply_verdicts)
+                work.setdefault((run.trace_id, new.shown), new).about.append(row)
         return list(work.values())
 
     async def _settle(self, work: _Work) -> None:
-        run, key = work.about[0].run, derive_id(self._judge.definition, work.shown)
-        replies = tuple(each.id for each in work.about)
-        if cached := work.known.cached(key):
+        run, key = work.run, derive_id(self._judge.definition, work.shown)
+        replies = tuple(row["question_id"] for row in work.about)
+        known = (each for each in work.known if each.key == key and each.is_settled)
+        if cached := next(known, None):
             verdict = cached.model_copy(update={"replies": replies, "charged_usd": 0.0})
         else:
             answer = await self._ask(work.shown, _ANSWER)
@@ -77,22 +74,18 @@ class ReplyJudge(JudgeWorker[Judge, _Work]):
             verdict = ReplyVerdict(
                 key=key, replies=replies, **(self._particulars(run, answer) | said)
             )
-        await self._record(run, verdict, was_tried=all(map(work.known.on, work.about)))
+        await self._record(run, verdict, was_tried=all(row["all_tried"] for row in work.about))
 
 
-def _shown(replies: Replies) -> str:
+def _shown(run: Run, question: Row) -> str:
     """A hash orders the replies, so a judge that favours a position favours neither side."""
-    message = _user_message(replies)
-    texts = replies.theirs, replies.ours
-    shuffled = sorted(texts, key=lambda each: derive_id(message or "", *sorted(texts), each))
-    return orjson.dumps({"user_message": message, "replies": shuffled}).decode()
-
-
-def _user_message(replies: Replies) -> str | None:
-    prompt = LiveTurn(replies.steps, delegated=(), is_last=False).opening.prompt
+    prompt = run.steps[question["step"] - 1].prompt
     messages = prompt.messages if prompt else ()
     newest = last_user_message(messages)
-    return None if newest is None else messages[newest].text
+    message = None if newest is None else messages[newest].text
+    texts = question["reference_text"], question["candidate_text"]
+    shuffled = sorted(texts, key=lambda each: derive_id(message or "", *sorted(texts), each))
+    return orjson.dumps({"user_message": message, "replies": shuffled}).decode()
 
 
 def _read(answer: Answer) -> tuple[str, str] | None:

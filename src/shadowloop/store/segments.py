@@ -48,7 +48,6 @@ _ROW_GROUP_BYTES = 8 * 2**20  # before compression; a merge or a look-up holds o
 _GATHERED_BYTES, _MOST_GATHERED = 8 * 2**20, 256
 _SQL_TYPES = {
     pa.string(): "VARCHAR",
-    pa.list_(pa.string()): "VARCHAR[]",
     pa.int64(): "BIGINT",
     pa.float64(): "DOUBLE",
     pa.bool_(): "BOOLEAN",
@@ -379,9 +378,15 @@ def _as_table(rows: pa.Table | Sequence[Mapping[str, Any]], schema: pa.Schema) -
     return rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, schema)
 
 
-def _columns(schema: pa.Schema) -> str:
+def _columns(schema: pa.Schema | pa.StructType) -> str:
     """An empty table is declared, which takes a seventh of the time that one from Arrow does."""
-    return ", ".join(f'"{column.name}" {_SQL_TYPES[column.type]}' for column in schema)
+    return ", ".join(f'"{column.name}" {_sql_type(column.type)}' for column in schema)
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    return f"STRUCT({_columns(kind)})" if pa.types.is_struct(kind) else _SQL_TYPES[kind]
 
 
 def _files(segments: Sequence[Path], tables: Iterable[str]) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from shadowloop.assembly.pauses import join_resumed
-from shadowloop.assembly.steps import total_cost
+from shadowloop.assembly.steps import known_total
 from shadowloop.assembly.traces import Trace
 from shadowloop.records.config import Agent
 from shadowloop.records.formats.values import items, parse_json
@@ -92,7 +92,7 @@ def read_conversation(trial: Trial, loaded: WholeRuns, agent: Agent) -> Conversa
         return Conversation(trial, case, None, None)
     seconds = [_seconds(turn) for turn in answered]
     slowest = None if None in seconds else max(filter(None, seconds), default=None)
-    cost = total_cost([step.cost_usd for turn in answered for step in turn.steps])
+    cost = known_total([step.cost_usd for turn in answered for step in turn.steps])
     return Conversation(trial, case, slowest, cost)
 
 

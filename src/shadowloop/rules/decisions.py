@@ -1,0 +1,232 @@
+"""What one side decided in a step, a turn or a trial, and each way in which another differs."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shadowloop.records.config import Agent
+from shadowloop.records.runs import Effect
+from shadowloop.rules.comparison import ArgumentDifference, Call, compare
+from shadowloop.rules.finish_reasons import finish_rule
+from shadowloop.rules.texts import compare_texts, is_refusal
+
+REPLIES, PROSE, UNJUDGED = "differing_replies", "differing_prose", "unjudged_steps"
+LARGER, SMALLER, MASKED = "larger", "smaller", "masked"
+
+_OPPOSITES = {
+    "missed_writes": "extra_writes",
+    "missed_reads": "extra_reads",
+    "stopped_early": "kept_going",
+    "more_handoffs": "fewer_handoffs",
+    "added_refusals": "fewer_refusals",
+    "added_cut_replies": "fewer_cut_replies",
+    LARGER: SMALLER,
+}
+_OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+_DIRECTIONS = {1: LARGER, -1: SMALLER}
+
+
+class Aspect(NamedTuple):
+    """One way to differ: a limit of the gate, perhaps narrowed to a tool or an argument."""
+
+    limit: str
+    tool: str = ""
+    argument: str = ""
+    detail: str = ""
+    """Which way a number moved, or why two replies differ."""
+
+    @property
+    def opposite(self) -> "Aspect":
+        """The aspect that the same difference has when the two sides change places."""
+        limit, detail = (_OPPOSITES.get(name, name) for name in (self.limit, self.detail))
+        return self._replace(limit=limit, detail=detail)
+
+
+Differences = dict[Aspect, bool | None]
+"""True is different, None is unknown, and False is worded otherwise but judged to be the same."""
+
+TextJudge = Callable[[str, str, str], bool | None]
+"""Says whether two texts differ. It gets `tool.argument` (empty for replies) and both texts."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decision:
+    """What a model or an agent did with one step, one turn or one case."""
+
+    writes: tuple[Call, ...] = ()
+    handoffs: tuple[Call, ...] = ()
+    reads: tuple[Call, ...] | None = ()
+    """None where they are not on record, as in an operator's list of actions."""
+    replies: tuple[str, ...] | None = None
+    """None where there is no reply to compare, as in a step that calls a tool."""
+    refused: bool = False
+    was_cut: bool = False
+    failed: bool = False
+    is_unjudged: bool = False
+    """The candidate could not be asked, or could not finish, so nothing is known."""
+
+    @classmethod
+    def of(
+        cls,
+        calls: Iterable[tuple[Effect | None, Call]],
+        replies: Sequence[str] | None,
+        finish_reasons: Iterable[str | None],
+        *,
+        failed: bool = False,
+    ) -> "Decision":
+        by_effect: dict[Effect | None, list[Call]] = {"write": [], "handoff": [], "read": []}
+        for effect, call in calls:
+            by_effect[effect or "write"].append(call)
+        endings = set(map(finish_rule, finish_reasons))
+        return cls(
+            writes=tuple(sorted(by_effect["write"])),
+            handoffs=tuple(sorted(set(by_effect["handoff"]))),
+            reads=tuple(sorted(set(by_effect["read"]))),
+            replies=None if replies is None else tuple(replies),
+            refused="filtered_reply" in endings,
+            was_cut="truncated_reply" in endings,
+            failed=failed,
+        )
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return (*(self.reads or ()), *self.writes, *self.handoffs)
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.refused or any(map(is_refusal, self.replies or ()))
+
+    def __str__(self) -> str:
+        """The decision as a judge reads it."""
+        calls = (f"calls {call.tool} with {call.arguments}" for call in self.calls)
+        return "\n".join((*calls, *(f"replies: {reply}" for reply in self.replies or ())))
+
+
+def find_differences(
+    reference: Decision,
+    candidate: Decision,
+    agent: Agent,
+    choices: Collection[str] = (),
+    judge: TextJudge | None = None,
+) -> Differences:
+    """Return each aspect in which the candidate's decision is not plainly the reference's.
+
+    Args:
+        choices: The `tool.argument` paths that are never prose.
+        judge: Settles the texts that the built-in checks leave unknown. Without it, replies and
+            prose arguments are left out.
+    """
+    if candidate.is_unjudged:
+        unseen = [Aspect("missed_writes", call.tool) for call in reference.writes]
+        return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unseen))
+
+    found = list(_call_differences(reference, candidate, agent, choices, judge))
+    if candidate != reference:
+        found += [(Aspect(limit), True) for limit in _changes(reference, candidate)]
+        if judge:
+            found += _reply_differences(reference, candidate, judge)
+    return _with_wider_aspects(found)
+
+
+def any_differs(values: Iterable[bool | None]) -> bool | None:
+    """One difference settles it. To be the same, everything must be known to be."""
+    seen = set(values)
+    return True if True in seen else None if None in seen else False
+
+
+def _call_differences(
+    reference: Decision,
+    candidate: Decision,
+    agent: Agent,
+    choices: Collection[str],
+    judge: TextJudge | None,
+) -> Iterator[tuple[Aspect, bool | None]]:
+    groups = [("writes", reference.writes, candidate.writes)]
+    if reference.reads is not None and candidate.reads is not None:
+        groups.append(("reads", reference.reads, candidate.reads))
+    if reference.handoffs and candidate.handoffs:
+        # Where both hand off, another recipient counts like another read.
+        groups.append(("reads", reference.handoffs, candidate.handoffs))
+    for group, reference_calls, candidate_calls in groups:
+        if not (reference_calls or candidate_calls):
+            continue
+        difference = compare(reference_calls, candidate_calls, agent, choices)
+        yield from ((Aspect(f"missed_{group}", call.tool), True) for call in difference.missed)
+        yield from ((Aspect(f"extra_{group}", call.tool), True) for call in difference.extra)
+        for argument in difference.arguments:
+            yield from _argument_aspects(argument, group, judge)
+
+
+def _argument_aspects(
+    found: ArgumentDifference, group: str, judge: TextJudge | None
+) -> Iterator[tuple[Aspect, bool | None]]:
+    place = found.tool, found.argument
+    if found.differs:
+        detail = _DIRECTIONS.get(found.direction, "")
+        yield Aspect(f"missed_{group}", *place, detail), True
+        yield Aspect(f"extra_{group}", *place, detail), True
+    elif found.kind == "mask":
+        if group == "writes":
+            yield Aspect("missed_writes", *place), None
+            yield Aspect(UNJUDGED, *place, MASKED), None
+    elif judge:
+        yield Aspect(PROSE, *place), judge(".".join(place), found.reference, found.candidate)
+
+
+def _changes(reference: Decision, candidate: Decision) -> Iterator[str]:
+    """Yield the limit for each thing that only one of the sides did."""
+    has_answers = not (reference.failed or candidate.failed) and None not in (
+        reference.reads,
+        candidate.reads,
+    )
+    sides = {
+        "stopped_early": [has_answers and not side.calls for side in (reference, candidate)],
+        "more_handoffs": [bool(reference.handoffs), bool(candidate.handoffs)],
+        "added_refusals": [reference.is_refusal, candidate.is_refusal],
+        "added_cut_replies": [reference.was_cut, candidate.was_cut],
+    }
+    for limit, (reference_did, candidate_did) in sides.items():
+        if reference_did != candidate_did:
+            yield limit if candidate_did else _OPPOSITES[limit]
+
+
+def _reply_differences(
+    reference: Decision, candidate: Decision, judge: TextJudge
+) -> Iterator[tuple[Aspect, bool | None]]:
+    if reference.replies is None or candidate.replies is None:
+        return
+    if reference.refused != candidate.refused:
+        yield Aspect(REPLIES, detail="refusal"), True
+    elif reference.was_cut != candidate.was_cut:
+        yield Aspect(REPLIES, detail="cut"), True
+    elif len(reference.replies) == len(candidate.replies):
+        for texts in zip(reference.replies, candidate.replies, strict=True):
+            yield from _text_differences(*texts, judge)
+    else:
+        # Trials that took different numbers of turns cannot be lined up, so they are read whole.
+        whole = ("\n\n".join(side) for side in (reference.replies, candidate.replies))
+        yield from _text_differences(next(whole), next(whole), judge)
+
+
+def _text_differences(
+    reference: str, candidate: str, judge: TextJudge
+) -> Iterator[tuple[Aspect, bool | None]]:
+    found = compare_texts(reference, candidate)
+    if found.differs:
+        yield Aspect(REPLIES, detail=_DIRECTIONS.get(found.direction) or found.reason or ""), True
+    elif found.differs is None:
+        yield Aspect(REPLIES), judge("", reference, candidate)
+
+
+def _with_wider_aspects(found: Iterable[tuple[Aspect, bool | None]]) -> Differences:
+    """A difference in an argument is also one in its tool, and one in its limit."""
+    differences: Differences = {}
+    for (limit, tool, argument, detail), differs in found:
+        for aspect in (
+            Aspect(limit, tool, argument, detail),
+            Aspect(limit, tool, argument),
+            Aspect(limit, tool),
+            Aspect(limit),
+        ):
+            differences[aspect] = any_differs((differs, differences.get(aspect, False)))
+    return differences

@@ -1,0 +1,121 @@
+"""How often a candidate and the control differ from the reference, averaged over their draws."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from shadowloop.rules.decisions import (
+    PROSE,
+    REPLIES,
+    Aspect,
+    Decision,
+    Differences,
+    any_differs,
+)
+
+
+class Rates(NamedTuple):
+    """How often each side differed. The high rates count unknown as different, and the low not."""
+
+    candidate_low: float = 0.0
+    candidate_high: float = 0.0
+    control_low: float = 0.0
+    control_high: float = 0.0
+
+
+class Score(NamedTuple):
+    """One aspect's divergence in a step, a turn or a whole conversation."""
+
+    aspect: Aspect
+    anywhere: Rates
+    """The chance that at least one step or turn differs."""
+    total: Rates
+    """The number of steps or turns that differ."""
+    is_open: bool
+    """Whether the candidate's first draw is anything but plainly the same."""
+    differs: bool | None
+    """What came of the candidate's first draw."""
+    control_differs: bool
+
+    def without_control(self) -> "Score":
+        """Return the score of the first draw alone, which no control's draws have shaped."""
+        rates = Rates(float(self.differs is True), float(self.differs is not False))
+        return self._replace(anywhere=rates, total=rates, control_differs=False)
+
+
+class Draws(NamedTuple):
+    """One side's answers to the same question, and how the first differs from the reference's."""
+
+    decisions: Sequence[Decision]
+    first: Differences
+
+
+def score_draws(
+    reference: Decision,
+    candidate: Draws,
+    control: Draws | None,
+    differences: Callable[[Decision, Decision], Differences],
+) -> list[Score]:
+    """Return a score for each aspect in which any draw differs.
+
+    The candidate's draws and the control's are measured against the same things: the recorded
+    decision and the control's other draws. For an equal candidate the two rates then have the same
+    expected value, whatever was recorded and however many draws each side has. Replies and prose
+    can take a judge, so only the first draws' count.
+    """
+    differences = cache(differences)
+    others = control.decisions if control and len(control.decisions) > 1 else ()
+    recorded_weight = 1 / (len(others) or 1)
+
+    def rates(
+        side: Draws | None, beside_others: Iterable[tuple[Decision, Decision]]
+    ) -> dict[Aspect, list[float]]:
+        found: dict[Aspect, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+        def add(each_draw: Sequence[Differences], weight: float, *, of_texts: bool) -> None:
+            for aspect, differs in itertools.chain(*(draw.items() for draw in each_draw)):
+                if (aspect.limit in (REPLIES, PROSE)) == of_texts:
+                    found[aspect][0] += (differs is True) * weight / len(each_draw)
+                    found[aspect][1] += (differs is not False) * weight / len(each_draw)
+
+        if side:
+            later = [differences(reference, decision) for decision in side.decisions[1:]]
+            add([side.first], 1.0, of_texts=True)
+            add([side.first, *later], recorded_weight, of_texts=False)
+            add([differences(*pair) for pair in beside_others], 1 - recorded_weight, of_texts=False)
+        return found
+
+    of_candidate = rates(candidate, itertools.product(others, candidate.decisions))
+    of_control = rates(control, itertools.permutations(others, 2))
+    scores = []
+    for aspect in sorted({*of_candidate, *of_control}):
+        both = Rates(*of_candidate[aspect], *of_control[aspect])
+        is_open, differs = aspect in candidate.first, candidate.first.get(aspect, False)
+        control_differs = bool(control and control.first.get(aspect))
+        scores.append(Score(aspect, both, both, is_open, differs, control_differs))
+    return scores
+
+
+def merge_scores(scores: Iterable[Score]) -> tuple[Score, ...]:
+    """Combine the scores of several steps or turns, whose draws are independent."""
+    merged: dict[Aspect, Score] = {}
+    for score in scores:
+        if before := merged.get(score.aspect):
+            score = Score(
+                score.aspect,
+                Rates(*map(any_of, zip(before.anywhere, score.anywhere, strict=True))),
+                Rates(*map(float.__add__, before.total, score.total)),
+                before.is_open or score.is_open,
+                any_differs((before.differs, score.differs)),
+                before.control_differs or score.control_differs,
+            )
+        merged[score.aspect] = score
+    return tuple(sorted(merged.values(), key=lambda score: score.aspect))
+
+
+def any_of(chances: Iterable[float]) -> float:
+    """Return the chance that at least one of these independent things happens."""
+    return 1.0 - math.prod(1.0 - chance for chance in chances)
