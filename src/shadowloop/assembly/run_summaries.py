@@ -49,6 +49,7 @@ class RunSummary:
     case: str
     trial: int | None
     conversation_key: str
+    is_sub_agent: bool
     can_continue: bool
     time_ns: int
     received_ns: int
@@ -111,6 +112,7 @@ class RunSummary:
             case=run.case_id,
             trial=run.trial,
             conversation_key=run.conversation_key,
+            is_sub_agent=run.parent_run_id is not None,
             can_continue=run.conversation_id is not None,
             time_ns=run.started_ns or run.received_ns,
             received_ns=run.received_ns,

@@ -44,7 +44,7 @@ SCHEMAS = {
     ),
     # One version's attempt at a case is a trial: a conversation, or the part of one that is about
     # that case. `trials.py` assigns the runs, and `conversations` has a summary row for each trial.
-    "trial_runs": _table(trial_id=_TEXT, run_id=_TEXT, position=_INT),
+    "trial_runs": _table(trial_id=_TEXT, run_id=_TEXT, position=_INT, context_key=_TEXT),
     "conversations": _table(
         trial_id=_TEXT, conversation_key=_TEXT, agent=_TEXT, version=_TEXT, source=_TEXT,
         case_id=_TEXT, trial=_INT, began_at=_TIME, active_at=_TIME, has_times=_BOOL,

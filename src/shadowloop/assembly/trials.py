@@ -147,10 +147,27 @@ def _rank(trial: Trial) -> tuple[float, int, str]:
     return math.inf if number is None else number, trial.first.time_ns, trial.first.run_id
 
 
+def _context_key(trial: Trial, run: RunSummary) -> str:
+    """Return a key that is shared by the runs over which one model context grows.
+
+    It differs from the trial in two ways. A sub-agent's context starts afresh with each call, and
+    a conversation's context goes on when it turns to another case.
+    """
+    if run.is_sub_agent:
+        return run.run_id
+    return derive_id(run.agent, run.conversation_key, repr((trial.first.version, trial.number)))
+
+
 def add_trial_rows(rows: Rows, trial: Trial) -> None:
     first, runs = trial.first, trial.runs
     for position, run in enumerate(runs, start=1):
-        rows.add("trial_runs", trial_id=first.run_id, run_id=run.run_id, position=position)
+        rows.add(
+            "trial_runs",
+            trial_id=first.run_id,
+            run_id=run.run_id,
+            position=position,
+            context_key=_context_key(trial, run),
+        )
     rows.add(
         "conversations",
         trial_id=first.run_id,

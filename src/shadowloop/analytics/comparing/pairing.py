@@ -15,7 +15,7 @@ from shadowloop.records.config import Agent
 from shadowloop.records.runs import Run
 
 _SQL = Queries("shadowloop.analytics.comparing")
-_TABLES = ("runs", "steps", "tool_calls", "findings", "comparisons", "reviews")
+_TABLES = ("runs", "trial_runs", "steps", "tool_calls", "findings", "comparisons", "reviews")
 _NO_WORDS = Words({}, {}, {})
 
 # What the two sides have in common: a step's prompt, each turn's history, or only the case.

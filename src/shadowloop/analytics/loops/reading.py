@@ -42,7 +42,7 @@ def read_loops(
                 raise InputError(no_such_agent(agent, known))
         return query_loops(connection, derived.config, agent, since, slicing)
 
-    return with_tables(derived, ("runs", "steps", "tool_calls"), query, ANALYSING)
+    return with_tables(derived, ("runs", "trial_runs", "steps", "tool_calls"), query, ANALYSING)
 
 
 def query_loops(

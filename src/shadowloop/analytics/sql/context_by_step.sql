@@ -1,14 +1,14 @@
 -- Steps are counted through the whole conversation, since that is what a context grows over.
 -- Shadow steps are left out: they start from the context of what they mirror.
-WITH threads AS (
+WITH contexts AS (
     SELECT
         run_id, cohort,
         sum(steps) OVER (
-            PARTITION BY digest((agent, version, thread)) ORDER BY started_at, run_id
+            PARTITION BY digest(context_key) ORDER BY started_at, run_id
             ROWS UNBOUNDED PRECEDING
         )::BIGINT - steps AS earlier_steps
     FROM scope
-    WHERE NOT is_mirror
+    JOIN stored.trial_runs USING (run_id)
 ),
 sizes AS (
     SELECT
@@ -18,7 +18,7 @@ sizes AS (
         quantile_disc(context_tokens, [0.5, 0.95, 1.0]) AS quantiles,
         bool_or(tokens_estimated) AS estimated
     FROM steps
-    JOIN threads USING (run_id)
+    JOIN contexts USING (run_id)
     WHERE context_tokens IS NOT NULL
     GROUP BY ALL
 )

@@ -18,12 +18,8 @@ shadows AS (
 )
 SELECT
     run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, complete,
-    status, success, duration_s, steps, tool_calls, input_tokens, output_tokens, cost_usd, trial,
+    status, success, duration_s, steps, tool_calls, input_tokens, output_tokens, cost_usd,
     started_at,
-    coalesce(started_at, received_at) AS seen_at,
     mirrored_run_id IS NOT NULL AS is_mirror,
-    digest((agent, coalesce(version, 'unversioned'), source, mode)) AS cohort,
-    -- A sub-agent's context starts afresh with each call, but all calls in a run are one trial.
-    digest(if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id)) AS thread,
-    digest(coalesce(conversation_id, if(parent_run_id IS NULL, run_id, trace_id))) AS chat
+    digest((agent, coalesce(version, 'unversioned'), source, mode)) AS cohort
 FROM (FROM recorded UNION ALL FROM shadows)

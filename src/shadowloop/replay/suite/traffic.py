@@ -11,7 +11,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError
 from shadowloop.records.suites import Manifest
 
-_TABLES = ("runs", "steps", "tool_calls", "findings", "agents")
+_TABLES = ("runs", "trial_runs", "conversations", "steps", "tool_calls", "findings", "agents")
 _TRIALS_READ = 8  # of one case
 
 

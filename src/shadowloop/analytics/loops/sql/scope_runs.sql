@@ -36,25 +36,23 @@ self_called AS (
     FROM children
     JOIN live AS caller ON caller.run_id = children.parent_run_id AND caller.agent = children.agent
 ),
-threads AS (
-    SELECT
-        *,
-        if(parent_run_id IS NULL, coalesce(conversation_id, run_id), run_id) AS thread,
-        digest((agent, thread, trial)) AS attempt
+in_context AS (
+    SELECT *
     FROM live
+    JOIN (SELECT run_id, digest(context_key) AS context FROM stored.trial_runs) USING (run_id)
     ANTI JOIN self_called USING (run_id)
     WHERE $agent IS NULL OR agent = $agent
 )
 SELECT
-    digest((attempt, count(success) OVER earlier)) AS task,
+    digest((context, count(success) OVER earlier)) AS task,
     row_number() OVER earlier AS run_order,
     run_id, agent, version, labels, started_at, received_at, complete, status, success, steps,
-    digest(coalesce(case_id, thread)) AS case_digest,
+    digest(case_id) AS case_digest,
     coalesce(cost_usd + others_usd, cost_usd, others_usd) AS family_cost_usd,
     is_unpriced OR others_unpriced IS true AS is_unpriced
-FROM threads
+FROM in_context
 LEFT JOIN bills USING (run_id)
 WINDOW earlier AS (
-    PARTITION BY attempt ORDER BY started_at, received_at, run_id
+    PARTITION BY context ORDER BY started_at, received_at, run_id
     ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
 )

@@ -1,4 +1,5 @@
--- A run that is part of no conversation goes by its case.
+-- The conversations that are leaving, each under the id by which a user can name it. For a run with
+-- no conversation id that is its case, and not its `conversation_key`.
 SELECT
     agent,
     coalesce(conversation_id, case_id) AS id,

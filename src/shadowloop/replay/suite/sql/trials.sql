@@ -5,22 +5,21 @@ WITH depths AS (
 ),
 totals AS (
     SELECT
-        trial_id, case_id, source,
-        list(run_id ORDER BY started_at, run_id) AS run_ids,
+        trial_id,
+        list(run_id ORDER BY position) AS run_ids,
         list(DISTINCT trace_id) AS trace_ids,
-        arg_max(version, (started_at, run_id)) AS version,
-        min(trial) AS trial,
         sum(steps) AS steps,
-        bool_and(complete) AS complete,
-        arg_max(success, (started_at, run_id)) AS success,
         bool_or(status IN ('error', 'tripped', 'cancelled')) IS TRUE AS stopped,
-        min(coalesce(started_at, received_at)) AS began_at,
         min(received_at) AS received_at
     FROM members
-    GROUP BY trial_id, case_id, source
+    GROUP BY trial_id
+),
+summaries AS (
+    SELECT trial_id, case_id, source, version, trial, complete, success, began_at
+    FROM stored.conversations
 )
 SELECT
-    totals.*,
+    * EXCLUDE (turns),
     coalesce(turns, len(run_ids)) AS turns,
     NOT coalesce(success, NOT stopped) AS failed,
     complete
@@ -28,4 +27,5 @@ SELECT
         AND ($version::TEXT IS NULL OR version = $version) IS TRUE
         AND ($since::TIMESTAMPTZ IS NULL OR began_at >= $since) AS is_wanted
 FROM totals
+JOIN summaries USING (trial_id)
 LEFT JOIN depths USING (trial_id)
