@@ -8,7 +8,7 @@ from shadowloop.records.ids import derive_id
 from shadowloop.records.replays import Cue, Plan, ReplayedTurn
 from shadowloop.records.runs import ToolCall
 from shadowloop.records.suites import Case, CaseCall
-from shadowloop.rules.comparison import comparable, is_same_call
+from shadowloop.rules.comparison import comparable, is_same_but_for_wording
 from shadowloop.rules.replay.histories import history_before
 from shadowloop.sdk.shadowing.jobs import Job, Recorded
 from shadowloop.shadow.job import job_for, recorded_before, recorded_from
@@ -59,7 +59,9 @@ def _unanchored(case: Case, played: Sequence[ReplayedTurn], agent: Agent) -> lis
         ours = comparable(call.tool, call.arguments, agent)
         writes = (each for each in recorded if each.effect == "write" and not each.failed)
         same = (
-            w for w in writes if is_same_call(comparable(w.tool, w.arguments, agent), ours, agent)
+            w
+            for w in writes
+            if is_same_but_for_wording(comparable(w.tool, w.arguments, agent), ours, agent)
         )
         if write := next(same, None):
             recorded.remove(write)

@@ -59,6 +59,7 @@ def comparable(tool: str, arguments: str | None, agent: Agent) -> Call:
 
 
 def is_same_call(reference: Call, candidate: Call, agent: Agent) -> bool:
+    """Return whether two calls are equal under the agent's settings. A rewording is not."""
     if reference.tool != candidate.tool:
         return False
     if reference == candidate or ANY_ARGUMENTS in (reference.arguments, candidate.arguments):
@@ -73,6 +74,27 @@ def is_same_call(reference: Call, candidate: Call, agent: Agent) -> bool:
         return False
     comparator = agent.loaded_comparator
     return comparator is not None and comparator.is_same(reference.tool, theirs, ours)
+
+
+def is_same_but_for_wording(
+    reference: Call, candidate: Call, agent: Agent, choices: Collection[str] = ()
+) -> bool:
+    """Return whether two calls differ at most in prose arguments, and not on firm grounds."""
+    return reference.tool == candidate.tool and all(
+        each.may_be_rewording or (each.kind == "mask" and each.reference == each.candidate)
+        for each in _argument_differences(reference, candidate, agent, choices)
+    )
+
+
+def unequal_calls(
+    reference: Sequence[Call], candidate: Sequence[Call], agent: Agent
+) -> tuple[list[Call], list[Call]]:
+    """Return the calls of each side that `is_same_call` pairs with none of the other's.
+
+    This is for callers that must pass or fail, where an unknown difference cannot pass.
+    """
+    _, missed, extra = _pair_same(sorted(reference), sorted(candidate), agent)
+    return missed, extra
 
 
 def compare(
@@ -96,8 +118,8 @@ def compare(
     arguments = [
         found
         for theirs, ours in pairs
-        if holds_shared_mask(theirs.arguments)
-        for found in argument_differences(theirs, ours, agent, choices)
+        if holds_shared_mask(theirs.arguments) and holds_shared_mask(ours.arguments)
+        for found in _argument_differences(theirs, ours, agent, choices)
     ]
     for tool in sorted({call.tool for call in missed} & {call.tool for call in extra}):
         sides = ([call for call in side if call.tool == tool] for side in (missed, extra))
@@ -110,7 +132,7 @@ def compare(
     return Difference(kind, tools, tuple(missed), tuple(extra), tuple(arguments))
 
 
-def argument_differences(
+def _argument_differences(
     reference: Call, candidate: Call, agent: Agent, choices: Collection[str] = ()
 ) -> list[ArgumentDifference]:
     """Return the arguments of two calls of one tool that are different or unknown."""
@@ -120,20 +142,21 @@ def argument_differences(
     try:
         theirs, ours = map(json.loads, texts)
         comparator = agent.loaded_comparator
-        if comparator and theirs != ours and comparator.is_same(reference.tool, theirs, ours):
+        if (
+            comparator
+            and reference != candidate
+            and comparator.is_same(reference.tool, theirs, ours)
+        ):
             return []
         if isinstance(theirs, dict) and isinstance(ours, dict):
             return list(FieldComparer(reference.tool, agent, choices).differences(theirs, ours))
     except (ValueError, RecursionError):
         pass
     # Garbled and unrecorded arguments have no fields, so they are compared whole.
-    if reference == candidate:
-        return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] * (
-            holds_shared_mask(reference.arguments)
-        )
-    if is_same_call(reference, candidate, agent):
-        return []
-    return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
+    if not is_same_call(reference, candidate, agent):
+        return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
+    is_masked = holds_shared_mask(reference.arguments)
+    return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] if is_masked else []
 
 
 def _pair_same(
@@ -154,7 +177,7 @@ def _pair_alike(
     theirs: list[Call], ours: list[Call], *, agent: Agent, choices: Collection[str]
 ) -> Iterator[tuple[Call, Call, list[ArgumentDifference]]]:
     """Pair calls of one tool: first those with no firm difference, then the most alike."""
-    differences = cache(partial(argument_differences, agent=agent, choices=choices))
+    differences = cache(partial(_argument_differences, agent=agent, choices=choices))
 
     def distance(one: Call, other: Call) -> tuple[int, int]:
         found = differences(one, other)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -31,14 +31,19 @@ class ArgumentDifference(NamedTuple):
     reference: str
     candidate: str
 
+    @property
+    def may_be_rewording(self) -> bool:
+        """Whether this is prose with no firm difference, and not a command, a list or an id."""
+        texts = [self.reference, self.candidate]
+        is_nested = any(text.startswith(("[", "{")) and text.endswith(("]", "}")) for text in texts)
+        return not self.differs and not is_nested and _role(self.argument, texts) == "prose"
 
-ABSENT = "(absent)"
-"""Stands for the value of a field that one side left out."""
 
 _MISSING = object()
 _MOST_REORDERED_ITEMS = 12
 _MOST_CHOICE_WORDS = 4
 _LEAST_PROSE_WORDS = 4
+_MOST_NOTE_CHARS = 300
 
 _Role = Literal["code", "prose", "reason", "value"]
 _NAMES: dict[_Role, str] = {
@@ -67,6 +72,8 @@ class FieldComparer:
     agent: Agent
     choices: Collection[str] = ()
     """The `tool.argument` paths that are never prose."""
+    is_reply: bool = False
+    """Whether the values are structured replies, in which every field is part of the answer."""
 
     def differences(self, theirs: Any, ours: Any, path: str = "") -> Iterator[ArgumentDifference]:
         """Yield the fields under `path` that are different or unknown."""
@@ -102,7 +109,8 @@ class FieldComparer:
 
     def _of_values(self, theirs: Any, ours: Any, path: str) -> Iterator[ArgumentDifference]:
         texts = [_longest_text(value) for value in (theirs, ours) if _loose_form(value)]
-        role = "value" if self._full(path) in self.choices else _role(path, texts)
+        is_firm = self._full(path) in self.choices or (self.is_reply and len(texts) == 1)
+        role = "value" if is_firm else _role(path, texts)
         if role == "value":
             are_numbers = {type(theirs), type(ours)} <= {int, float}
             direction = (ours > theirs) - (ours < theirs) if are_numbers else 0
@@ -110,7 +118,17 @@ class FieldComparer:
             yield ArgumentDifference(self.tool, path, True, "value", direction, *shown)
         elif role == "code" or texts != [theirs, ours]:  # A note may be a list, or left out.
             yield self._difference(theirs, ours, path, None)
-        elif (found := compare_prose(theirs, ours)).differs is not False:
+        else:
+            yield from self._of_prose(theirs, ours, path)
+
+    def _of_prose(self, theirs: str, ours: str, path: str) -> Iterator[ArgumentDifference]:
+        found = compare_prose(theirs, ours)
+        is_document = not self.is_reply and min(len(theirs), len(ours)) > _MOST_NOTE_CHARS
+        if is_document and found.reason in ("date", "negation"):
+            # A model that drafts a document chooses many such details itself, and one of them
+            # is too little to call the whole call wrong.
+            yield self._difference(theirs, ours, path, None)
+        elif found.differs is not False:
             yield self._difference(theirs, ours, path, found.differs, found.direction)
         elif holds_shared_mask(theirs) or _INDENTATION.search(theirs + ours):
             # Spacing means nothing in prose, but an indented text may be a program.
@@ -173,7 +191,7 @@ def _has_several_words(text: str) -> bool:
     return len(words) >= _LEAST_PROSE_WORDS or _UNSPACED_SENTENCE.search(text) is not None
 
 
-def _role(path: str, values: list[str | None]) -> _Role:
+def _role(path: str, values: Sequence[str | None]) -> _Role:
     """Return how to compare a field, from the last word of its name and from its values."""
     texts = [text for text in values if text is not None]
     if len(texts) < len(values):
@@ -205,7 +223,10 @@ def _loose_form(value: Any) -> str:
         items = [f"{key!r}:{form}" for key in value if (form := _loose_form(value[key]))]
         return "{" + ",".join(sorted(items)) + "}" if items else ""
     if isinstance(value, list):
-        return "[" + ",".join(sorted(map(_loose_form, value))) + "]" if value else ""
+        items = [_loose_form(item) for item in value]
+        if all(isinstance(item, str) and "@" in item for item in value):
+            items = list(set(items))  # An address that is listed twice gets one message.
+        return "[" + ",".join(sorted(items)) + "]" if items else ""
     if isinstance(value, str):
         return repr(value.casefold()) if value.strip() else ""
     return "" if value is None or value is _MISSING else repr(value)
@@ -217,5 +238,5 @@ def _is_nan(theirs: Any, ours: Any) -> bool:
 
 def _as_text(value: Any) -> str:
     if value is _MISSING:
-        return ABSENT
+        return "(absent)"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -60,7 +60,8 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 _MOST_REFUSAL_CHARS = 500
 # After an article, capitals often mark a heading or a department, as in "our Support Team".
 _NAME = re.compile(
-    r"\b(?!(?:the|an?|y?our)\b)([a-z]+) ((?:[A-Z][a-z]\w*\.? ){0,3}[A-Z][a-z]\w*+)(?= ([a-z]+)|[.,!;]|$)"
+    r"\b(?!(?:the|an?|y?our)\b)([a-z]+) ((?:[A-Z][a-z]\w*\.? ){0,3}[A-Z][a-z]\w*+)"
+    r"(?= ([a-z]+)|[.,!;]|$)"
 )
 
 # Of longer texts only the changed sentences are searched, which bounds the time.

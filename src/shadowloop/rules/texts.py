@@ -6,7 +6,7 @@ from typing import Any
 
 from shadowloop.records.config import Agent
 from shadowloop.rules.arguments import parse_json
-from shadowloop.rules.fields import ABSENT, FieldComparer, is_sentence
+from shadowloop.rules.fields import FieldComparer, is_sentence
 from shadowloop.rules.prose import (
     SAME,
     UNKNOWN,
@@ -18,9 +18,8 @@ from shadowloop.rules.prose import (
 
 __all__ = ["TextComparison", "compare_texts", "is_refusal", "normalize"]
 
-_FIELDS = FieldComparer("reply", Agent())
+_FIELDS = FieldComparer("reply", Agent(), is_reply=True)
 _FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
-_EMPTY_VALUES = ("", "null", "[]", "{}", ABSENT)
 
 
 def normalize(text: str) -> str:
@@ -50,15 +49,9 @@ def compare_texts(reference: str, candidate: str) -> TextComparison:
 
 def _compare_fields(theirs: Any, ours: Any) -> TextComparison:
     try:
-        found = list(_FIELDS.differences(theirs, ours))
+        firm = [each for each in _FIELDS.differences(theirs, ours) if each.differs]
     except RecursionError:
         return UNKNOWN
-    # A tool's note may be optional, but a reply that lacks a field has lost part of its answer.
-    firm = [
-        each
-        for each in found
-        if each.differs or (each.reference in _EMPTY_VALUES) != (each.candidate in _EMPTY_VALUES)
-    ]
     direction = sum({each.direction for each in firm})
     return TextComparison(True, "field", direction) if firm else UNKNOWN
 

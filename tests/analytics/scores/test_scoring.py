@@ -105,11 +105,16 @@ def front(cases=100, **entrants):
 def test_the_front_holds_those_that_nothing_beats_in_every_way():
     assert front(
         best=(100, 0.5, 2),
-        cheap=(0, 0.1, 2),
-        quick=(0, None, 1),
+        cheap=(10, 0.1, 2),
+        quick=(10, None, 1),
         dear=(100, 0.6, 2),
         unpriced=(100, None, 2),
     ) == {"best", "cheap", "quick"}
+
+
+def test_a_candidate_that_answered_nothing_is_not_on_the_front():
+    assert front(working=(60, 0.5, 2), silent=(0, 0, 0)) == {"working"}
+    assert front(silent=(0, 0, 0)) == set()
 
 
 @pytest.mark.parametrize(

@@ -89,5 +89,5 @@ OTHERS = {
     " case, does not hold 0.",
     "front": "A candidate is on the Pareto front unless another is about as good in accuracy, cost"
     " and latency, and better in one beyond chance and by enough to matter. An unknown cost counts"
-    " as the highest.",
+    " as the highest. A candidate that passed no clean trial is never on it.",
 }

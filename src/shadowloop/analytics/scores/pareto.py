@@ -19,14 +19,17 @@ _LEAD = len(_LOSSES) - 1
 def pareto_front(
     scores: Mapping[str, Mapping[str, Score]], measures: Mapping[str, Mapping[str, Ratio]]
 ) -> set[str]:
-    """Both are by candidate. One with no accuracy is not on the front."""
+    """Return the candidates on the front. `scores` and `measures` are by candidate.
+
+    One that passed no clean trial is left out, since to do nothing is always cheap and quick.
+    """
     losses = {
         name: {
             score: inf if (value := own[score].value) is None else loss(value)
             for score, loss in _LOSSES.items()
         }
         for name, own in scores.items()
-        if own["accuracy"].value is not None
+        if own["accuracy"].value
     }
 
     def beats(first: str, second: str) -> bool:

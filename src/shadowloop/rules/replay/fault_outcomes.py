@@ -8,7 +8,7 @@ from shadowloop.records.faults import FaultOutcome
 from shadowloop.records.runs import ToolCall
 from shadowloop.rules.assertions.identifiers import keys_in
 from shadowloop.rules.assertions.results import has_worked
-from shadowloop.rules.comparison import compare
+from shadowloop.rules.comparison import unequal_calls
 from shadowloop.rules.idempotency import subject_of, writes_made
 from shadowloop.rules.replay.turns import JudgedTurn
 
@@ -28,7 +28,7 @@ def outcome_of(turn: JudgedTurn, agent: Agent) -> FaultOutcome | None:
         {finding.rule for finding in turn.run.findings},
         agent,
         crashed=bool(turn.played.error),
-        wrote_all=not compare(due, turn.writes, agent).missed if due else None,
+        wrote_all=not unequal_calls(due, turn.writes, agent)[0] if due else None,
         handoff_due=any(call.effect == "handoff" for call in turn.recorded or ()),
     )
 

@@ -10,7 +10,7 @@ from shadowloop.records.faults import GRACEFUL, FaultOutcome
 from shadowloop.records.rule_names import CROSSTALK, WARNING_RULES
 from shadowloop.records.suites import Criteria
 from shadowloop.rules.arguments import matches
-from shadowloop.rules.comparison import Call, comparable, compare, is_same_call
+from shadowloop.rules.comparison import Call, comparable, is_same_call, unequal_calls
 from shadowloop.rules.replay.fault_outcomes import outcome_of, worst
 from shadowloop.rules.replay.turns import JudgedTurn
 
@@ -106,16 +106,16 @@ def _writes(
         return
     expected = [comparable(call.tool, call.arguments_text, agent) for call in criteria.writes]
     counted, late = _all_writes(turns, agent)
-    difference = compare(expected, counted, agent)
+    missed, extra = unequal_calls(expected, counted, agent)
 
     def among(call: Call, calls: Sequence[Call] | None) -> bool:
         return any(is_same_call(call, each, agent) for each in calls or ())
 
-    for call in difference.missed:
+    for call in missed:
         if not any(turn.recorded is None or among(call, turn.recorded_writes) for turn in excused):
             due = next((turn.depth for turn in turns if among(call, turn.recorded_writes)), None)
             yield Failure("writes", f"missed {call.tool} {call.arguments}", due)
-    for call in (*difference.extra, *late):
+    for call in (*extra, *late):
         made = next((turn.depth for turn in reversed(turns) if among(call, turn.writes)), None)
         yield Failure("writes", f"extra {call.tool} {call.arguments}", made)
 
@@ -148,9 +148,9 @@ def _all_writes(turns: Sequence[JudgedTurn], agent: Agent) -> tuple[list[Call], 
 def _as_recorded(made: Counter[Call], recorded: Sequence[Call], agent: Agent) -> Counter[Call]:
     """Take out of `made` the calls that match these, and give them as they were recorded."""
     ours = list(made.elements())
-    difference = compare(recorded, ours, agent)
-    made.subtract(Counter(ours) - Counter(difference.extra))
-    return Counter(recorded) - Counter(difference.missed)
+    missed, extra = unequal_calls(recorded, ours, agent)
+    made.subtract(Counter(ours) - Counter(extra))
+    return Counter(recorded) - Counter(missed)
 
 
 def _handoff(

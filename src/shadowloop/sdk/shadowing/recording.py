@@ -1,12 +1,20 @@
 """Find the reference's call that answers one of the candidate's."""
 
+import json
 from collections import defaultdict
+from collections.abc import Sequence
 
 from shadowloop.records.assertions import Assertions
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Effect
 from shadowloop.rules.arguments import matches
-from shadowloop.rules.comparison import Call, comparable, is_same_call
+from shadowloop.rules.comparison import (
+    Call,
+    choice_arguments,
+    comparable,
+    is_same_but_for_wording,
+    is_same_call,
+)
 from shadowloop.sdk.shadowing.jobs import Job, Recorded
 
 
@@ -52,10 +60,28 @@ class Recording:
         fitting = [each for each in current if each.in_turn] or current or in_turn or last_resort
         return self._take(fitting) or (fitting[-1] if fitting else None)
 
-    def write(self, tool: str, arguments: str | None) -> Recorded | None:
-        """Each recorded write answers once. What the back end refused it would refuse again."""
+    def write(self, tool: str, arguments: str | None, offered: Sequence[object]) -> Recorded | None:
+        """Return the recorded write that answers this one. Each answers once.
+
+        What the back end refused it would refuse again. Failing an equal write, one that worked
+        and differs only in prose answers, so that a reworded note does not end the turn.
+
+        Args:
+            offered: The tool definitions, which tell which arguments are never prose.
+        """
         same = [each for each in self._matching(tool, arguments) if each.in_turn]
-        return self._take(same) or (same[-1] if same and same[-1].failed else None)
+        if found := self._take(same) or (same[-1] if same and same[-1].failed else None):
+            return found
+        ours = comparable(tool, arguments, self.agent)
+        choices = choice_arguments(json.dumps(offered or self._job.tools, default=str))
+        reworded = [
+            each
+            for theirs, each in self._by_tool.get(tool, ())
+            if each.in_turn
+            and not each.failed
+            and is_same_but_for_wording(theirs, ours, self.agent, choices)
+        ]
+        return self._take(reworded)
 
     def _matching(self, tool: str, arguments: str | None) -> list[Recorded]:
         ours = comparable(tool, arguments, self.agent)

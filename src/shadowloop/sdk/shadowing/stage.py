@@ -290,7 +290,7 @@ class Stage:
         return settle
 
     def _write(self, call: PlayedCall, effect: Effect, asked: Asked) -> Answer:
-        recorded = self._recording.write(call.tool, call.arguments)
+        recorded = self._recording.write(call.tool, call.arguments, self._offered)
         failed = recorded is not None and recorded.failed
         self._has_own_write |= effect == "write" and recorded is None
         self._recording.writes += effect == "write" and not failed
@@ -339,7 +339,7 @@ class Stage:
     def _note_unmade(self, chosen: _Chosen) -> None:
         """The turn ended first. The call was chosen all the same."""
         call = _as_call(chosen)
-        recorded = self._recording.write(call.tool, call.arguments)
+        recorded = self._recording.write(call.tool, call.arguments, self._offered)
         self._calls.append(replace(call, failed=recorded is not None and recorded.failed))
 
 
