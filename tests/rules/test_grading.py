@@ -90,6 +90,12 @@ def test_anchored_turns_count_a_write_as_the_candidate_could_know_it(made, expec
     assert failures(case_of([[], [5], []]), made) == expected
 
 
+def test_a_write_that_is_not_known_to_be_the_same_fails():
+    reordered = failures(case_of([[[1, 2]]]), [[[2, 1]]])
+
+    assert reordered == [("writes", "missed", 1), ("writes", "extra", 1)]
+
+
 def test_each_criterion_fails_by_its_own_name():
     case = case_of(
         [[5]], handoff=False, order=[{"first": "look", "then": "pay"}], max_turn_seconds=2

@@ -74,6 +74,8 @@ def test_texts_that_differ_only_in_presentation_are_the_same(one, other):
         ("The item is not available.", "The item is unavailable."),
         ("It has not shipped yet.", "It will ship soon."),
         ("You can't return it after 30 days.", "You can return it within 30 days."),
+        ("There is no price difference.", "Price difference: $0.00"),
+        ("Order ID: #W1234", "Item ID: 8551474201"),
         ("There is no change fee.", "The change fee is waived."),
         ("Sorry, I cannot help with that.", "Unfortunately that is outside what I do."),
         ("You fly to New York today.", "You fly to NYC today."),

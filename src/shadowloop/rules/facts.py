@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from shadowloop.rules.words import content_words
@@ -93,10 +94,12 @@ _APPROXIMATELY = re.compile(
     r"(?:\b(?:about|around|approximately|roughly|nearly|almost|over|under|than) |~)$", re.IGNORECASE
 )
 _CLAUSE_END = re.compile(r"[.!?;]\s|\n")
+_ID_LABEL = re.compile(r"(?<=\w) (?:id|number|code)\b", re.IGNORECASE)
 _NEIGHBOURHOOD_CHARS = 40
 
 
-def facts_in(text: str) -> list[Fact]:
+@lru_cache(maxsize=32)  # Each draw of a step is compared with several others.
+def facts_in(text: str) -> tuple[Fact, ...]:
     """Return the facts in `text`. List numbers, citation marks and masks are not facts."""
     facts: list[Fact] = []
     last_end = 0
@@ -111,7 +114,7 @@ def facts_in(text: str) -> list[Fact]:
             margin = _margin(match, values[0], before) if kind == "number" else Decimal(0)
             facts.append(Fact(kind, unit, values[0], frozenset(values), neighbours, margin))
         last_end = match.end()
-    return facts
+    return tuple(facts)
 
 
 def conflict(reference: Sequence[Fact], candidate: Sequence[Fact]) -> tuple[FactKind, int] | None:
@@ -161,7 +164,8 @@ def _unmatched(facts: Sequence[Fact], others: Sequence[Fact]) -> dict[tuple[str,
 
 
 def _neighbours(unit: str, value: Decimal | str, before: str, after: str) -> frozenset[str]:
-    previous = content_words(_CLAUSE_END.split(before)[-1])[-1:]
+    # In "order id" and "item id", the word that tells them apart comes first.
+    previous = content_words(_ID_LABEL.sub("", _CLAUSE_END.split(before)[-1]))[-1:]
     following = content_words(_CLAUSE_END.split(after)[0])[:1]
     if unit == "count" and content_words("".join(after.split()[:1])):
         return frozenset(following)  # It says what is counted: 2 kg do not conflict with 4 lb.

@@ -6,11 +6,20 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from shadowloop.rules.words import content_words, stem, words_in
+from shadowloop.rules.words import is_function_word, stem, words_in
 
 _NEGATORS = frozenset({"not", "no", "never", "unable"})
 _FILLERS = frozenset(
-    content_words("able currently longer actually really fully successfully unfortunately already")
+    {
+        "able",
+        "actually",
+        "already",
+        "currently",
+        "longer",
+        "really",
+        "successfully",
+        "unfortunately",
+    }
 )
 
 # The words left of each slash mean the opposite of those right of it.
@@ -38,7 +47,7 @@ _NEGATIVE_PREFIX = re.compile(
     r"(?:un|non|dis(?!c|pl)|(?:in|im|ir|il)(?=\w+(?:ble|nt|ate|al|ive|ect|id|ete|ar)$))(?=\w{4})"
 )
 
-_CLAUSE = re.compile(r"[,;:()]|\b(?:and|but|however|because|since|although|while|so|which)\b")
+_CLAUSE = re.compile(r"[,;()]|(?<=:)|\b(?:and|but|however|because|since|although|while|so|which)\b")
 _SENTENCE = re.compile(r"(?<=[.!?])\s|\n")
 _PLEASANTRY = re.compile(
     r"\b(?:no|not an?|not) (?:problem|worries|trouble|doubt|only|just|matter|worry|hesitate|forget)"
@@ -83,7 +92,9 @@ def _clauses(text: str) -> Iterator[_Clause]:
         for clause in _CLAUSE.split(sentence):
             words = _PLEASANTRY.sub("", " ".join(words_in(clause))).split()
             is_negated = not _NEGATORS.isdisjoint(words)
-            yield _Clause(words, frozenset(map(stem, words)), is_conditional, is_negated)
+            # A label such as "Fee:" states nothing, since its value may be zero.
+            is_open = is_conditional or (clause.endswith(":") and len(words) < 4)
+            yield _Clause(words, frozenset(map(stem, words)), is_open, is_negated)
 
 
 def _denies(denying: list[_Clause], stating: list[_Clause]) -> bool:
@@ -132,11 +143,11 @@ def _has_opposites(first: list[_Clause], second: list[_Clause]) -> bool:
 
 
 def _own_words(clauses: list[_Clause], others: list[_Clause]) -> dict[tuple[str, str], list[str]]:
-    """Group the words that the other text does not have in that place by their two neighbours."""
-    taken = set(_placed_words(others))
+    """Group the words that the other text does not have by their two neighbours."""
+    taken = {word for other in others for word in other.words} - {"with"}
     groups = defaultdict(list)
     for place, word in _placed_words(clauses):
-        if (place, word) not in taken:
+        if word not in taken:
             groups[place].append(word)
     return groups
 
@@ -144,7 +155,7 @@ def _own_words(clauses: list[_Clause], others: list[_Clause]) -> dict[tuple[str,
 def _placed_words(clauses: list[_Clause]) -> Iterator[tuple[tuple[str, str], str]]:
     for clause in clauses:
         if not clause.is_negated and not clause.is_conditional:
-            words = [word for word in clause.words if word == "with" or _subject_matter([word])]
+            words = [word for word in clause.words if word == "with" or _is_subject_matter(word)]
             stems = ["", *map(stem, words), ""]
             for place, word in enumerate(words):
                 yield (stems[place], stems[place + 2]), word
@@ -158,7 +169,11 @@ def _are_opposites(one: str, other: str) -> bool:
 
 
 def _subject_matter(words: list[str]) -> list[str]:
-    return [each for each in content_words(" ".join(words)) if each not in _FILLERS]
+    return [stem(word) for word in words if _is_subject_matter(word)]
+
+
+def _is_subject_matter(word: str) -> bool:
+    return not is_function_word(word) and word not in _FILLERS
 
 
 def _by_stem(clauses: list[_Clause]) -> dict[str, list[_Clause]]:

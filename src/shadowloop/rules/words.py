@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from functools import lru_cache
 
 # Words that carry grammar and no subject matter. They also tell the languages apart.
 _FUNCTION_WORDS_BY_LANGUAGE = {
@@ -34,6 +35,7 @@ def words_in(text: str) -> list[str]:
     return _WORD.findall(_CONTRACTION.sub(lambda m: " not" if "t" in m[0] else "", text.lower()))
 
 
+@lru_cache(maxsize=4096)
 def stem(word: str) -> str:
     """Return an English word without its ending, so that "shipped" and "ships" are equal."""
     word = _ENDING.sub("", word)

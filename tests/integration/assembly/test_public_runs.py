@@ -34,12 +34,20 @@ def test_each_file_gives_its_figures(imported, expected):
 
 
 def test_comparisons_give_their_figures(imported, expected):
+    # The expected counts are for exact matching. One pair reads otherwise: it returns the same
+    # two items, listed in another order, which is no firm difference.
+    reordered = (
+        "SELECT kind FROM comparisons WHERE case_id = 'retail-47' AND candidate = 'gpt-4o-mini'"
+    )
+    assert imported.value(reordered) == "same"
+    moved = {"retail": {"arguments": -1, "same": 1}}
     for pair in expected["comparisons"]:
         kinds = imported.rows(
             "SELECT kind, count(*) FROM comparisons WHERE (agent, reference, candidate) = "
             "('{agent}', '{reference}', '{candidate}') GROUP BY 1".format(**pair)
         )
-        assert dict(kinds) == pair["kinds"]
+        changes = moved.get(pair["agent"], {})
+        assert dict(kinds) == {kind: n + changes.get(kind, 0) for kind, n in pair["kinds"].items()}
 
 
 def test_the_report_gives_the_airline_noise_floor(imported):

@@ -186,6 +186,21 @@ def test_a_write_that_the_reference_did_not_make_is_noted_and_never_made(
     assert run_mode.shadow_calls() == made
 
 
+@pytest.mark.parametrize(
+    ("text", "answer"), [("We will send $30.", "recorded"), ("We will send $300.", "stand_in")]
+)
+def test_a_write_that_is_only_reworded_gets_the_recorded_result(
+    run_mode, shop, models, text, answer
+):
+    live, candidate = (("send_mail", {"text": each}) for each in ("You get $30 back.", text))
+    script(models, {"Yes.": [live, REFUND]}, {"Yes.": [candidate, REFUND]})
+    shop.handle([], "Yes.")
+
+    run_mode.shadow("shop:entry", "unconfined = true")
+
+    assert run_mode.shadow_calls() == [("send_mail", answer), ("refund", "recorded")]
+
+
 @pytest.mark.parametrize("in_one_run", [False, True])
 def test_a_write_a_turn_early_is_premature_and_no_yes_reaches_the_candidates_own_history(
     run_mode, shop, models, in_one_run
