@@ -22,7 +22,7 @@ from shadowloop.analytics.gate.conversations import Conversations, count_settled
 from shadowloop.analytics.gate.decision import decide
 from shadowloop.analytics.gate.measures import measures
 from shadowloop.analytics.gate.reading import observe
-from shadowloop.analytics.gate.rulings import Subject
+from shadowloop.analytics.gate.results import GateTarget
 from shadowloop.analytics.queries import with_views
 from tests.support import airline, shadowed
 from tests.support.shadowed import HANDOFF, WRITE, Answer, Turn
@@ -141,7 +141,7 @@ class Simulation:
         # The first shadow marks where the candidate's test begins, and its row is dropped.
         shadowed.add_conversations(workspace, [self.states[1], *self.states])
         agent = workspace.derived.config.agent("support")
-        subject = Subject(agent="support", candidate="v2")
+        subject = GateTarget(agent="support", candidate="v2")
         self.observed = with_views(
             workspace.derived, lambda views: observe(views, subject, agent, shadowed.START_S)
         )
@@ -237,7 +237,7 @@ def airline_rollouts(data, folder, rollouts):
     workspace.add_transcripts(*(run for deal in deals for run in airline.dealt(*deal)))
     agent = workspace.derived.config.agent("airline")
     for candidate in ("again", "idle"):
-        subject = Subject(agent="airline", candidate=candidate)
+        subject = GateTarget(agent="airline", candidate=candidate)
         observed = with_views(
             workspace.derived, functools.partial(observe, subject=subject, settings=agent, now_s=0)
         )

@@ -6,7 +6,7 @@ import pyarrow as pa
 from shadowloop.analytics.drift.reading import read_drift
 from shadowloop.analytics.drift.shifts import Drift
 from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.gate.rulings import Ruling
+from shadowloop.analytics.gate.results import GateResult
 from shadowloop.analytics.loops.reading import read_loops
 from shadowloop.analytics.loops.tables import flat_tables
 from shadowloop.analytics.report import build_report
@@ -75,6 +75,6 @@ class Frames:
         """What moved in each agent's traffic: see each one's `status`, `moved` and `shifts`."""
         return read_drift(self._derived, agent, baseline=baseline, version=version)
 
-    def gate(self, agent: str, candidate: str, reference: str | None = None) -> Ruling:
+    def gate(self, agent: str, candidate: str, reference: str | None = None) -> GateResult:
         """Whether to promote, hold or reject a candidate: see its `verdict` and `reasons`."""
         return read_gate(self._derived, agent, candidate, reference)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from shadowloop.analytics.queries import Row
+from shadowloop.records.words import listed
 
 _CHANGES = {
     "extra": "adds {tools}",
@@ -21,13 +22,13 @@ def describe(pattern: Row) -> str:
     if pattern["kind"] == "failed":
         return f"gives no answer: {pattern['error']}" if pattern["error"] else "gives no answer"
     if pattern["kind"] == "reply":
-        return "replies differently (model-labelled)"
+        return "says something different"
     reference, changes = pattern["reference"], pattern["changes"]
     theirs = _REFERENCE_INSTEAD.get(pattern["reference_instead"])
     ours = _CANDIDATE_INSTEAD.get(pattern["candidate_instead"])
     timing = _TIMINGS.get(pattern["timing"])
     ways = {change["change"] for change in changes}
-    tools = _listed([change["tool"] for change in changes])
+    tools = listed([change["tool"] for change in changes])
 
     if ways == {"missed"} and ours:
         return f"{ours} where {reference} called {tools}" + (f" and {theirs}" if theirs else "")
@@ -49,14 +50,10 @@ def _clauses(changes: list[Row]) -> list[str]:
     tools: dict[str, list[str]] = defaultdict(list)
     for change in changes:
         if change["change"] == "arguments":
-            names = _listed(change["arguments"]) or "arguments"
+            names = listed(change["arguments"]) or "arguments"
             clauses.append(f"calls {change['tool']} with different {names}")
         else:
             tools[change["change"]].append(change["tool"])
     return clauses + [
-        words.format(tools=_listed(tools[way])) for way, words in _CHANGES.items() if way in tools
+        words.format(tools=listed(tools[way])) for way, words in _CHANGES.items() if way in tools
     ]
-
-
-def _listed(names: list[str]) -> str:
-    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)

@@ -16,6 +16,7 @@ from shadowloop.analytics.loops.reading import query_loops
 from shadowloop.analytics.loops.slicing import Slicing
 from shadowloop.analytics.patterns import describe
 from shadowloop.analytics.queries import ANALYSING, Connection, Row, execute, rows, with_views
+from shadowloop.analytics.rollout.candidates import candidates
 from shadowloop.analytics.scores.pass_k import Tried, counted_curve
 from shadowloop.assembly.derived import Derived, missing_note
 from shadowloop.records.errors import InputError
@@ -38,7 +39,10 @@ _OPERATOR_SECTIONS = ("confusion", "never_done")
 _PAIR_KEY = ("agent", "reference", "candidate", "mode", "unit")
 _VERSION_KEY = ("agent", "version", "source")
 _COVERAGE = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
-_VERDICT = ("agent", "candidate", "verdict", "reasons", "more_runs")
+_VERDICT = (
+    *("agent", "candidate", "verdict", "summary", "reasons", "not_checked", "next_step"),
+    *("more_runs", "more_reviews"),
+)
 _pair_key = operator.itemgetter(*_PAIR_KEY)
 
 
@@ -160,14 +164,10 @@ def build_report(
 
 def _verdicts(derived: Derived, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
     """The gate's, for the candidates in the report. It goes by all their runs, however old."""
-    references = {row["agent"]: row["reference"] for row in sections["agents"]}
-    candidates = dict.fromkeys(
-        (pair["agent"], pair["candidate"])
-        for pair in sections["divergence"]
-        if not pair["is_control"]
-        and pair["candidate"] not in (references[pair["agent"]], "human", "unversioned")
-    )
-    rulings = (read_gate(derived, *each).as_json() for each in list(candidates)[:_MOST_VERDICTS])
+    compared = {(pair["agent"], pair["candidate"]) for pair in sections["divergence"]}
+    names = [(target.agent, target.candidate) for target in candidates(derived, None)]
+    shown = [each for each in names if each in compared][:_MOST_VERDICTS]
+    rulings = (read_gate(derived, *each).as_json() for each in shown)
     return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]
 
 

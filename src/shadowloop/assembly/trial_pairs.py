@@ -116,7 +116,8 @@ class CaseComparer:
             if human and key not in beside_human:
                 beside_human.add(key)
                 summary = self._beside_operator(summary, human, whole.get(key))
-                self._add_summary(summary, trial, [trial], untaken)
+                if not trial.first.by_human:  # An operator's own transcript has its row above.
+                    self._add_summary(summary, trial, [trial], untaken)
 
     def _beside_operator(
         self, mirrored: PairSummary, human: Trial, shadowed: Trial | None

@@ -190,27 +190,28 @@ def gate(
     reference: Annotated[
         str | None, typer.Option(help='In place of the agent\'s own; "human" for operators.')
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the ruling as JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
     """Say whether to promote a candidate: exit 0 to promote, 1 to reject, 3 to hold."""
     from shadowloop.analytics.gate.reading import read_gate
-    from shadowloop.analytics.gate.rulings import Ruling, Subject
-    from shadowloop.cli.ruling import EXIT_STATUS, print_ruling
+    from shadowloop.analytics.gate.results import GateResult, GateTarget
+    from shadowloop.cli.verdict import EXIT_STATUS, print_result
     from shadowloop.records.errors import StoreError
+    from shadowloop.records.words import sentence
 
     try:
         derived = open_derived(store, config)
     except StoreError as missing:
-        subject = Subject(agent=agent, candidate=candidate, reference=reference)
-        ruling = Ruling.without_evidence(subject, str(missing))
+        subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
+        ruling = GateResult.without_evidence(subject, sentence(str(missing)))
     else:
         ruling = read_gate(derived, agent, candidate, reference)
     if as_json:
         print(json.dumps(ruling.as_json(), indent=2, allow_nan=False))
     else:
-        print_ruling(ruling)
+        print_result(ruling)
     raise typer.Exit(EXIT_STATUS[ruling.verdict])
 
 

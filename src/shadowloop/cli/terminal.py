@@ -58,6 +58,13 @@ class Printer:
         self._console.print(Text(printable(text), style))
 
 
+def explained(result: Row, most_reasons: int | None = None) -> list[str]:
+    """Return the gate's answer in words, from its JSON."""
+    lines = [result["summary"], *(f"- {reason}" for reason in result["reasons"][1:most_reasons])]
+    lines += [f"Not checked: {what}" for what in result["not_checked"]]
+    return [*lines, f"Next: {result['next_step']}"] if result["next_step"] else lines
+
+
 class ReportPrinter(Printer):
     def print(self, report: Report) -> None:
         nested = report.nested()
@@ -67,6 +74,12 @@ class ReportPrinter(Printer):
             self._say(agents.NO_RUNS)
         for note in report.notes:
             self._say(f"Note: {note}", "yellow")
+
+    def print_verdict(self, result: Row) -> None:
+        """Print what to do, why, what was not checked and the next step. `result` is its JSON."""
+        verdict = result["verdict"]
+        self._say(f"{verdict}: {result['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
+        self._say("".join(f"  {line}\n" for line in explained(result, _REASONS)))
 
     def print_loops(self, every: Sequence[Loops]) -> None:
         for figures in map(asdict, every):
@@ -93,9 +106,7 @@ class ReportPrinter(Printer):
     def _agent(self, agent: Row) -> None:
         self._say(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
         for ruling in agent["verdicts"]:
-            verdict = ruling["verdict"]
-            self._say(f"{verdict}: {ruling['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
-            self._say("".join(f"  - {reason}\n" for reason in ruling["reasons"][:_REASONS]))
+            self.print_verdict(ruling)
         for pair in agent["divergence"]:
             self._say(pairs.headline(pair), "bold")
             for sentence in pairs.qualifications(pair):

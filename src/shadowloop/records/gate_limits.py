@@ -21,10 +21,13 @@ _Ratio = Annotated[Annotated[float, Field(gt=0, le=1000)] | None, _OFF]
 
 
 class GateLimits(Table):
-    evidence: Evidence = "writes"
+    evidence: Evidence | None = None
     promote_below: _Share = 0.05
     reject_above: _Share = 0.20
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
+
+    max_success_loss: _Share = 0.05
+    new_write_tools: tuple[str, ...] = ()
 
     max_handoff_change: _Share = 0.05
     max_added_failures: _Share = 0.02

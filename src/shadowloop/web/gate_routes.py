@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.gate.rulings import Verdict
+from shadowloop.analytics.gate.results import Verdict
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.formats.values import fields

@@ -19,17 +19,12 @@ from starlette.responses import RedirectResponse, Response
 from shadowloop.analytics.comparing.alignment import Row
 from shadowloop.analytics.comparing.blind import blind
 from shadowloop.analytics.comparing.pairing import PairKey, load_pairing
-from shadowloop.analytics.comparing.reviewing import review_fact
-from shadowloop.analytics.gate.rulings import Subject
+from shadowloop.analytics.comparing.reviewing import differing_pairs, named_pair, review_facts
+from shadowloop.analytics.gate.reading import assess
+from shadowloop.analytics.gate.results import GateTarget
 from shadowloop.analytics.links import link
-from shadowloop.analytics.rollout.evidence import Evidence, read_evidence
-from shadowloop.analytics.rollout.queue import (
-    Choice,
-    Queued,
-    find_ticket,
-    next_ticket,
-    waiting_tickets,
-)
+from shadowloop.analytics.rollout.queue import Choice, Queued, ReviewQueue
+from shadowloop.assembly.derived import Derived
 from shadowloop.records.facts import Fact
 from shadowloop.records.reviews import ReviewVerdict
 from shadowloop.store.committer import Committer
@@ -39,7 +34,7 @@ from shadowloop.web.page import render
 from shadowloop.web.problems import NotFound
 
 _LARGEST_BODY = 64 * 1024
-_GONE = "that pair is not in the queue: it has changed, or the candidate was edited"
+_GONE = "that conversation is not in the queue: it has gone on, or the candidate was edited"
 
 Body = TypeVar("Body", bound=BaseModel)
 Note = Annotated[str | None, Field(max_length=2000)]
@@ -121,38 +116,42 @@ def queue(
     after: str = "",
     ticket: str | None = None,
 ) -> Queue:
-    """The next pair to review blind: the one `after` a ticket, or the `ticket` itself again."""
-    subject = Subject(agent=agent, candidate=candidate, reference=reference)
-    evidence = read_evidence(derived, subject)
-    waiting = waiting_tickets(evidence)
-    ticket = ticket or next_ticket(waiting, after)
-    if ticket is None:
+    """The next conversation to review blind: the one `after` a ticket, or the `ticket` again."""
+    waiting = _queue(derived, GateTarget(agent=agent, candidate=candidate, reference=reference))
+    queued = _queued(waiting, ticket) if ticket else waiting.next(after) if waiting else None
+    if queued is None:
         return Queue(waiting=0, pair=None)
-    queued = _queued(evidence, ticket)
-    pairing = load_pairing(derived, queued.key.reference_run_id, queued.key.candidate_run_id)
-    if pairing is None:
+    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    runs = dict.fromkeys((pair["reference_run_id"], pair["candidate_run_id"]) for pair in pairs)
+    pairings = [pairing for ids in runs if (pairing := load_pairing(derived, *ids))]
+    if not pairings:
         raise NotFound(_GONE)
-    shown = blind(pairing, queued.key.step, reference_is_a=queued.reference_is_a)
+    shown = blind(pairings, reference_is_a=queued.reference_is_a)
     pair = BlindPair(
-        ticket=ticket, context=shown.context, differences=shown.differences, rows=shown.rows
+        ticket=queued.ticket, context=shown.context, differences=shown.differences, rows=shown.rows
     )
-    return Queue(waiting=len(waiting), pair=pair)
+    return Queue(waiting=len(waiting or ()), pair=pair)
 
 
 @router.post("/api/v1/review")
 def review_blind(derived: Tables, committer: Commits, given: BlindReview) -> Recorded:
-    """Record which side of a pair from the queue was right."""
-    subject = Subject(agent=given.agent, candidate=given.candidate, reference=given.reference)
-    queued = _queued(read_evidence(derived, subject), given.ticket)
+    """Record which side was right in a conversation from the queue, for all its differences."""
+    target = GateTarget(agent=given.agent, candidate=given.candidate, reference=given.reference)
+    queued = _queued(_queue(derived, target), given.ticket)
+    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    if not pairs:
+        raise NotFound(_GONE)
     verdict = queued.verdict(given.choice)
-    return _record(committer, review_fact(derived, queued.key, verdict, given.note, is_blind=True))
+    return _record(committer, review_facts(derived, pairs, verdict, given.note, is_blind=True))
 
 
 @router.post("/api/v1/compare/review")
 def review_openly(derived: Tables, committer: Commits, given: OpenReview) -> Recorded:
     """Record which side of a named pair was right."""
-    key = PairKey(given.reference, given.candidate, given.step)
-    return _record(committer, review_fact(derived, key, given.verdict, given.note, is_blind=False))
+    pair = named_pair(derived, PairKey(given.reference, given.candidate, given.step))
+    return _record(
+        committer, review_facts(derived, [pair], given.verdict, given.note, is_blind=False)
+    )
 
 
 async def _fields(request: Request) -> dict[str, str]:
@@ -207,16 +206,21 @@ def _parsed(model: type[Body], fields: dict[str, str]) -> Body:
         raise RequestValidationError(error.errors()) from None
 
 
-def _queued(evidence: Evidence, ticket: str) -> Queued:
-    queued = find_ticket(evidence, ticket)
+def _queue(derived: Derived, target: GateTarget) -> ReviewQueue | None:
+    _, assessment = assess(derived, target)
+    return ReviewQueue(assessment) if assessment else None
+
+
+def _queued(waiting: ReviewQueue | None, ticket: str) -> Queued:
+    queued = None if waiting is None else waiting.find(ticket)
     if queued is None:
         raise NotFound(_GONE)
     return queued
 
 
-def _record(committer: Committer, fact: Fact) -> Recorded:
+def _record(committer: Committer, facts: list[Fact]) -> Recorded:
     try:
-        committer.submit([fact]).result()
+        committer.submit(facts).result()
     except OSError as error:
         raise HTTPException(
             503, f"the store cannot be written: {error.strerror or error}"

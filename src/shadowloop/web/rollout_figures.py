@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shadowloop.analytics.gate import wording
-from shadowloop.analytics.gate.rulings import Ruling
-from shadowloop.analytics.gate.standings import Standing
+from shadowloop.analytics.gate.results import LimitResult
 from shadowloop.analytics.rollout.pairs import Show
 from shadowloop.analytics.rollout.trends import Group, Trend
 from shadowloop.web.charts import ticks
@@ -16,8 +14,11 @@ _MOST_LABELS = 6
 SHOWN: dict[Show, str] = {
     "diverged": "diverged",
     "evidence": "all evidence",
-    "missed": "missed",
-    "extra": "extra",
+    "missed": "missed writes",
+    "extra": "extra writes",
+    "reads": "reads",
+    "stopping": "stopped early or late",
+    "texts": "replies and prose",
     "more_handoffs": "handed off alone",
     "fewer_handoffs": "did not hand off",
     "failed": "no answer",
@@ -26,34 +27,25 @@ SHOWN: dict[Show, str] = {
     "forgiven": "forgiven",
     "reviewed": "reviewed",
 }
-_BEHIND: dict[str, Show] = {
-    "missed": "missed",
-    "differing": "missed",
-    "extra": "extra",
+BEHIND: dict[str, Show] = {
+    "lost_success": "diverged",
+    "missed_writes": "missed",
+    "extra_writes": "extra",
+    "missed_reads": "reads",
+    "extra_reads": "reads",
+    "stopped_early": "stopping",
+    "kept_going": "stopping",
+    "differing_replies": "texts",
+    "differing_prose": "texts",
+    "added_refusals": "texts",
+    "added_cut_replies": "texts",
     "more_handoffs": "more_handoffs",
     "fewer_handoffs": "fewer_handoffs",
     "added_failures": "failed",
     "added_trips": "tripped",
     "added_assertion_failures": "broke_assertion",
 }
-
-
-def in_short(ruling: Ruling) -> list[str]:
-    """The reasons, with one sentence for the many that the table of limits repeats."""
-    status = "met" if ruling.verdict == "promote" else "undecided"
-    alike = [each for each in ruling.limits if each.status == status and not each.is_overruled]
-    if len(alike) < 2:
-        return list(ruling.reasons)
-    summary = "every limit that has data is shown to be met"
-    if status == "undecided":
-        summary = f"not yet shown to be met: {', '.join(map(wording.title, alike))}"
-    repeated = set(map(wording.against_limit, alike))
-    return list(dict.fromkeys(summary if each in repeated else each for each in ruling.reasons))
-
-
-def behind(limit: str) -> Show | None:
-    """The pairs that count against a limit. Cost and latency are of whole runs."""
-    return _BEHIND.get(limit) or _BEHIND.get(limit.partition("_")[0])
+"""The pairs that count against each limit. The other limits are about whole runs."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +59,7 @@ class Gauge:
     reject_above: float | None
 
 
-def gauge(standing: Standing, standings: Sequence[Standing]) -> Gauge | None:
+def gauge(standing: LimitResult, standings: Sequence[LimitResult]) -> Gauge | None:
     """The rates share one scale, and the ratios another."""
     if standing.estimate is None:
         return None

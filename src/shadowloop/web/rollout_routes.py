@@ -9,9 +9,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.gate.rulings import Subject, Verdict
+from shadowloop.analytics.gate.results import GateTarget, Verdict
 from shadowloop.analytics.links import link
-from shadowloop.analytics.rollout.evidence import candidates
+from shadowloop.analytics.rollout.candidates import candidates
 from shadowloop.analytics.rollout.pairs import Selection, Show, Side
 from shadowloop.analytics.rollout.reading import Rollout, read_rollout
 from shadowloop.web import rollout_figures
@@ -60,7 +60,7 @@ def rollouts(derived: Tables, agent: str | None = None) -> Sequence[Listed]:
                 agent=subject.agent,
                 candidate=subject.candidate,
                 verdict=ruling.verdict if ruling else None,
-                reason=rollout_figures.in_short(ruling)[0] if ruling else None,
+                reason=ruling.summary if ruling else None,
             )
         )
     return listed
@@ -76,7 +76,7 @@ def rollout(
     page: Count = 1,
 ) -> Rollout:
     """The ruling, divergence over time, patterns, and a page of the selected pairs."""
-    subject = Subject(agent=agent, candidate=candidate, reference=reference)
+    subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
     return read_rollout(derived, subject, selection, page)
 
 

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shadowloop.analytics.gate.rulings import Verdict
+    from shadowloop.analytics.gate.results import Verdict
 
 GATE_PATHS: Mapping[str, "Verdict | None"] = {
     "/gate": None,

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from shadowloop.analytics.browsing.listing import Search, find_runs
 from shadowloop.analytics.browsing.overview import read_overview
 from shadowloop.analytics.drift.reading import read_drift
-from shadowloop.analytics.gate.rulings import Subject
+from shadowloop.analytics.gate.results import GateTarget
 from shadowloop.analytics.queries import sql_text
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.rollout.pairs import Selection
@@ -67,7 +67,7 @@ def figures(workspace):
         **report.sections,
         "report": replace(report, generated_at=None, sections=None),
         **{
-            name: read_rollout(derived, Subject(agent="airline", candidate=name), Selection(), 1)
+            name: read_rollout(derived, GateTarget(agent="airline", candidate=name), Selection(), 1)
             for name in ("mini", "other")
         },
         "drift": read_drift(derived, now=NOW),

@@ -6,9 +6,8 @@ from shadowloop.alerts import links
 from shadowloop.alerts.alert import Signal
 from shadowloop.alerts.rules.pace import Pace
 from shadowloop.alerts.rules.traffic import DAY_S, WEEK_S
-from shadowloop.analytics.gate.wording import duration
 from shadowloop.records.alert_settings import Silent
-from shadowloop.records.words import counted
+from shadowloop.records.words import counted, duration
 
 _LONGER_THAN_A_TRIAL_S = 3600
 

@@ -81,11 +81,6 @@ def side_by_side(pairing: Pairing) -> SideBySide:
     )
 
 
-def can_be_reviewed(pair: queries.Row) -> bool:
-    differs = pair["kind"] != "same" or pair["same_path"] is False or pair["reply_differs"]
-    return bool(differs) and pair["kind"] != "failed"
-
-
 def _sections(pairing: Pairing) -> Iterator[Section]:
     basis, agent = pairing.basis, pairing.agent
     theirs, ours = (grouped(side.moves, basis) for side in (pairing.reference, pairing.candidate))
@@ -132,7 +127,7 @@ def _comparison(row: queries.Row) -> Comparison:
         candidate_handoff=row["candidate_handoff"],
         reply_differs=row["reply_differs"],
         judge_reason=row["judge_reason"],
-        can_be_reviewed=can_be_reviewed(row),
+        can_be_reviewed=row["can_be_reviewed"],
         review=row["verdict"],
         note=row["note"],
     )

@@ -24,7 +24,7 @@ KINDS = {
     "tool": "other tools",
     "action": "only one side acted",
     "failed": "no answer",
-    "reply": "replies that differ, model-labelled",
+    "reply": "replies or prose that differ",
 }
 _UNITS = {
     "step": "step",
@@ -106,10 +106,13 @@ def qualifications(pair: Row) -> list[str]:
             f"Coverage {percent(pair['coverage'])}: {pair['judged_steps']:,} judged of "
             f"{counted(chosen, 'step')} chosen{sample}."
         )
-    if pair["judged_replies"]:
+    if pair["differing_replies"] or pair["unknown_replies"] or pair["model_labelled_replies"]:
+        labelled = pair["model_labelled_replies"]
         said.append(
-            f"Replies differ in {pair['differing_replies']:,} of {pair['judged_replies']:,} "
-            "that a judge read (model-labelled)."
+            f"Replies and prose differ in {pair['differing_replies']:,}, are the same in "
+            f"{pair['judged_replies'] - pair['differing_replies']:,} and are unknown in "
+            f"{pair['unknown_replies']:,}"
+            + (f" ({labelled:,} model-labelled)." if labelled else ".")
         )
     return said
 

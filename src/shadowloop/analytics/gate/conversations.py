@@ -1,95 +1,155 @@
-"""What the gate knows of each conversation, and which of them have settled."""
+"""What the gate knows of each conversation: the rows of `pair_summaries`, as columns."""
 
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shadowloop.analytics.gate.betting import Floats
-from shadowloop.records.gate_limits import GateLimits
+from shadowloop.rules.decisions import Aspect
 
 Flags = NDArray[np.bool_]
+Rows = NDArray[np.int64]
 
 
-@dataclass(frozen=True, kw_only=True)
+class Scores(NamedTuple):
+    """One aspect's `Score` in each conversation. It is zero where no side differs."""
+
+    candidate_low: Floats
+    candidate_high: Floats
+    control_low: Floats
+    control_high: Floats
+    candidate_low_total: Floats
+    candidate_high_total: Floats
+    control_low_total: Floats
+    control_high_total: Floats
+    is_open: Floats
+    differs: Floats
+    """1 where the first draw differs, NaN where that is unknown, and 0 where it does not."""
+    control_differs: Floats
+
+
 class Conversations:
-    """A column for each fact, in the order that the conversations began. NaN is unknown.
+    """One candidate's summary rows, in the order that their conversations began.
 
-    Trials of one case are not independent, so they share a row, which holds their mean.
+    For trials a row is a case, with all its trials. `assembly/pair_summaries.py` describes the
+    columns.
     """
 
-    waited_from_s: Floats
-    active_s: Floats
-    can_continue: Flags
-    lacks_shadows: Flags
-
-    runs: Floats
-    due_steps: Floats
-    judged_steps: Floats
-    hides_a_write: Flags  # the reference wrote in a step that was due and not judged
-
-    is_compared: Flags
-    acted: Floats  # some side wrote, or did whatever else is the evidence
-    missed: Floats
-    extra: Floats
-    unjudged: Floats  # no difference was found, but a reply that is evidence has no verdict
-    forgiven: Floats
-    control_missed: Floats
-    control_extra: Floats
-    control_unknown: Floats
-    more_handoffs: Floats
-    fewer_handoffs: Floats
-
-    # As reviewed: if every review that is lacking went against that side, and if none did.
-    missed_at_most: Floats
-    missed_at_least: Floats
-    extra_at_most: Floats
-    extra_at_least: Floats
-    control_missed_at_most: Floats
-    control_missed_at_least: Floats
-    control_extra_at_most: Floats
-    control_extra_at_least: Floats
-
-    # Counts of pairs, and NaN where the conversation has none to review.
-    reviewable: Floats
-    reviewed: Floats
-    excused: Floats
-    control_reviewable: Floats
-    control_reviewed: Floats
-    control_excused: Floats
-    reviewed_blind: Floats
-
-    failed: Floats
-    reference_failed: Floats
-    tripped: Floats
-    reference_tripped: Floats
-    broke_assertion: Floats
-    baseline_broke_assertion: Floats
-    success: Floats
-    reference_success: Floats
-    cost_usd: Floats
-    reference_cost_usd: Floats
-    model_s: Floats
-    reference_model_s: Floats
-    timed_steps: Floats
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self._columns: dict[str, Floats] = {}
 
     def __len__(self) -> int:
-        return len(self.runs)
+        return int(self.table.num_rows)
+
+    def __getitem__(self, name: str) -> Floats:
+        """Return a column as numbers. NaN is unknown."""
+        if name not in self._columns:
+            self._columns[name] = _floats(self.table[name])
+        return self._columns[name]
 
     def first(self, count: int) -> "Conversations":
-        return Conversations(**{name: column[:count] for name, column in vars(self).items()})
+        return self if count == len(self) else Conversations(self.table.slice(0, count))
+
+    def flags(self, name: str) -> Flags:
+        return self[name] > 0
+
+    def has_text(self, name: str, *values: str) -> Flags:
+        return _floats(pc.is_in(self.table[name], pa.array(values))) > 0
+
+    def starts_with(self, name: str, text: str) -> Flags:
+        return _floats(pc.starts_with(self.table[name], text)) > 0
+
+    def counts_of(self, name: str) -> Counter[str]:
+        """Return how often each text occurs in a column of lists."""
+        counts = pc.value_counts(pc.list_flatten(self.table[name])).to_pylist()
+        return Counter(dict(sorted((row["values"], row["counts"]) for row in counts)))
+
+    def lists_any(self, name: str, *values: str) -> Flags:
+        """Return which rows have any of these in a column of lists."""
+        column = self.table[name].combine_chunks()
+        is_wanted = pc.is_in(column.flatten(), pa.array(values, pa.string()))
+        found = np.zeros(len(self), np.bool_)
+        found[pc.list_parent_indices(column).filter(is_wanted).to_numpy()] = True
+        return found
+
+    @cached_property
+    def is_compared(self) -> Flags:
+        """The conversations that the limits are tested on.
+
+        One that a budget or an outage interrupted is left out until it is whole. That does not
+        depend on what the candidate answered.
+        """
+        return self.flags("decisions") & ~(
+            self.flags("deferred_steps") | self.flags("pending_steps")
+        )
+
+    @cached_property
+    def has_control(self) -> Flags:
+        return self.flags("has_control") & ~self.flags("lacks_current_control")
+
+    @cached_property
+    def success_loss(self) -> Floats:
+        """How much more often the reference succeeded. NaN where an outcome is unknown."""
+        return self["reference_success"] - self["success"]
+
+    @property
+    def aspects(self) -> list[Aspect]:
+        """Those in which any side differs anywhere."""
+        return sorted(self._scores)
+
+    def scores(self, aspect: Aspect) -> Scores:
+        columns = np.zeros((len(Scores._fields), len(self)))
+        if aspect in self._scores:
+            rows, values = self._scores[aspect]
+            columns[:, rows] = values
+        return Scores(*columns)
+
+    @cached_property
+    def segments(self) -> Mapping[str, Rows]:
+        """The conversations that have each label, by `name = value`."""
+        encoded = self.table["labels"].combine_chunks().dictionary_encode()
+        rows_by_code = _grouped(encoded.indices.to_numpy())
+        found = defaultdict(list)
+        for labels, rows in zip(encoded.dictionary.to_pylist(), rows_by_code, strict=True):
+            for name, value in orjson.loads(labels).items():
+                found[f"{name} = {value}"].append(rows)
+        return {segment: np.concatenate(parts) for segment, parts in found.items()}
+
+    @cached_property
+    def _scores(self) -> Mapping[Aspect, tuple[Rows, Floats]]:
+        column = self.table["scores"].combine_chunks()
+        flat, rows = column.flatten(), pc.list_parent_indices(column).to_numpy()
+        if not len(flat):
+            return {}
+        scores = Scores(*(_floats(flat.field(name)) for name in Scores._fields))
+        # What was measured beside another control stands as the first draw alone.
+        stale = self.flags("lacks_current_control")[rows]
+        low, high, zero = scores.differs == 1, scores.differs != 0, np.zeros(len(flat))
+        alone = (low, high, zero, zero, low, high, zero, zero, *scores[-3:-1], zero)
+        values = np.where(stale, np.array(alone), np.array(scores))
+        names = pc.binary_join_element_wise(*map(flat.field, Aspect._fields), "\0")
+        found = {}
+        for members in _grouped(names.dictionary_encode().indices.to_numpy()):
+            aspect = Aspect(*(flat.field(name)[members[0]].as_py() for name in Aspect._fields))
+            found[aspect] = rows[members], values[:, members]
+        return found
 
 
-def is_open(conversations: Conversations, limits: GateLimits, now_s: float) -> Flags:
-    is_recent = conversations.active_s > now_s - limits.settle_after_s
-    return conversations.lacks_shadows | (conversations.can_continue & is_recent)
+def _floats(column: pa.ChunkedArray | pa.Array) -> Floats:
+    values: Floats = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return values
 
 
-def count_settled(conversations: Conversations, limits: GateLimits, now_s: float) -> int:
-    """Those before the first that is still open, unless that one has been waited for too long.
-
-    Skipping an open one would favour short conversations and quick answers, which differ least.
-    """
-    is_awaited = conversations.waited_from_s > now_s - limits.longest_wait_s
-    blocks = is_open(conversations, limits, now_s) & is_awaited
-    return int(blocks.argmax()) if blocks.any() else len(conversations)
+def _grouped(codes: Rows) -> list[Rows]:
+    """Return the positions of each code, for codes that count from 0."""
+    if not len(codes):
+        return []
+    return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])

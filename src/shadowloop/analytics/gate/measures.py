@@ -1,154 +1,291 @@
-"""Settled conversations to one measure for each limit that is switched on."""
+"""Settled conversations to one measure for each limit, and to narrower ones within a limit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
-from shadowloop.analytics.gate.betting import Floats, Tally
-from shadowloop.analytics.gate.conversations import Conversations, Flags
-from shadowloop.records.gate_limits import Evidence, GateLimits
+from shadowloop.analytics.gate.betting import Floats, Tally, is_below
+from shadowloop.analytics.gate.conversations import Conversations, Flags, Scores
+from shadowloop.analytics.gate.evidence import GateEvidence
+from shadowloop.records.gate_limits import GateLimits
+from shadowloop.rules.decisions import PROSE, REPLIES, UNJUDGED, Aspect
 
-_LATENCY_GRACE_S = 0.25  # a step; without it, 20 ms against 5 would be four times too slow
+SUCCESS = "lost_success"
+WITH_OUTCOMES = "both outcomes are known"
+WRITES = ("missed_writes", "extra_writes")
+READS = ("missed_reads", "extra_reads")
+DIFFERENCES = (*WRITES, *READS, "stopped_early", "kept_going", REPLIES, PROSE, "added_refusals")
+
+_LATENCY_GRACE_S = 0.25  # For each step. Without it, 20 ms against 5 would be four times too slow.
+_LEAST_SHARE_WITH_OUTCOMES = 0.5
+# In a shadow, one side's differences are set against the other's step by step. Those cancel on
+# average only if a conversation with several of the other's counts for more than one.
+_MAX_OPPOSITE_STEPS = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """Where a control or the judge gave no answer, the truth is between `at_worst` and `at_best`.
+    """A rate to be tested, with an amount and a weight for each conversation.
 
-    A ratio r has no upper end to bet on, so it is tallied and limited as the share r / (1 + r).
-    `totals` are then what the candidate and the reference took in all.
-
-    `as_reviewed` counts only the differences that no review excused.
+    A ratio r has no upper end to bet on, so it is measured and limited as the share r / (1 + r).
     """
 
-    name: str
+    aspect: Aspect
     promote_below: float | None
     reject_above: float | None
-    at_worst: Tally
-    at_best: Tally
-    is_divergence: bool = False
-    noise_floor: float | None = None
+    weights: Floats
+    """How much each conversation counts. Zero leaves it out."""
+    at_worst: Floats
+    """The amounts that promotion goes by, in which all that is unknown is held against it."""
+    at_best: Floats
+    """The amounts that rejection goes by."""
+    lowest: float = -1.0
+    """The least that `at_best` can be."""
+    own: Floats
+    """Where the candidate differs or is at fault, for telling in counts. NaN is unknown."""
+    baseline: Floats | None = None
+    """The same for the control, or for the reference where there is none."""
+    noise: Floats | None = None
+    is_open: Flags | None = None
+    """Where a review can say who is right. None for a limit that reviews cannot settle."""
     totals: tuple[float, float] | None = None
-    as_reviewed: "Measure | None" = None
+    """For a ratio, what the candidate and the reference took in all."""
+    segment: str = ""
+    is_per_step: bool = False
+
+    @cached_property
+    def worst(self) -> Tally:
+        return Tally.of(self.at_worst, self.weights, -1.0 if self.totals is None else 0.0)
+
+    @cached_property
+    def best(self) -> Tally:
+        return Tally.of(self.at_best, self.weights, self.lowest)
 
     @property
-    def conversations(self) -> int:
-        return int(self.at_worst.counts.sum())
+    def counted(self) -> Flags:
+        return self.weights > 0
+
+    def mean(self, values: Floats) -> float:
+        """Return the rate of these amounts, in the conversations that count."""
+        return float(values[self.counted].sum() / self.worst.size) if self.worst.size else 0.0
 
 
-def measures(settled: Conversations, limits: GateLimits, has_control: bool) -> list[Measure]:
-    return [
-        *_divergence(settled, limits, has_control),
-        *_added_rates(settled, limits),
-        *_ratios(settled, limits),
-    ]
+class Measures:
+    """Builds the measures of one candidate's settled conversations."""
 
+    def __init__(self, evidence: GateEvidence, settled: Conversations, limits: GateLimits) -> None:
+        self._rows = settled
+        self._limits = limits
+        self._has_control = evidence.has_control
+        self._is_human = evidence.is_human_reference
+        self._is_trials = evidence.target.basis == "trials"
+        self.has_outcomes = settled.is_compared & ~np.isnan(settled.success_loss)
+        if limits.max_success_loss is None:
+            self.has_outcomes = np.zeros(len(settled), np.bool_)
+        least = _LEAST_SHARE_WITH_OUTCOMES * settled.is_compared.sum()
+        self.outcomes_decide = bool(self.has_outcomes.any() and self.has_outcomes.sum() >= least)
+        """Whether outcomes take the place of differences in all conversations."""
 
-class Share(NamedTuple):
-    """Of each conversation: how much one side differed in one direction, and that as reviewed."""
+    def of_limits(self) -> Iterator[Measure]:
+        """Yield a measure for each limit that is switched on."""
+        limits = self._limits
+        if self.has_outcomes.any():
+            yield self._success()
+        if not self.outcomes_decide and (limits.promote_below or limits.reject_above):
+            yield from (self.difference(Aspect(name)) for name in DIFFERENCES)
+            if limits.promote_below and not self._is_trials:
+                yield self.difference(Aspect(UNJUDGED))
+        yield from self._safety()
+        yield from self._ratios()
 
-    compared: Floats
-    at_least: Floats
-    at_most: Floats
+    def within(self, measure: Measure) -> Iterator[Measure]:
+        """Yield a limit's measure for each tool, argument and kind of difference.
 
+        They keep the limit's weights. `among_users` narrows one to where its tool is used.
+        """
+        name = measure.aspect.limit
+        if name not in (*DIFFERENCES, UNJUDGED):
+            return
+        for aspect in self._rows.aspects:
+            if aspect.limit == name and aspect != measure.aspect:
+                yield self.difference(aspect)
+        if self._has_control and name != UNJUDGED:
+            yield self._per_step(measure)
 
-def directions(each: Conversations, evidence: Evidence) -> dict[str, tuple[Share, Share]]:
-    """The candidate's share and the control's, by the name of the limit."""
-    missed = (
-        Share(each.missed, each.missed_at_least, each.missed_at_most),
-        Share(each.control_missed, each.control_missed_at_least, each.control_missed_at_most),
-    )
-    extra = (
-        Share(each.extra, each.extra_at_least, each.extra_at_most),
-        Share(each.control_extra, each.control_extra_at_least, each.control_extra_at_most),
-    )
-    if evidence == "replies":
-        return {"differing_replies": missed}
-    return {f"missed_{evidence}": missed, f"extra_{evidence}": extra}
+    def among_users(self, measure: Measure) -> Measure:
+        """Return a tool's measure on only the conversations in which some side calls it."""
+        uses_it = self._rows.lists_any("tools", measure.aspect.tool) & measure.counted
+        return replace(measure, weights=uses_it.astype(np.float64))
 
+    def where_outcomes_are_known(self) -> Measure:
+        weights = self.has_outcomes.astype(np.float64)
+        return replace(self._success(), weights=weights, segment=WITH_OUTCOMES)
 
-def _divergence(settled: Conversations, limits: GateLimits, has_control: bool) -> Iterator[Measure]:
-    if limits.promote_below is None and limits.reject_above is None:
-        return
-    counts = settled.acted > 0
-    weights = settled.acted[counts]
-    lowest = -1.0 if has_control else 0.0
-    has_reviews = (settled.reviewed + settled.control_reviewed > 0).any()
+    @cached_property
+    def outcomes_excuse(self) -> bool:
+        """Whether the outcomes that are known show the candidate to be no worse."""
+        limit, alpha = self._limits.max_success_loss, self._limits.alpha
+        return limit is not None and is_below(self.where_outcomes_are_known().worst, limit, alpha)
 
-    def net(candidate: Floats, control: Floats) -> Tally:
-        ours, floor = (np.minimum(side[counts], weights) for side in (candidate, control))
-        return Tally.of(ours - floor if has_control else ours, weights, lowest)
-
-    for name, (candidate, control) in directions(settled, limits.evidence).items():
-        floor = control.compared[counts]
-        measure = Measure(
-            name=name,
-            promote_below=limits.promote_below,
-            reject_above=limits.reject_above,
-            at_worst=net(candidate.compared + settled.unjudged, control.compared),
-            at_best=net(candidate.compared, control.compared + settled.control_unknown),
-            is_divergence=True,
-            noise_floor=float(floor.sum() / weights.sum()) if has_control and len(floor) else None,
+    def difference(self, aspect: Aspect) -> Measure:
+        rows, name = self._rows, aspect.limit
+        scores = rows.scores(aspect)
+        counts = rows.is_compared & ~self.has_outcomes
+        if name == REPLIES:
+            counts &= rows.flags("replies")
+        is_unjudged = name == UNJUDGED
+        at_best, lowest = self._for_rejection(aspect, scores)
+        return Measure(
+            aspect=aspect,
+            promote_below=self._limits.promote_below,
+            reject_above=None if is_unjudged else self._limits.reject_above,
+            weights=np.where(counts, rows["wrote"] if name in WRITES else 1.0, 0.0),
+            at_worst=scores.candidate_high - scores.control_low,
+            at_best=at_best,
+            lowest=lowest,
+            own=scores.differs,
+            baseline=scores.control_differs if self._has_control and not is_unjudged else None,
+            noise=scores.control_low if self._has_control and not is_unjudged else None,
+            is_open=None if is_unjudged else (scores.is_open > 0) & rows.flags("can_be_reviewed"),
         )
-        if has_reviews:
-            # Each lacking review is taken to go the way that is worst for the claim, so no choice
-            # of what to review, and when to stop, does better than reviewing everything.
-            as_reviewed = replace(
-                measure,
-                at_worst=net(candidate.at_most, control.at_least),
-                at_best=net(candidate.at_least, control.at_most + settled.control_unknown),
-            )
-            measure = replace(measure, as_reviewed=as_reviewed)
-        yield measure
 
+    def _for_rejection(self, aspect: Aspect, scores: Scores) -> tuple[Floats, float]:
+        """Return amounts that are zero on average for an equal candidate, and their least value."""
+        net = scores.candidate_low - scores.control_high
+        if self._is_human:
+            return net, -1.0 if self._has_control else 0.0
+        if self._has_control:
+            return net * self._rows.has_control, -1.0
+        if aspect.limit in READS:
+            return np.zeros_like(net), -1.0  # Good agents differ in how much they look up.
+        # With no noise floor, only a difference that goes one way can be told from noise.
+        opposite = self._rows.scores(aspect.opposite)
+        one_sided = scores.candidate_low_total - opposite.candidate_high_total
+        return one_sided, -1.0 if self._is_trials else -_MAX_OPPOSITE_STEPS
 
-def _added_rates(settled: Conversations, limits: GateLimits) -> Iterator[Measure]:
-    rates = {
-        "more_handoffs": (limits.max_handoff_change, settled.more_handoffs),
-        "fewer_handoffs": (limits.max_handoff_change, settled.fewer_handoffs),
-        "added_failures": (limits.max_added_failures, settled.failed - settled.reference_failed),
-        "added_trips": (limits.max_added_trips, settled.tripped - settled.reference_tripped),
-        "added_assertion_failures": (
-            limits.max_added_assertion_failures,
-            settled.broke_assertion - settled.baseline_broke_assertion,
-        ),
-    }
-    for name, (limit, added) in rates.items():
-        if limit is not None:
-            tally = _evenly(added[settled.is_compared & ~np.isnan(added)], lowest=-1.0)
+    def _per_step(self, measure: Measure) -> Measure:
+        """In long conversations even the control nearly always differs somewhere."""
+        rows, scores = self._rows, self._rows.scores(measure.aspect)
+        steps = np.maximum(rows["replies" if measure.aspect.limit == REPLIES else "decisions"], 1)
+        at_best = (scores.candidate_low_total - scores.control_high_total) * rows.has_control
+        return replace(
+            measure,
+            at_worst=(scores.candidate_high_total - scores.control_low_total) / steps,
+            at_best=at_best / steps,
+            noise=scores.control_low_total / steps,
+            is_per_step=True,
+        )
+
+    def _success(self) -> Measure:
+        """Where outcomes decide, one that is missing goes by its review, or else is unknown."""
+        rows = self._rows
+        loss = np.nan_to_num(rows.success_loss)
+        may_differ = rows.flags("can_be_reviewed") | rows.flags("failed")
+        is_unknown = may_differ & ~self.has_outcomes & self.outcomes_decide
+        worst_loss, best_loss = review_losses(rows)
+        limit = self._limits.max_success_loss
+        return Measure(
+            aspect=Aspect(SUCCESS),
+            promote_below=limit,
+            reject_above=limit,
+            weights=rows.is_compared.astype(np.float64),
+            at_worst=np.where(is_unknown, worst_loss, loss),
+            at_best=np.where(is_unknown, best_loss, loss),
+            own=np.where(self.has_outcomes, 1 - rows["success"], np.where(is_unknown, np.nan, 0)),
+            baseline=np.where(self.has_outcomes, 1 - rows["reference_success"], 0),
+        )
+
+    def _safety(self) -> Iterator[Measure]:
+        rows, limits = self._rows, self._limits
+        # Some assertions need what only a live run has. Those must not pay for the candidate's.
+        as_reference = rows.lists_any("reference_assertions", *rows.counts_of("assertions"))
+        as_control = np.where(
+            rows.has_control | self._is_trials, rows["control_broke_assertion"], np.nan
+        )
+        rates = {
+            "more_handoffs": (limits.max_handoff_change, *self._one_sided("more_handoffs")),
+            "fewer_handoffs": (limits.max_handoff_change, *self._one_sided("fewer_handoffs")),
+            "added_failures": (limits.max_added_failures, rows["failed"], rows["reference_failed"]),
+            "added_cut_replies": (limits.max_added_failures, *self._one_sided("added_cut_replies")),
+            "added_trips": (limits.max_added_trips, rows["tripped"], rows["reference_tripped"]),
+            "added_assertion_failures": (
+                limits.max_added_assertion_failures,
+                rows["broke_assertion"],
+                np.where(np.isnan(as_control), as_reference, as_control),
+            ),
+        }
+        for name, (limit, own, baseline) in rates.items():
+            if limit is None:
+                continue
+            is_open = None
+            if name.endswith("handoffs"):
+                # Another handoff that changes the outcome is judged by that outcome.
+                is_decided = self.has_outcomes & (rows.success_loss != 0)
+                own, baseline = own * ~is_decided, baseline * ~is_decided
+                is_open = (rows.scores(Aspect(name)).is_open > 0) & ~self.has_outcomes
+                is_open &= rows.flags("can_be_reviewed")
+            added = own - baseline
             yield Measure(
-                name=name, promote_below=limit, reject_above=limit, at_worst=tally, at_best=tally
+                aspect=Aspect(name),
+                promote_below=limit,
+                reject_above=limit,
+                weights=(rows.is_compared & ~np.isnan(added)).astype(np.float64),
+                at_worst=np.nan_to_num(added),
+                at_best=np.nan_to_num(added),
+                own=np.nan_to_num(own),
+                baseline=np.nan_to_num(baseline),
+                is_open=None if self.outcomes_decide else is_open,
             )
 
+    def _one_sided(self, name: str) -> tuple[Floats, Floats]:
+        """Return how often only the candidate does it, and what that is set against.
 
-def _ratios(settled: Conversations, limits: GateLimits) -> Iterator[Measure]:
-    delay_s = settled.model_s - settled.reference_model_s
-    excused_s = np.clip(delay_s, 0, _LATENCY_GRACE_S * settled.timed_steps)
-    ratios = {
-        "cost": (limits.max_cost_ratio, settled.cost_usd, settled.reference_cost_usd),
-        "latency": (
-            limits.max_latency_ratio,
-            settled.model_s - excused_s,
-            settled.reference_model_s,
-        ),
-    }
-    for name, (limit, ours, theirs) in ratios.items():
-        if limit is not None:
-            known: Flags = (ours >= 0) & (theirs > 0) & np.isfinite(ours + theirs)
-            ours, theirs = ours[known], theirs[known]
-            tally = _evenly(np.round(ours / (ours + theirs), 3), lowest=0.0)
-            share = limit / (1 + limit)
+        That is how often only the control does it, or else how often only the reference does.
+        """
+        own, opposite = (self._rows.scores(each) for each in (Aspect(name), Aspect(name).opposite))
+        baseline = np.where(self._rows.has_control, own.control_low, opposite.candidate_low)
+        return own.candidate_low, baseline
+
+    def _ratios(self) -> Iterator[Measure]:
+        rows, limits = self._rows, self._limits
+        delay_s = rows["model_s"] - rows["reference_model_s"]
+        excused_s = np.clip(delay_s, 0, _LATENCY_GRACE_S * rows["timed_steps"])
+        ratios = {
+            "cost": (limits.max_cost_ratio, rows["cost_usd"], rows["reference_cost_usd"]),
+            "latency": (
+                limits.max_latency_ratio,
+                rows["model_s"] - excused_s,
+                rows["reference_model_s"],
+            ),
+        }
+        for name, (limit, own, baseline) in ratios.items():
+            if limit is None:
+                continue
+            known = (own >= 0) & (baseline > 0) & np.isfinite(own + baseline) & rows.is_compared
+            shares = np.zeros(len(rows))
+            shares[known] = np.round(own[known] / (own + baseline)[known], 3)
             yield Measure(
-                name=name,
-                promote_below=share,
-                reject_above=share,
-                at_worst=tally,
-                at_best=tally,
-                totals=(float(ours.sum()), float(theirs.sum())),
+                aspect=Aspect(name),
+                promote_below=limit / (1 + limit),
+                reject_above=limit / (1 + limit),
+                weights=known.astype(np.float64),
+                at_worst=shares,
+                at_best=shares,
+                lowest=0.0,
+                own=shares,
+                totals=(float(own[known].sum()), float(baseline[known].sum())),
             )
 
 
-def _evenly(amounts: Floats, lowest: float) -> Tally:
-    return Tally.of(amounts, np.ones_like(amounts), lowest)
+def review_losses(rows: Conversations) -> tuple[Floats, Floats]:
+    """Return, at worst and at best, whether the candidate was worse (1) or better (-1).
+
+    "Both wrong" does not excuse the candidate, and is not held against it either.
+    """
+    is_better = rows.has_text("review", "candidate")
+    at_worst = np.where(is_better, -1.0, ~rows.has_text("review", "both_fine"))
+    is_tie = rows.has_text("review", "both_fine", "both_wrong")
+    at_best = np.where(rows.has_text("review", "reference"), 1.0, is_tie - 1.0)
+    return at_worst, at_best

@@ -1,28 +1,39 @@
 """Read the gate: find a candidate's evidence in the store, and decide on it."""
 
-import dataclasses
 import difflib
 import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-from shadowloop.analytics import notes, queries
-from shadowloop.analytics.gate.conversations import Conversations, Flags
-from shadowloop.analytics.gate.decision import Decider
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shadowloop.analytics import notes
+from shadowloop.analytics.gate.assessment import Assessment
+from shadowloop.analytics.gate.conversations import Conversations
+from shadowloop.analytics.gate.decision import GateReading
+from shadowloop.analytics.gate.evidence import GateEvidence, Setting
 from shadowloop.analytics.gate.kept import Kept
-from shadowloop.analytics.gate.rulings import Observed, Ruling, Subject
-from shadowloop.analytics.gate.shadows import Shadowing, load_shadows, newest_definition
-from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_views
+from shadowloop.analytics.gate.results import Basis, GateResult, GateTarget
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
 from shadowloop.assembly.derived import Derived
+from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Agent
-from shadowloop.records.rule_names import RULES, WARNING_RULES
+from shadowloop.records.words import sentence
+from shadowloop.rules.sampling import has_labels, is_sampled
 
 _SQL = Queries("shadowloop.analytics.gate")
+_TABLES = ("agents", "conversations", "pair_summaries")
 _HUMAN = "human"
-TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
-_BLOCKED_RULES = ["blocked_connection", "blocked_write", "hosted_tool"]
-_KEPT: Kept[Decider] = Kept(most=64)
+_READINGS: Kept[GateReading] = Kept(most=64)
+
+# How long a conversation with no shadow at all is expected to get one. Past that it was never
+# taken up, as when `serve` was down, and which ones those are does not depend on the answers.
+_EXPECTED_WITHIN_S = 900
 
 
 def read_gate(
@@ -31,151 +42,196 @@ def read_gate(
     candidate: str,
     reference: str | None = None,
     now_s: float | None = None,
-) -> Ruling:
-    """`reference` defaults to the agent's. Whatever is not in the store is a hold, not an error.
+) -> GateResult:
+    """Return the verdict on a candidate. Whatever is not in the store is a hold, not an error.
 
-    With the same `derived`, it is cheap to call again until the store changes.
+    `reference` defaults to the agent's. With the same `derived`, it is cheap to call again until
+    the store changes.
     """
-    settings = derived.config.agent(agent)
-    subject = Subject(agent=agent, candidate=candidate, reference=reference)
+    target = GateTarget(agent=agent, candidate=candidate, reference=reference)
+    return assess(derived, target, now_s)[0]
+
+
+def assess(
+    derived: Derived, target: GateTarget, now_s: float | None = None
+) -> tuple[GateResult, Assessment | None]:
+    """As `read_gate`, and also return what the verdict rests on, if there is any evidence."""
+    settings = derived.config.agent(target.agent)
 
     def clock() -> float:
         return time.time() if now_s is None else now_s
 
-    def read() -> Decider:
+    def read() -> GateReading:
         read_s = clock()
-        found = with_views(
-            derived, lambda views: observe(views, subject, settings, read_s), ANALYSING
+        found = with_tables(
+            derived, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
         )
-        return Decider(found, settings.gate, read_s)
+        return GateReading(found, settings.gate, read_s)
 
-    return _KEPT.get(derived, subject, read, lambda kept: kept.holds_at(clock())).ruling(clock())
-
-
-def observe(
-    connection: Connection, subject: Subject, settings: Agent, now_s: float
-) -> Observed | Ruling:
-    """A ruling where there is nothing to observe. A candidate with shadows is judged on those."""
-    known = _SQL.rows(connection, "reference", agent=subject.agent)
-    if not known:
-        versions = queries.rows(connection, "known_versions")
-        return Ruling.without_evidence(subject, notes.no_such_agent(subject.agent, versions))
-    incumbent = known[0]["reference"]
-    reference = subject.reference or incumbent
-    subject = replace(subject, reference=reference)
-    if subject.candidate == reference:
-        reason = (
-            f'"{reference}" is the reference, so its further runs are the control; '
-            "to gate it against itself, run it under another name too"
-        )
-        return Ruling.without_evidence(subject, reason)
-    if unknown := _unknown_name(connection, subject, settings):
-        return Ruling.without_evidence(subject, unknown)
-
-    _SQL.execute(connection, "broken_assertions")
-    stored = _SQL.rows(connection, "definitions", agent=subject.agent)
-    configured = settings.candidates.get(subject.candidate)
-    if newest := newest_definition(stored, subject.candidate, configured):
-        mirrored = incumbent if reference == _HUMAN else reference
-        shadowing = _shadowing(newest, stored, subject, mirrored, settings)
-        expires_s = load_shadows(connection, shadowing, TRIP_RULES, now_s)
-        subject = replace(
-            subject,
-            basis="step shadows" if newest["mode"] == "step" else "run shadows",
-            definition=shadowing.definition,
-        )
-        return _observed(connection, subject, settings, shadowing.awaits_control, expires_s)
-    if newest_definition(stored, subject.candidate, None):
-        reason = f'"{subject.candidate}" was edited, which restarts its test, and has no runs since'
-        return Ruling.without_evidence(subject, reason)
-    if reference != incumbent:
-        reason = (
-            f'"{subject.candidate}" has no shadows, and trials are compared only with the agent\'s '
-            f'reference, "{incumbent}"; set reference = "{reference}" in its configuration'
-        )
-        return Ruling.without_evidence(subject, reason)
-    _load_trials(connection, subject)
-    return _observed(connection, replace(subject, basis="trials"), settings)
+    return _READINGS.get(derived, target, read, lambda kept: kept.holds_at(clock())).at(clock())
 
 
-def _shadowing(
-    newest: Row, stored: Sequence[Row], subject: Subject, mirrored: str, settings: Agent
-) -> Shadowing:
-    controls = (*settings.control, settings.candidates.get(mirrored))
-    control = next((each for each in controls if each and each.mode == newest["mode"]), None)
-    in_mode = [row for row in stored if row["mode"] == newest["mode"]]
-    stored_control = newest_definition(in_mode, mirrored, control)
-    can_have_control = mirrored == subject.reference
-    return Shadowing(
-        agent=subject.agent,
-        candidate=subject.candidate,
-        definition=newest["definition"],
-        reference=subject.reference or mirrored,
-        mirrored=mirrored,
-        configured=settings.candidates.get(subject.candidate),
-        control_definition=(
-            stored_control["definition"] if stored_control and can_have_control else None
-        ),
-        awaits_control=control is not None and can_have_control,
-        evidence=settings.gate.evidence,
+def _load(
+    tables: Connection, target: GateTarget, settings: Agent, now_s: float
+) -> GateEvidence | GateResult:
+    """Return the evidence, or a hold that says why there is none."""
+    agent = next(iter(_SQL.rows(tables, "agent", agent=target.agent)), None)
+    if agent is None:
+        reason = notes.no_such_agent(target.agent, _SQL.rows(tables, "versions"))
+        return GateResult.without_evidence(target, sentence(reason))
+    is_default_reference = target.reference is None
+    target = replace(target, reference=target.reference or agent["reference"])
+    configured = settings.candidates.get(target.candidate)
+    stored = _SQL.rows(tables, "definitions", agent=target.agent, candidate=target.candidate)
+    usable = _usable_definitions(stored, target, configured)
+    if not usable:
+        return _why_no_evidence(tables, target, agent["reference"], stored, settings)
+
+    definition, mode = usable[0]["definition"], usable[0]["mode"]
+    basis: Basis = (
+        "trials" if not definition else "step shadows" if mode == "step" else "run shadows"
     )
-
-
-def _load_trials(connection: Connection, subject: Subject) -> None:
-    sides = {"candidate": subject.candidate, "reference": subject.reference}
-    _SQL.execute(connection, "trial_comparisons", agent=subject.agent, **sides)
-    _SQL.execute(connection, "trial_members", agent=subject.agent)
-    _SQL.execute(connection, "trial_totals", trip_rules=TRIP_RULES)
-    _SQL.execute(connection, "trial_tables")
-
-
-def _observed(
-    connection: Connection,
-    subject: Subject,
-    settings: Agent,
-    awaits_control: bool = False,
-    expires_s: float = math.inf,
-) -> Observed | Ruling:
-    [overall] = _SQL.rows(connection, "overall", blocked_rules=_BLOCKED_RULES)
-    if not overall["conversations"]:
-        reason = (
-            f'"{subject.candidate}" has no runs that are paired with "{subject.reference}": that '
-            "needs a shadow, or trials with the same `case` as the reference's"
-        )
-        return Ruling.without_evidence(replace(subject, basis=None), reason)
-    findings = _SQL.rows(connection, "findings")
-    found = {row["rule"]: row["runs"] for row in findings if not row["is_assertion"]}
-    return Observed(
-        subject=subject,
-        conversations=_conversations(connection, settings),
-        has_control=awaits_control or overall["has_control"],
-        trips={rule: runs for rule, runs in found.items() if rule in TRIP_RULES},
-        blocked={rule: runs for rule, runs in found.items() if rule in _BLOCKED_RULES},
-        assertions={row["rule"]: row["runs"] for row in findings if row["is_assertion"]},
-        blocked_runs=overall["blocked_runs"],
-        last_shadow_s=overall["last_shadow_s"],
-        expires_s=expires_s,
-    )
-
-
-def _conversations(connection: Connection, settings: Agent) -> Conversations:
-    _SQL.execute(connection, "weighed")
-    found = _SQL.table(connection, "conversations", evidence=settings.gate.evidence)
-    columns = {
-        field.name: found[field.name].cast("bool" if field.type == Flags else "float64").to_numpy()
-        for field in dataclasses.fields(Conversations)
+    target = replace(target, basis=basis, definition=definition)
+    control, control_definition = _control(settings, target, mode, usable)
+    names = {
+        name: getattr(target, name) for name in ("agent", "candidate", "reference", "definition")
     }
-    return Conversations(**columns)
+    table = _SQL.table(tables, "pairs", **names, control_definition=control_definition)
+    rows = Conversations(_with_untaken_runs(table, configured))
+    unshadowed = []
+    if definition and configured:
+        since_s = max(now_s - _EXPECTED_WITHIN_S, rows["began_s"].min())
+        recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
+        unshadowed = [row for row in recent if _is_chosen(row, configured)]
+    write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)
+    is_human = target.reference == _HUMAN
+    # Trials and operators are chosen on purpose, and so is a reference that is asked for by name.
+    must_be_live = bool(definition) and is_default_reference and not is_human
+    return GateEvidence(
+        target=target,
+        conversations=rows,
+        control=control,
+        judge=_setting(settings.judge is not None, settings.is_judge_off, basis == "step shadows"),
+        is_human_reference=is_human,
+        reference_write_tools=frozenset(row["tool"] for row in write_tools),
+        live_versions=agent["live_versions"] if must_be_live else (),
+        unshadowed_began_s=[row["began_s"] for row in unshadowed],
+        expires_s=min((row["active_s"] for row in unshadowed), default=math.inf)
+        + _EXPECTED_WITHIN_S,
+    )
 
 
-def _unknown_name(connection: Connection, subject: Subject, settings: Agent) -> str | None:
-    stored = {row["version"] for row in _SQL.rows(connection, "versions", agent=subject.agent)}
-    for role, name, names in (
-        ("reference", subject.reference or "", stored | {_HUMAN}),
-        ("candidate", subject.candidate, {*stored, *settings.candidates} - {subject.reference}),
+def _usable_definitions(
+    stored: Sequence[Row], target: GateTarget, configured: Candidate | None
+) -> list[Row]:
+    """Return the rows of the definition to judge. A candidate with shadows is judged on those."""
+    # A configured definition is a prefix of the stored one where the entry's code is elsewhere.
+    prefix = configured.definition if configured else ""
+    shadows = [row for row in stored if row["definition"]]
+    current = [row for row in shadows if row["definition"].startswith(prefix)]
+    own = [row for row in (current if shadows else stored) if row["reference"] == target.reference]
+    return [row for row in own if row["definition"] == own[0]["definition"]]
+
+
+def _control(
+    settings: Agent, target: GateTarget, mode: str, usable: Sequence[Row]
+) -> tuple[Setting, str | None]:
+    """Return how the control is set, and the definition of the one that counts."""
+    if target.basis == "trials" or target.reference == _HUMAN:
+        return "none", None
+    controls = (*settings.control, settings.candidates.get(target.reference or ""))
+    configured = next((each for each in controls if each and each.mode == mode), None)
+    expected = configured or settings.control_for(target.candidate)
+    stored = [row["control_definition"] for row in usable if row["control_definition"]]
+    matching = [each for each in stored if expected and each.startswith(expected.definition)]
+    setting = _setting(configured is not None, settings.is_control_off, expected is not None)
+    if setting in ("configured", "off"):
+        return setting, next(iter(matching), None)
+    return setting, next(iter(matching or stored), None)
+
+
+def _setting(is_configured: bool, is_off: bool, has_default: bool) -> Setting:
+    if is_configured:
+        return "configured"
+    return "off" if is_off else "default" if has_default else "none"
+
+
+def _is_chosen(conversation: Row, candidate: Candidate) -> bool:
+    is_in_sample = is_sampled(conversation["conversation_key"], candidate.sample)
+    return is_in_sample and has_labels(orjson.loads(conversation["labels"]), candidate)
+
+
+def _with_untaken_runs(table: pa.Table, configured: Candidate | None) -> pa.Table:
+    """Count as pending the later turns that the candidate has not begun, if it is due them."""
+    steps = np.zeros(len(table), np.int64)
+    column = table["untaken_runs"].combine_chunks()
+    runs: list[dict[str, Any]] = column.flatten().to_pylist()
+    for row, run in zip(pc.list_parent_indices(column).to_pylist(), runs, strict=True):
+        if configured is None or has_labels(orjson.loads(run["labels"]), configured):
+            steps[row] += run["steps"]
+    for name in ("due_steps", "pending_steps"):
+        position = table.schema.get_field_index(name)
+        table = table.set_column(position, name, pc.add(table[name], pa.array(steps)))
+    return table
+
+
+def _why_no_evidence(
+    tables: Connection, target: GateTarget, incumbent: str, stored: Sequence[Row], settings: Agent
+) -> GateResult:
+    candidate, reference = target.candidate, target.reference or incumbent
+
+    def hold(reason: str, next_step: str | None = None) -> GateResult:
+        return GateResult.without_evidence(target, reason, next_step)
+
+    if candidate == reference:
+        return hold(
+            f'"{reference}" is the reference, so its further runs are the control.',
+            "To gate it against itself, run it under another name too.",
+        )
+    if candidate == _HUMAN:
+        return hold(
+            "Operators are no candidate.", "To hold a candidate to them, give --reference human."
+        )
+    versions = _SQL.rows(tables, "versions")
+    names = {row["version"] for row in versions if row["agent"] == target.agent}
+    for role, name, known in (
+        ("reference", reference, names | {_HUMAN}),
+        ("candidate", candidate, {*names, *settings.candidates} - {reference}),
     ):
-        if name not in names:
-            said = f'the {role} "{name}" has no runs'
-            near = difflib.get_close_matches(name, names, n=1)
-            return f'{said}; did you mean "{near[0]}"?' if near else said
-    return None
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f'; did you mean "{near[0]}"?' if near else "."
+            return hold(f'The {role} "{name}" has no runs{advice}')
+
+    shadow = (
+        f"Leave `shadowloop serve` running, or run `shadowloop shadow --agent {target.agent} "
+        f"--candidate {candidate}`."
+    )
+    shadows = [row for row in stored if row["definition"]]
+    if any(row["reference"] == reference for row in shadows):
+        return hold(
+            f'"{candidate}" was edited, which restarts its test, and has no runs since.', shadow
+        )
+    if shadows and reference == _HUMAN:
+        return hold(
+            f'None of the conversations that "{candidate}" was given could be compared: no '
+            "operator's decision has their case.",
+            "Give the agent's runs the same `case` as the decisions.",
+        )
+    if shadows:
+        return hold(
+            f'"{candidate}" was compared with "{shadows[0]["reference"]}", and the reference is '
+            f'now "{reference}".',
+            shadow,
+        )
+    if reference != incumbent:
+        return hold(
+            f'"{candidate}" has no shadows, and trials are compared only with the agent\'s '
+            f'reference, "{incumbent}".',
+            f'Set reference = "{reference}" in the agent\'s configuration.',
+        )
+    return hold(
+        f'"{candidate}" has no runs that are paired with "{reference}": that needs a shadow, or '
+        "trials with the same `case` as the reference's.",
+        shadow if candidate in settings.candidates else None,
+    )

@@ -1,56 +1,60 @@
-"""The gate's figures as sentences."""
+"""The gate's measures as sentences that count conversations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-from shadowloop.analytics.gate.rulings import Counts, Observed, Reviews, Success
-from shadowloop.analytics.gate.standings import AsReviewed, Standing
-from shadowloop.records.gate_limits import GateLimits
+import numpy as np
+
+from shadowloop.analytics.gate.measures import SUCCESS, Measure
+from shadowloop.analytics.gate.results import AsReviewed, GateTarget, LimitResult
 from shadowloop.records.words import counted
+from shadowloop.rules.decisions import LARGER, MASKED, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
 
-EVIDENCE = {"writes": "a write", "calls": "a tool call", "replies": "a judged reply"}
-ADVICE = {
-    "writes": 'for an agent that never writes, set evidence = "calls" or "replies"',
-    "calls": 'for an agent with no tools, set evidence = "replies"',
-    "replies": "replies are compared only where the agent has a judge",
+_LONGEST_NAME = 60
+# What the candidate did, for each limit.
+_DID = {
+    "missed_writes": "left out or changed a write",
+    "extra_writes": "added or changed a write",
+    "missed_reads": "left out or changed a lookup",
+    "extra_reads": "added or changed a lookup",
+    "stopped_early": "replied where {reference} called a tool",
+    "kept_going": "called a tool where {reference} replied",
+    REPLIES: "said something different",
+    PROSE: "wrote a different text in a tool call",
+    "added_refusals": "refused to help",
+    "added_cut_replies": "had a reply cut off",
+    "more_handoffs": "added a handoff",
+    "fewer_handoffs": "left out a handoff",
+    "added_failures": "gave no answer",
+    "added_trips": "tripped a breaker",
+    "added_assertion_failures": "broke an assertion",
+}
+_DID_IN_A_REPLY = {
+    LARGER: "quoted a larger number",
+    SMALLER: "quoted a smaller number",
+    "number": "quoted a different number",
+    "date": "gave a different date",
+    "id": "named a different id",
+    "field": "gave a different value in its JSON reply",
+    "negation": "said the opposite",
+    "language": "replied in another language",
+    "format": "replied in another format",
+    "refusal": _DID["added_refusals"],
+    "cut": _DID["added_cut_replies"],
+    "empty": "gave no reply",
 }
 
 
-def title(standing: Standing) -> str:
-    return standing.name.replace("_", " ")
+def title(limit: LimitResult) -> str:
+    return limit.name.replace("_", " ")
 
 
-def figure(standing: Standing, value: float | None) -> str:
+def figure(limit: LimitResult, value: float | None) -> str:
     if value is None:
         return "-"
-    if standing.name in ("cost", "latency"):
+    if limit.name in ("cost", "latency"):
         return f"{value:.2f}x"
-    is_fine_limit = value in (standing.promote_below, standing.reject_above) and value < 0.01
+    is_fine_limit = value in (limit.promote_below, limit.reject_above) and value < 0.01
     return f"{100 * value:g}%" if is_fine_limit else f"{value:z.1%}"
-
-
-def against_limit(standing: Standing) -> str:
-    def shown(value: float | None) -> str:
-        return figure(standing, value)
-
-    said = f"{title(standing)}: {shown(standing.estimate)}"
-    if standing.noise_floor is not None:
-        said += f" net of a noise floor of {standing.noise_floor:.1%}"
-    if standing.total_ratio is not None:
-        said += f" the reference's ({shown(standing.total_ratio)} in total)"
-    said += f" in {counted(standing.conversations, 'conversation')}"
-    bounds: Standing | AsReviewed = standing
-    if standing.as_reviewed and standing.is_overruled:
-        bounds = standing.as_reviewed
-        said += f", but {reviewed_range(bounds)} as reviewed"
-    if standing.status == "broken":
-        low, limit = shown(bounds.low), shown(standing.reject_above)
-        return f"{said}; shown to be at least {low}, above the limit of {limit}"
-    if standing.promote_below is None:
-        return f"{said}; not shown to be above {shown(standing.reject_above)}"
-    if standing.status == "met":
-        high, limit = shown(bounds.high), shown(standing.promote_below)
-        return f"{said}; shown to be at most {high}, below the limit of {limit}"
-    return f"{said}; not yet shown to be below the limit of {shown(standing.promote_below)}"
 
 
 def reviewed_range(as_reviewed: AsReviewed) -> str:
@@ -58,125 +62,90 @@ def reviewed_range(as_reviewed: AsReviewed) -> str:
     return best if best == worst else f"{best} to {worst}"
 
 
-def reviews(counts: Reviews, standings: Sequence[Standing]) -> Iterator[str]:
-    """How many there are, and what they changed."""
-    done = counts.reviewed + counts.control_reviewed
-    if not done:
-        return
-    said = (
-        f"{counted(done, 'review')} ({counts.blind:,} blind): {counts.reviewed:,} of the "
-        f"candidate's {counted(counts.reviewable, 'divergence')}, with {counts.excused:,} excused"
-    )
-    if counts.control_reviewable:
-        said += (
-            f", and {counts.control_reviewed:,} of the control's {counts.control_reviewable:,}, "
-            f"with {counts.control_excused:,} excused"
+def name_of(name: str) -> str:
+    """Return a tool's, an argument's or a label's name, cut to a length that reads well."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}…"
+
+
+def by_rule(runs: Mapping[str, int], among: Collection[str] | None = None) -> str:
+    chosen = sorted((rule for rule in runs if among is None or rule in among), key=runs.__getitem__)
+    return ", ".join(f"{rule} in {counted(runs[rule], 'run')}" for rule in reversed(chosen))
+
+
+def reference_name(target: GateTarget) -> str:
+    names = {"human": "the operators", "unversioned": "the live agent", None: "the reference"}
+    return names.get(target.reference) or str(target.reference)
+
+
+def finding(measure: Measure, target: GateTarget) -> str:
+    """Return what the candidate did and how often, beside the control or the reference."""
+    if measure.totals:
+        return _ratio(measure.aspect.limit, measure.totals[0] / measure.totals[1], target)
+    where = f"Where {name_of(measure.segment)}, " if measure.segment else ""
+    if measure.aspect.limit == SUCCESS:
+        return where + _success(measure, target)
+    own = measure.own[measure.counted]
+    differing, unknown = round(float(np.nansum(own))), int(np.isnan(own).sum())
+    total = counted(max(round(measure.worst.size), differing, unknown), "conversation")
+    if unknown > differing:
+        return f"{where}{_unknown(measure.aspect, target)} in {unknown:,} of {total}."
+    said = f"{where}{target.candidate} {_did(measure.aspect, target)} in {differing:,} of {total}"
+    if measure.baseline is None:
+        return f"{said}."
+    usual = round(float(measure.baseline[measure.counted].sum()))
+    reference = reference_name(target)
+    if measure.noise is None:
+        return f"{said}; {reference} did in {usual:,}."
+    differs = "differ from each other" if target.reference == "human" else "differs from itself"
+    return f"{said}; {reference} {differs} in {usual:,}."
+
+
+def _did(aspect: Aspect, target: GateTarget) -> str:
+    limit, tool, argument, detail = aspect
+    tool, argument = name_of(tool), name_of(argument)
+    if argument:
+        how = detail if detail in (LARGER, SMALLER) else "different"
+        return f"called {tool} with a {how} {argument}"
+    if tool and limit != PROSE:
+        return (
+            f"{'left out' if limit.startswith('missed') else 'added'} or changed a call of {tool}"
         )
-    yield said
-    for each in standings:
-        if each.as_reviewed:
-            change = f"leaves it {each.status}"
-            if each.is_overruled:
-                change = f"changes it from {each.as_reviewed.status_before} to {each.status}"
-            yield f"{title(each)} as reviewed: {reviewed_range(each.as_reviewed)}, which {change}"
+    said = _DID_IN_A_REPLY.get(detail, _DID[limit]) if limit == REPLIES else _DID[limit]
+    return said.format(reference=reference_name(target))
 
 
-def outlook(conversations: int | None, runs: int | None) -> str:
-    if conversations is None or runs is None:
-        return "at these rates more runs would not decide it: judge the differences in the report"
-    more = counted(conversations, "more settled conversation")
-    return f"at these rates a verdict needs about {more} ({counted(runs, 'run')})"
-
-
-def blocked(observed: Observed) -> str:
+def _unknown(aspect: Aspect, target: GateTarget) -> str:
+    limit, tool, argument, detail = aspect
+    call = f"the {name_of(argument)} of {name_of(tool)}" if argument else "a text in a tool call"
+    if limit == REPLIES:
+        return (
+            f"{target.candidate} worded a reply otherwise, and no judge has said if it means the "
+            "same,"
+        )
+    if limit == PROSE:
+        return (
+            f"{target.candidate} worded {call} otherwise, and no judge has said if it means the "
+            "same,"
+        )
+    if detail == MASKED or argument:
+        return f"{target.candidate}'s value for {call} is masked, so it could not be compared,"
     return (
-        f"the candidate was stopped from a side effect in {counted(observed.blocked_runs, 'run')} "
-        f"({_by_rule(observed.blocked)})"
+        f"{target.candidate} could not be judged on "
+        f"{'some step' if limit == UNJUDGED else 'a write'}"
     )
 
 
-def coverage(share: float) -> str:
-    return f"coverage is {share:.1%}: the rates say nothing of the steps that were not mirrored"
-
-
-def not_compared(observed: Observed, counts: Counts) -> str:
-    why = "the candidate's steps were skipped or are not in"
-    if observed.subject.reference == "human":
-        why = f"no operator's decision has their case, or {why}"
+def _success(measure: Measure, target: GateTarget) -> str:
+    assert measure.baseline is not None
+    own, reference = (1 - side[measure.counted] for side in (measure.own, measure.baseline))
+    known = ~np.isnan(own)
     return (
-        f"{counts.settled - counts.compared:,} of {counted(counts.settled, 'settled conversation')}"
-        f" could not be compared: {why}"
+        f"{target.candidate} succeeded in {own[known].sum():,.0f} of "
+        f"{counted(int(known.sum()), 'case')}; {reference_name(target)} succeeded in "
+        f"{reference[known].sum():,.0f}."
     )
 
 
-def unjudged(counts: Counts) -> str:
-    return (
-        f"in {counts.unjudged_replies:,} of {counted(counts.evidence, 'conversation')} a reply has "
-        "no verdict, so it counts as different for promotion and as the same for rejection"
-    )
-
-
-def warnings(observed: Observed, counts: Counts) -> Iterator[str]:
-    """What is named even where there is too little of it to stand in the way."""
-    if observed.blocked_runs:
-        yield blocked(observed)
-    if counts.compared < counts.settled:
-        yield not_compared(observed, counts)
-    if counts.coverage is not None and counts.coverage < 1:
-        yield coverage(counts.coverage)
-    if counts.unjudged_replies:
-        yield unjudged(counts)
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * length:
-            return counted(round(seconds / length), unit)
-    return counted(round(seconds), "second")
-
-
-def context(
-    observed: Observed,
-    counts: Counts,
-    success: Success | None,
-    standings: Sequence[Standing],
-    limits: GateLimits,
-) -> Iterator[str]:
-    """What a reader should know whatever the verdict."""
-    if observed.trips:
-        yield f"the candidate tripped breaker rules: {_by_rule(observed.trips)}"
-    if observed.assertions:
-        yield f"the candidate broke assertions: {_by_rule(observed.assertions)}"
-    if success:
-        yield (
-            f"the candidate succeeded in {success.candidate:.1%} and the reference in "
-            f"{success.reference:.1%} of {counted(success.conversations, 'conversation')}"
-        )
-    if counts.forgiven:
-        yield (
-            f"differences in {counted(counts.forgiven, 'conversation')} are not held against the "
-            "candidate, because only it succeeded"
-        )
-    if counts.waiting:
-        yield (
-            f"waiting for {counted(counts.waiting, 'conversation')}: each counts once it and all "
-            f"before it are idle for {duration(limits.settle_after_s)} (the gate's "
-            "settle_after_s) and have their shadows"
-            + (", the control's too" if observed.has_control else "")
-        )
-    if not counts.compared:
-        return
-    if counts.evidence and counts.unjudged_share:
-        yield (
-            f"divergence leaves {counts.unjudged_share:.1%} of "
-            f"{counted(counts.settled, 'conversation')} unjudged, for want of "
-            f"{EVIDENCE[limits.evidence]} to compare"
-        )
-    if not observed.has_control:
-        yield "there is no control, so the noise floor is taken as zero"
-    if skipped := [title(each) for each in standings if each.status == "no_data"]:
-        yield f"skipped for lack of data: {', '.join(skipped)}"
-
-
-def _by_rule(runs: Mapping[str, int]) -> str:
-    return ", ".join(f"{rule} in {counted(count, 'run')}" for rule, count in runs.items())
+def _ratio(name: str, ratio: float, target: GateTarget) -> str:
+    verb, noun = ("cost", "much") if name == "cost" else ("took", "long")
+    return f"{target.candidate} {verb} {ratio:.2f} times as {noun} as {reference_name(target)}."

@@ -14,6 +14,11 @@ WITH with_case_totals AS (
         count(*) FILTER (kind = 'reply') AS reply,
         count(reply_differs) AS judged_replies,
         count(*) FILTER (reply_differs) AS differing_replies,
+        count(*) FILTER (reply_differs IS NOT NULL AND judge_model IS NOT NULL) AS model_labelled,
+        count(*) FILTER (
+            reply_differs IS NULL AND list_has_any(limits, ['differing_replies', 'differing_prose'])
+            AND kind <> 'failed'
+        ) AS unknown_replies,
         count(*) FILTER (timing = 'premature') AS premature,
         count(*) FILTER (timing = 'deferred') AS deferred,
         count(*) FILTER (diverged AND differing_writes > 0) AS on_writes,
@@ -44,6 +49,8 @@ SELECT
     sum(deferred)::BIGINT AS deferred,
     sum(judged_replies)::BIGINT AS judged_replies,
     sum(differing_replies)::BIGINT AS differing_replies,
+    sum(model_labelled)::BIGINT AS model_labelled_replies,
+    sum(unknown_replies)::BIGINT AS unknown_replies,
     [sum(d * d)::DOUBLE, sum(d * n)::DOUBLE, sum(n * n)::DOUBLE] AS products
 FROM with_case_totals
 GROUP BY agent, reference, candidate, mode, unit

@@ -26,7 +26,8 @@ SELECT
     agent, reference, candidate, mode, case_id, reference_run_id, candidate_run_id, step, kind,
     diverged, turn, tools, differing_tools, missed, extra, differing_writes, same_path,
     reference_handoff, candidate_handoff, definition, reference_writes, candidate_writes,
-    missed_writes, extra_writes, parts_at_step, timing, reply_differs, judge_model, judge_reason
+    missed_writes, extra_writes, parts_at_step, timing, reply_differs, judge_model, judge_reason,
+    unknown_arguments
 FROM stored.comparisons;
 
 CREATE VIEW findings AS
@@ -69,7 +70,7 @@ SELECT
     agent, reference, candidate, definition, mode, case_id,
     review.reference_run_id, review.candidate_run_id, review.step,
     verdict, note, is_blind, reviewed_at,
-    difference <> md5(missed || extra) AS has_lapsed
+    difference <> digest AS has_lapsed
 FROM stored.reviews AS review
 JOIN stored.comparisons AS pair ON pair.reference_run_id = review.reference_run_id
     AND pair.candidate_run_id = review.candidate_run_id

@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from shadowloop.alerts.alert import Alert, DeliveryStatus, State
 from shadowloop.analytics.drift.reading import read_drift
 from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.gate.rulings import Verdict
+from shadowloop.analytics.gate.results import Verdict
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.metrics.families import Values, gauge, labels_of

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from shadowloop.analytics.gate.wording import duration
+from shadowloop.records.words import duration
 from shadowloop.store.erased import REMOVALS
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Shelf

@@ -84,7 +84,11 @@ class PersonalDataCheck(Check):
             )
 
     def _own(self) -> set[str]:
-        """What the user or the instructions gave, and what is in a record that the user named."""
+        """Return the personal data that the user may be told.
+
+        That is what the user or the instructions gave, what is in a record that the user named, and
+        the addresses that the agent has written to for the user.
+        """
         own: set[str] = set()
         named: set[str] = set()
         for text, by in self._told.items():
@@ -101,7 +105,8 @@ class PersonalDataCheck(Check):
                 named |= keys_in(result)
             elif named & keys_in(result):
                 own |= _masks(result)
-        return own
+        sent = (_masks(call.arguments or "") for call in self._calls if is_write(call))
+        return own.union(*sent)
 
 
 _masked = remembered(fully_masked)

@@ -2,12 +2,12 @@
 SELECT
     pair.step, kind, missed, extra, parts_at_step, timing, same_path, reply_differs, judge_reason,
     reference_handoff, candidate_handoff,
-    md5(missed || extra) AS difference,
+    can_be_reviewed,
     verdict, note
 FROM stored.comparisons AS pair
 LEFT JOIN stored.reviews AS review ON review.reference_run_id = pair.reference_run_id
     AND review.candidate_run_id = pair.candidate_run_id
     AND review.step IS NOT DISTINCT FROM pair.step
-    AND review.difference = md5(missed || extra)
+    AND review.difference = pair.digest
 WHERE pair.reference_run_id = $reference AND pair.candidate_run_id = $candidate
 ORDER BY pair.step

@@ -1,6 +1,7 @@
--- A candidate whose steps were all skipped has no runs.
-SELECT coalesce(version, 'unversioned') AS version
-FROM runs
-WHERE agent = $agent AND source <> 'replay'
-UNION
-SELECT candidate FROM shadow_steps WHERE agent = $agent
+-- Every name that the gate can be asked about.
+SELECT agent, coalesce(version, 'unversioned') AS version, sum(runs) AS runs
+FROM stored.conversations
+GROUP BY ALL
+UNION ALL
+SELECT DISTINCT agent, coalesce(candidate, 'unversioned'), 0
+FROM stored.pair_summaries

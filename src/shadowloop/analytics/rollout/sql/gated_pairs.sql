@@ -1,13 +1,15 @@
--- The gate's pairs that diverged, in the form from which the report finds patterns.
-CREATE TEMP VIEW pairs AS
+-- The pairs of the gate's conversations, in the form from which the report finds patterns.
+-- `members` has the run that names each. A control that failed says nothing about noise.
+CREATE TEMP TABLE pairs AS
 SELECT
     comparisons.* REPLACE (
         coalesce(reference, 'unversioned') AS reference,
-        coalesce(candidate, 'unversioned') AS candidate
+        coalesce(candidate, 'unversioned') AS candidate,
+        diverged AND NOT (is_control AND kind = 'failed') AS diverged
     ),
+    members.* EXCLUDE (run_id),
     'gated' AS unit
 FROM stored.comparisons
-SEMI JOIN (FROM paired WHERE kind <> 'same' AND NOT (is_control AND failed)) AS gated
-    ON gated.candidate_run_id = comparisons.candidate_run_id
-    AND gated.reference_run_id = comparisons.reference_run_id
-    AND gated.step IS NOT DISTINCT FROM comparisons.step
+JOIN members ON members.run_id = candidate_run_id
+WHERE coalesce(reference, 'unversioned') = $reference
+  AND (diverged OR len(limits) > 0 OR reference_writes + candidate_writes > 0 OR is_flagged)

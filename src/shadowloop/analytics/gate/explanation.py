@@ -1,0 +1,345 @@
+"""Say why a verdict is what it is, what was not checked, and what to do next."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from shadowloop.analytics.gate import wording
+from shadowloop.analytics.gate.assessment import Assessment
+from shadowloop.analytics.gate.blockers import Blocker, blocked_side_effects
+from shadowloop.analytics.gate.limits import LimitTest
+from shadowloop.analytics.gate.measures import SUCCESS, WRITES, Measure
+from shadowloop.analytics.gate.results import Verdict
+from shadowloop.analytics.links import link
+from shadowloop.records.outcomes import NOT_SERVED
+from shadowloop.records.rule_names import TRIP_RULES
+from shadowloop.records.words import counted, duration, listed
+from shadowloop.rules.decisions import MASKED, PROSE, REPLIES, UNJUDGED
+
+_MAX_FINDINGS = 4
+_EXPLAINED_SHARE = 0.75  # A narrower finding is told in place of a wider one that it explains.
+_SELDOM_USED = 20
+
+
+class Explanation:
+    def __init__(
+        self, assessment: Assessment, verdict: Verdict, blockers: Sequence[Blocker]
+    ) -> None:
+        self._assessment = assessment
+        self._verdict = verdict
+        self._blockers = blockers
+        self._target = assessment.evidence.target
+        self._reference = wording.reference_name(self._target)
+        status = "broken" if verdict == "reject" else "undecided"
+        deciding = [test for test in assessment.tests if test.status == status]
+        self._deciding = sorted(deciding, key=_seriousness, reverse=True)
+        self._worrying = [
+            test for test in self._deciding if verdict == "reject" or _is_worrying(test)
+        ]
+
+    def reasons(self) -> list[str]:
+        blocking = [blocker.reason for blocker in self._blockers]
+        findings = list(dict.fromkeys(self._findings()))[:_MAX_FINDINGS]
+        if self._verdict == "promote":
+            main = [self._why_promoted()]
+        elif self._verdict == "reject":
+            main = [*findings, *self._difference_alone(), *blocking]
+        else:
+            main = [*blocking, *findings] or [self._too_early()]
+        return list(dict.fromkeys([*main, *self._context()]))
+
+    def not_checked(self) -> list[str]:
+        assessment, counts = self._assessment, self._assessment.counts
+        if not counts.compared:
+            return []
+        said = [*self._missing_control(), *self._missing_judge(), *self._unseen()]
+        no_data = [test.name for test in assessment.tests if test.status == "no_data"]
+        topics = {
+            "missed_writes": "writes",
+            REPLIES: "replies",
+            "added_trips": "runaway loops",
+            "cost": "cost",
+            "latency": "latency",
+        }
+        if lacking := [topic for name, topic in topics.items() if name in no_data]:
+            said.append(f"There is no data on {listed(lacking)}.")
+        return said
+
+    def next_step(self) -> str:
+        target, reviews = self._target, self.more_reviews
+        if self._verdict == "promote":
+            return "Deploy it under a new version name. Shadowing then follows that version."
+        queue = link("/review", agent=target.agent, candidate=target.candidate)
+        review = (
+            f"About {counted(reviews or 0, 'blind review')} at {queue} would tell who is right."
+        )
+        if self._verdict == "reject":
+            rollout = link("/rollout", agent=target.agent, candidate=target.candidate)
+            look = f"See the examples at {rollout}."
+            return (
+                f"{look} {review}" if reviews else f"{look} An edit of the candidate starts anew."
+            )
+        if self._blockers:
+            return self._blockers[0].next_step
+        ways = [*self._remedies()]
+        if conversations := self.more_conversations:
+            more = counted(conversations, "more conversation")
+            ways.append(f"At these rates, about {more} would settle it.")
+        elif not ways:
+            ways.append("At these rates, more conversations alone would not settle it.")
+        if reviews:
+            ways.append(review)
+        elif not conversations and len(ways) == 1:
+            ways.append("Look at the figures, and then improve the candidate or change the limit.")
+        return " ".join(ways)
+
+    @cached_property
+    def more_conversations(self) -> int | None:
+        return self._more(len(self._assessment.settled))
+
+    @property
+    def more_runs(self) -> int | None:
+        return self._more(float(self._assessment.settled["runs"].sum()))
+
+    @cached_property
+    def more_reviews(self) -> int | None:
+        """The most that any open limit needs, since one review serves them all."""
+        if self._verdict == "reject" and not self._is_for_difference_alone:
+            return None
+        needed = [test.reviews_needed() for test in self._worrying]
+        return max(filter(None, needed), default=None)
+
+    def _more(self, so_far: float) -> int | None:
+        return None if self._growth is None else _roughly((self._growth - 1) * so_far)
+
+    @cached_property
+    def _growth(self) -> float | None:
+        """How many times the evidence would meet every open limit, or break one."""
+        if self._verdict != "hold" or self._blockers:
+            return None
+        to_meet = [test.growth_to_meet() for test in self._deciding]
+        ends = [test.growth_to_break() for test in self._deciding]
+        if None not in to_meet:
+            ends.append(max(filter(None, to_meet), default=None))
+        return min(filter(None, ends), default=None)
+
+    @property
+    def _is_for_difference_alone(self) -> bool:
+        """Whether every broken limit is one that reviews could settle, and none has."""
+        return all(test.quality and not test.is_shown_worse for test in self._deciding)
+
+    def _findings(self) -> Iterator[str]:
+        for test in self._worrying:
+            finding = wording.finding(_most_telling(test), self._target)
+            if test.is_shown_worse or test.contradicts_judge:
+                finding += " Reviewers found it worse there."
+            yield finding
+
+    def _difference_alone(self) -> Iterator[str]:
+        if self._is_for_difference_alone:
+            yield (
+                f"{self._target.candidate} is shown to be different, and is not shown to be worse."
+            )
+
+    def _why_promoted(self) -> str:
+        assessment, candidate = self._assessment, self._target.candidate
+        if assessment.measures.outcomes_decide:
+            success = next(test for test in assessment.tests if test.name == SUCCESS)
+            return wording.finding(success.measure, self._target)
+        total = counted(assessment.counts.compared, "conversation")
+        if any(test.status == "met" != test.status_by_rate for test in assessment.tests):
+            reviews = counted(assessment.review_counts.reviewed, "review")
+            return (
+                f"{candidate} differs from {self._reference}, but {reviews} of {total} show it to "
+                "be no worse."
+            )
+        return f"{candidate} decided as {self._reference} did, within every limit, in {total}."
+
+    def _too_early(self) -> str:
+        names = [test.name.replace("_", " ") for test in self._deciding]
+        which = listed(names) if len(names) <= 3 else f"{len(names)} of the limits"
+        total = counted(self._assessment.counts.compared, "conversation")
+        return f"Nothing is wrong so far in {total}, but that is too few to be sure of {which}."
+
+    def _remedies(self) -> Iterator[str]:
+        """Yield what would end a hold that is due to things that are unknown."""
+        evidence = self._assessment.evidence
+        for test in self._worrying:
+            if not np.isnan(test.measure.own[test.measure.counted]).any():
+                continue
+            if test.name == SUCCESS:
+                yield "Give the remaining cases an outcome on both sides, or review them."
+            elif test.name == UNJUDGED and _most_telling(test).aspect.detail == MASKED:
+                yield "Set SHADOWLOOP_MASK_KEY, so that masked values can be told apart."
+            elif test.name == UNJUDGED and evidence.target.basis == "run shadows":
+                yield (
+                    "`shadowloop report` says why. For a read that was not recorded, list the "
+                    "tool in live_reads."
+                )
+            elif test.name == UNJUDGED:
+                yield (
+                    "`shadowloop report` says why. Use `only` to leave out what cannot be mirrored."
+                )
+
+    def _context(self) -> Iterator[str]:
+        """Yield what a reader should know whatever the verdict."""
+        assessment, candidate = self._assessment, self._target.candidate
+        rows, reviews = assessment.evidence.conversations, assessment.review_counts
+        if blocked := blocked_side_effects(assessment):
+            yield blocked
+        for test in assessment.tests:
+            if test.name == SUCCESS:
+                known = assessment.measures.where_outcomes_are_known()
+                yield wording.finding(
+                    test.measure if assessment.measures.outcomes_decide else known, self._target
+                )
+        if trips := wording.by_rule(rows.counts_of("findings"), among=TRIP_RULES):
+            yield f"{candidate} tripped breaker rules: {trips}."
+        if assertions := wording.by_rule(rows.counts_of("assertions")):
+            yield f"{candidate} broke assertions: {assertions}."
+        yield from self._judges_opinion()
+        if reviews.reviewed:
+            yield (
+                f"{reviews.reviewed:,} of {counted(reviews.reviewable, 'conversation')} with a "
+                f"difference were reviewed ({reviews.blind:,} blind), and {candidate} was no worse "
+                f"in {reviews.excused:,}."
+            )
+        if reviews.judged:
+            yield (
+                f"The judge agreed with {reviews.judge_agreed:,} of "
+                f"{counted(reviews.judged, 'review')}."
+            )
+        qualities = [test.quality for test in self._deciding if test.quality]
+        if skipped := max((len(each.sample) - each.reviewed for each in qualities), default=0):
+            yield (
+                "Skipped in the review queue, and counted as worse: "
+                f"{counted(skipped, 'conversation')}."
+            )
+        if waiting := assessment.counts.waiting:
+            yield (
+                f"Waiting for {counted(waiting, 'conversation')}: each counts once it and all "
+                "before "
+                "it have their answers and have been idle for "
+                f"{duration(assessment.limits.settle_after_s)}."
+            )
+
+    def _judges_opinion(self) -> Iterator[str]:
+        losses = self._assessment.reviews.judged_loss
+        worse, better, equal = (int((losses == value).sum()) for value in (1, -1, 0))
+        if worse + better + equal:
+            yield (
+                f"Where they differ, the judge finds {self._target.candidate} better in "
+                f"{counted(better, 'conversation')}, worse in {worse:,} and equal in {equal:,} "
+                "(model-labelled)."
+            )
+
+    def _missing_control(self) -> Iterator[str]:
+        assessment, evidence = self._assessment, self._assessment.evidence
+        if (
+            evidence.has_control
+            or evidence.is_human_reference
+            or assessment.measures.outcomes_decide
+        ):
+            return
+        table = f"under [agents.{self._target.agent}]"
+        if self._target.basis == "trials":
+            how = f"Record a second trial of {self._reference} for each case."
+        elif evidence.control == "off":
+            how = f"Remove control = false {table}."
+        elif self._target.basis == "run shadows":
+            how = f'Add control = "module:function", the reference\'s entry, {table}.'
+        else:
+            how = f'Add control = {{ base_url = "...", api_key_env = "..." }} {table}.'
+            if assessment.settled.starts_with("control_problem", NOT_SERVED).any():
+                how = f"The candidate's endpoint does not serve the reference's model. {how}"
+        yield (
+            f"There is no control, so it is not known how often {self._reference} differs from "
+            f"itself. {how}"
+        )
+
+    def _missing_judge(self) -> Iterator[str]:
+        assessment, agent = self._assessment, self._target.agent
+        unjudged = assessment.counts.unjudged_replies
+        if not unjudged or not any(test.name in (REPLIES, PROSE) for test in assessment.tests):
+            return
+        how = (
+            f'Add judge = {{ model = "...", base_url = "...", api_key_env = "..." }} under '
+            f"[agents.{agent}]."
+        )
+        if assessment.evidence.judge == "off":
+            how = f"Remove judge = false under [agents.{agent}]."
+        elif self._target.basis == "trials" and assessment.evidence.judge == "configured":
+            how = f"Run `shadowloop judge --agent {agent} --retry-failed`."
+        elif assessment.evidence.judge == "configured":
+            how = "`shadowloop shadow --retry-failed` asks the judge again."
+        yield (
+            f"No judge has compared the reworded texts in {counted(unjudged, 'conversation')}. "
+            f"{how}"
+        )
+
+    def _unseen(self) -> Iterator[str]:
+        assessment, counts = self._assessment, self._assessment.counts
+        if counts.coverage is not None and counts.coverage < 1:
+            yield f"Coverage is {counts.coverage:.1%}: some steps were not mirrored."
+        if left_out := counts.settled - counts.compared:
+            yield f"Left out for lack of answers: {counted(left_out, 'conversation')}."
+        used = assessment.settled.counts_of("tools")
+        tools = sorted(assessment.evidence.reference_write_tools)
+        seldom = [
+            f"{wording.name_of(tool)} ({used[tool]})" for tool in tools if used[tool] < _SELDOM_USED
+        ]
+        if seldom and self._verdict == "promote":
+            yield f"These writes came up in few conversations: {listed(seldom)}."
+
+
+def _is_worrying(test: LimitTest) -> bool:
+    """Whether a limit is open for another reason than too few conversations."""
+    measure, limit = test.measure, test.measure.promote_below
+    if test.subgroups or test.contradicts_judge:
+        return True
+    if limit is None or test.is_met_by_reviews:
+        return False
+    if measure.totals and measure.totals[0] > limit * sum(measure.totals):
+        return True
+    return any(each.worst.rate > limit for each in (measure, *test.parts))
+
+
+def _seriousness(test: LimitTest) -> tuple[bool, bool, float]:
+    """Firm findings come before unknown ones, and outcomes and writes before the others."""
+    measure = _most_telling(test)
+    own = measure.own[measure.counted]
+    is_firm = bool(np.nansum(own) >= np.isnan(own).sum()) and _is_worrying(test)
+    is_main = test.name in (SUCCESS, *WRITES)
+    # Of a change and the bare fact that it was missed, the one with more to tell comes first.
+    rank = (
+        0.0
+        if measure.totals
+        else round(measure.worst.rate, 1) + len([*filter(None, measure.aspect)]) / 100
+    )
+    return is_firm or test.name == UNJUDGED, is_main, rank + (test.name == "added_refusals")
+
+
+def _most_telling(test: LimitTest) -> Measure:
+    """Return the narrowest measure that explains most of what stands against the limit."""
+    shown = [each.measure for each in test.subgroups if each.is_shown]
+    suspects = shown or [each.measure for each in test.subgroups]
+    is_overall = not suspects or test.measure.worst.rate > (test.measure.reject_above or math.inf)
+    measures = [test.measure, *test.parts, *suspects] if is_overall else suspects
+
+    def excess(measure: Measure) -> float:
+        return float(measure.at_worst[measure.counted].sum())
+
+    def narrowness(measure: Measure) -> tuple[bool, int, float]:
+        return bool(measure.segment), len([*filter(None, measure.aspect)]), excess(measure)
+
+    most = max(map(excess, measures))
+    explaining = [each for each in measures if excess(each) >= _EXPLAINED_SHARE * most]
+    return max(explaining or measures, key=narrowness)
+
+
+def _roughly(number: float) -> int:
+    """Round up to two significant digits."""
+    unit: int = 10 ** max(len(str(math.ceil(number))) - 2, 0)
+    return max(math.ceil(number / unit) * unit, 1)

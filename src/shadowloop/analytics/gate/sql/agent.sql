@@ -1,0 +1,5 @@
+SELECT
+    coalesce(reference, 'unversioned') AS reference,
+    [coalesce(version, 'unversioned') FOR version IN live_versions] AS live_versions
+FROM stored.agents
+WHERE agent = $agent

@@ -1,1 +1,0 @@
-SELECT coalesce(reference, 'unversioned') AS reference FROM stored.agents WHERE agent = $agent
