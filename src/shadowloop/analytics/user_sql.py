@@ -1,6 +1,7 @@
 """A user's own query: one SELECT, which can read the views and no other file."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,14 +9,26 @@ from dataclasses import dataclass
 import duckdb
 import pyarrow as pa
 
-from shadowloop.analytics.queries import Connection, with_views, with_whole_sums
+from shadowloop.analytics.queries import (
+    Connection,
+    sql_text,
+    with_tables,
+    with_views,
+    with_whole_sums,
+)
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.errors import InputError
 
 VIEWS = (
     *("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews"),
     *("judged_runs", "replays", "replay_trials", "replay_turns"),
 )
+
+# A query that lists the catalog must see every view, whichever of them it names.
+_LISTS_CATALOG = re.compile(r"\b(?:information_schema|show)\b|\b(?:duckdb|pg|sqlite|pragma)_")
+_VIEW_STATEMENT = re.compile(r"^(CREATE VIEW (\w+) .*?;)$", re.MULTILINE | re.DOTALL)
+_READ_FROM = re.compile(r"(?:stored\.|(?:FROM|JOIN)\s+(?!stored\.))(\w+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +47,8 @@ def select(
         if bounds:
             connection.execute("SET threads = 1; SET temp_directory = ''")
             connection.execute("SET memory_limit = ?", [f"{bounds.memory_mb}MB"])
-        tables = derived.store.root / derived.segments.folder
-        connection.execute("SET allowed_directories = ?", [[str(tables)]])
+        folder = derived.store.root / derived.segments.folder
+        connection.execute("SET allowed_directories = ?", [[str(folder)]])
         connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         try:
             statements = connection.extract_statements(query)
@@ -48,9 +61,40 @@ def select(
         except duckdb.IOException:
             raise  # a table's file was compacted away, and the store will run this again
         except duckdb.Error as error:
-            raise InputError(str(error)) from None
+            raise InputError(str(error)) from error
 
+    def run_on_named_views(connection: Connection) -> pa.Table:
+        for statement in view_statements:
+            connection.execute(statement)
+        return run(connection)
+
+    view_statements, tables = _needed_for(query)
+    if tables:
+        try:
+            return with_tables(derived, tables, run_on_named_views)
+        except InputError as error:
+            # A name may be misspelt or computed, and DuckDB then needs to see all of them.
+            if not isinstance(error.__cause__, duckdb.CatalogException):
+                raise
     return with_views(derived, run)
+
+
+def _needed_for(query: str) -> tuple[list[str], set[str]]:
+    """Return the statements that create the views named in `query`, and the tables that it reads.
+
+    Opening every table takes about as long as a small query. No tables means that all are needed.
+    """
+    text = query.lower()
+    if _LISTS_CATALOG.search(text):
+        return [], set()
+    names = set(re.findall(r"\w+", text))
+    statements: list[str] = []
+    # A view can only read the views before it, so one pass from the end finds them all.
+    for statement, view in reversed(_VIEW_STATEMENT.findall(sql_text("views"))):
+        if view in names:
+            statements.insert(0, statement)
+            names.update(_READ_FROM.findall(statement))
+    return statements, names & SCHEMAS.keys()
 
 
 def _unterminated(query: str) -> str:
