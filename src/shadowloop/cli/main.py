@@ -1,6 +1,8 @@
 """The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -255,6 +257,7 @@ def main() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     log_to_stderr()
     keep_memory_low()
+    atexit.register(gc.freeze)  # A last collection of every module would add 0.15 s to a command.
     # An agent's environment may have plugins that would trace the parsing of every record.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     try:
