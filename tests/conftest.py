@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import re
 import shutil
@@ -8,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from opentelemetry import trace
 
 from shadowloop.shadow.confinement.confined import why_unavailable
+from tests.support.examples import example_count
 from tests.support.model_server import ModelServer, Raw
 from tests.support.recording import Recording
 from tests.support.run_mode import RunMode
@@ -18,6 +21,7 @@ SLOW_TIERS = [Path(__file__).with_name(name) for name in ("integration", "cluste
 
 settings.register_profile(
     "seeded",
+    max_examples=example_count(100),
     derandomize=True,
     deadline=None,
     database=None,
@@ -27,6 +31,25 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    _leave_plugin_unparsed(config)
+    if not hasattr(config, "workerinput"):
+        # Where Python may not write bytecode, each process that a test starts would compile it.
+        for folder in ("src", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from going through every imported module again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _leave_plugin_unparsed(config):
     """pytest would parse each module of a plugin's package again as it is imported.
 
     `serve` imports in several threads, and two parses at once can fail in Python 3.11.

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from shadowloop.assembly.assembler import Assembler, rebuild
 from shadowloop.rules.assertions.dialogue import Dialogue
 from shadowloop.store.fact_reader import FactReader
+from tests.support.examples import example_count
 from tests.support.otlp import agent, asks, chat, span, text, tool
 from tests.support.workspace import Workspace
 
@@ -57,7 +58,7 @@ def answers(workspace):
 TURNS = st.tuples(st.sampled_from(["get_order", "refund"]), st.sampled_from(["done", "Error: no"]))
 
 
-@settings(max_examples=12)
+@settings(max_examples=example_count(12))
 @given(st.lists(TURNS, min_size=2, max_size=4), st.sets(st.integers(0, 15), max_size=2))
 def test_spans_that_come_two_by_two_and_some_late_give_a_rebuilds_answers(turns, late):
     spans = [each for number, made in enumerate(turns) for each in turn(number, *made)]

@@ -11,6 +11,7 @@ from shadowloop.assembly import assembler
 from shadowloop.assembly.assembler import Assembler
 from shadowloop.records import attributes
 from shadowloop.store.fact_reader import FactReader
+from tests.support.examples import example_count
 from tests.support.otlp import agent, asks, chat, span, text, tool
 from tests.support.workspace import Workspace
 
@@ -187,7 +188,7 @@ SHAPES = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@settings(max_examples=example_count(25))
 @given(
     st.lists(
         st.dictionaries(st.sampled_from(NAMES), SHAPES | SHAPES.map(json.dumps), max_size=8),
@@ -276,7 +277,7 @@ def in_one_request(tmp_path_factory):
     return views(workspace)
 
 
-@settings(max_examples=12)
+@settings(max_examples=example_count(12))
 @given(st.permutations(TRAFFIC + TRAFFIC[::5]), st.integers(1, 6), st.sampled_from([0, 2**30]))
 def test_any_order_of_arrival_gives_the_same_views(in_one_request, spans, size, cache_bytes):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:

@@ -27,6 +27,7 @@ from shadowloop.records.errors import ClusterError, InputError
 from shadowloop.store.fact_reader import FactReader
 from tests.support import otlp, shadowed
 from tests.support.dask_cluster import DaskCluster
+from tests.support.examples import example_count
 from tests.support.otlp import agent, asks, chat, span, text, tool
 from tests.support.playback import read_transcripts
 from tests.support.processes import Serve, eventually, shadowloop
@@ -356,7 +357,7 @@ def test_a_missing_extra_is_named(workspace, monkeypatch):
         check_cluster(on(f"tcp://127.0.0.1:{free_port()}", workspace))
 
 
-@settings(max_examples=40)
+@settings(max_examples=example_count(40))
 @given(
     st.dictionaries(st.text("abcdef", max_size=2), st.sets(st.sampled_from("uvwxyz"), max_size=2)),
     st.integers(1, 4),

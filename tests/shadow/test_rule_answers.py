@@ -8,6 +8,7 @@ from shadowloop.records.dialogue import Called, Said, Told
 from shadowloop.records.runs import ToolCall
 from shadowloop.shadow.excerpt import excerpt_of
 from shadowloop.shadow.rule_answers import read_verdicts
+from tests.support.examples import example_count
 
 EARLIER = [Told(1, "user", "Is it free?"), Said(1, "Returns are free.")]
 RUN = [
@@ -75,7 +76,7 @@ def test_a_long_result_is_cut_before_anything_that_was_said():
 texts = st.builds(str.__mul__, st.sampled_from(["a ", "語", '"\n']), st.integers(1, 3_000))
 
 
-@settings(max_examples=40)
+@settings(max_examples=example_count(40))
 @given(texts, st.integers(0, 600), texts, st.integers(0, 100))
 def test_an_excerpt_keeps_to_its_size_and_keeps_both_ends_of_the_run(old, before, new, steps):
     middle = [Said(step + 1, new) for step in range(steps)]

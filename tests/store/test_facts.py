@@ -18,6 +18,7 @@ from shadowloop.store.fact_reader import FactReader, Place
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from tests.support.chats import transcript
+from tests.support.examples import example_count
 
 
 def fact(body, trace="t", time_ns=0):
@@ -36,7 +37,7 @@ BODY = st.lists(st.sampled_from([b"role", b"ro", b"le", b"\x00", b"text"]), max_
 COMMIT = st.lists(st.tuples(BODY, st.sampled_from("abc")), min_size=1, max_size=4)
 
 
-@settings(max_examples=30)
+@settings(max_examples=example_count(30))
 @given(st.lists(st.tuples(COMMIT, st.booleans()), min_size=1, max_size=6), st.integers(0, 6))
 def test_compaction_changes_nothing_that_a_reader_sees(commits, done):
     with tempfile.TemporaryDirectory() as folder:

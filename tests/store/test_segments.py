@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from shadowloop.store.disk import DiskShelf
 from shadowloop.store.segments import Segments
 from shadowloop.store.sieve import Keys, Sieve
+from tests.support.examples import example_count
 
 
 def test_a_table_that_only_one_of_the_merged_segments_held_can_be_looked_up(tmp_path):
@@ -21,7 +22,7 @@ def test_a_table_that_only_one_of_the_merged_segments_held_can_be_looked_up(tmp_
     assert [row["key"] for row in segments.look_up("rare", "key", ["k"])] == ["k"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=example_count(40))
 @given(
     st.lists(st.none() | st.sampled_from("abcdefgh"), max_size=12),
     st.sets(st.sampled_from("abcxyz"), min_size=1),

@@ -9,6 +9,7 @@ from shadowloop.collector.kafka.survey import lag
 from shadowloop.ingest.otlp import SpanBatch
 from shadowloop.records.errors import InputError
 from tests.support import otlp, wire
+from tests.support.examples import example_count
 from tests.support.kafka_ingest import as_json, as_protobuf, run_span
 
 
@@ -52,7 +53,7 @@ def test_a_message_has_the_receivers_limits():
             read_message(body, SpanBatch)
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
+@settings(derandomize=True, max_examples=example_count(200), deadline=None)
 @given(st.sampled_from([as_json, as_protobuf]), st.integers(0, 400), st.binary(max_size=4))
 def test_a_damaged_message_is_read_or_refused_with_a_cause(encode, place, damage):
     body = encode(run_span(0))

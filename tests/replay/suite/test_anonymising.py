@@ -14,6 +14,7 @@ from shadowloop.replay.suite.anonymising import Anonymiser
 from shadowloop.replay.suite.discovery import discover, pooled
 from shadowloop.replay.suite.stand_ins import StandIns
 from shadowloop.rules.masking import Masker
+from tests.support.examples import example_count
 
 
 def case(user="Hi.", result="ok", arguments=None, asked=""):
@@ -158,7 +159,7 @@ def shape(value):
     return list(map(shape, value)) if isinstance(value, list) else type(value)
 
 
-@settings(max_examples=40)
+@settings(max_examples=example_count(40))
 @given(TEXT, st.dictionaries(KEYS, VALUES, min_size=1))
 def test_json_keeps_its_shape_and_is_changed_alike_in_arguments_and_results(said, record):
     _, arguments, result = parts(anonymised(case(said, json.dumps(record), record)))

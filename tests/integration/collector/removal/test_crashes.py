@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from shadowloop.store.ranges import prefixes_before, range_name
 from tests.support.crashes import Folders, check_removal, check_rewriting, erasing, expiring
+from tests.support.examples import example_count
 
 
 @pytest.mark.parametrize("remove", [erasing, expiring])
@@ -17,7 +18,7 @@ def test_files_are_rewritten_safely_beside_readers_and_crashes(tmp_path, seed):
 
 
 @given(st.integers(1, 1200), st.integers(1, 1200))
-@settings(max_examples=50)
+@settings(max_examples=example_count(50))
 def test_the_draft_of_a_commit_under_way_is_told_from_older_ones(first, next_commit):
     prefixes = tuple(prefixes_before("w1", next_commit))
 
