@@ -14,7 +14,7 @@ from tests.support.examples import example_count
 from tests.support.model_server import ModelServer, Raw
 from tests.support.recording import Recording
 from tests.support.run_mode import RunMode
-from tests.support.scheduling import ByFileAndCluster
+from tests.support.scheduling import ByFileAndServer
 from tests.support.workspace import Workspace
 
 SLOW_TIERS = [Path(__file__).with_name(name) for name in ("integration", "cluster")]
@@ -68,7 +68,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_xdist_make_scheduler(config, log):
-    return ByFileAndCluster(config, log) if config.getvalue("dist") == "loadfile" else None
+    return ByFileAndServer(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 def skip_without(what):

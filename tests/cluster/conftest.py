@@ -1,4 +1,4 @@
-"""Servers that are dear to start. One pytest worker runs this whole folder and shares them."""
+"""Servers that are slow to start. tests/support/scheduling.py says which files share them."""
 
 import pytest
 

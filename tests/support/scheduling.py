@@ -2,23 +2,35 @@
 
 from xdist.scheduler import LoadFileScheduling
 
-CLUSTER = "tests/cluster/"
+# Each worker starts its own servers, so the files that can share one are a single piece of work.
+SERVER_GROUPS = {
+    "deployment": ("tests/cluster/test_deployment.py", "tests/cluster/test_chart.py"),
+    "kafka": (
+        "tests/cluster/test_kafka_",
+        "tests/cluster/test_collectors.py",
+        "tests/cluster/test_shared_shadows.py",
+    ),
+    "s3": ("tests/cluster/test_s3_", "tests/cluster/test_duties_on_s3.py"),
+}
+# xdist starts with the files that have the most tests. These have few tests, but long ones.
+STARTED_FIRST = (
+    *SERVER_GROUPS,
+    "tests/cluster/",
+    "tests/integration/test_",
+    "tests/integration/cli/",
+    "tests/test_",
+)
 
 
-class ByFileAndCluster(LoadFileScheduling):
-    """A file is one piece of work, and so is all of tests/cluster: the longest, so the first.
-
-    The files at the top of tests/integration come next: they have few tests, but long ones.
-    """
+class ByFileAndServer(LoadFileScheduling):
+    """Gives a worker one file or one server group at a time, the longest first."""
 
     def _split_scope(self, nodeid):
-        return CLUSTER if nodeid.startswith(CLUSTER) else super()._split_scope(nodeid)
+        groups = (name for name, prefixes in SERVER_GROUPS.items() if nodeid.startswith(prefixes))
+        return next(groups, None) or super()._split_scope(nodeid)
 
     def _assign_work_unit(self, node):
-        at_the_top = [
-            scope for scope in self.workqueue if scope.startswith("tests/integration/test_")
-        ]
-        for scope in (*at_the_top, CLUSTER):
-            if scope in self.workqueue:
+        for prefix in reversed(STARTED_FIRST):
+            for scope in [each for each in self.workqueue if each.startswith(prefix)]:
                 self.workqueue.move_to_end(scope, last=False)
         super()._assign_work_unit(node)
