@@ -1,0 +1,56 @@
+"""One path through everything: the SDK, OTLP, the store, a live shadow, and the gate."""
+
+import json
+
+from opentelemetry.sdk.trace import TracerProvider
+
+import shadowloop as sl
+from shadowloop.collector.server import collector
+from tests.support.chats import calls, says, schema
+from tests.support.commands import output_of
+from tests.support.loops import loop, scripted
+from tests.support.processes import eventually
+
+CONVERSATIONS = 40
+TOOLS = [schema("get_order", "order_id"), schema("refund", "order_id")]
+LOOK_UP, REFUND = (calls((tool, {"order_id": "A17"})) for tool in ("get_order", "refund"))
+SHIPPED = says("It has shipped.")
+
+
+@sl.tool(effect="read")
+def get_order(order_id):
+    return "shipped"
+
+
+@sl.agent(name="support", version="v1")
+def support():
+    return loop(scripted(LOOK_UP, SHIPPED), {"get_order": get_order}, tools=TOOLS)
+
+
+def answer(body):
+    """The candidate refunds the order where the live model only reports on it."""
+    if body["messages"][-1]["role"] == "user":
+        return LOOK_UP
+    return REFUND if body["model"] == "mini" else SHIPPED
+
+
+def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace, models):
+    models.answer = answer
+    workspace.configure(
+        f'[agents.support.candidates.mini]\nmodel = "mini"\nbase_url = "{models.url}"'
+    )
+    refunded = """
+        SELECT count(DISTINCT reference_run_id) FROM comparisons
+        WHERE candidate = 'mini' AND extra_writes > 0
+    """
+
+    with collector(workspace.derived, 0) as url:
+        sl.configure(endpoint=url, tracer_provider=TracerProvider(shutdown_on_exit=False))
+        replies = {support() for _ in range(CONVERSATIONS)}
+        assert sl.flush()
+        eventually(lambda: workspace.value(refunded) == CONVERSATIONS, pause_s=0.25)
+
+    assert replies == {"It has shipped."}
+    names = "--agent", "support", "--candidate", "mini"
+    ruling = json.loads(output_of("gate", *names, "--json", *workspace.options, status=1))
+    assert ruling["verdict"] == "reject"
