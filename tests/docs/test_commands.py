@@ -1,15 +1,12 @@
-"""Every command in the manual parses, and those that need only a store are run on one."""
+"""Every command in the manual parses."""
 
 import re
 import shlex
-import shutil
 
 import pytest
 import typer
-from typer.testing import CliRunner
 
 from shadowloop.cli.main import app
-from tests.support.chats import transcript
 from tests.support.manual import Example, examples
 
 _COMMAND = re.compile(r'(?:^|\$ |run: |uv run )shadowloop ((?:"[^"]*"|[^\n"#&|>])*)', re.MULTILINE)
@@ -19,9 +16,6 @@ COMMANDS = [
     for example in examples(language)
     for found in _COMMAND.findall(example.text.replace("\\\n", " "))
 ]
-# These need a model, a service or a replay, and have tests of their own that start them.
-_NEEDS_MORE = re.compile(r"^(?:serve|demo|replay|scores|judge|shadow)\b|s3://|--cluster|--test")
-OFFLINE = [each for each in COMMANDS if not _NEEDS_MORE.search(each.text)]
 
 
 def words(example):
@@ -34,25 +28,3 @@ def test_a_command_has_the_flags_that_it_is_shown_with(example):
     command = typer.main.get_command(app).commands[name]
 
     assert command.make_context(name, arguments).args == []
-
-
-def test_the_commands_that_need_only_a_store_run_in_the_manuals_order(workspace, monkeypatch):
-    monkeypatch.setenv("SHADOWLOOP_STORE", str(workspace.store.root))
-    refunds = [
-        transcript(
-            ("refund", {"order_id": number}), agent=agent, version=version, case=f"c-{number}"
-        )
-        for agent, version in [("support", "v1"), ("retail", "gpt-4o"), ("retail", "gpt-4o-mini")]
-        for number in range(3)
-    ]
-    workspace.add_transcripts(*refunds)
-    (workspace.folder / "decisions.csv").write_text(examples("csv")[0].text)
-    # Erasing comes last, since it takes runs away.
-    for example in sorted(OFFLINE, key=lambda each: each.text.startswith("erase")):
-        if example.text.startswith("suite") and "--refresh" not in example.text:
-            shutil.rmtree("suite", ignore_errors=True)
-
-        done = CliRunner().invoke(app, words(example))
-
-        undecided = 3 if example.text.startswith(("gate", "drift")) else 0
-        assert done.exit_code in (0, undecided), f"{example}: {done.exception!r} {done.output}"

@@ -9,8 +9,8 @@ from shadowloop.records.drift_settings import DriftSettings
 from shadowloop.records.errors import InputError
 from tests.support import shadowed
 from tests.support.chats import calls, result, says, usage, user
+from tests.support.commands import output_of
 from tests.support.drifting import calling
-from tests.support.processes import shadowloop
 from tests.support.shadowed import READ, START_S, WRITE, Answer, Turn, add_conversations, agreed
 
 SEARCH_FELL = "The share of conversations that call search fell from 100.0% to 0.0%."
@@ -137,8 +137,8 @@ def test_any_two_sets_of_runs_can_be_compared(workspace):
 
 def test_the_command_and_sl_open_give_the_same_reading(workspace):
     workspace.add_transcripts(*calling("search", 60), *calling("refund", 60))
-    assert f"  - {REFUND_ROSE}\n" in shadowloop("drift", *workspace.options).stdout
-    printed = json.loads(shadowloop("drift", "--json", *workspace.options).stdout)
+    assert f"  - {REFUND_ROSE}\n" in output_of("drift", *workspace.options)
+    printed = json.loads(output_of("drift", "--json", *workspace.options))
     store = sl.open(workspace.store.root)
     assert printed == [each.as_json() for each in store.drift()]
     assert (printed[0]["status"], printed[0]["drifted"]) == ("drifted", True)

@@ -9,7 +9,7 @@ from shadowloop.analytics.loops.reading import read_loops
 from shadowloop.records.errors import InputError
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, user
-from tests.support.processes import shadowloop
+from tests.support.commands import output_of
 
 HOUR = 3600
 STEP_USD = 0.0035  # 1,000 tokens in and 100 out of gpt-4o
@@ -191,9 +191,9 @@ def test_the_command_and_the_frames_give_the_same_slices(workspace):
         *(transcript(case=n, model="ab"[n % 2], success=n != 1) for n in range(4))
     )
     options = ("report", "--by", "model", *workspace.options)
-    [agent] = json.loads(shadowloop(*options, "--json").stdout)["agents"]
+    [agent] = json.loads(output_of(*options, "--json"))["agents"]
     assert [part["success"]["rate"] for part in agent["loops"]["slices"]] == [1, 0.5]
-    printed = shadowloop(*options, "--loops").stdout
+    printed = output_of(*options, "--loops")
     assert "Success by step count" in printed
     assert "50.0% of 2 (9% to 91%)" in printed
     frame = sl.open(workspace.store.root).loops(by="model")["slices"]
