@@ -173,6 +173,21 @@ def test_drift_compares_a_deployed_version_with_the_one_before(workspace):
     assert (drift.status, drift.baseline) == ("steady", "version v1")
 
 
+@pytest.mark.parametrize(
+    ("late", "retired"),
+    [(chats("v0", -50, 50), ["v1", "v0"]), (chats("canary", 100, 1), ["v1"])],
+    ids=["an older version", "a canary"],
+)
+def test_conversations_far_in_the_past_leave_the_later_deploys(workspace, late, retired):
+    workspace.add_spans(*chats("v1", 0, 350), *chats("v2", 350, 20))
+    assemble(workspace.derived)
+
+    workspace.add_spans(*late)
+
+    assert workspace.rows(AGENT) == [("v2", "v1", ["v2"])]
+    assert workspace.value("SELECT retired_versions FROM stored.agents") == retired
+
+
 def test_a_deploy_outlasts_the_runs_that_showed_it(workspace):
     workspace.configure('[store]\nkeep = "30d"')
     with FactWriter(workspace.store) as writer:

@@ -32,7 +32,8 @@ from shadowloop.store.erased import REMOVALS
 from shadowloop.store.notes import read_note, write_note
 
 _CENTURY_NS = 100 * 365 * 86_400 * 10**9
-_BEGINNING_NS = -2 * _CENTURY_NS
+_BEGINNING_NS, _END_NS = -2 * _CENTURY_NS, 2 * _CENTURY_NS
+_READ_AHEAD = 2 * WINDOW
 _LOOK_BACK_NS = 600 * 10**9
 _QUERY = (files(__package__) / "sql" / "live_conversations.sql").read_text(encoding="utf-8")
 
@@ -101,8 +102,8 @@ class References:
         self._histories = _histories(state.get("histories", {}))
         self._references_before = self._references()
         self._rows_before = self._agent_rows()
-        # For each agent, the point from which its deploys must be found again.
-        self._stale_from_ns: dict[str, int] = {}
+        # For each agent, the period in which its conversations have changed.
+        self._changed: dict[str, tuple[int, int]] = {}
 
     def of(self, agent: str) -> str | None:
         default = self._defaults(agent)[-1] if agent in self._first else None
@@ -113,7 +114,7 @@ class References:
         saved = _read_checkpoint(self._derived)
         self._checkpoints = _histories(saved.get("checkpoints", {}))
         self.observe((name, FirstSeen(*own)) for name, own in saved.get("first_seen", {}).items())
-        self._stale_from_ns = dict.fromkeys(self._first, _BEGINNING_NS)
+        self._changed = dict.fromkeys(self._first, (_BEGINNING_NS, _END_NS))
 
     def observe(self, candidates: Iterable[tuple[str, FirstSeen]]) -> None:
         """Note each agent's first run, which can change when facts are read out of order."""
@@ -122,7 +123,7 @@ class References:
             is_revised = first and first.run_digest == seen.run_digest and first != seen
             if first is None or seen[:2] < first[:2] or is_revised:
                 self._first[agent] = seen
-                self._stale_from_ns[agent] = _BEGINNING_NS
+                self._changed[agent] = _BEGINNING_NS, _END_NS
 
     def follow_traffic(
         self, replaced: Collection[IndexRow], new_index: pa.Table | None
@@ -140,19 +141,19 @@ class References:
         for entry in old ^ new:
             agent, _, conversation = entry
             if entry not in new or not self._absorb(agent, conversation):
-                stale_ns = self._stale_from_ns.get(agent, conversation.order_ns)
-                self._stale_from_ns[agent] = min(stale_ns, conversation.order_ns)
+                times_ns = *self._changed.get(agent, ()), conversation.order_ns
+                self._changed[agent] = min(times_ns), max(times_ns)
 
         def update(connection: DuckDBPyConnection) -> dict[str, History]:
             revisions = pa.array([row["revision"] for row in replaced], pa.int64())
             connection.register("replaced", pa.table({"revision": revisions}))
             connection.register("new_index", new_index)
             return {
-                agent: self._updated_history(connection, agent, from_ns)
-                for agent, from_ns in self._stale_from_ns.items()
+                agent: self._updated_history(connection, agent, *period)
+                for agent, period in self._changed.items()
             }
 
-        if self._stale_from_ns:
+        if self._changed:
             self._histories.update(self._derived.segments.read(update, ["index"]))
         return {
             agent
@@ -213,26 +214,44 @@ class References:
         self._histories[agent] = history._replace(newest_ns=max(history.newest_ns, added.order_ns))
         return True
 
-    def _updated_history(self, connection: DuckDBPyConnection, agent: str, from_ns: int) -> History:
+    def _updated_history(
+        self, connection: DuckDBPyConnection, agent: str, from_ns: int, to_ns: int
+    ) -> History:
+        """Find the deploys again, given that only conversations in this period have changed."""
         first, checkpoint = self._first[agent], self._checkpoints.get(agent, History())
         before = self._histories.get(agent, checkpoint)
+        old = [Deploy(_BEGINNING_NS, first.version), *map(Deploy._make, before.deploys)]
         if from_ns <= checkpoint.newest_ns:
-            from_ns, before = checkpoint.newest_ns + 1, checkpoint
-        kept = [Deploy(*deploy) for deploy in before.deploys if deploy[0] < from_ns]
-        deploys = [Deploy(_BEGINNING_NS, first.version), *kept]
-        conversations, has_all = _load_conversations(connection, agent, from_ns)
+            from_ns = checkpoint.newest_ns + 1
+            deploys = [old[0], *map(Deploy._make, checkpoint.deploys)]
+        else:
+            deploys = [deploy for deploy in old if deploy.order_ns < from_ns]
+        to_ns = max(from_ns, to_ns)
+        conversations, has_oldest = _load_conversations(connection, agent, from_ns, to_ns)
         deploys += find_deploys(
-            conversations,
-            from_ns=from_ns,
-            serving=deploys[-1].version,
-            first_seen=first,
+            conversations, from_ns=from_ns, serving=deploys[-1].version, first_seen=first
         )
         last = deploys[-1]
+
+        if sum(each.order_ns > to_ns for each in conversations) >= _READ_AHEAD:
+            # Newer ones are unread. If the change has had no lasting effect, they need not be read.
+            read_ns = conversations[-1].order_ns
+            old_last = [deploy for deploy in old if deploy.order_ns <= read_ns][-1]
+            is_recent = max(last.order_ns, old_last.order_ns) >= conversations[-WINDOW].order_ns
+            if last.version != old_last.version or is_recent:
+                return self._updated_history(connection, agent, from_ns, _END_NS)
+            deploys += [deploy for deploy in old if deploy.order_ns > read_ns]
+            alone_ns = before.alone_after_ns
+            return before._replace(
+                deploys=[list(deploy) for deploy in deploys[1:]],
+                alone_after_ns=None if alone_ns is None else max(alone_ns, read_ns),
+            )
+
         live = live_versions(conversations, last.order_ns)
         alone_after_ns = None
         if live == [last.version]:
             others = (each.order_ns for each in conversations if each.version != last.version)
-            unread_ns = _BEGINNING_NS if has_all else conversations[0].order_ns
+            unread_ns = _BEGINNING_NS if has_oldest else conversations[0].order_ns
             alone_after_ns = max(last.order_ns, unread_ns, *others)
         newest_ns = max([checkpoint.newest_ns, *(each.order_ns for each in conversations[-1:])])
         return History([list(deploy) for deploy in deploys[1:]], newest_ns, live, alone_after_ns)
@@ -252,13 +271,14 @@ def _traffic(rows: Iterable[IndexRow]) -> set[tuple[str, str, LiveConversation]]
 
 
 def _load_conversations(
-    connection: DuckDBPyConnection, agent: str, from_ns: int
+    connection: DuckDBPyConnection, agent: str, from_ns: int, to_ns: int
 ) -> tuple[list[LiveConversation], bool]:
-    """Return those from `from_ns` on with the `WINDOW` before them, and whether that is all."""
+    """Return those in and around this period, and whether the agent's oldest is among them."""
+    values = {"from_ns": from_ns, "to_ns": to_ns, "before": WINDOW, "after": _READ_AHEAD}
     # A busy agent fills the window in minutes, and DuckDB then skips the older row groups.
     for since_ns in (from_ns - _LOOK_BACK_NS, _BEGINNING_NS):
-        values = {"agent": agent, "from_ns": from_ns, "since_ns": since_ns, "window": WINDOW}
-        found = list(map(LiveConversation._make, connection.execute(_QUERY, values).fetchall()))
+        connection.execute(_QUERY, {**values, "agent": agent, "since_ns": since_ns})
+        found = list(map(LiveConversation._make, connection.fetchall()))
         is_window_full = len(found) >= WINDOW and found[WINDOW - 1].order_ns < from_ns
         if is_window_full or since_ns <= _BEGINNING_NS:
             break

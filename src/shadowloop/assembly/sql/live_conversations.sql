@@ -1,4 +1,5 @@
--- An agent's live conversations from $from_ns on, and up to $window before them since $since_ns.
+-- An agent's live conversations from $from_ns to $to_ns, with up to $before that came earlier
+-- (since $since_ns) and $after that came later.
 -- `new_index` and `replaced` belong to the segment that is being written.
 WITH live AS NOT MATERIALIZED (
     SELECT order_ns, received_ns, version, is_repeated, case_key
@@ -9,8 +10,15 @@ earlier AS (
     FROM live
     WHERE order_ns < $from_ns
     ORDER BY order_ns DESC, received_ns DESC, case_key DESC
-    LIMIT $window
+    LIMIT $before
+),
+later AS (
+    SELECT order_ns FROM live WHERE order_ns > $to_ns ORDER BY order_ns LIMIT $after
+),
+onward AS (
+    FROM live
+    WHERE order_ns >= $from_ns AND order_ns <= (SELECT coalesce(max(order_ns), $to_ns) FROM later)
 )
 SELECT order_ns, received_ns, version, is_repeated
-FROM (FROM earlier UNION ALL FROM live WHERE order_ns >= $from_ns)
+FROM (FROM earlier UNION ALL FROM onward)
 ORDER BY order_ns, received_ns, case_key
