@@ -20,7 +20,7 @@ def seconds_until_heard(
     began = time.monotonic()
     with contextlib.suppress(sl.BreakerTripped):
         run_away(agent, lambda: alertmanager.active(agent=agent), breaker, STEP_S)
-    eventually(lambda: alertmanager.active(agent=agent))
+    eventually(lambda: alertmanager.active(agent=agent), pause_s=0.05)
     return time.monotonic() - began
 
 

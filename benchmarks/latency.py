@@ -70,7 +70,7 @@ def _probe(conversation: str, frames, model: Model) -> tuple[float, float, float
     # No query can show it sooner, and one that was asked too soon would delay the next.
     eventually(lambda: not sl.stats().queued, pause_s=0.01)
     exported = time.monotonic()
-    eventually(lambda: len(frames.sql(_SHOWN, [conversation])))
+    eventually(lambda: len(frames.sql(_SHOWN, [conversation])), pause_s=0.05)
     shown = time.monotonic()
     eventually(lambda: len(model.arrivals) >= asked + count_steps([_PROBE]))
     return exported - ended, model.arrivals[asked] - ended, shown - ended

@@ -48,7 +48,7 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
         sl.configure(endpoint=url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         replies = {support() for _ in range(CONVERSATIONS)}
         assert sl.flush()
-        eventually(lambda: workspace.value(refunded) == CONVERSATIONS, pause_s=0.25)
+        eventually(lambda: workspace.value(refunded) == CONVERSATIONS)
 
     assert replies == {"It has shipped."}
     names = "--agent", "support", "--candidate", "mini"

@@ -31,13 +31,20 @@ def sql(store, query, *options):
     )
 
 
-def eventually(check, timeout_s=60, pause_s=0.05):
-    """The first true value that `check` returns."""
+def eventually(check, timeout_s=60, pause_s=None):
+    """Return the first true value that `check` returns.
+
+    By default a costly check is followed by a longer pause, which leaves the cores to the work
+    that it waits for.
+    """
     deadline = time.monotonic() + timeout_s
-    while not (value := check()):
+    while True:
+        started_cpu_s = time.thread_time()
+        if value := check():
+            return value
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(pause_s)
-    return value
+        cost_s = time.thread_time() - started_cpu_s
+        time.sleep(min(0.05 + 4 * cost_s, 0.5) if pause_s is None else pause_s)
 
 
 class Serve:
