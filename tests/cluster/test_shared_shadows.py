@@ -11,8 +11,10 @@ from kafka import KafkaProducer
 from shadowloop.collector.server import collector
 from shadowloop.records.kafka_settings import KafkaSettings
 from tests.support.chats import says, usage
+from tests.support.model_server import Raw
 from tests.support.processes import eventually
 from tests.support.replicas import Replicas, questions, samples, send_runs
+from tests.support.workspace import NO_DEFAULTS
 
 SHADOW = frozenset({"shadow"})
 
@@ -54,7 +56,8 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
 ):
     # A step is 100,000 tokens, which for `dear` is $0.25.
     workspace.configure(
-        candidate(models, "quick", 'api_key_env = "KEY"')
+        NO_DEFAULTS
+        + candidate(models, "quick", 'api_key_env = "KEY"')
         + candidate(models, "slow", "concurrency = 2\ntimeout_s = 600")
         + candidate(models, "dear", "budget_usd_per_day = 2.1")
         + "[prices.dear]\ninput = 2.5\noutput = 0"
@@ -105,9 +108,9 @@ def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
     monkeypatch.setattr("shadowloop.shadow.sharing.dispatcher._REVIEW_S", 0.5)
     settings = KafkaSettings.from_environment(environment)
     kafka.create_topic(settings.shadow_topic, partitions=2)
-    workspace.configure(candidate(models, "mini", "parameters = { temperature = 1 }"))
+    workspace.configure(NO_DEFAULTS + candidate(models, "mini", "parameters = { temperature = 1 }"))
     older = workspace.derived
-    workspace.configure(candidate(models, "mini"))
+    workspace.configure(NO_DEFAULTS + candidate(models, "mini"))
     during, after = numbered("during", 20), numbered("after", 5)
 
     with ingest(workspace) as url, collector(workspace.derived, 0, roles=SHADOW, kafka=settings):
@@ -126,6 +129,32 @@ def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
 
     assert questions(models) == after + during
     assert "passed over a message that is no shadow work" in caplog.text
+
+
+def test_the_default_control_and_judge_are_shared_and_outlast_an_outage(
+    workspace, models, kafka, environment, monkeypatch
+):
+    monkeypatch.setattr("shadowloop.shadow.sharing.schedule.FIRST_REPEAT_S", 0.5)
+    monkeypatch.setattr("shadowloop.shadow.sharing.dispatcher._REVIEW_S", 0.5)
+    monkeypatch.setattr("shadowloop.shadow.retries.PATIENCE_S", 0)
+    settings = KafkaSettings.from_environment(environment)
+    kafka.create_topic(settings.shadow_topic, partitions=2)
+    workspace.configure(candidate(models, "mini") + candidate(models, "nano"))
+    models.answer = lambda body: Raw(429)
+    judged = "SELECT count(judge_model) FROM comparisons"
+
+    def answer(body):
+        return says('{"verdict": "same"}' if "response_format" in body else "good day to you")
+
+    with ingest(workspace) as url, collector(workspace.derived, 0, roles=SHADOW, kafka=settings):
+        send_runs(url, *numbered("run", 4))
+        eventually(lambda: workspace.value("SELECT count(*) FROM shadow_steps") == 12)
+        models.answer = answer
+        eventually(lambda: workspace.value(judged) == 12, 120, 0.5)
+
+    answered = [each for each in workspace.outcomes() if each.result == "answered"]
+    assert Counter(each.candidate for each in answered) == {"mini": 4, "nano": 4, "v1": 4}
+    assert {each.payer for each in answered if each.candidate == "v1"} <= {"mini", "nano"}
 
 
 def members(kafka, group):

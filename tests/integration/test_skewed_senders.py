@@ -12,6 +12,7 @@ from shadowloop.collector.server import collector
 from shadowloop.shadow.backfill import backfill
 from tests.support import otlp
 from tests.support.processes import eventually
+from tests.support.workspace import NO_DEFAULTS
 
 PAGES = ["/", "/runs", "/loops", "/drift", "/rollout", "/alerts", "/metrics"]
 MIRRORED = "SELECT case_id FROM comparisons ORDER BY 1"
@@ -29,7 +30,9 @@ def run(number, chat, start_ns, end_ns):
 
 
 def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
-    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.configure(
+        NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
     with collector(workspace.derived, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
         now_ns, second = time.time_ns(), 10**9
         spans = [

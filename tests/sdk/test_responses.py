@@ -8,6 +8,7 @@ import shadowloop as sl
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, result, says, schema, user
 from tests.support.model_server import Raw
+from tests.support.workspace import NO_DEFAULTS
 
 TOOL = {"type": "function", **schema("get_order", "order_id")["function"]}
 REASONING = {"type": "reasoning", "id": "rs_1", "summary": []}
@@ -102,7 +103,8 @@ def test_a_responses_loop_gives_the_steps_of_a_chat_loop_and_is_mirrored_as_one(
     ]
 
     recording.workspace.configure(
-        f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+        NO_DEFAULTS
+        + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.answer = lambda body: says("ok")
     backfill(recording.workspace.derived, "support", "mini")

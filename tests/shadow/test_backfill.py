@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import shadowloop as sl
 from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.rules.sampling import is_sampled
-from shadowloop.shadow import endpoint
+from shadowloop.shadow import endpoint, retries
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, says, transcript, usage, user
-from tests.support.model_server import Raw
+from tests.support.model_server import Raw, is_probe
 
 REFUND = ("refund", {"amount": 5})
 BROKEN_OFF = {
@@ -30,10 +30,11 @@ def raw(status, body):
 
 @pytest.fixture
 def shadow(workspace, models, monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(retries, "FIRST_WAIT_S", 0.001)
 
     def shadow(settings="", model="gpt-4o", **options):
         workspace.configure(
+            "[agents.support]\ncontrol = false\njudge = false\n"
             f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
         )
         return backfill(workspace.derived, "support", "mini", **options)
@@ -98,19 +99,19 @@ def test_a_step_is_asked_once_until_the_candidate_is_edited(workspace, models, s
     ("answers", "asked", "reason"),
     [
         ([Raw(429), Raw(503), says("ok")], 3, None),
-        ([Raw(500)] * 3, 3, "HTTP 500: refused"),
+        ([Raw(500)] * 4, 4, "HTTP 500: refused"),
         ([Raw(400)], 1, "HTTP 400: refused"),
-        ([Raw(200, b"<html>")] * 3, 3, "the answer is not JSON"),
-        ([Raw(200, b'{"choices": []}')] * 3, 3, "the answer holds no message: no reason given"),
+        ([Raw(200, b"<html>")] * 4, 4, "the answer is not JSON"),
+        ([Raw(200, b'{"choices": []}')] * 4, 4, "the answer holds no message: no reason given"),
         ([says("")], 1, "the reply is empty (finish reason: stop)"),
         (
-            [raw(429, {"error": {"message": "pay", "type": "insufficient_quota"}})],
+            [raw(429, {"error": {"message": "Request too large for m"}})],
             1,
-            "HTTP 429: pay",
+            "HTTP 429: Request too large for m",
         ),
         ([Raw(500, headers={"x-should-retry": "false"})], 1, "HTTP 500: refused"),
-        ([raw(200, {"error": "busy"})] * 3, 3, "the answer holds no message: busy"),
-        ([raw(200, {"choices": [BROKEN_OFF]})] * 3, 3, "the answer broke off: upstream left"),
+        ([raw(200, {"error": "busy"})] * 4, 4, "the answer holds no message: busy"),
+        ([raw(200, {"choices": [BROKEN_OFF]})] * 4, 4, "the answer broke off: upstream left"),
         (
             [raw(400, [{"error": {"message": 'No name "store".'}}])],
             1,
@@ -129,22 +130,46 @@ def test_failures_are_retried_where_that_can_help_and_then_count(
     workspace, models, shadow, answers, asked, reason
 ):
     workspace.add_transcripts(transcript())
-    models.answer_in_turn(*answers)
+    remaining = iter(answers)
+    models.answer = lambda body: says("OK") if is_probe(body) else next(remaining)
 
     shadow()
 
-    assert len(models.requests) == asked
+    assert sum(not is_probe(body) for body in models.requests) == asked
     assert workspace.value("SELECT reason FROM shadow_steps") == reason
     assert workspace.rows("SELECT kind, diverged FROM comparisons") == [
         ("failed", True) if reason else ("same", False)
     ]
 
 
+@pytest.mark.parametrize(
+    ("api", "answer", "finish_reason"),
+    [
+        ("chat", {"choices": [{"message": {"refusal": "No."}, "finish_reason": "stop"}]}, "refusal"),
+        ("chat", {"choices": [{"message": says(""), "finish_reason": "refusal"}]}, "refusal"),
+        ("chat", {"choices": [{"message": says("It") | {"refusal": None}, "finish_reason": "length"}]}, "length"),
+        ("responses", {"status": "completed", "output": [{"content": [{"type": "refusal", "refusal": "No."}]}]}, "refusal"),
+    ],
+    ids=range(4),
+)  # fmt: skip
+def test_a_refusal_or_a_cut_reply_is_an_answer_that_says_so(
+    workspace, models, shadow, api, answer, finish_reason
+):
+    workspace.add_transcripts(transcript())
+    models.answer = lambda body: raw(200, answer)
+
+    shadow(f'api = "{api}"')
+
+    [outcome] = [each for each in workspace.outcomes() if each.candidate == "mini"]
+    assert (outcome.result, outcome.finish_reason) == ("answered", finish_reason)
+
+
 def test_retry_after_is_honoured(workspace, models, shadow):
     workspace.add_transcripts(transcript())
     times = []
     models.answer = lambda body: (
-        times.append(time.monotonic()) or Raw(429, headers={"retry-after": "1"})
+        times.append(time.monotonic())
+        or (says("ok") if times[1:] else Raw(429, headers={"retry-after": "1"}))
     )
 
     shadow("retries = 1")
@@ -155,10 +180,10 @@ def test_retry_after_is_honoured(workspace, models, shadow):
 def test_a_slow_candidate_times_out_and_can_be_asked_again(workspace, models, shadow):
     workspace.add_transcripts(transcript())
     released = threading.Event()
-    models.answer = lambda body: released.wait(30) and says("late")
+    models.answer = lambda body: (is_probe(body) or released.wait(30)) and says("late")
 
-    shadow("timeout_s = 0.2\nretries = 0")
-    assert workspace.value("SELECT reason FROM shadow_steps") == "no answer within 0.2 s"
+    shadow("timeout_s = 0.5\nretries = 0")
+    assert workspace.value("SELECT reason FROM shadow_steps") == "no answer within 0.5 s"
 
     released.set()
     shadow(retry_failed=True)
@@ -172,7 +197,9 @@ def test_a_key_that_an_endpoint_echoes_is_not_stored(workspace, models, shadow, 
 
     shadow('api_key_env = "KEY"')
 
-    assert workspace.value("SELECT reason FROM shadow_steps") == "HTTP 401: bad key [key]"
+    assert workspace.value("SELECT reason FROM shadow_steps") == (
+        "the provider is unavailable to this key: HTTP 401: bad key [key]"
+    )
 
 
 def test_a_refusal_says_so_when_no_key_was_sent(workspace, models, shadow):
@@ -182,6 +209,7 @@ def test_a_refusal_says_so_when_no_key_was_sent(workspace, models, shadow):
     shadow()
 
     assert workspace.value("SELECT reason FROM shadow_steps") == (
+        "the provider is unavailable to this key: "
         "HTTP 401: Incorrect API key (no key was sent: name its variable in api_key_env)"
     )
 

@@ -23,11 +23,17 @@ class Raw:
     headers: dict = field(default_factory=dict)
 
 
+def is_probe(body):
+    """Whether a request only asks if the provider is up."""
+    return body.get("messages", body.get("input")) == [{"role": "user", "content": "Say OK."}]
+
+
 class ModelServer:
     """`answer` takes a request's body, and gives an OpenAI chat message (with usage) or `Raw`."""
 
     def __init__(self):
         self.answer = lambda body: says("hello")
+        self.named = lambda model: model  # the name in the reply, given that in the request
         self.after_event = lambda: None
         self.requests = []
         self.headers = []
@@ -77,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         write, events = _FORMATS[self.path.rpartition("/")[2]]
         is_chat = write is completion
-        whole = write(answer, body["model"])
+        whole = write(answer, self.server.models.named(body["model"]))
         if not body.get("stream"):
             self._reply(body, Raw(200, json.dumps(whole).encode()))
             return

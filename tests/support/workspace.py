@@ -5,12 +5,16 @@ import json
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.user_sql import select
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.traces import load_traces
 from shadowloop.collector.importer import import_files
 from shadowloop.ingest.config_file import load_config
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from tests.support import otlp
+
+# For a test in which only the candidate is to be asked.
+NO_DEFAULTS = '[agents."*"]\ncontrol = false\njudge = false\n'
 
 
 class Workspace:
@@ -63,6 +67,13 @@ class Workspace:
     def value(self, query):
         [(value,)] = self.rows(query)
         return value
+
+    def outcomes(self):
+        """Every stored outcome, also those that a later one replaced."""
+        trace_ids = [each for (each,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
+        traces = {}
+        load_traces(self.derived, self.derived.places(trace_ids), traces)
+        return [outcome for trace in traces.values() for outcome in trace.outcomes]
 
     def report(self, **filters):
         return build_report(self.derived, **filters).nested()

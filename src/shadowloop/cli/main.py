@@ -132,7 +132,7 @@ def judge(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Hold stored runs that have no verdict to the judged assertions, then exit."""
+    """Judge the stored runs by the judged assertions, and compare their trials, then exit."""
     from shadowloop.analytics.since import parse_since
     from shadowloop.shadow.judge_stored import judge_stored
 

@@ -1,7 +1,7 @@
 """A candidate: a model that is asked each step, or a whole agent that is given each turn."""
 
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import orjson
@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from shadowloop.records.config_table import Address, FunctionName
 from shadowloop.records.endpoints import OF_THE_QUESTION, EndpointKeys
 from shadowloop.records.ids import derive_id
+from shadowloop.records.judges import Judge
 from shadowloop.records.runs import Mode
 from shadowloop.records.samples import SampleKeys
 
@@ -31,6 +32,7 @@ class Candidate(SampleKeys, EndpointKeys):
     system_prompt: str | None = None
     only_nodes: tuple[str, ...] = ()
     only_models: tuple[str, ...] = ()
+    draws: int = Field(default=3, ge=1, le=10)
 
     entry: FunctionName | None = None
     url: Address | None = None
@@ -84,14 +86,20 @@ class Candidate(SampleKeys, EndpointKeys):
     @property
     def default_control(self) -> "Candidate | None":
         """Each step's recorded model, asked at this candidate's endpoint. Run mode has none."""
+        return Candidate(**self._recorded_model_keys()) if self.mode == "step" else None
+
+    @property
+    def default_judge(self) -> Judge | None:
+        """The model of the default control, as a judge that spends this candidate's budget."""
         if self.mode == "run":
             return None
-        return Candidate(
-            model=AS_RECORDED,
-            # Other dropped parameters are those that the candidate's model refuses.
-            drop_parameters=("store",) if "store" in self.drop_parameters else (),
-            **self.model_dump(include=_OF_THE_ENDPOINT),
-        )
+        return Judge(**self._recorded_model_keys(), budget_usd_per_day=self.budget_usd_per_day)
+
+    def _recorded_model_keys(self) -> dict[str, Any]:
+        # Any other dropped parameter is one that the candidate's own model refuses.
+        dropped = ("store",) if "store" in self.drop_parameters else ()
+        endpoint = self.model_dump(include=_OF_THE_ENDPOINT)
+        return {"model": AS_RECORDED, "drop_parameters": dropped, **endpoint}
 
     @property
     def definition(self) -> str:

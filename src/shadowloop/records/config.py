@@ -86,6 +86,14 @@ class Agent(Table):
         return configured or (None if self.is_control_off else candidate.default_control)
 
     @property
+    def reply_judges(self) -> dict[str | None, Judge]:
+        """The configured judge under None, or else a default one under each payer's name."""
+        if self.judge or self.is_judge_off:
+            return {None: self.judge} if self.judge else {}
+        judges = {name: each.default_judge for name, each in self.candidates.items()}
+        return {name: judge for name, judge in judges.items() if judge}
+
+    @property
     def judge_definition(self) -> str | None:
         """The `definition` of the reply verdicts that count, or None where the judge is off."""
         if self.judge:

@@ -32,11 +32,14 @@ class JudgeModel(AskedModel):
     @abstractmethod
     def task(self) -> str: ...
 
+    def with_instructions(self, task: str) -> str:
+        if own := self.instructions.strip():
+            return f"{task}\n\nWhere they disagree with the above, these count:\n{own}"
+        return task
+
     @property
     def system_prompt(self) -> str:
-        if own := self.instructions.strip():
-            return f"{self.task}\n\nWhere they disagree with the above, these count:\n{own}"
-        return self.task
+        return self.with_instructions(self.task)
 
     @property
     def definition(self) -> str:

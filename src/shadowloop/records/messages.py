@@ -9,6 +9,7 @@ from shadowloop.records.frozen import record
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4  # the role and the separators around it
 UNFINISHED = "error"  # the finish reason of a reply that the provider failed to finish
+REFUSAL = "refusal"  # the finish reason of a reply that the API marks as the model's refusal
 
 
 @record

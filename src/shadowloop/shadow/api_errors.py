@@ -7,6 +7,9 @@ from typing import Any
 from shadowloop.records.formats.values import fields, items, text
 
 _DEEPEST_WRAPPING = 6
+_ACCOUNT = re.compile(r"API key (?:not valid|expired)|valid API key|credit balance is too low")
+_DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
+_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
 
 
 def error_text(error: object) -> str:
@@ -29,9 +32,27 @@ def refused_parameter(error: object, sent: Collection[str]) -> str | None:
     return next((name for name in (named, *quoted) if name in sent), None)
 
 
-def is_out_of_credit(error: object) -> bool:
-    """OpenAI answers this with 429, as it does a rate limit, but no wait will help."""
-    return "insufficient_quota" in (fields(error).get("type"), fields(error).get("code"))
+def is_about_the_account(error: object) -> bool:
+    """Return whether it tells of a wrong key or no credit, which can come as a 400 or a 429."""
+    if "insufficient_quota" in (fields(error).get("type"), fields(error).get("code")):
+        return True
+    return _ACCOUNT.search(error_text(error)) is not None
+
+
+def is_too_large(error: object) -> bool:
+    """Return whether a 429 is for one request that is larger than a whole minute's allowance."""
+    return error_text(error).startswith("Request too large")
+
+
+def retry_delay_s(error: object) -> float:
+    """Return the wait that the body asks for, in Gemini's `retryDelay` or in words, or else 0."""
+    outer = fields(next(iter(items(error)), error))
+    details = items((fields(outer.get("error")) or outer).get("details"))
+    written = [text(fields(each).get("retryDelay")) for each in details]
+    written += _ADVICE.split(error_text(error))[1:]
+    found = _DURATION.match(next(filter(None, written), ""))
+    hours, minutes, rest, unit = found.groups("0") if found else "0000"
+    return 3600 * int(hours) + 60 * int(minutes) + float(rest) / (1000 if unit == "ms" else 1)
 
 
 def error_within(response: Mapping[str, Any]) -> object:

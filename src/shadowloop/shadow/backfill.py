@@ -3,25 +3,35 @@
 import asyncio
 import difflib
 import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from filelock import Timeout
 
 from shadowloop.analytics.notes import why_nothing_to_mirror
-from shadowloop.analytics.queries import rows, with_views
+from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
+from shadowloop.records.outcomes import NOT_SERVED
 from shadowloop.shadow.background import compacting
+from shadowloop.shadow.judge_stored import StoredQuestions
 from shadowloop.shadow.pairings import CONTROL, Pairing, controls_of
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.reply_judge import ReplyJudge
-from shadowloop.shadow.served import not_served
+from shadowloop.shadow.served import LeftByServe
 from shadowloop.shadow.worker import Tally, Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 
 log = logging.getLogger(__name__)
+
+_RUNS_IN_A_SMALL_ROUND = 32
+_MOST_RUNS_IN_A_ROUND = 1024
+_GROWTH = 4
 
 
 def backfill(
@@ -32,10 +42,9 @@ def backfill(
     limit: int | None = None,
     retry_failed: bool = False,
 ) -> Tally:
-    """Each outcome is stored as it comes, so an interrupted command goes on where it stopped.
+    """Mirror stored runs to a candidate and its control, have them judged, and return its tally.
 
-    The control of the candidate's mode follows it, and then the judge, which takes all their
-    replies that have no verdict. The tally is that of the one that was named.
+    Each outcome is stored as it comes, so an interrupted command goes on where it stopped.
     """
     known = with_views(derived, lambda connection: rows(connection, "known_versions"))
     if reason := why_nothing_to_mirror(agent, derived.config, known):
@@ -43,87 +52,134 @@ def backfill(
     reference = next(
         row["version"] for row in known if row["agent"] == agent and row["is_reference"]
     )
-    unsettled = ["over_budget", "failed"] if retry_failed else ["over_budget"]
+    pairings = _pairings(derived.config, agent, name, reference)
+    unsettled = ["over_budget", "failed", NOT_SERVED] if retry_failed else ["over_budget"]
+    served = ServedModels()
     try:
         with (
             derived.store.lock(f"shadow-{derive_id(agent, name)}").acquire(blocking=False),
             FactWriter(derived.store) as writer,
         ):
             with Committer(writer) as committer, compacting(writer):
-                pairings = _pairings(derived.config, agent, name, reference)
-                workers = [Worker(derived, committer, pairing, unsettled) for pairing in pairings]
+                workers = [Worker(derived, committer, each, served, unsettled) for each in pairings]
                 # Made first, so that a judge which cannot run is known before anything is spent.
-                judge = derived.config.agent(agent).judge
-                judging = judge and ReplyJudge(derived, committer, agent, judge, unsettled)
-                for worker in workers:
-                    asyncio.run(_work(derived, worker, limit))
-                if judging:
-                    asyncio.run(_judge(derived, judging, pairings, limit))
+                judge = None
+                payer = None if pairings[0].is_control else name
+                if derived.config.agent(agent).reply_judges.keys() & {
+                    None,
+                    payer,
+                    *pairings[0].peers,
+                }:
+                    judge = ReplyJudge(derived, committer, agent, served, unsettled, payer)
+                asyncio.run(_work(derived, workers, judge, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
     catch_up(derived)
     for worker in workers[1:]:
-        log.info("%s: %s", worker.pairing.title, next(worker.tally.summary()))
-    if judging:
-        log.info("the judge: %s", judging.summary())
+        log.info("%s: %s", worker.pairing.title, "\n".join(worker.tally.summary()))
+    if judge:
+        log.info("the judge: %s", judge.summary())
     return workers[0].tally
 
 
-async def _work(derived: Derived, worker: Worker, limit: int | None) -> None:
-    pending = await worker.find()
-    runs = not_served(derived, worker.pairing.digest(derived.config), pending)
-    if len(runs) < len(pending):
-        worker.tally.left_out["`serve` is mirroring them"] = len(pending) - len(runs)
-    runs = runs[:limit]
-    total = sum(run["steps"] for run in runs)
-    results = worker.tally.results
-    before = results.copy()
+def next_round_size(size: int, spent_usd: float, left_usd: float) -> int:
+    """Return how many runs to take after `size` of them cost `spent_usd`.
 
-    def goes_on(runs_left: int) -> bool:
-        nonlocal before
-        if (results - before).keys() - {"skipped", "left_out"} == {"over_budget"}:
-            worker.tally.left_out["the budget is spent; they stay pending"] = runs_left
-            return False
-        log.info("%s of %s steps done", f"{results.total():,}", f"{total:,}")
-        before = results.copy()
-        return True
-
-    try:
-        await worker.start(runs, goes_on=goes_on)
-    except BaseException:
-        await worker.finish(wait_s=0)
-        raise
-    await worker.finish()
+    A round spends about half of what is left, so the budget ends within the last run or two.
+    """
+    if left_usd == math.inf:
+        return min(_GROWTH * size, _MOST_RUNS_IN_A_ROUND)
+    affordable = size * left_usd / spent_usd / 2 if spent_usd > 0 else _RUNS_IN_A_SMALL_ROUND
+    return max(1, int(min(affordable, _GROWTH * size, _MOST_RUNS_IN_A_ROUND)))
 
 
-async def _judge(
-    derived: Derived,
-    worker: ReplyJudge,
-    pairings: list[Pairing],
-    limit: int | None,
+async def _work(
+    derived: Derived, workers: Sequence[Worker], judge: ReplyJudge | None, limit: int | None
 ) -> None:
-    chosen = {(pairing.name, pairing.candidate.definition) for pairing in pairings}
-    found = [row for row in await worker.find() if (row["candidate"], row["definition"]) in chosen]
-    pending = not_served(derived, worker.digest, found)
-    if len(pending) < len(found):
-        log.info("replies left for `serve` to judge: %s", f"{len(found) - len(pending):,}")
-    run_ids = set(list(dict.fromkeys(row["run_id"] for row in pending))[:limit])
-    pending = [row for row in pending if row["run_id"] in run_ids]
-    if pending:
-        log.info("replies to judge: %s", f"{len(pending):,}")
+    left_by_serve = LeftByServe(derived)
+    shadows = {(each.pairing.name, each.pairing.candidate.definition) for each in workers}
+
+    def is_wanted(row: Row) -> bool:
+        return (row["candidate"], row["definition"]) in shadows
+
+    questions = StoredQuestions(judge, left_by_serve, is_wanted, limit) if judge else None
     try:
-        await worker.judge(pending)
+        named = workers[0].pairing
+        pending = [await _pending(derived, each, named, left_by_serve, limit) for each in workers]
+        await _mirror_in_rounds(dict(zip(workers, pending, strict=True)), questions)
     finally:
-        await worker.finish(wait_s=0)
+        for worker in workers:
+            await worker.finish(wait_s=0)
+        if judge:
+            await judge.finish(wait_s=0)
+
+
+async def _pending(
+    derived: Derived, worker: Worker, named: Pairing, left_by_serve: LeftByServe, limit: int | None
+) -> dict[str, Row]:
+    found = await worker.find()
+    if not named.is_control:
+        found = [run for run in found if named.why_left_out(run) is None]
+    runs = left_by_serve.of(worker.pairing.digest(derived.config), found)
+    if len(runs) < len(found):
+        worker.tally.left_out["`serve` is mirroring them"] = len(found) - len(runs)
+    if runs:
+        await worker.prepare()
+    return {run["run_id"]: run for run in runs[:limit]}
+
+
+async def _mirror_in_rounds(
+    pending: dict[Worker, dict[str, Row]], questions: StoredQuestions | None
+) -> None:
+    """Give a few runs at a time to the control, the candidate and the judge.
+
+    A budget that they share then buys whole comparisons. The control goes first, so that the
+    candidate knows whether it has one.
+    """
+    named = next(iter(pending))
+    total = sum(run["steps"] for run in pending[named].values())
+    # Runs that lack only the control come first, since they are the cheapest to complete.
+    every = dict.fromkeys(run_id for runs in pending.values() for run_id in runs)
+    run_ids = sorted(every, key=lambda run_id: run_id in pending[named])
+
+    def spent_usd() -> float:
+        judged_usd = questions.judge.charged_usd if questions else 0.0
+        return judged_usd + sum(worker.tally.charged_usd for worker in pending)
+
+    def left_usd() -> float:
+        return min(budget.left_usd for budget in named.budgets.values())
+
+    size = _RUNS_IN_A_SMALL_ROUND if left_usd() == math.inf else 1
+    if questions:
+        await questions.ask()
+    while run_ids and not named.why_stalled:
+        some, run_ids, before_usd = run_ids[:size], run_ids[size:], spent_usd()
+        for worker, runs in reversed(pending.items()):
+            own = [runs[run_id] for run_id in some if run_id in runs]
+            for run_id in await worker.start(own, stops_if_stalled=True):
+                del runs[run_id]
+            await worker.wait()
+        if questions:
+            await questions.ask()
+        if run_ids:
+            log.info("%s of %s steps done", f"{named.tally.results.total():,}", f"{total:,}")
+        if left_usd() < math.inf:
+            await named.catch_up()  # with what the control and the judge have spent
+        size = next_round_size(len(some), spent_usd() - before_usd, left_usd())
+
+    for worker, runs in pending.items():
+        if runs and (reason := worker.why_stalled):
+            worker.tally.left_out[f"{reason}; they stay pending for the next `shadow`"] = len(runs)
 
 
 def _pairings(config: Config, agent: str, name: str, reference: str | None) -> list[Pairing]:
+    """Return the one that was named, and then its control."""
     candidates = config.agent(agent).candidates
     controls = controls_of(agent, config, reference)
     if name in candidates:
-        named = Pairing(agent, name, candidates[name])
-        return [named, *(each for each in controls if each.candidate.mode == named.candidate.mode)]
+        own = (replace(each, preferred_payer=name) for each in controls if name in each.peers)
+        return [Pairing(agent, name, candidates[name]), *own]
     if controls and name in (CONTROL, reference):
         return controls
     near = difflib.get_close_matches(name, candidates, n=1)

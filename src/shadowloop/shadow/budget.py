@@ -1,6 +1,7 @@
 """A candidate's or a judge's daily budget, in UTC days."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -44,6 +45,14 @@ class Budget:
     def others_spent(self, day: int, usd: float) -> None:
         self._others = {day: usd}
 
+    @property
+    def left_usd(self) -> float:
+        """What is known to be left today, with nothing taken off for calls in flight."""
+        if self._limit is None:
+            return math.inf
+        day = utc_day(time.time_ns())
+        return self._limit - self._own[day] - max(self._others.get(day, 0), self._gone.get(day, 0))
+
     async def spend(self, likely_usd: float, call: Callable[[], Awaitable[C]]) -> C | None:
         """None where too little is left. A call that is cut short is charged its likely cost."""
         if not await self._reserve(likely_usd):
@@ -74,7 +83,7 @@ class Budget:
             pause_s = AFTER_ERROR_S
             async with self._turn:
                 with surviving("claiming from the budget"):
-                    if (answer := await self._decide(self._limit, usd)) is not None:
+                    if (answer := await self._decide(usd)) is not None:
                         return answer
                     pause_s = self.purse.renew_s / 4 if self.purse else AFTER_ERROR_S
             with suppress(TimeoutError):
@@ -83,21 +92,18 @@ class Budget:
         self._reserved.append(usd)
         return True
 
-    async def _decide(self, limit: float, usd: float) -> bool | None:
+    async def _decide(self, usd: float) -> bool | None:
         """None is for later."""
         day = utc_day(time.time_ns())
-
-        def left() -> float:
-            return limit - self._own[day] - max(self._others.get(day, 0), self._gone.get(day, 0))
 
         def is_claimed() -> bool:
             return self._used(day) + usd <= self._claimed.get(day, -1)
 
-        if self.purse and usd + sum(self._reserved) <= left() and not is_claimed():
+        if self.purse and usd + sum(self._reserved) <= self.left_usd and not is_claimed():
             await self._claim(usd)
-        if usd > left():
+        if usd > self.left_usd:
             return False
-        if usd + sum(self._reserved) > left() or (self.purse and not is_claimed()):
+        if usd + sum(self._reserved) > self.left_usd or (self.purse and not is_claimed()):
             return None
         self._reserved.append(usd)
         return True

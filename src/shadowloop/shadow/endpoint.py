@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,33 +21,48 @@ from shadowloop.records.messages import UNFINISHED, Reply
 from shadowloop.shadow.api_errors import (
     error_text,
     error_within,
-    is_out_of_credit,
+    is_about_the_account,
+    is_too_large,
     refused_parameter,
+    retry_delay_s,
 )
+from shadowloop.shadow.retries import Trouble
 
-_RETRIED_STATUSES = (408, 409, 429)
+_UNCLEAR_STATUSES = (403, 408, 409)
 _DROPPABLE = ALLOWED | {"store", "reasoning", "max_output_tokens"}
-_FIRST_WAIT_S = 0.5
-_LONGEST_WAIT_S = 60.0
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """The last attempt at a question. `unanswered` counts those that may be billed all the same."""
+    """One call, which has either a `reply` or an `error`."""
 
     started_ns: int
     ended_ns: int
     reply: Reply | None
     error: str | None
-    unanswered: int
+    status: int | None = None
+    """The HTTP status of an error that had one."""
+    is_billed: bool = False
+    """Whether the call may be billed although it gave no reply."""
 
 
 class _Failure(Exception):
     def __init__(
-        self, reason: str, *, retry: bool, wait_s: float = 0.0, billed: bool = False
+        self, trouble: Trouble, *, status: int | None = None, is_billed: bool = False
     ) -> None:
-        super().__init__(reason)
-        self.retry, self.wait_s, self.billed = retry, wait_s, billed
+        self.trouble, self.status, self.is_billed = trouble, status, is_billed
+
+
+def _unclear(reason: str, *, is_billed: bool = False) -> _Failure:
+    return _Failure(Trouble("unclear", reason), is_billed=is_billed)
+
+
+def minimal_request(body: dict[str, Any]) -> dict[str, Any]:
+    """Return a request that any working server of this body's model and API can answer."""
+    kept = {name: body[name] for name in ("model", "store") if name in body}
+    return kept | {
+        "input" if "input" in body else "messages": [{"role": "user", "content": "Say OK."}]
+    }
 
 
 def api_key(keys: EndpointKeys) -> str | None:
@@ -80,13 +94,15 @@ def _refuse_another_providers_key() -> None:
 
 
 class Endpoint:
-    """Retries are made here, not by the client, so that a step's time is that of one attempt."""
+    """Makes single calls. The client never retries, so a step's time is that of one attempt."""
 
     def __init__(self, keys: EndpointKeys) -> None:
         import openai  # a quarter of the time that `serve` takes to start
 
         self._keys = keys
         self._key = api_key(keys)
+        self._has_answered = False
+        self.host = urlsplit(keys.base_url).netloc.rpartition("@")[2]
         self._client = openai.AsyncOpenAI(
             base_url=keys.base_url, api_key=self._key or "none", max_retries=0, timeout=None
         )
@@ -96,22 +112,15 @@ class Endpoint:
     async def close(self) -> None:
         await self._client.close()
 
-    async def ask(self, body: dict[str, Any]) -> Attempt:
-        unanswered = 0
-        retries_left, wait_s = self._keys.retries, _FIRST_WAIT_S
-        while True:
-            started_ns = time.time_ns()
-            try:
-                reply = await self._post(body)
-            except _Failure as failure:
-                unanswered += failure.billed
-                if not (failure.retry and retries_left):
-                    return Attempt(started_ns, time.time_ns(), None, str(failure), unanswered)
-                backoff_s = wait_s * random.uniform(0.75, 1.25)
-                await asyncio.sleep(min(max(failure.wait_s, backoff_s), _LONGEST_WAIT_S))
-                retries_left, wait_s = retries_left - 1, wait_s * 2
-            else:
-                return Attempt(started_ns, time.time_ns(), reply, None, unanswered)
+    async def send(self, body: dict[str, Any]) -> tuple[Attempt, Trouble | None]:
+        started_ns = time.time_ns()
+        try:
+            reply = await self._post(body)
+        except _Failure as failure:
+            details = failure.trouble.reason, failure.status, failure.is_billed
+            return Attempt(started_ns, time.time_ns(), None, *details), failure.trouble
+        self._has_answered = True
+        return Attempt(started_ns, time.time_ns(), reply, None), None
 
     async def _post(self, body: dict[str, Any]) -> Reply:
         import openai
@@ -123,26 +132,25 @@ class Endpoint:
             async with asyncio.timeout(timeout_s):
                 content = await self._client.post(path, body=body, cast_to=bytes)
         except (TimeoutError, openai.APITimeoutError):
-            raise _Failure(f"no answer within {timeout_s:g} s", retry=True, billed=True) from None
+            raise _unclear(f"no answer within {timeout_s:g} s", is_billed=True) from None
         except openai.APIStatusError as error:
             raise self._refusal(
                 body, error.status_code, error.response.headers, error.body
             ) from None
         except openai.APIError:
-            host = urlsplit(self._keys.base_url).netloc.rpartition("@")[2]
-            raise _Failure(f"the connection to {host} failed", retry=True) from None
+            raise _unclear(f"the connection to {self.host} failed") from None
 
         try:
             response = fields(orjson.loads(content))
         except orjson.JSONDecodeError:
-            raise _Failure("the answer is not JSON", retry=True) from None
+            raise _unclear("the answer is not JSON") from None
         reply = chat.read_reply(response) if is_chat else responses.read_response(response)
         is_answer = ("choices" if is_chat else "output") in response
         cause = error_within(response)
         if not is_answer or reply.message is None:
-            raise _Failure(f"the answer holds no message: {self._message(cause)}", retry=True)
+            raise _unclear(f"the answer holds no message: {self._message(cause)}")
         if cause or reply.finish_reason == UNFINISHED:
-            raise _Failure(f"the answer broke off: {self._message(cause)}", retry=True, billed=True)
+            raise _unclear(f"the answer broke off: {self._message(cause)}", is_billed=True)
         return reply
 
     def _refusal(
@@ -154,9 +162,20 @@ class Endpoint:
             reason += f' To ask without it, add "{name}" to drop_parameters.'
         if status in (401, 403) and not self._key:
             reason += " (no key was sent: name its variable in api_key_env)"
-        is_lasting = is_out_of_credit(error) or headers.get("x-should-retry") == "false"
-        retry = (status in _RETRIED_STATUSES or status >= 500) and not is_lasting
-        return _Failure(reason, retry=retry, wait_s=retry_after_s(headers, time.time()))
+        wait_s = max(retry_after_s(headers, time.time()), retry_delay_s(error))
+        # Once the key has worked, a 403 may as well be a gateway's refusal of this one request.
+        is_forbidden = status == 403 and not self._has_answered
+        if status in (401, 402) or is_forbidden or is_about_the_account(error):
+            trouble = Trouble("account", reason)
+        elif is_too_large(error) or headers.get("x-should-retry") == "false":
+            trouble = Trouble("request", reason)
+        elif status == 429:
+            trouble = Trouble("rate_limit", reason, wait_s)
+        elif status in _UNCLEAR_STATUSES or status >= 500:
+            trouble = Trouble("unclear", reason, wait_s)
+        else:
+            trouble = Trouble("request", reason)
+        return _Failure(trouble, status=status)
 
     def _message(self, error: object) -> str:
         message = error_text(error) or "no reason given"

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from shadowloop.records.dialogue import Called, Event, Said, Told
+from shadowloop.records.messages import Message
 from shadowloop.rules.assertions.checker import is_recalled
 
 Entry = dict[str, Any]
@@ -81,6 +82,20 @@ def excerpt_of(earlier: Sequence[Event], events: Sequence[Event], most_bytes: in
     short_run = _ends(short_run, room - min(_size(short_before), room // 4))
     newest = _fitting(short_before[::-1], room - _size(short_run))[::-1]
     return Excerpt([*_left_out(len(before) - len(newest)), *newest], short_run, is_abridged=True)
+
+
+def abridged_messages(messages: Sequence[Message], most_bytes: int) -> list[Entry]:
+    """Return a prompt cut to a size: long texts first, and then the middle of the conversation."""
+    entries: list[Entry] = []
+    for message in messages:
+        entries += [{"result": result.content} for result in message.results]
+        if message.text:
+            entries.append({message.role: message.text})
+        entries += [{"called": each.name, "arguments": each.arguments} for each in message.requests]
+    longest = most_bytes
+    while _size(short := _shortened(entries, longest)) > most_bytes and longest > _SHORTEST_RESULT:
+        longest = max(longest // 2, _SHORTEST_RESULT)
+    return _ends(short, most_bytes)
 
 
 def _entries(events: Iterable[Event], *, has_steps: bool) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,6 +15,7 @@ from shadowloop.records.errors import ShadowloopError
 from shadowloop.records.words import counted
 from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.run_judge import RunJudge
 from shadowloop.shadow.served import served_since_us
@@ -25,17 +27,22 @@ from shadowloop.store.duty import Held, is_held
 
 log = logging.getLogger(__name__)
 
+RETRY_S = 30.0  # between two tries of the work that an outage deferred
 _POLL_S = 0.1
 _SURVEY_S = 5.0
 _SURVEY_SHARE_OF_TIME = 0.1
 _LONGEST_WAIT_S = 300.0
 
+_Take = Callable[[int, int], Awaitable[list[Row]]]  # given a revision and a time, as `find` is
 
-def judges_of(derived: Derived, committer: Committer, agent: str) -> list[JudgeWorker[Any, Any]]:
+
+def judges_of(
+    derived: Derived, committer: Committer, agent: str, served: ServedModels
+) -> list[JudgeWorker[Any]]:
     table = derived.config.agent(agent)
-    judges: list[JudgeWorker[Any, Any]] = []
-    if table.judge and (table.candidates or table.control):
-        judges.append(ReplyJudge(derived, committer, agent, table.judge))
+    judges: list[JudgeWorker[Any]] = []
+    if table.reply_judges:
+        judges.append(ReplyJudge(derived, committer, agent, served))
     if rules := table.assertions.judged:
         judges.append(RunJudge(derived, committer, agent, rules))
     return judges
@@ -45,8 +52,14 @@ class Following:
     """For the one process that has `held`. With `send`, the candidates' work goes to Kafka."""
 
     def __init__(
-        self, derived: Derived, committer: Committer, held: Held, send: Send | None
+        self,
+        derived: Derived,
+        committer: Committer,
+        held: Held,
+        send: Send | None,
+        served: ServedModels,
     ) -> None:
+        self._served = served
         self._send = send
         self._derived = derived
         self._committer = committer
@@ -99,7 +112,7 @@ class Following:
                     self._followed[key] = asyncio.create_task(self._follow(pairing))
             if agent not in self._with_judges:
                 self._with_judges.add(agent)
-                for judge in judges_of(derived, self._committer, agent):
+                for judge in judges_of(derived, self._committer, agent, self._served):
                     following = asyncio.create_task(self._follow_judge(judge))
                     self._followed[agent, judge.digest] = following
         if known:
@@ -146,7 +159,7 @@ class Following:
                 log.warning("%s", note)
 
     async def _follow(self, pairing: Pairing) -> None:
-        worker = Worker(self._derived, self._committer, pairing)
+        worker = Worker(self._derived, self._committer, pairing, self._served)
         dispatcher = self._send and Dispatcher(worker, self._send)
         has_chosen = False
 
@@ -162,44 +175,68 @@ class Following:
                 self._warn_of_labels(worker)
             return pending
 
-        state = dispatcher.watched if dispatcher else lambda now: now.recordings
-        await self._feed(worker, pairing.digest(self._derived.config), state, take)
-
-    async def _follow_judge(self, worker: JudgeWorker[Any, Any]) -> None:
-        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+        async def retry(after_revision: int, ended_after_us: int) -> list[Row]:
             pending = await worker.find(after_revision, ended_after_us)
-            await worker.judge(worker.choose(pending))
+            worker.forget_stall()
+            await worker.start(pending, stops_if_stalled=True)
             return pending
 
-        await self._feed(worker, worker.digest, worker.watched, take)
+        digest = pairing.digest(self._derived.config)
+        if dispatcher:  # It sends a run again until the store shows it done.
+            await self._feed(worker, digest, dispatcher.watched, take, None)
+        else:
+            await self._feed(worker, digest, lambda now: now.recordings, take, retry)
+
+    async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
+        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+            pending = worker.choose(await worker.find(after_revision, ended_after_us))
+            await worker.judge(pending)
+            return pending
+
+        await self._feed(worker, worker.digest, worker.watched, take, take)
 
     async def _feed(
         self,
-        worker: Worker | JudgeWorker[Any, Any],
+        worker: Worker | JudgeWorker[Any],
         digest: str,
         state: Callable[[Progress], object],
-        take: Callable[[int, int], Awaitable[list[Row]]],
+        take: _Take,
+        retry: _Take | None,
     ) -> None:
-        """Have `take` find the new work, of runs that end after a candidate or judge was added."""
+        """Have `take` find the new work, of runs that end after a candidate or judge was added.
+
+        Now and then, `retry` goes back to the oldest work that may still be pending.
+        """
         derived = self._derived
         since_us: int | None = None
         revision, epoch = 0, None
+        settled_revision, retry_at_s = math.inf, time.monotonic() + RETRY_S
+
+        def is_retry_due() -> bool:
+            return bool(retry) and settled_revision < math.inf and time.monotonic() >= retry_at_s
 
         async def take_what_is_new() -> None:
-            nonlocal since_us, revision, epoch
+            nonlocal since_us, revision, epoch, settled_revision, retry_at_s
             since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
             progress = await asyncio.to_thread(derived.progress)
             if progress.epoch != epoch:
-                revision, epoch = 0, progress.epoch
+                revision, epoch, settled_revision = 0, progress.epoch, math.inf
             # The clock may have been set back since.
             self._started_ns = min(self._started_ns, time.time_ns())
             if since_us and since_us > time.time_ns() // 1000:
                 since_us = self._started_ns // 1000
-            pending = await take(revision, since_us or self._started_ns // 1000)
+            ended_after_us = since_us or self._started_ns // 1000
+            pending = await take(revision, ended_after_us)
             revision = max([progress.revision, *(row["revision"] for row in pending)])
+            if retry and is_retry_due():
+                pending = await retry(int(settled_revision), ended_after_us)
+                settled_revision, retry_at_s = math.inf, time.monotonic() + RETRY_S
+            settled_revision = min([settled_revision, *(row["revision"] - 1 for row in pending)])
 
         try:
-            await self._whenever(state, take_what_is_new)
+            await self._whenever(
+                lambda now: (state(now), is_retry_due() and retry_at_s), take_what_is_new
+            )
         finally:
             is_ours = await asyncio.to_thread(is_held, self._held)
             await worker.finish(FINISH_S if is_ours else 0)

@@ -1,25 +1,64 @@
-"""`judge`: hold the stored runs that have no verdict to the judged assertions, then stop."""
+"""`judge`: judge the stored runs and trials that have no verdict, then stop."""
 
 import asyncio
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from filelock import Timeout
 
 from shadowloop.analytics.notes import no_such_agent
-from shadowloop.analytics.queries import rows, with_tables, with_views
+from shadowloop.analytics.queries import Row, rows, with_tables, with_views
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.ids import derive_id
 from shadowloop.records.words import counted
 from shadowloop.shadow.background import compacting
+from shadowloop.shadow.reference_models import ServedModels
+from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.run_judge import RunJudge
-from shadowloop.shadow.served import not_served
+from shadowloop.shadow.served import LeftByServe
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 
 log = logging.getLogger(__name__)
+
+
+class StoredQuestions:
+    """The open questions that one command puts to the judge, each at most once.
+
+    Args:
+        is_wanted: Says whether the command takes a row of `open_questions.sql`.
+        limit: The most runs whose questions are taken.
+    """
+
+    def __init__(
+        self,
+        judge: ReplyJudge,
+        left_by_serve: LeftByServe,
+        is_wanted: Callable[[Row], bool],
+        limit: int | None,
+    ) -> None:
+        self.judge = judge
+        self._left_by_serve = left_by_serve
+        self._is_wanted = is_wanted
+        self._limit = limit
+        self._asked: dict[str, set[str]] = {}  # the ids of the questions, by run
+
+    async def ask(self) -> None:
+        """Ask until none is left. An answer that two sides differ opens a question of quality."""
+        while not self.judge.why_stalled and (questions := await self._new_questions()):
+            await self.judge.judge(questions)
+
+    async def _new_questions(self) -> list[Row]:
+        found = self.judge.choose([row for row in await self.judge.find() if self._is_wanted(row)])
+        found = self._left_by_serve.of(self.judge.digest, found)
+        new = [row for row in found if row["question_id"] not in self._asked.get(row["run_id"], ())]
+        for row in new:
+            if row["run_id"] in self._asked or len(self._asked) != self._limit:
+                self._asked.setdefault(row["run_id"], set()).add(row["question_id"])
+        return [row for row in new if row["run_id"] in self._asked]
 
 
 def judge_stored(
@@ -34,12 +73,14 @@ def judge_stored(
     known = with_views(derived, lambda connection: rows(connection, "known_versions"))
     if not any(row["agent"] == agent for row in known):
         raise InputError(no_such_agent(agent, known))
-    rules = derived.config.agent(agent).assertions.judged
-    if rules is None:
+    table = derived.config.agent(agent)
+    rules = table.assertions.judged
+    if rules is None and table.judge is None:
         raise InputError(
-            f'agent "{agent}" has no judged assertions; '
-            f"add [agents.{agent}.assertions.judged] with a model"
+            f'agent "{agent}" has no judged assertions and no judge for its trials; '
+            f"add [agents.{agent}.assertions.judged] or [agents.{agent}.judge] with a model"
         )
+    since_us = since.timestamp() * 1e6 if since else -math.inf
     unsettled = ["over_budget", "failed", "untrusted"] if retry_failed else ["over_budget"]
     try:
         with (
@@ -47,25 +88,41 @@ def judge_stored(
             FactWriter(derived.store) as writer,
         ):
             with Committer(writer) as committer, compacting(writer):
-                worker = RunJudge(derived, committer, agent, rules, unsettled)
-                asyncio.run(_work(derived, worker, since, limit))
+                of_runs = rules and RunJudge(derived, committer, agent, rules, unsettled)
+                of_trials = table.judge and ReplyJudge(
+                    derived, committer, agent, ServedModels(), unsettled
+                )
+                if of_runs:
+                    asyncio.run(_judge_runs(derived, of_runs, since_us, limit))
+                if of_trials:
+                    asyncio.run(_judge_trials(derived, of_trials, since_us, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `judge` is already at work on "{agent}"') from None
-    return [worker.summary(), *_totals(derived, agent)]
+    lines = [of_runs.summary(), *_totals(derived, agent)] if of_runs else []
+    return [*lines, f"trials: {of_trials.summary()}"] if of_trials else lines
 
 
-async def _work(
-    derived: Derived,
-    worker: RunJudge,
-    since: datetime | None,
-    limit: int | None,
+async def _judge_trials(
+    derived: Derived, judge: ReplyJudge, since_us: float, limit: int | None
+) -> None:
+    def is_wanted(row: Row) -> bool:
+        return row["definition"] is None and row["started_us"] >= since_us
+
+    try:
+        await StoredQuestions(judge, LeftByServe(derived), is_wanted, limit).ask()
+    finally:
+        await judge.finish(wait_s=0)
+
+
+async def _judge_runs(
+    derived: Derived, worker: RunJudge, since_us: float, limit: int | None
 ) -> None:
     try:
         found = await worker.find()
-        recent = [run for run in found if not since or run["started_us"] >= since.timestamp() * 1e6]
+        recent = [run for run in found if run["started_us"] >= since_us]
         sampled = worker.choose(recent)
-        pending = not_served(derived, worker.digest, sampled)
+        pending = LeftByServe(derived).of(worker.digest, sampled)
         counts = {
             "runs left out by `sample` or `only`": len(recent) - len(sampled),
             "runs left for `serve` to judge": len(sampled) - len(pending),

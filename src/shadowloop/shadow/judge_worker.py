@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -14,29 +15,31 @@ from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import InputError
 from shadowloop.records.judges import JudgeModel
-from shadowloop.records.outcomes import Verdict, utc_day
+from shadowloop.records.outcomes import NOT_SERVED, Verdict, utc_day
 from shadowloop.records.runs import Run
 from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.model_client import Answer, ModelClient
 from shadowloop.shadow.pairings import table_digest
 from shadowloop.shadow.purse import Purse
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.store.committer import Committer
 
 log = logging.getLogger(__name__)
 
 _TRACES_AT_A_TIME = 64
 _LONGEST_REASON = 300
-_TOKENS_A_VERDICT = 300  # a sentence, and room for some reasoning
 
-J = TypeVar("J", bound=JudgeModel)
 Work = TypeVar("Work")
 
 
-class JudgeWorker(ABC, Generic[J, Work]):
+class JudgeWorker(ABC, Generic[Work]):
     """Making one raises `InputError` for a judge that cannot be run as configured.
 
-    `unsettled` are the results that are tried again.
+    Args:
+        judges: A configured judge under None, or default judges under their payers' names.
+        identity: When this changes, `serve` takes it for a new judge.
+        unsettled: The results that are tried again.
     """
 
     subject: ClassVar[str]  # what is judged, as `judge_charges` and the log name it
@@ -48,26 +51,36 @@ class JudgeWorker(ABC, Generic[J, Work]):
         derived: Derived,
         committer: Committer,
         agent: str,
-        judge: J,
+        judges: Mapping[str | None, JudgeModel],
+        identity: Sequence[str | bytes],
         unsettled: Collection[str] = (),
+        served: ServedModels | None = None,
     ) -> None:
-        config = derived.config
-        try:
-            self._client = ModelClient(judge, PriceList(config.prices))
-        except InputError as error:
-            raise InputError(f'{self._TITLE} of "{agent}": {error}') from None
-        self.digest = table_digest(agent, config, *judge.identity)
+        config, prices = derived.config, PriceList(derived.config.prices)
+        self.digest = table_digest(agent, config, *identity)
+        self.charged_usd = 0.0
+        self.why_stalled: str | None = None
+        """Why the provider is unavailable, if it was so for the newest question."""
         self._derived = derived
         self._agent = agent
-        self._judge = judge
         self._unsettled = list(unsettled)
         self._id = uuid.uuid4().hex[:12]
-        self._client.budget.purse = Purse(derived.store, self._id, "judge", agent, self.subject)
+        self._clients: dict[str | None, ModelClient] = {}
+        for payer, judge in judges.items():
+            try:
+                client = ModelClient(
+                    judge, prices, waits_out_outages=True, served=served if payer else None
+                )
+            except InputError as error:
+                raise InputError(f'{self._TITLE} of "{agent}": {error}') from None
+            whose = ("candidate", agent, payer) if payer else ("judge", agent, self.subject)
+            client.budget.purse = Purse(derived.store, self._id, *whose)
+            self._clients[payer] = client
+        concurrency = max((judge.concurrency for judge in judges.values()), default=1)
         self._mask = masker_for(config.privacy).text
-        self._in_flight = InFlight(committer, judge.concurrency)
+        self._in_flight = InFlight(committer, concurrency)
         self._results: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
-        self._charged_usd = 0.0
 
     @abstractmethod
     def watched(self, progress: Progress) -> object:
@@ -87,9 +100,17 @@ class JudgeWorker(ABC, Generic[J, Work]):
         agent, day = self._agent, utc_day(time.time_ns())
         name, table = self._PENDING
 
-        def query(connection: Connection) -> tuple[list[Row], float]:
-            whose = {"agent": agent, "subject": self.subject, "worker": self._id}
-            charged = rows(connection, "judge_charged", **whose, day=day)
+        limited = [
+            payer for payer, each in self._clients.items() if each.budget.left_usd < math.inf
+        ]
+
+        def charged(connection: Connection, payer: str | None) -> float:
+            whose = {"agent": agent, "worker": self._id, "day": day}
+            if payer:
+                return float(rows(connection, "charged", **whose, candidate=payer)[0]["usd"])
+            return float(rows(connection, "judge_charged", **whose, subject=self.subject)[0]["usd"])
+
+        def query(connection: Connection) -> tuple[list[Row], list[float]]:
             pending = rows(
                 connection,
                 name,
@@ -98,18 +119,22 @@ class JudgeWorker(ABC, Generic[J, Work]):
                 after_revision=after_revision,
                 ended_after_us=ended_after_us,
             )
-            return pending, charged[0]["usd"]
+            return pending, [charged(connection, payer) for payer in limited]
 
-        tables = ("runs", "judge_charges", table)
-        pending, charged = await asyncio.to_thread(with_tables, self._derived, tables, query)
-        self._client.budget.others_spent(day, charged)
+        tables = {"runs", table, *("charges" if payer else "judge_charges" for payer in limited)}
+        pending, spent = await asyncio.to_thread(with_tables, self._derived, tables, query)
+        for payer, usd in zip(limited, spent, strict=True):
+            self._clients[payer].budget.others_spent(day, usd)
         return pending
 
     def choose(self, pending: list[Row]) -> list[Row]:
         return pending
 
     async def judge(self, pending: Sequence[Row]) -> None:
-        """Returns when every verdict is durable, so that the next `find` gives none of these."""
+        """Returns when every verdict is durable, so that the next `find` gives none of these.
+
+        It stops early if the provider is unavailable, and the rest stays pending.
+        """
         by_trace: dict[str, list[Row]] = defaultdict(list)
         for row in pending:
             by_trace[row["trace_id"]].append(row)
@@ -123,26 +148,27 @@ class JudgeWorker(ABC, Generic[J, Work]):
                 raise
             for work in loaded:
                 await self._in_flight.start(self._settle, work)
+            if self.why_stalled:
+                break
         await self._in_flight.finish()
 
     async def finish(self, wait_s: float) -> None:
         await self._in_flight.finish(wait_s)
-        await self._client.budget.close()
-        await self._client.close()
+        for client in self._clients.values():
+            await client.budget.close()
+            await client.close()
 
-    async def _ask(self, shown: str, schema: Mapping[str, Any], verdicts: int = 1) -> Answer:
-        """`shown` is JSON, so that nothing in it can end its own quotation."""
-        messages = [
-            {"role": "system", "content": self._judge.system_prompt},
-            {"role": "user", "content": shown},
-        ]
-        return await self._client.ask(messages, schema, verdicts * _TOKENS_A_VERDICT)
+    def _is_deferred(self, answer: Answer) -> bool:
+        """Return whether the provider was unavailable. Nothing is stored then."""
+        self.why_stalled = (
+            self._fit_to_store(answer.text) if answer.result == "unavailable" else None
+        )
+        if self.why_stalled:
+            self._count("unavailable", answer.charged_usd, self.why_stalled)
+        return self.why_stalled is not None
 
     def _particulars(self, run: Run, answer: Answer) -> dict[str, Any]:
-        """The fields that every verdict has, but for its key, result and reason."""
         return {
-            "definition": self._judge.definition,
-            "model": self._judge.model,
             "run_id": run.run_id,
             "worker": self._id,
             "started_ns": answer.started_ns,
@@ -154,27 +180,24 @@ class JudgeWorker(ABC, Generic[J, Work]):
 
     async def _record(self, run: Run, verdict: Verdict, *, was_tried: bool) -> None:
         # That the budget is still spent is no news, however often a command finds it so.
-        if verdict.result != "over_budget" or not was_tried:
+        if verdict.result != "over_budget" or verdict.charged_usd or not was_tried:
             await self._in_flight.store(verdict.as_fact(run.trace_id, run.conversation_id))
-        self._results[verdict.result] += 1
-        self._charged_usd += verdict.charged_usd
-        if not verdict.is_settled:
+        failure = None if verdict.is_settled else verdict.reason
+        self._count(verdict.result, verdict.charged_usd, failure)
+
+    def _count(self, result: str, charged_usd: float, failure: str | None) -> None:
+        self._results[result] += 1
+        self.charged_usd += charged_usd
+        if failure is not None:
             # An endpoint's messages can differ each time, so the log goes by their start.
-            kind = verdict.reason.partition(":")[0]
+            kind = failure.partition(":")[0]
             self._failures[kind] += 1
-            if str(so_far := self._failures[kind]).rstrip("0") == "1":
+            if kind != NOT_SERVED and str(so_far := self._failures[kind]).rstrip("0") == "1":
                 log.warning(
                     "%s: %s got no verdict from the judge (%d so far): %s",
-                    *(self._agent, self.subject, so_far, verdict.reason),
+                    *(self._agent, self.subject, so_far, failure),
                 )
 
     @property
     def _cost(self) -> str:
-        return f", for ${self._charged_usd:.4f}" if self._charged_usd else ""
-
-
-def without_verdict(answer: Answer) -> tuple[str, str]:
-    """The result and the reason, for an answer that did not come or cannot be read."""
-    if answer.result == "answered":
-        return "failed", f"the answer holds no verdict: {answer.text.strip() or 'it is empty'}"
-    return answer.result, answer.text
+        return f", for ${self.charged_usd:.4f}" if self.charged_usd else ""

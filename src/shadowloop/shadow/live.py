@@ -10,6 +10,7 @@ from shadowloop.records.kafka_settings import KafkaSettings
 from shadowloop.shadow.background import in_background
 from shadowloop.shadow.following import Following, judges_of
 from shadowloop.shadow.pairings import pairings_of
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.served import DISPATCH_LOCK, announce, served_digests
 from shadowloop.shadow.sharing.dispatcher import Send
 from shadowloop.shadow.worker import mirror_for
@@ -31,12 +32,13 @@ class LiveShadows:
         self._kafka = kafka
         self._inbox: Inbox | None = None
         self._send: Send | None = None
+        self._served = ServedModels()
         self._parts = ExitStack()
         config = derived.config
         for agent in config.agents:
             for pairing in pairings_of(agent, config, None):
-                mirror_for(pairing, config)
-            judges_of(derived, committer, agent)
+                mirror_for(pairing, config, self._served)
+            judges_of(derived, committer, agent, self._served)
 
     def __enter__(self) -> Self:
         derived, config = self._derived, self._derived.config
@@ -61,13 +63,13 @@ class LiveShadows:
 
         self._send = self._parts.enter_context(topic.Outbox(kafka)).send
         self._inbox = self._parts.enter_context(inbox.Inbox(kafka))
-        work = crew.Crew(self._derived, self._committer, self._inbox).run
+        work = crew.Crew(self._derived, self._committer, self._inbox, self._served).run
         self._parts.enter_context(in_background("shadow work", work))
 
     @contextmanager
     def _follow(self, held: Held) -> Iterator[None]:
         if not self._is_alone:
             announce(self._derived.config, self._committer, "took_over")
-        following = Following(self._derived, self._committer, held, self._send)
+        following = Following(self._derived, self._committer, held, self._send, self._served)
         with in_background("shadows", following.run):
             yield

@@ -1,16 +1,18 @@
-"""What mirroring a step and a turn share: a budget, masks, and an outcome whatever happens."""
+"""What mirroring a step and a turn share: a budget, masks, draws, and always an outcome."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.config import Config
 from shadowloop.records.outcomes import Outcome, Result
-from shadowloop.records.runs import Run
+from shadowloop.records.runs import Effect, Run
+from shadowloop.rules.comparison import comparable, compare
 from shadowloop.shadow.budget import Budget
+from shadowloop.shadow.draws import DrawPolicy, StepKind
 from shadowloop.shadow.pairings import Pairing
 
 
@@ -22,6 +24,7 @@ class Part(Protocol):
 
 
 P = TypeVar("P", bound=Part)
+Calls = Sequence[tuple[str, str | None]]  # each a tool and its arguments
 
 
 class Mirror(ABC, Generic[P]):
@@ -29,11 +32,15 @@ class Mirror(ABC, Generic[P]):
 
     def __init__(self, pairing: Pairing, config: Config) -> None:
         self.worker = uuid.uuid4().hex[:12]
-        self.budget = Budget(pairing.candidate.budget_usd_per_day)
+        self.budgets = {
+            name: Budget(each.budget_usd_per_day) for name, each in pairing.payers.items()
+        }
         self._config = config
-        self._name = pairing.name
+        self._agent = config.agent(pairing.agent)
+        self._pairing = pairing
         self._candidate = pairing.candidate
         self._definition = pairing.candidate.definition
+        self._draws = DrawPolicy(pairing.draws)
         # An answer is masked as the reference's was, or equal calls would differ.
         self._mask = masker_for(config.privacy).text
 
@@ -46,22 +53,71 @@ class Mirror(ABC, Generic[P]):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def mirror(self, run: Run, part: P) -> Outcome:
+    def may_have_control(self, part: P) -> bool:
+        """Return whether a control is expected to answer this part."""
+        return self._pairing.is_control or self._agent.control_for(self._pairing.name) is not None
+
+    async def mirror(self, run: Run, part: P, *, has_control: bool) -> Outcome:
+        """Return the outcome, with redraws where those pay. They do not without a control."""
+        kind, theirs = self._reference_calls(run, part)
+        draws = self._draws.draws(kind) if has_control else 1
+        for payer in self._payers(run, part):
+            first = await self._draw(run, part, payer)
+            if first.result != "over_budget":
+                break
+        drawn = [first]
+        while len(drawn) < draws and _is_a_draw(drawn[-1]):
+            drawn.append(await self._draw(run, part, payer))
+
+        answers = [self._calls(run, each) for each in drawn if each.result == "answered"]
+        if has_control and first.result == "answered":
+            ours, *others = answers
+            agree = not any(self._differ(ours, each) for each in others) if others else None
+            self._draws.observe(kind, differs=self._differ(theirs, ours), draws_agree=agree)
+        totals = {
+            "redraws": tuple(filter(_is_a_draw, drawn[1:])),
+            "charged_usd": sum(each.charged_usd for each in drawn),
+            "payer": payer if self._pairing.is_default else None,
+        }
+        return first.model_copy(update=totals)
+
+    @abstractmethod
+    async def _mirror(self, run: Run, part: P, payer: str) -> Outcome: ...
+
+    @abstractmethod
+    def _reference_calls(self, run: Run, part: P) -> tuple[StepKind, Calls]:
+        """Return what the reference did, and its calls that are compared in this mode."""
+
+    @abstractmethod
+    def _calls(self, run: Run, outcome: Outcome) -> Calls:
+        """Return the calls of an answer that are compared in this mode."""
+
+    def _payers(self, run: Run, part: P) -> Sequence[str]:
+        """Return the budgets to try, in order. There is at least one."""
+        return [self._pairing.name]
+
+    async def _draw(self, run: Run, part: P, payer: str) -> Outcome:
         try:
-            return await self._mirror(run, part)
+            return await self._mirror(run, part, payer)
         except Exception as error:  # noqa: BLE001 (a step with no outcome would be lost in silence)
             cause = ascii(error)[:200]
             return self._outcome(run, part, "skipped", f"the request could not be made: {cause}")
 
-    @abstractmethod
-    async def _mirror(self, run: Run, part: P) -> Outcome: ...
+    def _differ(self, *sides: Calls) -> bool:
+        one, other = ([comparable(*call, self._agent) for call in side] for side in sides)
+        return compare(one, other, self._agent).kind != "same"
 
     async def _within_budget(
-        self, run: Run, part: P, likely_usd: float, ask: Callable[[], Awaitable[Outcome]]
+        self,
+        run: Run,
+        part: P,
+        payer: str,
+        likely_usd: float,
+        ask: Callable[[], Awaitable[Outcome]],
     ) -> Outcome:
-        if outcome := await self.budget.spend(likely_usd, ask):
+        if outcome := await self.budgets[payer].spend(likely_usd, ask):
             return outcome
-        budget = self._candidate.budget_usd_per_day
+        budget = self._pairing.payers[payer].budget_usd_per_day
         reason = f"the step could cost more than is left of the budget of ${budget:g} a day"
         return self._outcome(run, part, "over_budget", reason)
 
@@ -72,10 +128,23 @@ class Mirror(ABC, Generic[P]):
         return Outcome(
             run_id=run.run_id,
             step_id=part.step_id,
-            candidate=self._name,
+            candidate=self._pairing.name,
             definition=self._definition,
             worker=self.worker,
             result=result,
             reason=reason and self._mask(reason),
             **{"started_ns": now_ns, "ended_ns": now_ns, **details},
         )
+
+
+def step_kind(effects: Collection[Effect]) -> StepKind:
+    """Return the kind of a step or turn whose calls have these effects. A handoff is a write."""
+    if not effects:
+        return "replied"
+    return "read" if set(effects) == {"read"} else "wrote"
+
+
+def _is_a_draw(outcome: Outcome) -> bool:
+    """Return whether the candidate was heard. A turn is skipped at a read that was not recorded."""
+    was_played = outcome.play is not None and bool(outcome.play.steps or outcome.play.calls)
+    return outcome.is_judged or (was_played and not outcome.is_deferred)

@@ -6,15 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shadowloop.records.candidates import AS_RECORDED
 from shadowloop.records.endpoints import AskedModel
 from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.messages import estimate_text_tokens
+from shadowloop.records.outcomes import NOT_SERVED
 from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.budget import Budget
-from shadowloop.shadow.priced_endpoint import PricedEndpoint
+from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
+from shadowloop.shadow.reference_models import ReferenceEndpoint, ServedModels
 from shadowloop.shadow.responses_request import as_responses_request
 
-_LIKELY_OUTPUT_TOKENS = 300  # a sentence, and room for some reasoning
+LIKELY_OUTPUT_TOKENS = 300  # a sentence, and room for some reasoning
 _WRAPPED = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
 
 
@@ -22,7 +25,7 @@ _WRAPPED = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?
 class Answer:
     """`text` is the model's, unmasked. Without an answer, it says why there is none."""
 
-    result: Literal["answered", "failed", "over_budget"]
+    result: Literal["answered", "failed", "over_budget", "unavailable", "not_served"]
     text: str
     started_ns: int
     charged_usd: float = 0.0
@@ -31,6 +34,13 @@ class Answer:
         """Empty unless the whole text is JSON: amid prose, that may be quoted from the question."""
         unwrapped = _WRAPPED.fullmatch(self.text.strip()) if self.result == "answered" else None
         return fields(parse_json(unwrapped[1] if unwrapped else None))
+
+
+def without_verdict(answer: Answer) -> tuple[str, str]:
+    """The result and the reason to store, for an answer that did not come or cannot be read."""
+    if answer.result == "answered":
+        return "failed", f"the answer holds no verdict: {answer.text.strip() or 'it is empty'}"
+    return "over_budget" if answer.result == "over_budget" else "failed", answer.text
 
 
 def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,12 +54,28 @@ def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelClient:
-    """Making one raises `InputError` for a missing key, or for a budget with no price."""
+    """Making one raises `InputError` for a missing key, or for a budget with no price.
 
-    def __init__(self, model: AskedModel, prices: PriceList) -> None:
+    Args:
+        served: Given for a default judge, whose model is named with each question.
+    """
+
+    def __init__(
+        self,
+        model: AskedModel,
+        prices: PriceList,
+        *,
+        waits_out_outages: bool = False,
+        served: ServedModels | None = None,
+    ) -> None:
         self.budget = Budget(model.budget_usd_per_day)
         self._model = model
-        self._endpoint = PricedEndpoint(model, prices)
+        self._endpoint = (
+            ReferenceEndpoint(model, prices, served, is_default=True)
+            if served
+            else PricedEndpoint(model, prices, waits_out_outages=waits_out_outages)
+        )
+        self._without_schemas: set[str] = set()  # the models that refuse structured output
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -58,19 +84,27 @@ class ModelClient:
         self,
         messages: Sequence[Mapping[str, str]],
         schema: Mapping[str, Any] | None = None,
-        likely_output_tokens: int = _LIKELY_OUTPUT_TOKENS,
+        likely_output_tokens: int = LIKELY_OUTPUT_TOKENS,
+        model: str | None = None,
     ) -> Answer:
         """`messages` are OpenAI chat messages of text. `schema` asks for JSON. It never raises."""
-        started_ns = time.time_ns()
-        request = self._request(messages, schema)
+        started_ns, name = time.time_ns(), model or self._model.model
+        if refusal := self._endpoint.why_not_served(name):
+            return Answer("not_served", refusal, started_ns)
         prompt_tokens = estimate_text_tokens("".join(each["content"] for each in messages))
-        likely_usd = self._endpoint.likely_usd(request, prompt_tokens, likely_output_tokens)
+        likely_usd = self._endpoint.likely_usd({"model": name}, prompt_tokens, likely_output_tokens)
 
         async def call() -> Answer:
             try:
-                attempt, _, charged_usd = await self._endpoint.ask(request, prompt_tokens)
+                attempt, _, charged_usd, skipped = await self._call(
+                    name, messages, schema, prompt_tokens
+                )
             except Exception as error:  # noqa: BLE001 (or it would be asked, and paid, again)
                 return Answer("failed", f"the call failed: {error!a}", started_ns, likely_usd)
+            if skipped and skipped.startswith(NOT_SERVED):
+                return Answer("not_served", skipped, started_ns, charged_usd)
+            if skipped:
+                return Answer("unavailable", skipped, started_ns, charged_usd)
             if attempt.reply is None or attempt.reply.message is None:
                 return Answer("failed", attempt.error or "", started_ns, charged_usd)
             return Answer("answered", attempt.reply.message.text, started_ns, charged_usd)
@@ -80,15 +114,31 @@ class ModelClient:
         reason = f"too little is left of the budget of ${self._model.budget_usd_per_day:g} a day"
         return Answer("over_budget", reason, started_ns)
 
+    async def _call(
+        self,
+        name: str,
+        messages: Sequence[Mapping[str, str]],
+        schema: Mapping[str, Any] | None,
+        prompt_tokens: int,
+    ) -> Priced:
+        """A default judge has no table in which to drop `response_format`, so it finds that out."""
+        schema = None if name in self._without_schemas else schema
+        priced = await self._endpoint.ask(self._request(name, messages, schema), prompt_tokens)
+        if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):
+            priced = await self._endpoint.ask(self._request(name, messages, None), prompt_tokens)
+            if priced.attempt.reply:
+                self._without_schemas.add(name)
+        return priced
+
     def _request(
-        self, messages: Sequence[Mapping[str, str]], schema: Mapping[str, Any] | None
+        self, name: str, messages: Sequence[Mapping[str, str]], schema: Mapping[str, Any] | None
     ) -> dict[str, Any]:
         model = self._model
-        body: dict[str, Any] = {"model": model.model, "messages": messages, "store": False}
+        body: dict[str, Any] = {"model": name, "messages": messages, "store": False}
         if schema:
             strict = {"name": "answer", "strict": True, "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": strict}
-        body = {name: value for name, value in body.items() if name not in model.drop_parameters}
+        body = {key: value for key, value in body.items() if key not in model.drop_parameters}
         if model.api == "responses":
             body = as_responses_request(body)
         return body | model.parameters

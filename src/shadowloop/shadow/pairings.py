@@ -1,7 +1,8 @@
 """Which candidates and controls shadow an agent, and which of its runs each takes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import orjson
 
@@ -9,6 +10,7 @@ from shadowloop.analytics.queries import Row
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import DEFAULTS, Config
 from shadowloop.records.ids import derive_id
+from shadowloop.records.runs import Run
 from shadowloop.records.samples import SampleKeys, selection
 from shadowloop.rules.sampling import has_labels, is_sampled
 
@@ -26,11 +28,26 @@ class Pairing:
     name: str
     candidate: Candidate
     is_control: bool = False
-    peers: Sequence[Candidate] = ()
+    peers: Mapping[str, Candidate] = field(default_factory=dict)
+    is_default: bool = False
+    """Whether it is a default control, whose peers pay for its calls."""
+    preferred_payer: str | None = None
+    """The peer that pays for all the steps that it takes itself."""
 
     @property
     def choosers(self) -> Sequence[Candidate]:
-        return self.peers or [self.candidate]
+        return list(self.peers.values()) or [self.candidate]
+
+    @property
+    def payers(self) -> Mapping[str, Candidate]:
+        """The names of the budgets that it spends from, each with the table that sets it."""
+        return self.peers if self.is_default else {self.name: self.candidate}
+
+    @property
+    def draws(self) -> int:
+        if "draws" in self.candidate.model_fields_set:
+            return self.candidate.draws
+        return max(each.draws for each in self.choosers)
 
     @property
     def title(self) -> str:
@@ -61,21 +78,40 @@ def why_left_out(run: Row, choosers: Sequence[SampleKeys]) -> str | None:
     return None
 
 
+def payers_in_order(candidates: Mapping[str, Candidate], run: Run) -> list[str]:
+    """Return those that take the run. A hash orders them, so that they share the cost evenly."""
+    conversation = run.conversation_key
+    takers = [
+        name
+        for name, each in candidates.items()
+        if has_labels(run.labels, each) and is_sampled(conversation, each.sample)
+    ]
+    return sorted(takers or candidates, key=lambda name: derive_id(conversation, name))
+
+
 def candidates_of(agent: str, config: Config) -> list[Pairing]:
     return [Pairing(agent, name, each) for name, each in config.agent(agent).candidates.items()]
 
 
 def controls_of(agent: str, config: Config, reference: str | None) -> list[Pairing]:
-    table = config.agent(agent)
+    """Return the configured controls, and a default one for each endpoint that needs one."""
+    table, name = config.agent(agent), reference or "unversioned"
+    controls = {each.definition: each for each in table.control}
+    peers: dict[str, dict[str, Candidate]] = defaultdict(dict)
+    for peer, candidate in table.candidates.items():
+        if control := table.control_for(peer):
+            controls.setdefault(control.definition, control)
+            peers[control.definition][peer] = candidate
     return [
         Pairing(
             agent,
-            reference or "unversioned",
+            name,
             control,
             is_control=True,
-            peers=[each for each in table.candidates.values() if each.mode == control.mode],
+            peers=peers[definition],
+            is_default=control not in table.control,
         )
-        for control in table.control
+        for definition, control in controls.items()
     ]
 
 

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 from shadowloop.analytics.queries import Connection, Row, sql_text
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.shadows import standing_outcomes
+from shadowloop.records.outcomes import Outcome
 from shadowloop.records.runs import Run
 from shadowloop.shadow.kept_history import load_whole_runs
-from shadowloop.shadow.mirror import Mirror, P
+from shadowloop.shadow.mirror import Mirror, Part
 from shadowloop.shadow.pairings import Pairing
 
 _ROWS_AT_A_TIME = 2048
@@ -31,22 +33,40 @@ def pending_runs(
     return chosen, left_out
 
 
+class PendingPart(NamedTuple):
+    """A step or turn to mirror, with its prompt."""
+
+    run: Run
+    part: Part
+    earlier: Outcome | None
+    """The unsettled outcome that it has."""
+    control: Outcome | None
+    """The control's outcome, if it has one yet."""
+
+
 def load_parts(
     derived: Derived,
     pairing: Pairing,
-    mirror: Mirror[P],
+    mirror: Mirror[Any],
     runs: Sequence[Row],
     unsettled: Collection[str],
-) -> list[tuple[Run, P]]:
-    """These runs' steps or turns, with their prompts, that have no outcome or an unsettled one."""
+) -> list[PendingPart]:
+    """Return these runs' steps or turns that have no outcome, or an unsettled one.
+
+    Args:
+        unsettled: The results, and the starts of reasons, that are tried again.
+    """
     recorded = load_whole_runs(derived, {row["trace_id"] for row in runs})
-    definition = pairing.candidate.definition
+    definition, reasons = pairing.candidate.definition, tuple(unsettled)
+    control = derived.config.agent(pairing.agent).control_for(pairing.name)
+    control_definition = control.definition if control and not pairing.is_control else ""
     parts = []
     for run, trace in filter(None, (recorded.get(row["run_id"]) for row in runs)):
         outcomes = [outcome for outcome in trace.outcomes if outcome.run_id == run.run_id]
         standing = standing_outcomes(run, outcomes)
         for part in mirror.parts(run, trace.runs):
             known = standing.get((pairing.name, definition, part.step_id))
-            if known is None or known.result in unsettled:
-                parts.append((run, part))
+            if not known or known.result in unsettled or (known.reason or "").startswith(reasons):
+                key = run.version or "unversioned", control_definition, part.step_id
+                parts.append(PendingPart(run, part, known, standing.get(key)))
     return parts

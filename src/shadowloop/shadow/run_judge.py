@@ -14,10 +14,11 @@ from shadowloop.records.outcomes import Breach, RunVerdict
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
 from shadowloop.shadow.excerpt import Excerpt, excerpt_of
-from shadowloop.shadow.judge_worker import JudgeWorker, without_verdict
-from shadowloop.shadow.model_client import Answer
+from shadowloop.shadow.judge_worker import JudgeWorker
+from shadowloop.shadow.model_client import LIKELY_OUTPUT_TOKENS, Answer, without_verdict
 from shadowloop.shadow.pairings import why_left_out
 from shadowloop.shadow.rule_answers import answer_schema, read_verdicts
+from shadowloop.store.committer import Committer
 
 
 class _Work(NamedTuple):
@@ -26,10 +27,21 @@ class _Work(NamedTuple):
     was_tried: bool
 
 
-class RunJudge(JudgeWorker[JudgedRules, _Work]):
+class RunJudge(JudgeWorker[_Work]):
     subject = "runs"
     _TITLE = "the judged assertions"
     _PENDING = "unjudged_runs", "judged_runs"
+
+    def __init__(
+        self,
+        derived: Derived,
+        committer: Committer,
+        agent: str,
+        rules: JudgedRules,
+        unsettled: Collection[str] = (),
+    ) -> None:
+        super().__init__(derived, committer, agent, {None: rules}, rules.identity, unsettled)
+        self._judge = rules
 
     def watched(self, progress: Progress) -> object:
         return progress.recordings
@@ -62,9 +74,18 @@ class RunJudge(JudgeWorker[JudgedRules, _Work]):
 
     async def _settle(self, work: _Work) -> None:
         run, excerpt, rules = work.run, work.excerpt, self._judge.in_force
-        answer = await self._ask(excerpt.json, answer_schema(rules), verdicts=len(rules))
+        messages = [
+            {"role": "system", "content": self._judge.system_prompt},
+            {"role": "user", "content": excerpt.json},
+        ]
+        output_tokens = len(rules) * LIKELY_OUTPUT_TOKENS
+        answer = await self._clients[None].ask(messages, answer_schema(rules), output_tokens)
+        if self._is_deferred(answer):
+            return
         verdict = RunVerdict(
             key=verdict_key(run),
+            definition=self._judge.definition,
+            model=self._judge.model,
             is_abridged=excerpt.is_abridged,
             **self._particulars(run, answer),
             **self._read(answer, excerpt),

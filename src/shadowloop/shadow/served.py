@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterable
+from functools import cached_property
 
 from filelock import Timeout
 
 from shadowloop.analytics.queries import Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
-from shadowloop.records.judges import JudgeModel
 from shadowloop.records.outcomes import Occasion, Started
 from shadowloop.shadow.pairings import pairings_of, table_digest
 from shadowloop.store.committer import Committer
@@ -32,10 +32,10 @@ def served_digests(config: Config) -> tuple[str, ...]:
     for agent in config.agents:
         table = config.agent(agent)
         digests += [pairing.digest(config) for pairing in pairings_of(agent, config, None)]
-        judges: list[JudgeModel | None] = [table.assertions.judged]
-        if table.candidates or table.control:
-            judges.append(table.judge)
-        digests += [table_digest(agent, config, *judge.identity) for judge in judges if judge]
+        if rules := table.assertions.judged:
+            digests.append(table_digest(agent, config, *rules.identity))
+        if table.judge_definition and table.reply_judges:
+            digests.append(table_digest(agent, config, table.judge_definition))
     return tuple(digests)
 
 
@@ -57,22 +57,29 @@ def unbroken_since_us(newest_first: Iterable[Row], digest: str, now_us: int) -> 
     return since_us
 
 
-def not_served(derived: Derived, digest: str, runs: list[Row]) -> list[Row]:
-    """Leave to a running `serve` the runs that it will take, or they are paid for twice."""
-    since_us = served_since_us(derived, digest)
-    if since_us is None:
-        return runs
-    older = [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
-    return runs if len(older) == len(runs) or _is_unattended(derived) else older
+class LeftByServe:
+    """Leaves to a running `serve` the runs that it will take, or they are paid for twice."""
 
+    def __init__(self, derived: Derived) -> None:
+        self._derived = derived
 
-def _is_unattended(derived: Derived) -> bool:
-    """It looks twice, since the duty may be on its way from one worker to another."""
-    try:
-        for pause_s in (0, 3 * standby_pause_s(derived.store)):
-            time.sleep(pause_s)
-            with holding(derived.store, DISPATCH_LOCK):
-                pass
-    except Timeout:
-        return False
-    return True
+    def of(self, digest: str, runs: list[Row]) -> list[Row]:
+        """Return those of a candidate's or a judge's pending runs that a command may take."""
+        since_us = served_since_us(self._derived, digest) if runs else None
+        if since_us is None:
+            return runs
+        older = [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
+        return runs if len(older) == len(runs) or self._is_unattended else older
+
+    @cached_property
+    def _is_unattended(self) -> bool:
+        """It looks twice, since the duty may be on its way from one worker to another."""
+        store = self._derived.store
+        try:
+            for pause_s in (0, 3 * standby_pause_s(store)):
+                time.sleep(pause_s)
+                with holding(store, DISPATCH_LOCK):
+                    pass
+        except Timeout:
+            return False
+        return True

@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config import Config
 from shadowloop.records.formats.values import count, json_text
+from shadowloop.records.messages import REFUSAL
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.privacy import holds_mask
 from shadowloop.records.runs import Run, Step
 from shadowloop.rules.arguments import matches
+from shadowloop.rules.effects import effect_of
 from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.mirror import Mirror
-from shadowloop.shadow.pairings import Pairing
+from shadowloop.shadow.draws import StepKind
+from shadowloop.shadow.mirror import Calls, Mirror, step_kind
+from shadowloop.shadow.pairings import Pairing, payers_in_order
 from shadowloop.shadow.priced_endpoint import PricedEndpoint
+from shadowloop.shadow.reference_models import ReferenceEndpoint, ServedModels
 from shadowloop.shadow.request import Unaskable, build_request
 
 _LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request does not limit
@@ -23,10 +28,13 @@ _LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 class StepMirror(Mirror[Step]):
     """It only records what the candidate chose. Nothing here can call a tool."""
 
-    def __init__(self, pairing: Pairing, config: Config) -> None:
+    def __init__(self, pairing: Pairing, config: Config, served: ServedModels) -> None:
         super().__init__(pairing, config)
-        self._choosers = pairing.choosers
-        self._endpoint = PricedEndpoint(pairing.candidate, PriceList(config.prices))
+        self._served = served
+        self._control = None if pairing.is_control else self._agent.control_for(pairing.name)
+        self._endpoints: dict[str, PricedEndpoint] = {}
+        if not pairing.is_default:  # A default control must not stop anything from starting.
+            self._endpoint(pairing.name)
 
     def parts(self, run: Run, trace_runs: Sequence[Run]) -> Sequence[Step]:
         return run.steps
@@ -35,30 +43,68 @@ class StepMirror(Mirror[Step]):
         """An endpoint needs nothing started."""
 
     async def close(self) -> None:
-        await self._endpoint.close()
+        for endpoint in self._endpoints.values():
+            await endpoint.close()
 
-    async def _mirror(self, run: Run, part: Step) -> Outcome:
-        if not self._is_chosen(run, part):
+    def may_have_control(self, part: Step) -> bool:
+        if (control := self._control) is None:
+            return self._pairing.is_control
+        model = part.model if control.model == AS_RECORDED else control.model
+        return model is not None and self._served.of(control, model).refusal is None
+
+    def _endpoint(self, payer: str) -> PricedEndpoint:
+        """Return the endpoint with this payer's key."""
+        if payer not in self._endpoints:
+            pairing, prices = self._pairing, PriceList(self._config.prices)
+            paid = pairing.payers[payer].model_dump(include={"api_key_env", "budget_usd_per_day"})
+            keys = self._candidate.model_copy(update=paid)
+            self._endpoints[payer] = (
+                ReferenceEndpoint(keys, prices, self._served, is_default=pairing.is_default)
+                if pairing.is_control
+                else PricedEndpoint(keys, prices, waits_out_outages=True)
+            )
+        return self._endpoints[payer]
+
+    def _payers(self, run: Run, part: Step) -> Sequence[str]:
+        pairing = self._pairing
+        choosers = {name: each for name, each in pairing.payers.items() if _takes(each, run, part)}
+        if pairing.preferred_payer and pairing.preferred_payer in choosers:
+            return [pairing.preferred_payer]
+        return payers_in_order(choosers or pairing.payers, run)
+
+    def _reference_calls(self, run: Run, part: Step) -> tuple[StepKind, Calls]:
+        requests = part.decision.requests if part.decision else ()
+        own = {call.tool: call.effect for call in run.calls if call.step == part.number}
+        effects = [
+            own.get(each.name) or effect_of(each.name, run, self._agent) for each in requests
+        ]
+        return step_kind(effects), [(each.name, each.arguments) for each in requests]
+
+    def _calls(self, run: Run, outcome: Outcome) -> Calls:
+        return [(each.name, each.arguments) for each in outcome.requests]
+
+    async def _mirror(self, run: Run, part: Step, payer: str) -> Outcome:
+        if not any(_takes(each, run, part) for each in self._pairing.choosers):
             return self._outcome(run, part, "left_out", "not among only_nodes or only_models")
         request = build_request(run, part, self._candidate)
         if isinstance(request, Unaskable):
             return self._outcome(run, part, "skipped", request.reason)
+        endpoint = self._endpoint(payer)
+        if refusal := endpoint.why_not_served(request["model"]):
+            return self._outcome(run, part, "skipped", refusal)
         longest = next((count(request[name]) for name in _LENGTH_LIMITS if name in request), None)
         output_tokens = longest or _LIKELY_OUTPUT_TOKENS
-        likely_usd = self._endpoint.likely_usd(request, part.context_tokens or 0, output_tokens)
+        likely_usd = endpoint.likely_usd(request, part.context_tokens or 0, output_tokens)
         return await self._within_budget(
-            run, part, likely_usd, lambda: self._ask(run, part, request)
+            run, part, payer, likely_usd, lambda: self._ask(run, part, endpoint, request)
         )
 
-    def _is_chosen(self, run: Run, step: Step) -> bool:
-        node, model = step.node or run.agent, step.model or ""
-        return any(
-            matches(node, each.only_nodes or ["*"]) and matches(model, each.only_models or ["*"])
-            for each in self._choosers
-        )
-
-    async def _ask(self, run: Run, step: Step, request: dict[str, Any]) -> Outcome:
-        attempt, cost, charged_usd = await self._endpoint.ask(request, step.context_tokens or 0)
+    async def _ask(
+        self, run: Run, step: Step, endpoint: PricedEndpoint, request: dict[str, Any]
+    ) -> Outcome:
+        attempt, cost, charged_usd, skipped = await endpoint.ask(request, step.context_tokens or 0)
+        if skipped:
+            return self._outcome(run, step, "skipped", skipped, charged_usd=charged_usd)
         details: dict[str, Any] = {
             "started_ns": attempt.started_ns,
             "ended_ns": attempt.ended_ns,
@@ -72,7 +118,7 @@ class StepMirror(Mirror[Step]):
 
         message = reply.message
         details.update(finish_reason=reply.finish_reason, usage=reply.usage, cost_usd=cost)
-        if not message.requests and not message.text.strip():
+        if not (message.requests or message.text.strip() or reply.finish_reason == REFUSAL):
             reason = f"the reply is empty (finish reason: {reply.finish_reason or 'none'})"
             return self._outcome(run, step, "failed", reason, **details)
         mask = self._mask
@@ -80,3 +126,8 @@ class StepMirror(Mirror[Step]):
         return self._outcome(
             run, step, "answered", None, text=mask(message.text), requests=requests, **details
         )
+
+
+def _takes(candidate: Candidate, run: Run, step: Step) -> bool:
+    nodes, models = candidate.only_nodes or ["*"], candidate.only_models or ["*"]
+    return matches(step.node or run.agent, nodes) and matches(step.model or "", models)

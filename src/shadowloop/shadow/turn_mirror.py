@@ -1,5 +1,6 @@
 """Run mode: have a whole agent play one live turn."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,15 +10,30 @@ from shadowloop.records.config import Config
 from shadowloop.records.outcomes import Outcome, Result
 from shadowloop.records.plays import Play, PlayedCall
 from shadowloop.records.privacy import holds_mask
-from shadowloop.records.runs import Run
-from shadowloop.sdk.shadowing.jobs import Job
+from shadowloop.records.runs import Effect, Run, ToolCall
+from shadowloop.rules.effects import effect_of
+from shadowloop.sdk.shadowing.jobs import Job, Played
+from shadowloop.shadow.draws import StepKind
 from shadowloop.shadow.hosts import Hosts
 from shadowloop.shadow.job import NO_MESSAGE, build_job
-from shadowloop.shadow.mirror import Mirror
+from shadowloop.shadow.mirror import Calls, Mirror, step_kind
 from shadowloop.shadow.pairings import Pairing
 from shadowloop.shadow.request import Unaskable
+from shadowloop.shadow.retries import Retrier, Trouble
 from shadowloop.shadow.service import Service
 from shadowloop.shadow.turns import LiveTurn, split_turns
+
+# An exception of a model's client or of a framework, as the end of a traceback shows it.
+_CLIENT_ERROR = re.compile(
+    r"(?:openai|anthropic|litellm|groq|google\.genai|pydantic_ai|langchain_\w+)[\w.]*"
+    r"\.(?P<name>\w+): (?:(?:Error code: |status_code: )?(?P<status>\d{3})\b)?"
+)
+_STATUS_BY_NAME = {
+    "AuthenticationError": 401,
+    "RateLimitError": 429,
+    **dict.fromkeys(("InternalServerError", "ServiceUnavailableError"), 500),
+    **dict.fromkeys(("APIConnectionError", "APITimeoutError"), 500),
+}
 
 
 class TurnMirror(Mirror[LiveTurn]):
@@ -25,6 +41,7 @@ class TurnMirror(Mirror[LiveTurn]):
         super().__init__(pairing, config)
         candidate = pairing.candidate
         self._player = Hosts(candidate) if candidate.entry else Service(candidate)
+        self._retrier = Retrier(pairing.title, self._send, candidate.retries)
 
     def parts(self, run: Run, trace_runs: Sequence[Run]) -> Sequence[LiveTurn]:
         return split_turns(run, trace_runs)
@@ -35,17 +52,41 @@ class TurnMirror(Mirror[LiveTurn]):
     async def close(self) -> None:
         await self._player.close()
 
-    async def _mirror(self, run: Run, part: LiveTurn) -> Outcome:
+    def _reference_calls(self, run: Run, part: LiveTurn) -> tuple[StepKind, Calls]:
+        numbers = {step.number for step in part.steps}
+        calls = [*(call for call in run.calls if call.step in numbers), *part.delegated]
+        kind = step_kind([self._effect(run, call) for call in calls])
+        return kind, self._writes(run, calls)
+
+    def _calls(self, run: Run, outcome: Outcome) -> Calls:
+        return self._writes(run, outcome.play.calls if outcome.play else ())
+
+    def _writes(self, run: Run, calls: Sequence[ToolCall | PlayedCall]) -> Calls:
+        return [(each.tool, each.arguments) for each in calls if self._effect(run, each) != "read"]
+
+    def _effect(self, run: Run, call: ToolCall | PlayedCall) -> Effect:
+        return call.effect or effect_of(call.tool, run, self._agent)
+
+    async def _mirror(self, run: Run, part: LiveTurn, payer: str) -> Outcome:
         job = build_job(run, part, self._candidate, self._config)
         if isinstance(job, Unaskable):
             is_greeting = job.reason == NO_MESSAGE and not part.is_last
             return self._outcome(run, part, "left_out" if is_greeting else "skipped", job.reason)
         likely_usd = sum(step.cost_usd or 0.0 for step in part.steps)
-        return await self._within_budget(run, part, likely_usd, lambda: self._play(run, part, job))
+        return await self._within_budget(
+            run, part, payer, likely_usd, lambda: self._play(run, part, job)
+        )
+
+    async def _send(self, job: Job) -> tuple[Played, Trouble | None]:
+        played = await self._player.play(job)
+        return played, provider_trouble(played)
 
     async def _play(self, run: Run, turn: LiveTurn, job: Job) -> Outcome:
-        played = await self._player.play(job)
+        tries = await self._retrier.wait_out(job)
         ended_ns = time.time_ns()
+        charged_usd = sum(each.charged_usd for each in tries.every_result)
+        if (played := tries.result) is None:
+            return self._outcome(run, turn, "skipped", tries.unavailable, charged_usd=charged_usd)
         result, reason = played.result, played.reason
         if result == "skipped" and played.play.findings:
             # An attempt at a side effect must show, though the turn could not be played out.
@@ -65,7 +106,7 @@ class TurnMirror(Mirror[LiveTurn]):
             started_ns=ended_ns - played.duration_ns,
             ended_ns=ended_ns,
             text=self._mask(played.reply),
-            charged_usd=played.charged_usd,
+            charged_usd=charged_usd,
             masked=holds_mask(job.model_dump_json(include={"history", "message", "recorded"})),
             play=replace(masked_play(played.play, self._mask), delegated=delegated),
         )
@@ -76,6 +117,23 @@ class TurnMirror(Mirror[LiveTurn]):
         step_ids = tuple(step.step_id for step in part.steps)
         play = replace(details.pop("play", Play()), step_ids=step_ids)
         return super()._outcome(run, part, result, reason, play=play, **details)
+
+
+def provider_trouble(played: Played) -> Trouble | None:
+    """Return the provider's error that ended a turn, where the exception shows one.
+
+    A turn with findings stands as it is. Its connection may have been refused by the sandbox.
+    """
+    reason = played.reason or ""
+    found = _CLIENT_ERROR.match(reason)
+    if played.result != "failed" or played.play.findings or found is None:
+        return None
+    status = int(found["status"] or _STATUS_BY_NAME.get(found["name"], 0))
+    if status in (401, 402) or "insufficient_quota" in reason:
+        return Trouble("account", reason)
+    if status == 429:
+        return Trouble("rate_limit", reason)
+    return Trouble("unclear", reason) if status >= 500 else None
 
 
 def masked_play(play: Play, mask: Callable[[str], str]) -> Play:

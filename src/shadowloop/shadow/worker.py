@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,14 +14,14 @@ from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
-from shadowloop.records.outcomes import Outcome, utc_day
-from shadowloop.records.runs import Run
+from shadowloop.records.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, utc_day
 from shadowloop.records.words import counted
 from shadowloop.shadow.in_flight import InFlight
-from shadowloop.shadow.mirror import Mirror, Part
+from shadowloop.shadow.mirror import Mirror
 from shadowloop.shadow.pairings import Pairing
-from shadowloop.shadow.pending import load_parts, pending_runs
+from shadowloop.shadow.pending import PendingPart, load_parts, pending_runs
 from shadowloop.shadow.purse import Purse
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.step_mirror import StepMirror
 from shadowloop.shadow.turn_mirror import TurnMirror
 from shadowloop.store.committer import Committer
@@ -59,33 +60,43 @@ class Tally:
             yield f"  {counted(runs, 'run')} left out: {reason}"
 
 
-def mirror_for(pairing: Pairing, config: Config) -> Mirror[Any]:
-    kind = StepMirror if pairing.candidate.mode == "step" else TurnMirror
+def mirror_for(pairing: Pairing, config: Config, served: ServedModels) -> Mirror[Any]:
     try:
-        return kind(pairing, config)
+        if pairing.candidate.mode == "step":
+            return StepMirror(pairing, config, served)
+        return TurnMirror(pairing, config)
     except InputError as error:
         who = pairing.title if pairing.is_control else f'candidate "{pairing.name}"'
         raise InputError(f'{who} of "{pairing.agent}": {error}') from None
 
 
 class Worker:
-    """`unsettled` are the results that are tried again."""
+    """Steps that were deferred for an outage are always tried again, and so are `unsettled` ones.
+
+    Args:
+        served: Shared by the workers and judges of one process.
+        unsettled: Results, and starts of reasons.
+    """
 
     def __init__(
         self,
         derived: Derived,
         committer: Committer,
         pairing: Pairing,
+        served: ServedModels,
         unsettled: Collection[str] = (),
     ) -> None:
         self.pairing = pairing
         self.tally = Tally()
         self._derived = derived
-        self._unsettled = list(unsettled)
-        self._mirror = mirror_for(pairing, derived.config)
-        self._mirror.budget.purse = Purse(
-            derived.store, self._mirror.worker, "candidate", pairing.agent, pairing.name
-        )
+        self._unsettled = [UNAVAILABLE, *unsettled]
+        self._mirror = mirror_for(pairing, derived.config, served)
+        self.budgets = self._mirror.budgets
+        for payer, budget in self.budgets.items():
+            budget.purse = Purse(
+                derived.store, self._mirror.worker, "candidate", pairing.agent, payer
+            )
+        self._deferred_runs: dict[str, str | None] = {}  # since the last answer, with the reasons
         self._in_flight = InFlight(committer, pairing.candidate.concurrency)
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
         self._taken: dict[_Key, asyncio.Task[None]] = {}
@@ -110,7 +121,7 @@ class Worker:
         return chosen
 
     async def catch_up(self) -> None:
-        """In place of `find`, before `start` is given runs that another process found."""
+        """Learn what other workers have done and spent, where `find` is not called."""
         await self._look(lambda _: None, ["agents"], waits=True)
 
     async def _look(
@@ -118,16 +129,15 @@ class Worker:
     ) -> T:
         """Read the tables, learn what others spent, and let go of the steps that they now show."""
         derived, pairing, day = self._derived, self.pairing, utc_day(time.time_ns())
-        whose = {"agent": pairing.agent, "candidate": pairing.name, "worker": self._mirror.worker}
-        has_budget = pairing.candidate.budget_usd_per_day is not None
-        tables = (*tables, "charges") if has_budget else tables
+        whose = {"agent": pairing.agent, "worker": self._mirror.worker, "day": day}
+        limited = [name for name, each in self.budgets.items() if each.left_usd < math.inf]
+        tables = (*tables, "charges") if limited else tables
 
-        def query(connection: Connection) -> tuple[T, float]:
-            if not has_budget:
-                return read(connection), 0.0
-            return read(connection), rows(connection, "charged", **whose, day=day)[0]["usd"]
+        def query(connection: Connection) -> tuple[T, list[float]]:
+            charged = [rows(connection, "charged", candidate=name, **whose) for name in limited]
+            return read(connection), [each[0]["usd"] for each in charged]
 
-        def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, float]]:
+        def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
             if waits:
                 return stored, with_tables(derived, tables, query)
             return self._shown(stored), derived.segments.read(query, tables)
@@ -135,7 +145,8 @@ class Worker:
         shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
         self._taken = {key: call for key, call in self._taken.items() if key not in shown}
         self._stored -= shown
-        self._mirror.budget.others_spent(day, charged)
+        for name, usd in zip(limited, charged, strict=True):
+            self.budgets[name].others_spent(day, usd)
         return found
 
     def _shown(self, stored: set[_Key]) -> set[_Key]:
@@ -146,21 +157,32 @@ class Worker:
         self._awaited = FactReader(self._derived.store).watermarks(), stored - awaited
         return stored & awaited
 
+    @property
+    def why_stalled(self) -> str | None:
+        """A reason for a deferral, if many runs in a row have got nothing else."""
+        reasons = list(self._deferred_runs.values())
+        return reasons[-1] if len(reasons) >= _RUNS_AT_A_TIME else None
+
+    async def prepare(self) -> None:
+        """Raises `InputError` for a whole candidate that cannot be started."""
+        await self._mirror.prepare()
+
+    def forget_stall(self) -> None:
+        self._deferred_runs.clear()
+
     async def start(
         self,
         runs: Sequence[Row],
         is_ours: Callable[[str], bool] = lambda run_id: True,
-        goes_on: Callable[[int], bool] = lambda runs_left: True,
+        *,
+        stops_if_stalled: bool = False,
     ) -> dict[str, list[asyncio.Task[None]]]:
-        """Returns when the last of these runs' steps is under way, with the calls of each run.
-
-        `goes_on` is asked before each batch of runs.
-        """
+        """Returns when the last of these runs' steps is under way, with the calls of each run."""
         calls: dict[str, list[asyncio.Task[None]]] = defaultdict(list)
-        if not runs:
+        if not runs or (stops_if_stalled and self.why_stalled):
             return calls
 
-        def load(first: int) -> asyncio.Task[list[tuple[Run, Part]]]:
+        def load(first: int) -> asyncio.Task[list[PendingPart]]:
             some = runs[first : first + _RUNS_AT_A_TIME]
             reading = asyncio.to_thread(
                 load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
@@ -172,32 +194,51 @@ class Worker:
         try:
             await self._mirror.prepare()
             for first in range(0, len(runs), _RUNS_AT_A_TIME):
-                if not goes_on(len(runs) - first):
+                if stops_if_stalled and self.why_stalled:
                     break
                 steps = await loading
                 if first + _RUNS_AT_A_TIME < len(runs):
                     loading = load(first + _RUNS_AT_A_TIME)
-                for run, step in steps:
-                    if (call := self._taken.get((run.run_id, step.step_id))) is None:
-                        call = await self._in_flight.start(self._shadow, run, step, is_ours)
-                        self._taken[run.run_id, step.step_id] = call
-                    calls[run.run_id].append(call)
+                for pending in steps:
+                    key = pending.run.run_id, pending.part.step_id
+                    if (call := self._taken.get(key)) is None:
+                        call = await self._in_flight.start(self._shadow, pending, is_ours)
+                        self._taken[key] = call
+                    calls[pending.run.run_id].append(call)
         finally:
             loading.cancel()
         return calls
 
+    async def wait(self) -> None:
+        """Return when every outcome is durable."""
+        await self._in_flight.finish()
+
     async def finish(self, wait_s: float | None = None) -> None:
         await self._in_flight.finish(wait_s)
-        await self._mirror.budget.close()
+        for budget in self.budgets.values():
+            await budget.close()
         await self._mirror.close()
 
-    async def _shadow(self, run: Run, step: Part, is_ours: Callable[[str], bool]) -> None:
+    async def _shadow(self, pending: PendingPart, is_ours: Callable[[str], bool]) -> None:
+        run, part, earlier, control = pending
+        key = run.run_id, part.step_id
         if not is_ours(run.run_id):  # it went to another worker while it waited for a slot
-            del self._taken[run.run_id, step.step_id]
+            del self._taken[key]
             return
-        outcome = await self._mirror.mirror(run, step)
-        await self._in_flight.store(outcome.as_fact(run.trace_id, run.conversation_id))
-        self._stored.add((run.run_id, step.step_id))
+        if control and not control.is_deferred:
+            has_control = control.is_judged or control.mode == "run"
+        else:
+            has_control = self._mirror.may_have_control(part)
+        outcome = await self._mirror.mirror(run, part, has_control=has_control)
+        if earlier is None or outcome.charged_usd or _is_news(outcome, earlier):
+            await self._in_flight.store(outcome.as_fact(run.trace_id, run.conversation_id))
+            self._stored.add(key)
+        else:
+            del self._taken[key]
+        if outcome.is_judged:
+            self._deferred_runs.clear()
+        elif outcome.is_deferred and len(self._deferred_runs) < _RUNS_AT_A_TIME:
+            self._deferred_runs[run.run_id] = outcome.reason
         self._count(outcome)
 
     def _count(self, outcome: Outcome) -> None:
@@ -205,17 +246,31 @@ class Worker:
         steps = len(outcome.step_ids)
         tally.results[outcome.result] += steps
         tally.charged_usd += outcome.charged_usd
-        if outcome.reason is None:
+        if not (kind := _cause(outcome)):
             return
-        # An endpoint's messages can differ each time, so the log goes by their start.
-        kind = outcome.reason.partition(":")[0]
         before = tally.reasons[kind]
         tally.reasons[kind] += steps
         is_tenfold = not before or len(str(before)) < len(str(before + steps))
-        if outcome.result != "left_out" and is_tenfold:
+        # A model that is not served is logged once, and a candidate logs what cannot be asked.
+        is_told = kind == NOT_SERVED or (
+            self.pairing.is_default and outcome.result == "skipped" and not outcome.is_deferred
+        )
+        if outcome.result != "left_out" and is_tenfold and not is_told:
             what = "got no answer" if outcome.result == "failed" else "not mirrored"
             pairing = self.pairing
             log.warning(
                 "%s to %s: steps %s (%d so far): %s",
                 *(pairing.agent, pairing.title, what, tally.reasons[kind], outcome.reason),
             )
+
+
+def _is_news(outcome: Outcome, earlier: Outcome) -> bool:
+    """Return False for a step that still cannot be asked, so that retries do not fill the store."""
+    if outcome.is_deferred:
+        return False
+    return outcome.result != "skipped" or _cause(outcome) != _cause(earlier)
+
+
+def _cause(outcome: Outcome) -> str:
+    """Return the start of the reason, since an endpoint's own messages can differ each time."""
+    return (outcome.reason or "").partition(":")[0]

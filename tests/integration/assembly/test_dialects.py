@@ -18,7 +18,7 @@ from shadowloop.shadow.backfill import backfill
 from shadowloop.shadow.doctor import diagnose
 from tests.support import otlp
 from tests.support.chats import calls, says, usage
-from tests.support.workspace import Workspace
+from tests.support.workspace import NO_DEFAULTS, Workspace
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 OPT_IN = "OTEL_SEMCONV_STABILITY_OPT_IN"
@@ -61,7 +61,8 @@ def run_under(workspace, models):
 
 def mirror(workspace, models, agent):
     workspace.configure(
-        f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+        NO_DEFAULTS
+        + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.requests.clear()
     backfill(workspace.derived, agent, "mini")

@@ -18,7 +18,7 @@ from tests.support.chats import calls, says, usage
 from tests.support.frameworks import name_of
 from tests.support.model_server import ModelServer, Raw, _response
 from tests.support.processes import Serve
-from tests.support.workspace import Workspace
+from tests.support.workspace import NO_DEFAULTS, Workspace
 
 MIRRORED = [
     "langgraph+oi-langchain",
@@ -164,7 +164,8 @@ def played(tmp_path_factory):
                 timeout=600,
             )
         workspace.configure(
-            f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+            NO_DEFAULTS
+            + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
         )
         yield Played(workspace, models)
 

@@ -13,6 +13,7 @@ from shadowloop.shadow.backfill import backfill
 from tests.conftest import skip_without
 from tests.support.chats import calls, says, usage
 from tests.support.processes import Serve
+from tests.support.workspace import NO_DEFAULTS
 
 PROJECT = Path(__file__).parents[2] / "support" / "javascript"
 
@@ -61,7 +62,8 @@ def test_a_javascript_agent_gives_a_run_that_can_be_shadowed(workspace, models, 
     ) == [(1, "get_order", "A17", "A17 has shipped", False)]
 
     workspace.configure(
-        f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+        NO_DEFAULTS
+        + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     backfill(workspace.derived, "support", "mini")
     live, mirrored = models.requests[:2], models.requests[2:]

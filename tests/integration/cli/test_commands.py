@@ -15,12 +15,13 @@ from shadowloop.cli import results
 from shadowloop.cli.main import app
 from tests.support.chats import calls, transcript
 from tests.support.processes import Serve, eventually, shadowloop, sql
+from tests.support.workspace import NO_DEFAULTS
 
 
 def test_import_shadow_and_report_from_the_default_places(workspace, models, tmp_path):
     workspace.write(*(transcript(("refund", {"n": n}), case=n, agent=None) for n in range(4)))
     (tmp_path / "shadowloop.toml").write_text(
-        f'[agents.shop.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+        NO_DEFAULTS + f'[agents.shop.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
     )
     models.answer = lambda body: calls(("refund", {"n": 0}))
 

@@ -7,6 +7,7 @@ import httpx
 from tests.support import otlp
 from tests.support.chats import says
 from tests.support.processes import Serve, eventually
+from tests.support.workspace import NO_DEFAULTS
 
 
 def run_spans(number):
@@ -46,7 +47,8 @@ def test_killing_the_server_under_load_loses_no_acknowledged_span(workspace):
 
 def test_shadowing_resumes_after_a_crash_with_no_run_lost_or_counted_twice(workspace, models):
     workspace.configure(
-        f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 4'
+        NO_DEFAULTS
+        + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 4'
     )
     asked, crashed = itertools.count(), threading.Event()
     models.answer = lambda body: (next(asked) < 10 or crashed.wait(120)) and says("ok")

@@ -20,6 +20,7 @@ from shadowloop.collector.server import collector
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user
 from tests.support.processes import eventually
+from tests.support.workspace import NO_DEFAULTS
 
 DAY_US = 86_400 * 10**6
 AS_PROMETHEUS = {"X-Prometheus-Scrape-Timeout-Seconds": "600"}
@@ -191,7 +192,9 @@ def test_a_late_span_is_added_once_and_a_new_series_starts_at_zero_for_prometheu
 def test_a_step_is_pending_until_its_candidate_answers(workspace, serve, models):
     may_answer = threading.Event()
     models.answer = lambda body: may_answer.wait(120) and says("hello")
-    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.configure(
+        NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
     with serve() as (client, scrape):
         now = time.time() - otlp.START_NS / 1e9
         step = otlp.chat([otlp.text("user", "hi")], otlp.text("assistant", "hello"))

@@ -16,6 +16,7 @@ from shadowloop.store.disk import DiskShelf
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
 from tests.support.replicas import Replicas, questions, samples, send_runs
+from tests.support.workspace import NO_DEFAULTS
 
 ANSWERED = "SELECT count(*) FROM shadow_steps WHERE result = 'answered'"
 
@@ -52,7 +53,9 @@ def test_one_shadow_works_at_a_time_and_no_run_is_missed_or_asked_twice(workspac
 
 
 def test_shadow_beside_a_replica_leaves_it_its_runs(workspace, models):
-    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.configure(
+        NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
     with ingest(workspace) as url:
         send_runs(url, "new")
         with workspace.store.lock("shadows"):
@@ -106,7 +109,9 @@ def test_two_web_replicas_deliver_each_alert_once_and_count_each_run_once(worksp
 def test_every_role_outlasts_a_store_that_is_away(workspace, models, monkeypatch):
     monkeypatch.setattr("shadowloop.store.chores.AFTER_ERROR_S", 0.1)
     monkeypatch.setattr("shadowloop.shadow.following.AFTER_ERROR_S", 0.1)
-    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.configure(
+        NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
     refused = []
 
     def away(*_, **__):

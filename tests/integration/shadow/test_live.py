@@ -11,22 +11,25 @@ from opentelemetry.sdk.trace import TracerProvider
 import shadowloop as sl
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.collector.server import collector
+from shadowloop.shadow import following, retries
 from shadowloop.shadow.backfill import backfill
 from shadowloop.shadow.pairings import candidates_of
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.worker import Worker
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 from tests.support.chats import says, transcript
 from tests.support.loops import loop, scripted
+from tests.support.model_server import Raw
 from tests.support.processes import eventually
 
 
 @pytest.fixture
 def serve(workspace, models):
     @contextlib.contextmanager
-    def serve(table="support", settings="", url=models.url):
+    def serve(table="support", settings="", url=models.url, agent="control = false\njudge = false"):
         candidate = f'[agents.{table}.candidates.mini]\nmodel = "m"\nbase_url = "{url}"\n{settings}'
-        workspace.configure(candidate if table else "")
+        workspace.configure(f"[agents.{table}]\n{agent}\n{candidate}" if table else "")
         with collector(workspace.derived, 0) as address:
             sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
             yield
@@ -69,7 +72,7 @@ def test_serve_takes_new_runs_and_shadow_beside_it_takes_the_old(workspace, mode
 def test_the_candidate_and_the_control_follow_a_deploy(workspace, models, serve, caplog):
     query = "SELECT reference, candidate, count(*) FROM comparisons GROUP BY ALL ORDER BY ALL"
     before = [("v1", "mini", 1), ("v1", "v1", 1)]
-    with serve(settings=f'[agents.support.control]\nbase_url = "{models.url}"'):
+    with serve(agent=""):
         talk("old")
         eventually(lambda: workspace.rows(query) == before)
 
@@ -98,19 +101,47 @@ def test_shadowing_goes_on_after_the_tables_are_deleted(workspace, serve):
         assert mirrored_once(workspace, "d") == ["a", "b", "c", "d"]
 
 
-def test_a_candidate_that_is_down_is_recorded_as_failed(workspace, serve):
+def test_a_candidate_that_is_down_is_deferred_and_has_not_failed(workspace, serve, monkeypatch):
+    monkeypatch.setattr(retries, "PATIENCE_S", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{closed.getsockname()[1]}"
         with serve(settings="retries = 0", url=f"http://user:secret@{host}/v1"):
             talk("a")
-            mirrored_once(workspace, "a")
+            eventually(lambda: workspace.rows("FROM shadow_steps"))
 
-    report = workspace.report()
-    assert report["agents"][0]["divergence"][0]["kinds"]["failed"] == 1
-    assert report["notes"] == [
-        f"1 step of support with no answer from mini: the connection to {host} failed"
+    assert workspace.rows("SELECT result, reason FROM shadow_steps") == [
+        ("skipped", f"the provider is unavailable: the connection to {host} failed")
     ]
+
+
+def test_serve_takes_up_what_an_outage_deferred_with_no_new_traffic(
+    workspace, models, serve, monkeypatch, caplog
+):
+    monkeypatch.setattr(retries, "PATIENCE_S", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr(following, "RETRY_S", 0.3)
+    up = set()
+
+    def answer(body):
+        role = "judge" if "response_format" in body else "shadow"
+        text = '{"reason": "Alike.", "verdict": "same"}' if role == "judge" else "good day to you"
+        return says(text) if role in up else Raw(429)
+
+    models.answer = answer
+    with serve(agent=""):
+        talk("a")
+        eventually(lambda: workspace.rows("SELECT result FROM shadow_steps") == [("skipped",)] * 2)
+        up.add("shadow")
+        eventually(lambda: "from the judge (1 so far): the provider is unavailable" in caplog.text)
+        up.add("judge")
+        eventually(
+            lambda: workspace.rows("SELECT reply_differs FROM comparisons") == [(False,)] * 2
+        )
+
+    assert (
+        sorted(each.result for each in workspace.outcomes()) == ["answered"] * 2 + ["skipped"] * 2
+    )
 
 
 def test_a_misspelt_agent_is_said_loudly(serve, caplog):
@@ -185,4 +216,4 @@ def test_an_assembled_run_is_shadowed_once_without_waiting_for_later_facts(works
 
     with FactWriter(workspace.store) as writer, Committer(writer) as committer:
         [pairing] = candidates_of("support", derived.config)
-        asyncio.run(follow(Worker(derived, committer, pairing)))
+        asyncio.run(follow(Worker(derived, committer, pairing, ServedModels())))

@@ -14,6 +14,7 @@ from tests.support import otlp
 from tests.support.chats import calls, result, says, schema, transcript, user
 from tests.support.loops import scripted
 from tests.support.model_server import Raw
+from tests.support.workspace import NO_DEFAULTS
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
 HISTORY = [
@@ -29,7 +30,8 @@ TOOLS = [schema("get_order", "id")]
 def mirror(workspace, models):
     def mirror(settings="", model="mini"):
         workspace.configure(
-            f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
+            NO_DEFAULTS
+            + f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
         )
         models.requests.clear()
         backfill(workspace.derived, "support", "mini")

@@ -6,6 +6,7 @@ import shadowloop as sl
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.loops import scripted
+from tests.support.workspace import NO_DEFAULTS
 
 ASK = calls(("get_order", {"id": "A1"}), usage=usage(40))
 TOOL = {"type": "function", **schema("get_order", "id")["function"]}
@@ -17,7 +18,8 @@ def mirror(recording, models):
     def mirror(settings=""):
         workspace = recording.store()
         workspace.configure(
-            f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1\n{settings}'
+            NO_DEFAULTS
+            + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1\n{settings}'
         )
         models.requests.clear()
         models.answer = lambda body: ASK

@@ -10,8 +10,9 @@ import pytest
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
-from shadowloop.shadow import hosts
+from shadowloop.shadow import hosts, retries
 from tests.support.chats import calls, result, says, usage, user
+from tests.support.model_server import Raw
 from tests.support.processes import shadowloop
 
 SHOP = """
@@ -525,3 +526,29 @@ def test_where_the_kernel_cannot_confine_the_user_must_opt_out_by_name(run_mode,
     with pytest.raises(InputError, match=r"this is macOS\n.*set unconfined = true"):
         run_mode.shadow("shop:entry")
     assert run_mode.shadow("shop:entry", "unconfined = true").results == {"answered": 1}
+
+
+def test_a_turn_is_played_again_after_a_rate_limit_and_deferred_for_a_wrong_key(
+    run_mode, shop, models, monkeypatch
+):
+    monkeypatch.setattr(retries, "FIRST_WAIT_S", 0.01)
+    script(models, {})
+    shop.handle([], "Hi.")
+
+    models.answer = lambda body: Raw(401)
+    run_mode.shadow("shop:entry")
+    assert [each.is_deferred for each in run_mode.workspace.outcomes()] == [True]
+
+    models.answer_in_turn(Raw(429), Raw(503), says("Reply 1."))
+    assert run_mode.shadow("shop:entry").results == {"answered": 1}
+
+
+def test_turns_are_drawn_again_once_their_writes_have_differed(run_mode, shop, models):
+    script(models, {"Yes.": [REFUND]}, {"Yes.": []})
+    for conversation in "abc":
+        shop.handle([], "Yes.", conversation)
+
+    run_mode.shadow("shop:entry", agent='control = "shop:control"')
+
+    redraws = sorted((each.candidate, len(each.redraws)) for each in run_mode.workspace.outcomes())
+    assert redraws == [("v1", 0)] * 3 + [("v2", 0), ("v2", 0), ("v2", 2)]

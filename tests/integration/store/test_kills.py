@@ -31,6 +31,7 @@ from tests.support.removal import (
     populate,
     turn_spans,
 )
+from tests.support.workspace import NO_DEFAULTS
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="needs Linux")
 EVERY_CRASH = bool(os.environ.get("SHADOWLOOP_TEST_EVERY_CRASH"))
@@ -176,7 +177,8 @@ def shadowing(folder, acknowledge):
 def test_the_shadow_worker(crashes, workspace, models, monkeypatch, affordable, answered):
     # Each of three steps costs $0.25. A crash may waste one call, and hide none.
     workspace.configure(
-        f'[agents.support.candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\n'
+        NO_DEFAULTS
+        + f'[agents.support.candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\n'
         f"concurrency = 1\nbudget_usd_per_day = {0.25 * affordable + 0.1}"
     )
     messages = [user("x"), says("y", usage=usage(100_000))]

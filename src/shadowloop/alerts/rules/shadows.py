@@ -34,7 +34,12 @@ def shadow_stopped(
     }
     for pairing in (
         *candidates_of(agent, config),
-        *controls_of(agent, config, references.get(agent)),
+        # A default control that cannot be had is no emergency, and the verdict tells of it.
+        *(
+            each
+            for each in controls_of(agent, config, references.get(agent))
+            if not each.is_default
+        ),
     ):
         if (since_us := served_since_us(derived, pairing.digest(config))) is not None:
             unanswered = query(

@@ -1,7 +1,11 @@
 -- The reference's finished runs that have steps with no outcome for this candidate's definition.
 -- A run and its outcomes are always written under one revision.
+-- An outcome is not settled if $unsettled holds its result, or the start of its reason.
 WITH settled AS (
-    SELECT run_id, count(*) AS tried, count(*) FILTER (NOT list_contains($unsettled, result)) AS steps
+    SELECT run_id, count(*) AS tried,
+        count(*) FILTER (
+            len([1 FOR sign IN $unsettled::VARCHAR[] IF result = sign OR starts_with(reason, sign)]) = 0
+        ) AS steps
     FROM stored.shadow_steps
     WHERE revision > $after_revision
       AND agent = $agent AND candidate = $candidate AND definition = $definition

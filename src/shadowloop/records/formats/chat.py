@@ -10,6 +10,7 @@ from shadowloop.records.formats import hosted
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
+    REFUSAL,
     Image,
     Message,
     Opaque,
@@ -76,10 +77,18 @@ def read_reply(raw: object) -> Reply:
         message, finish_reason = response.get("message"), response.get("finish_reason")
     return Reply(
         message=read_message(message) if fields(message) else None,
-        finish_reason=text(finish_reason),
+        finish_reason=REFUSAL if holds_refusal(message) else text(finish_reason),
         usage=read_usage(response.get("usage")),
         model=text(response.get("model")),
         id=text(response.get("id")),
+    )
+
+
+def holds_refusal(raw: object) -> bool:
+    """Return whether a message has the API's `refusal` field, itself or in one of its blocks."""
+    message = fields(raw)
+    return any(
+        text(fields(each).get("refusal")) for each in (message, *items(message.get("content")))
     )
 
 

@@ -10,6 +10,7 @@ from shadowloop.records.formats.responses import read_item, read_response
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, text
 from shadowloop.records.messages import (
+    REFUSAL,
     UNFINISHED,
     Message,
     Part,
@@ -38,6 +39,7 @@ class StreamedReply:
         self._hosted_results: list[Part] = []
         self._usage: dict[str, Any] = {}
         self._finish_reason: str | None = None
+        self._is_refusal = False
         self._model: str | None = None
         self._id: str | None = None
         self._whole: Reply | None = None
@@ -97,8 +99,10 @@ class StreamedReply:
         self._usage.update({key: value for key, value in usage.items() if value is not None})
 
     def _add_openai_choice(self, choice: Mapping[str, Any]) -> None:
-        self._finish_reason = text(choice.get("finish_reason")) or self._finish_reason
         delta = fields(choice.get("delta"))
+        self._is_refusal = self._is_refusal or bool(text(delta.get("refusal")))
+        if finish_reason := text(choice.get("finish_reason")):
+            self._finish_reason = REFUSAL if self._is_refusal else finish_reason
         self._text.append(text(delta.get("content")) or text(delta.get("refusal")) or "")
         for call in map(fields, items(delta.get("tool_calls"))):
             function = fields(call.get("function"))

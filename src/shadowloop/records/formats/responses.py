@@ -6,7 +6,15 @@ from typing import Any
 from shadowloop.records.formats import chat, hosted
 from shadowloop.records.formats.usage import read_usage
 from shadowloop.records.formats.values import fields, identifier, items, json_text, text
-from shadowloop.records.messages import UNFINISHED, Message, Opaque, Part, Reply, ToolRequest
+from shadowloop.records.messages import (
+    REFUSAL,
+    UNFINISHED,
+    Message,
+    Opaque,
+    Part,
+    Reply,
+    ToolRequest,
+)
 
 
 def is_response(raw: object) -> bool:
@@ -33,6 +41,8 @@ def read_response(raw: object) -> Reply:
     finish_reason = text(fields(response.get("incomplete_details")).get("reason"))
     if response.get("status") == "completed":
         finish_reason = "tool_calls" if len(message.requests) > len(message.results) else "stop"
+        if any(map(chat.holds_refusal, items(response.get("output")))):
+            finish_reason = REFUSAL
     elif response.get("status") in ("failed", "cancelled"):
         finish_reason = UNFINISHED
     return Reply(

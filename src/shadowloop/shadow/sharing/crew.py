@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Sequence
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.shadow.pairings import Pairing
+from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.sharing.inbox import Inbox
 from shadowloop.shadow.sharing.orders import Order
 from shadowloop.shadow.sharing.tickets import Ticket
@@ -22,7 +23,10 @@ Orders = dict[Order, list[Ticket]]  # an order may have come more than once
 
 
 class Crew:
-    def __init__(self, derived: Derived, committer: Committer, inbox: Inbox) -> None:
+    def __init__(
+        self, derived: Derived, committer: Committer, inbox: Inbox, served: ServedModels
+    ) -> None:
+        self._served = served
         self._derived = derived
         self._committer = committer
         self._inbox = inbox
@@ -57,7 +61,7 @@ class Crew:
         return self._queues[key]
 
     def _start(self, pairing: Pairing) -> "_Queue":
-        queue = _Queue(Worker(self._derived, self._committer, pairing))
+        queue = _Queue(Worker(self._derived, self._committer, pairing, self._served))
         self._tasks.append(asyncio.create_task(queue.run()))
         return queue
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tests.support.chats import calls, says, usage
+from tests.support.workspace import NO_DEFAULTS
 
 SYSTEM, QUESTION, ANSWER = "Be brief.", "Refund A17.", "It is refunded."
 ORDER = {"order_id": "A17"}
@@ -149,7 +150,8 @@ def mirrored(recording, models, agent="clerk"):
 
     workspace = recording.store()
     workspace.configure(
-        f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+        NO_DEFAULTS
+        + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.requests.clear()
     backfill(workspace.derived, agent, "mini")

@@ -12,6 +12,7 @@ from shadowloop.collector.server import collector
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, says, usage
 from tests.support.loops import loop
+from tests.support.workspace import NO_DEFAULTS
 
 EFFECTS = {"get_*": "read", "refund": "write"}
 LOOK_UP = ("get_order", {"order_id": "A17"})
@@ -60,7 +61,8 @@ def assert_as_the_plain_loop(recording, models):
 
 def mirrored(recording, models):
     recording.store().configure(
-        f'[agents."*".candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\nconcurrency = 1'
+        NO_DEFAULTS
+        + f'[agents."*".candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.answer, live = lambda body: says("ok"), len(models.requests)
     backfill(recording.workspace.derived, "support", "mini")
