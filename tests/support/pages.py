@@ -3,7 +3,6 @@
 from contextlib import contextmanager
 
 import httpx
-from playwright.sync_api import sync_playwright
 
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.store.committer import Committer
@@ -29,6 +28,8 @@ def served(derived):
 
 @contextmanager
 def launched(chromium):
+    from playwright.sync_api import sync_playwright  # The default tier uses only `served`.
+
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         yield browser
