@@ -1,266 +1,385 @@
-"""How often the gate is wrong when it is read after every run, and how soon it is right.
+"""How often the gate is wrong when it is read again and again, and how soon it is right.
 
-Each state that a conversation can be in goes once through a real store and the gate's queries. A
-rollout draws conversations, plays their runs and shadows in time, and hands the gate the rows that
-those queries gave. Nothing here decides what has settled or what counts as evidence.
+Scripted models answer one step in each conversation. The product's own code chooses the number of
+draws, scores them and decides. Only the store is left out, so that many rollouts can be played.
 """
 
 import argparse
 import functools
-import itertools
+import json
 import math
+import random
 import statistics
-import tempfile
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import duckdb
 import numpy as np
+import pyarrow as pa
 
-from shadowloop.analytics.gate.betting import has_won, winnings_above, winnings_below
-from shadowloop.analytics.gate.conversations import Conversations, count_settled
-from shadowloop.analytics.gate.decision import decide
-from shadowloop.analytics.gate.measures import measures
-from shadowloop.analytics.gate.reading import observe
+from shadowloop.analytics.gate.assessment import Assessment
+from shadowloop.analytics.gate.conversations import Conversations
+from shadowloop.analytics.gate.decision import verdict_of
+from shadowloop.analytics.gate.evidence import GateEvidence
 from shadowloop.analytics.gate.results import GateTarget
-from shadowloop.analytics.queries import with_views
-from tests.support import airline, shadowed
-from tests.support.shadowed import HANDOFF, WRITE, Answer, Turn
-from tests.support.workspace import Workspace
+from shadowloop.analytics.queries import Queries
+from shadowloop.assembly.judge_questions import Place, Questions
+from shadowloop.assembly.pair_details import Answered, compare_first_draw, score
+from shadowloop.assembly.pair_summaries import PairSummary, decision_fields
+from shadowloop.assembly.tables import SCHEMAS
+from shadowloop.records.candidates import Candidate
+from shadowloop.records.config import Agent
+from shadowloop.records.gate_limits import GateLimits
+from shadowloop.rules.comparison import comparable
+from shadowloop.rules.decisions import Decision
+from shadowloop.shadow.draws import DrawPolicy
+from tests.support import airline
 
-BETWEEN_CONVERSATIONS_S = 60
-BETWEEN_TURNS_S = 600
-SHADOW_S, FAILURE_S = 5, 400  # a failure comes after its timeouts and retries
-AIRLINE_CASES = 5000
-LATE = 3  # the turns of a conversation that writes late
-_SIDE_LIMITS = (
-    *("max_handoff_change", "max_added_failures", "max_added_trips"),
-    *("max_added_assertion_failures", "max_cost_ratio", "max_latency_ratio"),
+AGENT = Agent()
+DRAWS = Candidate(model="m").draws
+NAMES = {"agent": "a", "candidate": "v2", "reference": "v1", "definition": "d"}
+BETWEEN_LOOKS = 1.04  # The gate is read each time that the evidence has grown by this factor.
+
+
+def calls(*made, effect="write"):
+    listed = [(effect, comparable(tool, json.dumps(given), AGENT)) for tool, given in made]
+    return Decision.of(listed, None, [])
+
+
+def reply(text, finish_reason="stop"):
+    return Decision.of([], [text], [finish_reason])
+
+
+REFUND, OTHER_REFUND = calls(("refund", {"amount": 20})), calls(("refund", {"amount": 25}))
+TWO_WRITES = calls(("refund", {"amount": 20}), ("close", {}))
+READ, OTHER_READ = (calls(("get_order", {"id": id_}), effect="read") for id_ in (1, 2))
+NOTE, OTHER_NOTE = (
+    calls(("refund", {"note": note}))
+    for note in ("The parcel came back damaged.", "It was broken when it arrived.")
 )
-_ACTS = {
-    "same": Answer((WRITE,)),
-    "misses": Answer(),
-    "adds": Answer((WRITE, WRITE)),
-    "fails": Answer(result="failed"),
-    "hands off": Answer((WRITE, HANDOFF)),
-    "trips": Answer((WRITE,), rules=("repeated_call",)),
-    # Five times the reference's, over `LATE` turns and after the gate's grace. If half of the
-    # conversations are so, the candidate's mean share is 2/3, which is a ratio of 2.
-    "dear": Answer((WRITE,), cost_usd=0.13),
-    "slow": Answer((WRITE,), seconds=13.75),
-}
+DONE, WRONG = reply("I refunded $20."), reply("I refunded $200.")
+HANDOFF = calls(("escalate", {}), effect="handoff")
+
+Model = Callable[[random.Random], Decision]
+
+
+def mostly(usual, *others):
+    """Return a model that gives each of `others`, a decision and its chance, and else `usual`."""
+    decisions, chances = zip((usual, 1 - sum(chance for _, chance in others)), *others, strict=True)
+    return lambda chance: chance.choices(decisions, chances)[0]
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """In `rate` of the conversations that write, the candidate does `act`; in `floor`, the control.
-
-    The candidate's differences are all in long conversations, so counting early flatters it. With
-    `only`, every limit but that one is off.
-    """
-
     name: str
-    act: str = "misses"
-    rate: float = 0.0
-    floor: float | None = None
+    limit: str | None
+    """The limit that the candidate is at, so that meeting it is wrong. So is any rejection."""
+    cases: tuple[tuple[Model, Model], ...] = ((mostly(REFUND), mostly(REFUND)),)
+    """The reference's model and the candidate's. Each conversation takes one pair at random."""
+    has_control: bool = True
     failing_controls: float = 0.0
-    chats: float = 0.0
-    only: str | None = "divergence"
+    figures: Callable[[random.Random], dict] = lambda chance: {}
+    """Further fields of each conversation's summary."""
     conversations: int = 1000
 
-    @property
-    def settings(self):
-        control = "" if self.floor is None else 'control = "support:v1"\n'
-        keys = {"divergence": ("promote_below", "reject_above")} | {k: (k,) for k in _SIDE_LIMITS}
-        off = [key for name in keys if self.only not in (None, name) for key in keys[name]]
-        return (
-            f'{shadowed.AGENT}{control}[agents.support.candidates.v2]\nentry = "support:v2"\n'
-            + "[agents.support.gate]\n"
-            + "".join(f"{key} = false\n" for key in off)
-        )
 
-    def kinds(self):
-        """Each kind of conversation, as its turns, with its chance."""
-        has_control = self.floor is not None
-        chat = shadowed.agreed(control=has_control)
-        candidates = [("same", 1, (1 - self.rate) / 2), ("same", LATE, (1 - self.rate) / 2)]
-        candidates.append((self.act, LATE, self.rate))
-        controls = [(None, 1.0)]
-        if has_control:
-            works = 1 - self.failing_controls
-            controls = [("same", works * (1 - self.floor)), (self.act, works * self.floor)]
-            controls.append(("fails", self.failing_controls))
-        kinds = [([chat], self.chats)]
-        for (act, turns, ours), (control, theirs) in itertools.product(candidates, controls):
-            last = Turn((WRITE,), _ACTS[act], _ACTS.get(control))
-            kinds.append(([chat] * (turns - 1) + [last], (1 - self.chats) * ours * theirs))
-        return [(turns, chance) for turns, chance in kinds if chance]
+def at(name, limit, reference, candidate, **more):
+    return Scenario(name, limit, ((reference, candidate),), **more)
 
 
-def rows_of(conversations, places):
-    return Conversations(**{name: rows[places] for name, rows in vars(conversations).items()})
+def sometimes(rate, usual, **figures):
+    return lambda chance: usual | figures if chance.random() < rate else usual
 
 
-class Bets:
-    """For each row and measure: whether it has data, and its winnings each way. These add up."""
-
-    def __init__(self, rows, limits, has_control):
-        measured = [measures(rows_of(rows, [n]), limits, has_control) for n in range(len(rows))]
-
-        def of_each(value):
-            return np.array([[value(each) for each in of_row] for of_row in measured])
-
-        self._alpha = limits.alpha
-        self._data = of_each(lambda each: each.conversations)
-        self._below = of_each(lambda each: winnings_below(each.at_worst, each.promote_below))
-        self._above = of_each(lambda each: winnings_above(each.at_best, each.reject_above))
-
-    def could_end(self, places):
-        """For none of these rows, the first, the first two and so on: could there be a verdict?"""
-        data, below, above = (
-            np.cumsum(each[places], axis=0) for each in (self._data, self._below, self._above)
-        )
-        all_met = (has_won(below, self._alpha) | (data == 0)).all(axis=1) & data.any(axis=1)
-        any_broken = has_won(above, self._alpha / data.shape[1]).any(axis=1)
-        return [False, *(all_met | any_broken)]
+def outcomes(chance):
+    """Of 100 cases, only the reference solves 15, and only the candidate 10."""
+    [(own, other)] = chance.choices([(0, 1), (1, 0), (1, 1)], [0.15, 0.1, 0.75])
+    return {"success": own, "reference_success": other}
 
 
-class Simulation:
-    def __init__(self, scenario, folder, **limits):
-        """`limits` replace the scenario's."""
-        self.scenario = scenario
-        self.kinds, self.chances = zip(*scenario.kinds(), strict=True)
-        self.states, self.first_state = [], []
-        for turns in self.kinds:
-            self.first_state.append(len(self.states))
-            for count, turn in enumerate(turns):
-                self.states += [[*turns[:count], Turn(turn.calls)], turns[: count + 1]]
+STEADY, TALKS, READS = mostly(REFUND), mostly(DONE), mostly(READ)
+NOISY = mostly(REFUND, (DONE, 0.3))
+# Beside NOISY, it misses a write in 0.7 * (0.3 + x) of all conversations, and the control in
+# 0.7 * 0.3. Some side writes in 1 - 0.3 * 0.3 * (0.3 + x) of them. This x makes that 5%.
+NOISY_AT_LIMIT = mostly(REFUND, (DONE, 0.3 + 0.05 * 0.973 / 0.7045))
+SAME_USAGE = {"cost_usd": 1, "reference_cost_usd": 1, "model_s": 1, "reference_model_s": 1}
 
-        workspace = Workspace(folder)
-        workspace.configure(scenario.settings)
-        # The first shadow marks where the candidate's test begins, and its row is dropped.
-        shadowed.add_conversations(workspace, [self.states[1], *self.states])
-        agent = workspace.derived.config.agent("support")
-        subject = GateTarget(agent="support", candidate="v2")
-        self.observed = with_views(
-            workspace.derived, lambda views: observe(views, subject, agent, shadowed.START_S)
-        )
-        self.rows = rows_of(self.observed.conversations, slice(1, None))
-        assert len(self.rows) == len(self.states)
-        self.limits = agent.gate.model_copy(update=limits)
-        self.bets = Bets(self.rows, self.limits, self.observed.has_control)
-
-    def rollout(self, seed, shortcut=True):
-        """The first ruling that is no hold, or else None.
-
-        The gate settles conversations after every event. With `shortcut`, it goes on to a whole
-        ruling only where its bets could have won, which gives the same answer far sooner.
-        """
-        random = np.random.default_rng(seed)
-        kinds = random.choice(len(self.kinds), self.scenario.conversations, p=self.chances)
-        began_s = np.cumsum(random.exponential(BETWEEN_CONVERSATIONS_S, len(kinds)))
-        states = np.array(self.first_state)[kinds]
-        final = states + np.array([2 * len(turns) - 1 for turns in self.kinds])[kinds]
-        could_end = self.bets.could_end(final)
-        # One that has not begun is in its first state, so it lacks shadows and is not counted.
-        live = replace(rows_of(self.rows, states), waited_from_s=began_s)
-
-        finished = 0
-        for now_s, number, state, is_run in self._events(kinds, began_s):
-            states[number] = state
-            live.lacks_shadows[number] = self.rows.lacks_shadows[state]
-            if is_run:
-                live.active_s[number] = now_s
-            while finished < len(states) and states[finished] == final[finished]:
-                finished += 1
-            count = count_settled(live, self.limits, now_s)
-            if shortcut and count <= finished and not could_end[count]:
-                continue
-            so_far = replace(
-                rows_of(self.rows, states), waited_from_s=began_s, active_s=live.active_s
-            )
-            so_far = so_far.first(int(np.searchsorted(began_s, now_s, side="right")))
-            observed = replace(self.observed, conversations=so_far, last_shadow_s=now_s)
-            ruling = decide(observed, self.limits, now_s)
-            if ruling.verdict != "hold":
-                return ruling
-        return None
-
-    def _events(self, kinds, began_s):
-        """Each run, and each arrival of its shadows, in the order of time."""
-        events = []
-        for number, (kind, start_s) in enumerate(zip(kinds, began_s.tolist(), strict=True)):
-            for position, turn in enumerate(self.kinds[kind]):
-                at_s = start_s + position * BETWEEN_TURNS_S
-                fails = _ACTS["fails"] in (turn.candidate, turn.control)
-                state = self.first_state[kind] + 2 * position
-                events.append((at_s, number, state, True))
-                events.append((at_s + (FAILURE_S if fails else SHADOW_S), number, state + 1, False))
-        return sorted(events)
-
-
-def _at_divergence_limits():
-    for limit in (0.05, 0.20):
-        at = Scenario("", chats=0.2)
-        yield replace(at, name=f"{limit:.0%} missed, no control", rate=limit)
-        yield replace(at, name=f"{limit:.0%} extra, no control", rate=limit, act="adds")
-        noisy = replace(at, rate=0.3 + limit, floor=0.3)
-        yield replace(noisy, name=f"{limit:.0%} missed over a floor of 30%")
-        yield replace(
-            noisy, name=f"{limit:.0%} over 30%, 15% of controls fail", failing_controls=0.15
-        )
-
-
-# At a limit, any verdict is wrong.
 AT_LIMITS = [
-    *_at_divergence_limits(),
-    Scenario("5% more handoffs", "hands off", 0.05, only="max_handoff_change"),
-    Scenario("5% more handoffs than a control", "hands off", 0.15, 0.1, only="max_handoff_change"),
-    Scenario("2% failures", "fails", 0.02, only="max_added_failures"),
-    Scenario("2% trips", "trips", 0.02, only="max_added_trips"),
-    Scenario("twice the cost", "dear", 0.5, only="max_cost_ratio"),
-    Scenario("twice the model time", "slow", 0.5, only="max_latency_ratio"),
+    at("5% missed writes", "missed_writes", STEADY, mostly(REFUND, (DONE, 0.05))),
+    at("5% extra writes", "extra_writes", STEADY, mostly(REFUND, (TWO_WRITES, 0.05))),
+    at(
+        "5% other amounts, no control",
+        "missed_writes",
+        STEADY,
+        mostly(REFUND, (OTHER_REFUND, 0.05)),
+        has_control=False,
+    ),
+    at("5% missed writes over 30% noise", "missed_writes", NOISY, NOISY_AT_LIMIT),
+    at(
+        "the same, 15% of controls fail",
+        "missed_writes",
+        NOISY,
+        NOISY_AT_LIMIT,
+        failing_controls=0.15,
+    ),
+    at("5% other reads", "missed_reads", READS, mostly(READ, (OTHER_READ, 0.05))),
+    at("5% stop early", "stopped_early", READS, mostly(READ, (DONE, 0.05))),
+    at("5% keep going", "kept_going", TALKS, mostly(DONE, (READ, 0.05))),
+    at("5% wrong replies", "differing_replies", TALKS, mostly(DONE, (WRONG, 0.05))),
+    at(
+        "5% notes reworded, no judge",
+        "differing_prose",
+        mostly(NOTE),
+        mostly(NOTE, (OTHER_NOTE, 0.05)),
+    ),
+    at("5% refusals", "added_refusals", TALKS, mostly(DONE, (reply("No.", "refusal"), 0.05))),
+    at("5% unjudged", "unjudged_steps", TALKS, mostly(DONE, (Decision(is_unjudged=True), 0.05))),
+    at("5% more handoffs", "more_handoffs", TALKS, mostly(DONE, (HANDOFF, 0.05))),
+    at("5% fewer handoffs", "fewer_handoffs", mostly(HANDOFF), mostly(HANDOFF, (DONE, 0.05))),
+    at(
+        "2% cut replies", "added_cut_replies", TALKS, mostly(DONE, (reply("I ref", "length"), 0.02))
+    ),
+    Scenario("2% failures", "added_failures", figures=sometimes(0.02, {}, failed=1)),
+    Scenario(
+        "2% trips",
+        "added_trips",
+        figures=sometimes(0.02, {"tripped": 0, "reference_tripped": 0}, tripped=1),
+    ),
+    Scenario(
+        "5% broken assertions",
+        "added_assertion_failures",
+        figures=sometimes(0.05, {}, broke_assertion=1),
+    ),
+    Scenario("5 points less success", "lost_success", figures=outcomes),
+    # With five times the cost in half of the conversations, its mean share is 2/3: a ratio of 2.
+    Scenario("twice the cost", "cost", figures=sometimes(0.5, SAME_USAGE, cost_usd=5)),
+    Scenario("twice the model time", "latency", figures=sometimes(0.5, SAME_USAGE, model_s=5)),
 ]
 AWAY_FROM_LIMITS = [
-    Scenario("never differs, divergence alone"),
-    Scenario("never differs, all defaults", only=None),
-    Scenario("as noisy as its control (30%)", rate=0.3, floor=0.3, only=None, conversations=4000),
-    Scenario("40% missed, no control", rate=0.4, only=None),
+    Scenario("identical", None, figures=lambda chance: SAME_USAGE, conversations=300),
+    at("equal, with 30% noise", None, NOISY, NOISY, conversations=2000),
+    at("equal, with 30% noise and no control", None, NOISY, NOISY, has_control=False),
+    at(
+        "drops 60% of writes, no control",
+        None,
+        STEADY,
+        mostly(REFUND, (DONE, 0.6)),
+        has_control=False,
+    ),
 ]
 
 
-def airline_rollouts(data, folder, rollouts):
-    """For each candidate, the rulings of rollouts on cases that are drawn with replacement."""
-    workspace = Workspace(folder)
-    workspace.configure((data / "shadowloop.toml").read_text())
-    deals = enumerate(airline.deals(data))
-    workspace.add_transcripts(*(run for deal in deals for run in airline.dealt(*deal)))
-    agent = workspace.derived.config.agent("airline")
-    for candidate in ("again", "idle"):
-        subject = GateTarget(agent="airline", candidate=candidate)
-        observed = with_views(
-            workspace.derived, functools.partial(observe, subject=subject, settings=agent, now_s=0)
-        )
-        bets = Bets(observed.conversations, agent.gate, has_control=True)
-        yield candidate, [_resampled(observed, bets, agent.gate, seed) for seed in range(rollouts)]
+def airline_scenarios(data):
+    """A model answers with the writes and handoffs of one of gpt-4o's four trials of the case."""
+
+    def decision(trial, keeps_writes=True):
+        made = [
+            (
+                "handoff" if tool == airline.HANDOFF else "write",
+                comparable(tool, json.dumps(given), AGENT),
+            )
+            for tool, given in trial[0]
+            if keeps_writes or tool == airline.HANDOFF
+        ]
+        # A handoff's summary is worded anew each time. It takes a judge, and there is none here.
+        made = [
+            (effect, call._replace(arguments="{}") if effect == "handoff" else call)
+            for effect, call in made
+        ]
+        return Decision.of(made, None, []) if made else DONE
+
+    def model(trials, dropped):
+        whole, idle = ([decision(trial, keeps) for trial in trials] for keeps in (True, False))
+        return lambda chance: chance.choice(idle if chance.random() < dropped else whole)
+
+    cases = airline.trials_by_case(data)
+    for name, dropped in (
+        ("gpt-4o against itself", 0),
+        ("drops 60% of writes", 0.6),
+        ("never writes", 1),
+    ):
+        models = tuple((model(trials, 0), model(trials, dropped)) for trials in cases)
+        yield Scenario(f"airline: {name}", None, models, conversations=3000 if not dropped else 600)
 
 
-def _resampled(observed, bets, limits, seed):
-    drawn = np.random.default_rng(seed).integers(len(observed.conversations), size=AIRLINE_CASES)
-    for count in np.flatnonzero(bets.could_end(drawn)):
-        so_far = rows_of(observed.conversations, drawn[:count])
-        ruling = decide(replace(observed, conversations=so_far), limits, time.time())
-        if ruling.verdict != "hold":
-            return ruling
-    return None
+@functools.cache
+def _compared(recorded, draws):
+    answered = Answered(Place("a", "v2", "d", "", "", 1), recorded, draws)
+    return compare_first_draw(answered, AGENT, Questions({}, has_judge=False), asks_quality=False)
 
 
-def summary(name, rulings):
-    verdicts = [each.verdict if each else "hold" for each in rulings]
+@functools.cache
+def _columns(recorded, draws, control_draws):
+    candidate = _compared(recorded, draws)
+    controls = [_compared(recorded, control_draws)] if control_draws else []
+    summary = PairSummary(
+        reference="v1",
+        candidate="v2",
+        mode="step",
+        definition="d",
+        has_control=bool(controls),
+        scores=tuple(score(candidate, controls[0].draws if controls else None, AGENT)),
+        **decision_fields([candidate], controls),
+    )
+    known = {"agent": "a", "labels": "{}", "active_ns": 0, "can_continue": False}
+    opened = {"can_be_reviewed": bool(candidate.differences), "unasked_questions": 0}
+    return summary.columns() | known | opened
+
+
+def _answers(model, policy, recorded, chance):
+    """Return a side's draws, as many as the shadow worker would take."""
+    kind = "wrote" if recorded.writes else "read" if recorded.calls else "replied"
+    draws = tuple(model(chance) for _ in range(policy.draws(kind)))
+    agree = len({draw.calls for draw in draws}) == 1 if draws[1:] else None
+    policy.observe(kind, differs=draws[0].calls != recorded.calls, draws_agree=agree)
+    return draws
+
+
+def play(scenario, seed):
+    """Return one rollout's conversations, and the model calls that each took."""
+    chance, rows, model_calls = random.Random(f"{scenario.name} {seed}"), [], []
+    own_policy, control_policy = (DrawPolicy(DRAWS if scenario.has_control else 1) for _ in "ab")
+    for number in range(scenario.conversations):
+        reference, candidate = chance.choice(scenario.cases)
+        recorded = reference(chance)
+        draws, control_draws = _answers(candidate, own_policy, recorded, chance), ()
+        if scenario.has_control and chance.random() >= scenario.failing_controls:
+            control_draws = _answers(reference, control_policy, recorded, chance)
+        place = {"trial_id": f"{seed} {number}", "began_ns": number}
+        rows.append(_columns(recorded, draws, control_draws) | place | scenario.figures(chance))
+        model_calls.append(len(draws) + len(control_draws))
+    return _as_the_gate_reads(rows), model_calls
+
+
+@functools.cache
+def _database():
+    return duckdb.connect().execute("CREATE SCHEMA stored; SET threads = 1")
+
+
+def _as_the_gate_reads(rows):
+    database = _database().register("played", pa.Table.from_pylist(rows, SCHEMAS["pair_summaries"]))
+    database.execute("CREATE OR REPLACE VIEW stored.pair_summaries AS FROM played")
+    queries = Queries("shadowloop.analytics.gate")
+    return queries.table(database, "pairs", **NAMES, control_definition=None).combine_chunks()
+
+
+def assess(table):
+    evidence = GateEvidence(
+        target=GateTarget(**NAMES, basis="step shadows"),
+        conversations=Conversations(table),
+        reference_write_tools=_EveryTool(),
+    )
+    return Assessment(evidence, GateLimits(), now_s=math.inf)
+
+
+class _EveryTool(frozenset):
+    """The reference has a long past, in which it has used every tool."""
+
+    def __contains__(self, tool):
+        return True
+
+
+def looks(most, first=10):
+    count = first
+    while count <= most:
+        yield count
+        count = math.ceil(count * BETWEEN_LOOKS)
+
+
+def _ending(assessment, limit):
+    """At a limit, meeting that one counts as a promotion, whatever the others say."""
+    verdict = verdict_of(assessment)
+    is_met = any(test.name == limit and test.status == "met" for test in assessment.tests)
+    return "promote" if is_met and verdict == "hold" else verdict
+
+
+def rollout(scenario, seed):
+    """Return the first verdict, the conversations that counted by then, and the model calls."""
+    table, model_calls = play(scenario, seed)
+    for count in looks(len(table)):
+        assessment = assess(table.slice(0, count))
+        if (verdict := _ending(assessment, scenario.limit)) != "hold":
+            return verdict, assessment.counts.evidence, sum(model_calls[:count])
+    return "hold", math.inf, math.inf
+
+
+@dataclass(frozen=True)
+class Reviewed:
+    """A candidate that rewords every reply, so that only reviews can tell."""
+
+    name: str
+    worse: float
+    better: float = 0.0
+    judge: Callable[[np.ndarray], np.ndarray] | None = None
+    """Turns the true losses (1 worse, -1 better) into the judge's labels."""
+    skips_worse: bool = False
+    conversations: int = 3000
+    reviews: int = 1000
+
+
+REWORDED = at("reworded", None, TALKS, mostly(reply("Your $20 is on its way back.")))
+REVIEWED_AT_THE_LIMIT = [
+    Reviewed("5% worse, no judge", 0.05),
+    Reviewed("25% worse and 20% better, no judge", 0.25, 0.2),
+    Reviewed("the same, a judge that is always right", 0.25, 0.2, lambda true: true),
+    Reviewed(
+        "the same, a judge that always prefers the candidate", 0.25, 0.2, lambda true: 0 * true - 1
+    ),
+    Reviewed(
+        "the same, a judge that always prefers the reference", 0.25, 0.2, lambda true: 0 * true + 1
+    ),
+    Reviewed(
+        "the same, a judge that never sees what is worse",
+        0.25,
+        0.2,
+        lambda true: np.minimum(true, 0),
+    ),
+    Reviewed("5% worse, and the reviewer skips those", 0.05, skips_worse=True),
+]
+REVIEWED_AWAY_FROM_IT = [
+    Reviewed("never worse, no judge", 0.0),
+    Reviewed("20% worse and 30% better, no judge", 0.2, 0.3),
+    Reviewed("the same, a judge that is always right", 0.2, 0.3, lambda true: true),
+    Reviewed("40% worse, no judge", 0.4),
+]
+
+
+@functools.cache
+def _reworded(conversations):
+    return play(replace(REWORDED, conversations=conversations), 0)[0]
+
+
+def reviewed_rollout(scenario, seed):
+    """Return the first verdict and the reviews by then. They follow the queue's order."""
+    table = _reworded(scenario.conversations)
+    chances = [scenario.worse, scenario.better, 1 - scenario.worse - scenario.better]
+    losses = np.random.default_rng(seed).choice([1, -1, 0], len(table), p=chances)
+    verdicts = np.array(["both_fine", "reference", "candidate"])[losses]
+    if scenario.judge:
+        table = _with(table, judged_loss=scenario.judge(losses))
+    queue, _ = assess(table).review_queue
+    queue = queue[losses[queue] < 1] if scenario.skips_worse else queue
+    for count in looks(scenario.reviews, first=1):
+        is_waiting = ~np.isin(np.arange(len(table)), queue[:count])
+        review = pa.array(verdicts, mask=is_waiting)
+        verdict = verdict_of(assess(_with(table, review=review, reviewed_s=np.ones(len(table)))))
+        if verdict != "hold":
+            return verdict, count
+    return "hold", math.inf
+
+
+def _with(table, **columns):
+    for name, values in columns.items():
+        table = table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+    return table
+
+
+def summary(name, endings):
+    verdicts, *amounts = zip(*endings, strict=True)
     shares = [f"{verdicts.count(each) / len(verdicts):.1%}" for each in ("promote", "reject")]
-    ends = [each.conversations.evidence if each else math.inf for each in rulings]
-    median = statistics.median(ends)
-    cells = [name, *shares, "-" if median == math.inf else f"{median:,.0f}"]
+    medians = [statistics.median(each) for each in amounts]
+    cells = [name, *shares, *("-" if each == math.inf else f"{each:,.0f}" for each in medians)]
     return f"| {' | '.join(cells)} |"
 
 
@@ -270,19 +389,17 @@ def main():
     parser.add_argument("--only", default="", help="Scenarios whose name has this in it.")
     parser.add_argument("--airline", type=Path, help="The folder of the public agent runs.")
     arguments = parser.parse_args()
-    print("| true state | promoted | rejected | median evidence |\n| --- | --- | --- | --- |")
-    for number, scenario in enumerate([*AT_LIMITS, *AWAY_FROM_LIMITS]):
-        if arguments.only in scenario.name:
-            with tempfile.TemporaryDirectory() as folder:
-                simulation = Simulation(scenario, Path(folder))
-            rulings = [simulation.rollout([number, seed]) for seed in range(arguments.rollouts)]
-            print(summary(scenario.name, rulings), flush=True)
-    if arguments.airline:
-        with tempfile.TemporaryDirectory() as folder:
-            for name, rulings in airline_rollouts(
-                arguments.airline, Path(folder), arguments.rollouts
-            ):
-                print(summary(f"airline: {name}", rulings), flush=True)
+    of_airline = airline_scenarios(arguments.airline) if arguments.airline else ()
+    for columns, scenarios, play_one in (
+        (["conversations", "model calls"], [*AT_LIMITS, *AWAY_FROM_LIMITS, *of_airline], rollout),
+        (["reviews"], [*REVIEWED_AT_THE_LIMIT, *REVIEWED_AWAY_FROM_IT], reviewed_rollout),
+    ):
+        titles = ["true state", "promoted", "rejected", *(f"median {each}" for each in columns)]
+        print(f"| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
+        for scenario in scenarios:
+            if arguments.only in scenario.name:
+                endings = [play_one(scenario, seed) for seed in range(arguments.rollouts)]
+                print(summary(scenario.name, endings), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,22 +8,27 @@ from tests.support.chats import transcript
 from tests.support.playback import read_transcripts
 
 _READS = ("get_", "find_", "list_", "search_", "calculate", "think")
-_HANDOFF = "transfer_to_human_agents"
+HANDOFF = "transfer_to_human_agents"
 
 
-def deals(data):
-    """Every way to give three of a case's trials the three parts. Each is (calls, success)."""
+def trials_by_case(data):
+    """Each case's four trials. A trial is its writes and handoffs, and its success."""
     by_case = defaultdict(list)
     for run in read_transcripts(data / "airline-gpt-4o.jsonl.gz"):
         by_case[run["case"]].append((list(_acts(run["messages"])), run["success"]))
-    return [deal for trials in by_case.values() for deal in itertools.permutations(trials, 3)]
+    return list(by_case.values())
+
+
+def deals(data):
+    """Every way to give three of a case's trials the three parts."""
+    return [deal for trials in trials_by_case(data) for deal in itertools.permutations(trials, 3)]
 
 
 def dealt(number, deal):
     """`again` is gpt-4o under another name. `idle` is that trial less its writes."""
     reference, control, again = deal
     needs_no_write = any(success and not _writes(calls) for calls, success in deal)
-    idle = [call for call in again[0] if call[0] == _HANDOFF], needs_no_write
+    idle = [call for call in again[0] if call[0] == HANDOFF], needs_no_write
     parts = [
         ("gpt-4o", 0, reference),
         ("gpt-4o", 1, control),
@@ -37,7 +42,7 @@ def dealt(number, deal):
 
 
 def _writes(calls):
-    return [call for call in calls if call[0] != _HANDOFF]
+    return [call for call in calls if call[0] != HANDOFF]
 
 
 def _acts(messages):

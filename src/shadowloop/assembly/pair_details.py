@@ -88,7 +88,10 @@ def compare_first_draw(
 def score(candidate: Compared, control: Draws | None, agent: Agent) -> list[Score]:
     answered = candidate.answered
     differences = partial(find_differences, agent=agent, choices=answered.choices)
-    return score_draws(answered.reference, candidate.draws, control, differences)
+    are_trials = answered.place.definition is None
+    return score_draws(
+        answered.reference, candidate.draws, control, differences, are_trials=are_trials
+    )
 
 
 def with_details(pair: Pair, parts: Sequence[Compared]) -> Pair:

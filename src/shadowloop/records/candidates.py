@@ -32,7 +32,7 @@ class Candidate(SampleKeys, EndpointKeys):
     system_prompt: str | None = None
     only_nodes: tuple[str, ...] = ()
     only_models: tuple[str, ...] = ()
-    draws: int = Field(default=3, ge=1, le=10)
+    draws: int = Field(default=5, ge=1, le=10)
 
     entry: FunctionName | None = None
     url: Address | None = None

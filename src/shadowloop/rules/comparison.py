@@ -20,6 +20,7 @@ from shadowloop.rules.tolerances import is_close
 Kind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
 
 ANY_ARGUMENTS = '"(any)"'  # of an operator's action that was noted without them
+UNRECORDED = "null"  # the arguments of a call whose content was not captured
 _EXACT = Agent()
 _MOST_ALIKE_PAIRS = 400  # Past this, the differing calls of a tool are paired in sorted order.
 
@@ -53,7 +54,7 @@ class Difference:
 def comparable(tool: str, arguments: str | None, agent: Agent) -> Call:
     """Arguments that were not recorded read as `null`."""
     if arguments is None:
-        return Call(tool, "null")
+        return Call(tool, UNRECORDED)
     ignore, unordered = agent.ignore_arguments, agent.unordered_arguments
     return Call(tool, canonical_arguments(tool, arguments, ignore, unordered))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Effect
-from shadowloop.rules.comparison import ArgumentDifference, Call, compare
+from shadowloop.rules.comparison import UNRECORDED, ArgumentDifference, Call, compare
 from shadowloop.rules.finish_reasons import finish_rule
 from shadowloop.rules.texts import compare_texts, is_refusal
 
@@ -121,6 +121,9 @@ def find_differences(
         return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unseen))
 
     found = list(_call_differences(reference, candidate, agent, choices, judge))
+    for call in candidate.writes:
+        if call.arguments == UNRECORDED:
+            found += [(Aspect(limit, call.tool), None) for limit in ("missed_writes", UNJUDGED)]
     if candidate != reference:
         found += [(Aspect(limit), True) for limit in _changes(reference, candidate)]
         if judge:

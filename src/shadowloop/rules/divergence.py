@@ -58,6 +58,8 @@ def score_draws(
     candidate: Draws,
     control: Draws | None,
     differences: Callable[[Decision, Decision], Differences],
+    *,
+    are_trials: bool = False,
 ) -> list[Score]:
     """Return a score for each aspect in which any draw differs.
 
@@ -65,10 +67,14 @@ def score_draws(
     decision and the control's other draws. For an equal candidate the two rates then have the same
     expected value, whatever was recorded and however many draws each side has. Replies and prose
     can take a judge, so only the first draws' count.
+
+    Args:
+        are_trials: The recorded decision is then one more draw of the control. In a shadow it is
+            not, since it decided which steps come after it.
     """
     differences = cache(differences)
-    others = control.decisions if control and len(control.decisions) > 1 else ()
-    recorded_weight = 1 / (len(others) or 1)
+    others = control.decisions if control and (are_trials or control.decisions[1:]) else ()
+    recorded_weight = 1 / max(len(others) + are_trials, 1)
 
     def rates(
         side: Draws | None, beside_others: Iterable[tuple[Decision, Decision]]
@@ -89,7 +95,8 @@ def score_draws(
         return found
 
     of_candidate = rates(candidate, itertools.product(others, candidate.decisions))
-    of_control = rates(control, itertools.permutations(others, 2))
+    to_recorded = [(other, reference) for other in others if are_trials]
+    of_control = rates(control, [*itertools.permutations(others, 2), *to_recorded])
     scores = []
     for aspect in sorted({*of_candidate, *of_control}):
         both = Rates(*of_candidate[aspect], *of_control[aspect])

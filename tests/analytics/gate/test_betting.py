@@ -45,8 +45,12 @@ def test_no_stake_gains_on_average_by_betting_against_the_true_rate(tally):
         Tally(np.array([amount]), np.array([weight]), np.ones(1), tally.lowest)
         for amount, weight in zip(tally.amounts, tally.weights, strict=True)
     ]
-    for winnings in (betting.winnings_below, betting.winnings_above):
-        wealth = np.exp([winnings(each, tally.rate) for each in singles])
+    mirrored_rate = 1 + tally.lowest - tally.rate
+    for each_alone, rate in (
+        (singles, tally.rate),
+        ([*map(Tally.mirrored, singles)], mirrored_rate),
+    ):
+        wealth = np.exp([betting.log_wealth(each, rate) for each in each_alone])
         assert np.average(wealth, axis=0, weights=tally.counts) == pytest.approx(1)
 
 

@@ -1,116 +1,149 @@
-import random
+import time
 
 import pytest
 
 from shadowloop.analytics.comparing.pairing import PairKey
-from shadowloop.analytics.comparing.reviewing import review_fact
+from shadowloop.analytics.comparing.reviewing import named_pair, review_facts
+from shadowloop.analytics.gate.reading import assess
+from shadowloop.analytics.gate.results import GateTarget
+from shadowloop.analytics.rollout.queue import ReviewQueue
 from shadowloop.records.errors import InputError
 from shadowloop.records.reviews import Review
 from tests.analytics.gate.test_shadows import FAILED, both_modes, configure, gate, limit, says
 from tests.support.chats import transcript
-from tests.support.shadowed import PRIVATE, WRITE, Answer, Turn, add_conversations
+from tests.support.shadowed import PRIVATE, START_S, WRITE, Answer, Turn, add_conversations, agreed
 
 SAME, MISSES = Answer((WRITE,)), Answer()
+REWORDS = Turn((), Answer(text="That has been taken care of."))
 
 
-def divergences(workspace, side="v2"):
-    """Each with the number of its conversation."""
-    return workspace.dicts(
+def queue_of(workspace):
+    return assess(workspace.derived, GateTarget(agent="support", candidate="v2"))[1]
+
+
+def divergences(workspace):
+    """The candidate's pairs in the queue's order, each with the number of its conversation."""
+    assessment = queue_of(workspace)
+    pairs = workspace.dicts(
         "SELECT split_part(pair.case_id, '-', -1)::INT AS number, reference_run_id, "
         "candidate_run_id, step, md5(missed || extra) AS difference, trace_id "
-        "FROM comparisons AS pair JOIN runs ON run_id = candidate_run_id "
-        f"WHERE diverged AND candidate = '{side}' ORDER BY number, turn"
+        "FROM comparisons AS pair JOIN runs ON run_id = candidate_run_id"
     )
+    by_run = {pair["candidate_run_id"]: pair for pair in pairs}
+    run_ids = assessment.evidence.conversations.table["candidate_run_ids"].to_pylist()
+    return [by_run[run_id] for row in assessment.review_queue[0] for run_id in run_ids[row]]
 
 
-def review(workspace, pairs, verdict, at=1):
-    """`verdict` may be a function of the pair."""
-    verdict_on = verdict if callable(verdict) else lambda _: verdict
-    given = {"note": PRIVATE, "is_blind": True, "reviewed_ns": at}
+def review(workspace, pairs, verdict, at=0):
+    given = {"note": PRIVATE, "is_blind": True, "reviewed_ns": time.time_ns() + at * 10**12}
     workspace.commit(
-        [
-            Review(**pair, **given, verdict=verdict_on(pair)).as_fact(pair["trace_id"], None)
-            for pair in pairs
-        ]
+        [Review(**pair, **given, verdict=verdict).as_fact(pair["trace_id"], None) for pair in pairs]
     )
 
 
 @both_modes
-def test_excused_divergences_lift_a_rejection_and_then_promote(workspace, mode):
-    configure(workspace, mode)
-    add_conversations(workspace, [[Turn((WRITE,), MISSES)]] * 30, mode)
-    pairs = divergences(workspace)
-    review(workspace, pairs[:5], "candidate")
-    assert gate(workspace).verdict == "reject"
+def test_excused_differences_lift_a_rejection_and_then_promote(workspace, mode):
+    configure(workspace, mode, control=True)
+    add_conversations(workspace, [[Turn((WRITE,), MISSES, SAME)]] * 30, mode)
+    rejected, pairs = gate(workspace), divergences(workspace)
+    assert rejected.verdict == "reject"
+    assert says(rejected, "It is not shown to be worse")
 
-    review(workspace, pairs[5:], "both_fine")
-    ruling = gate(workspace)
-    assert ruling.verdict == "promote"
-    assert says(ruling, "30 reviews (30 blind): 30 of the candidate's 30 divergences, with 30 ex")
-    assert says(ruling, "missed writes as reviewed: 0.0%, which changes it from broken to met")
+    review(workspace, pairs[: rejected.more_reviews - 1], "both_fine")
+    assert (gate(workspace).verdict, gate(workspace).more_reviews) == ("hold", 1)
+
+    review(workspace, pairs[: rejected.more_reviews], "both_fine")
+    assert gate(workspace).verdict == "promote"
+    assert limit(gate(workspace), "missed_writes").as_reviewed.status_before == "broken"
 
     review(workspace, pairs[:15], "both_wrong", at=2)
-    review(workspace, pairs[15:], "reference", at=0)
-    assert limit(gate(workspace), "missed_writes").as_reviewed.at_worst == 0.5
+    review(workspace, pairs[15:], "both_fine", at=2)
+    review(workspace, pairs, "reference", at=1)
+    as_reviewed = limit(gate(workspace), "missed_writes").as_reviewed
+    assert (as_reviewed.at_best, as_reviewed.at_worst) == (0, 0.5)
 
 
-def test_excusing_the_candidate_while_the_control_goes_unreviewed_promotes_nobody(workspace):
-    """Counted as they come, these reviews would leave half missed against a floor of a half."""
+def test_a_candidate_that_differs_no_more_than_the_control_but_is_worse_is_rejected(workspace):
     configure(workspace, control=True)
-    add_conversations(workspace, [[Turn((WRITE,), MISSES, each)] for each in [MISSES, SAME] * 50])
-    review(workspace, divergences(workspace)[::2], "both_fine")
-    ruling = gate(workspace)
-
-    missed = limit(ruling, "missed_writes").as_reviewed
-    assert (missed.at_best, missed.at_worst) == (-0.5, 0.5)
-    assert ruling.verdict != "promote"
-
-
-def test_a_candidate_that_is_wrong_where_the_control_is_only_different_is_rejected(workspace):
-    configure(workspace, control=True)
-    chats = [[Turn((WRITE,), each, each)] for each in [MISSES, MISSES, MISSES, SAME] * 15]
+    chats = [[Turn((WRITE,), each, each)] for each in [MISSES, MISSES, MISSES, SAME] * 25]
     add_conversations(workspace, chats)
-    review(workspace, divergences(workspace), "reference")
     assert gate(workspace).verdict == "promote"
 
-    review(workspace, divergences(workspace, "v1"), "both_fine")
-    ruling = gate(workspace)
-    assert ruling.verdict == "reject"
-    assert "but 75.0% as reviewed; shown to be at least" in ruling.reasons[0]
+    review(workspace, divergences(workspace), "reference")
+    result = gate(workspace)
+    assert result.verdict == "reject"
+    assert result.reasons[0].endswith("Reviewers found it worse there.")
+    assert not says(result, "not shown to be worse")
 
 
-def test_no_choice_of_reviews_gives_a_better_bound_than_reviewing_everything(workspace):
-    chance = random.Random(0)
-    acts = [[chance.choice([SAME, MISSES, MISSES, FAILED]) for _ in "ab"] for _ in range(80)]
-    is_fine = [{side: chance.random() < 0.5 for side in ("v2", "v1")} for _ in acts]
-    configure(workspace, "step", control=True)
-    add_conversations(workspace, [[Turn((WRITE,), *both)] for both in acts], "step")
+def test_reviewing_only_the_harmless_differences_promotes_nobody(workspace):
+    configure(workspace, "step")
+    add_conversations(workspace, [[REWORDS]] * 100, "step")
+    pairs = divergences(workspace)
+    review(workspace, [pair for pair in pairs if pair["number"] % 2], "both_fine")
+    assert gate(workspace).verdict == "hold"
 
-    bounds = []
-    # What helps the candidate comes first, as it would from a reviewer who wants it promoted.
-    for side, fine in (("v2", True), ("v1", False), ("v2", False), ("v1", True)):
-        pairs = divergences(workspace, side)
-        chosen = [pair for pair in pairs if is_fine[pair["number"]][side] == fine]
-        review(workspace, chosen, "both_fine" if fine else "reference")
-        bounds.append(limit(gate(workspace), "missed_writes").as_reviewed)
+    review(workspace, pairs[:20], "both_fine")
+    assert gate(workspace).verdict == "promote"
 
-    wrong = sum(
-        (ours is FAILED or (ours is MISSES and not fine["v2"]))
-        - (theirs is MISSES and not fine["v1"])
-        for (ours, theirs), fine in zip(acts, is_fine, strict=True)
+
+def test_a_conversation_that_is_skipped_counts_as_worse_and_is_named(workspace):
+    configure(workspace, "step", promote_below=0.05)
+    add_conversations(workspace, [[REWORDS]] * 30, "step")
+    pairs = divergences(workspace)
+    review(workspace, pairs[:5] + pairs[6:20], "both_fine")
+    result = gate(workspace)
+
+    assert limit(result, "differing_replies").as_reviewed.at_worst == pytest.approx(1 / 20)
+    assert says(result, "counted as worse: 1 conversation")
+
+
+def test_conversations_that_arrive_later_do_not_undo_earlier_reviews(workspace):
+    configure(workspace, "step")
+    add_conversations(workspace, [[REWORDS]] * 30, "step")
+    pairs = divergences(workspace)[:20]
+    reviewed_ns = int((START_S + 3000) * 1e9)
+    workspace.commit(
+        [
+            Review(**pair, verdict="both_fine", is_blind=True, reviewed_ns=reviewed_ns).as_fact(
+                pair["trace_id"], None
+            )
+            for pair in pairs
+        ]
     )
-    assert bounds[-1].at_worst == pytest.approx(wrong / 80)
-    assert bounds[0].high > bounds[1].high == bounds[2].high == bounds[3].high
-    assert bounds[0].low == bounds[1].low < bounds[2].low < bounds[3].low
+    add_conversations(workspace, [[REWORDS]] * 60, "step", start_s=4000)
+    result = gate(workspace, after_s=8000)
+
+    assert (result.verdict, result.conversations.settled) == ("promote", 90)
 
 
-def test_a_conversation_is_excused_only_if_all_its_divergences_are(workspace):
+def test_the_queue_begins_with_a_new_write_and_then_the_limit_that_rejects(workspace):
+    configure(workspace, "step", control=True)
+    reworded = Turn((), REWORDS.candidate, Answer())
+    closes = Turn((), Answer((("close_account", {}),)), Answer())
+    chats = [*[[reworded]] * 10, *[[Turn((WRITE,), MISSES, SAME)]] * 30, [closes]]
+    add_conversations(workspace, [*chats, [agreed(WRITE, control=True)]], "step")
+    numbers = [pair["number"] for pair in divergences(workspace)]
+
+    assert numbers[0] == 40
+    assert sorted(numbers[1:31]) == list(range(10, 40)) != numbers[1:31]
+    assert sorted(numbers[31:]) == list(range(10))
+
+    queue, tickets = ReviewQueue(queue_of(workspace)), [""]
+    for _ in range(42):
+        tickets.append(queue.next(after=tickets[-1]).ticket)
+    assert (len(set(tickets[1:])), tickets[-1]) == (41, tickets[1])
+
+
+def test_a_conversation_is_reviewed_only_once_all_its_differences_are(workspace):
     configure(workspace)
     add_conversations(workspace, [[Turn((WRITE,), MISSES)] * 2])
-    review(workspace, divergences(workspace)[:1], "candidate")
+    pairs = divergences(workspace)
+    review(workspace, pairs[:1], "candidate")
+    assert gate(workspace).reviews.reviewed == 0
 
-    missed = limit(gate(workspace), "missed_writes").as_reviewed
-    assert (missed.at_best, missed.at_worst) == (0, 1)
+    review(workspace, pairs[1:], "reference")
+    assert (gate(workspace).reviews.reviewed, gate(workspace).reviews.excused) == (1, 0)
 
 
 def test_an_edited_candidate_starts_without_reviews(workspace):
@@ -130,7 +163,8 @@ def test_a_review_of_trials_is_masked_outlives_a_rebuild_and_lapses_with_its_dif
     workspace.add_transcripts(transcript(("refund", {"to": "b", "n": 2}), case=1), ours)
     [key] = workspace.rows("SELECT reference_run_id, candidate_run_id FROM comparisons")
     note = "card 4111 1111 1111 1111"
-    fact = review_fact(workspace.derived, PairKey(*key), "candidate", note, is_blind=False)
+    pair = named_pair(workspace.derived, PairKey(*key))
+    [fact] = review_facts(workspace.derived, [pair], "candidate", note, is_blind=False)
     workspace.commit([fact])
     query = "SELECT candidate, verdict, note, is_blind, has_lapsed FROM reviews"
     assert fact.trace_id == key[1]
@@ -150,4 +184,4 @@ def test_no_answer_cannot_be_excused(workspace):
     [key] = workspace.rows("SELECT reference_run_id, candidate_run_id FROM comparisons")
 
     with pytest.raises(InputError, match="the candidate gave no answer"):
-        review_fact(workspace.derived, PairKey(*key), "candidate", None, is_blind=False)
+        named_pair(workspace.derived, PairKey(*key))

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from shadowloop.analytics.gate import wording
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.rules.sampling import is_sampled
+from tests.support import otlp
 from tests.support.chats import transcript
 from tests.support.shadowed import (
     AGENT,
@@ -58,7 +60,9 @@ def limit(ruling, name):
 
 
 def says(ruling, words):
-    return any(words in reason for reason in ruling.reasons)
+    return any(
+        words in said for said in (*ruling.reasons, *ruling.not_checked, ruling.next_step or "")
+    )
 
 
 @both_modes
@@ -72,8 +76,9 @@ def test_each_conversation_that_wrote_counts_once_in_each_direction(workspace, m
 
     assert limit(ruling, "missed_writes").estimate == pytest.approx(3 / 5)
     assert limit(ruling, "extra_writes").estimate == pytest.approx(2 / 5)
-    assert says(ruling, "leaves 50.0% of 10 conversations unjudged")
-    assert says(ruling, "the noise floor is taken as zero")
+    assert limit(ruling, "missed_reads").estimate == pytest.approx(5 / 10)
+    assert (ruling.conversations.compared, ruling.conversations.evidence) == (10, 5)
+    assert says(ruling, "There is no control")
     assert limit(ruling, "added_trips").status == ("no_data" if mode == "step" else "undecided")
 
 
@@ -92,8 +97,9 @@ def test_the_control_counts_only_where_it_answered_and_the_candidate_was_judged(
     ruling = gate(workspace)
 
     missed = limit(ruling, "missed_writes")
-    assert (missed.conversations, missed.noise_floor, missed.estimate) == (4, 0.25, 0.25)
-    assert says(ruling, "the control failed or is missing in 25.0%")
+    # The skipped write counts as missed, and the control's answer to it does not excuse that.
+    assert (missed.conversations, missed.noise_floor, missed.estimate) == (4, 0.25, 0.5)
+    assert says(ruling, "The control failed or is missing in 25.0%")
 
 
 def test_an_outage_of_the_control_rejects_nobody(workspace):
@@ -110,14 +116,14 @@ def test_a_floor_that_nobody_could_pass_is_a_hold(workspace):
     ruling = gate(workspace)
 
     assert ruling.verdict == "hold"
-    assert ruling.reasons[0].startswith("the noise floor is 100.0%")
+    assert ruling.reasons[0].startswith("The noise floor of writes is 100.0%")
 
 
 def test_conversations_count_once_idle_and_the_shadow_must_not_go_quiet(workspace):
     configure(workspace)
     add_conversations(workspace, [[agreed(WRITE)]] * 20)
 
-    assert gate(workspace, 60).reasons[0] == "no conversation has settled yet"
+    assert gate(workspace, 60).reasons[0] == "No conversation has settled yet."
     assert gate(workspace, 1806.5).conversations.settled == 5
     assert gate(workspace, HOUR).verdict == "promote"
     quiet = gate(workspace, 72 * HOUR)
@@ -165,18 +171,18 @@ def test_steps_that_were_not_mirrored_count_against_coverage_unless_that_was_mea
     add_conversations(workspace, [[Turn((), Answer(result="over_budget"))]] * 20, "step", 100)
     ruling = gate(workspace)
     assert ruling.verdict == "hold"
-    assert ruling.reasons[0].startswith("coverage is 50.0%")
+    assert ruling.reasons[0].startswith("Coverage is 50.0%")
 
 
 def test_a_promotion_owns_up_to_the_steps_that_were_skipped(workspace):
     configure(workspace)
     add_conversations(
-        workspace, [*[[agreed(WRITE)]] * 18, *[[agreed(), Turn((WRITE,), SKIPPED)]] * 2]
+        workspace, [*[[agreed(WRITE)]] * 38, *[[agreed(), Turn((WRITE,), SKIPPED)]] * 2]
     )
     ruling = gate(workspace)
 
     assert ruling.verdict == "promote"
-    assert says(ruling, "coverage is 90.0%")
+    assert says(ruling, "Coverage is 95.0%")
 
 
 def test_skipping_just_the_steps_that_write_is_low_coverage(workspace):
@@ -233,7 +239,7 @@ def test_a_blocked_side_effect_is_never_promoted_in_silence(workspace):
 def test_an_edited_candidate_starts_again_and_its_newest_code_is_the_one_judged(workspace):
     configure(workspace)
     prefix = workspace.derived.config.agent("support").candidates["v2"].definition
-    add_conversations(workspace, [[Turn((WRITE,), Answer())]] * 20, definition=f"{prefix}old")
+    add_conversations(workspace, [[Turn((WRITE,), Answer())]] * 40, definition=f"{prefix}old")
     assert gate(workspace).verdict == "reject"
 
     add_conversations(workspace, [[agreed(WRITE)]] * 20, start_s=100, definition=f"{prefix}new")
@@ -246,15 +252,65 @@ def test_an_edited_candidate_starts_again_and_its_newest_code_is_the_one_judged(
 
 
 @both_modes
-def test_an_agent_that_never_writes_is_held_until_calls_are_the_evidence(workspace, mode):
+@pytest.mark.parametrize("calls", [(READ,), ()], ids=["reads", "talks"])
+def test_an_agent_that_never_writes_gets_a_verdict_with_no_setting(workspace, mode, calls):
     configure(workspace, mode)
-    add_conversations(workspace, [[agreed(READ)], [Turn((READ,), Answer())], [agreed()]], mode)
-    assert says(gate(workspace), 'set evidence = "calls"')
+    add_conversations(workspace, [[agreed(*calls)]] * 20, mode)
+    assert (gate(workspace).verdict, gate(workspace).conversations.evidence) == ("promote", 20)
 
-    configure(workspace, mode, evidence="calls")
-    ruling = gate(workspace)
-    assert limit(ruling, "missed_calls").estimate == 0.5
-    assert limit(ruling, "extra_calls").estimate == 0
+    configure(workspace, mode, evidence="writes")
+    assert gate(workspace).reasons[0] == "None of 20 conversations has a write to compare."
+
+
+@both_modes
+def test_with_no_control_only_a_one_sided_difference_rejects(workspace, mode):
+    configure(workspace, mode)
+    add_conversations(workspace, [[Turn((WRITE,), Answer((OTHER_WRITE,)))]] * 40, mode)
+    even_handed = gate(workspace)
+    assert even_handed.verdict == "hold"
+    assert says(even_handed, "Add control = ")
+    assert even_handed.more_reviews
+
+    add_conversations(workspace, [[Turn((WRITE,), Answer())]] * 260, mode, start_s=100)
+    assert gate(workspace).verdict == "reject"
+
+
+@both_modes
+def test_further_draws_are_averaged_and_do_not_change_which_conversations_count(workspace, mode):
+    configure(workspace, mode, control=True)
+    writes = Answer((WRITE,))
+    sometimes = Answer(redraws=(writes, Answer(), Answer()))
+    add_conversations(workspace, [[Turn((), sometimes, Answer(redraws=(Answer(),) * 3))]] * 8, mode)
+    extra = limit(gate(workspace), "extra_writes")
+
+    # With one draw each, two of these conversations would write, and both would differ.
+    assert (extra.conversations, extra.estimate, extra.noise_floor) == (2, pytest.approx(1), 0)
+
+
+def test_latency_is_set_against_the_controls(workspace):
+    configure(workspace, "step", control=True)
+    slow = Answer((WRITE,), seconds=60)
+    add_conversations(workspace, [[Turn((WRITE,), slow, slow)]] * 30, "step")
+
+    assert (gate(workspace).verdict, limit(gate(workspace), "latency").total_ratio) == (
+        "promote",
+        1,
+    )
+
+
+def test_a_reference_that_is_no_longer_live_promotes_nobody(workspace):
+    configure(workspace)
+    add_conversations(workspace, [[agreed(WRITE)]] * 20)
+    assert gate(workspace).verdict == "promote"
+
+    spans = []
+    for number in range(120):
+        about = otlp.agent(version="v3", conversation=f"new-{number}")
+        spans.append(
+            otlp.span(1, None, 100 + number, 101 + number, about, trace=f"{number + 1:032x}")
+        )
+    workspace.add_spans(*spans)
+    assert gate(workspace).reasons[0] == "v1 is no longer live: the traffic goes to v3."
 
 
 def test_the_runs_that_it_asks_for_are_enough_and_not_many_more(workspace):
@@ -287,7 +343,7 @@ def test_a_shadow_can_be_judged_by_what_operators_did(workspace):
 
 @pytest.mark.parametrize(
     ("answer", "reference", "why"),
-    [(SKIPPED, None, "were skipped"), (Answer((WRITE,)), "human", "no operator's decision")],
+    [(SKIPPED, None, "Coverage is 0.0%"), (Answer((WRITE,)), "human", "no operator's decision")],
 )
 def test_where_nothing_was_compared_the_agent_is_not_said_never_to_write(
     workspace, answer, reference, why
@@ -304,7 +360,8 @@ def test_a_fine_limit_is_not_rounded_to_zero(workspace):
     configure(workspace, promote_below=0.0004)
     add_conversations(workspace, [[agreed(WRITE)]])
 
-    assert says(gate(workspace), "the limit of 0.04%")
+    missed = limit(gate(workspace), "missed_writes")
+    assert wording.figure(missed, missed.promote_below) == "0.04%"
 
 
 def test_conversations_settle_though_their_senders_clock_is_far_ahead(workspace):

@@ -551,4 +551,4 @@ def test_turns_are_drawn_again_once_their_writes_have_differed(run_mode, shop, m
     run_mode.shadow("shop:entry", agent='control = "shop:control"')
 
     redraws = sorted((each.candidate, len(each.redraws)) for each in run_mode.workspace.outcomes())
-    assert redraws == [("v1", 0)] * 3 + [("v2", 0), ("v2", 0), ("v2", 2)]
+    assert redraws == [("v1", 0)] * 3 + [("v2", 0), ("v2", 0), ("v2", 4)]

@@ -95,10 +95,10 @@ def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace
 
 
 @both_modes
-def test_the_queue_hides_the_side_and_the_control_and_records_the_one_chosen(workspace, mode):
+def test_the_queue_hides_the_side_and_records_the_one_chosen(workspace, mode):
     configure(workspace, mode, control=True)
     other = Answer((OTHER_WRITE,))
-    add_conversations(workspace, [[Turn((WRITE,), other, other)]] * 4, mode)
+    add_conversations(workspace, [[Turn((WRITE,), other, other)]] * 8, mode)
     pages, after = set(), ""
     with served(workspace.derived) as client:
         for _ in range(8):
@@ -116,7 +116,7 @@ def test_the_queue_hides_the_side_and_the_control_and_records_the_one_chosen(wor
     assert others == [swapped.replace("@", "4111 Elm Street")]
     assert workspace.rows(
         "SELECT candidate, verdict, is_blind, count(*) FROM reviews GROUP BY ALL ORDER BY ALL"
-    ) == [("v1", "candidate", True, 4), ("v2", "candidate", True, 4)]
+    ) == [("v2", "candidate", True, 8)]
 
 
 def test_markup_in_every_field_stays_text(workspace, browser):
@@ -135,7 +135,7 @@ def test_markup_in_every_field_stays_text(workspace, browser):
             assert fits_a_phone(page)
 
         page.goto("/rollout")
-        for target in (".verdict a", ".button.primary"):
+        for target in (".verdict a", ".verdict .button"):
             check()
             page.locator(target).click()
         check()

@@ -59,12 +59,13 @@ class Explanation:
         topics = {
             "missed_writes": "writes",
             REPLIES: "replies",
-            "added_trips": "runaway loops",
             "cost": "cost",
             "latency": "latency",
         }
         if lacking := [topic for name, topic in topics.items() if name in no_data]:
             said.append(f"There is no data on {listed(lacking)}.")
+        if self._target.basis == "step shadows":
+            said.append("Step mode cannot show runaway loops. Run mode can.")
         return said
 
     def next_step(self) -> str:
@@ -72,15 +73,13 @@ class Explanation:
         if self._verdict == "promote":
             return "Deploy it under a new version name. Shadowing then follows that version."
         queue = link("/review", agent=target.agent, candidate=target.candidate)
-        review = (
-            f"About {counted(reviews or 0, 'blind review')} at {queue} would tell who is right."
-        )
+        waiting = len(self._assessment.review_queue[0])
+        review = f"About {counted(reviews or 0, 'blind review')} at {queue} would tell who is right"
+        review += "." if waiting >= (reviews or 0) else f"; the queue has {waiting:,} so far."
         if self._verdict == "reject":
             rollout = link("/rollout", agent=target.agent, candidate=target.candidate)
-            look = f"See the examples at {rollout}."
-            return (
-                f"{look} {review}" if reviews else f"{look} An edit of the candidate starts anew."
-            )
+            then = review if reviews else "If you mend the candidate, its test starts again."
+            return f"See the examples at {rollout}. {then}"
         if self._blockers:
             return self._blockers[0].next_step
         ways = [*self._remedies()]
@@ -139,9 +138,7 @@ class Explanation:
 
     def _difference_alone(self) -> Iterator[str]:
         if self._is_for_difference_alone:
-            yield (
-                f"{self._target.candidate} is shown to be different, and is not shown to be worse."
-            )
+            yield "It is shown to be different. It is not shown to be worse: that takes reviews."
 
     def _why_promoted(self) -> str:
         assessment, candidate = self._assessment, self._target.candidate
@@ -178,6 +175,8 @@ class Explanation:
                     "`shadowloop report` says why. For a read that was not recorded, list the "
                     "tool in live_reads."
                 )
+            elif test.name == UNJUDGED and evidence.target.basis == "trials":
+                yield "Capture the content of tool calls, so that their arguments can be compared."
             elif test.name == UNJUDGED:
                 yield (
                     "`shadowloop report` says why. Use `only` to leave out what cannot be mirrored."
@@ -195,10 +194,12 @@ class Explanation:
                 yield wording.finding(
                     test.measure if assessment.measures.outcomes_decide else known, self._target
                 )
-        if trips := wording.by_rule(rows.counts_of("findings"), among=TRIP_RULES):
+        behind = {test.name for test in assessment.tests if test.measure.worst.rate > 0}
+        trips = wording.by_rule(rows.counts_of("findings"), among=TRIP_RULES)
+        if trips and "added_trips" in behind:
             yield f"{candidate} tripped breaker rules: {trips}."
-        if assertions := wording.by_rule(rows.counts_of("assertions")):
-            yield f"{candidate} broke assertions: {assertions}."
+        if "added_assertion_failures" in behind:
+            yield f"{candidate} broke assertions: {wording.by_rule(rows.counts_of('assertions'))}."
         yield from self._judges_opinion()
         if reviews.reviewed:
             yield (

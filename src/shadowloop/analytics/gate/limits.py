@@ -116,8 +116,7 @@ class LimitTest:
             self._measures.among_users(part) if part.aspect.tool else part for part in self.parts
         ]
         segments = list(worst_segments(self.measure, self._rows))
-        if self.name == SUCCESS and not self._measures.outcomes_decide:
-            narrower.append(self._measures.where_outcomes_are_known())
+        narrower += self._measures.where_it_applies(self.measure)
         found = []
         # A segment is tested only if it looks bad, so every label value takes its share of alpha.
         for group, tests in ((narrower, len(narrower)), (segments, 0)):

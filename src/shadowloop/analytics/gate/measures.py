@@ -13,7 +13,6 @@ from shadowloop.records.gate_limits import GateLimits
 from shadowloop.rules.decisions import PROSE, REPLIES, UNJUDGED, Aspect
 
 SUCCESS = "lost_success"
-WITH_OUTCOMES = "both outcomes are known"
 WRITES = ("missed_writes", "extra_writes")
 READS = ("missed_reads", "extra_reads")
 DIFFERENCES = (*WRITES, *READS, "stopped_early", "kept_going", REPLIES, PROSE, "added_refusals")
@@ -95,7 +94,7 @@ class Measures:
             yield self._success()
         if not self.outcomes_decide and (limits.promote_below or limits.reject_above):
             yield from (self.difference(Aspect(name)) for name in DIFFERENCES)
-            if limits.promote_below and not self._is_trials:
+            if limits.promote_below:
                 yield self.difference(Aspect(UNJUDGED))
         yield from self._safety()
         yield from self._ratios()
@@ -119,9 +118,17 @@ class Measures:
         uses_it = self._rows.lists_any("tools", measure.aspect.tool) & measure.counted
         return replace(measure, weights=uses_it.astype(np.float64))
 
+    def where_it_applies(self, measure: Measure) -> Iterator[Measure]:
+        """Yield the measure on only the conversations that have what it compares, if few do."""
+        if measure.aspect.limit == SUCCESS and not self.outcomes_decide:
+            yield self.where_outcomes_are_known()
+        has_replies = self._rows.flags("replies")
+        if measure.aspect.limit == REPLIES and not has_replies[measure.counted].all():
+            yield replace(measure, weights=measure.weights * has_replies, segment="both replied")
+
     def where_outcomes_are_known(self) -> Measure:
         weights = self.has_outcomes.astype(np.float64)
-        return replace(self._success(), weights=weights, segment=WITH_OUTCOMES)
+        return replace(self._success(), weights=weights, segment="both outcomes are known")
 
     @cached_property
     def outcomes_excuse(self) -> bool:
@@ -134,7 +141,7 @@ class Measures:
         scores = rows.scores(aspect)
         counts = rows.is_compared & ~self.has_outcomes
         if name == REPLIES:
-            counts &= rows.flags("replies")
+            counts &= rows.flags("replies").any()
         is_unjudged = name == UNJUDGED
         at_best, lowest = self._for_rejection(aspect, scores)
         return Measure(

@@ -136,7 +136,10 @@ class GateResult:
         is_named = reference not in (None, "human", "unversioned", candidate)
         keep = f"Keep {reference}" if is_named else f"Do not ship {candidate}"
         advice = {"promote": f"Ship {candidate}", "hold": f"{keep} for now", "reject": keep}
-        object.__setattr__(self, "summary", f"{advice[self.verdict]}. {self.reasons[0]}")
+        reason = self.reasons[0]
+        if advice[self.verdict].endswith(f" {candidate}") and reason.startswith(f"{candidate} "):
+            reason = f"It{reason.removeprefix(candidate)}"
+        object.__setattr__(self, "summary", f"{advice[self.verdict]}. {reason}")
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)

@@ -1,49 +1,69 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from benchmarks.gate_simulation import AT_LIMITS, Scenario, Simulation
+from benchmarks import gate_simulation as simulation
+from shadowloop.analytics.gate import betting
+from shadowloop.analytics.gate.decision import verdict_of
 
-ROLLOUTS = 40
-
-
-def verdicts(simulation, rollouts):
-    rulings = (simulation.rollout(seed) for seed in range(rollouts))
-    return [each.verdict if each else "hold" for each in rulings]
+ROLLOUTS = 12
+MOST_WRONG = 2  # At 5%, more than this comes up in one scenario of fifty.
 
 
-@pytest.mark.parametrize("scenario", AT_LIMITS, ids=lambda each: each.name)
-def test_a_gate_that_is_read_after_every_run_is_seldom_wrong_at_a_limit(scenario, tmp_path):
-    seen = verdicts(Simulation(replace(scenario, conversations=300), tmp_path), ROLLOUTS)
-
-    assert seen.count("promote") <= 0.05 * ROLLOUTS
-    assert seen.count("reject") <= 0.05 * ROLLOUTS
+@pytest.fixture(autouse=True)
+def _fewer_looks(monkeypatch):
+    monkeypatch.setattr(simulation, "BETWEEN_LOOKS", 1.5)
 
 
-def test_the_simulation_catches_a_gate_that_counts_open_conversations(tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.gate_simulation.BETWEEN_CONVERSATIONS_S", 1)
-    scenario = Scenario("", rate=0.2, conversations=400)
-    (tmp_path / "hasty").mkdir()
-
-    assert verdicts(Simulation(scenario, tmp_path / "hasty", settle_after_s=0), 1) == ["promote"]
-    assert "promote" not in verdicts(Simulation(scenario, tmp_path), 10)
+def wrong(play, scenario):
+    return sum(play(scenario, seed)[0] != "hold" for seed in range(ROLLOUTS))
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.6])
-def test_the_shortcut_changes_no_ruling(rate, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.gate_simulation.BETWEEN_CONVERSATIONS_S", 900)
-    simulation = Simulation(Scenario("", rate=rate, conversations=120), tmp_path)
-    ruling = simulation.rollout(0)
-
-    assert ruling is not None
-    assert ruling == simulation.rollout(0, shortcut=False)
+@pytest.mark.parametrize("scenario", simulation.AT_LIMITS, ids=lambda each: each.name)
+def test_a_gate_that_is_read_again_and_again_is_seldom_wrong_at_a_limit(scenario):
+    assert wrong(simulation.rollout, replace(scenario, conversations=300)) <= MOST_WRONG
 
 
-@pytest.mark.parametrize("floor", [None, 0.0], ids=["no control", "a control"])
-@pytest.mark.parametrize(("only", "most"), [("divergence", 110), (None, 500)])
-def test_a_candidate_that_never_diverges_is_soon_promoted(floor, only, most, tmp_path, monkeypatch):
-    monkeypatch.setattr("benchmarks.gate_simulation.BETWEEN_CONVERSATIONS_S", 900)
-    ruling = Simulation(Scenario("", floor=floor, only=only), tmp_path).rollout(0)
+@pytest.mark.parametrize("scenario", simulation.REVIEWED_AT_THE_LIMIT, ids=lambda each: each.name)
+def test_neither_a_biased_judge_nor_a_choosy_reviewer_makes_it_wrong(scenario):
+    smaller = replace(scenario, conversations=600, reviews=200)
 
-    assert ruling.verdict == "promote"
-    assert 59 <= ruling.conversations.evidence <= most  # 0.95 ** 58 is still above alpha
+    assert wrong(simulation.reviewed_rollout, smaller) <= MOST_WRONG
+
+
+def test_the_simulation_catches_a_test_that_is_too_eager(monkeypatch):
+    for name in ("_LOG_PRIOR", "_LOG_PRIOR_MIRRORED"):
+        monkeypatch.setattr(betting, name, getattr(betting, name) + np.log(25))
+
+    assert (
+        wrong(simulation.rollout, replace(simulation.AT_LIMITS[0], conversations=300)) > MOST_WRONG
+    )
+
+
+def test_an_identical_candidate_is_promoted_by_180_conversations_with_one_draw_each():
+    table, model_calls = simulation.play(simulation.AWAY_FROM_LIMITS[0], seed=0)
+    verdicts = [verdict_of(simulation.assess(table.slice(0, count))) for count in (148, 180)]
+
+    assert verdicts == ["hold", "promote"]  # 0.98 ** 148 is still above alpha.
+    assert set(model_calls) == {2}
+
+
+def test_a_reworded_candidate_is_promoted_within_100_reviews(monkeypatch):
+    monkeypatch.setattr(simulation, "BETWEEN_LOOKS", 1.1)
+    harmless = replace(simulation.REVIEWED_AWAY_FROM_IT[0], conversations=200)
+    verdict, reviews = simulation.reviewed_rollout(harmless, seed=0)
+
+    assert verdict == "promote"
+    assert 59 <= reviews <= 100  # 0.95 ** 58 is still above alpha.
+
+
+def test_at_the_airlines_noise_verdicts_come_soon(data, monkeypatch):
+    monkeypatch.setattr(simulation, "BETWEEN_LOOKS", 1.15)
+    equal, drops, _ = (
+        replace(each, conversations=900) for each in simulation.airline_scenarios(data)
+    )
+    for scenario, right, most in ((equal, "promote", 300), (drops, "reject", 60)):
+        verdicts, counts, _ = zip(*(simulation.rollout(scenario, n) for n in range(9)), strict=True)
+        assert set(verdicts) <= {right, "hold"}
+        assert np.median(counts) <= most

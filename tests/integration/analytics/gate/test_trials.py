@@ -8,7 +8,7 @@ from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
 from tests.support import airline, otlp
-from tests.support.chats import transcript
+from tests.support.chats import says, transcript
 from tests.support.processes import shadowloop
 from tests.support.shadowed import AGENT, OTHER_WRITE, READ, START_S, WRITE
 
@@ -34,23 +34,24 @@ def test_the_public_candidates_that_are_worse_or_loop_are_not_promoted(data, tmp
     telecom = shadowloop(
         "gate", "--agent", "telecom", "--candidate", "fine-tune", *options, status=3
     )
-    assert telecom.stdout.startswith("hold: fine-tune against gpt-4.1")
+    assert telecom.stdout.startswith("Keep gpt-4.1 for now.")
     assert "repeated_call" in telecom.stdout
-    assert "succeeded in 75.0% and the reference in 45.0%" in telecom.stdout
+    assert "succeeded in 30 of 40 cases; gpt-4.1 succeeded in 18." in telecom.stdout
 
 
 def test_on_resampled_airline_trials_gpt_4o_passes_and_an_agent_that_never_writes_fails(
     data, workspace
 ):
     workspace.configure((data / "shadowloop.toml").read_text())
-    drawn = random.Random(0).choices(airline.deals(data), k=3000)
+    drawn = random.Random(0).choices(airline.deals(data), k=1500)
     runs = [run for deal in enumerate(drawn) for run in airline.dealt(*deal)]
-    runs = [run for run in runs if run["version"] != "idle" or run["case"] < 1000]
-    shadowloop("import", workspace.write(*runs), *workspace.options)
+    workspace.add_transcripts(
+        *(run for run in runs if run["version"] != "idle" or run["case"] < 400)
+    )
 
     assert command("airline", "again", workspace.options, status=0)["has_control"]
     assert command("airline", "idle", workspace.options, status=1)["reasons"][0].startswith(
-        "missed"
+        "idle succeeded in"
     )
 
 
@@ -58,7 +59,7 @@ def test_a_missing_or_empty_store_holds(workspace, tmp_path):
     missing = command("support", "v2", ["--store", tmp_path / "nowhere"], status=3)
 
     assert (missing["verdict"], (tmp_path / "nowhere").exists()) == ("hold", False)
-    assert "there is no store" in missing["reasons"][0]
+    assert "There is no store" in missing["reasons"][0]
     assert command("support", "v2", workspace.options, status=3)["verdict"] == "hold"
 
 
@@ -81,12 +82,14 @@ def test_a_candidate_with_nothing_to_judge_holds_and_says_why(workspace, agent, 
 
 @pytest.mark.parametrize(
     ("reference", "reason"),
-    [("humna", 'did you mean "human"?'), ("human", 'set reference = "human"')],
+    [("humna", 'did you mean "human"?'), ("human", 'Set reference = "human"')],
 )
 def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, reference, reason):
     workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
 
-    assert reason in read_gate(workspace.derived, "support", "v2", reference).reasons[0]
+    result = read_gate(workspace.derived, "support", "v2", reference)
+
+    assert reason in f"{result.reasons[0]} {result.next_step}"
 
 
 def test_many_trials_of_one_case_are_one_piece_of_evidence(workspace):
@@ -104,26 +107,45 @@ def test_more_trials_of_a_chat_do_not_water_down_a_rare_extra_write(workspace):
     assert estimates(read_gate(workspace.derived, "support", "v2"))["extra_writes"] == 1
 
 
-def test_only_a_difference_in_which_the_candidate_alone_succeeded_is_forgiven(workspace):
-    outcomes = [(False, True), (True, True), (False, False), (True, False), (None, True)]
+def add_outcomes(workspace, outcomes):
+    """The candidate leaves out the write in every case."""
     workspace.add_transcripts(
         *(transcript(WRITE, case=n, success=each[0]) for n, each in enumerate(outcomes)),
         *(transcript(case=n, version="v2", success=each[1]) for n, each in enumerate(outcomes)),
     )
-    ruling = read_gate(workspace.derived, "support", "v2")
-
-    assert estimates(ruling)["missed_writes"] == pytest.approx(4 / 5)
-    assert (ruling.conversations.forgiven, ruling.success.conversations) == (1, 4)
+    return read_gate(workspace.derived, "support", "v2")
 
 
-def test_a_control_that_alone_succeeded_does_not_raise_the_floor(workspace):
+def test_outcomes_decide_in_place_of_differences_and_a_missing_one_is_no_agreement(workspace):
+    known = [(False, True), (False, True), (True, True), (False, False), (True, False)]
+    ruling = add_outcomes(workspace, [*known, (None, True), (True, None), (None, None)])
+
+    assert "missed_writes" not in estimates(ruling)
+    assert estimates(ruling)["lost_success"] == pytest.approx((-2 + 1 + 3) / 8)
+    assert (ruling.conversations.forgiven, ruling.success.conversations) == (2, 5)
+    assert ruling.reviews.reviewable == 3
+
+
+def test_a_few_outcomes_decide_their_own_cases_and_leave_the_rest_to_differences(workspace):
+    ruling = add_outcomes(workspace, [(False, True), *[(None, None)] * 3])
+    missed = next(each for each in ruling.limits if each.name == "missed_writes")
+
+    assert (missed.conversations, missed.estimate) == (3, 1)
+    assert estimates(ruling)["lost_success"] == -1 / 4
+
+
+def test_a_minority_of_outcomes_that_show_it_to_be_better_stops_a_rejection(workspace):
+    assert add_outcomes(workspace, [*[(False, True)] * 20, *[(None, None)] * 60]).verdict == "hold"
+
+
+def test_every_trial_of_the_reference_counts_towards_its_success(workspace):
     workspace.add_transcripts(
         transcript(WRITE, case=1, trial=0, success=False),
         transcript(OTHER_WRITE, case=1, trial=1, success=True),
         transcript(case=1, version="v2", success=False),
     )
 
-    assert estimates(read_gate(workspace.derived, "support", "v2"))["missed_writes"] == 1
+    assert estimates(read_gate(workspace.derived, "support", "v2"))["lost_success"] == 0.5
 
 
 def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
@@ -160,17 +182,30 @@ def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
 
 
 def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
-    workspace.configure(
-        '[agents.support.gate]\nevidence = "replies"\npromote_below = 0.2\n'
-        "max_handoff_change = false\nmax_added_failures = false\nmax_added_trips = false"
-        "\nmax_added_assertion_failures = false"
-    )
-    workspace.add_transcripts(
-        *(transcript(WRITE, case=n, version=v) for v in ("v1", "v2") for n in range(40))
-    )
+    runs = [transcript(WRITE, case=n, version=v) for v in ("v1", "v2") for n in range(200)]
+    for run in runs[200:]:
+        run["messages"][-1] = says("Go away.")
+    workspace.add_transcripts(*runs)
     ruling = read_gate(workspace.derived, "support", "v2")
 
-    assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 40)
+    assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 200)
+
+
+def test_writes_whose_arguments_were_not_captured_are_not_known_to_be_the_same(workspace):
+    def run(version, number):
+        trace = f"{version[1]}{number:031x}"
+        about = {**otlp.agent(version=version), "shadowloop.case": str(number)}
+        call = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "refund"}
+        return otlp.span(1, None, 0, 2, about, trace=trace), otlp.span(
+            2, 1, 0, 1, call, trace=trace
+        )
+
+    workspace.configure(AGENT)
+    workspace.add_spans(*(span for v in ("v1", "v2") for n in range(200) for span in run(v, n)))
+    ruling = read_gate(workspace.derived, "support", "v2")
+
+    assert (ruling.verdict, ruling.conversations.compared) == ("hold", 200)
+    assert "Capture the content" in ruling.next_step
 
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):
