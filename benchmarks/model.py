@@ -36,8 +36,9 @@ class Model(ThreadingHTTPServer):
         """A caller that stops drops its connections."""
 
     def step_candidate(self, agent: str) -> str:
-        """The table of a candidate named `step`. More keys can follow it."""
+        """The table of a candidate named `step`, with no control or judge. More keys can follow."""
         return (
+            f'[agents."{agent}"]\ncontrol = false\njudge = false\n'
             f'[agents."{agent}".candidates.step]\n'
             f'model = "gpt-4o-mini"\nbase_url = "{self.root}/v1"\n'
         )

@@ -22,7 +22,7 @@ from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.model_server import ModelServer
 from tests.support.playback import player, read_transcripts
 from tests.support.processes import Serve, eventually
-from tests.support.workspace import Workspace
+from tests.support.workspace import Workspace, without_defaults
 
 LIVE = "JOIN runs USING (run_id) WHERE source = 'live' ORDER BY ALL"
 SAME_IN_BOTH = [
@@ -58,7 +58,7 @@ def test_played_transcripts_match_the_imported_ones_and_every_step_is_shadowed(
 
     with ModelServer() as candidate:
         candidate.answer = lambda body: calls(("cancel_pending_order", {"order_id": "#W0"}))
-        settings = (data / "shadowloop.toml").read_text()
+        settings = without_defaults((data / "shadowloop.toml").read_text())
         workspace.configure(
             f'{settings}\n[agents.retail.candidates.rash]\nmodel = "m"\nbase_url = "{candidate.url}"'
         )

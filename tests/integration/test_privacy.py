@@ -14,6 +14,7 @@ from shadowloop.store.fact_reader import FactReader
 from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.loops import loop, scripted
 from tests.support.processes import Serve, shadowloop
+from tests.support.workspace import NO_DEFAULTS
 
 CARD, KEY, EMAIL = "4111111111111111", "sk-" + "Ab3dEf6hIj9lMn2pQr5tUv8x", "mia@example.com"
 
@@ -133,7 +134,9 @@ def test_pseudonyms_keep_runs_comparable_and_leave_usage_alone(workspace, monkey
 
 
 def test_a_shadowed_step_says_that_its_context_was_masked(workspace, models):
-    workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
+    workspace.configure(
+        NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
+    )
     login = calls(("log_in", {"password": "correct horse"}))
     workspace.add_transcripts(
         {

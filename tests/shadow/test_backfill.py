@@ -109,7 +109,6 @@ def test_a_step_is_asked_once_until_the_candidate_is_edited(workspace, models, s
             1,
             "HTTP 429: Request too large for m",
         ),
-        ([Raw(500, headers={"x-should-retry": "false"})], 1, "HTTP 500: refused"),
         ([raw(200, {"error": "busy"})] * 4, 4, "the answer holds no message: busy"),
         ([raw(200, {"choices": [BROKEN_OFF]})] * 4, 4, "the answer broke off: upstream left"),
         (
@@ -124,7 +123,7 @@ def test_a_step_is_asked_once_until_the_candidate_is_edited(workspace, models, s
         ),
         ([raw(400, {"error": {"message": "Long.", "param": "messages"}})], 1, "HTTP 400: Long."),
     ],
-    ids=range(13),
+    ids=range(12),
 )
 def test_failures_are_retried_where_that_can_help_and_then_count(
     workspace, models, shadow, answers, asked, reason

@@ -22,6 +22,7 @@ from tests.support.playback import as_sent, player, recorded_model
 from tests.support.processes import COMMAND, eventually
 from tests.support.relay import Relay
 from tests.support.services import Daemon, free_port
+from tests.support.workspace import without_defaults
 
 LEASE_S = 8
 PARTITIONS = 4
@@ -89,7 +90,7 @@ class Deployment(ExitStack):
     def __init__(self, folder, kafka, s3, settings, transcripts):
         super().__init__()
         self.kafka, self._s3, self._folder = kafka, s3, folder
-        self._settings, self._unplayed = settings, list(transcripts)
+        self._settings, self._unplayed = without_defaults(settings), list(transcripts)
         self.config_file = folder / "shadowloop.toml"
         self.place, self.single_place = s3.new_place(), folder / "store"
         self.played, self.processes = [], []

@@ -17,6 +17,11 @@ from tests.support import otlp
 NO_DEFAULTS = '[agents."*"]\ncontrol = false\njudge = false\n'
 
 
+def without_defaults(settings):
+    """Return a configuration that has its own `[agents."*"]`, with no default control or judge."""
+    return settings.replace('[agents."*"]\n', NO_DEFAULTS)
+
+
 class Workspace:
     def __init__(self, folder):
         self.folder = folder

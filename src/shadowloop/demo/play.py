@@ -88,6 +88,7 @@ def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
     table = {
         "candidates": candidates,
         "control": controls,
+        "judge": False,  # The scripted models cannot judge.
         "gate": {"settle_after_s": 0},
         "breaker": {"context_window_tokens": _WINDOW_TOKENS},
         "failure_cost_usd": _FAILURE_COST_USD,

@@ -167,9 +167,7 @@ class Endpoint:
         is_forbidden = status == 403 and not self._has_answered
         if status in (401, 402) or is_forbidden or is_about_the_account(error):
             trouble = Trouble("account", reason)
-        elif is_too_large(error) or headers.get("x-should-retry") == "false":
-            trouble = Trouble("request", reason)
-        elif status == 429:
+        elif status == 429 and not is_too_large(error):
             trouble = Trouble("rate_limit", reason, wait_s)
         elif status in _UNCLEAR_STATUSES or status >= 500:
             trouble = Trouble("unclear", reason, wait_s)

@@ -16,8 +16,7 @@ from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
 log = logging.getLogger(__name__)
 
 RECHECK_S = 600.0
-_BAD_REQUEST_STATUSES = (400, 422)
-_MOST_BAD_REQUESTS = 3  # The first ones may be refused for another cause, such as their length.
+_MOST_FAILURES = 3  # The first requests may fail for another cause, such as their length.
 _NAME = re.compile(
     r"(?:.*/)?(?P<model>.+?)"
     r"(?:[-@](?P<snapshot>\d{4}-\d\d-\d\d|\d{8}|\d{4}|0\d\d)|[-:]latest)?(?:\.gguf)?",
@@ -36,7 +35,7 @@ def is_same_model(one: str, other: str) -> bool:
 @dataclass
 class _Knowledge:
     is_served: bool = False
-    bad_requests: int = 0
+    failures: int = 0
     refusal: str | None = None
     recheck_s: float = 0.0
 
@@ -93,16 +92,17 @@ class ReferenceEndpoint(PricedEndpoint):
         reply, status, cause = priced.attempt.reply, priced.attempt.status, priced.attempt.error
         if reply:
             if is_same_model(model, reply.model) if reply.model else not self._is_default:
-                known.is_served, known.bad_requests, known.refusal = True, 0, None
+                known.is_served, known.failures, known.refusal = True, 0, None
                 return priced
             cause = f'"{reply.model[:100]}" answered' if reply.model else "the reply names no model"
-        elif status in _BAD_REQUEST_STATUSES and not known.is_served:
-            known.bad_requests += 1
-        elif status != 404 and (status != 403 or known.is_served):
+        is_certain = reply or status == 404 or (status == 403 and not known.is_served)
+        if not is_certain and (known.is_served or priced.skipped):
             return priced
 
+        # Until the model has been seen there, a failure may be that of any other model.
+        known.failures += 1
         refusal = f'{NOT_SERVED}: asked for "{model}", {cause}'
-        if status not in _BAD_REQUEST_STATUSES or known.bad_requests >= _MOST_BAD_REQUESTS:
+        if is_certain or known.failures >= _MOST_FAILURES:
             if known.refusal is None:
                 log.warning("%s. No control or default judge is asked at %s.", refusal, self.host)
             known.is_served, known.refusal = False, refusal

@@ -27,6 +27,7 @@ def ingest(workspace):
 
 def test_one_shadow_works_at_a_time_and_no_run_is_missed_or_asked_twice(workspace, models):
     workspace.configure(f"""
+        {NO_DEFAULTS}
         [agents.support.candidates.mini]
         model = "m"
         base_url = "{models.url}"

@@ -30,6 +30,7 @@ TOKEN = "a-token-for-reading"
 CONFIGURATION = """
 [agents.support]
 control = {{ base_url = "{url}" }}
+judge = false
 candidates.mini = {{ model = "gpt-4o-mini", base_url = "{url}" }}
 assertions.order = {{ first = "verify", then = "refund" }}
 

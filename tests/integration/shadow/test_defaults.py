@@ -144,6 +144,18 @@ def test_an_endpoint_that_lacks_the_model_is_found_out_once(
     assert workspace.rows(JUDGED) == [("mini", 6), ("v1", 6)]
 
 
+def test_a_control_fails_only_once_its_model_has_been_seen(workspace, models, shadow):
+    models.answer = lambda body: Raw(400) if len(models.requests) in (1, 3) else reworded(body)
+
+    shadow(3, "concurrency = 1")
+
+    assert sorted(result for result, *_ in workspace.rows(CONTROL)) == [
+        "answered",
+        "failed",
+        "skipped",
+    ]
+
+
 def test_a_missing_model_is_looked_for_again(workspace, models, shadow, monkeypatch):
     monkeypatch.setattr(reference_models, "RECHECK_S", 0)
     models.answer = lambda body: Raw(404) if len(models.requests) == 1 else reworded(body)
