@@ -38,7 +38,7 @@ def test_a_model_that_always_makes_the_same_mistake_goes_back_to_one_draw():
 @pytest.mark.parametrize(
     ("agent", "settings", "served", "asked"),
     [
-        ("", "", "gpt-4o", 2 + 4 * 3),
+        ("", "", "gpt-4o", 2 + 4 * 5),
         ("", "draws = 2", "gpt-4o", 2 + 4 * 2),
         ("", "draws = 1", "gpt-4o", 6),
         ("control = false", "", "gpt-4o", 6),

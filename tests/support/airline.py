@@ -25,10 +25,9 @@ def deals(data):
 
 
 def dealt(number, deal):
-    """`again` is gpt-4o under another name. `idle` is that trial less its writes."""
+    """`again` is gpt-4o under another name. `idle` is that trial less its writes, with no outcome."""
     reference, control, again = deal
-    needs_no_write = any(success and not _writes(calls) for calls, success in deal)
-    idle = [call for call in again[0] if call[0] == HANDOFF], needs_no_write
+    idle = [call for call in again[0] if call[0] == HANDOFF], None
     parts = [
         ("gpt-4o", 0, reference),
         ("gpt-4o", 1, control),
@@ -39,10 +38,6 @@ def dealt(number, deal):
         transcript(*calls, agent="airline", version=name, case=number, trial=trial, success=success)
         for name, trial, (calls, success) in parts
     ]
-
-
-def _writes(calls):
-    return [call for call in calls if call[0] != HANDOFF]
 
 
 def _acts(messages):

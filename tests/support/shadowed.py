@@ -37,7 +37,7 @@ class Answer:
     rules: tuple = ()
     cost_usd: float = 0.01
     seconds: float = 1.0
-    text: str = "done"
+    text: str = ""
     redraws: tuple = ()
 
 
@@ -131,7 +131,7 @@ def _outcome(run_id, name, definition, answer, mode, at_s):
         definition=definition,
         worker="test",
         result=answer.result,
-        text=answer.text if answer.result == "answered" else "",
+        text=answer.text or ("done" if answer.result == "answered" and not calls else ""),
         redraws=[_outcome(run_id, name, definition, each, mode, at_s) for each in answer.redraws],
         started_ns=started_ns,
         ended_ns=ended_ns,

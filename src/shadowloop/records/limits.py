@@ -49,6 +49,8 @@ class Limits:
             raise ValueError(f"max_cycle_length must be 1 to 100, not {self.max_cycle_length!r}")
         if self.context_floor_tokens < 0:
             raise ValueError("context_floor_tokens must not be negative")
+        if not isinstance(self.polling, Mapping):
+            raise ValueError(f"polling takes a budget for each tool, not {self.polling!r}")
         for tool, budget in self.polling.items():
             if not budget > 0:
                 raise ValueError(f"the polling budget of {tool} must be above 0, not {budget!r}")

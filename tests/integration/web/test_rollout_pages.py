@@ -69,8 +69,9 @@ def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace
     workspace.configure('[agents.support]\nread_tools = ["get_*"]')
     with served(workspace.derived) as client, tab(browser, client) as page:
         found = client.get("/api/v1/rollout", params=NAMES).json()
-        [missed, _] = found["trends"]
-        assert [each["candidate"]["rate"] for each in missed["groups"]] == [1, 1, 1, 0.75, 0]
+        missed = found["trends"][0]
+        # In the last eight cases, it differs from two of the reference's sixteen trials.
+        assert [each["candidate"]["rate"] for each in missed["groups"]] == [1, 1, 1, 0.75, 2 / 16]
         assert {each["noise_floor"]["rate"] for each in missed["groups"]} == {0.25}
 
         page.goto(link("/rollout", **NAMES))

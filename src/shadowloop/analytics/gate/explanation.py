@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -21,6 +22,7 @@ from shadowloop.rules.decisions import MASKED, PROSE, REPLIES, UNJUDGED
 _MAX_FINDINGS = 4
 _EXPLAINED_SHARE = 0.75  # A narrower finding is told in place of a wider one that it explains.
 _SELDOM_USED = 20
+_MAX_TO_WAIT_FOR = 50_000  # conversations. A rate that needs more is as good as at its limit.
 
 
 class Explanation:
@@ -41,14 +43,21 @@ class Explanation:
 
     def reasons(self) -> list[str]:
         blocking = [blocker.reason for blocker in self._blockers]
-        findings = list(dict.fromkeys(self._findings()))[:_MAX_FINDINGS]
+        findings = list(self._findings())[:_MAX_FINDINGS]
         if self._verdict == "promote":
             main = [self._why_promoted()]
         elif self._verdict == "reject":
-            main = [*findings, *self._difference_alone(), *blocking]
+            if self._is_for_difference_alone:
+                findings[0] += " It is not shown to be worse until people review the differences."
+            main = [*findings, *blocking]
+        elif self._worrying and self._worrying[0].name == SUCCESS:
+            main = [findings[0], *blocking, *findings[1:]]
         else:
             main = [*blocking, *findings] or [self._too_early()]
-        return list(dict.fromkeys([*main, *self._context()]))
+        return [
+            *main,
+            *(said for said in self._context() if not any(said in each for each in main)),
+        ]
 
     def not_checked(self) -> list[str]:
         assessment, counts = self._assessment, self._assessment.counts
@@ -107,7 +116,10 @@ class Explanation:
         """The most that any open limit needs, since one review serves them all."""
         if self._verdict == "reject" and not self._is_for_difference_alone:
             return None
-        needed = [test.reviews_needed() for test in self._worrying]
+        is_stuck = self._verdict == "hold" and self._growth is None
+        needed = [
+            test.reviews_needed() for test in (self._deciding if is_stuck else self._worrying)
+        ]
         return max(filter(None, needed), default=None)
 
     def _more(self, so_far: float) -> int | None:
@@ -122,7 +134,8 @@ class Explanation:
         ends = [test.growth_to_break() for test in self._deciding]
         if None not in to_meet:
             ends.append(max(filter(None, to_meet), default=None))
-        return min(filter(None, ends), default=None)
+        growth = min(filter(None, ends), default=math.inf)
+        return growth if (growth - 1) * len(self._assessment.settled) <= _MAX_TO_WAIT_FOR else None
 
     @property
     def _is_for_difference_alone(self) -> bool:
@@ -130,21 +143,19 @@ class Explanation:
         return all(test.quality and not test.is_shown_worse for test in self._deciding)
 
     def _findings(self) -> Iterator[str]:
+        """Yield a sentence for each worrying limit. A changed write, for one, counts in two."""
+        told = set()
         for test in self._worrying:
             finding = wording.finding(_most_telling(test), self._target)
-            if test.is_shown_worse or test.contradicts_judge:
-                finding += " Reviewers found it worse there."
-            yield finding
-
-    def _difference_alone(self) -> Iterator[str]:
-        if self._is_for_difference_alone:
-            yield "It is shown to be different. It is not shown to be worse: that takes reviews."
+            if (deed := finding.partition(";")[0]) not in told:
+                told.add(deed)
+                is_worse = test.is_shown_worse or test.contradicts_judge
+                yield f"{finding} Reviewers found it worse there." if is_worse else finding
 
     def _why_promoted(self) -> str:
         assessment, candidate = self._assessment, self._target.candidate
         if assessment.measures.outcomes_decide:
-            success = next(test for test in assessment.tests if test.name == SUCCESS)
-            return wording.finding(success.measure, self._target)
+            return self._success()
         total = counted(assessment.counts.compared, "conversation")
         if any(test.status == "met" != test.status_by_rate for test in assessment.tests):
             reviews = counted(assessment.review_counts.reviewed, "review")
@@ -155,10 +166,16 @@ class Explanation:
         return f"{candidate} decided as {self._reference} did, within every limit, in {total}."
 
     def _too_early(self) -> str:
-        names = [test.name.replace("_", " ") for test in self._deciding]
-        which = listed(names) if len(names) <= 3 else f"{len(names)} of the limits"
+        slowest = max(self._deciding, key=lambda test: test.growth_to_meet() or math.inf)
         total = counted(self._assessment.counts.compared, "conversation")
-        return f"Nothing is wrong so far in {total}, but that is too few to be sure of {which}."
+        so_far = "Nothing is over a limit so far, but"
+        if self._assessment.measures.outcomes_decide:
+            so_far = f"{self._success()} But"
+        return f"{so_far} {total} cannot yet rule out {wording.RISKS[slowest.name]}."
+
+    def _success(self) -> str:
+        known = self._assessment.measures.where_outcomes_are_known()
+        return wording.finding(replace(known, segment=""), self._target)
 
     def _remedies(self) -> Iterator[str]:
         """Yield what would end a hold that is due to things that are unknown."""
@@ -188,13 +205,13 @@ class Explanation:
         rows, reviews = assessment.evidence.conversations, assessment.review_counts
         if blocked := blocked_side_effects(assessment):
             yield blocked
-        for test in assessment.tests:
-            if test.name == SUCCESS:
-                known = assessment.measures.where_outcomes_are_known()
-                yield wording.finding(
-                    test.measure if assessment.measures.outcomes_decide else known, self._target
-                )
-        behind = {test.name for test in assessment.tests if test.measure.worst.rate > 0}
+        if assessment.measures.has_outcomes.any():
+            yield self._success()
+        behind = {
+            test.name
+            for test in assessment.tests
+            if test.status != "met" and test.measure.worst.rate > 0
+        }
         trips = wording.by_rule(rows.counts_of("findings"), among=TRIP_RULES)
         if trips and "added_trips" in behind:
             yield f"{candidate} tripped breaker rules: {trips}."

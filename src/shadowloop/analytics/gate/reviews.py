@@ -125,14 +125,22 @@ class Quality:
     def reviews_needed(self, limit: float, alpha: float, reject_alpha: float) -> int | None:
         """Return about how many more reviews would tell, if they go as those so far have.
 
-        Before there are any, they are taken to find both sides fine.
+        Before there are any, they are taken to agree with the judge, or else to find ties.
         """
         if not len(self.sample):
-            share = betting.upper_bound(self._open_share, alpha * _ALPHA_FOR_OPEN_SHARE)
-            tie, own_alpha = _evenly(np.zeros(1)), self._alpha_for_each(alpha)
-            needed = betting.growth_until(
-                lambda reviews: betting.is_below(tie, limit / share, own_alpha, reviews)
-            )
+            opinions = np.nan_to_num(self.reviews.judged_loss[self.is_open])
+            expected, share = _evenly(opinions), self._open_share
+            high = betting.upper_bound(share, alpha * _ALPHA_FOR_OPEN_SHARE)
+            low = betting.lower_bound(share, reject_alpha * _ALPHA_FOR_OPEN_SHARE)
+            to_pass, to_fail = map(self._alpha_for_each, (alpha, reject_alpha))
+
+            def would_tell(reviews: float) -> bool:
+                times = reviews / len(opinions)
+                return betting.is_below(expected, limit / high, to_pass, times) or (
+                    low > limit and betting.is_above(expected, limit / low, to_fail, times)
+                )
+
+            needed = betting.growth_until(would_tell)
             return None if needed is None else int(np.ceil(needed))
         growth = betting.growth_until(
             lambda times: (

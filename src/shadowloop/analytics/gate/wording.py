@@ -7,9 +7,10 @@ import numpy as np
 from shadowloop.analytics.gate.measures import SUCCESS, Measure
 from shadowloop.analytics.gate.results import AsReviewed, GateTarget, LimitResult
 from shadowloop.records.words import counted
-from shadowloop.rules.decisions import LARGER, MASKED, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
+from shadowloop.rules.decisions import LARGER, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
 
 _LONGEST_NAME = 60
+_DEEDS = ("refusal", "cut", "empty", "language", "format")
 # What the candidate did, for each limit.
 _DID = {
     "missed_writes": "left out or changed a write",
@@ -42,6 +43,30 @@ _DID_IN_A_REPLY = {
     "cut": _DID["added_cut_replies"],
     "empty": "gave no reply",
 }
+
+
+RISKS = {
+    SUCCESS: "a loss of success",
+    "missed_writes": "missed writes",
+    "extra_writes": "extra writes",
+    "missed_reads": "missed lookups",
+    "extra_reads": "extra lookups",
+    "stopped_early": "stopping early",
+    "kept_going": "going on too long",
+    REPLIES: "different replies",
+    PROSE: "different texts in tool calls",
+    UNJUDGED: "steps that cannot be judged",
+    "added_refusals": "more refusals",
+    "added_cut_replies": "more cut-off replies",
+    "more_handoffs": "more handoffs",
+    "fewer_handoffs": "fewer handoffs",
+    "added_failures": "more errors",
+    "added_trips": "more runaway loops",
+    "added_assertion_failures": "more broken assertions",
+    "cost": "a higher cost",
+    "latency": "slower answers",
+}
+"""What each limit guards against."""
 
 
 def title(limit: LimitResult) -> str:
@@ -88,13 +113,14 @@ def finding(measure: Measure, target: GateTarget) -> str:
     differing, unknown = round(float(np.nansum(own))), int(np.isnan(own).sum())
     total = counted(max(round(measure.worst.size), differing, unknown), "conversation")
     if unknown > differing:
-        return f"{where}{_unknown(measure.aspect, target)} in {unknown:,} of {total}."
+        return where + _unknown(measure.aspect, target, f"in {unknown:,} of {total}")
     said = f"{where}{target.candidate} {_did(measure.aspect, target)} in {differing:,} of {total}"
     if measure.baseline is None:
         return f"{said}."
     usual = round(float(measure.baseline[measure.counted].sum()))
     reference = reference_name(target)
-    if measure.noise is None:
+    is_a_deed = measure.aspect.limit == "added_refusals" or measure.aspect.detail in _DEEDS
+    if measure.noise is None or is_a_deed:
         return f"{said}; {reference} did in {usual:,}."
     differs = "differ from each other" if target.reference == "human" else "differs from itself"
     return f"{said}; {reference} {differs} in {usual:,}."
@@ -106,33 +132,27 @@ def _did(aspect: Aspect, target: GateTarget) -> str:
     if argument:
         how = detail if detail in (LARGER, SMALLER) else "different"
         return f"called {tool} with a {how} {argument}"
+    if tool and limit.startswith("missed"):
+        return f"did not call {tool} as {reference_name(target)} did"
     if tool and limit != PROSE:
-        return (
-            f"{'left out' if limit.startswith('missed') else 'added'} or changed a call of {tool}"
-        )
+        return f"made a call of {tool} that {reference_name(target)} did not"
     said = _DID_IN_A_REPLY.get(detail, _DID[limit]) if limit == REPLIES else _DID[limit]
     return said.format(reference=reference_name(target))
 
 
-def _unknown(aspect: Aspect, target: GateTarget) -> str:
-    limit, tool, argument, detail = aspect
-    call = f"the {name_of(argument)} of {name_of(tool)}" if argument else "a text in a tool call"
-    if limit == REPLIES:
+def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
+    limit, tool, argument, _ = aspect
+    candidate = target.candidate
+    text = f"{name_of(argument)} for {name_of(tool)}" if argument else "text in a tool call"
+    if limit in (REPLIES, PROSE):
         return (
-            f"{target.candidate} worded a reply otherwise, and no judge has said if it means the "
-            "same,"
+            f"{candidate} wrote another {'reply' if limit == REPLIES else text} than "
+            f"{reference_name(target)} {where}, and no judge has said whether they mean the same."
         )
-    if limit == PROSE:
-        return (
-            f"{target.candidate} worded {call} otherwise, and no judge has said if it means the "
-            "same,"
-        )
-    if detail == MASKED or argument:
-        return f"{target.candidate}'s value for {call} is masked, so it could not be compared,"
-    return (
-        f"{target.candidate} could not be judged on "
-        f"{'some step' if limit == UNJUDGED else 'a write'}"
-    )
+    if argument:
+        return f"{candidate}'s {text} is masked {where}, so it cannot be compared."
+    what = "a step" if limit == UNJUDGED else "a write"
+    return f"{candidate} could not be judged on {what} {where}."
 
 
 def _success(measure: Measure, target: GateTarget) -> str:

@@ -1,4 +1,4 @@
-"""Replies as the evidence, with a real shadow and a real judge."""
+"""Replies, with a real shadow, its default control and a real judge."""
 
 import json
 
@@ -8,7 +8,7 @@ from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, says, transcript
 from tests.support.model_server import ModelServer, Raw
-from tests.support.shadowed import READ, WRITE, add_conversations, agreed
+from tests.support.shadowed import READ, WRITE, Answer, Turn, add_conversations, agreed
 
 GATE = """
 [agents.support.gate]
@@ -31,13 +31,14 @@ SAME, DIFFERENT = (
     [
         (says("finished"), SAME, "promote", 0),
         (says("go away"), DIFFERENT, "reject", 0),
-        (says("go away"), Raw(400), "hold", 20),
+        (says("go away"), Raw(400), "hold", 30),
         (calls(READ), SAME, "reject", 0),
     ],
     ids=["same", "different", "judge fails", "never replies"],
 )
 def test_only_a_verdict_is_agreement(workspace, models, reply, judged, verdict, unjudged):
-    models.answer = lambda body: reply if len(body["messages"]) > 1 else calls(WRITE)
+    replies = {"m": reply, "gpt-4o": says("done")}
+    models.answer = lambda body: replies[body["model"]] if body["messages"][1:] else calls(WRITE)
     with ModelServer() as judge:
         judge.answer = lambda body: judged
         workspace.configure(
@@ -45,17 +46,19 @@ def test_only_a_verdict_is_agreement(workspace, models, reply, judged, verdict, 
             f'[agents.support.candidates.v2]\nmodel = "m"\nbase_url = "{models.url}"\n'
             f'[agents.support.judge]\nmodel = "j"\nbase_url = "{judge.url}"\n'
         )
-        workspace.add_transcripts(*(transcript(WRITE, case=n) for n in range(20)))
+        workspace.add_transcripts(*(transcript(WRITE, case=n, model="gpt-4o") for n in range(30)))
         backfill(workspace.derived, "support", "v2")
     ruling = read_gate(workspace.derived, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.unjudged_replies) == (verdict, unjudged)
-    assert ("has no verdict" in ruling.reasons[0]) == bool(unjudged)
+    assert ("no judge has said" in ruling.reasons[0]) == bool(unjudged)
 
 
 def test_in_run_mode_a_verdict_is_owed_only_where_the_reference_replied(workspace):
     workspace.configure(GATE)
-    add_conversations(workspace, [[agreed(WRITE), agreed()], [agreed(WRITE)]])
+    says_more = Answer((WRITE,), text="All finished.")
+    reworded = Turn((), Answer(text="All finished."))
+    add_conversations(workspace, [[agreed(WRITE), reworded], [Turn((WRITE,), says_more)]])
     counts = read_gate(workspace.derived, "support", "v2", now_s=2e9).conversations
 
     assert (counts.settled, counts.evidence, counts.unjudged_replies) == (2, 1, 1)

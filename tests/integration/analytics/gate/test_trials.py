@@ -46,13 +46,14 @@ def test_on_resampled_airline_trials_gpt_4o_passes_and_an_agent_that_never_write
     drawn = random.Random(0).choices(airline.deals(data), k=1500)
     runs = [run for deal in enumerate(drawn) for run in airline.dealt(*deal)]
     workspace.add_transcripts(
-        *(run for run in runs if run["version"] != "idle" or run["case"] < 400)
+        *(run for run in runs if run["version"] != "idle" or run["case"] < 100)
     )
 
     assert command("airline", "again", workspace.options, status=0)["has_control"]
-    assert command("airline", "idle", workspace.options, status=1)["reasons"][0].startswith(
-        "idle succeeded in"
-    )
+    idle = command("airline", "idle", workspace.options, status=1)
+    assert ("missed_writes", "broken") in [
+        (each["name"], each["status"]) for each in idle["limits"]
+    ]
 
 
 def test_a_missing_or_empty_store_holds(workspace, tmp_path):
