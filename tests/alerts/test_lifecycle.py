@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from shadowloop.alerts.alert import Signal
 from shadowloop.alerts.lifecycle import advance, retire
 from shadowloop.alerts.outbox import after_attempt, backoff_s, next_group
-from shadowloop.demo.agent import NAME as DEMO
 from shadowloop.records.config import parse_config
+from shadowloop.records.demo_settings import DEMO_AGENT
 from shadowloop.records.errors import InputError
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -140,7 +140,7 @@ def test_retries_double_up_to_two_minutes_unless_the_channel_asks_for_longer():
         ('rules = ["drift"]', "support", False),
         ('agents = ["bill*"]', "support", False),
         ('agents = ["bill*"]', "billing", True),
-        ("", DEMO, False),
+        ("", DEMO_AGENT, False),
     ],
 )
 def test_a_channel_takes_only_its_alerts_and_never_the_demos(routing, agent, is_taken):

@@ -15,8 +15,9 @@ import httpx
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.demo.agent import EAGER_POLICY, MODELS_VARIABLE, NAME, POLICY, support_agent
+from shadowloop.demo.agent import EAGER_POLICY, MODELS_VARIABLE, POLICY, support_agent
 from shadowloop.demo.shop import Shop
+from shadowloop.records.demo_settings import DEMO_AGENT
 from tests.support import otlp
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.model_server import ModelServer
@@ -30,9 +31,9 @@ keep = "36500d"
 [privacy]
 emails = true
 
-[prices."*"]
-input = 1000
-output = 1000
+[prices]
+"*" = {{ input = 1000, output = 1000 }}
+shadowloop-demo-v1 = {{ input = 1000, output = 1000 }}
 
 [agents.demo-support]
 read_tools = ["get_order", "track_parcel"]
@@ -162,7 +163,7 @@ def write(folder, models, scratch):
     serve(models, store)
     shadowloop("erase", "--conversation", "erased")
     without_key = {name: value for name, value in os.environ.items() if value != MASK_KEY}
-    shadowloop("suite", suite, "--agent", NAME, "--holdout-share", 0, env=without_key)
+    shadowloop("suite", suite, "--agent", DEMO_AGENT, "--holdout-share", 0, env=without_key)
     shadowloop("replay", suite, "--candidate", "mini", "--trials", 1, "--with", "paraphrase")
     shadowloop("compact")
     import_files(scratch)

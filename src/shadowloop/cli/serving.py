@@ -36,18 +36,18 @@ def demo(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Run the whole loop on a built-in agent with scripted models, offline, and report."""
-    from shadowloop.cli.terminal import ReportPrinter
+    """Run the whole loop on a built-in agent with scripted models, offline, to its verdicts."""
+    from shadowloop.cli.demo_summary import DemoPrinter
     from shadowloop.demo.play import play_demo
     from shadowloop.web.page import render_report
 
     opened = open_derived(store, config, create=True).store
     with play_demo(opened, port if serve else 0, is_watched=serve) as (report, url):
-        ReportPrinter().print(report)
-        sys.stdout.flush()
         if html:
             html.write_text(render_report(report), encoding="utf-8")
-        log.info("The runs are in %s. Try: shadowloop report --html report.html", store)
+            log.info("The report is in %s.", html)
+        DemoPrinter().print_summary(report, store, url if serve else None)
+        sys.stdout.flush()
         if serve:
             _wait_for_signal(url)
 

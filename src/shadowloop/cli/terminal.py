@@ -1,5 +1,6 @@
 """The report and query results as terminal text. Users' text stays text: no markup, no escapes."""
 
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
@@ -57,6 +58,14 @@ class Printer:
     def _say(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style))
 
+    def _say_indented(self, lines: Iterable[str]) -> None:
+        """Wrap each with a hanging indent. Words stay whole, so that a link can be copied."""
+        wrapper = textwrap.TextWrapper(
+            self._console.width, "  ", "    ", break_long_words=False, break_on_hyphens=False
+        )
+        for line in lines:
+            self._say(wrapper.fill(printable(line)))
+
 
 def explained(result: Row, most_reasons: int | None = None) -> list[str]:
     """Return the gate's answer in words, from its JSON."""
@@ -75,11 +84,12 @@ class ReportPrinter(Printer):
         for note in report.notes:
             self._say(f"Note: {note}", "yellow")
 
-    def print_verdict(self, result: Row) -> None:
+    def print_verdict(self, result: Row, most_reasons: int = _REASONS) -> None:
         """Print what to do, why, what was not checked and the next step. `result` is its JSON."""
         verdict = result["verdict"]
         self._say(f"{verdict}: {result['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
-        self._say("".join(f"  {line}\n" for line in explained(result, _REASONS)))
+        self._say_indented(explained(result, most_reasons))
+        self._say("")
 
     def print_loops(self, every: Sequence[Loops]) -> None:
         for figures in map(asdict, every):

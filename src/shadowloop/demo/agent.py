@@ -7,11 +7,11 @@ from typing import Any
 import openai
 
 from shadowloop.demo.shop import RETURN_WINDOW_DAYS, SCHEMAS, Shop
+from shadowloop.records.demo_settings import DEMO_AGENT, LIVE_MODEL
 from shadowloop.sdk.annotate import annotate
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.decorators import agent, model
 
-NAME = "demo-support"
 VERSION = "scripted-v1"
 POLICY = (
     "You are a shop's support agent. Look the order up first. Refund the price without shipping, "
@@ -29,7 +29,7 @@ def support_agent(client: openai.OpenAI, shop: Shop, *, is_live: bool) -> Callab
     chat: Any = model(client.chat.completions.create)
     breaker = Breaker(fallback="I cannot reach the carrier. A colleague will write to you.")
 
-    @agent(name=NAME, version=VERSION, breaker=breaker)
+    @agent(name=DEMO_AGENT, version=VERSION, breaker=breaker)
     def handle(
         conversation: str, history: History, message: str, channel: str | None = None
     ) -> str:
@@ -37,7 +37,7 @@ def support_agent(client: openai.OpenAI, shop: Shop, *, is_live: bool) -> Callab
         has_failed = False
         history.append({"role": "user", "content": message})
         while True:
-            reply = chat(model=VERSION, messages=history, tools=SCHEMAS).choices[0].message
+            reply = chat(model=LIVE_MODEL, messages=history, tools=SCHEMAS).choices[0].message
             history.append(reply.model_dump(exclude_none=True))
             if not reply.tool_calls:
                 answer = str(reply.content)

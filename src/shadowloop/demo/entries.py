@@ -9,7 +9,7 @@ from shadowloop.demo.shop import Shop
 from shadowloop.sdk.turn import Turn
 
 # The shop is empty, since a shadow's tools are answered from the recording.
-_client = openai.OpenAI(base_url=os.environ[MODELS_VARIABLE], api_key="none")
+_client = openai.OpenAI(base_url=os.environ[MODELS_VARIABLE], api_key="run-mode")
 _handle = support_agent(_client, Shop(0, seed=0), is_live=False)
 
 

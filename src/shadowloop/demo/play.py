@@ -20,35 +20,42 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.collector.access.policy import LOOPBACK
 from shadowloop.collector.http_server import listen, serving
 from shadowloop.collector.server import collector
-from shadowloop.demo.agent import MODELS_VARIABLE, NAME, POLICY, VERSION, support_agent
-from shadowloop.demo.scripted_models import HASTY, scripted_models
+from shadowloop.demo.agent import MODELS_VARIABLE, POLICY, support_agent
+from shadowloop.demo.scripted_models import scripted_models
 from shadowloop.demo.shop import Shop
 from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.config import Config, parse_config
+from shadowloop.records.demo_settings import CARELESS_MODEL, DEMO_AGENT, DEMO_TABLE, EQUAL_MODEL
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.sdk.setup import configure, flush
 from shadowloop.shadow.confinement.confined import why_unavailable
+from shadowloop.shadow.pairings import pairings_of
 from shadowloop.store.folder import Store
 
 log = logging.getLogger(__name__)
 
 SCRIPTED = (
     "The demo's models and customers are scripted, and its prices made up. "
-    "The SDK, collector, mirror and report are real."
+    "The SDK, collector, mirror and gate are real."
 )
-EAGER = "short-prompt"
-_CONVERSATIONS = 44
+EQUAL, CARELESS, EAGER = "scripted-mini", "scripted-nano", "short-prompt"
+CANDIDATES = {
+    EQUAL: "a cheaper model",
+    CARELESS: "the cheapest model",
+    EAGER: "the agent with a new prompt",
+}
+
+# The default limits take about 180 conversations to promote, and 90 of them must write.
+_CONVERSATIONS = 200
+# A rejection takes far fewer, so the other candidates get only this channel's conversations.
+_SMALL_CHANNEL = "email"
 _PATIENCE_S = 180.0
 _SHOWN_ALERTS = ("trip_rate", "assertion_failures")
-# Made up, in US dollars: for a million tokens, and for a person to put one failure right.
-_PRICES = {VERSION: {"input": 2.0, "output": 8.0}, HASTY: {"input": 0.4, "output": 1.6}}
-_FAILURE_COST_USD = 6.5
-_WINDOW_TOKENS = 4096
 
 
 @contextmanager
 def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Report, str]]:
-    """Yields the report and the collector's address, with the collector still up.
+    """Yield the report and the collector's address, with the collector still up.
 
     Alerts take time to evaluate, so there are some only where the pages will be watched.
     """
@@ -57,45 +64,37 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
     logging.getLogger("shadowloop.shadow.worker").setLevel(logging.ERROR)
     started = datetime.now(UTC)
     with serving(scripted_models(), listen(0)) as models_url:
-        config = _configuration(models_url, _SHOWN_ALERTS if is_watched else ())
-        derived = Derived(store, config)
+        derived = Derived(store, _configuration(models_url, _SHOWN_ALERTS if is_watched else ()))
         with collector(derived, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
-            log.info("Playing %d conversations through the agent...", _CONVERSATIONS)
-            _converse(openai.OpenAI(base_url=f"{models_url}/v1", api_key="none"))
+            log.info("Playing %d conversations with a shop's support agent...", _CONVERSATIONS)
+            _converse(openai.OpenAI(base_url=f"{models_url}/v1", api_key="live"))
             if not flush():
                 raise ShadowloopError("the demo's spans did not reach its collector")
-            agent = config.agent(NAME)
-            log.info("Mirroring to %s, and to the control...", " and ".join(agent.candidates))
-            shadows = len(agent.candidates) + len(agent.control)
-            report = _report_when_mirrored(derived, started, shadows)
+            _wait_for_shadows(derived, started)
+            report = build_report(derived, DEMO_AGENT)
             yield replace(report, notes=[*report.notes, SCRIPTED]), url
 
 
 def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
-    """Another model in step mode and, where the kernel can confine it, a new prompt in run mode."""
-    step_mode = {"base_url": f"{models_url}/v1"}
-    candidates: dict[str, Any] = {HASTY: {"model": HASTY, **step_mode}}
-    controls: list[Any] = [step_mode]
+    """Two models in step mode and, where the kernel can confine it, a new prompt in run mode."""
+    base_url, few = f"{models_url}/v1", {"only": {"channel": _SMALL_CHANNEL}}
+    # A scripted model gives one caller the same answer each time, so more draws would add nothing.
+    step_mode = {"base_url": base_url, "draws": 1}
+    candidates: dict[str, Any] = {
+        EQUAL: {"model": EQUAL_MODEL, **step_mode},
+        CARELESS: {"model": CARELESS_MODEL, **step_mode, **few},
+    }
+    table = {**DEMO_TABLE, "candidates": candidates}
     if reason := why_unavailable():
         log.info("Run mode is left out: %s", reason)
     else:
-        os.environ[MODELS_VARIABLE] = f"{models_url}/v1"
-        run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 1}
-        candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode}
-        controls.append({"entry": "shadowloop.demo.entries:control", **run_mode})
-    # Every conversation is over by the time that the gate is read.
-    table = {
-        "candidates": candidates,
-        "control": controls,
-        "judge": False,  # The scripted models cannot judge.
-        "gate": {"settle_after_s": 0},
-        "breaker": {"context_window_tokens": _WINDOW_TOKENS},
-        "failure_cost_usd": _FAILURE_COST_USD,
-        "assertions": {"confirmation": [{"tools": "refund"}]},
-    }
+        os.environ[MODELS_VARIABLE] = base_url
+        run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 1, "draws": 1}
+        candidates[EAGER] = {"entry": "shadowloop.demo.entries:eager", **run_mode, **few}
+        table["control"] = {"entry": "shadowloop.demo.entries:control", **run_mode}
     rules = {name: False for name in AlertSettings().every_rule if name not in alerts}
-    return parse_config({"agents": {NAME: table}, "prices": _PRICES, "alerts": {"rules": rules}})
+    return parse_config({"agents": {DEMO_AGENT: table}, "alerts": {"rules": rules}})
 
 
 def _stay_on_this_machine() -> None:
@@ -108,12 +107,13 @@ def _stay_on_this_machine() -> None:
 def _converse(client: openai.OpenAI) -> None:
     shop = Shop(_CONVERSATIONS, seed=7)
     handle = support_agent(client, shop, is_live=True)
-    this_demo = uuid.uuid4().hex[:4]
+    this_demo = uuid.uuid4().hex[:8]
 
     def customer(number: int, order_id: str) -> None:
         conversation, history = f"{this_demo}-{order_id}", [{"role": "system", "content": POLICY}]
-        ask = f"I want a refund for {order_id}." if number % 4 else f"Where is my order {order_id}?"
-        channel = "chat" if number % 3 else "email"
+        wants_refund = number % 5 < 3
+        ask = f"I want a refund for {order_id}." if wants_refund else f"Where is order {order_id}?"
+        channel = "chat" if number % 7 else _SMALL_CHANNEL
         if handle(conversation, history, ask, channel).endswith("?"):
             handle(conversation, history, "Yes, please.", channel)
 
@@ -121,15 +121,24 @@ def _converse(client: openai.OpenAI) -> None:
         list(pool.map(customer, range(_CONVERSATIONS), shop.orders))
 
 
-def _report_when_mirrored(derived: Derived, started: datetime, shadows: int) -> Report:
+def _wait_for_shadows(derived: Derived, started: datetime) -> None:
+    """Return once each candidate and control has answered all its steps, and the judge too."""
+    pairings = pairings_of(DEMO_AGENT, derived.config, None)
+    of_channel = sum(all(chooser.only for chooser in each.choosers) for each in pairings)
+    scope = {
+        "agent": DEMO_AGENT,
+        "since_us": int(started.timestamp() * 1e6),
+        "channel": _SMALL_CHANNEL,
+    }
+
     def is_done(connection: Connection) -> bool:
-        since_us = int(started.timestamp() * 1e6)
-        [steps] = rows(connection, "mirrored_steps", agent=NAME, since_us=since_us)
-        return bool(steps["mirrored"] == shadows * steps["recorded"])
+        [steps] = rows(connection, "mirrored_steps", **scope)
+        due = (len(pairings) - of_channel) * steps["recorded"]
+        due += of_channel * steps["recorded_in_channel"]
+        return steps["mirrored"] == due and not steps["unjudged"]
 
     deadline = time.monotonic() + _PATIENCE_S
-    while time.monotonic() < deadline:
-        if with_tables(derived, ["runs", "shadow_steps"], is_done):
-            return build_report(derived, NAME, started)
+    while not with_tables(derived, ["runs", "shadow_steps", "judge_questions"], is_done):
+        if time.monotonic() > deadline:
+            raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")
         time.sleep(0.5)
-    raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")

@@ -40,8 +40,8 @@ class Shop:
             }
             for number in range(orders)
         }
-        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 5))
-        self._stuck_payments = set(sorted(self.orders)[5::13])
+        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 12))
+        self._stuck_payments = set(sorted(self.orders)[5::26])
         self._scans = {order_id: chance.randrange(4, 40) for order_id in self.orders}
 
     @tool(effect="read")

@@ -7,11 +7,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from shadowloop.records.config_table import Address, Table
+from shadowloop.records.demo_settings import DEMO_AGENT
 
 Severity = Literal["critical", "warning", "info"]
 ChannelKind = Literal["alertmanager", "webhook", "apprise"]
 RESERVED_LABELS = ("alertname", "severity", "service")  # Alertmanager is given these
-DEMO_AGENT = "demo-support"  # its runs stay in the store, where a later `serve` sees them trip
 
 
 def _name(name: str) -> str:
@@ -172,6 +172,7 @@ class Channel(Table):
         return table
 
     def takes(self, rule: str, agent: str | None, severity: str) -> bool:
+        # The demo's runs stay in the store, where a later `serve` sees them trip.
         return (
             agent != DEMO_AGENT
             and severity in self.severities

@@ -21,6 +21,7 @@ from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.assertions import Assertions
 from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config_table import FunctionName, Table, refuse_unknown_keys
+from shadowloop.records.demo_settings import DEMO_AGENT, DEMO_TABLE
 from shadowloop.records.drift_settings import DriftSettings
 from shadowloop.records.errors import InputError
 from shadowloop.records.formats.values import fields
@@ -190,6 +191,7 @@ def _control_table(control: object, peers: list[Candidate]) -> object:
 
 
 _UNCONFIGURED = Agent()
+_DEMO = Agent.model_validate(DEMO_TABLE)
 
 
 class Attributes(Table):
@@ -225,14 +227,22 @@ class Config(Table):
         return prices
 
     def agent(self, name: str) -> Agent:
-        return self.agents.get(name) or self.agents.get(DEFAULTS, _UNCONFIGURED)
+        return self.agents.get(name) or self._without_table(name)
+
+    def _without_table(self, name: str) -> Agent:
+        """`[agents."*"]` is for the user's agents, so the demo's does not get its candidates."""
+        return _DEMO if name == DEMO_AGENT else self.agents.get(DEFAULTS, _UNCONFIGURED)
 
     @property
     def judgement(self) -> str:
         """A digest of the part that the derived tables depend on."""
         defaults = _judging(self.agent(DEFAULTS))
         agents = {name: _judging(agent) for name, agent in self.agents.items()}
-        own = {name: agent for name, agent in agents.items() if agent != defaults}
+        own = {
+            name: agent
+            for name, agent in agents.items()
+            if agent != _judging(self._without_table(name))
+        }
         judging = [defaults, own, self.attributes.model_dump(), list(self.prices.items())]
         return derive_id(orjson.dumps(judging, option=orjson.OPT_SORT_KEYS))
 

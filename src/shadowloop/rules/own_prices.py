@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from shadowloop.records.demo_settings import DEMO_PRICES
 from shadowloop.records.messages import Usage
 from shadowloop.records.prices import Price
 from shadowloop.rules.prices import first_known_cost_usd, token_cost_usd
@@ -27,7 +28,8 @@ class PriceList:
         if usage is None or usage.input_tokens is None:
             return None
         names = [model for model in models if model]
-        for glob, price in self.own.items():
+        # The demo's models come first, so that a glob of the user's does not price them.
+        for glob, price in {**DEMO_PRICES, **self.own}.items():
             if any(fnmatchcase(name, glob) for name in names):
                 return _own_cost(usage, price)
         return first_known_cost_usd(usage, names, time_ns, provider, of_image)

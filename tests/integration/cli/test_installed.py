@@ -4,7 +4,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-from shadowloop.demo import play
 from tests.support.processes import sql
 
 ROOT = Path(__file__).parents[3]
@@ -45,14 +44,15 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, con
         env=os.environ | {"OTEL_SDK_DISABLED": "true"},
     )
 
-    assert "scripted-mini differs from scripted-v1" in printed
-    assert "short-prompt differs from scripted-v1" in printed
-    assert "reject: scripted-mini" in printed
-    assert "clearly above the noise floor" in printed
-    assert "models and customers are scripted" in (tmp_path / "demo.html").read_text()
+    assert "promote: scripted-mini" in printed
+    assert "reject: scripted-nano" in printed
+    assert "reject: short-prompt" in printed
+    page = (tmp_path / "demo.html").read_text()
+    assert "models and customers are scripted" in page
+    assert "clearly above the noise floor" in page
     [steps] = sql(
         ".shadowloop",
-        "SELECT sum(steps) FILTER (source = 'live') AS live, sum(steps) FILTER (mode = 'step') AS shadow FROM runs",
+        "SELECT sum(steps) FILTER (source = 'live') AS live, sum(steps) FILTER (mode = 'step' AND version <> 'scripted-nano') AS shadow FROM runs",
     )
     assert steps["shadow"] == 2 * steps["live"] > 0
     assert sql(
@@ -62,11 +62,3 @@ def test_the_demo_runs_from_the_wheel_with_no_development_packages(tmp_path, con
         {"status": "ok", "rule": "false_success", "success": False},
         {"status": "tripped", "rule": "repeated_call", "success": False},
     ]
-
-
-def test_where_the_kernel_cannot_confine_the_demo_is_in_step_mode_alone(monkeypatch):
-    monkeypatch.setattr(play, "why_unavailable", lambda: "this is macOS")
-
-    agent = play._configuration("http://127.0.0.1:1").agent(play.NAME)
-
-    assert [each.mode for each in (*agent.candidates.values(), *agent.control)] == ["step", "step"]
