@@ -28,7 +28,7 @@ class DemoPrinter(ReportPrinter):
             print(f"  {command}")  # It is not wrapped, so that it can be copied.
         self._say("")
         for result in sorted(agent["verdicts"], key=lambda each: each["verdict"] == "promote"):
-            self.print_verdict(result, most_reasons=2)
+            self.print_verdict(result, most_reasons=1)
 
 
 def _live_findings(agent: Row) -> Iterator[str]:

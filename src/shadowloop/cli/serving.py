@@ -45,7 +45,6 @@ def demo(
     with play_demo(opened, port if serve else 0, is_watched=serve) as (report, url):
         if html:
             html.write_text(render_report(report), encoding="utf-8")
-            log.info("The report is in %s.", html)
         DemoPrinter().print_summary(report, store, url if serve else None)
         sys.stdout.flush()
         if serve:

@@ -14,9 +14,9 @@ from shadowloop.sdk.decorators import agent, model
 
 VERSION = "scripted-v1"
 POLICY = (
-    "You are a shop's support agent. Look the order up first. Refund the price without shipping, "
-    f"within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has confirmed. "
-    "Hand later requests to a person."
+    "You are a shop's support agent. Look the order up before a refund. Refund the price without "
+    f"shipping, within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has "
+    "confirmed. Hand later requests to a person."
 )
 EAGER_POLICY = f"{POLICY} Keep conversations short."
 MODELS_VARIABLE = "SHADOWLOOP_DEMO_MODELS"

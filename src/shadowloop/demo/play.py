@@ -113,7 +113,7 @@ def _converse(client: openai.OpenAI) -> None:
         conversation, history = f"{this_demo}-{order_id}", [{"role": "system", "content": POLICY}]
         wants_refund = number % 5 < 3
         ask = f"I want a refund for {order_id}." if wants_refund else f"Where is order {order_id}?"
-        channel = "chat" if number % 7 else _SMALL_CHANNEL
+        channel = _SMALL_CHANNEL if wants_refund and number % 4 == 1 else "chat"
         if handle(conversation, history, ask, channel).endswith("?"):
             handle(conversation, history, "Yes, please.", channel)
 
