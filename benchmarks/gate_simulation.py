@@ -218,6 +218,8 @@ def _columns(recorded, draws, control_draws):
         candidate="v2",
         mode="step",
         definition="d",
+        judged_steps=1,
+        due_steps=1,
         has_control=bool(controls),
         scores=tuple(score(candidate, controls[0].draws if controls else None, AGENT)),
         **decision_fields([candidate], controls),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.runs import Effect
+from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.comparison import UNRECORDED, ArgumentDifference, Call, compare
 from shadowloop.rules.finish_reasons import finish_rule
 from shadowloop.rules.texts import compare_texts, is_refusal
@@ -24,6 +25,7 @@ _OPPOSITES = {
 }
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 _DIRECTIONS = {1: LARGER, -1: SMALLER}
+_compare_texts = remembered(compare_texts)  # A run is compared again with each new answer.
 
 
 class Aspect(NamedTuple):
@@ -214,7 +216,7 @@ def _reply_differences(
 def _text_differences(
     reference: str, candidate: str, judge: TextJudge
 ) -> Iterator[tuple[Aspect, bool | None]]:
-    found = compare_texts(reference, candidate)
+    found = _compare_texts(reference, candidate)
     if found.differs:
         yield Aspect(REPLIES, detail=_DIRECTIONS.get(found.direction) or found.reason or ""), True
     elif found.differs is None:

@@ -72,7 +72,7 @@ def test_a_candidate_that_differs_no_more_than_the_control_but_is_worse_is_rejec
     review(workspace, divergences(workspace), "reference")
     result = gate(workspace)
     assert result.verdict == "reject"
-    assert result.reasons[0].endswith("Reviewers found it worse there.")
+    assert result.reasons[0].endswith("People found v2 worse in 75 of 75 reviews.")
     assert not says(result, "not shown to be worse")
 
 

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import orjson
@@ -18,21 +17,31 @@ Flags = NDArray[np.bool_]
 Rows = NDArray[np.int64]
 
 
-class Scores(NamedTuple):
-    """One aspect's `Score` in each conversation. It is zero where no side differs."""
+_RATES = ("candidate_low", "candidate_high", "control_low", "control_high")
+_SCORE_COLUMNS = (
+    *_RATES,
+    *(f"{name}_total" for name in _RATES),
+    "is_open",
+    "differs",
+    "control_differs",
+)
 
-    candidate_low: Floats
-    candidate_high: Floats
-    control_low: Floats
-    control_high: Floats
-    candidate_low_total: Floats
-    candidate_high_total: Floats
-    control_low_total: Floats
-    control_high_total: Floats
-    is_open: Floats
-    differs: Floats
-    """1 where the first draw differs, NaN where that is unknown, and 0 where it does not."""
-    control_differs: Floats
+
+class Scores:
+    """One aspect's `Score` in each conversation, by the names of its columns.
+
+    They are zero where no side differs. `differs` is NaN where that is unknown.
+    """
+
+    def __init__(self, conversations: int, rows: Rows, columns: Mapping[str, Floats]) -> None:
+        self._conversations, self._rows, self._columns = conversations, rows, columns
+
+    def __getattr__(self, name: str) -> Floats:
+        # Most conversations have no score, so a column is filled out only while it is in use.
+        column = np.zeros(self._conversations)
+        if len(self._rows):
+            column[self._rows] = self._columns[name]
+        return column
 
 
 class Conversations:
@@ -106,11 +115,7 @@ class Conversations:
         return sorted(self._scores)
 
     def scores(self, aspect: Aspect) -> Scores:
-        columns = np.zeros((len(Scores._fields), len(self)))
-        if aspect in self._scores:
-            rows, values = self._scores[aspect]
-            columns[:, rows] = values
-        return Scores(*columns)
+        return self._scores.get(aspect) or Scores(len(self), np.zeros(0, np.int64), {})
 
     @cached_property
     def segments(self) -> Mapping[str, Rows]:
@@ -124,22 +129,25 @@ class Conversations:
         return {segment: np.concatenate(parts) for segment, parts in found.items()}
 
     @cached_property
-    def _scores(self) -> Mapping[Aspect, tuple[Rows, Floats]]:
+    def _scores(self) -> Mapping[Aspect, Scores]:
         column = self.table["scores"].combine_chunks()
         flat, rows = column.flatten(), pc.list_parent_indices(column).to_numpy()
         if not len(flat):
             return {}
-        scores = Scores(*(_floats(flat.field(name)) for name in Scores._fields))
+        columns = {name: _floats(flat.field(name)) for name in _SCORE_COLUMNS}
         # What was measured beside another control stands as the first draw alone.
-        stale = self.flags("lacks_current_control")[rows]
-        low, high, zero = scores.differs == 1, scores.differs != 0, np.zeros(len(flat))
-        alone = (low, high, zero, zero, low, high, zero, zero, *scores[-3:-1], zero)
-        values = np.where(stale, np.array(alone), np.array(scores))
+        is_stale, differs = self.flags("lacks_current_control")[rows], columns["differs"]
+        alone = {"candidate_low": differs == 1, "candidate_high": differs != 0}
+        for name in set(_SCORE_COLUMNS) - {"is_open", "differs"} if is_stale.any() else ():
+            columns[name] = np.where(
+                is_stale, alone.get(name.removesuffix("_total"), 0), columns[name]
+            )
         names = pc.binary_join_element_wise(*map(flat.field, Aspect._fields), "\0")
         found = {}
         for members in _grouped(names.dictionary_encode().indices.to_numpy()):
             aspect = Aspect(*(flat.field(name)[members[0]].as_py() for name in Aspect._fields))
-            found[aspect] = rows[members], values[:, members]
+            own = {name: values[members] for name, values in columns.items()}
+            found[aspect] = Scores(len(self), rows[members], own)
         return found
 
 

@@ -17,6 +17,7 @@ Setting = Literal["configured", "default", "off", "none"]
 
 # Further trials of fewer cases than this are strays, and no control.
 _LEAST_SHARE_WITH_CONTROL = 0.1
+_TIME_GRAIN_S = 1e-3  # The transcripts of one import began within this.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +37,9 @@ class GateEvidence:
     @property
     def has_control(self) -> bool:
         """Whether there is a noise floor. A configured control counts before it has answered."""
-        compared = self.conversations.flags("decisions")
-        answered = (self.conversations.has_control & compared).sum()
+        rows = self.conversations
+        compared = rows.flags("judged_steps") | (self.target.basis == "trials")
+        answered = (rows.has_control & compared).sum()
         least = _LEAST_SHARE_WITH_CONTROL * compared.sum()
         return self.control == "configured" or bool(answered and answered >= least)
 
@@ -71,5 +73,5 @@ class GateEvidence:
         waited_from_s: Floats = np.fmax(rows["began_s"], rows["first_shadow_s"])
         blocks = self.is_open(limits, now_s) & (waited_from_s > now_s - limits.longest_wait_s)
         due = (began for began in self.unshadowed_began_s if began > now_s - limits.longest_wait_s)
-        blocks |= rows["began_s"] > min(due, default=math.inf)
+        blocks |= rows["began_s"] > min(due, default=math.inf) + _TIME_GRAIN_S
         return int(blocks.argmax()) if blocks.any() else len(rows)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -36,10 +37,12 @@ class Explanation:
         self._reference = wording.reference_name(self._target)
         status = "broken" if verdict == "reject" else "undecided"
         deciding = [test for test in assessment.tests if test.status == status]
-        self._deciding = sorted(deciding, key=_seriousness, reverse=True)
-        self._worrying = [
-            test for test in self._deciding if verdict == "reject" or _is_worrying(test)
-        ]
+        self._deciding = deciding
+        worrying = (test for test in deciding if verdict == "reject" or _is_worrying(test))
+        self._telling = {test: _most_telling(test) for test in worrying}
+        self._worrying = sorted(
+            self._telling, key=lambda test: _seriousness(self._telling[test]), reverse=True
+        )
 
     def reasons(self) -> list[str]:
         blocking = [blocker.reason for blocker in self._blockers]
@@ -92,6 +95,7 @@ class Explanation:
         if self._blockers:
             return self._blockers[0].next_step
         ways = [*self._remedies()]
+        has_remedy = bool(ways)
         if conversations := self.more_conversations:
             more = counted(conversations, "more conversation")
             ways.append(f"At these rates, about {more} would settle it.")
@@ -99,7 +103,7 @@ class Explanation:
             ways.append("At these rates, more conversations alone would not settle it.")
         if reviews:
             ways.append(review)
-        elif not conversations and len(ways) == 1:
+        elif not (conversations or has_remedy):
             ways.append("Look at the figures, and then improve the candidate or change the limit.")
         return " ".join(ways)
 
@@ -145,12 +149,27 @@ class Explanation:
     def _findings(self) -> Iterator[str]:
         """Yield a sentence for each worrying limit. A changed write, for one, counts in two."""
         told = set()
+        is_unjudged = any(test.name == UNJUDGED for test in self._worrying)
         for test in self._worrying:
-            finding = wording.finding(_most_telling(test), self._target)
+            if is_unjudged and test.name in WRITES and not np.nansum(test.measure.own):
+                continue  # Its writes are unknown only because their steps were not judged.
+            finding = wording.finding(self._telling[test], self._target)
+            if test.quality and (test.is_shown_worse or test.contradicts_judge):
+                worse = int((self._assessment.reviews.at_best[test.quality.is_open] == 1).sum())
+                total = int(self._assessment.reviews.is_reviewed[test.quality.is_open].sum())
+                found = (
+                    f"found {self._target.candidate} worse in {worse:,} of "
+                    f"{counted(total, 'review')}"
+                )
+                is_by_judge = test.contradicts_judge and not np.nansum(test.measure.own)
+                finding = (
+                    f"The judge saw no difference, but people {found}."
+                    if is_by_judge
+                    else f"{finding} People {found}."
+                )
             if (deed := finding.partition(";")[0]) not in told:
                 told.add(deed)
-                is_worse = test.is_shown_worse or test.contradicts_judge
-                yield f"{finding} Reviewers found it worse there." if is_worse else finding
+                yield finding
 
     def _why_promoted(self) -> str:
         assessment, candidate = self._assessment, self._target.candidate
@@ -185,7 +204,7 @@ class Explanation:
                 continue
             if test.name == SUCCESS:
                 yield "Give the remaining cases an outcome on both sides, or review them."
-            elif test.name == UNJUDGED and _most_telling(test).aspect.detail == MASKED:
+            elif test.name == UNJUDGED and self._telling[test].aspect.detail == MASKED:
                 yield "Set SHADOWLOOP_MASK_KEY, so that masked values can be told apart."
             elif test.name == UNJUDGED and evidence.target.basis == "run shadows":
                 yield (
@@ -321,22 +340,18 @@ def _is_worrying(test: LimitTest) -> bool:
         return False
     if measure.totals and measure.totals[0] > limit * sum(measure.totals):
         return True
-    return any(each.worst.rate > limit for each in (measure, *test.parts))
-
-
-def _seriousness(test: LimitTest) -> tuple[bool, bool, float]:
-    """Firm findings come before unknown ones, and outcomes and writes before the others."""
-    measure = _most_telling(test)
-    own = measure.own[measure.counted]
-    is_firm = bool(np.nansum(own) >= np.isnan(own).sum()) and _is_worrying(test)
-    is_main = test.name in (SUCCESS, *WRITES)
-    # Of a change and the bare fact that it was missed, the one with more to tell comes first.
-    rank = (
-        0.0
-        if measure.totals
-        else round(measure.worst.rate, 1) + len([*filter(None, measure.aspect)]) / 100
+    return any(
+        tally.rate > limit for tally in (measure.worst, *(each for _, each in test.part_tallies))
     )
-    return is_firm or test.name == UNJUDGED, is_main, rank + (test.name == "added_refusals")
+
+
+def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
+    """Firm findings come first. Among them, refusals, outcomes and writes lead."""
+    own, name = measure.own[measure.counted], measure.aspect.limit
+    is_firm = bool(np.nansum(own) >= np.isnan(own).sum()) or name == UNJUDGED
+    rate = 0.0 if measure.totals else round(measure.worst.rate, 1)
+    details = len([*filter(None, measure.aspect)])
+    return is_firm, name in (SUCCESS, "added_refusals"), name in WRITES, rate, details
 
 
 def _most_telling(test: LimitTest) -> Measure:
@@ -344,17 +359,24 @@ def _most_telling(test: LimitTest) -> Measure:
     shown = [each.measure for each in test.subgroups if each.is_shown]
     suspects = shown or [each.measure for each in test.subgroups]
     is_overall = not suspects or test.measure.worst.rate > (test.measure.reject_above or math.inf)
-    measures = [test.measure, *test.parts, *suspects] if is_overall else suspects
+
+    def measures() -> Iterator[Measure]:
+        yield from chain([test.measure], test.parts()) if is_overall else suspects
+        # Within a segment too, name the tool and the argument.
+        segments = [each for each in suspects if each.segment and not is_overall]
+        for part in test.parts() if segments else ():
+            for each in segments:
+                yield replace(part, weights=each.weights, segment=each.segment)
 
     def excess(measure: Measure) -> float:
         return float(measure.at_worst[measure.counted].sum())
 
-    def narrowness(measure: Measure) -> tuple[bool, int, float]:
-        return bool(measure.segment), len([*filter(None, measure.aspect)]), excess(measure)
+    def narrowness(measure: Measure) -> tuple[bool, bool, int, float]:
+        details = len([*filter(None, measure.aspect)])
+        return excess(measure) >= least, bool(measure.segment), details, excess(measure)
 
-    most = max(map(excess, measures))
-    explaining = [each for each in measures if excess(each) >= _EXPLAINED_SHARE * most]
-    return max(explaining or measures, key=narrowness)
+    least = _EXPLAINED_SHARE * max(map(excess, measures()))
+    return max(measures(), key=narrowness)
 
 
 def _roughly(number: float) -> int:

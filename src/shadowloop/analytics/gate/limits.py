@@ -4,17 +4,21 @@ A promotion needs every limit, so each is tested at the full `alpha`. Where revi
 too, the two ways share it. Any one test can reject, so all of those share one `alpha`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 
 from shadowloop.analytics.gate import betting
+from shadowloop.analytics.gate.betting import Tally
 from shadowloop.analytics.gate.conversations import Conversations
 from shadowloop.analytics.gate.measures import SUCCESS, WRITES, Measure, Measures
 from shadowloop.analytics.gate.results import AsReviewed, LimitResult, Status
 from shadowloop.analytics.gate.reviews import Quality, Reviews
 from shadowloop.analytics.gate.subgroups import stands_out, worst_segments
+from shadowloop.rules.decisions import Aspect
 
 _PROMOTION_BY_REVIEWS = 0.4
 # The shares of `alpha` for rejection. Writes, or else outcomes, are the main test.
@@ -62,11 +66,17 @@ class LimitTest:
     def name(self) -> str:
         return self.measure.aspect.limit
 
-    @cached_property
-    def parts(self) -> list[Measure]:
-        """Its tools and arguments, and its rate for each step, where the candidate is behind."""
+    def parts(self) -> Iterator[Measure]:
+        """Yield its tools and arguments, and its rate for each step, where the candidate is behind.
+
+        There can be hundreds, each as large as the limit's own measure, so they are not kept.
+        """
         parts = self._measures.within(self.measure) if self.measure.worst.size else ()
-        return [part for part in parts if ((part.at_worst > 0) & part.counted).any()]
+        return (part for part in parts if ((part.at_worst > 0) & part.counted).any())
+
+    @cached_property
+    def part_tallies(self) -> list[tuple[Aspect, Tally]]:
+        return [(part.aspect, part.worst) for part in self.parts()]
 
     @cached_property
     def status(self) -> Status:
@@ -112,30 +122,32 @@ class LimitTest:
     @cached_property
     def subgroups(self) -> list[Subgroup]:
         """Those that stand in the way of a promotion, or that reject."""
-        narrower = [
-            self._measures.among_users(part) if part.aspect.tool else part for part in self.parts
-        ]
-        segments = list(worst_segments(self.measure, self._rows))
-        narrower += self._measures.where_it_applies(self.measure)
-        found = []
+        applying = list(self._measures.where_it_applies(self.measure))
+        parts = self.parts() if self.part_tallies else ()
+        narrower = (
+            self._measures.among_users(part) if part.aspect.tool else part for part in parts
+        )
+        tests = len(self.part_tallies) + len(applying)
+        found = [self._subgroup(measure, tests) for measure in chain(narrower, applying)]
         # A segment is tested only if it looks bad, so every label value takes its share of alpha.
-        for group, tests in ((narrower, len(narrower)), (segments, 0)):
-            for measure in group:
-                if subgroup := self._subgroup(measure, tests or len(self._rows.segments)):
-                    found.append(subgroup)
-        return found
+        for segment in worst_segments(self.measure, self._rows):
+            found.append(self._subgroup(segment, len(self._rows.segments)))
+        return [subgroup for subgroup in found if subgroup]
 
     def growth_to_meet(self) -> float | None:
         """Return how many times the evidence would meet the limit, at the present rates."""
-        return None if self.subgroups else betting.growth_until(self._is_met)
+        is_blocked = self.subgroups or self.contradicts_judge
+        return None if is_blocked else betting.growth_until(self._is_met)
 
     def growth_to_break(self) -> float | None:
-        if self._may_be_no_worse(self.quality):
-            return None
-        tests = [(self.measure, self._alphas.rejection)]
-        alpha = self._alphas.rejection_by_subgroups / (2 * max(len(self.parts), 1))
-        tests += [(subgroup.measure, alpha) for subgroup in self.subgroups]
-        growths = (betting.growth_until(partial(self._is_broken, *test)) for test in tests)
+        alpha = self._alphas.rejection_by_subgroups / (2 * max(len(self.part_tallies), 1))
+        tests = [(self.measure, self.quality, self._alphas.rejection)]
+        tests += [(subgroup.measure, subgroup.quality, alpha) for subgroup in self.subgroups]
+        growths = (
+            betting.growth_until(partial(self._is_broken, measure, own_alpha))
+            for measure, quality, own_alpha in tests
+            if not self._may_be_no_worse(quality)
+        )
         return min(filter(None, growths), default=None)
 
     def reviews_needed(self) -> int | None:
@@ -199,9 +211,9 @@ class LimitTest:
             return False
         alpha = self._alphas.promotion
         return betting.is_below(measure.worst, limit, alpha, growth) and all(
-            betting.is_below(part.worst, limit, alpha, growth)
-            for part in self.parts
-            if not part.aspect.detail
+            betting.is_below(tally, limit, alpha, growth)
+            for aspect, tally in self.part_tallies
+            if not aspect.detail
         )
 
     @cached_property

@@ -17,7 +17,7 @@ WRITES = ("missed_writes", "extra_writes")
 READS = ("missed_reads", "extra_reads")
 DIFFERENCES = (*WRITES, *READS, "stopped_early", "kept_going", REPLIES, PROSE, "added_refusals")
 
-_LATENCY_GRACE_S = 0.25  # For each step. Without it, 20 ms against 5 would be four times too slow.
+LATENCY_GRACE_S = 0.25  # For each step. Without it, 20 ms against 5 would be four times too slow.
 _LEAST_SHARE_WITH_OUTCOMES = 0.5
 # In a shadow, one side's differences are set against the other's step by step. Those cancel on
 # average only if a conversation with several of the other's counts for more than one.
@@ -258,7 +258,7 @@ class Measures:
     def _ratios(self) -> Iterator[Measure]:
         rows, limits = self._rows, self._limits
         delay_s = rows["model_s"] - rows["reference_model_s"]
-        excused_s = np.clip(delay_s, 0, _LATENCY_GRACE_S * rows["timed_steps"])
+        excused_s = np.clip(delay_s, 0, LATENCY_GRACE_S * rows["timed_steps"])
         ratios = {
             "cost": (limits.max_cost_ratio, rows["cost_usd"], rows["reference_cost_usd"]),
             "latency": (

@@ -100,7 +100,7 @@ def _load(
     rows = Conversations(_with_untaken_runs(table, configured))
     unshadowed = []
     if definition and configured:
-        since_s = max(now_s - _EXPECTED_WITHIN_S, rows["began_s"].min())
+        since_s = max(now_s - _EXPECTED_WITHIN_S, rows["active_s"].min() - 1)
         recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
         unshadowed = [row for row in recent if _is_chosen(row, configured)]
     write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)

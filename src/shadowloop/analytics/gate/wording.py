@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from shadowloop.analytics.gate.measures import SUCCESS, Measure
+from shadowloop.analytics.gate.measures import LATENCY_GRACE_S, SUCCESS, Measure
 from shadowloop.analytics.gate.results import AsReviewed, GateTarget, LimitResult
 from shadowloop.records.words import counted
 from shadowloop.rules.decisions import LARGER, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
@@ -143,7 +143,7 @@ def _did(aspect: Aspect, target: GateTarget) -> str:
 def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
     limit, tool, argument, _ = aspect
     candidate = target.candidate
-    text = f"{name_of(argument)} for {name_of(tool)}" if argument else "text in a tool call"
+    text = f"value for {name_of(f'{tool}.{argument}')}" if argument else "text in a tool call"
     if limit in (REPLIES, PROSE):
         return (
             f"{candidate} wrote another {'reply' if limit == REPLIES else text} than "
@@ -167,5 +167,10 @@ def _success(measure: Measure, target: GateTarget) -> str:
 
 
 def _ratio(name: str, ratio: float, target: GateTarget) -> str:
-    verb, noun = ("cost", "much") if name == "cost" else ("took", "long")
-    return f"{target.candidate} {verb} {ratio:.2f} times as {noun} as {reference_name(target)}."
+    candidate, reference = target.candidate, reference_name(target)
+    if name == "cost":
+        return f"{candidate} cost {ratio:.2f} times as much as {reference}."
+    return (
+        f"{candidate} took {ratio:.2f} times as long as {reference}, even with "
+        f"{LATENCY_GRACE_S:g} s excused in each step."
+    )

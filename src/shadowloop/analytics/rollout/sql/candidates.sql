@@ -1,7 +1,9 @@
--- Every version that has been compared with its agent's present reference.
+-- Every version that has been compared with its agent's present reference, but for retired ones.
 SELECT agent, coalesce(candidate, 'unversioned') AS candidate
 FROM stored.pair_summaries AS pairs
 JOIN stored.agents USING (agent)
-WHERE pairs.reference IS NOT DISTINCT FROM agents.reference AND ($agent IS NULL OR agent = $agent)
+WHERE pairs.reference IS NOT DISTINCT FROM agents.reference
+  AND ($agent IS NULL OR agent = $agent)
+  AND (definition IS NOT NULL OR list_position(retired_versions, candidate) IS NULL)
 GROUP BY ALL
 ORDER BY ALL
