@@ -105,9 +105,11 @@ def answered_turns(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[Answere
 
 
 def _decision(run: Run, outcome: Outcome, theirs: Sequence[ToolCall], agent: Agent) -> Decision:
-    if not outcome.is_judged:
-        return Decision(is_unjudged=True)
     play = outcome.play or Play()
+    if not outcome.is_judged:
+        unanswered = (call for call in play.calls if call.answer == "none")
+        reads = tuple(comparable(call.tool, call.arguments, agent) for call in unanswered)
+        return Decision(reads=reads, is_unjudged=True)
     # A turn that ended at a call has only what the model said on the way, which is no reply.
     ended_at_a_call = any(call.answer == "none" for call in play.calls)
     return Decision.of(

@@ -65,7 +65,7 @@ class Decision:
     was_cut: bool = False
     failed: bool = False
     is_unjudged: bool = False
-    """The candidate could not be asked, or could not finish, so nothing is known."""
+    """The candidate could not be asked, or stopped at one of its `reads`, so the rest is unknown."""
 
     @classmethod
     def of(
@@ -120,6 +120,7 @@ def find_differences(
     """
     if candidate.is_unjudged:
         unseen = [Aspect("missed_writes", call.tool) for call in reference.writes]
+        unseen += [Aspect(UNJUDGED, call.tool) for call in candidate.reads or ()]
         return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unseen))
 
     found = list(_call_differences(reference, candidate, agent, choices, judge))

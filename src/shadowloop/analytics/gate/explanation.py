@@ -53,7 +53,7 @@ class Explanation:
             if self._is_for_difference_alone:
                 findings[0] += " It is not shown to be worse until people review the differences."
             main = [*findings, *blocking]
-        elif self._worrying and self._worrying[0].name == SUCCESS:
+        elif self._worrying and self._worrying[0].name in (SUCCESS, UNJUDGED):
             main = [findings[0], *blocking, *findings[1:]]
         else:
             main = [*blocking, *findings] or [self._too_early()]
@@ -66,7 +66,8 @@ class Explanation:
         assessment, counts = self._assessment, self._assessment.counts
         if not counts.compared:
             return []
-        said = [*self._missing_control(), *self._missing_judge(), *self._unseen()]
+        said = [*self._missing_control(), *self._missing_judge(), *self._unchecked_judge()]
+        said += self._unseen()
         no_data = [test.name for test in assessment.tests if test.status == "no_data"]
         topics = {
             "missed_writes": "writes",
@@ -92,9 +93,9 @@ class Explanation:
             rollout = link("/rollout", agent=target.agent, candidate=target.candidate)
             then = review if reviews else "If you mend the candidate, its test starts again."
             return f"See the examples at {rollout}. {then}"
-        if self._blockers:
-            return self._blockers[0].next_step
         ways = [*self._remedies()]
+        if self._blockers:
+            return " ".join(ways) or self._blockers[0].next_step
         has_remedy = bool(ways)
         if conversations := self.more_conversations:
             more = counted(conversations, "more conversation")
@@ -104,7 +105,11 @@ class Explanation:
         if reviews:
             ways.append(review)
         elif not (conversations or has_remedy):
-            ways.append("Look at the figures, and then improve the candidate or change the limit.")
+            ways.append(
+                f"Blind reviews at {queue} would, as more conversations come in."
+                if any(test.quality for test in self._deciding)
+                else "Mend the candidate, or change the limit."
+            )
         return " ".join(ways)
 
     @cached_property
@@ -167,6 +172,8 @@ class Explanation:
                     if is_by_judge
                     else f"{finding} People {found}."
                 )
+            elif self._verdict == "hold" and test.status_by_rate == "undecided":
+                finding += _between_limits(test.measure)
             if (deed := finding.partition(";")[0]) not in told:
                 told.add(deed)
                 yield finding
@@ -316,6 +323,21 @@ class Explanation:
             f"{how}"
         )
 
+    def _unchecked_judge(self) -> Iterator[str]:
+        assessment = self._assessment
+        if self._verdict != "promote" or assessment.review_counts.reviewed:
+            return
+        of_texts = [test for test in assessment.tests if test.name in (REPLIES, PROSE)]
+        passed = [
+            test.quality.is_open & (test.measure.own == 0) for test in of_texts if test.quality
+        ]
+        if count := int(np.any(passed, axis=0).sum()):
+            yield (
+                "The judge found reworded texts to mean the same in "
+                f"{counted(count, 'conversation')} "
+                "(model-labelled), and no person has reviewed any."
+            )
+
     def _unseen(self) -> Iterator[str]:
         assessment, counts = self._assessment, self._assessment.counts
         if counts.coverage is not None and counts.coverage < 1:
@@ -329,6 +351,15 @@ class Explanation:
         ]
         if seldom and self._verdict == "promote":
             yield f"These writes came up in few conversations: {listed(seldom)}."
+
+
+def _between_limits(measure: Measure) -> str:
+    lower, upper = measure.promote_below, measure.reject_above
+    if lower and upper and lower < measure.best.rate <= upper:
+        return (
+            f" That is over the {lower:.0%} that promotes, and under the {upper:.0%} that rejects."
+        )
+    return ""
 
 
 def _is_worrying(test: LimitTest) -> bool:
@@ -351,7 +382,13 @@ def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
     is_firm = bool(np.nansum(own) >= np.isnan(own).sum()) or name == UNJUDGED
     rate = 0.0 if measure.totals else round(measure.worst.rate, 1)
     details = len([*filter(None, measure.aspect)])
-    return is_firm, name in (SUCCESS, "added_refusals"), name in WRITES, rate, details
+    return (
+        is_firm,
+        name in (SUCCESS, "added_refusals"),
+        name in (*WRITES, "more_handoffs"),
+        rate,
+        details,
+    )
 
 
 def _most_telling(test: LimitTest) -> Measure:

@@ -132,10 +132,8 @@ def _did(aspect: Aspect, target: GateTarget) -> str:
     if argument:
         how = detail if detail in (LARGER, SMALLER) else "different"
         return f"called {tool} with a {how} {argument}"
-    if tool and limit.startswith("missed"):
-        return f"did not call {tool} as {reference_name(target)} did"
     if tool and limit != PROSE:
-        return f"made a call of {tool} that {reference_name(target)} did not"
+        return f"{'left out' if limit.startswith('missed') else 'added'} or changed a {tool} call"
     said = _DID_IN_A_REPLY.get(detail, _DID[limit]) if limit == REPLIES else _DID[limit]
     return said.format(reference=reference_name(target))
 
@@ -146,11 +144,13 @@ def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
     text = f"value for {name_of(f'{tool}.{argument}')}" if argument else "text in a tool call"
     if limit in (REPLIES, PROSE):
         return (
-            f"{candidate} wrote another {'reply' if limit == REPLIES else text} than "
-            f"{reference_name(target)} {where}, and no judge has said whether they mean the same."
+            f"{candidate}'s {'reply' if limit == REPLIES else text} is not the one recorded "
+            f"{where}, and no judge has said whether the two mean the same."
         )
     if argument:
         return f"{candidate}'s {text} is masked {where}, so it cannot be compared."
+    if tool and limit == UNJUDGED:
+        return f"{candidate} called {name_of(tool)} with arguments that are not on record {where}."
     what = "a step" if limit == UNJUDGED else "a write"
     return f"{candidate} could not be judged on {what} {where}."
 
