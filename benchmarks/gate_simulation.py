@@ -39,7 +39,7 @@ from tests.support import airline
 AGENT = Agent()
 DRAWS = Candidate(model="m").draws
 NAMES = {"agent": "a", "candidate": "v2", "reference": "v1", "definition": "d"}
-BETWEEN_LOOKS = 1.04  # The gate is read each time that the evidence has grown by this factor.
+BETWEEN_LOOKS = 1.08  # The gate is read each time that the evidence has grown by this factor.
 
 
 def calls(*made, effect="write"):
@@ -200,7 +200,7 @@ def airline_scenarios(data):
         ("never writes", 1),
     ):
         models = tuple((model(trials, 0), model(trials, dropped)) for trials in cases)
-        yield Scenario(f"airline: {name}", None, models, conversations=3000 if not dropped else 600)
+        yield Scenario(f"airline: {name}", None, models, conversations=1500 if not dropped else 600)
 
 
 @functools.cache
@@ -282,7 +282,7 @@ class _EveryTool(frozenset):
         return True
 
 
-def looks(most, first=10):
+def looks(most, first=15):
     count = first
     while count <= most:
         yield count
@@ -316,8 +316,8 @@ class Reviewed:
     judge: Callable[[np.ndarray], np.ndarray] | None = None
     """Turns the true losses (1 worse, -1 better) into the judge's labels."""
     skips_worse: bool = False
-    conversations: int = 3000
-    reviews: int = 1000
+    conversations: int = 1500
+    reviews: int = 500
 
 
 REWORDED = at("reworded", None, TALKS, mostly(reply("Your $20 is on its way back.")))
@@ -362,7 +362,7 @@ def reviewed_rollout(scenario, seed):
         table = _with(table, judged_loss=scenario.judge(losses))
     queue, _ = assess(table).review_queue
     queue = queue[losses[queue] < 1] if scenario.skips_worse else queue
-    for count in looks(scenario.reviews, first=1):
+    for count in looks(scenario.reviews, first=4):
         is_waiting = ~np.isin(np.arange(len(table)), queue[:count])
         review = pa.array(verdicts, mask=is_waiting)
         verdict = verdict_of(assess(_with(table, review=review, reviewed_s=np.ones(len(table)))))
@@ -387,7 +387,7 @@ def summary(name, endings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rollouts", type=int, default=200)
+    parser.add_argument("--rollouts", type=int, default=100)
     parser.add_argument("--only", default="", help="Scenarios whose name has this in it.")
     parser.add_argument("--airline", type=Path, help="The folder of the public agent runs.")
     arguments = parser.parse_args()

@@ -189,7 +189,9 @@ def test_divergence_fires_when_the_gate_rejects(workspace):
     assert seen(workspace, "divergence") == []
     shadowed.add_conversations(workspace, [[Turn((WRITE,), Answer())]] * 40, "step", ago(100))
     [signal] = seen(workspace, "divergence")
-    assert signal.summary.startswith("the gate rejects v2 for support: missed writes")
+    assert signal.summary.startswith(
+        "the gate rejects v2 for support: v2 left out or changed a refund call"
+    )
     assert signal.link == "/rollout?agent=support&candidate=v2"
 
 

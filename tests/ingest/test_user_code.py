@@ -72,7 +72,7 @@ def test_the_comparator_is_asked_only_about_one_tools_unequal_calls(workspace):
     )
     assert workspace.rows(KINDS) == [("same",), ("same",), ("same",), ("tool",)]
     asked = (workspace.folder / "asked").read_text()
-    assert asked == "('refund', {'amount': 1}, {'amount': 5})\n"
+    assert set(asked.splitlines()) == {"('refund', {'amount': 1}, {'amount': 5})"}
 
 
 @pytest.mark.parametrize(

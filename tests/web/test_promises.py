@@ -52,7 +52,8 @@ COLUMNS = {
         "agent reference candidate mode case_id reference_run_id candidate_run_id step kind "
         "diverged turn tools differing_tools missed extra differing_writes same_path "
         "reference_handoff candidate_handoff definition reference_writes candidate_writes "
-        "missed_writes extra_writes parts_at_step timing reply_differs judge_model judge_reason"
+        "missed_writes extra_writes parts_at_step timing reply_differs judge_model judge_reason "
+        "unknown_arguments"
     ),
     "findings": "run_id step rule detail is_warning is_assertion evidence judge_model",
     "shadow_steps": "agent candidate definition run_id step result reason reply started_at masked mode",

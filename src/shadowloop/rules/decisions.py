@@ -65,7 +65,7 @@ class Decision:
     was_cut: bool = False
     failed: bool = False
     is_unjudged: bool = False
-    """The candidate could not be asked, or stopped at one of its `reads`, so the rest is unknown."""
+    """It could not be asked, or stopped at one of its `reads`. The rest is unknown."""
 
     @classmethod
     def of(
