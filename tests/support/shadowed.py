@@ -12,6 +12,7 @@ from tests.support import otlp
 
 START_S = otlp.START_NS / 1e9
 TURN_S = 10
+REPLY = "done"
 PRIVATE = "4111 Elm Street"
 READ, WRITE, HANDOFF = ("get_order", {}), ("refund", {"to": PRIVATE}), ("escalate", {})
 OTHER_WRITE = ("refund", {"to": "elsewhere"})
@@ -93,7 +94,7 @@ def _spans(trace, chat, calls, at_s):
     parts = [
         part for index, call in enumerate(calls) for part in otlp.asks(*call, f"c{index}")["parts"]
     ]
-    reply = {"role": "assistant", "parts": parts} if parts else otlp.text("assistant", "done")
+    reply = {"role": "assistant", "parts": parts} if parts else otlp.text("assistant", REPLY)
     asked = otlp.chat([otlp.text("user", f"{PRIVATE} {trace}")], reply, tokens=(9, 1))
     tools = [
         otlp.span(
@@ -131,7 +132,7 @@ def _outcome(run_id, name, definition, answer, mode, at_s):
         definition=definition,
         worker="test",
         result=answer.result,
-        text=answer.text or ("done" if answer.result == "answered" and not calls else ""),
+        text=answer.text or (REPLY if answer.result == "answered" and not calls else ""),
         redraws=[_outcome(run_id, name, definition, each, mode, at_s) for each in answer.redraws],
         started_ns=started_ns,
         ended_ns=ended_ns,

@@ -168,7 +168,8 @@ def _decision(run: Run, calls: Iterable[tuple[Effect | None, Call]]) -> Decision
         replies if any(step.decision for step in own) else None,
         (step.finish_reason for step in own),
     )
-    return decision if own else replace(decision, reads=None)
+    lacks_content = any(step.decision is None and not step.error for step in own)
+    return replace(decision, lacks_content=lacks_content) if own else replace(decision, reads=None)
 
 
 def _choices(run: Run) -> tuple[str, ...]:

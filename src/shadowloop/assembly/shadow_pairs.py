@@ -25,6 +25,7 @@ from shadowloop.records.outcomes import Outcome
 from shadowloop.records.rule_names import SIDE_EFFECT_RULES, TRIP_RULES
 from shadowloop.records.runs import Run, Step, seconds_between
 from shadowloop.rules.assertions.dialogue import Checked
+from shadowloop.rules.decisions import Decision
 from shadowloop.rules.divergence import Draws, merge_scores
 
 
@@ -100,6 +101,7 @@ def summarize_pairs(run: Run, sides: Sequence[Side], agent: Agent) -> Iterator[P
 
 
 def _summary(run: Run, side: Side, control: Side | None, agent: Agent) -> PairSummary:
+    side = _without_shared_failures(side, control, agent)
     judged = side.judged
     draws = {step_id: _control_draws(control, step_id) for step_id in judged}
     beside = {step_id: control for step_id, own in draws.items() if own and control}
@@ -122,6 +124,20 @@ def _summary(run: Run, side: Side, control: Side | None, agent: Agent) -> PairSu
         **_finding_fields(run, side),
         **_usage_fields(run, side, beside),
     )
+
+
+def _without_shared_failures(side: Side, control: Side | None, agent: Agent) -> Side:
+    """A step that the control failed too may be nobody's fault, so it counts as unknown."""
+
+    def has_failed(part: Compared | None) -> bool:
+        return bool(part and part.answered.draws[0].failed > part.answered.reference.failed)
+
+    compared, no_judge = dict(side.compared), Questions({}, has_judge=False)
+    for step_id, part in side.compared.items():
+        if control and has_failed(part) and has_failed(control.compared.get(step_id)):
+            unknown = part.answered._replace(draws=[Decision(is_unjudged=True)])
+            compared[step_id] = compare_first_draw(unknown, agent, no_judge, asks_quality=False)
+    return replace(side, compared=compared)
 
 
 def _control_draws(control: Side | None, step_id: str) -> Draws | None:
@@ -189,8 +205,10 @@ def _finding_fields(run: Run, side: Side) -> dict[str, Any]:
         run, findings=tuple(found for found in run.findings if (found.step or 1) in judged)
     )
     rules = shadow.broken_rules(*TRIP_RULES, *SIDE_EFFECT_RULES)
+    answered = [part.answered for part in side.compared.values()]
     fields = {
-        "failed": float(shadow.status != "ok"),
+        "failed": float(any(part.draws[0].failed for part in answered)),
+        "reference_failed": float(any(part.reference.failed for part in answered)),
         "broke_assertion": float(bool(shadow.broken_assertions)),
         "assertions": shadow.broken_assertions,
         "reference_assertions": in_judged_steps.broken_assertions,
@@ -198,7 +216,7 @@ def _finding_fields(run: Run, side: Side) -> dict[str, Any]:
         "blocked_runs": int(any(rule in SIDE_EFFECT_RULES for rule in rules)),
     }
     if shadow.mode == "step":
-        # It only chooses calls, so it cannot loop, and it is not asked where the reference failed.
+        # It only chooses calls, so it cannot loop, and it is not asked where the reference raised.
         return fields
     return fields | {
         "reference_failed": float(run.status in ("error", "tripped")),

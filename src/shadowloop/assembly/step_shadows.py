@@ -71,7 +71,9 @@ def answered_steps(run: Run, outcomes: ByStep, agent: Agent) -> Iterator[Answere
             continue
         rules = _StepRules(run, recorded[step.number], agent)
         requests = step.decision.requests if step.decision else ()
-        reference = rules.decision(requests, step.reply, step.finish_reason)
+        # An empty reply is a failure in a shadow, so it is one in the reference too.
+        is_empty = not (requests or step.reply)
+        reference = rules.decision(requests, step.reply, step.finish_reason, failed=is_empty)
         draws = [
             rules.decision(
                 draw.requests, draw.text.strip(), draw.finish_reason, failed=draw.result == "failed"

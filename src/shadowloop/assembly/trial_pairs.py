@@ -54,8 +54,10 @@ class CaseComparer:
     def add_rows(self, trials: Sequence[Trial], reference_version: str | None) -> None:
         complete = [trial for trial in trials if trial.is_complete]
         by_version: dict[str | None, list[Trial]] = defaultdict(list)
-        for trial in complete:
-            by_version[trial.first.version].append(trial)
+        for trial in trials:
+            # A candidate's trial that never ends must not be left out as if it had agreed.
+            if trial.is_complete or trial.first.version not in (reference_version, None):
+                by_version[trial.first.version].append(trial)
         human = next((trial for trial in complete if trial.first.by_human), None)
         model = next((trial for trial in complete if not trial.first.by_human), None)
         if references := by_version.pop(reference_version, None):
@@ -165,7 +167,8 @@ class CaseComparer:
             asks_quality=needs_opinion and not first.by_human,
         )
         pair = with_details(_pair(reference, candidate, self._agent, choices), [compared])
-        self._rows.add_pair(pair)
+        if candidate.is_complete or shadow:
+            self._rows.add_pair(pair)
         return compared, open_differences(pair, [compared], self._reviews)
 
     def _add_summary(
@@ -185,7 +188,7 @@ class CaseComparer:
             began_ns=max(trial.began_ns, involved[0].began_ns),
             active_ns=max(run.active_ns for run in runs),
             has_times=trial.first.has_times,
-            can_continue=any(run.can_continue for run in runs),
+            can_continue=any(run.can_continue or not run.complete for run in runs),
             labels=orjson.dumps(involved[0].labels | trial.labels).decode(),
             untaken_runs=[
                 {"labels": orjson.dumps(run.labels).decode(), "steps": run.steps} for run in untaken

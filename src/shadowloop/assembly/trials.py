@@ -51,6 +51,8 @@ class Trial:
     @cached_property
     def decision(self) -> Decision:
         """All that was done and said in it."""
+        if not (self.is_complete or self.first.shadow):
+            return Decision(is_unjudged=True)
         parts = [run.decision for run in self.runs]
         has_words = any(part.replies is not None for part in parts)
         has_reads = any(part.reads is not None for part in parts)
@@ -64,6 +66,7 @@ class Trial:
             refused=any(part.refused for part in parts),
             was_cut=any(part.was_cut for part in parts),
             failed=self.has_failed,
+            lacks_content=any(part.lacks_content for part in parts),
         )
 
     @property

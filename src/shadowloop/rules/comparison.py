@@ -150,7 +150,8 @@ def _argument_differences(
         ):
             return []
         if isinstance(theirs, dict) and isinstance(ours, dict):
-            return list(FieldComparer(reference.tool, agent, choices).differences(theirs, ours))
+            found = FieldComparer(reference.tool, agent, choices).differences(theirs, ours)
+            return list(map(_storable, found))
     except (ValueError, RecursionError):
         pass
     # Garbled and unrecorded arguments have no fields, so they are compared whole.
@@ -158,6 +159,15 @@ def _argument_differences(
         return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
     is_masked = holds_shared_mask(reference.arguments)
     return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] if is_masked else []
+
+
+def _storable(found: ArgumentDifference) -> ArgumentDifference:
+    """JSON can escape half of an emoji, which is then no valid text."""
+    argument, reference, candidate = (
+        text.encode(errors="backslashreplace").decode()
+        for text in (found.argument, found.reference, found.candidate)
+    )
+    return found._replace(argument=argument, reference=reference, candidate=candidate)
 
 
 def _pair_same(

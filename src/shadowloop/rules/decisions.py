@@ -1,10 +1,12 @@
 """What one side decided in a step, a turn or a trial, and each way in which another differs."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from shadowloop.records.config import Agent
+from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.records.runs import Effect
 from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.comparison import UNRECORDED, ArgumentDifference, Call, compare
@@ -24,6 +26,7 @@ _OPPOSITES = {
     LARGER: SMALLER,
 }
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
+_FIELD_NAME = re.compile(r"[a-z_]\w{0,39}", re.ASCII)
 _DIRECTIONS = {1: LARGER, -1: SMALLER}
 _compare_texts = remembered(compare_texts)  # A run is compared again with each new answer.
 
@@ -64,6 +67,8 @@ class Decision:
     refused: bool = False
     was_cut: bool = False
     failed: bool = False
+    lacks_content: bool = False
+    """A model answered, and what it said was not captured."""
     is_unjudged: bool = False
     """It could not be asked, or stopped at one of its `reads`. The rest is unknown."""
 
@@ -124,9 +129,7 @@ def find_differences(
         return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unseen))
 
     found = list(_call_differences(reference, candidate, agent, choices, judge))
-    for call in candidate.writes:
-        if call.arguments == UNRECORDED:
-            found += [(Aspect(limit, call.tool), None) for limit in ("missed_writes", UNJUDGED)]
+    found += ((aspect, None) for aspect in _hidden(candidate))
     if candidate != reference:
         found += [(Aspect(limit), True) for limit in _changes(reference, candidate)]
         if judge:
@@ -138,6 +141,19 @@ def any_differs(values: Iterable[bool | None]) -> bool | None:
     """One difference settles it. To be the same, everything must be known to be."""
     seen = set(values)
     return True if True in seen else None if None in seen else False
+
+
+def _hidden(decision: Decision) -> Iterator[Aspect]:
+    """Yield an aspect for each part that was masked or not captured, and so cannot be compared."""
+    for call in decision.calls:
+        if call.arguments == UNRECORDED:
+            yield Aspect(UNJUDGED, call.tool)
+            if call in decision.writes:
+                yield Aspect("missed_writes", call.tool)
+    if decision.lacks_content:
+        yield Aspect(UNJUDGED)
+    if any(map(holds_shared_mask, decision.replies or ())):
+        yield Aspect(UNJUDGED, detail=MASKED)
 
 
 def _call_differences(
@@ -166,17 +182,23 @@ def _call_differences(
 def _argument_aspects(
     found: ArgumentDifference, group: str, judge: TextJudge | None
 ) -> Iterator[tuple[Aspect, bool | None]]:
-    place = found.tool, found.argument
+    # Aspects are named in the gate's answer, and the keys of a mapping can be a user's data.
+    name, *keys = found.argument.split(".")
+    is_schema = all(_FIELD_NAME.fullmatch(key) for key in keys)
+    place = found.tool, found.argument if is_schema else name
     if found.differs:
         detail = _DIRECTIONS.get(found.direction, "")
         yield Aspect(f"missed_{group}", *place, detail), True
         yield Aspect(f"extra_{group}", *place, detail), True
     elif found.kind == "mask":
+        yield Aspect(UNJUDGED, *place, MASKED), None
         if group == "writes":
             yield Aspect("missed_writes", *place), None
-            yield Aspect(UNJUDGED, *place, MASKED), None
     elif judge:
-        yield Aspect(PROSE, *place), judge(".".join(place), found.reference, found.candidate)
+        yield (
+            Aspect(PROSE, *place),
+            judge(f"{found.tool}.{found.argument}", found.reference, found.candidate),
+        )
 
 
 def _changes(reference: Decision, candidate: Decision) -> Iterator[str]:

@@ -116,7 +116,7 @@ def test_a_floor_that_nobody_could_pass_is_a_hold(workspace):
     ruling = gate(workspace)
 
     assert ruling.verdict == "hold"
-    assert ruling.reasons[0].startswith("The noise floor of writes is 100.0%")
+    assert ruling.reasons[0].startswith("The noise floor of missed writes is 100.0%")
 
 
 def test_conversations_count_once_idle_and_the_shadow_must_not_go_quiet(workspace):

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shadowloop.analytics.gate.assessment import Assessment
-from shadowloop.analytics.gate.measures import WRITES
-from shadowloop.analytics.gate.wording import by_rule, name_of
+from shadowloop.analytics.gate.wording import RISKS, by_rule, name_of, review_link
 from shadowloop.records.rule_names import SIDE_EFFECT_RULES
 from shadowloop.records.words import counted, duration
 
@@ -22,6 +21,7 @@ def blockers(assessment: Assessment) -> Iterator[Blocker]:
     yield from _side_effects(assessment)
     yield from _new_write_tools(assessment)
     yield from outdated_traffic(assessment)
+    yield from _unfinished_trials(assessment)
     yield from _lack_of_evidence(assessment)
     yield from _gaps(assessment)
     yield from _poor_control(assessment)
@@ -75,6 +75,17 @@ def outdated_traffic(assessment: Assessment) -> Iterator[Blocker]:
             f"The shadow has gone quiet: it last answered {duration(quiet_s)} ago, and "
             f"stale_after_s is {stale_after_s:g}.",
             "Check that `shadowloop serve` is running, and that live runs reach it.",
+        )
+
+
+def _unfinished_trials(assessment: Assessment) -> Iterator[Blocker]:
+    evidence, limit = assessment.evidence, assessment.limits.max_added_failures
+    own, reference = evidence.unfinished, evidence.reference_unfinished
+    if limit is not None and own.share - reference.share > limit:
+        yield Blocker(
+            f"{evidence.target.candidate} has not finished {own.unfinished:,} of "
+            f"{counted(own.trials, 'trial')}, so those could not be compared.",
+            "Wait for them, or find out why they hang or crash: see /runs?status=incomplete.",
         )
 
 
@@ -138,12 +149,12 @@ def _poor_control(assessment: Assessment) -> Iterator[Blocker]:
             "Run the control on the same cases as the candidate.",
         )
     for test in assessment.tests:
-        measure = test.measure
-        is_by_rate = test.name in WRITES and not test.is_met_by_reviews
-        floor = measure.mean(measure.noise) if is_by_rate and measure.noise is not None else 0.0
+        floor = 0.0 if test.is_met_by_reviews else assessment.measures.noise_floor(test.measure)
         if limits.max_noise_floor is not None and floor > limits.max_noise_floor:
             yield Blocker(
-                f"The noise floor of writes is {floor:.1%}, too high to tell candidates apart.",
-                "If an argument differs every time, list it in ignore_arguments.",
+                f"The noise floor of {RISKS[test.name]} is {floor:.1%}, too high to tell "
+                "candidates apart.",
+                f"Blind reviews at {review_link(assessment.evidence.target)} can say who is right."
+                " If an argument differs every time, list it in ignore_arguments.",
             )
             return

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,17 @@ _LEAST_SHARE_WITH_CONTROL = 0.1
 _TIME_GRAIN_S = 1e-3  # The transcripts of one import began within this.
 
 
+class Unfinished(NamedTuple):
+    """How many of a recorded version's trials have not come to an end."""
+
+    unfinished: int = 0
+    trials: int = 0
+
+    @property
+    def share(self) -> float:
+        return self.unfinished / max(self.trials, 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class GateEvidence:
     target: GateTarget
@@ -29,6 +40,8 @@ class GateEvidence:
     is_human_reference: bool = False
     reference_write_tools: Collection[str] = ()
     live_versions: Sequence[str] = ()
+    unfinished: Unfinished = Unfinished()
+    reference_unfinished: Unfinished = Unfinished()
     unshadowed_began_s: Sequence[float] = ()
     """When each conversation began that is due a shadow and has none yet."""
     expires_s: float = math.inf

@@ -85,7 +85,7 @@ class Explanation:
         target, reviews = self._target, self.more_reviews
         if self._verdict == "promote":
             return "Deploy it under a new version name. Shadowing then follows that version."
-        queue = link("/review", agent=target.agent, candidate=target.candidate)
+        queue = wording.review_link(target)
         waiting = len(self._assessment.review_queue[0])
         review = f"About {counted(reviews or 0, 'blind review')} at {queue} would tell who is right"
         review += "." if waiting >= (reviews or 0) else f"; the queue has {waiting:,} so far."
@@ -172,6 +172,8 @@ class Explanation:
                     if is_by_judge
                     else f"{finding} People {found}."
                 )
+            elif test.is_worse_by_the_judge and test.is_met_overall:
+                finding += " The judge finds it worse where they differ (model-labelled)."
             elif self._verdict == "hold" and test.status_by_rate == "undecided":
                 finding += _between_limits(test.measure)
             if (deed := finding.partition(";")[0]) not in told:
@@ -219,7 +221,7 @@ class Explanation:
                     "tool in live_reads."
                 )
             elif test.name == UNJUDGED and evidence.target.basis == "trials":
-                yield "Capture the content of tool calls, so that their arguments can be compared."
+                yield "Check that its trials run to their end, and that their content is captured."
             elif test.name == UNJUDGED:
                 yield (
                     "`shadowloop report` says why. Use `only` to leave out what cannot be mirrored."
@@ -365,7 +367,7 @@ def _between_limits(measure: Measure) -> str:
 def _is_worrying(test: LimitTest) -> bool:
     """Whether a limit is open for another reason than too few conversations."""
     measure, limit = test.measure, test.measure.promote_below
-    if test.subgroups or test.contradicts_judge:
+    if test.is_in_doubt:
         return True
     if limit is None or test.is_met_by_reviews:
         return False

@@ -85,7 +85,7 @@ class LimitTest:
         if self.is_shown_worse or any(subgroup.is_shown for subgroup in self.subgroups):
             return "broken"
         if self.is_met_overall:
-            return "undecided" if self.subgroups or self.contradicts_judge else "met"
+            return "undecided" if self.is_in_doubt else "met"
         is_broken = self._is_broken(self.measure, self._alphas.rejection)
         return "broken" if is_broken and not self._may_be_no_worse(self.quality) else "undecided"
 
@@ -108,6 +108,25 @@ class LimitTest:
             return False
         limit = measure.promote_below or measure.reject_above
         return quality.lower_bound(self._alphas.rejection_by_reviews) > limit
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether something speaks against the candidate, however low its rate."""
+        return bool(self.subgroups) or self.contradicts_judge or self.is_worse_by_the_judge
+
+    @cached_property
+    def is_worse_by_the_judge(self) -> bool:
+        """Whether the judge finds it clearly worse, and reviews have yet to say otherwise.
+
+        A noisy control can hide that: both then differ often, and only the candidate badly.
+        """
+        quality, limit = self.quality, self.measure.promote_below
+        if quality is None or limit is None or quality.of_the_judge is None:
+            return False
+        if quality.lacking_reviews <= 0 and not quality.looks_worse(least=1):
+            return False
+        is_shown = betting.is_above(quality.of_the_judge, limit, self._alphas.promotion)
+        return is_shown and not self.is_met_by_reviews
 
     @cached_property
     def contradicts_judge(self) -> bool:
@@ -136,8 +155,7 @@ class LimitTest:
 
     def growth_to_meet(self) -> float | None:
         """Return how many times the evidence would meet the limit, at the present rates."""
-        is_blocked = self.subgroups or self.contradicts_judge
-        return None if is_blocked else betting.growth_until(self._is_met)
+        return None if self.is_in_doubt else betting.growth_until(self._is_met)
 
     def growth_to_break(self) -> float | None:
         alpha = self._alphas.rejection_by_subgroups / (2 * max(len(self.part_tallies), 1))

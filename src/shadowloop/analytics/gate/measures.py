@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -52,7 +52,6 @@ class Measure:
     totals: tuple[float, float] | None = None
     """For a ratio, what the candidate and the reference took in all."""
     segment: str = ""
-    is_per_step: bool = False
 
     @cached_property
     def worst(self) -> Tally:
@@ -172,24 +171,40 @@ class Measures:
         one_sided = scores.candidate_low_total - opposite.candidate_high_total
         return one_sided, -1.0 if self._is_trials else -_MAX_OPPOSITE_STEPS
 
+    def noise_floor(self, measure: Measure) -> float:
+        """Return how often the control differs, in the unit in which it could hide a fault."""
+        if measure.noise is None:
+            return 0.0
+        # In long conversations, some reply or read nearly always differs. Their rate for each step
+        # is tested too, so that is the one that must leave room.
+        is_per_step = measure.aspect.limit not in (*WRITES, PROSE)
+        return measure.mean(
+            self._steps_that_differ(measure, "control_low") if is_per_step else measure.noise
+        )
+
+    def _steps_that_differ(self, measure: Measure, rate: str) -> Floats:
+        """Return the share of each conversation's steps, or of its replies, for one of `Rates`."""
+        steps = self._rows["replies" if measure.aspect.limit == REPLIES else "decisions"]
+        total: Floats = getattr(self._rows.scores(measure.aspect), f"{rate}_total")
+        return total / np.maximum(steps, 1)
+
     def _per_step(self, measure: Measure) -> Measure:
         """In long conversations even the control nearly always differs somewhere."""
-        rows, scores = self._rows, self._rows.scores(measure.aspect)
-        steps = np.maximum(rows["replies" if measure.aspect.limit == REPLIES else "decisions"], 1)
-        at_best = (scores.candidate_low_total - scores.control_high_total) * rows.has_control
+        share = partial(self._steps_that_differ, measure)
         return replace(
             measure,
-            at_worst=(scores.candidate_high_total - scores.control_low_total) / steps,
-            at_best=at_best / steps,
-            noise=scores.control_low_total / steps,
-            is_per_step=True,
+            at_worst=share("candidate_high") - share("control_low"),
+            at_best=(share("candidate_low") - share("control_high")) * self._rows.has_control,
+            noise=share("control_low"),
         )
 
     def _success(self) -> Measure:
         """Where outcomes decide, one that is missing goes by its review, or else is unknown."""
         rows = self._rows
         loss = np.nan_to_num(rows.success_loss)
-        may_differ = rows.flags("can_be_reviewed") | rows.flags("failed")
+        differences = (rows.scores(Aspect(name)).candidate_high for name in DIFFERENCES)
+        is_unjudged = (rows.scores(Aspect(UNJUDGED)).candidate_high > 0) | rows.flags("failed")
+        may_differ = (sum(differences) > 0) | is_unjudged | rows.flags("can_be_reviewed")
         is_unknown = may_differ & ~self.has_outcomes & self.outcomes_decide
         worst_loss, best_loss = review_losses(rows)
         limit = self._limits.max_success_loss
@@ -198,7 +213,7 @@ class Measures:
             promote_below=limit,
             reject_above=limit,
             weights=rows.is_compared.astype(np.float64),
-            at_worst=np.where(is_unknown, worst_loss, loss),
+            at_worst=np.where(is_unknown, np.where(is_unjudged, 1, worst_loss), loss),
             at_best=np.where(is_unknown, best_loss, loss),
             own=np.where(self.has_outcomes, 1 - rows["success"], np.where(is_unknown, np.nan, 0)),
             baseline=np.where(self.has_outcomes, 1 - rows["reference_success"], 0),

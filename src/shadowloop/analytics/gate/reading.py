@@ -16,7 +16,7 @@ from shadowloop.analytics import notes
 from shadowloop.analytics.gate.assessment import Assessment
 from shadowloop.analytics.gate.conversations import Conversations
 from shadowloop.analytics.gate.decision import GateReading
-from shadowloop.analytics.gate.evidence import GateEvidence, Setting
+from shadowloop.analytics.gate.evidence import GateEvidence, Setting, Unfinished
 from shadowloop.analytics.gate.kept import Kept
 from shadowloop.analytics.gate.results import Basis, GateResult, GateTarget
 from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
@@ -104,6 +104,12 @@ def _load(
         recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
         unshadowed = [row for row in recent if _is_chosen(row, configured)]
     write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)
+    unfinished, reference_unfinished = (
+        Unfinished(**_SQL.rows(tables, "unfinished", agent=target.agent, version=version)[0])
+        if basis == "trials"
+        else Unfinished()
+        for version in (target.candidate, target.reference)
+    )
     is_human = target.reference == _HUMAN
     # Trials and operators are chosen on purpose, and so is a reference that is asked for by name.
     must_be_live = bool(definition) and is_default_reference and not is_human
@@ -115,6 +121,8 @@ def _load(
         is_human_reference=is_human,
         reference_write_tools=frozenset(row["tool"] for row in write_tools),
         live_versions=agent["live_versions"] if must_be_live else (),
+        unfinished=unfinished,
+        reference_unfinished=reference_unfinished,
         unshadowed_began_s=[row["began_s"] for row in unshadowed],
         expires_s=min((row["active_s"] for row in unshadowed), default=math.inf)
         + _EXPECTED_WITHIN_S,

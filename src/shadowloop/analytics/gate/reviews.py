@@ -116,6 +116,13 @@ class Quality:
         losses = np.where(np.isnan(judged), self.measure.own != 0, judged)
         return self.measure.mean(losses * self.is_open)
 
+    @cached_property
+    def of_the_judge(self) -> Tally | None:
+        """The judge's labels on the measure's scale, or None where it has found only ties."""
+        if self._predicted is None:
+            return None
+        return replace(self.measure, at_worst=self._predicted).worst
+
     def upper_bound(self, alpha: float, growth: float = 1.0) -> float:
         return self._bound(self.reviews.at_worst, 1.0, alpha, growth)
 

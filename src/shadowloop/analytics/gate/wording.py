@@ -6,8 +6,9 @@ import numpy as np
 
 from shadowloop.analytics.gate.measures import LATENCY_GRACE_S, SUCCESS, Measure
 from shadowloop.analytics.gate.results import AsReviewed, GateTarget, LimitResult
+from shadowloop.analytics.links import link
 from shadowloop.records.words import counted
-from shadowloop.rules.decisions import LARGER, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
+from shadowloop.rules.decisions import LARGER, MASKED, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
 
 _LONGEST_NAME = 60
 _DEEDS = ("refusal", "cut", "empty", "language", "format")
@@ -97,6 +98,11 @@ def by_rule(runs: Mapping[str, int], among: Collection[str] | None = None) -> st
     return ", ".join(f"{rule} in {counted(runs[rule], 'run')}" for rule in reversed(chosen))
 
 
+def review_link(target: GateTarget) -> str:
+    reference = target.reference if target.reference == "human" else None
+    return link("/review", agent=target.agent, candidate=target.candidate, reference=reference)
+
+
 def reference_name(target: GateTarget) -> str:
     names = {"human": "the operators", "unversioned": "the live agent", None: "the reference"}
     return names.get(target.reference) or str(target.reference)
@@ -149,6 +155,8 @@ def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
         )
     if argument:
         return f"{candidate}'s {text} is masked {where}, so it cannot be compared."
+    if aspect.detail == MASKED:
+        return f"{candidate}'s reply holds a masked value {where}, so it cannot be compared."
     if tool and limit == UNJUDGED:
         return f"{candidate} called {name_of(tool)} with arguments that are not on record {where}."
     what = "a step" if limit == UNJUDGED else "a write"

@@ -206,7 +206,7 @@ def test_writes_whose_arguments_were_not_captured_are_not_known_to_be_the_same(w
     ruling = read_gate(workspace.derived, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.compared) == ("hold", 200)
-    assert "Capture the content" in ruling.next_step
+    assert "their content is captured" in ruling.next_step
 
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):

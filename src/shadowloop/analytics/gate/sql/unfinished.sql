@@ -1,0 +1,4 @@
+-- A run that never ends names no case, so it is in no pair and must be counted apart.
+SELECT count(*) FILTER (NOT complete) AS unfinished, count(*) AS trials
+FROM stored.conversations
+WHERE agent = $agent AND coalesce(version, 'unversioned') = $version
