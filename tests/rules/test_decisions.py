@@ -68,7 +68,7 @@ def test_changing_places_gives_the_opposite_aspects_and_only_equals_give_none(on
 
 
 def draws(recorded, decisions):
-    return Draws(decisions, differences(recorded, decisions[0], judge=no_judge))
+    return Draws(decisions, [differences(recorded, decisions[0], judge=no_judge)])
 
 
 @given(DECISIONS, DECISIONS, DECISIONS, st.integers(1, 3), st.integers(1, 3))

@@ -25,7 +25,7 @@ class Place(NamedTuple):
     """The steps that a shadow mirrors. A trial has none."""
 
 
-class Answer(NamedTuple):
+class JudgeAnswer(NamedTuple):
     """The part of a judge's verdict that comparisons use. `differs` is None for a failure."""
 
     result: str
@@ -37,11 +37,11 @@ class Answer(NamedTuple):
 
 def answers_by_question(
     verdicts: Iterable[ReplyVerdict], definition: str | None
-) -> dict[str, Answer]:
+) -> dict[str, JudgeAnswer]:
     """Return the answers of the judge that counts. Of several attempts, the best stands."""
     own = (verdict for verdict in verdicts if verdict.definition == definition)
     return {
-        question_id: Answer(
+        question_id: JudgeAnswer(
             verdict.result, verdict.differs, verdict.preference, verdict.model, verdict.reason
         )
         for verdict in sorted(own, key=lambda verdict: verdict.precedence, reverse=True)
@@ -52,14 +52,14 @@ def answers_by_question(
 class Questions:
     """Looks up the judge's answers, and collects rows for the questions that still lack one."""
 
-    def __init__(self, answers: dict[str, Answer], *, has_judge: bool) -> None:
+    def __init__(self, answers: dict[str, JudgeAnswer], *, has_judge: bool) -> None:
         self.open_rows: list[dict[str, object]] = []
         self._answers = answers
         self._has_judge = has_judge
 
     def ask(
         self, place: Place, kind: Kind, subject: str, reference_text: str, candidate_text: str
-    ) -> Answer | None:
+    ) -> JudgeAnswer | None:
         """Return the stored answer or failure, or None where the judge has not been asked."""
         question_id = _question_id(place, kind, subject, reference_text, candidate_text)
         answer = self._answers.get(question_id)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from shadowloop.assembly.judge_questions import Answer, Kind, Place, Questions
+from shadowloop.assembly.judge_questions import JudgeAnswer, Kind, Place, Questions
 from shadowloop.assembly.pairs import Pair
 from shadowloop.records.config import Agent
 from shadowloop.records.outcomes import Preference
@@ -25,10 +25,10 @@ from shadowloop.rules.decisions import (
 )
 from shadowloop.rules.divergence import Draws, Score, score_draws
 
-Reviews = Mapping[tuple[str, str, int | None], Review]
+ReviewsByPair = Mapping[tuple[str, str, int | None], Review]
 
-# A masked write is unknown to people too.
-_MASKED_ONLY = {UNJUDGED, "missed_writes"}
+# What is unknown in these limits was masked or never seen, so a person could not tell either.
+_NOT_REVIEWABLE = {UNJUDGED, "missed_writes"}
 
 
 class Answered(NamedTuple):
@@ -46,14 +46,16 @@ class Compared(NamedTuple):
 
     answered: Answered
     differences: Differences
-    answers: Sequence[Answer | None]
+    answers: Sequence[JudgeAnswer | None]
     """The judge's answer to each question about texts. None is a question not yet asked."""
-    quality: Sequence[Answer | None]
+    quality: Sequence[JudgeAnswer | None]
     """Its answer to which side is better, if the two are known to differ."""
+    further: Sequence[Differences] = ()
+    """The differences of further draws that were compared in full, as trials are."""
 
     @property
     def draws(self) -> Draws:
-        return Draws(self.answered.draws, self.differences)
+        return Draws(self.answered.draws, [self.differences, *self.further])
 
     @property
     def has_replies(self) -> bool:
@@ -71,7 +73,7 @@ def compare_first_draw(
     answered: Answered, agent: Agent, questions: Questions, *, asks_quality: bool
 ) -> Compared:
     place, reference, first = answered.place, answered.reference, answered.draws[0]
-    answers: list[Answer | None] = []
+    answers: list[JudgeAnswer | None] = []
 
     def judge(subject: str, reference_text: str, candidate_text: str) -> bool | None:
         kind: Kind = "argument" if subject else "reply"
@@ -105,7 +107,7 @@ def with_details(pair: Pair, parts: Sequence[Compared]) -> Pair:
     if reply_differs and pair.mode == "step" and pair.difference.kind == "same":
         difference = replace(pair.difference, kind="reply")
         pair = replace(pair, difference=difference, parts_at_step=pair.step)
-    is_open = any(differs or aspect.limit not in _MASKED_ONLY for aspect, differs in found)
+    is_open = any(differs or aspect.limit not in _NOT_REVIEWABLE for aspect, differs in found)
     return replace(
         pair,
         reply_differs=reply_differs,
@@ -117,18 +119,24 @@ def with_details(pair: Pair, parts: Sequence[Compared]) -> Pair:
 
 
 def open_differences(
-    pair: Pair, parts: Sequence[Compared], reviews: Reviews
+    pair: Pair, parts: Sequence[Compared], reviews: ReviewsByPair, grew_ns: int = 0
 ) -> tuple[OpenDifference, ...]:
-    """Return the pair's one entry, or none if there is nothing to review in it."""
+    """Return the pair's one entry, or none if there is nothing to review in it.
+
+    Args:
+        grew_ns: When the pair last gained a turn. An earlier review has not seen that turn.
+    """
     if not pair.can_be_reviewed:
         return ()
     review = reviews.get((pair.reference_run_id, pair.candidate_run_id, pair.step))
-    has_lapsed = review is not None and review.difference != pair.digest
+    has_lapsed = review is not None and (
+        review.difference != pair.digest or review.reviewed_ns < grew_ns
+    )
     preferences = (answer and answer.preference for part in parts for answer in part.quality)
     return (OpenDifference(None if has_lapsed else review, tuple(filter(None, preferences))),)
 
 
-def latest_reviews(reviews: Iterable[Review]) -> Reviews:
+def latest_reviews(reviews: Iterable[Review]) -> ReviewsByPair:
     """Of several reviews of one pair, the latest counts."""
     in_order = sorted(reviews, key=lambda review: (review.reviewed_ns, review.model_dump_json()))
     return {

@@ -72,6 +72,8 @@ class PairSummary:
     replies: int = _merged_by(sum, 0)
     wrote: float = _merged_by(any_of, 0.0)
     """The chance that some side writes, given one draw of each. More draws do not raise it."""
+    has_other_aside: bool = _merged_by(any, False)
+    """It said something of its own in a step that calls a tool. That is not compared."""
     tools: tuple[str, ...] = _merged_by(_union, ())
     scores: tuple[Score, ...] = _merged_by(lambda parts: merge_scores(chain(*parts)), ())
     differences: tuple[OpenDifference, ...] = _merged_by(_joined, ())

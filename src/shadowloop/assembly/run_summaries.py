@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from shadowloop.assembly.judge_questions import Answer
+from shadowloop.assembly.judge_questions import JudgeAnswer
 from shadowloop.assembly.pair_summaries import PairSummary
 from shadowloop.assembly.pairs import Move, Pair
 from shadowloop.assembly.steps import known_total, run_cost
@@ -79,7 +79,7 @@ class RunSummary:
     pairs: tuple[PairSummary, ...] = ()
     """Each candidate's summary of this run."""
     reviews: tuple[Review, ...] = ()
-    answers: Mapping[str, Answer] = field(default_factory=dict)
+    answers: Mapping[str, JudgeAnswer] = field(default_factory=dict)
     """These and `reviews` are about the pairs that are made with the whole case."""
 
     @property

@@ -8,7 +8,7 @@ from shadowloop.assembly.judge_questions import Questions
 from shadowloop.assembly.pair_details import (
     Compared,
     OpenDifference,
-    Reviews,
+    ReviewsByPair,
     compare_first_draw,
     open_differences,
     score,
@@ -30,7 +30,7 @@ from shadowloop.rules.divergence import Draws, merge_scores
 
 
 @dataclass(frozen=True, slots=True)
-class Side:
+class ShadowSide:
     """What one candidate or control made of a recorded run."""
 
     outcomes: ByStep
@@ -56,8 +56,8 @@ def compare_side(
     outcomes: ByStep,
     agent: Agent,
     questions: Questions,
-    reviews: Reviews,
-) -> Side:
+    reviews: ReviewsByPair,
+) -> ShadowSide:
     first = next(iter(outcomes.values()))
     is_control = first.candidate == (run.version or "unversioned")
     build, answered = (
@@ -77,7 +77,9 @@ def compare_side(
     def detailed(pair: Pair) -> Pair:
         parts = judged if pair.step is None else by_step[pair.step]
         pair = with_details(pair, parts)
-        differences.extend(open_differences(pair, parts, reviews))
+        turns = [outcomes[part.answered.place.step_ids[0]] for part in parts]
+        grew_ns = max(turn.ended_ns for turn in turns) if turns[1:] else 0
+        differences.extend(open_differences(pair, parts, reviews, grew_ns))
         return pair
 
     if shadow:
@@ -86,10 +88,10 @@ def compare_side(
             mirrored = replace(mirrored, pair=detailed(mirrored.pair))
         summary = replace(shadow.summary, shadow=mirrored)
         shadow = Shadow(shadow.run, summary, tuple(map(detailed, shadow.pairs)))
-    return Side(outcomes, is_control, shadow, compared, tuple(differences))
+    return ShadowSide(outcomes, is_control, shadow, compared, tuple(differences))
 
 
-def summarize_pairs(run: Run, sides: Sequence[Side], agent: Agent) -> Iterator[PairSummary]:
+def summarize_pairs(run: Run, sides: Sequence[ShadowSide], agent: Agent) -> Iterator[PairSummary]:
     """Yield a summary for each candidate beside each control of its mode, or beside none."""
     for side in sides:
         if not side.is_control:
@@ -100,7 +102,7 @@ def summarize_pairs(run: Run, sides: Sequence[Side], agent: Agent) -> Iterator[P
                 yield _summary(run, side, None, agent)
 
 
-def _summary(run: Run, side: Side, control: Side | None, agent: Agent) -> PairSummary:
+def _summary(run: Run, side: ShadowSide, control: ShadowSide | None, agent: Agent) -> PairSummary:
     side = _without_shared_failures(side, control, agent)
     judged = side.judged
     draws = {step_id: _control_draws(control, step_id) for step_id in judged}
@@ -114,6 +116,7 @@ def _summary(run: Run, side: Side, control: Side | None, agent: Agent) -> PairSu
         candidate_run_ids=(side.shadow.run.run_id,) if side.shadow else (),
         scores=merge_scores(each for of_part in scores for each in of_part),
         differences=side.differences,
+        has_other_aside=_has_other_aside(run, side),
         has_control=len(beside) == len(judged),
         **decision_fields(
             list(side.compared.values()),
@@ -126,7 +129,9 @@ def _summary(run: Run, side: Side, control: Side | None, agent: Agent) -> PairSu
     )
 
 
-def _without_shared_failures(side: Side, control: Side | None, agent: Agent) -> Side:
+def _without_shared_failures(
+    side: ShadowSide, control: ShadowSide | None, agent: Agent
+) -> ShadowSide:
     """A step that the control failed too may be nobody's fault, so it counts as unknown."""
 
     def has_failed(part: Compared | None) -> bool:
@@ -140,7 +145,7 @@ def _without_shared_failures(side: Side, control: Side | None, agent: Agent) -> 
     return replace(side, compared=compared)
 
 
-def _control_draws(control: Side | None, step_id: str) -> Draws | None:
+def _control_draws(control: ShadowSide | None, step_id: str) -> Draws | None:
     """A control that failed says nothing about noise, so only its answers count."""
     part = control.compared.get(step_id) if control else None
     if part is None:
@@ -148,10 +153,18 @@ def _control_draws(control: Side | None, step_id: str) -> Draws | None:
     reference, draws = part.answered.reference, part.answered.draws
     is_answer = [not draw.is_unjudged and draw.failed <= reference.failed for draw in draws]
     answers = [draw for draw, counts in zip(draws, is_answer, strict=True) if counts]
-    return Draws(answers, part.differences) if is_answer[0] else None
+    return Draws(answers, [part.differences]) if is_answer[0] else None
 
 
-def _control_fields(side: Side, control: Side | None) -> dict[str, Any]:
+def _has_other_aside(run: Run, side: ShadowSide) -> bool:
+    """Whether the shadow put text beside a tool call that the reference did not."""
+    recorded = {step.decision.text.strip() for step in run.steps if step.decision}
+    decisions = (step.decision for step in side.shadow.run.steps) if side.shadow else ()
+    asides = {decision.text.strip() for decision in decisions if decision and decision.requests}
+    return bool(asides - recorded - {""})
+
+
+def _control_fields(side: ShadowSide, control: ShadowSide | None) -> dict[str, Any]:
     if control is None:
         return {"awaits_control": bool(side.judged)}
     outcomes = [control.outcomes.get(step_id) for step_id in side.judged]
@@ -170,7 +183,7 @@ def _control_fields(side: Side, control: Side | None) -> dict[str, Any]:
     }
 
 
-def _coverage_fields(run: Run, side: Side) -> dict[str, Any]:
+def _coverage_fields(run: Run, side: ShadowSide) -> dict[str, Any]:
     outcomes = [side.outcomes.get(step.step_id) for step in run.steps]
     taken = [outcome for outcome in outcomes if outcome]
     unseen = {
@@ -192,7 +205,7 @@ def _coverage_fields(run: Run, side: Side) -> dict[str, Any]:
     }
 
 
-def _finding_fields(run: Run, side: Side) -> dict[str, Any]:
+def _finding_fields(run: Run, side: ShadowSide) -> dict[str, Any]:
     if side.shadow is None:
         return {}
     shadow = side.shadow.run
@@ -225,7 +238,7 @@ def _finding_fields(run: Run, side: Side) -> dict[str, Any]:
     }
 
 
-def _usage_fields(run: Run, side: Side, beside: Mapping[str, Side]) -> dict[str, Any]:
+def _usage_fields(run: Run, side: ShadowSide, beside: Mapping[str, ShadowSide]) -> dict[str, Any]:
     """Sum cost and model time over the steps or turns in which both sides' are known.
 
     Time is set against the control's, which waited in the same way as the candidate.

@@ -72,6 +72,7 @@ SCHEMAS = {
         hides_a_write=_BOOL, first_shadow_ns=_INT, last_shadow_ns=_INT, is_live=_BOOL,
         awaits_control=_BOOL, has_control=_BOOL, control_problem=_TEXT, asked_questions=_INT,
         unasked_questions=_INT, decisions=_INT, replies=_INT, wrote=_REAL, tools=_TEXTS,
+        has_other_aside=_BOOL,
         scores=_rows(
             limit=_TEXT, tool=_TEXT, argument=_TEXT, detail=_TEXT,
             candidate_low=_REAL, candidate_high=_REAL, control_low=_REAL, control_high=_REAL,

@@ -169,7 +169,9 @@ class CaseComparer:
         pair = with_details(_pair(reference, candidate, self._agent, choices), [compared])
         if candidate.is_complete or shadow:
             self._rows.add_pair(pair)
-        return compared, open_differences(pair, [compared], self._reviews)
+        later_turns = (*reference.runs[1:], *candidate.runs[1:])
+        grew_ns = max((run.received_ns for run in later_turns), default=0)
+        return compared, open_differences(pair, [compared], self._reviews, grew_ns)
 
     def _add_summary(
         self,
@@ -199,8 +201,12 @@ class CaseComparer:
 
 def _with_draws(trials: Sequence[Compared]) -> Compared:
     """Return one version's first trial, with its further trials as further draws."""
-    draws = [compared.answered.draws[0] for compared in trials[:_MAX_DRAWS]]
-    return trials[0]._replace(answered=trials[0].answered._replace(draws=draws))
+    first, *further = trials[:_MAX_DRAWS]
+    draws = [compared.answered.draws[0] for compared in (first, *further)]
+    return first._replace(
+        answered=first.answered._replace(draws=draws),
+        further=[compared.differences for compared in further],
+    )
 
 
 def _trial_fields(references: Sequence[Trial], trials: Sequence[Trial]) -> dict[str, Any]:
@@ -225,6 +231,8 @@ def _trial_fields(references: Sequence[Trial], trials: Sequence[Trial]) -> dict[
     runs = [run for trial in trials for run in trial.runs]
     return {
         **figures(trials),
+        # A harness may label only the trials that get to the end, which are the better ones.
+        **({"success": None} if any(trial.success is None for trial in trials) else {}),
         **{f"reference_{name}": value for name, value in figures(references).items()},
         "runs": len(runs) / len(trials),
         "timed_steps": sum(run.steps for run in runs) / len(trials),

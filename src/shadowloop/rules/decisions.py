@@ -26,7 +26,7 @@ _OPPOSITES = {
     LARGER: SMALLER,
 }
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
-_FIELD_NAME = re.compile(r"[a-z_]\w{0,39}", re.ASCII)
+_FIELD_NAME = re.compile(r"[a-z_][A-Za-z_]{0,39}\d?")
 _DIRECTIONS = {1: LARGER, -1: SMALLER}
 _compare_texts = remembered(compare_texts)  # A run is compared again with each new answer.
 

@@ -47,10 +47,15 @@ class Score(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """One side's answers to the same question, and how the first differs from the reference's."""
+    """One side's answers to the same question."""
 
     decisions: Sequence[Decision]
-    first: Differences
+    compared: Sequence[Differences]
+    """How the first of them differ from the reference's, texts included. A shadow has one."""
+
+    @property
+    def first(self) -> Differences:
+        return self.compared[0]
 
 
 def score_draws(
@@ -66,7 +71,7 @@ def score_draws(
     The candidate's draws and the control's are measured against the same things: the recorded
     decision and the control's other draws. For an equal candidate the two rates then have the same
     expected value, whatever was recorded and however many draws each side has. Replies and prose
-    can take a judge, so only the first draws' count.
+    can take a judge, so only those of the `compared` draws count.
 
     Args:
         are_trials: The recorded decision is then one more draw of the control. In a shadow it is
@@ -88,9 +93,10 @@ def score_draws(
                     found[aspect][1] += (differs is not False) * weight / len(each_draw)
 
         if side:
-            later = [differences(reference, decision) for decision in side.decisions[1:]]
-            add([side.first], 1.0, of_texts=True)
-            add([side.first, *later], recorded_weight, of_texts=False)
+            rest = side.decisions[len(side.compared) :]
+            add(side.compared, 1.0, of_texts=True)
+            later = (differences(reference, decision) for decision in rest)
+            add([*side.compared, *later], recorded_weight, of_texts=False)
             add([differences(*pair) for pair in beside_others], 1 - recorded_weight, of_texts=False)
         return found
 

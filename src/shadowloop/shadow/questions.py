@@ -50,7 +50,7 @@ Answer with a JSON object and nothing else. It has "reason", which is one senten
 "verdict", which is "first", "second" or "equal"."""
 
 
-class Ruling(NamedTuple):
+class JudgeResult(NamedTuple):
     """What a judge made of a question. `answer` has the time and the cost of all its calls."""
 
     result: str
@@ -89,10 +89,12 @@ class Question:
         return orjson.dumps(material).decode()
 
 
-async def ask_judge(client: ModelClient, judge: Judge, question: Question, model: str) -> Ruling:
+async def ask_judge(
+    client: ModelClient, judge: Judge, question: Question, model: str
+) -> JudgeResult:
     """Return the ruling of `model`. A question of quality is asked in both orders."""
 
-    async def ask(task: str, asked: Question, words: Sequence[str]) -> Ruling:
+    async def ask(task: str, asked: Question, words: Sequence[str]) -> JudgeResult:
         messages = [
             {"role": "system", "content": judge.with_instructions(task)},
             {"role": "user", "content": asked.shown()},
@@ -100,8 +102,8 @@ async def ask_judge(client: ModelClient, judge: Judge, question: Question, model
         answer = await client.ask(messages, _schema(words), model=model)
         found = answer.as_object()
         if (word := (text(found.get("verdict")) or "").strip().lower()) in words:
-            return Ruling(word, text(found.get("reason")) or "", answer)
-        return Ruling(*without_verdict(answer), answer)
+            return JudgeResult(word, text(found.get("reason")) or "", answer)
+        return JudgeResult(*without_verdict(answer), answer)
 
     if question.kind != "quality":
         task = judge.task if question.kind == "reply" else _ARGUMENT_TASK
@@ -119,8 +121,8 @@ async def ask_judge(client: ModelClient, judge: Judge, question: Question, model
         return other._replace(answer=both)
     preference = _PREFERENCES.get((one.result, other.result), "unsure")
     if preference == "unsure":
-        return Ruling("different", "Its answer changed with the order.", both, preference)
-    return Ruling("different", f"With the reference first: {one.reason}", both, preference)
+        return JudgeResult("different", "Its answer changed with the order.", both, preference)
+    return JudgeResult("different", f"With the reference first: {one.reason}", both, preference)
 
 
 _PREFERENCES: dict[tuple[str, str], Preference] = {

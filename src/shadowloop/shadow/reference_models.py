@@ -96,7 +96,11 @@ class ReferenceEndpoint(PricedEndpoint):
                 return priced
             cause = f'"{reply.model[:100]}" answered' if reply.model else "the reply names no model"
         is_certain = reply or status == 404 or (status == 403 and not known.is_served)
-        if not is_certain and (known.is_served or priced.skipped):
+        # A request that is refused for its schema is asked again without.
+        may_be_the_schema = status in (400, 422) and bool(
+            request.keys() & {"response_format", "text"}
+        )
+        if not is_certain and (known.is_served or priced.skipped or may_be_the_schema):
             return priced
 
         # Until the model has been seen there, a failure may be that of any other model.
@@ -104,7 +108,7 @@ class ReferenceEndpoint(PricedEndpoint):
         refusal = f'{NOT_SERVED}: asked for "{model}", {cause}'
         if is_certain or known.failures >= _MOST_FAILURES:
             if known.refusal is None:
-                log.warning("%s. No control or default judge is asked at %s.", refusal, self.host)
+                log.warning("no control or default judge is asked at %s: %s", self.host, refusal)
             known.is_served, known.refusal = False, refusal
             known.recheck_s = time.monotonic() + RECHECK_S
         return priced._replace(skipped=refusal)

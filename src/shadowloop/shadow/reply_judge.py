@@ -18,7 +18,7 @@ from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.kept_history import load_whole_runs
 from shadowloop.shadow.model_client import Answer
 from shadowloop.shadow.pairings import payers_in_order
-from shadowloop.shadow.questions import Question, Ruling, ask_judge
+from shadowloop.shadow.questions import JudgeResult, Question, ask_judge
 from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.turns import LiveTurn
 from shadowloop.store.committer import Committer
@@ -132,7 +132,7 @@ class ReplyJudge(JudgeWorker[_Work]):
             name: each for _, row in work.places for name, each in self._payers_of(row).items()
         }
         payer: str | None = None
-        ruling = Ruling("failed", _NO_MODEL, Answer("failed", _NO_MODEL, time.time_ns()))
+        ruling = JudgeResult("failed", _NO_MODEL, Answer("failed", _NO_MODEL, time.time_ns()))
         if model:
             order: Sequence[str | None] = [None] if judge else payers_in_order(payers, run)
             for payer in order:
@@ -145,6 +145,10 @@ class ReplyJudge(JudgeWorker[_Work]):
                     break
         if self._is_deferred(ruling.answer):
             return None
+        # A trial's verdict is stored with one side, and its reason could quote the other after
+        # that has been erased.
+        is_of_trials = work.places[0][1]["reference_run_id"] != run.run_id
+        reason = "" if is_of_trials and ruling.result in ("same", "different") else ruling.reason
         return ReplyVerdict(
             key=work.key,
             definition=self._definition,
@@ -153,7 +157,7 @@ class ReplyJudge(JudgeWorker[_Work]):
             preference=ruling.preference,
             payer=payer,
             **self._particulars(run, ruling.answer),
-            **{"result": ruling.result, "reason": self._fit_to_store(ruling.reason)},
+            **{"result": ruling.result, "reason": self._fit_to_store(reason)},
         )
 
 

@@ -4,14 +4,25 @@ import pytest
 
 from shadowloop.analytics.comparing.pairing import PairKey
 from shadowloop.analytics.comparing.reviewing import named_pair, review_facts
-from shadowloop.analytics.gate.reading import assess
+from shadowloop.analytics.gate.reading import assess, read_gate
 from shadowloop.analytics.gate.results import GateTarget
 from shadowloop.analytics.rollout.queue import ReviewQueue
 from shadowloop.records.errors import InputError
 from shadowloop.records.reviews import Review
 from tests.analytics.gate.test_shadows import FAILED, both_modes, configure, gate, limit, says
+from tests.analytics.gate.test_unknowns import judge_all
+from tests.support import chats, otlp
 from tests.support.chats import transcript
-from tests.support.shadowed import PRIVATE, START_S, WRITE, Answer, Turn, add_conversations, agreed
+from tests.support.shadowed import (
+    OTHER_WRITE,
+    PRIVATE,
+    START_S,
+    WRITE,
+    Answer,
+    Turn,
+    add_conversations,
+    agreed,
+)
 
 SAME, MISSES = Answer((WRITE,)), Answer()
 REWORDS = Turn((), Answer(text="That has been taken care of."))
@@ -34,8 +45,9 @@ def divergences(workspace):
     return [by_run[run_id] for row in assessment.review_queue[0] for run_id in run_ids[row]]
 
 
-def review(workspace, pairs, verdict, at=0):
-    given = {"note": PRIVATE, "is_blind": True, "reviewed_ns": time.time_ns() + at * 10**12}
+def review(workspace, pairs, verdict, at=0, reviewed_s=None):
+    reviewed_ns = int(reviewed_s * 1e9) if reviewed_s else time.time_ns() + at * 10**12
+    given = {"note": PRIVATE, "is_blind": True, "reviewed_ns": reviewed_ns}
     workspace.commit(
         [Review(**pair, **given, verdict=verdict).as_fact(pair["trace_id"], None) for pair in pairs]
     )
@@ -65,8 +77,8 @@ def test_excused_differences_lift_a_rejection_and_then_promote(workspace, mode):
 
 def test_a_candidate_that_differs_no_more_than_the_control_but_is_worse_is_rejected(workspace):
     configure(workspace, control=True)
-    chats = [[Turn((WRITE,), each, each)] for each in [MISSES, MISSES, MISSES, SAME] * 25]
-    add_conversations(workspace, chats)
+    every = [[Turn((WRITE,), each, each)] for each in [*[Answer((OTHER_WRITE,))] * 3, SAME] * 25]
+    add_conversations(workspace, every)
     assert gate(workspace).verdict == "promote"
 
     review(workspace, divergences(workspace), "reference")
@@ -87,6 +99,70 @@ def test_reviewing_only_the_harmless_differences_promotes_nobody(workspace):
     assert gate(workspace).verdict == "promote"
 
 
+def test_choosing_what_to_review_before_conversations_settle_gains_nothing(workspace):
+    configure(workspace, "step")
+    add_conversations(workspace, [[REWORDS]] * 100, "step")
+    chosen = [pair for pair in divergences(workspace) if pair["number"] % 2]
+    review(workspace, chosen, "both_fine", reviewed_s=START_S + 200)
+
+    assert gate(workspace).verdict == "hold"
+
+
+def test_a_segment_that_reviews_find_worse_blocks_among_many_labels_and_is_named(workspace):
+    def trial(case, version, reply):
+        labels = {"country": f"c{case % 20}", "tier": "enterprise" if case < 6 else "standard"}
+        run = transcript(case=case, version=version, labels=labels)
+        return run | {"messages": [run["messages"][0], chats.says(reply)]}
+
+    configure(workspace)
+    replies = {"v1": "That has been done.", "v2": "It is taken care of."}
+    workspace.add_transcripts(*(trial(n, *side) for side in replies.items() for n in range(60)))
+    pairs = divergences(workspace)
+    review(workspace, [pair for pair in pairs if pair["number"] >= 6], "both_fine")
+    review(workspace, [pair for pair in pairs if pair["number"] < 6], "reference")
+    result = read_gate(workspace.derived, "support", "v2")
+
+    assert result.verdict == "hold"
+    assert result.reasons[0].startswith("Where tier = enterprise")
+    assert result.reasons[0].endswith("worse in 6 of 6 reviews.")
+
+
+def test_a_review_of_a_trial_does_not_stand_for_a_later_turn(workspace):
+    def turn(version, number, reply):
+        trace = f"{version[1]}{number:031x}"
+        about = {**otlp.agent(version=version, conversation=version), "shadowloop.case": "1"}
+        asked = otlp.chat([otlp.text("user", f"Hello {number}")], otlp.text("assistant", reply))
+        at = 10 * number
+        return otlp.span(1, None, at, at + 2, about, trace=trace), otlp.span(
+            2, 1, at, at + 1, asked, trace=trace
+        )
+
+    configure(workspace)
+    workspace.add_spans(
+        *turn("v1", 0, "That has been done."), *turn("v2", 0, "It is taken care of.")
+    )
+    review(workspace, divergences(workspace), "both_fine")
+    assert gate(workspace).reviews.reviewed == 1
+
+    workspace.add_spans(*turn("v1", 1, "It was $20."), *turn("v2", 1, "It was $2,000."))
+    assert (gate(workspace).reviews.reviewed, len(divergences(workspace))) == (0, 1)
+
+
+def test_a_judge_that_always_prefers_the_reference_is_corrected_in_full_beside_draws(workspace):
+    configure(workspace, "step", control=True)
+    seldom_writes = Answer((WRITE,), redraws=(MISSES,) * 4)
+    add_conversations(workspace, [[Turn((), seldom_writes, MISSES)]] * 120, "step")
+    judge_all(workspace, "reference")
+    pairs = divergences(workspace)
+    review(workspace, pairs[:60:2], "reference")
+    review(workspace, pairs[1:60:2], "both_fine")
+    result = gate(workspace)
+
+    as_reviewed = limit(result, "extra_writes").as_reviewed
+    assert as_reviewed.low < as_reviewed.at_worst == 0.5 < as_reviewed.high
+    assert says(result, "The judge agreed with 30 of 60 reviews.")
+
+
 def test_a_conversation_that_is_skipped_counts_as_worse_and_is_named(workspace):
     configure(workspace, "step", promote_below=0.05)
     add_conversations(workspace, [[REWORDS]] * 30, "step")
@@ -101,16 +177,7 @@ def test_a_conversation_that_is_skipped_counts_as_worse_and_is_named(workspace):
 def test_conversations_that_arrive_later_do_not_undo_earlier_reviews(workspace):
     configure(workspace, "step")
     add_conversations(workspace, [[REWORDS]] * 30, "step")
-    pairs = divergences(workspace)[:20]
-    reviewed_ns = int((START_S + 3000) * 1e9)
-    workspace.commit(
-        [
-            Review(**pair, verdict="both_fine", is_blind=True, reviewed_ns=reviewed_ns).as_fact(
-                pair["trace_id"], None
-            )
-            for pair in pairs
-        ]
-    )
+    review(workspace, divergences(workspace)[:20], "both_fine", reviewed_s=START_S + 3000)
     add_conversations(workspace, [[REWORDS]] * 60, "step", start_s=4000)
     result = gate(workspace, after_s=8000)
 
@@ -121,8 +188,8 @@ def test_the_queue_begins_with_a_new_write_and_then_the_limit_that_rejects(works
     configure(workspace, "step", control=True)
     reworded = Turn((), REWORDS.candidate, Answer())
     closes = Turn((), Answer((("close_account", {}),)), Answer())
-    chats = [*[[reworded]] * 10, *[[Turn((WRITE,), MISSES, SAME)]] * 30, [closes]]
-    add_conversations(workspace, [*chats, [agreed(WRITE, control=True)]], "step")
+    every = [*[[reworded]] * 10, *[[Turn((WRITE,), MISSES, SAME)]] * 30, [closes]]
+    add_conversations(workspace, [*every, [agreed(WRITE, control=True)]], "step")
     numbers = [pair["number"] for pair in divergences(workspace)]
 
     assert numbers[0] == 40

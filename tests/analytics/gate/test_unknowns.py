@@ -11,7 +11,7 @@ from shadowloop.records.outcomes import ReplyVerdict
 from tests.analytics.gate.test_shadows import FAILED, configure, gate, limit, says
 from tests.support import chats, otlp
 from tests.support.chats import transcript
-from tests.support.shadowed import Answer, Turn, add_conversations, agreed
+from tests.support.shadowed import WRITE, Answer, Turn, add_conversations, agreed
 
 CARDS = {"v1": "4111111111111111", "v2": "5555555555554444"}
 CASES = range(30)
@@ -125,6 +125,35 @@ def test_a_control_whose_replies_differ_too_hides_no_bad_reply(
     judge_all(workspace, preference)
 
     assert (gate(workspace).verdict, says(gate(workspace), why)) == (verdict, True)
+
+
+def test_a_control_that_refuses_as_the_candidate_does_is_no_control(workspace):
+    configure(workspace, "step", control=True)
+    refuses = Answer(text="Sorry, I cannot help with that.")
+    chat = [Turn((), refuses, refuses), agreed(control=True), agreed(control=True)]
+    add_conversations(workspace, [chat] * 30, "step")
+
+    assert gate(workspace).reasons[0].startswith("The control does not behave as the reference")
+
+
+def test_text_beside_a_tool_call_is_said_to_be_unchecked(workspace):
+    configure(workspace, "step")
+    add_conversations(workspace, [[Turn((WRITE,), Answer((WRITE,), text="Go away."))]], "step")
+
+    assert says(gate(workspace), "In 1 conversation it said something of its own beside a tool")
+
+
+def test_every_trial_of_a_case_counts_with_its_reply_and_its_lack_of_a_label(workspace):
+    def trial(case, version, number, price, **label):
+        messages = [chats.user("How much?"), chats.says(f"It costs ${price}.")]
+        return transcript(case=case, version=version, trial=number, messages=messages, **label)
+
+    workspace.add_transcripts(
+        *(trial(case, version, 0, 20, success=True) for version in CARDS for case in CASES),
+        *(trial(case, "v2", number, 2000) for number in (1, 2) for case in CASES),
+    )
+
+    assert limit(read(workspace), "differing_replies").estimate == pytest.approx(2 / 3, abs=1e-5)
 
 
 def test_the_keys_of_a_users_mapping_are_not_named(workspace):

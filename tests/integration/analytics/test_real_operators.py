@@ -7,6 +7,7 @@ import json
 import pytest
 
 from shadowloop.collector.importer import import_files
+from shadowloop.rules.texts import is_refusal
 from shadowloop.shadow.backfill import backfill
 from tests.analytics.test_operators import cells
 from tests.support.chats import calls, says
@@ -54,7 +55,14 @@ def test_the_operators_dialogues_are_shadowed_step_by_step(workspace, data, mode
 
     [helpdesk] = workspace.report()["agents"]
     [compared] = helpdesk["operators"]
-    assert (compared["pairs"], compared["agreed"]) == (len(steps), replies - sum(after_result))
+    # "Hello" is not known to differ from an operator's reply, unless that declines to help.
+    refusals = sum(
+        is_refusal(after["content"])
+        for before, after in itertools.pairwise(messages)
+        if after["role"] == "assistant" and before["role"] != "tool" and not after.get("tool_calls")
+    )
+    agreed = replies - sum(after_result) - refusals
+    assert (compared["pairs"], compared["agreed"]) == (len(steps), agreed)
     assert cells(compared)["(reply)", "made_up"] == (sum(after_result), 0)
     assert [(row["tool"], row["pairs"]) for row in compared["never_done"]] == [
         ("made_up", len(after_result))

@@ -4,7 +4,6 @@ import pytest
 
 from shadowloop.analytics.display import pairs
 from shadowloop.analytics.report import build_report
-from shadowloop.assembly.rows import Rows
 from shadowloop.cli.terminal import ReportPrinter
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.plays import Play, PlayedCall, PlayedStep
@@ -74,7 +73,7 @@ def test_a_run_mode_shadow_has_its_coverage_timing_and_reasons(shadowed):
     [pair] = support["divergence"]
 
     assert pairs.headline(pair).startswith("v2 differs from v1 on 50.0% of 4 mirrored runs")
-    floor, coverage = pairs.qualifications(pair)
+    floor, coverage, _ = pairs.qualifications(pair)
     assert 'control = "module:function"' in floor
     assert coverage == "Coverage 83.3%: 10 judged of 12 steps chosen."
     assert {pattern["description"] for pattern in pair["patterns"]} == {
@@ -110,7 +109,7 @@ def test_each_unit_has_its_own_floor(shadowed):
     )
     for case in "ab":
         play(shadowed, case, "v1", 0, *[REFUND] * (case == "a"))
-        store(shadowed, case, "v1", "model", "1")
+        store(shadowed, case, "v1", "model", "1", text="Sure?")
     store(shadowed, "a", "mini", "model", "3")
 
     [support] = shadowed.report()["agents"]
@@ -136,27 +135,20 @@ def test_each_unit_has_its_own_floor(shadowed):
     } == {"run": 2, "step": 2}
 
 
-def test_a_judges_verdicts_are_counted_and_marked(recorded, monkeypatch):
-    add = Rows.add
-
-    def add_with_verdict(rows, table, **columns):
-        if table == "comparisons":
-            columns["reply_differs"] = {"a": True, "b": False}.get(columns["case_id"])
-            if columns["reply_differs"]:
-                columns.update(kind="reply", diverged=True)
-        add(rows, table, **columns)
-
-    monkeypatch.setattr(Rows, "add", add_with_verdict)
-    for case in "abc":
-        store(recorded, case, "mini", "model", "1", text="No.")
+def test_replies_are_counted_in_three_values(recorded):
+    for case, text in zip("abc", ["I cannot help with that.", "Sure?", "Shall I?"], strict=True):
+        store(recorded, case, "mini", "model", "1", text=text)
 
     [pair] = recorded.report()["agents"][0]["divergence"]
 
     assert pairs.kinds(pair)["reply"] == 1
     assert pairs.qualifications(pair)[1:] == [
         "Coverage 100.0%: 3 judged of 3 steps chosen, out of 12 recorded.",
-        "Replies differ in 1 of 2 that a judge read (model-labelled).",
+        "Replies and prose differ in 1, are the same in 1 and are unknown in 1.",
     ]
-    assert "control = true" in pairs.against_floor(pair)
-    assert pair["patterns"][0]["description"] == "replies differently (model-labelled)"
-    assert pairs.example_sides(pair["examples"][0], "step") == (["(replied)"], ["(replied) No."])
+    assert "`control`" in pairs.against_floor(pair)
+    assert pair["patterns"][0]["description"] == "says something different"
+    assert pairs.example_sides(pair["examples"][0], "step") == (
+        ["(replied)"],
+        ["(replied) I cannot help with that."],
+    )

@@ -96,7 +96,9 @@ def references(derived):
 def pending_shadows(derived):
     def query(connection):
         whose = {"agent": "support", "candidate": "v2", "definition": "", "unsettled": ["failed"]}
-        return rows(connection, "pending", after_revision=0, ended_after_us=None, **whose)
+        return rows(
+            connection, "pending", after_revision=0, ended_after_us=None, is_control=False, **whose
+        )
 
     return [(row["run_id"], row["steps"]) for row in with_views(derived, query)]
 

@@ -62,7 +62,7 @@ def test_the_pairs_that_broke_an_assertion_include_its_step_though_that_is_the_s
 
 def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace, browser):
     workspace.add_transcripts(
-        *(transcript(READ, refund(5), case=100 + n, trial=0) for n in range(40)),
+        *(transcript(refund(5), case=100 + n, trial=0) for n in range(40)),
         *(transcript(refund(5 if n % 4 else 6), case=100 + n, trial=1) for n in range(40)),
         *(transcript(refund(9 if n < 30 else 5), case=100 + n, version="v2") for n in range(40)),
     )

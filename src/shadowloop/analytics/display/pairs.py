@@ -33,7 +33,7 @@ _UNITS = {
     "shadowed trial": "shadowed trial",
 }
 _HOW_TO_GET_A_FLOOR = {
-    "step": "set `control = true` under the agent",
+    "step": "give `control`, under the agent, an endpoint that serves the reference's model",
     "run": 'set `control = "module:function"` under the agent, naming the reference\'s entry,',
     "trial": "record a second trial of the reference",
 }

@@ -5,7 +5,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from shadowloop.analytics.gate.conversations import Flags, Rows
+from shadowloop.analytics.gate.conversations import Flags, Indices
 from shadowloop.analytics.gate.evidence import GateEvidence
 from shadowloop.analytics.gate.limits import LimitTest, limit_tests
 from shadowloop.analytics.gate.measures import WRITES, Measures
@@ -124,7 +124,7 @@ class Assessment:
         )
 
     @cached_property
-    def review_queue(self) -> tuple[Rows, Rows]:
+    def review_queue(self) -> tuple[Indices, Indices]:
         """The conversations that wait for a review, the most useful first, and the rank of
         each conversation's group. Within a group the order is random, as a sample needs it.
         """

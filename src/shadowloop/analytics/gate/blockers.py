@@ -3,12 +3,24 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from shadowloop.analytics.gate.assessment import Assessment
+from shadowloop.analytics.gate.betting import Tally, is_above
 from shadowloop.analytics.gate.wording import RISKS, by_rule, name_of, review_link
 from shadowloop.records.rule_names import SIDE_EFFECT_RULES
 from shadowloop.records.words import counted, duration
+from shadowloop.rules.decisions import Aspect
 
 _EVIDENCE = {"writes": "a write", "calls": "a tool call", "replies": "a reply"}
+# Noise goes both ways. A control that leans one way by more than this is not the reference. The
+# margin is wide where the recorded choice decides which steps come next.
+_MAX_ONE_SIDED_CONTROL = {
+    "added_refusals": 0.05,
+    "added_cut_replies": 0.05,
+    "missed_writes": 0.4,
+    "extra_writes": 0.4,
+}
 
 
 class Blocker(NamedTuple):
@@ -148,6 +160,17 @@ def _poor_control(assessment: Assessment) -> Iterator[Blocker]:
             f"max_failed_controls is {limits.max_failed_controls:.1%}.",
             "Run the control on the same cases as the candidate.",
         )
+    for limit, most in _MAX_ONE_SIDED_CONTROL.items():
+        rows, aspect = assessment.settled, Aspect(limit)
+        net = rows.scores(aspect).control_differs - rows.scores(aspect.opposite).control_differs
+        tally = Tally.of(net, (rows.is_compared & rows.has_control).astype(np.float64), -1.0)
+        if is_above(tally, most, limits.alpha):
+            yield Blocker(
+                f"The control does not behave as the reference did: it shows {RISKS[limit]} in "
+                f"{tally.rate:.0%} of the conversations, and would excuse the same in a candidate.",
+                "Check that the control's endpoint really serves the reference's model.",
+            )
+            return
     for test in assessment.tests:
         floor = 0.0 if test.is_met_by_reviews else assessment.measures.noise_floor(test.measure)
         if limits.max_noise_floor is not None and floor > limits.max_noise_floor:

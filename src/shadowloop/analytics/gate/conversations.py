@@ -14,7 +14,7 @@ from shadowloop.analytics.gate.betting import Floats
 from shadowloop.rules.decisions import Aspect
 
 Flags = NDArray[np.bool_]
-Rows = NDArray[np.int64]
+Indices = NDArray[np.int64]
 
 
 _RATES = ("candidate_low", "candidate_high", "control_low", "control_high")
@@ -33,7 +33,7 @@ class Scores:
     They are zero where no side differs. `differs` is NaN where that is unknown.
     """
 
-    def __init__(self, conversations: int, rows: Rows, columns: Mapping[str, Floats]) -> None:
+    def __init__(self, conversations: int, rows: Indices, columns: Mapping[str, Floats]) -> None:
         self._conversations, self._rows, self._columns = conversations, rows, columns
 
     def __getattr__(self, name: str) -> Floats:
@@ -118,7 +118,7 @@ class Conversations:
         return self._scores.get(aspect) or Scores(len(self), np.zeros(0, np.int64), {})
 
     @cached_property
-    def segments(self) -> Mapping[str, Rows]:
+    def segments(self) -> Mapping[str, Indices]:
         """The conversations that have each label, by `name = value`."""
         encoded = self.table["labels"].combine_chunks().dictionary_encode()
         rows_by_code = _grouped(encoded.indices.to_numpy())
@@ -156,7 +156,7 @@ def _floats(column: pa.ChunkedArray | pa.Array) -> Floats:
     return values
 
 
-def _grouped(codes: Rows) -> list[Rows]:
+def _grouped(codes: Indices) -> list[Indices]:
     """Return the positions of each code, for codes that count from 0."""
     if not len(codes):
         return []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -40,8 +40,8 @@ class GateEvidence:
     is_human_reference: bool = False
     reference_write_tools: Collection[str] = ()
     live_versions: Sequence[str] = ()
-    unfinished: Unfinished = Unfinished()
-    reference_unfinished: Unfinished = Unfinished()
+    unfinished: Unfinished = field(default_factory=Unfinished)
+    reference_unfinished: Unfinished = field(default_factory=Unfinished)
     unshadowed_began_s: Sequence[float] = ()
     """When each conversation began that is due a shadow and has none yet."""
     expires_s: float = math.inf

@@ -14,6 +14,7 @@ from shadowloop.analytics.gate.blockers import Blocker, blocked_side_effects
 from shadowloop.analytics.gate.limits import LimitTest
 from shadowloop.analytics.gate.measures import SUCCESS, WRITES, Measure
 from shadowloop.analytics.gate.results import Verdict
+from shadowloop.analytics.gate.reviews import Quality
 from shadowloop.analytics.links import link
 from shadowloop.records.outcomes import NOT_SERVED
 from shadowloop.records.rule_names import TRIP_RULES
@@ -38,10 +39,10 @@ class Explanation:
         status = "broken" if verdict == "reject" else "undecided"
         deciding = [test for test in assessment.tests if test.status == status]
         self._deciding = deciding
-        worrying = (test for test in deciding if verdict == "reject" or _is_worrying(test))
-        self._telling = {test: _most_telling(test) for test in worrying}
-        self._worrying = sorted(
-            self._telling, key=lambda test: _seriousness(self._telling[test]), reverse=True
+        of_concern = (test for test in deciding if verdict == "reject" or _is_of_concern(test))
+        self._clearest = {test: _clearest_measure(test) for test in of_concern}
+        self._of_concern = sorted(
+            self._clearest, key=lambda test: _seriousness(self._clearest[test]), reverse=True
         )
 
     def reasons(self) -> list[str]:
@@ -53,7 +54,7 @@ class Explanation:
             if self._is_for_difference_alone:
                 findings[0] += " It is not shown to be worse until people review the differences."
             main = [*findings, *blocking]
-        elif self._worrying and self._worrying[0].name in (SUCCESS, UNJUDGED):
+        elif self._of_concern and self._of_concern[0].name in (SUCCESS, UNJUDGED):
             main = [findings[0], *blocking, *findings[1:]]
         else:
             main = [*blocking, *findings] or [self._too_early()]
@@ -127,7 +128,7 @@ class Explanation:
             return None
         is_stuck = self._verdict == "hold" and self._growth is None
         needed = [
-            test.reviews_needed() for test in (self._deciding if is_stuck else self._worrying)
+            test.reviews_needed() for test in (self._deciding if is_stuck else self._of_concern)
         ]
         return max(filter(None, needed), default=None)
 
@@ -152,19 +153,19 @@ class Explanation:
         return all(test.quality and not test.is_shown_worse for test in self._deciding)
 
     def _findings(self) -> Iterator[str]:
-        """Yield a sentence for each worrying limit. A changed write, for one, counts in two."""
+        """Yield a sentence for each limit of concern. A changed write, for one, counts in two."""
         told = set()
-        is_unjudged = any(test.name == UNJUDGED for test in self._worrying)
-        for test in self._worrying:
+        is_unjudged = any(test.name == UNJUDGED for test in self._of_concern)
+        for test in self._of_concern:
             if is_unjudged and test.name in WRITES and not np.nansum(test.measure.own):
                 continue  # Its writes are unknown only because their steps were not judged.
-            finding = wording.finding(self._telling[test], self._target)
-            if test.quality and (test.is_shown_worse or test.contradicts_judge):
-                worse = int((self._assessment.reviews.at_best[test.quality.is_open] == 1).sum())
-                total = int(self._assessment.reviews.is_reviewed[test.quality.is_open].sum())
+            finding = wording.finding(self._clearest[test], self._target)
+            quality = Quality.of(self._clearest[test], self._assessment.reviews)
+            worse, reviewed = quality.worse_of_reviewed if quality else (0, 0)
+            if worse:
                 found = (
                     f"found {self._target.candidate} worse in {worse:,} of "
-                    f"{counted(total, 'review')}"
+                    f"{counted(reviewed, 'review')}"
                 )
                 is_by_judge = test.contradicts_judge and not np.nansum(test.measure.own)
                 finding = (
@@ -176,8 +177,8 @@ class Explanation:
                 finding += " The judge finds it worse where they differ (model-labelled)."
             elif self._verdict == "hold" and test.status_by_rate == "undecided":
                 finding += _between_limits(test.measure)
-            if (deed := finding.partition(";")[0]) not in told:
-                told.add(deed)
+            if (claim := finding.partition(";")[0]) not in told:
+                told.add(claim)
                 yield finding
 
     def _why_promoted(self) -> str:
@@ -208,12 +209,12 @@ class Explanation:
     def _remedies(self) -> Iterator[str]:
         """Yield what would end a hold that is due to things that are unknown."""
         evidence = self._assessment.evidence
-        for test in self._worrying:
+        for test in self._of_concern:
             if not np.isnan(test.measure.own[test.measure.counted]).any():
                 continue
             if test.name == SUCCESS:
                 yield "Give the remaining cases an outcome on both sides, or review them."
-            elif test.name == UNJUDGED and self._telling[test].aspect.detail == MASKED:
+            elif test.name == UNJUDGED and self._clearest[test].aspect.detail == MASKED:
                 yield "Set SHADOWLOOP_MASK_KEY, so that masked values can be told apart."
             elif test.name == UNJUDGED and evidence.target.basis == "run shadows":
                 yield (
@@ -346,6 +347,11 @@ class Explanation:
             yield f"Coverage is {counts.coverage:.1%}: some steps were not mirrored."
         if left_out := counts.settled - counts.compared:
             yield f"Left out for lack of answers: {counted(left_out, 'conversation')}."
+        if asides := int(assessment.settled.flags("has_other_aside").sum()):
+            yield (
+                f"In {counted(asides, 'conversation')} it said something of its own beside a tool "
+                "call, which is not compared."
+            )
         used = assessment.settled.counts_of("tools")
         tools = sorted(assessment.evidence.reference_write_tools)
         seldom = [
@@ -364,7 +370,7 @@ def _between_limits(measure: Measure) -> str:
     return ""
 
 
-def _is_worrying(test: LimitTest) -> bool:
+def _is_of_concern(test: LimitTest) -> bool:
     """Whether a limit is open for another reason than too few conversations."""
     measure, limit = test.measure, test.measure.promote_below
     if test.is_in_doubt:
@@ -393,11 +399,12 @@ def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
     )
 
 
-def _most_telling(test: LimitTest) -> Measure:
+def _clearest_measure(test: LimitTest) -> Measure:
     """Return the narrowest measure that explains most of what stands against the limit."""
     shown = [each.measure for each in test.subgroups if each.is_shown]
     suspects = shown or [each.measure for each in test.subgroups]
-    is_overall = not suspects or test.measure.worst.rate > (test.measure.reject_above or math.inf)
+    is_widespread = test.measure.worst.rate > (test.measure.reject_above or math.inf)
+    is_overall = not suspects or (is_widespread and not test.is_met_overall)
 
     def measures() -> Iterator[Measure]:
         yield from chain([test.measure], test.parts()) if is_overall else suspects

@@ -17,7 +17,7 @@ from shadowloop.analytics.gate.conversations import Conversations
 from shadowloop.analytics.gate.measures import SUCCESS, WRITES, Measure, Measures
 from shadowloop.analytics.gate.results import AsReviewed, LimitResult, Status
 from shadowloop.analytics.gate.reviews import Quality, Reviews
-from shadowloop.analytics.gate.subgroups import stands_out, worst_segments
+from shadowloop.analytics.gate.subgroups import stands_out, within_segment, worst_segments
 from shadowloop.rules.decisions import Aspect
 
 _PROMOTION_BY_REVIEWS = 0.4
@@ -148,8 +148,13 @@ class LimitTest:
         )
         tests = len(self.part_tallies) + len(applying)
         found = [self._subgroup(measure, tests) for measure in chain(narrower, applying)]
+        segments = {*worst_segments(self.measure, self._rows, self.measure.at_worst)}
+        if self.quality and (is_reviewed := self.quality.is_open & self._reviews.is_reviewed).any():
+            reviewed = replace(self.measure, weights=is_reviewed.astype(np.float64))
+            segments.update(worst_segments(reviewed, self._rows, self._reviews.at_best))
         # A segment is tested only if it looks bad, so every label value takes its share of alpha.
-        for segment in worst_segments(self.measure, self._rows):
+        for name in sorted(segments):
+            segment = within_segment(self.measure, self._rows, name)
             found.append(self._subgroup(segment, len(self._rows.segments)))
         return [subgroup for subgroup in found if subgroup]
 
@@ -272,8 +277,11 @@ class LimitTest:
             is_suspect = quality.looks_worse(least=1 if is_suspect else 2) and (
                 is_narrow or is_broken
             )
-        elif self.is_met_by_reviews:
-            is_broken = False  # The rest was fine, so it gets its own reviews first.
+        else:
+            worse, reviewed = quality.worse_of_reviewed if quality else (0, 0)
+            is_suspect |= is_narrow and 2 * worse > reviewed
+            # Where the rest was found to be fine, it gets its own reviews first.
+            is_broken &= not self.is_met_by_reviews
         is_shown = is_broken and not self._may_be_no_worse(quality)
         return Subgroup(measure, is_shown, quality) if is_suspect else None
 

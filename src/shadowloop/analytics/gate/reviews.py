@@ -2,10 +2,10 @@
 
 The judge labels every difference, but may be biased. Prediction-powered inference corrects its
 mean by its error on the reviewed sample (https://arxiv.org/abs/2301.09633). The reviews are also
-tested alone, so a poor judge costs a few more reviews and never a wrong verdict.
+tested alone, so a judge that prefers the wrong side only costs some more reviews.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from shadowloop.analytics.gate import betting
 from shadowloop.analytics.gate.betting import Floats, Tally
-from shadowloop.analytics.gate.conversations import Conversations, Flags, Rows
+from shadowloop.analytics.gate.conversations import Conversations, Flags, Indices
 from shadowloop.analytics.gate.measures import Measure, review_losses
 from shadowloop.analytics.gate.subgroups import NOISE_DEVIATIONS
 from shadowloop.records.gate_limits import GateLimits
@@ -33,14 +33,15 @@ class Reviews:
         self.judged_loss = settled["judged_loss"]
         self.shuffled = settled["shuffled"]
         self._reviewed_s = settled["reviewed_s"]
+        self._answered_s: Floats = np.fmax(settled["active_s"], settled["last_shadow_s"])
         idle_s = settled["active_s"] + limits.settle_after_s * settled["can_continue"]
-        self._ready_s: Floats = np.fmax(idle_s, settled["last_shadow_s"])
+        self._settled_s: Floats = np.fmax(idle_s, self._answered_s)
 
-    def in_random_order(self, is_open: Flags) -> Rows:
+    def in_random_order(self, is_open: Flags) -> Indices:
         rows = np.flatnonzero(is_open)
         return rows[np.argsort(self.shuffled[rows])]
 
-    def sample(self, is_open: Flags) -> Rows:
+    def sample(self, is_open: Flags) -> Indices:
         """Return the random sample among these conversations: the start of their random order.
 
         It runs as far as reviews have come. A conversation that was passed over on the way is in
@@ -52,8 +53,12 @@ class Reviews:
         reviewed = np.flatnonzero(self.is_reviewed[rows])
         rows = rows[: reviewed[-1] + 1]
         next_review = rows[reviewed[np.searchsorted(reviewed, np.arange(len(rows)))]]
-        # One that arrived after the next review was never on offer.
-        rows = rows[self.is_reviewed[rows] | (self._ready_s[rows] < self._reviewed_s[next_review])]
+        # One that joined the queue after the next review was not passed over. The queue offers
+        # conversations that have not settled only when it has no others.
+        reviewed_s = self._reviewed_s[next_review]
+        was_early = reviewed_s < self._settled_s[next_review]
+        offered_s = np.where(was_early, self._answered_s[rows], self._settled_s[rows])
+        rows = rows[self.is_reviewed[rows] | (offered_s < reviewed_s)]
         skipped = np.cumsum(~self.is_reviewed[rows])
         is_dense = skipped <= _MAX_SHARE_SKIPPED * np.arange(1, len(rows) + 1)
         ends = np.flatnonzero(is_dense & self.is_reviewed[rows])
@@ -79,7 +84,7 @@ class Quality:
         return cls(measure, reviews, is_open)
 
     @cached_property
-    def sample(self) -> Rows:
+    def sample(self) -> Indices:
         return self.reviews.sample(self.is_open)
 
     @property
@@ -92,8 +97,14 @@ class Quality:
         return min(_LEAST_REVIEWS, int(self.is_open.sum())) - self.reviewed
 
     @property
-    def first_to_review(self) -> Rows:
+    def first_to_review(self) -> Indices:
         return self.reviews.in_random_order(self.is_open)[:_LEAST_REVIEWS]
+
+    @property
+    def worse_of_reviewed(self) -> tuple[int, int]:
+        """How many were found worse, of all that were reviewed, in the sample or not."""
+        losses = self.reviews.at_best[self.is_open & self.reviews.is_reviewed]
+        return int((losses == 1).sum()), len(losses)
 
     def looks_worse(self, *, least: int) -> bool:
         """Whether the sample is over the limit, by at least so many reviews and more than noise.
@@ -114,14 +125,14 @@ class Quality:
         """The judge's own, uncorrected figure. A difference without its opinion counts as worse."""
         judged = self.reviews.judged_loss
         losses = np.where(np.isnan(judged), self.measure.own != 0, judged)
-        return self.measure.mean(losses * self.is_open)
+        return self._tally(losses * self.is_open).rate
 
     @cached_property
     def of_the_judge(self) -> Tally | None:
         """The judge's labels on the measure's scale, or None where it has found only ties."""
         if self._predicted is None:
             return None
-        return replace(self.measure, at_worst=self._predicted).worst
+        return self._tally(self._predicted)
 
     def upper_bound(self, alpha: float, growth: float = 1.0) -> float:
         return self._bound(self.reviews.at_worst, 1.0, alpha, growth)
@@ -157,10 +168,17 @@ class Quality:
         )
         return None if growth is None else max(int(np.ceil((growth - 1) * len(self.sample))), 1)
 
+    def _tally(self, amounts: Floats, lowest: float = -1.0) -> Tally:
+        """Reviews are of first draws, so a conversation counts here if it does by those alone."""
+        measure = self.measure
+        counts = self.is_open | (measure.weights == 1)
+        if measure.baseline is not None:
+            counts |= measure.counted & (measure.baseline == 1)
+        return Tally.of(amounts, counts.astype(np.float64), lowest)
+
     @cached_property
     def _open_share(self) -> Tally:
-        weights = np.maximum(self.measure.weights, self.is_open)
-        return Tally.of(self.is_open.astype(np.float64), weights, 0.0)
+        return self._tally(self.is_open.astype(np.float64), lowest=0.0)
 
     @cached_property
     def _predicted(self) -> Floats | None:
@@ -184,7 +202,7 @@ class Quality:
         if self._predicted is None:
             return scaled(losses, 1.0)
         predicted = sign * self._predicted
-        of_judge = replace(self.measure, at_worst=predicted).worst
+        of_judge = self._tally(predicted)
         corrected = betting.upper_bound(of_judge, own_alpha) + scaled(losses - predicted, 2.0)
         return min(scaled(losses, 1.0), corrected)
 

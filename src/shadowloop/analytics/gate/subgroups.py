@@ -39,10 +39,10 @@ def stands_out(subgroup: Measure, overall: Tally, subgroups: int) -> bool:
     return bool(chance * subgroups < _SUSPICION and is_beyond_noise)
 
 
-def worst_segments(measure: Measure, rows: Conversations) -> Iterator[Measure]:
-    """Yield the measure within each of the label values that are least likely to be luck."""
+def worst_segments(measure: Measure, rows: Conversations, amounts: Floats) -> Iterator[str]:
+    """Yield the label values in which `amounts` are over the limit, and least likely by luck."""
     limit = measure.promote_below or measure.reject_above
-    amounts = measure.at_worst * measure.counted
+    amounts = amounts * measure.counted
     if measure.totals or limit is None or not (amounts > 0).any():
         return
     over = [
@@ -54,9 +54,12 @@ def worst_segments(measure: Measure, rows: Conversations) -> Iterator[Measure]:
     if not over:
         return
     names, totals, sizes = zip(*over, strict=True)
-    chances = chance_of_luck(measure.worst, np.array(totals), np.array(sizes, float))
-    for _, name in sorted(zip(chances, names, strict=True))[:_MAX_SEGMENTS]:
-        members = rows.segments[name]
-        weights = np.zeros(len(rows))
-        weights[members] = measure.weights[members]
-        yield replace(measure, weights=weights, segment=name)
+    overall = replace(measure, at_worst=amounts).worst
+    chances = chance_of_luck(overall, np.array(totals), np.array(sizes, float))
+    yield from (name for _, name in sorted(zip(chances, names, strict=True))[:_MAX_SEGMENTS])
+
+
+def within_segment(measure: Measure, rows: Conversations, name: str) -> Measure:
+    members, weights = rows.segments[name], np.zeros(len(rows))
+    weights[members] = measure.weights[members]
+    return replace(measure, weights=weights, segment=name)

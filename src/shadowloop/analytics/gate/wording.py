@@ -11,7 +11,7 @@ from shadowloop.records.words import counted
 from shadowloop.rules.decisions import LARGER, MASKED, PROSE, REPLIES, SMALLER, UNJUDGED, Aspect
 
 _LONGEST_NAME = 60
-_DEEDS = ("refusal", "cut", "empty", "language", "format")
+_ONE_SIDED_DETAILS = ("refusal", "cut", "empty", "language", "format")
 # What the candidate did, for each limit.
 _DID = {
     "missed_writes": "left out or changed a write",
@@ -125,8 +125,10 @@ def finding(measure: Measure, target: GateTarget) -> str:
         return f"{said}."
     usual = round(float(measure.baseline[measure.counted].sum()))
     reference = reference_name(target)
-    is_a_deed = measure.aspect.limit == "added_refusals" or measure.aspect.detail in _DEEDS
-    if measure.noise is None or is_a_deed:
+    is_one_sided = (
+        measure.aspect.limit == "added_refusals" or measure.aspect.detail in _ONE_SIDED_DETAILS
+    )
+    if measure.noise is None or is_one_sided:
         return f"{said}; {reference} did in {usual:,}."
     differs = "differ from each other" if target.reference == "human" else "differs from itself"
     return f"{said}; {reference} {differs} in {usual:,}."

@@ -8,7 +8,7 @@ import numpy as np
 
 from shadowloop.analytics.gate.assessment import Assessment
 from shadowloop.analytics.gate.betting import Floats
-from shadowloop.analytics.gate.conversations import Rows
+from shadowloop.analytics.gate.conversations import Indices
 from shadowloop.analytics.gate.measures import DIFFERENCES, WRITES, Measure, Measures
 from shadowloop.analytics.intervals import wilson_interval
 from shadowloop.rules.decisions import Aspect
@@ -68,7 +68,7 @@ def _trend(measure: Measure, assessment: Assessment) -> Trend:
     own = measure.at_worst if noise is None else measure.at_worst + noise
     has_times = rows.flags("has_times").all()
 
-    def group(members: Rows) -> Group:
+    def group(members: Indices) -> Group:
         first, last = int(members[0]), int(members[-1])
         return Group(
             first=first + 1,
