@@ -15,11 +15,11 @@ from tests.support.workspace import Workspace
 
 MARGIN_TASKS = 5  # The gate's margin of 5 points, in whole tasks out of 97.
 _BANDS = {
-    "15 or more fewer": -15,
+    "At least 15 fewer": -15,
     "5 to 14 fewer": -5,
     "Within 4": 4,
     "5 to 14 more": 14,
-    "15 or more more": 97,
+    "At least 15 more": 97,
 }
 _VERDICTS = ("promote", "hold", "reject")
 
