@@ -52,7 +52,7 @@ def reply(text, finish_reason="stop"):
 
 
 REFUND, OTHER_REFUND = calls(("refund", {"amount": 20})), calls(("refund", {"amount": 25}))
-TWO_WRITES = calls(("refund", {"amount": 20}), ("close", {}))
+TWO_WRITES = calls(*[("refund", {"amount": 20})] * 2)
 READ, OTHER_READ = (calls(("get_order", {"id": id_}), effect="read") for id_ in (1, 2))
 NOTE, OTHER_NOTE = (
     calls(("refund", {"note": note}))
