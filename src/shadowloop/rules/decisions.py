@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import NamedTuple
 
 from shadowloop.records.config import Agent
@@ -15,7 +16,9 @@ from shadowloop.rules.texts import compare_texts, is_refusal
 
 REPLIES, PROSE, UNJUDGED = "differing_replies", "differing_prose", "unjudged_steps"
 LARGER, SMALLER, MASKED = "larger", "smaller", "masked"
+MUCH_LARGER, MUCH_SMALLER = "much larger", "much smaller"
 
+_FAR_OFF = 2  # times
 _OPPOSITES = {
     "missed_writes": "extra_writes",
     "missed_reads": "extra_reads",
@@ -24,6 +27,7 @@ _OPPOSITES = {
     "added_refusals": "fewer_refusals",
     "added_cut_replies": "fewer_cut_replies",
     LARGER: SMALLER,
+    MUCH_LARGER: MUCH_SMALLER,
 }
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z_]{0,39}\d?")
@@ -187,9 +191,9 @@ def _argument_aspects(
     is_schema = all(_FIELD_NAME.fullmatch(key) for key in keys)
     place = found.tool, found.argument if is_schema else name
     if found.differs:
-        detail = _DIRECTIONS.get(found.direction, "")
-        yield Aspect(f"missed_{group}", *place, detail), True
-        yield Aspect(f"extra_{group}", *place, detail), True
+        for detail in _how_it_moved(found):
+            yield Aspect(f"missed_{group}", *place, detail), True
+            yield Aspect(f"extra_{group}", *place, detail), True
     elif found.kind == "mask":
         yield Aspect(UNJUDGED, *place, MASKED), None
         if group == "writes":
@@ -199,6 +203,15 @@ def _argument_aspects(
             Aspect(PROSE, *place),
             judge(f"{found.tool}.{found.argument}", found.reference, found.candidate),
         )
+
+
+def _how_it_moved(found: ArgumentDifference) -> Iterator[str]:
+    """A number that is far off counts apart, or the control's small slips would excuse it."""
+    yield _DIRECTIONS.get(found.direction, "")
+    if found.direction and found.kind == "value":
+        small, large = sorted(abs(Decimal(text)) for text in (found.reference, found.candidate))
+        if large >= _FAR_OFF * small:
+            yield MUCH_LARGER if found.direction > 0 else MUCH_SMALLER
 
 
 def _changes(reference: Decision, candidate: Decision) -> Iterator[str]:

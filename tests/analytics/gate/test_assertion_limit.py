@@ -25,7 +25,10 @@ def test_a_candidate_that_makes_the_same_writes_but_breaks_an_assertion_is_rejec
 
     assert limit(ruling, NAME).estimate == pytest.approx(0.9)
     assert ruling.verdict == "reject"
-    assert ruling.reasons[0] == "v2 broke an assertion in 40 of 40 conversations; v1 did in 4."
+    assert (
+        ruling.reasons[0]
+        == "v2 broke an assertion, most often order, in 40 of 40 conversations; v1 did in 4."
+    )
     assert says(ruling, "order in 40 runs")
 
 

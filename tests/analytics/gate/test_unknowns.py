@@ -156,9 +156,21 @@ def test_every_trial_of_a_case_counts_with_its_reply_and_its_lack_of_a_label(wor
     assert limit(read(workspace), "differing_replies").estimate == pytest.approx(2 / 3, abs=1e-5)
 
 
+def test_a_controls_small_slips_do_not_excuse_an_amount_that_is_far_off(workspace):
+    def refund(amount):
+        return (("refund", {"amount": amount}),)
+
+    configure(workspace, "step", control=True)
+    slips = Turn(refund(20), Answer(refund(2000)), Answer(refund(22)))
+    add_conversations(workspace, [[slips], [agreed(*refund(20), control=True)]] * 100, "step")
+
+    assert gate(workspace).verdict == "reject"
+    assert "called refund with a much larger amount in 100 of 200" in gate(workspace).summary
+
+
 def test_the_keys_of_a_users_mapping_are_not_named(workspace):
     def trial(case, version):
-        shares = {"Jane Doe, 12 Elm Street": int(version[1])}
+        shares = {"Jane Doe, 12 Elm Street": 10 + int(version[1])}
         return transcript(("split", {"shares": shares}), case=case, version=version)
 
     workspace.add_transcripts(*(trial(n, name) for name in CARDS for n in CASES))

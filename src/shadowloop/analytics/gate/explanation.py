@@ -160,6 +160,9 @@ class Explanation:
             if is_unjudged and test.name in WRITES and not np.nansum(test.measure.own):
                 continue  # Its writes are unknown only because their steps were not judged.
             finding = wording.finding(self._clearest[test], self._target)
+            if test.name == "added_assertion_failures":
+                [(rule, _)] = self._assessment.settled.counts_of("assertions").most_common(1)
+                finding = finding.replace("an assertion", f"an assertion, most often {rule},", 1)
             quality = Quality.of(self._clearest[test], self._assessment.reviews)
             worse, reviewed = quality.worse_of_reviewed if quality else (0, 0)
             if worse:
@@ -379,9 +382,7 @@ def _is_of_concern(test: LimitTest) -> bool:
         return False
     if measure.totals and measure.totals[0] > limit * sum(measure.totals):
         return True
-    return any(
-        tally.rate > limit for tally in (measure.worst, *(each for _, each in test.part_tallies))
-    )
+    return any(tally.rate > limit for tally in (measure.worst, *test.part_tallies))
 
 
 def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
@@ -419,7 +420,7 @@ def _clearest_measure(test: LimitTest) -> Measure:
 
     def narrowness(measure: Measure) -> tuple[bool, bool, int, float]:
         details = len([*filter(None, measure.aspect)])
-        return excess(measure) >= least, bool(measure.segment), details, excess(measure)
+        return excess(measure) >= least, bool(measure.segment), details, round(excess(measure), 3)
 
     least = _EXPLAINED_SHARE * max(map(excess, measures()))
     return max(measures(), key=narrowness)

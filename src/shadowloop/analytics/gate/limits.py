@@ -18,7 +18,6 @@ from shadowloop.analytics.gate.measures import SUCCESS, WRITES, Measure, Measure
 from shadowloop.analytics.gate.results import AsReviewed, LimitResult, Status
 from shadowloop.analytics.gate.reviews import Quality, Reviews
 from shadowloop.analytics.gate.subgroups import stands_out, within_segment, worst_segments
-from shadowloop.rules.decisions import Aspect
 
 _PROMOTION_BY_REVIEWS = 0.4
 # The shares of `alpha` for rejection. Writes, or else outcomes, are the main test.
@@ -75,8 +74,8 @@ class LimitTest:
         return (part for part in parts if ((part.at_worst > 0) & part.counted).any())
 
     @cached_property
-    def part_tallies(self) -> list[tuple[Aspect, Tally]]:
-        return [(part.aspect, part.worst) for part in self.parts()]
+    def part_tallies(self) -> list[Tally]:
+        return [part.worst for part in self.parts()]
 
     @cached_property
     def status(self) -> Status:
@@ -234,9 +233,7 @@ class LimitTest:
             return False
         alpha = self._alphas.promotion
         return betting.is_below(measure.worst, limit, alpha, growth) and all(
-            betting.is_below(tally, limit, alpha, growth)
-            for aspect, tally in self.part_tallies
-            if not aspect.detail
+            betting.is_below(tally, limit, alpha, growth) for tally in self.part_tallies
         )
 
     @cached_property

@@ -138,8 +138,7 @@ def _did(aspect: Aspect, target: GateTarget) -> str:
     limit, tool, argument, detail = aspect
     tool, argument = name_of(tool), name_of(argument)
     if argument:
-        how = detail if detail in (LARGER, SMALLER) else "different"
-        return f"called {tool} with a {how} {argument}"
+        return f"called {tool} with a {detail or 'different'} {argument}"
     if tool and limit != PROSE:
         return f"{'left out' if limit.startswith('missed') else 'added'} or changed a {tool} call"
     said = _DID_IN_A_REPLY.get(detail, _DID[limit]) if limit == REPLIES else _DID[limit]
