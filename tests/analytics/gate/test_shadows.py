@@ -352,7 +352,7 @@ def test_where_nothing_was_compared_the_agent_is_not_said_never_to_write(
     add_conversations(workspace, [[Turn((WRITE,), answer)]] * 3)
     ruling = gate(workspace, reference=reference)
 
-    assert why in ruling.reasons[0]
+    assert says(ruling, why)
     assert not says(ruling, "never writes")
 
 
