@@ -192,9 +192,8 @@ def test_the_judge_command_compares_two_recorded_versions(workspace, judge, conf
 
     lines = judge_stored(workspace.derived, "support")
 
-    assert workspace.rows("SELECT reply_differs, judge_reason FROM comparisons") == [
-        (True, "Other way.")
-    ]
+    # The judge's reason is not kept, since it could quote a trial that is erased later.
+    assert workspace.rows("SELECT reply_differs, judge_reason FROM comparisons") == [(True, "")]
     assert lines == ["trials: 2 model-labelled verdicts (2 different), 0 unknown"]
     assert workspace.rows("FROM stored.judge_questions") == []
 
