@@ -39,18 +39,17 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
     workspace.configure(
         f'[agents.support.candidates.mini]\nmodel = "mini"\nbase_url = "{models.url}"'
     )
-    refunded = """
-        SELECT count(DISTINCT reference_run_id) FROM comparisons
-        WHERE candidate = 'mini' AND extra_writes > 0
-    """
+    command = "gate", "--agent", "support", "--candidate", "mini", "--json", *workspace.options
+    # Both of its steps, for the candidate and for the default control.
+    answered = "SELECT count(*) FROM comparisons WHERE mode = 'step'"
 
     with collector(workspace.derived, 0) as url:
         sl.configure(endpoint=url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         replies = {support() for _ in range(CONVERSATIONS)}
         assert sl.flush()
-        eventually(lambda: workspace.value(refunded) == CONVERSATIONS)
+        eventually(lambda: workspace.value(answered) == 4 * CONVERSATIONS)
 
     assert replies == {"It has shipped."}
-    names = "--agent", "support", "--candidate", "mini"
-    ruling = json.loads(output_of("gate", *names, "--json", *workspace.options, status=1))
+    assert workspace.value(f"{answered} AND extra_writes > 0") == CONVERSATIONS
+    ruling = json.loads(output_of(*command, status=1))
     assert ruling["verdict"] == "reject"

@@ -371,3 +371,13 @@ def test_conversations_settle_though_their_senders_clock_is_far_ahead(workspace)
     ruling = gate(workspace, after_s=time.time() - START_S + HOUR)
 
     assert (ruling.conversations.settled, ruling.conversations.overdue) == (3, 0)
+
+
+@pytest.mark.parametrize(("adds_it", "status"), [(True, "met"), (False, "broken")])
+def test_a_rare_read_rejects_if_it_is_left_out_and_not_if_it_is_added(workspace, adds_it, status):
+    configure(workspace, control=True)
+    live, other = ((), (READ,)) if adds_it else ((READ,), ())
+    rare = Turn((*live, WRITE), Answer((*other, WRITE)), Answer((*live, WRITE)))
+    add_conversations(workspace, ([[rare]] + [[agreed(WRITE, control=True)]] * 7) * 30)
+
+    assert limit(gate(workspace), "extra_reads" if adds_it else "missed_reads").status == status

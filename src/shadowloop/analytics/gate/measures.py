@@ -114,6 +114,8 @@ class Measures:
 
     def among_users(self, measure: Measure) -> Measure:
         """Return a tool's measure on only the conversations in which some side calls it."""
+        if measure.aspect.limit == "extra_reads":
+            return measure  # Else a rare look-up that the reference does without would be 100%.
         uses_it = self._rows.lists_any("tools", measure.aspect.tool) & measure.counted
         return replace(measure, weights=uses_it.astype(np.float64))
 
