@@ -5,6 +5,7 @@ draws, scores them and decides. Only the store is left out, so that many rollout
 """
 
 import argparse
+import bisect
 import functools
 import json
 import math
@@ -299,10 +300,18 @@ def _ending(assessment, limit):
 def rollout(scenario, seed):
     """Return the first verdict, the conversations that counted by then, and the model calls."""
     table, model_calls = play(scenario, seed)
-    for count in looks(len(table)):
-        assessment = assess(table.slice(0, count))
-        if (verdict := _ending(assessment, scenario.limit)) != "hold":
-            return verdict, assessment.counts.evidence, sum(model_calls[:count])
+
+    def ending(count):
+        return _ending(assess(table.slice(0, count)), scenario.limit)
+
+    held = 1
+    for look in looks(len(table)):
+        if ending(look) != "hold":
+            # The verdict came at some point since the last look.
+            count = bisect.bisect(range(look), False, held, key=lambda n: ending(n) != "hold")
+            evidence = assess(table.slice(0, count)).counts.evidence
+            return ending(count), evidence, sum(model_calls[:count])
+        held = look
     return "hold", math.inf, math.inf
 
 
