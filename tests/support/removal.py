@@ -158,7 +158,8 @@ def _plain(name, content):
     if name.endswith(".tar"):
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             return b"".join(_plain(each.name, archive.extractfile(each).read()) for each in archive)
-    if not (content.startswith(b"PAR1") and content.endswith(b"PAR1")):
+    # A Parquet file that is only just begun holds the first mark alone.
+    if not (content.startswith(b"PAR1") and content[4:].endswith(b"PAR1")):
         return content
     # Read as dictionaries, a page also shows the values that no row uses any more.
     columns = [each.path for each in pq.ParquetFile(io.BytesIO(content)).schema]
