@@ -12,10 +12,12 @@ from kafka.admin import (
     ResourcePattern,
     ResourceType,
 )
+from kafka.errors import SaslAuthenticationFailedError
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.sdk.kafka.clients import _cause
 from tests.conftest import skip_without
 from tests.support import otlp
 from tests.support.kafka import Kafka
@@ -120,8 +122,9 @@ def test_a_run_gets_from_the_sdk_to_the_store(
 @pytest.mark.parametrize(
     ("listener", "chosen", "said"),
     [
-        ("SASL", {**PLAIN, "password": WRONG}, 'refused the user "ann" with PLAIN; check'),
-        ("BOTH", {**SCRAM, **TLS, "security": "sasl_ssl", "password": WRONG}, "refused the user"),
+        # On a busy machine, the client sees the broker hang up before it reads the refusal.
+        ("SASL", {**PLAIN, "password": WRONG}, "KAFKA_PASSWORD"),
+        ("BOTH", {**SCRAM, **TLS, "security": "sasl_ssl", "password": WRONG}, "KAFKA_PASSWORD"),
         ("SASL", SCRAM, "check SHADOWLOOP_KAFKA_SASL_MECHANISM"),
         ("PLAINTEXT", PLAIN, "does not expect SASL"),
         ("TLS", {**TLS, "ca_file": "stranger.crt"}, "has a certificate that is not trusted"),
@@ -135,6 +138,14 @@ def test_wrong_credentials_are_named(variables, tmp_path, caplog, listener, chos
         eventually(lambda: said in caplog.text)
         assert ingest.metric("kafka_up") == 0
     assert WRONG not in caplog.text
+
+
+def test_a_refusal_that_is_read_names_the_user(variables):
+    settings = KafkaSettings.from_environment(variables("SASL", PLAIN))
+
+    said = _cause(settings, SaslAuthenticationFailedError())
+
+    assert 'refused the user "ann" with PLAIN; check' in said
 
 
 def test_a_topic_that_acls_forbid_is_named(secured, variables, send_a_run, tmp_path, caplog):
