@@ -38,9 +38,13 @@ _IDS = (
 )
 _CHANGES = {
     **dict.fromkeys(_IDS, "left(md5({0} || copy), length({0}))"),
+    **dict.fromkeys(
+        ("candidate_run_ids", "further_run_ids", "control_run_ids"),
+        "[left(md5(id || copy), length(id)) FOR id IN {0}]",
+    ),
     **dict.fromkeys(("started_at", "ended_at", "received_at"), "{0} - to_microseconds(age_us)"),
     **dict.fromkeys(("began_at", "active_at"), "{0} - to_microseconds(age_us)"),
-    "order_ns": "{0} - 1000 * age_us",
+    **dict.fromkeys(("order_ns", "began_ns", "active_ns"), "{0} - 1000 * age_us"),
     **dict.fromkeys(("duration_s", "model_s"), "{0} * (0.5 + hash(copy, {0}) % 1000000 / 1e6)"),
     **dict.fromkeys(("arguments", "missed", "extra"), "replace({0}, '\"}}', copy || '\"}}')"),
     **dict.fromkeys(("reply", "mark"), "{0} || copy"),
