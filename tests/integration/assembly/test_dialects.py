@@ -14,11 +14,11 @@ from shadowloop.collector.importer import import_files
 from shadowloop.collector.server import collector
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.ingest.otlp_logs import LogBatch
-from shadowloop.shadow.backfill import backfill
 from shadowloop.shadow.doctor import diagnose
 from tests.support import otlp
 from tests.support.chats import calls, says, usage
-from tests.support.workspace import NO_DEFAULTS, Workspace
+from tests.support.mirroring import mirror
+from tests.support.workspace import Workspace
 
 CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 OPT_IN = "OTEL_SEMCONV_STABILITY_OPT_IN"
@@ -57,16 +57,6 @@ def run_under(workspace, models):
             )
 
     return run_under
-
-
-def mirror(workspace, models, agent):
-    workspace.configure(
-        NO_DEFAULTS
-        + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
-    )
-    models.requests.clear()
-    backfill(workspace.derived, agent, "mini")
-    return models.requests
 
 
 def question(request):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tests.support.chats import calls, says, usage
-from tests.support.workspace import NO_DEFAULTS
+from tests.support.mirroring import mirror
 
 SYSTEM, QUESTION, ANSWER = "Be brief.", "Refund A17.", "It is refunded."
 ORDER = {"order_id": "A17"}
@@ -146,16 +146,7 @@ DRIVERS = {"pydantic_ai": PydanticAI, "llama_index": LlamaIndex, "autogen": Auto
 
 def mirrored(recording, models, agent="clerk"):
     """The requests that step-mode shadowing sends for what has been recorded."""
-    from shadowloop.shadow.backfill import backfill
-
-    workspace = recording.store()
-    workspace.configure(
-        NO_DEFAULTS
-        + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
-    )
-    models.requests.clear()
-    backfill(workspace.derived, agent, "mini")
-    return models.requests
+    return mirror(recording.store(), models, agent)
 
 
 def question(request):

@@ -1,0 +1,15 @@
+"""Show what step-mode shadowing would ask a candidate about the runs in a store."""
+
+from shadowloop.shadow.backfill import backfill
+from tests.support.workspace import NO_DEFAULTS
+
+
+def mirror(workspace, models, agent):
+    """Return the requests that a candidate at `models` gets, in the order of the steps."""
+    workspace.configure(
+        NO_DEFAULTS
+        + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+    )
+    models.requests.clear()
+    backfill(workspace.derived, agent, "mini")
+    return models.requests
