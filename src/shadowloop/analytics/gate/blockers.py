@@ -57,12 +57,10 @@ def _side_effects(assessment: Assessment) -> Iterator[Blocker]:
 
 
 def _new_write_tools(assessment: Assessment) -> Iterator[Blocker]:
-    target = assessment.evidence.target
+    target, is_human = assessment.evidence.target, assessment.evidence.is_human_reference
+    never = "no operator uses" if is_human else f"{target.reference} never uses"
     for tool, conversations in assessment.new_write_tools.items():
         where = counted(int(conversations.sum()), "conversation")
-        never = (
-            "no operator uses" if target.reference == "human" else f"{target.reference} never uses"
-        )
         yield Blocker(
             f"{target.candidate} called {name_of(tool)}, a write that {never}, in {where}.",
             "Review those conversations. If the tool is meant to be used, list it in "
