@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import shadowloop as sl
 from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.rules.sampling import is_sampled
-from shadowloop.shadow import endpoint, retries
+from shadowloop.shadow import credentials, retries
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import calls, says, transcript, usage, user
 from tests.support.model_server import Raw, is_probe
@@ -216,12 +216,12 @@ def test_a_refusal_says_so_when_no_key_was_sent(workspace, models, shadow):
 def test_the_key_for_another_endpoint_goes_to_openai_only_when_named(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-1")
     monkeypatch.setenv("OPENAI_BASE_URL", "https://api.openai.com/v1/")
-    assert endpoint.api_key(EndpointKeys(model="m")) == "sk-1"
+    assert credentials.api_key(EndpointKeys(model="m")) == "sk-1"
 
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gateway.example/v1")
     with pytest.raises(sl.ShadowloopError, match="OPENAI_BASE_URL names another endpoint"):
-        endpoint.api_key(EndpointKeys(model="m"))
-    assert endpoint.api_key(EndpointKeys(model="m", api_key_env="OPENAI_API_KEY")) == "sk-1"
+        credentials.api_key(EndpointKeys(model="m"))
+    assert credentials.api_key(EndpointKeys(model="m", api_key_env="OPENAI_API_KEY")) == "sk-1"
 
 
 def test_concurrency_is_reached_and_not_passed(workspace, models, shadow):

@@ -68,7 +68,11 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
         with collector(derived, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
             log.info("Playing %d conversations with a shop's support agent...", _CONVERSATIONS)
-            _converse(openai.OpenAI(base_url=f"{models_url}/v1", api_key="live"))
+            # The key seeds the models, so OPENAI_CUSTOM_HEADERS must not replace it.
+            key = {"Authorization": "Bearer live"}
+            _converse(
+                openai.OpenAI(base_url=f"{models_url}/v1", api_key="live", default_headers=key)
+            )
             if not flush():
                 raise ShadowloopError("the demo's spans did not reach its collector")
             _wait_for_shadows(derived, started)

@@ -1,7 +1,10 @@
 """Pydantic's findings as one sentence that names the place."""
 
+import re
+
 from pydantic import ValidationError
 
+_LOGIN_OR_QUERY = re.compile(r"(?<=//).*(?=@)|(?<=\?)\w[\w-]*=.*", re.DOTALL)
 _IN_PLAIN_WORDS = {
     "model_type": "Input should be an object",
     "dict_type": "Input should be an object",
@@ -17,7 +20,8 @@ def explain(error: ValidationError) -> str:
     cause = problem["msg"].removeprefix("Value error, ")
     cause = _IN_PLAIN_WORDS.get(problem["type"], cause)
     if isinstance(problem["input"], (str, int, float)):
-        cause += f" (found {str(problem['input'])[:60]!r})"
+        found = _LOGIN_OR_QUERY.sub("...", str(problem["input"])[:1000])  # of an address
+        cause += f" (found {found[:60]!r})"
     return f'"{place}": {cause}' if place else cause
 
 

@@ -1,7 +1,6 @@
 """An OpenAI-compatible endpoint."""
 
 import asyncio
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,9 +9,7 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from shadowloop.records.config_table import OPENAI_URL
 from shadowloop.records.endpoints import EndpointKeys
-from shadowloop.records.errors import InputError
 from shadowloop.records.formats import chat, responses
 from shadowloop.records.formats.parameters import ALLOWED
 from shadowloop.records.formats.retry_after import retry_after_s
@@ -26,9 +23,16 @@ from shadowloop.shadow.api_errors import (
     refused_parameter,
     retry_delay_s,
 )
+from shadowloop.shadow.credentials import (
+    credential_headers,
+    hide_credentials,
+    origin,
+    without_password,
+)
 from shadowloop.shadow.retries import Trouble
 
 _UNCLEAR_STATUSES = (403, 408, 409)
+_PLAIN_HEADERS = {"accept": "application/json", "user-agent": "shadowloop"}
 _DROPPABLE = ALLOWED | {"store", "reasoning", "max_output_tokens"}
 
 
@@ -53,6 +57,10 @@ class _Failure(Exception):
         self.trouble, self.status, self.is_billed = trouble, status, is_billed
 
 
+class _Redirected(Exception):
+    """The endpoint pointed to another host, which is named in the message."""
+
+
 def _unclear(reason: str, *, is_billed: bool = False) -> _Failure:
     return _Failure(Trouble("unclear", reason), is_billed=is_billed)
 
@@ -65,34 +73,6 @@ def minimal_request(body: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def api_key(keys: EndpointKeys) -> str | None:
-    """`OPENAI_API_KEY` goes to OpenAI alone, unless the table names it."""
-    variable = keys.api_key_env
-    if not variable:
-        if not keys.model or keys.base_url != OPENAI_URL:
-            return None
-        _refuse_another_providers_key()
-        variable = "OPENAI_API_KEY"
-    key = os.environ.get(variable, "").strip()
-    if not key:
-        raise InputError(
-            f"the environment variable {variable} is not set; set it, "
-            "or name another in api_key_env"
-        )
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(f"the environment variable {variable} does not hold an API key")
-    return key
-
-
-def _refuse_another_providers_key() -> None:
-    """OpenAI's clients follow this variable, so whoever set it expects nothing to go to OpenAI."""
-    if os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") not in ("", OPENAI_URL):
-        raise InputError(
-            "OPENAI_BASE_URL names another endpoint than OpenAI's, and is not followed; give that "
-            'as base_url, with api_key_env, or give api_key_env = "OPENAI_API_KEY" to ask OpenAI'
-        )
-
-
 class Endpoint:
     """Makes single calls. The client never retries, so a step's time is that of one attempt."""
 
@@ -100,14 +80,35 @@ class Endpoint:
         import openai  # a quarter of the time that `serve` takes to start
 
         self._keys = keys
-        self._key = api_key(keys)
+        self._credentials = credential_headers(keys)
         self._has_answered = False
-        self.host = urlsplit(keys.base_url).netloc.rpartition("@")[2]
+        url = without_password(keys.base_url)
+        self.host = urlsplit(url).netloc
+        self._origins = {origin(url)}
+        if urlsplit(url).scheme == "http" and urlsplit(url).port in (None, 80):
+            self._origins.add(("https", urlsplit(url).hostname, 443))
         self._client = openai.AsyncOpenAI(
-            base_url=keys.base_url, api_key=self._key or "none", max_retries=0, timeout=None
+            base_url=url,
+            api_key="none",
+            max_retries=0,
+            timeout=None,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._authorize]}),
         )
-        if keys.base_url != OPENAI_URL:
-            self._client.organization = self._client.project = None
+
+    async def _authorize(self, request: Any) -> None:
+        """Replace the headers of a request that is about to be sent, also after a redirect.
+
+        The client fills them from the environment wherever it is pointed, and each of its releases
+        reads more variables. So none of its headers is kept.
+        """
+        if origin(str(request.url)) not in self._origins:
+            raise _Redirected(request.url.host)
+        length = request.headers.get("content-length")
+        request.headers.clear()
+        request.headers.update({"host": request.url.netloc.decode(), **_PLAIN_HEADERS})
+        if length is not None:
+            request.headers.update({"content-length": length, "content-type": "application/json"})
+        request.headers.update({"authorization": "Bearer none", **self._credentials})
 
     async def close(self) -> None:
         await self._client.close()
@@ -137,21 +138,33 @@ class Endpoint:
             raise self._refusal(
                 body, error.status_code, error.response.headers, error.body
             ) from None
-        except openai.APIError:
-            raise _unclear(f"the connection to {self.host} failed") from None
+        except (openai.APIError, _Redirected) as error:
+            raise self._connection_failure(error.__cause__ or error) from None
 
         try:
             response = fields(orjson.loads(content))
         except orjson.JSONDecodeError:
-            raise _unclear("the answer is not JSON") from None
+            raise _unclear("the answer is not JSON", is_billed=True) from None
         reply = chat.read_reply(response) if is_chat else responses.read_response(response)
         is_answer = ("choices" if is_chat else "output") in response
         cause = error_within(response)
         if not is_answer or reply.message is None:
-            raise _unclear(f"the answer holds no message: {self._message(cause)}")
+            reason = f"the answer holds no message: {self._message(cause)}"
+            raise _unclear(reason, is_billed=reply.usage is not None or not cause)
         if cause or reply.finish_reason == UNFINISHED:
             raise _unclear(f"the answer broke off: {self._message(cause)}", is_billed=True)
         return reply
+
+    def _connection_failure(self, cause: BaseException) -> _Failure:
+        if isinstance(cause, _Redirected):
+            reason = (
+                f"{self.host} redirects to another address, at {cause}, which is not followed; "
+                "if you trust it, give it as base_url"
+            )
+            return _Failure(Trouble("account", reason))
+        # By name, because the client's HTTP library differs between its releases.
+        was_sent = type(cause).__name__ in ("ReadError", "RemoteProtocolError", "DecodingError")
+        return _unclear(f"the connection to {self.host} failed", is_billed=was_sent)
 
     def _refusal(
         self, body: Mapping[str, Any], status: int, headers: Mapping[str, str], error: object
@@ -160,7 +173,7 @@ class Endpoint:
         droppable = _DROPPABLE & body.keys() - self._keys.parameters.keys()
         if status in (400, 422) and (name := refused_parameter(error, droppable)):
             reason += f' To ask without it, add "{name}" to drop_parameters.'
-        if status in (401, 403) and not self._key:
+        if status in (401, 403) and "authorization" not in self._credentials:
             reason += " (no key was sent: name its variable in api_key_env)"
         wait_s = max(retry_after_s(headers, time.time()), retry_delay_s(error))
         # Once the key has worked, a 403 may as well be a gateway's refusal of this one request.
@@ -177,6 +190,5 @@ class Endpoint:
 
     def _message(self, error: object) -> str:
         message = error_text(error) or "no reason given"
-        if self._key:
-            message = message.replace(self._key, "[key]")
+        message = hide_credentials(message, self._keys.base_url, self._credentials)
         return " ".join(message.encode(errors="replace").decode().split())[:300]

@@ -19,16 +19,13 @@ from shadowloop.records.plays import Play
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
 from shadowloop.shadow.confinement.confined import Confined, start_confined, why_unavailable
+from shadowloop.shadow.credentials import provider_key_variable
 from shadowloop.shadow.unconfined import Unconfined, start_unconfined
 from shadowloop.store.scratch import scratch_folder
 
 _START_S = 120.0
 _GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
 _LONGEST_MESSAGE = 256 * 2**20
-_PROVIDER_KEYS = {
-    "api.openai.com:443": "OPENAI_API_KEY",
-    "api.anthropic.com:443": "ANTHROPIC_API_KEY",
-}
 # These say where things are, and grant nothing.
 _ALWAYS_PASSED = ("PATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "SYSTEMROOT")
 _QUIET = {
@@ -62,7 +59,7 @@ def _environment(candidate: Candidate) -> dict[str, str]:
     for name in candidate.env:
         if name not in os.environ:
             raise InputError(f"the environment variable {name} is not set")
-    named = candidate.env or [_PROVIDER_KEYS.get(each, "") for each in candidate.allow]
+    named = candidate.env or [provider_key_variable(each) or "" for each in candidate.allow]
     search_path = () if candidate.python else ("PYTHONPATH",)
     passed = (*_ALWAYS_PASSED, *search_path, *named)
     return {**{name: os.environ[name] for name in passed if name in os.environ}, **_QUIET}

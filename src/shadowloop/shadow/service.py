@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from shadowloop.records.candidates import Candidate
 from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
-from shadowloop.shadow.endpoint import api_key
+from shadowloop.shadow.credentials import api_key, hide_credentials
 
 _GRACE_S = 10.0
 
@@ -16,7 +16,7 @@ class Service:
     def __init__(self, candidate: Candidate) -> None:
         self._url = f"{candidate.url}/"
         token = api_key(candidate)
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._credentials = headers = {"authorization": f"Bearer {token}"} if token else {}
         unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=20)
         self._client = httpx.AsyncClient(headers=headers, timeout=None, limits=unlimited)
 
@@ -30,7 +30,8 @@ class Service:
         except TimeoutError:
             reason = f"no answer within {job.timeout_s:g} s"
         except httpx.HTTPStatusError as error:
-            reason = f"HTTP {error.response.status_code}: {' '.join(error.response.text.split())}"
+            said = hide_credentials(error.response.text, self._url, self._credentials)
+            reason = f"HTTP {error.response.status_code}: {' '.join(said.split())}"
         except httpx.HTTPError:
             reason = "the connection to the service failed"
         except ValidationError:
