@@ -94,6 +94,15 @@ def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
             )
 
 
+def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:
+    for row in unmatched:
+        yield (
+            f"these columns of operators' decisions for {row['agent']} match no argument of their "
+            f"tool, and are not compared: {', '.join(row['names'][:20])}; if one is an argument, "
+            "give it that argument's name and import the file again"
+        )
+
+
 def judge_notes(unjudged: Sequence[Row]) -> Iterator[str]:
     for row in unjudged:
         runs = f"{counted(row['runs'], 'run')} of {row['agent']}"

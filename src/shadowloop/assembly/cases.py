@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from shadowloop.assembly.decisions import with_matched_columns
 from shadowloop.assembly.references import case_columns
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.run_summaries import RunSummary
@@ -41,11 +42,13 @@ def compare_cases(cases: Iterable[Case], config: Config) -> dict[str, pa.Table]:
     rows = Rows()
     for revision, reference, runs in cases:
         rows.revision = revision
-        summaries = [run.decoded() for run in runs]
+        agent = config.agent(runs[0].agent)
+        stored = [run.decoded() for run in runs]
+        summaries = [with_matched_columns(run, stored, agent) for run in stored]
         trials = group_trials(run for run in summaries if not run.shadow)
         rows.add("index", case_key=runs[0].case_key, **case_columns(trials))
         for trial in trials:
             add_trial_rows(rows, trial)
         if len(summaries) > 1 or summaries[0].pairs:
-            CaseComparer(rows, summaries, config.agent(runs[0].agent)).add_rows(trials, reference)
+            CaseComparer(rows, summaries, agent).add_rows(trials, reference)
     return rows.as_arrow()

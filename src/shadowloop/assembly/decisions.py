@@ -1,20 +1,25 @@
-"""The operators' decisions in one case to one run, which has tool calls and no steps."""
+"""Make one run of the operators' decisions in a case. It has tool calls and no steps."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from shadowloop.assembly.pairs import Move
+from shadowloop.assembly.run_summaries import RunSummary, Write
+from shadowloop.records.config import Agent
 from shadowloop.records.decisions import Action, Decision
 from shadowloop.records.runs import Run, ToolCall
-from shadowloop.rules.arguments import canonical_arguments
+from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, comparable
+from shadowloop.rules.operator_actions import match_columns, merge_decisions
 
 HUMAN_VERSION = "human"
 
 
 def build_operator_run(trace_id: str, received_ns: Mapping[Decision, int]) -> Run:
-    """`received_ns` says when each of the case's decisions first came."""
+    """Return the operators' run. `received_ns` says when each decision first came."""
     decisions = sorted(received_ns, key=lambda each: (received_ns[each], repr(each)))
     correction = max(each.correction for each in decisions)
-    actions = _merged([each for each in decisions if each.correction == correction])
+    decided = tuple(each.actions for each in decisions if each.correction == correction)
+    has_columns = any(action.columns for actions in decided for action in actions)
     first = decisions[0]
     return Run(
         run_id=trace_id,
@@ -24,26 +29,43 @@ def build_operator_run(trace_id: str, received_ns: Mapping[Decision, int]) -> Ru
         received_ns=received_ns[first],
         source="human",
         case=first.case,
-        calls=tuple(
-            ToolCall(None, action.tool, action.arguments, failed=False, executed=True)
-            for action in actions
-        ),
+        calls=operator_calls(merge_decisions(decided)),
+        unmatched_decisions=decided if has_columns else (),
     )
 
 
-def _merged(decisions: Sequence[Decision]) -> list[Action]:
-    """Exports overlap and requests are retried, so an action counts as often as any one says.
+def operator_calls(actions: Iterable[Action]) -> tuple[ToolCall, ...]:
+    return tuple(
+        ToolCall(None, action.tool, action.arguments, failed=False, executed=True)
+        for action in actions
+    )
 
-    An action without arguments is taken for one that another decision gives with them.
-    """
-    detailed: Counter[Action] = Counter()
-    tools: Counter[str] = Counter()
-    for decision in decisions:
-        tools |= Counter(action.tool for action in decision.actions)
-        detailed |= Counter(
-            Action(action.tool, canonical_arguments(action.tool, action.arguments))
-            for action in decision.actions
-            if action.arguments is not None
-        )
-    bare = tools - Counter(action.tool for action in detailed.elements())
-    return [*detailed.elements(), *(Action(tool, None) for tool in bare.elements())]
+
+def with_matched_columns(run: RunSummary, case: Sequence[RunSummary], agent: Agent) -> RunSummary:
+    """Return a run with its columns, if it has any, matched to the arguments seen in its case."""
+    if not run.unmatched_decisions:
+        return run
+    others = [other for other in case if not other.unmatched_decisions]
+    seen = [
+        call
+        for other in others
+        for call in (*(write.call for write in other.writes), *other.decision.handoffs)
+    ]
+    omitted = {path for other in others for path in other.omitted_arguments}
+    actions, unmatched = match_columns(run.unmatched_decisions, seen, omitted)
+    calls = [
+        comparable(action.tool, action.arguments, agent)
+        if action.arguments
+        else Call(action.tool, ANY_ARGUMENTS)
+        for action in actions
+    ]
+    write_tools = {write.call.tool for write in run.writes}
+    handoff_tools = {call.tool for call in run.decision.handoffs}
+    handoffs = tuple(sorted({call for call in calls if call.tool in handoff_tools}))
+    return replace(
+        run,
+        writes=tuple(Write(None, call) for call in calls if call.tool in write_tools),
+        decision=replace(run.decision, handoffs=handoffs),
+        path=tuple(Move.of(None, call) for call in calls),
+        unmatched_columns=tuple(unmatched),
+    )

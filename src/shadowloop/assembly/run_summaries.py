@@ -11,11 +11,13 @@ from shadowloop.assembly.pair_summaries import PairSummary
 from shadowloop.assembly.pairs import Move, Pair
 from shadowloop.assembly.steps import known_total, run_cost
 from shadowloop.records.config import Agent
+from shadowloop.records.decisions import Action
 from shadowloop.records.reviews import Review
 from shadowloop.records.rule_names import SIDE_EFFECT_RULES, TRIP_RULES
 from shadowloop.records.runs import Effect, Mode, Run, Source, Status, ToolCall
 from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, choice_arguments, comparable
 from shadowloop.rules.decisions import Decision
+from shadowloop.rules.operator_actions import defined_arguments
 
 _CLOCK_SKEW_NS = 60 * 10**9
 
@@ -72,6 +74,11 @@ class RunSummary:
     model_s: float | None = None
     choices: tuple[str, ...] = ()
     """The `tool.argument` paths of its calls that are never prose."""
+    omitted_arguments: tuple[tuple[str, str], ...] = ()
+    """Each tool and argument that a write or a handoff could have been given, and was not."""
+    unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
+    """As in `Run`. `with_matched_columns` reads them, and fills in the next field."""
+    unmatched_columns: tuple[str, ...] = ()
     findings: tuple[str, ...] = ()
     """The breaker rules that it tripped, and the side effects that it was stopped from."""
     assertions: tuple[str, ...] = ()
@@ -137,6 +144,8 @@ class RunSummary:
             decision=_decision(run, [(call.effect, form) for call, form in done]),
             model_s=known_total([step.model_s for step in run.steps]),
             choices=_choices(run),
+            omitted_arguments=_omitted_arguments(run),
+            unmatched_decisions=run.unmatched_decisions,
             findings=run.broken_rules(*TRIP_RULES, *SIDE_EFFECT_RULES),
             assertions=run.broken_assertions,
             path=tuple(map(Move.of, (call.step for call in run.calls), compared)),
@@ -177,6 +186,19 @@ def _choices(run: Run) -> tuple[str, ...]:
     prefixes = tuple({f"{call.tool}." for call in run.calls})
     paths = {path for tools in offered for path in choice_arguments(tools)}
     return tuple(sorted(path for path in paths if path.startswith(prefixes)))
+
+
+def _omitted_arguments(run: Run) -> tuple[tuple[str, str], ...]:
+    offered = {step.shown.tools for step in run.steps if step.shown}
+    omitted = {
+        (call.tool, name)
+        for call in run.calls
+        if call.effect != "read"
+        for tools in offered
+        for name in defined_arguments(tools).get(call.tool, ())
+        if f'"{name}"' not in (call.arguments or "")
+    }
+    return tuple(sorted(omitted))
 
 
 def _last_active_ns(run: Run) -> int:

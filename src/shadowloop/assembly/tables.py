@@ -50,6 +50,7 @@ SCHEMAS = {
         case_id=_TEXT, trial=_INT, began_at=_TIME, active_at=_TIME, has_times=_BOOL,
         can_continue=_BOOL, complete=_BOOL, status=_TEXT, success=_BOOL, runs=_INT, steps=_INT,
         tool_calls=_INT, cost_usd=_REAL, labels=_TEXT, write_tools=_TEXTS,
+        unmatched_columns=_TEXTS,
     ),
     "comparisons": _table(
         agent=_TEXT, reference=_TEXT, candidate=_TEXT, mode=_TEXT, case_id=_TEXT,

@@ -193,4 +193,5 @@ def add_trial_rows(rows: Rows, trial: Trial) -> None:
         cost_usd=trial.cost_usd,
         labels=orjson.dumps(trial.labels).decode(),
         write_tools=sorted({write.call.tool for run in runs for write in run.writes}),
+        unmatched_columns=first.unmatched_columns,
     )

@@ -69,10 +69,14 @@ class Entry(BaseModel):
     def size(self) -> int:
         return self.times * (len(self.tool or "") + len(self.arguments or ""))
 
+    @property
+    def actions(self) -> list[Action]:
+        return [Action(self.tool, self.arguments)] * self.times if self.tool else []
 
-def read_entry(document: object) -> Entry:
+
+def read_entry(document: object, model: type[Entry] = Entry) -> Entry:
     try:
-        return Entry.model_validate(document)
+        return model.model_validate(document)
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
@@ -81,8 +85,7 @@ def gather(entries: Iterable[Entry]) -> list[Decision]:
     """One decision for each case. Entries that came together all count, equal or not."""
     cases: dict[tuple[str, str, int], list[Action]] = defaultdict(list)
     for entry in entries:
-        actions = [Action(entry.tool, entry.arguments)] * entry.times if entry.tool else []
-        cases[entry.agent, entry.case, entry.correction] += actions
+        cases[entry.agent, entry.case, entry.correction] += entry.actions
     return [
         Decision(agent, case, tuple(actions), correction)
         for (agent, case, correction), actions in cases.items()

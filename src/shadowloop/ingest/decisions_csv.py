@@ -1,54 +1,110 @@
-"""Operators' decisions in CSV, as spreadsheets save it."""
+"""Read operators' decisions from CSV, as spreadsheets save it."""
 
 import csv
 import io
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
 
 from shadowloop.ingest.decisions import Entry, gather, read_entry
-from shadowloop.records.decisions import Decision
+from shadowloop.records.decisions import Action, Decision
 from shadowloop.records.errors import InputError
+from shadowloop.rules.cells import numbers_in, with_decimal_point
+from shadowloop.rules.operator_actions import column_name
 
 _COLUMNS = ("case", "tool", "arguments", "agent", "correction")
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _QUOTING = "put the arguments in quotes, and double the quotes inside them"
-_LIKE_ARGUMENTS = re.compile(r"(?<![a-z])(arg|param)")
+_LIKE_ARGUMENTS = re.compile(r"(?<![a-z])(arg(ument)?|param(eter)?)s?(?![a-z])")
 _ROUNDED_ID = re.compile(r"\d([.,]\d+)?E\+\d+")
+_EMPTY_CELLS = frozenset({"", "-", "?", "n/a", "#n/a", "nan", "null", "\\n"})
 # Each may mean that nothing was done, or that nobody knows what was.
-_PLACEHOLDERS = frozenset({"-", "?", "n/a", "#n/a", "na", "nan", "none", "null", "\\n"})
+_PLACEHOLDERS = _EMPTY_CELLS - {""} | {"na", "none"}
+_NO_NUMBER = (None, None)
+_TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?totals?:?|sum:?", re.IGNORECASE)
+_SUMMARY_WORD = re.compile(
+    r"(?<![\w-])(?:(?:sub)?totals?|sum|count|average)(?![\w-])", re.IGNORECASE
+)
+
+
+class _Row(NamedTuple):
+    line: int
+    own: dict[str, str]
+    """The cells under the columns that shadowloop knows."""
+    further: dict[str, str]
+    """The other cells that are not empty, by the names of their columns."""
+
+
+class _TableEntry(Entry):
+    """An action from a table, whose arguments may be in columns of their own."""
+
+    columns: str | None = None
+
+    @property
+    def actions(self) -> list[Action]:
+        return [replace(action, columns=self.columns) for action in super().actions]
 
 
 def read_csv(data: bytes, agent: str) -> list[Decision]:
-    """`agent` is for rows that name none. An error begins with the line that is wrong."""
+    """Return the decisions in a file. `agent` is for rows that name none.
+
+    An error begins with the line that is wrong.
+    """
     try:
         lines = list(io.StringIO(data.decode("utf-8-sig"), newline=""))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line}: this is not UTF-8 text; save it as CSV UTF-8") from None
-    return gather(_entries(lines, agent))
+    first_line, separator = _find_header(lines)
+    rows = list(_without_totals(list(_rows(lines, first_line, separator))))
+    _settle_decimal_marks(rows, separator)
+    return gather(_entry(row, agent) for row in rows)
 
 
-def _entries(lines: Sequence[str], agent: str) -> Iterator[Entry]:
-    line, separator = _find_header(lines)
-    titles = line - 1
-    rows = csv.reader(lines[titles:], delimiter=separator, skipinitialspace=True, strict=True)
-    header: list[str] = []
+@contextmanager
+def _at_line(line: int) -> Iterator[None]:
     try:
-        for cells in rows:
-            if _is_header(cells):  # files that were joined end to end have several
-                header = _checked_header(cells)
-            elif any(cell.strip() for cell in cells):
-                yield _entry(header, cells, agent)
-            line = titles + rows.line_num + 1
+        yield
     except csv.Error as error:
         raise InputError(f"line {line}: not valid CSV ({error}); {_QUOTING}") from None
     except InputError as error:
         raise InputError(f"line {line}: {error}") from None
 
 
+def _rows(lines: Sequence[str], first_line: int, separator: str) -> Iterator[_Row]:
+    below_titles = lines[first_line - 1 :]
+    reader = csv.reader(below_titles, delimiter=separator, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    while reader.line_num < len(below_titles):
+        line = first_line + reader.line_num
+        with _at_line(line):
+            cells = [cell.strip() for cell in next(reader)]
+            if _is_header(cells):  # Files that were joined end to end have several.
+                header = _checked_header(cells)
+                continue
+            if any(cells[len(header) :]):
+                counts = f"the row has {len(cells)} cells and the header {len(header)}"
+                raise InputError(f"{counts}; put a cell that holds a separator in quotes")
+        named = list(zip(header, cells, strict=False))
+        own = {name: cell for name, cell in named if name in _COLUMNS}
+        further = {
+            name: cell
+            for name, cell in named
+            if name and name not in _COLUMNS and cell.lower() not in _EMPTY_CELLS
+        }
+        if "arguments" in header:
+            own.setdefault("arguments", "")
+        if any(cells):
+            yield _Row(line, own, further)
+
+
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """Its line, counted from 1, and its separator."""
+    """Return the header's line, counted from 1, and its separator."""
     for number, line in enumerate(lines[:_MOST_TITLE_LINES], start=1):
         start = line[: csv.field_size_limit()]
         for separator in _SEPARATORS:
@@ -60,40 +116,107 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
     )
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    return [cell.removeprefix("\ufeff").strip().strip('"').lower() for cell in cells]
-
-
 def _is_header(cells: Sequence[str]) -> bool:
-    return {"case", "tool"} <= set(_names(cells))
+    return {"case", "tool"} <= {cell.strip('\ufeff" \r\n').lower() for cell in cells}
 
 
 def _checked_header(cells: Sequence[str]) -> list[str]:
-    names = _names(cells)
-    for name in names:
-        if name in _COLUMNS and names.count(name) > 1:
+    names = [column_name(cell) for cell in cells]
+    are_arguments = "arguments" not in names
+    for name in filter(None, names):
+        if (name in _COLUMNS or are_arguments) and names.count(name) > 1:
             raise InputError(f'there are two columns named "{name}"')
-        # Passing over it would compare only tools, and overstate the agreement.
-        if "arguments" not in names and _LIKE_ARGUMENTS.search(name):
+        # It would match no argument, so only tools would be compared.
+        if are_arguments and _LIKE_ARGUMENTS.search(name):
             raise InputError(f'name the column "{name}" "arguments", or take it out')
     return names
 
 
-def _entry(header: Sequence[str], cells: Sequence[str], agent: str) -> Entry:
-    if any(cell.strip() for cell in cells[len(header) :]):
-        raise InputError(f"the row has {len(cells)} cells and the header {len(header)}; {_QUOTING}")
-    row = {name: cell.strip() for name, cell in zip(header, cells, strict=False)}
-    if "tool" not in row:
-        raise InputError(f'the row ends before its "tool" (found {cells[0][:60]!r})')
-    if not row.get("case"):
-        raise InputError('"case" is empty; every row needs its own')
-    if row["case"].lower() in _PLACEHOLDERS:
-        raise InputError(f'"{row["case"]}" is no case; every row needs its own')
-    if _ROUNDED_ID.fullmatch(row["case"]):
-        raise InputError(f"a spreadsheet rounded the case to {row['case']}; format it as text")
-    if row["tool"].lower() in _PLACEHOLDERS:
-        raise InputError(
-            f'"{row["tool"]}" is no tool; leave the cell empty if the operator did nothing'
+def _without_totals(rows: Sequence[_Row]) -> Iterator[_Row]:
+    """Leave out the rows that sum up others."""
+    for row in rows:
+        case, tool = row.own.get("case", ""), row.own.get("tool")
+        cells = [cell for cell in (case, tool, *row.further.values()) if cell]
+        words = [cell for cell in cells if not cell[0].isdigit() and numbers_in(cell) == _NO_NUMBER]
+        # A row such as `Total,,,2020` or `ticket-17 Total,2`, unlike `total-recall,,`.
+        has_figures = tool not in words and len(words) <= 1 and (cells != [case] or tool is None)
+        is_total = _TOTAL.fullmatch(case or tool or "") or (
+            has_figures
+            and (
+                any(map(_SUMMARY_WORD.search, words))
+                or (row is rows[-1] and not re.search(r"\d", case) and _holds_a_sum(row, rows[:-1]))
+            )
         )
-    given = {name: row[name] for name in _COLUMNS if row.get(name)}
-    return read_entry({"agent": agent, "tool": None, **given})
+        if not is_total:
+            yield row
+
+
+def _holds_a_sum(row: _Row, above: Sequence[_Row]) -> bool:
+    """Return whether a cell is the sum of its column, which shows a total in any language."""
+    for name, cell in row.further.items():
+        column = [numbers_in(other.further.get(name, "")) for other in above]
+        for mark, total in enumerate(numbers_in(cell)):
+            amounts = [amount for each in column if (amount := each[mark])]
+            if len(amounts) > 1 and sum(amounts) == total:
+                return True
+    return False
+
+
+def _settle_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
+    """Rewrite numbers such as `1.200` to have a decimal point, going by the rest of their column.
+
+    Where the column does not show its mark, a file that is separated by semicolons is refused,
+    since spreadsheets save that where the mark is a comma.
+    """
+    marks: dict[str, set[str]] = defaultdict(set)
+    ambiguous = []
+    for row in rows:
+        for name, cell in row.further.items() if "arguments" not in row.own else ():
+            with_point, with_comma = numbers_in(cell)
+            if (with_point is None) != (with_comma is None):
+                marks[name].add("," if with_point is None else ".")
+            elif with_point != with_comma:
+                ambiguous.append((row, name, cell))
+    for row, name, cell in ambiguous:
+        if marks[name] == {","}:
+            row.further[name] = with_decimal_point(cell)
+        elif marks[name] != {"."} and (marks[name] or separator == ";"):
+            with_point, with_comma = numbers_in(cell)
+            raise InputError(
+                f'line {row.line}: "{cell}" under "{name}" may be {with_point} or {with_comma}; '
+                "save the column with two decimals, or with no thousands separator"
+            )
+
+
+def _entry(row: _Row, agent: str) -> Entry:
+    own = row.own
+    further = row.further if own.get("tool") and "arguments" not in own else {}
+    with _at_line(row.line):
+        if "tool" not in own:
+            found = next(filter(None, (*own.values(), *row.further.values())), "")
+            raise InputError(f'the row ends before its "tool" (found {found[:60]!r})')
+        if not own.get("case"):
+            raise InputError('"case" is empty; every row needs its own')
+        if own["case"].lower() in _PLACEHOLDERS:
+            raise InputError(f'"{own["case"]}" is no case; every row needs its own')
+        for name, cell in {"case": own["case"], **further}.items():
+            if _ROUNDED_ID.fullmatch(cell):
+                raise InputError(f"a spreadsheet rounded the {name} to {cell}; format it as text")
+        if own["tool"].lower() in _PLACEHOLDERS or own["tool"].isdigit():
+            raise InputError(
+                f'"{own["tool"]}" is no tool; leave the cell empty if the operator did nothing'
+            )
+        given = {name: cell for name, cell in own.items() if cell}
+        if further:
+            values = {name: _plain_value(cell) for name, cell in further.items()}
+            given["columns"] = json.dumps(values, ensure_ascii=False)
+        return read_entry({"agent": agent, "tool": None, **given}, _TableEntry)
+
+
+def _plain_value(cell: str) -> str | int | float:
+    """Return a cell as a number if that loses nothing of its text."""
+    with suppress(ValueError):
+        number = json.loads(cell) if re.fullmatch(r"-?[\d.]{1,15}", cell) else cell
+        if str(number) == cell:
+            return number
+    return cell

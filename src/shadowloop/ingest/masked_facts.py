@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import orjson
@@ -100,7 +100,7 @@ def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
 
 def _masked_decision(decision: Decision, masker: Masker) -> Decision:
     actions = tuple(
-        Action(masker.text(action.tool), action.arguments and masker.text(action.arguments))
+        Action(*(text and masker.text(text) for text in astuple(action)))
         for action in decision.actions
     )
     return replace(decision, case=masker.attribute("case", decision.case), actions=actions)

@@ -15,10 +15,13 @@ TIMES = "shadowloop.decision.times"
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    """`arguments` is the text of a JSON object, or None where they were not noted."""
+    """One use of a tool by an operator."""
 
     tool: str
     arguments: str | None
+    """The text of a JSON object, or None where they were not noted."""
+    columns: str | None = None
+    """A table's further cells, as a JSON object. Those that match an argument give its value."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +44,7 @@ class Decision:
     @classmethod
     def of(cls, fact: Fact) -> "Decision":
         stored = orjson.loads(fact.body)
-        actions = tuple(Action(each["tool"], each["arguments"]) for each in stored["actions"])
+        actions = tuple(Action(**each) for each in stored["actions"])
         return cls(stored["agent"], stored["case"], actions, stored["correction"])
 
 

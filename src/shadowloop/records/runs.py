@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shadowloop.records.decisions import Action
 from shadowloop.records.faults import FaultKind
 from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
@@ -162,6 +163,8 @@ class Run:
     blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
     logged: tuple[Logged, ...] = ()
     input_length: int | None = None  # characters that the user wrote
+    unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
+    """Operators' actions by file, where some have columns that must be matched to arguments."""
 
     @property
     def case_id(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import product
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.privacy import holds_shared_mask
@@ -20,6 +20,7 @@ from shadowloop.rules.tolerances import is_close
 Kind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
 
 ANY_ARGUMENTS = '"(any)"'  # of an operator's action that was noted without them
+OTHER_ARGUMENTS = "(others)"  # a key among arguments of which an operator noted only some
 UNRECORDED = "null"  # the arguments of a call whose content was not captured
 _EXACT = Agent()
 _MOST_ALIKE_PAIRS = 400  # Past this, the differing calls of a tool are paired in sorted order.
@@ -63,6 +64,7 @@ def is_same_call(reference: Call, candidate: Call, agent: Agent) -> bool:
     """Return whether two calls are equal under the agent's settings. A rewording is not."""
     if reference.tool != candidate.tool:
         return False
+    reference, candidate = _noted_on_both(reference, candidate)
     if reference == candidate or ANY_ARGUMENTS in (reference.arguments, candidate.arguments):
         return True
     if not agent.tolerances and agent.loaded_comparator is None:
@@ -137,6 +139,7 @@ def _argument_differences(
     reference: Call, candidate: Call, agent: Agent, choices: Collection[str] = ()
 ) -> list[ArgumentDifference]:
     """Return the arguments of two calls of one tool that are different or unknown."""
+    reference, candidate = _noted_on_both(reference, candidate)
     texts = reference.arguments, candidate.arguments
     if ANY_ARGUMENTS in texts:
         return []
@@ -159,6 +162,27 @@ def _argument_differences(
         return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
     is_masked = holds_shared_mask(reference.arguments)
     return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] if is_masked else []
+
+
+def _noted_on_both(reference: Call, candidate: Call) -> tuple[Call, Call]:
+    """Return two calls without the arguments that an operator did not note."""
+    if OTHER_ARGUMENTS not in reference.arguments and OTHER_ARGUMENTS not in candidate.arguments:
+        return reference, candidate
+
+    def noted(own: Any, other: Any) -> Any:
+        if not (isinstance(own, dict) and isinstance(other, dict)):
+            return own
+        keys = own.keys() & other.keys() if OTHER_ARGUMENTS in other else own.keys()
+        return {key: noted(own[key], other.get(key)) for key in keys - {OTHER_ARGUMENTS}}
+
+    try:
+        theirs, ours = json.loads(reference.arguments), json.loads(candidate.arguments)
+        return (
+            comparable(reference.tool, json.dumps(noted(theirs, ours)), _EXACT),
+            comparable(candidate.tool, json.dumps(noted(ours, theirs)), _EXACT),
+        )
+    except (ValueError, RecursionError):
+        return reference, candidate
 
 
 def _storable(found: ArgumentDifference) -> ArgumentDifference:

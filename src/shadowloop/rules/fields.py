@@ -146,20 +146,28 @@ class FieldComparer:
         return f"{self.tool}.{path}" if path else self.tool
 
 
-@lru_cache(maxsize=64)
-def choice_arguments(tools_json: str | None) -> frozenset[str]:
-    """Return the `tool.argument` paths that tool definitions restrict, and so are never prose."""
+def argument_schemas(tools_json: str | None) -> dict[str, dict[str, Any]]:
+    """Return the JSON Schema of each tool's arguments, from the tools' definitions."""
     try:
-        tools = json.loads(tools_json or "[]")
-        definitions = [tool.get("function", tool) for tool in tools]
+        definitions = [tool.get("function", tool) for tool in json.loads(tools_json or "[]")]
         schemas = {
             each.get("name"): each.get("parameters") or each.get("input_schema")
             for each in definitions
         }
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return {}
+    return {name: schema for name, schema in schemas.items() if isinstance(schema, dict)}
+
+
+@lru_cache(maxsize=64)
+def choice_arguments(tools_json: str | None) -> frozenset[str]:
+    """Return the `tool.argument` paths that tool definitions restrict, and so are never prose."""
+    schemas = argument_schemas(tools_json)
+    try:
         return frozenset(
             path for name, schema in schemas.items() for path in _restricted(schema, name, schema)
         )
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (TypeError, AttributeError, RecursionError):
         return frozenset()
 
 

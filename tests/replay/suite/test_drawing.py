@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 import shadowloop as sl
+from shadowloop.collector.importer import import_files
 from shadowloop.records.errors import InputError
 from shadowloop.records.suites import Manifest
 from shadowloop.replay.suite.drawing import draw_suite, refresh_suite
@@ -173,6 +174,17 @@ def test_what_operators_did_outranks_what_the_agent_did(workspace, folder):
     )
     [case] = draw(workspace, folder, version="v1")[1]
     assert [each.arguments for each in (*case.calls, *case.criteria.writes)] == [{"n": 1}, {"n": 2}]
+
+
+def test_operators_columns_become_the_expected_arguments(workspace, folder):
+    workspace.add_transcripts(transcript(("refund", {"order": "17", "amount": 1}), case="c"))
+    table = workspace.folder / "decisions.csv"
+    table.write_text("case,tool,Order ID,Amount,Operator\nc,refund,18,$2.00,night shift\n")
+    import_files(workspace.store, [table], "support")
+
+    [case] = draw(workspace, folder, version="v1")[1]
+
+    assert [each.arguments for each in case.criteria.writes] == [{"order": "18", "amount": 2}]
 
 
 def test_the_runs_of_a_conversation_make_one_case_and_replays_make_none(recording, models, folder):

@@ -1,8 +1,10 @@
 """Load the chosen cases' runs, and make cases of them."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from shadowloop.assembly.decisions import operator_calls
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.config import Agent
 from shadowloop.records.suites import Case, CaseCall
@@ -16,6 +18,7 @@ from shadowloop.replay.suite.criteria import with_criteria
 from shadowloop.replay.suite.discovery import Personal, discover
 from shadowloop.replay.suite.traffic import Prospect, Trial
 from shadowloop.rules.comparison import comparable
+from shadowloop.rules.operator_actions import defined_arguments, match_columns
 from shadowloop.shadow.kept_history import load_whole_runs
 from shadowloop.shadow.request import Unaskable
 
@@ -53,7 +56,9 @@ def _build(
         return next(reasons, Unaskable("its runs are no longer in the store"))
 
     human = next((t for t in trials if t.source == "human" and not t.failed), None)
-    by_people = _calls(human, loaded, agent) if human and human is not recorded.trial else None
+    by_people = None
+    if human and human is not recorded.trial:
+        by_people = _operators_calls(human, recorded.case, loaded, agent)
     others = [each.case for each in usable if each is not recorded]
     reads = tuple(_other_reads(recorded.case, others, agent))
     case = recorded.case.model_copy(update={"other_reads": reads})
@@ -61,9 +66,17 @@ def _build(
     return Built(prospect, case, discover([case, *others], named))
 
 
-def _calls(trial: Trial, loaded: WholeRuns, agent: Agent) -> list[CaseCall]:
-    runs = (loaded[run_id][0] for run_id in trial.run_ids)
-    return [call for run in runs for call in case_calls(run.calls, run, agent)]
+def _operators_calls(trial: Trial, case: Case, loaded: WholeRuns, agent: Agent) -> list[CaseCall]:
+    calls: list[CaseCall] = []
+    for run, *_ in (loaded[run_id] for run_id in trial.run_ids):
+        own = run.calls
+        if run.unmatched_decisions:
+            seen = [comparable(call.tool, call.arguments_text, agent) for call in case.calls]
+            tools = defined_arguments(json.dumps(case.tools))
+            defined = [(tool, name) for tool, names in tools.items() for name in names]
+            own = operator_calls(match_columns(run.unmatched_decisions, seen, defined).actions)
+        calls += case_calls(own, run, agent)
+    return calls
 
 
 def _other_reads(case: Case, others: Sequence[Case], agent: Agent) -> Iterator[CaseCall]:
