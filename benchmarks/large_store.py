@@ -19,7 +19,7 @@ from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.ingest.otlp import read_protobuf
 from shadowloop.store.fact_reader import FactReader
 from tests.support.traffic import add_shadows, metered
-from tests.support.workspace import Workspace
+from tests.support.workspace import Workspace, unchecked
 
 CANDIDATE, SHADOWED = "candidate", 0.1
 SETTINGS = """
@@ -82,7 +82,7 @@ def count_spans(workspace: Workspace) -> int:
 
 def _multiply(workspace: Workspace, copies: int) -> None:
     catch_up(workspace.derived)
-    segments = workspace.derived.segments
+    segments = unchecked(workspace.derived)
     originals = segments.read(
         lambda tables: {
             name: tables.sql(f"FROM stored.{name}").to_arrow_table()

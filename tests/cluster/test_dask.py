@@ -33,7 +33,7 @@ from tests.support.playback import read_transcripts
 from tests.support.processes import Serve, eventually, shadowloop
 from tests.support.relay import Relay
 from tests.support.services import free_port
-from tests.support.workspace import Workspace
+from tests.support.workspace import Workspace, unchecked
 
 # The assertion notes which process runs it. The first to find the trap stops there, in mid-task.
 CHECKS = """
@@ -110,7 +110,7 @@ def tables(workspace):
         query = "SELECT CAST(rows AS VARCHAR) FROM (SELECT * EXCLUDE (revision) FROM stored.{}) rows ORDER BY 1"
         return {name: connection.sql(query.format(name)).fetchall() for name in SCHEMAS}
 
-    return workspace.derived.segments.read(read)
+    return unchecked(workspace.derived).read(read)
 
 
 def report_of(workspace):

@@ -28,6 +28,7 @@ from shadowloop.store.s3.bucket import Bucket
 from tests.support.chats import transcript
 from tests.support.processes import eventually, shadowloop
 from tests.support.relay import Relay
+from tests.support.workspace import unchecked
 
 
 class Machines:
@@ -303,7 +304,7 @@ def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
 def test_a_download_outlives_a_sweep_in_the_same_process(machines, workspace, monkeypatch):
     import_files(machines.open(), [workspace.write(transcript(case="a"))])
     assert len(sl.open(machines.place).runs()) == 1
-    segments = Derived(machines.open(), load_config(None)).segments
+    segments = unchecked(Derived(machines.open(), load_config(None)))
     keep = copies.Copies.keep
 
     def swept_first(*arguments):

@@ -7,7 +7,7 @@ import pytest
 
 from shadowloop.alerts.state import changing, read_memory
 from shadowloop.analytics.queries import with_views
-from shadowloop.assembly.assembler import Assembler, rebuild
+from shadowloop.assembly.assembler import Assembler, accept_missing_facts, rebuild
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal import retention
 from shadowloop.collector.removal.erasure import erase
@@ -21,6 +21,7 @@ from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.rewriting import live_files
 from shadowloop.store.segments import DamagedTables
 from tests.support.removal import assemble, facts_of, turn_spans
+from tests.support.workspace import unchecked
 
 CHATS = "SELECT conversation_id, steps, tool_calls, input_tokens FROM runs ORDER BY 1"
 
@@ -111,7 +112,7 @@ def clear(segments):
 def test_damage_is_mended_whatever_others_do_while_a_reader_marks_it(workspace, monkeypatch, rival):
     add(workspace, "a")
     flip(*workspace.tables.glob("*/runs.parquet"))
-    segments, publish, rivals = workspace.derived.segments, disk.publish, [rival]
+    segments, publish, rivals = unchecked(workspace.derived), disk.publish, [rival]
 
     def publish_after_the_rival(path):
         if rivals:
@@ -143,7 +144,7 @@ def test_a_query_that_meets_a_rebuild_has_every_run(workspace, commits_redone):
 
 
 @pytest.mark.parametrize("damage", [flip, cut, empty])
-def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damage, caplog):
+def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damage):
     add(workspace, "a", "b", "c")
     files = sorted(workspace.facts.iterdir())
     damage(files[1])
@@ -154,9 +155,9 @@ def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damag
 
     files[1].unlink()
     add(workspace, "d")
+    accept_missing_facts(workspace.derived)
     retention.compact(workspace.derived)
     assert workspace.rows(CHATS) == whole("a", "c", "d")
-    assert "missing: commits 2 to 2 of writer w0" in caplog.text
     assert "missing: commits 2 to 2 of writer w0" in workspace.report()["notes"][0]
 
 
@@ -175,8 +176,8 @@ def test_the_loss_of_the_newest_fact_file_is_named_too(workspace):
     add(workspace, "a", "b")
     max(workspace.facts.iterdir()).unlink()
 
+    assert accept_missing_facts(workspace.derived) == ["2 to 2 of writer w0"]
     assert workspace.rows(CHATS) == whole("a")
-    assert workspace.derived.missing() == ["2 to 2 of writer w0"]
     rebuild(workspace.derived)
     add(workspace, "c")
     assert workspace.derived.missing() == ["2 to 2 of writer w0"]

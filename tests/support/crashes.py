@@ -18,6 +18,7 @@ from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from shadowloop.store.rewriting import rewriting
 from tests.support.removal import Watched, figures, files_in, holding, populate
+from tests.support.workspace import unchecked
 
 CONFIG = parse_config({"store": {"keep": "30d"}})
 OTHER_CONFIG = parse_config({"agents": {"support": {"handoff_tools": ["escalate"]}}})
@@ -64,7 +65,7 @@ def check_removal(places, remove, restarts):
 
     def pause():
         for config in (CONFIG, OTHER_CONFIG):
-            rows = Derived(store, config).segments.look_up("runs", "agent", ["support"])
+            rows = unchecked(Derived(store, config)).look_up("runs", "agent", ["support"])
             runs = Counter(row["conversation_id"] for row in rows)
             assert runs in ({"alice": 3, "bob": 3, "carol": 3}, {"bob": 3, "carol": 3})
         if (files := places.files(store)) not in crashes:
@@ -90,7 +91,7 @@ def check_removal(places, remove, restarts):
 
 
 def spent_today(derived):
-    charges = derived.segments.look_up("charges", "candidate", ["v2"])
+    charges = unchecked(derived).look_up("charges", "candidate", ["v2"])
     return sum(each["charged_usd"] for each in charges)
 
 

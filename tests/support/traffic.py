@@ -4,6 +4,7 @@ import json
 import random
 from collections import defaultdict
 
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.traces import load_traces
 from shadowloop.records.outcomes import Outcome
 from tests.support.chats import usage
@@ -31,7 +32,7 @@ def add_shadows(workspace, runs, differing):
     """
     chance, traces, decisions = random.Random(0), {}, defaultdict(list)
     load_traces(
-        workspace.derived, workspace.derived.places([row["trace_id"] for row in runs]), traces
+        workspace.derived, places_of(workspace.derived, [row["trace_id"] for row in runs]), traces
     )
     mirrored = [run for row in runs for run in traces[row["trace_id"]].runs]
     for run in mirrored:

@@ -4,13 +4,16 @@ import json
 
 from shadowloop.analytics.report import build_report
 from shadowloop.analytics.user_sql import select
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.assembly.traces import load_traces
 from shadowloop.collector.importer import import_files
 from shadowloop.ingest.config_file import load_config
 from shadowloop.ingest.otlp_json import read_json
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
+from shadowloop.store.segments import Segments
 from tests.support import otlp
 
 # For a test in which only the candidate is to be asked.
@@ -20,6 +23,11 @@ NO_DEFAULTS = '[agents."*"]\ncontrol = false\njudge = false\n'
 def without_defaults(settings):
     """Return a configuration that has its own `[agents."*"]`, with no default control or judge."""
     return settings.replace('[agents."*"]\n', NO_DEFAULTS)
+
+
+def unchecked(derived):
+    """Return the tables as they stand, for a test of what is stored before anyone catches up."""
+    return Segments(derived.store.shelf, derived.key, SCHEMAS)
 
 
 class Workspace:
@@ -77,7 +85,7 @@ class Workspace:
         """Every stored outcome, also those that a later one replaced."""
         trace_ids = [each for (each,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
         traces = {}
-        load_traces(self.derived, self.derived.places(trace_ids), traces)
+        load_traces(self.derived, places_of(self.derived, trace_ids), traces)
         return [outcome for trace in traces.values() for outcome in trace.outcomes]
 
     def report(self, **filters):

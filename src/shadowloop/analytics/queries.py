@@ -14,9 +14,8 @@ from weakref import WeakSet
 import duckdb
 import pyarrow as pa
 
-from shadowloop.assembly.assembler import when_current
-from shadowloop.assembly.derived import Derived
-from shadowloop.store.fact_reader import Watermarks
+from shadowloop.assembly.assembler import when_current, when_whole
+from shadowloop.assembly.derived import Derived, Reached
 from shadowloop.store.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -99,19 +98,27 @@ def with_tables(
     turn: Turn = _AT_ONCE,
 ) -> T:
     """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
-    return when_current(
-        derived, lambda reached: as_they_stand(derived, tables, work, turn, reached)
-    )
+    return when_current(derived, lambda reached: _query(derived, tables, work, turn, reached))
 
 
-def as_they_stand(
+def with_whole_tables(
+    derived: Derived,
+    tables: Collection[str],
+    work: Callable[[Connection], T],
+    turn: Turn = _AT_ONCE,
+) -> T:
+    """As `with_tables`, but it waits only for a rebuild, and not for the newest facts."""
+    return when_whole(derived, lambda reached: _query(derived, tables, work, turn, reached))
+
+
+def _query(
     derived: Derived,
     tables: Collection[str],
     work: Callable[[Connection], T],
     turn: Turn,
-    reached: Watermarks | None = None,
+    reached: Reached,
 ) -> T:
-    """As `with_tables`, with no catching up. What does not fit in memory goes to a scratch folder.
+    """Return the result of `work`. What does not fit in memory goes to a scratch folder.
 
     Not everything can, so in `serve` work that outgrows its memory is run again with more.
     """
@@ -131,7 +138,7 @@ def as_they_stand(
             spill = str(owned.enter_context(scratch_folder()))
         while True:
             try:
-                return derived.read(prepared, tables, reached or {})
+                return derived.read(prepared, tables, reached)
             except duckdb.OutOfMemoryException:
                 if derived not in _SERVED or memory_mb >= _MOST_SERVED_MB:
                     raise

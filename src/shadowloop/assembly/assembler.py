@@ -1,10 +1,11 @@
 """Keep the derived tables up with the facts. One assembler works at a time, under a lock."""
 
+import contextlib
 import errno
 import logging
 import time
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import Timeout
 
@@ -13,15 +14,16 @@ from shadowloop.assembly.bench import LocalBench
 from shadowloop.assembly.cluster.bench import ClusterBench
 from shadowloop.assembly.cluster.connection import cluster_at
 from shadowloop.assembly.cluster.shares import RawTrace
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.derived import Derived, Reached, decode_places
 from shadowloop.assembly.failures import FailureWatch, noting_failure
 from shadowloop.assembly.removals import enrol, follow_removals
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.traces import Trace, TraceCache
 from shadowloop.records.errors import StoreError
-from shadowloop.store.fact_reader import FactReader, Watermarks
+from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import DERIVED
-from shadowloop.store.segments import DamagedTables, Segments, stored_keys
+from shadowloop.store.losses import accept_losses, check_losses
+from shadowloop.store.segments import DamagedTables, Segments, newest_states, stored_keys
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +68,8 @@ class Assembler:
         self._lock.check()
         if derived.is_stale() or not derived.segments.state():
             # Only the tables know of a writer's last files, if those are what has gone.
-            goal = _furthest(goal, derived.watermarks())
+            for state in newest_states(derived.store.shelf):
+                goal = _furthest(goal, state["watermarks"])
             derived.segments.clear()
             self._forget()
         follow_removals(derived, self._redo)
@@ -161,20 +164,72 @@ def rebuild(derived: Derived) -> int:
             f"another process is assembling {derived.store.place}. To rebuild, stop it first: "
             "it is a command that is catching up, or a `serve` that has the assemble role."
         ) from None
+    check_losses(derived.store.shelf, derived.missing())
     return facts
 
 
-def catch_up(derived: Derived) -> Watermarks:
+def catch_up(derived: Derived) -> Reached:
     """Return once the tables include every fact that was acknowledged before this call.
 
-    Where a server holds the lock, wait for it; otherwise do the work here. The result is how far
-    the tables are known to have come.
+    Where a server holds the lock, wait for it; otherwise do the work here. Raises `StoreError` or
+    `OSError` where that cannot be done, or where fact files are missing.
     """
-    goal, is_current = derived.goal()
-    if is_current:
-        return goal
+    goal, gaps = _assemble_stored_facts(derived)
+    check_losses(derived.store.shelf, gaps)
+    derived.last_reached = reached = Reached(goal)
+    return reached
+
+
+def accept_missing_facts(derived: Derived) -> list[str]:
+    """Let readers go on without the fact files that are missing now, and return those gaps."""
+    _, gaps = _assemble_stored_facts(derived)
+    accept_losses(derived.store.shelf, gaps)
+    return gaps
+
+
+def when_current(derived: Derived, read: Callable[[Reached], T]) -> T:
+    """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again.
+
+    `read` is given what they reached, for `Derived.read`.
+    """
+    return _again_if_damaged(lambda: read(catch_up(derived)))
+
+
+def when_whole(derived: Derived, read: Callable[[Reached], T]) -> T:
+    """As `when_current`, but it waits only for a rebuild, and not for the newest facts.
+
+    The tables that are read have all that they had at this process's last `catch_up`, and all
+    that they had when this call began.
+    """
+    if derived.last_reached is not None:
+        derived.last_reached = reached = Reached(
+            _furthest(derived.last_reached, derived.watermarks())
+        )
+        with contextlib.suppress(DamagedTables):
+            return read(reached)
+    return when_current(derived, read)
+
+
+def look_up(
+    derived: Derived, table: str, column: str, keys: Collection[str]
+) -> list[dict[str, Any]]:
+    """Return the rows whose `column` is one of `keys`, read as by `when_whole`."""
+    return when_whole(derived, lambda reached: derived.look_up(table, column, keys, reached))
+
+
+def places_of(derived: Derived, trace_ids: Collection[str]) -> dict[str, list[Place]]:
+    """Return the commits that hold the facts of each of these traces."""
+    rows = look_up(derived, "index", "trace_id", trace_ids)
+    return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+
+
+def _assemble_stored_facts(derived: Derived) -> tuple[Watermarks, list[str]]:
+    """Return the commits that the tables now include, and the gaps among them."""
+    goal, gaps = derived.goal()
+    if gaps is not None:
+        return goal, gaps
     try:
-        reached = _again_if_damaged(lambda: _reach(derived, goal))
+        _again_if_damaged(lambda: _reach(derived, goal))
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES):
             raise
@@ -182,16 +237,7 @@ def catch_up(derived: Derived) -> Watermarks:
             f"the tables of {derived.store.place} must be brought up to date, and it cannot be "
             f"written ({error}). Use a copy of it, or run this once as a user who may write it."
         ) from None
-    derived.warn_of(derived.missing())
-    return reached
-
-
-def when_current(derived: Derived, read: Callable[[Watermarks], T]) -> T:
-    """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again.
-
-    `read` is given what they reached, for `Derived.read`.
-    """
-    return _again_if_damaged(lambda: read(catch_up(derived)))
+    return goal, derived.missing()
 
 
 def _again_if_damaged(attempt: Callable[[], T]) -> T:
@@ -202,7 +248,7 @@ def _again_if_damaged(attempt: Callable[[], T]) -> T:
         return attempt()
 
 
-def _reach(derived: Derived, goal: Watermarks) -> Watermarks:
+def _reach(derived: Derived, goal: Watermarks) -> None:
     progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
     failures = FailureWatch(derived)
     while derived.is_stale() or not derived.includes(goal):
@@ -211,15 +257,14 @@ def _reach(derived: Derived, goal: Watermarks) -> Watermarks:
                 assembler.assemble(FactReader(derived.store).watermarks())
                 assembler.tidy(idle=True, grace_s=0)
                 assembler.drop_unused_tables()
-            return goal
+            return
         except Timeout:
             failures.check()
             if (live := derived.segments.live()) != progress:
                 progress, deadline = live, time.monotonic() + _PATIENCE_S
             if time.monotonic() > deadline:
-                log.warning(
-                    "the newest facts are left out: the process that assembles them is stuck, "
-                    "and its log may say why"
-                )
-                return {}
-    return goal
+                raise StoreError(
+                    f"not all facts of {derived.store.place} are assembled, so an answer would be "
+                    f"partial. The process that assembles them has made no progress for "
+                    f"{_PATIENCE_S:g} s: see its log, or restart it."
+                ) from None

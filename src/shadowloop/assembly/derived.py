@@ -1,12 +1,11 @@
 """Where the tables for one version of the code and one configuration are kept."""
 
 import copy
-import logging
 from collections.abc import Callable, Collection, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NewType, TypeVar
 
 import orjson
 from duckdb import DuckDBPyConnection
@@ -18,11 +17,13 @@ from shadowloop.store.erased import ErasedNote
 from shadowloop.store.fact_reader import FactReader, Place, Watermarks
 from shadowloop.store.folder import Store
 from shadowloop.store.locks import Lock
-from shadowloop.store.segments import Segments, last_revision
-
-log = logging.getLogger(__name__)
+from shadowloop.store.losses import check_losses
+from shadowloop.store.segments import DamagedTables, Segments, last_revision
 
 T = TypeVar("T")
+
+Reached = NewType("Reached", Watermarks)
+"""How far the tables are known to have come. Only `assembly/assembler.py` makes one."""
 
 _JUDGING_PACKAGES = ("records", "rules", "store", "assembly")
 
@@ -44,9 +45,10 @@ class Derived:
         self.config = config
         self.cluster = cluster  # the address of the Dask scheduler that assembles them, if any
         self.key = derive_id(code_version(), config.judgement)
-        self.segments = Segments(store.shelf, self.key, SCHEMAS)
+        self.segments = Segments(store.shelf, self.key, SCHEMAS, is_unlocked=True)
         self.erased = ErasedNote(store.shelf)
-        self._said_missing: set[str] = set()
+        self.last_reached: Reached | None = None
+        """How far this process last saw the tables. None until it has caught up once."""
 
     def under(self, lock: Lock) -> "Derived":
         """The same tables, for changing while this lock is held and no longer."""
@@ -62,24 +64,15 @@ class Derived:
     def includes(self, goal: Watermarks) -> bool:
         return _includes(self.segments.state(), goal)
 
-    def goal(self) -> tuple[Watermarks, bool]:
-        """The store's watermarks, and whether the tables surely have them and are not stale.
+    def goal(self) -> tuple[Watermarks, list[str] | None]:
+        """Return the store's watermarks, and its gaps, or None if the tables may be out of date.
 
         Every query asks this, so it lists the facts once and the tables once.
         """
         reader = FactReader(self.store)
         goal, state = reader.watermarks(), self.segments.state()
         is_whole = not state or reader.missing_as_listed(state["watermarks"]) == state["missing"]
-        if not (is_whole and _includes(state, goal)):
-            return goal, False
-        self.warn_of(state.get("missing", ()))
-        return goal, True
-
-    def warn_of(self, gaps: Collection[str]) -> None:
-        """Once in a process."""
-        for gap in sorted(set(gaps) - self._said_missing):
-            self._said_missing.add(gap)
-            log.warning("%s", missing_note(gap))
+        return goal, state.get("missing", []) if is_whole and _includes(state, goal) else None
 
     def is_stale(self) -> bool:
         """Whether a file that the tables went past has since been taken out, or put back."""
@@ -98,30 +91,39 @@ class Derived:
         return Progress(epoch, (state.get("recordings"), epoch), (last, epoch), last_revision(last))
 
     def read(
-        self, query: Callable[[DuckDBPyConnection], T], tables: Collection[str], reached: Watermarks
+        self, query: Callable[[DuckDBPyConnection], T], tables: Collection[str], reached: Reached
     ) -> T:
-        """Raises `DamagedTables` where a rebuild has taken them back from what they `reached`."""
-        return self.segments.read(query, tables, lambda state: not _is_behind(state, reached))
+        """Return the result of `query` on tables that have all that they `reached`.
 
-    def places(self, trace_ids: Collection[str]) -> dict[str, list[Place]]:
-        rows = self.segments.look_up("index", "trace_id", trace_ids)
-        return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+        Raises `DamagedTables` where a rebuild has taken them back, and `StoreError` where fact
+        files are missing.
+        """
+        return self.segments.read(query, tables, partial(self._check_state, reached))
+
+    def look_up(
+        self, table: str, column: str, keys: Collection[str], reached: Reached
+    ) -> list[dict[str, Any]]:
+        """Return the rows whose `column` is one of `keys`. It raises as `read` does."""
+        check_state = partial(self._check_state, reached)
+        return self.segments.look_up(table, column, keys, check_state=check_state)
+
+    def _check_state(self, reached: Reached, state: Mapping[str, Any]) -> None:
+        if not _includes(state, reached):
+            raise DamagedTables(f"the tables of {self.store.place} are being rebuilt, so try again")
+        check_losses(self.store.shelf, state.get("missing", ()))
 
 
 def missing_note(gap: str) -> str:
     return (
-        f"fact files are missing: commits {gap}; the figures leave them out until they are "
-        "restored to facts/"
+        f"fact files are missing: commits {gap}; their loss was accepted, and the figures leave "
+        "them out until they are restored to facts/"
     )
 
 
 def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
-    return not _is_behind(state, goal) and not state.get("owed")
-
-
-def _is_behind(state: Mapping[str, Any], goal: Watermarks) -> bool:
     done = state.get("watermarks", {})
-    return any(done.get(writer, 0) < commit for writer, commit in goal.items())
+    is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
+    return not is_behind and not state.get("owed")
 
 
 def encode_places(places: Collection[Place]) -> str:

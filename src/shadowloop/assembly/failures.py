@@ -12,6 +12,7 @@ from shadowloop.records.errors import StoreError
 from shadowloop.store.chores import AFTER_ERROR_S
 
 _WORK = "assembly"
+_FULL_BELOW_BYTES = 4 * 2**20  # A failed write gives its draft's room back, so some is left free.
 
 
 @contextlib.contextmanager
@@ -19,9 +20,14 @@ def noting_failure(derived: Derived) -> Iterator[None]:
     try:
         with derived.store.troubles.noting(_WORK):
             yield
-    except StoreError as error:
-        with contextlib.suppress(OSError):
-            derived.store.shelf.write(_note(derived), f"{uuid.uuid4().hex} {error}".encode())
+    except (StoreError, OSError) as error:
+        # A lost lock or a bucket that is away says nothing of the next holder's work.
+        is_passing = isinstance(error, OSError) and (
+            derived.store.shelf.is_shared or not error.errno
+        )
+        if not is_passing:
+            with contextlib.suppress(OSError):
+                derived.store.shelf.write(_note(derived), f"{uuid.uuid4().hex} {error}".encode())
         raise
 
 
@@ -43,7 +49,11 @@ class FailureWatch:
             raise StoreError(noted.partition(" ")[2])
         # On a full disk no note can be left.
         is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
-        if is_long and not store.shelf.is_shared and not shutil.disk_usage(store.root).free:
+        if (
+            is_long
+            and not store.shelf.is_shared
+            and shutil.disk_usage(store.root).free < _FULL_BELOW_BYTES
+        ):
             raise OSError(f"the disk of {store.place} is full, so new facts are not assembled")
 
     def _noted(self) -> str:

@@ -20,6 +20,9 @@ def assemble(
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="Drop the derived tables, and make them again.")
     ] = False,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on without the fact files that are missing.")
+    ] = False,
     cluster: ClusterOption = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
@@ -29,6 +32,9 @@ def assemble(
 
     derived = open_derived(store, config, cluster=cluster)
     assembler.check_cluster(derived)
+    if accept_loss:
+        for gap in assembler.accept_missing_facts(derived):
+            log.info("Going on without commits %s.", gap)
     if rebuild:
         log.info("Rebuilt the tables from %s facts.", f"{assembler.rebuild(derived):,}")
     else:

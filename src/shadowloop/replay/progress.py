@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import orjson
 
 from shadowloop.analytics.queries import Row
-from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly.assembler import catch_up, look_up, places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.replays import ReplayedTurn
@@ -34,11 +34,11 @@ def read_progress(
             row["finished"] and not (retry_failed and _lacks_an_answer(row)),
             row["charged_usd"],
         )
-        for row in derived.segments.look_up("replay_trials", "run_id", trial_ids)
+        for row in look_up(derived, "replay_trials", "run_id", trial_ids)
     }
     traces: dict[str, Trace] = {}
     load_traces(
-        derived, derived.places([key for key in stored if not stored[key].finished]), traces
+        derived, places_of(derived, [key for key in stored if not stored[key].finished]), traces
     )
     for trial_id, trace in traces.items():
         if log := trace.replay_log:

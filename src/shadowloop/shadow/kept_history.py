@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from shadowloop.analytics.queries import rows, with_tables
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.resent_history import accounts_for_its_tokens
 from shadowloop.assembly.traces import Trace, load_traces
@@ -16,7 +17,7 @@ from shadowloop.records.runs import Run, Step
 def load_whole_runs(derived: Derived, trace_ids: Collection[str]) -> dict[str, tuple[Run, Trace]]:
     """The traces' runs by id, each step with the whole of its prompt where that can be had."""
     traces: dict[str, Trace] = {}
-    load_traces(derived, derived.places(trace_ids), traces, keep_prompts=True)
+    load_traces(derived, places_of(derived, trace_ids), traces, keep_prompts=True)
     runs = {run.run_id: (run, trace) for trace in traces.values() for run in trace.runs}
     links = [step.link for run, _ in runs.values() for step in run.steps if step.link]
     if not any(link.continues for link in links):
@@ -30,7 +31,7 @@ def load_whole_runs(derived: Derived, trace_ids: Collection[str]) -> dict[str, t
         derived, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
     )
     earlier = {row["trace_id"] for row in found} - traces.keys()
-    load_traces(derived, derived.places(earlier), traces, keep_prompts=True)
+    load_traces(derived, places_of(derived, earlier), traces, keep_prompts=True)
     steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]
     whole = rebuild(steps)
     return {

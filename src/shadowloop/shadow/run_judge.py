@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from shadowloop.analytics.queries import Row
+from shadowloop.assembly.assembler import look_up, places_of
 from shadowloop.assembly.conversations import settle
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.assembly.judged_runs import standing_verdict, verdict_key
@@ -109,9 +110,10 @@ class RunJudge(JudgeWorker[_Work]):
 
 
 def _whole_conversations(derived: Derived, trace_ids: Collection[str]) -> dict[str, Trace]:
-    look_up = derived.segments.look_up
-    keys = {row["conversation_key"] for row in look_up("index", "trace_id", trace_ids)} - {None}
-    others = (row["trace_id"] for row in look_up("index", "conversation_key", keys))
+    keys = {row["conversation_key"] for row in look_up(derived, "index", "trace_id", trace_ids)} - {
+        None
+    }
+    others = (row["trace_id"] for row in look_up(derived, "index", "conversation_key", keys))
     traces: dict[str, Trace] = {}
-    load_traces(derived, derived.places({*trace_ids, *others}), traces)
+    load_traces(derived, places_of(derived, {*trace_ids, *others}), traces)
     return traces

@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.assembler import when_whole
+from shadowloop.assembly.derived import Derived, Reached
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.records.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, utc_day
@@ -140,7 +141,12 @@ class Worker:
         def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
             if waits:
                 return stored, with_tables(derived, tables, query)
-            return self._shown(stored), derived.segments.read(query, tables)
+
+            def read_whole(reached: Reached) -> tuple[set[_Key], tuple[T, list[float]]]:
+                found = derived.read(query, tables, reached)
+                return self._shown(stored, reached), found
+
+            return when_whole(derived, read_whole)
 
         shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
         self._taken = {key: call for key, call in self._taken.items() if key not in shown}
@@ -149,10 +155,10 @@ class Worker:
             self.budgets[name].others_spent(day, usd)
         return found
 
-    def _shown(self, stored: set[_Key]) -> set[_Key]:
-        """Those of the stored steps that the tables are known to show by now."""
+    def _shown(self, stored: set[_Key], reached: Reached) -> set[_Key]:
+        """Return those of the stored steps that tables which have `reached` so far show."""
         goal, awaited = self._awaited
-        if not stored or not self._derived.includes(goal):
+        if not stored or any(reached.get(writer, 0) < last for writer, last in goal.items()):
             return set()
         self._awaited = FactReader(self._derived.store).watermarks(), stored - awaited
         return stored & awaited

@@ -229,7 +229,7 @@ class FactFile:
             self._forget()  # it may be only this machine's copy of an object
             raise DamageError(
                 f"{self._path} is damaged ({error}). Restore it from a backup, or move it out of "
-                "the store to go on without its facts."
+                "the store and run `shadowloop assemble --accept-loss` to go on without its facts."
             ) from None
 
 

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
+StateCheck = Callable[[Mapping[str, Any]], None]
 
 _SUPERSEDED = "superseded"
 _REVISIONS_PER_SEGMENT = 2**32
@@ -63,7 +64,11 @@ class DamagedTables(StoreError):
 class Segments:
     """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
 
-    `check` is called before each change, and raises unless that lock is still held.
+    Args:
+        check: Called before each change. It raises unless that lock is still held.
+        is_unlocked: Whether another may rebuild the tables meanwhile. Each read then needs a
+            `check_state`, which is given the state of the very segments that would be read, and
+            raises if they will not do.
     """
 
     def __init__(
@@ -72,7 +77,10 @@ class Segments:
         key: str,
         schemas: Mapping[str, pa.Schema],
         check: Callable[[], None] = lambda: None,
+        *,
+        is_unlocked: bool = False,
     ) -> None:
+        self._is_unlocked = is_unlocked
         self.folder = f"{DERIVED}/{key}"
         self._shelf = shelf
         self._schemas = {**schemas, _SUPERSEDED: pa.schema([("revision", pa.int64())])}
@@ -116,27 +124,28 @@ class Segments:
         self,
         query: Callable[[duckdb.DuckDBPyConnection], T],
         tables: Collection[str] = (),
-        is_enough: Callable[[Mapping[str, Any]], bool] | None = None,
+        check_state: StateCheck | None = None,
     ) -> T:
         """Run `query` on a connection whose schema `stored` has each table's current rows.
 
         Each table takes time to open, so a query that is run often names its `tables`.
-        `is_enough` is given the `state` of the very segments that would be read.
         """
 
         def attempt(live: list[ranges.Range]) -> T:
-            segments = self._fetch(live)
-            if is_enough and not is_enough(self._newest_of(live)[1]):
-                raise DamagedTables(
-                    f"the tables of {self._shelf.place} are being rebuilt, so try again"
-                )
+            segments = self._fetch_to_read(live, check_state)
             with self._connect(segments, tables or self._schemas) as connection:
                 return query(connection)
 
         return self._retrying(attempt)
 
     def look_up(
-        self, table: str, column: str, keys: Collection[str], *, superseded_too: bool = False
+        self,
+        table: str,
+        column: str,
+        keys: Collection[str],
+        *,
+        superseded_too: bool = False,
+        check_state: StateCheck | None = None,
     ) -> list[dict[str, Any]]:
         """The current rows whose `column` is one of `keys`, without the cost of starting DuckDB."""
         if not keys:
@@ -147,7 +156,7 @@ class Segments:
             found = self._schemas[table].empty_table()
             known = self._sieves.get((table, column), {})
             sieves: dict[object, Sieve] = {}
-            for segment in self._fetch(live):
+            for segment in self._fetch_to_read(live, check_state):
                 files = _files([segment], (table, _SUPERSEDED))
                 # A segment can supersede only what came before it.
                 for file in files[_SUPERSEDED] if found and not superseded_too else ():
@@ -280,6 +289,16 @@ class Segments:
 
     def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
         return [self._shelf.fetch(each.entry) for each in segments]
+
+    def _fetch_to_read(
+        self, live: list[ranges.Range], check_state: StateCheck | None
+    ) -> list[Path]:
+        if self._is_unlocked and check_state is None:
+            raise AssertionError("without the assembler's lock, read the tables through `Derived`")
+        segments = self._fetch(live)
+        if check_state:
+            check_state(self._newest_of(live)[1])
+        return segments
 
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
         has_checked = False

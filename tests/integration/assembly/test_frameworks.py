@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.span_reader import SpanReader
 from shadowloop.assembly.spans import decode_span
 from shadowloop.shadow.backfill import backfill
@@ -132,7 +133,7 @@ class Played:
     def model_spans(self, scenario):
         """The attributes of its model spans, as the dialects have translated them."""
         derived = self.workspace.derived
-        places = derived.places([trace for (trace,) in self.rows(scenario, "trace_id")])
+        places = places_of(derived, [trace for (trace,) in self.rows(scenario, "trace_id")])
         reader = SpanReader(derived.config, keep_prompts=False)
         facts = FactReader(derived.store).of_traces(places)
         spans = [reader.translate(decode_span(fact))[1] for fact in facts if fact.kind == "span"]

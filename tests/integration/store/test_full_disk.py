@@ -1,22 +1,27 @@
 """This file is also the program that is tested, on a small file system in its own namespace."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import pytest
 
-from shadowloop.assembly.assembler import catch_up
+from shadowloop.assembly import failures
+from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.server import collector
 from shadowloop.records.config import parse_config
 from shadowloop.records.errors import StoreError
+from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
 from tests.support import otlp
 from tests.support.processes import eventually
-from tests.support.removal import turn_spans
+from tests.support.removal import facts_of, turn_spans
+from tests.support.workspace import unchecked
 
 
 def test_a_disk_that_fills_up_and_one_that_is_read_only(confinement, tmp_path):
@@ -37,7 +42,7 @@ def tables(disk, **settings):
 
 def chats(derived):
     catch_up(derived)
-    return sorted(run["case_id"] for run in derived.segments.look_up("runs", "source", ["live"]))
+    return sorted(run["case_id"] for run in unchecked(derived).look_up("runs", "source", ["live"]))
 
 
 def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
@@ -69,8 +74,25 @@ def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
     assert derived.missing() == list(disk.rglob(".*")) == []
 
 
+def a_reader_fails_while_the_assembler_of_another_process_has_no_room(disk):
+    served, filler = tables(disk), disk / "filler"
+    with FactWriter(served.store) as writer:
+        writer.commit(facts_of(*turn_spans("unassembled")))
+    with contextlib.suppress(OSError):
+        filler.write_bytes(bytes(2**21))
+    os.truncate(filler, filler.stat().st_size - 4096)  # too little for a segment
+    with (
+        Assembler(served),
+        mock.patch.object(failures, "AFTER_ERROR_S", 0),
+        pytest.raises(OSError, match="is full, so new facts are not assembled"),
+    ):
+        chats(tables(disk))
+    filler.unlink()
+    assert chats(tables(disk)) == ["after", "before", "unassembled"]
+
+
 def a_read_only_store_is_read_if_its_tables_are_current_and_else_says_why_not(disk):
-    assert chats(tables(disk)) == ["after", "before"]
+    assert chats(tables(disk)) == ["after", "before", "unassembled"]
     with pytest.raises(StoreError, match=r"cannot be written.*Read-only.*Use a copy"):
         catch_up(tables(disk, agents={"support": {"read_tools": ["refund"]}}))
 
@@ -80,5 +102,6 @@ if __name__ == "__main__":
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", mounted], check=True)
     Store.create(mounted / "store")
     a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(mounted)
+    a_reader_fails_while_the_assembler_of_another_process_has_no_room(mounted)
     subprocess.run(["mount", "-o", "remount,ro", mounted], check=True)
     a_read_only_store_is_read_if_its_tables_are_current_and_else_says_why_not(mounted)

@@ -31,7 +31,7 @@ from tests.support.removal import (
     populate,
     turn_spans,
 )
-from tests.support.workspace import NO_DEFAULTS
+from tests.support.workspace import NO_DEFAULTS, unchecked
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="needs Linux")
 EVERY_CRASH = bool(os.environ.get("SHADOWLOOP_TEST_EVERY_CRASH"))
@@ -194,7 +194,7 @@ def test_the_shadow_worker(crashes, workspace, models, monkeypatch, affordable, 
         assert len(models.requests) <= affordable
         del models.requests[asked_before:]
         derived = derived_in(left, workspace.derived.config)
-        runs = derived.segments.look_up("runs", "source", ["shadow"])
+        runs = unchecked(derived).look_up("runs", "source", ["shadow"])
         assert len({run["case_id"] for run in runs}) == len(runs)
         assert len(runs) in answered
         compact(derived)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shadowloop.analytics.browsing.summaries import RunSummary
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.replay_log import ReplayLog
 from shadowloop.assembly.shadows import ByStep, by_candidate
@@ -24,7 +25,7 @@ class Dialogue:
 
 def read_dialogue(derived: Derived, summary: RunSummary) -> Dialogue:
     traces: dict[str, Trace] = {}
-    load_traces(derived, derived.places([summary.trace_id]), traces, keep_prompts=True)
+    load_traces(derived, places_of(derived, [summary.trace_id]), traces, keep_prompts=True)
     trace = traces.get(summary.trace_id, Trace(summary.trace_id))
     if trace.replay_log:
         return _replayed(trace.replay_log)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from shadowloop.analytics.comparing.entries import LONGEST_TEXT, Entry, Move, call_move, cut
 from shadowloop.analytics.comparing.words import Words, recorded_words, shadow_words
 from shadowloop.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.traces import Trace, load_traces
 from shadowloop.records.config import Agent
@@ -82,7 +83,7 @@ def load_pairing(derived: Derived, reference_run_id: str, candidate_run_id: str)
     agent = derived.config.agent(theirs.run["agent"])
     trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
     traces: dict[str, Trace] = {}
-    load_traces(derived, derived.places(trace_ids), traces)
+    load_traces(derived, places_of(derived, trace_ids), traces)
 
     def side(stored: _Stored, column: str) -> Side:
         moves = list(_moves(stored, traces, agent, only_asked=basis == "step"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from shadowloop.analytics.queries import ANALYSING, Connection, Row, as_they_stand, execute
+from shadowloop.analytics.queries import ANALYSING, Connection, Row, execute, with_whole_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.metrics.families import COUNTERS, HISTOGRAMS, SUM, Series, labels_of
 from shadowloop.collector.metrics.ledger import Ledger, advanced, load_ledger, rebased, save_ledger
@@ -49,7 +49,7 @@ class TotalsReader:
         if self._last and self._last[0] == progress:
             return self._last[1]
         before = self._ledger or load_ledger(self._derived.store)
-        ledger, totals = as_they_stand(
+        ledger, totals = with_whole_tables(
             self._derived, (), lambda views: self._count(views, before, tables), ANALYSING
         )
         if self._build() != tables:

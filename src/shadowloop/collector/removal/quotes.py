@@ -6,7 +6,7 @@ import orjson
 
 from shadowloop.alerts.alert import Alert
 from shadowloop.alerts.state import changing, forget_damaged
-from shadowloop.analytics.queries import Connection
+from shadowloop.analytics.queries import Connection, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.records.alert_settings import Rules
@@ -21,8 +21,8 @@ def drop_quoting_alerts(derived: Derived, digests: Collection[str]) -> int:
     with changing(derived.store) as memory:
         before = memory.alerts
         if texts := {text for alert in before for text in _texts(alert)}:
-            quoting = derived.segments.read(
-                lambda connection: _quoting(connection, texts, digests), WORD_TABLES
+            quoting = with_tables(
+                derived, WORD_TABLES, lambda connection: _quoting(connection, texts, digests)
             )
             memory.alerts = tuple(alert for alert in before if quoting.isdisjoint(_texts(alert)))
         forget_damaged(derived.store)

@@ -11,7 +11,7 @@ from filelock import Timeout
 
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly import removals
-from shadowloop.assembly.assembler import Assembler, catch_up
+from shadowloop.assembly.assembler import Assembler, catch_up, places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.references import save_checkpoint
 from shadowloop.collector.removal.orders import (
@@ -68,7 +68,7 @@ def inspect(derived: Derived, choice: Choice, tally: Tally) -> Order:
     if order.erasure is None:
         return order
     replayed = []
-    for fact in FactReader(derived.store).of_traces(derived.places(order.traces)):
+    for fact in FactReader(derived.store).of_traces(places_of(derived, order.traces)):
         tally.facts[fact.kind] += 1
         if fact.kind == "replay":
             replayed.append(fact)

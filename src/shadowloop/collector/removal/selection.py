@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from shadowloop.analytics.queries import Connection, Row
-from shadowloop.assembly.assembler import when_current
+from shadowloop.assembly.assembler import look_up, when_current
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.clock import Period
 from shadowloop.collector.removal.orders import Erasure, Order, order_for
 from shadowloop.collector.removal.queries import WORD_TABLES, select
-from shadowloop.records.errors import StoreError
 from shadowloop.store.erased import FOR_EVER
-from shadowloop.store.fact_reader import FactReader, Watermarks
+from shadowloop.store.fact_reader import Watermarks
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ def choose_expired(derived: Derived, kept: Period, *, at_once: bool = False) -> 
 
 def returned_names(derived: Derived) -> list[str]:
     """Of the traces that assembly has set aside, since they came after their erasure."""
-    found = derived.segments.look_up("traces", "erased_as", ["name", "user"])
+    found = look_up(derived, "traces", "erased_as", ["name", "user"])
     of_users = (row["conversations"] for row in found if row["erased_as"] == "user")
     return sorted({row["trace_id"] for row in found}.union(*of_users))
 
@@ -75,11 +74,6 @@ def _named(connection: Connection, names: Collection[str]) -> list[Row]:
 def _read(
     derived: Derived, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
 ) -> T:
-    goal = FactReader(derived.store).watermarks()
-
-    def read(reached: Watermarks) -> T:
-        if not derived.includes(goal):
-            raise StoreError("the newest facts are not assembled, so what must go is not known yet")
-        return derived.read(lambda connection: choose(connection, goal), tables, reached)
-
-    return when_current(derived, read)
+    return when_current(
+        derived, lambda reached: derived.read(lambda each: choose(each, reached), tables, reached)
+    )

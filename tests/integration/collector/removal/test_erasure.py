@@ -36,6 +36,7 @@ from tests.support.removal import (
     turn_spans,
 )
 from tests.support.suites import as_recorded, model_candidate, play, refund_case
+from tests.support.workspace import unchecked
 
 
 def left_of(workspace, *markers):
@@ -44,7 +45,7 @@ def left_of(workspace, *markers):
 
 def chats(workspace):
     assemble(workspace.derived)
-    rows = workspace.derived.segments.look_up("runs", "source", ["live", "human"])
+    rows = unchecked(workspace.derived).look_up("runs", "source", ["live", "human"])
     return sorted(row["conversation_id"] or row["case_id"] for row in rows)
 
 
@@ -208,7 +209,7 @@ def test_only_the_files_that_hold_it_are_read_and_no_table_is_rebuilt(workspace,
     assert {name for name in fetched if name.startswith("facts/")} == {
         "facts/w0-0000000002-0000000002.parquet"
     }
-    assert len(other.segments.look_up("runs", "agent", ["support"])) == 2
+    assert len(unchecked(other).look_up("runs", "agent", ["support"])) == 2
 
 
 def test_the_tables_of_another_release_are_deleted(workspace, monkeypatch):
