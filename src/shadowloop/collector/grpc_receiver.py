@@ -8,10 +8,9 @@ from typing import Any
 import grpc
 from google.rpc import code_pb2, error_details_pb2, status_pb2
 
-from shadowloop.collector.access.credentials import offered_token
 from shadowloop.collector.access.policy import Access, with_port
 from shadowloop.collector.access.refusals import RefusalLog, token_refusal
-from shadowloop.collector.access.tokens import Tokens
+from shadowloop.collector.access.tokens import Tokens, offered_token
 from shadowloop.collector.admission import Admission, Later, Share
 from shadowloop.collector.intake import answer_to, facts_of
 from shadowloop.collector.metrics.meters import Meters

@@ -88,7 +88,7 @@ def collector(
         if "web" in roles:
             _web(app, derived, committer)
 
-        guarded = Guard(app, access, RefusalLog(meters.count_refusal))
+        guarded = Guard(app, access, RefusalLog(meters.count_refusal), derived.store.shelf)
         if "web" in roles:
             from shadowloop.alerts.watcher import Alerting
 

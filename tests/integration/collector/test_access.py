@@ -17,8 +17,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from playwright.sync_api import sync_playwright
 
 import shadowloop as sl
-from shadowloop.collector.access.credentials import SESSION_S, is_session, new_session
 from shadowloop.collector.access.policy import access_for
+from shadowloop.collector.access.sessions import SESSION_S, Sessions
 from shadowloop.collector.access.tls import checked_tls
 from shadowloop.collector.server import collector
 from shadowloop.records.errors import InputError
@@ -239,16 +239,62 @@ def test_signing_in_leads_to_no_other_site(client, wanted):
     assert (answer.status_code, answer.headers["location"]) == (303, "/")
 
 
-@given(now_s=st.integers(0, 2**33), other=st.text())
-def test_a_session_ends_with_its_time_or_its_token_and_cannot_be_made_up(now_s, other):
-    session = new_session(READ, now_s)
-    expiry, _, signature = session.partition(".")
+def test_signing_out_ends_every_copy_of_that_cookie_and_no_other(guarded, client):
+    def sign_in():
+        client.cookies.clear()
+        client.post("/sign-in", data={"token": READ})
+        [(name, value)] = client.cookies.items()
+        return name, value
 
-    assert is_session(session, [GATE, READ], now_s + SESSION_S - 1)
-    assert not is_session(session, [READ], now_s + SESSION_S)
-    assert not is_session(session, [GATE], now_s)
-    for made_up in (other, f"{expiry}.{other}", f"{int(expiry) + 1}.{signature}"):
-        assert not is_session(made_up, [READ], now_s)
+    def status(name, value):
+        return httpx.get(guarded.url + VERDICT, cookies={name: value}, timeout=60).status_code
+
+    colleague, copy = sign_in(), sign_in()
+    client.post("/sign-in", data={"token": READ})
+    assert status(*copy) == 200
+
+    client.post("/sign-out")
+
+    assert (status(*copy), status(*colleague)) == (401, 200)
+    another_server = Sessions(guarded.workspace.store.shelf, [READ])
+    assert (another_server.is_open(copy[1]), another_server.is_open(colleague[1])) == (False, True)
+
+
+def test_a_sign_out_that_cannot_be_stored_says_so_and_old_ones_are_deleted(workspace):
+    folder = workspace.store.root / "signed-out"
+    long_ago = Sessions(workspace.store.shelf, [READ], lambda: 0)
+    long_ago.end(long_ago.start(READ))
+    [old] = folder.iterdir()
+    access = access_for("127.0.0.1", [], None, TOKENS)
+    with (
+        collector(workspace.derived, 0, access=access) as url,
+        httpx.Client(base_url=url) as client,
+    ):
+        client.post("/sign-in", data={"token": READ})
+        [cookie] = client.cookies.values()
+        in_the_way = folder / f"{cookie.partition('.')[0]}.txt"
+        in_the_way.mkdir()
+        assert "Signing out failed" in client.post("/sign-out").text
+        assert client.get(VERDICT).status_code == 503
+        in_the_way.rmdir()
+
+        assert client.post("/sign-out").status_code == 303
+
+    assert not old.exists()
+
+
+@given(now_s=st.integers(0, 2**33), other=st.text())
+def test_a_session_ends_with_its_time_or_its_token_and_cannot_be_made_up(guarded, now_s, other):
+    def sessions(tokens, later_s=0):
+        return Sessions(guarded.workspace.store.shelf, tokens, lambda: now_s + later_s)
+
+    cookie = sessions([READ]).start(READ)
+
+    assert sessions([GATE, READ], SESSION_S - 1).is_open(cookie)
+    assert not sessions([READ], SESSION_S).is_open(cookie)
+    assert not sessions([GATE]).is_open(cookie)
+    for made_up in (other, f"{cookie.partition('.')[0]}.{other}", f"1{cookie}"):
+        assert not sessions([READ]).is_open(made_up)
 
 
 def test_an_address_that_others_can_reach_is_refused_before_anything_is_made(tmp_path):

@@ -5,7 +5,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shadowloop.collector.access import sign_in
-from shadowloop.collector.access.credentials import offered_token
 from shadowloop.collector.access.policy import Access
 from shadowloop.collector.access.refusals import (
     CROSS_SITE,
@@ -14,9 +13,11 @@ from shadowloop.collector.access.refusals import (
     foreign_host,
     token_refusal,
 )
+from shadowloop.collector.access.sessions import Sessions
 from shadowloop.collector.access.sites import host_name, is_cross_site, is_own_name
-from shadowloop.collector.access.tokens import Purpose
+from shadowloop.collector.access.tokens import Purpose, offered_token
 from shadowloop.collector.receiver import refuse
+from shadowloop.store.shelf import Shelf
 from shadowloop.web.visit import GATE_PATHS, signed_in
 
 PROBES = ("/healthz", "/livez")
@@ -25,17 +26,22 @@ PROBES = ("/healthz", "/livez")
 class Guard:
     """It reads no body, and hands on the request and its answer untouched."""
 
-    def __init__(self, app: ASGIApp, access: Access, refusals: RefusalLog) -> None:
+    def __init__(self, app: ASGIApp, access: Access, refusals: RefusalLog, shelf: Shelf) -> None:
         self._app = app
         self._access = access
         self._names = (access.name, *access.allowed_hosts)
         self._refusals = refusals
+        self._sessions = Sessions(shelf, access.tokens.read)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         own = None
         signed_in.set(False)  # a connection's next request can inherit this one's context
         if scope["type"] != "lifespan" and scope["path"] not in PROBES:
-            own = await self._own_answer(Request(scope, receive))
+            try:
+                own = await self._own_answer(Request(scope, receive))
+            except OSError as error:
+                message = f"the store cannot say whether this session has ended: {error.strerror}"
+                own = JSONResponse({"error": message}, 503)
         await (own or self._app)(scope, receive, send)
 
     async def _own_answer(self, request: Request) -> Response | None:
@@ -44,13 +50,13 @@ class Guard:
         if refusal := self._site_refusal(request):
             return self._refuse(request, purpose, refusal)
         if path in sign_in.PATHS and tokens.read:
-            return await sign_in.answer(request, tokens, self._refusals)
+            return await sign_in.answer(request, tokens, self._sessions, self._refusals)
         offered = offered_token(request.headers.get("authorization", ""))
         refusal = token_refusal(tokens, purpose, offered)
         if refusal is None:
             return None
         if purpose != "send" and tokens.read:
-            if sign_in.is_signed_in(request, tokens):
+            if await sign_in.is_signed_in(request, self._sessions):
                 signed_in.set(True)
                 return None
             if "text/html" in request.headers.get("accept", ""):

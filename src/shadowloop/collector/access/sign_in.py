@@ -1,18 +1,18 @@
 """A person trades a read token for a session cookie, in a form that keeps it out of any URL."""
 
 import re
-import time
 from functools import cache
 from importlib.resources import files
 from urllib.parse import parse_qsl
 
 import jinja2
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from shadowloop.collector.access.credentials import SESSION_S, is_session, new_session
 from shadowloop.collector.access.refusals import Refusal, RefusalLog
+from shadowloop.collector.access.sessions import SESSION_S, Sessions
 from shadowloop.collector.access.tokens import Tokens
 from shadowloop.web.request_body import at_most, read_body
 
@@ -30,8 +30,8 @@ _HEADERS = {
 }
 
 
-def is_signed_in(request: Request, tokens: Tokens) -> bool:
-    return is_session(request.cookies.get(_cookie_name(request), ""), tokens.read, time.time())
+async def is_signed_in(request: Request, sessions: Sessions) -> bool:
+    return await run_in_threadpool(sessions.is_open, _cookie(request))
 
 
 def ask(request: Request) -> Response:
@@ -41,10 +41,17 @@ def ask(request: Request) -> Response:
     return _page(401, wanted if request.method == "GET" else "/")
 
 
-async def answer(request: Request, tokens: Tokens, refusals: RefusalLog) -> Response:
+async def answer(
+    request: Request, tokens: Tokens, sessions: Sessions, refusals: RefusalLog
+) -> Response:
     if request.method != "POST":
-        return _page(200, "/", signed_in=is_signed_in(request, tokens))
+        return _page(200, "/", signed_in=await is_signed_in(request, sessions))
     if request.scope["path"] == _SIGN_OUT:
+        try:
+            await run_in_threadpool(sessions.end, _cookie(request))
+        except OSError as error:
+            problem = f"Signing out failed, since the store cannot be written: {error.strerror}."
+            return _page(503, "/", problem=problem, signed_in=True)
         response = RedirectResponse(_SIGN_IN, 303)
         response.delete_cookie(_cookie_name(request))
         return response
@@ -59,9 +66,11 @@ async def answer(request: Request, tokens: Tokens, refusals: RefusalLog) -> Resp
         refusals.note("read", _WRONG)
         return _page(_WRONG.status, wanted, problem=_WRONG.message)
     response = RedirectResponse(wanted, 303)
+    if await is_signed_in(request, sessions):
+        return response  # A second session would leave the first open after signing out.
     response.set_cookie(
         _cookie_name(request),
-        new_session(token, time.time()),
+        sessions.start(token),
         max_age=SESSION_S,
         httponly=True,
         samesite="lax",  # a link in an alert comes from another site
@@ -69,6 +78,10 @@ async def answer(request: Request, tokens: Tokens, refusals: RefusalLog) -> Resp
         secure=request.headers.get("origin", request.scope["scheme"]).startswith("https"),
     )
     return response
+
+
+def _cookie(request: Request) -> str:
+    return request.cookies.get(_cookie_name(request), "")
 
 
 def _cookie_name(request: Request) -> str:

@@ -1,5 +1,6 @@
 """The tokens that `serve` takes, read from the environment or from files that it names."""
 
+import base64
 import hashlib
 import hmac
 import re
@@ -42,6 +43,19 @@ class Tokens:
         digest = _digest(offered)
         found = [each for each in self.of(purpose) if hmac.compare_digest(_digest(each), digest)]
         return found[0] if found else None
+
+
+def offered_token(authorization: str) -> str | None:
+    """A bearer token, or the password of Basic, which is all that a webhook's URL can carry."""
+    scheme, _, value = authorization.strip().partition(" ")
+    if scheme.lower() == "bearer":
+        return value.strip()
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).decode().partition(":")[2]
+        except ValueError:
+            return None
+    return None
 
 
 def _digest(token: str) -> bytes:
