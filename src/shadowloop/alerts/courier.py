@@ -45,7 +45,7 @@ class Courier:
             self._note(*self._unnoted)
         if not self._due(read_memory(self._store)):
             return False
-        with changing(self._store) as memory:
+        with changing(self._store, outlasts_full_disk=True) as memory:
             if not (group := self._due(memory)):
                 return False
             failures = memory.pauses[self._name].failures if self._name in memory.pauses else 0
@@ -76,7 +76,7 @@ class Courier:
 
     def _note(self, group: list[Alert], error: str | None, pause: Pause) -> None:
         self._unnoted = group, error, pause
-        with changing(self._store) as memory:
+        with changing(self._store, outlasts_full_disk=True) as memory:
             memory.alerts = after_attempt(memory.alerts, group, self._name, self._clock(), error)
             memory.pauses = {**memory.pauses, self._name: pause}
         self._unnoted = None

@@ -10,7 +10,7 @@ from shadowloop.alerts.alert import Alert, Signal
 from shadowloop.alerts.lifecycle import MOST_OF_A_RULE, advance
 from shadowloop.alerts.rules.resting import Check
 from shadowloop.alerts.rules.table import Lane
-from shadowloop.alerts.state import changing, read_memory
+from shadowloop.alerts.state import changing, is_saved, read_memory
 from shadowloop.assembly.derived import Derived
 from shadowloop.records.errors import ShadowloopError, StoreError
 
@@ -39,9 +39,9 @@ def evaluate(
     # Most looks change nothing, and a lock on S3 takes several requests.
     with suppress(StoreError):  # `changing` sets a damaged state aside
         before = read_memory(derived.store).alerts
-        if advanced(before) == before:
+        if advanced(before) == before and is_saved(derived.store):
             return
-    with changing(derived.store) as memory:
+    with changing(derived.store, outlasts_full_disk=True) as memory:
         check_duty()
         before = memory.alerts
         memory.alerts = advanced(before)

@@ -8,7 +8,7 @@ from datetime import datetime
 from shadowloop.alerts.alert import Alert, Delivery
 
 _FIRST_RETRY_S = 1.0
-_LONGEST_RETRY_S = 120.0
+_LONGEST_RETRY_S = 30.0
 LONGEST_RETRY_AFTER_S = 3600.0
 
 

@@ -1,10 +1,13 @@
 """All that alerting remembers, in one file that is read and replaced whole under a lock."""
 
+import errno
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from pydantic import TypeAdapter
 
@@ -36,7 +39,15 @@ class Memory:
     pauses: Mapping[str, Pause] = field(default_factory=dict)
 
 
+class _Unsaved(NamedTuple):
+    """A state that a full disk refused. It stands for as long as the file still holds `stored`."""
+
+    stored: Memory
+    memory: Memory
+
+
 _FORMAT = TypeAdapter(Memory)
+_UNSAVED: WeakKeyDictionary[Store, _Unsaved] = WeakKeyDictionary()
 
 
 def read_alerts(store: Store) -> list[Alert]:
@@ -46,28 +57,55 @@ def read_alerts(store: Store) -> list[Alert]:
 
 
 def read_memory(store: Store) -> Memory:
+    return _with_unsaved(store, _read_stored(store))
+
+
+def is_saved(store: Store) -> bool:
+    return store not in _UNSAVED
+
+
+@contextmanager
+def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Memory]:
+    """What the block assigns to the memory is durable when it ends. Nobody writes meanwhile.
+
+    With `outlasts_full_disk`, this process keeps a change that there is no room for, and saves it
+    with the next one. Alerts must still be sent then, and only once.
+    """
+    shelf = store.shelf
+    with store.lock("alerts") as lock:
+        try:
+            stored = _read_stored(store)
+        except DamageError:
+            stored = Memory()
+            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE))
+            write_note(shelf, _NOTE, _FORMAT.dump_json(stored))
+            aside = f"{store.place}/{_DAMAGED_NOTE}"
+            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
+        before = _with_unsaved(store, stored)
+        memory = Memory(before.alerts, before.pauses)
+        yield memory
+        if memory != stored:
+            lock.check()
+            try:
+                write_note(shelf, _NOTE, _FORMAT.dump_json(memory))
+            except OSError as error:
+                if not outlasts_full_disk or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                if is_saved(store):
+                    log.error("the alerts' state is kept in memory until there is room: %s", error)
+                _UNSAVED[store] = _Unsaved(stored, memory)
+                return
+        _UNSAVED.pop(store, None)
+
+
+def _read_stored(store: Store) -> Memory:
     advice = "`serve` sets it aside, and starts again."
     return read_note(store.shelf, _NOTE, _FORMAT.validate_json, advice) or Memory()
 
 
-@contextmanager
-def changing(store: Store) -> Iterator[Memory]:
-    """What the block assigns to the memory is durable when it ends. Nobody writes meanwhile."""
-    shelf = store.shelf
-    with store.lock("alerts") as lock:
-        try:
-            before = read_memory(store)
-        except DamageError:
-            before = Memory()
-            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE))
-            write_note(shelf, _NOTE, _FORMAT.dump_json(before))
-            aside = f"{store.place}/{_DAMAGED_NOTE}"
-            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
-        memory = Memory(before.alerts, before.pauses)
-        yield memory
-        if memory != before:
-            lock.check()
-            write_note(shelf, _NOTE, _FORMAT.dump_json(memory))
+def _with_unsaved(store: Store, stored: Memory) -> Memory:
+    unsaved = _UNSAVED.get(store)
+    return unsaved.memory if unsaved and unsaved.stored == stored else stored
 
 
 def forget_damaged(store: Store) -> None:

@@ -9,6 +9,7 @@ from shadowloop.alerts.evaluation import evaluate
 from shadowloop.alerts.lifecycle import retire
 from shadowloop.alerts.rules.table import Lane, lanes
 from shadowloop.alerts.state import changing
+from shadowloop.analytics.paced import Allowance
 from shadowloop.assembly.derived import Derived
 from shadowloop.store.chores import Chores
 from shadowloop.store.duty import Duty, Held, holding
@@ -35,21 +36,23 @@ class Alerting(Duty[Chores]):
         ]
 
     def _begin(self, held: Held) -> Chores:
-        with changing(self._derived.store) as memory:
+        with changing(self._derived.store, outlasts_full_disk=True) as memory:
             memory.alerts = retire(memory.alerts, self._derived.config.alerts, _now())
         return Chores(
             "alerting",
-            *(partial(self._look, lane, held) for lane in lanes(self._derived)),
+            *(
+                partial(self._look, lane, Allowance(_SHARE_OF_TIME, lane.at_worst_s), held)
+                for lane in lanes(self._derived)
+            ),
             *(partial(self._deliver, courier, held) for courier in self._couriers),
             finish_s=_FINISH_S,
         )
 
-    def _look(self, lane: Lane, held: Held) -> float:
+    def _look(self, lane: Lane, allowance: Allowance, held: Held) -> float:
         began = time.monotonic()
         evaluate(self._derived, lane, _now(), held.check)
-        affordable_s = (time.monotonic() - began) / _SHARE_OF_TIME
-        pause_s = min(max(lane.every_s, affordable_s), lane.at_worst_s)
-        return max(pause_s, self._derived.store.poll_s)
+        pause_s = allowance.spend(began, time.monotonic())
+        return max(pause_s, lane.every_s, self._derived.store.poll_s)
 
     def _deliver(self, courier: Courier, held: Held) -> float:
         held.check()

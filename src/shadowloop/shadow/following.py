@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from shadowloop.analytics.notes import configuration_notes
+from shadowloop.analytics.paced import Allowance
 from shadowloop.analytics.queries import Row, rows, with_views
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.records.config import DEFAULTS
-from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.errors import ShadowloopError, StoreError
 from shadowloop.records.words import counted
 from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
@@ -31,7 +32,7 @@ RETRY_S = 30.0  # between two tries of the work that an outage deferred
 _POLL_S = 0.1
 _SURVEY_S = 5.0
 _SURVEY_SHARE_OF_TIME = 0.1
-_LONGEST_WAIT_S = 300.0
+_LONGEST_WAIT_S = 30.0
 
 _Take = Callable[[int, int], Awaitable[list[Row]]]  # given a revision and a time, as `find` is
 
@@ -73,6 +74,7 @@ class Following:
         self._polled: tuple[float, Progress] | None = None
         self._polling = asyncio.Lock()
         self._surveying = asyncio.Lock()
+        self._survey_allowance = Allowance(_SURVEY_SHARE_OF_TIME)
 
     async def run(self) -> None:
         # At once for a new agent or reference, and now and then for the warnings.
@@ -135,7 +137,7 @@ class Following:
         """It reads every run, so it comes more seldom as the store grows."""
         began_s = time.monotonic()
         await self._survey_in_turn()
-        await asyncio.sleep(max(_SURVEY_S, (time.monotonic() - began_s) / _SURVEY_SHARE_OF_TIME))
+        await asyncio.sleep(max(_SURVEY_S, self._survey_allowance.spend(began_s, time.monotonic())))
 
     def _warn(self, known: list[Row]) -> None:
         config = self._derived.config
@@ -270,7 +272,7 @@ class Following:
                     await work()
                     seen = newest
                     wait_s = AFTER_ERROR_S
-            except OSError as error:
+            except (OSError, StoreError) as error:
                 log.error("shadowing is held up: %s", error)
                 await asyncio.sleep(AFTER_ERROR_S)
             except ShadowloopError as error:

@@ -16,6 +16,7 @@ from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
 log = logging.getLogger(__name__)
 
 RECHECK_S = 600.0
+_FREE_RECHECK_S = 30.0  # after a refusal, which costs nothing, unlike another model's reply
 _MOST_FAILURES = 3  # The first requests may fail for another cause, such as their length.
 _NAME = re.compile(
     r"(?:.*/)?(?P<model>.+?)"
@@ -110,5 +111,7 @@ class ReferenceEndpoint(PricedEndpoint):
             if known.refusal is None:
                 log.warning("no control or default judge is asked at %s: %s", self.host, refusal)
             known.is_served, known.refusal = False, refusal
-            known.recheck_s = time.monotonic() + RECHECK_S
+            known.recheck_s = time.monotonic() + (
+                RECHECK_S if reply else min(RECHECK_S, _FREE_RECHECK_S)
+            )
         return priced._replace(skipped=refusal)

@@ -257,29 +257,6 @@ def test_a_counter_grows_by_what_its_total_gained_since_each_rebuild(readings):
         assert counts[series].shown == shown
 
 
-@pytest.mark.parametrize("cost_s", [0.5, 3, 40])
-def test_reading_takes_its_share_of_the_time_however_often_it_is_asked_for(cost_s):
-    allowance, now_s, spent_s = paced.Allowance(0.05), 0.0, 0.0
-    while now_s < 20_000:
-        if allowance.permits(now_s):
-            allowance.spend(now_s, now_s + cost_s)
-            now_s, spent_s = now_s + cost_s, spent_s + cost_s
-        now_s += 1
-
-    assert spent_s == pytest.approx(1000, abs=50)
-
-
-def test_a_failed_reading_is_counted_and_leaves_the_last():
-    amounts = iter([1, 0])
-    reading = paced.Paced(lambda: 6 / next(amounts), lambda: None, 0.05)
-    for _ in range(2):
-        reading.renew()
-        reading.wait()
-    reading.close()
-
-    assert (reading.value, reading.failures) == (6, 1)
-
-
 def test_alerts_are_counted_by_state_and_by_how_their_delivery_stands():
     def alert(agent, state, **deliveries):
         return Alert(

@@ -8,7 +8,7 @@ from shadowloop.assembly.derived import Derived
 
 Check = Callable[[float], list[Signal]]  # of the time, in seconds since 1970
 
-_KEPT_S = 600
+_KEPT_S = 60  # Conversations settle and windows end with time alone.
 
 
 class Resting:

@@ -78,13 +78,13 @@ def lanes(derived: Derived) -> list[Lane]:
         ),
         lane(
             10,
-            120,
+            30,
             silent=on(paces.read, silent, rules.silent),
             shadow_stopped=Resting(derived, on_store(shadow_stopped, shadows), longest_wait_s),
         ),
         lane(
             15,
-            600,
+            60,
             divergence=on_store(divergence, rules.divergence),
             drift=Resting(derived, on_store(drift, rules.drift)),
         ),

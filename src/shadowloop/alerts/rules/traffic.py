@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shadowloop.alerts.rules.queries import query
+from shadowloop.analytics.paced import Allowance
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
@@ -80,7 +81,7 @@ class TrafficReader:
         self._runs_progress: object = None
         self._usual: Mapping[str, Usual] = {}
         self._usual_progress: object = None
-        self._usual_read_s = self._usual_took_s = 0.0
+        self._usual_allowance = Allowance(_USUAL_COST, _USUAL_KEPT_S)
         self._read_s = 0.0
 
     def read(self, now_s: float) -> list[Traffic]:
@@ -96,12 +97,10 @@ class TrafficReader:
     def _refresh(self, progress: object, now_s: float) -> None:
         if progress != self._runs_progress:
             self._runs, self._runs_progress = self._read_runs(now_s), progress
-        age_s = abs(now_s - self._usual_read_s)
-        is_due = age_s >= min(self._usual_took_s / _USUAL_COST, _USUAL_KEPT_S)
-        if progress != self._usual_progress and is_due:
-            began = time.monotonic()
+        began_s = time.monotonic()
+        if progress != self._usual_progress and self._usual_allowance.permits(began_s):
             self._usual, self._usual_progress = self._read_usual(now_s), progress
-            self._usual_read_s, self._usual_took_s = now_s, time.monotonic() - began
+            self._usual_allowance.spend(began_s, time.monotonic())
 
     def _read_runs(self, now_s: float) -> dict[str, list[LiveRun]]:
         rows = query(

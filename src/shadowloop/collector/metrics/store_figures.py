@@ -39,7 +39,9 @@ class StoreFigures:
         self._term = {} if is_alone else {"term": str(time.time_ns() // 10**6)}
         self._scrapers = Scrapers()
         reader = TotalsReader(derived, held.check)
-        self._totals = Paced(reader.read, partial(catch_up, derived), _TOTALS_SHARE)
+        self._totals = Paced(
+            reader.read, partial(catch_up, derived), _TOTALS_SHARE, outlasts_failure=True
+        )
         self._alerts: Paced[list[Alert]] = Paced(
             partial(read_alerts, derived.store), lambda: None, _TOTALS_SHARE
         )

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from shadowloop.analytics.paced import Allowance
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly.derived import Progress
 from shadowloop.shadow.sharing.orders import message_for
@@ -13,6 +14,7 @@ from shadowloop.shadow.worker import Worker
 Send = Callable[[list[tuple[bytes, bytes]]], None]
 
 _REVIEW_S = 3.0
+_LONGEST_PAUSE_S = 60.0
 _SHARE_OF_TIME = 0.05  # for reviews, which take longer as the backlog grows
 
 
@@ -28,6 +30,7 @@ class Dispatcher:
         self._schedule = Schedule()
         self._oldest: int | None = None  # of the revisions of the runs that wait
         self._review_at_s = 0.0
+        self._allowance = Allowance(_SHARE_OF_TIME, _LONGEST_PAUSE_S)
 
     def watched(self, progress: Progress) -> object:
         return progress.recordings, self._is_review_due and self._review_at_s
@@ -40,7 +43,7 @@ class Dispatcher:
         if is_review and self._oldest is not None:
             floor = min(floor, self._oldest - 1)
         chosen = await worker.find(floor, ended_after_us)
-        spent_s = time.monotonic() - began_s
+        found_s = time.monotonic()
 
         if is_review:
             self._schedule.keep_only(chosen)
@@ -49,7 +52,8 @@ class Dispatcher:
             self._schedule.note_sent(due, time.monotonic())
         revisions = [run["revision"] for run in chosen]
         if is_review:
-            self._review_at_s = time.monotonic() + max(_REVIEW_S, spent_s / _SHARE_OF_TIME)
+            pause_s = self._allowance.spend(began_s, found_s)
+            self._review_at_s = time.monotonic() + max(_REVIEW_S, pause_s)
         elif self._oldest is not None:
             revisions.append(self._oldest)
         self._oldest = min(revisions, default=None)

@@ -7,7 +7,7 @@ from shadowloop.analytics.queries import Row
 
 MOST_OUT = 10_000  # runs of one candidate, which bounds what the workers hold in memory
 FIRST_REPEAT_S = 15.0
-_LONGEST_REPEAT_S = 600.0
+_LONGEST_REPEAT_S = 60.0
 
 
 class _Sent(NamedTuple):
