@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
+
 import shadowloop as sl
 from shadowloop.collector.server import collector
 
@@ -35,6 +39,18 @@ def test_without_content_only_the_tool_is_sent(recording):
     sl.decision(agent="support", case="a", tool="refund", arguments={"amount": 6})
 
     assert recording.rows(CALLS) == [("a", "refund", None)]
+
+
+def test_a_sampler_drops_runs_and_no_decisions(recording):
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider(TraceIdRatioBased(0), shutdown_on_exit=False)
+    sl.configure(exporter=exporter, tracer_provider=provider)
+
+    sl.decision(agent="support", case="a", tool="refund")
+    sl.agent(lambda: None, name="support")()
+
+    assert sl.flush()
+    assert [span.name for span in exporter.get_finished_spans()] == ["shadowloop.decision"]
 
 
 def test_a_value_that_cannot_be_read_does_not_reach_the_application(recording):

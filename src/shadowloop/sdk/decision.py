@@ -1,8 +1,11 @@
 """`decision`: what a human operator did in a case."""
 
+import copy
 from enum import Enum
 
 from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Tracer
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from shadowloop.records import attributes
 from shadowloop.records.decisions import CORRECTION, DECISION_SPAN, TIMES
@@ -39,8 +42,11 @@ def _send(
     values.update({key: _name(value) for key, value in names.items() if value is not None})
     if arguments is not None and settings.capture_content:
         values[attributes.TOOL_ARGUMENTS] = Snapshot().text(arguments)
-    # A trace of its own, so that it is not dropped with a request that was not sampled.
-    settings.tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
+    # A sampler that dropped some of a case's actions would make the rest look like all of them.
+    tracer = copy.copy(settings.tracer)
+    if isinstance(tracer, Tracer):
+        tracer.sampler = ALWAYS_ON
+    tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
 
 
 def _name(value: object) -> str:
