@@ -3,49 +3,10 @@ import pytest
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.erasure import erase
 from shadowloop.collector.server import collector
-from shadowloop.store.folder import Store
 from tests.support.crashes import CONFIG, USERS, check_removal, check_rewriting, erasing, expiring
 from tests.support.processes import eventually
 from tests.support.removal import files_in, holding, populate
-
-
-class Buckets:
-    """Each store is opened as on a machine of its own. A dead process's leases have run out."""
-
-    def __init__(self, s3, folder, monkeypatch):
-        self._s3, self._folder, self._monkeypatch = s3, folder, monkeypatch
-        self._opened, self._contents = 0, {}
-        for name, value in s3.environment.items():
-            monkeypatch.setenv(name, value)
-
-    def open(self, place):
-        self._opened += 1
-        self._monkeypatch.setenv("SHADOWLOOP_CACHE", str(self._folder / f"cache-{self._opened}"))
-        return Store.create(place)
-
-    def new(self, files=None):
-        place = self._s3.new_place()
-        for name, content in (files or {}).items():
-            self._s3.client.put_object(
-                Bucket=self._s3.bucket, Key=_prefix(place) + name, Body=content
-            )
-        return self.open(place)
-
-    def files(self, store):
-        client, bucket, prefix = self._s3.client, self._s3.bucket, _prefix(store.place)
-        files = {}
-        for each in client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]:
-            name, etag = each["Key"].removeprefix(prefix), each["ETag"]
-            if not name.startswith("locks/"):
-                if etag not in self._contents:
-                    got = client.get_object(Bucket=bucket, Key=each["Key"])
-                    self._contents[etag] = got["Body"].read()
-                files[name] = self._contents[etag]
-        return files
-
-
-def _prefix(place):
-    return place.rpartition("/")[2] + "/"
+from tests.support.s3 import Buckets
 
 
 @pytest.fixture

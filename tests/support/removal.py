@@ -189,9 +189,9 @@ class Watched:
         self._pause()
         self._shelf.publish(name, **options)
 
-    def write(self, name, note):
+    def write(self, name, note, lock=None):
         self._pause()
-        self._shelf.write(name, note)
+        self._shelf.write(name, note, lock)
 
     def delete(self, entries):
         for entry in entries:

@@ -77,17 +77,16 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Memo
             stored = _read_stored(store)
         except DamageError:
             stored = Memory()
-            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE))
-            write_note(shelf, _NOTE, _FORMAT.dump_json(stored))
+            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE), lock)
+            write_note(shelf, _NOTE, _FORMAT.dump_json(stored), lock)
             aside = f"{store.place}/{_DAMAGED_NOTE}"
             log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
         before = _with_unsaved(store, stored)
         memory = Memory(before.alerts, before.pauses)
         yield memory
         if memory != stored:
-            lock.check()
             try:
-                write_note(shelf, _NOTE, _FORMAT.dump_json(memory))
+                write_note(shelf, _NOTE, _FORMAT.dump_json(memory), lock)
             except OSError as error:
                 if not outlasts_full_disk or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise

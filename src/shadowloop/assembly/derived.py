@@ -53,7 +53,7 @@ class Derived:
     def under(self, lock: Lock) -> "Derived":
         """The same tables, for changing while this lock is held and no longer."""
         guarded = copy.copy(self)
-        guarded.segments = Segments(self.store.shelf, self.key, SCHEMAS, lock.check)
+        guarded.segments = Segments(self.store.shelf, self.key, SCHEMAS, lock)
         return guarded
 
     def watermarks(self) -> Watermarks:

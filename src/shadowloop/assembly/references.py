@@ -29,6 +29,7 @@ from shadowloop.assembly.trials import Trial
 from shadowloop.records.ids import derive_id
 from shadowloop.records.runs import Run
 from shadowloop.store.erased import REMOVALS
+from shadowloop.store.locks import Lock
 from shadowloop.store.notes import read_note, write_note
 
 _CENTURY_NS = 100 * 365 * 86_400 * 10**9
@@ -285,7 +286,7 @@ def _load_conversations(
     return found, not is_window_full
 
 
-def save_checkpoint(derived: Derived) -> None:
+def save_checkpoint(derived: Derived, lock: Lock) -> None:
     """Keep each agent's first version and deploys beyond the runs that showed them.
 
     For the holder of the lock on removals, before any fact goes.
@@ -297,7 +298,7 @@ def save_checkpoint(derived: Derived) -> None:
         "checkpoints": {agent: [own.deploys, own.newest_ns] for agent, own in histories.items()},
     }
     if checkpoint["first_seen"] and checkpoint != _read_checkpoint(derived):
-        write_note(derived.store.shelf, _checkpoint_name(derived), orjson.dumps(checkpoint))
+        write_note(derived.store.shelf, _checkpoint_name(derived), orjson.dumps(checkpoint), lock)
 
 
 def _read_checkpoint(derived: Derived) -> dict[str, Any]:

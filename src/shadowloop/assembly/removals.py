@@ -19,6 +19,7 @@ from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.store.erased import REMOVALS
 from shadowloop.store.fact_reader import Watermarks
 from shadowloop.store.folder import Store
+from shadowloop.store.locks import Lock
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.segments import Segments
 from shadowloop.store.shelf import Entry, Shelf
@@ -38,8 +39,10 @@ class Removal:
     up_to: Watermarks | None
 
 
-def post(shelf: Shelf, removal: Removal) -> None:
-    write_note(shelf, _POSTED, orjson.dumps(removal))
+def post(shelf: Shelf, removal: Removal, lock: Lock) -> None:
+    """Post the removal unless it is posted. `lock` is the one on removals."""
+    if _read(shelf, _POSTED).get("id") != removal.id:
+        write_note(shelf, _POSTED, orjson.dumps(removal), lock)
 
 
 def is_posted(shelf: Shelf) -> bool:
@@ -81,7 +84,7 @@ def clear_tables(store: Store, key: str, removal: Removal) -> bool:
     lock = store.lock(f"assembler-{key}")
     try:
         with lock.acquire(blocking=False):
-            segments = Segments(store.shelf, key, SCHEMAS, lock.check)
+            segments = Segments(store.shelf, key, SCHEMAS, lock)
             try:
                 is_ours = _read(store.shelf, _own_note(segments)).get("code") == code_version()
                 is_kept = is_ours and _leave_owed(segments, removal)

@@ -72,7 +72,9 @@ class DiskShelf:
         remove(draft)
         return draft
 
-    def publish(self, name: str, *, replace: bool = False) -> None:
+    def publish(self, name: str, *, replace: bool = False, lock: Lock | None = None) -> None:
+        if lock is not None:
+            lock.check()  # a holder keeps it however long it stalls, so one check is enough
         path = self.root / name
         if not replace and path.exists():
             raise FileExistsError(errno.EEXIST, "it is there already", str(path))
@@ -97,13 +99,13 @@ class DiskShelf:
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
-    def write(self, name: str, note: bytes) -> None:
+    def write(self, name: str, note: bytes, lock: Lock | None = None) -> None:
         draft = self.draft(name)
         try:
             draft.touch(mode=0o600 if name.endswith(".key") else 0o666)
             with naming(draft):
                 draft.write_bytes(note)
-            self.publish(name, replace=True)
+            self.publish(name, replace=True, lock=lock)
         finally:
             draft.unlink(missing_ok=True)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import orjson
 
 from shadowloop.records.ids import derive_id
+from shadowloop.store.locks import Lock
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Shelf
 
@@ -54,16 +55,16 @@ class ErasedNote:
                 self._version, self._erased = version, self._read()
             return self._erased
 
-    def add(self, until_ns: Mapping[str, int]) -> None:
-        """For the holder of the lock on removals."""
+    def add(self, until_ns: Mapping[str, int], lock: Lock | None = None) -> None:
+        """Remember these names. `lock` is the one on removals."""
         before = self._read()
         salt, after = before.salt or secrets.token_hex(16), dict(before.until_ns)
         for name, until in until_ns.items():
             digest = derive_id(salt, name)
             after[digest] = max(until, after.get(digest, until))
         note = orjson.dumps(Erased(salt, after), option=orjson.OPT_SORT_KEYS)
-        write_note(self._shelf, _NOTE, note)
-        self._shelf.write(_VERSION_NOTE, derive_id(note).encode())
+        write_note(self._shelf, _NOTE, note, lock)
+        self._shelf.write(_VERSION_NOTE, derive_id(note).encode(), lock)
 
     def _read(self) -> Erased:
         advice = "Restore it from a backup, or delete it to go on without refusing what was erased."

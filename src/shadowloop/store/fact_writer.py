@@ -78,14 +78,15 @@ class FactWriter:
         self._last_received_ns = _after(self._last_received_ns, time.time_ns())
         erased, traces = self._erased.current(), set[str]()
         written = self._write(claim, number, _not_erased(facts, erased, traces))
-        # The name's next holder may have merged a range over this number, which hides the file.
-        claim.lock.check()
-        claim.last, claim.is_unsure = number if written else claim.last, False
         # An erasure that began meanwhile may have looked for its traces before this file was there.
         now = self._erased.current()
         if now is not erased and (overtaken := [*filter(now.covers, traces)]):
             with rewriting(self._store, claim.name) as files:
                 files.remove(overtaken, [number], number, later_too=False)
+                files.sweep()
+        # The name's next holder may have merged a range over this number, which hides the file.
+        claim.lock.check()
+        claim.last, claim.is_unsure = number if written else claim.last, False
         return written
 
     def compact(self, *, up_to: int | None = None, idle: bool = False) -> bool:

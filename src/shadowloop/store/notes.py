@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shadowloop.records.errors import DamageError, StoreError
+from shadowloop.store.locks import Lock
 from shadowloop.store.shelf import Shelf
 
 T = TypeVar("T")
@@ -27,8 +28,8 @@ def unseal(sealed: bytes) -> bytes:
     return found[2]
 
 
-def write_note(shelf: Shelf, name: str, note: bytes) -> None:
-    shelf.write(name, seal(note))
+def write_note(shelf: Shelf, name: str, note: bytes, lock: Lock | None = None) -> None:
+    shelf.write(name, seal(note), lock)
 
 
 def read_note(

@@ -108,8 +108,7 @@ class WriterFiles:
         draft = self._shelf.draft(name)
         try:
             write_facts(draft, facts)
-            self._lock.check()
-            self._shelf.publish(name, replace=replace)
+            self._shelf.publish(name, replace=replace, lock=self._lock)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -128,6 +127,14 @@ def file_name(writer: str, first: int, last: int) -> str:
 
 def live_files(store: Store, writer: str) -> list[ranges.Range]:
     return [each for each in ranges.list_ranges(store.shelf, FACTS)[0] if each.writer == writer]
+
+
+def writers_to_sweep(store: Store) -> set[str]:
+    """Return the writers with a file that lies inside a wider one, which no reader opens.
+
+    A killed writer's last commit can reach a bucket so late that it is one of these.
+    """
+    return {each.writer for each in ranges.list_ranges(store.shelf, FACTS)[1]}
 
 
 def all_writers(store: Store) -> list[str]:

@@ -13,19 +13,20 @@ _LOCK, _INSIDE = "lock", "files"
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Making one deletes this user's others whose processes are gone."""
-    _delete_abandoned()
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as name:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """Make a private folder in `parent`, or in the system's folder for temporary files."""
+    delete_abandoned_scratch(parent)
+    with _temporary_directory(parent) as name:
         folder = Path(name).resolve()
         with FileLock(folder / _LOCK, thread_local=False):
             (folder / _INSIDE).mkdir()
             yield folder / _INSIDE
 
 
-def _delete_abandoned() -> None:
+def delete_abandoned_scratch(parent: Path | None = None) -> None:
+    """Delete this user's scratch folders whose processes are gone."""
     # Only one with something inside is known to have been locked.
-    for inside in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/{_INSIDE}"):
+    for inside in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*/{_INSIDE}"):
         folder = inside.parent
         with contextlib.suppress(OSError):  # `Timeout` is one
             if folder.is_symlink() or (os.name != "nt" and folder.stat().st_uid != os.getuid()):
@@ -33,5 +34,9 @@ def _delete_abandoned() -> None:
             with FileLock(folder / _LOCK, blocking=False):
                 pass
             # Its clean-up also copes with what a candidate has made read-only.
-            with tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True) as gone:
+            with _temporary_directory(parent) as gone:
                 folder.rename(Path(gone, _INSIDE))
+
+
+def _temporary_directory(parent: Path | None) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True)

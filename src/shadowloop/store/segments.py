@@ -29,6 +29,7 @@ from shadowloop.store.checksums import check_anew, identity, whole_files, write_
 from shadowloop.store.disk import remove
 from shadowloop.store.durable import naming
 from shadowloop.store.folder import DERIVED
+from shadowloop.store.locks import Lock
 from shadowloop.store.notes import seal, unseal
 from shadowloop.store.shelf import Entry, Shelf
 from shadowloop.store.sieve import Keys, Sieve
@@ -65,7 +66,7 @@ class Segments:
     """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
 
     Args:
-        check: Called before each change. It raises unless that lock is still held.
+        lock: That lock. A change raises unless it is still held.
         is_unlocked: Whether another may rebuild the tables meanwhile. Each read then needs a
             `check_state`, which is given the state of the very segments that would be read, and
             raises if they will not do.
@@ -76,7 +77,7 @@ class Segments:
         shelf: Shelf,
         key: str,
         schemas: Mapping[str, pa.Schema],
-        check: Callable[[], None] = lambda: None,
+        lock: Lock | None = None,
         *,
         is_unlocked: bool = False,
     ) -> None:
@@ -84,7 +85,7 @@ class Segments:
         self.folder = f"{DERIVED}/{key}"
         self._shelf = shelf
         self._schemas = {**schemas, _SUPERSEDED: pa.schema([("revision", pa.int64())])}
-        self._check = check
+        self._lock = lock
         self._replaced_at: dict[Entry, float] = {}
         self._next_number: int | None = None
         self._sieves: dict[tuple[str, str], Mapping[object, Sieve]] = {}  # by table and column
@@ -268,7 +269,8 @@ class Segments:
 
     def _delete(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            self._check()
+            if self._lock is not None:
+                self._lock.check()
             self._shelf.delete([entry])
 
     @contextlib.contextmanager
@@ -280,8 +282,7 @@ class Segments:
                 draft.mkdir()
                 yield draft
                 write_checksums(draft)
-            self._check()
-            self._shelf.publish(name)
+            self._shelf.publish(name, lock=self._lock)
         except duckdb.IOException as error:
             raise OSError(str(error)) from None
         finally:

@@ -58,10 +58,11 @@ class Shelf(Protocol):
     def draft(self, name: str) -> Path:
         """Where to write a file or a folder for `publish`. Nothing is there yet."""
 
-    def publish(self, name: str, *, replace: bool = False) -> None:
+    def publish(self, name: str, *, replace: bool = False, lock: Lock | None = None) -> None:
         """Make the draft appear whole and durably, or raise `FileExistsError`.
 
         Only a file can be replaced. After any other error it may have appeared all the same.
+        With a `lock`, it cannot appear after that lock has passed to another holder.
         """
 
     def discard_drafts(self, folder: str, prefix: str = "") -> None:
@@ -73,7 +74,7 @@ class Shelf(Protocol):
     def read(self, name: str) -> bytes:
         """A note: a small file that is replaced whole."""
 
-    def write(self, name: str, note: bytes) -> None:
-        """Durably, and for the holder of whatever lock guards the note."""
+    def write(self, name: str, note: bytes, lock: Lock | None = None) -> None:
+        """Replace a note durably. `lock` is the one that guards it, as in `publish`."""
 
     def lock(self, name: str) -> Lock: ...

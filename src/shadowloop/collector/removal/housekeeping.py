@@ -12,6 +12,7 @@ from shadowloop.collector.removal.remover import is_unsettled, removing
 from shadowloop.collector.removal.retention import expire
 from shadowloop.records.words import counted
 from shadowloop.store.chores import Chores
+from shadowloop.store.rewriting import writers_to_sweep
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ def housekeeping(derived: Derived) -> Chores:
         nonlocal settled
         rows = derived.progress().rows if derived.erased.current() else None
         if rows == settled:
-            return unfinished_order(derived.store.shelf) is not None
+            store = derived.store
+            return bool(unfinished_order(store.shelf) or (rows and writers_to_sweep(store)))
         if is_unsettled(derived):
             return True
         settled = rows

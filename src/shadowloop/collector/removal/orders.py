@@ -17,6 +17,7 @@ from shadowloop.collector.removal.queries import select
 from shadowloop.records.outcomes import Charge, utc_day
 from shadowloop.store.erased import REMOVALS
 from shadowloop.store.fact_reader import Watermarks
+from shadowloop.store.locks import Lock
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Entry, Shelf
 
@@ -76,8 +77,8 @@ def unfinished_order(shelf: Shelf) -> Order | None:
     return read_note(shelf, _NOTE, _FORMAT.validate_json, advice)
 
 
-def write_order(shelf: Shelf, order: Order) -> None:
-    write_note(shelf, _NOTE, _FORMAT.dump_json(order))
+def write_order(shelf: Shelf, order: Order, lock: Lock) -> None:
+    write_note(shelf, _NOTE, _FORMAT.dump_json(order), lock)
 
 
 def delete_order(shelf: Shelf) -> None:

@@ -30,7 +30,7 @@ from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import DERIVED, FACTS
 from shadowloop.store.locks import Lock
-from shadowloop.store.rewriting import all_writers, rewriting
+from shadowloop.store.rewriting import all_writers, rewriting, writers_to_sweep
 from shadowloop.store.segments import Segments, stored_keys
 from shadowloop.store.shelf import Entry
 
@@ -91,7 +91,13 @@ class Remover:
         if order := unfinished_order(self._shelf):
             log.info("finishing a removal that was cut short")
             self._finish(order, Tally())
-        if self._derived.erased.current() and (names := returned_names(self._derived)):
+        if not self._derived.erased.current():
+            return
+        for writer in writers_to_sweep(self._store):
+            with rewriting(self._store, writer) as files:
+                files.sweep()
+        catch_up(self._derived)
+        if names := returned_names(self._derived):
             tally = Tally()
             self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
             log.info(
@@ -103,8 +109,7 @@ class Remover:
 
     def _begin(self, choice: Choice, tally: Tally) -> Order:
         order = inspect(self._derived, choice, tally)
-        self._lock.check()
-        write_order(self._shelf, order)
+        write_order(self._shelf, order, self._lock)
         return order
 
     def _finish(self, order: Order, tally: Tally) -> None:
@@ -128,10 +133,10 @@ class Remover:
     def _carry_out(self, order: Order, tally: Tally) -> None:
         erasure = order.erasure
         if erasure:
-            self._lock.check()
             self._derived.erased.add(
                 dict.fromkeys(erasure.users, erasure.asked_ns)
-                | dict.fromkeys(erasure.names, FOR_EVER)
+                | dict.fromkeys(erasure.names, FOR_EVER),
+                self._lock,
             )
         self._keep_what_must_last(order)
         self._remove_facts(order)
@@ -147,9 +152,8 @@ class Remover:
             with FactWriter(self._store) as writer:
                 writer.commit(charge.as_fact() for charge in order.charges)
         catch_up(self._derived)
-        self._lock.check()
         if order.traces:
-            save_checkpoint(self._derived)
+            save_checkpoint(self._derived, self._lock)
 
     def _remove_facts(self, order: Order) -> None:
         """Age takes nothing that was stored after the choice was made. An erasure does."""
@@ -163,8 +167,7 @@ class Remover:
                     files.gather(_GATHERED_BYTES, up_to=known_to)
 
     def _remove_rows(self, removal: removals.Removal) -> None:
-        self._lock.check()
-        removals.post(self._shelf, removal)
+        removals.post(self._shelf, removal, self._lock)
         for key in {self._derived.key, *stored_keys(self._shelf)}:
             segments = Segments(self._shelf, key, {})
             progress, deadline = None, 0.0
@@ -178,6 +181,8 @@ class Remover:
                         "again."
                     )
                 time.sleep(self._store.poll_s)
+                # An earlier remover's request to delete the posting may have arrived late.
+                removals.post(self._shelf, removal, self._lock)
         self._shelf.discard_drafts(DERIVED)
         self._lock.check()
         removals.withdraw(self._shelf)
@@ -192,7 +197,7 @@ class Remover:
                 assembler.assemble(FactReader(self._store).watermarks())
         except Timeout:
             return False
-        return True
+        return removals.has_answered(self._shelf, key, removal)
 
 
 @contextlib.contextmanager
@@ -216,7 +221,9 @@ def is_unsettled(derived: Derived) -> bool:
     """Whether `removing` would find anything to do of its own accord."""
     if unfinished_order(derived.store.shelf):
         return True
-    return bool(derived.erased.current() and returned_names(derived))
+    if not derived.erased.current():
+        return False
+    return bool(writers_to_sweep(derived.store) or returned_names(derived))
 
 
 def settle(derived: Derived) -> None:

@@ -4,12 +4,12 @@ import errno
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import boto3
 import urllib3
@@ -30,6 +30,7 @@ _ERRNOS = {
     "404": errno.ENOENT,  # the answer to a HEAD has no body to name a code
     "AccessDenied": errno.EACCES,
     "PreconditionFailed": errno.EEXIST,
+    "NoSuchUpload": errno.ECANCELED,
 }
 
 
@@ -50,6 +51,14 @@ class Got:
     body: IO[bytes]
     etag: str
     age_s: float
+
+
+class Upload(NamedTuple):
+    """A multipart upload. Unlike a PUT, any process can cancel it while it is on its way."""
+
+    name: str
+    id: str
+    write_id: str
 
 
 class Bucket:
@@ -116,12 +125,59 @@ class Bucket:
         try:
             return self._put(name, body, Metadata={_WRITE_ID: write_id}, **condition)
         except FileExistsError:
-            # Where an answer is lost, boto3's retry runs into its own first attempt.
-            with self._asking(name):
-                there = self._client.head_object(**self._key(name))
-            if write_id not in there["Metadata"].values():
+            if written := self._etag_of_write(name, write_id):
+                return written
+            raise
+
+    def begin_upload(self, name: str) -> Upload:
+        write_id = uuid.uuid4().hex
+        with self._asking(name):
+            answer = self._client.create_multipart_upload(
+                **self._key(name), Metadata={_WRITE_ID: write_id}
+            )
+        return Upload(name, answer["UploadId"], write_id)
+
+    def complete_upload(self, upload: Upload, body: bytes | IO[bytes], *, replace: bool) -> str:
+        """Send the body as the only part, and return the new object's etag.
+
+        Raises `FileExistsError` if the name is taken and `replace` is false, and an `OSError` with
+        `ECANCELED` if the upload was aborted.
+        """
+        target = {**self._key(upload.name), "UploadId": upload.id}
+        condition = {} if replace else {"IfNoneMatch": "*"}
+        try:
+            with self._asking(upload.name):
+                part = self._client.upload_part(**target, PartNumber=1, Body=body)
+                parts = {"Parts": [{"PartNumber": 1, "ETag": part["ETag"]}]}
+                return _etag(
+                    self._client.complete_multipart_upload(
+                        **target, MultipartUpload=parts, **condition
+                    )
+                )
+        except OSError as error:
+            if error.errno in (errno.EEXIST, errno.ECANCELED):
+                with suppress(FileNotFoundError):
+                    if written := self._etag_of_write(upload.name, upload.write_id):
+                        return written
+            raise
+
+    def abort_upload(self, upload: Upload) -> None:
+        """When this returns, the upload has either been completed already or never will be."""
+        try:
+            with self._asking(upload.name):
+                self._client.abort_multipart_upload(**self._key(upload.name), UploadId=upload.id)
+        except OSError as error:
+            if error.errno not in (errno.ECANCELED, errno.ENOENT):
                 raise
-            return _etag(there)
+
+    def _etag_of_write(self, name: str, write_id: str) -> str | None:
+        """Return the object's etag if this write made it.
+
+        Where an answer is lost, boto3's retry runs into its own first attempt.
+        """
+        with self._asking(name):
+            there = self._client.head_object(**self._key(name))
+        return _etag(there) if write_id in there["Metadata"].values() else None
 
     def delete(self, name: str) -> None:
         with self._asking(name):

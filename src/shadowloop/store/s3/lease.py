@@ -2,20 +2,25 @@
 
 Every write is conditional on the one before, so a holder whose write succeeds has never been
 replaced. The age is read from S3's clock, so the machines' clocks need not agree.
+
+A lease also fences its holder's writes. The holder names each upload in the lease before it sends
+any bytes, and whoever takes the lease first aborts the uploads that it names. So a write of an
+earlier holder's cannot arrive during a later holder's work, however long it was delayed.
 """
 
 import contextlib
+import errno
 import threading
 import time
 import uuid
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import orjson
 
 from shadowloop.records.errors import DamageError
 from shadowloop.store.locks import Lock, LockLost
 from shadowloop.store.notes import seal, unseal
-from shadowloop.store.s3.bucket import Bucket
+from shadowloop.store.s3.bucket import Bucket, Upload
 
 _RENEWALS_IN_A_TERM = 4
 _TRUSTED_SHARE = 0.8  # of a term, after which the holder asks before it believes that it holds
@@ -26,6 +31,7 @@ class _Found(NamedTuple):
     etag: str | None = None
     holder: str | None = None
     is_free: bool = True
+    uploads: tuple[Upload, ...] = ()
 
 
 class Lease(Lock):
@@ -39,11 +45,15 @@ class Lease(Lock):
         self._renewed = (0.0, 0.0)
         self._writing = threading.Lock()
         self._released = threading.Event()
+        self._uploads: set[Upload] = set()  # those that may still be completed
+        self._failed_uploads: set[Upload] = set()  # those of them that must be aborted
 
     def _take(self) -> bool:
         found, holder = self._find(), uuid.uuid4().hex
         if not found.is_free:
             return False
+        for upload in found.uploads:
+            self._bucket.abort_upload(upload)
         try:
             self._write(holder, self._term_s, found.etag)
         except (FileExistsError, FileNotFoundError):
@@ -63,7 +73,36 @@ class Lease(Lock):
             finally:
                 self._holder = None
 
+    def upload(self, name: str, body: bytes | IO[bytes], *, replace: bool) -> str:
+        """Write an object that cannot appear once the lease is another's, and return its etag."""
+        self.check()
+        upload = self._bucket.begin_upload(name)
+        try:
+            with self._writing:
+                self._uploads.add(upload)
+                self._rewrite(self._term_s)
+            etag = self._bucket.complete_upload(upload, body, replace=replace)
+        except OSError as error:
+            self._failed_uploads.add(upload)
+            with contextlib.suppress(OSError):
+                self._abort_failed_uploads()
+            if error.errno == errno.ECANCELED:
+                raise LockLost(f"{self.name} ran out, and {name} was not written") from None
+            raise
+        with self._writing:
+            self._uploads.discard(upload)
+        return etag
+
+    def _abort_failed_uploads(self) -> None:
+        """A request that timed out may still arrive, so no other work begins before this."""
+        for upload in list(self._failed_uploads):
+            self._bucket.abort_upload(upload)
+            with self._writing:
+                self._uploads.discard(upload)
+                self._failed_uploads.discard(upload)
+
     def check(self) -> None:
+        self._abort_failed_uploads()
         if not self._is_trusted():
             with self._writing:
                 if not self._is_trusted():
@@ -95,7 +134,8 @@ class Lease(Lock):
         began = time.monotonic(), time.time()
         # An etag is a digest of the content, so no two writes may have the same.
         body = {"holder": holder, "term_s": term_s, "write": uuid.uuid4().hex}
-        self._etag = self._bucket.swap(self._object, seal(orjson.dumps(body)), over)
+        note = orjson.dumps({**body, "uploads": [*self._uploads]}, default=list)
+        self._etag = self._bucket.swap(self._object, seal(note), over)
         self._renewed = began
 
     def _find(self) -> _Found:
@@ -109,7 +149,8 @@ class Lease(Lock):
         try:
             lease = orjson.loads(unseal(body))
             holder, term_s = lease["holder"], lease["term_s"]
+            uploads = tuple(map(Upload._make, lease.get("uploads", ())))
         except DamageError:
             # Its holder, if it has one, will find that it has lost it within a term.
-            holder, term_s = None, self._term_s
-        return _Found(got.etag, holder, not term_s or got.age_s > term_s + _ROUNDING_S)
+            holder, term_s, uploads = None, self._term_s, ()
+        return _Found(got.etag, holder, not term_s or got.age_s > term_s + _ROUNDING_S, uploads)

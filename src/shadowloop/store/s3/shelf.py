@@ -51,13 +51,18 @@ class BucketShelf:
         self._read_packed = lru_cache(maxsize=1)(self._unpack)
 
     def prepare(self) -> None:
-        """Also makes sure that the service honours conditions, on which every lock rests."""
+        """Also makes sure that the service has conditions and aborts, on which every lock rests."""
         with suppress(FileExistsError):
             self._bucket.swap(_MARK, b"shadowloop\n", None)
         for etag in (None, "0" * 32):
             with suppress(FileExistsError):
                 self._bucket.swap(_MARK, b"shadowloop\n", etag)
                 raise OSError(errno.ENOTSUP, "the service ignores conditional writes", self.place)
+        try:
+            self._bucket.abort_upload(self._bucket.begin_upload(_MARK))
+        except PermissionError as error:
+            reason = f"{error.strerror}. Allow s3:AbortMultipartUpload under the prefix"
+            raise PermissionError(errno.EACCES, reason, self.place) from None
 
     def has_facts(self) -> bool:
         return bool(self._bucket.list("facts")[0])
@@ -128,14 +133,13 @@ class BucketShelf:
         remove(draft)
         return draft
 
-    def publish(self, name: str, *, replace: bool = False) -> None:
+    def publish(self, name: str, *, replace: bool = False, lock: Lock | None = None) -> None:
         draft, key = self._copies.draft(name), _key(name)
         with self._copies.scratch(name) as packed:
             if _is_folder(name):
                 _pack(draft, packed)
             with (packed if _is_folder(name) else draft).open("rb") as body:
-                bucket = self._bucket
-                etag = bucket.put(key, body) if replace else bucket.swap(key, body, None)
+                etag = self._put(key, body, lock, replace=replace)
         self._keep(draft, Entry(name, etag))
 
     def discard_drafts(self, folder: str, prefix: str = "") -> None:
@@ -151,11 +155,17 @@ class BucketShelf:
         with self._bucket.get(name) as got:
             return got.body.read()
 
-    def write(self, name: str, note: bytes) -> None:
-        self._bucket.put(name, note)
+    def write(self, name: str, note: bytes, lock: Lock | None = None) -> None:
+        self._put(name, note, lock, replace=True)
 
     def lock(self, name: str) -> Lock:
         return Lease(self._bucket, f"locks/{name}.lock", self._term_s)
+
+    def _put(self, key: str, body: bytes | IO[bytes], lock: Lock | None, *, replace: bool) -> str:
+        if lock is not None:
+            assert isinstance(lock, Lease), "it is one of this shelf's locks"
+            return lock.upload(key, body, replace=replace)
+        return self._bucket.put(key, body) if replace else self._bucket.swap(key, body, None)
 
     def _keep(self, written: Path, entry: Entry) -> None:
         sync_whole(written)  # or a power cut could leave half a copy under a whole one's name
