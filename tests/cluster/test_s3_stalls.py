@@ -125,6 +125,7 @@ def rebuild_tables(derived):
     ("work", "requests", "key"),
     [
         (merge_facts, SENDING, ".parquet"),
+        (merge_facts, ("CreateMultipartUpload",), ".parquet"),
         (remove_bob, COMPLETING, ".parquet"),
         (merge_tables, COMPLETING, ".tar"),
         (rebuild_tables, SENDING, ".tar"),
@@ -150,7 +151,9 @@ def test_a_stalled_write_of_the_alerts_brings_back_none_that_was_erased(slow, ot
         severity="warning",
         since=datetime.now(UTC),
     )
-    Stall(slow.store, monkeypatch, SENDING, "alerts/", lambda: erase(other, conversations=["alice"]))
+    Stall(
+        slow.store, monkeypatch, SENDING, "alerts/", lambda: erase(other, conversations=["alice"])
+    )
 
     with suppress(Killed), changing(slow.store) as memory:
         memory.alerts = (quoting,)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from botocore.awsrequest import AWSResponse
+from botocore.exceptions import ReadTimeoutError
 from filelock import Timeout
 from urllib3 import HTTPResponse
 
@@ -451,3 +452,36 @@ def test_copies_of_tables_that_are_no_longer_read_go_with_their_objects(machines
     FactReader(Store.open(machines.place)).watermarks()
 
     assert list(copied.iterdir()) == []
+
+
+def test_an_upload_that_timed_out_cannot_arrive_later(machines, monkeypatch):
+    shelf, delayed = machines.open().shelf, []
+    client = shelf._bucket._client
+    complete = client.complete_multipart_upload
+
+    def time_out(**request):
+        delayed.append(request)
+        raise ReadTimeoutError(endpoint_url="")
+
+    monkeypatch.setattr(client, "complete_multipart_upload", time_out)
+    with shelf.lock("notes") as lock, pytest.raises(OSError, match="timeout"):
+        shelf.write("notes/late.txt", b"late", lock)
+
+    with pytest.raises(client.exceptions.NoSuchUpload):
+        complete(**delayed[0])
+    assert machines.keys("notes") == []
+
+
+def test_an_upload_that_is_retried_into_its_own_first_attempt_succeeds(machines, monkeypatch):
+    shelf = machines.open().shelf
+    client = shelf._bucket._client
+    complete = client.complete_multipart_upload
+    monkeypatch.setattr(
+        client, "complete_multipart_upload", lambda **asked: complete(**asked) and complete(**asked)
+    )
+
+    with shelf.lock("notes") as lock:
+        shelf.draft("notes/once.txt").write_bytes(b"once")
+        shelf.publish("notes/once.txt", lock=lock)
+
+    assert shelf.read("notes/once.txt") == b"once"

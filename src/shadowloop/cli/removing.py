@@ -26,7 +26,8 @@ _OUT_OF_REACH = (
 )
 _OUT_OF_REACH_IN_A_BUCKET = (
     "earlier versions of objects, if the bucket keeps them, and its replicas",
-    "copies in SHADOWLOOP_CACHE on other machines, until a process there next reads the store",
+    "copies on other machines: a server drops its own within a minute, a command when it exits, "
+    "and a SHADOWLOOP_CACHE that you named when it is next used",
 )
 
 

@@ -45,7 +45,7 @@ class BucketShelf:
         self._bucket = Bucket(found[1], found[2] or "")
         self.place = self._bucket.place
         self.root = _cache(environment) / derive_id(self._bucket.endpoint, self.place)
-        self._copies = Copies(self.root)
+        self._copies = Copies(self.root, is_kept=bool(environment.get("SHADOWLOOP_CACHE")))
         self._review_at_s = 0.0
         # The newest segment's state is asked for at every poll, and an etag's content is fixed.
         self._read_packed = lru_cache(maxsize=1)(self._unpack)
