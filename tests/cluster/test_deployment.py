@@ -208,7 +208,11 @@ def test_poison_in_every_partition_is_set_aside(team):
             producer.send(team.topic, value, partition=partition).get(PATIENCE_S)
     team.play(3)
     assert_same_figures(team)
-    assert sorted(each.value for each in team.kafka.messages(team.dead_letters)) == poison
+    sources = {
+        f"{each.topic}/{each.partition}/{each.offset}".encode(): each.value
+        for each in team.kafka.messages(team.topic)
+    }
+    assert sorted(sources[each.key] for each in team.kafka.messages(team.dead_letters)) == poison
 
 
 def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):

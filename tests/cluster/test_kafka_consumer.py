@@ -11,11 +11,13 @@ from shadowloop.collector.admission import Admission
 from shadowloop.collector.kafka import consumer, member, survey
 from shadowloop.records.store_settings import StoreSettings
 from tests.support import otlp, wire
+from tests.support.commands import output_of
 from tests.support.kafka_ingest import (
     as_json,
     as_protobuf,
     committed,
     ingesting,
+    own_names,
     own_settings,
     produce,
     produce_runs,
@@ -23,6 +25,7 @@ from tests.support.kafka_ingest import (
     stored_runs,
 )
 from tests.support.processes import eventually
+from tests.support.removal import trace_of, turn_spans
 from tests.support.workspace import Workspace
 
 CARD = "4111 1111 1111 1111"
@@ -141,12 +144,11 @@ def test_poison_is_set_aside_and_counted_once(kafka, settings, workspace):
         eventually(lambda: (ingest.settled(), ingest.settled("dead_letter")) == (2, 2))
     first, second = kafka.messages(settings.dead_letter_topic)
     headers = dict(first.headers)
-    assert (first.value, second.value) == (bodies[1], bodies[3])
+    assert (first.value, second.value) == (b"", b"")
     assert first.key == f"{settings.topic}/0/1".encode()
     assert int(headers.pop("shadowloop.timestamp")) == kafka.messages(settings.topic)[1].timestamp
     assert headers == {
-        "sender": b"shop",
-        "shadowloop.key": b"key",
+        "shadowloop.omitted_bytes": b"10",
         "shadowloop.cause": b"the body is not an OTLP export request in protobuf",
         "shadowloop.topic": settings.topic.encode(),
         "shadowloop.partition": b"0",
@@ -172,7 +174,7 @@ def test_no_offset_passes_poison_that_the_dead_letter_topic_lacks(
 ):
     kafka.create_topic(settings.topic)
     kafka.create_topic(settings.dead_letter_topic, settings={"max.message.bytes": "10"})
-    produce(kafka, settings.topic, [b"\xff" + os.urandom(50_000), as_protobuf(run_span(0))])
+    produce(kafka, settings.topic, [b"\xff", as_protobuf(run_span(0))])
 
     with ingesting(workspace, settings) as ingest:
         eventually(lambda: "cannot write to the dead-letter topic" in caplog.text)
@@ -186,16 +188,25 @@ def test_no_offset_passes_poison_that_the_dead_letter_topic_lacks(
     assert len(kafka.messages(settings.dead_letter_topic)) == 1
 
 
-def test_poison_too_large_for_the_dead_letter_topic_leaves_its_origin(kafka, settings, workspace):
-    kafka.create_topic(settings.topic)
-    kafka.create_topic(settings.dead_letter_topic, settings={"max.message.bytes": "5000"})
-    produce(kafka, settings.topic, [b"\xff" + os.urandom(50_000)])
+def test_erase_empties_the_first_releases_dead_letters_about_a_user_and_keeps_the_rest(
+    kafka, workspace, monkeypatch
+):
+    for name, value in own_names(kafka.brokers).items():
+        monkeypatch.setenv(name, value)
+    topic = kafka.create_topic(os.environ["SHADOWLOOP_KAFKA_DEAD_LETTER_TOPIC"], 2)
+    workspace.add_spans(*turn_spans("alice", **{"user.id": "u-17"}), *turn_spans("bob"))
+    of_her_trace = as_protobuf(otlp.span(9, 1, 0, 1, {"said": "hers"}, trace=trace_of("alice")))
+    bodies = [b"bob first", b"{ u-17 wrote", of_her_trace, b"bob last", b"of alice", b"carol"]
+    produce(kafka, topic, bodies, partitions=2, headers=[("shadowloop.offset", b"7")])
+    times = sorted(each.timestamp for each in kafka.messages(topic))
 
-    with ingesting(workspace, settings) as ingest:
-        eventually(lambda: ingest.settled("dead_letter") == 1)
+    said = output_of("erase", "--user", "u-17", "--json", *workspace.options)
 
-    [letter] = kafka.messages(settings.dead_letter_topic)
-    assert (letter.value, dict(letter.headers)["shadowloop.omitted_bytes"]) == (b"", b"50001")
+    left = kafka.messages(topic)
+    assert json.loads(said)["dead_letters"] == 3
+    assert sorted(each.value for each in left) == [b""] * 3 + [b"bob first", b"bob last", b"carol"]
+    assert {dict(each.headers)["shadowloop.offset"] for each in left} == {b"7"}
+    assert sorted(each.timestamp for each in left) == times
 
 
 @pytest.mark.parametrize("fault", ["fails", "hangs"])

@@ -1,13 +1,14 @@
 """`shadowloop erase` and `shadowloop compact`."""
 
 import json
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shadowloop.cli.options import DEFAULT_STORE, ConfigOption, StoreOption, open_derived
 from shadowloop.cli.terminal_log import printable
-from shadowloop.records.errors import InputError
+from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.words import counted
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _MOST_LISTED = 20
 _OUT_OF_REACH = (
-    "Kafka's topics and a Collector's queue, until their own retention ends",
+    "Kafka's topics of spans and logs, and a Collector's queue, until their own retention ends",
     "backups and snapshots of the store",
     "suites, saved reports, and alerts that were sent",
     "what candidates' and judges' providers, and your other tracing back ends, were sent",
@@ -39,6 +40,14 @@ def erase(
         list[str] | None, typer.Option(metavar="ID", help="All their conversations. Repeatable.")
     ] = None,
     agent: Annotated[str | None, typer.Option(help="Only those with this agent.")] = None,
+    kafka: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BROKERS",
+            envvar="SHADOWLOOP_KAFKA_BROKERS",
+            help="Also erase them from dead letters that hold their message: host:port,...",
+        ),
+    ] = None,
     dry_run: _DryRun = False,
     as_json: _AsJson = False,
     store: StoreOption = DEFAULT_STORE,
@@ -46,16 +55,24 @@ def erase(
 ) -> None:
     """Remove all that the store holds of a conversation or a user, and refuse it from then on."""
     from shadowloop.collector.removal import erasure
+    from shadowloop.collector.removal.dead_letters import erase_dead_letters
+    from shadowloop.records.kafka_settings import KafkaSettings
 
     if not (conversation or user):
         raise InputError("say what to erase, with --conversation ID or --user ID")
     if agent is not None and not agent.strip():
         raise InputError("--agent is empty; leave it out to erase with every agent")
+    brokers = KafkaSettings.from_environment(os.environ, kafka)
     derived = open_derived(store, config)
     tally = erasure.erase(
         derived, conversations=conversation or (), users=user or (), agent=agent, dry_run=dry_run
     )
+    ids = [*(conversation or ()), *(user or ())]
+    known_ids = {*map(str.strip, ids), *(each["id"] for each in tally.conversations)}
+    dead = erase_dead_letters(derived, brokers, known_ids, dry_run=dry_run)
     out_of_reach = _out_of_reach(derived.store)
+    if dead.problem:
+        out_of_reach.append(f"dead letters that release 0.1.0 wrote: {dead.problem}")
     if as_json:
         erased = {
             "dry_run": dry_run,
@@ -64,14 +81,19 @@ def erase(
             "facts": dict(sorted(tally.facts.items())),
             "paraphrases": tally.paraphrases,
             "alerts": None if dry_run else tally.alerts,
+            "dead_letters": dead.letters,
             "out_of_reach": out_of_reach,
         }
         print(json.dumps(erased, indent=2))
-        return
-    ids = [*(conversation or ()), *(user or ())]
-    lines = _erased(tally, dry_run) if tally.traces else _not_found(ids, agent, dry_run)
-    lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
-    print(printable("\n".join(lines)))
+    else:
+        lines = _erased(tally, dry_run) if tally.traces else _not_found(ids, agent, dry_run)
+        if dead.letters:
+            done = "Would empty" if dry_run else "Emptied"
+            lines.append(f"{done} {counted(dead.letters, 'dead letter')} in Kafka.")
+        lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
+        print(printable("\n".join(lines)))
+    if brokers and dead.problem:
+        raise StoreError(f"{dead.problem}. Mend that, and run this again.")
 
 
 def compact(

@@ -20,6 +20,7 @@ _Object = dict[str, Any]
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _HEX = re.compile(r"(?:[0-9a-fA-F]{2})+")
 _MALFORMED = (json_format.ParseError, DecodeError, EncodeError, TypeError, OverflowError)
+_FAILED_FIELD = re.compile(r"Failed to parse (\w+) field: ")
 
 
 def signal_of(document: object) -> type[SpanBatch] | None:
@@ -53,7 +54,7 @@ def read_json(
             try:
                 batch.read(_encode(_with_base64_ids(raw), kind.message()), envelope)
             except _MALFORMED as error:
-                batch.rejected[f"the {kind.kind} is malformed: {str(error)[:200]}"] += 1
+                batch.rejected[f"the {kind.kind} is malformed: {_fault(error)}"] += 1
     return batch
 
 
@@ -87,7 +88,22 @@ def _envelope_part(raw: _Object) -> ResourceSpans:
     try:
         return ResourceSpans.FromString(_encode(raw, ResourceSpans()))
     except _MALFORMED as error:
-        raise InputError(f"a resource or scope is malformed: {str(error)[:200]}") from None
+        raise InputError(f"a resource or scope is malformed: {_fault(error)}") from None
+
+
+def _fault(error: Exception) -> str:
+    """Return the field that is wrong, without the value that protobuf's parser quotes.
+
+    Reasons are stored and logged apart from any trace, where no erasure finds them.
+    """
+    if not isinstance(error, json_format.ParseError):
+        return str(error)[:200]
+    message, fields, position = str(error), [], 0
+    while found := _FAILED_FIELD.match(message, position):
+        fields.append(found[1])
+        position = found.end()
+    place = f'"{".".join(fields)[:200]}"' if fields else "a field"
+    return f"{place} has a value that OTLP does not allow there"
 
 
 def _encode(raw: _Object, message: Message) -> bytes:

@@ -145,7 +145,7 @@ class _Consumer:
                 facts += facts_of(batch, body, self._masker)
                 batches.append(batch)
             except Exception as error:  # noqa: BLE001 (it would fail again, and stop its partition)
-                cause = str(error) if isinstance(error, InputError) else repr(error)
+                cause = str(error) if isinstance(error, InputError) else type(error).__name__
                 letters.append(DeadLetter(message, self._masker.text(cause)[:_LONGEST_CAUSE]))
                 facts.append(letters[-1].as_fact())
         return messages, facts, batches, letters

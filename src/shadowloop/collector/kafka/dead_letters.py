@@ -1,4 +1,7 @@
-"""A message that cannot be read is set aside as it came, with its cause and origin in headers."""
+"""A dead letter says where a message that cannot be read lies, and why it was refused.
+
+It holds nothing of the message, which cannot be masked and says nothing of whom it is about.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -11,9 +14,9 @@ from shadowloop.records.facts import Fact
 from shadowloop.records.ids import derive_id
 from shadowloop.records.kafka_settings import KafkaSettings
 from shadowloop.records.outcomes import DEAD_LETTER_REASON, Rejection
-from shadowloop.sdk.kafka.clients import TOO_LARGE, Producer, Report, connect, open_producer
+from shadowloop.sdk.kafka.clients import Producer, Report, connect, open_producer
 
-_DELIVERY_S = 20
+DELIVERY_S = 20
 
 
 class DeadLetter(NamedTuple):
@@ -39,24 +42,21 @@ class DeadLetterTopic:
     def send(self, letters: Sequence[DeadLetter]) -> None:
         """Returns when the brokers have them all. Raises `KafkaError`."""
         try:
-            sendings = [self._send(letter, whole=True) for letter in letters]
+            sendings = [self._send(letter) for letter in letters]
         except (errors.KafkaTimeoutError, errors.UnknownTopicOrPartitionError):
             self._create_topic()
-            sendings = [self._send(letter, whole=True) for letter in letters]
-        for letter, sending in zip(letters, sendings, strict=True):
-            try:
-                sending.get(_DELIVERY_S)
-            except TOO_LARGE:
-                self._send(letter, whole=False).get(_DELIVERY_S)
+            sendings = [self._send(letter) for letter in letters]
+        for sending in sendings:
+            sending.get(DELIVERY_S)
 
     def close(self) -> None:
         if self._producer is not None:
             self._producer.abandon()
 
-    def _send(self, letter: DeadLetter, *, whole: bool) -> Any:
+    def _send(self, letter: DeadLetter) -> Any:
         settings, message = self._settings, letter.message
         if self._producer is None:
-            self._producer = open_producer(settings, self._report, _DELIVERY_S)
+            self._producer = open_producer(settings, self._report, DELIVERY_S)
         self._producer.partitions_for(settings.dead_letter_topic)
         told = {
             "cause": letter.cause,
@@ -65,19 +65,10 @@ class DeadLetterTopic:
             "offset": message.offset,
             "timestamp": message.timestamp,
             "group": settings.group,
-            **({} if whole else {"omitted_bytes": len(message.value or b"")}),
+            "omitted_bytes": len(message.value or b""),
         }
         headers = [(f"shadowloop.{name}", str(each).encode()) for name, each in told.items()]
-        if whole:
-            own = [("shadowloop.key", message.key), *message.headers]
-            headers = [(name, value) for name, value in own if value is not None] + headers
-        body = message.value if whole else None
-        try:
-            return self._producer.send(
-                settings.dead_letter_topic, body or b"", letter.origin.encode(), headers
-            )
-        except TOO_LARGE:
-            return self._send(letter, whole=False)
+        return self._producer.send(settings.dead_letter_topic, b"", letter.origin.encode(), headers)
 
     def _create_topic(self) -> None:
         """With the brokers' defaults. Where that is not allowed, the next send says so."""
