@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
+from shadowloop.records.alert_settings import Rules
 from shadowloop.records.ids import derive_id
 
 State = Literal["pending", "firing", "resolved"]
@@ -29,6 +30,12 @@ class Signal:
     def id(self) -> str:
         labels = (text for label in sorted(self.labels.items()) for text in label)
         return derive_id(self.rule, self.agent or "", *labels)
+
+    @property
+    def may_quote_content(self) -> bool:
+        """Whether its texts come from a user's own SQL rule, or from the error of one."""
+        source = self.labels.get("failed_rule") if self.rule == "rule_failed" else self.rule
+        return source not in Rules.model_fields
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,9 @@ def evaluate(
 ) -> None:
     """A rule that fails resolves none of its alerts, and raises one that says so."""
     settings = derived.config.alerts
+    erasures = 0
+    with suppress(StoreError):
+        erasures = read_memory(derived.store).erasures
     looks = {name: _look(check, now) for name, check in lane.checks.items()}
 
     def advanced(alerts: tuple[Alert, ...]) -> tuple[Alert, ...]:
@@ -43,6 +46,8 @@ def evaluate(
             return
     with changing(derived.store, outlasts_full_disk=True) as memory:
         check_duty()
+        if memory.erasures > erasures:
+            return  # The signals may quote what was erased, and the next look finds the rest again.
         before = memory.alerts
         memory.alerts = advanced(before)
     _log_changes(before, memory.alerts)
@@ -80,4 +85,6 @@ def _log_changes(before: Sequence[Alert], after: Sequence[Alert]) -> None:
         known = {(alert.id, alert.fired_at, alert.state) for alert in before}
         for alert in after:
             if alert.state != "pending" and (alert.id, alert.fired_at, alert.state) not in known:
-                log.info("alert %s is %s: %s", alert.rule, alert.state, alert.summary)
+                # No erasure reaches a log.
+                said = "see `shadowloop alerts`" if alert.may_quote_content else alert.summary
+                log.info("alert %s is %s: %s", alert.rule, alert.state, said)

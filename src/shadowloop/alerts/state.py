@@ -4,7 +4,7 @@ import errno
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -33,10 +33,15 @@ class Pause:
 
 @dataclass
 class Memory:
-    """`alerts` are oldest first, and `pauses` by channel."""
+    """`alerts` are oldest first, and `pauses` by channel.
+
+    `erasures` counts those that have gone through the alerts. What a rule saw before one of them
+    may quote what it erased.
+    """
 
     alerts: tuple[Alert, ...] = ()
     pauses: Mapping[str, Pause] = field(default_factory=dict)
+    erasures: int = 0
 
 
 class _Unsaved(NamedTuple):
@@ -82,7 +87,7 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Memo
             aside = f"{store.place}/{_DAMAGED_NOTE}"
             log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
         before = _with_unsaved(store, stored)
-        memory = Memory(before.alerts, before.pauses)
+        memory = replace(before)
         yield memory
         if memory != stored:
             try:

@@ -1,19 +1,22 @@
 """Copies outside the facts and the tables: in alerts, and in a replay's paraphrases."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
 
 import orjson
 
 from shadowloop.alerts.alert import Alert
 from shadowloop.alerts.state import changing, forget_damaged
 from shadowloop.analytics.queries import Connection, with_tables
+from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.queries import WORD_TABLES, select
-from shadowloop.records.alert_settings import Rules
 from shadowloop.records.facts import Fact
 from shadowloop.records.replays import ReplayedTurn, read_replay_fact
+from shadowloop.store.fact_reader import FactReader
+from shadowloop.store.folder import Store
 from shadowloop.store.notes import read_note
-from shadowloop.store.shelf import Shelf
+from shadowloop.store.shelf import Entry, Shelf
 
 
 def drop_quoting_alerts(derived: Derived, digests: Collection[str]) -> int:
@@ -25,14 +28,26 @@ def drop_quoting_alerts(derived: Derived, digests: Collection[str]) -> int:
                 derived, WORD_TABLES, lambda connection: _quoting(connection, texts, digests)
             )
             memory.alerts = tuple(alert for alert in before if quoting.isdisjoint(_texts(alert)))
+        memory.erasures += 1
         forget_damaged(derived.store)
         return len(before) - len(memory.alerts)
+
+
+def drop_old_alerts(store: Store, cutoff: datetime) -> None:
+    """Forget the alerts that resolved before `cutoff`, once every channel has been told so."""
+
+    def is_old(alert: Alert) -> bool:
+        is_told = all(each.told == "resolved" for each in alert.deliveries.values())
+        return alert.state == "resolved" and alert.since < cutoff and is_told
+
+    with changing(store) as memory:
+        memory.alerts = tuple(alert for alert in memory.alerts if not is_old(alert))
 
 
 def _texts(alert: Alert) -> list[str]:
     """A built-in rule says nothing of a run but its id, in the link."""
     links = [alert.link.removeprefix("/runs/")] if alert.link.startswith("/runs/") else []
-    if alert.rule in Rules.model_fields:
+    if not alert.may_quote_content:
         return links
     return [*links, alert.summary.removeprefix(f"{alert.rule}: "), *alert.labels.values()]
 
@@ -54,3 +69,22 @@ def paraphrases_in(shelf: Shelf, replayed: Iterable[Fact]) -> list[str]:
     kept = shelf.listing("paraphrases") if told else []
     advice = "Delete it, and run this again."
     return [each.name for each in kept if read_note(shelf, each.name, orjson.loads, advice) in told]
+
+
+def drop_expiring_paraphrases(derived: Derived, expiring: Collection[str]) -> None:
+    """Delete the paraphrases that only these traces were told.
+
+    An erasure finds a paraphrase by its trials, so none may outlast them.
+    """
+    shelf = derived.store.shelf
+    if not shelf.listing("paraphrases"):
+        return
+    rows = with_tables(derived, ["replay_trials"], lambda each: select(each, "trials"))
+    trials = {row["trace_id"] for row in rows}
+
+    def told_to(traces: Collection[str]) -> set[str]:
+        facts = FactReader(derived.store).of_traces(places_of(derived, traces))
+        return set(paraphrases_in(shelf, (fact for fact in facts if fact.kind == "replay")))
+
+    if names := told_to(trials.intersection(expiring)):
+        shelf.delete(map(Entry, names - told_to(trials.difference(expiring))))

@@ -8,6 +8,7 @@ from filelock import Timeout
 from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.clock import kept_period
+from shadowloop.collector.removal.quotes import drop_expiring_paraphrases, drop_old_alerts
 from shadowloop.collector.removal.remover import Remover, Tally, inspect
 from shadowloop.collector.removal.selection import choose_expired
 from shadowloop.store.folder import FACTS, Store
@@ -30,7 +31,9 @@ def expire(
     if keep := derived.config.store.keep:
         period = kept_period(derived.store.shelf, keep, is_trusted=trust_clock, is_noted=True)
         while not is_stopping() and (choice := choose_expired(derived, period)).order.traces:
+            drop_expiring_paraphrases(derived, choice.order.traces)
             remover.remove(choice, tally)
+        drop_old_alerts(derived.store, period.cutoff)
     return tally
 
 

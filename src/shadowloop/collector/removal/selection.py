@@ -13,6 +13,7 @@ from shadowloop.collector.removal.orders import Erasure, Order, order_for
 from shadowloop.collector.removal.queries import WORD_TABLES, select
 from shadowloop.store.erased import FOR_EVER
 from shadowloop.store.fact_reader import Watermarks
+from shadowloop.store.scratch import scratch_folder
 
 T = TypeVar("T")
 
@@ -74,6 +75,13 @@ def _named(connection: Connection, names: Collection[str]) -> list[Row]:
 def _read(
     derived: Derived, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
 ) -> T:
-    return when_current(
-        derived, lambda reached: derived.read(lambda each: choose(each, reached), tables, reached)
-    )
+    def attempt(connection: Connection, reached: Watermarks) -> T:
+        # By default DuckDB spills to the working directory, where a killed process leaves it.
+        connection.execute("SET temp_directory = ?", [str(spill)])
+        return choose(connection, reached)
+
+    with scratch_folder() as spill:
+        return when_current(
+            derived,
+            lambda reached: derived.read(lambda each: attempt(each, reached), tables, reached),
+        )

@@ -11,6 +11,7 @@ from shadowloop.assembly.assembler import Assembler, catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal import remover
 from shadowloop.collector.removal.erasure import erase
+from shadowloop.collector.removal.quotes import drop_expiring_paraphrases
 from shadowloop.collector.removal.remover import settle
 from shadowloop.ingest.masked_facts import mask_facts, masker_for
 from shadowloop.ingest.otlp_json import read_json
@@ -115,6 +116,21 @@ def test_what_hangs_on_a_conversation_goes_with_it(workspace, models):
     assert chats(workspace) == ["bob"] * 3
     assert workspace.rows("SELECT case_id, passed FROM replay_trials") == [("case-bob", True)]
     assert len(left_of(workspace, "My order bob")) == of_bob
+
+
+def test_a_paraphrase_expires_with_the_last_trial_that_was_told_it(workspace, models):
+    cases = [refund_case(chat) for chat in ("alice", "bob")]
+    workspace.configure(model_candidate(models))
+    models.answer = as_recorded(*cases)
+    play(workspace, *cases)
+    for case in cases:
+        told = json.dumps(case.turns[0].user).encode()
+        write_note(workspace.store.shelf, f"paraphrases/{case.digest}.json", told)
+    [(hers,)] = workspace.rows("SELECT run_id FROM replay_trials WHERE case_id = 'case-alice'")
+
+    drop_expiring_paraphrases(workspace.derived, [hers])
+
+    assert list(files_in(workspace.store.root / "paraphrases")) == [f"{cases[1].digest}.json"]
 
 
 def test_agents_that_share_an_id_are_told_apart(workspace):
