@@ -7,6 +7,8 @@ exporters:
 service:
   pipelines:
     traces/shadowloop:
-      processors: [memory_limiter, batch/detach]
+      receivers: [otlp/handover]
+      processors: []
     logs/shadowloop:
-      processors: [memory_limiter, batch/detach]
+      receivers: [otlp/handover]
+      processors: []

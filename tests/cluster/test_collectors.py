@@ -6,7 +6,9 @@ import random
 import subprocess
 import threading
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import chain
 
 import grpc
 import pytest
@@ -28,6 +30,10 @@ COMBINATIONS = [
     ["kafka.yaml"],
     ["kafka.yaml", "kafka-large.yaml", "kafka-tls.yaml", "kafka-sasl.yaml"],
     ["beside.yaml", "kafka.yaml", "kafka-beside.yaml"],
+]
+DROP_AT_ONCE = [
+    f"--set=exporters.otlp_grpc/handover.{setting}"
+    for setting in ("retry_on_failure.enabled=false", "wait_for_ready=true")
 ]
 
 
@@ -125,10 +131,11 @@ def relays(serve, back_end):
         yield {"backend": one, "shadowloop": other}
 
 
-def beside(folder, relays, token=TOKEN, **more):
+def beside(folder, relays, *flags, token=TOKEN, **more):
     return OtelCollector(
         folder,
         "beside.yaml",
+        *flags,
         BACKEND_ENDPOINT=relays["backend"].url,
         SHADOWLOOP_ENDPOINT=relays["shadowloop"].url,
         SHADOWLOOP_SEND_TOKEN=token,
@@ -150,6 +157,17 @@ def to_kafka(folder, brokers, topic, *names, **more):
 def delivered(collector, exporter, count):
     name = "otelcol_exporter_sent_spans"
     eventually(lambda: collector.metric(name, exporter=exporter) >= count)
+
+
+def dropped(collector):
+    return collector.metric("otelcol_exporter_send_failed_spans", exporter="otlp_grpc/handover")
+
+
+def handed_over(collector, count):
+    name = "otelcol_exporter_sent_spans"
+    eventually(
+        lambda: collector.metric(name, exporter="otlp_grpc/handover") + dropped(collector) == count
+    )
 
 
 def stored_steps(received, numbers):
@@ -192,9 +210,9 @@ def test_both_get_traces_and_logs_and_the_back_end_metrics_too(
         sent = send(collector, run(1, steps=3))
         collector.post("logs", event(1)).raise_for_status()
         collector.post("metrics", metrics).raise_for_status()
-        eventually(lambda: collector.metric("otelcol_exporter_sent_log_records") == 2)
+        eventually(lambda: collector.metric("otelcol_exporter_sent_log_records") == 3)
         eventually(lambda: collector.metric("otelcol_exporter_sent_metric_points") == 1)
-        eventually(lambda: collector.metric("otelcol_exporter_sent_spans") == 8)
+        eventually(lambda: collector.metric("otelcol_exporter_sent_spans") == 12)
         assert "Partial success" not in collector.log
     assert set(back_end.requests) == {"/v1/traces", "/v1/logs", "/v1/metrics"}
     assert back_end.spans == ids(sent)
@@ -210,44 +228,54 @@ def test_spans_sent_with_a_wrong_token_are_counted_as_failed(tmp_path, relays, b
     assert back_end.spans == ids(sent)
 
 
-def test_what_waits_for_shadowloop_outlasts_a_restart(tmp_path, relays, received, back_end):
-    relays["shadowloop"].cut()
-    with beside(tmp_path, relays) as collector:
-        sent = send(collector, run(2, steps=3))
-        delivered(collector, "otlp_http/backend", 4)
-        collector.stop()
-        relays["shadowloop"].mend()
-        collector.start()
-        delivered(collector, "otlp_http/shadowloop", 4)
-    assert back_end.spans == ids(sent)
-    assert stored_steps(received, {2}) == 3
-
-
-@pytest.mark.parametrize(
-    ("away", "how", "first"),
-    [
-        ("shadowloop", "cut", 100),
-        ("shadowloop", "stall", 200),
-        ("backend", "cut", 300),
-        ("backend", "stall", 400),
-    ],
-)
-def test_one_gets_everything_once_while_the_other_is_away_and_its_queue_full(
-    tmp_path, relays, received, back_end, away, how, first
+@pytest.mark.parametrize(("end", "first"), [("stop", 100), ("kill", 200)])
+def test_all_that_was_acknowledged_outlasts_the_collector(
+    tmp_path, relays, received, back_end, end, first
 ):
-    [there] = set(relays) - {away}
-    getattr(relays[away], how)()
-    numbers, sent = range(first, first + 12), []
-    with beside(tmp_path, relays, COLLECTOR_QUEUE_BYTES=60_000) as collector:
+    for relay in relays.values():
+        relay.cut()
+    numbers = range(first, first + 16)
+    runs = [run(number, prompt_bytes=100_000) for number in numbers]
+    with beside(tmp_path, relays) as collector:
+        with ThreadPoolExecutor(len(runs)) as senders:
+            sent = list(chain(*senders.map(lambda spans: send(collector, spans), runs)))
+        getattr(collector, end)()
+        for relay in relays.values():
+            relay.mend()
+        collector.start()
+        delivered(collector, "otlp_http/backend", len(sent))
+        eventually(lambda: stored_steps(received, numbers) == len(runs))
+    assert back_end.spans == ids(sent)
+
+
+@pytest.mark.parametrize(("how", "first"), [("cut", 300), ("stall", 400)])
+def test_the_back_end_gets_everything_once_while_shadowloop_is_away_and_its_queue_full(
+    tmp_path, relays, received, back_end, how, first
+):
+    getattr(relays["shadowloop"], how)()
+    numbers, sent = range(first, first + 4), []
+    with beside(tmp_path, relays, *DROP_AT_ONCE, COLLECTOR_QUEUE_BYTES=25_000) as collector:
         for number in numbers:
             sent += send(collector, run(number, prompt_bytes=10_000))
-            delivered(collector, f"otlp_http/{there}", len(sent))
-        name = "otelcol_exporter_enqueue_failed_spans"
-        eventually(lambda: collector.metric(name, exporter=f"otlp_http/{away}") == 14)
-        relays[away].mend()
-        delivered(collector, f"otlp_http/{away}", 10)  # five runs fit in the queue
-    assert back_end.spans == ids(sent if there == "backend" else sent[:10])
-    assert stored_steps(received, numbers) == (12 if there == "shadowloop" else 5)
+            delivered(collector, "otlp_http/backend", len(sent))
+            handed_over(collector, len(sent))
+        assert dropped(collector) == 4
+        relays["shadowloop"].mend()
+        delivered(collector, "otlp_http/shadowloop", 4)  # two runs fit in the queue
+    assert back_end.spans == ids(sent)
+    assert stored_steps(received, numbers) == 2
+
+
+def test_a_full_queue_for_the_back_end_refuses_the_sender(tmp_path, relays, received):
+    relays["backend"].cut()
+    numbers, statuses = range(500, 503), []
+    with beside(tmp_path, relays, COLLECTOR_QUEUE_BYTES=25_000) as collector:
+        for number in numbers:
+            request = otlp.request(*run(number, prompt_bytes=10_000))
+            statuses.append(collector.post("traces", request).status_code)
+            delivered(collector, "otlp_http/shadowloop", 2 * len(statuses))
+    assert statuses == [200, 200, 503]
+    assert stored_steps(received, numbers) == 3
 
 
 def test_a_trace_and_its_logs_go_to_the_partition_of_its_id(tmp_path, kafka):
@@ -337,6 +365,7 @@ def test_the_back_end_does_not_notice_that_kafka_is_away(tmp_path, back_end):
     with OtelCollector(
         tmp_path,
         *COMBINATIONS[-1],
+        *DROP_AT_ONCE,
         BACKEND_ENDPOINT=back_end.url,
         SHADOWLOOP_KAFKA_BROKERS=f"127.0.0.1:{free_port()}",
         COLLECTOR_QUEUE_BYTES=600_000,
@@ -344,6 +373,6 @@ def test_the_back_end_does_not_notice_that_kafka_is_away(tmp_path, back_end):
         for number in range(1, 5):
             sent += send(collector, run(number, 1, 250_000))
             delivered(collector, "otlp_http/backend", len(sent))
-        name = "otelcol_exporter_enqueue_failed_spans"
-        eventually(lambda: collector.metric(name, exporter="kafka") == 4)
+            handed_over(collector, len(sent))
+        assert dropped(collector) == 4
     assert back_end.spans == ids(sent)

@@ -11,7 +11,8 @@ CONFIGURATIONS = ROOT / "collectors"
 
 def command(*names):
     program = installed("collector") / "bin" / "otelcol-shadowloop"
-    return [program, *(f"--config={CONFIGURATIONS / name}" for name in names)]
+    flags = [name if name[:2] == "--" else f"--config={CONFIGURATIONS / name}" for name in names]
+    return [program, *flags]
 
 
 class OtelCollector:
