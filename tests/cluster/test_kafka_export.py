@@ -9,6 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.sdk import boundary
 from shadowloop.sdk.kafka import exporter
 from tests.support.kafka_ingest import ingesting, own_names
 from tests.support.processes import eventually
@@ -112,15 +113,20 @@ def test_the_agent_goes_on_while_the_broker_hangs_and_flush_says_so(kafka, expor
     assert sum(len(spans_of(each)) for each in kafka.messages(topic)) == 2
 
 
-def test_spans_are_dropped_and_counted_when_no_broker_comes(export, monkeypatch, caplog):
-    monkeypatch.setattr(exporter, "PATIENCE_S", 0.5)
-    with Relay(1) as gone:
-        gone.cut()
-        _, tracer = export(brokers=gone.address)
+def test_spans_are_kept_until_a_broker_comes(kafka, export, monkeypatch, caplog):
+    monkeypatch.setattr(exporter, "FIND_TOPIC_S", 0)
+    monkeypatch.setattr(boundary, "_warned", set())
+    with Relay(int(kafka.brokers.rpartition(":")[2])) as relay:
+        relay.cut()
+        topic, tracer = export(brokers=relay.address)
         trace(tracer, 10)
-        assert not sl.flush(60)
-    assert (sl.stats().dropped, sl.stats().queued, sl.stats().errors) == (2, 0, 0)
-    assert f"cannot connect to Kafka at {gone.address}" in caplog.text
+        eventually(lambda: f"the topic {topic} is not found" in caplog.text)
+        assert not sl.flush(0)
+        assert (sl.stats().dropped, sl.stats().queued) == (0, 2)
+        relay.mend()
+        assert sl.flush(60)
+    assert sum(len(spans_of(each)) for each in kafka.messages(topic)) == 2
+    assert f"cannot connect to Kafka at {relay.address}" in caplog.text
 
 
 def test_forks_decisions_and_the_last_spans_reach_the_store(kafka, tmp_path):

@@ -70,3 +70,18 @@ def test_a_wrong_variable_is_named(variables, message):
     with pytest.raises(InputError, match=message) as raised:
         read(**variables)
     assert "sesame" not in str(raised.value)
+
+
+def test_a_password_goes_only_to_the_cluster_that_it_was_given_for():
+    given = {
+        "BROKERS": "a:9092,b:9092",
+        "SECURITY": "sasl_ssl",
+        "SASL_MECHANISM": "PLAIN",
+        "USERNAME": "me",
+        "PASSWORD": "hush",
+    }
+    environment = {f"SHADOWLOOP_KAFKA_{name}": value for name, value in given.items()}
+
+    assert KafkaSettings.from_environment(environment, "B").password == "hush"
+    with pytest.raises(InputError, match="other brokers were named"):
+        KafkaSettings.from_environment(environment, "c:9092")

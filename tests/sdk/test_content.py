@@ -262,6 +262,83 @@ def test_without_content_no_text_leaves_the_process(recording):
     ]
 
 
+@pytest.mark.parametrize("given_as", ["variable", "argument"])
+@pytest.mark.parametrize(
+    ("value", "captured"),
+    [(word, False) for word in ("0", "False", " off", "no", "NO_CONTENT", "event_only", "flase")]
+    + [(word, True) for word in ("1", "true", "SPAN_ONLY", "span_and_event")],
+)
+def test_content_is_captured_only_on_a_clear_yes(recording, monkeypatch, given_as, value, captured):
+    if given_as == "variable":
+        monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", value)
+    recording.configure(capture_content=value if given_as == "argument" else None)
+
+    sl.agent(lambda: sl.tool(lambda: "PRIVATE")())()
+
+    assert ("PRIVATE" in "".join(span.to_json() for span in recording.spans())) == captured
+
+
+def test_without_content_other_instrumentation_keeps_only_its_metadata(recording):
+    recording.configure(capture_content=False)
+    metadata = {
+        "openinference.span.kind": "LLM",
+        "llm.model_name": "m",
+        "llm.token_count.prompt": 7,
+        "session.id": "chat-1",
+        "shop.customer_id": "u-17",
+    }
+    content = ("input.value", "gen_ai.prompt.0.content", "tool.arguments.id", "url.full", "note")
+    tracer = recording.provider.get_tracer("other")
+
+    with (
+        pytest.raises(ValueError, match="PRIVATE"),
+        tracer.start_as_current_span("call", attributes=metadata) as span,
+    ):
+        span.set_attributes(dict.fromkeys(content, "PRIVATE"))
+        span.add_event("the user said PRIVATE", {"content": "PRIVATE"})
+        span.add_link(span.get_span_context(), {"why": "PRIVATE"})
+        raise ValueError("PRIVATE")
+
+    [sent] = recording.spans()
+    assert "PRIVATE" not in sent.to_json()
+    assert (dict(sent.attributes), sent.status.is_ok) == (metadata, False)
+    assert [dict(event.attributes) for event in sent.events] == [{"exception.type": "ValueError"}]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        calls(("look", {"for": "PRIVATE"})),
+        {"role": "assistant", "content": "PRIVATE again. " * 500},
+    ],
+)
+def test_without_content_a_trip_and_a_context_quote_nothing(recording, reply):
+    recording.configure(capture_content=False)
+
+    @sl.agent(breaker=sl.Breaker())
+    def handle():
+        sl.annotate(context={"customer": "PRIVATE"})
+        loop(scripted(*[reply] * 99), {"look": sl.tool(lambda **_: "PRIVATE", name="look")})
+
+    with pytest.raises(sl.BreakerTripped):
+        handle()
+
+    assert "PRIVATE" not in "".join(span.to_json() for span in recording.spans())
+    assert recording.rows("SELECT status FROM runs") == [("tripped",)]
+
+
+def test_switches_that_come_as_text_are_read_as_they_were_meant(recording):
+    assert sl.Privacy(secrets=None, cards="", emails="ture", phones="false") == sl.Privacy(
+        emails=True
+    )
+
+    for success in ("false", "True", "partly"):
+        sl.agent(lambda said=success: sl.annotate(case=said, success=said))()
+
+    outcomes = dict(recording.rows("SELECT case_id, success FROM runs"))
+    assert outcomes == {"false": False, "True": True, "partly": None}
+
+
 def test_a_dataclass_keeps_its_hidden_fields_hidden():
     @dataclasses.dataclass
     class Account:

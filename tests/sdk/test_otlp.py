@@ -7,7 +7,6 @@ import subprocess
 import threading
 import time
 import zlib
-from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -25,13 +24,15 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
 
 import shadowloop as sl
-from shadowloop.sdk import boundary
-from shadowloop.sdk.otlp import exporter
+from shadowloop.sdk import backlog, boundary
 from shadowloop.sdk.otlp.encoding import encode
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
+from tests.support.processes import eventually
+from tests.support.recording import stop_exporting
 
 PROTOBUF = {"content-type": "application/x-protobuf"}
+CHALLENGE = {"www-authenticate": 'Bearer realm="shadowloop"'}
 
 simple = st.text(max_size=3) | st.booleans() | st.integers(-9, 2**63 - 1) | st.floats()
 odd = st.sampled_from([None, b"\0", "\ud800", 2**63, (), {"a": 1}, ("a", None), (("a",),)])
@@ -104,21 +105,28 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def collector(monkeypatch):
     monkeypatch.setattr(boundary, "_warned", set())
+    monkeypatch.setattr(backlog, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(backlog, "MAX_PAUSE_S", 0.005)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.answer = [], lambda request: Raw(200, b"")
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", server.url)
         yield server
+        stop_exporting()
         server.shutdown()
 
 
-def send(collector, count):
-    """The numbers of spans delivered and dropped."""
+def record(collector, count, **options):
     threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
-    sl.configure(tracer_provider=TracerProvider(shutdown_on_exit=False))
+    sl.configure(tracer_provider=TracerProvider(shutdown_on_exit=False), **options)
     for _ in range(count):
         sl.agent(lambda: None)()
+
+
+def send(collector, count, **options):
+    """The numbers of spans delivered and dropped."""
+    record(collector, count, **options)
     assert sl.flush(60) == (sl.stats().dropped == 0)
     return sl.stats().delivered, sl.stats().dropped
 
@@ -143,27 +151,20 @@ def test_a_final_refusal_is_not_retried_and_its_reason_is_logged(collector, capl
 
 
 @pytest.mark.parametrize("first", [None, Raw(429), Raw(502), Raw(503), Raw(504)])
-def test_a_passing_fault_is_retried(collector, first):
-    answers = iter([first, Raw(200, b"<html>")])
-    collector.answer = lambda request: next(answers)
+def test_spans_are_kept_through_an_outage(collector, first):
+    answers = iter([first] * 30)
+    collector.answer = lambda request: next(answers, Raw(200, b"<html>"))
 
-    assert send(collector, 2) == (2, 0)
+    assert send(collector, 20) == (20, 0)
+    assert sum(request.spans for request in collector.requests[30:]) == 20
 
 
 def test_retry_after_is_waited_for(collector):
-    answers = iter([Raw(503, headers={"retry-after": "1"}), Raw(200)])
+    answers = iter([Raw(503, headers={"retry-after-ms": "100"}), Raw(200)])
     collector.answer = lambda request: next(answers)
 
     assert send(collector, 1) == (1, 0)
-    assert collector.requests[1].time - collector.requests[0].time >= 1
-
-
-@pytest.mark.parametrize("when", ["3600", formatdate(2**32, usegmt=True)])
-def test_a_retry_after_past_the_timeout_drops_the_batch_at_once(collector, when):
-    collector.answer = lambda request: Raw(429, headers={"retry-after": when})
-
-    assert send(collector, 1) == (0, 1)
-    assert len(collector.requests) == 1
+    assert collector.requests[1].time - collector.requests[0].time >= 0.1
 
 
 @pytest.mark.parametrize(("most", "outcome"), [(2, (7, 0)), (0, (0, 7))])
@@ -192,7 +193,7 @@ def test_the_variables_for_traces_come_before_the_general_ones(collector, monkey
 
 
 @pytest.mark.parametrize("missing", [None, "CERTIFICATE", "CLIENT_CERTIFICATE"])
-def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, missing):
+def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, caplog, missing):
     openssl = shutil.which("openssl") or skip_without("openssl")
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([openssl, *request.split()], check=True, capture_output=True)
@@ -201,12 +202,16 @@ def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, missing)
     tls.load_cert_chain("cert", "key")
     collector.socket = tls.wrap_socket(collector.socket, server_side=True)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url.replace("http", "https"))
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.3" if missing else "30")
     files = {"CERTIFICATE": "cert", "CLIENT_CERTIFICATE": "cert", "CLIENT_KEY": "key"}
     for name in files.keys() - {missing}:
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", str(tmp_path / files[name]))
 
-    assert send(collector, 1) == ((0, 1) if missing else (1, 0))
+    if missing:
+        record(collector, 1)
+        eventually(lambda: not sl.flush(0.01) and "cannot export" in caplog.text)
+        assert (sl.stats().queued, collector.requests) == (1, [])
+    else:
+        assert send(collector, 1) == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -224,11 +229,69 @@ def test_a_mistake_in_the_settings_is_not_blamed_on_the_collector(
     # Any handshake fails, since it has no certificate.
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     collector.socket = tls.wrap_socket(collector.socket, server_side=True)
-    monkeypatch.setattr(exporter, "_FIRST_PAUSE_S", 60)  # so that there is no second try
     endpoint = f"{scheme}me:hush@127.0.0.1:{collector.server_port}"
     for name, value in {"ENDPOINT": endpoint, **variables}.items():
         monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
 
-    assert send(collector, 1) == (0, 1)
-    assert cause in caplog.text
+    record(collector, 1)
+
+    eventually(lambda: not sl.flush(0.01) and cause in caplog.text)
     assert "did not answer" not in caplog.text and "hush" not in caplog.text
+
+
+def test_another_vendors_headers_stay_behind_and_a_refusal_says_so(collector, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/vendor")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer%20hush,team=hush")
+    collector.answer = lambda request: Raw(401, headers=CHALLENGE)
+
+    assert send(collector, 1, endpoint=collector.url) == (0, 1)
+    assert "hush" not in "".join(str(each.headers) for each in collector.requests) + caplog.text
+    assert "did not send OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("challenge", "sent"),
+    [(CHALLENGE, [None, "Bearer token"]), ({"www-authenticate": "Bearer"}, [None])],
+)
+def test_a_token_for_no_named_endpoint_goes_only_to_a_serve_that_asks(
+    collector, monkeypatch, challenge, sent
+):
+    monkeypatch.delenv("OTEL_EXPORTER_OTLP_ENDPOINT")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization=Bearer%20token,team=hush")
+    collector.answer = lambda request: Raw(401, headers=challenge)
+
+    assert send(collector, 1, endpoint=collector.url) == (0, 1)
+    assert [request.headers["authorization"] for request in collector.requests] == sent
+    assert not any(request.headers["team"] for request in collector.requests)
+
+
+@pytest.mark.parametrize("token", [None, "Bearer ours"])
+def test_netrc_and_a_proxy_have_no_part_in_a_request_to_this_machine(
+    collector, monkeypatch, tmp_path, token
+):
+    (tmp_path / "netrc").write_text("default login me password hush")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", collector.url)  # which would be sent the whole address
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+
+    assert send(collector, 1, headers=token and {"Authorization": token}) == (1, 0)
+    (request,) = collector.requests
+    assert (request.path, request.headers["authorization"]) == ("/v1/traces", token)
+
+
+def test_a_finished_run_is_sent_with_no_flush_before_the_usual_delay(collector, monkeypatch):
+    monkeypatch.setattr(backlog.QueueLimits, "run_delay_s", 0)
+    record(collector, 1)
+
+    eventually(lambda: sl.stats().delivered == 1)
+
+
+@pytest.mark.parametrize(
+    "variable", ["OTEL_SDK_DISABLED=1", "OTEL_TRACES_EXPORTER=off", "SHADOWLOOP_EXPORT=kafak"]
+)
+def test_a_switch_that_is_misspelt_sends_nothing(collector, monkeypatch, variable):
+    monkeypatch.setenv(*variable.split("="))
+    record(collector, 1)
+
+    assert (sl.flush(60), collector.requests) == (False, [])

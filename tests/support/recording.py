@@ -1,11 +1,22 @@
 """The real SDK, exporting to memory, with its spans readable as they are or through the views."""
 
+from unittest import mock
+
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import shadowloop as sl
 from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.sdk import export
+
+
+def stop_exporting():
+    """Give up on what is queued, so that it reaches no later test's server on the same port."""
+    with mock.patch.object(export, "RETIRED_RETRY_S", 0):
+        sl.configure(
+            tracer_provider=TracerProvider(shutdown_on_exit=False), exporter=InMemorySpanExporter()
+        )
 
 
 class Recording:

@@ -74,7 +74,9 @@ class KafkaSettings:
         named = brokers or given.get("brokers")
         if not named:
             return None
-        given["brokers"] = tuple(named.replace(",", " ").split())
+        if "brokers" in given and given.keys() & {"password", "key_file"}:
+            _check_same_cluster(named, given["brokers"])
+        given["brokers"] = _listed(named)
         for name in given.keys() & {"security", "compression"}:
             given[name] = given[name].lower()
         if "sasl_mechanism" in given:
@@ -160,6 +162,23 @@ class KafkaSettings:
 
 def variable(name: str) -> str:
     return PREFIX + name.upper()
+
+
+def _listed(brokers: str) -> tuple[str, ...]:
+    return tuple(brokers.replace(",", " ").split())
+
+
+def _check_same_cluster(named: str, owners: str) -> None:
+    """Refuse to sign in to brokers of which none is among those that the credentials are for."""
+    ours, theirs = (
+        {broker.lower().removesuffix(":9092") for broker in _listed(each)}
+        for each in (named, owners)
+    )
+    if ours.isdisjoint(theirs):
+        raise InputError(
+            f"the credentials in {PREFIX}* are for {variable('brokers')}, and other brokers were "
+            "named; set that variable to those brokers, or unset it"
+        )
 
 
 def _given(environ: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shadowloop.records.patterns import check_selective
+from shadowloop.records.switches import read_switch
 
 KEY_VARIABLE = "SHADOWLOOP_MASK_KEY"
 MASKED_DOMAIN = "masked.invalid"
@@ -37,6 +38,13 @@ class Privacy:
     key_env: str = KEY_VARIABLE
 
     def __post_init__(self) -> None:
+        for name in ("secrets", "cards", "emails", "phones"):
+            # The value may come from `os.environ.get`. Only a clear "off" stops masking.
+            value = getattr(self, name)
+            is_on = (
+                getattr(Privacy, name) if value in (None, "") else read_switch(value) is not False
+            )
+            object.__setattr__(self, name, is_on)
         for name, pattern in self.patterns.items():
             if not re.fullmatch(r"[\w-]+", name):
                 raise ValueError(f'the pattern name "{name}" may hold letters, digits, _ and -')

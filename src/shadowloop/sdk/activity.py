@@ -60,7 +60,8 @@ class Activity:
 
     def describe(self, described: Mapping[str, Any]) -> None:
         """Set attributes that may hold content."""
-        early = settings.masks_at_once
+        # Masking waits for our export thread, unless another processor would see the span.
+        early = settings.has_other_processor
         self.span.set_attributes(
             masked_attributes(described, settings.masker) if early else described
         )

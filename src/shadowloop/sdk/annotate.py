@@ -5,7 +5,8 @@ from enum import Enum
 from typing import Any
 
 from shadowloop.records import attributes
-from shadowloop.sdk.boundary import guarded
+from shadowloop.records.switches import read_switch
+from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.decorators import warn_outside_run
 from shadowloop.sdk.position import open_scope
 from shadowloop.sdk.settings import settings
@@ -52,7 +53,11 @@ def _annotate(
         return
     facts: dict[str, object] = dict(_as_text(names))
     if success is not None:
-        facts[attributes.SUCCESS] = bool(success)
+        succeeded = read_switch(success) if isinstance(success, str) else bool(success)
+        if succeeded is None:
+            warn_once("annotate(success=) takes True or False, so other text was left out.")
+        else:
+            facts[attributes.SUCCESS] = succeeded
     if trial is not None:
         facts[attributes.TRIAL] = int(trial)
     if context is not None and settings.capture_content:

@@ -7,19 +7,20 @@ from opentelemetry import trace
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.rules.masking import Masker
+from shadowloop.sdk.content import captures_content
 
 
 @dataclass
 class Settings:
     tracer: trace.Tracer
-    capture_content: bool = True
+    capture_content: bool = field(default_factory=captures_content)
     prices: dict[str, Price] = field(default_factory=dict)
     masker: Masker = field(default_factory=lambda: Masker(Privacy()))
     provider: object = None
 
     @property
-    def masks_at_once(self) -> bool:
-        """Masking waits for our export thread, unless another processor would see the span."""
+    def has_other_processor(self) -> bool:
+        """Whether the provider may also hand its spans to an exporter that is not ours."""
         active = getattr(self.provider, "_active_span_processor", None)
         return len(getattr(active, "_span_processors", ())) != 1
 

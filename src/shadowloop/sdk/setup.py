@@ -3,8 +3,9 @@
 import atexit
 import functools
 import os
+import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,13 +17,20 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from shadowloop.records.errors import InputError
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
+from shadowloop.records.switches import read_switch
 from shadowloop.rules.masking import Masker
+from shadowloop.sdk.backlog import QueueLimits
 from shadowloop.sdk.boundary import caught, guarded, warn_once
-from shadowloop.sdk.exits import before_abrupt_exit, is_pool_worker
-from shadowloop.sdk.export import IS_SERVE_UP, Exporter, ExportQueue, QueueLimits
+from shadowloop.sdk.content import captures_content, without_content
+from shadowloop.sdk.delivery import IS_SERVE_UP, ExporterTransport, Transport
+from shadowloop.sdk.exits import SignalDelay, before_abrupt_exit
+from shadowloop.sdk.export import ExportQueue
+from shadowloop.sdk.masked_spans import masked_spans
 from shadowloop.sdk.settings import settings
 
 EXIT_WAIT_S = 3.0
+
+_MakeTransport = Callable[[], Transport]
 
 
 @dataclass(frozen=True)
@@ -41,34 +49,58 @@ class _Processor(SpanProcessor):
     def __init__(self) -> None:
         self.queue: ExportQueue | None = None
         self.providers: weakref.WeakSet[TracerProvider] = weakref.WeakSet()
+        self.signals = SignalDelay(self._holds_finished_run, self._deliver_before_exit)
+        self._retired: list[ExportQueue] = []
 
     @guarded
     def on_end(self, span: ReadableSpan) -> None:
         queue = self.queue
         if queue is None or not (span.context and span.context.trace_flags.sampled):
             return
-        queue.put(span)
-        if span.name.startswith("invoke_agent") and is_pool_worker():
-            queue.drain_if_healthy(EXIT_WAIT_S)
+        parent = span.parent
+        ends_run = parent is None or parent.is_remote or span.name.startswith("invoke_agent")
+        queue.put(span, ends_run=ends_run)
+        if ends_run:
+            self.signals.update()
+        self.signals.wait_if_dying()
 
     def force_flush(self, timeout_millis: int = 30_000) -> bool:
         return self.queue is None or self.queue.drain(timeout_millis / 1000)
 
     def shutdown(self) -> None:
         """Several hooks call this at exit, and a collector that is down must be waited for once."""
-        queue = self.queue
-        if queue is not None:
-            queue.drain(EXIT_WAIT_S)
-            if queue.queued:
-                self.queue = None
-                warn_once(
-                    "shadowloop could not deliver %d spans before exit: %s",
-                    queue.queued,
-                    IS_SERVE_UP,
-                )
+        if not self._deliver_before_exit():
+            self.replace_queue(None)
+            self._retired = []
+        self.signals.update()
+        self.signals.finish()
+
+    def replace_queue(self, queue: ExportQueue | None) -> None:
+        old, self.queue = self.queue, queue
+        if old is not None:
+            old.retire()
+            self._retired = [each for each in (*self._retired, old) if each.backlog.queued]
 
     def after_fork(self) -> None:
         self.queue = self.queue and self.queue.fresh()
+        self._retired = []
+
+    def _queues(self) -> list[ExportQueue]:
+        return [queue for queue in (self.queue, *self._retired) if queue is not None]
+
+    def _holds_finished_run(self) -> bool:
+        return any(queue.backlog.queued_runs for queue in self._queues())
+
+    def _deliver_before_exit(self) -> bool:
+        """Wait a short while for the spans that have ended. Return False if time ran out."""
+        deadline_s = time.monotonic() + EXIT_WAIT_S
+        for queue in self._queues():
+            queue.drain(max(deadline_s - time.monotonic(), 0))
+        left = sum(queue.backlog.queued for queue in self._queues())
+        if left and time.monotonic() >= deadline_s:
+            warn_once("shadowloop could not deliver %d spans before exit: %s", left, IS_SERVE_UP)
+            return False
+        return True
 
 
 _processor = _Processor()
@@ -77,6 +109,7 @@ _processor = _Processor()
 def configure(
     *,
     endpoint: str | None = None,
+    headers: Mapping[str, str] | None = None,
     kafka: str | Sequence[str] | bool | None = None,
     service_name: str | None = None,
     capture_content: bool | None = None,
@@ -93,10 +126,14 @@ def configure(
     what is masked before export: by default, secrets and card numbers. `prices`, by model name or
     glob, are for the breakers' `max_cost_usd`.
 
+    `headers` go with every request, as in `{"Authorization": "Bearer TOKEN"}`. They take the
+    place of `OTEL_EXPORTER_OTLP_HEADERS`, which goes only to the endpoint that it was given for.
+
     `kafka` sends to these brokers instead, as `"host:9092"`, with the rest taken from the
     `SHADOWLOOP_KAFKA_*` variables. `True` takes the brokers from there too, as
     `SHADOWLOOP_EXPORT=kafka` does where no destination is given here.
     """
+    settings.capture_content = captures_content(capture_content)
     settings.prices = dict(prices or {})
     settings.masker = _masker(privacy or Privacy())
     provider = tracer_provider or _global_provider(service_name)
@@ -105,14 +142,14 @@ def configure(
         provider.add_span_processor(_processor)
     settings.provider = provider
     settings.tracer = provider.get_tracer("shadowloop")
-    settings.capture_content = _wants_content() if capture_content is None else capture_content
 
-    make_exporter = (lambda: exporter) if exporter else _chosen_exporter(endpoint, kafka)
-    if _processor.queue is not None:
-        _processor.queue.retire()
-    _processor.queue = ExportQueue(make_exporter, _queue_limits()) if make_exporter else None
-    if _processor.queue is not None:
-        _processor.queue.prepare()
+    make_transport = _chosen_transport(endpoint, headers, kafka, exporter)
+    queue = None
+    if make_transport:
+        redact = functools.partial(_redacted, settings.masker, settings.capture_content)
+        queue = ExportQueue(make_transport, _queue_limits(), redact, _processor.signals.update)
+        queue.prepare()
+    _processor.replace_queue(queue)
     _hook_into_process()
 
 
@@ -130,7 +167,14 @@ def stats() -> Stats:
     queue = _processor.queue
     if queue is None:
         return Stats(0, 0, 0, caught.total())
-    return Stats(queue.delivered, queue.dropped, queue.queued, caught.total())
+    backlog = queue.backlog
+    return Stats(backlog.delivered, backlog.dropped, backlog.queued, caught.total())
+
+
+def _redacted(
+    masker: Masker, capture_content: bool, spans: Sequence[ReadableSpan]
+) -> Iterable[ReadableSpan]:
+    return masked_spans(spans if capture_content else list(map(without_content, spans)), masker)
 
 
 def _masker(privacy: Privacy) -> Masker:
@@ -157,51 +201,71 @@ def _global_provider(service_name: str | None) -> TracerProvider:
     return provider
 
 
-def _chosen_exporter(
-    endpoint: str | None, kafka: str | Sequence[str] | bool | None
-) -> Callable[[], Exporter] | None:
-    """The brokers' variable alone decides nothing: an agent may share it with the collector."""
-    if kafka is None and endpoint is None and _variable("OTEL_TRACES_EXPORTER") != "none":
-        choice = _variable("SHADOWLOOP_EXPORT")
-        if choice not in ("", "otlp", "kafka"):
-            warn_once('SHADOWLOOP_EXPORT must be otlp or kafka (found "%s"); using otlp.', choice)
-        kafka = choice == "kafka"
-    return _kafka_exporter(kafka) if kafka else _otlp_exporter(endpoint)
-
-
 @guarded
-def _kafka_exporter(brokers: str | Sequence[str] | Literal[True]) -> Callable[[], Exporter] | None:
+def _chosen_transport(
+    endpoint: str | None,
+    headers: Mapping[str, str] | None,
+    kafka: str | Sequence[str] | bool | None,
+    exporter: SpanExporter | None,
+) -> _MakeTransport | None:
     """Wrong settings must not stop the agent from starting, nor send its spans elsewhere."""
-    from shadowloop.records.kafka_settings import KafkaSettings, variable
-    from shadowloop.sdk.kafka.clients import check_tls_files
-    from shadowloop.sdk.kafka.exporter import KafkaExporter
-
-    named = None if brokers is True else brokers if isinstance(brokers, str) else ",".join(brokers)
+    if isinstance(kafka, str) and (switch := read_switch(kafka)) is not None:
+        kafka = switch
     try:
-        chosen = KafkaSettings.from_environment(os.environ, named)
-        if chosen is None:
-            raise InputError(f"{variable('brokers')} is not set")
-        check_tls_files(chosen)
+        disabled = _variable("OTEL_SDK_DISABLED")
+        if disabled and read_switch(disabled) is not False:
+            if disabled == "true":
+                return None
+            raise InputError(f'OTEL_SDK_DISABLED is "{disabled}"; set it to true or false')
+        if exporter:
+            return functools.partial(ExporterTransport, exporter)
+        if endpoint is None and not kafka:
+            named = _variable("OTEL_TRACES_EXPORTER")
+            if named == "none" or read_switch(named) is False:
+                return None
+            if kafka is None:
+                kafka = _is_kafka_chosen()
+        return _kafka_transport(kafka) if kafka else _otlp_transport(endpoint, headers)
     except InputError as error:
         warn_once(f"shadowloop exports nothing: {error}.")
         return None
-    return functools.partial(KafkaExporter, chosen)
 
 
-def _otlp_exporter(endpoint: str | None) -> Callable[[], Exporter] | None:
+def _is_kafka_chosen() -> bool:
+    """The brokers' variable alone decides nothing: an agent may share it with the collector."""
+    choice = _variable("SHADOWLOOP_EXPORT")
+    if choice not in ("", "otlp", "kafka"):
+        raise InputError(f'SHADOWLOOP_EXPORT must be otlp or kafka (found "{choice}")')
+    return choice == "kafka"
+
+
+def _kafka_transport(brokers: str | Sequence[str] | Literal[True]) -> _MakeTransport:
+    from shadowloop.records.kafka_settings import KafkaSettings, variable
+    from shadowloop.sdk.kafka.clients import check_tls_files
+    from shadowloop.sdk.kafka.exporter import KafkaTransport
+
+    named = None if brokers is True else brokers if isinstance(brokers, str) else ",".join(brokers)
+    chosen = KafkaSettings.from_environment(os.environ, named)
+    if chosen is None:
+        raise InputError(f"{variable('brokers')} is not set")
+    check_tls_files(chosen)
+    return functools.partial(KafkaTransport, chosen)
+
+
+def _otlp_transport(endpoint: str | None, headers: Mapping[str, str] | None) -> _MakeTransport:
     # Imported here because it loads protobuf and an HTTP client, which decorating does not need.
-    from shadowloop.sdk.otlp.exporter import OtlpExporter
+    from shadowloop.sdk.otlp.destination import find_destination
+    from shadowloop.sdk.otlp.exporter import OtlpTransport
 
-    if endpoint is not None:
-        return functools.partial(OtlpExporter, endpoint)
-    if _variable("OTEL_TRACES_EXPORTER") == "none":
-        return None
     protocol = _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable(
         "OTEL_EXPORTER_OTLP_PROTOCOL"
     )
-    if protocol == "grpc":
+    if endpoint is None and protocol == "grpc":
         warn_once("shadowloop sends OTLP over HTTP, not gRPC: give configure() an endpoint for it.")
-    return functools.partial(OtlpExporter, None)
+    destination = find_destination(
+        endpoint, headers, os.environ, has_other_exporter=settings.has_other_processor
+    )
+    return functools.partial(OtlpTransport, destination)
 
 
 def _queue_limits() -> QueueLimits:
@@ -216,11 +280,6 @@ def _queue_limits() -> QueueLimits:
     )
 
 
-def _wants_content() -> bool:
-    choice = _variable("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
-    return choice not in ("false", "no_content")
-
-
 def _variable(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
 
@@ -229,5 +288,6 @@ def _variable(name: str) -> str:
 def _hook_into_process() -> None:
     atexit.register(_processor.shutdown)
     before_abrupt_exit(_processor.shutdown)
+    _processor.signals.install()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_processor.after_fork)

@@ -25,6 +25,7 @@ from shadowloop.records.errors import InputError
 from tests.conftest import skip_without
 from tests.support import otlp
 from tests.support.processes import Serve, shadowloop
+from tests.support.recording import stop_exporting
 from tests.support.workspace import Workspace
 
 SEND, OLD_SEND, READ, GATE = (f"{name}-0123456789abcdef" for name in ("s", "old", "r", "g"))
@@ -97,16 +98,17 @@ def test_an_exporter_is_refused_in_its_own_format_and_nothing_is_stored(guarded,
 
 @pytest.mark.parametrize("transport", ["http", "grpc"])
 def test_the_standard_variable_carries_the_token(guarded, monkeypatch, transport):
-    def send(case):
+    def send(case, timeout_s=60):
         address = grpc_address(guarded.server)
         exporter = OTLPSpanExporter(address, insecure=True) if transport == "grpc" else None
         provider = TracerProvider(shutdown_on_exit=False)
         sl.configure(endpoint=guarded.url, exporter=exporter, tracer_provider=provider)
         sl.agent(lambda: sl.annotate(case=case), name=transport)()
         sl.decision(agent=transport, case=case, tool="refund")
-        return sl.flush(60)
+        return sl.flush(timeout_s)
 
-    assert not send("without")
+    assert not send("without", 0.5)
+    stop_exporting()
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", f"Authorization=Bearer%20{SEND}")
     assert send("with")
 

@@ -10,7 +10,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 import shadowloop as sl
-from tests.support.processes import Serve, eventually, sql
+from tests.support.processes import Serve, sql
+from tests.support.recording import stop_exporting
 
 
 class Gate(SpanExporter):
@@ -48,19 +49,19 @@ def test_a_stuck_collector_costs_bounded_memory_and_counted_drops():
     assert sl.stats().delivered == stats.queued
 
 
-def test_flush_is_false_after_a_refused_export_and_true_after_recovery():
+def test_flush_is_false_while_an_exporter_fails_and_its_spans_are_kept():
     gate = Gate(SpanExportResult.FAILURE)
     gate.open.set()
     configure(exporter=gate)
     handle = sl.agent(lambda: "ok")
 
     handle()
-    eventually(lambda: sl.stats().dropped == 1)
-    assert not sl.flush()
+    assert not sl.flush(0.05)
 
     gate.result = SpanExportResult.SUCCESS
     handle()
     assert sl.flush()
+    assert (sl.stats().delivered, sl.stats().dropped) == (2, 0)
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["down", "silent"])
@@ -74,7 +75,8 @@ def test_with_no_collector_answering_the_agent_is_unharmed(listening, monkeypatc
 
         assert [sl.agent(lambda n: n * 2)(n) for n in range(100)] == list(range(0, 200, 2))
         assert not sl.flush(0.1)
-        eventually(lambda: sl.stats().dropped == 100)
+        assert (sl.stats().queued, sl.stats().dropped) == (100, 0)
+        stop_exporting()
 
 
 @pytest.fixture(scope="module")
@@ -157,17 +159,20 @@ def test_the_global_provider_is_joined_once_and_keeps_its_own_exporter(server):
     assert output.split() == ["True", "1", "1", "True"]
 
 
-@pytest.mark.parametrize("timeout_s", [0.1, 60], ids=["given up", "still tried at exit"])
-def test_with_no_collector_the_warning_says_what_to_check(timeout_s):
-    script = "import shadowloop as sl; sl.configure(); sl.agent(lambda: 1)()"
+def test_with_no_collector_the_process_exits_and_says_what_to_check():
+    script = "import shadowloop as sl; sl.sdk.setup.EXIT_WAIT_S = 0.2; sl.configure(); sl.agent(lambda: 1)()"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         env = os.environ | {
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
-            "OTEL_EXPORTER_OTLP_TIMEOUT": str(timeout_s),
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"
         }
         done = subprocess.run(
-            [sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True
+            [sys.executable, "-c", script],
+            env=env,
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=120,
         )
 
-    assert "check that `shadowloop serve` is running" in done.stderr
+    assert "could not deliver 1 spans before exit: check that `shadowloop serve`" in done.stderr

@@ -14,7 +14,10 @@ Reason = Literal["token", "host", "cross_site"]
 
 _LOG_EVERY_S = 60.0
 _ADVICE: dict[Purpose, str] = {
-    "send": 'set OTEL_EXPORTER_OTLP_HEADERS="Authorization=Bearer%20TOKEN" for an exporter',
+    "send": (
+        'pass headers={"Authorization": "Bearer TOKEN"} to sl.configure, or set '
+        'OTEL_EXPORTER_OTLP_HEADERS="Authorization=Bearer%20TOKEN" for an exporter'
+    ),
     "read": 'send the header "Authorization: Bearer TOKEN"',
     "gate": 'send the header "Authorization: Bearer TOKEN"',
 }

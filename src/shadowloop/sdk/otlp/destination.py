@@ -1,0 +1,166 @@
+"""Where OTLP requests go, and which credentials may go with them.
+
+The `OTEL_EXPORTER_OTLP_*` variables are shared by every exporter in the process, so the
+credentials in them are often another vendor's. They are used only for the endpoint that the
+variables themselves name.
+"""
+
+import base64
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+from shadowloop.records.errors import InputError
+
+_PREFIX = "OTEL_EXPORTER_OTLP_"
+_DEFAULT_ENDPOINT = "http://localhost:4318"
+_PATH = "/v1/traces"
+_PORTS = {"http": 80, "https": 443}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[\t\x20-\x7e\xa0-\xff]*")
+
+
+@dataclass(frozen=True)
+class Destination:
+    """An OTLP endpoint with its credentials."""
+
+    url: str = field(repr=False)
+    """The address for traces, with no user name or password in it."""
+
+    headers: Mapping[str, str] = field(repr=False)
+    """The headers of every request, by their names in lower case."""
+
+    client_certificate: str | None = None
+    client_key: str | None = None
+
+    token_if_asked: str | None = field(default=None, repr=False)
+    """An `Authorization` value that is sent only once `shadowloop serve` has asked for a token."""
+
+    withheld: tuple[str, ...] = ()
+    """The variables whose credentials were left out, for the message after a refusal."""
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.host in _LOOPBACK
+
+
+def find_destination(
+    endpoint: str | None,
+    headers: Mapping[str, str] | None,
+    environment: Mapping[str, str],
+    *,
+    has_other_exporter: bool,
+) -> Destination:
+    """Return the destination for `configure`'s arguments. Raises `InputError`."""
+    given = {
+        name.removeprefix(_PREFIX): value.strip()
+        for name, value in environment.items()
+        if name.startswith(_PREFIX) and value.strip()
+    }
+    if endpoint is not None:
+        url = endpoint.strip().rstrip("/").removesuffix(_PATH) + _PATH
+    else:
+        base = given.get("ENDPOINT", _DEFAULT_ENDPOINT)
+        url = given.get("TRACES_ENDPOINT") or base.rstrip("/") + _PATH
+    if _place(url) is None:
+        raise InputError("the endpoint is no HTTP address; write it as http://host:4318")
+
+    # With no endpoint among them, the variables do not say whom their credentials are for.
+    is_unclear = endpoint is not None and not any(name.endswith("ENDPOINT") for name in given)
+    scopes = [
+        scope
+        for scope in ("TRACES_", "")
+        if is_unclear or any(_is_under(url, owner) for owner in _owners(scope, given))
+    ]
+
+    def variable(name: str) -> str | None:
+        return next((scope + name for scope in scopes if scope + name in given), None)
+
+    # A client certificate is shown only to a server that asks for one, even where it is unclear.
+    certificate, key = variable("CLIENT_CERTIFICATE"), variable("CLIENT_KEY")
+    header_variable = variable("HEADERS")
+    token = None
+    if headers is not None:
+        chosen = _checked(headers, "headers=")
+    elif header_variable is None:
+        chosen = {}
+    elif is_unclear:
+        chosen = {}
+        authorization = _parsed(given[header_variable]).get("authorization", "")
+        if authorization.lower().startswith("bearer ") and not has_other_exporter:
+            token = authorization if _HEADER_VALUE.fullmatch(authorization) else None
+        header_variable = None
+    else:
+        chosen = _checked(_parsed(given[header_variable]), _PREFIX + header_variable)
+
+    parts = urlsplit(url)
+    if parts.username is not None:
+        pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        chosen.setdefault("authorization", f"Basic {base64.b64encode(pair.encode()).decode()}")
+    withheld = [] if certificate else ["TRACES_CLIENT_CERTIFICATE", "CLIENT_CERTIFICATE"]
+    withheld += [] if header_variable or headers is not None else ["TRACES_HEADERS", "HEADERS"]
+    return Destination(
+        url=parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
+        headers=chosen,
+        client_certificate=given[certificate] if certificate else None,
+        client_key=given[key] if certificate and key else None,
+        token_if_asked=token,
+        withheld=tuple(_PREFIX + name for name in withheld if name in given),
+    )
+
+
+def _owners(scope: str, given: Mapping[str, str]) -> list[str]:
+    """Return the endpoints that the variables with this prefix were given for."""
+    if own := given.get(f"{scope}ENDPOINT") or given.get("ENDPOINT"):
+        return [own]
+    signals = [] if scope else [url for name, url in given.items() if name.endswith("_ENDPOINT")]
+    return signals or [_DEFAULT_ENDPOINT]
+
+
+def _is_under(url: str, base: str) -> bool:
+    """Return whether `url` is `base` or below it. One gateway can route its paths to many."""
+    inner, outer = _place(url), _place(base)
+    return inner is not None and outer is not None and inner.startswith(outer)
+
+
+def _place(url: str) -> str | None:
+    """Return one spelling of an endpoint, with a final slash, or None if it is no HTTP address."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or _PORTS.get(parts.scheme)
+    except ValueError:
+        return None
+    if parts.scheme not in _PORTS or not parts.hostname:
+        return None
+    host = "localhost" if parts.hostname in _LOOPBACK else parts.hostname
+    return f"{parts.scheme}://{host}:{port}{parts.path.rstrip('/').removesuffix(_PATH)}/"
+
+
+def _parsed(listed: str) -> dict[str, str]:
+    """Read `name=value,name=value`. OpenTelemetry's parser would log an entry that is mistyped."""
+    pairs = (entry.partition("=") for entry in listed.split(",") if entry.strip())
+    return {
+        unquote(name).strip().lower() if equals else "": unquote(value).strip()
+        for name, equals, value in pairs
+    }
+
+
+def _checked(headers: object, source: str) -> dict[str, str]:
+    """Return headers that HTTP can carry. The errors quote nothing that could be a secret."""
+    if not isinstance(headers, Mapping):
+        raise InputError(f'{source} must be a dict, as in {{"Authorization": "Bearer TOKEN"}}')
+    checked = {}
+    for name, value in headers.items():
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise InputError(f"{source} has an entry that is not a header's name with its value")
+        # A secret that was read from a file often ends in a line break.
+        if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value.strip())):
+            raise InputError(f"{source} must give {name} one line of ASCII text")
+        checked[name.lower()] = value.strip()
+    return checked
