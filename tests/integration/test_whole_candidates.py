@@ -246,7 +246,7 @@ def service(run_mode, models, monkeypatch, tmp_path):
 
     def start(collector_url):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector_url)
-        # So that spans made in a shadow are exported too, and must be told from live ones.
+        # A worker gets the service's variables, and must make no live runs all the same.
         monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
         command = [
             sys.executable,
@@ -307,7 +307,7 @@ def test_a_turn_is_posted_only_to_a_shadow_that_takes_the_token(
     (url, start), workspace = service, run_mode.workspace
     start(models.root)
     workspace.add_transcripts(transcript())
-    monkeypatch.setenv("SHADOW_TOKEN", "wrong")
+    monkeypatch.setenv("SHADOW_TOKEN", "mistaken")
 
     for name, path in (("live", "chat/c1"), ("docs", "docs"), ("stranger", "shadow")):
         workspace.configure(

@@ -54,6 +54,7 @@ class ModelLoop:
             attempt = (await self._endpoint.ask(body, request.estimate_tokens() or 0)).attempt
             reply = attempt.reply
             if reply is None or reply.message is None:
+                stage.model_failed(request)
                 stage.stop("failed", attempt.error)
             stage.model_answered(request, reply, self._candidate.base_url, attempt.started_ns)
             if not reply.message.requests:

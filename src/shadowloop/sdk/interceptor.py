@@ -73,7 +73,8 @@ class Injection(Answerer, Protocol):
 class Interceptor(Answerer, Protocol):
     """`tool_called` and `model_asked` may raise a `BaseException` to end the turn."""
 
-    def model_asked(self, request: Request) -> None: ...
+    def model_asked(self, request: Request, replaces: Request | None = None) -> None:
+        """`replaces` is an earlier description of the same call."""
 
     def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None: ...
 

@@ -46,13 +46,14 @@ class ModelCall(Activity):
         else:
             self._step = run.open_step()
         self._in_tool = scope.in_tool
-        if scope.model_call is not None:
-            scope.model_call._delegated = True
+        outer = scope.model_call
+        if outer is not None:
+            outer._delegated = True
         self._provider = provider
         self._streamed: StreamedReply | None = None
         self._announced = 0
         self._started = time.monotonic()
-        self._take(request)
+        self._take(request, None if outer is None else outer._request)
 
         described = {attributes.OPERATION: "chat", **request.describe()}
         if provider:
@@ -72,7 +73,7 @@ class ModelCall(Activity):
 
     def revise(self, request: Request) -> None:
         """Give the request of a call that had to begin before its request was known."""
-        self._take(request)
+        self._take(request, self._request)
         self.span.update_name(_span_name(request))
         self.span.set_attributes(request.describe())
         self._record_request()
@@ -109,10 +110,10 @@ class ModelCall(Activity):
         self._announce(reply.message.requests if reply.message else ())
         self.describe(self._describe(reply))
 
-    def _take(self, request: Request) -> None:
+    def _take(self, request: Request, replaces: Request | None) -> None:
         self._request = request
-        if self._shadow:
-            self._shadow.model_asked(request)
+        if self._shadow and not self._delegated:
+            self._shadow.model_asked(request, replaces)
         if not self._in_tool:
             self._run.recall(request.messages)
         if not self._in_tool and self._run.is_guarded:

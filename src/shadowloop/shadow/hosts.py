@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -23,8 +23,8 @@ from shadowloop.shadow.credentials import provider_key_variable
 from shadowloop.shadow.unconfined import Unconfined, start_unconfined
 from shadowloop.store.scratch import scratch_folder
 
-_START_S = 120.0
-_GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
+START_S = 120.0
+GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
 _LONGEST_MESSAGE = 256 * 2**20
 # These say where things are, and grant nothing.
 _ALWAYS_PASSED = ("PATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "SYSTEMROOT")
@@ -66,10 +66,14 @@ def _environment(candidate: Candidate) -> dict[str, str]:
 
 
 class Hosts:
-    """Starts one whenever none is idle. The caller bounds how many turns are under way."""
+    """Starts one whenever none is idle. The caller bounds how many turns are under way.
 
-    def __init__(self, candidate: Candidate) -> None:
+    Each gets `variables` besides those that the candidate names.
+    """
+
+    def __init__(self, candidate: Candidate, variables: Mapping[str, str] = {}) -> None:
         check_entry(candidate)
+        self._variables = variables
         self._candidate = candidate
         self._idle: list[_Host] = []
         self._has_started = False
@@ -77,12 +81,16 @@ class Hosts:
     async def prepare(self) -> None:
         """An entry that cannot be imported is a mistake in the set-up, and no turn's failure."""
         if not self._has_started:
-            self._idle.append(await _Host.started(self._candidate))
+            self._idle.append(await _Host.started(self._candidate, self._variables))
             self._has_started = True
 
     async def play(self, job: Job) -> Played:
         try:
-            host = self._idle.pop() if self._idle else await _Host.started(self._candidate)
+            host = (
+                self._idle.pop()
+                if self._idle
+                else await _Host.started(self._candidate, self._variables)
+            )
         except InputError as error:
             return Played(result="skipped", reason=str(error))
         played = None
@@ -106,8 +114,9 @@ class SharedHost:
     One that died, or in which a turn is stuck, gets no new turns, and is closed after its last.
     """
 
-    def __init__(self, candidate: Candidate) -> None:
+    def __init__(self, candidate: Candidate, variables: Mapping[str, str] = {}) -> None:
         check_entry(candidate)
+        self._variables = variables
         self._candidate = candidate
         self._hosts: list[_CrowdedHost] = []
         self._starting = asyncio.Lock()
@@ -132,7 +141,7 @@ class SharedHost:
     async def _current(self) -> "_CrowdedHost":
         async with self._starting:
             if not self._hosts or self._hosts[-1].is_spoilt:
-                self._hosts.append(await _CrowdedHost.started(self._candidate))
+                self._hosts.append(await _CrowdedHost.started(self._candidate, self._variables))
             return self._hosts[-1]
 
 
@@ -140,19 +149,20 @@ class _Host:
     _process: Confined | Unconfined
     _flags: tuple[str, ...] = ()
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
         self._owned = contextlib.AsyncExitStack()
         self._scratch = self._owned.enter_context(scratch_folder())
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
     @classmethod
-    async def started(cls, candidate: Candidate) -> Self:
+    async def started(cls, candidate: Candidate, variables: Mapping[str, str]) -> Self:
         if (
             candidate.code
             and code_digest(candidate.folder, candidate.entry or "") != candidate.code
         ):
             raise InputError("the entry's code has changed; start again to test the new code")
-        host = cls()
+        host = cls(variables)
         try:
             await host._start(candidate)
         except BaseException:
@@ -172,9 +182,9 @@ class _Host:
 
         problem = f'the entry "{candidate.entry}" cannot be loaded'
         try:
-            line = await asyncio.wait_for(self._reader.readline(), _START_S)
+            line = await asyncio.wait_for(self._reader.readline(), START_S)
         except TimeoutError:
-            raise InputError(f"{problem}: its import took over {_START_S:g} s") from None
+            raise InputError(f"{problem}: its import took over {START_S:g} s") from None
         if not line:
             advice = "; install shadowloop there too" if candidate.python else ""
             raise InputError(f"{problem} by {_python(candidate)}: {self._last_words()}{advice}")
@@ -183,10 +193,12 @@ class _Host:
             raise InputError(f"{problem}: its environment needs this release of shadowloop")
         if hello.error:
             blocked = ", ".join(each.detail for each in await self._process.take_attempts())
-            advice = (
-                f"it was kept from {blocked}" if blocked else "it gets only the variables in env"
-            )
-            raise InputError(f"{problem}: {hello.error}; {advice}")
+            advice = ""
+            if blocked:
+                advice = f"; it was kept from {blocked}"
+            elif candidate.env or candidate.unconfined or not self._variables:
+                advice = "; it gets only the variables in env"
+            raise InputError(f"{problem}: {hello.error}{advice}")
 
     async def _launch(self, candidate: Candidate, channel: int) -> None:
         folder, scratch = candidate.folder.absolute(), str(self._scratch)
@@ -199,7 +211,12 @@ class _Host:
             str(candidate.entry),
             *self._flags,
         ]
-        environment = {"HOME": scratch, "TMPDIR": scratch, **_environment(candidate)}
+        environment = {
+            **self._variables,
+            "HOME": scratch,
+            "TMPDIR": scratch,
+            **_environment(candidate),
+        }
         output = self._output.fileno()
         if candidate.unconfined:
             self._process = await start_unconfined(command, environment, folder, channel, output)
@@ -218,7 +235,7 @@ class _Host:
         self._output.truncate(0)
         parts: list[Played] = []
         try:
-            async with asyncio.timeout(job.timeout_s + _GRACE_S):
+            async with asyncio.timeout(job.timeout_s + GRACE_S):
                 self._writer.write(job.model_dump_json().encode() + b"\n")
                 await self._writer.drain()
                 while (played := Played.model_validate_json(await self._reader.readline())).is_part:
@@ -253,8 +270,8 @@ class _Awaited:
 class _CrowdedHost(_Host):
     _flags = ("together",)
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        super().__init__(variables)
         self.is_spoilt = False
         self._numbers = itertools.count()
         self._awaited: dict[int, _Awaited] = {}
@@ -272,7 +289,7 @@ class _CrowdedHost(_Host):
         self._awaited[number] = turn
         try:
             self._writer.write(b"%d %s\n" % (number, job.model_dump_json().encode()))
-            await asyncio.wait([turn.end], timeout=job.timeout_s + _GRACE_S)
+            await asyncio.wait([turn.end], timeout=job.timeout_s + GRACE_S)
             if not turn.end.done():
                 played = _lost(f"no answer within {job.timeout_s:g} s", turn.parts)
             else:

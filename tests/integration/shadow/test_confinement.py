@@ -588,7 +588,8 @@ asyncio.run(main())
 """
 
 
-def test_the_child_dies_with_the_parent(candidate):
+def test_the_child_and_its_files_go_with_the_parent(candidate):
+    Path("scratch/notes").touch()
     code = PARENT.format(code=LINGERING, allow=[], before="")
     with subprocess.Popen(
         [sys.executable, "-c", code], stdout=subprocess.PIPE, bufsize=0
@@ -598,6 +599,7 @@ def test_the_child_dies_with_the_parent(candidate):
 
         assert is_readable(parent.stdout, within_s=10)
         assert parent.stdout.read() == b""
+    assert list(Path("scratch").iterdir()) == []
 
 
 def test_it_needs_no_root(serve):

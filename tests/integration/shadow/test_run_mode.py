@@ -430,6 +430,34 @@ def test_a_hosted_tool_never_reaches_the_provider(run_mode, shop, models):
     assert run_mode.rows(FINDINGS) == [("hosted_tool",)]
 
 
+def test_no_http_library_gets_a_hosted_tool_or_a_write_to_the_provider(run_mode, shop, models):
+    ways = ["httpx", "async_httpx", "requests", "urllib", "aiohttp", "delete_file"]
+    for way in ways:
+        shop.handle([], way, way)
+    run_mode.write(
+        "raw",
+        """
+        import json, os, urllib.request
+        import aiohttp, httpx, openai, requests
+        URL = os.environ["OPENAI_BASE_URL"] + "/responses"
+        BODY = {"model": "m", "input": "Hi.", "tools": [{"type": "mcp"}]}
+        async def entry(turn):
+            match turn.message:
+                case "httpx": httpx.post(URL, json=BODY)
+                case "async_httpx": await httpx.AsyncClient().post(URL, json=BODY)
+                case "requests": requests.post(URL, json=BODY)
+                case "urllib": urllib.request.urlopen(URL, json.dumps(BODY).encode())
+                case "aiohttp": await aiohttp.ClientSession().post(URL, json=BODY)
+                case "delete_file": openai.OpenAI().files.delete("file-1")
+        """,
+    )
+
+    run_mode.shadow("raw:entry")
+
+    assert len(models.requests) == len(ways)
+    assert sorted(run_mode.rows(FINDINGS)) == [("blocked_connection",)] + [("hosted_tool",)] * 5
+
+
 def test_a_sub_agents_writes_are_the_references_too(run_mode, shop, models):
     script(models, {"Yes.": [REFUND]})
     chat = sl.model(shop.client.chat.completions.create)

@@ -1,9 +1,5 @@
 """Tools of unusual kinds, work handed to pools, and workers that end badly."""
 
-import json
-import subprocess
-import sys
-
 from tests.integration.shadow.test_run_mode import LOOK, PAIRS, REFUND, SHOP, script
 
 PLAIN_FUNCTIONS = """
@@ -116,8 +112,8 @@ def test_a_worker_that_dies_keeps_its_writes_and_its_cost(run_mode, models):
     assert round(tally.charged_usd, 6) == 0.0007
 
 
-SERVICE = """
-import contextlib, json, multiprocessing, threading
+POOLS = """
+import contextlib, multiprocessing, threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 import shadowloop as sl
@@ -151,25 +147,16 @@ def entry(turn):
     child.start()
     child.join()
 
-if __name__ == "__main__":
-    from shadowloop.sdk.shadowing.jobs import Job
-    from shadowloop.sdk.shadowing.playing import Playing
-
-    sl.shadow_app(entry)
-    pools = [make_pools()]
-    by_every_way("live", pools[0])
-    empty = {name: {} for name in Job.model_fields}
-    playing = Playing(Job.model_construct(**{**empty, "max_steps": 1}))
-    playing.start(entry)
-    by_every_way("live", pools[1])
-    print(json.dumps([playing.played().reason, len(playing.played().play.calls)]))
+pools = [make_pools()]
 """
 
 
-def test_in_a_service_a_pool_does_each_piece_of_work_as_whoever_handed_it_over(tmp_path):
-    (tmp_path / "service.py").write_text(SERVICE)
+def test_work_handed_to_a_pool_or_a_child_process_stays_in_the_shadow(run_mode, models):
+    script(models, {})
+    run_mode.load("shop", SHOP).handle([], "Hi.")
+    run_mode.write("pools", POOLS)
 
-    said = subprocess.check_output([sys.executable, "service.py"], cwd=tmp_path, timeout=60)
+    run_mode.shadow("pools:entry", "unconfined = true")
 
-    assert (tmp_path / "paid.txt").read_text().split() == ["live"] * 8
-    assert json.loads(said) == [None, 4]
+    assert not (run_mode.workspace.folder / "paid.txt").exists()
+    assert run_mode.shadow_calls() == [("pay", "stand_in")] * 4

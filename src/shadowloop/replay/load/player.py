@@ -1,6 +1,5 @@
 """Pads each turn on its way to the candidate, so that the store holds none of the padding."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -30,7 +29,6 @@ class LoadPlayer:
         context_tokens: int,
     ) -> None:
         self._player = SharedHost(candidate) if candidate.entry else player_for(candidate, config)
-        self._is_service = candidate.url is not None
         self._conversations = conversations
         self._context_tokens = context_tokens
 
@@ -45,11 +43,7 @@ class LoadPlayer:
         said = [each["content"] for each in job.history if each["role"] == "user"]
         conversation = self._conversations[canaries_in([*said, job.message][0])[-1]]
         job = self._padded(job, conversation)
-        started_ns = time.monotonic_ns()
         played = await self._player.play(job)
-        # A service's own clock starts only when it gets round to the request.
-        if self._is_service:
-            played = played.model_copy(update={"duration_ns": time.monotonic_ns() - started_ns})
         steps = len(played.play.steps)
         played = with_findings(
             played, find_crosstalk("the reply", played.reply, steps, job.canaries)

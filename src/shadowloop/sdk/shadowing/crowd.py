@@ -1,12 +1,15 @@
 """The turns that are under way together in one worker, and whose turn a tool call belongs to."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from shadowloop.records.messages import Reply, ToolRequest
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.interceptor import Answer, Asked, Settle
 from shadowloop.sdk.position import current_scope
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.shadowing.jobs import Job
-from shadowloop.sdk.shadowing.stage import Ending, Stage
+from shadowloop.sdk.shadowing.stage import Ending, Stage, TurnOver
 from shadowloop.sdk.tool_arguments import agreement
 
 # How well a turn explains a tool call.
@@ -53,8 +56,14 @@ class Crowd(Stage):
         for member in self.under_way:
             member.end(result, reason, finding)
 
-    def model_asked(self, request: Request) -> None:
+    def model_asked(self, request: Request, replaces: Request | None = None) -> None:
         """Nothing says whose step this is."""
+
+    def model_request_sent(self, body: Mapping[str, Any]) -> None:
+        """It counts against the limits of the turn that has made the fewest model calls."""
+        if not (members := self.under_way):
+            raise TurnOver("a model was asked from a thread that belongs to no turn")
+        min(members, key=lambda each: each._meter.calls).model_request_sent(body)
 
     def model_answered(
         self, request: Request, reply: Reply, provider: str | None, started_ns: int

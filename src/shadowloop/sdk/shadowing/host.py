@@ -10,6 +10,7 @@ for each. A line then starts with the number of its turn and a space.
 import asyncio
 import os
 import pkgutil
+import signal
 import socket
 import sys
 import threading
@@ -22,8 +23,9 @@ from pydantic import BaseModel
 
 from shadowloop.rules.prices import load_prices
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, process
+from shadowloop.sdk.shadowing import entry_source, outbound
 from shadowloop.sdk.shadowing.crowd import Crowd
-from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job
+from shadowloop.sdk.shadowing.jobs import PROTOCOL, SETUP_VARIABLE, Hello, Job, ServiceSetup
 from shadowloop.sdk.shadowing.libraries import prepare_libraries
 from shadowloop.sdk.shadowing.offshoots import Unanswering
 from shadowloop.sdk.shadowing.playing import Entry, Playing, describe_failure
@@ -44,11 +46,10 @@ class _BetweenTurns(Unanswering):
 
 
 def serve(channel: BinaryIO, folder: str, name: str, *, together: bool = False) -> None:
-    sys.path.insert(0, folder)
     process.interceptor = _BetweenTurns()
     try:
         prepare_libraries()
-        entry = pkgutil.resolve_name(name)
+        entry = _import_entry(folder, name)
         if not callable(entry):
             raise TypeError(f"{name} is not a function")
     except BaseException as error:  # noqa: BLE001 (the user's module may raise anything)
@@ -68,6 +69,16 @@ def serve(channel: BinaryIO, folder: str, name: str, *, together: bool = False) 
         playing = Playing(Job.model_validate_json(line))
         process.interceptor = playing.stage
         _play(channel, b"", entry, playing, loop.run_until_complete)
+
+
+def _import_entry(folder: str, name: str) -> Any:
+    if SETUP_VARIABLE not in os.environ:
+        sys.path.insert(0, folder)
+        return pkgutil.resolve_name(name)
+    setup = ServiceSetup.model_validate_json(os.environ.pop(SETUP_VARIABLE))
+    sys.path[:], sys.argv[:] = setup.path, setup.argv
+    outbound.model_endpoints = setup.model_endpoints
+    return entry_source.load(setup.source)
 
 
 def _admit_turns(channel: BinaryIO, loop: asyncio.AbstractEventLoop, entry: Entry) -> None:
@@ -119,9 +130,12 @@ def _in_a_thread(work: Callable[[], None]) -> threading.Thread:
 
 def _send(channel: BinaryIO, message: BaseModel, prefix: bytes = b"") -> None:
     line = prefix + message.model_dump_json().encode() + b"\n"
-    with _sending:
-        channel.write(line)
-        channel.flush()
+    try:
+        with _sending:
+            channel.write(line)
+            channel.flush()
+    except OSError:
+        os.killpg(0, signal.SIGKILL)  # the parent is gone, and nobody else would end this turn
 
 
 if __name__ == "__main__":

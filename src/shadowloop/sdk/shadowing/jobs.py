@@ -9,8 +9,10 @@ from shadowloop.records.faults import Fault
 from shadowloop.records.plays import Play
 from shadowloop.records.prices import Price
 from shadowloop.records.runs import Effect
+from shadowloop.sdk.shadowing.entry_source import EntrySource
 
-PROTOCOL = 1
+PROTOCOL = 2
+SETUP_VARIABLE = "SHADOWLOOP_WORKER"
 
 
 class _Message(BaseModel):
@@ -22,6 +24,19 @@ class Hello(_Message):
 
     shadowloop: int
     error: str | None = None
+
+
+class ServiceSetup(_Message):
+    """What a worker of `shadow_app` finds in `SETUP_VARIABLE`.
+
+    `path` and `argv` are the service's. Where it gave no allow list, `model_endpoints` are the
+    addresses that were opened for model requests alone.
+    """
+
+    source: EntrySource
+    path: list[str]
+    argv: list[str]
+    model_endpoints: tuple[str, ...] | None = None
 
 
 class Recorded(_Message):

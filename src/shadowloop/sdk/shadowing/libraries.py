@@ -1,20 +1,21 @@
 """Prepare each model client and framework for shadows, as soon as the candidate imports it."""
 
-import functools
 import importlib
 import sys
+import threading
 from collections.abc import Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from shadowloop.sdk.boundary import log
-from shadowloop.sdk.interceptor import current_interceptor
 from shadowloop.sdk.shadowing.clients import watch_clients
+from shadowloop.sdk.shadowing.entry_source import ServerStarted
+from shadowloop.sdk.shadowing.http_libraries import HTTP_LIBRARIES
 from shadowloop.sdk.shadowing.offshoots import follow_offshoots
 
 _CLIENTS = ("openai", "anthropic")
+_SERVER = "uvicorn.server"
 # A module that holds a framework's tools, and ours whose `intercept` stands in their way.
 # Ours may import only what is whole by the end of that module's import.
 _FRAMEWORKS = {
@@ -31,11 +32,10 @@ _FRAMEWORKS = {
 unprepared: list[str] = []  # while there are any, no turn is played
 
 
-@functools.cache
 def prepare_libraries() -> None:
-    """The patches do nothing outside a shadow, so a live agent may share the process."""
+    """Only a worker calls this. No live work may run in its process afterwards."""
     follow_offshoots()
-    watched = {*_CLIENTS, *_FRAMEWORKS}
+    watched = {*_CLIENTS, *HTTP_LIBRARIES, *_FRAMEWORKS, _SERVER}
     loaded = watched & sys.modules.keys()
     sys.meta_path.insert(0, _AfterImport(watched - loaded))
     for name in sorted(loaded):
@@ -43,11 +43,15 @@ def prepare_libraries() -> None:
 
 
 def _prepare(module: ModuleType) -> None:
-    """A version that cannot be patched stops shadows, and must not fail a live agent's import."""
+    """A version that cannot be patched stops every turn, even if the error is caught."""
     name = module.__name__
     try:
         if name in _CLIENTS:
             watch_clients(module)
+        elif name in HTTP_LIBRARIES:
+            HTTP_LIBRARIES[name](module)
+        elif name == _SERVER:
+            _stop_at_server(module.Server)
         else:
             ours = f"shadowloop.sdk.shadowing.frameworks.{_FRAMEWORKS[name]}"
             importlib.import_module(ours).intercept()
@@ -55,9 +59,19 @@ def _prepare(module: ModuleType) -> None:
         unprepared.append(
             f"this version of {name.partition('.')[0]} cannot be intercepted: {error}"
         )
-        if current_interceptor() is not None:
-            raise
-        log.error("%s", unprepared[-1])
+        raise
+
+
+def _stop_at_server(server: Any) -> None:
+    """A script with no main block would serve for ever, and its import would never end."""
+    plain = server.run
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            raise ServerStarted("the module starts a server as it is imported")
+        return plain(*args, **kwargs)
+
+    server.run = run
 
 
 class _AfterImport(MetaPathFinder):

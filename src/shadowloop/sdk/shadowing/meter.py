@@ -1,6 +1,7 @@
 """The model calls of one turn: what they used, and whether another may be made."""
 
 import time
+from dataclasses import dataclass
 
 from shadowloop.records.messages import Reply, Usage, estimate_tokens
 from shadowloop.records.plays import PlayedStep
@@ -15,6 +16,12 @@ _UNPRICED_USD_A_TOKEN = 5 / 1e6
 _LONGEST_TEXT = 20_000
 
 
+@dataclass
+class _InFlight:
+    request: Request
+    usd: float | None = None  # worked out only if another call begins meanwhile
+
+
 class Meter:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -22,18 +29,60 @@ class Meter:
         self._counted_usd = 0.0
         self.steps: list[PlayedStep] = []
         self.charged_usd = 0.0
+        self._in_flight: list[_InFlight] = []
+        self._unread = 0
+
+    @property
+    def calls(self) -> int:
+        """How many model calls have begun."""
+        return len(self.steps) + len(self._in_flight) + self._unread
+
+    @property
+    def has_calls_in_flight(self) -> bool:
+        return bool(self._in_flight)
+
+    @property
+    def in_flight_usd(self) -> float:
+        """The estimated cost of the prompts that are not answered yet."""
+        for call in self._in_flight:
+            if call.usd is None:
+                call.usd = self._prompt_usd(call.request)
+        return sum(call.usd or 0.0 for call in self._in_flight)
+
+    def begin(self, request: Request) -> None:
+        self._in_flight.append(_InFlight(request))
+
+    def forget(self, request: Request | None) -> None:
+        """The call is no longer in flight, if it was."""
+        for place, call in enumerate(self._in_flight):
+            if call.request is request:
+                del self._in_flight[place]
+                return
+
+    def add_unread(self, request: Request) -> None:
+        """Count a call whose reply will not be seen, at the cost of its prompt."""
+        usd = self._prompt_usd(request)
+        self._unread += 1
+        self._counted_usd += usd
+        self.charged_usd += usd
+
+    def _prompt_usd(self, request: Request) -> float:
+        tokens = request.estimate_tokens() or 0
+        usd = self._prices.cost_usd(Usage(tokens, 0), request.model, time_ns=time.time_ns())
+        return tokens * _UNPRICED_USD_A_TOKEN if usd is None else usd
 
     def excess(self) -> Finding | None:
         """The limit that another step would pass."""
-        job, step = self._job, len(self.steps) + 1
+        job, step = self._job, self.calls + 1
         if step > job.max_steps:
             return Finding(step, "max_steps", f"step {step} began (limit {job.max_steps})")
-        if self._counted_usd > job.max_cost_usd:
-            detail = f"${self._counted_usd:,.4f} spent (limit ${job.max_cost_usd:g})"
+        if (spent_usd := self._counted_usd + self.in_flight_usd) > job.max_cost_usd:
+            detail = f"${spent_usd:,.4f} spent (limit ${job.max_cost_usd:g})"
             return Finding(step, "max_cost_usd", detail)
         return None
 
     def add(self, request: Request, reply: Reply, provider: str | None, started_ns: int) -> None:
+        self.forget(request)
         said = [reply.message] if reply.message else []
         reported = reply.usage if reply.usage and reply.usage.input_tokens is not None else None
         usage = reported or Usage(request.estimate_tokens() or 0, estimate_tokens(said))

@@ -1,7 +1,7 @@
-"""Keep in a shadow the work that it hands to threads, processes and pools, and no other work.
+"""In a worker, keep with its turn the work that is handed to threads, processes and pools.
 
-A pool goes on to serve others, so its workers belong to no shadow and each piece of work says whose
-it is. No patch here does anything outside a shadow.
+A pool goes on to serve other turns, so its threads belong to none, and each piece of work says
+whose it is.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from multiprocessing.pool import Pool, ThreadPool
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from shadowloop.sdk.interceptor import Asked, current_interceptor, interceptor
+from shadowloop.sdk.interceptor import Asked, interceptor
 from shadowloop.sdk.position import carry_into_thread_pools
 from shadowloop.sdk.shadowing.stage import TurnOver
 
@@ -38,21 +38,19 @@ class Unanswering:
 
 def follow_offshoots() -> None:
     carry_into_thread_pools()
-    _in_a_shadow(threading.Thread, "start", _start)
-    _in_a_shadow(BaseProcess, "start", _start)
-    _in_a_shadow(ProcessPoolExecutor, "submit", _hand_over)
-    _in_a_shadow(Future, "add_done_callback", _call_back)
+    _replace(threading.Thread, "start", _start)
+    _replace(BaseProcess, "start", _start)
+    _replace(ProcessPoolExecutor, "submit", _hand_over)
+    _replace(Future, "add_done_callback", _call_back)
     for name in ("apply_async", *_MAPS):
-        _in_a_shadow(Pool, name, _hand_to_pool)
+        _replace(Pool, name, _hand_to_pool)
 
 
-def _in_a_shadow(kind: type, name: str, instead: Work) -> None:
+def _replace(kind: type, name: str, instead: Work) -> None:
     plain = getattr(kind, name)
 
     @functools.wraps(plain)
     def method(*args: Any, **kwargs: Any) -> Any:
-        if current_interceptor() is None:
-            return plain(*args, **kwargs)
         return instead(plain, *args, **kwargs)
 
     setattr(kind, name, method)

@@ -1,68 +1,148 @@
-"""Play turns inside a web service, beside its live requests."""
+"""The ASGI application behind `shadow_app`. It checks the token and relays bytes, and no more.
+
+Turns go to a supervisor process (`shadowloop.shadow.supervisor`), which runs the workers and
+forwards their connections. So a shadow runs no code in the service, and patches nothing in it.
+
+Each request gets a socket pair, of which one end is passed over the supervisor's control socket.
+The request on it is a line with the method, then the body. The answer is a line with the status,
+then the body. The supervisor exits when the control socket closes, however the service ended.
+"""
 
 import asyncio
+import contextlib
 import hmac
-from concurrent.futures import ThreadPoolExecutor
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
+from shadowloop.sdk.interceptor import process
+from shadowloop.sdk.shadowing.entry_source import EntrySource
 
-from shadowloop.records.validation import explain
-from shadowloop.sdk.shadowing.jobs import PROTOCOL, Hello, Job, Played
-from shadowloop.sdk.shadowing.libraries import prepare_libraries
-from shadowloop.sdk.shadowing.playing import Entry, Playing
+Message = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
 
 MAX_JOB_BYTES = 64 * 2**20
-_THREADS = 256  # more than a replay under load sends at once; each starts when it is needed
+SETTINGS_VARIABLE = "SHADOWLOOP_SERVICE"
 
 
 class ShadowService:
-    def __init__(self, entry: Entry, token: str | None) -> None:
-        prepare_libraries()
-        self._entry = entry
-        self._authorization = None if token is None else f"Bearer {token}".encode()
-        # Its own threads, so that turns which hang take none from the live requests.
-        self._threads = ThreadPoolExecutor(_THREADS, "shadow")
+    def __init__(
+        self,
+        source: EntrySource,
+        token: str | None,
+        *,
+        allow: Sequence[str] | None,
+        env: Sequence[str] | None,
+        unconfined: bool,
+    ) -> None:
+        self._token = token
+        self._settings = {"source": source, "allow": allow, "env": env, "unconfined": unconfined}
+        self._control: socket.socket | None = None
+        self._lock = threading.Lock()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            response = await self._respond(Request(scope, receive))
-            await response(scope, receive, send)
+    async def __call__(
+        self, scope: Message, receive: Receive, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        if scope["type"] != "http":
+            return
+        status, body = await self._respond(scope, receive)
+        kind = b"application/json" if status == 200 else b"text/plain; charset=utf-8"
+        headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
-    async def _respond(self, request: Request) -> Response:
-        given = request.headers.get("authorization", "").encode()
-        if self._authorization and not hmac.compare_digest(given, self._authorization):
-            return PlainTextResponse("the token is missing or wrong", 401)
-        if request.method != "POST":
-            return _json(Hello(shadowloop=PROTOCOL))
-        if not request.headers.get("content-type", "").startswith("application/json"):
-            return PlainTextResponse("Content-Type must be application/json", 415)
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_JOB_BYTES:
-                return PlainTextResponse(f"the turn is over {MAX_JOB_BYTES // 2**20} MiB", 413)
+    async def _respond(self, scope: Message, receive: Receive) -> tuple[int, bytes]:
+        headers = dict(scope["headers"])
+        if self._token is not None and not hmac.compare_digest(
+            headers.get(b"authorization", b""), f"Bearer {self._token}".encode()
+        ):
+            return 401, b"the token is missing or wrong"
+        is_turn = scope["method"] == "POST"
+        if is_turn and not headers.get(b"content-type", b"").startswith(b"application/json"):
+            return 415, b"Content-Type must be application/json"
+        if process.interceptor is not None:
+            return 503, b"this is a shadow worker, which starts no workers of its own"
+        if os.name != "posix":
+            return 503, b"shadow_app cannot start its workers on Windows. Use a Linux container."
         try:
-            job = Job.model_validate_json(body)
-        except ValidationError as error:
-            return PlainTextResponse(f"this is not a turn: {explain(error)}", 400)
-        return _json(await self._play(job))
+            return await self._relay(receive if is_turn else None)
+        except OSError as error:
+            return 503, f"the shadow's supervisor process failed: {error}".encode()
 
-    async def _play(self, job: Job) -> Played:
-        playing = Playing(job)
+    async def _relay(self, receive: Receive | None) -> tuple[int, bytes]:
+        reader, writer = await asyncio.open_connection(sock=self._connect())
+        with contextlib.closing(writer):
+            writer.write(b"POST\n" if receive else b"GET\n")
+            size, message = 0, {"more_body": True}
+            while receive and message.get("more_body"):
+                message = dict(await receive())
+                chunk: Any = message.get("body", b"")
+                size += len(chunk)
+                if size > MAX_JOB_BYTES:
+                    return 413, b"the turn is over %d MiB" % (MAX_JOB_BYTES // 2**20)
+                writer.write(chunk)
+                await writer.drain()
+            writer.write_eof()
+            if not (status := await reader.readline()):
+                raise ConnectionError("it gave no answer; see the service's standard error")
+            return int(status), await reader.read()
+
+    def _connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure, self._lock:
+            on_failure.enter_context(ours)
+            if self._control is None or _has_closed(self._control):
+                self._control = self._start_supervisor()
+            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            on_failure.pop_all()
+        return ours
+
+    def _start_supervisor(self) -> socket.socket:
+        """It starts at the first request, so that a service which forks has already done so."""
+        path = [str(Path(each).absolute()) for each in sys.path]
+        settings = {
+            **self._settings,
+            "path": path,
+            "argv": sys.argv,
+            "token_variables": [name for name, value in os.environ.items() if value == self._token],
+        }
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(path),
+            SETTINGS_VARIABLE: json.dumps(settings, default=_as_json),
+        }
+        ours, theirs = socket.socketpair()
+        weakref.finalize(self, ours.close)
+        with theirs:
+            supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shadowloop.shadow.supervisor"],
+                env=environment,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        threading.Thread(target=supervisor.wait, name="shadow-supervisor", daemon=True).start()
+        ours.setblocking(False)
+        return ours
+
+
+def _has_closed(control: socket.socket) -> bool:
+    """The supervisor never writes to it, so anything to read is its end."""
+    with contextlib.suppress(ConnectionError):
         try:
-            async with asyncio.timeout(job.timeout_s):
-                started = self._threads.submit(playing.start, self._entry)
-                if (pending := await asyncio.wrap_future(started)) is not None:
-                    await playing.finish(pending)
-        except TimeoutError:
-            playing.time_out()
-        finally:
-            playing.stage.end("failed", "the service stopped the turn")
-        return playing.played()
+            control.recv(1)
+        except BlockingIOError:
+            return False
+    control.close()
+    return True
 
 
-def _json(message: Hello | Played) -> Response:
-    return Response(message.model_dump_json(), media_type="application/json")
+def _as_json(value: object) -> object:
+    return sorted(value) if isinstance(value, (set, frozenset)) else str(value)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -17,8 +17,9 @@ from shadowloop.rules.replay.crosstalk import find_crosstalk
 from shadowloop.sdk.faults.injector import Injector, Strike
 from shadowloop.sdk.guard import CallBlocked, Guard
 from shadowloop.sdk.interceptor import Answer, Asked, Settle, in_running_tool, process
+from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import current_scope
-from shadowloop.sdk.requests import Request
+from shadowloop.sdk.requests import Request, read_body
 from shadowloop.sdk.shadowing.jobs import Job, Played, Recorded
 from shadowloop.sdk.shadowing.meter import Meter
 from shadowloop.sdk.shadowing.recording import Recording
@@ -98,23 +99,41 @@ class Stage:
                 reply=(steps[-1].text if steps else "") if reply is None else reply,
                 play=Play(steps=steps, calls=tuple(self._calls), findings=tuple(self._findings)),
                 duration_ns=self._ended_ns - self._started_ns,
-                charged_usd=self._meter.charged_usd,
+                charged_usd=self._meter.charged_usd + self._meter.in_flight_usd,
                 is_stuck=is_stuck,
             )
 
     def manner(self, tool: str) -> str | None:
         return self.job.manners.get(tool)
 
-    def model_asked(self, request: Request) -> None:
+    def model_asked(self, request: Request, replaces: Request | None = None) -> None:
         with self._lock:
             self._refuse_if_over()
             self._offered = request.tools or self._offered
             if self._chosen:
                 self._note_made_unseen([each for said in request.messages for each in said.results])
-            if excess := self._meter.excess():
-                self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
+            self._meter.forget(replaces)
+            self._refuse_excess()
+            self._meter.begin(request)
             sent = request.system, request.messages, request.tools, request.parameters
             self._note_crosstalk("a model request", sent, len(self._meter.steps) + 1)
+
+    def model_request_sent(self, body: Mapping[str, Any]) -> None:
+        """Hold to the limits a request that no client or `sl.model` has reported."""
+        with self._lock:
+            self._refuse_if_over()
+            if not self._meter.has_calls_in_flight:
+                self._refuse_excess()
+                self._meter.add_unread(read_body(body, RequestMemo()))
+
+    def model_failed(self, request: Request) -> None:
+        """The provider refused the request, so it costs nothing."""
+        with self._lock:
+            self._meter.forget(request)
+
+    def _refuse_excess(self) -> None:
+        if excess := self._meter.excess():
+            self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
 
     def model_answered(
         self, request: Request, reply: Reply, provider: str | None, started_ns: int

@@ -148,7 +148,8 @@ async def start_confined(
 
     `environment` is all that the command gets. `pass_fds` keep their numbers. `output` takes its
     stdout and stderr, which are otherwise discarded. If any part of the confinement cannot be set
-    up, this raises `ShadowloopError` and the command never runs.
+    up, this raises `ShadowloopError` and the command never runs. If the caller dies first,
+    `scratch` is emptied.
     """
     if reason := unsupported_system():
         raise ShadowloopError(reason)

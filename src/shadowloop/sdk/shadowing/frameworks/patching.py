@@ -10,10 +10,8 @@ from shadowloop.sdk.interceptor import (
     Asked,
     Interception,
     Kwargs,
-    current_interceptor,
 )
-from shadowloop.sdk.shadowing.clients import refuse
-from shadowloop.sdk.shadowing.stage import Stage
+from shadowloop.sdk.shadowing.outbound import refuse
 from shadowloop.sdk.tool_call import ToolError
 from shadowloop.sdk.wrapping import wrap
 
@@ -40,10 +38,7 @@ def refused(what: str) -> Callable[[Any], Any]:
     """For a function that acts, and whose calls no recording holds."""
 
     def ask(args: Args, kwargs: Kwargs) -> Asked | None:
-        harm = f"the agent used {what}, which could act for real"
-        if isinstance(stage := current_interceptor(), Stage):
-            refuse(stage, harm)
-        raise RuntimeError(harm)
+        refuse("hosted_tool", f"the agent used {what}, which could act for real")
 
     return lambda original: intercepted(Interception(original, ask))
 

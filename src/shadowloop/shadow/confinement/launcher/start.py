@@ -7,6 +7,8 @@ when it ends, the kernel kills everything else in there.
 """
 
 import os
+import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -70,6 +72,17 @@ def _launch(plan: Plan, channel: socket.socket) -> None:
     finally:
         os.kill(first, signal.SIGKILL)
         os.waitpid(first, 0)
+        if _is_abandoned(parent, channel):
+            # This empties it. The folder itself is a mount here, so a later worker deletes it.
+            shutil.rmtree(plan.scratch, ignore_errors=True)
+
+
+def _is_abandoned(parent: int, channel: socket.socket) -> bool:
+    """Return whether the parent has died or let go, and so will not clean up."""
+    waiting = select.poll()
+    waiting.register(parent, select.POLLIN)
+    waiting.register(channel, select.POLLHUP)
+    return bool(waiting.poll(0))
 
 
 def _hand_over_listeners(plan: Plan, channel: socket.socket, resolver: Resolver) -> None:
