@@ -112,7 +112,7 @@ def test_a_comparator_that_raises_hides_nothing_and_is_said_once(workspace, capl
     add_pairs(workspace, (refund(1), refund(5)), (refund(1), refund(6)))
     use(workspace, f"def same(*_): raise {failure}")
     assert workspace.rows(KINDS) == [("arguments",), ("arguments",)]
-    assert caplog.text.count(f"mine:same raised {failure} on refund") == 1
+    assert caplog.text.count(f"mine:same raised {failure.partition('(')[0]} on refund, at") == 1
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import logging
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
@@ -105,7 +106,12 @@ def _comparator(folder: Path, name: str) -> Comparator:
         except (Exception, SystemExit) as error:  # noqa: BLE001
             if tool not in complaints:
                 complaints.add(tool)
-                log.warning("%s raised %r on %s, so those calls differ", name, error, tool)
+                # Its message can quote the arguments, and no erasure reaches a log.
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                log.warning(
+                    "%s raised %s on %s, at %s:%s, so those calls differ",
+                    *(name, type(error).__name__, tool, frame.filename, frame.lineno),
+                )
             return False
 
     return Comparator(is_same, code)

@@ -189,13 +189,14 @@ class JudgeWorker(ABC, Generic[Work]):
         self._results[result] += 1
         self.charged_usd += charged_usd
         if failure is not None:
-            # An endpoint's messages can differ each time, so the log goes by their start.
+            # An endpoint's messages can differ each time, and can quote the conversation, where no
+            # erasure would reach it. So the log has only their start, and the verdict the rest.
             kind = failure.partition(":")[0]
             self._failures[kind] += 1
             if kind != NOT_SERVED and str(so_far := self._failures[kind]).rstrip("0") == "1":
                 log.warning(
                     "%s: %s got no verdict from the judge (%d so far): %s",
-                    *(self._agent, self.subject, so_far, failure),
+                    *(self._agent, self.subject, so_far, kind),
                 )
 
     @property

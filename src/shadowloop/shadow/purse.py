@@ -90,8 +90,7 @@ class Purse:
             grant = granted(need, claims, now_s - _SILENT_RENEWALS * self.renew_s)
             if grant.usd:
                 claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s)
-            lock.check()
-            write_note(self._store.shelf, name, _FORMAT.dump_json(days))
+            write_note(self._store.shelf, name, _FORMAT.dump_json(days), lock)
         return grant
 
     def _read(self, name: str) -> dict[int, _Claims]:

@@ -263,10 +263,13 @@ class Worker:
         )
         if outcome.result != "left_out" and is_tenfold and not is_told:
             what = "got no answer" if outcome.result == "failed" else "not mirrored"
-            pairing = self.pairing
+            pairing, reason = self.pairing, outcome.reason
+            if outcome.result == "failed" and reason != kind:
+                # The rest can quote the conversation, and no erasure reaches a log.
+                reason = f"{kind}; `shadowloop report` gives the whole message"
             log.warning(
                 "%s to %s: steps %s (%d so far): %s",
-                *(pairing.agent, pairing.title, what, tally.reasons[kind], outcome.reason),
+                *(pairing.agent, pairing.title, what, tally.reasons[kind], reason),
             )
 
 

@@ -274,7 +274,8 @@ def test_what_is_not_plainly_a_verdict_is_unknown_and_said(
     shadow()
 
     assert workspace.rows(VERDICTS) == [("reply" if differs else "same", differs, "j", reason)]
-    assert (f"no verdict from the judge (1 so far): {reason}" in caplog.text) == (differs is None)
+    logged = f"no verdict from the judge (1 so far): {reason.partition(':')[0]}\n"
+    assert (logged in caplog.text) == (differs is None)
 
 
 def test_a_failure_is_asked_again_only_on_request(workspace, judge, shadow, caplog):

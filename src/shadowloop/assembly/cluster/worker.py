@@ -57,7 +57,10 @@ def perform(name: str, config: bytes, share: bytes | None) -> Answer:
     if share is None:
         return None
     function, argument = pickle.loads(share)
-    return pickle.dumps(function(argument, unpacked), pickle.HIGHEST_PROTOCOL)
+    try:
+        return pickle.dumps(function(argument, unpacked), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # noqa: BLE001 (Dask would log it with the task, which holds facts)
+        return f"on {name}, a task failed with {type(error).__name__}"
 
 
 @lru_cache(maxsize=8)

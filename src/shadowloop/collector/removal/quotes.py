@@ -1,22 +1,36 @@
 """Copies outside the facts and the tables: in alerts, and in a replay's paraphrases."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from datetime import datetime
 
 import orjson
 
 from shadowloop.alerts.alert import Alert
-from shadowloop.alerts.state import changing, forget_damaged
+from shadowloop.alerts.state import changing, forget_damaged, read_memory
 from shadowloop.analytics.queries import Connection, with_tables
 from shadowloop.assembly.assembler import places_of
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.queries import WORD_TABLES, select
+from shadowloop.records.errors import DamageError
 from shadowloop.records.facts import Fact
 from shadowloop.records.replays import ReplayedTurn, read_replay_fact
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.folder import Store
 from shadowloop.store.notes import read_note
 from shadowloop.store.shelf import Entry, Shelf
+
+
+def quotable_words(derived: Derived, connection: Connection) -> list[str]:
+    """Return digests of the words in the leaving rows, and of the parts of them in alerts."""
+    select(connection, "words")
+    found = select(connection, "leaving_words")
+    with suppress(DamageError):  # such a state is deleted whole
+        alerts = read_memory(derived.store).alerts
+        if texts := [text for alert in alerts if alert.may_quote_content for text in _texts(alert)]:
+            rules = " ".join(rule.query for rule in derived.config.alerts.sql.values())
+            found += select(connection, "leaving_word_parts", texts=texts, rules=rules)
+    return [row["digest"] for row in found]
 
 
 def drop_quoting_alerts(derived: Derived, digests: Collection[str]) -> int:

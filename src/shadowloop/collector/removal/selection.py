@@ -11,6 +11,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.clock import Period
 from shadowloop.collector.removal.orders import Erasure, Order, order_for
 from shadowloop.collector.removal.queries import WORD_TABLES, select
+from shadowloop.collector.removal.quotes import quotable_words
 from shadowloop.store.erased import FOR_EVER
 from shadowloop.store.fact_reader import Watermarks
 from shadowloop.store.scratch import scratch_folder
@@ -41,8 +42,7 @@ def choose_erased(derived: Derived, asked: Erasure, *, is_first: bool = False) -
         traces = {row["trace_id"] for row in (*found, *_named(connection, dependents))}
 
         order = order_for(connection, traces, known_to)
-        select(connection, "words")
-        words = [row["digest"] for row in select(connection, "leaving_words")]
+        words = quotable_words(derived, connection)
         erasure = Erasure(asked.asked_ns, sorted(names | dependents | traces), asked.users, words)
         return Choice(replace(order, erasure=erasure), select(connection, "conversations"))
 

@@ -267,6 +267,8 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
         {"rule": "runaway", "summary": "by link", "link": f"/runs/{hers}"},
         {"rule": "own", "summary": "by label", "labels": {"chat": "alice"}},
         {"rule": "own", "summary": json.dumps({"to": "Alice-Secret"})},
+        {"rule": "own", "summary": "cut to alice-sec"},
+        {"rule": "rule_failed", "summary": "no number: alice", "labels": {"failed_rule": "own"}},
         {"rule": "runaway", "summary": "kept", "link": f"/runs/{his}"},
         {"rule": "own", "summary": "kept: 6 of refund in v1", "labels": {"to": "bob-secret"}},
     ]
@@ -274,7 +276,7 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
         state = {"state": "resolved", "severity": "info", "since": datetime.now(UTC)}
         memory.alerts = tuple(Alert(**each, **state) for each in alerts)
 
-    assert erase(workspace.derived, conversations=["alice"]).alerts == 3
+    assert erase(workspace.derived, conversations=["alice"]).alerts == 5
     assert [alert.summary[:4] for alert in read_alerts(workspace.store)] == ["kept", "kept"]
 
 
