@@ -1,7 +1,7 @@
 """Mask facts before they are stored."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -12,12 +12,16 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
+from shadowloop.records.attributes import CONVERSATION
+from shadowloop.records.config import Attributes
 from shadowloop.records.decisions import Action, Decision
 from shadowloop.records.errors import InputError
 from shadowloop.records.facts import Fact, split_body
 from shadowloop.records.formats.values import fields
 from shadowloop.records.privacy import Privacy
 from shadowloop.rules.masking import Masker
+from shadowloop.rules.sensitive.names import VALUE_ENDINGS, Role, paired_role, roles_in_mapping
+from shadowloop.rules.sensitive.structures import item_roles
 
 _NOT_CONTENT = frozenset(
     {"agent", "version", "model", "source", "trial", "success", "role", "usage", "timestamp"}
@@ -26,14 +30,16 @@ _NOT_CONTENT = frozenset(
 _LONG_INTEGER = r"[\x04-\x09]\x18[\x80-\xff]{2,7}[\x01-\x7f]"
 
 
-def masker_for(privacy: Privacy) -> Masker:
+def masker_for(privacy: Privacy, own: Attributes | None = None) -> Masker:
+    """Return the masker of a command. It keeps the ids in the attributes that `own` names."""
     key = os.environ.get(privacy.key_env, "").strip()
     if privacy.needs_key and not key:
         raise InputError(
             f"[privacy] asks for pseudonyms, which need a key: set {privacy.key_env} to a long "
             "random text, the same here and wherever the SDK masks"
         )
-    return Masker(privacy, key)
+    subjects = [name for name in (own.user, own.conversation) if name] if own else []
+    return Masker(privacy, key, subjects)
 
 
 def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
@@ -45,7 +51,7 @@ def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
         for envelope in {fact.envelope for fact in facts if fact.kind in ("span", "log")}
     }
     groups = {
-        group: masker.attribute("id", group)
+        group: masker.attribute(CONVERSATION, group)
         for group in {fact.group for fact in facts if fact.group != fact.trace_id}
     }
     masked = []
@@ -92,9 +98,12 @@ def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
         elif name.strip().lower() in _NOT_CONTENT:
             masked[name] = value
         elif isinstance(value, str):
-            masked[name] = masker.attribute(name, value)
+            masked[name] = masker.attribute(name.strip().lower(), value)
+        elif type(value) is int:
+            masked[name] = masker.integer(value, masker.role(name.strip().lower())) or value
         else:
-            masked[name] = orjson.Fragment(masker.text(orjson.dumps([value]).decode())[1:-1])
+            written = masker.json(orjson.dumps(value).decode(), masker.role(name.strip().lower()))
+            masked[name] = orjson.Fragment(written)
     return masked
 
 
@@ -113,20 +122,34 @@ def _masked_envelope(envelope: bytes, masker: Masker) -> bytes:
     return parsed.SerializeToString()
 
 
-def _mask_pairs(pairs: Iterable[KeyValue], masker: Masker) -> None:
+def _mask_pairs(pairs: Sequence[KeyValue], masker: Masker) -> None:
+    by_name: dict[str, AnyValue] = {}
+
+    def text_of(name: str) -> str | None:
+        if not by_name:
+            by_name.update((pair.key, pair.value) for pair in pairs)
+        return by_name[name].string_value if name in by_name else None
+
     for pair in pairs:
-        _mask_value(pair.key, pair.value, masker)
+        name = pair.key
+        role = paired_role(name, text_of) if name.endswith(VALUE_ENDINGS) else None
+        _mask_value(name, pair.value, masker, role or masker.role(name))
 
 
-def _mask_value(name: str, value: AnyValue, masker: Masker) -> None:
+def _mask_value(name: str, value: AnyValue, masker: Masker, role: Role = Role.NONE) -> None:
     if text := value.string_value:
-        if (masked := masker.attribute(name, text)) != text:
+        if (masked := masker.attribute(name, text, role)) != text:
             value.string_value = masked
     elif value.HasField("int_value"):
-        if mask := masker.integer(name, value.int_value):
+        if mask := masker.integer(value.int_value, role):
             value.string_value = mask
     elif value.HasField("array_value"):
-        for each in value.array_value.values:
-            _mask_value(name, each, masker)
+        items = value.array_value.values
+        roles = item_roles(role, name, [each.string_value for each in items])
+        for item, own in zip(items, roles, strict=True):
+            _mask_value("", item, masker, own)
     elif value.HasField("kvlist_value"):
-        _mask_pairs(value.kvlist_value.values, masker)
+        pairs = value.kvlist_value.values
+        keys, texts = [each.key for each in pairs], [each.value.string_value for each in pairs]
+        for pair, own in zip(pairs, roles_in_mapping(role, keys, texts), strict=True):
+            _mask_value(pair.key, pair.value, masker, own)

@@ -1,27 +1,25 @@
 """Replace sensitive values in text. JSON stays JSON, and keeps its spacing, at any depth."""
 
+import bisect
 import hmac
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from shadowloop.records import attributes
 from shadowloop.records.patterns import Pattern, compiled
 from shadowloop.records.privacy import MASK, MASKED_DOMAIN, Privacy
-from shadowloop.rules import sensitive
+from shadowloop.rules.sensitive import cards, commands, names, patterns
+from shadowloop.rules.sensitive.assignments import assigned_in, is_literal
+from shadowloop.rules.sensitive.cards import digits_of
+from shadowloop.rules.sensitive.names import Role, attribute_role, label_role, secret_start
+from shadowloop.rules.sensitive.structures import Node, fields_in, read_json, with_roles
 
 _Replace = Callable[[re.Match[str]], str]
-_Rule = tuple[re.Pattern[str] | Pattern, _Replace]
 
 _STARTS_AS_JSON = re.compile(r'\s*+(?:\{\s*"|\[\s*(?:[\[{"\d-]|null|true|false)|")')
-# A string, which a length limit may have left open, a literal, a bracket, or prose to the end.
-_TOKEN = re.compile(
-    r'"(?:[^"\\]++|\\.?)*+(?P<closing>"(?:\s*:)?)?'
-    r"|(?P<literal>-?(?:\d[\d.]*+(?:[eE][+-]?\d+)?|Infinity)|true|false|null|NaN)(?=\s*+(?:[,\]}]|$))"
-    r"|(?!\[masked:)[{}\[\]]|(?P<prose>[^\s,].*)",
-    re.DOTALL,
-)
-_IDENTIFIER = re.compile(r"(?:^|[._])id$")
 _NOT_CONTENT = frozenset(
     {
         *(attributes.OPERATION, attributes.STATUS, attributes.RUN_SPAN, attributes.LIMITS),
@@ -36,151 +34,243 @@ _MESSAGE_START = '"role":'
 _REMEMBERED_CHARACTERS = 4_000_000
 _DEEPEST_JSON = 12
 _PHONE_DIGITS = 9  # the last ones, which are the same with a country code and without
+_SHORTEST_CARD = 10**12
+_LITERAL_START = re.compile(r"[\w @:%-]*(?![?*{])")
+
+
+class _Found(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+class _Hints:
+    """A quick test of which rules could match a text."""
+
+    def __init__(self, by_rule: dict[object, Sequence[str]]) -> None:
+        self.sources = [hint for hints in by_rule.values() for hint in hints]
+        # Looking for the letters that a hint starts with is quicker than running it.
+        self._tests = [
+            (start[0] if (start := _LITERAL_START.match(hint)) else "", re.compile(hint), rule)
+            for rule, hints in by_rule.items()
+            for hint in hints
+        ]
+
+    def rules_for(self, text: str) -> set[object]:
+        lower = text.lower()
+        return {rule for start, hint, rule in self._tests if start in lower and hint.search(lower)}
 
 
 class Masker:
-    """Masking twice changes nothing more, so the collector can follow the SDK."""
+    """Masks text and attributes. Masking twice changes nothing, so ingest can follow the SDK.
+
+    Args:
+        key: The key for pseudonyms. Without one, all values of a kind get the same mask.
+        subjects: Further attributes and labels that hold the id of a user or a conversation.
+        built_in: Further patterns, by the kind that their masks name.
+    """
 
     def __init__(
-        self, privacy: Privacy, key: str | None = None, **built_in: re.Pattern[str]
+        self,
+        privacy: Privacy,
+        key: str | None = None,
+        subjects: Collection[str] = (),
+        **built_in: re.Pattern[str],
     ) -> None:
         self._privacy = privacy
         self._key = key.encode(errors="replace") if key else None
-        self._known: dict[tuple[str, bool], str] = {}
+        self._subjects = frozenset(subjects)
+        self._known: dict[tuple[str, bool], str | None] = {}
         self._remembered = 0
-        own: list[_Rule] = [(each, self._own(name)) for name, each in built_in.items()]
-        own += [(compiled(each), self._own(name)) for name, each in privacy.patterns.items()]
-        secrets = [(each, self._secret) for each in sensitive.SECRETS]
-        kinds: list[tuple[bool, Sequence[str], Sequence[_Rule]]] = [
-            (privacy.secrets, sensitive.SECRET_HINTS, secrets),
-            (privacy.cards, sensitive.CARD_HINTS, [(sensitive.CARD, self._card)]),
-            (privacy.emails, sensitive.EMAIL_HINTS, [(sensitive.EMAIL, self._email)]),
-            (bool(own), ["^"], own),
-            (privacy.phones, [r"\d\d"], [(sensitive.PHONE, lambda found: self._phone(found[0]))]),
-        ]
-        self._kinds = [
-            ([re.compile(hint) for hint in hints], rules) for is_on, hints, rules in kinds if is_on
-        ]
+        own = {**built_in, **{name: compiled(each) for name, each in privacy.patterns.items()}}
+        self._own = [(pattern, self._own_mask(name)) for name, pattern in own.items()]
+        hints: dict[object, Sequence[str]] = {}
+        if privacy.secrets:
+            hints |= {"names": names.HINTS, "commands": commands.HINTS}
+            hints |= {pattern: each for each, pattern in patterns.SECRETS}
+        for rule, is_on, each in (
+            ("cards", privacy.cards, cards.HINTS),
+            ("emails", privacy.emails, patterns.EMAIL_HINTS),
+            ("phones", privacy.phones, patterns.PHONE_HINTS),
+            ("own", bool(own), ["^"]),
+        ):
+            if is_on:
+                hints[rule] = each
+        self._hints = _Hints(hints)
 
     @property
     def hint(self) -> str:
         """A regular expression that matches in any text that needs masks, and in its protobuf."""
-        hints = (hint.pattern for hints, _ in self._kinds for hint in hints)
-        return "(?i)" + ("|".join(hints) or r"[^\s\S]")
+        return "(?i)" + ("|".join(self._hints.sources) or r"[^\s\S]")
 
     def text(self, text: str) -> str:
+        """Return a text, which may be JSON, with its sensitive values masked."""
         if not _STARTS_AS_JSON.match(text):
-            return self._remembering(text, is_json=False)
-        pieces = text.split(_MESSAGE_START)
-        return _MESSAGE_START.join([self._remembering(piece, is_json=True) for piece in pieces])
+            return self._remembering(text, is_json=False) or text
+        pieces = [self._remembering(piece, is_json=True) for piece in text.split(_MESSAGE_START)]
+        try:
+            return _MESSAGE_START.join(pieces)  # type: ignore[arg-type]
+        except TypeError:  # A piece ends between a secret and its name.
+            return self._json(text)[0]
 
-    def attribute(self, name: str, value: str) -> str:
-        """An id that merely looks like a card number is kept, or unrelated runs would be joined."""
-        if name in _NOT_CONTENT or (value.isdecimal() and _IDENTIFIER.search(name)):
+    def json(self, text: str, role: Role) -> str:
+        """Return masked JSON, for the value of a field with this role."""
+        return self._json(text, role)[0] if role else self.text(f"[{text}]")[1:-1]
+
+    def role(self, name: str) -> Role:
+        """Return what an attribute's name says about its value."""
+        return Role.SUBJECT if name in self._subjects else attribute_role(name)
+
+    def attribute(self, name: str, value: str, role: Role | None = None) -> str:
+        """Return an attribute's masked text. Give `role` where its name is not all that counts."""
+        if name in _NOT_CONTENT:
             return value
-        return self._by_name(name, value) or self.text(value)
+        role = self.role(name) if role is None else role
+        return self._value(value, role) if role else self.text(value)
 
-    def integer(self, name: str, value: int) -> str | None:
-        """The mask of an attribute, if it needs one. The user's patterns would damage counts."""
+    def integer(self, value: int, role: Role) -> str | None:
+        """Return a number's mask, if it needs one. The user's patterns would damage counts."""
+        if not role and value < _SHORTEST_CARD:
+            return None
         digits = str(value)
-        if self._privacy.cards and sensitive.is_card(digits) and not _IDENTIFIER.search(name):
-            return self._by_name(name, digits) or self._mask("card", digits)
-        return self._by_name(name, digits)
+        is_card = self._privacy.cards and any(cards.cards_in(digits, role))
+        return self._by_role(digits, role) or (self._mask("card", digits) if is_card else None)
 
-    def _remembering(self, text: str, *, is_json: bool) -> str:
-        masked = self._known.get((text, is_json))
-        if masked is None:
-            masked = self._json(text) if is_json else self._plain(text)
-            self._remembered += 200 + len(text)
-            if self._remembered > _REMEMBERED_CHARACTERS:
-                self._known, self._remembered = {}, 0
-            else:
-                self._known[text, is_json] = masked
-        return masked
+    def without_card_shapes(self, text: str) -> str:
+        """Return a text in which every number that could be a card is masked, even an id."""
+        found = (_Found(*each.span(), "card") for each in cards.card_shaped(text))
+        return self._replaced(text, found)
 
-    def _rules_for(self, text: str) -> Iterator[_Rule]:
-        lower = text.lower()
-        for hints, rules in self._kinds:
-            if any(hint.search(lower) for hint in hints):
-                yield from rules
+    def _remembering(self, text: str, *, is_json: bool) -> str | None:
+        """None stands for a piece of JSON that cannot be masked without the rest."""
+        try:
+            return self._known[text, is_json]
+        except KeyError:
+            masked, is_enough = self._json(text) if is_json else (self._plain(text), True)
+        answer = masked if is_enough else None
+        self._remembered += 200 + len(text)
+        if self._remembered > _REMEMBERED_CHARACTERS:
+            self._known, self._remembered = {}, 0
+        else:
+            self._known[text, is_json] = answer
+        return answer
 
-    def _plain(self, text: str) -> str:
+    def _value(self, value: str, role: Role, depth: int = 0) -> str:
+        is_json = _STARTS_AS_JSON.match(value) is not None
+        if not (is_json and role > Role.SECRET) and (masked := self._by_role(value, role)):
+            return masked
+        if is_json and not (role or depth):
+            return self.text(value)
+        if is_json and depth < _DEEPEST_JSON:
+            return self._json(value, role, depth)[0]
+        if role in (Role.ID, Role.SUBJECT, Role.CARD):
+            return self._plain(value, role)
+        return self._remembering(value, is_json=False) or value
+
+    def _by_role(self, value: str, role: Role) -> str | None:
+        if role is Role.PHONE and self._privacy.phones:
+            is_number = len(digits_of(value)) >= 7 and not MASK.fullmatch(value)
+            return self._phone(value) if is_number else None
+        if not self._privacy.secrets:
+            return None
+        if role is Role.SERVER_URL:
+            return patterns.ORIGIN.sub(r"\1\2", value) if "://" in value else None
+        start = secret_start(role, value)
+        if start is None or start == len(value):
+            return None
+        secret = value[start:]
+        return value if MASK.fullmatch(secret) else value[:start] + self._mask("secret", secret)
+
+    def _json(self, text: str, outer: Role = Role.NONE, depth: int = 0) -> tuple[str, bool]:
+        """Return masked JSON, and whether no secret's name applies to what was cut off it."""
+        if outer < Role.SECRET and not self._hints.rules_for(text):
+            return text, True
         text = self._without_tool_credentials(text)
-        for pattern, replace in self._rules_for(text):
+        roots, keys = read_json(text)
+        if not keys and _is_other_than_json(roots, text):
+            return self._plain(text), True
+        nodes = [each for root in roots for each in with_roles(root, outer)]
+        changes, is_enough = [], True
+        for node, role in (*nodes, *((key, Role.NONE) for key in keys)):
+            if node.text is None:
+                is_enough = is_enough and (node.is_closed or not _names_a_secret(node, role))
+                continue
+            if outer is Role.LABELS and node.key in self._subjects:
+                role = Role.SUBJECT
+            if (written := self._rewritten(node, role, text, depth)) is not None:
+                changes.append((node.start, node.end, written))
+        return _spliced(text, sorted(changes)), is_enough
+
+    def _rewritten(self, node: Node, role: Role, source: str, depth: int) -> str | None:
+        """Return what takes the place of a JSON value, or None. A masked number is a string."""
+        value = node.text or ""
+        if node.form == "prose":
+            return self._plain(value)
+        if node.form == "bare" and not value.removesuffix(".0").isdecimal():
+            return None
+        masked = self._value(value, role, depth + 1)
+        if masked == value:
+            return None
+        # Letters outside ASCII, and lone surrogates, stay escapes if they came so.
+        written = json.dumps(masked, ensure_ascii=source[node.start : node.end].isascii())
+        written = written.encode(errors="backslashreplace").decode()
+        return written if node.form == "bare" else written[1:-1]
+
+    def _plain(self, text: str, role: Role = Role.NONE) -> str:
+        rules = self._hints.rules_for(text)
+        if not rules:
+            return text
+        text = self._without_tool_credentials(text)
+        text = self._replaced(text, _secrets_and_cards(text, rules, role))
+        if "emails" in rules:
+            text = _outside_masks(patterns.EMAIL, self._email, text)
+        for pattern, replace in self._own:
             text = _outside_masks(pattern, replace, text)
+        if "phones" in rules:
+            text = _outside_masks(patterns.PHONE, lambda found: self._phone(found[0], role), text)
         return text
 
-    def _json(self, text: str, depth: int = 0) -> str:
-        """Goes token by token rather than parsing, since the text may be a piece or cut short."""
-        if not any(self._rules_for(text)):
-            return text
-        name, list_name = "", ""
-
-        def token(found: re.Match[str]) -> str:
-            nonlocal name, list_name
-            raw, closing = found[0], found["closing"] or ""
-            field, name = name or list_name, ""
-            if raw in "{}[]":
-                list_name = field if raw == "[" else ""
-                return raw
-            if found["prose"]:
-                return self._plain(raw)
-            if found["literal"]:
-                return self._literal(field, raw)
-            value = _decode(raw[1 : len(raw) - len(closing)])
-            if closing.endswith(":"):
-                field, name = "", value
-            masked = self._by_name(field, value) or self._nested(value, depth)
-            return raw if masked == value else _encode(masked, raw)[:-1] + closing
-
-        return _TOKEN.sub(token, self._without_tool_credentials(text))
-
-    def _nested(self, value: str, depth: int) -> str:
-        if not _STARTS_AS_JSON.match(value):
-            return self._remembering(value, is_json=False)
-        return self._json(value, depth + 1) if depth < _DEEPEST_JSON else self._plain(value)
-
-    def _literal(self, field: str, raw: str) -> str:
-        """A masked number becomes a string."""
-        if not raw.isdecimal():
-            return raw
-        masked = self._by_name(field, raw) or self._plain(raw)
-        return raw if masked == raw else _encode(masked, raw)
-
-    def _by_name(self, name: str, value: str) -> str | None:
-        is_secret = self._privacy.secrets and sensitive.names_secret(name, value)
-        is_phone = self._privacy.phones and sensitive.PHONE_NAME.search(name[-30:])
-        if not (is_secret or is_phone):
-            return None
-        rest = sensitive.SCHEME.sub("", value)
-        if not rest or MASK.fullmatch(rest):
-            return None
-        if is_secret:
-            return value.removesuffix(rest) + self._mask("secret", rest)
-        return self._phone(value) if len(_digits(value)) >= 7 else None
+    def _replaced(self, text: str, found: Iterable[_Found]) -> str:
+        """Values that overlap get one mask, and what overlaps an earlier mask is left alone."""
+        spans = sorted(found, key=lambda each: (each.start, -each.end, each.kind != "secret"))
+        masks = [mask.span() for mask in MASK.finditer(text)] if spans else []
+        merged: list[_Found] = []
+        for span in spans:
+            before = bisect.bisect(masks, (span.end,))
+            if before and masks[before - 1][1] > span.start:
+                continue
+            if merged and span.start < merged[-1].end:
+                merged[-1] = merged[-1]._replace(end=max(merged[-1].end, span.end))
+            else:
+                merged.append(span)
+        changes = [
+            (start, end, self._mask(kind, (digits_of if kind == "card" else str)(text[start:end])))
+            for start, end, kind in merged
+        ]
+        return _spliced(text, changes)
 
     def _without_tool_credentials(self, text: str) -> str:
-        if not self._privacy.secrets or not sensitive.MCP_ADDRESS.search(text):
+        if not (
+            self._privacy.secrets and "server_url" in text and patterns.MCP_ADDRESS.search(text)
+        ):
             return text
-        return sensitive.MCP_ADDRESS.sub(r"\1\2", sensitive.MCP_HEADERS.sub(r"\1{}", text))
-
-    def _secret(self, found: re.Match[str]) -> str:
-        group = found.lastindex or 0
-        before, after = found.start(group) - found.start(), found.end(group) - found.start()
-        return found[0][:before] + self._mask("secret", found[group]) + found[0][after:]
-
-    def _card(self, found: re.Match[str]) -> str:
-        digits = _digits(found[0])
-        return self._mask("card", digits) if sensitive.is_card(digits) else found[0]
+        return patterns.MCP_ADDRESS.sub(r"\1\2", patterns.MCP_HEADERS.sub(r"\1{}", text))
 
     def _email(self, found: re.Match[str]) -> str:
         """It stays an address, so that a candidate does not ask the customer for a real one."""
-        return f"{self._pseudonym('email', found[0].lower()) or 'someone'}@{MASKED_DOMAIN}"
+        address = found[0] if "@" in found[0] else unquote(found[0])
+        if MASK.fullmatch(address):
+            return address
+        return f"{self._pseudonym('email', address.lower()) or 'someone'}@{MASKED_DOMAIN}"
 
-    def _phone(self, number: str) -> str:
-        return self._mask("phone", _digits(number)[-_PHONE_DIGITS:])
+    def _phone(self, number: str, role: Role = Role.NONE) -> str:
+        """Two people's numbers can end alike, so one that identifies a person counts in full."""
+        digits = digits_of(number)
+        if role is Role.SUBJECT:
+            return self._mask("phone", "id:" + (digits if len(digits) != 10 else "1" + digits))
+        return self._mask("phone", digits[-_PHONE_DIGITS:])
 
-    def _own(self, name: str) -> _Replace:
+    def _own_mask(self, name: str) -> _Replace:
         return lambda found: found[0] and self._mask(name, found[0])
 
     def _mask(self, kind: str, value: str) -> str:
@@ -195,6 +285,63 @@ class Masker:
         return hmac.digest(self._key, message, "sha256").hex()[:12]
 
 
+def _secrets_and_cards(text: str, rules: set[object], outer: Role) -> Iterator[_Found]:
+    """Yield the secrets and card numbers in a text that is not JSON."""
+    numbers = list(cards.cards_in(text, outer)) if "cards" in rules else []
+    values, public, ids = [], set(), set()
+    if numbers or "names" in rules or "commands" in rules:
+        for node, role in fields_in(text):
+            if role is Role.PUBLIC:
+                public.add(node.start)
+            elif role is Role.ID and not _is_a_speaker(node):
+                ids.add((node.start, node.end))
+            elif role >= Role.SECRET and (node.form != "bare" or is_literal(node.text or "", role)):
+                values.append((node.start, node.end, role))
+    yield from (_Found(*span, "card") for span in numbers if span not in ids)
+    if "names" in rules or "commands" in rules:
+        values += assigned_in(text, public)
+        values += [
+            (start, end, role)
+            for start, end, role, is_quoted in commands.arguments_in(text)
+            if is_quoted or is_literal(text[start:end], role)
+        ]
+        for start, end, role in values:
+            offset = secret_start(role, text[start:end])
+            if offset is not None and start + offset < end:
+                yield _Found(start + offset, end, "secret")
+    for _, pattern in patterns.SECRETS:
+        if pattern in rules:
+            for found in pattern.finditer(text):
+                yield _Found(*found.span(found.lastindex or 0), "secret")
+
+
+def _is_other_than_json(roots: Sequence[Node], text: str) -> bool:
+    """A repr of a list starts as JSON does, and so does CSV whose cells are in quotes."""
+    outermost = roots[0].children or []
+    is_table = len(roots) == 1 and len(outermost) > 2 and outermost[0].text and "\n" in text
+    return bool(is_table) or any(
+        node.form == "prose" for root in roots for node, _ in with_roles(root)
+    )
+
+
+def _is_a_speaker(node: Node) -> bool:
+    """A line of a chat, such as "Customer: 4111...", reads as YAML too."""
+    return node.form == "bare" and node.key.lower() in ("user", "customer")
+
+
+def _names_a_secret(container: Node, role: Role) -> bool:
+    labels = (label_role(each.key, each.text) for each in container.children or ())
+    return role >= Role.SECRET or any(label >= Role.SECRET for label in labels)
+
+
+def _spliced(text: str, changes: Iterable[tuple[int, int, str]]) -> str:
+    pieces, position = [], 0
+    for start, end, written in changes:
+        pieces += [text[position:start], written]
+        position = end
+    return "".join(pieces) + text[position:]
+
+
 def _outside_masks(pattern: re.Pattern[str] | Pattern, replace: _Replace, text: str) -> str:
     if "masked" not in text:
         return pattern.sub(replace, text)
@@ -203,22 +350,3 @@ def _outside_masks(pattern: re.Pattern[str] | Pattern, replace: _Replace, text: 
         pieces += [pattern.sub(replace, text[position : mask.start()]), mask[0]]
         position = mask.end()
     return "".join(pieces) + pattern.sub(replace, text[position:])
-
-
-def _digits(text: str) -> str:
-    return "".join(filter(str.isdecimal, text))
-
-
-def _decode(inside_quotes: str) -> str:
-    if "\\" not in inside_quotes:
-        return inside_quotes
-    try:
-        decoded: str = json.loads(f'"{inside_quotes}"', strict=False)
-    except ValueError:
-        return inside_quotes
-    return decoded
-
-
-def _encode(text: str, like: str) -> str:
-    """Letters outside ASCII, and lone surrogates, stay escapes if they came so."""
-    return json.dumps(text, ensure_ascii=like.isascii()).encode(errors="backslashreplace").decode()

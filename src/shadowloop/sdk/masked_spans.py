@@ -1,7 +1,8 @@
 """A masked copy of a finished span, whoever made it."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from opentelemetry.sdk.resources import Resource
@@ -9,6 +10,8 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.trace import Link, Status
 
 from shadowloop.rules.masking import Masker
+from shadowloop.rules.sensitive.names import VALUE_ENDINGS, Role, paired_role, roles_in_mapping
+from shadowloop.rules.sensitive.structures import item_roles
 
 _SHORT = 100  # characters in a value that later spans are likely to repeat
 
@@ -79,19 +82,35 @@ def plain_attributes(span: ReadableSpan) -> dict[str, Any]:
 def masked_attributes(values: Mapping[str, Any] | None, masker: Masker) -> dict[str, Any]:
     masked = {}
     for name, value in (values or {}).items():
-        is_short = type(value) is int or (type(value) is str and len(value) <= _SHORT)
-        masked[name] = (_remembered if is_short else _masked)(name, value, masker)
+        if values and name.endswith(VALUE_ENDINGS):
+            masked[name] = _masked(name, value, masker, paired_role(name, values.get))
+        elif type(value) is int or (type(value) is str and len(value) <= _SHORT):
+            masked[name] = _remembered(name, value, masker)
+        else:
+            masked[name] = _masked(name, value, masker)
     return masked
 
 
-def _masked(name: str, value: object, masker: Masker) -> object:
+def _masked(name: str, value: object, masker: Masker, role: Role | None = None) -> object:
     if isinstance(value, str):
-        return masker.attribute(name, value)
+        return masker.attribute(name, value, role)
+    role = masker.role(name) if role is None else role
     if type(value) is int and value.bit_length() < 64:
-        return masker.integer(name, value) or value
+        return masker.integer(value, role) or value
     if isinstance(value, (list, tuple)):
-        return tuple(_masked(name, each, masker) for each in value)
-    return masked_attributes(value, masker) if isinstance(value, Mapping) else value
+        roles = item_roles(role, name, _texts(value))
+        return tuple(map(_masked, repeat(""), value, repeat(masker), roles))
+    if isinstance(value, Mapping):
+        keys = list(map(str, value))
+        roles = roles_in_mapping(role, keys, _texts(value.values()))
+        return dict(
+            zip(value, map(_masked, keys, value.values(), repeat(masker), roles), strict=True)
+        )
+    return value
+
+
+def _texts(values: Iterable[object]) -> list[str | None]:
+    return [each if isinstance(each, str) else None for each in values]
 
 
 _remembered = functools.lru_cache(maxsize=1024)(_masked)

@@ -15,9 +15,10 @@ from shadowloop.replay.suite.dates import changed_dates
 from shadowloop.replay.suite.discovery import Personal
 from shadowloop.replay.suite.shapes import WORD, kind_of_field
 from shadowloop.replay.suite.stand_ins import LOCAL_DIGITS, StandIns, digits_of, folded
-from shadowloop.rules import sensitive
 from shadowloop.rules.masking import Masker
 from shadowloop.rules.personal import OF_NO_PERSON
+from shadowloop.rules.sensitive.cards import card_shaped
+from shadowloop.rules.sensitive.patterns import EMAIL, PHONE
 
 _Change = tuple[int, int, str]
 
@@ -138,14 +139,13 @@ class Anonymiser:
         if "masked" in text:
             yield from _each(MASK.finditer(text), str)
         if "@" in text:
-            emails = sensitive.EMAIL.finditer(text)
+            emails = EMAIL.finditer(text)
             yield from _each((e for e in emails if not OF_NO_PERSON.match(e[0])), made.email)
         if not digits_of(text):
             return
-        cards = sensitive.CARD.finditer(text)
-        yield from _each((c for c in cards if sensitive.is_card(digits_of(c[0]))), made.card)
+        yield from _each(card_shaped(text), made.card)
         yield from changed_dates(text, self._known.birth_dates, made.birth_date)
-        numbers = (*sensitive.PHONE.finditer(text), *_NUMBER.finditer(text))
+        numbers = (*PHONE.finditer(text), *_NUMBER.finditer(text))
         phones = (n for n in numbers if digits_of(n[0])[-LOCAL_DIGITS:] in self._known.phones)
         yield from _each((n for n in phones if not OF_NO_PERSON.search(n[0])), made.phone)
         yield from _each(shapes.UNIT.finditer(text), made.street)

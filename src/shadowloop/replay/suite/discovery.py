@@ -15,7 +15,7 @@ from shadowloop.replay.suite import shapes
 from shadowloop.replay.suite.dates import first_date
 from shadowloop.replay.suite.shapes import WORD, Kind, field_words, kind_of_field
 from shadowloop.replay.suite.stand_ins import LOCAL_DIGITS, digits_of, folded
-from shadowloop.rules import sensitive
+from shadowloop.rules.sensitive.patterns import EMAIL, PHONE
 
 _LONGEST_VALUE, _LONGEST_REPR, _DEEPEST = 200, 100_000, 40
 # `key: value`, `key="value"` and `<key>value`, in text that is not JSON or was cut short.
@@ -138,9 +138,9 @@ class _Finder:
                 self._add(kind, found[1])
         for found in shapes.STREET.finditer(text):
             self._add("street", found[0])
-        for found in sensitive.PHONE.finditer(text):
+        for found in PHONE.finditer(text):
             self._add("phone", found[0])
-        for found in sensitive.EMAIL.finditer(text) if "@" in text else ():
+        for found in EMAIL.finditer(text) if "@" in text else ():
             if words := _ACCOUNT.fullmatch(folded(found[0].partition("@")[0])):
                 self._add_full_name([words[1], words[2]])
         for found in _LABELLED.finditer(text):

@@ -9,7 +9,7 @@ from functools import cache
 from itertools import count
 
 from shadowloop.replay.suite.shapes import STREET_WORDS, UNIT, WORD
-from shadowloop.rules.sensitive import is_card
+from shadowloop.rules.sensitive.cards import is_card
 
 _CONSONANTS, _VOWELS, _LETTERS = "bdfghjklmnprstvz", "aeiou", "abcdefghijklmnopqrstuvwxyz"
 _DIGITS = re.compile(r"\d{1,20}")

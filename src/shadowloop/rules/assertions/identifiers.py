@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from shadowloop.records.formats.values import fields, parse_json
 from shadowloop.records.patterns import compiled
 from shadowloop.records.privacy import MASK
-from shadowloop.rules import sensitive
 from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.assertions.results import name_words
+from shadowloop.rules.sensitive.patterns import EMAIL
 
 MOST_IN_A_TEXT = 200
 CUT_MARK = "[cut: "  # where the SDK left something out
@@ -76,9 +76,9 @@ def in_prose(text: str) -> tuple[str, ...]:
     text = _NOT_PROSE.sub(" ", MASK.sub(" ", text))
     found: dict[str, None] = {}
     if "@" in text:
-        addresses = sensitive.EMAIL.finditer(text)
+        addresses = EMAIL.finditer(text)
         found = {each[0]: None for each in addresses if not _is_example(text, each.start())}
-        text = sensitive.EMAIL.sub(" ", text)
+        text = EMAIL.sub(" ", text)
     for each in _TOKEN.finditer(text):
         word, start = each[0].strip("_-"), each.start()
         if not 5 <= len(word) <= 80 or word in found:

@@ -1,0 +1,105 @@
+"""Secrets on a command line, whether it is one text or a list of arguments."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from shadowloop.rules.sensitive.names import Role, role_of
+
+_LOGINS = dict.fromkeys(("--user", "--proxy-user", "--auth"), Role.LOGIN)
+# The short options that take a secret. The same letters mean a port or a user to other programs.
+_OPTIONS: dict[str, dict[str, Role]] = {
+    "curl": {"-u": Role.LOGIN, "-U": Role.LOGIN, "-b": Role.CODE, **_LOGINS},
+    **{name: {"-a": Role.LOGIN, **_LOGINS} for name in ("http", "https")},
+    **{
+        name: {"-p": Role.ATTACHED}
+        for name in ("mysql", "mysqldump", "mysqladmin", "mariadb", "mariadb-dump", "7z")
+    },
+    **{
+        name: {"-p": Role.SECRET}
+        for name in ("sshpass", "login", "mongo", "mongosh", "mongodump", "mongorestore", "twine")
+    },
+    **{name: {"-P": Role.SECRET} for name in ("sqlcmd", "bcp", "zip", "unzip", "mosquitto_pub")},
+    **{name: {"-w": Role.SECRET} for name in ("ldapsearch", "ldapadd", "ldapmodify")},
+    "redis-cli": {"-a": Role.SECRET},
+}
+HINTS = (
+    *("curl", "mysql", "mariadb", "7z[^a-z0-9]", "sshpass", "mongo", "twine", "sqlcmd", "ldap"),
+    *("redis-cli", "mosquitto_pub", r"-pass[^a-z]", r"-key ", r"-pin "),
+    *(rf"{name}[^a-z:_].{{0,200}}-[pa][^a-z]" for name in ("login", "zip", "bcp")),
+    r"https?[^a-z:_.].{0,200}-a[^a-z]",
+)
+
+_QUOTED = r"""(?P<quote>\\*+["'])(?P<quoted>(?:(?!(?P=quote)).){0,500}+)(?P=quote)"""
+# A word of the shell. An escaped line break in a repr ends it too.
+_ARGUMENT = re.compile(
+    rf"""(?P<end>(?<!\\)\n|&&|[|;](?=\s))|{_QUOTED}|(?:[^\s"'`\\;]|;(?=\S)|\\(?![nrt\\"'\s]))++"""
+)
+_START = re.compile(
+    rf"(?:(?<![\w.-])|(?<=\\n))(?:(?:{'|'.join(_OPTIONS)})(?:\.exe)?(?= )|--?[A-Za-z][\w-]*+(?= ))"
+)
+_SHORT_OPTIONS = re.compile(r"-[A-Za-z]{1,6}")
+
+
+def argument_roles(arguments: Sequence[str | None]) -> Iterator[tuple[int, Role]]:
+    """Yield the place and role of each argument that an option makes a secret."""
+    options: dict[str, Role] = {}
+    expected = Role.NONE
+    for place, argument in enumerate(arguments):
+        role, expected = expected, Role.NONE
+        if not argument:
+            continue
+        if not argument.startswith("-"):
+            if role:
+                yield place, role
+                if options is _OPTIONS["sshpass"]:
+                    options = {}  # What follows is another program, with its own -p.
+            else:
+                program = argument.rpartition("/")[2].removesuffix(".exe")
+                options = _OPTIONS.get(program, options)
+            continue
+        option, equals, _ = argument.partition("=")
+        attached = options.get(argument[:2])
+        if attached is Role.ATTACHED or (attached and options is _OPTIONS["sshpass"]):
+            if len(argument) > 2:
+                yield place, Role.ATTACHED
+            elif attached is not Role.ATTACHED:
+                expected = attached
+        elif ":" in argument and Role.LOGIN in (attached, options.get(option)):
+            yield place, Role.LOGIN
+        elif not equals:
+            expected = options.get(argument) or _role_of_option(argument, options)
+
+
+def _role_of_option(option: str, options: dict[str, Role]) -> Role:
+    if (named := role_of(option)) >= Role.SECRET:
+        return named
+    # Short options can be joined, as in `curl -su`.
+    is_login = _SHORT_OPTIONS.fullmatch(option) and options.get(f"-{option[-1]}") is Role.LOGIN
+    return Role.LOGIN if is_login else Role.NONE
+
+
+def arguments_in(text: str) -> Iterator[tuple[int, int, Role, bool]]:
+    """Yield the start, end and role of each secret argument, and whether it is in quotes."""
+    position = 0
+    while start := _START.search(text, position):
+        words: list[re.Match[str]] = []
+        for word in _ARGUMENT.finditer(text, start.start()):
+            position = word.end()
+            if word["end"]:
+                break
+            words.append(word)
+        values = [word["quoted"] if word["quote"] else word[0] for word in words]
+        for place, role in argument_roles(values):
+            word = words[place]
+            yield *word.span("quoted" if word["quote"] else 0), role, bool(word["quote"])
+        for before, word in zip(words, words[1:], strict=False):  # noqa: RUF007
+            if not word["quote"]:
+                continue
+            if before[0] == "-p" and before.end() == word.start():  # as in mysql -p'a b'
+                yield *word.span("quoted"), Role.SECRET, True
+            elif before[0] == "--user=":
+                yield *word.span("quoted"), Role.LOGIN, True
+            else:  # A command inside a command, as after `sh -c`.
+                offset = word.start("quoted")
+                for begin, end, role, is_quoted in arguments_in(word["quoted"]):
+                    yield offset + begin, offset + end, role, is_quoted
