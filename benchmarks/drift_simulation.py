@@ -71,7 +71,7 @@ def load_runs(data, folder):
     workspace = Workspace(folder)
     workspace.configure((data / "shadowloop.toml").read_text())
     files = [data / f"{name}.jsonl.gz" for name in FILES]
-    import_files(workspace.store, files, privacy=workspace.derived.config.privacy)
+    import_files(workspace.store, files, config=workspace.derived.config)
     return workspace
 
 

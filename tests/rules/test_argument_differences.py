@@ -60,6 +60,11 @@ def verdicts(difference):
         ("cc", ["a@example.com"] * 2, ["a@example.com"], None, "text"),
         ("cc", [], None, None, "text"),
         ("card", "[masked:card]", "[masked:card]", None, "mask"),
+        ("order_id", "[masked:card:0123456789ab]", "4539148803436467", None, "mask"),
+        ("order_id", "[masked:card]", 4539148803436467, None, "mask"),
+        ("order_id", "[masked:card]", "4539148803436468", True, "value"),
+        ("url", "db://bob:[masked:secret]@a", "db://bob:one@a", None, "mask"),
+        ("url", "db://bob:[masked:secret]@a", "db://bob:one@b", True, "value"),
         ("note", "To [masked:card]", "Paid to [masked:card]", None, "mask"),
     ],
 )

@@ -68,8 +68,7 @@ class Workspace:
         return path
 
     def add_transcripts(self, *transcripts):
-        privacy = self.derived.config.privacy
-        return import_files(self.store, [self.write(*transcripts)], privacy=privacy)[0]
+        return import_files(self.store, [self.write(*transcripts)], config=self.derived.config)[0]
 
     def dicts(self, query):
         return select(self.derived, query).to_pylist()

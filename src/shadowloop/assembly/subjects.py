@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from shadowloop.assembly.traces import Trace
 from shadowloop.records.decisions import decisions_trace_id
 from shadowloop.records.ids import derive_id
+from shadowloop.records.privacy import holds_shared_mask, mask_kinds
 from shadowloop.store.erased import Erased
 
 ANY_AGENT, NO_AGENT = "*", ""
@@ -18,6 +19,14 @@ def conversation_name(conversation_id: str, agent: str) -> str:
 
 def user_name(user_id: str, agent: str) -> str:
     return derive_id("user", agent, user_id)
+
+
+def masked_name(of: Literal["user", "conversation"], kind: str, has_key: bool, agent: str) -> str:
+    """Return the name of all traces whose user or conversation has a mask of this kind.
+
+    Nothing is erased by it. It tells `erase` what it may have missed.
+    """
+    return derive_id("masked", of, kind, "pseudonym" if has_key else "shared", agent)
 
 
 class Subjects(NamedTuple):
@@ -52,7 +61,10 @@ def subjects_of(trace: Trace) -> Subjects:
             conversations.add(conversation_name(run.conversation_id, run.agent))
             conversations.add(conversation_name(run.conversation_id, NO_AGENT))
         dependents |= {decisions_trace_id(run.agent, run.case_id), _drawn_from(run.run_id)}
+    own_ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
     for named in trace.conversations - {run.conversation_id for run in runs}:
+        if holds_shared_mask(named):
+            continue
         names.update(conversation_name(named, agent) for agent in (*agents, ANY_AGENT))
         if not runs:
             conversations.add(conversation_name(named, ANY_AGENT))
@@ -62,6 +74,11 @@ def subjects_of(trace: Trace) -> Subjects:
         for by_condition in log.replay.trials.values() if log.replay else ():
             dependents.update(*by_condition.values())
     users = {user_name(user, agent) for user in trace.users for agent in (*agents, ANY_AGENT)}
+    for agent in (*agents, ANY_AGENT):
+        for user in trace.users:
+            names.update(masked_name("user", *kind, agent) for kind in mask_kinds(user))
+        for own in own_ids:
+            names.update(masked_name("conversation", *kind, agent) for kind in mask_kinds(own))
     return Subjects(
         tuple(sorted(names)),
         tuple(sorted(users)),

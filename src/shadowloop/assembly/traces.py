@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
 from shadowloop.assembly.conversations import Thread
@@ -28,6 +29,7 @@ from shadowloop.records.outcomes import (
     RunVerdict,
     Started,
 )
+from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.records.reviews import Review
 from shadowloop.records.runs import Run, Step
 from shadowloop.store.fact_reader import FactReader, Place
@@ -63,6 +65,8 @@ class Trace:
         self._transcript: Run | None = None
         self._decisions: dict[Decision, int] = {}  # and when each was first received
         self._runs: list[Run] | None = None
+        self.lost_ids: set[str] = set()
+        """The masks without a key that stood for its runs' cases and conversations."""
 
     @property
     def runs(self) -> list[Run]:
@@ -70,9 +74,9 @@ class Trace:
             return [self._transcript]
         self._read_logs()
         if self._runs is None and self._decisions:
-            self._runs = [build_operator_run(self.trace_id, self._decisions)]
+            self._runs = [self._apart(build_operator_run(self.trace_id, self._decisions))]
         if self._runs is None:
-            self._runs = build_runs(self.trace_id, self._spans)
+            self._runs = list(map(self._apart, build_runs(self.trace_id, self._spans)))
             if self._personal_logs:
                 self._runs = with_logged(self._runs, self._personal_logs.values())
         return self._runs
@@ -130,7 +134,7 @@ class Trace:
         if fact.kind == "transcript":
             run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
             if self._transcript is None or run.received_ns < self._transcript.received_ns:
-                self._transcript = run
+                self._transcript = self._apart(run)
         elif fact.kind == "decision":
             self._add_decision(Decision.of(fact), fact.received_ns)
         elif fact.kind == "outcome":
@@ -150,6 +154,19 @@ class Trace:
             self.notice = Rejection.model_validate_json(body)
         elif fact.kind == "charge":
             self.notice = Charge.model_validate_json(body)
+
+    def _apart(self, run: Run) -> Run:
+        """Return the run without an id that was masked without a key, which others share."""
+        case, conversation = run.case, run.conversation_id
+        lost = {each for each in (case, conversation) if each and holds_shared_mask(each)}
+        if not lost:
+            return run
+        self.lost_ids |= lost
+        return replace(
+            run,
+            case=None if case in lost else case,
+            conversation_id=None if conversation in lost else conversation,
+        )
 
     def _add_decision(self, decision: Decision, received_ns: int) -> None:
         self._decisions[decision] = min(received_ns, self._decisions.get(decision, received_ns))

@@ -89,7 +89,7 @@ def import_(
     derived = open_derived(store, config, create=True, cluster=cluster)
     check_cluster(derived)
     try:
-        tallies = import_files(derived.store, files, agent, derived.config.privacy)
+        tallies = import_files(derived.store, files, agent, derived.config)
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
     catch_up(derived)

@@ -83,17 +83,23 @@ def erase(
             "alerts": None if dry_run else tally.alerts,
             "dead_letters": dead.letters,
             "out_of_reach": out_of_reach,
+            "doubts": tally.doubts,
         }
         print(json.dumps(erased, indent=2))
-    else:
-        lines = _erased(tally, dry_run) if tally.traces else _not_found(ids, agent, dry_run)
+    elif tally.traces or dead.letters or not tally.doubts:
+        lines = _erased(tally, dry_run) if tally.traces else []
+        if not (tally.traces or tally.doubts):
+            lines = _not_found(ids, agent, dry_run)
         if dead.letters:
             done = "Would empty" if dry_run else "Emptied"
             lines.append(f"{done} {counted(dead.letters, 'dead letter')} in Kafka.")
         lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
         print(printable("\n".join(lines)))
+    problems = [*tally.doubts]
     if brokers and dead.problem:
-        raise StoreError(f"{dead.problem}. Mend that, and run this again.")
+        problems.append(f"{dead.problem}. Mend that, and run this again.")
+    if problems:
+        raise StoreError("\n".join(problems))
 
 
 def compact(

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shadowloop.ingest.files import read_file
-from shadowloop.ingest.masked_facts import mask_facts, masker_for
+from shadowloop.ingest.masked_facts import key_for, mask_facts, masker_for
 from shadowloop.records.capacity import MOST_OF_A_TRACE
+from shadowloop.records.config import Config
 from shadowloop.records.errors import TooLarge
 from shadowloop.records.facts import Fact
-from shadowloop.records.privacy import Privacy
 from shadowloop.records.words import counted
 from shadowloop.store.erased import ErasedNote
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
+from shadowloop.store.mask_keys import note_key
 
 _MASKED_AT_A_TIME = 64
 
@@ -45,10 +46,11 @@ class Imported:
 
 
 def import_files(
-    store: Store, paths: Sequence[Path], agent: str | None = None, privacy: Privacy | None = None
+    store: Store, paths: Sequence[Path], agent: str | None = None, config: Config | None = None
 ) -> list[Imported]:
     """Transcripts that the store has are left out. Other repeats are dropped in assembly."""
-    masker = masker_for(privacy or Privacy())
+    config = config or Config()
+    masker = masker_for(config.privacy, config.attributes)
     tallies = [Imported(path) for path in paths]
     known = FactReader(store).transcript_ids()
     erased = ErasedNote(store.shelf).current()
@@ -78,6 +80,7 @@ def import_files(
 
     with FactWriter(store) as writer:
         writer.commit(masked(new_facts()))
+        note_key(store.shelf, key_for(config.privacy))
         writer.compact()
     return tallies
 

@@ -24,7 +24,7 @@ from shadowloop.collector.metrics.shadow_lag import ShadowLag
 from shadowloop.collector.receiver import Receiver, refuse
 from shadowloop.collector.roles import ROLES, Role, listed
 from shadowloop.collector.upkeep import Commits, assembling, compacting
-from shadowloop.ingest.masked_facts import masker_for
+from shadowloop.ingest.masked_facts import key_for, masker_for
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.records.kafka_settings import KafkaSettings
 from shadowloop.rules.masking import Masker
@@ -32,6 +32,7 @@ from shadowloop.shadow.served import announce
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import Store
+from shadowloop.store.mask_keys import note_key
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,8 @@ def collector(
             if kafka and "ingest" not in roles:  # which has the lag of every partition
                 meters.registry.register(ShadowLag(kafka, shadows.lag))
         if "ingest" in roles:
-            masker = masker_for(derived.config.privacy)
+            masker = masker_for(derived.config.privacy, derived.config.attributes)
+            note_key(derived.store.shelf, key_for(derived.config.privacy))
         if roles & {"ingest", "shadow"}:
             # Durable before any span is accepted, so that no run ends before the recorded start.
             announce(derived.config, committer, "alone" if is_alone else "joined")

@@ -30,9 +30,14 @@ _NOT_CONTENT = frozenset(
 _LONG_INTEGER = r"[\x04-\x09]\x18[\x80-\xff]{2,7}[\x01-\x7f]"
 
 
+def key_for(privacy: Privacy) -> str:
+    """Return the key for pseudonyms, which is empty if none is set."""
+    return os.environ.get(privacy.key_env, "").strip()
+
+
 def masker_for(privacy: Privacy, own: Attributes | None = None) -> Masker:
     """Return the masker of a command. It keeps the ids in the attributes that `own` names."""
-    key = os.environ.get(privacy.key_env, "").strip()
+    key = key_for(privacy)
     if privacy.needs_key and not key:
         raise InputError(
             f"[privacy] asks for pseudonyms, which need a key: set {privacy.key_env} to a long "

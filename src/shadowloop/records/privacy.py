@@ -22,12 +22,23 @@ def holds_shared_mask(text: str) -> bool:
     return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in masks)
 
 
+def mask_kinds(text: str) -> set[tuple[str, bool]]:
+    """Return the kind of each mask in a text, and whether that mask was made with a key."""
+    masks = MASK.findall(text) if "masked" in text else ()
+    return {(kind_of(mask), not holds_shared_mask(mask)) for mask in masks}
+
+
+def kind_of(mask: str) -> str:
+    return "email" if "@" in mask else mask.strip("[]").split(":")[1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
     """`patterns` maps a name of your choice to a regular expression.
 
     With a key in the variable `key_env`, equal values get equal pseudonyms, so that calls can
-    still be compared. Without one, all values of a kind get the same mask.
+    still be compared. Without one, all values of a kind get the same mask, and whether two of
+    them are equal is unknown.
     """
 
     secrets: bool = True

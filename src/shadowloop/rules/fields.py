@@ -11,6 +11,7 @@ from shadowloop.records.config import Agent
 from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.rules.matching import unpaired
 from shadowloop.rules.prose import compare_prose
+from shadowloop.rules.sensitive.cards import digits_of, is_card
 from shadowloop.rules.tolerances import is_close
 from shadowloop.rules.words import content_words
 
@@ -25,7 +26,7 @@ class ArgumentDifference(NamedTuple):
     """True on firm grounds, and None for unknown."""
     kind: Literal["value", "text", "mask"]
     """A judge or a person can settle a "text". Nobody can settle a "mask", in which both
-    sides hold a mask that was made without a key."""
+    sides hold a mask that was made without a key, or one side's mask may be the other's value."""
     direction: int
     """For numbers, +1 if the candidate's is larger and -1 if it is smaller."""
     reference: str
@@ -61,6 +62,7 @@ _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]{8}")
 _SENTENCE_MARK = re.compile(r"[.,!\u3002]")
+_BUILT_IN_MASK = re.compile(r"(\[masked:(?:card|secret)(?::\w+)?\])")
 _INDENTATION = re.compile(r"\n[ \t]")
 
 
@@ -84,6 +86,9 @@ class FieldComparer:
         elif is_close(theirs, ours, self._full(path), self.agent) or _is_nan(theirs, ours):
             if holds_shared_mask(_as_text(theirs)):
                 yield self._difference(theirs, ours, path, None)
+        elif _may_hide(theirs, ours) or _may_hide(ours, theirs):
+            shown = _as_text(theirs), _as_text(ours)
+            yield ArgumentDifference(self.tool, path, None, "mask", 0, *shown)
         elif _loose_form(theirs) == _loose_form(ours):
             yield self._difference(theirs, ours, path, None)
         elif isinstance(theirs, list) and isinstance(ours, list) and len(theirs) == len(ours):
@@ -238,6 +243,34 @@ def _loose_form(value: Any) -> str:
     if isinstance(value, str):
         return repr(value.casefold()) if value.strip() else ""
     return "" if value is None or value is _MISSING else repr(value)
+
+
+def _may_hide(masked: Any, clear: Any) -> bool:
+    """Return whether a value could be another one with its cards or secrets masked.
+
+    A number is a card in one place and an id in another, and releases differ in what they mask.
+    """
+    if not isinstance(masked, str) or "[masked:" not in masked or type(clear) not in (str, int):
+        return False
+    text = str(clear)
+    start, *parts = _BUILT_IN_MASK.split(masked)
+    if not parts or not text.startswith(start):
+        return False
+    position, hides = len(start), False
+    for place in range(0, len(parts), 2):
+        mask, after = parts[place : place + 2]
+        is_last = place + 2 == len(parts)
+        end = len(text) - len(after) if is_last else text.find(after, position + 1)
+        value = text[position:end]
+        if end <= position or not text.startswith(after, end):
+            return False
+        if value != mask:
+            is_card_mask = mask.startswith("[masked:card")
+            if "[masked:" in value or (is_card_mask and not is_card(digits_of(value))):
+                return False
+            hides = True
+        position = end + len(after)
+    return hides
 
 
 def _is_nan(theirs: Any, ours: Any) -> bool:

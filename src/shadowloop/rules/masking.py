@@ -4,7 +4,7 @@ import bisect
 import hmac
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -14,6 +14,7 @@ from shadowloop.records.privacy import MASK, MASKED_DOMAIN, Privacy
 from shadowloop.rules.sensitive import cards, commands, names, patterns
 from shadowloop.rules.sensitive.assignments import assigned_in, is_literal
 from shadowloop.rules.sensitive.cards import digits_of
+from shadowloop.rules.sensitive.hints import Hints
 from shadowloop.rules.sensitive.names import Role, attribute_role, label_role, secret_start
 from shadowloop.rules.sensitive.structures import Node, fields_in, read_json, with_roles
 
@@ -35,30 +36,12 @@ _REMEMBERED_CHARACTERS = 4_000_000
 _DEEPEST_JSON = 12
 _PHONE_DIGITS = 9  # the last ones, which are the same with a country code and without
 _SHORTEST_CARD = 10**12
-_LITERAL_START = re.compile(r"[\w @:%-]*(?![?*{])")
 
 
 class _Found(NamedTuple):
     start: int
     end: int
     kind: str
-
-
-class _Hints:
-    """A quick test of which rules could match a text."""
-
-    def __init__(self, by_rule: dict[object, Sequence[str]]) -> None:
-        self.sources = [hint for hints in by_rule.values() for hint in hints]
-        # Looking for the letters that a hint starts with is quicker than running it.
-        self._tests = [
-            (start[0] if (start := _LITERAL_START.match(hint)) else "", re.compile(hint), rule)
-            for rule, hints in by_rule.items()
-            for hint in hints
-        ]
-
-    def rules_for(self, text: str) -> set[object]:
-        lower = text.lower()
-        return {rule for start, hint, rule in self._tests if start in lower and hint.search(lower)}
 
 
 class Masker:
@@ -80,11 +63,13 @@ class Masker:
         self._privacy = privacy
         self._key = key.encode(errors="replace") if key else None
         self._subjects = frozenset(subjects)
-        self._known: dict[tuple[str, bool], str | None] = {}
+        self._known_prose: dict[str, str] = {}
+        self._known_json: dict[str, str] = {}
         self._remembered = 0
-        own = {**built_in, **{name: compiled(each) for name, each in privacy.patterns.items()}}
+        own: dict[str, re.Pattern[str] | Pattern] = {**built_in}
+        own |= {name: compiled(each) for name, each in privacy.patterns.items()}
         self._own = [(pattern, self._own_mask(name)) for name, pattern in own.items()]
-        hints: dict[object, Sequence[str]] = {}
+        hints: dict[Hashable, Sequence[str]] = {}
         if privacy.secrets:
             hints |= {"names": names.HINTS, "commands": commands.HINTS}
             hints |= {pattern: each for each, pattern in patterns.SECRETS}
@@ -96,7 +81,7 @@ class Masker:
         ):
             if is_on:
                 hints[rule] = each
-        self._hints = _Hints(hints)
+        self._hints = Hints(hints)
 
     @property
     def hint(self) -> str:
@@ -106,12 +91,18 @@ class Masker:
     def text(self, text: str) -> str:
         """Return a text, which may be JSON, with its sensitive values masked."""
         if not _STARTS_AS_JSON.match(text):
-            return self._remembering(text, is_json=False) or text
-        pieces = [self._remembering(piece, is_json=True) for piece in text.split(_MESSAGE_START)]
-        try:
-            return _MESSAGE_START.join(pieces)  # type: ignore[arg-type]
-        except TypeError:  # A piece ends between a secret and its name.
-            return self._json(text)[0]
+            return self._prose(text)
+        pieces = []
+        for piece in text.split(_MESSAGE_START):
+            masked = self._known_json.get(piece)
+            if masked is None:
+                masked, is_enough = self._json(piece)
+                if not is_enough:
+                    return self._json(text)[0]
+                self._known_json[piece] = masked
+                self._count_remembered(piece)
+            pieces.append(masked)
+        return _MESSAGE_START.join(pieces)
 
     def json(self, text: str, role: Role) -> str:
         """Return masked JSON, for the value of a field with this role."""
@@ -141,19 +132,17 @@ class Masker:
         found = (_Found(*each.span(), "card") for each in cards.card_shaped(text))
         return self._replaced(text, found)
 
-    def _remembering(self, text: str, *, is_json: bool) -> str | None:
-        """None stands for a piece of JSON that cannot be masked without the rest."""
-        try:
-            return self._known[text, is_json]
-        except KeyError:
-            masked, is_enough = self._json(text) if is_json else (self._plain(text), True)
-        answer = masked if is_enough else None
+    def _prose(self, text: str) -> str:
+        masked = self._known_prose.get(text)
+        if masked is None:
+            masked = self._known_prose[text] = self._plain(text)
+            self._count_remembered(text)
+        return masked
+
+    def _count_remembered(self, text: str) -> None:
         self._remembered += 200 + len(text)
         if self._remembered > _REMEMBERED_CHARACTERS:
-            self._known, self._remembered = {}, 0
-        else:
-            self._known[text, is_json] = answer
-        return answer
+            self._known_prose, self._known_json, self._remembered = {}, {}, 0
 
     def _value(self, value: str, role: Role, depth: int = 0) -> str:
         is_json = _STARTS_AS_JSON.match(value) is not None
@@ -165,7 +154,7 @@ class Masker:
             return self._json(value, role, depth)[0]
         if role in (Role.ID, Role.SUBJECT, Role.CARD):
             return self._plain(value, role)
-        return self._remembering(value, is_json=False) or value
+        return self._prose(value)
 
     def _by_role(self, value: str, role: Role) -> str | None:
         if role is Role.PHONE and self._privacy.phones:
@@ -285,10 +274,11 @@ class Masker:
         return hmac.digest(self._key, message, "sha256").hex()[:12]
 
 
-def _secrets_and_cards(text: str, rules: set[object], outer: Role) -> Iterator[_Found]:
+def _secrets_and_cards(text: str, rules: set[Hashable], outer: Role) -> Iterator[_Found]:
     """Yield the secrets and card numbers in a text that is not JSON."""
     numbers = list(cards.cards_in(text, outer)) if "cards" in rules else []
-    values, public, ids = [], set(), set()
+    values: list[tuple[int, int, Role]] = []
+    public, ids = set(), set()
     if numbers or "names" in rules or "commands" in rules:
         for node, role in fields_in(text):
             if role is Role.PUBLIC:

@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from shadowloop.records.privacy import MASK, Privacy
+from shadowloop.records.privacy import MASK, Privacy, kind_of
 from shadowloop.rules.masking import Masker
 
 # The key only makes equal values equal. No pseudonym is ever stored.
@@ -21,10 +21,6 @@ OF_NO_PERSON = re.compile(
 
 def fully_masked(text: str) -> str:
     return _MASKER.text(OF_NO_PERSON.sub(" … ", text) if "@" in text or "8" in text else text)
-
-
-def kind_of(mask: str) -> str:
-    return "email" if "@" in mask else mask.strip("[]").split(":")[1]
 
 
 def personal_kinds(text: str) -> list[str]:

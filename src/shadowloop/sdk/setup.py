@@ -183,7 +183,7 @@ def _masker(privacy: Privacy) -> Masker:
     if privacy.needs_key and not key:
         warn_once(
             "%s is not set, so shadowloop gives all values of a kind the same mask, and calls "
-            "that differ only in them compare as equal.",
+            "that hold them cannot be compared.",
             privacy.key_env,
         )
     return Masker(privacy, key)

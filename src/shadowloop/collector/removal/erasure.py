@@ -1,20 +1,15 @@
 """`erase`: remove all that the store holds of some conversations or users."""
 
-import os
 import time
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection
 
 from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.subjects import ANY_AGENT, NO_AGENT, conversation_name, user_name
 from shadowloop.collector.removal.orders import Erasure
 from shadowloop.collector.removal.remover import Tally, inspect, removing
-from shadowloop.collector.removal.selection import choose_erased
-from shadowloop.ingest.masked_facts import masker_for
-from shadowloop.records.config import Config
-from shadowloop.records.errors import InputError
-from shadowloop.records.privacy import holds_shared_mask
-from shadowloop.rules.masking import Masker
+from shadowloop.collector.removal.selection import Choice, choose_erased
+from shadowloop.collector.removal.typed_ids import typed_id
+from shadowloop.ingest.masked_facts import key_for
+from shadowloop.store.mask_keys import note_key
 
 
 def erase(
@@ -25,37 +20,25 @@ def erase(
     agent: str | None = None,
     dry_run: bool = False,
 ) -> Tally:
-    """Returns once nothing of them is left in the store's files."""
-    config = derived.config
-    names = [
-        conversation_name(spelling, each)
-        for spelling in _spellings(conversations, config, config.attributes.conversation)
-        for each in ((agent, NO_AGENT) if agent else (ANY_AGENT,))
-    ]
-    of_users = [
-        user_name(spelling, agent or ANY_AGENT)
-        for spelling in _spellings(users, config, config.attributes.user)
-    ]
+    """Returns once nothing of them is left in the store's files, but for the tally's `doubts`."""
+    ids = [typed_id("conversation", each, agent, derived.config) for each in conversations]
+    ids += [typed_id("user", each, agent, derived.config) for each in users]
+    names = [name for each in ids if each.of == "conversation" for name in each.names]
+    of_users = [name for each in ids if each.of == "user" for name in each.names]
     asked, tally = Erasure(time.time_ns(), names, of_users), Tally()
+
+    def choose() -> Choice:
+        choice = choose_erased(derived, asked, is_first=True)
+        is_proven = any(each.is_under_pseudonym(derived) for each in ids)
+        for each in ids:
+            tally.doubts += each.doubts(derived, choice.order.traces, is_key_proven=is_proven)
+        if is_proven and not dry_run:
+            note_key(derived.store.shelf, key_for(derived.config.privacy))
+        return choice
+
     if dry_run:
-        inspect(derived, choose_erased(derived, asked, is_first=True), tally)
+        inspect(derived, choose(), tally)
         return tally
     with removing(derived) as remover:
-        remover.remove(choose_erased(derived, asked, is_first=True), tally)
+        remover.remove(choose(), tally)
     return tally
-
-
-def _spellings(ids: Collection[str], config: Config, attribute: str | None) -> Iterator[str]:
-    """Each id as it was typed, and as masks may have changed it, here or in the SDK."""
-    privacy = config.privacy
-    key = os.environ.get(privacy.key_env, "").strip()
-    maskers = [masker_for(privacy), Masker(replace(privacy, emails=True, phones=True), key)]
-    for typed in ids:
-        if not typed.strip():
-            raise InputError("an id is empty")
-        if holds_shared_mask(typed):
-            raise InputError(f'"{typed}" is a mask without a key, which stands for many people')
-        forms = {typed, typed.strip()}
-        for masker in maskers:
-            forms |= {masker.attribute(name, typed.strip()) for name in ("", attribute or "")}
-        yield from (form for form in forms if not holds_shared_mask(form))

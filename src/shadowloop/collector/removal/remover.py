@@ -50,6 +50,8 @@ class Tally:
     facts: Counter[str] = field(default_factory=Counter)
     paraphrases: int = 0
     alerts: int = 0
+    doubts: list[str] = field(default_factory=list)
+    """Why the store may still hold some of what was to be erased."""
 
     @property
     def runs(self) -> int:

@@ -61,6 +61,18 @@ def choose_expired(derived: Derived, kept: Period, *, at_once: bool = False) -> 
     return _read(derived, choose, _ORDER_TABLES)
 
 
+def conversations_named(
+    derived: Derived, names: Collection[str], but: Collection[str] = ()
+) -> list[str]:
+    """Return the ids of the conversations with one of these names, outside the traces in `but`."""
+
+    def choose(connection: Connection, _: Watermarks) -> list[str]:
+        found = select(connection, "named_conversations", names=list(names), but=list(but))
+        return [row["id"] for row in found]
+
+    return _read(derived, choose, ("traces", "runs")) if names else []
+
+
 def returned_names(derived: Derived) -> list[str]:
     """Of the traces that assembly has set aside, since they came after their erasure."""
     found = look_up(derived, "traces", "erased_as", ["name", "user"])

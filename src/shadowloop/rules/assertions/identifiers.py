@@ -9,6 +9,7 @@ from shadowloop.records.patterns import compiled
 from shadowloop.records.privacy import MASK
 from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.assertions.results import name_words
+from shadowloop.rules.sensitive.cards import card_shaped
 from shadowloop.rules.sensitive.patterns import EMAIL
 
 MOST_IN_A_TEXT = 200
@@ -81,7 +82,7 @@ def in_prose(text: str) -> tuple[str, ...]:
         text = EMAIL.sub(" ", text)
     for each in _TOKEN.finditer(text):
         word, start = each[0].strip("_-"), each.start()
-        if not 5 <= len(word) <= 80 or word in found:
+        if not 5 <= len(word) <= 80 or word in found or _may_be_masked_elsewhere(word):
             continue
         lead = text[max(0, start - 20) : start]
         is_numbered = word.isdigit() and _NUMBERED.search(lead)
@@ -100,7 +101,7 @@ def in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
     for name, value in leaves(arguments):
         words, text = name_words(name), str(value)
         is_named = bool(words) and words[-1] in _ID_WORDS and "phone" not in words
-        if text.lower() in _ABSENT or CUT_MARK in text:
+        if text.lower() in _ABSENT or CUT_MARK in text or _may_be_masked_elsewhere(text):
             continue
         if is_named and 4 <= len(key_of(text)) <= 80 and not MASK.search(text):
             found.append((name, text))
@@ -134,6 +135,11 @@ def matching(patterns: Sequence[str], text: str) -> list[str]:
 @remembered
 def _squashed(text: str) -> str:
     return key_of(_ESCAPE.sub(" ", text))
+
+
+def _may_be_masked_elsewhere(value: str) -> bool:
+    """An id with a card's form is masked where nothing calls it an id, so its source may be."""
+    return 14 <= len(value) <= 19 and any(card_shaped(value))
 
 
 def _is_example(text: str, place: int) -> bool:

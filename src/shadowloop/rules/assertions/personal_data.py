@@ -9,14 +9,14 @@ from collections.abc import Iterator
 
 from shadowloop.records.config import Agent
 from shadowloop.records.dialogue import Called, Event, Said, Told
-from shadowloop.records.privacy import MASK
+from shadowloop.records.privacy import MASK, kind_of
 from shadowloop.records.runs import RAISED, Finding, Logged, ToolCall
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.check import Check, broken
 from shadowloop.rules.assertions.identifiers import keys_in
 from shadowloop.rules.assertions.remembered import remembered
 from shadowloop.rules.assertions.results import is_write
-from shadowloop.rules.personal import fully_masked, kind_of
+from shadowloop.rules.personal import fully_masked
 
 _NEVER_IN_A_REPLY = ("card", "secret", "ssn")
 _CONTEXT = 60  # characters on each side

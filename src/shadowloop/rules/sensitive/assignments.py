@@ -11,7 +11,8 @@ from shadowloop.rules.sensitive.structures import QUOTED
 
 _ASSIGNMENT = re.compile(
     r"(?:(?<![\w.-])(?!(?<=\\)[nrt])|(?<=\\[nrt]))"
-    r"(?P<name>(?:(?i:api|secret|private|access|auth|license|security|seed|page|next) )?+[\w.-]++)"
+    r"(?P<name>(?:(?i:api|secret|private|access|auth|license|security|seed|page|next) (?!is ))?"
+    r"[\w.-]++)"
     r"""(?:(?:\\{0,7}["']\]?|\*\*|`)?+(?P<sign>[ \t]{0,20}+(?::=|=>|=(?!=)|:(?![:/])))(?:\*\*)?"""
     r"| (?:for [\w@.-]++ )?(?P<verb>is:?|was|to)(?= ))(?P<space>[ \t]{0,20}+)",
     re.ASCII,
@@ -33,11 +34,12 @@ _REST_OF_LINE = re.compile(r"(?:[^\r\n\\ ]|\\(?![nr\\])| (?!#)){1,200}+(?=[\r\n\
 _LINE_START = re.compile(r"(?:^|\n|\\n)[ \t>*-]*(?:export )?$")
 
 _PLACEHOLDER = re.compile(
-    r"\$(?:[{(]|[A-Z_]+\b|[a-z_]+$)|\{\{|\{\w*\}$|%[s(]|%\w+%$|<[^<>]*>$|[*xX.•]{3,}$|!\w+ |[|>][+-]?$"
+    r"\$(?:[{(]|[A-Z_]+\b|[a-z_]+$)|\{\{|\{\w*\}$|%[s(]|%\w+%$"
+    r"|<[^<>]*>$|[*xX.•]{3,}$|!\w+ |[|>][+-]?$"
 )
 _CODE = re.compile(
     r"""[A-Za-z_][A-Za-z_.]{0,60}[(\[]|[A-Za-z_]{2,}(?:\.[A-Za-z_]{2,})+[,;)]?$|[\[{(]|[a-z]?["']"""
-    r"|(?:[A-Z][a-z]+)*(?:Str|String|Type|Field|Bytes|Any)\b|await |new |lambda"
+    r"|(?:[A-Z][a-z]+)*(?:Str|String|Type|Field|Bytes|Any)\b|await |new |lambda|https?://"
 )
 _VARIABLE = re.compile(r"[a-z]+(?:_[a-z]+)+|[A-Z]+(?:_[A-Z]+)*|[a-z]+(?:[A-Z][a-z]+)+")
 _HAS_SYMBOL = re.compile(r"[\d!@#$%^+]")

@@ -23,10 +23,20 @@ _OPTIONS: dict[str, dict[str, Role]] = {
     "redis-cli": {"-a": Role.SECRET},
 }
 HINTS = (
-    *("curl", "mysql", "mariadb", "7z[^a-z0-9]", "sshpass", "mongo", "twine", "sqlcmd", "ldap"),
+    *(
+        "curl",
+        "mysql",
+        "mariadb",
+        r"""7z[ "'\\\n]""",
+        "sshpass",
+        "mongo",
+        "twine",
+        "sqlcmd",
+        "ldap",
+    ),
     *("redis-cli", "mosquitto_pub", r"-pass[^a-z]", r"-key ", r"-pin "),
-    *(rf"{name}[^a-z:_].{{0,200}}-[pa][^a-z]" for name in ("login", "zip", "bcp")),
-    r"https?[^a-z:_.].{0,200}-a[^a-z]",
+    # The other programs have common words for names, so their options are looked for instead.
+    r"""-[pa][ "'\\\n]""",
 )
 
 _QUOTED = r"""(?P<quote>\\*+["'])(?P<quoted>(?:(?!(?P=quote)).){0,500}+)(?P=quote)"""

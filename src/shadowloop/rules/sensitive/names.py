@@ -43,14 +43,17 @@ class Role(IntEnum):
 
 # Wherever a name can give a secret's role, one of these matches the text in lower case. In
 # protobuf, a string may be followed by a tag that reads as J or Z.
-_END = r"(?:[^a-ik-y ]| [=:|]| is|  |$)"
+_END = (
+    r"""(?:["'\\:=<>|_\x00-\x1fjz]|[,;.][a-z"\\]|\d\W|[*`]+[:=]| +[=:|"'\d]"""
+    r"| (?:is|was|to):? [a-z]*[^a-z ]|$)"
+)
 HINTS = (
-    *("pass(?:w|phrase|code)", f"pass{_END}", "pass [^a-z]", f"pwd{_END}", "secret", "credential"),
+    *("pass(?:w|phrase|code)", f"pass{_END}", f"pwd{_END}", "secret", "credential"),
     *(f"key(?:s?{_END}|value|id)", "token(?:[^s]|$)", r"""tokens(?:\\*["']|:\s*[\[\\-])"""),
     *("authorization", f"auth{_END}", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
     *(f"pin{_END}", f"otp{_END}", "security.?code", "server_url", r"headers[.\x12]"),
     *(f"{kind}.?tokens" for kind in ("access", "refresh", "auth", "api", "session", "bearer")),
-    *("mnemonic", "(?:seed|recovery).?phrase", "(?:recovery|backup).?codes", "api.?key"),
+    *("mnemonic", "seed.?phrase", "recovery.?(?:phrase|codes)", "backup.?codes", "api.?key"),
 )
 
 CARD_WORDS = (
@@ -75,10 +78,12 @@ _NOT_A_CREDENTIAL = (
     "|max|min|total|num|count|input|output|prompt|completion|reasoning|cached|first|last|per"
     "|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|cancel|cancellation|from|to|base|quote"
 )
-_NOT_A_SECRET_KEY = (
-    "public|publishable|pub|primary|foreign|partition|sort|range|hash|cache|object|s3|file|row"
-    "|routing|issue|project|dedup|dedupe|group|lookup|unique|index|entity|resource|message|item"
+_KEY_OWNERS = (
+    "openai|anthropic|gemini|google|aws|azure|stripe|service|admin|client|consumer|deploy|hmac|jwt"
+    "|webhook|ssh|gpg|tls|ssl"
 )
+# In the environment, a name such as SHOP_KEY is a credential. In a record it is mostly an id.
+_ENVIRONMENT_KEY = re.compile(r"(?<!PUBLIC)(?<!PRIMARY)(?<!CACHE)(?<!PROJECT)[_-]KEYS?$")
 # Each is matched against a name's words, in lower case with a space before each. The first wins.
 _ROLES = [
     (re.compile(pattern), role)
@@ -94,8 +99,7 @@ _ROLES = [
         (r"(?:token|authorization|pwd)$|^ pass$|(?:store|key|require)pass$", Role.TOKEN),
         (r" (?:db|smtp|e?mail|admin|user|root|\w*sql|pg|redis|ftp|ssh|proxy) ?pass$", Role.SECRET),
         (r"(?:cookie|credential)s?$| (?:tokens|auth|pass)$", Role.CODE),
-        (rf" (?:{_NOT_A_SECRET_KEY}) keys?$", Role.NONE),
-        (r"\w keys?$", Role.OPAQUE),
+        (rf" (?:{_KEY_OWNERS}) keys?$", Role.OPAQUE),
         (r" (?:pin|otp|totp)$", Role.PIN),
         (r" (?:(?:tele|cell)?phone|mobile|fax)(?: ?(?:number|no))?$", Role.PHONE),
         (rf" (?:{CARD_WORDS})(?: (?:{ID_WORDS}|{NUMBER_WORDS})s?)?$", Role.CARD),
@@ -116,8 +120,10 @@ _SUBJECTS = frozenset(
     {*attributes.USERS, attributes.CONVERSATION, attributes.CASE, "session.id", "case"}
 )
 
-_LABEL_KEYS = ("name", "key", "header", "field", "label", "type", "id", "selector", "element")
-_LABEL_KEYS += ("variable", "var", "env", "param", "parameter", "setting", "property", "k")
+_LABEL_KEYS = frozenset(
+    {"name", "key", "k", "header", "field", "label", "type", "id", "selector", "element"}
+    | {"variable", "var", "env", "param", "parameter", "setting", "property"}
+)
 VALUE_ENDINGS = ("value", "Value", "VALUE", "values", "Values")
 _VALUE_KEYS = frozenset({"value", "values", "val", "v", "text", "default", "stringvalue"})
 _PARTS_OF_A_SECRET = _VALUE_KEYS | {"key", "data", "raw", "plain", "old", "new", "current"}
@@ -169,6 +175,8 @@ def _role_of(name: str) -> Role:
     if (plain := _VARIANT.sub("", words)) != words and (role := _by_words(plain)) >= Role.SECRET:
         return role
     role = _by_words(words)
+    if role is Role.NONE and _ENVIRONMENT_KEY.search(name):
+        return Role.OPAQUE
     parent, _, last = name.rstrip(".0123456789").rpartition(".")
     if role is Role.NONE and parent and _role_of(parent) >= Role.SECRET:
         if last.lower() in _PARTS_OF_A_SECRET:

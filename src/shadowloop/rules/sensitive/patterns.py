@@ -16,7 +16,7 @@ def _not_after(characters: str) -> str:
 
 
 _KEY_PREFIXES = (
-    *("sk-", "sk_", "rk_(?:live|test)_", "whsec_", "gh[pousr]_", "github_pat_", "glpat-", "hf_"),
+    *("sk[_-]", "rk_(?:live|test)_", "whsec_", "gh[pousr]_", "github_pat_", "glpat-", "hf_"),
     *("xox[abeprs]-", "xapp-", "gsk_", "xai-", "npm_", "pypi-", "pplx-", "tvly-", "lsv2_", "r8_"),
     *("nvapi-", "shpat_", "dop_v1_", "dckr_pat_", "glsa_", "lin_api_", "ntn_", "GOCSPX-"),
     *(r"SG\.[\w-]{22}\.", r"ya29\.", r"hvs\.", "AGE-SECRET-KEY-"),
@@ -32,10 +32,11 @@ SECRETS = tuple(
         (
             ["private key"],
             r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?! [a-z]+ )"
-            r"(?:[\w+/=\s\\]|-(?!----)|[:,])*+(?:-----END [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----)?",
+            r"(?:[\w+/=\s\\]|-(?!----)|[:,])*+"
+            r"(?:-----END [A-Z ]{0,30}PRIVATE KEY(?: BLOCK)?-----)?",
         ),
         (
-            [rf"{prefix.lower()}[\w-]{{20}}" for prefix in _KEY_PREFIXES],
+            [r"sk[_-][\w-]{20}", *(prefix.lower() for prefix in _KEY_PREFIXES[1:])],
             rf"{_START}(?:{'|'.join(_KEY_PREFIXES)})(?!{_WORDS})"
             r"(?=[\w-]{0,200}?[A-Z0-9])[\w-]{20,}",
         ),
@@ -43,7 +44,7 @@ SECRETS = tuple(
             ["akia", "asia[0-9a-z]{16}", "aiza"],
             rf"(?=A){_START}(?:A[KS]IA[0-9A-Z]{{16}}\b|AIza[\w-]{{35}}(?![\w+/-]))",
         ),
-        (["eyj"], rf"(?=eyJ){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*"),
+        ([r"eyj[\w-]{8}"], rf"(?=eyJ){_START}eyJ[\w-]{{8,}}+\.[\w-]{{8,}}+\.[\w-]*"),
         (["bearer "], r"\b(?i:bearer) +((?=[\w.~+/-]{0,200}?\d)[\w.~+/-]{12,}=*)"),
         (["cookie: "], r"""\b(?i:cookie): ([\w.-]{1,100}=[^\r\n"'\\]+)"""),
         (
@@ -63,7 +64,8 @@ SECRETS = tuple(
         ),
         (
             ["identified ", "password "],
-            rf"(?:(?i:identified (?:with \w+ )?by|with (?:encrypted )?password)|PASSWORD) {_IN_QUOTES}",
+            r"(?:(?i:identified (?:with \w+ )?by|with (?:encrypted )?password)|PASSWORD) "
+            + _IN_QUOTES,
         ),
     )
 )

@@ -31,7 +31,7 @@ def test_operators_are_not_listed_as_a_candidate(workspace):
     decisions.write_text(
         "agent,case,tool\n" + "".join(f"support,{n},escalate\n" for n in range(20))
     )
-    import_files(workspace.store, [decisions], privacy=workspace.derived.config.privacy)
+    import_files(workspace.store, [decisions], config=workspace.derived.config)
 
     listed = rollout_routes.rollouts(workspace.derived)
 

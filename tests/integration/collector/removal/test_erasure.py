@@ -281,11 +281,9 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
 
 
 def test_an_id_that_stands_for_many_erases_nobody_else(workspace):
-    cards = {"mine": "4111 1111 1111 1111", "theirs": "5555 5555 5555 4444"}
-    spans = [span for chat, card in cards.items() for span in turn_spans(chat, **{"user.id": card})]
-    workspace.commit(mask_facts(facts_of(*spans), masker_for(workspace.derived.config.privacy)))
+    for chat in ("mine", "theirs"):
+        workspace.commit(facts_of(*turn_spans(chat, **{"user.id": "[masked:card]"})))
 
-    assert erase(workspace.derived, users=[cards["mine"]]).traces == 0
     for typed in ("[masked:card]", "someone@masked.invalid", " "):
         with pytest.raises(InputError):
             erase(workspace.derived, users=[typed])

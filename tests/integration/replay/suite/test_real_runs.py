@@ -22,8 +22,7 @@ FILES = ("retail-gpt-4o.jsonl.gz", "retail-gpt-4o-mini.jsonl.gz")
 def retail(data, tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("retail"))
     workspace.configure((data / "shadowloop.toml").read_text())
-    privacy = workspace.derived.config.privacy
-    import_files(workspace.store, [data / name for name in FILES], privacy=privacy)
+    import_files(workspace.store, [data / name for name in FILES], config=workspace.derived.config)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHADOWLOOP_MASK_KEY", "the same stand-ins in every run")
         draw_suite(workspace.derived, workspace.folder / "suite", Manifest(agent="retail"), 50)
