@@ -38,6 +38,8 @@ SECRETS = [
     '{"selector": "#password", "text": "«one»"}',
     '{"args": ["curl", "-u", "bob:«one»", "--password", "«two»", "mysql", "-p«three»"]}',
     '{"password_confirmation": "«one»", "pin": "«4821»", "SecretString": "«two»"}',
+    '{"db": {"sensitive": true, "value": "«one»"}, "jwt": "«a1b2c3»", "security_answer": "«Rex»"}',
+    '{"columns": ["user", "password"], "rows": [["bob", "«one»"]]}',
     # Reprs, and JSON in prose
     "Error({'name': 'password', 'value': '«a b»'})",
     "{'password': {'value': '«one»'}, 'api_keys': ['«two»', '«three»']}",
@@ -52,7 +54,11 @@ SECRETS = [
     r'400 "{\"name\": \"password\", \"value\": \"«one»\"}"',
     "{'arguments': '{\"api_keys\": [\"«one»\"]}'}",
     "{ name: 'API_KEY', value: '«one»' }",
+    "HTTPBasicAuth('bob', '«one»')",
+    'api_key: str = "«one»"',
     # YAML
+    "env:\n- {name: API_TOKEN, value: «swordfish»}",
+    "stringData:\n  url: «swordfish»\nkind: Secret",
     "env:\n  - name: HOST\n    value: db\n  - name: DB_PASSWORD\n    value: «swordfish»\n",
     'env:\n- value: "«a b»"\n  name: API_KEY\n- name: HOST\n  value: db',
     "db:\n  password: «swordfish»  # old\n  user: bob",
@@ -72,7 +78,10 @@ SECRETS = [
     "<key>Password</key><string>«one»</string>",
     "user,password\nbob,«swordfish»\nann,«hunter2»",
     "| name | api_key |\n| --- | --- |\n| ci | «hunter2» |",
+    "&lt;password&gt;«one»&lt;/password&gt;",
     # Commands and settings
+    "echo «one» | docker login --password-stdin; htpasswd -b file bob «two»",
+    "sqlplus bob/«one»@shop",
     "curl -u bob:«swordfish» https://shop.example",
     "curl -X POST \\\n  --user 'bob:«a b»' https://shop.example",
     "curl -su bob:«one» x; curl --user=bob:«two» x",
@@ -109,6 +118,7 @@ CARDS = [
     '{"card_number": "«6759649826438453»"}',
 ]
 KEPT = [
+    f'{{"order": {{"number": "{NUMBER}"}}, "page": {{"token": "CiAKGjBpNDd2Nmp2"}}}}',
     f'{{"order_id": "{NUMBER}", "userId": {NUMBER}, "ids": ["{NUMBER}"], "order": "{NUMBER}"}}',
     f'{{"tracking_number": "4539 1488 0343 6467", "name": "order_id", "value": "{NUMBER}"}}',
     f"{{'order_ids': ['{NUMBER}', '{NUMBER}']}} <orderId>{NUMBER}</orderId> user_id={NUMBER}",

@@ -13,8 +13,9 @@ _ASSIGNMENT = re.compile(
     r"(?:(?<![\w.-])(?!(?<=\\)[nrt])|(?<=\\[nrt]))"
     r"(?P<name>(?:(?i:api|secret|private|access|auth|license|security|seed|page|next) (?!is ))?"
     r"[\w.-]++)"
-    r"""(?:(?:\\{0,7}["']\]?|\*\*|`)?+(?P<sign>[ \t]{0,20}+(?::=|=>|=(?!=)|:(?![:/])))(?:\*\*)?"""
-    r"| (?:for [\w@.-]++ )?(?P<verb>is:?|was|to)(?= ))(?P<space>[ \t]{0,20}+)",
+    r"""(?:(?:\\{0,7}["']\]?|\*\*|`)?+"""
+    r"""(?P<sign>[ \t]{0,20}+(?:: (?:str|string) =|:=|=>|=(?!=)|:(?![:/])))(?:\*\*)?"""
+    r"|(?: for [\w@.-]++)?(?P<verb> is:?| was| to|'s)(?= ))(?P<space>[ \t]{0,20}+)",
     re.ASCII,
 )
 # Settings that are written with a space, as in a Dockerfile, .netrc and redis.conf.
@@ -115,7 +116,11 @@ def _value_after(name: re.Match[str], role: Role) -> tuple[int, int] | None:
         # A small number is a measure, as in "the password is 8 characters long".
         is_measure = len(value) < 3 or (verb and value.isdecimal() and role is Role.TOKEN)
         return None if is_measure else (start, end)
-    is_told = verb != "to" and name["name"].lower() in ("password", "passphrase", "passcode")
+    is_told = verb not in (" to", "'s") and name["name"].lower() in (
+        "password",
+        "passphrase",
+        "passcode",
+    )
     is_word = is_told and not _ADJECTIVE.search(value) and value.rstrip("!") not in COMMON_WORDS
     return (start, end) if is_word and _SENTENCE_END.match(text, end) else None
 

@@ -15,9 +15,9 @@ from shadowloop.rules.sensitive.names import (
     Role,
 )
 
-HINTS = (r"[2-6]\d\d\d(?:(?:[ ._+-]{1,3}|[^\x00-\x7f]{1,3}|%20|\\+u(?:00a0|20..))?\d){9}",)
+HINTS = (r"[2-6]\d\d\d(?:(?:[ ._+/-]{1,3}|[^\x00-\x7f]{1,3}|%20|\\+u(?:00a0|20..))?\d){9}",)
 
-_GAP = r"(?: ?[.\u2010-\u2015-] ?|[ \xa0\u2009\u202f]{1,2}|[_+]|%20)"
+_GAP = r"(?: ?[.\u2010-\u2015-] ?|[ \xa0\u2009\u202f]{1,2}|[_+/]|%20)"
 # Whole, or in the groups in which cards are printed.
 _NUMBER = re.compile(
     rf"[2-6](?<!\d\d)\d{{3}}(?:\d{{9,19}}+|{_GAP}(?:\d{{4}}{_GAP}\d{{4}}{_GAP}\d{{4}}"
@@ -37,7 +37,7 @@ _CONTEXT = 120
 _PUNCTUATION = r"""[\s\\"'`*:=#>(\[/_.-]{0,8}"""
 _LINK = rf"{_PUNCTUATION}(?:(?:is|was|are|were)\b{_PUNCTUATION})?"
 _THING = rf"(?:{NUMBERED_THINGS}|{OTHER_THINGS})"
-_LABEL = rf"(?:{ID_WORDS}|{_THING}(?:[ _-]?(?:id|{NUMBER_WORDS})| ?#))"
+_LABEL = rf"(?:{ID_WORDS}|{_THING}(?:,?[ _-]?(?:id|{NUMBER_WORDS})| ?#))"
 _AFTER_CARD_WORD = re.compile(
     rf"(?<![a-z])(?:{CARD_WORDS})(?:[ _-]?(?:id|{NUMBER_WORDS}))?{_LINK}$"
 )

@@ -26,18 +26,20 @@ class Role(IntEnum):
     SERVER_URL = 7
     SECRET = 8
     """Any value is a secret."""
-    SECRET_TEXT = 9
+    ALL_SECRET = 9
+    """Every value inside it is a secret, whatever its own name."""
+    SECRET_TEXT = 10
     """Any value but a number, for the parts of a secret such as `{"secrets": {"db": ...}}`."""
-    TOKEN = 10
+    TOKEN = 11
     """Any single word but a count, a symbol such as ETH, or a status."""
-    CODE = 11
+    CODE = 12
     """A single word that has a digit or a symbol."""
-    OPAQUE = 12
+    OPAQUE = 13
     """Only a long run of letters and digits."""
-    PIN = 13
-    LOGIN = 14
+    PIN = 14
+    LOGIN = 15
     """What follows the user's name, as in `bob:password`."""
-    ATTACHED = 15
+    ATTACHED = 16
     """What follows a short option, as in `-ppassword`."""
 
 
@@ -50,10 +52,19 @@ _END = (
 HINTS = (
     *("pass(?:w|phrase|code)", f"pass{_END}", f"pwd{_END}", "secret", "credential"),
     *(f"key(?:s?{_END}|value|id)", "token(?:[^s]|$)", r"""tokens(?:\\*["']|:\s*[\[\\-])"""),
-    *("authorization", f"auth{_END}", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
-    *(f"pin{_END}", f"otp{_END}", "security.?code", "server_url", r"headers[.\x12]"),
+    *("authorization", f"auth{_END}", r"auth\(", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
+    *(f"pin{_END}", f"otp{_END}", "security.?(?:code|answer)", "server_url", r"headers[.\x12]"),
     *(f"{kind}.?tokens" for kind in ("access", "refresh", "auth", "api", "session", "bearer")),
-    *("mnemonic", "seed.?phrase", "recovery.?(?:phrase|codes)", "backup.?codes", "api.?key"),
+    *(
+        "mnemonic",
+        f"jwt{_END}",
+        r"""sensitive\\*["']""",
+        "securestring",
+        "seed.?phrase",
+        "recovery.?(?:phrase|codes)",
+        "backup.?codes",
+        "api.?key",
+    ),
 )
 
 CARD_WORDS = (
@@ -90,13 +101,16 @@ _ROLES = [
     for pattern, role in (
         (r"^ (?:has|is|show|use|needs?|requires?|forgot|no) ", Role.NONE),
         (rf" (?:{_NOT_A_CREDENTIAL}) (?:\w+ )?(?:tokens?|keys?)$", Role.PUBLIC),
-        (r" (?:pagination|paging|cursor|page info|logprobs|usage)$", Role.PUBLIC),
-        (r"(?:pass ?(?:word|wd|phrase|code)|secret|cv[vc]|security code|mnemonic)s?$", Role.SECRET),
+        (r" (?:pagination|paging|cursor|page|page info|logprobs|usage)$", Role.PUBLIC),
+        (
+            r"(?:pass ?(?:word|wd|phrase|code)|secret|cv[vc]|security (?:code|answer)|mnemonic)s?$",
+            Role.SECRET,
+        ),
         (r"(?:api|secret|private|access|signing|encryption|master) ?keys?$", Role.SECRET),
         (r" (?:account|shared|subscription|license|auth|app) ?keys?$| key data$", Role.TOKEN),
         (r"(?:access|refresh|auth|authorization|api| id|session|bearer) ?tokens?$", Role.SECRET),
         (r" (?:seed|recovery) phrase$| (?:recovery|backup) codes$", Role.SECRET),
-        (r"(?:token|authorization|pwd)$|^ pass$|(?:store|key|require)pass$", Role.TOKEN),
+        (r"(?:token|authorization|pwd| jwt)$|^ pass$|(?:store|key|require)pass$", Role.TOKEN),
         (r" (?:db|smtp|e?mail|admin|user|root|\w*sql|pg|redis|ftp|ssh|proxy) ?pass$", Role.SECRET),
         (r"(?:cookie|credential)s?$| (?:tokens|auth|pass)$", Role.CODE),
         (rf" (?:{_KEY_OWNERS}) keys?$", Role.OPAQUE),
@@ -137,6 +151,7 @@ _DESCRIPTION = re.compile(
 _SCHEMA_TYPES = frozenset({"string", "integer", "number", "boolean", "object", "array"})
 _BESIDE_A_MODELS_TOKEN = frozenset(
     {"logprob", "log_prob", "logProbability", "prob", "probability", "token_id", "pos", "lemma"}
+    | {"start", "offset"}
 )
 
 SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|bot|negotiate|ntlm) (?=\S+$)")
@@ -223,11 +238,16 @@ def roles_in_mapping(outer: Role, keys: Sequence[str], texts: Sequence[str | Non
     labelled = max(map(label_role, keys, texts), default=Role.NONE)
     is_public = outer is Role.PUBLIC or not _BESIDE_A_MODELS_TOKEN.isdisjoint(fields)
     is_schema = fields.get("type") in _SCHEMA_TYPES or "anyOf" in fields
-    if fields.get("type") == "SecureString" or fields.get("Type") == "SecureString":
+    kinds = fields.get("type"), fields.get("Type")
+    if "SecureString" in kinds or fields.get("sensitive") in ("true", "True"):
         labelled = Role.SECRET
 
     def role(key: str) -> Role:
         own, lower = role_of(key), key.lower()
+        if outer is Role.ALL_SECRET:
+            return outer
+        if outer is Role.ID and lower in ("number", "no", "reference", "code"):
+            return outer
         if is_public and lower in ("token", "tokens"):
             return Role.PUBLIC
         if outer is Role.LABELS and key in attributes.USER_LABELS:
@@ -237,7 +257,7 @@ def roles_in_mapping(outer: Role, keys: Sequence[str], texts: Sequence[str | Non
         if lower in _VALUE_KEYS and (labelled or outer):
             return labelled if labelled >= Role.SECRET or not outer else outer
         if key in ("data", "stringData") and fields.get("kind") == "Secret":
-            return Role.SECRET
+            return Role.ALL_SECRET
         if own is Role.NONE and outer is Role.PUBLIC:
             return outer
         if own or outer < Role.SECRET or is_schema:
@@ -282,7 +302,7 @@ def secret_start(role: Role, value: str) -> int | None:
 
 
 def _is_secret(role: Role, value: str) -> bool:
-    if role is Role.SECRET:
+    if role in (Role.SECRET, Role.ALL_SECRET):
         return True
     if role is Role.SECRET_TEXT:
         return not _NUMBER.fullmatch(value)

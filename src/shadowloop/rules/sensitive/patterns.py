@@ -52,6 +52,17 @@ SECRETS = tuple(
             r"""://(?:[^\s/:"']{0,200}:(?!\d+[?#]|\$[{A-Z]|[{<*])([^\s/"'\[]{1,200})"""
             r"|([0-9A-Za-z]{24,200}))@",
         ),
+        (
+            [r"lt;/"],
+            r"&lt;(?i:[\w:]{0,30}(?:password|secret|api_?key|token))&gt;([^\n]{1,200}?)&lt;/",
+        ),
+        (
+            ["password-stdin", "with-token"],
+            r"""echo (?:-n )?["']?+([^\s"'$|]{1,500})["']? ?\|[^|\n]{1,200}?"""
+            r"--(?:password-stdin|with-token)",
+        ),
+        (["htpasswd "], r"""htpasswd -\w{0,5}b\w{0,5} (?:\S+ ){2}["']?([^\s"'$]+)"""),
+        (["sqlplus "], r"sqlplus (?:-\w+ )?\w+/([^\s@$]+)"),
         ([r"@tcp\("], r"""\w:([^\s:"']{1,200})@tcp\("""),
         (
             ["key=", "sig(?:nature)?="],

@@ -47,10 +47,21 @@ def with_roles(root: Node, outer: Role = Role.NONE) -> Iterator[tuple[Node, Role
             continue
         keys, texts = [each.key for each in node.children], [each.text for each in node.children]
         if any(keys):
+            if "columns" in keys:
+                _name_cells(node.children)
             roles = roles_in_mapping(role, keys, texts)
         else:
             roles = item_roles(role, node.key, texts)
         pending += zip(node.children, roles, strict=True)
+
+
+def _name_cells(table: Sequence[Node]) -> None:
+    """Give the cells of a query's result the names of their columns."""
+    parts = {each.key: each.children or [] for each in table}
+    names = [each.text or "" for each in parts["columns"]]
+    for row in parts.get("rows") or parts.get("data") or parts.get("values") or ():
+        for cell, name in zip(row.children or (), names, strict=False):
+            cell.key = cell.key or name
 
 
 class _Tree:
@@ -136,7 +147,8 @@ _DEEPEST_STRING = 4
 def read_literals(text: str, start: int, end: int, depth: int = 0) -> Iterator[Node]:
     """Yield what stands in brackets, such as a repr or JSON in prose, also inside its strings."""
     while opening := _LITERAL_START.search(text, start, end):
-        tree, key, start = _Tree(), "", end
+        tree, start = _Tree(), end
+        key = "auth" if text.endswith("Auth", 0, opening.start()) else ""
         for found in _LITERAL_TOKEN.finditer(text, opening.start(), end):
             bracket, group = found["bracket"], "quoted" if found["quote"] else "bare"
             if bracket == ",":
@@ -161,9 +173,10 @@ def read_literals(text: str, start: int, end: int, depth: int = 0) -> Iterator[N
             elif found[group][0].isalpha() and text.startswith("(", found.end()):
                 # A class such as `SecretStr` holds the value. A function only computes it.
                 key = key if found[group][0].isupper() else ""
+                key = "auth" if found[group].endswith("Auth") else key
             else:
                 # A word without digits is a variable, so it has a text but no place to mask.
-                is_variable = not any(map(str.isdecimal, found[group]))
+                is_variable = key != "value" and not any(map(str.isdecimal, found[group]))
                 span = (0, 0) if is_variable else found.span()
                 tree.add(Node(key, found[group], *span, "bare"))
                 key = ""
