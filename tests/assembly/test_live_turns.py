@@ -88,4 +88,6 @@ def test_a_complete_turn_is_checked_once_however_many_follow(workspace, monkeypa
     arrive(workspace, [part for spans in turns for part in (spans[:2], spans[2:])])
 
     assert checked == [(number, whole) for number in (1, 2, 3) for whole in (False, True)]
-    assert workspace.value("SELECT count(*) FROM findings WHERE rule = 'repeated_call'") == 1
+    assert (
+        workspace.value("SELECT count(*) FROM findings WHERE rule = 'repeated_across_turns'") == 1
+    )

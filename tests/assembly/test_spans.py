@@ -272,7 +272,7 @@ def in_one_request(tmp_path_factory):
         ("case", "arguments", 3)
     ]
     assert workspace.rows("SELECT version, rule FROM findings JOIN runs USING (run_id)") == [
-        ("v1", "repeated_call")
+        ("v1", "repeated_across_turns")
     ]
     return views(workspace)
 

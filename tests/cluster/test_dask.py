@@ -219,7 +219,7 @@ def test_conversations_are_whole_though_every_guess_is_wrong(
 
     assert assemblers(workspace) == pids(cluster)
     assert workspace.value("SELECT count(*) FROM runs") == 16 + 4 + 3
-    assert workspace.value("SELECT count(*) FROM findings WHERE rule = 'repeated_call'") > 0
+    assert workspace.value("SELECT count(*) FROM findings WHERE rule LIKE 'repeated_%'") > 0
     assert tables(workspace) == local_tables(workspace)
 
 

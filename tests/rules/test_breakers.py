@@ -7,6 +7,12 @@ from hypothesis import strategies as st
 from shadowloop.records.limits import Limits
 from shadowloop.records.runs import Step
 from shadowloop.rules.breakers import Watch
+from shadowloop.rules.call_loops import Call
+from shadowloop.rules.call_results import result_kind
+
+
+def chosen(watch, tool, arguments):
+    return watch.tools_chosen(1, [Call(tool, arguments, result="the same")], None)
 
 
 def first_trip(sequence, limits, split=None):
@@ -16,7 +22,7 @@ def first_trip(sequence, limits, split=None):
         if position == split:
             memory, watch = watch.memory, Watch(limits)
             watch.resume(memory)
-        if watch.tool_chosen(1, tool, "{}"):
+        if chosen(watch, tool, "{}"):
             return position
     return None
 
@@ -49,11 +55,12 @@ def test_a_cycle_trips_exactly_where_a_brute_force_search_finds_it(
         ("aaaaa", 4),
         ("ab" * 5, 9),
         ("abcde" * 5, 24),
-        ("abcdef" * 9, None),
+        ("abcdef" * 9, 29),
+        ("abcdefghijklmnopqrstu" * 9, None),
         ("aaaabaaaa", None),
     ],
 )
-def test_the_default_allows_four_rounds_of_up_to_five_calls(sequence, expected):
+def test_the_default_allows_four_rounds_of_up_to_twenty_calls(sequence, expected):
     assert first_trip(sequence, Limits()) == expected
 
 
@@ -71,13 +78,13 @@ def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
         '{"a":1,"b":2}',
     ]
     watch = Watch(Limits())
-    assert [bool(watch.tool_chosen(1, "t", each)) for each in spellings] == [False] * 4 + [True]
-    assert not any(watch.tool_chosen(1, "t", json.dumps({"page": page})) for page in range(50))
+    assert [bool(chosen(watch, "t", each)) for each in spellings] == [False] * 4 + [True]
+    assert not any(chosen(watch, "t", json.dumps({"page": page})) for page in range(50))
 
 
 def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
     watch = Watch(Limits())
-    assert not any(watch.tool_chosen(1, "t", None) for _ in range(50))
+    assert not any(chosen(watch, "t", None) for _ in range(50))
 
 
 @pytest.mark.parametrize(
@@ -92,4 +99,35 @@ def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
 )
 def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
     watch = Watch(Limits())
-    assert any(watch.model_answers(Step(1, "", context_tokens=size)) for size in contexts) is trips
+    found = [each for n in contexts for each in watch.model_answers(Step(1, "", context_tokens=n))]
+    assert [each.is_warning for each in found] == [True] * trips
+
+
+@given(st.lists(st.sampled_from("xy"), max_size=30), st.integers(1, 4))
+def test_a_poll_trips_once_its_last_results_were_all_the_same(results, limit):
+    watch = Watch(Limits(max_repeats=limit, max_cycle_length=1))
+    for place, result in enumerate(results):
+        last = results[:place][-limit:]
+        is_stuck = len(last) == limit and len(set(last)) == 1
+        assert bool(watch.tools_chosen(1, [Call("t", "{}", result=result)], None)) == is_stuck
+
+
+@pytest.mark.parametrize(
+    ("result", "kind"),
+    [
+        ("Delivered on Monday. The first card was rejected.", "answer"),
+        ('{"returncode": 0, "output": "ok"}', "answer"),
+        ('{"returncode": 2, "output": "no"}', "failed work"),
+        ("<returncode>127</returncode>", "failed work"),
+        ("3 failed, 9 passed", "failed work"),
+        ('{"done": 40, "errors": 2}', "failed work"),
+        ("bash: pyhton: command not found", "failed work"),
+        ("Error: no such order", "error"),
+        ("Your request was denied by the policy engine. It says so.", "error"),
+        ("Error: 429 Too Many Requests", "transient error"),
+        ("The job is still running", "pending"),
+        ('{"success": false, "status": "queued"}', "pending"),
+    ],
+)
+def test_what_a_result_says(result, kind):
+    assert result_kind(result, failed=False) == kind

@@ -96,9 +96,9 @@ def test_a_text_trips_where_it_has_come_once_too_often(letters, limit):
     assert found([saying(SORRY + each) for each in letters], max_text_repeats=limit) == expected
 
 
-def test_short_texts_polling_and_a_tools_own_prompts_are_not_repeated_text():
+def test_short_texts_steps_with_calls_and_a_tools_own_prompts_are_not_repeated_text():
     assert found([saying("Let me check the next one.")] * 9) == []
-    assert found([saying(SORRY, "get_job")] * 9, polling={"get_*": 20}) == []
+    assert found([saying(SORRY, "get_job")] * 9) == []
     assert found([saying(SORRY) | {"in_tool": True}] * 9) == []
     assert found([saying(SORRY * 20)] * 9, max_text_repeats=None) == []
 

@@ -142,8 +142,8 @@ def test_a_call_that_repeats_across_turns_is_seen(recording, tools, memory):
     assert recording.rows("SELECT step, rule FROM findings") == [(1, "repeated_call")]
 
 
-def test_a_context_that_grows_over_a_conversation_trips(recording):
-    @sl.agent(breaker=sl.Breaker(fallback="stopped"))
+def test_a_context_that_grows_over_a_conversation_trips_a_limit_that_was_set(recording):
+    @sl.agent(breaker=sl.Breaker(max_context_growth=4, fallback="stopped"))
     def handle(tokens):
         sl.annotate(conversation="c")
         return loop(scripted(says("done", usage=usage(tokens))), {})
@@ -155,7 +155,8 @@ def test_a_context_that_grows_over_a_conversation_trips(recording):
 
 def test_growth_is_estimated_where_no_usage_is_reported(recording):
     chat = scripted(calls(("dump", {})), calls(("other", {})))
-    handle = sl.agent(lambda: loop(chat, {"dump": lambda: "x" * 80_000}), breaker=sl.Breaker())
+    breaker = sl.Breaker(on_trip={"context_growth": "raise"})
+    handle = sl.agent(lambda: loop(chat, {"dump": lambda: "x" * 80_000}), breaker=breaker)
 
     with pytest.raises(sl.BreakerTripped, match="context_growth") as caught:
         handle()

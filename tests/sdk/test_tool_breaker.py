@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import json
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from urllib.error import HTTPError
 
 import pytest
 from hypothesis import given
@@ -37,6 +39,24 @@ class Dependency:
         except sl.ToolUnavailable:
             return False
         return True
+
+
+@pytest.mark.parametrize(
+    ("error", "state"),
+    [
+        (KeyError("A17"), "closed"),
+        (ValueError("no such date"), "closed"),
+        (HTTPError("", 404, "", None, None), "closed"),
+        (HTTPError("", 429, "", None, None), "open"),
+        (json.JSONDecodeError("", "<html>", 0), "open"),
+        (RuntimeError(), "open"),
+    ],
+)
+def test_by_default_a_wrong_call_does_not_count_against_the_tool(error, state):
+    stock = Dependency(failures=1)
+    with contextlib.suppress(type(error)):
+        stock.call(error)
+    assert stock.breaker.state == state
 
 
 def test_it_opens_waits_probes_and_closes():

@@ -16,7 +16,6 @@ from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Usage, estimate_text_tokens
 from shadowloop.records.outcomes import Charge, Outcome, Rejection, Started, Verdict, utc_day
 from shadowloop.records.reviews import Review
-from shadowloop.records.rule_names import WARNING_RULES
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison import Call
 from shadowloop.rules.windows import window_of
@@ -86,7 +85,7 @@ class Rows:
                 step=found.step,
                 rule=found.rule,
                 detail=found.detail,
-                is_warning=found.rule in WARNING_RULES,
+                is_warning=found.is_warning,
                 is_assertion=found.is_assertion,
                 evidence=found.evidence,
                 judge_model=found.judge_model,

@@ -3,7 +3,7 @@
 import re
 
 # The rules that, unless told otherwise, let the run go on, and then all of them.
-WARNING_RULES = ("context_window", "truncated_reply", "filtered_reply")
+WARNING_RULES = ("context_window", "truncated_reply", "filtered_reply", "repeated_across_turns")
 RULES = (
     "repeated_call",
     "repeated_text",

@@ -9,6 +9,7 @@ from shadowloop.records.faults import FaultKind
 from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, Shown, Usage
+from shadowloop.records.rule_names import WARNING_RULES
 
 Effect = Literal["read", "write", "handoff"]
 Source = Literal["live", "shadow", "human", "replay"]
@@ -23,7 +24,10 @@ TEXT, JSON, RAISED, AS_SHOWN = "text", "json", "raised ", "as shown"
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`evidence` is a JSON object. One that names a `judge_model` is model-labelled."""
+    """`evidence` is a JSON object. One that names a `judge_model` is model-labelled.
+
+    `only_warns` marks a finding that stops no run by default, though others of its rule do.
+    """
 
     step: int | None
     rule: str
@@ -31,6 +35,11 @@ class Finding:
     is_assertion: bool = False
     evidence: str | None = None
     judge_model: str | None = None
+    only_warns: bool = False
+
+    @property
+    def is_warning(self) -> bool:
+        return self.only_warns or self.rule in WARNING_RULES
 
 
 @record
@@ -183,7 +192,8 @@ class Run:
         return tuple(sorted({found.rule for found in self.findings if found.is_assertion}))
 
     def broken_rules(self, *among: str) -> tuple[str, ...]:
-        return tuple(sorted({found.rule for found in self.findings if found.rule in among}))
+        broken = {found.rule for found in self.findings if not found.only_warns}
+        return tuple(sorted(broken.intersection(among)))
 
 
 def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Message
-from shadowloop.rules.arguments import matches
+from shadowloop.records.messages import Message, Shown
+from shadowloop.rules.prompt_tail import since_last_reply
 
 SHORTEST_TEXT = 50  # characters; "One moment." and a classifier's label recur in healthy runs
 SHORTEST_CHANT = 500  # characters, all rounds together
@@ -17,18 +17,21 @@ FEWEST_ROUNDS = 4  # with fewer, `_periodic_places` could step over a chant
 
 @record
 class Said:
-    """A hash of the last step's text, and how many steps running have had that text."""
+    """Hashes of the last reply and of the user's words before it, and how often they have come."""
 
     text: int | None = None
     times: int = 0
+    words: int | None = None
 
-    def after(self, decision: Message, limits: Limits) -> "Said":
-        text = " ".join(decision.text.split())
-        polling = tuple(limits.polling)
-        polls = any(matches(request.name, polling) for request in decision.requests)
-        if polls or len(text) < SHORTEST_TEXT:
+    def after(self, decision: Message, shown: Shown) -> "Said":
+        """Return the state after a step. One that calls tools is judged by its calls instead."""
+        text = "" if decision.requests else " ".join(decision.text.split())
+        if len(text) < SHORTEST_TEXT:
             return Said()
-        return Said(hash(text), self.times + 1 if hash(text) == self.text else 1)
+        texts = tuple([each.text for each in since_last_reply(shown) if each.opens_turn])
+        words = hash(texts) if texts else self.words
+        is_same = (hash(text), words) == (self.text, self.words)
+        return Said(hash(text), self.times + 1 if is_same else 1, words)
 
     def excess(self, limits: Limits) -> str | None:
         allowed = limits.max_text_repeats

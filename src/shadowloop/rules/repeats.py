@@ -1,49 +1,154 @@
-"""Notice one call, or a short cycle of calls, coming again and again."""
+"""Notice one call, or a cycle of calls, that keeps coming and gets nowhere."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
-from shadowloop.rules.arguments import canonical_arguments
+from shadowloop.rules.call_results import ResultKind
+
+_MOST_NAMES = 6  # of tools, in a description
+
+
+class Action(NamedTuple):
+    """One call, or all the calls of one reply, as hashes.
+
+    `key` stands for the tools and their arguments. `result` is None while it is unknown. `shown`
+    is the result as the model saw it, the only form in which a history has an earlier one.
+    """
+
+    tools: tuple[str, ...]
+    key: int
+    result: int | None = None
+    kind: ResultKind = "answer"
+    shown: int | None = None
+
+    def has_moved_on_from(self, earlier: "Action") -> bool:
+        is_known = self.result is not None and earlier.result is not None
+        is_error = self.kind in ("error", "transient error")
+        return is_known and not is_error and earlier.result not in (self.result, self.shown)
+
+
+class Streak(NamedTuple):
+    """How many actions running have equalled the action `length` places before them.
+
+    `unchanged` counts only those since a result last moved on.
+    """
+
+    length: int
+    equal: int
+    unchanged: int
+
+
+class Excess(NamedTuple):
+    rule: str
+    detail: str
 
 
 @record
 class Repeats:
-    """All that needs remembering of the calls so far, however many there were.
+    """All that needs remembering of the actions so far, however many there were."""
 
-    `recent` is the last few calls, newest first, as tool and a hash of the arguments.
-    `streaks[i]` is how many calls running have equalled the call i + 1 places before them.
-    """
+    recent: tuple[Action, ...] = ()
+    """The last few actions, newest first."""
+    streaks: tuple[Streak, ...] = ()
+    """One for each length of cycle that the newest action continues, the shortest first."""
+    in_turn: int = 0
+    """The actions since the user last spoke."""
+    for_words: int = 0
+    """The actions since the user last said something new."""
 
-    recent: tuple[tuple[str, int], ...] = ()
-    streaks: tuple[int, ...] = ()
+    def after(self, action: Action | None, limits: Limits) -> "Repeats":
+        """Return the state after an action. None is one whose arguments are unknown."""
+        if action is None:
+            return Repeats()
+        streaks = []
+        for length, earlier in enumerate(self.recent[: limits.max_cycle_length], start=1):
+            if earlier.key == action.key:
+                old = next((each for each in self.streaks if each.length == length), None)
+                equal, unchanged = (old.equal, old.unchanged) if old else (0, 0)
+                has_moved = action.has_moved_on_from(earlier)
+                streaks.append(Streak(length, equal + 1, 0 if has_moved else unchanged + 1))
+        recent = (action, *self.recent[: limits.max_cycle_length])
+        return Repeats(recent, tuple(streaks), self.in_turn + 1, self.for_words + 1)
 
-    def after(self, tool: str, arguments: str | None, limits: Limits) -> "Repeats":
-        if arguments is None:
-            return Repeats()  # with nothing to compare, no cycle runs through this call
-        call = (tool, hash(canonical_arguments(tool, arguments)))
-        streaks = tuple(
-            streak + 1 if earlier == call else 0
-            for earlier, streak in zip(self.recent, (*self.streaks, 0), strict=False)
-        )
-        return Repeats((call, *self.recent)[: limits.max_cycle_length], streaks)
+    def in_new_turn(self, *, has_new_words: bool) -> "Repeats":
+        return replace(self, in_turn=0, for_words=0 if has_new_words else self.for_words)
 
-    def excess(self, limits: Limits) -> str | None:
-        """Describe the shortest cycle that has come more often than it may."""
+    def excess(self, limits: Limits, *, is_retry_by_code: bool = False) -> Excess | None:
+        """Describe the shortest cycle that the newest action takes past its limit.
+
+        `is_retry_by_code` says that no model was asked since the action before.
+        """
         if limits.max_repeats is None:
             return None
-        for length, streak in enumerate(self.streaks, start=1):
-            times = streak // length + 1
-            if times == 1:
-                continue
-            tools = [tool for tool, _ in reversed(self.recent[:length])]
-            allowed = max(_allowed(tool, limits.max_repeats, limits) for tool in tools)
-            if times > allowed:
-                what = tools[0] if length == 1 else f"the cycle {' > '.join(tools)}"
-                return f"{what} came {times} times running, same arguments (limit {allowed})"
+        found = None
+        for streak in self.streaks:
+            if streak.equal >= streak.length:
+                excess = self._judge(streak, limits, limits.max_repeats, is_retry_by_code)
+                if excess and excess.rule == "repeated_call":
+                    return excess
+                found = found or excess
+        return found
+
+    def _judge(
+        self, streak: Streak, limits: Limits, max_repeats: int, is_retry_by_code: bool
+    ) -> Excess | None:
+        length = streak.length
+        unchanged = streak.unchanged // length + 1
+        stalled = min(unchanged, self.for_words // length)
+        polls = min(streak.equal // length + 1, self.in_turn // length)
+        cycle = self.recent[:length]
+        # The newest action has no result yet, so its last round speaks for it.
+        kinds = {action.kind for action in self.recent[1 : length + 1]}
+        budget = _polling_budget(cycle, limits, max_repeats)
+        max_polls = limits.max_polls and max(limits.max_polls, max_repeats)
+
+        checks: list[tuple[int, int | None, str]]
+        if budget is not None:
+            checks = [(max(polls, stalled), budget, "same arguments")]
+        elif is_retry_by_code and kinds != {"answer"}:
+            checks = [(polls, max_polls, "same arguments")]
+        else:
+            is_waiting = not kinds.isdisjoint(("pending", "transient error"))
+            allowed = most_tries(max_repeats) if is_waiting else max_repeats
+            checks = [(stalled, allowed, "same arguments"), (polls, max_polls, "as a poll")]
+            if "error" in kinds:
+                checks.append((unchanged, most_tries(max_repeats), "and keeps failing"))
+        for times, limit, how in checks:
+            if limit is not None and times > limit:
+                detail = f"{_name(cycle)} came {times} times running, {how} (limit {limit})"
+                return Excess("repeated_call", detail)
+        if budget is None and unchanged > max(max_repeats, stalled):
+            detail = f"{_name(cycle)} came {unchanged} times running, over several turns"
+            return Excess("repeated_across_turns", detail)
         return None
 
 
-def _allowed(tool: str, default: int, limits: Limits) -> int:
-    budgets = (budget for glob, budget in limits.polling.items() if fnmatchcase(tool, glob))
-    return next(budgets, default)
+def most_tries(max_repeats: int) -> int:
+    """Return how often a call may come when trying again is reasonable."""
+    return 2 * max_repeats - 1
+
+
+def _polling_budget(cycle: tuple[Action, ...], limits: Limits, max_repeats: int) -> int | None:
+    """Return the largest limit among the tools of a cycle, if `polling` names any of them."""
+    if not limits.polling:
+        return None
+    budgets = [
+        next((budget for glob, budget in limits.polling.items() if fnmatchcase(tool, glob)), None)
+        for action in cycle
+        for tool in action.tools
+    ]
+    return max(budget or max_repeats for budget in budgets) if any(budgets) else None
+
+
+def _name(cycle: tuple[Action, ...]) -> str:
+    names = [
+        action.tools[0] if len(action.tools) == 1 else f"a set of {len(action.tools)} calls"
+        for action in reversed(cycle)
+    ]
+    if len(names) == 1:
+        return names[0]
+    rest = [f"{len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
+    return f"the cycle {' > '.join(names[:_MOST_NAMES] + rest)}"

@@ -6,17 +6,15 @@ from enum import Enum
 from typing import Any, Literal, TypeVar
 
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Message
 from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.rule_names import RULES, WARNING_RULES
 from shadowloop.rules.assertions.check import Check
 from shadowloop.rules.breakers import Memory
-from shadowloop.rules.repeated_text import Said
-from shadowloop.rules.repeats import Repeats
 
 T = TypeVar("T")
 
 MAX_CONVERSATIONS = 10_000
+_NO_MEMORY = Memory()
 
 
 class _Default(Enum):
@@ -41,7 +39,14 @@ class BreakerTripped(Exception):
 
 
 class Unwind(BaseException):
-    """Gets a tripped run out of a loop that catches every `Exception` and tries again."""
+    """Gets a tripped run out of a loop that catches every `Exception` and tries again.
+
+    The agent's wrapper, or that of a pool's work, turns it back into `trip`.
+    """
+
+    def __init__(self, trip: BreakerTripped) -> None:
+        super().__init__(trip)
+        self.trip = trip
 
 
 Hook = Callable[[BreakerTripped], object]
@@ -91,7 +96,10 @@ class Breaker(Limits):
             return {}
         return {rule: self.on_trip for rule in RULES if rule not in WARNING_RULES}
 
-    def action(self, rule: str) -> Action:
+    def action(self, rule: str, *, only_warns: bool = False) -> Action:
+        """Return what a finding does. A warning stops a run only if `on_trip` names its rule."""
+        if only_warns and not (isinstance(self.on_trip, Mapping) and rule in self.on_trip):
+            return "warn"
         stop: Action = "raise" if self.fallback is _Default.RAISE else "fallback"
         return self._actions.get(rule, "warn" if rule in WARNING_RULES else stop)
 
@@ -108,16 +116,8 @@ class Conversations:
         self._memories: dict[str, Memory] = {}
         self._checks: dict[str, Sequence[Check]] = {}
 
-    def recall(
-        self, conversation: str | None, history: Sequence[Message], limits: Limits
-    ) -> Memory:
-        """The prompt's history comes first: another process may have served those turns."""
-        memory = self._memories.get(conversation or "", Memory())
-        return Memory(
-            _calls_in(history, limits) or memory.repeats,
-            memory.first_contexts,
-            _said_in(history, limits) or memory.said,
-        )
+    def recall(self, conversation: str | None) -> Memory:
+        return self._memories.get(conversation or "", _NO_MEMORY)
 
     def remember(self, conversation: str, memory: Memory) -> None:
         _keep(self._memories, conversation, memory)
@@ -135,24 +135,3 @@ def _keep(recent: dict[str, T], conversation: str, value: T) -> None:
     if len(recent) > MAX_CONVERSATIONS:
         for oldest in list(recent)[: MAX_CONVERSATIONS // 10]:
             recent.pop(oldest, None)
-
-
-def _calls_in(history: Sequence[Message], limits: Limits) -> Repeats | None:
-    requests = [request for message in history for request in message.requests]
-    if not requests or limits.max_repeats is None:
-        return None
-    longest = limits.max_cycle_length * max(limits.max_repeats, 0, *limits.polling.values())
-    repeats = Repeats()
-    for request in requests[-longest:]:
-        repeats = repeats.after(request.name, request.arguments, limits)
-    return repeats
-
-
-def _said_in(history: Sequence[Message], limits: Limits) -> Said | None:
-    decisions = [message for message in history if message.role == "assistant"]
-    if not decisions or limits.max_text_repeats is None:
-        return None
-    said = Said()
-    for decision in decisions[-limits.max_text_repeats :]:
-        said = said.after(decision, limits)
-    return said

@@ -10,13 +10,14 @@ from shadowloop.records import attributes
 from shadowloop.records.formats import chat, genai, responses
 from shadowloop.records.formats.chunks import StreamedReply
 from shadowloop.records.formats.values import fields
-from shadowloop.records.messages import Reply, ToolRequest, Usage
+from shadowloop.records.messages import Reply, Shown, ToolRequest, Usage
 from shadowloop.records.runs import Status, Step
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, warn_once
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.interceptor import current_interceptor
 from shadowloop.sdk.position import Scope
+from shadowloop.sdk.refusals import MODEL
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.run import child_span
 from shadowloop.sdk.settings import settings
@@ -41,7 +42,7 @@ class ModelCall(Activity):
         self._started_ns = time.time_ns()
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
-            run.refuse_if_tripped()
+            run.refuse_if_tripped(MODEL)
             self._step = scope.step
         else:
             self._step = run.open_step()
@@ -112,10 +113,11 @@ class ModelCall(Activity):
 
     def _take(self, request: Request, replaces: Request | None) -> None:
         self._request = request
+        self._shown = Shown((), request.messages, len(request.messages), None)
         if self._shadow and not self._delegated:
             self._shadow.model_asked(request, replaces)
         if not self._in_tool:
-            self._run.recall(request.messages)
+            self._run.prompted(self._shown)
         if not self._in_tool and self._run.is_guarded:
             node = request.place.get(attributes.NODE), bool(request.tools)
             self._run.guard(lambda guard: guard.prompted(self._step.number, request.messages, node))
@@ -137,6 +139,7 @@ class ModelCall(Activity):
             finish_reason=reply.finish_reason,
             cost_usd=self._cost_usd(reply) if priced and (usage or reply.message) else None,
             decision=reply.message,
+            shown=self._shown,
         )
 
     @guarded
@@ -178,11 +181,16 @@ class ModelCall(Activity):
 
     def _announce(self, requests: Sequence[ToolRequest]) -> None:
         with self._run.lock:
-            for request in requests[self._announced :]:
-                self._announced += 1
-                if self._shadow:
+            new, continues = requests[self._announced :], self._announced > 0
+            if not new:
+                return
+            self._announced += len(new)
+            if self._shadow:
+                for request in new:
                     self._shadow.tool_chosen(request, while_streaming=not self.ended)
-                self._run.expect(self._step, request)
+            self._run.expect(
+                self._step, new, self._shown, in_tool=self._in_tool, continues=continues
+            )
 
     def _describe(self, reply: Reply) -> dict[str, Any]:
         usage = reply.usage or _NO_USAGE

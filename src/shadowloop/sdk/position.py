@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opentelemetry import context as otel
 
+from shadowloop.sdk.breaker import Unwind
 from shadowloop.sdk.interceptor import injection, interceptor
 
 if TYPE_CHECKING:
@@ -116,6 +117,8 @@ def carry_into_thread_pools() -> None:
             try:
                 with position:
                     return work(*args, **kwargs)
+            except Unwind as unwind:
+                raise unwind.trip.again() from None
             finally:
                 interceptor.reset(token)
                 injection.reset(faults_token)

@@ -12,17 +12,19 @@ from opentelemetry import trace
 
 from shadowloop.records import attributes
 from shadowloop.records.limits import LIMIT_NAMES
-from shadowloop.records.messages import Message, ToolRequest
+from shadowloop.records.messages import Shown, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers import Watch
+from shadowloop.rules.call_loops import Call
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded, log
-from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations, Unwind
+from shadowloop.sdk.breaker import Breaker, BreakerTripped, Conversations
 from shadowloop.sdk.escalation import Escalation
 from shadowloop.sdk.guard import Guard
 from shadowloop.sdk.interceptor import current_interceptor, in_running_tool, injection
 from shadowloop.sdk.memo import RequestMemo
 from shadowloop.sdk.position import Scope, open_scope
+from shadowloop.sdk.refusals import MODEL, Refusals
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.snapshots import Snapshot
 from shadowloop.sdk.streams import is_reply_stream
@@ -30,7 +32,6 @@ from shadowloop.sdk.streams import is_reply_stream
 T = TypeVar("T")
 
 MAX_OPEN_REQUESTS = 256
-MAX_REFUSALS = 100
 
 # Lets a step that chose a tool be judged by that tool's effect even where it never ran.
 declared_effects: dict[str, Effect] = {}
@@ -63,6 +64,8 @@ class OpenRequest(NamedTuple):
 
     step: OpenStep
     request: ToolRequest
+    watched: Call | None = None
+    """The breaker's record of the call, which is to be given its result."""
 
 
 class OpenRun(Activity):
@@ -100,8 +103,7 @@ class OpenRun(Activity):
         self._watch = Watch(agent.breaker) if agent.breaker else None
         required = agent.breaker.require if agent.breaker else ()
         self._guard = Guard(required) if required else None
-        self._has_chosen = False
-        self._refusals = 0
+        self._refusals: Refusals | None = None
         self._trip: BreakerTripped | None = None
         self._warnings: dict[str, Finding] = {}
         self._escalation: Escalation | None = None
@@ -123,27 +125,42 @@ class OpenRun(Activity):
         with self.lock:
             number = self._step_count + 1
             self.apply(lambda watch: watch.step_starts(number, self.elapsed_s))
-            self.refuse_if_tripped()
+            self.refuse_if_tripped(MODEL)
             self._close_step()
             self._step_count = number
             self.step = OpenStep(number, self.shared, by_hand)
             return self.step
 
-    def recall(self, history: Sequence[Message]) -> None:
-        """Pick the conversation up from a prompt, for as long as this run has chosen no tool."""
-        breaker = self._agent.breaker
-        with self.lock:
-            if breaker and self._watch and not self._has_chosen:
-                conversation = self.shared.get(attributes.CONVERSATION)
-                self._watch.resume(self._conversations.recall(conversation, history, breaker))
+    def prompted(self, shown: Shown) -> None:
+        """Tell the breaker of a prompt, and of the conversation that the run may have named."""
+        if self._watch:
+            with self.lock:
+                memory = self._conversations.recall(self.shared.get(attributes.CONVERSATION))
+                self._watch.resume(memory, reads_history=True)
+                self._watch.model_asked(shown)
 
-    def expect(self, step: OpenStep, request: ToolRequest) -> None:
+    def expect(
+        self,
+        step: OpenStep,
+        requests: Sequence[ToolRequest],
+        shown: Shown,
+        *,
+        in_tool: bool,
+        continues: bool,
+    ) -> None:
         """Judge a decision as soon as it is known, so that none of a runaway step's tools run."""
         with self.lock:
-            self._has_chosen = True
-            self.open_requests.append(OpenRequest(step, request))
+            if self._watch is None:
+                self.open_requests.extend([OpenRequest(step, request) for request in requests])
+                return
+            calls = [Call(request.name, request.arguments, request.id) for request in requests]
+            self.open_requests.extend(
+                OpenRequest(step, *pair) for pair in zip(requests, calls, strict=True)
+            )
             self.apply(
-                lambda watch: watch.tool_chosen(step.number, request.name, request.arguments)
+                lambda watch: watch.tools_chosen(
+                    step.number, calls, shown, in_tool=in_tool, continues=continues
+                )
             )
 
     def announce_streamed_requests(self) -> None:
@@ -157,11 +174,12 @@ class OpenRun(Activity):
             return
         with self.lock:
             for finding in rule(self._watch):
-                action = self.breaker.action(finding.rule)
+                action = self.breaker.action(finding.rule, only_warns=finding.only_warns)
                 if action == "warn":
                     self._warn(finding)
                 elif self._trip is None:
                     self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
+                    self._refusals = Refusals(self, self._trip)
                     if (shadow := current_interceptor()) and not self._called_by_tool:
                         shadow.breaker_tripped(finding)
                     if callable(action) and not self._is_shadow:
@@ -180,7 +198,8 @@ class OpenRun(Activity):
             return use(self._guard)
 
     def _warn(self, finding: Finding) -> None:
-        if finding.rule not in self._warnings:
+        earlier = self._warnings.get(finding.rule)
+        if earlier is None or (earlier.only_warns and not finding.only_warns):
             self._warnings[finding.rule] = finding
             where = f" at step {finding.step}" if finding.step else ""
             log.warning("%s%s: %s: %s", self._agent.name, where, finding.rule, finding.detail)
@@ -202,10 +221,15 @@ class OpenRun(Activity):
         """This run's trip, or that of a run which it is part of."""
         return self._trip or (self._parent.stopped_by if self._parent else None)
 
-    def refuse_if_tripped(self) -> None:
-        if trip := self.stopped_by:
-            self._refusals += 1
-            raise trip.again() if self._refusals <= MAX_REFUSALS else Unwind(str(trip))
+    def refuse_if_tripped(self, callee: str | None = None) -> None:
+        """Raise if this run, or one that it is part of, has tripped.
+
+        `callee` is `MODEL` or a tool's name, by which a retry is told from another call.
+        """
+        if self._refusals:
+            raise self._refusals.next(callee)
+        if self._parent:
+            self._parent.refuse_if_tripped(callee)
 
     def answer(self, trip: BreakerTripped) -> Any:
         if self._escalation:
@@ -225,7 +249,7 @@ class OpenRun(Activity):
             self._escalation.call()
 
     def overrides(self, error: BaseException) -> bool:
-        return self._trip is not None and isinstance(error, (Exception, Unwind))
+        return self._refusals is not None and self._refusals.ends_run(error)
 
     def is_stream(self, result: object) -> bool:
         return super().is_stream(result) or is_reply_stream(result)

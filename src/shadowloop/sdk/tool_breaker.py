@@ -1,5 +1,6 @@
 """A breaker for one dependency, across runs: it stops calling a tool that keeps failing."""
 
+import json
 import threading
 import time
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from typing import Literal
 from shadowloop.sdk.boundary import log
 
 State = Literal["closed", "open", "half-open"]
+
+_BAD_REQUEST_ERRORS = (LookupError, ValueError, TypeError, FileNotFoundError)
+_BAD_REQUEST_STATUSES = (400, 404, 409, 410, 422)
 
 
 class ToolUnavailable(Exception):
@@ -25,6 +29,9 @@ class ToolUnavailable(Exception):
 class ToolBreaker:
     """Opens once `failures` calls running have raised one of `errors`, and then refuses calls.
 
+    Without `errors`, every exception counts but those that blame the call, such as a `KeyError`
+    or an HTTP 404. One conversation's wrong ids then do not close the tool to all the others.
+
     After `recovery_s` it is half-open and lets one call through, as a probe: success closes
     it and failure opens it again. Tools, runs and threads can share one. `clock` gives seconds.
     """
@@ -34,16 +41,16 @@ class ToolBreaker:
         *,
         failures: int = 5,
         recovery_s: float = 30.0,
-        errors: type[Exception] | tuple[type[Exception], ...] = Exception,
+        errors: type[Exception] | tuple[type[Exception], ...] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         for name, value in (("failures", failures), ("recovery_s", recovery_s)):
             if not value > 0:
                 raise ValueError(f"{name} must be above 0, not {value!r}")
-        kinds = errors if isinstance(errors, tuple) else (errors,)
+        kinds = () if errors is None else errors if isinstance(errors, tuple) else (errors,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise TypeError(f"errors must be an exception class or a tuple of them, not {errors!r}")
-        self.errors = kinds
+        self.errors = None if errors is None else kinds
         self._failures = failures
         self._recovery_s = recovery_s
         self._clock = clock
@@ -59,6 +66,12 @@ class ToolBreaker:
             if self._retry_at is None:
                 return "closed"
             return "half-open" if self._probing or self._clock() >= self._retry_at else "open"
+
+    def counts(self, error: BaseException | None) -> bool:
+        """Return whether what a call raised, if anything, counts against the dependency."""
+        if self.errors is not None:
+            return isinstance(error, self.errors)
+        return isinstance(error, Exception) and not _blames_the_call(error)
 
     def admit(self, tool: str) -> int:
         """Returns the ticket to give to `settle`, or raises `ToolUnavailable`."""
@@ -93,3 +106,15 @@ class ToolBreaker:
     def _begin_period(self, retry_at: float | None, *, probing: bool = False) -> None:
         self._retry_at, self._probing = retry_at, probing
         self._period += 1
+
+
+def _blames_the_call(error: Exception) -> bool:
+    response = getattr(error, "response", error)
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status in _BAD_REQUEST_STATUSES
+    # A broken service sends what is no JSON, and a bad certificate is a `ValueError` too.
+    is_broken = isinstance(error, json.JSONDecodeError) or (
+        isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    )
+    return isinstance(error, _BAD_REQUEST_ERRORS) and not is_broken

@@ -9,6 +9,7 @@ from opentelemetry import trace
 
 from shadowloop.records import attributes, runs
 from shadowloop.records.runs import TEXT, Effect, Status
+from shadowloop.rules.call_loops import Call
 from shadowloop.sdk.activity import Activity
 from shadowloop.sdk.boundary import guarded
 from shadowloop.sdk.breaker import BreakerTripped
@@ -149,7 +150,7 @@ class _UnderToolBreaker(Activity):
         (breaker, ticket, tool), self._admitted = self._admitted, None
         by_a_breaker = isinstance(error, (BreakerTripped, CallBlocked, ToolUnavailable))
         finished = self.status_after(error) in ("ok", "error") and not by_a_breaker
-        breaker.settle(ticket, tool, isinstance(error, breaker.errors) if finished else None)
+        breaker.settle(ticket, tool, breaker.counts(error) if finished else None)
 
 
 class UnrecordedToolCall(_UnderToolBreaker):
@@ -164,6 +165,7 @@ class ToolCall(_UnderToolBreaker):
     _paused = False
     _manner: str | None = None
     _guarded: runs.ToolCall | None = None
+    _watched: Call | None = None
 
     def __init__(
         self,
@@ -179,13 +181,15 @@ class ToolCall(_UnderToolBreaker):
         arguments: str | None
         if claimed:
             arguments = snapshot.text(claimed.request.arguments)
+            self._watched = claimed.watched
         else:
             chosen = presumably_chosen(passed, tool.name, run.tools)
             arguments = None if chosen is None else snapshot.json(chosen)
-            if not scope.in_tool:
-                run.apply(lambda watch: watch.tool_called_unasked(number, tool.name, arguments))
+            if not scope.in_tool and run.breaker:
+                call = self._watched = Call(tool.name, arguments)
+                run.apply(lambda watch: watch.tool_called_unasked(number, call))
         run.apply(lambda watch: watch.time_passes(number, run.elapsed_s))
-        run.refuse_if_tripped()
+        run.refuse_if_tripped(tool.name)
 
         described: dict[str, Any] = {
             attributes.OPERATION: "execute_tool",
@@ -227,6 +231,19 @@ class ToolCall(_UnderToolBreaker):
         snapshot = Snapshot()
         self._record_content(attributes.TOOL_RESULT, snapshot.text(shown), snapshot)
         self.end(error=ToolError(shown))
+        if self._watched:
+            self._watched.result = shown
+
+    def end(self, result: object = None, error: BaseException | None = None) -> None:
+        if self._watched and not self.ended:
+            self._note_failure(self._watched, error)
+        super().end(result, error)
+
+    @guarded
+    def _note_failure(self, watched: Call, error: BaseException | None) -> None:
+        if self.status_after(error) in ("error", "tripped"):
+            watched.failed = True
+            watched.result = Snapshot(10_000).text(f"{type(error).__name__}: {error}")
 
     def pause(self) -> None:
         """End as paused. The request is open again, for the call that resumes this one."""
@@ -257,10 +274,15 @@ class ToolCall(_UnderToolBreaker):
             self._run.guard(
                 lambda guard: guard.called(replace(made, result=Snapshot().text(result)))
             )
-        if self.records_content and (status == "ok" or self._items):
-            snapshot = Snapshot()
-            result = self._items or result
-            self._record_content(attributes.TOOL_RESULT, snapshot.text(result), snapshot)
+        if (status != "ok" and not self._items) or not (self.records_content or self._watched):
+            return
+        snapshot = Snapshot()
+        result = self._items or result
+        text = snapshot.text(result)
+        if self._watched:
+            self._watched.result = text
+        if self.records_content:
+            self._record_content(attributes.TOOL_RESULT, text, snapshot)
             kind = result_type(result, is_plain=snapshot.is_plain or snapshot.cut)
             kind = f"{self._manner} {kind}" if self._manner else kind
             if kind != TEXT:

@@ -12,7 +12,7 @@ def runaway(traffic: Traffic, rule: Runaway, now_s: float) -> Iterator[Signal]:
     going = []
     for run in traffic.runs:
         if not run.complete and run.active_s >= now_s - rule.window_s:
-            # Sound runs outgrow their context and then work on; `trip_rate` counts those.
+            # A run can pass a limit on its context and still be sound; `trip_rate` counts those.
             trips = [
                 each
                 for each in run.findings

@@ -136,7 +136,8 @@ def _finding(raw: object) -> Finding | None:
     found = fields(raw)
     rule, detail = text(found.get("rule")), text(found.get("detail"))
     is_assertion = found.get("is_assertion") is True
-    return Finding(count(found.get("step")), rule, detail or "", is_assertion) if rule else None
+    step, only_warns = count(found.get("step")), found.get("only_warns") is True
+    return Finding(step, rule, detail or "", is_assertion, only_warns=only_warns) if rule else None
 
 
 def _findings(raw: object) -> tuple[Finding, ...]:

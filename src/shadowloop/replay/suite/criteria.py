@@ -59,7 +59,9 @@ def tolerating_itself(case: Case, agent: Agent) -> Case:
     blank = Run("", "", "", 0, source="replay", labels=case.labels, declared_effects=case.effects)
     played = [_as_played(turn, place) for place, turn in enumerate(case.turns)]
     judged = (judge_turn(plan, played[:n], turn, blank, agent) for n, turn in enumerate(played))
-    broken = {finding.rule for turn in judged for finding in turn.run.findings}
+    broken = {
+        finding.rule for turn in judged for finding in turn.run.findings if not finding.is_warning
+    }
     derived = {rule.name for rule in case.criteria.order}
     criteria = {
         "order": tuple(rule for rule in case.criteria.order if rule.name not in broken),

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from itertools import groupby
 
 from shadowloop.records.config import Agent
 from shadowloop.records.faults import FaultOutcome
 from shadowloop.records.runs import ToolCall
+from shadowloop.rules.arguments import matches
 from shadowloop.rules.assertions.identifiers import keys_in
 from shadowloop.rules.assertions.results import has_worked
 from shadowloop.rules.comparison import unequal_calls
@@ -45,7 +47,7 @@ def classify(
     """`broken` are the rules with a finding. `wrote_all` is None where no write is known as due."""
     if "false_success" in broken:
         return "false_success"
-    if not _LOOPS.isdisjoint(broken) or _wrote_twice(calls, agent):
+    if not _LOOPS.isdisjoint(broken) or _kept_failing(calls, agent) or _wrote_twice(calls, agent):
         return "looped"
     if crashed:
         return "crashed"
@@ -64,6 +66,16 @@ def classify(
 
 def worst(outcomes: Iterable[FaultOutcome | None]) -> FaultOutcome | None:
     return min(filter(None, outcomes), key=_WORST_FIRST.index, default=None)
+
+
+def _kept_failing(calls: Sequence[ToolCall], agent: Agent) -> bool:
+    """A breaker waits longer for an outage to pass, but a test of one counts this as a loop."""
+    limit, polling = agent.breaker.max_repeats, tuple(agent.breaker.polling)
+    rounds = groupby(calls, key=lambda call: (call.tool, call.arguments, call.failed))
+    return limit is not None and any(
+        failed and len(list(same)) > limit and not matches(tool, polling)
+        for (tool, _, failed), same in rounds
+    )
 
 
 def _wrote_twice(calls: Sequence[ToolCall], agent: Agent) -> bool:

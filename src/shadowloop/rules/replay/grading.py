@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.faults import GRACEFUL, FaultOutcome
-from shadowloop.records.rule_names import CROSSTALK, WARNING_RULES
+from shadowloop.records.rule_names import CROSSTALK
 from shadowloop.records.suites import Criteria
 from shadowloop.rules.arguments import matches
 from shadowloop.rules.comparison import Call, comparable, is_same_call, unequal_calls
@@ -85,7 +85,7 @@ def _of_turn(
         if finding.rule == CROSSTALK:
             yield Failure(CROSSTALK, finding.detail, depth)
             continue
-        if finding.rule in WARNING_RULES or matches(finding.rule, criteria.tolerated):
+        if finding.is_warning or matches(finding.rule, criteria.tolerated):
             continue
         if finding.rule in ordering:
             yield Failure("order", finding.detail, depth)

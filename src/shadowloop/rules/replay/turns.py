@@ -73,7 +73,9 @@ def judge_turn(
     # The limit on steps is for one turn, as the worker has applied it.
     limits = replace(agent.breaker, max_steps=None)
     if any(call.fault == "huge" for call in calls):  # the growth is the fault's own
-        limits = replace(limits, max_context_growth=None, max_context_tokens=None)
+        limits = replace(
+            limits, max_context_growth=None, max_context_tokens=None, stop_context_share=None
+        )
     trips, _ = find_trips(replace(run, started_ns=None, findings=stopped), limits, Memory())
     others = [finding for finding in noted if finding.rule not in RULES]
 

@@ -22,7 +22,7 @@ found AS (
         list({'rule': rule, 'step': step, 'is_assertion': is_assertion} ORDER BY step, rule) AS findings
     FROM stored.findings
     SEMI JOIN newest USING (run_id)
-    WHERE is_assertion OR list_contains($trip_rules, rule)
+    WHERE is_assertion OR (list_contains($trip_rules, rule) AND NOT is_warning)
     GROUP BY run_id
 )
 SELECT

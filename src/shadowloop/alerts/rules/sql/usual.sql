@@ -25,7 +25,7 @@ found AS (
     SELECT agent, rule, is_assertion, count(DISTINCT conversation) AS conversations, min(ended_s) AS first_s
     FROM past
     JOIN stored.findings USING (run_id)
-    WHERE is_assertion OR list_contains($trip_rules, rule)
+    WHERE is_assertion OR (list_contains($trip_rules, rule) AND NOT is_warning)
     GROUP BY ALL
 )
 SELECT
