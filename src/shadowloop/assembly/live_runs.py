@@ -15,9 +15,11 @@ from shadowloop.assembly.resent_history import with_whole_prompts
 from shadowloop.assembly.steps import build_steps, time_range
 from shadowloop.records.attributes import SHADOW_TRACES
 from shadowloop.records.ids import derive_id
-from shadowloop.records.runs import Run, Status, Step
+from shadowloop.records.runs import Arrival, Run, Status, Step
 
 _NOTHING_SAID = AgentSeen()
+# A wrong time zone puts a clock at most this far out. Older spans are history that is sent again.
+_LONGEST_LAG_NS = 26 * 3600 * 10**9
 
 
 def build_runs(trace_id: str, spans: Mapping[str, Observation]) -> list[Run]:
@@ -71,6 +73,7 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         agent=_first(span.agent for span in spans) or spans[-1].service,
         version=_first(span.version for span in spans) or spans[-1].service_version,
         received_ns=min(span.received_ns for span in spans),
+        arrival=_arrival(spans),
         case=said.case,
         trial=said.trial,
         conversation_id=_first(span.conversation for span in [*spans, group.above] if span),
@@ -90,6 +93,15 @@ def _run(trace_id: str, group: RunSpans) -> Run:
         steps=steps,
         calls=calls,
         findings=(said.trip, *said.warnings) if said.trip else said.warnings,
+    )
+
+
+def _arrival(spans: list[Observation]) -> Arrival | None:
+    """Return None for a run that was imported, or that is too old to be live."""
+    last = max(spans, key=lambda span: (span.received_ns, span.end_ns or 0, span.span_id))
+    lag_ns = last.received_ns - (last.end_ns or last.start_ns or last.received_ns)
+    return (
+        Arrival(last.received_ns, last.sender) if last.sender and lag_ns < _LONGEST_LAG_NS else None
     )
 
 

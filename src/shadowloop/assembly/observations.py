@@ -124,6 +124,7 @@ class Observation(NamedTuple):
     step: int | None
     seen: Seen | None
     in_tool: bool = False
+    sender: str | None = None
 
     @property
     def source(self) -> tuple[str, str | None]:

@@ -66,6 +66,8 @@ class Rows:
             cost_usd=run_cost(run),
             ended_at=_microseconds(run.ended_ns),
             received_at=_microseconds(run.received_ns),
+            active_at=_microseconds(run.active_ns),
+            sender=run.arrival.sender if run.arrival else None,
             labels=orjson.dumps(run.labels).decode(),
             mirrored_run_id=run.mirror.run_id if run.mirror else None,
             definition=run.mirror.definition if run.mirror else None,

@@ -19,8 +19,6 @@ from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, choice_arguments, c
 from shadowloop.rules.decisions import Decision
 from shadowloop.rules.operator_actions import defined_arguments
 
-_CLOCK_SKEW_NS = 60 * 10**9
-
 
 class Write(NamedTuple):
     turn: int | None
@@ -124,7 +122,7 @@ class RunSummary:
             time_ns=run.started_ns or run.received_ns,
             received_ns=run.received_ns,
             began_ns=min(run.started_ns or run.received_ns, run.received_ns),
-            active_ns=_last_active_ns(run),
+            active_ns=run.active_ns or run.received_ns,
             has_times=run.started_ns is not None,
             complete=run.complete,
             status=run.status,
@@ -199,11 +197,3 @@ def _omitted_arguments(run: Run) -> tuple[tuple[str, str], ...]:
         if f'"{name}"' not in (call.arguments or "")
     }
     return tuple(sorted(omitted))
-
-
-def _last_active_ns(run: Run) -> int:
-    """A sender whose clock runs ahead must not keep its conversations open."""
-    if run.ended_ns is None:
-        return run.received_ns
-    duration_ns = max(run.ended_ns - (run.started_ns or run.ended_ns), 0)
-    return min(run.ended_ns, run.received_ns + duration_ns + _CLOCK_SKEW_NS)

@@ -10,8 +10,10 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from shadowloop.ingest.otlp_logs import event_name
+from shadowloop.records.attributes import SENT_LIVE
 from shadowloop.records.facts import Fact
 from shadowloop.records.formats.values import fields
+from shadowloop.records.ids import derive_id
 
 _PARENT_IS_REMOTE = 0x300
 _ENTRY_KINDS = (trace_pb2.Span.SPAN_KIND_SERVER, trace_pb2.Span.SPAN_KIND_CONSUMER)
@@ -43,6 +45,8 @@ class Span(NamedTuple):
     resource: Mapping[str, Any]
     scope: str
     events: Sequence[Event]
+    sender: str | None = None
+    """A digest of its resource, if it was sent live."""
 
 
 def decode_span(fact: Fact) -> Span:
@@ -50,7 +54,7 @@ def decode_span(fact: Fact) -> Span:
     parent_id = span.parent_span_id.hex() if any(span.parent_span_id) else None
     is_remote = span.flags & _PARENT_IS_REMOTE == _PARENT_IS_REMOTE
     status = span.status
-    resource, scope = _open_envelope(fact.envelope)
+    resource, scope, sender = _open_envelope(fact.envelope)
     return Span(
         group=fact.group,
         span_id=span.span_id.hex(),
@@ -66,6 +70,7 @@ def decode_span(fact: Fact) -> Span:
         attributes=_values(span.attributes),
         resource=resource,
         scope=scope,
+        sender=sender,
         events=[
             Event(each.time_unix_nano, each.name, _values(each.attributes)) for each in span.events
         ],
@@ -80,9 +85,11 @@ def decode_log(fact: Fact) -> tuple[str, Event]:
 
 
 @lru_cache(maxsize=256)
-def _open_envelope(envelope: bytes) -> tuple[Mapping[str, Any], str]:
+def _open_envelope(envelope: bytes) -> tuple[Mapping[str, Any], str, str | None]:
     parsed = trace_pb2.ResourceSpans.FromString(envelope)
-    return _values(parsed.resource.attributes), parsed.scope_spans[0].scope.name
+    resource = _values(parsed.resource.attributes)
+    sender = derive_id(parsed.resource.SerializeToString()) if SENT_LIVE in resource else None
+    return resource, parsed.scope_spans[0].scope.name, sender
 
 
 def _values(pairs: Iterable[KeyValue]) -> dict[str, Any]:

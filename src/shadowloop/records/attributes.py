@@ -75,6 +75,9 @@ PROVIDER_CONVERSATION = "shadowloop.request.conversation"
 NODE = "shadowloop.node"
 CUT = "shadowloop.content.cut"
 IMPORTED_AGENT = "shadowloop.import.agent"
+SENT_LIVE = (
+    "shadowloop.sent_live"  # on the resource of spans that a receiver took, and not `import`
+)
 
 # The type given to a tool definition of which only the name was recorded.
 UNDEFINED_TOOL = "shadowloop.undefined"

@@ -21,6 +21,8 @@ Status = Literal["ok", "error", "tripped", "cancelled", "paused"]
 # RAISED. AS_SHOWN is a result known only from a later prompt, in the form that it had there.
 TEXT, JSON, RAISED, AS_SHOWN = "text", "json", "raised ", "as shown"
 
+_CLOCK_SKEW_NS = 60 * 10**9
+
 
 @dataclass(frozen=True, slots=True)
 class Finding:
@@ -134,6 +136,15 @@ class Mirror:
 
 
 @record
+class Arrival:
+    """When the last span of a run that was sent live reached the store."""
+
+    at_ns: int
+    sender: str
+    """A digest of that span's resource, which stands for the clock that it was timed by."""
+
+
+@record
 class Run:
     """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
 
@@ -172,6 +183,21 @@ class Run:
     blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
     logged: tuple[Logged, ...] = ()
     input_length: int | None = None  # characters that the user wrote
+    arrival: Arrival | None = None
+
+    @property
+    def active_ns(self) -> int | None:
+        """When it ended or was last heard of, by the server's clock. None if that is not known.
+
+        History has only its own times, which count unless they are later than its import.
+        """
+        if self.arrival:
+            return self.arrival.at_ns
+        if self.ended_ns is None:
+            return None
+        duration_ns = max(self.ended_ns - (self.started_ns or self.ended_ns), 0)
+        return min(self.ended_ns, self.received_ns + duration_ns + _CLOCK_SKEW_NS)
+
     unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
     """Operators' actions by file, where some have columns that must be matched to arguments."""
 

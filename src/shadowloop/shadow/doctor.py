@@ -17,6 +17,8 @@ from shadowloop.records.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.records.runs import Run
 from shadowloop.records.words import counted
 from shadowloop.shadow.kept_history import load_whole_runs
+from shadowloop.shadow.pairings import candidates_of
+from shadowloop.shadow.passed_over import describe, read_coverage
 from shadowloop.shadow.request import Unaskable, build_request
 
 RUNS_EXAMINED = 50
@@ -73,6 +75,12 @@ def diagnose(derived: Derived) -> Diagnosis:
     notes = [
         *(note for _, note in configuration_notes(derived.config, known)),
         *rejection_notes(rejections),
+    ]
+    notes += [
+        describe(pairing, reason, runs)
+        for agent in sorted({row["agent"] for row in known})
+        for pairing in candidates_of(agent, derived.config)
+        for reason, runs in read_coverage(derived, pairing).passed_over.most_common()
     ]
     if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
         notes.append(

@@ -16,6 +16,7 @@ from shadowloop.records.errors import ShadowloopError, StoreError
 from shadowloop.records.words import counted
 from shadowloop.shadow.judge_worker import JudgeWorker
 from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
+from shadowloop.shadow.passed_over import describe, unmirrorable_runs
 from shadowloop.shadow.reference_models import ServedModels
 from shadowloop.shadow.reply_judge import ReplyJudge
 from shadowloop.shadow.run_judge import RunJudge
@@ -71,6 +72,7 @@ class Following:
         self._with_judges: set[str] = set()
         self._references: dict[str, str | None] = {}
         self._said: set[tuple[str, str | None]] = set()
+        self._logged_counts: set[tuple[str, str, str, int]] = set()
         self._polled: tuple[float, Progress] | None = None
         self._polling = asyncio.Lock()
         self._surveying = asyncio.Lock()
@@ -137,7 +139,20 @@ class Following:
         """It reads every run, so it comes more seldom as the store grows."""
         began_s = time.monotonic()
         await self._survey_in_turn()
+        await asyncio.to_thread(self._log_passed_over, list(self._references))
         await asyncio.sleep(max(_SURVEY_S, self._survey_allowance.spend(began_s, time.monotonic())))
+
+    def _log_passed_over(self, agents: list[str]) -> None:
+        """Log each count when it first appears, and again when it has gained a digit."""
+        for agent in agents:
+            for pairing in candidates_of(agent, self._derived.config):
+                for reason, runs in unmirrorable_runs(self._derived, pairing).items():
+                    key = agent, pairing.name, reason, len(str(runs))
+                    # `_warn` tells of other versions, by name.
+                    if reason != "other_version" and key not in self._logged_counts:
+                        self._logged_counts.add(key)
+                        level = logging.INFO if reason == "earlier" else logging.WARNING
+                        log.log(level, "%s", describe(pairing, reason, runs))
 
     def _warn(self, known: list[Row]) -> None:
         config = self._derived.config

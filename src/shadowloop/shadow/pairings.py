@@ -15,6 +15,8 @@ from shadowloop.records.samples import SampleKeys, selection
 from shadowloop.rules.sampling import has_labels, is_sampled
 
 CONTROL = "control"
+NOT_LABELLED = "their labels do not match `only`"
+NOT_SAMPLED = "they are outside the sample"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,9 +74,9 @@ def why_left_out(run: Row, choosers: Sequence[SampleKeys]) -> str | None:
     labels = orjson.loads(run["labels"])
     shares = [each.sample for each in choosers if has_labels(labels, each)]
     if not shares:
-        return "their labels do not match `only`"
+        return NOT_LABELLED
     if not is_sampled(run["conversation_key"], max(shares)):
-        return "they are outside the sample"
+        return NOT_SAMPLED
     return None
 
 

@@ -21,7 +21,7 @@ from shadowloop.analytics.drift.looks import ALPHA, DAY_S, Look, Timeline
 from shadowloop.analytics.drift.samples import Series
 from shadowloop.analytics.drift.shifts import Drift, Shift
 from shadowloop.analytics.notes import no_such_agent
-from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
+from shadowloop.analytics.queries import ANALYSING, Connection, Queries, Row, execute, with_tables
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.records.config import Agent
@@ -53,6 +53,7 @@ def read_drift(
 
     def read(connection: Connection) -> list[Drift]:
         now_s = now.timestamp() if now else time.time()  # catching up may have taken long
+        execute(connection, "runs_by_server_clock")
         known = _SQL.table(connection, "versions", now_s=now_s).to_pylist()
         agents = {name: list(rows) for name, rows in groupby(known, lambda row: row["agent"])}
         if agent is not None and agent not in agents:

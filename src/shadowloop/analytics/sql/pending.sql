@@ -15,7 +15,7 @@ SELECT
     runs.revision, run_id, trace_id, conversation_key, labels,
     runs.steps - coalesce(settled.steps, 0) AS steps,
     runs.steps = coalesce(settled.tried, 0) AS all_tried,
-    epoch_us(ended_at) AS ended_us
+    epoch_us(active_at) AS ended_us
 FROM stored.runs AS runs
 JOIN stored.agents AS agents USING (agent)
 LEFT JOIN settled USING (run_id)
@@ -27,5 +27,5 @@ WHERE runs.revision > $after_revision
   AND source IN ('live', 'human')
   AND complete
   AND runs.steps > coalesce(settled.steps, 0)
-  AND ($ended_after_us IS NULL OR epoch_us(ended_at) >= $ended_after_us)
+  AND ($ended_after_us IS NULL OR epoch_us(active_at) >= $ended_after_us)
 ORDER BY coalesce(started_at, received_at), run_id

@@ -85,6 +85,7 @@ def observe(
         run_span=text(values.get(names.RUN_SPAN)),
         step=count(values.get(names.STEP)),
         seen=seen,
+        sender=span.sender,
     )
 
 

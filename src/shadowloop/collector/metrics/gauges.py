@@ -11,14 +11,14 @@ from shadowloop.alerts.alert import Alert, DeliveryStatus, State
 from shadowloop.analytics.drift.reading import read_drift
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.gate.results import Verdict
-from shadowloop.analytics.queries import Connection, Row, rows, with_tables
+from shadowloop.analytics.queries import Row, with_tables
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.metrics.families import Values, gauge, labels_of
 from shadowloop.collector.metrics.names import OTHER
 from shadowloop.collector.metrics.queries import select
 from shadowloop.collector.metrics.totals import Totals
-from shadowloop.shadow.pairings import Pairing, candidates_of, controls_of
-from shadowloop.shadow.served import served_since_us
+from shadowloop.shadow.pairings import candidates_of, controls_of
+from shadowloop.shadow.passed_over import read_coverage
 from shadowloop.store.folder import DERIVED, FACTS
 from shadowloop.store.segments import stored_keys
 from shadowloop.store.shelf import Shelf
@@ -95,36 +95,28 @@ def pending_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:
     known = with_tables(
         derived, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
     )
-    pending: Values = {
-        (each.agent, each.name, each.candidate.mode): _pending_steps(derived, each)
+    coverages = [
+        (each, read_coverage(derived, each))
         for row in known
         for each in (
             *candidates_of(row["agent"], config),
             *controls_of(row["agent"], config, row["reference"]),
         )
+    ]
+    pending: Values = {
+        (each.agent, each.name, each.candidate.mode): found.pending_steps
+        for each, found in coverages
     }
     meaning = "Steps that are chosen for a candidate, and have no outcome yet."
     yield gauge("shadow_pending_steps", meaning, "agent candidate mode", pending)
-
-
-def _pending_steps(derived: Derived, pairing: Pairing) -> int:
-    since_us = served_since_us(derived, pairing.digest(derived.config))
-
-    def pending(connection: Connection) -> list[Row]:
-        return rows(
-            connection,
-            "pending",
-            agent=pairing.agent,
-            candidate=pairing.name,
-            is_control=pairing.is_control,
-            definition=pairing.candidate.definition,
-            unsettled=[],
-            after_revision=0,
-            ended_after_us=since_us,
-        )
-
-    runs = with_tables(derived, ["runs", "agents", "shadow_steps"], pending)
-    return sum(run["steps"] for run in runs if pairing.why_left_out(run) is None)
+    passed_over: Values = {
+        (each.agent, each.name, reason): runs
+        for each, found in coverages
+        if not each.is_control
+        for reason, runs in found.passed_over.items()
+    }
+    meaning = "Stored runs that are not mirrored to a candidate."
+    yield gauge("shadow_passed_over_runs", meaning, "agent candidate reason", passed_over)
 
 
 def size_gauges(derived: Derived, totals: Totals) -> Iterator[Metric]:

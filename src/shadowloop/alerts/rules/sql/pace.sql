@@ -3,10 +3,11 @@ WITH conversations AS (
     SELECT
         agent,
         floor(min(epoch(started_at)) / 60) * 60 AS minute_s,
-        max(greatest(epoch(received_at), least(epoch(ended_at), $now_s))) FILTER (
-            epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $prompt_s
+        max(greatest(epoch(received_at), least(epoch(active_at), $now_s))) FILTER (
+            sender IS NOT NULL
+            OR epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $prompt_s
         ) AS last_s
-    FROM stored.runs
+    FROM runs_by_server_clock
     WHERE started_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
     GROUP BY agent, digest(conversation_key)
 ),

@@ -2,12 +2,12 @@
 WITH newest AS MATERIALIZED (
     SELECT
         revision, run_id, agent, conversation_key AS conversation,
-        started_at, ended_at, received_at, duration_s, steps, complete
+        started_at, ended_at, received_at, active_at, duration_s, steps, complete
     FROM stored.runs
     WHERE received_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
-      AND coalesce(ended_at, started_at) >= to_timestamp($since_s)
+      AND coalesce(active_at, started_at) >= to_timestamp($since_s)
     QUALIFY row_number() OVER (
-        PARTITION BY agent, complete ORDER BY coalesce(ended_at, started_at) DESC, run_id
+        PARTITION BY agent, complete ORDER BY coalesce(active_at, started_at) DESC, ended_at DESC, run_id
     ) <= $most
 ),
 unfinished AS (
@@ -29,12 +29,10 @@ SELECT
     agent, run_id, conversation, steps, complete, duration_s, findings,
     epoch(started_at) AS started_s,
     epoch(received_at) AS received_s,
-    -- A sender whose clock runs ahead must not keep its runs recent.
-    least(
-        coalesce(epoch(ended_at), epoch(started_at) + coalesce(so_far_s, 0)),
-        epoch(received_at) + coalesce(duration_s, so_far_s, 0) + 60
+    coalesce(
+        epoch(active_at), least(epoch(started_at), epoch(received_at) + 60) + coalesce(so_far_s, 0)
     ) AS active_s
 FROM newest
 LEFT JOIN unfinished USING (run_id)
 LEFT JOIN found USING (run_id)
-ORDER BY agent, active_s, run_id
+ORDER BY agent, active_s DESC, ended_at DESC, run_id

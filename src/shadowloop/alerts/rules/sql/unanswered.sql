@@ -20,7 +20,7 @@ FROM stored.runs
 JOIN stored.agents USING (agent)
 LEFT JOIN results USING (run_id)
 WHERE agent = $agent AND source = 'live' AND run_id <> trace_id AND complete AND steps > 0
-  AND epoch(ended_at) > (FROM since) AND ended_at < to_timestamp($until_s)
+  AND epoch(active_at) > (FROM since) AND active_at < to_timestamp($until_s)
   AND coalesce(result, '') NOT IN ('answered', 'left_out')
-ORDER BY ended_at DESC, run_id
+ORDER BY active_at DESC, run_id
 LIMIT $most

@@ -2,10 +2,10 @@
 WITH past AS MATERIALIZED (
     SELECT
         run_id, agent, digest(conversation_key) AS conversation, duration_s,
-        epoch(ended_at) AS ended_s
+        epoch(active_at) AS ended_s
     FROM stored.runs
-    WHERE ended_at >= to_timestamp($since_s) AND ended_at < to_timestamp($until_s)
-      AND source = 'live' AND run_id <> trace_id
+    WHERE active_at >= to_timestamp($since_s) AND active_at < to_timestamp($until_s)
+      AND ended_at IS NOT NULL AND source = 'live' AND run_id <> trace_id
 ),
 totals AS (
     SELECT

@@ -10,7 +10,7 @@ WITH live AS (
         coalesce(version, 'unversioned') AS version,
         epoch(coalesce(started_at, received_at)) AS started_s,
         epoch(coalesce(ended_at, started_at, received_at)) AS ended_s
-    FROM stored.runs
+    FROM runs_by_server_clock
     WHERE agent = $agent AND source = 'live'
 ),
 in_reach AS (

@@ -4,7 +4,7 @@ WITH live AS (
         revision, agent, coalesce(version, 'unversioned') AS version, started_at,
         conversation_id IS NOT NULL OR NOT complete AS may_go_on,
         epoch(coalesce(ended_at, started_at, received_at)) AS ended_s
-    FROM stored.runs
+    FROM runs_by_server_clock
     WHERE source = 'live'
 )
 SELECT
