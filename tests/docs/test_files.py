@@ -42,11 +42,10 @@ def test_decisions_are_imported_and_then_corrected(workspace):
         file = workspace.folder / f"{number}.csv"
         file.write_text(example.text)
         import_files(workspace.store, [file], agent="support")
-        amounts += workspace.rows(
-            "SELECT arguments->>'amount' FROM tool_calls WHERE tool = 'refund'"
-        )
+        refunds = "SELECT arguments->>'amount' FROM tool_calls WHERE tool = 'refund' ORDER BY 1"
+        amounts.append([amount for (amount,) in workspace.rows(refunds)])
 
-    assert amounts == [("20",), ("25",)]
+    assert amounts == [["20"], ["$2,000.00", "20"], ["$2,000.00", "25"]]
 
 
 def test_a_case_is_read(tmp_path):
