@@ -81,6 +81,8 @@ SECRETS = [
     "&lt;password&gt;«one»&lt;/password&gt;",
     # Commands and settings
     "echo «one» | docker login --password-stdin; htpasswd -b file bob «two»",
+    "smbclient //host/share -U bob%«one» && gh secret set SHOP --body «two»",
+    '{"token": "«s3cr3t value»", "pw": "«hunter2»"}',
     "sqlplus bob/«one»@shop",
     "curl -u bob:«swordfish» https://shop.example",
     "curl -X POST \\\n  --user 'bob:«a b»' https://shop.example",

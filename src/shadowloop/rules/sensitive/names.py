@@ -50,7 +50,14 @@ _END = (
     r"| (?:is|was|to):? [a-z]*[^a-z ]|$)"
 )
 HINTS = (
-    *("pass(?:w|phrase|code)", f"pass{_END}", f"pwd{_END}", "secret", "credential"),
+    *(
+        "pass(?:w|phrase|code)",
+        f"pass{_END}",
+        f"pwd{_END}",
+        r"""pw["'\\:=>\x12]""",
+        "secret",
+        "credential",
+    ),
     *(f"key(?:s?{_END}|value|id)", "token(?:[^s]|$)", r"""tokens(?:\\*["']|:\s*[\[\\-])"""),
     *("authorization", f"auth{_END}", r"auth\(", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
     *(f"pin{_END}", f"otp{_END}", "security.?(?:code|answer)", "server_url", r"headers[.\x12]"),
@@ -110,7 +117,7 @@ _ROLES = [
         (r" (?:account|shared|subscription|license|auth|app) ?keys?$| key data$", Role.TOKEN),
         (r"(?:access|refresh|auth|authorization|api| id|session|bearer) ?tokens?$", Role.SECRET),
         (r" (?:seed|recovery) phrase$| (?:recovery|backup) codes$", Role.SECRET),
-        (r"(?:token|authorization|pwd| jwt)$|^ pass$|(?:store|key|require)pass$", Role.TOKEN),
+        (r"(?:token|authorization|pwd| pw| jwt)$|^ pass$|(?:store|key|require)pass$", Role.TOKEN),
         (r" (?:db|smtp|e?mail|admin|user|root|\w*sql|pg|redis|ftp|ssh|proxy) ?pass$", Role.SECRET),
         (r"(?:cookie|credential)s?$| (?:tokens|auth|pass)$", Role.CODE),
         (rf" (?:{_KEY_OWNERS}) keys?$", Role.OPAQUE),
@@ -313,7 +320,9 @@ def _is_secret(role: Role, value: str) -> bool:
         runs = _LONG_RUN.findall(value) if is_one_word and "://" not in value else ()
         return any(not run.isalpha() and not run.isdecimal() for run in runs)
     if not is_one_word:
-        return _HAS_SETTING.search(value) is not None
+        words = value.split(maxsplit=4)
+        is_coded = role is Role.TOKEN and len(words) < 4 and any(map(_CODE.fullmatch, words))
+        return is_coded or _HAS_SETTING.search(value) is not None
     if role is Role.CODE:
         return bool(_HAS_SETTING.search(value) or _CODE.fullmatch(value))
     is_common = value in COMMON_WORDS or (value.istitle() and value.lower() in COMMON_WORDS)

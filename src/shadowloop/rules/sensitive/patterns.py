@@ -62,6 +62,8 @@ SECRETS = tuple(
             r"--(?:password-stdin|with-token)",
         ),
         (["htpasswd "], r"""htpasswd -\w{0,5}b\w{0,5} (?:\S+ ){2}["']?([^\s"'$]+)"""),
+        (["smbclient "], r"""smbclient [^\n%]{0,200}?-U ?["']?[\w.\\/-]+%([^\s"'$]+)"""),
+        (["secret set "], r"""secret set [^\n]{0,200}?--(?:body|value)[ =]["']?+([^\s"'$]+)"""),
         (["sqlplus "], r"sqlplus (?:-\w+ )?\w+/([^\s@$]+)"),
         ([r"@tcp\("], r"""\w:([^\s:"']{1,200})@tcp\("""),
         (
