@@ -68,6 +68,17 @@ def test_the_first_trip_in_a_week_is_news_for_five_minutes(workspace):
     assert seen(workspace, "trip_rate", later_s=300) == []
 
 
+def test_a_trip_that_came_while_looks_were_held_up_is_still_news_once(workspace):
+    add(workspace, *(run(HOUR + each * 60) for each in range(20)))
+    check, now_s = check_of(workspace, "trip_rate"), time.time()
+    assert check(now_s - 900) == []
+
+    add(workspace, run(800, *LOOP))
+
+    assert [signal.rule for signal in check(now_s)] == ["trip_rate"]
+    assert check(now_s + 1) == []
+
+
 def test_where_trips_are_usual_only_a_surge_of_conversations_fires(workspace):
     add(workspace, *(run(600 + each * 60, *LOOP * (each % 20 == 10)) for each in range(200)))
     add(workspace, *(run(50 + each, *LOOP, conversation="one") for each in range(9)))

@@ -107,6 +107,12 @@ class Derived:
         check_state = partial(self._check_state, reached)
         return self.segments.look_up(table, column, keys, check_state=check_state)
 
+    def state(self, reached: Reached) -> dict[str, Any]:
+        """Return what the assembler left with the newest segment. It raises as `read` does."""
+        state = self.segments.state()
+        self._check_state(reached, state)
+        return state
+
     def _check_state(self, reached: Reached, state: Mapping[str, Any]) -> None:
         if not _includes(state, reached):
             raise DamagedTables(f"the tables of {self.store.place} are being rebuilt, so try again")

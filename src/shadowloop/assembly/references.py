@@ -22,7 +22,7 @@ from shadowloop.assembly.deploys import (
     find_deploys,
     live_versions,
 )
-from shadowloop.assembly.derived import Derived
+from shadowloop.assembly.derived import Derived, Reached
 from shadowloop.assembly.rows import Rows
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.assembly.trials import Trial
@@ -286,12 +286,12 @@ def _load_conversations(
     return found, not is_window_full
 
 
-def save_checkpoint(derived: Derived, lock: Lock) -> None:
+def save_checkpoint(derived: Derived, lock: Lock, reached: Reached) -> None:
     """Keep each agent's first version and deploys beyond the runs that showed them.
 
     For the holder of the lock on removals, before any fact goes.
     """
-    state = derived.segments.state()
+    state = derived.state(reached)
     histories = _histories(state.get("histories", {}))
     checkpoint = {
         "first_seen": state.get("first_seen"),

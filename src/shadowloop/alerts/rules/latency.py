@@ -26,7 +26,7 @@ def tail_latency(traffic: Traffic, rule: TailLatency, now_s: float) -> Iterator[
     recent = surges.conversations_of(
         list(newest.values()), lambda run: (run.duration_s or 0) > limit_s
     )
-    windows = list(surges.windows(recent, now_s - rule.window_s))
+    windows = list(surges.windows(recent, traffic.news_since_s(now_s, rule.window_s)))
     a_day = surges.conversations_a_day(traffic, recent, now_s)
     if surge := surges.find_surge(windows, lambda _: _TAIL, a_day):
         slowest_s = sorted((run.duration_s or 0 for run in surge.hits), reverse=True)

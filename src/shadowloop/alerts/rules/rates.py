@@ -66,7 +66,7 @@ def _surge(
     traffic: Traffic, names: Collection[str], rule: Rate, now_s: float, *, is_assertion: bool
 ) -> tuple[Surge, str] | None:
     """The surge, and in words what it stands out from."""
-    since_s = now_s - rule.window_s
+    since_s = traffic.news_since_s(now_s, rule.window_s)
     wanted = {(name, is_assertion) for name in names}
     recent = surges.conversations_of(
         traffic.runs,

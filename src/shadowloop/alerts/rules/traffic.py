@@ -1,5 +1,6 @@
 """Live traffic as the quick rules see it: each agent's newest runs, and what is usual for it."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -70,6 +71,14 @@ class Traffic:
     agent: str
     runs: Sequence[LiveRun]
     usual: Usual = Usual()
+    last_look_s: float = math.inf
+
+    def news_since_s(self, now_s: float, window_s: float) -> float:
+        """Return the start of the window, or of the time since the last look if that is longer.
+
+        What happened while looks were held up, as by a rebuild, must still raise its alert.
+        """
+        return min(now_s - window_s, self.last_look_s)
 
 
 class TrafficReader:
@@ -82,15 +91,15 @@ class TrafficReader:
         self._usual: Mapping[str, Usual] = {}
         self._usual_progress: object = None
         self._usual_allowance = Allowance(_USUAL_COST, _USUAL_KEPT_S)
-        self._read_s = 0.0
+        self._read_s = self._last_look_s = math.inf
 
     def read(self, now_s: float) -> list[Traffic]:
         if now_s != self._read_s:  # the rules of one round share a look
             catch_up(self._derived)
             self._refresh(self._derived.progress().rows, now_s)
-            self._read_s = now_s
+            self._last_look_s, self._read_s = self._read_s, now_s
         return [
-            Traffic(agent, runs, self._usual.get(agent, Usual()))
+            Traffic(agent, runs, self._usual.get(agent, Usual()), self._last_look_s)
             for agent, runs in sorted(self._runs.items())
         ]
 

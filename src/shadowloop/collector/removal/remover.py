@@ -6,12 +6,13 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from filelock import Timeout
 
 from shadowloop.analytics.queries import Row
 from shadowloop.assembly import removals
-from shadowloop.assembly.assembler import Assembler, catch_up, places_of
+from shadowloop.assembly.assembler import Assembler, catch_up, places_of, when_current
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.references import save_checkpoint
 from shadowloop.collector.removal.orders import (
@@ -155,7 +156,7 @@ class Remover:
                 writer.commit(charge.as_fact() for charge in order.charges)
         catch_up(self._derived)
         if order.traces:
-            save_checkpoint(self._derived, self._lock)
+            when_current(self._derived, partial(save_checkpoint, self._derived, self._lock))
 
     def _remove_facts(self, order: Order) -> None:
         """Age takes nothing that was stored after the choice was made. An erasure does."""
