@@ -260,7 +260,7 @@ def test_models_that_want_their_reasoning_back_are_told_that_there_is_none():
 
 
 def test_a_refused_parameter_is_named_and_dropping_it_mends_the_candidate(
-    recording, models, mirror
+    recording, models, mirror, caplog
 ):
     record(recording, lambda: scripted(says("x"))(HISTORY, tools=TOOLS, reasoning_effort="low"))
     refusal = Raw(400, b'{"error": {"message": "Unsupported.", "param": "reasoning.effort"}}')
@@ -268,6 +268,8 @@ def test_a_refused_parameter_is_named_and_dropping_it_mends_the_candidate(
 
     mirror('api = "responses"')
     assert 'add "reasoning" to drop' in recording.workspace.value("SELECT reason FROM shadow_steps")
+    assert "HTTP 400; `shadowloop report` gives" in caplog.text
+    assert "Unsupported" not in caplog.text
 
     for name in ("reasoning", "reasoning_effort"):
         [request] = mirror(f'api = "responses"\ndrop_parameters = ["{name}"]')

@@ -191,6 +191,18 @@ def test_a_commit_that_an_erasure_overtakes_is_cleared_by_its_writer(workspace):
     assert chats(workspace) == ["bob"]
 
 
+def test_a_commit_whose_writer_dies_before_it_can_clear_it_goes_with_the_next_removal(workspace):
+    erase(workspace.derived, conversations=["alice"])
+    with FactWriter(workspace.store) as writer:
+        writer.commit(facts_of(*turn_spans("alice"), *turn_spans("bob")))
+
+    with remover.removing(workspace.derived):
+        pass
+
+    assert left_of(workspace, "alice") == []
+    assert chats(workspace) == ["bob"]
+
+
 def test_drafts_and_replaced_files_that_crashes_left_go_too(workspace):
     store = workspace.store
     with FactWriter(store) as writer:
