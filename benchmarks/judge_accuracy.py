@@ -12,7 +12,9 @@ from pathlib import Path
 from shadowloop.analytics.intervals import wilson_interval
 from shadowloop.records.judges import Judge
 from shadowloop.records.messages import Message, Text
+from shadowloop.records.prices import Price
 from shadowloop.rules.own_prices import PriceList
+from shadowloop.shadow.budget import Budget
 from shadowloop.shadow.model_client import ModelClient
 from shadowloop.shadow.questions import Question, ask_judge
 
@@ -69,7 +71,9 @@ def written_questions() -> dict[str, list[Labelled]]:
 
 async def confusion(judge: Judge, questions: Sequence[Labelled]) -> Counter[tuple[str, str]]:
     """Return how often each label got each answer."""
-    client = ModelClient(judge, PriceList({}), waits_out_outages=True)
+    prices = PriceList({"*": Price(input=0, output=0)})  # The size of the sample bounds the cost.
+    budget = Budget(0, "give the judge a price")
+    client = ModelClient(judge, prices, budget, waits_out_outages=True)
     slots = asyncio.Semaphore(judge.concurrency)
 
     async def ask(question: Question, label: str) -> tuple[str, str]:

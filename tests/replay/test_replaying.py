@@ -3,8 +3,10 @@ import json
 import pytest
 
 from shadowloop.analytics.browsing.timeline import read_timeline
+from shadowloop.analytics.display.standing import scope
+from shadowloop.analytics.scores.reading import read_scores
 from shadowloop.records.errors import InputError
-from tests.support.chats import calls, says
+from tests.support.chats import calls, says, usage
 from tests.support.model_server import Raw
 from tests.support.suites import as_recorded, model_candidate, play, refund_case
 
@@ -116,22 +118,43 @@ def test_only_new_trials_are_paid_for_and_edited_criteria_regrade_the_old(worksp
 def test_the_budget_stops_a_replay_and_counts_what_it_spent_before(workspace, models, case):
     """A turn costs $0.02, and a trial has two."""
     _, tally = play(workspace, case, trials=4, budget_usd=0.05, concurrency=1)
-    assert (tally.finished, tally.stopped) == (1, "the budget of $0.05 is spent")
+    assert tally.finished == 1
+    assert (
+        "$0.0400 of the budget of $0.05 is spent; to raise it, give --budget-usd" in tally.stopped
+    )
 
     play(workspace, case, trials=4, budget_usd=0.05)
-    assert len(models.requests) == 6
+    assert len(models.requests) == 4
 
     _, tally = play(workspace, case, trials=4, budget_usd=1)
     assert (tally.finished, tally.stopped, len(models.requests)) == (4, None, 16)
 
 
-def test_a_budget_cannot_be_kept_without_a_price(workspace, models, case):
-    workspace.configure(model_candidate(models).replace("prices.mini", "prices.other"))
+def test_a_turn_that_the_budget_cuts_short_is_no_failure_and_is_paid_once(workspace, models, case):
+    recorded = as_recorded(case)
+    models.answer = lambda body: recorded(body) | {"usage": usage(10_000, 0)}  # $1 a step
 
-    with pytest.raises(InputError, match='"mini", which has no price'):
-        play(workspace, case, trials=8, budget_usd=1, concurrency=1)
+    for _ in range(2):
+        play(workspace, case, budget_usd=1.5)
 
-    assert len(models.requests) == 2
+    assert len(models.requests) == 1
+    assert workspace.rows("SELECT passed, turns, charged_usd FROM replay_trials") == [(None, 0, 1)]
+
+
+def test_an_unpriced_model_has_the_default_budget_and_an_unknown_cost(workspace, models, case):
+    workspace.configure(model_candidate(models).partition("[prices")[0])
+    recorded = as_recorded(case)
+    models.answer = lambda body: recorded(body) | {"usage": usage(50_000, 2_000)}  # $0.90 a step
+
+    replay_id, tally = play(workspace, case, trials=8)
+
+    assert (len(models.requests), tally.spent_usd) == (22, pytest.approx(19.8))
+    assert '"mini" has no known price' in tally.stopped
+    said = scope(read_scores(workspace.derived, replay_id).replay)
+    assert said.endswith("at an unknown cost that counts as $19.80 against the budget.")
+
+    workspace.configure(model_candidate(models).replace("input = 100", "input = 0"))
+    assert play(workspace, case, trials=8)[1].finished == 8
 
 
 def test_a_candidate_that_never_answers_is_stopped_and_can_be_retried(workspace, models, case):

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
+from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.rules.sampling import is_sampled
 from shadowloop.shadow import credentials, retries
 from shadowloop.shadow.backfill import backfill
+from shadowloop.shadow.doctor import diagnose
 from tests.support.chats import calls, says, transcript, usage, user
 from tests.support.model_server import Raw, is_probe
 
@@ -270,17 +272,44 @@ def test_one_step_too_dear_for_the_budget_does_not_stop_the_others(workspace, mo
     assert shadow("budget_usd_per_day = 1").results == {"over_budget": 1, "answered": 40}
 
 
-def test_an_unpriced_model_is_shadowed_unless_it_has_a_budget(workspace, models, shadow):
-    workspace.add_transcripts(transcript())
-    models.answer = lambda body: says("ok", usage=usage(5))
+def test_an_unpriced_model_stops_at_twenty_dollars_and_everything_says_so(
+    workspace, models, shadow, caplog
+):
+    workspace.add_transcripts(*(transcript(case=n) for n in range(8)))
+    models.answer = lambda body: says("ok", usage=usage(150_000, 10_000))  # $2.25 + $0.75
 
-    with pytest.raises(sl.ShadowloopError, match='no price for "our-own"'):
-        shadow("budget_usd_per_day = 5", model="our-own")
+    summary = next(shadow("concurrency = 1", model="our-own").summary())
     shadow(model="our-own")
 
-    assert workspace.rows("SELECT input_tokens, cost_usd FROM runs WHERE source = 'shadow'") == [
-        (5, None)
-    ]
+    assert len(models.requests) == 6
+    assert summary.endswith("at an unknown cost that counts as $18.00 against the budget")
+    assert workspace.rows("SELECT DISTINCT cost_usd FROM runs WHERE source = 'shadow'") == [(None,)]
+    for said in (
+        caplog.text,
+        " ".join(workspace.report()["notes"]),
+        " ".join(read_gate(workspace.derived, "support", "mini").reasons),
+        str(diagnose(workspace.derived).agents[0].budgets[0]),
+    ):
+        assert "$18.00 of " in said
+        assert "budget_usd_per_day under [agents.support.candidates.mini]" in said
+        assert "[prices.our-own], or 0 for both if the model is local" in said
+
+    free = shadow("[prices.our-own]\ninput = 0\noutput = 0", model="our-own")
+    assert free.results == {"answered": 2}
+
+
+@pytest.mark.parametrize(
+    "answer", [says("x" * 4_000, usage=None), Raw(200, b"not JSON")], ids=["no usage", "retried"]
+)
+def test_a_call_that_reports_no_usage_is_counted(workspace, models, shadow, answer):
+    """Either counts as about 1,000 tokens of output, or $1."""
+    workspace.add_transcripts(*(transcript(case=n) for n in range(6)))
+    models.answer = lambda body: answer
+
+    tally = shadow("budget_usd_per_day = 3.5\n[prices.m]\ninput = 0\noutput = 1000", model="m")
+
+    assert sum(not is_probe(each) for each in models.requests) == 3
+    assert tally.charged_usd == pytest.approx(3, abs=0.1)
 
 
 def test_only_runs_with_the_label_are_mirrored(workspace, shadow):

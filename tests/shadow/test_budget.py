@@ -2,30 +2,36 @@
 
 import asyncio
 import time
-from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from shadowloop.records.config import parse_config
 from shadowloop.records.outcomes import utc_day
 from shadowloop.shadow.budget import Budget
 from shadowloop.shadow.purse import Need, Purse
 
 
 def budget_of(store, worker, limit):
-    budget = Budget(limit)
+    budget = Budget(limit, "")
     budget.purse = Purse(store, worker, "candidate", "support", "mini")
     budget.purse.renew_s = 0.1
     return budget
 
 
-async def spent_by(budget, calls, likely, cost):
+async def spent_by(budget, calls, likely, cost, most=0):
     async def call():
-        await asyncio.sleep(0.001)
-        return SimpleNamespace(started_ns=time.time_ns(), charged_usd=cost)
+        async with budget.reserve(likely, most) as reservation:
+            if reservation is None:
+                return 0
+            await asyncio.sleep(0.001)
+            reservation.charged_usd = cost
+            return cost
 
-    charges = await asyncio.gather(*(budget.spend(likely, call) for _ in range(calls)))
-    await budget.close()
-    return sum(charge.charged_usd for charge in charges if charge)
+    charges = await asyncio.gather(*(call() for _ in range(calls)))
+    await budget.release()
+    return sum(charges)
 
 
 def together(store, limit, **calls):
@@ -40,6 +46,35 @@ def together(store, limit, **calls):
 
 def test_workers_together_spend_one_budget_to_its_end(workspace):
     assert together(workspace.store, 5.1, calls=20, likely=0.25, cost=0.25) == 5
+
+
+def test_workers_keep_the_budget_where_calls_cost_far_more_than_was_likely(workspace):
+    assert together(workspace.store, 5.1, calls=4, likely=0.01, cost=2, most=2) == 4
+
+
+@given(st.integers(1, 8), st.integers(0, 8), st.integers(0, 8), st.integers(8, 40))
+def test_calls_spend_all_that_fits_and_no_more(cost, likely, spare, limit):
+    likely = min(likely, cost)
+
+    spent = asyncio.run(spent_by(Budget(limit, ""), 41, likely, cost, most=cost + spare))
+
+    # Only the calls that begin before any has ended can be wrong about their cost.
+    assert limit - cost < spent < limit + cost
+    assert spent <= limit or likely < cost
+
+
+def test_everything_that_spends_has_a_budget_by_default():
+    model = {"model": "m"}
+    table = {
+        "candidates": {"a": model, "b": model, "whole": {"entry": "agent:entry"}},
+        "control": [True, "agent:entry"],
+        "judge": model,
+        "assertions": {"judged": model},
+    }
+    agent = parse_config({"agents": {"support": table}}).agent("support")
+
+    spenders = (*agent.candidates.values(), *agent.control, agent.judge, agent.assertions.judged)
+    assert [each.budget_usd_per_day for each in spenders] == [20, 20, 20, 40, 20, 20, 20]
 
 
 def test_the_reservations_of_others_delay_a_call_and_do_not_refuse_it(workspace):

@@ -52,7 +52,7 @@ def test_writes_are_drawn_again_where_there_is_a_control(
     workspace.configure(
         f"[prices.m]\ninput = 1\noutput = 0\n[agents.support]\njudge = false\n{agent}\n"
         f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\n'
-        f"concurrency = 1\n{settings}"
+        f"concurrency = 1\nbudget_usd_per_day = 1000\n{settings}"
     )
     amounts = itertools.count(6)
     models.named = lambda model: served if model == "gpt-4o" else model

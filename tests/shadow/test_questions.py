@@ -8,6 +8,7 @@ import pytest
 from shadowloop.records.formats.chat import read_message
 from shadowloop.records.judges import Judge
 from shadowloop.rules.own_prices import PriceList
+from shadowloop.shadow.budget import Budget
 from shadowloop.shadow.model_client import ModelClient
 from shadowloop.shadow.questions import Question, ask_judge
 from tests.support.chats import calls, result, says, user
@@ -21,7 +22,7 @@ def verdict(word):
 def ask(models, question):
     async def run():
         judge = Judge(model="j", base_url=models.url, instructions="Be strict.")
-        client = ModelClient(judge, PriceList({}))
+        client = ModelClient(judge, PriceList({}), Budget(20, ""))
         try:
             return await ask_judge(client, judge, question, "j")
         finally:

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from shadowloop.analytics import notes
+from shadowloop.analytics.budgets import read_budgets
 from shadowloop.analytics.gate.reading import read_gate
 from shadowloop.analytics.intervals import clustered_interval
 from shadowloop.analytics.loops.figures import Loops
@@ -155,6 +156,12 @@ def build_report(
         ),
         *notes.replay_notes(replayed, known),
         *notes.coverage_notes(sections["coverage"]),
+        *(
+            str(use)
+            for row in sections["agents"]
+            for use in read_budgets(derived, row["agent"])
+            if use.waiting
+        ),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
         *notes.column_notes(sections.pop("unmatched_columns")),
         *notes.judge_notes(sections.pop("unjudged_notes")),

@@ -4,7 +4,15 @@ import math
 from collections import defaultdict
 
 from shadowloop.records.facts import Fact
-from shadowloop.records.replays import Ending, Plan, Replay, ReplayedTurn, read_replay_fact
+from shadowloop.records.replays import (
+    Cue,
+    Ending,
+    Interruption,
+    Plan,
+    Replay,
+    ReplayedTurn,
+    read_replay_fact,
+)
 
 
 class ReplayLog:
@@ -16,6 +24,7 @@ class ReplayLog:
         self.received_ns = 0  # of the newest plan, or when the replay last went on
         self._turns: dict[int, set[ReplayedTurn]] = defaultdict(set)
         self._endings: set[Ending] = set()
+        self._interruptions: set[Interruption] = set()
 
     def add(self, fact: Fact) -> None:
         record = read_replay_fact(fact)
@@ -23,6 +32,8 @@ class ReplayLog:
             self._turns[record.number].add(record)
         elif isinstance(record, Ending):
             self._endings.add(record)
+        elif isinstance(record, Interruption):
+            self._interruptions.add(record)
         elif fact.received_ns >= self.received_ns:
             self.received_ns = fact.received_ns
             self.plan, self.replay = (record, None) if isinstance(record, Plan) else (None, record)
@@ -50,6 +61,15 @@ class ReplayLog:
     @property
     def charged_usd(self) -> float:
         """Of every attempt, since each was paid for."""
-        turns = (turn for same in self._turns.values() for turn in same)
-        charges = [turn.charged_usd + turn.cue.charged_usd for turn in turns]
-        return math.fsum([*charges, *(ending.charged_usd for ending in self._endings)])
+        return math.fsum(each.charged_usd for each in self._paid_for())
+
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the true cost of some part of `charged_usd` is unknown."""
+        steps = (step for same in self._turns.values() for turn in same for step in turn.play.steps)
+        is_marked = any(each.is_estimate for each in self._paid_for())
+        return is_marked or any(step.cost_usd is None for step in steps)
+
+    def _paid_for(self) -> list[ReplayedTurn | Cue | Ending | Interruption]:
+        turns = [turn for same in self._turns.values() for turn in same]
+        return [*turns, *(turn.cue for turn in turns), *self._endings, *self._interruptions]

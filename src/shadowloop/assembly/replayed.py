@@ -102,6 +102,7 @@ def _add_trial(rows: Rows, run_id: str, plan: Plan, log: ReplayLog, agent: Agent
         duration_s=duration_s,
         cost_usd=known_total([step.cost_usd for step in run.steps]),
         charged_usd=log.charged_usd,
+        is_estimate=log.is_estimate,
         criteria=criteria_digest(plan),
     )
     for turn, correct, outcome in zip(turns, graded.correct, graded.outcomes, strict=True):

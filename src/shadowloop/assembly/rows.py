@@ -10,10 +10,10 @@ import pyarrow as pa
 from shadowloop.assembly.changes import changes_json
 from shadowloop.assembly.pairs import Pair, calls_json, valid_json
 from shadowloop.assembly.shadows import ByStep
-from shadowloop.assembly.steps import run_cost, total_usage
+from shadowloop.assembly.steps import run_cost, run_tokens
 from shadowloop.assembly.tables import SCHEMAS
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Usage, estimate_text_tokens
+from shadowloop.records.messages import estimate_text_tokens
 from shadowloop.records.outcomes import Charge, Outcome, Rejection, Started, Verdict, utc_day
 from shadowloop.records.reviews import Review
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
@@ -37,7 +37,7 @@ class Rows:
 
     def add_run(self, run: Run, limits: Limits) -> None:
         metered = [step for step in run.steps if step.usage]
-        usage = total_usage([step.usage for step in metered if step.usage]) or Usage()
+        input_tokens, output_tokens = run_tokens(run)
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
         self.add(
             "runs",
@@ -60,8 +60,8 @@ class Rows:
             success=run.success,
             steps=len(run.steps),
             tool_calls=len(run.calls),
-            input_tokens=usage.input_tokens,
-            output_tokens=usage.output_tokens,
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
             peak_context_tokens=max((size for size in contexts if size is not None), default=None),
             cost_usd=run_cost(run),
             ended_at=_microseconds(run.ended_ns),
@@ -138,11 +138,12 @@ class Rows:
         )
 
     def add_charges(self, run: Run, outcomes: Iterable[Outcome]) -> None:
-        totals: dict[tuple[str, str, int], float] = defaultdict(float)
+        totals: dict[tuple[str, str, int, str | None], float] = defaultdict(float)
         for outcome in outcomes:
             payer = outcome.payer or outcome.candidate
-            totals[payer, outcome.worker, utc_day(outcome.started_ns)] += outcome.charged_usd
-        for (candidate, worker, day), total in totals.items():
+            model = outcome.model if outcome.is_estimate else None
+            totals[payer, outcome.worker, utc_day(outcome.started_ns), model] += outcome.charged_usd
+        for (candidate, worker, day, model), total in totals.items():
             self.add(
                 "charges",
                 agent=run.agent,
@@ -150,6 +151,7 @@ class Rows:
                 worker=worker,
                 day=day,
                 charged_usd=total,
+                model=model,
             )
 
     def add_judge_charges(self, run: Run, subject: str, verdicts: Iterable[Verdict]) -> None:
@@ -163,6 +165,7 @@ class Rows:
                     worker=verdict.worker,
                     day=utc_day(verdict.started_ns),
                     charged_usd=verdict.charged_usd,
+                    model=verdict.model,
                 )
 
     def add_reviews(self, reviews: Iterable[Review]) -> None:

@@ -101,8 +101,29 @@ def known_total(parts: Sequence[float | None]) -> float | None:
 
 
 def run_cost(run: Run) -> float | None:
-    """Return the cost of the steps that report usage, and of side calls such as embeddings."""
-    return known_total([*(step.cost_usd for step in run.steps if step.usage), *run.side_costs_usd])
+    """Return the cost of the run's model calls, and of side calls such as embeddings."""
+    return known_total([*(step.cost_usd for step in _billed_steps(run)), *run.side_costs_usd])
+
+
+def run_tokens(run: Run) -> tuple[int | None, int | None]:
+    """Return the run's input and output tokens. Each is unknown if it is for any model call."""
+    usages = [step.usage or Usage() for step in _billed_steps(run)]
+    inputs = known_total([usage.input_tokens for usage in usages])
+    outputs = known_total([usage.output_tokens for usage in usages])
+    return None if inputs is None else int(inputs), None if outputs is None else int(outputs)
+
+
+def _billed_steps(run: Run) -> list[Step]:
+    """Return the steps that report usage, and those in which a model answered without it.
+
+    A greeting that has no usage is taken to be a fixed text.
+    """
+    return [
+        step
+        for step in run.steps
+        if step.usage
+        or (step.turn != 0 and step.error is None and (step.decision or step.finish_reason))
+    ]
 
 
 def total_usage(usages: Sequence[Usage]) -> Usage | None:

@@ -97,8 +97,13 @@ SCHEMAS = {
         note=_TEXT, is_blind=_BOOL, reviewed_at=_TIME,
     ),
     # Every attempt, also those that a later one replaced: each was paid for.
-    "charges": _table(agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
-    "judge_charges": _table(agent=_TEXT, subject=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL),
+    # `model` is one that may have been counted at the assumed price.
+    "charges": _table(
+        agent=_TEXT, candidate=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL, model=_TEXT,
+    ),
+    "judge_charges": _table(
+        agent=_TEXT, subject=_TEXT, worker=_TEXT, day=_INT, charged_usd=_REAL, model=_TEXT,
+    ),
     # The judge's pending work. `result` is that of an attempt which gave no verdict.
     "judge_questions": _table(
         question_id=_TEXT, kind=_TEXT, agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT,
@@ -116,7 +121,8 @@ SCHEMAS = {
         run_id=_TEXT, agent=_TEXT, candidate=_TEXT, definition=_TEXT, case_id=_TEXT, split=_TEXT,
         kind=_TEXT, condition=_TEXT, level=_REAL, trial=_INT, finished=_BOOL, passed=_BOOL,
         completed=_BOOL, failures=_TEXT, faults=_INT, outcome=_TEXT, improvised_reads=_INT,
-        turns=_INT, duration_s=_REAL, cost_usd=_REAL, charged_usd=_REAL, criteria=_TEXT,
+        turns=_INT, duration_s=_REAL, cost_usd=_REAL, charged_usd=_REAL, is_estimate=_BOOL,
+        criteria=_TEXT,
     ),
     "replay_turns": _table(
         run_id=_TEXT, turn=_INT, steps_before=_INT, first_step=_INT, is_probe=_BOOL, correct=_BOOL,

@@ -47,7 +47,9 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
                 finish_reason=entry.finish_reason,
                 cost_usd=prices.cost_usd(
                     usage, transcript.model, time_ns=asked_ns or fact.received_ns
-                ),
+                )
+                if usage and usage.is_complete
+                else None,
                 decision=message,
                 shown=context.shown,
                 prompt=Prompt(tuple(history.messages), tools) if keep_prompts else None,

@@ -29,5 +29,6 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         for problem in checkup.problems:
             lines.append(f"  {problem.what}")
             lines.extend([f"    fix: {problem.fix}"] if problem.fix else [])
+        lines.extend(f"  {budget}" for budget in checkup.budgets)
     lines.extend(f"\nNote: {note}" for note in diagnosis.notes)
     print(printable("\n".join(lines)))

@@ -59,7 +59,11 @@ def replay(
         typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]"),
     ] = None,
     budget_usd: Annotated[
-        float | None, typer.Option(min=0, help="For all its trials, those played before included.")
+        float | None,
+        typer.Option(
+            min=0,
+            help="For all its trials, those played before included.  [default: 20 a candidate]",
+        ),
     ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Play again the turns that got no answer.")

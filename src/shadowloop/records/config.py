@@ -19,6 +19,7 @@ from pydantic import (
 
 from shadowloop.records.alert_settings import AlertSettings
 from shadowloop.records.assertions import Assertions
+from shadowloop.records.budgets import table_name
 from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config_table import FunctionName, Table, refuse_unknown_keys
 from shadowloop.records.demo_settings import DEMO_AGENT, DEMO_TABLE
@@ -178,9 +179,8 @@ def _control_table(control: object, peers: list[Candidate]) -> object:
     mode = "run" if table.keys() & {"entry", "url"} else "step"
     peers = [peer for peer in peers if peer.mode == mode]
     shared: dict[str, Any] = {"model": AS_RECORDED} if mode == "step" else {}
-    budgets = [peer.budget_usd_per_day for peer in peers]
-    if budgets and None not in budgets:
-        shared["budget_usd_per_day"] = sum(filter(None, budgets))
+    if peers:
+        shared["budget_usd_per_day"] = sum(peer.budget_usd_per_day for peer in peers)
     if "entry" in table:
         for key in _SHARED_WITH_THE_CONTROL:
             shared[key] = sorted({each for peer in peers for each in getattr(peer, key)})
@@ -228,6 +228,11 @@ class Config(Table):
 
     def agent(self, name: str) -> Agent:
         return self.agents.get(name) or self._without_table(name)
+
+    def budget_setting(self, agent: str, *keys: str) -> str:
+        """Return the words that tell where the budget of one of an agent's tables is set."""
+        table = table_name("agents", agent if agent in self.agents else DEFAULTS, *keys)
+        return f"set budget_usd_per_day under {table}"
 
     def _without_table(self, name: str) -> Agent:
         """`[agents."*"]` is for the user's agents, so the demo's does not get its candidates."""

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import orjson
 from pydantic import Field, JsonValue, field_validator
 
+from shadowloop.records.budgets import DEFAULT_BUDGET_USD
 from shadowloop.records.config_table import OPENAI_URL, Address, Table
 from shadowloop.records.ids import derive_id
 
@@ -22,7 +23,7 @@ class EndpointKeys(Table):
     api_key_env: str | None = None
     parameters: dict[str, JsonValue] = {}
     drop_parameters: tuple[str, ...] = ()
-    budget_usd_per_day: Annotated[float, Field(ge=0)] | None = None
+    budget_usd_per_day: float = Field(default=DEFAULT_BUDGET_USD, ge=0)
     concurrency: int = Field(default=8, ge=1, le=1000)
     timeout_s: float = Field(default=60.0, gt=0)
     retries: int = Field(default=2, ge=0, le=10)

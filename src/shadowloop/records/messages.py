@@ -96,6 +96,22 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int | None = None
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether both sides of a chat call were counted. Some servers report 0 for unknown."""
+        return bool(self.input_tokens) and self.output_tokens is not None
+
+    def or_estimated(self, input_tokens: int, output_tokens: int) -> "Usage":
+        """Return this usage, with these estimates for the counts that it lacks."""
+        if self.is_complete:
+            return self
+        return Usage(
+            self.input_tokens or input_tokens,
+            self.output_tokens or output_tokens,
+            self.cache_read_tokens,
+            self.cache_write_tokens,
+        )
+
 
 @record
 class Reply:

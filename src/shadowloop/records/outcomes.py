@@ -58,12 +58,15 @@ class Outcome(_Stored):
     started_ns: int
     ended_ns: int
     model: str | None = None
+    """The model that was asked. Of a turn, the first one whose cost is unknown."""
     text: str = ""
     requests: tuple[ToolRequest, ...] = ()
     finish_reason: str | None = None
     usage: Usage | None = None
     cost_usd: float | None = None
     charged_usd: float = 0.0
+    is_estimate: bool = False
+    """Whether the charge rests on an assumed price, or on tokens that were not reported."""
     masked: bool = False
     play: Play | None = None
     redraws: tuple["Outcome", ...] = ()

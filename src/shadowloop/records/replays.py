@@ -1,4 +1,7 @@
-"""The facts that a replay writes as it goes. They are its log, and part of the store's format."""
+"""The facts that a replay writes as it goes. They are its log, and part of the store's format.
+
+A charge `is_estimate` if it rests on an assumed price, or on tokens that were not reported.
+"""
 
 from typing import Annotated, Literal
 
@@ -71,6 +74,7 @@ class Cue(_Stored):
     excludes: tuple[str, ...] = ()
     is_last: bool = False
     charged_usd: float = 0.0
+    is_estimate: bool = False
 
 
 class ReplayedTurn(_Stored):
@@ -89,6 +93,7 @@ class ReplayedTurn(_Stored):
     started_ns: int
     ended_ns: int
     charged_usd: float = 0.0
+    is_estimate: bool = False
 
 
 class Ending(_Stored):
@@ -98,6 +103,16 @@ class Ending(_Stored):
     turns: int
     attempt: int = 0
     charged_usd: float = 0.0
+    is_estimate: bool = False
+
+
+class Interruption(_Stored):
+    """What was paid for a turn that was given up, as when the budget ended in the middle of it."""
+
+    record: Literal["interruption"] = "interruption"
+    time_ns: int
+    charged_usd: float
+    is_estimate: bool
 
 
 class Replay(_Stored):
@@ -114,7 +129,7 @@ class Replay(_Stored):
         return derive_id(self.model_dump_json())
 
 
-ReplayRecord = Plan | ReplayedTurn | Ending | Replay
+ReplayRecord = Plan | ReplayedTurn | Ending | Interruption | Replay
 _RECORD: TypeAdapter[ReplayRecord] = TypeAdapter(
     Annotated[ReplayRecord, Field(discriminator="record")]
 )

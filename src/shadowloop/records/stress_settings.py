@@ -62,7 +62,7 @@ class StressSettings(Table):
     @field_validator("model")
     @classmethod
     def _no_budget_of_its_own(cls, model: AskedModel | None) -> AskedModel | None:
-        if model and model.budget_usd_per_day is not None:
+        if model and "budget_usd_per_day" in model.model_fields_set:
             raise ValueError("remove budget_usd_per_day: this model counts in replay --budget-usd")
         return model
 

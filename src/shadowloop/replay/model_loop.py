@@ -17,7 +17,7 @@ from shadowloop.sdk.requests import read_body
 from shadowloop.sdk.shadowing.jobs import Job, Played
 from shadowloop.sdk.shadowing.stage import Stage, TurnOver
 from shadowloop.sdk.tool_arguments import parse_arguments
-from shadowloop.shadow.priced_endpoint import PricedEndpoint
+from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
 from shadowloop.shadow.request import request_body
 
 
@@ -26,7 +26,7 @@ class ModelLoop:
 
     def __init__(self, candidate: Candidate, config: Config) -> None:
         self._candidate = candidate
-        self._endpoint = PricedEndpoint(candidate, PriceList(config.prices))
+        self._endpoint = PricedEndpoint(candidate, PriceList(config.prices), budget=None)
 
     async def prepare(self) -> None:
         """An endpoint needs nothing started."""
@@ -38,11 +38,17 @@ class ModelLoop:
         # A model is shown only text, so the user's own errors need not be imported here.
         faults = tuple(replace(fault, error=None) for fault in job.faults)
         stage = Stage(job.model_copy(update={"faults": faults}))
+        asked: list[Priced] = []
         with contextlib.suppress(TurnOver):
-            await self._loop(stage, job)
-        return stage.played()
+            await self._loop(stage, job, asked)
+        # The endpoint has also counted the attempts that gave no reply.
+        charge = {
+            "charged_usd": sum(each.charged_usd for each in asked),
+            "is_estimate": any(each.is_estimate for each in asked),
+        }
+        return stage.played().model_copy(update=charge)
 
-    async def _loop(self, stage: Stage, job: Job) -> None:
+    async def _loop(self, stage: Stage, job: Job, asked: list[Priced]) -> None:
         system = [{"role": "system", "content": job.instructions}] if job.instructions else []
         opening = [*system, *job.history, {"role": "user", "content": job.message}]
         messages, memo = [*map(chat.read_message, opening)], RequestMemo()
@@ -51,7 +57,8 @@ class ModelLoop:
             body = request_body(prompt, self._candidate.model or "", self._candidate)
             request = read_body(body, memo)
             stage.model_asked(request)
-            attempt = (await self._endpoint.ask(body, request.estimate_tokens() or 0)).attempt
+            asked.append(await self._endpoint.ask(body, request.estimate_tokens()))
+            attempt = asked[-1].attempt
             reply = attempt.reply
             if reply is None or reply.message is None:
                 stage.model_failed(request)

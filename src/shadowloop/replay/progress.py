@@ -20,6 +20,8 @@ class Stored:
     criteria: str
     finished: bool
     charged_usd: float
+    is_estimate: bool
+    usd_per_turn: float
     turns: tuple[ReplayedTurn, ...] = ()
     attempt: int = 0
 
@@ -33,6 +35,8 @@ def read_progress(
             row["criteria"],
             row["finished"] and not (retry_failed and _lacks_an_answer(row)),
             row["charged_usd"],
+            row["is_estimate"],
+            row["charged_usd"] / max(row["turns"], 1),
         )
         for row in look_up(derived, "replay_trials", "run_id", trial_ids)
     }

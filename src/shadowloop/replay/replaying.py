@@ -13,6 +13,7 @@ from filelock import Timeout
 from shadowloop.assembly.assembler import catch_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.assembly.replayed import criteria_digest
+from shadowloop.records.budgets import DEFAULT_BUDGET_USD
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError, StoreError
@@ -25,6 +26,7 @@ from shadowloop.replay.progress import read_progress
 from shadowloop.replay.runner import Due, Runner, Tally, all_or_none
 from shadowloop.replay.scenarios import Player, Scenario, Setup
 from shadowloop.shadow.background import compacting
+from shadowloop.shadow.budget import ReplayBudget
 from shadowloop.store.committer import Committer
 from shadowloop.store.fact_writer import FactWriter
 
@@ -36,7 +38,10 @@ _PROGRESS_S = 5.0
 
 @dataclass(frozen=True)
 class Request:
-    """Without `candidates`, it takes all. Without `concurrency`, each has its own."""
+    """Without `candidates`, it takes all. Without `concurrency`, each has its own.
+
+    Without `budget_usd`, the budget is the default for each candidate.
+    """
 
     suite: Suite
     candidates: Sequence[str] = ()
@@ -89,6 +94,8 @@ async def _replay(
     candidates: Mapping[str, Candidate],
     committer: Committer,
 ) -> tuple[str, Tally]:
+    default_usd = DEFAULT_BUDGET_USD * len(candidates)
+    budget = ReplayBudget(default_usd if request.budget_usd is None else request.budget_usd)
     async with AsyncExitStack() as closing:
         setup = Setup(
             derived,
@@ -97,7 +104,7 @@ async def _replay(
             request.stress_trials,
             request.seed,
             closing,
-            request.budget_usd,
+            budget,
         )
         kinds = [kind for kind in CONDITIONS if kind in request.conditions]
         scenarios = [scenario for kind in kinds for scenario in CONDITIONS[kind](setup)]
@@ -121,13 +128,19 @@ async def _replay(
         committer.submit([replay_fact(begun, begun.replay_id, begun.replay_id), *regraded]).result()
 
         spent_usd = sum(each.charged_usd for each in stored.values())
-        tally = Tally(len(planned), len(planned) - len(due), spent_usd)
-        runner = Runner(derived.config, committer, tally, request.budget_usd)
+        budget.resume(spent_usd, max((each.usd_per_turn for each in stored.values()), default=0))
+        is_estimate = any(each.is_estimate for each in stored.values())
+        tally = Tally(len(planned), len(planned) - len(due), spent_usd, is_estimate)
+        runner = Runner(derived.config, committer, tally, budget)
         watching = asyncio.create_task(_watch(tally))
         try:
             await _play(runner, due, candidates, players, request.concurrency)
         finally:
             watching.cancel()
+        if budget.has_refused:
+            tally.stopped = f"the next turn could cost more than is left: {budget}"
+            if "load" in kinds:
+                tally.stopped += ". Under load, each conversation gets an equal share of the rest"
         return begun.replay_id, tally
 
 

@@ -9,13 +9,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.ingest.masked_facts import masker_for
+from shadowloop.records.budgets import cost_clause
 from shadowloop.records.candidates import Candidate
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
-from shadowloop.records.replays import Cue, Ending, Plan, ReplayedTurn, ReplayRecord, replay_fact
+from shadowloop.records.replays import (
+    Cue,
+    Ending,
+    Interruption,
+    Plan,
+    ReplayedTurn,
+    ReplayRecord,
+    replay_fact,
+)
 from shadowloop.replay.jobs import next_job
 from shadowloop.replay.progress import Stored, is_unanswered
 from shadowloop.replay.scenarios import Player, Scenario, UserUnavailable
+from shadowloop.sdk.shadowing.jobs import Played
+from shadowloop.shadow.budget import Budget
+from shadowloop.shadow.budgeted_turn import play_within
 from shadowloop.shadow.turn_mirror import masked_play
 from shadowloop.store.committer import Committer
 
@@ -41,20 +53,20 @@ class Tally:
     planned: int
     finished: int
     spent_usd: float
+    is_estimate: bool = False
     stopped: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.finished:,} of {self.planned:,} trials done, ${self.spent_usd:,.2f} spent"
+        cost = cost_clause(self.spent_usd, is_estimate=self.is_estimate)
+        return f"{self.finished:,} of {self.planned:,} trials done{cost}"
 
 
 class Runner:
-    def __init__(
-        self, config: Config, committer: Committer, tally: Tally, budget_usd: float | None
-    ) -> None:
+    def __init__(self, config: Config, committer: Committer, tally: Tally, budget: Budget) -> None:
         self._config = config
         self._committer = committer
         self._tally = tally
-        self._budget_usd = budget_usd
+        self._budget = budget
         self._mask = masker_for(config.privacy).text
         self._unanswered: Counter[str] = Counter()
         self._has_answered: set[str] = set()
@@ -73,11 +85,7 @@ class Runner:
         await all_or_none([work() for _ in range(min(concurrency, len(due)))])
 
     def _may_go_on(self, plan: Plan) -> bool:
-        tally, budget = self._tally, self._budget_usd
-        if budget is not None and tally.spent_usd >= budget:
-            tally.stopped = f"the budget of ${budget:g} is spent"
-            return False
-        return self._unanswered[plan.candidate] < _MOST_UNANSWERED
+        return not self._budget.has_refused and self._unanswered[plan.candidate] < _MOST_UNANSWERED
 
     async def _play_trial(self, trial: Due, candidate: Candidate, player: Player) -> None:
         plan, turns = trial.plan, list(trial.stored.turns if trial.stored else ())
@@ -87,37 +95,49 @@ class Runner:
             try:
                 cue = await trial.scenario.script(plan, turns)
             except UserUnavailable as error:
-                self._tally.spent_usd += error.charged_usd
+                self._count(error)
                 self._tally.stopped = f"the model that plays the user failed: {error}"
-                return
-            self._tally.spent_usd += cue.charged_usd
+                return await self._give_up(trial, unstored, error)
+            self._count(cue)
             if isinstance(cue, Ending):
                 await self._store(
                     trial, [*unstored, cue.model_copy(update={"turns": len(turns), **attempt})]
                 )
                 self._tally.finished += 1
-                return
+                return None
             if not cue.charged_usd and not self._may_go_on(plan):
-                return
-            turn = await self._play_turn(plan, turns, cue, candidate, player)
+                return None
+            played = await self._play_turn(trial, turns, cue, candidate, player)
+            self._count(played)
+            if played.result == "over_budget":
+                return await self._give_up(trial, unstored, cue, played)
+            turn = self._as_turn(len(turns), cue, played)
             await self._store(trial, [*unstored, turn.model_copy(update=attempt)])
             unstored.clear()
             turns.append(turn)
-            self._tally.spent_usd += turn.charged_usd
-            self._check_priced(plan, turn)
             self._check_answering(plan.candidate, turn)
             if cue.charged_usd and not self._may_go_on(plan):
-                return  # before the user's next message is paid for
+                return None  # before the user's next message is paid for
 
     async def _play_turn(
-        self, plan: Plan, turns: list[ReplayedTurn], cue: Cue, candidate: Candidate, player: Player
-    ) -> ReplayedTurn:
-        played = await player.play(next_job(plan, turns, cue, candidate, self._config))
-        ended_ns = time.time_ns()
+        self, trial: Due, turns: list[ReplayedTurn], cue: Cue, candidate: Candidate, player: Player
+    ) -> Played:
+        job = next_job(trial.plan, turns, cue, candidate, self._config)
+        # Turns under load must not wait for one another, so each gets its share of what is left.
+        most_usd = job.max_cost_usd
+        if (at_once := trial.scenario.at_once) and self._budget.left_usd:
+            most_usd = min(most_usd, self._budget.left_usd / at_once)
+        played = await play_within(
+            self._budget, candidate, player.play, job, likely_usd=0, most_usd=most_usd
+        )
         if played.result == "skipped":  # the worker could not start, so nothing is known or paid
-            raise InputError(f"{plan.candidate} cannot be played: {played.reason}")
+            raise InputError(f"{trial.plan.candidate} cannot be played: {played.reason}")
+        return played
+
+    def _as_turn(self, number: int, cue: Cue, played: Played) -> ReplayedTurn:
+        ended_ns = time.time_ns()
         return ReplayedTurn(
-            number=len(turns),
+            number=number,
             cue=cue.model_copy(update={"message": self._mask(cue.message)}),
             error=self._mask(played.reason or "no answer") if played.result == "failed" else None,
             reply=self._mask(played.reply),
@@ -125,7 +145,21 @@ class Runner:
             started_ns=ended_ns - played.duration_ns,
             ended_ns=ended_ns,
             charged_usd=played.charged_usd,
+            is_estimate=played.is_estimate,
         )
+
+    def _count(self, paid: Cue | Ending | Played | UserUnavailable) -> None:
+        self._tally.spent_usd += paid.charged_usd
+        self._tally.is_estimate |= paid.is_estimate
+
+    async def _give_up(
+        self, trial: Due, unstored: Sequence[ReplayRecord], *paid: Cue | Played | UserUnavailable
+    ) -> None:
+        """Store what an unfinished turn cost, so that the next command counts it too."""
+        if usd := sum(each.charged_usd for each in paid):
+            is_estimate = any(each.is_estimate for each in paid)
+            record = Interruption(time_ns=time.time_ns(), charged_usd=usd, is_estimate=is_estimate)
+            await self._store(trial, [*unstored, record])
 
     async def _store(self, trial: Due, records: Sequence[ReplayRecord]) -> None:
         facts = [replay_fact(each, trial.trial_id, trial.plan.case.id) for each in records]
@@ -142,14 +176,6 @@ class Runner:
                     f"{name} answered none of {_MOST_UNANSWERED} turns ({turn.error}); "
                     "mend that, and go on with --retry-failed"
                 )
-
-    def _check_priced(self, plan: Plan, turn: ReplayedTurn) -> None:
-        unpriced = (step for step in turn.play.steps if step.usage and step.cost_usd is None)
-        if self._budget_usd is not None and (step := next(unpriced, None)):
-            raise InputError(
-                f'{plan.candidate} uses "{step.model}", which has no price, so the budget cannot '
-                f'be kept; give input and output under [prices."{step.model}"]'
-            )
 
 
 async def all_or_none(work: Sequence[Coroutine[Any, Any, None]]) -> None:

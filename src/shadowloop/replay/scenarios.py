@@ -11,6 +11,7 @@ from shadowloop.records.config import Agent
 from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTurn
 from shadowloop.records.suites import Case, Suite
 from shadowloop.sdk.shadowing.jobs import Job, Played
+from shadowloop.shadow.budget import Budget
 
 # Is given the trial's turns so far, also after a restart. It raises `UserUnavailable` to leave
 # the trial for the next time.
@@ -20,9 +21,10 @@ Script = Callable[[Plan, Sequence[ReplayedTurn]], Awaitable[Cue | Ending]]
 class UserUnavailable(Exception):
     """The model that plays the user gave no answer, which is no fault of the candidate's."""
 
-    def __init__(self, reason: str, charged_usd: float = 0.0) -> None:
+    def __init__(self, reason: str, charged_usd: float = 0.0, is_estimate: bool = False) -> None:
         super().__init__(reason)
         self.charged_usd = charged_usd
+        self.is_estimate = is_estimate
 
 
 class Player(Protocol):
@@ -64,7 +66,7 @@ class Setup:
     stress_trials: int
     seed: int
     closing: AsyncExitStack
-    budget_usd: float | None = None
+    budget: Budget
 
     @property
     def agent(self) -> Agent:

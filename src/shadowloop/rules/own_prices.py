@@ -1,9 +1,11 @@
 """The user's own prices, ahead of those that ship with genai-prices."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from shadowloop.records.budgets import ASSUMED_PRICE
 from shadowloop.records.demo_settings import DEMO_PRICES
 from shadowloop.records.messages import Usage
 from shadowloop.records.prices import Price
@@ -33,6 +35,16 @@ class PriceList:
             if any(fnmatchcase(name, glob) for name in names):
                 return _own_cost(usage, price)
         return first_known_cost_usd(usage, names, time_ns, provider, of_image)
+
+    def knows(self, model: str, provider: str | None = None) -> bool:
+        """Return whether the model has a price today."""
+        usd = self.cost_usd(Usage(1, 1), model, time_ns=time.time_ns(), provider=provider)
+        return usd is not None
+
+
+def assumed_cost_usd(usage: Usage) -> float:
+    """Return what this usage counts against a budget where the model has no known price."""
+    return _own_cost(usage, ASSUMED_PRICE)
 
 
 def _own_cost(usage: Usage, price: Price) -> float:

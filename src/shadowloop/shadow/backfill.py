@@ -2,8 +2,8 @@
 
 import asyncio
 import difflib
+import itertools
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _RUNS_IN_A_SMALL_ROUND = 32
 _MOST_RUNS_IN_A_ROUND = 1024
 _GROWTH = 4
+_FIRST_STEPS_PER_USD = 2  # until a round has shown what a step costs
 
 
 def backfill(
@@ -80,15 +81,17 @@ def backfill(
         log.info("%s: %s", worker.pairing.title, "\n".join(worker.tally.summary()))
     if judge:
         log.info("the judge: %s", judge.summary())
+    for budget in workers[0].budgets.values():
+        log.info("%s", budget)
     return workers[0].tally
 
 
-def next_round_size(size: int, spent_usd: float, left_usd: float) -> int:
+def next_round_size(size: int, spent_usd: float, left_usd: float, *, is_free: bool) -> int:
     """Return how many runs to take after `size` of them cost `spent_usd`.
 
     A round spends about half of what is left, so the budget ends within the last run or two.
     """
-    if left_usd == math.inf:
+    if is_free:
         return min(_GROWTH * size, _MOST_RUNS_IN_A_ROUND)
     affordable = size * left_usd / spent_usd / 2 if spent_usd > 0 else _RUNS_IN_A_SMALL_ROUND
     return max(1, int(min(affordable, _GROWTH * size, _MOST_RUNS_IN_A_ROUND)))
@@ -150,7 +153,9 @@ async def _mirror_in_rounds(
     def left_usd() -> float:
         return min(budget.left_usd for budget in named.budgets.values())
 
-    size = _RUNS_IN_A_SMALL_ROUND if left_usd() == math.inf else 1
+    steps = {run_id: run["steps"] for runs in pending.values() for run_id, run in runs.items()}
+    totals = itertools.accumulate(steps[run_id] for run_id in run_ids[:_RUNS_IN_A_SMALL_ROUND])
+    size = max(1, sum(each <= _FIRST_STEPS_PER_USD * left_usd() for each in totals))
     if questions:
         await questions.ask()
     while run_ids and not named.why_stalled:
@@ -164,9 +169,10 @@ async def _mirror_in_rounds(
             await questions.ask()
         if run_ids:
             log.info("%s of %s steps done", f"{named.tally.results.total():,}", f"{total:,}")
-        if left_usd() < math.inf:
-            await named.catch_up()  # with what the control and the judge have spent
-        size = next_round_size(len(some), spent_usd() - before_usd, left_usd())
+        for budget in named.budgets.values():
+            await budget.refresh()  # with what the control and the judge have spent
+        is_free = named.tally.results["answered"] > 0 and not spent_usd()
+        size = next_round_size(len(some), spent_usd() - before_usd, left_usd(), is_free=is_free)
 
     for worker, runs in pending.items():
         if runs and (reason := worker.why_stalled):

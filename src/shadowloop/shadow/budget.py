@@ -1,130 +1,206 @@
-"""A candidate's or a judge's daily budget, in UTC days."""
+"""A limit on spending: a candidate's or a judge's for each UTC day, or a whole replay's."""
 
 import asyncio
-import math
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Protocol, TypeVar
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
+from shadowloop.records.budgets import usd_text
 from shadowloop.records.outcomes import utc_day
-from shadowloop.shadow.purse import Need, Purse
+from shadowloop.shadow.purse import ROUNDING_USD, Need, Purse
 from shadowloop.store.chores import AFTER_ERROR_S, surviving
 
-
-class Charge(Protocol):
-    @property
-    def started_ns(self) -> int: ...
-
-    @property
-    def charged_usd(self) -> float: ...
+log = logging.getLogger(__name__)
 
 
-C = TypeVar("C", bound=Charge)
+@dataclass
+class Reservation:
+    """The part of a budget that is set aside for one call."""
+
+    usd: float
+    charged_usd: float
+    """The caller sets what the call cost. One that is cut short is charged its likely cost."""
 
 
 class Budget:
-    """Each call reserves its likely cost first, so calls in flight cannot all pass the limit.
+    """Each call first reserves the most that it should cost, so calls together keep the limit.
 
     With a `purse`, it reserves only from what it has claimed there.
+
+    Args:
+        limit_usd: The limit for each UTC day.
+        setting: Where the user raises the limit.
     """
 
-    def __init__(self, usd_per_day: float | None) -> None:
+    def __init__(self, limit_usd: float, setting: str) -> None:
+        self.limit_usd = limit_usd
         self.purse: Purse | None = None
-        self._limit = usd_per_day
+        self.may_have_free_turns = True
+        """False once a turn that was tried with no money turned out to need some."""
+        self._setting = setting
         self._own: dict[int, float] = defaultdict(float)
         self._others: dict[int, float] = {}
+        self._underestimate: dict[int, float] = defaultdict(float)
         self._reserved: list[float] = []
         self._settled = asyncio.Event()
         self._turn = asyncio.Lock()
         self._claimed: dict[int, float] = {}
         self._gone: dict[int, float] = {}
         self._renewing: asyncio.Task[None] | None = None
+        self._assumptions: dict[str, None] = {}
+        self._refused_day: int | None = None
 
     def others_spent(self, day: int, usd: float) -> None:
         self._others = {day: usd}
 
     @property
-    def left_usd(self) -> float:
-        """What is known to be left today, with nothing taken off for calls in flight."""
-        if self._limit is None:
-            return math.inf
-        day = utc_day(time.time_ns())
-        return self._limit - self._own[day] - max(self._others.get(day, 0), self._gone.get(day, 0))
+    def spent_usd(self) -> float:
+        """What all processes are known to have spent today, without the calls in flight."""
+        day = self._day()
+        return self._own[day] + max(self._others.get(day, 0), self._gone.get(day, 0))
 
-    async def spend(self, likely_usd: float, call: Callable[[], Awaitable[C]]) -> C | None:
-        """None where too little is left. A call that is cut short is charged its likely cost."""
-        if not await self._reserve(likely_usd):
-            return None
-        charged_usd, started_ns = likely_usd, time.time_ns()
+    @property
+    def left_usd(self) -> float:
+        return max(self.limit_usd - self.spent_usd, 0)
+
+    @property
+    def has_refused(self) -> bool:
+        """Whether a call was refused today."""
+        return self._refused_day == self._day()
+
+    def __str__(self) -> str:
+        """Say what is spent, how to raise the limit, and what was assumed."""
+        said = f"{usd_text(self.spent_usd)} of {self._limit_text()}; to raise it, {self._setting}"
+        return ". ".join([said, *self._assumptions])
+
+    def assume(self, note: str) -> None:
+        """Keep a sentence on an assumption behind the charges, and warn the first time."""
+        if note not in self._assumptions:
+            self._assumptions[note] = None
+            log.warning("%s", note)
+
+    def refuse(self) -> None:
+        """Note that work was left undone for lack of budget, and warn once a day."""
+        if not self.has_refused:
+            self._refused_day = self._day()
+            self._warn()
+
+    @asynccontextmanager
+    async def reserve(
+        self, likely_usd: float, most_usd: float
+    ) -> AsyncIterator[Reservation | None]:
+        """Set aside `most_usd`, or else all that is left. Give None if that is too little.
+
+        It is too little if it does not cover `likely_usd` and the most by which a call has passed
+        its likely cost today. A call that is free is never refused.
+        """
+        usd = await self._reserve(likely_usd, most_usd)
+        if usd is None:
+            yield None
+            return
+        day, reservation = self._day(), Reservation(usd, likely_usd)
         try:
-            charge = await call()
-            charged_usd, started_ns = charge.charged_usd, charge.started_ns
+            yield reservation
         finally:
-            self._reserved.remove(likely_usd)
-            self._own[utc_day(started_ns)] += charged_usd
+            self._reserved.remove(usd)
+            self._own[day] += reservation.charged_usd
+            excess_usd = reservation.charged_usd - likely_usd
+            self._underestimate[day] = max(self._underestimate[day], excess_usd)
             self._settled.set()
             self._keep_renewing()
-        return charge
 
-    async def close(self) -> None:
+    async def release(self) -> None:
         """Give back what was claimed and not spent."""
         if self._renewing and not self._renewing.done():
             async with self._turn:
                 self._renewing.cancel()
+                self._renewing = None
                 with surviving("giving back the unspent budget"):
                     await self._claim(None)
 
-    async def _reserve(self, usd: float) -> bool:
-        """Waits while it is only the reservations of other calls that stand in the way."""
-        while self._limit is not None:
+    async def refresh(self) -> None:
+        """Learn what other processes have spent."""
+        async with self._turn:
+            with surviving("reading the budget"):
+                await self._claim(None)
+
+    def _day(self) -> int:
+        return utc_day(time.time_ns())
+
+    def _limit_text(self) -> str:
+        return f"the budget of ${self.limit_usd:g} a day is spent today (UTC)"
+
+    def _warn(self) -> None:
+        log.warning("calls are left out for lack of budget: %s", self)
+
+    async def _reserve(self, likely_usd: float, most_usd: float) -> float | None:
+        """Return what was reserved. It waits while only other reservations stand in the way."""
+        if not (likely_usd or most_usd):
+            self._reserved.append(0)
+            return 0
+        while True:
             self._settled.clear()
             pause_s = AFTER_ERROR_S
             async with self._turn:
                 with surviving("claiming from the budget"):
-                    if (answer := await self._decide(usd)) is not None:
-                        return answer
+                    usd = self._amount_usd(likely_usd, most_usd)
+                    if usd is not None and self._fits(usd) and not self._is_claimed(usd):
+                        await self._claim(usd)
+                        usd = self._amount_usd(likely_usd, most_usd)
+                    if usd is None:
+                        return None
+                    if self._fits(usd):
+                        if not self._is_claimed(usd):  # The first claim showed that less is left.
+                            await self._claim(usd)
+                        if self._is_claimed(usd):
+                            self._reserved.append(usd)
+                            return usd
                     pause_s = self.purse.renew_s / 4 if self.purse else AFTER_ERROR_S
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause_s):
                     await self._settled.wait()
-        self._reserved.append(usd)
-        return True
 
-    async def _decide(self, usd: float) -> bool | None:
-        """None is for later."""
-        day = utc_day(time.time_ns())
-
-        def is_claimed() -> bool:
-            return self._used(day) + usd <= self._claimed.get(day, -1)
-
-        if self.purse and usd + sum(self._reserved) <= self.left_usd and not is_claimed():
-            await self._claim(usd)
-        if usd > self.left_usd:
-            return False
-        if usd + sum(self._reserved) > self.left_usd or (self.purse and not is_claimed()):
+    def _amount_usd(self, likely_usd: float, most_usd: float) -> float | None:
+        """Return how much a call is to reserve, or None if too little is left for it."""
+        needed_usd = likely_usd + self._underestimate[self._day()]
+        if needed_usd > self.left_usd + ROUNDING_USD:
             return None
-        self._reserved.append(usd)
-        return True
+        return min(max(needed_usd, most_usd), self.left_usd)
+
+    def _fits(self, usd: float) -> bool:
+        return usd + sum(self._reserved) <= self.left_usd + ROUNDING_USD
+
+    def _is_claimed(self, usd: float) -> bool:
+        day = self._day()
+        return not (self.purse and usd) or self._used(day) + usd <= self._claimed.get(day, -1)
 
     def _used(self, day: int) -> float:
         return self._own[day] + sum(self._reserved)
 
     async def _claim(self, more_usd: float | None) -> None:
-        assert self.purse and self._limit is not None
-        day = utc_day(time.time_ns())
+        assert self.purse
+        day = self._day()
         used = self._used(day)
-        wanted = None if more_usd is None else used + more_usd
-        need = Need(self._limit, self._others.get(day, 0), self._own[day], used, wanted)
+        need = Need(
+            limit_usd=self.limit_usd,
+            known_usd=self._others.get(day, 0),
+            spent_usd=self._own[day],
+            least_usd=used,
+            wanted_usd=None if more_usd is None else used + more_usd,
+            underestimate_usd=self._underestimate[day],
+        )
         self._claimed = {}  # if the answer is lost, the note may hold either claim
         grant = await asyncio.to_thread(self.purse.claim, day, need)
         self._claimed, self._gone = {day: grant.usd}, {day: grant.gone_usd}
+        self._underestimate[day] = max(self._underestimate[day], grant.underestimate_usd)
         if grant.usd > need.spent_usd:
             self._keep_renewing()
 
     def _keep_renewing(self) -> None:
-        if self.purse and self._limit is not None and (not self._renewing or self._renewing.done()):
+        if self.purse and (not self._renewing or self._renewing.done()):
             self._renewing = asyncio.create_task(self._renew(self.purse.renew_s))
 
     async def _renew(self, every_s: float) -> None:
@@ -137,3 +213,23 @@ class Budget:
                     await self._claim(None)
                     if is_idle:
                         return
+
+
+class ReplayBudget(Budget):
+    """The budget of one replay, which does not start again at midnight."""
+
+    def __init__(self, limit_usd: float) -> None:
+        super().__init__(limit_usd, "give --budget-usd")
+
+    def resume(self, spent_usd: float, dearest_turn_usd: float) -> None:
+        """Count what earlier commands spent on the replay's trials."""
+        self._own[0], self._underestimate[0] = spent_usd, dearest_turn_usd
+
+    def _day(self) -> int:
+        return 0
+
+    def _limit_text(self) -> str:
+        return f"the budget of ${self.limit_usd:g} is spent"
+
+    def _warn(self) -> None:
+        """The command says so itself when it ends."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from shadowloop.analytics.budgets import BudgetUse, read_budgets
 from shadowloop.analytics.notes import configuration_notes, rejection_notes
 from shadowloop.analytics.queries import Connection, Row, rows, with_views
 from shadowloop.assembly.derived import Derived
@@ -53,6 +54,7 @@ class Checkup:
     steps: int
     mirrorable_steps: int
     problems: Sequence[Problem]
+    budgets: Sequence[BudgetUse]
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,12 @@ def _examine(derived: Derived, agent: str, newest: list[Row]) -> Checkup:
     steps = sum(len(run.steps) for run in runs)
     from_spans = [run for run in runs if traces[run.trace_id].sources]
     return Checkup(
-        agent, len(runs), steps, steps - obstacles.total(), [*problems, *_run_problems(from_spans)]
+        agent,
+        len(runs),
+        steps,
+        steps - obstacles.total(),
+        [*problems, *_run_problems(from_spans)],
+        read_budgets(derived, agent),
     )
 
 

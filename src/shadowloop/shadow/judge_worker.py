@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -13,11 +12,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.derived import Derived, Progress
 from shadowloop.ingest.masked_facts import masker_for
+from shadowloop.records.budgets import cost_clause
 from shadowloop.records.errors import InputError
 from shadowloop.records.judges import JudgeModel
 from shadowloop.records.outcomes import NOT_SERVED, Verdict, utc_day
 from shadowloop.records.runs import Run
 from shadowloop.rules.own_prices import PriceList
+from shadowloop.shadow.budget import Budget
 from shadowloop.shadow.in_flight import InFlight
 from shadowloop.shadow.model_client import Answer, ModelClient
 from shadowloop.shadow.pairings import table_digest
@@ -44,6 +45,7 @@ class JudgeWorker(ABC, Generic[Work]):
 
     subject: ClassVar[str]  # what is judged, as `judge_charges` and the log name it
     _TITLE: ClassVar[str]
+    _TABLE: ClassVar[tuple[str, ...]]  # where a configured judge stands in the agent's table
     _PENDING: ClassVar[tuple[str, str]]  # the query for pending work, and the table that it reads
 
     def __init__(
@@ -59,6 +61,7 @@ class JudgeWorker(ABC, Generic[Work]):
         config, prices = derived.config, PriceList(derived.config.prices)
         self.digest = table_digest(agent, config, *identity)
         self.charged_usd = 0.0
+        self._is_estimate = False
         self.why_stalled: str | None = None
         """Why the provider is unavailable, if it was so for the newest question."""
         self._derived = derived
@@ -67,9 +70,11 @@ class JudgeWorker(ABC, Generic[Work]):
         self._id = uuid.uuid4().hex[:12]
         self._clients: dict[str | None, ModelClient] = {}
         for payer, judge in judges.items():
+            table = ("candidates", payer) if payer else self._TABLE
+            budget = Budget(judge.budget_usd_per_day, config.budget_setting(agent, *table))
             try:
                 client = ModelClient(
-                    judge, prices, waits_out_outages=True, served=served if payer else None
+                    judge, prices, budget, waits_out_outages=True, served=served if payer else None
                 )
             except InputError as error:
                 raise InputError(f'{self._TITLE} of "{agent}": {error}') from None
@@ -100,9 +105,7 @@ class JudgeWorker(ABC, Generic[Work]):
         agent, day = self._agent, utc_day(time.time_ns())
         name, table = self._PENDING
 
-        limited = [
-            payer for payer, each in self._clients.items() if each.budget.left_usd < math.inf
-        ]
+        payers = list(self._clients)
 
         def charged(connection: Connection, payer: str | None) -> float:
             whose = {"agent": agent, "worker": self._id, "day": day}
@@ -119,11 +122,11 @@ class JudgeWorker(ABC, Generic[Work]):
                 after_revision=after_revision,
                 ended_after_us=ended_after_us,
             )
-            return pending, [charged(connection, payer) for payer in limited]
+            return pending, [charged(connection, payer) for payer in payers]
 
-        tables = {"runs", table, *("charges" if payer else "judge_charges" for payer in limited)}
+        tables = {"runs", table, *("charges" if payer else "judge_charges" for payer in payers)}
         pending, spent = await asyncio.to_thread(with_tables, self._derived, tables, query)
-        for payer, usd in zip(limited, spent, strict=True):
+        for payer, usd in zip(payers, spent, strict=True):
             self._clients[payer].budget.others_spent(day, usd)
         return pending
 
@@ -151,15 +154,18 @@ class JudgeWorker(ABC, Generic[Work]):
             if self.why_stalled:
                 break
         await self._in_flight.finish()
+        for client in self._clients.values():
+            await client.budget.release()
 
     async def finish(self, wait_s: float) -> None:
         await self._in_flight.finish(wait_s)
         for client in self._clients.values():
-            await client.budget.close()
+            await client.budget.release()
             await client.close()
 
     def _is_deferred(self, answer: Answer) -> bool:
         """Return whether the provider was unavailable. Nothing is stored then."""
+        self._is_estimate |= answer.is_estimate
         self.why_stalled = (
             self._fit_to_store(answer.text) if answer.result == "unavailable" else None
         )
@@ -201,4 +207,4 @@ class JudgeWorker(ABC, Generic[Work]):
 
     @property
     def _cost(self) -> str:
-        return f", for ${self.charged_usd:.4f}" if self.charged_usd else ""
+        return cost_clause(self.charged_usd, is_estimate=self._is_estimate)

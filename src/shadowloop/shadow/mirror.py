@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from shadowloop.ingest.masked_facts import masker_for
@@ -33,7 +33,8 @@ class Mirror(ABC, Generic[P]):
     def __init__(self, pairing: Pairing, config: Config) -> None:
         self.worker = uuid.uuid4().hex[:12]
         self.budgets = {
-            name: Budget(each.budget_usd_per_day) for name, each in pairing.payers.items()
+            name: Budget(each.budget_usd_per_day, pairing.budget_setting(name, config))
+            for name, each in pairing.payers.items()
         }
         self._config = config
         self._agent = config.agent(pairing.agent)
@@ -63,7 +64,7 @@ class Mirror(ABC, Generic[P]):
         draws = self._draws.draws(kind) if has_control else 1
         for payer in self._payers(run, part):
             first = await self._draw(run, part, payer)
-            if first.result != "over_budget":
+            if first.result != "over_budget" or first.charged_usd:
                 break
         drawn = [first]
         while len(drawn) < draws and _is_a_draw(drawn[-1]):
@@ -77,6 +78,7 @@ class Mirror(ABC, Generic[P]):
         totals = {
             "redraws": tuple(filter(_is_a_draw, drawn[1:])),
             "charged_usd": sum(each.charged_usd for each in drawn),
+            "is_estimate": any(each.is_estimate for each in drawn),
             "payer": payer if self._pairing.is_default else None,
         }
         return first.model_copy(update=totals)
@@ -107,19 +109,10 @@ class Mirror(ABC, Generic[P]):
         one, other = ([comparable(*call, self._agent) for call in side] for side in sides)
         return compare(one, other, self._agent).kind != "same"
 
-    async def _within_budget(
-        self,
-        run: Run,
-        part: P,
-        payer: str,
-        likely_usd: float,
-        ask: Callable[[], Awaitable[Outcome]],
-    ) -> Outcome:
-        if outcome := await self.budgets[payer].spend(likely_usd, ask):
-            return outcome
-        budget = self._pairing.payers[payer].budget_usd_per_day
+    def _over_budget(self, run: Run, part: P, payer: str, **details: Any) -> Outcome:
+        budget = self.budgets[payer].limit_usd
         reason = f"the step could cost more than is left of the budget of ${budget:g} a day"
-        return self._outcome(run, part, "over_budget", reason)
+        return self._outcome(run, part, "over_budget", reason, **details)
 
     def _outcome(
         self, run: Run, part: P, result: Result, reason: str | None, **details: Any

@@ -29,6 +29,7 @@ class Answer:
     text: str
     started_ns: int
     charged_usd: float = 0.0
+    is_estimate: bool = False
 
     def as_object(self) -> Mapping[str, Any]:
         """Empty unless the whole text is JSON: amid prose, that may be quoted from the question."""
@@ -54,7 +55,7 @@ def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelClient:
-    """Making one raises `InputError` for a missing key, or for a budget with no price.
+    """Making one raises `InputError` for a missing key.
 
     Args:
         served: Given for a default judge, whose model is named with each question.
@@ -64,16 +65,17 @@ class ModelClient:
         self,
         model: AskedModel,
         prices: PriceList,
+        budget: Budget,
         *,
         waits_out_outages: bool = False,
         served: ServedModels | None = None,
     ) -> None:
-        self.budget = Budget(model.budget_usd_per_day)
+        self.budget = budget
         self._model = model
         self._endpoint = (
-            ReferenceEndpoint(model, prices, served, is_default=True)
+            ReferenceEndpoint(model, prices, budget, served, is_default=True)
             if served
-            else PricedEndpoint(model, prices, waits_out_outages=waits_out_outages)
+            else PricedEndpoint(model, prices, budget, waits_out_outages=waits_out_outages)
         )
         self._without_schemas: set[str] = set()  # the models that refuse structured output
 
@@ -92,40 +94,36 @@ class ModelClient:
         if refusal := self._endpoint.why_not_served(name):
             return Answer("not_served", refusal, started_ns)
         prompt_tokens = estimate_text_tokens("".join(each["content"] for each in messages))
-        likely_usd = self._endpoint.likely_usd({"model": name}, prompt_tokens, likely_output_tokens)
-
-        async def call() -> Answer:
-            try:
-                attempt, _, charged_usd, skipped = await self._call(
-                    name, messages, schema, prompt_tokens
-                )
-            except Exception as error:  # noqa: BLE001 (or it would be asked, and paid, again)
-                return Answer("failed", f"the call failed: {error!a}", started_ns, likely_usd)
-            if skipped and skipped.startswith(NOT_SERVED):
-                return Answer("not_served", skipped, started_ns, charged_usd)
-            if skipped:
-                return Answer("unavailable", skipped, started_ns, charged_usd)
-            if attempt.reply is None or attempt.reply.message is None:
-                return Answer("failed", attempt.error or "", started_ns, charged_usd)
-            return Answer("answered", attempt.reply.message.text, started_ns, charged_usd)
-
-        if answer := await self.budget.spend(likely_usd, call):
-            return answer
-        reason = f"too little is left of the budget of ${self._model.budget_usd_per_day:g} a day"
-        return Answer("over_budget", reason, started_ns)
+        try:
+            priced = await self._call(name, messages, schema, prompt_tokens, likely_output_tokens)
+        except Exception as error:  # noqa: BLE001 (or it would be asked, and paid, again)
+            return Answer("failed", f"the call failed: {error!a}", started_ns)
+        reply, charge = priced.attempt.reply, (started_ns, priced.charged_usd, priced.is_estimate)
+        if priced.is_over_budget:
+            reason = f"too little is left of the budget of ${self.budget.limit_usd:g} a day"
+            return Answer("over_budget", reason, *charge)
+        if priced.skipped and priced.skipped.startswith(NOT_SERVED):
+            return Answer("not_served", priced.skipped, *charge)
+        if priced.skipped:
+            return Answer("unavailable", priced.skipped, *charge)
+        if reply is None or reply.message is None:
+            return Answer("failed", priced.attempt.error or "", *charge)
+        return Answer("answered", reply.message.text, *charge)
 
     async def _call(
         self,
         name: str,
         messages: Sequence[Mapping[str, str]],
         schema: Mapping[str, Any] | None,
-        prompt_tokens: int,
+        *tokens: int,
     ) -> Priced:
         """A default judge has no table in which to drop `response_format`, so it finds that out."""
         schema = None if name in self._without_schemas else schema
-        priced = await self._endpoint.ask(self._request(name, messages, schema), prompt_tokens)
+        priced = await self._endpoint.ask(self._request(name, messages, schema), *tokens)
         if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):
-            priced = await self._endpoint.ask(self._request(name, messages, None), prompt_tokens)
+            refused_usd = priced.charged_usd
+            priced = await self._endpoint.ask(self._request(name, messages, None), *tokens)
+            priced = priced._replace(charged_usd=refused_usd + priced.charged_usd)
             if priced.attempt.reply:
                 self._without_schemas.add(name)
         return priced

@@ -55,6 +55,21 @@ class Pairing:
     def title(self) -> str:
         return f"the {self.candidate.mode}-mode control" if self.is_control else self.name
 
+    def budget_setting(self, payer: str, config: Config) -> str:
+        """Return the words that tell where this payer's budget is set."""
+        table = ["control"] if self.has_own_control_budget else ["candidates", payer]
+        return config.budget_setting(self.agent, *table)
+
+    def budget_key(self, payer: str) -> tuple[str, ...]:
+        """Return what names this payer's budget. A control keeps its own across deploys."""
+        if self.has_own_control_budget:
+            return CONTROL, self.agent, self.candidate.mode
+        return "candidate", self.agent, payer
+
+    @property
+    def has_own_control_budget(self) -> bool:
+        return self.is_control and not self.is_default
+
     def digest(self, config: Config) -> str:
         """Changes with the candidate's definition, and with which runs it is to be given."""
         name = CONTROL if self.is_control else self.name

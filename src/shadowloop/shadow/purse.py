@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _SPARE_OF_LIMIT, _SPARE_OF_REST = 0.01, 0.1  # the most that is claimed ahead of need
 _SILENT_RENEWALS = 5
 _LOCK_WAIT_S = 30.0
-_ROUNDING_USD = 1e-9
+ROUNDING_USD = 1e-9
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Claim:
     usd: float
     spent_usd: float
     renewed_s: float
+    underestimate_usd: float = 0.0
+    """The most by which one of its calls passed its likely cost."""
 
 
 class Need(NamedTuple):
@@ -40,6 +42,7 @@ class Need(NamedTuple):
     spent_usd: float
     least_usd: float
     wanted_usd: float | None
+    underestimate_usd: float = 0.0
 
 
 class Grant(NamedTuple):
@@ -47,6 +50,7 @@ class Grant(NamedTuple):
 
     usd: float
     gone_usd: float
+    underestimate_usd: float
 
 
 _Claims = dict[str, Claim]
@@ -62,10 +66,11 @@ def granted(need: Need, others: _Claims, alive_since_s: float) -> Grant:
     usd = need.least_usd
     if need.wanted_usd is not None:
         rest = need.limit_usd - claimed - need.wanted_usd
-        if rest > -_ROUNDING_USD:
+        if rest > -ROUNDING_USD:
             spare = min(_SPARE_OF_LIMIT * need.limit_usd, _SPARE_OF_REST * max(rest, 0))
             usd = need.wanted_usd + spare
-    return Grant(usd, max(need.known_usd, gone))
+    underestimate_usd = max((each.underestimate_usd for each in others.values()), default=0.0)
+    return Grant(usd, max(need.known_usd, gone), underestimate_usd)
 
 
 class Purse:
@@ -89,7 +94,7 @@ class Purse:
                 claims[worker] = replace(each, renewed_s=min(each.renewed_s, now_s))
             grant = granted(need, claims, now_s - _SILENT_RENEWALS * self.renew_s)
             if grant.usd:
-                claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s)
+                claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s, need.underestimate_usd)
             write_note(self._store.shelf, name, _FORMAT.dump_json(days), lock)
         return grant
 

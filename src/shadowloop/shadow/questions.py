@@ -116,7 +116,11 @@ async def ask_judge(
     texts = question.candidate_text, question.reference_text
     swapped = replace(question, reference_text=texts[0], candidate_text=texts[1])
     other = await ask(_QUALITY_TASK, swapped, words)
-    both = replace(other.answer, charged_usd=one.answer.charged_usd + other.answer.charged_usd)
+    both = replace(
+        other.answer,
+        charged_usd=one.answer.charged_usd + other.answer.charged_usd,
+        is_estimate=one.answer.is_estimate or other.answer.is_estimate,
+    )
     if other.result not in words:
         return other._replace(answer=both)
     preference = _PREFERENCES.get((one.result, other.result), "unsure")

@@ -11,7 +11,8 @@ from typing import Any
 from shadowloop.records.endpoints import EndpointKeys
 from shadowloop.records.outcomes import NOT_SERVED
 from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
+from shadowloop.shadow.budget import Budget
+from shadowloop.shadow.priced_endpoint import LIKELY_OUTPUT_TOKENS, Priced, PricedEndpoint
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +65,15 @@ class ReferenceEndpoint(PricedEndpoint):
     """
 
     def __init__(
-        self, keys: EndpointKeys, prices: PriceList, served: ServedModels, *, is_default: bool
+        self,
+        keys: EndpointKeys,
+        prices: PriceList,
+        budget: Budget,
+        served: ServedModels,
+        *,
+        is_default: bool,
     ) -> None:
-        super().__init__(keys, prices, waits_out_outages=True)
+        super().__init__(keys, prices, budget, waits_out_outages=True)
         self._served = served
         self._is_default = is_default
         self._first_call = asyncio.Lock()
@@ -74,22 +81,31 @@ class ReferenceEndpoint(PricedEndpoint):
     def why_not_served(self, model: str) -> str | None:
         return self._served.why_not_served(self._keys, model)
 
-    async def ask(self, request: dict[str, Any], prompt_tokens: int) -> Priced:
+    async def ask(
+        self,
+        request: dict[str, Any],
+        prompt_tokens: int | None,
+        output_tokens: int = LIKELY_OUTPUT_TOKENS,
+    ) -> Priced:
         known = self._served.of(self._keys, request["model"])
         if not known.is_served:
             # Calls go one at a time until one is answered, so a wrong model is paid for once.
             async with self._first_call:
                 if not known.is_served:
-                    return await self._ask_and_check(request, prompt_tokens, known)
-        return await self._ask_and_check(request, prompt_tokens, known)
+                    return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
+        return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
 
     async def _ask_and_check(
-        self, request: dict[str, Any], prompt_tokens: int, known: _Knowledge
+        self,
+        request: dict[str, Any],
+        prompt_tokens: int | None,
+        output_tokens: int,
+        known: _Knowledge,
     ) -> Priced:
         model = request["model"]
         if refusal := self.why_not_served(model):
             return Priced.unasked(refusal)
-        priced = await super().ask(request, prompt_tokens)
+        priced = await super().ask(request, prompt_tokens, output_tokens)
         reply, status, cause = priced.attempt.reply, priced.attempt.status, priced.attempt.error
         if reply:
             if is_same_model(model, reply.model) if reply.model else not self._is_default:

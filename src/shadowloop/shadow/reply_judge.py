@@ -45,6 +45,7 @@ class ReplyJudge(JudgeWorker[_Work]):
 
     subject = "replies"
     _TITLE = "the judge"
+    _TABLE = ("judge",)
     _PENDING = "open_questions", "judge_questions"
 
     def __init__(

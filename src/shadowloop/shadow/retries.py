@@ -28,11 +28,14 @@ Result = TypeVar("Result")
 class Trouble(NamedTuple):
     """Why a call gave no answer."""
 
-    cause: Literal["request", "unclear", "rate_limit", "account"]
+    cause: Literal["request", "unclear", "rate_limit", "account", "budget"]
     """An "unclear" error, such as a 500 or a timeout, may be the request's or the provider's."""
     reason: str
     wait_s: float = 0.0
     """How long the provider asks its client to wait."""
+
+
+OVER_BUDGET = Trouble("budget", "too little is left of the budget")
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,11 @@ class Tries(Generic[Result]):
     """What came of one request."""
 
     result: Result | None
-    """The last call's, or None if the provider was unavailable."""
+    """The last call's, or None if the provider was unavailable or the budget refused a call."""
     every_result: list[Result]
     """Those of all calls that may be billed, probes included."""
     unavailable: str | None = None
-    """Where `result` is None, a reason that starts with `UNAVAILABLE`."""
+    """Where `result` is None, a reason that starts with `UNAVAILABLE`, or None for the budget."""
 
 
 class _Outage(NamedTuple):
@@ -87,6 +90,8 @@ class Retrier(Generic[Request, Result]):
         results: list[Result] = []
         while True:
             result, trouble = await self._call(request, results)
+            if trouble and trouble.cause == "budget":
+                return Tries(None, results)
             is_last = len(results) > self._retries
             if trouble is None or trouble.cause in ("request", "account") or is_last:
                 return Tries(result, results)
@@ -100,6 +105,8 @@ class Retrier(Generic[Request, Result]):
         while (lasting := await self._wait_for_provider()) is None:
             began_s = time.monotonic()
             result, trouble = await self._call(request, results)
+            if trouble and trouble.cause == "budget":
+                return Tries(None, results)
             if trouble is None:
                 self._answered, self._answered_s = request, began_s
                 if failures:

@@ -31,6 +31,7 @@ class _Work(NamedTuple):
 class RunJudge(JudgeWorker[_Work]):
     subject = "runs"
     _TITLE = "the judged assertions"
+    _TABLE = "assertions", "judged"
     _PENDING = "unjudged_runs", "judged_runs"
 
     def __init__(

@@ -39,6 +39,7 @@ class Service:
                 return await self._ask(job)
         except TimeoutError:
             reason = f"no answer within {job.timeout_s:g} s"
+            return Played(result="failed", reason=reason, is_stuck=True)
         except httpx.HTTPStatusError as error:
             said = hide_credentials(error.response.text, self._url, self._credentials)
             reason = f"HTTP {error.response.status_code}: {' '.join(said.split())}"

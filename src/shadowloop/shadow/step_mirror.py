@@ -6,7 +6,7 @@ from typing import Any
 
 from shadowloop.records.candidates import AS_RECORDED, Candidate
 from shadowloop.records.config import Config
-from shadowloop.records.formats.values import count, json_text
+from shadowloop.records.formats.values import json_text
 from shadowloop.records.messages import REFUSAL
 from shadowloop.records.outcomes import Outcome
 from shadowloop.records.privacy import holds_mask
@@ -17,12 +17,9 @@ from shadowloop.rules.own_prices import PriceList
 from shadowloop.shadow.draws import StepKind
 from shadowloop.shadow.mirror import Calls, Mirror, step_kind
 from shadowloop.shadow.pairings import Pairing, payers_in_order
-from shadowloop.shadow.priced_endpoint import PricedEndpoint
+from shadowloop.shadow.priced_endpoint import Priced, PricedEndpoint
 from shadowloop.shadow.reference_models import ReferenceEndpoint, ServedModels
 from shadowloop.shadow.request import Unaskable, build_request
-
-_LIKELY_OUTPUT_TOKENS = 1_000  # reserved for a reply whose length the request does not limit
-_LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 class StepMirror(Mirror[Step]):
@@ -56,12 +53,12 @@ class StepMirror(Mirror[Step]):
         """Return the endpoint with this payer's key."""
         if payer not in self._endpoints:
             pairing, prices = self._pairing, PriceList(self._config.prices)
-            paid = pairing.payers[payer].model_dump(include={"api_key_env", "budget_usd_per_day"})
-            keys = self._candidate.model_copy(update=paid)
+            key = {"api_key_env": pairing.payers[payer].api_key_env}
+            keys, budget = self._candidate.model_copy(update=key), self.budgets[payer]
             self._endpoints[payer] = (
-                ReferenceEndpoint(keys, prices, self._served, is_default=pairing.is_default)
+                ReferenceEndpoint(keys, prices, budget, self._served, is_default=pairing.is_default)
                 if pairing.is_control
-                else PricedEndpoint(keys, prices, waits_out_outages=True)
+                else PricedEndpoint(keys, prices, budget, waits_out_outages=True)
             )
         return self._endpoints[payer]
 
@@ -92,24 +89,19 @@ class StepMirror(Mirror[Step]):
         endpoint = self._endpoint(payer)
         if refusal := endpoint.why_not_served(request["model"]):
             return self._outcome(run, part, "skipped", refusal)
-        longest = next((count(request[name]) for name in _LENGTH_LIMITS if name in request), None)
-        output_tokens = longest or _LIKELY_OUTPUT_TOKENS
-        likely_usd = endpoint.likely_usd(request, part.context_tokens or 0, output_tokens)
-        return await self._within_budget(
-            run, part, payer, likely_usd, lambda: self._ask(run, part, endpoint, request)
-        )
+        priced = await endpoint.ask(request, part.context_tokens)
+        if priced.is_over_budget:
+            return self._over_budget(run, part, payer, **_charge(priced, request))
+        if priced.skipped:
+            return self._outcome(run, part, "skipped", priced.skipped, **_charge(priced, request))
+        return self._answer(run, part, request, priced)
 
-    async def _ask(
-        self, run: Run, step: Step, endpoint: PricedEndpoint, request: dict[str, Any]
-    ) -> Outcome:
-        attempt, cost, charged_usd, skipped = await endpoint.ask(request, step.context_tokens or 0)
-        if skipped:
-            return self._outcome(run, step, "skipped", skipped, charged_usd=charged_usd)
+    def _answer(self, run: Run, step: Step, request: dict[str, Any], priced: Priced) -> Outcome:
+        attempt, cost = priced.attempt, priced.cost_usd
         details: dict[str, Any] = {
+            **_charge(priced, request),
             "started_ns": attempt.started_ns,
             "ended_ns": attempt.ended_ns,
-            "model": request["model"],
-            "charged_usd": charged_usd,
             "masked": holds_mask(json_text(request)),
         }
         reply = attempt.reply
@@ -126,6 +118,11 @@ class StepMirror(Mirror[Step]):
         return self._outcome(
             run, step, "answered", None, text=mask(message.text), requests=requests, **details
         )
+
+
+def _charge(priced: Priced, request: dict[str, Any]) -> dict[str, Any]:
+    charge = {"charged_usd": priced.charged_usd, "is_estimate": priced.is_estimate}
+    return {"model": request["model"], **charge}
 
 
 def _takes(candidate: Candidate, run: Run, step: Step) -> bool:

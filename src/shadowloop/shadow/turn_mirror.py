@@ -13,13 +13,14 @@ from shadowloop.records.privacy import holds_mask
 from shadowloop.records.runs import Effect, Run, ToolCall
 from shadowloop.rules.effects import effect_of
 from shadowloop.sdk.shadowing.jobs import Job, Played
+from shadowloop.shadow.budgeted_turn import play_within
 from shadowloop.shadow.draws import StepKind
 from shadowloop.shadow.hosts import Hosts
 from shadowloop.shadow.job import NO_MESSAGE, build_job
 from shadowloop.shadow.mirror import Calls, Mirror, step_kind
 from shadowloop.shadow.pairings import Pairing
 from shadowloop.shadow.request import Unaskable
-from shadowloop.shadow.retries import Retrier, Trouble
+from shadowloop.shadow.retries import OVER_BUDGET, Retrier, Trouble
 from shadowloop.shadow.service import Service
 from shadowloop.shadow.turns import LiveTurn, split_turns
 
@@ -73,22 +74,33 @@ class TurnMirror(Mirror[LiveTurn]):
             is_greeting = job.reason == NO_MESSAGE and not part.is_last
             return self._outcome(run, part, "left_out" if is_greeting else "skipped", job.reason)
         likely_usd = sum(step.cost_usd or 0.0 for step in part.steps)
-        return await self._within_budget(
-            run, part, payer, likely_usd, lambda: self._play(run, part, job)
-        )
+        return await self._play(run, part, job, likely_usd)
 
-    async def _send(self, job: Job) -> tuple[Played, Trouble | None]:
-        played = await self._player.play(job)
+    async def _send(self, request: tuple[Job, float]) -> tuple[Played, Trouble | None]:
+        job, likely_usd = request
+        budget, play = self.budgets[self._pairing.name], self._player.play
+        played = await play_within(
+            budget, self._candidate, play, job, likely_usd=likely_usd, most_usd=job.max_cost_usd
+        )
+        if played.result == "over_budget" and not played.play.findings:
+            return played, OVER_BUDGET
         return played, provider_trouble(played)
 
-    async def _play(self, run: Run, turn: LiveTurn, job: Job) -> Outcome:
-        tries = await self._retrier.wait_out(job)
+    async def _play(self, run: Run, turn: LiveTurn, job: Job, likely_usd: float) -> Outcome:
+        tries = await self._retrier.wait_out((job, likely_usd))
         ended_ns = time.time_ns()
-        charged_usd = sum(each.charged_usd for each in tries.every_result)
+        steps = (step for each in tries.every_result for step in each.play.steps)
+        charge = {
+            "charged_usd": sum(each.charged_usd for each in tries.every_result),
+            "is_estimate": any(each.is_estimate for each in tries.every_result),
+            "model": next((step.model for step in steps if step.cost_usd is None), None),
+        }
+        if tries.unavailable:
+            return self._outcome(run, turn, "skipped", tries.unavailable, **charge)
         if (played := tries.result) is None:
-            return self._outcome(run, turn, "skipped", tries.unavailable, charged_usd=charged_usd)
+            return self._over_budget(run, turn, self._pairing.name, **charge)
         result, reason = played.result, played.reason
-        if result == "skipped" and played.play.findings:
+        if result in ("skipped", "over_budget") and played.play.findings:
             # An attempt at a side effect must show, though the turn could not be played out.
             result, reason = "failed", f"{played.play.findings[0].rule}, and then {reason}"
         delegated = tuple(
@@ -106,7 +118,7 @@ class TurnMirror(Mirror[LiveTurn]):
             started_ns=ended_ns - played.duration_ns,
             ended_ns=ended_ns,
             text=self._mask(played.reply),
-            charged_usd=charged_usd,
+            **charge,
             masked=holds_mask(job.model_dump_json(include={"history", "message", "recorded"})),
             play=replace(masked_play(played.play, self._mask), delegated=delegated),
         )

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from shadowloop.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.assembly.assembler import when_whole
 from shadowloop.assembly.derived import Derived, Reached
+from shadowloop.records.budgets import cost_clause
 from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.records.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, utc_day
@@ -45,12 +45,13 @@ class Tally:
     reasons: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
     charged_usd: float = 0.0
+    is_estimate: bool = False
 
     def summary(self) -> Iterator[str]:
         answered, failed = self.results["answered"], self.results["failed"]
         skipped = self.results.total() - answered - failed
         if self.results:
-            cost = f", for ${self.charged_usd:.4f}" if self.charged_usd else ""
+            cost = cost_clause(self.charged_usd, is_estimate=self.is_estimate)
             asked = f"{counted(answered, 'step')} answered, {failed:,} failed"
             yield f"{asked}, {skipped:,} not mirrored{cost}"
         else:
@@ -94,9 +95,7 @@ class Worker:
         self._mirror = mirror_for(pairing, derived.config, served)
         self.budgets = self._mirror.budgets
         for payer, budget in self.budgets.items():
-            budget.purse = Purse(
-                derived.store, self._mirror.worker, "candidate", pairing.agent, payer
-            )
+            budget.purse = Purse(derived.store, self._mirror.worker, *pairing.budget_key(payer))
         self._deferred_runs: dict[str, str | None] = {}  # since the last answer, with the reasons
         self._in_flight = InFlight(committer, pairing.candidate.concurrency)
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
@@ -131,11 +130,10 @@ class Worker:
         """Read the tables, learn what others spent, and let go of the steps that they now show."""
         derived, pairing, day = self._derived, self.pairing, utc_day(time.time_ns())
         whose = {"agent": pairing.agent, "worker": self._mirror.worker, "day": day}
-        limited = [name for name, each in self.budgets.items() if each.left_usd < math.inf]
-        tables = (*tables, "charges") if limited else tables
+        payers, tables = list(self.budgets), (*tables, "charges")
 
         def query(connection: Connection) -> tuple[T, list[float]]:
-            charged = [rows(connection, "charged", candidate=name, **whose) for name in limited]
+            charged = [rows(connection, "charged", candidate=name, **whose) for name in payers]
             return read(connection), [each[0]["usd"] for each in charged]
 
         def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
@@ -151,7 +149,7 @@ class Worker:
         shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
         self._taken = {key: call for key, call in self._taken.items() if key not in shown}
         self._stored -= shown
-        for name, usd in zip(limited, charged, strict=True):
+        for name, usd in zip(payers, charged, strict=True):
             self.budgets[name].others_spent(day, usd)
         return found
 
@@ -216,13 +214,15 @@ class Worker:
         return calls
 
     async def wait(self) -> None:
-        """Return when every outcome is durable."""
+        """Return when every outcome is durable, and what was not spent is given back."""
         await self._in_flight.finish()
+        for budget in self.budgets.values():
+            await budget.release()
 
     async def finish(self, wait_s: float | None = None) -> None:
         await self._in_flight.finish(wait_s)
         for budget in self.budgets.values():
-            await budget.close()
+            await budget.release()
         await self._mirror.close()
 
     async def _shadow(self, pending: PendingPart, is_ours: Callable[[str], bool]) -> None:
@@ -252,6 +252,7 @@ class Worker:
         steps = len(outcome.step_ids)
         tally.results[outcome.result] += steps
         tally.charged_usd += outcome.charged_usd
+        tally.is_estimate |= outcome.is_estimate
         if not (kind := _cause(outcome)):
             return
         before = tally.reasons[kind]

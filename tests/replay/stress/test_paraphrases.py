@@ -93,14 +93,10 @@ def test_a_model_that_is_down_leaves_the_trial_for_the_next_time(workspace, mode
     assert workspace.rows(PASSED) == [("reader", True)]
 
 
-def test_the_model_must_be_configured_and_under_a_budget_priced(workspace, models):
+def test_the_model_must_be_configured(workspace, models):
     workspace.configure(model_candidate(models))
     with pytest.raises(InputError, match=r"add \[agents.support.replay.stress.model\]"):
         paraphrase(workspace)
-
-    workspace.configure(model_candidate(models) + user_model(models).partition("[prices")[0])
-    with pytest.raises(InputError, match='"user", which has no price'):
-        paraphrase(workspace, budget_usd=1)
     assert models.requests == []
 
 

@@ -175,10 +175,20 @@ def test_a_failing_user_is_no_failure_and_the_trial_resumes(workspace, models, f
 def test_the_budget_stops_a_conversation_between_turns(workspace, models):
     serve(workspace, models, *[writes("Well?")] * 12)
 
-    tally = converse(workspace, budget_usd=0.021)  # only with the user's share is it spent by two
+    workspace.configure(
+        model_candidate(models)
+        + user_model(models, 'personas = ["impatient"]').partition("[prices")[0]
+        + "[prices.user]\ninput = 0.01\noutput = 0"
+    )
+
+    tally = converse(workspace, budget_usd=0.025)
 
     assert workspace.rows(TRIAL) == [(False, None, 2)]
-    assert (len(asked_of(models, "user")), tally.stopped) == (2, "the budget of $0.021 is spent")
+    assert "$0.0200 of the budget of $0.025 is spent" in tally.stopped
+    # The third message was paid for, though its turn could not be.
+    assert workspace.value("SELECT charged_usd FROM replay_trials") == pytest.approx(
+        tally.spent_usd
+    )
 
 
 def test_a_user_model_that_is_down_is_given_up_and_the_other_conditions_go_on(workspace, models):

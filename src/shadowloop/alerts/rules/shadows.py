@@ -18,7 +18,7 @@ _OTHER_VERSIONS = 10  # times as many of them: beside a canary, the reference's 
 _CAUSES = {
     "failed": "its calls fail",
     "skipped": "their steps cannot be mirrored, and `shadowloop doctor` says why",
-    "over_budget": "its budget for the day is spent",
+    "over_budget": "its budget for the day is spent, and budget_usd_per_day raises it",
     None: "it has not got to them",
 }
 

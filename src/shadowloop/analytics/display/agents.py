@@ -44,11 +44,16 @@ def versions(agent: Row) -> Table:
         figure("tool calls", "tool_calls"),
         figure("failed calls", "failed_tool_calls"),
         figure("cost a run", "cost_per_run_usd", dollars),
-        figure("cost", "cost_usd", dollars),
+        Column("cost", _total_cost),
     )
     partly = [row for row in agent["versions"] if 0 < row["priced_runs"] < row["runs"]]
     caption = "Cost leaves out runs with no usage or no known price." if partly else ""
     return Table("Versions side by side", columns, agent["versions"], caption)
+
+
+def _total_cost(row: Row) -> str:
+    is_partial = 0 < row["priced_runs"] < row["runs"]
+    return f"{'at least ' if is_partial else ''}{dollars(row['cost_usd'])}"
 
 
 def _steps_per_run(row: Row) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from shadowloop.analytics.queries import Row
+from shadowloop.records.budgets import usd_text
 
 UNKNOWN = "-"
 
@@ -41,11 +42,7 @@ def seconds(value: float | None) -> str:
 
 
 def dollars(value: float | None) -> str:
-    if value is None:
-        return UNKNOWN
-    return (
-        f"${value:,.2f}" if value >= 1 or value == 0 else f"${value:.{4 if value >= 0.001 else 6}f}"
-    )
+    return UNKNOWN if value is None else usd_text(value)
 
 
 def moment(iso_time: str) -> str:

@@ -11,6 +11,7 @@ from shadowloop.analytics.scores.scoreboard import (
     ReplaySummary,
     Scoreboard,
 )
+from shadowloop.records.budgets import cost_clause
 from shadowloop.records.suites import Split
 from shadowloop.records.words import counted
 
@@ -109,8 +110,16 @@ def scope(replay: ReplaySummary) -> str:
     return (
         f"Replay of {replay.suite} for {replay.agent}: {counted(replay.finished, 'trial')} of"
         f" {counted(len(replay.candidates), 'candidate')} under"
-        f" {counted(len(replay.conditions), 'condition')}, for {cells.dollars(replay.charged_usd)}."
+        f" {counted(len(replay.conditions), 'condition')}, {_cost(replay)}."
     )
+
+
+def _cost(replay: ReplaySummary) -> str:
+    if not replay.is_estimate:
+        return f"for {cells.dollars(replay.charged_usd)}"
+    if replay.charged_usd is None:
+        return "at an unknown cost"
+    return cost_clause(replay.charged_usd, is_estimate=True).removeprefix(", ")
 
 
 def margin(difference: Difference) -> str:

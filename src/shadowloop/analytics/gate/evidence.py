@@ -42,6 +42,8 @@ class GateEvidence:
     live_versions: Sequence[str] = ()
     unfinished: Unfinished = field(default_factory=Unfinished)
     reference_unfinished: Unfinished = field(default_factory=Unfinished)
+    budget_notes: Sequence[str] = ()
+    """A sentence on each budget for lack of which some of the evidence is missing."""
     unshadowed_began_s: Sequence[float] = ()
     """When each conversation began that is due a shadow and has none yet."""
     expires_s: float = math.inf

@@ -58,6 +58,8 @@ class Explanation:
             main = [findings[0], *blocking, *findings[1:]]
         else:
             main = [*blocking, *findings] or [self._too_early()]
+        if self._verdict == "hold":
+            main += self._assessment.evidence.budget_notes
         return [
             *main,
             *(said for said in self._context() if not any(said in each for each in main)),
@@ -78,6 +80,11 @@ class Explanation:
         }
         if lacking := [topic for name, topic in topics.items() if name in no_data]:
             said.append(f"There is no data on {listed(lacking)}.")
+        if "cost" not in no_data and assessment.limits.max_cost_ratio is not None:
+            rows = assessment.settled
+            is_unknown = np.isnan(rows["cost_usd"] + rows["reference_cost_usd"]) & rows.is_compared
+            if unknown := int(is_unknown.sum()):
+                said.append(f"The cost of {counted(unknown, 'conversation')} is unknown.")
         if self._target.basis == "step shadows":
             said.append("Step mode cannot show runaway loops. Run mode can.")
         return said

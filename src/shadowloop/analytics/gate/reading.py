@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shadowloop.analytics import notes
+from shadowloop.analytics.budgets import read_budgets
 from shadowloop.analytics.gate.assessment import Assessment
 from shadowloop.analytics.gate.conversations import Conversations
 from shadowloop.analytics.gate.decision import GateReading
@@ -66,6 +67,12 @@ def assess(
         found = with_tables(
             derived, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
         )
+        uses = read_budgets(derived, target.agent)
+        said = [str(use) for use in uses if use.waiting and target.candidate in use.candidates]
+        if isinstance(found, GateEvidence):
+            found = replace(found, budget_notes=said)
+        else:
+            found = replace(found, reasons=[*found.reasons, *said])
         return GateReading(found, settings.gate, read_s)
 
     return _READINGS.get(derived, target, read, lambda kept: kept.holds_at(clock())).at(clock())

@@ -165,7 +165,10 @@ class ReplaySummary:
     conditions: tuple[str, ...]
     planned: int
     finished: int
-    charged_usd: float
+    charged_usd: float | None
+    """What counted against the budget. It is None for a cost that was neither known nor assumed."""
+    is_estimate: bool = False
+    """Whether the true cost is unknown, because a price or some usage is."""
 
     @property
     def is_finished(self) -> bool:

@@ -19,6 +19,7 @@ SELECT
     CASE WHEN mode IS DISTINCT FROM 'step' THEN count(tripped) END AS tripped_runs,
     CASE WHEN mode IS DISTINCT FROM 'step' THEN coalesce(sum(failed_calls), 0)::BIGINT END
         AS failed_tool_calls,
+    count(input_tokens + output_tokens) AS runs_with_usage,
     sum(input_tokens)::BIGINT AS input_tokens,
     sum(output_tokens)::BIGINT AS output_tokens,
     count(cost_usd) AS priced_runs,

@@ -161,7 +161,7 @@ def _model(span: Span, received_ns: int, prompts: PromptReader, prices: PriceLis
     return ModelSeen(
         model=text(values.get(names.REQUEST_MODEL) or values.get(names.RESPONSE_MODEL)),
         usage=usage,
-        cost_usd=_cost(span, usage, received_ns, prices),
+        cost_usd=_cost(span, usage, received_ns, prices) if usage and usage.is_complete else None,
         finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
         first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),

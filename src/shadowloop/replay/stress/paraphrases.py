@@ -13,7 +13,7 @@ from shadowloop.records.ids import derive_id
 from shadowloop.records.replays import Condition, Cue, Ending, Plan, ReplayedTurn
 from shadowloop.replay.scenarios import Scenario, Setup
 from shadowloop.replay.stress.essentials import Essentials, numbers_in
-from shadowloop.replay.stress.user_model import Task, UserModel
+from shadowloop.replay.stress.user_model import Task, UserModel, Written
 from shadowloop.store.notes import read_note, write_note
 from shadowloop.store.shelf import Shelf
 
@@ -77,17 +77,18 @@ class _Paraphraser:
         if essentials.is_bare:
             return Cue(message=essentials.message, anchor=place)
         key = derive_id(plan.draw, str(place), essentials.message, *essentials.values)
-        note, charged_usd = f"paraphrases/{key}.json", 0.0
+        note, charged_usd, is_estimate = f"paraphrases/{key}.json", 0.0, False
         async with self._writing[key]:
             message = await asyncio.to_thread(_kept, self._shelf, note)
             if message is None:
-                message, charged_usd = await self._write(essentials, key)
+                message, written = await self._write(essentials, key)
+                charged_usd, is_estimate = written.charged_usd, written.is_estimate
                 await asyncio.to_thread(_keep, self._shelf, note, message)
         if message == essentials.message:
             self._unchanged.add(key)
-        return Cue(message=message, anchor=place, charged_usd=charged_usd)
+        return Cue(message=message, anchor=place, charged_usd=charged_usd, is_estimate=is_estimate)
 
-    async def _write(self, essentials: Essentials, key: str) -> tuple[str, float]:
+    async def _write(self, essentials: Essentials, key: str) -> tuple[str, Written]:
         style = _STYLES[int(key, 16) % len(_STYLES)]
         written = await self._model.write(
             _TASK,
@@ -95,8 +96,8 @@ class _Paraphraser:
             lambda answer: objection_to(answer["message"], essentials),
         )
         if written.objection:
-            return essentials.message, written.charged_usd
-        return self._mask(written.answer["message"].strip()), written.charged_usd
+            return essentials.message, written
+        return self._mask(written.answer["message"].strip()), written
 
     def warn_of_unchanged(self) -> None:
         if self._unchanged:

@@ -78,12 +78,19 @@ class _Persona:
             partial(_objection_to, case, played),
         )
         if written.objection:
-            raise UserUnavailable(written.objection, written.charged_usd)
+            raise UserUnavailable(written.objection, written.charged_usd, written.is_estimate)
         if not (message := written.answer["message"].strip()):
-            return Ending(turns=len(played), charged_usd=written.charged_usd)
+            return Ending(
+                turns=len(played), charged_usd=written.charged_usd, is_estimate=written.is_estimate
+            )
         # Models say "yes, go ahead" and that they are done in one breath, so it is still sent.
         is_last = bool(played) and written.answer.get("done") is True
-        return Cue(message=message, is_last=is_last, charged_usd=written.charged_usd)
+        return Cue(
+            message=message,
+            is_last=is_last,
+            charged_usd=written.charged_usd,
+            is_estimate=written.is_estimate,
+        )
 
     def _is_over(self, case: Case, played: Sequence[ReplayedTurn]) -> bool:
         last = played[-1]

@@ -1,7 +1,6 @@
 """The model that writes for the user."""
 
 import asyncio
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,9 @@ import orjson
 
 from shadowloop.ingest.masked_facts import masker_for
 from shadowloop.records.errors import InputError
-from shadowloop.records.messages import Usage
 from shadowloop.replay.scenarios import Setup, UserUnavailable
 from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.model_client import ModelClient, object_schema
+from shadowloop.shadow.model_client import Answer, ModelClient, object_schema
 
 _TRIES = 3
 _MOST_FAILURES_RUNNING = 5  # before the model is taken to be down, and is asked no more
@@ -40,6 +38,7 @@ class Written:
     answer: Mapping[str, Any]
     objection: str | None
     charged_usd: float
+    is_estimate: bool
 
 
 class UserModel:
@@ -50,18 +49,10 @@ class UserModel:
                 f'the condition "{kind}" needs a model to write for the user; add '
                 f'[agents.{setup.suite.agent}.replay.stress.model] with model = "NAME"'
             )
-        price = prices.cost_usd(
-            Usage(1, 1), model.model, time_ns=time.time_ns(), provider=model.base_url
-        )
-        if setup.budget_usd is not None and price is None:
-            raise InputError(
-                f'the user is played by "{model.model}", which has no price, so the budget cannot '
-                f'be kept; give input and output under [prices."{model.model}"]'
-            )
         self._model = model
         self._mask = masker_for(setup.derived.config.privacy).text
         self._reviews = setup.agent.replay.stress.review
-        self._client = ModelClient(model, prices)
+        self._client = ModelClient(model, prices, setup.budget)
         self._places = asyncio.Semaphore(model.concurrency)
         self._failures_running: list[str] = []
         setup.closing.push_async_callback(self._client.close)
@@ -75,7 +66,7 @@ class UserModel:
         material: Mapping[str, object],
         objection_to: Callable[[Mapping[str, Any]], str | None],
     ) -> Written:
-        charges: list[float] = []
+        charges: list[Answer] = []
         objection: str | None = None
         for _ in range(_TRIES):
             again = {"fault_of_your_last_try": objection} if objection else {}
@@ -91,18 +82,20 @@ class UserModel:
             if not objection:
                 break
         if not isinstance(written.get("message"), str):
-            raise UserUnavailable(str(objection), sum(charges))
-        return Written(written, objection, sum(charges))
+            raise UserUnavailable(str(objection), *_total(charges))
+        return Written(written, objection, *_total(charges))
 
     async def _review(
-        self, task: Task, material: Mapping[str, object], charges: list[float]
+        self, task: Task, material: Mapping[str, object], charges: list[Answer]
     ) -> str | None:
         """For what no rule can see, such as a "not" that was dropped."""
         if not self._reviews:
             return None
         verdict = await self._ask(task.review + _VERDICT_FORM, material, _VERDICT, charges)
         if not isinstance(verdict.get("is_faithful"), bool):
-            raise UserUnavailable('its review is no JSON object with "is_faithful"', sum(charges))
+            raise UserUnavailable(
+                'its review is no JSON object with "is_faithful"', *_total(charges)
+            )
         if verdict["is_faithful"]:
             return None
         return f"a review refused it: {self._mask(str(verdict.get('reason', '')))}"
@@ -112,7 +105,7 @@ class UserModel:
         instructions: str,
         material: Mapping[str, object],
         properties: Mapping[str, Any],
-        charges: list[float],
+        charges: list[Answer],
     ) -> Mapping[str, Any]:
         """`material` is sent as JSON, so that no text in it can pass for an instruction's end."""
         messages = [
@@ -121,11 +114,16 @@ class UserModel:
         ]
         async with self._places:
             if len(self._failures_running) >= _MOST_FAILURES_RUNNING:
-                raise UserUnavailable(self._failures_running[-1], sum(charges))
+                raise UserUnavailable(self._failures_running[-1], *_total(charges))
             answer = await self._client.ask(messages, object_schema(properties))
-        charges.append(answer.charged_usd)
+        charges.append(answer)
         if answer.result != "answered":
             self._failures_running.append(self._mask(answer.text))
-            raise UserUnavailable(self._failures_running[-1], sum(charges))
+            raise UserUnavailable(self._failures_running[-1], *_total(charges))
         self._failures_running.clear()
         return answer.as_object()
+
+
+def _total(answers: list[Answer]) -> tuple[float, bool]:
+    """Return what the answers were charged, and whether that is an estimate."""
+    return sum(each.charged_usd for each in answers), any(each.is_estimate for each in answers)

@@ -172,7 +172,9 @@ def _handoff(
 
 def _cost(criteria: Criteria, turns: Sequence[JudgedTurn]) -> Iterator[Failure]:
     # A turn that met a fault was made to retry, or to read a huge result.
-    spent = sum(turn.played.charged_usd for turn in turns if not turn.faulted)
+    # Only known costs count: a price that the budget assumed is no fault of the candidate's.
+    steps = (step for turn in turns if not turn.faulted for step in turn.played.play.steps)
+    spent = sum(step.cost_usd or 0.0 for step in steps)
     limit = criteria.max_cost_usd
     if limit is not None and spent > limit:
         yield Failure("cost", f"it cost ${spent:,.4f} (limit ${limit:g})")

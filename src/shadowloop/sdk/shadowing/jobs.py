@@ -88,6 +88,8 @@ class Job(_Message):
     prices: dict[str, Price]
     max_steps: int
     max_cost_usd: float
+    budget_usd: float | None = None
+    """What is left of the budget, where that is less than `max_cost_usd`."""
     timeout_s: float
 
 
@@ -97,11 +99,13 @@ class Played(_Message):
     One that `is_part` holds a single step or write, and is sent at once in case the worker dies.
     """
 
-    result: Literal["answered", "failed", "skipped"]
+    result: Literal["answered", "failed", "skipped", "over_budget"]
     reason: str | None = None
     reply: str = ""
     play: Play = Play()
     duration_ns: int = 0
     charged_usd: float = 0.0
+    is_estimate: bool = False
+    """Whether the charge rests on an assumed price, or on tokens that were not reported."""
     is_stuck: bool = False
     is_part: bool = False

@@ -3,16 +3,15 @@
 import time
 from dataclasses import dataclass
 
+from shadowloop.records.budgets import assumed_price_note
 from shadowloop.records.messages import Reply, Usage, estimate_tokens
 from shadowloop.records.plays import PlayedStep
 from shadowloop.records.runs import Finding
-from shadowloop.rules.own_prices import PriceList
+from shadowloop.rules.own_prices import PriceList, assumed_cost_usd
 from shadowloop.sdk.requests import Request
 from shadowloop.sdk.shadowing.jobs import Job
 from shadowloop.sdk.snapshots import Snapshot
 
-# A model with no known price is held to the cost limit as if it were a dear one.
-_UNPRICED_USD_A_TOKEN = 5 / 1e6
 _LONGEST_TEXT = 20_000
 
 
@@ -26,7 +25,9 @@ class Meter:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._prices = PriceList(job.prices)
-        self._counted_usd = 0.0
+        self._dearest_step_usd = 0.0
+        self._has_estimates = False
+        self._unpriced_model: str | None = None
         self.steps: list[PlayedStep] = []
         self.charged_usd = 0.0
         self._in_flight: list[_InFlight] = []
@@ -49,6 +50,19 @@ class Meter:
                 call.usd = self._prompt_usd(call.request)
         return sum(call.usd or 0.0 for call in self._in_flight)
 
+    @property
+    def is_estimate(self) -> bool:
+        """Whether the charge rests on an assumed price, or on tokens that were not reported."""
+        return self._has_estimates or self.in_flight_usd > 0
+
+    def can_afford(self, request: Request) -> bool:
+        """Return whether the budget covers this call, which may cost as much as any before it."""
+        if self._job.budget_usd is None:
+            return True
+        prompts_usd = self.in_flight_usd + self._prompt_usd(request)
+        calls_usd = max(prompts_usd, self._dearest_step_usd * (len(self._in_flight) + 1))
+        return round(self.charged_usd + calls_usd - self._job.budget_usd, 9) <= 0
+
     def begin(self, request: Request) -> None:
         self._in_flight.append(_InFlight(request))
 
@@ -63,21 +77,23 @@ class Meter:
         """Count a call whose reply will not be seen, at the cost of its prompt."""
         usd = self._prompt_usd(request)
         self._unread += 1
-        self._counted_usd += usd
+        self._has_estimates |= usd > 0
         self.charged_usd += usd
 
     def _prompt_usd(self, request: Request) -> float:
-        tokens = request.estimate_tokens() or 0
-        usd = self._prices.cost_usd(Usage(tokens, 0), request.model, time_ns=time.time_ns())
-        return tokens * _UNPRICED_USD_A_TOKEN if usd is None else usd
+        prompt = Usage(request.estimate_tokens() or 1, 0)
+        usd = self._prices.cost_usd(prompt, request.model, time_ns=time.time_ns())
+        return assumed_cost_usd(prompt) if usd is None else usd
 
     def excess(self) -> Finding | None:
         """The limit that another step would pass."""
         job, step = self._job, self.calls + 1
         if step > job.max_steps:
             return Finding(step, "max_steps", f"step {step} began (limit {job.max_steps})")
-        if (spent_usd := self._counted_usd + self.in_flight_usd) > job.max_cost_usd:
+        if (spent_usd := self.charged_usd + self.in_flight_usd) > job.max_cost_usd:
             detail = f"${spent_usd:,.4f} spent (limit ${job.max_cost_usd:g})"
+            if self._unpriced_model:
+                detail += f". {assumed_price_note(self._unpriced_model)}"
             return Finding(step, "max_cost_usd", detail)
         return None
 
@@ -85,13 +101,19 @@ class Meter:
         self.forget(request)
         said = [reply.message] if reply.message else []
         reported = reply.usage if reply.usage and reply.usage.input_tokens is not None else None
-        usage = reported or Usage(request.estimate_tokens() or 0, estimate_tokens(said))
+        is_reported = reported is not None and reported.is_complete
+        usage = (reported or Usage()).or_estimated(
+            request.estimate_tokens() or 0, estimate_tokens(said)
+        )
         cost_usd = self._prices.cost_usd(
             usage, reply.model, request.model, time_ns=started_ns, provider=provider
         )
-        tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
-        self._counted_usd += tokens * _UNPRICED_USD_A_TOKEN if cost_usd is None else cost_usd
-        self.charged_usd += cost_usd or 0.0
+        usd = assumed_cost_usd(usage) if cost_usd is None else cost_usd
+        if cost_usd is None:
+            self._unpriced_model = request.model or reply.model
+        self._has_estimates |= usd > 0 and (cost_usd is None or not is_reported)
+        self.charged_usd += usd
+        self._dearest_step_usd = max(self._dearest_step_usd, usd)
         self.steps.append(
             PlayedStep(
                 model=request.model or reply.model,
@@ -100,7 +122,7 @@ class Meter:
                 usage=reported,
                 context_tokens=usage.input_tokens,
                 finish_reason=reply.finish_reason,
-                cost_usd=cost_usd if reported else None,
+                cost_usd=cost_usd if is_reported else None,
                 offers_tools=bool(request.tools),
                 text=Snapshot(_LONGEST_TEXT).text(reply.message.text if reply.message else ""),
             )

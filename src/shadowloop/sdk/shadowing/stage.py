@@ -36,7 +36,7 @@ from shadowloop.sdk.tool_call import NO_STAND_IN, ToolDefinition, known_tools
 _NOT_FOUND, _DONE = "Error: nothing was found", "ok"
 _CALLS_A_STEP = 20  # on average: this ends a loop that calls no model
 
-Ending = Literal["answered", "failed", "skipped"]
+Ending = Literal["answered", "failed", "skipped", "over_budget"]
 
 
 class TurnOver(BaseException):
@@ -100,6 +100,7 @@ class Stage:
                 play=Play(steps=steps, calls=tuple(self._calls), findings=tuple(self._findings)),
                 duration_ns=self._ended_ns - self._started_ns,
                 charged_usd=self._meter.charged_usd + self._meter.in_flight_usd,
+                is_estimate=self._meter.is_estimate,
                 is_stuck=is_stuck,
             )
 
@@ -113,7 +114,7 @@ class Stage:
             if self._chosen:
                 self._note_made_unseen([each for said in request.messages for each in said.results])
             self._meter.forget(replaces)
-            self._refuse_excess()
+            self._refuse_excess(request)
             self._meter.begin(request)
             sent = request.system, request.messages, request.tools, request.parameters
             self._note_crosstalk("a model request", sent, len(self._meter.steps) + 1)
@@ -123,17 +124,20 @@ class Stage:
         with self._lock:
             self._refuse_if_over()
             if not self._meter.has_calls_in_flight:
-                self._refuse_excess()
-                self._meter.add_unread(read_body(body, RequestMemo()))
+                request = read_body(body, RequestMemo())
+                self._refuse_excess(request)
+                self._meter.add_unread(request)
 
     def model_failed(self, request: Request) -> None:
         """The provider refused the request, so it costs nothing."""
         with self._lock:
             self._meter.forget(request)
 
-    def _refuse_excess(self) -> None:
+    def _refuse_excess(self, request: Request) -> None:
         if excess := self._meter.excess():
             self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
+        if not self._meter.can_afford(request):
+            self.stop("over_budget", "the next step could cost more than is left of the budget")
 
     def model_answered(
         self, request: Request, reply: Reply, provider: str | None, started_ns: int

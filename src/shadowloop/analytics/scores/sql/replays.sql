@@ -9,7 +9,8 @@ entrants AS (
         list(DISTINCT member.condition) AS conditions,
         count(*) AS planned,
         count(*) FILTER (finished) AS finished,
-        coalesce(exact_sum(charged_usd), 0) AS charged_usd
+        coalesce(exact_sum(charged_usd), 0) AS charged_usd,
+        coalesce(bool_or(is_estimate), false) AS is_estimate
     FROM stored.replay_members AS member
     SEMI JOIN chosen USING (replay_id)
     LEFT JOIN stored.replay_trials USING (run_id)
@@ -23,7 +24,8 @@ SELECT
     list_sort(list_distinct(flatten(list(conditions)))) AS conditions,
     sum(planned)::BIGINT AS planned,
     sum(finished)::BIGINT AS finished,
-    round(exact_sum(charged_usd), 9) AS charged_usd
+    nullif(round(exact_sum(charged_usd), 9), if(bool_or(is_estimate), 0, NULL)) AS charged_usd,
+    bool_or(is_estimate) AS is_estimate
 FROM chosen
 JOIN entrants USING (replay_id)
 GROUP BY replay_id, agent, suite, seed, started_at
