@@ -57,6 +57,7 @@ def configure(folder: Path, agent: str, model: Model, keys: str, mode: str) -> P
         table = (
             f'[agents."{agent}".candidates.run]\n'
             f'entry = "candidate:answer"\nallow = ["{model.root}"]\n'
+            "max_cost_usd = 0.1\n"  # Each turn under way reserves this much of the budget.
         )
     (folder / "shadowloop.toml").write_text(table + keys)
     return folder / "shadowloop.toml"

@@ -268,6 +268,19 @@ def test_an_earlier_turns_read_serves_until_something_is_written(run_mode, shop,
     ) == [(4,)]
 
 
+def test_turns_at_once_stop_within_the_budget_and_are_no_failures(run_mode, shop, models):
+    """A step of the candidate costs $0.10, and it never stops by itself."""
+    script(models, {"Yes.": [LOOK]}, {"Yes.": [LOOK] * 1000})
+    for conversation in "abcd":
+        shop.handle([], "Yes.", conversation)
+    settings = "budget_usd_per_day = 0.55\n[prices.gpt-4o]\ninput = 0\noutput = 10_000"
+
+    tally = run_mode.shadow("shop:entry", settings)
+
+    assert sum(request["model"] == "gpt-4o" for request in models.requests) == 5
+    assert (tally.results, tally.charged_usd) == ({"over_budget": 8}, pytest.approx(0.5))
+
+
 @pytest.mark.parametrize(
     ("setting", "rule", "steps"),
     [("max_steps = 3", "max_steps", 3), ("max_cost_usd = 0.001", "max_cost_usd", 3)],
