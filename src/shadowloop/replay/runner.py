@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Coroutine, Sequence
@@ -26,7 +27,7 @@ from shadowloop.replay.jobs import next_job
 from shadowloop.replay.progress import Stored, is_unanswered
 from shadowloop.replay.scenarios import Player, Scenario, UserUnavailable
 from shadowloop.sdk.shadowing.jobs import Played
-from shadowloop.shadow.budget import Budget
+from shadowloop.shadow.budget import ReplayBudget
 from shadowloop.shadow.budgeted_turn import play_within
 from shadowloop.shadow.turn_mirror import masked_play
 from shadowloop.store.committer import Committer
@@ -62,7 +63,9 @@ class Tally:
 
 
 class Runner:
-    def __init__(self, config: Config, committer: Committer, tally: Tally, budget: Budget) -> None:
+    def __init__(
+        self, config: Config, committer: Committer, tally: Tally, budget: ReplayBudget
+    ) -> None:
         self._config = config
         self._committer = committer
         self._tally = tally
@@ -124,11 +127,14 @@ class Runner:
     ) -> Played:
         job = next_job(trial.plan, turns, cue, candidate, self._config)
         # Turns under load must not wait for one another, so each gets its share of what is left.
-        most_usd = job.max_cost_usd
-        if (at_once := trial.scenario.at_once) and self._budget.left_usd:
-            most_usd = min(most_usd, self._budget.left_usd / at_once)
+        likely_usd, most_usd = 0.0, job.max_cost_usd
+        if at_once := trial.scenario.at_once:
+            if (share_usd := self._budget.share_usd(at_once)) is None:
+                likely_usd = math.inf
+            else:
+                most_usd = min(most_usd, share_usd)
         played = await play_within(
-            self._budget, candidate, player.play, job, likely_usd=0, most_usd=most_usd
+            self._budget, candidate, player.play, job, likely_usd=likely_usd, most_usd=most_usd
         )
         if played.result == "skipped":  # the worker could not start, so nothing is known or paid
             raise InputError(f"{trial.plan.candidate} cannot be played: {played.reason}")

@@ -225,6 +225,14 @@ class ReplayBudget(Budget):
         """Count what earlier commands spent on the replay's trials."""
         self._own[0], self._underestimate[0] = spent_usd, dearest_turn_usd
 
+    def share_usd(self, at_once: int) -> float | None:
+        """Return what one of this many turns can reserve so that none of them has to wait.
+
+        Return None if that is less than a turn has cost.
+        """
+        usd = (self.left_usd - sum(self._reserved)) / max(at_once - len(self._reserved), 1)
+        return usd if usd >= max(self._underestimate[0], ROUNDING_USD) else None
+
     def _day(self) -> int:
         return 0
 

@@ -70,7 +70,7 @@ async def _reserve_and_play(
 
 
 def _may_hide_calls(candidate: Candidate, played: Played) -> bool:
-    """Return whether a turn that could reach a model was lost, or answered with none in sight."""
+    """Return whether a turn that could reach a model answered, or was lost, with none in sight."""
     has_network = bool(candidate.url or candidate.allow or candidate.unconfined)
-    is_unseen = played.result == "answered" and not played.play.steps
-    return has_network and (played.is_stuck or is_unseen)
+    may_have_asked = played.is_stuck or played.result == "answered"
+    return has_network and may_have_asked and not played.play.steps

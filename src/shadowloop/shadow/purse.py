@@ -94,7 +94,9 @@ class Purse:
                 claims[worker] = replace(each, renewed_s=min(each.renewed_s, now_s))
             grant = granted(need, claims, now_s - _SILENT_RENEWALS * self.renew_s)
             if grant.usd:
-                claims[self._worker] = Claim(grant.usd, need.spent_usd, now_s, need.underestimate_usd)
+                claims[self._worker] = Claim(
+                    grant.usd, need.spent_usd, now_s, need.underestimate_usd
+                )
             write_note(self._store.shelf, name, _FORMAT.dump_json(days), lock)
         return grant
 

@@ -97,9 +97,9 @@ def test_a_spent_budget_exits_3_and_a_screened_out_candidate_is_never_called(
     limits = ["--trials", 1, "--concurrency", 1, "--budget-usd", 0.07]
     done = shadowloop("replay", *limits, *workspace.options, status=3)
 
-    assert [each["model"] for each in models.requests] == ["mini"] * 8  # 4 a trial, $0.01 each
-    assert "2 of 5 trials done, $0.08 spent" in done.stderr
-    assert done.stdout.startswith("undecided: 3 of 5 trials did not finish")
+    assert [each["model"] for each in models.requests] == ["mini"] * 6  # 4 a trial, $0.01 each
+    assert "1 of 5 trials done, for $0.0600" in done.stderr
+    assert done.stdout.startswith("undecided: 4 of 5 trials did not finish")
     assert "40 on exam is below the minimum of 50" in done.stdout
 
 

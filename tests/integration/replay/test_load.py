@@ -171,8 +171,8 @@ def only_when_waiting(count):
     return answer
 
 
-def under_load(workspace, cases=CASES):
-    play(workspace, *cases, conditions=["load"])
+def under_load(workspace, cases=CASES, budget_usd=1000):
+    play(workspace, *cases, conditions=["load"], budget_usd=budget_usd)
     found = workspace.rows("SELECT case_id, passed, failures FROM replay_trials ORDER BY ALL")
     return [(case, passed, json.loads(failures)) for case, passed, failures in found]
 
@@ -229,7 +229,7 @@ def test_a_service_gets_fifty_at_once(run_mode, name, passing):
             f'[agents.support.candidates.v2]\nurl = "{url}"\n'
             "[agents.support.replay.load]\ncontext_tokens = 500"
         )
-        trials = under_load(run_mode.workspace)
+        trials = under_load(run_mode.workspace, budget_usd=None)  # The default delays no turn.
 
     assert (len(trials), sum(passed for _, passed, _ in trials)) == (50, passing)
 

@@ -194,7 +194,10 @@ def test_the_judge_command_compares_two_recorded_versions(workspace, judge, conf
 
     # The judge's reason is not kept, since it could quote a trial that is erased later.
     assert workspace.rows("SELECT reply_differs, judge_reason FROM comparisons") == [(True, "")]
-    assert lines == ["trials: 2 model-labelled verdicts (2 different), 0 unknown"]
+    [line] = lines
+    assert line.startswith(
+        "trials: 2 model-labelled verdicts (2 different), 0 unknown, at an unknown cost"
+    )
     assert workspace.rows("FROM stored.judge_questions") == []
 
 
@@ -337,16 +340,8 @@ def test_limit_holds_for_the_judge_too(workspace, shadow):
     assert workspace.rows("SELECT count(reply_differs), count(*) FROM comparisons") == [(2, 3)]
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ("budget_usd_per_day = 1", 'no price for "j"'),
-        ('api_key_env = "UNSET_JUDGE_KEY"', "UNSET_JUDGE_KEY is not set"),
-    ],
-)
-def test_a_judge_that_cannot_run_stops_both_commands_before_they_spend(
-    workspace, models, shadow, settings, message
-):
+def test_a_judge_that_cannot_run_stops_both_commands_before_they_spend(workspace, models, shadow):
+    settings, message = 'api_key_env = "UNSET_JUDGE_KEY"', "UNSET_JUDGE_KEY is not set"
     workspace.add_transcripts(chat("a"))
     with pytest.raises(InputError, match=f'the judge of "support": .*{message}'):
         shadow(settings)

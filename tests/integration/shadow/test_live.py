@@ -172,12 +172,14 @@ def test_live_runs_of_another_version_are_said_loudly(serve, caplog):
         eventually(lambda: "1 run of support v2 not mirrored" in caplog.text)
 
 
-def test_a_budget_that_cannot_be_kept_stops_the_start(serve):
-    with (
-        pytest.raises(sl.ShadowloopError, match=r'candidate "mini".*no price for "m"'),
-        serve(settings="budget_usd_per_day = 1"),
-    ):
-        pass
+def test_the_log_says_once_what_was_spent_and_how_to_raise_it(workspace, serve, models, caplog):
+    with serve(settings="budget_usd_per_day = 0"):
+        talk("one")
+        talk("two")
+        eventually(lambda: workspace.value("SELECT count(DISTINCT run_id) FROM shadow_steps") == 2)
+
+    assert not models.requests
+    assert caplog.text.count("$0.00 of the budget of $0 a day is spent today (UTC); to raise") == 1
 
 
 def test_shadowing_goes_on_once_a_clock_that_was_ahead_is_put_right(workspace, serve, monkeypatch):

@@ -71,7 +71,7 @@ def test_the_command_turns_a_breach_into_a_model_labelled_finding(workspace, mod
 
     done = shadowloop("judge", "--agent", "support", *workspace.options)
 
-    assert "2 runs judged (1 broke a rule, model-labelled), 0 unknown, for $2.0000" in done.stderr
+    assert "2 runs judged (1 broke a rule, model-labelled), 0 unknown, for $2.00" in done.stderr
     [found] = workspace.dicts(
         "SELECT case_id, step, rule, detail, is_assertion, judge_model, evidence "
         "FROM findings JOIN runs USING (run_id) WHERE judge_model IS NOT NULL"
