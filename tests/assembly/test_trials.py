@@ -79,7 +79,7 @@ def test_a_transcripts_times_and_usage(workspace):
     workspace.add_transcripts(transcript(messages=messages))
 
     assert workspace.rows("SELECT duration_s, input_tokens, peak_context_tokens FROM runs") == [
-        (18.0, 70, 70)
+        (18.0, None, 70)  # The last step reports no usage, so 70 is not the total.
     ]
     assert workspace.rows(
         "SELECT turn, duration_s, model_s, tokens_estimated FROM steps ORDER BY step"
@@ -89,6 +89,22 @@ def test_a_transcripts_times_and_usage(workspace):
         (1, 1.0, 1.0, True),
     ]
     assert workspace.value("SELECT duration_s FROM tool_calls") == 5.0
+
+
+@pytest.mark.parametrize(
+    ("last", "totals"),
+    [
+        (usage(400, 10), (800, 20, pytest.approx(0.0022))),
+        ({"prompt_tokens": 400}, (800, None, None)),
+        (None, (None, None, None)),
+    ],
+)
+def test_a_runs_totals_are_unknown_if_a_part_is(workspace, last, totals):
+    look_up = calls(LOOKUP, usage=usage(400, 10))
+    messages = [says("hi"), user("x"), look_up, result("ok"), says("bye", usage=last)]
+    workspace.add_transcripts(transcript(model="gpt-4o", messages=messages))
+
+    assert workspace.rows("SELECT input_tokens, output_tokens, cost_usd FROM runs") == [totals]
 
 
 def live(workspace, number, version, conversation, *, turn=1, refunds=False, trial=None, **more):

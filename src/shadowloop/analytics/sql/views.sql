@@ -61,7 +61,7 @@ SELECT
     replay_id,
     run_id, agent, candidate, definition, case_id, split, kind, condition, level, trial, finished,
     passed, completed, failures, faults, outcome, improvised_reads, turns, duration_s, cost_usd,
-    charged_usd, is_estimate
+    charged_usd
 FROM (SELECT replay_id, run_id FROM stored.replay_members)
 JOIN stored.replay_trials USING (run_id);
 
