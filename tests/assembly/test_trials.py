@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.chats import calls, result, says, transcript, usage, user
 from tests.support.otlp import agent, chat, span, text, tool
 
