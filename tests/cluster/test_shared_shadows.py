@@ -60,7 +60,7 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
         + candidate(models, "quick", 'api_key_env = "KEY"')
         + candidate(models, "slow", "concurrency = 2\ntimeout_s = 600")
         + candidate(models, "dear", "budget_usd_per_day = 2.1")
-        + "[prices.dear]\ninput = 2.5\noutput = 0"
+        + "[prices.dear]\ninput = 2.5\noutput = 0\n[prices.'*']\ninput = 0\noutput = 0"
     )
     slow_may_answer = threading.Event()
 

@@ -83,6 +83,7 @@ def test_on_real_traffic_the_same_agent_never_diverges_and_a_planted_fault_is_me
         + "".join(
             f'[agents.retail.candidates.{name}]\nentry = "replayer:{name}"\nconcurrency = 2\n'
             f'allow = ["{models.root}"]\nenv = ["OPENAI_BASE_URL", "OPENAI_API_KEY"]\n'
+            "budget_usd_per_day = 1000\n"
             for name in ("same", "faulty")
         )
     )

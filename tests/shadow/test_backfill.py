@@ -294,6 +294,8 @@ def test_an_unpriced_model_stops_at_twenty_dollars_and_everything_says_so(
         assert "budget_usd_per_day under [agents.support.candidates.mini]" in said
         assert "[prices.our-own], or 0 for both if the model is local" in said
 
+    assert read_gate(workspace.derived, "support", "mini").next_step.startswith("Raise the budget")
+
     free = shadow("[prices.our-own]\ninput = 0\noutput = 0", model="our-own")
     assert free.results == {"answered": 2}
 

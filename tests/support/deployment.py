@@ -34,6 +34,10 @@ model = "rash"
 base_url = "{url}"
 api_key_env = "PROCESS_NAME"
 
+[prices.rash]
+input = 0
+output = 0
+
 [agents.retail.gate]
 max_latency_ratio = false
 """

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _RUNS_IN_A_SMALL_ROUND = 32
 _MOST_RUNS_IN_A_ROUND = 1024
 _GROWTH = 4
-_FIRST_STEPS_PER_USD = 2  # until a round has shown what a step costs
+_FIRST_STEPS_PER_USD = 2  # for a budget so small that even those could spend it
 
 
 def backfill(
@@ -91,10 +91,11 @@ def next_round_size(size: int, spent_usd: float, left_usd: float, *, is_free: bo
 
     A round spends about half of what is left, so the budget ends within the last run or two.
     """
+    most = min(max(_GROWTH * size, _RUNS_IN_A_SMALL_ROUND), _MOST_RUNS_IN_A_ROUND)
     if is_free:
-        return min(_GROWTH * size, _MOST_RUNS_IN_A_ROUND)
+        return most
     affordable = size * left_usd / spent_usd / 2 if spent_usd > 0 else _RUNS_IN_A_SMALL_ROUND
-    return max(1, int(min(affordable, _GROWTH * size, _MOST_RUNS_IN_A_ROUND)))
+    return max(1, int(min(affordable, most)))
 
 
 async def _work(
@@ -153,9 +154,11 @@ async def _mirror_in_rounds(
     def left_usd() -> float:
         return min(budget.left_usd for budget in named.budgets.values())
 
+    # The first round shows what a step costs, so it has only enough steps to fill the slots.
+    most_steps = min(named.pairing.candidate.concurrency, _FIRST_STEPS_PER_USD * left_usd())
     steps = {run_id: run["steps"] for runs in pending.values() for run_id, run in runs.items()}
     totals = itertools.accumulate(steps[run_id] for run_id in run_ids[:_RUNS_IN_A_SMALL_ROUND])
-    size = max(1, sum(each <= _FIRST_STEPS_PER_USD * left_usd() for each in totals))
+    size = 1 + sum(each < most_steps for each in totals)
     if questions:
         await questions.ask()
     while run_ids and not named.why_stalled:
@@ -173,6 +176,10 @@ async def _mirror_in_rounds(
             await budget.refresh()  # with what the control and the judge have spent
         is_free = named.tally.results["answered"] > 0 and not spent_usd()
         size = next_round_size(len(some), spent_usd() - before_usd, left_usd(), is_free=is_free)
+        if not named.tally.results["answered"]:  # Look for a stall as soon as there can be one.
+            size = min(
+                size, _RUNS_IN_A_SMALL_ROUND - (len(every) - len(run_ids)) % _RUNS_IN_A_SMALL_ROUND
+            )
 
     for worker, runs in pending.items():
         if runs and (reason := worker.why_stalled):

@@ -22,7 +22,7 @@ class Reservation:
 
     usd: float
     charged_usd: float
-    """The caller sets what the call cost. One that is cut short is charged its likely cost."""
+    """The caller sets what the call cost. One that is cut short is charged a high estimate."""
 
 
 class Budget:
@@ -101,7 +101,8 @@ class Budget:
         if usd is None:
             yield None
             return
-        day, reservation = self._day(), Reservation(usd, likely_usd)
+        day = self._day()
+        reservation = Reservation(usd, min(likely_usd + self._underestimate[day], usd))
         try:
             yield reservation
         finally:

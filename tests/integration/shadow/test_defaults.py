@@ -145,7 +145,11 @@ def test_an_endpoint_that_lacks_the_model_is_found_out_once(
 
 
 def test_a_control_fails_only_once_its_model_has_been_seen(workspace, models, shadow):
-    models.answer = lambda body: Raw(400) if len(models.requests) in (1, 3) else reworded(body)
+    def answer(body):
+        is_refused = role(body) == "control" and asked(models)["control"] in (1, 3)
+        return Raw(400) if is_refused else reworded(body)
+
+    models.answer = answer
 
     shadow(3, "concurrency = 1")
 

@@ -110,7 +110,7 @@ def _lack_of_evidence(assessment: Assessment) -> Iterator[Blocker]:
     elif not counts.compared:
         yield Blocker(
             f"None of {counted(counts.settled, 'settled conversation')} could be compared.",
-            "`shadowloop report` says why steps were not mirrored.",
+            _how_to_mirror_more(assessment),
         )
     elif not counts.evidence and not assessment.measures.outcomes_decide:
         wanted = _EVIDENCE[limits.evidence] if limits.evidence else "a tool call or a reply"
@@ -129,6 +129,16 @@ def _lack_of_evidence(assessment: Assessment) -> Iterator[Blocker]:
         )
 
 
+def _how_to_mirror_more(assessment: Assessment) -> str:
+    if not assessment.evidence.budget_notes:
+        return "`shadowloop report` says why steps were not mirrored."
+    target = assessment.evidence.target
+    return (
+        "Raise the budget or wait for the next day (UTC), and run `shadowloop shadow "
+        f"--agent {target.agent} --candidate {target.candidate}`."
+    )
+
+
 def _gaps(assessment: Assessment) -> Iterator[Blocker]:
     counts, least = assessment.counts, assessment.limits.min_coverage
     if least is None:
@@ -136,7 +146,7 @@ def _gaps(assessment: Assessment) -> Iterator[Blocker]:
     if counts.coverage is not None and counts.coverage < least:
         yield Blocker(
             f"Coverage is {counts.coverage:.1%}, and min_coverage is {least:.1%}.",
-            "`shadowloop report` says why steps were not mirrored.",
+            _how_to_mirror_more(assessment),
         )
     if counts.overdue > (1 - least) * counts.settled:
         yield Blocker(
