@@ -27,10 +27,10 @@ TAKEN = "SELECT trace_id FROM shadow_steps JOIN runs USING (run_id)"
 SKEWS_S = pytest.mark.parametrize("skew_s", [-HOUR, -24 * HOUR, 400 * 24 * HOUR])
 
 
-def run(name, end_s, *tools, has_root=True, is_chat=False):
+def run(name, end_s, *tools, has_root=True, is_chat=False, version="v1"):
     """Return the spans of a run that ended at `end_s` by its sender's clock."""
     trace, at_s = derive_id(name).ljust(32, "0"), end_s - otlp.START_NS / 1e9 - 1
-    root = otlp.agent(conversation=name if is_chat else None)
+    root = otlp.agent(version=version, conversation=name if is_chat else None)
     spans = [otlp.span(1, None, at_s, at_s + 1, root, trace=trace)] if has_root else []
     for step, tool in enumerate(tools):
         asked = otlp.chat([otlp.text("user", name)], otlp.asks(tool, {}, f"c{step}"))
@@ -131,3 +131,28 @@ def test_a_conversation_is_open_to_the_gate_from_its_last_arrival(workspace, ske
     assert workspace.value("SELECT epoch(active_at) FROM stored.conversations") == pytest.approx(
         now_s, abs=1
     )
+
+
+@pytest.mark.parametrize(("old_skew_s", "new_skew_s"), [(0, -HOUR), (HOUR, 0), (-300, -2 * HOUR)])
+def test_a_deploy_to_hosts_with_another_clock_is_followed_at_once(
+    workspace, old_skew_s, new_skew_s
+):
+    now_s = time.time()
+    for version, at_s, skew_s in (("v1", now_s - 30, old_skew_s), ("v2", now_s, new_skew_s)):
+        sent = (run(f"{version} {n}", at_s + skew_s - n / 10, version=version) for n in range(20))
+        receive(workspace, at_s, *sent)
+
+    assert workspace.rows("SELECT reference, previous_reference FROM stored.agents") == [
+        ("v2", "v1")
+    ]
+    began_s = workspace.value("SELECT min(epoch(began_at)) FROM stored.conversations")
+    assert began_s == pytest.approx(now_s - 30, abs=5)
+
+
+def test_a_deploy_is_found_within_a_backlog(workspace):
+    now_s = time.time()
+    receive(workspace, now_s - HOUR, run("first", now_s - HOUR))
+    sent = (run(f"{n}", now_s - 3000 + 40 * n, version="v1" if n < 30 else "v2") for n in range(50))
+    receive(workspace, now_s, *sent)
+
+    assert workspace.value("SELECT reference FROM stored.agents") == "v2"

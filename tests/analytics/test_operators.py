@@ -5,6 +5,7 @@ from shadowloop.analytics.since import parse_since
 from shadowloop.collector.importer import import_files
 from shadowloop.shadow.backfill import backfill
 from tests.support.chats import says, transcript
+from tests.support.workspace import Workspace
 
 REFUND = ("refund", {"n": 5})
 DECISIONS = """case,tool,arguments
@@ -111,11 +112,38 @@ def test_a_candidates_shadows_meet_the_operator_beside_the_live_version(workspac
     ] == [("mini", "shadowed trial", 1.0), ("v1", "trial", 0.0)]
 
 
-def test_names_that_match_nothing_are_noted(workspace):
+def test_cases_that_match_nothing_are_noted(workspace):
     workspace.add_transcripts(transcript(REFUND, case="a"))
     decide(workspace, "case,tool\na,Refund\n0017,\n")
 
     assert sorted(workspace.report()["notes"]) == [
-        'in 1 case of support operators wrote "Refund" and the agent calls "refund"; these count as different tools',
         'operators decided 1 case of support with no run to compare, such as "0017"',
     ]
+
+
+@pytest.mark.parametrize("spell", [str.upper, lambda tool: tool.replace("_", " ").title()])
+@pytest.mark.parametrize("own", ["cancel_order", "cancelOrder"])
+def test_tools_in_another_spelling_give_the_clean_files_result(tmp_path, spell, own):
+    rows = [("a", "refund", 5), ("b", own, ""), ("c", "get_order", ""), ("c", "refund", 9)]
+    rows += [("d", "refund", 5), ("e", "call_human", "")]
+
+    def operators(name, *spellings):
+        (tmp_path / name).mkdir()
+        workspace = Workspace(tmp_path / name)
+        workspace.configure(
+            '[agents.support]\nread_tools = ["get_*"]\nhandoff_tools = ["call_human"]'
+        )
+        calls = [("refund", {"amount": 5}), (own, {}), ("refund", {"amount": 5}), (own, {})]
+        calls.append(("call_human", {}))
+        workspace.add_transcripts(
+            *(transcript(call, case=case) for case, call in zip("abcde", calls, strict=True))
+        )
+        for spelt in spellings:
+            lines = (f"{case},{spelt(tool)},{amount}\n" for case, tool, amount in rows)
+            decide(workspace, "case,tool,amount\n" + "".join(lines))
+        return workspace.report()["agents"][0]["operators"]
+
+    clean = operators("clean", str)
+
+    assert (clean[0]["agreement"], clean[0]["never_done"]) == (0.6, [])
+    assert operators("other", spell) == operators("both", spell, str) == clean

@@ -1,4 +1,5 @@
 import pytest
+from botocore.exceptions import ClientError
 
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.erasure import erase
@@ -36,3 +37,43 @@ def test_a_server_on_another_machine_answers_and_drops_its_copies(buckets):
         assert holding(buckets.files(asking.store), "alice") == []
         assert holding(files_in(asking.store.root), "alice") == []
     assert holding(files_in(served.store.root), "alice") == []
+
+
+def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, buckets):
+    client, bucket = s3.client, "versioned"
+    client.create_bucket(Bucket=bucket)
+    client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+    for body in (b"first", b"second"):
+        client.put_object(Bucket=bucket, Key="store/not-ours", Body=body)
+    derived = Derived(buckets.open(f"s3://{bucket}/store"), CONFIG)
+    populate(derived, USERS)
+
+    def versions():
+        return {
+            f"{each['VersionId']}/{each['Key']}": client.get_object(
+                Bucket=bucket, Key=each["Key"], VersionId=each["VersionId"]
+            )["Body"].read()
+            for each in client.list_object_versions(Bucket=bucket, Prefix="store/")["Versions"]
+            if "/locks/" not in each["Key"]
+        }
+
+    def deny(model, **_):
+        if model.name in ("GetBucketVersioning", "ListObjectVersions"):
+            raise ClientError({"Error": {"Code": "AccessDenied", "Message": "no"}}, model.name)
+
+    events = derived.store.shelf._bucket._client.meta.events
+    events.register("before-call.s3", deny)
+    [doubt] = erase(derived, users=["user-alice"]).doubts
+    assert "s3:ListBucketVersions" in doubt
+    assert holding(versions(), "alice")
+
+    events.unregister("before-call.s3", deny)
+    assert erase(derived, users=["user-alice"]).doubts == []
+    left = versions()
+    assert holding(left, "alice") == []
+    assert {b"first", b"second"} <= set(left.values())
+    assert len(derived.look_up("runs", "agent", ["support"])) == 6
+
+    unversioned = buckets.new().shelf
+    unversioned._bucket._client.meta.events.register("before-call.s3", deny)
+    unversioned.delete_old_versions("facts")  # It needs neither permission.

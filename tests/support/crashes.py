@@ -47,7 +47,7 @@ def erasing(derived):
 
 def expiring(derived):
     with removing(derived) as remover:
-        retention.expire(derived, remover)
+        retention.expire(derived, remover, trust_clock=True)
     retention.compact(derived)
 
 

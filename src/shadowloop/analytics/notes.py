@@ -85,13 +85,7 @@ def _agent_and_candidate(row: Row) -> tuple[str, str]:
 def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
     for row in unmatched:
         cases = f"{counted(row['cases'], 'case')} of {row['agent']}"
-        if row["tool"] is None:
-            yield f'operators decided {cases} with no run to compare, such as "{row["example"]}"'
-        else:
-            yield (
-                f'in {cases} operators wrote "{row["tool"]}" and the agent calls '
-                f'"{row["agents_tool"]}"; these count as different tools'
-            )
+        yield f'operators decided {cases} with no run to compare, such as "{row["example"]}"'
 
 
 def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:

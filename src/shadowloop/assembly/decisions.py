@@ -9,7 +9,8 @@ from shadowloop.records.config import Agent
 from shadowloop.records.decisions import Action, Decision
 from shadowloop.records.runs import Run, ToolCall
 from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, comparable
-from shadowloop.rules.operator_actions import match_columns, merge_decisions
+from shadowloop.rules.effects import operators_effect
+from shadowloop.rules.operator_actions import match_columns, merge_decisions, respell_tools
 
 HUMAN_VERSION = "human"
 
@@ -19,7 +20,6 @@ def build_operator_run(trace_id: str, received_ns: Mapping[Decision, int]) -> Ru
     decisions = sorted(received_ns, key=lambda each: (received_ns[each], repr(each)))
     correction = max(each.correction for each in decisions)
     decided = tuple(each.actions for each in decisions if each.correction == correction)
-    has_columns = any(action.columns for actions in decided for action in actions)
     first = decisions[0]
     return Run(
         run_id=trace_id,
@@ -29,8 +29,8 @@ def build_operator_run(trace_id: str, received_ns: Mapping[Decision, int]) -> Ru
         received_ns=received_ns[first],
         source="human",
         case=first.case,
-        calls=operator_calls(merge_decisions(decided)),
-        unmatched_decisions=decided if has_columns else (),
+        calls=operator_calls(merge_decisions(respell_tools(decided))),
+        unmatched_decisions=decided,
     )
 
 
@@ -42,7 +42,7 @@ def operator_calls(actions: Iterable[Action]) -> tuple[ToolCall, ...]:
 
 
 def with_matched_columns(run: RunSummary, case: Sequence[RunSummary], agent: Agent) -> RunSummary:
-    """Return a run with its columns, if it has any, matched to the arguments seen in its case."""
+    """Return an operators' run with its tools and columns matched to those seen in its case."""
     if not run.unmatched_decisions:
         return run
     others = [other for other in case if not other.unmatched_decisions]
@@ -51,6 +51,8 @@ def with_matched_columns(run: RunSummary, case: Sequence[RunSummary], agent: Age
         for other in others
         for call in (*(write.call for write in other.writes), *other.decision.handoffs)
     ]
+    # Of a call that read or failed, only the tool's name is kept.
+    seen += [Call(move.tool, "{}") for other in others for move in other.path]
     omitted = {path for other in others for path in other.omitted_arguments}
     actions, unmatched = match_columns(run.unmatched_decisions, seen, omitted)
     calls = [
@@ -59,12 +61,11 @@ def with_matched_columns(run: RunSummary, case: Sequence[RunSummary], agent: Age
         else Call(action.tool, ANY_ARGUMENTS)
         for action in actions
     ]
-    write_tools = {write.call.tool for write in run.writes}
-    handoff_tools = {call.tool for call in run.decision.handoffs}
-    handoffs = tuple(sorted({call for call in calls if call.tool in handoff_tools}))
+    effects = {call.tool: operators_effect(call.tool, agent) for call in calls}
+    handoffs = tuple(sorted({call for call in calls if effects[call.tool] == "handoff"}))
     return replace(
         run,
-        writes=tuple(Write(None, call) for call in calls if call.tool in write_tools),
+        writes=tuple(Write(None, call) for call in calls if effects[call.tool] == "write"),
         decision=replace(run.decision, handoffs=handoffs),
         path=tuple(Move.of(None, call) for call in calls),
         unmatched_columns=tuple(unmatched),

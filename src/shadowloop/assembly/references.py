@@ -61,7 +61,8 @@ def first_seen_candidates(runs: Iterable[Run]) -> list[tuple[str, FirstSeen]]:
             # An operator's list of actions cannot be mirrored, so other runs come before it.
             is_list = run.source == "human" and not run.steps
             received_ns = run.received_ns + is_list * _CENTURY_NS
-            seen = FirstSeen(received_ns, run.started_ns or 0, run.version, derive_id(run.run_id))
+            began_ns = run.began_ns if run.started_ns else 0
+            seen = FirstSeen(received_ns, began_ns, run.version, derive_id(run.run_id))
             found.append((run.agent, seen))
     return found
 

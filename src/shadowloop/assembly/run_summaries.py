@@ -121,7 +121,7 @@ class RunSummary:
             can_continue=run.conversation_id is not None,
             time_ns=run.started_ns or run.received_ns,
             received_ns=run.received_ns,
-            began_ns=min(run.started_ns or run.received_ns, run.received_ns),
+            began_ns=run.began_ns,
             active_ns=run.active_ns or run.received_ns,
             has_times=run.started_ns is not None,
             complete=run.complete,

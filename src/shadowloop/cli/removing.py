@@ -26,7 +26,7 @@ _OUT_OF_REACH = (
     "what candidates' and judges' providers, and your other tracing back ends, were sent",
 )
 _OUT_OF_REACH_IN_A_BUCKET = (
-    "earlier versions of objects, if the bucket keeps them, and its replicas",
+    "the bucket's replicas",
     "copies on other machines: a server drops its own within a minute, a command when it exits, "
     "and a SHADOWLOOP_CACHE that you named when it is next used",
 )

@@ -184,6 +184,19 @@ class Run:
     logged: tuple[Logged, ...] = ()
     input_length: int | None = None  # characters that the user wrote
     arrival: Arrival | None = None
+    unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
+    """Operators' actions by file, before they are matched to the agent's tools and arguments."""
+
+    @property
+    def began_ns(self) -> int:
+        """When it began, by the server's clock.
+
+        A live run that seems to come late may be from a clock that is behind, so it counts from
+        the arrival of its first span. A millionth of its lag keeps a backlog in its own order.
+        """
+        lag_ns = max(self.received_ns - (self.started_ns or self.received_ns), 0)
+        is_late = self.arrival and self.arrival.at_ns - (self.ended_ns or 0) > _CLOCK_SKEW_NS
+        return self.received_ns - (lag_ns // 10**6 if is_late else lag_ns)
 
     @property
     def active_ns(self) -> int | None:
@@ -197,9 +210,6 @@ class Run:
             return None
         duration_ns = max(self.ended_ns - (self.started_ns or self.ended_ns), 0)
         return min(self.ended_ns, self.received_ns + duration_ns + _CLOCK_SKEW_NS)
-
-    unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
-    """Operators' actions by file, where some have columns that must be matched to arguments."""
 
     @property
     def case_id(self) -> str:

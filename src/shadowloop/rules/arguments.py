@@ -39,6 +39,14 @@ def canonical_arguments(
         return _ENCODER.encode(arguments)
 
 
+def name_key(name: str) -> str:
+    """Return what all spellings of a name share, such as `Cancel Order` and `cancel_order`.
+
+    The SQL macro `name_key` gives the same.
+    """
+    return "".join(filter(str.isalnum, name.lower())) or name
+
+
 def matches(name: str, globs: Sequence[str]) -> bool:
     return bool(globs) and any(fnmatchcase(name, glob) for glob in globs)
 

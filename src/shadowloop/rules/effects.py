@@ -1,5 +1,7 @@
 """What the configuration says about a tool call: its effect, and whether it failed."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shadowloop.records.config import Agent
@@ -7,14 +9,35 @@ from shadowloop.records.faults import HARMLESS
 from shadowloop.records.formats.mcp import is_mcp_error
 from shadowloop.records.patterns import compiled
 from shadowloop.records.runs import Effect, Run, ToolCall
-from shadowloop.rules.arguments import matches
+from shadowloop.rules.arguments import matches, name_key
+
+_WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z0-9])(?=[A-Z])")
 
 
 def effect_of(tool: str, run: Run, agent: Agent) -> Effect:
     """The effect of a tool whose call carries none. A tool that nobody classed is a write."""
     if tool in run.declared_effects:
         return run.declared_effects[tool]
+    if run.unmatched_decisions:
+        return operators_effect(tool, agent)
     return configured_effect(tool, agent)
+
+
+def operators_effect(tool: str, agent: Agent) -> Effect:
+    """Return the configured effect of a tool that a person named, in any letter case or spacing."""
+
+    def words(name: str) -> str:
+        return _WORD_BREAK.sub("_", name).lower()
+
+    def is_among(globs: Sequence[str]) -> bool:
+        names = {name_key(glob) for glob in globs if not set(glob) & set("*?[")}
+        return name_key(tool) in names or matches(words(tool), [words(glob) for glob in globs])
+
+    if (exact := configured_effect(tool, agent)) != "write":
+        return exact
+    if is_among(agent.handoff_tools):
+        return "handoff"
+    return "read" if is_among(agent.read_tools) else "write"
 
 
 def configured_effect(tool: str, agent: Agent) -> Effect:

@@ -3,14 +3,15 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shadowloop.records.config import Agent
 from shadowloop.records.decisions import Action
-from shadowloop.rules.arguments import canonical_arguments, parse_json
+from shadowloop.rules.arguments import canonical_arguments, name_key, parse_json
 from shadowloop.rules.cells import cell_value
 from shadowloop.rules.comparison import OTHER_ARGUMENTS, Call, is_same_call
 from shadowloop.rules.fields import argument_schemas
@@ -37,6 +38,21 @@ class MatchedActions(NamedTuple):
 def column_name(header: str) -> str:
     """Return a header or an argument's name in one spelling: `Order ID` gives `order_id`."""
     return "_".join(_WORD.findall(_BRACKETED.sub("", header))).lower()
+
+
+def respell_tools(
+    decisions: Sequence[Sequence[Action]], known: Collection[str] = ()
+) -> list[list[Action]]:
+    """Return the actions with one spelling of each tool, which is a `known` one where one fits."""
+    written = {action.tool for actions in decisions for action in actions}
+    spellings = {name_key(tool): tool for tool in (*sorted(written), *sorted(known))}
+    return [
+        [
+            each if each.tool in known else replace(each, tool=spellings[name_key(each.tool)])
+            for each in actions
+        ]
+        for actions in decisions
+    ]
 
 
 def merge_decisions(decisions: Sequence[Sequence[Action]]) -> list[Action]:
@@ -72,7 +88,7 @@ def merge_decisions(decisions: Sequence[Sequence[Action]]) -> list[Action]:
 def match_columns(
     decisions: Sequence[Sequence[Action]], calls: Iterable[Call], omitted: Iterable[Path]
 ) -> MatchedActions:
-    """Match the columns of operators' actions to the arguments of the agent's tools.
+    """Match operators' actions to the agent's tools, and their columns to the arguments.
 
     Args:
         decisions: The actions of each file or request that named the case.
@@ -101,6 +117,7 @@ def match_columns(
             unmatched[action].update(f"{tool}.{name}" for name in cells.keys() - columns.values())
         return action
 
+    decisions = respell_tools(decisions, tools)
     actions = merge_decisions([[matched(action) for action in each] for each in decisions])
     return MatchedActions(actions, sorted({name for each in actions for name in unmatched[each]}))
 

@@ -61,6 +61,9 @@ class DiskShelf:
     def forget(self, entry: Entry) -> None:
         pass
 
+    def delete_old_versions(self, folder: str) -> None:
+        pass
+
     def read_inside(self, entry: Entry, file: str) -> bytes:
         return self.read(f"{entry.name}/{file}")
 

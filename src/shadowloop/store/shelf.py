@@ -71,6 +71,9 @@ class Shelf(Protocol):
     def delete(self, entries: Iterable[Entry]) -> None:
         """One after another. Those that are gone already are no error."""
 
+    def delete_old_versions(self, folder: str) -> None:
+        """Delete what a versioned bucket keeps of replaced and deleted files, at any depth."""
+
     def read(self, name: str) -> bytes:
         """A note: a small file that is replaced whole."""
 

@@ -7,13 +7,14 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.cli.main import app
 from shadowloop.collector.server import collector
 from tests.support import otlp
-from tests.support.crashes import OTHER_CONFIG, USERS
+from tests.support.crashes import OTHER_CONFIG, USERS, expiring
 from tests.support.processes import eventually, shadowloop
 from tests.support.removal import figures, files_in, holding, populate, turn_spans
 
 
 def test_a_running_server_expires_and_answers_an_erasure_under_any_configuration(workspace):
     workspace.configure('[store]\nkeep = "30d"')
+    expiring(workspace.derived)  # so that retention has had its first look
     populate(workspace.derived, USERS, lambda chat: 31 if chat == "carol" else 0)
 
     def left_of(marker):
@@ -50,10 +51,10 @@ def test_a_dry_run_removes_nothing_and_compact_merges_what_writers_left(workspac
 
     planned = run("erase", "--conversation", "alice", "--conversation", "bob", "--dry-run")
     assert planned["facts"] == {"outcome": 2, "review": 2, "run_verdict": 2, "span": 12}
-    assert run("compact", "--dry-run")["expired"]["conversations"] == 1
+    assert run("compact", "--dry-run", "--trust-clock")["expired"]["conversations"] == 1
     assert files_in(workspace.store.root) == before
 
-    compacted = run("compact")
+    compacted = run("compact", "--trust-clock")
     assert compacted["expired"] == {"conversations": 1, "runs": 2, "shadow_runs": 1, "traces": 2}
     assert [compacted["facts"][when]["files"] for when in ("before", "after")] == [7, 2]
     assert "--conversation ID or --user ID" in str(CliRunner().invoke(app, ["erase"]).exception)

@@ -1,6 +1,6 @@
 -- Each action of an operator beside what the agent did in its place. Calls of one tool are set
 -- against each other first, and the rest in the order of their names.
-WITH actions AS (
+WITH written AS (
     SELECT pair_id, 'operator' AS side, tool
     FROM operator_pairs
     JOIN tool_calls ON run_id = operator_run_id
@@ -18,6 +18,37 @@ WITH actions AS (
     SELECT pair_id, if(operator_handoff, 'only operator', 'only agent'), '(handoff)'
     FROM operator_pairs
     WHERE operator_handoff <> agent_handoff
+),
+agents_tools AS (
+    SELECT DISTINCT agent, tool
+    FROM runs
+    JOIN tool_calls USING (run_id)
+    SEMI JOIN operator_pairs USING (agent)
+    WHERE source <> 'human'
+),
+tools AS (
+    SELECT agent, tool, true AS is_agents FROM agents_tools
+    UNION ALL
+    SELECT DISTINCT agent, tool, false
+    FROM written
+    JOIN operator_pairs USING (pair_id)
+    ANTI JOIN agents_tools USING (agent, tool)
+),
+-- A tool is shown as the agent spells it, also in a case in which the agent did not call it.
+spellings AS (
+    SELECT
+        agent, tool,
+        if(is_agents OR tool = '(handoff)', tool, first(tool) OVER same_name) AS spelling
+    FROM tools
+    WINDOW same_name AS (
+        PARTITION BY agent, name_key(tool), tool = '(handoff)' ORDER BY is_agents DESC, tool DESC
+    )
+),
+actions AS (
+    SELECT pair_id, side, spelling AS tool
+    FROM written
+    JOIN operator_pairs USING (pair_id)
+    JOIN spellings USING (agent, tool)
 ),
 by_tool AS (
     SELECT

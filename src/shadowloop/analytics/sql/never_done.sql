@@ -1,6 +1,6 @@
 -- The tools that an agent chose in compared cases and that no operator used in any case, at any time.
 WITH operators_tools AS (
-    SELECT DISTINCT agent, unnest([tool, if(effect = 'handoff', '(handoff)', tool)]) AS tool
+    SELECT DISTINCT agent, unnest([name_key(tool), if(effect = 'handoff', '(handoff)', NULL)]) AS tool
     FROM runs
     JOIN tool_calls USING (run_id)
     WHERE source = 'human'
@@ -16,7 +16,8 @@ by_case AS (
         count(*) AS pairs,
         min(agent_run_id) AS run_id
     FROM chosen
-    ANTI JOIN operators_tools USING (agent, tool)
+    ANTI JOIN operators_tools AS used
+        ON used.agent = chosen.agent AND used.tool = if(chosen.tool = '(handoff)', chosen.tool, name_key(chosen.tool))
     GROUP BY ALL
 )
 SELECT

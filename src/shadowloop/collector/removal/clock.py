@@ -2,10 +2,12 @@
 
 No process can tell a long rest from a jump. So each gap between two looks counts for at most a
 share of the period, and what was stored before a longer one is kept for the rest of its time.
+Before the first look, the times at which traces were received stand for earlier looks.
 """
 
 import logging
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -61,11 +63,26 @@ class Period(NamedTuple):
     now: datetime
 
 
-def kept_period(shelf: Shelf, keep: timedelta, *, is_trusted: bool, is_noted: bool) -> Period:
-    """Only the holder of the lock on removals may have its look noted."""
+def kept_period(
+    shelf: Shelf,
+    keep: timedelta,
+    arrivals_s: Callable[[float], Iterable[float]],
+    *,
+    is_trusted: bool,
+    is_noted: bool,
+) -> Period:
+    """Return the period whose traces stay.
+
+    `arrivals_s` gives, in order, the first and last time of receipt in each stretch of so many
+    seconds. Only the holder of the lock on removals may have its look noted.
+    """
     now_s, keep_s = min(time.time(), shelf.now_s()), keep.total_seconds()
     advice = "Check the clock, and run `shadowloop compact --trust-clock`."
     before = None if is_trusted else read_note(shelf, _NOTE, _FORMAT.validate_json, advice)
+    if before is None and not is_trusted:
+        for at_s in arrivals_s(_LONGEST_GAP * keep_s):
+            if at_s < now_s:
+                before = before.at(at_s, keep_s) if before else Clock(at_s)
     clock = before.at(now_s, keep_s) if before else Clock(now_s)
     if is_noted:
         write_note(shelf, _NOTE, _FORMAT.dump_json(clock))

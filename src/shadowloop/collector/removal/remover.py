@@ -26,7 +26,7 @@ from shadowloop.collector.removal.quotes import drop_quoting_alerts, paraphrases
 from shadowloop.collector.removal.selection import Choice, choose_erased, returned_names
 from shadowloop.records.errors import StoreError
 from shadowloop.records.words import counted
-from shadowloop.store.erased import FOR_EVER
+from shadowloop.store.erased import FOR_EVER, REMOVALS
 from shadowloop.store.fact_reader import FactReader
 from shadowloop.store.fact_writer import FactWriter
 from shadowloop.store.folder import DERIVED, FACTS
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _GATHERED_BYTES = 2 * 2**20
 _PATIENCE_S = 120.0
 _NEWEST_COPIES_S = 0.1
+_FOLDERS_WITH_CONTENT = (FACTS, DERIVED, REMOVALS, "alerts", "paraphrases")
 
 
 @dataclass
@@ -91,17 +92,27 @@ class Remover:
 
     def settle(self) -> None:
         """Finish what a crash left, and remove what has come since it was erased."""
+        tally = Tally()
+        try:
+            self._settle(tally)
+        finally:
+            for doubt in tally.doubts:
+                log.error("%s", doubt)
+
+    def _settle(self, tally: Tally) -> None:
         if order := unfinished_order(self._shelf):
             log.info("finishing a removal that was cut short")
-            self._finish(order, Tally())
+            self._finish(order, tally)
         if not self._derived.erased.current():
             return
-        for writer in writers_to_sweep(self._store):
-            with rewriting(self._store, writer) as files:
-                files.sweep()
+        if writers := writers_to_sweep(self._store):
+            for writer in writers:
+                with rewriting(self._store, writer) as files:
+                    files.sweep()
+            self._delete_old_versions(tally)
         catch_up(self._derived)
         if names := returned_names(self._derived):
-            tally = Tally()
+            tally.traces = 0
             self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
             log.info(
                 "removed what came after it had been erased: %s", counted(tally.traces, "trace")
@@ -125,6 +136,20 @@ class Remover:
         self._drop_local_copies()
         self._lock.check()
         delete_order(self._shelf)
+        if order.erasure:
+            self._delete_old_versions(tally)
+
+    def _delete_old_versions(self, tally: Tally) -> None:
+        """Any noncurrent version may hold what was erased, since compaction replaces most files."""
+        try:
+            for folder in _FOLDERS_WITH_CONTENT:
+                self._shelf.delete_old_versions(folder)
+        except OSError as error:
+            tally.doubts.append(
+                "the bucket's old versions still hold what was erased, and could not be deleted: "
+                f"{error.filename}: {error.strerror}. Allow s3:ListBucketVersions and "
+                "s3:DeleteObjectVersion, lift any Object Lock, and run `shadowloop erase` again."
+            )
 
     def _drop_local_copies(self) -> None:
         """A listing deletes this machine's copies of what is gone, but for the very newest."""

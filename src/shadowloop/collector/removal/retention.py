@@ -1,6 +1,7 @@
 """Remove the conversations that are older than `[store] keep`, and compact a store by hand."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from filelock import Timeout
@@ -10,7 +11,7 @@ from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.clock import kept_period
 from shadowloop.collector.removal.quotes import drop_expiring_paraphrases, drop_old_alerts
 from shadowloop.collector.removal.remover import Remover, Tally, inspect
-from shadowloop.collector.removal.selection import choose_expired
+from shadowloop.collector.removal.selection import arrivals_s, choose_expired
 from shadowloop.store.folder import FACTS, Store
 from shadowloop.store.rewriting import FULL_FILE_BYTES, all_writers, rewriting
 
@@ -29,7 +30,13 @@ def expire(
 ) -> Tally:
     tally = Tally()
     if keep := derived.config.store.keep:
-        period = kept_period(derived.store.shelf, keep, is_trusted=trust_clock, is_noted=True)
+        period = kept_period(
+            derived.store.shelf,
+            keep,
+            partial(arrivals_s, derived),
+            is_trusted=trust_clock,
+            is_noted=True,
+        )
         while not is_stopping() and (choice := choose_expired(derived, period)).order.traces:
             drop_expiring_paraphrases(derived, choice.order.traces)
             remover.remove(choice, tally)
@@ -40,7 +47,13 @@ def expire(
 def would_expire(derived: Derived, *, trust_clock: bool = False) -> Tally:
     tally = Tally()
     if keep := derived.config.store.keep:
-        period = kept_period(derived.store.shelf, keep, is_trusted=trust_clock, is_noted=False)
+        period = kept_period(
+            derived.store.shelf,
+            keep,
+            partial(arrivals_s, derived),
+            is_trusted=trust_clock,
+            is_noted=False,
+        )
         inspect(derived, choose_expired(derived, period, at_once=True), tally)
     return tally
 

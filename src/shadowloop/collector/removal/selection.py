@@ -61,6 +61,15 @@ def choose_expired(derived: Derived, kept: Period, *, at_once: bool = False) -> 
     return _read(derived, choose, _ORDER_TABLES)
 
 
+def arrivals_s(derived: Derived, stretch_s: float) -> list[float]:
+    """Return, in order, the first and last time that a trace came in each stretch of time."""
+
+    def choose(connection: Connection, _: Watermarks) -> list[float]:
+        return [row["at_s"] for row in select(connection, "arrivals", stretch_s=stretch_s)]
+
+    return _read(derived, choose, ("traces",))
+
+
 def conversations_named(
     derived: Derived, names: Collection[str], but: Collection[str] = ()
 ) -> list[str]:

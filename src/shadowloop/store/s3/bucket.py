@@ -24,6 +24,7 @@ _SETTINGS = Config(
 )
 _KEYS_A_PAGE = 1000
 _WRITE_ID = "shadowloop-write"
+_NEVER_WRITTEN = "locks/.versioning"
 _CONFLICT_PAUSES_S = (0.1, 0.3, 1.0, 3.0)
 _ERRNOS = {
     "NoSuchKey": errno.ENOENT,
@@ -182,6 +183,41 @@ class Bucket:
     def delete(self, name: str) -> None:
         with self._asking(name):
             self._client.delete_object(**self._key(name))
+
+    def delete_old_versions(self, folder: str) -> None:
+        """Delete the noncurrent versions in a folder. Delete markers hold no data, and stay."""
+        if not self._keeps_versions():
+            return
+        # All are listed first, since a page may go on from a version that must still exist.
+        with self._asking(folder):
+            pages = self._client.get_paginator("list_object_versions").paginate(
+                Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"
+            )
+            old = [
+                {"Key": each["Key"], "VersionId": each["VersionId"]}
+                for page in pages
+                for each in page.get("Versions", ())
+                if not each["IsLatest"]
+            ]
+        for start in range(0, len(old), _KEYS_A_PAGE):
+            with self._asking(folder):
+                objects = {"Objects": old[start : start + _KEYS_A_PAGE], "Quiet": True}
+                answer = self._client.delete_objects(Bucket=self._bucket, Delete=objects)
+            if errors := answer.get("Errors"):
+                code, message, key = (errors[0].get(name) for name in ("Code", "Message", "Key"))
+                reason = f"S3 answered {code}: {message}"
+                raise OSError(_ERRNOS.get(code, errno.EIO), reason, f"s3://{self._bucket}/{key}")
+
+    def _keeps_versions(self) -> bool:
+        """Return whether versioning is or was on.
+
+        Without the permission to ask, a delete tells: it leaves a marker only in such a bucket.
+        """
+        with self._asking(""):
+            with suppress(ClientError):
+                return bool(self._client.get_bucket_versioning(Bucket=self._bucket).get("Status"))
+            answer = self._client.delete_object(**self._key(_NEVER_WRITTEN))
+        return bool(answer.get("DeleteMarker") or answer.get("VersionId"))
 
     def _put(self, name: str, body: bytes | IO[bytes], **options: object) -> str:
         with self._asking(name):

@@ -151,6 +151,9 @@ class BucketShelf:
             self._bucket.delete(_key(entry.name))
             remove(self._copies.path(entry))
 
+    def delete_old_versions(self, folder: str) -> None:
+        self._bucket.delete_old_versions(folder)
+
     def read(self, name: str) -> bytes:
         with self._bucket.get(name) as got:
             return got.body.read()

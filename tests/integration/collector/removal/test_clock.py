@@ -85,4 +85,21 @@ def test_a_senders_clock_can_keep_a_run_for_its_period_and_not_for_ever(server):
     server.now_s = NOW_S
     server.receive("from-1970", sent_s=1)
 
-    assert server.left_at(NOW_S) == ["fresh", "from-1970"]
+    assert server.left_at(NOW_S, trust_clock=True) == ["fresh", "from-1970"]
+
+
+def test_a_wrong_clock_at_the_first_look_deletes_nothing(server, caplog):
+    server.receive("fresh")
+    server.now_s += 365 * DAY_S
+    server.receive("since-the-jump")
+
+    assert server.left_at(server.now_s + 5) == ["fresh", "since-the-jump"]
+    assert "retention is 357" in caplog.text
+
+
+def test_the_first_look_is_on_time_in_a_store_that_was_in_use(server):
+    for days_ago in range(40, 0, -7):
+        server.now_s = NOW_S - days_ago * DAY_S
+        server.receive(f"{days_ago:02}")
+
+    assert server.left_at(NOW_S) == ["05", "12", "19", "26"]
