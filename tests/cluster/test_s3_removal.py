@@ -1,6 +1,7 @@
 import pytest
 from botocore.exceptions import ClientError
 
+from shadowloop.assembly.assembler import look_up
 from shadowloop.assembly.derived import Derived
 from shadowloop.collector.removal.erasure import erase
 from shadowloop.collector.server import collector
@@ -72,7 +73,7 @@ def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, bucke
     left = versions()
     assert holding(left, "alice") == []
     assert {b"first", b"second"} <= set(left.values())
-    assert len(derived.look_up("runs", "agent", ["support"])) == 6
+    assert len(look_up(derived, "runs", "agent", ["support"])) == 6
 
     unversioned = buckets.new().shelf
     unversioned._bucket._client.meta.events.register("before-call.s3", deny)

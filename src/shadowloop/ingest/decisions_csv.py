@@ -143,7 +143,7 @@ def _without_totals(rows: Sequence[_Row]) -> Iterator[_Row]:
         is_total = _TOTAL.fullmatch(case or tool or "") or (
             has_figures
             and (
-                any(map(_SUMMARY_WORD.search, words))
+                any(map(_SUMMARY_WORD.search, [case] if case else words))
                 or (row is rows[-1] and not re.search(r"\d", case) and _holds_a_sum(row, rows[:-1]))
             )
         )
