@@ -15,7 +15,8 @@ from shadowloop.records.kafka_settings import KafkaSettings
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 COMMON = {"--store", "--config"}
-INTERNAL = {"SHADOWLOOP_DEMO_MODELS"}  # from the demo to its own candidate
+# These go from a process of ours to the ones that it starts.
+INTERNAL = {"SHADOWLOOP_DEMO_MODELS", "SHADOWLOOP_SERVICE", "SHADOWLOOP_WORKER"}
 
 
 def flags():

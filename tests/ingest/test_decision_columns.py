@@ -136,7 +136,14 @@ def test_a_row_of_totals_is_no_case(row):
 
 @pytest.mark.parametrize(
     "row",
-    ["total-17,,,5", "Total refund wanted,refund,A4,101", "d,,A4,101", "17,,,101", "count me,,,", "17,,total loss,5"],
+    [
+        "total-17,,,5",
+        "Total refund wanted,refund,A4,101",
+        "d,,A4,101",
+        "17,,,101",
+        "count me,,,",
+        "17,,total loss,5",
+    ],
 )
 def test_a_case_that_only_resembles_a_total_is_kept(row):
     assert read_csv(f"{TABLE}{row}\n".encode(), "a")[-1].case == row.partition(",")[0]
