@@ -6,9 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.figures import HEADING, Figure
-from benchmarks.repeat_rules import read_calls
+from benchmarks.repeat_rules import read_run
 from shadowloop.ingest.config_file import load_config
+from shadowloop.rules.arguments import canonical_arguments
 from shadowloop.rules.comparison import Call, compare
+from shadowloop.rules.effects import configured_effect, has_failed
 from shadowloop.rules.texts import compare_texts
 from tests.support.playback import read_transcripts
 
@@ -31,8 +33,12 @@ def write_figures(folder):
     config = load_config(folder / "assistant" / "shadowloop.toml")
     runs_by_case = defaultdict(list)
     for run in read_transcripts(folder / "assistant" / "runs.jsonl.gz"):
-        calls = read_calls(run, config.agent(run["agent"]))
-        made = [Call(*call.key) for call in calls if not call.reads and not call.failed]
+        agent = config.agent(run["agent"])
+        made = [
+            Call(call.tool, canonical_arguments(call.tool, call.arguments))
+            for call in read_run(run).calls
+            if configured_effect(call.tool, agent) != "read" and not has_failed(call, agent)
+        ]
         runs_by_case[run["case"]].append((run["success"], sorted(made)))
 
     firm, exact = defaultdict(list), defaultdict(list)

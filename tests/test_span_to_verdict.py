@@ -48,6 +48,9 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
         replies = {support() for _ in range(CONVERSATIONS)}
         assert sl.flush()
         eventually(lambda: workspace.value(answered) == 4 * CONVERSATIONS)
+        # The default judge answers after the shadows do, and the gate waits for it.
+        frames = sl.open(workspace.store.root, workspace.folder / "shadowloop.toml")
+        eventually(lambda: frames.gate("support", "mini").verdict != "hold")
 
     assert replies == {"It has shipped."}
     assert workspace.value(f"{answered} AND extra_writes > 0") == CONVERSATIONS
