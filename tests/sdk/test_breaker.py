@@ -128,7 +128,7 @@ def test_polling_has_its_own_finite_budget_live_and_in_the_store(recording, tool
 
 @pytest.mark.parametrize("memory", ["history", "conversation id"])
 def test_a_call_that_repeats_across_turns_is_seen(recording, tools, memory):
-    @sl.agent(breaker=sl.Breaker(fallback="stopped"))
+    @sl.agent(breaker=sl.Breaker(fallback="stopped", on_trip={"repeated_across_turns": "fallback"}))
     def handle(conversation, history):
         if memory == "conversation id":
             sl.annotate(conversation=conversation)
@@ -139,7 +139,7 @@ def test_a_call_that_repeats_across_turns_is_seen(recording, tools, memory):
     assert [handle("a", history) for _ in range(4)] == ["done"] * 4
     assert handle("b", []) == "done"
     assert handle("a", history) == "stopped"
-    assert recording.rows("SELECT step, rule FROM findings") == [(1, "repeated_call")]
+    assert recording.rows("SELECT step, rule FROM findings") == [(1, "repeated_across_turns")]
 
 
 def test_a_context_that_grows_over_a_conversation_trips_a_limit_that_was_set(recording):
@@ -277,7 +277,8 @@ def test_history_is_recalled_although_a_tool_and_a_hand_drawn_step_come_first(re
             return loop(scripted(SAME, says("done")), tools, history)
 
     history = []
-    answers = [sl.agent(turn, breaker=sl.Breaker(fallback="stopped"))(history) for _ in range(5)]
+    breaker = sl.Breaker(fallback="stopped", on_trip={"repeated_across_turns": "fallback"})
+    answers = [sl.agent(turn, breaker=breaker)(history) for _ in range(5)]
     assert answers == ["done"] * 4 + ["stopped"]
 
 

@@ -101,6 +101,7 @@ HEALTHY = {
     ),
     "pages by a cursor that the tool keeps": steps(15, lambda n: step("next_page", f"rows {n}")),
     "searches that find nothing": steps(15, lambda n: step("search", "[]", q=f"heat pump {n}")),
+    "five dice in each reply": steps(3, lambda n: [("roll", {}, n + die) for die in range(5)]),
     "a batch of 110": steps(110, lambda n: step("archive", "ok", id=n)),
     "a batch with missing items": steps(15, lambda n: step("get", "Error: not found", id=f"A{n}")),
     "six timeouts, then an answer": steps(
@@ -117,6 +118,8 @@ RUNAWAYS = {
         steps(9, lambda n: step("get", f"The call was denied, since {REASONS[n % 4]}.")),
         5,
     ),
+    "five equal calls in each reply": (steps(3, lambda n: [("get", {}, "same")] * 5), 2),
+    "101 equal calls in one reply": ([[("get", {}, "same")] * 101], 1),
     "six parallel calls": (steps(10, lambda n: [("read", {"f": f}, "x") for f in range(6)]), 5),
     "25 parallel calls in any order": (
         steps(
@@ -165,8 +168,11 @@ def test_results_are_compared_without_recording_content(recording):
 
 
 @pytest.mark.parametrize("with_history", [True, False])
-def test_a_user_may_keep_asking_for_news(recording, with_history):
-    turns = steps(9, lambda n: (f"Any news on day {n}?", [step("get_order", "sent", id=1)]))
+@pytest.mark.parametrize(
+    ("words", "news"), [("News on day {}?", "sent"), ("News?", "sent"), ("News?", "pending")]
+)
+def test_a_user_may_keep_asking_for_news(recording, with_history, words, news):
+    turns = steps(9, lambda n: (words.format(n), [step("get_order", news, id=1)]))
     assert stopped_at(recording, turns, with_history=with_history) is None
     assert recording.rows("SELECT DISTINCT rule FROM findings") == [("repeated_across_turns",)]
 
@@ -174,6 +180,11 @@ def test_a_user_may_keep_asking_for_news(recording, with_history):
 def test_the_same_question_may_get_changing_news(recording):
     turns = steps(9, lambda n: ("Any news?", [step("get_order", f"at depot {n}", id=1)]))
     assert stopped_at(recording, turns) is None
+
+
+def test_different_cards_under_one_mask_are_no_runaway(recording):
+    cards = [f"41111111111111{end}" for end in (11, 29, 37, 45, 52, 60)]
+    assert stopped_at(recording, [("help", [step("check", "ok", card=c) for c in cards])]) is None
 
 
 def test_one_fixed_answer_may_meet_many_questions(recording):

@@ -201,7 +201,11 @@ class Watch:
         return self._findings(step, [excess])
 
     def _findings(self, step: int | None, excesses: Sequence[Excess | None]) -> list[Finding]:
-        found = [Finding(step, *excess) for excess in excesses if excess]
+        found = [
+            Finding(step, each.rule, each.detail, only_warns=each.only_warns)
+            for each in excesses
+            if each
+        ]
         self._has_looped |= any(not each.is_warning for each in found)
         return found
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Shown, ToolResult
+from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.rules.arguments import canonical_arguments
 from shadowloop.rules.call_results import ResultKind, result_kind
 from shadowloop.rules.prompt_tail import latest_words, since_last_calls, since_last_reply
@@ -57,6 +58,7 @@ class CallLoop:
         self._limits = limits
         self._state = state or LoopState()
         self._open: list[tuple[Call, Action | None]] = []
+        self._open_keys: set[int] = set()
         self._with_open = self._state.calls
         self._has_begun = False
 
@@ -120,15 +122,19 @@ class CallLoop:
 
     def add(self, call: Call, *, is_retry_by_code: bool = False) -> Excess | None:
         """Add a call to the open decision, and describe the limit that it passes, if any."""
-        action = None
+        action, is_duplicate = None, False
         if call.arguments is not None:
             key = hash((call.tool, canonical_arguments(call.tool, call.arguments)))
-            action = Action((call.tool,), key)
+            action = Action((call.tool,), key, is_masked=holds_shared_mask(call.arguments))
+            is_duplicate = key in self._open_keys
+            self._open_keys.add(key)
         self._open.append((call, action))
         self._with_open = self._with_open.after(action, self._limits)
-        excess = self._with_open.excess(self._limits, is_retry_by_code=is_retry_by_code)
+        excess = self._with_open.excess(
+            self._limits, is_retry_by_code=is_retry_by_code, is_duplicate=is_duplicate
+        )
         failures = self._state.failures
-        if failures and not (excess and excess.rule == "repeated_call"):
+        if failures and not (excess and excess.stops):
             return failures.excess(call.tool, call.arguments or "", self._limits) or excess
         return excess
 
@@ -141,7 +147,7 @@ class CallLoop:
 
     def _begin(self, state: LoopState) -> None:
         self._state, self._with_open, self._open = state, state.calls, []
-        self._has_begun = True
+        self._open_keys, self._has_begun = set(), True
 
 
 def state_from_history(history: Sequence[Message], limits: Limits) -> LoopState | None:
@@ -182,7 +188,7 @@ def _with_result(action: Action, call: Call) -> Action:
         return action
     result = call.text or ""
     kind, shown = result_kind(result, call.failed), hash(call.shown or result)
-    return Action(action.tools, action.key, hash(result), kind, shown)
+    return Action(action.tools, action.key, hash(result), kind, shown, action.is_masked)
 
 
 def _together(actions: Sequence[Action | None]) -> Action | None:
@@ -196,8 +202,9 @@ def _together(actions: Sequence[Action | None]) -> Action | None:
         kinds.add("pending")  # the other calls' results can still move on
     tools = tuple([action.tools[0] for action in known])
     key = hash(tuple(sorted(action.key for action in known)))
+    is_masked = any(action.is_masked for action in known)
     if all(action.result is None for action in known):
-        return Action(tools, key)
+        return Action(tools, key, is_masked=is_masked)
     # An error's wording is left out, so that it does not pass for a result that has moved on.
     answered = [action for action in known if "error" not in action.kind]
     return Action(
@@ -206,4 +213,5 @@ def _together(actions: Sequence[Action | None]) -> Action | None:
         hash(frozenset((action.key, action.result) for action in answered)),
         next((kind for kind in _KINDS_BY_PATIENCE if kind in kinds), "error"),
         hash(frozenset((action.key, action.shown) for action in answered)),
+        is_masked,
     )

@@ -16,6 +16,7 @@ class Action(NamedTuple):
 
     `key` stands for the tools and their arguments. `result` is None while it is unknown. `shown`
     is the result as the model saw it, the only form in which a history has an earlier one.
+    `is_masked` says that the arguments hold a mask which many values share.
     """
 
     tools: tuple[str, ...]
@@ -23,6 +24,7 @@ class Action(NamedTuple):
     result: int | None = None
     kind: ResultKind = "answer"
     shown: int | None = None
+    is_masked: bool = False
 
     def has_moved_on_from(self, earlier: "Action") -> bool:
         is_known = self.result is not None and earlier.result is not None
@@ -44,6 +46,11 @@ class Streak(NamedTuple):
 class Excess(NamedTuple):
     rule: str
     detail: str
+    only_warns: bool = False
+
+    @property
+    def stops(self) -> bool:
+        return self.rule == "repeated_call" and not self.only_warns
 
 
 @record
@@ -76,50 +83,70 @@ class Repeats:
     def in_new_turn(self, *, has_new_words: bool) -> "Repeats":
         return replace(self, in_turn=0, for_words=0 if has_new_words else self.for_words)
 
-    def excess(self, limits: Limits, *, is_retry_by_code: bool = False) -> Excess | None:
+    def excess(
+        self, limits: Limits, *, is_retry_by_code: bool = False, is_duplicate: bool = False
+    ) -> Excess | None:
         """Describe the shortest cycle that the newest action takes past its limit.
 
-        `is_retry_by_code` says that no model was asked since the action before.
+        `is_retry_by_code` says that no model was asked since the action before. `is_duplicate` says
+        that the same reply has made this call already, so that no result has come between the two.
         """
         if limits.max_repeats is None:
             return None
         found = None
         for streak in self.streaks:
             if streak.equal >= streak.length:
-                excess = self._judge(streak, limits, limits.max_repeats, is_retry_by_code)
-                if excess and excess.rule == "repeated_call":
+                excess = self._judge(
+                    streak, limits, limits.max_repeats, is_retry_by_code, is_duplicate
+                )
+                if excess and excess.stops:
                     return excess
                 found = found or excess
         return found
 
     def _judge(
-        self, streak: Streak, limits: Limits, max_repeats: int, is_retry_by_code: bool
+        self,
+        streak: Streak,
+        limits: Limits,
+        max_repeats: int,
+        is_retry_by_code: bool,
+        is_duplicate: bool,
     ) -> Excess | None:
         length = streak.length
         unchanged = streak.unchanged // length + 1
-        stalled = min(unchanged, self.for_words // length)
         polls = min(streak.equal // length + 1, self.in_turn // length)
         cycle = self.recent[:length]
         # The newest action has no result yet, so its last round speaks for it.
         kinds = {action.kind for action in self.recent[1 : length + 1]}
+        for_words = min(unchanged, self.for_words // length)
+        # A user may ask the same thing again, and a call that works is then the right response.
+        has_failed = not kinds <= {"answer", "pending"}
+        stalled = for_words if has_failed else min(unchanged, self.in_turn // length)
         budget = _polling_budget(cycle, limits, max_repeats)
         max_polls = limits.max_polls and max(limits.max_polls, max_repeats)
 
         checks: list[tuple[int, int | None, str]]
         if budget is not None:
-            checks = [(max(polls, stalled), budget, "same arguments")]
+            checks = [(max(polls, for_words), budget, "same arguments")]
         elif is_retry_by_code and kinds != {"answer"}:
             checks = [(polls, max_polls, "same arguments")]
         else:
             is_waiting = not kinds.isdisjoint(("pending", "transient error"))
             allowed = most_tries(max_repeats) if is_waiting else max_repeats
-            checks = [(stalled, allowed, "same arguments"), (polls, max_polls, "as a poll")]
+            checks = [
+                (stalled, allowed, "same arguments"),
+                (polls, max_polls, "as a poll"),
+                (for_words, max_polls, "same arguments"),
+            ]
             if "error" in kinds:
                 checks.append((unchanged, most_tries(max_repeats), "and keeps failing"))
         for times, limit, how in checks:
             if limit is not None and times > limit:
                 detail = f"{_name(cycle)} came {times} times running, {how} (limit {limit})"
-                return Excess("repeated_call", detail)
+                # A reply may roll five dice, and equal masks may hide different values.
+                is_batch = is_duplicate and budget is None and times <= (max_polls or times)
+                is_unsure = is_batch or any(action.is_masked for action in cycle)
+                return Excess("repeated_call", detail, only_warns=is_unsure)
         if budget is None and unchanged > max(max_repeats, stalled):
             detail = f"{_name(cycle)} came {unchanged} times running, over several turns"
             return Excess("repeated_across_turns", detail)
