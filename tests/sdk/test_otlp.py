@@ -1,6 +1,7 @@
 """The SDK's own OTLP encoder and exporter, against OpenTelemetry's encoder and real HTTP."""
 
 import gzip
+import queue
 import shutil
 import ssl
 import subprocess
@@ -129,6 +130,20 @@ def send(collector, count, **options):
     record(collector, count, **options)
     assert sl.flush(60) == (sl.stats().dropped == 0)
     return sl.stats().delivered, sl.stats().dropped
+
+
+def test_the_worker_waits_on_a_queue_that_gevent_patched_after_configure(recording, monkeypatch):
+    waited = threading.Event()
+
+    class Patched(queue.SimpleQueue):
+        def get(self, timeout):
+            waited.set()
+            return super().get(timeout=timeout)
+
+    monkeypatch.setattr(queue, "SimpleQueue", Patched)
+    sl.agent(lambda: None)()
+
+    assert waited.wait(10)
 
 
 def test_spans_that_the_collector_rejects_are_counted_as_dropped(collector, caplog):

@@ -8,15 +8,18 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import shadowloop as sl
 from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.sdk import export
+from shadowloop.sdk import export, setup
 
 
 def stop_exporting():
     """Give up on what is queued, so that it reaches no later test's server on the same port."""
+    worker = setup._processor.queue and setup._processor.queue._worker
     with mock.patch.object(export, "RETIRED_RETRY_S", 0):
         sl.configure(
             tracer_provider=TracerProvider(shutdown_on_exit=False), exporter=InMemorySpanExporter()
         )
+    if worker:
+        worker.join(1)  # its last attempt would log a warning in the next test
 
 
 class Recording:

@@ -5,6 +5,7 @@ They are forked from this one process, so that the imports are paid for once.
 
 import asyncio
 import ctypes
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -93,6 +94,19 @@ def handler_that_kills(exporter):
     signal.signal(signal.SIGTERM, handle)
     work(exporter)
     wait()
+
+
+@agent
+def own_faulthandler(exporter):
+    work(exporter)
+    with Path("stacks").open("w") as stacks:
+        faulthandler.register(signal.SIGTERM, stacks)
+        sl.flush()
+        work()
+        ready()
+        while not Path("stacks").read_text():
+            time.sleep(0.01)
+    sys.exit(7)
 
 
 @agent

@@ -112,7 +112,7 @@ class SignalDelay:
             if not self._pipes:
                 self._start_watching()
             self._set_handler(number, self._alarm)
-            faulthandler.register(number, self._pipes[number][1], all_threads=False, chain=True)
+            self._plain_register(number, self._pipes[number][1], all_threads=False, chain=True)
             self._handlers[number] = self._get_handler(number)
 
     def _release(self) -> None:
@@ -120,7 +120,7 @@ class SignalDelay:
         while self._handlers:
             number, ours = self._handlers.popitem()
             current = self._get_handler(number)
-            faulthandler.unregister(number)
+            self._plain_unregister(number)
             # C code may have set a handler of its own meanwhile, which `unregister` has removed.
             self._set_handler(number, None if current == ours else current)
 
@@ -188,18 +188,12 @@ class SignalDelay:
         A handler often ends by restoring the default action and sending the signal again, as
         uvicorn's does. That call must not return, so the delivery is made inside it.
         """
-        plain_signal, plain_raise = signal.signal, signal.raise_signal
+        plain_raise = signal.raise_signal
+        self._plain_register, self._plain_unregister = (
+            faulthandler.register,
+            faulthandler.unregister,
+        )
         plain_kill = self._plain_kill = os.kill
-
-        @functools.wraps(plain_signal)
-        def set_handler(signalnum: Any, handler: Any) -> Any:
-            if signalnum not in _SIGNALS:
-                return plain_signal(signalnum, handler)
-            self._pause()
-            try:
-                return plain_signal(signalnum, handler)
-            finally:
-                self._resume()
 
         @functools.wraps(plain_raise)
         def raise_signal(number: Any, /) -> None:
@@ -211,9 +205,26 @@ class SignalDelay:
             with self._sending(pid, number):
                 plain_kill(pid, number)
 
-        _replace(signal, "signal", set_handler)
+        _replace(signal, "signal", self._stepping_aside(signal.signal))
+        _replace(faulthandler, "register", self._stepping_aside(faulthandler.register))
+        _replace(faulthandler, "unregister", self._stepping_aside(faulthandler.unregister))
         _replace(signal, "raise_signal", raise_signal)
         _replace(os, "kill", kill)
+
+    def _stepping_aside(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that changes a signal's handler, so that it never finds ours."""
+
+        @functools.wraps(plain)
+        def change_handler(*args: Any, **kwargs: Any) -> Any:
+            if args and args[0] not in _SIGNALS:
+                return plain(*args, **kwargs)
+            self._pause()
+            try:
+                return plain(*args, **kwargs)
+            finally:
+                self._resume()
+
+        return change_handler
 
     @contextlib.contextmanager
     def _sending(self, pid: int, number: int) -> Iterator[None]:

@@ -84,6 +84,8 @@ class ExportQueue:
             if self.backlog.shorten_delay(entry):
                 self._wake.put(None)
             if self._worker is None:
+                # If gevent has patched the process since, the older queue would block it.
+                self._wake = queue.SimpleQueue()
                 self._worker = threading.Thread(target=self._work, name="shadowloop", daemon=True)
                 self._worker.start()
 

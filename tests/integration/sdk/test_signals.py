@@ -17,6 +17,7 @@ def test_finished_runs_are_delivered_and_the_process_ends_as_it_would_have():
         "handler_before": [7, 20],
         "handler_after": [7, 20],
         "handler_that_kills": [-SIGTERM, 20],
+        "own_faulthandler": [7, 40],
         "asyncio_handler": [0, 20],
         "under_uvicorn": [-SIGTERM, 20],
         "off_the_main_thread": [-SIGTERM, 20],
