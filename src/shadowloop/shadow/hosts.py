@@ -65,15 +65,23 @@ def _environment(candidate: Candidate) -> dict[str, str]:
     return {**{name: os.environ[name] for name in passed if name in os.environ}, **_QUIET}
 
 
+@dataclass(frozen=True)
+class HostOptions:
+    """A host gets `variables` besides those that the candidate names."""
+
+    variables: Mapping[str, str] = field(default_factory=dict)
+    subprocesses_connect: bool = True
+
+
+_PLAIN = HostOptions()
+
+
 class Hosts:
-    """Starts one whenever none is idle. The caller bounds how many turns are under way.
+    """Starts one whenever none is idle. The caller bounds how many turns are under way."""
 
-    Each gets `variables` besides those that the candidate names.
-    """
-
-    def __init__(self, candidate: Candidate, variables: Mapping[str, str] = {}) -> None:
+    def __init__(self, candidate: Candidate, options: HostOptions = _PLAIN) -> None:
         check_entry(candidate)
-        self._variables = variables
+        self._options = options
         self._candidate = candidate
         self._idle: list[_Host] = []
         self._has_started = False
@@ -81,7 +89,7 @@ class Hosts:
     async def prepare(self) -> None:
         """An entry that cannot be imported is a mistake in the set-up, and no turn's failure."""
         if not self._has_started:
-            self._idle.append(await _Host.started(self._candidate, self._variables))
+            self._idle.append(await _Host.started(self._candidate, self._options))
             self._has_started = True
 
     async def play(self, job: Job) -> Played:
@@ -89,7 +97,7 @@ class Hosts:
             host = (
                 self._idle.pop()
                 if self._idle
-                else await _Host.started(self._candidate, self._variables)
+                else await _Host.started(self._candidate, self._options)
             )
         except InputError as error:
             return Played(result="skipped", reason=str(error))
@@ -114,9 +122,9 @@ class SharedHost:
     One that died, or in which a turn is stuck, gets no new turns, and is closed after its last.
     """
 
-    def __init__(self, candidate: Candidate, variables: Mapping[str, str] = {}) -> None:
+    def __init__(self, candidate: Candidate, options: HostOptions = _PLAIN) -> None:
         check_entry(candidate)
-        self._variables = variables
+        self._options = options
         self._candidate = candidate
         self._hosts: list[_CrowdedHost] = []
         self._starting = asyncio.Lock()
@@ -141,7 +149,7 @@ class SharedHost:
     async def _current(self) -> "_CrowdedHost":
         async with self._starting:
             if not self._hosts or self._hosts[-1].is_spoilt:
-                self._hosts.append(await _CrowdedHost.started(self._candidate, self._variables))
+                self._hosts.append(await _CrowdedHost.started(self._candidate, self._options))
             return self._hosts[-1]
 
 
@@ -149,20 +157,20 @@ class _Host:
     _process: Confined | Unconfined
     _flags: tuple[str, ...] = ()
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self._variables = variables
+    def __init__(self, options: HostOptions) -> None:
+        self._options = options
         self._owned = contextlib.AsyncExitStack()
         self._scratch = self._owned.enter_context(scratch_folder())
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
     @classmethod
-    async def started(cls, candidate: Candidate, variables: Mapping[str, str]) -> Self:
+    async def started(cls, candidate: Candidate, options: HostOptions) -> Self:
         if (
             candidate.code
             and code_digest(candidate.folder, candidate.entry or "") != candidate.code
         ):
             raise InputError("the entry's code has changed; start again to test the new code")
-        host = cls(variables)
+        host = cls(options)
         try:
             await host._start(candidate)
         except BaseException:
@@ -196,7 +204,7 @@ class _Host:
             advice = ""
             if blocked:
                 advice = f"; it was kept from {blocked}"
-            elif candidate.env or candidate.unconfined or not self._variables:
+            elif candidate.env or candidate.unconfined or not self._options.variables:
                 advice = "; it gets only the variables in env"
             raise InputError(f"{problem}: {hello.error}{advice}")
 
@@ -212,7 +220,7 @@ class _Host:
             *self._flags,
         ]
         environment = {
-            **self._variables,
+            **self._options.variables,
             "HOME": scratch,
             "TMPDIR": scratch,
             **_environment(candidate),
@@ -223,6 +231,7 @@ class _Host:
         else:
             self._process = await start_confined(
                 command,
+                subprocesses_connect=self._options.subprocesses_connect,
                 allow=candidate.allow,
                 environment=environment,
                 scratch=self._scratch,
@@ -270,8 +279,8 @@ class _Awaited:
 class _CrowdedHost(_Host):
     _flags = ("together",)
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        super().__init__(variables)
+    def __init__(self, options: HostOptions) -> None:
+        super().__init__(options)
         self.is_spoilt = False
         self._numbers = itertools.count()
         self._awaited: dict[int, _Awaited] = {}

@@ -23,7 +23,7 @@ from shadowloop.sdk.shadowing.jobs import PROTOCOL, SETUP_VARIABLE, Hello, Job, 
 from shadowloop.sdk.shadowing.outbound import NEW_MODEL_ENDPOINT, endpoint_of
 from shadowloop.sdk.shadowing.service import SETTINGS_VARIABLE
 from shadowloop.shadow.confinement.confined import why_unavailable
-from shadowloop.shadow.hosts import Hosts, SharedHost
+from shadowloop.shadow.hosts import HostOptions, Hosts, SharedHost
 
 log = logging.getLogger("shadowloop")
 
@@ -40,12 +40,16 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 class ServiceSettings(ServiceSetup):
-    """The arguments of `shadow_app`. `token_variables` are those that hold its token."""
+    """The arguments of `shadow_app`. `token_variables` are those that hold its token.
+
+    `port` is the one on which the service listens.
+    """
 
     allow: tuple[str, ...] | None
     env: tuple[str, ...] | None
     unconfined: bool
     token_variables: tuple[str, ...]
+    port: int | None = None
 
 
 class WorkerPool:
@@ -64,7 +68,9 @@ class WorkerPool:
             SETUP_VARIABLE: setup.model_dump_json(),
         }
         self.model_endpoints = model_endpoints
-        self._solo, self._shared = Hosts(candidate, variables), SharedHost(candidate, variables)
+        # Only the worker's own requests can be checked for whether they ask a model.
+        options = HostOptions(variables, subprocesses_connect=model_endpoints is None)
+        self._solo, self._shared = Hosts(candidate, options), SharedHost(candidate, options)
         self._turns: Counter[Hosts | SharedHost] = Counter()
 
     @property
@@ -166,9 +172,24 @@ class Supervisor:
         known = refused_by.model_endpoints
         if known is None or endpoint in known or len(known) >= _MAX_MODEL_ENDPOINTS:
             return False
+        if _is_served_here(endpoint, self._settings.port):
+            return False  # that is the live agent, behind a route like a model's
         with contextlib.suppress(ValidationError):
             self._pool = WorkerPool(self._settings, (*known, endpoint))
         return self._pool is not refused_by
+
+
+def _is_served_here(endpoint: str, own_port: int | None) -> bool:
+    """Return whether an endpoint is the given port at an address of this machine."""
+    host, _, port = endpoint.rpartition(":")
+    if port != str(own_port):
+        return False
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host.strip("[]"), 0):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(address)
+                return True
+    return False
 
 
 def known_model_endpoints(environment: Mapping[str, str]) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from tests.support.chats import transcript
 from tests.support.processes import eventually
 
 SHOP = """
-    import json, os, queue, threading, urllib.request
+    import json, os, queue, subprocess, sys, threading, urllib.request
     from pathlib import Path
     import shadowloop as sl
 
@@ -53,6 +53,10 @@ SHOP = """
     def post(request):
         url, body = request
         return urllib.request.urlopen(url, json.dumps(body).encode()).status
+
+    def post_by_subprocess(url):
+        code = f"import urllib.request; urllib.request.urlopen({url!r}, b'{{}}')"
+        return subprocess.run([sys.executable, "-c", code]).returncode
 
     def post_for_ever(request):
         while True:
@@ -116,12 +120,20 @@ def test_with_no_allow_list_a_worker_can_ask_any_model_and_do_nothing_else(shop,
         before = play(url, "post", [f"{hook.root}/refunds", {"amount": 30}])
         asked = play(url, "post", [f"{hook.url}/chat/completions", QUESTION])
         after = play(url, "post", [f"{hook.root}/refunds", {"amount": 30}])
+        by_subprocess = play(url, "post_by_subprocess", f"{hook.root}/refunds")
+        opened = play(url, "post", [f"{hook.root}/api/conversations", {"customer": 7}])
+        tokenized = play(url, "post", [f"{hook.root}/cards/tokenize", {"card": 7}])
+        to_an_agent = play(url, "post", [f"{hook.root}/api/chat", QUESTION])
+        to_itself = play(url, "post", [f"{url}/v1/chat/completions", QUESTION])
         looping = play(url, "post_for_ever", [f"{models.url}/messages", QUESTION], max_steps=3)
 
     assert hook.requests == [QUESTION]
     assert (asked["reply"], findings(asked)) == ("200", [])
     assert findings(before) == [("blocked_connection", other)]
     assert findings(after) == [("blocked_connection", "POST /refunds at a model's address")]
+    assert findings(by_subprocess) == [("blocked_connection", other)]
+    for refused in (opened, tokenized, to_an_agent, to_itself):
+        assert [rule for rule, _ in findings(refused)] == ["blocked_connection"]
     assert findings(looping) == [("max_steps", "step 4 began (limit 3)")]
     assert len(models.requests) == 3
 

@@ -49,6 +49,11 @@ _QUERY_PATH = re.compile(
     r"|/vector_stores/[^/]+/search|:(countTokens|embedContent|batchEmbedContents))$"
 )
 _CONVERSATION_PATH = re.compile(r"/conversations(/[^/]+/items)?$")
+# A back end beside a model may have these paths too, so the body has to be a model's.
+_COMMON_QUERY_PATH = re.compile(r"/(embed|rerank|moderations|tokenize|compact)$")
+# Agents are served at these more often than models are. Ollama's and Cohere's are the exceptions.
+_AGENT_PATH = re.compile(r"/(chat|generate)/?$")
+_MODELS_AT_AGENT_PATHS = (":11434", "ollama.com:443", "api.cohere.com:443", "api.cohere.ai:443")
 _QUESTION_KEYS = {"messages", "input", "prompt", "conversation", "previous_response_id"}
 _PROVIDER_READS = {"models", "responses", "conversations", "files", "vector_stores"}
 _READING_METHODS = ("get", "head", "options")
@@ -76,8 +81,10 @@ def check_provider_request(request: WireRequest) -> None:
         refuse("hosted_tool", harm)
     is_harmless = request.method == "post" and (
         _is_chat(request)
-        or _QUERY_PATH.search(request.path)
-        or _CONVERSATION_PATH.search(request.path)
+        or _is_query(request)
+        or (
+            _CONVERSATION_PATH.search(request.path) and request.body.keys() <= {"items", "metadata"}
+        )
     )
     if not is_harmless:
         _refuse_other_request(request)
@@ -99,6 +106,11 @@ def check_http_request(method: str, url: str, body: object) -> None:
     is_read = request.method in _READING_METHODS
     if is_model_only and is_read and _PROVIDER_READS.isdisjoint(request.path.split("/")):
         _refuse_other_request(request)
+    may_be_agent = _AGENT_PATH.search(request.path) and not endpoint.endswith(
+        _MODELS_AT_AGENT_PATHS
+    )
+    if is_chat and may_be_agent and model_endpoints is not None:
+        refuse("blocked_connection", f"POST {request.path} at {endpoint}, which may be an agent")
 
     if not isinstance(stage := current_interceptor(), Stage):
         return
@@ -118,6 +130,12 @@ def endpoint_of(url: str) -> str:
 
 def _refuse_other_request(request: WireRequest) -> NoReturn:
     refuse("blocked_connection", f"{request.method.upper()} {request.path} at a model's address")
+
+
+def _is_query(request: WireRequest) -> bool:
+    if _COMMON_QUERY_PATH.search(request.path):
+        return "model" in request.body or request.body.keys() == {"input"}
+    return bool(_QUERY_PATH.search(request.path))
 
 
 def _is_chat(request: WireRequest) -> bool:

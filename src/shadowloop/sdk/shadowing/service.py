@@ -44,6 +44,7 @@ class ShadowService:
     ) -> None:
         self._token = token
         self._settings = {"source": source, "allow": allow, "env": env, "unconfined": unconfined}
+        self._port: int | None = None
         self._control: socket.socket | None = None
         self._lock = threading.Lock()
 
@@ -71,6 +72,7 @@ class ShadowService:
             return 503, b"this is a shadow worker, which starts no workers of its own"
         if os.name != "posix":
             return 503, b"shadow_app cannot start its workers on Windows. Use a Linux container."
+        _, self._port = scope.get("server") or (None, None)
         try:
             return await self._relay(receive if is_turn else None)
         except OSError as error:
@@ -110,6 +112,7 @@ class ShadowService:
         settings = {
             **self._settings,
             "path": path,
+            "port": self._port,
             "argv": sys.argv,
             "token_variables": [name for name, value in os.environ.items() if value == self._token],
         }

@@ -143,13 +143,14 @@ async def start_confined(
     cwd: Path,
     pass_fds: Sequence[int] = (),
     output: int | None = None,
+    subprocesses_connect: bool = True,
 ) -> Confined:
     """Run `command` so that it reaches only `allow` ("host:port") and writes only in `scratch`.
 
     `environment` is all that the command gets. `pass_fds` keep their numbers. `output` takes its
     stdout and stderr, which are otherwise discarded. If any part of the confinement cannot be set
     up, this raises `ShadowloopError` and the command never runs. If the caller dies first,
-    `scratch` is emptied.
+    `scratch` is emptied. Without `subprocesses_connect`, only its own process reaches `allow`.
     """
     if reason := unsupported_system():
         raise ShadowloopError(reason)
@@ -169,6 +170,7 @@ async def start_confined(
                     channel_fd=theirs.fileno(),
                     parent_pid=os.getpid(),
                     landlock_version=landlock.version(),
+                    subprocesses_connect=subprocesses_connect,
                 )
                 launcher = _start_launcher(plan, output)
             on_failure.pop_all()

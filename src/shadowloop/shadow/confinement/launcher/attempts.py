@@ -45,6 +45,7 @@ class Attempts:
         self._resolver = resolver
         self._writable = [os.path.realpath(folder) for folder in writable_folders(plan.scratch)]
         self._allowed = set(plan.allow)
+        self._subprocesses_connect = plan.subprocesses_connect
         # A client tries each of localhost's addresses until one answers.
         for host, port in plan.allow:
             if host in _LOCALHOST:
@@ -80,12 +81,12 @@ class Attempts:
                 abstract = os.fsdecode(address[2:].replace(b"\0", b"@"))
                 return None if network.has_abstract_socket(abstract) else abstract
             case socket.AF_INET:
-                return self._internet(address[4:8], address[2:4], name == "connect")
+                return self._internet(call, address[4:8], address[2:4], name == "connect")
             case socket.AF_INET6:
-                return self._internet(address[8:24], address[2:4], name == "connect")
+                return self._internet(call, address[8:24], address[2:4], name == "connect")
         return None
 
-    def _internet(self, host: bytes, port: bytes, connecting: bool) -> str | None:
+    def _internet(self, call: Call, host: bytes, port: bytes, connecting: bool) -> str | None:
         address = network.plain_address(host)
         # The kernel reads 0.0.0.0 as this machine.
         plain = "127.0.0.1" if address.is_unspecified else str(address)
@@ -93,7 +94,9 @@ class Attempts:
         meant = Endpoint(self._resolver.name_of(plain), dialled.port)
         if dialled == ADDRESS:
             return None
-        if connecting and (meant in self._allowed or dialled.port in _ROUTE_PROBE_PORTS):
+        if connecting and meant in self._allowed:
+            return None if self._subprocesses_connect or call.is_by_command() else str(meant)
+        if connecting and dialled.port in _ROUTE_PROBE_PORTS:
             return None
         protocols = ("tcp", "udp") if connecting else ("udp",)
         if meant == dialled and any(network.is_served_inside(dialled, each) for each in protocols):

@@ -51,6 +51,11 @@ class Call(NamedTuple):
         status = Path(f"/proc/{self.thread}/status").read_bytes()
         return int(status.partition(b"\nTgid:")[2].split()[0])
 
+    def is_by_command(self) -> bool:
+        """Return whether the caller is the command itself, which is process 2 of its namespace."""
+        status = Path(f"/proc/{self.thread}/status").read_bytes()
+        return status.partition(b"\nNStgid:")[2].partition(b"\n")[0].split()[-1:] == [b"2"]
+
 
 def receive(listener: int) -> Call | None:
     """None if the caller was killed or interrupted meanwhile."""

@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     channel_fd: int
     parent_pid: int
     landlock_version: int
+    subprocesses_connect: bool
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()

@@ -24,6 +24,7 @@ class Watcher:
         self._resolver = resolver
         self._attempts = Attempts(plan, resolver)
         self._landlock_version = plan.landlock_version
+        self._subprocesses_connect = plan.subprocesses_connect
         self._names = {number: name for name, number in numbers().items()}
 
     def watch(self, listener: int, until: Sequence[int]) -> None:
@@ -50,6 +51,8 @@ class Watcher:
         with contextlib.suppress(*_UNREADABLE):
             if detail := self._attempts.connection(call, name):
                 tell(self._channel, "blocked_connection", detail)
+                if not self._subprocesses_connect and not call.is_by_command():
+                    return errno.ECONNREFUSED  # an allowed address would answer
         if name == "connect" and self._landlock_version < landlock.COVERS_UNIX_SOCKETS:
             return connect_for(call, self._attempts.is_writable)
         return None
