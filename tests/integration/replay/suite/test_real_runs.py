@@ -96,6 +96,7 @@ def test_the_recorded_agent_passes_every_case(retail, data, models):
     retail.configure(
         (data / "shadowloop.toml").read_text()
         + f'[agents.retail.candidates.recorded]\nmodel = "m"\nbase_url = "{models.url}"\n'
+        + "[prices.m]\ninput = 0\noutput = 0"
     )
 
     replay(retail.derived, Request(suite, trials=1))
