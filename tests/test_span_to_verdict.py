@@ -5,6 +5,7 @@ import json
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
+from shadowloop.analytics.frames import Frames
 from shadowloop.collector.server import collector
 from tests.support.chats import calls, says, schema
 from tests.support.commands import output_of
@@ -49,7 +50,7 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
         assert sl.flush()
         eventually(lambda: workspace.value(answered) == 4 * CONVERSATIONS)
         # The default judge answers after the shadows do, and the gate waits for it.
-        frames = sl.open(workspace.store.root, workspace.folder / "shadowloop.toml")
+        frames = Frames(workspace.store, workspace.derived.config)
         eventually(lambda: frames.gate("support", "mini").verdict != "hold")
 
     assert replies == {"It has shipped."}
