@@ -21,7 +21,7 @@ def test_a_run_is_read_back_in_order(sl_recording):
     play(calls(("search", {"id": 7}), ("pay", {"usd": 2.5}), usage=usage(120, 9)))
 
     run = sl_recording.run
-    assert (run.agent, run.status, run.steps, run.input_tokens) == ("support", "ok", 2, 120)
+    assert (run.agent, run.status, run.steps, run.peak_context_tokens) == ("support", "ok", 2, 120)
     assert [step.finish_reason for step in sl_recording.steps] == ["tool_calls", "stop"]
     assert [(call.step, call.tool, call.arguments) for call in sl_recording.tool_calls] == [
         (1, "search", {"id": 7}),
