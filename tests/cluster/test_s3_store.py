@@ -134,7 +134,8 @@ def test_readers_miss_nothing_while_writers_on_three_machines_commit_and_compact
 
     assert len(set(bodies(reader))) == 36
     assert len(machines.keys("facts")) == 4  # a file for each writer, and the store's mark
-    assert len(list((reader.root / "facts").iterdir())) == 3
+    # A copy that was fetched a moment ago is dropped only by a later listing.
+    eventually(lambda: bodies(reader) and len(list((reader.root / "facts").iterdir())) == 3)
 
 
 def test_a_compaction_between_two_pages_of_a_listing_hides_nothing(machines, monkeypatch):

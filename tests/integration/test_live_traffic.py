@@ -61,6 +61,7 @@ def test_played_transcripts_match_the_imported_ones_and_every_step_is_shadowed(
         settings = without_defaults((data / "shadowloop.toml").read_text())
         workspace.configure(
             f'{settings}\n[agents.retail.candidates.rash]\nmodel = "m"\nbase_url = "{candidate.url}"'
+            "\n[prices.m]\ninput = 0\noutput = 0"
         )
         with Serve(workspace.store.root, "--config", workspace.config_file) as server:
             sl.configure(

@@ -56,8 +56,10 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
     written = 0
     with (
         naming(path),
+        # The writer leaves its own file open on a full disk, which would keep the room taken.
+        pa.OSFile(str(path), "wb") as file,
         pq.ParquetWriter(
-            path,
+            file,
             _SCHEMA,
             compression="zstd",
             compression_level=3,

@@ -419,7 +419,10 @@ def _files(segments: Sequence[Path], tables: Iterable[str]) -> dict[str, list[st
 def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
     file = pq.ParquetFile(source)
     schema = file.schema_arrow
-    with pq.ParquetWriter(target, schema, compression="zstd", store_schema=False) as writer:
+    with (
+        pa.OSFile(str(target), "wb") as sink,
+        pq.ParquetWriter(sink, schema, compression="zstd", store_schema=False) as writer,
+    ):
         for batch in file.iter_batches(use_threads=False):
             if kept := batch.filter(pc.invert(pc.is_in(batch["revision"], revisions))):
                 writer.write_batch(kept)
