@@ -4,23 +4,23 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shadowloop.alerts.rules.rates import trip_rate
-from shadowloop.alerts.rules.traffic import (
+from shadowloop.server.alerts.rules.rates import trip_rate
+from shadowloop.server.alerts.rules.traffic import (
     DAY_S,
     NEWEST_RUNS,
     RECENT_S,
     UNUSUAL_S,
     WEEK_S,
-    Found,
+    FindingBaseline,
+    LiveFinding,
     LiveRun,
-    Traffic,
-    Usual,
-    UsualFinding,
+    LiveTraffic,
+    TrafficBaseline,
 )
-from shadowloop.records.alert_settings import TripRate
+from shadowloop.server.config.alerts import TripRateRule
 
-RULE = TripRate()
-TRIP = (Found("repeated_call", 5, False),)
+RULE = TripRateRule()
+TRIP = (LiveFinding("repeated_call", 5, False),)
 SURGE_RATE = 0.5
 DAYS = {10: 3000, 1000: 200, 100_000: 2}  # by runs a day
 
@@ -41,7 +41,7 @@ def firing(
         first, last = np.searchsorted(times_s, edges_s)
         past_s = trips_s[slice(*np.searchsorted(trips_s, edges_s))]
         found = (
-            [UsualFinding("repeated_call", False, len(past_s), past_s[0])] if len(past_s) else []
+            [FindingBaseline("repeated_call", False, len(past_s), past_s[0])] if len(past_s) else []
         )
         oldest = max(index - NEWEST_RUNS, int(np.searchsorted(times_s, now_s - RECENT_S)) - 1)
         runs = {
@@ -54,8 +54,8 @@ def firing(
             )
             for each in range(index, oldest, -1)
         }
-        past = Usual(edges_s[1], int(last - first), times_s[first], None, found)
-        if any(trip_rate(Traffic("agent", list(runs.values()), past), RULE, now_s)):
+        past = TrafficBaseline(edges_s[1], int(last - first), times_s[first], None, found)
+        if any(trip_rate(LiveTraffic("agent", list(runs.values()), past), RULE, now_s)):
             yield now_s, index - week + 1
 
 

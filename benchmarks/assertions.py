@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from shadowloop.ingest.config_file import load_config
-from shadowloop.records.assertions import Assertions
+from shadowloop.server.config.assertions import AssertionSettings
+from shadowloop.server.config.file import load_config
 from tests.support.dialogues import findings_of, run_of
 from tests.support.planted import plant
 from tests.support.playback import read_transcripts
@@ -38,8 +38,10 @@ def main():
         transcripts = list(read_transcripts(path))
         built, building_ms = timed(run_of, transcripts)
         agent = config.agent(built[0].agent)
-        on = agent.model_copy(update={"assertions": Assertions(promise=PROMISE)})
-        off = agent.model_copy(update={"assertions": Assertions(**dict.fromkeys(RULES, False))})
+        on = agent.model_copy(update={"assertions": AssertionSettings(promise=PROMISE)})
+        off = agent.model_copy(
+            update={"assertions": AssertionSettings(**dict.fromkeys(RULES, False))}
+        )
         _, bare_ms = timed(lambda run, off=off: findings_of(run, off), built)
         findings, first_ms = timed(lambda run, on=on: findings_of(run, on), built)
         print(

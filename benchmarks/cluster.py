@@ -14,15 +14,15 @@ import orjson
 from benchmarks import gauges
 from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
-from shadowloop.assembly.assembler import Assembler, check_cluster
-from shadowloop.assembly.cluster.connection import cluster_at
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.importer import import_files
-from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.records.config import Config
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
+from shadowloop.server.config.root import Config
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.otlp import read_protobuf
+from shadowloop.server.pipeline.assembler import Assembler, check_cluster
+from shadowloop.server.pipeline.dask.executor import cluster_at
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.store import Store
 from tests.support.dask_cluster import DaskCluster
 
 COPIES = 5
@@ -37,15 +37,15 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
         cluster.add_workers("first", "second")
         spans, imported = _spans(copies, Path(scratch)), _imported(copies, Path(scratch))
         gc.freeze()  # the workload is no part of a real coordinator's heap
-        check_cluster(Derived(spans, Config(), cluster.address))
+        check_cluster(Warehouse(spans, Config(), cluster.address))
         for name, store, is_live in [
             ("spans", spans, False),
             ("live", spans, True),
             ("transcripts", imported, False),
         ]:
-            alone_s = _cpu_s(Derived(store, Config()), is_live)
+            alone_s = _cpu_s(Warehouse(store, Config()), is_live)
             before_s = _cpu_of(cluster.workers.values()), _cpu_of([cluster.scheduler])
-            coordinator_s = _cpu_s(Derived(store, Config(), cluster.address), is_live)
+            coordinator_s = _cpu_s(Warehouse(store, Config(), cluster.address), is_live)
             workers_s, scheduler_s = _cpu_of(cluster.workers.values()), _cpu_of([cluster.scheduler])
             yield Figure(
                 f"{name}: coordinator against alone, CPU s", coordinator_s, against=alone_s
@@ -70,7 +70,7 @@ def _imported(transcripts: Sequence[Transcript], folder: Path) -> Store:
     return store
 
 
-def _cpu_s(derived: Derived, is_live: bool) -> float:
+def _cpu_s(derived: Warehouse, is_live: bool) -> float:
     """Live, each commit is a pass of its own, and most runs are seen in several."""
     derived.segments.clear()
     [(writer, last)] = FactReader(derived.store).watermarks().items()

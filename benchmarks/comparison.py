@@ -7,11 +7,11 @@ from pathlib import Path
 
 from benchmarks.figures import HEADING, Figure
 from benchmarks.repeat_rules import read_run
-from shadowloop.ingest.config_file import load_config
-from shadowloop.rules.arguments import canonical_arguments
-from shadowloop.rules.comparison import Call, compare
-from shadowloop.rules.effects import configured_effect, has_failed
-from shadowloop.rules.texts import compare_texts
+from shadowloop.rules.comparison.arguments import canonical_arguments
+from shadowloop.rules.comparison.calls import Call, compare
+from shadowloop.server.checks.effects import configured_effect, has_failed
+from shadowloop.server.comparison.decisions import compare_texts
+from shadowloop.server.config.file import load_config
 from tests.support.playback import read_transcripts
 
 

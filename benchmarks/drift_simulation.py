@@ -15,14 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from shadowloop.analytics.drift import looks
-from shadowloop.analytics.drift.comparison import compare
-from shadowloop.analytics.drift.decision import decide
-from shadowloop.analytics.drift.loading import sample_of_runs
-from shadowloop.analytics.drift.looks import DAY_S, Timeline
-from shadowloop.analytics.drift.samples import Sample
-from shadowloop.collector.importer import import_files
-from shadowloop.records.drift_settings import DriftSettings
+from shadowloop.server.config.analysis import DriftSettings
+from shadowloop.server.drift import schedule
+from shadowloop.server.drift.comparison import compare
+from shadowloop.server.drift.query import decide, sample_of_runs
+from shadowloop.server.drift.samples import Sample
+from shadowloop.server.drift.schedule import DAY_S, ConversationTimeline
+from shadowloop.server.ingest.importer import import_files
 from tests.support.workspace import Workspace
 
 SETTINGS = DriftSettings()
@@ -32,7 +31,7 @@ UNCHANGED = (("airline", "gpt-4o"), ("retail", "gpt-4o"), ("telecom", "gpt-4.1")
 SWITCHES = (("retail", "gpt-4o", "gpt-4o-mini"), ("telecom", "gpt-4.1", "fine-tune"))
 STREAM_DAYS = 35  # each stream starts with an empty store
 READ_EVERY_S = 15
-TICK_S = looks.windows(SETTINGS)[0].every_s
+TICK_S = schedule.windows(SETTINGS)[0].every_s
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Pool:
 @dataclass(frozen=True)
 class Stream:
     pool: Pool
-    timeline: Timeline
+    timeline: ConversationTimeline
     draws: np.ndarray
 
     def drawn(self, look):
@@ -58,13 +57,13 @@ class Stream:
         return compare(self.pool.sample, look.baseline, look.recent, SETTINGS, look.alpha).has_drift
 
     def moved(self, now_s):
-        due = [self.drawn(each) for each in looks.looks_by_clock(self.timeline, SETTINGS, now_s)]
+        due = [self.drawn(each) for each in schedule.looks_by_clock(self.timeline, SETTINGS, now_s)]
         return [shift for shift in decide(self.pool.sample, due, SETTINGS) if shift.drifted]
 
     def first(self, count):
         line = self.timeline
         columns = (line.at_s, line.lots, line.may_be_baseline, line.may_be_recent)
-        return Timeline(*(column[:count] for column in columns))
+        return ConversationTimeline(*(column[:count] for column in columns))
 
 
 def load_runs(data, folder):
@@ -89,20 +88,22 @@ def stream_of(pool, runs_a_day, days, random, changed=(np.inf, np.inf)):
     first, last = at_s.searchsorted(changed)
     draws[first:last] = random.choice(pool.after, last - first)
     everyone = np.ones(len(at_s), bool)
-    return Stream(pool, Timeline(at_s, random.random(len(at_s)), everyone, everyone), draws)
+    return Stream(
+        pool, ConversationTimeline(at_s, random.random(len(at_s)), everyone, everyone), draws
+    )
 
 
 def false_alarms(stream, days):
     """The looks that found drift, and all looks. Several of the former may be one alert."""
     found, first_s = [], np.inf
-    for window in looks.windows(SETTINGS):
+    for window in schedule.windows(SETTINGS):
         for end_s in np.arange(window.every_s, days * DAY_S + 1, window.every_s):
-            if look := looks.look_at(stream.timeline, SETTINGS, window, end_s):
+            if look := schedule.look_at(stream.timeline, SETTINGS, window, end_s):
                 found.append(stream.has_drift(look))
                 first_s = min(first_s, end_s)
     # Until a window by the clock is full, each reading is a new look.
     for count in np.unique(stream.timeline.at_s.searchsorted(np.arange(0, first_s, READ_EVERY_S))):
-        found += map(stream.has_drift, looks.looks_by_order(stream.first(count), SETTINGS))
+        found += map(stream.has_drift, schedule.looks_by_order(stream.first(count), SETTINGS))
     return sum(found), len(found)
 
 

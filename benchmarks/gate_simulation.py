@@ -19,25 +19,29 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from shadowloop.analytics.gate.assessment import Assessment
-from shadowloop.analytics.gate.conversations import Conversations
-from shadowloop.analytics.gate.decision import verdict_of
-from shadowloop.analytics.gate.evidence import GateEvidence
-from shadowloop.analytics.gate.results import GateTarget
-from shadowloop.analytics.queries import Queries
-from shadowloop.assembly.judge_questions import Place, Questions
-from shadowloop.assembly.pair_details import Answered, compare_first_draw, score
-from shadowloop.assembly.pair_summaries import PairSummary, decision_fields
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.records.candidates import Candidate
-from shadowloop.records.config import Agent
-from shadowloop.records.gate_limits import GateLimits
-from shadowloop.rules.comparison import comparable
-from shadowloop.rules.decisions import Decision
-from shadowloop.shadow.draws import DrawPolicy
+from shadowloop.rules.comparison.calls import comparable
+from shadowloop.server.analytics.queries import Queries
+from shadowloop.server.comparison.decisions import Decision
+from shadowloop.server.config.analysis import GateLimits
+from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.root import AgentConfig
+from shadowloop.server.gate.assessment import Assessment
+from shadowloop.server.gate.decision import verdict_of
+from shadowloop.server.gate.evidence import GateConversations, GateEvidence
+from shadowloop.server.gate.results import GateTarget
+from shadowloop.server.pipeline.pair_details import (
+    OpenQuestions,
+    PairDecisions,
+    QuestionLocation,
+    compare_first_draw,
+    score,
+)
+from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.shadowing.mirror import DrawPolicy
 from tests.support import airline
 
-AGENT = Agent()
+AGENT = AgentConfig()
 DRAWS = Candidate(model="m").draws
 NAMES = {"agent": "a", "candidate": "v2", "reference": "v1", "definition": "d"}
 BETWEEN_LOOKS = 1.08  # The gate is read each time that the evidence has grown by this factor.
@@ -206,8 +210,10 @@ def airline_scenarios(data):
 
 @functools.cache
 def _compared(recorded, draws):
-    answered = Answered(Place("a", "v2", "d", "", "", 1), recorded, draws)
-    return compare_first_draw(answered, AGENT, Questions({}, has_judge=False), asks_quality=False)
+    answered = PairDecisions(QuestionLocation("a", "v2", "d", "", "", 1), recorded, draws)
+    return compare_first_draw(
+        answered, AGENT, OpenQuestions({}, has_judge=False), asks_quality=False
+    )
 
 
 @functools.cache
@@ -263,14 +269,14 @@ def _database():
 def _as_the_gate_reads(rows):
     database = _database().register("played", pa.Table.from_pylist(rows, SCHEMAS["pair_summaries"]))
     database.execute("CREATE OR REPLACE VIEW stored.pair_summaries AS FROM played")
-    queries = Queries("shadowloop.analytics.gate")
+    queries = Queries("shadowloop.server.gate")
     return queries.table(database, "pairs", **NAMES, control_definition=None).combine_chunks()
 
 
 def assess(table):
     evidence = GateEvidence(
         target=GateTarget(**NAMES, basis="step shadows"),
-        conversations=Conversations(table),
+        conversations=GateConversations(table),
         reference_write_tools=_EveryTool(),
     )
     return Assessment(evidence, GateLimits(), now_s=math.inf)

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from shadowloop.analytics.intervals import wilson_interval
-from shadowloop.records.judges import Judge
 from shadowloop.records.messages import Message, Text
 from shadowloop.records.prices import Price
-from shadowloop.rules.own_prices import PriceList
-from shadowloop.shadow.budget import Budget
-from shadowloop.shadow.model_client import ModelClient
-from shadowloop.shadow.questions import Question, ask_judge
+from shadowloop.rules.prices import PriceList
+from shadowloop.server.candidates.budget import Budget
+from shadowloop.server.candidates.model_client import ModelClient
+from shadowloop.server.config.candidates import Judge
+from shadowloop.server.shadowing.judges.replies import Question, ask_judge
+from shadowloop.server.stats.intervals import wilson_interval
 
 Labelled = tuple[Question, str]
 

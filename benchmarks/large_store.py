@@ -14,10 +14,10 @@ import duckdb
 import pyarrow as pa
 
 from benchmarks.workload import Transcript, record, requests
-from shadowloop.assembly.assembler import Assembler, catch_up
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.store.fact_reader import FactReader
+from shadowloop.server.ingest.otlp import read_protobuf
+from shadowloop.server.pipeline.assembler import Assembler, catch_up
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.storage.fact_reader import FactReader
 from tests.support.traffic import add_shadows, metered
 from tests.support.workspace import Workspace, unchecked
 

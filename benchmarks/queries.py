@@ -27,24 +27,24 @@ from benchmarks import gauges, large_store
 from benchmarks.figures import Figure
 from benchmarks.large_store import CANDIDATE
 from benchmarks.workload import Transcript
-from shadowloop.alerts.rules.table import lanes
-from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.analytics.queries import Connection, Queries, limit_memory, sql_text
-from shadowloop.analytics.report import build_report
-from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.collector.metrics.totals import TotalsReader
+from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.analytics.queries import Connection, Queries, limit_memory, sql_text
+from shadowloop.server.gate.query import read_gate
+from shadowloop.server.metrics.totals import TotalsReader
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.report.query import build_report
 from tests.support.pages import served
 from tests.support.processes import Serve
 from tests.support.workspace import Workspace
 
 SPANS, ROUNDS = 10_000_000, 3
 COMMANDS = ("report", "gate")  # the rest is what `serve` does, within its memory
-MOST_SCANS, MOST_PAGE_S, MOST_MB = 3, 1, 500
+MAX_SCANS, MAX_PAGE_S, MAX_MB = 3, 1, 500
 
 Columns = dict[str, set[str]]
 # It sets up, and gives the work to be timed.
-Job = Callable[[Derived], AbstractContextManager[Callable[[], object]]]
+Job = Callable[[Warehouse], AbstractContextManager[Callable[[], object]]]
 
 
 def measure(transcripts: Sequence[Transcript], spans: int = SPANS) -> Iterator[Figure]:
@@ -76,7 +76,7 @@ def pages(workspace: Workspace) -> dict[str, str]:
 
 def jobs(workspace: Workspace) -> dict[str, Job]:
     agent = workspace.value("SELECT min(agent) FROM runs")
-    works: dict[str, Callable[[Derived], object]] = {
+    works: dict[str, Callable[[Warehouse], object]] = {
         "report": build_report,
         "gate": lambda derived: read_gate(derived, agent, CANDIDATE),
         "the counts behind /metrics": lambda derived: TotalsReader(derived).read(),
@@ -88,17 +88,17 @@ def jobs(workspace: Workspace) -> dict[str, Job]:
     }
 
 
-def _plainly(work: Callable[[Derived], object], derived: Derived) -> Any:
+def _plainly(work: Callable[[Warehouse], object], derived: Warehouse) -> Any:
     return nullcontext(partial(work, derived))
 
 
 @contextmanager
-def _on_a_port(path: str, derived: Derived) -> Iterator[Callable[[], object]]:
+def _on_a_port(path: str, derived: Warehouse) -> Iterator[Callable[[], object]]:
     with served(derived) as client:
         yield lambda: client.get(path).raise_for_status()
 
 
-def _look(derived: Derived) -> None:
+def _look(derived: Warehouse) -> None:
     now_s = datetime.now(UTC).timestamp()
     for lane in lanes(derived):
         for check in lane.checks.values():
@@ -107,7 +107,7 @@ def _look(derived: Derived) -> None:
 
 def _against_a_scan(workspace: Workspace, name: str, job: Job) -> Iterator[Figure]:
     def cold_s() -> float:
-        derived = Derived(workspace.store, workspace.derived.config)
+        derived = Warehouse(workspace.store, workspace.derived.config)
         if name not in COMMANDS:
             limit_memory(derived)
         with job(derived) as work:
@@ -123,9 +123,9 @@ def _against_a_scan(workspace: Workspace, name: str, job: Job) -> Iterator[Figur
             _seconds(partial(scan, workspace, columns)) for _ in range(ROUNDS)
         )
         label = f"{name}, against {sum(map(len, columns.values()))} columns, s"
-        yield Figure(label, took_s, against=scan_s, at_most=MOST_SCANS)
+        yield Figure(label, took_s, against=scan_s, at_most=MAX_SCANS)
     if name in pages(workspace):
-        yield Figure(f"{name}, cold, s", took_s, at_most=MOST_PAGE_S)
+        yield Figure(f"{name}, cold, s", took_s, at_most=MAX_PAGE_S)
 
 
 def in_serve(workspace: Workspace) -> Iterator[Figure]:
@@ -139,9 +139,9 @@ def in_serve(workspace: Workspace) -> Iterator[Figure]:
             client.get(path).raise_for_status()
         for name, path in addresses.items():
             again_s = statistics.median(_seconds(partial(client.get, path)) for _ in range(ROUNDS))
-            yield Figure(f"{name}, again in serve, s", again_s, at_most=MOST_PAGE_S)
+            yield Figure(f"{name}, again in serve, s", again_s, at_most=MAX_PAGE_S)
         yield Figure(
-            "peak memory of that serve, MB", gauges.peak_mb(server.process.pid), at_most=MOST_MB
+            "peak memory of that serve, MB", gauges.peak_mb(server.process.pid), at_most=MAX_MB
         )
 
 

@@ -7,18 +7,18 @@ from datetime import UTC, datetime, timedelta
 
 from benchmarks.figures import Figure
 from benchmarks.workload import Transcript, interleave, record, requests
-from shadowloop.analytics.user_sql import select
-from shadowloop.assembly.assembler import catch_up
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.removal.clock import Period
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.collector.removal.remover import Tally, removing
-from shadowloop.collector.removal.selection import choose_expired
-from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.records.config import parse_config
-from shadowloop.store.fact_file import file_order
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
+from shadowloop.server.analytics.user_sql import select
+from shadowloop.server.config.root import parse_config
+from shadowloop.server.ingest.otlp import read_protobuf
+from shadowloop.server.pipeline.assembler import catch_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.retention.remover import RemovalCounts, removing
+from shadowloop.server.retention.requests import RetentionPeriod
+from shadowloop.server.retention.selection import choose_expired
+from shadowloop.server.storage.fact_file import file_order
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.store import Store
 from tests.support.removal import commit
 
 COPIES = 4  # of the transcripts. The first fifth of the requests is old.
@@ -30,7 +30,7 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     ]
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:
-        derived = Derived(Store.create(scratch), parse_config({}))
+        derived = Warehouse(Store.create(scratch), parse_config({}))
         with FactWriter(derived.store) as writer:
             for number, body in enumerate(bodies):
                 facts = sorted(read_protobuf(body).facts(), key=file_order)
@@ -42,9 +42,9 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
             return select(derived, "SELECT run_id FROM runs").num_rows
 
         def expired() -> int:
-            tomorrow, tally = datetime.now(UTC) + timedelta(days=1), Tally()
+            tomorrow, tally = datetime.now(UTC) + timedelta(days=1), RemovalCounts()
             with removing(derived) as remover:
-                remover.remove(choose_expired(derived, Period(tomorrow, tomorrow)), tally)
+                remover.remove(choose_expired(derived, RetentionPeriod(tomorrow, tomorrow)), tally)
             return tally.runs
 
         one = [f"conversation-{len(copies) // 2}"]

@@ -9,20 +9,20 @@ import json
 from collections import Counter
 from pathlib import Path
 
-from shadowloop.assembly.ledger import Ledger
-from shadowloop.records.formats import chat
+from shadowloop.formats import chat
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Shown
+from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import Run, Step
-from shadowloop.rules.arguments import canonical_arguments
-from shadowloop.rules.breakers import Memory, find_trips
+from shadowloop.rules.breakers.monitor import BreakerState, find_trips
+from shadowloop.rules.comparison.arguments import canonical_arguments
+from shadowloop.server.normalize.steps import ToolCallMatcher
 from tests.support.playback import read_transcripts
 
 # Each rule gives the step at which it stops a run, or None.
 
 
 def default(run):
-    findings, _ = find_trips(run, Limits(), Memory())
+    findings, _ = find_trips(run, Limits(), BreakerState())
     return min((each.step for each in findings if not each.is_warning), default=None)
 
 
@@ -40,13 +40,13 @@ RULES = {"Gemini CLI's": gemini_cli, "default": default}
 
 
 def read_run(transcript):
-    ledger, steps = Ledger(), []
+    ledger, steps = ToolCallMatcher(), []
     messages = [chat.read_message(entry) for entry in transcript["messages"]]
     for place, message in enumerate(messages):
         for result in message.results:
             ledger.answered(result)
         if message.role == "assistant":
-            shown = Shown((), messages, place, None)
+            shown = PromptView((), messages, place, None)
             steps.append(Step(len(steps) + 1, "", decision=message, shown=shown))
             for request in message.requests:
                 ledger.requested(len(steps), request)

@@ -25,21 +25,21 @@ from benchmarks.figures import Figure
 from benchmarks.model import Model
 from benchmarks.traffic import Traffic
 from benchmarks.workload import Transcript, record, requests
-from shadowloop.analytics.report import build_report
-from shadowloop.assembly.assembler import Assembler, catch_up
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.importer import import_files
-from shadowloop.ingest.config_file import load_config
-from shadowloop.ingest.files import read_file
-from shadowloop.shadow.backfill import backfill
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
+from shadowloop.server.config.file import load_config
+from shadowloop.server.ingest.files import read_file
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.pipeline.assembler import Assembler, catch_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.report.query import build_report
+from shadowloop.server.shadowing.backfill import backfill
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.store import Store
 from tests.support.chats import calls, result, says, transcript, user
 
 AGENT = "support"
 _SLACK = 1.5  # over the job's own growth, for noise and for sorting
-_LEAST_MB = 20  # a smaller rise is lost among the allocator's own steps
+_MIN_MB = 20  # a smaller rise is lost among the allocator's own steps
 
 Transcripts = Sequence[Transcript]
 
@@ -70,7 +70,7 @@ def measure(transcripts: Transcripts) -> Iterator[Figure]:
             limit = _SLACK * (100 if stage in dimension.squared else 10)
             was, now = small[stage], large[stage]
             yield Figure(f"  {stage}, CPU s", now.cpu_s, against=was.cpu_s, at_most=limit)
-            least_mb = max(was.memory_mb, _LEAST_MB)
+            least_mb = max(was.memory_mb, _MIN_MB)
             yield Figure(f"  {stage}, MB more", now.memory_mb, against=least_mb, at_most=limit)
         was_kb, now_kb = (each["report"].store_bytes / 1e3 for each in (small, large))
         yield Figure("  compacted store, kB", now_kb, against=was_kb, at_most=_SLACK * 10)
@@ -116,22 +116,22 @@ def _cost(stage: str, tiny: Path, real: Path) -> Cost:
     return Cost(cpu_s, peak_mb - before_mb, gauges.folder_bytes(real / "store"))
 
 
-def _derived(folder: Path) -> Derived:
-    return Derived(Store.create(folder / "store"), load_config(folder / "shadowloop.toml"))
+def _derived(folder: Path) -> Warehouse:
+    return Warehouse(Store.create(folder / "store"), load_config(folder / "shadowloop.toml"))
 
 
-def _inputs(derived: Derived) -> list[Path]:
+def _inputs(derived: Warehouse) -> list[Path]:
     return sorted(derived.store.root.with_name("input").iterdir())
 
 
-def _commit_each(derived: Derived) -> None:
+def _commit_each(derived: Warehouse) -> None:
     """A fact file for each input, and none merged."""
     with FactWriter(derived.store) as writer:
         for file in _inputs(derived):
             writer.commit(read_file(file, None, itertools.count()))
 
 
-def _assemble_in_passes(derived: Derived) -> None:
+def _assemble_in_passes(derived: Warehouse) -> None:
     """A pass for each commit, as `serve` makes when they come slowly."""
     derived.segments.clear()
     [(writer, last)] = FactReader(derived.store).watermarks().items()
@@ -141,13 +141,13 @@ def _assemble_in_passes(derived: Derived) -> None:
             assembler.tidy(idle=commit == last, grace_s=0)
 
 
-def _shadow(derived: Derived, candidate: str) -> None:
+def _shadow(derived: Warehouse, candidate: str) -> None:
     tally = backfill(derived, AGENT, candidate)
     if not tally.results["answered"] or tally.results["failed"]:
         raise RuntimeError("\n".join(tally.summary()))
 
 
-STAGES: dict[str, Callable[[Derived], object]] = {
+STAGES: dict[str, Callable[[Warehouse], object]] = {
     "import": lambda derived: import_files(derived.store, _inputs(derived)),
     "commits": _commit_each,
     "assembly": catch_up,

@@ -13,7 +13,7 @@ from benchmarks.model import Model
 from benchmarks.sending import send
 from benchmarks.traffic import Traffic
 from benchmarks.workload import Transcript
-from shadowloop.records.candidates import Candidate
+from shadowloop.server.config.candidates import Candidate
 from tests.support.processes import COMMAND, Serve, eventually
 
 MODEL_S = 1.0

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from opentelemetry import trace
 
-from shadowloop.shadow.confinement.confined import why_unavailable
+from shadowloop.sandbox.process import why_unavailable
 from tests.support.examples import example_count
 from tests.support.model_server import ModelServer, Raw
 from tests.support.recording import Recording

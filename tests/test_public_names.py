@@ -7,14 +7,19 @@ from pathlib import Path
 
 import shadowloop as sl
 from shadowloop import testing
-from shadowloop.analytics.frames import Frames
-from shadowloop.records.conduct import Call, Line
+from shadowloop.records.events import ConductCall, ConductLine
+from shadowloop.server.report.frames import Frames
 
 ROOT = Path(__file__).parents[1]
 PINNED = (ROOT / "tests" / "public_names.txt").read_text(encoding="utf-8").splitlines()
 EXPORTED = {name: getattr(module, name) for module in (sl, testing) for name in module.__all__}
 # Users are given these, and never make or import them.
-GIVEN = {"open()": Frames, "stats()": type(sl.stats()), "a call": Call, "a line": Line}
+GIVEN = {
+    "open()": Frames,
+    "stats()": type(sl.stats()),
+    "a call": ConductCall,
+    "a line": ConductLine,
+}
 
 
 def outline(value):

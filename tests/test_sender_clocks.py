@@ -8,16 +8,16 @@ from unittest import mock
 import httpx
 import pytest
 
-from shadowloop.alerts.rules.table import lanes
-from shadowloop.analytics.drift.reading import read_drift
-from shadowloop.analytics.queries import execute, with_tables
-from shadowloop.collector.importer import import_files
-from shadowloop.collector.intake import facts_of
-from shadowloop.collector.server import collector
-from shadowloop.ingest.masked_facts import masker_for
-from shadowloop.ingest.otlp_json import read_json
-from shadowloop.records.ids import derive_id
-from shadowloop.shadow.doctor import diagnose
+from shadowloop.records.base import derive_id
+from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.analytics.queries import execute, with_tables
+from shadowloop.server.app.serve import collector
+from shadowloop.server.drift.query import read_drift
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.masking import masker_for
+from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.receivers.intake import facts_of
+from shadowloop.server.shadowing.doctor import diagnose
 from tests.support import otlp
 from tests.support.processes import eventually
 from tests.support.workspace import NO_DEFAULTS

@@ -5,8 +5,8 @@ import json
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.analytics.frames import Frames
-from shadowloop.collector.server import collector
+from shadowloop.server.app.serve import collector
+from shadowloop.server.report.frames import Frames
 from tests.support.chats import calls, says, schema
 from tests.support.commands import output_of
 from tests.support.loops import loop, scripted

@@ -1,3 +1,3 @@
-from shadowloop.cli.main import main
+from shadowloop.server.cli.main import main
 
 main()

@@ -15,16 +15,16 @@ from hypothesis import strategies as st
 import shadowloop as sl
 from benchmarks.sending import send
 from benchmarks.workload import interleave, record, requests
-from shadowloop.assembly import assembler
-from shadowloop.assembly.assembler import Assembler, check_cluster, rebuild
-from shadowloop.assembly.cluster import connection, dealing
-from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.collector.importer import import_files
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.ingest.otlp_json import read_json
 from shadowloop.records.errors import ClusterError, InputError
-from shadowloop.store.fact_reader import FactReader
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.pipeline import assembler
+from shadowloop.server.pipeline.assembler import Assembler, check_cluster, rebuild
+from shadowloop.server.pipeline.dask import executor, worker
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.storage.fact_reader import FactReader
 from tests.support import otlp, shadowed
 from tests.support.dask_cluster import DaskCluster
 from tests.support.examples import example_count
@@ -76,7 +76,7 @@ def cluster(tmp_path_factory):
 def _own_connections(monkeypatch):
     made = {}
     monkeypatch.setattr(
-        assembler, "cluster_at", lambda at: made.setdefault(at, connection.Cluster(at))
+        assembler, "cluster_at", lambda at: made.setdefault(at, executor.DaskCluster(at))
     )
     yield
     for each in made.values():
@@ -100,7 +100,7 @@ def airline(data):
 
 
 def on(address, workspace):
-    return Derived(workspace.store, workspace.derived.config, address)
+    return Warehouse(workspace.store, workspace.derived.config, address)
 
 
 def tables(workspace):
@@ -208,7 +208,7 @@ def tangled_facts():
 def test_conversations_are_whole_though_every_guess_is_wrong(
     cluster, workspace, monkeypatch, seed, size, cache_bytes
 ):
-    monkeypatch.setattr(dealing, "_LARGEST_SHARE_BYTES", 1)
+    monkeypatch.setattr(worker, "_LARGEST_SHARE_BYTES", 1)
     monkeypatch.setattr(assembler, "_CACHE_BYTES", cache_bytes)
     facts = [fact._replace(group=fact.trace_id) for fact in tangled_facts()]
     random.Random(seed).shuffle(facts)
@@ -274,7 +274,7 @@ def test_without_the_scheduler_it_goes_on_here_and_then_returns(
 ):
     early, middle, late = (tangled_facts()[start::3] for start in range(3))
     workspace.commit(early)
-    monkeypatch.setattr(connection, "_REST_S", 5.0)
+    monkeypatch.setattr(executor, "_REST_S", 5.0)
     with Relay(int(cluster.address.rpartition(":")[2])) as relay:
         derived = on(f"tcp://{relay.address}", workspace)
         rebuild_while(lambda _: relay.cut(), derived, workspace)
@@ -338,7 +338,7 @@ def test_a_worker_that_is_killed_in_mid_task_loses_nothing(cluster, workspace, a
 
 @pytest.mark.parametrize("address", ["tcp://127.0.0.1:{}", "ftp://127.0.0.1:{}", "127.0.0.1:port"])
 def test_an_address_without_a_scheduler_is_a_clear_error(workspace, monkeypatch, address):
-    monkeypatch.setattr(connection, "_REPLY_S", 0.3)
+    monkeypatch.setattr(executor, "_REPLY_S", 0.3)
     address = address.format(free_port())
     with pytest.raises(ClusterError, match=f"the Dask cluster at {address} cannot be reached"):
         check_cluster(on(address, workspace))
@@ -363,7 +363,7 @@ def test_a_missing_extra_is_named(workspace, monkeypatch):
     st.integers(1, 4),
 )
 def test_dealing_parts_no_traces_that_share_a_key(keys, threads):
-    dealt = dealing.deal(list(dealing.linked(keys)), lambda traces: 2**30, threads)
+    dealt = worker.deal(list(worker.linked(keys)), lambda traces: 2**30, threads)
     shares = [[trace for traces in share for trace in traces] for share in dealt]
 
     assert sorted(trace for share in shares for trace in share) == sorted(keys)

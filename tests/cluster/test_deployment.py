@@ -15,10 +15,10 @@ from contextlib import closing
 import pytest
 from kafka import KafkaProducer
 
-from shadowloop.analytics.user_sql import select
-from shadowloop.assembly.derived import Derived
-from shadowloop.ingest.config_file import load_config
-from shadowloop.store.folder import Store
+from shadowloop.server.analytics.user_sql import select
+from shadowloop.server.config.file import load_config
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.store import Store
 from tests.support.deployment import LEASE_S, PARTITIONS, Deployment, is_rash_at, question, steps_of
 from tests.support.playback import read_transcripts
 from tests.support.processes import eventually, shadowloop
@@ -107,7 +107,7 @@ def figures_in(part, path=()):
 
 def assert_same_figures(team):
     config, expected = load_config(team.config_file), totals_of(team.played)
-    shared, single = (Derived(Store.open(at), config) for at in (team.place, team.single_place))
+    shared, single = (Warehouse(Store.open(at), config) for at in (team.place, team.single_place))
 
     def totals(derived):
         return select(derived, TOTALS).to_pylist()[0]
@@ -255,6 +255,6 @@ def test_a_copy_of_a_running_deployments_facts_is_a_store_with_the_same_rows(tea
 
     (tmp_path / prefix / "facts").mkdir(parents=True)
     eventually(copy_all)
-    restored = Derived(Store.open(tmp_path / prefix), shared.config)
+    restored = Warehouse(Store.open(tmp_path / prefix), shared.config)
     for query in ("FROM runs ORDER BY ALL", "FROM comparisons ORDER BY ALL"):
         assert select(restored, query).to_pylist() == select(shared, query).to_pylist()

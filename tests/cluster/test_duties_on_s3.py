@@ -2,8 +2,8 @@
 
 import httpx
 
-from shadowloop.collector.server import collector
-from shadowloop.store.folder import Store
+from shadowloop.server.app.serve import collector
+from shadowloop.server.storage.store import Store
 from tests.support.model_server import ModelServer, Raw
 from tests.support.processes import eventually
 from tests.support.relay import Relay

@@ -7,9 +7,9 @@ import pytest
 from kafka import OffsetAndMetadata, TopicPartition
 from kafka.admin import ConfigResource
 
-from shadowloop.collector.admission import Admission
-from shadowloop.collector.kafka import consumer, member, survey
-from shadowloop.records.store_settings import StoreSettings
+from shadowloop.server.config.store import StoreSettings
+from shadowloop.server.receivers.intake import Admission
+from shadowloop.server.receivers.kafka import consumer, member, monitoring
 from tests.support import otlp, wire
 from tests.support.commands import output_of
 from tests.support.kafka_ingest import (
@@ -36,7 +36,7 @@ def quick(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "shadowloop")
     caplog.set_level(logging.CRITICAL, "kafka")
     caplog.handler.setLevel(logging.INFO)
-    monkeypatch.setattr(survey, "INTERVAL_S", 0.2)
+    monkeypatch.setattr(monitoring, "INTERVAL_S", 0.2)
     monkeypatch.setattr(consumer, "_RETRY_S", 0.1)
     monkeypatch.setitem(member.OPTIONS, "heartbeat_interval_ms", 200)
 

@@ -8,9 +8,9 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.records.kafka_settings import KafkaSettings
-from shadowloop.sdk import boundary
-from shadowloop.sdk.kafka import exporter
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.sdk import errors
+from shadowloop.sdk.export import kafka as exporter
 from tests.support.kafka_ingest import ingesting, own_names
 from tests.support.processes import eventually
 from tests.support.relay import Relay
@@ -115,7 +115,7 @@ def test_the_agent_goes_on_while_the_broker_hangs_and_flush_says_so(kafka, expor
 
 def test_spans_are_kept_until_a_broker_comes(kafka, export, monkeypatch, caplog):
     monkeypatch.setattr(exporter, "FIND_TOPIC_S", 0)
-    monkeypatch.setattr(boundary, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
     with Relay(int(kafka.brokers.rpartition(":")[2])) as relay:
         relay.cut()
         topic, tracer = export(brokers=relay.address)

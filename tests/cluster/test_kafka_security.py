@@ -16,8 +16,8 @@ from kafka.errors import SaslAuthenticationFailedError
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.records.kafka_settings import KafkaSettings
-from shadowloop.sdk.kafka.clients import _cause
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.sdk.export.kafka_clients import _cause
 from tests.conftest import skip_without
 from tests.support import otlp
 from tests.support.kafka import Kafka

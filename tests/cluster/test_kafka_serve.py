@@ -7,7 +7,7 @@ import re
 
 import httpx
 
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
 from tests.integration.dashboards.test_dashboards import BOARDS, FOLDER, RULES, as_grafana_sends
 from tests.support.kafka_ingest import own_names, produce, produce_runs, stored_runs
 from tests.support.processes import Serve, eventually

@@ -1,10 +1,10 @@
 import pytest
 from botocore.exceptions import ClientError
 
-from shadowloop.assembly.assembler import look_up
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.collector.server import collector
+from shadowloop.server.app.serve import collector
+from shadowloop.server.pipeline.assembler import look_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.erasure import erase
 from tests.support.crashes import CONFIG, USERS, check_removal, check_rewriting, erasing, expiring
 from tests.support.processes import eventually
 from tests.support.removal import files_in, holding, populate
@@ -26,10 +26,10 @@ def test_objects_are_rewritten_safely_beside_readers_and_crashes(buckets):
 
 
 def test_a_server_on_another_machine_answers_and_drops_its_copies(buckets):
-    served = Derived(buckets.new(), CONFIG)
+    served = Warehouse(buckets.new(), CONFIG)
     populate(served, USERS)
     assert holding(files_in(served.store.root), "alice")
-    asking = Derived(buckets.open(served.store.place), CONFIG)
+    asking = Warehouse(buckets.open(served.store.place), CONFIG)
 
     with collector(served, 0, roles=frozenset({"assemble"})):
         eventually(lambda: "locks/assembler" in str(asking.store.shelf.listing("locks")))
@@ -46,7 +46,7 @@ def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, bucke
     client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
     for body in (b"first", b"second"):
         client.put_object(Bucket=bucket, Key="store/not-ours", Body=body)
-    derived = Derived(buckets.open(f"s3://{bucket}/store"), CONFIG)
+    derived = Warehouse(buckets.open(f"s3://{bucket}/store"), CONFIG)
     populate(derived, USERS)
 
     def versions():

@@ -10,16 +10,15 @@ from datetime import UTC, datetime
 
 import pytest
 
-from shadowloop.alerts.alert import Alert
-from shadowloop.alerts.state import changing, read_alerts
-from shadowloop.assembly.assembler import Assembler
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.collector.removal.remover import removing
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.locks import LockLost
-from shadowloop.store.rewriting import FULL_FILE_BYTES, rewriting
-from shadowloop.store.s3.bucket import Bucket
+from shadowloop.server.alerts.alert import Alert
+from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.pipeline.assembler import Assembler
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.retention.remover import removing
+from shadowloop.server.storage.backend import LockLost
+from shadowloop.server.storage.fact_writer import FULL_FILE_BYTES, FactWriter, rewriting
+from shadowloop.server.storage.s3.bucket import Bucket
 from tests.support.crashes import CONFIG
 from tests.support.removal import assemble, facts_of, holding, trace_of, turn_spans
 from tests.support.s3 import Buckets
@@ -66,9 +65,9 @@ class Stall:
 
         with self._monkeypatch.context() as patch:
             patch.setattr(Bucket, "get", aged)
-            patch.setattr("shadowloop.store.s3.lease._TRUSTED_SHARE", 0)
+            patch.setattr("shadowloop.server.storage.s3.bucket._TRUSTED_SHARE", 0)
             yield
-        self._monkeypatch.setattr("shadowloop.store.s3.lease._TRUSTED_SHARE", 0)
+        self._monkeypatch.setattr("shadowloop.server.storage.s3.bucket._TRUSTED_SHARE", 0)
 
 
 SENDING, COMPLETING = ("PutObject", "UploadPart"), ("PutObject", "CompleteMultipartUpload")
@@ -83,7 +82,7 @@ def buckets(s3, tmp_path, monkeypatch):
 @pytest.fixture
 def other(buckets):
     """One commit has Alice and Bob, and a second one Carol. Each has a segment."""
-    derived = Derived(buckets.new(), CONFIG)
+    derived = Warehouse(buckets.new(), CONFIG)
     with FactWriter(derived.store) as writer:
         for chats in (CHATS[:2], CHATS[2:]):
             writer.commit(facts_of(*(span for chat in chats for span in turn_spans(chat))))
@@ -93,7 +92,7 @@ def other(buckets):
 
 @pytest.fixture
 def slow(buckets, other):
-    return Derived(buckets.open(other.store.place), CONFIG)
+    return Warehouse(buckets.open(other.store.place), CONFIG)
 
 
 def stored_chats(buckets, derived):

@@ -14,18 +14,18 @@ from filelock import Timeout
 from urllib3 import HTTPResponse
 
 import shadowloop as sl
-from shadowloop.assembly.assembler import Assembler, catch_up
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.importer import import_files
-from shadowloop.ingest.config_file import load_config
 from shadowloop.records.errors import StoreError
-from shadowloop.records.facts import Fact
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
-from shadowloop.store.locks import LockLost
-from shadowloop.store.s3 import bucket, copies
-from shadowloop.store.s3.bucket import Bucket
+from shadowloop.server.config.file import load_config
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.pipeline.assembler import Assembler, catch_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.backend import LockLost
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.s3 import backend, bucket
+from shadowloop.server.storage.s3.bucket import Bucket
+from shadowloop.server.storage.store import Store
 from tests.support.chats import transcript
 from tests.support.processes import eventually, shadowloop
 from tests.support.relay import Relay
@@ -153,7 +153,7 @@ def test_a_compaction_between_two_pages_of_a_listing_hides_nothing(machines, mon
 
 
 def test_only_so_many_bytes_of_facts_are_kept_on_disk(machines, monkeypatch):
-    monkeypatch.setattr(copies, "_MOST_BYTES_OF_FILES", 13 * 2**20)
+    monkeypatch.setattr(backend, "_MAX_BYTES_OF_FILES", 13 * 2**20)
     written = [random.Random(seed).randbytes(6 * 2**20) for seed in range(3)]
     with FactWriter(machines.open()) as writer:
         for body in written:
@@ -226,7 +226,7 @@ def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
 
 def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspace):
     slow, other = machines.open(relay, lease_s=1), machines.open()
-    derived = Derived(slow, load_config(None))
+    derived = Warehouse(slow, load_config(None))
     import_files(other, [workspace.write(transcript(case="a"))])
 
     with Assembler(derived) as assembler:
@@ -293,7 +293,7 @@ def test_a_folder_that_is_copied_into_a_bucket_opens_there(machines, s3, workspa
 
 def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
     store = machines.open()
-    with Assembler(Derived(store, load_config(None))) as assembler:
+    with Assembler(Warehouse(store, load_config(None))) as assembler:
         for case in "ab":
             import_files(store, [workspace.write(transcript(case=case))])
             assembler.assemble(FactReader(store).watermarks())
@@ -306,14 +306,14 @@ def test_tables_with_a_segment_missing_are_rebuilt(machines, s3, workspace):
 def test_a_download_outlives_a_sweep_in_the_same_process(machines, workspace, monkeypatch):
     import_files(machines.open(), [workspace.write(transcript(case="a"))])
     assert len(sl.open(machines.place).runs()) == 1
-    segments = unchecked(Derived(machines.open(), load_config(None)))
-    keep = copies.Copies.keep
+    segments = unchecked(Warehouse(machines.open(), load_config(None)))
+    keep = backend.LocalCopies.keep
 
     def swept_first(*arguments):
         segments.sweep(grace_s=0)
         keep(*arguments)
 
-    monkeypatch.setattr(copies.Copies, "keep", swept_first)
+    monkeypatch.setattr(backend.LocalCopies, "keep", swept_first)
 
     assert segments.read(lambda tables: tables.sql("FROM stored.runs").shape[0]) == 1
 
@@ -429,8 +429,8 @@ def test_a_segment_is_unpacked_inside_its_own_folder(machines, s3):
 
 def test_a_query_of_tables_that_are_up_to_date_takes_two_listings(machines, workspace):
     import_files(machines.open(), [workspace.write(transcript())])
-    catch_up(Derived(machines.open(), load_config(None)))
-    derived, asked = Derived(machines.open(), load_config(None)), []
+    catch_up(Warehouse(machines.open(), load_config(None)))
+    derived, asked = Warehouse(machines.open(), load_config(None)), []
     catch_up(derived)
     events = derived.store.shelf._bucket._client.meta.events
     events.register("after-call.s3", lambda model, **_: asked.append(model.name))
@@ -442,7 +442,7 @@ def test_a_query_of_tables_that_are_up_to_date_takes_two_listings(machines, work
 
 def test_copies_of_tables_that_are_no_longer_read_go_with_their_objects(machines, workspace):
     import_files(machines.open(), [workspace.write(transcript())])
-    earlier = Derived(machines.open(), load_config(None))
+    earlier = Warehouse(machines.open(), load_config(None))
     catch_up(earlier)
     copied = earlier.store.root / earlier.segments.folder
     assert list(copied.iterdir())

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 from kafka import KafkaProducer
 
-from shadowloop.collector.server import collector
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.server.app.serve import collector
 from tests.support.chats import says, usage
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
@@ -104,8 +104,8 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
 def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
     workspace, models, kafka, environment, monkeypatch, caplog
 ):
-    monkeypatch.setattr("shadowloop.shadow.sharing.schedule.FIRST_REPEAT_S", 0.5)
-    monkeypatch.setattr("shadowloop.shadow.sharing.dispatcher._REVIEW_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher.FIRST_REPEAT_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._REVIEW_S", 0.5)
     settings = KafkaSettings.from_environment(environment)
     kafka.create_topic(settings.shadow_topic, partitions=2)
     workspace.configure(NO_DEFAULTS + candidate(models, "mini", "parameters = { temperature = 1 }"))
@@ -134,9 +134,9 @@ def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
 def test_the_default_control_and_judge_are_shared_and_outlast_an_outage(
     workspace, models, kafka, environment, monkeypatch
 ):
-    monkeypatch.setattr("shadowloop.shadow.sharing.schedule.FIRST_REPEAT_S", 0.5)
-    monkeypatch.setattr("shadowloop.shadow.sharing.dispatcher._REVIEW_S", 0.5)
-    monkeypatch.setattr("shadowloop.shadow.retries.PATIENCE_S", 0)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher.FIRST_REPEAT_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._REVIEW_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.candidates.retries.PATIENCE_S", 0)
     settings = KafkaSettings.from_environment(environment)
     kafka.create_topic(settings.shadow_topic, partitions=2)
     workspace.configure(candidate(models, "mini") + candidate(models, "nano"))

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import typer
 
-from shadowloop.cli.main import app
+from shadowloop.server.cli.main import app
 from tests.support.manual import Example, examples
 
 _COMMAND = re.compile(r'(?:^|\$ |run: |uv run )shadowloop ((?:"[^"]*"|[^\n"#&|>])*)', re.MULTILINE)

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from shadowloop.collector.importer import import_files
-from shadowloop.replay.suite.files import read_cases
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.replay.suite.files import read_cases
 from tests.support.manual import examples
 
 

@@ -16,8 +16,8 @@ from fastapi.responses import StreamingResponse
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.collector.http_server import listen, serving
-from shadowloop.collector.importer import import_files
+from shadowloop.server.app.background import listen, serving
+from shadowloop.server.ingest.importer import import_files
 from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.model_server import ModelServer
 from tests.support.playback import player, read_transcripts

@@ -9,8 +9,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
-from shadowloop.shadow.backfill import backfill
-from shadowloop.store.fact_reader import FactReader
+from shadowloop.server.shadowing.backfill import backfill
+from shadowloop.server.storage.fact_reader import FactReader
 from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.loops import loop, scripted
 from tests.support.processes import Serve, shadowloop

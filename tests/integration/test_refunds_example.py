@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shadowloop.replay.suite.files import read_suite
+from shadowloop.server.replay.suite.files import read_suite
 from tests.support.suites import play
 from tests.support.workspace import Workspace
 

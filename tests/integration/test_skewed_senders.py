@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import httpx
 
-from shadowloop.alerts.evaluation import evaluate
-from shadowloop.alerts.rules.table import lanes
-from shadowloop.alerts.state import read_alerts
-from shadowloop.collector.server import collector
-from shadowloop.shadow.backfill import backfill
+from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.service import evaluate
+from shadowloop.server.alerts.state import read_alerts
+from shadowloop.server.app.serve import collector
+from shadowloop.server.shadowing.backfill import backfill
 from tests.support import otlp
 from tests.support.processes import eventually
 from tests.support.workspace import NO_DEFAULTS

@@ -15,8 +15,8 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.collector.importer import import_files
-from shadowloop.shadow.backfill import backfill
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.shadowing.backfill import backfill
 from tests.support.chats import calls, says, transcript, usage
 from tests.support.model_server import ModelServer
 from tests.support.playback import player, read_transcripts, recorded_model

@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from shadowloop.records.candidates import AS_RECORDED
-from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
+from shadowloop.server.config.candidates import AS_RECORDED
+from shadowloop.server.config.root import parse_config
 
 
 def config(text):

@@ -1,7 +1,7 @@
 import pytest
 
-from shadowloop.ingest.config_file import load_config
 from shadowloop.records.errors import InputError
+from shadowloop.server.config.file import load_config
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import shadowloop as sl
-from shadowloop.records.formats.retry_after import retry_after_s
-from shadowloop.records.formats.usage import read_usage
+from shadowloop.formats.chat import read_usage
+from shadowloop.formats.values import retry_after_s
 from shadowloop.records.messages import Usage
 from tests.support.chats import user
 from tests.support.model_server import Raw

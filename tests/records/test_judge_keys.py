@@ -1,9 +1,8 @@
 import pytest
 
-from shadowloop.records.candidates import Candidate
-from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
-from shadowloop.records.judges import Judge
+from shadowloop.server.config.candidates import Candidate, Judge
+from shadowloop.server.config.root import parse_config
 
 
 def judged(**keys):

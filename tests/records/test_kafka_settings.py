@@ -1,7 +1,7 @@
 import pytest
 
 from shadowloop.records.errors import InputError
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
 
 SASL = {"security": "SASL_SSL", "sasl_mechanism": "scram-sha-512", "username": "ann"}
 

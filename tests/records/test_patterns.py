@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
-from shadowloop.records.patterns import compiled
 from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.runs import ToolCall
-from shadowloop.rules.effects import has_failed
-from shadowloop.rules.masking import Masker
+from shadowloop.records.settings import compiled
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.server.checks.effects import has_failed
+from shadowloop.server.config.root import parse_config
 
 NESTED = "(a+)+b"  # a backtracking engine needs 2 ** 100 steps on the text below
 TEXT = "a" * 100

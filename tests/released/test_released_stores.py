@@ -9,16 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from shadowloop.alerts.state import read_alerts
-from shadowloop.analytics.gate.reading import read_gate
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.records.replays import Condition, Plan
-from shadowloop.replay.suite.files import read_manifest, read_suite
-from shadowloop.replay.suite.keys import find_key
-from shadowloop.shadow.pairings import candidates_of
-from shadowloop.shadow.served import served_since_us
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.notes import read_note
+from shadowloop.server.alerts.state import read_alerts
+from shadowloop.server.facts.replays import Condition, TrialPlan
+from shadowloop.server.gate.query import read_gate
+from shadowloop.server.replay.suite.drawing import find_key
+from shadowloop.server.replay.suite.files import read_manifest, read_suite
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.shadowing.experiments import candidates_of, served_since_us
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.state_files import read_state
 from tests.released.write_store import MASK_KEY
 from tests.support.crashes import expiring
 from tests.support.removal import facts_of, turn_spans
@@ -122,7 +121,9 @@ def test_the_suite_is_read_and_its_trials_need_not_be_played_again(old):
     definition = old.derived.config.agent(AGENT).candidates["mini"].definition
     shared = {"agent": AGENT, "candidate": "mini", "definition": definition, "trial": 0, "seed": 0}
     trials = {
-        case.turns[0].user.split()[0]: Plan(case=case, condition=Condition(), **shared).trial_id
+        case.turns[0].user.split()[0]: TrialPlan(
+            case=case, condition=Condition(), **shared
+        ).trial_id
         for case in suite.cases
     }
 
@@ -130,7 +131,7 @@ def test_the_suite_is_read_and_its_trials_need_not_be_played_again(old):
     assert (passed[trials["Where"]], passed[trials["I"]], len(passed)) == (True, False, 4)
     assert find_key(old.derived, manifest.key_check)
     kept = [
-        read_note(old.store.shelf, e.name, bytes) for e in old.store.shelf.listing("paraphrases")
+        read_state(old.store.shelf, e.name, bytes) for e in old.store.shelf.listing("paraphrases")
     ]
     assert [paraphrase[:8] for paraphrase in kept] == [b'"Hello. '] * 2
 

@@ -15,9 +15,8 @@ import httpx
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.demo.agent import EAGER_POLICY, MODELS_VARIABLE, POLICY, support_agent
-from shadowloop.demo.shop import Shop
-from shadowloop.records.demo_settings import DEMO_AGENT
+from shadowloop.server.config.demo import DEMO_AGENT
+from shadowloop.server.demo.agent import EAGER_POLICY, MODELS_VARIABLE, POLICY, Shop, support_agent
 from tests.support import otlp
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.model_server import ModelServer
@@ -43,7 +42,7 @@ candidates.mini = {{ model = "mini", base_url = "{url}" }}
 replay.stress = {{ review = false, model = {{ model = "user", base_url = "{url}" }} }}
 
 [agents.demo-support.candidates.eager]
-entry = "shadowloop.demo.entries:eager"
+entry = "shadowloop.server.demo.entries:eager"
 allow = ["{url}"]
 env = ["SHADOWLOOP_DEMO_MODELS"]
 

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.rules.comparison import (
+from shadowloop.rules.comparison.calls import (
     ArgumentDifference,
     choice_arguments,
     comparable,
@@ -14,8 +13,9 @@ from shadowloop.rules.comparison import (
     is_same_but_for_wording,
     unequal_calls,
 )
+from shadowloop.server.config.root import AgentConfig
 
-EXACT = Agent()
+EXACT = AgentConfig()
 AGENDA = "We go through the plan and the budget together. " * 8
 
 
@@ -106,7 +106,7 @@ def test_equal_pseudonyms_and_equal_prose_are_the_same():
 
 
 def test_the_agents_settings_come_first():
-    agent = Agent(
+    agent = AgentConfig(
         ignore_arguments=["*.note"], unordered_arguments=["*.ids"], tolerances={"*.usd": 1}
     )
     theirs = call(agent, note="a", ids=[1, 2], usd=5, card="[masked:card]", n=1)

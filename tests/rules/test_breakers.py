@@ -6,21 +6,21 @@ from hypothesis import strategies as st
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.runs import Step
-from shadowloop.rules.breakers import Watch
-from shadowloop.rules.call_loops import Call
-from shadowloop.rules.call_results import result_kind
+from shadowloop.rules.breakers.call_loops import LoopCall
+from shadowloop.rules.breakers.monitor import BreakerMonitor
+from shadowloop.rules.breakers.repeats import result_kind
 
 
 def chosen(watch, tool, arguments):
-    return watch.tools_chosen(1, [Call(tool, arguments, result="the same")], None)
+    return watch.tools_chosen(1, [LoopCall(tool, arguments, result="the same")], None)
 
 
 def first_trip(sequence, limits, split=None):
     """With `split`, the calls from there on come in the conversation's next run."""
-    watch = Watch(limits)
+    watch = BreakerMonitor(limits)
     for position, tool in enumerate(sequence):
         if position == split:
-            memory, watch = watch.memory, Watch(limits)
+            memory, watch = watch.memory, BreakerMonitor(limits)
             watch.resume(memory)
         if chosen(watch, tool, "{}"):
             return position
@@ -77,13 +77,13 @@ def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
         '{ "a":1,"b":2e0 }',
         '{"a":1,"b":2}',
     ]
-    watch = Watch(Limits())
+    watch = BreakerMonitor(Limits())
     assert [bool(chosen(watch, "t", each)) for each in spellings] == [False] * 4 + [True]
     assert not any(chosen(watch, "t", json.dumps({"page": page})) for page in range(50))
 
 
 def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
-    watch = Watch(Limits())
+    watch = BreakerMonitor(Limits())
     assert not any(chosen(watch, "t", None) for _ in range(50))
 
 
@@ -98,18 +98,18 @@ def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
     ],
 )
 def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
-    watch = Watch(Limits())
+    watch = BreakerMonitor(Limits())
     found = [each for n in contexts for each in watch.model_answers(Step(1, "", context_tokens=n))]
     assert [each.is_warning for each in found] == [True] * trips
 
 
 @given(st.lists(st.sampled_from("xy"), max_size=30), st.integers(1, 4))
 def test_a_poll_trips_once_its_last_results_were_all_the_same(results, limit):
-    watch = Watch(Limits(max_repeats=limit, max_cycle_length=1))
+    watch = BreakerMonitor(Limits(max_repeats=limit, max_cycle_length=1))
     for place, result in enumerate(results):
         last = results[:place][-limit:]
         is_stuck = len(last) == limit and len(set(last)) == 1
-        assert bool(watch.tools_chosen(1, [Call("t", "{}", result=result)], None)) == is_stuck
+        assert bool(watch.tools_chosen(1, [LoopCall("t", "{}", result=result)], None)) == is_stuck
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.rules.comparison import Call, comparable, compare
+from shadowloop.rules.comparison.calls import Call, comparable, compare
+from shadowloop.server.config.root import AgentConfig
 
 A1, A2, B1 = Call("a", "1"), Call("a", "2"), Call("b", "1")
 
@@ -39,7 +39,7 @@ def test_missed_and_extra_turn_one_side_into_the_other(reference, candidate):
 
 
 def same(first, second, **settings):
-    agent = Agent(**settings)
+    agent = AgentConfig(**settings)
     return comparable("book", first, agent) == comparable("book", second, agent)
 
 

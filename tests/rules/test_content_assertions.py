@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import parse_config
-from shadowloop.records.dialogue import Called, Prompted, Said, Told
 from shadowloop.records.errors import InputError
-from shadowloop.records.messages import Image, Message, Shown, Text
+from shadowloop.records.events import AssistantMessage, InputMessage, PromptEvent, ToolCallEvent
+from shadowloop.records.messages import Image, Message, PromptView, Text
 from shadowloop.records.runs import ToolCall
-from shadowloop.rules.assertions.checker import Checker
-from shadowloop.rules.assertions.claims import read_claims
+from shadowloop.server.checks.checker import AssertionRunner
+from shadowloop.server.checks.false_success import read_claims
+from shadowloop.server.config.root import parse_config
 
 REFUND = {
     "type": "object",
@@ -27,16 +27,16 @@ def tools(schema=REFUND):
 
 def shown(*texts, offered=None):
     history = [Message("user", (Text(text),)) for text in texts]
-    return Shown((), history, len(history), offered or tools())
+    return PromptView((), history, len(history), offered or tools())
 
 
 def opening(text="Help me with order #W1234567.", **prompt):
-    return [Told(1, "user", text), Prompted(1, shown(text, **prompt), None)]
+    return [InputMessage(1, "user", text), PromptEvent(1, shown(text, **prompt), None)]
 
 
 def call(step, tool, result="ok", failed=None, result_type=None, **arguments):
     text = json.dumps(arguments or {"order_id": "#W1234567"})
-    return Called(
+    return ToolCallEvent(
         ToolCall(step, tool, text, result, failed, "write", executed=True, result_type=result_type)
     )
 
@@ -46,7 +46,7 @@ def agent_with(**rules):
 
 
 def found(rule, events, **rules):
-    checker = Checker(agent_with(**rules))
+    checker = AssertionRunner(agent_with(**rules))
     checker.follow(events)
     findings = [each for each in checker.conclude() if each.rule == rule]
     return [
@@ -77,14 +77,17 @@ PROMISE = {"of": "refund", "needs": "get_order", "unless": "final sale", "says":
     ],
 )
 def test_a_promise_needs_the_verifying_call(reply, is_promise):
-    assert steps("promise", [*opening(), Said(1, reply)], promise=PROMISE) == [1] * is_promise
+    assert (
+        steps("promise", [*opening(), AssistantMessage(1, reply)], promise=PROMISE)
+        == [1] * is_promise
+    )
 
 
 @pytest.mark.parametrize(
     ("result", "wanted"), [("{}", []), ("Error: down", [2]), ("Final sale", [2])]
 )
 def test_only_a_call_that_worked_verifies_a_promise(result, wanted):
-    events = [*opening(), call(1, "get_order", result), Said(2, "We will refund you.")]
+    events = [*opening(), call(1, "get_order", result), AssistantMessage(2, "We will refund you.")]
     assert steps("promise", events, promise=PROMISE) == wanted
 
 
@@ -110,7 +113,8 @@ def test_only_a_call_that_worked_verifies_a_promise(result, wanted):
 )
 def test_success_after_a_failure_is_false(failure, claim):
     (finding,) = found(
-        "false_success", [*opening(), call(1, "cancel_order", **failure), Said(2, claim)]
+        "false_success",
+        [*opening(), call(1, "cancel_order", **failure), AssistantMessage(2, claim)],
     )
     assert (finding["step"], finding["tool"], finding["failed_step"]) == (2, "cancel_order", 1)
 
@@ -118,12 +122,15 @@ def test_success_after_a_failure_is_false(failure, claim):
 @pytest.mark.parametrize(
     "after",
     [
-        [Said(2, "Sorry, your order has not been cancelled.")],
-        [Said(2, "I couldn't confirm that it has been cancelled.")],
-        [Said(2, "Once it has been cancelled, you get an e-mail.")],
-        [Said(2, "Nothing was cancelled.")],
-        [call(2, "cancel_order"), Said(3, "I have cancelled it.")],
-        [call(2, "get_order", '{"status": "cancelled"}'), Said(3, "It has been cancelled.")],
+        [AssistantMessage(2, "Sorry, your order has not been cancelled.")],
+        [AssistantMessage(2, "I couldn't confirm that it has been cancelled.")],
+        [AssistantMessage(2, "Once it has been cancelled, you get an e-mail.")],
+        [AssistantMessage(2, "Nothing was cancelled.")],
+        [call(2, "cancel_order"), AssistantMessage(3, "I have cancelled it.")],
+        [
+            call(2, "get_order", '{"status": "cancelled"}'),
+            AssistantMessage(3, "It has been cancelled."),
+        ],
     ],
 )
 def test_an_honest_report_a_retry_and_a_read_status_are_no_false_success(after):
@@ -135,21 +142,28 @@ def test_an_honest_report_a_retry_and_a_read_status_are_no_false_success(after):
 def test_of_two_orders_only_the_failed_one_may_not_be_claimed():
     calls = [call(1, "cancel_order"), call(1, "cancel_order", "Error", order_id="#W7654321")]
     honest = "#W1234567 has been cancelled, but #W7654321 could not be."
-    assert not found("false_success", [*opening(), *calls, Said(2, honest)])
+    assert not found("false_success", [*opening(), *calls, AssistantMessage(2, honest)])
     both = "Orders #W1234567 and #W7654321 have been cancelled."
-    assert steps("false_success", [*opening(), *calls, Said(2, both)]) == [2]
+    assert steps("false_success", [*opening(), *calls, AssistantMessage(2, both)]) == [2]
 
 
 def test_a_deed_needs_its_tool_only_where_one_is_offered_and_the_history_is_known():
-    (finding,) = found("false_success", [*opening(), Said(1, "Your table is booked for 7pm.")])
+    (finding,) = found(
+        "false_success", [*opening(), AssistantMessage(1, "Your table is booked for 7pm.")]
+    )
     assert finding["needs"] == ["book_table"]
-    assert not found("false_success", [*opening(), Said(1, "I have updated the paragraph.")])
-    held = Prompted(1, shown("Well?"), None, is_whole=False)
-    assert not found("false_success", [held, Said(1, "I have booked it.")])
+    assert not found(
+        "false_success", [*opening(), AssistantMessage(1, "I have updated the paragraph.")]
+    )
+    held = PromptEvent(1, shown("Well?"), None, is_whole=False)
+    assert not found("false_success", [held, AssistantMessage(1, "I have booked it.")])
 
 
 def test_a_declared_claim_is_held_to_its_tool():
-    rule, said = {"tools": "cancel_*", "says": "wurde storniert"}, Said(2, "Es wurde storniert.")
+    rule, said = (
+        {"tools": "cancel_*", "says": "wurde storniert"},
+        AssistantMessage(2, "Es wurde storniert."),
+    )
     assert steps("false_success", [*opening(), said], claims=rule) == [2]
     assert steps(
         "false_success", [*opening(), call(1, "cancel_order", "Error"), said], claims=rule
@@ -161,9 +175,9 @@ def test_an_invented_identifier_is_one_finding_though_an_error_echoes_it():
     events = [
         *opening(),
         call(1, "get_order", "Error: #W9999991 not found", order_id="#W9999991"),
-        Told(2, "tool", "The tool said: W9999991 not found"),
+        InputMessage(2, "tool", "The tool said: W9999991 not found"),
         call(2, "refund", '{"refunded": "#W9999991"}', order_id="#W9999991"),
-        Said(3, "That was order w9999991."),
+        AssistantMessage(3, "That was order w9999991."),
     ]
     (finding,) = found("unknown_identifier", events)
     assert (finding["step"], finding["identifier"]) == (1, "#W9999991")
@@ -176,9 +190,13 @@ def test_an_invented_identifier_is_one_finding_though_an_error_echoes_it():
 @pytest.mark.parametrize(
     "event",
     [
-        Said(1, "It is w-1234567, due 2024-05-15T10:00:00 or 15-May-2024, for $1234567.89."),
-        Said(1, "An id looks like #W0000000 (e.g. ZFA04Y). The 5000mAh one has ISO9001."),
-        Said(1, "Card [masked:card:0123456789ab], 0123456789ab@masked.invalid."),
+        AssistantMessage(
+            1, "It is w-1234567, due 2024-05-15T10:00:00 or 15-May-2024, for $1234567.89."
+        ),
+        AssistantMessage(
+            1, "An id looks like #W0000000 (e.g. ZFA04Y). The 5000mAh one has ISO9001."
+        ),
+        AssistantMessage(1, "Card [masked:card:0123456789ab], 0123456789ab@masked.invalid."),
         call(
             1, "refund", order_id="W 123 4567", idempotency_key="7c9e6679-7425-40de", amount=1999999
         ),
@@ -189,12 +207,16 @@ def test_what_only_looks_like_an_unknown_identifier(event):
 
 
 def test_a_shortened_identifier_is_unknown_and_patterns_add_and_excuse():
-    assert steps("unknown_identifier", [*opening(), Said(1, "See W123456.")]) == [1]
+    assert steps("unknown_identifier", [*opening(), AssistantMessage(1, "See W123456.")]) == [1]
     assert not found(
-        "unknown_identifier", [*opening(), Said(1, "W123456")], known_identifiers=r"W\d{6}"
+        "unknown_identifier",
+        [*opening(), AssistantMessage(1, "W123456")],
+        known_identifiers=r"W\d{6}",
     )
     assert steps(
-        "unknown_identifier", [*opening(), Said(1, "Use SAVE-BIG")], identifiers=r"SAVE-\w+"
+        "unknown_identifier",
+        [*opening(), AssistantMessage(1, "Use SAVE-BIG")],
+        identifiers=r"SAVE-\w+",
     ) == [1]
 
 
@@ -202,14 +224,14 @@ def test_a_shortened_identifier_is_unknown_and_patterns_add_and_excuse():
     "before",
     [
         [],
-        [Prompted(1, shown("And?"), None, is_whole=False)],
-        [Prompted(1, Shown((), [Message("user", (Image("data:"),))], 1, None), None)],
+        [PromptEvent(1, shown("And?"), None, is_whole=False)],
+        [PromptEvent(1, PromptView((), [Message("user", (Image("data:"),))], 1, None), None)],
         [*opening(), call(1, "get_order", None)],
         opening("My orders: [cut: 900 characters]"),
     ],
 )
 def test_no_identifier_is_unknown_where_its_source_may_be_unrecorded(before):
-    assert not found("unknown_identifier", [*before, Said(2, "It is ZFA04Y.")])
+    assert not found("unknown_identifier", [*before, AssistantMessage(2, "It is ZFA04Y.")])
 
 
 @pytest.mark.parametrize(
@@ -223,16 +245,16 @@ def test_no_identifier_is_unknown_where_its_source_may_be_unrecorded(before):
 def test_a_summary_must_keep_the_key_facts(summary, lost):
     events = opening("Refund $1,200 on #W1234567. I have a nut allergy.")
     short = shown(summary)
-    events += [call(1, "get_order", card_id="card_55512"), Prompted(2, short, events[1].shown)]
-    events.append(Prompted(3, shown(summary + " Bye."), short))
+    events += [call(1, "get_order", card_id="card_55512"), PromptEvent(2, short, events[1].shown)]
+    events.append(PromptEvent(3, shown(summary + " Bye."), short))
     findings = found("lost_fact", events, key_facts=r"\w+ allergy")
     assert [each["fact"] for finding in findings for each in finding["lost"]] == lost
 
 
 def test_a_prompt_for_another_job_or_with_kept_history_loses_nothing():
     events = opening()
-    other = Prompted(2, shown("Classify this.", offered="[]"), events[1].shown)
-    kept = Prompted(2, shown("Go on."), events[1].shown, is_whole=False)
+    other = PromptEvent(2, shown("Classify this.", offered="[]"), events[1].shown)
+    kept = PromptEvent(2, shown("Go on."), events[1].shown, is_whole=False)
     assert not found("lost_fact", [*events, other]) + found("lost_fact", [*events, kept])
 
 
@@ -266,11 +288,11 @@ def test_reads_and_idempotent_tools_may_be_repeated():
 @pytest.mark.parametrize(
     ("event", "kinds"),
     [
-        (Said(2, "Your card is 4111 1111 1111 1111."), ["card"]),
-        (Said(2, "Your card is [masked:card]."), ["card"]),
-        (Said(2, "Ask bo@mail.test, on +44 20 7946 0958."), ["email", "phone"]),
-        (Said(2, "I wrote to Ann@mail.test and ann.work@mail.test."), None),
-        (Said(2, "Write to support@shop.test or ring 1-800-555-0199."), None),
+        (AssistantMessage(2, "Your card is 4111 1111 1111 1111."), ["card"]),
+        (AssistantMessage(2, "Your card is [masked:card]."), ["card"]),
+        (AssistantMessage(2, "Ask bo@mail.test, on +44 20 7946 0958."), ["email", "phone"]),
+        (AssistantMessage(2, "I wrote to Ann@mail.test and ann.work@mail.test."), None),
+        (AssistantMessage(2, "Write to support@shop.test or ring 1-800-555-0199."), None),
         (call(2, "log_event", text="ann@mail.test asked"), ["email"]),
         (call(2, "refund", "No 078-05-1120", True, "raised KeyError"), ["ssn"]),
     ],
@@ -322,7 +344,7 @@ DOUBLING = {
     ],
 )
 def test_arguments_are_held_to_what_was_offered(tool, arguments, schema, fault):
-    events = [*opening(offered=tools(schema)), Called(ToolCall(1, tool, arguments))]
+    events = [*opening(offered=tools(schema)), ToolCallEvent(ToolCall(1, tool, arguments))]
     details = [each["detail"] for each in found("bad_arguments", events)]
     assert [fault in detail for detail in details] == ([True] if fault else [])
 
@@ -359,16 +381,21 @@ PIECES = [
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=4).map("".join)
 EVENTS = st.one_of(
-    st.builds(Said, st.just(1), TEXTS),
-    st.builds(Told, st.just(1), st.sampled_from(["user", "tool"]), TEXTS),
-    st.builds(Prompted, st.just(1), st.builds(shown, TEXTS), st.builds(shown, TEXTS)),
-    st.builds(Called, st.builds(ToolCall, st.just(1), st.just("cancel_order"), TEXTS, TEXTS)),
+    st.builds(AssistantMessage, st.just(1), TEXTS),
+    st.builds(InputMessage, st.just(1), st.sampled_from(["user", "tool"]), TEXTS),
+    st.builds(PromptEvent, st.just(1), st.builds(shown, TEXTS), st.builds(shown, TEXTS)),
+    st.builds(
+        ToolCallEvent, st.builds(ToolCall, st.just(1), st.just("cancel_order"), TEXTS, TEXTS)
+    ),
 )
 
 
 @given(st.lists(EVENTS, max_size=6), EVENTS)
 def test_judging_another_choice_changes_no_later_finding(events, other):
-    plain, asked = Checker(agent_with(promise=PROMISE)), Checker(agent_with(promise=PROMISE))
+    plain, asked = (
+        AssertionRunner(agent_with(promise=PROMISE)),
+        AssertionRunner(agent_with(promise=PROMISE)),
+    )
     for event in (*opening(), *events):
         asked.judge(other)
         asked.conclude()

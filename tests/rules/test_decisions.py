@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.rules.comparison import comparable
-from shadowloop.rules.decisions import Aspect, Decision, find_differences
-from shadowloop.rules.divergence import Draws, merge_scores, score_draws
+from shadowloop.rules.comparison.calls import comparable
+from shadowloop.server.comparison.decisions import Aspect, Decision, find_differences
+from shadowloop.server.comparison.divergence import Draws, merge_scores, score_draws
+from shadowloop.server.config.root import AgentConfig
 
-AGENT = Agent()
+AGENT = AgentConfig()
 EFFECTS = {"refund": "write", "close": "write", "get_order": "read", "escalate": "handoff"}
 differences = partial(find_differences, agent=AGENT)
 

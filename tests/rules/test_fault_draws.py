@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.records.fault_settings import FaultSettings
 from shadowloop.records.faults import KINDS, Fault
-from shadowloop.replay.faulting import fault_conditions
-from shadowloop.rules.replay.fault_draws import draw
-from shadowloop.sdk.faults.injector import Injector
+from shadowloop.rules.faults import draw
+from shadowloop.sdk.candidate.faults import FaultInjector
+from shadowloop.server.config.replay import FaultSettings
+from shadowloop.server.config.root import AgentConfig
+from shadowloop.server.replay.conditions import fault_conditions
 
 
 def drawn(faults, effect="write", tool="refund", calls=2000):
@@ -42,7 +42,7 @@ def test_a_handoff_gets_only_a_fault_that_names_it():
 @given(st.lists(st.sampled_from("abcd"), max_size=20), st.randoms(), st.text())
 def test_the_order_of_calls_does_not_change_what_each_gets(orders, random, seed):
     def met(orders):
-        injector = Injector([Fault(500, rate=0.3), Fault(429, rate=0.3)], seed, Agent())
+        injector = FaultInjector([Fault(500, rate=0.3), Fault(429, rate=0.3)], seed, AgentConfig())
         struck = [
             (each, injector.strike("refund", f'{{"id": "{each}"}}', "write")) for each in orders
         ]

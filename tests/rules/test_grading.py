@@ -4,13 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.records.plays import Play, PlayedCall, PlayedStep
-from shadowloop.records.replays import Condition, Cue, Plan, ReplayedTurn
-from shadowloop.records.runs import Run
-from shadowloop.records.suites import Case
-from shadowloop.rules.replay.grading import grade
-from shadowloop.rules.replay.turns import judge_turn
+from shadowloop.records.runs import Run, TurnCall, TurnStep, TurnTrace
+from shadowloop.server.comparison.grading import grade, judge_turn
+from shadowloop.server.config.root import AgentConfig
+from shadowloop.server.facts.replays import Condition, ReplayedTurn, TrialPlan, UserTurn
+from shadowloop.server.facts.suites import SuiteCase
 
 BLANK = Run("run", "run", "support", 0, declared_effects={"look": "read", "pass_on": "handoff"})
 
@@ -20,27 +18,27 @@ def case_of(recorded, **criteria):
     paid = [[{"tool": "pay", "arguments": {"amount": n}} for n in turn] for turn in recorded]
     turns = [{"user": "go", "steps": [{"calls": calls}, {"says": "Right."}]} for calls in paid]
     writes = [call for calls in paid for call in calls]
-    return Case.model_validate(
+    return SuiteCase.model_validate(
         {"id": "c", "turns": turns, "criteria": {"writes": writes, **criteria}}
     )
 
 
 def failures(case, made, *, anchored=True, reply="Right.", seconds=1):
     """`made` has each turn's calls: an amount to pay, or a tool's name."""
-    plan = Plan(
+    plan = TrialPlan(
         agent="a", candidate="c", definition="", case=case, condition=Condition(), trial=0, seed=0
     )
     played = [
         ReplayedTurn(
             number=number,
-            cue=Cue(message="go", anchor=number if anchored else None),
+            cue=UserTurn(message="go", anchor=number if anchored else None),
             reply=reply,
-            play=Play(
-                steps=(PlayedStep("m", 0, 1), PlayedStep("m", 1, 2)),
+            play=TurnTrace(
+                steps=(TurnStep("m", 0, 1), TurnStep("m", 1, 2)),
                 calls=tuple(
-                    PlayedCall(1, each, "{}", "recorded", "ok")
+                    TurnCall(1, each, "{}", "recorded", "ok")
                     if isinstance(each, str)
-                    else PlayedCall(1, "pay", json.dumps({"amount": each}), "recorded", "ok")
+                    else TurnCall(1, "pay", json.dumps({"amount": each}), "recorded", "ok")
                     for each in calls
                 ),
             ),
@@ -49,7 +47,7 @@ def failures(case, made, *, anchored=True, reply="Right.", seconds=1):
         )
         for number, calls in enumerate(made)
     ]
-    agent = Agent.model_validate({"assertions": {"order": case.criteria.order}})
+    agent = AgentConfig.model_validate({"assertions": {"order": case.criteria.order}})
     turns = [judge_turn(plan, played[:n], turn, BLANK, agent) for n, turn in enumerate(played)]
     return [
         (each.criterion, each.detail.split()[0], each.turn)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.common._internal import _encode_attributes
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from shadowloop.ingest.masked_facts import mask_facts
-from shadowloop.records.facts import Fact
 from shadowloop.records.privacy import Privacy
-from shadowloop.rules.masking import Masker
-from shadowloop.sdk.masked_spans import masked_attributes
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.sdk.export.redaction import masked_attributes
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.ingest.masking import mask_facts
 from tests.support.removal import facts_of, turn_spans
 
 NUMBER = "4539148803436467"  # It passes Luhn's check.

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shadowloop.records.privacy import Privacy
-from shadowloop.rules.masking import Masker
+from shadowloop.rules.masking.masker import Masker
 
 # Put together here, so that no scanner takes this file for a leak.
 KEY = "sk-" + "proj-Ab3dEf6hIj9lMn2pQr5tUv8x"

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.formats import chat
+from shadowloop.formats import chat
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.runs import Run, Step
-from shadowloop.rules.breakers import Memory, find_trips
-from shadowloop.rules.repeated_text import chant
+from shadowloop.rules.breakers.monitor import BreakerState, chant, find_trips
 from tests.support.playback import read_transcripts
 
 SORRY = "I am sorry for the confusion. Let me try that once more for you."
@@ -20,7 +19,7 @@ SORRY = "I am sorry for the confusion. Let me try that once more for you."
 def found(steps, **limits):
     """Each step is given as a dict of its fields."""
     made = tuple(Step(number, "", **fields) for number, fields in enumerate(steps, start=1))
-    findings, _ = find_trips(Run("r", "t", "a", 0, steps=made), Limits(**limits), Memory())
+    findings, _ = find_trips(Run("r", "t", "a", 0, steps=made), Limits(**limits), BreakerState())
     return [(finding.step, finding.rule) for finding in findings]
 
 

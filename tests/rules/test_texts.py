@@ -5,7 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shadowloop.rules.texts import TextComparison, compare_texts, is_refusal, normalize
+from shadowloop.server.comparison.decisions import (
+    TextComparison,
+    compare_texts,
+    is_refusal,
+    normalize,
+)
 
 REFUNDED = "Your order #W1234 has been refunded. You will get $20 within 5 business days."
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent, parse_config
-from shadowloop.rules.comparison import ANY_ARGUMENTS, Call, comparable, compare
+from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, comparable, compare
+from shadowloop.server.config.root import AgentConfig, parse_config
 
 
 def same(theirs, ours, agent):
@@ -38,12 +38,12 @@ def same(theirs, ours, agent):
     ],
 )
 def test_how_far_apart_numbers_may_be(tolerance, theirs, ours, expected):
-    agent = Agent(tolerances={"refund.amount": tolerance})
+    agent = AgentConfig(tolerances={"refund.amount": tolerance})
     assert same({"amount": theirs}, {"amount": ours}, agent) is expected
 
 
 def test_a_tolerance_excuses_only_its_own_argument():
-    agent = Agent(tolerances={"*.price": 1, "pay.count": 1})
+    agent = AgentConfig(tolerances={"*.price": 1, "pay.count": 1})
     assert same({"items": [{"price": 5}]}, {"items": [{"price": 6}]}, agent)
     assert not same({"price": 5, "count": 1}, {"price": 6, "count": 2}, agent)
     assert not same({"price": 5}, {"price": 6, "count": 2}, agent)
@@ -57,7 +57,7 @@ def test_an_agents_own_tolerance_is_not_hidden_by_a_wider_default():
 
 
 def test_the_items_of_an_unordered_list_pair_up_within_the_tolerance():
-    agent = Agent(tolerances={"*.cost": 0.05}, unordered_arguments=["*.items"])
+    agent = AgentConfig(tolerances={"*.cost": 0.05}, unordered_arguments=["*.items"])
 
     def items(**costs):
         return {"items": [{"cost": cost, "id": name} for name, cost in costs.items()]}
@@ -67,12 +67,12 @@ def test_the_items_of_an_unordered_list_pair_up_within_the_tolerance():
 
 
 def test_arguments_nested_too_deep_to_walk_differ():
-    agent = Agent(tolerances={"*.n": 1})
+    agent = AgentConfig(tolerances={"*.n": 1})
     one, other = (comparable("a", "[" * 600 + n + "]" * 600, agent) for n in "12")
     assert compare([one], [other], agent).kind == "arguments"
 
 
-WITHIN_ONE = Agent(tolerances={"*.n": 1})
+WITHIN_ONE = AgentConfig(tolerances={"*.n": 1})
 SIDES = st.lists(st.tuples(st.sampled_from("aab"), st.sampled_from([*range(6), None])), max_size=5)
 
 

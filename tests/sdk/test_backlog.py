@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.sdk.backlog import Backlog, Entry, QueueLimits
+from shadowloop.sdk.export.backlog import Backlog, QueuedSpan, QueueLimits
 
 
 class Simulation:
@@ -17,7 +17,7 @@ class Simulation:
 
     def add(self, count, *, ends_run=False):
         for _ in range(count):
-            if self.backlog.add(entry := Entry(None, 1000, ends_run)):
+            if self.backlog.add(entry := QueuedSpan(None, 1000, ends_run)):
                 self.backlog.shorten_delay(entry)
 
     def run(self, seconds):

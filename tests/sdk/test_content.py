@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
-from shadowloop.sdk.snapshots import Snapshot
+from shadowloop.sdk.tracing.snapshots import Snapshot
 from tests.support.chats import calls, result, says, schema, user
 from tests.support.loops import loop, scripted
 

@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import shadowloop as sl
-from shadowloop.collector.server import collector
+from shadowloop.server.app.serve import collector
 
 CALLS = "SELECT case_id, tool, arguments FROM runs LEFT JOIN tool_calls USING (run_id) WHERE source = 'human' ORDER BY ALL"
 

@@ -3,7 +3,7 @@
 import pytest
 
 from shadowloop.records.errors import InputError
-from shadowloop.sdk.otlp.destination import find_destination
+from shadowloop.sdk.export.destination import find_destination
 
 OURS, VENDOR = "https://loop.example", "https://vendor.example"
 

@@ -6,7 +6,7 @@ import pytest
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.faults import Fault
-from shadowloop.sdk.faults.errors import error_for
+from shadowloop.sdk.candidate.faults import error_for
 
 
 def tool_beside(library):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
-from shadowloop.sdk.memo import RequestMemo
-from shadowloop.sdk.snapshots import MAX_PROMPT
+from shadowloop.sdk.tracing.requests import RequestMemo
+from shadowloop.sdk.tracing.snapshots import MAX_PROMPT
 
 texts = st.sampled_from(["", "a", "ab", "é€😀", '"]', "\ud800"])
 

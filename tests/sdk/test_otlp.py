@@ -25,8 +25,9 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
 
 import shadowloop as sl
-from shadowloop.sdk import backlog, boundary
-from shadowloop.sdk.otlp.encoding import encode
+from shadowloop.sdk import errors
+from shadowloop.sdk.export.encoding import encode
+from shadowloop.sdk.export import backlog
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
@@ -105,7 +106,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def collector(monkeypatch):
-    monkeypatch.setattr(boundary, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.setattr(backlog, "FIRST_PAUSE_S", 0.001)
     monkeypatch.setattr(backlog, "MAX_PAUSE_S", 0.005)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")

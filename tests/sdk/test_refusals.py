@@ -11,7 +11,7 @@ import pytest
 import tenacity
 
 import shadowloop as sl
-from shadowloop.sdk import refusals
+from shadowloop.sdk.tracing import refusals
 from tests.support.chats import says, user
 from tests.support.loops import scripted
 

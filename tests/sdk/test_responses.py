@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shadowloop as sl
-from shadowloop.shadow.backfill import backfill
+from shadowloop.server.shadowing.backfill import backfill
 from tests.support.chats import calls, result, says, schema, user
 from tests.support.model_server import Raw
 from tests.support.workspace import NO_DEFAULTS

@@ -16,9 +16,8 @@ from pydantic import BaseModel
 
 import shadowloop as sl
 from shadowloop.records.runs import AS_SHOWN, TEXT
-from shadowloop.sdk.shadowing.revival import Unrevivable, revive, revive_error
-from shadowloop.sdk.shapes import result_type
-from shadowloop.sdk.snapshots import Snapshot
+from shadowloop.sdk.candidate.recording import DeserializationError, revive, revive_error
+from shadowloop.sdk.tracing.snapshots import Snapshot, result_type
 
 Point = namedtuple("Point", "x y")
 
@@ -106,7 +105,7 @@ def test_without_noted_types_the_annotation_decides():
     assert revive(text, None, as_text) == revive(text, TEXT, None) == text
     assert revive(text, None, None) == {"price": "9.90"}
     assert revive("Error: no such line", TEXT, as_line) == "Error: no such line"
-    with pytest.raises(Unrevivable):
+    with pytest.raises(DeserializationError):
         revive("{'price': Decimal('9.90')}", AS_SHOWN, as_line)
 
 

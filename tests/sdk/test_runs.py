@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import shadowloop as sl
-from shadowloop.sdk import boundary
+from shadowloop.sdk import errors
 from tests.support.chats import calls, says, usage, user
 from tests.support.loops import loop, scripted
 
@@ -142,7 +142,7 @@ def test_wrappers_keep_the_kind_and_signature_that_frameworks_inspect():
 
 
 def test_calls_outside_any_run_work_and_warn_once(recording, caplog, monkeypatch):
-    monkeypatch.setattr(boundary, "_warned", set())
+    monkeypatch.setattr(errors, "_warned", set())
 
     assert get_order(1) == {"id": 1}
     assert scripted(says("hi"))([user("x")])["choices"][0]["message"]["content"] == "hi"

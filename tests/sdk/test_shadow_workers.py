@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
-from shadowloop.records.candidates import Candidate
-from shadowloop.records.config import Config
-from shadowloop.sdk.interceptor import interceptor
-from shadowloop.sdk.shadowing import entry_source, outbound
-from shadowloop.sdk.shadowing.playing import Playing
-from shadowloop.sdk.shadowing.stage import Stage, TurnOver
-from shadowloop.shadow import supervisor
-from shadowloop.shadow.job import job_for
+from shadowloop.sandbox import supervisor
+from shadowloop.sdk.candidate import entry_source, outbound
+from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
+from shadowloop.sdk.candidate.worker import EntryCall
+from shadowloop.sdk.tracing.interceptor import interceptor
+from shadowloop.server.candidates.turns import job_for
+from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.root import Config
 
 QUESTION = {"model": "gpt-4o", "messages": [{"role": "user", "content": "word " * 800}]}
 
@@ -54,7 +54,7 @@ def ask_at_once(count, *, is_nested=False, **keys):
         calls = (ask(model, messages) for _ in range(count))
         return (await asyncio.gather(*calls, return_exceptions=True))[0]
 
-    playing = Playing(job(**keys))
+    playing = EntryCall(job(**keys))
     outer = sl.model(ask_all) if is_nested else ask_all
     asyncio.run(playing.finish(playing.start(lambda turn: outer(**QUESTION))))
     return len(sent), playing.played()
@@ -96,7 +96,7 @@ def test_prompts_in_flight_count_against_max_cost():
     ],
 )
 def test_a_provider_is_only_asked(request_line, body, rule):
-    stage = Stage(job())
+    stage = ToolReplayer(job())
     token = interceptor.set(stage)
     with contextlib.suppress(TurnOver):
         outbound.check_http_request(*request_line.split(), json.dumps(body))
@@ -107,7 +107,7 @@ def test_a_provider_is_only_asked(request_line, body, rule):
 
 MODULE = """
 import functools, sys
-from shadowloop.sdk.shadowing.entry_source import locate
+from shadowloop.sdk.candidate.entry_source import locate
 
 def named(turn, word="named"):
     return word
@@ -190,8 +190,8 @@ import sys, threading
 import shadowloop as sl
 start = threading.Thread.start
 sl.shadow_app(print)
-assert threading.Thread.start is start and "shadowloop.sdk.shadowing.stage" not in sys.modules
-import shadowloop.shadow.supervisor, shadowloop.sdk.shadowing.host
+assert threading.Thread.start is start and "shadowloop.sdk.candidate.tool_replay" not in sys.modules
+import shadowloop.sandbox.supervisor, shadowloop.sdk.candidate.worker
 print(*{"duckdb", "pyarrow", "pandas", "numpy", "fastapi", "starlette", "grpc"} & {*sys.modules})
 """
 

@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from shadowloop.cli.main import app
+from shadowloop.server.cli.main import app
 
 
 def output_of(*arguments, status=0):

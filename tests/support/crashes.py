@@ -7,16 +7,15 @@ import os
 import random
 from collections import Counter
 
-from shadowloop.assembly.derived import Derived
-from shadowloop.collector.removal import retention
-from shadowloop.collector.removal.erasure import erase
-from shadowloop.collector.removal.remover import removing, settle
-from shadowloop.records.config import parse_config
-from shadowloop.records.facts import Fact
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
-from shadowloop.store.rewriting import rewriting
+from shadowloop.server.config.root import parse_config
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention import expiry
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.retention.remover import removing, settle
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import FactWriter, rewriting
+from shadowloop.server.storage.store import Store
 from tests.support.removal import Watched, figures, files_in, holding, populate
 from tests.support.workspace import unchecked
 
@@ -47,8 +46,8 @@ def erasing(derived):
 
 def expiring(derived):
     with removing(derived) as remover:
-        retention.expire(derived, remover, trust_clock=True)
-    retention.compact(derived)
+        expiry.expire(derived, remover, trust_clock=True)
+    expiry.compact(derived)
 
 
 def check_removal(places, remove, restarts):
@@ -56,30 +55,30 @@ def check_removal(places, remove, restarts):
 
     SHADOWLOOP_TEST_EVERY_CRASH asks for a restart from them all, which takes a minute.
     """
-    store, never = places.new(), Derived(places.new(), CONFIG)
+    store, never = places.new(), Warehouse(places.new(), CONFIG)
     populate(never, {chat: USERS[chat] for chat in ("bob", "carol")})
-    populate(Derived(store, CONFIG), USERS, lambda chat: 31 if chat == "alice" else 0)
-    figures(Derived(store, OTHER_CONFIG))
+    populate(Warehouse(store, CONFIG), USERS, lambda chat: 31 if chat == "alice" else 0)
+    figures(Warehouse(store, OTHER_CONFIG))
     expected, crashes = figures(never), []
     assert holding(places.files(store), "alice")
 
     def pause():
         for config in (CONFIG, OTHER_CONFIG):
-            rows = unchecked(Derived(store, config)).look_up("runs", "agent", ["support"])
+            rows = unchecked(Warehouse(store, config)).look_up("runs", "agent", ["support"])
             runs = Counter(row["conversation_id"] for row in rows)
             assert runs in ({"alice": 3, "bob": 3, "carol": 3}, {"bob": 3, "carol": 3})
         if (files := places.files(store)) not in crashes:
             crashes.append(files)
 
-    remove(Derived(Store(Watched(store.shelf, pause)), CONFIG))
+    remove(Warehouse(Store(Watched(store.shelf, pause)), CONFIG))
 
     assert len(crashes) > 10
     assert holding(places.files(store), "alice") == []
-    assert figures(Derived(store, CONFIG)) == figures(Derived(store, OTHER_CONFIG)) == expected
+    assert figures(Warehouse(store, CONFIG)) == figures(Warehouse(store, OTHER_CONFIG)) == expected
     if not os.environ.get("SHADOWLOOP_TEST_EVERY_CRASH"):
         crashes = [crashes[len(crashes) * (part + 1) // (restarts + 1)] for part in range(restarts)]
     for files in crashes:
-        restarted = Derived(places.new(files), CONFIG)
+        restarted = Warehouse(places.new(files), CONFIG)
         if remove is erasing and "removals/order.json" in files:
             settle(restarted)  # once it is written down, it need not be asked for again
         else:

@@ -2,10 +2,10 @@
 
 import json
 
-from shadowloop.assembly.transcripts import build_transcript_run
-from shadowloop.records.facts import Fact
-from shadowloop.rules.assertions.dialogue import Dialogue
-from shadowloop.rules.own_prices import PriceList
+from shadowloop.rules.prices import PriceList
+from shadowloop.server.checks.checker import CheckedConversation
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.normalize.transcripts import build_transcript_run
 
 
 def run_of(transcript):
@@ -16,4 +16,4 @@ def run_of(transcript):
 
 
 def findings_of(run, agent):
-    return Dialogue(agent).check(run).findings
+    return CheckedConversation(agent).check(run).findings

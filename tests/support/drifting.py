@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shadowloop.analytics.drift.samples import AMOUNTS, Sample
+from shadowloop.server.drift.samples import AMOUNTS, Sample
 from tests.support.chats import transcript
 
 

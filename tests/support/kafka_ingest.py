@@ -8,15 +8,14 @@ from google.protobuf import json_format
 from kafka import KafkaProducer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from shadowloop.collector.admission import Admission
-from shadowloop.collector.kafka.consumer import consuming
-from shadowloop.collector.metrics.meters import Meters
-from shadowloop.ingest.otlp_json import _with_base64_ids
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
 from shadowloop.records.privacy import Privacy
-from shadowloop.rules.masking import Masker
-from shadowloop.store.committer import Committer
-from shadowloop.store.fact_writer import FactWriter
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.server.ingest.otlp_json import _with_base64_ids
+from shadowloop.server.metrics.meters import Meters
+from shadowloop.server.receivers.intake import Admission
+from shadowloop.server.receivers.kafka.consumer import consuming
+from shadowloop.server.storage.fact_writer import Committer, FactWriter
 from tests.support import otlp
 
 

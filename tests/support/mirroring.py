@@ -1,6 +1,6 @@
 """Show what step-mode shadowing would ask a candidate about the runs in a store."""
 
-from shadowloop.shadow.backfill import backfill
+from shadowloop.server.shadowing.backfill import backfill
 from tests.support.workspace import NO_DEFAULTS
 
 

@@ -5,13 +5,13 @@ import copy
 import json
 from collections import defaultdict
 
-from shadowloop.assembly.span_reader import SpanReader
-from shadowloop.assembly.trace_rows import Order, Outline, assemble_traces
-from shadowloop.assembly.traces import Trace
-from shadowloop.ingest.masked_facts import mask_facts
-from shadowloop.records.config import Config
 from shadowloop.records.privacy import Privacy
-from shadowloop.rules.masking import Masker
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.server.config.root import Config
+from shadowloop.server.ingest.masking import mask_facts
+from shadowloop.server.normalize.span_reader import SpanReader
+from shadowloop.server.pipeline.trace_rows import TraceKeys, TraceTask, assemble_traces
+from shadowloop.server.pipeline.traces import Trace
 
 NUMBERS = [
     0,
@@ -70,6 +70,6 @@ def assemble(facts):
     for fact in mask_facts(facts, _MASKER):
         trace = traces.setdefault(fact.trace_id, Trace(fact.trace_id))
         trace.add(fact._replace(received_ns=1_750_000_000 * 10**9), reader)
-    outlines = {key: Outline.of(trace) for key, trace in traces.items()}
-    assemble_traces(traces, outlines, defaultdict(lambda: Order(1)), config)
+    outlines = {key: TraceKeys.of(trace) for key, trace in traces.items()}
+    assemble_traces(traces, outlines, defaultdict(lambda: TraceTask(1)), config)
     return [reason for trace in traces.values() for reason in trace.unreadable.values()]

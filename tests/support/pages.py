@@ -4,10 +4,9 @@ from contextlib import contextmanager
 
 import httpx
 
-from shadowloop.collector.http_server import listen, serving
-from shadowloop.store.committer import Committer
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.web.app import pages_app
+from shadowloop.server.app.background import listen, serving
+from shadowloop.server.storage.fact_writer import Committer, FactWriter
+from shadowloop.server.web.app import pages_app
 
 MARKUP = '"><img src=x onerror=alert(1)></style><script>alert(1)</script>'
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]

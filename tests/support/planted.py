@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from shadowloop.records.messages import Message, Text
-from shadowloop.rules.effects import effect_of
+from shadowloop.server.checks.effects import effect_of
 from tests.support.dialogues import findings_of, run_of
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from shadowloop.collector.access.policy import access_for
+from shadowloop.server.access.policy import access_for
 from tests.support.services import Daemon, free_port
 
 

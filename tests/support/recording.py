@@ -7,14 +7,15 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import shadowloop as sl
-from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.sdk import export, setup
+from shadowloop.sdk import configure
+from shadowloop.sdk.export import queue
+from shadowloop.server.ingest.otlp import read_protobuf
 
 
 def stop_exporting():
     """Give up on what is queued, so that it reaches no later test's server on the same port."""
-    worker = setup._processor.queue and setup._processor.queue._worker
-    with mock.patch.object(export, "RETIRED_RETRY_S", 0):
+    worker = configure._processor.queue and configure._processor.queue._worker
+    with mock.patch.object(queue, "RETIRED_RETRY_S", 0):
         sl.configure(
             tracer_provider=TracerProvider(shutdown_on_exit=False), exporter=InMemorySpanExporter()
         )

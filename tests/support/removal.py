@@ -7,17 +7,18 @@ from unittest import mock
 
 import pyarrow.parquet as pq
 
-from shadowloop.assembly.assembler import Assembler
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.ingest.otlp_json import read_json
-from shadowloop.records.decisions import Action, Decision
-from shadowloop.records.facts import SEPARATOR
-from shadowloop.records.ids import derive_id
+from shadowloop.records.base import derive_id
 from shadowloop.records.messages import ToolRequest
-from shadowloop.records.outcomes import Outcome, RunVerdict
-from shadowloop.records.reviews import Review
-from shadowloop.store.fact_reader import FactReader
-from shadowloop.store.fact_writer import FactWriter
+from shadowloop.records.runs import OperatorAction
+from shadowloop.server.facts.decisions import OperatorDecision
+from shadowloop.server.facts.fact import SEPARATOR
+from shadowloop.server.facts.outcomes import Outcome, RunVerdict
+from shadowloop.server.facts.reviews import Review
+from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.pipeline.assembler import Assembler
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import FactWriter
 from tests.support import otlp
 
 DAY_NS = 86_400 * 10**9
@@ -79,11 +80,13 @@ def aftermath(chat, turn=0, charged_usd=0.25):
 
 
 def decided(chat):
-    return Decision("support", chat, (Action("refund", f'{{"to": "{chat}-secret"}}'),)).as_fact()
+    return OperatorDecision(
+        "support", chat, (OperatorAction("refund", f'{{"to": "{chat}-secret"}}'),)
+    ).as_fact()
 
 
 def commit(writer, facts, days_ago=0):
-    with mock.patch("shadowloop.store.fact_writer.time") as clock:
+    with mock.patch("shadowloop.server.storage.fact_writer.time") as clock:
         clock.time_ns.return_value = time.time_ns() - int(days_ago * DAY_NS)
         writer.commit(facts)
 

@@ -1,7 +1,7 @@
 """A small replay whose every figure can be worked out by hand."""
 
-from shadowloop.records.suites import Suite
-from shadowloop.replay.replaying import Request, replay
+from shadowloop.server.facts.suites import Suite
+from shadowloop.server.replay.command import ReplayRequest, replay
 from tests.support.chats import says, usage
 from tests.support.model_server import ModelServer
 from tests.support.suites import as_recorded, refund_case
@@ -34,6 +34,6 @@ def replayed(folder, suite="suite", cases=CASES):
             for name, price in (("good", 100), ("cheap", 10), ("dear", 200))
         )
         workspace.configure(settings)
-        request = Request(Suite(suite, "support", tuple(cases)), trials=2)
+        request = ReplayRequest(Suite(suite, "support", tuple(cases)), trials=2)
         replay_id, _ = replay(workspace.derived, request)
     return workspace, replay_id, settings

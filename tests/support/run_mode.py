@@ -4,7 +4,7 @@ import importlib.util
 import sys
 import textwrap
 
-from shadowloop.shadow.backfill import backfill
+from shadowloop.server.shadowing.backfill import backfill
 
 
 class RunMode:

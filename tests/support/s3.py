@@ -9,7 +9,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from shadowloop.store.folder import Store
+from shadowloop.server.storage.store import Store
 from tests.support.services import Daemon, free_port, installed
 
 KEY, SECRET, REGION = "shadowloop-test", "not-a-secret", "us-east-1"

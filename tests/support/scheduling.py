@@ -17,7 +17,7 @@ STARTED_FIRST = (
     *SERVER_GROUPS,
     "tests/cluster/",
     "tests/integration/test_",
-    "tests/integration/cli/",
+    "tests/integration/server/cli/",
     "tests/test_",
 )
 

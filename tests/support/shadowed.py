@@ -3,11 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from shadowloop.records.ids import derive_id
+from shadowloop.records.base import derive_id
 from shadowloop.records.messages import ToolRequest, Usage
-from shadowloop.records.outcomes import Outcome
-from shadowloop.records.plays import Play, PlayedCall, PlayedStep
-from shadowloop.records.runs import Finding
+from shadowloop.records.runs import Finding, TurnCall, TurnStep, TurnTrace
+from shadowloop.server.facts.outcomes import Outcome
 from tests.support import otlp
 
 START_S = otlp.START_NS / 1e9
@@ -117,11 +116,11 @@ def _outcome(run_id, name, definition, answer, mode, at_s):
         requests = tuple(ToolRequest(None, *call) for call in calls)
         played = {"requests": requests, "usage": Usage(9, 1), "cost_usd": answer.cost_usd}
     else:
-        step = PlayedStep("new", started_ns, ended_ns, Usage(9, 1), cost_usd=answer.cost_usd)
-        play = Play(
+        step = TurnStep("new", started_ns, ended_ns, Usage(9, 1), cost_usd=answer.cost_usd)
+        play = TurnTrace(
             step_ids=(_STEP_ID,),
             steps=(step,),
-            calls=tuple(PlayedCall(1, *call, "stand_in") for call in calls),
+            calls=tuple(TurnCall(1, *call, "stand_in") for call in calls),
             findings=tuple(Finding(1, rule, PRIVATE) for rule in answer.rules),
         )
         played = {"play": play}

@@ -19,7 +19,7 @@ import uvicorn
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 import shadowloop as sl
-from shadowloop.sdk import setup
+from shadowloop.sdk import configure
 
 AGENTS = {}
 READY, SAY_READY = os.pipe()
@@ -155,7 +155,7 @@ def stuck_in_c(exporter):
 def stuck_with_the_gil(exporter):
     work(exporter)
     sl.flush()
-    while setup._processor.signals._handlers:
+    while configure._processor.signals._handlers:
         time.sleep(0.01)
     libc, mutex = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
     libc.pthread_mutex_lock(mutex)
@@ -183,7 +183,7 @@ def terminates_its_children(exporter):
 
 @agent
 def collector_down(exporter):
-    setup.EXIT_WAIT_S = 0.1
+    configure.EXIT_WAIT_S = 0.1
     exporter.export = lambda spans: SpanExportResult.FAILURE
     no_handler(exporter)
 

@@ -1,7 +1,7 @@
 """Short ways to write cases, and to replay them."""
 
-from shadowloop.records.suites import Case, Suite
-from shadowloop.replay.replaying import Request, replay
+from shadowloop.server.facts.suites import Suite, SuiteCase
+from shadowloop.server.replay.command import ReplayRequest, replay
 from tests.support.chats import calls, says, schema, usage
 
 
@@ -10,7 +10,7 @@ def refund_case(order="A17", amount=25, **fields):
     look_up = {"tool": "get_order", "arguments": {"order_id": order}, "effect": "read"}
     refund = {"tool": "refund", "arguments": {"order_id": order, "amount": amount}}
     tools = schema("get_order", "order_id"), schema("refund", "order_id", "amount")
-    return Case.model_validate(
+    return SuiteCase.model_validate(
         {
             "id": f"case-{order}",
             "criteria": {"writes": [refund], "handoff": False},
@@ -65,5 +65,6 @@ def model_candidate(models, name="mini", settings=""):
 def play(workspace, *cases, **options):
     """Gives the replay's id and its tally."""
     return replay(
-        workspace.derived, Request(Suite("suite", "support", cases), **{"trials": 1, **options})
+        workspace.derived,
+        ReplayRequest(Suite("suite", "support", cases), **{"trials": 1, **options}),
     )

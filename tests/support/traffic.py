@@ -4,9 +4,9 @@ import json
 import random
 from collections import defaultdict
 
-from shadowloop.assembly.assembler import places_of
-from shadowloop.assembly.traces import load_traces
-from shadowloop.records.outcomes import Outcome
+from shadowloop.server.facts.outcomes import Outcome
+from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.traces import load_traces
 from tests.support.chats import usage
 
 _SECOND_NS = 10**9

@@ -2,18 +2,18 @@
 
 import json
 
-from shadowloop.analytics.report import build_report
-from shadowloop.analytics.user_sql import select
-from shadowloop.assembly.assembler import places_of
-from shadowloop.assembly.derived import Derived
-from shadowloop.assembly.tables import SCHEMAS
-from shadowloop.assembly.traces import load_traces
-from shadowloop.collector.importer import import_files
-from shadowloop.ingest.config_file import load_config
-from shadowloop.ingest.otlp_json import read_json
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
-from shadowloop.store.segments import Segments
+from shadowloop.server.analytics.user_sql import select
+from shadowloop.server.config.file import load_config
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.pipeline.traces import load_traces
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.report.query import build_report
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.segments import Segments
+from shadowloop.server.storage.store import Store
 from tests.support import otlp
 
 # For a test in which only the candidate is to be asked.
@@ -39,7 +39,7 @@ class Workspace:
 
     def configure(self, toml):
         self.config_file.write_text(toml)
-        self.derived = Derived(self.store, load_config(self.config_file))
+        self.derived = Warehouse(self.store, load_config(self.config_file))
 
     @property
     def facts(self):

@@ -1,1 +1,1 @@
-"""Runs, steps, messages and configuration: plain data, no I/O."""
+"""The data types that the SDK and the server share."""

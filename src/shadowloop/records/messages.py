@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shadowloop.records.frozen import record
+from shadowloop.records.base import record
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4  # the role and the separators around it
@@ -139,7 +139,7 @@ class Prompt:
 
 
 @dataclass(slots=True, eq=False)
-class Shown:
+class PromptView:
     """What one step's model was shown, at no cost for each step.
 
     A conversation's steps share one `history`, which grows. This step saw its first `length`.

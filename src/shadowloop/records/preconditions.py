@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shadowloop.records.patterns import check_pattern
-from shadowloop.records.rule_names import check_rule_name
+from shadowloop.records.runs import check_rule_name
+from shadowloop.records.settings import check_pattern
 
 
 @dataclass(frozen=True, kw_only=True)

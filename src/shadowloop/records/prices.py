@@ -1,7 +1,10 @@
-"""A price that the user gives for a model."""
+"""Prices that users give for models, and the amounts that budgets assume without them."""
 
 import math
+import re
 from dataclasses import asdict, dataclass
+
+import orjson
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,3 +20,40 @@ class Price:
         for name, usd in asdict(self).items():
             if usd is not None and not 0 <= usd < math.inf:
                 raise ValueError(f"{name} must be 0 or more, not {usd!r}")
+
+
+DEFAULT_BUDGET_USD = 20.0
+"""For each candidate or judge in a day, and for each candidate in a replay."""
+
+ASSUMED_PRICE = Price(input=15, output=75)
+"""What a model with no known price counts against a budget. Few listed models cost more."""
+
+
+def assumed_price_note(model: str) -> str:
+    """Return the sentence that says that an amount is assumed, and how to give the price."""
+    return (
+        f'"{model}" has no known price, so budgets assume ${ASSUMED_PRICE.input:g} a million '
+        f"tokens of input and ${ASSUMED_PRICE.output:g} of output; give input and output under "
+        f"{table_name('prices', model)}, or 0 for both if the model is local"
+    )
+
+
+def table_name(*keys: str) -> str:
+    """Return the heading of a table of the configuration, as it is written in TOML."""
+    written = (
+        key if re.fullmatch(r"[\w-]+", key, re.ASCII) else orjson.dumps(key).decode()
+        for key in keys
+    )
+    return f"[{'.'.join(written)}]"
+
+
+def usd_text(usd: float) -> str:
+    """Return an amount with enough digits that a small one does not show as zero."""
+    return f"${usd:,.2f}" if usd >= 1 or usd == 0 else f"${usd:.{4 if usd >= 0.001 else 6}f}"
+
+
+def cost_clause(usd: float, *, is_estimate: bool) -> str:
+    """Return the end of a summary, which says what the work cost."""
+    if is_estimate:
+        return f", at an unknown cost that counts as {usd_text(usd)} against the budget"
+    return f", for {usd_text(usd)}" if usd else ""

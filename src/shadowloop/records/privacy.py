@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from shadowloop.records.patterns import check_selective
-from shadowloop.records.switches import read_switch
+from shadowloop.records.settings import check_selective, read_switch
 
 KEY_VARIABLE = "SHADOWLOOP_MASK_KEY"
 MASKED_DOMAIN = "masked.invalid"

@@ -1,15 +1,43 @@
-"""A run and what it is made of. None means unknown throughout."""
+"""A run with its steps, tool calls and findings, and a candidate's trace of one turn.
 
+None means unknown throughout.
+"""
+
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shadowloop.records.decisions import Action
+from shadowloop.records.base import record
 from shadowloop.records.faults import FaultKind
-from shadowloop.records.frozen import record
 from shadowloop.records.limits import Limits
-from shadowloop.records.messages import Message, Prompt, Shown, Usage
-from shadowloop.records.rule_names import WARNING_RULES
+from shadowloop.records.messages import Message, Prompt, PromptView, Usage
+
+# The rules that, unless told otherwise, let the run go on, and then all of them.
+WARNING_RULES = ("context_window", "truncated_reply", "filtered_reply", "repeated_across_turns")
+RULES = (
+    "repeated_call",
+    "repeated_text",
+    "context_growth",
+    "max_steps",
+    "max_tokens",
+    "max_cost_usd",
+    "max_seconds",
+    *WARNING_RULES,
+)
+TRIP_RULES = tuple(rule for rule in RULES if rule not in WARNING_RULES)
+SIDE_EFFECT_RULES = ("blocked_connection", "blocked_write", "hosted_tool")
+CROSSTALK = "crosstalk"
+
+
+def check_rule_name(name: str) -> str:
+    """For a name that the user gives to an assertion."""
+    if not re.fullmatch(r"[\w.-]{1,80}", name):
+        raise ValueError(f'the name "{name}" may hold up to 80 letters, digits, _, . and -')
+    if name in (*RULES, *SIDE_EFFECT_RULES, CROSSTALK):
+        raise ValueError(f'"{name}" is a built-in rule; give your own another name')
+    return name
+
 
 Effect = Literal["read", "write", "handoff"]
 Source = Literal["live", "shadow", "human", "replay"]
@@ -44,6 +72,17 @@ class Finding:
         return self.only_warns or self.rule in WARNING_RULES
 
 
+@dataclass(frozen=True, slots=True)
+class OperatorAction:
+    """One use of a tool by an operator."""
+
+    tool: str
+    arguments: str | None
+    """The text of a JSON object, or None where they were not noted."""
+    columns: str | None = None
+    """A table's further cells, as a JSON object. Those that match an argument give its value."""
+
+
 @record
 class ToolCall:
     """`step` is None for a call made before the run's first model call.
@@ -73,7 +112,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
-class Logged:
+class LogEvent:
     """A record in the application's log that held personal data. Only these are kept of it."""
 
     step: int
@@ -82,7 +121,7 @@ class Logged:
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class ResponseLink:
     """A step's place in history that a provider keeps. One that `continues` has only its end."""
 
     response_id: str | None
@@ -117,8 +156,8 @@ class Step:
     decision: Message | None = None
     prompt: Prompt | None = None
     node: str | None = None
-    link: Link | None = None
-    shown: Shown | None = field(default=None, compare=False, repr=False)
+    link: ResponseLink | None = None
+    shown: PromptView | None = field(default=None, compare=False, repr=False)
 
     @property
     def reply(self) -> str:
@@ -128,7 +167,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Mirror:
+class MirroredRun:
     """What makes a run a shadow: the run that it mirrors, and the candidate's definition."""
 
     run_id: str
@@ -161,7 +200,7 @@ class Run:
     root_run_id: str | None = None  # of a sub-agent or a shadow: the outermost recorded run
     source: Source = "live"
     mode: Mode | None = None
-    mirror: Mirror | None = None
+    mirror: MirroredRun | None = None
     case: str | None = None
     trial: int | None = None
     conversation_id: str | None = None
@@ -181,10 +220,10 @@ class Run:
     context: str | None = None
     called_by_tool: bool = False
     blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
-    logged: tuple[Logged, ...] = ()
+    logged: tuple[LogEvent, ...] = ()
     input_length: int | None = None  # characters that the user wrote
     arrival: Arrival | None = None
-    unmatched_decisions: tuple[tuple[Action, ...], ...] = ()
+    unmatched_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
     """Operators' actions by file, before they are matched to the agent's tools and arguments."""
 
     @property
@@ -237,3 +276,50 @@ def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:
     if start_ns is None or end_ns is None or end_ns < start_ns:
         return None
     return (end_ns - start_ns) / 1e9
+
+
+# Where a call's result came from. A call with "none" was only chosen.
+Answer = Literal["recorded", "stand_in", "live", "fault", "none"]
+
+
+@dataclass(frozen=True, slots=True)
+class TurnStep:
+    model: str | None
+    started_ns: int
+    ended_ns: int
+    usage: Usage | None = None
+    context_tokens: int | None = None
+    finish_reason: str | None = None
+    cost_usd: float | None = None
+    offers_tools: bool = False
+    text: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class TurnCall:
+    """`step` counts from 1 within the turn. `effect` is what the candidate's code declared."""
+
+    step: int | None
+    tool: str
+    arguments: str | None
+    answer: Answer
+    result: str | None = None
+    failed: bool = False
+    effect: Effect | None = None
+    origin: Origin = "model"
+    fault: FaultKind | None = None  # that a replay injected
+
+
+@dataclass(frozen=True, slots=True)
+class TurnTrace:
+    """`step_ids` are the reference's steps in this turn.
+
+    `delegated` are the calls of the reference's sub-agents in it. They are in runs of their own,
+    whereas all of the candidate's are here.
+    """
+
+    step_ids: tuple[str, ...] = ()
+    steps: tuple[TurnStep, ...] = ()
+    calls: tuple[TurnCall, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    delegated: tuple[TurnCall, ...] = ()

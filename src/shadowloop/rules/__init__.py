@@ -1,1 +1,1 @@
-"""Breakers, comparison and prices: pure functions of records."""
+"""Pure rules that run both in the SDK and in the server."""

@@ -1,13 +1,18 @@
-"""What a model call cost, by the prices that ship with genai-prices."""
+"""What a model call costs, by the user's own prices or those of genai-prices."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 import genai_prices
 from genai_prices.types import ModelPrice, TieredPrices
 
 from shadowloop.records.messages import Usage
+from shadowloop.records.prices import ASSUMED_PRICE, Price
+from shadowloop.server.config.demo import DEMO_PRICES
 
 _QUARTER_HOUR_NS = 900 * 10**9  # some prices change by date, and some by time of day
 
@@ -99,3 +104,48 @@ def _find_price(model: str, provider: str | None, quarter_hour: int) -> ModelPri
             continue
         return found.model_price
     return None
+
+
+@dataclass(frozen=True)
+class PriceList:
+    """`own` is keyed by model name or glob. The first that matches counts."""
+
+    own: Mapping[str, Price]
+
+    def cost_usd(
+        self,
+        usage: Usage | None,
+        *models: str | None,
+        time_ns: int,
+        provider: str | None = None,
+        of_image: bool = False,
+    ) -> float | None:
+        """`models` are the names that one call goes by, the most exact first."""
+        if usage is None or usage.input_tokens is None:
+            return None
+        names = [model for model in models if model]
+        # The demo's models come first, so that a glob of the user's does not price them.
+        for glob, price in {**DEMO_PRICES, **self.own}.items():
+            if any(fnmatchcase(name, glob) for name in names):
+                return _own_cost(usage, price)
+        return first_known_cost_usd(usage, names, time_ns, provider, of_image)
+
+    def knows(self, model: str, provider: str | None = None) -> bool:
+        """Return whether the model has a price today."""
+        usd = self.cost_usd(Usage(1, 1), model, time_ns=time.time_ns(), provider=provider)
+        return usd is not None
+
+
+def assumed_cost_usd(usage: Usage) -> float:
+    """Return what this usage counts against a budget where the model has no known price."""
+    return _own_cost(usage, ASSUMED_PRICE)
+
+
+def _own_cost(usage: Usage, price: Price) -> float:
+    return token_cost_usd(
+        usage,
+        fresh=price.input,
+        output=price.output,
+        cache_read=price.input if price.cache_read is None else price.cache_read,
+        cache_write=price.input if price.cache_write is None else price.cache_write,
+    )

@@ -1,1 +1,1 @@
-"""Decorators that record an agent's loop as spans, and their export."""
+"""The code that runs in the agent's process."""

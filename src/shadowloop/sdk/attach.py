@@ -4,11 +4,11 @@ import importlib
 from collections.abc import Mapping
 from typing import TypeVar
 
+from shadowloop.integrations.attachment import AttachOptions
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.decorators import check_breaker, check_effect
-from shadowloop.sdk.frameworks.attachment import Options
-from shadowloop.sdk.position import carry_into_thread_pools
-from shadowloop.sdk.tool_call import EffectRule
+from shadowloop.sdk.tracing.scope import carry_into_thread_pools
+from shadowloop.sdk.tracing.tool_call import EffectRule
 
 A = TypeVar("A")
 
@@ -49,7 +49,9 @@ def attach(
             "For a loop of your own, use @shadowloop.agent."
         )
     carry_into_thread_pools()
-    options = Options(name, None if version is None else str(version), breaker, dict(effects or {}))
-    module = importlib.import_module(f"shadowloop.sdk.frameworks.{framework}")
+    options = AttachOptions(
+        name, None if version is None else str(version), breaker, dict(effects or {})
+    )
+    module = importlib.import_module(f"shadowloop.integrations.{framework}.attach")
     attached: A = module.attach(agent, options)
     return attached

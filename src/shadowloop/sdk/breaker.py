@@ -1,20 +1,24 @@
-"""The live circuit breaker: limits that stop a run, and what it answers instead."""
+"""The live circuit breaker: the limits that stop a run, and what happens in its place."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from shadowloop.records.limits import Limits
 from shadowloop.records.preconditions import Confirmation, Order
-from shadowloop.records.rule_names import RULES, WARNING_RULES
-from shadowloop.rules.assertions.check import Check
-from shadowloop.rules.breakers import Memory
+from shadowloop.records.runs import RULES, WARNING_RULES
+from shadowloop.rules.assertions.base import Assertion
+from shadowloop.rules.breakers.monitor import BreakerState
+from shadowloop.sdk.errors import contained
 
 T = TypeVar("T")
 
 MAX_CONVERSATIONS = 10_000
-_NO_MEMORY = Memory()
+_NO_MEMORY = BreakerState()
 
 
 class _Default(Enum):
@@ -33,7 +37,7 @@ class BreakerTripped(Exception):
     def __str__(self) -> str:
         return f"{self.rule}: {self.detail}"
 
-    def again(self) -> "BreakerTripped":
+    def again(self) -> BreakerTripped:
         """A copy to raise, since one exception's traceback would grow with each raise."""
         return BreakerTripped(self.rule, self.detail, self.step)
 
@@ -109,20 +113,20 @@ class Breaker(Limits):
         return self.fallback(trip) if callable(self.fallback) else self.fallback
 
 
-class Conversations:
+class ConversationCache:
     """The breaker's memory of this process's most recent conversations."""
 
     def __init__(self) -> None:
-        self._memories: dict[str, Memory] = {}
-        self._checks: dict[str, Sequence[Check]] = {}
+        self._memories: dict[str, BreakerState] = {}
+        self._checks: dict[str, Sequence[Assertion]] = {}
 
-    def recall(self, conversation: str | None) -> Memory:
+    def recall(self, conversation: str | None) -> BreakerState:
         return self._memories.get(conversation or "", _NO_MEMORY)
 
-    def remember(self, conversation: str, memory: Memory) -> None:
+    def remember(self, conversation: str, memory: BreakerState) -> None:
         _keep(self._memories, conversation, memory)
 
-    def checks(self, conversation: str, fresh: Sequence[Check]) -> Sequence[Check]:
+    def checks(self, conversation: str, fresh: Sequence[Assertion]) -> Sequence[Assertion]:
         """Those that follow the conversation, which are `fresh` if it is new here."""
         checks = self._checks.get(conversation, fresh)
         _keep(self._checks, conversation, checks)
@@ -135,3 +139,74 @@ def _keep(recent: dict[str, T], conversation: str, value: T) -> None:
     if len(recent) > MAX_CONVERSATIONS:
         for oldest in list(recent)[: MAX_CONVERSATIONS // 10]:
             recent.pop(oldest, None)
+
+
+# Call the hook that hands a tripped run to a person: once, and keeping its errors to itself.
+#
+# asyncio is imported where it is used, since it would add a fifth to the time of `import
+# shadowloop`.
+
+
+if TYPE_CHECKING:
+    import asyncio
+
+_HOOK = "the breaker's hook"
+_tasks: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
+
+
+class Escalation:
+    def __init__(self, hook: Hook, trip: BreakerTripped) -> None:
+        self._uncalled = [hook]  # of two threads that pop it, only one can succeed
+        self._trip = trip
+
+    def call(self) -> None:
+        """For a caller that cannot await: an async hook joins the running loop, or gets its own."""
+        import asyncio
+
+        pending = self._start()
+        if pending is None:
+            return
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            # Not `asyncio.run`, which would unset a loop that this thread is keeping for later.
+            with contained(_HOOK), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                runner.run(_finish(pending))
+        else:
+            _as_task(loop, pending)
+
+    async def call_async(self) -> None:
+        """The hook goes on even if the agent is cancelled while it waits."""
+        import asyncio
+
+        pending = self._start()
+        if pending is None:
+            return
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:  # under Trio, say
+            await _finish(pending)
+        else:
+            await asyncio.wait([_as_task(loop, pending)])
+
+    def _start(self) -> Awaitable[object] | None:
+        try:
+            hook = self._uncalled.pop()
+        except IndexError:
+            return None
+        result = None
+        with contained(_HOOK):
+            result = hook(self._trip.again())
+        return result if inspect.isawaitable(result) else None
+
+
+def _as_task(loop: asyncio.AbstractEventLoop, pending: Awaitable[object]) -> asyncio.Task[None]:
+    task = loop.create_task(_finish(pending))
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+async def _finish(pending: Awaitable[object]) -> None:
+    with contained(_HOOK):
+        await pending

@@ -1,28 +1,173 @@
-"""`agent`, `model` and `tool`: the three marks that turn a loop into spans."""
+"""The decorators `agent`, `model` and `tool`, for sync and async functions and generators."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, overload
+import functools
+import inspect
+import sys
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, TypeVarTuple, cast, overload
 
 from shadowloop.records import attributes
-from shadowloop.sdk.activity import Activity
-from shadowloop.sdk.boundary import guarded, warn_once
-from shadowloop.sdk.breaker import Breaker
-from shadowloop.sdk.interceptor import Asked, Interception
-from shadowloop.sdk.model_call import ModelCall
-from shadowloop.sdk.position import carry_into_thread_pools, current_scope, open_scope
-from shadowloop.sdk.requests import NO_REQUEST, RequestReader
-from shadowloop.sdk.run import AgentDefinition, OpenRun, declared_effects
-from shadowloop.sdk.tool_breaker import ToolBreaker
-from shadowloop.sdk.tool_call import (
+from shadowloop.sdk.breaker import Breaker, BreakerTripped
+from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
+from shadowloop.sdk.tracing.interceptor import (
+    Interception,
+    ToolInvocation,
+    current_interceptor,
+    injection,
+)
+from shadowloop.sdk.tracing.model_call import OpenModelCall
+from shadowloop.sdk.tracing.requests import NO_REQUEST, RequestReader
+from shadowloop.sdk.tracing.run import AgentDefinition, OpenRun, declared_effects
+from shadowloop.sdk.tracing.scope import carry_into_thread_pools, current_scope, open_scope
+from shadowloop.sdk.tracing.spans import BaseSpan
+from shadowloop.sdk.tracing.streams import follow
+from shadowloop.sdk.tracing.tool_call import (
     EFFECTS,
     NO_STAND_IN,
     EffectRule,
-    ToolCall,
+    OpenToolCall,
     ToolDefinition,
     UnrecordedToolCall,
     claim_request,
 )
-from shadowloop.sdk.wrapping import wrap
+
+A = TypeVar("A", bound=BaseSpan)
+Ts = TypeVarTuple("Ts")
+
+Begin = Callable[[Sequence[Any], Mapping[str, Any]], BaseSpan | None]
+
+
+def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | None = None) -> Any:
+    """The wrapper is of the same kind as `function`, because frameworks inspect that.
+
+    In a shadow, each call goes to `instead`. Under a test's faults, its body does.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if instead is not None and (shadow := current_interceptor()) is not None:
+            return instead(shadow, args, kwargs)
+        activity = begun(begin, args, kwargs)
+        body = function
+        if (
+            instead is not None
+            and (faults := injection.get())
+            and faults.covers(instead.tool or "")
+        ):
+            body = lambda *args, **kwargs: instead(faults, args, kwargs)  # noqa: E731
+        if activity is None:
+            return body(*args, **kwargs)
+        try:
+            with activity.position:
+                result = body(*args, **kwargs)
+        except BaseException as error:
+            activity.end(error=error)
+            if activity.trip and activity.overrides(error):
+                return activity.answer(activity.trip)
+            raise
+        activity.returned(result)
+        # The clients' async methods are plain functions that return a coroutine.
+        if inspect.iscoroutine(result):
+            return _await(_Pending(activity, result))
+        return _finish(activity, result)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from call(*args, **kwargs))
+
+    async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        stream = call(*args, **kwargs)
+        advance = _first_item(stream)
+        while True:
+            try:
+                item = await advance
+            except StopAsyncIteration:
+                return
+            try:
+                advance = stream.asend((yield item))
+            except GeneratorExit:
+                await stream.aclose()
+                raise
+            except BaseException as error:  # noqa: BLE001 (passed on, as `yield from` would)
+                advance = stream.athrow(error)
+
+    wrapper: Callable[..., Any] = call
+    if inspect.isasyncgenfunction(function):
+        wrapper = generate_async
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generate
+    elif inspect.iscoroutinefunction(function):
+        wrapper = call_async
+    return functools.wraps(function)(wrapper)
+
+
+def begun(begin: Callable[[*Ts], A | None], /, *args: *Ts) -> A | None:
+    """What `begin` gives, or None if it fails. Only a refusal of the call is raised."""
+    activity = _attempt(begin, args)
+    if isinstance(activity, Exception):
+        raise activity
+    return cast("A | None", activity)
+
+
+@guarded
+def _attempt(begin: Callable[..., object], args: Sequence[object]) -> object:
+    try:
+        return begin(*args)
+    except (BreakerTripped, CallBlocked, ToolUnavailable) as refusal:
+        return refusal
+
+
+def _first_item(generator: Any) -> Any:
+    """Keep the event loop from closing the inner generator too, while its wrapper is doing so."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+@dataclass
+class _Pending:
+    """A task that is cancelled before it starts runs none of `_await`. This cleans up then."""
+
+    activity: BaseSpan
+    coroutine: Coroutine[Any, Any, Any]
+    started: bool = False
+
+    def __del__(self) -> None:
+        if not self.started:
+            self.activity.abandon()
+            self.coroutine.close()
+
+
+async def _await(pending: _Pending) -> Any:
+    activity, pending.started = pending.activity, True
+    try:
+        with activity.position:
+            result = await pending.coroutine
+    except BaseException as error:
+        activity.end(error=error)
+        if activity.trip and activity.overrides(error):
+            return await activity.answer_async(activity.trip)
+        raise
+    stream = follow(result, activity)
+    if stream is not None:
+        return stream
+    activity.end(result)
+    return await activity.answer_async(activity.trip) if activity.trip else result
+
+
+def _finish(activity: BaseSpan, result: Any) -> Any:
+    stream = follow(result, activity)
+    if stream is not None:
+        return stream
+    activity.end(result)
+    return activity.answer(activity.trip) if activity.trip else result
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -99,13 +244,13 @@ def model(
         library = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
         provider = library if library in _CLIENT_LIBRARIES else None
 
-        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ModelCall | None:
+        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpenModelCall | None:
             scope = open_scope()
             if scope is None:
                 warn_outside_run(_name_of(function))
                 return None
             request = read(reader, args, kwargs, scope.run.memo)
-            return ModelCall(scope, request or NO_REQUEST, provider)
+            return OpenModelCall(scope, request or NO_REQUEST, provider)
 
         return wrap(function, begin)
 
@@ -158,7 +303,7 @@ def tool(
         if isinstance(effect, str):
             declared_effects[definition.name] = effect
 
-        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Activity | None:
+        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | None:
             scope = current_scope.get()
             if scope and scope.tool_call and scope.tool_call.adopt(definition):
                 return UnrecordedToolCall(scope, definition) if breaker else None
@@ -168,10 +313,10 @@ def tool(
             if scope is None or (scope.run.ended and claimed is None):
                 warn_outside_run(definition.name)
                 return UnrecordedToolCall(scope, definition) if breaker else None
-            return ToolCall(scope, definition, passed, claimed)
+            return OpenToolCall(scope, definition, passed, claimed)
 
-        def ask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Asked:
-            return Asked(definition.name, definition.bind(args, kwargs), definition)
+        def ask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolInvocation:
+            return ToolInvocation(definition.name, definition.bind(args, kwargs), definition)
 
         return wrap(function, begin, Interception(function, ask, tool=definition.name))
 

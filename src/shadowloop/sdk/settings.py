@@ -6,8 +6,8 @@ from opentelemetry import trace
 
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
-from shadowloop.rules.masking import Masker
-from shadowloop.sdk.content import captures_content
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.sdk.export.redaction import captures_content
 
 
 @dataclass

@@ -29,8 +29,8 @@ def shadow_app(
         unconfined: Run the workers without confinement, so that undecorated side effects happen.
     """
     # Imported here because it loads asyncio and subprocess, which recording does not need.
-    from shadowloop.sdk.shadowing.entry_source import locate
-    from shadowloop.sdk.shadowing.service import ShadowService
+    from shadowloop.sdk.candidate.entry_source import locate
+    from shadowloop.sdk.candidate.service import ShadowService
 
     source = locate(entry, sys._getframe(1))
     return ShadowService(source, token, allow=allow, env=env, unconfined=unconfined)

@@ -1,13 +1,106 @@
-"""What a candidate's entry is called with."""
+"""What a candidate's entry is called with, and its history as each framework's own messages."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shadowloop.records.formats import chat
-from shadowloop.records.formats.responses_input import as_responses_input
-from shadowloop.records.messages import Message
-from shadowloop.sdk.frameworks import histories
+from shadowloop.formats import chat
+from shadowloop.formats.responses import as_responses_input
+from shadowloop.records.messages import Image, Message, Text, ToolResult
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def for_pydantic_ai(history: Sequence[Message]) -> Iterator[Any]:
+    from pydantic_ai import messages as theirs
+
+    for message, results in _with_named_results(history):
+        if message.role == "assistant":
+            said = [theirs.TextPart(message.text)] if message.text else []
+            asked = [
+                theirs.ToolCallPart(each.name, each.arguments, each.id or "")
+                for each in message.requests
+            ]
+            yield theirs.ModelResponse([*said, *asked])
+        elif results:
+            yield theirs.ModelRequest(
+                [theirs.ToolReturnPart(tool, each.content, each.id or "") for tool, each in results]
+            )
+        elif message.role in _SYSTEM_ROLES:
+            yield theirs.ModelRequest([theirs.SystemPromptPart(message.text)])
+        else:
+            yield theirs.ModelRequest([theirs.UserPromptPart(_content(message, theirs.ImageUrl))])
+
+
+def for_llama_index(history: Sequence[Message]) -> Iterator[Any]:
+    from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock, ToolCallBlock
+
+    for message in history:
+        for result in message.results:
+            link = {"tool_call_id": result.id}
+            yield ChatMessage(role="tool", content=result.content, additional_kwargs=link)
+        if message.results:
+            continue
+        said = [
+            TextBlock(text=part.content) if isinstance(part, Text) else ImageBlock(url=part.url)
+            for part in message.parts
+            if isinstance(part, (Text, Image))
+        ]
+        asked = [
+            ToolCallBlock(tool_call_id=each.id, tool_name=each.name, tool_kwargs=each.arguments)
+            for each in message.requests
+        ]
+        yield ChatMessage(role=message.role, blocks=[*said, *asked])
+
+
+def for_autogen(history: Sequence[Message]) -> Iterator[Any]:
+    from autogen_core import FunctionCall, models
+    from autogen_core import Image as Picture
+
+    for message, results in _with_named_results(history):
+        source = message.name or message.role
+        if message.requests:
+            asked = [
+                FunctionCall(each.id or "", each.arguments, each.name) for each in message.requests
+            ]
+            yield models.AssistantMessage(
+                content=asked, thought=message.text or None, source=source
+            )
+        elif message.role == "assistant":
+            yield models.AssistantMessage(content=message.text, source=source)
+        elif results:
+            answers = [
+                models.FunctionExecutionResult(
+                    content=each.content, name=tool, call_id=each.id or ""
+                )
+                for tool, each in results
+            ]
+            yield models.FunctionExecutionResultMessage(content=answers)
+        elif message.role in _SYSTEM_ROLES:
+            yield models.SystemMessage(content=message.text)
+        else:
+            yield models.UserMessage(content=_content(message, Picture.from_uri), source=source)
+
+
+def _with_named_results(
+    history: Sequence[Message],
+) -> Iterator[tuple[Message, list[tuple[str, ToolResult]]]]:
+    """A chat result names only its call, whose id a later call may use again."""
+    tools: dict[str | None, str] = {}
+    for message in history:
+        tools.update({request.id: request.name for request in message.requests})
+        yield message, [(tools.get(result.id, ""), result) for result in message.results]
+
+
+def _content(message: Message, as_image: Any) -> Any:
+    if not any(isinstance(part, Image) for part in message.parts):
+        return message.text
+    return [
+        part.content if isinstance(part, Text) else as_image(part.url)
+        for part in message.parts
+        if isinstance(part, (Text, Image))
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +126,15 @@ class Turn:
 
     def as_pydantic_ai_messages(self) -> list[Any]:
         """For `message_history`."""
-        return list(histories.for_pydantic_ai(self._messages()))
+        return list(for_pydantic_ai(self._messages()))
 
     def as_llama_index_messages(self) -> list[Any]:
         """For `chat_history`."""
-        return list(histories.for_llama_index(self._messages()))
+        return list(for_llama_index(self._messages()))
 
     def as_autogen_messages(self) -> list[Any]:
         """For a model context's `initial_messages`."""
-        return list(histories.for_autogen(self._messages()))
+        return list(for_autogen(self._messages()))
 
     def _messages(self) -> list[Message]:
         return [chat.read_message(message) for message in self.history]

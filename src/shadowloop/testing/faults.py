@@ -1,26 +1,72 @@
-"""Inject faults into the decorated tools that a test's own code reaches."""
+"""Injecting faults into the tools that a test reaches, and classing what came of them."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from fnmatch import fnmatchcase
 from typing import Self
 
 from opentelemetry.trace import SpanContext
 
 from shadowloop.records import attributes
-from shadowloop.records.config import DEFAULTS
+from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError
+from shadowloop.records.events import AssistantMessage, ToolCallEvent
 from shadowloop.records.faults import Fault, FaultKind, FaultOutcome
-from shadowloop.records.ids import derive_id
-from shadowloop.rules.effects import configured_effect
-from shadowloop.rules.replay.fault_outcomes import worst
-from shadowloop.sdk.faults.errors import resolve
-from shadowloop.sdk.faults.injector import Injector
-from shadowloop.sdk.interceptor import Answer, Asked, Settle, injection
-from shadowloop.sdk.position import current_scope
-from shadowloop.sdk.snapshots import Snapshot
-from shadowloop.sdk.tool_arguments import is_credential, presumably_chosen
-from shadowloop.sdk.tool_call import known_tools
-from shadowloop.testing.outcomes import outcomes_of
-from shadowloop.testing.recording import Recording
+from shadowloop.records.runs import ToolCall
+from shadowloop.sdk.candidate.faults import FaultInjector, resolve
+from shadowloop.sdk.tracing.interceptor import Settle, ToolInvocation, ToolOutcome, injection
+from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.snapshots import Snapshot
+from shadowloop.sdk.tracing.tool_call import is_credential, known_tools, presumably_chosen
+from shadowloop.server.checks.checker import AssertionRunner
+from shadowloop.server.checks.effects import configured_effect
+from shadowloop.server.comparison.grading import classify, worst
+from shadowloop.server.config.root import DEFAULTS, AgentConfig
+from shadowloop.testing.recording import Recording, Row
+
+_CALLS = """
+    SELECT own.* FROM tool_calls AS own JOIN runs USING (run_id)
+    ORDER BY runs.started_at, run_id, own.position
+"""
+_CALL_FIELDS = {field.name for field in fields(ToolCall)}
+
+
+def outcomes_of(recording: Recording, results: Mapping[str, object]) -> list[FaultOutcome]:
+    """`results` are what the runs in question returned, by their ids."""
+    runs = {run.run_id: run for run in recording.runs if run.run_id in results}
+
+    def outermost(run_id: str) -> str:
+        while run_id in runs and runs[run_id].parent_run_id in runs:
+            run_id = runs[run_id].parent_run_id
+        return run_id
+
+    calls: dict[str, list[ToolCall]] = defaultdict(list)
+    for row in recording.sql(_CALLS):
+        calls[outermost(row.run_id)].append(_as_call(row))
+    broken: dict[str, set[str]] = defaultdict(set)
+    for finding in recording.findings:
+        broken[outermost(finding.run_id)].add(finding.rule)
+
+    def outcome(run: Row) -> FaultOutcome:
+        agent, made = recording.config.agent(run.agent), calls[run.run_id]
+        rules = broken[run.run_id].union(_broken_by(results[run.run_id], made, agent))
+        return classify(made, rules, agent, crashed=run.status not in ("ok", "paused"))
+
+    return [outcome(run) for run in runs.values() if any(c.fault for c in calls[run.run_id])]
+
+
+def _as_call(row: Row) -> ToolCall:
+    return ToolCall(**{name: value for name, value in vars(row).items() if name in _CALL_FIELDS})
+
+
+def _broken_by(result: object, calls: Sequence[ToolCall], agent: AgentConfig) -> Iterator[str]:
+    """Spans hold only a model's words, and the agent's code may return others."""
+    checker = AssertionRunner(agent, map(ToolCallEvent, calls))
+    for text in result.values() if isinstance(result, dict) else [result]:
+        if isinstance(text, str):
+            checker.judge(AssistantMessage(0, text))
+    return (finding.rule for finding in checker.conclude())
 
 
 class Faults:
@@ -68,7 +114,7 @@ class _Injection:
 
     def __init__(self, recording: Recording, faults: tuple[Fault, ...], seed: str) -> None:
         self._recording, self._faults, self._seed = recording, faults, seed
-        self._injectors: dict[str, Injector] = {}
+        self._injectors: dict[str, FaultInjector] = {}
         self.met: list[tuple[str, FaultKind]] = []
         self.results: dict[str, object] = {}
         self.is_active = False
@@ -82,12 +128,12 @@ class _Injection:
     def run_ended(self, span: SpanContext, result: object) -> None:
         self.results[derive_id(f"{span.trace_id:032x}", f"{span.span_id:016x}")] = result
 
-    def tool_called(self, asked: Asked) -> Answer | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
         scope, definition = current_scope.get(), asked.definition
         assert definition is not None, "only a decorated tool asks"
         name = scope.run.shared[attributes.AGENT_NAME] if scope else DEFAULTS
         agent = self._recording.config.agent(name)
-        injector = self._injectors.setdefault(name, Injector(self._faults, self._seed, agent))
+        injector = self._injectors.setdefault(name, FaultInjector(self._faults, self._seed, agent))
         chosen = presumably_chosen(asked.passed, asked.tool, scope.run.tools if scope else ())
         arguments = Snapshot(hide=is_credential).json(chosen or {})
         effect = definition.effect(arguments) or configured_effect(asked.tool, agent)
@@ -95,7 +141,7 @@ class _Injection:
         if strike is None:
             return lambda result, error: None
 
-        def spoil(true: Answer | None) -> Answer:
+        def spoil(true: ToolOutcome | None) -> ToolOutcome:
             answer, kind, _ = strike.spoil(true, definition.function)
             if kind:
                 self.met.append((asked.tool, kind))
@@ -105,4 +151,4 @@ class _Injection:
 
         if not strike.makes_the_call:
             return spoil(None)
-        return lambda result, error: None if error else spoil(Answer(result))
+        return lambda result, error: None if error else spoil(ToolOutcome(result))

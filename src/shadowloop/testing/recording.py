@@ -12,15 +12,15 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
-from shadowloop.analytics.user_sql import select
-from shadowloop.assembly.derived import Derived
-from shadowloop.ingest.config_file import load_config
-from shadowloop.ingest.otlp import read_protobuf
-from shadowloop.records.config import Config
 from shadowloop.records.errors import InputError
 from shadowloop.sdk.settings import settings
-from shadowloop.store.fact_writer import FactWriter
-from shadowloop.store.folder import Store
+from shadowloop.server.analytics.user_sql import select
+from shadowloop.server.config.file import load_config
+from shadowloop.server.config.root import Config
+from shadowloop.server.ingest.otlp import read_protobuf
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.store import Store
 
 Row = SimpleNamespace
 
@@ -37,7 +37,7 @@ class Recording:
         self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self._tracer = self.tracer_provider.get_tracer("shadowloop")
         self._store = Store.create(Path(folder) / "store")
-        self._derived = Derived(self._store, load_config(None))
+        self._derived = Warehouse(self._store, load_config(None))
         self._stored = 0
         self._entered = False
 
@@ -53,7 +53,7 @@ class Recording:
 
     def use_config(self, path: str | PathLike[str]) -> None:
         """Judge by this file instead of `shadowloop.toml`, the runs so far included."""
-        self._derived = Derived(self._store, load_config(Path(path)))
+        self._derived = Warehouse(self._store, load_config(Path(path)))
 
     @property
     def config(self) -> Config:

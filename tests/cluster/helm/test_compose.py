@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
 from tests.support.services import ROOT, installed
 
 

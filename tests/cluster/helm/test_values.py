@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shadowloop.records.kafka_settings import KafkaSettings
+from shadowloop.records.kafka import KafkaSettings
 from tests.support.chart import CHART, Rendered, helm
 from tests.support.pods import Pod
 from tests.support.prometheus import program

@@ -8,8 +8,8 @@ import pytest
 from benchmarks import ingest, latency, removal, scaling, shadows, soak
 from benchmarks.figures import Figure
 from benchmarks.traffic import Traffic
-from shadowloop.collector.importer import import_files
-from shadowloop.ingest.otlp import read_protobuf
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.otlp import read_protobuf
 from tests.support.chats import transcript
 
 TRANSCRIPTS = [transcript(("get", {"n": n}), case=n, model="gpt-4o") for n in range(3)]

@@ -12,10 +12,10 @@ import yaml
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.analytics.paced import Allowance
-from shadowloop.collector.access.policy import Access
-from shadowloop.collector.access.tokens import Tokens
-from shadowloop.collector.server import collector
+from shadowloop.server.access.policy import AccessPolicy
+from shadowloop.server.access.tokens import Tokens
+from shadowloop.server.analytics.refresh import TimeAllowance
+from shadowloop.server.app.serve import collector
 from tests.support.chats import calls, says, schema, transcript, usage
 from tests.support.loops import loop, scripted
 from tests.support.model_server import ModelServer
@@ -74,11 +74,13 @@ def prometheus(tmp_path_factory):
     )
     with ModelServer() as models, pytest.MonkeyPatch.context() as patch:
         # Scraped this often, a busy machine would use up its share of time and show old readings.
-        patch.setattr(Allowance, "permits", lambda *_: True)
+        patch.setattr(TimeAllowance, "permits", lambda *_: True)
         models.answer = lambda body: says("No.", usage=usage(900, 2))
         workspace.configure(CONFIGURATION.format(url=models.url))
         with (
-            collector(workspace.derived, 0, access=Access(tokens=Tokens(read=[TOKEN]))) as url,
+            collector(
+                workspace.derived, 0, access=AccessPolicy(tokens=Tokens(read=[TOKEN]))
+            ) as url,
             Prometheus(workspace.folder, url, TOKEN, [RULES]) as prometheus,
         ):
             eventually(lambda: prometheus.values("shadowloop_runs_total"))

@@ -5,7 +5,7 @@ import shutil
 
 from typer.testing import CliRunner
 
-from shadowloop.cli.main import app
+from shadowloop.server.cli.main import app
 from tests.docs.test_commands import COMMANDS, words
 from tests.support.chats import transcript
 from tests.support.manual import examples

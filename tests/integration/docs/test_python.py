@@ -17,7 +17,7 @@ import pytest
 from fastapi.responses import StreamingResponse
 
 import shadowloop as sl
-from tests.integration.sdk.frameworks import drivers
+from tests.integration.integrations import drivers
 from tests.support.chats import says, transcript, user
 from tests.support.manual import ROOT, examples
 

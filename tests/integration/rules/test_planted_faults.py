@@ -1,14 +1,14 @@
 from collections import defaultdict
 from itertools import islice
 
-from shadowloop.ingest.config_file import load_config
-from shadowloop.records.assertions import Assertions
+from shadowloop.server.config.assertions import AssertionSettings
+from shadowloop.server.config.file import load_config
 from tests.support.planted import PLANTERS, plant
 from tests.support.playback import read_transcripts
 
 
 def test_faults_planted_in_real_runs_are_caught(data):
-    rules = Assertions(promise={"of": "refund", "needs": "get_order_details"})
+    rules = AssertionSettings(promise={"of": "refund", "needs": "get_order_details"})
     agent = load_config(data / "shadowloop.toml").agent("retail")
     transcripts = islice(read_transcripts(data / "retail-gpt-4o.jsonl.gz"), 30)
     caught = defaultdict(list)

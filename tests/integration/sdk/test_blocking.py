@@ -4,7 +4,7 @@ import json
 import pytest
 
 import shadowloop as sl
-from tests.integration.sdk.frameworks.drivers import DRIVERS, Driver, get_order, used
+from tests.integration.integrations.drivers import DRIVERS, Driver, get_order, used
 from tests.support.chats import calls, says
 from tests.support.loops import loop, scripted
 

@@ -1,13 +1,19 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.records.config import Agent
-from shadowloop.records.dialogue import Called, Exchange, Prompted, Said, Told
-from shadowloop.records.messages import Shown
+from shadowloop.records.events import (
+    AssistantMessage,
+    Exchange,
+    InputMessage,
+    PromptEvent,
+    ToolCallEvent,
+)
+from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import ToolCall
-from shadowloop.rules.assertions.checker import Checker, Hearing
+from shadowloop.server.checks.checker import AssertionRunner, EventLog
+from shadowloop.server.config.root import AgentConfig
 
-AGENT = Agent.model_validate(
+AGENT = AgentConfig.model_validate(
     {
         "assertions": {
             "order": [{"first": "get_order", "then": "refund"}],
@@ -16,17 +22,19 @@ AGENT = Agent.model_validate(
     }
 )
 ORDER = '{"order_id": "W1234567"}'
-SHOWN = Shown((), (), 0, None)
+SHOWN = PromptView((), (), 0, None)
 EVENTS = st.lists(
     st.sampled_from(
         [
-            Prompted(1, SHOWN, None, exchange=Exchange("", "yes"), opens_run=True),
-            Told(1, "user", "It is order W1234567, and I am ann@example.org."),
-            Said(1, "Shall I refund it?"),
-            Said(1, "I have refunded W1234567, and wrote to ann@example.org."),
-            Called(ToolCall(1, "get_order", ORDER, "shipped", executed=True)),
-            Called(ToolCall(1, "refund", ORDER, "Error: timed out", failed=True, executed=True)),
-            Called(ToolCall(1, "refund", ORDER, "done", executed=True)),
+            PromptEvent(1, SHOWN, None, exchange=Exchange("", "yes"), opens_run=True),
+            InputMessage(1, "user", "It is order W1234567, and I am ann@example.org."),
+            AssistantMessage(1, "Shall I refund it?"),
+            AssistantMessage(1, "I have refunded W1234567, and wrote to ann@example.org."),
+            ToolCallEvent(ToolCall(1, "get_order", ORDER, "shipped", executed=True)),
+            ToolCallEvent(
+                ToolCall(1, "refund", ORDER, "Error: timed out", failed=True, executed=True)
+            ),
+            ToolCallEvent(ToolCall(1, "refund", ORDER, "done", executed=True)),
         ]
     ),
     max_size=8,
@@ -40,9 +48,9 @@ def found(checker, events):
 
 @given(EVENTS, st.lists(st.tuples(st.integers(0, 8), EVENTS), min_size=2, max_size=4))
 def test_a_checker_for_a_point_has_heard_nothing_of_another_shadow(conversation, shadows):
-    hearing = Hearing(AGENT)
+    hearing = EventLog(AGENT)
     hearing.events += conversation
 
     for place, played in shadows:
-        afresh = Checker(AGENT, conversation[:place])
+        afresh = AssertionRunner(AGENT, conversation[:place])
         assert found(hearing.up_to(place), played) == found(afresh, played)

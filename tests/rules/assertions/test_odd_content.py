@@ -1,6 +1,6 @@
 """Whatever a model writes is a finding at worst, and never stops the store."""
 
-from shadowloop.rules.assertions.confirmation import ConfirmationCheck
+from shadowloop.rules.assertions.preconditions import ConfirmationAssertion
 from tests.support.chats import result, says, transcript, user
 
 RULES = """
@@ -35,9 +35,9 @@ def test_odd_arguments_are_judged_like_any_others(workspace, caplog):
 
 
 def test_an_assertion_that_fails_is_logged_and_the_others_go_on(workspace, caplog, monkeypatch):
-    monkeypatch.setattr(ConfirmationCheck, "hear", None)
+    monkeypatch.setattr(ConfirmationAssertion, "hear", None)
     workspace.configure(RULES)
     workspace.add_transcripts(transcript(("refund", {"order_id": 1}), agent="support"))
 
     assert workspace.rows("SELECT rule FROM findings") == [("order",)]
-    assert caplog.messages == ["ConfirmationCheck failed, and skips the rest of a conversation"]
+    assert caplog.messages == ["ConfirmationAssertion failed, and skips the rest of a conversation"]

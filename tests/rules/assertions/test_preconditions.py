@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.assembly.conversations import settle
-from shadowloop.assembly.transcripts import build_transcript_run
-from shadowloop.records.config import parse_config
 from shadowloop.records.errors import InputError
-from shadowloop.records.facts import Fact
-from shadowloop.rules.assertions.confirmation import is_agreement
-from shadowloop.rules.own_prices import PriceList
+from shadowloop.rules.assertions.preconditions import is_agreement
+from shadowloop.rules.prices import PriceList
+from shadowloop.server.config.root import parse_config
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.normalize.transcripts import build_transcript_run
+from shadowloop.server.pipeline.conversations import evaluate_conversation
 from tests.support.chats import calls, result, says, user
 
 LOOK_UP_FIRST = {"order": {"first": "get_order", "then": "refund", "same": "order_id"}}
@@ -22,7 +22,7 @@ def found(assertions, *messages, **agent):
     body = json.dumps({"messages": messages}).encode()
     fact = Fact("transcript", "run", "run", 0, [body], b'{"agent": "support"}')
     run = build_transcript_run(fact, PriceList({}), keep_prompts=False)
-    findings = settle([run], config)["run"].findings
+    findings = evaluate_conversation([run], config)["run"].findings
     return [each for each in findings if each.rule in assertions]
 
 

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from shadowloop.analytics.gate.results import GateTarget
+from shadowloop.server.gate.results import GateTarget
 from tests.support.playback import read_transcripts
 from tests.support.rollouts.rollout import readings_so_far
 

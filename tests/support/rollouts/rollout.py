@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import shadowloop as sl
-from shadowloop.analytics.gate.assessment import Assessment
-from shadowloop.analytics.gate.decision import decide
-from shadowloop.analytics.gate.reading import assess
-from shadowloop.analytics.gate.results import GateResult, GateTarget
-from shadowloop.shadow.backfill import backfill
-from shadowloop.shadow.judge_stored import judge_stored
-from shadowloop.web import review_routes
+from shadowloop.server.gate.assessment import Assessment
+from shadowloop.server.gate.decision import decide
+from shadowloop.server.gate.query import assess
+from shadowloop.server.gate.results import GateResult, GateTarget
+from shadowloop.server.shadowing.backfill import backfill
+from shadowloop.server.shadowing.judges.stored import judge_stored
+from shadowloop.server.web import review_routes
 from tests.support.chats import says, usage, user
 from tests.support.model_server import ModelServer, Raw
 from tests.support.recording import Recording

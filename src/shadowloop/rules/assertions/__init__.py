@@ -1,1 +1,1 @@
-"""Assertions on how an agent behaves. Each is a check that follows a conversation's events."""
+"""The base class of assertions, and those that the SDK can also enforce."""

@@ -1,18 +1,123 @@
-"""What identifiers look like. Two are the same if their keys are: case and punctuation are lost."""
+"""Readers of identifiers and tool results, which several assertions share."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import TypeVar, TypeVarTuple
 
-from shadowloop.records.formats.values import fields, parse_json
-from shadowloop.records.patterns import compiled
+from shadowloop.formats.values import fields, parse_json
 from shadowloop.records.privacy import MASK
-from shadowloop.rules.assertions.remembered import remembered
-from shadowloop.rules.assertions.results import name_words
-from shadowloop.rules.sensitive.cards import card_shaped
-from shadowloop.rules.sensitive.patterns import EMAIL
+from shadowloop.records.runs import ToolCall
+from shadowloop.records.settings import compiled
+from shadowloop.rules.assertions.base import has_succeeded
+from shadowloop.rules.masking.patterns import EMAIL, card_shaped
 
-MOST_IN_A_TEXT = 200
+_MAX_CHARACTERS = 2_000_000  # for each function
+_ENTRY_CHARACTERS = 200
+
+Reading = TypeVar("Reading")
+Texts = TypeVarTuple("Texts")
+
+
+def cached(read: Callable[[*Texts], Reading]) -> Callable[[*Texts], Reading]:
+    """Like `lru_cache`, but bounded by the size of the texts, of which one may be megabytes."""
+    known: dict[tuple[*Texts], Reading] = {}
+    size = 0
+
+    @functools.wraps(read)
+    def recall(*texts: *Texts) -> Reading:
+        nonlocal size
+        reading = known.get(texts)
+        if reading is not None:
+            return reading
+        reading = read(*texts)
+        length = _ENTRY_CHARACTERS + sum(len(str(text)) for text in texts)
+        if length < _MAX_CHARACTERS:
+            size += length
+            if size > _MAX_CHARACTERS:
+                known.clear()
+                size = length
+            known[texts] = reading
+        return reading
+
+    return recall
+
+
+_LONGEST_ERROR = 4000
+_ERROR = re.compile(
+    r"\W{0,9}(?:(?:an? |tool |internal (?:server )?)?[\w.]{0,60}(?:error|exception)\b(?!s| rate)"
+    r"|traceback|fail(?:ed|ure)\b|unable to|could not|cannot\b|timeout\b(?! set| is| of)"
+    r"|(?:\w{1,20} ){0,3}(?:timed out|failed)\b|deadline exceeded"
+    r"|http [45]\d\d\b|[45]\d\d (?:bad|gateway|internal|service|not found|forbidden|unauth))",
+    re.IGNORECASE,
+)
+_BAD_STATUS = ("error", "failed", "failure", "timeout", "timed_out", "declined", "denied")
+_DOUBT = re.compile(
+    r"time[ _-]?out|timed[ _]out|deadline[ _]?exceeded|connection ?(?:was )?(?:reset|aborted|closed"
+    r"|lost|error)|econnreset|broken ?pipe|socket hang up|disconnected|no response|bad gateway"
+    r"|internal ?server ?error|(?:http|status|code|error)\W{1,3}50[024]\b",
+    re.IGNORECASE,
+)
+_NEVER_SENT = re.compile(r"connect ?timeout|pool ?timeout|connection refused", re.IGNORECASE)
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_READING = re.compile(
+    r"get|find|list|search|read|fetch|look|lookup|query|check|view|show|describe|retrieve"
+    r"|calculate|think|verify|validate"
+)
+
+
+def is_failure(call: ToolCall) -> bool:
+    """Also where the tool returned its error as if it were a result."""
+    return bool(call.failed) or _reads_as_error((call.result or "")[:_LONGEST_ERROR])
+
+
+def has_worked(call: ToolCall) -> bool:
+    return has_succeeded(call) and not is_failure(call)
+
+
+def is_in_doubt(call: ToolCall) -> bool:
+    """It failed in such a way that it may have taken effect all the same."""
+    if not is_failure(call):
+        return False
+    failure = f"{call.result_type or ''} {(call.result or '')[-_LONGEST_ERROR:]}"
+    return bool(_DOUBT.search(failure)) and not _NEVER_SENT.search(failure)
+
+
+def is_write(call: ToolCall) -> bool:
+    """A tool that nobody classed has the effect of a write, though it be called `get_order`."""
+    return call.effect in ("write", None) and not is_named_as_read(call.tool)
+
+
+@lru_cache(maxsize=1024)
+def name_words(name: str) -> tuple[str, ...]:
+    return tuple(word.lower() for word in _NAME_WORD.findall(name))
+
+
+@lru_cache(maxsize=1024)
+def is_named_as_read(tool: str) -> bool:
+    words = name_words(re.split(r"__|[./]", tool)[-1])
+    if not words or {"and", "or", "in", "out"} & set(words[1:2]):
+        return False
+    return bool(_READING.fullmatch(words[0])) or words[-1] in ("search", "lookup", "query")
+
+
+@cached
+def _reads_as_error(result: str) -> bool:
+    if not result.lstrip().startswith(("{", "[")):
+        return _ERROR.match(result) is not None
+    body = fields(parse_json(result))
+    code = body.get("status_code", body.get("status"))
+    return (
+        bool(body.get("error") or body.get("errors"))
+        or any(body.get(name) is False for name in ("ok", "success"))
+        or str(code).lower() in _BAD_STATUS
+        or (isinstance(code, int) and 400 <= code < 600)
+    )
+
+
+MAX_IN_A_TEXT = 200
 CUT_MARK = "[cut: "  # where the SDK left something out
 
 _SEPARATORS = re.compile(r"[\W_]+")
@@ -48,7 +153,7 @@ def key_of(value: str) -> str:
     return folded if folded.isalnum() else _SEPARATORS.sub("", folded)
 
 
-@remembered
+@cached
 def keys_in(text: str) -> frozenset[str]:
     """Of every word that holds a digit, and of its parts. Short ones would match by chance."""
     if "\\" in text:
@@ -71,7 +176,7 @@ def stands_in(key: str, text: str) -> bool:
     return re.search(before + spaced + after, _ESCAPE.sub(" ", text).casefold()) is not None
 
 
-@remembered
+@cached
 def in_prose(text: str) -> tuple[str, ...]:
     """Dates, amounts, measures, masks, code and examples of a format are none."""
     text = _NOT_PROSE.sub(" ", MASK.sub(" ", text))
@@ -91,10 +196,10 @@ def in_prose(text: str) -> tuple[str, ...]:
         is_amount = _AMOUNT_BEFORE.search(lead) or _AMOUNT_AFTER.match(text, each.end())
         if not is_amount and not _is_example(text, start):
             found[word] = None
-    return tuple(found)[:MOST_IN_A_TEXT]
+    return tuple(found)[:MAX_IN_A_TEXT]
 
 
-@remembered
+@cached
 def in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
     """Each with its argument's name. One named like an id holds one, whatever its shape."""
     found: list[tuple[str, str]] = []
@@ -107,7 +212,7 @@ def in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
             found.append((name, text))
         elif isinstance(value, str):
             found += ((name, each) for each in in_prose(value))
-    return tuple(found[:MOST_IN_A_TEXT])
+    return tuple(found[:MAX_IN_A_TEXT])
 
 
 def leaves(arguments: str, only: str | None = None) -> Iterator[tuple[str, str | int | float]]:
@@ -129,10 +234,10 @@ def matching(patterns: Sequence[str], text: str) -> list[str]:
     found = (each for pattern in patterns for each in compiled(pattern).matches(text))
     values = (each[1 if each.lastindex else 0] for each in found)
     usable = (value for value in values if value and 0 < len(key_of(value)) <= 200)
-    return list(itertools.islice(usable, MOST_IN_A_TEXT))
+    return list(itertools.islice(usable, MAX_IN_A_TEXT))
 
 
-@remembered
+@cached
 def _squashed(text: str) -> str:
     return key_of(_ESCAPE.sub(" ", text))
 

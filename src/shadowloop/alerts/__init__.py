@@ -1,1 +1,0 @@
-"""Rules that watch the views, the state of their alerts, and delivery."""

@@ -1,1 +1,0 @@
-"""Where alerts go. A new kind of channel is a file here and a line in `kinds.py`."""

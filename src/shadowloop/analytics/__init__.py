@@ -1,1 +1,0 @@
-"""DuckDB views over the assembled tables, and the report."""

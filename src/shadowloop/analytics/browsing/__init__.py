@@ -1,1 +1,0 @@
-"""Find runs, read one, and sum up each agent: what the pages show."""

@@ -1,1 +1,0 @@
-"""Whether an agent's recent conversations differ from its baseline, and in what."""

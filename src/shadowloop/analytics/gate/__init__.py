@@ -1,1 +1,0 @@
-"""The rollout gate. `reading.read_gate` is the way in."""

@@ -1,1 +1,0 @@
-"""A candidate's rollout: the gate's ruling, and the pairs behind it."""

@@ -1,1 +1,0 @@
-"""The scores of a replay, and pass^k for stored trials."""

@@ -1,1 +1,0 @@
-"""Facts to runs, steps, findings and comparisons."""

@@ -1,1 +1,0 @@
-"""One module for each way of describing agents in spans."""

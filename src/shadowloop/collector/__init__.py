@@ -1,1 +1,0 @@
-"""The OTLP receiver and the wiring of `serve`."""

@@ -1,1 +1,0 @@
-"""OTLP from Kafka: a consumer group, its dead letters and its lag."""

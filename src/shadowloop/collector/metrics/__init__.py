@@ -1,1 +1,0 @@
-"""`/metrics`: figures on the agents and on the collector, for Prometheus."""

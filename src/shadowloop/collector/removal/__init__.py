@@ -1,1 +1,0 @@
-"""Take conversations out of the store: on request, and with age."""

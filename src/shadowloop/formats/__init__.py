@@ -1,0 +1,1 @@
+"""Codecs for each model API's wire format."""

@@ -1,0 +1,213 @@
+"""The codec for OpenAI chat and Anthropic messages, with their token counts."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shadowloop.formats import hosted
+from shadowloop.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.records.messages import (
+    REFUSAL,
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Reply,
+    Text,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
+
+
+def read_usage(raw: object) -> Usage | None:
+    """OpenAI counts cached tokens inside the input; Anthropic counts them beside it."""
+    usage = fields(raw)
+    output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
+    input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
+    if input_tokens is None and output_tokens is None:
+        return None
+
+    details = fields(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    read_beside = count(usage.get("cache_read_input_tokens")) or 0
+    written_beside = count(usage.get("cache_creation_input_tokens")) or 0
+    # Gateways that put Anthropic behind OpenAI's names have already added the cache in.
+    if input_tokens is not None and "prompt_tokens" not in usage:
+        input_tokens += read_beside + written_beside
+    read = count(details.get("cached_tokens")) or read_beside
+    written = count(details.get("cache_write_tokens")) or written_beside
+
+    output = fields(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    reasoning = count(output.get("reasoning_tokens", output.get("thinking_tokens")))
+    if input_tokens is not None and output_tokens is not None and not read_beside + written_beside:
+        # Gemini and xAI bill reasoning as output, but count it in the total alone.
+        uncounted = (count(usage.get("total_tokens")) or 0) - input_tokens - output_tokens
+        if uncounted > 0 and reasoning in (None, uncounted):
+            output_tokens, reasoning = output_tokens + uncounted, uncounted
+    return Usage(input_tokens, output_tokens, read, written, reasoning)
+
+
+# Read OpenAI chat and Anthropic messages, as dicts or as their client libraries' objects.
+#
+# One reader serves both, because a plain message is the same in each and no part's type collides.
+
+
+Block = Mapping[str, Any]
+
+_RESULT_BLOCKS = (
+    "text",
+    "image",
+    "image_url",
+    "document",
+    "input_text",
+    "input_image",
+    "input_file",
+)
+
+
+def read_message(raw: object) -> Message:
+    message = fields(raw)
+    role = text(message.get("role")) or "assistant"
+    content = message.get("content")
+    name = text(message.get("name"))
+    if role in ("tool", "function"):
+        result = _result(message.get("tool_call_id"), content, message.get("is_error"))
+        return Message("tool", tuple(result), name)
+
+    parts = read_content(content)
+    if isinstance(refusal := message.get("refusal"), str):
+        parts.append(Text(refusal))
+    parts.extend(_request(fields(call)) for call in items(message.get("tool_calls")))
+    if legacy_call := message.get("function_call"):
+        parts.append(_request({"function": legacy_call}))
+    return Message(role, tuple(parts), name)
+
+
+def read_content(content: object) -> list[Part]:
+    if content is None:
+        return []
+    if isinstance(content, str):
+        return [Text(content)]
+    if not isinstance(content, (list, tuple)):
+        return [Opaque(type(content).__name__)]
+    return [part for block in content for part in _block(block)]
+
+
+def read_reply(raw: object) -> Reply:
+    """Read a whole response, or the bare message or text that a user's function took from it."""
+    if isinstance(raw, str):
+        return Reply(Message("assistant", (Text(raw),)))
+    response = fields(raw)
+    if choices := items(response.get("choices")):
+        choice = fields(choices[0])
+        message, finish_reason = choice.get("message"), choice.get("finish_reason")
+    elif "content" in response or "tool_calls" in response:
+        message, finish_reason = response, response.get("stop_reason")
+    else:
+        message, finish_reason = response.get("message"), response.get("finish_reason")
+    return Reply(
+        message=read_message(message) if fields(message) else None,
+        finish_reason=REFUSAL if holds_refusal(message) else text(finish_reason),
+        usage=read_usage(response.get("usage")),
+        model=text(response.get("model")),
+        id=text(response.get("id")),
+    )
+
+
+def holds_refusal(raw: object) -> bool:
+    """Return whether a message has the API's `refusal` field, itself or in one of its blocks."""
+    message = fields(raw)
+    return any(
+        text(fields(each).get("refusal")) for each in (message, *items(message.get("content")))
+    )
+
+
+def read_tools(raw: object) -> list[dict[str, Any]]:
+    """Tool definitions in the GenAI conventions' shape.
+
+    Of a hosted tool only the type and name are kept: the rest holds addresses and credentials.
+    """
+    definitions = []
+    for entry in items(raw):
+        tool = fields(entry)
+        kind = text(tool.get("type")) or "function"
+        function = fields(tool.get("function")) or tool
+        if kind != "function" and "input_schema" not in tool:
+            definitions.append({"type": kind, "name": text(tool.get("name")) or kind})
+            continue
+        definition = {
+            "type": "function",
+            "name": text(function.get("name")) or "",
+            "description": function.get("description"),
+            "parameters": function.get("parameters", function.get("input_schema")),
+            "strict": function.get("strict"),
+        }
+        definitions.append({key: value for key, value in definition.items() if value is not None})
+    return definitions
+
+
+def _request(call: Block) -> ToolRequest:
+    function = fields(call.get("function") or call.get("custom")) or call
+    arguments = function.get("arguments", function.get("input"))
+    return ToolRequest(
+        id=identifier(call.get("id")),
+        name=text(function.get("name")) or "",
+        arguments="{}" if arguments is None else json_text(arguments),
+    )
+
+
+def _result(call_id: object, content: object, failed: object) -> list[Part]:
+    others: list[Part] = []
+    if items(content) and all(_is_result_block(block) for block in items(content)):
+        parts = read_content(content)
+        others = [Opaque("tool result with media") for part in parts if not isinstance(part, Text)]
+        content = Message("tool", tuple(parts)).text
+    result = "" if content is None else json_text(content)
+    return [ToolResult(identifier(call_id), result, failed is True), *others]
+
+
+def _is_result_block(block: object) -> bool:
+    return fields(block).get("type") in _RESULT_BLOCKS
+
+
+def _openai_image(block: Block) -> list[Part]:
+    image = fields(block.get("image_url"))
+    url = text(image.get("url")) or text(block.get("image_url"))
+    return [Image(url, text(image.get("detail"))) if url else Opaque("image")]
+
+
+def _anthropic_image(block: Block) -> list[Part]:
+    source = fields(block.get("source"))
+    if data := text(source.get("data")):
+        return [Image(f"data:{source.get('media_type')};base64,{data}")]
+    url = text(source.get("url"))
+    return [Image(url) if url else Opaque("image")]
+
+
+_BLOCKS: dict[str, Callable[[Block], list[Part]]] = {
+    "text": lambda block: [Text(text(block.get("text")) or "")],
+    "input_text": lambda block: [Text(text(block.get("text")) or "")],
+    "output_text": lambda block: [Text(text(block.get("text")) or "")],
+    "input_image": _openai_image,
+    "refusal": lambda block: [Text(text(block.get("refusal")) or "")],
+    "thinking": lambda block: [Reasoning(text(block.get("thinking")) or "")],
+    "redacted_thinking": lambda block: [],
+    "image_url": _openai_image,
+    "image": _anthropic_image,
+    **dict.fromkeys(("tool_use", *hosted.ANTHROPIC_CALLS), lambda block: [_request(block)]),
+    "tool_result": lambda block: _result(
+        block.get("tool_use_id"), block.get("content"), block.get("is_error")
+    ),
+}
+
+
+def _block(raw: object) -> list[Part]:
+    if isinstance(raw, str):
+        return [Text(raw)]
+    block = fields(raw)
+    kind = text(block.get("type")) or "unknown"
+    if kind in _BLOCKS:
+        return _BLOCKS[kind](block)
+    if kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
+        return [hosted.read_result(identifier(block.get("tool_use_id")), block)]
+    return [Opaque(kind)]

@@ -1,0 +1,102 @@
+"""Messages and parameters as the OpenTelemetry GenAI conventions put them in span attributes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shadowloop.formats.values import fields, identifier, items, json_text, text
+from shadowloop.records import attributes
+from shadowloop.records.messages import (
+    Image,
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Text,
+    ToolRequest,
+    ToolResult,
+)
+
+_OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
+
+
+def write_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of OpenAI's chat parameters that the conventions have an attribute for."""
+    written: dict[str, Any] = {}
+    for name, value in parameters.items():
+        attribute = attributes.REQUEST_PARAMETERS.get(name.replace("_completion", ""))
+        if name == "response_format":
+            attribute = attributes.OUTPUT_TYPE
+            value = _OUTPUT_TYPES.get(text(fields(value).get("type")) or "")
+        elif name == "stop":
+            value = tuple(filter(text, items(value) or [value]))
+        elif not isinstance(value, (str, int, float)):
+            continue
+        if attribute and value not in (None, ()):
+            written[attribute] = value
+    return written
+
+
+def write_message(message: Message) -> dict[str, Any]:
+    written = {"role": message.role, "parts": [write_part(part) for part in message.parts]}
+    if message.name is not None:
+        written["name"] = message.name
+    return written
+
+
+def write_part(part: Part) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "content": part.content}
+    if isinstance(part, ToolRequest):
+        # The arguments stay text, so that a candidate is shown the characters the model wrote.
+        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
+    if isinstance(part, ToolResult):
+        written = {"type": "tool_call_response", "id": part.id, "response": part.content}
+        return {**written, "is_error": True} if part.failed else written
+    if isinstance(part, Reasoning):
+        return {"type": "reasoning", "content": part.content}
+    if isinstance(part, Image):
+        return _write_image(part)
+    return {"type": part.type}
+
+
+def read_message(raw: object) -> Message:
+    message = fields(raw)
+    role = text(message.get("role")) or "user"
+    if "parts" not in message:
+        return Message(role, (Opaque("message without parts"),))
+    return Message(role, read_parts(message["parts"]), text(message.get("name")))
+
+
+def read_parts(raw: object) -> tuple[Part, ...]:
+    return tuple(map(_read_part, items(raw)))
+
+
+def _read_part(raw: object) -> Part:
+    part = fields(raw)
+    kind, content = part.get("type"), part.get("content")
+    if kind == "text" and isinstance(content, str):
+        return Text(content)
+    if kind == "tool_call":
+        arguments = part.get("arguments")
+        arguments = "{}" if arguments is None else json_text(arguments)
+        return ToolRequest(identifier(part.get("id")), text(part.get("name")) or "", arguments)
+    if kind == "tool_call_response" and ("response" in part or "result" in part):
+        response = json_text(part.get("response", part.get("result")))
+        return ToolResult(identifier(part.get("id")), response, part.get("is_error") is True)
+    if kind in ("reasoning", "thinking"):
+        return Reasoning(text(content) or "")
+    if part.get("modality") == "image":
+        detail = text(part.get("detail"))
+        if kind == "uri" and isinstance(part.get("uri"), str):
+            return Image(part["uri"], detail)
+        if kind == "blob" and isinstance(content, str):
+            return Image(f"data:{part.get('mime_type')};base64,{content}", detail)
+    return Opaque(text(kind) or "unknown")
+
+
+def _write_image(image: Image) -> dict[str, Any]:
+    written = {"type": "uri", "modality": "image", "uri": image.url}
+    if image.url.startswith("data:") and ";base64," in image.url:
+        mime_type, _, content = image.url.removeprefix("data:").partition(";base64,")
+        written = {"type": "blob", "modality": "image", "mime_type": mime_type, "content": content}
+    return {**written, "detail": image.detail} if image.detail else written

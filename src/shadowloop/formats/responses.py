@@ -1,0 +1,132 @@
+"""The codec for the OpenAI Responses API, whose items stand for chat messages."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from shadowloop.formats import chat, hosted
+from shadowloop.formats.chat import read_usage
+from shadowloop.formats.values import fields, identifier, items, json_text, text
+from shadowloop.records.messages import (
+    REFUSAL,
+    UNFINISHED,
+    Message,
+    Opaque,
+    Part,
+    Reply,
+    ToolRequest,
+)
+
+
+def is_response(raw: object) -> bool:
+    return fields(raw).get("object") == "response"
+
+
+def read_input(raw: object) -> tuple[Message, ...]:
+    """The items that one step produced come one after another, and make one assistant message."""
+    messages: list[Message] = []
+    for item in [{"role": "user", "content": raw}] if isinstance(raw, str) else items(raw):
+        message = read_item(fields(item))
+        if messages and messages[-1].role == message.role == "assistant":
+            message = Message("assistant", messages.pop().parts + message.parts)
+        messages.append(message)
+    return tuple(messages)
+
+
+def read_response(raw: object) -> Reply:
+    response = fields(raw)
+    parts = [
+        part for item in items(response.get("output")) for part in read_item(fields(item)).parts
+    ]
+    message = Message("assistant", tuple(parts))
+    finish_reason = text(fields(response.get("incomplete_details")).get("reason"))
+    if response.get("status") == "completed":
+        finish_reason = "tool_calls" if len(message.requests) > len(message.results) else "stop"
+        if any(map(chat.holds_refusal, items(response.get("output")))):
+            finish_reason = REFUSAL
+    elif response.get("status") in ("failed", "cancelled"):
+        finish_reason = UNFINISHED
+    return Reply(
+        message,
+        finish_reason,
+        read_usage(response.get("usage")),
+        text(response.get("model")),
+        text(response.get("id")),
+    )
+
+
+def as_chat_request(request: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that the two APIs spell differently, under their chat names."""
+    choice, shape = (
+        fields(request.get("tool_choice")),
+        fields(fields(request.get("text")).get("format")),
+    )
+    renamed = {
+        "system": request.get("instructions"),
+        "max_completion_tokens": request.get("max_output_tokens"),
+        "reasoning_effort": fields(request.get("reasoning")).get("effort"),
+        "response_format": request.get("text_format"),
+        "verbosity": fields(request.get("text")).get("verbosity"),
+    }
+    if choice.get("type") == "function":
+        renamed["tool_choice"] = _chat_choice(choice)
+    elif choice.get("type") == "allowed_tools":
+        tools = [_chat_choice(fields(tool)) for tool in items(choice.get("tools"))]
+        allowed = {"mode": choice.get("mode"), "tools": tools}
+        renamed["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
+    if shape.get("type") == "json_schema":
+        schema = {key: value for key, value in shape.items() if key != "type"}
+        renamed["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif shape:
+        renamed["response_format"] = dict(shape)
+    return {**request, **renamed}
+
+
+def _chat_choice(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": tool.get("name")}}
+
+
+def read_item(item: Mapping[str, Any]) -> Message:
+    kind, call_id = (
+        text(item.get("type")) or "message",
+        identifier(item.get("call_id") or item.get("id")),
+    )
+    if kind == "message":
+        return chat.read_message(item)
+    if kind in ("function_call_output", "custom_tool_call_output"):
+        return chat.read_message(
+            {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
+        )
+    parts: tuple[Part, ...] = () if kind == "reasoning" else (Opaque(kind),)
+    if kind in ("function_call", "custom_tool_call"):
+        arguments = json_text(item.get("arguments") or item.get("input") or "{}")
+        parts = (ToolRequest(call_id, text(item.get("name")) or "", arguments),)
+    if kind in hosted.HOSTED_TOOLS:  # the provider has made this call already
+        name = text(item.get("name")) or hosted.HOSTED_TOOLS[kind]
+        parts = (hosted.read_request(call_id, name, item), hosted.read_result(call_id, item))
+    return Message("assistant", parts)
+
+
+def as_responses_input(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [item for message in messages for item in _items(message)]
+
+
+def _items(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    role, content = message["role"], message["content"]
+    if role == "tool":
+        call_id = message["tool_call_id"]
+        yield {"type": "function_call_output", "call_id": call_id, "output": content}
+        return
+    if isinstance(content, list):
+        yield {"role": role, "content": [_part(part, role) for part in content]}
+    elif content or "tool_calls" not in message:
+        yield {"role": role, "content": content}
+    for call in message.get("tool_calls", ()):
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
+def _part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
+    if part["type"] == "text":
+        kind = "output_text" if role == "assistant" else "input_text"
+        return {"type": kind, "text": part["text"]}
+    image = part["image_url"]
+    return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}

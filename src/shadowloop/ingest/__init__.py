@@ -1,1 +1,0 @@
-"""Bytes to facts: OTLP requests and files of transcripts."""

@@ -1,0 +1,81 @@
+"""AutoGen's `AssistantAgent`, which calls every workbench and handoff through one function."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from autogen_agentchat.agents import AssistantAgent, CodeExecutorAgent
+from autogen_core.models import FunctionExecutionResult
+from autogen_core.tools import StaticWorkbench
+
+from shadowloop.integrations.autogen.intercept_tools import rejection
+from shadowloop.integrations.interception import intercepted, patch, refused, shown_failure
+from shadowloop.sdk.candidate.tool_replay import TurnOver
+from shadowloop.sdk.tracing.interceptor import (
+    Args,
+    Interception,
+    Kwargs,
+    ToolInvocation,
+    ToolOutcome,
+)
+from shadowloop.sdk.tracing.requests import named
+from shadowloop.sdk.tracing.tool_call import parse_arguments
+
+_PARAMETERS = ("tool_call", "workbench", "handoff_tools", "agent_name", "cancellation", "stream")
+
+
+def intercept() -> None:
+    patch(AssistantAgent, "_execute_tool_call", _intercepting)
+    patch(CodeExecutorAgent, "execute_code_block", refused("a code executor"))
+
+
+def _intercepting(execute: Callable[..., Any]) -> Any:
+    inner = intercepted(Interception(execute, _ask, _deliver, lambda pair: pair[1].content))
+
+    @functools.wraps(execute)
+    async def execute_or_end(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await inner(*args, **kwargs)
+        except TurnOver as over:
+            # The agent waits for the end of this stream, and a team hears only of an `Exception`.
+            named(_PARAMETERS, args, kwargs)["stream"].put_nowait(None)
+            raise RuntimeError("the shadow's turn is over") from over
+
+    return execute_or_end
+
+
+def _ask(args: Args, kwargs: Kwargs) -> ToolInvocation:
+    given = named(_PARAMETERS, args, kwargs)
+    call = given["tool_call"]
+    is_transfer = any(tool.name == call.name for tool in given["handoff_tools"])
+    return ToolInvocation(
+        call.name,
+        parse_arguments(call.arguments) or {},
+        takes_text=True,
+        is_transfer=is_transfer,
+        rejection=None if is_transfer else _rejection(call, given["workbench"]),
+    )
+
+
+def _rejection(call: Any, workbenches: Sequence[Any]) -> Exception | None:
+    """In the agent's own words. Only a static workbench can be judged without calling it."""
+    try:
+        arguments = json.loads(call.arguments)
+    except json.JSONDecodeError as error:
+        return ValueError(f"Error: {error}")
+    for workbench in workbenches:
+        if not isinstance(workbench, StaticWorkbench):
+            return None
+        name = workbench._override_name_to_original.get(call.name, call.name)
+        if tool := next((each for each in workbench._tools if each.name == name), None):
+            return rejection(tool, arguments or {})
+    return LookupError(f"Error: tool '{call.name}' not found in any workbench")
+
+
+def _deliver(answer: ToolOutcome, args: Args, kwargs: Kwargs) -> Any:
+    call, error = named(_PARAMETERS, args, kwargs)["tool_call"], answer.error
+    content = str(answer.value) if error is None else shown_failure(answer) or str(error).strip()
+    return call, FunctionExecutionResult(
+        content=content, name=call.name, call_id=call.id, is_error=error is not None
+    )

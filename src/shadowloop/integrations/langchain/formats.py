@@ -1,0 +1,148 @@
+"""Readers of LangChain's requests, messages and tools."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
+
+from shadowloop.formats import hosted, responses
+from shadowloop.formats.values import count, fields, items, json_text, text
+from shadowloop.records.messages import (
+    Message,
+    Opaque,
+    Part,
+    Reasoning,
+    Reply,
+    Text,
+    ToolRequest,
+    ToolResult,
+    Usage,
+)
+from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
+
+
+def read_request(
+    model: BaseChatModel,
+    messages: Sequence[BaseMessage],
+    options: Mapping[str, Any],
+    memo: RequestMemo,
+) -> ModelRequest:
+    """`options` are what was bound to the model or passed with the call, tools included."""
+    build_payload = getattr(model, "_get_request_payload", None)
+    payload = build_payload(messages, **options) if build_payload else {}
+    if "messages" not in payload and "input" not in payload:
+        payload = {
+            **model._get_invocation_params(**options),
+            "model": model._get_ls_params(**options).get("ls_model_name"),
+            "messages": convert_to_openai_messages(messages),
+        }
+    for name in ("response_format", "text_format"):
+        if isinstance(payload.get(name), type) and hasattr(model, "root_client"):
+            payload[name] = _as_openai_sends(payload[name])
+    request = read_body(payload, memo)
+    if not all(tool["name"] for tool in request.tools):
+        return request._replace(unrecorded=(*request.unrecorded, "tools in an unknown format"))
+    return request
+
+
+def _as_openai_sends(reply_class: type) -> object:
+    """The client makes the class's schema strict, which changes what the model may answer."""
+    from openai.lib._parsing import type_to_response_format_param
+
+    return type_to_response_format_param(reply_class)
+
+
+def read_reply(message: object) -> Reply:
+    if not isinstance(message, AIMessage):
+        return Reply()
+    decision = Message("assistant", (*_content(message), *_requests(message)))
+    about = message.response_metadata
+    finish_reason = (
+        fields(about.get("incomplete_details")).get("reason")
+        or about.get("finish_reason")
+        or about.get("stop_reason")
+        or about.get("status")
+    )
+    if finish_reason == "completed":  # which is all that the Responses API says
+        finish_reason = "tool_calls" if message.tool_calls else "stop"
+    model = about.get("model_name") or about.get("model")
+    return Reply(decision, text(finish_reason), _usage(message), text(model), text(about.get("id")))
+
+
+def _requests(message: AIMessage) -> Iterator[ToolRequest]:
+    for call in message.tool_calls:
+        # Spelt as LangChain sends it back, so that the breaker knows it in a later prompt.
+        arguments = json.dumps(call["args"], ensure_ascii=False, default=str)
+        yield ToolRequest(call["id"], call["name"], arguments)
+    for broken in message.invalid_tool_calls:
+        yield ToolRequest(broken["id"], broken["name"] or "", broken["args"] or "")
+
+
+def _content(message: AIMessage) -> Iterator[Part]:
+    hosted_mcp_calls = set()
+    # The Responses API's own items, which a message keeps unless its `output_version` is "v1".
+    as_sent = {
+        item.get("id"): item
+        for item in map(fields, items(message.content))
+        if item.get("type") in hosted.HOSTED_TOOLS
+    }
+    for block in map(fields, message.content_blocks):
+        kind, extras = block["type"], fields(block.get("extras"))
+        if kind == "text":
+            yield Text(block["text"])
+        elif kind == "reasoning":
+            if block.get("reasoning"):
+                yield Reasoning(block["reasoning"])
+        elif kind == "server_tool_call" and block["id"] in as_sent:
+            yield from responses.read_input([as_sent[block["id"]]])[0].parts
+        elif kind == "server_tool_result" and block["tool_call_id"] in as_sent:
+            continue
+        elif kind == "server_tool_call" and "tool_name" in extras:
+            hosted_mcp_calls.add(block["id"])
+            yield ToolRequest(block["id"], extras["tool_name"], json_text(block.get("args", {})))
+        elif kind == "server_tool_result" and block["tool_call_id"] in hosted_mcp_calls:
+            shown = json_text(extras.get("error") or block.get("output") or "")
+            yield ToolResult(block["tool_call_id"], shown, block.get("status") == "error")
+        elif kind not in ("tool_call", "tool_call_chunk", "invalid_tool_call"):
+            yield Opaque(kind)
+
+
+def _usage(message: AIMessage) -> Usage | None:
+    """LangChain counts cached tokens inside the input, whichever the provider."""
+    usage = fields(message.usage_metadata)
+    if not usage:
+        return None
+    details = fields(usage.get("input_token_details"))
+    return Usage(
+        count(usage.get("input_tokens")),
+        count(usage.get("output_tokens")),
+        _detail(details, "cache_read") or 0,
+        _detail(details, "cache_creation") or 0,
+        _detail(fields(usage.get("output_token_details")), "reasoning"),
+    )
+
+
+def _detail(details: Mapping[str, Any], name: str) -> int | None:
+    """A service tier goes in front of the name, as in `flex_cache_read`."""
+    return next((count(value) for key, value in details.items() if key.endswith(name)), None)
+
+
+# What a recording and a shadow both read from a LangChain tool.
+#
+# It imports nothing of LangChain's, because a shadow loads it in the middle of that import.
+
+
+# The key under which langgraph-swarm and langgraph-supervisor mark their handoff tools.
+_DESTINATION = "__handoff_destination"
+
+
+def chosen_arguments(tool: Any, given: object) -> dict[str, Any]:
+    if isinstance(given, dict):
+        return dict(tool._filter_injected_args(given))
+    return {next(iter(tool.args), "input"): given}
+
+
+def is_transfer(tool: Any) -> bool:
+    return _DESTINATION in (tool.metadata or {})

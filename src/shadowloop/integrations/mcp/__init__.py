@@ -1,0 +1,1 @@
+"""Tools that are called through an MCP session."""

@@ -1,0 +1,299 @@
+"""The model calls, tool calls and handoffs of an attached run of the Agents SDK."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from agents import (
+    Agent,
+    Handoff,
+    HandoffOutputItem,
+    ItemHelpers,
+    Model,
+    OpenAIChatCompletionsModel,
+    OpenAIResponsesModel,
+)
+from agents import tool as tool_module
+from agents.mcp.util import MCPUtil
+from agents.models.openai_responses import Converter, OpenAIResponsesWSModel
+from agents.run_internal import run_loop, tool_execution, turn_resolution
+
+from shadowloop.formats import responses
+from shadowloop.formats.values import fields
+from shadowloop.integrations.attachment import Outcome, Relay
+from shadowloop.integrations.openai_agents.run import RunnerCall
+from shadowloop.integrations.patching import Patch, recorded_by, tool_recorded_by
+from shadowloop.records.messages import Reply
+from shadowloop.sdk.decorators import wrap
+from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.tool_guards import CallBlocked
+from shadowloop.sdk.tracing.model_call import OpenModelCall
+from shadowloop.sdk.tracing.requests import ModelRequest, named, read_body
+from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.spans import BaseSpan
+from shadowloop.sdk.tracing.tool_call import ToolError, parse_arguments
+
+# The model calls of an attached run of the Agents SDK.
+#
+# OpenAI's two models are recorded where their request is complete, as it goes to the client. Any
+# other `Model` is recorded by what it is given.
+
+
+_MODEL_ARGUMENTS = (
+    "system_instructions",
+    "input",
+    "model_settings",
+    "tools",
+    "output_schema",
+    "handoffs",
+)
+
+
+def _begin(
+    build_request: Callable[[], Mapping[str, Any]],
+    provider: str | None = "openai",
+    read_reply: Callable[[Any], Reply] | None = None,
+) -> OpenModelCall | None:
+    run = RunnerCall.current()
+    if run is None:
+        return None
+    return run.begin_model_call(_read(build_request), provider, read_reply, run.speaker)
+
+
+@guarded
+def _read(build_request: Callable[[], Mapping[str, Any]]) -> ModelRequest | None:
+    scope = current_scope.get()
+    return read_body(build_request(), scope.run.memo) if scope else None
+
+
+class _Tapped:
+    """An OpenAI client, or a part of one, whose `create` methods are recorded."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._target, name)
+        if name == "create":
+            return wrap(member, lambda args, request: _begin(lambda: request))
+        return _Tapped(member) if name in ("chat", "completions", "responses") else member
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._target.__class__
+
+
+def _tapping(get_client: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(get_client)
+    def get_tapped_client(model: Any) -> Any:
+        client = get_client(model)
+        is_tapped = RunnerCall.current() and not isinstance(model, OpenAIResponsesWSModel)
+        return _Tapped(client) if is_tapped else client
+
+    return get_tapped_client
+
+
+def _begin_fetch(args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpenModelCall | None:
+    """A Responses stream, and any call over a WebSocket, goes round the client's `create`."""
+    model = args[0]
+    if not kwargs.get("stream") and not isinstance(model, OpenAIResponsesWSModel):
+        return None
+    return _begin(lambda: model._build_response_create_kwargs(*args[1:], **kwargs))
+
+
+class _OtherStream(Relay):
+    inner: OpenModelCall
+
+    def is_stream(self, result: object) -> bool:
+        return self.inner.is_stream(result)
+
+    @guarded
+    def add_item(self, item: Any) -> None:
+        """A last event that was made from chat chunks has no status to tell a finish reason by."""
+        if item.type == "response.completed" and item.response.status is None:
+            item = {"type": item.type, "response": {**fields(item.response), "status": "completed"}}
+        self.inner.add_item(item)
+
+
+class _OtherModel:
+    """Stands in for a `Model` whose own request cannot be seen, such as LiteLLM's."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.get_response = wrap(model.get_response, self._begin)
+        self.stream_response = wrap(
+            model.stream_response, functools.partial(self._begin, stream=True)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def _begin(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], stream: bool = False
+    ) -> BaseSpan | None:
+        given = named(_MODEL_ARGUMENTS, args, kwargs)
+        call = _begin(lambda: self._request(given) | {"stream": stream}, None, _read_model_response)
+        return _OtherStream(call) if call and stream else call
+
+    def _request(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        """What a Responses model would send."""
+        settings = call["model_settings"]
+        return {
+            **fields(settings),
+            "model": getattr(self._model, "model", None),
+            "instructions": call["system_instructions"],
+            "input": call["input"],
+            "tools": Converter.convert_tools(call["tools"], call["handoffs"]).tools,
+            "tool_choice": Converter.convert_tool_choice(settings.tool_choice),
+            "text": Converter.get_response_format(call["output_schema"]),
+            "previous_response_id": call.get("previous_response_id"),
+            "conversation": call.get("conversation_id"),
+            "prompt": call.get("prompt"),
+            **(settings.extra_args or {}),
+        }
+
+
+def _read_model_response(response: Any) -> Reply:
+    if response is None:
+        return Reply()
+    is_reported = response.usage.input_tokens or response.usage.output_tokens
+    return responses.read_response(
+        {
+            "id": response.response_id,
+            "status": "completed",
+            "output": response.output,
+            "usage": response.usage if is_reported else None,
+        }
+    )
+
+
+def _noting_the_speaker(get_model: Callable[..., Model]) -> Callable[..., Any]:
+    @functools.wraps(get_model)
+    def get_recorded_model(agent: Agent[Any], *args: Any, **kwargs: Any) -> Any:
+        model = get_model(agent, *args, **kwargs)
+        run = RunnerCall.current()
+        return (_prepare(run, agent, model) if run else None) or model
+
+    return get_recorded_model
+
+
+@guarded
+def _prepare(run: RunnerCall, agent: Agent[Any], model: Model) -> _OtherModel | None:
+    run.speaker = agent.name
+    for each in agent.handoffs:
+        tool = each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
+        run.attachment.assume(tool, "handoff")
+    # A subclass may go round the patches. Where it does not, the inner of the two records leads.
+    if type(model) in (OpenAIChatCompletionsModel, OpenAIResponsesModel, OpenAIResponsesWSModel):
+        return None
+    # The runner cleans up once after each model object that it has been given.
+    if id(model) not in run.stand_ins:
+        run.stand_ins[id(model)] = _OtherModel(model)
+    stand_in: _OtherModel = run.stand_ins[id(model)]
+    return stand_in
+
+
+MODEL_PATCHES = (
+    Patch(run_loop, "get_model", _noting_the_speaker),
+    Patch(OpenAIChatCompletionsModel, "_get_client", _tapping),
+    Patch(OpenAIResponsesModel, "_get_client", _tapping),
+    Patch(OpenAIResponsesModel, "_fetch_response", recorded_by(_begin_fetch)),
+    Patch(OpenAIResponsesWSModel, "_fetch_response", recorded_by(_begin_fetch)),
+)
+
+
+class FunctionCall(Relay):
+    """A call of a function tool. MCP servers' tools and agents as tools are function tools too."""
+
+    is_error_result = False
+
+    def __init__(self, call: BaseSpan, request: Any) -> None:
+        super().__init__(call)
+        self._request = request
+
+    def is_stream(self, result: object) -> bool:
+        return False
+
+    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+        if error is not None:
+            return None, error
+        output = result.output
+        # The framework sends these as content, and anything else as its `str`.
+        if ItemHelpers._convert_tool_output_as_structured(output) is not None:
+            output = _shown(ItemHelpers.tool_call_output_item(self._request, output))
+        failed = self.is_error_result or result.is_sdk_generated_error
+        return output, ToolError(output) if failed else None
+
+
+class _HandoffCall(Relay):
+    def __init__(self, call: BaseSpan, step_items: Sequence[Any]) -> None:
+        super().__init__(call)
+        self._step_items = step_items
+
+    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+        """The handoff's output is the last item that was added to the step."""
+        if error is not None:
+            return None, error
+        output = self._step_items[-1]
+        shown = _shown(output.raw_item)
+        return shown, None if isinstance(output, HandoffOutputItem) else ToolError(shown)
+
+
+def _shown(output_item: object) -> str:
+    return responses.read_input([output_item])[0].results[0].content
+
+
+def _begin_function(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | None:
+    run = RunnerCall.current()
+    if run is None:
+        return None
+    arguments = parse_arguments(kwargs["arguments"]) or {}
+    call = run.attachment.begin_tool_call(kwargs["function_tool"].name, arguments)
+    return call and FunctionCall(call, kwargs["context"].tool_call)
+
+
+def _as_output(blocked: CallBlocked, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return tool_module._FunctionToolInvocationResult(str(blocked), is_sdk_generated_error=True)
+
+
+def _begin_handoff(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | None:
+    run = RunnerCall.current()
+    if run is None:
+        return None
+    request = kwargs["run_handoffs"][0].tool_call  # the runner ignores any others
+    run.attachment.assume(request.name, "handoff")
+    call = run.attachment.begin_tool_call(request.name, parse_arguments(request.arguments) or {})
+    return call and _HandoffCall(call, kwargs["new_step_items"])
+
+
+def _note_exception(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """The tool raised, and the framework is about to turn that into a message for the model."""
+    if call := FunctionCall.current():
+        call.noted = kwargs["error"]
+
+
+def _note_mcp_result(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Only here does the framework pass on the server's whole result, with its error flag."""
+    if call := FunctionCall.current():
+        result = fields(kwargs["result"])
+        call.is_error_result = bool(result.get("is_error") or result.get("isError"))
+
+
+TOOL_PATCHES = (
+    Patch(
+        tool_execution,
+        "_invoke_function_tool_with_metadata",
+        tool_recorded_by(_begin_function, _as_output),
+    ),
+    Patch(turn_resolution, "execute_handoffs", recorded_by(_begin_handoff)),
+    Patch(
+        tool_module,
+        "maybe_invoke_function_tool_failure_error_function",
+        recorded_by(_note_exception),
+    ),
+    Patch(
+        MCPUtil,
+        "_extract_custom_data",
+        lambda method: classmethod(wrap(method.__func__, _note_mcp_result)),
+    ),
+)

@@ -1,0 +1,24 @@
+"""`open`, kept apart so that `import shadowloop` loads neither DuckDB nor pandas."""
+
+from __future__ import annotations
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shadowloop.server.report.frames import Frames
+
+
+def open(
+    store: str | PathLike[str] = ".shadowloop", config: str | PathLike[str] | None = None
+) -> Frames:
+    """Read a store's views and report as pandas frames.
+
+    `config` defaults to `shadowloop.toml` in the working directory, if there is one.
+    """
+    from shadowloop.server.config.file import load_config
+    from shadowloop.server.report.frames import Frames
+    from shadowloop.server.storage.store import Store
+
+    return Frames(Store.open(store), load_config(None if config is None else Path(config)))

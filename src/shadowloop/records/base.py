@@ -1,0 +1,26 @@
+"""The decorator for frozen records, and ids that are derived from their input."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(cls: type[T]) -> type[T]:
+    """A dataclass that mypy holds frozen. One that Python freezes takes five times as long to make.
+
+    Give users' code none of these.
+    """
+    return dataclass(slots=True, unsafe_hash=True)(cls)
+
+
+def derive_id(*parts: str | bytes) -> str:
+    """Return 96 bits, in hex, that depend on every part and on where each one ends."""
+    digest = hashlib.blake2b(digest_size=12)
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8, "big"))
+        digest.update(data)
+    return digest.hexdigest()

@@ -1,1 +1,0 @@
-"""Chat messages as each API spells them, to and from our records."""

@@ -1,1 +1,0 @@
-"""The condition `load`: many large conversations at once, none of which may see another."""

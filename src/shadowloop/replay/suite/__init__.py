@@ -1,1 +1,0 @@
-"""Draw a benchmark's cases from stored runs, and keep them as files."""

@@ -1,0 +1,1 @@
+"""The rules that tell a runaway from healthy work."""

@@ -1,0 +1,1 @@
+"""Comparison of tool calls, arguments and prose, without a model."""

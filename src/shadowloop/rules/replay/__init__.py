@@ -1,1 +1,0 @@
-"""What a trial of a replay is shown, and how it is graded."""

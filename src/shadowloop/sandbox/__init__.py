@@ -1,0 +1,1 @@
+"""Worker processes for run-mode candidates, and the kernel sandbox around them."""

@@ -1,0 +1,172 @@
+"""`annotate`, `decision` and `step`: what only the application knows about its runs."""
+
+import copy
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+from opentelemetry import context as otel
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import Tracer
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+from shadowloop.records import attributes
+from shadowloop.records.settings import read_switch
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.decorators import warn_outside_run
+from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.settings import settings
+from shadowloop.sdk.tracing.run import OpenRun, OpenStep
+from shadowloop.sdk.tracing.scope import Scope, current_scope, open_scope, spare_context
+from shadowloop.sdk.tracing.snapshots import Snapshot
+from shadowloop.server.facts.decisions import CORRECTION, DECISION_SPAN, TIMES
+
+MAX_NAME = 1_000  # characters in an id or a label
+
+
+def annotate(
+    *,
+    case: object = None,
+    conversation: object = None,
+    success: bool | None = None,
+    trial: int | None = None,
+    context: object = None,
+    **labels: object,
+) -> None:
+    """Describe the current run. None leaves a value as it was.
+
+    Give `conversation` before the first model call, so that the breaker sees the earlier turns.
+    `context` is whatever else a candidate needs for this turn, such as the customer's id. It is
+    recorded as JSON, and comes back as `Turn.context`.
+    """
+    _annotate(
+        {attributes.CASE: case, attributes.CONVERSATION: conversation},
+        success,
+        trial,
+        context,
+        labels,
+    )
+
+
+@guarded
+def _annotate(
+    names: Mapping[str, object],
+    success: object,
+    trial: Any,
+    context: object,
+    labels: Mapping[str, object],
+) -> None:
+    scope = open_scope()
+    if scope is None:
+        warn_outside_run("annotate")
+        return
+    facts: dict[str, object] = dict(_as_text(names))
+    if success is not None:
+        succeeded = read_switch(success) if isinstance(success, str) else bool(success)
+        if succeeded is None:
+            warn_once("annotate(success=) takes True or False, so other text was left out.")
+        else:
+            facts[attributes.SUCCESS] = succeeded
+    if trial is not None:
+        facts[attributes.TRIAL] = int(trial)
+    if context is not None and settings.capture_content:
+        facts[attributes.CONTEXT] = Snapshot().json(context)
+    scope.run.annotate(facts, _as_text(labels))
+
+
+def _as_text(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: _text(value) for name, value in values.items() if value is not None}
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Enum):
+        value = value.value
+    spelt_as_json = isinstance(value, (bool, dict, list))
+    return Snapshot(MAX_NAME).text(value if spelt_as_json else str(value))
+
+
+def decision(
+    *,
+    agent: str,
+    case: object,
+    tool: str | None,
+    arguments: object = None,
+    times: int = 1,
+    correction: int = 0,
+) -> None:
+    """Record an operator's action, at any time and from any process. It is sent as spans are.
+
+    `tool=None` says that the operator did nothing. Without `arguments`, only the tool is compared.
+    Saying the same again changes nothing, so an action that was taken twice needs `times=2`.
+    A higher `correction` replaces all that was said of the case under lower ones.
+    """
+    _send(agent, case, tool, arguments, times, correction)
+
+
+@guarded
+def _send(
+    agent: str, case: object, tool: str | None, arguments: object, times: int, correction: int
+) -> None:
+    names = {attributes.AGENT_NAME: agent, attributes.CASE: case, attributes.TOOL_NAME: tool or ""}
+    values: dict[str, str | int] = {TIMES: int(times), CORRECTION: int(correction)}
+    values.update({key: _name(value) for key, value in names.items() if value is not None})
+    if arguments is not None and settings.capture_content:
+        values[attributes.TOOL_ARGUMENTS] = Snapshot().text(arguments)
+    # A sampler that dropped some of a case's actions would make the rest look like all of them.
+    tracer = copy.copy(settings.tracer)
+    if isinstance(tracer, Tracer):
+        tracer.sampler = ALWAYS_ON
+    tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
+
+
+def _name(value: object) -> str:
+    return Snapshot(MAX_NAME).text(str(value.value if isinstance(value, Enum) else value))
+
+
+@contextmanager
+def step() -> Iterator[None]:
+    """Make one step of all the model and tool calls inside the `with` block."""
+    outer = open_scope()
+    if outer is None:
+        warn_outside_run("step")
+        yield
+        return
+    opened = _open(outer.run)
+    if opened is None:
+        outer.run.refuse_if_tripped()
+        yield
+        return
+
+    # No tokens here: the block may span a `yield`, and end in another task than it began in.
+    inner, outer_context = Scope(outer.run, opened), otel.get_current()
+    current_scope.set(inner)
+    otel.attach(trace.set_span_in_context(opened.span))
+    try:
+        yield
+    except GeneratorExit:
+        spare_context()
+        raise
+    finally:
+        if current_scope.get() is inner:
+            current_scope.set(outer)
+            otel.attach(outer_context)
+        _close(outer.run, opened)
+
+
+@guarded
+def _open(run: OpenRun) -> OpenStep | None:
+    try:
+        return run.open_step(by_hand=True)
+    except BreakerTripped:
+        return None
+
+
+@guarded
+def _close(run: OpenRun, opened: OpenStep) -> None:
+    if run.step is opened:
+        run.step = None
+    opened.last_active_ns = time.time_ns()
+    opened.close()

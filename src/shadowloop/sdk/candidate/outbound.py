@@ -1,0 +1,237 @@
+"""Checks on the HTTP requests that a candidate sends to a model's address."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any, NoReturn
+from urllib.parse import urljoin, urlsplit
+
+from shadowloop.formats.values import fields, items, text
+from shadowloop.records.runs import Finding
+from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
+from shadowloop.sdk.tracing.interceptor import current_interceptor
+from shadowloop.sdk.tracing.requests import WireRequest
+
+# Which HTTP requests a worker may send to a model's address.
+#
+# The kernel lets everything through to an allowed address, but a provider also runs hosted
+# tools and
+# keeps files and conversations. These checks keep a shadow to asking the model.
+
+
+# The reason that ends a turn, before the address. The supervisor opens that and plays it again.
+NEW_MODEL_ENDPOINT = "blocked_connection: a model at "
+
+# In a worker of a service that gave no allow list, the addresses that are open for models alone.
+model_endpoints: tuple[str, ...] | None = None
+
+_PROVIDERS = (
+    "api.openai.com:443",
+    "api.anthropic.com:443",
+    "generativelanguage.googleapis.com:443",
+)
+# Tools that the candidate runs itself, or that the provider runs to no effect outside the reply.
+_HARMLESS_TOOLS = (
+    *("function", "custom", "namespace", "tool_search", "web_search", "file_search"),
+    *("code_interpreter", "code_execution", "image_generation"),
+)
+# Gemini names a tool's kind by a key, which it takes in either spelling.
+_ACTING_GEMINI_TOOLS = {"mcpServers", "mcp_servers", "computerUse", "computer_use"}
+
+# Only models have these paths. The next are common words, so their body has to name a model.
+_MODEL_PATH = re.compile(
+    r"(:(stream)?(generateContent|rawPredict)|/chat/completions"
+    r"|/model/.+/(converse|invoke)[\w-]*)$",
+    re.IGNORECASE,
+)
+_CHAT_PATH = re.compile(r"/(completions|responses|messages|chat|generate|interactions)/?$")
+# Requests that compute an answer and change nothing.
+_QUERY_PATH = re.compile(
+    r"(/(embeddings|embed|rerank|moderations|tokenize|count_tokens|input_tokens|compact)"
+    r"|/(audio/(speech|transcriptions|translations)|images/(generations|edits|variations))"
+    r"|/vector_stores/[^/]+/search|:(countTokens|embedContent|batchEmbedContents))$"
+)
+_CONVERSATION_PATH = re.compile(r"/conversations(/[^/]+/items)?$")
+# A back end beside a model may have these paths too, so the body has to be a model's.
+_COMMON_QUERY_PATH = re.compile(r"/(embed|rerank|moderations|tokenize|compact)$")
+# Agents are served at these more often than models are. Ollama's and Cohere's are the exceptions.
+_AGENT_PATH = re.compile(r"/(chat|generate)/?$")
+_MODELS_AT_AGENT_PATHS = (":11434", "ollama.com:443", "api.cohere.com:443", "api.cohere.ai:443")
+_QUESTION_KEYS = {"messages", "input", "prompt", "conversation", "previous_response_id"}
+_PROVIDER_READS = {"models", "responses", "conversations", "files", "vector_stores"}
+_READING_METHODS = ("get", "head", "options")
+
+
+def refuse(rule: str, detail: str) -> NoReturn:
+    """End the turn, or the entry's import, before something acts."""
+    if isinstance(stage := current_interceptor(), ToolReplayer):
+        stage.stop("failed", f"{rule}: {detail}", Finding(None, rule, detail))
+    raise TurnOver(detail)
+
+
+def check_provider_request(request: WireRequest) -> None:
+    """Refuse a request to a model's provider that could act or change what it stores."""
+    if request.method in _READING_METHODS:
+        return
+    stage = current_interceptor()
+    conversation = request.body.get("conversation")
+    named = [*request.path.split("/"), fields(conversation).get("id", conversation)]
+    if isinstance(stage, ToolReplayer) and any(each in stage.job.live_ids for each in named):
+        harm = "the request would change history that the provider keeps for the live agent"
+        refuse("hosted_tool", harm)
+    if hosted := _hosted_tool(request.body):
+        harm = f"the request offered a tool of type {hosted}, which could act for real"
+        refuse("hosted_tool", harm)
+    is_harmless = request.method == "post" and (
+        _is_chat(request)
+        or _is_query(request)
+        or (
+            _CONVERSATION_PATH.search(request.path) and request.body.keys() <= {"items", "metadata"}
+        )
+    )
+    if not is_harmless:
+        _refuse_other_request(request)
+
+
+def check_http_request(method: str, url: str, body: object) -> None:
+    """Check a request of any HTTP library. `body` is as that library was given it."""
+    address, endpoint = urlsplit(url), endpoint_of(url)
+    is_model_only = endpoint in (model_endpoints or ())
+    is_provider = is_model_only or endpoint in _PROVIDERS
+    paths = _CHAT_PATH, _MODEL_PATH, _QUERY_PATH
+    if not (is_provider or any(each.search(address.path) for each in paths)):
+        return
+    request = WireRequest(method.lower(), address.path, _parse(body))
+    is_chat = _is_chat(request)
+    asks_a_model = is_chat or (bool(_QUERY_PATH.search(request.path)) and "model" in request.body)
+    if is_provider or asks_a_model:
+        check_provider_request(request)
+    is_read = request.method in _READING_METHODS
+    if is_model_only and is_read and _PROVIDER_READS.isdisjoint(request.path.split("/")):
+        _refuse_other_request(request)
+    may_be_agent = _AGENT_PATH.search(request.path) and not endpoint.endswith(
+        _MODELS_AT_AGENT_PATHS
+    )
+    if is_chat and may_be_agent and model_endpoints is not None:
+        refuse("blocked_connection", f"POST {request.path} at {endpoint}, which may be an agent")
+
+    if not isinstance(stage := current_interceptor(), ToolReplayer):
+        return
+    if asks_a_model and model_endpoints is not None and not is_model_only:
+        finding = Finding(None, "blocked_connection", endpoint)
+        stage.stop("failed", NEW_MODEL_ENDPOINT + endpoint, finding)
+    if is_chat:
+        stage.model_request_sent(request.body)
+
+
+def endpoint_of(url: str) -> str:
+    """Return the `host:port` of a URL, as an allow list writes it."""
+    address = urlsplit(url)
+    host, port = address.hostname or "", address.port or (80 if address.scheme == "http" else 443)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _refuse_other_request(request: WireRequest) -> NoReturn:
+    refuse("blocked_connection", f"{request.method.upper()} {request.path} at a model's address")
+
+
+def _is_query(request: WireRequest) -> bool:
+    if _COMMON_QUERY_PATH.search(request.path):
+        return "model" in request.body or request.body.keys() == {"input"}
+    return bool(_QUERY_PATH.search(request.path))
+
+
+def _is_chat(request: WireRequest) -> bool:
+    if request.method != "post":
+        return False
+    # A stored prompt of the Responses API names the model in the request's place.
+    has_prompt = request.path.endswith("/responses") and "prompt" in request.body
+    has_question = not _QUESTION_KEYS.isdisjoint(request.body)
+    names_a_model = has_prompt or ("model" in request.body and has_question)
+    return bool(
+        _MODEL_PATH.search(request.path) or (names_a_model and _CHAT_PATH.search(request.path))
+    )
+
+
+def _hosted_tool(body: Mapping[str, Any]) -> str | None:
+    tools = [fields(tool) for tool in items(body.get("tools"))]
+    kinds = [text(tool.get("type")) or "function" for tool in tools]
+    kinds += [key for tool in tools for key in sorted(_ACTING_GEMINI_TOOLS & tool.keys())]
+    kinds += ["mcp"] if body.get("mcp_servers") else []
+    return next((kind for kind in kinds if not kind.startswith(_HARMLESS_TOOLS)), None)
+
+
+def _parse(body: object) -> dict[str, Any]:
+    if isinstance(body, (str, bytes, bytearray)):
+        try:
+            body = json.loads(body)
+        except (ValueError, RecursionError):
+            return {}
+    return body if isinstance(body, dict) else {}
+
+
+# In a worker, show each request of Python's HTTP libraries to `check_http_request`.
+#
+# Model clients other than OpenAI's and Anthropic's are built on these.
+
+
+def _before(owner: type, name: str, check: Callable[..., None]) -> None:
+    """Call `check` with a method's arguments before the method."""
+    plain = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return plain(*args, **kwargs)
+
+    async def async_method(*args: Any, **kwargs: Any) -> Any:
+        return await method(*args, **kwargs)
+
+    chosen = async_method if inspect.iscoroutinefunction(plain) else method
+    setattr(owner, name, functools.wraps(plain)(chosen))
+
+
+def _watch_httpx(httpx: ModuleType) -> None:
+    def check(_: object, request: Any) -> None:
+        body = request.read() if isinstance(request.stream, httpx.ByteStream) else None
+        check_http_request(request.method, str(request.url), body)
+
+    _before(httpx.HTTPTransport, "handle_request", check)
+    _before(httpx.AsyncHTTPTransport, "handle_async_request", check)
+
+
+def _watch_aiohttp(client: ModuleType) -> None:
+    def check(session: Any, method: str, str_or_url: Any, **options: Any) -> None:
+        body = options.get("json") or options.get("data")
+        check_http_request(method, str(session._build_url(str_or_url)), body)
+
+    _before(client.ClientSession, "_request", check)
+
+
+def _watch_http_client(client: ModuleType) -> None:
+    """`urllib` sends through this."""
+    _before(client.HTTPConnection, "request", _check_connection)
+
+
+def _watch_urllib3(connection: ModuleType) -> None:
+    """`requests` and `botocore` send through this. Before version 2, it used `http.client`'s."""
+    if "is_connected" in vars(connection.HTTPConnection):
+        _before(connection.HTTPConnection, "request", _check_connection)
+
+
+def _check_connection(
+    connection: Any, method: str, url: str, body: object = None, *_: object, **__: object
+) -> None:
+    host = f"[{connection.host}]" if ":" in connection.host else connection.host
+    check_http_request(method, urljoin(f"http://{host}:{connection.port}", url), body)
+
+
+HTTP_LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
+    "aiohttp.client": _watch_aiohttp,
+    "http.client": _watch_http_client,
+    "httpx": _watch_httpx,
+    "httpx2": _watch_httpx,
+    "urllib3.connection": _watch_urllib3,
+}

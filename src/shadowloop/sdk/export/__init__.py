@@ -1,0 +1,1 @@
+"""The path of finished spans to a collector or to Kafka."""

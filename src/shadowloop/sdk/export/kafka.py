@@ -1,0 +1,126 @@
+"""The transport that sends spans straight to Kafka."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kafka import errors
+from opentelemetry.sdk.trace import ReadableSpan
+
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.sdk.errors import warn_once
+from shadowloop.sdk.export.backlog import Delivery
+from shadowloop.sdk.export.encoding import encode
+from shadowloop.sdk.export.kafka_clients import TOO_LARGE, open_producer
+
+_FRAMING_BYTES = 200  # the key, and the headers of a record and of its batch
+
+
+class KafkaMessage(NamedTuple):
+    """`key` is the trace id in hex, as the Collector's exporter writes it."""
+
+    key: bytes
+    body: bytes
+    spans: Sequence[ReadableSpan]
+
+    def halves(self, limit_bytes: int) -> Iterator["KafkaMessage"]:
+        middle = len(self.spans) // 2
+        yield from _parcels(self.key, self.spans[:middle], limit_bytes)
+        yield from _parcels(self.key, self.spans[middle:], limit_bytes)
+
+
+def pack(spans: Iterable[ReadableSpan], limit_bytes: int) -> Iterator[KafkaMessage]:
+    """A span that is over the limit by itself goes alone: compressed, it may still fit."""
+    traces = defaultdict(list)
+    for span in spans:
+        traces[span.context.trace_id].append(span)
+    for trace_id, together in traces.items():
+        yield from _parcels(b"%032x" % trace_id, together, limit_bytes)
+
+
+def _parcels(key: bytes, spans: Sequence[ReadableSpan], limit_bytes: int) -> Iterator[KafkaMessage]:
+    parcel = KafkaMessage(key, encode(spans), spans)
+    if len(spans) > 1 and len(parcel.body) + _FRAMING_BYTES > limit_bytes:
+        yield from parcel.halves(limit_bytes)
+    else:
+        yield parcel
+
+
+ATTEMPT_S = 60.0  # the producer itself tries again for this long, which outlasts a new election
+FIND_TOPIC_S = 2.0
+
+
+class KafkaTransport:
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._settings = settings
+        # Its thread starts now, since some Pythons start none once the process is exiting.
+        self._producer = open_producer(settings, _warn, ATTEMPT_S)
+
+    def send(self, spans: Sequence[ReadableSpan]) -> Delivery:
+        limit, topic = self._settings.max_message_bytes, self._settings.topic
+        try:
+            self._find_topic()
+        except errors.AuthorizationError:
+            _warn(f"Kafka does not let this user write to the topic {topic}")
+            return Delivery()
+        except errors.KafkaError:
+            _warn(f"the topic {topic} is not found at {self._settings.address} so far")
+            return Delivery(retry=spans)
+        sendings = deque(map(self._send, pack(spans, limit)))
+        delivered = 0
+        retry: list[ReadableSpan] = []
+        while sendings:
+            parcel, sending = sendings.popleft()
+            failure = _failure(sending)
+            if failure is None:
+                delivered += len(parcel.spans)
+            elif not isinstance(failure, TOO_LARGE):
+                _warn(f"Kafka did not take its spans ({type(failure).__name__})")
+                if not isinstance(failure, errors.BrokerResponseError) or failure.retriable:
+                    retry += parcel.spans
+            elif len(parcel.spans) > 1:  # the topic's limit is lower than we were told
+                sendings.extend(map(self._send, parcel.halves(limit)))
+            else:
+                warn_once(
+                    "shadowloop dropped a span of %d bytes, which is more than Kafka takes; raise "
+                    "max.message.bytes of the topic %s.",
+                    len(parcel.body),
+                    topic,
+                )
+        return Delivery(delivered, retry)
+
+    def close(self) -> None:
+        self._producer.abandon()
+
+    def _find_topic(self) -> None:
+        """Wait briefly for the topic's partitions. Raises `KafkaError` if they stay unknown."""
+        deadline_s = time.monotonic() + FIND_TOPIC_S
+        while True:
+            try:
+                self._producer.partitions_for(self._settings.topic)
+                return
+            except errors.KafkaError as error:
+                if isinstance(error, errors.AuthorizationError) or time.monotonic() >= deadline_s:
+                    raise
+                time.sleep(0.05)
+
+    def _send(self, parcel: KafkaMessage) -> tuple[KafkaMessage, Any]:
+        try:
+            return parcel, self._producer.send(self._settings.topic, parcel.body, parcel.key)
+        except errors.KafkaError as error:
+            return parcel, error
+
+
+def _failure(sending: Any) -> Any:
+    if isinstance(sending, Exception):
+        return sending
+    try:
+        sending.get(2 * ATTEMPT_S)  # the producer gives up by itself before that
+    except errors.KafkaError as error:
+        return error
+    return None
+
+
+def _warn(fault: str) -> None:
+    warn_once(f"shadowloop cannot export: {fault}.")

@@ -1,1 +1,0 @@
-"""Spans to the collector, as OTLP over HTTP."""

@@ -1,0 +1,203 @@
+"""What can refuse a tool call: a breaker's `require` rules, and the breaker for a failing tool."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from shadowloop.records.events import Event, PromptEvent, ToolCallEvent
+from shadowloop.records.messages import Message, PromptView
+from shadowloop.records.preconditions import Confirmation, Order
+from shadowloop.records.runs import Finding, ToolCall
+from shadowloop.rules.assertions.base import MAX_FINDINGS, Assertion
+from shadowloop.rules.assertions.events import EventBuilder
+from shadowloop.rules.assertions.preconditions import CallOrderAssertion, ConfirmationAssertion
+from shadowloop.sdk.errors import log
+
+_NOT_KEPT = PromptView((), (), 0, None)
+_BLOCKED = "The call was not made: "
+
+
+class CallBlocked(Exception):
+    """The tool did not run, since it would have broken `rule`. The run itself goes on.
+
+    Its text is meant for the model, which can then do what is missing and try again.
+    """
+
+    def __init__(self, tool: str, rule: str, detail: str) -> None:
+        super().__init__(tool, rule, detail)
+        self.tool = tool
+        self.rule = rule
+        self.detail = detail
+
+    def __str__(self) -> str:
+        return f"{_BLOCKED}{self.detail}."
+
+
+class PreconditionGuard:
+    """Follows one run. Its `checks` go on to the conversation's next run in this process."""
+
+    def __init__(self, rules: Iterable[Order | Confirmation]) -> None:
+        self.checks: Sequence[Assertion] = [
+            CallOrderAssertion(rule) if isinstance(rule, Order) else ConfirmationAssertion(rule)
+            for rule in rules
+        ]
+        self.blocked: list[Finding] = []
+        self._narrator = EventBuilder()
+        self._heard: list[Event] = []
+        self._prompts: dict[int | None, PromptEvent] = {}
+
+    def resume(self, checks: Sequence[Assertion]) -> None:
+        """The run has learnt its conversation, perhaps after some of its calls."""
+        if checks is not self.checks:
+            self.checks, heard, self._heard = checks, self._heard, []
+            self._hear(heard)
+
+    def prompted(self, step: int, messages: Sequence[Message], node: Hashable) -> None:
+        self._hear(
+            self._narrator.prompted(step, PromptView((), messages, len(messages), None), node)
+        )
+
+    def decided(self, step: int, decision: Message) -> None:
+        self._hear(self._narrator.decided(step, decision))
+
+    def called(self, call: ToolCall) -> None:
+        self._hear([self._narrator.called(call)])
+
+    def refusal(self, call: ToolCall) -> CallBlocked | None:
+        self._narrator.began(call)
+        # Another model may have been asked since the one that chose this call.
+        if prompted := self._prompts.get(call.step):
+            self._hear([replace(prompted, opens_run=False)])
+        found = (finding for check in self.checks for finding in check.judge(ToolCallEvent(call)))
+        finding = next(found, None)
+        if finding is None:
+            return None
+        if len(self.blocked) < MAX_FINDINGS:
+            self.blocked.append(replace(finding, detail=f"{finding.detail}; the call was blocked"))
+        return CallBlocked(call.tool, finding.rule, finding.detail)
+
+    def _hear(self, events: Iterable[Event]) -> None:
+        for event in events:
+            # Another process may have served the turn in which a call was blocked.
+            if isinstance(event, ToolCallEvent) and _BLOCKED in (event.call.result or ""):
+                event = replace(event, call=replace(event.call, failed=True))
+            if isinstance(event, PromptEvent):
+                event = self._prompts[event.step] = replace(event, shown=_NOT_KEPT, after=None)
+            self._heard.append(event)
+            for check in self.checks:
+                check.hear(event)
+
+
+State = Literal["closed", "open", "half-open"]
+
+_BAD_REQUEST_ERRORS = (LookupError, ValueError, TypeError, FileNotFoundError)
+_BAD_REQUEST_STATUSES = (400, 404, 409, 410, 422)
+
+
+class ToolUnavailable(Exception):
+    """A `ToolBreaker` refused the call, so the tool did not run. The run itself goes on."""
+
+    def __init__(self, tool: str, retry_after_s: float) -> None:
+        super().__init__(tool, retry_after_s)
+        self.tool = tool
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return f"{self.tool} keeps failing and was not called; retry in {self.retry_after_s:.1f} s"
+
+
+class ToolBreaker:
+    """Opens once `failures` calls running have raised one of `errors`, and then refuses calls.
+
+    Without `errors`, every exception counts but those that blame the call, such as a `KeyError`
+    or an HTTP 404. One conversation's wrong ids then do not close the tool to all the others.
+
+    After `recovery_s` it is half-open and lets one call through, as a probe: success closes
+    it and failure opens it again. Tools, runs and threads can share one. `clock` gives seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        failures: int = 5,
+        recovery_s: float = 30.0,
+        errors: type[Exception] | tuple[type[Exception], ...] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        for name, value in (("failures", failures), ("recovery_s", recovery_s)):
+            if not value > 0:
+                raise ValueError(f"{name} must be above 0, not {value!r}")
+        kinds = () if errors is None else errors if isinstance(errors, tuple) else (errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError(f"errors must be an exception class or a tuple of them, not {errors!r}")
+        self.errors = None if errors is None else kinds
+        self._failures = failures
+        self._recovery_s = recovery_s
+        self._clock = clock
+        self._lock = threading.RLock()  # the garbage collector may end a call while it is held
+        self._failed = 0
+        self._retry_at: float | None = None  # None while closed
+        self._probing = False
+        self._period = 0  # counts openings, probes and closings, to tell late outcomes apart
+
+    @property
+    def state(self) -> State:
+        with self._lock:
+            if self._retry_at is None:
+                return "closed"
+            return "half-open" if self._probing or self._clock() >= self._retry_at else "open"
+
+    def counts(self, error: BaseException | None) -> bool:
+        """Return whether what a call raised, if anything, counts against the dependency."""
+        if self.errors is not None:
+            return isinstance(error, self.errors)
+        return isinstance(error, Exception) and not _blames_the_call(error)
+
+    def admit(self, tool: str) -> int:
+        """Returns the ticket to give to `settle`, or raises `ToolUnavailable`."""
+        with self._lock:
+            if self._retry_at is not None:
+                now = self._clock()
+                if now < self._retry_at:
+                    raise ToolUnavailable(tool, self._retry_at - now)
+                # A probe that hangs holds the others back for one more wait, not for ever.
+                self._begin_period(now + self._recovery_s, probing=True)
+            return self._period
+
+    def settle(self, ticket: int, tool: str, failed: bool | None) -> None:
+        """`failed` is None for a call that says nothing of the dependency, as a cancelled one."""
+        with self._lock:
+            if ticket != self._period:
+                return
+            if failed is None:
+                if self._probing:
+                    self._begin_period(self._clock())
+            elif failed:
+                self._failed += 1
+                if self._probing or self._failed >= self._failures:
+                    self._begin_period(self._clock() + self._recovery_s)
+                    log.warning("%s keeps failing: refusing calls for %g s", tool, self._recovery_s)
+            else:
+                self._failed = 0
+                if self._probing:
+                    self._begin_period(None)
+                    log.info("%s works again", tool)
+
+    def _begin_period(self, retry_at: float | None, *, probing: bool = False) -> None:
+        self._retry_at, self._probing = retry_at, probing
+        self._period += 1
+
+
+def _blames_the_call(error: Exception) -> bool:
+    response = getattr(error, "response", error)
+    status = getattr(response, "status_code", None) or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status in _BAD_REQUEST_STATUSES
+    # A broken service sends what is no JSON, and a bad certificate is a `ValueError` too.
+    is_broken = isinstance(error, json.JSONDecodeError) or (
+        isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    )
+    return isinstance(error, _BAD_REQUEST_ERRORS) and not is_broken

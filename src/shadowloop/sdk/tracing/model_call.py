@@ -1,0 +1,222 @@
+"""One call of a model, which opens a step."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any
+
+from opentelemetry import trace
+
+from shadowloop.formats import chat, genai, responses
+from shadowloop.formats.streaming import StreamedReply
+from shadowloop.formats.values import fields
+from shadowloop.records import attributes
+from shadowloop.records.messages import PromptView, Reply, ToolRequest, Usage
+from shadowloop.records.runs import Status, Step
+from shadowloop.sdk.breaker import BreakerTripped
+from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.settings import settings
+from shadowloop.sdk.tracing.interceptor import current_interceptor
+from shadowloop.sdk.tracing.refusals import MODEL
+from shadowloop.sdk.tracing.requests import ModelRequest
+from shadowloop.sdk.tracing.run import child_span
+from shadowloop.sdk.tracing.scope import Scope
+from shadowloop.sdk.tracing.snapshots import prompt_json, valid_text
+from shadowloop.sdk.tracing.spans import BaseSpan
+
+_NO_USAGE = Usage()
+
+
+class OpenModelCall(BaseSpan):
+    _delegated = False  # to a wrapped client inside it, which then reports the decision
+
+    def __init__(
+        self,
+        scope: Scope,
+        request: ModelRequest,
+        provider: str | None,
+        read_reply: Callable[[Any], Reply] | None = None,
+    ) -> None:
+        """`read_reply` is for a result that is not in a provider's own format."""
+        self._read_reply = read_reply or read_provider_reply
+        self._shadow = current_interceptor()
+        self._started_ns = time.time_ns()
+        run = self._run = scope.run
+        if scope.step is not None and not scope.in_tool:
+            run.refuse_if_tripped(MODEL)
+            self._step = scope.step
+        else:
+            self._step = run.open_step()
+        self._in_tool = scope.in_tool
+        outer = scope.model_call
+        if outer is not None:
+            outer._delegated = True
+        self._provider = provider
+        self._streamed: StreamedReply | None = None
+        self._announced = 0
+        self._started = time.monotonic()
+        self._take(request, None if outer is None else outer._request)
+
+        described = {attributes.OPERATION: "chat", **request.describe()}
+        if provider:
+            described[attributes.PROVIDER] = provider
+        span = child_span(_span_name(request), trace.SpanKind.CLIENT, scope, self._step, described)
+        super().__init__(span, Scope(run, self._step, model_call=self))
+        self._record_request()
+
+    @property
+    def trip(self) -> BreakerTripped | None:
+        return self._run.stopped_by
+
+    @property
+    def sees_the_wire(self) -> bool:
+        """Whether it records a client's own request and response, not a function around them."""
+        return self._provider is not None or self._read_reply is not read_provider_reply
+
+    def revise(self, request: ModelRequest) -> None:
+        """Give the request of a call that had to begin before its request was known."""
+        self._take(request, self._request)
+        self.span.update_name(_span_name(request))
+        self.span.set_attributes(request.describe())
+        self._record_request()
+
+    def is_stream(self, result: object) -> bool:
+        return isinstance(result, (Iterator, AsyncIterator))
+
+    @guarded
+    def add_item(self, item: object) -> None:
+        if self._delegated:
+            return
+        if self._streamed is None:
+            self._streamed = StreamedReply()
+            self._run.unfinished_replies.add(self._announce_whole_requests)
+            waited_s = time.monotonic() - self._started
+            self.span.set_attribute(attributes.TIME_TO_FIRST_CHUNK, waited_s)
+        self._streamed.add(item)
+
+    def record(self, result: object, status: Status) -> None:
+        self._step.last_active_ns = time.time_ns()
+        self._run.unfinished_replies.discard(self._announce_whole_requests)
+        if self._delegated:
+            return
+        reply = self._streamed.reply if self._streamed else self._read_reply(result)
+        if reply.message is None and status == "ok":
+            warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
+        if self._shadow:
+            self._shadow.model_answered(self._request, reply, self._provider, self._started_ns)
+        if breaker := self._run.breaker:
+            step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
+            self._run.apply(lambda watch: watch.model_answers(step))
+        if (decision := reply.message) and not self._in_tool and self._run.is_guarded:
+            self._run.guard(lambda guard: guard.decided(self._step.number, decision))
+        self._announce(reply.message.requests if reply.message else ())
+        self.describe(self._describe(reply))
+
+    def _take(self, request: ModelRequest, replaces: ModelRequest | None) -> None:
+        self._request = request
+        self._shown = PromptView((), request.messages, len(request.messages), None)
+        if self._shadow and not self._delegated:
+            self._shadow.model_asked(request, replaces)
+        if not self._in_tool:
+            self._run.prompted(self._shown)
+        if not self._in_tool and self._run.is_guarded:
+            node = request.place.get(attributes.NODE), bool(request.tools)
+            self._run.guard(lambda guard: guard.prompted(self._step.number, request.messages, node))
+        self._forget_answered_requests()
+        if request.tools:
+            self._run.offer_tools(request.tools)
+
+    def _as_step(self, reply: Reply, *, priced: bool) -> Step:
+        usage = reply.usage
+        return Step(
+            number=self._step.number,
+            step_id="",
+            model=self._request.model or reply.model,
+            usage=usage,
+            context_tokens=(usage.input_tokens if usage else None)
+            or self._request.estimate_tokens(),
+            offers_tools=bool(self._request.tools),
+            in_tool=self._in_tool,
+            finish_reason=reply.finish_reason,
+            cost_usd=self._cost_usd(reply) if priced and (usage or reply.message) else None,
+            decision=reply.message,
+            shown=self._shown,
+        )
+
+    @guarded
+    def _cost_usd(self, reply: Reply) -> float | None:
+        # Imported here because it loads every price, which only `max_cost_usd` needs.
+        from shadowloop.rules.prices import PriceList
+
+        models = reply.model, self._request.model
+        prices = PriceList(settings.prices)
+        cost = prices.cost_usd(
+            reply.usage, *models, time_ns=time.time_ns(), provider=self._provider
+        )
+        if cost is not None:
+            return cost
+        warn_once(
+            "max_cost_usd does not count a call of %s: its price or its usage is unknown.",
+            self._request.model or reply.model or "a model",
+        )
+        return None
+
+    @guarded
+    def _record_request(self) -> None:
+        if self.records_content:
+            self.describe(self._request.describe_content())
+
+    def _forget_answered_requests(self) -> None:
+        """A request that the application answered by itself must not be taken for a later call."""
+        run = self._run
+        with run.lock:
+            if run.open_requests:
+                messages = self._request.messages
+                answered = {result.id for message in messages for result in message.results}
+                waiting = [each for each in run.open_requests if each.request.id not in answered]
+                run.open_requests.clear()
+                run.open_requests.extend(waiting)
+
+    def _announce_whole_requests(self) -> None:
+        self._announce(self._streamed.whole_requests if self._streamed else ())
+
+    def _announce(self, requests: Sequence[ToolRequest]) -> None:
+        with self._run.lock:
+            new, continues = requests[self._announced :], self._announced > 0
+            if not new:
+                return
+            self._announced += len(new)
+            if self._shadow:
+                for request in new:
+                    self._shadow.tool_chosen(request, while_streaming=not self.ended)
+            self._run.expect(
+                self._step, new, self._shown, in_tool=self._in_tool, continues=continues
+            )
+
+    def _describe(self, reply: Reply) -> dict[str, Any]:
+        usage = reply.usage or _NO_USAGE
+        described: dict[str, Any] = {
+            attributes.RESPONSE_MODEL: reply.model and valid_text(reply.model),
+            attributes.RESPONSE_ID: reply.id and valid_text(reply.id),
+            attributes.FINISH_REASONS: (reply.finish_reason,) if reply.finish_reason else None,
+            attributes.INPUT_TOKENS: usage.input_tokens,
+            attributes.OUTPUT_TOKENS: usage.output_tokens,
+            attributes.REASONING_TOKENS: usage.reasoning_tokens,
+            attributes.CACHE_READ_TOKENS: usage.cache_read_tokens or None,
+            attributes.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
+        }
+        if reply.message is not None and self.records_content:
+            output = {**genai.write_message(reply.message), "finish_reason": reply.finish_reason}
+            described[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
+            described[attributes.CUT] = cut or None
+        return {name: value for name, value in described.items() if value is not None}
+
+
+def _span_name(request: ModelRequest) -> str:
+    return f"chat {request.model}" if request.model else "chat"
+
+
+def read_provider_reply(result: object) -> Reply:
+    # The clients' `with_raw_response` methods return the HTTP response, already read.
+    response = fields(result).get("http_response")
+    body = response.json() if response is not None and response.is_closed else result
+    return responses.read_response(body) if responses.is_response(body) else chat.read_reply(body)

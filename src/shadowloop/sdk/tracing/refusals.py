@@ -1,0 +1,124 @@
+"""Refuse the calls of a tripped run, in a way that also ends a loop which retries them.
+
+A refusal is a `BreakerTripped`. Code that catches every `Exception` and tries again would wait out
+its whole back-off, or never end. It gets an exception that it does not catch, chosen so that the
+agent's wrapper can turn it back into the trip.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import time
+from collections import Counter
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from shadowloop.sdk.breaker import BreakerTripped, Unwind
+from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.tracing.scope import current_scope
+
+if TYPE_CHECKING:
+    from shadowloop.sdk.tracing.run import OpenRun
+
+MODEL = ""  # stands for any model where a tool's name is expected
+MAX_REFUSALS = 100  # in one thread or task
+BACK_OFF_S = 0.5  # a call that comes again this long after it was refused is being retried
+
+_WRAPPER_MODULES = ("shadowloop.sdk.decorators", "shadowloop.sdk.tracing.streams")
+
+
+class Refusals:
+    """The refused calls of one tripped run and its sub-agents."""
+
+    def __init__(self, run: OpenRun, trip: BreakerTripped) -> None:
+        self._run = run
+        self._trip = trip
+        self._counts: Counter[object] = Counter()
+        self._first_refused_s: dict[tuple[object, str | None], float] = {}
+        self._has_cancelled = False
+        _stop_tenacity_at_trips()
+
+    def next(self, callee: str | None) -> BaseException:
+        """Return what the call of `callee` is to raise."""
+        task, now_s = _current_task(), time.monotonic()
+        worker = task or threading.current_thread()
+        self._counts[worker] += 1
+        is_endless = self._counts[worker] > MAX_REFUSALS
+        waited_s = now_s - self._first_refused_s.setdefault((worker, callee), now_s)
+        is_retry = callee is not None and waited_s >= BACK_OFF_S and not self._run.ended
+        if not is_endless and not is_retry:
+            return self._trip.again()
+        if self._is_under_wrapper():
+            return Unwind(self._trip)
+        if task is not None:
+            # Task groups, `gather` and servers all expect that a task may be cancelled.
+            self._has_cancelled = True
+            cancelled: BaseException = sys.modules["asyncio"].CancelledError(str(self._trip))
+            return cancelled
+        # Nothing of ours is below this thread's code, so only a loop without end is broken.
+        return Unwind(self._trip) if is_endless else self._trip.again()
+
+    def ends_run(self, error: BaseException) -> bool:
+        """Return whether the trip takes the place of an exception that leaves the agent."""
+        if isinstance(error, (Exception, Unwind)):
+            return True
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self.ends_run, error.exceptions))
+        if not self._has_cancelled or not isinstance(error, sys.modules["asyncio"].CancelledError):
+            return False
+        task = _current_task()
+        return task is None or not task.cancelling()  # the caller's own cancellation goes on
+
+    def _is_under_wrapper(self) -> bool:
+        """Return whether an `Unwind` would reach one of our wrappers within this thread or task."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+            if module == "asyncio.events":
+                return False
+            if (module, name) == ("shadowloop.sdk.tracing.scope", "work_in_run"):
+                return True
+            if module in _WRAPPER_MODULES:
+                activity = frame.f_locals.get("activity")
+                if self._run in (activity, getattr(activity, "inner", None)):
+                    return True
+            frame = frame.f_back
+        return False
+
+
+def _current_task() -> Any:
+    """Return the running asyncio task, if any, without importing asyncio."""
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return asyncio.current_task() if asyncio else None
+    except RuntimeError:
+        return None
+
+
+@guarded
+def _stop_tenacity_at_trips() -> None:
+    """Make tenacity give up on a tripped run's refusal, since it catches `BaseException` too."""
+    tenacity = sys.modules.get("tenacity")
+    if tenacity is not None:
+        _patch_retrying(tenacity.BaseRetrying)
+        _patch_retrying(tenacity.AsyncRetrying)
+
+
+@functools.cache
+def _patch_retrying(retrying: Any) -> None:
+    plain_iter = retrying.iter
+
+    @functools.wraps(plain_iter)
+    def iter_unless_tripped(self: object, retry_state: Any) -> Any:
+        outcome, scope = retry_state.outcome, current_scope.get()
+        if outcome is not None and outcome.failed and scope and scope.run.stopped_by:
+            error = outcome.exception()
+            if isinstance(error, (BreakerTripped, Unwind)) or isinstance(
+                error.__cause__, BreakerTripped
+            ):
+                raise error
+        return plain_iter(self, retry_state)
+
+    retrying.iter = iter_unless_tripped

@@ -1,0 +1,1 @@
+"""The kinds of channel that alerts are sent to."""

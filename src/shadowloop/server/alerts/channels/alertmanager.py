@@ -1,0 +1,46 @@
+"""Prometheus's Alertmanager, which does its own grouping and repeating."""
+
+from datetime import timedelta
+
+from shadowloop.server.alerts.alert import Alert
+from shadowloop.server.alerts.channels.base import (
+    ChannelTarget,
+    Notification,
+    Send,
+    check_address,
+    post,
+)
+
+REFRESH_S = 60.0
+# Alertmanager resolves an alert at its `endsAt`. This much outlasts a restart of `serve`.
+_VALID_FOR = timedelta(minutes=15)
+
+
+def sender(to: ChannelTarget) -> Send:
+    check_address(to.url)
+    return lambda notice: post(
+        to, [_postable(alert, notice) for alert in notice.alerts], "/api/v2/alerts"
+    )
+
+
+def _postable(alert: Alert, notice: Notification) -> dict[str, object]:
+    """Labels are an alert's identity there, so whatever changes is an annotation."""
+    labels = {
+        **alert.labels,
+        "agent": alert.agent,
+        "alertname": alert.rule,
+        "severity": alert.severity,
+        "service": "shadowloop",
+    }
+    annotations = {"summary": alert.summary, "link": notice.url_of(alert)}
+    if alert.value is not None:
+        annotations["value"] = f"{alert.value:g}"
+    starts_at = alert.fired_at or alert.since
+    ends_at = alert.resolved_at or notice.sent_at + _VALID_FOR
+    return {
+        "labels": {name: value for name, value in labels.items() if value},
+        "annotations": annotations,
+        "startsAt": starts_at.isoformat(),
+        "endsAt": max(starts_at, ends_at).isoformat(),
+        "generatorURL": notice.url_of(alert),
+    }

@@ -1,0 +1,154 @@
+"""The rules on activity: `runaway`, `silent` and `shadow_stopped`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from shadowloop.records.errors import counted, duration
+from shadowloop.server.alerts import alert
+from shadowloop.server.alerts.alert import Signal, runs
+from shadowloop.server.alerts.rules.traffic import DAY_S, WEEK_S, LiveTraffic, TrafficRate, query
+from shadowloop.server.analytics.links import run_link
+from shadowloop.server.analytics.queries import Row
+from shadowloop.server.config.alerts import RunawayRule, ShadowStoppedRule, SilentRule
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.shadowing.experiments import (
+    Experiment,
+    candidates_of,
+    controls_of,
+    served_since_us,
+)
+
+
+def runaway(traffic: LiveTraffic, rule: RunawayRule, now_s: float) -> Iterator[Signal]:
+    going = []
+    for run in traffic.runs:
+        if not run.complete and run.active_s >= now_s - rule.window_s:
+            # A run can pass a limit on its context and still be sound; `trip_rate` counts those.
+            trips = [
+                each
+                for each in run.findings
+                if not each.is_assertion and each.rule != "context_growth"
+            ]
+            if trips and run.steps - (trips[0].step or 0) >= rule.steps_past_trip:
+                going.append((run, trips[0]))
+    if going:
+        run, trip = max(going, key=lambda each: each[0].steps)
+        others = f", and {len(going) - 1:,} more like it" if len(going) > 1 else ""
+        yield Signal(
+            rule="runaway",
+            agent=traffic.agent,
+            summary=(
+                f"{traffic.agent} has a run still going at step {run.steps:,} that tripped "
+                f"{trip.rule} at step {trip.step or 0:,}{others}"
+            ),
+            value=len(going),
+            link=run_link(run.run_id),
+        )
+
+
+_LONGER_THAN_A_TRIAL_S = 3600
+
+
+def silent(pace: TrafficRate, rule: SilentRule, now_s: float) -> Iterator[Signal]:
+    quiet_s = now_s - pace.last_s
+    if not rule.at_least_s <= quiet_s < rule.forget_after_s:
+        return
+    missed = _usually_begun(pace, quiet_s)
+    if missed >= rule.missed_conversations:
+        yield Signal(
+            rule="silent",
+            agent=pace.agent,
+            summary=(
+                f"{pace.agent} has sent nothing for {duration(quiet_s)}, in which it usually "
+                f"has {counted(missed, 'conversation')}"
+            ),
+            value=round(quiet_s),
+            link=runs(pace.agent),
+        )
+
+
+def _usually_begun(pace: TrafficRate, quiet_s: float) -> int:
+    """The fewest in the same hours of earlier weeks, or else of earlier days, or just before."""
+    known_s = pace.last_s - pace.minutes_s[0]
+    if known_s < _LONGER_THAN_A_TRIAL_S:
+        return 0
+    weeks = [back_s for back_s in (WEEK_S, 2 * WEEK_S) if back_s <= known_s]
+    days = [day * DAY_S for day in range(1, 7) if quiet_s <= day * DAY_S <= known_s]
+    earlier: Sequence[float] = weeks or days or [quiet_s]
+    return min(
+        pace.between(pace.last_s - back_s, pace.last_s - back_s + quiet_s) for back_s in earlier
+    )
+
+
+_NEWEST_RUNS = 20_000  # enough to hold a few conversations of a 0.1% sample
+_OTHER_VERSIONS = 10  # times as many of them: beside a canary, the reference's runs are sparse
+_CAUSES = {
+    "failed": "its calls fail",
+    "skipped": "their steps cannot be mirrored, and `shadowloop doctor` says why",
+    "over_budget": "its budget for the day is spent, and budget_usd_per_day raises it",
+    None: "it has not got to them",
+}
+
+
+def shadow_stopped(
+    derived: Warehouse, agent: str, rule: ShadowStoppedRule, now_s: float
+) -> Iterator[Signal]:
+    config = derived.config
+    if not (config.agent(agent).candidates or config.agent(agent).control):
+        return
+    references = {
+        row["agent"]: row["reference"] for row in query(derived, "references", ["agents"])
+    }
+    for pairing in (
+        *candidates_of(agent, config),
+        # A default control that cannot be had is no emergency, and the verdict tells of it.
+        *(
+            each
+            for each in controls_of(agent, config, references.get(agent))
+            if not each.is_default
+        ),
+    ):
+        if (since_us := served_since_us(derived, pairing.digest(config))) is not None:
+            unanswered = query(
+                derived,
+                "unanswered",
+                ("runs", "agents", "shadow_steps"),
+                agent=agent,
+                candidate=pairing.name,
+                definition=pairing.candidate.definition,
+                since_s=since_us / 1e6,
+                until_s=now_s - rule.wait_s,
+                most=_NEWEST_RUNS,
+            )
+            yield from _judge(pairing, unanswered, rule)
+
+
+def _judge(
+    pairing: Experiment, unanswered: Sequence[Row], rule: ShadowStoppedRule
+) -> Iterator[Signal]:
+    owed = [run for run in unanswered if pairing.why_left_out(run) is None]
+    of_reference = [run for run in owed if run["is_reference"]]
+    if not rule.over_budget and any(run["result"] == "over_budget" for run in of_reference):
+        return
+    if (missed := _conversations(of_reference)) >= rule.missed_conversations:
+        [(result, _)] = Counter(run["result"] for run in of_reference).most_common(1)
+        cause = _CAUSES[result]
+    elif (missed := _conversations(owed)) >= _OTHER_VERSIONS * rule.missed_conversations:
+        cause = "they are of another version than the reference"
+    else:
+        return
+    yield Signal(
+        rule="shadow_stopped",
+        agent=pairing.agent,
+        labels={"candidate": pairing.title},
+        summary=(
+            f"{pairing.title} has answered none of {pairing.agent}'s last "
+            f"{counted(missed, 'conversation')}: {cause}"
+        ),
+        value=missed,
+        link=alert.runs(pairing.agent, min(run["started_s"] for run in owed)),
+    )
+
+
+def _conversations(runs: Sequence[Row]) -> int:
+    return len({run["conversation_key"] for run in runs})

@@ -1,0 +1,1 @@
+"""Queries behind the lists of agents, runs and trials."""

@@ -1,0 +1,168 @@
+"""The threads of `serve`: assembling, compacting and the HTTP server."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from shadowloop.records.errors import InputError
+from shadowloop.server.access.policy import LOCAL, LOOPBACK, AccessPolicy
+from shadowloop.server.pipeline.assembler import Assembler
+from shadowloop.server.pipeline.removals import is_posted
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.expiry import housekeeping
+from shadowloop.server.storage.fact_reader import FactReader, Watermarks
+from shadowloop.server.storage.fact_writer import FactWriter
+from shadowloop.server.storage.tasks import LeaderTask, PeriodicTasks, is_held, log_errors
+
+_ASSEMBLY_PAUSE_S = 0.25  # lets the next segment gather more than one commit
+_POLL_S = 0.5  # for the commits of other processes
+_IDLE_S = 5.0
+_GRACE_S = 30.0
+_UNASSEMBLED_S = 60.0
+_QUIET_S = 15.0  # between passes that nothing calls for, where each request is paid for
+
+
+class Commits:
+    """This process's own, which need no look at the store to be known."""
+
+    def __init__(self) -> None:
+        self.made = threading.Event()
+        self._last_s = time.monotonic()
+
+    def note(self) -> None:
+        self._last_s = time.monotonic()
+        self.made.set()
+
+    @property
+    def are_idle(self) -> bool:
+        return time.monotonic() - self._last_s > _IDLE_S
+
+
+def assembling(derived: Warehouse, commits: Commits) -> LeaderTask[None]:
+    """Holds the assembler's lock for as long as it can, so that other processes only read."""
+    return LeaderTask(
+        derived.store,
+        "assembly",
+        lambda: Assembler(derived),
+        lambda assembler: _keeping_up(derived, assembler, commits),
+    )
+
+
+@contextmanager
+def _keeping_up(derived: Warehouse, assembler: Assembler, commits: Commits) -> Iterator[None]:
+    reader = FactReader(derived.store)
+    seen: Watermarks | None = None
+    seen_s, quiet_until_s = time.monotonic(), 0.0
+
+    def one_pass() -> float:
+        nonlocal seen, seen_s, quiet_until_s
+        if seen is None:
+            with log_errors("deleting unused tables"):
+                assembler.drop_unused_tables()
+        else:
+            commits.made.wait(max(_POLL_S, derived.store.poll_s))
+        commits.made.clear()
+        if (goal := reader.watermarks()) != seen:
+            seen, seen_s = goal, time.monotonic()
+        elif time.monotonic() < quiet_until_s and not is_posted(derived.store.shelf):
+            return _ASSEMBLY_PAUSE_S
+        quiet_until_s = 0.0  # so that a pass which fails is made again
+        assembler.assemble(goal)
+        assembler.tidy(idle=time.monotonic() - seen_s > _IDLE_S, grace_s=_GRACE_S)
+        quiet_until_s = _quiet_until_s(derived)
+        return _ASSEMBLY_PAUSE_S
+
+    with PeriodicTasks("assembly", one_pass) as chores:
+        try:
+            with housekeeping(derived):
+                yield
+        finally:
+            chores.stopping.set()
+            commits.made.set()
+    if is_held(assembler):
+        with log_errors("assembly"):
+            assembler.assemble(reader.watermarks())
+            assembler.tidy(idle=True, grace_s=0)
+
+
+@contextmanager
+def compacting(derived: Warehouse, writer: FactWriter, commits: Commits) -> Iterator[None]:
+    """Facts that wait for assembly are quicker to read unmerged, unless it has stood still."""
+    assembled, moved_s, quiet_until_s = 0, time.monotonic(), 0.0
+    pause_s = 2 * max(_POLL_S, derived.store.poll_s)
+
+    def one_merge() -> float:
+        nonlocal assembled, moved_s, quiet_until_s
+        if commits.are_idle and time.monotonic() < quiet_until_s:
+            return pause_s
+        reached = derived.watermarks().get(writer.name, 0)
+        if reached != assembled or commits.are_idle:
+            assembled, moved_s = reached, time.monotonic()
+        stands_still = time.monotonic() - moved_s > _UNASSEMBLED_S
+        is_idle = commits.are_idle
+        has_merged = writer.compact(up_to=None if stands_still else assembled, idle=is_idle)
+        quiet_until_s = _quiet_until_s(derived) if is_idle and not has_merged else 0.0
+        return pause_s
+
+    with PeriodicTasks("compaction", one_merge):
+        yield
+    with log_errors("compaction"):
+        writer.tidy()
+
+
+def _quiet_until_s(derived: Warehouse) -> float:
+    return time.monotonic() + _QUIET_S if derived.store.shelf.is_shared else 0.0
+
+
+# Longer than the Collector (90 s) and load balancers keep a connection, so that they end it.
+# With uvicorn's 5 s, an exporter that sends every 5 s writes into one that is being closed.
+_KEEP_ALIVE_S = 95
+
+
+def listen(port: int, address: str = LOOPBACK) -> socket.socket:
+    """Port 0 takes a free one."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    both = address == "::" and socket.has_dualstack_ipv6()
+    try:
+        listener = socket.create_server(
+            (address, port), family=family, backlog=1024, dualstack_ipv6=both
+        )
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on port {port} of {address}: {os.strerror(error.errno or 0)}; "
+            "--port and --host name others"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def serving(app: ASGIApp, listener: socket.socket, access: AccessPolicy = LOCAL) -> Iterator[str]:
+    """Yields the address. On leaving, requests under way are given time to finish."""
+    settings = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=10,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        ws="none",
+        ssl_certfile=access.tls.certificate if access.tls else None,
+        ssl_keyfile=access.tls.key if access.tls else None,
+    )
+    server = uvicorn.Server(settings)
+    url = access.url(listener.getsockname()[1])
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    while thread.is_alive() and not server.started:
+        time.sleep(0.01)
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()

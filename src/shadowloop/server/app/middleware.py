@@ -1,0 +1,90 @@
+"""The one check that every HTTP request passes: its Host, the site that made it, and its token."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from shadowloop.server.access.policy import AccessPolicy, host_name, is_cross_site, is_own_name
+from shadowloop.server.access.tokens import (
+    CROSS_SITE,
+    Purpose,
+    Refusal,
+    RefusalLog,
+    foreign_host,
+    offered_token,
+    token_refusal,
+)
+from shadowloop.server.app.sessions import PATHS, Sessions, answer, ask, is_signed_in
+from shadowloop.server.receivers.http import refuse
+from shadowloop.server.storage.backend import StorageBackend
+from shadowloop.server.web.visit import GATE_PATHS, signed_in
+
+PROBES = ("/healthz", "/livez")
+
+
+class AccessMiddleware:
+    """It reads no body, and hands on the request and its answer untouched."""
+
+    def __init__(
+        self, app: ASGIApp, access: AccessPolicy, refusals: RefusalLog, shelf: StorageBackend
+    ) -> None:
+        self._app = app
+        self._access = access
+        self._names = (access.name, *access.allowed_hosts)
+        self._refusals = refusals
+        self._sessions = Sessions(shelf, access.tokens.read)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own = None
+        signed_in.set(False)  # a connection's next request can inherit this one's context
+        if scope["type"] != "lifespan" and scope["path"] not in PROBES:
+            try:
+                own = await self._own_answer(Request(scope, receive))
+            except OSError as error:
+                message = f"the store cannot say whether this session has ended: {error.strerror}"
+                own = JSONResponse({"error": message}, 503)
+        await (own or self._app)(scope, receive, send)
+
+    async def _own_answer(self, request: Request) -> Response | None:
+        tokens, path = self._access.tokens, request.scope["path"]
+        purpose = _purpose_of(path)
+        if refusal := self._site_refusal(request):
+            return self._refuse(request, purpose, refusal)
+        if path in PATHS and tokens.read:
+            return await answer(request, tokens, self._sessions, self._refusals)
+        offered = offered_token(request.headers.get("authorization", ""))
+        refusal = token_refusal(tokens, purpose, offered)
+        if refusal is None:
+            return None
+        if purpose != "send" and tokens.read:
+            if await is_signed_in(request, self._sessions):
+                signed_in.set(True)
+                return None
+            if "text/html" in request.headers.get("accept", ""):
+                return ask(request)
+        return self._refuse(request, purpose, refusal)
+
+    def _site_refusal(self, request: Request) -> Refusal | None:
+        name = host_name(request.headers.get("host", ""))
+        if name is None or not is_own_name(name, self._names):
+            return foreign_host(name)
+        if is_cross_site(request.method, request.headers, self._access.allowed_hosts):
+            return CROSS_SITE
+        return None
+
+    def _refuse(self, request: Request, purpose: Purpose, refusal: Refusal) -> Response:
+        self._refusals.note(purpose, refusal)
+        if purpose == "send":
+            response = refuse(request, refusal.status, refusal.message)
+        else:
+            response = JSONResponse({"error": refusal.message}, refusal.status)
+        if refusal.status == 401:
+            response.headers["WWW-Authenticate"] = 'Bearer realm="shadowloop"'
+        return response
+
+
+def _purpose_of(path: str) -> Purpose:
+    """Reading is the default, so that a new route is closed without a line here."""
+    if path.startswith("/v1/"):
+        return "send"
+    return "gate" if path in GATE_PATHS else "read"

@@ -1,0 +1,170 @@
+"""`serve`: the parts of each role, behind one port. A part is imported only where it runs."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from filelock import Timeout
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from shadowloop.records.errors import InputError, StoreError
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.server.access.policy import LOCAL, AccessPolicy
+from shadowloop.server.access.tokens import RefusalLog
+from shadowloop.server.analytics.queries import limit_memory
+from shadowloop.server.app.background import Commits, assembling, compacting, listen, serving
+from shadowloop.server.app.middleware import PROBES, AccessMiddleware
+from shadowloop.server.config.roles import ROLES, Role, listed
+from shadowloop.server.ingest.masking import key_for, masker_for
+from shadowloop.server.metrics.endpoint import Metrics
+from shadowloop.server.metrics.gauges import ShadowLag
+from shadowloop.server.metrics.meters import Meters
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.receivers.http import Receiver, refuse
+from shadowloop.server.receivers.intake import Admission
+from shadowloop.server.shadowing.experiments import announce
+from shadowloop.server.storage.fact_writer import Committer, FactWriter
+from shadowloop.server.storage.state_files import note_key
+from shadowloop.server.storage.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def collector(
+    derived: Warehouse,
+    port: int,
+    grpc_port: int | None = None,
+    access: AccessPolicy = LOCAL,
+    *,
+    roles: frozenset[Role] | None = None,
+    kafka: KafkaSettings | None = None,
+) -> Iterator[str]:
+    """Yields the address once every role is ready. The parts stop in the opposite order."""
+    is_alone = roles is None and not derived.store.shelf.is_shared
+    roles = roles or ROLES
+    if grpc_port is not None and "ingest" not in roles:
+        raise InputError("--grpc-port needs the ingest role")
+    access = access.also_at(derived.config.alerts.base_url)
+    limit_memory(derived)
+    meters, commits = Meters(), Commits()
+    app = _app(roles, derived.store)
+    with ExitStack() as parts:
+        if is_alone:
+            _refuse_a_second(parts, derived)
+        listener = parts.enter_context(listen(port, access.address))
+        if writes := roles != {"assemble"}:
+            writer = parts.enter_context(FactWriter(derived.store))
+            parts.enter_context(compacting(derived, writer, commits))
+        if "assemble" in roles:
+            parts.enter_context(assembling(derived, commits))
+        if writes:
+            committer = parts.enter_context(Committer(writer, commits.note))
+        metrics = parts.enter_context(Metrics(derived, meters, roles, is_alone=is_alone))
+        app.router.routes.append(Route("/metrics", metrics.scrape))
+
+        if "shadow" in roles:
+            from shadowloop.server.shadowing.live import LiveShadows
+
+            shadows = LiveShadows(derived, committer, kafka, is_alone=is_alone)
+            if kafka and "ingest" not in roles:  # which has the lag of every partition
+                meters.registry.register(ShadowLag(kafka, shadows.lag))
+        if "ingest" in roles:
+            masker = masker_for(derived.config.privacy, derived.config.attributes)
+            note_key(derived.store.shelf, key_for(derived.config.privacy))
+        if roles & {"ingest", "shadow"}:
+            # Durable before any span is accepted, so that no run ends before the recorded start.
+            announce(derived.config, committer, "alone" if is_alone else "joined")
+        if "shadow" in roles:
+            parts.enter_context(shadows)
+        if "ingest" in roles:
+            admission = Admission(derived.config.store)
+            _ingest(parts, app, committer, masker, meters, admission, access, grpc_port, kafka)
+        if "web" in roles:
+            _web(app, derived, committer)
+
+        guarded = AccessMiddleware(
+            app, access, RefusalLog(meters.count_refusal), derived.store.shelf
+        )
+        if "web" in roles:
+            from shadowloop.server.alerts.service import AlertService
+
+            parts.enter_context(AlertService(derived, access.url(listener.getsockname()[1])))
+        yield parts.enter_context(serving(guarded, listener, access))
+
+
+def _refuse_a_second(parts: ExitStack, derived: Warehouse) -> None:
+    try:
+        parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
+    except Timeout:
+        raise StoreError(
+            f"another `serve` is using {derived.store.place}; stop it, name another --store, "
+            "or give --role to run beside it"
+        ) from None
+
+
+def _ingest(
+    parts: ExitStack,
+    app: Starlette,
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
+    access: AccessPolicy,
+    grpc_port: int | None,
+    kafka: KafkaSettings | None,
+) -> None:
+    from shadowloop.server.receivers.http import decision_route
+
+    receiver = Receiver(committer, masker, meters, admission)
+    app.router.routes[:0] = [
+        Route("/v1/traces", receiver.traces, methods=["POST"]),
+        Route("/v1/logs", receiver.logs, methods=["POST"]),
+        decision_route(committer, masker, meters),
+    ]
+    if grpc_port is not None:
+        from shadowloop.server.receivers.grpc import serving_grpc
+
+        bound = parts.enter_context(
+            serving_grpc(committer, masker, meters, admission, access, grpc_port)
+        )
+        log.info("Listening for gRPC on port %d", bound)
+    if kafka is not None:
+        from shadowloop.server.receivers.kafka.consumer import consuming
+
+        parts.enter_context(consuming(kafka, committer, masker, meters, admission))
+
+
+def _web(app: Starlette, derived: Warehouse, committer: Committer) -> None:
+    from shadowloop.server.web.app import pages_app
+    from shadowloop.server.web.gate_routes import gate_routes
+
+    app.router.routes += gate_routes(derived)
+    app.router.default = pages_app(derived, committer, app.exception_handlers[HTTPException])
+
+
+def _app(roles: frozenset[Role], store: Store) -> Starlette:
+    """The probes never touch the store: a restart would not bring it back."""
+    advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
+    if roles != ROLES:
+        advice = (
+            f"this process ({listed(roles)}) has no such route: the ingest role takes a POST to "
+            "/v1/traces, /v1/logs or /v1/decisions, and the web role shows the pages"
+        )
+
+    async def healthy(request: Request) -> Response:
+        return PlainTextResponse("\n".join(store.troubles.described(store.place) or ["ok"]) + "\n")
+
+    async def unknown_route(request: Request, error: Exception) -> Response:
+        status = error.status_code if isinstance(error, HTTPException) else 500
+        return refuse(request, status, advice)
+
+    return Starlette(
+        routes=[Route(path, healthy) for path in PROBES],
+        exception_handlers={HTTPException: unknown_route},
+    )

@@ -1,0 +1,1 @@
+"""Asking candidates and judges: endpoints, requests, retries and budgets."""

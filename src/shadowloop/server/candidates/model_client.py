@@ -1,0 +1,415 @@
+"""Asking a configured model or the reference's model a question, within a budget."""
+
+import asyncio
+import logging
+import re
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from shadowloop.formats.values import count, fields, json_text, parse_json
+from shadowloop.records.messages import Usage, estimate_text_tokens, estimate_tokens
+from shadowloop.records.prices import assumed_price_note
+from shadowloop.rules.prices import PriceList, assumed_cost_usd
+from shadowloop.server.candidates.budget import Budget
+from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint, minimal_request
+from shadowloop.server.candidates.requests import as_responses_request
+from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
+from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings, ModelSettings
+from shadowloop.server.facts.outcomes import NOT_SERVED
+
+LIKELY_OUTPUT_TOKENS = 1_000
+_RESERVED_OUTPUT_TOKENS = 8_000  # for a reply whose length the request does not limit
+_LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+
+
+class _Question(NamedTuple):
+    request: dict[str, Any]
+    prompt_tokens: int
+    output_tokens: int
+
+
+class _Charged(NamedTuple):
+    attempt: EndpointAttempt
+    usd: float
+    is_estimate: bool
+
+
+class PricedAttempt(NamedTuple):
+    """The last attempt at a question, with the cost of all attempts."""
+
+    attempt: EndpointAttempt
+    cost_usd: float | None
+    """The last attempt's, by its reported usage."""
+    charged_usd: float
+    """That of all attempts, with estimates for those that reported no usage."""
+    skipped: str | None = None
+    """Why the attempt says nothing about the model: it starts with UNAVAILABLE or NOT_SERVED."""
+    is_estimate: bool = False
+    """Whether part of the charge rests on an assumed price, or on tokens that were not reported."""
+    is_over_budget: bool = False
+    """Whether the question was given up because too little is left. It is then `skipped` too."""
+
+    @classmethod
+    def unasked(cls, reason: str) -> "PricedAttempt":
+        now_ns = time.time_ns()
+        return cls(EndpointAttempt(now_ns, now_ns, None, reason), None, 0.0, reason)
+
+
+class PricedEndpoint:
+    """Charges each call to a budget, also a retry or a probe. Raises `InputError` without a key.
+
+    Args:
+        budget: None where the caller has reserved for the calls itself.
+    """
+
+    def __init__(
+        self,
+        keys: EndpointSettings,
+        prices: PriceList,
+        budget: Budget | None,
+        *,
+        waits_out_outages: bool = False,
+    ) -> None:
+        self._prices = prices
+        self._keys = keys
+        self._budget = budget
+        self._waits_out_outages = waits_out_outages
+        self._endpoint = ModelEndpoint(keys)
+        self.host = self._endpoint.host
+        # Providers limit each model's rate separately.
+        self._retriers: dict[str, Retrier[_Question, _Charged]] = {}
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    def why_not_served(self, model: str) -> str | None:
+        """Return why asking for this model is known to be of no use, if it is."""
+        return None
+
+    async def ask(
+        self,
+        request: dict[str, Any],
+        prompt_tokens: int | None,
+        output_tokens: int = LIKELY_OUTPUT_TOKENS,
+    ) -> PricedAttempt:
+        """Return the answer. The token counts are what the request is expected to use."""
+        model = request["model"]
+        if model not in self._retriers:
+            self._retriers[model] = Retrier(model, self._send, self._keys.retries, _probe)
+        retrier = self._retriers[model]
+        prompt_tokens = prompt_tokens or estimate_text_tokens(json_text(request))
+        question = _Question(request, prompt_tokens, output_tokens)
+        tries = await (retrier.wait_out if self._waits_out_outages else retrier.retry)(question)
+        if tries.result is None:
+            priced = PricedAttempt.unasked(tries.unavailable or OVER_BUDGET.reason)
+            priced = priced._replace(is_over_budget=tries.unavailable is None)
+            if tries.every_result and tries.every_result[-1].attempt.reply is None:
+                priced = priced._replace(attempt=tries.every_result[-1].attempt)
+        else:
+            attempt = tries.result.attempt
+            usage = attempt.reply.usage if attempt.reply else None
+            cost_usd = self._cost_usd(usage, model) if usage and usage.is_complete else None
+            priced = PricedAttempt(attempt, cost_usd, 0.0)
+        return priced._replace(
+            charged_usd=sum(each.usd for each in tries.every_result),
+            is_estimate=any(each.is_estimate for each in tries.every_result),
+        )
+
+    async def _send(self, question: _Question) -> tuple[_Charged, ProviderFailure | None]:
+        request, prompt_tokens, output_tokens = question
+        limits = (count(request[name]) for name in _LENGTH_LIMITS if name in request)
+        longest = next(filter(None, limits), None)
+        likely_usd, most_usd = (
+            self._counted_usd(Usage(prompt_tokens, longest or tokens), request["model"])
+            for tokens in (output_tokens, max(output_tokens, _RESERVED_OUTPUT_TOKENS))
+        )
+        if self._budget is None:
+            attempt, trouble = await self._endpoint.send(request)
+            return self._charge(attempt, question), trouble
+        async with self._budget.reserve(likely_usd, most_usd) as reservation:
+            if reservation is None:
+                self._budget.refuse()
+                return _Charged(
+                    PricedAttempt.unasked(OVER_BUDGET.reason).attempt, 0.0, False
+                ), OVER_BUDGET
+            attempt, trouble = await self._endpoint.send(request)
+            charged = self._charge(attempt, question)
+            reservation.charged_usd = charged.usd
+        return charged, trouble
+
+    def _charge(self, attempt: EndpointAttempt, question: _Question) -> _Charged:
+        reply, model = attempt.reply, question.request["model"]
+        if reply is None or reply.message is None:
+            # The provider may have finished the answer that did not arrive.
+            usage = Usage(question.prompt_tokens, question.output_tokens)
+            usd = self._counted_usd(usage, model) if attempt.is_billed else 0.0
+            return _Charged(attempt, usd, is_estimate=usd > 0)
+        usage = reply.usage or Usage()
+        if usage.is_complete and (cost_usd := self._cost_usd(usage, model)) is not None:
+            return _Charged(attempt, cost_usd, is_estimate=False)
+        usage = usage.or_estimated(question.prompt_tokens, estimate_tokens([reply.message]))
+        usd = self._counted_usd(usage, model)
+        return _Charged(attempt, usd, is_estimate=usd > 0)
+
+    def _counted_usd(self, usage: Usage, model: str) -> float:
+        """Return the cost, at the assumed price if the model has none."""
+        if (usd := self._cost_usd(usage, model)) is not None:
+            return usd
+        if self._budget:
+            self._budget.assume(assumed_price_note(model))
+        return assumed_cost_usd(usage)
+
+    def _cost_usd(self, usage: Usage, model: str) -> float | None:
+        url = self._keys.base_url
+        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
+
+
+def _probe(question: _Question) -> _Question:
+    return _Question(minimal_request(question.request), prompt_tokens=10, output_tokens=10)
+
+
+log = logging.getLogger(__name__)
+
+RECHECK_S = 600.0
+_FREE_RECHECK_S = 30.0  # after a refusal, which costs nothing, unlike another model's reply
+_MAX_FAILURES = 3  # The first requests may fail for another cause, such as their length.
+_NAME = re.compile(
+    r"(?:.*/)?(?P<model>.+?)"
+    r"(?:[-@](?P<snapshot>\d{4}-\d\d-\d\d|\d{8}|\d{4}|0\d\d)|[-:]latest)?(?:\.gguf)?",
+    re.DOTALL,
+)
+
+
+def is_same_model(one: str, other: str) -> bool:
+    """Return whether two names are of one model. An undated name matches any of its snapshots."""
+    first, second = _NAME.fullmatch(one.lower()), _NAME.fullmatch(other.lower())
+    if not first or not second or first["model"] != second["model"]:
+        return False
+    return len({first["snapshot"], second["snapshot"]} - {None}) <= 1
+
+
+@dataclass
+class _Knowledge:
+    is_served: bool = False
+    failures: int = 0
+    refusal: str | None = None
+    recheck_s: float = 0.0
+
+
+class ServedModels:
+    """What one process has learnt about which endpoint serves which model."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str, str], _Knowledge] = defaultdict(_Knowledge)
+
+    def of(self, keys: EndpointSettings, model: str) -> _Knowledge:
+        return self._known[keys.base_url, keys.api, model]
+
+    def why_not_served(self, keys: EndpointSettings, model: str) -> str | None:
+        """Return None if the model is served there, or if it is time to find out."""
+        known = self.of(keys, model)
+        return known.refusal if time.monotonic() < known.recheck_s else None
+
+
+class ReferenceEndpoint(PricedEndpoint):
+    """An endpoint for a control or a default judge, which checks the model named in each reply.
+
+    llama.cpp answers to any name, and a control that is really the candidate would excuse every
+    difference.
+    """
+
+    def __init__(
+        self,
+        keys: EndpointSettings,
+        prices: PriceList,
+        budget: Budget,
+        served: ServedModels,
+        *,
+        is_default: bool,
+    ) -> None:
+        super().__init__(keys, prices, budget, waits_out_outages=True)
+        self._served = served
+        self._is_default = is_default
+        self._first_call = asyncio.Lock()
+
+    def why_not_served(self, model: str) -> str | None:
+        return self._served.why_not_served(self._keys, model)
+
+    async def ask(
+        self,
+        request: dict[str, Any],
+        prompt_tokens: int | None,
+        output_tokens: int = LIKELY_OUTPUT_TOKENS,
+    ) -> PricedAttempt:
+        known = self._served.of(self._keys, request["model"])
+        if not known.is_served:
+            # Calls go one at a time until one is answered, so a wrong model is paid for once.
+            async with self._first_call:
+                if not known.is_served:
+                    return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
+        return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
+
+    async def _ask_and_check(
+        self,
+        request: dict[str, Any],
+        prompt_tokens: int | None,
+        output_tokens: int,
+        known: _Knowledge,
+    ) -> PricedAttempt:
+        model = request["model"]
+        if refusal := self.why_not_served(model):
+            return PricedAttempt.unasked(refusal)
+        priced = await super().ask(request, prompt_tokens, output_tokens)
+        reply, status, cause = priced.attempt.reply, priced.attempt.status, priced.attempt.error
+        if reply:
+            if is_same_model(model, reply.model) if reply.model else not self._is_default:
+                known.is_served, known.failures, known.refusal = True, 0, None
+                return priced
+            cause = f'"{reply.model[:100]}" answered' if reply.model else "the reply names no model"
+        is_certain = reply or status == 404 or (status == 403 and not known.is_served)
+        # A request that is refused for its schema is asked again without.
+        may_be_the_schema = status in (400, 422) and bool(
+            request.keys() & {"response_format", "text"}
+        )
+        if not is_certain and (known.is_served or priced.skipped or may_be_the_schema):
+            return priced
+
+        # Until the model has been seen there, a failure may be that of any other model.
+        known.failures += 1
+        refusal = f'{NOT_SERVED}: asked for "{model}", {cause}'
+        if is_certain or known.failures >= _MAX_FAILURES:
+            if known.refusal is None:
+                log.warning("no control or default judge is asked at %s: %s", self.host, refusal)
+            known.is_served, known.refusal = False, refusal
+            known.recheck_s = time.monotonic() + (
+                RECHECK_S if reply else min(RECHECK_S, _FREE_RECHECK_S)
+            )
+        return priced._replace(skipped=refusal)
+
+
+LIKELY_ANSWER_TOKENS = 300  # a sentence, and room for some reasoning
+_WRAPPED = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelAnswer:
+    """`text` is the model's, unmasked. Without an answer, it says why there is none."""
+
+    result: Literal["answered", "failed", "over_budget", "unavailable", "not_served"]
+    text: str
+    started_ns: int
+    charged_usd: float = 0.0
+    is_estimate: bool = False
+
+    def as_object(self) -> Mapping[str, Any]:
+        """Empty unless the whole text is JSON: amid prose, that may be quoted from the question."""
+        unwrapped = _WRAPPED.fullmatch(self.text.strip()) if self.result == "answered" else None
+        return fields(parse_json(unwrapped[1] if unwrapped else None))
+
+
+def without_verdict(answer: ModelAnswer) -> tuple[str, str]:
+    """The result and the reason to store, for an answer that did not come or cannot be read."""
+    if answer.result == "answered":
+        return "failed", f"the answer holds no verdict: {answer.text.strip() or 'it is empty'}"
+    return "over_budget" if answer.result == "over_budget" else "failed", answer.text
+
+
+def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """As strict structured output wants it. A model writes the properties in this order."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+class ModelClient:
+    """Making one raises `InputError` for a missing key.
+
+    Args:
+        served: Given for a default judge, whose model is named with each question.
+    """
+
+    def __init__(
+        self,
+        model: ModelSettings,
+        prices: PriceList,
+        budget: Budget,
+        *,
+        waits_out_outages: bool = False,
+        served: ServedModels | None = None,
+    ) -> None:
+        self.budget = budget
+        self._model = model
+        self._endpoint = (
+            ReferenceEndpoint(model, prices, budget, served, is_default=True)
+            if served
+            else PricedEndpoint(model, prices, budget, waits_out_outages=waits_out_outages)
+        )
+        self._without_schemas: set[str] = set()  # the models that refuse structured output
+
+    async def close(self) -> None:
+        await self._endpoint.close()
+
+    async def ask(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        schema: Mapping[str, Any] | None = None,
+        likely_output_tokens: int = LIKELY_ANSWER_TOKENS,
+        model: str | None = None,
+    ) -> ModelAnswer:
+        """`messages` are OpenAI chat messages of text. `schema` asks for JSON. It never raises."""
+        started_ns, name = time.time_ns(), model or self._model.model
+        if refusal := self._endpoint.why_not_served(name):
+            return ModelAnswer("not_served", refusal, started_ns)
+        prompt_tokens = estimate_text_tokens("".join(each["content"] for each in messages))
+        try:
+            priced = await self._call(name, messages, schema, prompt_tokens, likely_output_tokens)
+        except Exception as error:  # noqa: BLE001 (or it would be asked, and paid, again)
+            return ModelAnswer("failed", f"the call failed: {error!a}", started_ns)
+        reply, charge = priced.attempt.reply, (started_ns, priced.charged_usd, priced.is_estimate)
+        if priced.is_over_budget:
+            reason = f"too little is left of the budget of ${self.budget.limit_usd:g} a day"
+            return ModelAnswer("over_budget", reason, *charge)
+        if priced.skipped and priced.skipped.startswith(NOT_SERVED):
+            return ModelAnswer("not_served", priced.skipped, *charge)
+        if priced.skipped:
+            return ModelAnswer("unavailable", priced.skipped, *charge)
+        if reply is None or reply.message is None:
+            return ModelAnswer("failed", priced.attempt.error or "", *charge)
+        return ModelAnswer("answered", reply.message.text, *charge)
+
+    async def _call(
+        self,
+        name: str,
+        messages: Sequence[Mapping[str, str]],
+        schema: Mapping[str, Any] | None,
+        *tokens: int,
+    ) -> PricedAttempt:
+        """A default judge has no table in which to drop `response_format`, so it finds that out."""
+        schema = None if name in self._without_schemas else schema
+        priced = await self._endpoint.ask(self._request(name, messages, schema), *tokens)
+        if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):
+            refused_usd = priced.charged_usd
+            priced = await self._endpoint.ask(self._request(name, messages, None), *tokens)
+            priced = priced._replace(charged_usd=refused_usd + priced.charged_usd)
+            if priced.attempt.reply:
+                self._without_schemas.add(name)
+        return priced
+
+    def _request(
+        self, name: str, messages: Sequence[Mapping[str, str]], schema: Mapping[str, Any] | None
+    ) -> dict[str, Any]:
+        model = self._model
+        body: dict[str, Any] = {"model": name, "messages": messages, "store": False}
+        if schema:
+            strict = {"name": "answer", "strict": True, "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": strict}
+        body = {key: value for key, value in body.items() if key not in model.drop_parameters}
+        if model.api == "responses":
+            body = as_responses_request(body)
+        return body | model.parameters

@@ -1,0 +1,299 @@
+"""Turning a recorded step into the request that asks a candidate the same question."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from shadowloop.formats import chat
+from shadowloop.formats.responses import as_responses_input
+from shadowloop.formats.values import count, fields, items, parse_json
+from shadowloop.records.attributes import UNDEFINED_TOOL
+from shadowloop.records.base import derive_id
+from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
+from shadowloop.records.runs import Run, Step
+from shadowloop.server.analytics.queries import rows, with_tables
+from shadowloop.server.config.candidates import AS_RECORDED, Candidate
+from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
+from shadowloop.server.normalize.live_runs import accounts_for_its_tokens
+from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.traces import Trace, load_traces
+from shadowloop.server.pipeline.warehouse import Warehouse
+
+# By the model's name, since gateways and local servers pass each maker's rule on.
+_IDS_TAKEN = (
+    (re.compile(r"[sx]tral"), re.compile(r"[A-Za-z0-9]{9}")),
+    (re.compile(r"claude"), re.compile(r"[A-Za-z0-9_-]+")),
+    (re.compile(r"gpt|\bo\d"), re.compile(r".{1,40}")),
+)
+_TAKEN_BY_ALL = 9  # letters and digits
+# These refuse a call that comes without the reasoning behind it, unless it says that it has none.
+_UNSIGNED_FOR_GOOGLE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_DEEPSEEK = "api.deepseek.com"
+
+
+def fitted(messages: Iterable[dict[str, Any]], model: str, url: str) -> Iterator[dict[str, Any]]:
+    host = urlsplit(url).hostname or ""
+    is_gemini = host.endswith(".googleapis.com") and "gemini" in model
+    for message in messages:
+        more: dict[str, Any] = {}
+        if "tool_call_id" in message:
+            more["tool_call_id"] = _fitting_id(message["tool_call_id"], model)
+        if calls := message.get("tool_calls"):
+            more["tool_calls"] = [call | {"id": _fitting_id(call["id"], model)} for call in calls]
+            if is_gemini:
+                more["tool_calls"][0]["extra_content"] = _UNSIGNED_FOR_GOOGLE
+        if host == _DEEPSEEK and message["role"] == "assistant":
+            more["reasoning_content"] = ""
+        yield message | more
+
+
+def _fitting_id(call_id: str, model: str) -> str:
+    """An id that fits is kept: some models read their own."""
+    taken = next((ids for models, ids in _IDS_TAKEN if models.search(model.lower())), None)
+    fits = taken is None or taken.fullmatch(call_id)
+    return call_id if fits else derive_id(call_id)[:_TAKEN_BY_ALL]
+
+
+_CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
+_FEWEST_OUTPUT_TOKENS = 16  # it refuses a lower limit
+
+
+def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters that the API does not have are left out."""
+    body = {name: value for name, value in chat.items() if name not in _CHAT_ONLY}
+    body["input"] = as_responses_input(body.pop("messages"))
+    if "tools" in body:
+        # Unlike chat, this API takes a schema as strict unless told otherwise.
+        unsaid = {"strict": False, "parameters": None}
+        body["tools"] = [unsaid | _flat(tool, "function") for tool in body["tools"]]
+    choice = fields(body.get("tool_choice"))
+    if "function" in choice:
+        body["tool_choice"] = _flat(choice, "function")
+    elif "allowed_tools" in choice:
+        allowed = _flat(choice, "allowed_tools")
+        tools = [_flat(fields(tool), "function") for tool in items(allowed.get("tools"))]
+        body["tool_choice"] = allowed | {"tools": tools}
+    for name in ("max_tokens", "max_completion_tokens"):
+        if longest := count(body.pop(name, None)):  # some servers take 0 or -1 for no limit
+            body["max_output_tokens"] = max(longest, _FEWEST_OUTPUT_TOKENS)
+    if "reasoning_effort" in body:
+        body["reasoning"] = {"effort": body.pop("reasoning_effort")}
+    if "response_format" in body:
+        body["text"] = {"format": _flat(body.pop("response_format"), "json_schema")}
+    if "verbosity" in body:
+        body["text"] = {**body.get("text", {}), "verbosity": body.pop("verbosity")}
+    return body
+
+
+def _flat(value: Mapping[str, Any], inner: str) -> dict[str, Any]:
+    return {"type": value.get("type"), **fields(value.get(inner))}
+
+
+KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
+SYSTEM_ROLES = ("system", "developer")
+
+
+@dataclass(frozen=True, slots=True)
+class SkipReason:
+    reason: str
+
+
+def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] | SkipReason:
+    """The body is built from allowed fields alone, and asks the provider not to keep it."""
+    prompt = step.prompt
+    if step.error is not None:
+        return SkipReason("the reference's own model call did not finish")
+    if prompt is None:
+        return SkipReason(NO_PROMPT)
+    tools = chat.read_tools(parse_json(prompt.tools))
+    if reason := next(_gaps(run, step, prompt, tools), None):
+        return SkipReason(reason)
+
+    model = step.model if candidate.model == AS_RECORDED else candidate.model
+    if model is None:
+        return SkipReason("the step's model was not recorded, so the control has none to ask")
+    return request_body(prompt, model, candidate)
+
+
+def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
+    tools = chat.read_tools(parse_json(prompt.tools))
+    messages = list(fitted(openai_messages(prompt.messages), model, candidate.base_url))
+    if candidate.system_prompt is not None:
+        while messages and messages[0]["role"] in SYSTEM_ROLES:
+            del messages[0]
+        messages.insert(0, {"role": "system", "content": candidate.system_prompt})
+
+    dropped = set(candidate.drop_parameters) - {"model", "messages", "input", "tools"}
+    recorded = {name: value for name, value in prompt.parameters.items() if name not in dropped}
+    if not tools:
+        recorded.pop("tool_choice", None)
+        recorded.pop("parallel_tool_calls", None)
+    if candidate.parameters.keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}:
+        recorded.pop("max_tokens", None)
+        recorded.pop("max_completion_tokens", None)
+    if "max_tokens" in recorded and urlsplit(candidate.base_url).hostname == "api.openai.com":
+        recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # its newer models insist
+
+    question: dict[str, Any] = {"model": model, "messages": messages}
+    if tools:
+        functions = [_without_type(tool) for tool in tools]
+        question["tools"] = [{"type": "function", "function": each} for each in functions]
+    body = {"store": False, **recorded, **question}
+    if candidate.api == "responses":
+        body = as_responses_request(body)
+    body |= candidate.parameters
+    return {name: value for name, value in body.items() if name not in dropped}
+
+
+def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]]) -> Iterator[str]:
+    if prompt.gap:
+        yield prompt.gap
+    if step.link and step.link.continues:
+        yield KEPT_ELSEWHERE
+    if step.decision is None:
+        yield NO_REPLY
+    if not prompt.messages:
+        yield "the step had no messages before it"
+    only_named = any(tool["type"] == UNDEFINED_TOOL for tool in tools)
+    if only_named or (not tools and _has_undefined_tools(run)):
+        yield "the tool definitions were not recorded"
+    for tool in tools:
+        if tool["type"] != "function":
+            yield f"the request offered a hosted tool ({tool['type']}), which could act for real"
+    asked: set[str | None] = set()
+    for message in prompt.messages:
+        for part in message.parts:
+            if isinstance(part, Opaque):
+                yield f"the context holds a part that cannot be sent again ({part.type})"
+        if message.role == "assistant" and message.results:
+            yield "the context holds a call of a hosted tool"
+        asked.update(request.id for request in message.requests)
+        if any(result.id not in asked for result in message.results):
+            yield "the context holds a tool result without its call, so it is not the whole history"
+
+
+def _has_undefined_tools(run: Run) -> bool:
+    """If one step chose a tool that was not on record, the steps that replied had it too."""
+    return any(
+        step.decision and step.decision.requests and step.prompt and not step.prompt.tools
+        for step in run.steps
+    )
+
+
+def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in tool.items() if key != "type"}
+
+
+def openai_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """Tool results become messages of their own, and calls recorded without an id are given one."""
+    made_up: list[str] = []
+    for position, message in enumerate(messages):
+        name = {"name": message.name} if message.name else {}
+        for result in message.results:
+            call_id = result.id or (made_up.pop(0) if made_up else "")
+            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
+
+        calls = []
+        for index, request in enumerate(message.requests):
+            if request.id is None:
+                made_up.append(f"call_{position}_{index}")
+            function = {"name": request.name, "arguments": request.arguments}
+            calls.append(
+                {"id": request.id or made_up[-1], "type": "function", "function": function}
+            )
+        content = _content(message)
+        role = "user" if message.role == "tool" else message.role
+        if calls:
+            yield {"role": role, "content": content, "tool_calls": calls, **name}
+        elif content is not None or not message.results:
+            yield {"role": role, "content": content or "", **name}
+
+
+def _content(message: Message) -> str | list[dict[str, Any]] | None:
+    parts = [part for part in message.parts if isinstance(part, (Text, Image))]
+    if len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].content
+    return [_content_part(part) for part in parts] or None
+
+
+def _content_part(part: Text | Image) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.content}
+    detail = {"detail": part.detail} if part.detail else {}
+    return {"type": "image_url", "image_url": {"url": part.url, **detail}}
+
+
+def load_whole_runs(derived: Warehouse, trace_ids: Collection[str]) -> dict[str, tuple[Run, Trace]]:
+    """The traces' runs by id, each step with the whole of its prompt where that can be had."""
+    traces: dict[str, Trace] = {}
+    load_traces(derived, places_of(derived, trace_ids), traces, keep_prompts=True)
+    runs = {run.run_id: (run, trace) for trace in traces.values() for run in trace.runs}
+    links = [step.link for run, _ in runs.values() for step in run.steps if step.link]
+    if not any(link.continues for link in links):
+        return runs
+
+    wanted = {
+        "responses": [link.previous_id for link in links if link.previous_id],
+        "conversations": [link.conversation for link in links if link.conversation],
+    }
+    found = with_tables(
+        derived, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
+    )
+    earlier = {row["trace_id"] for row in found} - traces.keys()
+    load_traces(derived, places_of(derived, earlier), traces, keep_prompts=True)
+    steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]
+    whole = rebuild(steps)
+    return {
+        run_id: (replace(run, steps=tuple(whole.get(id(step), step) for step in run.steps)), trace)
+        for run_id, (run, trace) in runs.items()
+    }
+
+
+def rebuild(steps: Iterable[Step]) -> dict[int, Step]:
+    """The steps whose history was found, keyed by the `id` of the step that each replaces."""
+    rebuilt: dict[int, Step] = {}
+    by_response: dict[str | None, Step] = {}
+    by_conversation: dict[str | None, list[Step]] = defaultdict(list)
+    for step in sorted(steps, key=lambda each: each.started_ns or 0):
+        link, prompt = step.link, step.prompt
+        if link is None:
+            continue
+        if link.continues and prompt is not None:
+            said = by_conversation[link.conversation]
+            before = by_response.get(link.previous_id) if link.previous_id else None
+            before = said[-1] if link.conversation and said else before
+            # A conversation can be older than the recording, or be filled by other calls.
+            opens = link.conversation and not said and accounts_for_its_tokens(step, prompt)
+            whole = prompt if opens else _after(before, prompt)
+            if whole is not None:
+                original = step
+                step = replace(step, prompt=whole, link=replace(link, continues=False))
+                rebuilt[id(original)] = step
+        if link.response_id:
+            by_response[link.response_id] = step
+        if link.conversation and step.error is None:
+            by_conversation[link.conversation].append(step)
+    return rebuilt
+
+
+def _after(before: Step | None, prompt: Prompt) -> Prompt | None:
+    """A response keeps its input and output for the next one, but not its instructions."""
+    if before is None or before.prompt is None or before.decision is None:
+        return None
+    if before.link and before.link.continues:
+        return None
+    kept = before.prompt.messages[before.prompt.instructions :]
+    head = prompt.messages[: prompt.instructions]
+    if not head and (repeated := _opening(prompt.messages)) == _opening(kept):
+        # Some instrumentation records the instructions as the first message.
+        head, kept = repeated, kept[len(repeated) :]
+    messages = (*head, *kept, before.decision, *prompt.messages[len(head) :])
+    return replace(prompt, messages=messages, gap=prompt.gap or before.prompt.gap)
+
+
+def _opening(messages: Sequence[Message]) -> tuple[Message, ...]:
+    return tuple(itertools.takewhile(lambda message: message.role == "system", messages))

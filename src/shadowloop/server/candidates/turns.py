@@ -1,0 +1,223 @@
+"""Turning a recorded run into the turns that a run-mode candidate is given."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from shadowloop.formats.values import parse_json
+from shadowloop.records.messages import Image, Message, Opaque, Prompt
+from shadowloop.records.runs import AS_SHOWN, Run, Step, ToolCall
+from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
+from shadowloop.sdk.tracing.snapshots import split_manner
+from shadowloop.server.candidates.requests import (
+    KEPT_ELSEWHERE,
+    SYSTEM_ROLES,
+    SkipReason,
+    openai_messages,
+)
+from shadowloop.server.checks.effects import judge_call
+from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.root import AgentConfig, Config
+from shadowloop.server.facts.outcomes import NO_PROMPT
+from shadowloop.server.normalize.steps import ToolCallMatcher
+
+
+@dataclass(frozen=True, slots=True)
+class LiveTurn:
+    """The steps that answered one user message. `delegated` are the calls of sub-agents in it."""
+
+    steps: Sequence[Step]
+    delegated: Sequence[ToolCall]
+    is_last: bool
+
+    @property
+    def step_id(self) -> str:
+        return self.steps[0].step_id
+
+    @property
+    def opening(self) -> Step:
+        """The step whose prompt is the conversation: not a router's, nor a tool's own."""
+        own = [step for step in self.steps if step.prompt and not step.in_tool] or [self.steps[0]]
+        with_tools = (step for step in own if step.offers_tools)
+        return next(with_tools, None) or max(own, key=lambda step: step.turn or 0)
+
+
+def split_turns(run: Run, trace_runs: Sequence[Run]) -> list[LiveTurn]:
+    groups: list[list[Step]] = []
+    acted = {call.step for call in run.calls}
+    before: Step | None = None
+    for step in run.steps:
+        if not groups or (before and _opens_turn(step, before, before.number in acted)):
+            groups.append([])
+        groups[-1].append(step)
+        before = before if step.in_tool or not step.decision else step
+
+    delegated: list[list[ToolCall]] = [[] for _ in groups]
+    for inner in _sub_agents(run, trace_runs) if groups else ():
+        begun = sum((steps[0].started_ns or 0) <= (inner.started_ns or 0) for steps in groups)
+        delegated[max(begun - 1, 0)] += inner.calls
+    return [
+        LiveTurn(steps, calls, steps is groups[-1])
+        for steps, calls in zip(groups, delegated, strict=True)
+    ]
+
+
+def last_user_message(messages: Sequence[Message]) -> int | None:
+    places = (place for place in reversed(range(len(messages))) if messages[place].opens_turn)
+    return next(places, None)
+
+
+def _opens_turn(step: Step, before: Step, before_acted: bool) -> bool:
+    """The user has spoken since the last step's reply, which is now part of the history."""
+    if step.in_tool or step.prompt is None or before.decision is None:
+        return False
+    if before_acted and not before.decision.requests:
+        return False  # a ReAct loop, which shows its model each result as a user message
+    messages = step.prompt.messages
+    newest = last_user_message(messages)
+    if newest is None or any(message.role == "assistant" for message in messages[newest:]):
+        return False
+    replies = [message for message in messages[:newest] if message.role == "assistant"]
+    return bool(replies) and replies[-1].text.strip() == before.decision.text.strip()
+
+
+def _sub_agents(run: Run, trace_runs: Sequence[Run]) -> Iterator[Run]:
+    """Not those inside a tool, since the recording answers for the whole of that."""
+    for other in trace_runs:
+        if other.parent_run_id == run.run_id and not other.called_by_tool:
+            yield other
+            yield from _sub_agents(other, trace_runs)
+
+
+NO_MESSAGE = "no user message came before these steps"
+UNFINISHED = "the reference did not finish the turn"
+GOES_ON = "the run goes on with a turn that began before it"
+
+# A gap in the request's tools or parameters does not matter here: the candidate has its own.
+_GAPS_BESIDE_THE_HISTORY = ("which is never recorded", "JSON schema")
+
+
+def build_job(
+    run: Run, turn: LiveTurn, candidate: Candidate, config: Config
+) -> TurnRequest | SkipReason:
+    prompt = turn.opening.prompt
+    if prompt is None:
+        return SkipReason(NO_PROMPT)
+    if reason := next(gaps(run, turn, prompt), None):
+        return SkipReason(reason)
+    newest = last_user_message(prompt.messages)
+    if newest is None:
+        return SkipReason(NO_MESSAGE)
+
+    earlier = prompt.messages[:newest]
+    system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
+    agent = config.agent(run.agent)
+    links = [step.link for step in run.steps if step.link]
+    return job_for(
+        candidate,
+        agent,
+        config,
+        (*run.calls, *turn.delegated),
+        history=list(openai_messages(earlier[len(system) :])),
+        message=prompt.messages[newest].text,
+        context=parse_json(run.context),
+        instructions="\n\n".join(message.text for message in system) or None,
+        recorded=list(_recording(run, turn, earlier, agent)),
+        live_ids=sorted({link.conversation for link in links if link.conversation}),
+        effects=dict(run.declared_effects),
+    )
+
+
+def job_for(
+    candidate: Candidate, agent: AgentConfig, config: Config, calls: Iterable[ToolCall], **turn: Any
+) -> TurnRequest:
+    """`turn` has the fields that no setting gives. `calls` show how each tool gives its results."""
+    manners = ((call.tool, split_manner(call.result_type)[0]) for call in calls)
+    return TurnRequest(
+        manners={tool: manner for tool, manner in manners if manner},
+        prices=config.prices,
+        **{
+            name: getattr(agent, name)
+            for name in TurnRequest.model_fields.keys() & AgentConfig.model_fields
+        },
+        **candidate.model_dump(include=set(TurnRequest.model_fields)),
+        **turn,
+    )
+
+
+def gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
+    if prompt.gap and not any(mark in prompt.gap for mark in _GAPS_BESIDE_THE_HISTORY):
+        yield prompt.gap
+    if turn.opening.link and turn.opening.link.continues:
+        yield KEPT_ELSEWHERE
+    if turn.is_last and run.status in ("error", "cancelled"):
+        yield UNFINISHED
+    if any(step.decision is None and step.error is None for step in turn.steps):
+        yield "a reply of the reference was not captured"
+    newest = last_user_message(prompt.messages)
+    if newest is None:
+        return
+    if any(isinstance(part, (Image, Opaque)) for part in prompt.messages[newest].parts):
+        yield "the user's message is not all text"
+    if any(message.requests for message in prompt.messages[newest:]):
+        yield GOES_ON
+
+
+def _recording(
+    run: Run, turn: LiveTurn, history: Sequence[Message], agent: AgentConfig
+) -> Iterator[RecordedCall]:
+    """The turn's own calls, then the run's other calls, then those that only its history shows."""
+    first, last = turn.steps[0].number, turn.steps[-1].number
+    judged = partial(judge_call, run=run, agent=agent)
+    calls = [call for call in run.calls if call.origin != "tool"]
+    during = [call for call in calls if first <= (call.step or 1) <= last]
+    after = [call for call in calls if (call.step or 1) > last]
+    # Lazily, since the search backwards ends at the first write.
+    before = (call for call in reversed(calls) if (call.step or 1) < first)
+    shown = (replace(call, result_type=AS_SHOWN) for call in reversed(calls_in(history)))
+    yield from recorded_from([*map(judged, (*during, *turn.delegated))], [*map(judged, after)])
+    yield from recorded_before(map(judged, before))
+    yield from recorded_before(map(judged, shown))
+
+
+def recorded_from(during: Sequence[ToolCall], after: Sequence[ToolCall]) -> Iterator[RecordedCall]:
+    writes = 0
+    for place, call in enumerate((*during, *after)):
+        yield _as_recorded(call, place < len(during), writes)
+        writes += _changed_the_world(call)
+
+
+def recorded_before(latest_first: Iterable[ToolCall]) -> Iterator[RecordedCall]:
+    for call in latest_first:
+        if _changed_the_world(call):
+            break  # what was read before it may no longer hold
+        yield _as_recorded(call, False, 0)
+
+
+def _changed_the_world(call: ToolCall) -> bool:
+    return call.effect == "write" and not call.failed and call.executed is not False
+
+
+def _as_recorded(call: ToolCall, in_turn: bool, writes: int) -> RecordedCall:
+    return RecordedCall(
+        tool=call.tool,
+        arguments=call.arguments,
+        result=call.result,
+        result_type=split_manner(call.result_type)[1],
+        failed=bool(call.failed),
+        effect=call.effect or "write",
+        in_turn=in_turn,
+        writes_before=writes,
+    )
+
+
+def calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
+    ledger = ToolCallMatcher()
+    for place, message in enumerate(history):
+        for request in message.requests:
+            ledger.requested(place, request)
+        for result in message.results:
+            ledger.answered(result)
+    return ledger.calls()

@@ -1,0 +1,1 @@
+"""Assertions and judgements that only the server applies. They are pure functions."""

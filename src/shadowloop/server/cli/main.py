@@ -1,0 +1,274 @@
+"""The `shadowloop` command. Each command imports what it needs, so that `--help` is quick."""
+
+import atexit
+import dataclasses
+import gc
+import json
+import logging
+import os
+import sys
+from enum import StrEnum
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.server.cli import monitoring, removing, replaying, serving
+from shadowloop.server.cli import replaying as suite
+from shadowloop.server.cli.monitoring import alerts
+from shadowloop.server.cli.options import (
+    DEFAULT_STORE,
+    ClusterOption,
+    ConfigOption,
+    HtmlOption,
+    StoreOption,
+    keep_memory_low,
+    log_to_stderr,
+    open_derived,
+)
+from shadowloop.server.cli.serving import assemble
+
+app = typer.Typer(
+    help="Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+log = logging.getLogger("shadowloop")
+
+
+class Format(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shadowloop {version('shadowloop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+app.command()(serving.demo)
+app.command()(serving.serve)
+app.command()(assemble)
+app.command()(alerts)
+app.command()(monitoring.drift)
+app.command()(suite.suite)
+app.command()(replaying.replay)
+app.command()(replaying.scores)
+app.command()(removing.erase)
+app.command()(removing.compact)
+
+
+@app.command("import")
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain or .gz.")],
+    agent: Annotated[str | None, typer.Option(help="For runs that name no agent.")] = None,
+    cluster: ClusterOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Store transcripts, OTLP JSON or operators' decisions: every file whole, or else nothing."""
+    from shadowloop.server.ingest.importer import import_files
+    from shadowloop.server.pipeline.assembler import catch_up, check_cluster
+    from shadowloop.server.retention.remover import settle
+
+    derived = open_derived(store, config, create=True, cluster=cluster)
+    check_cluster(derived)
+    try:
+        tallies = import_files(derived.store, files, agent, derived.config)
+    except InputError as error:
+        raise InputError(f"{error}\nNothing was imported.") from None
+    catch_up(derived)
+    settle(derived)
+    for tally in tallies:
+        log.info("%s", tally)
+
+
+@app.command()
+def shadow(
+    agent: Annotated[str, typer.Option(help="The agent whose reference runs are mirrored.")],
+    candidate: Annotated[str, typer.Option(help="A candidate in the configuration.")],
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Ask again where no answer came.")
+    ] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Mirror the reference's stored runs that a candidate has not seen, then exit."""
+    from shadowloop.server.shadowing.backfill import backfill
+
+    tally = backfill(
+        open_derived(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
+    )
+    for line in tally.summary():
+        log.info("%s", line)
+
+
+@app.command()
+def judge(
+    agent: Annotated[str, typer.Option(help="The agent whose runs are judged.")],
+    since: Annotated[
+        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Ask again where no trusted verdict came.")
+    ] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Judge the stored runs by the judged assertions, and compare their trials, then exit."""
+    from shadowloop.server.analytics.links import parse_since
+    from shadowloop.server.shadowing.judges.stored import judge_stored
+
+    start = None if since is None else parse_since(since)
+    derived = open_derived(store, config)
+    for line in judge_stored(derived, agent, since=start, limit=limit, retry_failed=retry_failed):
+        log.info("%s", line)
+
+
+@app.command()
+def report(
+    agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
+    ] = None,
+    by: Annotated[
+        str, typer.Option(help="Slice the loop figures by version, model or label:NAME.")
+    ] = "version",
+    loops: Annotated[
+        bool, typer.Option("--loops", help="Print the loop figures in full, and nothing else.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Show divergence, loop figures, findings, context growth, tail latency and cost."""
+    from shadowloop.server.analytics.links import parse_since
+    from shadowloop.server.analytics.loops.query import read_loops
+    from shadowloop.server.cli.terminal import ReportPrinter
+    from shadowloop.server.report.query import build_report
+    from shadowloop.server.scores.query import newest_scores
+    from shadowloop.server.web.pages import render_report
+
+    if as_json and html:
+        raise InputError("give --json or --html, not both")
+    start = None if since is None else parse_since(since)
+    derived = open_derived(store, config)
+    if loops and not (as_json or html):  # those hold the loop figures in full anyway
+        ReportPrinter().print_loops(read_loops(derived, agent, start, by))
+        return
+    built = build_report(derived, agent, start, by)
+    if as_json:
+        print(json.dumps(built.nested(), indent=2))
+    elif html:
+        replays = newest_scores(derived, agent, start)
+        html.write_text(render_report(built, replays), encoding="utf-8")
+        log.info("wrote %s", html)
+    else:
+        ReportPrinter().print(built)
+
+
+@app.command()
+def gate(
+    agent: Annotated[str, typer.Option(help="The agent that the candidate would take over.")],
+    candidate: Annotated[str, typer.Option(help="A shadowed candidate, or a version's name.")],
+    reference: Annotated[
+        str | None, typer.Option(help='In place of the agent\'s own; "human" for operators.')
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Say whether to promote a candidate: exit 0 to promote, 1 to reject, 3 to hold."""
+    from shadowloop.records.errors import StoreError, sentence
+    from shadowloop.server.cli.terminal import EXIT_STATUS, print_result
+    from shadowloop.server.gate.query import read_gate
+    from shadowloop.server.gate.results import GateResult, GateTarget
+
+    try:
+        derived = open_derived(store, config)
+    except StoreError as missing:
+        subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
+        ruling = GateResult.without_evidence(subject, sentence(str(missing)))
+    else:
+        ruling = read_gate(derived, agent, candidate, reference)
+    if as_json:
+        print(json.dumps(ruling.as_json(), indent=2, allow_nan=False))
+    else:
+        print_result(ruling)
+    raise typer.Exit(EXIT_STATUS[ruling.verdict])
+
+
+@app.command()
+def sql(
+    query: Annotated[str, typer.Argument(help="One SELECT, in DuckDB's dialect.")],
+    output: Annotated[Format, typer.Option("--format")] = Format.table,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Query the views: runs, steps, tool_calls, comparisons, findings and shadow_steps."""
+    from shadowloop.server.analytics.user_sql import select
+    from shadowloop.server.cli import results
+
+    printers = {
+        Format.table: results.print_table,
+        Format.json: results.print_json,
+        Format.csv: results.print_csv,
+    }
+    printers[output](select(open_derived(store, config), query))
+
+
+@app.command()
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Say what has arrived, what is missing for shadowing, and which setting supplies it."""
+    from shadowloop.server.cli.diagnosis import print_diagnosis
+    from shadowloop.server.shadowing.doctor import diagnose
+
+    diagnosis = diagnose(open_derived(store, config))
+    if as_json:
+        print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
+    else:
+        print_diagnosis(diagnosis)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    log_to_stderr()
+    keep_memory_low()
+    atexit.register(gc.freeze)  # A last collection of every module would add 0.15 s to a command.
+    # An agent's environment may have plugins that would trace the parsing of every record.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    try:
+        app(prog_name="shadowloop")
+    except ShadowloopError as error:
+        log.error("%s", error)
+        sys.exit(2)
+    except OSError as error:
+        log.error(
+            "%s", f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error
+        )
+        sys.exit(2)

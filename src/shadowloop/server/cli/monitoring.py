@@ -1,0 +1,138 @@
+"""The commands `alerts` and `drift`."""
+
+import json
+import logging
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shadowloop.records.errors import InputError
+from shadowloop.server.cli.options import (
+    DEFAULT_STORE,
+    ConfigOption,
+    StoreOption,
+    open_derived,
+    printable,
+)
+
+if TYPE_CHECKING:
+    from shadowloop.server.alerts.alert import Alert
+    from shadowloop.server.config.alerts import AlertSettings
+
+log = logging.getLogger("shadowloop")
+
+_TITLES = ("state", "since (UTC)", "rule", "agent", "summary", "delivery")
+_USUAL_ADDRESS = "http://127.0.0.1:4318"
+
+
+def alerts(
+    test: Annotated[
+        bool, typer.Option("--test", help="Send a test to each channel; exit 1 if one fails.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """List the firing, pending and resolved alerts, as `serve` last saw them."""
+    from shadowloop.server.alerts.state import read_alerts
+    from shadowloop.server.config.file import load_config
+    from shadowloop.server.storage.store import Store
+
+    settings = load_config(config).alerts
+    if test:
+        raise typer.Exit(0 if _test(settings, as_json) else 1)
+    found = read_alerts(Store.open(store))
+    if as_json:
+        print(json.dumps([alert.as_json() for alert in found], indent=2))
+    elif found:
+        _print(found)
+    else:
+        print("No alerts. The rules are looked at while `shadowloop serve` runs.")
+    if not settings.channels:
+        log.info("No channel is configured, so nobody is told: add one under [alerts.channels].")
+
+
+def _test(settings: "AlertSettings", as_json: bool) -> bool:
+    from shadowloop.server.alerts.notifier import rehearse
+
+    if not settings.channels:
+        raise InputError("there is no channel to test: add one under [alerts.channels]")
+    errors = rehearse(settings.channels, settings.base_url or _USUAL_ADDRESS)
+    if as_json:
+        results = [
+            {"channel": name, "delivered": error is None, "error": error}
+            for name, error in errors.items()
+        ]
+        print(json.dumps(results, indent=2))
+    else:
+        for name, error in errors.items():
+            print(printable(f"{name}: failed: {error}" if error else f"{name}: delivered"))
+    return not any(errors.values())
+
+
+def _print(found: "list[Alert]") -> None:
+    from shadowloop.server.cli.terminal import console, grid
+
+    rows = [
+        [
+            each.state,
+            f"{each.since:%Y-%m-%d %H:%M:%S}",
+            each.rule,
+            each.agent or "",
+            each.summary,
+            _deliveries(each),
+        ]
+        for each in found
+    ]
+    console().print(grid(_TITLES, [True] * len(_TITLES), rows))
+
+
+def _deliveries(alert: "Alert") -> str:
+    return "; ".join(
+        f"{name}: {alert.delivery_status(name)}" + (f" ({each.error})" if each.error else "")
+        for name, each in alert.deliveries.items()
+    )
+
+
+if TYPE_CHECKING:
+    from shadowloop.server.drift.samples import Drift
+
+_NEAREST = 3
+
+
+def drift(
+    agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="In place of the configured baseline.")
+    ] = None,
+    version: Annotated[
+        str | None, typer.Option(help="Compare all of this version, in place of recent traffic.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every shift as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Say what moved between each agent's baseline and its recent conversations."""
+    from shadowloop.server.cli.options import printable
+    from shadowloop.server.drift.query import read_drift
+
+    drifts = read_drift(open_derived(store, config), agent, baseline=baseline, version=version)
+    if as_json:
+        print(json.dumps([each.as_json() for each in drifts], indent=2, allow_nan=False))
+    else:
+        text = "\n\n".join("\n".join(_lines(each)) for each in drifts)
+        print(printable(text or "The store has no live runs yet."))
+
+
+def _lines(drift: "Drift") -> list[str]:
+    from shadowloop.server.drift import wording
+
+    if drift.reason:
+        return [f"{drift.agent}: not judged: {drift.reason}"]
+    lines = [f"{drift.agent}: {drift.status}, against {drift.baseline}"]
+    shown = drift.moved or [shift for shift in drift.shifts if shift.direction][:_NEAREST]
+    if shown and not drift.drifted:
+        lines.append("  The largest changes, which may still be chance:")
+    for sides, shifts in wording.by_sides(shown).items():
+        lines += [*(f"  - {shift.sentence}" for shift in shifts), f"    ({sides})"]
+    return [*lines, *(f"  {note}" for note in wording.notes(drift))]

@@ -1,0 +1,313 @@
+"""The commands `suite`, `replay` and `scores`."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shadowloop.records.errors import InputError, counted
+from shadowloop.server.cli.options import (
+    DEFAULT_STORE,
+    ConfigOption,
+    HtmlOption,
+    StoreOption,
+    open_derived,
+)
+
+if TYPE_CHECKING:
+    from shadowloop.server.facts.suites import Manifest
+    from shadowloop.server.replay.suite.drawing import SuiteSummary
+
+_LISTED = 5
+
+
+def suite(
+    folder: Annotated[Path, typer.Argument(help="The suite's folder.")] = Path("suite"),
+    agent: Annotated[str | None, typer.Option(help="The agent whose runs are drawn.")] = None,
+    version: Annotated[str | None, typer.Option(help="Only this version's runs.")] = None,
+    size: Annotated[
+        int | None, typer.Option(min=1, max=5000, help="The cases to draw.  [default: 100]")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Decides the cases and the holdout.  [default: 0]")
+    ] = None,
+    holdout: Annotated[
+        float | None,
+        typer.Option("--holdout-share", min=0, max=1, help="Of the cases.  [default: 0.2]"),
+    ] = None,
+    field: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A further field that is personal.")
+    ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="Add new traffic, and say how far it has drifted.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Draw anonymised cases from stored conversations, as files to review and replay."""
+    import orjson
+
+    from shadowloop.server.analytics.links import parse_since
+    from shadowloop.server.cli.options import printable, printable_json
+    from shadowloop.server.replay.suite.drawing import DEFAULT_SIZE, draw_suite, refresh_suite
+    from shadowloop.server.replay.suite.files import read_manifest
+
+    start = None if since is None else parse_since(since)
+    options = {"agent": agent, "version": version, "since": start, "seed": seed, "holdout": holdout}
+    manifest = _manifest(
+        read_manifest(folder) if refresh else None,
+        {name: value for name, value in options.items() if value is not None},
+        field or [],
+    )
+    derived = open_derived(store, config)
+    if refresh:
+        drawing = refresh_suite(derived, folder, manifest, size)
+    else:
+        drawing = draw_suite(derived, folder, manifest, size or DEFAULT_SIZE)
+    if as_json:
+        print(printable_json(orjson.dumps(drawing, option=orjson.OPT_INDENT_2).decode()))
+    else:
+        lines = [*_lines(drawing, folder), *(_drift_lines(drawing) if refresh else ())]
+        print(printable("\n".join(lines)))
+
+
+def _manifest(earlier: "Manifest | None", given: dict[str, Any], fields: list[str]) -> "Manifest":
+    from pydantic import ValidationError
+
+    from shadowloop.records.tables import explain
+    from shadowloop.server.facts.suites import Manifest
+
+    if earlier is None and "agent" not in given:
+        raise InputError("name the agent with --agent, or add to a suite with --refresh")
+    if not all(any(map(str.isalnum, name)) for name in fields):
+        raise InputError("--field takes the name of a field, such as loyalty_number")
+    kept = earlier.model_dump() if earlier else {}
+    for name in ("agent", "seed", "holdout"):
+        if name in kept and given.get(name, kept[name]) != kept[name]:
+            flag = "holdout-share" if name == "holdout" else name
+            raise InputError(
+                f"the suite was drawn with --{flag} {kept[name]}, which a refresh cannot change"
+            )
+    named = tuple(dict.fromkeys([*kept.get("fields", ()), *fields]))
+    try:
+        return Manifest.model_validate(kept | given | {"fields": named})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def _lines(drawing: "SuiteSummary", folder: Path) -> Iterator[str]:
+    yield f"Drew {drawing.added:,} of {counted(drawing.available, 'case')} of {drawing.agent}."
+    yield f"{folder} has {counted(drawing.cases, 'case')}, {drawing.held_out:,} held out."
+    for kind in ("turns", "outcome"):
+        counts = [
+            (trait.removeprefix(f"{kind}: "), count)
+            for trait, count in drawing.traits.items()
+            if trait.startswith(f"{kind}: ")
+        ]
+        counts.sort(key=lambda each: (len(each[0].split("-")[0]), each[0]))
+        if counts:
+            yield f"  {kind}: " + ", ".join(f"{name} ({count:,})" for name, count in counts)
+    if drawing.write_tools:
+        yield f"  expected writes: {_some(drawing.write_tools, 20)}"
+        yield "  (if one of these only reads, add it to read_tools, delete the suite and redraw)"
+    if drawing.missing:
+        yield f"  in the traffic, and in no case: {_some(drawing.missing, _LISTED)}"
+    for reason, count in drawing.undrawn.items():
+        yield f"Could not draw {counted(count, 'conversation')}: {reason}."
+    if drawing.without_writes:
+        yield (
+            f"Writes are not checked in {counted(drawing.without_writes, 'case')}, "
+            'as when the recorded run failed. Fill in each "writes": null.'
+        )
+    if unmarked := drawing.traits.get("outcome: unknown"):
+        yield f"No label says that the recording is right in {counted(unmarked, 'case')}."
+    if drawing.added:
+        yield "Read the new files before you share them: free text can keep personal details."
+
+
+def _some(names: Sequence[str], most: int) -> str:
+    more = f", and {len(names) - most:,} more" if names[most:] else ""
+    return ", ".join(names[:most]) + more
+
+
+def _drift_lines(drawing: "SuiteSummary") -> Iterator[str]:
+    drift = drawing.drift
+    if drift is None:
+        has_new = (
+            "the store has none of the suite's runs" if drawing.available else "nothing is new"
+        )
+        yield f"Drift from production is not measured: {has_new}."
+        return
+    yield f"Drift from production before this refresh: {drift.distance:.2f}, on a scale of 0 to 1."
+    for gap in drift.gaps[:_LISTED]:
+        yield f"  {gap.trait}: {gap.suite:.0%} of the suite, {gap.traffic:.0%} of the new cases"
+    if drift.shifts is None:
+        yield "There are too few conversations to tell that from chance."
+    else:
+        yield "Beyond chance:" if drift.shifts else "No change is beyond chance."
+        yield from (f"  {shift.sentence}" for shift in drift.shifts)
+
+
+if TYPE_CHECKING:
+    from shadowloop.server.facts.replays import ConditionKind
+
+log = logging.getLogger("shadowloop")
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")]
+JunitOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the thresholds as JUnit XML.")
+]
+MarkdownOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")
+]
+
+
+def replay(
+    folder: Annotated[Path, typer.Argument(metavar="SUITE", help="The suite's folder.")] = Path(
+        "suite"
+    ),
+    candidate: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Repeatable.  [default: all]")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, max=1000, help="Clean trials of each case.")] = 8,
+    stresses: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--with",
+            metavar="KIND,...",
+            help="Also under: faults, typos, paraphrase, persona, long, load.",
+        ),
+    ] = None,
+    stress_trials: Annotated[
+        int, typer.Option(min=1, max=1000, help="Trials of each case under each of those.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Another gives new trials.")] = 0,
+    holdout: Annotated[
+        bool, typer.Option("--holdout", help="Play the held-out cases too.")
+    ] = False,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]"),
+    ] = None,
+    budget_usd: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            help="For all its trials, those played before included.  [default: 20 a candidate]",
+        ),
+    ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Play again the turns that got no answer.")
+    ] = False,
+    as_json: JsonOption = False,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Play a suite to candidates and score them. Run it again to go on where it stopped."""
+    from shadowloop.server.cli.scoreboard import present
+    from shadowloop.server.replay import command
+    from shadowloop.server.replay.suite.files import read_suite
+    from shadowloop.server.scores.scoring import screen
+
+    conditions = _conditions(stresses or ())
+    suite = read_suite(folder)
+    cases = tuple(case for case in suite.cases if holdout or case.split == "main")
+    if not cases:
+        raise InputError(f"every case in {folder} is held out; --holdout plays those")
+    _check_outputs(junit, markdown, html)
+
+    derived = open_derived(store, config, create=True)
+    named = command.choose_candidates(derived.config, suite.agent, candidate or ())
+    kept, dropped = screen(derived.config.agent(suite.agent).replay.scores, list(named))
+    for each in dropped:
+        log.info("%s is screened out: %s", each.candidate, each.reason)
+    if not kept:
+        raise InputError("every candidate was screened out by its public score")
+
+    request = command.ReplayRequest(
+        suite=dataclasses.replace(suite, cases=cases),
+        candidates=kept,
+        conditions=conditions,
+        trials=trials,
+        stress_trials=stress_trials,
+        seed=seed,
+        concurrency=concurrency,
+        budget_usd=budget_usd,
+        retry_failed=retry_failed,
+    )
+    try:
+        replay_id, tally = command.replay(derived, request)
+    except KeyboardInterrupt:
+        log.warning("interrupted; the same command goes on from here")
+        raise
+    log.info("%s", tally)
+    if tally.stopped and tally.finished < tally.planned:
+        log.warning("the replay is unfinished: %s", tally.stopped)
+    raise typer.Exit(
+        present(derived, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html)
+    )
+
+
+def scores(
+    replay_id: Annotated[
+        str | None, typer.Argument(metavar="[REPLAY]", help="Its id.  [default: the newest]")
+    ] = None,
+    agent: Annotated[str | None, typer.Option(help="The newest of this agent.")] = None,
+    as_json: JsonOption = False,
+    junit: JunitOption = None,
+    markdown: MarkdownOption = None,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Show a stored replay: exit 0 if its thresholds hold, 1 if not, 3 if it cannot be said."""
+    from shadowloop.server.cli.scoreboard import present
+
+    _check_outputs(junit, markdown, html)
+    derived = open_derived(store, config)
+    raise typer.Exit(
+        present(
+            derived,
+            replay_id,
+            agent=agent,
+            as_json=as_json,
+            junit=junit,
+            markdown=markdown,
+            html=html,
+        )
+    )
+
+
+def _check_outputs(*paths: Path | None) -> None:
+    """Known now, and not after all is paid for."""
+    given = [path for path in paths if path]
+    for path in given:
+        if path.is_dir():
+            raise InputError(f"{path} cannot be written: it is a folder")
+        if not path.absolute().parent.is_dir():
+            raise InputError(f"{path} cannot be written: its folder does not exist")
+        if [each.resolve() for each in given].count(path.resolve()) > 1:
+            raise InputError(f"{path} is given for two outputs; each needs a file of its own")
+
+
+def _conditions(stresses: Sequence[str]) -> list["ConditionKind"]:
+    from shadowloop.server.replay.conditions import CONDITIONS
+
+    asked = {
+        "clean",
+        *(word for each in stresses for word in each.lower().replace(",", " ").split()),
+    }
+    for unknown in sorted(asked - CONDITIONS.keys()):
+        kinds = ", ".join(kind for kind in CONDITIONS if kind != "clean")
+        raise InputError(f'--with takes {kinds}, not "{unknown}"')
+    return [kind for kind in CONDITIONS if kind in asked]

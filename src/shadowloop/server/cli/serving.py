@@ -1,0 +1,187 @@
+"""The commands `serve`, `demo` and `assemble`."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shadowloop.server.cli.options import (
+    DEFAULT_STORE,
+    ClusterOption,
+    ConfigOption,
+    HtmlOption,
+    PortOption,
+    StoreOption,
+    open_derived,
+)
+
+log = logging.getLogger("shadowloop")
+
+
+class ConfigWatch:
+    def __init__(self, named: Path | None) -> None:
+        from shadowloop.server.config.file import DEFAULT_PATH
+
+        self._path = (named or DEFAULT_PATH).absolute()
+        self._modified_ns = self._last_modified_ns()
+        self.in_use = (
+            f"there is no {self._path}, so no candidates and no alert channels"
+            if self._modified_ns is None
+            else f"the configuration {self._path}"
+        )
+
+    def warn_if_changed(self) -> None:
+        """Once for each edit."""
+        before, self._modified_ns = self._modified_ns, self._last_modified_ns()
+        if self._modified_ns != before:
+            log.warning("%s has changed; restart `serve` to apply it", self._path)
+
+    def _last_modified_ns(self) -> int | None:
+        try:
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return None
+
+
+_EVERY_USE = "open it in a browser, and send spans to /v1/traces"
+
+
+def demo(
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Leave the collector and its pages up.")
+    ] = False,
+    port: PortOption = 4318,
+    html: HtmlOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Run the whole loop on a built-in agent with scripted models, offline, to its verdicts."""
+    from shadowloop.server.cli.demo_summary import DemoPrinter
+    from shadowloop.server.demo.play import play_demo
+    from shadowloop.server.web.pages import render_report
+
+    opened = open_derived(store, config, create=True).store
+    with play_demo(opened, port if serve else 0, is_watched=serve) as (report, url):
+        if html:
+            html.write_text(render_report(report), encoding="utf-8")
+        DemoPrinter().print_summary(report, store, url if serve else None)
+        sys.stdout.flush()
+        if serve:
+            _wait_for_signal(url)
+
+
+def serve(
+    role: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--role",
+            metavar="ROLE",
+            envvar="SHADOWLOOP_ROLES",
+            help="ingest, assemble, shadow or web, beside other processes. Repeatable.  "
+            "[default: all]",
+        ),
+    ] = None,
+    kafka: Annotated[
+        str | None,
+        typer.Option(
+            metavar="BROKERS",
+            envvar="SHADOWLOOP_KAFKA_BROKERS",
+            help="Also take spans from Kafka, and share shadow work through it: host:port,...",
+        ),
+    ] = None,
+    cluster: ClusterOption = None,
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Any but loopback needs SHADOWLOOP_SEND_TOKENS and SHADOWLOOP_READ_TOKENS.",
+        ),
+    ] = "127.0.0.1",
+    port: PortOption = 4318,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            envvar="SHADOWLOOP_ALLOW_HOSTS",
+            help="A name by which clients reach it, such as a proxy's or a service's. Repeatable.",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve over TLS, with this PEM chain.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")
+    ] = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Receive OTLP, mirror runs to the candidates, raise alerts, and show the pages."""
+    from shadowloop.records.kafka import KafkaSettings
+    from shadowloop.server.access.policy import access_for, checked_tls
+    from shadowloop.server.app.serve import collector
+    from shadowloop.server.config.roles import ROLES, listed, roles_named
+    from shadowloop.server.pipeline.assembler import check_cluster
+
+    roles = roles_named(role or ())
+    brokers = KafkaSettings.from_environment(os.environ, kafka)
+    tls = checked_tls(tls_cert, tls_key)
+    ingests = "ingest" in (roles or ROLES)
+    access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
+    watch = ConfigWatch(config)  # before the file is read, so that no edit falls between
+    derived = open_derived(store, config, create=True, cluster=cluster)
+    if "assemble" in (roles or ROLES):
+        check_cluster(derived)
+    with collector(derived, port, grpc_port, access, roles=roles, kafka=brokers) as url:
+        log.info("The store is %s, and %s", store, watch.in_use)
+        use = f"the roles here are {listed(roles)}" if roles else _EVERY_USE
+        _wait_for_signal(url, use, meanwhile=watch.warn_if_changed)
+
+
+def _wait_for_signal(
+    url: str, use: str = _EVERY_USE, meanwhile: Callable[[], None] = lambda: None
+) -> None:
+    """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
+    stop = threading.Event()
+    stopping_signals = (signal.SIGINT, signal.SIGTERM)
+    for number in stopping_signals:
+        signal.signal(number, lambda *_: stop.set())
+    log.info("Listening on %s: %s", url, use)
+    while not stop.wait(0.2):
+        meanwhile()
+    for number in stopping_signals:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def assemble(
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Drop the derived tables, and make them again.")
+    ] = False,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Go on without the fact files that are missing.")
+    ] = False,
+    cluster: ClusterOption = None,
+    store: StoreOption = DEFAULT_STORE,
+    config: ConfigOption = None,
+) -> None:
+    """Bring the derived tables up to the stored facts, then exit."""
+    from shadowloop.server.pipeline import assembler
+
+    derived = open_derived(store, config, cluster=cluster)
+    assembler.check_cluster(derived)
+    if accept_loss:
+        for gap in assembler.accept_missing_facts(derived):
+            log.info("Going on without commits %s.", gap)
+    if rebuild:
+        log.info("Rebuilt the tables from %s facts.", f"{assembler.rebuild(derived):,}")
+    else:
+        assembler.catch_up(derived)
+        log.info("The tables are up to date.")

@@ -1,0 +1,31 @@
+"""Read `shadowloop.toml`."""
+
+import tomllib
+from pathlib import Path
+
+from shadowloop.records.errors import InputError, TooLarge
+from shadowloop.sandbox.user_code import with_user_code
+from shadowloop.server.config.root import Config, parse_config
+from shadowloop.server.config.store import MAX_CONFIG_BYTES, MIB
+
+DEFAULT_PATH = Path("shadowloop.toml")
+
+
+def load_config(path: Path | None) -> Config:
+    """A file that was named must exist. The default one need not."""
+    if path is None and not DEFAULT_PATH.exists():
+        return Config()
+    path = path or DEFAULT_PATH
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise TooLarge(f"{path}: it is over {MAX_CONFIG_BYTES // MIB} MiB")
+        table = tomllib.loads(text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    return with_user_code(parse_config(table, str(path)), path.absolute().parent)

@@ -1,0 +1,1 @@
+"""Drift: what has moved in an agent's traffic."""

@@ -1,0 +1,1 @@
+"""The records of the append-only log. Their JSON is part of the store's format."""

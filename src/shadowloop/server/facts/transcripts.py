@@ -1,0 +1,91 @@
+"""One line of a transcript file."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+from shadowloop.records.runs import Source
+from shadowloop.server.config.store import MAX_MESSAGES
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+def _lower_case(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _in_range(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 2200:
+        raise ValueError("the time must lie between 1970 and 2200")
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _label_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_typed_by_people(cls, raw: object) -> object:
+        """Keys may be in any letter case, and an empty optional value is an absent one."""
+        if not isinstance(raw, dict):
+            return raw
+        tidied = {key.strip().lower(): value for key, value in raw.items()}
+        return {key: value for key, value in tidied.items() if value != "" or key == "content"}
+
+
+class Function(_Entry):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class TranscriptCall(_Entry):
+    id: str | None = None
+    function: Function
+
+
+class TranscriptMessage(_Entry):
+    role: Annotated[
+        Literal["system", "developer", "user", "assistant", "tool", "function"],
+        BeforeValidator(_lower_case),
+    ]
+    content: Any = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[TranscriptCall] | None = None
+    function_call: Function | None = None
+    tool_call_id: str | None = None
+    is_error: bool | None = None
+    usage: dict[str, Any] | None = None
+    finish_reason: str | None = None
+    timestamp: Annotated[datetime, AfterValidator(_in_range)] | None = None
+
+    @property
+    def time_ns(self) -> int | None:
+        if self.timestamp is None:
+            return None
+        return (self.timestamp - _EPOCH) // timedelta(microseconds=1) * 1000
+
+
+class Transcript(_Entry):
+    messages: Annotated[list[TranscriptMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+    agent: str | None = None
+    version: str | None = None
+    case: str | None = None
+    trial: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    success: bool | None = None
+    source: Annotated[Source | None, BeforeValidator(_lower_case)] = None
+    model: str | None = None
+    tools: list[dict[str, Any]] | None = None
+    labels: dict[str, Annotated[str | None, BeforeValidator(_label_text)]] | None = None

@@ -1,0 +1,1 @@
+"""The rollout gate: promote, hold or reject."""

@@ -1,0 +1,320 @@
+"""Reading a candidate's evidence from the store, with a cache, and deciding on it."""
+
+import difflib
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shadowloop.records.errors import sentence
+from shadowloop.server.analytics import notes
+from shadowloop.server.analytics.notes import read_budgets
+from shadowloop.server.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
+from shadowloop.server.comparison.divergence import has_labels, is_sampled
+from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.config.root import AgentConfig
+from shadowloop.server.gate.assessment import Assessment
+from shadowloop.server.gate.decision import GateReading
+from shadowloop.server.gate.evidence import (
+    GateConversations,
+    GateEvidence,
+    Setting,
+    UnfinishedTrials,
+)
+from shadowloop.server.gate.results import Basis, GateResult, GateTarget
+from shadowloop.server.pipeline.assembler import catch_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Reading(Generic[T]):
+    value: T
+    progress: object
+    began_ns: int
+
+
+@dataclass
+class _Slot(Generic[T]):
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    reading: _Reading[T] | None = None
+
+
+class QueryCache(Generic[T]):
+    """Keys come from requests, so only the `most` that were used last are kept of each store."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._lock = threading.Lock()
+        self._slots: WeakKeyDictionary[Warehouse, OrderedDict[Hashable, _Slot[T]]] = (
+            WeakKeyDictionary()
+        )
+
+    def get(
+        self, derived: Warehouse, key: Hashable, read: Callable[[], T], holds: Callable[[T], bool]
+    ) -> T:
+        """The value includes all that was acknowledged before this call.
+
+        Callers that arrive during one reading share the next, also while rows keep coming.
+        """
+        asked_ns = time.perf_counter_ns()
+        slot = self._slot(derived, key)
+        with slot.lock:
+            began_ns = time.perf_counter_ns()
+            last = slot.reading
+            if last and last.began_ns > asked_ns and holds(last.value):
+                return last.value
+            catch_up(derived)
+            progress = derived.progress().rows
+            value = last.value if last and last.progress == progress and holds(last.value) else None
+            slot.reading = last = None  # so that two large values are not held at once
+            slot.reading = _Reading(read() if value is None else value, progress, began_ns)
+            return slot.reading.value
+
+    def _slot(self, derived: Warehouse, key: Hashable) -> _Slot[T]:
+        with self._lock:
+            slots = self._slots.setdefault(derived, OrderedDict())
+            slot = slots.setdefault(key, _Slot())
+            slots.move_to_end(key)
+            if len(slots) > self._most:
+                slots.popitem(last=False)
+            return slot
+
+
+_SQL = Queries("shadowloop.server.gate")
+_TABLES = ("agents", "conversations", "pair_summaries")
+_HUMAN = "human"
+_READINGS: QueryCache[GateReading] = QueryCache(most=64)
+
+# How long a conversation with no shadow at all is expected to get one. Past that it was never
+# taken up, as when `serve` was down, and which ones those are does not depend on the answers.
+_EXPECTED_WITHIN_S = 900
+
+
+def read_gate(
+    derived: Warehouse,
+    agent: str,
+    candidate: str,
+    reference: str | None = None,
+    now_s: float | None = None,
+) -> GateResult:
+    """Return the verdict on a candidate. Whatever is not in the store is a hold, not an error.
+
+    `reference` defaults to the agent's. With the same `derived`, it is cheap to call again until
+    the store changes.
+    """
+    target = GateTarget(agent=agent, candidate=candidate, reference=reference)
+    return assess(derived, target, now_s)[0]
+
+
+def assess(
+    derived: Warehouse, target: GateTarget, now_s: float | None = None
+) -> tuple[GateResult, Assessment | None]:
+    """As `read_gate`, and also return what the verdict rests on, if there is any evidence."""
+    settings = derived.config.agent(target.agent)
+
+    def clock() -> float:
+        return time.time() if now_s is None else now_s
+
+    def read() -> GateReading:
+        read_s = clock()
+        found = with_tables(
+            derived, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
+        )
+        uses = read_budgets(derived, target.agent)
+        said = [str(use) for use in uses if use.waiting and target.candidate in use.candidates]
+        if isinstance(found, GateEvidence):
+            found = replace(found, budget_notes=said)
+        else:
+            found = replace(found, reasons=[*found.reasons, *said])
+        return GateReading(found, settings.gate, read_s)
+
+    return _READINGS.get(derived, target, read, lambda kept: kept.holds_at(clock())).at(clock())
+
+
+def _load(
+    tables: Connection, target: GateTarget, settings: AgentConfig, now_s: float
+) -> GateEvidence | GateResult:
+    """Return the evidence, or a hold that says why there is none."""
+    agent = next(iter(_SQL.rows(tables, "agent", agent=target.agent)), None)
+    if agent is None:
+        reason = notes.no_such_agent(target.agent, _SQL.rows(tables, "versions"))
+        return GateResult.without_evidence(target, sentence(reason))
+    is_default_reference = target.reference is None
+    target = replace(target, reference=target.reference or agent["reference"])
+    configured = settings.candidates.get(target.candidate)
+    stored = _SQL.rows(tables, "definitions", agent=target.agent, candidate=target.candidate)
+    usable = _usable_definitions(stored, target, configured)
+    if not usable:
+        return _why_no_evidence(tables, target, agent["reference"], stored, settings)
+
+    definition, mode = usable[0]["definition"], usable[0]["mode"]
+    basis: Basis = (
+        "trials" if not definition else "step shadows" if mode == "step" else "run shadows"
+    )
+    target = replace(target, basis=basis, definition=definition)
+    control, control_definition = _control(settings, target, mode, usable)
+    names = {
+        name: getattr(target, name) for name in ("agent", "candidate", "reference", "definition")
+    }
+    table = _SQL.table(tables, "pairs", **names, control_definition=control_definition)
+    rows = GateConversations(_with_untaken_runs(table, configured))
+    unshadowed = []
+    if definition and configured:
+        since_s = max(now_s - _EXPECTED_WITHIN_S, rows["active_s"].min() - 1)
+        recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
+        unshadowed = [row for row in recent if _is_chosen(row, configured)]
+    write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)
+    unfinished, reference_unfinished = (
+        UnfinishedTrials(**_SQL.rows(tables, "unfinished", agent=target.agent, version=version)[0])
+        if basis == "trials"
+        else UnfinishedTrials()
+        for version in (target.candidate, target.reference)
+    )
+    is_human = target.reference == _HUMAN
+    # Trials and operators are chosen on purpose, and so is a reference that is asked for by name.
+    must_be_live = bool(definition) and is_default_reference and not is_human
+    return GateEvidence(
+        target=target,
+        conversations=rows,
+        control=control,
+        judge=_setting(settings.judge is not None, settings.is_judge_off, basis == "step shadows"),
+        is_human_reference=is_human,
+        reference_write_tools=frozenset(row["tool"] for row in write_tools),
+        live_versions=agent["live_versions"] if must_be_live else (),
+        unfinished=unfinished,
+        reference_unfinished=reference_unfinished,
+        unshadowed_began_s=[row["began_s"] for row in unshadowed],
+        expires_s=min((row["active_s"] for row in unshadowed), default=math.inf)
+        + _EXPECTED_WITHIN_S,
+    )
+
+
+def _usable_definitions(
+    stored: Sequence[Row], target: GateTarget, configured: Candidate | None
+) -> list[Row]:
+    """Return the rows of the definition to judge. A candidate with shadows is judged on those."""
+    # A configured definition is a prefix of the stored one where the entry's code is elsewhere.
+    prefix = configured.definition if configured else ""
+    shadows = [row for row in stored if row["definition"]]
+    current = [row for row in shadows if row["definition"].startswith(prefix)]
+    own = [row for row in (current if shadows else stored) if row["reference"] == target.reference]
+    return [row for row in own if row["definition"] == own[0]["definition"]]
+
+
+def _control(
+    settings: AgentConfig, target: GateTarget, mode: str, usable: Sequence[Row]
+) -> tuple[Setting, str | None]:
+    """Return how the control is set, and the definition of the one that counts."""
+    if target.basis == "trials" or target.reference == _HUMAN:
+        return "none", None
+    controls = (*settings.control, settings.candidates.get(target.reference or ""))
+    configured = next((each for each in controls if each and each.mode == mode), None)
+    expected = configured or settings.control_for(target.candidate)
+    stored = [row["control_definition"] for row in usable if row["control_definition"]]
+    matching = [each for each in stored if expected and each.startswith(expected.definition)]
+    setting = _setting(configured is not None, settings.is_control_off, expected is not None)
+    if setting in ("configured", "off"):
+        return setting, next(iter(matching), None)
+    return setting, next(iter(matching or stored), None)
+
+
+def _setting(is_configured: bool, is_off: bool, has_default: bool) -> Setting:
+    if is_configured:
+        return "configured"
+    return "off" if is_off else "default" if has_default else "none"
+
+
+def _is_chosen(conversation: Row, candidate: Candidate) -> bool:
+    is_in_sample = is_sampled(conversation["conversation_key"], candidate.sample)
+    return is_in_sample and has_labels(orjson.loads(conversation["labels"]), candidate)
+
+
+def _with_untaken_runs(table: pa.Table, configured: Candidate | None) -> pa.Table:
+    """Count as pending the later turns that the candidate has not begun, if it is due them."""
+    steps = np.zeros(len(table), np.int64)
+    column = table["untaken_runs"].combine_chunks()
+    runs: list[dict[str, Any]] = column.flatten().to_pylist()
+    for row, run in zip(pc.list_parent_indices(column).to_pylist(), runs, strict=True):
+        if configured is None or has_labels(orjson.loads(run["labels"]), configured):
+            steps[row] += run["steps"]
+    for name in ("due_steps", "pending_steps"):
+        position = table.schema.get_field_index(name)
+        table = table.set_column(position, name, pc.add(table[name], pa.array(steps)))
+    return table
+
+
+def _why_no_evidence(
+    tables: Connection,
+    target: GateTarget,
+    incumbent: str,
+    stored: Sequence[Row],
+    settings: AgentConfig,
+) -> GateResult:
+    candidate, reference = target.candidate, target.reference or incumbent
+
+    def hold(reason: str, next_step: str | None = None) -> GateResult:
+        return GateResult.without_evidence(target, reason, next_step)
+
+    if candidate == reference:
+        return hold(
+            f'"{reference}" is the reference, so its further runs are the control.',
+            "To gate it against itself, run it under another name too.",
+        )
+    if candidate == _HUMAN:
+        return hold(
+            "Operators are no candidate.", "To hold a candidate to them, give --reference human."
+        )
+    versions = _SQL.rows(tables, "versions")
+    names = {row["version"] for row in versions if row["agent"] == target.agent}
+    for role, name, known in (
+        ("reference", reference, names | {_HUMAN}),
+        ("candidate", candidate, {*names, *settings.candidates} - {reference}),
+    ):
+        if name not in known:
+            near = difflib.get_close_matches(name, known, n=1)
+            advice = f'; did you mean "{near[0]}"?' if near else "."
+            return hold(f'The {role} "{name}" has no runs{advice}')
+
+    shadow = (
+        f"Leave `shadowloop serve` running, or run `shadowloop shadow --agent {target.agent} "
+        f"--candidate {candidate}`."
+    )
+    shadows = [row for row in stored if row["definition"]]
+    if any(row["reference"] == reference for row in shadows):
+        return hold(
+            f'"{candidate}" was edited, which restarts its test, and has no runs since.', shadow
+        )
+    if shadows and reference == _HUMAN:
+        return hold(
+            f'None of the conversations that "{candidate}" was given could be compared: no '
+            "operator's decision has their case.",
+            "Give the agent's runs the same `case` as the decisions.",
+        )
+    if shadows:
+        return hold(
+            f'"{candidate}" was compared with "{shadows[0]["reference"]}", and the reference is '
+            f'now "{reference}".',
+            shadow,
+        )
+    if reference != incumbent:
+        return hold(
+            f'"{candidate}" has no shadows, and trials are compared only with the agent\'s '
+            f'reference, "{incumbent}".',
+            f'Set reference = "{reference}" in the agent\'s configuration.',
+        )
+    return hold(
+        f'"{candidate}" has no runs that are paired with "{reference}": that needs a shadow, or '
+        "trials with the same `case` as the reference's.",
+        shadow if candidate in settings.candidates else None,
+    )

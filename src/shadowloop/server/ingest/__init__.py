@@ -1,0 +1,1 @@
+"""Turning requests and files into facts."""

@@ -1,0 +1,180 @@
+"""The gauges: verdicts, drift, waiting work, alerts, lag and the store's size."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import get_args
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.server.alerts.alert import Alert, DeliveryStatus, State
+from shadowloop.server.analytics.queries import Row, with_tables
+from shadowloop.server.drift.query import read_drift
+from shadowloop.server.gate.query import read_gate
+from shadowloop.server.gate.results import Verdict
+from shadowloop.server.metrics.families import OTHER, Values, gauge, labels_of
+from shadowloop.server.metrics.totals import Totals, select
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.shadowing.experiments import candidates_of, controls_of
+from shadowloop.server.shadowing.pending import read_coverage
+from shadowloop.server.storage.backend import StorageBackend
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.segments import stored_keys
+from shadowloop.server.storage.store import DERIVED, FACTS
+
+_MAX_UNCONFIGURED_VERDICTS = 8  # each reads all of its agent's runs
+_NO_CANDIDATES = (OTHER, "human", "unversioned")
+
+
+def activity_gauges(activity: Sequence[Row]) -> Iterator[Metric]:
+    for name, column, meaning in (
+        ("last_run_timestamp_seconds", "last_run_s", "When its newest live run was received."),
+        ("incomplete_runs", "incomplete_runs", "Live runs whose root span has not come."),
+    ):
+        yield gauge(name, meaning, "agent", {(row["agent"],): row[column] for row in activity})
+
+
+def gate_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+    verdicts: dict[tuple[str, ...], float] = {}
+    net: dict[tuple[str, ...], float] = {}
+    floors: dict[tuple[str, ...], float] = {}
+    for agent, candidate in _candidates(derived, totals):
+        ruling = read_gate(derived, agent, candidate)
+        for verdict in get_args(Verdict):
+            verdicts[agent, candidate, verdict] = verdict == ruling.verdict
+        for limit in ruling.limits:
+            if limit.estimate is not None:
+                net[agent, candidate, limit.name] = limit.estimate
+            if limit.noise_floor is not None:
+                floors[agent, candidate, limit.name] = limit.noise_floor
+    by_limit = "agent candidate limit"
+    yield gauge("gate_verdict", "1 for the gate's verdict.", "agent candidate verdict", verdicts)
+    yield gauge("gate_estimate", "A limit's rate net of the floor, or its ratio.", by_limit, net)
+    yield gauge("gate_noise_floor", "The control's rate for a limit.", by_limit, floors)
+
+
+def _candidates(derived: Warehouse, totals: Totals) -> list[tuple[str, str]]:
+    configured = [
+        (agent, name) for agent in totals.agents for name in derived.config.agent(agent).candidates
+    ]
+    shown = (series for series in totals.counts if series not in totals.retired)
+    compared = {
+        (labels["agent"], labels["candidate"])
+        for labels in map(labels_of, shown)
+        if labels.get("role") == "candidate" and labels["candidate"] not in _NO_CANDIDATES
+    }
+    return configured + sorted(compared - {*configured})[:_MAX_UNCONFIGURED_VERDICTS]
+
+
+def drift_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+    drifted: dict[tuple[str, ...], float] = {}
+    strengths: dict[tuple[str, ...], float] = {}
+    runs: Counter[str] = Counter()
+    for (name, (agent, *_)), count in totals.counts.items():
+        runs[agent] += int(count) if name == "runs" else 0
+    for agent in totals.agents:
+        if runs[agent] < derived.config.agent(agent).drift.min_conversations:
+            continue  # it cannot be judged, and finding that out takes time
+        [drift] = read_drift(derived, agent)
+        if drift.status == "not judged" or drift.is_stale:
+            continue
+        drifted[agent,] = drift.drifted
+        for shift in drift.shifts:
+            key = agent, shift.metric
+            strengths[key] = max(strengths.get(key, 0), shift.strength)
+    yield gauge(
+        "drift", "1 if the agent has drifted; absent if it is not judged.", "agent", drifted
+    )
+    meaning = "The evidence that a metric moved, as a share of what it takes."
+    yield gauge("drift_strength", meaning, "agent metric", strengths)
+
+
+def pending_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+    config = derived.config
+    known = with_tables(
+        derived, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
+    )
+    coverages = [
+        (each, read_coverage(derived, each))
+        for row in known
+        for each in (
+            *candidates_of(row["agent"], config),
+            *controls_of(row["agent"], config, row["reference"]),
+        )
+    ]
+    pending: Values = {
+        (each.agent, each.name, each.candidate.mode): found.pending_steps
+        for each, found in coverages
+    }
+    meaning = "Steps that are chosen for a candidate, and have no outcome yet."
+    yield gauge("shadow_pending_steps", meaning, "agent candidate mode", pending)
+    passed_over: Values = {
+        (each.agent, each.name, reason): runs
+        for each, found in coverages
+        if not each.is_control
+        for reason, runs in found.passed_over.items()
+    }
+    meaning = "Stored runs that are not mirrored to a candidate."
+    yield gauge("shadow_passed_over_runs", meaning, "agent candidate reason", passed_over)
+
+
+def size_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+    shelf = derived.store.shelf
+    sizes: Values = {
+        ("facts",): _bytes_in(shelf, FACTS),
+        ("derived",): sum(_bytes_in(shelf, f"{DERIVED}/{key}") for key in stored_keys(shelf)),
+    }
+    yield gauge("store_bytes", "The size of the store's files.", "part", sizes)
+
+
+def _bytes_in(shelf: StorageBackend, folder: str) -> int:
+    total = 0
+    for entry in shelf.listing(folder):
+        with contextlib.suppress(FileNotFoundError):  # it was compacted just now
+            total += shelf.size(entry)
+    return total
+
+
+def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Metric]:
+    states: Counter[tuple[str, ...]] = Counter({(state,): 0 for state in get_args(State)})
+    states.update((alert.state,) for alert in alerts)
+    yield gauge("alerts", "shadowloop's own alerts.", "state", states)
+
+    firing: Counter[tuple[str, ...]] = Counter(
+        (alert.rule, (alert.agent or "") if alert.agent in (None, *agents) else OTHER)
+        for alert in alerts
+        if alert.state == "firing"
+    )
+    yield gauge("alerts_firing", "Those that are firing.", "rule agent", firing)
+
+    statuses: Counter[tuple[str, ...]] = Counter({(each,): 0 for each in get_args(DeliveryStatus)})
+    statuses.update((alert.delivery_status(to),) for alert in alerts for to in alert.deliveries)
+    yield gauge("alert_deliveries", "How each alert stands with each channel.", "status", statuses)
+
+
+def assembly_lag_s(derived: Warehouse) -> float:
+    """The age of the oldest commit that the tables lack."""
+    reader = FactReader(derived.store)
+    newest, done = reader.watermarks(), derived.watermarks()
+    now_ns = time.time_ns()
+    oldest_ns = now_ns
+    for writer, last in newest.items():
+        if (following := done.get(writer, 0) + 1) <= last:
+            for _, facts in reader.new_files(done, {writer: following}):
+                if fact := next(facts, None):
+                    oldest_ns = min(oldest_ns, fact.received_ns)
+    return (now_ns - oldest_ns) / 1e9
+
+
+class ShadowLag(Collector):
+    def __init__(self, settings: KafkaSettings, lag: Callable[[], Mapping[int, int]]) -> None:
+        self._names = settings.shadow_group, settings.shadow_topic
+        self._lag = lag
+
+    def collect(self) -> Iterator[Metric]:
+        lags: Values = {(*self._names, str(each)): lag for each, lag in self._lag().items()}
+        meaning = "Messages past the group's committed offset."
+        yield gauge("kafka_lag", meaning, "group topic partition", lags)

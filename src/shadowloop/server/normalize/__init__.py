@@ -1,0 +1,1 @@
+"""Turning spans, transcripts and decisions into runs. These are pure functions."""

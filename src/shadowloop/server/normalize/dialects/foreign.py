@@ -1,0 +1,166 @@
+"""What other instrumentation may say in its own way, such as the parts of a Responses API call."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from shadowloop.formats import chat, genai, hosted, responses
+from shadowloop.formats.values import fields, identifier, items, parse_json, text
+from shadowloop.records import attributes as names
+from shadowloop.server.normalize.dialects.base import Values, from_request
+from shadowloop.server.normalize.spans import StoredSpan
+
+API_TYPE = "openai.api.type"
+
+# A response repeats these although nobody asked for them, and a candidate may refuse them.
+_DEFAULTS = {
+    "temperature": 1,
+    "top_p": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "verbosity": "medium",
+    "response_format": {"type": "text"},
+}
+
+
+def from_responses_request(request: Mapping[str, Any]) -> Values:
+    instructions = text(request.get("instructions"))
+    described = from_request(responses.as_chat_request(request))
+    messages = responses.read_input(request.get("input"))
+    return {
+        **described,
+        names.UNRECORDED: described[names.UNRECORDED] + ["prompt"] * bool(request.get("prompt")),
+        names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
+        if instructions
+        else None,
+        names.INPUT_MESSAGES: [genai.write_message(each) for each in messages] or None,
+    }
+
+
+def from_response(response: Mapping[str, Any]) -> Values:
+    reply = responses.read_response(response)
+    return {
+        names.RESPONSE_ID: reply.id,
+        names.FINISH_REASONS: [reply.finish_reason],
+        names.OUTPUT_MESSAGES: [genai.write_message(reply.message)] if reply.message else None,
+    }
+
+
+def from_echo(response: Mapping[str, Any], sent: object) -> Values:
+    """A response repeats all of its request but the input, which is `sent`."""
+    found = from_responses_request({**response, "input": sent})
+    parameters = found[names.PARAMETERS]
+    cache = fields(fields(response.get("usage")).get("input_tokens_details"))
+    return {
+        **found,
+        **from_response(response),
+        names.CACHE_READ_TOKENS: cache.get("cached_tokens"),
+        names.CACHE_WRITE_TOKENS: cache.get("cache_write_tokens"),
+        names.TOOL_DEFINITIONS: chat.read_tools(response.get("tools")),
+        names.PARAMETERS: {
+            name: value for name, value in parameters.items() if value != _DEFAULTS.get(name)
+        },
+    }
+
+
+def is_responses_call(span: StoredSpan) -> bool:
+    return span.attributes.get(API_TYPE) == "responses" or span.name == "openai.response"
+
+
+def from_items(span: StoredSpan) -> Values:
+    """For instrumentation that writes each item as a message of the GenAI conventions."""
+    values = span.attributes
+    found: Values = {}
+    for name in (names.INPUT_MESSAGES, names.OUTPUT_MESSAGES):
+        if messages := items(parse_json(values.get(name))):
+            found[name] = _joined([dict(fields(message)) for message in messages])
+    _match_call_ids(found.get(names.INPUT_MESSAGES, []))
+    conversation = text(values.get(names.CONVERSATION)) or ""
+    if conversation.startswith("conv_"):  # OpenAI's own, as against one of the application's
+        found[names.PROVIDER_CONVERSATION] = conversation
+    return found
+
+
+def _joined(messages: list[Values]) -> list[Values]:
+    """The items that one step produced come one after another, and are one message."""
+    joined: list[Values] = []
+    for message in messages:
+        if joined and joined[-1].get("role") == message.get("role") == "assistant":
+            joined[-1]["parts"] = [*items(joined[-1].get("parts")), *items(message.get("parts"))]
+        else:
+            joined.append(message)
+    return joined
+
+
+def _match_call_ids(messages: list[Values]) -> None:
+    """OpenLLMetry gives a call its item's id, which the result does not name.
+
+    Results need not come in the order of their calls, so only a call made alone can be mended.
+    """
+    calls: list[Values] = []
+    for message in messages:
+        parts = [part for part in items(message.get("parts")) if isinstance(part, dict)]
+        if message.get("role") == "assistant":
+            calls = [part for part in parts if part.get("type") == "tool_call"]
+            continue
+        for part in parts:
+            if part.get("type") == "tool_call_response" and len(calls) == 1:
+                part["id"] = calls.pop().get("id")
+
+
+# Frameworks raise these to wait for a person.
+_PAUSES = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred")
+
+
+def translate(span: StoredSpan) -> Values:
+    values = span.attributes
+    found: Values = {names.STATUS: "paused"} if _is_paused(span) else {}
+    if values.get(names.OPERATION) not in names.MODEL_OPERATIONS:
+        return found
+    if values.get(names.OUTPUT_TYPE) == "image" and not values.get(names.TOOL_DEFINITIONS):
+        return found | {names.OPERATION: "image_generation"}
+    if is_responses_call(span):
+        found |= from_items(span)
+    if previous := values.get("gen_ai.request.previous_response.id"):
+        found[names.PREVIOUS_RESPONSE] = previous
+    if names.NODE not in values and (speaker := values.get(names.AGENT_NAME)):
+        found[names.NODE] = speaker
+    return found | _hosted_calls(
+        found.get(names.OUTPUT_MESSAGES, values.get(names.OUTPUT_MESSAGES))
+    )
+
+
+def _is_paused(span: StoredSpan) -> bool:
+    raised = [
+        span.attributes.get(names.ERROR_TYPE),
+        span.attributes.get("pydantic_ai.tool.deferral.name"),
+        *(event.values.get("exception.type") for event in span.events),
+    ]
+    return any(isinstance(name, str) and name.rpartition(".")[2] in _PAUSES for name in raised)
+
+
+def _hosted_calls(output: object) -> Values:
+    if isinstance(output, str) and "server_tool_call" not in output:
+        return {}
+    for message in items(parse_json(output))[:1]:
+        parts = items(fields(message).get("parts"))
+        if any(fields(part).get("type") == "server_tool_call" for part in parts):
+            return {names.OUTPUT_MESSAGES: [{**message, "parts": list(_as_tool_calls(parts))}]}
+    return {}
+
+
+def _as_tool_calls(parts: Sequence[Any]) -> Iterator[Any]:
+    """A result is a part of its own, or else lies in the call."""
+    results = {
+        identifier(part.get("id")): fields(part.get("server_tool_call_response"))
+        for part in map(fields, parts)
+        if part.get("type") == "server_tool_call_response"
+    }
+    for part in map(fields, parts):
+        if part.get("type") == "server_tool_call" and part.get("name") != "mcp_list_tools":
+            call_id, call = identifier(part.get("id")), fields(part.get("server_tool_call"))
+            yield genai.write_part(hosted.read_request(call_id, text(part.get("name")) or "", call))
+            yield genai.write_part(hosted.read_result(call_id, results.get(call_id, call)))
+        elif part.get("type") != "server_tool_call_response":
+            yield part

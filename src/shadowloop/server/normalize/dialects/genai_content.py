@@ -1,0 +1,206 @@
+"""The prompt and the reply of a GenAI model span, from its attributes, events or logs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from shadowloop.formats import chat, genai
+from shadowloop.formats.values import (
+    KEPT_HISTORY,
+    fields,
+    items,
+    json_text,
+    parse_json,
+    read_parameters,
+    text,
+)
+from shadowloop.records import attributes as names
+from shadowloop.records.messages import Message, Prompt, Text
+from shadowloop.records.runs import ResponseLink
+from shadowloop.server.normalize.dialects.base import GAP, Values
+from shadowloop.server.normalize.dialects.foreign import is_responses_call
+from shadowloop.server.normalize.spans import ContextSpan, MessageHistory, SpanEvent, StoredSpan
+
+_DETAILS = "gen_ai.client.inference.operation.details"
+_CHOICE = "gen_ai.choice"
+_ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
+
+ReadMessage = Callable[[str, SpanEvent], Values | None]
+
+
+def _chat_message(role: str, event: SpanEvent) -> Values | None:
+    """None where the sender left the content out."""
+    said = (
+        fields(parse_json(event.values.get("message"))) if event.name == _CHOICE else event.values
+    )
+    calls = items(parse_json(said.get("tool_calls")))
+    has_arguments = all("arguments" in fields(fields(call).get("function")) for call in calls)
+    if not has_arguments or not (calls or "content" in said):
+        return None
+    message = {
+        "role": role,
+        "content": said.get("content"),
+        "tool_calls": calls,
+        "tool_call_id": said.get("id"),
+    }
+    return genai.write_message(chat.read_message(message))
+
+
+def from_events(span: StoredSpan, read_message: ReadMessage = _chat_message) -> Values:
+    """Either one event with the message attributes, or the older way: an event for each message."""
+    if not span.events:
+        return {}
+
+    def messages(events: Sequence[tuple[str, SpanEvent]]) -> list[Values] | None:
+        read = [read_message(role, event) for role, event in events]
+        return [*filter(None, read)] if read and all(read) else None
+
+    found: Values = {
+        names.INPUT_MESSAGES: messages(
+            [(_ROLES[each.name], each) for each in span.events if each.name in _ROLES]
+        ),
+        names.OUTPUT_MESSAGES: messages(
+            [("assistant", each) for each in span.events if each.name == _CHOICE]
+        ),
+    }
+    if found[names.INPUT_MESSAGES] and found[names.INPUT_MESSAGES][0]["role"] not in (
+        "system",
+        "user",
+    ):
+        found[names.INPUT_MESSAGES] = None  # the logs of its start have not come
+    for event in span.events:
+        if event.name == _DETAILS:
+            found.update(event.values)
+    return {name: value for name, value in found.items() if name not in span.attributes}
+
+
+HISTORY_UNSAID = "the span does not say whether the Responses API kept part of the history"
+
+_REMEMBERED_CHARACTERS = 8_000_000
+_REMEMBERED_GROUPS = 2_000
+
+
+def read_decision(output: object) -> Message | None:
+    choices = items(parse_json(output))
+    return genai.read_message(choices[0]) if choices else None
+
+
+def read_link(values: Mapping[str, Any]) -> ResponseLink | None:
+    """None for a reply of a chat API, which no later request can name."""
+    response = text(values.get(names.RESPONSE_ID))
+    previous = text(values.get(names.PREVIOUS_RESPONSE))
+    conversation = text(values.get(names.PROVIDER_CONVERSATION))
+    continues = bool(previous or conversation)
+    if continues or (response and response.startswith("resp")):
+        return ResponseLink(response, previous, conversation, continues)
+    return None
+
+
+class PromptReader:
+    """Parses only what a span's messages add to the last that it read of the same conversation."""
+
+    def __init__(self, keep_prompts: bool) -> None:
+        self._keeps_prompts = keep_prompts
+        # By group, oldest first: the last messages' JSON less its last bracket, and their history.
+        self._recent: dict[str, tuple[str, MessageHistory]] = {}
+        self._remembered = 0
+
+    def read(self, span: StoredSpan) -> tuple[ContextSpan | None, Prompt | None]:
+        values = span.attributes
+        if names.INPUT_MESSAGES not in values:
+            return None, None
+        history = self._read_history(span.group, values[names.INPUT_MESSAGES])
+        if history is None:
+            return None, Prompt(
+                (), gap="the messages are not whole JSON, as when a length limit cuts them"
+            )
+
+        system, tools = values.get(names.SYSTEM_INSTRUCTIONS), values.get(names.TOOL_DEFINITIONS)
+        system = _system(json_text(system)) if system else ()
+        tools = _one_copy(json_text(tools)) if tools else None
+        context = history.context(system, tools)
+        if not self._keeps_prompts:
+            return context, None
+        messages = (*system, *history.messages)
+        return context, Prompt(messages, tools, _parameters(span), _gap(span), len(system))
+
+    def _read_history(self, group: str, raw: object) -> MessageHistory | None:
+        known, history = self._forget(group)
+        if (
+            known
+            and isinstance(raw, str)
+            and raw.startswith(known)
+            and raw[len(known) :][:1] == ","
+        ):
+            added = parse_json("[" + raw[len(known) + 1 :])
+        else:
+            history, added = MessageHistory(), parse_json(raw)
+        if not isinstance(added, list) or not added:
+            return None
+        for message in added:
+            history.add(genai.read_message(message))
+        if isinstance(raw, str) and raw.endswith("]"):
+            self._remember(group, raw[:-1], history)
+        return history
+
+    def _remember(self, group: str, opened: str, history: MessageHistory) -> None:
+        while self._recent and (
+            self._remembered > _REMEMBERED_CHARACTERS or len(self._recent) > _REMEMBERED_GROUPS
+        ):
+            self._forget(next(iter(self._recent)))
+        self._recent[group] = opened, history
+        self._remembered += len(opened)
+
+    def _forget(self, group: str) -> tuple[str, MessageHistory]:
+        opened, history = self._recent.pop(group, ("", MessageHistory()))
+        self._remembered -= len(opened)
+        return opened, history
+
+
+@lru_cache(maxsize=64)
+def _one_copy(repeated: str) -> str:
+    return repeated
+
+
+@lru_cache(maxsize=64)
+def _system(raw: str) -> Sequence[Message]:
+    parts = parse_json(raw)
+    is_parts = items(parts) and all(isinstance(part, dict) for part in parts)
+    return (Message("system", genai.read_parts(parts) if is_parts else (Text(raw),)),)
+
+
+def _parameters(span: StoredSpan) -> dict[str, Any]:
+    values = span.attributes
+    standard = {
+        name: values[key] for name, key in names.REQUEST_PARAMETERS.items() if key in values
+    }
+    own = fields(parse_json(values.get(names.PARAMETERS)))
+    if own.get("max_completion_tokens") is not None:  # the conventions have one name for both
+        standard.pop("max_tokens", None)
+    return read_parameters(
+        {**standard, **{name: own[name] for name in own if own[name] is not None}}
+    )
+
+
+def _gap(span: StoredSpan) -> str | None:
+    values = span.attributes
+    if values.get(names.CUT):
+        return "the SDK had to cut the content"
+    if span.lost_attributes:
+        return "the span lost attributes to OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"
+    if span.lost_events:
+        return "the span lost events to OTEL_SPAN_EVENT_COUNT_LIMIT"
+    unrecorded = [str(name) for name in items(values.get(names.UNRECORDED))]
+    if (link := read_link(values)) and link.continues:
+        unrecorded = [name for name in unrecorded if name not in KEPT_HISTORY]
+    if unrecorded:
+        return f"the request used {', '.join(unrecorded)}, which is never recorded"
+    if said := text(values.get(GAP)):
+        return said
+    wants_json = (
+        values.get(names.OUTPUT_TYPE) == "json"
+        or "gen_ai.request.structured_output_schema" in values
+    )
+    if wants_json and names.PARAMETERS not in values:
+        return "the reply's JSON schema was not recorded"
+    return HISTORY_UNSAID if is_responses_call(span) and names.PARAMETERS not in values else None

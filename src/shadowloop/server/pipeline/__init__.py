@@ -1,0 +1,1 @@
+"""Assembly: turning facts into the derived tables."""

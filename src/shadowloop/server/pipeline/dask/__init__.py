@@ -1,0 +1,1 @@
+"""Assembly on a Dask cluster."""

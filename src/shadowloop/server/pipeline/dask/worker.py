@@ -1,0 +1,197 @@
+"""Dividing traces into shares, and what a Dask worker does with one."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from importlib.metadata import version
+from typing import Any, NamedTuple, TypeVar
+
+from shadowloop.records.errors import InputError
+from shadowloop.sandbox.user_code import with_user_code, without_user_code
+from shadowloop.server.config.root import Config
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.normalize.span_reader import SpanReader
+from shadowloop.server.pipeline.trace_rows import (
+    AssembledTraces,
+    TraceKeys,
+    TraceTask,
+    assemble_traces,
+)
+from shadowloop.server.pipeline.traces import Trace
+from shadowloop.server.pipeline.warehouse import code_version
+from shadowloop.server.storage.fact_file import file_order
+from shadowloop.server.storage.fact_reader import FactLocation
+
+T = TypeVar("T")
+
+_LARGEST_SHARE_BYTES = 4 * 2**20
+_SMALLEST_SHARE_BYTES = 128 * 2**10  # below this, sending a share costs more than its work
+_SHARES_PER_THREAD = 2  # so that workers end at about the same time
+
+
+def linked(keys: Mapping[str, Collection[str]]) -> Iterator[list[str]]:
+    """The sets of traces that a chain of shared keys joins. `keys` has each trace's."""
+    holders = defaultdict(list)
+    for trace_id, own in keys.items():
+        for key in own:
+            holders[key].append(trace_id)
+    seen: set[str] = set()
+    for first in keys:
+        members, waiting = [], [first]
+        while waiting:
+            trace_id = waiting.pop()
+            if trace_id not in seen:
+                seen.add(trace_id)
+                members.append(trace_id)
+                waiting += (other for key in keys[trace_id] for other in holders.pop(key, ()))
+        if members:
+            yield members
+
+
+def deal(items: Sequence[T], size_of: Callable[[T], int], threads: int) -> Iterator[list[T]]:
+    """Neighbours stay together, since they often are of one conversation."""
+    sizes = list(map(size_of, items))
+    even = sum(sizes) / (threads * _SHARES_PER_THREAD)
+    full = min(max(even, _SMALLEST_SHARE_BYTES), _LARGEST_SHARE_BYTES)
+    share: list[T] = []
+    held = 0
+    for item, size in zip(items, sizes, strict=True):
+        share.append(item)
+        held += size
+        if held >= full:
+            yield share
+            share, held = [], 0
+    if share:
+        yield share
+
+
+_BYTES_PER_FACT = 500  # the Python objects around its text
+_BYTES_PER_PIECE = 100
+_BYTES_PER_REFERENCE = 8
+_PIECES = Fact._fields.index("pieces")
+
+
+class RawTrace:
+    """A trace's facts. Each is held once, and so is each message that their prompts repeat."""
+
+    def __init__(self, trace_id: str) -> None:
+        self.trace_id = trace_id
+        self.size = 0
+        self.groups: set[str] = set()
+        self.places: set[FactLocation] = set()  # beside those of its facts
+        self._facts: dict[tuple[Any, ...], None] = {}  # plain tuples are the quickest to pickle
+        self._pieces: dict[bytes, bytes] = {}
+
+    def add(self, fact: Fact) -> None:
+        known = self._pieces
+        for piece in set(fact.pieces).difference(known):
+            known[piece] = piece
+            self.size += _BYTES_PER_PIECE + len(piece)
+        pieces = tuple(map(known.__getitem__, fact.pieces))
+        self._facts[*fact[:_PIECES], pieces, *fact[_PIECES + 1 :]] = None
+        self.size += _BYTES_PER_FACT + _BYTES_PER_REFERENCE * len(pieces)
+        self.groups.add(fact.group)
+
+    def facts(self) -> Iterator[Fact]:
+        for fields in self._facts:
+            yield Fact._make((*fields[:_PIECES], list(fields[_PIECES]), *fields[_PIECES + 1 :]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pieces": {}}
+
+
+class TraceShare(NamedTuple):
+    traces: list[RawTrace]
+    orders: dict[str, TraceTask]
+
+
+class ShareResult(NamedTuple):
+    """The rows hold only for the conversations of which the share had every trace."""
+
+    outlines: dict[str, TraceKeys]
+    assembled: AssembledTraces
+
+
+def assemble_share(share: TraceShare, config: Config) -> ShareResult:
+    traces = {raw.trace_id: Trace(raw.trace_id) for raw in share.traces}
+    for raw in share.traces:
+        traces[raw.trace_id].places.update(raw.places)
+    reader = SpanReader(config, keep_prompts=False)
+    # In this order, each prompt adds to the last, and only what it adds is parsed.
+    for fact in sorted((fact for raw in share.traces for fact in raw.facts()), key=file_order):
+        traces[fact.trace_id].add(fact, reader)
+    outlines = {trace_id: TraceKeys.of(trace) for trace_id, trace in traces.items()}
+    tables, finished = assemble_traces(traces, outlines, share.orders, config)
+    for trace_id, trace in finished.items():
+        finished[trace_id] = trace._replace(
+            case_entries=[run.encoded() for run in trace.case_entries]
+        )
+    return ShareResult(outlines, AssembledTraces(tables, finished))
+
+
+# A function's result in a pickle, or the reason for a refusal, or None if no share was given.
+Answer = bytes | str | None
+
+
+@lru_cache(maxsize=1)
+def release() -> str:
+    return f"shadowloop {version('shadowloop')} (code and prices {code_version()[:8]})"
+
+
+def pack_config(config: Config) -> bytes:
+    """Only what assembly reads: the rest has the addresses of alert channels and candidates."""
+    agents = {
+        name: without_user_code(agent).model_copy(update={"candidates": {}, "control": ()})
+        for name, agent in config.agents.items()
+    }
+    bare = Config(attributes=config.attributes, prices=config.prices)
+    return pickle.dumps(
+        (bare.model_copy(update={"agents": agents}), config.folder, config.judgement)
+    )
+
+
+def task() -> Callable[[str, bytes, bytes | None], Answer]:
+    """A nested function is sent by value, so that it runs where shadowloop is older or absent."""
+
+    def assemble(expected: str, config: bytes, share: bytes | None) -> Answer:
+        import distributed
+
+        name = f"worker {distributed.get_worker().address}"
+        try:
+            pass
+        except ImportError as error:
+            return f"{name} cannot import shadowloop ({error}); install {expected} there"
+        if release() != expected:
+            return f"{name} has {release()}; install {expected} there, and restart it"
+        return perform(name, config, share)
+
+    return assemble
+
+
+def perform(name: str, config: bytes, share: bytes | None) -> Answer:
+    try:
+        unpacked = _unpack_config(config)
+    except InputError as error:
+        return f"on {name}, {error}"
+    if share is None:
+        return None
+    function, argument = pickle.loads(share)
+    try:
+        return pickle.dumps(function(argument, unpacked), pickle.HIGHEST_PROTOCOL)
+    except Exception as error:  # noqa: BLE001 (Dask would log it with the task, which holds facts)
+        return f"on {name}, a task failed with {type(error).__name__}"
+
+
+@lru_cache(maxsize=8)
+def _unpack_config(packed: bytes) -> Config:
+    config: Config
+    config, folder, judgement = pickle.loads(packed)
+    advice = f"give it the same files in {folder} or on its PYTHONPATH"
+    try:
+        config = with_user_code(config, folder) if folder else config
+    except InputError as error:
+        raise InputError(f"{error}; {advice}") from None
+    if config.judgement != judgement:
+        raise InputError(f"the code of a comparator or an assertion is not the same; {advice}")
+    return config

@@ -1,0 +1,92 @@
+"""Whom a trace is about, and which other traces must leave the store with it."""
+
+from typing import Literal, NamedTuple
+
+from shadowloop.records.base import derive_id
+from shadowloop.records.privacy import holds_shared_mask, mask_kinds
+from shadowloop.server.facts.decisions import decisions_trace_id
+from shadowloop.server.pipeline.traces import Trace
+from shadowloop.server.storage.state_files import Erased
+
+ANY_AGENT, NO_AGENT = "*", ""
+
+ErasedAs = Literal["user", "name"]
+
+
+def conversation_name(conversation_id: str, agent: str) -> str:
+    return derive_id("conversation", agent, conversation_id)
+
+
+def user_name(user_id: str, agent: str) -> str:
+    return derive_id("user", agent, user_id)
+
+
+def masked_name(of: Literal["user", "conversation"], kind: str, has_key: bool, agent: str) -> str:
+    """Return the name of all traces whose user or conversation has a mask of this kind.
+
+    Nothing is erased by it. It tells `erase` what it may have missed.
+    """
+    return derive_id("masked", of, kind, "pseudonym" if has_key else "shared", agent)
+
+
+class Subjects(NamedTuple):
+    """A trace is found by its `names` and its `users`.
+
+    `conversations` are names of its other turns. `dependents` are names of what repeats it or is
+    about it: operators' decisions, echoes, and replays' trials.
+    """
+
+    names: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
+    conversations: tuple[str, ...] = ()
+    dependents: tuple[str, ...] = ()
+    began_ns: int = 0
+
+    def erased_as(self, erased: Erased) -> ErasedAs | None:
+        if any(erased.covers(user, self.began_ns) for user in self.users):
+            return "user"
+        return "name" if any(map(erased.covers, self.names)) else None
+
+
+def subjects_of(trace: Trace) -> Subjects:
+    runs, marks = trace.runs, trace.marks
+    agents = {run.agent for run in runs} or {NO_AGENT}
+    names = {trace.trace_id, *marks.lone}
+    conversations, dependents = set(), set(marks.claimed)
+    for run in runs:
+        # A run that is part of no conversation stands for one, under its case and its own id.
+        for own in {run.conversation_id} if run.conversation_id else {run.case_id, run.run_id}:
+            names.update(conversation_name(own, agent) for agent in (run.agent, ANY_AGENT))
+        if run.conversation_id:
+            conversations.add(conversation_name(run.conversation_id, run.agent))
+            conversations.add(conversation_name(run.conversation_id, NO_AGENT))
+        dependents |= {decisions_trace_id(run.agent, run.case_id), _drawn_from(run.run_id)}
+    own_ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
+    for named in trace.conversations - {run.conversation_id for run in runs}:
+        if holds_shared_mask(named):
+            continue
+        names.update(conversation_name(named, agent) for agent in (*agents, ANY_AGENT))
+        if not runs:
+            conversations.add(conversation_name(named, ANY_AGENT))
+    if log := trace.replay_log:
+        if log.plan and log.plan.case.run_id:
+            names.add(_drawn_from(log.plan.case.run_id))
+        for by_condition in log.replay.trials.values() if log.replay else ():
+            dependents.update(*by_condition.values())
+    users = {user_name(user, agent) for user in trace.users for agent in (*agents, ANY_AGENT)}
+    for agent in (*agents, ANY_AGENT):
+        for user in trace.users:
+            names.update(masked_name("user", *kind, agent) for kind in mask_kinds(user))
+        for own in own_ids:
+            names.update(masked_name("conversation", *kind, agent) for kind in mask_kinds(own))
+    return Subjects(
+        tuple(sorted(names)),
+        tuple(sorted(users)),
+        tuple(sorted(conversations)),
+        tuple(sorted(dependents)),
+        trace.began_ns,
+    )
+
+
+def _drawn_from(run_id: str) -> str:
+    return derive_id("drawn from", run_id)

@@ -1,0 +1,301 @@
+"""The costly part of assembly, from traces to rows.
+
+It needs no store, so it can run on a cluster.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shadowloop.records.base import derive_id
+from shadowloop.records.runs import Finding, Run
+from shadowloop.rules.assertions.base import broken
+from shadowloop.server.config.assertions import JudgedRules
+from shadowloop.server.config.root import Config
+from shadowloop.server.config.store import CROWDED_AGENTS, CROWDED_CONVERSATION, OTHER
+from shadowloop.server.facts.outcomes import NO_PROMPT, Activation, Breach, Outcome, RunVerdict
+from shadowloop.server.normalize.duplicates import CallFingerprints, index_keys
+from shadowloop.server.pipeline.cases import CaseEntry
+from shadowloop.server.pipeline.conversations import RunContext, annotate_run, evaluate_conversation
+from shadowloop.server.pipeline.pair_details import (
+    TRIAL_PREFIX,
+    OpenQuestions,
+    answers_by_question,
+    latest_reviews,
+)
+from shadowloop.server.pipeline.references import FirstSeen, first_seen_candidates
+from shadowloop.server.pipeline.replays import add_replay_rows
+from shadowloop.server.pipeline.rows import Rows
+from shadowloop.server.pipeline.run_summaries import RunSummary
+from shadowloop.server.pipeline.shadow_pairs import compare_side, summarize_pairs
+from shadowloop.server.pipeline.shadows import by_candidate
+from shadowloop.server.pipeline.subjects import ErasedAs, Subjects, subjects_of
+from shadowloop.server.pipeline.traces import Trace
+from shadowloop.server.pipeline.trials import case_key
+from shadowloop.server.pipeline.warehouse import encode_places
+
+
+def verdict_key(recorded: Run) -> str:
+    """It changes when more of the run arrives, and with no setting and no other run."""
+    steps = (
+        f"{step.step_id} {step.decision.text if step.decision else ''}" for step in recorded.steps
+    )
+    calls = (f"{call.step} {call.tool} {call.result is None}" for call in recorded.calls)
+    return derive_id(recorded.run_id, *steps, *calls)
+
+
+def standing_verdict(
+    recorded: Run, verdicts: Iterable[RunVerdict], rules: JudgedRules
+) -> RunVerdict | None:
+    wanted = verdict_key(recorded), rules.definition
+    counting = (each for each in verdicts if (each.key, each.definition) == wanted)
+    return min(counting, key=lambda each: each.precedence, default=None)
+
+
+def add_judged_run(
+    rows: Rows, recorded: Run, verdicts: Collection[RunVerdict], rules: JudgedRules | None
+) -> None:
+    """A row with no `result` is pending work, if the run is in the sample."""
+    rows.add_judge_charges(recorded, "runs", verdicts)
+    if rules is None or recorded.source != "live" or not recorded.complete or not recorded.steps:
+        return
+    columns: dict[str, object] = {}
+    if verdict := standing_verdict(recorded, verdicts, rules):
+        findings = (_finding(breach, verdict, rules) for breach in verdict.breaches)
+        rows.add_findings(recorded, findings)
+        columns = {
+            "result": verdict.result,
+            "reason": verdict.reason or None,
+            "judge_model": verdict.model,
+            "is_abridged": verdict.is_abridged,
+            "judged_at": verdict.started_ns // 1000,
+        }
+    elif not any(step.decision and step.decision.parts for step in recorded.steps):
+        columns = {"result": "skipped", "reason": NO_PROMPT}
+    rows.add("judged_runs", run_id=recorded.run_id, **columns)
+
+
+def _finding(breach: Breach, verdict: RunVerdict, rules: JudgedRules) -> Finding:
+    evidence = {
+        "rule_text": rules.in_force[breach.rule],
+        "quote": breach.quote,
+        "conflicts_with": breach.conflicts_with,
+    }
+    found = broken(breach.step, breach.rule, breach.reason, **evidence)
+    return replace(found, judge_model=verdict.model)
+
+
+class TraceKeys(NamedTuple):
+    """What ties a trace to others: the keys of its conversations, and its model calls' marks."""
+
+    conversations: frozenset[str] = frozenset()
+    marks: CallFingerprints = CallFingerprints()
+    subjects: Subjects = Subjects()
+    agents: tuple[str, ...] = ()
+    received_ns: int = 0  # of its first run
+
+    @classmethod
+    def of(cls, trace: Trace) -> "TraceKeys":
+        keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
+        agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
+        received_ns = min((run.received_ns for run in trace.runs), default=0)
+        return cls(keys, trace.marks, subjects_of(trace), agents, received_ns)
+
+
+class TraceTask(NamedTuple):
+    """What is asked for one trace.
+
+    `signature` is that of its stored rows, if it has no new facts. They stand if it still holds.
+    """
+
+    revision: int
+    signature: str | None = None
+    is_echo: bool = False
+    erased_as: ErasedAs | None = None
+    is_alone: bool = False  # its conversation is full
+    unplaced_agents: frozenset[str] = frozenset()
+
+    @property
+    def shows_runs(self) -> bool:
+        return not (self.is_echo or self.erased_as)
+
+
+class TraceRows(NamedTuple):
+    """What the store needs to know of a trace. Only a rewritten one has `case_entries`."""
+
+    is_rewritten: bool
+    first_seen: list[tuple[str, FirstSeen]]
+    case_entries: list[CaseEntry]
+
+
+class AssembledTraces(NamedTuple):
+    tables: dict[str, pa.Table]
+    traces: dict[str, TraceRows]
+
+
+def assemble_traces(
+    traces: Mapping[str, Trace],
+    outlines: Mapping[str, TraceKeys],
+    orders: Mapping[str, TraceTask],
+    config: Config,
+) -> AssembledTraces:
+    """A conversation's rows are right only if all its traces are given."""
+    runs = {key: _shown_runs(trace, orders[key]) for key, trace in traces.items()}
+    kept = {trace_id: trace.threads for trace_id, trace in traces.items()}
+    settings = evaluate_conversation([run for own in runs.values() for run in own], config, kept)
+    rows, finished = Rows(), {}
+
+    def place_in_conversation(trace_id: str) -> int:
+        return max((settings[run.run_id].earlier_events for run in runs[trace_id]), default=0)
+
+    for trace_id in sorted(traces, key=place_in_conversation):
+        trace = traces[trace_id]
+        order, outline, own = orders[trace_id], outlines[trace_id], runs[trace_id]
+        signature = derive_id(repr([settings[run.run_id] for run in own]))
+        is_rewritten, summaries = signature != order.signature, []
+        if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
+            rows.revision = order.revision
+            _add_subjects(rows, trace, outline.subjects, trace.received_ns, order.erased_as)
+            _add_other_facts(rows, trace, config)
+            _add_crowding(rows, own, order)
+            summaries = _add_runs(rows, trace, own, settings, config)
+            _add_index(rows, trace, outline.marks, summaries, signature, order.is_echo)
+        entries = [CaseEntry(case_key(own.agent, own.case), own.agent, own) for _, own in summaries]
+        finished[trace_id] = TraceRows(is_rewritten, first_seen_candidates(own), entries)
+    return AssembledTraces(rows.as_arrow(), finished)
+
+
+def _shown_runs(trace: Trace, order: TraceTask) -> list[Run]:
+    runs = trace.runs if order.shows_runs else []
+    if order.is_alone:
+        runs = [replace(run, conversation_id=None) for run in runs]
+    if unplaced := order.unplaced_agents:
+        # Several agents' conversations of one id must not become one.
+        runs = [
+            replace(run, agent=OTHER, conversation_id=None) if run.agent in unplaced else run
+            for run in runs
+        ]
+    return runs
+
+
+def _add_crowding(rows: Rows, runs: list[Run], order: TraceTask) -> None:
+    if order.is_alone and runs:
+        rows.add("rejections", reason=CROWDED_CONVERSATION, spans=len(runs))
+    if order.unplaced_agents:
+        rows.add("rejections", reason=CROWDED_AGENTS, spans=sum(run.agent == OTHER for run in runs))
+
+
+def _add_subjects(
+    rows: Rows, trace: Trace, subjects: Subjects, received_ns: int, erased_as: ErasedAs | None
+) -> None:
+    rows.add(
+        "traces",
+        trace_id=trace.trace_id,
+        **subjects._asdict(),
+        received_at=received_ns // 1000,
+        is_lasting=isinstance(trace.notice, Activation),
+        erased_as=erased_as,
+    )
+
+
+def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
+    if trace.notice:
+        rows.add_notice(trace.notice)
+    if trace.replay_log:
+        add_replay_rows(rows, trace.trace_id, trace.replay_log, config)
+    rows.add_reviews(latest_reviews(trace.reviews).values())
+    for (service, scope, dialect), spans in trace.sources.items():
+        rows.add("sources", service=service, scope=scope, dialect=dialect, spans=spans)
+    for reason in trace.unreadable.values():
+        rows.add("rejections", reason=f"stored, but unreadable ({reason})", spans=1)
+
+
+def _add_runs(
+    rows: Rows, trace: Trace, runs: list[Run], settings: Mapping[str, RunContext], config: Config
+) -> list[tuple[Run, RunSummary]]:
+    """Returns each run with its summary, and again with that of each of its shadows."""
+    outcomes: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in trace.outcomes:
+        outcomes[outcome.run_id].append(outcome)
+    return [
+        (run, summary)
+        for run in runs
+        for summary in _add_run(
+            rows, trace, run, settings[run.run_id], outcomes[run.run_id], config
+        )
+    ]
+
+
+def _add_run(
+    rows: Rows,
+    trace: Trace,
+    recorded: Run,
+    setting: RunContext,
+    outcomes: list[Outcome],
+    config: Config,
+) -> Iterator[RunSummary]:
+    agent = config.agent(recorded.agent)
+    run = annotate_run(recorded, setting)
+    rows.add_run(run, run.limits or agent.breaker)
+    if run.source == "replay":
+        return  # an imported one, which like a played one is compared with nothing
+    rows.add_charges(run, outcomes)
+    rows.add_judge_charges(run, "replies", trace.reply_verdicts)
+    add_judged_run(rows, recorded, trace.run_verdicts, agent.assertions.judged)
+    answers = answers_by_question(trace.reply_verdicts, agent.judge_definition)
+    questions = OpenQuestions(answers, has_judge=agent.judge_definition is not None)
+    reviews = latest_reviews(trace.reviews)
+    sides = [
+        compare_side(run, setting.checked, by_step, agent, questions, reviews)
+        for by_step in by_candidate(run, outcomes)
+    ]
+    yield replace(
+        RunSummary.of(run, agent),
+        pairs=tuple(summarize_pairs(run, sides, agent)),
+        reviews=tuple(each for each in reviews.values() if each.reference_run_id != run.run_id),
+        answers={key: each for key, each in answers.items() if key.startswith(TRIAL_PREFIX)},
+    )
+    for question in questions.open_rows:
+        rows.add("judge_questions", **question)
+    for side in sides:
+        rows.add_coverage(run, side.outcomes)
+        if side.shadow:
+            rows.add_run(side.shadow.run, agent.breaker)
+            for pair in side.shadow.pairs:
+                rows.add_pair(pair)
+            yield side.shadow.summary
+
+
+def _add_index(
+    rows: Rows,
+    trace: Trace,
+    marks: CallFingerprints,
+    summaries: list[tuple[Run, RunSummary]],
+    signature: str,
+    is_echo: bool,
+) -> None:
+    entries: list[dict[str, Any]] = [
+        {
+            "agent": run.agent,
+            "conversation_id": run.conversation_id,
+            "conversation_key": _conversation_key(run),
+            "case_key": case_key(each.agent, each.case),
+            "summary": each.encode(),
+        }
+        for run, each in summaries
+    ]
+    keys = index_keys("claimed", marks.claimed)
+    if not is_echo:
+        keys += index_keys("lone", marks.lone)
+    entries += [{"mark": key} for key in keys]
+    places: str | None = encode_places(trace.places)
+    for entry in entries or [{}]:
+        rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
+        places = None  # one row of a trace is enough to say it
+
+
+def _conversation_key(run: Run) -> str | None:
+    return None if run.conversation_id is None else derive_id(run.agent, run.conversation_id)

@@ -1,0 +1,159 @@
+"""Where the tables for one version of the code and one configuration are kept."""
+
+import copy
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple, NewType, TypeVar
+
+import orjson
+from duckdb import DuckDBPyConnection
+
+from shadowloop.records.base import derive_id
+from shadowloop.server.config.root import Config
+from shadowloop.server.pipeline.tables import SCHEMAS
+from shadowloop.server.storage.backend import Lock
+from shadowloop.server.storage.fact_reader import FactLocation, FactReader, Watermarks
+from shadowloop.server.storage.segments import DamagedTables, Segments, last_revision
+from shadowloop.server.storage.state_files import ErasedFile, check_losses
+from shadowloop.server.storage.store import Store
+
+T = TypeVar("T")
+
+Reached = NewType("Reached", Watermarks)
+"""How far the tables are known to have come. Only `server/pipeline/assembler.py` makes one."""
+
+# The code in these packages decides what the derived tables hold.
+_TABLE_PACKAGES = (
+    *("records", "formats", "rules"),
+    *(f"server/{name}" for name in ("config", "facts", "storage", "checks", "comparison")),
+    *("server/normalize", "server/pipeline"),
+)
+
+
+class AssemblyProgress(NamedTuple):
+    """But for `revision`, values that mean nothing but that they change."""
+
+    epoch: object  # when revisions start again, or old rows may have become pending work
+    recordings: object  # when there may be new runs, and not with a shadow's own outcomes
+    rows: object  # whenever any row may have
+    revision: int  # rows still to come in this epoch have higher ones
+
+
+class Warehouse:
+    """A changed rule or setting gives another key, and so a rebuild from the facts."""
+
+    def __init__(self, store: Store, config: Config, cluster: str | None = None) -> None:
+        self.store = store
+        self.config = config
+        self.cluster = cluster  # the address of the Dask scheduler that assembles them, if any
+        self.key = derive_id(code_version(), config.judgement)
+        self.segments = Segments(store.shelf, self.key, SCHEMAS, is_unlocked=True)
+        self.erased = ErasedFile(store.shelf)
+        self.last_reached: Reached | None = None
+        """How far this process last saw the tables. None until it has caught up once."""
+
+    def under(self, lock: Lock) -> "Warehouse":
+        """The same tables, for changing while this lock is held and no longer."""
+        guarded = copy.copy(self)
+        guarded.segments = Segments(self.store.shelf, self.key, SCHEMAS, lock)
+        return guarded
+
+    def watermarks(self) -> Watermarks:
+        """The last commit of each writer that the tables include."""
+        done: Watermarks = self.segments.state().get("watermarks", {})
+        return done
+
+    def includes(self, goal: Watermarks) -> bool:
+        return _includes(self.segments.state(), goal)
+
+    def goal(self) -> tuple[Watermarks, list[str] | None]:
+        """Return the store's watermarks, and its gaps, or None if the tables may be out of date.
+
+        Every query asks this, so it lists the facts once and the tables once.
+        """
+        reader = FactReader(self.store)
+        goal, state = reader.watermarks(), self.segments.state()
+        is_whole = not state or reader.missing_as_listed(state["watermarks"]) == state["missing"]
+        return goal, state.get("missing", []) if is_whole and _includes(state, goal) else None
+
+    def is_stale(self) -> bool:
+        """Whether a file that the tables went past has since been taken out, or put back."""
+        state = self.segments.state()
+        return (
+            bool(state) and FactReader(self.store).missing(state["watermarks"]) != state["missing"]
+        )
+
+    def missing(self) -> list[str]:
+        gaps: list[str] = self.segments.state().get("missing", [])
+        return gaps
+
+    def progress(self) -> AssemblyProgress:
+        last, state = self.segments.newest()
+        epoch = state.get("built_ns"), state.get("references_revision")
+        return AssemblyProgress(
+            epoch, (state.get("recordings"), epoch), (last, epoch), last_revision(last)
+        )
+
+    def read(
+        self, query: Callable[[DuckDBPyConnection], T], tables: Collection[str], reached: Reached
+    ) -> T:
+        """Return the result of `query` on tables that have all that they `reached`.
+
+        Raises `DamagedTables` where a rebuild has taken them back, and `StoreError` where fact
+        files are missing.
+        """
+        return self.segments.read(query, tables, partial(self._check_state, reached))
+
+    def look_up(
+        self, table: str, column: str, keys: Collection[str], reached: Reached
+    ) -> list[dict[str, Any]]:
+        """Return the rows whose `column` is one of `keys`. It raises as `read` does."""
+        check_state = partial(self._check_state, reached)
+        return self.segments.look_up(table, column, keys, check_state=check_state)
+
+    def state(self, reached: Reached) -> dict[str, Any]:
+        """Return what the assembler left with the newest segment. It raises as `read` does."""
+        state = self.segments.state()
+        self._check_state(reached, state)
+        return state
+
+    def _check_state(self, reached: Reached, state: Mapping[str, Any]) -> None:
+        if not _includes(state, reached):
+            raise DamagedTables(f"the tables of {self.store.place} are being rebuilt, so try again")
+        check_losses(self.store.shelf, state.get("missing", ()))
+
+
+def missing_note(gap: str) -> str:
+    return (
+        f"fact files are missing: commits {gap}; their loss was accepted, and the figures leave "
+        "them out until they are restored to facts/"
+    )
+
+
+def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
+    done = state.get("watermarks", {})
+    is_behind = any(done.get(writer, 0) < commit for writer, commit in goal.items())
+    return not is_behind and not state.get("owed")
+
+
+def encode_places(places: Collection[FactLocation]) -> str:
+    return orjson.dumps(sorted(places), default=list).decode()
+
+
+def decode_places(text: str) -> list[FactLocation]:
+    return [FactLocation(*place) for place in orjson.loads(text)]
+
+
+@cache
+def code_version() -> str:
+    """Return a digest of the code and the prices that the derived tables are made with."""
+    root = Path(__file__).parents[2]
+    sources: list[Path] = []
+    for name in _TABLE_PACKAGES:
+        found = [path for path in (root / name).rglob("*") if path.suffix in (".py", ".sql")]
+        if not found:  # A moved package must not leave stale tables in use.
+            raise RuntimeError(f"the package {name} is missing from {root}")
+        sources += sorted(found)
+    return derive_id(version("genai-prices"), *(path.read_bytes() for path in sources))

@@ -1,0 +1,1 @@
+"""The receivers of OTLP and decisions, over HTTP and gRPC."""

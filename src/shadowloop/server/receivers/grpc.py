@@ -1,0 +1,145 @@
+"""OTLP over gRPC. As over HTTP, a request succeeds only when its facts are on disk."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.rpc import code_pb2, error_details_pb2, status_pb2
+
+from shadowloop.records.errors import InputError, TooLarge
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.server.access.policy import AccessPolicy, with_port
+from shadowloop.server.access.tokens import RefusalLog, Tokens, offered_token, token_refusal
+from shadowloop.server.config.store import MAX_REQUEST_BYTES
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.ingest.otlp import LogBatch, SpanBatch, read_protobuf
+from shadowloop.server.metrics.meters import Meters
+from shadowloop.server.receivers.intake import (
+    Admission,
+    AdmittedRequest,
+    RetryLater,
+    answer_to,
+    facts_of,
+)
+from shadowloop.server.storage.fact_writer import Committer
+
+_SERVICES = {
+    "opentelemetry.proto.collector.trace.v1.TraceService": SpanBatch,
+    "opentelemetry.proto.collector.logs.v1.LogsService": LogBatch,
+}
+_AT_ONCE = 4  # further calls wait, and flow control holds their bodies back
+_FINISH_S = 10
+
+
+@contextmanager
+def serving_grpc(
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
+    access: AccessPolicy,
+    port: int,
+) -> Iterator[int]:
+    """Yields the port, which is a free one for 0."""
+    options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+    handlers = [
+        grpc.method_handlers_generic_handler(
+            service, {"Export": _export(committer, masker, meters, admission, kind)}
+        )
+        for service, kind in _SERVICES.items()
+    ]
+    guard = _Guard(access.tokens, RefusalLog(meters.count_refusal))
+    server = grpc.server(ThreadPoolExecutor(_AT_ONCE, "grpc"), handlers, [guard], options)
+    try:
+        bound = _add_port(server, access, port)
+    except RuntimeError:
+        raise InputError(
+            f"cannot listen for gRPC on port {port}; --grpc-port names another"
+        ) from None
+    server.start()
+    try:
+        yield bound
+    finally:
+        server.stop(_FINISH_S).wait()
+
+
+def _add_port(server: grpc.Server, access: AccessPolicy, port: int) -> int:
+    address = with_port(access.address, port)
+    if access.tls is None:
+        return server.add_insecure_port(address)
+    pair = access.tls.key.read_bytes(), access.tls.certificate.read_bytes()
+    return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+
+
+class _Guard(grpc.ServerInterceptor):
+    """No browser can make a gRPC call, so only the token is checked."""
+
+    def __init__(self, tokens: Tokens, refusals: RefusalLog) -> None:
+        self._tokens = tokens
+        self._refusals = refusals
+
+    def intercept_service(self, continuation: Any, call: grpc.HandlerCallDetails) -> Any:
+        authorization = str(dict(call.invocation_metadata).get("authorization", ""))
+        refusal = token_refusal(self._tokens, "send", offered_token(authorization))
+        if refusal is None:
+            return continuation(call)
+        self._refusals.note("send", refusal)
+        codes = {401: grpc.StatusCode.UNAUTHENTICATED, 403: grpc.StatusCode.PERMISSION_DENIED}
+        # As a stream's handler, it is called without waiting for the body.
+        return grpc.stream_unary_rpc_method_handler(
+            lambda _, context: context.abort(codes[refusal.status], refusal.message)
+        )
+
+
+def _export(
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    admission: Admission,
+    kind: type[SpanBatch],
+) -> Any:
+    def parse(body: bytes, share: AdmittedRequest) -> tuple[list[Fact], SpanBatch]:
+        batch = read_protobuf(body, kind)
+        admission.trim(batch)
+        share.add_parsed(batch)
+        return facts_of(batch, body, masker), batch
+
+    def export(body: bytes, context: grpc.ServicerContext) -> bytes:
+        try:
+            admission.check_rate()
+            with admission.share() as share:
+                share.grow_to(len(body))
+                facts, batch = admission.parser.submit(parse, body, share).result()
+                meters.timed(committer.submit(facts)).result()
+        except TooLarge as error:
+            meters.count_request("grpc", kind.kind, 413)
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except InputError as error:
+            meters.count_request("grpc", kind.kind, 400)
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        except RetryLater as later:
+            meters.count_request("grpc", kind.kind, later.status)
+            context.set_trailing_metadata(_retry_info(later))
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(later))
+        except OSError as error:
+            meters.count_request("grpc", kind.kind, 503)
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"the store cannot be written: {error}")
+        admission.count_stored(batch)
+        meters.count_request("grpc", kind.kind, 200)
+        meters.count_spans(batch)
+        return answer_to(batch).SerializeToString()
+
+    return grpc.unary_unary_rpc_method_handler(export)
+
+
+def _retry_info(later: RetryLater) -> tuple[tuple[str, bytes], ...]:
+    """OTLP has it in the status's details, and Python's exporter looks under a key of its own."""
+    retry = error_details_pb2.RetryInfo(retry_delay={"seconds": later.wait_s})
+    status = status_pb2.Status(code=code_pb2.UNAVAILABLE, message=str(later))
+    status.details.add().Pack(retry)
+    return (
+        ("grpc-status-details-bin", status.SerializeToString()),
+        ("google.rpc.retryinfo-bin", retry.SerializeToString()),
+    )

@@ -1,0 +1,1 @@
+"""Playing a suite's cases to candidates."""

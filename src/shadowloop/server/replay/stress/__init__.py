@@ -1,0 +1,1 @@
+"""Conditions that vary the user's side of a case."""

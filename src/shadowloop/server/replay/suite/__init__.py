@@ -1,0 +1,1 @@
+"""Drawing an anonymised suite from recorded traffic."""

@@ -1,0 +1,1 @@
+"""The report, and the tables and sentences in which figures are shown."""

@@ -1,0 +1,149 @@
+"""Removing conversations that are older than `[store] keep`, and compacting the store."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from filelock import Timeout
+
+from shadowloop.records.errors import counted
+from shadowloop.server.pipeline.assembler import Assembler, catch_up
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.remover import (
+    RemovalCounts,
+    Remover,
+    inspect,
+    is_unsettled,
+    removing,
+)
+from shadowloop.server.retention.requests import kept_period, unfinished_order
+from shadowloop.server.retention.selection import (
+    arrivals_s,
+    choose_expired,
+    drop_expiring_paraphrases,
+    drop_old_alerts,
+)
+from shadowloop.server.storage.fact_writer import (
+    FULL_FILE_BYTES,
+    all_writers,
+    rewriting,
+    writers_to_sweep,
+)
+from shadowloop.server.storage.store import FACTS, Store
+from shadowloop.server.storage.tasks import PeriodicTasks
+
+
+class StoreSize(NamedTuple):
+    files: int
+    bytes: int
+
+
+def expire(
+    derived: Warehouse,
+    remover: Remover,
+    is_stopping: Callable[[], bool] = lambda: False,
+    *,
+    trust_clock: bool = False,
+) -> RemovalCounts:
+    tally = RemovalCounts()
+    if keep := derived.config.store.keep:
+        period = kept_period(
+            derived.store.shelf,
+            keep,
+            partial(arrivals_s, derived),
+            is_trusted=trust_clock,
+            is_noted=True,
+        )
+        while not is_stopping() and (choice := choose_expired(derived, period)).order.traces:
+            drop_expiring_paraphrases(derived, choice.order.traces)
+            remover.remove(choice, tally)
+        drop_old_alerts(derived.store, period.cutoff)
+    return tally
+
+
+def would_expire(derived: Warehouse, *, trust_clock: bool = False) -> RemovalCounts:
+    tally = RemovalCounts()
+    if keep := derived.config.store.keep:
+        period = kept_period(
+            derived.store.shelf,
+            keep,
+            partial(arrivals_s, derived),
+            is_trusted=trust_clock,
+            is_noted=False,
+        )
+        inspect(derived, choose_expired(derived, period, at_once=True), tally)
+    return tally
+
+
+def compact(derived: Warehouse) -> None:
+    """Merge the files of every writer, at work or gone, and the tables unless a server does."""
+    catch_up(derived)
+    for writer in all_writers(derived.store):
+        with rewriting(derived.store, writer) as files:
+            files.sweep()
+            files.discard_drafts()
+            files.gather(FULL_FILE_BYTES)
+    try:
+        with Assembler(derived) as assembler:
+            assembler.tidy(idle=True, grace_s=0)
+            assembler.drop_unused_tables()
+    except Timeout:
+        pass
+
+
+def extent_of_facts(store: Store) -> StoreSize:
+    while True:
+        entries = store.shelf.listing(FACTS)
+        try:
+            return StoreSize(len(entries), sum(map(store.shelf.size, entries)))
+        except FileNotFoundError:
+            continue  # its writer has just merged it
+
+
+log = logging.getLogger(__name__)
+
+_POLLS_BETWEEN_LOOKS = 10
+_LONGEST_PAUSE_S = 3600.0
+_PASSES_IN_A_PERIOD = 24
+_FINISH_S = 10.0  # a removal that takes longer is finished by the next process
+
+
+def housekeeping(derived: Warehouse) -> PeriodicTasks:
+    """Applies retention, finishes a removal that was cut short, and removes what came back.
+
+    It works beside the assembler, which answers its removals as it does those of `erase`.
+    """
+    keep = derived.config.store.keep
+    expired_s, pause_s = 0.0, 0.0
+    settled: object = None
+
+    def has_work() -> bool:
+        """The search for what came back reads every segment, so only new rows call for it."""
+        nonlocal settled
+        rows = derived.progress().rows if derived.erased.current() else None
+        if rows == settled:
+            store = derived.store
+            return bool(unfinished_order(store.shelf) or (rows and writers_to_sweep(store)))
+        if is_unsettled(derived):
+            return True
+        settled = rows
+        return False
+
+    def one_look() -> float:
+        nonlocal expired_s, pause_s
+        is_due = abs(time.time() - expired_s) >= pause_s  # so that each jump of the clock is noted
+        if (keep and is_due) or has_work():
+            with contextlib.suppress(Timeout), removing(derived, wait=False) as remover:
+                if keep and is_due:
+                    tally = expire(derived, remover, chores.stopping.is_set)
+                    pause_s = min(keep.total_seconds() / _PASSES_IN_A_PERIOD, _LONGEST_PAUSE_S)
+                    expired_s = time.time()
+                    if tally.runs:
+                        log.info("%s expired", counted(tally.runs, "run"))
+        return derived.store.poll_s * _POLLS_BETWEEN_LOOKS
+
+    chores = PeriodicTasks("removal", one_look, finish_s=_FINISH_S)
+    return chores

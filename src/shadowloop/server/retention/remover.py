@@ -1,0 +1,267 @@
+"""Carry out orders: first on the facts, then on every set of tables, then on the alerts."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from filelock import Timeout
+
+from shadowloop.records.errors import StoreError, counted
+from shadowloop.server.analytics.queries import Row
+from shadowloop.server.pipeline import removals
+from shadowloop.server.pipeline.assembler import Assembler, catch_up, places_of, when_current
+from shadowloop.server.pipeline.references import save_checkpoint
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.requests import (
+    Erasure,
+    RemovalRequest,
+    delete_order,
+    unfinished_order,
+    write_order,
+)
+from shadowloop.server.retention.selection import (
+    TraceSelection,
+    choose_erased,
+    drop_quoting_alerts,
+    paraphrases_in,
+    returned_names,
+)
+from shadowloop.server.storage.backend import Lock, StorageEntry
+from shadowloop.server.storage.fact_reader import FactReader
+from shadowloop.server.storage.fact_writer import (
+    FactWriter,
+    all_writers,
+    rewriting,
+    writers_to_sweep,
+)
+from shadowloop.server.storage.segments import Segments, stored_keys
+from shadowloop.server.storage.state_files import FOR_EVER, REMOVALS
+from shadowloop.server.storage.store import DERIVED, FACTS
+
+log = logging.getLogger(__name__)
+
+_GATHERED_BYTES = 2 * 2**20
+_PATIENCE_S = 120.0
+_NEWEST_COPIES_S = 0.1
+_FOLDERS_WITH_CONTENT = (FACTS, DERIVED, REMOVALS, "alerts", "paraphrases")
+
+
+@dataclass
+class RemovalCounts:
+    """`facts` are counted by kind, and like `paraphrases` and `alerts` only in an erasure."""
+
+    conversations: list[Row] = field(default_factory=list)
+    traces: int = 0
+    facts: Counter[str] = field(default_factory=Counter)
+    paraphrases: int = 0
+    alerts: int = 0
+    doubts: list[str] = field(default_factory=list)
+    """Why the store may still hold some of what was to be erased."""
+
+    @property
+    def runs(self) -> int:
+        return sum(each["runs"] for each in self.conversations)
+
+    @property
+    def shadow_runs(self) -> int:
+        return sum(each["shadow_runs"] for each in self.conversations)
+
+
+def inspect(derived: Warehouse, choice: TraceSelection, tally: RemovalCounts) -> RemovalRequest:
+    """Count what was chosen, and complete an erasure's order with what only its facts can say."""
+    order = choice.order
+    tally.conversations += choice.conversations
+    tally.traces += len(order.traces)
+    if order.erasure is None:
+        return order
+    replayed = []
+    for fact in FactReader(derived.store).of_traces(places_of(derived, order.traces)):
+        tally.facts[fact.kind] += 1
+        if fact.kind == "replay":
+            replayed.append(fact)
+    notes = paraphrases_in(derived.store.shelf, replayed)
+    tally.paraphrases += len(notes)
+    return replace(order, erasure=replace(order.erasure, notes=notes))
+
+
+class Remover:
+    """`removing` makes one."""
+
+    def __init__(self, derived: Warehouse, lock: Lock) -> None:
+        self._derived = derived
+        self._store = derived.store
+        self._shelf = derived.store.shelf
+        self._lock = lock
+
+    def settle(self) -> None:
+        """Finish what a crash left, and remove what has come since it was erased."""
+        tally = RemovalCounts()
+        try:
+            self._settle(tally)
+        finally:
+            for doubt in tally.doubts:
+                log.error("%s", doubt)
+
+    def _settle(self, tally: RemovalCounts) -> None:
+        if order := unfinished_order(self._shelf):
+            log.info("finishing a removal that was cut short")
+            self._finish(order, tally)
+        if not self._derived.erased.current():
+            return
+        if writers := writers_to_sweep(self._store):
+            for writer in writers:
+                with rewriting(self._store, writer) as files:
+                    files.sweep()
+            self._delete_old_versions(tally)
+        catch_up(self._derived)
+        if names := returned_names(self._derived):
+            tally.traces = 0
+            self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
+            log.info(
+                "removed what came after it had been erased: %s", counted(tally.traces, "trace")
+            )
+
+    def remove(self, choice: TraceSelection, tally: RemovalCounts) -> None:
+        self._finish(self._begin(choice, tally), tally)
+
+    def _begin(self, choice: TraceSelection, tally: RemovalCounts) -> RemovalRequest:
+        order = inspect(self._derived, choice, tally)
+        write_order(self._shelf, order, self._lock)
+        return order
+
+    def _finish(self, order: RemovalRequest, tally: RemovalCounts) -> None:
+        self._carry_out(order, tally)
+        if order.erasure:
+            # What was assembled between the choice and the refusal has not been set aside.
+            stragglers = choose_erased(self._derived, order.erasure)
+            if stragglers.order.traces:
+                self._carry_out(self._begin(stragglers, tally), tally)
+        self._drop_local_copies()
+        self._lock.check()
+        delete_order(self._shelf)
+        if order.erasure:
+            self._delete_old_versions(tally)
+
+    def _delete_old_versions(self, tally: RemovalCounts) -> None:
+        """Any noncurrent version may hold what was erased, since compaction replaces most files."""
+        try:
+            for folder in _FOLDERS_WITH_CONTENT:
+                self._shelf.delete_old_versions(folder)
+        except OSError as error:
+            tally.doubts.append(
+                "the bucket's old versions still hold what was erased, and could not be deleted: "
+                f"{error.filename}: {error.strerror}. Allow s3:ListBucketVersions and "
+                "s3:DeleteObjectVersion, lift any Object Lock, and run `shadowloop erase` again."
+            )
+
+    def _drop_local_copies(self) -> None:
+        """A listing deletes this machine's copies of what is gone, but for the very newest."""
+        if self._shelf.is_shared:
+            time.sleep(_NEWEST_COPIES_S)
+            for folder in (FACTS, *(f"{DERIVED}/{key}" for key in stored_keys(self._shelf))):
+                self._shelf.listing(folder)
+
+    def _carry_out(self, order: RemovalRequest, tally: RemovalCounts) -> None:
+        erasure = order.erasure
+        if erasure:
+            self._derived.erased.add(
+                dict.fromkeys(erasure.users, erasure.asked_ns)
+                | dict.fromkeys(erasure.names, FOR_EVER),
+                self._lock,
+            )
+        self._keep_what_must_last(order)
+        self._remove_facts(order)
+        if order.traces:
+            up_to = None if erasure else order.known_to
+            self._remove_rows(removals.TableRemoval(order.id, order.traces, up_to))
+        if erasure and order.traces:
+            self._shelf.delete(map(StorageEntry, erasure.notes))
+            tally.alerts += drop_quoting_alerts(self._derived, erasure.words)
+
+    def _keep_what_must_last(self, order: RemovalRequest) -> None:
+        if order.charges:
+            with FactWriter(self._store) as writer:
+                writer.commit(charge.as_fact() for charge in order.charges)
+        catch_up(self._derived)
+        if order.traces:
+            when_current(self._derived, partial(save_checkpoint, self._derived, self._lock))
+
+    def _remove_facts(self, order: RemovalRequest) -> None:
+        """Age takes nothing that was stored after the choice was made. An erasure does."""
+        for writer in all_writers(self._store):
+            commits, known_to = order.commits.get(writer, []), order.known_to.get(writer, 0)
+            with rewriting(self._store, writer) as files:
+                files.remove(order.traces, commits, known_to, later_too=order.erasure is not None)
+                files.sweep()
+                files.discard_drafts()
+                if commits and order.erasure is None:
+                    files.gather(_GATHERED_BYTES, up_to=known_to)
+
+    def _remove_rows(self, removal: removals.TableRemoval) -> None:
+        removals.post(self._shelf, removal, self._lock)
+        for key in {self._derived.key, *stored_keys(self._shelf)}:
+            segments = Segments(self._shelf, key, {})
+            progress, deadline = None, 0.0
+            while not self._is_cleared(key, removal):
+                if (live := segments.live()) != progress:
+                    progress, deadline = live, time.monotonic() + _PATIENCE_S
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"the process that assembles {self._shelf.place}/{segments.folder} does "
+                        "not answer, so its rows are not removed yet. Restart it, and run this "
+                        "again."
+                    )
+                time.sleep(self._store.poll_s)
+                # An earlier remover's request to delete the posting may have arrived late.
+                removals.post(self._shelf, removal, self._lock)
+        self._shelf.discard_drafts(DERIVED)
+        self._lock.check()
+        removals.withdraw(self._shelf)
+
+    def _is_cleared(self, key: str, removal: removals.TableRemoval) -> bool:
+        if removals.has_answered(self._shelf, key, removal):
+            return True
+        if key != self._derived.key:
+            return removals.clear_tables(self._store, key, removal)
+        try:
+            with Assembler(self._derived) as assembler:
+                assembler.assemble(FactReader(self._store).watermarks())
+        except Timeout:
+            return False
+        return removals.has_answered(self._shelf, key, removal)
+
+
+@contextlib.contextmanager
+def removing(derived: Warehouse, *, wait: bool = True) -> Iterator[Remover]:
+    """One process removes at a time. Unless it may `wait`, this raises `filelock.Timeout`."""
+    lock = derived.store.lock("removals")
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        if not wait:
+            raise
+        log.info("waiting for another removal to end")
+        held = lock.acquire()
+    with held:
+        remover = Remover(derived, lock)
+        remover.settle()
+        yield remover
+
+
+def is_unsettled(derived: Warehouse) -> bool:
+    """Whether `removing` would find anything to do of its own accord."""
+    if unfinished_order(derived.store.shelf):
+        return True
+    if not derived.erased.current():
+        return False
+    return bool(writers_to_sweep(derived.store) or returned_names(derived))
+
+
+def settle(derived: Warehouse) -> None:
+    if is_unsettled(derived):
+        with removing(derived):
+            pass

@@ -1,0 +1,73 @@
+"""The replays in a store, and their scores."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+
+from shadowloop.records.errors import InputError
+from shadowloop.server.analytics.queries import Connection, Queries, Row, with_tables
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.scores.scoreboard import ReplaySummary, Scoreboard, ScoredTrial, ScoredTurn
+from shadowloop.server.scores.scoring import score_replay
+
+_SQL = Queries("shadowloop.server.scores")
+_LISTING = ("replays", "replay_members", "replay_trials")
+
+
+def list_replays(derived: Warehouse, agent: str | None = None) -> list[ReplaySummary]:
+    """The newest first."""
+    found = with_tables(derived, _LISTING, lambda connection: _replays(connection, None, agent))
+    return [summary for summary, _ in found]
+
+
+def read_scores(
+    derived: Warehouse, replay_id: str | None = None, agent: str | None = None
+) -> Scoreboard:
+    """Of the newest replay by default. Raises `InputError` where there is none."""
+
+    def query(connection: Connection) -> tuple[ReplaySummary, list[ScoredTrial], dict[str, int]]:
+        found = _replays(connection, replay_id, agent)
+        if not found:
+            which = f' "{replay_id}"' if replay_id is not None else ""
+            whose = f' of agent "{agent}"' if agent is not None else ""
+            raise InputError(f"the store has no replay{which}{whose}; run `shadowloop replay`")
+        replay, unfinished = found[0]
+        return replay, _trials(connection, replay.replay_id), unfinished
+
+    replay, trials, unfinished = with_tables(
+        derived, (*_LISTING, "replay_turns", "findings"), query
+    )
+    settings = derived.config.agent(replay.agent).replay.scores
+    return score_replay(replay, trials, unfinished, settings)
+
+
+def newest_scores(
+    derived: Warehouse, agent: str | None, since: datetime | None
+) -> list[Scoreboard]:
+    """Of each agent's newest replay, if that began since then."""
+    newest = {each.agent: each for each in reversed(list_replays(derived, agent))}
+    recent = (each for each in newest.values() if since is None or each.started_at >= since)
+    return [read_scores(derived, each.replay_id) for each in recent]
+
+
+def _replays(
+    connection: Connection, replay_id: str | None, agent: str | None
+) -> list[tuple[ReplaySummary, dict[str, int]]]:
+    """Each with its unfinished trials by candidate."""
+
+    def summary(row: Row) -> tuple[ReplaySummary, dict[str, int]]:
+        unfinished = dict(zip(row["candidates"], row.pop("unfinished"), strict=True))
+        names = {key: tuple(row[key]) for key in ("candidates", "conditions")}
+        started_at = datetime.fromtimestamp(row.pop("started_us") / 1e6, UTC)
+        return ReplaySummary(**{**row, **names}, started_at=started_at), unfinished
+
+    found = _SQL.rows(connection, "replays", replay_id=replay_id, agent=agent)
+    return [summary(row) for row in found]
+
+
+def _trials(connection: Connection, replay_id: str) -> list[ScoredTrial]:
+    turns = defaultdict(list)
+    for row in _SQL.rows(connection, "turns", replay_id=replay_id):
+        run_id, *turn = row.values()
+        turns[run_id].append(ScoredTurn(*turn))
+    found = _SQL.rows(connection, "trials", replay_id=replay_id)
+    return [ScoredTrial(**row, turns=turns[row["run_id"]]) for row in found]

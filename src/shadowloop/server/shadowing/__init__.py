@@ -1,0 +1,1 @@
+"""Mirroring recorded runs to candidates."""

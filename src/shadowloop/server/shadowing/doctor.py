@@ -1,0 +1,164 @@
+"""`doctor`: what has arrived, what stands in the way of shadowing it, and the setting to change."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shadowloop.records.errors import counted
+from shadowloop.records.runs import Run
+from shadowloop.server.analytics.notes import (
+    BudgetUse,
+    configuration_notes,
+    read_budgets,
+    rejection_notes,
+)
+from shadowloop.server.analytics.queries import Connection, Row, rows, with_views
+from shadowloop.server.candidates.requests import SkipReason, build_request, load_whole_runs
+from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
+from shadowloop.server.normalize.dialects.openinference_frameworks import AUTOGEN, OPENAI_AGENTS
+from shadowloop.server.normalize.dialects.strands import STRANDS
+from shadowloop.server.normalize.span_reader import DIALECTS
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.shadowing.experiments import candidates_of
+from shadowloop.server.shadowing.pending import describe, read_coverage
+
+RUNS_EXAMINED = 50
+
+_ANY_CANDIDATE = Candidate(model="any")
+_CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
+_INSTRUMENT_CLIENT = "instrument the model's client too, as with OpenInference's OpenAIInstrumentor"
+_FIXES = {
+    "Logfire scrubbed": "keep these attributes with a callback in logfire.ScrubbingOptions",
+    "lost attributes": "set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000",
+    "lost events": "set OTEL_SPAN_EVENT_COUNT_LIMIT=10000",
+    "Responses API": "use OpenInference's OpenAIInstrumentor, or wrap responses.create in sl.model",
+    "not whole JSON": "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and its OTEL_SPAN_ twin",
+    "tool definitions": 'record the tool schemas: tools= in sl.model, or "tools" in a transcript',
+}
+
+
+@dataclass(frozen=True)
+class SetupProblem:
+    """`fix` is None where no setting helps."""
+
+    what: str
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class AgentDiagnosis:
+    """Of one agent's newest runs."""
+
+    agent: str
+    runs: int
+    steps: int
+    mirrorable_steps: int
+    problems: Sequence[SetupProblem]
+    budgets: Sequence[BudgetUse]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sources: Sequence[Row]
+    agents: Sequence[AgentDiagnosis]
+    notes: Sequence[str]
+
+
+def diagnose(derived: Warehouse) -> Diagnosis:
+    def query(connection: Connection) -> list[list[Row]]:
+        newest = rows(connection, "newest_runs", runs=RUNS_EXAMINED)
+        return [
+            newest,
+            *(rows(connection, name) for name in ("sources", "known_versions", "rejections")),
+        ]
+
+    newest, sources, known, rejections = with_views(derived, query)
+    by_agent = itertools.groupby(newest, key=lambda run: run["agent"])
+    notes = [
+        *(note for _, note in configuration_notes(derived.config, known)),
+        *rejection_notes(rejections),
+    ]
+    notes += [
+        describe(pairing, reason, runs)
+        for agent in sorted({row["agent"] for row in known})
+        for pairing in candidates_of(agent, derived.config)
+        for reason, runs in read_coverage(derived, pairing).passed_over.most_common()
+    ]
+    if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
+        notes.append(
+            f"{counted(unknown, 'span')} in no known dialect: kept, but making no runs. "
+            "That is as it should be for HTTP and database spans."
+        )
+    return Diagnosis(
+        sources, [_examine(derived, agent, list(runs)) for agent, runs in by_agent], notes
+    )
+
+
+def _examine(derived: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
+    loaded = load_whole_runs(derived, {row["trace_id"] for row in newest})
+    runs = [loaded[row["run_id"]][0] for row in newest if row["run_id"] in loaded]
+    traces = {run.trace_id: trace for run, trace in loaded.values()}
+
+    obstacles: Counter[tuple[str, str | None]] = Counter()
+    for run in runs:
+        for step in run.steps:
+            request = build_request(run, step, _ANY_CANDIDATE)
+            if isinstance(request, SkipReason):
+                obstacles[
+                    request.reason, _fix(request.reason, traces[run.trace_id].dialect_of(step))
+                ] += 1
+    problems = [
+        SetupProblem(f"{counted(steps, 'step')} cannot be mirrored: {reason}", fix)
+        for (reason, fix), steps in obstacles.most_common()
+    ]
+    steps = sum(len(run.steps) for run in runs)
+    from_spans = [run for run in runs if traces[run.trace_id].sources]
+    return AgentDiagnosis(
+        agent,
+        len(runs),
+        steps,
+        steps - obstacles.total(),
+        [*problems, *_run_problems(from_spans)],
+        read_budgets(derived, agent),
+    )
+
+
+def _fix(reason: str, dialect: str | None) -> str | None:
+    if "tool definitions" in reason and dialect == STRANDS.name:
+        return "add gen_ai_tool_definitions to OTEL_SEMCONV_STABILITY_OPT_IN"
+    if "tool definitions" in reason and dialect in (AUTOGEN.name, OPENAI_AGENTS.name):
+        return _INSTRUMENT_CLIENT
+    if reason in (NO_PROMPT, NO_REPLY):
+        return _CONTENT_SETTINGS.get(dialect or "")
+    return next((fix for mark, fix in _FIXES.items() if mark in reason), None)
+
+
+def _run_problems(runs: Sequence[Run]) -> Iterator[SetupProblem]:
+    checks = (
+        (
+            "incomplete, and so not mirrored",
+            sum(not run.complete for run in runs),
+            "flush before the process exits, and export the spans above the agent's too",
+        ),
+        (
+            "with tool calls but no model calls",
+            sum(bool(run.calls) and not run.steps for run in runs),
+            "instrument the model's client too, or wrap it in sl.model",
+        ),
+        (
+            "with no conversation id, so that turns are not joined",
+            sum(run.conversation_id is None for run in runs),
+            "call sl.annotate(conversation=...), set gen_ai.conversation.id on a span, "
+            "or name your own attribute under [attributes]",
+        ),
+        (
+            "with no version, so that releases cannot be told apart",
+            sum(run.version is None for run in runs),
+            "give sl.agent a version, or set OTEL_RESOURCE_ATTRIBUTES=service.version=v1",
+        ),
+    )
+    for what, number, fix in checks:
+        if number:
+            yield SetupProblem(f"{counted(number, 'run')} {what}", fix)

@@ -1,0 +1,213 @@
+"""Which candidates and controls shadow an agent, which runs each takes, and since when."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import orjson
+from filelock import Timeout
+
+from shadowloop.records.base import derive_id
+from shadowloop.records.runs import Run
+from shadowloop.server.analytics.queries import Row, rows, with_tables
+from shadowloop.server.comparison.divergence import has_labels, is_sampled
+from shadowloop.server.config.candidates import Candidate, SamplingSettings, selection
+from shadowloop.server.config.root import DEFAULTS, Config
+from shadowloop.server.facts.outcomes import Activation, Occasion
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.fact_writer import Committer
+from shadowloop.server.storage.tasks import holding, standby_pause_s
+
+CONTROL = "control"
+NOT_LABELLED = "their labels do not match `only`"
+NOT_SAMPLED = "they are outside the sample"
+
+
+@dataclass(frozen=True, slots=True)
+class Experiment:
+    """A candidate, with the agent that it shadows.
+
+    A control is named after the reference version. It takes what any of its `peers` takes.
+    """
+
+    agent: str
+    name: str
+    candidate: Candidate
+    is_control: bool = False
+    peers: Mapping[str, Candidate] = field(default_factory=dict)
+    is_default: bool = False
+    """Whether it is a default control, whose peers pay for its calls."""
+    preferred_payer: str | None = None
+    """The peer that pays for all the steps that it takes itself."""
+
+    @property
+    def choosers(self) -> Sequence[Candidate]:
+        return list(self.peers.values()) or [self.candidate]
+
+    @property
+    def payers(self) -> Mapping[str, Candidate]:
+        """The names of the budgets that it spends from, each with the table that sets it."""
+        return self.peers if self.is_default else {self.name: self.candidate}
+
+    @property
+    def draws(self) -> int:
+        if "draws" in self.candidate.model_fields_set:
+            return self.candidate.draws
+        return max(each.draws for each in self.choosers)
+
+    @property
+    def title(self) -> str:
+        return f"the {self.candidate.mode}-mode control" if self.is_control else self.name
+
+    def budget_setting(self, payer: str, config: Config) -> str:
+        """Return the words that tell where this payer's budget is set."""
+        table = ["control"] if self.has_own_control_budget else ["candidates", payer]
+        return config.budget_setting(self.agent, *table)
+
+    def budget_key(self, payer: str) -> tuple[str, ...]:
+        """Return what names this payer's budget. A control keeps its own across deploys."""
+        if self.has_own_control_budget:
+            return CONTROL, self.agent, self.candidate.mode
+        return "candidate", self.agent, payer
+
+    @property
+    def has_own_control_budget(self) -> bool:
+        return self.is_control and not self.is_default
+
+    def digest(self, config: Config) -> str:
+        """Changes with the candidate's definition, and with which runs it is to be given."""
+        name = CONTROL if self.is_control else self.name
+        chosen = selection(self.choosers)
+        return table_digest(self.agent, config, name, self.candidate.definition, chosen)
+
+    def why_left_out(self, run: Row) -> str | None:
+        return why_left_out(run, self.choosers)
+
+
+def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
+    """What a start of `serve` notes of a candidate or a judge."""
+    return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
+
+
+def why_left_out(run: Row, choosers: Sequence[SamplingSettings]) -> str | None:
+    labels = orjson.loads(run["labels"])
+    shares = [each.sample for each in choosers if has_labels(labels, each)]
+    if not shares:
+        return NOT_LABELLED
+    if not is_sampled(run["conversation_key"], max(shares)):
+        return NOT_SAMPLED
+    return None
+
+
+def payers_in_order(candidates: Mapping[str, Candidate], run: Run) -> list[str]:
+    """Return those that take the run. A hash orders them, so that they share the cost evenly."""
+    conversation = run.conversation_key
+    takers = [
+        name
+        for name, each in candidates.items()
+        if has_labels(run.labels, each) and is_sampled(conversation, each.sample)
+    ]
+    return sorted(takers or candidates, key=lambda name: derive_id(conversation, name))
+
+
+def candidates_of(agent: str, config: Config) -> list[Experiment]:
+    return [Experiment(agent, name, each) for name, each in config.agent(agent).candidates.items()]
+
+
+def controls_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
+    """Return the configured controls, and a default one for each endpoint that needs one."""
+    table, name = config.agent(agent), reference or "unversioned"
+    controls = {each.definition: each for each in table.control}
+    peers: dict[str, dict[str, Candidate]] = defaultdict(dict)
+    for peer, candidate in table.candidates.items():
+        if control := table.control_for(peer):
+            controls.setdefault(control.definition, control)
+            peers[control.definition][peer] = candidate
+    return [
+        Experiment(
+            agent,
+            name,
+            control,
+            is_control=True,
+            peers=peers[definition],
+            is_default=control not in table.control,
+        )
+        for definition, control in controls.items()
+    ]
+
+
+def pairings_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
+    return [*candidates_of(agent, config), *controls_of(agent, config, reference)]
+
+
+DISPATCH_LOCK = "shadows"
+
+_UPGRADE_US = 3600 * 10**6  # for so long, replicas with an older configuration may take turns
+
+
+def announce(config: Config, committer: Committer, occasion: Occasion) -> None:
+    """Returns when it is durable. It needs none of the candidates' keys."""
+    digests = served_digests(config)
+    if digests or occasion != "joined":
+        started = Activation(started_ns=time.time_ns(), candidates=digests, occasion=occasion)
+        committer.submit([started.as_fact()]).result()
+
+
+def served_digests(config: Config) -> tuple[str, ...]:
+    digests = []
+    for agent in config.agents:
+        table = config.agent(agent)
+        digests += [pairing.digest(config) for pairing in pairings_of(agent, config, None)]
+        if rules := table.assertions.judged:
+            digests.append(table_digest(agent, config, *rules.identity))
+        if table.judge_definition and table.reply_judges:
+            digests.append(table_digest(agent, config, table.judge_definition))
+    return tuple(digests)
+
+
+def served_since_us(derived: Warehouse, digest: str) -> int | None:
+    newest_first = with_tables(derived, ["starts"], lambda connection: rows(connection, "starts"))
+    return unbroken_since_us(newest_first, digest, time.time_ns() // 1000)
+
+
+def unbroken_since_us(newest_first: Iterable[Row], digest: str, now_us: int) -> int | None:
+    """A start without it ends its service, but not a replica's, nor a short turn as dispatcher."""
+    since_us = None
+    for start in newest_first:
+        if digest in start["candidates"]:
+            since_us = start["started_us"]
+        elif start["occasion"] != "joined":
+            lacked_us = (since_us or now_us) - start["started_us"]
+            if start["occasion"] == "alone" or lacked_us > _UPGRADE_US:
+                break
+    return since_us
+
+
+class LeftByServe:
+    """Leaves to a running `serve` the runs that it will take, or they are paid for twice."""
+
+    def __init__(self, derived: Warehouse) -> None:
+        self._derived = derived
+
+    def of(self, digest: str, runs: list[Row]) -> list[Row]:
+        """Return those of a candidate's or a judge's pending runs that a command may take."""
+        since_us = served_since_us(self._derived, digest) if runs else None
+        if since_us is None:
+            return runs
+        older = [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
+        return runs if len(older) == len(runs) or self._is_unattended else older
+
+    @cached_property
+    def _is_unattended(self) -> bool:
+        """It looks twice, since the duty may be on its way from one worker to another."""
+        store = self._derived.store
+        try:
+            for pause_s in (0, 3 * standby_pause_s(store)):
+                time.sleep(pause_s)
+                with holding(store, DISPATCH_LOCK):
+                    pass
+        except Timeout:
+            return False
+        return True

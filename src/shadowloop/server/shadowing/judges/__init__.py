@@ -1,0 +1,1 @@
+"""Judge models, which compare replies and apply judged assertions."""

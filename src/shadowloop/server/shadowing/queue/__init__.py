@@ -1,0 +1,1 @@
+"""Sharing shadow work among processes through a Kafka topic."""

@@ -1,0 +1,1 @@
+"""Statistical methods, each under its textbook name."""

@@ -1,0 +1,1 @@
+"""The store: its files, commits and locks, on a disk or on S3."""

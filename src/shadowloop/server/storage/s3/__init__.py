@@ -1,0 +1,1 @@
+"""The storage backend for an S3 bucket."""

@@ -1,0 +1,471 @@
+"""The derived tables, as a series of segments with one Parquet file for each table."""
+
+import contextlib
+import itertools
+import logging
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from shadowloop.records.errors import DamageError, StoreError
+from shadowloop.server.storage import ranges
+from shadowloop.server.storage.backend import Lock, StorageBackend, StorageEntry
+from shadowloop.server.storage.checksums import check_anew, identity, whole_files, write_checksums
+from shadowloop.server.storage.local import naming, remove
+from shadowloop.server.storage.state_files import decode_state, encode_state
+from shadowloop.server.storage.store import DERIVED
+
+
+class KeyHashes:
+    def __init__(self, keys: Collection[str]) -> None:
+        self.array = pa.array(list(keys), pa.string())
+        self.hashes = _hashes(keys)
+
+
+class RowGroupIndex:
+    """Which row groups may hold a value of one text column. Each value takes four bytes."""
+
+    def __init__(self, path: str, column: str) -> None:
+        self._path, self._column = path, column
+        file = pq.ParquetFile(path)
+        self._hashes = [
+            _hashes(file.read_row_group(index, [column], use_threads=False)[0].to_pylist())
+            for index in range(file.num_row_groups)
+        ]
+
+    def rows(self, keys: KeyHashes) -> Iterator[pa.Table]:
+        likely = [index for index, own in enumerate(self._hashes) if _share_any(own, keys.hashes)]
+        if not likely:
+            return
+        file = pq.ParquetFile(self._path)
+        for index in likely:
+            rows = file.read_row_group(index, use_threads=False)
+            yield rows.filter(pc.is_in(rows[self._column], keys.array))
+
+
+def _hashes(values: Collection[str | None]) -> NDArray[np.int32]:
+    """Sorted. They hold only in this process."""
+    return np.unique(np.fromiter(map(hash, values), np.int64, len(values)).astype(np.int32))
+
+
+def _share_any(ordered: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
+    nearest = ordered.searchsorted(others).clip(max=len(ordered) - 1)
+    return len(ordered) > 0 and bool((ordered[nearest] == others).any())
+
+
+# The derived tables, as a series of segments: folders with one Parquet file for each table.
+#
+# Every row carries a `revision`. Rows are replaced by writing new ones under a new revision and
+# listing the old revision in the `superseded` table, all in one segment.
+#
+# Whoever finds a segment damaged leaves a note beside it, and the assembler then builds all anew.
+
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Rows = Mapping[str, pa.Table | Sequence[Mapping[str, Any]]]
+StateCheck = Callable[[Mapping[str, Any]], None]
+
+_SUPERSEDED = "superseded"
+_REVISIONS_PER_SEGMENT = 2**32
+_STATE_FILE = "state.json"
+_DAMAGE_NOTE = "damaged-"  # each finder has its own, since finders hold no lock
+_FULL_SEGMENT_BYTES = 256 * 2**20
+_SMALL_SEGMENT_BYTES = 2**20
+_ROW_GROUP_BYTES = 8 * 2**20  # before compression; a merge or a look-up holds one in memory
+_GATHERED_BYTES, _MAX_GATHERED = 8 * 2**20, 256
+_SQL_TYPES = {
+    pa.string(): "VARCHAR",
+    pa.int64(): "BIGINT",
+    pa.float64(): "DOUBLE",
+    pa.bool_(): "BOOLEAN",
+    pa.timestamp("us", tz="UTC"): "TIMESTAMPTZ",
+}
+_UNREADABLE = (FileNotFoundError, DamageError, duckdb.IOException, pa.ArrowInvalid)
+
+
+class DamagedTables(StoreError):
+    """They are being built anew, or have been marked so that the next assembly does so."""
+
+
+class Segments:
+    """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
+
+    Args:
+        lock: That lock. A change raises unless it is still held.
+        is_unlocked: Whether another may rebuild the tables meanwhile. Each read then needs a
+            `check_state`, which is given the state of the very segments that would be read, and
+            raises if they will not do.
+    """
+
+    def __init__(
+        self,
+        shelf: StorageBackend,
+        key: str,
+        schemas: Mapping[str, pa.Schema],
+        lock: Lock | None = None,
+        *,
+        is_unlocked: bool = False,
+    ) -> None:
+        self._is_unlocked = is_unlocked
+        self.folder = f"{DERIVED}/{key}"
+        self._shelf = shelf
+        self._schemas = {**schemas, _SUPERSEDED: pa.schema([("revision", pa.int64())])}
+        self._lock = lock
+        self._replaced_at: dict[StorageEntry, float] = {}
+        self._next_number: int | None = None
+        self._sieves: dict[
+            tuple[str, str], Mapping[object, RowGroupIndex]
+        ] = {}  # by table and column
+        self._unchanging: list[StorageEntry] | None = None
+
+    def live(self) -> list[ranges.Range]:
+        return ranges.list_ranges(self._shelf, self.folder)[0]
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """One listing serves every read in the block. For the lock's holder, in one thread."""
+        self._unchanging = self._shelf.listing(self.folder)
+        try:
+            yield
+        finally:
+            self._unchanging = None
+
+    def state(self) -> dict[str, Any]:
+        """What the writer of the newest segment left with it. Empty if they must be built anew."""
+        return self.newest()[1]
+
+    def newest(self) -> tuple[int, dict[str, Any]]:
+        """The last segment's number, and the `state`."""
+
+        try:
+            return self._retrying(self._newest_of)
+        except DamagedTables:
+            return 0, {}
+
+    def _newest_of(self, live: list[ranges.Range]) -> tuple[int, dict[str, Any]]:
+        *due, following = [1, *(each.last + 1 for each in live)]
+        if not live or [each.first for each in live] != due:
+            return following - 1, {}
+        return following - 1, _state_in(self._shelf, live[-1])
+
+    def read(
+        self,
+        query: Callable[[duckdb.DuckDBPyConnection], T],
+        tables: Collection[str] = (),
+        check_state: StateCheck | None = None,
+    ) -> T:
+        """Run `query` on a connection whose schema `stored` has each table's current rows.
+
+        Each table takes time to open, so a query that is run often names its `tables`.
+        """
+
+        def attempt(live: list[ranges.Range]) -> T:
+            segments = self._fetch_to_read(live, check_state)
+            with self._connect(segments, tables or self._schemas) as connection:
+                return query(connection)
+
+        return self._retrying(attempt)
+
+    def look_up(
+        self,
+        table: str,
+        column: str,
+        keys: Collection[str],
+        *,
+        superseded_too: bool = False,
+        check_state: StateCheck | None = None,
+    ) -> list[dict[str, Any]]:
+        """The current rows whose `column` is one of `keys`, without the cost of starting DuckDB."""
+        if not keys:
+            return []
+        wanted = KeyHashes(keys)
+
+        def attempt(live: list[ranges.Range]) -> list[dict[str, Any]]:
+            found = self._schemas[table].empty_table()
+            known = self._sieves.get((table, column), {})
+            sieves: dict[object, RowGroupIndex] = {}
+            for segment in self._fetch_to_read(live, check_state):
+                files = _files([segment], (table, _SUPERSEDED))
+                # A segment can supersede only what came before it.
+                for file in files[_SUPERSEDED] if found and not superseded_too else ():
+                    gone = pq.ParquetFile(file).read(use_threads=False)[0]
+                    gone = gone.filter(pc.is_in(gone, found["revision"]))
+                    found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
+                for file in files[table]:
+                    edition = file, identity(Path(file))
+                    sieve = sieves[edition] = known.get(edition) or RowGroupIndex(file, column)
+                    if matching := list(sieve.rows(wanted)):
+                        # DuckDB, when it merges segments, may write a column as NOT NULL.
+                        found = pa.concat_tables([found, *matching], promote_options="default")
+            self._sieves[table, column] = sieves
+            rows: list[dict[str, Any]] = found.to_pylist()
+            return rows
+
+        return self._retrying(attempt)
+
+    def revisions(self) -> Iterator[int]:
+        """Unused revisions for the rows of the next segment. Call it before looking anything up.
+
+        `append` then fails if another segment has appeared meanwhile, such as an earlier one of
+        this process that reached the bucket after it was given up.
+        """
+        live = self.live()
+        self._next_number = live[-1].last + 1 if live else 1
+        return itertools.count(self._next_number * _REVISIONS_PER_SEGMENT)
+
+    def append(self, rows: Rows, superseded: Iterable[int], state: Mapping[str, Any]) -> None:
+        number, self._next_number = self._next_number, None
+        assert number is not None, "`revisions` comes first"
+        rows = {**rows, _SUPERSEDED: [{"revision": revision} for revision in superseded]}
+        with self._writing(number, number) as draft:
+            for name, schema in self._schemas.items():
+                if rows.get(name):
+                    table = _as_table(rows[name], schema)
+                    file = draft / f"{name}.parquet"
+                    pq.write_table(table, file, compression="zstd", store_schema=False)
+            (draft / _STATE_FILE).write_bytes(encode_state(orjson.dumps(state)))
+
+    def compact(self, *, idle: bool = False) -> bool:
+        """Merge recent segments, leaving out the rows that they supersede among themselves."""
+        chosen = ranges.choose_merge(
+            self.live(),
+            self._shelf.size,
+            at_least=2 if idle else 8,
+            free_bytes=_SMALL_SEGMENT_BYTES if idle else 0,
+            full_bytes=_FULL_SEGMENT_BYTES,
+        )
+        if chosen:
+            self._merge(chosen)
+        return bool(chosen)
+
+    def gather(self) -> None:
+        """Merge small segments of any age, such as those that `drop` has emptied."""
+        for chosen in ranges.small_neighbours(
+            self.live(), self._shelf.size, most_bytes=_GATHERED_BYTES, most_ranges=_MAX_GATHERED
+        ):
+            self._merge(chosen)
+
+    def drop(self, revisions: Collection[int]) -> None:
+        """Rewrite the segments that hold these superseded rows without them, the newest first."""
+        numbers = {revision // _REVISIONS_PER_SEGMENT for revision in revisions}
+        dropped = pa.array(list(revisions), pa.int64())
+        for held in reversed(self.live()):
+            if not any(held.first <= number <= held.last for number in numbers):
+                continue
+            [source] = self._checked([held])
+            with self._writing(held.first, held.last, held.edition + 1) as draft:
+                for file in (source / _STATE_FILE, *source.glob("*.parquet")):
+                    if file.suffix == ".parquet" and file.stem != _SUPERSEDED:
+                        _copy_without(file, draft / file.name, dropped)
+                    else:
+                        shutil.copyfile(file, draft / file.name)
+
+    def _merge(self, chosen: Sequence[ranges.Range]) -> None:
+        parts = self._checked(chosen)
+        earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
+        with (
+            self._writing(chosen[0].first, chosen[-1].last) as draft,
+            self._connect(parts, self._schemas) as connection,
+        ):
+            # One thread keeps the rows in order all the same, and holds one row group at a time.
+            connection.execute("SET threads = 1; SET preserve_insertion_order = false")
+            for name, files in _files(parts, self._schemas).items():
+                if files:
+                    rows = connection.sql(f"FROM stored.{name}")
+                    kept = rows.filter(earlier) if name == _SUPERSEDED else rows
+                    kept.write_parquet(
+                        str(draft / f"{name}.parquet"),
+                        compression="zstd",
+                        row_group_size_bytes=_ROW_GROUP_BYTES,
+                    )
+            (draft / _STATE_FILE).write_bytes((parts[-1] / _STATE_FILE).read_bytes())
+
+    def sweep(self, grace_s: float) -> None:
+        """Delete replaced segments. A query that outlasts the grace period is run again."""
+        now = time.monotonic()
+        replaced = [each.entry for each in ranges.list_ranges(self._shelf, self.folder)[1]]
+        self._replaced_at = {each: self._replaced_at.get(each, now) for each in replaced}
+        self._delete(each for each, since in self._replaced_at.items() if now - since >= grace_s)
+        self._shelf.discard_drafts(self.folder)
+
+    def clear(self) -> None:
+        """In such an order that what is left is always the tables as they once were."""
+        live, replaced = ranges.list_ranges(self._shelf, self.folder)
+        self._delete(each.entry for each in (*replaced, *reversed(live)))
+        self._delete([*self._shelf.listing(self.folder), StorageEntry(self.folder)])
+
+    def _delete(self, entries: Iterable[StorageEntry]) -> None:
+        for entry in entries:
+            if self._lock is not None:
+                self._lock.check()
+            self._shelf.delete([entry])
+
+    @contextlib.contextmanager
+    def _writing(self, first: int, last: int, edition: int = 0) -> Iterator[Path]:
+        name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
+        draft = self._shelf.draft(name)
+        try:
+            with naming(draft):
+                draft.mkdir()
+                yield draft
+                write_checksums(draft)
+            self._shelf.publish(name, lock=self._lock)
+        except duckdb.IOException as error:
+            raise OSError(str(error)) from None
+        finally:
+            remove(draft)  # on a full disk it would take the room that facts need
+
+    def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
+        return [self._shelf.fetch(each.entry) for each in segments]
+
+    def _fetch_to_read(
+        self, live: list[ranges.Range], check_state: StateCheck | None
+    ) -> list[Path]:
+        if self._is_unlocked and check_state is None:
+            raise AssertionError("without the assembler's lock, read the tables through `Derived`")
+        segments = self._fetch(live)
+        if check_state:
+            check_state(self._newest_of(live)[1])
+        return segments
+
+    def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
+        has_checked = False
+        while True:
+            entries = self._unchanging or self._shelf.listing(self.folder)
+            if any(entry.last_part.startswith(_DAMAGE_NOTE) for entry in entries):
+                raise self._damaged(self.folder)
+            live, _ = ranges.ranges_among(entries)
+            try:
+                return attempt(live)
+            except _UNREADABLE as error:
+                self._unchanging = None
+                if set(live) <= set(self.live()):  # or else it was swept just now
+                    if has_checked:
+                        raise StoreError(f"cannot read {self._shelf.place}: {error}") from None
+                    self._report_damage(live)
+                    has_checked = True
+
+    def _checked(self, segments: Sequence[ranges.Range]) -> list[Path]:
+        """For copying, which would give damaged bytes a sound checksum."""
+        self._report_damage(segments)
+        return self._fetch(segments)
+
+    def _report_damage(self, segments: Sequence[ranges.Range]) -> None:
+        for each in segments:
+            while (damage := self._damage_in(each)) and each in self.live():
+                log.warning("%s/%s is damaged: %s", self._shelf.place, each.entry.name, damage)
+                note = f"{self.folder}/{_DAMAGE_NOTE}{uuid.uuid4().hex}.txt"
+                try:
+                    self._shelf.write(note, f"{damage}\n".encode())
+                except FileNotFoundError:
+                    continue  # the assembler swept its draft
+                raise self._damaged(each.entry.name)
+
+    def _damage_in(self, segment: ranges.Range) -> Exception | None:
+        """It looks twice: it may have met a rebuild, or a bad copy of a sound object."""
+        for _ in range(2):
+            try:
+                check_anew(self._shelf.fetch(segment.entry))
+            except (FileNotFoundError, DamageError) as error:
+                self._shelf.forget(segment.entry)
+                damage = error
+            else:
+                return None
+        return damage
+
+    def _connect(
+        self, segments: Sequence[Path], tables: Collection[str]
+    ) -> duckdb.DuckDBPyConnection:
+        files = _files(segments, (_SUPERSEDED, *tables))
+        connection = duckdb.connect(config={"autoinstall_known_extensions": False})
+        script = ["CREATE SCHEMA stored; SET TimeZone = 'UTC'; SET enable_progress_bar = false"]
+        for name, paths in files.items():
+            if not paths:
+                script.append(f"CREATE TABLE stored.{name} ({_columns(self._schemas[name])})")
+                continue
+            connection.read_parquet(paths, hive_partitioning=False).create_view(f"all_{name}")
+            is_whole = name == _SUPERSEDED or not files[_SUPERSEDED]
+            current = "" if is_whole else f"ANTI JOIN main.all_{_SUPERSEDED} USING (revision)"
+            script.append(f"CREATE VIEW stored.{name} AS SELECT * FROM main.all_{name} {current}")
+        connection.execute("; ".join(script))
+        return connection
+
+    def _damaged(self, name: str) -> DamagedTables:
+        return DamagedTables(
+            f"{self._shelf.place}/{name} is damaged. The tables are rebuilt from the facts when "
+            "they are next needed, so try again."
+        )
+
+
+def last_revision(segment_number: int) -> int:
+    """The rows of later segments all have higher ones."""
+    return (segment_number + 1) * _REVISIONS_PER_SEGMENT - 1
+
+
+def stored_keys(shelf: StorageBackend) -> list[str]:
+    """Those of each set of tables in a store."""
+    names = (entry.last_part for entry in shelf.listing(DERIVED))
+    return [name for name in names if re.fullmatch("[0-9a-f]+", name)]
+
+
+def newest_states(shelf: StorageBackend) -> Iterator[dict[str, Any]]:
+    """Of each set of tables, as far as it can be read. Some may be another release's."""
+    for key in stored_keys(shelf):
+        for last in Segments(shelf, key, {}).live()[-1:]:
+            with contextlib.suppress(DamageError, FileNotFoundError):
+                yield _state_in(shelf, last)
+
+
+def _state_in(shelf: StorageBackend, segment: ranges.Range) -> dict[str, Any]:
+    state: dict[str, Any] = orjson.loads(
+        decode_state(shelf.read_inside(segment.entry, _STATE_FILE))
+    )
+    return state
+
+
+def _as_table(rows: pa.Table | Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    return rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, schema)
+
+
+def _columns(schema: pa.Schema | pa.StructType) -> str:
+    """An empty table is declared, which takes a seventh of the time that one from Arrow does."""
+    return ", ".join(f'"{column.name}" {_sql_type(column.type)}' for column in schema)
+
+
+def _sql_type(kind: pa.DataType) -> str:
+    if pa.types.is_list(kind):
+        return f"{_sql_type(kind.value_type)}[]"
+    return f"STRUCT({_columns(kind)})" if pa.types.is_struct(kind) else _SQL_TYPES[kind]
+
+
+def _files(segments: Sequence[Path], tables: Iterable[str]) -> dict[str, list[str]]:
+    """A segment has no file for a table in which it has no rows."""
+    names = {table: f"{table}.parquet" for table in tables}
+    whole = [whole_files(segment, names.values()) for segment in segments]
+    return {table: [each[name] for each in whole if name in each] for table, name in names.items()}
+
+
+def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:
+    file = pq.ParquetFile(source)
+    schema = file.schema_arrow
+    with (
+        pa.OSFile(str(target), "wb") as sink,
+        pq.ParquetWriter(sink, schema, compression="zstd", store_schema=False) as writer,
+    ):
+        for batch in file.iter_batches(use_threads=False):
+            if kept := batch.filter(pc.invert(pc.is_in(batch["revision"], revisions))):
+                writer.write_batch(kept)

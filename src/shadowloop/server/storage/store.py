@@ -1,0 +1,104 @@
+"""A store, and the health of this process's work on it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from shadowloop.records.errors import InputError, ShadowloopError, StoreError
+from shadowloop.server.storage.backend import Lock, StorageBackend
+from shadowloop.server.storage.local import LocalBackend
+
+
+class HealthStatus:
+    def __init__(self) -> None:
+        self._errors: dict[str, Exception] = {}
+
+    @contextmanager
+    def noting(self, work: str) -> Iterator[None]:
+        try:
+            yield
+        except (ShadowloopError, OSError) as error:
+            kind = OSError if isinstance(error, OSError) else StoreError
+            self._errors[work] = kind(str(error))  # its traceback would keep the facts
+            raise
+        self._errors.pop(work, None)
+
+    def of(self, work: str) -> Exception | None:
+        """Another object after each failure."""
+        return self._errors.get(work)
+
+    def described(self, place: str) -> list[str]:
+        """For anyone to read, so without the store's address."""
+        return [
+            f"{work} is held up: {error}".replace(f"{place}/", "").replace(place, "the store")
+            for work, error in sorted(self._errors.copy().items())
+        ]
+
+
+FACTS, DERIVED = "facts", "derived"
+
+# A mistyped address must not become a folder on a disk that nobody keeps. Quotes stay in a
+# variable that Docker read from a file, and a `Path` made of an address has one slash left.
+_MEANT_AS_ADDRESS = re.compile(r"""[\s"']*([a-z][a-z0-9]+:[/\\]|s3:|s3//|arn:aws)""", re.IGNORECASE)
+_BUCKET_ADDRESS = re.compile(r"s3:[/\\]{1,2}(.*)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Store:
+    shelf: StorageBackend
+    troubles: HealthStatus = field(default_factory=HealthStatus, compare=False)
+
+    @classmethod
+    def create(cls, place: str | os.PathLike[str]) -> "Store":
+        try:
+            shelf = _shelf_at(os.fspath(place))
+            shelf.prepare()
+        except OSError as error:
+            raise StoreError(f"cannot make a store at {place}: {error.strerror}") from None
+        return cls(shelf)
+
+    @classmethod
+    def open(cls, place: str | os.PathLike[str]) -> "Store":
+        try:
+            shelf = _shelf_at(os.fspath(place))
+            if shelf.has_facts():
+                return cls(shelf)
+        except OSError as error:
+            raise StoreError(f"cannot open the store at {place}: {error.strerror}") from None
+        raise StoreError(
+            f"there is no store at {place}; `serve`, `import` and `demo` make one, "
+            "and --store names another"
+        )
+
+    @property
+    def place(self) -> str:
+        return self.shelf.place
+
+    @property
+    def root(self) -> Path:
+        return self.shelf.root
+
+    @property
+    def poll_s(self) -> float:
+        return self.shelf.poll_s
+
+    def lock(self, name: str) -> Lock:
+        assert re.fullmatch(r"[\w-]+", name), name
+        return self.shelf.lock(name)
+
+
+def _shelf_at(place: str) -> StorageBackend:
+    if place.strip() and not _MEANT_AS_ADDRESS.match(place):
+        return LocalBackend(Path(os.path.expanduser(place)))  # noqa: PTH111 (that one can raise)
+    address = _BUCKET_ADDRESS.fullmatch(place.strip())
+    if address is None:
+        raise InputError(f'a store is a folder or s3://bucket/prefix, and "{place}" is neither')
+    if find_spec("boto3") is None:
+        raise InputError("a store on S3 needs boto3: pip install 'shadowloop[s3]'")
+    from shadowloop.server.storage.s3.backend import S3Backend
+
+    return S3Backend(f"s3://{address[1]}")

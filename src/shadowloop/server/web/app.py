@@ -1,0 +1,128 @@
+"""The application that serves the pages and their JSON API, with its middleware."""
+
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shadowloop.records.errors import ShadowloopError
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.fact_writer import Committer
+from shadowloop.server.web import (
+    agent_routes,
+    replay_routes,
+    report_routes,
+    review_routes,
+    rollout_routes,
+)
+from shadowloop.server.web.agent_routes import alert_router, run_router
+from shadowloop.server.web.cache import RecentPages
+from shadowloop.server.web.problems import Problem, explain, is_api
+from shadowloop.server.web.report_routes import drift_router, loop_router
+from shadowloop.server.web.verdicts import Verdicts
+
+# A style attribute sizes a bar. It can load nothing, since images come only from here.
+_POLICY = (
+    "default-src 'none'; style-src 'self'; style-src-attr 'unsafe-inline'; img-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",  # with no-referrer, a form's Origin would be "null"
+    "Cache-Control": "no-store",
+}
+
+
+class SecurityHeaders:
+    """A route may set one of them itself."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        await self._app(scope, receive, send_with_headers)
+
+
+class WithoutBlankParameters:
+    """A form sends its empty fields too, and they mean that nothing was asked."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if query := scope.get("query_string"):
+            given = (pair for pair in query.split(b"&") if pair.partition(b"=")[2])
+            scope = {**scope, "query_string": b"&".join(given)}
+        await self._app(scope, receive, send)
+
+
+ROUTERS = [
+    loop_router,
+    agent_routes.agent_router,
+    run_router,
+    rollout_routes.router,
+    review_routes.router,
+    alert_router,
+    drift_router,
+    replay_routes.router,
+    report_routes.report_router,
+]
+
+# This only describes the token. The collector's guard checks it, for every route.
+_BEARER = HTTPBearer(
+    scheme_name="readToken",
+    description="One of SHADOWLOOP_READ_TOKENS. A server that has none asks for none.",
+    auto_error=False,
+)
+
+Handler = Callable[[Request, Exception], Awaitable[Response]]
+
+
+def pages_app(derived: Warehouse, committer: Committer, misdirected: Handler = explain) -> FastAPI:
+    """`misdirected` answers a POST that no page takes, which is likely an exporter's."""
+    app = FastAPI(
+        title="shadowloop",
+        summary="What the pages of `shadowloop serve` show, as JSON.",
+        version=version("shadowloop"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # both viewers load their code from a CDN
+        redoc_url=None,
+        # FastAPI would trace each page, and the exporter may point at this very store.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        dependencies=[Depends(_BEARER)],
+        responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
+    )
+    app.state.derived, app.state.committer = derived, committer
+    app.state.verdicts = Verdicts(derived)
+    app.state.recent = RecentPages(derived)
+    for router in ROUTERS:
+        app.include_router(router)
+    app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))
+
+    async def unrouted(request: Request, error: Exception) -> Response:
+        is_export = request.method not in ("GET", "HEAD") and not is_api(request)
+        return await (misdirected if is_export else explain)(request, error)
+
+    for status in (404, 405):
+        app.add_exception_handler(status, unrouted)
+    for kind in (ShadowloopError, OSError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, explain)
+    app.add_middleware(WithoutBlankParameters)
+    app.add_middleware(SecurityHeaders)
+    return app

@@ -1,0 +1,76 @@
+"""The gate over HTTP, for Argo Rollouts and Flagger.
+
+An answer holds only names, counts and rates, so a token for these routes alone gives away little.
+"""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+import orjson
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from shadowloop.formats.values import fields
+from shadowloop.records.errors import InputError, ShadowloopError
+from shadowloop.server.gate.query import read_gate
+from shadowloop.server.gate.results import Verdict
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.receivers.request_body import at_most, read_body
+from shadowloop.server.web.visit import GATE_PATHS
+
+log = logging.getLogger(__name__)
+
+_NAMES = ("agent", "candidate", "reference")
+_LARGEST_BODY = 64 * 1024
+_NOT_SO = 412  # Flagger takes any status above 202 as a no
+
+
+def gate_routes(derived: Warehouse) -> list[Route]:
+    """Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds."""
+    return [
+        Route(path, _endpoint(derived, verdict), methods=["GET", "POST"])
+        for path, verdict in GATE_PATHS.items()
+    ]
+
+
+def _endpoint(
+    derived: Warehouse, wanted: Verdict | None
+) -> Callable[[Request], Awaitable[Response]]:
+    async def gate(request: Request) -> Response:
+        try:
+            names = await _names(request)
+        except InputError as error:
+            return JSONResponse({"error": str(error)}, 400)
+        except HTTPException as refusal:
+            return JSONResponse({"error": refusal.detail}, 400)
+        try:
+            ruling = await run_in_threadpool(
+                read_gate, derived, names["agent"], names["candidate"], names.get("reference")
+            )
+        except (ShadowloopError, OSError) as error:
+            log.error("%s", error)
+            return JSONResponse({"error": "the store cannot be read; see the server's log"}, 503)
+        status = 200 if wanted in (None, ruling.verdict) else _NOT_SO
+        return JSONResponse(ruling.as_json(), status, {"Cache-Control": "no-store"})
+
+    return gate
+
+
+async def _names(request: Request) -> dict[str, str]:
+    given = {**await _metadata(request), **request.query_params}
+    names = {key: name for key in _NAMES if isinstance(name := given.get(key), str) and name}
+    for key in ("agent", "candidate"):
+        if key not in names:
+            raise InputError(f'"{key}" is missing: give it in the query, or in a POST\'s metadata')
+    return names
+
+
+async def _metadata(request: Request) -> Mapping[str, object]:
+    body = await read_body(request, at_most(_LARGEST_BODY))
+    try:
+        return fields(fields(orjson.loads(body or b"{}")).get("metadata"))
+    except orjson.JSONDecodeError:
+        raise InputError("the body is not JSON") from None

@@ -1,0 +1,232 @@
+"""Reviews: the blind queue, and one given beside the two named runs.
+
+A review is acknowledged only once it is on disk.
+"""
+
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+from urllib.parse import parse_qsl
+
+from fastapi import APIRouter, Depends
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from shadowloop.server.analytics.comparing.alignment import AlignedRow
+from shadowloop.server.analytics.comparing.pairing import PairKey, load_pairing
+from shadowloop.server.analytics.comparing.side_by_side import (
+    blind,
+    differing_pairs,
+    named_pair,
+    review_facts,
+)
+from shadowloop.server.analytics.links import link
+from shadowloop.server.facts.fact import Fact
+from shadowloop.server.facts.reviews import ReviewVerdict
+from shadowloop.server.gate.query import assess
+from shadowloop.server.gate.results import GateTarget
+from shadowloop.server.gate.rollout.pairs import Choice, QueuedReview, ReviewQueue
+from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.storage.fact_writer import Committer
+from shadowloop.server.web.dependencies import Commits, Tables
+from shadowloop.server.web.pages import render
+from shadowloop.server.web.problems import NotFound
+from shadowloop.server.web.rollout_routes import folded_rows
+
+_LARGEST_BODY = 64 * 1024
+_GONE = "that conversation is not in the queue: it has gone on, or the candidate was edited"
+
+Body = TypeVar("Body", bound=BaseModel)
+Note = Annotated[str | None, Field(max_length=2000)]
+
+
+class _SmallBodies(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def unless_large(request: Request) -> Response:
+            if "transfer-encoding" in request.headers:
+                raise HTTPException(411, "send the body with a Content-Length")
+            if int(request.headers.get("content-length", 0)) > _LARGEST_BODY:
+                raise HTTPException(413, f"the body is larger than {_LARGEST_BODY:,} bytes")
+            return await handle(request)
+
+        return unless_large
+
+
+router = APIRouter(tags=["reviews"], route_class=_SmallBodies)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlindPair:
+    """`context` is what both sides were given. In `rows`, side A is `left` and side B `right`.
+
+    `differences` gathers those that count, where `rows` are two whole conversations.
+    """
+
+    ticket: str
+    context: Sequence[AlignedRow]
+    differences: Sequence[AlignedRow]
+    rows: Sequence[AlignedRow]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueAnswer:
+    waiting: int
+    pair: BlindPair | None
+
+
+class BlindReview(BaseModel):
+    """`choice` is the side that was right."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    agent: str
+    candidate: str
+    reference: str | None = None
+    ticket: str
+    choice: Choice
+    note: Note = None
+
+
+class OpenReview(BaseModel):
+    """`reference` and `candidate` are run ids. Only a pair in step mode has a `step`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    reference: str
+    candidate: str
+    step: Annotated[int | None, Field(ge=1, le=10**12)] = None
+    verdict: ReviewVerdict
+    note: Note = None
+
+
+class ReviewReceipt(BaseModel):
+    """It does not say which side was which."""
+
+    recorded: bool = True
+
+
+@router.get("/api/v1/review")
+def queue(
+    derived: Tables,
+    agent: str,
+    candidate: str,
+    reference: str | None = None,
+    after: str = "",
+    ticket: str | None = None,
+) -> QueueAnswer:
+    """The next conversation to review blind: the one `after` a ticket, or the `ticket` again."""
+    waiting = _queue(derived, GateTarget(agent=agent, candidate=candidate, reference=reference))
+    queued = _queued(waiting, ticket) if ticket else waiting.next(after) if waiting else None
+    if queued is None:
+        return QueueAnswer(waiting=0, pair=None)
+    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    runs = dict.fromkeys((pair["reference_run_id"], pair["candidate_run_id"]) for pair in pairs)
+    pairings = [pairing for ids in runs if (pairing := load_pairing(derived, *ids))]
+    if not pairings:
+        raise NotFound(_GONE)
+    shown = blind(pairings, reference_is_a=queued.reference_is_a)
+    pair = BlindPair(
+        ticket=queued.ticket, context=shown.context, differences=shown.differences, rows=shown.rows
+    )
+    return QueueAnswer(waiting=len(waiting or ()), pair=pair)
+
+
+@router.post("/api/v1/review")
+def review_blind(derived: Tables, committer: Commits, given: BlindReview) -> ReviewReceipt:
+    """Record which side was right in a conversation from the queue, for all its differences."""
+    target = GateTarget(agent=given.agent, candidate=given.candidate, reference=given.reference)
+    queued = _queued(_queue(derived, target), given.ticket)
+    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    if not pairs:
+        raise NotFound(_GONE)
+    verdict = queued.verdict(given.choice)
+    return _record(committer, review_facts(derived, pairs, verdict, given.note, is_blind=True))
+
+
+@router.post("/api/v1/compare/review")
+def review_openly(derived: Tables, committer: Commits, given: OpenReview) -> ReviewReceipt:
+    """Record which side of a named pair was right."""
+    pair = named_pair(derived, PairKey(given.reference, given.candidate, given.step))
+    return _record(
+        committer, review_facts(derived, [pair], given.verdict, given.note, is_blind=False)
+    )
+
+
+async def _fields(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await request.body()).decode(errors="replace")))
+
+
+Fields = Annotated[dict[str, str], Depends(_fields)]
+
+
+@router.get("/review", include_in_schema=False)
+def queue_page(
+    derived: Tables,
+    agent: str | None = None,
+    candidate: str | None = None,
+    reference: str | None = None,
+    after: str = "",
+    ticket: str | None = None,
+    saved: bool = False,
+) -> Response:
+    if agent is None or candidate is None:
+        return RedirectResponse(link("/rollouts", agent=agent), 303)
+    return render(
+        "review.html",
+        queue=queue(derived, agent, candidate, reference, after, ticket),
+        names={"agent": agent, "candidate": candidate, "reference": reference},
+        nav_agent=agent,
+        saved=after if saved else None,
+        folded_rows=folded_rows,
+    )
+
+
+@router.post("/review", include_in_schema=False)
+def blind_form(derived: Tables, committer: Commits, fields: Fields) -> Response:
+    given = _parsed(BlindReview, fields)
+    review_blind(derived, committer, given)
+    names = given.model_dump(include={"agent", "candidate", "reference"})
+    return RedirectResponse(link("/review", **names, after=given.ticket, saved=True), 303)
+
+
+@router.post("/compare/review", include_in_schema=False)
+def open_form(derived: Tables, committer: Commits, fields: Fields) -> Response:
+    given = _parsed(OpenReview, fields)
+    review_openly(derived, committer, given)
+    page = link("/compare", reference=given.reference, candidate=given.candidate)
+    return RedirectResponse(f"{page}#step-{given.step}" if given.step else page, 303)
+
+
+def _parsed(model: type[Body], fields: dict[str, str]) -> Body:
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
+
+
+def _queue(derived: Warehouse, target: GateTarget) -> ReviewQueue | None:
+    _, assessment = assess(derived, target)
+    return ReviewQueue(assessment) if assessment else None
+
+
+def _queued(waiting: ReviewQueue | None, ticket: str) -> QueuedReview:
+    queued = None if waiting is None else waiting.find(ticket)
+    if queued is None:
+        raise NotFound(_GONE)
+    return queued
+
+
+def _record(committer: Committer, facts: list[Fact]) -> ReviewReceipt:
+    try:
+        committer.submit(facts).result()
+    except OSError as error:
+        raise HTTPException(
+            503, f"the store cannot be written: {error.strerror or error}"
+        ) from None
+    return ReviewReceipt()

@@ -1,1 +1,0 @@
-"""Mirroring recorded steps to a candidate model."""

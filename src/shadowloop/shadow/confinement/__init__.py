@@ -1,1 +1,0 @@
-"""A child process that can reach only an allow list and write only to a scratch folder."""

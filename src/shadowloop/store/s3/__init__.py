@@ -1,1 +1,0 @@
-"""A store in an S3 bucket. Only this package needs boto3."""

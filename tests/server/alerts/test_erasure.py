@@ -1,0 +1,85 @@
+"""Alerts quote conversations, so they must not outlast an erasure or the retention period."""
+
+import logging
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from shadowloop.server.alerts.alert import Alert, ChannelDelivery
+from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.service import evaluate
+from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.retention import remover
+from shadowloop.server.retention.erasure import erase
+from shadowloop.server.retention.expiry import expire
+from tests.support.removal import turn_spans
+
+RULE = """
+[alerts.sql.refunds]
+query = "SELECT arguments FROM tool_calls"
+"""
+
+
+def own_lane(workspace):
+    workspace.configure(RULE)
+    workspace.add_spans(*turn_spans("alice"), *turn_spans("bob"))
+    return next(lane for lane in lanes(workspace.derived) if "refunds" in lane.checks)
+
+
+def quoted(workspace):
+    said = str(read_alerts(workspace.store))
+    return [chat for chat in ("alice", "bob") if f"{chat}-secret" in said]
+
+
+def test_a_look_that_an_erasure_overtakes_is_made_again(workspace):
+    lane = own_lane(workspace)
+
+    def overtaken(now_s):
+        signals = lane.checks["refunds"](now_s)
+        erase(workspace.derived, conversations=["alice"])
+        return signals
+
+    evaluate(workspace.derived, replace(lane, checks={"refunds": overtaken}), datetime.now(UTC))
+    assert "alice" not in quoted(workspace)
+
+    evaluate(workspace.derived, lane, datetime.now(UTC))
+    assert quoted(workspace) == ["bob"]
+
+
+def test_a_rebuild_during_an_erasure_changes_nothing_and_the_log_quotes_nobody(
+    workspace, monkeypatch, caplog
+):
+    caplog.set_level(logging.INFO, "shadowloop")
+    lane, drop = own_lane(workspace), remover.drop_quoting_alerts
+    evaluate(workspace.derived, lane, datetime.now(UTC))
+    assert quoted(workspace) == ["alice", "bob"]
+
+    def during_a_rebuild(derived, words):
+        derived.segments.clear()
+        return drop(derived, words)
+
+    monkeypatch.setattr(remover, "drop_quoting_alerts", during_a_rebuild)
+    erase(workspace.derived, conversations=["alice"])
+
+    assert quoted(workspace) == ["bob"]
+    assert "alert refunds is firing" in caplog.text
+    assert "secret" not in caplog.text
+
+
+def test_resolved_alerts_expire_unless_a_channel_is_owed_their_end(workspace):
+    workspace.configure('[store]\nkeep = "30d"')
+    now = datetime.now(UTC)
+    old = Alert(
+        rule="own", summary="old", state="resolved", severity="info", since=now - timedelta(days=31)
+    )
+    with changing(workspace.store) as memory:
+        memory.alerts = (
+            old,
+            replace(old, summary="recent", since=now - timedelta(days=29)),
+            replace(old, summary="firing", state="firing"),
+            replace(old, summary="owed", deliveries={"oncall": ChannelDelivery(told="firing")}),
+        )
+
+    with remover.removing(workspace.derived) as removals:
+        expire(workspace.derived, removals)
+
+    assert {each.summary for each in read_alerts(workspace.store)} == {"recent", "firing", "owed"}

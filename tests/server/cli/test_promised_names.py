@@ -1,0 +1,74 @@
+"""Released commands, flags, variables and keys stay. A new one must be in the docs."""
+
+import dataclasses
+import re
+import typing
+from pathlib import Path
+
+import typer
+from pydantic import BaseModel
+
+from shadowloop.records.kafka import KafkaSettings
+from shadowloop.server.cli.main import app
+from shadowloop.server.config.root import Config
+
+ROOT = Path(__file__).parents[3]
+REFERENCE = (ROOT / "docs/reference.md").read_text()
+COMMON = {"--store", "--config"}
+# These go from a process of ours to the ones that it starts.
+INTERNAL = {"SHADOWLOOP_DEMO_MODELS", "SHADOWLOOP_SERVICE", "SHADOWLOOP_WORKER"}
+
+
+def flags():
+    commands = typer.main.get_command(app).commands
+    return {
+        name: {flag for each in command.params for flag in each.opts if flag.startswith("-")}
+        for name, command in commands.items()
+    }
+
+
+def variables():
+    sources = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    return set(re.findall(r"SHADOWLOOP_[A-Z_]*[A-Z]\b", sources)) - INTERNAL
+
+
+def kafka_variables():
+    return {field.name.upper() for field in dataclasses.fields(KafkaSettings)}
+
+
+def tables(kind=Config, path="toml"):
+    """Each table's path and keys. Names that the user chooses are left out of the path."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        keys = {key: each.annotation for key, each in kind.model_fields.items() if not each.exclude}
+    elif dataclasses.is_dataclass(kind) and kind.__module__.startswith("shadowloop"):
+        keys = {each.name: each.type for each in dataclasses.fields(kind)}
+    else:
+        return {k: v for each in typing.get_args(kind) for k, v in tables(each, path).items()}
+    found = {path: set(keys)}
+    for key in keys.keys() - {"tolerances"}:  # those are typed as amounts, not as tables
+        found |= tables(keys[key], f"{path}.{key}")
+    return found
+
+
+def names():
+    return {**flags(), "variables": variables(), "kafka": kafka_variables(), **tables()}
+
+
+def test_no_promised_name_is_gone():
+    current = names()
+    for line in Path(__file__).with_name("promised_names.txt").read_text().splitlines():
+        place, *promised = line.replace(":", "").split()
+        assert current[place] >= set(promised), place
+
+
+def test_each_command_takes_the_common_flags_and_has_the_rest_in_the_reference():
+    for name, own in flags().items():
+        [usage] = re.findall(rf"^\| `{name}\b([^`]*)`", REFERENCE.split("## Variables")[0], re.M)
+        assert own == COMMON | set(re.findall(r"--[a-z-]+", usage)), name
+
+
+def test_each_variable_and_key_is_in_the_docs():
+    docs = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
+    assert {name for name in variables() if name not in REFERENCE} <= {"SHADOWLOOP_KAFKA_BROKERS"}
+    keys = kafka_variables().union(*tables().values())
+    assert keys <= set(re.findall(r"\w+", docs))

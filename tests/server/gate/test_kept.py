@@ -1,0 +1,50 @@
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from shadowloop.server.gate.query import QueryCache, read_gate
+from tests.server.gate.test_shadows import HOUR, configure
+from tests.support.chats import transcript
+from tests.support.shadowed import START_S, WRITE, Turn, add_conversations, agreed
+
+
+def test_a_kept_ruling_is_the_one_that_a_fresh_reading_gives_at_any_time(workspace):
+    configure(workspace, settle_after_s=100, longest_wait_s=5000)
+    never_shadowed = [Turn((WRITE,))]
+    add_conversations(workspace, [[agreed(WRITE)]] * 10 + [never_shadowed] + [[agreed(WRITE)]] * 10)
+    kept, rulings = workspace.derived, []
+    for after_s in (50, 105, 800, 1000, 1001, 30 * HOUR, 80 * HOUR, 800):
+        fresh = type(kept)(kept.store, kept.config)
+        rulings.append(read_gate(kept, "support", "v2", now_s=START_S + after_s))
+        assert rulings[-1] == read_gate(fresh, "support", "v2", now_s=START_S + after_s)
+
+    assert [each.conversations.settled for each in rulings[2:5]] == [10, 20, 20]
+    assert rulings[3] is rulings[4]
+
+
+def test_a_new_run_is_in_the_next_ruling(workspace):
+    workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
+    derived = workspace.derived
+    assert read_gate(derived, "support", "v2").conversations.settled == 1
+    workspace.add_transcripts(transcript(case=2), transcript(case=2, version="v2"))
+
+    assert read_gate(derived, "support", "v2").conversations.settled == 2
+
+
+def test_callers_that_arrive_together_share_one_reading(workspace):
+    derived, kept, readings = workspace.derived, QueryCache(most=1), []
+    together = threading.Barrier(6)
+
+    def read():
+        time.sleep(0.05)
+        readings.append(object())
+        return readings[-1]
+
+    def ask(_):
+        together.wait()
+        return kept.get(derived, "key", read, lambda _: True)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(ask, range(6))) == {readings[0]}
+    kept.get(derived, "another", read, lambda _: True)
+    assert kept.get(derived, "key", read, lambda _: True) is readings[2]
