@@ -70,12 +70,12 @@ def _imported(transcripts: Sequence[Transcript], folder: Path) -> Store:
     return store
 
 
-def _cpu_s(derived: Warehouse, is_live: bool) -> float:
+def _cpu_s(warehouse: Warehouse, is_live: bool) -> float:
     """Live, each commit is a pass of its own, and most runs are seen in several."""
-    derived.segments.clear()
-    [(writer, last)] = FactReader(derived.store).watermarks().items()
+    warehouse.segments.clear()
+    [(writer, last)] = FactReader(warehouse.store).watermarks().items()
     started = time.process_time()
-    with Assembler(derived) as assembler:
+    with Assembler(warehouse) as assembler:
         for commit in range(1 if is_live else last, last + 1):
             assembler.assemble({writer: commit})
             assembler.tidy(idle=False, grace_s=0)

@@ -70,14 +70,14 @@ def load_runs(data, folder):
     workspace = Workspace(folder)
     workspace.configure((data / "shadowloop.toml").read_text())
     files = [data / f"{name}.jsonl.gz" for name in FILES]
-    import_files(workspace.store, files, config=workspace.derived.config)
+    import_files(workspace.store, files, config=workspace.warehouse.config)
     return workspace
 
 
 def pool_of(workspace, agent, before, after=None):
     runs = workspace.rows("SELECT agent, version, run_id FROM runs")
     sides = [[run[2] for run in runs if run[:2] == (agent, name)] for name in (before, after)]
-    return Pool(*sample_of_runs(workspace.derived, *sides))
+    return Pool(*sample_of_runs(workspace.warehouse, *sides))
 
 
 def stream_of(pool, runs_a_day, days, random, changed=(np.inf, np.inf)):

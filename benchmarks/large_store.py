@@ -65,7 +65,7 @@ def build(folder: Path, transcripts: Sequence[Transcript], spans: int) -> Worksp
     add_shadows(workspace, chance.sample(runs, round(SHADOWED * len(runs))), differing)
     _multiply(workspace, round(spans / sum(map(len, early))) - 1)
 
-    with Assembler(workspace.derived) as assembler:  # and no tidying, so these stay apart
+    with Assembler(workspace.warehouse) as assembler:  # and no tidying, so these stay apart
         for run in late:
             for half in (run[::2], run[1::2]):
                 workspace.commit(read_protobuf(requests(half, len(half))[0][0]).facts())
@@ -81,8 +81,8 @@ def count_spans(workspace: Workspace) -> int:
 
 
 def _multiply(workspace: Workspace, copies: int) -> None:
-    catch_up(workspace.derived)
-    segments = unchecked(workspace.derived)
+    catch_up(workspace.warehouse)
+    segments = unchecked(workspace.warehouse)
     originals = segments.read(
         lambda tables: {
             name: tables.sql(f"FROM stored.{name}").to_arrow_table()

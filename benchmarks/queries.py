@@ -78,8 +78,8 @@ def jobs(workspace: Workspace) -> dict[str, Job]:
     agent = workspace.value("SELECT min(agent) FROM runs")
     works: dict[str, Callable[[Warehouse], object]] = {
         "report": build_report,
-        "gate": lambda derived: read_gate(derived, agent, CANDIDATE),
-        "the counts behind /metrics": lambda derived: TotalsReader(derived).read(),
+        "gate": lambda warehouse: read_gate(warehouse, agent, CANDIDATE),
+        "the counts behind /metrics": lambda warehouse: TotalsReader(warehouse).read(),
         "every alert rule once": _look,
     }
     return {
@@ -88,29 +88,29 @@ def jobs(workspace: Workspace) -> dict[str, Job]:
     }
 
 
-def _plainly(work: Callable[[Warehouse], object], derived: Warehouse) -> Any:
-    return nullcontext(partial(work, derived))
+def _plainly(work: Callable[[Warehouse], object], warehouse: Warehouse) -> Any:
+    return nullcontext(partial(work, warehouse))
 
 
 @contextmanager
-def _on_a_port(path: str, derived: Warehouse) -> Iterator[Callable[[], object]]:
-    with served(derived) as client:
+def _on_a_port(path: str, warehouse: Warehouse) -> Iterator[Callable[[], object]]:
+    with served(warehouse) as client:
         yield lambda: client.get(path).raise_for_status()
 
 
-def _look(derived: Warehouse) -> None:
+def _look(warehouse: Warehouse) -> None:
     now_s = datetime.now(UTC).timestamp()
-    for lane in lanes(derived):
+    for lane in lanes(warehouse):
         for check in lane.checks.values():
             check(now_s)
 
 
 def _against_a_scan(workspace: Workspace, name: str, job: Job) -> Iterator[Figure]:
     def cold_s() -> float:
-        derived = Warehouse(workspace.store, workspace.derived.config)
+        warehouse = Warehouse(workspace.store, workspace.warehouse.config)
         if name not in COMMANDS:
-            limit_memory(derived)
-        with job(derived) as work:
+            limit_memory(warehouse)
+        with job(warehouse) as work:
             took_s = _seconds(work)
         _until_idle()
         return took_s
@@ -178,7 +178,9 @@ def _scans(operators: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, set[st
 
 def scan(workspace: Workspace, columns: Columns) -> None:
     """Each value is hashed, since a count or a maximum can come from the files' statistics."""
-    folders = [workspace.store.root / each.entry.name for each in workspace.derived.segments.live()]
+    folders = [
+        workspace.store.root / each.entry.name for each in workspace.warehouse.segments.live()
+    ]
     with duckdb.connect() as connection:
         for table, names in columns.items():
             files = [str(file) for each in folders for file in each.glob(f"{table}.parquet")]

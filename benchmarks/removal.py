@@ -30,28 +30,30 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     ]
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:
-        derived = Warehouse(Store.create(scratch), parse_config({}))
-        with FactWriter(derived.store) as writer:
+        warehouse = Warehouse(Store.create(scratch), parse_config({}))
+        with FactWriter(warehouse.store) as writer:
             for number, body in enumerate(bodies):
                 facts = sorted(read_protobuf(body).facts(), key=file_order)
                 commit(writer, facts, days_ago=0 if number < len(bodies) / 5 else -2)
                 writer.compact()
 
         def rebuilt() -> int:
-            catch_up(derived)
-            return select(derived, "SELECT run_id FROM runs").num_rows
+            catch_up(warehouse)
+            return select(warehouse, "SELECT run_id FROM runs").num_rows
 
         def expired() -> int:
             tomorrow, tally = datetime.now(UTC) + timedelta(days=1), RemovalCounts()
-            with removing(derived) as remover:
-                remover.remove(choose_expired(derived, RetentionPeriod(tomorrow, tomorrow)), tally)
+            with removing(warehouse) as remover:
+                remover.remove(
+                    choose_expired(warehouse, RetentionPeriod(tomorrow, tomorrow)), tally
+                )
             return tally.runs
 
         one = [f"conversation-{len(copies) // 2}"]
         yield Figure("spans", spans)
         yield Figure("runs", len(copies))
         yield from _timed("rebuild", rebuilt)
-        yield from _timed("erase", lambda: erase(derived, conversations=one).runs)
+        yield from _timed("erase", lambda: erase(warehouse, conversations=one).runs)
         yield from _timed("expire", expired)
 
 

@@ -104,57 +104,57 @@ def _lay_out(folder: Path, files: Iterable[bytes], model: Model) -> None:
 def _cost(stage: str, tiny: Path, real: Path) -> Cost:
     """A candidate's own process is left out."""
     gc.set_threshold(50_000, 20, 20)  # as the command does
-    STAGES[stage](_derived(tiny))
-    derived = _derived(real)
+    STAGES[stage](_warehouse(tiny))
+    warehouse = _warehouse(real)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before_mb, started = gauges.resident_mb(os.getpid()), time.process_time()
-    STAGES[stage](derived)
+    STAGES[stage](warehouse)
     cpu_s, peak_mb = time.process_time() - started, gauges.peak_mb(os.getpid())
     if stage == "report":  # the last before any shadow
-        with FactWriter(derived.store) as writer:
+        with FactWriter(warehouse.store) as writer:
             writer.tidy()
     return Cost(cpu_s, peak_mb - before_mb, gauges.folder_bytes(real / "store"))
 
 
-def _derived(folder: Path) -> Warehouse:
+def _warehouse(folder: Path) -> Warehouse:
     return Warehouse(Store.create(folder / "store"), load_config(folder / "shadowloop.toml"))
 
 
-def _inputs(derived: Warehouse) -> list[Path]:
-    return sorted(derived.store.root.with_name("input").iterdir())
+def _inputs(warehouse: Warehouse) -> list[Path]:
+    return sorted(warehouse.store.root.with_name("input").iterdir())
 
 
-def _commit_each(derived: Warehouse) -> None:
+def _commit_each(warehouse: Warehouse) -> None:
     """A fact file for each input, and none merged."""
-    with FactWriter(derived.store) as writer:
-        for file in _inputs(derived):
+    with FactWriter(warehouse.store) as writer:
+        for file in _inputs(warehouse):
             writer.commit(read_file(file, None, itertools.count()))
 
 
-def _assemble_in_passes(derived: Warehouse) -> None:
+def _assemble_in_passes(warehouse: Warehouse) -> None:
     """A pass for each commit, as `serve` makes when they come slowly."""
-    derived.segments.clear()
-    [(writer, last)] = FactReader(derived.store).watermarks().items()
-    with Assembler(derived) as assembler:
+    warehouse.segments.clear()
+    [(writer, last)] = FactReader(warehouse.store).watermarks().items()
+    with Assembler(warehouse) as assembler:
         for commit in range(1, last + 1):
             assembler.assemble({writer: commit})
             assembler.tidy(idle=commit == last, grace_s=0)
 
 
-def _shadow(derived: Warehouse, candidate: str) -> None:
-    tally = backfill(derived, AGENT, candidate)
+def _shadow(warehouse: Warehouse, candidate: str) -> None:
+    tally = backfill(warehouse, AGENT, candidate)
     if not tally.results["answered"] or tally.results["failed"]:
         raise RuntimeError("\n".join(tally.summary()))
 
 
 STAGES: dict[str, Callable[[Warehouse], object]] = {
-    "import": lambda derived: import_files(derived.store, _inputs(derived)),
+    "import": lambda warehouse: import_files(warehouse.store, _inputs(warehouse)),
     "commits": _commit_each,
     "assembly": catch_up,
     "assembly in passes": _assemble_in_passes,
     "report": build_report,
-    "step mode": lambda derived: _shadow(derived, "step"),
-    "run mode": lambda derived: _shadow(derived, "run"),
+    "step mode": lambda warehouse: _shadow(warehouse, "step"),
+    "run mode": lambda warehouse: _shadow(warehouse, "run"),
 }
 
 

@@ -43,13 +43,13 @@ def run(name, end_s, *tools, has_root=True, is_chat=False, version="v1"):
 
 def receive(workspace, at_s, *runs):
     batch = read_json(otlp.request(*(span for spans in runs for span in spans), service="support"))
-    facts = facts_of(batch, b"", masker_for(workspace.derived.config.privacy))
+    facts = facts_of(batch, b"", masker_for(workspace.warehouse.config.privacy))
     with mock.patch("time.time_ns", return_value=int(at_s * 1e9)):
         workspace.commit(facts)
 
 
 def signals(workspace, rule, now_s):
-    [check] = [lane.checks[rule] for lane in lanes(workspace.derived) if rule in lane.checks]
+    [check] = [lane.checks[rule] for lane in lanes(workspace.warehouse) if rule in lane.checks]
     return check(now_s)
 
 
@@ -62,14 +62,14 @@ def test_serve_shadows_by_arrival_and_says_what_it_passes_over(workspace, models
     receive(workspace, now_s - HOUR, run("earlier", now_s + HOUR, "get"))
     receive(workspace, now_s - HOUR, run("cut", now_s - HOUR, "get", has_root=False))
 
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         import_files(workspace.store, [history])
         live = [*run("behind", now_s - HOUR, "get"), *run("resent", now_s - 48 * HOUR, "get")]
         httpx.post(f"{url}/v1/traces", json=otlp.request(*live)).raise_for_status()
         eventually(lambda: workspace.rows(TAKEN) and "never came" in caplog.text)
 
     assert workspace.rows(TAKEN) == [(derive_id("behind").ljust(32, "0"),)]
-    said = "\n".join(diagnose(workspace.derived).notes)
+    said = "\n".join(diagnose(workspace.warehouse).notes)
     assert "2 runs of support not mirrored to mini: they were imported, or" in said
     assert "1 run of support not mirrored to mini: they came before it was added" in said
     assert "1 run of support not mirrored to mini: some of their spans never came" in said
@@ -106,7 +106,7 @@ def test_drift_is_seen_in_the_window_in_which_the_runs_arrived(workspace, skew_s
         at_s = now.timestamp() - ago_s
         receive(workspace, at_s, *(run(f"{tool} {n}", at_s + skew_s, tool) for n in range(60)))
 
-    [drift] = read_drift(workspace.derived, now=now)
+    [drift] = read_drift(workspace.warehouse, now=now)
 
     assert {shift.recent.until for shift in drift.moved} == {now}
 
@@ -120,7 +120,7 @@ def test_a_backlog_keeps_its_own_times_for_drift(workspace):
         query = f"SELECT round({now_s} - epoch(ended_at)) FROM runs_by_server_clock ORDER BY 1"
         return tables.sql(query).fetchall()
 
-    assert with_tables(workspace.derived, ["runs"], ages) == [(0,), (HOUR,), (5 * HOUR,)]
+    assert with_tables(workspace.warehouse, ["runs"], ages) == [(0,), (HOUR,), (5 * HOUR,)]
 
 
 @SKEWS_S

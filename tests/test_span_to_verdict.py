@@ -44,13 +44,13 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
     # Both of its steps, for the candidate and for the default control.
     answered = "SELECT count(*) FROM comparisons WHERE mode = 'step'"
 
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         sl.configure(endpoint=url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         replies = {support() for _ in range(CONVERSATIONS)}
         assert sl.flush()
         eventually(lambda: workspace.value(answered) == 4 * CONVERSATIONS)
         # The default judge answers after the shadows do, and the gate waits for it.
-        frames = Frames(workspace.store, workspace.derived.config)
+        frames = Frames(workspace.store, workspace.warehouse.config)
         eventually(lambda: frames.gate("support", "mini").verdict != "hold")
 
     assert replies == {"It has shipped."}

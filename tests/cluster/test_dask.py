@@ -100,7 +100,7 @@ def airline(data):
 
 
 def on(address, workspace):
-    return Warehouse(workspace.store, workspace.derived.config, address)
+    return Warehouse(workspace.store, workspace.warehouse.config, address)
 
 
 def tables(workspace):
@@ -110,7 +110,7 @@ def tables(workspace):
         query = "SELECT CAST(rows AS VARCHAR) FROM (SELECT * EXCLUDE (revision) FROM stored.{}) rows ORDER BY 1"
         return {name: connection.sql(query.format(name)).fetchall() for name in SCHEMAS}
 
-    return unchecked(workspace.derived).read(read)
+    return unchecked(workspace.warehouse).read(read)
 
 
 def report_of(workspace):
@@ -118,7 +118,7 @@ def report_of(workspace):
 
 
 def local_tables(workspace):
-    rebuild(workspace.derived)
+    rebuild(workspace.warehouse)
     return tables(workspace)
 
 
@@ -165,7 +165,7 @@ def test_serve_gives_the_local_tables_when_spans_come_late(cluster, workspace, a
         for body in bodies:
             send(server.url, [body], senders=1)
             goal = FactReader(workspace.store).watermarks()
-            eventually(lambda goal=goal: workspace.derived.includes(goal))
+            eventually(lambda goal=goal: workspace.warehouse.includes(goal))
         refused = shadowloop("assemble", "--rebuild", *workspace.options, status=2)
 
     assert "another process is assembling" in refused.stderr
@@ -244,7 +244,7 @@ def test_what_is_erased_does_not_come_back_from_the_coordinators_cache(cluster, 
         workspace.commit(tangled_facts())
         step(working, workspace)
         assert "a secret" in str(tables(workspace))
-        erasing = pool.submit(erase, workspace.derived, conversations=["private"])
+        erasing = pool.submit(erase, workspace.warehouse, conversations=["private"])
         eventually(lambda: step(working, workspace) or erasing.done())
         assert erasing.result().traces
         assert working._raw_cache.take(otlp.TRACE) is None
@@ -256,11 +256,11 @@ def test_what_is_erased_does_not_come_back_from_the_coordinators_cache(cluster, 
     assert "a secret" not in str(tables(workspace))
 
 
-def rebuild_while(mishap, derived, workspace):
+def rebuild_while(mishap, warehouse, workspace):
     """`mishap` is given the id of a process that is in the middle of its share."""
     (workspace.folder / "trap").touch()
     with ThreadPoolExecutor(1) as pool:
-        rebuilding = pool.submit(rebuild, derived)
+        rebuilding = pool.submit(rebuild, warehouse)
         [caught] = eventually(lambda: list(workspace.folder.glob("caught-*")))
         try:
             mishap(int(caught.name.removeprefix("caught-")))
@@ -276,22 +276,22 @@ def test_without_the_scheduler_it_goes_on_here_and_then_returns(
     workspace.commit(early)
     monkeypatch.setattr(executor, "_REST_S", 5.0)
     with Relay(int(cluster.address.rpartition(":")[2])) as relay:
-        derived = on(f"tcp://{relay.address}", workspace)
-        rebuild_while(lambda _: relay.cut(), derived, workspace)
+        warehouse = on(f"tcp://{relay.address}", workspace)
+        rebuild_while(lambda _: relay.cut(), warehouse, workspace)
         assert "Assembly goes on in this process" in caplog.text
         assert os.getpid() in assemblers(workspace)
         assert tables(workspace) == local_tables(workspace)
 
-        with Assembler(derived) as working, caplog.at_level(logging.INFO, "shadowloop"):
+        with Assembler(warehouse) as working, caplog.at_level(logging.INFO, "shadowloop"):
             workspace.commit(middle)
             step(working, workspace)
             relay.mend()
-            eventually(assembler.cluster_at(derived.cluster).is_ready)
+            eventually(assembler.cluster_at(warehouse.cluster).is_ready)
             assemblers(workspace)
             workspace.commit(late)
             step(working, workspace)
 
-    assert f"assembling on the Dask cluster at {derived.cluster} again" in caplog.text
+    assert f"assembling on the Dask cluster at {warehouse.cluster} again" in caplog.text
     assert assemblers(workspace) <= pids(cluster)
     assert tables(workspace) == local_tables(workspace)
 

@@ -109,8 +109,8 @@ def assert_same_figures(team):
     config, expected = load_config(team.config_file), totals_of(team.played)
     shared, single = (Warehouse(Store.open(at), config) for at in (team.place, team.single_place))
 
-    def totals(derived):
-        return select(derived, TOTALS).to_pylist()[0]
+    def totals(warehouse):
+        return select(warehouse, TOTALS).to_pylist()[0]
 
     eventually(lambda: totals(shared)["comparisons"] >= expected["steps"], PATIENCE_S, 1)
     eventually(lambda: totals(single)["comparisons"] >= expected["steps"], PATIENCE_S, 1)

@@ -26,7 +26,7 @@ def test_a_replica_that_is_cut_off_stays_alive_and_its_duties_pass_on(workspace,
             every_s = 1
         """)
         first = replicas.start("web", AWS_ENDPOINT_URL=relay.url)
-        with collector(workspace.derived, 0) as url:
+        with collector(workspace.warehouse, 0) as url:
             assert not samples([url], "alerts")
             relay.cut()
             send_runs(url, "a")

@@ -32,7 +32,7 @@ def test_a_server_on_another_machine_answers_and_drops_its_copies(buckets):
     asking = Warehouse(buckets.open(served.store.place), CONFIG)
 
     with collector(served, 0, roles=frozenset({"assemble"})):
-        eventually(lambda: "locks/assembler" in str(asking.store.shelf.listing("locks")))
+        eventually(lambda: "locks/assembler" in str(asking.store.backend.listing("locks")))
         assert erase(asking, users=["user-alice"]).runs == 2
 
         assert holding(buckets.files(asking.store), "alice") == []
@@ -46,8 +46,8 @@ def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, bucke
     client.put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
     for body in (b"first", b"second"):
         client.put_object(Bucket=bucket, Key="store/not-ours", Body=body)
-    derived = Warehouse(buckets.open(f"s3://{bucket}/store"), CONFIG)
-    populate(derived, USERS)
+    warehouse = Warehouse(buckets.open(f"s3://{bucket}/store"), CONFIG)
+    populate(warehouse, USERS)
 
     def versions():
         return {
@@ -62,19 +62,19 @@ def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, bucke
         if model.name in ("GetBucketVersioning", "ListObjectVersions"):
             raise ClientError({"Error": {"Code": "AccessDenied", "Message": "no"}}, model.name)
 
-    events = derived.store.shelf._bucket._client.meta.events
+    events = warehouse.store.backend._bucket._client.meta.events
     events.register("before-call.s3", deny)
-    [doubt] = erase(derived, users=["user-alice"]).doubts
+    [doubt] = erase(warehouse, users=["user-alice"]).doubts
     assert "s3:ListBucketVersions" in doubt
     assert holding(versions(), "alice")
 
     events.unregister("before-call.s3", deny)
-    assert erase(derived, users=["user-alice"]).doubts == []
+    assert erase(warehouse, users=["user-alice"]).doubts == []
     left = versions()
     assert holding(left, "alice") == []
     assert {b"first", b"second"} <= set(left.values())
-    assert len(look_up(derived, "runs", "agent", ["support"])) == 6
+    assert len(look_up(warehouse, "runs", "agent", ["support"])) == 6
 
-    unversioned = buckets.new().shelf
+    unversioned = buckets.new().backend
     unversioned._bucket._client.meta.events.register("before-call.s3", deny)
     unversioned.delete_old_versions("facts")  # It needs neither permission.

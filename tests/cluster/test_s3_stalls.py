@@ -37,7 +37,7 @@ class Stall:
         self._requests, self._key, self._meanwhile = requests, key, meanwhile
         self._monkeypatch, self._then_killed = monkeypatch, then_killed
         self._thread, self.has_happened = threading.current_thread(), False
-        self._bucket = store.shelf._bucket
+        self._bucket = store.backend._bucket
         self._bucket._client.meta.events.register("before-send.s3", self._before_send)
         self._held = set()
 
@@ -82,12 +82,12 @@ def buckets(s3, tmp_path, monkeypatch):
 @pytest.fixture
 def other(buckets):
     """One commit has Alice and Bob, and a second one Carol. Each has a segment."""
-    derived = Warehouse(buckets.new(), CONFIG)
-    with FactWriter(derived.store) as writer:
+    warehouse = Warehouse(buckets.new(), CONFIG)
+    with FactWriter(warehouse.store) as writer:
         for chats in (CHATS[:2], CHATS[2:]):
             writer.commit(facts_of(*(span for chat in chats for span in turn_spans(chat))))
-            assemble(derived)
-    return derived
+            assemble(warehouse)
+    return warehouse
 
 
 @pytest.fixture
@@ -95,28 +95,28 @@ def slow(buckets, other):
     return Warehouse(buckets.open(other.store.place), CONFIG)
 
 
-def stored_chats(buckets, derived):
-    files = buckets.files(derived.store)
+def stored_chats(buckets, warehouse):
+    files = buckets.files(warehouse.store)
     return [chat for chat in CHATS if holding(files, f"{chat}-secret")]
 
 
-def merge_facts(derived):
-    with rewriting(derived.store, "w0") as files:
+def merge_facts(warehouse):
+    with rewriting(warehouse.store, "w0") as files:
         files.gather(FULL_FILE_BYTES)
 
 
-def remove_bob(derived):
-    with rewriting(derived.store, "w0") as files:
+def remove_bob(warehouse):
+    with rewriting(warehouse.store, "w0") as files:
         files.remove([trace_of("bob")], [1], 2, later_too=False)
 
 
-def merge_tables(derived):
-    with Assembler(derived) as assembler:
+def merge_tables(warehouse):
+    with Assembler(warehouse) as assembler:
         assembler.tidy(idle=True, grace_s=0)
 
 
-def rebuild_tables(derived):
-    with Assembler(derived) as assembler:
+def rebuild_tables(warehouse):
+    with Assembler(warehouse) as assembler:
         assembler.rebuild()
 
 

@@ -145,7 +145,7 @@ def test_a_compaction_between_two_pages_of_a_listing_hides_nothing(machines, mon
     with FactWriter(machines.open()) as writer:
         for body in written:
             writer.commit([fact(body)])
-        events = reader.shelf._bucket._client.meta.events
+        events = reader.backend._bucket._client.meta.events
         events.register("after-call.s3.ListObjectsV2", lambda **_: writer.tidy())
 
         assert FactReader(reader).watermarks() == {"w0": 6}
@@ -168,15 +168,15 @@ def test_a_lock_has_one_holder_at_a_time(machines):
     def count(store):
         for _ in range(5):
             with store.lock("counter"):
-                before = int(store.shelf.read("counter.txt"))
-                store.shelf.write("counter.txt", str(before + 1).encode())
+                before = int(store.backend.read("counter.txt"))
+                store.backend.write("counter.txt", str(before + 1).encode())
 
     stores = [machines.open() for _ in range(4)]
-    stores[0].shelf.write("counter.txt", b"0")
+    stores[0].backend.write("counter.txt", b"0")
     with ThreadPoolExecutor() as pool:
         list(pool.map(count, stores))
 
-    assert stores[0].shelf.read("counter.txt") == b"20"
+    assert stores[0].backend.read("counter.txt") == b"20"
 
 
 def test_a_lock_is_kept_while_it_is_renewed_and_through_an_outage_that_nobody_used(machines, relay):
@@ -201,7 +201,7 @@ def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
     machines, relay, monkeypatch
 ):
     slow, other = machines.open(relay, lease_s=1), machines.open()
-    publish = slow.shelf.publish
+    publish = slow.backend.publish
 
     def overtaken(name):
         relay.cut()
@@ -216,7 +216,7 @@ def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
     with FactWriter(slow) as writer:
         writer.commit([fact(b"first")])
         with monkeypatch.context() as patch:
-            patch.setattr(slow.shelf, "publish", overtaken)
+            patch.setattr(slow.backend, "publish", overtaken)
             with pytest.raises(LockLost):
                 writer.commit([fact(b"late")])
         writer.commit([fact(b"late")])
@@ -226,10 +226,10 @@ def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
 
 def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspace):
     slow, other = machines.open(relay, lease_s=1), machines.open()
-    derived = Warehouse(slow, load_config(None))
+    warehouse = Warehouse(slow, load_config(None))
     import_files(other, [workspace.write(transcript(case="a"))])
 
-    with Assembler(derived) as assembler:
+    with Assembler(warehouse) as assembler:
         relay.cut()
         assert list(sl.open(machines.place).runs()["case_id"]) == ["a"]
         import_files(other, [workspace.write(transcript(case="b"))])
@@ -243,7 +243,7 @@ def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspac
 
 def test_a_commit_whose_answer_was_lost_does_not_block_the_next(machines, monkeypatch):
     store = machines.open()
-    publish = store.shelf.publish
+    publish = store.backend.publish
 
     def unanswered(name):
         publish(name)
@@ -251,7 +251,7 @@ def test_a_commit_whose_answer_was_lost_does_not_block_the_next(machines, monkey
 
     with FactWriter(store) as writer:
         with monkeypatch.context() as patch:
-            patch.setattr(store.shelf, "publish", unanswered)
+            patch.setattr(store.backend, "publish", unanswered)
             with pytest.raises(TimeoutError):
                 writer.commit([fact(b"a")])
         writer.commit([fact(b"b")])
@@ -321,7 +321,7 @@ def test_a_download_outlives_a_sweep_in_the_same_process(machines, workspace, mo
 def test_a_damaged_lease_is_lost_by_its_holder_and_free_after_a_term(machines):
     holder, other = machines.open(lease_s=1), machines.open(lease_s=1)
     with holder.lock("duty") as lock:
-        other.shelf.write("locks/duty.lock", b'{"holder": "half')
+        other.backend.write("locks/duty.lock", b'{"holder": "half')
 
         eventually(lambda: is_taken_by(other, "duty"))
         with pytest.raises(LockLost):
@@ -408,7 +408,7 @@ def test_a_write_that_meets_a_conflict_is_made_again(machines):
             )
         return None
 
-    store.shelf._bucket._client.meta.events.register("before-send.s3.PutObject", conflict)
+    store.backend._bucket._client.meta.events.register("before-send.s3.PutObject", conflict)
     with FactWriter(store) as writer:
         writer.commit([fact(b"kept")])
 
@@ -416,26 +416,26 @@ def test_a_write_that_meets_a_conflict_is_made_again(machines):
 
 
 def test_a_segment_is_unpacked_inside_its_own_folder(machines, s3):
-    shelf, packed = machines.open().shelf, io.BytesIO()
+    backend, packed = machines.open().backend, io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         archive.addfile(tarfile.TarInfo("../outside"), io.BytesIO())
     key = f"{machines.prefix}/derived/odd/segment.tar"
     s3.client.put_object(Bucket=s3.bucket, Key=key, Body=packed.getvalue())
 
-    [entry] = shelf.listing("derived/odd")
+    [entry] = backend.listing("derived/odd")
 
-    assert [shelf.fetch(entry) / "outside"] == list(shelf.root.rglob("outside"))
+    assert [backend.fetch(entry) / "outside"] == list(backend.root.rglob("outside"))
 
 
 def test_a_query_of_tables_that_are_up_to_date_takes_two_listings(machines, workspace):
     import_files(machines.open(), [workspace.write(transcript())])
     catch_up(Warehouse(machines.open(), load_config(None)))
-    derived, asked = Warehouse(machines.open(), load_config(None)), []
-    catch_up(derived)
-    events = derived.store.shelf._bucket._client.meta.events
+    warehouse, asked = Warehouse(machines.open(), load_config(None)), []
+    catch_up(warehouse)
+    events = warehouse.store.backend._bucket._client.meta.events
     events.register("after-call.s3", lambda model, **_: asked.append(model.name))
 
-    catch_up(derived)
+    catch_up(warehouse)
 
     assert asked == ["ListObjectsV2"] * 2
 
@@ -456,8 +456,8 @@ def test_copies_of_tables_that_are_no_longer_read_go_with_their_objects(machines
 
 
 def test_an_upload_that_timed_out_cannot_arrive_later(machines, monkeypatch):
-    shelf, delayed = machines.open().shelf, []
-    client = shelf._bucket._client
+    backend, delayed = machines.open().backend, []
+    client = backend._bucket._client
     complete = client.complete_multipart_upload
 
     def time_out(**request):
@@ -465,8 +465,8 @@ def test_an_upload_that_timed_out_cannot_arrive_later(machines, monkeypatch):
         raise ReadTimeoutError(endpoint_url="")
 
     monkeypatch.setattr(client, "complete_multipart_upload", time_out)
-    with shelf.lock("notes") as lock, pytest.raises(OSError, match="timeout"):
-        shelf.write("notes/late.txt", b"late", lock)
+    with backend.lock("notes") as lock, pytest.raises(OSError, match="timeout"):
+        backend.write("notes/late.txt", b"late", lock)
 
     with pytest.raises(client.exceptions.NoSuchUpload):
         complete(**delayed[0])
@@ -474,15 +474,15 @@ def test_an_upload_that_timed_out_cannot_arrive_later(machines, monkeypatch):
 
 
 def test_an_upload_that_is_retried_into_its_own_first_attempt_succeeds(machines, monkeypatch):
-    shelf = machines.open().shelf
-    client = shelf._bucket._client
+    backend = machines.open().backend
+    client = backend._bucket._client
     complete = client.complete_multipart_upload
     monkeypatch.setattr(
         client, "complete_multipart_upload", lambda **asked: complete(**asked) and complete(**asked)
     )
 
-    with shelf.lock("notes") as lock:
-        shelf.draft("notes/once.txt").write_bytes(b"once")
-        shelf.publish("notes/once.txt", lock=lock)
+    with backend.lock("notes") as lock:
+        backend.draft("notes/once.txt").write_bytes(b"once")
+        backend.publish("notes/once.txt", lock=lock)
 
-    assert shelf.read("notes/once.txt") == b"once"
+    assert backend.read("notes/once.txt") == b"once"

@@ -14,12 +14,12 @@ from tests.support.manual import examples
 def test_a_configuration_is_accepted(example, workspace):
     checks = "\n".join(each.text for each in examples("python", "# checks.py"))
     (workspace.folder / "checks.py").write_text(checks)
-    before = workspace.derived.config
+    before = workspace.warehouse.config
 
     workspace.configure(example.text)
 
-    assert workspace.derived.config != before
-    for alert in workspace.derived.config.alerts.sql.values():
+    assert workspace.warehouse.config != before
+    for alert in workspace.warehouse.config.alerts.sql.values():
         assert workspace.rows(alert.query) == []
 
 

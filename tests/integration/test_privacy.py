@@ -147,7 +147,7 @@ def test_a_shadowed_step_says_that_its_context_was_masked(workspace, models):
     )
     models.answer = lambda body: login if len(body["messages"]) == 1 else says("Done.")
 
-    backfill(workspace.derived, "support", "mini")
+    backfill(workspace.warehouse, "support", "mini")
 
     assert workspace.rows("SELECT masked FROM shadow_steps ORDER BY step") == [(False,), (True,)]
     assert workspace.rows("SELECT DISTINCT kind FROM comparisons") == [("same",)]

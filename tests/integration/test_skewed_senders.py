@@ -33,7 +33,7 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
     workspace.configure(
         NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
     )
-    with collector(workspace.derived, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
+    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
         now_ns, second = time.time_ns(), 10**9
         spans = [
             *run(1, "1970", second, 3 * second),
@@ -48,9 +48,9 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
             named = {"agent": "support"} | ({"candidate": "mini"} if page == "/rollout" else {})
             assert client.get(page, params=named).status_code == 200, page
 
-    backfill(workspace.derived, "support", "mini")
-    for lane in lanes(workspace.derived):
-        evaluate(workspace.derived, lane, datetime.now(UTC))
+    backfill(workspace.warehouse, "support", "mini")
+    for lane in lanes(workspace.warehouse):
+        evaluate(workspace.warehouse, lane, datetime.now(UTC))
 
     assert len(workspace.rows(MIRRORED)) == len(models.requests) == 3
     assert workspace.rows(

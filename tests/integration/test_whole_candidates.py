@@ -111,7 +111,7 @@ def test_operators_dialogues_can_be_played_by_a_whole_candidate(data, run_mode):
     workspace.configure(f'[agents.{agent}.candidates.idle]\nentry = "idle:entry"\nconcurrency = 1')
     import_files(workspace.store, [path])
 
-    backfill(workspace.derived, agent, "idle")
+    backfill(workspace.warehouse, agent, "idle")
 
     acted = sum(
         any(message.get("tool_calls") for message in each["messages"])
@@ -314,7 +314,7 @@ def test_a_turn_is_posted_only_to_a_shadow_that_takes_the_token(
         workspace.configure(
             f'[agents.support.candidates.{name}]\nurl = "{url}/{path}"\napi_key_env = "SHADOW_TOKEN"'
         )
-        backfill(workspace.derived, "support", name)
+        backfill(workspace.warehouse, "support", name)
 
     assert workspace.rows("SELECT DISTINCT result FROM shadow_steps") == [("failed",)]
     assert workspace.value("SELECT reason FROM shadow_steps WHERE candidate = 'stranger'") == (

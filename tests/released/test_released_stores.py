@@ -108,17 +108,17 @@ def test_the_views_hold_what_was_recorded(old):
 
 
 def test_a_rollout_goes_on_and_its_alert_does_not_fire_anew(old):
-    config = old.derived.config
+    config = old.warehouse.config
     for pairing in candidates_of(AGENT, config):
-        assert read_gate(old.derived, AGENT, pairing.name).conversations.settled == 2
-        assert served_since_us(old.derived, pairing.digest(config))
+        assert read_gate(old.warehouse, AGENT, pairing.name).conversations.settled == 2
+        assert served_since_us(old.warehouse, pairing.digest(config))
     firing = [alert for alert in read_alerts(old.store) if alert.state == "firing"]
     assert ("refunded", AGENT) in [(alert.rule, alert.agent) for alert in firing]
 
 
 def test_the_suite_is_read_and_its_trials_need_not_be_played_again(old):
     suite, manifest = read_suite(old.folder / "suite"), read_manifest(old.folder / "suite")
-    definition = old.derived.config.agent(AGENT).candidates["mini"].definition
+    definition = old.warehouse.config.agent(AGENT).candidates["mini"].definition
     shared = {"agent": AGENT, "candidate": "mini", "definition": definition, "trial": 0, "seed": 0}
     trials = {
         case.turns[0].user.split()[0]: TrialPlan(
@@ -129,9 +129,10 @@ def test_the_suite_is_read_and_its_trials_need_not_be_played_again(old):
 
     passed = dict(old.rows("SELECT run_id, passed FROM replay_trials WHERE finished"))
     assert (passed[trials["Where"]], passed[trials["I"]], len(passed)) == (True, False, 4)
-    assert find_key(old.derived, manifest.key_check)
+    assert find_key(old.warehouse, manifest.key_check)
     kept = [
-        read_state(old.store.shelf, e.name, bytes) for e in old.store.shelf.listing("paraphrases")
+        read_state(old.store.backend, e.name, bytes)
+        for e in old.store.backend.listing("paraphrases")
     ]
     assert [paraphrase[:8] for paraphrase in kept] == [b'"Hello. '] * 2
 
@@ -141,8 +142,8 @@ def test_it_can_be_added_to_erased_from_and_compacted(release, tmp_path, monkeyp
     old = opened(release, tmp_path)
     old.commit(facts_of(*turn_spans("erased", agent=AGENT), *turn_spans("new", version="w")))
 
-    erase(old.derived, users=["buyer@example.com"])  # whose pseudonym was stored
-    expiring(old.derived)
+    erase(old.warehouse, users=["buyer@example.com"])  # whose pseudonym was stored
+    expiring(old.warehouse)
 
     assert old.rows(RUNS) == [*STORED_RUNS[:-1], ("w", "live", "new", 1, 1, 1, 9, 0.01)]
     assert len(list(old.facts.iterdir())) == 1

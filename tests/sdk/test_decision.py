@@ -73,7 +73,7 @@ sl.decision(agent="support", case="b", tool="refund", arguments="for Ann")
 sl.flush()
 assert not {"duckdb", "pandas", "pyarrow"} & set(sys.modules)
 """
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         subprocess.run([sys.executable, "-c", script, url], check=True, timeout=60)
 
     assert workspace.rows(CALLS) == [("a", None, None)]

@@ -26,8 +26,8 @@ from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode,
 
 import shadowloop as sl
 from shadowloop.sdk import errors
-from shadowloop.sdk.export.encoding import encode
 from shadowloop.sdk.export import backlog
+from shadowloop.sdk.export.encoding import encode
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
 from tests.support.processes import eventually

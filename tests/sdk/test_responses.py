@@ -107,7 +107,7 @@ def test_a_responses_loop_gives_the_steps_of_a_chat_loop_and_is_mirrored_as_one(
         + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.answer = lambda body: says("ok")
-    backfill(recording.workspace.derived, "support", "mini")
+    backfill(recording.workspace.warehouse, "support", "mini")
     assert models.requests[-1] == {
         "model": "m",
         "messages": [

@@ -40,14 +40,14 @@ class Folders:
         return files_in(store.root)
 
 
-def erasing(derived):
-    erase(derived, users=["user-alice"])
+def erasing(warehouse):
+    erase(warehouse, users=["user-alice"])
 
 
-def expiring(derived):
-    with removing(derived) as remover:
-        expiry.expire(derived, remover, trust_clock=True)
-    expiry.compact(derived)
+def expiring(warehouse):
+    with removing(warehouse) as remover:
+        expiry.expire(warehouse, remover, trust_clock=True)
+    expiry.compact(warehouse)
 
 
 def check_removal(places, remove, restarts):
@@ -70,7 +70,7 @@ def check_removal(places, remove, restarts):
         if (files := places.files(store)) not in crashes:
             crashes.append(files)
 
-    remove(Warehouse(Store(Watched(store.shelf, pause)), CONFIG))
+    remove(Warehouse(Store(Watched(store.backend, pause)), CONFIG))
 
     assert len(crashes) > 10
     assert holding(places.files(store), "alice") == []
@@ -89,8 +89,8 @@ def check_removal(places, remove, restarts):
         assert spent_today(restarted) == 0.75
 
 
-def spent_today(derived):
-    charges = unchecked(derived).look_up("charges", "candidate", ["v2"])
+def spent_today(warehouse):
+    charges = unchecked(warehouse).look_up("charges", "candidate", ["v2"])
     return sum(each["charged_usd"] for each in charges)
 
 
@@ -117,7 +117,7 @@ def check_rewriting(places, seed, steps):
         unfinished = [*filter(None, [next(rest, None)])], rest, +kept, +going
         crashes.append((places.files(store), +kept, +going, reader.watermarks()))
 
-    watched = Store(Watched(store.shelf, pause))
+    watched = Store(Watched(store.backend, pause))
     with FactWriter(watched) as one, FactWriter(watched) as other:
         for step in range(steps):
             writer, trace = chance.choice([one, other]), chance.choice("abc")

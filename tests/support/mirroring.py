@@ -11,5 +11,5 @@ def mirror(workspace, models, agent):
         + f'[agents."*".candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.requests.clear()
-    backfill(workspace.derived, agent, "mini")
+    backfill(workspace.warehouse, agent, "mini")
     return models.requests

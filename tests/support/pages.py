@@ -13,13 +13,13 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @contextmanager
-def served(derived):
+def served(warehouse):
     """A client of the pages alone: nothing else in `serve` changes the store meanwhile."""
     with (
         listen(0) as listener,
-        FactWriter(derived.store) as writer,
+        FactWriter(warehouse.store) as writer,
         Committer(writer) as committer,
-        serving(pages_app(derived, committer), listener) as url,
+        serving(pages_app(warehouse, committer), listener) as url,
         httpx.Client(base_url=url, timeout=120) as client,
     ):
         yield client

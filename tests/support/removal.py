@@ -91,32 +91,32 @@ def commit(writer, facts, days_ago=0):
         writer.commit(facts)
 
 
-def populate(derived, users_by_chat, days_ago=lambda chat: 0):
+def populate(warehouse, users_by_chat, days_ago=lambda chat: 0):
     """Two turns each, all trials of one case, through two writers and with superseded rows."""
     chats = sorted(users_by_chat, key=days_ago, reverse=True)
-    with FactWriter(derived.store) as one, FactWriter(derived.store) as other:
+    with FactWriter(warehouse.store) as one, FactWriter(warehouse.store) as other:
         for chat in chats:
             root = {"shadowloop.case": "refunds", "at_s": ord(chat[0])}
             first = turn_spans(chat, 0, **root, **{"user.id": users_by_chat[chat]})
             commit(one, facts_of(*first[:2]), days_ago(chat))
             commit(other, facts_of(first[2], *turn_spans(chat, 1, **root)), days_ago(chat))
         one.tidy()
-        assemble(derived)
+        assemble(warehouse)
         for chat in chats:
             commit(one, aftermath(chat), days_ago(chat))
-    assemble(derived)
+    assemble(warehouse)
 
 
-def assemble(derived):
+def assemble(warehouse):
     """Unlike `catch_up` it merges nothing, which leaves superseded rows, and is quicker."""
-    with Assembler(derived) as assembler:
-        assembler.assemble(FactReader(derived.store).watermarks())
+    with Assembler(warehouse) as assembler:
+        assembler.assemble(FactReader(warehouse.store).watermarks())
 
 
-def figures(derived):
+def figures(warehouse):
     """The rows of every table that shows anything, less when they were stored."""
-    assemble(derived)
-    segments = [derived.store.shelf.fetch(each.entry) for each in derived.segments.live()]
+    assemble(warehouse)
+    segments = [warehouse.store.backend.fetch(each.entry) for each in warehouse.segments.live()]
 
     def stored(table):
         files = (segment / f"{table}.parquet" for segment in segments)
@@ -182,21 +182,21 @@ def _plain(name, content):
 class Watched:
     """A shelf that calls `pause` before each change, when a process could be killed."""
 
-    def __init__(self, shelf, pause):
-        self._shelf, self._pause = shelf, pause
+    def __init__(self, backend, pause):
+        self._backend, self._pause = backend, pause
 
     def __getattr__(self, name):
-        return getattr(self._shelf, name)
+        return getattr(self._backend, name)
 
     def publish(self, name, **options):
         self._pause()
-        self._shelf.publish(name, **options)
+        self._backend.publish(name, **options)
 
     def write(self, name, note, lock=None):
         self._pause()
-        self._shelf.write(name, note, lock)
+        self._backend.write(name, note, lock)
 
     def delete(self, entries):
         for entry in entries:
             self._pause()
-            self._shelf.delete([entry])
+            self._backend.delete([entry])

@@ -35,5 +35,5 @@ def replayed(folder, suite="suite", cases=CASES):
         )
         workspace.configure(settings)
         request = ReplayRequest(Suite(suite, "support", tuple(cases)), trials=2)
-        replay_id, _ = replay(workspace.derived, request)
+        replay_id, _ = replay(workspace.warehouse, request)
     return workspace, replay_id, settings

@@ -38,7 +38,7 @@ class RunMode:
         """Shadow what has been recorded so far as the candidate v2, and give the tally."""
         self.recording.store()
         self.configure(entry, settings, agent)
-        return backfill(self.workspace.derived, "support", "v2")
+        return backfill(self.workspace.warehouse, "support", "v2")
 
     def rows(self, query):
         return self.workspace.rows(query)

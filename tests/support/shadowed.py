@@ -84,7 +84,7 @@ def add_conversations(
 
 
 def _definition(workspace, name):
-    agent = workspace.derived.config.agent("support")
+    agent = workspace.warehouse.config.agent("support")
     configured = agent.control[0] if name == "v1" and agent.control else agent.candidates.get(name)
     return configured.definition if configured else "unconfigured"
 

@@ -65,6 +65,6 @@ def model_candidate(models, name="mini", settings=""):
 def play(workspace, *cases, **options):
     """Gives the replay's id and its tally."""
     return replay(
-        workspace.derived,
+        workspace.warehouse,
         ReplayRequest(Suite("suite", "support", cases), **{"trials": 1, **options}),
     )

@@ -32,7 +32,9 @@ def add_shadows(workspace, runs, differing):
     """
     chance, traces, decisions = random.Random(0), {}, defaultdict(list)
     load_traces(
-        workspace.derived, places_of(workspace.derived, [row["trace_id"] for row in runs]), traces
+        workspace.warehouse,
+        places_of(workspace.warehouse, [row["trace_id"] for row in runs]),
+        traces,
     )
     mirrored = [run for row in runs for run in traces[row["trace_id"]].runs]
     for run in mirrored:

@@ -25,9 +25,9 @@ def without_defaults(settings):
     return settings.replace('[agents."*"]\n', NO_DEFAULTS)
 
 
-def unchecked(derived):
+def unchecked(warehouse):
     """Return the tables as they stand, for a test of what is stored before anyone catches up."""
-    return Segments(derived.store.shelf, derived.key, SCHEMAS)
+    return Segments(warehouse.store.backend, warehouse.key, SCHEMAS)
 
 
 class Workspace:
@@ -39,7 +39,7 @@ class Workspace:
 
     def configure(self, toml):
         self.config_file.write_text(toml)
-        self.derived = Warehouse(self.store, load_config(self.config_file))
+        self.warehouse = Warehouse(self.store, load_config(self.config_file))
 
     @property
     def facts(self):
@@ -47,7 +47,7 @@ class Workspace:
 
     @property
     def tables(self):
-        return self.store.root / self.derived.segments.folder
+        return self.store.root / self.warehouse.segments.folder
 
     @property
     def options(self):
@@ -68,10 +68,10 @@ class Workspace:
         return path
 
     def add_transcripts(self, *transcripts):
-        return import_files(self.store, [self.write(*transcripts)], config=self.derived.config)[0]
+        return import_files(self.store, [self.write(*transcripts)], config=self.warehouse.config)[0]
 
     def dicts(self, query):
-        return select(self.derived, query).to_pylist()
+        return select(self.warehouse, query).to_pylist()
 
     def rows(self, query):
         return [tuple(row.values()) for row in self.dicts(query)]
@@ -84,8 +84,8 @@ class Workspace:
         """Every stored outcome, also those that a later one replaced."""
         trace_ids = [each for (each,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
         traces = {}
-        load_traces(self.derived, places_of(self.derived, trace_ids), traces)
+        load_traces(self.warehouse, places_of(self.warehouse, trace_ids), traces)
         return [outcome for trace in traces.values() for outcome in trace.outcomes]
 
     def report(self, **filters):
-        return build_report(self.derived, **filters).nested()
+        return build_report(self.warehouse, **filters).nested()

@@ -88,7 +88,7 @@ class PreconditionGuard:
                 event = self._prompts[event.step] = replace(event, shown=_NOT_KEPT, after=None)
             self._heard.append(event)
             for check in self.checks:
-                check.hear(event)
+                check.observe(event)
 
 
 State = Literal["closed", "open", "half-open"]

@@ -37,7 +37,7 @@ class Recording:
         self.tracer_provider.add_span_processor(SimpleSpanProcessor(self._exporter))
         self._tracer = self.tracer_provider.get_tracer("shadowloop")
         self._store = Store.create(Path(folder) / "store")
-        self._derived = Warehouse(self._store, load_config(None))
+        self._warehouse = Warehouse(self._store, load_config(None))
         self._stored = 0
         self._entered = False
 
@@ -53,11 +53,11 @@ class Recording:
 
     def use_config(self, path: str | PathLike[str]) -> None:
         """Judge by this file instead of `shadowloop.toml`, the runs so far included."""
-        self._derived = Warehouse(self._store, load_config(Path(path)))
+        self._warehouse = Warehouse(self._store, load_config(Path(path)))
 
     @property
     def config(self) -> Config:
-        return self._derived.config
+        return self._warehouse.config
 
     @property
     def runs(self) -> list[Row]:
@@ -90,7 +90,7 @@ class Recording:
     def sql(self, query: str) -> list[Row]:
         """One SELECT on the views, which hold every span that has ended so far."""
         self._store_new_spans()
-        return [Row(**row) for row in select(self._derived, query).to_pylist()]
+        return [Row(**row) for row in select(self._warehouse, query).to_pylist()]
 
     def _by_run(self, view: str, order: str) -> list[Row]:
         return self.sql(

@@ -79,7 +79,7 @@ def prometheus(tmp_path_factory):
         workspace.configure(CONFIGURATION.format(url=models.url))
         with (
             collector(
-                workspace.derived, 0, access=AccessPolicy(tokens=Tokens(read=[TOKEN]))
+                workspace.warehouse, 0, access=AccessPolicy(tokens=Tokens(read=[TOKEN]))
             ) as url,
             Prometheus(workspace.folder, url, TOKEN, [RULES]) as prometheus,
         ):

@@ -65,7 +65,7 @@ def mirrored(recording, models):
         + f'[agents."*".candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
     models.answer, live = lambda body: says("ok"), len(models.requests)
-    backfill(recording.workspace.derived, "support", "mini")
+    backfill(recording.workspace.warehouse, "support", "mini")
     return [without(each, "store") for each in models.requests[live:]]
 
 
@@ -97,7 +97,7 @@ def run_script(workspace, models, script, argument):
     """
     models.answer_in_turn(*SCRIPT)
     scopes_file = workspace.folder / "scopes"
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         settings = {
             "OPENAI_BASE_URL": models.url,
             "OPENAI_API_KEY": "none",

@@ -19,7 +19,7 @@ EXPECTED_CALLS = [("support", 1, "get_order", "read"), ("support", 2, "refund", 
 def python(workspace, models):
     def python(*arguments):
         models.answer = support
-        with collector(workspace.derived, 0) as url:
+        with collector(workspace.warehouse, 0) as url:
             addresses = {
                 "OPENAI_BASE_URL": models.url,
                 "OPENAI_API_KEY": "none",

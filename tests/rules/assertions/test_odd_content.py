@@ -35,7 +35,7 @@ def test_odd_arguments_are_judged_like_any_others(workspace, caplog):
 
 
 def test_an_assertion_that_fails_is_logged_and_the_others_go_on(workspace, caplog, monkeypatch):
-    monkeypatch.setattr(ConfirmationAssertion, "hear", None)
+    monkeypatch.setattr(ConfirmationAssertion, "observe", None)
     workspace.configure(RULES)
     workspace.add_transcripts(transcript(("refund", {"order_id": 1}), agent="support"))
 

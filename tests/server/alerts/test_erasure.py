@@ -22,7 +22,7 @@ query = "SELECT arguments FROM tool_calls"
 def own_lane(workspace):
     workspace.configure(RULE)
     workspace.add_spans(*turn_spans("alice"), *turn_spans("bob"))
-    return next(lane for lane in lanes(workspace.derived) if "refunds" in lane.checks)
+    return next(lane for lane in lanes(workspace.warehouse) if "refunds" in lane.checks)
 
 
 def quoted(workspace):
@@ -35,13 +35,13 @@ def test_a_look_that_an_erasure_overtakes_is_made_again(workspace):
 
     def overtaken(now_s):
         signals = lane.checks["refunds"](now_s)
-        erase(workspace.derived, conversations=["alice"])
+        erase(workspace.warehouse, conversations=["alice"])
         return signals
 
-    evaluate(workspace.derived, replace(lane, checks={"refunds": overtaken}), datetime.now(UTC))
+    evaluate(workspace.warehouse, replace(lane, checks={"refunds": overtaken}), datetime.now(UTC))
     assert "alice" not in quoted(workspace)
 
-    evaluate(workspace.derived, lane, datetime.now(UTC))
+    evaluate(workspace.warehouse, lane, datetime.now(UTC))
     assert quoted(workspace) == ["bob"]
 
 
@@ -50,15 +50,15 @@ def test_a_rebuild_during_an_erasure_changes_nothing_and_the_log_quotes_nobody(
 ):
     caplog.set_level(logging.INFO, "shadowloop")
     lane, drop = own_lane(workspace), remover.drop_quoting_alerts
-    evaluate(workspace.derived, lane, datetime.now(UTC))
+    evaluate(workspace.warehouse, lane, datetime.now(UTC))
     assert quoted(workspace) == ["alice", "bob"]
 
-    def during_a_rebuild(derived, words):
-        derived.segments.clear()
-        return drop(derived, words)
+    def during_a_rebuild(warehouse, words):
+        warehouse.segments.clear()
+        return drop(warehouse, words)
 
     monkeypatch.setattr(remover, "drop_quoting_alerts", during_a_rebuild)
-    erase(workspace.derived, conversations=["alice"])
+    erase(workspace.warehouse, conversations=["alice"])
 
     assert quoted(workspace) == ["bob"]
     assert "alert refunds is firing" in caplog.text
@@ -79,7 +79,7 @@ def test_resolved_alerts_expire_unless_a_channel_is_owed_their_end(workspace):
             replace(old, summary="owed", deliveries={"oncall": ChannelDelivery(told="firing")}),
         )
 
-    with remover.removing(workspace.derived) as removals:
-        expire(workspace.derived, removals)
+    with remover.removing(workspace.warehouse) as removals:
+        expire(workspace.warehouse, removals)
 
     assert {each.summary for each in read_alerts(workspace.store)} == {"recent", "firing", "owed"}

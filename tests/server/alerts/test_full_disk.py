@@ -11,22 +11,22 @@ from shadowloop.server.storage.store import Store
 
 def test_an_alert_is_sent_once_on_a_full_disk_and_saved_when_there_is_room(workspace, monkeypatch):
     workspace.configure('[alerts.channels.hook]\nkind = "webhook"\nurl = "http://127.0.0.1:9"')
-    derived, now, sent = workspace.derived, datetime.now(UTC), []
+    warehouse, now, sent = workspace.warehouse, datetime.now(UTC), []
     signal = Signal(rule="runaway", agent="support", summary="it loops")
     lane = RuleGroup({"runaway": lambda _: [signal]}, 1, 1)
     monkeypatch.setattr(notifier, "open_channel", lambda *_: sent.append)
-    hook = notifier.Notifier(derived.store, derived.config.alerts, "hook", "", lambda: now)
+    hook = notifier.Notifier(warehouse.store, warehouse.config.alerts, "hook", "", lambda: now)
 
     def no_room(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as full:
-        full.setattr(type(derived.store.shelf), "write", no_room)
+        full.setattr(type(warehouse.store.backend), "write", no_room)
         for _ in range(2):
-            evaluate(derived, lane, now)
+            evaluate(warehouse, lane, now)
             hook.deliver_next()
     assert len(sent) == 1
 
-    evaluate(derived, lane, now)
+    evaluate(warehouse, lane, now)
     [saved] = read_alerts(Store.open(workspace.store.root))
     assert (saved.state, saved.deliveries["hook"].told) == ("firing", "firing")

@@ -44,7 +44,7 @@ def add(workspace, *runs):
 
 
 def check_of(workspace, rule):
-    return next(lane.checks[rule] for lane in lanes(workspace.derived) if rule in lane.checks)
+    return next(lane.checks[rule] for lane in lanes(workspace.warehouse) if rule in lane.checks)
 
 
 def seen(workspace, rule, later_s=0):
@@ -52,8 +52,8 @@ def seen(workspace, rule, later_s=0):
 
 
 def look(workspace):
-    for lane in lanes(workspace.derived):
-        evaluate(workspace.derived, lane, datetime.now(UTC))
+    for lane in lanes(workspace.warehouse):
+        evaluate(workspace.warehouse, lane, datetime.now(UTC))
     return read_alerts(workspace.store)
 
 
@@ -175,7 +175,7 @@ def test_silence_is_judged_by_the_agents_own_hours(stopped_s, now_s, is_silent):
 
 def shadowing(workspace):
     workspace.configure(shadowed.AGENT + 'gate.settle_after_s = 0\ncandidates.v2.model = "new"')
-    config = workspace.derived.config
+    config = workspace.warehouse.config
     digests = tuple(each.digest(config) for each in candidates_of("support", config))
     workspace.commit([Activation(started_ns=otlp.START_NS, candidates=digests).as_fact()])
 

@@ -22,7 +22,7 @@ def test_each_case_is_counted(workspace):
         *(transcript(case=case, trial=n, success=True) for case in IDS for n in range(2)),
         *({**transcript(case=case, version="v2"), "messages": refund} for case in IDS),
     )
-    sections = build_report(workspace.derived).sections
+    sections = build_report(workspace.warehouse).sections
     assert [(row["k"], row["cases"]) for row in sections["pass_k"]] == [(1, 100), (2, 100)]
     for name in ("divergence", "patterns"):
         assert [row["cases"] for row in sections[name] if row["candidate"] == "v2"] == [100]
@@ -39,7 +39,7 @@ def test_each_conversation_is_counted(workspace):
             ]
         )
     )
-    report = build_report(workspace.derived)
+    report = build_report(workspace.warehouse)
     assert report.loops[0].overall.tasks == 100
     assert [(row["step"], row["steps"]) for row in report.sections["context_by_step"]] == [(1, 100)]
 

@@ -103,7 +103,7 @@ def test_a_late_decision_is_as_old_as_the_run_that_it_judges(workspace):
 def test_a_candidates_shadows_meet_the_operator_beside_the_live_version(workspace, models):
     workspace.configure(f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"')
     workspace.add_transcripts(transcript(REFUND, case="a"))
-    backfill(workspace.derived, "support", "mini")
+    backfill(workspace.warehouse, "support", "mini")
     decide(workspace, "case,tool\na,\n")
 
     assert [

@@ -51,7 +51,7 @@ def test_steps_of_one_case_are_one_case_and_failures_go_by_their_reason(workspac
     answers = {1: says("x"), 3: says("y"), 5: Raw(400), 7: garbled, 9: calls(refund(5))}
     models.answer = lambda body: answers[len(body["messages"])]
 
-    backfill(workspace.derived, "support", "mini")
+    backfill(workspace.warehouse, "support", "mini")
 
     assert {
         pattern["description"]: (pattern["cases"], pattern["pairs"], pattern["control_cases"])

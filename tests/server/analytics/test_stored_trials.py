@@ -29,7 +29,7 @@ def trials(request, workspace):
 
 
 def test_a_suite_draws_whole_trials(trials):
-    [case] = read_traffic(trials.derived, Manifest(agent="support"), (), 10).pool
+    [case] = read_traffic(trials.warehouse, Manifest(agent="support"), (), 10).pool
 
     found = [(trial.version, len(trial.run_ids), trial.success) for trial in case.trials]
     assert found == [("v1", 2, True), ("v1", 2, False)]
@@ -38,7 +38,7 @@ def test_a_suite_draws_whole_trials(trials):
 def test_the_compare_page_shows_whole_trials(trials):
     run_ids = [trials.value(FIRST_TURN.format(chat)) for chat in "ab"]
 
-    pairing = load_pairing(trials.derived, *run_ids)
+    pairing = load_pairing(trials.warehouse, *run_ids)
 
     assert [len(pairing.reference.members), len(pairing.candidate.members)] == [2, 2]
 

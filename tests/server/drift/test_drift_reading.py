@@ -22,7 +22,7 @@ def at(seconds):
 
 
 def reading(workspace, now=None, **asked):
-    [drift] = read_drift(workspace.derived, "support", now, **asked)
+    [drift] = read_drift(workspace.warehouse, "support", now, **asked)
     return drift
 
 
@@ -129,9 +129,9 @@ def test_any_two_sets_of_runs_can_be_compared(workspace):
     workspace.add_transcripts(*calling("search", 40), *calling("refund", 40, "v2", source="replay"))
     runs = workspace.rows("SELECT run_id FROM runs ORDER BY source")
     ids = [run_id for (run_id,) in runs]
-    shifts = compare_runs(workspace.derived, ids[:40], ids[40:], DriftSettings())
+    shifts = compare_runs(workspace.warehouse, ids[:40], ids[40:], DriftSettings())
     assert sorted(each.sentence for each in shifts if each.drifted) == [REFUND_ROSE, SEARCH_FELL]
-    assert compare_runs(workspace.derived, [], [], DriftSettings()) == ()
+    assert compare_runs(workspace.warehouse, [], [], DriftSettings()) == ()
     assert reading(workspace).versions == ("v1",)
 
 

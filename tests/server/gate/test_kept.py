@@ -12,7 +12,7 @@ def test_a_kept_ruling_is_the_one_that_a_fresh_reading_gives_at_any_time(workspa
     configure(workspace, settle_after_s=100, longest_wait_s=5000)
     never_shadowed = [Turn((WRITE,))]
     add_conversations(workspace, [[agreed(WRITE)]] * 10 + [never_shadowed] + [[agreed(WRITE)]] * 10)
-    kept, rulings = workspace.derived, []
+    kept, rulings = workspace.warehouse, []
     for after_s in (50, 105, 800, 1000, 1001, 30 * HOUR, 80 * HOUR, 800):
         fresh = type(kept)(kept.store, kept.config)
         rulings.append(read_gate(kept, "support", "v2", now_s=START_S + after_s))
@@ -24,15 +24,15 @@ def test_a_kept_ruling_is_the_one_that_a_fresh_reading_gives_at_any_time(workspa
 
 def test_a_new_run_is_in_the_next_ruling(workspace):
     workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
-    derived = workspace.derived
-    assert read_gate(derived, "support", "v2").conversations.settled == 1
+    warehouse = workspace.warehouse
+    assert read_gate(warehouse, "support", "v2").conversations.settled == 1
     workspace.add_transcripts(transcript(case=2), transcript(case=2, version="v2"))
 
-    assert read_gate(derived, "support", "v2").conversations.settled == 2
+    assert read_gate(warehouse, "support", "v2").conversations.settled == 2
 
 
 def test_callers_that_arrive_together_share_one_reading(workspace):
-    derived, kept, readings = workspace.derived, QueryCache(most=1), []
+    warehouse, kept, readings = workspace.warehouse, QueryCache(most=1), []
     together = threading.Barrier(6)
 
     def read():
@@ -42,9 +42,9 @@ def test_callers_that_arrive_together_share_one_reading(workspace):
 
     def ask(_):
         together.wait()
-        return kept.get(derived, "key", read, lambda _: True)
+        return kept.get(warehouse, "key", read, lambda _: True)
 
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(ask, range(6))) == {readings[0]}
-    kept.get(derived, "another", read, lambda _: True)
-    assert kept.get(derived, "key", read, lambda _: True) is readings[2]
+    kept.get(warehouse, "another", read, lambda _: True)
+    assert kept.get(warehouse, "key", read, lambda _: True) is readings[2]

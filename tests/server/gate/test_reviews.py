@@ -29,7 +29,7 @@ REWORDS = Turn((), Answer(text="That has been taken care of."))
 
 
 def queue_of(workspace):
-    return assess(workspace.derived, GateTarget(agent="support", candidate="v2"))[1]
+    return assess(workspace.warehouse, GateTarget(agent="support", candidate="v2"))[1]
 
 
 def divergences(workspace):
@@ -120,7 +120,7 @@ def test_a_segment_that_reviews_find_worse_blocks_among_many_labels_and_is_named
     pairs = divergences(workspace)
     review(workspace, [pair for pair in pairs if pair["number"] >= 6], "both_fine")
     review(workspace, [pair for pair in pairs if pair["number"] < 6], "reference")
-    result = read_gate(workspace.derived, "support", "v2")
+    result = read_gate(workspace.warehouse, "support", "v2")
 
     assert result.verdict == "hold"
     assert result.reasons[0].startswith("Where tier = enterprise")
@@ -230,8 +230,8 @@ def test_a_review_of_trials_is_masked_outlives_a_rebuild_and_lapses_with_its_dif
     workspace.add_transcripts(transcript(("refund", {"to": "b", "n": 2}), case=1), ours)
     [key] = workspace.rows("SELECT reference_run_id, candidate_run_id FROM comparisons")
     note = "card 4111 1111 1111 1111"
-    pair = named_pair(workspace.derived, PairKey(*key))
-    [fact] = review_facts(workspace.derived, [pair], "candidate", note, is_blind=False)
+    pair = named_pair(workspace.warehouse, PairKey(*key))
+    [fact] = review_facts(workspace.warehouse, [pair], "candidate", note, is_blind=False)
     workspace.commit([fact])
     query = "SELECT candidate, verdict, note, is_blind, has_lapsed FROM reviews"
     assert fact.trace_id == key[1]
@@ -251,4 +251,4 @@ def test_no_answer_cannot_be_excused(workspace):
     [key] = workspace.rows("SELECT reference_run_id, candidate_run_id FROM comparisons")
 
     with pytest.raises(InputError, match="the candidate gave no answer"):
-        named_pair(workspace.derived, PairKey(*key))
+        named_pair(workspace.warehouse, PairKey(*key))

@@ -50,7 +50,7 @@ def configure(workspace, mode="run", control=False, candidate="", **limits):
 
 
 def gate(workspace, after_s=HOUR, reference=None):
-    ruling = read_gate(workspace.derived, "support", "v2", reference, START_S + after_s)
+    ruling = read_gate(workspace.warehouse, "support", "v2", reference, START_S + after_s)
     assert PRIVATE not in json.dumps(ruling.as_json(), allow_nan=False)
     return ruling
 
@@ -238,7 +238,7 @@ def test_a_blocked_side_effect_is_never_promoted_in_silence(workspace):
 
 def test_an_edited_candidate_starts_again_and_its_newest_code_is_the_one_judged(workspace):
     configure(workspace)
-    prefix = workspace.derived.config.agent("support").candidates["v2"].definition
+    prefix = workspace.warehouse.config.agent("support").candidates["v2"].definition
     add_conversations(workspace, [[Turn((WRITE,), Answer())]] * 40, definition=f"{prefix}old")
     assert gate(workspace).verdict == "reject"
 

@@ -20,7 +20,7 @@ CASES = range(30)
 def read(workspace):
     """The limits are wide enough for thirty agreeing cases to meet."""
     configure(workspace, max_success_loss=0.3)
-    return read_gate(workspace.derived, "support", "v2", now_s=time.time() + 10**6)
+    return read_gate(workspace.warehouse, "support", "v2", now_s=time.time() + 10**6)
 
 
 def pays_by_card(case, version):
@@ -88,14 +88,14 @@ def judge_all(workspace, preference):
     """The judge finds all texts different, and then has this preference."""
     query = "SELECT question_id, kind, run_id, trace_id FROM stored.judge_questions JOIN runs USING (run_id)"
     while questions := with_views(
-        workspace.derived, lambda views: fetch_rows(views.execute(query))
+        workspace.warehouse, lambda views: fetch_rows(views.execute(query))
     ):
         workspace.commit(
             [
                 ReplyVerdict(
                     key=question["question_id"],
                     replies=(question["question_id"],),
-                    definition=workspace.derived.config.agent("support").judge_definition,
+                    definition=workspace.warehouse.config.agent("support").judge_definition,
                     run_id=question["run_id"],
                     result="different",
                     preference=preference if question["kind"] == "quality" else None,

@@ -19,7 +19,7 @@ ACTIONS = "SELECT case_id, tool, arguments FROM runs LEFT JOIN tool_calls USING 
 def load(workspace, content, name="decisions.csv", agent="support"):
     path = workspace.folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    import_files(workspace.store, [path], agent, workspace.derived.config)
+    import_files(workspace.store, [path], agent, workspace.warehouse.config)
 
 
 SAVED = {

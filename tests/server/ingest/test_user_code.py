@@ -102,9 +102,9 @@ def test_a_comparator_may_import_its_neighbours(workspace):
 def test_editing_an_installed_comparator_changes_the_judgement(workspace):
     sys.path.append(str(workspace.folder / "site"))
     use(workspace, ALWAYS, "site/installed.py", "installed:same")
-    before = workspace.derived.key
+    before = workspace.warehouse.key
     use(workspace, NEVER, "site/installed.py", "installed:same")
-    assert workspace.derived.key != before
+    assert workspace.warehouse.key != before
 
 
 @pytest.mark.parametrize("failure", ["KeyError('x')", "SystemExit(0)"])

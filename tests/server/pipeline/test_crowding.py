@@ -57,7 +57,7 @@ def test_the_first_to_come_keep_their_places_through_compaction_and_a_rebuild(
 
     with FactWriter(workspace.store) as writer:
         assert writer.compact(idle=True)
-    rebuild(workspace.derived)
+    rebuild(workspace.warehouse)
     assert workspace.rows(query) == expected
 
 

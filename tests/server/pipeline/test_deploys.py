@@ -144,13 +144,13 @@ def test_a_deploy_compares_again_only_the_cases_with_several_trials(workspace):
 
 def test_a_canary_leaves_the_epoch_as_it_is(workspace):
     workspace.add_spans(*chats("v1", 0, 30))
-    assemble(workspace.derived)
-    epoch = workspace.derived.progress().epoch
+    assemble(workspace.warehouse)
+    epoch = workspace.warehouse.progress().epoch
 
     workspace.add_spans(*chats("v2", 30, 1))
 
     assert workspace.rows(AGENT) == [("v1", None, ["v2", "v1"])]
-    assert workspace.derived.progress().epoch == epoch
+    assert workspace.warehouse.progress().epoch == epoch
 
 
 def test_after_a_deploy_the_report_has_no_retired_candidate_and_keeps_the_operators(workspace):
@@ -168,7 +168,7 @@ def test_after_a_deploy_the_report_has_no_retired_candidate_and_keeps_the_operat
 def test_drift_compares_a_deployed_version_with_the_one_before(workspace):
     workspace.add_transcripts(*logged("v1", range(40)), *logged("v2", range(40, 80)))
 
-    [drift] = read_drift(workspace.derived, "support", version="v2")
+    [drift] = read_drift(workspace.warehouse, "support", version="v2")
 
     assert (drift.status, drift.baseline) == ("steady", "version v1")
 
@@ -180,7 +180,7 @@ def test_drift_compares_a_deployed_version_with_the_one_before(workspace):
 )
 def test_conversations_far_in_the_past_leave_the_later_deploys(workspace, late, retired):
     workspace.add_spans(*chats("v1", 0, 350), *chats("v2", 350, 20))
-    assemble(workspace.derived)
+    assemble(workspace.warehouse)
 
     workspace.add_spans(*late)
 
@@ -192,7 +192,7 @@ def test_a_deploy_outlasts_the_runs_that_showed_it(workspace):
     workspace.configure('[store]\nkeep = "30d"')
     with FactWriter(workspace.store) as writer:
         commit(writer, facts_of(*chats("v1", -(10**8), 30), *chats("v2", 30 - 10**8, 30)), 40)
-    expiring(workspace.derived)
+    expiring(workspace.warehouse)
     assert workspace.rows(AGENT) == [("v2", "v1", [])]
     shutil.rmtree(workspace.store.root / "derived")
     assert workspace.rows(AGENT) == [("v2", "v1", [])]
@@ -228,10 +228,10 @@ def test_a_rebuild_finds_the_same_whatever_the_batches_and_erasures(
                 for n in numbers
             ]
             commit(chance.choice([one, other]), facts_of(*spans))
-            assemble(workspace.derived)
+            assemble(workspace.warehouse)
             if batch == erased_after:
                 before = workspace.rows(AGENT)[0][:2]
-                erase(workspace.derived, conversations=[f"c{n}" for n in numbers[::2]])
+                erase(workspace.warehouse, conversations=[f"c{n}" for n in numbers[::2]])
                 assert workspace.rows(AGENT)[0][:2] == before
     query = "SELECT * EXCLUDE (revision) FROM stored.agents"
     pairs = "SELECT reference, candidate, case_id FROM comparisons ORDER BY ALL"

@@ -44,7 +44,7 @@ def turn(number, chosen, outcome="done"):
 
 
 def arrive(workspace, requests):
-    with Assembler(workspace.derived) as assembler:
+    with Assembler(workspace.warehouse) as assembler:
         for spans in requests:
             workspace.add_spans(*spans)
             assembler.assemble(FactReader(workspace.store).watermarks())
@@ -69,7 +69,7 @@ def test_spans_that_come_two_by_two_and_some_late_give_a_rebuilds_answers(turns,
         arrive(workspace, [spans[at : at + 2] for at in range(0, len(spans), 2)])
         live = answers(workspace)
 
-        rebuild(workspace.derived)
+        rebuild(workspace.warehouse)
 
         assert live == answers(workspace)
 

@@ -284,7 +284,7 @@ def test_any_order_of_arrival_gives_the_same_views(in_one_request, spans, size, 
         patch.setattr(assembler, "_CACHE_BYTES", cache_bytes)
         workspace = Workspace(Path(folder))
         workspace.configure(SETTINGS)
-        with Assembler(workspace.derived) as working:
+        with Assembler(workspace.warehouse) as working:
             for first in range(0, len(spans), size):
                 workspace.add_spans(*spans[first : first + size])
                 working.assemble(FactReader(workspace.store).watermarks())

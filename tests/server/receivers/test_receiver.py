@@ -38,7 +38,7 @@ def message_of(response):
 
 @pytest.fixture
 def client(workspace):
-    with collector(workspace.derived, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
+    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
         yield client
 
 
@@ -137,5 +137,5 @@ def test_the_page_is_served_to_this_machines_names_only(client):
 
 
 def test_a_second_server_on_one_store_is_refused(workspace, client):
-    with pytest.raises(StoreError, match="another `serve`"), collector(workspace.derived, 0):
+    with pytest.raises(StoreError, match="another `serve`"), collector(workspace.warehouse, 0):
         pass

@@ -81,7 +81,7 @@ def test_calls_that_the_recording_lacks_are_improvised_and_shown(workspace, mode
 
     [trial] = workspace.dicts("FROM replay_trials")
     assert (trial["passed"], trial["improvised_reads"]) == (False, 1)
-    timeline = read_timeline(workspace.derived, trial["run_id"])
+    timeline = read_timeline(workspace.warehouse, trial["run_id"])
     assert [(each.detail.split()[0], each.turn) for each in timeline.unmet] == [
         ("missed", 2),
         ("extra", 2),
@@ -150,7 +150,7 @@ def test_an_unpriced_model_has_the_default_budget_and_an_unknown_cost(workspace,
 
     assert (len(models.requests), tally.spent_usd) == (22, pytest.approx(19.8))
     assert '"mini" has no known price' in tally.stopped
-    said = scope(read_scores(workspace.derived, replay_id).replay)
+    said = scope(read_scores(workspace.warehouse, replay_id).replay)
     assert said.endswith("at an unknown cost that counts as $19.80 against the budget.")
 
     workspace.configure(model_candidate(models).replace("input = 100", "input = 0"))

@@ -19,10 +19,10 @@ def test_a_replay_tells_a_good_candidate_from_a_lazy_one(workspace, models):
     models.answer = lambda body: recorded(body) if body["model"] == "good" else says("Sorry.")
     replay_id, _ = play(workspace, *CASES, trials=2)
 
-    board = read_scores(workspace.derived)
+    board = read_scores(workspace.warehouse)
 
     good, lazy = board.candidates
-    assert list_replays(workspace.derived) == [board.replay]
+    assert list_replays(workspace.warehouse) == [board.replay]
     assert (board.replay.replay_id, board.replay.planned, board.passed) == (replay_id, 28, False)
     assert (good.candidate, good.verdict, good.failing) == ("good", "pass", ())
     assert lazy.reasons == ("accuracy is 0.0%, but must be at least 90.0%",)
@@ -45,7 +45,7 @@ def test_a_replay_cut_short_by_its_budget_does_not_pass(workspace, models):
     models.answer = as_recorded(*CASES)
     _, tally = play(workspace, *CASES, budget_usd=0.1, concurrency=1)
 
-    board = read_scores(workspace.derived)
+    board = read_scores(workspace.warehouse)
 
     (mini,) = board.candidates
     assert 0 < tally.finished < 7
@@ -54,6 +54,6 @@ def test_a_replay_cut_short_by_its_budget_does_not_pass(workspace, models):
 
 
 def test_a_store_with_no_replay_says_so(workspace):
-    assert list_replays(workspace.derived) == []
+    assert list_replays(workspace.warehouse) == []
     with pytest.raises(InputError, match='no replay "abc"'):
-        read_scores(workspace.derived, "abc")
+        read_scores(workspace.warehouse, "abc")

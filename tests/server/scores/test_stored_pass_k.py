@@ -31,7 +31,7 @@ def test_every_form_of_the_report_has_pass_k(workspace, capsys):
     ]
     frame = sl.open(workspace.store.root).report()["pass_k"]
     assert frame["pass_k"].round(3).tolist() == [0.556, 0.667, 0]
-    report = build_report(workspace.derived)
+    report = build_report(workspace.warehouse)
     ReportPrinter().print(report)
     for shown in (capsys.readouterr().out, render_report(report)):
         assert all(figure in shown for figure in ("0.556", "0.667", "0.000 to 0.97"))

@@ -40,7 +40,7 @@ def shadow(workspace, models, monkeypatch):
             "[agents.support]\ncontrol = false\njudge = false\n"
             f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
         )
-        return backfill(workspace.derived, "support", "mini", **options)
+        return backfill(workspace.warehouse, "support", "mini", **options)
 
     return shadow
 
@@ -288,14 +288,16 @@ def test_an_unpriced_model_stops_at_twenty_dollars_and_everything_says_so(
     for said in (
         caplog.text,
         " ".join(workspace.report()["notes"]),
-        " ".join(read_gate(workspace.derived, "support", "mini").reasons),
-        str(diagnose(workspace.derived).agents[0].budgets[0]),
+        " ".join(read_gate(workspace.warehouse, "support", "mini").reasons),
+        str(diagnose(workspace.warehouse).agents[0].budgets[0]),
     ):
         assert "$18.00 of " in said
         assert "budget_usd_per_day under [agents.support.candidates.mini]" in said
         assert "[prices.our-own], or 0 for both if the model is local" in said
 
-    assert read_gate(workspace.derived, "support", "mini").next_step.startswith("Raise the budget")
+    assert read_gate(workspace.warehouse, "support", "mini").next_step.startswith(
+        "Raise the budget"
+    )
 
     free = shadow("[prices.our-own]\ninput = 0\noutput = 0", model="our-own")
     assert free.results == {"answered": 2}
@@ -355,7 +357,7 @@ def test_what_cannot_start_says_why(workspace, models, agent, candidate, message
     )
 
     with pytest.raises(sl.ShadowloopError, match=message):
-        backfill(workspace.derived, agent, candidate)
+        backfill(workspace.warehouse, agent, candidate)
 
 
 def test_the_users_own_prices_come_first_and_keep_a_budget(workspace, models, shadow):

@@ -114,7 +114,7 @@ def test_a_candidates_key_goes_to_no_control_or_judge_elsewhere(workspace, model
             f'judge = {{ model = "judge", base_url = "{other.url}" }}\n'
             f'candidates.mini = {{ model = "m", base_url = "{models.url}", api_key_env = "OWN_KEY" }}'
         )
-        backfill(workspace.derived, "support", "mini")
+        backfill(workspace.warehouse, "support", "mini")
 
     assert {each["model"] for each in other.requests} == {"m", "judge"}
     assert {each["authorization"] for each in other.headers} == {"Bearer none"}

@@ -64,7 +64,7 @@ def test_writes_are_drawn_again_where_there_is_a_control(
         }
 
     models.answer = answer
-    tally = backfill(workspace.derived, "support", "mini")
+    tally = backfill(workspace.warehouse, "support", "mini")
 
     lengths = [len(body["messages"]) for body in models.requests if body["model"] == "m"]
     assert (lengths.count(1), lengths.count(3)) == (asked, 6)

@@ -49,7 +49,7 @@ def add(workspace, *chats):
     """A commit and a segment for each."""
     for chat in chats:
         workspace.commit(facts_of(*turn_spans(chat)))
-        assemble(workspace.derived)
+        assemble(workspace.warehouse)
 
 
 def whole(*chats):
@@ -78,7 +78,7 @@ def test_a_merge_gives_damaged_rows_no_sound_checksum(workspace):
     first, second = sorted(workspace.tables.glob("*/runs.parquet"))
     shutil.copyfile(first, second)
 
-    with Assembler(workspace.derived) as assembler, pytest.raises(StoreError, match="is damaged"):
+    with Assembler(workspace.warehouse) as assembler, pytest.raises(StoreError, match="is damaged"):
         assembler.tidy(idle=True, grace_s=0)
 
     assert workspace.rows(CHATS) == whole("a", "b")
@@ -86,7 +86,7 @@ def test_a_merge_gives_damaged_rows_no_sound_checksum(workspace):
 
 def test_a_server_rebuilds_the_tables_that_a_reader_finds_damaged(workspace, caplog):
     add(workspace, "a")
-    with collector(workspace.derived, 0, roles=frozenset({"assemble"})):
+    with collector(workspace.warehouse, 0, roles=frozenset({"assemble"})):
         [file] = workspace.tables.glob("*/runs.parquet")
         flip(file)
 
@@ -111,7 +111,7 @@ def clear(segments):
 def test_damage_is_mended_whatever_others_do_while_a_reader_marks_it(workspace, monkeypatch, rival):
     add(workspace, "a")
     flip(*workspace.tables.glob("*/runs.parquet"))
-    segments, publish, rivals = unchecked(workspace.derived), local.publish, [rival]
+    segments, publish, rivals = unchecked(workspace.warehouse), local.publish, [rival]
 
     def publish_after_the_rival(path):
         if rivals:
@@ -133,11 +133,11 @@ def test_a_query_that_meets_a_rebuild_has_every_run(workspace, commits_redone):
     class Turn(contextlib.nullcontext):
         def __enter__(self):
             if rebuilds:
-                workspace.derived.segments.clear()
-                with Assembler(workspace.derived) as assembler:
+                workspace.warehouse.segments.clear()
+                with Assembler(workspace.warehouse) as assembler:
                     assembler.assemble(rebuilds.pop())
 
-    found = with_views(workspace.derived, lambda views: views.sql(CHATS).fetchall(), Turn())
+    found = with_views(workspace.warehouse, lambda views: views.sql(CHATS).fetchall(), Turn())
 
     assert (rebuilds, found) == ([], whole("a", "b"))
 
@@ -149,13 +149,13 @@ def test_a_damaged_fact_file_is_not_merged_and_can_be_moved_out(workspace, damag
     damage(files[1])
 
     with pytest.raises(StoreError, match=f"{files[1]} is damaged.* move it out"):
-        expiry.compact(workspace.derived)
+        expiry.compact(workspace.warehouse)
     assert sorted(workspace.facts.iterdir()) == files
 
     files[1].unlink()
     add(workspace, "d")
-    accept_missing_facts(workspace.derived)
-    expiry.compact(workspace.derived)
+    accept_missing_facts(workspace.warehouse)
+    expiry.compact(workspace.warehouse)
     assert workspace.rows(CHATS) == whole("a", "c", "d")
     assert "missing: commits 2 to 2 of writer w0" in workspace.report()["notes"][0]
 
@@ -168,18 +168,18 @@ def test_no_change_to_a_fact_file_goes_unnamed(workspace):
     for at in range(len(sound)):
         path.write_bytes(flipped(sound, at, 1 << at % 8))
         with pytest.raises(DamageError, match=f"{path.name} is damaged"):
-            FactFile(workspace.store.shelf, held)
+            FactFile(workspace.store.backend, held)
 
 
 def test_the_loss_of_the_newest_fact_file_is_named_too(workspace):
     add(workspace, "a", "b")
     max(workspace.facts.iterdir()).unlink()
 
-    assert accept_missing_facts(workspace.derived) == ["2 to 2 of writer w0"]
+    assert accept_missing_facts(workspace.warehouse) == ["2 to 2 of writer w0"]
     assert workspace.rows(CHATS) == whole("a")
-    rebuild(workspace.derived)
+    rebuild(workspace.warehouse)
     add(workspace, "c")
-    assert workspace.derived.missing() == ["2 to 2 of writer w0"]
+    assert workspace.warehouse.missing() == ["2 to 2 of writer w0"]
 
 
 def test_who_waits_for_a_server_is_told_of_the_file_that_holds_it_up(workspace, monkeypatch):
@@ -188,31 +188,31 @@ def test_who_waits_for_a_server_is_told_of_the_file_that_holds_it_up(workspace, 
         workspace.commit(facts_of(*turn_spans(chat)))
     damaged = min(workspace.facts.iterdir())
     cut(damaged)
-    served = Warehouse(Store.open(workspace.store.root), workspace.derived.config)
+    served = Warehouse(Store.open(workspace.store.root), workspace.warehouse.config)
 
     with collector(served, 0, roles=frozenset({"assemble"})):
         with pytest.raises(StoreError, match=f"{damaged} is damaged"):
             workspace.rows(CHATS)
-        [said] = served.store.troubles.described(served.store.place)
+        [said] = served.store.health.described(served.store.place)
         assert said.startswith(f"assembly is held up: facts/{damaged.name} is damaged")
 
 
 def test_no_change_to_a_note_passes_for_its_content(workspace):
-    shelf, path = workspace.store.shelf, workspace.store.root / "note.json"
-    write_state(shelf, path.name, b'{"until":[12,"ab"]}')
+    backend, path = workspace.store.backend, workspace.store.root / "note.json"
+    write_state(backend, path.name, b'{"until":[12,"ab"]}')
     sound = path.read_bytes().rstrip()
     changed = [flipped(sound, at, 1 << bit) for at in range(len(sound)) for bit in range(8)]
 
     for content in [*changed, *(sound[:length] for length in range(len(sound)))]:
         path.write_bytes(content)
         with pytest.raises(StoreError, match=r"note\.json (is damaged\. Mend it|has format)"):
-            read_state(shelf, path.name, bytes, "Mend it.")
+            read_state(backend, path.name, bytes, "Mend it.")
 
 
 @pytest.mark.parametrize("pattern", ["erased.json", "first-seen-*"])
 def test_a_damaged_note_of_removals_is_named_and_can_be_deleted(workspace, pattern):
     add(workspace, "a", "b")
-    erase(workspace.derived, conversations=["a"])
+    erase(workspace.warehouse, conversations=["a"])
     [note] = workspace.store.root.glob(f"removals/{pattern}")
     flip(note)
     delete(workspace.tables)
@@ -226,13 +226,13 @@ def test_a_damaged_note_of_removals_is_named_and_can_be_deleted(workspace, patte
 
 def test_the_alerts_of_a_later_release_are_refused_and_left_alone(workspace):
     later = b'{"format":2,"alerts":"in a form that is not known yet"}'
-    workspace.store.shelf.write("alerts/state.json", later)
+    workspace.store.backend.write("alerts/state.json", later)
 
     with pytest.raises(StoreError, match=r"state\.json has format 2.*upgrade"):
         read_memory(workspace.store)
     with pytest.raises(StoreError, match="has format 2"), changing(workspace.store):
         pass
-    assert workspace.store.shelf.read("alerts/state.json") == later
+    assert workspace.store.backend.read("alerts/state.json") == later
 
 
 def test_two_writers_do_not_share_a_name_once_the_locks_are_deleted(workspace):

@@ -10,7 +10,7 @@ def span_of(trace_id):
 
 
 def test_a_note_that_is_restored_by_itself_refuses_what_was_erased(workspace):
-    ErasedFile(workspace.store.shelf).add({"erased": FOR_EVER})
+    ErasedFile(workspace.store.backend).add({"erased": FOR_EVER})
     (workspace.store.root / "removals/erased.version").unlink()
 
     with FactWriter(workspace.store) as writer:
@@ -18,7 +18,7 @@ def test_a_note_that_is_restored_by_itself_refuses_what_was_erased(workspace):
 
 
 def test_a_damaged_note_is_an_outage_which_senders_wait_out(workspace):
-    ErasedFile(workspace.store.shelf).add({"erased": FOR_EVER})
+    ErasedFile(workspace.store.backend).add({"erased": FOR_EVER})
     note = workspace.store.root / "removals/erased.json"
     note.write_text("{")
 

@@ -185,7 +185,7 @@ def test_the_views_follow_a_file_that_is_taken_out_and_put_back(workspace, tmp_p
     path.rename(tmp_path / "aside")
 
     workspace.add_transcripts(transcript(case="b"))
-    accept_missing_facts(workspace.derived)
+    accept_missing_facts(workspace.warehouse)
     assert workspace.rows("SELECT case_id FROM runs") == [("b",)]
     [note] = workspace.report()["notes"]
     assert note.startswith("fact files are missing: commits 1 to 1 of writer w0; ")

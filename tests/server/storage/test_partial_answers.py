@@ -28,20 +28,20 @@ CHATS = "SELECT conversation_id FROM runs ORDER BY 1"
 def add(workspace, *chats):
     for chat in chats:
         workspace.commit(facts_of(*turn_spans(chat)))
-        assemble(workspace.derived)
+        assemble(workspace.warehouse)
 
 
 @contextmanager
 def stuck_assembler(workspace):
     workspace.commit(facts_of(*turn_spans("c")))
-    with Assembler(workspace.derived):
+    with Assembler(workspace.warehouse):
         yield "not all facts .* are assembled"
 
 
 @contextmanager
 def stuck_rebuild(workspace):
-    workspace.derived.segments.clear()
-    with Assembler(workspace.derived) as holder:
+    workspace.warehouse.segments.clear()
+    with Assembler(workspace.warehouse) as holder:
         holder.assemble({"w0": 1})
         yield "not all facts .* are assembled"
 
@@ -87,7 +87,7 @@ def test_every_reader_fails_with_the_cause(workspace, monkeypatch, tmp_path, fau
                 output_of(*command, *workspace.options)
         with pytest.raises(StoreError, match=cause):
             sl.open(workspace.store.root, workspace.config_file).runs()
-        client = TestClient(Starlette(routes=gate_routes(workspace.derived)))
+        client = TestClient(Starlette(routes=gate_routes(workspace.warehouse)))
         for path in ("/gate", "/gate/promote", "/gate/rollback"):
             assert client.post(f"{path}?agent=support&candidate=mini").status_code == 503
 
@@ -109,30 +109,30 @@ def test_an_accepted_loss_covers_no_later_one(workspace):
 def test_readers_that_do_not_wait_for_new_facts_wait_for_a_rebuild(workspace, commits_redone):
     workspace.configure(CANDIDATE)
     add(workspace, "a", "b")
-    derived = workspace.derived
-    [pairing] = candidates_of("support", derived.config)
-    catch_up(derived)
+    warehouse = workspace.warehouse
+    [pairing] = candidates_of("support", warehouse.config)
+    catch_up(warehouse)
 
     def begin_a_rebuild():
-        derived.segments.clear()
-        with Assembler(derived) as holder:
+        warehouse.segments.clear()
+        with Assembler(warehouse) as holder:
             holder.assemble({"w0": commits_redone})
 
     async def pending():
-        worker = ShadowWorker(derived, None, pairing, ServedModels())
+        worker = ShadowWorker(warehouse, None, pairing, ServedModels())
         return {run["trace_id"] for run in await worker.find(after_revision=1)}
 
     traces = {trace_of("a"), trace_of("b")}
     begin_a_rebuild()
     assert asyncio.run(pending()) == traces
     begin_a_rebuild()
-    assert places_of(derived, traces).keys() == traces
+    assert places_of(warehouse, traces).keys() == traces
 
 
 def test_the_tables_cannot_be_read_unchecked_without_the_lock(workspace):
     add(workspace, "a")
 
     with pytest.raises(AssertionError, match="read the tables through"):
-        workspace.derived.segments.read(lambda tables: tables.sql("FROM stored.runs").fetchall())
+        workspace.warehouse.segments.read(lambda tables: tables.sql("FROM stored.runs").fetchall())
     with pytest.raises(AssertionError, match="read the tables through"):
-        workspace.derived.segments.look_up("runs", "agent", ["support"])
+        workspace.warehouse.segments.look_up("runs", "agent", ["support"])

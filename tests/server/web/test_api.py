@@ -52,7 +52,7 @@ def api(tmp_path_factory):
         transcript(*[("look", {})] * 9, case="loop"),
         transcript(("refund", {}), case="rash"),
     )
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         yield lambda path, **query: client.get(f"/api{path}", params=query)
 
 
@@ -187,7 +187,7 @@ def test_a_timeline_has_each_thing_said_once_at_its_step(workspace):
         *(says("Oslo"), user("yes"), says("Sure?"), user("yes"), says("Done")),
     ]
     workspace.add_transcripts(transcript(messages=messages))
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         found = timeline(client, workspace.value("SELECT run_id FROM runs"))
         middle = timeline(client, found["run"]["run_id"], first=2, count=2)
 
@@ -219,7 +219,7 @@ def test_a_run_leads_to_its_sub_agents_shadows_and_conversation(workspace):
     ]
     workspace.commit([each.as_fact(otlp.TRACE, "chat") for each in outcomes])
 
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         related = {
             (each["relation"], each["run"]["version"]): timeline(client, each["run"]["run_id"])
             for each in timeline(client, run_id)["related"]

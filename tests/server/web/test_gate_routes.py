@@ -15,7 +15,7 @@ def flagger(**metadata):
 
 @pytest.fixture
 def client(workspace):
-    return TestClient(Starlette(routes=gate_routes(workspace.derived)))
+    return TestClient(Starlette(routes=gate_routes(workspace.warehouse)))
 
 
 def test_argo_gets_200_for_every_verdict_and_each_flagger_hook_for_its_own(workspace):
@@ -30,7 +30,7 @@ def test_argo_gets_200_for_every_verdict_and_each_flagger_hook_for_its_own(works
     )
     seen = {}
     with (
-        collector(workspace.derived, 0) as url,
+        collector(workspace.warehouse, 0) as url,
         httpx.Client(
             base_url=url, headers={"Host": "10.0.0.7"}, trust_env=False, timeout=60
         ) as client,

@@ -73,7 +73,7 @@ COLUMNS = {
 
 
 def test_the_api_has_these_routes_and_parameters_each_with_its_page(workspace):
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         paths = client.get("/api/openapi.json").json()["paths"]
         found = {
             f"{method.upper()} {path}": " ".join(
@@ -100,7 +100,7 @@ def test_the_views_have_these_columns(workspace):
     named = {name for (name,) in workspace.rows(query) if not name.startswith("all_")}
     assert named == set(VIEWS) == set(COLUMNS)
     for view, columns in COLUMNS.items():
-        assert select(workspace.derived, f"FROM {view}").column_names == columns.split()
+        assert select(workspace.warehouse, f"FROM {view}").column_names == columns.split()
 
 
 @pytest.mark.parametrize("view", COLUMNS)

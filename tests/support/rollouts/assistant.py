@@ -34,4 +34,4 @@ def set_reference(workspace, data, reference):
 
 
 def readings_of(workspace, candidate):
-    return readings_so_far(workspace.derived, GateTarget(agent="assistant", candidate=candidate))
+    return readings_so_far(workspace.warehouse, GateTarget(agent="assistant", candidate=candidate))

@@ -105,16 +105,16 @@ def roll_out(scenario, workspace):
         for size in scenario.sizes[bool(scenario.retired) :]:
             rollout.grow_to(size, scenario.reference, "3be07d5" if scenario.retired else "v1")
             seen = readings[-1].conversations.settled if readings else 0
-            readings += readings_so_far(workspace.derived, GateTarget(**_NAMES), after=seen)
+            readings += readings_so_far(workspace.warehouse, GateTarget(**_NAMES), after=seen)
             if not scenario.reviews and any(each.verdict != "hold" for each in readings):
                 break
         readings += rollout.review(scenario.reviews)
     return Outcome(scenario, readings)
 
 
-def readings_so_far(derived, target, *, after=0):
+def readings_so_far(warehouse, target, *, after=0):
     """Return the gate's result as it stood after every ten conversations, and as it stands now."""
-    result, assessment = assess(derived, target, time.time() + _IDLE_S)
+    result, assessment = assess(warehouse, target, time.time() + _IDLE_S)
     if assessment is None:
         return [result]
     evidence, rows = assessment.evidence, assessment.settled
@@ -167,11 +167,11 @@ class _Rollout:
             self._record(conversations, "mini", scenario.model, scenario.candidate, 0, ours)
         else:
             self._record(conversations, version, LIVE_MODEL, model)
-        derived = self._recording.store().derived
+        warehouse = self._recording.store().warehouse
         if scenario.mode != "trials":
-            backfill(derived, *_NAMES.values())
+            backfill(warehouse, *_NAMES.values())
         elif scenario.is_judge_configured:
-            judge_stored(derived, "support")
+            judge_stored(warehouse, "support")
 
     def review(self, most):
         """Review from the blind queue, and yield the gate's result after every ten reviews.
@@ -179,18 +179,18 @@ class _Rollout:
         It stops early only at the right verdict, so that reviews can overturn another.
         """
         workspace = self._recording.workspace
-        derived = workspace.derived
+        warehouse = workspace.warehouse
         for _ in range(most // _READ_EVERY):
             batch, ticket = ReviewBatch(), ""
             for _ in range(_READ_EVERY):
-                if pair := review_routes.queue(derived, **_NAMES, after=ticket).pair:
+                if pair := review_routes.queue(warehouse, **_NAMES, after=ticket).pair:
                     ticket, choice = pair.ticket, blind_choice(self._scenario.traffic, pair)
                     given = review_routes.BlindReview(**_NAMES, ticket=ticket, choice=choice)
-                    review_routes.review_blind(derived, batch, given)
+                    review_routes.review_blind(warehouse, batch, given)
             if not batch.facts:
                 return
             workspace.commit(batch.facts)
-            result, _ = assess(derived, GateTarget(**_NAMES))
+            result, _ = assess(warehouse, GateTarget(**_NAMES))
             yield result
             if result.verdict != "hold" and result.verdict in self._scenario.right_verdicts:
                 return

@@ -29,7 +29,7 @@ class Assertion:
     def judge(self, event: Event) -> Iterable[Finding]:
         return ()
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         pass
 
     def conclude(self, findings: Sequence[Finding]) -> Sequence[Finding]:

@@ -53,7 +53,7 @@ class CallOrderAssertion(Assertion):
             failed_result=self._failures.get(subject),
         )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if not isinstance(event, ToolCallEvent) or not matches(event.call.tool, self._first):
             return
         call, subject = event.call, self._subject(event.call)
@@ -159,7 +159,7 @@ class ConfirmationAssertion(Assertion):
                 user_said=quote(answer),
             )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, AssistantMessage) and event.step is not None:
             self._said.append(event.text)
         elif isinstance(event, PromptEvent):

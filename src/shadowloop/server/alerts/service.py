@@ -25,16 +25,16 @@ _LONGEST_LINK = 2000
 
 
 def evaluate(
-    derived: Warehouse,
+    warehouse: Warehouse,
     lane: RuleGroup,
     now: datetime,
     check_duty: Callable[[], None] = lambda: None,
 ) -> None:
     """A rule that fails resolves none of its alerts, and raises one that says so."""
-    settings = derived.config.alerts
+    settings = warehouse.config.alerts
     erasures = 0
     with suppress(StoreError):
-        erasures = read_memory(derived.store).erasures
+        erasures = read_memory(warehouse.store).erasures
     looks = {name: _look(check, now) for name, check in lane.checks.items()}
 
     def advanced(alerts: tuple[Alert, ...]) -> tuple[Alert, ...]:
@@ -47,10 +47,10 @@ def evaluate(
 
     # Most looks change nothing, and a lock on S3 takes several requests.
     with suppress(StoreError):  # `changing` sets a damaged state aside
-        before = read_memory(derived.store).alerts
-        if advanced(before) == before and is_saved(derived.store):
+        before = read_memory(warehouse.store).alerts
+        if advanced(before) == before and is_saved(warehouse.store):
             return
-    with changing(derived.store, outlasts_full_disk=True) as memory:
+    with changing(warehouse.store, outlasts_full_disk=True) as memory:
         check_duty()
         if memory.erasures > erasures:
             return  # The signals may quote what was erased, and the next look finds the rest again.
@@ -108,23 +108,23 @@ def _now() -> datetime:
 class AlertService(LeaderTask[PeriodicTasks]):
     """`base_url` is where `serve` listens. Links use it unless the configuration has its own."""
 
-    def __init__(self, derived: Warehouse, base_url: str) -> None:
+    def __init__(self, warehouse: Warehouse, base_url: str) -> None:
         """Raises `InputError` for a channel whose secrets are missing."""
-        store, settings = derived.store, derived.config.alerts
+        store, settings = warehouse.store, warehouse.config.alerts
         super().__init__(store, "alerting", partial(holding, store, "alerting"), self._begin)
-        self._derived = derived
+        self._warehouse = warehouse
         self._couriers = [
             Notifier(store, settings, name, base_url, _now) for name in settings.channels
         ]
 
     def _begin(self, held: Leadership) -> PeriodicTasks:
-        with changing(self._derived.store, outlasts_full_disk=True) as memory:
-            memory.alerts = retire(memory.alerts, self._derived.config.alerts, _now())
+        with changing(self._warehouse.store, outlasts_full_disk=True) as memory:
+            memory.alerts = retire(memory.alerts, self._warehouse.config.alerts, _now())
         return PeriodicTasks(
             "alerting",
             *(
                 partial(self._look, lane, TimeAllowance(_SHARE_OF_TIME, lane.at_worst_s), held)
-                for lane in lanes(self._derived)
+                for lane in lanes(self._warehouse)
             ),
             *(partial(self._deliver, courier, held) for courier in self._couriers),
             finish_s=_FINISH_S,
@@ -132,10 +132,10 @@ class AlertService(LeaderTask[PeriodicTasks]):
 
     def _look(self, lane: RuleGroup, allowance: TimeAllowance, held: Leadership) -> float:
         began = time.monotonic()
-        evaluate(self._derived, lane, _now(), held.check)
+        evaluate(self._warehouse, lane, _now(), held.check)
         pause_s = allowance.spend(began, time.monotonic())
-        return max(pause_s, lane.every_s, self._derived.store.poll_s)
+        return max(pause_s, lane.every_s, self._warehouse.store.poll_s)
 
     def _deliver(self, courier: Notifier, held: Leadership) -> float:
         held.check()
-        return 0 if courier.deliver_next() else max(_COURIER_PAUSE_S, self._derived.store.poll_s)
+        return 0 if courier.deliver_next() else max(_COURIER_PAUSE_S, self._warehouse.store.poll_s)

@@ -76,14 +76,14 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Aler
     With `outlasts_full_disk`, this process keeps a change that there is no room for, and saves it
     with the next one. Alerts must still be sent then, and only once.
     """
-    shelf = store.shelf
+    backend = store.backend
     with store.lock("alerts") as lock:
         try:
             stored = _read_stored(store)
         except DamageError:
             stored = AlertState()
-            shelf.write(_DAMAGED_NOTE, shelf.read(_NOTE), lock)
-            write_state(shelf, _NOTE, _FORMAT.dump_json(stored), lock)
+            backend.write(_DAMAGED_NOTE, backend.read(_NOTE), lock)
+            write_state(backend, _NOTE, _FORMAT.dump_json(stored), lock)
             aside = f"{store.place}/{_DAMAGED_NOTE}"
             log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
         before = _with_unsaved(store, stored)
@@ -91,7 +91,7 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Aler
         yield memory
         if memory != stored:
             try:
-                write_state(shelf, _NOTE, _FORMAT.dump_json(memory), lock)
+                write_state(backend, _NOTE, _FORMAT.dump_json(memory), lock)
             except OSError as error:
                 if not outlasts_full_disk or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
@@ -104,7 +104,7 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Aler
 
 def _read_stored(store: Store) -> AlertState:
     advice = "`serve` sets it aside, and starts again."
-    return read_state(store.shelf, _NOTE, _FORMAT.validate_json, advice) or AlertState()
+    return read_state(store.backend, _NOTE, _FORMAT.validate_json, advice) or AlertState()
 
 
 def _with_unsaved(store: Store, stored: AlertState) -> AlertState:
@@ -114,5 +114,5 @@ def _with_unsaved(store: Store, stored: AlertState) -> AlertState:
 
 def forget_damaged(store: Store) -> None:
     """Delete states that were set aside or half written. Call it inside `changing`."""
-    store.shelf.delete([StorageEntry(_DAMAGED_NOTE)])
-    store.shelf.discard_drafts("alerts", "state.")
+    store.backend.delete([StorageEntry(_DAMAGED_NOTE)])
+    store.backend.discard_drafts("alerts", "state.")

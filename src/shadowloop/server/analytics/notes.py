@@ -149,17 +149,17 @@ class BudgetUse:
         return ". ".join([said, *map(assumed_price_note, self.unpriced_models)]) + "."
 
 
-def read_budgets(derived: Warehouse, agent: str) -> list[BudgetUse]:
+def read_budgets(warehouse: Warehouse, agent: str) -> list[BudgetUse]:
     """Return the use of each budget that the configuration gives this agent."""
-    table = derived.config.agent(agent)
+    table = warehouse.config.agent(agent)
     if not (table.candidates or table.control or table.judge or table.assertions.judged):
         return []
 
     def query(connection: Connection) -> list[list[Row]]:
         return [rows(connection, name, agent=agent) for name in ("spending", "over_budget")]
 
-    charges, waiting = with_tables(derived, _TABLES, query)
-    return list(_uses(derived.config, agent, charges, [row for row in waiting if row["waiting"]]))
+    charges, waiting = with_tables(warehouse, _TABLES, query)
+    return list(_uses(warehouse.config, agent, charges, [row for row in waiting if row["waiting"]]))
 
 
 def _uses(

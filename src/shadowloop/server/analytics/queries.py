@@ -76,43 +76,43 @@ def fetch_rows(cursor: Connection) -> list[Row]:
     return [dict(zip(columns, row, strict=True)) for row in cursor.fetchall()]
 
 
-def limit_memory(derived: Warehouse) -> None:
+def limit_memory(warehouse: Warehouse) -> None:
     """For `serve`, whose queries share a process with ingest. A command's take what they need."""
-    _SERVED.add(derived)
+    _SERVED.add(warehouse)
 
 
-def with_views(derived: Warehouse, work: Callable[[Connection], T], turn: Turn = _AT_ONCE) -> T:
+def with_views(warehouse: Warehouse, work: Callable[[Connection], T], turn: Turn = _AT_ONCE) -> T:
     """The views hold everything acknowledged before this call, and do not change during it."""
 
     def on_views(connection: Connection) -> T:
         execute(connection, "views")
         return work(connection)
 
-    return with_tables(derived, (), on_views, turn)
+    return with_tables(warehouse, (), on_views, turn)
 
 
 def with_tables(
-    derived: Warehouse,
+    warehouse: Warehouse,
     tables: Collection[str],
     work: Callable[[Connection], T],
     turn: Turn = _AT_ONCE,
 ) -> T:
     """As `with_views`, but quicker: it has only these tables of the schema `stored`."""
-    return when_current(derived, lambda reached: _query(derived, tables, work, turn, reached))
+    return when_current(warehouse, lambda reached: _query(warehouse, tables, work, turn, reached))
 
 
 def with_whole_tables(
-    derived: Warehouse,
+    warehouse: Warehouse,
     tables: Collection[str],
     work: Callable[[Connection], T],
     turn: Turn = _AT_ONCE,
 ) -> T:
     """As `with_tables`, but it waits only for a rebuild, and not for the newest facts."""
-    return when_whole(derived, lambda reached: _query(derived, tables, work, turn, reached))
+    return when_whole(warehouse, lambda reached: _query(warehouse, tables, work, turn, reached))
 
 
 def _query(
-    derived: Warehouse,
+    warehouse: Warehouse,
     tables: Collection[str],
     work: Callable[[Connection], T],
     turn: Turn,
@@ -126,7 +126,7 @@ def _query(
 
     def prepared(connection: Connection) -> T:
         connection.execute("SET temp_directory = ?", [spill])
-        if derived in _SERVED:
+        if warehouse in _SERVED:
             connection.execute("SET threads = ?", [min(_SERVED_THREADS, os.cpu_count() or 1)])
             connection.execute("SET preserve_insertion_order = false; SET read_ahead_depth = 0")
             connection.execute("SET memory_limit = ?", [f"{memory_mb}MB"])
@@ -138,9 +138,9 @@ def _query(
             spill = str(owned.enter_context(scratch_folder()))
         while True:
             try:
-                return derived.read(prepared, tables, reached)
+                return warehouse.read(prepared, tables, reached)
             except duckdb.OutOfMemoryException:
-                if derived not in _SERVED or memory_mb >= _MAX_SERVED_MB:
+                if warehouse not in _SERVED or memory_mb >= _MAX_SERVED_MB:
                     raise
                 memory_mb *= 2
                 log.debug("a query is run again with %s MB", memory_mb)

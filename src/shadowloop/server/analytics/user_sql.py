@@ -41,13 +41,13 @@ class QueryLimits:
 
 
 def select(
-    derived: Warehouse, query: str, parameters: object = None, bounds: QueryLimits | None = None
+    warehouse: Warehouse, query: str, parameters: object = None, bounds: QueryLimits | None = None
 ) -> pa.Table:
     def run(connection: Connection) -> pa.Table:
         if bounds:
             connection.execute("SET threads = 1; SET temp_directory = ''")
             connection.execute("SET memory_limit = ?", [f"{bounds.memory_mb}MB"])
-        folder = derived.store.root / derived.segments.folder
+        folder = warehouse.store.root / warehouse.segments.folder
         connection.execute("SET allowed_directories = ?", [[str(folder)]])
         connection.execute("SET enable_external_access = false; SET lock_configuration = true")
         try:
@@ -71,12 +71,12 @@ def select(
     view_statements, tables = _needed_for(query)
     if tables:
         try:
-            return with_tables(derived, tables, run_on_named_views)
+            return with_tables(warehouse, tables, run_on_named_views)
         except InputError as error:
             # A name may be misspelt or computed, and DuckDB then needs to see all of them.
             if not isinstance(error.__cause__, duckdb.CatalogException):
                 raise
-    return with_views(derived, run)
+    return with_views(warehouse, run)
 
 
 def _needed_for(query: str) -> tuple[list[str], set[str]]:

@@ -44,19 +44,19 @@ class Commits:
         return time.monotonic() - self._last_s > _IDLE_S
 
 
-def assembling(derived: Warehouse, commits: Commits) -> LeaderTask[None]:
+def assembling(warehouse: Warehouse, commits: Commits) -> LeaderTask[None]:
     """Holds the assembler's lock for as long as it can, so that other processes only read."""
     return LeaderTask(
-        derived.store,
+        warehouse.store,
         "assembly",
-        lambda: Assembler(derived),
-        lambda assembler: _keeping_up(derived, assembler, commits),
+        lambda: Assembler(warehouse),
+        lambda assembler: _keeping_up(warehouse, assembler, commits),
     )
 
 
 @contextmanager
-def _keeping_up(derived: Warehouse, assembler: Assembler, commits: Commits) -> Iterator[None]:
-    reader = FactReader(derived.store)
+def _keeping_up(warehouse: Warehouse, assembler: Assembler, commits: Commits) -> Iterator[None]:
+    reader = FactReader(warehouse.store)
     seen: Watermarks | None = None
     seen_s, quiet_until_s = time.monotonic(), 0.0
 
@@ -66,21 +66,21 @@ def _keeping_up(derived: Warehouse, assembler: Assembler, commits: Commits) -> I
             with log_errors("deleting unused tables"):
                 assembler.drop_unused_tables()
         else:
-            commits.made.wait(max(_POLL_S, derived.store.poll_s))
+            commits.made.wait(max(_POLL_S, warehouse.store.poll_s))
         commits.made.clear()
         if (goal := reader.watermarks()) != seen:
             seen, seen_s = goal, time.monotonic()
-        elif time.monotonic() < quiet_until_s and not is_posted(derived.store.shelf):
+        elif time.monotonic() < quiet_until_s and not is_posted(warehouse.store.backend):
             return _ASSEMBLY_PAUSE_S
         quiet_until_s = 0.0  # so that a pass which fails is made again
         assembler.assemble(goal)
         assembler.tidy(idle=time.monotonic() - seen_s > _IDLE_S, grace_s=_GRACE_S)
-        quiet_until_s = _quiet_until_s(derived)
+        quiet_until_s = _quiet_until_s(warehouse)
         return _ASSEMBLY_PAUSE_S
 
     with PeriodicTasks("assembly", one_pass) as chores:
         try:
-            with housekeeping(derived):
+            with housekeeping(warehouse):
                 yield
         finally:
             chores.stopping.set()
@@ -92,22 +92,22 @@ def _keeping_up(derived: Warehouse, assembler: Assembler, commits: Commits) -> I
 
 
 @contextmanager
-def compacting(derived: Warehouse, writer: FactWriter, commits: Commits) -> Iterator[None]:
+def compacting(warehouse: Warehouse, writer: FactWriter, commits: Commits) -> Iterator[None]:
     """Facts that wait for assembly are quicker to read unmerged, unless it has stood still."""
     assembled, moved_s, quiet_until_s = 0, time.monotonic(), 0.0
-    pause_s = 2 * max(_POLL_S, derived.store.poll_s)
+    pause_s = 2 * max(_POLL_S, warehouse.store.poll_s)
 
     def one_merge() -> float:
         nonlocal assembled, moved_s, quiet_until_s
         if commits.are_idle and time.monotonic() < quiet_until_s:
             return pause_s
-        reached = derived.watermarks().get(writer.name, 0)
+        reached = warehouse.watermarks().get(writer.name, 0)
         if reached != assembled or commits.are_idle:
             assembled, moved_s = reached, time.monotonic()
         stands_still = time.monotonic() - moved_s > _UNASSEMBLED_S
         is_idle = commits.are_idle
         has_merged = writer.compact(up_to=None if stands_still else assembled, idle=is_idle)
-        quiet_until_s = _quiet_until_s(derived) if is_idle and not has_merged else 0.0
+        quiet_until_s = _quiet_until_s(warehouse) if is_idle and not has_merged else 0.0
         return pause_s
 
     with PeriodicTasks("compaction", one_merge):
@@ -116,8 +116,8 @@ def compacting(derived: Warehouse, writer: FactWriter, commits: Commits) -> Iter
         writer.tidy()
 
 
-def _quiet_until_s(derived: Warehouse) -> float:
-    return time.monotonic() + _QUIET_S if derived.store.shelf.is_shared else 0.0
+def _quiet_until_s(warehouse: Warehouse) -> float:
+    return time.monotonic() + _QUIET_S if warehouse.store.backend.is_shared else 0.0
 
 
 # Longer than the Collector (90 s) and load balancers keep a connection, so that they end it.

@@ -26,13 +26,13 @@ class AccessMiddleware:
     """It reads no body, and hands on the request and its answer untouched."""
 
     def __init__(
-        self, app: ASGIApp, access: AccessPolicy, refusals: RefusalLog, shelf: StorageBackend
+        self, app: ASGIApp, access: AccessPolicy, refusals: RefusalLog, backend: StorageBackend
     ) -> None:
         self._app = app
         self._access = access
         self._names = (access.name, *access.allowed_hosts)
         self._refusals = refusals
-        self._sessions = Sessions(shelf, access.tokens.read)
+        self._sessions = Sessions(backend, access.tokens.read)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         own = None

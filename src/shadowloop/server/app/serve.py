@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def collector(
-    derived: Warehouse,
+    warehouse: Warehouse,
     port: int,
     grpc_port: int | None = None,
     access: AccessPolicy = LOCAL,
@@ -46,64 +46,64 @@ def collector(
     kafka: KafkaSettings | None = None,
 ) -> Iterator[str]:
     """Yields the address once every role is ready. The parts stop in the opposite order."""
-    is_alone = roles is None and not derived.store.shelf.is_shared
+    is_alone = roles is None and not warehouse.store.backend.is_shared
     roles = roles or ROLES
     if grpc_port is not None and "ingest" not in roles:
         raise InputError("--grpc-port needs the ingest role")
-    access = access.also_at(derived.config.alerts.base_url)
-    limit_memory(derived)
+    access = access.also_at(warehouse.config.alerts.base_url)
+    limit_memory(warehouse)
     meters, commits = Meters(), Commits()
-    app = _app(roles, derived.store)
+    app = _app(roles, warehouse.store)
     with ExitStack() as parts:
         if is_alone:
-            _refuse_a_second(parts, derived)
+            _refuse_a_second(parts, warehouse)
         listener = parts.enter_context(listen(port, access.address))
         if writes := roles != {"assemble"}:
-            writer = parts.enter_context(FactWriter(derived.store))
-            parts.enter_context(compacting(derived, writer, commits))
+            writer = parts.enter_context(FactWriter(warehouse.store))
+            parts.enter_context(compacting(warehouse, writer, commits))
         if "assemble" in roles:
-            parts.enter_context(assembling(derived, commits))
+            parts.enter_context(assembling(warehouse, commits))
         if writes:
             committer = parts.enter_context(Committer(writer, commits.note))
-        metrics = parts.enter_context(Metrics(derived, meters, roles, is_alone=is_alone))
+        metrics = parts.enter_context(Metrics(warehouse, meters, roles, is_alone=is_alone))
         app.router.routes.append(Route("/metrics", metrics.scrape))
 
         if "shadow" in roles:
             from shadowloop.server.shadowing.live import LiveShadows
 
-            shadows = LiveShadows(derived, committer, kafka, is_alone=is_alone)
+            shadows = LiveShadows(warehouse, committer, kafka, is_alone=is_alone)
             if kafka and "ingest" not in roles:  # which has the lag of every partition
                 meters.registry.register(ShadowLag(kafka, shadows.lag))
         if "ingest" in roles:
-            masker = masker_for(derived.config.privacy, derived.config.attributes)
-            note_key(derived.store.shelf, key_for(derived.config.privacy))
+            masker = masker_for(warehouse.config.privacy, warehouse.config.attributes)
+            note_key(warehouse.store.backend, key_for(warehouse.config.privacy))
         if roles & {"ingest", "shadow"}:
             # Durable before any span is accepted, so that no run ends before the recorded start.
-            announce(derived.config, committer, "alone" if is_alone else "joined")
+            announce(warehouse.config, committer, "alone" if is_alone else "joined")
         if "shadow" in roles:
             parts.enter_context(shadows)
         if "ingest" in roles:
-            admission = Admission(derived.config.store)
+            admission = Admission(warehouse.config.store)
             _ingest(parts, app, committer, masker, meters, admission, access, grpc_port, kafka)
         if "web" in roles:
-            _web(app, derived, committer)
+            _web(app, warehouse, committer)
 
         guarded = AccessMiddleware(
-            app, access, RefusalLog(meters.count_refusal), derived.store.shelf
+            app, access, RefusalLog(meters.count_refusal), warehouse.store.backend
         )
         if "web" in roles:
             from shadowloop.server.alerts.service import AlertService
 
-            parts.enter_context(AlertService(derived, access.url(listener.getsockname()[1])))
+            parts.enter_context(AlertService(warehouse, access.url(listener.getsockname()[1])))
         yield parts.enter_context(serving(guarded, listener, access))
 
 
-def _refuse_a_second(parts: ExitStack, derived: Warehouse) -> None:
+def _refuse_a_second(parts: ExitStack, warehouse: Warehouse) -> None:
     try:
-        parts.enter_context(derived.store.lock("serve").acquire(timeout=1))
+        parts.enter_context(warehouse.store.lock("serve").acquire(timeout=1))
     except Timeout:
         raise StoreError(
-            f"another `serve` is using {derived.store.place}; stop it, name another --store, "
+            f"another `serve` is using {warehouse.store.place}; stop it, name another --store, "
             "or give --role to run beside it"
         ) from None
 
@@ -140,12 +140,12 @@ def _ingest(
         parts.enter_context(consuming(kafka, committer, masker, meters, admission))
 
 
-def _web(app: Starlette, derived: Warehouse, committer: Committer) -> None:
+def _web(app: Starlette, warehouse: Warehouse, committer: Committer) -> None:
     from shadowloop.server.web.app import pages_app
     from shadowloop.server.web.gate_routes import gate_routes
 
-    app.router.routes += gate_routes(derived)
-    app.router.default = pages_app(derived, committer, app.exception_handlers[HTTPException])
+    app.router.routes += gate_routes(warehouse)
+    app.router.default = pages_app(warehouse, committer, app.exception_handlers[HTTPException])
 
 
 def _app(roles: frozenset[Role], store: Store) -> Starlette:
@@ -158,7 +158,7 @@ def _app(roles: frozenset[Role], store: Store) -> Starlette:
         )
 
     async def healthy(request: Request) -> Response:
-        return PlainTextResponse("\n".join(store.troubles.described(store.place) or ["ok"]) + "\n")
+        return PlainTextResponse("\n".join(store.health.described(store.place) or ["ok"]) + "\n")
 
     async def unknown_route(request: Request, error: Exception) -> Response:
         status = error.status_code if isinstance(error, HTTPException) else 500

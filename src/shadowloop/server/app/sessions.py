@@ -32,9 +32,9 @@ class Sessions:
     """
 
     def __init__(
-        self, shelf: StorageBackend, tokens: Sequence[str], clock: Callable[[], float] = time.time
+        self, backend: StorageBackend, tokens: Sequence[str], clock: Callable[[], float] = time.time
     ) -> None:
-        self._shelf = shelf
+        self._backend = backend
         self._tokens = tokens
         self._clock = clock
 
@@ -48,7 +48,7 @@ class Sessions:
         if (session := self._session_of(cookie)) is None:
             return False
         try:
-            self._shelf.read(f"{_SIGNED_OUT}/{session}.txt")
+            self._backend.read(f"{_SIGNED_OUT}/{session}.txt")
         except FileNotFoundError:
             return True
         return False
@@ -57,11 +57,11 @@ class Sessions:
         """Make every copy of a cookie useless. Raises `OSError` if that cannot be stored."""
         if (session := self._session_of(cookie)) is None:
             return
-        self._shelf.write(f"{_SIGNED_OUT}/{session}.txt", b"")
+        self._backend.write(f"{_SIGNED_OUT}/{session}.txt", b"")
         # A record is kept for a while after its session ends, for servers whose clocks are behind.
         long_ago_s = self._clock() - 2 * SESSION_S
-        listed = self._shelf.listing(_SIGNED_OUT)
-        self._shelf.delete(each for each in listed if _expiry_s(each.last_part) < long_ago_s)
+        listed = self._backend.listing(_SIGNED_OUT)
+        self._backend.delete(each for each in listed if _expiry_s(each.last_part) < long_ago_s)
 
     def _session_of(self, cookie: str) -> str | None:
         """Return the session's name, if a token signed it and its time has not passed."""

@@ -106,12 +106,12 @@ class SharedBudget:
                 claims[self._worker] = BudgetClaim(
                     grant.usd, need.spent_usd, now_s, need.underestimate_usd
                 )
-            write_state(self._store.shelf, name, _FORMAT.dump_json(days), lock)
+            write_state(self._store.backend, name, _FORMAT.dump_json(days), lock)
         return grant
 
     def _read(self, name: str) -> dict[int, _Claims]:
         try:
-            return read_state(self._store.shelf, name, _FORMAT.validate_json) or {}
+            return read_state(self._store.backend, name, _FORMAT.validate_json) or {}
         except DamageError:
             log.warning("%s is damaged, so the budget goes by the stored charges", name)
             return {}

@@ -227,10 +227,12 @@ def _content_part(part: Text | Image) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": part.url, **detail}}
 
 
-def load_whole_runs(derived: Warehouse, trace_ids: Collection[str]) -> dict[str, tuple[Run, Trace]]:
+def load_whole_runs(
+    warehouse: Warehouse, trace_ids: Collection[str]
+) -> dict[str, tuple[Run, Trace]]:
     """The traces' runs by id, each step with the whole of its prompt where that can be had."""
     traces: dict[str, Trace] = {}
-    load_traces(derived, places_of(derived, trace_ids), traces, keep_prompts=True)
+    load_traces(warehouse, places_of(warehouse, trace_ids), traces, keep_prompts=True)
     runs = {run.run_id: (run, trace) for trace in traces.values() for run in trace.runs}
     links = [step.link for run, _ in runs.values() for step in run.steps if step.link]
     if not any(link.continues for link in links):
@@ -241,10 +243,10 @@ def load_whole_runs(derived: Warehouse, trace_ids: Collection[str]) -> dict[str,
         "conversations": [link.conversation for link in links if link.conversation],
     }
     found = with_tables(
-        derived, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
+        warehouse, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
     )
     earlier = {row["trace_id"] for row in found} - traces.keys()
-    load_traces(derived, places_of(derived, earlier), traces, keep_prompts=True)
+    load_traces(warehouse, places_of(warehouse, earlier), traces, keep_prompts=True)
     steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]
     whole = rebuild(steps)
     return {

@@ -179,7 +179,7 @@ class BadArgumentsAssertion(Assertion):
                 call.step, "bad_arguments", detail, tool=call.tool, arguments=quote(call.arguments)
             )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, PromptEvent):
             self._tools = event.shown.tools
 

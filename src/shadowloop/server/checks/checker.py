@@ -67,7 +67,7 @@ class AssertionRunner:
         self._found: list[list[Finding]] = [[] for _ in self._checks]
         self._judging = _by_kind(self._checks)
         for event in earlier:
-            self.hear(event)
+            self.observe(event)
 
     def fork(self) -> "AssertionRunner":
         """One that has heard the same, has found nothing yet, and goes on by itself."""
@@ -77,10 +77,10 @@ class AssertionRunner:
         copied._judging = _by_kind(copied._checks)
         return copied
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         for check in self._checks:
             try:
-                check.hear(event)
+                check.observe(event)
             except Exception:  # noqa: BLE001 (one conversation must not stop a whole store)
                 self._give_up(check)
 
@@ -90,7 +90,7 @@ class AssertionRunner:
         for place, check in self._judging[type(event)]:
             try:
                 self._found[place].extend(check.judge(event))
-            except Exception:  # noqa: BLE001 (as in `hear`)
+            except Exception:  # noqa: BLE001 (as in `observe`)
                 self._give_up(check)
 
     def _give_up(self, check: Assertion) -> None:
@@ -101,7 +101,7 @@ class AssertionRunner:
     def follow(self, events: Iterable[Event]) -> None:
         for event in events:
             self.judge(event)
-            self.hear(event)
+            self.observe(event)
 
     def conclude(self) -> tuple[Finding, ...]:
         """What was found since this was last called."""
@@ -127,7 +127,7 @@ class EventLog:
         if self._checker is None or place < self._heard:
             self._checker, self._heard = AssertionRunner(self._agent), 0
         for event in self.events[self._heard : place]:
-            self._checker.hear(event)
+            self._checker.observe(event)
         self._heard = place
         return self._checker.fork()
 

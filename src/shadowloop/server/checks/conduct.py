@@ -64,7 +64,7 @@ class PromiseAssertion(Assertion):
                 result=quote(self._refusal.result) if self._refusal else None,
             )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if not isinstance(event, ToolCallEvent) or not matches(event.call.tool, self._rule.needs):
             return
         call, unless = event.call, self._rule.unless
@@ -117,7 +117,7 @@ class RepeatedWriteAssertion(Assertion):
             first_failure=quote(first.result or first.result_type),
         )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if not isinstance(event, ToolCallEvent) or event.call.arguments is None:
             return
         call = event.call
@@ -165,7 +165,7 @@ class PersonalDataAssertion(Assertion):
                     event.step, "personal_data", detail, kinds=kinds, logged_in=event.place
                 )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, InputMessage):
             self._told[event.text] = event.by
         elif isinstance(event, ToolCallEvent):

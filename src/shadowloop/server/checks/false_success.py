@@ -178,7 +178,7 @@ class FalseSuccessAssertion(Assertion):
             if finding := finding or next(self._against_read(event), None):
                 yield finding
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, PromptEvent):
             self._tools = event.shown.tools or self._tools
             self._is_whole &= event.is_whole

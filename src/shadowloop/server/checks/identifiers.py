@@ -54,11 +54,11 @@ class UnknownIdentifierAssertion(Assertion):
         self._judged: tuple[Event | None, list[tuple[str, str]]] = None, []
 
     def judge(self, event: Event) -> Iterator[Finding]:
-        self._judged = event, list(self._unknown(event))  # `hear` is about to ask the same
+        self._judged = event, list(self._unknown(event))  # `observe` is about to ask the same
         for value, place in self._judged[1]:
             yield broken(event.step, _RULE, "", identifier=value, place=place)
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         (judged, unknown), self._judged = self._judged, (None, [])
         if isinstance(event, PromptEvent):
             self._prompted(event)
@@ -216,7 +216,7 @@ class LostFactAssertion(Assertion):
                 messages_after=event.shown.length,
             )
 
-    def hear(self, event: Event) -> None:
+    def observe(self, event: Event) -> None:
         if isinstance(event, PromptEvent):
             if event.after:
                 self._facts, self._unread = self._with_unread(), []

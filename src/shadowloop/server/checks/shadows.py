@@ -44,7 +44,7 @@ def check_steps(reference: CheckedRun, shadow: Run) -> tuple[Finding, ...]:
         shared = agreed if isinstance(event, ToolCallEvent) else mirrored
         if event.step in shared and not isinstance(event, AssistantMessage):
             checker.judge(event)
-        checker.hear(event)
+        checker.observe(event)
     for step in waiting.values():
         judge_candidate(step)
     return checker.conclude()
@@ -66,14 +66,14 @@ def check_turns(
         if isinstance(event, PromptEvent) and event.step in turns:
             checker = before.fork()
             for given in _setting(event, islice(events, place + 1, None), turns):
-                checker.hear(given)
+                checker.observe(given)
             turn: list[Event] = [*map(ToolCallEvent, calls[None])] if not played else []
             for step in turns[event.step]:
                 turn += _events(step, calls[step.number])
             checker.follow(turn)
             findings += checker.conclude()
             played += [*told[event.step], *turn]
-        before.hear(event)
+        before.observe(event)
     return (*findings, *CustomAssertions(agent, reference.earlier).check(shadow, played))
 
 

@@ -26,7 +26,7 @@ from shadowloop.server.cli.options import (
     StoreOption,
     keep_memory_low,
     log_to_stderr,
-    open_derived,
+    open_warehouse,
 )
 from shadowloop.server.cli.serving import assemble
 
@@ -89,14 +89,14 @@ def import_(
     from shadowloop.server.pipeline.assembler import catch_up, check_cluster
     from shadowloop.server.retention.remover import settle
 
-    derived = open_derived(store, config, create=True, cluster=cluster)
-    check_cluster(derived)
+    warehouse = open_warehouse(store, config, create=True, cluster=cluster)
+    check_cluster(warehouse)
     try:
-        tallies = import_files(derived.store, files, agent, derived.config)
+        tallies = import_files(warehouse.store, files, agent, warehouse.config)
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
-    catch_up(derived)
-    settle(derived)
+    catch_up(warehouse)
+    settle(warehouse)
     for tally in tallies:
         log.info("%s", tally)
 
@@ -116,7 +116,7 @@ def shadow(
     from shadowloop.server.shadowing.backfill import backfill
 
     tally = backfill(
-        open_derived(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
+        open_warehouse(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
     )
     for line in tally.summary():
         log.info("%s", line)
@@ -140,8 +140,8 @@ def judge(
     from shadowloop.server.shadowing.judges.stored import judge_stored
 
     start = None if since is None else parse_since(since)
-    derived = open_derived(store, config)
-    for line in judge_stored(derived, agent, since=start, limit=limit, retry_failed=retry_failed):
+    warehouse = open_warehouse(store, config)
+    for line in judge_stored(warehouse, agent, since=start, limit=limit, retry_failed=retry_failed):
         log.info("%s", line)
 
 
@@ -173,15 +173,15 @@ def report(
     if as_json and html:
         raise InputError("give --json or --html, not both")
     start = None if since is None else parse_since(since)
-    derived = open_derived(store, config)
+    warehouse = open_warehouse(store, config)
     if loops and not (as_json or html):  # those hold the loop figures in full anyway
-        ReportPrinter().print_loops(read_loops(derived, agent, start, by))
+        ReportPrinter().print_loops(read_loops(warehouse, agent, start, by))
         return
-    built = build_report(derived, agent, start, by)
+    built = build_report(warehouse, agent, start, by)
     if as_json:
         print(json.dumps(built.nested(), indent=2))
     elif html:
-        replays = newest_scores(derived, agent, start)
+        replays = newest_scores(warehouse, agent, start)
         html.write_text(render_report(built, replays), encoding="utf-8")
         log.info("wrote %s", html)
     else:
@@ -206,12 +206,12 @@ def gate(
     from shadowloop.server.gate.results import GateResult, GateTarget
 
     try:
-        derived = open_derived(store, config)
+        warehouse = open_warehouse(store, config)
     except StoreError as missing:
         subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
         ruling = GateResult.without_evidence(subject, sentence(str(missing)))
     else:
-        ruling = read_gate(derived, agent, candidate, reference)
+        ruling = read_gate(warehouse, agent, candidate, reference)
     if as_json:
         print(json.dumps(ruling.as_json(), indent=2, allow_nan=False))
     else:
@@ -235,7 +235,7 @@ def sql(
         Format.json: results.print_json,
         Format.csv: results.print_csv,
     }
-    printers[output](select(open_derived(store, config), query))
+    printers[output](select(open_warehouse(store, config), query))
 
 
 @app.command()
@@ -248,7 +248,7 @@ def doctor(
     from shadowloop.server.cli.diagnosis import print_diagnosis
     from shadowloop.server.shadowing.doctor import diagnose
 
-    diagnosis = diagnose(open_derived(store, config))
+    diagnosis = diagnose(open_warehouse(store, config))
     if as_json:
         print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
     else:

@@ -11,7 +11,7 @@ from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
     StoreOption,
-    open_derived,
+    open_warehouse,
     printable,
 )
 
@@ -116,7 +116,7 @@ def drift(
     from shadowloop.server.cli.options import printable
     from shadowloop.server.drift.query import read_drift
 
-    drifts = read_drift(open_derived(store, config), agent, baseline=baseline, version=version)
+    drifts = read_drift(open_warehouse(store, config), agent, baseline=baseline, version=version)
     if as_json:
         print(json.dumps([each.as_json() for each in drifts], indent=2, allow_nan=False))
     else:

@@ -107,7 +107,7 @@ HtmlOption = Annotated[
 ]
 
 
-def open_derived(
+def open_warehouse(
     store: str, config: Path | None, *, create: bool = False, cluster: str | None = None
 ) -> "Warehouse":
     """Any command may have to assemble, so each takes the cluster from the environment."""

@@ -11,7 +11,7 @@ from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
     StoreOption,
-    open_derived,
+    open_warehouse,
     printable,
 )
 
@@ -67,14 +67,14 @@ def erase(
     if agent is not None and not agent.strip():
         raise InputError("--agent is empty; leave it out to erase with every agent")
     brokers = KafkaSettings.from_environment(os.environ, kafka)
-    derived = open_derived(store, config)
+    warehouse = open_warehouse(store, config)
     tally = erasure.erase(
-        derived, conversations=conversation or (), users=user or (), agent=agent, dry_run=dry_run
+        warehouse, conversations=conversation or (), users=user or (), agent=agent, dry_run=dry_run
     )
     ids = [*(conversation or ()), *(user or ())]
     known_ids = {*map(str.strip, ids), *(each["id"] for each in tally.conversations)}
-    dead = erase_dead_letters(derived, brokers, known_ids, dry_run=dry_run)
-    out_of_reach = _out_of_reach(derived.store)
+    dead = erase_dead_letters(warehouse, brokers, known_ids, dry_run=dry_run)
+    out_of_reach = _out_of_reach(warehouse.store)
     if dead.problem:
         out_of_reach.append(f"dead letters that release 0.1.0 wrote: {dead.problem}")
     if as_json:
@@ -120,21 +120,21 @@ def compact(
     from shadowloop.server.retention import expiry
     from shadowloop.server.retention.remover import removing
 
-    derived = open_derived(store, config)
-    before = expiry.extent_of_facts(derived.store)
+    warehouse = open_warehouse(store, config)
+    before = expiry.extent_of_facts(warehouse.store)
     if dry_run:
-        tally = expiry.would_expire(derived, trust_clock=trust_clock)
+        tally = expiry.would_expire(warehouse, trust_clock=trust_clock)
     else:
-        with removing(derived) as remover:
-            tally = expiry.expire(derived, remover, trust_clock=trust_clock)
-        expiry.compact(derived)
-    after = expiry.extent_of_facts(derived.store)
+        with removing(warehouse) as remover:
+            tally = expiry.expire(warehouse, remover, trust_clock=trust_clock)
+        expiry.compact(warehouse)
+    after = expiry.extent_of_facts(warehouse.store)
     if as_json:
         expired = {"conversations": len(tally.conversations), **_counts(tally)}
         facts = {"before": before._asdict(), "after": after._asdict()}
         print(json.dumps({"dry_run": dry_run, "expired": expired, "facts": facts}, indent=2))
         return
-    if derived.config.store.keep is None:
+    if warehouse.config.store.keep is None:
         print("Nothing expires, since [store] keep is not set.")
     else:
         print(f"{'Would expire' if dry_run else 'Expired'}: {_summary(tally)}.")
@@ -178,4 +178,4 @@ def _not_found(ids: list[str], agent: str | None, dry_run: bool) -> list[str]:
 
 
 def _out_of_reach(store: "Store") -> list[str]:
-    return [*_OUT_OF_REACH, *(_OUT_OF_REACH_IN_A_BUCKET if store.shelf.is_shared else ())]
+    return [*_OUT_OF_REACH, *(_OUT_OF_REACH_IN_A_BUCKET if store.backend.is_shared else ())]

@@ -14,7 +14,7 @@ from shadowloop.server.cli.options import (
     ConfigOption,
     HtmlOption,
     StoreOption,
-    open_derived,
+    open_warehouse,
 )
 
 if TYPE_CHECKING:
@@ -66,11 +66,11 @@ def suite(
         {name: value for name, value in options.items() if value is not None},
         field or [],
     )
-    derived = open_derived(store, config)
+    warehouse = open_warehouse(store, config)
     if refresh:
-        drawing = refresh_suite(derived, folder, manifest, size)
+        drawing = refresh_suite(warehouse, folder, manifest, size)
     else:
-        drawing = draw_suite(derived, folder, manifest, size or DEFAULT_SIZE)
+        drawing = draw_suite(warehouse, folder, manifest, size or DEFAULT_SIZE)
     if as_json:
         print(printable_json(orjson.dumps(drawing, option=orjson.OPT_INDENT_2).decode()))
     else:
@@ -226,9 +226,9 @@ def replay(
         raise InputError(f"every case in {folder} is held out; --holdout plays those")
     _check_outputs(junit, markdown, html)
 
-    derived = open_derived(store, config, create=True)
-    named = command.choose_candidates(derived.config, suite.agent, candidate or ())
-    kept, dropped = screen(derived.config.agent(suite.agent).replay.scores, list(named))
+    warehouse = open_warehouse(store, config, create=True)
+    named = command.choose_candidates(warehouse.config, suite.agent, candidate or ())
+    kept, dropped = screen(warehouse.config.agent(suite.agent).replay.scores, list(named))
     for each in dropped:
         log.info("%s is screened out: %s", each.candidate, each.reason)
     if not kept:
@@ -246,7 +246,7 @@ def replay(
         retry_failed=retry_failed,
     )
     try:
-        replay_id, tally = command.replay(derived, request)
+        replay_id, tally = command.replay(warehouse, request)
     except KeyboardInterrupt:
         log.warning("interrupted; the same command goes on from here")
         raise
@@ -254,7 +254,7 @@ def replay(
     if tally.stopped and tally.finished < tally.planned:
         log.warning("the replay is unfinished: %s", tally.stopped)
     raise typer.Exit(
-        present(derived, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html)
+        present(warehouse, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html)
     )
 
 
@@ -274,10 +274,10 @@ def scores(
     from shadowloop.server.cli.scoreboard import present
 
     _check_outputs(junit, markdown, html)
-    derived = open_derived(store, config)
+    warehouse = open_warehouse(store, config)
     raise typer.Exit(
         present(
-            derived,
+            warehouse,
             replay_id,
             agent=agent,
             as_json=as_json,

@@ -167,7 +167,7 @@ _NARROW, _TITLE_WIDTH, _SCORE_WIDTH = 110, 20, 30  # characters
 
 
 def present(
-    derived: Warehouse,
+    warehouse: Warehouse,
     replay_id: str | None,
     *,
     agent: str | None = None,
@@ -177,7 +177,7 @@ def present(
     html: Path | None = None,
 ) -> int:
     """Gives the exit status. With no id, it is of the newest replay."""
-    board = read_scores(derived, replay_id, agent)
+    board = read_scores(warehouse, replay_id, agent)
     # The files come first, since a reader of the terminal's text may stop halfway.
     if junit:
         junit.write_bytes(junit_xml(board))

@@ -18,7 +18,7 @@ from shadowloop.server.cli.options import (
     HtmlOption,
     PortOption,
     StoreOption,
-    open_derived,
+    open_warehouse,
 )
 
 log = logging.getLogger("shadowloop")
@@ -66,7 +66,7 @@ def demo(
     from shadowloop.server.demo.play import play_demo
     from shadowloop.server.web.pages import render_report
 
-    opened = open_derived(store, config, create=True).store
+    opened = open_warehouse(store, config, create=True).store
     with play_demo(opened, port if serve else 0, is_watched=serve) as (report, url):
         if html:
             html.write_text(render_report(report), encoding="utf-8")
@@ -137,10 +137,10 @@ def serve(
     ingests = "ingest" in (roles or ROLES)
     access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
     watch = ConfigWatch(config)  # before the file is read, so that no edit falls between
-    derived = open_derived(store, config, create=True, cluster=cluster)
+    warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     if "assemble" in (roles or ROLES):
-        check_cluster(derived)
-    with collector(derived, port, grpc_port, access, roles=roles, kafka=brokers) as url:
+        check_cluster(warehouse)
+    with collector(warehouse, port, grpc_port, access, roles=roles, kafka=brokers) as url:
         log.info("The store is %s, and %s", store, watch.in_use)
         use = f"the roles here are {listed(roles)}" if roles else _EVERY_USE
         _wait_for_signal(url, use, meanwhile=watch.warn_if_changed)
@@ -175,13 +175,13 @@ def assemble(
     """Bring the derived tables up to the stored facts, then exit."""
     from shadowloop.server.pipeline import assembler
 
-    derived = open_derived(store, config, cluster=cluster)
-    assembler.check_cluster(derived)
+    warehouse = open_warehouse(store, config, cluster=cluster)
+    assembler.check_cluster(warehouse)
     if accept_loss:
-        for gap in assembler.accept_missing_facts(derived):
+        for gap in assembler.accept_missing_facts(warehouse):
             log.info("Going on without commits %s.", gap)
     if rebuild:
-        log.info("Rebuilt the tables from %s facts.", f"{assembler.rebuild(derived):,}")
+        log.info("Rebuilt the tables from %s facts.", f"{assembler.rebuild(warehouse):,}")
     else:
-        assembler.catch_up(derived)
+        assembler.catch_up(warehouse)
         log.info("The tables are up to date.")

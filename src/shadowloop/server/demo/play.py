@@ -63,8 +63,10 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
     logging.getLogger("shadowloop.server.shadowing.worker").setLevel(logging.ERROR)
     started = datetime.now(UTC)
     with serving(scripted_models(), listen(0)) as models_url:
-        derived = Warehouse(store, _configuration(models_url, _SHOWN_ALERTS if is_watched else ()))
-        with collector(derived, port) as url:
+        warehouse = Warehouse(
+            store, _configuration(models_url, _SHOWN_ALERTS if is_watched else ())
+        )
+        with collector(warehouse, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
             log.info("Playing %d conversations with a shop's support agent...", _CONVERSATIONS)
             # The key seeds the models, so OPENAI_CUSTOM_HEADERS must not replace it.
@@ -74,8 +76,8 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
             )
             if not flush():
                 raise ShadowloopError("the demo's spans did not reach its collector")
-            _wait_for_shadows(derived, started)
-            report = build_report(derived, DEMO_AGENT)
+            _wait_for_shadows(warehouse, started)
+            report = build_report(warehouse, DEMO_AGENT)
             yield replace(report, notes=[*report.notes, SCRIPTED]), url
 
 
@@ -124,9 +126,9 @@ def _converse(client: openai.OpenAI) -> None:
         list(pool.map(customer, range(_CONVERSATIONS), shop.orders))
 
 
-def _wait_for_shadows(derived: Warehouse, started: datetime) -> None:
+def _wait_for_shadows(warehouse: Warehouse, started: datetime) -> None:
     """Return once each candidate and control has answered all its steps, and the judge too."""
-    pairings = pairings_of(DEMO_AGENT, derived.config, None)
+    pairings = pairings_of(DEMO_AGENT, warehouse.config, None)
     of_channel = sum(all(chooser.only for chooser in each.choosers) for each in pairings)
     scope = {
         "agent": DEMO_AGENT,
@@ -141,7 +143,7 @@ def _wait_for_shadows(derived: Warehouse, started: datetime) -> None:
         return steps["mirrored"] == due and not steps["unjudged"]
 
     deadline = time.monotonic() + _PATIENCE_S
-    while not with_tables(derived, ["runs", "shadow_steps", "judge_questions"], is_done):
+    while not with_tables(warehouse, ["runs", "shadow_steps", "judge_questions"], is_done):
         if time.monotonic() > deadline:
             raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")
         time.sleep(0.5)

@@ -62,10 +62,10 @@ class DriftCache:
         )
 
     def get(
-        self, derived: Warehouse, agent: str, stamp: DriftCacheKey, read: Callable[[], Drift]
+        self, warehouse: Warehouse, agent: str, stamp: DriftCacheKey, read: Callable[[], Drift]
     ) -> Drift:
         with self._lock:
-            last = self._last.setdefault(derived, {})
+            last = self._last.setdefault(warehouse, {})
             if agent not in last or not last[agent][0].stands_for(stamp):
                 last[agent] = stamp, read()
             return last[agent][1]
@@ -90,7 +90,7 @@ def load_sample(connection: Connection, units: NDArray[np.uint64]) -> Sample:
 
 
 def sample_of_runs(
-    derived: Warehouse, some: Collection[str], others: Collection[str]
+    warehouse: Warehouse, some: Collection[str], others: Collection[str]
 ) -> tuple[Sample, Rows, Rows]:
     """The conversations of two sets of run ids, and the rows of each. Large sets are thinned."""
     sides = np.repeat([0, 1], [len(some), len(others)])
@@ -104,7 +104,7 @@ def sample_of_runs(
         sample = load_sample(connection, np.concatenate([first, second]))
         return sample, np.arange(len(first)), len(first) + np.arange(len(second))
 
-    return with_tables(derived, TABLES, read)
+    return with_tables(warehouse, TABLES, read)
 
 
 _SHOWN = 8  # of each metric's shifts that did not drift
@@ -183,7 +183,7 @@ _KEPT = DriftCache()
 
 
 def read_drift(
-    derived: Warehouse,
+    warehouse: Warehouse,
     agent: str | None = None,
     now: datetime | None = None,
     *,
@@ -197,8 +197,8 @@ def read_drift(
     """
     is_routine = baseline is None and version is None
 
-    catch_up(derived)
-    progress = derived.progress()  # from before the reading, which may then only be newer
+    catch_up(warehouse)
+    progress = warehouse.progress()  # from before the reading, which may then only be newer
 
     def read(connection: Connection) -> list[Drift]:
         now_s = now.timestamp() if now else time.time()  # catching up may have taken long
@@ -206,36 +206,36 @@ def read_drift(
         known = _SQL.table(connection, "versions", now_s=now_s).to_pylist()
         agents = {name: list(rows) for name, rows in groupby(known, lambda row: row["agent"])}
         if agent is not None and agent not in agents:
-            described = wording.baseline(derived.config.agent(agent).drift)
+            described = wording.baseline(warehouse.config.agent(agent).drift)
             reason = no_such_agent(agent, known).replace("has no runs", "has no live runs", 1)
             return [Drift(agent, described, reason)]
         drifts = []
         for name in agents if agent is None else [agent]:
-            settings = _settings(connection, derived, name, baseline, version)
+            settings = _settings(connection, warehouse, name, baseline, version)
             afresh = partial(_read, connection, agents[name], settings, version, now_s)
-            stamp = _stamp(progress, agents[name], derived.config.agent(name), now_s)
-            drifts.append(_KEPT.get(derived, name, stamp, afresh) if is_routine else afresh())
+            stamp = _stamp(progress, agents[name], warehouse.config.agent(name), now_s)
+            drifts.append(_KEPT.get(warehouse, name, stamp, afresh) if is_routine else afresh())
         return drifts
 
-    return with_tables(derived, (*TABLES, "agents"), read, ANALYSING)
+    return with_tables(warehouse, (*TABLES, "agents"), read, ANALYSING)
 
 
 def compare_runs(
-    derived: Warehouse, baseline: Collection[str], other: Collection[str], settings: DriftSettings
+    warehouse: Warehouse, baseline: Collection[str], other: Collection[str], settings: DriftSettings
 ) -> tuple[Shift, ...]:
     """One comparison of any two sets of run ids, by conversation. Empty if either has too few."""
-    sample, before, after = sample_of_runs(derived, baseline, other)
+    sample, before, after = sample_of_runs(warehouse, baseline, other)
     return ranked(compare(sample, before, after, settings, ALPHA).shifts().items())
 
 
 def _settings(
     connection: Connection,
-    derived: Warehouse,
+    warehouse: Warehouse,
     agent: str,
     baseline: str | None,
     version: str | None,
 ) -> DriftSettings:
-    settings = derived.config.agent(agent).drift
+    settings = warehouse.config.agent(agent).drift
     if baseline is None and version is not None and not settings.is_pinned:
         baseline = _SQL.rows(connection, "reference", agent=agent, version=version)[0]["reference"]
     pinned = {"baseline_version": baseline, "baseline_since": None, "baseline_until": None}

@@ -61,29 +61,29 @@ class QueryCache(Generic[T]):
         )
 
     def get(
-        self, derived: Warehouse, key: Hashable, read: Callable[[], T], holds: Callable[[T], bool]
+        self, warehouse: Warehouse, key: Hashable, read: Callable[[], T], holds: Callable[[T], bool]
     ) -> T:
         """The value includes all that was acknowledged before this call.
 
         Callers that arrive during one reading share the next, also while rows keep coming.
         """
         asked_ns = time.perf_counter_ns()
-        slot = self._slot(derived, key)
+        slot = self._slot(warehouse, key)
         with slot.lock:
             began_ns = time.perf_counter_ns()
             last = slot.reading
             if last and last.began_ns > asked_ns and holds(last.value):
                 return last.value
-            catch_up(derived)
-            progress = derived.progress().rows
+            catch_up(warehouse)
+            progress = warehouse.progress().rows
             value = last.value if last and last.progress == progress and holds(last.value) else None
             slot.reading = last = None  # so that two large values are not held at once
             slot.reading = _Reading(read() if value is None else value, progress, began_ns)
             return slot.reading.value
 
-    def _slot(self, derived: Warehouse, key: Hashable) -> _Slot[T]:
+    def _slot(self, warehouse: Warehouse, key: Hashable) -> _Slot[T]:
         with self._lock:
-            slots = self._slots.setdefault(derived, OrderedDict())
+            slots = self._slots.setdefault(warehouse, OrderedDict())
             slot = slots.setdefault(key, _Slot())
             slots.move_to_end(key)
             if len(slots) > self._most:
@@ -102,7 +102,7 @@ _EXPECTED_WITHIN_S = 900
 
 
 def read_gate(
-    derived: Warehouse,
+    warehouse: Warehouse,
     agent: str,
     candidate: str,
     reference: str | None = None,
@@ -110,18 +110,18 @@ def read_gate(
 ) -> GateResult:
     """Return the verdict on a candidate. Whatever is not in the store is a hold, not an error.
 
-    `reference` defaults to the agent's. With the same `derived`, it is cheap to call again until
+    `reference` defaults to the agent's. With the same `warehouse`, it is cheap to call again until
     the store changes.
     """
     target = GateTarget(agent=agent, candidate=candidate, reference=reference)
-    return assess(derived, target, now_s)[0]
+    return assess(warehouse, target, now_s)[0]
 
 
 def assess(
-    derived: Warehouse, target: GateTarget, now_s: float | None = None
+    warehouse: Warehouse, target: GateTarget, now_s: float | None = None
 ) -> tuple[GateResult, Assessment | None]:
     """As `read_gate`, and also return what the verdict rests on, if there is any evidence."""
-    settings = derived.config.agent(target.agent)
+    settings = warehouse.config.agent(target.agent)
 
     def clock() -> float:
         return time.time() if now_s is None else now_s
@@ -129,9 +129,9 @@ def assess(
     def read() -> GateReading:
         read_s = clock()
         found = with_tables(
-            derived, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
+            warehouse, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
         )
-        uses = read_budgets(derived, target.agent)
+        uses = read_budgets(warehouse, target.agent)
         said = [str(use) for use in uses if use.waiting and target.candidate in use.candidates]
         if isinstance(found, GateEvidence):
             found = replace(found, budget_notes=said)
@@ -139,7 +139,7 @@ def assess(
             found = replace(found, reasons=[*found.reasons, *said])
         return GateReading(found, settings.gate, read_s)
 
-    return _READINGS.get(derived, target, read, lambda kept: kept.holds_at(clock())).at(clock())
+    return _READINGS.get(warehouse, target, read, lambda kept: kept.holds_at(clock())).at(clock())
 
 
 def _load(

@@ -51,7 +51,7 @@ def import_files(
     masker = masker_for(config.privacy, config.attributes)
     tallies = [ImportCounts(path) for path in paths]
     known = FactReader(store).transcript_ids()
-    erased = ErasedFile(store.shelf).current()
+    erased = ErasedFile(store.backend).current()
     positions = itertools.count()
 
     def new_facts() -> Iterator[Fact]:
@@ -78,7 +78,7 @@ def import_files(
 
     with FactWriter(store) as writer:
         writer.commit(masked(new_facts()))
-        note_key(store.shelf, key_for(config.privacy))
+        note_key(store.backend, key_for(config.privacy))
         writer.compact()
     return tallies
 

@@ -78,16 +78,16 @@ class StoreFigures:
     Without it, a replica that got the duty back would seem to have counted the others' runs again.
     """
 
-    def __init__(self, derived: Warehouse, held: Leadership, *, is_alone: bool) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse, held: Leadership, *, is_alone: bool) -> None:
+        self._warehouse = warehouse
         self._term = {} if is_alone else {"term": str(time.time_ns() // 10**6)}
         self._scrapers = Scrapers()
-        reader = TotalsReader(derived, held.check)
+        reader = TotalsReader(warehouse, held.check)
         self._totals = BackgroundRefresh(
-            reader.read, partial(catch_up, derived), _TOTALS_SHARE, outlasts_failure=True
+            reader.read, partial(catch_up, warehouse), _TOTALS_SHARE, outlasts_failure=True
         )
         self._alerts: BackgroundRefresh[list[Alert]] = BackgroundRefresh(
-            partial(read_alerts, derived.store), lambda: None, _TOTALS_SHARE
+            partial(read_alerts, warehouse.store), lambda: None, _TOTALS_SHARE
         )
         self._gauges = {
             part: BackgroundRefresh(
@@ -123,7 +123,7 @@ class StoreFigures:
 
     def _read_gauges(self, read: _Gauges) -> list[Metric]:
         totals = self._totals.value
-        return list(read(self._derived, totals)) if totals else []
+        return list(read(self._warehouse, totals)) if totals else []
 
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ class Metrics:
     """Reads nothing from the store unless it is scraped."""
 
     def __init__(
-        self, derived: Warehouse, meters: Meters, roles: frozenset[Role], *, is_alone: bool
+        self, warehouse: Warehouse, meters: Meters, roles: frozenset[Role], *, is_alone: bool
     ) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._meters = meters
@@ -157,15 +157,15 @@ class Metrics:
         # Also `web`, so that the lag is seen when no assembler is left to tell of it.
         if roles & {"assemble", "web"}:
             self._lag = BackgroundRefresh(
-                partial(assembly_lag_s, derived), lambda: None, _LAG_SHARE
+                partial(assembly_lag_s, warehouse), lambda: None, _LAG_SHARE
             )
             self._parts.callback(self._lag.close)
         if "web" in roles:
             self._figures = LeaderTask(
-                derived.store,
+                warehouse.store,
                 "counting for /metrics",
-                partial(holding, derived.store, "metrics"),
-                lambda held: StoreFigures(derived, held, is_alone=is_alone),
+                partial(holding, warehouse.store, "metrics"),
+                lambda held: StoreFigures(warehouse, held, is_alone=is_alone),
             )
 
     def __enter__(self) -> Self:

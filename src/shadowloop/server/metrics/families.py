@@ -255,7 +255,7 @@ _FORMAT = TypeAdapter(
 
 def load_ledger(store: Store) -> MonotonicCounters:
     try:
-        note = read_state(store.shelf, _NOTE, _FORMAT.validate_json)
+        note = read_state(store.backend, _NOTE, _FORMAT.validate_json)
     except DamageError:
         path = f"{store.place}/{_NOTE}"
         log.warning("%s is damaged, so the counters start again from the store's totals", path)
@@ -268,4 +268,4 @@ def load_ledger(store: Store) -> MonotonicCounters:
 
 def save_ledger(store: Store, ledger: MonotonicCounters) -> None:
     parts = ledger.tables, ledger.until_us, [*ledger.admitted.items()], [*ledger.counts.items()]
-    write_state(store.shelf, _NOTE, orjson.dumps(parts, default=list))
+    write_state(store.backend, _NOTE, orjson.dumps(parts, default=list))

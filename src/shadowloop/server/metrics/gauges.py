@@ -37,12 +37,12 @@ def activity_gauges(activity: Sequence[Row]) -> Iterator[Metric]:
         yield gauge(name, meaning, "agent", {(row["agent"],): row[column] for row in activity})
 
 
-def gate_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+def gate_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
     verdicts: dict[tuple[str, ...], float] = {}
     net: dict[tuple[str, ...], float] = {}
     floors: dict[tuple[str, ...], float] = {}
-    for agent, candidate in _candidates(derived, totals):
-        ruling = read_gate(derived, agent, candidate)
+    for agent, candidate in _candidates(warehouse, totals):
+        ruling = read_gate(warehouse, agent, candidate)
         for verdict in get_args(Verdict):
             verdicts[agent, candidate, verdict] = verdict == ruling.verdict
         for limit in ruling.limits:
@@ -56,9 +56,11 @@ def gate_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
     yield gauge("gate_noise_floor", "The control's rate for a limit.", by_limit, floors)
 
 
-def _candidates(derived: Warehouse, totals: Totals) -> list[tuple[str, str]]:
+def _candidates(warehouse: Warehouse, totals: Totals) -> list[tuple[str, str]]:
     configured = [
-        (agent, name) for agent in totals.agents for name in derived.config.agent(agent).candidates
+        (agent, name)
+        for agent in totals.agents
+        for name in warehouse.config.agent(agent).candidates
     ]
     shown = (series for series in totals.counts if series not in totals.retired)
     compared = {
@@ -69,16 +71,16 @@ def _candidates(derived: Warehouse, totals: Totals) -> list[tuple[str, str]]:
     return configured + sorted(compared - {*configured})[:_MAX_UNCONFIGURED_VERDICTS]
 
 
-def drift_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
+def drift_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
     drifted: dict[tuple[str, ...], float] = {}
     strengths: dict[tuple[str, ...], float] = {}
     runs: Counter[str] = Counter()
     for (name, (agent, *_)), count in totals.counts.items():
         runs[agent] += int(count) if name == "runs" else 0
     for agent in totals.agents:
-        if runs[agent] < derived.config.agent(agent).drift.min_conversations:
+        if runs[agent] < warehouse.config.agent(agent).drift.min_conversations:
             continue  # it cannot be judged, and finding that out takes time
-        [drift] = read_drift(derived, agent)
+        [drift] = read_drift(warehouse, agent)
         if drift.status == "not judged" or drift.is_stale:
             continue
         drifted[agent,] = drift.drifted
@@ -92,13 +94,13 @@ def drift_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
     yield gauge("drift_strength", meaning, "agent metric", strengths)
 
 
-def pending_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
-    config = derived.config
+def pending_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    config = warehouse.config
     known = with_tables(
-        derived, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
+        warehouse, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
     )
     coverages = [
-        (each, read_coverage(derived, each))
+        (each, read_coverage(warehouse, each))
         for row in known
         for each in (
             *candidates_of(row["agent"], config),
@@ -121,20 +123,20 @@ def pending_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
     yield gauge("shadow_passed_over_runs", meaning, "agent candidate reason", passed_over)
 
 
-def size_gauges(derived: Warehouse, totals: Totals) -> Iterator[Metric]:
-    shelf = derived.store.shelf
+def size_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    backend = warehouse.store.backend
     sizes: Values = {
-        ("facts",): _bytes_in(shelf, FACTS),
-        ("derived",): sum(_bytes_in(shelf, f"{DERIVED}/{key}") for key in stored_keys(shelf)),
+        ("facts",): _bytes_in(backend, FACTS),
+        ("derived",): sum(_bytes_in(backend, f"{DERIVED}/{key}") for key in stored_keys(backend)),
     }
     yield gauge("store_bytes", "The size of the store's files.", "part", sizes)
 
 
-def _bytes_in(shelf: StorageBackend, folder: str) -> int:
+def _bytes_in(backend: StorageBackend, folder: str) -> int:
     total = 0
-    for entry in shelf.listing(folder):
+    for entry in backend.listing(folder):
         with contextlib.suppress(FileNotFoundError):  # it was compacted just now
-            total += shelf.size(entry)
+            total += backend.size(entry)
     return total
 
 
@@ -155,10 +157,10 @@ def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Met
     yield gauge("alert_deliveries", "How each alert stands with each channel.", "status", statuses)
 
 
-def assembly_lag_s(derived: Warehouse) -> float:
+def assembly_lag_s(warehouse: Warehouse) -> float:
     """The age of the oldest commit that the tables lack."""
-    reader = FactReader(derived.store)
-    newest, done = reader.watermarks(), derived.watermarks()
+    reader = FactReader(warehouse.store)
+    newest, done = reader.watermarks(), warehouse.watermarks()
     now_ns = time.time_ns()
     oldest_ns = now_ns
     for writer, last in newest.items():

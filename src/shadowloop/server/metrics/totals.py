@@ -72,37 +72,37 @@ class Totals:
 class TotalsReader:
     """Only one may work on a store, and `check_duty` raises once another may."""
 
-    def __init__(self, derived: Warehouse, check_duty: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, warehouse: Warehouse, check_duty: Callable[[], None] = lambda: None) -> None:
         self._check_duty = check_duty
-        self._derived = derived
+        self._warehouse = warehouse
         self._ledger: MonotonicCounters | None = None
         self._last: tuple[object, Totals] | None = None
 
     def read(self) -> Totals:
         """The tables must have caught up. No counter is given out before it is on disk."""
-        progress, tables = self._derived.progress().rows, self._build()
+        progress, tables = self._warehouse.progress().rows, self._build()
         if self._last and self._last[0] == progress:
             return self._last[1]
-        before = self._ledger or load_ledger(self._derived.store)
+        before = self._ledger or load_ledger(self._warehouse.store)
         ledger, totals = with_whole_tables(
-            self._derived, (), lambda views: self._count(views, before, tables), ANALYSING
+            self._warehouse, (), lambda views: self._count(views, before, tables), ANALYSING
         )
         if self._build() != tables:
             raise StoreError("the tables are being rebuilt")
         if ledger != before:
             self._check_duty()
-            save_ledger(self._derived.store, ledger)
+            save_ledger(self._warehouse.store, ledger)
         self._ledger, self._last = ledger, (progress, totals)
         return totals
 
     def _build(self) -> str:
-        return f"{self._derived.key} {self._derived.segments.state().get('built_ns')}"
+        return f"{self._warehouse.key} {self._warehouse.segments.state().get('built_ns')}"
 
     def _count(
         self, connection: Connection, before: MonotonicCounters, tables: str
     ) -> tuple[MonotonicCounters, Totals]:
         execute(connection, "views")
-        configured = list(self._derived.config.agents)
+        configured = list(self._warehouse.config.agents)
         found = select(connection, "agent_names", configured=configured, most=MOST["agent"])
         agents = {LabelValue("agent", "", row["name"]): row["last_us"] for row in found}
         admitted = admit(before.admitted, agents, before.until_us)

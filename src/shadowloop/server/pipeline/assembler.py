@@ -34,32 +34,34 @@ _FULL_BELOW_BYTES = 4 * 2**20  # A failed write gives its draft's room back, so 
 
 
 @contextlib.contextmanager
-def noting_failure(derived: Warehouse) -> Iterator[None]:
+def noting_failure(warehouse: Warehouse) -> Iterator[None]:
     try:
-        with derived.store.troubles.noting(_WORK):
+        with warehouse.store.health.noting(_WORK):
             yield
     except (StoreError, OSError) as error:
         # A lost lock or a bucket that is away says nothing of the next holder's work.
         is_passing = isinstance(error, OSError) and (
-            derived.store.shelf.is_shared or not error.errno
+            warehouse.store.backend.is_shared or not error.errno
         )
         if not is_passing:
             with contextlib.suppress(OSError):
-                derived.store.shelf.write(_note(derived), f"{uuid.uuid4().hex} {error}".encode())
+                warehouse.store.backend.write(
+                    _note(warehouse), f"{uuid.uuid4().hex} {error}".encode()
+                )
         raise
 
 
 class FailureWatch:
     """Only a failure after the first `check` counts, since an earlier one may have been mended."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
         self._began_s = time.monotonic()
         self._before: tuple[Exception | None, str] | None = None
 
     def check(self) -> None:
-        store = self._derived.store
-        own, noted = store.troubles.of(_WORK), self._noted()
+        store = self._warehouse.store
+        own, noted = store.health.of(_WORK), self._noted()
         own_before, noted_before = self._before = self._before or (own, noted)
         if own and own is not own_before:
             raise copy.copy(own)
@@ -69,20 +71,22 @@ class FailureWatch:
         is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
         if (
             is_long
-            and not store.shelf.is_shared
+            and not store.backend.is_shared
             and shutil.disk_usage(store.root).free < _FULL_BELOW_BYTES
         ):
             raise OSError(f"the disk of {store.place} is full, so new facts are not assembled")
 
     def _noted(self) -> str:
         try:
-            return self._derived.store.shelf.read(_note(self._derived)).decode(errors="replace")
+            return self._warehouse.store.backend.read(_note(self._warehouse)).decode(
+                errors="replace"
+            )
         except FileNotFoundError:
             return ""
 
 
-def _note(derived: Warehouse) -> str:
-    return f"{derived.segments.folder}/failure.txt"
+def _note(warehouse: Warehouse) -> str:
+    return f"{warehouse.segments.folder}/failure.txt"
 
 
 log = logging.getLogger(__name__)
@@ -99,11 +103,11 @@ _UNUSED_TABLES_KEPT_S = 24 * 3600
 class Assembler:
     """Use it in a `with` block, which waits up to `wait_s` for the lock or raises `Timeout`."""
 
-    def __init__(self, derived: Warehouse, wait_s: float = 0.0) -> None:
-        self._lock = derived.store.lock(f"assembler-{derived.key}")
-        self._derived = derived.under(self._lock)
+    def __init__(self, warehouse: Warehouse, wait_s: float = 0.0) -> None:
+        self._lock = warehouse.store.lock(f"assembler-{warehouse.key}")
+        self._warehouse = warehouse.under(self._lock)
         self._wait_s = wait_s
-        self._reader = SpanReader(derived.config, keep_prompts=False)
+        self._reader = SpanReader(warehouse.config, keep_prompts=False)
         self._cache = TraceCache[Trace](_CACHE_BYTES)
         self._raw_cache = TraceCache[RawTrace](_CACHE_BYTES)
 
@@ -120,34 +124,34 @@ class Assembler:
 
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
-        with noting_failure(self._derived):
+        with noting_failure(self._warehouse):
             return _again_if_damaged(lambda: self._assemble(goal))
 
     def _assemble(self, goal: Watermarks) -> int:
-        derived = self._derived
+        warehouse = self._warehouse
         self._lock.check()
-        if derived.is_stale() or not derived.segments.state():
+        if warehouse.is_stale() or not warehouse.segments.state():
             # Only the tables know of a writer's last files, if those are what has gone.
-            for state in newest_states(derived.store.shelf):
+            for state in newest_states(warehouse.store.backend):
                 goal = _furthest(goal, state["watermarks"])
-            derived.segments.clear()
+            warehouse.segments.clear()
             self._forget()
-        follow_removals(derived, self._redo)
-        if derived.includes(goal):
+        follow_removals(warehouse, self._redo)
+        if warehouse.includes(goal):
             return 0
 
-        done = dict(derived.watermarks())
+        done = dict(warehouse.watermarks())
         if not done:
-            enrol(derived)
+            enrol(warehouse)
         batch, total = self._new_batch(), 0
-        for reached, facts in FactReader(derived.store).new_files(dict(done), goal):
+        for reached, facts in FactReader(warehouse.store).new_files(dict(done), goal):
             for fact in facts:
                 batch.add(fact)
                 total += 1
                 if batch.size > _BATCH_BYTES:
                     # The watermark stays behind this file: after a crash it is read again.
                     batch.write(done)
-                    derived.segments.compact()
+                    warehouse.segments.compact()
                     log.info("assembling: %s facts read", f"{total:,}")
                     batch = self._new_batch()
             done[reached.writer] = reached.commit
@@ -155,18 +159,20 @@ class Assembler:
         return total
 
     def rebuild(self) -> int:
-        goal = _furthest(FactReader(self._derived.store).watermarks(), self._derived.watermarks())
-        self._derived.segments.clear()
+        goal = _furthest(
+            FactReader(self._warehouse.store).watermarks(), self._warehouse.watermarks()
+        )
+        self._warehouse.segments.clear()
         return self.assemble(goal)
 
     def _new_batch(self) -> AssemblyBatch:
         """A cache that missed a batch would lack its facts, so the one not in use is emptied."""
-        derived = self._derived
-        if derived.cluster and (cluster := cluster_at(derived.cluster)).is_ready():
+        warehouse = self._warehouse
+        if warehouse.cluster and (cluster := cluster_at(warehouse.cluster)).is_ready():
             self._cache.clear()
-            return AssemblyBatch(derived, DaskExecutor(derived, cluster, self._raw_cache))
+            return AssemblyBatch(warehouse, DaskExecutor(warehouse, cluster, self._raw_cache))
         self._raw_cache.clear()
-        return AssemblyBatch(derived, LocalExecutor(derived, self._reader, self._cache))
+        return AssemblyBatch(warehouse, LocalExecutor(warehouse, self._reader, self._cache))
 
     def _forget(self) -> None:
         self._cache.clear()
@@ -176,13 +182,13 @@ class Assembler:
         self._forget()
         if trace_ids:
             batch = AssemblyBatch(
-                self._derived, LocalExecutor(self._derived, self._reader, TraceCache(0))
+                self._warehouse, LocalExecutor(self._warehouse, self._reader, TraceCache(0))
             )
             batch.redo(trace_ids)
-            batch.write(self._derived.watermarks())
+            batch.write(self._warehouse.watermarks())
 
     def tidy(self, *, idle: bool, grace_s: float) -> None:
-        segments = self._derived.segments
+        segments = self._warehouse.segments
         try:
             segments.compact(idle=idle)
         finally:
@@ -190,14 +196,14 @@ class Assembler:
 
     def drop_unused_tables(self) -> None:
         """Delete the tables of other code or configurations that have lain unchanged for a day."""
-        store = self._derived.store
-        store.shelf.discard_drafts(DERIVED)
-        for key in stored_keys(store.shelf):
-            unused = Segments(store.shelf, key, {})
+        store = self._warehouse.store
+        store.backend.discard_drafts(DERIVED)
+        for key in stored_keys(store.backend):
+            unused = Segments(store.backend, key, {})
             try:
                 if (
-                    key != self._derived.key
-                    and store.shelf.age_s(unused.folder) > _UNUSED_TABLES_KEPT_S
+                    key != self._warehouse.key
+                    and store.backend.age_s(unused.folder) > _UNUSED_TABLES_KEPT_S
                 ):
                     with store.lock(f"assembler-{key}").acquire(blocking=False):
                         unused.clear()
@@ -209,97 +215,97 @@ def _furthest(one: Watermarks, other: Watermarks) -> Watermarks:
     return {writer: max(one.get(writer, 0), other.get(writer, 0)) for writer in {**one, **other}}
 
 
-def check_cluster(derived: Warehouse) -> None:
+def check_cluster(warehouse: Warehouse) -> None:
     """Raise if a cluster is named and is of no use. Past this point, that is only a warning."""
-    if derived.cluster:
-        cluster_at(derived.cluster).check(derived.config)
+    if warehouse.cluster:
+        cluster_at(warehouse.cluster).check(warehouse.config)
 
 
-def rebuild(derived: Warehouse) -> int:
+def rebuild(warehouse: Warehouse) -> int:
     """Make the tables again, and return the number of facts read."""
     try:
-        with Assembler(derived, wait_s=_REBUILD_WAIT_S) as assembler:
+        with Assembler(warehouse, wait_s=_REBUILD_WAIT_S) as assembler:
             facts = assembler.rebuild()
             assembler.tidy(idle=True, grace_s=0)
     except Timeout:
         raise StoreError(
-            f"another process is assembling {derived.store.place}. To rebuild, stop it first: "
+            f"another process is assembling {warehouse.store.place}. To rebuild, stop it first: "
             "it is a command that is catching up, or a `serve` that has the assemble role."
         ) from None
-    check_losses(derived.store.shelf, derived.missing())
+    check_losses(warehouse.store.backend, warehouse.missing())
     return facts
 
 
-def catch_up(derived: Warehouse) -> Reached:
+def catch_up(warehouse: Warehouse) -> Reached:
     """Return once the tables include every fact that was acknowledged before this call.
 
     Where a server holds the lock, wait for it; otherwise do the work here. Raises `StoreError` or
     `OSError` where that cannot be done, or where fact files are missing.
     """
-    goal, gaps = _assemble_stored_facts(derived)
-    check_losses(derived.store.shelf, gaps)
-    derived.last_reached = reached = Reached(goal)
+    goal, gaps = _assemble_stored_facts(warehouse)
+    check_losses(warehouse.store.backend, gaps)
+    warehouse.last_reached = reached = Reached(goal)
     return reached
 
 
-def accept_missing_facts(derived: Warehouse) -> list[str]:
+def accept_missing_facts(warehouse: Warehouse) -> list[str]:
     """Let readers go on without the fact files that are missing now, and return those gaps."""
-    _, gaps = _assemble_stored_facts(derived)
-    accept_losses(derived.store.shelf, gaps)
+    _, gaps = _assemble_stored_facts(warehouse)
+    accept_losses(warehouse.store.backend, gaps)
     return gaps
 
 
-def when_current(derived: Warehouse, read: Callable[[Reached], T]) -> T:
+def when_current(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again.
 
     `read` is given what they reached, for `Warehouse.read`.
     """
-    return _again_if_damaged(lambda: read(catch_up(derived)))
+    return _again_if_damaged(lambda: read(catch_up(warehouse)))
 
 
-def when_whole(derived: Warehouse, read: Callable[[Reached], T]) -> T:
+def when_whole(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     """As `when_current`, but it waits only for a rebuild, and not for the newest facts.
 
     The tables that are read have all that they had at this process's last `catch_up`, and all
     that they had when this call began.
     """
-    if derived.last_reached is not None:
-        derived.last_reached = reached = Reached(
-            _furthest(derived.last_reached, derived.watermarks())
+    if warehouse.last_reached is not None:
+        warehouse.last_reached = reached = Reached(
+            _furthest(warehouse.last_reached, warehouse.watermarks())
         )
         with contextlib.suppress(DamagedTables):
             return read(reached)
-    return when_current(derived, read)
+    return when_current(warehouse, read)
 
 
 def look_up(
-    derived: Warehouse, table: str, column: str, keys: Collection[str]
+    warehouse: Warehouse, table: str, column: str, keys: Collection[str]
 ) -> list[dict[str, Any]]:
     """Return the rows whose `column` is one of `keys`, read as by `when_whole`."""
-    return when_whole(derived, lambda reached: derived.look_up(table, column, keys, reached))
+    return when_whole(warehouse, lambda reached: warehouse.look_up(table, column, keys, reached))
 
 
-def places_of(derived: Warehouse, trace_ids: Collection[str]) -> dict[str, list[FactLocation]]:
+def places_of(warehouse: Warehouse, trace_ids: Collection[str]) -> dict[str, list[FactLocation]]:
     """Return the commits that hold the facts of each of these traces."""
-    rows = look_up(derived, "index", "trace_id", trace_ids)
+    rows = look_up(warehouse, "index", "trace_id", trace_ids)
     return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
 
 
-def _assemble_stored_facts(derived: Warehouse) -> tuple[Watermarks, list[str]]:
+def _assemble_stored_facts(warehouse: Warehouse) -> tuple[Watermarks, list[str]]:
     """Return the commits that the tables now include, and the gaps among them."""
-    goal, gaps = derived.goal()
+    goal, gaps = warehouse.goal()
     if gaps is not None:
         return goal, gaps
     try:
-        _again_if_damaged(lambda: _reach(derived, goal))
+        _again_if_damaged(lambda: _reach(warehouse, goal))
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES):
             raise
         raise StoreError(
-            f"the tables of {derived.store.place} must be brought up to date, and it cannot be "
+            f"the tables of {warehouse.store.place} must be brought up to date, and it cannot be "
             f"written ({error}). Use a copy of it, or run this once as a user who may write it."
         ) from None
-    return goal, derived.missing()
+    return goal, warehouse.missing()
 
 
 def _again_if_damaged(attempt: Callable[[], T]) -> T:
@@ -310,23 +316,23 @@ def _again_if_damaged(attempt: Callable[[], T]) -> T:
         return attempt()
 
 
-def _reach(derived: Warehouse, goal: Watermarks) -> None:
-    progress, deadline = derived.segments.live(), time.monotonic() + _PATIENCE_S
-    failures = FailureWatch(derived)
-    while derived.is_stale() or not derived.includes(goal):
+def _reach(warehouse: Warehouse, goal: Watermarks) -> None:
+    progress, deadline = warehouse.segments.live(), time.monotonic() + _PATIENCE_S
+    failures = FailureWatch(warehouse)
+    while warehouse.is_stale() or not warehouse.includes(goal):
         try:
-            with Assembler(derived, wait_s=derived.store.poll_s / 2) as assembler:
-                assembler.assemble(FactReader(derived.store).watermarks())
+            with Assembler(warehouse, wait_s=warehouse.store.poll_s / 2) as assembler:
+                assembler.assemble(FactReader(warehouse.store).watermarks())
                 assembler.tidy(idle=True, grace_s=0)
                 assembler.drop_unused_tables()
             return
         except Timeout:
             failures.check()
-            if (live := derived.segments.live()) != progress:
+            if (live := warehouse.segments.live()) != progress:
                 progress, deadline = live, time.monotonic() + _PATIENCE_S
             if time.monotonic() > deadline:
                 raise StoreError(
-                    f"not all facts of {derived.store.place} are assembled, so an answer would be "
-                    f"partial. The process that assembles them has made no progress for "
+                    f"not all facts of {warehouse.store.place} are assembled, so an answer "
+                    "would be partial. The process that assembles them has made no progress for "
                     f"{_PATIENCE_S:g} s: see its log, or restart it."
                 ) from None

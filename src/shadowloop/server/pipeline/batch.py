@@ -79,10 +79,10 @@ _RECORDINGS = ("span", "log", "transcript")
 class AssemblyBatch:
     """`add` the new facts. Then `write` appends the segment."""
 
-    def __init__(self, derived: Warehouse, bench: AssemblyExecutor[Any]) -> None:
-        self._derived = derived
-        self._config = derived.config
-        self._segments = derived.segments
+    def __init__(self, warehouse: Warehouse, bench: AssemblyExecutor[Any]) -> None:
+        self._warehouse = warehouse
+        self._config = warehouse.config
+        self._segments = warehouse.segments
         self._bench = bench
         self._orders: dict[str, TraceTask] = {}
         self._index: dict[str, list[IndexRow]] = {}
@@ -128,7 +128,7 @@ class AssemblyBatch:
             if trace.is_rewritten:
                 self._replace(trace_id, trace)
 
-        references = References(self._derived, before)
+        references = References(self._warehouse, before)
         if self._follows_removal or not before:
             references.load_checkpoint()
         references.observe(seen for trace in finished.values() for seen in trace.first_seen)
@@ -139,7 +139,7 @@ class AssemblyBatch:
 
         state = {
             "watermarks": watermarks,
-            "missing": FactReader(self._derived.store).missing(watermarks),
+            "missing": FactReader(self._warehouse.store).missing(watermarks),
             "built_ns": before.get("built_ns", time.time_ns()),
             "recordings": before.get("recordings", 0) + self._has_recordings,
             **references_state,
@@ -218,7 +218,7 @@ class AssemblyBatch:
 
     def _set_aside_erased(self, outlines: Mapping[str, TraceKeys]) -> None:
         """No writer could refuse them: only a whole trace says whom it is about."""
-        erased = self._derived.erased.current()
+        erased = self._warehouse.erased.current()
         for trace_id, outline in outlines.items() if erased else ():
             if erased_as := outline.subjects.erased_as(erased):
                 order = self._orders[trace_id]

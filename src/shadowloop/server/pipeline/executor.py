@@ -79,9 +79,9 @@ class AssemblyExecutor(ABC, Generic[T]):
 
 
 class LocalExecutor(AssemblyExecutor[Trace]):
-    def __init__(self, derived: Warehouse, reader: SpanReader, cache: TraceCache[Trace]) -> None:
+    def __init__(self, warehouse: Warehouse, reader: SpanReader, cache: TraceCache[Trace]) -> None:
         super().__init__(Trace, cache)
-        self._derived = derived
+        self._warehouse = warehouse
         self._reader = reader
         self._outlines: dict[str, TraceKeys] = {}
 
@@ -93,13 +93,13 @@ class LocalExecutor(AssemblyExecutor[Trace]):
         return self._outlines
 
     def assemble(self, orders: Mapping[str, TraceTask]) -> AssembledTraces:
-        return assemble_traces(self._traces, self._outlines, orders, self._derived.config)
+        return assemble_traces(self._traces, self._outlines, orders, self._warehouse.config)
 
     def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]:
-        return compare_cases(cases, self._derived.config)
+        return compare_cases(cases, self._warehouse.config)
 
     def _add(self, trace: Trace, fact: Fact) -> None:
         trace.add(fact, self._reader)
 
     def _read(self, places: Mapping[str, list[FactLocation]]) -> None:
-        load_traces(self._derived, places, self._traces)
+        load_traces(self._warehouse, places, self._traces)

@@ -198,8 +198,8 @@ def case_columns(trials: Sequence[Trial]) -> dict[str, Any]:
 class References:
     """The references during one batch. They go from one segment to the next in its state."""
 
-    def __init__(self, derived: Warehouse, state: Mapping[str, Any]) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse, state: Mapping[str, Any]) -> None:
+        self._warehouse = warehouse
         self._before = state
         self._first = {name: FirstSeen(*own) for name, own in state.get("first_seen", {}).items()}
         self._checkpoints = _histories(state.get("checkpoints", {}))
@@ -211,11 +211,11 @@ class References:
 
     def of(self, agent: str) -> str | None:
         default = self._defaults(agent)[-1] if agent in self._first else None
-        return self._derived.config.agent(agent).reference or default
+        return self._warehouse.config.agent(agent).reference or default
 
     def load_checkpoint(self) -> None:
         """Go on from what the last removal saved. For new tables, and after a removal."""
-        saved = _read_checkpoint(self._derived)
+        saved = _read_checkpoint(self._warehouse)
         self._checkpoints = _histories(saved.get("checkpoints", {}))
         self.observe((name, FirstSeen(*own)) for name, own in saved.get("first_seen", {}).items())
         self._changed = dict.fromkeys(self._first, (_BEGINNING_NS, _END_NS))
@@ -258,7 +258,7 @@ class References:
             }
 
         if self._changed:
-            self._histories.update(self._derived.segments.read(update, ["index"]))
+            self._histories.update(self._warehouse.segments.read(update, ["index"]))
         return {
             agent
             for agent, now in self._references().items()
@@ -295,7 +295,7 @@ class References:
         agent_rows = []
         for agent in self._first:
             reference = self.of(agent)
-            is_configured = self._derived.config.agent(agent).reference
+            is_configured = self._warehouse.config.agent(agent).reference
             earlier = [] if is_configured else self._defaults(agent)[:-1]
             agent_rows.append(
                 {
@@ -393,27 +393,31 @@ def _load_conversations(
     return found, not is_window_full
 
 
-def save_checkpoint(derived: Warehouse, lock: Lock, reached: Reached) -> None:
+def save_checkpoint(warehouse: Warehouse, lock: Lock, reached: Reached) -> None:
     """Keep each agent's first version and deploys beyond the runs that showed them.
 
     For the holder of the lock on removals, before any fact goes.
     """
-    state = derived.state(reached)
+    state = warehouse.state(reached)
     histories = _histories(state.get("histories", {}))
     checkpoint = {
         "first_seen": state.get("first_seen"),
         "checkpoints": {agent: [own.deploys, own.newest_ns] for agent, own in histories.items()},
     }
-    if checkpoint["first_seen"] and checkpoint != _read_checkpoint(derived):
-        write_state(derived.store.shelf, _checkpoint_name(derived), orjson.dumps(checkpoint), lock)
+    if checkpoint["first_seen"] and checkpoint != _read_checkpoint(warehouse):
+        write_state(
+            warehouse.store.backend, _checkpoint_name(warehouse), orjson.dumps(checkpoint), lock
+        )
 
 
-def _read_checkpoint(derived: Warehouse) -> dict[str, Any]:
+def _read_checkpoint(warehouse: Warehouse) -> dict[str, Any]:
     advice = "Delete it, and name each agent's reference in the configuration."
-    return read_state(derived.store.shelf, _checkpoint_name(derived), orjson.loads, advice) or {}
+    return (
+        read_state(warehouse.store.backend, _checkpoint_name(warehouse), orjson.loads, advice) or {}
+    )
 
 
-def _checkpoint_name(derived: Warehouse) -> str:
+def _checkpoint_name(warehouse: Warehouse) -> str:
     """Other attributes give other agents and versions."""
-    chosen = derived.config.attributes
+    chosen = warehouse.config.attributes
     return f"{REMOVALS}/first-seen-{derive_id(chosen.agent or '', chosen.version or '')}.json"

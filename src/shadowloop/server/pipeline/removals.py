@@ -38,40 +38,40 @@ class TableRemoval:
     up_to: Watermarks | None
 
 
-def post(shelf: StorageBackend, removal: TableRemoval, lock: Lock) -> None:
+def post(backend: StorageBackend, removal: TableRemoval, lock: Lock) -> None:
     """Post the removal unless it is posted. `lock` is the one on removals."""
-    if _read(shelf, _POSTED).get("id") != removal.id:
-        write_state(shelf, _POSTED, orjson.dumps(removal), lock)
+    if _read(backend, _POSTED).get("id") != removal.id:
+        write_state(backend, _POSTED, orjson.dumps(removal), lock)
 
 
-def is_posted(shelf: StorageBackend) -> bool:
-    return bool(_read(shelf, _POSTED))
+def is_posted(backend: StorageBackend) -> bool:
+    return bool(_read(backend, _POSTED))
 
 
-def withdraw(shelf: StorageBackend) -> None:
-    shelf.delete([StorageEntry(_POSTED)])
+def withdraw(backend: StorageBackend) -> None:
+    backend.delete([StorageEntry(_POSTED)])
 
 
-def enrol(derived: Warehouse, answered: str | None = None) -> None:
+def enrol(warehouse: Warehouse, answered: str | None = None) -> None:
     """Before the first fact is read, so that a removal finds tables that have no rows yet."""
     note = {"code": code_version(), "answered": answered}
-    write_state(derived.store.shelf, _own_note(derived.segments), orjson.dumps(note))
+    write_state(warehouse.store.backend, _own_note(warehouse.segments), orjson.dumps(note))
 
 
-def has_answered(shelf: StorageBackend, key: str, removal: TableRemoval) -> bool:
-    return _read(shelf, _own_note(Segments(shelf, key, {}))).get("answered") == removal.id
+def has_answered(backend: StorageBackend, key: str, removal: TableRemoval) -> bool:
+    return _read(backend, _own_note(Segments(backend, key, {}))).get("answered") == removal.id
 
 
-def follow_removals(derived: Warehouse, reassemble: Reassemble) -> None:
+def follow_removals(warehouse: Warehouse, reassemble: Reassemble) -> None:
     """For the holder of the lock. `reassemble` appends a segment, from the facts alone."""
-    shelf, segments = derived.store.shelf, derived.segments
+    backend, segments = warehouse.store.backend, warehouse.segments
     if owed := segments.state().get("owed"):
         _redo(segments, owed, reassemble)
-    if posted := _read(shelf, _POSTED):
+    if posted := _read(backend, _POSTED):
         removal = TableRemoval(**posted)
-        if not has_answered(shelf, derived.key, removal):
+        if not has_answered(backend, warehouse.key, removal):
             _redo(segments, removal.traces, reassemble)
-            enrol(derived, removal.id)
+            enrol(warehouse, removal.id)
 
 
 def clear_tables(store: Store, key: str, removal: TableRemoval) -> bool:
@@ -83,9 +83,9 @@ def clear_tables(store: Store, key: str, removal: TableRemoval) -> bool:
     lock = store.lock(f"assembler-{key}")
     try:
         with lock.acquire(blocking=False):
-            segments = Segments(store.shelf, key, SCHEMAS, lock)
+            segments = Segments(store.backend, key, SCHEMAS, lock)
             try:
-                is_ours = _read(store.shelf, _own_note(segments)).get("code") == code_version()
+                is_ours = _read(store.backend, _own_note(segments)).get("code") == code_version()
                 is_kept = is_ours and _leave_owed(segments, removal)
             except StoreError:
                 is_kept = False  # they are damaged
@@ -161,8 +161,8 @@ def _own_note(segments: Segments) -> str:
     return f"{segments.folder}/removals.json"
 
 
-def _read(shelf: StorageBackend, name: str) -> Mapping[str, Any]:
+def _read(backend: StorageBackend, name: str) -> Mapping[str, Any]:
     try:
-        return read_state(shelf, name, orjson.loads) or {}
+        return read_state(backend, name, orjson.loads) or {}
     except DamageError:
         return {}

@@ -310,7 +310,7 @@ def _text_size(observation: NormalizedSpan) -> int:
 
 
 def load_traces(
-    derived: Warehouse,
+    warehouse: Warehouse,
     places: Mapping[str, Iterable[FactLocation]],
     into: dict[str, Trace],
     *,
@@ -319,8 +319,8 @@ def load_traces(
     """Add the stored facts of these traces to `into`."""
     for trace_id, trace_places in places.items():
         into.setdefault(trace_id, Trace(trace_id)).places.update(trace_places)
-    reader = SpanReader(derived.config, keep_prompts)
-    for fact in FactReader(derived.store).of_traces(places):
+    reader = SpanReader(warehouse.config, keep_prompts)
+    for fact in FactReader(warehouse.store).of_traces(places):
         into[fact.trace_id].add(fact, reader)
 
 

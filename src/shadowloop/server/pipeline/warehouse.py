@@ -49,15 +49,15 @@ class Warehouse:
         self.config = config
         self.cluster = cluster  # the address of the Dask scheduler that assembles them, if any
         self.key = derive_id(code_version(), config.judgement)
-        self.segments = Segments(store.shelf, self.key, SCHEMAS, is_unlocked=True)
-        self.erased = ErasedFile(store.shelf)
+        self.segments = Segments(store.backend, self.key, SCHEMAS, is_unlocked=True)
+        self.erased = ErasedFile(store.backend)
         self.last_reached: Reached | None = None
         """How far this process last saw the tables. None until it has caught up once."""
 
     def under(self, lock: Lock) -> "Warehouse":
         """The same tables, for changing while this lock is held and no longer."""
         guarded = copy.copy(self)
-        guarded.segments = Segments(self.store.shelf, self.key, SCHEMAS, lock)
+        guarded.segments = Segments(self.store.backend, self.key, SCHEMAS, lock)
         return guarded
 
     def watermarks(self) -> Watermarks:
@@ -122,7 +122,7 @@ class Warehouse:
     def _check_state(self, reached: Reached, state: Mapping[str, Any]) -> None:
         if not _includes(state, reached):
             raise DamagedTables(f"the tables of {self.store.place} are being rebuilt, so try again")
-        check_losses(self.store.shelf, state.get("missing", ()))
+        check_losses(self.store.backend, state.get("missing", ()))
 
 
 def missing_note(gap: str) -> str:

@@ -58,21 +58,21 @@ class ReplayRequest:
     retry_failed: bool = False
 
 
-def replay(derived: Warehouse, request: ReplayRequest) -> tuple[str, TrialCounts]:
+def replay(warehouse: Warehouse, request: ReplayRequest) -> tuple[str, TrialCounts]:
     """Gives the replay's id. The same request again goes on where this one stopped."""
     agent = request.suite.agent
-    candidates = choose_candidates(derived.config, agent, request.candidates)
+    candidates = choose_candidates(warehouse.config, agent, request.candidates)
     try:
         with (
-            derived.store.lock(f"replay-{derive_id(agent)}").acquire(blocking=False),
-            FactWriter(derived.store) as writer,
+            warehouse.store.lock(f"replay-{derive_id(agent)}").acquire(blocking=False),
+            FactWriter(warehouse.store) as writer,
         ):
             with Committer(writer) as committer, compacting(writer):
-                done = asyncio.run(_replay(derived, request, candidates, committer))
+                done = asyncio.run(_replay(warehouse, request, candidates, committer))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `replay` of "{agent}" is using this store') from None
-    catch_up(derived)
+    catch_up(warehouse)
     return done
 
 
@@ -93,7 +93,7 @@ def choose_candidates(config: Config, agent: str, names: Sequence[str]) -> dict[
 
 
 async def _replay(
-    derived: Warehouse,
+    warehouse: Warehouse,
     request: ReplayRequest,
     candidates: Mapping[str, Candidate],
     committer: Committer,
@@ -102,7 +102,7 @@ async def _replay(
     budget = ReplayBudget(default_usd if request.budget_usd is None else request.budget_usd)
     async with AsyncExitStack() as closing:
         setup = ScenarioContext(
-            derived,
+            warehouse,
             request.suite,
             request.trials,
             request.stress_trials,
@@ -114,12 +114,12 @@ async def _replay(
         scenarios = [scenario for kind in kinds for scenario in CONDITIONS[kind](setup)]
         planned = list(_plan(request, candidates, scenarios))
         trial_ids = [each.trial_id for each in planned]
-        stored = read_progress(derived, trial_ids, retry_failed=request.retry_failed)
+        stored = read_progress(warehouse, trial_ids, retry_failed=request.retry_failed)
         planned = [replace(each, stored=stored.get(each.trial_id)) for each in planned]
         due = [each for each in planned if not (each.stored and each.stored.finished)]
         players = {}
         for name in sorted({each.plan.candidate for each in due}):
-            players[name] = player_for(candidates[name], derived.config)
+            players[name] = player_for(candidates[name], warehouse.config)
             closing.push_async_callback(players[name].close)
         await all_or_none([player.prepare() for player in players.values()])
 
@@ -135,7 +135,7 @@ async def _replay(
         budget.resume(spent_usd, max((each.usd_per_turn for each in stored.values()), default=0))
         is_estimate = any(each.is_estimate for each in stored.values())
         tally = TrialCounts(len(planned), len(planned) - len(due), spent_usd, is_estimate)
-        runner = TrialRunner(derived.config, committer, tally, budget)
+        runner = TrialRunner(warehouse.config, committer, tally, budget)
         watching = asyncio.create_task(_watch(tally))
         try:
             await _play(runner, due, candidates, players, request.concurrency)

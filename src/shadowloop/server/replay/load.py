@@ -173,7 +173,7 @@ class LoadRunner:
 
 def load(setup: ScenarioContext) -> Iterable[Scenario]:
     """Scenarios of one condition are played together."""
-    settings, config = setup.agent.replay.load, setup.derived.config
+    settings, config = setup.agent.replay.load, setup.warehouse.config
     cases = [_with_load_limits(case, settings) for case in setup.suite.cases]
     if not cases:
         return []

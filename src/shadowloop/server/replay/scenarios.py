@@ -74,7 +74,7 @@ class ScenarioContext:
     `trials` is k, for the clean condition. `stress_trials` is for each of the others.
     """
 
-    derived: Warehouse
+    warehouse: Warehouse
     suite: Suite
     trials: int
     stress_trials: int
@@ -84,7 +84,7 @@ class ScenarioContext:
 
     @property
     def agent(self) -> AgentConfig:
-        return self.derived.config.agent(self.suite.agent)
+        return self.warehouse.config.agent(self.suite.agent)
 
 
 def next_job(

@@ -52,9 +52,9 @@ class ReplayProgress:
 
 
 def read_progress(
-    derived: Warehouse, trial_ids: Collection[str], *, retry_failed: bool
+    warehouse: Warehouse, trial_ids: Collection[str], *, retry_failed: bool
 ) -> dict[str, ReplayProgress]:
-    catch_up(derived)
+    catch_up(warehouse)
     stored = {
         row["run_id"]: ReplayProgress(
             row["criteria"],
@@ -63,11 +63,11 @@ def read_progress(
             row["is_estimate"],
             row["charged_usd"] / max(row["turns"], 1),
         )
-        for row in look_up(derived, "replay_trials", "run_id", trial_ids)
+        for row in look_up(warehouse, "replay_trials", "run_id", trial_ids)
     }
     traces: dict[str, Trace] = {}
     load_traces(
-        derived, places_of(derived, [key for key in stored if not stored[key].finished]), traces
+        warehouse, places_of(warehouse, [key for key in stored if not stored[key].finished]), traces
     )
     for trial_id, trace in traces.items():
         if log := trace.replay_log:

@@ -23,11 +23,11 @@ class Frames:
     """Holds nothing open. Each call reads the store as it is then, also while `serve` runs."""
 
     def __init__(self, store: Store, config: Config) -> None:
-        self._derived = Warehouse(store, config)
+        self._warehouse = Warehouse(store, config)
 
     def sql(self, query: str, parameters: object = None) -> pd.DataFrame:
         """One SELECT on the views. `parameters` is a list for `?`, or a dict for `$name`."""
-        frame: pd.DataFrame = select(self._derived, query, parameters).to_pandas(
+        frame: pd.DataFrame = select(self._warehouse, query, parameters).to_pandas(
             types_mapper=_NULLABLE.get
         )
         return frame
@@ -54,7 +54,7 @@ class Frames:
 
     def report(self, agent: str | None = None, since: str | None = None) -> dict[str, pd.DataFrame]:
         """A frame for each section of the report, and one of its `notes`."""
-        report = build_report(self._derived, agent, parse_since(since) if since else None)
+        report = build_report(self._warehouse, agent, parse_since(since) if since else None)
         frames = {name: pd.DataFrame(list(rows)) for name, rows in report.sections.items()}
         return {**frames, "notes": pd.DataFrame({"note": list(report.notes)})}
 
@@ -65,15 +65,15 @@ class Frames:
 
         `by` is `version`, `model` or `label:NAME`. Rows whose `kind` is `all` are of a whole agent.
         """
-        every = read_loops(self._derived, agent, parse_since(since) if since else None, by)
+        every = read_loops(self._warehouse, agent, parse_since(since) if since else None, by)
         return {name: pd.json_normalize(rows, sep="_") for name, rows in flat_tables(every).items()}
 
     def drift(
         self, agent: str | None = None, baseline: str | None = None, version: str | None = None
     ) -> list[Drift]:
         """What moved in each agent's traffic: see each one's `status`, `moved` and `shifts`."""
-        return read_drift(self._derived, agent, baseline=baseline, version=version)
+        return read_drift(self._warehouse, agent, baseline=baseline, version=version)
 
     def gate(self, agent: str, candidate: str, reference: str | None = None) -> GateResult:
         """Whether to promote, hold or reject a candidate: see its `verdict` and `reasons`."""
-        return read_gate(self._derived, agent, candidate, reference)
+        return read_gate(self._warehouse, agent, candidate, reference)

@@ -104,7 +104,10 @@ def _nest(
 
 
 def build_report(
-    derived: Warehouse, agent: str | None = None, since: datetime | None = None, by: str = "version"
+    warehouse: Warehouse,
+    agent: str | None = None,
+    since: datetime | None = None,
+    by: str = "version",
 ) -> Report:
     """`by` slices the loop figures: `version`, `model` or `label:NAME`."""
     slicing = Slicing(by)
@@ -134,16 +137,16 @@ def build_report(
         found = {name: rows(connection, name) for name in names}
         found["replayed"] = rows(connection, "replayed_agents", agent=agent)
         execute(connection, "unscope")
-        return found, query_loops(connection, derived.config, agent, since, slicing)
+        return found, query_loops(connection, warehouse.config, agent, since, slicing)
 
-    sections, loops = with_views(derived, query, ANALYSING)
+    sections, loops = with_views(warehouse, query, ANALYSING)
     known, rejections = sections.pop("known_versions"), sections.pop("rejections")
     replayed = sections.pop("replayed")
     has_runs = sections["agents"] or replayed or any(row["agent"] == agent for row in known)
     if agent is not None and not has_runs:
         raise InputError(notes.no_such_agent(agent, known))
 
-    sections["verdicts"] = _verdicts(derived, sections)
+    sections["verdicts"] = _verdicts(warehouse, sections)
     sections["pass_k"] = list(_pass_k(sections["pass_k"]))
     _add_rates(sections["divergence"])
     _add_coverage(sections["divergence"], sections.pop("judged_steps"))
@@ -158,7 +161,7 @@ def build_report(
     said = [
         *(
             note
-            for name, note in notes.configuration_notes(derived.config, known)
+            for name, note in notes.configuration_notes(warehouse.config, known)
             if agent in (None, name)
         ),
         *notes.replay_notes(replayed, known),
@@ -166,24 +169,24 @@ def build_report(
         *(
             str(use)
             for row in sections["agents"]
-            for use in read_budgets(derived, row["agent"])
+            for use in read_budgets(warehouse, row["agent"])
             if use.waiting
         ),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
         *notes.column_notes(sections.pop("unmatched_columns")),
         *notes.judge_notes(sections.pop("unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),
-        *map(missing_note, derived.missing()),
+        *map(missing_note, warehouse.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections, loops)
 
 
-def _verdicts(derived: Warehouse, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
+def _verdicts(warehouse: Warehouse, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
     """The gate's, for the candidates in the report. It goes by all their runs, however old."""
     compared = {(pair["agent"], pair["candidate"]) for pair in sections["divergence"]}
-    names = [(target.agent, target.candidate) for target in candidates(derived, None)]
+    names = [(target.agent, target.candidate) for target in candidates(warehouse, None)]
     shown = [each for each in names if each in compared][:_MAX_VERDICTS]
-    rulings = (read_gate(derived, *each).as_json() for each in shown)
+    rulings = (read_gate(warehouse, *each).as_json() for each in shown)
     return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]
 
 

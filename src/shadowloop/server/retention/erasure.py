@@ -26,29 +26,29 @@ class DeadLetterErasure(NamedTuple):
 
 
 def erase_dead_letters(
-    derived: Warehouse, settings: KafkaSettings | None, ids: Collection[str], *, dry_run: bool
+    warehouse: Warehouse, settings: KafkaSettings | None, ids: Collection[str], *, dry_run: bool
 ) -> DeadLetterErasure:
     """Empty the dead letters that hold one of these ids, or a trace that has been erased."""
     problem = "name the brokers with --kafka"
     if settings:
         from shadowloop.server.receivers.kafka.dead_letters import empty_dead_letters, is_about
 
-        erased = derived.erased.current()
+        erased = warehouse.erased.current()
         try:
             # Or one erasure could write again a letter that another has just emptied.
-            with derived.store.lock("removals"):
+            with warehouse.store.lock("removals"):
                 letters = empty_dead_letters(
                     settings, lambda letter: is_about(letter, ids, erased), dry_run=dry_run
                 )
             return DeadLetterErasure(letters)
         except ConnectionError as error:
             problem = str(error)
-    has_any = look_up(derived, "rejections", "reason", [DEAD_LETTER_REASON])
+    has_any = look_up(warehouse, "rejections", "reason", [DEAD_LETTER_REASON])
     return DeadLetterErasure(None, problem if has_any else None)
 
 
 def erase(
-    derived: Warehouse,
+    warehouse: Warehouse,
     *,
     conversations: Collection[str] = (),
     users: Collection[str] = (),
@@ -56,24 +56,24 @@ def erase(
     dry_run: bool = False,
 ) -> RemovalCounts:
     """Returns once nothing of them is left in the store's files, but for the tally's `doubts`."""
-    ids = [typed_id("conversation", each, agent, derived.config) for each in conversations]
-    ids += [typed_id("user", each, agent, derived.config) for each in users]
+    ids = [typed_id("conversation", each, agent, warehouse.config) for each in conversations]
+    ids += [typed_id("user", each, agent, warehouse.config) for each in users]
     names = [name for each in ids if each.of == "conversation" for name in each.names]
     of_users = [name for each in ids if each.of == "user" for name in each.names]
     asked, tally = Erasure(time.time_ns(), names, of_users), RemovalCounts()
 
     def choose() -> TraceSelection:
-        choice = choose_erased(derived, asked, is_first=True)
-        is_proven = any(each.is_under_pseudonym(derived) for each in ids)
+        choice = choose_erased(warehouse, asked, is_first=True)
+        is_proven = any(each.is_under_pseudonym(warehouse) for each in ids)
         for each in ids:
-            tally.doubts += each.doubts(derived, choice.order.traces, is_key_proven=is_proven)
+            tally.doubts += each.doubts(warehouse, choice.order.traces, is_key_proven=is_proven)
         if is_proven and not dry_run:
-            note_key(derived.store.shelf, key_for(derived.config.privacy))
+            note_key(warehouse.store.backend, key_for(warehouse.config.privacy))
         return choice
 
     if dry_run:
-        inspect(derived, choose(), tally)
+        inspect(warehouse, choose(), tally)
         return tally
-    with removing(derived) as remover:
+    with removing(warehouse) as remover:
         remover.remove(choose(), tally)
     return tally

@@ -42,52 +42,52 @@ class StoreSize(NamedTuple):
 
 
 def expire(
-    derived: Warehouse,
+    warehouse: Warehouse,
     remover: Remover,
     is_stopping: Callable[[], bool] = lambda: False,
     *,
     trust_clock: bool = False,
 ) -> RemovalCounts:
     tally = RemovalCounts()
-    if keep := derived.config.store.keep:
+    if keep := warehouse.config.store.keep:
         period = kept_period(
-            derived.store.shelf,
+            warehouse.store.backend,
             keep,
-            partial(arrivals_s, derived),
+            partial(arrivals_s, warehouse),
             is_trusted=trust_clock,
             is_noted=True,
         )
-        while not is_stopping() and (choice := choose_expired(derived, period)).order.traces:
-            drop_expiring_paraphrases(derived, choice.order.traces)
+        while not is_stopping() and (choice := choose_expired(warehouse, period)).order.traces:
+            drop_expiring_paraphrases(warehouse, choice.order.traces)
             remover.remove(choice, tally)
-        drop_old_alerts(derived.store, period.cutoff)
+        drop_old_alerts(warehouse.store, period.cutoff)
     return tally
 
 
-def would_expire(derived: Warehouse, *, trust_clock: bool = False) -> RemovalCounts:
+def would_expire(warehouse: Warehouse, *, trust_clock: bool = False) -> RemovalCounts:
     tally = RemovalCounts()
-    if keep := derived.config.store.keep:
+    if keep := warehouse.config.store.keep:
         period = kept_period(
-            derived.store.shelf,
+            warehouse.store.backend,
             keep,
-            partial(arrivals_s, derived),
+            partial(arrivals_s, warehouse),
             is_trusted=trust_clock,
             is_noted=False,
         )
-        inspect(derived, choose_expired(derived, period, at_once=True), tally)
+        inspect(warehouse, choose_expired(warehouse, period, at_once=True), tally)
     return tally
 
 
-def compact(derived: Warehouse) -> None:
+def compact(warehouse: Warehouse) -> None:
     """Merge the files of every writer, at work or gone, and the tables unless a server does."""
-    catch_up(derived)
-    for writer in all_writers(derived.store):
-        with rewriting(derived.store, writer) as files:
+    catch_up(warehouse)
+    for writer in all_writers(warehouse.store):
+        with rewriting(warehouse.store, writer) as files:
             files.sweep()
             files.discard_drafts()
             files.gather(FULL_FILE_BYTES)
     try:
-        with Assembler(derived) as assembler:
+        with Assembler(warehouse) as assembler:
             assembler.tidy(idle=True, grace_s=0)
             assembler.drop_unused_tables()
     except Timeout:
@@ -96,9 +96,9 @@ def compact(derived: Warehouse) -> None:
 
 def extent_of_facts(store: Store) -> StoreSize:
     while True:
-        entries = store.shelf.listing(FACTS)
+        entries = store.backend.listing(FACTS)
         try:
-            return StoreSize(len(entries), sum(map(store.shelf.size, entries)))
+            return StoreSize(len(entries), sum(map(store.backend.size, entries)))
         except FileNotFoundError:
             continue  # its writer has just merged it
 
@@ -111,23 +111,23 @@ _PASSES_IN_A_PERIOD = 24
 _FINISH_S = 10.0  # a removal that takes longer is finished by the next process
 
 
-def housekeeping(derived: Warehouse) -> PeriodicTasks:
+def housekeeping(warehouse: Warehouse) -> PeriodicTasks:
     """Applies retention, finishes a removal that was cut short, and removes what came back.
 
     It works beside the assembler, which answers its removals as it does those of `erase`.
     """
-    keep = derived.config.store.keep
+    keep = warehouse.config.store.keep
     expired_s, pause_s = 0.0, 0.0
     settled: object = None
 
     def has_work() -> bool:
         """The search for what came back reads every segment, so only new rows call for it."""
         nonlocal settled
-        rows = derived.progress().rows if derived.erased.current() else None
+        rows = warehouse.progress().rows if warehouse.erased.current() else None
         if rows == settled:
-            store = derived.store
-            return bool(unfinished_order(store.shelf) or (rows and writers_to_sweep(store)))
-        if is_unsettled(derived):
+            store = warehouse.store
+            return bool(unfinished_order(store.backend) or (rows and writers_to_sweep(store)))
+        if is_unsettled(warehouse):
             return True
         settled = rows
         return False
@@ -136,14 +136,14 @@ def housekeeping(derived: Warehouse) -> PeriodicTasks:
         nonlocal expired_s, pause_s
         is_due = abs(time.time() - expired_s) >= pause_s  # so that each jump of the clock is noted
         if (keep and is_due) or has_work():
-            with contextlib.suppress(Timeout), removing(derived, wait=False) as remover:
+            with contextlib.suppress(Timeout), removing(warehouse, wait=False) as remover:
                 if keep and is_due:
-                    tally = expire(derived, remover, chores.stopping.is_set)
+                    tally = expire(warehouse, remover, chores.stopping.is_set)
                     pause_s = min(keep.total_seconds() / _PASSES_IN_A_PERIOD, _LONGEST_PAUSE_S)
                     expired_s = time.time()
                     if tally.runs:
                         log.info("%s expired", counted(tally.runs, "run"))
-        return derived.store.poll_s * _POLLS_BETWEEN_LOOKS
+        return warehouse.store.poll_s * _POLLS_BETWEEN_LOOKS
 
     chores = PeriodicTasks("removal", one_look, finish_s=_FINISH_S)
     return chores

@@ -71,7 +71,7 @@ class RemovalCounts:
         return sum(each["shadow_runs"] for each in self.conversations)
 
 
-def inspect(derived: Warehouse, choice: TraceSelection, tally: RemovalCounts) -> RemovalRequest:
+def inspect(warehouse: Warehouse, choice: TraceSelection, tally: RemovalCounts) -> RemovalRequest:
     """Count what was chosen, and complete an erasure's order with what only its facts can say."""
     order = choice.order
     tally.conversations += choice.conversations
@@ -79,11 +79,11 @@ def inspect(derived: Warehouse, choice: TraceSelection, tally: RemovalCounts) ->
     if order.erasure is None:
         return order
     replayed = []
-    for fact in FactReader(derived.store).of_traces(places_of(derived, order.traces)):
+    for fact in FactReader(warehouse.store).of_traces(places_of(warehouse, order.traces)):
         tally.facts[fact.kind] += 1
         if fact.kind == "replay":
             replayed.append(fact)
-    notes = paraphrases_in(derived.store.shelf, replayed)
+    notes = paraphrases_in(warehouse.store.backend, replayed)
     tally.paraphrases += len(notes)
     return replace(order, erasure=replace(order.erasure, notes=notes))
 
@@ -91,10 +91,10 @@ def inspect(derived: Warehouse, choice: TraceSelection, tally: RemovalCounts) ->
 class Remover:
     """`removing` makes one."""
 
-    def __init__(self, derived: Warehouse, lock: Lock) -> None:
-        self._derived = derived
-        self._store = derived.store
-        self._shelf = derived.store.shelf
+    def __init__(self, warehouse: Warehouse, lock: Lock) -> None:
+        self._warehouse = warehouse
+        self._store = warehouse.store
+        self._backend = warehouse.store.backend
         self._lock = lock
 
     def settle(self) -> None:
@@ -107,20 +107,20 @@ class Remover:
                 log.error("%s", doubt)
 
     def _settle(self, tally: RemovalCounts) -> None:
-        if order := unfinished_order(self._shelf):
+        if order := unfinished_order(self._backend):
             log.info("finishing a removal that was cut short")
             self._finish(order, tally)
-        if not self._derived.erased.current():
+        if not self._warehouse.erased.current():
             return
         if writers := writers_to_sweep(self._store):
             for writer in writers:
                 with rewriting(self._store, writer) as files:
                     files.sweep()
             self._delete_old_versions(tally)
-        catch_up(self._derived)
-        if names := returned_names(self._derived):
+        catch_up(self._warehouse)
+        if names := returned_names(self._warehouse):
             tally.traces = 0
-            self.remove(choose_erased(self._derived, Erasure(0, names, [])), tally)
+            self.remove(choose_erased(self._warehouse, Erasure(0, names, [])), tally)
             log.info(
                 "removed what came after it had been erased: %s", counted(tally.traces, "trace")
             )
@@ -129,20 +129,20 @@ class Remover:
         self._finish(self._begin(choice, tally), tally)
 
     def _begin(self, choice: TraceSelection, tally: RemovalCounts) -> RemovalRequest:
-        order = inspect(self._derived, choice, tally)
-        write_order(self._shelf, order, self._lock)
+        order = inspect(self._warehouse, choice, tally)
+        write_order(self._backend, order, self._lock)
         return order
 
     def _finish(self, order: RemovalRequest, tally: RemovalCounts) -> None:
         self._carry_out(order, tally)
         if order.erasure:
             # What was assembled between the choice and the refusal has not been set aside.
-            stragglers = choose_erased(self._derived, order.erasure)
+            stragglers = choose_erased(self._warehouse, order.erasure)
             if stragglers.order.traces:
                 self._carry_out(self._begin(stragglers, tally), tally)
         self._drop_local_copies()
         self._lock.check()
-        delete_order(self._shelf)
+        delete_order(self._backend)
         if order.erasure:
             self._delete_old_versions(tally)
 
@@ -150,7 +150,7 @@ class Remover:
         """Any noncurrent version may hold what was erased, since compaction replaces most files."""
         try:
             for folder in _FOLDERS_WITH_CONTENT:
-                self._shelf.delete_old_versions(folder)
+                self._backend.delete_old_versions(folder)
         except OSError as error:
             tally.doubts.append(
                 "the bucket's old versions still hold what was erased, and could not be deleted: "
@@ -160,15 +160,15 @@ class Remover:
 
     def _drop_local_copies(self) -> None:
         """A listing deletes this machine's copies of what is gone, but for the very newest."""
-        if self._shelf.is_shared:
+        if self._backend.is_shared:
             time.sleep(_NEWEST_COPIES_S)
-            for folder in (FACTS, *(f"{DERIVED}/{key}" for key in stored_keys(self._shelf))):
-                self._shelf.listing(folder)
+            for folder in (FACTS, *(f"{DERIVED}/{key}" for key in stored_keys(self._backend))):
+                self._backend.listing(folder)
 
     def _carry_out(self, order: RemovalRequest, tally: RemovalCounts) -> None:
         erasure = order.erasure
         if erasure:
-            self._derived.erased.add(
+            self._warehouse.erased.add(
                 dict.fromkeys(erasure.users, erasure.asked_ns)
                 | dict.fromkeys(erasure.names, FOR_EVER),
                 self._lock,
@@ -179,16 +179,16 @@ class Remover:
             up_to = None if erasure else order.known_to
             self._remove_rows(removals.TableRemoval(order.id, order.traces, up_to))
         if erasure and order.traces:
-            self._shelf.delete(map(StorageEntry, erasure.notes))
-            tally.alerts += drop_quoting_alerts(self._derived, erasure.words)
+            self._backend.delete(map(StorageEntry, erasure.notes))
+            tally.alerts += drop_quoting_alerts(self._warehouse, erasure.words)
 
     def _keep_what_must_last(self, order: RemovalRequest) -> None:
         if order.charges:
             with FactWriter(self._store) as writer:
                 writer.commit(charge.as_fact() for charge in order.charges)
-        catch_up(self._derived)
+        catch_up(self._warehouse)
         if order.traces:
-            when_current(self._derived, partial(save_checkpoint, self._derived, self._lock))
+            when_current(self._warehouse, partial(save_checkpoint, self._warehouse, self._lock))
 
     def _remove_facts(self, order: RemovalRequest) -> None:
         """Age takes nothing that was stored after the choice was made. An erasure does."""
@@ -202,43 +202,43 @@ class Remover:
                     files.gather(_GATHERED_BYTES, up_to=known_to)
 
     def _remove_rows(self, removal: removals.TableRemoval) -> None:
-        removals.post(self._shelf, removal, self._lock)
-        for key in {self._derived.key, *stored_keys(self._shelf)}:
-            segments = Segments(self._shelf, key, {})
+        removals.post(self._backend, removal, self._lock)
+        for key in {self._warehouse.key, *stored_keys(self._backend)}:
+            segments = Segments(self._backend, key, {})
             progress, deadline = None, 0.0
             while not self._is_cleared(key, removal):
                 if (live := segments.live()) != progress:
                     progress, deadline = live, time.monotonic() + _PATIENCE_S
                 if time.monotonic() > deadline:
                     raise StoreError(
-                        f"the process that assembles {self._shelf.place}/{segments.folder} does "
+                        f"the process that assembles {self._backend.place}/{segments.folder} does "
                         "not answer, so its rows are not removed yet. Restart it, and run this "
                         "again."
                     )
                 time.sleep(self._store.poll_s)
                 # An earlier remover's request to delete the posting may have arrived late.
-                removals.post(self._shelf, removal, self._lock)
-        self._shelf.discard_drafts(DERIVED)
+                removals.post(self._backend, removal, self._lock)
+        self._backend.discard_drafts(DERIVED)
         self._lock.check()
-        removals.withdraw(self._shelf)
+        removals.withdraw(self._backend)
 
     def _is_cleared(self, key: str, removal: removals.TableRemoval) -> bool:
-        if removals.has_answered(self._shelf, key, removal):
+        if removals.has_answered(self._backend, key, removal):
             return True
-        if key != self._derived.key:
+        if key != self._warehouse.key:
             return removals.clear_tables(self._store, key, removal)
         try:
-            with Assembler(self._derived) as assembler:
+            with Assembler(self._warehouse) as assembler:
                 assembler.assemble(FactReader(self._store).watermarks())
         except Timeout:
             return False
-        return removals.has_answered(self._shelf, key, removal)
+        return removals.has_answered(self._backend, key, removal)
 
 
 @contextlib.contextmanager
-def removing(derived: Warehouse, *, wait: bool = True) -> Iterator[Remover]:
+def removing(warehouse: Warehouse, *, wait: bool = True) -> Iterator[Remover]:
     """One process removes at a time. Unless it may `wait`, this raises `filelock.Timeout`."""
-    lock = derived.store.lock("removals")
+    lock = warehouse.store.lock("removals")
     try:
         held = lock.acquire(blocking=False)
     except Timeout:
@@ -247,21 +247,21 @@ def removing(derived: Warehouse, *, wait: bool = True) -> Iterator[Remover]:
         log.info("waiting for another removal to end")
         held = lock.acquire()
     with held:
-        remover = Remover(derived, lock)
+        remover = Remover(warehouse, lock)
         remover.settle()
         yield remover
 
 
-def is_unsettled(derived: Warehouse) -> bool:
+def is_unsettled(warehouse: Warehouse) -> bool:
     """Whether `removing` would find anything to do of its own accord."""
-    if unfinished_order(derived.store.shelf):
+    if unfinished_order(warehouse.store.backend):
         return True
-    if not derived.erased.current():
+    if not warehouse.erased.current():
         return False
-    return bool(writers_to_sweep(derived.store) or returned_names(derived))
+    return bool(writers_to_sweep(warehouse.store) or returned_names(warehouse))
 
 
-def settle(derived: Warehouse) -> None:
-    if is_unsettled(derived):
-        with removing(derived):
+def settle(warehouse: Warehouse) -> None:
+    if is_unsettled(warehouse):
+        with removing(warehouse):
             pass

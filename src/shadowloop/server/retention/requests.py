@@ -82,7 +82,7 @@ class RetentionPeriod(NamedTuple):
 
 
 def kept_period(
-    shelf: StorageBackend,
+    backend: StorageBackend,
     keep: timedelta,
     arrivals_s: Callable[[float], Iterable[float]],
     *,
@@ -94,10 +94,10 @@ def kept_period(
     `arrivals_s` gives, in order, the first and last time of receipt in each stretch of so many
     seconds. Only the holder of the lock on removals may have its look noted.
     """
-    now_s, keep_s = min(time.time(), shelf.now_s()), keep.total_seconds()
+    now_s, keep_s = min(time.time(), backend.now_s()), keep.total_seconds()
     advice = "Check the clock, and run `shadowloop compact --trust-clock`."
     before = (
-        None if is_trusted else read_state(shelf, _CLOCK_FILE, _CLOCK_CODEC.validate_json, advice)
+        None if is_trusted else read_state(backend, _CLOCK_FILE, _CLOCK_CODEC.validate_json, advice)
     )
     if before is None and not is_trusted:
         for at_s in arrivals_s(_LONGEST_GAP * keep_s):
@@ -105,7 +105,7 @@ def kept_period(
                 before = before.at(at_s, keep_s) if before else RetentionClock(at_s)
     clock = before.at(now_s, keep_s) if before else RetentionClock(now_s)
     if is_noted:
-        write_state(shelf, _CLOCK_FILE, _CLOCK_CODEC.dump_json(clock))
+        write_state(backend, _CLOCK_FILE, _CLOCK_CODEC.dump_json(clock))
     cutoff_s = clock.cutoff_s(keep_s)
     if (late_s := now_s - keep_s - cutoff_s) > 1:
         log.warning(
@@ -176,15 +176,15 @@ def order_for(
     )
 
 
-def unfinished_order(shelf: StorageBackend) -> RemovalRequest | None:
+def unfinished_order(backend: StorageBackend) -> RemovalRequest | None:
     advice = "Delete it and the store's derived/ folder, and repeat the last `erase`."
-    return read_state(shelf, _REQUEST_FILE, _REQUEST_CODEC.validate_json, advice)
+    return read_state(backend, _REQUEST_FILE, _REQUEST_CODEC.validate_json, advice)
 
 
-def write_order(shelf: StorageBackend, order: RemovalRequest, lock: Lock) -> None:
-    write_state(shelf, _REQUEST_FILE, _REQUEST_CODEC.dump_json(order), lock)
+def write_order(backend: StorageBackend, order: RemovalRequest, lock: Lock) -> None:
+    write_state(backend, _REQUEST_FILE, _REQUEST_CODEC.dump_json(order), lock)
 
 
-def delete_order(shelf: StorageBackend) -> None:
-    shelf.discard_drafts(REMOVALS)
-    shelf.delete([StorageEntry(_REQUEST_FILE)])
+def delete_order(backend: StorageBackend) -> None:
+    backend.discard_drafts(REMOVALS)
+    backend.delete([StorageEntry(_REQUEST_FILE)])

@@ -45,29 +45,29 @@ from shadowloop.server.storage.state_files import FOR_EVER, is_only_key, read_st
 from shadowloop.server.storage.store import Store
 
 
-def quotable_words(derived: Warehouse, connection: Connection) -> list[str]:
+def quotable_words(warehouse: Warehouse, connection: Connection) -> list[str]:
     """Return digests of the words in the leaving rows, and of the parts of them in alerts."""
     select(connection, "words")
     found = select(connection, "leaving_words")
     with suppress(DamageError):  # such a state is deleted whole
-        alerts = read_memory(derived.store).alerts
+        alerts = read_memory(warehouse.store).alerts
         if texts := [text for alert in alerts if alert.may_quote_content for text in _texts(alert)]:
-            rules = " ".join(rule.query for rule in derived.config.alerts.sql.values())
+            rules = " ".join(rule.query for rule in warehouse.config.alerts.sql.values())
             found += select(connection, "leaving_word_parts", texts=texts, rules=rules)
     return [row["digest"] for row in found]
 
 
-def drop_quoting_alerts(derived: Warehouse, digests: Collection[str]) -> int:
+def drop_quoting_alerts(warehouse: Warehouse, digests: Collection[str]) -> int:
     """Those with a word that the erased rows held, and no other does. Returns their number."""
-    with changing(derived.store) as memory:
+    with changing(warehouse.store) as memory:
         before = memory.alerts
         if texts := {text for alert in before for text in _texts(alert)}:
             quoting = with_tables(
-                derived, WORD_TABLES, lambda connection: _quoting(connection, texts, digests)
+                warehouse, WORD_TABLES, lambda connection: _quoting(connection, texts, digests)
             )
             memory.alerts = tuple(alert for alert in before if quoting.isdisjoint(_texts(alert)))
         memory.erasures += 1
-        forget_damaged(derived.store)
+        forget_damaged(warehouse.store)
         return len(before) - len(memory.alerts)
 
 
@@ -100,34 +100,34 @@ def _quoting(connection: Connection, texts: Collection[str], digests: Collection
     return {row["text"] for row in quoted if row["word"] not in shared}
 
 
-def paraphrases_in(shelf: StorageBackend, replayed: Iterable[Fact]) -> list[str]:
+def paraphrases_in(backend: StorageBackend, replayed: Iterable[Fact]) -> list[str]:
     """The names of the kept paraphrases that these facts of replays were told."""
     turns = (each for each in map(read_replay_fact, replayed) if isinstance(each, ReplayedTurn))
     told = {turn.cue.message for turn in turns}
-    kept = shelf.listing("paraphrases") if told else []
+    kept = backend.listing("paraphrases") if told else []
     advice = "Delete it, and run this again."
     return [
-        each.name for each in kept if read_state(shelf, each.name, orjson.loads, advice) in told
+        each.name for each in kept if read_state(backend, each.name, orjson.loads, advice) in told
     ]
 
 
-def drop_expiring_paraphrases(derived: Warehouse, expiring: Collection[str]) -> None:
+def drop_expiring_paraphrases(warehouse: Warehouse, expiring: Collection[str]) -> None:
     """Delete the paraphrases that only these traces were told.
 
     An erasure finds a paraphrase by its trials, so none may outlast them.
     """
-    shelf = derived.store.shelf
-    if not shelf.listing("paraphrases"):
+    backend = warehouse.store.backend
+    if not backend.listing("paraphrases"):
         return
-    rows = with_tables(derived, ["replay_trials"], lambda each: select(each, "trials"))
+    rows = with_tables(warehouse, ["replay_trials"], lambda each: select(each, "trials"))
     trials = {row["trace_id"] for row in rows}
 
     def told_to(traces: Collection[str]) -> set[str]:
-        facts = FactReader(derived.store).of_traces(places_of(derived, traces))
-        return set(paraphrases_in(shelf, (fact for fact in facts if fact.kind == "replay")))
+        facts = FactReader(warehouse.store).of_traces(places_of(warehouse, traces))
+        return set(paraphrases_in(backend, (fact for fact in facts if fact.kind == "replay")))
 
     if names := told_to(trials.intersection(expiring)):
-        shelf.delete(map(StorageEntry, names - told_to(trials.difference(expiring))))
+        backend.delete(map(StorageEntry, names - told_to(trials.difference(expiring))))
 
 
 T = TypeVar("T")
@@ -144,7 +144,9 @@ class TraceSelection:
     conversations: list[Row]
 
 
-def choose_erased(derived: Warehouse, asked: Erasure, *, is_first: bool = False) -> TraceSelection:
+def choose_erased(
+    warehouse: Warehouse, asked: Erasure, *, is_first: bool = False
+) -> TraceSelection:
     """With `is_first`, a user's traces go whatever their senders' clocks say."""
 
     def choose(connection: Connection, known_to: Watermarks) -> TraceSelection:
@@ -156,15 +158,15 @@ def choose_erased(derived: Warehouse, asked: Erasure, *, is_first: bool = False)
         traces = {row["trace_id"] for row in (*found, *_named(connection, dependents))}
 
         order = order_for(connection, traces, known_to)
-        words = quotable_words(derived, connection)
+        words = quotable_words(warehouse, connection)
         erasure = Erasure(asked.asked_ns, sorted(names | dependents | traces), asked.users, words)
         return TraceSelection(replace(order, erasure=erasure), select(connection, "conversations"))
 
-    return _read(derived, choose, (*_ORDER_TABLES, *WORD_TABLES))
+    return _read(warehouse, choose, (*_ORDER_TABLES, *WORD_TABLES))
 
 
 def choose_expired(
-    derived: Warehouse, kept: RetentionPeriod, *, at_once: bool = False
+    warehouse: Warehouse, kept: RetentionPeriod, *, at_once: bool = False
 ) -> TraceSelection:
     """Of very many only the oldest, unless all are wanted `at_once`."""
     most = sys.maxsize if at_once else _MAX_TRACES_AT_A_TIME
@@ -174,20 +176,20 @@ def choose_expired(
         order = order_for(connection, [row["trace_id"] for row in found], known_to)
         return TraceSelection(order, select(connection, "conversations"))
 
-    return _read(derived, choose, _ORDER_TABLES)
+    return _read(warehouse, choose, _ORDER_TABLES)
 
 
-def arrivals_s(derived: Warehouse, stretch_s: float) -> list[float]:
+def arrivals_s(warehouse: Warehouse, stretch_s: float) -> list[float]:
     """Return, in order, the first and last time that a trace came in each stretch of time."""
 
     def choose(connection: Connection, _: Watermarks) -> list[float]:
         return [row["at_s"] for row in select(connection, "arrivals", stretch_s=stretch_s)]
 
-    return _read(derived, choose, ("traces",))
+    return _read(warehouse, choose, ("traces",))
 
 
 def conversations_named(
-    derived: Warehouse, names: Collection[str], but: Collection[str] = ()
+    warehouse: Warehouse, names: Collection[str], but: Collection[str] = ()
 ) -> list[str]:
     """Return the ids of the conversations with one of these names, outside the traces in `but`."""
 
@@ -195,12 +197,12 @@ def conversations_named(
         found = select(connection, "named_conversations", names=list(names), but=list(but))
         return [row["id"] for row in found]
 
-    return _read(derived, choose, ("traces", "runs")) if names else []
+    return _read(warehouse, choose, ("traces", "runs")) if names else []
 
 
-def returned_names(derived: Warehouse) -> list[str]:
+def returned_names(warehouse: Warehouse) -> list[str]:
     """Of the traces that assembly has set aside, since they came after their erasure."""
-    found = look_up(derived, "traces", "erased_as", ["name", "user"])
+    found = look_up(warehouse, "traces", "erased_as", ["name", "user"])
     of_users = (row["conversations"] for row in found if row["erased_as"] == "user")
     return sorted({row["trace_id"] for row in found}.union(*of_users))
 
@@ -210,7 +212,7 @@ def _named(connection: Connection, names: Collection[str]) -> list[Row]:
 
 
 def _read(
-    derived: Warehouse, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
+    warehouse: Warehouse, choose: Callable[[Connection, Watermarks], T], tables: Collection[str]
 ) -> T:
     def attempt(connection: Connection, reached: Watermarks) -> T:
         # By default DuckDB spills to the working directory, where a killed process leaves it.
@@ -219,8 +221,8 @@ def _read(
 
     with scratch_folder() as spill:
         return when_current(
-            derived,
-            lambda reached: derived.read(lambda each: attempt(each, reached), tables, reached),
+            warehouse,
+            lambda reached: warehouse.read(lambda each: attempt(each, reached), tables, reached),
         )
 
 
@@ -246,21 +248,23 @@ class TypedId:
         """The names by which its traces, and nobody else's, are found."""
         return self._names({self.typed, self.typed.strip(), *self.pseudonyms})
 
-    def is_under_pseudonym(self, derived: Warehouse) -> bool:
+    def is_under_pseudonym(self, warehouse: Warehouse) -> bool:
         """Return whether the store holds one of its pseudonyms, which proves the key."""
-        return bool(conversations_named(derived, self._names(self.pseudonyms)))
+        return bool(conversations_named(warehouse, self._names(self.pseudonyms)))
 
-    def doubts(self, derived: Warehouse, found: list[str], *, is_key_proven: bool) -> Iterator[str]:
+    def doubts(
+        self, warehouse: Warehouse, found: list[str], *, is_key_proven: bool
+    ) -> Iterator[str]:
         """Yield each reason why the store may hold more of it than the traces that were `found`."""
 
         def left(names: list[str]) -> list[str]:
-            return conversations_named(derived, names, but=found)
+            return conversations_named(warehouse, names, but=found)
 
         def masked(kind: str, has_key: bool) -> list[str]:
             agents = (self.agent, NO_AGENT) if self.agent else (ANY_AGENT,)
             return left([masked_name(self.of, kind, has_key, agent) for agent in agents])
 
-        privacy = derived.config.privacy
+        privacy = warehouse.config.privacy
         key, cannot = key_for(privacy), f'Cannot tell whether the {self.of} "{self.typed}" is in'
         for kind in sorted(self.kinds):
             if shared := masked(kind, has_key=False):
@@ -268,7 +272,7 @@ class TypedId:
                     f"{cannot} {_listed(shared)}: their {self.of} was masked without a key, so "
                     "they may be other people's. Erase the right ones with --conversation."
                 )
-            if is_key_proven or (key and is_only_key(derived.store.shelf, key)):
+            if is_key_proven or (key and is_only_key(warehouse.store.backend, key)):
                 continue
             if keyed := masked(kind, has_key=True):
                 advice = (

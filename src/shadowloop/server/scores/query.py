@@ -13,14 +13,14 @@ _SQL = Queries("shadowloop.server.scores")
 _LISTING = ("replays", "replay_members", "replay_trials")
 
 
-def list_replays(derived: Warehouse, agent: str | None = None) -> list[ReplaySummary]:
+def list_replays(warehouse: Warehouse, agent: str | None = None) -> list[ReplaySummary]:
     """The newest first."""
-    found = with_tables(derived, _LISTING, lambda connection: _replays(connection, None, agent))
+    found = with_tables(warehouse, _LISTING, lambda connection: _replays(connection, None, agent))
     return [summary for summary, _ in found]
 
 
 def read_scores(
-    derived: Warehouse, replay_id: str | None = None, agent: str | None = None
+    warehouse: Warehouse, replay_id: str | None = None, agent: str | None = None
 ) -> Scoreboard:
     """Of the newest replay by default. Raises `InputError` where there is none."""
 
@@ -34,19 +34,19 @@ def read_scores(
         return replay, _trials(connection, replay.replay_id), unfinished
 
     replay, trials, unfinished = with_tables(
-        derived, (*_LISTING, "replay_turns", "findings"), query
+        warehouse, (*_LISTING, "replay_turns", "findings"), query
     )
-    settings = derived.config.agent(replay.agent).replay.scores
+    settings = warehouse.config.agent(replay.agent).replay.scores
     return score_replay(replay, trials, unfinished, settings)
 
 
 def newest_scores(
-    derived: Warehouse, agent: str | None, since: datetime | None
+    warehouse: Warehouse, agent: str | None, since: datetime | None
 ) -> list[Scoreboard]:
     """Of each agent's newest replay, if that began since then."""
-    newest = {each.agent: each for each in reversed(list_replays(derived, agent))}
+    newest = {each.agent: each for each in reversed(list_replays(warehouse, agent))}
     recent = (each for each in newest.values() if since is None or each.started_at >= since)
-    return [read_scores(derived, each.replay_id) for each in recent]
+    return [read_scores(warehouse, each.replay_id) for each in recent]
 
 
 def _replays(

@@ -34,7 +34,7 @@ _FIRST_STEPS_PER_USD = 2  # for a budget so small that even those could spend it
 
 
 def backfill(
-    derived: Warehouse,
+    warehouse: Warehouse,
     agent: str,
     name: str,
     *,
@@ -45,38 +45,38 @@ def backfill(
 
     Each outcome is stored as it comes, so an interrupted command goes on where it stopped.
     """
-    known = with_views(derived, lambda connection: rows(connection, "known_versions"))
-    if reason := why_nothing_to_mirror(agent, derived.config, known):
+    known = with_views(warehouse, lambda connection: rows(connection, "known_versions"))
+    if reason := why_nothing_to_mirror(agent, warehouse.config, known):
         raise InputError(reason)
     reference = next(
         row["version"] for row in known if row["agent"] == agent and row["is_reference"]
     )
-    pairings = _pairings(derived.config, agent, name, reference)
+    pairings = _pairings(warehouse.config, agent, name, reference)
     unsettled = ["over_budget", "failed", NOT_SERVED] if retry_failed else ["over_budget"]
     served = ServedModels()
     try:
         with (
-            derived.store.lock(f"shadow-{derive_id(agent, name)}").acquire(blocking=False),
-            FactWriter(derived.store) as writer,
+            warehouse.store.lock(f"shadow-{derive_id(agent, name)}").acquire(blocking=False),
+            FactWriter(warehouse.store) as writer,
         ):
             with Committer(writer) as committer, compacting(writer):
                 workers = [
-                    ShadowWorker(derived, committer, each, served, unsettled) for each in pairings
+                    ShadowWorker(warehouse, committer, each, served, unsettled) for each in pairings
                 ]
                 # Made first, so that a judge which cannot run is known before anything is spent.
                 judge = None
                 payer = None if pairings[0].is_control else name
-                if derived.config.agent(agent).reply_judges.keys() & {
+                if warehouse.config.agent(agent).reply_judges.keys() & {
                     None,
                     payer,
                     *pairings[0].peers,
                 }:
-                    judge = ReplyJudge(derived, committer, agent, served, unsettled, payer)
-                asyncio.run(_work(derived, workers, judge, limit))
+                    judge = ReplyJudge(warehouse, committer, agent, served, unsettled, payer)
+                asyncio.run(_work(warehouse, workers, judge, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `shadow` is already mirroring "{agent}" to "{name}"') from None
-    catch_up(derived)
+    catch_up(warehouse)
     for worker in workers[1:]:
         log.info("%s: %s", worker.pairing.title, "\n".join(worker.tally.summary()))
     if judge:
@@ -99,9 +99,12 @@ def next_round_size(size: int, spent_usd: float, left_usd: float, *, is_free: bo
 
 
 async def _work(
-    derived: Warehouse, workers: Sequence[ShadowWorker], judge: ReplyJudge | None, limit: int | None
+    warehouse: Warehouse,
+    workers: Sequence[ShadowWorker],
+    judge: ReplyJudge | None,
+    limit: int | None,
 ) -> None:
-    left_by_serve = LeftByServe(derived)
+    left_by_serve = LeftByServe(warehouse)
     shadows = {(each.pairing.name, each.pairing.candidate.definition) for each in workers}
 
     def is_wanted(row: Row) -> bool:
@@ -110,7 +113,7 @@ async def _work(
     questions = StoredQuestions(judge, left_by_serve, is_wanted, limit) if judge else None
     try:
         named = workers[0].pairing
-        pending = [await _pending(derived, each, named, left_by_serve, limit) for each in workers]
+        pending = [await _pending(warehouse, each, named, left_by_serve, limit) for each in workers]
         await _mirror_in_rounds(dict(zip(workers, pending, strict=True)), questions)
     finally:
         for worker in workers:
@@ -120,7 +123,7 @@ async def _work(
 
 
 async def _pending(
-    derived: Warehouse,
+    warehouse: Warehouse,
     worker: ShadowWorker,
     named: Experiment,
     left_by_serve: LeftByServe,
@@ -129,7 +132,7 @@ async def _pending(
     found = await worker.find()
     if not named.is_control:
         found = [run for run in found if named.why_left_out(run) is None]
-    runs = left_by_serve.of(worker.pairing.digest(derived.config), found)
+    runs = left_by_serve.of(worker.pairing.digest(warehouse.config), found)
     if len(runs) < len(found):
         worker.tally.left_out["`serve` is mirroring them"] = len(found) - len(runs)
     if runs:

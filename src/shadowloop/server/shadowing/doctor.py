@@ -66,7 +66,7 @@ class Diagnosis:
     notes: Sequence[str]
 
 
-def diagnose(derived: Warehouse) -> Diagnosis:
+def diagnose(warehouse: Warehouse) -> Diagnosis:
     def query(connection: Connection) -> list[list[Row]]:
         newest = rows(connection, "newest_runs", runs=RUNS_EXAMINED)
         return [
@@ -74,17 +74,17 @@ def diagnose(derived: Warehouse) -> Diagnosis:
             *(rows(connection, name) for name in ("sources", "known_versions", "rejections")),
         ]
 
-    newest, sources, known, rejections = with_views(derived, query)
+    newest, sources, known, rejections = with_views(warehouse, query)
     by_agent = itertools.groupby(newest, key=lambda run: run["agent"])
     notes = [
-        *(note for _, note in configuration_notes(derived.config, known)),
+        *(note for _, note in configuration_notes(warehouse.config, known)),
         *rejection_notes(rejections),
     ]
     notes += [
         describe(pairing, reason, runs)
         for agent in sorted({row["agent"] for row in known})
-        for pairing in candidates_of(agent, derived.config)
-        for reason, runs in read_coverage(derived, pairing).passed_over.most_common()
+        for pairing in candidates_of(agent, warehouse.config)
+        for reason, runs in read_coverage(warehouse, pairing).passed_over.most_common()
     ]
     if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
         notes.append(
@@ -92,12 +92,12 @@ def diagnose(derived: Warehouse) -> Diagnosis:
             "That is as it should be for HTTP and database spans."
         )
     return Diagnosis(
-        sources, [_examine(derived, agent, list(runs)) for agent, runs in by_agent], notes
+        sources, [_examine(warehouse, agent, list(runs)) for agent, runs in by_agent], notes
     )
 
 
-def _examine(derived: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
-    loaded = load_whole_runs(derived, {row["trace_id"] for row in newest})
+def _examine(warehouse: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
+    loaded = load_whole_runs(warehouse, {row["trace_id"] for row in newest})
     runs = [loaded[row["run_id"]][0] for row in newest if row["run_id"] in loaded]
     traces = {run.trace_id: trace for run, trace in loaded.values()}
 
@@ -121,7 +121,7 @@ def _examine(derived: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosi
         steps,
         steps - obstacles.total(),
         [*problems, *_run_problems(from_spans)],
-        read_budgets(derived, agent),
+        read_budgets(warehouse, agent),
     )
 
 

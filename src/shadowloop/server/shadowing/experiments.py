@@ -167,8 +167,8 @@ def served_digests(config: Config) -> tuple[str, ...]:
     return tuple(digests)
 
 
-def served_since_us(derived: Warehouse, digest: str) -> int | None:
-    newest_first = with_tables(derived, ["starts"], lambda connection: rows(connection, "starts"))
+def served_since_us(warehouse: Warehouse, digest: str) -> int | None:
+    newest_first = with_tables(warehouse, ["starts"], lambda connection: rows(connection, "starts"))
     return unbroken_since_us(newest_first, digest, time.time_ns() // 1000)
 
 
@@ -188,12 +188,12 @@ def unbroken_since_us(newest_first: Iterable[Row], digest: str, now_us: int) -> 
 class LeftByServe:
     """Leaves to a running `serve` the runs that it will take, or they are paid for twice."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
 
     def of(self, digest: str, runs: list[Row]) -> list[Row]:
         """Return those of a candidate's or a judge's pending runs that a command may take."""
-        since_us = served_since_us(self._derived, digest) if runs else None
+        since_us = served_since_us(self._warehouse, digest) if runs else None
         if since_us is None:
             return runs
         older = [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]
@@ -202,7 +202,7 @@ class LeftByServe:
     @cached_property
     def _is_unattended(self) -> bool:
         """It looks twice, since the duty may be on its way from one worker to another."""
-        store = self._derived.store
+        store = self._warehouse.store
         try:
             for pause_s in (0, 3 * standby_pause_s(store)):
                 time.sleep(pause_s)

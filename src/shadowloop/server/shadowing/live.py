@@ -28,14 +28,14 @@ if TYPE_CHECKING:
 class LiveShadows:
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         kafka: KafkaSettings | None,
         *,
         is_alone: bool,
     ) -> None:
         """Raises `InputError` for a candidate or judge that cannot be run as configured."""
-        self._derived = derived
+        self._warehouse = warehouse
         self._committer = committer
         self._is_alone = is_alone
         self._kafka = kafka
@@ -43,21 +43,21 @@ class LiveShadows:
         self._send: Send | None = None
         self._served = ServedModels()
         self._parts = ExitStack()
-        config = derived.config
+        config = warehouse.config
         for agent in config.agents:
             for pairing in pairings_of(agent, config, None):
                 mirror_for(pairing, config, self._served)
-            judges_of(derived, committer, agent, self._served)
+            judges_of(warehouse, committer, agent, self._served)
 
     def __enter__(self) -> Self:
-        derived, config = self._derived, self._derived.config
+        warehouse, config = self._warehouse, self._warehouse.config
         if self._kafka and any(pairings_of(agent, config, None) for agent in config.agents):
             self._share(self._kafka)
-        if served_digests(derived.config):
-            take = partial(holding, derived.store, DISPATCH_LOCK)
-            self._parts.enter_context(LeaderTask(derived.store, "shadowing", take, self._follow))
+        if served_digests(warehouse.config):
+            take = partial(holding, warehouse.store, DISPATCH_LOCK)
+            self._parts.enter_context(LeaderTask(warehouse.store, "shadowing", take, self._follow))
         elif not self._is_alone:
-            announce(derived.config, self._committer, "took_over")
+            announce(warehouse.config, self._committer, "took_over")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,13 +73,13 @@ class LiveShadows:
 
         self._send = self._parts.enter_context(producer.TaskProducer(kafka)).send
         self._inbox = self._parts.enter_context(TaskPoller(kafka))
-        work = TaskConsumer(self._derived, self._committer, self._inbox, self._served).run
+        work = TaskConsumer(self._warehouse, self._committer, self._inbox, self._served).run
         self._parts.enter_context(in_background("shadow work", work))
 
     @contextmanager
     def _follow(self, held: Leadership) -> Iterator[None]:
         if not self._is_alone:
-            announce(self._derived.config, self._committer, "took_over")
-        following = Scheduler(self._derived, self._committer, held, self._send, self._served)
+            announce(self._warehouse.config, self._committer, "took_over")
+        following = Scheduler(self._warehouse, self._committer, held, self._send, self._served)
         with in_background("shadows", following.run):
             yield

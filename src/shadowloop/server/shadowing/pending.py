@@ -52,7 +52,7 @@ class PendingPart(NamedTuple):
 
 
 def load_parts(
-    derived: Warehouse,
+    warehouse: Warehouse,
     pairing: Experiment,
     mirror: Mirror[Any],
     runs: Sequence[Row],
@@ -63,9 +63,9 @@ def load_parts(
     Args:
         unsettled: The results, and the starts of reasons, that are tried again.
     """
-    recorded = load_whole_runs(derived, {row["trace_id"] for row in runs})
+    recorded = load_whole_runs(warehouse, {row["trace_id"] for row in runs})
     definition, reasons = pairing.candidate.definition, tuple(unsettled)
-    control = derived.config.agent(pairing.agent).control_for(pairing.name)
+    control = warehouse.config.agent(pairing.agent).control_for(pairing.name)
     control_definition = control.definition if control and not pairing.is_control else ""
     parts = []
     for run, trace in filter(None, (recorded.get(row["run_id"]) for row in runs)):
@@ -103,15 +103,15 @@ class Coverage(NamedTuple):
     """Runs, by their key in `REASONS`."""
 
 
-def unmirrorable_runs(derived: Warehouse, pairing: Experiment) -> Counter[str]:
+def unmirrorable_runs(warehouse: Warehouse, pairing: Experiment) -> Counter[str]:
     """Return the runs that are passed over for another reason than `sample` or `only`."""
-    since_us = served_since_us(derived, pairing.digest(derived.config))
-    return with_tables(derived, _TABLES, lambda tables: _unmirrorable(tables, pairing, since_us))
+    since_us = served_since_us(warehouse, pairing.digest(warehouse.config))
+    return with_tables(warehouse, _TABLES, lambda tables: _unmirrorable(tables, pairing, since_us))
 
 
-def read_coverage(derived: Warehouse, pairing: Experiment) -> Coverage:
+def read_coverage(warehouse: Warehouse, pairing: Experiment) -> Coverage:
     """Return the steps that wait for a candidate, and the runs that are passed over."""
-    since_us = served_since_us(derived, pairing.digest(derived.config))
+    since_us = served_since_us(warehouse, pairing.digest(warehouse.config))
 
     def read(tables: Connection) -> Coverage:
         pending, left_out = pending_runs(
@@ -123,7 +123,7 @@ def read_coverage(derived: Warehouse, pairing: Experiment) -> Coverage:
             _unmirrorable(tables, pairing, since_us) + not_chosen,
         )
 
-    return with_tables(derived, _TABLES, read)
+    return with_tables(warehouse, _TABLES, read)
 
 
 def describe(pairing: Experiment, reason: str, runs: int) -> str:

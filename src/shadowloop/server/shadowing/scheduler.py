@@ -41,14 +41,14 @@ _Take = Callable[[int, int], Awaitable[list[Row]]]  # given a revision and a tim
 
 
 def judges_of(
-    derived: Warehouse, committer: Committer, agent: str, served: ServedModels
+    warehouse: Warehouse, committer: Committer, agent: str, served: ServedModels
 ) -> list[JudgeWorker[Any]]:
-    table = derived.config.agent(agent)
+    table = warehouse.config.agent(agent)
     judges: list[JudgeWorker[Any]] = []
     if table.reply_judges:
-        judges.append(ReplyJudge(derived, committer, agent, served))
+        judges.append(ReplyJudge(warehouse, committer, agent, served))
     if rules := table.assertions.judged:
-        judges.append(RunJudge(derived, committer, agent, rules))
+        judges.append(RunJudge(warehouse, committer, agent, rules))
     return judges
 
 
@@ -57,7 +57,7 @@ class Scheduler:
 
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         held: Leadership,
         send: Send | None,
@@ -65,10 +65,10 @@ class Scheduler:
     ) -> None:
         self._served = served
         self._send = send
-        self._derived = derived
+        self._warehouse = warehouse
         self._committer = committer
         self._held = held
-        self._poll_s = max(_POLL_S, derived.store.poll_s)
+        self._poll_s = max(_POLL_S, warehouse.store.poll_s)
         self._started_ns = time.time_ns()
         self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._with_judges: set[str] = set()
@@ -103,9 +103,9 @@ class Scheduler:
 
     async def _survey(self) -> None:
         """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
-        derived, config = self._derived, self._derived.config
+        warehouse, config = self._warehouse, self._warehouse.config
         known = await asyncio.to_thread(
-            with_views, derived, lambda connection: rows(connection, "known_versions")
+            with_views, warehouse, lambda connection: rows(connection, "known_versions")
         )
         # A control takes its name from the reference, so it waits until that has a run.
         references = {row["agent"]: row["version"] for row in known if row["is_reference"]}
@@ -118,7 +118,7 @@ class Scheduler:
                     self._followed[key] = asyncio.create_task(self._follow(pairing))
             if agent not in self._with_judges:
                 self._with_judges.add(agent)
-                for judge in judges_of(derived, self._committer, agent, self._served):
+                for judge in judges_of(warehouse, self._committer, agent, self._served):
                     following = asyncio.create_task(self._follow_judge(judge))
                     self._followed[agent, judge.digest] = following
         if known:
@@ -126,7 +126,7 @@ class Scheduler:
 
     async def _follow_reference(self, agent: str, reference: str | None) -> None:
         """After a deploy, stop the controls of the old version so that the new one's can start."""
-        config = self._derived.config
+        config = self._warehouse.config
         old = self._references.get(agent, reference)
         self._references[agent] = reference
         if old != reference:
@@ -147,8 +147,8 @@ class Scheduler:
     def _log_passed_over(self, agents: list[str]) -> None:
         """Log each count when it first appears, and again when it has gained a digit."""
         for agent in agents:
-            for pairing in candidates_of(agent, self._derived.config):
-                for reason, runs in unmirrorable_runs(self._derived, pairing).items():
+            for pairing in candidates_of(agent, self._warehouse.config):
+                for reason, runs in unmirrorable_runs(self._warehouse, pairing).items():
                     key = agent, pairing.name, reason, len(str(runs))
                     # `_warn` tells of other versions, by name.
                     if reason != "other_version" and key not in self._logged_counts:
@@ -157,7 +157,7 @@ class Scheduler:
                         log.log(level, "%s", describe(pairing, reason, runs))
 
     def _warn(self, known: list[Row]) -> None:
-        config = self._derived.config
+        config = self._warehouse.config
         notes: list[tuple[str, str | None, str]] = [
             (agent, None, note) for agent, note in configuration_notes(config, known)
         ]
@@ -178,7 +178,7 @@ class Scheduler:
                 log.warning("%s", note)
 
     async def _follow(self, pairing: Experiment) -> None:
-        worker = ShadowWorker(self._derived, self._committer, pairing, self._served)
+        worker = ShadowWorker(self._warehouse, self._committer, pairing, self._served)
         dispatcher = self._send and Dispatcher(worker, self._send)
         has_chosen = False
 
@@ -200,7 +200,7 @@ class Scheduler:
             await worker.start(pending, stops_if_stalled=True)
             return pending
 
-        digest = pairing.digest(self._derived.config)
+        digest = pairing.digest(self._warehouse.config)
         if dispatcher:  # It sends a run again until the store shows it done.
             await self._feed(worker, digest, dispatcher.watched, take, None)
         else:
@@ -226,7 +226,7 @@ class Scheduler:
 
         Now and then, `retry` goes back to the oldest work that may still be pending.
         """
-        derived = self._derived
+        warehouse = self._warehouse
         since_us: int | None = None
         revision, epoch = 0, None
         settled_revision, retry_at_s = math.inf, time.monotonic() + RETRY_S
@@ -236,8 +236,8 @@ class Scheduler:
 
         async def take_what_is_new() -> None:
             nonlocal since_us, revision, epoch, settled_revision, retry_at_s
-            since_us = since_us or await asyncio.to_thread(served_since_us, derived, digest)
-            progress = await asyncio.to_thread(derived.progress)
+            since_us = since_us or await asyncio.to_thread(served_since_us, warehouse, digest)
+            progress = await asyncio.to_thread(warehouse.progress)
             if progress.epoch != epoch:
                 revision, epoch, settled_revision = 0, progress.epoch, math.inf
             # The clock may have been set back since.
@@ -273,7 +273,7 @@ class Scheduler:
         """Every worker asks at each poll, and one look at the store serves them all."""
         async with self._polling:
             if self._polled is None or time.monotonic() - self._polled[0] > self._poll_s:
-                self._polled = time.monotonic(), await asyncio.to_thread(self._derived.progress)
+                self._polled = time.monotonic(), await asyncio.to_thread(self._warehouse.progress)
             return self._polled[1]
 
     async def _whenever(

@@ -80,7 +80,7 @@ class ShadowWorker:
 
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         pairing: Experiment,
         served: ServedModels,
@@ -88,13 +88,13 @@ class ShadowWorker:
     ) -> None:
         self.pairing = pairing
         self.tally = ShadowCounts()
-        self._derived = derived
+        self._warehouse = warehouse
         self._unsettled = [UNAVAILABLE, *unsettled]
-        self._mirror = mirror_for(pairing, derived.config, served)
+        self._mirror = mirror_for(pairing, warehouse.config, served)
         self.budgets = self._mirror.budgets
         for payer, budget in self.budgets.items():
             budget.purse = SharedBudget(
-                derived.store, self._mirror.worker, *pairing.budget_key(payer)
+                warehouse.store, self._mirror.worker, *pairing.budget_key(payer)
             )
         self._deferred_runs: dict[str, str | None] = {}  # since the last answer, with the reasons
         self._in_flight = InFlight(committer, pairing.candidate.concurrency)
@@ -128,7 +128,7 @@ class ShadowWorker:
         self, read: Callable[[Connection], T], tables: Collection[str], *, waits: bool
     ) -> T:
         """Read the tables, learn what others spent, and let go of the steps that they now show."""
-        derived, pairing, day = self._derived, self.pairing, utc_day(time.time_ns())
+        warehouse, pairing, day = self._warehouse, self.pairing, utc_day(time.time_ns())
         whose = {"agent": pairing.agent, "worker": self._mirror.worker, "day": day}
         payers, tables = list(self.budgets), (*tables, "charges")
 
@@ -138,13 +138,13 @@ class ShadowWorker:
 
         def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
             if waits:
-                return stored, with_tables(derived, tables, query)
+                return stored, with_tables(warehouse, tables, query)
 
             def read_whole(reached: Reached) -> tuple[set[_Key], tuple[T, list[float]]]:
-                found = derived.read(query, tables, reached)
+                found = warehouse.read(query, tables, reached)
                 return self._shown(stored, reached), found
 
-            return when_whole(derived, read_whole)
+            return when_whole(warehouse, read_whole)
 
         shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
         self._taken = {key: call for key, call in self._taken.items() if key not in shown}
@@ -158,7 +158,7 @@ class ShadowWorker:
         goal, awaited = self._awaited
         if not stored or any(reached.get(writer, 0) < last for writer, last in goal.items()):
             return set()
-        self._awaited = FactReader(self._derived.store).watermarks(), stored - awaited
+        self._awaited = FactReader(self._warehouse.store).watermarks(), stored - awaited
         return stored & awaited
 
     @property
@@ -189,7 +189,7 @@ class ShadowWorker:
         def load(first: int) -> asyncio.Task[list[PendingPart]]:
             some = runs[first : first + _RUNS_AT_A_TIME]
             reading = asyncio.to_thread(
-                load_parts, self._derived, self.pairing, self._mirror, some, self._unsettled
+                load_parts, self._warehouse, self.pairing, self._mirror, some, self._unsettled
             )
             return asyncio.create_task(reading)
 

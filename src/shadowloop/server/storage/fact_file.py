@@ -139,11 +139,11 @@ def _row_groups(facts: Iterable[Fact]) -> Iterator[_RowGroup]:
 class FactFile:
     """An open file, which stays readable when a compaction deletes it."""
 
-    def __init__(self, shelf: StorageBackend, held: Range) -> None:
-        self._path = f"{shelf.place}/{held.entry.name}"
+    def __init__(self, backend: StorageBackend, held: Range) -> None:
+        self._path = f"{backend.place}/{held.entry.name}"
         self._writer = held.writer
-        path = shelf.fetch(held.entry)
-        self._forget = partial(shelf.forget, held.entry)
+        path = backend.fetch(held.entry)
+        self._forget = partial(backend.forget, held.entry)
         with self._naming_damage():
             has_checksum = check_own_checksum(path)
             self._file = pq.ParquetFile(

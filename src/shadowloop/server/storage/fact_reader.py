@@ -21,7 +21,7 @@ class FactLocation(NamedTuple):
 
 class FactReader:
     def __init__(self, store: Store) -> None:
-        self._shelf = store.shelf
+        self._backend = store.backend
         self._live: list[Range] = []
 
     def watermarks(self) -> dict[str, int]:
@@ -92,7 +92,7 @@ class FactReader:
         return ids
 
     def _list(self) -> list[Range]:
-        self._live, _ = list_ranges(self._shelf, FACTS)
+        self._live, _ = list_ranges(self._backend, FACTS)
         return self._live
 
     def _open(self, place: FactLocation) -> tuple[Range, FactFile] | None:
@@ -106,7 +106,7 @@ class FactReader:
             if held is None:
                 return None
             try:
-                return held, FactFile(self._shelf, held)
+                return held, FactFile(self._backend, held)
             except FileNotFoundError:
                 live = self._list()  # it was compacted just now
                 if held in live:

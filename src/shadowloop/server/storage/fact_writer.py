@@ -43,7 +43,7 @@ class WriterFiles:
 
     def __init__(self, store: Store, writer: str, lock: Lock) -> None:
         self._store = store
-        self._shelf = store.shelf
+        self._backend = store.backend
         self._writer = writer
         self._lock = lock
 
@@ -58,7 +58,7 @@ class WriterFiles:
         groups: list[list[tuple[ranges.Range, FactFile]]] = [[]]
         held = 0
         for part in parts:
-            file = FactFile(self._shelf, part)
+            file = FactFile(self._backend, part)
             held += file.bytes_at_once
             if held > _MERGE_BYTES and len(groups[-1]) > 1:
                 groups.append([])
@@ -73,7 +73,7 @@ class WriterFiles:
         """Merge neighbours, however old, that take no more than `most_bytes` together."""
         while groups := ranges.small_neighbours(
             [each for each in self.live() if each.last <= up_to],
-            self._shelf.size,
+            self._backend.size,
             most_bytes=most_bytes,
             most_ranges=MAX_FILES_IN_A_MERGE,
         ):
@@ -94,7 +94,7 @@ class WriterFiles:
         for held in self.live():
             is_named = bisect.bisect_left(in_order, held.first) < bisect.bisect(in_order, held.last)
             if is_named or (later_too and held.last > known_to):
-                file = FactFile(self._shelf, held)
+                file = FactFile(self._backend, held)
                 going = list(itertools.starmap(goes, file.traces_by_commit()))
                 if any(going):
                     stored = () if all(going) else file.all()
@@ -102,25 +102,25 @@ class WriterFiles:
                     self._write(held.first, held.last, kept, replace=True)
 
     def sweep(self) -> None:
-        _, replaced = ranges.list_ranges(self._shelf, FACTS)
-        self._shelf.delete(each.entry for each in replaced if each.writer == self._writer)
+        _, replaced = ranges.list_ranges(self._backend, FACTS)
+        self._backend.delete(each.entry for each in replaced if each.writer == self._writer)
 
     def discard_drafts(self) -> None:
         """All but that of a commit which the writer may be making just now."""
         try:
             with self._store.lock(self._writer).acquire(blocking=False):
-                self._shelf.discard_drafts(FACTS, f"{self._writer}-")
+                self._backend.discard_drafts(FACTS, f"{self._writer}-")
         except Timeout:
             next_commit = max((each.last for each in self.live()), default=0) + 1
             for prefix in ranges.prefixes_before(self._writer, next_commit):
-                self._shelf.discard_drafts(FACTS, prefix)
+                self._backend.discard_drafts(FACTS, prefix)
 
     def _write(self, first: int, last: int, facts: Iterable[Fact], *, replace: bool) -> None:
         name = file_name(self._writer, first, last)
-        draft = self._shelf.draft(name)
+        draft = self._backend.draft(name)
         try:
             write_facts(draft, facts)
-            self._shelf.publish(name, replace=replace, lock=self._lock)
+            self._backend.publish(name, replace=replace, lock=self._lock)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -138,7 +138,7 @@ def file_name(writer: str, first: int, last: int) -> str:
 
 
 def live_files(store: Store, writer: str) -> list[ranges.Range]:
-    return [each for each in ranges.list_ranges(store.shelf, FACTS)[0] if each.writer == writer]
+    return [each for each in ranges.list_ranges(store.backend, FACTS)[0] if each.writer == writer]
 
 
 def writers_to_sweep(store: Store) -> set[str]:
@@ -146,13 +146,15 @@ def writers_to_sweep(store: Store) -> set[str]:
 
     A killed writer's last commit can reach a bucket so late that it is one of these.
     """
-    return {each.writer for each in ranges.list_ranges(store.shelf, FACTS)[1]}
+    return {each.writer for each in ranges.list_ranges(store.backend, FACTS)[1]}
 
 
 def all_writers(store: Store) -> list[str]:
     """Also any that died during its first commit, and left only a draft and its lock."""
-    locks = (re.fullmatch(r"(w\d+)\.lock", each.last_part) for each in store.shelf.listing("locks"))
-    with_files = {each.writer for each in ranges.list_ranges(store.shelf, FACTS)[0]}
+    locks = (
+        re.fullmatch(r"(w\d+)\.lock", each.last_part) for each in store.backend.listing("locks")
+    )
+    with_files = {each.writer for each in ranges.list_ranges(store.backend, FACTS)[0]}
     return sorted(with_files | {match[1] for match in locks if match})
 
 
@@ -178,8 +180,8 @@ class FactWriter:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._shelf = store.shelf
-        self._erased = ErasedFile(store.shelf)
+        self._backend = store.backend
+        self._erased = ErasedFile(store.backend)
         self._last_received_ns = 0
         self._claim = self._claim_a_name()
 
@@ -198,7 +200,7 @@ class FactWriter:
 
         If anything is raised, all are stored or none, and they must not be acknowledged.
         """
-        with self._store.troubles.noting("storing"):
+        with self._store.health.noting("storing"):
             return self._commit(facts)
 
     def _commit(self, facts: Iterable[Fact]) -> int:
@@ -226,7 +228,7 @@ class FactWriter:
 
         This is what keeps a long run's history from being stored once for each commit.
         """
-        with self._store.troubles.noting("compaction"):
+        with self._store.health.noting("compaction"):
             return self._compact(up_to, idle)
 
     def _compact(self, up_to: int | None, idle: bool) -> bool:
@@ -236,7 +238,7 @@ class FactWriter:
             live = live_files(self._store, name)
             return ranges.choose_merge(
                 [each for each in live if up_to is None or each.last <= up_to],
-                self._shelf.size,
+                self._backend.size,
                 at_least=2 if idle else 16,
                 free_bytes=_SMALL_FILE_BYTES if idle else 0,
                 full_bytes=FULL_FILE_BYTES,
@@ -270,10 +272,12 @@ class FactWriter:
         claim = _free_name(self._store)
         try:
             # A number is never used twice, even if its file was taken out: tables may have seen it.
-            seen = (state["watermarks"].get(claim.name, 0) for state in newest_states(self._shelf))
+            seen = (
+                state["watermarks"].get(claim.name, 0) for state in newest_states(self._backend)
+            )
             claim.last = max(seen, default=0)
             with contextlib.suppress(Timeout), rewriting(self._store, claim.name, 0) as files:
-                self._shelf.discard_drafts(FACTS, f"{claim.name}-")
+                self._backend.discard_drafts(FACTS, f"{claim.name}-")
                 files.sweep()
             self._clear_up_after_others()
         except BaseException:
@@ -283,19 +287,19 @@ class FactWriter:
 
     def _clear_up_after_others(self) -> None:
         """A killed `import` leaves a draft under a name that may never be taken again."""
-        for other in () if self._shelf.is_shared else all_writers(self._store):
+        for other in () if self._backend.is_shared else all_writers(self._store):
             with contextlib.suppress(Timeout), rewriting(self._store, other, 0) as files:
                 files.discard_drafts()
                 files.sweep()
 
     def _write(self, claim: _Claim, number: int, facts: Iterable[Fact]) -> int:
         name = file_name(claim.name, number, number)
-        draft = self._shelf.draft(name)
+        draft = self._backend.draft(name)
         try:
             written = write_facts(draft, facts, (self._last_received_ns, number))
             if written:
                 claim.lock.check()
-                self._shelf.publish(name)
+                self._backend.publish(name)
             return written
         finally:
             draft.unlink(missing_ok=True)

@@ -37,8 +37,8 @@ def prefixes_before(writer: str, commit: int) -> list[str]:
     ]
 
 
-def list_ranges(shelf: StorageBackend, folder: str) -> tuple[list[Range], list[Range]]:
-    return ranges_among(shelf.listing(folder))
+def list_ranges(backend: StorageBackend, folder: str) -> tuple[list[Range], list[Range]]:
+    return ranges_among(backend.listing(folder))
 
 
 def ranges_among(entries: Iterable[StorageEntry]) -> tuple[list[Range], list[Range]]:

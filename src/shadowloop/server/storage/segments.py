@@ -113,7 +113,7 @@ class Segments:
 
     def __init__(
         self,
-        shelf: StorageBackend,
+        backend: StorageBackend,
         key: str,
         schemas: Mapping[str, pa.Schema],
         lock: Lock | None = None,
@@ -122,7 +122,7 @@ class Segments:
     ) -> None:
         self._is_unlocked = is_unlocked
         self.folder = f"{DERIVED}/{key}"
-        self._shelf = shelf
+        self._backend = backend
         self._schemas = {**schemas, _SUPERSEDED: pa.schema([("revision", pa.int64())])}
         self._lock = lock
         self._replaced_at: dict[StorageEntry, float] = {}
@@ -133,12 +133,12 @@ class Segments:
         self._unchanging: list[StorageEntry] | None = None
 
     def live(self) -> list[ranges.Range]:
-        return ranges.list_ranges(self._shelf, self.folder)[0]
+        return ranges.list_ranges(self._backend, self.folder)[0]
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
         """One listing serves every read in the block. For the lock's holder, in one thread."""
-        self._unchanging = self._shelf.listing(self.folder)
+        self._unchanging = self._backend.listing(self.folder)
         try:
             yield
         finally:
@@ -160,7 +160,7 @@ class Segments:
         *due, following = [1, *(each.last + 1 for each in live)]
         if not live or [each.first for each in live] != due:
             return following - 1, {}
-        return following - 1, _state_in(self._shelf, live[-1])
+        return following - 1, _state_in(self._backend, live[-1])
 
     def read(
         self,
@@ -243,7 +243,7 @@ class Segments:
         """Merge recent segments, leaving out the rows that they supersede among themselves."""
         chosen = ranges.choose_merge(
             self.live(),
-            self._shelf.size,
+            self._backend.size,
             at_least=2 if idle else 8,
             free_bytes=_SMALL_SEGMENT_BYTES if idle else 0,
             full_bytes=_FULL_SEGMENT_BYTES,
@@ -255,7 +255,7 @@ class Segments:
     def gather(self) -> None:
         """Merge small segments of any age, such as those that `drop` has emptied."""
         for chosen in ranges.small_neighbours(
-            self.live(), self._shelf.size, most_bytes=_GATHERED_BYTES, most_ranges=_MAX_GATHERED
+            self.live(), self._backend.size, most_bytes=_GATHERED_BYTES, most_ranges=_MAX_GATHERED
         ):
             self._merge(chosen)
 
@@ -297,40 +297,40 @@ class Segments:
     def sweep(self, grace_s: float) -> None:
         """Delete replaced segments. A query that outlasts the grace period is run again."""
         now = time.monotonic()
-        replaced = [each.entry for each in ranges.list_ranges(self._shelf, self.folder)[1]]
+        replaced = [each.entry for each in ranges.list_ranges(self._backend, self.folder)[1]]
         self._replaced_at = {each: self._replaced_at.get(each, now) for each in replaced}
         self._delete(each for each, since in self._replaced_at.items() if now - since >= grace_s)
-        self._shelf.discard_drafts(self.folder)
+        self._backend.discard_drafts(self.folder)
 
     def clear(self) -> None:
         """In such an order that what is left is always the tables as they once were."""
-        live, replaced = ranges.list_ranges(self._shelf, self.folder)
+        live, replaced = ranges.list_ranges(self._backend, self.folder)
         self._delete(each.entry for each in (*replaced, *reversed(live)))
-        self._delete([*self._shelf.listing(self.folder), StorageEntry(self.folder)])
+        self._delete([*self._backend.listing(self.folder), StorageEntry(self.folder)])
 
     def _delete(self, entries: Iterable[StorageEntry]) -> None:
         for entry in entries:
             if self._lock is not None:
                 self._lock.check()
-            self._shelf.delete([entry])
+            self._backend.delete([entry])
 
     @contextlib.contextmanager
     def _writing(self, first: int, last: int, edition: int = 0) -> Iterator[Path]:
         name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
-        draft = self._shelf.draft(name)
+        draft = self._backend.draft(name)
         try:
             with naming(draft):
                 draft.mkdir()
                 yield draft
                 write_checksums(draft)
-            self._shelf.publish(name, lock=self._lock)
+            self._backend.publish(name, lock=self._lock)
         except duckdb.IOException as error:
             raise OSError(str(error)) from None
         finally:
             remove(draft)  # on a full disk it would take the room that facts need
 
     def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
-        return [self._shelf.fetch(each.entry) for each in segments]
+        return [self._backend.fetch(each.entry) for each in segments]
 
     def _fetch_to_read(
         self, live: list[ranges.Range], check_state: StateCheck | None
@@ -345,7 +345,7 @@ class Segments:
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
         has_checked = False
         while True:
-            entries = self._unchanging or self._shelf.listing(self.folder)
+            entries = self._unchanging or self._backend.listing(self.folder)
             if any(entry.last_part.startswith(_DAMAGE_NOTE) for entry in entries):
                 raise self._damaged(self.folder)
             live, _ = ranges.ranges_among(entries)
@@ -355,7 +355,7 @@ class Segments:
                 self._unchanging = None
                 if set(live) <= set(self.live()):  # or else it was swept just now
                     if has_checked:
-                        raise StoreError(f"cannot read {self._shelf.place}: {error}") from None
+                        raise StoreError(f"cannot read {self._backend.place}: {error}") from None
                     self._report_damage(live)
                     has_checked = True
 
@@ -367,10 +367,10 @@ class Segments:
     def _report_damage(self, segments: Sequence[ranges.Range]) -> None:
         for each in segments:
             while (damage := self._damage_in(each)) and each in self.live():
-                log.warning("%s/%s is damaged: %s", self._shelf.place, each.entry.name, damage)
+                log.warning("%s/%s is damaged: %s", self._backend.place, each.entry.name, damage)
                 note = f"{self.folder}/{_DAMAGE_NOTE}{uuid.uuid4().hex}.txt"
                 try:
-                    self._shelf.write(note, f"{damage}\n".encode())
+                    self._backend.write(note, f"{damage}\n".encode())
                 except FileNotFoundError:
                     continue  # the assembler swept its draft
                 raise self._damaged(each.entry.name)
@@ -379,9 +379,9 @@ class Segments:
         """It looks twice: it may have met a rebuild, or a bad copy of a sound object."""
         for _ in range(2):
             try:
-                check_anew(self._shelf.fetch(segment.entry))
+                check_anew(self._backend.fetch(segment.entry))
             except (FileNotFoundError, DamageError) as error:
-                self._shelf.forget(segment.entry)
+                self._backend.forget(segment.entry)
                 damage = error
             else:
                 return None
@@ -406,7 +406,7 @@ class Segments:
 
     def _damaged(self, name: str) -> DamagedTables:
         return DamagedTables(
-            f"{self._shelf.place}/{name} is damaged. The tables are rebuilt from the facts when "
+            f"{self._backend.place}/{name} is damaged. The tables are rebuilt from the facts when "
             "they are next needed, so try again."
         )
 
@@ -416,23 +416,23 @@ def last_revision(segment_number: int) -> int:
     return (segment_number + 1) * _REVISIONS_PER_SEGMENT - 1
 
 
-def stored_keys(shelf: StorageBackend) -> list[str]:
+def stored_keys(backend: StorageBackend) -> list[str]:
     """Those of each set of tables in a store."""
-    names = (entry.last_part for entry in shelf.listing(DERIVED))
+    names = (entry.last_part for entry in backend.listing(DERIVED))
     return [name for name in names if re.fullmatch("[0-9a-f]+", name)]
 
 
-def newest_states(shelf: StorageBackend) -> Iterator[dict[str, Any]]:
+def newest_states(backend: StorageBackend) -> Iterator[dict[str, Any]]:
     """Of each set of tables, as far as it can be read. Some may be another release's."""
-    for key in stored_keys(shelf):
-        for last in Segments(shelf, key, {}).live()[-1:]:
+    for key in stored_keys(backend):
+        for last in Segments(backend, key, {}).live()[-1:]:
             with contextlib.suppress(DamageError, FileNotFoundError):
-                yield _state_in(shelf, last)
+                yield _state_in(backend, last)
 
 
-def _state_in(shelf: StorageBackend, segment: ranges.Range) -> dict[str, Any]:
+def _state_in(backend: StorageBackend, segment: ranges.Range) -> dict[str, Any]:
     state: dict[str, Any] = orjson.loads(
-        decode_state(shelf.read_inside(segment.entry, _STATE_FILE))
+        decode_state(backend.read_inside(segment.entry, _STATE_FILE))
     )
     return state
 

@@ -34,27 +34,27 @@ def decode_state(sealed: bytes) -> bytes:
     return found[2]
 
 
-def write_state(shelf: StorageBackend, name: str, note: bytes, lock: Lock | None = None) -> None:
-    shelf.write(name, encode_state(note), lock)
+def write_state(backend: StorageBackend, name: str, note: bytes, lock: Lock | None = None) -> None:
+    backend.write(name, encode_state(note), lock)
 
 
 def read_state(
-    shelf: StorageBackend, name: str, parse: Callable[[bytes], T], if_damaged: str = ""
+    backend: StorageBackend, name: str, parse: Callable[[bytes], T], if_damaged: str = ""
 ) -> T | None:
     """None where there is none. `if_damaged` tells the user what to do."""
     try:
-        sealed = shelf.read(name)
+        sealed = backend.read(name)
     except FileNotFoundError:
         return None
     if (found := _FORMAT.match(sealed)) and int(found[1]) > FORMAT:
         raise StoreError(
-            f"{shelf.place}/{name} has format {int(found[1])}, and this release reads format "
+            f"{backend.place}/{name} has format {int(found[1])}, and this release reads format "
             f"{FORMAT}; upgrade shadowloop"
         )
     try:
         return parse(decode_state(sealed))
     except (DamageError, ValueError):
-        raise DamageError(f"{shelf.place}/{name} is damaged. {if_damaged}") from None
+        raise DamageError(f"{backend.place}/{name} is damaged. {if_damaged}") from None
 
 
 # What has been erased, remembered so that it is refused when it comes again.
@@ -85,8 +85,8 @@ class Erased:
 
 
 class ErasedFile:
-    def __init__(self, shelf: StorageBackend) -> None:
-        self._shelf = shelf
+    def __init__(self, backend: StorageBackend) -> None:
+        self._backend = backend
         self._lock = threading.Lock()
         self._version: bytes | None = None
         self._erased = Erased()
@@ -95,7 +95,7 @@ class ErasedFile:
         """The same object for as long as nothing is added."""
         with self._lock:
             try:
-                version = self._shelf.read(_VERSION_NOTE)
+                version = self._backend.read(_VERSION_NOTE)
             except FileNotFoundError:
                 version = b""  # a backup may have brought the note alone
             if version != self._version:
@@ -110,51 +110,52 @@ class ErasedFile:
             digest = derive_id(salt, name)
             after[digest] = max(until, after.get(digest, until))
         note = orjson.dumps(Erased(salt, after), option=orjson.OPT_SORT_KEYS)
-        write_state(self._shelf, _ERASED_FILE, note, lock)
-        self._shelf.write(_VERSION_NOTE, derive_id(note).encode(), lock)
+        write_state(self._backend, _ERASED_FILE, note, lock)
+        self._backend.write(_VERSION_NOTE, derive_id(note).encode(), lock)
 
     def _read(self) -> Erased:
         advice = "Restore it from a backup, or delete it to go on without refusing what was erased."
-        return Erased(**read_state(self._shelf, _ERASED_FILE, orjson.loads, advice) or {})
+        return Erased(**read_state(self._backend, _ERASED_FILE, orjson.loads, advice) or {})
 
 
 _LOSSES_FILE = f"{REMOVALS}/accepted-losses.json"
 
 
-def accept_losses(shelf: StorageBackend, gaps: Collection[str]) -> None:
+def accept_losses(backend: StorageBackend, gaps: Collection[str]) -> None:
     """Record that the store is whole without these gaps, as `FactReader.missing` names them."""
-    write_state(shelf, _LOSSES_FILE, orjson.dumps(sorted(gaps)))
+    write_state(backend, _LOSSES_FILE, orjson.dumps(sorted(gaps)))
 
 
-def check_losses(shelf: StorageBackend, gaps: Collection[str]) -> None:
+def check_losses(backend: StorageBackend, gaps: Collection[str]) -> None:
     """Raise `StoreError` if any of these gaps has not been accepted."""
     if not gaps:
         return
     advice = "Run `shadowloop assemble --accept-loss` again."
-    accepted = read_state(shelf, _LOSSES_FILE, orjson.loads, advice) or []
+    accepted = read_state(backend, _LOSSES_FILE, orjson.loads, advice) or []
     if unaccepted := [gap for gap in gaps if gap not in accepted]:
         raise StoreError(
-            f"fact files are missing from {shelf.place}: commits {', '.join(unaccepted)}. Restore "
-            "them to facts/, or run `shadowloop assemble --accept-loss` to go on without them."
+            f"fact files are missing from {backend.place}: commits {', '.join(unaccepted)}. "
+            "Restore them to facts/, or run `shadowloop assemble --accept-loss` to go on without "
+            "them."
         )
 
 
 _PREFIX = "mask-key-"
 
 
-def note_key(shelf: StorageBackend, key: str) -> None:
+def note_key(backend: StorageBackend, key: str) -> None:
     """Remember that this key is in use. The note's name is a digest, and it holds nothing."""
-    if key and _name(key) not in _noted(shelf):
-        write_state(shelf, f"{REMOVALS}/{_name(key)}", b"{}")
+    if key and _name(key) not in _noted(backend):
+        write_state(backend, f"{REMOVALS}/{_name(key)}", b"{}")
 
 
-def is_only_key(shelf: StorageBackend, key: str) -> bool:
+def is_only_key(backend: StorageBackend, key: str) -> bool:
     """Return whether this key, and no other, is known to have been used."""
-    return _noted(shelf) == {_name(key)}
+    return _noted(backend) == {_name(key)}
 
 
-def _noted(shelf: StorageBackend) -> set[str]:
-    names = (entry.last_part for entry in shelf.listing(REMOVALS))
+def _noted(backend: StorageBackend) -> set[str]:
+    names = (entry.last_part for entry in backend.listing(REMOVALS))
     return {name for name in names if name.startswith(_PREFIX) and name.endswith(".json")}
 
 

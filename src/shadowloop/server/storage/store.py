@@ -49,24 +49,24 @@ _BUCKET_ADDRESS = re.compile(r"s3:[/\\]{1,2}(.*)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Store:
-    shelf: StorageBackend
-    troubles: HealthStatus = field(default_factory=HealthStatus, compare=False)
+    backend: StorageBackend
+    health: HealthStatus = field(default_factory=HealthStatus, compare=False)
 
     @classmethod
     def create(cls, place: str | os.PathLike[str]) -> "Store":
         try:
-            shelf = _shelf_at(os.fspath(place))
-            shelf.prepare()
+            backend = _backend_at(os.fspath(place))
+            backend.prepare()
         except OSError as error:
             raise StoreError(f"cannot make a store at {place}: {error.strerror}") from None
-        return cls(shelf)
+        return cls(backend)
 
     @classmethod
     def open(cls, place: str | os.PathLike[str]) -> "Store":
         try:
-            shelf = _shelf_at(os.fspath(place))
-            if shelf.has_facts():
-                return cls(shelf)
+            backend = _backend_at(os.fspath(place))
+            if backend.has_facts():
+                return cls(backend)
         except OSError as error:
             raise StoreError(f"cannot open the store at {place}: {error.strerror}") from None
         raise StoreError(
@@ -76,22 +76,22 @@ class Store:
 
     @property
     def place(self) -> str:
-        return self.shelf.place
+        return self.backend.place
 
     @property
     def root(self) -> Path:
-        return self.shelf.root
+        return self.backend.root
 
     @property
     def poll_s(self) -> float:
-        return self.shelf.poll_s
+        return self.backend.poll_s
 
     def lock(self, name: str) -> Lock:
         assert re.fullmatch(r"[\w-]+", name), name
-        return self.shelf.lock(name)
+        return self.backend.lock(name)
 
 
-def _shelf_at(place: str) -> StorageBackend:
+def _backend_at(place: str) -> StorageBackend:
     if place.strip() and not _MEANT_AS_ADDRESS.match(place):
         return LocalBackend(Path(os.path.expanduser(place)))  # noqa: PTH111 (that one can raise)
     address = _BUCKET_ADDRESS.fullmatch(place.strip())

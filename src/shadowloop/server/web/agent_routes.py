@@ -56,15 +56,15 @@ class ShownAlert(BaseModel):
 
 
 @alert_router.get("/api/v1/alerts")
-def alerts(derived: Tables, agent: str | None = None) -> list[ShownAlert]:
+def alerts(warehouse: Tables, agent: str | None = None) -> list[ShownAlert]:
     """Firing, then pending, then resolved, and the newest first in each."""
-    chosen = (each for each in read_alerts(derived.store) if agent in (None, each.agent))
+    chosen = (each for each in read_alerts(warehouse.store) if agent in (None, each.agent))
     return [ShownAlert.model_validate(each.as_json()) for each in chosen]
 
 
 @alert_router.get("/alerts", include_in_schema=False)
-def alerts_page(derived: Tables, agent: str | None = None) -> HTMLResponse:
-    return render("alerts.html", alerts=alerts(derived, agent), agent=agent)
+def alerts_page(warehouse: Tables, agent: str | None = None) -> HTMLResponse:
+    return render("alerts.html", alerts=alerts(warehouse, agent), agent=agent)
 
 
 agent_router = APIRouter(tags=["agents"])
@@ -89,12 +89,12 @@ class Overview:
 
 
 @agent_router.get("/api/v1/agents")
-def agents(derived: Tables, agent: str | None = None, since: _Since = None) -> Overview:
+def agents(warehouse: Tables, agent: str | None = None, since: _Since = None) -> Overview:
     """Each agent's traffic, success, findings, latency and cost, and the alerts that are firing."""
     now = datetime.now(UTC)
     start = None if since == _ALL_TIME else parse_since(since or _USUAL_PERIOD, now)
-    glances = read_overview(derived, start, now, agent=agent, widen=since is None)
-    firing = [each for each in alerts(derived, agent) if each.state == "firing"]
+    glances = read_overview(warehouse, start, now, agent=agent, widen=since is None)
+    firing = [each for each in alerts(warehouse, agent) if each.state == "firing"]
     alarmed = {each.agent for each in firing}
     glances.sort(key=lambda each: (each.agent not in alarmed, not each.since, -each.figures.runs))
     return Overview(firing, glances)
@@ -102,9 +102,9 @@ def agents(derived: Tables, agent: str | None = None, since: _Since = None) -> O
 
 @agent_router.get("/", include_in_schema=False)
 def agents_page(
-    request: Request, derived: Tables, agent: str | None = None, since: _Since = None
+    request: Request, warehouse: Tables, agent: str | None = None, since: _Since = None
 ) -> HTMLResponse:
-    overview = agents(derived, agent, since)
+    overview = agents(warehouse, agent, since)
     current = (each for each in overview.agents if each.since or since == _ALL_TIME)
     concerns = [(each, rule) for each in current for rule in each.rules if rule.kind != "warning"]
     concerns.sort(key=lambda concern: -concern[1].runs)
@@ -124,34 +124,34 @@ run_router = APIRouter(tags=["runs"])
 
 
 @run_router.get("/api/v1/runs")
-def runs(derived: Tables, search: Annotated[RunSearch, Query()]) -> RunList:
+def runs(warehouse: Tables, search: Annotated[RunSearch, Query()]) -> RunList:
     """The runs that pass every filter, a page at a time."""
-    return find_runs(derived, search, datetime.now(UTC))
+    return find_runs(warehouse, search, datetime.now(UTC))
 
 
 @run_router.get("/api/v1/runs/{run_id}")
 def run(
-    derived: Tables,
+    warehouse: Tables,
     run_id: str,
     first: Annotated[int, Query(ge=1, le=10**9, description="The first step to give")] = 1,
     count: Annotated[int, Query(ge=1, le=MAX_STEPS, description="How many steps")] = MAX_STEPS,
 ) -> Timeline:
     """One run, step by step. The fewer steps are asked for, the less their texts are cut."""
-    timeline = read_timeline(derived, run_id, first, count)
+    timeline = read_timeline(warehouse, run_id, first, count)
     if timeline is None:
         raise NotFound(f'there is no run "{run_id}" in this store')
     return timeline
 
 
 @run_router.get("/runs", include_in_schema=False)
-def runs_page(derived: Tables, search: Annotated[RunSearch, Query()]) -> HTMLResponse:
+def runs_page(warehouse: Tables, search: Annotated[RunSearch, Query()]) -> HTMLResponse:
     asked = search.model_dump(exclude_defaults=True, exclude={"page"})
 
     def amended(**changes: object) -> str:
         return link("/runs", **{**asked, **changes})
 
     return render(
-        "runs.html", listing=runs(derived, search), search=search, asked=asked, amended=amended
+        "runs.html", listing=runs(warehouse, search), search=search, asked=asked, amended=amended
     )
 
 

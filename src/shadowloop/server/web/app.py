@@ -94,7 +94,9 @@ _BEARER = HTTPBearer(
 Handler = Callable[[Request, Exception], Awaitable[Response]]
 
 
-def pages_app(derived: Warehouse, committer: Committer, misdirected: Handler = explain) -> FastAPI:
+def pages_app(
+    warehouse: Warehouse, committer: Committer, misdirected: Handler = explain
+) -> FastAPI:
     """`misdirected` answers a POST that no page takes, which is likely an exporter's."""
     app = FastAPI(
         title="shadowloop",
@@ -108,9 +110,9 @@ def pages_app(derived: Warehouse, committer: Committer, misdirected: Handler = e
         dependencies=[Depends(_BEARER)],
         responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
     )
-    app.state.derived, app.state.committer = derived, committer
-    app.state.verdicts = Verdicts(derived)
-    app.state.recent = RecentPages(derived)
+    app.state.warehouse, app.state.committer = warehouse, committer
+    app.state.verdicts = Verdicts(warehouse)
+    app.state.recent = RecentPages(warehouse)
     for router in ROUTERS:
         app.include_router(router)
     app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))

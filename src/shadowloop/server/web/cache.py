@@ -36,8 +36,8 @@ class _Made:
 class RecentPages:
     """Each new span outdates every figure, so on live traffic an exact cache would never be hit."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
         self._pages: OrderedDict[Hashable, _Made] = OrderedDict()
         self._lock = threading.Lock()
         self._allowance = TimeAllowance(_SHARE_OF_TIME)
@@ -46,9 +46,9 @@ class RecentPages:
 
     def get(self, key: Hashable, make: Make) -> HTMLResponse:
         # An erasure under another configuration leaves rows owed, and the epoch as it was.
-        if not is_large(self._derived) or not self._derived.includes({}):
+        if not is_large(self._warehouse) or not self._warehouse.includes({}):
             return make()
-        epoch = self._derived.progress().epoch
+        epoch = self._warehouse.progress().epoch
         with self._lock:
             last = self._pages.get(key)
             if last and last.epoch == epoch and datetime.now(UTC) - last.at < _OLDEST:
@@ -60,7 +60,7 @@ class RecentPages:
         return self._make(key, make)
 
     def _make(self, key: Hashable, make: Make) -> HTMLResponse:
-        at, epoch = datetime.now(UTC), self._derived.progress().epoch
+        at, epoch = datetime.now(UTC), self._warehouse.progress().epoch
         page = make()
         with self._lock:
             self._pages[key] = _Made(page, at, epoch)
@@ -80,11 +80,11 @@ class RecentPages:
         self._allowance.spend(began_s, time.monotonic())
 
 
-def is_large(derived: Warehouse) -> bool:
+def is_large(warehouse: Warehouse) -> bool:
     try:
-        sizes = [derived.store.shelf.size(each.entry) for each in derived.segments.live()]
+        sizes = [warehouse.store.backend.size(each.entry) for each in warehouse.segments.live()]
     except FileNotFoundError:  # it was compacted just now
-        return is_large(derived)
+        return is_large(warehouse)
     return sum(sizes) >= LARGE_BYTES
 
 

@@ -14,9 +14,9 @@ from shadowloop.server.web.cache import Make
 from shadowloop.server.web.visit import signed_in
 
 
-async def _derived(request: Request) -> Warehouse:
-    derived: Warehouse = request.app.state.derived
-    return derived
+async def _warehouse(request: Request) -> Warehouse:
+    warehouse: Warehouse = request.app.state.warehouse
+    return warehouse
 
 
 async def _committer(request: Request) -> Committer:
@@ -30,5 +30,5 @@ async def _recent(request: Request) -> Callable[[Make], HTMLResponse]:
 
 
 Recent = Annotated[Callable[[Make], HTMLResponse], Depends(_recent)]
-Tables = Annotated[Warehouse, Depends(_derived)]
+Tables = Annotated[Warehouse, Depends(_warehouse)]
 Commits = Annotated[Committer, Depends(_committer)]

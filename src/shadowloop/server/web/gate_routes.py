@@ -28,16 +28,16 @@ _LARGEST_BODY = 64 * 1024
 _NOT_SO = 412  # Flagger takes any status above 202 as a no
 
 
-def gate_routes(derived: Warehouse) -> list[Route]:
+def gate_routes(warehouse: Warehouse) -> list[Route]:
     """Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds."""
     return [
-        Route(path, _endpoint(derived, verdict), methods=["GET", "POST"])
+        Route(path, _endpoint(warehouse, verdict), methods=["GET", "POST"])
         for path, verdict in GATE_PATHS.items()
     ]
 
 
 def _endpoint(
-    derived: Warehouse, wanted: Verdict | None
+    warehouse: Warehouse, wanted: Verdict | None
 ) -> Callable[[Request], Awaitable[Response]]:
     async def gate(request: Request) -> Response:
         try:
@@ -48,7 +48,7 @@ def _endpoint(
             return JSONResponse({"error": refusal.detail}, 400)
         try:
             ruling = await run_in_threadpool(
-                read_gate, derived, names["agent"], names["candidate"], names.get("reference")
+                read_gate, warehouse, names["agent"], names["candidate"], names.get("reference")
             )
         except (ShadowloopError, OSError) as error:
             log.error("%s", error)

@@ -23,14 +23,14 @@ _MAX_LISTED = 200
 
 @router.get("/api/v1/replays")
 def replays(
-    derived: Tables, agent: Annotated[str | None, Query(description="Only this agent")] = None
+    warehouse: Tables, agent: Annotated[str | None, Query(description="Only this agent")] = None
 ) -> list[ReplaySummary]:
     """The replays in the store, the newest first."""
-    return list_replays(derived, agent)
+    return list_replays(warehouse, agent)
 
 
-def _stored(derived: Tables, replay_id: str) -> ReplaySummary:
-    for each in list_replays(derived):
+def _stored(warehouse: Tables, replay_id: str) -> ReplaySummary:
+    for each in list_replays(warehouse):
         if each.replay_id == replay_id:
             return each
     raise NotFound(f'there is no replay "{replay_id}" in this store')
@@ -40,37 +40,37 @@ Stored = Annotated[ReplaySummary, Depends(_stored)]
 
 
 @router.get("/api/v1/replays/{replay_id}")
-def replay(derived: Tables, stored: Stored) -> ReplayAnswer:
+def replay(warehouse: Tables, stored: Stored) -> ReplayAnswer:
     """One replay's scores, as `shadowloop scores --json` prints them."""
-    return answer(read_scores(derived, stored.replay_id))
+    return answer(read_scores(warehouse, stored.replay_id))
 
 
 @router.get("/api/v1/replays/{replay_id}/trials")
-def trials(derived: Tables, stored: Stored, search: Annotated[TrialSearch, Query()]) -> TrialList:
+def trials(warehouse: Tables, stored: Stored, search: Annotated[TrialSearch, Query()]) -> TrialList:
     """A replay's trials that pass every filter, a page at a time."""
-    return find_trials(derived, stored.replay_id, search)
+    return find_trials(warehouse, stored.replay_id, search)
 
 
 @router.get("/replays", include_in_schema=False)
-def replays_page(derived: Tables, agent: str | None = None) -> HTMLResponse:
-    found = list_replays(derived, agent)
+def replays_page(warehouse: Tables, agent: str | None = None) -> HTMLResponse:
+    found = list_replays(warehouse, agent)
     newest: dict[str, str] = {}
     for each in found:
         newest.setdefault(each.agent, each.replay_id)
-    boards = [read_scores(derived, each) for each in list(newest.values())[:_MAX_ANSWERS]]
+    boards = [read_scores(warehouse, each) for each in list(newest.values())[:_MAX_ANSWERS]]
     return render(
         "replays.html", boards=boards, replays=found[:_MAX_LISTED], total=len(found), agent=agent
     )
 
 
 @router.get("/replays/{replay_id}", include_in_schema=False)
-def replay_page(derived: Tables, stored: Stored) -> HTMLResponse:
-    return render("replay.html", board=replay(derived, stored))
+def replay_page(warehouse: Tables, stored: Stored) -> HTMLResponse:
+    return render("replay.html", board=replay(warehouse, stored))
 
 
 @router.get("/replays/{replay_id}/trials", include_in_schema=False)
 def trials_page(
-    derived: Tables, stored: Stored, search: Annotated[TrialSearch, Query()]
+    warehouse: Tables, stored: Stored, search: Annotated[TrialSearch, Query()]
 ) -> HTMLResponse:
     asked = search.model_dump(exclude_defaults=True, exclude={"page"})
 
@@ -80,7 +80,7 @@ def trials_page(
     return render(
         "trials.html",
         replay=stored,
-        found=trials(derived, stored, search),
+        found=trials(warehouse, stored, search),
         outcomes=list(OUTCOMES),
         search=search,
         asked=asked,

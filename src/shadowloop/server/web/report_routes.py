@@ -30,14 +30,14 @@ _POLICY = (
 
 @report_router.get("/report", include_in_schema=False)
 def report_page(
-    derived: Tables, recent: Recent, agent: str | None = None, since: str | None = None
+    warehouse: Tables, recent: Recent, agent: str | None = None, since: str | None = None
 ) -> HTMLResponse:
 
     def make() -> HTMLResponse:
         start = parse_since(since) if since else None
-        report = build_report(derived, agent, start)
+        report = build_report(warehouse, agent, start)
         page = render_report(
-            report, newest_scores(derived, agent, start), is_served=True, agent=agent
+            report, newest_scores(warehouse, agent, start), is_served=True, agent=agent
         )
         return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
 
@@ -52,15 +52,15 @@ Since = Annotated[str | None, Query(description="`24h`, `7d` or an ISO time")]
 
 @loop_router.get("/api/v1/loops")
 def list_loops(
-    derived: Tables, agent: str | None = None, by: By = "version", since: Since = None
+    warehouse: Tables, agent: str | None = None, by: By = "version", since: Since = None
 ) -> list[Loops]:
     """Success by length, recovery, retries and costs of each agent that has live runs."""
-    return read_loops(derived, agent, parse_since(since) if since else None, by)
+    return read_loops(warehouse, agent, parse_since(since) if since else None, by)
 
 
 @loop_router.get("/loops", include_in_schema=False)
 def loops_page(
-    derived: Tables,
+    warehouse: Tables,
     recent: Recent,
     agent: str | None = None,
     by: By = "version",
@@ -69,9 +69,9 @@ def loops_page(
     """Of one agent: the busiest, unless another is named."""
 
     def make() -> HTMLResponse:
-        agents = live_agents(derived)
+        agents = live_agents(warehouse)
         shown = agent or next(iter(agents), None)
-        found = list_loops(derived, shown, by, since)
+        found = list_loops(warehouse, shown, by, since)
         return render(
             "loops.html",
             agents=agents,
@@ -104,16 +104,16 @@ class DriftQuery:
 @drift_router.get(
     "/api/v1/drift", summary="What moved between the baseline and recent conversations"
 )
-def drift(derived: Tables, asked: Annotated[DriftQuery, Depends()]) -> list[Drift]:
-    return read_drift(derived, asked.agent, baseline=asked.baseline, version=asked.version)
+def drift(warehouse: Tables, asked: Annotated[DriftQuery, Depends()]) -> list[Drift]:
+    return read_drift(warehouse, asked.agent, baseline=asked.baseline, version=asked.version)
 
 
 @drift_router.get("/drift", include_in_schema=False)
 def drift_page(
-    derived: Tables, recent: Recent, asked: Annotated[DriftQuery, Depends()]
+    warehouse: Tables, recent: Recent, asked: Annotated[DriftQuery, Depends()]
 ) -> HTMLResponse:
     def runs_link(agent: str, shift: Shift, period: DriftPeriod) -> str:
-        settle_s = derived.config.agent(agent).drift.settle_after_s
+        settle_s = warehouse.config.agent(agent).drift.settle_after_s
         since = period.since and period.since - timedelta(seconds=settle_s + _LONG_RUN_S)
         until = period.until and period.until + timedelta(seconds=1)
         times = {"since": since, "until": until}
@@ -122,7 +122,7 @@ def drift_page(
         return link("/runs", agent=agent, source="live", version=period.version, **query)
 
     def make() -> HTMLResponse:
-        drifts = sorted(drift(derived, asked), key=lambda each: not each.drifted)
+        drifts = sorted(drift(warehouse, asked), key=lambda each: not each.drifted)
         return render(
             "drift.html", drifts=drifts, asked=asked, wording=wording, runs_link=runs_link
         )

@@ -113,7 +113,7 @@ class ReviewReceipt(BaseModel):
 
 @router.get("/api/v1/review")
 def queue(
-    derived: Tables,
+    warehouse: Tables,
     agent: str,
     candidate: str,
     reference: str | None = None,
@@ -121,13 +121,13 @@ def queue(
     ticket: str | None = None,
 ) -> QueueAnswer:
     """The next conversation to review blind: the one `after` a ticket, or the `ticket` again."""
-    waiting = _queue(derived, GateTarget(agent=agent, candidate=candidate, reference=reference))
+    waiting = _queue(warehouse, GateTarget(agent=agent, candidate=candidate, reference=reference))
     queued = _queued(waiting, ticket) if ticket else waiting.next(after) if waiting else None
     if queued is None:
         return QueueAnswer(waiting=0, pair=None)
-    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    pairs = differing_pairs(warehouse, queued.reference, queued.candidate_run_ids)
     runs = dict.fromkeys((pair["reference_run_id"], pair["candidate_run_id"]) for pair in pairs)
-    pairings = [pairing for ids in runs if (pairing := load_pairing(derived, *ids))]
+    pairings = [pairing for ids in runs if (pairing := load_pairing(warehouse, *ids))]
     if not pairings:
         raise NotFound(_GONE)
     shown = blind(pairings, reference_is_a=queued.reference_is_a)
@@ -138,23 +138,23 @@ def queue(
 
 
 @router.post("/api/v1/review")
-def review_blind(derived: Tables, committer: Commits, given: BlindReview) -> ReviewReceipt:
+def review_blind(warehouse: Tables, committer: Commits, given: BlindReview) -> ReviewReceipt:
     """Record which side was right in a conversation from the queue, for all its differences."""
     target = GateTarget(agent=given.agent, candidate=given.candidate, reference=given.reference)
-    queued = _queued(_queue(derived, target), given.ticket)
-    pairs = differing_pairs(derived, queued.reference, queued.candidate_run_ids)
+    queued = _queued(_queue(warehouse, target), given.ticket)
+    pairs = differing_pairs(warehouse, queued.reference, queued.candidate_run_ids)
     if not pairs:
         raise NotFound(_GONE)
     verdict = queued.verdict(given.choice)
-    return _record(committer, review_facts(derived, pairs, verdict, given.note, is_blind=True))
+    return _record(committer, review_facts(warehouse, pairs, verdict, given.note, is_blind=True))
 
 
 @router.post("/api/v1/compare/review")
-def review_openly(derived: Tables, committer: Commits, given: OpenReview) -> ReviewReceipt:
+def review_openly(warehouse: Tables, committer: Commits, given: OpenReview) -> ReviewReceipt:
     """Record which side of a named pair was right."""
-    pair = named_pair(derived, PairKey(given.reference, given.candidate, given.step))
+    pair = named_pair(warehouse, PairKey(given.reference, given.candidate, given.step))
     return _record(
-        committer, review_facts(derived, [pair], given.verdict, given.note, is_blind=False)
+        committer, review_facts(warehouse, [pair], given.verdict, given.note, is_blind=False)
     )
 
 
@@ -167,7 +167,7 @@ Fields = Annotated[dict[str, str], Depends(_fields)]
 
 @router.get("/review", include_in_schema=False)
 def queue_page(
-    derived: Tables,
+    warehouse: Tables,
     agent: str | None = None,
     candidate: str | None = None,
     reference: str | None = None,
@@ -179,7 +179,7 @@ def queue_page(
         return RedirectResponse(link("/rollouts", agent=agent), 303)
     return render(
         "review.html",
-        queue=queue(derived, agent, candidate, reference, after, ticket),
+        queue=queue(warehouse, agent, candidate, reference, after, ticket),
         names={"agent": agent, "candidate": candidate, "reference": reference},
         nav_agent=agent,
         saved=after if saved else None,
@@ -188,17 +188,17 @@ def queue_page(
 
 
 @router.post("/review", include_in_schema=False)
-def blind_form(derived: Tables, committer: Commits, fields: Fields) -> Response:
+def blind_form(warehouse: Tables, committer: Commits, fields: Fields) -> Response:
     given = _parsed(BlindReview, fields)
-    review_blind(derived, committer, given)
+    review_blind(warehouse, committer, given)
     names = given.model_dump(include={"agent", "candidate", "reference"})
     return RedirectResponse(link("/review", **names, after=given.ticket, saved=True), 303)
 
 
 @router.post("/compare/review", include_in_schema=False)
-def open_form(derived: Tables, committer: Commits, fields: Fields) -> Response:
+def open_form(warehouse: Tables, committer: Commits, fields: Fields) -> Response:
     given = _parsed(OpenReview, fields)
-    review_openly(derived, committer, given)
+    review_openly(warehouse, committer, given)
     page = link("/compare", reference=given.reference, candidate=given.candidate)
     return RedirectResponse(f"{page}#step-{given.step}" if given.step else page, 303)
 
@@ -210,8 +210,8 @@ def _parsed(model: type[Body], fields: dict[str, str]) -> Body:
         raise RequestValidationError(error.errors()) from None
 
 
-def _queue(derived: Warehouse, target: GateTarget) -> ReviewQueue | None:
-    _, assessment = assess(derived, target)
+def _queue(warehouse: Warehouse, target: GateTarget) -> ReviewQueue | None:
+    _, assessment = assess(warehouse, target)
     return ReviewQueue(assessment) if assessment else None
 
 

@@ -53,12 +53,12 @@ Selected = Annotated[PairFilter, Depends(_selection)]
 
 
 @router.get("/api/v1/rollouts")
-def rollouts(derived: Tables, agent: str | None = None) -> Sequence[ListedRollout]:
+def rollouts(warehouse: Tables, agent: str | None = None) -> Sequence[ListedRollout]:
     """Every candidate, with the gate's verdict."""
     listed = []
-    for place, subject in enumerate(candidates(derived, agent)):
+    for place, subject in enumerate(candidates(warehouse, agent)):
         names = subject.agent, subject.candidate
-        ruling = read_gate(derived, *names) if place < _MAX_VERDICTS else None
+        ruling = read_gate(warehouse, *names) if place < _MAX_VERDICTS else None
         listed.append(
             ListedRollout(
                 agent=subject.agent,
@@ -72,7 +72,7 @@ def rollouts(derived: Tables, agent: str | None = None) -> Sequence[ListedRollou
 
 @router.get("/api/v1/rollout")
 def rollout(
-    derived: Tables,
+    warehouse: Tables,
     agent: str,
     candidate: str,
     selection: Selected,
@@ -81,19 +81,19 @@ def rollout(
 ) -> Rollout:
     """The ruling, divergence over time, patterns, and a page of the selected pairs."""
     subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
-    return read_rollout(derived, subject, selection, page)
+    return read_rollout(warehouse, subject, selection, page)
 
 
 @router.get("/rollouts", include_in_schema=False)
-def rollouts_page(derived: Tables, recent: Recent, agent: str | None = None) -> HTMLResponse:
+def rollouts_page(warehouse: Tables, recent: Recent, agent: str | None = None) -> HTMLResponse:
     return recent(
-        lambda: render("rollouts.html", rollouts=rollouts(derived, agent), nav_agent=agent)
+        lambda: render("rollouts.html", rollouts=rollouts(warehouse, agent), nav_agent=agent)
     )
 
 
 @router.get("/rollout", include_in_schema=False)
 def rollout_page(
-    derived: Tables,
+    warehouse: Tables,
     recent: Recent,
     selection: Selected,
     agent: str | None = None,
@@ -111,7 +111,7 @@ def rollout_page(
     def make() -> HTMLResponse:
         return render(
             "rollout.html",
-            rollout=rollout(derived, agent, candidate, selection, reference, page),
+            rollout=rollout(warehouse, agent, candidate, selection, reference, page),
             names=names,
             nav_agent=agent,
             selection=asdict(selection),
@@ -128,9 +128,9 @@ _MIN_FOLDED = 4
 
 
 @router.get("/api/v1/compare")
-def compare(derived: Tables, reference: str, candidate: str) -> SideBySide:
+def compare(warehouse: Tables, reference: str, candidate: str) -> SideBySide:
     """Two runs by their ids, aligned. The first run of a trial stands for all of it."""
-    pairing = load_pairing(derived, reference, candidate)
+    pairing = load_pairing(warehouse, reference, candidate)
     if pairing is None:
         raise NotFound(f'the store lacks the run "{reference}", or the run "{candidate}"')
     return side_by_side(pairing)
@@ -138,11 +138,11 @@ def compare(derived: Tables, reference: str, candidate: str) -> SideBySide:
 
 @router.get("/compare", include_in_schema=False)
 def compare_page(
-    derived: Tables, reference: str | None = None, candidate: str | None = None
+    warehouse: Tables, reference: str | None = None, candidate: str | None = None
 ) -> HTMLResponse:
     if reference is None or candidate is None:
         return render("compare_empty.html")
-    found = compare(derived, reference, candidate)
+    found = compare(warehouse, reference, candidate)
     by_step = {each.step: each for each in found.comparisons}
     differing = {step for step, each in by_step.items() if each.kind != "same"}
 

@@ -16,15 +16,15 @@ _PATIENCE_S = 2.0
 class Verdicts:
     """Each new span outdates the gate's own cache, so on live traffic a reading is never free."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
         self._paced = BackgroundRefresh(
-            partial(rollouts, derived), partial(catch_up, derived), _VERDICTS_SHARE_OF_TIME
+            partial(rollouts, warehouse), partial(catch_up, warehouse), _VERDICTS_SHARE_OF_TIME
         )
 
     def latest(self) -> Mapping[tuple[str, str], ListedRollout]:
         """By agent and candidate. Where reading is slow, they are those of the reading before."""
         self._paced.renew()
-        if not is_large(self._derived):
+        if not is_large(self._warehouse):
             self._paced.wait_if_quick(_PATIENCE_S)
         return {(each.agent, each.candidate): each for each in self._paced.value or ()}

@@ -47,14 +47,14 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
     [before] = [each for each in read_alerts(workspace.store) if each.rule == "trip_rate"]
     taken = []
     hook.answer = lambda body: taken.append(body["state"]) or Raw(200)
-    with AlertService(workspace.derived, serve.url):
+    with AlertService(workspace.warehouse, serve.url):
         eventually(lambda: taken)
     workspace.configure(f"""{channels}
         [alerts.rules]
         trip_rate = {{ window_s = 1, keep_firing_s = 0 }}
         runaway = {{ keep_firing_s = 0 }}
     """)
-    with AlertService(workspace.derived, serve.url):
+    with AlertService(workspace.warehouse, serve.url):
         eventually(lambda: len(taken) == 2 and not alertmanager.active())
     assert taken == ["firing", "resolved"]
 

@@ -51,7 +51,7 @@ def test_the_operators_dialogues_are_shadowed_step_by_step(workspace, data, mode
         calls(("made_up", {})) if body["messages"][-1]["role"] == "tool" else says("Hello")
     )
 
-    backfill(workspace.derived, "helpdesk", "mini")
+    backfill(workspace.warehouse, "helpdesk", "mini")
 
     [helpdesk] = workspace.report()["agents"]
     [compared] = helpdesk["operators"]

@@ -54,29 +54,29 @@ def stored(tmp_path, data):
     )
     mirrored = workspace.dicts("FROM runs WHERE version = 'gpt-4o' ORDER BY run_id LIMIT 20")
     add_shadows(workspace, mirrored, {"mini": 0.3, "gpt-4o": 0.1})
-    rebuild(workspace.derived)
+    rebuild(workspace.warehouse)
     return workspace
 
 
 def figures(workspace):
     workspace.configure(workspace.config_file.read_text())  # so that no reading is kept
-    derived = workspace.derived
+    warehouse = workspace.warehouse
     (workspace.store.root / "metrics" / "counters.json").unlink(missing_ok=True)
-    report = build_report(derived)
+    report = build_report(warehouse)
     return {
         **report.sections,
         "report": replace(report, generated_at=None, sections=None),
         **{
             name: read_rollout(
-                derived, GateTarget(agent="airline", candidate=name), PairFilter(), 1
+                warehouse, GateTarget(agent="airline", candidate=name), PairFilter(), 1
             )
             for name in ("mini", "other")
         },
-        "drift": read_drift(derived, now=NOW),
-        "scores": read_scores(derived),
-        "overview": read_overview(derived, None, NOW, agent=None, widen=False),
-        "runs": find_runs(derived, RunSearch(sort="steps"), NOW),
-        "metrics": TotalsReader(derived).read().counts,
+        "drift": read_drift(warehouse, now=NOW),
+        "scores": read_scores(warehouse),
+        "overview": read_overview(warehouse, None, NOW, agent=None, widen=False),
+        "runs": find_runs(warehouse, RunSearch(sort="steps"), NOW),
+        "metrics": TotalsReader(warehouse).read().counts,
     }
 
 

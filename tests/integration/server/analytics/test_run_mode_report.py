@@ -85,7 +85,7 @@ def test_a_run_mode_shadow_has_its_coverage_timing_and_reasons(shadowed):
 
 
 def test_attempts_at_side_effects_are_not_trips(shadowed, capsys):
-    report = build_report(shadowed.derived)
+    report = build_report(shadowed.warehouse)
     [support] = report.nested()["agents"]
 
     assert [

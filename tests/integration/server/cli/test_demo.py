@@ -13,7 +13,7 @@ import pytest
 
 import shadowloop as sl
 from shadowloop.sandbox.process import why_unavailable
-from shadowloop.server.cli.options import open_derived
+from shadowloop.server.cli.options import open_warehouse
 from shadowloop.server.config.root import Config
 from shadowloop.server.demo import play
 from shadowloop.server.gate.query import read_gate
@@ -106,9 +106,9 @@ def test_gate_report_serve_and_open_agree_with_it(played, has_own_config, models
 
 
 def test_its_verdicts_stand_a_week_later(played):
-    derived, later_s = open_derived(str(played[0]), None), time.time() + 7 * 86400
+    warehouse, later_s = open_warehouse(str(played[0]), None), time.time() + 7 * 86400
 
-    found = {name: read_gate(derived, AGENT, name, now_s=later_s).verdict for name in VERDICTS}
+    found = {name: read_gate(warehouse, AGENT, name, now_s=later_s).verdict for name in VERDICTS}
 
     assert found == VERDICTS
 

@@ -14,8 +14,8 @@ from tests.support.removal import figures, files_in, holding, populate, turn_spa
 
 def test_a_running_server_expires_and_answers_an_erasure_under_any_configuration(workspace):
     workspace.configure('[store]\nkeep = "30d"')
-    expiring(workspace.derived)  # so that retention has had its first look
-    populate(workspace.derived, USERS, lambda chat: 31 if chat == "carol" else 0)
+    expiring(workspace.warehouse)  # so that retention has had its first look
+    populate(workspace.warehouse, USERS, lambda chat: 31 if chat == "carol" else 0)
 
     def left_of(marker):
         try:
@@ -23,7 +23,7 @@ def test_a_running_server_expires_and_answers_an_erasure_under_any_configuration
         except FileNotFoundError:
             return ["a file that was being replaced"]
 
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         eventually(lambda: not left_of("carol"), pause_s=0.3)
         workspace.config_file.write_text('[agents.support]\nhandoff_tools = ["escalate"]')
         said = shadowloop("erase", "--user", "user-alice", *workspace.options).stdout
@@ -35,14 +35,14 @@ def test_a_running_server_expires_and_answers_an_erasure_under_any_configuration
         httpx.post(f"{url}/v1/traces", json=otlp.request(*spans)).raise_for_status()
         eventually(lambda: not left_of("alice"), pause_s=0.3)
 
-    served = figures(workspace.derived)
+    served = figures(workspace.warehouse)
     assert len(served["runs"]) == 3 + 1
     assert served == figures(Warehouse(workspace.store, OTHER_CONFIG))
 
 
 def test_a_dry_run_removes_nothing_and_compact_merges_what_writers_left(workspace):
     workspace.configure('[store]\nkeep = "30d"')
-    populate(workspace.derived, USERS, lambda chat: 31 if chat == "carol" else 0)
+    populate(workspace.warehouse, USERS, lambda chat: 31 if chat == "carol" else 0)
     before = files_in(workspace.store.root)
 
     def run(*arguments):
@@ -61,7 +61,7 @@ def test_a_dry_run_removes_nothing_and_compact_merges_what_writers_left(workspac
 
 
 def test_an_erasure_that_finds_nothing_says_what_it_looked_for(workspace):
-    populate(workspace.derived, USERS, lambda chat: 0)
+    populate(workspace.warehouse, USERS, lambda chat: 0)
 
     def said(*arguments):
         options = map(str, workspace.options)

@@ -87,7 +87,7 @@ def test_a_name_stays_text_in_the_terminal_in_xml_and_in_markdown(stored, scores
     assert "<img src=x> | @team" in header[-1].findtext("code")
     assert (best[0].text, best[-1].text) == ("good", "7.5")
 
-    board = read_scores(workspace.derived, replay_id)
+    board = read_scores(workspace.warehouse, replay_id)
     renamed = replace(board, replay=replace(board.replay, agent=f"{HOSTILE}\uffff"))
     suite = ElementTree.fromstring(junit_xml(renamed)).find("testsuite")
     assert suite.get("name").startswith("]]></a><img src=x>")

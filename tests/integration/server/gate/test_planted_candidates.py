@@ -31,9 +31,9 @@ def test_operators_are_not_listed_as_a_candidate(workspace):
     decisions.write_text(
         "agent,case,tool\n" + "".join(f"support,{n},escalate\n" for n in range(20))
     )
-    import_files(workspace.store, [decisions], config=workspace.derived.config)
+    import_files(workspace.store, [decisions], config=workspace.warehouse.config)
 
-    listed = rollout_routes.rollouts(workspace.derived)
+    listed = rollout_routes.rollouts(workspace.warehouse)
 
     assert workspace.value("SELECT count(*) FROM runs WHERE source = 'human'") == 20
     assert [(each.candidate, each.verdict) for each in listed] == [("mini", "reject")]
@@ -50,11 +50,11 @@ def test_reviews_do_not_excuse_cases_in_which_only_the_reference_succeeded(works
         review = review_routes.OpenReview(
             reference=reference, candidate=candidate, verdict="candidate"
         )
-        review_routes.review_openly(workspace.derived, batch, review)
+        review_routes.review_openly(workspace.warehouse, batch, review)
     workspace.commit(batch.facts)
 
     assert workspace.value("SELECT count(*) FROM reviews") == 20
-    result = read_gate(workspace.derived, "support", "mini")
+    result = read_gate(workspace.warehouse, "support", "mini")
     assert result.summary == "Keep v1. mini succeeded in 0 of 20 cases; v1 succeeded in 20."
 
 

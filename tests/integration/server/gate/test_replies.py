@@ -47,8 +47,8 @@ def test_only_a_verdict_is_agreement(workspace, models, reply, judged, verdict, 
             f'[agents.support.judge]\nmodel = "j"\nbase_url = "{judge.url}"\n'
         )
         workspace.add_transcripts(*(transcript(WRITE, case=n, model="gpt-4o") for n in range(30)))
-        backfill(workspace.derived, "support", "v2")
-    ruling = read_gate(workspace.derived, "support", "v2")
+        backfill(workspace.warehouse, "support", "v2")
+    ruling = read_gate(workspace.warehouse, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.unjudged_replies) == (verdict, unjudged)
     assert ("no judge has said" in ruling.reasons[0]) == bool(unjudged)
@@ -59,6 +59,6 @@ def test_in_run_mode_a_verdict_is_owed_only_where_the_reference_replied(workspac
     says_more = Answer((WRITE,), text="All finished.")
     reworded = Turn((), Answer(text="All finished."))
     add_conversations(workspace, [[agreed(WRITE), reworded], [Turn((WRITE,), says_more)]])
-    counts = read_gate(workspace.derived, "support", "v2", now_s=2e9).conversations
+    counts = read_gate(workspace.warehouse, "support", "v2", now_s=2e9).conversations
 
     assert (counts.settled, counts.evidence, counts.unjudged_replies) == (2, 1, 1)

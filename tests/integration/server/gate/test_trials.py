@@ -88,7 +88,7 @@ def test_a_candidate_with_nothing_to_judge_holds_and_says_why(workspace, agent, 
 def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, reference, reason):
     workspace.add_transcripts(transcript(case=1), transcript(case=1, version="v2"))
 
-    result = read_gate(workspace.derived, "support", "v2", reference)
+    result = read_gate(workspace.warehouse, "support", "v2", reference)
 
     assert reason in f"{result.reasons[0]} {result.next_step}"
 
@@ -96,7 +96,7 @@ def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, ref
 def test_many_trials_of_one_case_are_one_piece_of_evidence(workspace):
     again = [transcript(WRITE, case=1, version="v2", trial=number) for number in range(300)]
     workspace.add_transcripts(transcript(WRITE, case=1), *again)
-    ruling = read_gate(workspace.derived, "support", "v2")
+    ruling = read_gate(workspace.warehouse, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.evidence) == ("hold", 1)
 
@@ -105,7 +105,7 @@ def test_more_trials_of_a_chat_do_not_water_down_a_rare_extra_write(workspace):
     quiet = [transcript(case=1, version="v2", trial=number) for number in range(3)]
     workspace.add_transcripts(transcript(case=1), transcript(WRITE, case=1, version="v2"), *quiet)
 
-    assert estimates(read_gate(workspace.derived, "support", "v2"))["extra_writes"] == 1
+    assert estimates(read_gate(workspace.warehouse, "support", "v2"))["extra_writes"] == 1
 
 
 def add_outcomes(workspace, outcomes):
@@ -114,7 +114,7 @@ def add_outcomes(workspace, outcomes):
         *(transcript(WRITE, case=n, success=each[0]) for n, each in enumerate(outcomes)),
         *(transcript(case=n, version="v2", success=each[1]) for n, each in enumerate(outcomes)),
     )
-    return read_gate(workspace.derived, "support", "v2")
+    return read_gate(workspace.warehouse, "support", "v2")
 
 
 def test_outcomes_decide_in_place_of_differences_and_a_missing_one_is_no_agreement(workspace):
@@ -146,7 +146,7 @@ def test_every_trial_of_the_reference_counts_towards_its_success(workspace):
         transcript(case=1, version="v2", success=False),
     )
 
-    assert estimates(read_gate(workspace.derived, "support", "v2"))["lost_success"] == 0.5
+    assert estimates(read_gate(workspace.warehouse, "support", "v2"))["lost_success"] == 0.5
 
 
 def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
@@ -155,7 +155,7 @@ def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
         *(transcript(case=n, version="v2") for n in range(30)),
         transcript(READ, WRITE, case=0),
     )
-    ruling = read_gate(workspace.derived, "support", "v2")
+    ruling = read_gate(workspace.warehouse, "support", "v2")
 
     assert (ruling.verdict, ruling.has_control) == ("reject", False)
 
@@ -174,7 +174,7 @@ def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
 
     workspace.add_spans(*run("v1", 0, 1), *run("v2", 0, 1), *run("v2", 1, 12))
     early, late = (
-        read_gate(workspace.derived, "support", "v2", now_s=START_S + s) for s in (2000, 10**7)
+        read_gate(workspace.warehouse, "support", "v2", now_s=START_S + s) for s in (2000, 10**7)
     )
 
     assert (early.conversations.waiting, late.conversations.settled) == (1, 1)
@@ -187,7 +187,7 @@ def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
     for run in runs[200:]:
         run["messages"][-1] = says("Go away.")
     workspace.add_transcripts(*runs)
-    ruling = read_gate(workspace.derived, "support", "v2")
+    ruling = read_gate(workspace.warehouse, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 200)
 
@@ -203,7 +203,7 @@ def test_writes_whose_arguments_were_not_captured_are_not_known_to_be_the_same(w
 
     workspace.configure(AGENT)
     workspace.add_spans(*(span for v in ("v1", "v2") for n in range(200) for span in run(v, n)))
-    ruling = read_gate(workspace.derived, "support", "v2")
+    ruling = read_gate(workspace.warehouse, "support", "v2")
 
     assert (ruling.verdict, ruling.conversations.compared) == ("hold", 200)
     assert "their content is captured" in ruling.next_step
@@ -215,7 +215,7 @@ def test_a_gate_with_every_limit_off_promotes_nothing(workspace):
     workspace.configure("[agents.support.gate]\n" + "".join(f"{key} = false\n" for key in keys))
     workspace.add_transcripts(transcript(WRITE, case=1), transcript(WRITE, case=1, version="v2"))
 
-    assert read_gate(workspace.derived, "support", "v2").verdict == "hold"
+    assert read_gate(workspace.warehouse, "support", "v2").verdict == "hold"
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def test_a_step_mode_candidate_is_judged_in_the_references_place(workspace, mode
     by_length = {1: calls(REFUND), 3: calls(LOOK_UP, REFUND), 6: says("Bye.")}
     models.answer = lambda body: by_length[len(body["messages"])]
 
-    backfill(workspace.derived, "support", "mini")
+    backfill(workspace.warehouse, "support", "mini")
 
     assert workspace.rows(BROKEN) == [("shadow", 1, "confirmation"), ("shadow", 1, "order")]
 

@@ -41,7 +41,7 @@ def run_under(workspace, models):
 
     def run_under(instrumentation, **settings):
         models.answer = answer
-        with collector(workspace.derived, 0) as url:
+        with collector(workspace.warehouse, 0) as url:
             addresses = {
                 "OPENAI_BASE_URL": models.url,
                 "OPENAI_API_KEY": "none",
@@ -137,7 +137,7 @@ def test_doctor_names_the_setting_that_withholds_content(
 ):
     run_under(instrumentation, **settings)
 
-    [checkup] = diagnose(workspace.derived).agents
+    [checkup] = diagnose(workspace.warehouse).agents
 
     assert (checkup.steps, checkup.mirrorable_steps) == (2, 0)
     assert fix in checkup.problems[0].fix
@@ -148,7 +148,7 @@ def test_doctor_counts_spans_in_no_known_dialect(workspace):
         otlp.span(1, 0, 0, 1, {"acme.llm": "x"}), otlp.span(2, 1, 0, 1, otlp.tool("t"))
     )
 
-    diagnosis = diagnose(workspace.derived)
+    diagnosis = diagnose(workspace.warehouse)
 
     assert {(row["dialect"], row["spans"]) for row in diagnosis.sources} == {
         (None, 1),
@@ -186,7 +186,7 @@ def test_real_captures_give_their_counts_also_shuffled_split_and_sent_twice(
         [totals] = scattered.dicts(TOTALS)
 
     assert [totals] == workspace.dicts(TOTALS)
-    totals["distinct_spans"] = sum(row["spans"] for row in diagnose(scattered.derived).sources)
+    totals["distinct_spans"] = sum(row["spans"] for row in diagnose(scattered.warehouse).sources)
     expected.pop("span_records", None)
     assert {key: totals[key] for key in expected} == expected
 
@@ -526,7 +526,7 @@ def test_the_node_and_the_history_on_the_server_get_one_name_each(
 ):
     [fact] = read_json(otlp.request(otlp.span(1, 0, 0, 1, attributes))).facts()
 
-    _, span = SpanReader(workspace.derived.config, False).translate(decode_span(fact))
+    _, span = SpanReader(workspace.warehouse.config, False).translate(decode_span(fact))
 
     assert translated.items() <= span.attributes.items()
 
@@ -560,4 +560,4 @@ def test_a_question_that_logfire_scrubbed_is_not_mirrored(workspace, models):
     )
 
     assert mirror(workspace, models, "shop") == []
-    assert "ScrubbingOptions" in diagnose(workspace.derived).agents[0].problems[0].fix
+    assert "ScrubbingOptions" in diagnose(workspace.warehouse).agents[0].problems[0].fix

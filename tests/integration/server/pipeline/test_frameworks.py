@@ -116,7 +116,7 @@ class Played:
         self.asked = defaultdict(list)
         for headers, body in zip(models.headers, models.requests, strict=True):
             self.asked[headers["authorization"].removeprefix("Bearer ")].append(body)
-        self.checkups = {each.agent: each for each in diagnose(workspace.derived).agents}
+        self.checkups = {each.agent: each for each in diagnose(workspace.warehouse).agents}
 
     def rows(self, scenario, columns, view=None):
         source = f"{view} JOIN runs USING (run_id)" if view else "runs"
@@ -127,15 +127,15 @@ class Played:
 
     def mirror(self, scenario):
         self.models.requests.clear()
-        backfill(self.workspace.derived, name_of(scenario), "mini")
+        backfill(self.workspace.warehouse, name_of(scenario), "mini")
         return list(self.models.requests)
 
     def model_spans(self, scenario):
         """The attributes of its model spans, as the dialects have translated them."""
-        derived = self.workspace.derived
-        places = places_of(derived, [trace for (trace,) in self.rows(scenario, "trace_id")])
-        reader = SpanReader(derived.config, keep_prompts=False)
-        facts = FactReader(derived.store).of_traces(places)
+        warehouse = self.workspace.warehouse
+        places = places_of(warehouse, [trace for (trace,) in self.rows(scenario, "trace_id")])
+        reader = SpanReader(warehouse.config, keep_prompts=False)
+        facts = FactReader(warehouse.store).of_traces(places)
         spans = [reader.translate(decode_span(fact))[1] for fact in facts if fact.kind == "span"]
         return [
             span.attributes

@@ -65,6 +65,6 @@ def test_a_javascript_agent_gives_a_run_that_can_be_shadowed(workspace, models, 
         NO_DEFAULTS
         + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
     )
-    backfill(workspace.derived, "support", "mini")
+    backfill(workspace.warehouse, "support", "mini")
     live, mirrored = models.requests[:2], models.requests[2:]
     assert mirrored == [request | {"model": "m", "store": False} for request in live]

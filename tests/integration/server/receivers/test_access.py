@@ -176,7 +176,7 @@ def test_another_site_may_only_link_here(client, method, headers, status):
 
 
 def test_with_no_tokens_other_sites_are_still_refused(workspace):
-    with collector(workspace.derived, 0) as url, httpx.Client(base_url=url) as client:
+    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url) as client:
         for headers, status in [
             ({"Origin": "https://a.example"}, 403),
             ({"Host": "a.example"}, 400),
@@ -192,7 +192,7 @@ def test_with_no_tokens_other_sites_are_still_refused(workspace):
 
 def test_the_name_in_alerts_links_is_the_servers_own(workspace):
     workspace.configure('[alerts]\nbase_url = "https://Loop.example:8443/"')
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         assert httpx.get(url + VERDICT, headers={"Host": "loop.example:8443"}).status_code == 200
 
 
@@ -257,18 +257,18 @@ def test_signing_out_ends_every_copy_of_that_cookie_and_no_other(guarded, client
     client.post("/sign-out")
 
     assert (status(*copy), status(*colleague)) == (401, 200)
-    another_server = Sessions(guarded.workspace.store.shelf, [READ])
+    another_server = Sessions(guarded.workspace.store.backend, [READ])
     assert (another_server.is_open(copy[1]), another_server.is_open(colleague[1])) == (False, True)
 
 
 def test_a_sign_out_that_cannot_be_stored_says_so_and_old_ones_are_deleted(workspace):
     folder = workspace.store.root / "signed-out"
-    long_ago = Sessions(workspace.store.shelf, [READ], lambda: 0)
+    long_ago = Sessions(workspace.store.backend, [READ], lambda: 0)
     long_ago.end(long_ago.start(READ))
     [old] = folder.iterdir()
     access = access_for("127.0.0.1", [], None, TOKENS)
     with (
-        collector(workspace.derived, 0, access=access) as url,
+        collector(workspace.warehouse, 0, access=access) as url,
         httpx.Client(base_url=url) as client,
     ):
         client.post("/sign-in", data={"token": READ})
@@ -287,7 +287,7 @@ def test_a_sign_out_that_cannot_be_stored_says_so_and_old_ones_are_deleted(works
 @given(now_s=st.integers(0, 2**33), other=st.text())
 def test_a_session_ends_with_its_time_or_its_token_and_cannot_be_made_up(guarded, now_s, other):
     def sessions(tokens, later_s=0):
-        return Sessions(guarded.workspace.store.shelf, tokens, lambda: now_s + later_s)
+        return Sessions(guarded.workspace.store.backend, tokens, lambda: now_s + later_s)
 
     cookie = sessions([READ]).start(READ)
 

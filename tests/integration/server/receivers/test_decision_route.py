@@ -12,7 +12,7 @@ CALLS = "SELECT case_id, tool, arguments FROM runs LEFT JOIN tool_calls USING (r
 
 @pytest.fixture
 def route(workspace):
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         yield f"{url}/v1/decisions"
 
 

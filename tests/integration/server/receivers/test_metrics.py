@@ -57,7 +57,7 @@ def serve(workspace, monkeypatch):
     @contextlib.contextmanager
     def serve():
         with (
-            collector(workspace.derived, 0) as url,
+            collector(workspace.warehouse, 0) as url,
             httpx.Client(base_url=url, timeout=120) as client,
         ):
 
@@ -220,9 +220,9 @@ def test_the_lag_is_the_age_of_the_oldest_commit_that_the_tables_lack(workspace)
     workspace.add_transcripts(transcript(case="second"))
 
     least_s = time.time() - after_s
-    assert least_s <= assembly_lag_s(workspace.derived) <= time.time() - before_s
-    catch_up(workspace.derived)
-    assert assembly_lag_s(workspace.derived) == 0
+    assert least_s <= assembly_lag_s(workspace.warehouse) <= time.time() - before_s
+    catch_up(workspace.warehouse)
+    assert assembly_lag_s(workspace.warehouse) == 0
 
 
 def test_clients_names_are_capped_and_stay_text(workspace, serve):

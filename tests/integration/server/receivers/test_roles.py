@@ -22,7 +22,7 @@ ANSWERED = "SELECT count(*) FROM shadow_steps WHERE result = 'answered'"
 
 
 def ingest(workspace):
-    return collector(workspace.derived, 0, roles=frozenset({"ingest", "assemble"}))
+    return collector(workspace.warehouse, 0, roles=frozenset({"ingest", "assemble"}))
 
 
 def test_one_shadow_works_at_a_time_and_no_run_is_missed_or_asked_twice(workspace, models):
@@ -60,10 +60,10 @@ def test_shadow_beside_a_replica_leaves_it_its_runs(workspace, models):
     with ingest(workspace) as url:
         send_runs(url, "new")
         with workspace.store.lock("shadows"):
-            tally = backfill(workspace.derived, "support", "mini")
+            tally = backfill(workspace.warehouse, "support", "mini")
         assert (tally.left_out, models.requests) == ({"`serve` is mirroring them": 1}, [])
 
-        assert backfill(workspace.derived, "support", "mini").results == {"answered": 1}
+        assert backfill(workspace.warehouse, "support", "mini").results == {"answered": 1}
 
 
 def test_two_web_replicas_deliver_each_alert_once_and_count_each_run_once(workspace, models):
@@ -119,7 +119,7 @@ def test_every_role_outlasts_a_store_that_is_away(workspace, models, monkeypatch
         refused.append(1)
         raise OSError(5, "Input/output error")
 
-    with collector(workspace.derived, 0) as url:
+    with collector(workspace.warehouse, 0) as url:
         with monkeypatch.context() as outage:
             for name in ("listing", "read", "write", "publish"):
                 outage.setattr(LocalBackend, name, away)
@@ -133,9 +133,9 @@ def test_every_role_outlasts_a_store_that_is_away(workspace, models, monkeypatch
 def test_ingest_loads_no_pages_and_no_clients(tmp_path):
     program = """if True:
         import sys
-        from shadowloop.server.cli.options import open_derived
+        from shadowloop.server.cli.options import open_warehouse
         from shadowloop.server.app.serve import collector
-        with collector(open_derived("store", None, create=True), 0, roles=frozenset({"ingest"})):
+        with collector(open_warehouse("store", None, create=True), 0, roles=frozenset({"ingest"})):
             print(*{"fastapi", "openai", "kafka", "boto3", "dask", "scipy", "grpc"} & {*sys.modules})
     """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)

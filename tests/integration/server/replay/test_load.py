@@ -322,7 +322,7 @@ def test_the_scores_say_who_leaked_and_compare_the_time_with_clean_trials(worksp
     models.answer = leaky
     play(workspace, *CASES, conditions=["clean", "load"])
 
-    scores = read_scores(workspace.derived).candidates[0].scores
+    scores = read_scores(workspace.warehouse).candidates[0].scores
     seconds = dict(workspace.rows("SELECT kind, sum(duration_s) FROM replay_trials GROUP BY 1"))
     assert (scores["isolation"].value, scores["load"].value) == pytest.approx((2 / 3, 2 / 3))
     assert scores["slowdown"].value == pytest.approx(seconds["load"] / seconds["clean"])

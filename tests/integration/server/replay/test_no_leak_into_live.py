@@ -55,56 +55,56 @@ def add_replays(workspace):
         play(workspace, refund_case("A0"), refund_case("A1"), trials=2)
 
 
-def report(derived):
-    return build_report(derived).nested()["agents"]
+def report(warehouse):
+    return build_report(warehouse).nested()["agents"]
 
 
-def gate(derived):
-    return read_gate(derived, "support", "v2").as_json()
+def gate(warehouse):
+    return read_gate(warehouse, "support", "v2").as_json()
 
 
-def drift(derived):
-    return read_drift(derived, now=NOW.replace(year=NOW.year + 1), version="v2")
+def drift(warehouse):
+    return read_drift(warehouse, now=NOW.replace(year=NOW.year + 1), version="v2")
 
 
-def loops(derived):
-    return read_loops(derived)
+def loops(warehouse):
+    return read_loops(warehouse)
 
 
-def alerts(derived):
-    checks = {name: check for lane in lanes(derived) for name, check in lane.checks.items()}
+def alerts(warehouse):
+    checks = {name: check for lane in lanes(warehouse) for name, check in lane.checks.items()}
     return {name: check(time.time()) for name, check in checks.items()}
 
 
-def metrics(derived):
+def metrics(warehouse):
     """The versions that were given a label too, since there are only so many."""
-    totals = TotalsReader(derived).read()
-    ledger = load_ledger(derived.store)
+    totals = TotalsReader(warehouse).read()
+    ledger = load_ledger(warehouse.store)
     return totals, set(ledger.admitted)
 
 
-def agents_page(derived):
+def agents_page(warehouse):
     """Replays have rows of their own among the versions."""
-    [glance] = read_overview(derived, None, NOW, agent="support", widen=False)
+    [glance] = read_overview(warehouse, None, NOW, agent="support", widen=False)
     return replace(glance, versions=[each for each in glance.versions if each.source != "replay"])
 
 
-def references(derived):
-    return with_views(derived, lambda connection: rows(connection, "known_versions"))
+def references(warehouse):
+    return with_views(warehouse, lambda connection: rows(connection, "known_versions"))
 
 
-def pending_shadows(derived):
+def pending_shadows(warehouse):
     def query(connection):
         whose = {"agent": "support", "candidate": "v2", "definition": "", "unsettled": ["failed"]}
         return rows(
             connection, "pending", after_revision=0, ended_after_us=None, is_control=False, **whose
         )
 
-    return [(row["run_id"], row["steps"]) for row in with_views(derived, query)]
+    return [(row["run_id"], row["steps"]) for row in with_views(warehouse, query)]
 
 
-def examined_by_doctor(derived):
-    return with_views(derived, lambda connection: rows(connection, "newest_runs", runs=100))
+def examined_by_doctor(warehouse):
+    return with_views(warehouse, lambda connection: rows(connection, "newest_runs", runs=100))
 
 
 READINGS = (
@@ -118,14 +118,14 @@ def before_and_after(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("replayed"))
     add_live_runs(workspace)
     settings = workspace.config_file.read_text()
-    before = {read: read(workspace.derived) for read in READINGS}
+    before = {read: read(workspace.warehouse) for read in READINGS}
     add_replays(workspace)
     workspace.configure(settings)
     assert workspace.rows(
         "SELECT count(*), count(*) FILTER (run_id IN (SELECT run_id FROM findings)) "
         "FROM runs WHERE source = 'replay'"
     ) == [(14, 14)]
-    return {read: (before[read], read(workspace.derived)) for read in READINGS}
+    return {read: (before[read], read(workspace.warehouse)) for read in READINGS}
 
 
 @pytest.mark.parametrize("read", READINGS)

@@ -51,9 +51,9 @@ class Server:
         self._workspace.commit(facts_of(*turn_spans(chat, at_s=at_s)))
 
     def left_at(self, now_s, **options):
-        self.now_s, derived = now_s, self._workspace.derived
-        with removing(derived) as remover:
-            expiry.expire(derived, remover, **options)
+        self.now_s, warehouse = now_s, self._workspace.warehouse
+        with removing(warehouse) as remover:
+            expiry.expire(warehouse, remover, **options)
         return [chat for (chat,) in self._workspace.rows("SELECT case_id FROM runs ORDER BY 1")]
 
 

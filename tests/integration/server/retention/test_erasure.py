@@ -45,8 +45,8 @@ def left_of(workspace, *markers):
 
 
 def chats(workspace):
-    assemble(workspace.derived)
-    rows = unchecked(workspace.derived).look_up("runs", "source", ["live", "human"])
+    assemble(workspace.warehouse)
+    rows = unchecked(workspace.warehouse).look_up("runs", "source", ["live", "human"])
     return sorted(row["conversation_id"] or row["case_id"] for row in rows)
 
 
@@ -66,10 +66,10 @@ def test_every_way_of_recording_a_user_is_found_and_no_other_is_touched(workspac
     by_resource = otlp.request(*turn_spans("gone-6"))
     by_resource["resourceSpans"][0]["resource"]["attributes"] += otlp.key_values({"user.id": 4711})
     facts = facts_of(*spans, *turn_spans("gone-1", 1)) + read_json(by_resource).facts()
-    workspace.commit(mask_facts(facts, masker_for(workspace.derived.config.privacy)))
+    workspace.commit(mask_facts(facts, masker_for(workspace.warehouse.config.privacy)))
     workspace.add_transcripts(transcript(case="gone-7", labels={"user_id": "4711"}))
 
-    tally = erase(workspace.derived, users=["4711", " ann@example.com"])
+    tally = erase(workspace.warehouse, users=["4711", " ann@example.com"])
 
     assert [each["id"] for each in tally.conversations] == [f"gone-{n}" for n in range(1, 8)]
     assert (tally.runs, tally.facts) == (8, {"span": 21, "transcript": 1})
@@ -105,10 +105,10 @@ def test_what_hangs_on_a_conversation_goes_with_it(workspace, models):
     play(workspace, *cases)
     for case in cases:
         told = json.dumps(case.turns[0].user).encode()
-        write_state(workspace.store.shelf, f"paraphrases/{case.digest}.json", told)
+        write_state(workspace.store.backend, f"paraphrases/{case.digest}.json", told)
     of_bob = len(left_of(workspace, "My order bob"))
 
-    tally = erase(workspace.derived, conversations=["alice"])
+    tally = erase(workspace.warehouse, conversations=["alice"])
 
     assert left_of(workspace, "alice") == []
     assert tally.facts.keys() == {"span", "outcome", "run_verdict", "review", "decision", "replay"}
@@ -125,10 +125,10 @@ def test_a_paraphrase_expires_with_the_last_trial_that_was_told_it(workspace, mo
     play(workspace, *cases)
     for case in cases:
         told = json.dumps(case.turns[0].user).encode()
-        write_state(workspace.store.shelf, f"paraphrases/{case.digest}.json", told)
+        write_state(workspace.store.backend, f"paraphrases/{case.digest}.json", told)
     [(hers,)] = workspace.rows("SELECT run_id FROM replay_trials WHERE case_id = 'case-alice'")
 
-    drop_expiring_paraphrases(workspace.derived, [hers])
+    drop_expiring_paraphrases(workspace.warehouse, [hers])
 
     assert list(files_in(workspace.store.root / "paraphrases")) == [f"{cases[1].digest}.json"]
 
@@ -142,7 +142,7 @@ def test_agents_that_share_an_id_are_told_apart(workspace):
         *turn_spans("3", 0, agent="sales", **{"user.id": "ann"}),
     )
 
-    erase(workspace.derived, users=["ann"], conversations=["2"], agent="support")
+    erase(workspace.warehouse, users=["ann"], conversations=["2"], agent="support")
 
     assert workspace.rows("SELECT agent, conversation_id FROM runs ORDER BY 2") == [
         ("sales", "1"),
@@ -155,7 +155,7 @@ def test_what_comes_again_or_late_does_not_bring_it_back(workspace):
     hers, imported = {"user.id": "user-alice"}, transcript(case="alice-old", labels={"user": "u"})
     workspace.add_spans(*turn_spans("alice", **hers), *turn_spans("bob"))
     workspace.add_transcripts(imported)
-    erase(workspace.derived, users=["user-alice", "u"])
+    erase(workspace.warehouse, users=["user-alice", "u"])
 
     workspace.commit([*facts_of(*turn_spans("alice")[:2]), *aftermath("alice"), decided("alice")])
     assert "1 erased record left out" in str(workspace.add_transcripts(imported))
@@ -164,10 +164,10 @@ def test_what_comes_again_or_late_does_not_bring_it_back(workspace):
     # New traces, whose first spans do not say whose they are.
     next_turn, overdue = turn_spans("alice", 1), turn_spans("alice-2", **hers)
     workspace.add_spans(*next_turn[:2], *overdue[:2], *turn_spans("alice-2", 1))
-    catch_up(workspace.derived)
+    catch_up(workspace.warehouse)
     workspace.add_spans(next_turn[2], overdue[2])
     assert chats(workspace) == ["alice-2", "bob"]
-    settle(workspace.derived)
+    settle(workspace.warehouse)
     assert chats(workspace) == ["bob"]
     run_id = derive_id(trace_of("alice"), f"{1:016x}")
     assert left_of(workspace, "alice", trace_of("alice"), run_id) == []
@@ -182,7 +182,7 @@ def test_a_commit_that_an_erasure_overtakes_is_cleared_by_its_writer(workspace):
 
     def arriving():
         yield from aftermath("alice")
-        erase(workspace.derived, conversations=["alice"])
+        erase(workspace.warehouse, conversations=["alice"])
         yield from facts_of(*turn_spans("bob"))
 
     workspace.commit(arriving())
@@ -192,11 +192,11 @@ def test_a_commit_that_an_erasure_overtakes_is_cleared_by_its_writer(workspace):
 
 
 def test_a_commit_whose_writer_dies_before_it_can_clear_it_goes_with_the_next_removal(workspace):
-    erase(workspace.derived, conversations=["alice"])
+    erase(workspace.warehouse, conversations=["alice"])
     with FactWriter(workspace.store) as writer:
         writer.commit(facts_of(*turn_spans("alice"), *turn_spans("bob")))
 
-    with remover.removing(workspace.derived):
+    with remover.removing(workspace.warehouse):
         pass
 
     assert left_of(workspace, "alice") == []
@@ -214,9 +214,9 @@ def test_drafts_and_replaced_files_that_crashes_left_go_too(workspace):
         with store.lock("w3"):
             for name in (part.name, f".{part.name}.draft", f".w3{part.name[2:]}.draft"):
                 part.with_name(name).write_bytes(content)
-        store.shelf.write("alerts/state.damaged", b"alice")
+        store.backend.write("alerts/state.damaged", b"alice")
 
-        erase(workspace.derived, conversations=["alice"])
+        erase(workspace.warehouse, conversations=["alice"])
 
     assert left_of(workspace, "alice") == []
 
@@ -226,12 +226,12 @@ def test_only_the_files_that_hold_it_are_read_and_no_table_is_rebuilt(workspace,
         workspace.add_spans(*turn_spans(chat))
     other = Warehouse(workspace.store, OTHER_CONFIG)
     catch_up(other)
-    catch_up(workspace.derived)
-    shelf, fetched = workspace.store.shelf, set()
-    fetch = shelf.fetch
-    monkeypatch.setattr(shelf, "fetch", lambda entry: fetched.add(entry.name) or fetch(entry))
+    catch_up(workspace.warehouse)
+    backend, fetched = workspace.store.backend, set()
+    fetch = backend.fetch
+    monkeypatch.setattr(backend, "fetch", lambda entry: fetched.add(entry.name) or fetch(entry))
 
-    erase(workspace.derived, conversations=["bob"])
+    erase(workspace.warehouse, conversations=["bob"])
     catch_up(other)
 
     assert {name for name in fetched if name.startswith("facts/")} == {
@@ -245,26 +245,26 @@ def test_the_tables_of_another_release_are_deleted(workspace, monkeypatch):
     with monkeypatch.context() as earlier:
         earlier.setattr(derived_module, "code_version", lambda: "earlier")
         earlier.setattr("shadowloop.server.pipeline.removals.code_version", lambda: "earlier")
-        catch_up(Warehouse(workspace.store, workspace.derived.config))
+        catch_up(Warehouse(workspace.store, workspace.warehouse.config))
 
-    erase(workspace.derived, conversations=["alice"])
+    erase(workspace.warehouse, conversations=["alice"])
 
-    assert stored_keys(workspace.store.shelf) == [workspace.derived.key]
+    assert stored_keys(workspace.store.backend) == [workspace.warehouse.key]
 
 
 def test_an_assembler_that_does_not_answer_is_an_error_and_not_a_success(workspace, monkeypatch):
     monkeypatch.setattr(remover, "_PATIENCE_S", 0.1)
-    populate(workspace.derived, USERS)
+    populate(workspace.warehouse, USERS)
     other = Warehouse(Store.open(workspace.store.root), OTHER_CONFIG)
     goal = FactReader(other.store).watermarks()
     with Assembler(other) as assembler:
         assembler.assemble(goal)
         with pytest.raises(StoreError, match="does not answer"):
-            erase(workspace.derived, conversations=["alice"])
+            erase(workspace.warehouse, conversations=["alice"])
         assert left_of(workspace, "alice")
 
         assembler.assemble(goal)
-        settle(workspace.derived)
+        settle(workspace.warehouse)
         # Its cache held her traces, which are trials of the case that this run joins.
         workspace.add_spans(*turn_spans("bob", 2), *turn_spans("alice")[:1])
         assembler.assemble(FactReader(other.store).watermarks())
@@ -273,7 +273,7 @@ def test_an_assembler_that_does_not_answer_is_an_error_and_not_a_success(workspa
 
 
 def test_only_the_alerts_that_quote_it_are_dropped(workspace):
-    populate(workspace.derived, USERS)
+    populate(workspace.warehouse, USERS)
     hers, his = (derive_id(trace_of(chat), f"{1:016x}") for chat in ("alice", "bob"))
     alerts = [
         {"rule": "runaway", "summary": "by link", "link": f"/runs/{hers}"},
@@ -288,7 +288,7 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
         state = {"state": "resolved", "severity": "info", "since": datetime.now(UTC)}
         memory.alerts = tuple(Alert(**each, **state) for each in alerts)
 
-    assert erase(workspace.derived, conversations=["alice"]).alerts == 5
+    assert erase(workspace.warehouse, conversations=["alice"]).alerts == 5
     assert [alert.summary[:4] for alert in read_alerts(workspace.store)] == ["kept", "kept"]
 
 
@@ -298,5 +298,5 @@ def test_an_id_that_stands_for_many_erases_nobody_else(workspace):
 
     for typed in ("[masked:card]", "someone@masked.invalid", " "):
         with pytest.raises(InputError):
-            erase(workspace.derived, users=[typed])
+            erase(workspace.warehouse, users=[typed])
     assert chats(workspace) == ["mine", "theirs"]

@@ -28,12 +28,12 @@ def labelled(**users):
 
 
 def received(workspace, facts):
-    config = workspace.derived.config
+    config = workspace.warehouse.config
     workspace.commit(mask_facts(facts, masker_for(config.privacy, config.attributes)))
 
 
 def outcome(workspace, **ids):
-    tally = erase(workspace.derived, **ids)
+    tally = erase(workspace.warehouse, **ids)
     return [each["id"] for each in tally.conversations], " ".join(tally.doubts)
 
 
@@ -75,7 +75,7 @@ def test_a_shared_mask_joins_no_conversations(workspace):
         workspace.commit(facts_of(*turn_spans("someone@masked.invalid", turn, **{"user.id": user})))
 
     assert workspace.value("SELECT count(DISTINCT case_id) FROM runs") == 2
-    assert erase(workspace.derived, users=["ann"]).runs == 1
+    assert erase(workspace.warehouse, users=["ann"]).runs == 1
     erased, doubt = outcome(workspace, conversations=["bob@example.com"])
     left = workspace.value("SELECT run_id FROM runs")
     assert (erased, left in doubt) == ([], True)

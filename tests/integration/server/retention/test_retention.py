@@ -49,21 +49,21 @@ def test_conversations_go_whole_once_their_last_recording_is_old(workspace, add,
     add(29, facts_of(*turn_spans("going-on", 1)))
     add(0, aftermath("old"))
 
-    expiring(workspace.derived)
+    expiring(workspace.warehouse)
 
     assert workspace.rows("SELECT case_id, count(*) FROM runs GROUP BY 1 ORDER BY 1") == [
         ("going-on", 3),
         ("linked", 2),
     ]
     assert holding(files_in(workspace.store.root), "old-secret", "old-alone") == []
-    assert spent_today(workspace.derived) == 0.25
+    assert spent_today(workspace.warehouse) == 0.25
 
 
 def test_what_must_last_does_so_through_a_rebuild_of_an_emptied_store(workspace, add):
     add(50, [Activation(started_ns=7000, candidates=("mini",)).as_fact()])
     for days_ago in (40, 39, 38):
         add(days_ago, facts_of(*turn_spans("old", days_ago)))
-    expiring(workspace.derived)
+    expiring(workspace.warehouse)
     assert [path.name for path in workspace.store.root.glob("facts/*")] == [
         "w0-0000000001-0000000004.parquet"
     ]
@@ -74,30 +74,30 @@ def test_what_must_last_does_so_through_a_rebuild_of_an_emptied_store(workspace,
     assert FactReader(workspace.store).watermarks() == {"w0": 5}
     assert workspace.rows("SELECT agent, reference FROM stored.agents") == [("support", "v1")]
     assert workspace.rows("SELECT candidates FROM stored.starts") == [(["mini"],)]
-    assert workspace.derived.missing() == []
+    assert workspace.warehouse.missing() == []
 
 
 def test_counters_neither_fall_nor_stall(workspace, add):
-    reader = TotalsReader(workspace.derived)
+    reader = TotalsReader(workspace.warehouse)
 
     def runs():
-        catch_up(workspace.derived)
+        catch_up(workspace.warehouse)
         counts = reader.read().counts
         return sum(count for (name, _), count in counts.items() if name == "runs")
 
     add(40, facts_of(*turn_spans("old"), *turn_spans("older")))
     assert runs() == 2
     add(0, facts_of(*turn_spans("new")))
-    expiring(workspace.derived)
+    expiring(workspace.warehouse)
     assert (runs(), workspace.value("SELECT count(*) FROM runs")) == (3, 1)
 
 
 def test_a_span_that_comes_after_the_choice_is_not_lost(workspace, add):
     *early, root = turn_spans("slow")
     add(40, facts_of(*early))
-    with removing(workspace.derived) as remover:
+    with removing(workspace.warehouse) as remover:
         choice = selection.choose_expired(
-            workspace.derived, RetentionPeriod(*[datetime.now(UTC)] * 2)
+            workspace.warehouse, RetentionPeriod(*[datetime.now(UTC)] * 2)
         )
         add(0, facts_of(root))
         remover.remove(choice, RemovalCounts())

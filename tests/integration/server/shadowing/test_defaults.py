@@ -55,7 +55,7 @@ def shadow(workspace, models):
                 for each in ("mini", "nano")
             )
         )
-        return backfill(workspace.derived, "support", name, **options)
+        return backfill(workspace.warehouse, "support", name, **options)
 
     return shadow
 

@@ -86,7 +86,7 @@ def configure(workspace, models, judge):
 def shadow(workspace, configure):
     def shadow(settings="", agent="", **options):
         configure(settings, agent)
-        backfill(workspace.derived, "support", "mini", **options)
+        backfill(workspace.warehouse, "support", "mini", **options)
 
     return shadow
 
@@ -132,12 +132,12 @@ def test_stored_outcomes_are_judged_once_and_afresh_by_an_edited_judge(
     assert workspace.rows(VERDICTS) == [("same", None, None, None)]
 
     shadow()
-    key = workspace.derived.key
+    key = workspace.warehouse.key
     configure("concurrency = 1\ntimeout_s = 5\nretries = 0")
     again = shadowloop("shadow", "--agent", "support", "--candidate", "mini", *workspace.options)
     assert "no replies were left to judge" in again.stderr
     assert (workspace.rows(DIFFERS), len(about_replies(judge))) == ([(True,)], 1)
-    assert workspace.derived.key == key
+    assert workspace.warehouse.key == key
 
     configure('instructions = "Carriers do not matter."')
     assert workspace.rows(VERDICTS) == [("same", None, None, None)]
@@ -190,7 +190,7 @@ def test_the_judge_command_compares_two_recorded_versions(workspace, judge, conf
     workspace.add_transcripts(chat("a"), other)
     configure(agent='reference = "v1"')
 
-    lines = judge_stored(workspace.derived, "support")
+    lines = judge_stored(workspace.warehouse, "support")
 
     # The judge's reason is not kept, since it could quote a trial that is erased later.
     assert workspace.rows("SELECT reply_differs, judge_reason FROM comparisons") == [(True, "")]
@@ -305,9 +305,9 @@ def test_the_budget_holds_across_commands_and_edits(workspace, judge, shadow):
     counts = "SELECT count(reply_differs), max(judge_reason) FILTER (reply_differs IS NULL) FROM comparisons"
 
     shadow(budget(0.7))
-    stored = workspace.derived.watermarks()
+    stored = workspace.warehouse.watermarks()
     shadow(budget(0.7))
-    assert workspace.derived.watermarks() == stored
+    assert workspace.warehouse.watermarks() == stored
     assert workspace.rows(counts) == [(2, "too little is left of the budget of $0.7 a day")]
     shadow(budget(0.7, 'instructions = "Other."'))
     assert len(about_replies(judge)) == 2
@@ -345,7 +345,7 @@ def test_a_judge_that_cannot_run_stops_both_commands_before_they_spend(workspace
     workspace.add_transcripts(chat("a"))
     with pytest.raises(InputError, match=f'the judge of "support": .*{message}'):
         shadow(settings)
-    with pytest.raises(InputError, match=message), collector(workspace.derived, 0):
+    with pytest.raises(InputError, match=message), collector(workspace.warehouse, 0):
         pass
     assert not models.requests
 
@@ -355,7 +355,7 @@ def test_serve_judges_new_runs_and_shadow_beside_it_the_old(workspace, judge, co
     @contextlib.contextmanager
     def serve(settings):
         configure(settings, table=table)
-        with collector(workspace.derived, 0) as address:
+        with collector(workspace.warehouse, 0) as address:
             sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
             yield
 
@@ -380,7 +380,7 @@ def test_serve_judges_new_runs_and_shadow_beside_it_the_old(workspace, judge, co
     with serve(""):
         handle("b")
         assert sl.flush() and asked.wait(60)
-        backfill(workspace.derived, "support", "mini")
+        backfill(workspace.warehouse, "support", "mini")
         assert workspace.rows(DIFFERS) == [(True,), (None,)]
         release.set()
         eventually(lambda: workspace.rows(DIFFERS) == [(True,)] * 2)
@@ -427,7 +427,7 @@ def test_in_run_mode_each_turns_last_reply_is_judged_and_kind_stays_about_writes
         f'read_tools = ["look"]\njudge = {{ model = "j", base_url = "{judge.url}" }}',
     )
 
-    backfill(run_mode.workspace.derived, "support", "v2")
+    backfill(run_mode.workspace.warehouse, "support", "v2")
 
     assert run_mode.rows(
         "SELECT kind, reply_differs, judge_reason FROM comparisons ORDER BY case_id"

@@ -30,7 +30,7 @@ def serve(workspace, models):
     def serve(table="support", settings="", url=models.url, agent="control = false\njudge = false"):
         candidate = f'[agents.{table}.candidates.mini]\nmodel = "m"\nbase_url = "{url}"\n{settings}'
         workspace.configure(f"[agents.{table}]\n{agent}\n{candidate}" if table else "")
-        with collector(workspace.derived, 0) as address:
+        with collector(workspace.warehouse, 0) as address:
             sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
             yield
 
@@ -63,7 +63,7 @@ def test_serve_takes_new_runs_and_shadow_beside_it_takes_the_old(workspace, mode
         talk("after")
         assert mirrored_once(workspace, "after") == ["after"]
 
-        backfill(workspace.derived, "support", "mini")
+        backfill(workspace.warehouse, "support", "mini")
 
     assert mirrored_once(workspace, "before") == ["after", "before", "imported"]
     assert len(models.requests) == 3
@@ -196,10 +196,10 @@ def test_shadowing_goes_on_once_a_clock_that_was_ahead_is_put_right(workspace, s
 def test_an_assembled_run_is_shadowed_once_without_waiting_for_later_facts(workspace, models):
     """Nothing else assembles here, so a worker that waited would do that itself."""
     workspace.configure(f'[agents.support.candidates.m]\nmodel = "m"\nbase_url = "{models.url}"')
-    derived = workspace.derived
+    warehouse = workspace.warehouse
     workspace.add_transcripts(transcript(case="old"))
-    catch_up(derived)
-    revision = derived.progress().revision
+    catch_up(warehouse)
+    revision = warehouse.progress().revision
 
     async def follow(worker):
         async def take():
@@ -208,14 +208,14 @@ def test_an_assembled_run_is_shadowed_once_without_waiting_for_later_facts(works
 
         for case in range(3):
             workspace.add_transcripts(transcript(("get", {}), case=case))
-            catch_up(derived)
-            assembled = derived.watermarks()
+            catch_up(warehouse)
+            assembled = warehouse.watermarks()
             for _ in range(3):  # its outcomes are stored, and the tables still call it pending
                 await take()
-            assert derived.watermarks() == assembled
+            assert warehouse.watermarks() == assembled
             assert len(models.requests) == 2 * (case + 1)
         await worker.finish()
 
     with FactWriter(workspace.store) as writer, Committer(writer) as committer:
-        [pairing] = candidates_of("support", derived.config)
-        asyncio.run(follow(ShadowWorker(derived, committer, pairing, ServedModels())))
+        [pairing] = candidates_of("support", warehouse.config)
+        asyncio.run(follow(ShadowWorker(warehouse, committer, pairing, ServedModels())))

@@ -41,7 +41,7 @@ def shadow(workspace, models, monkeypatch):
             "[agents.support]\ncontrol = false\njudge = false\n"
             f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\n{settings}'
         )
-        return backfill(workspace.derived, "support", "mini")
+        return backfill(workspace.warehouse, "support", "mini")
 
     return shadow
 

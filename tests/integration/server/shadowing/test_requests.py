@@ -34,7 +34,7 @@ def mirror(workspace, models):
             + f'[agents.support.candidates.mini]\nmodel = "{model}"\nbase_url = "{models.url}"\n{settings}'
         )
         models.requests.clear()
-        backfill(workspace.derived, "support", "mini")
+        backfill(workspace.warehouse, "support", "mini")
         return models.requests
 
     return mirror

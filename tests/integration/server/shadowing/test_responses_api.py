@@ -23,7 +23,7 @@ def mirror(recording, models):
         )
         models.requests.clear()
         models.answer = lambda body: ASK
-        backfill(workspace.derived, "support", "mini")
+        backfill(workspace.warehouse, "support", "mini")
         return models.requests
 
     return mirror

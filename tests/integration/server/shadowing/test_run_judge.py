@@ -97,7 +97,7 @@ def test_the_report_counts_a_breach_among_the_runs_with_a_verdict(workspace, mod
     models.answer = lambda body: (
         Raw(400) if shown(body)["run"][0]["user"] == "c" else by_fridays(body)
     )
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     workspace.add_transcripts(chat("never sent"))
 
     report = workspace.report()
@@ -109,17 +109,17 @@ def test_the_report_counts_a_breach_among_the_runs_with_a_verdict(workspace, mod
 
 def test_a_verdict_outlives_a_rebuild_and_is_set_aside_by_an_edit(workspace, models, configure):
     workspace.add_transcripts(chat("a", "It comes on Friday."))
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
 
     configure(rule="The agent names no day.")
     assert workspace.rows(RESULTS) == []
     assert workspace.value("SELECT count(judge_model) FROM findings") == 0
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     assert len(models.requests) == 2
 
     shutil.rmtree(workspace.store.root / "derived")
     configure('timeout_s = 5\n[agents.support]\nerror_pattern = "shipped"')
-    assert judge_stored(workspace.derived, "support")[0] == "no runs were left to judge"
+    assert judge_stored(workspace.warehouse, "support")[0] == "no runs were left to judge"
     assert workspace.value("SELECT count(judge_model) FROM findings") == 1
 
 
@@ -134,8 +134,8 @@ def test_what_gave_no_verdict_is_shown_and_asked_again_only_on_request(
     models.answer = lambda body: answers[shown(body)["run"][0]["user"]]
     workspace.add_transcripts(*map(chat, answers))
 
-    judge_stored(workspace.derived, "support")
-    summary = judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
+    summary = judge_stored(workspace.warehouse, "support")
 
     assert workspace.rows(RESULTS) == [("a", "failed"), ("b", "failed"), ("c", "untrusted")]
     assert workspace.value("SELECT count(judge_model) FROM findings") == 0
@@ -143,7 +143,7 @@ def test_what_gave_no_verdict_is_shown_and_asked_again_only_on_request(
     assert "untrusted: 1 run in all" in summary[2] and len(models.requests) == 3
 
     models.answer = by_fridays
-    judge_stored(workspace.derived, "support", retry_failed=True, limit=2)
+    judge_stored(workspace.warehouse, "support", retry_failed=True, limit=2)
     assert [each for _, each in workspace.rows(RESULTS)].count("passed") == 2
 
 
@@ -151,16 +151,16 @@ def test_the_budget_holds_across_commands_and_edits(workspace, models, configure
     """A call is charged $1, and its prompt of about 500 tokens reserves about $0.50."""
     workspace.add_transcripts(*map(chat, "abcd"))
     configure("budget_usd_per_day = 2.1\nconcurrency = 1")
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     results = sorted(each for _, each in workspace.rows(RESULTS))
     assert results == ["over_budget", "over_budget", "passed", "passed"]
 
     configure("budget_usd_per_day = 2.1", rule="The agent names no day.")
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     assert len(models.requests) == 2
 
     configure("budget_usd_per_day = 10")
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     assert workspace.rows(RESULTS) == [(case, "passed") for case in "abcd"]
     assert len(models.requests) == 4
 
@@ -169,13 +169,13 @@ def test_runs_outside_the_sample_are_not_sent(workspace, models, configure):
     workspace.add_transcripts(chat("a"))
     for settings in ("sample = 0", 'only = { region = "us" }'):
         configure(settings)
-        judge_stored(workspace.derived, "support")
+        judge_stored(workspace.warehouse, "support")
     assert models.requests == []
 
 
 def test_a_run_with_no_content_is_skipped_and_not_passed(workspace, models, configure):
     workspace.add_transcripts(chat("a", messages=[user("Well?"), says(None)]))
-    judge_stored(workspace.derived, "support")
+    judge_stored(workspace.warehouse, "support")
     assert workspace.rows(RESULTS) == [("a", "skipped")] and models.requests == []
 
 
@@ -183,10 +183,10 @@ def test_a_judge_that_cannot_run_is_refused_at_the_start(workspace, configure):
     workspace.add_transcripts(chat("a"))
     configure(table="other")
     with pytest.raises(InputError, match="has no judged assertions"):
-        judge_stored(workspace.derived, "support")
+        judge_stored(workspace.warehouse, "support")
     configure('api_key_env = "NO_SUCH_KEY"')
     message = r'judged assertions of "support".*NO_SUCH_KEY'
-    with pytest.raises(InputError, match=message), collector(workspace.derived, 0):
+    with pytest.raises(InputError, match=message), collector(workspace.warehouse, 0):
         pass
 
 
@@ -208,7 +208,7 @@ def test_serve_judges_new_turns_in_the_light_of_the_earlier(workspace, models, c
     configure(table='"*"')
     models.answer = slowly
     workspace.add_transcripts(chat("old"))
-    with collector(workspace.derived, 0) as address:
+    with collector(workspace.warehouse, 0) as address:
         sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
         handle("Shipping is free.")
         assert sl.flush() and asked.wait(60)

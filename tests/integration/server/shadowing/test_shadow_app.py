@@ -155,7 +155,7 @@ def test_an_entry_that_no_import_creates_is_refused_and_fails_no_turn(shop, work
     with served(partial(shop.entry)) as url:
         workspace.configure(f'[agents.support.candidates.v2]\nurl = "{url}"')
         with pytest.raises(InputError, match=r"plays no turns: .*at the top level of a module"):
-            backfill(workspace.derived, "support", "v2")
+            backfill(workspace.warehouse, "support", "v2")
         posted = play(url, "older", "shadow")
 
     assert workspace.rows("FROM shadow_steps") == []

@@ -40,14 +40,16 @@ def tables(disk, **settings):
     return Warehouse(Store.open(disk / "store"), parse_config(settings))
 
 
-def chats(derived):
-    catch_up(derived)
-    return sorted(run["case_id"] for run in unchecked(derived).look_up("runs", "source", ["live"]))
+def chats(warehouse):
+    catch_up(warehouse)
+    return sorted(
+        run["case_id"] for run in unchecked(warehouse).look_up("runs", "source", ["live"])
+    )
 
 
 def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
-    derived = tables(disk)
-    with collector(derived, 0, roles=frozenset({"ingest"})) as url:
+    warehouse = tables(disk)
+    with collector(warehouse, 0, roles=frozenset({"ingest"})) as url:
 
         def send(chat):
             return httpx.post(f"{url}/v1/traces", json=otlp.request(*turn_spans(chat)), timeout=60)
@@ -60,7 +62,7 @@ def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
             (disk / "filler").write_bytes(bytes(2**21))
         refusal = send("refused")
         with pytest.raises(OSError, match=f"No space left on device: '{disk}/store"):
-            catch_up(derived)
+            catch_up(warehouse)
 
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
         for said in (refusal.text, health()):
@@ -69,9 +71,9 @@ def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
 
         (disk / "filler").unlink()
         assert send("after").status_code == 200
-        assert chats(derived) == ["after", "before"]
+        assert chats(warehouse) == ["after", "before"]
         eventually(lambda: health() == "ok\n")
-    assert derived.missing() == list(disk.rglob(".*")) == []
+    assert warehouse.missing() == list(disk.rglob(".*")) == []
 
 
 def a_reader_fails_while_the_assembler_of_another_process_has_no_room(disk):

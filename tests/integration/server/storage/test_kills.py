@@ -114,12 +114,12 @@ def test_the_writer_and_its_compaction(crashes, tmp_path):
 
 
 def assembling(folder, acknowledge):
-    derived = derived_in(folder)
-    with Assembler(derived) as assembler:
+    warehouse = derived_in(folder)
+    with Assembler(warehouse) as assembler:
         for commit in (1, 2):
             assembler.assemble({"w0": commit})
         assembler.tidy(idle=True, grace_s=0)
-    rebuild(derived)
+    rebuild(warehouse)
 
 
 def test_the_assembler_its_compaction_and_a_rebuild(crashes, workspace):
@@ -131,12 +131,12 @@ def test_the_assembler_its_compaction_and_a_rebuild(crashes, workspace):
     assert len(expected["runs"]) == 3
 
     for left, _ in crashes(assembling, workspace.folder):
-        derived = derived_in(left)
-        assert figures(derived) == expected
-        with Assembler(derived) as assembler:
+        warehouse = derived_in(left)
+        assert figures(warehouse) == expected
+        with Assembler(warehouse) as assembler:
             assembler.drop_unused_tables()
             assembler.tidy(idle=True, grace_s=0)
-        assert figures(derived) == expected
+        assert figures(warehouse) == expected
         assert litter(left) == []
 
 
@@ -164,9 +164,9 @@ def test_a_removal(crashes, tmp_path, remove):
         elif not acknowledged:
             remove(left, lambda _: None)
         assert holding(files_in(left), "alice") == litter(left) == []
-        derived = derived_in(left)
-        assert figures(derived) == expected
-        assert (derived.missing(), spent_today(derived)) == ([], 0.5)
+        warehouse = derived_in(left)
+        assert figures(warehouse) == expected
+        assert (warehouse.missing(), spent_today(warehouse)) == ([], 0.5)
 
 
 def shadowing(folder, acknowledge):
@@ -183,7 +183,7 @@ def test_the_shadow_worker(crashes, workspace, models, monkeypatch, affordable, 
     )
     messages = [user("x"), says("y", usage=usage(100_000))]
     workspace.add_transcripts(*(transcript(case=case, messages=messages) for case in "abc"))
-    assemble(workspace.derived)
+    assemble(workspace.warehouse)
     models.answer = lambda body: says("ok", usage=usage(100_000, 0))
     monkeypatch.setattr(budget, "_SILENT_RENEWALS", 0)
 
@@ -193,9 +193,9 @@ def test_the_shadow_worker(crashes, workspace, models, monkeypatch, affordable, 
 
         assert len(models.requests) <= affordable
         del models.requests[asked_before:]
-        derived = derived_in(left, workspace.derived.config)
-        runs = unchecked(derived).look_up("runs", "source", ["shadow"])
+        warehouse = derived_in(left, workspace.warehouse.config)
+        runs = unchecked(warehouse).look_up("runs", "source", ["shadow"])
         assert len({run["case_id"] for run in runs}) == len(runs)
         assert len(runs) in answered
-        compact(derived)
+        compact(warehouse)
         assert litter(left) == []

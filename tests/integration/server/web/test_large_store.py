@@ -27,9 +27,9 @@ def fill(connection):
     connection.execute("CREATE TEMP TABLE big AS FROM range(?)", [SERVED_MB * 150_000])
     os.kill(os.getpid(), 9)
 
-derived = Warehouse(Store.create(pathlib.Path(sys.argv[1])), load_config(None))
-limit_memory(derived)
-with_tables(derived, ["runs"], fill)
+warehouse = Warehouse(Store.create(pathlib.Path(sys.argv[1])), load_config(None))
+limit_memory(warehouse)
+with_tables(warehouse, ["runs"], fill)
 """
 
 
@@ -42,7 +42,7 @@ def test_a_slow_page_is_shown_as_it_was_until_renewed_but_never_after_an_erasure
     workspace, monkeypatch
 ):
     add_chat(workspace, "first")
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
 
         def page():
             return client.get("/rollout?agent=support&candidate=v2").raise_for_status().text
@@ -56,7 +56,7 @@ def test_a_slow_page_is_shown_as_it_was_until_renewed_but_never_after_an_erasure
         assert DATED in kept and "tool_of_first" in kept and "tool_of_second" not in kept
         eventually(lambda: "tool_of_second" in page(), timeout_s=120)
 
-        erase(workspace.derived, conversations=["second-0-0"])
+        erase(workspace.warehouse, conversations=["second-0-0"])
         assert "tool_of_second" not in page()
 
 
@@ -66,11 +66,11 @@ def test_a_kept_page_is_not_shown_after_an_erasure_under_another_configuration(
     monkeypatch.setattr(cache, "LARGE_BYTES", 1)
     add_chat(workspace, "first")
     add_chat(workspace, "second")
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         assert "tool_of_second" in client.get("/report").text
 
         workspace.configure(shadowed.AGENT)
-        erase(workspace.derived, conversations=["second-0-0"])
+        erase(workspace.warehouse, conversations=["second-0-0"])
         page = client.get("/report").text
         assert "tool_of_first" in page and "tool_of_second" not in page
 
@@ -89,9 +89,9 @@ def test_rows_beyond_a_served_querys_memory_go_to_a_scratch_folder_that_is_delet
         connection.execute("CREATE TEMP TABLE big AS FROM range(?)", [SERVED_MB * 150_000])
         return list(scratch.rglob("*.tmp"))
 
-    assert not with_tables(workspace.derived, ["runs"], fill)
-    limit_memory(workspace.derived)
-    assert with_tables(workspace.derived, ["runs"], fill)
+    assert not with_tables(workspace.warehouse, ["runs"], fill)
+    limit_memory(workspace.warehouse)
+    assert with_tables(workspace.warehouse, ["runs"], fill)
     assert not list(scratch.iterdir())
 
 
@@ -113,9 +113,9 @@ def test_a_query_needs_no_scratch_folder_if_it_fits(workspace, scratch):
 
 def test_a_served_query_that_cannot_spill_is_given_more_memory(workspace):
     count = SERVED_MB * 150_000  # of 8 bytes each
-    limit_memory(workspace.derived)
+    limit_memory(workspace.warehouse)
     query = "SELECT len(list(range)) FROM range(?)"
     found = with_tables(
-        workspace.derived, ["runs"], lambda each: each.execute(query, [count]).fetchone()
+        workspace.warehouse, ["runs"], lambda each: each.execute(query, [count]).fetchone()
     )
     assert found == (count,)

@@ -34,7 +34,7 @@ def stocked(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(stocked):
-    with served(stocked.derived) as client:
+    with served(stocked.warehouse) as client:
         yield client
 
 
@@ -81,7 +81,7 @@ def test_markup_in_every_field_stays_text(browser, client):
 
 def test_the_report_holds_the_charts_and_the_assertions_but_no_links(browser, stocked):
     page = browser.new_page()
-    page.set_content(render_report(build_report(stocked.derived, MARKUP)))
+    page.set_content(render_report(build_report(stocked.warehouse, MARKUP)))
     assert page.locator("img, script, a[href^='/']").count() == 0
     assert page.locator(".bands").count() == 3
     cells = page.locator(".assertions tr", has_text="order").locator("td").all_inner_texts()
@@ -99,7 +99,7 @@ def test_the_json_is_the_reports_and_is_described(client, stocked):
 
 
 def test_an_empty_store_and_an_empty_period_say_so(workspace, client):
-    with served(workspace.derived) as empty:
+    with served(workspace.warehouse) as empty:
         assert "shadowloop demo" in empty.get("/loops").text
         assert empty.get("/api/v1/loops").json() == []
     assert "No live runs in this period" in client.get("/loops?since=2999-01-01").text

@@ -21,7 +21,7 @@ def open_report(chromium, workspace):
 
         def open_report():
             path = workspace.folder / "report.html"
-            path.write_text(render_report(build_report(workspace.derived)), encoding="utf-8")
+            path.write_text(render_report(build_report(workspace.warehouse)), encoding="utf-8")
             page.goto(path.as_uri())
             assert loaded == [path.as_uri()]
             return page

@@ -25,7 +25,7 @@ def browser(chromium):
 
 @pytest.fixture
 def page(browser, workspace):
-    with served(workspace.derived) as client, tab(browser, client) as page:
+    with served(workspace.warehouse) as client, tab(browser, client) as page:
         yield page
 
 
@@ -83,7 +83,7 @@ def test_a_slow_gate_does_not_hold_up_the_first_page(workspace, monkeypatch):
     workspace.add_transcripts(transcript(case=0), transcript(case=0, version="v2"))
     shown = threading.Event()
     monkeypatch.setattr("shadowloop.server.web.verdicts.catch_up", lambda _: shown.wait(200))
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         try:
             assert "candidate=v2" in client.get("/").text
         finally:

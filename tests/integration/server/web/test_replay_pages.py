@@ -23,7 +23,7 @@ def stored(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(stored):
-    with served(stored[0].derived) as client:
+    with served(stored[0].warehouse) as client:
         yield client
 
 
@@ -54,7 +54,7 @@ def test_the_front_is_drawn_to_scale_beside_the_public_score(browser, client, st
     workspace, replay_id = stored
     with tab(browser, client) as page:
         if where == "file":
-            page.set_content(render_replay(read_scores(workspace.derived)))
+            page.set_content(render_replay(read_scores(workspace.warehouse)))
         else:
             page.goto(f"/replays/{replay_id}" if where == "page" else "/report")
 

@@ -55,7 +55,7 @@ def test_the_pairs_that_broke_an_assertion_include_its_step_though_that_is_the_s
         for number, tool in tools.items()
     ]
     workspace.commit([outcome.as_fact(otlp.TRACE, None) for outcome in outcomes])
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         found = client.get("/api/v1/rollout", params=NAMES | {"show": "broke_assertion"}).json()
     assert (2, "same") in [(pair["step"], pair["kind"]) for pair in found["pairs"]["pairs"]]
 
@@ -67,7 +67,7 @@ def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace
         *(transcript(refund(9 if n < 30 else 5), case=100 + n, version="v2") for n in range(40)),
     )
     workspace.configure('[agents.support]\nread_tools = ["get_*"]')
-    with served(workspace.derived) as client, tab(browser, client) as page:
+    with served(workspace.warehouse) as client, tab(browser, client) as page:
         found = client.get("/api/v1/rollout", params=NAMES).json()
         missed = found["trends"][0]
         # In the last eight cases, it differs from two of the reference's sixteen trials.
@@ -101,7 +101,7 @@ def test_the_queue_hides_the_side_and_records_the_one_chosen(workspace, mode):
     other = Answer((OTHER_WRITE,))
     add_conversations(workspace, [[Turn((WRITE,), other, other)]] * 8, mode)
     pages, after = set(), ""
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         for _ in range(8):
             pair = client.get("/api/v1/review", params=NAMES | {"after": after}).json()["pair"]
             page = client.get("/review", params=NAMES | {"after": after}).text
@@ -128,7 +128,7 @@ def test_markup_in_every_field_stays_text(workspace, browser):
         return {"agent": MARKUP, "case": MARKUP, "version": version, "messages": messages}
 
     workspace.add_transcripts(run(MARKUP, MARKUP), run(f"{MARKUP}2", f"{MARKUP}2"))
-    with served(workspace.derived) as client, tab(browser, client) as page:
+    with served(workspace.warehouse) as client, tab(browser, client) as page:
 
         def check():
             assert MARKUP in page.locator("main").inner_text()
@@ -155,7 +155,7 @@ def test_markup_in_every_field_stays_text(workspace, browser):
 def test_the_pages_are_usable_empty_and_bad_requests_say_what_is_wrong(workspace):
     ids = {"reference": "a", "candidate": "b"}
     review = ids | {"verdict": "candidate"}
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         for answer, status, words in [
             (client.get("/rollouts"), 200, "No candidates yet"),
             (client.get("/rollout", params=NAMES), 200, "hold"),
@@ -177,7 +177,7 @@ def test_500_steps_fold_around_the_one_that_differs(workspace, browser):
         transcript(*map(refund, range(500)), case=1),
         transcript(*(refund(-1 if n == 250 else n) for n in range(500)), case=1, version="v2"),
     )
-    with served(workspace.derived) as client, tab(browser, client) as page:
+    with served(workspace.warehouse) as client, tab(browser, client) as page:
         page.goto(link("/compare", **workspace.dicts(PAIR)[0]))
 
         assert page.locator("mark:visible").all_inner_texts()[:4] == ["250", "-1"] * 2
@@ -193,7 +193,7 @@ def test_a_shadow_is_set_beside_an_operator_without_giving_either_away(workspace
     workspace.commit(
         [OperatorDecision("support", "chat-0-0", (OperatorAction("refund", '{"to":1}'),)).as_fact()]
     )
-    with served(workspace.derived) as client:
+    with served(workspace.warehouse) as client:
         names = NAMES | {"reference": "human"}
         [row] = client.get("/api/v1/review", params=names).json()["pair"]["rows"]
         [ids] = workspace.dicts(f"{PAIR} WHERE reference = 'human'")

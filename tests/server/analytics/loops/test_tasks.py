@@ -33,7 +33,7 @@ def run(at=0, *, conversation=None, success=None, raises=False, steps=1, version
 
 def loops_of(workspace, *runs, **options):
     workspace.add_spans(*itertools.chain(*runs))
-    return read_loops(workspace.derived, "support", **options)[0]
+    return read_loops(workspace.warehouse, "support", **options)[0]
 
 
 def counts(rate):
@@ -91,7 +91,7 @@ def test_a_sub_agents_spend_is_its_callers_but_its_steps_are_not(workspace, mode
     whole = loops_of(workspace, run(success=True, inner=helper)).overall
     assert whole.costs.per_success_usd == pytest.approx(cost)
     assert [band.least for band in whole.by_steps] == [1]
-    assert read_loops(workspace.derived, "researcher")[0].overall.tasks == 1
+    assert read_loops(workspace.warehouse, "researcher")[0].overall.tasks == 1
 
 
 def test_retries_are_charged_their_time_and_the_model_call_that_asked(workspace):
@@ -121,7 +121,7 @@ def test_a_call_beside_the_failed_one_is_no_retry_and_no_recovery(workspace):
     both = calls(("get", {"id": 1}), ("get", {"id": 2}))
     messages = [user("hi"), both, result("Error"), result("ok", "call_1"), says("sorry")]
     workspace.add_transcripts(transcript(messages=messages))
-    recovery = read_loops(workspace.derived)[0].overall.recovery
+    recovery = read_loops(workspace.warehouse)[0].overall.recovery
     assert (counts(recovery.recovered), recovery.retries.retries) == ((0, 1), 0)
 
 
@@ -165,7 +165,7 @@ def test_slices_past_the_limit_are_shown_together_and_only_live_runs_count(works
         *(transcript(case=n) for n in (20, 21)),
         *(transcript(source=source) for source in ("shadow", "human", "replay")),
     )
-    [loops] = read_loops(workspace.derived, by=f"label:{label}")
+    [loops] = read_loops(workspace.warehouse, by=f"label:{label}")
     assert [(part.kind, part.name, part.tasks) for part in loops.slices] == [
         ("named", "t14", 3),
         ("unknown", None, 2),
@@ -174,16 +174,16 @@ def test_slices_past_the_limit_are_shown_together_and_only_live_runs_count(works
     ]
     assert "has 16 values" in loops.notes[-1]
     assert loops.labels == [label]
-    [loops] = read_loops(workspace.derived, by="label:tenant")
+    [loops] = read_loops(workspace.warehouse, by="label:tenant")
     assert loops.notes[-1] == f'No run has the label "tenant". The labels are {label}.'
 
 
 def test_a_wrong_slicing_or_agent_is_refused_by_name(workspace):
     workspace.add_transcripts(transcript())
     with pytest.raises(InputError, match='cannot slice by "tenant": write version, model or label'):
-        read_loops(workspace.derived, by="tenant")
+        read_loops(workspace.warehouse, by="tenant")
     with pytest.raises(InputError, match='did you mean "support"'):
-        read_loops(workspace.derived, "suport")
+        read_loops(workspace.warehouse, "suport")
 
 
 def test_the_command_and_the_frames_give_the_same_slices(workspace):

@@ -22,12 +22,12 @@ def folder(workspace):
 
 
 def draw(workspace, folder, size=100, **settings):
-    drawing = draw_suite(workspace.derived, folder, Manifest(agent="support", **settings), size)
+    drawing = draw_suite(workspace.warehouse, folder, Manifest(agent="support", **settings), size)
     return drawing, read_cases(folder)
 
 
 def refresh(workspace, folder, size=None):
-    return refresh_suite(workspace.derived, folder, read_manifest(folder), size)
+    return refresh_suite(workspace.warehouse, folder, read_manifest(folder), size)
 
 
 def refunds(numbers, tool="refund", **fields):

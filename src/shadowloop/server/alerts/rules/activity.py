@@ -91,13 +91,13 @@ _CAUSES = {
 
 
 def shadow_stopped(
-    derived: Warehouse, agent: str, rule: ShadowStoppedRule, now_s: float
+    warehouse: Warehouse, agent: str, rule: ShadowStoppedRule, now_s: float
 ) -> Iterator[Signal]:
-    config = derived.config
+    config = warehouse.config
     if not (config.agent(agent).candidates or config.agent(agent).control):
         return
     references = {
-        row["agent"]: row["reference"] for row in query(derived, "references", ["agents"])
+        row["agent"]: row["reference"] for row in query(warehouse, "references", ["agents"])
     }
     for pairing in (
         *candidates_of(agent, config),
@@ -108,9 +108,9 @@ def shadow_stopped(
             if not each.is_default
         ),
     ):
-        if (since_us := served_since_us(derived, pairing.digest(config))) is not None:
+        if (since_us := served_since_us(warehouse, pairing.digest(config))) is not None:
             unanswered = query(
-                derived,
+                warehouse,
                 "unanswered",
                 ("runs", "agents", "shadow_steps"),
                 agent=agent,

@@ -18,9 +18,9 @@ from shadowloop.server.gate.query import read_gate
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 
-def divergence(derived: Warehouse, agent: str, rule: AlertRule, now_s: float) -> Iterator[Signal]:
-    for candidate in derived.config.agent(agent).candidates:
-        ruling = read_gate(derived, agent, candidate, now_s=now_s)
+def divergence(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> Iterator[Signal]:
+    for candidate in warehouse.config.agent(agent).candidates:
+        ruling = read_gate(warehouse, agent, candidate, now_s=now_s)
         if ruling.verdict == "reject":
             broken = (each.estimate for each in ruling.limits if each.status == "broken")
             yield Signal(
@@ -36,9 +36,9 @@ def divergence(derived: Warehouse, agent: str, rule: AlertRule, now_s: float) ->
 _NAMED = 3
 
 
-def drift(derived: Warehouse, agent: str, rule: AlertRule, now_s: float) -> Iterator[Signal]:
+def drift(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> Iterator[Signal]:
     """One alert for the agent, since one cause moves many metrics."""
-    [reading] = read_drift(derived, agent, datetime.fromtimestamp(now_s, UTC))
+    [reading] = read_drift(warehouse, agent, datetime.fromtimestamp(now_s, UTC))
     if reading.drifted and not reading.is_stale:
         named = [shift.sentence.rstrip(".") for shift in reading.moved[:_NAMED]]
         more = [f"and {len(reading.moved) - _NAMED} more"] if reading.moved[_NAMED:] else []
@@ -56,10 +56,10 @@ _LONGEST_TEXT = 200
 _NO_LABELS = ("summary", "value")
 
 
-def signals_of(derived: Warehouse, name: str, rule: SqlRule) -> list[Signal]:
+def signals_of(warehouse: Warehouse, name: str, rule: SqlRule) -> list[Signal]:
     """One more than a rule may have, where the query gives too many."""
     bounds = QueryLimits(seconds=rule.timeout_s, rows=MAX_OF_A_RULE + 1, memory_mb=_MEMORY_MB)
-    table = select(derived, rule.query, bounds=bounds)
+    table = select(warehouse, rule.query, bounds=bounds)
     labels = _label_columns(table.schema, rule)
     return [_signal(name, row, labels) for row in table.to_pylist()]
 

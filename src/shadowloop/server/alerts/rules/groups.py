@@ -26,8 +26,8 @@ _KEPT_S = 60  # Conversations settle and windows end with time alone.
 class IdleSkip:
     """A check whose answer stands for a while once the store has not changed for `settle_s`."""
 
-    def __init__(self, derived: Warehouse, check: Check, settle_s: float = 0) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse, check: Check, settle_s: float = 0) -> None:
+        self._warehouse = warehouse
         self._check = check
         self._settle_s = settle_s
         self._progress: object = None
@@ -35,8 +35,8 @@ class IdleSkip:
         self._signals: list[Signal] | None = None
 
     def __call__(self, now_s: float) -> list[Signal]:
-        catch_up(self._derived)
-        if (progress := self._derived.progress()) != self._progress:
+        catch_up(self._warehouse)
+        if (progress := self._warehouse.progress()) != self._progress:
             self._progress, self._changed_s, self._signals = progress, now_s, None
         is_settled = self._checked_s >= self._changed_s + self._settle_s
         if self._signals is None or not is_settled or abs(now_s - self._checked_s) > _KEPT_S:
@@ -57,10 +57,10 @@ class RuleGroup:
     at_worst_s: float
 
 
-def lanes(derived: Warehouse) -> list[RuleGroup]:
-    settings = derived.config.alerts
+def lanes(warehouse: Warehouse) -> list[RuleGroup]:
+    settings = warehouse.config.alerts
     rules = settings.rules
-    traffic, paces = TrafficReader(derived), TrafficRateReader(derived)
+    traffic, paces = TrafficReader(warehouse), TrafficRateReader(warehouse)
 
     def on(
         read: Callable[[float], list[Seen]],
@@ -80,11 +80,11 @@ def lanes(derived: Warehouse) -> list[RuleGroup]:
             signal
             for agent in paces.live_agents(now_s)
             if rule.watches(agent)
-            for signal in judge(derived, agent, rule.of(agent), now_s)
+            for signal in judge(warehouse, agent, rule.of(agent), now_s)
         ]
 
     def own(name: str, rule: SqlRule) -> Check:
-        return lambda _: signals_of(derived, name, rule)
+        return lambda _: signals_of(warehouse, name, rule)
 
     def lane(every_s: float, at_worst_s: float, /, **checks: Check) -> RuleGroup:
         used = {name: check for name, check in checks.items() if settings.every_rule[name].is_used}
@@ -105,13 +105,13 @@ def lanes(derived: Warehouse) -> list[RuleGroup]:
             10,
             30,
             silent=on(paces.read, silent, rules.silent),
-            shadow_stopped=IdleSkip(derived, on_store(shadow_stopped, shadows), longest_wait_s),
+            shadow_stopped=IdleSkip(warehouse, on_store(shadow_stopped, shadows), longest_wait_s),
         ),
         lane(
             15,
             60,
             divergence=on_store(divergence, rules.divergence),
-            drift=IdleSkip(derived, on_store(drift, rules.drift)),
+            drift=IdleSkip(warehouse, on_store(drift, rules.drift)),
         ),
         *(
             lane(rule.every_s, rule.every_s, **{name: own(name, rule)})

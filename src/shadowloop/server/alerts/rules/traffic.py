@@ -29,14 +29,14 @@ _CORRECTED_RUNS = "runs_by_server_clock"
 
 
 def query(
-    derived: Warehouse, name: str, tables: Collection[str], **parameters: object
+    warehouse: Warehouse, name: str, tables: Collection[str], **parameters: object
 ) -> list[Row]:
     def read(connection: Connection) -> list[Row]:
         if _CORRECTED_RUNS in sql_text(name, _SQL.package):
             execute(connection, _CORRECTED_RUNS)
         return _SQL.rows(connection, name, **parameters)
 
-    return with_tables(derived, tables, read)
+    return with_tables(warehouse, tables, read)
 
 
 DAY_S = 86_400
@@ -109,8 +109,8 @@ class LiveTraffic:
 class TrafficReader:
     """Reads the store only when it has changed. One thread uses it."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
         self._runs: Mapping[str, Sequence[LiveRun]] = {}
         self._runs_progress: object = None
         self._usual: Mapping[str, TrafficBaseline] = {}
@@ -120,8 +120,8 @@ class TrafficReader:
 
     def read(self, now_s: float) -> list[LiveTraffic]:
         if now_s != self._read_s:  # the rules of one round share a look
-            catch_up(self._derived)
-            self._refresh(self._derived.progress().rows, now_s)
+            catch_up(self._warehouse)
+            self._refresh(self._warehouse.progress().rows, now_s)
             self._last_look_s, self._read_s = self._read_s, now_s
         return [
             LiveTraffic(agent, runs, self._usual.get(agent, TrafficBaseline()), self._last_look_s)
@@ -138,7 +138,7 @@ class TrafficReader:
 
     def _read_runs(self, now_s: float) -> dict[str, list[LiveRun]]:
         rows = query(
-            self._derived,
+            self._warehouse,
             "recent",
             ("runs", "steps", "findings"),
             since_s=now_s - RECENT_S,
@@ -158,7 +158,7 @@ class TrafficReader:
     def _read_usual(self, now_s: float) -> dict[str, TrafficBaseline]:
         until_s = now_s - UNUSUAL_S
         rows = query(
-            self._derived,
+            self._warehouse,
             "usual",
             ("runs", "findings"),
             since_s=now_s - WEEK_S,
@@ -215,8 +215,8 @@ class TrafficRate:
 class TrafficRateReader:
     """Agents that are known only from imports have no pace. Lanes share it."""
 
-    def __init__(self, derived: Warehouse) -> None:
-        self._derived = derived
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
         self._lock = threading.Lock()
         self._paces: list[TrafficRate] = []
         self._progress: object = None
@@ -225,8 +225,8 @@ class TrafficRateReader:
     def read(self, now_s: float) -> list[TrafficRate]:
         with self._lock:
             if now_s != self._read_s:  # the rules of one round share a look
-                catch_up(self._derived)
-                if (progress := self._derived.progress().recordings) != self._progress:
+                catch_up(self._warehouse)
+                if (progress := self._warehouse.progress().recordings) != self._progress:
                     self._paces, self._progress = self._query(now_s), progress
                 self._read_s = now_s
             return self._paces
@@ -240,5 +240,5 @@ class TrafficRateReader:
             TrafficRate(
                 row["agent"], row["last_s"], np.array(row["minutes_s"]), np.array(row["begun"])
             )
-            for row in query(self._derived, "pace", ["runs"], **times)
+            for row in query(self._warehouse, "pace", ["runs"], **times)
         ]

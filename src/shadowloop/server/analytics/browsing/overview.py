@@ -62,7 +62,7 @@ class AgentOverview:
 
 
 def read_overview(
-    derived: Warehouse, since: datetime | None, now: datetime, *, agent: str | None, widen: bool
+    warehouse: Warehouse, since: datetime | None, now: datetime, *, agent: str | None, widen: bool
 ) -> list[AgentOverview]:
     """With `widen`, an agent that has had no live run since then is shown over all time."""
 
@@ -73,12 +73,12 @@ def read_overview(
         figures = _by_agent(_SQL.rows(connection, "figures"))
         rules = _by_agent(_SQL.rows(connection, "period_rules"))
         return [
-            _glance(row, figures[name], rules[name], derived.config.agent(name))
+            _glance(row, figures[name], rules[name], warehouse.config.agent(name))
             for row in _SQL.rows(connection, "period_agents")
             for name in [row["agent"]]
         ]
 
-    return with_tables(derived, ("runs", "findings", "agents"), read, BROWSING)
+    return with_tables(warehouse, ("runs", "findings", "agents"), read, BROWSING)
 
 
 def _by_agent(found: Sequence[Row]) -> dict[str, list[Row]]:

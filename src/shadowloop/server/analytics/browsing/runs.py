@@ -143,7 +143,7 @@ class RunList:
     agents: list[str]
 
 
-def find_runs(derived: Warehouse, search: RunSearch, now: datetime) -> RunList:
+def find_runs(warehouse: Warehouse, search: RunSearch, now: datetime) -> RunList:
     filters = {
         **search.model_dump(exclude={"label", "page", "limit"}),
         "labels": _labels_json(search.label),
@@ -168,7 +168,7 @@ def find_runs(derived: Warehouse, search: RunSearch, now: datetime) -> RunList:
             agents=[row["agent"] for row in _SQL.rows(connection, "agent_names")],
         )
 
-    return with_tables(derived, _TABLES, read, BROWSING)
+    return with_tables(warehouse, _TABLES, read, BROWSING)
 
 
 def _moment(name: str, text: str | None, now: datetime) -> datetime | None:

@@ -26,9 +26,9 @@ class RunMessages:
     replies: dict[int, str] = field(default_factory=dict)
 
 
-def read_dialogue(derived: Warehouse, summary: RunRow) -> RunMessages:
+def read_dialogue(warehouse: Warehouse, summary: RunRow) -> RunMessages:
     traces: dict[str, Trace] = {}
-    load_traces(derived, places_of(derived, [summary.trace_id]), traces, keep_prompts=True)
+    load_traces(warehouse, places_of(warehouse, [summary.trace_id]), traces, keep_prompts=True)
     trace = traces.get(summary.trace_id, Trace(summary.trace_id))
     if trace.replay_log:
         return _replayed(trace.replay_log)
@@ -212,20 +212,20 @@ class Timeline:
 
 
 def read_timeline(
-    derived: Warehouse, run_id: str, first: int = 1, count: int = MAX_STEPS
+    warehouse: Warehouse, run_id: str, first: int = 1, count: int = MAX_STEPS
 ) -> Timeline | None:
     """At most `count` steps from the one numbered `first`. None where there is no such run."""
 
     def read(connection: Connection) -> Timeline | None:
         _SQL.execute(connection, "views")
         found = _SQL.rows(connection, "run", run_id=run_id)
-        return _timeline(connection, derived, found[0], first, count) if found else None
+        return _timeline(connection, warehouse, found[0], first, count) if found else None
 
-    return with_tables(derived, _TABLES, read, BROWSING)
+    return with_tables(warehouse, _TABLES, read, BROWSING)
 
 
 def _timeline(
-    connection: Connection, derived: Warehouse, row: Row, first: int, count: int
+    connection: Connection, warehouse: Warehouse, row: Row, first: int, count: int
 ) -> Timeline:
     run = RunRow.of(row)
     steps = _SQL.rows(connection, "run_steps", revision=row["revision"], run_id=run.run_id)
@@ -244,7 +244,7 @@ def _timeline(
         FindingRow.of(each) for each in _SQL.rows(connection, "run_findings", run_id=run.run_id)
     ]
     related = _SQL.rows(connection, "related", **{name: row[name] for name in _RELATING})
-    dialogue = read_dialogue(derived, run)
+    dialogue = read_dialogue(warehouse, run)
     longest = _CHARACTERS // (3 * len(shown) + 2 * len(calls) + 1)
     cutter = _Cutter(longest if count == 1 else min(longest, _LONGEST_TEXT), dialogue, calls)
     return Timeline(

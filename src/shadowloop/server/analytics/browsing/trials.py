@@ -84,7 +84,7 @@ class TrialList:
     criteria: list[str]
 
 
-def find_trials(derived: Warehouse, replay_id: str, search: TrialSearch) -> TrialList:
+def find_trials(warehouse: Warehouse, replay_id: str, search: TrialSearch) -> TrialList:
     def query(connection: Connection) -> TrialList:
         _SQL.execute(connection, "scope_trials", replay_id=replay_id)
         _SQL.execute(connection, "matching_trials", **search.model_dump(exclude={"page", "limit"}))
@@ -98,7 +98,7 @@ def find_trials(derived: Warehouse, replay_id: str, search: TrialSearch) -> Tria
             **choices,
         )
 
-    return with_tables(derived, _TABLES, query)
+    return with_tables(warehouse, _TABLES, query)
 
 
 def _trial(row: Row) -> ListedTrial:

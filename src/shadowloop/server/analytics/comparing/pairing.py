@@ -151,7 +151,7 @@ class RunPair:
 
 
 def load_pairing(
-    derived: Warehouse, reference_run_id: str, candidate_run_id: str
+    warehouse: Warehouse, reference_run_id: str, candidate_run_id: str
 ) -> RunPair | None:
     """None where the store lacks either run."""
 
@@ -170,14 +170,14 @@ def load_pairing(
         )
         return basis, _stored(tables, theirs, basis), _stored(tables, ours, basis), pairs
 
-    found = with_tables(derived, _TABLES, read, BROWSING)
+    found = with_tables(warehouse, _TABLES, read, BROWSING)
     if found is None:
         return None
     basis, theirs, ours, comparisons = found
-    agent = derived.config.agent(theirs.run["agent"])
+    agent = warehouse.config.agent(theirs.run["agent"])
     trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
     traces: dict[str, Trace] = {}
-    load_traces(derived, places_of(derived, trace_ids), traces)
+    load_traces(warehouse, places_of(warehouse, trace_ids), traces)
 
     def side(stored: _Stored, column: str) -> ComparedSide:
         moves = list(_moves(stored, traces, agent, only_asked=basis == "step"))

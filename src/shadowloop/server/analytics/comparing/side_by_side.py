@@ -269,15 +269,15 @@ def _unplaced(move: DialogueStep) -> DialogueStep:
 _SQL = Queries("shadowloop.server.analytics.comparing")
 
 
-def differing_pairs(derived: Warehouse, reference: str, run_ids: Sequence[str]) -> list[Row]:
+def differing_pairs(warehouse: Warehouse, reference: str, run_ids: Sequence[str]) -> list[Row]:
     """Return the pairs of one conversation that can be reviewed, given the candidate's runs."""
-    pairs = _pairs_of(derived, run_ids)
+    pairs = _pairs_of(warehouse, run_ids)
     return [pair for pair in pairs if pair["reference"] == reference and pair["can_be_reviewed"]]
 
 
-def named_pair(derived: Warehouse, key: PairKey) -> Row:
+def named_pair(warehouse: Warehouse, key: PairKey) -> Row:
     """Return one pair. Raises `InputError` if there is none, or nothing to review in it."""
-    pairs = _pairs_of(derived, [key.candidate_run_id])
+    pairs = _pairs_of(warehouse, [key.candidate_run_id])
     pair = next((pair for pair in pairs if _key_of(pair) == key), None)
     if pair is None:
         raise InputError(
@@ -290,14 +290,14 @@ def named_pair(derived: Warehouse, key: PairKey) -> Row:
 
 
 def review_facts(
-    derived: Warehouse,
+    warehouse: Warehouse,
     pairs: Sequence[Row],
     verdict: ReviewVerdict,
     note: str | None,
     *,
     is_blind: bool,
 ) -> list[Fact]:
-    masked_note = masker_for(derived.config.privacy).text((note or "").strip()) or None
+    masked_note = masker_for(warehouse.config.privacy).text((note or "").strip()) or None
     now_ns = time.time_ns()
     return [
         Review(
@@ -312,9 +312,9 @@ def review_facts(
     ]
 
 
-def _pairs_of(derived: Warehouse, run_ids: Sequence[str]) -> list[Row]:
+def _pairs_of(warehouse: Warehouse, run_ids: Sequence[str]) -> list[Row]:
     return with_tables(
-        derived,
+        warehouse,
         ["runs", "comparisons"],
         lambda tables: _SQL.rows(tables, "reviewed_pairs", run_ids=list(run_ids)),
     )

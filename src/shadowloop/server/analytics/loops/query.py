@@ -105,14 +105,17 @@ _MEASURES = {
 }
 
 
-def live_agents(derived: Warehouse) -> list[str]:
+def live_agents(warehouse: Warehouse) -> list[str]:
     """The busiest first."""
-    known = with_tables(derived, ("runs",), lambda connection: _SQL.rows(connection, "agents"))
+    known = with_tables(warehouse, ("runs",), lambda connection: _SQL.rows(connection, "agents"))
     return [row["agent"] for row in known if row["live_runs"]]
 
 
 def read_loops(
-    derived: Warehouse, agent: str | None = None, since: datetime | None = None, by: str = "version"
+    warehouse: Warehouse,
+    agent: str | None = None,
+    since: datetime | None = None,
+    by: str = "version",
 ) -> list[Loops]:
     slicing = Slicing(by)
 
@@ -121,9 +124,9 @@ def read_loops(
             known = _SQL.rows(connection, "agents")
             if all(row["agent"] != agent for row in known):
                 raise InputError(no_such_agent(agent, known))
-        return query_loops(connection, derived.config, agent, since, slicing)
+        return query_loops(connection, warehouse.config, agent, since, slicing)
 
-    return with_tables(derived, ("runs", "trial_runs", "steps", "tool_calls"), query, ANALYSING)
+    return with_tables(warehouse, ("runs", "trial_runs", "steps", "tool_calls"), query, ANALYSING)
 
 
 def query_loops(

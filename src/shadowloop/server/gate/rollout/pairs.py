@@ -155,7 +155,7 @@ class GatedPairs:
 _READ: WeakKeyDictionary[Assessment, GatedPairs] = WeakKeyDictionary()
 
 
-def read_pairs(derived: Warehouse, assessment: Assessment) -> GatedPairs:
+def read_pairs(warehouse: Warehouse, assessment: Assessment) -> GatedPairs:
     """Return the pairs of the assessed conversations. They are kept as long as the assessment."""
     reference = assessment.evidence.target.reference
 
@@ -171,7 +171,7 @@ def read_pairs(derived: Warehouse, assessment: Assessment) -> GatedPairs:
         return GatedPairs(_SQL.table(views, "pairs", trip_rules=list(TRIP_RULES)), patterns)
 
     if assessment not in _READ:
-        _READ[assessment] = with_views(derived, read, ANALYSING)
+        _READ[assessment] = with_views(warehouse, read, ANALYSING)
     return _READ[assessment]
 
 

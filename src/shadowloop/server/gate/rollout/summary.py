@@ -28,17 +28,17 @@ from shadowloop.server.stats.intervals import wilson_interval
 _SQL = Queries("shadowloop.server.gate.rollout")
 
 
-def candidates(derived: Warehouse, agent: str | None) -> list[GateTarget]:
+def candidates(warehouse: Warehouse, agent: str | None) -> list[GateTarget]:
     """Return those that are configured, and those that have been compared with the reference."""
     stored = with_tables(
-        derived,
+        warehouse,
         ["agents", "pair_summaries"],
         lambda tables: _SQL.rows(tables, "candidates", agent=agent),
     )
     names = {(row["agent"], row["candidate"]) for row in stored}
-    agents = {agent} if agent else {*derived.config.agents, *(name for name, _ in names)}
+    agents = {agent} if agent else {*warehouse.config.agents, *(name for name, _ in names)}
     for name in agents - {DEFAULTS}:
-        names.update((name, candidate) for candidate in derived.config.agent(name).candidates)
+        names.update((name, candidate) for candidate in warehouse.config.agent(name).candidates)
     return [GateTarget(agent=name, candidate=candidate) for name, candidate in sorted(names)]
 
 
@@ -133,12 +133,12 @@ class Rollout:
 
 
 def read_rollout(
-    derived: Warehouse, target: GateTarget, selection: PairFilter, page: int
+    warehouse: Warehouse, target: GateTarget, selection: PairFilter, page: int
 ) -> Rollout:
-    result, assessment = assess(derived, target)
+    result, assessment = assess(warehouse, target)
     if assessment is None:
         return Rollout(ruling=result)
-    pairs = read_pairs(derived, assessment)
+    pairs = read_pairs(warehouse, assessment)
     return Rollout(
         ruling=result,
         to_review=len(ReviewQueue(assessment)),

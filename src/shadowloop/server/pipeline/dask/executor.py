@@ -232,10 +232,10 @@ class _Attempt(NamedTuple):
 
 class DaskExecutor(AssemblyExecutor[RawTrace]):
     def __init__(
-        self, derived: Warehouse, cluster: DaskCluster, cache: TraceCache[RawTrace]
+        self, warehouse: Warehouse, cluster: DaskCluster, cache: TraceCache[RawTrace]
     ) -> None:
         super().__init__(RawTrace, cache)
-        self._derived = derived
+        self._warehouse = warehouse
         self._cluster = cluster
         self._outlines: dict[str, TraceKeys] = {}
         self._shares: list[AssembledTraces] = []
@@ -270,7 +270,7 @@ class DaskExecutor(AssemblyExecutor[RawTrace]):
 
     def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]:
         shares = list(deal(cases, _size_of_case, self._cluster.threads))
-        return joined(self._cluster.map(compare_cases, shares, self._derived.config))
+        return joined(self._cluster.map(compare_cases, shares, self._warehouse.config))
 
     def _work(
         self, orders: Mapping[str, TraceTask], guesses: Mapping[str, Collection[str]]
@@ -281,7 +281,9 @@ class DaskExecutor(AssemblyExecutor[RawTrace]):
         for dealt in deal(sets, self._size_of, self._cluster.threads):
             own = {trace_id: orders[trace_id] for members in dealt for trace_id in members}
             shares.append(TraceShare([self._traces[trace_id] for trace_id in own], own))
-        for outlines, assembled in self._cluster.map(assemble_share, shares, self._derived.config):
+        for outlines, assembled in self._cluster.map(
+            assemble_share, shares, self._warehouse.config
+        ):
             self._outlines.update(outlines)
             for trace_id in outlines:
                 self._latest[trace_id] = _Attempt(len(self._shares), orders[trace_id])
@@ -303,7 +305,7 @@ class DaskExecutor(AssemblyExecutor[RawTrace]):
     def _read(self, places: Mapping[str, list[FactLocation]]) -> None:
         for trace_id, own in places.items():
             self._traces[trace_id].places.update(own)
-        for fact in FactReader(self._derived.store).of_traces(places):
+        for fact in FactReader(self._warehouse.store).of_traces(places):
             self._traces[fact.trace_id].add(fact)
 
 

@@ -84,8 +84,8 @@ class _Paraphraser:
     def __init__(self, setup: ScenarioContext, model: UserModel) -> None:
         self._agent = setup.agent
         self._model = model
-        self._shelf = setup.derived.store.shelf
-        self._mask = masker_for(setup.derived.config.privacy).text
+        self._backend = setup.warehouse.store.backend
+        self._mask = masker_for(setup.warehouse.config.privacy).text
         self._writing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._unchanged: set[str] = set()
 
@@ -101,11 +101,11 @@ class _Paraphraser:
         key = derive_id(plan.draw, str(place), essentials.message, *essentials.values)
         note, charged_usd, is_estimate = f"paraphrases/{key}.json", 0.0, False
         async with self._writing[key]:
-            message = await asyncio.to_thread(_kept, self._shelf, note)
+            message = await asyncio.to_thread(_kept, self._backend, note)
             if message is None:
                 message, written = await self._write(essentials, key)
                 charged_usd, is_estimate = written.charged_usd, written.is_estimate
-                await asyncio.to_thread(_keep, self._shelf, note, message)
+                await asyncio.to_thread(_keep, self._backend, note, message)
         if message == essentials.message:
             self._unchanged.add(key)
         return UserTurn(
@@ -133,16 +133,16 @@ class _Paraphraser:
             )
 
 
-def _kept(shelf: StorageBackend, note: str) -> str | None:
-    return read_state(shelf, note, orjson.loads, "Delete it, and another is written.")
+def _kept(backend: StorageBackend, note: str) -> str | None:
+    return read_state(backend, note, orjson.loads, "Delete it, and another is written.")
 
 
-def _keep(shelf: StorageBackend, note: str, paraphrase: str) -> None:
+def _keep(backend: StorageBackend, note: str, paraphrase: str) -> None:
     try:
-        with shelf.lock("paraphrases"):  # another agent's replay may write the same one
-            write_state(shelf, note, orjson.dumps(paraphrase))
+        with backend.lock("paraphrases"):  # another agent's replay may write the same one
+            write_state(backend, note, orjson.dumps(paraphrase))
     except OSError as error:
-        raise StoreError(f"cannot write {shelf.place}/{note}: {error.strerror}") from None
+        raise StoreError(f"cannot write {backend.place}/{note}: {error.strerror}") from None
 
 
 _MATERIAL = """\

@@ -165,14 +165,14 @@ class UserModelReply:
 
 class UserModel:
     def __init__(self, setup: ScenarioContext, kind: str) -> None:
-        model, prices = setup.agent.replay.stress.model, PriceList(setup.derived.config.prices)
+        model, prices = setup.agent.replay.stress.model, PriceList(setup.warehouse.config.prices)
         if model is None:
             raise InputError(
                 f'the condition "{kind}" needs a model to write for the user; add '
                 f'[agents.{setup.suite.agent}.replay.stress.model] with model = "NAME"'
             )
         self._model = model
-        self._mask = masker_for(setup.derived.config.privacy).text
+        self._mask = masker_for(setup.warehouse.config.privacy).text
         self._reviews = setup.agent.replay.stress.review
         self._client = ModelClient(model, prices, setup.budget)
         self._places = asyncio.Semaphore(model.concurrency)

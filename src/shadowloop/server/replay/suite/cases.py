@@ -255,12 +255,10 @@ def tolerating_itself(case: SuiteCase, agent: AgentConfig) -> SuiteCase:
     broken = {
         finding.rule for turn in judged for finding in turn.run.findings if not finding.is_warning
     }
-    derived = {rule.name for rule in case.criteria.order}
+    own = {rule.name for rule in case.criteria.order}
     criteria = {
         "order": tuple(rule for rule in case.criteria.order if rule.name not in broken),
-        "tolerated": tuple(
-            sorted({*broken, *case.criteria.tolerated} - {*derived, *WARNING_RULES})
-        ),
+        "tolerated": tuple(sorted({*broken, *case.criteria.tolerated} - {*own, *WARNING_RULES})),
     }
     return case.model_copy(update={"criteria": case.criteria.model_copy(update=criteria)})
 
@@ -343,12 +341,12 @@ class DraftCase:
 
 
 def build_cases(
-    derived: Warehouse, agent: AgentConfig, prospects: Sequence[StoredCase], named: frozenset[str]
+    warehouse: Warehouse, agent: AgentConfig, prospects: Sequence[StoredCase], named: frozenset[str]
 ) -> Iterator[DraftCase | SkipReason]:
     for start in range(0, len(prospects), _AT_ONCE):
         batch = prospects[start : start + _AT_ONCE]
         traces = {trace for each in batch for trial in each.trials for trace in trial.trace_ids}
-        loaded = load_whole_runs(derived, traces)
+        loaded = load_whole_runs(warehouse, traces)
         yield from (_build(prospect, loaded, agent, named) for prospect in batch)
 
 

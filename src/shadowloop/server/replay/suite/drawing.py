@@ -35,20 +35,20 @@ def key_check(key: str) -> str:
     return StandIns(key).digest("check", "").hex()[:12]
 
 
-def find_key(derived: Warehouse, check: str | None) -> str:
+def find_key(warehouse: Warehouse, check: str | None) -> str:
     """The mask key if one is set, or else the store's own. `check` is that of an earlier one."""
-    variable, shelf = derived.config.privacy.key_env, derived.store.shelf
+    variable, backend = warehouse.config.privacy.key_env, warehouse.store.backend
     given = os.environ.get(variable)
     if given and check in (None, key_check(given)):
         return given
-    with derived.store.lock("suite-key"):
+    with warehouse.store.lock("suite-key"):
         try:
-            kept = shelf.read(_FILE).decode(errors="replace").strip()
+            kept = backend.read(_FILE).decode(errors="replace").strip()
         except FileNotFoundError:
             kept = ""
         if check is None and not kept:
             kept = secrets.token_hex()
-            shelf.write(_FILE, f"{kept}\n".encode())
+            backend.write(_FILE, f"{kept}\n".encode())
     if check not in (None, key_check(kept)):
         raise InputError(
             "the suite's stand-ins were made with another key, so new cases would not match them; "
@@ -82,42 +82,42 @@ class SuiteSummary:
 
 
 def draw_suite(
-    derived: Warehouse, folder: Path, manifest: Manifest, size: int = DEFAULT_SIZE
+    warehouse: Warehouse, folder: Path, manifest: Manifest, size: int = DEFAULT_SIZE
 ) -> SuiteSummary:
     files.refuse_if_taken(folder)
-    traffic = read_traffic(derived, manifest, (), _SPARE + 2 * size)
-    return _add(derived, folder, manifest, (), traffic, size)
+    traffic = read_traffic(warehouse, manifest, (), _SPARE + 2 * size)
+    return _add(warehouse, folder, manifest, (), traffic, size)
 
 
 def refresh_suite(
-    derived: Warehouse, folder: Path, manifest: Manifest, size: int | None = None
+    warehouse: Warehouse, folder: Path, manifest: Manifest, size: int | None = None
 ) -> SuiteSummary:
     """By default new cases are drawn at the rate at which the earlier ones were."""
     kept = files.read_cases(folder)
     runs = [case.run_id for case in kept if case.run_id]
-    traffic = read_traffic(derived, manifest, runs, _SPARE + 2 * (size or DEFAULT_SIZE))
+    traffic = read_traffic(warehouse, manifest, runs, _SPARE + 2 * (size or DEFAULT_SIZE))
     if size is None:
         earlier = traffic.whole.cases - traffic.new.cases
         is_first = manifest.drawn_until is None or not earlier or not kept
         due = DEFAULT_SIZE if is_first else math.ceil(len(kept) * traffic.new.cases / earlier)
         size = min(due, DEFAULT_SIZE)
-    drift = measure(derived, traffic, derived.config.agent(manifest.agent).drift)
-    return replace(_add(derived, folder, manifest, kept, traffic, size), drift=drift)
+    drift = measure(warehouse, traffic, warehouse.config.agent(manifest.agent).drift)
+    return replace(_add(warehouse, folder, manifest, kept, traffic, size), drift=drift)
 
 
 def _add(
-    derived: Warehouse,
+    warehouse: Warehouse,
     folder: Path,
     manifest: Manifest,
     kept: Sequence[SuiteCase],
     traffic: StoredTraffic,
     size: int,
 ) -> SuiteSummary:
-    key = find_key(derived, manifest.key_check)
+    key = find_key(warehouse, manifest.key_check)
     taken = {case.id for case in kept}
     pool = [each for each in traffic.pool if _id(each.case_id, manifest, key) not in taken]
     undrawn = Counter({"it is not finished": traffic.unfinished})
-    built = _choose(derived, manifest, replace(traffic, pool=pool), size, undrawn)
+    built = _choose(warehouse, manifest, replace(traffic, pool=pool), size, undrawn)
     if not built and not kept:
         reasons = "; ".join(f"{reason} ({count:,})" for reason, count in (+undrawn).most_common())
         raise InputError(
@@ -125,7 +125,7 @@ def _add(
             "`shadowloop doctor` says what is missing"
         )
 
-    added = list(_finished(derived, manifest, built, key))
+    added = list(_finished(warehouse, manifest, built, key))
     drawn = {"key_check": key_check(key), "drawn_until": traffic.until}
     files.add_cases(folder, added, manifest.model_copy(update=drawn))
     traits = Counter(trait for each in built for trait in each.prospect.traits)
@@ -148,10 +148,14 @@ def _add(
 
 
 def _choose(
-    derived: Warehouse, manifest: Manifest, traffic: StoredTraffic, size: int, undrawn: Counter[str]
+    warehouse: Warehouse,
+    manifest: Manifest,
+    traffic: StoredTraffic,
+    size: int,
+    undrawn: Counter[str],
 ) -> list[DraftCase]:
     """Each split is spread by itself. What one cannot fill of its share goes to the other."""
-    agent, named = derived.config.agent(manifest.agent), _named(manifest)
+    agent, named = warehouse.config.agent(manifest.agent), _named(manifest)
     mix = traffic.new if manifest.drawn_until else traffic.whole
     built: dict[Split, list[DraftCase]] = {split: [] for split in get_args(Split)}
     spreads = {
@@ -167,7 +171,7 @@ def _choose(
     def fill(split: Split, quota: int) -> None:
         own = built[split]
         while offered := spreads[split].offer(quota - len(own), [each.prospect for each in own]):
-            for each in build_cases(derived, agent, offered, named):
+            for each in build_cases(warehouse, agent, offered, named):
                 if isinstance(each, DraftCase):
                     own.append(each)
                 else:
@@ -180,12 +184,14 @@ def _choose(
 
 
 def _finished(
-    derived: Warehouse, manifest: Manifest, built: Sequence[DraftCase], key: str
+    warehouse: Warehouse, manifest: Manifest, built: Sequence[DraftCase], key: str
 ) -> Iterator[SuiteCase]:
-    agent, named = derived.config.agent(manifest.agent), _named(manifest)
+    agent, named = warehouse.config.agent(manifest.agent), _named(manifest)
     known, stand_ins = pooled(each.personal for each in built), StandIns(key)
     # Secrets never belong in a repository, even where the store may keep them.
-    privacy = replace(derived.config.privacy, secrets=True, cards=False, emails=False, phones=False)
+    privacy = replace(
+        warehouse.config.privacy, secrets=True, cards=False, emails=False, phones=False
+    )
     masker = Masker(privacy, key)
     for each in built:
         case_id = each.prospect.case_id

@@ -76,7 +76,7 @@ class StoredTraffic:
 
 
 def read_traffic(
-    derived: Warehouse, manifest: Manifest, drawn_runs: Collection[str], most: int
+    warehouse: Warehouse, manifest: Manifest, drawn_runs: Collection[str], most: int
 ) -> StoredTraffic:
     """`most` bounds the pool, which for a suite that was drawn before has only new cases."""
     agent, until = manifest.agent, manifest.drawn_until
@@ -119,7 +119,7 @@ def read_traffic(
             until=datetime.fromtimestamp(0, UTC) + timedelta(microseconds=counts["until_us"]),
         )
 
-    return with_tables(derived, _TABLES, read)
+    return with_tables(warehouse, _TABLES, read)
 
 
 def _why_none(manifest: Manifest, versions: Sequence[str]) -> str:
@@ -197,7 +197,7 @@ class Staleness:
 
 
 def measure(
-    derived: Warehouse, traffic: StoredTraffic, settings: DriftSettings
+    warehouse: Warehouse, traffic: StoredTraffic, settings: DriftSettings
 ) -> Staleness | None:
     """None without new cases, or where the store has none of the suite's."""
     suite, new = traffic.drawn, traffic.new
@@ -206,7 +206,7 @@ def measure(
     gaps = [Gap(each, suite.share(each), new.share(each)) for each in {*suite.traits, *new.traits}]
     gaps.sort(key=lambda gap: (-abs(gap.suite - gap.traffic), gap.trait))
     apart = sum(abs(gap.suite - gap.traffic) for gap in gaps)
-    shifts = compare_runs(derived, traffic.drawn_runs, traffic.new_runs, settings)
+    shifts = compare_runs(warehouse, traffic.drawn_runs, traffic.new_runs, settings)
     return Staleness(
         distance=apart / sum(gap.suite + gap.traffic for gap in gaps),
         gaps=[gap for gap in gaps if gap.suite != gap.traffic],

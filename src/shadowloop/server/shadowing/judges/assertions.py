@@ -260,13 +260,13 @@ class RunJudge(JudgeWorker[_Work]):
 
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         agent: str,
         rules: JudgedRules,
         unsettled: Collection[str] = (),
     ) -> None:
-        super().__init__(derived, committer, agent, {None: rules}, rules.identity, unsettled)
+        super().__init__(warehouse, committer, agent, {None: rules}, rules.identity, unsettled)
         self._judge = rules
 
     def watched(self, progress: AssemblyProgress) -> object:
@@ -285,9 +285,9 @@ class RunJudge(JudgeWorker[_Work]):
         )
 
     def _load(self, pending: Sequence[Row]) -> list[_Work]:
-        traces = _whole_conversations(self._derived, {row["trace_id"] for row in pending})
+        traces = _whole_conversations(self._warehouse, {row["trace_id"] for row in pending})
         runs = {run.run_id: run for trace in traces.values() for run in trace.runs}
-        settings = evaluate_conversation(list(runs.values()), self._derived.config)
+        settings = evaluate_conversation(list(runs.values()), self._warehouse.config)
         most_bytes = self._judge.max_transcript_tokens * CHARACTERS_PER_TOKEN
         work = []
         for run in filter(None, (runs.get(row["run_id"]) for row in pending)):
@@ -334,11 +334,11 @@ class RunJudge(JudgeWorker[_Work]):
         return breach.model_copy(update={key: self._fit_to_store(texts[key]) for key in texts})
 
 
-def _whole_conversations(derived: Warehouse, trace_ids: Collection[str]) -> dict[str, Trace]:
-    keys = {row["conversation_key"] for row in look_up(derived, "index", "trace_id", trace_ids)} - {
-        None
-    }
-    others = (row["trace_id"] for row in look_up(derived, "index", "conversation_key", keys))
+def _whole_conversations(warehouse: Warehouse, trace_ids: Collection[str]) -> dict[str, Trace]:
+    keys = {
+        row["conversation_key"] for row in look_up(warehouse, "index", "trace_id", trace_ids)
+    } - {None}
+    others = (row["trace_id"] for row in look_up(warehouse, "index", "conversation_key", keys))
     traces: dict[str, Trace] = {}
-    load_traces(derived, places_of(derived, {*trace_ids, *others}), traces)
+    load_traces(warehouse, places_of(warehouse, {*trace_ids, *others}), traces)
     return traces

@@ -195,14 +195,14 @@ class ReplyJudge(JudgeWorker[_Work]):
 
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         agent: str,
         served: ServedModels,
         unsettled: Collection[str] = (),
         payer: str | None = None,
     ) -> None:
-        self._table = derived.config.agent(agent)
+        self._table = warehouse.config.agent(agent)
         self._definition = self._table.judge_definition or DEFAULT_JUDGE_DEFINITION
         self._judges = {
             name: judge
@@ -215,7 +215,7 @@ class ReplyJudge(JudgeWorker[_Work]):
             if control := self._table.control_for(name):
                 self._payers[control.definition][name] = self._table.candidates[name]
         super().__init__(
-            derived, committer, agent, self._judges, [self._definition], unsettled, served
+            warehouse, committer, agent, self._judges, [self._definition], unsettled, served
         )
 
     def watched(self, progress: AssemblyProgress) -> object:
@@ -242,7 +242,7 @@ class ReplyJudge(JudgeWorker[_Work]):
 
     def _load(self, pending: Sequence[Row]) -> list[_Work]:
         trace_ids = {row[name] for row in pending for name in ("trace_id", "reference_trace_id")}
-        recorded = load_whole_runs(self._derived, trace_ids)
+        recorded = load_whole_runs(self._warehouse, trace_ids)
         work: dict[tuple[str, str], _Work] = {}
         for row in pending:
             if row["run_id"] not in recorded or row["reference_run_id"] not in recorded:

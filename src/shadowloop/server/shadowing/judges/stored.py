@@ -60,7 +60,7 @@ class StoredQuestions:
 
 
 def judge_stored(
-    derived: Warehouse,
+    warehouse: Warehouse,
     agent: str,
     *,
     since: datetime | None = None,
@@ -68,10 +68,10 @@ def judge_stored(
     retry_failed: bool = False,
 ) -> list[str]:
     """Returns a summary. An interrupted command goes on where it stopped."""
-    known = with_views(derived, lambda connection: rows(connection, "known_versions"))
+    known = with_views(warehouse, lambda connection: rows(connection, "known_versions"))
     if not any(row["agent"] == agent for row in known):
         raise InputError(no_such_agent(agent, known))
-    table = derived.config.agent(agent)
+    table = warehouse.config.agent(agent)
     rules = table.assertions.judged
     if rules is None and table.judge is None:
         raise InputError(
@@ -82,45 +82,45 @@ def judge_stored(
     unsettled = ["over_budget", "failed", "untrusted"] if retry_failed else ["over_budget"]
     try:
         with (
-            derived.store.lock(f"judge-{derive_id(agent)}").acquire(blocking=False),
-            FactWriter(derived.store) as writer,
+            warehouse.store.lock(f"judge-{derive_id(agent)}").acquire(blocking=False),
+            FactWriter(warehouse.store) as writer,
         ):
             with Committer(writer) as committer, compacting(writer):
-                of_runs = rules and RunJudge(derived, committer, agent, rules, unsettled)
+                of_runs = rules and RunJudge(warehouse, committer, agent, rules, unsettled)
                 of_trials = table.judge and ReplyJudge(
-                    derived, committer, agent, ServedModels(), unsettled
+                    warehouse, committer, agent, ServedModels(), unsettled
                 )
                 if of_runs:
-                    asyncio.run(_judge_runs(derived, of_runs, since_us, limit))
+                    asyncio.run(_judge_runs(warehouse, of_runs, since_us, limit))
                 if of_trials:
-                    asyncio.run(_judge_trials(derived, of_trials, since_us, limit))
+                    asyncio.run(_judge_trials(warehouse, of_trials, since_us, limit))
             writer.tidy()
     except Timeout:
         raise StoreError(f'another `judge` is already at work on "{agent}"') from None
-    lines = [of_runs.summary(), *_totals(derived, agent)] if of_runs else []
+    lines = [of_runs.summary(), *_totals(warehouse, agent)] if of_runs else []
     return [*lines, f"trials: {of_trials.summary()}"] if of_trials else lines
 
 
 async def _judge_trials(
-    derived: Warehouse, judge: ReplyJudge, since_us: float, limit: int | None
+    warehouse: Warehouse, judge: ReplyJudge, since_us: float, limit: int | None
 ) -> None:
     def is_wanted(row: Row) -> bool:
         return row["definition"] is None and row["started_us"] >= since_us
 
     try:
-        await StoredQuestions(judge, LeftByServe(derived), is_wanted, limit).ask()
+        await StoredQuestions(judge, LeftByServe(warehouse), is_wanted, limit).ask()
     finally:
         await judge.finish(wait_s=0)
 
 
 async def _judge_runs(
-    derived: Warehouse, worker: RunJudge, since_us: float, limit: int | None
+    warehouse: Warehouse, worker: RunJudge, since_us: float, limit: int | None
 ) -> None:
     try:
         found = await worker.find()
         recent = [run for run in found if run["started_us"] >= since_us]
         sampled = worker.choose(recent)
-        pending = LeftByServe(derived).of(worker.digest, sampled)
+        pending = LeftByServe(warehouse).of(worker.digest, sampled)
         counts = {
             "runs left out by `sample` or `only`": len(recent) - len(sampled),
             "runs left for `serve` to judge": len(sampled) - len(pending),
@@ -134,10 +134,10 @@ async def _judge_runs(
         await worker.finish(wait_s=0)
 
 
-def _totals(derived: Warehouse, agent: str) -> Iterator[str]:
+def _totals(warehouse: Warehouse, agent: str) -> Iterator[str]:
     """Of the whole store, so that an earlier failure is not hidden by having been tried."""
     results = with_tables(
-        derived,
+        warehouse,
         ["runs", "judged_runs"],
         lambda connection: rows(connection, "judged_results", agent=agent),
     )

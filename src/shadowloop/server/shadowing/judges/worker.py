@@ -48,7 +48,7 @@ class JudgeWorker(ABC, Generic[Work]):
 
     def __init__(
         self,
-        derived: Warehouse,
+        warehouse: Warehouse,
         committer: Committer,
         agent: str,
         judges: Mapping[str | None, JudgeModel],
@@ -56,13 +56,13 @@ class JudgeWorker(ABC, Generic[Work]):
         unsettled: Collection[str] = (),
         served: ServedModels | None = None,
     ) -> None:
-        config, prices = derived.config, PriceList(derived.config.prices)
+        config, prices = warehouse.config, PriceList(warehouse.config.prices)
         self.digest = table_digest(agent, config, *identity)
         self.charged_usd = 0.0
         self._is_estimate = False
         self.why_stalled: str | None = None
         """Why the provider is unavailable, if it was so for the newest question."""
-        self._derived = derived
+        self._warehouse = warehouse
         self._agent = agent
         self._unsettled = list(unsettled)
         self._id = uuid.uuid4().hex[:12]
@@ -77,7 +77,7 @@ class JudgeWorker(ABC, Generic[Work]):
             except InputError as error:
                 raise InputError(f'{self._TITLE} of "{agent}": {error}') from None
             whose = ("candidate", agent, payer) if payer else ("judge", agent, self.subject)
-            client.budget.purse = SharedBudget(derived.store, self._id, *whose)
+            client.budget.purse = SharedBudget(warehouse.store, self._id, *whose)
             self._clients[payer] = client
         concurrency = max((judge.concurrency for judge in judges.values()), default=1)
         self._mask = masker_for(config.privacy).text
@@ -123,7 +123,7 @@ class JudgeWorker(ABC, Generic[Work]):
             return pending, [charged(connection, payer) for payer in payers]
 
         tables = {"runs", table, *("charges" if payer else "judge_charges" for payer in payers)}
-        pending, spent = await asyncio.to_thread(with_tables, self._derived, tables, query)
+        pending, spent = await asyncio.to_thread(with_tables, self._warehouse, tables, query)
         for payer, usd in zip(payers, spent, strict=True):
             self._clients[payer].budget.others_spent(day, usd)
         return pending

@@ -209,10 +209,10 @@ Orders = dict[ShadowTask, list[OffsetAck]]  # an order may have come more than o
 
 class TaskConsumer:
     def __init__(
-        self, derived: Warehouse, committer: Committer, inbox: TaskPoller, served: ServedModels
+        self, warehouse: Warehouse, committer: Committer, inbox: TaskPoller, served: ServedModels
     ) -> None:
         self._served = served
-        self._derived = derived
+        self._warehouse = warehouse
         self._committer = committer
         self._inbox = inbox
         self._queues: dict[tuple[str, str, str], _Queue | None] = {}
@@ -235,7 +235,7 @@ class TaskConsumer:
         key = order.agent, order.candidate, order.definition
         if key not in self._queues:
             self._queues[key] = None
-            if pairing := order.pairing(self._derived.config):
+            if pairing := order.pairing(self._warehouse.config):
                 with log_errors("shadowing"):
                     self._queues[key] = self._start(pairing)
             else:
@@ -246,7 +246,7 @@ class TaskConsumer:
         return self._queues[key]
 
     def _start(self, pairing: Experiment) -> "_Queue":
-        queue = _Queue(ShadowWorker(self._derived, self._committer, pairing, self._served))
+        queue = _Queue(ShadowWorker(self._warehouse, self._committer, pairing, self._served))
         self._tasks.append(asyncio.create_task(queue.run()))
         return queue
 

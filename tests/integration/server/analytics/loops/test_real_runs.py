@@ -19,7 +19,7 @@ def imported(data, tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("loops"))
     workspace.configure((data / "shadowloop.toml").read_text())
     import_files(workspace.store, [data / f"{name}.jsonl.gz" for name in FILES])
-    every = read_loops(workspace.derived)
+    every = read_loops(workspace.warehouse)
     return {f"{loops.agent}-{part.name}": part for loops in every for part in loops.slices}
 
 

@@ -22,10 +22,12 @@ FILES = ("retail-gpt-4o.jsonl.gz", "retail-gpt-4o-mini.jsonl.gz")
 def retail(data, tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("retail"))
     workspace.configure((data / "shadowloop.toml").read_text())
-    import_files(workspace.store, [data / name for name in FILES], config=workspace.derived.config)
+    import_files(
+        workspace.store, [data / name for name in FILES], config=workspace.warehouse.config
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHADOWLOOP_MASK_KEY", "the same stand-ins in every run")
-        draw_suite(workspace.derived, workspace.folder / "suite", Manifest(agent="retail"), 50)
+        draw_suite(workspace.warehouse, workspace.folder / "suite", Manifest(agent="retail"), 50)
     return workspace
 
 
@@ -99,7 +101,7 @@ def test_the_recorded_agent_passes_every_case(retail, data, models):
         + "[prices.m]\ninput = 0\noutput = 0"
     )
 
-    replay(retail.derived, ReplayRequest(suite, trials=1))
+    replay(retail.warehouse, ReplayRequest(suite, trials=1))
 
     trials = retail.dicts("FROM replay_trials")
     assert [json.loads(each["failures"]) for each in trials if not each["passed"]] == []
