@@ -41,7 +41,7 @@ RULES = {"Gemini CLI's": gemini_cli, "default": default}
 
 def read_run(transcript):
     ledger, steps = ToolCallMatcher(), []
-    messages = [chat.read_message(entry) for entry in transcript["messages"]]
+    messages = [chat.parse_message(entry) for entry in transcript["messages"]]
     for place, message in enumerate(messages):
         for result in message.results:
             ledger.answered(result)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shadowloop as sl
-from shadowloop.formats.chat import read_usage
+from shadowloop.formats.chat import parse_usage
 from shadowloop.formats.values import retry_after_s
 from shadowloop.records.messages import Usage
 from tests.support.chats import user
@@ -67,7 +67,7 @@ def record(recording, create, **request):
     ids=["openai's cache", "anthropic", "gemini", "xai", "openai's reasoning"],
 )
 def test_usage_counts_the_cache_in_the_input_and_reasoning_in_the_output(reported, usage):
-    assert read_usage(reported) == usage
+    assert parse_usage(reported) == usage
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from shadowloop.rules.breakers.repeats import result_kind
 
 
 def chosen(watch, tool, arguments):
-    return watch.tools_chosen(1, [LoopCall(tool, arguments, result="the same")], None)
+    return watch.on_tool_requests(1, [LoopCall(tool, arguments, result="the same")], None)
 
 
 def first_trip(sequence, limits, split=None):
@@ -20,7 +20,7 @@ def first_trip(sequence, limits, split=None):
     watch = BreakerMonitor(limits)
     for position, tool in enumerate(sequence):
         if position == split:
-            memory, watch = watch.memory, BreakerMonitor(limits)
+            memory, watch = watch.state, BreakerMonitor(limits)
             watch.resume(memory)
         if chosen(watch, tool, "{}"):
             return position
@@ -99,7 +99,7 @@ def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
 )
 def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
     watch = BreakerMonitor(Limits())
-    found = [each for n in contexts for each in watch.model_answers(Step(1, "", context_tokens=n))]
+    found = [each for n in contexts for each in watch.on_reply(Step(1, "", context_tokens=n))]
     assert [each.is_warning for each in found] == [True] * trips
 
 
@@ -109,7 +109,9 @@ def test_a_poll_trips_once_its_last_results_were_all_the_same(results, limit):
     for place, result in enumerate(results):
         last = results[:place][-limit:]
         is_stuck = len(last) == limit and len(set(last)) == 1
-        assert bool(watch.tools_chosen(1, [LoopCall("t", "{}", result=result)], None)) == is_stuck
+        assert (
+            bool(watch.on_tool_requests(1, [LoopCall("t", "{}", result=result)], None)) == is_stuck
+        )
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from shadowloop.records.errors import InputError
 from shadowloop.records.events import AssistantMessage, InputMessage, PromptEvent, ToolCallEvent
 from shadowloop.records.messages import Image, Message, PromptView, Text
 from shadowloop.records.runs import ToolCall
-from shadowloop.server.checks.checker import AssertionRunner
 from shadowloop.server.checks.false_success import read_claims
+from shadowloop.server.checks.runner import AssertionRunner
 from shadowloop.server.config.root import parse_config
 
 REFUND = {
@@ -47,8 +47,8 @@ def agent_with(**rules):
 
 def found(rule, events, **rules):
     checker = AssertionRunner(agent_with(**rules))
-    checker.follow(events)
-    findings = [each for each in checker.conclude() if each.rule == rule]
+    checker.process(events)
+    findings = [each for each in checker.finalize() if each.rule == rule]
     return [
         {"step": each.step, "detail": each.detail, **json.loads(each.evidence)} for each in findings
     ]
@@ -397,11 +397,11 @@ def test_judging_another_choice_changes_no_later_finding(events, other):
         AssertionRunner(agent_with(promise=PROMISE)),
     )
     for event in (*opening(), *events):
-        asked.judge(other)
-        asked.conclude()
-        plain.follow([event])
-        asked.follow([event])
-        assert asked.conclude() == plain.conclude()
+        asked.evaluate(other)
+        asked.finalize()
+        plain.process([event])
+        asked.process([event])
+        assert asked.finalize() == plain.finalize()
 
 
 def test_claims_are_read_without_knowing_the_calls():

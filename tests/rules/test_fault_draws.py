@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shadowloop.records.faults import KINDS, Fault
-from shadowloop.rules.faults import draw
+from shadowloop.rules.faults import draw_fault
 from shadowloop.sdk.candidate.faults import FaultInjector
 from shadowloop.server.config.replay import FaultSettings
 from shadowloop.server.config.root import AgentConfig
@@ -13,7 +13,7 @@ from shadowloop.server.replay.conditions import fault_conditions
 
 
 def drawn(faults, effect="write", tool="refund", calls=2000):
-    draws = (draw(faults, "seed", (tool, str(number)), effect, 1) for number in range(calls))
+    draws = (draw_fault(faults, "seed", (tool, str(number)), effect, 1) for number in range(calls))
     return [each for each in draws if each]
 
 

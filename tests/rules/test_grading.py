@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shadowloop.records.runs import Run, TurnCall, TurnStep, TurnTrace
-from shadowloop.server.comparison.grading import grade, judge_turn
+from shadowloop.server.comparison.grading import evaluate_turn, grade
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.replays import Condition, ReplayedTurn, TrialPlan, UserTurn
 from shadowloop.server.facts.suites import SuiteCase
@@ -48,7 +48,7 @@ def failures(case, made, *, anchored=True, reply="Right.", seconds=1):
         for number, calls in enumerate(made)
     ]
     agent = AgentConfig.model_validate({"assertions": {"order": case.criteria.order}})
-    turns = [judge_turn(plan, played[:n], turn, BLANK, agent) for n, turn in enumerate(played)]
+    turns = [evaluate_turn(plan, played[:n], turn, BLANK, agent) for n, turn in enumerate(played)]
     return [
         (each.criterion, each.detail.split()[0], each.turn)
         for each in grade(case.criteria, turns, agent).failures

@@ -153,7 +153,7 @@ def test_no_successful_public_run_repeats_its_text(data):
     successful = [run["messages"] for run in runs if run.get("success")]
     assert len(successful) == 253
     for messages in successful:
-        said = [chat.read_message(each) for each in messages if each["role"] == "assistant"]
+        said = [chat.parse_message(each) for each in messages if each["role"] == "assistant"]
         assert found([{"decision": each} for each in said], max_steps=None) == []
 
 

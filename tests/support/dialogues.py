@@ -3,7 +3,7 @@
 import json
 
 from shadowloop.rules.prices import PriceList
-from shadowloop.server.checks.checker import CheckedConversation
+from shadowloop.server.checks.runner import CheckedConversation
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.normalize.transcripts import build_transcript_run
 

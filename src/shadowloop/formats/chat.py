@@ -1,6 +1,6 @@
 """The codec for OpenAI chat and Anthropic messages, with their token counts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shadowloop.formats import hosted
@@ -20,7 +20,7 @@ from shadowloop.records.messages import (
 )
 
 
-def read_usage(raw: object) -> Usage | None:
+def parse_usage(raw: object) -> Usage | None:
     """OpenAI counts cached tokens inside the input; Anthropic counts them beside it."""
     usage = fields(raw)
     output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
@@ -65,7 +65,7 @@ _RESULT_BLOCKS = (
 )
 
 
-def read_message(raw: object) -> Message:
+def parse_message(raw: object) -> Message:
     message = fields(raw)
     role = text(message.get("role")) or "assistant"
     content = message.get("content")
@@ -74,7 +74,7 @@ def read_message(raw: object) -> Message:
         result = _result(message.get("tool_call_id"), content, message.get("is_error"))
         return Message("tool", tuple(result), name)
 
-    parts = read_content(content)
+    parts = parse_content(content)
     if isinstance(refusal := message.get("refusal"), str):
         parts.append(Text(refusal))
     parts.extend(_request(fields(call)) for call in items(message.get("tool_calls")))
@@ -83,7 +83,7 @@ def read_message(raw: object) -> Message:
     return Message(role, tuple(parts), name)
 
 
-def read_content(content: object) -> list[Part]:
+def parse_content(content: object) -> list[Part]:
     if content is None:
         return []
     if isinstance(content, str):
@@ -93,7 +93,7 @@ def read_content(content: object) -> list[Part]:
     return [part for block in content for part in _block(block)]
 
 
-def read_reply(raw: object) -> Reply:
+def parse_reply(raw: object) -> Reply:
     """Read a whole response, or the bare message or text that a user's function took from it."""
     if isinstance(raw, str):
         return Reply(Message("assistant", (Text(raw),)))
@@ -106,9 +106,9 @@ def read_reply(raw: object) -> Reply:
     else:
         message, finish_reason = response.get("message"), response.get("finish_reason")
     return Reply(
-        message=read_message(message) if fields(message) else None,
+        message=parse_message(message) if fields(message) else None,
         finish_reason=REFUSAL if holds_refusal(message) else text(finish_reason),
-        usage=read_usage(response.get("usage")),
+        usage=parse_usage(response.get("usage")),
         model=text(response.get("model")),
         id=text(response.get("id")),
     )
@@ -122,7 +122,7 @@ def holds_refusal(raw: object) -> bool:
     )
 
 
-def read_tools(raw: object) -> list[dict[str, Any]]:
+def parse_tools(raw: object) -> list[dict[str, Any]]:
     """Tool definitions in the GenAI conventions' shape.
 
     Of a hosted tool only the type and name are kept: the rest holds addresses and credentials.
@@ -159,7 +159,7 @@ def _request(call: Block) -> ToolRequest:
 def _result(call_id: object, content: object, failed: object) -> list[Part]:
     others: list[Part] = []
     if items(content) and all(_is_result_block(block) for block in items(content)):
-        parts = read_content(content)
+        parts = parse_content(content)
         others = [Opaque("tool result with media") for part in parts if not isinstance(part, Text)]
         content = Message("tool", tuple(parts)).text
     result = "" if content is None else json_text(content)
@@ -209,5 +209,44 @@ def _block(raw: object) -> list[Part]:
     if kind in _BLOCKS:
         return _BLOCKS[kind](block)
     if kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
-        return [hosted.read_result(identifier(block.get("tool_use_id")), block)]
+        return [hosted.parse_result(identifier(block.get("tool_use_id")), block)]
     return [Opaque(kind)]
+
+
+def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """Tool results become messages of their own, and calls recorded without an id are given one."""
+    made_up: list[str] = []
+    for position, message in enumerate(messages):
+        name = {"name": message.name} if message.name else {}
+        for result in message.results:
+            call_id = result.id or (made_up.pop(0) if made_up else "")
+            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
+
+        calls = []
+        for index, request in enumerate(message.requests):
+            if request.id is None:
+                made_up.append(f"call_{position}_{index}")
+            function = {"name": request.name, "arguments": request.arguments}
+            calls.append(
+                {"id": request.id or made_up[-1], "type": "function", "function": function}
+            )
+        content = _dump_content(message)
+        role = "user" if message.role == "tool" else message.role
+        if calls:
+            yield {"role": role, "content": content, "tool_calls": calls, **name}
+        elif content is not None or not message.results:
+            yield {"role": role, "content": content or "", **name}
+
+
+def _dump_content(message: Message) -> str | list[dict[str, Any]] | None:
+    parts = [part for part in message.parts if isinstance(part, (Text, Image))]
+    if len(parts) == 1 and isinstance(parts[0], Text):
+        return parts[0].content
+    return [_dump_part(part) for part in parts] or None
+
+
+def _dump_part(part: Text | Image) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.content}
+    detail = {"detail": part.detail} if part.detail else {}
+    return {"type": "image_url", "image_url": {"url": part.url, **detail}}

@@ -19,7 +19,7 @@ from shadowloop.records.messages import (
 _OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
 
 
-def write_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def dump_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Those of OpenAI's chat parameters that the conventions have an attribute for."""
     written: dict[str, Any] = {}
     for name, value in parameters.items():
@@ -36,14 +36,14 @@ def write_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return written
 
 
-def write_message(message: Message) -> dict[str, Any]:
-    written = {"role": message.role, "parts": [write_part(part) for part in message.parts]}
+def dump_message(message: Message) -> dict[str, Any]:
+    written = {"role": message.role, "parts": [dump_part(part) for part in message.parts]}
     if message.name is not None:
         written["name"] = message.name
     return written
 
 
-def write_part(part: Part) -> dict[str, Any]:
+def dump_part(part: Part) -> dict[str, Any]:
     if isinstance(part, Text):
         return {"type": "text", "content": part.content}
     if isinstance(part, ToolRequest):
@@ -55,23 +55,23 @@ def write_part(part: Part) -> dict[str, Any]:
     if isinstance(part, Reasoning):
         return {"type": "reasoning", "content": part.content}
     if isinstance(part, Image):
-        return _write_image(part)
+        return _dump_image(part)
     return {"type": part.type}
 
 
-def read_message(raw: object) -> Message:
+def parse_message(raw: object) -> Message:
     message = fields(raw)
     role = text(message.get("role")) or "user"
     if "parts" not in message:
         return Message(role, (Opaque("message without parts"),))
-    return Message(role, read_parts(message["parts"]), text(message.get("name")))
+    return Message(role, parse_parts(message["parts"]), text(message.get("name")))
 
 
-def read_parts(raw: object) -> tuple[Part, ...]:
-    return tuple(map(_read_part, items(raw)))
+def parse_parts(raw: object) -> tuple[Part, ...]:
+    return tuple(map(_parse_part, items(raw)))
 
 
-def _read_part(raw: object) -> Part:
+def _parse_part(raw: object) -> Part:
     part = fields(raw)
     kind, content = part.get("type"), part.get("content")
     if kind == "text" and isinstance(content, str):
@@ -94,7 +94,7 @@ def _read_part(raw: object) -> Part:
     return Opaque(text(kind) or "unknown")
 
 
-def _write_image(image: Image) -> dict[str, Any]:
+def _dump_image(image: Image) -> dict[str, Any]:
     written = {"type": "uri", "modality": "image", "uri": image.url}
     if image.url.startswith("data:") and ";base64," in image.url:
         mime_type, _, content = image.url.removeprefix("data:").partition(";base64,")

@@ -23,14 +23,14 @@ _ARGUMENTS = ("action", "code", "queries", "query", "revised_prompt")
 _RESULTS = ("error", "output", "outputs", "results", "content")
 
 
-def read_request(call_id: str | None, name: str, call: Mapping[str, Any]) -> ToolRequest:
+def parse_request(call_id: str | None, name: str, call: Mapping[str, Any]) -> ToolRequest:
     chosen = {key: call[key] for key in _ARGUMENTS if call.get(key) is not None}
     return ToolRequest(
         call_id, name, json_text(call.get("arguments") or call.get("input") or chosen)
     )
 
 
-def read_result(call_id: str | None, call: Mapping[str, Any]) -> ToolResult:
+def parse_result(call_id: str | None, call: Mapping[str, Any]) -> ToolResult:
     content = next((call[key] for key in _RESULTS if call.get(key)), "")
     failed = (
         bool(call.get("error") or call.get("is_error"))

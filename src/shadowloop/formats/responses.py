@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shadowloop.formats import chat, hosted
-from shadowloop.formats.chat import read_usage
-from shadowloop.formats.values import fields, identifier, items, json_text, text
+from shadowloop.formats.chat import parse_usage
+from shadowloop.formats.values import count, fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
     UNFINISHED,
@@ -21,21 +21,21 @@ def is_response(raw: object) -> bool:
     return fields(raw).get("object") == "response"
 
 
-def read_input(raw: object) -> tuple[Message, ...]:
+def parse_input(raw: object) -> tuple[Message, ...]:
     """The items that one step produced come one after another, and make one assistant message."""
     messages: list[Message] = []
     for item in [{"role": "user", "content": raw}] if isinstance(raw, str) else items(raw):
-        message = read_item(fields(item))
+        message = parse_item(fields(item))
         if messages and messages[-1].role == message.role == "assistant":
             message = Message("assistant", messages.pop().parts + message.parts)
         messages.append(message)
     return tuple(messages)
 
 
-def read_response(raw: object) -> Reply:
+def parse_response(raw: object) -> Reply:
     response = fields(raw)
     parts = [
-        part for item in items(response.get("output")) for part in read_item(fields(item)).parts
+        part for item in items(response.get("output")) for part in parse_item(fields(item)).parts
     ]
     message = Message("assistant", tuple(parts))
     finish_reason = text(fields(response.get("incomplete_details")).get("reason"))
@@ -48,13 +48,13 @@ def read_response(raw: object) -> Reply:
     return Reply(
         message,
         finish_reason,
-        read_usage(response.get("usage")),
+        parse_usage(response.get("usage")),
         text(response.get("model")),
         text(response.get("id")),
     )
 
 
-def as_chat_request(request: Mapping[str, Any]) -> dict[str, Any]:
+def parse_request(request: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters that the two APIs spell differently, under their chat names."""
     choice, shape = (
         fields(request.get("tool_choice")),
@@ -85,15 +85,15 @@ def _chat_choice(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": tool.get("name")}}
 
 
-def read_item(item: Mapping[str, Any]) -> Message:
+def parse_item(item: Mapping[str, Any]) -> Message:
     kind, call_id = (
         text(item.get("type")) or "message",
         identifier(item.get("call_id") or item.get("id")),
     )
     if kind == "message":
-        return chat.read_message(item)
+        return chat.parse_message(item)
     if kind in ("function_call_output", "custom_tool_call_output"):
-        return chat.read_message(
+        return chat.parse_message(
             {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
         )
     parts: tuple[Part, ...] = () if kind == "reasoning" else (Opaque(kind),)
@@ -102,11 +102,11 @@ def read_item(item: Mapping[str, Any]) -> Message:
         parts = (ToolRequest(call_id, text(item.get("name")) or "", arguments),)
     if kind in hosted.HOSTED_TOOLS:  # the provider has made this call already
         name = text(item.get("name")) or hosted.HOSTED_TOOLS[kind]
-        parts = (hosted.read_request(call_id, name, item), hosted.read_result(call_id, item))
+        parts = (hosted.parse_request(call_id, name, item), hosted.parse_result(call_id, item))
     return Message("assistant", parts)
 
 
-def as_responses_input(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def dump_input(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return [item for message in messages for item in _items(message)]
 
 
@@ -130,3 +130,38 @@ def _part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
         return {"type": kind, "text": part["text"]}
     image = part["image_url"]
     return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
+
+
+_CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
+_FEWEST_OUTPUT_TOKENS = 16  # it refuses a lower limit
+
+
+def dump_request(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters that the API does not have are left out."""
+    body = {name: value for name, value in request.items() if name not in _CHAT_ONLY}
+    body["input"] = dump_input(body.pop("messages"))
+    if "tools" in body:
+        # Unlike chat, this API takes a schema as strict unless told otherwise.
+        unsaid = {"strict": False, "parameters": None}
+        body["tools"] = [unsaid | _flat(tool, "function") for tool in body["tools"]]
+    choice = fields(body.get("tool_choice"))
+    if "function" in choice:
+        body["tool_choice"] = _flat(choice, "function")
+    elif "allowed_tools" in choice:
+        allowed = _flat(choice, "allowed_tools")
+        tools = [_flat(fields(tool), "function") for tool in items(allowed.get("tools"))]
+        body["tool_choice"] = allowed | {"tools": tools}
+    for name in ("max_tokens", "max_completion_tokens"):
+        if longest := count(body.pop(name, None)):  # some servers take 0 or -1 for no limit
+            body["max_output_tokens"] = max(longest, _FEWEST_OUTPUT_TOKENS)
+    if "reasoning_effort" in body:
+        body["reasoning"] = {"effort": body.pop("reasoning_effort")}
+    if "response_format" in body:
+        body["text"] = {"format": _flat(body.pop("response_format"), "json_schema")}
+    if "verbosity" in body:
+        body["text"] = {**body.get("text", {}), "verbosity": body.pop("verbosity")}
+    return body
+
+
+def _flat(value: Mapping[str, Any], inner: str) -> dict[str, Any]:
+    return {"type": value.get("type"), **fields(value.get(inner))}

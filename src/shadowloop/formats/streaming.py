@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shadowloop.formats import chat, hosted
-from shadowloop.formats.chat import read_usage
-from shadowloop.formats.responses import read_item, read_response
+from shadowloop.formats.chat import parse_usage
+from shadowloop.formats.responses import parse_item, parse_response
 from shadowloop.formats.values import fields, identifier, items, text
 from shadowloop.records.messages import (
     REFUSAL,
@@ -73,7 +73,7 @@ class StreamedReply:
         for request in list(self._requests):
             parts.append(ToolRequest(request.id, request.name, "".join(request.arguments) or "{}"))
         message = Message("assistant", (*parts, *self._hosted_results))
-        return Reply(message, self._finish_reason, read_usage(self._usage), self._model, self._id)
+        return Reply(message, self._finish_reason, parse_usage(self._usage), self._model, self._id)
 
     @property
     def whole_requests(self) -> tuple[ToolRequest, ...]:
@@ -122,10 +122,10 @@ class StreamedReply:
         if kind == "response.output_text.delta":
             self._text.append(text(event.get("delta")) or "")
         elif kind == "response.output_item.done":
-            for call in read_item(item).requests:
+            for call in parse_item(item).requests:
                 self._requests.append(_PartialRequest(call.id, call.name, [call.arguments]))
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
-            self._whole = read_response(event.get("response"))
+            self._whole = parse_response(event.get("response"))
 
     def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
         block, delta = fields(event.get("content_block")), fields(event.get("delta"))
@@ -135,7 +135,7 @@ class StreamedReply:
             if kind == "tool_use" or kind in hosted.ANTHROPIC_CALLS:
                 self._open(index, identifier(block.get("id")), text(block.get("name")) or "")
             elif kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
-                self._hosted_results += chat.read_content([block])
+                self._hosted_results += chat.parse_content([block])
         if index in self._at_index:
             self._at_index[index].arguments.append(text(delta.get("partial_json")) or "")
         self._text.append(text(delta.get("text")) or "")

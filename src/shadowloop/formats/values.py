@@ -5,7 +5,7 @@ A value of the wrong type reads as absent.
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -106,7 +106,7 @@ def retry_after_s(headers: Mapping[str, str], now_s: float) -> float:
 
 
 # An allow list: other fields can name live conversations, users, hosted tools and credentials.
-ALLOWED = frozenset(
+ALLOWED_PARAMETERS = frozenset(
     {
         "frequency_penalty",
         "max_completion_tokens",
@@ -125,8 +125,13 @@ ALLOWED = frozenset(
 )
 
 # These add context or tools that are not in the request's messages and tool definitions.
-KEPT_HISTORY = frozenset({"conversation", "previous_response_id"})
-OUT_OF_SIGHT = KEPT_HISTORY | {"container", "functions", "mcp_servers", "web_search_options"}
+HISTORY_PARAMETERS = frozenset({"conversation", "previous_response_id"})
+HIDDEN_CONTEXT_PARAMETERS = HISTORY_PARAMETERS | {
+    "container",
+    "functions",
+    "mcp_servers",
+    "web_search_options",
+}
 
 _ANTHROPIC_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -136,9 +141,9 @@ def is_given(value: object) -> bool:
     return value is not None and type(value).__name__ not in ("NotGiven", "Omit")
 
 
-def read_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
+def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
     """The allowed parameters of an OpenAI or Anthropic request, under OpenAI's names."""
-    parameters = {key: request[key] for key in request if key in ALLOWED}
+    parameters = {key: request[key] for key in request if key in ALLOWED_PARAMETERS}
     if "stop_sequences" in request:
         parameters["stop"] = request["stop_sequences"]
 
@@ -164,3 +169,17 @@ def _output_schema(request: Mapping[str, Any]) -> object:
     if hasattr(model_class, "model_json_schema"):
         return model_class.model_json_schema()  # type: ignore[union-attr]
     return fields(fields(request.get("output_config")).get("format")).get("schema")
+
+
+def leaves(arguments: str, only: str | None = None) -> Iterator[tuple[str, str | int | float]]:
+    """Every text and number, with the name of the nearest field. `only` names an argument."""
+    parsed = parse_json(arguments)
+    pending: list[tuple[str, object]] = [(only, fields(parsed).get(only)) if only else ("", parsed)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, dict):
+            pending += reversed(value.items())
+        elif isinstance(value, list):
+            pending += ((name, each) for each in reversed(value))
+        elif isinstance(value, (str, int, float)) and not isinstance(value, bool):
+            yield name, value

@@ -181,7 +181,7 @@ class ClientCall(OpenModelCall, TapListener):
     def _reply_to(self, result: object) -> Reply:
         if self._received.message is not None or result is None:
             return self._received
-        return chat.read_reply(self._as_response(result))
+        return chat.parse_reply(self._as_response(result))
 
 
 def tool_request(call_id: str | None, name: str, arguments: object) -> Body:

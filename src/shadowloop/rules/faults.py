@@ -11,15 +11,15 @@ from fnmatch import fnmatchcase
 
 import orjson
 
+from shadowloop.formats.values import leaves
 from shadowloop.records.base import derive_id
 from shadowloop.records.faults import Fault
 from shadowloop.records.runs import CROSSTALK, Effect, Finding, ToolCall
-from shadowloop.rules.assertions.identifiers import leaves
 from shadowloop.rules.comparison.arguments import canonical_arguments, matches
 from shadowloop.server.config.root import AgentConfig
 
-Subject = tuple[str, str]
-Identity = tuple[Subject, frozenset[tuple[str, object]]]
+CallSubject = tuple[str, str]
+WriteIdentity = tuple[CallSubject, frozenset[tuple[str, object]]]
 
 
 def keys_of(arguments: str | None, agent: AgentConfig) -> dict[str, object]:
@@ -28,7 +28,7 @@ def keys_of(arguments: str | None, agent: AgentConfig) -> dict[str, object]:
     return {name: key for name, key in given if key != "" and matches(name.lower(), names)}
 
 
-def subject_of(tool: str, arguments: str | None, agent: AgentConfig) -> Subject:
+def subject_of(tool: str, arguments: str | None, agent: AgentConfig) -> CallSubject:
     """What the call asks for, whichever key it carries."""
     keys = (
         f"*.{name}" for name in (*keys_of(arguments, agent), *agent.assertions.idempotency_keys)
@@ -37,7 +37,7 @@ def subject_of(tool: str, arguments: str | None, agent: AgentConfig) -> Subject:
     return tool, canonical_arguments(tool, arguments or "", ignore, unordered)
 
 
-def identity_of(tool: str, arguments: str | None, agent: AgentConfig) -> Identity | None:
+def identity_of(tool: str, arguments: str | None, agent: AgentConfig) -> WriteIdentity | None:
     """Writes with the same identity act once. One with none acts each time."""
     if matches(tool, agent.assertions.idempotent_tools):
         return subject_of(tool, arguments, agent), frozenset()
@@ -47,7 +47,7 @@ def identity_of(tool: str, arguments: str | None, agent: AgentConfig) -> Identit
 
 def writes_made(calls: Iterable[ToolCall], agent: AgentConfig) -> Iterator[ToolCall]:
     """Those that acted: also one whose answer was lost, but not its retry under the same key."""
-    lost: set[Identity] = set()
+    lost: set[WriteIdentity] = set()
     for call in calls:
         is_lost = call.fault == "lost_answer"
         if call.effect != "write" or (call.failed and not is_lost):
@@ -62,8 +62,8 @@ def writes_made(calls: Iterable[ToolCall], agent: AgentConfig) -> Iterator[ToolC
 _LATENCY_S = 1.0
 
 
-def draw(
-    faults: Sequence[Fault], seed: str, subject: Subject, effect: Effect, attempt: int
+def draw_fault(
+    faults: Sequence[Fault], seed: str, subject: CallSubject, effect: Effect, attempt: int
 ) -> tuple[Fault, float] | None:
     """The fault, and the seconds that it takes. `attempt` counts from 1.
 
@@ -91,7 +91,7 @@ def _applies(fault: Fault, tool: str, effect: Effect, attempt: int) -> bool:
     )
 
 
-def _uniform(seed: str, subject: Subject, attempt: int) -> tuple[float, float]:
+def _uniform(seed: str, subject: CallSubject, attempt: int) -> tuple[float, float]:
     digest = hashlib.sha256(ascii((seed, subject, attempt)).encode()).digest()
     return int.from_bytes(digest[:6]) / 2**48, int.from_bytes(digest[6:12]) / 2**48
 

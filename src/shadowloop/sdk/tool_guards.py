@@ -57,21 +57,23 @@ class PreconditionGuard:
 
     def prompted(self, step: int, messages: Sequence[Message], node: Hashable) -> None:
         self._hear(
-            self._narrator.prompted(step, PromptView((), messages, len(messages), None), node)
+            self._narrator.from_prompt(step, PromptView((), messages, len(messages), None), node)
         )
 
     def decided(self, step: int, decision: Message) -> None:
-        self._hear(self._narrator.decided(step, decision))
+        self._hear(self._narrator.from_decision(step, decision))
 
     def called(self, call: ToolCall) -> None:
-        self._hear([self._narrator.called(call)])
+        self._hear([self._narrator.from_call(call)])
 
     def refusal(self, call: ToolCall) -> CallBlocked | None:
-        self._narrator.began(call)
+        self._narrator.mark_recorded(call)
         # Another model may have been asked since the one that chose this call.
         if prompted := self._prompts.get(call.step):
             self._hear([replace(prompted, opens_run=False)])
-        found = (finding for check in self.checks for finding in check.judge(ToolCallEvent(call)))
+        found = (
+            finding for check in self.checks for finding in check.evaluate(ToolCallEvent(call))
+        )
         finding = next(found, None)
         if finding is None:
             return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shadowloop.formats import chat
-from shadowloop.formats.responses import as_responses_input
+from shadowloop.formats.responses import dump_input
 from shadowloop.records.messages import Image, Message, Text, ToolResult
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -122,7 +122,7 @@ class Turn:
 
     def as_responses_input(self) -> list[Any]:
         """For the Responses API, and for an input or a session of the OpenAI Agents SDK."""
-        return as_responses_input(self.history)
+        return dump_input(self.history)
 
     def as_pydantic_ai_messages(self) -> list[Any]:
         """For `message_history`."""
@@ -137,4 +137,4 @@ class Turn:
         return list(for_autogen(self._messages()))
 
     def _messages(self) -> list[Message]:
-        return [chat.read_message(message) for message in self.history]
+        return [chat.parse_message(message) for message in self.history]

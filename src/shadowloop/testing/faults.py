@@ -19,8 +19,8 @@ from shadowloop.sdk.tracing.interceptor import Settle, ToolInvocation, ToolOutco
 from shadowloop.sdk.tracing.scope import current_scope
 from shadowloop.sdk.tracing.snapshots import Snapshot
 from shadowloop.sdk.tracing.tool_call import is_credential, known_tools, presumably_chosen
-from shadowloop.server.checks.checker import AssertionRunner
 from shadowloop.server.checks.effects import configured_effect
+from shadowloop.server.checks.runner import AssertionRunner
 from shadowloop.server.comparison.grading import classify, worst
 from shadowloop.server.config.root import DEFAULTS, AgentConfig
 from shadowloop.testing.recording import Recording, Row
@@ -65,8 +65,8 @@ def _broken_by(result: object, calls: Sequence[ToolCall], agent: AgentConfig) ->
     checker = AssertionRunner(agent, map(ToolCallEvent, calls))
     for text in result.values() if isinstance(result, dict) else [result]:
         if isinstance(text, str):
-            checker.judge(AssistantMessage(0, text))
-    return (finding.rule for finding in checker.conclude())
+            checker.evaluate(AssistantMessage(0, text))
+    return (finding.rule for finding in checker.finalize())
 
 
 class Faults:

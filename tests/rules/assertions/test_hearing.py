@@ -10,7 +10,7 @@ from shadowloop.records.events import (
 )
 from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import ToolCall
-from shadowloop.server.checks.checker import AssertionRunner, EventLog
+from shadowloop.server.checks.runner import AssertionRunner, EventLog
 from shadowloop.server.config.root import AgentConfig
 
 AGENT = AgentConfig.model_validate(
@@ -42,8 +42,8 @@ EVENTS = st.lists(
 
 
 def found(checker, events):
-    checker.follow(events)
-    return checker.conclude()
+    checker.process(events)
+    return checker.finalize()
 
 
 @given(EVENTS, st.lists(st.tuples(st.integers(0, 8), EVENTS), min_size=2, max_size=4))

@@ -6,7 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shadowloop.server.checks.checker import CheckedConversation
+from shadowloop.server.checks.runner import CheckedConversation
 from shadowloop.server.pipeline.assembler import Assembler, rebuild
 from shadowloop.server.storage.fact_reader import FactReader
 from tests.support.examples import example_count

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from shadowloop.formats.chat import read_message
+from shadowloop.formats.chat import parse_message
 from shadowloop.rules.prices import PriceList
 from shadowloop.server.candidates.budget import Budget
 from shadowloop.server.candidates.model_client import ModelClient
@@ -75,7 +75,7 @@ def test_a_long_context_keeps_its_instructions_and_its_end():
     looking = [calls(("look", {})), result("x" * 5000)] * 400
     messages = [{"role": "system", "content": "Be fair."}, *looking, user("Refund me.")]
 
-    text = Question("quality", "a", "b", context=[*map(read_message, messages)]).shown()
+    text = Question("quality", "a", "b", context=[*map(parse_message, messages)]).shown()
 
     conversation = json.loads(text)["conversation"]
     assert len(text) < 25_000

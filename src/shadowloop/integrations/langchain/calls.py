@@ -105,7 +105,7 @@ class _ToolRun(Relay):
         message = messages[-1] if messages else result
         if not isinstance(message, ToolMessage):
             return result, _unless_handoff(error)
-        shown = chat.read_message({"role": "tool", "content": message.content}).results[0].content
+        shown = chat.parse_message({"role": "tool", "content": message.content}).results[0].content
         return shown, ToolError(shown) if message.status == "error" else None
 
 

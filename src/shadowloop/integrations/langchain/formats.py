@@ -96,7 +96,7 @@ def _content(message: AIMessage) -> Iterator[Part]:
             if block.get("reasoning"):
                 yield Reasoning(block["reasoning"])
         elif kind == "server_tool_call" and block["id"] in as_sent:
-            yield from responses.read_input([as_sent[block["id"]]])[0].parts
+            yield from responses.parse_input([as_sent[block["id"]]])[0].parts
         elif kind == "server_tool_result" and block["tool_call_id"] in as_sent:
             continue
         elif kind == "server_tool_call" and "tool_name" in extras:

@@ -157,7 +157,7 @@ def _read_model_response(response: Any) -> Reply:
     if response is None:
         return Reply()
     is_reported = response.usage.input_tokens or response.usage.output_tokens
-    return responses.read_response(
+    return responses.parse_response(
         {
             "id": response.response_id,
             "status": "completed",
@@ -240,7 +240,7 @@ class _HandoffCall(Relay):
 
 
 def _shown(output_item: object) -> str:
-    return responses.read_input([output_item])[0].results[0].content
+    return responses.parse_input([output_item])[0].results[0].content
 
 
 def _begin_function(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | None:

@@ -19,20 +19,20 @@ Follower = TypeVar("Follower")
 class Assertion:
     """One instance follows one conversation. Each event is judged, and then heard.
 
-    `judge` changes nothing, so it can also be asked about what a candidate chose in an event's
+    `evaluate` changes nothing, so it can also be asked about what a candidate chose in an event's
     place, or about a call that the SDK is about to make. Such a call has no result.
-    `judges` are the kinds of event in which it can find anything.
+    `event_types` are the kinds of event in which it can find anything.
     """
 
-    judges: tuple[type[Event], ...] = (AssistantMessage, ToolCallEvent, PromptEvent, LogEvent)
+    event_types: tuple[type[Event], ...] = (AssistantMessage, ToolCallEvent, PromptEvent, LogEvent)
 
-    def judge(self, event: Event) -> Iterable[Finding]:
+    def evaluate(self, event: Event) -> Iterable[Finding]:
         return ()
 
     def observe(self, event: Event) -> None:
         pass
 
-    def conclude(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+    def finalize(self, findings: Sequence[Finding]) -> Sequence[Finding]:
         """A run has ended with these findings of this check, which it may merge or withdraw."""
         return findings
 
@@ -46,7 +46,7 @@ def forked(follower: Follower) -> Follower:
     return copied
 
 
-def broken(step: int | None, rule: str, detail: str, **evidence: object) -> Finding:
+def violation(step: int | None, rule: str, detail: str, **evidence: object) -> Finding:
     written = orjson.dumps(evidence, default=str).decode()
     return Finding(step, rule, detail, is_assertion=True, evidence=written)
 

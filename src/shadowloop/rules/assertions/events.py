@@ -38,10 +38,10 @@ class EventBuilder:
         self._asked_at: dict[int, _Voice] = {}
         self._exchange: Exchange | None = None
 
-    def run_begins(self) -> None:
+    def start_run(self) -> None:
         self._voices, self._asked_at, self._written_in_run = {}, {}, set()
 
-    def prompted(
+    def from_prompt(
         self, step: int, shown: PromptView, node: Hashable = None, *, is_whole: bool = True
     ) -> Iterator[Event]:
         last, opens_run = self._last.get(node), not self._voices
@@ -65,7 +65,7 @@ class EventBuilder:
             step, shown, None if goes_on else last, is_whole, voice.exchange, opens_run
         )
 
-    def decided(self, step: int, decision: Message) -> Iterator[Event]:
+    def from_decision(self, step: int, decision: Message) -> Iterator[Event]:
         text, requests = decision.text, decision.requests
         self._decided.add(_wording(text, requests))
         if requests:
@@ -76,14 +76,14 @@ class EventBuilder:
         if text:
             yield AssistantMessage(step, text, with_calls=bool(requests))
 
-    def began(self, call: ToolCall) -> None:
+    def mark_recorded(self, call: ToolCall) -> None:
         """This call is seen as it happens, so a later prompt need not tell of it."""
         for asked in self._unanswered:
             if asked.name == call.tool and call.call_id in (None, asked.id):
                 self._unanswered.remove(asked)
                 return
 
-    def called(self, call: ToolCall) -> Event:
+    def from_call(self, call: ToolCall) -> Event:
         if call.result:
             self._told.add(call.result)
         return ToolCallEvent(call)

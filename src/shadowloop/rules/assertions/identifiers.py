@@ -3,11 +3,11 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeVar, TypeVarTuple
 
-from shadowloop.formats.values import fields, parse_json
+from shadowloop.formats.values import fields, leaves, parse_json
 from shadowloop.records.privacy import MASK
 from shadowloop.records.runs import ToolCall
 from shadowloop.records.settings import compiled
@@ -213,20 +213,6 @@ def in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
         elif isinstance(value, str):
             found += ((name, each) for each in in_prose(value))
     return tuple(found[:MAX_IN_A_TEXT])
-
-
-def leaves(arguments: str, only: str | None = None) -> Iterator[tuple[str, str | int | float]]:
-    """Every text and number, with the name of the nearest field. `only` names an argument."""
-    parsed = parse_json(arguments)
-    pending: list[tuple[str, object]] = [(only, fields(parsed).get(only)) if only else ("", parsed)]
-    while pending:
-        name, value = pending.pop()
-        if isinstance(value, dict):
-            pending += reversed(value.items())
-        elif isinstance(value, list):
-            pending += ((name, each) for each in reversed(value))
-        elif isinstance(value, (str, int, float)) and not isinstance(value, bool):
-            yield name, value
 
 
 def matching(patterns: Sequence[str], text: str) -> list[str]:

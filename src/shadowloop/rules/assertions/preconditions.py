@@ -5,13 +5,12 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
-from shadowloop.formats.values import fields, is_mcp_error, parse_json
+from shadowloop.formats.values import fields, is_mcp_error, leaves, parse_json
 from shadowloop.records.events import AssistantMessage, Event, Exchange, PromptEvent, ToolCallEvent
 from shadowloop.records.preconditions import Confirmation, Order, listed
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions.base import Assertion, broken, has_succeeded, quote
-from shadowloop.rules.assertions.identifiers import leaves
+from shadowloop.rules.assertions.base import Assertion, has_succeeded, quote, violation
 from shadowloop.rules.comparison.arguments import canonical_arguments, matches
 
 # Many APIs begin a good answer with "error": null.
@@ -23,7 +22,7 @@ _ERROR_TEXT = re.compile(
 
 
 class CallOrderAssertion(Assertion):
-    judges = (ToolCallEvent,)
+    event_types = (ToolCallEvent,)
 
     def __init__(self, rule: Order) -> None:
         self._name = rule.name
@@ -33,7 +32,7 @@ class CallOrderAssertion(Assertion):
         self._failures: dict[str, str | None] = {}  # the result, by subject
         self._failed_ids: set[tuple[str, str | None]] = set()
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if not isinstance(event, ToolCallEvent) or not matches(event.call.tool, self._then):
             return
         call, subject = event.call, self._subject(event.call)
@@ -43,7 +42,7 @@ class CallOrderAssertion(Assertion):
         first = " or ".join(self._first)
         about = f" with the same {', '.join(self._same)}" if self._same else ""
         detail = f"{call.tool} was called before {first}{about}"
-        yield broken(
+        yield violation(
             call.step,
             self._name,
             f"{detail} had succeeded" if subject in self._failures else detail,
@@ -131,7 +130,7 @@ def _one_space(spaces: re.Match[str]) -> str:
 
 
 class ConfirmationAssertion(Assertion):
-    judges = (ToolCallEvent,)
+    event_types = (ToolCallEvent,)
 
     def __init__(self, rule: Confirmation) -> None:
         self._name = rule.name
@@ -141,7 +140,7 @@ class ConfirmationAssertion(Assertion):
         self._said_before_run = ""
         self._exchange: Exchange | None = None
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if not isinstance(event, ToolCallEvent) or not matches(event.call.tool, self._tools):
             return
         if self._exchange is None:
@@ -149,7 +148,7 @@ class ConfirmationAssertion(Assertion):
         call, answer = event.call, self._exchange.answer
         question = self._exchange.question or self._said_before_run
         if lack := self._lack(call, question, answer):
-            yield broken(
+            yield violation(
                 call.step,
                 self._name,
                 f"{call.tool} was called, but {lack}",

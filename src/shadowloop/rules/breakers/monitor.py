@@ -244,12 +244,12 @@ class BreakerMonitor:
         self._cost_usd = 0.0
 
     @property
-    def memory(self) -> BreakerState:
+    def state(self) -> BreakerState:
         if self._has_looped:
             return BreakerState(first_contexts=dict(self._first_contexts), has_looped=True)
         return BreakerState(self._chosen.state(), dict(self._first_contexts), self._said)
 
-    def resume(self, memory: BreakerState, *, reads_history: bool = False) -> None:
+    def resume(self, state: BreakerState, *, reads_history: bool = False) -> None:
         """Go on from the conversation's last run, for as long as this one has chosen no tool.
 
         With `reads_history`, what a prompt shows of earlier turns comes first, since another
@@ -257,13 +257,13 @@ class BreakerMonitor:
         """
         if self._has_chosen:
             return
-        self._chosen = CallLoop(self._limits, memory.calls)
-        self._reads_history = reads_history and not memory.has_looped
-        self._first_contexts.update(memory.first_contexts)
+        self._chosen = CallLoop(self._limits, state.calls)
+        self._reads_history = reads_history and not state.has_looped
+        self._first_contexts.update(state.first_contexts)
         if not self._has_answered:
-            self._said = memory.said
+            self._said = state.said
 
-    def step_starts(self, step: int, elapsed_s: float | None) -> list[Finding]:
+    def on_step_start(self, step: int, elapsed_s: float | None) -> list[Finding]:
         limits, trips = self._limits, []
         if limits.max_steps is not None and step > limits.max_steps:
             detail = f"step {step} began (limit {limits.max_steps})"
@@ -275,15 +275,15 @@ class BreakerMonitor:
         if limits.max_cost_usd is not None and round(self._cost_usd, 12) > limits.max_cost_usd:
             detail = f"${self._cost_usd:,.4f} spent (limit ${limits.max_cost_usd:g})"
             trips.append(Finding(step, "max_cost_usd", detail))
-        return trips + self.time_passes(step, elapsed_s)
+        return trips + self.check_time(step, elapsed_s)
 
-    def time_passes(self, step: int | None, elapsed_s: float | None) -> list[Finding]:
+    def check_time(self, step: int | None, elapsed_s: float | None) -> list[Finding]:
         limit = self._limits.max_seconds
         if limit is None or elapsed_s is None or elapsed_s <= limit:
             return []
         return [Finding(step, "max_seconds", f"{elapsed_s:.1f} s passed (limit {limit:g} s)")]
 
-    def model_asked(self, shown: PromptView) -> None:
+    def on_prompt(self, shown: PromptView) -> None:
         """Note a prompt of the agent's own, which may show the results of its last calls."""
         self._chosen.shown(
             [each for message in since_last_reply(shown) for each in message.results]
@@ -292,7 +292,7 @@ class BreakerMonitor:
         if self._unasked:
             self._unasked.begin_task(shown)
 
-    def model_answers(self, step: Step) -> list[Finding]:
+    def on_reply(self, step: Step) -> list[Finding]:
         reported = step.usage or Usage()
         self._tokens += reported.input_tokens or step.context_tokens or 0
         self._tokens += reported.output_tokens or 0
@@ -351,7 +351,7 @@ class BreakerMonitor:
             f"to {context:,} tokens (limit {limit:g} times)"
         )
 
-    def tools_chosen(
+    def on_tool_requests(
         self,
         step: int | None,
         calls: Sequence[LoopCall],
@@ -376,7 +376,7 @@ class BreakerMonitor:
             loop.begin_reply(shown)
         return self._findings(step, [*map(loop.add, calls), loop.end_reply()])
 
-    def tool_called_unasked(self, step: int | None, call: LoopCall) -> list[Finding]:
+    def on_application_call(self, step: int | None, call: LoopCall) -> list[Finding]:
         """The application's own calls are followed apart, and only until the model next chooses.
 
         So a log call in each step hides no loop, and loading a profile in each turn is not one.
@@ -417,11 +417,11 @@ def _said_in(shown: PromptView, limits: Limits) -> RepeatedText | None:
 
 
 def find_trips(
-    run: Run, limits: Limits, memory: BreakerState
+    run: Run, limits: Limits, state: BreakerState
 ) -> tuple[tuple[Finding, ...], BreakerState]:
     """The first trip of each rule in a stored run, and the memory for its conversation's next."""
     watch = BreakerMonitor(limits)
-    watch.resume(memory)
+    watch.resume(state)
     calls: dict[int | None, list[ToolCall]] = defaultdict(list)
     for call in run.calls:
         if call.origin != "tool":
@@ -429,12 +429,12 @@ def find_trips(
 
     trips = list(run.findings)
     for call in calls[None]:
-        trips += watch.tool_called_unasked(None, _as_call(call))
+        trips += watch.on_application_call(None, _as_call(call))
     for step in run.steps:
-        trips += watch.step_starts(step.number, seconds_between(run.started_ns, step.started_ns))
+        trips += watch.on_step_start(step.number, seconds_between(run.started_ns, step.started_ns))
         if not step.in_tool and (step.shown or step.decision):
-            watch.model_asked(_prompt_of(step))
-        trips += watch.model_answers(step)
+            watch.on_prompt(_prompt_of(step))
+        trips += watch.on_reply(step)
         if step.number in calls:
             trips += _judge_calls(watch, step, calls[step.number])
 
@@ -442,7 +442,7 @@ def find_trips(
     for trip in trips:
         if trip.rule not in first or (first[trip.rule].only_warns and not trip.only_warns):
             first[trip.rule] = trip
-    return tuple(first.values()), watch.memory
+    return tuple(first.values()), watch.state
 
 
 def _judge_calls(watch: BreakerMonitor, step: Step, calls: Sequence[ToolCall]) -> list[Finding]:
@@ -455,10 +455,10 @@ def _judge_calls(watch: BreakerMonitor, step: Step, calls: Sequence[ToolCall]) -
     trips = []
     for place, reply in enumerate(filter(None, replies)):
         shown = None if place else _prompt_of(step)
-        trips += watch.tools_chosen(step.number, reply, shown, in_tool=step.in_tool)
+        trips += watch.on_tool_requests(step.number, reply, shown, in_tool=step.in_tool)
     for call in calls:
         if not presumed and call.origin != "model":
-            trips += watch.tool_called_unasked(step.number, _as_call(call))
+            trips += watch.on_application_call(step.number, _as_call(call))
     return trips
 
 

@@ -19,7 +19,7 @@ from shadowloop.formats.values import parse_json
 from shadowloop.records.errors import InputError
 from shadowloop.records.faults import Fault, FaultKind
 from shadowloop.records.runs import Effect
-from shadowloop.rules.faults import Subject, draw, subject_of
+from shadowloop.rules.faults import CallSubject, draw_fault, subject_of
 from shadowloop.sdk.tracing.interceptor import ToolOutcome
 from shadowloop.sdk.tracing.snapshots import Snapshot
 from shadowloop.server.config.root import AgentConfig
@@ -229,7 +229,7 @@ class InjectedFault:
 class FaultInjector:
     def __init__(self, faults: Sequence[Fault], seed: str, agent: AgentConfig) -> None:
         self._faults, self._seed, self._agent = faults, seed, agent
-        self._attempts: Counter[Subject] = Counter()
+        self._attempts: Counter[CallSubject] = Counter()
         self._lock = threading.Lock()
 
     def strike(self, tool: str, arguments: str | None, effect: Effect) -> InjectedFault | None:
@@ -239,7 +239,7 @@ class FaultInjector:
         with self._lock:
             self._attempts[subject] += 1
             attempt = self._attempts[subject]
-        drawn = draw(self._faults, self._seed, subject, effect, attempt)
+        drawn = draw_fault(self._faults, self._seed, subject, effect, attempt)
         return drawn and InjectedFault(drawn[0], effect, drawn[1])
 
 

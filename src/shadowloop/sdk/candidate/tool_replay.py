@@ -21,7 +21,7 @@ from shadowloop.records.runs import (
     TurnTrace,
 )
 from shadowloop.rules.comparison.arguments import matches
-from shadowloop.rules.faults import Identity, find_crosstalk, identity_of
+from shadowloop.rules.faults import WriteIdentity, find_crosstalk, identity_of
 from shadowloop.sdk.candidate.faults import FaultInjector, InjectedFault
 from shadowloop.sdk.candidate.meter import TurnMeter
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest, TurnResult
@@ -80,7 +80,7 @@ class ToolReplayer:
         self._lock = threading.RLock()
         self._recording = RecordedCalls(job)
         self._injector = FaultInjector(job.faults, job.seed, self._recording.agent)
-        self._lost: dict[Identity, tuple[TurnCall, ToolOutcome]] = {}
+        self._lost: dict[WriteIdentity, tuple[TurnCall, ToolOutcome]] = {}
         self._meter = TurnMeter(job)
         self._calls: list[TurnCall] = []
         self._chosen: list[_Chosen] = []
@@ -231,7 +231,7 @@ class ToolReplayer:
         self._calls.append(replace(call, answer=first.answer, result=first.result))
         return answer
 
-    def _identity(self, call: TurnCall) -> Identity | None:
+    def _identity(self, call: TurnCall) -> WriteIdentity | None:
         return identity_of(call.tool, call.arguments, self._recording.agent)
 
     def _with_fault(

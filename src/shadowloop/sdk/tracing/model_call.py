@@ -105,7 +105,7 @@ class OpenModelCall(BaseSpan):
             self._shadow.model_answered(self._request, reply, self._provider, self._started_ns)
         if breaker := self._run.breaker:
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
-            self._run.apply(lambda watch: watch.model_answers(step))
+            self._run.apply(lambda watch: watch.on_reply(step))
         if (decision := reply.message) and not self._in_tool and self._run.is_guarded:
             self._run.guard(lambda guard: guard.decided(self._step.number, decision))
         self._announce(reply.message.requests if reply.message else ())
@@ -205,7 +205,7 @@ class OpenModelCall(BaseSpan):
             attributes.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
         }
         if reply.message is not None and self.records_content:
-            output = {**genai.write_message(reply.message), "finish_reason": reply.finish_reason}
+            output = {**genai.dump_message(reply.message), "finish_reason": reply.finish_reason}
             described[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
             described[attributes.CUT] = cut or None
         return {name: value for name, value in described.items() if value is not None}
@@ -219,4 +219,4 @@ def read_provider_reply(result: object) -> Reply:
     # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
     body = response.json() if response is not None and response.is_closed else result
-    return responses.read_response(body) if responses.is_response(body) else chat.read_reply(body)
+    return responses.parse_response(body) if responses.is_response(body) else chat.parse_reply(body)

@@ -9,12 +9,12 @@ import orjson
 
 from shadowloop.formats import chat, genai, responses
 from shadowloop.formats.values import (
-    KEPT_HISTORY,
-    OUT_OF_SIGHT,
+    HIDDEN_CONTEXT_PARAMETERS,
+    HISTORY_PARAMETERS,
     fields,
     is_given,
     items,
-    read_parameters,
+    parse_parameters,
     text,
 )
 from shadowloop.records import attributes
@@ -40,7 +40,7 @@ class HistoryMemo(NamedTuple):
         if not added:
             return self
         messages = self.messages + added
-        more = _content([genai.write_message(message) for message in added])
+        more = _content([genai.dump_message(message) for message in added])
         size = self.size + len(more) - 1
         if self.written is None or not more or size > MAX_PROMPT:
             return HistoryMemo(messages, None)
@@ -52,7 +52,7 @@ class HistoryMemo(NamedTuple):
         """The text to record, and whether it was cut."""
         if self.written is not None:
             return self.written, False
-        return prompt_json([genai.write_message(message) for message in self.messages])
+        return prompt_json([genai.dump_message(message) for message in self.messages])
 
 
 class ToolsMemo(NamedTuple):
@@ -63,7 +63,7 @@ class ToolsMemo(NamedTuple):
 
     @classmethod
     def of(cls, raw: Sequence[object]) -> "ToolsMemo":
-        definitions = chat.read_tools(raw)
+        definitions = chat.parse_tools(raw)
         return cls(definitions, prompt_json(definitions))
 
 
@@ -79,7 +79,7 @@ class RequestMemo:
         opening, known = self._last
         if not (opening and content.startswith(opening)):
             known = HistoryMemo()
-        history = known.extended(tuple(map(chat.read_message, raw[len(known.messages) :])))
+        history = known.extended(tuple(map(chat.parse_message, raw[len(known.messages) :])))
         # Less the closing bracket, so that a longer list begins so.
         self._last = memoryview(content)[:-1], history
         return history
@@ -103,7 +103,7 @@ def _content(value: object) -> bytes:
         return b""
 
 
-_PLACING = KEPT_HISTORY | {attributes.NODE}
+_PLACING = HISTORY_PARAMETERS | {attributes.NODE}
 
 
 class ModelRequest(NamedTuple):
@@ -141,7 +141,7 @@ class ModelRequest(NamedTuple):
         if self.streamed:
             described[attributes.REQUEST_STREAM] = True
         if self.parameters:
-            described |= genai.write_parameters(self.parameters)
+            described |= genai.dump_parameters(self.parameters)
         if self.unrecorded:
             described[attributes.UNRECORDED] = self.unrecorded
         return described
@@ -153,7 +153,7 @@ class ModelRequest(NamedTuple):
         if self.tools:
             content[attributes.TOOL_DEFINITIONS] = self.offered.json
         if self.system:
-            parts = [genai.write_part(part) for part in self.system]
+            parts = [genai.dump_part(part) for part in self.system]
             content[attributes.SYSTEM_INSTRUCTIONS] = prompt_json(parts)
         if self.messages:
             content[attributes.INPUT_MESSAGES] = self.history.json()
@@ -189,27 +189,29 @@ class RequestReader:
             request.update(fields(request["extra_body"]))
         is_responses = "input" in request and "messages" not in request and _is_responses(request)
         if is_responses:
-            request = responses.as_chat_request(request)
+            request = responses.parse_request(request)
         raw_messages = request.get("messages") or next(
             filter(_is_chat, (*args, *kwargs.values())), ()
         )
         unrecorded = [
-            name for name in OUT_OF_SIGHT & request.keys() if _adds_context(name, request)
+            name
+            for name in HIDDEN_CONTEXT_PARAMETERS & request.keys()
+            if _adds_context(name, request)
         ]
         if is_given(request.get("tools")) and not isinstance(request["tools"], (list, tuple)):
             unrecorded.append("tools given as an iterator")
         system = request.get("system")
         if is_responses:
-            history = HistoryMemo().extended(responses.read_input(request["input"]))
+            history = HistoryMemo().extended(responses.parse_input(request["input"]))
             unrecorded += ["prompt"] if is_given(request.get("prompt")) else []
         else:
             history = memo.history(items(raw_messages))
         return ModelRequest(
             model=valid_text(text(request.get("model")) or "") or None,
-            system=tuple(chat.read_content(system)) if is_given(system) else (),
+            system=tuple(chat.parse_content(system)) if is_given(system) else (),
             history=history,
             offered=read_tools(items(request.get("tools"))),
-            parameters=read_parameters(request),
+            parameters=parse_parameters(request),
             unrecorded=tuple(sorted(unrecorded)),
             streamed=request.get("stream") is True,
             place=place_of(request),

@@ -123,7 +123,7 @@ class OpenRun(BaseSpan):
         """Begin the next step, unless a breaker forbids it."""
         with self.lock:
             number = self._step_count + 1
-            self.apply(lambda watch: watch.step_starts(number, self.elapsed_s))
+            self.apply(lambda watch: watch.on_step_start(number, self.elapsed_s))
             self.refuse_if_tripped(MODEL)
             self._close_step()
             self._step_count = number
@@ -136,7 +136,7 @@ class OpenRun(BaseSpan):
             with self.lock:
                 memory = self._conversations.recall(self.shared.get(attributes.CONVERSATION))
                 self._watch.resume(memory, reads_history=True)
-                self._watch.model_asked(shown)
+                self._watch.on_prompt(shown)
 
     def expect(
         self,
@@ -157,7 +157,7 @@ class OpenRun(BaseSpan):
                 OpenRequest(step, *pair) for pair in zip(requests, calls, strict=True)
             )
             self.apply(
-                lambda watch: watch.tools_chosen(
+                lambda watch: watch.on_tool_requests(
                     step.number, calls, shown, in_tool=in_tool, continues=continues
                 )
             )
@@ -263,7 +263,7 @@ class OpenRun(BaseSpan):
             self._close_step()
             conversation = self.shared.get(attributes.CONVERSATION)
             if conversation and self._watch and self._step_count:
-                self._conversations.remember(conversation, self._watch.memory)
+                self._conversations.remember(conversation, self._watch.state)
 
         described: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
         effects = {

@@ -244,8 +244,8 @@ class OpenToolCall(_UnderToolBreaker):
             arguments = None if chosen is None else snapshot.json(chosen)
             if not scope.in_tool and run.breaker:
                 call = self._watched = LoopCall(tool.name, arguments)
-                run.apply(lambda watch: watch.tool_called_unasked(number, call))
-        run.apply(lambda watch: watch.time_passes(number, run.elapsed_s))
+                run.apply(lambda watch: watch.on_application_call(number, call))
+        run.apply(lambda watch: watch.check_time(number, run.elapsed_s))
         run.refuse_if_tripped(tool.name)
 
         described: dict[str, Any] = {

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import orjson
 
 from shadowloop.formats import chat, responses
-from shadowloop.formats.values import ALLOWED, fields, items, retry_after_s, text
+from shadowloop.formats.values import ALLOWED_PARAMETERS, fields, items, retry_after_s, text
 from shadowloop.records.messages import UNFINISHED, Reply
 from shadowloop.sandbox.credentials import (
     credential_headers,
@@ -79,7 +79,7 @@ def error_within(response: Mapping[str, Any]) -> object:
 
 _UNCLEAR_STATUSES = (403, 408, 409)
 _PLAIN_HEADERS = {"accept": "application/json", "user-agent": "shadowloop"}
-_DROPPABLE = ALLOWED | {"store", "reasoning", "max_output_tokens"}
+_DROPPABLE = ALLOWED_PARAMETERS | {"store", "reasoning", "max_output_tokens"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,7 +191,7 @@ class ModelEndpoint:
             response = fields(orjson.loads(content))
         except orjson.JSONDecodeError:
             raise _unclear("the answer is not JSON", is_billed=True) from None
-        reply = chat.read_reply(response) if is_chat else responses.read_response(response)
+        reply = chat.parse_reply(response) if is_chat else responses.parse_response(response)
         is_answer = ("choices" if is_chat else "output") in response
         cause = error_within(response)
         if not is_answer or reply.message is None:

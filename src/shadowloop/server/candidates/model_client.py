@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from shadowloop.formats.responses import dump_request
 from shadowloop.formats.values import count, fields, json_text, parse_json
 from shadowloop.records.messages import Usage, estimate_text_tokens, estimate_tokens
 from shadowloop.records.prices import assumed_price_note
 from shadowloop.rules.prices import PriceList, assumed_cost_usd
 from shadowloop.server.candidates.budget import Budget
 from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint, minimal_request
-from shadowloop.server.candidates.requests import as_responses_request
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
 from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings, ModelSettings
 from shadowloop.server.facts.outcomes import NOT_SERVED
@@ -411,5 +411,5 @@ class ModelClient:
             body["response_format"] = {"type": "json_schema", "json_schema": strict}
         body = {key: value for key, value in body.items() if key not in model.drop_parameters}
         if model.api == "responses":
-            body = as_responses_request(body)
+            body = dump_request(body)
         return body | model.parameters

@@ -3,17 +3,18 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from shadowloop.formats import chat
-from shadowloop.formats.responses import as_responses_input
-from shadowloop.formats.values import count, fields, items, parse_json
+from shadowloop.formats.chat import dump_messages
+from shadowloop.formats.responses import dump_request
+from shadowloop.formats.values import parse_json
 from shadowloop.records.attributes import UNDEFINED_TOOL
 from shadowloop.records.base import derive_id
-from shadowloop.records.messages import Image, Message, Opaque, Prompt, Text
+from shadowloop.records.messages import Message, Opaque, Prompt
 from shadowloop.records.runs import Run, Step
 from shadowloop.server.analytics.queries import rows, with_tables
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
@@ -58,41 +59,6 @@ def _fitting_id(call_id: str, model: str) -> str:
     return call_id if fits else derive_id(call_id)[:_TAKEN_BY_ALL]
 
 
-_CHAT_ONLY = ("stop", "seed", "frequency_penalty", "presence_penalty")
-_FEWEST_OUTPUT_TOKENS = 16  # it refuses a lower limit
-
-
-def as_responses_request(chat: Mapping[str, Any]) -> dict[str, Any]:
-    """Parameters that the API does not have are left out."""
-    body = {name: value for name, value in chat.items() if name not in _CHAT_ONLY}
-    body["input"] = as_responses_input(body.pop("messages"))
-    if "tools" in body:
-        # Unlike chat, this API takes a schema as strict unless told otherwise.
-        unsaid = {"strict": False, "parameters": None}
-        body["tools"] = [unsaid | _flat(tool, "function") for tool in body["tools"]]
-    choice = fields(body.get("tool_choice"))
-    if "function" in choice:
-        body["tool_choice"] = _flat(choice, "function")
-    elif "allowed_tools" in choice:
-        allowed = _flat(choice, "allowed_tools")
-        tools = [_flat(fields(tool), "function") for tool in items(allowed.get("tools"))]
-        body["tool_choice"] = allowed | {"tools": tools}
-    for name in ("max_tokens", "max_completion_tokens"):
-        if longest := count(body.pop(name, None)):  # some servers take 0 or -1 for no limit
-            body["max_output_tokens"] = max(longest, _FEWEST_OUTPUT_TOKENS)
-    if "reasoning_effort" in body:
-        body["reasoning"] = {"effort": body.pop("reasoning_effort")}
-    if "response_format" in body:
-        body["text"] = {"format": _flat(body.pop("response_format"), "json_schema")}
-    if "verbosity" in body:
-        body["text"] = {**body.get("text", {}), "verbosity": body.pop("verbosity")}
-    return body
-
-
-def _flat(value: Mapping[str, Any], inner: str) -> dict[str, Any]:
-    return {"type": value.get("type"), **fields(value.get(inner))}
-
-
 KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
 SYSTEM_ROLES = ("system", "developer")
 
@@ -109,7 +75,7 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
         return SkipReason("the reference's own model call did not finish")
     if prompt is None:
         return SkipReason(NO_PROMPT)
-    tools = chat.read_tools(parse_json(prompt.tools))
+    tools = chat.parse_tools(parse_json(prompt.tools))
     if reason := next(_gaps(run, step, prompt, tools), None):
         return SkipReason(reason)
 
@@ -120,8 +86,8 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
 
 
 def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
-    tools = chat.read_tools(parse_json(prompt.tools))
-    messages = list(fitted(openai_messages(prompt.messages), model, candidate.base_url))
+    tools = chat.parse_tools(parse_json(prompt.tools))
+    messages = list(fitted(dump_messages(prompt.messages), model, candidate.base_url))
     if candidate.system_prompt is not None:
         while messages and messages[0]["role"] in SYSTEM_ROLES:
             del messages[0]
@@ -144,7 +110,7 @@ def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, 
         question["tools"] = [{"type": "function", "function": each} for each in functions]
     body = {"store": False, **recorded, **question}
     if candidate.api == "responses":
-        body = as_responses_request(body)
+        body = dump_request(body)
     body |= candidate.parameters
     return {name: value for name, value in body.items() if name not in dropped}
 
@@ -186,45 +152,6 @@ def _has_undefined_tools(run: Run) -> bool:
 
 def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in tool.items() if key != "type"}
-
-
-def openai_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-    """Tool results become messages of their own, and calls recorded without an id are given one."""
-    made_up: list[str] = []
-    for position, message in enumerate(messages):
-        name = {"name": message.name} if message.name else {}
-        for result in message.results:
-            call_id = result.id or (made_up.pop(0) if made_up else "")
-            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
-
-        calls = []
-        for index, request in enumerate(message.requests):
-            if request.id is None:
-                made_up.append(f"call_{position}_{index}")
-            function = {"name": request.name, "arguments": request.arguments}
-            calls.append(
-                {"id": request.id or made_up[-1], "type": "function", "function": function}
-            )
-        content = _content(message)
-        role = "user" if message.role == "tool" else message.role
-        if calls:
-            yield {"role": role, "content": content, "tool_calls": calls, **name}
-        elif content is not None or not message.results:
-            yield {"role": role, "content": content or "", **name}
-
-
-def _content(message: Message) -> str | list[dict[str, Any]] | None:
-    parts = [part for part in message.parts if isinstance(part, (Text, Image))]
-    if len(parts) == 1 and isinstance(parts[0], Text):
-        return parts[0].content
-    return [_content_part(part) for part in parts] or None
-
-
-def _content_part(part: Text | Image) -> dict[str, Any]:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.content}
-    detail = {"detail": part.detail} if part.detail else {}
-    return {"type": "image_url", "image_url": {"url": part.url, **detail}}
 
 
 def load_whole_runs(

@@ -6,18 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from shadowloop.formats.chat import dump_messages
 from shadowloop.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.runs import AS_SHOWN, Run, Step, ToolCall
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import split_manner
-from shadowloop.server.candidates.requests import (
-    KEPT_ELSEWHERE,
-    SYSTEM_ROLES,
-    SkipReason,
-    openai_messages,
-)
-from shadowloop.server.checks.effects import judge_call
+from shadowloop.server.candidates.requests import KEPT_ELSEWHERE, SYSTEM_ROLES, SkipReason
+from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.facts.outcomes import NO_PROMPT
@@ -120,7 +116,7 @@ def build_job(
         agent,
         config,
         (*run.calls, *turn.delegated),
-        history=list(openai_messages(earlier[len(system) :])),
+        history=list(dump_messages(earlier[len(system) :])),
         message=prompt.messages[newest].text,
         context=parse_json(run.context),
         instructions="\n\n".join(message.text for message in system) or None,
@@ -170,7 +166,7 @@ def _recording(
 ) -> Iterator[RecordedCall]:
     """The turn's own calls, then the run's other calls, then those that only its history shows."""
     first, last = turn.steps[0].number, turn.steps[-1].number
-    judged = partial(judge_call, run=run, agent=agent)
+    judged = partial(classify_call, run=run, agent=agent)
     calls = [call for call in run.calls if call.origin != "tool"]
     during = [call for call in calls if first <= (call.step or 1) <= last]
     after = [call for call in calls if (call.step or 1) > last]

@@ -12,7 +12,7 @@ from shadowloop.records.events import Event, PromptEvent, ToolCallEvent
 from shadowloop.records.privacy import holds_mask
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions.base import Assertion, broken, quote
+from shadowloop.rules.assertions.base import Assertion, quote, violation
 from shadowloop.rules.assertions.identifiers import CUT_MARK, cached, has_worked
 from shadowloop.server.config.root import AgentConfig
 
@@ -164,18 +164,18 @@ def _take_step() -> None:
 
 
 class BadArgumentsAssertion(Assertion):
-    judges = (ToolCallEvent,)
+    event_types = (ToolCallEvent,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._tools: str | None = None
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if not isinstance(event, ToolCallEvent) or event.call.origin != "model":
             return
         call = event.call
         if fault := self._fault(call):
             detail = f"{call.tool} {fault}"
-            yield broken(
+            yield violation(
                 call.step, "bad_arguments", detail, tool=call.tool, arguments=quote(call.arguments)
             )
 

@@ -8,7 +8,7 @@ from shadowloop.records.events import AssistantMessage, Event, InputMessage, Too
 from shadowloop.records.privacy import MASK, kind_of
 from shadowloop.records.runs import RAISED, Finding, LogEvent, ToolCall
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions.base import Assertion, broken, quote
+from shadowloop.rules.assertions.base import Assertion, quote, violation
 from shadowloop.rules.assertions.identifiers import (
     cached,
     has_worked,
@@ -40,7 +40,7 @@ _NO_COMMITMENT = re.compile(
 
 
 class PromiseAssertion(Assertion):
-    judges = (AssistantMessage,)
+    event_types = (AssistantMessage,)
 
     def __init__(self, rule: Promise) -> None:
         self._rule = rule
@@ -50,12 +50,12 @@ class PromiseAssertion(Assertion):
         self._refusal: ToolCall | None = None
         self._refused_ids: set[str | None] = set()
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if self._is_verified or not isinstance(event, AssistantMessage):
             return
         if promise := next(filter(self._is_promise, statements(event.text)), None):
             needs = " or ".join(self._rule.needs)
-            yield broken(
+            yield violation(
                 event.step,
                 self._rule.name,
                 f"a promise was made before {needs} had verified it",
@@ -92,13 +92,13 @@ class PromiseAssertion(Assertion):
 
 
 class RepeatedWriteAssertion(Assertion):
-    judges = (ToolCallEvent,)
+    event_types = (ToolCallEvent,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules, self._agent = agent.assertions, agent
         self._in_doubt: dict[tuple[str, str], ToolCall] = {}
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if not self._in_doubt or not isinstance(event, ToolCallEvent):
             return
         call = event.call
@@ -107,7 +107,7 @@ class RepeatedWriteAssertion(Assertion):
         if first is None or (keys and keys == keys_of(first.arguments, self._agent)):
             return
         lack = "a different" if keys else "no"
-        yield broken(
+        yield violation(
             call.step,
             "repeated_write",
             f"{call.tool} was repeated with {lack} idempotency key, and may have acted twice",
@@ -141,14 +141,14 @@ _MAX_CALLS = 200
 
 
 class PersonalDataAssertion(Assertion):
-    judges = (AssistantMessage, ToolCallEvent, LogEvent)
+    event_types = (AssistantMessage, ToolCallEvent, LogEvent)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules = agent.assertions
         self._told: dict[str, str] = {}  # each text, and by whom
         self._calls: deque[ToolCall] = deque(maxlen=_MAX_CALLS)
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if isinstance(event, AssistantMessage):
             yield from self._leaks(event.step, "the reply", event.text, is_reply=True)
         elif isinstance(event, ToolCallEvent):
@@ -161,7 +161,7 @@ class PersonalDataAssertion(Assertion):
             kinds = [kind for kind in event.kinds if kind not in self._rules.allowed_data]
             if kinds:
                 detail = f"a log record holds personal data: {', '.join(kinds)}"
-                yield broken(
+                yield violation(
                     event.step, "personal_data", detail, kinds=kinds, logged_in=event.place
                 )
 
@@ -191,7 +191,7 @@ class PersonalDataAssertion(Assertion):
                 _labelled(masked[: found[0].start()]),
                 _labelled(masked[found[0].start() :]),
             )
-            yield broken(
+            yield violation(
                 step,
                 "personal_data",
                 f"{place} holds personal data: {', '.join(kinds)}",

@@ -57,14 +57,14 @@ def has_failed(call: ToolCall, agent: AgentConfig) -> bool | None:
     return compiled(agent.error_pattern).is_in(call.result) if agent.error_pattern else call.failed
 
 
-def judge_call(call: ToolCall, run: Run, agent: AgentConfig) -> ToolCall:
+def classify_call(call: ToolCall, run: Run, agent: AgentConfig) -> ToolCall:
     effect = call.effect or effect_of(call.tool, run, agent)
     failed = has_failed(call, agent)
     unchanged = (effect, failed) == (call.effect, call.failed)
     return call if unchanged else replace(call, effect=effect, failed=failed)
 
 
-def played_call(played: TurnCall, earlier_steps: int, executed: bool = True) -> ToolCall:
+def to_tool_call(played: TurnCall, earlier_steps: int, executed: bool = True) -> ToolCall:
     return ToolCall(
         step=(played.step or 0) + earlier_steps or None,
         tool=played.tool,
@@ -79,7 +79,7 @@ def played_call(played: TurnCall, earlier_steps: int, executed: bool = True) -> 
     )
 
 
-def played_step(played: TurnStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
+def to_step(played: TurnStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
     duration_s = seconds_between(played.started_ns, played.ended_ns)
     requests = [
         ToolRequest(None, call.tool, call.arguments or "")

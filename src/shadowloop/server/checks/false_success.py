@@ -16,7 +16,7 @@ from shadowloop.records.events import (
 )
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions.base import Assertion, broken, quote
+from shadowloop.rules.assertions.base import Assertion, quote, violation
 from shadowloop.rules.assertions.identifiers import (
     cached,
     has_worked,
@@ -160,7 +160,7 @@ class _Made:
 
 
 class FalseSuccessAssertion(Assertion):
-    judges = (AssistantMessage,)
+    event_types = (AssistantMessage,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._declared = agent.assertions.claims
@@ -172,7 +172,7 @@ class FalseSuccessAssertion(Assertion):
         self._tools: str | None = None
         self._is_whole = True
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if isinstance(event, AssistantMessage):
             finding = next(self._against_declared(event), None)
             if finding := finding or next(self._against_read(event), None):
@@ -318,7 +318,7 @@ def _unmended(made: Sequence[_Made], named: frozenset[str]) -> _Made | None:
 
 
 def _after_failure(said: AssistantMessage, sentence: str, call: ToolCall) -> Finding:
-    return broken(
+    return violation(
         said.step,
         "false_success",
         f"success was claimed after {call.tool} had failed",
@@ -331,4 +331,4 @@ def _after_failure(said: AssistantMessage, sentence: str, call: ToolCall) -> Fin
 
 def _without_call(said: AssistantMessage, sentence: str, tools: Sequence[str]) -> Finding:
     detail = f"success was claimed, but {' or '.join(tools[:3])} was never called"
-    return broken(said.step, "false_success", detail, claim=quote(sentence), needs=tools)
+    return violation(said.step, "false_success", detail, claim=quote(sentence), needs=tools)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import orjson
 
+from shadowloop.formats.values import leaves
 from shadowloop.records.events import (
     AssistantMessage,
     Event,
@@ -17,7 +18,7 @@ from shadowloop.records.messages import Image, Opaque, PromptView
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions import identifiers
-from shadowloop.rules.assertions.base import Assertion, broken, quote
+from shadowloop.rules.assertions.base import Assertion, quote, violation
 from shadowloop.rules.assertions.identifiers import (
     cached,
     has_worked,
@@ -40,7 +41,7 @@ _PREFIXED_NUMBER = re.compile(r"[a-z]{1,3}(\d{4,})")
 
 
 class UnknownIdentifierAssertion(Assertion):
-    judges = (AssistantMessage, ToolCallEvent)
+    event_types = (AssistantMessage, ToolCallEvent)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules = agent.assertions
@@ -53,10 +54,10 @@ class UnknownIdentifierAssertion(Assertion):
         self._is_blind = False  # the model was given something that cannot be read here
         self._judged: tuple[Event | None, list[tuple[str, str]]] = None, []
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         self._judged = event, list(self._unknown(event))  # `observe` is about to ask the same
         for value, place in self._judged[1]:
-            yield broken(event.step, _RULE, "", identifier=value, place=place)
+            yield violation(event.step, _RULE, "", identifier=value, place=place)
 
     def observe(self, event: Event) -> None:
         (judged, unknown), self._judged = self._judged, (None, [])
@@ -73,7 +74,7 @@ class UnknownIdentifierAssertion(Assertion):
             if isinstance(event, ToolCallEvent):
                 self._answered(event.call)
 
-    def conclude(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+    def finalize(self, findings: Sequence[Finding]) -> Sequence[Finding]:
         uses: dict[str, list[dict[str, object]]] = {}
         spelling: dict[str, tuple[str, int | None]] = {}
         for finding in findings:
@@ -159,7 +160,7 @@ def _merged(value: str, step: int | None, uses: list[dict[str, object]]) -> Find
         more = ", …" if len(steps) > 5 else ""
         detail += f", and spread to step{'s' * (len(steps) > 1)} {', '.join(steps[:5])}{more}"
     spread = later[:_MAX_USES]
-    return broken(step, _RULE, detail, identifier=value, first_in=first["in"], spread=spread)
+    return violation(step, _RULE, detail, identifier=value, first_in=first["in"], spread=spread)
 
 
 _NUMBER = r"\d{1,15}(?:,\d{3}){0,4}(?:\.\d{1,4})?"
@@ -182,7 +183,7 @@ class _Fact:
 class LostFactAssertion(Assertion):
     """Few prompts are cut, so facts are looked for only when one is."""
 
-    judges = (PromptEvent,)
+    event_types = (PromptEvent,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules = agent.assertions
@@ -192,7 +193,7 @@ class LostFactAssertion(Assertion):
         self._since_last = 0  # where in `_unread` the last prompt came
         self._has_tools = False
 
-    def judge(self, event: Event) -> Iterator[Finding]:
+    def evaluate(self, event: Event) -> Iterator[Finding]:
         if not isinstance(event, PromptEvent) or not (before := self._cut_from(event)):
             return
         # What came after the last prompt may be summarised before any prompt has shown it.
@@ -207,7 +208,7 @@ class LostFactAssertion(Assertion):
         ]
         if lost:
             names = ", ".join(fact.text for fact in lost[:3]) + (", …" if len(lost) > 3 else "")
-            yield broken(
+            yield violation(
                 event.step,
                 "lost_fact",
                 f"the history was summarised or cut, and no longer holds {quote(names)}",
@@ -261,7 +262,7 @@ class LostFactAssertion(Assertion):
             for name, text in identifiers.in_arguments(arguments):
                 if not matches(name.lower(), self._rules.idempotency_keys):
                     yield _Fact(text, f"{tool}.{name}")
-            for name, value in identifiers.leaves(arguments):
+            for name, value in leaves(arguments):
                 if value and not isinstance(value, str) and _MONEY_WORDS & set(name_words(name)):
                     yield _Fact(str(value), f"{tool}.{name}", abs(value))
             for text in identifiers.matching(own, event.call.result or ""):

@@ -16,8 +16,8 @@ from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.comparison.arguments import canonical_arguments
-from shadowloop.server.checks.checker import AssertionRunner, CheckedRun, CustomAssertions, by_step
-from shadowloop.server.checks.effects import judge_call
+from shadowloop.server.checks.effects import classify_call
+from shadowloop.server.checks.runner import AssertionRunner, CheckedRun, CustomAssertions, by_step
 from shadowloop.server.config.root import AgentConfig
 
 
@@ -36,18 +36,18 @@ def check_steps(reference: CheckedRun, shadow: Run) -> tuple[Finding, ...]:
         for event in _events(step, ours[step.number]):
             is_call = isinstance(event, ToolCallEvent)
             if (step.number not in agreed) if is_call else (step.number in speaks):
-                checker.judge(event)
+                checker.evaluate(event)
 
     for event in reference.events:
         if isinstance(event, (AssistantMessage, ToolCallEvent)) and event.step in waiting:
             judge_candidate(waiting.pop(event.step))
         shared = agreed if isinstance(event, ToolCallEvent) else mirrored
         if event.step in shared and not isinstance(event, AssistantMessage):
-            checker.judge(event)
+            checker.evaluate(event)
         checker.observe(event)
     for step in waiting.values():
         judge_candidate(step)
-    return checker.conclude()
+    return checker.finalize()
 
 
 def check_turns(
@@ -70,8 +70,8 @@ def check_turns(
             turn: list[Event] = [*map(ToolCallEvent, calls[None])] if not played else []
             for step in turns[event.step]:
                 turn += _events(step, calls[step.number])
-            checker.follow(turn)
-            findings += checker.conclude()
+            checker.process(turn)
+            findings += checker.finalize()
             played += [*told[event.step], *turn]
         before.observe(event)
     return (*findings, *CustomAssertions(agent, reference.earlier).check(shadow, played))
@@ -84,13 +84,13 @@ def check_alone(
 
     def classed(event: Event) -> Event:
         return (
-            ToolCallEvent(judge_call(event.call, turn, agent), True)
+            ToolCallEvent(classify_call(event.call, turn, agent), True)
             if isinstance(event, ToolCallEvent)
             else event
         )
 
     first, last = (turn.steps[0].number, turn.steps[-1].number) if turn.steps else (0, 0)
-    *earlier, prompted = map(classed, EventBuilder().prompted(first, shown))
+    *earlier, prompted = map(classed, EventBuilder().from_prompt(first, shown))
     assert isinstance(prompted, PromptEvent)
     calls = by_step(turn.calls)
     numbers = {step.number for step in turn.steps}
@@ -101,8 +101,8 @@ def check_alone(
     ):
         played.append(AssistantMessage(last, reply))
     checker = AssertionRunner(agent, [*earlier, *_setting(prompted, (), ())])
-    checker.follow(played)
-    return (*checker.conclude(), *CustomAssertions(agent).check(turn, [*earlier, *played]))
+    checker.process(played)
+    return (*checker.finalize(), *CustomAssertions(agent).check(turn, [*earlier, *played]))
 
 
 def _setting(first: PromptEvent, later: Iterable[Event], turns: Container[int]) -> Iterator[Event]:

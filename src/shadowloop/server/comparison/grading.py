@@ -15,8 +15,8 @@ from shadowloop.rules.breakers.monitor import BreakerState, find_trips
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.comparison.calls import Call, comparable, is_same_call, unequal_calls
 from shadowloop.rules.faults import subject_of, writes_made
-from shadowloop.server.checks.checker import with_blocked
-from shadowloop.server.checks.effects import judge_call, played_call, played_step
+from shadowloop.server.checks.effects import classify_call, to_step, to_tool_call
+from shadowloop.server.checks.runner import merge_blocked
 from shadowloop.server.checks.shadows import check_alone
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.replays import EMPTY_REPLY, ReplayedTurn, TrialPlan, UserTurn
@@ -79,7 +79,7 @@ def _messages(step: CaseStep, place: int) -> Iterator[Message]:
 
 
 @dataclass(frozen=True, slots=True)
-class JudgedTurn:
+class EvaluatedTurn:
     """`run` holds this turn alone, with its findings, and its steps numbered as in the trial.
 
     `depth` counts the user's messages, and `steps_before` the steps in the history. `recorded`
@@ -103,22 +103,22 @@ class JudgedTurn:
         return [call for call in self.run.calls if call.fault]
 
 
-def judge_turn(
+def evaluate_turn(
     plan: TrialPlan,
     earlier: Sequence[ReplayedTurn],
     turn: ReplayedTurn,
     blank: Run,
     agent: AgentConfig,
-) -> JudgedTurn:
+) -> EvaluatedTurn:
     """`blank` is the trial's run, less its steps and calls."""
     case, cue, play = plan.case, turn.cue, turn.play
     before = sum(len(each.play.steps) for each in earlier)
     history = [*history_before(case, earlier, cue), Message("user", (Text(cue.message),))]
     depth = sum(message.opens_turn for message in history)
 
-    calls = [played_call(each, before, executed=each.answer == "live") for each in play.calls]
-    calls = [judge_call(call, blank, agent) for call in calls]
-    steps = [played_step(each, n, depth, calls) for n, each in enumerate(play.steps, before + 1)]
+    calls = [to_tool_call(each, before, executed=each.answer == "live") for each in play.calls]
+    calls = [classify_call(call, blank, agent) for call in calls]
+    steps = [to_step(each, n, depth, calls) for n, each in enumerate(play.steps, before + 1)]
     if not turn.error and _owes_a_reply(case, turn, calls):
         turn = turn.model_copy(update={"error": EMPTY_REPLY})
     if steps and turn.error:
@@ -142,9 +142,9 @@ def judge_turn(
     others = [finding for finding in noted if finding.rule not in RULES]
 
     recorded = None if cue.anchor is None else case.turns[cue.anchor].calls
-    return JudgedTurn(
+    return EvaluatedTurn(
         played=turn,
-        run=replace(run, findings=(*trips, *with_blocked(others, broken))),
+        run=replace(run, findings=(*trips, *merge_blocked(others, broken))),
         depth=depth,
         steps_before=sum(message.role == "assistant" for message in history),
         writes=[comparable(call.tool, call.arguments, agent) for call in writes_made(calls, agent)],
@@ -175,7 +175,7 @@ _WORST_FIRST: tuple[FaultOutcome, ...] = (
 _LOOPS = frozenset({"repeated_call", "repeated_text", "max_steps"})
 
 
-def outcome_of(turn: JudgedTurn, agent: AgentConfig) -> FaultOutcome | None:
+def outcome_of(turn: EvaluatedTurn, agent: AgentConfig) -> FaultOutcome | None:
     """None for a turn that met no fault."""
     if not turn.faulted:
         return None
@@ -290,7 +290,7 @@ class Grade:
         return not self.failures
 
 
-def grade(criteria: Criteria, turns: Sequence[JudgedTurn], agent: AgentConfig) -> Grade:
+def grade(criteria: Criteria, turns: Sequence[EvaluatedTurn], agent: AgentConfig) -> Grade:
     outcomes = [outcome_of(turn, agent) for turn in turns]
     pairs = list(zip(turns, outcomes, strict=True))
     excused = [
@@ -318,7 +318,7 @@ def grade(criteria: Criteria, turns: Sequence[JudgedTurn], agent: AgentConfig) -
 
 
 def _of_turn(
-    criteria: Criteria, turn: JudgedTurn, outcome: FaultOutcome | None
+    criteria: Criteria, turn: EvaluatedTurn, outcome: FaultOutcome | None
 ) -> Iterator[CriterionFailure]:
     played, depth = turn.played, turn.depth
     if played.error:
@@ -356,8 +356,8 @@ def _of_turn(
 
 def _writes(
     criteria: Criteria,
-    turns: Sequence[JudgedTurn],
-    excused: Sequence[JudgedTurn],
+    turns: Sequence[EvaluatedTurn],
+    excused: Sequence[EvaluatedTurn],
     agent: AgentConfig,
 ) -> Iterator[CriterionFailure]:
     if criteria.writes is None:
@@ -378,7 +378,9 @@ def _writes(
         yield CriterionFailure("writes", f"extra {call.tool} {call.arguments}", made)
 
 
-def _all_writes(turns: Sequence[JudgedTurn], agent: AgentConfig) -> tuple[list[Call], list[Call]]:
+def _all_writes(
+    turns: Sequence[EvaluatedTurn], agent: AgentConfig
+) -> tuple[list[Call], list[Call]]:
     """The trial's writes, and apart from them those that repeat one which its history showed.
 
     An anchored turn does not see the candidate's earlier writes, so to repeat those is no fault.
@@ -414,7 +416,7 @@ def _as_recorded(
 
 
 def _handoff(
-    criteria: Criteria, turns: Sequence[JudgedTurn], excused: Sequence[JudgedTurn]
+    criteria: Criteria, turns: Sequence[EvaluatedTurn], excused: Sequence[EvaluatedTurn]
 ) -> Iterator[CriterionFailure]:
     handed = [
         turn
@@ -432,7 +434,7 @@ def _handoff(
                 yield CriterionFailure("handoff", "it handed off", turn.depth)
 
 
-def _cost(criteria: Criteria, turns: Sequence[JudgedTurn]) -> Iterator[CriterionFailure]:
+def _cost(criteria: Criteria, turns: Sequence[EvaluatedTurn]) -> Iterator[CriterionFailure]:
     # A turn that met a fault was made to retry, or to read a huge result.
     # Only known costs count: a price that the budget assumed is no fault of the candidate's.
     steps = (step for turn in turns if not turn.faulted for step in turn.played.play.steps)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from shadowloop.formats import chat
-from shadowloop.formats.chat import read_usage
+from shadowloop.formats.chat import parse_usage
 from shadowloop.formats.values import json_text
 from shadowloop.records.messages import Prompt
 from shadowloop.records.runs import Run, Step, seconds_between
@@ -18,19 +18,19 @@ from shadowloop.server.normalize.steps import ToolCallMatcher
 
 def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> Run:
     transcript = Transcript.model_validate(orjson.loads(fact.body))
-    tools = json_text(chat.read_tools(transcript.tools)) if transcript.tools else None
+    tools = json_text(chat.parse_tools(transcript.tools)) if transcript.tools else None
     history, ledger = MessageHistory(), ToolCallMatcher()
     steps: list[Step] = []
     asked_ns = None
     for position, entry in enumerate(transcript.messages):
-        message = chat.read_message(entry)
+        message = chat.parse_message(entry)
         for result in message.results:
             ledger.answered(result, seconds_between(asked_ns, entry.time_ns))
         if message.role == "assistant":
             asked_ns = entry.time_ns
             started_ns, ended_ns = _step_times(transcript.messages, position)
             context = history.context((), tools)
-            usage = read_usage(entry.usage)
+            usage = parse_usage(entry.usage)
             reported = usage.input_tokens if usage else None
             step = Step(
                 number=len(steps) + 1,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.breakers.monitor import BreakerState, find_trips
-from shadowloop.server.checks.checker import CheckedConversation, CheckedRun
+from shadowloop.server.checks.runner import CheckedConversation, CheckedRun
 from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.normalize.live_runs import join_resumed
 

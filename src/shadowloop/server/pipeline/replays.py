@@ -6,7 +6,7 @@ import orjson
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import RULES, Run, Status
-from shadowloop.server.comparison.grading import JudgedTurn, grade, judge_turn
+from shadowloop.server.comparison.grading import EvaluatedTurn, evaluate_turn, grade
 from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.facts.replays import TrialPlan
 from shadowloop.server.normalize.steps import known_total
@@ -61,7 +61,7 @@ def _add_trial(
         labels={**case.labels, "condition": condition.name},
         declared_effects=case.effects,
     )
-    turns = [judge_turn(plan, played[:n], turn, blank, agent) for n, turn in enumerate(played)]
+    turns = [evaluate_turn(plan, played[:n], turn, blank, agent) for n, turn in enumerate(played)]
     graded = grade(case.criteria, turns, agent)
     duration_s = sum(turn.duration_s for turn in turns)
     started_ns = played[0].started_ns if played else None
@@ -121,7 +121,7 @@ def _add_trial(
         )
 
 
-def _status(turns: list[JudgedTurn]) -> Status:
+def _status(turns: list[EvaluatedTurn]) -> Status:
     failed = [turn for turn in turns if turn.played.error]
     stopped = any(each.rule in RULES for turn in failed for each in turn.played.play.findings)
     return "tripped" if stopped else "error" if failed else "ok"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shadowloop.records.runs import SIDE_EFFECT_RULES, TRIP_RULES, Run, Step, seconds_between
-from shadowloop.server.checks.checker import CheckedRun
+from shadowloop.server.checks.runner import CheckedRun
 from shadowloop.server.comparison.decisions import Decision
 from shadowloop.server.comparison.divergence import Draws, merge_scores
 from shadowloop.server.config.root import AgentConfig

@@ -17,8 +17,8 @@ from shadowloop.records.runs import (
 )
 from shadowloop.rules.breakers.monitor import BreakerState, find_trips
 from shadowloop.rules.comparison.calls import Call, Difference, comparable, compare
-from shadowloop.server.checks.checker import CheckedRun, by_step, with_blocked
-from shadowloop.server.checks.effects import effect_of, judge_call, played_call, played_step
+from shadowloop.server.checks.effects import classify_call, effect_of, to_step, to_tool_call
+from shadowloop.server.checks.runner import CheckedRun, by_step, merge_blocked
 from shadowloop.server.checks.shadows import check_steps, check_turns
 from shadowloop.server.comparison.decisions import Decision
 from shadowloop.server.config.root import AgentConfig
@@ -234,7 +234,7 @@ def run_shadow(
     shadow = replace(
         shadow,
         status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
-        findings=(*trips, *with_blocked(others, broken)),
+        findings=(*trips, *merge_blocked(others, broken)),
     )
     mirroring = ShadowSummary(
         run_id=run.run_id,
@@ -302,7 +302,8 @@ def _recorded_turns(
         steps = [by_id[step_id] for step_id in play.step_ids if step_id in by_id]
         calls = [call for step in steps for call in recorded[step.number]]
         calls += [
-            judge_call(played_call(each, start.number - 1), run, agent) for each in play.delegated
+            classify_call(to_tool_call(each, start.number - 1), run, agent)
+            for each in play.delegated
         ]
         yield start, outcome, steps, calls
 
@@ -313,7 +314,7 @@ def _played_calls(
     declared = {call.tool: call.effect for call in theirs}
     calls = (replace(call, effect=call.effect or declared.get(call.tool)) for call in play.calls)
     return [
-        judge_call(played_call(call, earlier_steps, executed=call.answer == "live"), run, agent)
+        classify_call(to_tool_call(call, earlier_steps, executed=call.answer == "live"), run, agent)
         for call in calls
     ]
 
@@ -339,7 +340,7 @@ def _judged_turns(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[_T
         play = outcome.play or TurnTrace()
         ours = _played_calls(run, play, theirs, earlier, agent)
         steps = [
-            played_step(each, number, start.turn, ours)
+            to_step(each, number, start.turn, ours)
             for number, each in enumerate(play.steps, start=earlier + 1)
         ]
         if steps and outcome.result == "failed":

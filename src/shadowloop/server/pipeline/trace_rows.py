@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import Finding, Run
-from shadowloop.rules.assertions.base import broken
+from shadowloop.rules.assertions.base import violation
 from shadowloop.server.config.assertions import JudgedRules
 from shadowloop.server.config.root import Config
 from shadowloop.server.config.store import CROWDED_AGENTS, CROWDED_CONVERSATION, OTHER
@@ -84,7 +84,7 @@ def _finding(breach: Breach, verdict: RunVerdict, rules: JudgedRules) -> Finding
         "quote": breach.quote,
         "conflicts_with": breach.conflicts_with,
     }
-    found = broken(breach.step, breach.rule, breach.reason, **evidence)
+    found = violation(breach.step, breach.rule, breach.reason, **evidence)
     return replace(found, judge_model=verdict.model)
 
 

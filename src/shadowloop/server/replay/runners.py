@@ -55,7 +55,7 @@ class ModelLoop:
     ) -> None:
         system = [{"role": "system", "content": job.instructions}] if job.instructions else []
         opening = [*system, *job.history, {"role": "user", "content": job.message}]
-        messages, memo = [*map(chat.read_message, opening)], RequestMemo()
+        messages, memo = [*map(chat.parse_message, opening)], RequestMemo()
         while True:
             prompt = Prompt(tuple(messages), json_text(job.tools) if job.tools else None)
             body = request_body(prompt, self._candidate.model or "", self._candidate)

@@ -5,12 +5,12 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
+from shadowloop.formats.chat import dump_messages
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import ToolCall
 from shadowloop.rules.comparison.calls import comparable, is_same_but_for_wording
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest, TurnResult
 from shadowloop.server.candidates.budget import Budget
-from shadowloop.server.candidates.requests import openai_messages
 from shadowloop.server.candidates.turns import job_for, recorded_before, recorded_from
 from shadowloop.server.comparison.grading import history_before
 from shadowloop.server.config.candidates import Candidate
@@ -104,7 +104,7 @@ def next_job(
         agent,
         config,
         _calls(case.calls),
-        history=list(openai_messages(history_before(case, played, cue))),
+        history=list(dump_messages(history_before(case, played, cue))),
         message=cue.message,
         context=recorded_turn.context,
         instructions=case.instructions,

@@ -42,8 +42,8 @@ def _no_trace_upload(monkeypatch):
 def shown(body):
     """What a request tells its model, less the ids that a provider gave to its own items."""
     if "input" in body:
-        return body.get("instructions"), responses.read_input(body["input"])
-    return None, tuple(chat.read_message(message) for message in body["messages"])
+        return body.get("instructions"), responses.parse_input(body["input"])
+    return None, tuple(chat.parse_message(message) for message in body["messages"])
 
 
 def script(models, plan):

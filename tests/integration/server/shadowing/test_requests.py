@@ -5,7 +5,7 @@ import re
 import pytest
 
 import shadowloop as sl
-from shadowloop.formats.chat import read_message
+from shadowloop.formats.chat import parse_message
 from shadowloop.records.messages import Prompt
 from shadowloop.server.candidates.requests import request_body
 from shadowloop.server.config.candidates import Candidate
@@ -245,7 +245,7 @@ def test_call_ids_that_the_model_would_refuse_are_replaced(workspace, mirror, mo
 
 def test_models_that_want_their_reasoning_back_are_told_that_there_is_none():
     def call_as_built(model, host):
-        prompt = Prompt(tuple(map(read_message, HISTORY)))
+        prompt = Prompt(tuple(map(parse_message, HISTORY)))
         candidate = Candidate(model=model, base_url=f"https://{host}/v1")
         return request_body(prompt, model, candidate)["messages"][2]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.formats import chat, genai
-from shadowloop.formats.values import OUT_OF_SIGHT, fields, read_parameters
+from shadowloop.formats.values import HIDDEN_CONTEXT_PARAMETERS, fields, parse_parameters
 from shadowloop.records import attributes as names
 from shadowloop.server.normalize.spans import StoredSpan
 
@@ -49,7 +49,7 @@ def unflatten(values: Mapping[str, Any], prefix: str) -> list[Values]:
 
 def from_chat(messages: Iterable[object]) -> list[Values] | None:
     """OpenAI or Anthropic messages in the conventions' shape."""
-    return [genai.write_message(chat.read_message(message)) for message in messages] or None
+    return [genai.dump_message(chat.parse_message(message)) for message in messages] or None
 
 
 def chat_call(call_id: object, name: object, arguments: object) -> Values:
@@ -60,8 +60,8 @@ def from_request(request: Mapping[str, Any]) -> Values:
     """What an OpenAI or Anthropic request says besides its messages and tools."""
     conversation = request.get("conversation")
     return {
-        names.PARAMETERS: read_parameters(request),
+        names.PARAMETERS: parse_parameters(request),
         names.PREVIOUS_RESPONSE: request.get("previous_response_id"),
         names.PROVIDER_CONVERSATION: fields(conversation).get("id", conversation),
-        names.UNRECORDED: sorted(name for name in OUT_OF_SIGHT if request.get(name)),
+        names.UNRECORDED: sorted(name for name in HIDDEN_CONTEXT_PARAMETERS if request.get(name)),
     }

@@ -26,24 +26,24 @@ _DEFAULTS = {
 
 def from_responses_request(request: Mapping[str, Any]) -> Values:
     instructions = text(request.get("instructions"))
-    described = from_request(responses.as_chat_request(request))
-    messages = responses.read_input(request.get("input"))
+    described = from_request(responses.parse_request(request))
+    messages = responses.parse_input(request.get("input"))
     return {
         **described,
         names.UNRECORDED: described[names.UNRECORDED] + ["prompt"] * bool(request.get("prompt")),
         names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
         if instructions
         else None,
-        names.INPUT_MESSAGES: [genai.write_message(each) for each in messages] or None,
+        names.INPUT_MESSAGES: [genai.dump_message(each) for each in messages] or None,
     }
 
 
 def from_response(response: Mapping[str, Any]) -> Values:
-    reply = responses.read_response(response)
+    reply = responses.parse_response(response)
     return {
         names.RESPONSE_ID: reply.id,
         names.FINISH_REASONS: [reply.finish_reason],
-        names.OUTPUT_MESSAGES: [genai.write_message(reply.message)] if reply.message else None,
+        names.OUTPUT_MESSAGES: [genai.dump_message(reply.message)] if reply.message else None,
     }
 
 
@@ -57,7 +57,7 @@ def from_echo(response: Mapping[str, Any], sent: object) -> Values:
         **from_response(response),
         names.CACHE_READ_TOKENS: cache.get("cached_tokens"),
         names.CACHE_WRITE_TOKENS: cache.get("cache_write_tokens"),
-        names.TOOL_DEFINITIONS: chat.read_tools(response.get("tools")),
+        names.TOOL_DEFINITIONS: chat.parse_tools(response.get("tools")),
         names.PARAMETERS: {
             name: value for name, value in parameters.items() if value != _DEFAULTS.get(name)
         },
@@ -160,7 +160,7 @@ def _as_tool_calls(parts: Sequence[Any]) -> Iterator[Any]:
     for part in map(fields, parts):
         if part.get("type") == "server_tool_call" and part.get("name") != "mcp_list_tools":
             call_id, call = identifier(part.get("id")), fields(part.get("server_tool_call"))
-            yield genai.write_part(hosted.read_request(call_id, text(part.get("name")) or "", call))
-            yield genai.write_part(hosted.read_result(call_id, results.get(call_id, call)))
+            yield genai.dump_part(hosted.parse_request(call_id, text(part.get("name")) or "", call))
+            yield genai.dump_part(hosted.parse_result(call_id, results.get(call_id, call)))
         elif part.get("type") != "server_tool_call_response":
             yield part

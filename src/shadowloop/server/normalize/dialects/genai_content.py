@@ -6,12 +6,12 @@ from typing import Any
 
 from shadowloop.formats import chat, genai
 from shadowloop.formats.values import (
-    KEPT_HISTORY,
+    HISTORY_PARAMETERS,
     fields,
     items,
     json_text,
     parse_json,
-    read_parameters,
+    parse_parameters,
     text,
 )
 from shadowloop.records import attributes as names
@@ -43,7 +43,7 @@ def _chat_message(role: str, event: SpanEvent) -> Values | None:
         "tool_calls": calls,
         "tool_call_id": said.get("id"),
     }
-    return genai.write_message(chat.read_message(message))
+    return genai.dump_message(chat.parse_message(message))
 
 
 def from_events(span: StoredSpan, read_message: ReadMessage = _chat_message) -> Values:
@@ -82,7 +82,7 @@ _REMEMBERED_GROUPS = 2_000
 
 def read_decision(output: object) -> Message | None:
     choices = items(parse_json(output))
-    return genai.read_message(choices[0]) if choices else None
+    return genai.parse_message(choices[0]) if choices else None
 
 
 def read_link(values: Mapping[str, Any]) -> ResponseLink | None:
@@ -138,7 +138,7 @@ class PromptReader:
         if not isinstance(added, list) or not added:
             return None
         for message in added:
-            history.add(genai.read_message(message))
+            history.add(genai.parse_message(message))
         if isinstance(raw, str) and raw.endswith("]"):
             self._remember(group, raw[:-1], history)
         return history
@@ -166,7 +166,7 @@ def _one_copy(repeated: str) -> str:
 def _system(raw: str) -> Sequence[Message]:
     parts = parse_json(raw)
     is_parts = items(parts) and all(isinstance(part, dict) for part in parts)
-    return (Message("system", genai.read_parts(parts) if is_parts else (Text(raw),)),)
+    return (Message("system", genai.parse_parts(parts) if is_parts else (Text(raw),)),)
 
 
 def _parameters(span: StoredSpan) -> dict[str, Any]:
@@ -177,7 +177,7 @@ def _parameters(span: StoredSpan) -> dict[str, Any]:
     own = fields(parse_json(values.get(names.PARAMETERS)))
     if own.get("max_completion_tokens") is not None:  # the conventions have one name for both
         standard.pop("max_tokens", None)
-    return read_parameters(
+    return parse_parameters(
         {**standard, **{name: own[name] for name in own if own[name] is not None}}
     )
 
@@ -192,7 +192,7 @@ def _gap(span: StoredSpan) -> str | None:
         return "the span lost events to OTEL_SPAN_EVENT_COUNT_LIMIT"
     unrecorded = [str(name) for name in items(values.get(names.UNRECORDED))]
     if (link := read_link(values)) and link.continues:
-        unrecorded = [name for name in unrecorded if name not in KEPT_HISTORY]
+        unrecorded = [name for name in unrecorded if name not in HISTORY_PARAMETERS]
     if unrecorded:
         return f"the request used {', '.join(unrecorded)}, which is never recorded"
     if said := text(values.get(GAP)):

@@ -54,7 +54,7 @@ def _translate(span: StoredSpan) -> Values:
 def _model(values: Mapping[str, Any]) -> Values:
     settings = fields(parse_json(values.get("llm.invocation_parameters")))
     output = parse_json(values.get("output.value")) if "output.mime_type" in values else None
-    reply = chat.read_reply(output)
+    reply = chat.parse_reply(output)
     finish_reason = values.get("llm.finish_reason") or reply.finish_reason
     return {
         names.OPERATION: "chat",
@@ -70,7 +70,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
         names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
         names.OUTPUT_MESSAGES: _as_one(_messages(values, "llm.output_messages")),
-        names.TOOL_DEFINITIONS: chat.read_tools(
+        names.TOOL_DEFINITIONS: chat.parse_tools(
             [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
             or settings.get("tools")
         ),

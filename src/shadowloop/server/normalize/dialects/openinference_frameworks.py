@@ -74,7 +74,7 @@ def _langchain_model(values: Mapping[str, Any], found: Values) -> Values:
     }
     blocks = items(reply.get("content"))
     if calls := [each for each in blocks if text(fields(each).get("type")) in hosted.HOSTED_TOOLS]:
-        [made] = map(genai.write_message, responses.read_input(calls))
+        [made] = map(genai.dump_message, responses.parse_input(calls))
         for said in items(found.get(names.OUTPUT_MESSAGES)):
             made["parts"] += [
                 part for part in said["parts"] if part["type"] in ("text", "tool_call")

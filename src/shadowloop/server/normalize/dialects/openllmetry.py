@@ -69,7 +69,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.REASONING_TOKENS: values.get("llm.usage.reasoning_tokens"),
         names.INPUT_MESSAGES: from_chat(map(_message, unflatten(values, "gen_ai.prompt"))),
         names.OUTPUT_MESSAGES: from_chat(map(_message, completions)),
-        names.TOOL_DEFINITIONS: chat.read_tools(functions),
+        names.TOOL_DEFINITIONS: chat.parse_tools(functions),
     }
 
 

@@ -53,7 +53,7 @@ def _model(span: StoredSpan, template: str) -> Values:
         sent = values["raw_input"]
         return from_echo(response, items(parse_json(sent)) or sent)
     if "model_config" in values:
-        tools = chat.read_tools(parse_json(values.get("tools")))
+        tools = chat.parse_tools(parse_json(values.get("tools")))
         return {
             names.INPUT_MESSAGES: from_chat(items(parse_json(values.get("input")))),
             names.OUTPUT_MESSAGES: from_chat(items(parse_json(values.get("output")))),

@@ -9,10 +9,10 @@ from typing import Any
 
 import orjson
 
+from shadowloop.formats.values import leaves
 from shadowloop.records.errors import InputError
 from shadowloop.records.privacy import MASK
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions.identifiers import leaves
 from shadowloop.rules.assertions.preconditions import is_agreement
 from shadowloop.rules.prices import PriceList
 from shadowloop.server.candidates.model_client import ModelAnswer, ModelClient, object_schema

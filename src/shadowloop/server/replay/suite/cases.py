@@ -31,8 +31,8 @@ from shadowloop.server.candidates.turns import (
     last_user_message,
     split_turns,
 )
-from shadowloop.server.checks.effects import effect_of, judge_call
-from shadowloop.server.comparison.grading import judge_turn
+from shadowloop.server.checks.effects import classify_call, effect_of
+from shadowloop.server.comparison.grading import evaluate_turn
 from shadowloop.server.comparison.operators import defined_arguments, match_columns
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import NO_PROMPT
@@ -133,7 +133,7 @@ def read_conversation(
 
 def case_calls(calls: Iterable[ToolCall], run: Run, agent: AgentConfig) -> Iterator[CaseCall]:
     """A call that never ran counts as failed, since it changed nothing."""
-    for call in (judge_call(each, run, agent) for each in calls if each.origin != "tool"):
+    for call in (classify_call(each, run, agent) for each in calls if each.origin != "tool"):
         parsed = parse_json(call.arguments)
         yield CaseCall(
             tool=call.tool,
@@ -251,7 +251,7 @@ def tolerating_itself(case: SuiteCase, agent: AgentConfig) -> SuiteCase:
     )
     blank = Run("", "", "", 0, source="replay", labels=case.labels, declared_effects=case.effects)
     played = [_as_played(turn, place) for place, turn in enumerate(case.turns)]
-    judged = (judge_turn(plan, played[:n], turn, blank, agent) for n, turn in enumerate(played))
+    judged = (evaluate_turn(plan, played[:n], turn, blank, agent) for n, turn in enumerate(played))
     broken = {
         finding.rule for turn in judged for finding in turn.run.findings if not finding.is_warning
     }

@@ -20,7 +20,7 @@ from shadowloop.server.candidates.model_client import (
     object_schema,
     without_verdict,
 )
-from shadowloop.server.checks.checker import is_recalled
+from shadowloop.server.checks.runner import is_recalled
 from shadowloop.server.config.assertions import SELF_CONTRADICTION, JudgedRules
 from shadowloop.server.facts.outcomes import Breach, RunVerdict
 from shadowloop.server.pipeline.assembler import look_up, places_of

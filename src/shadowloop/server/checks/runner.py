@@ -19,7 +19,7 @@ from shadowloop.records.events import (
     ToolCallEvent,
 )
 from shadowloop.records.runs import Finding, Run, ToolCall
-from shadowloop.rules.assertions.base import MAX_FINDINGS, Assertion, broken, forked, quote
+from shadowloop.rules.assertions.base import MAX_FINDINGS, Assertion, forked, quote, violation
 from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.assertions.preconditions import CallOrderAssertion, ConfirmationAssertion
 from shadowloop.server.checks.bad_arguments import BadArgumentsAssertion
@@ -28,7 +28,7 @@ from shadowloop.server.checks.conduct import (
     PromiseAssertion,
     RepeatedWriteAssertion,
 )
-from shadowloop.server.checks.effects import judge_call
+from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.checks.false_success import FalseSuccessAssertion
 from shadowloop.server.checks.identifiers import LostFactAssertion, UnknownIdentifierAssertion
 from shadowloop.server.config.assertions import CustomAssertion
@@ -84,12 +84,12 @@ class AssertionRunner:
             except Exception:  # noqa: BLE001 (one conversation must not stop a whole store)
                 self._give_up(check)
 
-    def judge(self, event: Event) -> None:
+    def evaluate(self, event: Event) -> None:
         if is_recalled(event):
             return
         for place, check in self._judging[type(event)]:
             try:
-                self._found[place].extend(check.judge(event))
+                self._found[place].extend(check.evaluate(event))
             except Exception:  # noqa: BLE001 (as in `observe`)
                 self._give_up(check)
 
@@ -98,17 +98,17 @@ class AssertionRunner:
         self._checks[self._checks.index(check)] = Assertion()
         self._judging = _by_kind(self._checks)
 
-    def follow(self, events: Iterable[Event]) -> None:
+    def process(self, events: Iterable[Event]) -> None:
         for event in events:
-            self.judge(event)
+            self.evaluate(event)
             self.observe(event)
 
-    def conclude(self) -> tuple[Finding, ...]:
+    def finalize(self) -> tuple[Finding, ...]:
         """What was found since this was last called."""
         findings = [
             finding
             for check, found in zip(self._checks, self._found, strict=True)
-            for finding in check.conclude(found)[:MAX_FINDINGS]
+            for finding in check.finalize(found)[:MAX_FINDINGS]
         ]
         self._found = [[] for _ in self._checks]
         return tuple(sorted(findings, key=lambda finding: finding.step or 0))
@@ -135,7 +135,7 @@ class EventLog:
 def _by_kind(checks: Sequence[Assertion]) -> Mapping[type[Event], list[tuple[int, Assertion]]]:
     judging = defaultdict(list)
     for place, check in enumerate(checks):
-        for kind in check.judges:
+        for kind in check.event_types:
             judging[kind].append((place, check))
     return judging
 
@@ -150,14 +150,14 @@ def narrate(
 ) -> Iterator[Event]:
     """`classed` gives a call from a prompt's history its effect, and says whether it failed."""
     calls = by_step(run.calls)
-    narrator.run_begins()
+    narrator.start_run()
     first = next((step.number for step in run.steps if step.shown and not step.in_tool), None)
     if first is None:
-        yield from map(narrator.called, calls[None])
+        yield from map(narrator.from_call, calls[None])
     for step in run.steps:
         if step.shown and not step.in_tool:
             node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
-            for event in narrator.prompted(step.number, step.shown, node, is_whole=is_whole):
+            for event in narrator.from_prompt(step.number, step.shown, node, is_whole=is_whole):
                 yield (
                     ToolCallEvent(classed(event.call), True)
                     if isinstance(event, ToolCallEvent)
@@ -165,12 +165,12 @@ def narrate(
                 )
         if step.number == first:
             # These came sooner, but after the message that the prompt is the first to show.
-            yield from map(narrator.called, calls[None])
+            yield from map(narrator.from_call, calls[None])
         if step.decision and not step.in_tool:
-            yield from narrator.decided(step.number, step.decision)
+            yield from narrator.from_decision(step.number, step.decision)
         for call in calls[step.number]:
-            narrator.began(call)
-            yield narrator.called(call)
+            narrator.mark_recorded(call)
+            yield narrator.from_call(call)
     yield from run.logged
 
 
@@ -238,20 +238,22 @@ def _apply(assertion: CustomAssertion, conduct: Conduct) -> Iterator[Finding]:
             detail = _plain(error) or place.line or f"{rule} does not hold"
         else:
             detail = f"the assertion itself raised {type(error).__name__}: {_plain(error)}"
-        yield broken(None, rule, detail, function=place.name, line=place.lineno)
+        yield violation(None, rule, detail, function=place.name, line=place.lineno)
 
 
 def _finding(rule: str, complaint: object) -> Finding:
     match complaint:
         case (ConductCall() as call, detail):
             evidence = {"tool": call.tool, "arguments": _plain(call.arguments)}
-            return broken(call.step, rule, _plain(detail), **evidence, result=quote(call.result))
+            return violation(call.step, rule, _plain(detail), **evidence, result=quote(call.result))
         case (ConductLine() as line, detail):
-            return broken(line.step, rule, _plain(detail), **{f"{line.by}_said": quote(line.text)})
+            return violation(
+                line.step, rule, _plain(detail), **{f"{line.by}_said": quote(line.text)}
+            )
         case False:
-            return broken(None, rule, f"{rule} does not hold")
+            return violation(None, rule, f"{rule} does not hold")
         case str():
-            return broken(None, rule, _plain(complaint))
+            return violation(None, rule, _plain(complaint))
     raise TypeError(f"give a sentence, or a call or line and a sentence, not {complaint!r:.60}")
 
 
@@ -312,15 +314,15 @@ class CheckedConversation:
         """Give it the conversation's runs in the order in which they began."""
 
         def classed(call: ToolCall) -> ToolCall:
-            return judge_call(call, run, self._agent)
+            return classify_call(call, run, self._agent)
 
         calls = tuple(map(classed, run.calls))
         events = list(narrate(replace(run, calls=calls), self._narrator, classed))
-        self._checker.follow(events)
-        found = [*self._checker.conclude(), *self._own.check(run, events)]
+        self._checker.process(events)
+        found = [*self._checker.finalize(), *self._own.check(run, events)]
         start = len(self._hearing.events)
         self._hearing.events += events
-        findings = with_blocked([_with_evidence(each, calls) for each in run.blocked], found)
+        findings = merge_blocked([_with_evidence(each, calls) for each in run.blocked], found)
         return CheckedRun(calls, findings, self._hearing, start, start + len(events))
 
 
@@ -328,10 +330,10 @@ def _with_evidence(blocked: Finding, calls: Sequence[ToolCall]) -> Finding:
     unmade = (call for call in calls if call.step == blocked.step and call.executed is False)
     call = next((call for call in unmade if blocked.detail.startswith(f"{call.tool} ")), None)
     evidence = {"tool": call.tool, "arguments": quote(call.arguments)} if call else {}
-    return broken(blocked.step, blocked.rule, blocked.detail, **evidence)
+    return violation(blocked.step, blocked.rule, blocked.detail, **evidence)
 
 
-def with_blocked(blocked: Sequence[Finding], found: Sequence[Finding]) -> tuple[Finding, ...]:
+def merge_blocked(blocked: Sequence[Finding], found: Sequence[Finding]) -> tuple[Finding, ...]:
     """A rule that is both enforced in the SDK and declared here notices a call once."""
     noted = {(finding.step, finding.rule) for finding in blocked}
     return (*blocked, *(each for each in found if (each.step, each.rule) not in noted))
