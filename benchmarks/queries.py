@@ -151,7 +151,7 @@ def columns_read() -> Iterator[Columns]:
     columns: Columns = defaultdict(set)
 
     def table(queries: Queries, connection: Connection, name: str, /, **values: object) -> Any:
-        is_awaited = not threading.current_thread().name.startswith("paced")
+        is_awaited = not threading.current_thread().name.startswith("refresh")
         connection.execute("SET enable_profiling = 'no_output'; SET profiling_coverage = 'ALL'")
         for statement in connection.extract_statements(sql_text(name, queries.package)):
             own = {key: values[key] for key in statement.named_parameters}

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace import TracerProvider
 import shadowloop as sl
 from shadowloop.server.access.policy import AccessPolicy
 from shadowloop.server.access.tokens import Tokens
-from shadowloop.server.analytics.refresh import TimeAllowance
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.app.serve import collector
 from tests.support.chats import calls, says, schema, transcript, usage
 from tests.support.loops import loop, scripted

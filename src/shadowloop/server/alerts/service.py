@@ -13,7 +13,7 @@ from shadowloop.server.alerts.alert import MAX_OF_A_RULE, Alert, Signal, advance
 from shadowloop.server.alerts.notifier import Notifier
 from shadowloop.server.alerts.rules.groups import Check, RuleGroup, lanes
 from shadowloop.server.alerts.state import changing, is_saved, read_memory
-from shadowloop.server.analytics.refresh import TimeAllowance
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.tasks import Leadership, LeaderTask, PeriodicTasks, holding
 

@@ -46,11 +46,15 @@ class Queries:
 
     package: str
 
+    def text(self, name: str) -> str:
+        """Return the contents of the file `sql/<name>.sql`."""
+        return sql_text(name, self.package)
+
     def execute(self, connection: Connection, name: str, /, **parameters: object) -> None:
-        connection.execute(sql_text(name, self.package), parameters)
+        connection.execute(self.text(name), parameters)
 
     def table(self, connection: Connection, name: str, /, **parameters: object) -> pa.Table:
-        return connection.sql(sql_text(name, self.package), params=parameters).to_arrow_table()
+        return connection.sql(self.text(name), params=parameters).to_arrow_table()
 
     def rows(self, connection: Connection, name: str, /, **parameters: object) -> list[Row]:
         """By way of Arrow, which gives times their zone."""

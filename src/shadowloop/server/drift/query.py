@@ -4,7 +4,6 @@ drifted.
 
 import difflib
 import math
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -13,13 +12,13 @@ from datetime import datetime
 from functools import partial
 from itertools import groupby
 from typing import get_args
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shadowloop.server.analytics.cache import QueryCache
 from shadowloop.server.analytics.notes import no_such_agent
 from shadowloop.server.analytics.queries import (
     ANALYSING,
@@ -34,7 +33,13 @@ from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.drift import schedule, wording
 from shadowloop.server.drift.comparison import SampleComparison, compare
 from shadowloop.server.drift.samples import AMOUNTS, Drift, MetricSeries, Rows, Sample, Shift
-from shadowloop.server.drift.schedule import ALPHA, DAY_S, MOST, ConversationTimeline, ScheduledTest
+from shadowloop.server.drift.schedule import (
+    ALPHA,
+    DAY_S,
+    MAX_CONVERSATIONS,
+    ConversationTimeline,
+    ScheduledTest,
+)
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 
@@ -52,23 +57,6 @@ class DriftCacheKey:
         """A busy agent's newest runs can wait for its next look."""
         is_busy = _BUSY_RUNS < self.runs <= later.runs < self.runs * _NEGLIGIBLE_GROWTH
         return self == later or (is_busy and self.schedule == later.schedule)
-
-
-class DriftCache:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()  # so that callers share a reading, and its memory
-        self._last: WeakKeyDictionary[Warehouse, dict[str, tuple[DriftCacheKey, Drift]]] = (
-            WeakKeyDictionary()
-        )
-
-    def get(
-        self, warehouse: Warehouse, agent: str, stamp: DriftCacheKey, read: Callable[[], Drift]
-    ) -> Drift:
-        with self._lock:
-            last = self._last.setdefault(warehouse, {})
-            if agent not in last or not last[agent][0].stands_for(stamp):
-                last[agent] = stamp, read()
-            return last[agent][1]
 
 
 _SQL = Queries("shadowloop.server.drift")
@@ -100,7 +88,7 @@ def sample_of_runs(
         connection.register("given", given)
         found = _SQL.table(connection, "given")
         units, side = found["unit"].to_numpy(), found["side"].to_numpy()
-        first, second = units[side == 0][:MOST], units[side == 1][:MOST]
+        first, second = units[side == 0][:MAX_CONVERSATIONS], units[side == 1][:MAX_CONVERSATIONS]
         sample = load_sample(connection, np.concatenate([first, second]))
         return sample, np.arange(len(first)), len(first) + np.arange(len(second))
 
@@ -179,7 +167,7 @@ class _Returns:
 
 _FEW_RUNS = 50_000  # up to which all are in reach, so that thin traffic finds a baseline
 _ALWAYS_KNOWN = ("tools", "errors")  # with no shift, they are zero on both sides
-_KEPT = DriftCache()
+_CACHE: "QueryCache[tuple[DriftCacheKey, Drift]]" = QueryCache(max_entries=10_000)
 
 
 def read_drift(
@@ -214,7 +202,7 @@ def read_drift(
             settings = _settings(connection, warehouse, name, baseline, version)
             afresh = partial(_read, connection, agents[name], settings, version, now_s)
             stamp = _stamp(progress, agents[name], warehouse.config.agent(name), now_s)
-            drifts.append(_KEPT.get(warehouse, name, stamp, afresh) if is_routine else afresh())
+            drifts.append(_cached(warehouse, name, stamp, afresh) if is_routine else afresh())
         return drifts
 
     return with_tables(warehouse, (*TABLES, "agents"), read, ANALYSING)
@@ -240,6 +228,15 @@ def _settings(
         baseline = _SQL.rows(connection, "reference", agent=agent, version=version)[0]["reference"]
     pinned = {"baseline_version": baseline, "baseline_since": None, "baseline_until": None}
     return settings if baseline is None else settings.model_copy(update=pinned)
+
+
+def _cached(
+    warehouse: Warehouse, agent: str, key: DriftCacheKey, read: Callable[[], Drift]
+) -> Drift:
+    _, drift = _CACHE.get(
+        warehouse, agent, lambda: (key, read()), lambda last: last[0].stands_for(key)
+    )
+    return drift
 
 
 def _stamp(

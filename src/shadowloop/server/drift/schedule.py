@@ -17,7 +17,7 @@ from shadowloop.server.drift.samples import DriftPeriod, Rows
 from shadowloop.server.stats.intervals import Numbers
 
 DAY_S = 86400
-MOST = 4000  # conversations on one side of a look
+MAX_CONVERSATIONS = 4000  # conversations on one side of a look
 ALPHA = 0.05  # of a single comparison, and of all looks by order together
 
 # Each window's length, and the time between its looks, in 288ths of the longest: by default
@@ -45,9 +45,11 @@ class ConversationTimeline:
         return self.at_s[self.baseline]
 
     def thinned(self, rows: Rows) -> Rows:
-        if len(rows) <= MOST:
+        if len(rows) <= MAX_CONVERSATIONS:
             return rows
-        return np.sort(rows[np.argpartition(self.lots[rows], MOST)[:MOST]])
+        return np.sort(
+            rows[np.argpartition(self.lots[rows], MAX_CONVERSATIONS)[:MAX_CONVERSATIONS]]
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +131,9 @@ def looks_by_order(timeline: ConversationTimeline, settings: DriftSettings) -> l
     """
     every = np.flatnonzero(timeline.may_be_recent)
     fewest = settings.min_conversations
-    sizes = [fewest * 2**power for power in range(int(math.log2(MOST / fewest)) + 1)]
+    sizes = [fewest * 2**power for power in range(int(math.log2(MAX_CONVERSATIONS / fewest)) + 1)]
     since_release = int((every >= timeline.released).sum())
-    if timeline.released and since_release <= MOST:
+    if timeline.released and since_release <= MAX_CONVERSATIONS:
         sizes = sorted({*sizes, since_release})
     is_apart = not timeline.may_be_baseline[every].any()
     if is_apart:
@@ -143,7 +145,7 @@ def looks_by_order(timeline: ConversationTimeline, settings: DriftSettings) -> l
         if looks and span_s > settings.trailing_days * DAY_S:
             break
         rows = timeline.baseline if is_apart else timeline.baseline[timeline.baseline < recent[0]]
-        rows = rows if settings.is_pinned else rows[-MOST:]
+        rows = rows if settings.is_pinned else rows[-MAX_CONVERSATIONS:]
         if len(rows) < fewest:
             break
         described = wording.baseline(settings) if settings.is_pinned else "those before them"

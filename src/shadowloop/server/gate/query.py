@@ -2,13 +2,10 @@
 
 import difflib
 import math
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import orjson
@@ -17,6 +14,7 @@ import pyarrow.compute as pc
 
 from shadowloop.records.errors import sentence
 from shadowloop.server.analytics import notes
+from shadowloop.server.analytics.cache import QueryCache
 from shadowloop.server.analytics.notes import read_budgets
 from shadowloop.server.analytics.queries import ANALYSING, Connection, Queries, Row, with_tables
 from shadowloop.server.comparison.divergence import has_labels, is_sampled
@@ -31,70 +29,12 @@ from shadowloop.server.gate.evidence import (
     UnfinishedTrials,
 )
 from shadowloop.server.gate.results import Basis, GateResult, GateTarget
-from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Reading(Generic[T]):
-    value: T
-    progress: object
-    began_ns: int
-
-
-@dataclass
-class _Slot(Generic[T]):
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    reading: _Reading[T] | None = None
-
-
-class QueryCache(Generic[T]):
-    """Keys come from requests, so only the `most` that were used last are kept of each store."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._lock = threading.Lock()
-        self._slots: WeakKeyDictionary[Warehouse, OrderedDict[Hashable, _Slot[T]]] = (
-            WeakKeyDictionary()
-        )
-
-    def get(
-        self, warehouse: Warehouse, key: Hashable, read: Callable[[], T], holds: Callable[[T], bool]
-    ) -> T:
-        """The value includes all that was acknowledged before this call.
-
-        Callers that arrive during one reading share the next, also while rows keep coming.
-        """
-        asked_ns = time.perf_counter_ns()
-        slot = self._slot(warehouse, key)
-        with slot.lock:
-            began_ns = time.perf_counter_ns()
-            last = slot.reading
-            if last and last.began_ns > asked_ns and holds(last.value):
-                return last.value
-            catch_up(warehouse)
-            progress = warehouse.progress().rows
-            value = last.value if last and last.progress == progress and holds(last.value) else None
-            slot.reading = last = None  # so that two large values are not held at once
-            slot.reading = _Reading(read() if value is None else value, progress, began_ns)
-            return slot.reading.value
-
-    def _slot(self, warehouse: Warehouse, key: Hashable) -> _Slot[T]:
-        with self._lock:
-            slots = self._slots.setdefault(warehouse, OrderedDict())
-            slot = slots.setdefault(key, _Slot())
-            slots.move_to_end(key)
-            if len(slots) > self._most:
-                slots.popitem(last=False)
-            return slot
-
 
 _SQL = Queries("shadowloop.server.gate")
 _TABLES = ("agents", "conversations", "pair_summaries")
 _HUMAN = "human"
-_READINGS: QueryCache[GateReading] = QueryCache(most=64)
+_CACHE: QueryCache[GateReading] = QueryCache(max_entries=64)
 
 # How long a conversation with no shadow at all is expected to get one. Past that it was never
 # taken up, as when `serve` was down, and which ones those are does not depend on the answers.
@@ -139,7 +79,8 @@ def assess(
             found = replace(found, reasons=[*found.reasons, *said])
         return GateReading(found, settings.gate, read_s)
 
-    return _READINGS.get(warehouse, target, read, lambda kept: kept.holds_at(clock())).at(clock())
+    reading = _CACHE.get_current(warehouse, target, read, lambda last: last.holds_at(clock()))
+    return reading.at(clock())
 
 
 def _load(

@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from shadowloop.server.alerts.alert import Alert
 from shadowloop.server.alerts.state import read_alerts
-from shadowloop.server.analytics.refresh import BackgroundRefresh
+from shadowloop.server.analytics.cache import BackgroundRefresh
 from shadowloop.server.config.roles import Role
 from shadowloop.server.metrics import gauges
 from shadowloop.server.metrics.families import Series, Values, as_families, gauge

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from shadowloop.records.errors import ShadowloopError, StoreError, counted
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.analytics.notes import configuration_notes
 from shadowloop.server.analytics.queries import Row, rows, with_views
-from shadowloop.server.analytics.refresh import TimeAllowance
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.config.root import DEFAULTS
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 
 from starlette.responses import HTMLResponse
 
-from shadowloop.server.analytics.refresh import TimeAllowance
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.web.pages import ago, clock
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from shadowloop.server.analytics.refresh import BackgroundRefresh
+from shadowloop.server.analytics.cache import BackgroundRefresh
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.web.cache import is_large

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
-from shadowloop.server.analytics import refresh
+from shadowloop.server.analytics import cache
 from shadowloop.server.app.serve import collector
 from shadowloop.server.metrics.families import (
     MOST,
@@ -51,8 +51,8 @@ class Scrape:
 @pytest.fixture
 def serve(workspace, monkeypatch):
     """Every scrape waits for a fresh reading, however busy the machine is."""
-    monkeypatch.setattr(refresh.TimeAllowance, "permits", lambda *_: True)
-    monkeypatch.setattr(refresh.BackgroundRefresh, "wait_if_quick", lambda self, _: self.wait())
+    monkeypatch.setattr(cache.TimeAllowance, "permits", lambda *_: True)
+    monkeypatch.setattr(cache.BackgroundRefresh, "wait_if_quick", lambda self, _: self.wait())
 
     @contextlib.contextmanager
     def serve():

@@ -7,8 +7,8 @@ import pytest
 from shadowloop.records.runs import Finding, TurnStep, TurnTrace
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
 from shadowloop.server.alerts.state import changing
+from shadowloop.server.analytics.cache import BackgroundRefresh
 from shadowloop.server.analytics.links import link
-from shadowloop.server.analytics.refresh import BackgroundRefresh
 from shadowloop.server.facts.outcomes import Outcome
 from tests.support import otlp
 from tests.support.chats import calls, result, says, transcript, usage, user

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shadowloop.records.runs import RULES, WARNING_RULES
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.analytics.queries import (
     Connection,
     Queries,
@@ -20,7 +21,6 @@ from shadowloop.server.analytics.queries import (
     sql_text,
     with_tables,
 )
-from shadowloop.server.analytics.refresh import TimeAllowance
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 

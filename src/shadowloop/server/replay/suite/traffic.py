@@ -16,7 +16,7 @@ from shadowloop.server.analytics.queries import Connection, Row, fetch_rows, sql
 from shadowloop.server.config.analysis import DriftSettings
 from shadowloop.server.drift.query import compare_runs
 from shadowloop.server.drift.samples import Shift
-from shadowloop.server.drift.schedule import MOST
+from shadowloop.server.drift.schedule import MAX_CONVERSATIONS
 from shadowloop.server.facts.suites import Manifest, Split
 from shadowloop.server.pipeline.warehouse import Warehouse
 
@@ -100,7 +100,7 @@ def read_traffic(
         trials: dict[str, list[StoredTrial]] = {row["case_id"]: [] for row in pool}
         for row in query("trials_of", cases=list(trials), most=_TRIALS_READ):
             trials[row["case_id"]].append(StoredTrial(**row))
-        sides = query("sides", most=MOST)
+        sides = query("sides", most=MAX_CONVERSATIONS)
         whole, drawn, new = (
             TraitShares(counts[side], {row["trait"]: row[side] for row in traits if row[side]})
             for side in ("cases", "drawn", "new")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from shadowloop.records.base import derive_id
+from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.analytics.queries import Row
-from shadowloop.server.analytics.refresh import TimeAllowance
 from shadowloop.server.config.root import Config
 from shadowloop.server.pipeline.warehouse import AssemblyProgress
 from shadowloop.server.shadowing.experiments import Experiment, pairings_of

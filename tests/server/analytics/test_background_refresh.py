@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shadowloop.server.analytics.refresh import BackgroundRefresh, TimeAllowance
+from shadowloop.server.analytics.cache import BackgroundRefresh, TimeAllowance
 
 
 def pauses_after(allowance, durations_s, every_s=15):
