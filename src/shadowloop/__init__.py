@@ -1,5 +1,6 @@
 """Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow."""
 
+from shadowloop.integrations.attach import attach
 from shadowloop.opening import open
 from shadowloop.records.errors import ShadowloopError
 from shadowloop.records.events import Conduct
@@ -8,7 +9,6 @@ from shadowloop.records.preconditions import Confirmation, Order
 from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.sdk.annotations import annotate, decision, step
-from shadowloop.sdk.attach import attach
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.configure import configure, flush, stats
 from shadowloop.sdk.decorators import agent, model, tool

@@ -79,6 +79,11 @@ SENT_LIVE = (
     "shadowloop.sent_live"  # on the resource of spans that a receiver took, and not `import`
 )
 
+# The span of `sl.decision`, and its attributes that other spans do not have.
+DECISION_SPAN = "shadowloop.decision"
+CORRECTION = "shadowloop.decision.correction"
+TIMES = "shadowloop.decision.times"
+
 # The type given to a tool definition of which only the name was recorded.
 UNDEFINED_TOOL = "shadowloop.undefined"
 

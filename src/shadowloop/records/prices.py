@@ -28,6 +28,17 @@ DEFAULT_BUDGET_USD = 20.0
 ASSUMED_PRICE = Price(input=15, output=75)
 """What a model with no known price counts against a budget. Few listed models cost more."""
 
+# The demo's scripted models have built-in prices, so that every command reads its runs alike.
+LIVE_MODEL = "shadowloop-demo-v1"
+EQUAL_MODEL = "shadowloop-demo-mini"
+CARELESS_MODEL = "shadowloop-demo-nano"
+
+DEMO_PRICES = {
+    LIVE_MODEL: Price(input=2.0, output=8.0),
+    EQUAL_MODEL: Price(input=0.4, output=1.6),
+    CARELESS_MODEL: Price(input=0.1, output=0.4),
+}
+
 
 def assumed_price_note(model: str) -> str:
     """Return the sentence that says that an amount is assumed, and how to give the price."""

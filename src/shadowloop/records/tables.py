@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 OPENAI_URL = "https://api.openai.com/v1"
+DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 def refuse_unknown_keys(table: object, known: Collection[str]) -> None:
@@ -30,6 +31,15 @@ class ConfigTable(BaseModel):
         keys = [name for name, field in cls.model_fields.items() if not field.exclude]
         refuse_unknown_keys(table, keys)
         return table
+
+
+def origin(url: str) -> tuple[str, str | None, int | None] | None:
+    """Return the scheme, host and port of an address, or None if it cannot be read."""
+    try:
+        address = urlsplit(url.strip())
+        return address.scheme, address.hostname, address.port or DEFAULT_PORTS.get(address.scheme)
+    except ValueError:
+        return None
 
 
 def _http_address(url: str) -> str:

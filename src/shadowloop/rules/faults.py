@@ -14,38 +14,36 @@ import orjson
 from shadowloop.formats.values import leaves
 from shadowloop.records.base import derive_id
 from shadowloop.records.faults import Fault
+from shadowloop.records.matching import MatchSettings
 from shadowloop.records.runs import CROSSTALK, Effect, Finding, ToolCall
 from shadowloop.rules.comparison.arguments import canonical_arguments, matches
-from shadowloop.server.config.root import AgentConfig
 
 CallSubject = tuple[str, str]
 WriteIdentity = tuple[CallSubject, frozenset[tuple[str, object]]]
 
 
-def keys_of(arguments: str | None, agent: AgentConfig) -> dict[str, object]:
-    names = agent.assertions.idempotency_keys
+def keys_of(arguments: str | None, agent: MatchSettings) -> dict[str, object]:
+    names = agent.idempotency_keys
     given = leaves(arguments or "")
     return {name: key for name, key in given if key != "" and matches(name.lower(), names)}
 
 
-def subject_of(tool: str, arguments: str | None, agent: AgentConfig) -> CallSubject:
+def subject_of(tool: str, arguments: str | None, agent: MatchSettings) -> CallSubject:
     """What the call asks for, whichever key it carries."""
-    keys = (
-        f"*.{name}" for name in (*keys_of(arguments, agent), *agent.assertions.idempotency_keys)
-    )
+    keys = (f"*.{name}" for name in (*keys_of(arguments, agent), *agent.idempotency_keys))
     ignore, unordered = (*agent.ignore_arguments, *keys), agent.unordered_arguments
     return tool, canonical_arguments(tool, arguments or "", ignore, unordered)
 
 
-def identity_of(tool: str, arguments: str | None, agent: AgentConfig) -> WriteIdentity | None:
+def identity_of(tool: str, arguments: str | None, agent: MatchSettings) -> WriteIdentity | None:
     """Writes with the same identity act once. One with none acts each time."""
-    if matches(tool, agent.assertions.idempotent_tools):
+    if matches(tool, agent.idempotent_tools):
         return subject_of(tool, arguments, agent), frozenset()
     keys = keys_of(arguments, agent)
     return (subject_of(tool, arguments, agent), frozenset(keys.items())) if keys else None
 
 
-def writes_made(calls: Iterable[ToolCall], agent: AgentConfig) -> Iterator[ToolCall]:
+def writes_made(calls: Iterable[ToolCall], agent: MatchSettings) -> Iterator[ToolCall]:
     """Those that acted: also one whose answer was lost, but not its retry under the same key."""
     lost: set[WriteIdentity] = set()
     for call in calls:

@@ -11,8 +11,7 @@ import genai_prices
 from genai_prices.types import ModelPrice, TieredPrices
 
 from shadowloop.records.messages import Usage
-from shadowloop.records.prices import ASSUMED_PRICE, Price
-from shadowloop.server.config.demo import DEMO_PRICES
+from shadowloop.records.prices import ASSUMED_PRICE, DEMO_PRICES, Price
 
 _QUARTER_HOUR_NS = 900 * 10**9  # some prices change by date, and some by time of day
 

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.tables import explain
+from shadowloop.sandbox.entry import EntrySettings
 from shadowloop.sandbox.process import why_unavailable
 from shadowloop.sandbox.workers import HostOptions, SharedSubprocessRunner, SubprocessRunner
 from shadowloop.sdk.candidate.outbound import NEW_MODEL_ENDPOINT, endpoint_of
@@ -30,7 +31,6 @@ from shadowloop.sdk.candidate.protocol import (
     TurnResult,
 )
 from shadowloop.sdk.candidate.service import SETTINGS_VARIABLE
-from shadowloop.server.config.candidates import Candidate
 
 log = logging.getLogger("shadowloop")
 
@@ -63,7 +63,7 @@ class WorkerPool:
     """Workers with one allow list."""
 
     def __init__(self, settings: ServiceSettings, model_endpoints: tuple[str, ...] | None) -> None:
-        candidate = Candidate(
+        candidate = EntrySettings(
             entry="service:entry",
             allow=model_endpoints or settings.allow or (),
             env=settings.env or (),

@@ -5,16 +5,14 @@ import contextlib
 import itertools
 import os
 import socket
-import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.runs import Finding, TurnTrace
-from shadowloop.sandbox.credentials import provider_key_variable
+from shadowloop.sandbox.entry import EntrySettings, code_digest, entry_environment, entry_python
 from shadowloop.sandbox.process import (
     SandboxedProcess,
     UnsandboxedProcess,
@@ -23,50 +21,23 @@ from shadowloop.sandbox.process import (
     why_unavailable,
 )
 from shadowloop.sandbox.scratch import scratch_folder
-from shadowloop.sandbox.user_code import code_digest
 from shadowloop.sdk.candidate.protocol import PROTOCOL, Handshake, TurnRequest, TurnResult
-from shadowloop.server.config.candidates import Candidate
 
 START_S = 120.0
 GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
 _LONGEST_MESSAGE = 256 * 2**20
-# These say where things are, and grant nothing.
-_ALWAYS_PASSED = ("PATH", "LANG", "LC_ALL", "TZ", "SSL_CERT_FILE", "SSL_CERT_DIR", "SYSTEMROOT")
-_QUIET = {
-    "PYTHONDONTWRITEBYTECODE": "1",
-    "OTEL_SDK_DISABLED": "true",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-}
 
 
-def check_entry(candidate: Candidate) -> None:
+def check_entry(candidate: EntrySettings) -> None:
     """Raises `InputError` for an entry that cannot be run as configured."""
     if not candidate.unconfined and (reason := why_unavailable()):
         raise InputError(
             f"run mode needs the kernel to confine the candidate: {reason}\n"
             "To run it with only its decorated tools intercepted, set unconfined = true."
         )
-    _environment(candidate)
-    if not _python(candidate).is_file():
-        raise InputError(f"there is no Python at {_python(candidate)}")
-
-
-def _python(candidate: Candidate) -> Path:
-    """`python` is an interpreter, or the folder of a virtual environment."""
-    if candidate.python is None:
-        return Path(sys.executable)
-    named = candidate.folder / Path(candidate.python).expanduser()
-    return (named / "bin" / "python" if named.is_dir() else named).absolute()
-
-
-def _environment(candidate: Candidate) -> dict[str, str]:
-    for name in candidate.env:
-        if name not in os.environ:
-            raise InputError(f"the environment variable {name} is not set")
-    named = candidate.env or [provider_key_variable(each) or "" for each in candidate.allow]
-    search_path = () if candidate.python else ("PYTHONPATH",)
-    passed = (*_ALWAYS_PASSED, *search_path, *named)
-    return {**{name: os.environ[name] for name in passed if name in os.environ}, **_QUIET}
+    entry_environment(candidate)
+    if not entry_python(candidate).is_file():
+        raise InputError(f"there is no Python at {entry_python(candidate)}")
 
 
 @dataclass(frozen=True)
@@ -83,7 +54,7 @@ _PLAIN = HostOptions()
 class SubprocessRunner:
     """Starts one whenever none is idle. The caller bounds how many turns are under way."""
 
-    def __init__(self, candidate: Candidate, options: HostOptions = _PLAIN) -> None:
+    def __init__(self, candidate: EntrySettings, options: HostOptions = _PLAIN) -> None:
         check_entry(candidate)
         self._options = options
         self._candidate = candidate
@@ -126,7 +97,7 @@ class SharedSubprocessRunner:
     One that died, or in which a turn is stuck, gets no new turns, and is closed after its last.
     """
 
-    def __init__(self, candidate: Candidate, options: HostOptions = _PLAIN) -> None:
+    def __init__(self, candidate: EntrySettings, options: HostOptions = _PLAIN) -> None:
         check_entry(candidate)
         self._options = options
         self._candidate = candidate
@@ -168,7 +139,7 @@ class _Host:
         self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
     @classmethod
-    async def started(cls, candidate: Candidate, options: HostOptions) -> Self:
+    async def started(cls, candidate: EntrySettings, options: HostOptions) -> Self:
         if (
             candidate.code
             and code_digest(candidate.folder, candidate.entry or "") != candidate.code
@@ -182,7 +153,7 @@ class _Host:
             raise
         return host
 
-    async def _start(self, candidate: Candidate) -> None:
+    async def _start(self, candidate: EntrySettings) -> None:
         ours, theirs = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(
             sock=ours, limit=_LONGEST_MESSAGE
@@ -199,7 +170,9 @@ class _Host:
             raise InputError(f"{problem}: its import took over {START_S:g} s") from None
         if not line:
             advice = "; install shadowloop there too" if candidate.python else ""
-            raise InputError(f"{problem} by {_python(candidate)}: {self._last_words()}{advice}")
+            raise InputError(
+                f"{problem} by {entry_python(candidate)}: {self._last_words()}{advice}"
+            )
         hello = Handshake.model_validate_json(line)
         if hello.shadowloop != PROTOCOL:
             raise InputError(f"{problem}: its environment needs this release of shadowloop")
@@ -212,11 +185,11 @@ class _Host:
                 advice = "; it gets only the variables in env"
             raise InputError(f"{problem}: {hello.error}{advice}")
 
-    async def _launch(self, candidate: Candidate, channel: int) -> None:
+    async def _launch(self, candidate: EntrySettings, channel: int) -> None:
         folder, scratch = candidate.folder.absolute(), str(self._scratch)
         module = ("-P", "-m", "shadowloop.sdk.candidate.worker")
         command = [
-            str(_python(candidate)),
+            str(entry_python(candidate)),
             *module,
             str(channel),
             str(folder),
@@ -227,7 +200,7 @@ class _Host:
             **self._options.variables,
             "HOME": scratch,
             "TMPDIR": scratch,
-            **_environment(candidate),
+            **entry_environment(candidate),
         }
         output = self._output.fileno()
         if candidate.unconfined:
@@ -295,7 +268,7 @@ class _CrowdedHost(_Host):
     def is_idle(self) -> bool:
         return not self._awaited
 
-    async def _start(self, candidate: Candidate) -> None:
+    async def _start(self, candidate: EntrySettings) -> None:
         await super()._start(candidate)
         self._owned.callback(asyncio.create_task(self._listen()).cancel)
 

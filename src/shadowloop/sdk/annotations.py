@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace import Tracer
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from shadowloop.records import attributes
+from shadowloop.records.attributes import CORRECTION, DECISION_SPAN, TIMES
 from shadowloop.records.settings import read_switch
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
@@ -22,7 +23,6 @@ from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.run import OpenRun, OpenStep
 from shadowloop.sdk.tracing.scope import Scope, current_scope, open_scope, spare_context
 from shadowloop.sdk.tracing.snapshots import Snapshot
-from shadowloop.server.facts.decisions import CORRECTION, DECISION_SPAN, TIMES
 
 MAX_NAME = 1_000  # characters in an id or a label
 

@@ -268,5 +268,5 @@ def test_importing_shadowloop_loads_no_framework():
     listing = "import sys, shadowloop; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", listing], text=True).split()
 
-    assert "shadowloop.sdk.attach" in loaded
+    assert "shadowloop.integrations.attach" in loaded
     assert not {"pydantic_ai", "llama_index", "workflows", "autogen_core"} & set(loaded)

@@ -8,8 +8,8 @@ import logging
 import pytest
 
 from shadowloop.records.errors import InputError
-from shadowloop.sandbox.credentials import credential_headers
 from shadowloop.sandbox.workers import check_entry
+from shadowloop.server.candidates.credentials import credential_headers
 from shadowloop.server.candidates.endpoint import ModelEndpoint, minimal_request
 from shadowloop.server.config.candidates import Candidate, EndpointSettings
 from shadowloop.server.config.root import parse_config

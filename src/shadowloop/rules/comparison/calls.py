@@ -8,6 +8,7 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
+from shadowloop.records.matching import MatchSettings, PlainMatchSettings
 from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.rules.comparison.arguments import (
     MAX_LOOSE_PAIRS,
@@ -17,14 +18,13 @@ from shadowloop.rules.comparison.arguments import (
 from shadowloop.rules.comparison.fields import ArgumentDifference as ArgumentDifference
 from shadowloop.rules.comparison.fields import FieldComparer, is_close
 from shadowloop.rules.comparison.fields import choice_arguments as choice_arguments
-from shadowloop.server.config.root import AgentConfig
 
 Kind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
 
 ANY_ARGUMENTS = '"(any)"'  # of an operator's action that was noted without them
 OTHER_ARGUMENTS = "(others)"  # a key among arguments of which an operator noted only some
 UNRECORDED = "null"  # the arguments of a call whose content was not captured
-_EXACT = AgentConfig()
+_EXACT = PlainMatchSettings()
 _MAX_ALIKE_PAIRS = 400  # Past this, the differing calls of a tool are paired in sorted order.
 
 
@@ -54,7 +54,7 @@ class Difference:
         return tuple(sorted({call.tool for call in self.missed + self.extra}))
 
 
-def comparable(tool: str, arguments: str | None, agent: AgentConfig) -> Call:
+def comparable(tool: str, arguments: str | None, agent: MatchSettings) -> Call:
     """Arguments that were not recorded read as `null`."""
     if arguments is None:
         return Call(tool, UNRECORDED)
@@ -62,7 +62,7 @@ def comparable(tool: str, arguments: str | None, agent: AgentConfig) -> Call:
     return Call(tool, canonical_arguments(tool, arguments, ignore, unordered))
 
 
-def is_same_call(reference: Call, candidate: Call, agent: AgentConfig) -> bool:
+def is_same_call(reference: Call, candidate: Call, agent: MatchSettings) -> bool:
     """Return whether two calls are equal under the agent's settings. A rewording is not."""
     if reference.tool != candidate.tool:
         return False
@@ -82,7 +82,7 @@ def is_same_call(reference: Call, candidate: Call, agent: AgentConfig) -> bool:
 
 
 def is_same_but_for_wording(
-    reference: Call, candidate: Call, agent: AgentConfig, choices: Collection[str] = ()
+    reference: Call, candidate: Call, agent: MatchSettings, choices: Collection[str] = ()
 ) -> bool:
     """Return whether two calls differ at most in prose arguments, and not on firm grounds."""
     return reference.tool == candidate.tool and all(
@@ -92,7 +92,7 @@ def is_same_but_for_wording(
 
 
 def unequal_calls(
-    reference: Sequence[Call], candidate: Sequence[Call], agent: AgentConfig
+    reference: Sequence[Call], candidate: Sequence[Call], agent: MatchSettings
 ) -> tuple[list[Call], list[Call]]:
     """Return the calls of each side that `is_same_call` pairs with none of the other's.
 
@@ -105,7 +105,7 @@ def unequal_calls(
 def compare(
     reference: Sequence[Call],
     candidate: Sequence[Call] | None,
-    agent: AgentConfig = _EXACT,
+    agent: MatchSettings = _EXACT,
     choices: Collection[str] = (),
 ) -> Difference:
     """Compare two multisets of calls.
@@ -138,7 +138,7 @@ def compare(
 
 
 def _argument_differences(
-    reference: Call, candidate: Call, agent: AgentConfig, choices: Collection[str] = ()
+    reference: Call, candidate: Call, agent: MatchSettings, choices: Collection[str] = ()
 ) -> list[ArgumentDifference]:
     """Return the arguments of two calls of one tool that are different or unknown."""
     reference, candidate = _noted_on_both(reference, candidate)
@@ -197,7 +197,7 @@ def _storable(found: ArgumentDifference) -> ArgumentDifference:
 
 
 def _pair_same(
-    theirs: list[Call], ours: list[Call], agent: AgentConfig
+    theirs: list[Call], ours: list[Call], agent: MatchSettings
 ) -> tuple[list[tuple[Call, Call]], list[Call], list[Call]]:
     """Return the pairs of calls that are the same, and each side's other calls."""
     if len(theirs) * len(ours) <= MAX_LOOSE_PAIRS:
@@ -211,7 +211,7 @@ def _pair_same(
 
 
 def _pair_alike(
-    theirs: list[Call], ours: list[Call], *, agent: AgentConfig, choices: Collection[str]
+    theirs: list[Call], ours: list[Call], *, agent: MatchSettings, choices: Collection[str]
 ) -> Iterator[tuple[Call, Call, list[ArgumentDifference]]]:
     """Pair calls of one tool: first those with no firm difference, then the most alike."""
     differences = cache(partial(_argument_differences, agent=agent, choices=choices))

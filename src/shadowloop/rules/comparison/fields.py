@@ -10,15 +10,15 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
+from shadowloop.records.matching import MatchSettings, Tolerance
 from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.rules.comparison.arguments import MAX_LOOSE_PAIRS, matches, unpaired
 from shadowloop.rules.comparison.mentions import conflict, facts_in
 from shadowloop.rules.comparison.words import content_words, contradicts, is_other_language
 from shadowloop.rules.masking.patterns import digits_of, is_card
-from shadowloop.server.config.root import AgentConfig, Tolerance
 
 
-def is_close(theirs: Any, ours: Any, path: str, agent: AgentConfig) -> bool:
+def is_close(theirs: Any, ours: Any, path: str, agent: MatchSettings) -> bool:
     """`path` is the tool's name and the keys down to these values, with dots between."""
     if isinstance(theirs, dict) and isinstance(ours, dict):
         return theirs.keys() == ours.keys() and all(
@@ -34,7 +34,7 @@ def is_close(theirs: Any, ours: Any, path: str, agent: AgentConfig) -> bool:
     return abs(_exact(theirs) - _exact(ours)) <= allowed
 
 
-def _has_close_items(theirs: list[Any], ours: list[Any], path: str, agent: AgentConfig) -> bool:
+def _has_close_items(theirs: list[Any], ours: list[Any], path: str, agent: MatchSettings) -> bool:
     def fits(one: Any, other: Any) -> bool:
         return is_close(one, other, path, agent)
 
@@ -44,7 +44,7 @@ def _has_close_items(theirs: list[Any], ours: list[Any], path: str, agent: Agent
     return all(map(fits, theirs, ours))
 
 
-def _tolerance(path: str, agent: AgentConfig) -> Tolerance:
+def _tolerance(path: str, agent: MatchSettings) -> Tolerance:
     """The glob that spells out the most counts, so a wide default hides no narrower one."""
     globs = [glob for glob in agent.tolerances if fnmatchcase(path, glob)]
     if not globs:
@@ -249,7 +249,7 @@ class FieldComparer:
     """Finds the differences between the parsed arguments of two calls of `tool`."""
 
     tool: str
-    agent: AgentConfig
+    agent: MatchSettings
     choices: Collection[str] = ()
     """The `tool.argument` paths that are never prose."""
     is_reply: bool = False

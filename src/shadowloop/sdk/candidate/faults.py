@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 from shadowloop.formats.values import parse_json
 from shadowloop.records.errors import InputError
 from shadowloop.records.faults import Fault, FaultKind
+from shadowloop.records.matching import MatchSettings
 from shadowloop.records.runs import Effect
 from shadowloop.rules.faults import CallSubject, draw_fault, subject_of
 from shadowloop.sdk.tracing.interceptor import ToolOutcome
 from shadowloop.sdk.tracing.snapshots import Snapshot
-from shadowloop.server.config.root import AgentConfig
 
 _URL = "http://tool.invalid/"  # only ever shown
 _TIMED_OUT = "the request timed out"
@@ -227,7 +227,7 @@ class InjectedFault:
 
 
 class FaultInjector:
-    def __init__(self, faults: Sequence[Fault], seed: str, agent: AgentConfig) -> None:
+    def __init__(self, faults: Sequence[Fault], seed: str, agent: MatchSettings) -> None:
         self._faults, self._seed, self._agent = faults, seed, agent
         self._attempts: Counter[CallSubject] = Counter()
         self._lock = threading.Lock()

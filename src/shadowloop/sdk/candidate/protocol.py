@@ -5,10 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from shadowloop.records.faults import Fault
+from shadowloop.records.matching import Tolerance
 from shadowloop.records.prices import Price
 from shadowloop.records.runs import Effect, TurnTrace
 from shadowloop.sdk.candidate.entry_source import EntrySource
-from shadowloop.server.config.root import Tolerance
 
 PROTOCOL = 2
 SETUP_VARIABLE = "SHADOWLOOP_WORKER"

@@ -19,6 +19,7 @@ from uuid import UUID
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
+from shadowloop.records.matching import PlainMatchSettings
 from shadowloop.records.runs import AS_SHOWN, JSON, TEXT, Effect
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.comparison.calls import (
@@ -31,20 +32,17 @@ from shadowloop.rules.comparison.calls import (
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import Shape
 from shadowloop.sdk.tracing.tool_call import ToolError
-from shadowloop.server.config.assertions import AssertionSettings
-from shadowloop.server.config.root import AgentConfig
 
 
 class RecordedCalls:
     def __init__(self, job: TurnRequest) -> None:
         self._job = job
-        self.agent = AgentConfig.model_construct(
+        self.agent = PlainMatchSettings(
             ignore_arguments=job.ignore_arguments,
             unordered_arguments=job.unordered_arguments,
             tolerances=job.tolerances,
-            assertions=AssertionSettings.model_construct(
-                idempotency_keys=job.idempotency_keys, idempotent_tools=job.idempotent_tools
-            ),
+            idempotency_keys=job.idempotency_keys,
+            idempotent_tools=job.idempotent_tools,
         )
         self._by_tool: dict[str, list[tuple[Call, RecordedCall]]] = defaultdict(list)
         for recorded in job.recorded:

@@ -13,10 +13,10 @@ import orjson
 from shadowloop.formats import chat, responses
 from shadowloop.formats.values import ALLOWED_PARAMETERS, fields, items, retry_after_s, text
 from shadowloop.records.messages import UNFINISHED, Reply
-from shadowloop.sandbox.credentials import (
+from shadowloop.records.tables import origin
+from shadowloop.server.candidates.credentials import (
     credential_headers,
     hide_credentials,
-    origin,
     without_password,
 )
 from shadowloop.server.candidates.retries import ProviderFailure

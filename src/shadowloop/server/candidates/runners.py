@@ -11,10 +11,10 @@ from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Usage
 from shadowloop.records.prices import assumed_price_note
 from shadowloop.rules.prices import PriceList, assumed_cost_usd
-from shadowloop.sandbox.credentials import api_key, hide_credentials
 from shadowloop.sandbox.workers import GRACE_S, START_S
 from shadowloop.sdk.candidate.protocol import PROTOCOL, Handshake, TurnRequest, TurnResult
 from shadowloop.server.candidates.budget import Budget
+from shadowloop.server.candidates.credentials import api_key, hide_credentials
 from shadowloop.server.config.candidates import Candidate
 
 # A service may first have to start a worker, and it gives up on a turn before we do.

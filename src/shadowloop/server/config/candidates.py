@@ -2,9 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 import orjson
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -12,7 +10,8 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 from shadowloop.records.base import derive_id
 from shadowloop.records.prices import DEFAULT_BUDGET_USD
 from shadowloop.records.runs import Mode
-from shadowloop.records.tables import OPENAI_URL, Address, ConfigTable, FunctionName
+from shadowloop.records.tables import OPENAI_URL, Address, ConfigTable
+from shadowloop.sandbox.entry import EntrySettings
 
 
 class SamplingSettings(ConfigTable):
@@ -144,26 +143,18 @@ _DECIDING = set(_KEYS).union(*_KEYS.values()) - {"api_key_env", "retries", "unco
 _OF_THE_ENDPOINT = {"base_url", "api", "api_key_env", "concurrency", "timeout_s", "retries"}
 
 
-class Candidate(SamplingSettings, EndpointSettings):
+class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     system_prompt: str | None = None
     only_nodes: tuple[str, ...] = ()
     only_models: tuple[str, ...] = ()
     draws: int = Field(default=5, ge=1, le=10)
 
-    entry: FunctionName | None = None
     url: Address | None = None
-    python: str | None = None
-    allow: tuple[str, ...] = ()
-    env: tuple[str, ...] = ()
-    unconfined: bool = False
     revision: str | None = None
     live_reads: tuple[str, ...] = ()
     stand_ins: dict[str, JsonValue] = {}
     max_steps: int = Field(default=100, ge=1)
     max_cost_usd: float = Field(default=2.0, gt=0)
-
-    folder: Path = Field(default=Path(), exclude=True)  # where the entry's module is looked for
-    code: str = Field(default="", exclude=True)  # a digest of that module, if it was found
 
     @model_validator(mode="before")
     @classmethod
@@ -189,11 +180,6 @@ class Candidate(SamplingSettings, EndpointSettings):
             if name in parameters:
                 raise ValueError(f'"{name}" is set by the mirror and cannot be a parameter')
         return parameters
-
-    @field_validator("allow")
-    @classmethod
-    def _hosts_and_ports(cls, allow: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(_host_and_port(each.strip()) for each in allow)
 
     @property
     def mode(self) -> Mode:
@@ -226,13 +212,3 @@ class Candidate(SamplingSettings, EndpointSettings):
         # Less the defaults, so that a key which a later release adds restarts nobody's test.
         chosen = self.model_dump(include=_DECIDING, exclude_defaults=True)
         return derive_id(orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)) + self.code[:8]
-
-
-def _host_and_port(written: str) -> str:
-    address = urlsplit(written if "://" in written else f"//{written}")
-    host, port = address.hostname, address.port or {"http": 80, "https": 443}.get(address.scheme)
-    if not host or not port or not written.isprintable() or set(host) & set("* "):
-        raise ValueError(
-            f'write one host and its port, as in "api.openai.com:443", not "{written}"'
-        )
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -5,8 +5,6 @@ They name no candidate, endpoint or code. A later `serve` therefore has nothing 
 
 from typing import Any
 
-from shadowloop.records.prices import Price
-
 DEMO_AGENT = "demo-support"
 
 DEMO_TABLE: dict[str, Any] = {
@@ -15,14 +13,4 @@ DEMO_TABLE: dict[str, Any] = {
     "breaker": {"context_window_tokens": 4096},
     "assertions": {"confirmation": [{"tools": "refund"}]},
     "failure_cost_usd": 6.5,
-}
-
-LIVE_MODEL = "shadowloop-demo-v1"
-EQUAL_MODEL = "shadowloop-demo-mini"
-CARELESS_MODEL = "shadowloop-demo-nano"
-
-DEMO_PRICES = {
-    LIVE_MODEL: Price(input=2.0, output=8.0),
-    EQUAL_MODEL: Price(input=0.4, output=1.6),
-    CARELESS_MODEL: Price(input=0.1, output=0.4),
 }

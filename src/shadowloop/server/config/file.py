@@ -4,9 +4,9 @@ import tomllib
 from pathlib import Path
 
 from shadowloop.records.errors import InputError, TooLarge
-from shadowloop.sandbox.user_code import with_user_code
 from shadowloop.server.config.root import Config, parse_config
 from shadowloop.server.config.store import MAX_CONFIG_BYTES, MIB
+from shadowloop.server.config.user_code import with_user_code
 
 DEFAULT_PATH = Path("shadowloop.toml")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from shadowloop.formats.values import fields
 from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError
 from shadowloop.records.limits import LIMIT_NAMES, Limits
+from shadowloop.records.matching import Comparator, Tolerance
 from shadowloop.records.prices import Price, table_name
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.settings import check_pattern
@@ -41,20 +42,6 @@ from shadowloop.server.config.store import StoreSettings
 DEFAULTS = "*"
 _NOT_JUDGING = {"candidates", "control", "gate", "judge", "drift", "replay", "failure_cost_usd"}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
-
-
-@dataclasses.dataclass(frozen=True)
-class Tolerance:
-    absolute: float = 0.0
-    share: float = 0.0  # of the reference's value
-
-
-@dataclasses.dataclass(frozen=True)
-class Comparator:
-    """The user's function, and a digest of its code."""
-
-    is_same: Callable[[str, Any, Any], bool]
-    code: str
 
 
 class AgentConfig(ConfigTable):
@@ -79,6 +66,14 @@ class AgentConfig(ConfigTable):
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)
     is_control_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("control"))
     is_judge_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("judge"))
+
+    @property
+    def idempotency_keys(self) -> tuple[str, ...]:
+        return self.assertions.idempotency_keys
+
+    @property
+    def idempotent_tools(self) -> tuple[str, ...]:
+        return self.assertions.idempotent_tools
 
     def control_for(self, name: str) -> Candidate | None:
         """Return a candidate's control: the one configured for its mode, or else the default."""

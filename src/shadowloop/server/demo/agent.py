@@ -8,10 +8,11 @@ from typing import Any
 
 import openai
 
+from shadowloop.records.prices import LIVE_MODEL
 from shadowloop.sdk.annotations import annotate
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.decorators import agent, model, tool
-from shadowloop.server.config.demo import DEMO_AGENT, LIVE_MODEL
+from shadowloop.server.config.demo import DEMO_AGENT
 
 RETURN_WINDOW_DAYS = 30
 _ITEMS = ("kettle", "desk lamp", "backpack", "headphones", "rain jacket", "frying pan")

@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from shadowloop.records.messages import estimate_text_tokens
-from shadowloop.server.config.demo import CARELESS_MODEL, EQUAL_MODEL, LIVE_MODEL
+from shadowloop.records.prices import CARELESS_MODEL, EQUAL_MODEL, LIVE_MODEL
 from shadowloop.server.demo.agent import EAGER_POLICY, RETURN_WINDOW_DAYS
 
 Decision = str | tuple[str, dict[str, Any]]

@@ -15,6 +15,7 @@ import openai
 from opentelemetry.sdk.trace import TracerProvider, sampling
 
 from shadowloop.records.errors import ShadowloopError
+from shadowloop.records.prices import CARELESS_MODEL, EQUAL_MODEL
 from shadowloop.sandbox.process import why_unavailable
 from shadowloop.sdk.configure import configure, flush
 from shadowloop.server.access.policy import LOOPBACK
@@ -22,7 +23,7 @@ from shadowloop.server.analytics.queries import Connection, rows, with_tables
 from shadowloop.server.app.background import listen, serving
 from shadowloop.server.app.serve import collector
 from shadowloop.server.config.alerts import AlertSettings
-from shadowloop.server.config.demo import CARELESS_MODEL, DEMO_AGENT, DEMO_TABLE, EQUAL_MODEL
+from shadowloop.server.config.demo import DEMO_AGENT, DEMO_TABLE
 from shadowloop.server.config.root import Config, parse_config
 from shadowloop.server.demo.agent import MODELS_VARIABLE, POLICY, Shop, support_agent
 from shadowloop.server.demo.models import scripted_models

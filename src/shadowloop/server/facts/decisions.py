@@ -8,11 +8,6 @@ from shadowloop.records.base import derive_id
 from shadowloop.records.runs import OperatorAction
 from shadowloop.server.facts.fact import Fact, split_body
 
-# The span of `sl.decision`, and its attributes that other spans do not have.
-DECISION_SPAN = "shadowloop.decision"
-CORRECTION = "shadowloop.decision.correction"
-TIMES = "shadowloop.decision.times"
-
 
 @dataclass(frozen=True, slots=True)
 class OperatorDecision:

@@ -15,12 +15,13 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from shadowloop.records import attributes
+from shadowloop.records.attributes import CORRECTION, TIMES
 from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.runs import OperatorAction
 from shadowloop.records.tables import explain
 from shadowloop.server.comparison.operators import column_name, numbers_in, with_decimal_point
 from shadowloop.server.config.store import MAX_DECIDED_BYTES, MIB
-from shadowloop.server.facts.decisions import CORRECTION, TIMES, OperatorDecision
+from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.ingest.limits import load_json
 
 _MAX_TIMES = 100

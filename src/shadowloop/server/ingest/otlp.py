@@ -18,10 +18,9 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
 from shadowloop.records import attributes
-from shadowloop.records.attributes import PERSONAL_LOG
+from shadowloop.records.attributes import DECISION_SPAN, PERSONAL_LOG
 from shadowloop.records.errors import InputError
 from shadowloop.rules.masking.masker import personal_kinds
-from shadowloop.server.facts.decisions import DECISION_SPAN
 from shadowloop.server.facts.fact import Fact, Kind, split_body
 from shadowloop.server.ingest.decisions import check_decided, read_span
 from shadowloop.server.ingest.limits import SMALL_SPAN_BYTES, check_protobuf, excess_of

@@ -8,8 +8,8 @@ from importlib.metadata import version
 from typing import Any, NamedTuple, TypeVar
 
 from shadowloop.records.errors import InputError
-from shadowloop.sandbox.user_code import with_user_code, without_user_code
 from shadowloop.server.config.root import Config
+from shadowloop.server.config.user_code import with_user_code, without_user_code
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.pipeline.trace_rows import (

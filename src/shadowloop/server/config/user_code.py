@@ -12,12 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError
+from shadowloop.records.matching import Comparator
+from shadowloop.sandbox.entry import code_digest, module_path, source_digest
 from shadowloop.sdk.tracing.snapshots import signature_of
 from shadowloop.server.config.assertions import CustomAssertion
 from shadowloop.server.config.candidates import Candidate
-from shadowloop.server.config.root import AgentConfig, Comparator, Config
+from shadowloop.server.config.root import AgentConfig, Config
 
 log = logging.getLogger(__name__)
 
@@ -52,21 +53,6 @@ def _with_code(agent: AgentConfig, folder: Path) -> AgentConfig:
     )
 
 
-def code_digest(folder: Path, function: str) -> str:
-    """Of the function's module, or all its files if it is a package. Empty if it is elsewhere."""
-    module = _module_path(folder, function)
-    return _digest([module.with_suffix(".py"), *sorted(module.rglob("*.py"))])
-
-
-def _module_path(folder: Path, function: str) -> Path:
-    return folder.joinpath(*function.partition(":")[0].split("."))
-
-
-def _digest(files: list[Path]) -> str:
-    sources = [file.read_bytes().replace(b"\r\n", b"\n") for file in files if file.is_file()]
-    return derive_id(*sources) if sources else ""
-
-
 def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tuple[Any, str]:
     """The function, and a digest of its code."""
     try:
@@ -84,7 +70,7 @@ def _load(folder: Path, name: str, role: str, parameters: Sequence[str]) -> tupl
     except TypeError:
         raise InputError(f'the {role} "{name}" must take ({", ".join(parameters)})') from None
     installed = [Path(file)] if (file := getattr(module, "__file__", None)) else []
-    return function, code_digest(folder, name) or _digest(installed)
+    return function, code_digest(folder, name) or source_digest(installed)
 
 
 def _assertion(folder: Path, name: str) -> CustomAssertion:
@@ -126,7 +112,7 @@ def _load_module(folder: Path, function: str) -> ModuleType:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
-    name, path = function.partition(":")[0], _module_path(folder, function)
+    name, path = function.partition(":")[0], module_path(folder, function)
     files = [file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()]
     if not files:
         return importlib.import_module(name)

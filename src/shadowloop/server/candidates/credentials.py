@@ -6,25 +6,10 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from shadowloop.records.errors import InputError
-from shadowloop.records.tables import OPENAI_URL
+from shadowloop.records.tables import OPENAI_URL, origin
 from shadowloop.server.config.candidates import EndpointSettings
 
 _ACCOUNT_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-# The key that a candidate's entry gets without `env`, and the variable that says whose key it is.
-_PROVIDERS = {
-    "api.openai.com:443": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    "api.anthropic.com:443": ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
-}
-
-
-def origin(url: str) -> tuple[str, str | None, int | None] | None:
-    """Return the scheme, host and port of an address, or None if it cannot be read."""
-    try:
-        address = urlsplit(url.strip())
-        return address.scheme, address.hostname, address.port or _DEFAULT_PORTS.get(address.scheme)
-    except ValueError:
-        return None
 
 
 def without_password(url: str) -> str:
@@ -95,23 +80,6 @@ def hide_credentials(message: str, url: str, headers: dict[str, str]) -> str:
     for secret in filter(None, (key, unquote(address.password or ""), *others)):
         message = message.replace(secret, "[key]")
     return message
-
-
-def provider_key_variable(host_and_port: str) -> str | None:
-    """Return the variable with the key of a well-known provider, if this is one's address.
-
-    Raises `InputError` where the variable holds the key of a gateway instead.
-    """
-    if host_and_port not in _PROVIDERS:
-        return None
-    variable, url_variable = _PROVIDERS[host_and_port]
-    url = os.environ.get(url_variable, "").strip()
-    if url and variable in os.environ and origin(url) != origin(f"https://{host_and_port}"):
-        raise InputError(
-            f"{url_variable} names another endpoint than {host_and_port}, so {variable} is not "
-            "passed on; list the variables that the entry needs in env"
-        )
-    return variable
 
 
 def _environment_url() -> str:
