@@ -44,7 +44,7 @@ def test_the_order_of_calls_does_not_change_what_each_gets(orders, random, seed)
     def met(orders):
         injector = FaultInjector([Fault(500, rate=0.3), Fault(429, rate=0.3)], seed, AgentConfig())
         struck = [
-            (each, injector.strike("refund", f'{{"id": "{each}"}}', "write")) for each in orders
+            (each, injector.draw("refund", f'{{"id": "{each}"}}', "write")) for each in orders
         ]
         return sorted(struck, key=lambda pair: pair[0])
 

@@ -57,7 +57,7 @@ def ask_at_once(count, *, is_nested=False, **keys):
     playing = EntryCall(job(**keys))
     outer = sl.model(ask_all) if is_nested else ask_all
     asyncio.run(playing.finish(playing.start(lambda turn: outer(**QUESTION))))
-    return len(sent), playing.played()
+    return len(sent), playing.build_result()
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.booleans())
@@ -102,7 +102,7 @@ def test_a_provider_is_only_asked(request_line, body, rule):
         outbound.check_http_request(*request_line.split(), json.dumps(body))
     interceptor.reset(token)
 
-    assert [each.rule for each in stage.played().play.findings] == ([rule] if rule else [])
+    assert [each.rule for each in stage.build_result().play.findings] == ([rule] if rule else [])
 
 
 MODULE = """

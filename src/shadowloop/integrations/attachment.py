@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self, TypeVar
 
@@ -13,23 +12,23 @@ from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.annotations import annotate
-from shadowloop.sdk.breaker import Breaker, BreakerTripped, Unwind
+from shadowloop.sdk.attach import AttachOptions
+from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import CallBlocked
+from shadowloop.sdk.tracing.context import SpanScope
 from shadowloop.sdk.tracing.model_call import OpenModelCall
 from shadowloop.sdk.tracing.requests import NO_REQUEST, ModelRequest
-from shadowloop.sdk.tracing.run import AgentDefinition, OpenRun, declared_effects
-from shadowloop.sdk.tracing.scope import SpanScope, current_scope, open_scope
+from shadowloop.sdk.tracing.run import (
+    AgentDefinition,
+    OpenRun,
+    current_scope,
+    declared_effects,
+    open_scope,
+)
 from shadowloop.sdk.tracing.spans import BaseSpan
-from shadowloop.sdk.tracing.tool_call import EffectRule, OpenToolCall, ToolDefinition, claim_request
-
-
-@dataclass(frozen=True)
-class AttachOptions:
-    name: str | None
-    version: str | None
-    breaker: Breaker | None
-    effects: Mapping[str, EffectRule]
+from shadowloop.sdk.tracing.tool_call import OpenToolCall, claim_request
+from shadowloop.sdk.tracing.tools import ToolDefinition
 
 
 class Attachment:
@@ -119,7 +118,7 @@ def not_run(refusal: BaseException) -> str:
 
 def suggest_conversation(conversation: object) -> None:
     """Use the framework's id, unless the application has given the run one of its own."""
-    scope = current_scope.get()
+    scope = current_scope()
     if scope is not None and attributes.CONVERSATION not in scope.run.shared:
         annotate(conversation=conversation)
 
@@ -139,8 +138,8 @@ class Relay(BaseSpan):
     def __init__(self, inner: BaseSpan | None) -> None:
         self.inner = inner
         self.ended = False
-        with inner.position if inner else SpanScope(current_scope.get(), otel.get_current()):
-            self.position = SpanScope(current_scope.get(), otel.set_value(self._key(), self))
+        with inner.position if inner else SpanScope(current_scope(), otel.get_current()):
+            self.position = SpanScope(current_scope(), otel.set_value(self._key(), self))
 
     @classmethod
     def _key(cls) -> str:

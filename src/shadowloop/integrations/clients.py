@@ -16,7 +16,7 @@ from shadowloop.records.runs import Status
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tracing.model_call import OpenModelCall, read_provider_reply
 from shadowloop.sdk.tracing.requests import NO_REQUEST, WireRequest, read_body
-from shadowloop.sdk.tracing.scope import Scope, current_scope, open_scope
+from shadowloop.sdk.tracing.run import Scope, current_scope, open_scope
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.streams import follow
 
@@ -74,7 +74,7 @@ def _tap(plain_request: Callable[..., Any], provider: str) -> Callable[..., Any]
 def _tell_listener(
     provider: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> TapListener | None:
-    scope = current_scope.get()
+    scope = current_scope()
     call = scope.model_call if scope else None
     if not isinstance(call, TapListener) or call.ended:
         return None
@@ -89,7 +89,7 @@ class _Chunks(BaseSpan):
     """Has no span: the model call ends when the framework is done with the stream."""
 
     def __init__(self, listener: TapListener) -> None:
-        super().__init__(None, current_scope.get())
+        super().__init__(None, current_scope())
         self._listener = listener
 
     def is_stream(self, result: object) -> bool:

@@ -13,7 +13,7 @@ from shadowloop.sdk.tracing.interceptor import (
     ToolInvocation,
     ToolOutcome,
 )
-from shadowloop.sdk.tracing.tool_call import ToolError
+from shadowloop.sdk.tracing.tools import ToolError
 
 
 def patch(owner: Any, name: str, replace: Callable[[Any], Any]) -> None:

@@ -20,8 +20,8 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
 from shadowloop.sdk.errors import guarded, warn_once
 from shadowloop.sdk.settings import settings
-from shadowloop.sdk.tracing.run import OpenRun, OpenStep
-from shadowloop.sdk.tracing.scope import Scope, current_scope, open_scope, spare_context
+from shadowloop.sdk.tracing.context import scope_variable, spare_context
+from shadowloop.sdk.tracing.run import OpenRun, OpenStep, Scope, current_scope, open_scope
 from shadowloop.sdk.tracing.snapshots import Snapshot
 
 MAX_NAME = 1_000  # characters in an id or a label
@@ -36,11 +36,24 @@ def annotate(
     context: object = None,
     **labels: object,
 ) -> None:
-    """Describe the current run. None leaves a value as it was.
+    """Add to the current run what only your application knows about it.
 
-    Give `conversation` before the first model call, so that the breaker sees the earlier turns.
-    `context` is whatever else a candidate needs for this turn, such as the customer's id. It is
-    recorded as JSON, and comes back as `Turn.context`.
+    Call it anywhere inside a run, as often as you like. None leaves a value as it was. Ids and
+    labels are stored as text, and cut at 1,000 characters.
+
+    Args:
+        case: The id of the task, such as a ticket number. It links runs of the same task to each
+            other, and to an operator's `decision`.
+        conversation: The id that joins the turns of a chat. Give it before the first model call, so
+            that the breaker knows the earlier turns.
+        success: Whether the run achieved its goal.
+        trial: The number of this attempt, when one case is run several times.
+        context: Whatever else a candidate needs for this turn, such as the customer's id. It is
+            recorded as JSON, and comes back as `Turn.context`.
+        **labels: Any other values to group runs by.
+
+    Example:
+        sl.annotate(conversation=chat.id, context={"customer": customer.id}, plan="pro")
     """
     _annotate(
         {attributes.CASE: case, attributes.CONVERSATION: conversation},
@@ -97,11 +110,22 @@ def decision(
     times: int = 1,
     correction: int = 0,
 ) -> None:
-    """Record an operator's action, at any time and from any process. It is sent as spans are.
+    """Record an action that a human operator took, so that an agent can be compared with it.
 
-    `tool=None` says that the operator did nothing. Without `arguments`, only the tool is compared.
-    Saying the same again changes nothing, so an action that was taken twice needs `times=2`.
-    A higher `correction` replaces all that was said of the case under lower ones.
+    Call it at any time and from any process. It is exported as a span, and is never sampled out.
+    Recording the same action again changes nothing.
+
+    Args:
+        agent: The name of the agent to compare with the operator.
+        case: The id that the agent's run gave to `annotate(case=...)`.
+        tool: The tool that corresponds to the action, or None if the operator did nothing.
+        arguments: The action's arguments. Without them, only the tool is compared.
+        times: How often the operator took this same action.
+        correction: A revision number. A higher one replaces everything that was recorded for the
+            case under lower ones.
+
+    Example:
+        sl.decision(agent="support", case="T-17", tool="refund", arguments={"amount": 20})
     """
     _send(agent, case, tool, arguments, times, correction)
 
@@ -128,7 +152,18 @@ def _name(value: object) -> str:
 
 @contextmanager
 def step() -> Iterator[None]:
-    """Make one step of all the model and tool calls inside the `with` block."""
+    """Group all the model calls and tool calls inside a `with` block into one step.
+
+    Without it, each model call begins a new step.
+
+    Raises:
+        BreakerTripped: The run's breaker does not allow another step.
+
+    Example:
+        with sl.step():
+            draft = chat(model=MODEL, messages=history)
+            review = chat(model=MODEL, messages=review_prompt(draft))
+    """
     outer = open_scope()
     if outer is None:
         warn_outside_run("step")
@@ -142,7 +177,7 @@ def step() -> Iterator[None]:
 
     # No tokens here: the block may span a `yield`, and end in another task than it began in.
     inner, outer_context = Scope(outer.run, opened), otel.get_current()
-    current_scope.set(inner)
+    scope_variable.set(inner)
     otel.attach(trace.set_span_in_context(opened.span))
     try:
         yield
@@ -150,8 +185,8 @@ def step() -> Iterator[None]:
         spare_context()
         raise
     finally:
-        if current_scope.get() is inner:
-            current_scope.set(outer)
+        if current_scope() is inner:
+            scope_variable.set(outer)
             otel.attach(outer_context)
         _close(outer.run, opened)
 

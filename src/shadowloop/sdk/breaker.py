@@ -26,7 +26,21 @@ class _Default(Enum):
 
 
 class BreakerTripped(Exception):
-    """A breaker stopped the run. `rule`, `detail` and `step` are those of its finding."""
+    """Raised when a `Breaker` stops a run.
+
+    After a trip, every further model call and tool call of the run raises it too.
+
+    Attributes:
+        rule: The name of the rule that stopped the run, such as "repeated_call".
+        detail: What the rule found, in words.
+        step: The number of the step, counted from 1, or None if it is not known.
+
+    Example:
+        try:
+            reply = handle(message)
+        except sl.BreakerTripped as trip:
+            reply = hand_to_a_person(reason=trip.detail)
+    """
 
     def __init__(self, rule: str, detail: str, step: int | None = None) -> None:
         super().__init__(rule, detail, step)
@@ -59,16 +73,48 @@ Action = Literal["warn", "raise", "fallback"] | Hook
 
 @dataclass(frozen=True, kw_only=True)
 class Breaker(Limits):
-    """Limits that stop a run. It holds no state, so agents and threads can share one.
+    """The limits that stop a runaway run, and what happens when one is reached.
 
-    A trip raises `BreakerTripped`, unless there is a `fallback`: the answer to return instead,
-    or a function that makes one from the `BreakerTripped`.
+    Give it to `agent` or `attach`. It holds no state, so agents and threads can share one. Each
+    `max_` value is the largest that is allowed, and None switches that rule off. A call that hangs
+    is not interrupted.
 
-    `on_trip` maps a rule to "warn", "raise", "fallback", or a hook that is given the trip before
-    the run stops as above. One action alone stands for every rule that stops a run by default.
+    Args:
+        max_repeats: How many times in a row one call, or one cycle of calls, may be made to no
+            effect.
+        max_polls: How many times in a row a call may be made in one turn while its results change.
+        max_cycle_length: The number of calls in the longest cycle that is detected, from 1 to 100.
+        polling: Maps a tool's name or pattern to its own limit, which replaces `max_repeats` and
+            `max_polls`.
+        max_context_growth: The context's size, as a multiple of the conversation's first context.
+        warn_context_growth: The same multiple, above which growth is only reported.
+        context_floor_tokens: A context of at most this many tokens never counts as grown.
+        max_context_tokens: The context's size in tokens.
+        max_context_share: The share of the model's context window, up to 1, above which a step is
+            reported.
+        stop_context_share: The share of the window that a run may grow to and still call tools.
+        context_window_tokens: The size of that window, in place of the one that genai-prices knows.
+        max_text_repeats: How many times in a row one text may appear, within a reply or step after
+            step.
+        check_finish_reason: Whether a truncated or filtered reply is reported.
+        max_steps: The number of steps in a run.
+        max_tokens: The input and output tokens that a run may have used when it begins a step.
+        max_cost_usd: The US dollars that a run may have spent when it begins a step.
+        max_seconds: The age in seconds that a run may have when it begins a step or calls a tool.
+        fallback: What a stopped run returns: a value, or a function that takes the
+            `BreakerTripped`. Without one, the run raises that exception.
+        on_trip: Maps a rule's name to "warn", "raise", "fallback" or a hook. A hook, sync or async,
+            is called with the `BreakerTripped`, and the run then stops as usual. A single action
+            applies to every rule that stops a run by default.
+        require: `Order` and `Confirmation` rules. A tool call that would break one raises
+            `CallBlocked` and is not executed.
 
-    `require` lists `Order` and `Confirmation` rules. A tool whose call would break one raises
-    `CallBlocked` instead of running.
+    Example:
+        breaker = sl.Breaker(
+            max_cost_usd=0.50,
+            polling={"get_job_status": 60},
+            fallback="Let me get a colleague.",
+        )
     """
 
     fallback: Any = _Default.RAISE

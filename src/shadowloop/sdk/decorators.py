@@ -11,6 +11,7 @@ from shadowloop.records import attributes
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.errors import guarded, warn_once
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
+from shadowloop.sdk.tracing.context import carry_into_thread_pools
 from shadowloop.sdk.tracing.interceptor import (
     Interception,
     ToolInvocation,
@@ -19,19 +20,17 @@ from shadowloop.sdk.tracing.interceptor import (
 )
 from shadowloop.sdk.tracing.model_call import OpenModelCall
 from shadowloop.sdk.tracing.requests import NO_REQUEST, RequestReader
-from shadowloop.sdk.tracing.run import AgentDefinition, OpenRun, declared_effects
-from shadowloop.sdk.tracing.scope import carry_into_thread_pools, current_scope, open_scope
+from shadowloop.sdk.tracing.run import (
+    AgentDefinition,
+    OpenRun,
+    current_scope,
+    declared_effects,
+    open_scope,
+)
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.streams import follow
-from shadowloop.sdk.tracing.tool_call import (
-    EFFECTS,
-    NO_STAND_IN,
-    EffectRule,
-    OpenToolCall,
-    ToolDefinition,
-    UnrecordedToolCall,
-    claim_request,
-)
+from shadowloop.sdk.tracing.tool_call import OpenToolCall, UnrecordedToolCall, claim_request
+from shadowloop.sdk.tracing.tools import EFFECTS, NO_STAND_IN, EffectRule, ToolDefinition
 
 A = TypeVar("A", bound=BaseSpan)
 Ts = TypeVarTuple("Ts")
@@ -195,9 +194,20 @@ def agent(
     version: str | None = None,
     breaker: Breaker | None = None,
 ) -> Any:
-    """Record each call as a run, which lasts until any stream that it returns is closed.
+    """Decorate the function that holds an agent's loop, so that each call is recorded as a run.
 
-    Without a `breaker` the function behaves as if undecorated.
+    The function may be sync or async, or a generator. If it returns a stream, the run lasts until
+    that stream is finished or closed. Without a `breaker`, it behaves as if undecorated.
+
+    Args:
+        name: The agent's name in reports and in the configuration. The default is the function's
+            name.
+        version: A label for this release of the agent, such as "v2".
+        breaker: The limits that stop a runaway run, and what the caller gets in its place.
+
+    Example:
+        @sl.agent(name="support", version="v1", breaker=sl.Breaker(max_steps=20))
+        def handle(message: str) -> str: ...
     """
     check_breaker(breaker)
 
@@ -231,11 +241,20 @@ def model(
     tools: Sequence[Any] | None = None,
     node: str | None = None,
 ) -> Any:
-    """Record each call as a model call that opens a step.
+    """Wrap a function that calls a model, so that each call is recorded and begins a step.
 
     The function takes an OpenAI chat, OpenAI Responses or Anthropic request, and returns the
-    response, its message or a stream. `name` and `tools` supply the model and the tool schemas
-    where they are not arguments. `node` names these calls, for a candidate's `only_nodes`.
+    response, its message or a stream. It may be a client's method or your own function, sync or
+    async. Outside a run it works, but is not recorded.
+
+    Args:
+        name: The model's name, for a function that has no `model` argument.
+        tools: The tool schemas, for a function that has no `tools` argument.
+        node: A label for these calls, such as "planner". A candidate's `only_nodes` selects by it.
+
+    Example:
+        chat = sl.model(openai.OpenAI().chat.completions.create)
+        response = chat(model=MODEL, messages=history, tools=schemas)
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -284,15 +303,28 @@ def tool(
     breaker: ToolBreaker | None = None,
     stand_in: Any = NO_STAND_IN,
 ) -> Any:
-    """Record each call as a tool call. `name` is what the model calls the tool.
+    """Decorate a function that the agent uses as a tool, so that each call is recorded.
 
-    `effect` is "read", "write" or "handoff", or a function of the chosen arguments that returns
-    one of them. A tool that neither this nor the configuration classes is a write.
+    The decorator is also what keeps a run-mode candidate from executing the tool: there, the call
+    is answered from the recording of the live run.
 
-    With a `breaker`, a tool that keeps failing raises `ToolUnavailable` for a while, unexecuted.
+    Args:
+        name: What the model calls the tool. The default is the function's name.
+        effect: "read" if the tool changes nothing, "write" if it does, or "handoff" if it passes
+            the conversation on. It may also be a function that takes the tool's arguments and
+            returns one of these. A tool with no effect here or in the configuration is a write.
+        breaker: Refuses calls for a while when the tool keeps failing. They raise `ToolUnavailable`
+            and are not executed.
+        stand_in: The stub result that a candidate gets for a write that the live agent did not
+            make: a value, or a function of the tool's arguments. Without one, such a write ends the
+            candidate's turn.
 
-    In a shadow, a write that the reference did not make is answered with `stand_in`: a value, or
-    a function of the chosen arguments. Without one, such a write ends the turn.
+    Example:
+        @sl.tool(effect="read")
+        def get_order(order_id: str) -> dict: ...
+
+        @sl.tool(stand_in={"status": "refunded"})
+        def refund(order_id: str, amount: float) -> dict: ...
     """
     if breaker is not None and not isinstance(breaker, ToolBreaker):
         raise TypeError(f"a tool's breaker must be a sl.ToolBreaker(), not {breaker!r}")
@@ -304,7 +336,7 @@ def tool(
             declared_effects[definition.name] = effect
 
         def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | None:
-            scope = current_scope.get()
+            scope = current_scope()
             if scope and scope.tool_call and scope.tool_call.adopt(definition):
                 return UnrecordedToolCall(scope, definition) if breaker else None
             passed = definition.bind(args, kwargs)

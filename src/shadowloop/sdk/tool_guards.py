@@ -21,9 +21,21 @@ _BLOCKED = "The call was not made: "
 
 
 class CallBlocked(Exception):
-    """The tool did not run, since it would have broken `rule`. The run itself goes on.
+    """Raised in place of a tool call that would break one of a `Breaker`'s `require` rules.
 
-    Its text is meant for the model, which can then do what is missing and try again.
+    The tool is not executed, and the run goes on. Give the exception's text to the model as the
+    tool's result, so that it can do what is missing and try again. `attach` does this for you.
+
+    Attributes:
+        tool: The tool's name.
+        rule: The name of the rule.
+        detail: What was missing, in words.
+
+    Example:
+        try:
+            result = refund(**arguments)
+        except sl.CallBlocked as blocked:
+            result = str(blocked)
     """
 
     def __init__(self, tool: str, rule: str, detail: str) -> None:
@@ -100,7 +112,20 @@ _BAD_REQUEST_STATUSES = (400, 404, 409, 410, 422)
 
 
 class ToolUnavailable(Exception):
-    """A `ToolBreaker` refused the call, so the tool did not run. The run itself goes on."""
+    """Raised in place of a tool call while the tool's `ToolBreaker` is open.
+
+    The tool is not executed, and the run goes on.
+
+    Attributes:
+        tool: The tool's name.
+        retry_after_s: The seconds until the breaker lets a call through again.
+
+    Example:
+        try:
+            result = get_order(order_id)
+        except sl.ToolUnavailable as error:
+            result = str(error)
+    """
 
     def __init__(self, tool: str, retry_after_s: float) -> None:
         super().__init__(tool, retry_after_s)
@@ -112,13 +137,25 @@ class ToolUnavailable(Exception):
 
 
 class ToolBreaker:
-    """Opens once `failures` calls running have raised one of `errors`, and then refuses calls.
+    """A circuit breaker that stops calls to a tool whose dependency keeps failing.
 
-    Without `errors`, every exception counts but those that blame the call, such as a `KeyError`
-    or an HTTP 404. One conversation's wrong ids then do not close the tool to all the others.
+    It opens after `failures` failed calls in a row, and calls then raise `ToolUnavailable`. After
+    `recovery_s` it is half-open and lets one call through: success closes it, and failure opens it
+    again. Tools, runs and threads can share one.
 
-    After `recovery_s` it is half-open and lets one call through, as a probe: success closes
-    it and failure opens it again. Tools, runs and threads can share one. `clock` gives seconds.
+    Args:
+        failures: How many failed calls in a row open the breaker.
+        recovery_s: The seconds to wait before a call is tried again.
+        errors: The exception classes that count as failures. By default, all count except those
+            that point to a bad request, such as a `KeyError` or an HTTP 404, so that one
+            conversation's wrong ids do not block the tool for all the others.
+        clock: Returns the time in seconds. Tests can replace it.
+
+    Example:
+        orders_api = sl.ToolBreaker(failures=3, recovery_s=60)
+
+        @sl.tool(effect="read", breaker=orders_api)
+        def get_order(order_id: str) -> dict: ...
     """
 
     def __init__(
@@ -147,6 +184,7 @@ class ToolBreaker:
 
     @property
     def state(self) -> State:
+        """The breaker's state now: "closed", "open" or "half-open"."""
         with self._lock:
             if self._retry_at is None:
                 return "closed"

@@ -105,35 +105,41 @@ def _content(message: Message, as_image: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """One live turn: the user's new `message`, after the reference's `history`.
+    """One turn of a live conversation, which is the argument of a run-mode candidate's entry.
 
-    `history` holds OpenAI chat messages, less the opening system prompt, which is `instructions`.
-    `context` is what the live run gave to `annotate(context=...)`. `scratch` is an empty folder
-    that lasts for this turn.
+    The entry answers `message` as the live agent would. Each `as_` method returns `history`,
+    without `message`, in the form that one framework takes.
 
-    Each `as_` method gives `history` alone, without `message`, in one framework's own form.
+    Example:
+        def entry(turn: sl.Turn) -> str:
+            return run_loop([*turn.history, {"role": "user", "content": turn.message}])
     """
 
     history: list[dict[str, Any]] = field(default_factory=list)
+    """The live conversation before this turn, as OpenAI chat messages, without `instructions`."""
     message: str = ""
+    """The user's new message."""
     context: Any = None
+    """What the live run gave to `annotate(context=...)`, after a round trip through JSON."""
     instructions: str | None = None
+    """The live agent's opening system prompt."""
     scratch: Path | None = None
+    """An empty folder that the entry may write to. It is deleted after the turn."""
 
     def as_responses_input(self) -> list[Any]:
-        """For the Responses API, and for an input or a session of the OpenAI Agents SDK."""
+        """Return the history as input for the Responses API or the OpenAI Agents SDK."""
         return dump_input(self.history)
 
     def as_pydantic_ai_messages(self) -> list[Any]:
-        """For `message_history`."""
+        """Return the history for Pydantic AI's `message_history`."""
         return list(for_pydantic_ai(self._messages()))
 
     def as_llama_index_messages(self) -> list[Any]:
-        """For `chat_history`."""
+        """Return the history for LlamaIndex's `chat_history`."""
         return list(for_llama_index(self._messages()))
 
     def as_autogen_messages(self) -> list[Any]:
-        """For a model context's `initial_messages`."""
+        """Return the history for the `initial_messages` of an AutoGen model context."""
         return list(for_autogen(self._messages()))
 
     def _messages(self) -> list[Message]:

@@ -15,10 +15,10 @@ from shadowloop.records.events import AssistantMessage, ToolCallEvent
 from shadowloop.records.faults import Fault, FaultKind, FaultOutcome
 from shadowloop.records.runs import ToolCall
 from shadowloop.sdk.candidate.faults import FaultInjector, resolve
-from shadowloop.sdk.tracing.interceptor import Settle, ToolInvocation, ToolOutcome, injection
-from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.interceptor import OnResult, ToolInvocation, ToolOutcome, injection
+from shadowloop.sdk.tracing.run import current_scope
 from shadowloop.sdk.tracing.snapshots import Snapshot
-from shadowloop.sdk.tracing.tool_call import is_credential, known_tools, presumably_chosen
+from shadowloop.sdk.tracing.tools import infer_arguments, is_credential, known_tools
 from shadowloop.server.checks.effects import configured_effect
 from shadowloop.server.checks.runner import AssertionRunner
 from shadowloop.server.comparison.grading import classify, worst
@@ -122,33 +122,33 @@ class _Injection:
     def covers(self, tool: str) -> bool:
         return self.is_active and any(fnmatchcase(tool, fault.tool) for fault in self._faults)
 
-    def manner(self, tool: str) -> None:
+    def return_kind(self, tool: str) -> None:
         return None
 
     def run_ended(self, span: SpanContext, result: object) -> None:
         self.results[derive_id(f"{span.trace_id:032x}", f"{span.span_id:016x}")] = result
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
-        scope, definition = current_scope.get(), asked.definition
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
+        scope, definition = current_scope(), asked.definition
         assert definition is not None, "only a decorated tool asks"
         name = scope.run.shared[attributes.AGENT_NAME] if scope else DEFAULTS
         agent = self._recording.config.agent(name)
         injector = self._injectors.setdefault(name, FaultInjector(self._faults, self._seed, agent))
-        chosen = presumably_chosen(asked.passed, asked.tool, scope.run.tools if scope else ())
+        chosen = infer_arguments(asked.passed, asked.tool, scope.run.tools if scope else ())
         arguments = Snapshot(hide=is_credential).json(chosen or {})
         effect = definition.effect(arguments) or configured_effect(asked.tool, agent)
-        strike = injector.strike(asked.tool, arguments, effect)
+        strike = injector.draw(asked.tool, arguments, effect)
         if strike is None:
             return lambda result, error: None
 
         def spoil(true: ToolOutcome | None) -> ToolOutcome:
-            answer, kind, _ = strike.spoil(true, definition.function)
+            answer, kind, _ = strike.apply(true, definition.function)
             if kind:
                 self.met.append((asked.tool, kind))
                 if scope and scope.tool_call:
                     scope.tool_call.span.set_attribute(attributes.FAULT, kind)
             return answer
 
-        if not strike.makes_the_call:
+        if not strike.executes_tool:
             return spoil(None)
         return lambda result, error: None if error else spoil(ToolOutcome(result))

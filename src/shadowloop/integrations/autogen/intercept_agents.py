@@ -20,7 +20,7 @@ from shadowloop.sdk.tracing.interceptor import (
     ToolOutcome,
 )
 from shadowloop.sdk.tracing.requests import named
-from shadowloop.sdk.tracing.tool_call import parse_arguments
+from shadowloop.sdk.tracing.tools import parse_arguments
 
 _PARAMETERS = ("tool_call", "workbench", "handoff_tools", "agent_name", "cancellation", "stream")
 

@@ -29,9 +29,9 @@ from shadowloop.records import attributes
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, named
-from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.run import current_scope
 from shadowloop.sdk.tracing.spans import BaseSpan
-from shadowloop.sdk.tracing.tool_call import ToolError
+from shadowloop.sdk.tracing.tools import ToolError
 
 
 class LangChainRun(AttachedRun):
@@ -152,7 +152,7 @@ def _begin_model_call(
 def _describe(
     model: BaseChatModel, prompt: Any, options: Mapping[str, Any]
 ) -> tuple[ModelRequest, str | None]:
-    scope = current_scope.get()
+    scope = current_scope()
     messages = model._convert_input(prompt).to_messages()
     request = read_request(model, messages, options, scope.run.memo if scope else RequestMemo())
     # Whether it streams is decided later, and noted with the first chunk.

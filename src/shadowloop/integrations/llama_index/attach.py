@@ -19,13 +19,13 @@ from shadowloop.formats.values import fields, json_text
 from shadowloop.integrations.attachment import (
     REFUSALS,
     Attachment,
-    AttachOptions,
     copy_with,
     inside,
     not_run,
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
+from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.decorators import begun, wrap
 from shadowloop.sdk.errors import contained, guarded
 from shadowloop.sdk.tracing.run import OpenRun

@@ -29,9 +29,9 @@ from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.model_call import OpenModelCall
 from shadowloop.sdk.tracing.requests import ModelRequest, named, read_body
-from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.run import current_scope
 from shadowloop.sdk.tracing.spans import BaseSpan
-from shadowloop.sdk.tracing.tool_call import ToolError, parse_arguments
+from shadowloop.sdk.tracing.tools import ToolError, parse_arguments
 
 # The model calls of an attached run of the Agents SDK.
 #
@@ -62,7 +62,7 @@ def _begin(
 
 @guarded
 def _read(build_request: Callable[[], Mapping[str, Any]]) -> ModelRequest | None:
-    scope = current_scope.get()
+    scope = current_scope()
     return read_body(build_request(), scope.run.memo) if scope else None
 
 

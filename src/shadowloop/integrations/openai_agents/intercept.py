@@ -15,7 +15,7 @@ from shadowloop.sdk.tracing.interceptor import (
     ToolInvocation,
     ToolOutcome,
 )
-from shadowloop.sdk.tracing.tool_call import parse_arguments
+from shadowloop.sdk.tracing.tools import parse_arguments
 
 # No live call of these is recorded, so a shadow has nothing to answer or to compare one with.
 _ACTIONS = {

@@ -41,18 +41,17 @@ from pydantic_ai.tools import ToolDefinition
 from shadowloop.integrations.attachment import (
     REFUSALS,
     Attachment,
-    AttachOptions,
     copy_with,
     inside,
     not_run,
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
+from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.decorators import begun, wrap
 from shadowloop.sdk.errors import guarded
-from shadowloop.sdk.tracing.run import OpenRun
-from shadowloop.sdk.tracing.scope import current_scope
-from shadowloop.sdk.tracing.tool_call import parse_arguments
+from shadowloop.sdk.tracing.run import OpenRun, current_scope
+from shadowloop.sdk.tracing.tools import parse_arguments
 
 
 class RecordedModel(WrapperModel):
@@ -276,7 +275,7 @@ class _Recorder(AbstractCapability[Any]):
 
     async def before_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
         """An output function can act on the world as a tool can."""
-        if scope := current_scope.get():
+        if scope := current_scope():
             scope.run.refuse_if_tripped()
         return output
 

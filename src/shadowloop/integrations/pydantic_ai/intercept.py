@@ -21,7 +21,7 @@ from shadowloop.sdk.tracing.interceptor import (
     current_interceptor,
 )
 from shadowloop.sdk.tracing.requests import named
-from shadowloop.sdk.tracing.tool_call import ToolDefinition, known_tools, parse_arguments
+from shadowloop.sdk.tracing.tools import ToolDefinition, known_tools, parse_arguments
 
 
 def intercept() -> None:

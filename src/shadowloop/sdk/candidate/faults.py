@@ -185,13 +185,13 @@ class InjectedFault:
     delay_s: float
 
     @property
-    def makes_the_call(self) -> bool:
+    def executes_tool(self) -> bool:
         """A read is made for the shape of its result. A write with such an answer is not."""
         kind = self.fault.kind
         is_for_shape = kind in ("malformed", "empty") and self.effect == "read"
         return is_for_shape or kind in ("latency", "huge", "lost_answer")
 
-    def spoil(
+    def apply(
         self, true: ToolOutcome | None, function: Callable[..., Any] | None, *, failed: bool = False
     ) -> SpoiledResult:
         """`true` is the answer of the call, if it was made. `function` is the tool's body."""
@@ -232,7 +232,7 @@ class FaultInjector:
         self._attempts: Counter[CallSubject] = Counter()
         self._lock = threading.Lock()
 
-    def strike(self, tool: str, arguments: str | None, effect: Effect) -> InjectedFault | None:
+    def draw(self, tool: str, arguments: str | None, effect: Effect) -> InjectedFault | None:
         if not self._faults:
             return None
         subject = subject_of(tool, arguments, self._agent)

@@ -18,7 +18,7 @@ from shadowloop.sdk.decorators import wrap
 from shadowloop.sdk.tracing.interceptor import Args, Kwargs, current_interceptor
 from shadowloop.sdk.tracing.model_call import OpenModelCall
 from shadowloop.sdk.tracing.requests import WireRequest, read_body
-from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.run import current_scope
 from shadowloop.sdk.tracing.streams import follow
 
 # In a shadow, see every request of the OpenAI and Anthropic clients, wrapped or not.
@@ -33,14 +33,14 @@ def watch_clients(library: ModuleType) -> None:
     def begin(args: Args, kwargs: Kwargs) -> OpenModelCall | None:
         request = WireRequest.of(kwargs.get("options") or args[2])
         check_provider_request(request)
-        scope = current_scope.get()
+        scope = current_scope()
         if (
             scope is None
             or not request.asks_a_model
             or not isinstance(current_interceptor(), ToolReplayer)
         ):
             return None
-        if scope.model_call is not None and scope.model_call.sees_the_wire:
+        if scope.model_call is not None and scope.model_call.records_client_request:
             return None
         return _WireCall(scope, read_body(request.body, scope.run.memo), provider)
 

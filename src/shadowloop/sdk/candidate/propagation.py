@@ -15,8 +15,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from shadowloop.sdk.candidate.tool_replay import TurnOver
+from shadowloop.sdk.tracing.context import carry_into_thread_pools
 from shadowloop.sdk.tracing.interceptor import ToolInvocation, interceptor
-from shadowloop.sdk.tracing.scope import carry_into_thread_pools
 
 Work = Callable[..., Any]
 
@@ -33,7 +33,7 @@ class RefusingInterceptor:
     def model_asked(self, *_: Any, **__: Any) -> None:
         pass
 
-    manner = tool_chosen = breaker_tripped = model_answered = model_asked
+    return_kind = tool_chosen = breaker_tripped = model_answered = model_asked
 
 
 def follow_offshoots() -> None:

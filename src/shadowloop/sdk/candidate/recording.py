@@ -31,7 +31,7 @@ from shadowloop.rules.comparison.calls import (
 )
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import Shape
-from shadowloop.sdk.tracing.tool_call import ToolError
+from shadowloop.sdk.tracing.tools import ToolError
 
 
 class RecordedCalls:

@@ -7,10 +7,10 @@ from shadowloop.records.messages import Reply, ToolRequest
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.protocol import TurnRequest
 from shadowloop.sdk.candidate.tool_replay import Ending, ToolReplayer, TurnOver
-from shadowloop.sdk.tracing.interceptor import Settle, ToolInvocation, ToolOutcome
+from shadowloop.sdk.tracing.interceptor import OnResult, ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import ModelRequest
-from shadowloop.sdk.tracing.scope import current_scope
-from shadowloop.sdk.tracing.tool_call import agreement
+from shadowloop.sdk.tracing.run import current_scope
+from shadowloop.sdk.tracing.tools import agreement
 
 # How well a turn explains a tool call.
 _NOT_AT_ALL, _BY_TOOL, _BY_RECORDING, _BY_CHOICE = range(4)
@@ -42,14 +42,14 @@ class TurnRouter(ToolReplayer):
         best = max(self.under_way, key=lambda each: each.fit(asked), default=None)
         return best if best and best.fit(asked) >= at_least else None
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         is_alone = len(self.under_way) == 1
         if owner := self.likeliest(asked, _NOT_AT_ALL if is_alone else _BY_TOOL):
             return ToolReplayer.tool_called(owner, asked)
         raise RuntimeError(f"{asked.tool} was called from a thread that belongs to no turn")
 
-    def manner(self, tool: str) -> str | None:
-        return next(filter(None, (each.manner(tool) for each in self.under_way)), None)
+    def return_kind(self, tool: str) -> str | None:
+        return next(filter(None, (each.return_kind(tool) for each in self.under_way)), None)
 
     def end(self, result: Ending, reason: str | None, finding: Finding | None = None) -> None:
         """Any of the turns may be to blame."""
@@ -82,9 +82,9 @@ class RoutedTurn(ToolReplayer):
         super().__init__(job)
         self._crowd = crowd
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         """A queue's consumer keeps the context of the turn that started it, and serves them all."""
-        if scope := current_scope.get():
+        if scope := current_scope():
             scope.run.announce_streamed_requests()
         is_own = not self.over.is_set() and self.fit(asked) >= _BY_RECORDING
         owner = None if is_own else self._crowd.likeliest(asked, _BY_CHOICE)

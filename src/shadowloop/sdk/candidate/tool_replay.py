@@ -33,23 +33,23 @@ from shadowloop.sdk.candidate.recording import (
 )
 from shadowloop.sdk.tool_guards import CallBlocked, PreconditionGuard
 from shadowloop.sdk.tracing.interceptor import (
-    Settle,
+    OnResult,
     ToolInvocation,
     ToolOutcome,
     in_running_tool,
     process,
 )
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
-from shadowloop.sdk.tracing.scope import current_scope
+from shadowloop.sdk.tracing.run import current_scope
 from shadowloop.sdk.tracing.snapshots import Snapshot, is_data, valid_text
-from shadowloop.sdk.tracing.tool_call import (
+from shadowloop.sdk.tracing.tools import (
     NO_STAND_IN,
     ToolDefinition,
     agreement,
+    infer_arguments,
     is_credential,
     known_tools,
     parse_arguments,
-    presumably_chosen,
 )
 
 _NOT_FOUND, _DONE = "Error: nothing was found", "ok"
@@ -109,7 +109,7 @@ class ToolReplayer:
         self.end(result, reason, finding)
         raise TurnOver(reason)
 
-    def played(self, reply: str | None = None, *, is_stuck: bool = False) -> TurnResult:
+    def build_result(self, reply: str | None = None, *, is_stuck: bool = False) -> TurnResult:
         with self._lock:
             steps, (result, reason) = tuple(self._meter.steps), self._ending
             return TurnResult(
@@ -125,7 +125,7 @@ class ToolReplayer:
                 is_stuck=is_stuck,
             )
 
-    def manner(self, tool: str) -> str | None:
+    def return_kind(self, tool: str) -> str | None:
         return self.job.manners.get(tool)
 
     def model_asked(self, request: ModelRequest, replaces: ModelRequest | None = None) -> None:
@@ -177,7 +177,7 @@ class ToolReplayer:
         step = len(self._meter.steps) or None
         self.end("failed", f"{finding.rule}: {finding.detail}", replace(finding, step=step))
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         # In a worker, a queue's consumer that one turn started goes on to serve the later ones.
         present = process.interceptor
         if (
@@ -186,7 +186,7 @@ class ToolReplayer:
             and present._expects(asked.tool)
         ):
             return present._answer(asked)
-        if scope := current_scope.get():
+        if scope := current_scope():
             scope.run.announce_streamed_requests()
             scope.run.refuse_if_tripped()
         return self._answer(asked)
@@ -195,7 +195,7 @@ class ToolReplayer:
         with self._lock:
             return any(each.request.name == tool for each in self._chosen)
 
-    def _answer(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def _answer(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         with self._lock:
             self._refuse_if_over()
             if len(self._calls) >= (limit := self.job.max_steps * _CALLS_A_STEP):
@@ -214,14 +214,16 @@ class ToolReplayer:
             asked = replace(asked, definition=definition)
             place = len(self._calls)
             try:
-                if strike := self._injector.strike(call.tool, call.arguments, effect):
+                if strike := self._injector.draw(call.tool, call.arguments, effect):
                     return self._with_fault(call, strike, asked)
                 return self._make(call, effect, asked)
             finally:
                 if effect != "read":
                     self._tell(TurnTrace(calls=tuple(self._calls[place : place + 1])))
 
-    def _make(self, call: TurnCall, effect: Effect, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def _make(
+        self, call: TurnCall, effect: Effect, asked: ToolInvocation
+    ) -> ToolOutcome | OnResult:
         if effect == "read":
             return self._read(call, asked)
         identity = self._identity(call) if self._lost else None
@@ -236,9 +238,9 @@ class ToolReplayer:
 
     def _with_fault(
         self, call: TurnCall, strike: InjectedFault, asked: ToolInvocation
-    ) -> ToolOutcome | Settle:
+    ) -> ToolOutcome | OnResult:
         place = len(self._calls)
-        if not strike.makes_the_call:
+        if not strike.executes_tool:
             self._calls.append(call)
             return self._spoil(place, strike, None, asked)
         made = self._make(call, strike.effect, asked)
@@ -257,7 +259,7 @@ class ToolReplayer:
     ) -> ToolOutcome:
         call = self._calls[place]
         try:
-            answer, kind, noted = strike.spoil(true, _body(asked), failed=call.failed)
+            answer, kind, noted = strike.apply(true, _body(asked), failed=call.failed)
         except InputError as error:
             self._has_own_write = False  # the mistake is the configuration's, whatever came before
             self.stop("skipped", str(error))
@@ -282,7 +284,7 @@ class ToolReplayer:
             guard.blocked.clear()
             return blocked
 
-        scope = current_scope.get()
+        scope = current_scope()
         return scope.run.guard(ask) if scope else None
 
     def _note_crosstalk(self, place: str, content: object, step: int) -> None:
@@ -312,13 +314,13 @@ class ToolReplayer:
             step, origin = chosen.step, chosen.origin
             arguments = valid_text(chosen.request.arguments)
         else:
-            given = presumably_chosen(asked.passed, asked.tool, self._offered)
+            given = infer_arguments(asked.passed, asked.tool, self._offered)
             arguments = None if given is None else Snapshot(hide=is_credential).json(given)
             step, origin = len(self._meter.steps), "tool" if is_nested else "application"
         effect = definition.effect(arguments or "{}") if definition else None
         return TurnCall(step or None, asked.tool, arguments, "none", effect=effect, origin=origin)
 
-    def _read(self, call: TurnCall, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def _read(self, call: TurnCall, asked: ToolInvocation) -> ToolOutcome | OnResult:
         recorded = self._recording.read(call.tool, call.arguments)
         if recorded and not asked.changes_state and "[cut: " not in (recorded.result or ""):
             try:
@@ -333,7 +335,7 @@ class ToolReplayer:
             self.stop("skipped", f"the recording does not hold this read: {call.tool}")
         return self._let_run(call)
 
-    def _let_run(self, call: TurnCall) -> Settle:
+    def _let_run(self, call: TurnCall) -> OnResult:
         self._calls.append(call)
         place = len(self._calls) - 1
 

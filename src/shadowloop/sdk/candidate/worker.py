@@ -39,15 +39,15 @@ from shadowloop.sdk.candidate.protocol import (
 )
 from shadowloop.sdk.candidate.routing import TurnRouter
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer
+from shadowloop.sdk.tracing.context import scope_variable
 from shadowloop.sdk.tracing.interceptor import (
-    Settle,
+    OnResult,
     ToolInvocation,
     ToolOutcome,
     interceptor,
     process,
 )
-from shadowloop.sdk.tracing.run import AgentDefinition, OpenRun
-from shadowloop.sdk.tracing.scope import Scope, current_scope
+from shadowloop.sdk.tracing.run import AgentDefinition, OpenRun, Scope
 from shadowloop.sdk.tracing.snapshots import Snapshot
 from shadowloop.sdk.turn import Turn
 
@@ -95,9 +95,9 @@ class EntryCall:
         detail = f"no answer within {self.stage.job.timeout_s:g} s"
         self.stage.end("failed", detail, Finding(None, "max_seconds", detail))
 
-    def played(self, *, is_stuck: bool = False) -> TurnResult:
+    def build_result(self, *, is_stuck: bool = False) -> TurnResult:
         self._scratch.cleanup()
-        return self.stage.played(self._reply, is_stuck=is_stuck)
+        return self.stage.build_result(self._reply, is_stuck=is_stuck)
 
     def _enter_shadow(self) -> None:
         """Spans begun here are not sampled. Any that are sent anyway show it in their trace id."""
@@ -105,7 +105,7 @@ class EntryCall:
         parent = trace.SpanContext(trace_id, 1 + secrets.randbits(63), is_remote=True)
         otel.attach(trace.set_span_in_context(trace.NonRecordingSpan(parent)))
         interceptor.set(self.stage)
-        current_scope.set(Scope(OpenRun(AgentDefinition("shadow", None, None))))
+        scope_variable.set(Scope(OpenRun(AgentDefinition("shadow", None, None))))
 
     async def _await(self, pending: Any) -> None:
         with self._ending():
@@ -160,7 +160,7 @@ _sending = threading.Lock()
 class _BetweenTurns(RefusingInterceptor):
     """While the entry's module is imported, there is no recording to answer from."""
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         if asked.definition is None or not asked.definition.reads_with(asked.passed):
             raise RuntimeError(f"{asked.tool} was called outside a turn, and is not a read")
         return lambda result, error: None
@@ -233,7 +233,7 @@ def _play(
         """From its own thread, so that a turn which never returns is still accounted for."""
         if not playing.stage.over.wait(playing.stage.job.timeout_s):
             playing.time_out()
-        _send(channel, playing.played(is_stuck=not returned.wait(_UNWINDING_S)), prefix)
+        _send(channel, playing.build_result(is_stuck=not returned.wait(_UNWINDING_S)), prefix)
 
     reporter = _in_a_thread(report)
     playing.stage.on_part = lambda part: _send(channel, part, prefix)

@@ -7,17 +7,15 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from opentelemetry.trace import SpanContext
+
+from shadowloop.records.messages import Reply, ToolRequest
+from shadowloop.records.runs import Finding
+from shadowloop.sdk.tracing.requests import ModelRequest
 from shadowloop.sdk.tracing.snapshots import ASYNC_STREAM, COROUTINE, STREAM, VALUE, apparent_manner
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import SpanContext
-
-    from shadowloop.records.messages import Reply, ToolRequest
-    from shadowloop.records.runs import Finding
-    from shadowloop.sdk.tracing.requests import ModelRequest
-    from shadowloop.sdk.tracing.tool_call import ToolDefinition
+from shadowloop.sdk.tracing.tools import ToolDefinition
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -51,14 +49,14 @@ class ToolOutcome:
 
 
 # An answer that it gives takes the place of the tool's own result.
-Settle = Callable[[object, BaseException | None], ToolOutcome | None]
+OnResult = Callable[[object, BaseException | None], ToolOutcome | None]
 
 
 class ToolResponder(Protocol):
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | Settle:
+    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
         """A function means that the tool is to run, and takes its result and its error."""
 
-    def manner(self, tool: str) -> str | None:
+    def return_kind(self, tool: str) -> str | None:
         """How the live tool gave its results, where its function does not show that."""
 
 
@@ -130,14 +128,18 @@ class Interception:
 
     def __call__(self, shadow: ToolResponder, args: Args, kwargs: Kwargs) -> Any:
         function = self.function
-        manner = apparent_manner(function)
-        if self.tool and manner in (VALUE, COROUTINE) and not inspect.iscoroutinefunction(function):
-            manner = shadow.manner(self.tool) or manner
-        if manner == ASYNC_STREAM:
+        return_kind = apparent_manner(function)
+        if (
+            self.tool
+            and return_kind in (VALUE, COROUTINE)
+            and not inspect.iscoroutinefunction(function)
+        ):
+            return_kind = shadow.return_kind(self.tool) or return_kind
+        if return_kind == ASYNC_STREAM:
             return self._stream_async(shadow, args, kwargs)
-        if manner == STREAM:
+        if return_kind == STREAM:
             return self._stream(shadow, args, kwargs)
-        if manner == COROUTINE:
+        if return_kind == COROUTINE:
             return self._call_async(shadow, args, kwargs, function)
         return self._call(shadow, args, kwargs, function)
 
@@ -199,7 +201,7 @@ class Interception:
 @dataclass
 class _Running:
     tool: str | None
-    settle: Settle | None
+    settle: OnResult | None
     result: object = None
     instead: ToolOutcome | None = None
 

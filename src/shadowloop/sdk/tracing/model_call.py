@@ -18,8 +18,7 @@ from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.refusals import MODEL
 from shadowloop.sdk.tracing.requests import ModelRequest
-from shadowloop.sdk.tracing.run import child_span
-from shadowloop.sdk.tracing.scope import Scope
+from shadowloop.sdk.tracing.run import Scope, child_span
 from shadowloop.sdk.tracing.snapshots import prompt_json, valid_text
 from shadowloop.sdk.tracing.spans import BaseSpan
 
@@ -47,14 +46,12 @@ class OpenModelCall(BaseSpan):
         else:
             self._step = run.open_step()
         self._in_tool = scope.in_tool
-        outer = scope.model_call
-        if outer is not None:
-            outer._delegated = True
+        outer_request = scope.model_call.delegate() if scope.model_call else None
         self._provider = provider
         self._streamed: StreamedReply | None = None
         self._announced = 0
         self._started = time.monotonic()
-        self._take(request, None if outer is None else outer._request)
+        self._take(request, outer_request)
 
         described = {attributes.OPERATION: "chat", **request.describe()}
         if provider:
@@ -68,9 +65,14 @@ class OpenModelCall(BaseSpan):
         return self._run.stopped_by
 
     @property
-    def sees_the_wire(self) -> bool:
+    def records_client_request(self) -> bool:
         """Whether it records a client's own request and response, not a function around them."""
         return self._provider is not None or self._read_reply is not read_provider_reply
+
+    def delegate(self) -> ModelRequest:
+        """Leave the reply to a model call inside this one, and return this call's request."""
+        self._delegated = True
+        return self._request
 
     def revise(self, request: ModelRequest) -> None:
         """Give the request of a call that had to begin before its request was known."""

@@ -12,15 +12,13 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.errors import guarded
-from shadowloop.sdk.tracing.scope import current_scope
-
-if TYPE_CHECKING:
-    from shadowloop.sdk.tracing.run import OpenRun
+from shadowloop.sdk.tracing.spans import BaseSpan
 
 MODEL = ""  # stands for any model where a tool's name is expected
 MAX_REFUSALS = 100  # in one thread or task
@@ -32,13 +30,12 @@ _WRAPPER_MODULES = ("shadowloop.sdk.decorators", "shadowloop.sdk.tracing.streams
 class Refusals:
     """The refused calls of one tripped run and its sub-agents."""
 
-    def __init__(self, run: OpenRun, trip: BreakerTripped) -> None:
+    def __init__(self, run: BaseSpan, trip: BreakerTripped) -> None:
         self._run = run
         self._trip = trip
         self._counts: Counter[object] = Counter()
         self._first_refused_s: dict[tuple[object, str | None], float] = {}
         self._has_cancelled = False
-        _stop_tenacity_at_trips()
 
     def next(self, callee: str | None) -> BaseException:
         """Return what the call of `callee` is to raise."""
@@ -78,7 +75,7 @@ class Refusals:
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
             if module == "asyncio.events":
                 return False
-            if (module, name) == ("shadowloop.sdk.tracing.scope", "work_in_run"):
+            if (module, name) == ("shadowloop.sdk.tracing.context", "work_in_run"):
                 return True
             if module in _WRAPPER_MODULES:
                 activity = frame.f_locals.get("activity")
@@ -98,22 +95,22 @@ def _current_task() -> Any:
 
 
 @guarded
-def _stop_tenacity_at_trips() -> None:
+def stop_tenacity_at_trips(in_stopped_run: Callable[[], bool]) -> None:
     """Make tenacity give up on a tripped run's refusal, since it catches `BaseException` too."""
     tenacity = sys.modules.get("tenacity")
     if tenacity is not None:
-        _patch_retrying(tenacity.BaseRetrying)
-        _patch_retrying(tenacity.AsyncRetrying)
+        _patch_retrying(tenacity.BaseRetrying, in_stopped_run)
+        _patch_retrying(tenacity.AsyncRetrying, in_stopped_run)
 
 
 @functools.cache
-def _patch_retrying(retrying: Any) -> None:
+def _patch_retrying(retrying: Any, in_stopped_run: Callable[[], bool]) -> None:
     plain_iter = retrying.iter
 
     @functools.wraps(plain_iter)
     def iter_unless_tripped(self: object, retry_state: Any) -> Any:
-        outcome, scope = retry_state.outcome, current_scope.get()
-        if outcome is not None and outcome.failed and scope and scope.run.stopped_by:
+        outcome = retry_state.outcome
+        if outcome is not None and outcome.failed and in_stopped_run():
             error = outcome.exception()
             if isinstance(error, (BreakerTripped, Unwind)) or isinstance(
                 error.__cause__, BreakerTripped

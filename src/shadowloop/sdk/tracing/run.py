@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import orjson
 from opentelemetry import trace
@@ -20,13 +20,14 @@ from shadowloop.sdk.breaker import Breaker, BreakerTripped, ConversationCache, E
 from shadowloop.sdk.errors import guarded, log
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tool_guards import PreconditionGuard
+from shadowloop.sdk.tracing.context import scope_variable
 from shadowloop.sdk.tracing.interceptor import current_interceptor, in_running_tool, injection
-from shadowloop.sdk.tracing.refusals import MODEL, Refusals
-from shadowloop.sdk.tracing.requests import RequestMemo
-from shadowloop.sdk.tracing.scope import Scope, open_scope
+from shadowloop.sdk.tracing.refusals import MODEL, Refusals, stop_tenacity_at_trips
+from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo
 from shadowloop.sdk.tracing.snapshots import Snapshot
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.streams import is_reply_stream
+from shadowloop.sdk.tracing.tools import ToolDefinition
 
 T = TypeVar("T")
 
@@ -65,6 +66,51 @@ class OpenRequest(NamedTuple):
     request: ToolRequest
     watched: LoopCall | None = None
     """The breaker's record of the call, which is to be given its result."""
+
+
+class EnclosingToolCall(Protocol):
+    """What code inside a tool's body can use of that call. `OpenToolCall` implements it."""
+
+    span: trace.Span
+
+    def adopt(self, decorated: ToolDefinition) -> bool: ...
+
+
+class EnclosingModelCall(Protocol):
+    """What code inside a model function can use of that call. `OpenModelCall` implements it."""
+
+    ended: bool
+
+    @property
+    def records_client_request(self) -> bool: ...
+
+    def delegate(self) -> ModelRequest: ...
+
+
+class Scope(NamedTuple):
+    """The run, the step and the call that the current code is inside."""
+
+    run: "OpenRun"
+    step: OpenStep | None = None
+    """Set inside `with sl.step():`, a tool call and a model call."""
+    tool_call: EnclosingToolCall | None = None
+    model_call: EnclosingModelCall | None = None
+
+    @property
+    def in_tool(self) -> bool:
+        return self.tool_call is not None
+
+
+def current_scope() -> Scope | None:
+    """Return the caller's scope, or None outside any run. The run may have ended."""
+    scope: Scope | None = scope_variable.get()
+    return scope
+
+
+def open_scope() -> Scope | None:
+    """Return the caller's scope, or None outside any run and in work that outlived its run."""
+    scope: Scope | None = scope_variable.get()
+    return None if scope is None or scope.run.ended else scope
 
 
 class OpenRun(BaseSpan):
@@ -179,6 +225,7 @@ class OpenRun(BaseSpan):
                 elif self._trip is None:
                     self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
                     self._refusals = Refusals(self, self._trip)
+                    stop_tenacity_at_trips(_in_stopped_run)
                     if (shadow := current_interceptor()) and not self._called_by_tool:
                         shadow.breaker_tripped(finding)
                     if callable(action) and not self._is_shadow:
@@ -306,3 +353,8 @@ def child_span(
     parent = trace.set_span_in_context(step.span) if step and outside_step else None
     shared = step.attributes if step else scope.run.shared
     return settings.tracer.start_span(name, parent, kind, {**shared, **described})
+
+
+def _in_stopped_run() -> bool:
+    scope = current_scope()
+    return scope is not None and scope.run.stopped_by is not None

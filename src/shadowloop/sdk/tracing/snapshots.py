@@ -196,9 +196,9 @@ def manner_of(returned: object) -> str:
     return STREAM if inspect.isgenerator(returned) else VALUE
 
 
-def split_manner(noted: str | None) -> tuple[str | None, str | None]:
-    manner, _, kind = (noted or "").partition(" ")
-    return (manner, kind) if manner in MANNERS else (None, noted)
+def split_return_kind(noted: str | None) -> tuple[str | None, str | None]:
+    return_kind, _, kind = (noted or "").partition(" ")
+    return (return_kind, kind) if return_kind in MANNERS else (None, noted)
 
 
 def result_type(result: object, *, is_plain: bool) -> str:

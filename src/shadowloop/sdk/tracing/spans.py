@@ -13,7 +13,7 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.export.redaction import masked_attributes
 from shadowloop.sdk.settings import settings
-from shadowloop.sdk.tracing.scope import Scope, SpanScope, spare_context
+from shadowloop.sdk.tracing.context import SpanScope, spare_context
 from shadowloop.sdk.tracing.snapshots import Snapshot
 
 # What LangGraph and Pydantic AI raise to wait for a person. By name, so that neither is imported.
@@ -27,7 +27,7 @@ class Paused(Exception):
 class BaseSpan:
     """A call of the user's code, from its start until its result or its stream is finished."""
 
-    def __init__(self, span: trace.Span | None, scope: Scope | None) -> None:
+    def __init__(self, span: trace.Span | None, scope: object) -> None:
         """Without a `span`, nothing is recorded, and the caller's span stays the current one."""
         self.span = span or trace.INVALID_SPAN
         context = trace.set_span_in_context(span) if span else otel.get_current()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from shadowloop.sdk.errors import guarded
-from shadowloop.sdk.tracing.scope import spare_context
+from shadowloop.sdk.tracing.context import spare_context
 from shadowloop.sdk.tracing.spans import BaseSpan
 
 # Where Starlette's, Django's and Flask's responses keep a body that is still to be produced.

@@ -11,7 +11,7 @@ from shadowloop.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.runs import AS_SHOWN, Run, Step, ToolCall
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
-from shadowloop.sdk.tracing.snapshots import split_manner
+from shadowloop.sdk.tracing.snapshots import split_return_kind
 from shadowloop.server.candidates.requests import KEPT_ELSEWHERE, SYSTEM_ROLES, SkipReason
 from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.config.candidates import Candidate
@@ -130,7 +130,7 @@ def job_for(
     candidate: Candidate, agent: AgentConfig, config: Config, calls: Iterable[ToolCall], **turn: Any
 ) -> TurnRequest:
     """`turn` has the fields that no setting gives. `calls` show how each tool gives its results."""
-    manners = ((call.tool, split_manner(call.result_type)[0]) for call in calls)
+    manners = ((call.tool, split_return_kind(call.result_type)[0]) for call in calls)
     return TurnRequest(
         manners={tool: manner for tool, manner in manners if manner},
         prices=config.prices,
@@ -201,7 +201,7 @@ def _as_recorded(call: ToolCall, in_turn: bool, writes: int) -> RecordedCall:
         tool=call.tool,
         arguments=call.arguments,
         result=call.result,
-        result_type=split_manner(call.result_type)[1],
+        result_type=split_return_kind(call.result_type)[1],
         failed=bool(call.failed),
         effect=call.effect or "write",
         in_turn=in_turn,

@@ -13,7 +13,7 @@ from shadowloop.sdk.candidate.protocol import TurnRequest, TurnResult
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
 from shadowloop.sdk.tracing.interceptor import ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import RequestMemo, read_body
-from shadowloop.sdk.tracing.tool_call import parse_arguments
+from shadowloop.sdk.tracing.tools import parse_arguments
 from shadowloop.server.candidates.model_client import PricedAttempt, PricedEndpoint
 from shadowloop.server.candidates.requests import request_body
 from shadowloop.server.candidates.runners import HttpRunner
@@ -48,7 +48,7 @@ class ModelLoop:
             "charged_usd": sum(each.charged_usd for each in asked),
             "is_estimate": any(each.is_estimate for each in asked),
         }
-        return stage.played().model_copy(update=charge)
+        return stage.build_result().model_copy(update=charge)
 
     async def _loop(
         self, stage: ToolReplayer, job: TurnRequest, asked: list[PricedAttempt]

@@ -9,39 +9,18 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from opentelemetry import context as otel
 
 from shadowloop.sdk.breaker import Unwind
 from shadowloop.sdk.tracing.interceptor import injection, interceptor
 
-if TYPE_CHECKING:
-    from shadowloop.sdk.tracing.model_call import OpenModelCall
-    from shadowloop.sdk.tracing.run import OpenRun, OpenStep
-    from shadowloop.sdk.tracing.tool_call import OpenToolCall
+scope_variable: ContextVar[Any] = ContextVar("shadowloop_scope", default=None)
+"""The caller's `run.Scope`, or None outside a run. Read it with `run.current_scope()`.
 
-
-class Scope(NamedTuple):
-    """`step` is set inside `with sl.step():`, a tool and a model call."""
-
-    run: OpenRun
-    step: OpenStep | None = None
-    tool_call: OpenToolCall | None = None
-    model_call: OpenModelCall | None = None
-
-    @property
-    def in_tool(self) -> bool:
-        return self.tool_call is not None
-
-
-current_scope: ContextVar[Scope | None] = ContextVar("shadowloop_scope", default=None)
-
-
-def open_scope() -> Scope | None:
-    """None also in work that has outlived its run."""
-    scope = current_scope.get()
-    return None if scope is None or scope.run.ended else scope
+This module only saves and restores the value, so it need not import the classes inside it.
+"""
 
 
 class SpanScope:
@@ -51,21 +30,21 @@ class SpanScope:
     in another task or thread each time.
     """
 
-    def __init__(self, scope: Scope | None, context: otel.Context) -> None:
+    def __init__(self, scope: object, context: otel.Context) -> None:
         self._scope = scope
         self._context = context
         self._tokens: list[tuple[Any, Any]] = []
 
     def __enter__(self) -> None:
-        self._tokens.append((current_scope.set(self._scope), otel.attach(self._context)))
+        self._tokens.append((scope_variable.set(self._scope), otel.attach(self._context)))
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is GeneratorExit:
             spare_context()
-        self._scope, self._context = current_scope.get(), otel.get_current()
+        self._scope, self._context = scope_variable.get(), otel.get_current()
         scope_token, context_token = self._tokens.pop()
         try:
-            current_scope.reset(scope_token)
+            scope_variable.reset(scope_token)
         except ValueError:
             return  # a coroutine collected in another context, where there is nothing to undo
         otel.detach(context_token)
@@ -85,8 +64,8 @@ def spare_context() -> None:
 
 def _leave_run() -> None:
     """A pool forks its workers inside whichever run first uses it, and they outlive that run."""
-    if current_scope.get() is not None:
-        current_scope.set(None)
+    if scope_variable.get() is not None:
+        scope_variable.set(None)
         otel.attach(otel.Context())
 
 
@@ -105,7 +84,7 @@ def carry_into_thread_pools() -> None:
 
     @functools.wraps(plain_submit)
     def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        scope, shadow, faults = current_scope.get(), interceptor.get(), injection.get()
+        scope, shadow, faults = scope_variable.get(), interceptor.get(), injection.get()
         is_plain = scope is None and shadow is None and faults is None
         # An interpreter pool pickles its work, which a closure would not survive.
         if is_plain or type(pool).__name__ == "InterpreterPoolExecutor":
