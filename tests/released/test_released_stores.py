@@ -15,7 +15,7 @@ from shadowloop.server.gate.query import read_gate
 from shadowloop.server.replay.suite.drawing import find_key
 from shadowloop.server.replay.suite.files import read_manifest, read_suite
 from shadowloop.server.retention.erasure import erase
-from shadowloop.server.shadowing.experiments import candidates_of, served_since_us
+from shadowloop.server.shadowing.experiments import active_since_us, candidates_of
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.state_files import read_state
 from tests.released.write_store import MASK_KEY
@@ -111,7 +111,7 @@ def test_a_rollout_goes_on_and_its_alert_does_not_fire_anew(old):
     config = old.warehouse.config
     for pairing in candidates_of(AGENT, config):
         assert read_gate(old.warehouse, AGENT, pairing.name).conversations.settled == 2
-        assert served_since_us(old.warehouse, pairing.digest(config))
+        assert active_since_us(old.warehouse, pairing.digest(config))
     firing = [alert for alert in read_alerts(old.store) if alert.state == "firing"]
     assert ("refunded", AGENT) in [(alert.rule, alert.agent) for alert in firing]
 

@@ -18,7 +18,7 @@ from shadowloop.sdk.candidate import entry_source, outbound
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
 from shadowloop.sdk.candidate.worker import EntryCall
 from shadowloop.sdk.tracing.interceptor import interceptor
-from shadowloop.server.candidates.turns import job_for
+from shadowloop.server.candidates.turns import turn_request_for
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import Config
 
@@ -28,7 +28,7 @@ QUESTION = {"model": "gpt-4o", "messages": [{"role": "user", "content": "word " 
 def job(**keys):
     config = Config()
     turn = {"history": [], "message": "Hi.", "context": None, "instructions": None}
-    return job_for(
+    return turn_request_for(
         Candidate(entry="a:b", **keys),
         config.agent("a"),
         config,

@@ -69,7 +69,7 @@ def collector(
         app.router.routes.append(Route("/metrics", metrics.scrape))
 
         if "shadow" in roles:
-            from shadowloop.server.shadowing.live import LiveShadows
+            from shadowloop.server.shadowing.scheduler import LiveShadows
 
             shadows = LiveShadows(warehouse, committer, kafka, is_alone=is_alone)
             if kafka and "ingest" not in roles:  # which has the lag of every partition

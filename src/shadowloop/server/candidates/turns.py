@@ -95,7 +95,7 @@ GOES_ON = "the run goes on with a turn that began before it"
 _GAPS_BESIDE_THE_HISTORY = ("which is never recorded", "JSON schema")
 
 
-def build_job(
+def build_turn_request(
     run: Run, turn: LiveTurn, candidate: Candidate, config: Config
 ) -> TurnRequest | SkipReason:
     prompt = turn.opening.prompt
@@ -111,7 +111,7 @@ def build_job(
     system = list(itertools.takewhile(lambda message: message.role in SYSTEM_ROLES, earlier))
     agent = config.agent(run.agent)
     links = [step.link for step in run.steps if step.link]
-    return job_for(
+    return turn_request_for(
         candidate,
         agent,
         config,
@@ -126,7 +126,7 @@ def build_job(
     )
 
 
-def job_for(
+def turn_request_for(
     candidate: Candidate, agent: AgentConfig, config: Config, calls: Iterable[ToolCall], **turn: Any
 ) -> TurnRequest:
     """`turn` has the fields that no setting gives. `calls` show how each tool gives its results."""

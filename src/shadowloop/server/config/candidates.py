@@ -30,9 +30,9 @@ class SamplingSettings(ConfigTable):
         }
 
 
-def selection(choosers: Iterable[SamplingSettings]) -> bytes:
+def selection(samplers: Iterable[SamplingSettings]) -> bytes:
     """Which runs they take, in a form for a digest."""
-    chosen = [value for each in choosers for value in (each.sample, each.only)]
+    chosen = [value for each in samplers for value in (each.sample, each.only)]
     return orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
 
 

@@ -29,7 +29,7 @@ from shadowloop.server.demo.agent import MODELS_VARIABLE, POLICY, Shop, support_
 from shadowloop.server.demo.models import scripted_models
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.report.query import Report, build_report
-from shadowloop.server.shadowing.experiments import pairings_of
+from shadowloop.server.shadowing.experiments import experiments_of
 from shadowloop.server.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -129,8 +129,8 @@ def _converse(client: openai.OpenAI) -> None:
 
 def _wait_for_shadows(warehouse: Warehouse, started: datetime) -> None:
     """Return once each candidate and control has answered all its steps, and the judge too."""
-    pairings = pairings_of(DEMO_AGENT, warehouse.config, None)
-    of_channel = sum(all(chooser.only for chooser in each.choosers) for each in pairings)
+    pairings = experiments_of(DEMO_AGENT, warehouse.config, None)
+    of_channel = sum(all(chooser.only for chooser in each.samplers) for each in pairings)
     scope = {
         "agent": DEMO_AGENT,
         "since_us": int(started.timestamp() * 1e6),

@@ -31,7 +31,7 @@ from shadowloop.server.replay.trials import (
     all_or_none,
     read_progress,
 )
-from shadowloop.server.shadowing.in_flight import compacting
+from shadowloop.server.shadowing.jobs import compacting
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
 
 log = logging.getLogger(__name__)

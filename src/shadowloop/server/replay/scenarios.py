@@ -11,7 +11,7 @@ from shadowloop.records.runs import ToolCall
 from shadowloop.rules.comparison.calls import comparable, is_same_but_for_wording
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest, TurnResult
 from shadowloop.server.candidates.budget import Budget
-from shadowloop.server.candidates.turns import job_for, recorded_before, recorded_from
+from shadowloop.server.candidates.turns import recorded_before, recorded_from, turn_request_for
 from shadowloop.server.comparison.grading import history_before
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import AgentConfig, Config
@@ -99,7 +99,7 @@ def next_job(
     recorded_turn = case.turns[
         min(len(played), len(case.turns) - 1) if cue.anchor is None else cue.anchor
     ]
-    return job_for(
+    return turn_request_for(
         candidate,
         agent,
         config,

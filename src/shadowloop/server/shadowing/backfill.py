@@ -19,7 +19,7 @@ from shadowloop.server.facts.outcomes import NOT_SERVED
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import CONTROL, Experiment, LeftByServe, controls_of
-from shadowloop.server.shadowing.in_flight import compacting
+from shadowloop.server.shadowing.jobs import compacting
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
 from shadowloop.server.shadowing.judges.stored import StoredQuestions
 from shadowloop.server.shadowing.worker import ShadowCounts, ShadowWorker

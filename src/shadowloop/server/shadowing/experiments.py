@@ -43,7 +43,7 @@ class Experiment:
     """The peer that pays for all the steps that it takes itself."""
 
     @property
-    def choosers(self) -> Sequence[Candidate]:
+    def samplers(self) -> Sequence[Candidate]:
         return list(self.peers.values()) or [self.candidate]
 
     @property
@@ -55,7 +55,7 @@ class Experiment:
     def draws(self) -> int:
         if "draws" in self.candidate.model_fields_set:
             return self.candidate.draws
-        return max(each.draws for each in self.choosers)
+        return max(each.draws for each in self.samplers)
 
     @property
     def title(self) -> str:
@@ -79,11 +79,11 @@ class Experiment:
     def digest(self, config: Config) -> str:
         """Changes with the candidate's definition, and with which runs it is to be given."""
         name = CONTROL if self.is_control else self.name
-        chosen = selection(self.choosers)
+        chosen = selection(self.samplers)
         return table_digest(self.agent, config, name, self.candidate.definition, chosen)
 
     def why_left_out(self, run: Row) -> str | None:
-        return why_left_out(run, self.choosers)
+        return why_left_out(run, self.samplers)
 
 
 def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
@@ -91,9 +91,9 @@ def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
     return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
 
 
-def why_left_out(run: Row, choosers: Sequence[SamplingSettings]) -> str | None:
+def why_left_out(run: Row, samplers: Sequence[SamplingSettings]) -> str | None:
     labels = orjson.loads(run["labels"])
-    shares = [each.sample for each in choosers if has_labels(labels, each)]
+    shares = [each.sample for each in samplers if has_labels(labels, each)]
     if not shares:
         return NOT_LABELLED
     if not is_sampled(run["conversation_key"], max(shares)):
@@ -138,7 +138,7 @@ def controls_of(agent: str, config: Config, reference: str | None) -> list[Exper
     ]
 
 
-def pairings_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
+def experiments_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
     return [*candidates_of(agent, config), *controls_of(agent, config, reference)]
 
 
@@ -159,7 +159,7 @@ def served_digests(config: Config) -> tuple[str, ...]:
     digests = []
     for agent in config.agents:
         table = config.agent(agent)
-        digests += [pairing.digest(config) for pairing in pairings_of(agent, config, None)]
+        digests += [pairing.digest(config) for pairing in experiments_of(agent, config, None)]
         if rules := table.assertions.judged:
             digests.append(table_digest(agent, config, *rules.identity))
         if table.judge_definition and table.reply_judges:
@@ -167,7 +167,7 @@ def served_digests(config: Config) -> tuple[str, ...]:
     return tuple(digests)
 
 
-def served_since_us(warehouse: Warehouse, digest: str) -> int | None:
+def active_since_us(warehouse: Warehouse, digest: str) -> int | None:
     newest_first = with_tables(warehouse, ["starts"], lambda connection: rows(connection, "starts"))
     return unbroken_since_us(newest_first, digest, time.time_ns() // 1000)
 
@@ -193,7 +193,7 @@ class LeftByServe:
 
     def of(self, digest: str, runs: list[Row]) -> list[Row]:
         """Return those of a candidate's or a judge's pending runs that a command may take."""
-        since_us = served_since_us(self._warehouse, digest) if runs else None
+        since_us = active_since_us(self._warehouse, digest) if runs else None
         if since_us is None:
             return runs
         older = [run for run in runs if run["all_tried"] or (run["ended_us"] or 0) < since_us]

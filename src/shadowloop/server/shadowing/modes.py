@@ -23,7 +23,7 @@ from shadowloop.server.candidates.model_client import (
 from shadowloop.server.candidates.requests import SkipReason, build_request
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
 from shadowloop.server.candidates.runners import HttpRunner, play_within
-from shadowloop.server.candidates.turns import NO_MESSAGE, LiveTurn, build_job, split_turns
+from shadowloop.server.candidates.turns import NO_MESSAGE, LiveTurn, build_turn_request, split_turns
 from shadowloop.server.checks.effects import effect_of
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.config.root import Config
@@ -74,10 +74,10 @@ class StepMirror(Mirror[Step]):
 
     def _payers(self, run: Run, part: Step) -> Sequence[str]:
         pairing = self._pairing
-        choosers = {name: each for name, each in pairing.payers.items() if _takes(each, run, part)}
-        if pairing.preferred_payer and pairing.preferred_payer in choosers:
+        samplers = {name: each for name, each in pairing.payers.items() if _takes(each, run, part)}
+        if pairing.preferred_payer and pairing.preferred_payer in samplers:
             return [pairing.preferred_payer]
-        return payers_in_order(choosers or pairing.payers, run)
+        return payers_in_order(samplers or pairing.payers, run)
 
     def _reference_calls(self, run: Run, part: Step) -> tuple[StepKind, Calls]:
         requests = part.decision.requests if part.decision else ()
@@ -91,7 +91,7 @@ class StepMirror(Mirror[Step]):
         return [(each.name, each.arguments) for each in outcome.requests]
 
     async def _mirror(self, run: Run, part: Step, payer: str) -> Outcome:
-        if not any(_takes(each, run, part) for each in self._pairing.choosers):
+        if not any(_takes(each, run, part) for each in self._pairing.samplers):
             return self._outcome(run, part, "left_out", "not among only_nodes or only_models")
         request = build_request(run, part, self._candidate)
         if isinstance(request, SkipReason):
@@ -187,7 +187,7 @@ class TurnMirror(Mirror[LiveTurn]):
         return call.effect or effect_of(call.tool, run, self._agent)
 
     async def _mirror(self, run: Run, part: LiveTurn, payer: str) -> Outcome:
-        job = build_job(run, part, self._candidate, self._config)
+        job = build_turn_request(run, part, self._candidate, self._config)
         if isinstance(job, SkipReason):
             is_greeting = job.reason == NO_MESSAGE and not part.is_last
             return self._outcome(run, part, "left_out" if is_greeting else "skipped", job.reason)

@@ -16,7 +16,7 @@ from shadowloop.server.shadowing.experiments import (
     NOT_LABELLED,
     NOT_SAMPLED,
     Experiment,
-    served_since_us,
+    active_since_us,
 )
 from shadowloop.server.shadowing.mirror import Mirror, MirrorPart
 
@@ -105,13 +105,13 @@ class Coverage(NamedTuple):
 
 def unmirrorable_runs(warehouse: Warehouse, pairing: Experiment) -> Counter[str]:
     """Return the runs that are passed over for another reason than `sample` or `only`."""
-    since_us = served_since_us(warehouse, pairing.digest(warehouse.config))
+    since_us = active_since_us(warehouse, pairing.digest(warehouse.config))
     return with_tables(warehouse, _TABLES, lambda tables: _unmirrorable(tables, pairing, since_us))
 
 
 def read_coverage(warehouse: Warehouse, pairing: Experiment) -> Coverage:
     """Return the steps that wait for a candidate, and the runs that are passed over."""
-    since_us = served_since_us(warehouse, pairing.digest(warehouse.config))
+    since_us = active_since_us(warehouse, pairing.digest(warehouse.config))
 
     def read(tables: Connection) -> Coverage:
         pending, left_out = pending_runs(

@@ -4,10 +4,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from shadowloop.records.errors import ShadowloopError, StoreError, counted
+from shadowloop.records.kafka import KafkaSettings
 from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.analytics.notes import configuration_notes
 from shadowloop.server.analytics.queries import Row, rows, with_views
@@ -15,19 +18,27 @@ from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.config.root import DEFAULTS
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import (
+    DISPATCH_LOCK,
     Experiment,
+    active_since_us,
+    announce,
     candidates_of,
     controls_of,
-    served_since_us,
+    experiments_of,
+    served_digests,
 )
+from shadowloop.server.shadowing.jobs import in_background
 from shadowloop.server.shadowing.judges.assertions import RunJudge
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
 from shadowloop.server.shadowing.judges.worker import JudgeWorker
 from shadowloop.server.shadowing.pending import describe, unmirrorable_runs
 from shadowloop.server.shadowing.queue.dispatcher import Dispatcher, Send
-from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker
+from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker, mirror_for
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.storage.tasks import AFTER_ERROR_S, Leadership, is_held
+from shadowloop.server.storage.tasks import AFTER_ERROR_S, Leadership, LeaderTask, holding, is_held
+
+if TYPE_CHECKING:
+    from shadowloop.server.shadowing.queue.consumer import TaskPoller
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +49,66 @@ _SURVEY_SHARE_OF_TIME = 0.1
 _LONGEST_WAIT_S = 30.0
 
 _Take = Callable[[int, int], Awaitable[list[Row]]]  # given a revision and a time, as `find` is
+
+
+class LiveShadows:
+    def __init__(
+        self,
+        warehouse: Warehouse,
+        committer: Committer,
+        kafka: KafkaSettings | None,
+        *,
+        is_alone: bool,
+    ) -> None:
+        """Raises `InputError` for a candidate or judge that cannot be run as configured."""
+        self._warehouse = warehouse
+        self._committer = committer
+        self._is_alone = is_alone
+        self._kafka = kafka
+        self._inbox: TaskPoller | None = None
+        self._send: Send | None = None
+        self._served = ServedModels()
+        self._parts = ExitStack()
+        config = warehouse.config
+        for agent in config.agents:
+            for pairing in experiments_of(agent, config, None):
+                mirror_for(pairing, config, self._served)
+            judges_of(warehouse, committer, agent, self._served)
+
+    def __enter__(self) -> Self:
+        warehouse, config = self._warehouse, self._warehouse.config
+        if self._kafka and any(experiments_of(agent, config, None) for agent in config.agents):
+            self._share(self._kafka)
+        if served_digests(warehouse.config):
+            take = partial(holding, warehouse.store, DISPATCH_LOCK)
+            self._parts.enter_context(LeaderTask(warehouse.store, "shadowing", take, self._follow))
+        elif not self._is_alone:
+            announce(warehouse.config, self._committer, "took_over")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._parts.close()
+
+    def lag(self) -> Mapping[int, int]:
+        """For each of this worker's partitions of the shadow topic, the messages not committed."""
+        return self._inbox.lag if self._inbox else {}
+
+    def _share(self, kafka: KafkaSettings) -> None:
+        from shadowloop.server.shadowing.queue import producer
+        from shadowloop.server.shadowing.queue.consumer import TaskConsumer, TaskPoller
+
+        self._send = self._parts.enter_context(producer.TaskProducer(kafka)).send
+        self._inbox = self._parts.enter_context(TaskPoller(kafka))
+        work = TaskConsumer(self._warehouse, self._committer, self._inbox, self._served).run
+        self._parts.enter_context(in_background("shadow work", work))
+
+    @contextmanager
+    def _follow(self, held: Leadership) -> Iterator[None]:
+        if not self._is_alone:
+            announce(self._warehouse.config, self._committer, "took_over")
+        following = Scheduler(self._warehouse, self._committer, held, self._send, self._served)
+        with in_background("shadows", following.run):
+            yield
 
 
 def judges_of(
@@ -236,7 +307,7 @@ class Scheduler:
 
         async def take_what_is_new() -> None:
             nonlocal since_us, revision, epoch, settled_revision, retry_at_s
-            since_us = since_us or await asyncio.to_thread(served_since_us, warehouse, digest)
+            since_us = since_us or await asyncio.to_thread(active_since_us, warehouse, digest)
             progress = await asyncio.to_thread(warehouse.progress)
             if progress.epoch != epoch:
                 revision, epoch, settled_revision = 0, progress.epoch, math.inf

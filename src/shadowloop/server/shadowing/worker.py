@@ -19,7 +19,7 @@ from shadowloop.server.facts.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, u
 from shadowloop.server.pipeline.assembler import when_whole
 from shadowloop.server.pipeline.warehouse import Reached, Warehouse
 from shadowloop.server.shadowing.experiments import Experiment
-from shadowloop.server.shadowing.in_flight import InFlight
+from shadowloop.server.shadowing.jobs import InFlight
 from shadowloop.server.shadowing.mirror import Mirror
 from shadowloop.server.shadowing.modes import StepMirror, TurnMirror
 from shadowloop.server.shadowing.pending import PendingPart, load_parts, pending_runs

@@ -13,7 +13,7 @@ import pytest
 import shadowloop as sl
 from shadowloop.records.errors import InputError
 from shadowloop.server.app.background import listen, serving
-from shadowloop.server.candidates.turns import job_for
+from shadowloop.server.candidates.turns import turn_request_for
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import Config
 from shadowloop.server.shadowing.backfill import backfill
@@ -79,7 +79,7 @@ QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hi."}]}
 def play(url, *context, token="right", **keys):
     candidate, config = Candidate(url=url, **keys), Config()
     turn = {"history": [], "message": "Hi.", "context": context, "instructions": None}
-    job = job_for(
+    job = turn_request_for(
         candidate, config.agent("a"), config, (), recorded=[], live_ids=[], effects={}, **turn
     )
     headers = {"Authorization": f"Bearer {token}"}

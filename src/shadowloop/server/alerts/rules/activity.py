@@ -13,9 +13,9 @@ from shadowloop.server.config.alerts import RunawayRule, ShadowStoppedRule, Sile
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import (
     Experiment,
+    active_since_us,
     candidates_of,
     controls_of,
-    served_since_us,
 )
 
 
@@ -108,7 +108,7 @@ def shadow_stopped(
             if not each.is_default
         ),
     ):
-        if (since_us := served_since_us(warehouse, pairing.digest(config))) is not None:
+        if (since_us := active_since_us(warehouse, pairing.digest(config))) is not None:
             unanswered = query(
                 warehouse,
                 "unanswered",

@@ -15,7 +15,7 @@ from shadowloop.server.analytics.queries import Row, rows, with_tables, with_vie
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import LeftByServe
-from shadowloop.server.shadowing.in_flight import compacting
+from shadowloop.server.shadowing.jobs import compacting
 from shadowloop.server.shadowing.judges.assertions import RunJudge
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
 from shadowloop.server.storage.fact_writer import Committer, FactWriter

@@ -21,7 +21,7 @@ from shadowloop.server.facts.outcomes import NOT_SERVED, JudgeVerdict, utc_day
 from shadowloop.server.ingest.masking import masker_for
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import table_digest
-from shadowloop.server.shadowing.in_flight import InFlight
+from shadowloop.server.shadowing.jobs import InFlight
 from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.analytics.queries import Row
 from shadowloop.server.config.root import Config
 from shadowloop.server.pipeline.warehouse import AssemblyProgress
-from shadowloop.server.shadowing.experiments import Experiment, pairings_of
+from shadowloop.server.shadowing.experiments import Experiment, experiments_of
 from shadowloop.server.shadowing.worker import ShadowWorker
 
 
@@ -27,7 +27,7 @@ class ShadowTask(BaseModel):
 
     def pairing(self, config: Config) -> Experiment | None:
         """None where this configuration has no such candidate, or defines it otherwise."""
-        for each in pairings_of(self.agent, config, self.candidate):
+        for each in experiments_of(self.agent, config, self.candidate):
             if (each.name, each.candidate.definition) == (self.candidate, self.definition):
                 return each
         return None
