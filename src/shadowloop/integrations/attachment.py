@@ -8,11 +8,11 @@ from typing import Any, Self, TypeVar
 
 from opentelemetry import context as otel
 
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.annotations import annotate
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import CallBlocked

@@ -17,9 +17,9 @@ from autogen_core.models import (
     SystemMessage,
 )
 
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import REFUSALS, Attachment, copy_with, inside, not_run
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.decorators import begun, wrap
 from shadowloop.sdk.tracing.tools import parse_arguments
 

@@ -11,10 +11,10 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.callbacks import GraphCallbackHandler
 
 from shadowloop.formats.values import fields, items
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import Attachment, Outcome
 from shadowloop.integrations.langchain.calls import PATCHES, LangChainRun, thread_id
 from shadowloop.integrations.patching import apply_once
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import wrap
 from shadowloop.sdk.errors import guarded

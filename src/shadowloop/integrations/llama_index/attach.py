@@ -16,6 +16,7 @@ from workflows.handler import WorkflowHandler
 from workflows.runtime.types.results import WaitingForEvent
 
 from shadowloop.formats.values import fields, json_text
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import (
     REFUSALS,
     Attachment,
@@ -25,7 +26,6 @@ from shadowloop.integrations.attachment import (
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.decorators import begun, wrap
 from shadowloop.sdk.errors import contained, guarded
 from shadowloop.sdk.tracing.run import OpenRun

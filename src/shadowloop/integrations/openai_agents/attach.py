@@ -13,6 +13,7 @@ from typing import Any
 from agents import Agent
 from agents import run as runner
 
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.openai_agents.calls import MODEL_PATCHES, TOOL_PATCHES, FunctionCall
 from shadowloop.integrations.openai_agents.run import (
     MARK,
@@ -21,7 +22,6 @@ from shadowloop.integrations.openai_agents.run import (
     continued_attachment,
 )
 from shadowloop.integrations.patching import Patch, apply_once, recorded_by
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.tracing.requests import named
 
 

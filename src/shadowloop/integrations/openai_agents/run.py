@@ -17,8 +17,8 @@ from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 
 from shadowloop.formats.values import fields
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import AttachedRun, Attachment, Outcome, Relay
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.breaker import MAX_CONVERSATIONS, BreakerTripped
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tracing.spans import Paused

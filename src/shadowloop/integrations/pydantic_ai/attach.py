@@ -38,6 +38,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import (
     REFUSALS,
     Attachment,
@@ -47,7 +48,6 @@ from shadowloop.integrations.attachment import (
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
-from shadowloop.sdk.attach import AttachOptions
 from shadowloop.sdk.decorators import begun, wrap
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tracing.run import OpenRun, current_scope
