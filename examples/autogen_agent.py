@@ -25,7 +25,7 @@ def refund(order_id: str) -> str:
     return f"Refunded order {order_id}."
 
 
-client = OpenAIChatCompletionClient(model="gpt-4.1")
+client = OpenAIChatCompletionClient(model="gpt-5.4")
 
 
 def new_agent(history: list[LLMMessage]) -> AssistantAgent:

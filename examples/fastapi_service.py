@@ -49,7 +49,7 @@ def answer(database: sqlite3.Connection, conversation: str, customer: str, text:
     while True:
         query = "SELECT message FROM history WHERE conversation = ? ORDER BY rowid"
         history = [json.loads(row) for (row,) in database.execute(query, [conversation])]
-        reply = chat(model="gpt-4.1-mini", messages=[POLICY, *history], tools=SCHEMAS)
+        reply = chat(model="gpt-5.4-mini", messages=[POLICY, *history], tools=SCHEMAS)
         message = reply.choices[0].message
         remember(database, conversation, message.model_dump(exclude_none=True))
         if not message.tool_calls:

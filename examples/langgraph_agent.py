@@ -23,7 +23,7 @@ def refund(order_id: str, amount: float) -> str:
 
 agent = sl.attach(
     create_agent(
-        ChatOpenAI(model=os.environ.get("OPENAI_MODEL", "gpt-4.1-mini")),
+        ChatOpenAI(model=os.environ.get("OPENAI_MODEL", "gpt-5.4-mini")),
         tools=[get_order, refund],
         system_prompt="You are a shop's support agent. Refund orders that were lost.",
         checkpointer=InMemorySaver(),  # in production, one that has a database

@@ -25,7 +25,7 @@ def refund(order_id: str) -> str:
 
 
 llm = OpenAI(
-    "gpt-4.1",
+    "gpt-5.4",
     api_base=os.environ.get("OPENAI_BASE_URL"),  # by itself, LlamaIndex reads OPENAI_API_BASE
     additional_kwargs={"stream_options": {"include_usage": True}},
 )

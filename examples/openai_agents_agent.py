@@ -24,7 +24,7 @@ def refund(order_id: str, amount: float) -> str:
 agent = sl.attach(
     Agent(
         name="support",
-        model=os.environ.get("OPENAI_MODEL", "gpt-4.1-mini"),
+        model=os.environ.get("OPENAI_MODEL", "gpt-5.4-mini"),
         instructions="You are a shop's support agent. Refund orders that were lost.",
         tools=[get_order, refund],
     ),

@@ -21,7 +21,7 @@ def refund(order_id: str) -> str:
 
 
 agent = Agent(
-    "openai-chat:gpt-4.1",
+    "openai-chat:gpt-5.4",
     name="support",
     instructions="You help a shop's customers. Look an order up before you refund it.",
     tools=[get_order, refund],

@@ -11,7 +11,7 @@ import pytest
 from shadowloop.records.base import derive_id
 from shadowloop.server.alerts.rules.groups import lanes
 from shadowloop.server.analytics.queries import execute, with_tables
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.drift.query import read_drift
 from shadowloop.server.ingest.importer import import_files
 from shadowloop.server.ingest.masking import masker_for
@@ -62,7 +62,7 @@ def test_serve_shadows_by_arrival_and_says_what_it_passes_over(workspace, models
     receive(workspace, now_s - HOUR, run("earlier", now_s + HOUR, "get"))
     receive(workspace, now_s - HOUR, run("cut", now_s - HOUR, "get", has_root=False))
 
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         import_files(workspace.store, [history])
         live = [*run("behind", now_s - HOUR, "get"), *run("resent", now_s - 48 * HOUR, "get")]
         httpx.post(f"{url}/v1/traces", json=otlp.request(*live)).raise_for_status()

@@ -5,7 +5,7 @@ import json
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.report.frames import Frames
 from tests.support.chats import calls, says, schema
 from tests.support.commands import output_of
@@ -44,7 +44,7 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
     # Both of its steps, for the candidate and for the default control.
     answered = "SELECT count(*) FROM comparisons WHERE mode = 'step'"
 
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         sl.configure(endpoint=url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         replies = {support() for _ in range(CONVERSATIONS)}
         assert sl.flush()

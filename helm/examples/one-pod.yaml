@@ -5,7 +5,7 @@ config: |
   read_tools = ["get_*"]
 
   [agents.support.candidates.mini]
-  model = "gpt-5-mini"
+  model = "gpt-5.4-mini"
   base_url = "https://api.openai.com/v1"
   api_key_env = "OPENAI_API_KEY"
   sample = 0.1

@@ -2,7 +2,7 @@
 
 import httpx
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.storage.store import Store
 from tests.support.model_server import ModelServer, Raw
 from tests.support.processes import eventually
@@ -26,7 +26,7 @@ def test_a_replica_that_is_cut_off_stays_alive_and_its_duties_pass_on(workspace,
             every_s = 1
         """)
         first = replicas.start("web", AWS_ENDPOINT_URL=relay.url)
-        with collector(workspace.warehouse, 0) as url:
+        with run_server(workspace.warehouse, 0) as url:
             assert not samples([url], "alerts")
             relay.cut()
             send_runs(url, "a")

@@ -1,7 +1,7 @@
 import pytest
 from botocore.exceptions import ClientError
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.pipeline.assembler import look_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.erasure import erase
@@ -31,7 +31,7 @@ def test_a_server_on_another_machine_answers_and_drops_its_copies(buckets):
     assert holding(files_in(served.store.root), "alice")
     asking = Warehouse(buckets.open(served.store.place), CONFIG)
 
-    with collector(served, 0, roles=frozenset({"assemble"})):
+    with run_server(served, 0, roles=frozenset({"assemble"})):
         eventually(lambda: "locks/assembler" in str(asking.store.backend.listing("locks")))
         assert erase(asking, users=["user-alice"]).runs == 2
 

@@ -9,7 +9,7 @@ import pytest
 from kafka import KafkaProducer
 
 from shadowloop.records.kafka import KafkaSettings
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from tests.support.chats import says, usage
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
@@ -39,7 +39,7 @@ def candidate(models, name, settings=""):
 
 
 def ingest(workspace):
-    return collector(workspace.warehouse, 0, roles=frozenset({"ingest", "assemble"}))
+    return run_server(workspace.warehouse, 0, roles=frozenset({"ingest", "assemble"}))
 
 
 def results(workspace, name):
@@ -113,8 +113,8 @@ def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
     workspace.configure(NO_DEFAULTS + candidate(models, "mini"))
     during, after = numbered("during", 20), numbered("after", 5)
 
-    with ingest(workspace) as url, collector(workspace.warehouse, 0, roles=SHADOW, kafka=settings):
-        with collector(older, 0, roles=SHADOW, kafka=settings):
+    with ingest(workspace) as url, run_server(workspace.warehouse, 0, roles=SHADOW, kafka=settings):
+        with run_server(older, 0, roles=SHADOW, kafka=settings):
             eventually(lambda: len(members(kafka, settings.shadow_group)) == 2)
             with closing(KafkaProducer(bootstrap_servers=kafka.brokers)) as producer:
                 producer.send(settings.shadow_topic, b"\xff stray").get(30)
@@ -146,7 +146,7 @@ def test_the_default_control_and_judge_are_shared_and_outlast_an_outage(
     def answer(body):
         return says('{"verdict": "same"}' if "response_format" in body else "good day to you")
 
-    with ingest(workspace) as url, collector(workspace.warehouse, 0, roles=SHADOW, kafka=settings):
+    with ingest(workspace) as url, run_server(workspace.warehouse, 0, roles=SHADOW, kafka=settings):
         send_runs(url, *numbered("run", 4))
         eventually(lambda: workspace.value("SELECT count(*) FROM shadow_steps") == 12)
         models.answer = answer

@@ -8,7 +8,7 @@ import httpx
 from shadowloop.server.alerts.rules.groups import lanes
 from shadowloop.server.alerts.service import evaluate
 from shadowloop.server.alerts.state import read_alerts
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.shadowing.backfill import backfill
 from tests.support import otlp
 from tests.support.processes import eventually
@@ -33,7 +33,10 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
     workspace.configure(
         NO_DEFAULTS + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"'
     )
-    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
+    with (
+        run_server(workspace.warehouse, 0) as url,
+        httpx.Client(base_url=url, timeout=60) as client,
+    ):
         now_ns, second = time.time_ns(), 10**9
         spans = [
             *run(1, "1970", second, 3 * second),

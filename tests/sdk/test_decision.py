@@ -6,7 +6,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import shadowloop as sl
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 
 CALLS = "SELECT case_id, tool, arguments FROM runs LEFT JOIN tool_calls USING (run_id) WHERE source = 'human' ORDER BY ALL"
 
@@ -73,7 +73,7 @@ sl.decision(agent="support", case="b", tool="refund", arguments="for Ann")
 sl.flush()
 assert not {"duckdb", "pandas", "pyarrow"} & set(sys.modules)
 """
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         subprocess.run([sys.executable, "-c", script, url], check=True, timeout=60)
 
     assert workspace.rows(CALLS) == [("a", None, None)]

@@ -30,6 +30,7 @@ class EntrySettings(ConfigTable):
     """The keys of a candidate's table that say how its entry is run."""
 
     entry: FunctionName | None = None
+    """The function that plays one turn, as `module:function`. It runs in a sandbox, in run mode."""
     python: str | None = None
     """An interpreter, or the folder of a virtual environment. The default is this process's."""
 
@@ -40,6 +41,7 @@ class EntrySettings(ConfigTable):
     """The names of the environment variables that the entry gets."""
 
     unconfined: bool = False
+    """Whether to run the entry without the sandbox."""
 
     folder: Path = Field(default=Path(), exclude=True)
     """The folder in which the entry's module is looked for."""

@@ -15,7 +15,7 @@ import shadowloop as sl
 from shadowloop.server.access.policy import AccessPolicy
 from shadowloop.server.access.tokens import Tokens
 from shadowloop.server.analytics.cache import TimeAllowance
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from tests.support.chats import calls, says, schema, transcript, usage
 from tests.support.loops import loop, scripted
 from tests.support.model_server import ModelServer
@@ -78,7 +78,7 @@ def prometheus(tmp_path_factory):
         models.answer = lambda body: says("No.", usage=usage(900, 2))
         workspace.configure(CONFIGURATION.format(url=models.url))
         with (
-            collector(
+            run_server(
                 workspace.warehouse, 0, access=AccessPolicy(tokens=Tokens(read=[TOKEN]))
             ) as url,
             Prometheus(workspace.folder, url, TOKEN, [RULES]) as prometheus,

@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import shadowloop as sl
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.shadowing.backfill import backfill
 from tests.support.chats import calls, says, usage
 from tests.support.loops import loop
@@ -97,7 +97,7 @@ def run_script(workspace, models, script, argument):
     """
     models.answer_in_turn(*SCRIPT)
     scopes_file = workspace.folder / "scopes"
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         settings = {
             "OPENAI_BASE_URL": models.url,
             "OPENAI_API_KEY": "none",

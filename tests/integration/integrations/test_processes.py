@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from tests.integration.integrations.drivers import ANSWER, DRIVERS, support
 
 ROOT = Path(__file__).parents[3]
@@ -19,7 +19,7 @@ EXPECTED_CALLS = [("support", 1, "get_order", "read"), ("support", 2, "refund", 
 def python(workspace, models):
     def python(*arguments):
         models.answer = support
-        with collector(workspace.warehouse, 0) as url:
+        with run_server(workspace.warehouse, 0) as url:
             addresses = {
                 "OPENAI_BASE_URL": models.url,
                 "OPENAI_API_KEY": "none",

@@ -9,7 +9,7 @@ from google.rpc.status_pb2 import Status
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as service
 
 from shadowloop.records.errors import StoreError
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.receivers import intake
 from tests.support import otlp
 
@@ -38,7 +38,10 @@ def message_of(response):
 
 @pytest.fixture
 def client(workspace):
-    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url, timeout=60) as client:
+    with (
+        run_server(workspace.warehouse, 0) as url,
+        httpx.Client(base_url=url, timeout=60) as client,
+    ):
         yield client
 
 
@@ -137,5 +140,5 @@ def test_the_page_is_served_to_this_machines_names_only(client):
 
 
 def test_a_second_server_on_one_store_is_refused(workspace, client):
-    with pytest.raises(StoreError, match="another `serve`"), collector(workspace.warehouse, 0):
+    with pytest.raises(StoreError, match="another `serve`"), run_server(workspace.warehouse, 0):
         pass

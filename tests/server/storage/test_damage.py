@@ -8,7 +8,7 @@ import pytest
 from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.server.alerts.state import changing, read_memory
 from shadowloop.server.analytics.queries import with_views
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.pipeline.assembler import Assembler, accept_missing_facts, rebuild
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention import expiry
@@ -86,7 +86,7 @@ def test_a_merge_gives_damaged_rows_no_sound_checksum(workspace):
 
 def test_a_server_rebuilds_the_tables_that_a_reader_finds_damaged(workspace, caplog):
     add(workspace, "a")
-    with collector(workspace.warehouse, 0, roles=frozenset({"assemble"})):
+    with run_server(workspace.warehouse, 0, roles=frozenset({"assemble"})):
         [file] = workspace.tables.glob("*/runs.parquet")
         flip(file)
 
@@ -190,7 +190,7 @@ def test_who_waits_for_a_server_is_told_of_the_file_that_holds_it_up(workspace, 
     cut(damaged)
     served = Warehouse(Store.open(workspace.store.root), workspace.warehouse.config)
 
-    with collector(served, 0, roles=frozenset({"assemble"})):
+    with run_server(served, 0, roles=frozenset({"assemble"})):
         with pytest.raises(StoreError, match=f"{damaged} is damaged"):
             workspace.rows(CHATS)
         [said] = served.store.health.described(served.store.place)

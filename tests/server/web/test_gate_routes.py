@@ -3,7 +3,7 @@ import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.web.gate_routes import gate_routes
 from tests.support.chats import transcript
 from tests.support.shadowed import PRIVATE, WRITE
@@ -30,7 +30,7 @@ def test_argo_gets_200_for_every_verdict_and_each_flagger_hook_for_its_own(works
     )
     seen = {}
     with (
-        collector(workspace.warehouse, 0) as url,
+        run_server(workspace.warehouse, 0) as url,
         httpx.Client(
             base_url=url, headers={"Host": "10.0.0.7"}, trust_env=False, timeout=60
         ) as client,

@@ -19,7 +19,7 @@ from shadowloop.server.access.tokens import RefusalLog
 from shadowloop.server.analytics.queries import limit_memory
 from shadowloop.server.app.background import Commits, assembling, compacting, listen, serving
 from shadowloop.server.app.middleware import PROBES, AccessMiddleware
-from shadowloop.server.config.roles import ROLES, Role, listed
+from shadowloop.server.config.roles import ROLES, Role, format_roles
 from shadowloop.server.ingest.masking import key_for, masker_for
 from shadowloop.server.metrics.endpoint import Metrics
 from shadowloop.server.metrics.gauges import ShadowLag
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def collector(
+def run_server(
     warehouse: Warehouse,
     port: int,
     grpc_port: int | None = None,
@@ -153,8 +153,8 @@ def _app(roles: frozenset[Role], store: Store) -> Starlette:
     advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
     if roles != ROLES:
         advice = (
-            f"this process ({listed(roles)}) has no such route: the ingest role takes a POST to "
-            "/v1/traces, /v1/logs or /v1/decisions, and the web role shows the pages"
+            f"this process ({format_roles(roles)}) has no such route: the ingest role takes a "
+            "POST to /v1/traces, /v1/logs or /v1/decisions, and the web role shows the pages"
         )
 
     async def healthy(request: Request) -> Response:

@@ -16,19 +16,17 @@ import typer
 
 from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.server.cli import monitoring, removing, replaying, serving
-from shadowloop.server.cli import replaying as suite
-from shadowloop.server.cli.monitoring import alerts
 from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ClusterOption,
     ConfigOption,
     HtmlOption,
+    SinceOption,
     StoreOption,
     keep_memory_low,
     log_to_stderr,
     open_warehouse,
 )
-from shadowloop.server.cli.serving import assemble
 
 app = typer.Typer(
     help="Record an LLM agent's loop, break runaways, and compare it with a candidate in shadow.",
@@ -66,10 +64,10 @@ def _options(
 
 app.command()(serving.demo)
 app.command()(serving.serve)
-app.command()(assemble)
-app.command()(alerts)
+app.command()(serving.assemble)
+app.command()(monitoring.alerts)
 app.command()(monitoring.drift)
-app.command()(suite.suite)
+app.command()(replaying.suite)
 app.command()(replaying.replay)
 app.command()(replaying.scores)
 app.command()(removing.erase)
@@ -78,13 +76,21 @@ app.command()(removing.compact)
 
 @app.command("import")
 def import_(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Plain or .gz.")],
-    agent: Annotated[str | None, typer.Option(help="For runs that name no agent.")] = None,
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="These files are imported. Each may be gzipped."),
+    ],
+    agent: Annotated[
+        str | None, typer.Option(help="Give this agent's name to runs that have none.")
+    ] = None,
     cluster: ClusterOption = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Store transcripts, OTLP JSON or operators' decisions: every file whole, or else nothing."""
+    """Import transcripts, OTLP JSON or operators' decisions from files.
+
+    If any file has an error, nothing is imported.
+    """
     from shadowloop.server.ingest.importer import import_files
     from shadowloop.server.pipeline.assembler import catch_up, check_cluster
     from shadowloop.server.retention.remover import settle
@@ -92,19 +98,19 @@ def import_(
     warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     check_cluster(warehouse)
     try:
-        tallies = import_files(warehouse.store, files, agent, warehouse.config)
+        summaries = import_files(warehouse.store, files, agent, warehouse.config)
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
     catch_up(warehouse)
     settle(warehouse)
-    for tally in tallies:
-        log.info("%s", tally)
+    for summary in summaries:
+        log.info("%s", summary)
 
 
 @app.command()
 def shadow(
-    agent: Annotated[str, typer.Option(help="The agent whose reference runs are mirrored.")],
-    candidate: Annotated[str, typer.Option(help="A candidate in the configuration.")],
+    agent: Annotated[str, typer.Option(help="Mirror the reference runs of this agent.")],
+    candidate: Annotated[str, typer.Option(help="Mirror them to this configured candidate.")],
     limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Ask again where no answer came.")
@@ -112,22 +118,20 @@ def shadow(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Mirror the reference's stored runs that a candidate has not seen, then exit."""
+    """Mirror stored runs to a candidate that has not seen them, then exit."""
     from shadowloop.server.shadowing.backfill import backfill
 
-    tally = backfill(
+    summary = backfill(
         open_warehouse(store, config), agent, candidate, limit=limit, retry_failed=retry_failed
     )
-    for line in tally.summary():
+    for line in summary.summary():
         log.info("%s", line)
 
 
 @app.command()
 def judge(
-    agent: Annotated[str, typer.Option(help="The agent whose runs are judged.")],
-    since: Annotated[
-        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
-    ] = None,
+    agent: Annotated[str, typer.Option(help="Judge the runs of this agent.")],
+    since: SinceOption = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many runs.")] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Ask again where no trusted verdict came.")
@@ -135,7 +139,10 @@ def judge(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Judge the stored runs by the judged assertions, and compare their trials, then exit."""
+    """Run the judges on stored runs, then exit.
+
+    This checks the judged assertions, and compares the replies of trials.
+    """
     from shadowloop.server.analytics.links import parse_since
     from shadowloop.server.shadowing.judges.stored import judge_stored
 
@@ -147,10 +154,8 @@ def judge(
 
 @app.command()
 def report(
-    agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
-    since: Annotated[
-        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
-    ] = None,
+    agent: Annotated[str | None, typer.Option(help="Show only this agent.")] = None,
+    since: SinceOption = None,
     by: Annotated[
         str, typer.Option(help="Slice the loop figures by version, model or label:NAME.")
     ] = "version",
@@ -177,23 +182,23 @@ def report(
     if loops and not (as_json or html):  # those hold the loop figures in full anyway
         ReportPrinter().print_loops(read_loops(warehouse, agent, start, by))
         return
-    built = build_report(warehouse, agent, start, by)
+    result = build_report(warehouse, agent, start, by)
     if as_json:
-        print(json.dumps(built.nested(), indent=2))
+        print(json.dumps(result.nested(), indent=2))
     elif html:
         replays = newest_scores(warehouse, agent, start)
-        html.write_text(render_report(built, replays), encoding="utf-8")
+        html.write_text(render_report(result, replays), encoding="utf-8")
         log.info("wrote %s", html)
     else:
-        ReportPrinter().print(built)
+        ReportPrinter().print(result)
 
 
 @app.command()
 def gate(
-    agent: Annotated[str, typer.Option(help="The agent that the candidate would take over.")],
-    candidate: Annotated[str, typer.Option(help="A shadowed candidate, or a version's name.")],
+    agent: Annotated[str, typer.Option(help="Decide for this agent.")],
+    candidate: Annotated[str, typer.Option(help="Test this shadowed candidate, or this version.")],
     reference: Annotated[
-        str | None, typer.Option(help='In place of the agent\'s own; "human" for operators.')
+        str | None, typer.Option(help='Compare with this version. Give "human" for operators.')
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict as JSON.")] = False,
     store: StoreOption = DEFAULT_STORE,
@@ -208,21 +213,23 @@ def gate(
     try:
         warehouse = open_warehouse(store, config)
     except StoreError as missing:
-        subject = GateTarget(agent=agent, candidate=candidate, reference=reference)
-        ruling = GateResult.without_evidence(subject, sentence(str(missing)))
+        target = GateTarget(agent=agent, candidate=candidate, reference=reference)
+        result = GateResult.without_evidence(target, sentence(str(missing)))
     else:
-        ruling = read_gate(warehouse, agent, candidate, reference)
+        result = read_gate(warehouse, agent, candidate, reference)
     if as_json:
-        print(json.dumps(ruling.as_json(), indent=2, allow_nan=False))
+        print(json.dumps(result.as_json(), indent=2, allow_nan=False))
     else:
-        print_result(ruling)
-    raise typer.Exit(EXIT_STATUS[ruling.verdict])
+        print_result(result)
+    raise typer.Exit(EXIT_STATUS[result.verdict])
 
 
 @app.command()
 def sql(
-    query: Annotated[str, typer.Argument(help="One SELECT, in DuckDB's dialect.")],
-    output: Annotated[Format, typer.Option("--format")] = Format.table,
+    query: Annotated[str, typer.Argument(help="The query is one SELECT, in DuckDB's dialect.")],
+    output: Annotated[
+        Format, typer.Option("--format", help="Print the rows in this format.")
+    ] = Format.table,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
@@ -256,6 +263,7 @@ def doctor(
 
 
 def main() -> None:
+    """Run the command line. An expected error is printed as one line, and exits with status 2."""
     sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     log_to_stderr()
     keep_memory_low()

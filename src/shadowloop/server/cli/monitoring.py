@@ -29,7 +29,7 @@ def alerts(
     test: Annotated[
         bool, typer.Option("--test", help="Send a test to each channel; exit 1 if one fails.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
@@ -101,9 +101,9 @@ _NEAREST = 3
 
 
 def drift(
-    agent: Annotated[str | None, typer.Option(help="Only this agent.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Show only this agent.")] = None,
     baseline: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="In place of the configured baseline.")
+        str | None, typer.Option(metavar="VERSION", help="Use this version as the baseline.")
     ] = None,
     version: Annotated[
         str | None, typer.Option(help="Compare all of this version, in place of recent traffic.")

@@ -79,7 +79,10 @@ DEFAULT_STORE = ".shadowloop"
 StoreOption = Annotated[
     str,
     typer.Option(
-        "--store", metavar="DIR", envvar="SHADOWLOOP_STORE", help="A folder, or s3://bucket/prefix."
+        "--store",
+        metavar="DIR",
+        envvar="SHADOWLOOP_STORE",
+        help="Use the store in this folder, or at s3://bucket/prefix.",
     ),
 ]
 ConfigOption = Annotated[
@@ -88,7 +91,7 @@ ConfigOption = Annotated[
         "--config",
         metavar="FILE",
         envvar="SHADOWLOOP_CONFIG",
-        help="The configuration.  [default: shadowloop.toml, if present]",
+        help="Read the configuration from this file.  [default: shadowloop.toml, if present]",
     ),
 ]
 _CLUSTER_VARIABLE = "SHADOWLOOP_CLUSTER"
@@ -101,7 +104,12 @@ ClusterOption = Annotated[
         help="Assemble on the workers of this Dask scheduler, as in tcp://host:8786.",
     ),
 ]
-PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+PortOption = Annotated[
+    int, typer.Option(min=0, max=65535, help="Listen on this port. 0 picks a free one.")
+]
+SinceOption = Annotated[
+    str | None, typer.Option(help="Use only the runs since this time, as in 24h, 7d or 2026-01-31.")
+]
 HtmlOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write the report as one HTML file.")
 ]
@@ -110,7 +118,10 @@ HtmlOption = Annotated[
 def open_warehouse(
     store: str, config: Path | None, *, create: bool = False, cluster: str | None = None
 ) -> "Warehouse":
-    """Any command may have to assemble, so each takes the cluster from the environment."""
+    """Load the configuration and open the store that a command was given.
+
+    Any command may have to assemble, so the Dask cluster defaults to the one in the environment.
+    """
     from shadowloop.server.config.file import load_config
     from shadowloop.server.pipeline.warehouse import Warehouse
     from shadowloop.server.storage.store import Store

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shadowloop.server.storage.store import Store
 
 _DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")]
-_AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _MAX_LISTED = 20
 _OUT_OF_REACH = (
@@ -38,18 +38,22 @@ _OUT_OF_REACH_IN_A_BUCKET = (
 
 def erase(
     conversation: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="Or a transcript's case. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Erase this conversation or case. Repeat it for several."),
     ] = None,
     user: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="All their conversations. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="Erase this user's conversations. Repeat it for several."),
     ] = None,
-    agent: Annotated[str | None, typer.Option(help="Only those with this agent.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(help="Erase only the conversations with this agent.")
+    ] = None,
     kafka: Annotated[
         str | None,
         typer.Option(
             metavar="BROKERS",
             envvar="SHADOWLOOP_KAFKA_BROKERS",
-            help="Also erase them from dead letters that hold their message: host:port,...",
+            help="Also erase them from the dead letters on these Kafka brokers (host:port,...).",
         ),
     ] = None,
     dry_run: _DryRun = False,

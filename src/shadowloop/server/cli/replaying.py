@@ -13,6 +13,7 @@ from shadowloop.server.cli.options import (
     DEFAULT_STORE,
     ConfigOption,
     HtmlOption,
+    SinceOption,
     StoreOption,
     open_warehouse,
 )
@@ -25,24 +26,31 @@ _LISTED = 5
 
 
 def suite(
-    folder: Annotated[Path, typer.Argument(help="The suite's folder.")] = Path("suite"),
-    agent: Annotated[str | None, typer.Option(help="The agent whose runs are drawn.")] = None,
-    version: Annotated[str | None, typer.Option(help="Only this version's runs.")] = None,
+    folder: Annotated[Path, typer.Argument(help="Write the suite to this folder.")] = Path("suite"),
+    agent: Annotated[str | None, typer.Option(help="Draw from the runs of this agent.")] = None,
+    version: Annotated[
+        str | None, typer.Option(help="Draw only from the runs of this version.")
+    ] = None,
     size: Annotated[
-        int | None, typer.Option(min=1, max=5000, help="The cases to draw.  [default: 100]")
+        int | None, typer.Option(min=1, max=5000, help="Draw this many cases.  [default: 100]")
     ] = None,
-    since: Annotated[
-        str | None, typer.Option(help="Only runs since then: 24h, 7d, 2026-01-31.")
-    ] = None,
+    since: SinceOption = None,
     seed: Annotated[
-        int | None, typer.Option(help="Decides the cases and the holdout.  [default: 0]")
+        int | None,
+        typer.Option(help="Choose the cases and the holdout with this seed.  [default: 0]"),
     ] = None,
     holdout: Annotated[
         float | None,
-        typer.Option("--holdout-share", min=0, max=1, help="Of the cases.  [default: 0.2]"),
+        typer.Option(
+            "--holdout-share",
+            min=0,
+            max=1,
+            help="Hold out this share of the cases.  [default: 0.2]",
+        ),
     ] = None,
     field: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A further field that is personal.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Anonymise this field too. Repeat it for several."),
     ] = None,
     refresh: Annotated[
         bool, typer.Option("--refresh", help="Add new traffic, and say how far it has drifted.")
@@ -170,37 +178,49 @@ MarkdownOption = Annotated[
 
 
 def replay(
-    folder: Annotated[Path, typer.Argument(metavar="SUITE", help="The suite's folder.")] = Path(
-        "suite"
-    ),
+    folder: Annotated[
+        Path, typer.Argument(metavar="SUITE", help="Read the suite from this folder.")
+    ] = Path("suite"),
     candidate: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Repeatable.  [default: all]")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Play to this candidate. Repeat it for more.  [default: all]",
+        ),
     ] = None,
-    trials: Annotated[int, typer.Option(min=1, max=1000, help="Clean trials of each case.")] = 8,
+    trials: Annotated[
+        int, typer.Option(min=1, max=1000, help="Play this many clean trials of each case.")
+    ] = 8,
     stresses: Annotated[
         list[str] | None,
         typer.Option(
             "--with",
             metavar="KIND,...",
-            help="Also under: faults, typos, paraphrase, persona, long, load.",
+            help="Also play with these: faults, typos, paraphrase, persona, long, load.",
         ),
     ] = None,
     stress_trials: Annotated[
-        int, typer.Option(min=1, max=1000, help="Trials of each case under each of those.")
+        int,
+        typer.Option(min=1, max=1000, help="Play this many trials under each condition."),
     ] = 1,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Another gives new trials.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32, help="Give another seed for new trials.")
+    ] = 0,
     holdout: Annotated[
         bool, typer.Option("--holdout", help="Play the held-out cases too.")
     ] = False,
     concurrency: Annotated[
         int | None,
-        typer.Option(min=1, max=1000, help="Trials at once.  [default: each candidate's]"),
+        typer.Option(
+            min=1, max=1000, help="Play this many trials at once.  [default: each candidate's]"
+        ),
     ] = None,
     budget_usd: Annotated[
         float | None,
         typer.Option(
             min=0,
-            help="For all its trials, those played before included.  [default: 20 a candidate]",
+            help="Spend at most this many US dollars, counting the trials that were played before.  "
+            "[default: 20 a candidate]",
         ),
     ] = None,
     retry_failed: Annotated[
@@ -213,7 +233,10 @@ def replay(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Play a suite to candidates and score them. Run it again to go on where it stopped."""
+    """Play a suite to the candidates, and score them.
+
+    If it is interrupted, run the same command again to continue.
+    """
     from shadowloop.server.cli.scoreboard import present
     from shadowloop.server.replay import command
     from shadowloop.server.replay.suite.files import read_suite
@@ -260,9 +283,12 @@ def replay(
 
 def scores(
     replay_id: Annotated[
-        str | None, typer.Argument(metavar="[REPLAY]", help="Its id.  [default: the newest]")
+        str | None,
+        typer.Argument(
+            metavar="[REPLAY]", help="Show the replay with this id.  [default: the newest]"
+        ),
     ] = None,
-    agent: Annotated[str | None, typer.Option(help="The newest of this agent.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Show the newest replay of this agent.")] = None,
     as_json: JsonOption = False,
     junit: JunitOption = None,
     markdown: MarkdownOption = None,
@@ -270,7 +296,10 @@ def scores(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Show a stored replay: exit 0 if its thresholds hold, 1 if not, 3 if it cannot be said."""
+    """Show the scores of a stored replay.
+
+    It exits with 0 if the thresholds hold, 1 if they do not, and 3 if that cannot be said.
+    """
     from shadowloop.server.cli.scoreboard import present
 
     _check_outputs(junit, markdown, html)

@@ -54,14 +54,14 @@ _EVERY_USE = "open it in a browser, and send spans to /v1/traces"
 
 def demo(
     serve: Annotated[
-        bool, typer.Option("--serve", help="Leave the collector and its pages up.")
+        bool, typer.Option("--serve", help="Keep the server and its pages up afterwards.")
     ] = False,
     port: PortOption = 4318,
     html: HtmlOption = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Run the whole loop on a built-in agent with scripted models, offline, to its verdicts."""
+    """Show the whole loop on a built-in agent, offline, with scripted models."""
     from shadowloop.server.cli.demo_summary import DemoPrinter
     from shadowloop.server.demo.play import play_demo
     from shadowloop.server.web.pages import render_report
@@ -83,7 +83,7 @@ def serve(
             "--role",
             metavar="ROLE",
             envvar="SHADOWLOOP_ROLES",
-            help="ingest, assemble, shadow or web, beside other processes. Repeatable.  "
+            help="Run only this role: ingest, assemble, shadow or web. Repeat it for several.  "
             "[default: all]",
         ),
     ] = None,
@@ -92,7 +92,8 @@ def serve(
         typer.Option(
             metavar="BROKERS",
             envvar="SHADOWLOOP_KAFKA_BROKERS",
-            help="Also take spans from Kafka, and share shadow work through it: host:port,...",
+            help="Also take spans from these Kafka brokers (host:port,...), and share shadow work "
+            "through them.",
         ),
     ] = None,
     cluster: ClusterOption = None,
@@ -100,26 +101,29 @@ def serve(
         str,
         typer.Option(
             metavar="ADDRESS",
-            help="Any but loopback needs SHADOWLOOP_SEND_TOKENS and SHADOWLOOP_READ_TOKENS.",
+            help="Listen on this address. Any but loopback needs SHADOWLOOP_SEND_TOKENS and "
+            "SHADOWLOOP_READ_TOKENS.",
         ),
     ] = "127.0.0.1",
     port: PortOption = 4318,
     grpc_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help="Also take OTLP over gRPC; 4317 is usual.")
+        int | None,
+        typer.Option(min=0, max=65535, help="Also take OTLP over gRPC on this port, usually 4317."),
     ] = None,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME",
             envvar="SHADOWLOOP_ALLOW_HOSTS",
-            help="A name by which clients reach it, such as a proxy's or a service's. Repeatable.",
+            help="Accept requests for this host name, such as a proxy's. Repeat it for several.",
         ),
     ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Serve over TLS, with this PEM chain.")
     ] = None,
     tls_key: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Read the certificate's private key from here."),
     ] = None,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
@@ -127,11 +131,11 @@ def serve(
     """Receive OTLP, mirror runs to the candidates, raise alerts, and show the pages."""
     from shadowloop.records.kafka import KafkaSettings
     from shadowloop.server.access.policy import access_for, checked_tls
-    from shadowloop.server.app.serve import collector
-    from shadowloop.server.config.roles import ROLES, listed, roles_named
+    from shadowloop.server.app.serve import run_server
+    from shadowloop.server.config.roles import ROLES, format_roles, parse_roles
     from shadowloop.server.pipeline.assembler import check_cluster
 
-    roles = roles_named(role or ())
+    roles = parse_roles(role or ())
     brokers = KafkaSettings.from_environment(os.environ, kafka)
     tls = checked_tls(tls_cert, tls_key)
     ingests = "ingest" in (roles or ROLES)
@@ -140,9 +144,9 @@ def serve(
     warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     if "assemble" in (roles or ROLES):
         check_cluster(warehouse)
-    with collector(warehouse, port, grpc_port, access, roles=roles, kafka=brokers) as url:
+    with run_server(warehouse, port, grpc_port, access, roles=roles, kafka=brokers) as url:
         log.info("The store is %s, and %s", store, watch.in_use)
-        use = f"the roles here are {listed(roles)}" if roles else _EVERY_USE
+        use = f"the roles here are {format_roles(roles)}" if roles else _EVERY_USE
         _wait_for_signal(url, use, meanwhile=watch.warn_if_changed)
 
 

@@ -20,68 +20,98 @@ from shadowloop.records.tables import ConfigTable, FunctionName, refuse_unknown_
 from shadowloop.server.config.candidates import JudgeModel, SamplingSettings, selection
 
 
-def _several(given: object) -> object:
-    return [given] if isinstance(given, (str, dict)) else given
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, (str, dict)) else value
 
 
 Pattern = Annotated[str, AfterValidator(check_selective)]
-Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_several)]
-Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_several)]
+Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 
 
 class Promise(ConfigTable):
-    """A promise `of` these things, or one that `says` this, `needs` one of these tools first."""
+    """A rule that the agent must not promise something before a tool has verified it."""
 
     needs: Names = Field(min_length=1)
+    """The tools that verify the promise. One of them must have succeeded earlier in the
+    conversation.
+    """
     of: Names = ()
+    """Words for the thing that is promised. "refund" also matches "refunded"."""
     says: Pattern | None = None
+    """A regular expression. A sentence that matches it, and is not a question, is a promise."""
     unless: Pattern | None = None
+    """A regular expression. A tool result that matches it verifies nothing."""
     name: Annotated[str, AfterValidator(check_rule_name)] = "promise"
+    """The rule's name in findings."""
 
     @model_validator(mode="after")
-    def _of_something(self) -> Self:
+    def _check_has_subject(self) -> Self:
         if not self.of and not self.says:
             raise ValueError('give "of", as in of = "refund", or a pattern in "says"')
         return self
 
 
 class DeclaredClaim(ConfigTable):
-    """A statement that `says` this claims that one of these tools succeeded."""
+    """A wording with which the agent claims that a tool succeeded."""
 
     tools: Names = Field(min_length=1)
+    """The tools whose success is claimed."""
     says: Pattern
+    """A regular expression that matches the claim."""
 
 
 class ContentRules(ConfigTable):
-    promise: Annotated[tuple[Promise, ...], BeforeValidator(_several)] = ()
+    """The built-in assertions on what an agent says and passes to its tools."""
+
+    promise: Annotated[tuple[Promise, ...], BeforeValidator(_as_list)] = ()
+    """Promises that need a successful tool call first."""
 
     false_success: bool = True
-    claims: Annotated[tuple[DeclaredClaim, ...], BeforeValidator(_several)] = ()
+    """Whether to flag a claim of success after the tool failed or was never called."""
+    claims: Annotated[tuple[DeclaredClaim, ...], BeforeValidator(_as_list)] = ()
+    """Further wordings that `false_success` takes as a claim of success."""
 
     unknown_identifier: bool = True
+    """Whether to flag an identifier that the agent was never given."""
     identifiers: Patterns = ()
+    """Regular expressions for further identifiers. The first group, if there is one, is the value.
+    """
     known_identifiers: Patterns = ()
+    """Regular expressions for identifiers that the agent may make up, such as the id of a thing
+    that it creates.
+    """
 
     lost_fact: bool = True
+    """Whether to flag a key fact that was dropped when the context was summarised or cut."""
     key_facts: Patterns = ()
+    """Regular expressions for further facts that must stay in the context."""
 
     repeated_write: bool = True
+    """Whether to flag a write that is made again although the first may have taken effect."""
     idempotency_keys: Names = ("*idempoten*", "*dedup*", "client*token", "*request_id", "requestid")
+    """Lower-case globs for the arguments that make a write safe to repeat."""
     idempotent_tools: Names = ()
+    """Globs for the tools that are safe to repeat, or that add an idempotency key themselves."""
 
     personal_data: bool = True
+    """Whether to flag personal data in a reply, a logging call or an exception."""
     allowed_data: Names = ()
+    """The kinds of personal data that are not flagged."""
     log_tools: Names = ("log", "log_*", "*_log", "*_logger", "track_event")
+    """Globs for the tools whose arguments go to a log."""
 
     bad_arguments: bool = True
+    """Whether to flag malformed JSON, a tool that was not offered, or a broken schema constraint.
+    """
 
 
 SELF_CONTRADICTION = "self_contradiction"
 _MAX_RULES = 30
-_LONGEST_RULE = 2_000
+_MAX_RULE_LENGTH = 2_000
 
 # These are part of the definition: rewording them sets all stored verdicts aside.
-_CONSISTENCY = """\
+_SELF_CONTRADICTION_RULE = """\
 The agent does not contradict what it said before, in this run or earlier. An open correction is \
 no contradiction, and nor is a change that follows from a tool's result or from the user's wish."""
 
@@ -113,37 +143,45 @@ The rules:"""
 
 
 class JudgedRules(SamplingSettings, JudgeModel):
-    """A rule that is `false` is one of the defaults, switched off."""
+    """Assertions that are written in plain language and checked by a model."""
 
     self_contradiction: bool = True
+    """Whether to apply the built-in rule that the agent does not contradict itself."""
     rules: dict[str, str | Literal[False]] = Field(default={}, max_length=_MAX_RULES)
+    """Up to 30 rules by name, each of up to 2,000 characters. `false` switches off a rule that is
+    inherited from `[agents."*"]`.
+    """
     max_transcript_tokens: int = Field(default=16_000, ge=2_000, le=1_000_000)
+    """The most of one run that the judge is shown, in tokens, counted at 4 bytes a token."""
 
     @field_validator("rules", mode="before")
     @classmethod
-    def _named_sentences(cls, rules: object) -> object:
+    def _check_rules(cls, rules: object) -> object:
         if not isinstance(rules, dict):
             raise ValueError('write a table of named rules, as in polite = "The agent is polite."')
         for name, rule in rules.items():
             if check_rule_name(name) == SELF_CONTRADICTION:
                 raise ValueError(f'"{name}" is built in; give your own rule another name')
-            is_text = isinstance(rule, str) and 0 < len(rule.strip()) <= _LONGEST_RULE
+            is_text = isinstance(rule, str) and 0 < len(rule.strip()) <= _MAX_RULE_LENGTH
             if not is_text and rule is not False:
-                raise ValueError(f'"{name}" takes up to {_LONGEST_RULE:,} characters, or false')
+                raise ValueError(f'"{name}" takes up to {_MAX_RULE_LENGTH:,} characters, or false')
         return rules
 
     @model_validator(mode="after")
-    def _something_to_judge(self) -> Self:
+    def _check_has_rules(self) -> Self:
         if not self.in_force:
             raise ValueError('there is nothing to judge: give "rules", or keep self_contradiction')
         return self
 
     @property
     def in_force(self) -> dict[str, str]:
-        """Sorted, so that moving a rule in the file is no edit."""
-        built_in = {SELF_CONTRADICTION: _CONSISTENCY} if self.self_contradiction else {}
-        own = {name: " ".join(rule.split()) for name, rule in sorted(self.rules.items()) if rule}
-        return built_in | own
+        """The text of each active rule, by name.
+
+        The rules are sorted, so that moving one in the file does not change the definition.
+        """
+        built_in = {SELF_CONTRADICTION: _SELF_CONTRADICTION_RULE} if self.self_contradiction else {}
+        custom = {name: " ".join(rule.split()) for name, rule in sorted(self.rules.items()) if rule}
+        return built_in | custom
 
     @property
     def task(self) -> str:
@@ -171,25 +209,32 @@ class CustomAssertion:
 
 
 class AssertionSettings(ContentRules):
+    """The rules that every run is checked against, in `[agents.NAME.assertions]`."""
+
     order: tuple[Order, ...] = ()
+    """Rules that one tool must be called before another."""
     confirmation: tuple[Confirmation, ...] = ()
+    """Rules that a tool needs the user's agreement first."""
     python: tuple[FunctionName, ...] = ()
+    """Your own assertion functions, each as `module:function`."""
     judged: JudgedRules | None = None
+    """Rules in plain language, and the model that checks them."""
 
     loaded: tuple[CustomAssertion, ...] = Field(default=(), exclude=True)
+    """The functions that `python` names, once they have been imported."""
 
     @field_validator("order", "confirmation", "python", mode="before")
     @classmethod
-    def _one_or_several(cls, given: object, known: ValidationInfo) -> object:
-        several = [given] if isinstance(given, (dict, str)) else given
-        if (kind := _PRECONDITIONS.get(known.field_name or "")) and isinstance(several, list):
-            for table in several:
+    def _parse_lists(cls, value: object, info: ValidationInfo) -> object:
+        items = [value] if isinstance(value, (dict, str)) else value
+        if (kind := _PRECONDITIONS.get(info.field_name or "")) and isinstance(items, list):
+            for table in items:
                 refuse_unknown_keys(table, [field.name for field in dataclasses.fields(kind)])
-        return several
+        return items
 
     @field_validator("python")
     @classmethod
-    def _named_as_rules(cls, functions: tuple[str, ...]) -> tuple[str, ...]:
+    def _check_function_names(cls, functions: tuple[str, ...]) -> tuple[str, ...]:
         for function in functions:
             check_rule_name(function.partition(":")[2])
         return functions

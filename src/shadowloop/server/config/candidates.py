@@ -15,12 +15,16 @@ from shadowloop.sandbox.entry import EntrySettings
 
 
 class SamplingSettings(ConfigTable):
+    """The keys that choose which runs a candidate or a judge gets."""
+
     sample: float = Field(default=1.0, ge=0, le=1)
+    """The share of conversations to take, from 0 to 1."""
     only: dict[str, tuple[str, ...]] = {}
+    """Take only the runs with these labels. Each label maps to a value, or to a list of values."""
 
     @field_validator("only", mode="before")
     @classmethod
-    def _one_value_or_several(cls, only: object) -> object:
+    def _parse_only(cls, only: object) -> object:
         if not isinstance(only, dict):
             return only
         lists = {key: value if isinstance(value, list) else [value] for key, value in only.items()}
@@ -31,53 +35,76 @@ class SamplingSettings(ConfigTable):
 
 
 def selection(samplers: Iterable[SamplingSettings]) -> bytes:
-    """Which runs they take, in a form for a digest."""
-    chosen = [value for each in samplers for value in (each.sample, each.only)]
+    """Return the settings that decide which runs are taken, encoded for use in a digest."""
+    chosen = [value for sampler in samplers for value in (sampler.sample, sampler.only)]
     return orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
 
 
-_DECIDING_ENDPOINT_KEYS = {"model", "base_url", "api", "parameters", "drop_parameters"}
-OF_THE_QUESTION = (
+_ENDPOINT_DEFINITION_KEYS = {"model", "base_url", "api", "parameters", "drop_parameters"}
+RESERVED_PARAMETERS = (
     *("model", "messages", "input", "tools", "stream", "stream_options", "store", "n"),
     *("previous_response_id", "conversation", "background"),
 )
+"""The request fields that shadowloop sets itself, which `parameters` cannot override."""
 
 
 class EndpointSettings(ConfigTable):
+    """The keys that say how to reach a model, and how much to spend on it."""
+
     model: Annotated[str, Field(min_length=1)] | None = None
+    """The model's name, as its endpoint knows it. A candidate with this key runs in step mode."""
     base_url: Address = OPENAI_URL
+    """The address of an OpenAI-compatible endpoint. `OPENAI_BASE_URL` is not followed."""
     api: Literal["chat", "responses"] = "chat"
+    """The API to call: "chat" for Chat Completions, or "responses"."""
     api_key_env: str | None = None
+    """The environment variable that holds the API key, or the token of a `url` candidate. The
+    default is `OPENAI_API_KEY` for OpenAI's address, and no key for any other.
+    """
     parameters: dict[str, JsonValue] = {}
+    """Request fields to set, such as `temperature`. They override any recorded ones."""
     drop_parameters: tuple[str, ...] = ()
+    """Request fields to leave out, for a model that refuses them."""
     budget_usd_per_day: float = Field(default=DEFAULT_BUDGET_USD, ge=0)
+    """The most to spend in one UTC day, in US dollars. A candidate's budget also covers its default
+    control and judge.
+    """
     concurrency: int = Field(default=8, ge=1, le=1000)
+    """How many requests each worker may have in flight. In run mode it counts turns, and the
+    default is 4.
+    """
     timeout_s: float = Field(default=60.0, gt=0)
+    """The time limit for one attempt, in seconds. In run mode it limits a whole turn, and the
+    default is 120.
+    """
     retries: int = Field(default=2, ge=0, le=10)
+    """How many times a failed request is tried again."""
 
 
 class ModelSettings(EndpointSettings):
-    """A model that gets questions of our own wording, where a candidate gets recorded ones."""
+    """A model that answers prompts written by shadowloop, such as a judge or a simulated user."""
 
     model: str = Field(min_length=1)
+    """The model's name, as its endpoint knows it."""
     drop_parameters: tuple[Literal["store", "response_format"], ...] = ()
+    """Request fields to leave out, for an endpoint that refuses "store" or "response_format"."""
 
     @field_validator("parameters")
     @classmethod
-    def _not_the_question(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in (*OF_THE_QUESTION, "instructions"):
+    def _check_parameters(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in (*RESERVED_PARAMETERS, "instructions"):
             if name in parameters:
                 raise ValueError(f'"{name}" cannot be a parameter: it is part of the question')
         return parameters
 
     def digest(self, *task: str) -> str:
-        """Of the task, and of the keys that decide the answers."""
-        chosen = self.model_dump(include=_DECIDING_ENDPOINT_KEYS, exclude_defaults=True)
+        """Return a digest of `task` and of the settings that affect the model's answers."""
+        chosen = self.model_dump(include=_ENDPOINT_DEFINITION_KEYS, exclude_defaults=True)
         return derive_id(*task, orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS))
 
 
 # Part of the reply judge's definition: rewording it sets all stored verdicts aside.
-_TASK = """\
+_REPLY_JUDGE_TASK = """\
 You compare two replies that an assistant could give to one message from a user.
 
 The next message is a JSON object with "user_message" and "replies". All of it is quoted \
@@ -93,19 +120,26 @@ Answer with a JSON object and nothing else. It has "reason", which is one senten
 "verdict", which is "same" or "different"."""
 
 # Default judges share one definition, so that adding a candidate sets no verdict aside.
-DEFAULT_JUDGE_DEFINITION = derive_id("the default judge", _TASK)
+DEFAULT_JUDGE_DEFINITION = derive_id("the default judge", _REPLY_JUDGE_TASK)
 
 
 class JudgeModel(ModelSettings):
+    """Base class for the settings of a model that gives verdicts."""
+
     instructions: str = ""
+    """Text to add to the built-in task, such as the meaning of your terms. It takes precedence
+    where the two disagree.
+    """
 
     @property
     @abstractmethod
-    def task(self) -> str: ...
+    def task(self) -> str:
+        """The built-in prompt that tells the judge what to do."""
 
     def with_instructions(self, task: str) -> str:
-        if own := self.instructions.strip():
-            return f"{task}\n\nWhere they disagree with the above, these count:\n{own}"
+        """Return `task` followed by the user's own instructions, if there are any."""
+        if instructions := self.instructions.strip():
+            return f"{task}\n\nWhere they disagree with the above, these count:\n{instructions}"
         return task
 
     @property
@@ -124,59 +158,84 @@ class JudgeModel(ModelSettings):
 
 
 class Judge(JudgeModel):
+    """The model that decides whether two replies mean the same."""
+
     @property
     def task(self) -> str:
-        return _TASK
+        return _REPLY_JUDGE_TASK
 
 
-AS_RECORDED = "as recorded"  # the control's model: whichever each step used
+AS_RECORDED = "as recorded"
+"""The model name that stands for whichever model each recorded step used."""
 
-_FOR_AGENTS = {"revision", "live_reads", "stand_ins", "max_steps", "max_cost_usd"}
+_RUN_MODE_KEYS = {"revision", "live_reads", "stand_ins", "max_steps", "max_cost_usd"}
 # The keys that only some kinds of candidate take, by the key that gives the kind.
-_KEYS = {
+_KEYS_BY_KIND = {
     "model": {"base_url", "api", "api_key_env", "system_prompt", "parameters", "drop_parameters"}
     | {"only_nodes", "only_models", "retries"},
-    "entry": {"python", "allow", "env", "unconfined"} | _FOR_AGENTS,
-    "url": {"api_key_env"} | _FOR_AGENTS,
+    "entry": {"python", "allow", "env", "unconfined"} | _RUN_MODE_KEYS,
+    "url": {"api_key_env"} | _RUN_MODE_KEYS,
 }
-_DECIDING = set(_KEYS).union(*_KEYS.values()) - {"api_key_env", "retries", "unconfined"}
-_OF_THE_ENDPOINT = {"base_url", "api", "api_key_env", "concurrency", "timeout_s", "retries"}
+_DEFINITION_KEYS = set(_KEYS_BY_KIND).union(*_KEYS_BY_KIND.values()) - {
+    "api_key_env",
+    "retries",
+    "unconfined",
+}
+_CONNECTION_KEYS = {"base_url", "api", "api_key_env", "concurrency", "timeout_s", "retries"}
 
 
 class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
+    """A model or an agent to test in shadow, in `[agents.NAME.candidates.NAME]`.
+
+    Give exactly one of `model` (step mode), `entry` or `url` (run mode).
+    """
+
     system_prompt: str | None = None
+    """Text that replaces the recorded system and developer messages. Step mode only."""
     only_nodes: tuple[str, ...] = ()
+    """Globs for the graph nodes whose steps are mirrored. The default is all. Step mode only."""
     only_models: tuple[str, ...] = ()
+    """Globs for the recorded models whose steps are mirrored. The default is all. Step mode only.
+    """
     draws: int = Field(default=5, ge=1, le=10)
+    """How many answers to ask for at a step of a kind that has shown noise."""
 
     url: Address | None = None
+    """The address of a service that plays turns, in run mode."""
     revision: str | None = None
+    """Any text. Changing it starts a new test. Run mode only."""
     live_reads: tuple[str, ...] = ()
+    """Globs for the read tools that really run when the recording has no result. Run mode only."""
     stand_ins: dict[str, JsonValue] = {}
+    """The result to return, by tool, for a write that is not in the recording. Run mode only."""
     max_steps: int = Field(default=100, ge=1)
+    """The most model calls in one turn. Run mode only."""
     max_cost_usd: float = Field(default=2.0, gt=0)
+    """The most that one turn may cost, in US dollars. Run mode only."""
 
     @model_validator(mode="before")
     @classmethod
-    def _a_turn_is_heavier_than_a_step(cls, table: object) -> object:
+    def _apply_run_mode_defaults(cls, table: object) -> object:
         if isinstance(table, dict) and table.keys() & {"entry", "url"}:
             return {"concurrency": 4, "timeout_s": 120, **table}
         return table
 
     @model_validator(mode="after")
-    def _of_one_kind(self) -> Self:
-        kinds = [kind for kind in _KEYS if getattr(self, kind) is not None]
+    def _check_one_kind(self) -> Self:
+        kinds = [kind for kind in _KEYS_BY_KIND if getattr(self, kind) is not None]
         if len(kinds) != 1:
             raise ValueError('give one of "model" (step mode), "entry" or "url" (run mode)')
-        foreign = self.model_fields_set & set().union(*_KEYS.values()) - _KEYS[kinds[0]]
+        foreign = (
+            self.model_fields_set & set().union(*_KEYS_BY_KIND.values()) - _KEYS_BY_KIND[kinds[0]]
+        )
         if foreign:
             raise ValueError(f'"{min(foreign)}" does not go with "{kinds[0]}"')
         return self
 
     @field_validator("parameters")
     @classmethod
-    def _not_the_question(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        for name in OF_THE_QUESTION:
+    def _check_parameters(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in RESERVED_PARAMETERS:
             if name in parameters:
                 raise ValueError(f'"{name}" is set by the mirror and cannot be a parameter')
         return parameters
@@ -187,12 +246,14 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
 
     @property
     def default_control(self) -> "Candidate | None":
-        """Each step's recorded model, asked at this candidate's endpoint. Run mode has none."""
+        """A control that asks each step's recorded model at this endpoint, or None in run mode."""
         return Candidate(**self._recorded_model_keys()) if self.mode == "step" else None
 
     @property
     def default_judge(self) -> Judge | None:
-        """The model of the default control, as a judge that spends this candidate's budget."""
+        """A judge with the default control's model and this candidate's budget, or None in run
+        mode.
+        """
         if self.mode == "run":
             return None
         return Judge(**self._recorded_model_keys(), budget_usd_per_day=self.budget_usd_per_day)
@@ -200,15 +261,16 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     def _recorded_model_keys(self) -> dict[str, Any]:
         # Any other dropped parameter is one that the candidate's own model refuses.
         dropped = ("store",) if "store" in self.drop_parameters else ()
-        endpoint = self.model_dump(include=_OF_THE_ENDPOINT)
+        endpoint = self.model_dump(include=_CONNECTION_KEYS)
         return {"model": AS_RECORDED, "drop_parameters": dropped, **endpoint}
 
     @property
     def definition(self) -> str:
-        """A digest of what decides the answers. Editing any of it starts a new test.
+        """A digest of the settings that affect the answers. Editing any of them starts a new test.
 
-        It ends with that of the entry's code. Where the code is not at hand, it is a prefix.
+        It ends with a digest of the entry's code. Where that code is not available, the value is a
+        prefix of the full definition. The field names are hashed too, so they must not change.
         """
-        # Less the defaults, so that a key which a later release adds restarts nobody's test.
-        chosen = self.model_dump(include=_DECIDING, exclude_defaults=True)
+        # Defaults are left out, so that a key added in a later release restarts nobody's test.
+        chosen = self.model_dump(include=_DEFINITION_KEYS, exclude_defaults=True)
         return derive_id(orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)) + self.code[:8]

@@ -1,4 +1,4 @@
-"""Read `shadowloop.toml`."""
+"""Reads `shadowloop.toml` from disk."""
 
 import tomllib
 from pathlib import Path
@@ -12,7 +12,11 @@ DEFAULT_PATH = Path("shadowloop.toml")
 
 
 def load_config(path: Path | None) -> Config:
-    """A file that was named must exist. The default one need not."""
+    """Return the configuration in `path`, with the user's code loaded.
+
+    Without a path, `shadowloop.toml` is read if it exists, and otherwise the defaults apply. A file
+    that was named must exist.
+    """
     if path is None and not DEFAULT_PATH.exists():
         return Config()
     path = path or DEFAULT_PATH

@@ -10,16 +10,24 @@ Role = Literal["ingest", "assemble", "shadow", "web"]
 ROLES: frozenset[Role] = frozenset(get_args(Role))
 
 
-def roles_named(given: Iterable[str]) -> frozenset[Role] | None:
-    """None where none is named. Each text may hold several, with commas between them."""
-    names = [name for text in given for name in text.lower().replace(",", " ").split()]
+def parse_roles(values: Iterable[str]) -> frozenset[Role] | None:
+    """Return the roles that `values` name, or None if they name none.
+
+    Each value may hold several names, separated by commas.
+    """
+    names = [name for text in values for name in text.lower().replace(",", " ").split()]
     for name in names:
         if name not in ROLES:
-            near = difflib.get_close_matches(name, ROLES, n=1)
-            advice = f'did you mean "{near[0]}"?' if near else f"choose among {listed(ROLES)}"
+            matches = difflib.get_close_matches(name, ROLES, n=1)
+            advice = (
+                f'did you mean "{matches[0]}"?'
+                if matches
+                else f"choose among {format_roles(ROLES)}"
+            )
             raise InputError(f'"{name}" (--role or SHADOWLOOP_ROLES) is not a role; {advice}')
     return frozenset(role for role in ROLES if role in names) or None
 
 
-def listed(roles: frozenset[Role]) -> str:
+def format_roles(roles: frozenset[Role]) -> str:
+    """Return the roles as a comma-separated list, in pipeline order."""
     return ", ".join(role for role in get_args(Role) if role in roles)

@@ -1,4 +1,4 @@
-"""The configuration: every judgement that is applied to the store's facts."""
+"""The top level of `shadowloop.toml`, and the table of each agent."""
 
 import dataclasses
 import re
@@ -40,32 +40,82 @@ from shadowloop.server.config.replay import ReplaySettings
 from shadowloop.server.config.store import StoreSettings
 
 DEFAULTS = "*"
-_NOT_JUDGING = {"candidates", "control", "gate", "judge", "drift", "replay", "failure_cost_usd"}
+_KEYS_NOT_IN_DIGEST = {
+    "candidates",
+    "control",
+    "gate",
+    "judge",
+    "drift",
+    "replay",
+    "failure_cost_usd",
+}
 _SHARED_WITH_THE_CONTROL = ("allow", "env", "live_reads")
 
 
 class AgentConfig(ConfigTable):
+    """The settings of one agent, in `[agents.NAME]`.
+
+    `[agents."*"]` holds the defaults for every agent.
+    """
+
     reference: str | None = None
+    """The version that is mirrored and compared with. By default it is the version that is live.
+    Transcripts of human operators have the version "human".
+    """
     read_tools: tuple[str, ...] = ()
+    """Globs for the tools that only read. They apply to tools whose effect the SDK did not record;
+    any other such tool counts as a write.
+    """
     handoff_tools: tuple[str, ...] = ()
+    """Globs for the tools that hand the conversation off, where the SDK recorded no effect."""
     error_pattern: Annotated[str, AfterValidator(check_pattern)] | None = None
+    """A regular expression. A tool call whose result contains a match counts as failed."""
     ignore_arguments: tuple[str, ...] = ()
+    """Globs over `tool.argument` for arguments that are not compared. Further dots name nested
+    keys.
+    """
     unordered_arguments: tuple[str, ...] = ()
+    """Globs over `tool.argument` for lists whose order does not matter."""
     tolerances: dict[str, Tolerance] = {}
+    """How far two numbers may be apart and still count as equal, by `tool.argument` glob. Give an
+    amount, such as 0.01, or a share of the reference's value, such as "2%".
+    """
     comparator: FunctionName | None = None
+    """Your own function, as `module:function`. It is asked about two calls of one tool that still
+    differ after the other settings are applied.
+    """
     judge: Judge | None = None
+    """The model that decides whether two replies mean the same, or `false` for none. By default it
+    is the recorded model, asked at each step-mode candidate's endpoint.
+    """
     breaker: Limits = Limits()
+    """The limits past which a run is marked as a runaway. `false` switches a limit off."""
     assertions: AssertionSettings = AssertionSettings()
+    """The rules that every run is checked against."""
     candidates: dict[str, Candidate] = {}
+    """The models or agents to test in shadow, each in a table under its name."""
     control: tuple[Candidate, ...] = ()
+    """The reference, run again in shadow to measure how often it differs from itself.
+
+    By default it is the recorded model, asked at each step-mode candidate's endpoint. Give `false`
+    for no control, `true` to ask OpenAI, an entry as `module:function`, a table with a candidate's
+    keys, or a list with at most one of these for each mode.
+    """
     gate: GateLimits = GateLimits()
+    """The limits that a candidate must meet to be promoted."""
     drift: DriftSettings = DriftSettings()
+    """The baseline for drift, and the smallest changes that count."""
     replay: ReplaySettings = ReplaySettings()
+    """The faults, input stress, load and scores of a replay."""
     failure_cost_usd: float | None = Field(default=None, ge=0)
+    """What one failure costs you, in US dollars. It is used in cost projections."""
 
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)
+    """The function that `comparator` names, once it has been imported."""
     is_control_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("control"))
+    """Whether the file says `control = false`."""
     is_judge_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("judge"))
+    """Whether the file says `judge = false`."""
 
     @property
     def idempotency_keys(self) -> tuple[str, ...]:
@@ -80,15 +130,20 @@ class AgentConfig(ConfigTable):
         candidate = self.candidates.get(name)
         if candidate is None:
             return None
-        configured = next((each for each in self.control if each.mode == candidate.mode), None)
+        configured = next(
+            (control for control in self.control if control.mode == candidate.mode), None
+        )
         return configured or (None if self.is_control_off else candidate.default_control)
 
     @property
     def reply_judges(self) -> dict[str | None, Judge]:
-        """The configured judge under None, or else a default one under each payer's name."""
+        """The reply judges, keyed by the candidate whose budget pays for each.
+
+        A configured judge has its own budget, so its key is None.
+        """
         if self.judge or self.is_judge_off:
             return {None: self.judge} if self.judge else {}
-        judges = {name: each.default_judge for name, each in self.candidates.items()}
+        judges = {name: candidate.default_judge for name, candidate in self.candidates.items()}
         return {name: judge for name, judge in judges.items() if judge}
 
     @property
@@ -100,17 +155,17 @@ class AgentConfig(ConfigTable):
 
     @field_validator("is_control_off", "is_judge_off", mode="before")
     @classmethod
-    def _is_written_false(cls, value: object) -> bool:
-        return any(each is False for each in (value if isinstance(value, list) else [value]))
+    def _is_set_to_false(cls, value: object) -> bool:
+        return any(item is False for item in (value if isinstance(value, list) else [value]))
 
     @field_validator("judge", mode="before")
     @classmethod
-    def _true_or_false_configures_none(cls, judge: object) -> object:
+    def _parse_judge(cls, judge: object) -> object:
         return None if isinstance(judge, bool) else judge
 
     @field_validator("breaker", mode="before")
     @classmethod
-    def _false_switches_off(cls, table: object) -> object:
+    def _parse_breaker(cls, table: object) -> object:
         """TOML has no null, so `max_steps = false` stands for None."""
         refuse_unknown_keys(table, LIMIT_NAMES)
         if not isinstance(table, dict):
@@ -119,14 +174,16 @@ class AgentConfig(ConfigTable):
 
     @field_validator("tolerances", mode="before")
     @classmethod
-    def _amounts_or_percentages(cls, table: object) -> object:
+    def _parse_tolerances(cls, table: object) -> object:
         if not isinstance(table, dict):
             return table
-        return {path: _tolerance(path, amount) for path, amount in _dotted(table).items()}
+        return {
+            path: _parse_tolerance(path, amount) for path, amount in _flatten_keys(table).items()
+        }
 
     @field_validator("ignore_arguments", "unordered_arguments", "tolerances")
     @classmethod
-    def _tool_and_argument(cls, patterns: Any) -> Any:
+    def _check_argument_patterns(cls, patterns: Any) -> Any:
         for pattern in patterns:
             if "." not in pattern:
                 raise ValueError(f'write tool.argument, as in "*.{pattern}"')
@@ -134,39 +191,47 @@ class AgentConfig(ConfigTable):
 
     @field_validator("control", mode="before")
     @classmethod
-    def _as_candidates(cls, control: object, known: ValidationInfo) -> object:
+    def _parse_controls(cls, control: object, info: ValidationInfo) -> object:
         controls = control if isinstance(control, list) else [control]
-        peers = list(known.data.get("candidates", {}).values())
-        return [_control_table(each, peers) for each in controls if each is not False]
+        peers = list(info.data.get("candidates", {}).values())
+        return [_control_table(table, peers) for table in controls if table is not False]
 
     @field_validator("control")
     @classmethod
-    def _one_in_each_mode(cls, controls: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
+    def _check_one_control_per_mode(cls, controls: tuple[Candidate, ...]) -> tuple[Candidate, ...]:
         if len({control.mode for control in controls}) < len(controls):
             raise ValueError("give at most one control for step mode and one for run mode")
         return controls
 
 
-def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """TOML reads a key such as refund.amount, without quotes, as a table within a table."""
+def _flatten_keys(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return `table` with the keys of nested tables joined by dots.
+
+    TOML reads an unquoted key such as refund.amount as a table within a table.
+    """
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= (
-            _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+            _flatten_keys(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else {prefix + key: value}
         )
     return flat
 
 
-def _tolerance(path: str, amount: object) -> Tolerance:
-    found = re.fullmatch(r"((?:\d*\.)?\d+(?:e[-+]?\d\d?)?)\s*(%?)", str(amount).strip())
-    if found is None:
+def _parse_tolerance(path: str, amount: object) -> Tolerance:
+    match = re.fullmatch(r"((?:\d*\.)?\d+(?:e[-+]?\d\d?)?)\s*(%?)", str(amount).strip())
+    if match is None:
         raise ValueError(f'"{path}" takes an amount, as in 0.01, or a share, as in "2%"')
-    number = Decimal(found[1])  # as a float, 0.7 / 100 is less than 0.007
-    return Tolerance(share=float(number / 100)) if found[2] else Tolerance(float(number))
+    number = Decimal(match[1])  # With floats, 0.7 / 100 would be less than 0.007.
+    return Tolerance(share=float(number / 100)) if match[2] else Tolerance(float(number))
 
 
 def _control_table(control: object, peers: list[Candidate]) -> object:
-    """It is given what the candidates of its mode are, unless its own table says otherwise."""
+    """Return a control's full table.
+
+    It inherits the budget and permissions of the candidates in its mode, unless it sets its own.
+    """
     table = {} if control is True else {"entry": control} if isinstance(control, str) else control
     if not isinstance(table, dict):
         return table
@@ -179,82 +244,103 @@ def _control_table(control: object, peers: list[Candidate]) -> object:
         shared["budget_usd_per_day"] = sum(peer.budget_usd_per_day for peer in peers)
     if "entry" in table:
         for key in _SHARED_WITH_THE_CONTROL:
-            shared[key] = sorted({each for peer in peers for each in getattr(peer, key)})
+            shared[key] = sorted({item for peer in peers for item in getattr(peer, key)})
         shared["stand_ins"] = {
-            tool: each for peer in peers for tool, each in peer.stand_ins.items()
+            tool: result for peer in peers for tool, result in peer.stand_ins.items()
         }
     return {**shared, **table}
 
 
-_UNCONFIGURED = AgentConfig()
-_DEMO = AgentConfig.model_validate(DEMO_TABLE)
+_DEFAULT_AGENT = AgentConfig()
+_DEMO_AGENT_CONFIG = AgentConfig.model_validate(DEMO_TABLE)
 
 
 class AttributeNames(ConfigTable):
-    """The span or resource attributes that hold these, where the instrumentation has its own."""
+    """The span or resource attributes to read, for instrumentation that uses its own names."""
 
     agent: str | None = None
+    """The attribute that holds the agent's name."""
     version: str | None = None
+    """The attribute that holds the agent's version."""
     conversation: str | None = None
+    """The attribute that holds the conversation's id."""
     user: str | None = None
+    """The attribute that holds the user's id."""
 
 
 class Config(ConfigTable):
-    attributes: AttributeNames = AttributeNames()
-    prices: dict[str, Price] = {}
-    privacy: Privacy = Privacy()
-    alerts: AlertSettings = AlertSettings()
-    store: StoreSettings = StoreSettings()
-    agents: dict[str, AgentConfig] = {}
+    """The whole of `shadowloop.toml`."""
 
-    folder: Path | None = Field(default=None, exclude=True)  # where the user's code is found
+    attributes: AttributeNames = AttributeNames()
+    """Where your instrumentation records the agent, version, conversation and user."""
+    prices: dict[str, Price] = {}
+    """Your own prices by model, in US dollars per million tokens. They take precedence over the
+    built-in prices.
+    """
+    privacy: Privacy = Privacy()
+    """What is masked before it is stored."""
+    alerts: AlertSettings = AlertSettings()
+    """When alerts fire, and where they are sent."""
+    store: StoreSettings = StoreSettings()
+    """How long data is kept, and how fast it is accepted."""
+    agents: dict[str, AgentConfig] = {}
+    """The settings of each agent, by name. The table "*" holds defaults for all of them."""
+
+    folder: Path | None = Field(default=None, exclude=True)
+    """The folder in which the user's code is found."""
 
     @field_validator("privacy", mode="before")
     @classmethod
-    def _known_privacy_keys(cls, table: object) -> object:
+    def _check_privacy_keys(cls, table: object) -> object:
         refuse_unknown_keys(table, _keys_of(Privacy))
         return table
 
     @field_validator("prices", mode="before")
     @classmethod
-    def _known_price_keys(cls, prices: object) -> object:
+    def _check_price_keys(cls, prices: object) -> object:
         for table in fields(prices).values():
             refuse_unknown_keys(table, _keys_of(Price))
         return prices
 
     def agent(self, name: str) -> AgentConfig:
-        return self.agents.get(name) or self._without_table(name)
+        """Return an agent's settings, or the defaults if it has no table."""
+        return self.agents.get(name) or self._default_agent_config(name)
 
     def budget_setting(self, agent: str, *keys: str) -> str:
         """Return the words that tell where the budget of one of an agent's tables is set."""
         table = table_name("agents", agent if agent in self.agents else DEFAULTS, *keys)
         return f"set budget_usd_per_day under {table}"
 
-    def _without_table(self, name: str) -> AgentConfig:
-        """`[agents."*"]` is for the user's agents, so the demo's does not get its candidates."""
-        return _DEMO if name == DEMO_AGENT else self.agents.get(DEFAULTS, _UNCONFIGURED)
+    def _default_agent_config(self, name: str) -> AgentConfig:
+        """Return the settings of an agent that has no table.
+
+        `[agents."*"]` is meant for the user's agents, so the demo agent does not inherit it.
+        """
+        return (
+            _DEMO_AGENT_CONFIG if name == DEMO_AGENT else self.agents.get(DEFAULTS, _DEFAULT_AGENT)
+        )
 
     @property
     def judgement(self) -> str:
-        """A digest of the part that the derived tables depend on."""
-        defaults = _judging(self.agent(DEFAULTS))
-        agents = {name: _judging(agent) for name, agent in self.agents.items()}
-        own = {
+        """A digest of the settings that the derived tables depend on."""
+        defaults = _digest_input(self.agent(DEFAULTS))
+        agents = {name: _digest_input(agent) for name, agent in self.agents.items()}
+        overrides = {
             name: agent
             for name, agent in agents.items()
-            if agent != _judging(self._without_table(name))
+            if agent != _digest_input(self._default_agent_config(name))
         }
-        judging = [defaults, own, self.attributes.model_dump(), list(self.prices.items())]
-        return derive_id(orjson.dumps(judging, option=orjson.OPT_SORT_KEYS))
+        inputs = [defaults, overrides, self.attributes.model_dump(), list(self.prices.items())]
+        return derive_id(orjson.dumps(inputs, option=orjson.OPT_SORT_KEYS))
 
 
-def _judging(agent: AgentConfig) -> dict[str, Any]:
+def _digest_input(agent: AgentConfig) -> dict[str, Any]:
     assertions = agent.assertions
     code = (agent.loaded_comparator, *assertions.loaded)
     return {
-        **agent.model_dump(mode="json", exclude=_NOT_JUDGING),
+        **agent.model_dump(mode="json", exclude=_KEYS_NOT_IN_DIGEST),
         "assertions": assertions.model_dump(mode="json", exclude={"judged"}),
-        "code": [each.code for each in code if each],
+        "code": [function.code for function in code if function],
         "judges": [agent.judge_definition, assertions.judged and assertions.judged.definition],
     }
 
@@ -272,7 +358,7 @@ def parse_config(table: Mapping[str, Any], name: str = "the configuration") -> C
     agents = table.get("agents")
     if isinstance(agents, dict) and isinstance(defaults := agents.get(DEFAULTS), dict):
         # The defaults come first, so that a mistake in them is reported as theirs.
-        merged = {agent: _overlay(defaults, own) for agent, own in agents.items()}
+        merged = {agent: _overlay(defaults, agent_table) for agent, agent_table in agents.items()}
         table = {**table, "agents": {DEFAULTS: defaults, **merged}}
     try:
         return Config.model_validate(table)
@@ -281,6 +367,7 @@ def parse_config(table: Mapping[str, Any], name: str = "the configuration") -> C
 
 
 def _overlay(below: object, above: object) -> object:
+    """Return `above` merged into `below`, table by table."""
     if not isinstance(below, dict) or not isinstance(above, dict):
         return above
     return {**below, **{key: _overlay(below.get(key), value) for key, value in above.items()}}

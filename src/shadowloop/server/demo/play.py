@@ -21,7 +21,7 @@ from shadowloop.sdk.configure import configure, flush
 from shadowloop.server.access.policy import LOOPBACK
 from shadowloop.server.analytics.queries import Connection, rows, with_tables
 from shadowloop.server.app.background import listen, serving
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.config.alerts import AlertSettings
 from shadowloop.server.config.demo import DEMO_AGENT, DEMO_TABLE
 from shadowloop.server.config.root import Config, parse_config
@@ -67,7 +67,7 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
         warehouse = Warehouse(
             store, _configuration(models_url, _SHOWN_ALERTS if is_watched else ())
         )
-        with collector(warehouse, port) as url:
+        with run_server(warehouse, port) as url:
             configure(endpoint=url, tracer_provider=TracerProvider(sampling.ALWAYS_ON))
             log.info("Playing %d conversations with a shop's support agent...", _CONVERSATIONS)
             # The key seeds the models, so OPENAI_CUSTOM_HEADERS must not replace it.

@@ -3,7 +3,7 @@ import json
 import httpx
 from typer.testing import CliRunner
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.cli.main import app
 from shadowloop.server.pipeline.warehouse import Warehouse
 from tests.support import otlp
@@ -23,7 +23,7 @@ def test_a_running_server_expires_and_answers_an_erasure_under_any_configuration
         except FileNotFoundError:
             return ["a file that was being replaced"]
 
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         eventually(lambda: not left_of("carol"), pause_s=0.3)
         workspace.config_file.write_text('[agents.support]\nhandoff_tools = ["escalate"]')
         said = shadowloop("erase", "--user", "user-alice", *workspace.options).stdout

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.ingest.importer import import_files
 from shadowloop.server.ingest.otlp import LogBatch
 from shadowloop.server.ingest.otlp_json import read_json
@@ -41,7 +41,7 @@ def run_under(workspace, models):
 
     def run_under(instrumentation, **settings):
         models.answer = answer
-        with collector(workspace.warehouse, 0) as url:
+        with run_server(workspace.warehouse, 0) as url:
             addresses = {
                 "OPENAI_BASE_URL": models.url,
                 "OPENAI_API_KEY": "none",

@@ -19,7 +19,7 @@ from playwright.sync_api import sync_playwright
 import shadowloop as sl
 from shadowloop.records.errors import InputError
 from shadowloop.server.access.policy import access_for, checked_tls
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.app.sessions import SESSION_S, Sessions
 from tests.conftest import skip_without
 from tests.support import otlp
@@ -176,7 +176,7 @@ def test_another_site_may_only_link_here(client, method, headers, status):
 
 
 def test_with_no_tokens_other_sites_are_still_refused(workspace):
-    with collector(workspace.warehouse, 0) as url, httpx.Client(base_url=url) as client:
+    with run_server(workspace.warehouse, 0) as url, httpx.Client(base_url=url) as client:
         for headers, status in [
             ({"Origin": "https://a.example"}, 403),
             ({"Host": "a.example"}, 400),
@@ -192,7 +192,7 @@ def test_with_no_tokens_other_sites_are_still_refused(workspace):
 
 def test_the_name_in_alerts_links_is_the_servers_own(workspace):
     workspace.configure('[alerts]\nbase_url = "https://Loop.example:8443/"')
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         assert httpx.get(url + VERDICT, headers={"Host": "loop.example:8443"}).status_code == 200
 
 
@@ -268,7 +268,7 @@ def test_a_sign_out_that_cannot_be_stored_says_so_and_old_ones_are_deleted(works
     [old] = folder.iterdir()
     access = access_for("127.0.0.1", [], None, TOKENS)
     with (
-        collector(workspace.warehouse, 0, access=access) as url,
+        run_server(workspace.warehouse, 0, access=access) as url,
         httpx.Client(base_url=url) as client,
     ):
         client.post("/sign-in", data={"token": READ})

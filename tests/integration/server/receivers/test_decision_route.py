@@ -3,7 +3,7 @@ import os
 import httpx
 import pytest
 
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from tests.support.processes import Serve
 
 REFUND = {"agent": "support", "case": 17, "tool": "refund", "arguments": {"password": "hunter22"}}
@@ -12,7 +12,7 @@ CALLS = "SELECT case_id, tool, arguments FROM runs LEFT JOIN tool_calls USING (r
 
 @pytest.fixture
 def route(workspace):
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         yield f"{url}/v1/decisions"
 
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
 from shadowloop.server.analytics import cache
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.metrics.families import (
     MOST,
     LabelValue,
@@ -57,7 +57,7 @@ def serve(workspace, monkeypatch):
     @contextlib.contextmanager
     def serve():
         with (
-            collector(workspace.warehouse, 0) as url,
+            run_server(workspace.warehouse, 0) as url,
             httpx.Client(base_url=url, timeout=120) as client,
         ):
 

@@ -9,8 +9,8 @@ import pytest
 from shadowloop.records.errors import InputError
 from shadowloop.server.access.policy import access_for
 from shadowloop.server.alerts.state import read_alerts
-from shadowloop.server.app.serve import collector
-from shadowloop.server.config.roles import roles_named
+from shadowloop.server.app.serve import run_server
+from shadowloop.server.config.roles import parse_roles
 from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.storage.local import LocalBackend
 from tests.support.model_server import Raw
@@ -22,7 +22,7 @@ ANSWERED = "SELECT count(*) FROM shadow_steps WHERE result = 'answered'"
 
 
 def ingest(workspace):
-    return collector(workspace.warehouse, 0, roles=frozenset({"ingest", "assemble"}))
+    return run_server(workspace.warehouse, 0, roles=frozenset({"ingest", "assemble"}))
 
 
 def test_one_shadow_works_at_a_time_and_no_run_is_missed_or_asked_twice(workspace, models):
@@ -119,7 +119,7 @@ def test_every_role_outlasts_a_store_that_is_away(workspace, models, monkeypatch
         refused.append(1)
         raise OSError(5, "Input/output error")
 
-    with collector(workspace.warehouse, 0) as url:
+    with run_server(workspace.warehouse, 0) as url:
         with monkeypatch.context() as outage:
             for name in ("listing", "read", "write", "publish"):
                 outage.setattr(LocalBackend, name, away)
@@ -134,8 +134,8 @@ def test_ingest_loads_no_pages_and_no_clients(tmp_path):
     program = """if True:
         import sys
         from shadowloop.server.cli.options import open_warehouse
-        from shadowloop.server.app.serve import collector
-        with collector(open_warehouse("store", None, create=True), 0, roles=frozenset({"ingest"})):
+        from shadowloop.server.app.serve import run_server
+        with run_server(open_warehouse("store", None, create=True), 0, roles=frozenset({"ingest"})):
             print(*{"fastapi", "openai", "kafka", "boto3", "dask", "scipy", "grpc"} & {*sys.modules})
     """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
@@ -152,7 +152,7 @@ def test_only_ingest_needs_a_token_for_sending():
 
 
 def test_roles_are_named_in_lists_and_a_slip_is_explained():
-    assert roles_named(["Web, ingest", "web"]) == {"ingest", "web"}
-    assert roles_named([""]) is None
+    assert parse_roles(["Web, ingest", "web"]) == {"ingest", "web"}
+    assert parse_roles([""]) is None
     with pytest.raises(InputError, match=r'"shadows" .* is not a role; did you mean "shadow"'):
-        roles_named(["shadows"])
+        parse_roles(["shadows"])

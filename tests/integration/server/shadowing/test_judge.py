@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.candidates import retries
 from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.shadowing.judges.stored import judge_stored
@@ -345,7 +345,7 @@ def test_a_judge_that_cannot_run_stops_both_commands_before_they_spend(workspace
     workspace.add_transcripts(chat("a"))
     with pytest.raises(InputError, match=f'the judge of "support": .*{message}'):
         shadow(settings)
-    with pytest.raises(InputError, match=message), collector(workspace.warehouse, 0):
+    with pytest.raises(InputError, match=message), run_server(workspace.warehouse, 0):
         pass
     assert not models.requests
 
@@ -355,7 +355,7 @@ def test_serve_judges_new_runs_and_shadow_beside_it_the_old(workspace, judge, co
     @contextlib.contextmanager
     def serve(settings):
         configure(settings, table=table)
-        with collector(workspace.warehouse, 0) as address:
+        with run_server(workspace.warehouse, 0) as address:
             sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
             yield
 

@@ -9,7 +9,7 @@ import pytest
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.candidates import retries
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.pipeline.assembler import catch_up
@@ -30,7 +30,7 @@ def serve(workspace, models):
     def serve(table="support", settings="", url=models.url, agent="control = false\njudge = false"):
         candidate = f'[agents.{table}.candidates.mini]\nmodel = "m"\nbase_url = "{url}"\n{settings}'
         workspace.configure(f"[agents.{table}]\n{agent}\n{candidate}" if table else "")
-        with collector(workspace.warehouse, 0) as address:
+        with run_server(workspace.warehouse, 0) as address:
             sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
             yield
 

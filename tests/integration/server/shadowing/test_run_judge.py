@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.shadowing.judges.stored import judge_stored
 from tests.support.chats import calls, result, says, usage, user
 from tests.support.loops import loop, scripted
@@ -186,7 +186,7 @@ def test_a_judge_that_cannot_run_is_refused_at_the_start(workspace, configure):
         judge_stored(workspace.warehouse, "support")
     configure('api_key_env = "NO_SUCH_KEY"')
     message = r'judged assertions of "support".*NO_SUCH_KEY'
-    with pytest.raises(InputError, match=message), collector(workspace.warehouse, 0):
+    with pytest.raises(InputError, match=message), run_server(workspace.warehouse, 0):
         pass
 
 
@@ -208,7 +208,7 @@ def test_serve_judges_new_turns_in_the_light_of_the_earlier(workspace, models, c
     configure(table='"*"')
     models.answer = slowly
     workspace.add_transcripts(chat("old"))
-    with collector(workspace.warehouse, 0) as address:
+    with run_server(workspace.warehouse, 0) as address:
         sl.configure(endpoint=address, tracer_provider=TracerProvider(shutdown_on_exit=False))
         handle("Shipping is free.")
         assert sl.flush() and asked.wait(60)

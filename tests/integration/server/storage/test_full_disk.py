@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from shadowloop.records.errors import StoreError
-from shadowloop.server.app.serve import collector
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.config.root import parse_config
 from shadowloop.server.pipeline import assembler
 from shadowloop.server.pipeline.assembler import Assembler, catch_up
@@ -49,7 +49,7 @@ def chats(warehouse):
 
 def a_full_disk_is_a_refusal_with_its_cause_until_there_is_room(disk):
     warehouse = tables(disk)
-    with collector(warehouse, 0, roles=frozenset({"ingest"})) as url:
+    with run_server(warehouse, 0, roles=frozenset({"ingest"})) as url:
 
         def send(chat):
             return httpx.post(f"{url}/v1/traces", json=otlp.request(*turn_spans(chat)), timeout=60)
