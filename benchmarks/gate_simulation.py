@@ -29,14 +29,14 @@ from shadowloop.server.gate.assessment import Assessment
 from shadowloop.server.gate.decision import verdict_of
 from shadowloop.server.gate.evidence import GateConversations, GateEvidence
 from shadowloop.server.gate.results import GateTarget
-from shadowloop.server.pipeline.pair_details import (
+from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
+from shadowloop.server.pipeline.pairs import (
     OpenQuestions,
     PairDecisions,
     QuestionLocation,
     compare_first_draw,
     score,
 )
-from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
 from shadowloop.server.pipeline.tables import SCHEMAS
 from shadowloop.server.shadowing.mirror import DrawPolicy
 from tests.support import airline

@@ -26,8 +26,7 @@ from benchmarks.model import Model
 from benchmarks.traffic import Traffic
 from benchmarks.workload import Transcript, record, requests
 from shadowloop.server.config.file import load_config
-from shadowloop.server.ingest.files import read_file
-from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.importer import import_files, read_file
 from shadowloop.server.pipeline.assembler import Assembler, catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.report.query import build_report

@@ -102,7 +102,7 @@ def stored_chats(buckets, warehouse):
 
 def merge_facts(warehouse):
     with rewriting(warehouse.store, "w0") as files:
-        files.gather(FULL_FILE_BYTES)
+        files.merge_small(FULL_FILE_BYTES)
 
 
 def remove_bob(warehouse):

@@ -131,7 +131,7 @@ def check_rewriting(places, seed, steps):
                 writer.tidy()
             elif action == "gather":
                 with rewriting(watched, writer.name) as files:
-                    files.gather(2**20)
+                    files.merge_small(2**20)
             else:
                 going.update(each for each in kept if each[0] == trace)
                 kept -= going

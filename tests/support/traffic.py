@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 
 from shadowloop.server.facts.outcomes import Outcome
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import load_traces
 from tests.support.chats import usage
 
@@ -33,7 +33,7 @@ def add_shadows(workspace, runs, differing):
     chance, traces, decisions = random.Random(0), {}, defaultdict(list)
     load_traces(
         workspace.warehouse,
-        places_of(workspace.warehouse, [row["trace_id"] for row in runs]),
+        locate_traces(workspace.warehouse, [row["trace_id"] for row in runs]),
         traces,
     )
     mirrored = [run for row in runs for run in traces[row["trace_id"]].runs]

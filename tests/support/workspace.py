@@ -6,7 +6,7 @@ from shadowloop.server.analytics.user_sql import select
 from shadowloop.server.config.file import load_config
 from shadowloop.server.ingest.importer import import_files
 from shadowloop.server.ingest.otlp_json import read_json
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.tables import SCHEMAS
 from shadowloop.server.pipeline.traces import load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
@@ -84,7 +84,7 @@ class Workspace:
         """Every stored outcome, also those that a later one replaced."""
         trace_ids = [each for (each,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
         traces = {}
-        load_traces(self.warehouse, places_of(self.warehouse, trace_ids), traces)
+        load_traces(self.warehouse, locate_traces(self.warehouse, trace_ids), traces)
         return [outcome for trace in traces.values() for outcome in trace.outcomes]
 
     def report(self, **filters):

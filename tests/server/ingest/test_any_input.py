@@ -16,7 +16,7 @@ from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.server.analytics.links import parse_since
 from shadowloop.server.config.file import load_config
 from shadowloop.server.config.root import parse_config
-from shadowloop.server.ingest.files import read_file
+from shadowloop.server.ingest.importer import read_file
 from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.replay.suite.files import read_cases
 from tests.support import otlp

@@ -5,8 +5,7 @@ import pytest
 
 from shadowloop.records.errors import InputError
 from shadowloop.server.facts.decisions import OperatorDecision
-from shadowloop.server.ingest.files import read_file
-from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.importer import import_files, read_file
 from tests.support.chats import transcript
 
 HEADER = "case,tool,arguments\n"

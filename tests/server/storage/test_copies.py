@@ -15,7 +15,7 @@ from shadowloop.server.storage.s3.backend import LocalCopies
 from shadowloop.server.storage.backend import StorageEntry
 copies = LocalCopies(Path(sys.argv[1]), is_kept="kept" in sys.argv)
 for name in ("copy", "draft"):
-    copies.make_room(f"facts/{name}")
+    copies.make_draft_folder(f"facts/{name}")
     copies.draft(f"facts/{name}").write_text(name)
 copies.keep(copies.draft("facts/copy"), StorageEntry("facts/copy", "etag"))
 if "killed" in sys.argv:

@@ -193,7 +193,7 @@ def test_who_waits_for_a_server_is_told_of_the_file_that_holds_it_up(workspace, 
     with run_server(served, 0, roles=frozenset({"assemble"})):
         with pytest.raises(StoreError, match=f"{damaged} is damaged"):
             workspace.rows(CHATS)
-        [said] = served.store.health.described(served.store.place)
+        [said] = served.store.health.messages(served.store.place)
         assert said.startswith(f"assembly is held up: facts/{damaged.name} is damaged")
 
 

@@ -2,7 +2,7 @@ import contextlib
 from functools import partial
 
 from shadowloop.server.storage.backend import LockLost
-from shadowloop.server.storage.tasks import LeaderTask, holding
+from shadowloop.server.storage.tasks import LeaderTask, hold_lock
 from tests.support.processes import eventually
 
 
@@ -14,7 +14,9 @@ def noting(events, who, held):
 
 
 def duty(store, events, who):
-    return LeaderTask(store, "work", partial(holding, store, "work"), partial(noting, events, who))
+    return LeaderTask(
+        store, "work", partial(hold_lock, store, "work"), partial(noting, events, who)
+    )
 
 
 def test_the_duty_passes_on_only_when_its_work_has_ended(workspace):

@@ -2,7 +2,7 @@ import pytest
 
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
-from shadowloop.server.storage.state_files import FOR_EVER, ErasedFile
+from shadowloop.server.storage.state_files import FOREVER, ErasedFile
 
 
 def span_of(trace_id):
@@ -10,7 +10,7 @@ def span_of(trace_id):
 
 
 def test_a_note_that_is_restored_by_itself_refuses_what_was_erased(workspace):
-    ErasedFile(workspace.store.backend).add({"erased": FOR_EVER})
+    ErasedFile(workspace.store.backend).add({"erased": FOREVER})
     (workspace.store.root / "removals/erased.version").unlink()
 
     with FactWriter(workspace.store) as writer:
@@ -18,7 +18,7 @@ def test_a_note_that_is_restored_by_itself_refuses_what_was_erased(workspace):
 
 
 def test_a_damaged_note_is_an_outage_which_senders_wait_out(workspace):
-    ErasedFile(workspace.store.backend).add({"erased": FOR_EVER})
+    ErasedFile(workspace.store.backend).add({"erased": FOREVER})
     note = workspace.store.root / "removals/erased.json"
     note.write_text("{")
 

@@ -11,7 +11,7 @@ import shadowloop as sl
 from shadowloop.records.errors import StoreError
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.pipeline import assembler
-from shadowloop.server.pipeline.assembler import Assembler, catch_up, places_of
+from shadowloop.server.pipeline.assembler import Assembler, catch_up, locate_traces
 from shadowloop.server.shadowing.experiments import candidates_of
 from shadowloop.server.shadowing.worker import ShadowWorker
 from shadowloop.server.web.gate_routes import gate_routes
@@ -126,7 +126,7 @@ def test_readers_that_do_not_wait_for_new_facts_wait_for_a_rebuild(workspace, co
     begin_a_rebuild()
     assert asyncio.run(pending()) == traces
     begin_a_rebuild()
-    assert places_of(warehouse, traces).keys() == traces
+    assert locate_traces(warehouse, traces).keys() == traces
 
 
 def test_the_tables_cannot_be_read_unchecked_without_the_lock(workspace):

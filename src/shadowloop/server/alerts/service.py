@@ -15,7 +15,7 @@ from shadowloop.server.alerts.rules.groups import Check, RuleGroup, lanes
 from shadowloop.server.alerts.state import changing, is_saved, read_memory
 from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.storage.tasks import Leadership, LeaderTask, PeriodicTasks, holding
+from shadowloop.server.storage.tasks import Leadership, LeaderTask, PeriodicTask, hold_lock
 
 log = logging.getLogger(__name__)
 
@@ -105,22 +105,22 @@ def _now() -> datetime:
     return datetime.now(UTC)
 
 
-class AlertService(LeaderTask[PeriodicTasks]):
+class AlertService(LeaderTask[PeriodicTask]):
     """`base_url` is where `serve` listens. Links use it unless the configuration has its own."""
 
     def __init__(self, warehouse: Warehouse, base_url: str) -> None:
         """Raises `InputError` for a channel whose secrets are missing."""
         store, settings = warehouse.store, warehouse.config.alerts
-        super().__init__(store, "alerting", partial(holding, store, "alerting"), self._begin)
+        super().__init__(store, "alerting", partial(hold_lock, store, "alerting"), self._begin)
         self._warehouse = warehouse
         self._couriers = [
             Notifier(store, settings, name, base_url, _now) for name in settings.channels
         ]
 
-    def _begin(self, held: Leadership) -> PeriodicTasks:
+    def _begin(self, held: Leadership) -> PeriodicTask:
         with changing(self._warehouse.store, outlasts_full_disk=True) as memory:
             memory.alerts = retire(memory.alerts, self._warehouse.config.alerts, _now())
-        return PeriodicTasks(
+        return PeriodicTask(
             "alerting",
             *(
                 partial(self._look, lane, TimeAllowance(_SHARE_OF_TIME, lane.at_worst_s), held)

@@ -15,7 +15,7 @@ import duckdb
 import pyarrow as pa
 
 from shadowloop.sandbox.scratch import scratch_folder
-from shadowloop.server.pipeline.assembler import when_current, when_whole
+from shadowloop.server.pipeline.assembler import when_current, when_readable
 from shadowloop.server.pipeline.warehouse import Reached, Warehouse
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ def with_whole_tables(
     turn: Turn = _AT_ONCE,
 ) -> T:
     """As `with_tables`, but it waits only for a rebuild, and not for the newest facts."""
-    return when_whole(warehouse, lambda reached: _query(warehouse, tables, work, turn, reached))
+    return when_readable(warehouse, lambda reached: _query(warehouse, tables, work, turn, reached))
 
 
 def _query(

@@ -18,7 +18,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.expiry import housekeeping
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.fact_writer import FactWriter
-from shadowloop.server.storage.tasks import LeaderTask, PeriodicTasks, is_held, log_errors
+from shadowloop.server.storage.tasks import LeaderTask, PeriodicTask, is_held, log_errors
 
 _ASSEMBLY_PAUSE_S = 0.25  # lets the next segment gather more than one commit
 _POLL_S = 0.5  # for the commits of other processes
@@ -78,7 +78,7 @@ def _keeping_up(warehouse: Warehouse, assembler: Assembler, commits: Commits) ->
         quiet_until_s = _quiet_until_s(warehouse)
         return _ASSEMBLY_PAUSE_S
 
-    with PeriodicTasks("assembly", one_pass) as chores:
+    with PeriodicTask("assembly", one_pass) as chores:
         try:
             with housekeeping(warehouse):
                 yield
@@ -110,7 +110,7 @@ def compacting(warehouse: Warehouse, writer: FactWriter, commits: Commits) -> It
         quiet_until_s = _quiet_until_s(warehouse) if is_idle and not has_merged else 0.0
         return pause_s
 
-    with PeriodicTasks("compaction", one_merge):
+    with PeriodicTask("compaction", one_merge):
         yield
     with log_errors("compaction"):
         writer.tidy()

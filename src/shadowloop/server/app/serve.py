@@ -29,7 +29,7 @@ from shadowloop.server.receivers.http import Receiver, refuse
 from shadowloop.server.receivers.intake import Admission
 from shadowloop.server.shadowing.experiments import announce
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
-from shadowloop.server.storage.state_files import note_key
+from shadowloop.server.storage.state_files import record_mask_key
 from shadowloop.server.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def run_server(
                 meters.registry.register(ShadowLag(kafka, shadows.lag))
         if "ingest" in roles:
             masker = masker_for(warehouse.config.privacy, warehouse.config.attributes)
-            note_key(warehouse.store.backend, key_for(warehouse.config.privacy))
+            record_mask_key(warehouse.store.backend, key_for(warehouse.config.privacy))
         if roles & {"ingest", "shadow"}:
             # Durable before any span is accepted, so that no run ends before the recorded start.
             announce(warehouse.config, committer, "alone" if is_alone else "joined")
@@ -158,7 +158,7 @@ def _app(roles: frozenset[Role], store: Store) -> Starlette:
         )
 
     async def healthy(request: Request) -> Response:
-        return PlainTextResponse("\n".join(store.health.described(store.place) or ["ok"]) + "\n")
+        return PlainTextResponse("\n".join(store.health.messages(store.place) or ["ok"]) + "\n")
 
     async def unknown_route(request: Request, error: Exception) -> Response:
         status = error.status_code if isinstance(error, HTTPException) else 500

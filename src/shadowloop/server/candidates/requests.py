@@ -20,7 +20,7 @@ from shadowloop.server.analytics.queries import rows, with_tables
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.server.normalize.live_runs import accounts_for_its_tokens
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
 
@@ -159,7 +159,7 @@ def load_whole_runs(
 ) -> dict[str, tuple[Run, Trace]]:
     """The traces' runs by id, each step with the whole of its prompt where that can be had."""
     traces: dict[str, Trace] = {}
-    load_traces(warehouse, places_of(warehouse, trace_ids), traces, keep_prompts=True)
+    load_traces(warehouse, locate_traces(warehouse, trace_ids), traces, keep_prompts=True)
     runs = {run.run_id: (run, trace) for trace in traces.values() for run in trace.runs}
     links = [step.link for run, _ in runs.values() for step in run.steps if step.link]
     if not any(link.continues for link in links):
@@ -173,7 +173,7 @@ def load_whole_runs(
         warehouse, ["responses"], lambda connection: rows(connection, "earlier_responses", **wanted)
     )
     earlier = {row["trace_id"] for row in found} - traces.keys()
-    load_traces(warehouse, places_of(warehouse, earlier), traces, keep_prompts=True)
+    load_traces(warehouse, locate_traces(warehouse, earlier), traces, keep_prompts=True)
     steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]
     whole = rebuild(steps)
     return {

@@ -22,16 +22,17 @@ class OperatorDecision:
     correction: int = 0
 
     def as_fact(self) -> Fact:
-        """The decisions of a case share a trace, and so become one run."""
+        """Return the fact. The decisions of a case share a trace, and so become one run."""
         trace_id = decisions_trace_id(self.agent, self.case)
         return Fact("decision", trace_id, trace_id, 0, split_body(orjson.dumps(self)))
 
     @classmethod
     def of(cls, fact: Fact) -> "OperatorDecision":
         stored = orjson.loads(fact.body)
-        actions = tuple(OperatorAction(**each) for each in stored["actions"])
+        actions = tuple(OperatorAction(**action) for action in stored["actions"])
         return cls(stored["agent"], stored["case"], actions, stored["correction"])
 
 
 def decisions_trace_id(agent: str, case: str) -> str:
+    """Return the id of the trace that holds a case's decisions."""
     return derive_id("decision", agent, case)

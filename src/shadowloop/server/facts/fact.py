@@ -1,4 +1,4 @@
-"""A fact: one thing that the store was told, kept as it came."""
+"""A fact: one record in the append-only log, kept as it arrived."""
 
 from typing import Literal, NamedTuple
 
@@ -23,18 +23,18 @@ SEPARATOR = b"role"
 
 
 class Fact(NamedTuple):
-    """`group` keeps a conversation's facts side by side in a file, in order of `time_ns`.
-
-    The body of a span or log is an OTLP `Span` or `LogRecord`, and its envelope a `ResourceSpans`
-    with its resource and scope. Other bodies are JSON. The store fills in the last three fields.
-    """
+    """One record in the append-only log. The store fills in the last three fields."""
 
     kind: Kind
     trace_id: str
     group: str
+    """The conversation, or else the trace. A file keeps a group's facts side by side."""
     time_ns: int
+    """The fact's position in its group."""
     pieces: list[bytes]
+    """The body, as `split_body` splits it. It is an OTLP `Span` or `LogRecord`, or else JSON."""
     envelope: bytes = b""
+    """For a span or a log, an OTLP `ResourceSpans` with its resource and scope."""
     received_ns: int = 0
     writer: str = ""
     commit: int = 0
@@ -45,5 +45,8 @@ class Fact(NamedTuple):
 
 
 def split_body(body: bytes) -> list[bytes]:
-    """Messages are longer than 32 bytes. More pieces than that allows would only cost memory."""
+    """Split a body into the pieces that a file stores only once.
+
+    Messages are longer than 32 bytes, so more pieces than that allows would only cost memory.
+    """
     return body.split(SEPARATOR, 16 + len(body) // 32)

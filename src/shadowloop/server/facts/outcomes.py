@@ -26,25 +26,25 @@ Preference = Literal["reference", "candidate", "equal", "unsure"]
 
 _UNSETTLED = {"untrusted": 1, "failed": 2, "over_budget": 3}  # a judge's results, best first
 
+# The reason of a rejection that stands for a whole message, whose spans nobody could count.
+DEAD_LETTER_REASON = "dead letter"
 
-class _Stored(BaseModel):
+
+class _FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def _fact(self, kind: Kind, trace_id: str, group: str, time_ns: int) -> Fact:
         return Fact(kind, trace_id, group, time_ns, split_body(self.model_dump_json().encode()))
 
-    def _lone_fact(self, kind: Kind, time_ns: int) -> Fact:
+    def _standalone_fact(self, kind: Kind, time_ns: int) -> Fact:
         own_id = derive_id(kind, self.model_dump_json())
         return self._fact(kind, own_id, own_id, time_ns)
 
 
-class Outcome(_Stored):
-    """What came of mirroring one step to a model, or one turn to a whole agent.
+class Outcome(_FrozenModel):
+    """The result of mirroring one step to a model, or one turn to a whole agent.
 
-    Of a turn, `step_id` is the first step, and `play` holds the rest.
-
-    `charged_usd` is what counted against the budget: `cost_usd`, or an estimate without usage.
-    `masked` says that the candidate saw masks where the reference saw the values.
+    For a turn, `step_id` is the first step, and `play` holds the rest.
     """
 
     run_id: str
@@ -64,9 +64,11 @@ class Outcome(_Stored):
     usage: Usage | None = None
     cost_usd: float | None = None
     charged_usd: float = 0.0
+    """What counted against the budget: `cost_usd`, or an estimate where there was no usage."""
     is_estimate: bool = False
     """Whether the charge rests on an assumed price, or on tokens that were not reported."""
     masked: bool = False
+    """Whether the candidate saw masks where the reference saw the values."""
     play: TurnTrace | None = None
     redraws: tuple["Outcome", ...] = ()
     """Further independent answers to the same step or turn.
@@ -86,6 +88,7 @@ class Outcome(_Stored):
 
     @property
     def is_judged(self) -> bool:
+        """Whether the candidate was really asked, so that its answer or failure is compared."""
         return self.result in ("answered", "failed")
 
     @property
@@ -95,12 +98,12 @@ class Outcome(_Stored):
         return is_unavailable or self.result == "over_budget"
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
-        """The fact joins the mirrored run's trace, and is assembled with it."""
+        """Return the fact, which joins the mirrored run's trace and is assembled with it."""
         return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
 
 
-class JudgeVerdict(_Stored):
-    """What came of asking a judge model. Where it gave no verdict, `reason` says why."""
+class JudgeVerdict(_FrozenModel):
+    """The result of asking a judge model. Where it gave no verdict, `reason` says why."""
 
     _KIND: ClassVar[Kind]
 
@@ -118,20 +121,21 @@ class JudgeVerdict(_Stored):
 
     @property
     def is_settled(self) -> bool:
+        """Whether the judge gave a usable verdict."""
         return self.result not in _UNSETTLED
 
     @property
     def precedence(self) -> tuple[int, int, str]:
-        """The lowest stands: a verdict beats a failure, and then the first one does."""
+        """A sort key. The lowest counts: a verdict beats a failure, and then the earliest wins."""
         return _UNSETTLED.get(self.result, 0), self.started_ns, self.worker
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
-        """The fact joins the run's trace, and is erased with it."""
+        """Return the fact, which joins the run's trace and is erased with it."""
         return self._fact(self._KIND, trace_id, conversation_id or trace_id, self.started_ns)
 
 
 class ReplyVerdict(JudgeVerdict):
-    """Whether two replies say the same.
+    """A judge's verdict on whether two replies say the same.
 
     `key` is a digest of the judge's `definition` and of what it was shown. `replies` are the ids
     of the places in the trace where that question arose.
@@ -149,8 +153,8 @@ class ReplyVerdict(JudgeVerdict):
         return {"same": False, "different": True}.get(self.result)
 
 
-class Breach(_Stored):
-    """`quote` is from what the agent said or called at `step`."""
+class Breach(_FrozenModel):
+    """A judged rule that a run broke. `quote` is from what the agent said or called at `step`."""
 
     rule: str
     step: int
@@ -160,10 +164,10 @@ class Breach(_Stored):
 
 
 class RunVerdict(JudgeVerdict):
-    """Whether a run kept the judged rules. `key` is a digest of what had arrived of the run.
+    """A judge's verdict on whether a run kept the judged rules.
 
-    It is `untrusted` where the transcript did not bear out some rule's verdict. `breaches` are
-    only those that it did bear out.
+    `key` is a digest of what had arrived of the run. The result is `untrusted` where the transcript
+    did not support some rule's verdict. `breaches` are only those that it did support.
     """
 
     _KIND = "run_verdict"
@@ -173,26 +177,22 @@ class RunVerdict(JudgeVerdict):
     is_abridged: bool = False
 
 
-class Activation(_Stored):
-    """`serve` started with these candidates, each a digest of its name, definition and sample.
-
-    Its judges are among them. It ran `alone`, `joined` other replicas, or `took_over` the finding
-    of shadow work from one of them.
-    """
+class Activation(_FrozenModel):
+    """A record that `serve` started with these candidates and judges."""
 
     started_ns: int
     candidates: tuple[str, ...]
+    """For each one, a digest of its name, definition and sample."""
     occasion: Occasion = "alone"
+    """Whether it ran `alone`, `joined` other replicas, or `took_over` the scheduling of shadow work
+    from one of them.
+    """
 
     def as_fact(self) -> Fact:
-        return self._lone_fact("start", self.started_ns)
+        return self._standalone_fact("start", self.started_ns)
 
 
-# The reason of a rejection that stands for a whole message, whose spans nobody could count.
-DEAD_LETTER_REASON = "dead letter"
-
-
-class Rejection(_Stored):
+class Rejection(_FrozenModel):
     """Spans, or logs, that were refused from an otherwise good request. `request` is its digest."""
 
     request: str
@@ -201,10 +201,10 @@ class Rejection(_Stored):
     kind: Kind = "span"
 
     def as_fact(self) -> Fact:
-        return self._lone_fact("rejection", 0)
+        return self._standalone_fact("rejection", 0)
 
 
-class ChargeFact(_Stored):
+class ChargeFact(_FrozenModel):
     """What a worker spent in one day on conversations that `removal` took out of the store.
 
     It was spent on a `candidate`, or else on the judge of `subject`.
@@ -219,9 +219,9 @@ class ChargeFact(_Stored):
     charged_usd: float
 
     def as_fact(self) -> Fact:
-        return self._lone_fact("charge", 0)
+        return self._standalone_fact("charge", 0)
 
 
 def utc_day(time_ns: int) -> int:
-    """The day that a charge counts against, in days since 1970."""
+    """Return the day that a charge counts against, in days since 1970."""
     return time_ns // (86_400 * 10**9)

@@ -18,26 +18,24 @@ EMPTY_REPLY = "the reply is empty"
 ConditionKind = Literal["clean", "faults", "typos", "paraphrase", "persona", "long", "load"]
 
 
-class _Stored(BaseModel):
+class _FrozenModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Condition(_Stored):
-    """What a case is played under. `name` is unique in a replay.
-
-    `level` orders those of a kind, as a fault rate does. `definition` is a digest of any other
-    setting that decides what the candidate meets.
-    """
+class Condition(_FrozenModel):
+    """What a case is played under, such as a rate of faults. `name` is unique in a replay."""
 
     kind: ConditionKind = "clean"
     name: str = "clean"
     level: float | None = None
+    """Orders the conditions of one kind, as a fault rate does."""
     faults: tuple[Fault, ...] = ()
     definition: str = ""
+    """A digest of any other setting that decides what the candidate meets."""
 
 
-class TrialPlan(_Stored):
-    """One trial. Replays that plan the same trial share it, and the newest criteria count."""
+class TrialPlan(_FrozenModel):
+    """The plan of a trial. Replays that plan the same one share it; the newest criteria count."""
 
     record: Literal["plan"] = "plan"
     agent: str
@@ -50,7 +48,7 @@ class TrialPlan(_Stored):
 
     @property
     def draw(self) -> str:
-        """Seeds all chance in the trial. Every candidate gets the same, so they can be compared."""
+        """The seed of all chance in the trial. Candidates share it, so that they are comparable."""
         condition = self.condition.model_dump_json(exclude_defaults=True)
         return derive_id(str(self.seed), self.case.id, condition, str(self.trial))
 
@@ -59,35 +57,35 @@ class TrialPlan(_Stored):
         return derive_id(self.agent, self.candidate, self.definition, self.case.digest, self.draw)
 
 
-class UserTurn(_Stored):
-    """What the user says next.
-
-    With an `anchor`, it stands for that turn of the case, and the history before it is the
-    recorded one. Without, the history is the candidate's own. A probe has `expects`: texts that
-    the reply must hold, and `excludes`, which it must not. `charged_usd` is what a model cost
-    that wrote the message. After one that `is_last`, the user has no more to say.
-    """
+class UserTurn(_FrozenModel):
+    """What the user says next."""
 
     message: str
     anchor: int | None = None
+    """The turn of the case that it stands for. The history before it is then the recorded one.
+    Without an anchor, the history is the candidate's own.
+    """
     expects: tuple[str, ...] = ()
+    """Texts that the reply must hold. A turn with any is a probe."""
     excludes: tuple[str, ...] = ()
+    """Texts that the reply must not hold."""
     is_last: bool = False
+    """Whether the user has no more to say after this."""
     charged_usd: float = 0.0
+    """The cost of the model that wrote the message."""
     is_estimate: bool = False
 
 
-class ReplayedTurn(_Stored):
-    """`number` counts from 0. With an `error`, the candidate gave no answer.
-
-    A later `attempt` takes the place of this turn of an earlier one, and of all that followed it.
-    """
+class ReplayedTurn(_FrozenModel):
+    """One turn of a trial, as the candidate played it. `number` counts from 0."""
 
     record: Literal["turn"] = "turn"
     number: int
     attempt: int = 0
+    """A later attempt replaces this turn of an earlier one, and all that followed it."""
     cue: UserTurn
     error: str | None = None
+    """Why the candidate gave no answer."""
     reply: str = ""
     play: TurnTrace = TurnTrace()
     started_ns: int
@@ -96,8 +94,8 @@ class ReplayedTurn(_Stored):
     is_estimate: bool = False
 
 
-class TrialEnding(_Stored):
-    """The trial is over, after this many turns. `charged_usd` is for the user's last word."""
+class TrialEnding(_FrozenModel):
+    """The end of a trial, after this many turns. `charged_usd` is for the user's last word."""
 
     record: Literal["ending"] = "ending"
     turns: int
@@ -106,7 +104,7 @@ class TrialEnding(_Stored):
     is_estimate: bool = False
 
 
-class Interruption(_Stored):
+class Interruption(_FrozenModel):
     """What was paid for a turn that was given up, as when the budget ended in the middle of it."""
 
     record: Literal["interruption"] = "interruption"
@@ -115,14 +113,15 @@ class Interruption(_Stored):
     is_estimate: bool
 
 
-class Replay(_Stored):
-    """`replay` began, or went on, with these trials: by candidate, and then by condition."""
+class Replay(_FrozenModel):
+    """The start or the continuation of a replay."""
 
     record: Literal["replay"] = "replay"
     agent: str
     suite: str
     seed: int
     trials: dict[str, dict[str, tuple[str, ...]]]
+    """The ids of its trials, by candidate and then by condition."""
 
     @property
     def replay_id(self) -> str:
@@ -136,7 +135,10 @@ _RECORD: TypeAdapter[ReplayRecord] = TypeAdapter(
 
 
 def replay_fact(record: ReplayRecord, trace_id: str, group: str) -> Fact:
-    """A trial's records have its id for their trace. Grouped by case, they compress well."""
+    """Return a record as a fact.
+
+    A trial's records have its id for their trace. Grouped by case, they compress well.
+    """
     body = record.model_dump_json().encode()
     return Fact("replay", trace_id, group, 0, split_body(body))
 

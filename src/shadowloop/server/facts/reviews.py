@@ -10,9 +10,8 @@ ReviewVerdict = Literal["reference", "candidate", "both_fine", "both_wrong"]
 
 
 class Review(BaseModel):
-    """`verdict` is the side that was right. In a control's pair, the control is the candidate.
+    """A person's verdict on one pair.
 
-    `difference` is a digest of the calls that differed, so that the review lapses if they change.
     A shadow's run id comes from its definition, so an edited candidate has no reviews.
     """
 
@@ -22,12 +21,14 @@ class Review(BaseModel):
     candidate_run_id: str
     step: int | None
     difference: str
+    """A digest of the calls that differed, so that the review lapses if they change."""
     verdict: ReviewVerdict
+    """The side that was right. In a control's pair, the control is the candidate."""
     note: str | None = None
     is_blind: bool
     reviewed_ns: int
 
     def as_fact(self, trace_id: str, conversation_id: str | None) -> Fact:
-        """The fact joins the trace of the candidate's run, and is erased with it."""
+        """Return the fact, which joins the trace of the candidate's run and is erased with it."""
         body = split_body(self.model_dump_json().encode())
         return Fact("review", trace_id, conversation_id or trace_id, self.reviewed_ns, body)

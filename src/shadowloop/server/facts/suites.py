@@ -20,7 +20,7 @@ _Positive = Annotated[float, Field(gt=0)]
 
 
 class NamedCall(ConfigTable):
-    """`arguments` is text where a model garbled them."""
+    """A tool's name and arguments. `arguments` is text where a model garbled them."""
 
     tool: str = Field(min_length=1)
     arguments: JsonValue = {}
@@ -31,22 +31,26 @@ class NamedCall(ConfigTable):
 
 
 class CaseCall(NamedCall):
-    """`result_type` is as the SDK noted it. The history shows only the calls `by_model`."""
+    """A recorded tool call, with its result."""
 
     result: str | None = None
     result_type: str | None = None
+    """The type of the result, as the SDK recorded it."""
     effect: Effect = "write"
     failed: bool = False
     by_model: bool = True
+    """Whether the model asked for the call. The history shows only those."""
 
     @field_validator("result", mode="before")
     @classmethod
-    def _json_needs_no_quoting(cls, result: object) -> object:
+    def _accept_json(cls, result: object) -> object:
         is_json = isinstance(result, (dict, list, bool))
         return json.dumps(result, ensure_ascii=False) if is_json else result
 
 
 class CaseStep(ConfigTable):
+    """One model call of the recorded agent: what it said, and the tools that it called."""
+
     says: str = ""
     calls: tuple[CaseCall, ...] = ()
 
@@ -84,35 +88,35 @@ class Criteria(ConfigTable):
 
 
 class SuiteCase(ConfigTable):
-    """`greeting` came before the user spoke. `other_reads` answer reads that no turn holds.
-
-    `other_effects` are those of the tools that it holds no call of. `run_id` is the first of the
-    stored runs that it was drawn from.
-    """
+    """One conversation of a benchmark, with the criteria for passing it."""
 
     id: str = Field(min_length=1)
     split: Split = "main"
     labels: dict[str, str] = {}
     note: str = ""
     run_id: str | None = None
+    """The first of the stored runs that the case was drawn from."""
     criteria: Criteria = Criteria()
     instructions: str | None = None
     tools: tuple[_Schema, ...] = ()
     greeting: str = ""
+    """What the agent said before the user spoke."""
     turns: tuple[CaseTurn, ...] = Field(min_length=1)
     other_reads: tuple[CaseCall, ...] = ()
+    """Answers for the reads that no turn holds."""
     other_effects: dict[str, Effect] = {}
+    """The effects of the tools that the case holds no call of."""
 
     @field_validator("instructions", mode="before")
     @classmethod
-    def _may_be_lines(cls, text: object) -> object:
+    def _accept_lines(cls, text: object) -> object:
         is_lines = isinstance(text, list) and all(isinstance(line, str) for line in text)
         return "\n".join(text) if isinstance(text, list) and is_lines else text
 
     @field_validator("tools")
     @classmethod
-    def _each_is_named(cls, tools: tuple[_Schema, ...]) -> tuple[_Schema, ...]:
-        """One that is pasted from a chat completions request has its schema under `function`."""
+    def _flatten_tools(cls, tools: tuple[_Schema, ...]) -> tuple[_Schema, ...]:
+        """Accept a tool pasted from a chat completions request, with its schema in `function`."""
         flat = tuple(
             {"type": "function", **inner} if isinstance(inner := t.get("function"), dict) else t
             for t in tools
@@ -124,7 +128,7 @@ class SuiteCase(ConfigTable):
 
     @property
     def digest(self) -> str:
-        """Of what a candidate is given. Editing the criteria regrades its trials, for nothing."""
+        """A digest of what a candidate is given. Edited criteria only regrade the trials."""
         given = self.model_dump(
             exclude={"split", "labels", "note", "run_id", "criteria"}, exclude_defaults=True
         )
@@ -136,7 +140,7 @@ class SuiteCase(ConfigTable):
 
     @property
     def effects(self) -> dict[str, Effect]:
-        """A tool whose effect goes by its arguments is taken for a write where it ever was one."""
+        """Each tool's effect. One that depends on the arguments is a write if it ever was one."""
         calls = sorted((*self.other_reads, *self.calls), key=lambda call: call.effect == "write")
         return self.other_effects | {call.tool: call.effect for call in calls}
 
@@ -163,6 +167,8 @@ class Manifest(ConfigTable):
 
 @dataclass(frozen=True)
 class Suite:
+    """A benchmark: the cases of one agent."""
+
     name: str
     agent: str
     cases: tuple[SuiteCase, ...]

@@ -1,4 +1,4 @@
-"""One line of a transcript file."""
+"""The schema of one line of a transcript file: a chat in the format of OpenAI's messages."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
@@ -32,30 +32,36 @@ def _label_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-class _Entry(BaseModel):
+class _LenientModel(BaseModel):
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _as_typed_by_people(cls, raw: object) -> object:
-        """Keys may be in any letter case, and an empty optional value is an absent one."""
+    def _normalize_keys(cls, raw: object) -> object:
+        """Accept keys in any letter case, and take an empty optional value for an absent one."""
         if not isinstance(raw, dict):
             return raw
         tidied = {key.strip().lower(): value for key, value in raw.items()}
         return {key: value for key, value in tidied.items() if value != "" or key == "content"}
 
 
-class Function(_Entry):
+class TranscriptFunction(_LenientModel):
+    """The name and the arguments of a tool call."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class TranscriptCall(_Entry):
+class TranscriptCall(_LenientModel):
+    """A tool call in an assistant's message."""
+
     id: str | None = None
-    function: Function
+    function: TranscriptFunction
 
 
-class TranscriptMessage(_Entry):
+class TranscriptMessage(_LenientModel):
+    """One message. Its `timestamp` says when it was complete."""
+
     role: Annotated[
         Literal["system", "developer", "user", "assistant", "tool", "function"],
         BeforeValidator(_lower_case),
@@ -64,7 +70,7 @@ class TranscriptMessage(_Entry):
     name: str | None = None
     refusal: str | None = None
     tool_calls: list[TranscriptCall] | None = None
-    function_call: Function | None = None
+    function_call: TranscriptFunction | None = None
     tool_call_id: str | None = None
     is_error: bool | None = None
     usage: dict[str, Any] | None = None
@@ -78,7 +84,9 @@ class TranscriptMessage(_Entry):
         return (self.timestamp - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
-class Transcript(_Entry):
+class Transcript(_LenientModel):
+    """An imported chat, which becomes one run."""
+
     messages: Annotated[list[TranscriptMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)]
     agent: str | None = None
     version: str | None = None

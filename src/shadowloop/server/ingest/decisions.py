@@ -34,108 +34,6 @@ _SPAN_KEYS = {
     TIMES: "times",
 }
 
-
-class ActionEntry(BaseModel):
-    """One action. `tool` has no default, so that doing nothing is said and never assumed."""
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True
-    )
-
-    agent: Annotated[str, Field(min_length=1)]
-    case: Annotated[str, Field(min_length=1)]
-    tool: str | None
-    arguments: str | None = None
-    correction: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    times: Annotated[int, Field(ge=1, le=_MAX_TIMES)] = 1
-
-    @field_validator("arguments", mode="before")
-    @classmethod
-    def _as_the_text_of_an_object(cls, given: object) -> str | None:
-        if given is None or given == "":
-            return None
-        try:
-            value = load_json(given.encode()) if isinstance(given, str) else given
-            written = orjson.dumps(value).decode()
-        except orjson.JSONDecodeError as error:
-            raise ValueError(f"not valid JSON at character {error.pos + 1}: {error.msg}") from None
-        except orjson.JSONEncodeError:
-            raise ValueError("the values are nested more than 250 deep") from None
-        if not isinstance(value, dict):
-            raise ValueError('write a JSON object, as in {"amount": 5}')
-        # Text is kept as it came, since parsing rounds a very long number.
-        return given if isinstance(given, str) else written
-
-    @model_validator(mode="after")
-    def _arguments_have_a_tool(self) -> "ActionEntry":
-        if not self.tool and self.arguments not in (None, "{}"):
-            raise ValueError('there are arguments, but "tool" is empty')
-        if self.size > MIB:
-            raise ValueError('the tool and its arguments, "times" over, take more than 1 MiB')
-        return self
-
-    @property
-    def size(self) -> int:
-        return self.times * (len(self.tool or "") + len(self.arguments or ""))
-
-    @property
-    def actions(self) -> list[OperatorAction]:
-        return [OperatorAction(self.tool, self.arguments)] * self.times if self.tool else []
-
-
-def read_entry(document: object, model: type[ActionEntry] = ActionEntry) -> ActionEntry:
-    try:
-        return model.model_validate(document)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-
-
-def gather(entries: Iterable[ActionEntry]) -> list[OperatorDecision]:
-    """One decision for each case. Entries that came together all count, equal or not."""
-    cases: dict[tuple[str, str, int], list[OperatorAction]] = defaultdict(list)
-    for entry in entries:
-        cases[entry.agent, entry.case, entry.correction] += entry.actions
-    return [
-        OperatorDecision(agent, case, tuple(actions), correction)
-        for (agent, case, correction), actions in cases.items()
-    ]
-
-
-def read_request(body: bytes) -> list[OperatorDecision]:
-    """The body is one entry in JSON, or a list of them."""
-    try:
-        document = load_json(body)
-    except orjson.JSONDecodeError as error:
-        raise InputError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(document, list):
-        return gather([read_entry(document)])
-    entries = []
-    for number, each in enumerate(document, start=1):
-        try:
-            entries.append(read_entry(each))
-        except InputError as error:
-            raise InputError(f"entry {number} of the list: {error}") from None
-    check_decided(sum(entry.size for entry in entries))
-    return gather(entries)
-
-
-def check_decided(size: int) -> None:
-    """With `times`, a request's actions can be a hundred times its own size."""
-    if size > MAX_DECIDED_BYTES:
-        raise TooLarge(f"the request's actions take over {MAX_DECIDED_BYTES // MIB} MiB")
-
-
-def read_span(span: Span) -> OperatorDecision:
-    given = {
-        _SPAN_KEYS[pair.key]: pair.value.int_value
-        if pair.value.HasField("int_value")
-        else pair.value.string_value
-        for pair in span.attributes
-        if pair.key in _SPAN_KEYS
-    }
-    return gather([read_entry(given)])[0]
-
-
 _COLUMNS = ("case", "tool", "arguments", "agent", "correction")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 50
@@ -152,11 +50,118 @@ _SUMMARY_WORD = re.compile(
 )
 
 
+class ActionEntry(BaseModel):
+    """One action of an operator. `tool` has no default, so that doing nothing is never assumed."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True
+    )
+
+    agent: Annotated[str, Field(min_length=1)]
+    case: Annotated[str, Field(min_length=1)]
+    tool: str | None
+    arguments: str | None = None
+    correction: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    times: Annotated[int, Field(ge=1, le=_MAX_TIMES)] = 1
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_json_object(cls, given: object) -> str | None:
+        if given is None or given == "":
+            return None
+        try:
+            value = load_json(given.encode()) if isinstance(given, str) else given
+            written = orjson.dumps(value).decode()
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"not valid JSON at character {error.pos + 1}: {error.msg}") from None
+        except orjson.JSONEncodeError:
+            raise ValueError("the values are nested more than 250 deep") from None
+        if not isinstance(value, dict):
+            raise ValueError('write a JSON object, as in {"amount": 5}')
+        # Text is kept as it came, since parsing rounds a very long number.
+        return given if isinstance(given, str) else written
+
+    @model_validator(mode="after")
+    def _check_call(self) -> "ActionEntry":
+        if not self.tool and self.arguments not in (None, "{}"):
+            raise ValueError('there are arguments, but "tool" is empty')
+        if self.size > MIB:
+            raise ValueError('the tool and its arguments, "times" over, take more than 1 MiB')
+        return self
+
+    @property
+    def size(self) -> int:
+        """The number of characters that the action takes, with its repeats."""
+        return self.times * (len(self.tool or "") + len(self.arguments or ""))
+
+    @property
+    def actions(self) -> list[OperatorAction]:
+        return [OperatorAction(self.tool, self.arguments)] * self.times if self.tool else []
+
+
+def read_entry(document: object, model: type[ActionEntry] = ActionEntry) -> ActionEntry:
+    """Validate one action. Raises `InputError`."""
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def group_by_case(entries: Iterable[ActionEntry]) -> list[OperatorDecision]:
+    """Return one decision for each case. Entries that came together all count, equal or not."""
+    cases: dict[tuple[str, str, int], list[OperatorAction]] = defaultdict(list)
+    for entry in entries:
+        cases[entry.agent, entry.case, entry.correction] += entry.actions
+    return [
+        OperatorDecision(agent, case, tuple(actions), correction)
+        for (agent, case, correction), actions in cases.items()
+    ]
+
+
+def read_request(body: bytes) -> list[OperatorDecision]:
+    """Return the decisions in a request, whose body is one entry in JSON or a list of them."""
+    try:
+        document = load_json(body)
+    except orjson.JSONDecodeError as error:
+        raise InputError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(document, list):
+        return group_by_case([read_entry(document)])
+    entries = []
+    for number, item in enumerate(document, start=1):
+        try:
+            entries.append(read_entry(item))
+        except InputError as error:
+            raise InputError(f"entry {number} of the list: {error}") from None
+    check_decided(sum(entry.size for entry in entries))
+    return group_by_case(entries)
+
+
+def check_decided(size: int) -> None:
+    """Raise `TooLarge` if a request's actions take too many bytes.
+
+    With `times`, a request's actions can be a hundred times its own size.
+    """
+    if size > MAX_DECIDED_BYTES:
+        raise TooLarge(f"the request's actions take over {MAX_DECIDED_BYTES // MIB} MiB")
+
+
+def read_span(span: Span) -> OperatorDecision:
+    """Return the decision in a span that `sl.decision` sent."""
+    given = {
+        _SPAN_KEYS[pair.key]: pair.value.int_value
+        if pair.value.HasField("int_value")
+        else pair.value.string_value
+        for pair in span.attributes
+        if pair.key in _SPAN_KEYS
+    }
+    return group_by_case([read_entry(given)])[0]
+
+
 class _Row(NamedTuple):
     line: int
-    own: dict[str, str]
+    known: dict[str, str]
     """The cells under the columns that shadowloop knows."""
-    further: dict[str, str]
+    extra: dict[str, str]
     """The other cells that are not empty, by the names of their columns."""
 
 
@@ -182,8 +187,8 @@ def read_csv(data: bytes, agent: str) -> list[OperatorDecision]:
         raise InputError(f"line {line}: this is not UTF-8 text; save it as CSV UTF-8") from None
     first_line, separator = _find_header(lines)
     rows = list(_without_totals(list(_rows(lines, first_line, separator))))
-    _settle_decimal_marks(rows, separator)
-    return gather(_entry(row, agent) for row in rows)
+    _resolve_decimal_marks(rows, separator)
+    return group_by_case(_entry(row, agent) for row in rows)
 
 
 @contextmanager
@@ -197,6 +202,7 @@ def _at_line(line: int) -> Iterator[None]:
 
 
 def _rows(lines: Sequence[str], first_line: int, separator: str) -> Iterator[_Row]:
+    """Yield the rows below the header that are not empty."""
     below_titles = lines[first_line - 1 :]
     reader = csv.reader(below_titles, delimiter=separator, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -211,16 +217,16 @@ def _rows(lines: Sequence[str], first_line: int, separator: str) -> Iterator[_Ro
                 counts = f"the row has {len(cells)} cells and the header {len(header)}"
                 raise InputError(f"{counts}; put a cell that holds a separator in quotes")
         named = list(zip(header, cells, strict=False))
-        own = {name: cell for name, cell in named if name in _COLUMNS}
-        further = {
+        known = {name: cell for name, cell in named if name in _COLUMNS}
+        extra = {
             name: cell
             for name, cell in named
             if name and name not in _COLUMNS and cell.lower() not in _EMPTY_CELLS
         }
         if "arguments" in header:
-            own.setdefault("arguments", "")
+            known.setdefault("arguments", "")
         if any(cells):
-            yield _Row(line, own, further)
+            yield _Row(line, known, extra)
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str]:
@@ -255,8 +261,8 @@ def _checked_header(cells: Sequence[str]) -> list[str]:
 def _without_totals(rows: Sequence[_Row]) -> Iterator[_Row]:
     """Leave out the rows that sum up others."""
     for row in rows:
-        case, tool = row.own.get("case", ""), row.own.get("tool")
-        cells = [cell for cell in (case, tool, *row.further.values()) if cell]
+        case, tool = row.known.get("case", ""), row.known.get("tool")
+        cells = [cell for cell in (case, tool, *row.extra.values()) if cell]
         words = [cell for cell in cells if not cell[0].isdigit() and numbers_in(cell) == _NO_NUMBER]
         # A row such as `Total,,,2020` or `ticket-17 Total,2`, unlike `total-recall,,`.
         has_figures = tool not in words and len(words) <= 1 and (cells != [case] or tool is None)
@@ -264,25 +270,29 @@ def _without_totals(rows: Sequence[_Row]) -> Iterator[_Row]:
             has_figures
             and (
                 any(map(_SUMMARY_WORD.search, [case] if case else words))
-                or (row is rows[-1] and not re.search(r"\d", case) and _holds_a_sum(row, rows[:-1]))
+                or (
+                    row is rows[-1]
+                    and not re.search(r"\d", case)
+                    and _is_column_sum(row, rows[:-1])
+                )
             )
         )
         if not is_total:
             yield row
 
 
-def _holds_a_sum(row: _Row, above: Sequence[_Row]) -> bool:
+def _is_column_sum(row: _Row, above: Sequence[_Row]) -> bool:
     """Return whether a cell is the sum of its column, which shows a total in any language."""
-    for name, cell in row.further.items():
-        column = [numbers_in(other.further.get(name, "")) for other in above]
+    for name, cell in row.extra.items():
+        column = [numbers_in(other.extra.get(name, "")) for other in above]
         for mark, total in enumerate(numbers_in(cell)):
-            amounts = [amount for each in column if (amount := each[mark])]
+            amounts = [amount for numbers in column if (amount := numbers[mark])]
             if len(amounts) > 1 and sum(amounts) == total:
                 return True
     return False
 
 
-def _settle_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
+def _resolve_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
     """Rewrite numbers such as `1.200` to have a decimal point, going by the rest of their column.
 
     Where the column does not show its mark, a file that is separated by semicolons is refused,
@@ -291,7 +301,7 @@ def _settle_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
     marks: dict[str, set[str]] = defaultdict(set)
     ambiguous = []
     for row in rows:
-        for name, cell in row.further.items() if "arguments" not in row.own else ():
+        for name, cell in row.extra.items() if "arguments" not in row.known else ():
             with_point, with_comma = numbers_in(cell)
             if (with_point is None) != (with_comma is None):
                 marks[name].add("," if with_point is None else ".")
@@ -299,7 +309,7 @@ def _settle_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
                 ambiguous.append((row, name, cell))
     for row, name, cell in ambiguous:
         if marks[name] == {","}:
-            row.further[name] = with_decimal_point(cell)
+            row.extra[name] = with_decimal_point(cell)
         elif marks[name] != {"."} and (marks[name] or separator == ";"):
             with_point, with_comma = numbers_in(cell)
             raise InputError(
@@ -309,26 +319,26 @@ def _settle_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
 
 
 def _entry(row: _Row, agent: str) -> ActionEntry:
-    own = row.own
-    further = row.further if own.get("tool") and "arguments" not in own else {}
+    known = row.known
+    extra = row.extra if known.get("tool") and "arguments" not in known else {}
     with _at_line(row.line):
-        if "tool" not in own:
-            found = next(filter(None, (*own.values(), *row.further.values())), "")
+        if "tool" not in known:
+            found = next(filter(None, (*known.values(), *row.extra.values())), "")
             raise InputError(f'the row ends before its "tool" (found {found[:60]!r})')
-        if not own.get("case"):
+        if not known.get("case"):
             raise InputError('"case" is empty; every row needs its own')
-        if own["case"].lower() in _PLACEHOLDERS:
-            raise InputError(f'"{own["case"]}" is no case; every row needs its own')
-        for name, cell in {"case": own["case"], **further}.items():
+        if known["case"].lower() in _PLACEHOLDERS:
+            raise InputError(f'"{known["case"]}" is no case; every row needs its own')
+        for name, cell in {"case": known["case"], **extra}.items():
             if _ROUNDED_ID.fullmatch(cell):
                 raise InputError(f"a spreadsheet rounded the {name} to {cell}; format it as text")
-        if own["tool"].lower() in _PLACEHOLDERS or own["tool"].isdigit():
+        if known["tool"].lower() in _PLACEHOLDERS or known["tool"].isdigit():
             raise InputError(
-                f'"{own["tool"]}" is no tool; leave the cell empty if the operator did nothing'
+                f'"{known["tool"]}" is no tool; leave the cell empty if the operator did nothing'
             )
-        given = {name: cell for name, cell in own.items() if cell}
-        if further:
-            values = {name: _plain_value(cell) for name, cell in further.items()}
+        given = {name: cell for name, cell in known.items() if cell}
+        if extra:
+            values = {name: _plain_value(cell) for name, cell in extra.items()}
             given["columns"] = json.dumps(values, ensure_ascii=False)
         return read_entry({"agent": agent, "tool": None, **given}, _TableEntry)
 

@@ -1,27 +1,53 @@
-"""`import`: store some files' facts in one commit, so that all go in or none."""
+"""Importing files: JSON Lines, one JSON document or CSV, plain or gzipped.
 
+All the facts of one import go into one commit, so that either all are stored or none.
+"""
+
+import codecs
+import gzip
 import itertools
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from io import BufferedIOBase
 from pathlib import Path
 
-from shadowloop.records.errors import TooLarge, counted
+import orjson
+from pydantic import ValidationError
+
+from shadowloop.records.base import derive_id
+from shadowloop.records.errors import InputError, TooLarge, counted
+from shadowloop.records.tables import explain
 from shadowloop.server.config.root import Config
-from shadowloop.server.config.store import MAX_OF_A_TRACE
-from shadowloop.server.facts.fact import Fact
-from shadowloop.server.ingest.files import read_file
+from shadowloop.server.config.store import (
+    MAX_DOCUMENT_BYTES,
+    MAX_DOCUMENT_JSON_VALUES,
+    MAX_OF_A_TRACE,
+    MIB,
+)
+from shadowloop.server.facts.fact import Fact, split_body
+from shadowloop.server.facts.transcripts import Transcript
+from shadowloop.server.ingest.decisions import read_csv
+from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.ingest.masking import key_for, mask_facts, masker_for
+from shadowloop.server.ingest.otlp_json import read_json, signal_of
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
-from shadowloop.server.storage.state_files import ErasedFile, note_key
+from shadowloop.server.storage.state_files import ErasedFile, record_mask_key
 from shadowloop.server.storage.store import Store
 
-_MASKED_AT_A_TIME = 64
+_MASKING_CHUNK = 64
+
+DEFAULT_AGENT = "default"
+
+_CSV_SUFFIXES = (".csv", ".tsv")
 
 
 @dataclass
 class ImportCounts:
+    """How many records of each kind one file held."""
+
     path: Path
     transcripts: int = 0
     known_transcripts: int = 0
@@ -39,57 +65,165 @@ class ImportCounts:
             (self.logs, "GenAI log", "read"),
             (self.erased, "erased record", "left out"),
         ]
-        said = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
-        return f"{self.path}: {', '.join(said) or 'nothing to import'}"
+        parts = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
+        return f"{self.path}: {', '.join(parts) or 'nothing to import'}"
 
 
 def import_files(
     store: Store, paths: Sequence[Path], agent: str | None = None, config: Config | None = None
 ) -> list[ImportCounts]:
-    """Transcripts that the store has are left out. Other repeats are dropped in assembly."""
+    """Store the files' facts, and return the counts for each file.
+
+    Transcripts that the store already has are left out. Other repeats are dropped in assembly.
+    """
     config = config or Config()
     masker = masker_for(config.privacy, config.attributes)
-    tallies = [ImportCounts(path) for path in paths]
+    all_counts = [ImportCounts(path) for path in paths]
     known = FactReader(store).transcript_ids()
     erased = ErasedFile(store.backend).current()
     positions = itertools.count()
 
     def new_facts() -> Iterator[Fact]:
-        for tally in tallies:
-            for fact in _within_limits(read_file(tally.path, agent, positions), tally.path):
+        for file_counts in all_counts:
+            for fact in _within_limits(
+                read_file(file_counts.path, agent, positions), file_counts.path
+            ):
                 if erased and erased.covers(fact.trace_id):
-                    tally.erased += 1
+                    file_counts.erased += 1
                     continue
                 if fact.kind != "transcript":
-                    tally.decisions += fact.kind == "decision"
-                    tally.spans += fact.kind == "span"
-                    tally.logs += fact.kind == "log"
+                    file_counts.decisions += fact.kind == "decision"
+                    file_counts.spans += fact.kind == "span"
+                    file_counts.logs += fact.kind == "log"
                 elif fact.trace_id in known:
-                    tally.known_transcripts += 1
+                    file_counts.known_transcripts += 1
                     continue
                 else:
                     known.add(fact.trace_id)
-                    tally.transcripts += 1
+                    file_counts.transcripts += 1
                 yield fact
 
     def masked(facts: Iterator[Fact]) -> Iterator[Fact]:
-        while some := list(itertools.islice(facts, _MASKED_AT_A_TIME)):
-            yield from mask_facts(some, masker)
+        while chunk := list(itertools.islice(facts, _MASKING_CHUNK)):
+            yield from mask_facts(chunk, masker)
 
     with FactWriter(store) as writer:
         writer.commit(masked(new_facts()))
-        note_key(store.backend, key_for(config.privacy))
+        record_mask_key(store.backend, key_for(config.privacy))
         writer.compact()
-    return tallies
+    return all_counts
+
+
+def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterator[Fact]:
+    """Yield the facts in a file.
+
+    Raises `InputError`, naming the file and line, at the first thing that is wrong.
+    """
+    found = False
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            if path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
+                yield from _decisions(file, agent)
+                return
+            for location, document in _documents(file):
+                found = True
+                yield from _facts(document, location, agent, positions)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+    except InputError as error:
+        raise InputError(f"{path} {error}") from None
+    if not found:
+        raise InputError(f"{path} holds no transcripts or spans")
+
+
+def read_transcript(document: object, agent: str | None, position: int) -> Fact:
+    """Return a transcript as a fact. `position` keeps the order of the import."""
+    try:
+        transcript = Transcript.model_validate(document)
+        body = orjson.dumps(document)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    except orjson.JSONEncodeError:
+        raise InputError("the values are nested more than 250 deep") from None
+    agent = transcript.agent or agent or DEFAULT_AGENT
+    # Spacing and key order do not make another run.
+    run_id = derive_id(orjson.dumps(document, option=orjson.OPT_SORT_KEYS), agent)
+    envelope = orjson.dumps({"agent": agent})
+    return Fact("transcript", run_id, run_id, position, split_body(body), envelope)
 
 
 def _within_limits(facts: Iterator[Fact], path: Path) -> Iterator[Fact]:
     counts: Counter[tuple[str, str]] = Counter()
     for fact in facts:
-        if most := MAX_OF_A_TRACE.get(fact.kind):
+        if limit := MAX_OF_A_TRACE.get(fact.kind):
             counts[fact.kind, fact.trace_id] += 1
-            if counts[fact.kind, fact.trace_id] > most:
+            if counts[fact.kind, fact.trace_id] > limit:
                 raise TooLarge(
-                    f"{path}: trace {fact.trace_id} has over {most:,} {fact.kind}s; take it out"
+                    f"{path}: trace {fact.trace_id} has over {limit:,} {fact.kind}s; take it out"
                 )
         yield fact
+
+
+def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
+    data = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InputError(f"is over {MAX_DOCUMENT_BYTES // MIB} MiB; split it between cases")
+    return [decision.as_fact() for decision in read_csv(data, agent or DEFAULT_AGENT)]
+
+
+def _facts(
+    document: object, location: str, agent: str | None, positions: Iterator[int]
+) -> list[Fact]:
+    try:
+        if (kind := signal_of(document)) is None:
+            return [read_transcript(document, agent, next(positions))]
+        batch = read_json(document, agent, kind)
+        if faults := batch.faults:
+            raise InputError(next(iter(faults)))
+        return batch.facts()
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None
+
+
+def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
+    """Yield each JSON document in a file, with its location for error messages."""
+    first = True
+    for number in itertools.count(1):
+        line = file.readline(MAX_DOCUMENT_BYTES + 1)
+        if not line:
+            return
+        # Files that were joined end to end have a byte-order mark in the middle.
+        text = line.removeprefix(codecs.BOM_UTF8)
+        if not text.strip():
+            continue
+        if first and text.rstrip().endswith((b"{", b"[", b",")):  # one document, not lines
+            text += file.read(MAX_DOCUMENT_BYTES)
+        first = False
+        document = _parse(text, number)
+        if isinstance(document, list):
+            for index, entry in enumerate(document, start=1):
+                yield f"line {number}, entry {index} of the list", entry
+        else:
+            yield f"line {number}", document
+
+
+def _parse(text: bytes, first_line: int) -> object:
+    if len(text) > MAX_DOCUMENT_BYTES:
+        raise InputError(
+            f"line {first_line}: one JSON value is over {MAX_DOCUMENT_BYTES // MIB} MiB; "
+            "write a run, or a batch of spans, on each line"
+        )
+    try:
+        text.decode()
+        return load_json(text.rstrip(), MAX_DOCUMENT_JSON_VALUES)
+    except TooLarge as error:
+        raise InputError(f"line {first_line}: {error}") from None
+    except UnicodeDecodeError as error:
+        line = first_line + text.count(b"\n", 0, error.start)
+        raise InputError(f"line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    except orjson.JSONDecodeError as error:
+        line, found = first_line + error.lineno - 1, error.doc[error.pos :][:20]
+        where = f"column {error.colno}, before {found!r}" if found else "its end"
+        is_table = line == 1 and b"tool" in text.lower() and text.lstrip()[:1] not in b"{["
+        advice = "; the name of a CSV file must end in .csv" if is_table else ""
+        raise InputError(f"line {line}: not valid JSON at {where}: {error.msg}{advice}") from None

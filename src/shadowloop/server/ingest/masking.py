@@ -1,4 +1,4 @@
-"""Mask facts before they are stored."""
+"""Masking facts before they are stored."""
 
 import os
 from collections.abc import Sequence
@@ -36,20 +36,23 @@ def key_for(privacy: Privacy) -> str:
     return os.environ.get(privacy.key_env, "").strip()
 
 
-def masker_for(privacy: Privacy, own: AttributeNames | None = None) -> Masker:
-    """Return the masker of a command. It keeps the ids in the attributes that `own` names."""
+def masker_for(privacy: Privacy, names: AttributeNames | None = None) -> Masker:
+    """Return the masker of a command. It keeps the ids in the attributes given by `names`."""
     key = key_for(privacy)
     if privacy.needs_key and not key:
         raise InputError(
             f"[privacy] asks for pseudonyms, which need a key: set {privacy.key_env} to a long "
             "random text, the same here and wherever the SDK masks"
         )
-    subjects = [name for name in (own.user, own.conversation) if name] if own else []
+    subjects = [name for name in (names.user, names.conversation) if name] if names else []
     return Masker(privacy, key, subjects)
 
 
 def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
-    """Most facts hold nothing to mask. One scan in Arrow's RE2 finds those, and they stay as is."""
+    """Return the facts with their secrets and personal data masked.
+
+    Most facts hold nothing to mask. One scan with Arrow's RE2 finds those, and they are not parsed.
+    """
     bodies = pa.array([fact.body for fact in facts], pa.large_binary())
     suspects = pc.match_substring_regex(bodies, f"{masker.hint}|{_LONG_INTEGER}").to_pylist()
     envelopes = {
@@ -96,7 +99,7 @@ def _masked_body(fact: Fact, masker: Masker) -> bytes:
 
 
 def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
-    """Of a transcript or one of its messages, all but the fields whose form `import` checked."""
+    """Mask a transcript or one of its messages, except the fields that `import` validated."""
     masked: dict[str, Any] = {}
     for name, value in entry.items():
         if name.strip().lower() == "messages" and isinstance(value, list):
@@ -153,11 +156,11 @@ def _mask_value(
             value.string_value = mask
     elif value.HasField("array_value"):
         items = value.array_value.values
-        roles = item_roles(role, name, [each.string_value for each in items])
-        for item, own in zip(items, roles, strict=True):
-            _mask_value("", item, masker, own)
+        roles = item_roles(role, name, [entry.string_value for entry in items])
+        for item, item_role in zip(items, roles, strict=True):
+            _mask_value("", item, masker, item_role)
     elif value.HasField("kvlist_value"):
         pairs = value.kvlist_value.values
-        keys, texts = [each.key for each in pairs], [each.value.string_value for each in pairs]
-        for pair, own in zip(pairs, roles_in_mapping(role, keys, texts), strict=True):
-            _mask_value(pair.key, pair.value, masker, own)
+        keys, texts = [entry.key for entry in pairs], [entry.value.string_value for entry in pairs]
+        for pair, item_role in zip(pairs, roles_in_mapping(role, keys, texts), strict=True):
+            _mask_value(pair.key, pair.value, masker, item_role)

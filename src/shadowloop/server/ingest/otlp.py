@@ -1,5 +1,7 @@
-"""OTLP traces and logs in protobuf, turned into facts one at a time so that a bad one spoils no
-other.
+"""Reading OTLP traces and logs in protobuf.
+
+Each span or log is parsed by itself, so that a bad one spoils no other. Its fact keeps the bytes
+that were sent.
 """
 
 from collections import Counter
@@ -44,8 +46,13 @@ message_type {
   field { name: "schema_url" number: 3 label: LABEL_OPTIONAL type: TYPE_STRING }
 }
 """
-_LATEST_TIME_NS = 2**63 - 1
+_MAX_TIME_NS = 2**63 - 1
 _GROUPING_KEYS = frozenset({attributes.CONVERSATION, "session.id"})
+
+_NO_EVENT = "the log is not a GenAI event"
+_NO_SPAN = "the log names no span"
+_MALFORMED = "the log is malformed"
+_CODE_LOCATION = ("code.function.name", "code.line.number")
 
 
 @dataclass
@@ -68,6 +75,7 @@ class SpanBatch:
     _decided_bytes: int = 0
 
     def read(self, body: bytes, envelope: bytes) -> None:
+        """Parse one span and add it, or count it as rejected."""
         if len(body) > SMALL_SPAN_BYTES and (excess := excess_of(body, self.message.DESCRIPTOR)):
             self.rejected[f"the {self.kind} is too large: {excess}"] += 1
             return
@@ -77,7 +85,8 @@ class SpanBatch:
             self.rejected[f"the {self.kind} is not valid protobuf, or is over 100 levels deep"] += 1
 
     def add(self, span: Span, /, body: bytes, envelope: bytes) -> None:
-        if reason := _fault(span):
+        """Add a parsed span, or count it as rejected."""
+        if reason := _why_invalid(span):
             self.rejected[reason] += 1
             return
         if span.name == DECISION_SPAN:
@@ -97,18 +106,21 @@ class SpanBatch:
 
     @property
     def faults(self) -> Counter[str]:
-        """Those of the rejected that are a loss, which must be noted."""
+        """The rejections that are a loss of data, and so must be recorded."""
         return self.rejected
 
     def by_trace(self) -> Counter[str]:
+        """Return the number of accepted spans of each trace."""
         return Counter(map(itemgetter(0), self._entries))
 
     def refuse(self, trace_ids: Container[str], reason: str) -> None:
+        """Reject the spans of these traces that had been accepted."""
         before = len(self._entries)
         self._entries = [entry for entry in self._entries if entry[0] not in trace_ids]
         self.rejected[reason] += before - len(self._entries)
 
     def facts(self) -> list[Fact]:
+        """Return a fact for each accepted span."""
         groups = self._conversations
         return self._decisions + [
             Fact(self.kind, trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
@@ -126,7 +138,44 @@ class SpanBatch:
             self.rejected[f"an operator's decision is not valid: {cause}"] += 1
 
 
+class LogBatch(SpanBatch):
+    """The logs of one request, which is laid out as a request of traces is.
+
+    GenAI events are kept, since they carry the content of a span. Of an application's own log, only
+    the kinds of personal data that it held are kept.
+    """
+
+    kind: ClassVar[Kind] = "log"
+    message: ClassVar[Any] = LogRecord
+    json_keys: ClassVar[tuple[tuple[str, ...], ...]] = (
+        ("resourceLogs",),
+        ("scopeLogs",),
+        ("logRecords",),
+    )
+
+    @property
+    def faults(self) -> Counter[str]:
+        """The rejections that are a loss, without the parser's words, which may quote a log."""
+        return Counter(
+            _MALFORMED if reason.startswith(_MALFORMED) else reason
+            for reason in self.rejected.elements()
+            if reason not in (_NO_EVENT, _NO_SPAN)
+        )
+
+    def add(self, record: Any, /, body: bytes, envelope: bytes) -> None:
+        is_event = event_name(record).startswith("gen_ai.")
+        names_span = len(record.trace_id) == 16 and len(record.span_id) == 8
+        if not names_span:
+            self.rejected[_NO_SPAN if is_event else _NO_EVENT] += 1
+        elif kept := body if is_event else _personal_data_record(record):
+            time_ns = (record.time_unix_nano or record.observed_time_unix_nano) % 2**63
+            self._entries.append((record.trace_id.hex(), time_ns, split_body(kept), envelope))
+        else:
+            self.rejected[_NO_EVENT] += 1
+
+
 def read_protobuf(request: bytes, kind: type[SpanBatch] = SpanBatch) -> SpanBatch:
+    """Read an export request. Raises `InputError` or `TooLarge` if none of it can be used."""
     check_protobuf(request)
     batch = kind()
     try:
@@ -138,7 +187,14 @@ def read_protobuf(request: bytes, kind: type[SpanBatch] = SpanBatch) -> SpanBatc
     return batch
 
 
+def event_name(record: LogRecord) -> str:
+    """Return a log's event name. Older senders give it as an attribute."""
+    named = (pair.value.string_value for pair in record.attributes if pair.key == "event.name")
+    return record.event_name or next(named, "")
+
+
 def _scopes(request: Any) -> Iterator[tuple[bytes, Iterable[bytes]]]:
+    """Yield the envelope of each scope, with the bytes of its spans."""
     for resource in request.resource_spans:
         for scope in resource.scope_spans:
             envelope = ResourceSpans(
@@ -155,7 +211,7 @@ def _scopes(request: Any) -> Iterator[tuple[bytes, Iterable[bytes]]]:
 
 
 def _shallow_request_class() -> Any:
-    """An export request's outer messages, with each span left as the bytes that were sent."""
+    """Return a class for an export request that leaves each span as the bytes that were sent."""
     schema = text_format.Parse(_SHALLOW_SCHEMA, FileDescriptorProto())
     return message_factory.GetMessages([schema], pool=DescriptorPool())["Request"]
 
@@ -163,69 +219,21 @@ def _shallow_request_class() -> Any:
 _ShallowRequest = _shallow_request_class()
 
 
-def _fault(span: Span) -> str | None:
+def _why_invalid(span: Span) -> str | None:
     if len(span.trace_id) != 16 or not any(span.trace_id):
         return "the trace id must be 16 bytes, not all zero"
     if len(span.span_id) != 8 or not any(span.span_id):
         return "the span id must be 8 bytes, not all zero"
     if len(span.parent_span_id) not in (0, 8):
         return "the parent span id must be 8 bytes or empty"
-    if max(span.start_time_unix_nano, span.end_time_unix_nano) > _LATEST_TIME_NS:
+    if max(span.start_time_unix_nano, span.end_time_unix_nano) > _MAX_TIME_NS:
         return "a time lies after the year 2262"
     return None
 
 
-# OTLP logs to facts. GenAI events are kept, since they carry the content of a span.
-#
-# Of an application's own record nothing is, but for the kinds of personal data that it held.
-
-
-_NO_EVENT = "the log is not a GenAI event"
-_NO_SPAN = "the log names no span"
-_MALFORMED = "the log is malformed"
-_PLACE = ("code.function.name", "code.line.number")
-
-
-def event_name(record: LogRecord) -> str:
-    """Older senders give the name as an attribute."""
-    named = (each.value.string_value for each in record.attributes if each.key == "event.name")
-    return record.event_name or next(named, "")
-
-
-class LogBatch(SpanBatch):
-    """A request of logs is laid out as one of traces is."""
-
-    kind: ClassVar[Kind] = "log"
-    message: ClassVar[Any] = LogRecord
-    json_keys: ClassVar[tuple[tuple[str, ...], ...]] = (
-        ("resourceLogs",),
-        ("scopeLogs",),
-        ("logRecords",),
-    )
-
-    @property
-    def faults(self) -> Counter[str]:
-        """A parser's words may quote an application's own record, so they are left out."""
-        return Counter(
-            _MALFORMED if reason.startswith(_MALFORMED) else reason
-            for reason in self.rejected.elements()
-            if reason not in (_NO_EVENT, _NO_SPAN)
-        )
-
-    def add(self, record: Any, /, body: bytes, envelope: bytes) -> None:
-        is_event = event_name(record).startswith("gen_ai.")
-        names_span = len(record.trace_id) == 16 and len(record.span_id) == 8
-        if not names_span:
-            self.rejected[_NO_SPAN if is_event else _NO_EVENT] += 1
-        elif kept := body if is_event else _trace_of_personal_data(record):
-            time_ns = (record.time_unix_nano or record.observed_time_unix_nano) % 2**63
-            self._entries.append((record.trace_id.hex(), time_ns, split_body(kept), envelope))
-        else:
-            self.rejected[_NO_EVENT] += 1
-
-
-def _trace_of_personal_data(record: LogRecord) -> bytes | None:
-    values = {each.key: each.value for each in record.attributes}
+def _personal_data_record(record: LogRecord) -> bytes | None:
+    """Return a log that says only which kinds of personal data this one held, if any."""
+    values = {pair.key: pair.value for pair in record.attributes}
     texts = [text for value in (record.body, *values.values()) for text in _texts(value)]
     kinds = personal_kinds("\n".join(texts))
     if not kinds:
@@ -235,7 +243,9 @@ def _trace_of_personal_data(record: LogRecord) -> bytes | None:
         span_id=record.span_id,
         time_unix_nano=record.time_unix_nano or record.observed_time_unix_nano,
         event_name=PERSONAL_LOG,
-        attributes=[KeyValue(key=key, value=values[key]) for key in _PLACE if key in values],
+        attributes=[
+            KeyValue(key=key, value=values[key]) for key in _CODE_LOCATION if key in values
+        ],
     )
     stripped.attributes.add(key="kinds", value=AnyValue(string_value=" ".join(kinds)))
     return stripped.SerializeToString()
@@ -243,5 +253,5 @@ def _trace_of_personal_data(record: LogRecord) -> bytes | None:
 
 def _texts(value: AnyValue) -> Iterator[str]:
     yield value.string_value
-    for inner in (*value.array_value.values, *(each.value for each in value.kvlist_value.values)):
+    for inner in (*value.array_value.values, *(pair.value for pair in value.kvlist_value.values)):
         yield from _texts(inner)

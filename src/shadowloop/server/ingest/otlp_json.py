@@ -1,4 +1,4 @@
-"""OTLP traces in JSON to facts: the specification's form, protobuf's own, and Grafana Tempo's."""
+"""Reading OTLP in JSON: the specification's form, protobuf's own, and Grafana Tempo's."""
 
 import base64
 import re
@@ -23,7 +23,7 @@ _FAILED_FIELD = re.compile(r"Failed to parse (\w+) field: ")
 
 
 def signal_of(document: object) -> type[SpanBatch] | None:
-    """Whether a saved document holds traces, logs or neither."""
+    """Return the kind of batch for a saved document: traces, logs, or None for neither."""
     keys = document.keys() if isinstance(document, dict) else ()
     return next(
         (kind for kind in (SpanBatch, LogBatch) if any(key in keys for key in kind.json_keys[0])),
@@ -32,7 +32,7 @@ def signal_of(document: object) -> type[SpanBatch] | None:
 
 
 def read_json_request(document: object, kind: type[SpanBatch]) -> SpanBatch:
-    """Unlike a file, a request has a limit on its spans."""
+    """Read a request. Unlike a file, it has a limit on the number of its spans."""
     check_entries(sum(len(entries) for _, _, entries in _scopes(document, kind)))
     return read_json(document, kind=kind)
 
@@ -40,27 +40,27 @@ def read_json_request(document: object, kind: type[SpanBatch]) -> SpanBatch:
 def read_json(
     document: object, agent: str | None = None, kind: type[SpanBatch] = SpanBatch
 ) -> SpanBatch:
-    """`agent` is kept with the resource, for runs whose spans name none."""
+    """Read a parsed document. `agent` is kept with the resource, for spans that name none."""
     batch, envelopes = kind(), 0
     last, resource = None, b""
     for resource_spans, scope_spans, entries in _scopes(document, kind):
         if resource_spans is not last:
             last, resource = resource_spans, _resource(resource_spans, agent)
-        envelope = resource + _scope(scope_spans)  # joined, two messages are read as one
+        envelope = resource + _scope(scope_spans)  # Protobuf reads the two as one message.
         envelopes += len(envelope)
         check_envelope(len(envelope), envelopes)
         for raw in entries:
             try:
                 batch.read(_encode(_with_base64_ids(raw), kind.message()), envelope)
             except _MALFORMED as error:
-                batch.rejected[f"the {kind.kind} is malformed: {_fault(error)}"] += 1
+                batch.rejected[f"the {kind.kind} is malformed: {_describe_error(error)}"] += 1
     return batch
 
 
 def _scopes(
     document: object, kind: type[SpanBatch]
 ) -> Iterator[tuple[_Object, _Object, list[Any]]]:
-    """Each scope that has entries, with its resource."""
+    """Yield the resource, the scope and the entries of each scope that has any."""
     resources, scopes, entries = kind.json_keys
     if not isinstance(document, dict):
         raise InputError(f'expected a JSON object with "{resources[0]}"')
@@ -87,10 +87,10 @@ def _envelope_part(raw: _Object) -> ResourceSpans:
     try:
         return ResourceSpans.FromString(_encode(raw, ResourceSpans()))
     except _MALFORMED as error:
-        raise InputError(f"a resource or scope is malformed: {_fault(error)}") from None
+        raise InputError(f"a resource or scope is malformed: {_describe_error(error)}") from None
 
 
-def _fault(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """Return the field that is wrong, without the value that protobuf's parser quotes.
 
     Reasons are stored and logged apart from any trace, where no erasure finds them.
@@ -110,7 +110,10 @@ def _encode(raw: _Object, message: Message) -> bytes:
 
 
 def _with_base64_ids(raw: object) -> _Object:
-    """The specification writes ids in hex. Base64 of 8 or 16 bytes ends in `=`, so is never hex."""
+    """Return a span or a link with its ids in base64, as protobuf's parser wants them.
+
+    The specification writes ids in hex. Base64 of 8 or 16 bytes ends in `=`, so is never hex.
+    """
     if not isinstance(raw, dict):
         raise TypeError("expected an object")
     converted = dict(raw)

@@ -24,7 +24,7 @@ from shadowloop.server.metrics.meters import Meters
 from shadowloop.server.metrics.totals import Totals, TotalsReader
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.storage.tasks import Leadership, LeaderTask, holding
+from shadowloop.server.storage.tasks import Leadership, LeaderTask, hold_lock
 
 _MAX_SCRAPERS = 16
 _IN_TIME = 0.6  # of its timeout, which leaves the rest for writing the answer
@@ -164,7 +164,7 @@ class Metrics:
             self._figures = LeaderTask(
                 warehouse.store,
                 "counting for /metrics",
-                partial(holding, warehouse.store, "metrics"),
+                partial(hold_lock, warehouse.store, "metrics"),
                 lambda held: StoreFigures(warehouse, held, is_alone=is_alone),
             )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shadowloop.records.base import derive_id
-from shadowloop.server.normalize.dialects.openinference_frameworks import LANGCHAIN
+from shadowloop.server.normalize.dialects.openinference import LANGCHAIN
 from shadowloop.server.normalize.spans import ModelSpan, NormalizedSpan, SideCallSpan, ToolSpan
 
 _SIDE_BY_SIDE = 16  # how many model calls back a twin is looked for

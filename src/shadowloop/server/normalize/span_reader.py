@@ -9,12 +9,12 @@ from shadowloop.server.normalize.dialects import foreign, genai
 from shadowloop.server.normalize.dialects.base import UNTIMED, Dialect, Values
 from shadowloop.server.normalize.dialects.genai_content import PromptReader
 from shadowloop.server.normalize.dialects.google_adk import GOOGLE_ADK
-from shadowloop.server.normalize.dialects.openinference import OPENINFERENCE
-from shadowloop.server.normalize.dialects.openinference_frameworks import (
+from shadowloop.server.normalize.dialects.openinference import (
     AUTOGEN,
     LANGCHAIN,
     LLAMA_INDEX,
     OPENAI_AGENTS,
+    OPENINFERENCE,
 )
 from shadowloop.server.normalize.dialects.openllmetry import OPENLLMETRY
 from shadowloop.server.normalize.dialects.pydantic import LOGFIRE, PYDANTIC_AI

@@ -22,7 +22,7 @@ from shadowloop.server.pipeline.dask.worker import RawTrace
 from shadowloop.server.pipeline.executor import LocalExecutor
 from shadowloop.server.pipeline.removals import enrol, follow_removals
 from shadowloop.server.pipeline.traces import Trace, TraceCache
-from shadowloop.server.pipeline.warehouse import Reached, Warehouse, decode_places
+from shadowloop.server.pipeline.warehouse import Reached, Warehouse, decode_locations
 from shadowloop.server.storage.fact_reader import FactLocation, FactReader, Watermarks
 from shadowloop.server.storage.segments import DamagedTables, Segments, newest_states, stored_keys
 from shadowloop.server.storage.state_files import accept_losses, check_losses
@@ -36,7 +36,7 @@ _FULL_BELOW_BYTES = 4 * 2**20  # A failed write gives its draft's room back, so 
 @contextlib.contextmanager
 def noting_failure(warehouse: Warehouse) -> Iterator[None]:
     try:
-        with warehouse.store.health.noting(_WORK):
+        with warehouse.store.health.tracking(_WORK):
             yield
     except (StoreError, OSError) as error:
         # A lost lock or a bucket that is away says nothing of the next holder's work.
@@ -61,7 +61,7 @@ class FailureWatch:
 
     def check(self) -> None:
         store = self._warehouse.store
-        own, noted = store.health.of(_WORK), self._noted()
+        own, noted = store.health.error_of(_WORK), self._noted()
         own_before, noted_before = self._before = self._before or (own, noted)
         if own and own is not own_before:
             raise copy.copy(own)
@@ -263,7 +263,7 @@ def when_current(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     return _again_if_damaged(lambda: read(catch_up(warehouse)))
 
 
-def when_whole(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
+def when_readable(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     """As `when_current`, but it waits only for a rebuild, and not for the newest facts.
 
     The tables that are read have all that they had at this process's last `catch_up`, and all
@@ -281,14 +281,16 @@ def when_whole(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
 def look_up(
     warehouse: Warehouse, table: str, column: str, keys: Collection[str]
 ) -> list[dict[str, Any]]:
-    """Return the rows whose `column` is one of `keys`, read as by `when_whole`."""
-    return when_whole(warehouse, lambda reached: warehouse.look_up(table, column, keys, reached))
+    """Return the rows whose `column` is one of `keys`, read as by `when_readable`."""
+    return when_readable(warehouse, lambda reached: warehouse.look_up(table, column, keys, reached))
 
 
-def places_of(warehouse: Warehouse, trace_ids: Collection[str]) -> dict[str, list[FactLocation]]:
+def locate_traces(
+    warehouse: Warehouse, trace_ids: Collection[str]
+) -> dict[str, list[FactLocation]]:
     """Return the commits that hold the facts of each of these traces."""
     rows = look_up(warehouse, "index", "trace_id", trace_ids)
-    return {row["trace_id"]: decode_places(row["places"]) for row in rows if row["places"]}
+    return {row["trace_id"]: decode_locations(row["places"]) for row in rows if row["places"]}
 
 
 def _assemble_stored_facts(warehouse: Warehouse) -> tuple[Watermarks, list[str]]:

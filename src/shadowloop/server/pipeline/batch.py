@@ -18,7 +18,7 @@ from shadowloop.server.pipeline.executor import AssemblyExecutor
 from shadowloop.server.pipeline.references import References
 from shadowloop.server.pipeline.rows import Rows, joined
 from shadowloop.server.pipeline.trace_rows import TraceKeys, TraceRows, TraceTask
-from shadowloop.server.pipeline.warehouse import Warehouse, decode_places
+from shadowloop.server.pipeline.warehouse import Warehouse, decode_locations
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.segments import Segments
 
@@ -111,7 +111,7 @@ class AssemblyBatch:
         self._orders.update((trace_id, TraceTask(next(self._revisions))) for trace_id in trace_ids)
 
     def write(self, watermarks: Watermarks) -> None:
-        with self._segments.unchanging():
+        with self._segments.cached_listing():
             self._write(watermarks)
 
     def _write(self, watermarks: Watermarks) -> None:
@@ -157,7 +157,9 @@ class AssemblyBatch:
         self._index.update(found)
         places = {}
         for trace_id, rows in found.items():
-            places[trace_id] = decode_places(next(row["places"] for row in rows if row["places"]))
+            places[trace_id] = decode_locations(
+                next(row["places"] for row in rows if row["places"])
+            )
             if trace_id not in self._orders:
                 self._orders[trace_id] = TraceTask(next(self._revisions), rows[0]["signature"])
         self._bench.load(places)

@@ -15,25 +15,23 @@ from shadowloop.server.comparison.decisions import UNJUDGED
 from shadowloop.server.comparison.divergence import merge_scores
 from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.pipeline.operators import with_matched_columns
-from shadowloop.server.pipeline.pair_details import (
+from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields, merge_summaries
+from shadowloop.server.pipeline.pairs import (
     OpenDifference,
     OpenQuestions,
+    Pair,
     PairComparison,
     PairDecisions,
     QuestionLocation,
-    compare_first_draw,
-    latest_reviews,
-    open_differences,
-    score,
-    with_details,
-)
-from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields, merge_summaries
-from shadowloop.server.pipeline.pairs import (
-    Pair,
     Timing,
+    compare_first_draw,
     first_parting,
     has_same_path,
+    latest_reviews,
+    open_differences,
     operators_side,
+    score,
+    with_details,
 )
 from shadowloop.server.pipeline.references import case_columns
 from shadowloop.server.pipeline.rows import Rows

@@ -14,7 +14,7 @@ from typing import Any
 from shadowloop.records.runs import Mode
 from shadowloop.server.comparison.divergence import Score, any_of, merge_scores
 from shadowloop.server.facts.reviews import ReviewVerdict
-from shadowloop.server.pipeline.pair_details import OpenDifference, PairComparison
+from shadowloop.server.pipeline.pairs import OpenDifference, PairComparison
 
 # The verdict on a conversation is the first of these that any of its differences got.
 _WORST_FIRST: tuple[ReviewVerdict, ...] = ("reference", "both_wrong", "candidate", "both_fine")

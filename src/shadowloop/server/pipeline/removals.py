@@ -16,7 +16,7 @@ from filelock import Timeout
 
 from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.server.pipeline.tables import SCHEMAS
-from shadowloop.server.pipeline.warehouse import Warehouse, code_version, decode_places
+from shadowloop.server.pipeline.warehouse import Warehouse, code_version, decode_locations
 from shadowloop.server.storage.backend import Lock, StorageBackend, StorageEntry
 from shadowloop.server.storage.fact_reader import Watermarks
 from shadowloop.server.storage.segments import Segments
@@ -129,7 +129,7 @@ def _leave_owed(segments: Segments, removal: TableRemoval) -> bool:
 
 
 def _has_later_facts(rows: list[dict[str, Any]], up_to: Watermarks) -> bool:
-    places = (place for row in rows if row["places"] for place in decode_places(row["places"]))
+    places = (place for row in rows if row["places"] for place in decode_locations(row["places"]))
     return any(place.commit > up_to.get(place.writer, 0) for place in places)
 
 
@@ -140,7 +140,7 @@ def _drop_superseded(segments: Segments, traces: Collection[str]) -> None:
     current += _comparisons(segments, every)
     every += _comparisons(segments, every, superseded_too=True)
     segments.drop(_revisions(every) - _revisions(current))
-    segments.gather()
+    segments.merge_small()
     segments.sweep(grace_s=0)
 
 

@@ -23,9 +23,8 @@ from shadowloop.server.comparison.operators import defined_arguments
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.reviews import Review
 from shadowloop.server.normalize.steps import known_total, run_cost
-from shadowloop.server.pipeline.pair_details import JudgeAnswer
 from shadowloop.server.pipeline.pair_summaries import PairSummary
-from shadowloop.server.pipeline.pairs import Pair, PathCall
+from shadowloop.server.pipeline.pairs import JudgeAnswer, Pair, PathCall
 
 
 class Write(NamedTuple):

@@ -11,9 +11,11 @@ from shadowloop.server.comparison.divergence import Draws, merge_scores
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import Outcome
 from shadowloop.server.normalize.steps import known_total
-from shadowloop.server.pipeline.pair_details import (
+from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
+from shadowloop.server.pipeline.pairs import (
     OpenDifference,
     OpenQuestions,
+    Pair,
     PairComparison,
     ReviewsByPair,
     compare_first_draw,
@@ -21,8 +23,6 @@ from shadowloop.server.pipeline.pair_details import (
     score,
     with_details,
 )
-from shadowloop.server.pipeline.pair_summaries import PairSummary, decision_fields
-from shadowloop.server.pipeline.pairs import Pair
 from shadowloop.server.pipeline.shadow_runs import (
     answered_steps,
     answered_turns,

@@ -23,9 +23,9 @@ from shadowloop.server.checks.shadows import check_steps, check_turns
 from shadowloop.server.comparison.decisions import Decision
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import Outcome
-from shadowloop.server.pipeline.pair_details import PairDecisions
 from shadowloop.server.pipeline.pairs import (
     Pair,
+    PairDecisions,
     PathCall,
     first_parting,
     has_same_path,

@@ -8,8 +8,7 @@ from shadowloop.records.base import derive_id
 from shadowloop.records.runs import MirroredRun, Run, Step
 from shadowloop.rules.comparison.calls import choice_arguments
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY, Outcome
-from shadowloop.server.pipeline.pair_details import QuestionLocation
-from shadowloop.server.pipeline.pairs import Pair
+from shadowloop.server.pipeline.pairs import Pair, QuestionLocation
 from shadowloop.server.pipeline.run_summaries import RunSummary
 
 # Where a step was tried twice, an answer beats a failure, and then the first attempt counts.
@@ -28,7 +27,9 @@ class Shadow:
     pairs: tuple[Pair, ...] = ()
 
 
-def standing_outcomes(run: Run, outcomes: Iterable[Outcome]) -> dict[tuple[str, str, str], Outcome]:
+def effective_outcomes(
+    run: Run, outcomes: Iterable[Outcome]
+) -> dict[tuple[str, str, str], Outcome]:
     """The one outcome that counts for each candidate, definition and step of a run."""
     standing: dict[tuple[str, str, str], Outcome] = {}
     ranked = sorted(
@@ -49,7 +50,7 @@ def by_candidate(run: Run, outcomes: Sequence[Outcome]) -> Iterator[ByStep]:
     if not outcomes:
         return
     grouped: dict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
-    for (candidate, definition, step_id), outcome in standing_outcomes(run, outcomes).items():
+    for (candidate, definition, step_id), outcome in effective_outcomes(run, outcomes).items():
         grouped[candidate, definition][step_id] = outcome
     for _, found in sorted(grouped.items()):
         if known := {

@@ -20,7 +20,7 @@ from shadowloop.server.facts.outcomes import NO_PROMPT, Activation, Breach, Outc
 from shadowloop.server.normalize.duplicates import CallFingerprints, index_keys
 from shadowloop.server.pipeline.cases import CaseEntry
 from shadowloop.server.pipeline.conversations import RunContext, annotate_run, evaluate_conversation
-from shadowloop.server.pipeline.pair_details import (
+from shadowloop.server.pipeline.pairs import (
     TRIAL_PREFIX,
     OpenQuestions,
     answers_by_question,
@@ -35,7 +35,7 @@ from shadowloop.server.pipeline.shadows import by_candidate
 from shadowloop.server.pipeline.subjects import ErasedAs, Subjects, subjects_of
 from shadowloop.server.pipeline.traces import Trace
 from shadowloop.server.pipeline.trials import case_key
-from shadowloop.server.pipeline.warehouse import encode_places
+from shadowloop.server.pipeline.warehouse import encode_locations
 
 
 def verdict_key(recorded: Run) -> str:
@@ -47,7 +47,7 @@ def verdict_key(recorded: Run) -> str:
     return derive_id(recorded.run_id, *steps, *calls)
 
 
-def standing_verdict(
+def effective_verdict(
     recorded: Run, verdicts: Iterable[RunVerdict], rules: JudgedRules
 ) -> RunVerdict | None:
     wanted = verdict_key(recorded), rules.definition
@@ -63,7 +63,7 @@ def add_judged_run(
     if rules is None or recorded.source != "live" or not recorded.complete or not recorded.steps:
         return
     columns: dict[str, object] = {}
-    if verdict := standing_verdict(recorded, verdicts, rules):
+    if verdict := effective_verdict(recorded, verdicts, rules):
         findings = (_finding(breach, verdict, rules) for breach in verdict.breaches)
         rows.add_findings(recorded, findings)
         columns = {
@@ -291,7 +291,7 @@ def _add_index(
     if not is_echo:
         keys += index_keys("lone", marks.lone)
     entries += [{"mark": key} for key in keys]
-    places: str | None = encode_places(trace.places)
+    places: str | None = encode_locations(trace.places)
     for entry in entries or [{}]:
         rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
         places = None  # one row of a trace is enough to say it

@@ -125,7 +125,7 @@ class Warehouse:
         check_losses(self.store.backend, state.get("missing", ()))
 
 
-def missing_note(gap: str) -> str:
+def missing_facts_warning(gap: str) -> str:
     return (
         f"fact files are missing: commits {gap}; their loss was accepted, and the figures leave "
         "them out until they are restored to facts/"
@@ -138,11 +138,11 @@ def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
     return not is_behind and not state.get("owed")
 
 
-def encode_places(places: Collection[FactLocation]) -> str:
+def encode_locations(places: Collection[FactLocation]) -> str:
     return orjson.dumps(sorted(places), default=list).decode()
 
 
-def decode_places(text: str) -> list[FactLocation]:
+def decode_locations(text: str) -> list[FactLocation]:
     return [FactLocation(*place) for place in orjson.loads(text)]
 
 

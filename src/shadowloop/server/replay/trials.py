@@ -30,7 +30,7 @@ from shadowloop.server.facts.replays import (
     replay_fact,
 )
 from shadowloop.server.ingest.masking import masker_for
-from shadowloop.server.pipeline.assembler import catch_up, look_up, places_of
+from shadowloop.server.pipeline.assembler import catch_up, locate_traces, look_up
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.replay.scenarios import CandidateRunner, Scenario, UserUnavailable, next_job
@@ -67,7 +67,9 @@ def read_progress(
     }
     traces: dict[str, Trace] = {}
     load_traces(
-        warehouse, places_of(warehouse, [key for key in stored if not stored[key].finished]), traces
+        warehouse,
+        locate_traces(warehouse, [key for key in stored if not stored[key].finished]),
+        traces,
     )
     for trial_id, trace in traces.items():
         if log := trace.replay_log:

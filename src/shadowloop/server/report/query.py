@@ -25,7 +25,7 @@ from shadowloop.server.analytics.queries import (
 )
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.gate.rollout.summary import candidates
-from shadowloop.server.pipeline.warehouse import Warehouse, missing_note
+from shadowloop.server.pipeline.warehouse import Warehouse, missing_facts_warning
 from shadowloop.server.scores.estimates import CaseTrials, counted_curve
 from shadowloop.server.stats.intervals import clustered_interval
 
@@ -176,7 +176,7 @@ def build_report(
         *notes.column_notes(sections.pop("unmatched_columns")),
         *notes.judge_notes(sections.pop("unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),
-        *map(missing_note, warehouse.missing()),
+        *map(missing_facts_warning, warehouse.missing()),
     ]
     return Report(datetime.now(UTC), since, said, sections, loops)
 

@@ -12,7 +12,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.remover import RemovalCounts, inspect, removing
 from shadowloop.server.retention.requests import Erasure
 from shadowloop.server.retention.selection import TraceSelection, choose_erased, typed_id
-from shadowloop.server.storage.state_files import note_key
+from shadowloop.server.storage.state_files import record_mask_key
 
 
 class DeadLetterErasure(NamedTuple):
@@ -68,7 +68,7 @@ def erase(
         for each in ids:
             tally.doubts += each.doubts(warehouse, choice.order.traces, is_key_proven=is_proven)
         if is_proven and not dry_run:
-            note_key(warehouse.store.backend, key_for(warehouse.config.privacy))
+            record_mask_key(warehouse.store.backend, key_for(warehouse.config.privacy))
         return choice
 
     if dry_run:

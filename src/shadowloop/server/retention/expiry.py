@@ -33,7 +33,7 @@ from shadowloop.server.storage.fact_writer import (
     writers_to_sweep,
 )
 from shadowloop.server.storage.store import FACTS, Store
-from shadowloop.server.storage.tasks import PeriodicTasks
+from shadowloop.server.storage.tasks import PeriodicTask
 
 
 class StoreSize(NamedTuple):
@@ -85,7 +85,7 @@ def compact(warehouse: Warehouse) -> None:
         with rewriting(warehouse.store, writer) as files:
             files.sweep()
             files.discard_drafts()
-            files.gather(FULL_FILE_BYTES)
+            files.merge_small(FULL_FILE_BYTES)
     try:
         with Assembler(warehouse) as assembler:
             assembler.tidy(idle=True, grace_s=0)
@@ -111,7 +111,7 @@ _PASSES_IN_A_PERIOD = 24
 _FINISH_S = 10.0  # a removal that takes longer is finished by the next process
 
 
-def housekeeping(warehouse: Warehouse) -> PeriodicTasks:
+def housekeeping(warehouse: Warehouse) -> PeriodicTask:
     """Applies retention, finishes a removal that was cut short, and removes what came back.
 
     It works beside the assembler, which answers its removals as it does those of `erase`.
@@ -145,5 +145,5 @@ def housekeeping(warehouse: Warehouse) -> PeriodicTasks:
                         log.info("%s expired", counted(tally.runs, "run"))
         return warehouse.store.poll_s * _POLLS_BETWEEN_LOOKS
 
-    chores = PeriodicTasks("removal", one_look, finish_s=_FINISH_S)
+    chores = PeriodicTask("removal", one_look, finish_s=_FINISH_S)
     return chores

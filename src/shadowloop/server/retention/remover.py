@@ -13,7 +13,7 @@ from filelock import Timeout
 from shadowloop.records.errors import StoreError, counted
 from shadowloop.server.analytics.queries import Row
 from shadowloop.server.pipeline import removals
-from shadowloop.server.pipeline.assembler import Assembler, catch_up, places_of, when_current
+from shadowloop.server.pipeline.assembler import Assembler, catch_up, locate_traces, when_current
 from shadowloop.server.pipeline.references import save_checkpoint
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.requests import (
@@ -39,7 +39,7 @@ from shadowloop.server.storage.fact_writer import (
     writers_to_sweep,
 )
 from shadowloop.server.storage.segments import Segments, stored_keys
-from shadowloop.server.storage.state_files import FOR_EVER, REMOVALS
+from shadowloop.server.storage.state_files import FOREVER, REMOVALS
 from shadowloop.server.storage.store import DERIVED, FACTS
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def inspect(warehouse: Warehouse, choice: TraceSelection, tally: RemovalCounts) 
     if order.erasure is None:
         return order
     replayed = []
-    for fact in FactReader(warehouse.store).of_traces(places_of(warehouse, order.traces)):
+    for fact in FactReader(warehouse.store).of_traces(locate_traces(warehouse, order.traces)):
         tally.facts[fact.kind] += 1
         if fact.kind == "replay":
             replayed.append(fact)
@@ -170,7 +170,7 @@ class Remover:
         if erasure:
             self._warehouse.erased.add(
                 dict.fromkeys(erasure.users, erasure.asked_ns)
-                | dict.fromkeys(erasure.names, FOR_EVER),
+                | dict.fromkeys(erasure.names, FOREVER),
                 self._lock,
             )
         self._keep_what_must_last(order)
@@ -199,7 +199,7 @@ class Remover:
                 files.sweep()
                 files.discard_drafts()
                 if commits and order.erasure is None:
-                    files.gather(_GATHERED_BYTES, up_to=known_to)
+                    files.merge_small(_GATHERED_BYTES, up_to=known_to)
 
     def _remove_rows(self, removal: removals.TableRemoval) -> None:
         removals.post(self._backend, removal, self._lock)

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from shadowloop.records.errors import duration
 from shadowloop.server.analytics.queries import Connection, Row, fetch_rows, sql_text
 from shadowloop.server.facts.outcomes import ChargeFact, utc_day
-from shadowloop.server.pipeline.warehouse import decode_places
+from shadowloop.server.pipeline.warehouse import decode_locations
 from shadowloop.server.storage.backend import Lock, StorageBackend, StorageEntry
 from shadowloop.server.storage.fact_reader import Watermarks
 from shadowloop.server.storage.state_files import REMOVALS, read_state, write_state
@@ -164,7 +164,7 @@ def order_for(
     select(connection, "leaving", traces=list(traces))
     commits = defaultdict(set)
     for row in select(connection, "places"):
-        for place in decode_places(row["places"]):
+        for place in decode_locations(row["places"]):
             commits[place.writer].add(place.commit)
     charges = select(connection, "charges", today=utc_day(time.time_ns()))
     return RemovalRequest(

@@ -22,7 +22,7 @@ from shadowloop.server.config.root import Config
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.facts.replays import ReplayedTurn, read_replay_fact
 from shadowloop.server.ingest.masking import key_for, masker_for
-from shadowloop.server.pipeline.assembler import look_up, places_of, when_current
+from shadowloop.server.pipeline.assembler import locate_traces, look_up, when_current
 from shadowloop.server.pipeline.subjects import (
     ANY_AGENT,
     NO_AGENT,
@@ -41,7 +41,7 @@ from shadowloop.server.retention.requests import (
 )
 from shadowloop.server.storage.backend import StorageBackend, StorageEntry
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
-from shadowloop.server.storage.state_files import FOR_EVER, is_only_key, read_state
+from shadowloop.server.storage.state_files import FOREVER, is_only_mask_key, read_state
 from shadowloop.server.storage.store import Store
 
 
@@ -123,7 +123,7 @@ def drop_expiring_paraphrases(warehouse: Warehouse, expiring: Collection[str]) -
     trials = {row["trace_id"] for row in rows}
 
     def told_to(traces: Collection[str]) -> set[str]:
-        facts = FactReader(warehouse.store).of_traces(places_of(warehouse, traces))
+        facts = FactReader(warehouse.store).of_traces(locate_traces(warehouse, traces))
         return set(paraphrases_in(backend, (fact for fact in facts if fact.kind == "replay")))
 
     if names := told_to(trials.intersection(expiring)):
@@ -150,7 +150,7 @@ def choose_erased(
     """With `is_first`, a user's traces go whatever their senders' clocks say."""
 
     def choose(connection: Connection, known_to: Watermarks) -> TraceSelection:
-        until_ns = FOR_EVER if is_first else asked.asked_ns
+        until_ns = FOREVER if is_first else asked.asked_ns
         found = [row for row in _named(connection, asked.users) if row["began_ns"] <= until_ns]
         names = {*asked.names, *(name for row in found for name in row["conversations"])}
         found += _named(connection, names)
@@ -272,7 +272,7 @@ class TypedId:
                     f"{cannot} {_listed(shared)}: their {self.of} was masked without a key, so "
                     "they may be other people's. Erase the right ones with --conversation."
                 )
-            if is_key_proven or (key and is_only_key(warehouse.store.backend, key)):
+            if is_key_proven or (key and is_only_mask_key(warehouse.store.backend, key)):
                 continue
             if keyed := masked(kind, has_key=True):
                 advice = (

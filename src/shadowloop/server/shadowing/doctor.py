@@ -17,7 +17,7 @@ from shadowloop.server.analytics.queries import Connection, Row, rows, with_view
 from shadowloop.server.candidates.requests import SkipReason, build_request, load_whole_runs
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
-from shadowloop.server.normalize.dialects.openinference_frameworks import AUTOGEN, OPENAI_AGENTS
+from shadowloop.server.normalize.dialects.openinference import AUTOGEN, OPENAI_AGENTS
 from shadowloop.server.normalize.dialects.strands import STRANDS
 from shadowloop.server.normalize.span_reader import DIALECTS
 from shadowloop.server.pipeline.warehouse import Warehouse

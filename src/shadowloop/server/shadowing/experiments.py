@@ -18,7 +18,7 @@ from shadowloop.server.config.root import DEFAULTS, Config
 from shadowloop.server.facts.outcomes import Activation, Occasion
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.storage.tasks import holding, standby_pause_s
+from shadowloop.server.storage.tasks import hold_lock, standby_pause_s
 
 CONTROL = "control"
 NOT_LABELLED = "their labels do not match `only`"
@@ -206,7 +206,7 @@ class LeftByServe:
         try:
             for pause_s in (0, 3 * standby_pause_s(store)):
                 time.sleep(pause_s)
-                with holding(store, DISPATCH_LOCK):
+                with hold_lock(store, DISPATCH_LOCK):
                     pass
         except Timeout:
             return False

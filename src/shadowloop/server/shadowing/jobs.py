@@ -10,7 +10,7 @@ from typing import Any
 
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
-from shadowloop.server.storage.tasks import PeriodicTasks
+from shadowloop.server.storage.tasks import PeriodicTask
 
 _COMPACTION_PAUSE_S = 2.0
 
@@ -36,9 +36,9 @@ def in_background(name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> I
         thread.join()
 
 
-def compacting(writer: FactWriter) -> PeriodicTasks:
+def compacting(writer: FactWriter) -> PeriodicTask:
     """For a command that commits each answer as it comes."""
-    return PeriodicTasks("compaction", lambda: 0.0 if writer.compact() else _COMPACTION_PAUSE_S)
+    return PeriodicTask("compaction", lambda: 0.0 if writer.compact() else _COMPACTION_PAUSE_S)
 
 
 log = logging.getLogger(__name__)

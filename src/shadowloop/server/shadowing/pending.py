@@ -10,7 +10,7 @@ from shadowloop.records.runs import Run
 from shadowloop.server.analytics.queries import Connection, Row, rows, sql_text, with_tables
 from shadowloop.server.candidates.requests import load_whole_runs
 from shadowloop.server.facts.outcomes import Outcome
-from shadowloop.server.pipeline.shadows import standing_outcomes
+from shadowloop.server.pipeline.shadows import effective_outcomes
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import (
     NOT_LABELLED,
@@ -70,7 +70,7 @@ def load_parts(
     parts = []
     for run, trace in filter(None, (recorded.get(row["run_id"]) for row in runs)):
         outcomes = [outcome for outcome in trace.outcomes if outcome.run_id == run.run_id]
-        standing = standing_outcomes(run, outcomes)
+        standing = effective_outcomes(run, outcomes)
         for part in mirror.parts(run, trace.runs):
             known = standing.get((pairing.name, definition, part.step_id))
             if not known or known.result in unsettled or (known.reason or "").startswith(reasons):

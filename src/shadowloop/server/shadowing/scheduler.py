@@ -35,7 +35,13 @@ from shadowloop.server.shadowing.pending import describe, unmirrorable_runs
 from shadowloop.server.shadowing.queue.dispatcher import Dispatcher, Send
 from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker, mirror_for
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.storage.tasks import AFTER_ERROR_S, Leadership, LeaderTask, holding, is_held
+from shadowloop.server.storage.tasks import (
+    AFTER_ERROR_S,
+    Leadership,
+    LeaderTask,
+    hold_lock,
+    is_held,
+)
 
 if TYPE_CHECKING:
     from shadowloop.server.shadowing.queue.consumer import TaskPoller
@@ -80,7 +86,7 @@ class LiveShadows:
         if self._kafka and any(experiments_of(agent, config, None) for agent in config.agents):
             self._share(self._kafka)
         if served_digests(warehouse.config):
-            take = partial(holding, warehouse.store, DISPATCH_LOCK)
+            take = partial(hold_lock, warehouse.store, DISPATCH_LOCK)
             self._parts.enter_context(LeaderTask(warehouse.store, "shadowing", take, self._follow))
         elif not self._is_alone:
             announce(warehouse.config, self._committer, "took_over")

@@ -16,7 +16,7 @@ from shadowloop.server.candidates.budget import SharedBudget
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.config.root import Config
 from shadowloop.server.facts.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, utc_day
-from shadowloop.server.pipeline.assembler import when_whole
+from shadowloop.server.pipeline.assembler import when_readable
 from shadowloop.server.pipeline.warehouse import Reached, Warehouse
 from shadowloop.server.shadowing.experiments import Experiment
 from shadowloop.server.shadowing.jobs import InFlight
@@ -144,7 +144,7 @@ class ShadowWorker:
                 found = warehouse.read(query, tables, reached)
                 return self._shown(stored, reached), found
 
-            return when_whole(warehouse, read_whole)
+            return when_readable(warehouse, read_whole)
 
         shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
         self._taken = {key: call for key, call in self._taken.items() if key not in shown}

@@ -1,4 +1,9 @@
-"""The interface of a storage backend, and of its locks."""
+"""The interface of a storage backend, and of its locks.
+
+A name is a path from the store's root, separated by `/`. An entry is a file, or a folder of files
+that appears and disappears as a whole. It is written as a draft, which readers do not see, and then
+published. Every failure is an `OSError`.
+"""
 
 import math
 import time
@@ -16,7 +21,10 @@ class LockLost(OSError):
 
 
 class Lock(ABC):
-    """Any thread may release it. One object cannot be acquired twice."""
+    """A lock between the processes that use a store.
+
+    Any thread may release it. It is not reentrant.
+    """
 
     def __init__(self, name: str, pause_s: float) -> None:
         self.name = name
@@ -25,14 +33,17 @@ class Lock(ABC):
     def acquire(
         self, timeout: float = math.inf, *, blocking: bool = True
     ) -> AbstractContextManager[None]:
-        """Raises `filelock.Timeout`. The result can be used in a `with`, which releases it."""
+        """Take the lock, and return a context manager that releases it.
+
+        Raises `filelock.Timeout`.
+        """
         deadline = time.monotonic() + (timeout if blocking else 0)
         while not self._take():
             left_s = deadline - time.monotonic()
             if left_s <= 0:
                 raise Timeout(self.name)
             time.sleep(min(self._pause_s, left_s))
-        return _Held(self.release)
+        return _ReleaseOnExit(self.release)
 
     def __enter__(self) -> Self:
         self.acquire()
@@ -42,20 +53,21 @@ class Lock(ABC):
         self.release()
 
     @abstractmethod
-    def _take(self) -> bool: ...
+    def _take(self) -> bool:
+        """Try once to take the lock, and return whether that succeeded."""
 
     @abstractmethod
     def release(self) -> None: ...
 
     @abstractmethod
     def check(self) -> None:
-        """Returns only if nobody else has held it since it was acquired.
+        """Verify that nobody else has held the lock since it was acquired.
 
         Raises `LockLost` if somebody has, and another `OSError` if that cannot be known.
         """
 
 
-class _Held(AbstractContextManager[None]):
+class _ReleaseOnExit(AbstractContextManager[None]):
     def __init__(self, release: Callable[[], None]) -> None:
         self._release = release
 
@@ -66,14 +78,11 @@ class _Held(AbstractContextManager[None]):
         self._release()
 
 
-# Where a store's files lie: in a folder, or in an S3 bucket.
-#
-# Names are paths from the store's root, with `/`. An entry is a file, or a folder of files that
-# appears and disappears whole. Any trouble is an `OSError`.
-
-
 class StorageEntry(NamedTuple):
-    """A bucket's listing gives the last two. On a disk they are left out, which is quicker."""
+    """A file or folder in a listing.
+
+    Only a bucket's listing gives `version` and `size`. A disk's is quicker without them.
+    """
 
     name: str
     version: str = ""
@@ -85,39 +94,51 @@ class StorageEntry(NamedTuple):
 
 
 class StorageBackend(Protocol):
-    place: str  # for messages
-    root: Path  # on this machine: the store itself, or the copies of its files
-    is_shared: bool  # between machines
-    poll_s: float  # how often it is reasonable to look for changes
+    """Holds a store's files. See `LocalBackend` for a short implementation."""
+
+    place: str
+    """The store's path or address, for messages."""
+    root: Path
+    """A folder on this machine: the store itself, or the copies of its files."""
+    is_shared: bool
+    """Whether other machines use the same store."""
+    poll_s: float
+    """A reasonable pause between checks for changes."""
 
     def prepare(self) -> None:
-        """Make `facts`, unless it is there."""
+        """Create the folder `facts`, unless it exists."""
 
     def has_facts(self) -> bool:
-        """Whether `facts` is there, empty or not."""
+        """Return whether the folder `facts` exists, empty or not."""
 
     def listing(self, folder: str) -> list[StorageEntry]:
-        """Without drafts. Where entries are being replaced, it has the old ones or the new."""
+        """Return the folder's entries, without drafts.
+
+        While entries are being replaced, the result has the old ones or the new ones, or both.
+        """
 
     def size(self, entry: StorageEntry) -> int: ...
 
     def now_s(self) -> float:
-        """By the clock of what holds the files."""
+        """Return the time by the clock of the system that holds the files."""
 
     def age_s(self, folder: str) -> float:
-        """The time since an entry was last put in it."""
+        """Return the time since an entry was last put in the folder."""
 
     def fetch(self, entry: StorageEntry) -> Path:
-        """Where to read it. This or the reading raises `FileNotFoundError` once it is gone."""
+        """Return a local path at which to read the entry.
 
-    def forget(self, entry: StorageEntry) -> None:
+        Once the entry is gone, either this call or the reading raises `FileNotFoundError`.
+        """
+
+    def drop_copy(self, entry: StorageEntry) -> None:
         """Delete this machine's copy, if it is only a copy, so that `fetch` makes another."""
 
     def read_inside(self, entry: StorageEntry, file: str) -> bytes:
-        """One small file of a folder, without fetching the rest."""
+        """Return one small file of a folder, without fetching the rest."""
 
     def draft(self, name: str) -> Path:
-        """Where to write a file or a folder for `publish`. Nothing is there yet."""
+        """Return an unused path at which to write a file or a folder for `publish`."""
 
     def publish(self, name: str, *, replace: bool = False, lock: Lock | None = None) -> None:
         """Make the draft appear whole and durably, or raise `FileExistsError`.
@@ -127,18 +148,19 @@ class StorageBackend(Protocol):
         """
 
     def discard_drafts(self, folder: str, prefix: str = "") -> None:
-        """Those of names that start with `prefix`."""
+        """Delete the drafts of the names that start with `prefix`."""
 
     def delete(self, entries: Iterable[StorageEntry]) -> None:
-        """One after another. Those that are gone already are no error."""
+        """Delete the entries in the order given. One that is already gone is no error."""
 
     def delete_old_versions(self, folder: str) -> None:
         """Delete what a versioned bucket keeps of replaced and deleted files, at any depth."""
 
     def read(self, name: str) -> bytes:
-        """A note: a small file that is replaced whole."""
+        """Return the content of a small file that is always replaced as a whole."""
 
-    def write(self, name: str, note: bytes, lock: Lock | None = None) -> None:
-        """Replace a note durably. `lock` is the one that guards it, as in `publish`."""
+    def write(self, name: str, content: bytes, lock: Lock | None = None) -> None:
+        """Replace a small file durably. `lock` guards the write, as in `publish`."""
 
-    def lock(self, name: str) -> Lock: ...
+    def lock(self, name: str) -> Lock:
+        """Return the lock with this name, without acquiring it."""

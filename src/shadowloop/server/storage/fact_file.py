@@ -13,8 +13,12 @@ import pyarrow.parquet as pq
 from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.storage.backend import StorageBackend
-from shadowloop.server.storage.checksums import BLANK_CHECKSUM, check_own_checksum, fill_in_checksum
-from shadowloop.server.storage.local import naming
+from shadowloop.server.storage.checksums import (
+    BLANK_CHECKSUM,
+    embed_checksum,
+    verify_embedded_checksum,
+)
+from shadowloop.server.storage.local import naming_folder_in_errors
 from shadowloop.server.storage.ranges import Range
 
 FORMAT_VERSION = 1
@@ -23,7 +27,7 @@ _FORMAT_KEY = b"shadowloop.format"
 # A row group is what a reader holds in memory, and what shares one copy of each piece. It ends
 # between groups once past the first size, and anywhere once past the second.
 _ROW_GROUP_BYTES = 3 * 2**20
-_LARGEST_ROW_GROUP_BYTES = 32 * 2**20
+_MAX_ROW_GROUP_BYTES = 32 * 2**20
 _BYTES_PER_REFERENCE = 8
 _BYTES_PER_FACT = 500  # its Python objects
 
@@ -41,10 +45,11 @@ _SCHEMA = pa.schema(
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
 _PLAIN_COLUMNS = _SCHEMA.names[:6]
-_SHARED_COLUMNS = ["envelope", "pieces.list.element"]
+_DICTIONARY_COLUMNS = ["envelope", "pieces.list.element"]
 
 
 def file_order(fact: Fact) -> tuple[str, int]:
+    """Return the sort key that puts a conversation's facts side by side in a file."""
     return fact.group, fact.time_ns
 
 
@@ -55,7 +60,7 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
     """
     written = 0
     with (
-        naming(path),
+        naming_folder_in_errors(path),
         # The writer leaves its own file open on a full disk, which would keep the room taken.
         pa.OSFile(str(path), "wb") as file,
         pq.ParquetWriter(
@@ -63,7 +68,14 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
             _SCHEMA,
             compression="zstd",
             compression_level=3,
-            use_dictionary=["kind", "trace_id", "group", "received_ns", "commit", *_SHARED_COLUMNS],
+            use_dictionary=[
+                "kind",
+                "trace_id",
+                "group",
+                "received_ns",
+                "commit",
+                *_DICTIONARY_COLUMNS,
+            ],
             dictionary_pagesize_limit=2**30,
             write_statistics=["commit"],
             write_page_checksum=True,
@@ -74,11 +86,118 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
         for row_group in _row_groups(facts):
             writer.write_table(row_group.table(stamp))
             written += len(row_group.facts)
-    fill_in_checksum(path)
+    embed_checksum(path)
     return written
 
 
+class FactFile:
+    """An open file of facts, which stays readable when a compaction deletes it.
+
+    Opening or reading a damaged file raises `DamageError`.
+    """
+
+    def __init__(self, backend: StorageBackend, commit_range: Range) -> None:
+        self._path = f"{backend.place}/{commit_range.entry.name}"
+        self._writer = commit_range.writer
+        path = backend.fetch(commit_range.entry)
+        self._drop_copy = partial(backend.drop_copy, commit_range.entry)
+        with self._reporting_damage():
+            has_checksum = verify_embedded_checksum(path)
+            self._file = pq.ParquetFile(
+                path, read_dictionary=_DICTIONARY_COLUMNS, page_checksum_verification=True
+            )
+            version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"")
+            is_later = version.isdigit() and int(version) > FORMAT_VERSION
+            if not (has_checksum or is_later):
+                raise DamageError("it has no checksum")
+        if is_later:
+            raise StoreError(
+                f"{self._path} has format {int(version)}, and this release reads format "
+                f"{FORMAT_VERSION}; upgrade shadowloop"
+            )
+
+    @property
+    def read_memory_bytes(self) -> int:
+        """An estimate of the memory that reading the file takes."""
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        sizes = (group.total_byte_size + _BYTES_PER_FACT * group.num_rows for group in groups)
+        return max(sizes, default=0)
+
+    def all(self) -> Iterator[Fact]:
+        return self._read("commit", None)
+
+    def between(self, first_commit: int, last_commit: int) -> Iterator[Fact]:
+        """Yield the facts of these two commits and of those between them."""
+
+        def wanted(commits: pa.Array) -> pa.Array:
+            return pc.and_(
+                pc.greater_equal(commits, first_commit), pc.less_equal(commits, last_commit)
+            )
+
+        return self._read("commit", wanted)
+
+    def of_traces(self, trace_ids: Iterable[str]) -> Iterator[Fact]:
+        wanted = pa.array(list(trace_ids), pa.string())
+        return self._read("trace_id", lambda ids: pc.is_in(ids, wanted))
+
+    def transcript_ids(self) -> list[str]:
+        with self._reporting_damage():
+            table = self._file.read(["kind", "trace_id"])
+        ids: list[str] = table.filter(pc.field("kind") == "transcript")["trace_id"].to_pylist()
+        return ids
+
+    def traces_by_commit(self) -> Iterator[tuple[str, int]]:
+        """Yield the trace id and the commit of each fact, without reading its body."""
+        with self._reporting_damage():
+            table = self._file.read(["trace_id", "commit"], use_threads=False)
+        return zip(table["trace_id"].to_pylist(), table["commit"].to_pylist(), strict=True)
+
+    def _read(self, column: str, wanted: Callable[[pa.Array], pa.Array] | None) -> Iterator[Fact]:
+        with self._reporting_damage():
+            for index in range(self._file.num_row_groups):
+                mask = None
+                if wanted is not None:
+                    mask = wanted(self._file.read_row_group(index, [column], use_threads=False)[0])
+                    if not pc.any(mask).as_py():
+                        continue
+                yield from self._row_group(index, mask)
+
+    def _row_group(self, index: int, mask: pa.Array | None) -> list[Fact]:
+        """Return the facts as a list, so that Arrow's copy is freed before any is used."""
+        table = self._file.read_row_group(index, use_threads=False)
+        batches = (table if mask is None else table.filter(mask)).to_batches()
+        return [fact for batch in batches for fact in self._facts(batch)]
+
+    def _facts(self, batch: pa.RecordBatch) -> Iterator[Fact]:
+        kinds, traces, groups, times, received, commits = (
+            batch[name].to_pylist() for name in _PLAIN_COLUMNS
+        )
+        pieces = _shared_values(batch["pieces"].values)
+        offsets = batch["pieces"].offsets.to_pylist()
+        bodies = (pieces[start:end] for start, end in itertools.pairwise(offsets))
+        envelopes = _shared_values(batch["envelope"])
+        writers = itertools.repeat(self._writer)
+        return map(
+            Fact, kinds, traces, groups, times, bodies, envelopes, received, writers, commits
+        )
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, PermissionError):
+            raise
+        except (pa.ArrowInvalid, OSError, DamageError) as error:
+            self._drop_copy()  # Perhaps only this machine's copy is damaged.
+            raise DamageError(
+                f"{self._path} is damaged ({error}). Restore it from a backup, or move it out of "
+                "the store and run `shadowloop assemble --accept-loss` to go on without its facts."
+            ) from None
+
+
 class _RowGroup:
+    """Collects the facts of one row group, and stores each distinct piece once."""
+
     def __init__(self) -> None:
         self.facts: list[Fact] = []
         self.size = 0
@@ -126,7 +245,7 @@ class _RowGroup:
 def _row_groups(facts: Iterable[Fact]) -> Iterator[_RowGroup]:
     row_group = _RowGroup()
     for fact in facts:
-        if row_group.size > _LARGEST_ROW_GROUP_BYTES or (
+        if row_group.size > _MAX_ROW_GROUP_BYTES or (
             row_group.size > _ROW_GROUP_BYTES and fact.group != row_group.facts[-1].group
         ):
             yield row_group
@@ -136,106 +255,7 @@ def _row_groups(facts: Iterable[Fact]) -> Iterator[_RowGroup]:
         yield row_group
 
 
-class FactFile:
-    """An open file, which stays readable when a compaction deletes it."""
-
-    def __init__(self, backend: StorageBackend, held: Range) -> None:
-        self._path = f"{backend.place}/{held.entry.name}"
-        self._writer = held.writer
-        path = backend.fetch(held.entry)
-        self._forget = partial(backend.forget, held.entry)
-        with self._naming_damage():
-            has_checksum = check_own_checksum(path)
-            self._file = pq.ParquetFile(
-                path, read_dictionary=_SHARED_COLUMNS, page_checksum_verification=True
-            )
-            version = (self._file.metadata.metadata or {}).get(_FORMAT_KEY, b"")
-            is_later = version.isdigit() and int(version) > FORMAT_VERSION
-            if not (has_checksum or is_later):
-                raise DamageError("it has no checksum")
-        if is_later:
-            raise StoreError(
-                f"{self._path} has format {int(version)}, and this release reads format "
-                f"{FORMAT_VERSION}; upgrade shadowloop"
-            )
-
-    @property
-    def bytes_at_once(self) -> int:
-        """About the memory that reading it takes."""
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        sizes = (each.total_byte_size + _BYTES_PER_FACT * each.num_rows for each in groups)
-        return max(sizes, default=0)
-
-    def all(self) -> Iterator[Fact]:
-        return self._read("commit", None)
-
-    def between(self, first_commit: int, last_commit: int) -> Iterator[Fact]:
-        def wanted(commits: pa.Array) -> pa.Array:
-            return pc.and_(
-                pc.greater_equal(commits, first_commit), pc.less_equal(commits, last_commit)
-            )
-
-        return self._read("commit", wanted)
-
-    def of_traces(self, trace_ids: Iterable[str]) -> Iterator[Fact]:
-        wanted = pa.array(list(trace_ids), pa.string())
-        return self._read("trace_id", lambda ids: pc.is_in(ids, wanted))
-
-    def transcript_ids(self) -> list[str]:
-        with self._naming_damage():
-            table = self._file.read(["kind", "trace_id"])
-        ids: list[str] = table.filter(pc.field("kind") == "transcript")["trace_id"].to_pylist()
-        return ids
-
-    def traces_by_commit(self) -> Iterator[tuple[str, int]]:
-        with self._naming_damage():
-            table = self._file.read(["trace_id", "commit"], use_threads=False)
-        return zip(table["trace_id"].to_pylist(), table["commit"].to_pylist(), strict=True)
-
-    def _read(self, column: str, wanted: Callable[[pa.Array], pa.Array] | None) -> Iterator[Fact]:
-        with self._naming_damage():
-            for index in range(self._file.num_row_groups):
-                mask = None
-                if wanted is not None:
-                    mask = wanted(self._file.read_row_group(index, [column], use_threads=False)[0])
-                    if not pc.any(mask).as_py():
-                        continue
-                yield from self._row_group(index, mask)
-
-    def _row_group(self, index: int, mask: pa.Array | None) -> list[Fact]:
-        """Whole, so that Arrow's copy is freed before any fact is used."""
-        table = self._file.read_row_group(index, use_threads=False)
-        batches = (table if mask is None else table.filter(mask)).to_batches()
-        return [fact for batch in batches for fact in self._facts(batch)]
-
-    def _facts(self, batch: pa.RecordBatch) -> Iterator[Fact]:
-        kinds, traces, groups, times, received, commits = (
-            batch[name].to_pylist() for name in _PLAIN_COLUMNS
-        )
-        pieces = _shared_values(batch["pieces"].values)
-        offsets = batch["pieces"].offsets.to_pylist()
-        bodies = (pieces[start:end] for start, end in itertools.pairwise(offsets))
-        envelopes = _shared_values(batch["envelope"])
-        writers = itertools.repeat(self._writer)
-        return map(
-            Fact, kinds, traces, groups, times, bodies, envelopes, received, writers, commits
-        )
-
-    @contextmanager
-    def _naming_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (FileNotFoundError, PermissionError):
-            raise
-        except (pa.ArrowInvalid, OSError, DamageError) as error:
-            self._forget()  # it may be only this machine's copy of an object
-            raise DamageError(
-                f"{self._path} is damaged ({error}). Restore it from a backup, or move it out of "
-                "the store and run `shadowloop assemble --accept-loss` to go on without its facts."
-            ) from None
-
-
 def _shared_values(column: pa.DictionaryArray) -> list[bytes]:
-    """Each distinct value becomes one Python object, however often it is used."""
+    """Return the column's values, with one Python object for each distinct value."""
     values = column.dictionary.to_pylist()
     return list(map(values.__getitem__, column.indices.to_numpy().tolist()))

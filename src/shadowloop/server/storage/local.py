@@ -15,48 +15,9 @@ from filelock import FileLock, Timeout
 from shadowloop.server.storage.backend import Lock, LockLost, StorageEntry
 
 
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """A write that fails on a full disk does not say which disk."""
-    try:
-        yield
-    except OSError as error:
-        if error.filename or not error.errno:
-            raise
-        raise OSError(error.errno, os.strerror(error.errno), str(path.parent)) from None
-
-
-def sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def draft_of(path: Path) -> Path:
-    """Readers never list a name that starts with a dot."""
-    return path.with_name(f".{path.name}.draft")
-
-
-def sync_whole(path: Path) -> None:
-    """A file, or a folder and the files in it."""
-    for file in path.iterdir() if path.is_dir() else ():
-        sync(file)
-    sync(path)
-
-
-def publish(path: Path) -> None:
-    """Rename `path`'s draft to it, with everything synced before and the name synced after."""
-    draft = draft_of(path)
-    sync_whole(draft)
-    draft.replace(path)
-    sync(path.parent)
-
-
 class LocalBackend:
+    """A `StorageBackend` that keeps the store in a folder."""
+
     is_shared = False
     poll_s = 0.1
 
@@ -65,14 +26,17 @@ class LocalBackend:
         self.place = str(self.root)
 
     def prepare(self) -> None:
-        """Syncs in any case: a process that was killed may have left names that are not durable."""
+        """Create the folders, and sync them even if they exist.
+
+        A process that was killed may have left names that are not durable.
+        """
         facts = self.root / "facts"
         made = [folder for folder in self.root.parents if not folder.exists()]
         facts.mkdir(parents=True, exist_ok=True)
         for folder in (facts, self.root):
             sync(folder)
         for folder in (self.root, *made):
-            with contextlib.suppress(OSError):  # a folder above the store may not be ours to open
+            with contextlib.suppress(OSError):  # We may not be allowed to open a parent.
                 sync(folder.parent)
 
     def has_facts(self) -> bool:
@@ -98,7 +62,7 @@ class LocalBackend:
     def fetch(self, entry: StorageEntry) -> Path:
         return self.root / entry.name
 
-    def forget(self, entry: StorageEntry) -> None:
+    def drop_copy(self, entry: StorageEntry) -> None:
         pass
 
     def delete_old_versions(self, folder: str) -> None:
@@ -117,7 +81,7 @@ class LocalBackend:
 
     def publish(self, name: str, *, replace: bool = False, lock: Lock | None = None) -> None:
         if lock is not None:
-            lock.check()  # a holder keeps it however long it stalls, so one check is enough
+            lock.check()  # A holder keeps it however long it stalls, so one check is enough.
         path = self.root / name
         if not replace and path.exists():
             raise FileExistsError(errno.EEXIST, "it is there already", str(path))
@@ -131,23 +95,27 @@ class LocalBackend:
         )
 
     def delete(self, entries: Iterable[StorageEntry]) -> None:
-        """Not before what replaces them is durable, and then for good: it may be an erasure."""
+        """Delete the entries, with a sync before and after.
+
+        What replaces them must be durable first. The deletion must be durable too, since it may be
+        an erasure.
+        """
         paths = [self.root / entry.name for entry in entries]
         folders = {path.parent for path in paths if path.exists()}
-        _sync_those_left(folders)
+        _sync_existing(folders)
         for path in paths:
             remove(path)
-        _sync_those_left(folders)
+        _sync_existing(folders)
 
     def read(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
 
-    def write(self, name: str, note: bytes, lock: Lock | None = None) -> None:
+    def write(self, name: str, content: bytes, lock: Lock | None = None) -> None:
         draft = self.draft(name)
         try:
             draft.touch(mode=0o600 if name.endswith(".key") else 0o666)
-            with naming(draft):
-                draft.write_bytes(note)
+            with naming_folder_in_errors(draft):
+                draft.write_bytes(content)
             self.publish(name, replace=True, lock=lock)
         finally:
             draft.unlink(missing_ok=True)
@@ -164,24 +132,8 @@ class LocalBackend:
             return set()
 
 
-def remove(path: Path) -> None:
-    # Windows keeps what a reader has open; the next sweep takes it.
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        if path.is_dir():
-            # Renamed first, so that no reader takes half a folder for a whole one.
-            shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.draft")))
-        else:
-            path.unlink()
-
-
-def _sync_those_left(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with contextlib.suppress(FileNotFoundError):
-            sync(folder)
-
-
 class _DiskLock(Lock):
-    """The operating system frees it when its process dies. Deleting its file frees it too."""
+    """A lock file. The lock is freed when its process dies, or when the file is deleted."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), pause_s=0.02)
@@ -194,7 +146,7 @@ class _DiskLock(Lock):
             self._file.acquire(blocking=False)
         except Timeout:
             return False
-        with contextlib.suppress(FileNotFoundError):  # then `check` says so
+        with contextlib.suppress(FileNotFoundError):  # `check` reports a deleted file.
             self._inode = self._path.stat().st_ino
         return True
 
@@ -206,3 +158,62 @@ class _DiskLock(Lock):
             if self._path.stat().st_ino == self._inode:
                 return
         raise LockLost(f"{self.name} was deleted, and another process may have taken it")
+
+
+@contextmanager
+def naming_folder_in_errors(path: Path) -> Iterator[None]:
+    """Add the folder's name to an `OSError` that has none, such as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename or not error.errno:
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), str(path.parent)) from None
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def draft_of(path: Path) -> Path:
+    """Return the path of a draft. It starts with a dot, so readers never list it."""
+    return path.with_name(f".{path.name}.draft")
+
+
+def sync_tree(path: Path) -> None:
+    """Flush a file, or a folder and the files in it."""
+    for file in path.iterdir() if path.is_dir() else ():
+        sync(file)
+    sync(path)
+
+
+def publish(path: Path) -> None:
+    """Rename `path`'s draft to it, with everything synced before and the name synced after."""
+    draft = draft_of(path)
+    sync_tree(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder, if it exists."""
+    # Windows keeps what a reader has open; the next sweep takes it.
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if path.is_dir():
+            # Renamed first, so that no reader takes half a folder for a whole one.
+            shutil.rmtree(path.rename(path.with_name(f".{uuid.uuid4().hex}.draft")))
+        else:
+            path.unlink()
+
+
+def _sync_existing(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(FileNotFoundError):
+            sync(folder)

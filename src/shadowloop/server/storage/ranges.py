@@ -16,6 +16,8 @@ _NAME = re.compile(r"(\w+)-(\d+)-(\d+)(?:-(\d+))?(\.parquet)?")
 
 @dataclass(frozen=True, slots=True)
 class Range:
+    """A file or a segment that holds one writer's commits from `first` to `last`."""
+
     writer: str
     first: int
     last: int
@@ -28,7 +30,7 @@ def range_name(writer: str, first: int, last: int, edition: int = 0) -> str:
 
 
 def prefixes_before(writer: str, commit: int) -> list[str]:
-    """The names that start with one of these are those of the ranges that begin before `commit`."""
+    """Return prefixes that match just the names of the ranges which begin before `commit`."""
     digits = f"{commit:010d}"
     return [
         f"{writer}-{digits[:place]}{lower}"
@@ -38,11 +40,12 @@ def prefixes_before(writer: str, commit: int) -> list[str]:
 
 
 def list_ranges(backend: StorageBackend, folder: str) -> tuple[list[Range], list[Range]]:
+    """List a folder, and return its live ranges and its replaced ones."""
     return ranges_among(backend.listing(folder))
 
 
 def ranges_among(entries: Iterable[StorageEntry]) -> tuple[list[Range], list[Range]]:
-    """The live ranges in order, and those that a wider one has replaced."""
+    """Return the live ranges in order, and those that a wider one has replaced."""
     found = [
         Range(match[1], int(match[2]), int(match[3]), entry, int(match[4] or 0))
         for entry in entries
@@ -50,11 +53,11 @@ def ranges_among(entries: Iterable[StorageEntry]) -> tuple[list[Range], list[Ran
     ]
     live: list[Range] = []
     replaced: list[Range] = []
-    for each in sorted(
-        found, key=lambda each: (each.writer, each.first, -each.last, -each.edition)
+    for commits in sorted(
+        found, key=lambda commits: (commits.writer, commits.first, -commits.last, -commits.edition)
     ):
-        inside = bool(live) and live[-1].writer == each.writer and each.last <= live[-1].last
-        (replaced if inside else live).append(each)
+        inside = bool(live) and live[-1].writer == commits.writer and commits.last <= live[-1].last
+        (replaced if inside else live).append(commits)
     return live, replaced
 
 
@@ -66,7 +69,7 @@ def choose_merge(
     free_bytes: int,
     full_bytes: int,
 ) -> list[Range]:
-    """The newest consecutive ranges that are worth merging now, or none.
+    """Return the newest consecutive ranges that are worth merging now, or none.
 
     An older range joins when it is no larger than all the newer ones together, so that a byte is
     rewritten a logarithmic number of times. Up to `free_bytes`, it joins in any case.
@@ -74,11 +77,11 @@ def choose_merge(
     chosen: list[Range] = []
     candidates: list[Range] = []
     total = 0
-    for each in reversed(ranges):
-        size = size_of(each.entry)
-        if size >= full_bytes or (candidates and each.last + 1 != candidates[0].first):
+    for commits in reversed(ranges):
+        size = size_of(commits.entry)
+        if size >= full_bytes or (candidates and commits.last + 1 != candidates[0].first):
             break
-        candidates.insert(0, each)
+        candidates.insert(0, commits)
         if size <= max(total, free_bytes):
             chosen = list(candidates)
         total += size
@@ -89,18 +92,18 @@ def small_neighbours(
     ranges: Sequence[Range],
     size_of: Callable[[StorageEntry], int],
     *,
-    most_bytes: int,
-    most_ranges: int,
+    max_bytes: int,
+    max_ranges: int,
 ) -> list[list[Range]]:
-    """Groups of two or more consecutive ranges, of any age, that fit within these limits."""
+    """Return groups of two or more consecutive ranges, of any age, that fit these limits."""
     groups: list[list[Range]] = []
     total = 0
-    for each in ranges:
-        size = size_of(each.entry)
-        follows = bool(groups) and groups[-1][-1].last + 1 == each.first
-        if not follows or total + size > most_bytes or len(groups[-1]) == most_ranges:
+    for commits in ranges:
+        size = size_of(commits.entry)
+        follows = bool(groups) and groups[-1][-1].last + 1 == commits.first
+        if not follows or total + size > max_bytes or len(groups[-1]) == max_ranges:
             groups.append([])
             total = 0
-        groups[-1].append(each)
+        groups[-1].append(commits)
         total += size
     return [group for group in groups if len(group) > 1]

@@ -1,4 +1,11 @@
-"""The derived tables, as a series of segments with one Parquet file for each table."""
+"""The derived tables, as a series of segments: folders with one Parquet file for each table.
+
+Every row carries a `revision`. Rows are replaced by writing new ones under a new revision and
+listing the old revision in the `superseded` table, all in one segment.
+
+Whoever finds a segment damaged leaves a marker file beside it, and the assembler then rebuilds the
+tables from the facts.
+"""
 
 import contextlib
 import itertools
@@ -22,56 +29,15 @@ from numpy.typing import NDArray
 from shadowloop.records.errors import DamageError, StoreError
 from shadowloop.server.storage import ranges
 from shadowloop.server.storage.backend import Lock, StorageBackend, StorageEntry
-from shadowloop.server.storage.checksums import check_anew, identity, whole_files, write_checksums
-from shadowloop.server.storage.local import naming, remove
+from shadowloop.server.storage.checksums import (
+    identity,
+    verified_files,
+    verify_folder,
+    write_checksums,
+)
+from shadowloop.server.storage.local import naming_folder_in_errors, remove
 from shadowloop.server.storage.state_files import decode_state, encode_state
 from shadowloop.server.storage.store import DERIVED
-
-
-class KeyHashes:
-    def __init__(self, keys: Collection[str]) -> None:
-        self.array = pa.array(list(keys), pa.string())
-        self.hashes = _hashes(keys)
-
-
-class RowGroupIndex:
-    """Which row groups may hold a value of one text column. Each value takes four bytes."""
-
-    def __init__(self, path: str, column: str) -> None:
-        self._path, self._column = path, column
-        file = pq.ParquetFile(path)
-        self._hashes = [
-            _hashes(file.read_row_group(index, [column], use_threads=False)[0].to_pylist())
-            for index in range(file.num_row_groups)
-        ]
-
-    def rows(self, keys: KeyHashes) -> Iterator[pa.Table]:
-        likely = [index for index, own in enumerate(self._hashes) if _share_any(own, keys.hashes)]
-        if not likely:
-            return
-        file = pq.ParquetFile(self._path)
-        for index in likely:
-            rows = file.read_row_group(index, use_threads=False)
-            yield rows.filter(pc.is_in(rows[self._column], keys.array))
-
-
-def _hashes(values: Collection[str | None]) -> NDArray[np.int32]:
-    """Sorted. They hold only in this process."""
-    return np.unique(np.fromiter(map(hash, values), np.int64, len(values)).astype(np.int32))
-
-
-def _share_any(ordered: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
-    nearest = ordered.searchsorted(others).clip(max=len(ordered) - 1)
-    return len(ordered) > 0 and bool((ordered[nearest] == others).any())
-
-
-# The derived tables, as a series of segments: folders with one Parquet file for each table.
-#
-# Every row carries a `revision`. Rows are replaced by writing new ones under a new revision and
-# listing the old revision in the `superseded` table, all in one segment.
-#
-# Whoever finds a segment damaged leaves a note beside it, and the assembler then builds all anew.
-
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +48,13 @@ StateCheck = Callable[[Mapping[str, Any]], None]
 _SUPERSEDED = "superseded"
 _REVISIONS_PER_SEGMENT = 2**32
 _STATE_FILE = "state.json"
-_DAMAGE_NOTE = "damaged-"  # each finder has its own, since finders hold no lock
+_DAMAGE_MARKER = "damaged-"
+"""The prefix of a marker's name. Each reader writes its own, since readers hold no lock."""
 _FULL_SEGMENT_BYTES = 256 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
-_ROW_GROUP_BYTES = 8 * 2**20  # before compression; a merge or a look-up holds one in memory
-_GATHERED_BYTES, _MAX_GATHERED = 8 * 2**20, 256
+_ROW_GROUP_BYTES = 8 * 2**20
+"""The size before compression. A merge or a look-up holds one row group in memory."""
+_SMALL_MERGE_BYTES, _MAX_SEGMENTS_IN_A_MERGE = 8 * 2**20, 256
 _SQL_TYPES = {
     pa.string(): "VARCHAR",
     pa.int64(): "BIGINT",
@@ -98,14 +66,19 @@ _UNREADABLE = (FileNotFoundError, DamageError, duckdb.IOException, pa.ArrowInval
 
 
 class DamagedTables(StoreError):
-    """They are being built anew, or have been marked so that the next assembly does so."""
+    """The tables are being rebuilt, or have been marked so that the next assembly does so."""
 
 
 class Segments:
-    """Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
+    """One set of derived tables.
+
+    Anyone may read. Only the holder of the assembler's lock appends, compacts or sweeps.
 
     Args:
-        lock: That lock. A change raises unless it is still held.
+        backend: The store's backend.
+        key: The name of this set, which depends on the code and the configuration.
+        schemas: The columns of each table.
+        lock: The assembler's lock. A change raises unless it is still held.
         is_unlocked: Whether another may rebuild the tables meanwhile. Each read then needs a
             `check_state`, which is given the state of the very segments that would be read, and
             raises if they will not do.
@@ -127,29 +100,28 @@ class Segments:
         self._lock = lock
         self._replaced_at: dict[StorageEntry, float] = {}
         self._next_number: int | None = None
-        self._sieves: dict[
-            tuple[str, str], Mapping[object, RowGroupIndex]
-        ] = {}  # by table and column
-        self._unchanging: list[StorageEntry] | None = None
+        self._indexes: dict[tuple[str, str], Mapping[object, RowGroupIndex]] = {}
+        self._cached_listing: list[StorageEntry] | None = None
 
     def live(self) -> list[ranges.Range]:
+        """Return the segments that no merged one has replaced, in order."""
         return ranges.list_ranges(self._backend, self.folder)[0]
 
     @contextlib.contextmanager
-    def unchanging(self) -> Iterator[None]:
-        """One listing serves every read in the block. For the lock's holder, in one thread."""
-        self._unchanging = self._backend.listing(self.folder)
+    def cached_listing(self) -> Iterator[None]:
+        """Serve all reads in the block from one listing. For the lock's holder, in one thread."""
+        self._cached_listing = self._backend.listing(self.folder)
         try:
             yield
         finally:
-            self._unchanging = None
+            self._cached_listing = None
 
     def state(self) -> dict[str, Any]:
-        """What the writer of the newest segment left with it. Empty if they must be built anew."""
+        """Return the state stored with the newest segment. It is empty if a rebuild is due."""
         return self.newest()[1]
 
     def newest(self) -> tuple[int, dict[str, Any]]:
-        """The last segment's number, and the `state`."""
+        """Return the newest segment's number and its `state`."""
 
         try:
             return self._retrying(self._newest_of)
@@ -157,8 +129,8 @@ class Segments:
             return 0, {}
 
     def _newest_of(self, live: list[ranges.Range]) -> tuple[int, dict[str, Any]]:
-        *due, following = [1, *(each.last + 1 for each in live)]
-        if not live or [each.first for each in live] != due:
+        *expected_starts, following = [1, *(segment.last + 1 for segment in live)]
+        if not live or [segment.first for segment in live] != expected_starts:
             return following - 1, {}
         return following - 1, _state_in(self._backend, live[-1])
 
@@ -189,36 +161,36 @@ class Segments:
         superseded_too: bool = False,
         check_state: StateCheck | None = None,
     ) -> list[dict[str, Any]]:
-        """The current rows whose `column` is one of `keys`, without the cost of starting DuckDB."""
+        """Return the current rows whose `column` is one of `keys`, without starting DuckDB."""
         if not keys:
             return []
         wanted = KeyHashes(keys)
 
         def attempt(live: list[ranges.Range]) -> list[dict[str, Any]]:
             found = self._schemas[table].empty_table()
-            known = self._sieves.get((table, column), {})
-            sieves: dict[object, RowGroupIndex] = {}
+            known = self._indexes.get((table, column), {})
+            indexes: dict[object, RowGroupIndex] = {}
             for segment in self._fetch_to_read(live, check_state):
                 files = _files([segment], (table, _SUPERSEDED))
                 # A segment can supersede only what came before it.
                 for file in files[_SUPERSEDED] if found and not superseded_too else ():
-                    gone = pq.ParquetFile(file).read(use_threads=False)[0]
-                    gone = gone.filter(pc.is_in(gone, found["revision"]))
-                    found = found.filter(pc.invert(pc.is_in(found["revision"], gone)))
+                    superseded = pq.ParquetFile(file).read(use_threads=False)[0]
+                    superseded = superseded.filter(pc.is_in(superseded, found["revision"]))
+                    found = found.filter(pc.invert(pc.is_in(found["revision"], superseded)))
                 for file in files[table]:
-                    edition = file, identity(Path(file))
-                    sieve = sieves[edition] = known.get(edition) or RowGroupIndex(file, column)
-                    if matching := list(sieve.rows(wanted)):
+                    file_key = file, identity(Path(file))
+                    index = indexes[file_key] = known.get(file_key) or RowGroupIndex(file, column)
+                    if matching := list(index.rows(wanted)):
                         # DuckDB, when it merges segments, may write a column as NOT NULL.
                         found = pa.concat_tables([found, *matching], promote_options="default")
-            self._sieves[table, column] = sieves
+            self._indexes[table, column] = indexes
             rows: list[dict[str, Any]] = found.to_pylist()
             return rows
 
         return self._retrying(attempt)
 
     def revisions(self) -> Iterator[int]:
-        """Unused revisions for the rows of the next segment. Call it before looking anything up.
+        """Return unused revisions for the next segment. Call it before looking anything up.
 
         `append` then fails if another segment has appeared meanwhile, such as an earlier one of
         this process that reached the bucket after it was given up.
@@ -228,6 +200,7 @@ class Segments:
         return itertools.count(self._next_number * _REVISIONS_PER_SEGMENT)
 
     def append(self, rows: Rows, superseded: Iterable[int], state: Mapping[str, Any]) -> None:
+        """Publish a segment that adds `rows`, replaces the `superseded` revisions and has `state`."""
         number, self._next_number = self._next_number, None
         assert number is not None, "`revisions` comes first"
         rows = {**rows, _SUPERSEDED: [{"revision": revision} for revision in superseded]}
@@ -252,10 +225,13 @@ class Segments:
             self._merge(chosen)
         return bool(chosen)
 
-    def gather(self) -> None:
+    def merge_small(self) -> None:
         """Merge small segments of any age, such as those that `drop` has emptied."""
         for chosen in ranges.small_neighbours(
-            self.live(), self._backend.size, most_bytes=_GATHERED_BYTES, most_ranges=_MAX_GATHERED
+            self.live(),
+            self._backend.size,
+            max_bytes=_SMALL_MERGE_BYTES,
+            max_ranges=_MAX_SEGMENTS_IN_A_MERGE,
         ):
             self._merge(chosen)
 
@@ -263,11 +239,11 @@ class Segments:
         """Rewrite the segments that hold these superseded rows without them, the newest first."""
         numbers = {revision // _REVISIONS_PER_SEGMENT for revision in revisions}
         dropped = pa.array(list(revisions), pa.int64())
-        for held in reversed(self.live()):
-            if not any(held.first <= number <= held.last for number in numbers):
+        for segment in reversed(self.live()):
+            if not any(segment.first <= number <= segment.last for number in numbers):
                 continue
-            [source] = self._checked([held])
-            with self._writing(held.first, held.last, held.edition + 1) as draft:
+            [source] = self._fetch_verified([segment])
+            with self._writing(segment.first, segment.last, segment.edition + 1) as draft:
                 for file in (source / _STATE_FILE, *source.glob("*.parquet")):
                     if file.suffix == ".parquet" and file.stem != _SUPERSEDED:
                         _copy_without(file, draft / file.name, dropped)
@@ -275,7 +251,7 @@ class Segments:
                         shutil.copyfile(file, draft / file.name)
 
     def _merge(self, chosen: Sequence[ranges.Range]) -> None:
-        parts = self._checked(chosen)
+        parts = self._fetch_verified(chosen)
         earlier = duckdb.ColumnExpression("revision") < chosen[0].first * _REVISIONS_PER_SEGMENT
         with (
             self._writing(chosen[0].first, chosen[-1].last) as draft,
@@ -297,15 +273,15 @@ class Segments:
     def sweep(self, grace_s: float) -> None:
         """Delete replaced segments. A query that outlasts the grace period is run again."""
         now = time.monotonic()
-        replaced = [each.entry for each in ranges.list_ranges(self._backend, self.folder)[1]]
-        self._replaced_at = {each: self._replaced_at.get(each, now) for each in replaced}
-        self._delete(each for each, since in self._replaced_at.items() if now - since >= grace_s)
+        replaced = [item.entry for item in ranges.list_ranges(self._backend, self.folder)[1]]
+        self._replaced_at = {item: self._replaced_at.get(item, now) for item in replaced}
+        self._delete(item for item, since in self._replaced_at.items() if now - since >= grace_s)
         self._backend.discard_drafts(self.folder)
 
     def clear(self) -> None:
-        """In such an order that what is left is always the tables as they once were."""
+        """Delete the segments, newest first, so that what is left is always an earlier state."""
         live, replaced = ranges.list_ranges(self._backend, self.folder)
-        self._delete(each.entry for each in (*replaced, *reversed(live)))
+        self._delete(segment.entry for segment in (*replaced, *reversed(live)))
         self._delete([*self._backend.listing(self.folder), StorageEntry(self.folder)])
 
     def _delete(self, entries: Iterable[StorageEntry]) -> None:
@@ -319,7 +295,7 @@ class Segments:
         name = f"{self.folder}/{ranges.range_name('batch', first, last, edition)}"
         draft = self._backend.draft(name)
         try:
-            with naming(draft):
+            with naming_folder_in_errors(draft):
                 draft.mkdir()
                 yield draft
                 write_checksums(draft)
@@ -327,61 +303,68 @@ class Segments:
         except duckdb.IOException as error:
             raise OSError(str(error)) from None
         finally:
-            remove(draft)  # on a full disk it would take the room that facts need
+            remove(draft)  # On a full disk it would take the room that facts need.
 
     def _fetch(self, segments: Iterable[ranges.Range]) -> list[Path]:
-        return [self._backend.fetch(each.entry) for each in segments]
+        return [self._backend.fetch(segment.entry) for segment in segments]
 
     def _fetch_to_read(
         self, live: list[ranges.Range], check_state: StateCheck | None
     ) -> list[Path]:
         if self._is_unlocked and check_state is None:
-            raise AssertionError("without the assembler's lock, read the tables through `Derived`")
+            raise AssertionError(
+                "without the assembler's lock, read the tables through `Warehouse`"
+            )
         segments = self._fetch(live)
         if check_state:
             check_state(self._newest_of(live)[1])
         return segments
 
     def _retrying(self, attempt: Callable[[list[ranges.Range]], T]) -> T:
+        """Call `attempt` with the live segments, and again if they changed or a copy was bad."""
         has_checked = False
         while True:
-            entries = self._unchanging or self._backend.listing(self.folder)
-            if any(entry.last_part.startswith(_DAMAGE_NOTE) for entry in entries):
+            entries = self._cached_listing or self._backend.listing(self.folder)
+            if any(entry.last_part.startswith(_DAMAGE_MARKER) for entry in entries):
                 raise self._damaged(self.folder)
             live, _ = ranges.ranges_among(entries)
             try:
                 return attempt(live)
             except _UNREADABLE as error:
-                self._unchanging = None
-                if set(live) <= set(self.live()):  # or else it was swept just now
+                self._cached_listing = None
+                if set(live) <= set(self.live()):  # Otherwise a segment was swept just now.
                     if has_checked:
                         raise StoreError(f"cannot read {self._backend.place}: {error}") from None
                     self._report_damage(live)
                     has_checked = True
 
-    def _checked(self, segments: Sequence[ranges.Range]) -> list[Path]:
-        """For copying, which would give damaged bytes a sound checksum."""
+    def _fetch_verified(self, segments: Sequence[ranges.Range]) -> list[Path]:
+        """Fetch segments to be copied. A copy would give damaged bytes a sound checksum."""
         self._report_damage(segments)
         return self._fetch(segments)
 
     def _report_damage(self, segments: Sequence[ranges.Range]) -> None:
-        for each in segments:
-            while (damage := self._damage_in(each)) and each in self.live():
-                log.warning("%s/%s is damaged: %s", self._backend.place, each.entry.name, damage)
-                note = f"{self.folder}/{_DAMAGE_NOTE}{uuid.uuid4().hex}.txt"
+        """Verify the segments. If one is damaged, leave a marker and raise `DamagedTables`."""
+        for segment in segments:
+            while (damage := self._damage_in(segment)) and segment in self.live():
+                log.warning("%s/%s is damaged: %s", self._backend.place, segment.entry.name, damage)
+                marker = f"{self.folder}/{_DAMAGE_MARKER}{uuid.uuid4().hex}.txt"
                 try:
-                    self._backend.write(note, f"{damage}\n".encode())
+                    self._backend.write(marker, f"{damage}\n".encode())
                 except FileNotFoundError:
-                    continue  # the assembler swept its draft
-                raise self._damaged(each.entry.name)
+                    continue  # The assembler swept the marker's draft.
+                raise self._damaged(segment.entry.name)
 
     def _damage_in(self, segment: ranges.Range) -> Exception | None:
-        """It looks twice: it may have met a rebuild, or a bad copy of a sound object."""
+        """Return the error that verifying the segment gives, or None.
+
+        It tries twice, since it may have met a rebuild, or a bad copy of a sound object.
+        """
         for _ in range(2):
             try:
-                check_anew(self._backend.fetch(segment.entry))
+                verify_folder(self._backend.fetch(segment.entry))
             except (FileNotFoundError, DamageError) as error:
-                self._backend.forget(segment.entry)
+                self._backend.drop_copy(segment.entry)
                 damage = error
             else:
                 return None
@@ -412,22 +395,67 @@ class Segments:
 
 
 def last_revision(segment_number: int) -> int:
-    """The rows of later segments all have higher ones."""
+    """Return the highest revision that this segment or an earlier one can hold."""
     return (segment_number + 1) * _REVISIONS_PER_SEGMENT - 1
 
 
 def stored_keys(backend: StorageBackend) -> list[str]:
-    """Those of each set of tables in a store."""
+    """Return the key of each set of tables in a store."""
     names = (entry.last_part for entry in backend.listing(DERIVED))
     return [name for name in names if re.fullmatch("[0-9a-f]+", name)]
 
 
 def newest_states(backend: StorageBackend) -> Iterator[dict[str, Any]]:
-    """Of each set of tables, as far as it can be read. Some may be another release's."""
+    """Yield the state of each set of tables that can be read. Some may be another release's."""
     for key in stored_keys(backend):
         for last in Segments(backend, key, {}).live()[-1:]:
             with contextlib.suppress(DamageError, FileNotFoundError):
                 yield _state_in(backend, last)
+
+
+class KeyHashes:
+    """The keys of a look-up, as an Arrow array and as sorted hashes."""
+
+    def __init__(self, keys: Collection[str]) -> None:
+        self.array = pa.array(list(keys), pa.string())
+        self.hashes = _hashes(keys)
+
+
+class RowGroupIndex:
+    """An in-memory index of the row groups that may hold each value of one text column.
+
+    It takes four bytes for each distinct value in a row group.
+    """
+
+    def __init__(self, path: str, column: str) -> None:
+        self._path, self._column = path, column
+        file = pq.ParquetFile(path)
+        self._hashes = [
+            _hashes(file.read_row_group(index, [column], use_threads=False)[0].to_pylist())
+            for index in range(file.num_row_groups)
+        ]
+
+    def rows(self, keys: KeyHashes) -> Iterator[pa.Table]:
+        """Yield the rows that have one of these keys."""
+        likely = [
+            index for index, hashes in enumerate(self._hashes) if _intersect(hashes, keys.hashes)
+        ]
+        if not likely:
+            return
+        file = pq.ParquetFile(self._path)
+        for index in likely:
+            rows = file.read_row_group(index, use_threads=False)
+            yield rows.filter(pc.is_in(rows[self._column], keys.array))
+
+
+def _hashes(values: Collection[str | None]) -> NDArray[np.int32]:
+    """Return the values' distinct hashes, sorted. They are valid only in this process."""
+    return np.unique(np.fromiter(map(hash, values), np.int64, len(values)).astype(np.int32))
+
+
+def _intersect(ordered: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
+    nearest = ordered.searchsorted(others).clip(max=len(ordered) - 1)
+    return len(ordered) > 0 and bool((ordered[nearest] == others).any())
 
 
 def _state_in(backend: StorageBackend, segment: ranges.Range) -> dict[str, Any]:
@@ -442,7 +470,7 @@ def _as_table(rows: pa.Table | Sequence[Mapping[str, Any]], schema: pa.Schema) -
 
 
 def _columns(schema: pa.Schema | pa.StructType) -> str:
-    """An empty table is declared, which takes a seventh of the time that one from Arrow does."""
+    """Return the columns in SQL. Declaring an empty table is seven times as fast as Arrow."""
     return ", ".join(f'"{column.name}" {_sql_type(column.type)}' for column in schema)
 
 
@@ -453,10 +481,12 @@ def _sql_type(kind: pa.DataType) -> str:
 
 
 def _files(segments: Sequence[Path], tables: Iterable[str]) -> dict[str, list[str]]:
-    """A segment has no file for a table in which it has no rows."""
+    """Return each table's verified files. A segment has none for a table without rows."""
     names = {table: f"{table}.parquet" for table in tables}
-    whole = [whole_files(segment, names.values()) for segment in segments]
-    return {table: [each[name] for each in whole if name in each] for table, name in names.items()}
+    verified = [verified_files(segment, names.values()) for segment in segments]
+    return {
+        table: [paths[name] for paths in verified if name in paths] for table, name in names.items()
+    }
 
 
 def _copy_without(source: Path, target: Path, revisions: pa.Array) -> None:

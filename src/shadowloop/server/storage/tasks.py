@@ -16,11 +16,25 @@ log = logging.getLogger(__name__)
 
 AFTER_ERROR_S = 5.0
 
+_CHECK_S = 0.25
+_FIRST_TRY_S = 2.0
+T = TypeVar("T")
 
-class PeriodicTasks:
-    """Repeats each job in a thread of its own. A job returns the pause before its next turn.
 
-    Leaving the block waits for the turns under way, for up to `finish_s` in all.
+class PeriodicTask:
+    """Repeats one or more jobs, each in a thread of its own, during a `with` block.
+
+    A job returns the pause in seconds before its next call. One that raises is logged, and called
+    again after `AFTER_ERROR_S`. Leaving the block waits for the calls under way, for up to
+    `finish_s` in all.
+
+    Example:
+        def clean_up() -> float:
+            delete_old_files()
+            return 60.0
+
+        with PeriodicTask("clean-up", clean_up):
+            serve_forever()
     """
 
     def __init__(self, name: str, *jobs: Callable[[], float], finish_s: float | None = None):
@@ -54,7 +68,7 @@ class PeriodicTasks:
 
 @contextmanager
 def log_errors(name: str) -> Iterator[None]:
-    """Logs what the block raises, for work that can be done again."""
+    """Log and suppress what the block raises. This is for work that can be done again."""
     try:
         yield
     except (ShadowloopError, OSError) as error:
@@ -63,23 +77,30 @@ def log_errors(name: str) -> Iterator[None]:
         log.exception("%s failed, and will be tried again", name)
 
 
-_CHECK_S = 0.25
-_FIRST_TRY_S = 2.0
-
-
 class Leadership(Protocol):
+    """Proof that this process is the leader, such as a lock that it holds."""
+
     def check(self) -> None:
-        """Raises `OSError` once another process may have the duty."""
+        """Raise `OSError` once another process may be the leader."""
 
 
 H = TypeVar("H", bound=Leadership)
-T = TypeVar("T")
 
 
 class LeaderTask(Generic[T]):
-    """Stands by until `take` raises no `Timeout`, and then keeps what `begin` makes open.
+    """Runs work in only one of the processes that share a store, while the others stand by.
 
-    That is closed when the lock is lost or the block ends, and always before the lock is released.
+    Args:
+        store: The store that the processes share.
+        name: What the log calls the work.
+        take: Makes this process the leader for a block, or raises `filelock.Timeout`.
+        begin: Runs the work for a block. The block ends when the leadership is lost or this task
+            ends, and always before the leadership is given up.
+
+    Example:
+        take = partial(hold_lock, store, "alerting")
+        with LeaderTask(store, "alerting", take, lambda lock: PeriodicTask("alerts", evaluate)):
+            serve_forever()
     """
 
     def __init__(
@@ -92,45 +113,45 @@ class LeaderTask(Generic[T]):
         self._name = name
         self._pause_s = standby_pause_s(store)
         self._current: T | None = None
-        self._has_stood_by = False
+        self._was_standby = False
         self._tried = threading.Event()
-        self._chores = PeriodicTasks(name, lambda: self._try(take, begin))
+        self._periodic = PeriodicTask(name, lambda: self._try_to_lead(take, begin))
 
     def __enter__(self) -> Self:
-        self._chores.__enter__()
+        self._periodic.__enter__()
         self._tried.wait(_FIRST_TRY_S)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._chores.__exit__()
+        self._periodic.__exit__()
 
     @property
     def current(self) -> T | None:
-        """What `begin` made, for as long as the duty is this process's."""
+        """What `begin` made, or None while this process is not the leader."""
         return self._current
 
-    def _try(
+    def _try_to_lead(
         self,
         take: Callable[[], AbstractContextManager[H]],
         begin: Callable[[H], AbstractContextManager[T]],
     ) -> float:
         try:
-            with take() as held, begin(held) as work:
-                self._hold(held, work)
+            with take() as leadership, begin(leadership) as work:
+                self._lead(leadership, work)
         except Timeout:
-            self._has_stood_by = True
+            self._was_standby = True
         finally:
             self._tried.set()
         return self._pause_s
 
-    def _hold(self, held: Leadership, work: T) -> None:
-        if self._has_stood_by:
+    def _lead(self, leadership: Leadership, work: T) -> None:
+        if self._was_standby:
             log.info("%s has passed to this process", self._name)
         self._current = work
         self._tried.set()
         try:
-            while not self._chores.stopping.wait(_CHECK_S):
-                held.check()
+            while not self._periodic.stopping.wait(_CHECK_S):
+                leadership.check()
         except OSError as error:
             log.error("%s stops in this process: %s", self._name, error)
         finally:
@@ -138,20 +159,22 @@ class LeaderTask(Generic[T]):
 
 
 @contextmanager
-def holding(store: Store, name: str) -> Iterator[Leadership]:
-    """Raises `Timeout` at once where another process has the lock."""
+def hold_lock(store: Store, name: str) -> Iterator[Leadership]:
+    """Hold the store's lock with this name. Raises `Timeout` at once if it is taken."""
     lock = store.lock(name)
     with lock.acquire(blocking=False):
         yield lock
 
 
-def is_held(held: Leadership) -> bool:
+def is_held(leadership: Leadership) -> bool:
+    """Return whether this process is still the leader."""
     try:
-        held.check()
+        leadership.check()
     except OSError:
         return False
     return True
 
 
 def standby_pause_s(store: Store) -> float:
+    """Return the pause between a standby's attempts to become the leader."""
     return max(_CHECK_S, store.poll_s)

@@ -11,7 +11,7 @@ import pytest
 
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.normalize.spans import decode_span
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.shadowing.doctor import diagnose
 from shadowloop.server.storage.fact_reader import FactReader
@@ -133,7 +133,7 @@ class Played:
     def model_spans(self, scenario):
         """The attributes of its model spans, as the dialects have translated them."""
         warehouse = self.workspace.warehouse
-        places = places_of(warehouse, [trace for (trace,) in self.rows(scenario, "trace_id")])
+        places = locate_traces(warehouse, [trace for (trace,) in self.rows(scenario, "trace_id")])
         reader = SpanReader(warehouse.config, keep_prompts=False)
         facts = FactReader(warehouse.store).of_traces(places)
         spans = [reader.translate(decode_span(fact))[1] for fact in facts if fact.kind == "span"]

@@ -15,7 +15,7 @@ from shadowloop.server.receivers.kafka import dead_letters
 from shadowloop.server.receivers.kafka.consumer import read_message
 from shadowloop.server.receivers.kafka.dead_letters import is_about
 from shadowloop.server.storage.fact_writer import FactWriter
-from shadowloop.server.storage.state_files import FOR_EVER, Erased
+from shadowloop.server.storage.state_files import FOREVER, Erased
 from tests.support import otlp
 from tests.support.commands import output_of
 from tests.support.kafka_ingest import as_json, as_protobuf, run_span
@@ -27,7 +27,7 @@ def letter(value, *headers):
 
 @given(st.binary(min_size=16, max_size=16), st.binary(max_size=20))
 def test_an_erased_trace_is_found_in_a_broken_message_of_any_encoding(trace, garbage):
-    erased = Erased("salt", {derive_id("salt", trace.hex()): FOR_EVER})
+    erased = Erased("salt", {derive_id("salt", trace.hex()): FOREVER})
     span = otlp.span(1, None, 0, 1, {}, trace=trace.hex())
     in_base64 = {**span, "traceId": base64.b64encode(trace).decode()}
 

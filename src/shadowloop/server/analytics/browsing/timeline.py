@@ -10,7 +10,7 @@ from shadowloop.records.runs import Effect, Run
 from shadowloop.server.analytics.browsing.runs import FindingRow, RunRow
 from shadowloop.server.analytics.browsing.trials import UnmetCriterion
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.shadows import ByStep, by_candidate
 from shadowloop.server.pipeline.traces import ReplayLog, Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
@@ -28,7 +28,7 @@ class RunMessages:
 
 def read_dialogue(warehouse: Warehouse, summary: RunRow) -> RunMessages:
     traces: dict[str, Trace] = {}
-    load_traces(warehouse, places_of(warehouse, [summary.trace_id]), traces, keep_prompts=True)
+    load_traces(warehouse, locate_traces(warehouse, [summary.trace_id]), traces, keep_prompts=True)
     trace = traces.get(summary.trace_id, Trace(summary.trace_id))
     if trace.replay_log:
         return _replayed(trace.replay_log)

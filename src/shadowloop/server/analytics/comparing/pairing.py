@@ -17,7 +17,7 @@ from shadowloop.server.analytics.comparing.alignment import (
 )
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
 from shadowloop.server.config.root import AgentConfig
-from shadowloop.server.pipeline.assembler import places_of
+from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.shadows import by_candidate
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
@@ -177,7 +177,7 @@ def load_pairing(
     agent = warehouse.config.agent(theirs.run["agent"])
     trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
     traces: dict[str, Trace] = {}
-    load_traces(warehouse, places_of(warehouse, trace_ids), traces)
+    load_traces(warehouse, locate_traces(warehouse, trace_ids), traces)
 
     def side(stored: _Stored, column: str) -> ComparedSide:
         moves = list(_moves(stored, traces, agent, only_asked=basis == "step"))

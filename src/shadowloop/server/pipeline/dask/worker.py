@@ -159,12 +159,13 @@ def task() -> Callable[[str, bytes, bytes | None], Answer]:
 
         name = f"worker {distributed.get_worker().address}"
         try:
-            pass
+            # The worker's own installation must answer, so this imports the module by name.
+            from shadowloop.server.pipeline.dask import worker
         except ImportError as error:
             return f"{name} cannot import shadowloop ({error}); install {expected} there"
-        if release() != expected:
-            return f"{name} has {release()}; install {expected} there, and restart it"
-        return perform(name, config, share)
+        if worker.release() != expected:
+            return f"{name} has {worker.release()}; install {expected} there, and restart it"
+        return worker.perform(name, config, share)
 
     return assemble
 

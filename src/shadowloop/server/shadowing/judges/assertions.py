@@ -23,9 +23,9 @@ from shadowloop.server.candidates.model_client import (
 from shadowloop.server.checks.runner import is_recalled
 from shadowloop.server.config.assertions import SELF_CONTRADICTION, JudgedRules
 from shadowloop.server.facts.outcomes import Breach, RunVerdict
-from shadowloop.server.pipeline.assembler import look_up, places_of
+from shadowloop.server.pipeline.assembler import locate_traces, look_up
 from shadowloop.server.pipeline.conversations import evaluate_conversation
-from shadowloop.server.pipeline.trace_rows import standing_verdict, verdict_key
+from shadowloop.server.pipeline.trace_rows import effective_verdict, verdict_key
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import why_left_out
@@ -291,7 +291,7 @@ class RunJudge(JudgeWorker[_Work]):
         most_bytes = self._judge.max_transcript_tokens * CHARACTERS_PER_TOKEN
         work = []
         for run in filter(None, (runs.get(row["run_id"]) for row in pending)):
-            known = standing_verdict(run, traces[run.trace_id].run_verdicts, self._judge)
+            known = effective_verdict(run, traces[run.trace_id].run_verdicts, self._judge)
             if known is None or known.result in self._unsettled:
                 checked = settings[run.run_id].checked
                 excerpt = excerpt_of(checked.earlier, checked.events, most_bytes)
@@ -340,5 +340,5 @@ def _whole_conversations(warehouse: Warehouse, trace_ids: Collection[str]) -> di
     } - {None}
     others = (row["trace_id"] for row in look_up(warehouse, "index", "conversation_key", keys))
     traces: dict[str, Trace] = {}
-    load_traces(warehouse, places_of(warehouse, {*trace_ids, *others}), traces)
+    load_traces(warehouse, locate_traces(warehouse, {*trace_ids, *others}), traces)
     return traces

@@ -30,7 +30,7 @@ from shadowloop.server.shadowing.queue.dispatcher import ShadowTask
 from shadowloop.server.shadowing.queue.producer import PATIENCE_MS, Causes, ensure_topic, reaching
 from shadowloop.server.shadowing.worker import FINISH_S, ShadowWorker
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.storage.tasks import AFTER_ERROR_S, PeriodicTasks, log_errors
+from shadowloop.server.storage.tasks import AFTER_ERROR_S, PeriodicTask, log_errors
 
 
 @dataclass(eq=False, slots=True)
@@ -96,7 +96,7 @@ class TaskPoller(ConsumerRebalanceListener):  # type: ignore[misc]
         self._tickets = OffsetTracker()
         self._orders: queue.SimpleQueue[tuple[ShadowTask, OffsetAck]] = queue.SimpleQueue()
         self._committed: Mapping[int, int] = {}
-        self._chores = PeriodicTasks("taking shadow work", self._consume)
+        self._chores = PeriodicTask("taking shadow work", self._consume)
 
     def __enter__(self) -> Self:
         self._chores.__enter__()

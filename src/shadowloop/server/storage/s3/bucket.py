@@ -42,10 +42,15 @@ _ERRNOS = {
     "NoSuchUpload": errno.ECANCELED,
 }
 
+_RENEWALS_PER_TERM = 4
+_TRUSTED_SHARE = 0.8
+"""The share of a term after which a holder renews the lease before it relies on it."""
+_ROUNDING_S = 1.0  # S3 gives times in whole seconds
+
 
 @dataclass(frozen=True)
 class ObjectInfo:
-    """A name that only stands before others has no `etag`."""
+    """An object in a listing. A common prefix, which stands for a folder, has no `etag`."""
 
     name: str
     etag: str = ""
@@ -55,7 +60,7 @@ class ObjectInfo:
 
 @dataclass(frozen=True)
 class ObjectBody:
-    """`age_s` is by S3's clock alone, to within a second."""
+    """An object that is being read. `age_s` is by S3's clock alone, to within a second."""
 
     body: IO[bytes]
     etag: str
@@ -71,13 +76,16 @@ class Upload(NamedTuple):
 
 
 class Bucket:
-    """Names are relative to the prefix. The endpoint and credentials are found as boto3 does."""
+    """The objects under one prefix of a bucket. Names are relative to the prefix.
+
+    The endpoint and the credentials are found as boto3 finds them. Every failure is an `OSError`.
+    """
 
     def __init__(self, bucket: str, prefix: str) -> None:
         self.place = f"s3://{bucket}/{prefix}".rstrip("/")
         self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
-        with self._asking(""):
+        with self._translating_errors(""):
             try:
                 # The AWS command line reads this variable first, and boto3 not at all.
                 session = boto3.Session(region_name=os.environ.get("AWS_REGION") or None)
@@ -88,9 +96,9 @@ class Bucket:
         self.endpoint: str = self._client.meta.endpoint_url
 
     def list(self, folder: str) -> tuple[list[ObjectInfo], bool]:
-        """What is directly in it, and whether one answer held it all."""
+        """Return what is directly in the folder, and whether one page held it all."""
         prefix = f"{self._prefix}{folder}/"
-        with self._asking(folder):
+        with self._translating_errors(folder):
             pages = list(
                 self._client.get_paginator("list_objects_v2").paginate(
                     Bucket=self._bucket, Prefix=prefix, Delimiter="/", MaxKeys=_KEYS_A_PAGE
@@ -99,38 +107,42 @@ class Bucket:
         start = len(self._prefix)
         files = [
             ObjectInfo(
-                each["Key"][start:], _etag(each), each["Size"], each["LastModified"].timestamp()
+                item["Key"][start:], _etag(item), item["Size"], item["LastModified"].timestamp()
             )
             for page in pages
-            for each in page.get("Contents", ())
-            if each["Key"] != prefix  # a console makes such an object to show an empty folder
+            for item in page.get("Contents", ())
+            if item["Key"] != prefix  # a console makes such an object to show an empty folder
         ]
         folders = [
-            ObjectInfo(each["Prefix"][start:-1])
+            ObjectInfo(item["Prefix"][start:-1])
             for page in pages
-            for each in page.get("CommonPrefixes", ())
+            for item in page.get("CommonPrefixes", ())
         ]
         return files + folders, len(pages) == 1
 
     @contextmanager
     def get(self, name: str) -> Iterator[ObjectBody]:
-        with self._asking(name):
-            answer = self._client.get_object(**self._key(name))
-            age = _date(answer) - answer["LastModified"]
-            with closing(answer["Body"]) as body:
-                yield ObjectBody(body, _etag(answer), age.total_seconds())
+        with self._translating_errors(name):
+            response = self._client.get_object(**self._key(name))
+            age = _date(response) - response["LastModified"]
+            with closing(response["Body"]) as body:
+                yield ObjectBody(body, _etag(response), age.total_seconds())
 
     def now_s(self) -> float:
-        with self._asking(""):
-            asked = {"Bucket": self._bucket, "Prefix": self._prefix, "MaxKeys": 1}
-            return _date(self._client.list_objects_v2(**asked)).timestamp()
+        """Return the time by S3's clock."""
+        with self._translating_errors(""):
+            query = {"Bucket": self._bucket, "Prefix": self._prefix, "MaxKeys": 1}
+            return _date(self._client.list_objects_v2(**query)).timestamp()
 
     def put(self, name: str, body: bytes | IO[bytes]) -> str:
-        """Returns the new object's etag."""
+        """Write an object, and return its etag."""
         return self._put(name, body)
 
     def swap(self, name: str, body: bytes | IO[bytes], etag: str | None) -> str:
-        """As `put`, but raises `FileExistsError` unless that object, or else none, is there."""
+        """Like `put`, but only over the object with this etag, or over none if `etag` is None.
+
+        Raises `FileExistsError` where that condition fails.
+        """
         condition = {"IfMatch": f'"{etag}"'} if etag else {"IfNoneMatch": "*"}
         write_id = uuid.uuid4().hex
         try:
@@ -142,11 +154,11 @@ class Bucket:
 
     def begin_upload(self, name: str) -> Upload:
         write_id = uuid.uuid4().hex
-        with self._asking(name):
-            answer = self._client.create_multipart_upload(
+        with self._translating_errors(name):
+            response = self._client.create_multipart_upload(
                 **self._key(name), Metadata={_WRITE_ID: write_id}
             )
-        return Upload(name, answer["UploadId"], write_id)
+        return Upload(name, response["UploadId"], write_id)
 
     def complete_upload(self, upload: Upload, body: bytes | IO[bytes], *, replace: bool) -> str:
         """Send the body as the only part, and return the new object's etag.
@@ -157,7 +169,7 @@ class Bucket:
         target = {**self._key(upload.name), "UploadId": upload.id}
         condition = {} if replace else {"IfNoneMatch": "*"}
         try:
-            with self._asking(upload.name):
+            with self._translating_errors(upload.name):
                 part = self._client.upload_part(**target, PartNumber=1, Body=body)
                 parts = {"Parts": [{"PartNumber": 1, "ETag": part["ETag"]}]}
                 return _etag(
@@ -173,9 +185,9 @@ class Bucket:
             raise
 
     def abort_upload(self, upload: Upload) -> None:
-        """When this returns, the upload has either been completed already or never will be."""
+        """Abort an upload. After this, it has either been completed already or never will be."""
         try:
-            with self._asking(upload.name):
+            with self._translating_errors(upload.name):
                 self._client.abort_multipart_upload(**self._key(upload.name), UploadId=upload.id)
         except OSError as error:
             if error.errno not in (errno.ECANCELED, errno.ENOENT):
@@ -186,12 +198,12 @@ class Bucket:
 
         Where an answer is lost, boto3's retry runs into its own first attempt.
         """
-        with self._asking(name):
-            there = self._client.head_object(**self._key(name))
-        return _etag(there) if write_id in there["Metadata"].values() else None
+        with self._translating_errors(name):
+            head = self._client.head_object(**self._key(name))
+        return _etag(head) if write_id in head["Metadata"].values() else None
 
     def delete(self, name: str) -> None:
-        with self._asking(name):
+        with self._translating_errors(name):
             self._client.delete_object(**self._key(name))
 
     def delete_old_versions(self, folder: str) -> None:
@@ -199,21 +211,21 @@ class Bucket:
         if not self._keeps_versions():
             return
         # All are listed first, since a page may go on from a version that must still exist.
-        with self._asking(folder):
+        with self._translating_errors(folder):
             pages = self._client.get_paginator("list_object_versions").paginate(
                 Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"
             )
             old = [
-                {"Key": each["Key"], "VersionId": each["VersionId"]}
+                {"Key": item["Key"], "VersionId": item["VersionId"]}
                 for page in pages
-                for each in page.get("Versions", ())
-                if not each["IsLatest"]
+                for item in page.get("Versions", ())
+                if not item["IsLatest"]
             ]
         for start in range(0, len(old), _KEYS_A_PAGE):
-            with self._asking(folder):
+            with self._translating_errors(folder):
                 objects = {"Objects": old[start : start + _KEYS_A_PAGE], "Quiet": True}
-                answer = self._client.delete_objects(Bucket=self._bucket, Delete=objects)
-            if errors := answer.get("Errors"):
+                response = self._client.delete_objects(Bucket=self._bucket, Delete=objects)
+            if errors := response.get("Errors"):
                 code, message, key = (errors[0].get(name) for name in ("Code", "Message", "Key"))
                 reason = f"S3 answered {code}: {message}"
                 raise OSError(_ERRNOS.get(code, errno.EIO), reason, f"s3://{self._bucket}/{key}")
@@ -223,21 +235,21 @@ class Bucket:
 
         Without the permission to ask, a delete tells: it leaves a marker only in such a bucket.
         """
-        with self._asking(""):
+        with self._translating_errors(""):
             with suppress(ClientError):
                 return bool(self._client.get_bucket_versioning(Bucket=self._bucket).get("Status"))
-            answer = self._client.delete_object(**self._key(_NEVER_WRITTEN))
-        return bool(answer.get("DeleteMarker") or answer.get("VersionId"))
+            response = self._client.delete_object(**self._key(_NEVER_WRITTEN))
+        return bool(response.get("DeleteMarker") or response.get("VersionId"))
 
     def _put(self, name: str, body: bytes | IO[bytes], **options: object) -> str:
-        with self._asking(name):
+        with self._translating_errors(name):
             return _etag(self._client.put_object(**self._key(name), Body=body, **options))
 
     def _key(self, name: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + name}
 
     @contextmanager
-    def _asking(self, name: str) -> Iterator[None]:
+    def _translating_errors(self, name: str) -> Iterator[None]:
         place = f"{self.place}/{name}"
         try:
             yield
@@ -249,37 +261,25 @@ class Bucket:
             raise OSError(errno.EIO, str(error), place) from None
 
 
-def _date(answer: dict[str, Any]) -> datetime:
-    return parsedate_to_datetime(answer["ResponseMetadata"]["HTTPHeaders"]["date"])
+def _date(response: dict[str, Any]) -> datetime:
+    return parsedate_to_datetime(response["ResponseMetadata"]["HTTPHeaders"]["date"])
 
 
 def _pause_after_conflict(response: Any, attempts: int, **_: object) -> float | None:
-    """A 409 is no verdict on the condition: S3 wants the write again, which boto3 does not know."""
+    """Return the pause before a write that got a 409 is retried, or None.
+
+    A 409 says nothing about the condition. S3 wants the write again, which boto3 does not know.
+    """
     is_conflict = response and response[0].status_code == HTTPStatus.CONFLICT
-    has_patience = attempts <= len(_CONFLICT_PAUSES_S)
-    return _CONFLICT_PAUSES_S[attempts - 1] if is_conflict and has_patience else None
+    may_retry = attempts <= len(_CONFLICT_PAUSES_S)
+    return _CONFLICT_PAUSES_S[attempts - 1] if is_conflict and may_retry else None
 
 
-def _etag(described: dict[str, Any]) -> str:
-    return str(described["ETag"]).strip('"')
+def _etag(response: dict[str, Any]) -> str:
+    return str(response["ETag"]).strip('"')
 
 
-# A lock on S3: an object that its holder rewrites, and that others take once it is too old.
-#
-# Every write is conditional on the one before, so a holder whose write succeeds has never been
-# replaced. The age is read from S3's clock, so the machines' clocks need not agree.
-#
-# A lease also fences its holder's writes. The holder names each upload in the lease before it sends
-# any bytes, and whoever takes the lease first aborts the uploads that it names. So a write of an
-# earlier holder's cannot arrive during a later holder's work, however long it was delayed.
-
-
-_RENEWALS_IN_A_TERM = 4
-_TRUSTED_SHARE = 0.8  # of a term, after which the holder asks before it believes that it holds
-_ROUNDING_S = 1.0  # S3 gives times in whole seconds
-
-
-class _Found(NamedTuple):
+class _LeaseState(NamedTuple):
     etag: str | None = None
     holder: str | None = None
     is_free: bool = True
@@ -287,6 +287,16 @@ class _Found(NamedTuple):
 
 
 class Lease(Lock):
+    """A lock on S3: an object that its holder rewrites, and that others take once it is too old.
+
+    Every write is conditional on the one before, so a holder whose write succeeds has never been
+    replaced. The age is read from S3's clock, so the machines' clocks need not agree.
+
+    A lease also fences its holder's writes. The holder names each upload in the lease before it
+    sends any bytes, and whoever takes the lease first aborts the uploads that it names. So an
+    earlier holder's write cannot arrive during a later holder's work, however long it was delayed.
+    """
+
     def __init__(self, bucket: Bucket, name: str, term_s: float) -> None:
         super().__init__(f"{bucket.place}/{name}", pause_s=0.25)
         self._bucket = bucket
@@ -301,7 +311,7 @@ class Lease(Lock):
         self._failed_uploads: set[Upload] = set()  # those of them that must be aborted
 
     def _take(self) -> bool:
-        found, holder = self._find(), uuid.uuid4().hex
+        found, holder = self._read(), uuid.uuid4().hex
         if not found.is_free:
             return False
         for upload in found.uploads:
@@ -312,13 +322,13 @@ class Lease(Lock):
             return False
         self._holder, self._released = holder, threading.Event()
         threading.Thread(
-            target=self._keep, args=[self._released], name="lease", daemon=True
+            target=self._keep_renewing, args=[self._released], name="lease", daemon=True
         ).start()
         return True
 
     def release(self) -> None:
         self._released.set()
-        # Where S3 is away, it runs out by itself.
+        # If S3 cannot be reached, the lease expires by itself.
         with self._writing, contextlib.suppress(OSError):
             try:
                 self._rewrite(0)
@@ -346,7 +356,10 @@ class Lease(Lock):
         return etag
 
     def _abort_failed_uploads(self) -> None:
-        """A request that timed out may still arrive, so no other work begins before this."""
+        """Abort the uploads that seemed to fail.
+
+        A request that timed out may still arrive, so no other work begins before this.
+        """
         for upload in list(self._failed_uploads):
             self._bucket.abort_upload(upload)
             with self._writing:
@@ -366,38 +379,39 @@ class Lease(Lock):
         passed_s = max(time.monotonic() - steady, time.time() - wall)
         return self._holder is not None and passed_s < _TRUSTED_SHARE * self._term_s
 
-    def _keep(self, released: threading.Event) -> None:
-        while not released.wait(self._term_s / _RENEWALS_IN_A_TERM):
+    def _keep_renewing(self, released: threading.Event) -> None:
+        while not released.wait(self._term_s / _RENEWALS_PER_TERM):
             with self._writing, contextlib.suppress(OSError):
                 self._rewrite(self._term_s)
 
     def _rewrite(self, term_s: float) -> None:
+        """Renew the lease for `term_s`, or free it with 0. Raises `LockLost`."""
         while self._holder is not None:
             try:
                 return self._write(self._holder, term_s, self._etag)
             except (FileExistsError, FileNotFoundError):
                 # A renewal that seemed to fail may have been written after all.
-                found = self._find()
+                found = self._read()
                 self._etag = found.etag
                 self._holder = self._holder if found.holder == self._holder else None
         raise LockLost(f"{self.name} ran out, and another process has taken it")
 
-    def _write(self, holder: str, term_s: float, over: str | None) -> None:
+    def _write(self, holder: str, term_s: float, etag: str | None) -> None:
         began = time.monotonic(), time.time()
         # An etag is a digest of the content, so no two writes may have the same.
         body = {"holder": holder, "term_s": term_s, "write": uuid.uuid4().hex}
-        note = orjson.dumps({**body, "uploads": [*self._uploads]}, default=list)
-        self._etag = self._bucket.swap(self._object, encode_state(note), over)
+        content = orjson.dumps({**body, "uploads": [*self._uploads]}, default=list)
+        self._etag = self._bucket.swap(self._object, encode_state(content), etag)
         self._renewed = began
 
-    def _find(self) -> _Found:
+    def _read(self) -> _LeaseState:
         try:
-            with self._bucket.get(self._object) as got:
-                body = got.body.read()
+            with self._bucket.get(self._object) as stored:
+                body = stored.body.read()
         except FileNotFoundError:
-            return _Found()
+            return _LeaseState()
         if not body:  # a copy of a folder's store brings its lock files
-            return _Found(got.etag)
+            return _LeaseState(stored.etag)
         try:
             lease = orjson.loads(decode_state(body))
             holder, term_s = lease["holder"], lease["term_s"]
@@ -405,4 +419,6 @@ class Lease(Lock):
         except DamageError:
             # Its holder, if it has one, will find that it has lost it within a term.
             holder, term_s, uploads = None, self._term_s, ()
-        return _Found(got.etag, holder, not term_s or got.age_s > term_s + _ROUNDING_S, uploads)
+        return _LeaseState(
+            stored.etag, holder, not term_s or stored.age_s > term_s + _ROUNDING_S, uploads
+        )
