@@ -7,9 +7,9 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/shadowloop UV_PYTHON_DOWNLOADS=never UV_NO_CACHE
 WORKDIR /source
 # The dependencies are a step of their own, so that an edit to the code does not fetch them again.
 COPY pyproject.toml uv.lock README.md LICENSE ./
-RUN uv sync --locked --no-dev --all-extras --no-install-project
+RUN uv sync --locked --all-extras --no-install-project
 COPY src src
-RUN uv sync --locked --no-dev --all-extras --no-editable
+RUN uv sync --locked --all-extras --no-editable
 
 FROM python:${PYTHON}-slim
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp shadowloop \

@@ -6,6 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from shadowloop.records.errors import require_server
+
 if TYPE_CHECKING:
     from shadowloop.server.report.frames import Frames
 
@@ -17,6 +19,7 @@ def open(
 
     `config` defaults to `shadowloop.toml` in the working directory, if there is one.
     """
+    require_server("sl.open")
     from shadowloop.server.config.file import load_config
     from shadowloop.server.report.frames import Frames
     from shadowloop.server.storage.store import Store

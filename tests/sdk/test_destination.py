@@ -77,3 +77,20 @@ def test_a_mistyped_header_is_refused_and_not_quoted(headers):
         find(OURS, headers, ENDPOINT=OURS, HEADERS="Authorization: Bearer hush")
 
     assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "variables", "start", "is_grpc"),
+    [
+        (None, {}, "http://localhost:4317", True),
+        (None, {"TRACES_PROTOCOL": "http/protobuf"}, "http://localhost:4318", False),
+        (None, {"ENDPOINT": "loop.example:9000"}, "https://loop.example:9000", True),
+        (f"{OURS}:4317", {}, OURS, True),
+        (OURS, {"ENDPOINT": OURS}, OURS, True),
+        (OURS, {"ENDPOINT": VENDOR}, OURS, False),
+    ],
+)
+def test_grpc_is_used_where_its_variable_applies(endpoint, variables, start, is_grpc):
+    found = find(endpoint, PROTOCOL="grpc", **variables)
+
+    assert (found.url[: len(start)], found.is_grpc) == (start, is_grpc)

@@ -1,4 +1,4 @@
-"""The SDK's own OTLP encoder and exporter, against OpenTelemetry's encoder and real HTTP."""
+"""Export over OTLP, against real HTTP and gRPC servers."""
 
 import gzip
 import queue
@@ -8,26 +8,23 @@ import subprocess
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import grpc
 import pytest
+from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status as RpcStatus
-from hypothesis import given
-from hypothesis import strategies as st
-from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import Event, ReadableSpan, TracerProvider
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceState
+from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.sdk import errors
 from shadowloop.sdk.export import backlog
-from shadowloop.sdk.export.encoding import encode
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
@@ -36,53 +33,11 @@ from tests.support.recording import stop_exporting
 PROTOBUF = {"content-type": "application/x-protobuf"}
 CHALLENGE = {"www-authenticate": 'Bearer realm="shadowloop"'}
 
-simple = st.text(max_size=3) | st.booleans() | st.integers(-9, 2**63 - 1) | st.floats()
-odd = st.sampled_from([None, b"\0", "\ud800", 2**63, (), {"a": 1}, ("a", None), (("a",),)])
-contexts = st.builds(
-    SpanContext,
-    st.integers(1, 2**128 - 1),
-    st.integers(1, 2**64 - 1),
-    is_remote=st.sampled_from([False, False, True]),
-    trace_state=st.sampled_from([TraceState(), TraceState(), TraceState([("a", "b")])]),
-)
-spans = st.builds(
-    ReadableSpan,
-    name=st.text(max_size=3),
-    context=contexts,
-    parent=st.none() | contexts,
-    resource=st.sampled_from([Resource({"host": "a"}), Resource({"host": "b"}, "schema")]),
-    instrumentation_scope=st.sampled_from([None, InstrumentationScope("scope", "1", "schema")]),
-    attributes=st.dictionaries(
-        st.sampled_from("abc"), simple | st.lists(simple, max_size=2).map(tuple) | odd
-    ),
-    events=st.sampled_from([(), (), (), [Event("event", {"a": 1}, 5)]]),
-    links=st.sampled_from([(), (), (), [Link(SpanContext(1, 2, is_remote=True))]]),
-    kind=st.sampled_from(SpanKind),
-    status=st.sampled_from([Status(), Status(StatusCode.OK), Status(StatusCode.ERROR, "why")]),
-    start_time=st.integers(0, 2**63),
-    end_time=st.integers(0, 2**63),
-)
 
-
-def flattened(request):
-    return sorted(
-        (
-            *(part.SerializeToString() for part in (source.resource, scope.scope, span)),
-            source.schema_url,
-            scope.schema_url,
-        )
-        for source in request.resource_spans
-        for scope in source.scope_spans
-        for span in scope.spans
+def count_spans(request):
+    return sum(
+        len(scope.spans) for source in request.resource_spans for scope in source.scope_spans
     )
-
-
-@given(st.lists(spans, max_size=6))
-def test_spans_are_encoded_as_opentelemetry_encodes_them(batch):
-    batch *= 2  # since the first of each source is left to OpenTelemetry
-    ours = ExportTraceServiceRequest.FromString(encode(batch))
-
-    assert flattened(ours) == flattened(encode_spans(batch))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -90,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["content-length"]))
         unpack = {"gzip": gzip.decompress, "deflate": zlib.decompress, None: bytes}
         body = unpack[self.headers["content-encoding"]](body)
-        self.spans = len(flattened(ExportTraceServiceRequest.FromString(body)))
+        self.spans = count_spans(ExportTraceServiceRequest.FromString(body))
         self.time = time.time()
         self.server.requests.append(self)
         if answer := self.server.answer(self):  # or else the connection is closed on the client
@@ -120,7 +75,8 @@ def collector(monkeypatch):
 
 
 def record(collector, count, **options):
-    threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
+    if isinstance(collector, HTTPServer):
+        threading.Thread(target=collector.serve_forever, args=(0.01,), daemon=True).start()
     sl.configure(tracer_provider=TracerProvider(shutdown_on_exit=False), **options)
     for _ in range(count):
         sl.agent(lambda: None)()
@@ -183,9 +139,9 @@ def test_retry_after_is_waited_for(collector):
     assert collector.requests[1].time - collector.requests[0].time >= 0.1
 
 
-@pytest.mark.parametrize(("most", "outcome"), [(2, (7, 0)), (0, (0, 7))])
-def test_a_request_that_is_too_large_is_sent_in_parts(collector, most, outcome):
-    collector.answer = lambda request: Raw(413 if request.spans > most else 200)
+@pytest.mark.parametrize(("max_spans", "outcome"), [(2, (7, 0)), (0, (0, 7))])
+def test_a_request_that_is_too_large_is_sent_in_parts(collector, max_spans, outcome):
+    collector.answer = lambda request: Raw(413 if request.spans > max_spans else 200)
 
     assert send(collector, 7) == outcome
 
@@ -311,3 +267,94 @@ def test_a_switch_that_is_misspelt_sends_nothing(collector, monkeypatch, variabl
     record(collector, 1)
 
     assert (sl.flush(60), collector.requests) == (False, [])
+
+
+def test_another_vendors_mistyped_header_is_not_logged(collector, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{collector.url}/vendor")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "Authorization: Bearer hush")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")  # It is that vendor's too.
+
+    assert send(collector, 1, endpoint=collector.url) == (1, 0)
+    assert "hush" not in caplog.text
+
+
+@pytest.fixture
+def grpc_collector(monkeypatch):
+    collector = SimpleNamespace(headers=[], answer=lambda spans, call: ExportTraceServiceResponse())
+
+    def export(body, call):
+        collector.headers.append(dict(call.invocation_metadata()))
+        spans = count_spans(ExportTraceServiceRequest.FromString(body))
+        return collector.answer(spans, call).SerializeToString()
+
+    service = "opentelemetry.proto.collector.trace.v1.TraceService"
+    methods = {"Export": grpc.unary_unary_rpc_method_handler(export)}
+    with ThreadPoolExecutor(1) as threads:
+        server = grpc.server(threads, [grpc.method_handlers_generic_handler(service, methods)])
+        collector.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        monkeypatch.setattr(errors, "_warned", set())
+        monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://{collector.address}")
+        yield collector
+        stop_exporting()
+        server.stop(None).wait()
+
+
+@pytest.mark.parametrize("compression", ["gzip", "none"])
+def test_grpc_follows_the_standard_variables(grpc_collector, monkeypatch, compression):
+    for name, value in {
+        "ENDPOINT": grpc_collector.address,
+        "INSECURE": "true",
+        "HEADERS": "Authorization=Bearer%20token",
+        "COMPRESSION": compression,
+    }.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+
+    assert send(grpc_collector, 3) == (3, 0)
+    assert [headers["authorization"] for headers in grpc_collector.headers] == ["Bearer token"]
+
+
+def test_grpc_splits_a_large_request_and_counts_rejected_spans(grpc_collector):
+    def answer(spans, call):
+        if spans > 2:
+            call.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "too large")
+        return ExportTraceServiceResponse(partial_success={"rejected_spans": 1})
+
+    grpc_collector.answer = answer
+
+    assert send(grpc_collector, 8) == (4, 4)
+
+
+@pytest.mark.parametrize("code", [grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED])
+def test_grpc_waits_for_as_long_as_the_server_asks(grpc_collector, code):
+    times = []
+
+    def answer(spans, call):
+        times.append(time.monotonic())
+        if len(times) == 1:
+            status = RpcStatus(code=code.value[0], message="busy")
+            status.details.add().Pack(RetryInfo(retry_delay={"nanos": 200_000_000}))
+            call.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+            call.abort(code, "busy")
+        return ExportTraceServiceResponse()
+
+    grpc_collector.answer = answer
+
+    assert send(grpc_collector, 1) == (1, 0)
+    assert times[1] - times[0] >= 0.2
+
+
+def test_grpc_leaves_another_vendors_headers_behind(grpc_collector, monkeypatch, caplog):
+    url = f"http://{grpc_collector.address}"
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"{url}/vendor")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "team=hush")
+    grpc_collector.answer = lambda spans, call: call.abort(grpc.StatusCode.UNAUTHENTICATED, "who?")
+
+    assert send(grpc_collector, 1) == (0, 1)
+    assert "hush" not in str(grpc_collector.headers)
+    assert (
+        "UNAUTHENTICATED: who?; shadowloop did not send OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
+    )

@@ -1,5 +1,6 @@
 """The errors that users see, and the wording of counts and lists in their messages."""
 
+import importlib.util
 from collections.abc import Sequence
 
 
@@ -25,6 +26,15 @@ class DamageError(StoreError):
 
 class ClusterError(ShadowloopError):
     """A Dask cluster cannot be reached, or would not give the answers that this process gives."""
+
+
+def require_server(feature: str) -> None:
+    """Raise `ShadowloopError`, saying what to install, if only the SDK's wheel is installed."""
+    if importlib.util.find_spec("shadowloop.server") is None:
+        raise ShadowloopError(
+            f"{feature} needs the full shadowloop package, and only shadowloop-sdk is installed. "
+            "Run `pip uninstall shadowloop-sdk`, and then `pip install .` in a clone of shadowloop."
+        )
 
 
 def counted(number: int, noun: str) -> str:

@@ -169,7 +169,7 @@ class _Host:
         except TimeoutError:
             raise InputError(f"{problem}: its import took over {START_S:g} s") from None
         if not line:
-            advice = "; install shadowloop there too" if candidate.python else ""
+            advice = "; install shadowloop-sdk there" if candidate.python else ""
             raise InputError(
                 f"{problem} by {entry_python(candidate)}: {self._last_words()}{advice}"
             )

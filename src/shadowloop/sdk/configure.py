@@ -1,11 +1,12 @@
 """`configure`, `flush` and `stats`: where the spans go, and whether they got there."""
 
 import atexit
+import contextlib
 import functools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -116,7 +117,7 @@ def configure(
     tracer_provider: TracerProvider | None = None,
     exporter: SpanExporter | None = None,
 ) -> None:
-    """Send spans over OTLP/HTTP, by the standard `OTEL_*` variables unless told otherwise here.
+    """Send spans over OTLP, by the standard `OTEL_*` variables unless told otherwise here.
 
     This joins the application's TracerProvider, so call it after that is set. With none, it
     installs one, named `service_name`. `endpoint` is the collector's address, such as
@@ -239,8 +240,10 @@ def _is_kafka_chosen() -> bool:
 
 def _kafka_transport(brokers: str | Sequence[str] | Literal[True]) -> _MakeTransport:
     from shadowloop.records.kafka import KafkaSettings, variable
-    from shadowloop.sdk.export.kafka import KafkaTransport
-    from shadowloop.sdk.export.kafka_clients import check_tls_files
+
+    with _needs_extra("kafka"):
+        from shadowloop.sdk.export.kafka import KafkaTransport
+        from shadowloop.sdk.export.kafka_clients import check_tls_files
 
     named = None if brokers is True else brokers if isinstance(brokers, str) else ",".join(brokers)
     chosen = KafkaSettings.from_environment(os.environ, named)
@@ -251,19 +254,27 @@ def _kafka_transport(brokers: str | Sequence[str] | Literal[True]) -> _MakeTrans
 
 
 def _otlp_transport(endpoint: str | None, headers: Mapping[str, str] | None) -> _MakeTransport:
-    # Imported here because it loads protobuf and an HTTP client, which decorating does not need.
+    # Imported here because they load protobuf and an HTTP client, which decorating does not need.
     from shadowloop.sdk.export.destination import find_destination
-    from shadowloop.sdk.export.otlp import OtlpTransport
+    from shadowloop.sdk.export.otlp import http_transport
 
-    protocol = _variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or _variable(
-        "OTEL_EXPORTER_OTLP_PROTOCOL"
-    )
-    if endpoint is None and protocol == "grpc":
-        warn_once("shadowloop sends OTLP over HTTP, not gRPC: give configure() an endpoint for it.")
     destination = find_destination(
         endpoint, headers, os.environ, has_other_exporter=settings.has_other_processor
     )
-    return functools.partial(OtlpTransport, destination)
+    if not destination.is_grpc:
+        return functools.partial(http_transport, destination)
+    with _needs_extra("grpc"):
+        from shadowloop.sdk.export.otlp_grpc import grpc_transport, tls_credentials
+    return functools.partial(grpc_transport, destination, tls_credentials(destination))
+
+
+@contextlib.contextmanager
+def _needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import into an `InputError` that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"{error.name} is missing; install shadowloop-sdk[{extra}]") from None
 
 
 def _queue_limits() -> QueueLimits:

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from shadowloop.records.errors import require_server
+
 if TYPE_CHECKING:
     from shadowloop.testing.faults import Faults
     from shadowloop.testing.recording import Recording
@@ -14,4 +16,5 @@ def __getattr__(name: str) -> object:
     """They load DuckDB, and pytest imports this package in every project that has it installed."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_server(f"{__name__}.{name}")
     return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from shadowloop.records.errors import require_server
+
 if TYPE_CHECKING:
     from shadowloop.testing.faults import Faults
     from shadowloop.testing.recording import Recording
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 @pytest.fixture
 def sl_recording(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording]:
     """The runs, steps, tool calls and findings of the agents that this test calls."""
+    require_server("The sl_recording fixture")
     from shadowloop.testing.recording import Recording
 
     with Recording(tmp_path_factory.mktemp("shadowloop")) as recording:

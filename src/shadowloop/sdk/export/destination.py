@@ -15,6 +15,7 @@ from shadowloop.records.errors import InputError
 
 _PREFIX = "OTEL_EXPORTER_OTLP_"
 _DEFAULT_ENDPOINT = "http://localhost:4318"
+_DEFAULT_GRPC_ENDPOINT = "http://localhost:4317"
 _PATH = "/v1/traces"
 _PORTS = {"http": 80, "https": 443}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -32,6 +33,7 @@ class Destination:
     headers: Mapping[str, str] = field(repr=False)
     """The headers of every request, by their names in lower case."""
 
+    is_grpc: bool = False
     client_certificate: str | None = None
     client_key: str | None = None
 
@@ -49,6 +51,17 @@ class Destination:
     def is_loopback(self) -> bool:
         return self.host in _LOOPBACK
 
+    @property
+    def withheld_advice(self) -> str:
+        """The advice for a refusal that a credential which was left out may explain, or ""."""
+        if not self.withheld:
+            return ""
+        return (
+            f"shadowloop did not send {' or '.join(self.withheld)}, which may be for "
+            'another back end. Pass sl.configure(headers={"Authorization": "Bearer TOKEN"}), or '
+            "name this endpoint in OTEL_EXPORTER_OTLP_ENDPOINT"
+        )
+
 
 def find_destination(
     endpoint: str | None,
@@ -63,10 +76,16 @@ def find_destination(
         for name, value in environment.items()
         if name.startswith(_PREFIX) and value.strip()
     }
+    is_grpc = _uses_grpc(endpoint, given)
+    default = _DEFAULT_GRPC_ENDPOINT if is_grpc else _DEFAULT_ENDPOINT
+    if is_grpc:
+        endpoint = endpoint and _with_scheme(endpoint.strip(), given)
+        for name in given.keys() & {"ENDPOINT", "TRACES_ENDPOINT"}:
+            given[name] = _with_scheme(given[name], given)
     if endpoint is not None:
         url = endpoint.strip().rstrip("/").removesuffix(_PATH) + _PATH
     else:
-        base = given.get("ENDPOINT", _DEFAULT_ENDPOINT)
+        base = given.get("ENDPOINT", default)
         url = given.get("TRACES_ENDPOINT") or base.rstrip("/") + _PATH
     if _place(url) is None:
         raise InputError("the endpoint is no HTTP address; write it as http://host:4318")
@@ -76,7 +95,7 @@ def find_destination(
     scopes = [
         scope
         for scope in ("TRACES_", "")
-        if is_unclear or any(_is_under(url, owner) for owner in _owners(scope, given))
+        if is_unclear or any(_is_under(url, owner) for owner in _owners(scope, given, default))
     ]
 
     def variable(name: str) -> str | None:
@@ -108,6 +127,7 @@ def find_destination(
     return Destination(
         url=parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(),
         headers=chosen,
+        is_grpc=is_grpc,
         client_certificate=given[certificate] if certificate else None,
         client_key=given[key] if certificate and key else None,
         token_if_asked=token,
@@ -115,12 +135,33 @@ def find_destination(
     )
 
 
-def _owners(scope: str, given: Mapping[str, str]) -> list[str]:
+def _uses_grpc(endpoint: str | None, given: Mapping[str, str]) -> bool:
+    """Return whether the protocol variable asks for gRPC to this endpoint.
+
+    The variable may be meant for another exporter, so an endpoint that is given in code follows
+    it only if that has gRPC's port, or is the one that the variables name.
+    """
+    if given.get("TRACES_PROTOCOL", given.get("PROTOCOL", "")).lower() != "grpc":
+        return False
+    if endpoint is None:
+        return True
+    named = given.get("TRACES_ENDPOINT", given.get("ENDPOINT", ""))
+    endpoint = endpoint.strip().rstrip("/")
+    return endpoint.endswith(":4317") or endpoint == named.rstrip("/")
+
+
+def _with_scheme(endpoint: str, given: Mapping[str, str]) -> str:
+    """Return a gRPC endpoint as a URL. A bare `host:port` uses TLS unless `INSECURE` is true."""
+    is_insecure = given.get("TRACES_INSECURE", given.get("INSECURE", "")).lower() == "true"
+    return endpoint if "://" in endpoint else f"{'http' if is_insecure else 'https'}://{endpoint}"
+
+
+def _owners(scope: str, given: Mapping[str, str], default: str) -> list[str]:
     """Return the endpoints that the variables with this prefix were given for."""
     if own := given.get(f"{scope}ENDPOINT") or given.get("ENDPOINT"):
         return [own]
     signals = [] if scope else [url for name, url in given.items() if name.endswith("_ENDPOINT")]
-    return signals or [_DEFAULT_ENDPOINT]
+    return signals or [default]
 
 
 def _is_under(url: str, base: str) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kafka import errors
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 from opentelemetry.sdk.trace import ReadableSpan
 
 from shadowloop.records.kafka import KafkaSettings
 from shadowloop.sdk.errors import warn_once
 from shadowloop.sdk.export.backlog import Delivery
-from shadowloop.sdk.export.encoding import encode
 from shadowloop.sdk.export.kafka_clients import TOO_LARGE, open_producer
 
 _FRAMING_BYTES = 200  # the key, and the headers of a record and of its batch
@@ -40,7 +40,7 @@ def pack(spans: Iterable[ReadableSpan], limit_bytes: int) -> Iterator[KafkaMessa
 
 
 def _parcels(key: bytes, spans: Sequence[ReadableSpan], limit_bytes: int) -> Iterator[KafkaMessage]:
-    parcel = KafkaMessage(key, encode(spans), spans)
+    parcel = KafkaMessage(key, encode_spans(spans).SerializeToString(), spans)
     if len(spans) > 1 and len(parcel.body) + _FRAMING_BYTES > limit_bytes:
         yield from parcel.halves(limit_bytes)
     else:
