@@ -41,7 +41,7 @@ _UNAUTHORIZED_STATUSES = frozenset({401, 403})
 _TOO_LARGE_STATUS = 413
 _SERVE_CHALLENGE = 'Bearer realm="shadowloop"'
 # The exporter's other headers come from the environment or ~/.netrc, and may be another vendor's.
-_EXPORTER_HEADERS = ("content-type", "content-encoding", "content-length", "user-agent")
+_EXPORTER_HEADERS = ("content-encoding", "content-length", "user-agent")
 
 
 @dataclass(frozen=True)
@@ -166,6 +166,7 @@ class _Session(requests.Session):
         destination, headers = self._destination, request.headers
         kept = {name: headers[name] for name in _EXPORTER_HEADERS if name in headers}
         request.headers = CaseInsensitiveDict(kept | self._credentials)
+        request.headers["content-type"] = _PROTOBUF
         certificate, key = destination.client_certificate, destination.client_key
         options |= {"cert": (certificate, key) if key else certificate, "allow_redirects": False}
         if self._authority:

@@ -251,14 +251,25 @@ def doctor(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Say what has arrived, what is missing for shadowing, and which setting supplies it."""
+    """Say what has arrived, what is missing for shadowing, and whether run mode can be confined."""
+    from shadowloop.sandbox.process import why_unavailable
     from shadowloop.server.cli.diagnosis import print_diagnosis
     from shadowloop.server.shadowing.doctor import diagnose
 
-    diagnosis = diagnose(open_warehouse(store, config))
-    if as_json:
-        print(json.dumps(dataclasses.asdict(diagnosis), indent=2))
-    else:
+    # This needs no store, so it is printed even if the store cannot be opened.
+    problem = why_unavailable()
+    findings = {"confinement": {"available": problem is None, "problem": problem}}
+    if not as_json:
+        print(
+            f"Run mode {'cannot' if problem else 'can'} be confined here. {problem or ''}".strip()
+        )
+    try:
+        diagnosis = diagnose(open_warehouse(store, config))
+        findings |= dataclasses.asdict(diagnosis)
+    finally:
+        if as_json:
+            print(json.dumps(findings, indent=2))
+    if not as_json:
         print_diagnosis(diagnosis)
 
 

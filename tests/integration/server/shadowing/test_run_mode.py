@@ -533,7 +533,7 @@ def test_a_candidate_runs_in_the_environment_that_it_names(run_mode, shop, tmp_p
     [packages] = tmp_path.glob("v2/lib/*/site-packages")
     (packages / "only_there.py").write_text("WORD = 'mine'")
 
-    with pytest.raises(InputError, match=r"No module named 'shadowloop'.*install shadowloop there"):
+    with pytest.raises(InputError, match=r"No module named 'shadowloop'.*install shadowloop-sdk"):
         run_mode.shadow("own:entry", 'python = "v2"')
     (packages / "ours.pth").write_text(
         f"{Path(sl.__file__).parents[1]}\n{sysconfig.get_path('purelib')}"
