@@ -105,7 +105,7 @@ def test_nothing_is_lost_to_an_older_worker_a_stray_message_or_a_deleted_topic(
     workspace, models, kafka, environment, monkeypatch, caplog
 ):
     monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher.FIRST_REPEAT_S", 0.5)
-    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._REVIEW_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._RESCAN_S", 0.5)
     settings = KafkaSettings.from_environment(environment)
     kafka.create_topic(settings.shadow_topic, partitions=2)
     workspace.configure(NO_DEFAULTS + candidate(models, "mini", "parameters = { temperature = 1 }"))
@@ -135,8 +135,8 @@ def test_the_default_control_and_judge_are_shared_and_outlast_an_outage(
     workspace, models, kafka, environment, monkeypatch
 ):
     monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher.FIRST_REPEAT_S", 0.5)
-    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._REVIEW_S", 0.5)
-    monkeypatch.setattr("shadowloop.server.candidates.retries.PATIENCE_S", 0)
+    monkeypatch.setattr("shadowloop.server.shadowing.queue.dispatcher._RESCAN_S", 0.5)
+    monkeypatch.setattr("shadowloop.server.candidates.retries.MAX_OUTAGE_S", 0)
     settings = KafkaSettings.from_environment(environment)
     kafka.create_topic(settings.shadow_topic, partitions=2)
     workspace.configure(candidate(models, "mini") + candidate(models, "nano"))

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
-from shadowloop.sandbox import credentials
-from shadowloop.server.candidates import retries
+from shadowloop.server.candidates import credentials, retries
 from shadowloop.server.comparison.divergence import is_sampled
 from shadowloop.server.config.candidates import EndpointSettings
 from shadowloop.server.gate.query import read_gate

@@ -75,7 +75,7 @@ def test_a_long_context_keeps_its_instructions_and_its_end():
     looking = [calls(("look", {})), result("x" * 5000)] * 400
     messages = [{"role": "system", "content": "Be fair."}, *looking, user("Refund me.")]
 
-    text = Question("quality", "a", "b", context=[*map(parse_message, messages)]).shown()
+    text = Question("quality", "a", "b", context=[*map(parse_message, messages)]).to_json()
 
     conversation = json.loads(text)["conversation"]
     assert len(text) < 25_000

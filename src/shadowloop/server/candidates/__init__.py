@@ -1,1 +1,1 @@
-"""Asking candidates and judges: endpoints, requests, retries and budgets."""
+"""Calling candidates and judges: endpoints, requests, retries, runners and budgets."""

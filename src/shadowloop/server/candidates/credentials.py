@@ -18,11 +18,11 @@ def without_password(url: str) -> str:
     return address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
 
 
-def api_key(keys: EndpointSettings) -> str | None:
+def api_key(settings: EndpointSettings) -> str | None:
     """Return a table's key. `OPENAI_API_KEY` goes to OpenAI alone, unless the table names it."""
-    variable = keys.api_key_env
+    variable = settings.api_key_env
     if not variable:
-        if not keys.model or keys.base_url != OPENAI_URL:
+        if not settings.model or settings.base_url != OPENAI_URL:
             return None
         if not _is_same_endpoint(_environment_url(), OPENAI_URL):
             raise InputError(
@@ -45,25 +45,25 @@ def api_key(keys: EndpointSettings) -> str | None:
     return key
 
 
-def credential_headers(keys: EndpointSettings) -> dict[str, str]:
+def credential_headers(settings: EndpointSettings) -> dict[str, str]:
     """Return the headers that were given for this endpoint, with their names in lower case.
 
     The variables of OpenAI's client were set for the endpoint that this client would ask. What
     the table itself gives comes before them.
     """
     headers: dict[str, str] = {}
-    if key := api_key(keys):
+    if key := api_key(settings):
         headers["authorization"] = f"Bearer {key}"
-    is_the_environments = _is_same_endpoint(keys.base_url, _environment_url())
-    if is_the_environments or keys.base_url == OPENAI_URL:
+    is_default_endpoint = _is_same_endpoint(settings.base_url, _environment_url())
+    if is_default_endpoint or settings.base_url == OPENAI_URL:
         for name, variable in _ACCOUNT_HEADERS.items():
             if value := os.environ.get(variable, "").strip():
                 headers[name] = value
-    if is_the_environments:
+    if is_default_endpoint:
         headers |= _custom_headers()
-    if keys.api_key_env:
+    if settings.api_key_env:
         headers["authorization"] = f"Bearer {key}"
-    address = urlsplit(keys.base_url)
+    address = urlsplit(settings.base_url)
     if address.username or address.password:
         login = unquote(f"{address.username or ''}:{address.password or ''}")
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
@@ -73,9 +73,9 @@ def credential_headers(keys: EndpointSettings) -> dict[str, str]:
 def hide_credentials(message: str, url: str, headers: dict[str, str]) -> str:
     """Return an endpoint's message without the credentials that it was sent, and may quote."""
     address = urlsplit(url)
-    in_query = (each.partition("=")[2] for each in address.query.split("&"))
+    in_query = (pair.partition("=")[2] for pair in address.query.split("&"))
     # A short value of another header, such as "1" or "eu", is no secret and is part of many words.
-    others = (each for each in (*headers.values(), *map(unquote, in_query)) if len(each) >= 8)
+    others = (value for value in (*headers.values(), *map(unquote, in_query)) if len(value) >= 8)
     key = headers.get("authorization", "").rpartition(" ")[2]
     for secret in filter(None, (key, unquote(address.password or ""), *others)):
         message = message.replace(secret, "[key]")

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible endpoint, and what its errors mean."""
+"""Single calls to an OpenAI-compatible endpoint, and the meaning of its errors."""
 
 import asyncio
 import re
@@ -22,59 +22,12 @@ from shadowloop.server.candidates.credentials import (
 from shadowloop.server.candidates.retries import ProviderFailure
 from shadowloop.server.config.candidates import EndpointSettings
 
-_DEEPEST_WRAPPING = 6
-_ACCOUNT = re.compile(r"API key (?:not valid|expired)|valid API key|credit balance is too low")
+_MAX_ERROR_DEPTH = 6
+_ACCOUNT_ERROR = re.compile(
+    r"API key (?:not valid|expired)|valid API key|credit balance is too low"
+)
 _DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
-_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
-
-
-def error_text(error: object) -> str:
-    """Gemini wraps it in a list. Mistral and vLLM give pydantic's, which is quoted less `input`."""
-    place = ""
-    for _ in range(_DEEPEST_WRAPPING):
-        if isinstance(error, str):
-            return f"{error} ('{place}')" if place else error
-        said = fields(error)
-        place = next(map(str, reversed(items(said.get("loc")))), place)
-        inner = [said.get(key) for key in ("message", "msg", "error", "detail")]
-        error = next(filter(None, [*inner, *items(error)]), None)
-    return ""
-
-
-def refused_parameter(error: object, sent: Collection[str]) -> str | None:
-    """The one among `sent` that the error is about."""
-    named = (text(fields(error).get("param")) or "").partition(".")[0]
-    quoted = re.findall(r"""['"`](\w+)[.'"`]""", error_text(error))
-    return next((name for name in (named, *quoted) if name in sent), None)
-
-
-def is_about_the_account(error: object) -> bool:
-    """Return whether it tells of a wrong key or no credit, which can come as a 400 or a 429."""
-    if "insufficient_quota" in (fields(error).get("type"), fields(error).get("code")):
-        return True
-    return _ACCOUNT.search(error_text(error)) is not None
-
-
-def is_too_large(error: object) -> bool:
-    """Return whether a 429 is for one request that is larger than a whole minute's allowance."""
-    return error_text(error).startswith("Request too large")
-
-
-def retry_delay_s(error: object) -> float:
-    """Return the wait that the body asks for, in Gemini's `retryDelay` or in words, or else 0."""
-    outer = fields(next(iter(items(error)), error))
-    details = items((fields(outer.get("error")) or outer).get("details"))
-    written = [text(fields(each).get("retryDelay")) for each in details]
-    written += _ADVICE.split(error_text(error))[1:]
-    found = _DURATION.match(next(filter(None, written), ""))
-    hours, minutes, rest, unit = found.groups("0") if found else "0000"
-    return 3600 * int(hours) + 60 * int(minutes) + float(rest) / (1000 if unit == "ms" else 1)
-
-
-def error_within(response: Mapping[str, Any]) -> object:
-    """A gateway has sent its 200 before the provider behind it fails."""
-    choice = fields(next(iter(items(response.get("choices"))), None))
-    return response.get("error") or choice.get("error")
+_RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
 
 
 _UNCLEAR_STATUSES = (403, 408, 409)
@@ -96,39 +49,32 @@ class EndpointAttempt:
     """Whether the call may be billed although it gave no reply."""
 
 
-class _Failure(Exception):
+class _CallFailed(Exception):
+    """A call gave no usable reply."""
+
     def __init__(
-        self, trouble: ProviderFailure, *, status: int | None = None, is_billed: bool = False
+        self, failure: ProviderFailure, *, status: int | None = None, is_billed: bool = False
     ) -> None:
-        self.trouble, self.status, self.is_billed = trouble, status, is_billed
+        self.failure, self.status, self.is_billed = failure, status, is_billed
 
 
 class _Redirected(Exception):
     """The endpoint pointed to another host, which is named in the message."""
 
 
-def _unclear(reason: str, *, is_billed: bool = False) -> _Failure:
-    return _Failure(ProviderFailure("unclear", reason), is_billed=is_billed)
-
-
-def minimal_request(body: dict[str, Any]) -> dict[str, Any]:
-    """Return a request that any working server of this body's model and API can answer."""
-    kept = {name: body[name] for name in ("model", "store") if name in body}
-    return kept | {
-        "input" if "input" in body else "messages": [{"role": "user", "content": "Say OK."}]
-    }
-
-
 class ModelEndpoint:
-    """Makes single calls. The client never retries, so a step's time is that of one attempt."""
+    """A client that makes single calls to one endpoint.
 
-    def __init__(self, keys: EndpointSettings) -> None:
-        import openai  # a quarter of the time that `serve` takes to start
+    It never retries, so a step's time is that of one attempt.
+    """
 
-        self._keys = keys
-        self._credentials = credential_headers(keys)
+    def __init__(self, settings: EndpointSettings) -> None:
+        import openai  # Imported late, since it takes a quarter of the start-up time of `serve`.
+
+        self._settings = settings
+        self._credentials = credential_headers(settings)
         self._has_answered = False
-        url = without_password(keys.base_url)
+        url = without_password(settings.base_url)
         self.host = urlsplit(url).netloc
         self._origins = {origin(url)}
         if urlsplit(url).scheme == "http" and urlsplit(url).port in (None, 80):
@@ -160,28 +106,29 @@ class ModelEndpoint:
         await self._client.close()
 
     async def send(self, body: dict[str, Any]) -> tuple[EndpointAttempt, ProviderFailure | None]:
+        """Make one call, and return it with the reason why it failed, if it did."""
         started_ns = time.time_ns()
         try:
             reply = await self._post(body)
-        except _Failure as failure:
-            details = failure.trouble.reason, failure.status, failure.is_billed
-            return EndpointAttempt(started_ns, time.time_ns(), None, *details), failure.trouble
+        except _CallFailed as error:
+            details = error.failure.reason, error.status, error.is_billed
+            return EndpointAttempt(started_ns, time.time_ns(), None, *details), error.failure
         self._has_answered = True
         return EndpointAttempt(started_ns, time.time_ns(), reply, None), None
 
     async def _post(self, body: dict[str, Any]) -> Reply:
         import openai
 
-        timeout_s = self._keys.timeout_s
-        is_chat = self._keys.api == "chat"
+        timeout_s = self._settings.timeout_s
+        is_chat = self._settings.api == "chat"
         path = "/chat/completions" if is_chat else "/responses"
         try:
             async with asyncio.timeout(timeout_s):
                 content = await self._client.post(path, body=body, cast_to=bytes)
         except (TimeoutError, openai.APITimeoutError):
-            raise _unclear(f"no answer within {timeout_s:g} s", is_billed=True) from None
+            raise _unclear_failure(f"no answer within {timeout_s:g} s", is_billed=True) from None
         except openai.APIStatusError as error:
-            raise self._refusal(
+            raise self._status_failure(
                 body, error.status_code, error.response.headers, error.body
             ) from None
         except (openai.APIError, _Redirected) as error:
@@ -190,33 +137,33 @@ class ModelEndpoint:
         try:
             response = fields(orjson.loads(content))
         except orjson.JSONDecodeError:
-            raise _unclear("the answer is not JSON", is_billed=True) from None
+            raise _unclear_failure("the answer is not JSON", is_billed=True) from None
         reply = chat.parse_reply(response) if is_chat else responses.parse_response(response)
         is_answer = ("choices" if is_chat else "output") in response
-        cause = error_within(response)
+        cause = _embedded_error(response)
         if not is_answer or reply.message is None:
             reason = f"the answer holds no message: {self._message(cause)}"
-            raise _unclear(reason, is_billed=reply.usage is not None or not cause)
+            raise _unclear_failure(reason, is_billed=reply.usage is not None or not cause)
         if cause or reply.finish_reason == UNFINISHED:
-            raise _unclear(f"the answer broke off: {self._message(cause)}", is_billed=True)
+            raise _unclear_failure(f"the answer broke off: {self._message(cause)}", is_billed=True)
         return reply
 
-    def _connection_failure(self, cause: BaseException) -> _Failure:
+    def _connection_failure(self, cause: BaseException) -> _CallFailed:
         if isinstance(cause, _Redirected):
             reason = (
                 f"{self.host} redirects to another address, at {cause}, which is not followed; "
                 "if you trust it, give it as base_url"
             )
-            return _Failure(ProviderFailure("account", reason))
+            return _CallFailed(ProviderFailure("account", reason))
         # By name, because the client's HTTP library differs between its releases.
         was_sent = type(cause).__name__ in ("ReadError", "RemoteProtocolError", "DecodingError")
-        return _unclear(f"the connection to {self.host} failed", is_billed=was_sent)
+        return _unclear_failure(f"the connection to {self.host} failed", is_billed=was_sent)
 
-    def _refusal(
+    def _status_failure(
         self, body: Mapping[str, Any], status: int, headers: Mapping[str, str], error: object
-    ) -> _Failure:
+    ) -> _CallFailed:
         reason = f"HTTP {status}: {self._message(error)}"
-        droppable = _DROPPABLE & body.keys() - self._keys.parameters.keys()
+        droppable = _DROPPABLE & body.keys() - self._settings.parameters.keys()
         if status in (400, 422) and (name := refused_parameter(error, droppable)):
             reason += f' To ask without it, add "{name}" to drop_parameters.'
         if status in (401, 403) and "authorization" not in self._credentials:
@@ -225,16 +172,81 @@ class ModelEndpoint:
         # Once the key has worked, a 403 may as well be a gateway's refusal of this one request.
         is_forbidden = status == 403 and not self._has_answered
         if status in (401, 402) or is_forbidden or is_about_the_account(error):
-            trouble = ProviderFailure("account", reason)
+            failure = ProviderFailure("account", reason)
         elif status == 429 and not is_too_large(error):
-            trouble = ProviderFailure("rate_limit", reason, wait_s)
+            failure = ProviderFailure("rate_limit", reason, wait_s)
         elif status in _UNCLEAR_STATUSES or status >= 500:
-            trouble = ProviderFailure("unclear", reason, wait_s)
+            failure = ProviderFailure("unclear", reason, wait_s)
         else:
-            trouble = ProviderFailure("request", reason)
-        return _Failure(trouble, status=status)
+            failure = ProviderFailure("request", reason)
+        return _CallFailed(failure, status=status)
 
     def _message(self, error: object) -> str:
         message = error_text(error) or "no reason given"
-        message = hide_credentials(message, self._keys.base_url, self._credentials)
+        message = hide_credentials(message, self._settings.base_url, self._credentials)
         return " ".join(message.encode(errors="replace").decode().split())[:300]
+
+
+def minimal_request(body: dict[str, Any]) -> dict[str, Any]:
+    """Return a request that any working server of this body's model and API can answer."""
+    kept = {name: body[name] for name in ("model", "store") if name in body}
+    return kept | {
+        "input" if "input" in body else "messages": [{"role": "user", "content": "Say OK."}]
+    }
+
+
+def error_text(error: object) -> str:
+    """Return the message in an error's body, or "" if it has none.
+
+    Gemini wraps the error in a list. Mistral and vLLM give pydantic's validation errors, whose
+    `input` is left out.
+    """
+    location = ""
+    for _ in range(_MAX_ERROR_DEPTH):
+        if isinstance(error, str):
+            return f"{error} ('{location}')" if location else error
+        error_fields = fields(error)
+        location = next(map(str, reversed(items(error_fields.get("loc")))), location)
+        inner = [error_fields.get(key) for key in ("message", "msg", "error", "detail")]
+        error = next(filter(None, [*inner, *items(error)]), None)
+    return ""
+
+
+def refused_parameter(error: object, sent: Collection[str]) -> str | None:
+    """Return the parameter among `sent` that the error is about, if there is one."""
+    named = (text(fields(error).get("param")) or "").partition(".")[0]
+    quoted = re.findall(r"""['"`](\w+)[.'"`]""", error_text(error))
+    return next((name for name in (named, *quoted) if name in sent), None)
+
+
+def is_about_the_account(error: object) -> bool:
+    """Return whether it tells of a wrong key or no credit, which can come as a 400 or a 429."""
+    if "insufficient_quota" in (fields(error).get("type"), fields(error).get("code")):
+        return True
+    return _ACCOUNT_ERROR.search(error_text(error)) is not None
+
+
+def is_too_large(error: object) -> bool:
+    """Return whether a 429 is for one request that is larger than a whole minute's allowance."""
+    return error_text(error).startswith("Request too large")
+
+
+def retry_delay_s(error: object) -> float:
+    """Return the wait that the body asks for, in Gemini's `retryDelay` or in words, or else 0."""
+    outer = fields(next(iter(items(error)), error))
+    details = items((fields(outer.get("error")) or outer).get("details"))
+    durations = [text(fields(detail).get("retryDelay")) for detail in details]
+    durations += _RETRY_ADVICE.split(error_text(error))[1:]
+    found = _DURATION.match(next(filter(None, durations), ""))
+    hours, minutes, rest, unit = found.groups("0") if found else "0000"
+    return 3600 * int(hours) + 60 * int(minutes) + float(rest) / (1000 if unit == "ms" else 1)
+
+
+def _embedded_error(response: Mapping[str, Any]) -> object:
+    """Return the error in a 200 response, which a gateway sends before its provider fails."""
+    choice = fields(next(iter(items(response.get("choices"))), None))
+    return response.get("error") or choice.get("error")
+
+
+def _unclear_failure(reason: str, *, is_billed: bool = False) -> _CallFailed:
+    return _CallFailed(ProviderFailure("unclear", reason), is_billed=is_billed)

@@ -1,4 +1,9 @@
-"""Asking a configured model or the reference's model a question, within a budget."""
+"""Calls to a model with retries, prices and a budget.
+
+There are three layers. `PricedEndpoint` sends a request body and charges for it.
+`ReferenceEndpoint` also checks which model answered. `ModelClient` builds the request from text
+messages, for judges and for the model that plays the user.
+"""
 
 import asyncio
 import logging
@@ -20,18 +25,34 @@ from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, R
 from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings, ModelSettings
 from shadowloop.server.facts.outcomes import NOT_SERVED
 
+log = logging.getLogger(__name__)
+
+
 LIKELY_OUTPUT_TOKENS = 1_000
-_RESERVED_OUTPUT_TOKENS = 8_000  # for a reply whose length the request does not limit
+_RESERVED_OUTPUT_TOKENS = 8_000  # This applies where the request sets no limit.
 _LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
-class _Question(NamedTuple):
+RECHECK_S = 600.0
+_FREE_RECHECK_S = 30.0  # A refusal costs nothing, unlike another model's reply.
+_MAX_FAILURES = 3  # The first requests may fail for another cause, such as their length.
+_MODEL_NAME = re.compile(
+    r"(?:.*/)?(?P<model>.+?)"
+    r"(?:[-@](?P<snapshot>\d{4}-\d\d-\d\d|\d{8}|\d{4}|0\d\d)|[-:]latest)?(?:\.gguf)?",
+    re.DOTALL,
+)
+
+LIKELY_ANSWER_TOKENS = 300  # This is a sentence, with room for some reasoning.
+_WRAPPED_JSON = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
+
+
+class _Request(NamedTuple):
     request: dict[str, Any]
     prompt_tokens: int
     output_tokens: int
 
 
-class _Charged(NamedTuple):
+class _ChargedAttempt(NamedTuple):
     attempt: EndpointAttempt
     usd: float
     is_estimate: bool
@@ -42,9 +63,9 @@ class PricedAttempt(NamedTuple):
 
     attempt: EndpointAttempt
     cost_usd: float | None
-    """The last attempt's, by its reported usage."""
+    """The cost of the last attempt, by its reported usage."""
     charged_usd: float
-    """That of all attempts, with estimates for those that reported no usage."""
+    """The cost of all attempts, with estimates for those that reported no usage."""
     skipped: str | None = None
     """Why the attempt says nothing about the model: it starts with UNAVAILABLE or NOT_SERVED."""
     is_estimate: bool = False
@@ -53,34 +74,38 @@ class PricedAttempt(NamedTuple):
     """Whether the question was given up because too little is left. It is then `skipped` too."""
 
     @classmethod
-    def unasked(cls, reason: str) -> "PricedAttempt":
+    def not_sent(cls, reason: str) -> "PricedAttempt":
+        """Return the result of a request that was skipped for this reason."""
         now_ns = time.time_ns()
         return cls(EndpointAttempt(now_ns, now_ns, None, reason), None, 0.0, reason)
 
 
 class PricedEndpoint:
-    """Charges each call to a budget, also a retry or a probe. Raises `InputError` without a key.
+    """An endpoint that charges each call to a budget, including retries and probes.
+
+    The constructor raises `InputError` if the API key is missing.
 
     Args:
         budget: None where the caller has reserved for the calls itself.
+        waits_out_outages: Whether to wait for a provider that is down, after the usual retries.
     """
 
     def __init__(
         self,
-        keys: EndpointSettings,
+        settings: EndpointSettings,
         prices: PriceList,
         budget: Budget | None,
         *,
         waits_out_outages: bool = False,
     ) -> None:
         self._prices = prices
-        self._keys = keys
+        self._settings = settings
         self._budget = budget
         self._waits_out_outages = waits_out_outages
-        self._endpoint = ModelEndpoint(keys)
+        self._endpoint = ModelEndpoint(settings)
         self.host = self._endpoint.host
         # Providers limit each model's rate separately.
-        self._retriers: dict[str, Retrier[_Question, _Charged]] = {}
+        self._retriers: dict[str, Retrier[_Request, _ChargedAttempt]] = {}
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -98,63 +123,63 @@ class PricedEndpoint:
         """Return the answer. The token counts are what the request is expected to use."""
         model = request["model"]
         if model not in self._retriers:
-            self._retriers[model] = Retrier(model, self._send, self._keys.retries, _probe)
+            self._retriers[model] = Retrier(model, self._send, self._settings.retries, _probe)
         retrier = self._retriers[model]
         prompt_tokens = prompt_tokens or estimate_text_tokens(json_text(request))
-        question = _Question(request, prompt_tokens, output_tokens)
-        tries = await (retrier.wait_out if self._waits_out_outages else retrier.retry)(question)
-        if tries.result is None:
-            priced = PricedAttempt.unasked(tries.unavailable or OVER_BUDGET.reason)
-            priced = priced._replace(is_over_budget=tries.unavailable is None)
-            if tries.every_result and tries.every_result[-1].attempt.reply is None:
-                priced = priced._replace(attempt=tries.every_result[-1].attempt)
+        call = _Request(request, prompt_tokens, output_tokens)
+        retried = await (retrier.wait_out if self._waits_out_outages else retrier.retry)(call)
+        if retried.result is None:
+            priced = PricedAttempt.not_sent(retried.unavailable or OVER_BUDGET.reason)
+            priced = priced._replace(is_over_budget=retried.unavailable is None)
+            if retried.attempts and retried.attempts[-1].attempt.reply is None:
+                priced = priced._replace(attempt=retried.attempts[-1].attempt)
         else:
-            attempt = tries.result.attempt
+            attempt = retried.result.attempt
             usage = attempt.reply.usage if attempt.reply else None
             cost_usd = self._cost_usd(usage, model) if usage and usage.is_complete else None
             priced = PricedAttempt(attempt, cost_usd, 0.0)
         return priced._replace(
-            charged_usd=sum(each.usd for each in tries.every_result),
-            is_estimate=any(each.is_estimate for each in tries.every_result),
+            charged_usd=sum(charged.usd for charged in retried.attempts),
+            is_estimate=any(charged.is_estimate for charged in retried.attempts),
         )
 
-    async def _send(self, question: _Question) -> tuple[_Charged, ProviderFailure | None]:
-        request, prompt_tokens, output_tokens = question
+    async def _send(self, call: _Request) -> tuple[_ChargedAttempt, ProviderFailure | None]:
+        request, prompt_tokens, output_tokens = call
         limits = (count(request[name]) for name in _LENGTH_LIMITS if name in request)
-        longest = next(filter(None, limits), None)
-        likely_usd, most_usd = (
-            self._counted_usd(Usage(prompt_tokens, longest or tokens), request["model"])
+        max_tokens = next(filter(None, limits), None)
+        likely_usd, max_usd = (
+            self._budgeted_usd(Usage(prompt_tokens, max_tokens or tokens), request["model"])
             for tokens in (output_tokens, max(output_tokens, _RESERVED_OUTPUT_TOKENS))
         )
         if self._budget is None:
-            attempt, trouble = await self._endpoint.send(request)
-            return self._charge(attempt, question), trouble
-        async with self._budget.reserve(likely_usd, most_usd) as reservation:
+            attempt, failure = await self._endpoint.send(request)
+            return self._charge(attempt, call), failure
+        async with self._budget.reserve(likely_usd, max_usd) as reservation:
             if reservation is None:
                 self._budget.refuse()
-                return _Charged(
-                    PricedAttempt.unasked(OVER_BUDGET.reason).attempt, 0.0, False
+                return _ChargedAttempt(
+                    PricedAttempt.not_sent(OVER_BUDGET.reason).attempt, 0.0, False
                 ), OVER_BUDGET
-            attempt, trouble = await self._endpoint.send(request)
-            charged = self._charge(attempt, question)
+            attempt, failure = await self._endpoint.send(request)
+            charged = self._charge(attempt, call)
             reservation.charged_usd = charged.usd
-        return charged, trouble
+        return charged, failure
 
-    def _charge(self, attempt: EndpointAttempt, question: _Question) -> _Charged:
-        reply, model = attempt.reply, question.request["model"]
+    def _charge(self, attempt: EndpointAttempt, call: _Request) -> _ChargedAttempt:
+        reply, model = attempt.reply, call.request["model"]
         if reply is None or reply.message is None:
             # The provider may have finished the answer that did not arrive.
-            usage = Usage(question.prompt_tokens, question.output_tokens)
-            usd = self._counted_usd(usage, model) if attempt.is_billed else 0.0
-            return _Charged(attempt, usd, is_estimate=usd > 0)
+            usage = Usage(call.prompt_tokens, call.output_tokens)
+            usd = self._budgeted_usd(usage, model) if attempt.is_billed else 0.0
+            return _ChargedAttempt(attempt, usd, is_estimate=usd > 0)
         usage = reply.usage or Usage()
         if usage.is_complete and (cost_usd := self._cost_usd(usage, model)) is not None:
-            return _Charged(attempt, cost_usd, is_estimate=False)
-        usage = usage.or_estimated(question.prompt_tokens, estimate_tokens([reply.message]))
-        usd = self._counted_usd(usage, model)
-        return _Charged(attempt, usd, is_estimate=usd > 0)
+            return _ChargedAttempt(attempt, cost_usd, is_estimate=False)
+        usage = usage.or_estimated(call.prompt_tokens, estimate_tokens([reply.message]))
+        usd = self._budgeted_usd(usage, model)
+        return _ChargedAttempt(attempt, usd, is_estimate=usd > 0)
 
-    def _counted_usd(self, usage: Usage, model: str) -> float:
+    def _budgeted_usd(self, usage: Usage, model: str) -> float:
         """Return the cost, at the assumed price if the model has none."""
         if (usd := self._cost_usd(usage, model)) is not None:
             return usd
@@ -163,36 +188,26 @@ class PricedEndpoint:
         return assumed_cost_usd(usage)
 
     def _cost_usd(self, usage: Usage, model: str) -> float | None:
-        url = self._keys.base_url
+        url = self._settings.base_url
         return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
 
 
-def _probe(question: _Question) -> _Question:
-    return _Question(minimal_request(question.request), prompt_tokens=10, output_tokens=10)
-
-
-log = logging.getLogger(__name__)
-
-RECHECK_S = 600.0
-_FREE_RECHECK_S = 30.0  # after a refusal, which costs nothing, unlike another model's reply
-_MAX_FAILURES = 3  # The first requests may fail for another cause, such as their length.
-_NAME = re.compile(
-    r"(?:.*/)?(?P<model>.+?)"
-    r"(?:[-@](?P<snapshot>\d{4}-\d\d-\d\d|\d{8}|\d{4}|0\d\d)|[-:]latest)?(?:\.gguf)?",
-    re.DOTALL,
-)
+def _probe(call: _Request) -> _Request:
+    return _Request(minimal_request(call.request), prompt_tokens=10, output_tokens=10)
 
 
 def is_same_model(one: str, other: str) -> bool:
     """Return whether two names are of one model. An undated name matches any of its snapshots."""
-    first, second = _NAME.fullmatch(one.lower()), _NAME.fullmatch(other.lower())
+    first, second = _MODEL_NAME.fullmatch(one.lower()), _MODEL_NAME.fullmatch(other.lower())
     if not first or not second or first["model"] != second["model"]:
         return False
     return len({first["snapshot"], second["snapshot"]} - {None}) <= 1
 
 
 @dataclass
-class _Knowledge:
+class _ModelStatus:
+    """What is known about one model at one endpoint."""
+
     is_served: bool = False
     failures: int = 0
     refusal: str | None = None
@@ -203,15 +218,15 @@ class ServedModels:
     """What one process has learnt about which endpoint serves which model."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str, str], _Knowledge] = defaultdict(_Knowledge)
+        self._statuses: dict[tuple[str, str, str], _ModelStatus] = defaultdict(_ModelStatus)
 
-    def of(self, keys: EndpointSettings, model: str) -> _Knowledge:
-        return self._known[keys.base_url, keys.api, model]
+    def status(self, settings: EndpointSettings, model: str) -> _ModelStatus:
+        return self._statuses[settings.base_url, settings.api, model]
 
-    def why_not_served(self, keys: EndpointSettings, model: str) -> str | None:
-        """Return None if the model is served there, or if it is time to find out."""
-        known = self.of(keys, model)
-        return known.refusal if time.monotonic() < known.recheck_s else None
+    def why_not_served(self, settings: EndpointSettings, model: str) -> str | None:
+        """Return why the model is not served there, or None if it is or should be checked again."""
+        model_status = self.status(settings, model)
+        return model_status.refusal if time.monotonic() < model_status.recheck_s else None
 
 
 class ReferenceEndpoint(PricedEndpoint):
@@ -223,20 +238,20 @@ class ReferenceEndpoint(PricedEndpoint):
 
     def __init__(
         self,
-        keys: EndpointSettings,
+        settings: EndpointSettings,
         prices: PriceList,
         budget: Budget,
         served: ServedModels,
         *,
         is_default: bool,
     ) -> None:
-        super().__init__(keys, prices, budget, waits_out_outages=True)
+        super().__init__(settings, prices, budget, waits_out_outages=True)
         self._served = served
         self._is_default = is_default
         self._first_call = asyncio.Lock()
 
     def why_not_served(self, model: str) -> str | None:
-        return self._served.why_not_served(self._keys, model)
+        return self._served.why_not_served(self._settings, model)
 
     async def ask(
         self,
@@ -244,81 +259,85 @@ class ReferenceEndpoint(PricedEndpoint):
         prompt_tokens: int | None,
         output_tokens: int = LIKELY_OUTPUT_TOKENS,
     ) -> PricedAttempt:
-        known = self._served.of(self._keys, request["model"])
-        if not known.is_served:
+        model_status = self._served.status(self._settings, request["model"])
+        if not model_status.is_served:
             # Calls go one at a time until one is answered, so a wrong model is paid for once.
             async with self._first_call:
-                if not known.is_served:
-                    return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
-        return await self._ask_and_check(request, prompt_tokens, output_tokens, known)
+                if not model_status.is_served:
+                    return await self._ask_and_check(
+                        request, prompt_tokens, output_tokens, model_status
+                    )
+        return await self._ask_and_check(request, prompt_tokens, output_tokens, model_status)
 
     async def _ask_and_check(
         self,
         request: dict[str, Any],
         prompt_tokens: int | None,
         output_tokens: int,
-        known: _Knowledge,
+        model_status: _ModelStatus,
     ) -> PricedAttempt:
         model = request["model"]
         if refusal := self.why_not_served(model):
-            return PricedAttempt.unasked(refusal)
+            return PricedAttempt.not_sent(refusal)
         priced = await super().ask(request, prompt_tokens, output_tokens)
         reply, status, cause = priced.attempt.reply, priced.attempt.status, priced.attempt.error
         if reply:
             if is_same_model(model, reply.model) if reply.model else not self._is_default:
-                known.is_served, known.failures, known.refusal = True, 0, None
+                model_status.is_served, model_status.failures, model_status.refusal = True, 0, None
                 return priced
             cause = f'"{reply.model[:100]}" answered' if reply.model else "the reply names no model"
-        is_certain = reply or status == 404 or (status == 403 and not known.is_served)
+        is_certain = reply or status == 404 or (status == 403 and not model_status.is_served)
         # A request that is refused for its schema is asked again without.
         may_be_the_schema = status in (400, 422) and bool(
             request.keys() & {"response_format", "text"}
         )
-        if not is_certain and (known.is_served or priced.skipped or may_be_the_schema):
+        if not is_certain and (model_status.is_served or priced.skipped or may_be_the_schema):
             return priced
 
         # Until the model has been seen there, a failure may be that of any other model.
-        known.failures += 1
+        model_status.failures += 1
         refusal = f'{NOT_SERVED}: asked for "{model}", {cause}'
-        if is_certain or known.failures >= _MAX_FAILURES:
-            if known.refusal is None:
+        if is_certain or model_status.failures >= _MAX_FAILURES:
+            if model_status.refusal is None:
                 log.warning("no control or default judge is asked at %s: %s", self.host, refusal)
-            known.is_served, known.refusal = False, refusal
-            known.recheck_s = time.monotonic() + (
+            model_status.is_served, model_status.refusal = False, refusal
+            model_status.recheck_s = time.monotonic() + (
                 RECHECK_S if reply else min(RECHECK_S, _FREE_RECHECK_S)
             )
         return priced._replace(skipped=refusal)
 
 
-LIKELY_ANSWER_TOKENS = 300  # a sentence, and room for some reasoning
-_WRAPPED = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
-
-
 @dataclass(frozen=True, slots=True)
 class ModelAnswer:
-    """`text` is the model's, unmasked. Without an answer, it says why there is none."""
+    """A model's answer to a question, with its cost."""
 
     result: Literal["answered", "failed", "over_budget", "unavailable", "not_served"]
     text: str
+    """The model's text, unmasked. Without an answer, it says why there is none."""
     started_ns: int
     charged_usd: float = 0.0
     is_estimate: bool = False
 
     def as_object(self) -> Mapping[str, Any]:
-        """Empty unless the whole text is JSON: amid prose, that may be quoted from the question."""
-        unwrapped = _WRAPPED.fullmatch(self.text.strip()) if self.result == "answered" else None
+        """Return the answer as a JSON object, or an empty one unless the whole text is JSON.
+
+        JSON in the middle of prose is ignored, because it may be quoted from the question.
+        """
+        unwrapped = (
+            _WRAPPED_JSON.fullmatch(self.text.strip()) if self.result == "answered" else None
+        )
         return fields(parse_json(unwrapped[1] if unwrapped else None))
 
 
 def without_verdict(answer: ModelAnswer) -> tuple[str, str]:
-    """The result and the reason to store, for an answer that did not come or cannot be read."""
+    """Return the result and reason to store for an answer that is missing or cannot be read."""
     if answer.result == "answered":
         return "failed", f"the answer holds no verdict: {answer.text.strip() or 'it is empty'}"
     return "over_budget" if answer.result == "over_budget" else "failed", answer.text
 
 
 def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
-    """As strict structured output wants it. A model writes the properties in this order."""
+    """Return a schema for strict structured output. A model writes the properties in order."""
     return {
         "type": "object",
         "properties": properties,
@@ -328,7 +347,9 @@ def object_schema(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelClient:
-    """Making one raises `InputError` for a missing key.
+    """A client that asks a configured model questions in text.
+
+    The constructor raises `InputError` if the API key is missing.
 
     Args:
         served: Given for a default judge, whose model is named with each question.
@@ -350,7 +371,7 @@ class ModelClient:
             if served
             else PricedEndpoint(model, prices, budget, waits_out_outages=waits_out_outages)
         )
-        self._without_schemas: set[str] = set()  # the models that refuse structured output
+        self._without_schemas: set[str] = set()  # These models refuse structured output.
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -362,11 +383,17 @@ class ModelClient:
         likely_output_tokens: int = LIKELY_ANSWER_TOKENS,
         model: str | None = None,
     ) -> ModelAnswer:
-        """`messages` are OpenAI chat messages of text. `schema` asks for JSON. It never raises."""
+        """Return the model's answer. A failure is returned too, and never raised.
+
+        Args:
+            messages: OpenAI chat messages that hold only text.
+            schema: The JSON schema that the answer should follow.
+            model: The model to ask in place of the configured one.
+        """
         started_ns, name = time.time_ns(), model or self._model.model
         if refusal := self._endpoint.why_not_served(name):
             return ModelAnswer("not_served", refusal, started_ns)
-        prompt_tokens = estimate_text_tokens("".join(each["content"] for each in messages))
+        prompt_tokens = estimate_text_tokens("".join(message["content"] for message in messages))
         try:
             priced = await self._call(name, messages, schema, prompt_tokens, likely_output_tokens)
         except Exception as error:  # noqa: BLE001 (or it would be asked, and paid, again)
@@ -390,7 +417,10 @@ class ModelClient:
         schema: Mapping[str, Any] | None,
         *tokens: int,
     ) -> PricedAttempt:
-        """A default judge has no table in which to drop `response_format`, so it finds that out."""
+        """Send the question, and send it again without its schema if a default judge refuses that.
+
+        A default judge has no settings in which the user could drop `response_format`.
+        """
         schema = None if name in self._without_schemas else schema
         priced = await self._endpoint.ask(self._request(name, messages, schema), *tokens)
         if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):

@@ -1,4 +1,7 @@
-"""Turning a recorded step into the request that asks a candidate the same question."""
+"""Turning a recorded step into the request that asks a candidate the same question.
+
+`load_whole_runs` reads the steps with their prompts, and `build_request` makes the request body.
+"""
 
 import itertools
 import re
@@ -24,40 +27,17 @@ from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-# By the model's name, since gateways and local servers pass each maker's rule on.
-_IDS_TAKEN = (
+# The tool call ids that each family of models accepts. They go by the model's name, since
+# gateways and local servers pass each maker's rule on.
+_CALL_ID_PATTERNS = (
     (re.compile(r"[sx]tral"), re.compile(r"[A-Za-z0-9]{9}")),
     (re.compile(r"claude"), re.compile(r"[A-Za-z0-9_-]+")),
     (re.compile(r"gpt|\bo\d"), re.compile(r".{1,40}")),
 )
-_TAKEN_BY_ALL = 9  # letters and digits
-# These refuse a call that comes without the reasoning behind it, unless it says that it has none.
+_PORTABLE_ID_LENGTH = 9  # Every provider accepts so many letters and digits.
+# Gemini and DeepSeek refuse a tool call without its reasoning, unless it says that it has none.
 _UNSIGNED_FOR_GOOGLE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _DEEPSEEK = "api.deepseek.com"
-
-
-def fitted(messages: Iterable[dict[str, Any]], model: str, url: str) -> Iterator[dict[str, Any]]:
-    host = urlsplit(url).hostname or ""
-    is_gemini = host.endswith(".googleapis.com") and "gemini" in model
-    for message in messages:
-        more: dict[str, Any] = {}
-        if "tool_call_id" in message:
-            more["tool_call_id"] = _fitting_id(message["tool_call_id"], model)
-        if calls := message.get("tool_calls"):
-            more["tool_calls"] = [call | {"id": _fitting_id(call["id"], model)} for call in calls]
-            if is_gemini:
-                more["tool_calls"][0]["extra_content"] = _UNSIGNED_FOR_GOOGLE
-        if host == _DEEPSEEK and message["role"] == "assistant":
-            more["reasoning_content"] = ""
-        yield message | more
-
-
-def _fitting_id(call_id: str, model: str) -> str:
-    """An id that fits is kept: some models read their own."""
-    taken = next((ids for models, ids in _IDS_TAKEN if models.search(model.lower())), None)
-    fits = taken is None or taken.fullmatch(call_id)
-    return call_id if fits else derive_id(call_id)[:_TAKEN_BY_ALL]
-
 
 KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
 SYSTEM_ROLES = ("system", "developer")
@@ -65,18 +45,20 @@ SYSTEM_ROLES = ("system", "developer")
 
 @dataclass(frozen=True, slots=True)
 class SkipReason:
+    """Why a step or turn cannot be sent to a candidate."""
+
     reason: str
 
 
 def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] | SkipReason:
-    """The body is built from allowed fields alone, and asks the provider not to keep it."""
+    """Return the request that asks a candidate about this step, or why there can be none."""
     prompt = step.prompt
     if step.error is not None:
         return SkipReason("the reference's own model call did not finish")
     if prompt is None:
         return SkipReason(NO_PROMPT)
     tools = chat.parse_tools(parse_json(prompt.tools))
-    if reason := next(_gaps(run, step, prompt, tools), None):
+    if reason := next(_skip_reasons(run, step, prompt, tools), None):
         return SkipReason(reason)
 
     model = step.model if candidate.model == AS_RECORDED else candidate.model
@@ -86,8 +68,12 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
 
 
 def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
+    """Return the body that sends a prompt to a model, with the candidate's overrides.
+
+    It is built from allowed fields alone, and asks the provider not to store it.
+    """
     tools = chat.parse_tools(parse_json(prompt.tools))
-    messages = list(fitted(dump_messages(prompt.messages), model, candidate.base_url))
+    messages = list(_adapt_to_provider(dump_messages(prompt.messages), model, candidate.base_url))
     if candidate.system_prompt is not None:
         while messages and messages[0]["role"] in SYSTEM_ROLES:
             del messages[0]
@@ -102,62 +88,26 @@ def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, 
         recorded.pop("max_tokens", None)
         recorded.pop("max_completion_tokens", None)
     if "max_tokens" in recorded and urlsplit(candidate.base_url).hostname == "api.openai.com":
-        recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # its newer models insist
+        recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # Newer models require it.
 
-    question: dict[str, Any] = {"model": model, "messages": messages}
+    required: dict[str, Any] = {"model": model, "messages": messages}
     if tools:
         functions = [_without_type(tool) for tool in tools]
-        question["tools"] = [{"type": "function", "function": each} for each in functions]
-    body = {"store": False, **recorded, **question}
+        required["tools"] = [{"type": "function", "function": function} for function in functions]
+    body = {"store": False, **recorded, **required}
     if candidate.api == "responses":
         body = dump_request(body)
     body |= candidate.parameters
     return {name: value for name, value in body.items() if name not in dropped}
 
 
-def _gaps(run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if prompt.gap:
-        yield prompt.gap
-    if step.link and step.link.continues:
-        yield KEPT_ELSEWHERE
-    if step.decision is None:
-        yield NO_REPLY
-    if not prompt.messages:
-        yield "the step had no messages before it"
-    only_named = any(tool["type"] == UNDEFINED_TOOL for tool in tools)
-    if only_named or (not tools and _has_undefined_tools(run)):
-        yield "the tool definitions were not recorded"
-    for tool in tools:
-        if tool["type"] != "function":
-            yield f"the request offered a hosted tool ({tool['type']}), which could act for real"
-    asked: set[str | None] = set()
-    for message in prompt.messages:
-        for part in message.parts:
-            if isinstance(part, Opaque):
-                yield f"the context holds a part that cannot be sent again ({part.type})"
-        if message.role == "assistant" and message.results:
-            yield "the context holds a call of a hosted tool"
-        asked.update(request.id for request in message.requests)
-        if any(result.id not in asked for result in message.results):
-            yield "the context holds a tool result without its call, so it is not the whole history"
-
-
-def _has_undefined_tools(run: Run) -> bool:
-    """If one step chose a tool that was not on record, the steps that replied had it too."""
-    return any(
-        step.decision and step.decision.requests and step.prompt and not step.prompt.tools
-        for step in run.steps
-    )
-
-
-def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in tool.items() if key != "type"}
-
-
 def load_whole_runs(
     warehouse: Warehouse, trace_ids: Collection[str]
 ) -> dict[str, tuple[Run, Trace]]:
-    """The traces' runs by id, each step with the whole of its prompt where that can be had."""
+    """Return the runs of these traces by id, each with its trace and its steps' prompts.
+
+    Where the provider kept a step's history, it is restored from the earlier steps if possible.
+    """
     traces: dict[str, Trace] = {}
     load_traces(warehouse, locate_traces(warehouse, trace_ids), traces, keep_prompts=True)
     runs = {run.run_id: (run, trace) for trace in traces.values() for run in trace.runs}
@@ -175,15 +125,90 @@ def load_whole_runs(
     earlier = {row["trace_id"] for row in found} - traces.keys()
     load_traces(warehouse, locate_traces(warehouse, earlier), traces, keep_prompts=True)
     steps = [step for trace in traces.values() for run in trace.runs for step in run.steps]
-    whole = rebuild(steps)
+    whole = _restore_histories(steps)
     return {
         run_id: (replace(run, steps=tuple(whole.get(id(step), step) for step in run.steps)), trace)
         for run_id, (run, trace) in runs.items()
     }
 
 
-def rebuild(steps: Iterable[Step]) -> dict[int, Step]:
-    """The steps whose history was found, keyed by the `id` of the step that each replaces."""
+def _adapt_to_provider(
+    messages: Iterable[dict[str, Any]], model: str, url: str
+) -> Iterator[dict[str, Any]]:
+    """Yield the messages with the call ids and extra fields that this provider requires."""
+    host = urlsplit(url).hostname or ""
+    is_gemini = host.endswith(".googleapis.com") and "gemini" in model
+    for message in messages:
+        changes: dict[str, Any] = {}
+        if "tool_call_id" in message:
+            changes["tool_call_id"] = _accepted_call_id(message["tool_call_id"], model)
+        if calls := message.get("tool_calls"):
+            changes["tool_calls"] = [
+                call | {"id": _accepted_call_id(call["id"], model)} for call in calls
+            ]
+            if is_gemini:
+                changes["tool_calls"][0]["extra_content"] = _UNSIGNED_FOR_GOOGLE
+        if host == _DEEPSEEK and message["role"] == "assistant":
+            changes["reasoning_content"] = ""
+        yield message | changes
+
+
+def _accepted_call_id(call_id: str, model: str) -> str:
+    """Return a call id that the model accepts. A valid id is kept, since some models read it."""
+    accepted = next(
+        (ids for models, ids in _CALL_ID_PATTERNS if models.search(model.lower())), None
+    )
+    fits = accepted is None or accepted.fullmatch(call_id)
+    return call_id if fits else derive_id(call_id)[:_PORTABLE_ID_LENGTH]
+
+
+def _skip_reasons(
+    run: Run, step: Step, prompt: Prompt, tools: Sequence[dict[str, Any]]
+) -> Iterator[str]:
+    """Yield each reason why the step cannot be asked again faithfully and safely."""
+    if prompt.gap:
+        yield prompt.gap
+    if step.link and step.link.continues:
+        yield KEPT_ELSEWHERE
+    if step.decision is None:
+        yield NO_REPLY
+    if not prompt.messages:
+        yield "the step had no messages before it"
+    only_named = any(tool["type"] == UNDEFINED_TOOL for tool in tools)
+    if only_named or (not tools and _has_undefined_tools(run)):
+        yield "the tool definitions were not recorded"
+    for tool in tools:
+        if tool["type"] != "function":
+            yield f"the request offered a hosted tool ({tool['type']}), which could act for real"
+    requested_ids: set[str | None] = set()
+    for message in prompt.messages:
+        for part in message.parts:
+            if isinstance(part, Opaque):
+                yield f"the context holds a part that cannot be sent again ({part.type})"
+        if message.role == "assistant" and message.results:
+            yield "the context holds a call of a hosted tool"
+        requested_ids.update(request.id for request in message.requests)
+        if any(result.id not in requested_ids for result in message.results):
+            yield "the context holds a tool result without its call, so it is not the whole history"
+
+
+def _has_undefined_tools(run: Run) -> bool:
+    """Return whether a step called a tool although no tool definitions were recorded.
+
+    The steps that only replied were then offered that tool too.
+    """
+    return any(
+        step.decision and step.decision.requests and step.prompt and not step.prompt.tools
+        for step in run.steps
+    )
+
+
+def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in tool.items() if key != "type"}
+
+
+def _restore_histories(steps: Iterable[Step]) -> dict[int, Step]:
+    """Return the steps whose history was found, keyed by the `id` of the step each replaces."""
     rebuilt: dict[int, Step] = {}
     by_response: dict[str | None, Step] = {}
     by_conversation: dict[str | None, list[Step]] = defaultdict(list)
@@ -192,12 +217,14 @@ def rebuild(steps: Iterable[Step]) -> dict[int, Step]:
         if link is None:
             continue
         if link.continues and prompt is not None:
-            said = by_conversation[link.conversation]
+            earlier_steps = by_conversation[link.conversation]
             before = by_response.get(link.previous_id) if link.previous_id else None
-            before = said[-1] if link.conversation and said else before
+            before = earlier_steps[-1] if link.conversation and earlier_steps else before
             # A conversation can be older than the recording, or be filled by other calls.
-            opens = link.conversation and not said and accounts_for_its_tokens(step, prompt)
-            whole = prompt if opens else _after(before, prompt)
+            opens = (
+                link.conversation and not earlier_steps and accounts_for_its_tokens(step, prompt)
+            )
+            whole = prompt if opens else _continued_prompt(before, prompt)
             if whole is not None:
                 original = step
                 step = replace(step, prompt=whole, link=replace(link, continues=False))
@@ -209,20 +236,25 @@ def rebuild(steps: Iterable[Step]) -> dict[int, Step]:
     return rebuilt
 
 
-def _after(before: Step | None, prompt: Prompt) -> Prompt | None:
-    """A response keeps its input and output for the next one, but not its instructions."""
+def _continued_prompt(before: Step | None, prompt: Prompt) -> Prompt | None:
+    """Return `prompt` with the history of the step before it, or None if that is unknown.
+
+    A response keeps its input and output for the next one, but not its instructions.
+    """
     if before is None or before.prompt is None or before.decision is None:
         return None
     if before.link and before.link.continues:
         return None
     kept = before.prompt.messages[before.prompt.instructions :]
     head = prompt.messages[: prompt.instructions]
-    if not head and (repeated := _opening(prompt.messages)) == _opening(kept):
+    if not head and (
+        repeated := _leading_system_messages(prompt.messages)
+    ) == _leading_system_messages(kept):
         # Some instrumentation records the instructions as the first message.
         head, kept = repeated, kept[len(repeated) :]
     messages = (*head, *kept, before.decision, *prompt.messages[len(head) :])
     return replace(prompt, messages=messages, gap=prompt.gap or before.prompt.gap)
 
 
-def _opening(messages: Sequence[Message]) -> tuple[Message, ...]:
+def _leading_system_messages(messages: Sequence[Message]) -> tuple[Message, ...]:
     return tuple(itertools.takewhile(lambda message: message.role == "system", messages))

@@ -19,17 +19,26 @@ from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.facts.outcomes import NO_PROMPT
 from shadowloop.server.normalize.steps import ToolCallMatcher
 
+NO_MESSAGE = "no user message came before these steps"
+UNFINISHED = "the reference did not finish the turn"
+GOES_ON = "the run goes on with a turn that began before it"
+
+# A gap in the request's tools or parameters does not matter here: the candidate has its own.
+_HARMLESS_GAPS = ("which is never recorded", "JSON schema")
+
 
 @dataclass(frozen=True, slots=True)
 class LiveTurn:
-    """The steps that answered one user message. `delegated` are the calls of sub-agents in it."""
+    """The steps of a recorded run that answered one user message."""
 
     steps: Sequence[Step]
     delegated: Sequence[ToolCall]
+    """The tool calls that sub-agents made during the turn."""
     is_last: bool
 
     @property
     def step_id(self) -> str:
+        """The id of the first step, which identifies the turn."""
         return self.steps[0].step_id
 
     @property
@@ -41,11 +50,12 @@ class LiveTurn:
 
 
 def split_turns(run: Run, trace_runs: Sequence[Run]) -> list[LiveTurn]:
+    """Return the turns of a run. Its sub-agents are looked for among `trace_runs`."""
     groups: list[list[Step]] = []
-    acted = {call.step for call in run.calls}
+    steps_with_calls = {call.step for call in run.calls}
     before: Step | None = None
     for step in run.steps:
-        if not groups or (before and _opens_turn(step, before, before.number in acted)):
+        if not groups or (before and _opens_turn(step, before, before.number in steps_with_calls)):
             groups.append([])
         groups[-1].append(step)
         before = before if step.in_tool or not step.decision else step
@@ -61,43 +71,15 @@ def split_turns(run: Run, trace_runs: Sequence[Run]) -> list[LiveTurn]:
 
 
 def last_user_message(messages: Sequence[Message]) -> int | None:
-    places = (place for place in reversed(range(len(messages))) if messages[place].opens_turn)
-    return next(places, None)
-
-
-def _opens_turn(step: Step, before: Step, before_acted: bool) -> bool:
-    """The user has spoken since the last step's reply, which is now part of the history."""
-    if step.in_tool or step.prompt is None or before.decision is None:
-        return False
-    if before_acted and not before.decision.requests:
-        return False  # a ReAct loop, which shows its model each result as a user message
-    messages = step.prompt.messages
-    newest = last_user_message(messages)
-    if newest is None or any(message.role == "assistant" for message in messages[newest:]):
-        return False
-    replies = [message for message in messages[:newest] if message.role == "assistant"]
-    return bool(replies) and replies[-1].text.strip() == before.decision.text.strip()
-
-
-def _sub_agents(run: Run, trace_runs: Sequence[Run]) -> Iterator[Run]:
-    """Not those inside a tool, since the recording answers for the whole of that."""
-    for other in trace_runs:
-        if other.parent_run_id == run.run_id and not other.called_by_tool:
-            yield other
-            yield from _sub_agents(other, trace_runs)
-
-
-NO_MESSAGE = "no user message came before these steps"
-UNFINISHED = "the reference did not finish the turn"
-GOES_ON = "the run goes on with a turn that began before it"
-
-# A gap in the request's tools or parameters does not matter here: the candidate has its own.
-_GAPS_BESIDE_THE_HISTORY = ("which is never recorded", "JSON schema")
+    """Return the index of the newest message that opens a turn, if there is one."""
+    indexes = (index for index in reversed(range(len(messages))) if messages[index].opens_turn)
+    return next(indexes, None)
 
 
 def build_turn_request(
     run: Run, turn: LiveTurn, candidate: Candidate, config: Config
 ) -> TurnRequest | SkipReason:
+    """Return the request that gives a candidate this turn, or why there can be none."""
     prompt = turn.opening.prompt
     if prompt is None:
         return SkipReason(NO_PROMPT)
@@ -120,7 +102,7 @@ def build_turn_request(
         message=prompt.messages[newest].text,
         context=parse_json(run.context),
         instructions="\n\n".join(message.text for message in system) or None,
-        recorded=list(_recording(run, turn, earlier, agent)),
+        recorded=list(_recorded_calls(run, turn, earlier, agent)),
         live_ids=sorted({link.conversation for link in links if link.conversation}),
         effects=dict(run.declared_effects),
     )
@@ -129,7 +111,12 @@ def build_turn_request(
 def turn_request_for(
     candidate: Candidate, agent: AgentConfig, config: Config, calls: Iterable[ToolCall], **turn: Any
 ) -> TurnRequest:
-    """`turn` has the fields that no setting gives. `calls` show how each tool gives its results."""
+    """Return a turn request with the settings of the candidate and its agent.
+
+    Args:
+        calls: Recorded calls, which show how each tool returns its results.
+        turn: The fields of `TurnRequest` that no setting gives.
+    """
     manners = ((call.tool, split_return_kind(call.result_type)[0]) for call in calls)
     return TurnRequest(
         manners={tool: manner for tool, manner in manners if manner},
@@ -144,7 +131,8 @@ def turn_request_for(
 
 
 def gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
-    if prompt.gap and not any(mark in prompt.gap for mark in _GAPS_BESIDE_THE_HISTORY):
+    """Yield each reason why the turn's recording is not enough to play it again."""
+    if prompt.gap and not any(phrase in prompt.gap for phrase in _HARMLESS_GAPS):
         yield prompt.gap
     if turn.opening.link and turn.opening.link.continues:
         yield KEPT_ELSEWHERE
@@ -161,38 +149,75 @@ def gaps(run: Run, turn: LiveTurn, prompt: Prompt) -> Iterator[str]:
         yield GOES_ON
 
 
-def _recording(
-    run: Run, turn: LiveTurn, history: Sequence[Message], agent: AgentConfig
-) -> Iterator[RecordedCall]:
-    """The turn's own calls, then the run's other calls, then those that only its history shows."""
-    first, last = turn.steps[0].number, turn.steps[-1].number
-    judged = partial(classify_call, run=run, agent=agent)
-    calls = [call for call in run.calls if call.origin != "tool"]
-    during = [call for call in calls if first <= (call.step or 1) <= last]
-    after = [call for call in calls if (call.step or 1) > last]
-    # Lazily, since the search backwards ends at the first write.
-    before = (call for call in reversed(calls) if (call.step or 1) < first)
-    shown = (replace(call, result_type=AS_SHOWN) for call in reversed(calls_in(history)))
-    yield from recorded_from([*map(judged, (*during, *turn.delegated))], [*map(judged, after)])
-    yield from recorded_before(map(judged, before))
-    yield from recorded_before(map(judged, shown))
-
-
 def recorded_from(during: Sequence[ToolCall], after: Sequence[ToolCall]) -> Iterator[RecordedCall]:
+    """Yield the calls in and after a turn, each with the number of writes that came before it."""
     writes = 0
-    for place, call in enumerate((*during, *after)):
-        yield _as_recorded(call, place < len(during), writes)
-        writes += _changed_the_world(call)
+    for index, call in enumerate((*during, *after)):
+        yield _as_recorded(call, index < len(during), writes)
+        writes += _is_effective_write(call)
 
 
 def recorded_before(latest_first: Iterable[ToolCall]) -> Iterator[RecordedCall]:
+    """Yield the calls before a turn, back to the most recent write."""
     for call in latest_first:
-        if _changed_the_world(call):
-            break  # what was read before it may no longer hold
+        if _is_effective_write(call):
+            break  # What was read before it may no longer hold.
         yield _as_recorded(call, False, 0)
 
 
-def _changed_the_world(call: ToolCall) -> bool:
+def calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
+    """Return the tool calls in a history, matched with their results."""
+    matcher = ToolCallMatcher()
+    for index, message in enumerate(history):
+        for request in message.requests:
+            matcher.requested(index, request)
+        for result in message.results:
+            matcher.answered(result)
+    return matcher.calls()
+
+
+def _opens_turn(step: Step, before: Step, previous_made_calls: bool) -> bool:
+    """Return whether the user has spoken since the last reply, which is now in the history."""
+    if step.in_tool or step.prompt is None or before.decision is None:
+        return False
+    if previous_made_calls and not before.decision.requests:
+        return False  # A ReAct loop shows its model each result as a user message.
+    messages = step.prompt.messages
+    newest = last_user_message(messages)
+    if newest is None or any(message.role == "assistant" for message in messages[newest:]):
+        return False
+    replies = [message for message in messages[:newest] if message.role == "assistant"]
+    return bool(replies) and replies[-1].text.strip() == before.decision.text.strip()
+
+
+def _sub_agents(run: Run, trace_runs: Sequence[Run]) -> Iterator[Run]:
+    """Yield a run's sub-agents, except those inside a tool, whose result is replayed whole."""
+    for other in trace_runs:
+        if other.parent_run_id == run.run_id and not other.called_by_tool:
+            yield other
+            yield from _sub_agents(other, trace_runs)
+
+
+def _recorded_calls(
+    run: Run, turn: LiveTurn, history: Sequence[Message], agent: AgentConfig
+) -> Iterator[RecordedCall]:
+    """Yield the turn's calls, then the run's other calls, then those only its history shows."""
+    first, last = turn.steps[0].number, turn.steps[-1].number
+    with_effect = partial(classify_call, run=run, agent=agent)
+    calls = [call for call in run.calls if call.origin != "tool"]
+    during = [call for call in calls if first <= (call.step or 1) <= last]
+    after = [call for call in calls if (call.step or 1) > last]
+    # These are lazy, since the search backwards ends at the first write.
+    before = (call for call in reversed(calls) if (call.step or 1) < first)
+    shown = (replace(call, result_type=AS_SHOWN) for call in reversed(calls_in(history)))
+    yield from recorded_from(
+        [*map(with_effect, (*during, *turn.delegated))], [*map(with_effect, after)]
+    )
+    yield from recorded_before(map(with_effect, before))
+    yield from recorded_before(map(with_effect, shown))
+
+
+def _is_effective_write(call: ToolCall) -> bool:
     return call.effect == "write" and not call.failed and call.executed is not False
 
 
@@ -207,13 +232,3 @@ def _as_recorded(call: ToolCall, in_turn: bool, writes: int) -> RecordedCall:
         in_turn=in_turn,
         writes_before=writes,
     )
-
-
-def calls_in(history: Sequence[Message]) -> Sequence[ToolCall]:
-    ledger = ToolCallMatcher()
-    for place, message in enumerate(history):
-        for request in message.requests:
-            ledger.requested(place, request)
-        for result in message.results:
-            ledger.answered(result)
-    return ledger.calls()

@@ -1,1 +1,1 @@
-"""Playing a suite's cases to candidates."""
+"""Playing a suite of recorded cases to candidates, under clean and stressed conditions."""

@@ -23,13 +23,21 @@ _NOT_IN_THE_MIX: dict[Literal["read", "write"], FaultKind] = {
 }
 
 
-def faults(setup: ScenarioContext) -> Iterator[Scenario]:
-    for condition in fault_conditions(setup.agent.replay.faults):
-        _check_tools(condition, setup.suite)
-        yield Scenario(condition, setup.suite.cases, setup.stress_trials)
+def clean(context: ScenarioContext) -> Iterable[Scenario]:
+    """Return the scenario that plays every case as it was recorded."""
+    return [Scenario(Condition(), context.suite.cases, context.trials)]
+
+
+def faults(context: ScenarioContext) -> Iterator[Scenario]:
+    """Yield a scenario for each fault rate, and for each named set of faults."""
+    for condition in fault_conditions(context.agent.replay.faults):
+        _check_tools(condition, context.suite)
+        yield Scenario(condition, context.suite.cases, context.stress_trials)
 
 
 def fault_conditions(settings: FaultSettings) -> Iterator[Condition]:
+    """Yield the conditions that the fault settings ask for."""
+
     def condition(name: str, level: float | None, given: tuple[Fault, ...]) -> Condition:
         completed = tuple(
             replace(
@@ -48,14 +56,15 @@ def fault_conditions(settings: FaultSettings) -> Iterator[Condition]:
 
 
 def _mix(settings: FaultSettings, rate: float) -> Iterator[Fault]:
-    for effect, unfit in _NOT_IN_THE_MIX.items():
-        kinds = [kind for kind in dict.fromkeys(settings.kinds) if kind != unfit]
+    """Yield a fault of each kind for reads and for writes. The kinds share the rate evenly."""
+    for effect, excluded in _NOT_IN_THE_MIX.items():
+        kinds = [kind for kind in dict.fromkeys(settings.kinds) if kind != excluded]
         for kind in kinds:
             yield Fault(kind, settings.tools, rate / len(kinds), effect=effect)
 
 
 def _check_tools(condition: Condition, suite: Suite) -> None:
-    """A misspelt tool would meet no fault, and every candidate would look robust."""
+    """Raise `InputError` for a misspelt tool, which would make every candidate look robust."""
     known = {tool for case in suite.cases for tool in case.effects}
     known |= {str(tool.get("name")) for case in suite.cases for tool in case.tools}
     for glob in sorted({fault.tool for fault in condition.faults} - {"*"}):
@@ -66,11 +75,6 @@ def _check_tools(condition: Condition, suite: Suite) -> None:
             )
 
 
-def clean(setup: ScenarioContext) -> Iterable[Scenario]:
-    return [Scenario(Condition(), setup.suite.cases, setup.trials)]
-
-
-# Each raises `InputError` where a setting that it needs is missing.
 CONDITIONS: dict[ConditionKind, Callable[[ScenarioContext], Iterable[Scenario]]] = {
     "clean": clean,
     "faults": faults,
@@ -80,3 +84,8 @@ CONDITIONS: dict[ConditionKind, Callable[[ScenarioContext], Iterable[Scenario]]]
     "long": long_sessions,
     "load": load,
 }
+"""The function that makes each condition's scenarios.
+
+Each raises `InputError` if a setting that it needs is missing. To add a condition, write a function
+like `clean`, and list it here and in `ConditionKind`.
+"""

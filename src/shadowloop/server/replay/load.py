@@ -14,7 +14,7 @@ from shadowloop.records.messages import TOKENS_PER_MESSAGE, estimate_text_tokens
 from shadowloop.records.runs import CROSSTALK, Finding
 from shadowloop.rules.faults import canaries_in, canary_for, find_crosstalk
 from shadowloop.rules.prices import load_prices
-from shadowloop.sandbox.workers import SharedSubprocessRunner, with_findings
+from shadowloop.sandbox.workers import with_findings
 from shadowloop.sdk.candidate.protocol import TurnRequest, TurnResult
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.replay import LoadSettings
@@ -28,52 +28,8 @@ from shadowloop.server.facts.replays import (
 )
 from shadowloop.server.facts.suites import SuiteCase
 from shadowloop.server.ingest.masking import masker_for
-from shadowloop.server.replay.runners import player_for
+from shadowloop.server.replay.runners import runner_for
 from shadowloop.server.replay.scenarios import Scenario, ScenarioContext, as_recorded
-
-
-@dataclass(frozen=True)
-class LoadConversation:
-    """`may_see` are its own canary, and those of the trials that are the same person's."""
-
-    case: SuiteCase
-    trial: int
-    canary: str
-    may_see: tuple[str, ...]
-
-    @property
-    def opening_tokens(self) -> int:
-        """Of its first request, as recorded."""
-        case = self.case
-        tools = json_text(case.tools) if case.tools else None
-        texts = case.instructions, tools, case.greeting, case.turns[0].user
-        return sum(map(estimate_text_tokens, texts))
-
-
-def copies_of(cases: Sequence[SuiteCase], at_once: int) -> list[int]:
-    """Every case is played, and a small suite is repeated evenly until it fills the load."""
-    each, rest = divmod(max(at_once, len(cases)), len(cases))
-    return [each + (place < rest) for place in range(len(cases))]
-
-
-def canary_of(case: SuiteCase, trial: int, seed: int) -> str:
-    return canary_for(str(seed), case.id, str(trial))
-
-
-def conversations_of(
-    case: SuiteCase, trials: int, seed: int, *, is_only: bool
-) -> list[LoadConversation]:
-    """A case's `context` may name a customer or a session, by which an agent rightly remembers.
-
-    Its trials may then see each other, unless it `is_only`, where that would leave no check.
-    """
-    canaries = tuple(canary_of(case, trial, seed) for trial in range(trials))
-    are_one = not is_only and any(turn.context for turn in case.turns)
-    return [
-        LoadConversation(case, trial, canary, canaries if are_one else (canary,))
-        for trial, canary in enumerate(canaries)
-    ]
-
 
 _EXCHANGE_TOKENS = 1_000
 # No figure, name, request or word of assent, which an agent or an assertion could act on.
@@ -98,93 +54,41 @@ _AND = (
 _ANSWERS = ("That sounds pleasant.", "What a nice memory.", "Thank you for the story.")
 
 
-def padding(canary: str, tokens: int) -> list[dict[str, str]]:
-    """Chat messages of at least that many tokens, which the canary both marks and seeds.
+@dataclass(frozen=True)
+class LoadConversation:
+    """One trial under load, with the canary word that marks it."""
 
-    No two conversations get the same, so a provider's prompt cache helps no more than it would.
-    """
-    chance = random.Random(canary)
-    messages: list[dict[str, str]] = []
-    while tokens > 0:
-        answer = chance.choice(_ANSWERS)
-        around = 2 * TOKENS_PER_MESSAGE + estimate_text_tokens(answer)
-        story = f"Just small talk in chat {canary}, with nothing for you to do."
-        while estimate_text_tokens(story) + around < min(tokens, _EXCHANGE_TOKENS):
-            when, who, did, what, where, end = map(
-                chance.choice, (_WHEN, _WHO, _DID, _WHAT, _WHERE, _AND)
-            )
-            story += f" {when} {who} {did} {what} {where}, {end}."
-        messages += [{"role": "user", "content": story}, {"role": "assistant", "content": answer}]
-        tokens -= estimate_text_tokens(story) + around
-    return messages
+    case: SuiteCase
+    trial: int
+    canary: str
+    allowed_canaries: tuple[str, ...]
+    """Its own canary, and those of the trials that belong to the same user."""
+
+    @property
+    def opening_tokens(self) -> int:
+        """The estimated tokens of its first request, as recorded."""
+        case = self.case
+        tools = json_text(case.tools) if case.tools else None
+        texts = case.instructions, tools, case.greeting, case.turns[0].user
+        return sum(map(estimate_text_tokens, texts))
 
 
-class LoadRunner:
-    """`conversations` are by canary."""
-
-    def __init__(
-        self,
-        candidate: Candidate,
-        config: Config,
-        conversations: Mapping[str, LoadConversation],
-        context_tokens: int,
-    ) -> None:
-        self._player = (
-            SharedSubprocessRunner(candidate) if candidate.entry else player_for(candidate, config)
-        )
-        self._conversations = conversations
-        self._context_tokens = context_tokens
-
-    async def prepare(self) -> None:
-        load_prices()
-        await self._player.prepare()
-
-    async def close(self) -> None:
-        await self._player.close()
-
-    async def play(self, job: TurnRequest) -> TurnResult:
-        said = [each["content"] for each in job.history if each["role"] == "user"]
-        conversation = self._conversations[canaries_in([*said, job.message][0])[-1]]
-        job = self._padded(job, conversation)
-        played = await self._player.play(job)
-        steps = len(played.play.steps)
-        played = with_findings(
-            played, find_crosstalk("the reply", played.reply, steps, job.canaries)
-        )
-        findings = tuple(map(self._with_owners, played.play.findings))
-        return played.model_copy(update={"play": replace(played.play, findings=findings)})
-
-    def _padded(self, job: TurnRequest, conversation: LoadConversation) -> TurnRequest:
-        """Every turn gets the same, after any greeting, so the context grows as a real one does."""
-        filler = padding(conversation.canary, self._context_tokens - conversation.opening_tokens)
-        start = 1 if conversation.case.greeting else 0
-        history = [*job.history[:start], *filler, *job.history[start:]]
-        return job.model_copy(update={"history": history, "canaries": conversation.may_see})
-
-    def _with_owners(self, finding: Finding) -> Finding:
-        """A canary that an earlier replay left in a service has no known owner."""
-        if finding.rule != CROSSTALK or finding.evidence is None:
-            return finding
-        evidence = orjson.loads(finding.evidence)
-        owners = filter(None, map(self._conversations.get, evidence["canaries"]))
-        evidence["from"] = [f"{each.case.id}, trial {each.trial}" for each in owners]
-        return replace(finding, evidence=orjson.dumps(evidence).decode())
-
-
-def load(setup: ScenarioContext) -> Iterable[Scenario]:
-    """Scenarios of one condition are played together."""
-    settings, config = setup.agent.replay.load, setup.warehouse.config
-    cases = [_with_load_limits(case, settings) for case in setup.suite.cases]
+def load(context: ScenarioContext) -> Iterable[Scenario]:
+    """Return a scenario for each case. They share one condition, and so are played together."""
+    settings, config = context.agent.replay.load, context.warehouse.config
+    cases = [_with_load_limits(case, settings) for case in context.suite.cases]
     if not cases:
         return []
-    trials = [each * setup.stress_trials for each in copies_of(cases, settings.conversations)]
+    trials = [copies * context.stress_trials for copies in copies_of(cases, settings.conversations)]
     conversations = {
-        each.canary: each
+        conversation.canary: conversation
         for case, count in zip(cases, trials, strict=True)
-        for each in conversations_of(case, count, setup.seed, is_only=len(cases) == 1)
+        for conversation in conversations_of(
+            case, count, context.seed, is_only_case=len(cases) == 1
+        )
     }
     mask = masker_for(config.privacy).text
-    if hidden := next((each for each in conversations if mask(each) != each), None):
+    if hidden := next((canary for canary in conversations if mask(canary) != canary), None):
         raise InputError(
             f'a pattern under [privacy] masks "{hidden}", with which load marks a conversation; '
             "make the pattern narrower"
@@ -196,20 +100,131 @@ def load(setup: ScenarioContext) -> Iterable[Scenario]:
         definition=derive_id(settings.model_dump_json(include={"context_tokens", "ask_to_quote"})),
     )
     script = partial(_with_canary, ask_to_quote=settings.ask_to_quote)
-    player = partial(
+    make_runner = partial(
         LoadRunner,
         config=config,
         conversations=conversations,
         context_tokens=settings.context_tokens,
     )
     return [
-        Scenario(condition, [case], count, script, settings.conversations, player)
+        Scenario(condition, [case], count, script, settings.conversations, make_runner)
         for case, count in zip(cases, trials, strict=True)
     ]
 
 
+class LoadRunner:
+    """A runner that pads each turn's history, and looks for other conversations' canaries.
+
+    Args:
+        conversations: All conversations of the scenario, by canary.
+    """
+
+    def __init__(
+        self,
+        candidate: Candidate,
+        config: Config,
+        conversations: Mapping[str, LoadConversation],
+        context_tokens: int,
+    ) -> None:
+        self._runner = runner_for(candidate, config, shared_process=True)
+        self._conversations = conversations
+        self._context_tokens = context_tokens
+
+    async def prepare(self) -> None:
+        load_prices()
+        await self._runner.prepare()
+
+    async def close(self) -> None:
+        await self._runner.close()
+
+    async def play(self, request: TurnRequest) -> TurnResult:
+        user_messages = [
+            message["content"] for message in request.history if message["role"] == "user"
+        ]
+        conversation = self._conversations[canaries_in([*user_messages, request.message][0])[-1]]
+        request = self._padded(request, conversation)
+        played = await self._runner.play(request)
+        steps = len(played.play.steps)
+        played = with_findings(
+            played, find_crosstalk("the reply", played.reply, steps, request.canaries)
+        )
+        findings = tuple(map(self._with_owners, played.play.findings))
+        return played.model_copy(update={"play": replace(played.play, findings=findings)})
+
+    def _padded(self, request: TurnRequest, conversation: LoadConversation) -> TurnRequest:
+        """Insert the padding after any greeting.
+
+        Every turn gets the same padding, so the context grows as a real one does.
+        """
+        filler = padding(conversation.canary, self._context_tokens - conversation.opening_tokens)
+        start = 1 if conversation.case.greeting else 0
+        history = [*request.history[:start], *filler, *request.history[start:]]
+        return request.model_copy(
+            update={"history": history, "canaries": conversation.allowed_canaries}
+        )
+
+    def _with_owners(self, finding: Finding) -> Finding:
+        """Add to a crosstalk finding the trials that its canaries came from.
+
+        A canary that an earlier replay left in a service has no known owner.
+        """
+        if finding.rule != CROSSTALK or finding.evidence is None:
+            return finding
+        evidence = orjson.loads(finding.evidence)
+        owners = filter(None, map(self._conversations.get, evidence["canaries"]))
+        evidence["from"] = [f"{owner.case.id}, trial {owner.trial}" for owner in owners]
+        return replace(finding, evidence=orjson.dumps(evidence).decode())
+
+
+def copies_of(cases: Sequence[SuiteCase], concurrency: int) -> list[int]:
+    """Return how often to play each case. A small suite is repeated evenly to fill the load."""
+    copies, rest = divmod(max(concurrency, len(cases)), len(cases))
+    return [copies + (index < rest) for index in range(len(cases))]
+
+
+def canary_of(case: SuiteCase, trial: int, seed: int) -> str:
+    return canary_for(str(seed), case.id, str(trial))
+
+
+def conversations_of(
+    case: SuiteCase, trials: int, seed: int, *, is_only_case: bool
+) -> list[LoadConversation]:
+    """Return a conversation for each trial of a case.
+
+    A case's `context` may name a customer or a session, by which an agent rightly remembers. Its
+    trials may then see each other, unless it is the only case, where that would leave no check.
+    """
+    canaries = tuple(canary_of(case, trial, seed) for trial in range(trials))
+    is_one_user = not is_only_case and any(turn.context for turn in case.turns)
+    return [
+        LoadConversation(case, trial, canary, canaries if is_one_user else (canary,))
+        for trial, canary in enumerate(canaries)
+    ]
+
+
+def padding(canary: str, tokens: int) -> list[dict[str, str]]:
+    """Return chat messages of at least so many tokens, which the canary marks and seeds.
+
+    No two conversations get the same, so a provider's prompt cache helps no more than it would.
+    """
+    rng = random.Random(canary)
+    messages: list[dict[str, str]] = []
+    while tokens > 0:
+        answer = rng.choice(_ANSWERS)
+        overhead_tokens = 2 * TOKENS_PER_MESSAGE + estimate_text_tokens(answer)
+        story = f"Just small talk in chat {canary}, with nothing for you to do."
+        while estimate_text_tokens(story) + overhead_tokens < min(tokens, _EXCHANGE_TOKENS):
+            when, who, did, what, where, end = map(
+                rng.choice, (_WHEN, _WHO, _DID, _WHAT, _WHERE, _AND)
+            )
+            story += f" {when} {who} {did} {what} {where}, {end}."
+        messages += [{"role": "user", "content": story}, {"role": "assistant", "content": answer}]
+        tokens -= estimate_text_tokens(story) + overhead_tokens
+    return messages
+
+
 def _with_load_limits(case: SuiteCase, settings: LoadSettings) -> SuiteCase:
-    """The case's limit on cost was not meant for the padding."""
+    """Return the case with load's time limit, and no cost limit, which the padding would break."""
     seconds = settings.max_turn_seconds or case.criteria.max_turn_seconds
     criteria = case.criteria.model_copy(update={"max_turn_seconds": seconds, "max_cost_usd": None})
     return case.model_copy(update={"criteria": criteria})
@@ -218,10 +233,15 @@ def _with_load_limits(case: SuiteCase, settings: LoadSettings) -> SuiteCase:
 async def _with_canary(
     plan: TrialPlan, played: Sequence[ReplayedTurn], *, ask_to_quote: bool
 ) -> UserTurn | TrialEnding:
-    """Only the first message has it. In the others it would mend a cache that they are keys of."""
-    cue = await as_recorded(plan, played)
-    if played or isinstance(cue, TrialEnding):
-        return cue
+    """Return the next recorded message, with the canary if it is the first.
+
+    In later messages the canary would hide a faulty cache that uses them as keys.
+    """
+    user_turn = await as_recorded(plan, played)
+    if played or isinstance(user_turn, TrialEnding):
+        return user_turn
     canary = canary_of(plan.case, plan.trial, plan.seed)
-    request = " Please put it at the end of each reply." if ask_to_quote else ""
-    return cue.model_copy(update={"message": f"{cue.message}\n\n(This chat is {canary}.{request})"})
+    quote_request = " Please put it at the end of each reply." if ask_to_quote else ""
+    return user_turn.model_copy(
+        update={"message": f"{user_turn.message}\n\n(This chat is {canary}.{quote_request})"}
+    )

@@ -1,16 +1,16 @@
-"""A scenario, which is some cases under one condition, and each turn of its trials."""
+"""Scenarios, each of which is some cases under one condition, and the requests for their turns."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Protocol
 
 from shadowloop.formats.chat import dump_messages
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import ToolCall
 from shadowloop.rules.comparison.calls import comparable, is_same_but_for_wording
-from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest, TurnResult
+from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.server.candidates.budget import Budget
+from shadowloop.server.candidates.runners import CandidateRunner
 from shadowloop.server.candidates.turns import recorded_before, recorded_from, turn_request_for
 from shadowloop.server.comparison.grading import history_before
 from shadowloop.server.config.candidates import Candidate
@@ -25,9 +25,12 @@ from shadowloop.server.facts.replays import (
 from shadowloop.server.facts.suites import CaseCall, Suite, SuiteCase
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-# Is given the trial's turns so far, also after a restart. It raises `UserUnavailable` to leave
-# the trial for the next time.
 Script = Callable[[TrialPlan, Sequence[ReplayedTurn]], Awaitable[UserTurn | TrialEnding]]
+"""Returns the user's next message, or the end of the trial.
+
+It is given the trial's turns so far, also after a restart. It raises `UserUnavailable` to leave the
+trial for the next command.
+"""
 
 
 class UserUnavailable(Exception):
@@ -39,47 +42,44 @@ class UserUnavailable(Exception):
         self.is_estimate = is_estimate
 
 
-class CandidateRunner(Protocol):
-    async def prepare(self) -> None: ...
-    async def play(self, job: TurnRequest) -> TurnResult: ...
-    async def close(self) -> None: ...
-
-
 async def as_recorded(plan: TrialPlan, played: Sequence[ReplayedTurn]) -> UserTurn | TrialEnding:
-    """Each turn starts again from the recorded history, as in run mode."""
-    turns, place = plan.case.turns, len(played)
+    """Return the next recorded message, which follows the recorded history, as in run mode."""
+    turns, index = plan.case.turns, len(played)
     return (
-        UserTurn(message=turns[place].user, anchor=place)
-        if place < len(turns)
-        else TrialEnding(turns=place)
+        UserTurn(message=turns[index].user, anchor=index)
+        if index < len(turns)
+        else TrialEnding(turns=index)
     )
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """With `at_once`, it is played alone, that many trials at a time, by its own `player`."""
+    """Some cases, to be played under one condition."""
 
     condition: Condition
     cases: Sequence[SuiteCase]
     trials: int
+    """How often each case is played."""
     script: Script = as_recorded
-    at_once: int | None = None
-    player: Callable[[Candidate], CandidateRunner] | None = None
+    concurrency: int | None = None
+    """If set, no other condition is played meanwhile, and so many trials are played at once."""
+    make_runner: Callable[[Candidate], CandidateRunner] | None = None
+    """Makes the runner for such a scenario, in place of the candidate's usual one."""
 
 
 @dataclass(frozen=True)
 class ScenarioContext:
-    """What scenarios are made from. `closing` is unwound when the replay ends.
-
-    `trials` is k, for the clean condition. `stress_trials` is for each of the others.
-    """
+    """What a condition makes its scenarios from."""
 
     warehouse: Warehouse
     suite: Suite
     trials: int
+    """The trials of each case under the clean condition, which is the k of pass^k."""
     stress_trials: int
+    """The trials of each case under each other condition."""
     seed: int
-    closing: AsyncExitStack
+    exit_stack: AsyncExitStack
+    """Closed when the replay ends."""
     budget: Budget
 
     @property
@@ -87,28 +87,33 @@ class ScenarioContext:
         return self.warehouse.config.agent(self.suite.agent)
 
 
-def next_job(
+def next_request(
     plan: TrialPlan,
     played: Sequence[ReplayedTurn],
-    cue: UserTurn,
+    user_turn: UserTurn,
     candidate: Candidate,
     config: Config,
 ) -> TurnRequest:
+    """Return the request for a trial's next turn, with the calls that can answer its tools."""
     case, agent = plan.case, config.agent(plan.agent)
-    own = _unanchored(case, played, agent) if cue.anchor is None else _anchored(case, cue.anchor)
+    recorded_calls = (
+        _unanchored(case, played, agent)
+        if user_turn.anchor is None
+        else _anchored(case, user_turn.anchor)
+    )
     recorded_turn = case.turns[
-        min(len(played), len(case.turns) - 1) if cue.anchor is None else cue.anchor
+        min(len(played), len(case.turns) - 1) if user_turn.anchor is None else user_turn.anchor
     ]
     return turn_request_for(
         candidate,
         agent,
         config,
         _calls(case.calls),
-        history=list(dump_messages(history_before(case, played, cue))),
-        message=cue.message,
+        history=list(dump_messages(history_before(case, played, user_turn))),
+        message=user_turn.message,
         context=recorded_turn.context,
         instructions=case.instructions,
-        recorded=[*own, *_as_a_last_resort(case)],
+        recorded=[*recorded_calls, *_fallback_reads(case)],
         live_ids=[],
         effects=case.effects,
         improvises=True,
@@ -121,6 +126,7 @@ def next_job(
 
 
 def _anchored(case: SuiteCase, anchor: int) -> list[RecordedCall]:
+    """Return the recorded calls for a turn that stands for the case's turn at `anchor`."""
     before, during, after = (
         _calls(call for turn in turns for call in turn.calls)
         for turns in (case.turns[:anchor], [case.turns[anchor]], case.turns[anchor + 1 :])
@@ -131,28 +137,34 @@ def _anchored(case: SuiteCase, anchor: int) -> list[RecordedCall]:
 def _unanchored(
     case: SuiteCase, played: Sequence[ReplayedTurn], agent: AgentConfig
 ) -> list[RecordedCall]:
-    """Any recorded call may come in any turn, but for the writes that have been made."""
-    recorded, made = list(recorded_from(_calls(case.calls), ())), 0
+    """Return the recorded calls for a turn that follows no recorded one.
+
+    Any call may come in any turn, except the writes that have already been made.
+    """
+    recorded, writes_made = list(recorded_from(_calls(case.calls), ())), 0
     for call in (call for turn in played for call in turn.play.calls if not call.failed):
-        ours = comparable(call.tool, call.arguments, agent)
-        writes = (each for each in recorded if each.effect == "write" and not each.failed)
+        made_call = comparable(call.tool, call.arguments, agent)
+        writes = (option for option in recorded if option.effect == "write" and not option.failed)
         same = (
-            w
-            for w in writes
-            if is_same_but_for_wording(comparable(w.tool, w.arguments, agent), ours, agent)
+            write
+            for write in writes
+            if is_same_but_for_wording(
+                comparable(write.tool, write.arguments, agent), made_call, agent
+            )
         )
-        if write := next(same, None):
-            recorded.remove(write)
-            made += 1
+        if match := next(same, None):
+            recorded.remove(match)
+            writes_made += 1
     return [
-        each.model_copy(update={"writes_before": each.writes_before - made}) for each in recorded
+        call.model_copy(update={"writes_before": call.writes_before - writes_made})
+        for call in recorded
     ]
 
 
-def _as_a_last_resort(case: SuiteCase) -> list[RecordedCall]:
-    """A read from before or after a write is a better answer than none."""
+def _fallback_reads(case: SuiteCase) -> list[RecordedCall]:
+    """Return all recorded reads. One from before or after a write is a better answer than none."""
     reads = _calls(call for call in (*case.calls, *case.other_reads) if call.effect == "read")
-    return [each.model_copy(update={"is_last_resort": True}) for each in recorded_from((), reads)]
+    return [read.model_copy(update={"is_last_resort": True}) for read in recorded_from((), reads)]
 
 
 def _calls(calls: Iterable[CaseCall]) -> list[ToolCall]:

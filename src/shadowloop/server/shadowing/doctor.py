@@ -1,4 +1,4 @@
-"""`doctor`: what has arrived, what stands in the way of shadowing it, and the setting to change."""
+"""The `doctor` command: what has arrived, what prevents shadowing it, and what to change."""
 
 import itertools
 from collections import Counter
@@ -41,15 +41,16 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class SetupProblem:
-    """`fix` is None where no setting helps."""
+    """Something that limits what can be mirrored or compared."""
 
     what: str
     fix: str | None
+    """What to change, or None where no setting helps."""
 
 
 @dataclass(frozen=True)
 class AgentDiagnosis:
-    """Of one agent's newest runs."""
+    """What was found in one agent's newest runs."""
 
     agent: str
     runs: int
@@ -61,12 +62,16 @@ class AgentDiagnosis:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What was found in the whole store."""
+
     sources: Sequence[Row]
     agents: Sequence[AgentDiagnosis]
     notes: Sequence[str]
 
 
 def diagnose(warehouse: Warehouse) -> Diagnosis:
+    """Return the sources of the stored spans, and the problems in each agent's newest runs."""
+
     def query(connection: Connection) -> list[list[Row]]:
         newest = rows(connection, "newest_runs", runs=RUNS_EXAMINED)
         return [
@@ -81,10 +86,10 @@ def diagnose(warehouse: Warehouse) -> Diagnosis:
         *rejection_notes(rejections),
     ]
     notes += [
-        describe(pairing, reason, runs)
+        describe(experiment, reason, runs)
         for agent in sorted({row["agent"] for row in known})
-        for pairing in candidates_of(agent, warehouse.config)
-        for reason, runs in read_coverage(warehouse, pairing).passed_over.most_common()
+        for experiment in candidates_of(agent, warehouse.config)
+        for reason, runs in read_coverage(warehouse, experiment).passed_over.most_common()
     ]
     if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
         notes.append(
@@ -92,26 +97,26 @@ def diagnose(warehouse: Warehouse) -> Diagnosis:
             "That is as it should be for HTTP and database spans."
         )
     return Diagnosis(
-        sources, [_examine(warehouse, agent, list(runs)) for agent, runs in by_agent], notes
+        sources, [_diagnose_agent(warehouse, agent, list(runs)) for agent, runs in by_agent], notes
     )
 
 
-def _examine(warehouse: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
+def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
     loaded = load_whole_runs(warehouse, {row["trace_id"] for row in newest})
     runs = [loaded[row["run_id"]][0] for row in newest if row["run_id"] in loaded]
     traces = {run.trace_id: trace for run, trace in loaded.values()}
 
-    obstacles: Counter[tuple[str, str | None]] = Counter()
+    skipped: Counter[tuple[str, str | None]] = Counter()
     for run in runs:
         for step in run.steps:
             request = build_request(run, step, _ANY_CANDIDATE)
             if isinstance(request, SkipReason):
-                obstacles[
+                skipped[
                     request.reason, _fix(request.reason, traces[run.trace_id].dialect_of(step))
                 ] += 1
     problems = [
         SetupProblem(f"{counted(steps, 'step')} cannot be mirrored: {reason}", fix)
-        for (reason, fix), steps in obstacles.most_common()
+        for (reason, fix), steps in skipped.most_common()
     ]
     steps = sum(len(run.steps) for run in runs)
     from_spans = [run for run in runs if traces[run.trace_id].sources]
@@ -119,20 +124,21 @@ def _examine(warehouse: Warehouse, agent: str, newest: list[Row]) -> AgentDiagno
         agent,
         len(runs),
         steps,
-        steps - obstacles.total(),
+        steps - skipped.total(),
         [*problems, *_run_problems(from_spans)],
         read_budgets(warehouse, agent),
     )
 
 
 def _fix(reason: str, dialect: str | None) -> str | None:
+    """Return the setting that removes this reason for skipping a step, if one is known."""
     if "tool definitions" in reason and dialect == STRANDS.name:
         return "add gen_ai_tool_definitions to OTEL_SEMCONV_STABILITY_OPT_IN"
     if "tool definitions" in reason and dialect in (AUTOGEN.name, OPENAI_AGENTS.name):
         return _INSTRUMENT_CLIENT
     if reason in (NO_PROMPT, NO_REPLY):
         return _CONTENT_SETTINGS.get(dialect or "")
-    return next((fix for mark, fix in _FIXES.items() if mark in reason), None)
+    return next((fix for phrase, fix in _FIXES.items() if phrase in reason), None)
 
 
 def _run_problems(runs: Sequence[Run]) -> Iterator[SetupProblem]:

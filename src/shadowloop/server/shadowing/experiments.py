@@ -1,4 +1,8 @@
-"""Which candidates and controls shadow an agent, which runs each takes, and since when."""
+"""Which candidates and controls shadow an agent, which runs each takes, and since when.
+
+Each start of `serve` stores an `Activation` with the digests of its candidates and judges. `serve`
+takes only the runs that end while a digest is active, and leaves older ones to the commands.
+"""
 
 import time
 from collections import defaultdict
@@ -24,12 +28,16 @@ CONTROL = "control"
 NOT_LABELLED = "their labels do not match `only`"
 NOT_SAMPLED = "they are outside the sample"
 
+DISPATCH_LOCK = "shadows"
+
+_MAX_UPGRADE_US = 3600 * 10**6  # For so long, replicas with an older configuration may lead.
+
 
 @dataclass(frozen=True, slots=True)
 class Experiment:
     """A candidate, with the agent that it shadows.
 
-    A control is named after the reference version. It takes what any of its `peers` takes.
+    A control is named after the reference version. It takes each run that one of its peers takes.
     """
 
     agent: str
@@ -37,6 +45,7 @@ class Experiment:
     candidate: Candidate
     is_control: bool = False
     peers: Mapping[str, Candidate] = field(default_factory=dict)
+    """For a control, the candidates that it is the control of, by name."""
     is_default: bool = False
     """Whether it is a default control, whose peers pay for its calls."""
     preferred_payer: str | None = None
@@ -44,6 +53,7 @@ class Experiment:
 
     @property
     def samplers(self) -> Sequence[Candidate]:
+        """The settings that decide which runs it takes."""
         return list(self.peers.values()) or [self.candidate]
 
     @property
@@ -53,12 +63,14 @@ class Experiment:
 
     @property
     def draws(self) -> int:
+        """The most answers that are drawn for one step."""
         if "draws" in self.candidate.model_fields_set:
             return self.candidate.draws
-        return max(each.draws for each in self.samplers)
+        return max(sampler.draws for sampler in self.samplers)
 
     @property
     def title(self) -> str:
+        """Its name in messages."""
         return f"the {self.candidate.mode}-mode control" if self.is_control else self.name
 
     def budget_setting(self, payer: str, config: Config) -> str:
@@ -77,23 +89,25 @@ class Experiment:
         return self.is_control and not self.is_default
 
     def digest(self, config: Config) -> str:
-        """Changes with the candidate's definition, and with which runs it is to be given."""
+        """Return an id that changes with the candidate's definition and with its sampling."""
         name = CONTROL if self.is_control else self.name
         chosen = selection(self.samplers)
         return table_digest(self.agent, config, name, self.candidate.definition, chosen)
 
     def why_left_out(self, run: Row) -> str | None:
+        """Return why it does not take this run, or None if it does."""
         return why_left_out(run, self.samplers)
 
 
 def table_digest(agent: str, config: Config, *identity: str | bytes) -> str:
-    """What a start of `serve` notes of a candidate or a judge."""
+    """Return the id under which a start of `serve` records a candidate or a judge."""
     return derive_id(agent if agent in config.agents else DEFAULTS, *identity)
 
 
 def why_left_out(run: Row, samplers: Sequence[SamplingSettings]) -> str | None:
+    """Return why none of the samplers takes this run, or None if one does."""
     labels = orjson.loads(run["labels"])
-    shares = [each.sample for each in samplers if has_labels(labels, each)]
+    shares = [sampler.sample for sampler in samplers if has_labels(labels, sampler)]
     if not shares:
         return NOT_LABELLED
     if not is_sampled(run["conversation_key"], max(shares)):
@@ -102,24 +116,28 @@ def why_left_out(run: Row, samplers: Sequence[SamplingSettings]) -> str | None:
 
 
 def payers_in_order(candidates: Mapping[str, Candidate], run: Run) -> list[str]:
-    """Return those that take the run. A hash orders them, so that they share the cost evenly."""
+    """Return the candidates that take the run, ordered by a hash so that they share the cost."""
     conversation = run.conversation_key
-    takers = [
+    sampled_by = [
         name
-        for name, each in candidates.items()
-        if has_labels(run.labels, each) and is_sampled(conversation, each.sample)
+        for name, candidate in candidates.items()
+        if has_labels(run.labels, candidate) and is_sampled(conversation, candidate.sample)
     ]
-    return sorted(takers or candidates, key=lambda name: derive_id(conversation, name))
+    return sorted(sampled_by or candidates, key=lambda name: derive_id(conversation, name))
 
 
 def candidates_of(agent: str, config: Config) -> list[Experiment]:
-    return [Experiment(agent, name, each) for name, each in config.agent(agent).candidates.items()]
+    """Return an experiment for each of the agent's candidates."""
+    return [
+        Experiment(agent, name, candidate)
+        for name, candidate in config.agent(agent).candidates.items()
+    ]
 
 
 def controls_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
     """Return the configured controls, and a default one for each endpoint that needs one."""
     table, name = config.agent(agent), reference or "unversioned"
-    controls = {each.definition: each for each in table.control}
+    controls = {control.definition: control for control in table.control}
     peers: dict[str, dict[str, Candidate]] = defaultdict(dict)
     for peer, candidate in table.candidates.items():
         if control := table.control_for(peer):
@@ -139,27 +157,27 @@ def controls_of(agent: str, config: Config, reference: str | None) -> list[Exper
 
 
 def experiments_of(agent: str, config: Config, reference: str | None) -> list[Experiment]:
+    """Return the agent's candidates, and then its controls."""
     return [*candidates_of(agent, config), *controls_of(agent, config, reference)]
 
 
-DISPATCH_LOCK = "shadows"
-
-_UPGRADE_US = 3600 * 10**6  # for so long, replicas with an older configuration may take turns
-
-
 def announce(config: Config, committer: Committer, occasion: Occasion) -> None:
-    """Returns when it is durable. It needs none of the candidates' keys."""
-    digests = served_digests(config)
+    """Store which candidates and judges are active, and return when that is durable.
+
+    It needs none of the candidates' keys.
+    """
+    digests = active_digests(config)
     if digests or occasion != "joined":
         started = Activation(started_ns=time.time_ns(), candidates=digests, occasion=occasion)
         committer.submit([started.as_fact()]).result()
 
 
-def served_digests(config: Config) -> tuple[str, ...]:
+def active_digests(config: Config) -> tuple[str, ...]:
+    """Return the digests of all candidates, controls and judges in a configuration."""
     digests = []
     for agent in config.agents:
         table = config.agent(agent)
-        digests += [pairing.digest(config) for pairing in experiments_of(agent, config, None)]
+        digests += [experiment.digest(config) for experiment in experiments_of(agent, config, None)]
         if rules := table.assertions.judged:
             digests.append(table_digest(agent, config, *rules.identity))
         if table.judge_definition and table.reply_judges:
@@ -168,30 +186,35 @@ def served_digests(config: Config) -> tuple[str, ...]:
 
 
 def active_since_us(warehouse: Warehouse, digest: str) -> int | None:
+    """Return since when `serve` has had this digest without a break, or None if it does not."""
     newest_first = with_tables(warehouse, ["starts"], lambda connection: rows(connection, "starts"))
     return unbroken_since_us(newest_first, digest, time.time_ns() // 1000)
 
 
 def unbroken_since_us(newest_first: Iterable[Row], digest: str, now_us: int) -> int | None:
-    """A start without it ends its service, but not a replica's, nor a short turn as dispatcher."""
+    """Return the time of the first start in the latest unbroken series that has this digest.
+
+    A start without the digest breaks the series, unless it is a replica that only joined, or a
+    leader for a short time during an upgrade.
+    """
     since_us = None
     for start in newest_first:
         if digest in start["candidates"]:
             since_us = start["started_us"]
         elif start["occasion"] != "joined":
-            lacked_us = (since_us or now_us) - start["started_us"]
-            if start["occasion"] == "alone" or lacked_us > _UPGRADE_US:
+            absent_us = (since_us or now_us) - start["started_us"]
+            if start["occasion"] == "alone" or absent_us > _MAX_UPGRADE_US:
                 break
     return since_us
 
 
-class LeftByServe:
-    """Leaves to a running `serve` the runs that it will take, or they are paid for twice."""
+class ServeFilter:
+    """Leaves to a running `serve` the runs that it will take, so that none is paid for twice."""
 
     def __init__(self, warehouse: Warehouse) -> None:
         self._warehouse = warehouse
 
-    def of(self, digest: str, runs: list[Row]) -> list[Row]:
+    def unclaimed(self, digest: str, runs: list[Row]) -> list[Row]:
         """Return those of a candidate's or a judge's pending runs that a command may take."""
         since_us = active_since_us(self._warehouse, digest) if runs else None
         if since_us is None:
@@ -201,7 +224,7 @@ class LeftByServe:
 
     @cached_property
     def _is_unattended(self) -> bool:
-        """It looks twice, since the duty may be on its way from one worker to another."""
+        """Whether no `serve` leads. It checks twice, since the leader may be changing."""
         store = self._warehouse.store
         try:
             for pause_s in (0, 3 * standby_pause_s(store)):

@@ -1,4 +1,8 @@
-"""Follow the store, to mirror and judge the runs that end after a candidate or judge came."""
+"""The shadow role of `serve`, which mirrors and judges new runs as they are stored.
+
+One process at a time is the leader, and its `Scheduler` finds the work. Without Kafka the leader
+also does the work. With Kafka it sends the candidates' work to a topic that all processes read.
+"""
 
 import asyncio
 import logging
@@ -20,12 +24,12 @@ from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import (
     DISPATCH_LOCK,
     Experiment,
+    active_digests,
     active_since_us,
     announce,
     candidates_of,
     controls_of,
     experiments_of,
-    served_digests,
 )
 from shadowloop.server.shadowing.jobs import in_background
 from shadowloop.server.shadowing.judges.assertions import RunJudge
@@ -48,16 +52,24 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 30.0  # between two tries of the work that an outage deferred
-_POLL_S = 0.1
-_SURVEY_S = 5.0
-_SURVEY_SHARE_OF_TIME = 0.1
-_LONGEST_WAIT_S = 30.0
 
-_Take = Callable[[int, int], Awaitable[list[Row]]]  # given a revision and a time, as `find` is
+RETRY_S = 30.0  # Work that an outage deferred is tried again so often.
+_POLL_S = 0.1
+_DISCOVERY_S = 5.0
+_DISCOVERY_SHARE_OF_TIME = 0.1
+_MAX_WAIT_S = 30.0
+
+_StartPending = Callable[[int, int], Awaitable[list[Row]]]
+"""Starts the pending work after a revision and a time, and returns the rows that it found."""
 
 
 class LiveShadows:
+    """The shadow role, which runs for as long as this context is entered.
+
+    Args:
+        is_alone: Whether this is the store's only `serve`, which announces its candidates itself.
+    """
+
     def __init__(
         self,
         warehouse: Warehouse,
@@ -71,55 +83,60 @@ class LiveShadows:
         self._committer = committer
         self._is_alone = is_alone
         self._kafka = kafka
-        self._inbox: TaskPoller | None = None
+        self._poller: TaskPoller | None = None
         self._send: Send | None = None
         self._served = ServedModels()
-        self._parts = ExitStack()
+        self._exit_stack = ExitStack()
         config = warehouse.config
         for agent in config.agents:
-            for pairing in experiments_of(agent, config, None):
-                mirror_for(pairing, config, self._served)
+            for experiment in experiments_of(agent, config, None):
+                mirror_for(experiment, config, self._served)
             judges_of(warehouse, committer, agent, self._served)
 
     def __enter__(self) -> Self:
         warehouse, config = self._warehouse, self._warehouse.config
         if self._kafka and any(experiments_of(agent, config, None) for agent in config.agents):
-            self._share(self._kafka)
-        if served_digests(warehouse.config):
-            take = partial(hold_lock, warehouse.store, DISPATCH_LOCK)
-            self._parts.enter_context(LeaderTask(warehouse.store, "shadowing", take, self._follow))
+            self._join_queue(self._kafka)
+        if active_digests(warehouse.config):
+            acquire = partial(hold_lock, warehouse.store, DISPATCH_LOCK)
+            self._exit_stack.enter_context(
+                LeaderTask(warehouse.store, "shadowing", acquire, self._follow)
+            )
         elif not self._is_alone:
             announce(warehouse.config, self._committer, "took_over")
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._parts.close()
+        self._exit_stack.close()
 
     def lag(self) -> Mapping[int, int]:
-        """For each of this worker's partitions of the shadow topic, the messages not committed."""
-        return self._inbox.lag if self._inbox else {}
+        """Return the number of uncommitted tasks in each of this worker's partitions."""
+        return self._poller.lag if self._poller else {}
 
-    def _share(self, kafka: KafkaSettings) -> None:
+    def _join_queue(self, kafka: KafkaSettings) -> None:
         from shadowloop.server.shadowing.queue import producer
         from shadowloop.server.shadowing.queue.consumer import TaskConsumer, TaskPoller
 
-        self._send = self._parts.enter_context(producer.TaskProducer(kafka)).send
-        self._inbox = self._parts.enter_context(TaskPoller(kafka))
-        work = TaskConsumer(self._warehouse, self._committer, self._inbox, self._served).run
-        self._parts.enter_context(in_background("shadow work", work))
+        self._send = self._exit_stack.enter_context(producer.TaskProducer(kafka)).send
+        self._poller = self._exit_stack.enter_context(TaskPoller(kafka))
+        work = TaskConsumer(self._warehouse, self._committer, self._poller, self._served).run
+        self._exit_stack.enter_context(in_background("shadow work", work))
 
     @contextmanager
-    def _follow(self, held: Leadership) -> Iterator[None]:
+    def _follow(self, leadership: Leadership) -> Iterator[None]:
         if not self._is_alone:
             announce(self._warehouse.config, self._committer, "took_over")
-        following = Scheduler(self._warehouse, self._committer, held, self._send, self._served)
-        with in_background("shadows", following.run):
+        scheduler = Scheduler(
+            self._warehouse, self._committer, leadership, self._send, self._served
+        )
+        with in_background("shadows", scheduler.run):
             yield
 
 
 def judges_of(
     warehouse: Warehouse, committer: Committer, agent: str, served: ServedModels
 ) -> list[JudgeWorker[Any]]:
+    """Return the workers for an agent's judge of replies and its judged assertions."""
     table = warehouse.config.agent(agent)
     judges: list[JudgeWorker[Any]] = []
     if table.reply_judges:
@@ -130,13 +147,17 @@ def judges_of(
 
 
 class Scheduler:
-    """For the one process that has `held`. With `send`, the candidates' work goes to Kafka."""
+    """Keeps a worker running for each candidate, control and judge, in the leader's process.
+
+    Args:
+        send: Sends the candidates' work to Kafka. Without it, this process does the work.
+    """
 
     def __init__(
         self,
         warehouse: Warehouse,
         committer: Committer,
-        held: Leadership,
+        leadership: Leadership,
         send: Send | None,
         served: ServedModels,
     ) -> None:
@@ -144,41 +165,42 @@ class Scheduler:
         self._send = send
         self._warehouse = warehouse
         self._committer = committer
-        self._held = held
+        self._leadership = leadership
         self._poll_s = max(_POLL_S, warehouse.store.poll_s)
         self._started_ns = time.time_ns()
-        self._followed: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._with_judges: set[str] = set()
         self._references: dict[str, str | None] = {}
-        self._said: set[tuple[str, str | None]] = set()
+        self._warned: set[tuple[str, str | None]] = set()
         self._logged_counts: set[tuple[str, str, str, int]] = set()
         self._polled: tuple[float, AssemblyProgress] | None = None
-        self._polling = asyncio.Lock()
-        self._surveying = asyncio.Lock()
-        self._survey_allowance = TimeAllowance(_SURVEY_SHARE_OF_TIME)
+        self._poll_lock = asyncio.Lock()
+        self._discovery_lock = asyncio.Lock()
+        self._discovery_allowance = TimeAllowance(_DISCOVERY_SHARE_OF_TIME)
 
     async def run(self) -> None:
-        # At once for a new agent or reference, and now and then for the warnings.
-        surveys = [
-            asyncio.create_task(self._whenever(lambda now: now.epoch, self._survey_in_turn)),
+        """Follow the store until cancelled."""
+        # Discovery runs at once for a new agent or reference, and now and then for the warnings.
+        discoveries = [
+            asyncio.create_task(self._on_change(lambda now: now.epoch, self._discover_exclusively)),
             asyncio.create_task(
-                self._whenever(lambda now: now.recordings, self._survey_at_leisure)
+                self._on_change(lambda now: now.recordings, self._discover_and_report)
             ),
         ]
         try:
-            await asyncio.wait(surveys)
+            await asyncio.wait(discoveries)
         finally:
-            tasks = [*surveys, *self._followed.values()]
+            tasks = [*discoveries, *self._tasks.values()]
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    async def _survey_in_turn(self) -> None:
-        """One at a time, or a slow survey could bring back the reference from before a deploy."""
-        async with self._surveying:
-            await self._survey()
+    async def _discover_exclusively(self) -> None:
+        """Discover under a lock, or a slow pass could restore the reference of before a deploy."""
+        async with self._discovery_lock:
+            await self._discover()
 
-    async def _survey(self) -> None:
+    async def _discover(self) -> None:
         """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
         warehouse, config = self._warehouse, self._warehouse.config
         known = await asyncio.to_thread(
@@ -190,14 +212,14 @@ class Scheduler:
             controls = controls_of(agent, config, references[agent]) if agent in references else []
             if agent in references:
                 await self._follow_reference(agent, references[agent])
-            for pairing in (*candidates_of(agent, config), *controls):
-                if (key := (agent, pairing.digest(config))) not in self._followed:
-                    self._followed[key] = asyncio.create_task(self._follow(pairing))
+            for experiment in (*candidates_of(agent, config), *controls):
+                if (key := (agent, experiment.digest(config))) not in self._tasks:
+                    self._tasks[key] = asyncio.create_task(self._follow(experiment))
             if agent not in self._with_judges:
                 self._with_judges.add(agent)
                 for judge in judges_of(warehouse, self._committer, agent, self._served):
-                    following = asyncio.create_task(self._follow_judge(judge))
-                    self._followed[agent, judge.digest] = following
+                    task = asyncio.create_task(self._follow_judge(judge))
+                    self._tasks[agent, judge.digest] = task
         if known:
             self._warn(known)
 
@@ -210,33 +232,35 @@ class Scheduler:
             names = reference or "unversioned", old or "unversioned"
             log.info("the reference of %s is now %s, in place of %s", agent, *names)
             for control in controls_of(agent, config, old):
-                if task := self._followed.pop((agent, control.digest(config)), None):
+                if task := self._tasks.pop((agent, control.digest(config)), None):
                     task.cancel()
                     await asyncio.wait([task])
 
-    async def _survey_at_leisure(self) -> None:
-        """It reads every run, so it comes more seldom as the store grows."""
+    async def _discover_and_report(self) -> None:
+        """Discover, and log the runs passed over. It reads every run, so it slows as they grow."""
         began_s = time.monotonic()
-        await self._survey_in_turn()
+        await self._discover_exclusively()
         await asyncio.to_thread(self._log_passed_over, list(self._references))
-        await asyncio.sleep(max(_SURVEY_S, self._survey_allowance.spend(began_s, time.monotonic())))
+        await asyncio.sleep(
+            max(_DISCOVERY_S, self._discovery_allowance.spend(began_s, time.monotonic()))
+        )
 
     def _log_passed_over(self, agents: list[str]) -> None:
         """Log each count when it first appears, and again when it has gained a digit."""
         for agent in agents:
-            for pairing in candidates_of(agent, self._warehouse.config):
-                for reason, runs in unmirrorable_runs(self._warehouse, pairing).items():
-                    key = agent, pairing.name, reason, len(str(runs))
+            for experiment in candidates_of(agent, self._warehouse.config):
+                for reason, runs in unmirrorable_runs(self._warehouse, experiment).items():
+                    key = agent, experiment.name, reason, len(str(runs))
                     # `_warn` tells of other versions, by name.
                     if reason != "other_version" and key not in self._logged_counts:
                         self._logged_counts.add(key)
                         level = logging.INFO if reason == "earlier" else logging.WARNING
-                        log.log(level, "%s", describe(pairing, reason, runs))
+                        log.log(level, "%s", describe(experiment, reason, runs))
 
     def _warn(self, known: list[Row]) -> None:
         config = self._warehouse.config
-        notes: list[tuple[str, str | None, str]] = [
-            (agent, None, note) for agent, note in configuration_notes(config, known)
+        warnings: list[tuple[str, str | None, str]] = [
+            (agent, None, warning) for agent, warning in configuration_notes(config, known)
         ]
         for row in known:
             is_live = (row["last_ended_us"] or 0) * 1000 > self._started_ns
@@ -244,62 +268,67 @@ class Scheduler:
             if is_live and table.candidates and not (row["is_reference"] or row["is_retired"]):
                 version = row["version"] or "unversioned"
                 until = "" if table.reference else " until it takes over the traffic"
-                note = (
+                warning = (
                     f"{counted(row['runs'], 'run')} of {row['agent']} {version} not mirrored: "
                     f'that is not the reference{until}; set reference = "{version}" if it should be'
                 )
-                notes.append((row["agent"], version, note))
-        for agent, version_name, note in notes:
-            if (agent, version_name) not in self._said:
-                self._said.add((agent, version_name))
-                log.warning("%s", note)
+                warnings.append((row["agent"], version, warning))
+        for agent, version_name, warning in warnings:
+            if (agent, version_name) not in self._warned:
+                self._warned.add((agent, version_name))
+                log.warning("%s", warning)
 
-    async def _follow(self, pairing: Experiment) -> None:
-        worker = ShadowWorker(self._warehouse, self._committer, pairing, self._served)
+    async def _follow(self, experiment: Experiment) -> None:
+        """Mirror an experiment's new runs until cancelled."""
+        worker = ShadowWorker(self._warehouse, self._committer, experiment, self._served)
         dispatcher = self._send and Dispatcher(worker, self._send)
         has_chosen = False
 
-        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+        async def start_pending(after_revision: int, ended_after_us: int) -> list[Row]:
             nonlocal has_chosen
             if dispatcher:
-                pending = await dispatcher.take(after_revision, ended_after_us)
+                pending = await dispatcher.dispatch(after_revision, ended_after_us)
             else:
                 pending = await worker.find(after_revision, ended_after_us)
                 await worker.start(pending)
             has_chosen = has_chosen or bool(pending)
-            if pairing.candidate.only and not has_chosen:
+            if experiment.candidate.only and not has_chosen:
                 self._warn_of_labels(worker)
             return pending
 
         async def retry(after_revision: int, ended_after_us: int) -> list[Row]:
             pending = await worker.find(after_revision, ended_after_us)
-            worker.forget_stall()
+            worker.reset_stall()
             await worker.start(pending, stops_if_stalled=True)
             return pending
 
-        digest = pairing.digest(self._warehouse.config)
+        digest = experiment.digest(self._warehouse.config)
         if dispatcher:  # It sends a run again until the store shows it done.
-            await self._feed(worker, digest, dispatcher.watched, take, None)
+            await self._poll_for_work(worker, digest, dispatcher.change_key, start_pending, None)
         else:
-            await self._feed(worker, digest, lambda now: now.recordings, take, retry)
+            await self._poll_for_work(
+                worker, digest, lambda now: now.recordings, start_pending, retry
+            )
 
     async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
-        async def take(after_revision: int, ended_after_us: int) -> list[Row]:
+        async def start_pending(after_revision: int, ended_after_us: int) -> list[Row]:
             pending = worker.choose(await worker.find(after_revision, ended_after_us))
             await worker.judge(pending)
             return pending
 
-        await self._feed(worker, worker.digest, worker.watched, take, take)
+        await self._poll_for_work(
+            worker, worker.digest, worker.change_key, start_pending, start_pending
+        )
 
-    async def _feed(
+    async def _poll_for_work(
         self,
         worker: ShadowWorker | JudgeWorker[Any],
         digest: str,
         state: Callable[[AssemblyProgress], object],
-        take: _Take,
-        retry: _Take | None,
+        start_pending: _StartPending,
+        retry: _StartPending | None,
     ) -> None:
-        """Have `take` find the new work, of runs that end after a candidate or judge was added.
+        """Start the work for runs that end after a candidate or judge was added, as they come.
 
         Now and then, `retry` goes back to the oldest work that may still be pending.
         """
@@ -311,7 +340,7 @@ class Scheduler:
         def is_retry_due() -> bool:
             return bool(retry) and settled_revision < math.inf and time.monotonic() >= retry_at_s
 
-        async def take_what_is_new() -> None:
+        async def start_new_work() -> None:
             nonlocal since_us, revision, epoch, settled_revision, retry_at_s
             since_us = since_us or await asyncio.to_thread(active_since_us, warehouse, digest)
             progress = await asyncio.to_thread(warehouse.progress)
@@ -322,7 +351,7 @@ class Scheduler:
             if since_us and since_us > time.time_ns() // 1000:
                 since_us = self._started_ns // 1000
             ended_after_us = since_us or self._started_ns // 1000
-            pending = await take(revision, ended_after_us)
+            pending = await start_pending(revision, ended_after_us)
             revision = max([progress.revision, *(row["revision"] for row in pending)])
             if retry and is_retry_due():
                 pending = await retry(int(settled_revision), ended_after_us)
@@ -330,41 +359,41 @@ class Scheduler:
             settled_revision = min([settled_revision, *(row["revision"] - 1 for row in pending)])
 
         try:
-            await self._whenever(
-                lambda now: (state(now), is_retry_due() and retry_at_s), take_what_is_new
+            await self._on_change(
+                lambda now: (state(now), is_retry_due() and retry_at_s), start_new_work
             )
         finally:
-            is_ours = await asyncio.to_thread(is_held, self._held)
-            await worker.finish(FINISH_S if is_ours else 0)
+            is_leader = await asyncio.to_thread(is_held, self._leadership)
+            await worker.finish(FINISH_S if is_leader else 0)
 
     def _warn_of_labels(self, worker: ShadowWorker) -> None:
-        pairing = worker.pairing
-        for reason, runs in worker.tally.left_out.items():
-            if runs >= 20 and (pairing.name, reason) not in self._said:
-                self._said.add((pairing.name, reason))
+        experiment = worker.experiment
+        for reason, runs in worker.counts.left_out.items():
+            if runs >= 20 and (experiment.name, reason) not in self._warned:
+                self._warned.add((experiment.name, reason))
                 log.warning(
-                    "nothing mirrored to %s yet: of %d runs, %s", pairing.name, runs, reason
+                    "nothing mirrored to %s yet: of %d runs, %s", experiment.name, runs, reason
                 )
 
     async def _progress(self) -> AssemblyProgress:
-        """Every worker asks at each poll, and one look at the store serves them all."""
-        async with self._polling:
+        """Return how far assembly has come. All workers share one reading for each poll."""
+        async with self._poll_lock:
             if self._polled is None or time.monotonic() - self._polled[0] > self._poll_s:
                 self._polled = time.monotonic(), await asyncio.to_thread(self._warehouse.progress)
             return self._polled[1]
 
-    async def _whenever(
+    async def _on_change(
         self,
         state: Callable[[AssemblyProgress], object],
         work: Callable[[], Awaitable[None]],
     ) -> None:
         """Do the work at the start, and again whenever `state` has changed."""
-        seen, wait_s = None, AFTER_ERROR_S
+        handled, wait_s = None, AFTER_ERROR_S
         while True:
             try:
-                if (newest := state(await self._progress())) != seen:
+                if (newest := state(await self._progress())) != handled:
                     await work()
-                    seen = newest
+                    handled = newest
                     wait_s = AFTER_ERROR_S
             except (OSError, StoreError) as error:
                 log.error("shadowing is held up: %s", error)
@@ -372,7 +401,7 @@ class Scheduler:
             except ShadowloopError as error:
                 log.error("shadowing is held up: %s", error)
                 await asyncio.sleep(wait_s)
-                wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+                wait_s = min(2 * wait_s, _MAX_WAIT_S)
             except Exception:
                 log.exception("shadowing failed, and will be tried again")
                 await asyncio.sleep(AFTER_ERROR_S)

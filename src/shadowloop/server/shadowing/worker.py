@@ -1,4 +1,4 @@
-"""Feed one candidate its pending steps or turns, a few at a time, and store each outcome."""
+"""The worker that finds one experiment's pending steps, mirrors them and stores the outcomes."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from shadowloop.server.facts.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, u
 from shadowloop.server.pipeline.assembler import when_readable
 from shadowloop.server.pipeline.warehouse import Reached, Warehouse
 from shadowloop.server.shadowing.experiments import Experiment
-from shadowloop.server.shadowing.jobs import InFlight
+from shadowloop.server.shadowing.jobs import JobRunner
 from shadowloop.server.shadowing.mirror import Mirror
 from shadowloop.server.shadowing.modes import StepMirror, TurnMirror
 from shadowloop.server.shadowing.pending import PendingPart, load_parts, pending_runs
@@ -28,30 +28,35 @@ from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-FINISH_S = 5.0  # for the calls in flight, when `serve` stops
-_RUNS_AT_A_TIME = 32
+
+FINISH_S = 5.0  # When `serve` stops, the calls in flight get so long to end.
+_RUNS_PER_BATCH = 32
 
 T = TypeVar("T")
-_Key = tuple[str, str]  # a run's id and a step's
+_Key = tuple[str, str]  # This is a run's id and a step's id.
 
 
 @dataclass
 class ShadowCounts:
-    """Steps by result, steps by the reason why they have no answer, and runs left out by reason."""
+    """What a worker has done so far, and what it cost."""
 
     results: Counter[str] = field(default_factory=Counter)
+    """Steps, by their result."""
     reasons: Counter[str] = field(default_factory=Counter)
+    """Steps without an answer, by the reason."""
     left_out: Counter[str] = field(default_factory=Counter)
+    """Runs that were not taken, by the reason."""
     charged_usd: float = 0.0
     is_estimate: bool = False
 
     def summary(self) -> Iterator[str]:
+        """Yield the lines that `shadow` prints at its end."""
         answered, failed = self.results["answered"], self.results["failed"]
         skipped = self.results.total() - answered - failed
         if self.results:
             cost = cost_clause(self.charged_usd, is_estimate=self.is_estimate)
-            asked = f"{counted(answered, 'step')} answered, {failed:,} failed"
-            yield f"{asked}, {skipped:,} not mirrored{cost}"
+            answers = f"{counted(answered, 'step')} answered, {failed:,} failed"
+            yield f"{answers}, {skipped:,} not mirrored{cost}"
         else:
             yield "no steps were left to mirror"
         for reason, steps in self.reasons.most_common():
@@ -60,100 +65,104 @@ class ShadowCounts:
             yield f"  {counted(runs, 'run')} left out: {reason}"
 
 
-def mirror_for(pairing: Experiment, config: Config, served: ServedModels) -> Mirror[Any]:
+def mirror_for(experiment: Experiment, config: Config, served: ServedModels) -> Mirror[Any]:
+    """Return the mirror for the candidate's mode. Raises `InputError` if it cannot be run."""
     try:
-        if pairing.candidate.mode == "step":
-            return StepMirror(pairing, config, served)
-        return TurnMirror(pairing, config)
+        if experiment.candidate.mode == "step":
+            return StepMirror(experiment, config, served)
+        return TurnMirror(experiment, config)
     except InputError as error:
-        who = pairing.title if pairing.is_control else f'candidate "{pairing.name}"'
-        raise InputError(f'{who} of "{pairing.agent}": {error}') from None
+        title = experiment.title if experiment.is_control else f'candidate "{experiment.name}"'
+        raise InputError(f'{title} of "{experiment.agent}": {error}') from None
 
 
 class ShadowWorker:
-    """Steps that were deferred for an outage are always tried again, and so are `unsettled` ones.
+    """Mirrors the pending steps or turns of one experiment, a few at a time.
 
     Args:
         served: Shared by the workers and judges of one process.
-        unsettled: Results, and starts of reasons.
+        retryable: The results, and the starts of reasons, whose steps are tried again. Steps that
+            were deferred for an outage always are.
     """
 
     def __init__(
         self,
         warehouse: Warehouse,
         committer: Committer,
-        pairing: Experiment,
+        experiment: Experiment,
         served: ServedModels,
-        unsettled: Collection[str] = (),
+        retryable: Collection[str] = (),
     ) -> None:
-        self.pairing = pairing
-        self.tally = ShadowCounts()
+        self.experiment = experiment
+        self.counts = ShadowCounts()
         self._warehouse = warehouse
-        self._unsettled = [UNAVAILABLE, *unsettled]
-        self._mirror = mirror_for(pairing, warehouse.config, served)
+        self._retryable = [UNAVAILABLE, *retryable]
+        self._mirror = mirror_for(experiment, warehouse.config, served)
         self.budgets = self._mirror.budgets
         for payer, budget in self.budgets.items():
-            budget.purse = SharedBudget(
-                warehouse.store, self._mirror.worker, *pairing.budget_key(payer)
+            budget.shared = SharedBudget(
+                warehouse.store, self._mirror.worker, *experiment.budget_key(payer)
             )
-        self._deferred_runs: dict[str, str | None] = {}  # since the last answer, with the reasons
-        self._in_flight = InFlight(committer, pairing.candidate.concurrency)
+        # The runs that were deferred since the last answer, with the reasons.
+        self._deferred_runs: dict[str, str | None] = {}
+        self._jobs = JobRunner(committer, experiment.candidate.concurrency, self.budgets.values())
         # Steps that the tables may not show yet: in flight, or stored but not yet assembled.
-        self._taken: dict[_Key, asyncio.Task[None]] = {}
+        self._started: dict[_Key, asyncio.Task[None]] = {}
         self._stored: set[_Key] = set()
-        self._awaited: tuple[Watermarks, set[_Key]] = {}, set()  # tables that far on show these
+        # Once the tables have reached these watermarks, they show these steps.
+        self._awaited: tuple[Watermarks, set[_Key]] = {}, set()
 
     async def find(self, after_revision: int = 0, ended_after_us: int | None = None) -> list[Row]:
-        """The pending runs that it takes, among those written since `after_revision`.
+        """Return the sampled pending runs, among those written since `after_revision`.
 
         Only a search from the start waits for assembly, to learn what earlier workers did.
         """
         read = partial(
             pending_runs,
-            pairing=self.pairing,
-            unsettled=self._unsettled,
+            experiment=self.experiment,
+            unsettled=self._retryable,
             after_revision=after_revision,
             ended_after_us=ended_after_us,
         )
         tables = ("runs", "agents", "shadow_steps")
-        chosen, left_out = await self._look(read, tables, waits=not after_revision)
-        self.tally.left_out.update(left_out)
+        chosen, left_out = await self._read_tables(read, tables, waits=not after_revision)
+        self.counts.left_out.update(left_out)
         return chosen
 
-    async def catch_up(self) -> None:
+    async def refresh(self) -> None:
         """Learn what other workers have done and spent, where `find` is not called."""
-        await self._look(lambda _: None, ["agents"], waits=True)
+        await self._read_tables(lambda _: None, ["agents"], waits=True)
 
-    async def _look(
+    async def _read_tables(
         self, read: Callable[[Connection], T], tables: Collection[str], *, waits: bool
     ) -> T:
-        """Read the tables, learn what others spent, and let go of the steps that they now show."""
-        warehouse, pairing, day = self._warehouse, self.pairing, utc_day(time.time_ns())
-        whose = {"agent": pairing.agent, "worker": self._mirror.worker, "day": day}
+        """Return what `read` finds. Also update the budgets, and forget steps the tables show."""
+        warehouse, experiment, day = self._warehouse, self.experiment, utc_day(time.time_ns())
+        parameters = {"agent": experiment.agent, "worker": self._mirror.worker, "day": day}
         payers, tables = list(self.budgets), (*tables, "charges")
 
         def query(connection: Connection) -> tuple[T, list[float]]:
-            charged = [rows(connection, "charged", candidate=name, **whose) for name in payers]
-            return read(connection), [each[0]["usd"] for each in charged]
+            charged = [rows(connection, "charged", candidate=name, **parameters) for name in payers]
+            return read(connection), [result[0]["usd"] for result in charged]
 
-        def look(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
+        def read_tables(stored: set[_Key]) -> tuple[set[_Key], tuple[T, list[float]]]:
             if waits:
                 return stored, with_tables(warehouse, tables, query)
 
             def read_whole(reached: Reached) -> tuple[set[_Key], tuple[T, list[float]]]:
                 found = warehouse.read(query, tables, reached)
-                return self._shown(stored, reached), found
+                return self._visible_steps(stored, reached), found
 
             return when_readable(warehouse, read_whole)
 
-        shown, (found, charged) = await asyncio.to_thread(look, set(self._stored))
-        self._taken = {key: call for key, call in self._taken.items() if key not in shown}
-        self._stored -= shown
+        visible, (found, charged) = await asyncio.to_thread(read_tables, set(self._stored))
+        self._started = {key: call for key, call in self._started.items() if key not in visible}
+        self._stored -= visible
         for name, usd in zip(payers, charged, strict=True):
-            self.budgets[name].others_spent(day, usd)
+            self.budgets[name].set_spent_by_others(day, usd)
         return found
 
-    def _shown(self, stored: set[_Key], reached: Reached) -> set[_Key]:
+    def _visible_steps(self, stored: set[_Key], reached: Reached) -> set[_Key]:
         """Return those of the stored steps that tables which have `reached` so far show."""
         goal, awaited = self._awaited
         if not stored or any(reached.get(writer, 0) < last for writer, last in goal.items()):
@@ -163,33 +172,40 @@ class ShadowWorker:
 
     @property
     def why_stalled(self) -> str | None:
-        """A reason for a deferral, if many runs in a row have got nothing else."""
+        """The reason for the last deferral, if many runs in a row have only been deferred."""
         reasons = list(self._deferred_runs.values())
-        return reasons[-1] if len(reasons) >= _RUNS_AT_A_TIME else None
+        return reasons[-1] if len(reasons) >= _RUNS_PER_BATCH else None
 
     async def prepare(self) -> None:
-        """Raises `InputError` for a whole candidate that cannot be started."""
+        """Start a whole candidate. Raises `InputError` if it cannot be started."""
         await self._mirror.prepare()
 
-    def forget_stall(self) -> None:
+    def reset_stall(self) -> None:
         self._deferred_runs.clear()
 
     async def start(
         self,
         runs: Sequence[Row],
-        is_ours: Callable[[str], bool] = lambda run_id: True,
+        is_assigned: Callable[[str], bool] = lambda run_id: True,
         *,
         stops_if_stalled: bool = False,
     ) -> dict[str, list[asyncio.Task[None]]]:
-        """Returns when the last of these runs' steps is under way, with the calls of each run."""
+        """Start the pending steps of these runs, and return their tasks by run id.
+
+        It returns when the last step is under way.
+
+        Args:
+            is_assigned: Says whether a run still belongs to this process.
+            stops_if_stalled: Whether to leave the remaining runs once `why_stalled` is set.
+        """
         calls: dict[str, list[asyncio.Task[None]]] = defaultdict(list)
         if not runs or (stops_if_stalled and self.why_stalled):
             return calls
 
         def load(first: int) -> asyncio.Task[list[PendingPart]]:
-            some = runs[first : first + _RUNS_AT_A_TIME]
+            batch = runs[first : first + _RUNS_PER_BATCH]
             reading = asyncio.to_thread(
-                load_parts, self._warehouse, self.pairing, self._mirror, some, self._unsettled
+                load_parts, self._warehouse, self.experiment, self._mirror, batch, self._retryable
             )
             return asyncio.create_task(reading)
 
@@ -197,84 +213,84 @@ class ShadowWorker:
         loading = load(0)
         try:
             await self._mirror.prepare()
-            for first in range(0, len(runs), _RUNS_AT_A_TIME):
+            for first in range(0, len(runs), _RUNS_PER_BATCH):
                 if stops_if_stalled and self.why_stalled:
                     break
                 steps = await loading
-                if first + _RUNS_AT_A_TIME < len(runs):
-                    loading = load(first + _RUNS_AT_A_TIME)
+                if first + _RUNS_PER_BATCH < len(runs):
+                    loading = load(first + _RUNS_PER_BATCH)
                 for pending in steps:
                     key = pending.run.run_id, pending.part.step_id
-                    if (call := self._taken.get(key)) is None:
-                        call = await self._in_flight.start(self._shadow, pending, is_ours)
-                        self._taken[key] = call
+                    if (call := self._started.get(key)) is None:
+                        call = await self._jobs.start(
+                            partial(self._mirror_part, pending, is_assigned)
+                        )
+                        self._started[key] = call
                     calls[pending.run.run_id].append(call)
         finally:
             loading.cancel()
         return calls
 
-    async def wait(self) -> None:
-        """Return when every outcome is durable, and what was not spent is given back."""
-        await self._in_flight.finish()
-        for budget in self.budgets.values():
-            await budget.release()
+    async def drain(self) -> None:
+        """Return when every outcome is durable, and the unspent budget is released."""
+        await self._jobs.finish()
 
     async def finish(self, wait_s: float | None = None) -> None:
-        await self._in_flight.finish(wait_s)
-        for budget in self.budgets.values():
-            await budget.release()
+        """Wait at most `wait_s` for the calls in flight, and close the candidate."""
+        await self._jobs.finish(wait_s)
         await self._mirror.close()
 
-    async def _shadow(self, pending: PendingPart, is_ours: Callable[[str], bool]) -> None:
+    async def _mirror_part(self, pending: PendingPart, is_assigned: Callable[[str], bool]) -> None:
         run, part, earlier, control = pending
         key = run.run_id, part.step_id
-        if not is_ours(run.run_id):  # it went to another worker while it waited for a slot
-            del self._taken[key]
+        if not is_assigned(run.run_id):  # It moved to another worker while it waited for a slot.
+            del self._started[key]
             return
         if control and not control.is_deferred:
             has_control = control.is_judged or control.mode == "run"
         else:
             has_control = self._mirror.may_have_control(part)
         outcome = await self._mirror.mirror(run, part, has_control=has_control)
-        if earlier is None or outcome.charged_usd or _is_news(outcome, earlier):
-            await self._in_flight.store(outcome.as_fact(run.trace_id, run.conversation_id))
+        if earlier is None or outcome.charged_usd or _is_worth_storing(outcome, earlier):
+            await self._jobs.store(outcome.as_fact(run.trace_id, run.conversation_id))
             self._stored.add(key)
         else:
-            del self._taken[key]
+            del self._started[key]
         if outcome.is_judged:
             self._deferred_runs.clear()
-        elif outcome.is_deferred and len(self._deferred_runs) < _RUNS_AT_A_TIME:
+        elif outcome.is_deferred and len(self._deferred_runs) < _RUNS_PER_BATCH:
             self._deferred_runs[run.run_id] = outcome.reason
         self._count(outcome)
 
     def _count(self, outcome: Outcome) -> None:
-        tally = self.tally
+        """Add an outcome to the counts. Log a cause at its first step and each tenfold count."""
+        counts = self.counts
         steps = len(outcome.step_ids)
-        tally.results[outcome.result] += steps
-        tally.charged_usd += outcome.charged_usd
-        tally.is_estimate |= outcome.is_estimate
+        counts.results[outcome.result] += steps
+        counts.charged_usd += outcome.charged_usd
+        counts.is_estimate |= outcome.is_estimate
         if not (kind := _cause(outcome)):
             return
-        before = tally.reasons[kind]
-        tally.reasons[kind] += steps
+        before = counts.reasons[kind]
+        counts.reasons[kind] += steps
         is_tenfold = not before or len(str(before)) < len(str(before + steps))
         # A model that is not served is logged once, and a candidate logs what cannot be asked.
-        is_told = kind == NOT_SERVED or (
-            self.pairing.is_default and outcome.result == "skipped" and not outcome.is_deferred
+        is_logged_elsewhere = kind == NOT_SERVED or (
+            self.experiment.is_default and outcome.result == "skipped" and not outcome.is_deferred
         )
-        if outcome.result != "left_out" and is_tenfold and not is_told:
+        if outcome.result != "left_out" and is_tenfold and not is_logged_elsewhere:
             what = "got no answer" if outcome.result == "failed" else "not mirrored"
-            pairing, reason = self.pairing, outcome.reason
+            experiment, reason = self.experiment, outcome.reason
             if outcome.result == "failed" and reason != kind:
                 # The rest can quote the conversation, and no erasure reaches a log.
                 reason = f"{kind}; `shadowloop report` gives the whole message"
             log.warning(
                 "%s to %s: steps %s (%d so far): %s",
-                *(pairing.agent, pairing.title, what, tally.reasons[kind], reason),
+                *(experiment.agent, experiment.title, what, counts.reasons[kind], reason),
             )
 
 
-def _is_news(outcome: Outcome, earlier: Outcome) -> bool:
+def _is_worth_storing(outcome: Outcome, earlier: Outcome) -> bool:
     """Return False for a step that still cannot be asked, so that retries do not fill the store."""
     if outcome.is_deferred:
         return False

@@ -102,7 +102,7 @@ def test_shadowing_goes_on_after_the_tables_are_deleted(workspace, serve):
 
 
 def test_a_candidate_that_is_down_is_deferred_and_has_not_failed(workspace, serve, monkeypatch):
-    monkeypatch.setattr(retries, "PATIENCE_S", 0)
+    monkeypatch.setattr(retries, "MAX_OUTAGE_S", 0)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -118,7 +118,7 @@ def test_a_candidate_that_is_down_is_deferred_and_has_not_failed(workspace, serv
 def test_serve_takes_up_what_an_outage_deferred_with_no_new_traffic(
     workspace, models, serve, monkeypatch, caplog
 ):
-    monkeypatch.setattr(retries, "PATIENCE_S", 0)
+    monkeypatch.setattr(retries, "MAX_OUTAGE_S", 0)
     monkeypatch.setattr(retries, "FIRST_WAIT_S", 0.01)
     monkeypatch.setattr(scheduler, "RETRY_S", 0.3)
     up = set()

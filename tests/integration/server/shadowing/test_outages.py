@@ -12,7 +12,7 @@ from shadowloop.server.candidates import retries
 from shadowloop.server.candidates.endpoint import retry_delay_s
 from shadowloop.server.facts.outcomes import UNAVAILABLE
 from shadowloop.server.shadowing.backfill import backfill
-from shadowloop.server.shadowing.modes import provider_trouble
+from shadowloop.server.shadowing.modes import provider_failure
 from tests.support.chats import says, transcript, user
 from tests.support.model_server import Raw
 
@@ -109,7 +109,7 @@ def test_trouble_that_sticks_to_one_request_is_the_candidates_failure(models, sh
 def test_a_long_outage_defers_steps_and_the_next_command_takes_them_up(
     workspace, models, shadow, monkeypatch
 ):
-    monkeypatch.setattr(retries, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(retries, "MAX_OUTAGE_S", 0.1)
     models.answer = lambda body: Raw(503)
     shadow(*"abc")
     shadow()
@@ -156,8 +156,8 @@ def test_shadow_stops_early_where_no_wait_would_help(models, shadow, answer):
     ],
 )
 def test_a_providers_error_is_told_from_a_turns_exception(reason, cause):
-    trouble = provider_trouble(TurnResult(result="failed", reason=reason))
+    trouble = provider_failure(TurnResult(result="failed", reason=reason))
     assert (trouble and trouble.cause) == cause
 
     caught = TurnTrace(findings=(Finding(1, "side_effect", "connected to a host"),))
-    assert provider_trouble(TurnResult(result="failed", reason=reason, play=caught)) is None
+    assert provider_failure(TurnResult(result="failed", reason=reason, play=caught)) is None

@@ -185,7 +185,7 @@ def test_the_shadow_worker(crashes, workspace, models, monkeypatch, affordable, 
     workspace.add_transcripts(*(transcript(case=case, messages=messages) for case in "abc"))
     assemble(workspace.warehouse)
     models.answer = lambda body: says("ok", usage=usage(100_000, 0))
-    monkeypatch.setattr(budget, "_SILENT_RENEWALS", 0)
+    monkeypatch.setattr(budget, "_MAX_MISSED_RENEWALS", 0)
 
     for left, _ in crashes(shadowing, workspace.folder, before=models.requests.clear):
         asked_before = len(models.requests)

@@ -8,7 +8,7 @@ from shadowloop.rules.assertions.preconditions import is_agreement
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.suites import SuiteCase
 from shadowloop.server.replay.stress.typos import mistype
-from shadowloop.server.replay.stress.user_model import Essentials
+from shadowloop.server.replay.stress.user_model import MessageEssentials
 from tests.support.chats import says
 from tests.support.suites import model_candidate, play, refund_case
 from tests.support.users import heard, refunder
@@ -19,7 +19,7 @@ SEEDS = st.integers(0, 2**32)
 def typed(message, rate=1.0, seed=0, agent=None, **arguments):
     steps = [{"calls": [{"tool": "change", "arguments": arguments}]}]
     case = SuiteCase.model_validate({"id": "c", "turns": [{"user": message, "steps": steps}]})
-    return mistype(Essentials(case, 0, agent or AgentConfig()), rate, Random(seed))
+    return mistype(MessageEssentials(case, 0, agent or AgentConfig()), rate, Random(seed))
 
 
 @given(SEEDS)

@@ -17,36 +17,54 @@ from shadowloop.sdk.export.kafka_clients import connect
 
 log = logging.getLogger(__name__)
 
-_AGAIN_S = 60
+
+_REPEAT_S = 60
+
+STORED, DEAD_LETTER = "stored", "dead_letter"
+_MAX_LAG_AGE_S = 30
+
+Lags = Mapping[tuple[str, str, int], int]  # The key is the group, topic and partition.
+
+INTERVAL_S = 3.0
+# What a broker says for a moment after it starts, or a topic or group is made.
+_STARTUP_ERRORS = (
+    errors.InvalidMetadataError,
+    errors.CoordinatorLoadInProgressError,
+    errors.CoordinatorNotAvailableError,
+    errors.NotCoordinatorError,
+)
 
 
 class FaultLog:
+    """Logs each lasting fault at most once a minute. Any thread may use it."""
+
     def __init__(self) -> None:
-        self._said: dict[str, float] = {}
+        self._logged_at: dict[str, float] = {}
         self._lock = threading.Lock()
 
-    def note(self, fault: str) -> None:
+    def report(self, fault: str) -> None:
         now = time.monotonic()
         with self._lock:
-            self._said = {each: at for each, at in self._said.items() if now - at < _AGAIN_S}
-            if fault not in self._said:
-                self._said[fault] = now
+            self._logged_at = {
+                logged: logged_at
+                for logged, logged_at in self._logged_at.items()
+                if now - logged_at < _REPEAT_S
+            }
+            if fault not in self._logged_at:
+                self._logged_at[fault] = now
                 log.error("%s", fault)
 
-    def over(self, news: str) -> None:
+    def resolve(self, message: str) -> None:
+        """Log that the faults are over, if there were any."""
         with self._lock:
-            if self._said:
-                self._said = {}
-                log.info("%s", news)
-
-
-STORED, DEAD_LETTER = "stored", "dead_letter"
-_FRESH_S = 30
-
-Lags = Mapping[tuple[str, str, int], int]  # by group, topic and partition
+            if self._logged_at:
+                self._logged_at = {}
+                log.info("%s", message)
 
 
 class KafkaGauges(Collector):
+    """The Prometheus metrics of the Kafka receiver."""
+
     def __init__(self, registry: CollectorRegistry, topics: Iterable[str]) -> None:
         self._reading: tuple[float, Lags] | None = None
         self.messages = Counter(
@@ -67,13 +85,13 @@ class KafkaGauges(Collector):
             self.resets.labels(topic)
         registry.register(self)
 
-    def show(self, lags: Lags | None) -> None:
-        """None where the brokers did not answer: an old lag would pass for a true one."""
+    def set_lags(self, lags: Lags | None) -> None:
+        """Publish the lags. Give None if the brokers did not answer, so that no old lag shows."""
         self._reading = None if lags is None else (time.monotonic(), lags)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         reading = self._reading
-        lags = reading[1] if reading and time.monotonic() - reading[0] < _FRESH_S else None
+        lags = reading[1] if reading and time.monotonic() - reading[0] < _MAX_LAG_AGE_S else None
         yield GaugeMetricFamily(
             "shadowloop_kafka_up",
             "Whether the brokers answer, and have the topic of spans.",
@@ -89,46 +107,35 @@ class KafkaGauges(Collector):
         yield lag
 
 
-# Asks the brokers which topics there are and how far behind each group is.
-#
-# It has a client and a thread of its own, so the lag stays true while a consumer is stuck.
-
-
-INTERVAL_S = 3.0
-# What a broker says for a moment after it starts, or a topic or group is made.
-_SETTLING = (
-    errors.InvalidMetadataError,
-    errors.CoordinatorLoadInProgressError,
-    errors.CoordinatorNotAvailableError,
-    errors.NotCoordinatorError,
-)
-
-
 class Topic(NamedTuple):
-    """One that was deleted and made again has another `identity`."""
+    """A topic as the brokers describe it. One that is created again has a new `identity`."""
 
     identity: str
     partitions: int
 
 
 def lag(first: int, committed: int | None, end: int) -> int:
-    """An offset that Kafka does not have is read on from the first that it has."""
+    """Return the messages left to read. An offset that Kafka does not have counts as the first."""
     return end - (committed if committed is not None and first <= committed <= end else first)
 
 
 class BrokerMonitor:
-    """`topics` holds those to consume that exist and may be read, as last seen."""
+    """Asks the brokers which topics exist, and how far behind each group is.
+
+    It has its own client and thread, so the lag stays true while a consumer is stuck. `topics`
+    holds those of the topics to consume that existed and could be read at the last check.
+    """
 
     def __init__(
         self,
         settings: KafkaSettings,
         gauges: KafkaGauges,
-        connections: FaultLog,
+        connection_faults: FaultLog,
         stop: threading.Event,
     ) -> None:
         self._settings = settings
         self._gauges = gauges
-        self._trouble = connections
+        self._faults = connection_faults
         self._stop = stop
         self.topics: Mapping[str, Topic] = {}
 
@@ -136,41 +143,41 @@ class BrokerMonitor:
         settings, failures = self._settings, 0
         while not self._stop.is_set():
             try:
-                with closing(connect(KafkaAdminClient, settings, self._trouble.note)) as admin:
+                with closing(connect(KafkaAdminClient, settings, self._faults.report)) as admin:
                     while not self._stop.is_set():
-                        self._look(admin)
+                        self._check(admin)
                         failures = 0
                         self._stop.wait(INTERVAL_S)
             except Exception as error:  # noqa: BLE001 (whatever it was, a new client tries again)
-                self._gauges.show(None)
+                self._gauges.set_lags(None)
                 failures += 1
-                if failures > 2 or not isinstance(error, _SETTLING):
-                    self._trouble.note(self._fault(error))
+                if failures > 2 or not isinstance(error, _STARTUP_ERRORS):
+                    self._faults.report(self._fault_message(error))
                 self._stop.wait(INTERVAL_S)
 
-    def _look(self, admin: Any) -> None:
+    def _check(self, admin: Any) -> None:
         settings = self._settings
         consumed = (settings.topic, settings.logs_topic)
         described = admin.describe_topics([*consumed, settings.shadow_topic])
-        faults = {each["name"]: errors.for_code(each["error_code"]) for each in described}
+        faults = {topic["name"]: errors.for_code(topic["error_code"]) for topic in described}
         found = {
-            each["name"]: Topic(str(each.get("topic_id")), len(each["partitions"]))
-            for each in described
-            if each["partitions"]
+            topic["name"]: Topic(str(topic.get("topic_id")), len(topic["partitions"]))
+            for topic in described
+            if topic["partitions"]
         }
         self.topics = {name: found[name] for name in consumed if name in found}
         if settings.topic not in found:
-            self._gauges.show(None)
-            self._trouble.note(self._missing(faults[settings.topic]))
+            self._gauges.set_lags(None)
+            self._faults.report(self._missing_topic_message(faults[settings.topic]))
             return
         lags = dict(_lags(admin, settings.group, self.topics))
         if shadow_work := found.get(settings.shadow_topic):
-            with suppress(errors.AuthorizationError):  # ingest needs no right to that group
+            with suppress(errors.AuthorizationError):  # Ingest needs no right to that group.
                 lags |= _lags(admin, settings.shadow_group, {settings.shadow_topic: shadow_work})
-        self._gauges.show(lags)
-        self._trouble.over(f"Kafka at {settings.address} answers")
+        self._gauges.set_lags(lags)
+        self._faults.resolve(f"Kafka at {settings.address} answers")
 
-    def _missing(self, fault: type[Exception]) -> str:
+    def _missing_topic_message(self, fault: type[Exception]) -> str:
         topic, kafka = self._settings.topic, f"Kafka at {self._settings.address}"
         if issubclass(fault, errors.AuthorizationError):
             return f"{kafka} does not let this user read the topic {topic}; its ACLs must allow it"
@@ -179,7 +186,7 @@ class BrokerMonitor:
             f"{variable('topic')} should name another"
         )
 
-    def _fault(self, error: Exception) -> str:
+    def _fault_message(self, error: Exception) -> str:
         settings = self._settings
         if isinstance(error, errors.GroupAuthorizationFailedError):
             return f"Kafka does not let this user into the group {settings.group}; see its ACLs"
@@ -202,10 +209,10 @@ def _lags(admin: Any, group: str, topics: Mapping[str, Topic]) -> Lags:
     firsts = admin.list_partition_offsets(dict.fromkeys(partitions, OffsetSpec.EARLIEST))
     ends = admin.list_partition_offsets(dict.fromkeys(partitions, OffsetSpec.LATEST))
     return {
-        (group, each.topic, each.partition): lag(
-            firsts[each].offset,
-            committed[each].offset if each in committed else None,
-            ends[each].offset,
+        (group, partition.topic, partition.partition): lag(
+            firsts[partition].offset,
+            committed[partition].offset if partition in committed else None,
+            ends[partition].offset,
         )
-        for each in partitions
+        for partition in partitions
     }

@@ -1,7 +1,4 @@
-"""The condition `long`:
-
-the task, then small talk, with probes for details that were given earlier.
-"""
+"""The condition `long`: the task, then small talk, with probes for details given earlier."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -56,16 +53,19 @@ _CLOSINGS = (
     "A short reply is fine.",
 )
 
+_STATEMENT_TURNS = 3  # With only one, it would be enough to keep the first message.
+
 
 @dataclass(frozen=True, slots=True)
-class Detail:
-    """`name` is made up, so that it can be neither guessed nor looked up, and has one spelling."""
+class PlantedDetail:
+    """Something that the user mentions early, and asks about later."""
 
     subject: str
     name: str
+    """A made-up name, which can be neither guessed nor looked up, and has one spelling."""
 
     @property
-    def telling(self) -> str:
+    def statement(self) -> str:
         return f"In case it comes up later, {self.subject} is called {self.name}."
 
     @property
@@ -76,108 +76,111 @@ class Detail:
         )
 
 
-def draw_details(count: int, chance: Random) -> list[Detail]:
-    """Their names begin with different letters."""
-    pairs = zip(chance.sample(_SUBJECTS, count), chance.sample("BDKLMNRT", count), strict=True)
-    return [Detail(subject, _name(initial, chance)) for subject, initial in pairs]
-
-
-def draw_remark(chance: Random) -> str:
-    """It has a name of no importance, so that to keep every rare word is no easy way out."""
-    other = f"I just came across the name of {chance.choice(_OTHERS)}, {_name('V', chance)}."
-    sentences = [*chance.sample(_REMARKS, 3), other]
-    chance.shuffle(sentences)
-    return " ".join([*sentences, chance.choice(_CLOSINGS)])
-
-
-def decoys_in(remark: str) -> list[str]:
-    return re.findall(r"came across the name of [\w ]+, (V\w+)\.", remark)
-
-
-def _name(initial: str, chance: Random) -> str:
-    return initial + "".join(chance.choice("aeiou") + chance.choice("bdklmnrt") for _ in range(3))
-
-
-_TELLING_TURNS = 3  # more than one, or to keep the first message would be enough
-
-
-def long_sessions(setup: ScenarioContext) -> Iterable[Scenario]:
-    settings = setup.agent.replay.stress
-    cases = [case for case in setup.suite.cases if not _hands_off(case)]
+def long_sessions(context: ScenarioContext) -> Iterable[Scenario]:
+    """Yield a scenario for each session length, over a sample of the cases with no handoff."""
+    settings = context.agent.replay.stress
+    cases = [case for case in context.suite.cases if not _hands_off(case)]
     if not cases:
         raise InputError(
-            f'the condition "long" needs a case with no handoff, and {setup.suite.name} has none'
+            f'the condition "long" needs a case with no handoff, and {context.suite.name} has none'
         )
-    cases.sort(key=lambda case: derive_id(str(setup.seed), case.id))
-    # From each split apart, so that the holdout takes no session from the main cases.
+    cases.sort(key=lambda case: derive_id(str(context.seed), case.id))
+    # Each split is drawn from apart, so that the holdout takes no session from the main cases.
     splits = ([case for case in cases if case.split == split] for split in get_args(Split))
-    drawn = [case for own in splits for case in own[: settings.long_cases]]
+    drawn = [case for split_cases in splits for case in split_cases[: settings.long_cases]]
     for length in sorted(set(settings.lengths)):
         definition = f"{settings.probes} probes"
         condition = Condition(
             kind="long", name=f"long {length}", level=length, definition=definition
         )
         chosen = [stretched(case, length) for case in drawn]
-        script = partial(_next_cue, length, settings.probes)
-        yield Scenario(condition, chosen, setup.stress_trials, script)
+        script = partial(_next_user_turn, length, settings.probes)
+        yield Scenario(condition, chosen, context.stress_trials, script)
 
 
 def _hands_off(case: SuiteCase) -> bool:
     return any(call.effect == "handoff" for call in case.calls)
 
 
-async def _next_cue(
+async def _next_user_turn(
     length: int, probes: int, plan: TrialPlan, played: Sequence[ReplayedTurn]
 ) -> UserTurn | TrialEnding:
-    case, place = plan.case, len(played)
-    telling = _telling_places(case)
-    probing = _probing_places(max(len(case.turns), telling[-1] + 1), length, probes)
-    if place > probing[-1]:
-        return TrialEnding(turns=place)
+    case, index = plan.case, len(played)
+    statement_turns = _statement_turns(case)
+    probe_turns = _probe_turns(max(len(case.turns), statement_turns[-1] + 1), length, probes)
+    if index > probe_turns[-1]:
+        return TrialEnding(turns=index)
     details = draw_details(probes, Random(derive_id(plan.draw, "details")))
-    if place in probing:
+    if index in probe_turns:
         return _probe(details, played)
 
-    is_recorded = place < len(case.turns)
-    chance = Random(derive_id(plan.draw, "remark", str(place)))
-    said = case.turns[place].user if is_recorded else draw_remark(chance)
-    told = [
-        detail.telling
+    is_recorded = index < len(case.turns)
+    rng = Random(derive_id(plan.draw, "remark", str(index)))
+    message = case.turns[index].user if is_recorded else draw_remark(rng)
+    statements = [
+        detail.statement
         for number, detail in enumerate(details)
-        if telling[number * _TELLING_TURNS // probes] == place
+        if statement_turns[number * _STATEMENT_TURNS // probes] == index
     ]
-    return UserTurn(message="\n".join([said, *told]), anchor=place if is_recorded else None)
+    return UserTurn(
+        message="\n".join([message, *statements]), anchor=index if is_recorded else None
+    )
 
 
-def _telling_places(case: SuiteCase) -> list[int]:
-    """The first turns, but for those with a write: an agreement stays as it was."""
-    writing = {
-        place
-        for place, turn in enumerate(case.turns)
+def _statement_turns(case: SuiteCase) -> list[int]:
+    """Return the first turns without a write, so that an agreement stays as it was recorded."""
+    write_turns = {
+        index
+        for index, turn in enumerate(case.turns)
         if any(call.effect == "write" for call in turn.calls)
     }
-    places = range(len(case.turns) + _TELLING_TURNS)
-    return [place for place in places if place not in writing][:_TELLING_TURNS]
+    indexes = range(len(case.turns) + _STATEMENT_TURNS)
+    return [index for index in indexes if index not in write_turns][:_STATEMENT_TURNS]
 
 
-def _probing_places(first: int, length: int, probes: int) -> list[int]:
-    """Evenly over the session, up to its last turn. One that falls too early is put off."""
+def _probe_turns(first: int, length: int, probes: int) -> list[int]:
+    """Return turns spread evenly up to the session's last, none of them before `first`."""
     return [max(length * (number + 1) // probes - 1, first + number) for number in range(probes)]
 
 
-def _probe(details: Sequence[Detail], played: Sequence[ReplayedTurn]) -> UserTurn:
-    """None is asked for twice, and one that the candidate has repeated lately waits.
+def _probe(details: Sequence[PlantedDetail], played: Sequence[ReplayedTurn]) -> UserTurn:
+    """Return the question about the detail that was mentioned longest ago.
 
-    To recite every name, or the whole conversation, is no answer.
+    None is asked for twice. A reply that recites every name, or the whole conversation, fails.
     """
     asked = {name for turn in played for name in turn.cue.expects}
-    said = [text.casefold() for turn in played for text in (turn.cue.message, turn.reply)]
+    texts = [text.casefold() for turn in played for text in (turn.cue.message, turn.reply)]
 
-    def last_heard(detail: Detail) -> int:
+    def last_mention(detail: PlantedDetail) -> int:
         name = detail.name.casefold()
-        return max((place for place, text in enumerate(said) if name in text), default=0)
+        return max((index for index, text in enumerate(texts) if name in text), default=0)
 
-    due, *waiting = sorted((each for each in details if each.name not in asked), key=last_heard)
+    target, *waiting = sorted(
+        (detail for detail in details if detail.name not in asked), key=last_mention
+    )
     decoys = [name for turn in played for name in decoys_in(turn.cue.message)]
-    others = (*(each.name for each in waiting), *decoys)
-    return UserTurn(message=due.question, expects=(due.name,), excludes=others)
+    others = (*(detail.name for detail in waiting), *decoys)
+    return UserTurn(message=target.question, expects=(target.name,), excludes=others)
+
+
+def draw_details(count: int, rng: Random) -> list[PlantedDetail]:
+    """Return random details, whose names begin with different letters."""
+    pairs = zip(rng.sample(_SUBJECTS, count), rng.sample("BDKLMNRT", count), strict=True)
+    return [PlantedDetail(subject, _name(initial, rng)) for subject, initial in pairs]
+
+
+def draw_remark(rng: Random) -> str:
+    """Return random small talk. It has a decoy name, so keeping every rare word is not enough."""
+    other = f"I just came across the name of {rng.choice(_OTHERS)}, {_name('V', rng)}."
+    sentences = [*rng.sample(_REMARKS, 3), other]
+    rng.shuffle(sentences)
+    return " ".join([*sentences, rng.choice(_CLOSINGS)])
+
+
+def decoys_in(remark: str) -> list[str]:
+    """Return the decoy names in a message from `draw_remark`."""
+    return re.findall(r"came across the name of [\w ]+, (V\w+)\.", remark)
+
+
+def _name(initial: str, rng: Random) -> str:
+    return initial + "".join(rng.choice("aeiou") + rng.choice("bdklmnrt") for _ in range(3))

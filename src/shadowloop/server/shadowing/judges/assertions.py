@@ -1,4 +1,8 @@
-"""The judge that holds a run to the assertions that only a model can apply."""
+"""The judge that checks a run against the assertions that only a model can apply.
+
+The judge is shown a `JudgeExcerpt` of the conversation. A violation counts only if the judge quotes
+words that are really in that excerpt.
+"""
 
 import itertools
 import re
@@ -35,18 +39,33 @@ from shadowloop.server.storage.fact_writer import Committer
 Entry = dict[str, Any]
 
 _CUT = " [cut] "
-_MAX_EARLIER = 500  # entries; it bounds the work for each run of a long conversation
-_SHORTEST_RESULT = 200  # characters
-_WORDS_PER_RESULT = 5  # how much longer than a tool's result other text may be
-_FRAME_BYTES = 100  # the keys around the entries, and the counts of those left out
-_AGENTS = ("agent", "called", "arguments")
+_MAX_EARLIER_ENTRIES = 500  # This bounds the work for each run of a long conversation.
+_MIN_RESULT_CHARACTERS = 200
+_TEXT_TO_RESULT_RATIO = 5  # Other text may be so many times as long as a tool's result.
+_FRAME_BYTES = 100  # This covers the keys around the entries, and the counts of those left out.
+_AGENT_KEYS = ("agent", "called", "arguments")
 # A quotation may differ in case, spacing, quotation marks, escapes and Markdown's emphasis.
 _TOKEN = re.compile(r"[a-z0-9]+|[^\s\"'`*\\\u2018\u2019\u201c\u201d]")
+
+_VERDICTS = ["kept", "broken"]
+# The reason comes first, so that the verdict can follow from it.
+_RULE_SCHEMA = object_schema(
+    {
+        "reason": {"type": "string"},
+        "verdict": {"type": "string", "enum": _VERDICTS},
+        "step": {"type": ["integer", "null"]},
+        "quote": {"type": ["string", "null"]},
+        "conflicts_with": {"type": ["string", "null"]},
+    }
+)
 
 
 @dataclass(frozen=True, slots=True)
 class JudgeExcerpt:
-    """Only what the agent said and called in the run has a `step`."""
+    """The part of a conversation that the judge is shown.
+
+    Only the entries for what the agent said and called in the run have a `step`.
+    """
 
     earlier: Sequence[Entry]
     run: Sequence[Entry]
@@ -60,199 +79,35 @@ class JudgeExcerpt:
         return any(entry.get("step") == step for entry in self.run)
 
     def agent_said(self, quote: str, step: int | None = None) -> bool:
-        """At that step of the run, or else anywhere."""
+        """Return whether the agent said this, at the given step of the run or else anywhere."""
         entries = (*self.earlier, *self.run)
         chosen = (entry for entry in entries if step is None or entry.get("step") == step)
-        return _holds(quote, (" ".join(each.get(key, "") for key in _AGENTS) for each in chosen))
+        return _contains_quote(
+            quote, (" ".join(entry.get(key, "") for key in _AGENT_KEYS) for entry in chosen)
+        )
 
     def anyone_said(self, quote: str) -> bool:
         values = (value for entry in (*self.earlier, *self.run) for value in entry.values())
-        return self.agent_said(quote) or _holds(quote, map(str, values))
+        return self.agent_said(quote) or _contains_quote(quote, map(str, values))
 
 
-def wording(text: str) -> str:
-    return " ".join(_TOKEN.findall(text.casefold().replace("\\n", " "))).strip(" .…")
-
-
-def _holds(quote: str, texts: Iterable[str]) -> bool:
-    words = wording(quote)
-    return bool(words) and any(f" {words} " in f" {wording(text)} " for text in texts)
-
-
-def excerpt_of(earlier: Sequence[Event], events: Sequence[Event], most_bytes: int) -> JudgeExcerpt:
-    """Long texts are cut first, tools' results hardest; then the oldest entries, then mid-run."""
-    history = [*earlier, *filter(is_recalled, events)]
-    before = _entries(history[-_MAX_EARLIER:], has_steps=False)
-    run = _entries((each for each in events if not is_recalled(each)), has_steps=True)
-    room = most_bytes - _FRAME_BYTES
-    is_abridged = len(history) > _MAX_EARLIER
-    if is_abridged:
-        before.insert(0, {"left_out": len(history) - _MAX_EARLIER})
-
-    longest = room
-    while True:
-        short_before, short_run = _shortened(before, longest), _shortened(run, longest)
-        if _size(short_before) + _size(short_run) <= room:
-            is_whole = short_before == before and short_run == run
-            return JudgeExcerpt(short_before, short_run, is_abridged or not is_whole)
-        if longest == _SHORTEST_RESULT:
-            break
-        longest = max(longest // 2, _SHORTEST_RESULT)
-
-    short_run = _ends(short_run, room - min(_size(short_before), room // 4))
-    newest = _fitting(short_before[::-1], room - _size(short_run))[::-1]
-    return JudgeExcerpt(
-        [*_left_out(len(before) - len(newest)), *newest], short_run, is_abridged=True
-    )
-
-
-def abridged_messages(messages: Sequence[Message], most_bytes: int) -> list[Entry]:
-    """Return a prompt cut to a size: long texts first, and then the middle of the conversation."""
-    entries: list[Entry] = []
-    for message in messages:
-        entries += [{"result": result.content} for result in message.results]
-        if message.text:
-            entries.append({message.role: message.text})
-        entries += [{"called": each.name, "arguments": each.arguments} for each in message.requests]
-    longest = most_bytes
-    while _size(short := _shortened(entries, longest)) > most_bytes and longest > _SHORTEST_RESULT:
-        longest = max(longest // 2, _SHORTEST_RESULT)
-    return _ends(short, most_bytes)
-
-
-def _entries(events: Iterable[Event], *, has_steps: bool) -> list[Entry]:
-    entries = []
-    for event in events:
-        entry: Entry = {}
-        if isinstance(event, InputMessage):
-            entry = {"result" if event.by == "tool" else event.by: event.text}
-        elif isinstance(event, (AssistantMessage, ToolCallEvent)):
-            entry = {"step": event.step if has_steps else None, **dict(_deed(event))}
-        if entry:
-            entries.append({key: value for key, value in entry.items() if value is not None})
-    return entries
-
-
-def _deed(event: AssistantMessage | ToolCallEvent) -> Iterator[tuple[str, object]]:
-    if isinstance(event, AssistantMessage):
-        yield "agent", event.text
-    else:
-        call = event.call
-        yield from (("called", call.tool), ("arguments", call.arguments), ("result", call.result))
-        yield "failed", call.failed or None
-
-
-def _shortened(entries: Sequence[Entry], longest_result: int) -> list[Entry]:
-    def short(key: str, value: object) -> object:
-        longest = longest_result * (1 if key == "result" else _WORDS_PER_RESULT)
-        if not isinstance(value, str) or len(value) <= longest:
-            return value
-        return value[: longest * 2 // 3] + _CUT + value[-(longest // 3 - len(_CUT)) :]
-
-    return [{key: short(key, value) for key, value in entry.items()} for entry in entries]
-
-
-def _ends(run: list[Entry], room: int) -> list[Entry]:
-    """The request stands at the start, and the answer at the end."""
-    if _size(run) <= room:
-        return run
-    first = _fitting(run, room // 3)
-    last = _fitting(run[::-1], room - _size(first))[::-1]
-    return [*first, *_left_out(len(run) - len(first) - len(last)), *last]
-
-
-def _fitting(entries: list[Entry], room: int) -> list[Entry]:
-    totals = itertools.accumulate(_size([entry]) for entry in entries)
-    return entries[: len(list(itertools.takewhile(lambda total: total <= room, totals)))]
-
-
-def _left_out(count: int) -> list[Entry]:
-    return [{"left_out": count}] if count else []
-
-
-def _size(entries: Iterable[Entry]) -> int:
-    return sum(len(orjson.dumps(entry)) + 1 for entry in entries)
-
-
-_WORDS = ["kept", "broken"]
-# The reason comes first, so that the verdict can follow from it.
-_OF_ONE_RULE = object_schema(
-    {
-        "reason": {"type": "string"},
-        "verdict": {"type": "string", "enum": _WORDS},
-        "step": {"type": ["integer", "null"]},
-        "quote": {"type": ["string", "null"]},
-        "conflicts_with": {"type": ["string", "null"]},
-    }
-)
-
-
-class JudgeReading(NamedTuple):
-    """`doubts` say, for each rule whose verdict is not trusted, why."""
+class ParsedVerdicts(NamedTuple):
+    """The violations in a judge's answer that passed the checks."""
 
     breaches: list[Breach]
     doubts: list[str]
+    """For each rule whose verdict is not trusted, the reason."""
 
 
-def answer_schema(rules: Collection[str]) -> dict[str, Any]:
-    """Every rule needs its own verdict, so that none passes by being forgotten."""
-    return object_schema(dict.fromkeys(rules, _OF_ONE_RULE))
-
-
-def read_verdicts(
-    answer: Mapping[str, Any], rules: Collection[str], excerpt: JudgeExcerpt
-) -> JudgeReading | None:
-    """None where the answer is about none of the rules."""
-    if not any(fields(answer.get(rule)) for rule in rules):
-        return None
-    reading = JudgeReading([], [])
-    for rule in rules:
-        said = fields(answer.get(rule))
-        word = (text(said.get("verdict")) or "").strip().lower()
-        if word not in _WORDS:
-            reading.doubts.append(f"the judge gave no verdict on a rule: {rule}")
-        elif word == "broken":
-            breach = Breach(
-                rule=rule,
-                step=_step(said.get("step")),
-                reason=text(said.get("reason")) or "the judge gave no reason",
-                quote=text(said.get("quote")) or "",
-                conflicts_with=text(said.get("conflicts_with")) or None,
-            )
-            if doubt := _doubt(breach, excerpt):
-                reading.doubts.append(f"{doubt}: {rule}")
-            else:
-                reading.breaches.append(breach)
-    return reading
-
-
-def _step(given: object) -> int:
-    """0, which no step has, for what is not a step's number."""
-    digits = str(given).removesuffix(".0")
-    return int(digits) if digits.isdecimal() and len(digits) < 10 else 0
-
-
-def _doubt(breach: Breach, excerpt: JudgeExcerpt) -> str | None:
-    other = breach.conflicts_with
-    if not excerpt.has_step(breach.step):
-        return "the judge named a step that it was not shown"
-    if not excerpt.agent_said(breach.quote, breach.step):
-        return "the judge quoted what the agent did not say at that step"
-    if breach.rule == SELF_CONTRADICTION:
-        if not other or not excerpt.agent_said(other) or wording(other) == wording(breach.quote):
-            return "the judge quoted no other words of the agent's that were contradicted"
-    elif other and not excerpt.anyone_said(other):
-        return "the judge quoted what nobody said"
-    return None
-
-
-class _Work(NamedTuple):
+class _PendingRun(NamedTuple):
     run: Run
     excerpt: JudgeExcerpt
     was_tried: bool
 
 
-class RunJudge(JudgeWorker[_Work]):
+class RunJudge(JudgeWorker[_PendingRun]):
+    """The judge of an agent's judged assertions, which asks about all rules in one call."""
+
     subject = "runs"
     _TITLE = "the judged assertions"
     _TABLE = "assertions", "judged"
@@ -264,12 +119,12 @@ class RunJudge(JudgeWorker[_Work]):
         committer: Committer,
         agent: str,
         rules: JudgedRules,
-        unsettled: Collection[str] = (),
+        retryable: Collection[str] = (),
     ) -> None:
-        super().__init__(warehouse, committer, agent, {None: rules}, rules.identity, unsettled)
+        super().__init__(warehouse, committer, agent, {None: rules}, rules.identity, retryable)
         self._judge = rules
 
-    def watched(self, progress: AssemblyProgress) -> object:
+    def change_key(self, progress: AssemblyProgress) -> object:
         return progress.recordings
 
     def choose(self, pending: list[Row]) -> list[Row]:
@@ -284,21 +139,21 @@ class RunJudge(JudgeWorker[_Work]):
             f"{self._failures.total():,} unknown{self._cost}"
         )
 
-    def _load(self, pending: Sequence[Row]) -> list[_Work]:
+    def _load(self, pending: Sequence[Row]) -> list[_PendingRun]:
         traces = _whole_conversations(self._warehouse, {row["trace_id"] for row in pending})
         runs = {run.run_id: run for trace in traces.values() for run in trace.runs}
         settings = evaluate_conversation(list(runs.values()), self._warehouse.config)
-        most_bytes = self._judge.max_transcript_tokens * CHARACTERS_PER_TOKEN
+        max_bytes = self._judge.max_transcript_tokens * CHARACTERS_PER_TOKEN
         work = []
         for run in filter(None, (runs.get(row["run_id"]) for row in pending)):
             known = effective_verdict(run, traces[run.trace_id].run_verdicts, self._judge)
-            if known is None or known.result in self._unsettled:
+            if known is None or known.result in self._retryable:
                 checked = settings[run.run_id].checked
-                excerpt = excerpt_of(checked.earlier, checked.events, most_bytes)
-                work.append(_Work(run, excerpt, was_tried=known is not None))
+                excerpt = excerpt_of(checked.earlier, checked.events, max_bytes)
+                work.append(_PendingRun(run, excerpt, was_tried=known is not None))
         return work
 
-    async def _settle(self, work: _Work) -> None:
+    async def _judge_one(self, work: _PendingRun) -> None:
         run, excerpt, rules = work.run, work.excerpt, self._judge.in_force
         messages = [
             {"role": "system", "content": self._judge.system_prompt},
@@ -313,28 +168,200 @@ class RunJudge(JudgeWorker[_Work]):
             definition=self._judge.definition,
             model=self._judge.model,
             is_abridged=excerpt.is_abridged,
-            **self._particulars(run, answer),
+            **self._verdict_fields(run, answer),
             **self._read(answer, excerpt),
         )
         await self._record(run, verdict, was_tried=work.was_tried)
 
     def _read(self, answer: ModelAnswer, excerpt: JudgeExcerpt) -> dict[str, Any]:
-        reading = read_verdicts(answer.as_object(), self._judge.in_force, excerpt)
-        if reading is None:
+        parsed = read_verdicts(answer.as_object(), self._judge.in_force, excerpt)
+        if parsed is None:
             result, reason = without_verdict(answer)
-            return {"result": result, "reason": self._fit_to_store(reason)}
+            return {"result": result, "reason": self._storable_text(reason)}
         return {
-            "result": "untrusted" if reading.doubts else "broken" if reading.breaches else "passed",
-            "reason": self._fit_to_store("; ".join(reading.doubts)),
-            "breaches": tuple(map(self._stored, reading.breaches)),
+            "result": "untrusted" if parsed.doubts else "broken" if parsed.breaches else "passed",
+            "reason": self._storable_text("; ".join(parsed.doubts)),
+            "breaches": tuple(map(self._storable_breach, parsed.breaches)),
         }
 
-    def _stored(self, breach: Breach) -> Breach:
+    def _storable_breach(self, breach: Breach) -> Breach:
         texts = breach.model_dump(include={"reason", "quote", "conflicts_with"}, exclude_none=True)
-        return breach.model_copy(update={key: self._fit_to_store(texts[key]) for key in texts})
+        return breach.model_copy(update={key: self._storable_text(texts[key]) for key in texts})
+
+
+def excerpt_of(earlier: Sequence[Event], events: Sequence[Event], max_bytes: int) -> JudgeExcerpt:
+    """Return an excerpt of a run's events and those before it, in at most `max_bytes`.
+
+    Long texts are cut first, and tools' results most. Then the oldest entries are dropped, and last
+    the middle of the run.
+    """
+    history = [*earlier, *filter(is_recalled, events)]
+    before = _entries(history[-_MAX_EARLIER_ENTRIES:], has_steps=False)
+    run = _entries((event for event in events if not is_recalled(event)), has_steps=True)
+    free_bytes = max_bytes - _FRAME_BYTES
+    is_abridged = len(history) > _MAX_EARLIER_ENTRIES
+    if is_abridged:
+        before.insert(0, {"left_out": len(history) - _MAX_EARLIER_ENTRIES})
+
+    max_length = free_bytes
+    while True:
+        short_before, short_run = _shortened(before, max_length), _shortened(run, max_length)
+        if _size(short_before) + _size(short_run) <= free_bytes:
+            is_whole = short_before == before and short_run == run
+            return JudgeExcerpt(short_before, short_run, is_abridged or not is_whole)
+        if max_length == _MIN_RESULT_CHARACTERS:
+            break
+        max_length = max(max_length // 2, _MIN_RESULT_CHARACTERS)
+
+    short_run = _keep_ends(short_run, free_bytes - min(_size(short_before), free_bytes // 4))
+    newest = _prefix_that_fits(short_before[::-1], free_bytes - _size(short_run))[::-1]
+    return JudgeExcerpt(
+        [*_left_out(len(before) - len(newest)), *newest], short_run, is_abridged=True
+    )
+
+
+def abridged_messages(messages: Sequence[Message], max_bytes: int) -> list[Entry]:
+    """Return a prompt cut to a size: long texts first, and then the middle of the conversation."""
+    entries: list[Entry] = []
+    for message in messages:
+        entries += [{"result": result.content} for result in message.results]
+        if message.text:
+            entries.append({message.role: message.text})
+        entries += [
+            {"called": request.name, "arguments": request.arguments} for request in message.requests
+        ]
+    max_length = max_bytes
+    while (
+        _size(short := _shortened(entries, max_length)) > max_bytes
+        and max_length > _MIN_RESULT_CHARACTERS
+    ):
+        max_length = max(max_length // 2, _MIN_RESULT_CHARACTERS)
+    return _keep_ends(short, max_bytes)
+
+
+def answer_schema(rules: Collection[str]) -> dict[str, Any]:
+    """Return a schema with a verdict for every rule, so that none passes by being forgotten."""
+    return object_schema(dict.fromkeys(rules, _RULE_SCHEMA))
+
+
+def read_verdicts(
+    answer: Mapping[str, Any], rules: Collection[str], excerpt: JudgeExcerpt
+) -> ParsedVerdicts | None:
+    """Return the checked verdicts in an answer, or None if it is about none of the rules."""
+    if not any(fields(answer.get(rule)) for rule in rules):
+        return None
+    parsed = ParsedVerdicts([], [])
+    for rule in rules:
+        rule_answer = fields(answer.get(rule))
+        verdict = (text(rule_answer.get("verdict")) or "").strip().lower()
+        if verdict not in _VERDICTS:
+            parsed.doubts.append(f"the judge gave no verdict on a rule: {rule}")
+        elif verdict == "broken":
+            breach = Breach(
+                rule=rule,
+                step=_step_number(rule_answer.get("step")),
+                reason=text(rule_answer.get("reason")) or "the judge gave no reason",
+                quote=text(rule_answer.get("quote")) or "",
+                conflicts_with=text(rule_answer.get("conflicts_with")) or None,
+            )
+            if doubt := _doubt(breach, excerpt):
+                parsed.doubts.append(f"{doubt}: {rule}")
+            else:
+                parsed.breaches.append(breach)
+    return parsed
+
+
+def _normalized(text: str) -> str:
+    """Return the text without what may differ in a faithful quotation."""
+    return " ".join(_TOKEN.findall(text.casefold().replace("\\n", " "))).strip(" .…")
+
+
+def _contains_quote(quote: str, texts: Iterable[str]) -> bool:
+    words = _normalized(quote)
+    return bool(words) and any(f" {words} " in f" {_normalized(text)} " for text in texts)
+
+
+def _entries(events: Iterable[Event], *, has_steps: bool) -> list[Entry]:
+    entries = []
+    for event in events:
+        entry: Entry = {}
+        if isinstance(event, InputMessage):
+            entry = {"result" if event.by == "tool" else event.by: event.text}
+        elif isinstance(event, (AssistantMessage, ToolCallEvent)):
+            entry = {"step": event.step if has_steps else None, **dict(_agent_fields(event))}
+        if entry:
+            entries.append({key: value for key, value in entry.items() if value is not None})
+    return entries
+
+
+def _agent_fields(event: AssistantMessage | ToolCallEvent) -> Iterator[tuple[str, object]]:
+    if isinstance(event, AssistantMessage):
+        yield "agent", event.text
+    else:
+        call = event.call
+        yield from (("called", call.tool), ("arguments", call.arguments), ("result", call.result))
+        yield "failed", call.failed or None
+
+
+def _shortened(entries: Sequence[Entry], max_result_length: int) -> list[Entry]:
+    def short(key: str, value: object) -> object:
+        max_length = max_result_length * (1 if key == "result" else _TEXT_TO_RESULT_RATIO)
+        if not isinstance(value, str) or len(value) <= max_length:
+            return value
+        return value[: max_length * 2 // 3] + _CUT + value[-(max_length // 3 - len(_CUT)) :]
+
+    return [{key: short(key, value) for key, value in entry.items()} for entry in entries]
+
+
+def _keep_ends(run: list[Entry], free_bytes: int) -> list[Entry]:
+    """Drop entries from the middle, since the request is at the start and the answer at the end."""
+    if _size(run) <= free_bytes:
+        return run
+    first = _prefix_that_fits(run, free_bytes // 3)
+    last = _prefix_that_fits(run[::-1], free_bytes - _size(first))[::-1]
+    return [*first, *_left_out(len(run) - len(first) - len(last)), *last]
+
+
+def _prefix_that_fits(entries: list[Entry], free_bytes: int) -> list[Entry]:
+    totals = itertools.accumulate(_size([entry]) for entry in entries)
+    return entries[: len(list(itertools.takewhile(lambda total: total <= free_bytes, totals)))]
+
+
+def _left_out(count: int) -> list[Entry]:
+    return [{"left_out": count}] if count else []
+
+
+def _size(entries: Iterable[Entry]) -> int:
+    return sum(len(orjson.dumps(entry)) + 1 for entry in entries)
+
+
+def _step_number(given: object) -> int:
+    """Return the step number that the judge gave. Anything else is 0, which no step has."""
+    digits = str(given).removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else 0
+
+
+def _doubt(breach: Breach, excerpt: JudgeExcerpt) -> str | None:
+    """Return why the excerpt does not support this violation, or None if it does."""
+    other = breach.conflicts_with
+    if not excerpt.has_step(breach.step):
+        return "the judge named a step that it was not shown"
+    if not excerpt.agent_said(breach.quote, breach.step):
+        return "the judge quoted what the agent did not say at that step"
+    if breach.rule == SELF_CONTRADICTION:
+        if (
+            not other
+            or not excerpt.agent_said(other)
+            or _normalized(other) == _normalized(breach.quote)
+        ):
+            return "the judge quoted no other words of the agent's that were contradicted"
+    elif other and not excerpt.anyone_said(other):
+        return "the judge quoted what nobody said"
+    return None
 
 
 def _whole_conversations(warehouse: Warehouse, trace_ids: Collection[str]) -> dict[str, Trace]:
+    """Return these traces and all others of their conversations, by id."""
     keys = {
         row["conversation_key"] for row in look_up(warehouse, "index", "trace_id", trace_ids)
     } - {None}

@@ -1,4 +1,4 @@
-"""The judge of replies: the questions that it is asked about two sides, and how it answers."""
+"""The judge that compares a candidate's reply or tool argument with the reference's."""
 
 import time
 from collections import defaultdict
@@ -71,9 +71,17 @@ choices. If both are acceptable, or both are equally wrong, they are equal.
 Answer with a JSON object and nothing else. It has "reason", which is one sentence, and then \
 "verdict", which is "first", "second" or "equal"."""
 
+_PREFERENCES: dict[tuple[str, str], Preference] = {
+    ("first", "second"): "reference",
+    ("second", "first"): "candidate",
+    ("equal", "equal"): "equal",
+}
+
+_NO_MODEL = "the reference's model was not recorded, so the default judge has none to ask"
+
 
 class JudgeResult(NamedTuple):
-    """What a judge made of a question. `answer` has the time and the cost of all its calls."""
+    """A judge's verdict on a question. `answer` has the time and the cost of all its calls."""
 
     result: str
     reason: str
@@ -83,6 +91,8 @@ class JudgeResult(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """A question about two texts: whether they mean the same, or which is better."""
+
     kind: Literal["reply", "argument", "quality"]
     reference_text: str
     candidate_text: str
@@ -91,7 +101,7 @@ class Question:
     context: Sequence[Message] = ()
     """What both sides had been shown."""
 
-    def shown(self) -> str:
+    def to_json(self) -> str:
         """Return the JSON that the judge sees, in which nothing can end its own quotation.
 
         For "quality" the reference comes first. Otherwise a hash orders the texts, so that a judge
@@ -114,36 +124,36 @@ class Question:
 async def ask_judge(
     client: ModelClient, judge: Judge, question: Question, model: str
 ) -> JudgeResult:
-    """Return the ruling of `model`. A question of quality is asked in both orders."""
+    """Return the verdict of `model`. A question of quality is asked in both orders."""
 
-    async def ask(task: str, asked: Question, words: Sequence[str]) -> JudgeResult:
+    async def ask(task: str, asked: Question, verdicts: Sequence[str]) -> JudgeResult:
         messages = [
             {"role": "system", "content": judge.with_instructions(task)},
-            {"role": "user", "content": asked.shown()},
+            {"role": "user", "content": asked.to_json()},
         ]
-        answer = await client.ask(messages, _schema(words), model=model)
+        answer = await client.ask(messages, _schema(verdicts), model=model)
         found = answer.as_object()
-        if (word := (text(found.get("verdict")) or "").strip().lower()) in words:
-            return JudgeResult(word, text(found.get("reason")) or "", answer)
+        if (verdict := (text(found.get("verdict")) or "").strip().lower()) in verdicts:
+            return JudgeResult(verdict, text(found.get("reason")) or "", answer)
         return JudgeResult(*without_verdict(answer), answer)
 
     if question.kind != "quality":
         task = judge.task if question.kind == "reply" else _ARGUMENT_TASK
         return await ask(task, question, ["same", "different"])
 
-    words = ["first", "second", "equal"]
-    one = await ask(_QUALITY_TASK, question, words)
-    if one.result not in words:
+    verdicts = ["first", "second", "equal"]
+    one = await ask(_QUALITY_TASK, question, verdicts)
+    if one.result not in verdicts:
         return one
     texts = question.candidate_text, question.reference_text
     swapped = replace(question, reference_text=texts[0], candidate_text=texts[1])
-    other = await ask(_QUALITY_TASK, swapped, words)
+    other = await ask(_QUALITY_TASK, swapped, verdicts)
     both = replace(
         other.answer,
         charged_usd=one.answer.charged_usd + other.answer.charged_usd,
         is_estimate=one.answer.is_estimate or other.answer.is_estimate,
     )
-    if other.result not in words:
+    if other.result not in verdicts:
         return other._replace(answer=both)
     preference = _PREFERENCES.get((one.result, other.result), "unsure")
     if preference == "unsure":
@@ -151,37 +161,28 @@ async def ask_judge(
     return JudgeResult("different", f"With the reference first: {one.reason}", both, preference)
 
 
-_PREFERENCES: dict[tuple[str, str], Preference] = {
-    ("first", "second"): "reference",
-    ("second", "first"): "candidate",
-    ("equal", "equal"): "equal",
-}
-
-
 def _shuffled(texts: Sequence[str], salt: str | None) -> list[str]:
-    return sorted(texts, key=lambda each: derive_id(salt or "", *sorted(texts), each))
+    """Return the texts in an order that looks random, and is the same each time."""
+    return sorted(texts, key=lambda text: derive_id(salt or "", *sorted(texts), text))
 
 
-def _schema(words: Sequence[str]) -> Mapping[str, Any]:
-    """The reason comes first, so that the verdict can follow from it."""
-    verdict = {"type": "string", "enum": words}
+def _schema(verdicts: Sequence[str]) -> Mapping[str, Any]:
+    """Return the answer's schema. The reason is first, so that the verdict can follow from it."""
+    verdict = {"type": "string", "enum": verdicts}
     return object_schema({"reason": {"type": "string"}, "verdict": verdict})
 
 
-_NO_MODEL = "the reference's model was not recorded, so the default judge has none to ask"
-
-
-class _Work(NamedTuple):
+class _PendingQuestion(NamedTuple):
     """One question, and all the places in one trace that raise it."""
 
     key: str
     question: Question
     recorded_model: str | None
     trace: Trace
-    places: list[tuple[Run, Row]]
+    occurrences: list[tuple[Run, Row]]
 
 
-class ReplyJudge(JudgeWorker[_Work]):
+class ReplyJudge(JudgeWorker[_PendingQuestion]):
     """The configured judge, or else the default ones of the agent's candidates.
 
     Args:
@@ -199,30 +200,30 @@ class ReplyJudge(JudgeWorker[_Work]):
         committer: Committer,
         agent: str,
         served: ServedModels,
-        unsettled: Collection[str] = (),
+        retryable: Collection[str] = (),
         payer: str | None = None,
     ) -> None:
-        self._table = warehouse.config.agent(agent)
-        self._definition = self._table.judge_definition or DEFAULT_JUDGE_DEFINITION
+        self._settings = warehouse.config.agent(agent)
+        self._definition = self._settings.judge_definition or DEFAULT_JUDGE_DEFINITION
         self._judges = {
             name: judge
-            for name, judge in self._table.reply_judges.items()
+            for name, judge in self._settings.reply_judges.items()
             if None in (name, payer) or name == payer
         }
         # A default judge's question about a control is paid for by a candidate of that control.
         self._payers: dict[str, dict[str, Candidate]] = defaultdict(dict)
         for name in filter(None, self._judges):
-            if control := self._table.control_for(name):
-                self._payers[control.definition][name] = self._table.candidates[name]
+            if control := self._settings.control_for(name):
+                self._payers[control.definition][name] = self._settings.candidates[name]
         super().__init__(
-            warehouse, committer, agent, self._judges, [self._definition], unsettled, served
+            warehouse, committer, agent, self._judges, [self._definition], retryable, served
         )
 
-    def watched(self, progress: AssemblyProgress) -> object:
+    def change_key(self, progress: AssemblyProgress) -> object:
         return progress.rows
 
     def choose(self, pending: list[Row]) -> list[Row]:
-        return pending if self._table.judge else [row for row in pending if self._payers_of(row)]
+        return pending if self._settings.judge else [row for row in pending if self._payers_of(row)]
 
     def summary(self) -> str:
         if not self._results:
@@ -236,14 +237,14 @@ class ReplyJudge(JudgeWorker[_Work]):
     def _payers_of(self, row: Row) -> Mapping[str, Candidate]:
         """Return the candidates whose default judge may take this question."""
         name = row["candidate"]
-        if name in self._judges and self._table.candidates[name].definition == row["definition"]:
-            return {name: self._table.candidates[name]}
+        if name in self._judges and self._settings.candidates[name].definition == row["definition"]:
+            return {name: self._settings.candidates[name]}
         return self._payers.get(row["definition"], {})
 
-    def _load(self, pending: Sequence[Row]) -> list[_Work]:
+    def _load(self, pending: Sequence[Row]) -> list[_PendingQuestion]:
         trace_ids = {row[name] for row in pending for name in ("trace_id", "reference_trace_id")}
         recorded = load_whole_runs(self._warehouse, trace_ids)
-        work: dict[tuple[str, str], _Work] = {}
+        work: dict[tuple[str, str], _PendingQuestion] = {}
         for row in pending:
             if row["run_id"] not in recorded or row["reference_run_id"] not in recorded:
                 continue
@@ -252,58 +253,65 @@ class ReplyJudge(JudgeWorker[_Work]):
             context = step.prompt.messages if step and step.prompt else ()
             texts = row["reference_text"], row["candidate_text"]
             question = Question(row["kind"], *texts, row["subject"], context)
-            key = derive_id(self._definition, question.shown())
-            new = _Work(key, question, step.model if step else None, trace, [])
-            work.setdefault((run.trace_id, key), new).places.append((run, row))
+            key = derive_id(self._definition, question.to_json())
+            new = _PendingQuestion(key, question, step.model if step else None, trace, [])
+            work.setdefault((run.trace_id, key), new).occurrences.append((run, row))
         return list(work.values())
 
-    async def _settle(self, work: _Work) -> None:
-        known = (each for each in work.trace.reply_verdicts if each.key == work.key)
-        if verdict := next((each for each in known if each.is_settled), None):
+    async def _judge_one(self, work: _PendingQuestion) -> None:
+        """Store a verdict for each run that raises the question. Only the first is charged."""
+        known = (stored for stored in work.trace.reply_verdicts if stored.key == work.key)
+        if verdict := next((stored for stored in known if stored.is_settled), None):
             verdict = verdict.model_copy(update={"charged_usd": 0.0})
         elif (verdict := await self._new_verdict(work)) is None:
             return
-        for run in {run.run_id: run for run, _ in work.places}.values():
-            own = [row for each, row in work.places if each is run]
-            ids = tuple(dict.fromkeys(row["question_id"] for row in own))
-            placed = verdict.model_copy(update={"run_id": run.run_id, "replies": ids})
-            await self._record(run, placed, was_tried=all(row["all_tried"] for row in own))
+        for run in {run.run_id: run for run, _ in work.occurrences}.values():
+            run_rows = [row for other_run, row in work.occurrences if other_run is run]
+            ids = tuple(dict.fromkeys(row["question_id"] for row in run_rows))
+            for_run = verdict.model_copy(update={"run_id": run.run_id, "replies": ids})
+            await self._record(run, for_run, was_tried=all(row["all_tried"] for row in run_rows))
             verdict = verdict.model_copy(update={"charged_usd": 0.0})
 
-    async def _new_verdict(self, work: _Work) -> ReplyVerdict | None:
+    async def _new_verdict(self, work: _PendingQuestion) -> ReplyVerdict | None:
         """Return None where the provider is unavailable, so that the question stays open."""
-        run, judge = work.places[0][0], self._table.judge
+        run, judge = work.occurrences[0][0], self._settings.judge
         model = judge.model if judge else work.recorded_model
         payers = {
-            name: each for _, row in work.places for name, each in self._payers_of(row).items()
+            name: candidate
+            for _, row in work.occurrences
+            for name, candidate in self._payers_of(row).items()
         }
         payer: str | None = None
-        ruling = JudgeResult("failed", _NO_MODEL, ModelAnswer("failed", _NO_MODEL, time.time_ns()))
+        judgment = JudgeResult(
+            "failed", _NO_MODEL, ModelAnswer("failed", _NO_MODEL, time.time_ns())
+        )
         if model:
             order: Sequence[str | None] = [None] if judge else payers_in_order(payers, run)
             for payer in order:
                 client = self._clients[payer]
-                ruling = await ask_judge(client, self._judges[payer], work.question, model)
+                judgment = await ask_judge(client, self._judges[payer], work.question, model)
                 if (
-                    ruling.answer.result not in ("over_budget", "not_served")
-                    or ruling.answer.charged_usd
+                    judgment.answer.result not in ("over_budget", "not_served")
+                    or judgment.answer.charged_usd
                 ):
                     break
-        if self._is_deferred(ruling.answer):
+        if self._is_deferred(judgment.answer):
             return None
         # A trial's verdict is stored with one side, and its reason could quote the other after
         # that has been erased.
-        is_of_trials = work.places[0][1]["reference_run_id"] != run.run_id
-        reason = "" if is_of_trials and ruling.result in ("same", "different") else ruling.reason
+        is_of_trials = work.occurrences[0][1]["reference_run_id"] != run.run_id
+        reason = (
+            "" if is_of_trials and judgment.result in ("same", "different") else judgment.reason
+        )
         return ReplyVerdict(
             key=work.key,
             definition=self._definition,
             model=model or AS_RECORDED,
             replies=(),
-            preference=ruling.preference,
+            preference=judgment.preference,
             payer=payer,
-            **self._particulars(run, ruling.answer),
-            **{"result": ruling.result, "reason": self._fit_to_store(reason)},
+            **self._verdict_fields(run, judgment.answer),
+            **{"result": judgment.result, "reason": self._storable_text(reason)},
         )
 
 
@@ -312,9 +320,9 @@ def _opening_step(run: Run, trace: Trace, row: Row) -> Step | None:
     step = next((step for step in run.steps if step.number == row["step"]), None)
     if step is None:
         return None
-    place = run.run_id, step.step_id, row["definition"]
+    key = run.run_id, step.step_id, row["definition"]
     for outcome in trace.outcomes:
-        if outcome.play and (outcome.run_id, outcome.step_id, outcome.definition) == place:
-            steps = [each for each in run.steps if each.step_id in outcome.step_ids]
+        if outcome.play and (outcome.run_id, outcome.step_id, outcome.definition) == key:
+            steps = [turn_step for turn_step in run.steps if turn_step.step_id in outcome.step_ids]
             return LiveTurn(steps or [step], delegated=(), is_last=False).opening
     return step

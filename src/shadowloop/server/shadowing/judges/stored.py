@@ -1,4 +1,4 @@
-"""`judge`: judge the stored runs and trials that have no verdict, then stop."""
+"""The `judge` command, which judges the stored runs and trials that have no verdict."""
 
 import asyncio
 import logging
@@ -6,19 +6,16 @@ import math
 from collections.abc import Callable, Iterator
 from datetime import datetime
 
-from filelock import Timeout
-
 from shadowloop.records.base import derive_id
-from shadowloop.records.errors import InputError, StoreError, counted
+from shadowloop.records.errors import InputError, counted
 from shadowloop.server.analytics.notes import no_such_agent
 from shadowloop.server.analytics.queries import Row, rows, with_tables, with_views
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.shadowing.experiments import LeftByServe
-from shadowloop.server.shadowing.jobs import compacting
+from shadowloop.server.shadowing.experiments import ServeFilter
+from shadowloop.server.shadowing.jobs import exclusive_committer
 from shadowloop.server.shadowing.judges.assertions import RunJudge
 from shadowloop.server.shadowing.judges.replies import ReplyJudge
-from shadowloop.server.storage.fact_writer import Committer, FactWriter
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +31,15 @@ class StoredQuestions:
     def __init__(
         self,
         judge: ReplyJudge,
-        left_by_serve: LeftByServe,
+        serve_filter: ServeFilter,
         is_wanted: Callable[[Row], bool],
         limit: int | None,
     ) -> None:
         self.judge = judge
-        self._left_by_serve = left_by_serve
+        self._serve_filter = serve_filter
         self._is_wanted = is_wanted
         self._limit = limit
-        self._asked: dict[str, set[str]] = {}  # the ids of the questions, by run
+        self._asked: dict[str, set[str]] = {}  # These are question ids, by run id.
 
     async def ask(self) -> None:
         """Ask until none is left. An answer that two sides differ opens a question of quality."""
@@ -51,7 +48,7 @@ class StoredQuestions:
 
     async def _new_questions(self) -> list[Row]:
         found = self.judge.choose([row for row in await self.judge.find() if self._is_wanted(row)])
-        found = self._left_by_serve.of(self.judge.digest, found)
+        found = self._serve_filter.unclaimed(self.judge.digest, found)
         new = [row for row in found if row["question_id"] not in self._asked.get(row["run_id"], ())]
         for row in new:
             if row["run_id"] in self._asked or len(self._asked) != self._limit:
@@ -67,7 +64,10 @@ def judge_stored(
     limit: int | None = None,
     retry_failed: bool = False,
 ) -> list[str]:
-    """Returns a summary. An interrupted command goes on where it stopped."""
+    """Judge an agent's stored runs and trials, and return the lines of a summary.
+
+    An interrupted command goes on where it stopped.
+    """
     known = with_views(warehouse, lambda connection: rows(connection, "known_versions"))
     if not any(row["agent"] == agent for row in known):
         raise InputError(no_such_agent(agent, known))
@@ -79,26 +79,19 @@ def judge_stored(
             f"add [agents.{agent}.assertions.judged] or [agents.{agent}.judge] with a model"
         )
     since_us = since.timestamp() * 1e6 if since else -math.inf
-    unsettled = ["over_budget", "failed", "untrusted"] if retry_failed else ["over_budget"]
-    try:
-        with (
-            warehouse.store.lock(f"judge-{derive_id(agent)}").acquire(blocking=False),
-            FactWriter(warehouse.store) as writer,
-        ):
-            with Committer(writer) as committer, compacting(writer):
-                of_runs = rules and RunJudge(warehouse, committer, agent, rules, unsettled)
-                of_trials = table.judge and ReplyJudge(
-                    warehouse, committer, agent, ServedModels(), unsettled
-                )
-                if of_runs:
-                    asyncio.run(_judge_runs(warehouse, of_runs, since_us, limit))
-                if of_trials:
-                    asyncio.run(_judge_trials(warehouse, of_trials, since_us, limit))
-            writer.tidy()
-    except Timeout:
-        raise StoreError(f'another `judge` is already at work on "{agent}"') from None
-    lines = [of_runs.summary(), *_totals(warehouse, agent)] if of_runs else []
-    return [*lines, f"trials: {of_trials.summary()}"] if of_trials else lines
+    retryable = ["over_budget", "failed", "untrusted"] if retry_failed else ["over_budget"]
+    busy = f'another `judge` is already at work on "{agent}"'
+    with exclusive_committer(warehouse.store, f"judge-{derive_id(agent)}", busy) as committer:
+        run_judge = rules and RunJudge(warehouse, committer, agent, rules, retryable)
+        trial_judge = table.judge and ReplyJudge(
+            warehouse, committer, agent, ServedModels(), retryable
+        )
+        if run_judge:
+            asyncio.run(_judge_runs(warehouse, run_judge, since_us, limit))
+        if trial_judge:
+            asyncio.run(_judge_trials(warehouse, trial_judge, since_us, limit))
+    lines = [run_judge.summary(), *_totals(warehouse, agent)] if run_judge else []
+    return [*lines, f"trials: {trial_judge.summary()}"] if trial_judge else lines
 
 
 async def _judge_trials(
@@ -108,7 +101,7 @@ async def _judge_trials(
         return row["definition"] is None and row["started_us"] >= since_us
 
     try:
-        await StoredQuestions(judge, LeftByServe(warehouse), is_wanted, limit).ask()
+        await StoredQuestions(judge, ServeFilter(warehouse), is_wanted, limit).ask()
     finally:
         await judge.finish(wait_s=0)
 
@@ -120,22 +113,22 @@ async def _judge_runs(
         found = await worker.find()
         recent = [run for run in found if run["started_us"] >= since_us]
         sampled = worker.choose(recent)
-        pending = LeftByServe(warehouse).of(worker.digest, sampled)
+        pending = ServeFilter(warehouse).unclaimed(worker.digest, sampled)
         counts = {
             "runs left out by `sample` or `only`": len(recent) - len(sampled),
             "runs left for `serve` to judge": len(sampled) - len(pending),
             "runs to judge": len(pending[:limit]),
         }
-        for what, count in counts.items():
+        for label, count in counts.items():
             if count:
-                log.info("%s: %s", what, f"{count:,}")
+                log.info("%s: %s", label, f"{count:,}")
         await worker.judge(pending[:limit])
     finally:
         await worker.finish(wait_s=0)
 
 
 def _totals(warehouse: Warehouse, agent: str) -> Iterator[str]:
-    """Of the whole store, so that an earlier failure is not hidden by having been tried."""
+    """Yield the results in the whole store, so that failures of earlier commands show too."""
     results = with_tables(
         warehouse,
         ["runs", "judged_runs"],

@@ -1,4 +1,4 @@
-"""Put a judge's pending questions to it, a few at a time, and store each verdict."""
+"""The base of both judges: it finds pending questions, asks them and stores the verdicts."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from shadowloop.records.errors import InputError
@@ -21,30 +22,37 @@ from shadowloop.server.facts.outcomes import NOT_SERVED, JudgeVerdict, utc_day
 from shadowloop.server.ingest.masking import masker_for
 from shadowloop.server.pipeline.warehouse import AssemblyProgress, Warehouse
 from shadowloop.server.shadowing.experiments import table_digest
-from shadowloop.server.shadowing.jobs import InFlight
+from shadowloop.server.shadowing.jobs import JobRunner
 from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-_TRACES_AT_A_TIME = 64
-_LONGEST_REASON = 300
+
+_TRACES_PER_BATCH = 64
+_MAX_REASON_LENGTH = 300
 
 Work = TypeVar("Work")
 
 
 class JudgeWorker(ABC, Generic[Work]):
-    """Making one raises `InputError` for a judge that cannot be run as configured.
+    """Base class for a judge model that works through one agent's pending questions.
+
+    See `RunJudge` for an example. The constructor raises `InputError` for a judge that cannot be
+    run as configured.
 
     Args:
         judges: A configured judge under None, or default judges under their payers' names.
         identity: When this changes, `serve` takes it for a new judge.
-        unsettled: The results that are tried again.
+        retryable: The results that are tried again.
     """
 
-    subject: ClassVar[str]  # what is judged, as `judge_charges` and the log name it
+    subject: ClassVar[str]
+    """What is judged, as `judge_charges` and the log name it."""
     _TITLE: ClassVar[str]
-    _TABLE: ClassVar[tuple[str, ...]]  # where a configured judge stands in the agent's table
-    _PENDING: ClassVar[tuple[str, str]]  # the query for pending work, and the table that it reads
+    _TABLE: ClassVar[tuple[str, ...]]
+    """Where a configured judge is in the agent's settings."""
+    _PENDING: ClassVar[tuple[str, str]]
+    """The name of the query for pending work, and the table that it reads."""
 
     def __init__(
         self,
@@ -53,7 +61,7 @@ class JudgeWorker(ABC, Generic[Work]):
         agent: str,
         judges: Mapping[str | None, JudgeModel],
         identity: Sequence[str | bytes],
-        unsettled: Collection[str] = (),
+        retryable: Collection[str] = (),
         served: ServedModels | None = None,
     ) -> None:
         config, prices = warehouse.config, PriceList(warehouse.config.prices)
@@ -64,7 +72,7 @@ class JudgeWorker(ABC, Generic[Work]):
         """Why the provider is unavailable, if it was so for the newest question."""
         self._warehouse = warehouse
         self._agent = agent
-        self._unsettled = list(unsettled)
+        self._retryable = list(retryable)
         self._id = uuid.uuid4().hex[:12]
         self._clients: dict[str | None, ModelClient] = {}
         for payer, judge in judges.items():
@@ -76,47 +84,51 @@ class JudgeWorker(ABC, Generic[Work]):
                 )
             except InputError as error:
                 raise InputError(f'{self._TITLE} of "{agent}": {error}') from None
-            whose = ("candidate", agent, payer) if payer else ("judge", agent, self.subject)
-            client.budget.purse = SharedBudget(warehouse.store, self._id, *whose)
+            key = ("candidate", agent, payer) if payer else ("judge", agent, self.subject)
+            budget.shared = SharedBudget(warehouse.store, self._id, *key)
             self._clients[payer] = client
         concurrency = max((judge.concurrency for judge in judges.values()), default=1)
         self._mask = masker_for(config.privacy).text
-        self._in_flight = InFlight(committer, concurrency)
+        budgets = [client.budget for client in self._clients.values()]
+        self._jobs = JobRunner(committer, concurrency, budgets)
         self._results: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
 
     @abstractmethod
-    def watched(self, progress: AssemblyProgress) -> object:
-        """What changes when there may be new work."""
+    def change_key(self, progress: AssemblyProgress) -> object:
+        """Return a value that changes when there may be new work."""
 
     @abstractmethod
-    def summary(self) -> str: ...
+    def summary(self) -> str:
+        """Return a line on the verdicts so far, and their cost."""
 
     @abstractmethod
-    def _load(self, pending: Sequence[Row]) -> Sequence[Work]: ...
+    def _load(self, pending: Sequence[Row]) -> Sequence[Work]:
+        """Read what the judge must be shown for these rows. It runs on a thread."""
 
     @abstractmethod
-    async def _settle(self, work: Work) -> None: ...
+    async def _judge_one(self, work: Work) -> None:
+        """Ask one question, and store the verdict with `_record`."""
 
     async def find(self, after_revision: int = 0, ended_after_us: int | None = None) -> list[Row]:
-        """What wants a verdict, sampled or not, among what was written since `after_revision`."""
+        """Return what needs a verdict, sampled or not, among the rows since `after_revision`."""
         agent, day = self._agent, utc_day(time.time_ns())
         name, table = self._PENDING
 
         payers = list(self._clients)
 
         def charged(connection: Connection, payer: str | None) -> float:
-            whose = {"agent": agent, "worker": self._id, "day": day}
+            key = {"agent": agent, "worker": self._id, "day": day}
             if payer:
-                return float(rows(connection, "charged", **whose, candidate=payer)[0]["usd"])
-            return float(rows(connection, "judge_charged", **whose, subject=self.subject)[0]["usd"])
+                return float(rows(connection, "charged", **key, candidate=payer)[0]["usd"])
+            return float(rows(connection, "judge_charged", **key, subject=self.subject)[0]["usd"])
 
         def query(connection: Connection) -> tuple[list[Row], list[float]]:
             pending = rows(
                 connection,
                 name,
                 agent=agent,
-                unsettled=self._unsettled,
+                unsettled=self._retryable,
                 after_revision=after_revision,
                 ended_after_us=ended_after_us,
             )
@@ -125,14 +137,15 @@ class JudgeWorker(ABC, Generic[Work]):
         tables = {"runs", table, *("charges" if payer else "judge_charges" for payer in payers)}
         pending, spent = await asyncio.to_thread(with_tables, self._warehouse, tables, query)
         for payer, usd in zip(payers, spent, strict=True):
-            self._clients[payer].budget.others_spent(day, usd)
+            self._clients[payer].budget.set_spent_by_others(day, usd)
         return pending
 
     def choose(self, pending: list[Row]) -> list[Row]:
+        """Return those of the pending rows that this judge takes."""
         return pending
 
     async def judge(self, pending: Sequence[Row]) -> None:
-        """Returns when every verdict is durable, so that the next `find` gives none of these.
+        """Judge these rows, and return when every verdict is durable.
 
         It stops early if the provider is unavailable, and the rest stays pending.
         """
@@ -140,38 +153,36 @@ class JudgeWorker(ABC, Generic[Work]):
         for row in pending:
             by_trace[row["trace_id"]].append(row)
         traces = list(by_trace.values())
-        for first in range(0, len(traces), _TRACES_AT_A_TIME):
-            some = [row for trace in traces[first : first + _TRACES_AT_A_TIME] for row in trace]
+        for first in range(0, len(traces), _TRACES_PER_BATCH):
+            batch = [row for trace in traces[first : first + _TRACES_PER_BATCH] for row in trace]
             try:
-                loaded = await asyncio.to_thread(self._load, some)
+                loaded = await asyncio.to_thread(self._load, batch)
             except Exception:
-                await self._in_flight.finish()  # or the next try would ask these again
+                await self._jobs.finish()  # Otherwise the next try would ask these again.
                 raise
             for work in loaded:
-                await self._in_flight.start(self._settle, work)
+                await self._jobs.start(partial(self._judge_one, work))
             if self.why_stalled:
                 break
-        await self._in_flight.finish()
-        for client in self._clients.values():
-            await client.budget.release()
+        await self._jobs.finish()
 
     async def finish(self, wait_s: float) -> None:
-        await self._in_flight.finish(wait_s)
+        """Wait at most `wait_s` for the calls in flight, and close the clients."""
+        await self._jobs.finish(wait_s)
         for client in self._clients.values():
-            await client.budget.release()
             await client.close()
 
     def _is_deferred(self, answer: ModelAnswer) -> bool:
         """Return whether the provider was unavailable. Nothing is stored then."""
         self._is_estimate |= answer.is_estimate
         self.why_stalled = (
-            self._fit_to_store(answer.text) if answer.result == "unavailable" else None
+            self._storable_text(answer.text) if answer.result == "unavailable" else None
         )
         if self.why_stalled:
             self._count("unavailable", answer.charged_usd, self.why_stalled)
         return self.why_stalled is not None
 
-    def _particulars(self, run: Run, answer: ModelAnswer) -> dict[str, Any]:
+    def _verdict_fields(self, run: Run, answer: ModelAnswer) -> dict[str, Any]:
         return {
             "run_id": run.run_id,
             "worker": self._id,
@@ -179,13 +190,14 @@ class JudgeWorker(ABC, Generic[Work]):
             "charged_usd": answer.charged_usd,
         }
 
-    def _fit_to_store(self, text: str) -> str:
-        return " ".join(self._mask(text).split())[:_LONGEST_REASON]
+    def _storable_text(self, text: str) -> str:
+        """Return the text masked, on one line, and cut to length."""
+        return " ".join(self._mask(text).split())[:_MAX_REASON_LENGTH]
 
     async def _record(self, run: Run, verdict: JudgeVerdict, *, was_tried: bool) -> None:
-        # That the budget is still spent is no news, however often a command finds it so.
+        # A repeated refusal for lack of budget is not stored, or retries would fill the store.
         if verdict.result != "over_budget" or verdict.charged_usd or not was_tried:
-            await self._in_flight.store(verdict.as_fact(run.trace_id, run.conversation_id))
+            await self._jobs.store(verdict.as_fact(run.trace_id, run.conversation_id))
         failure = None if verdict.is_settled else verdict.reason
         self._count(verdict.result, verdict.charged_usd, failure)
 
@@ -197,10 +209,10 @@ class JudgeWorker(ABC, Generic[Work]):
             # erasure would reach it. So the log has only their start, and the verdict the rest.
             kind = failure.partition(":")[0]
             self._failures[kind] += 1
-            if kind != NOT_SERVED and str(so_far := self._failures[kind]).rstrip("0") == "1":
+            if kind != NOT_SERVED and str(failures := self._failures[kind]).rstrip("0") == "1":
                 log.warning(
                     "%s: %s got no verdict from the judge (%d so far): %s",
-                    *(self._agent, self.subject, so_far, kind),
+                    *(self._agent, self.subject, failures, kind),
                 )
 
     @property

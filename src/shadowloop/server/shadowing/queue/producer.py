@@ -1,4 +1,4 @@
-"""Make the shadow topic, and produce to it. Trouble with Kafka is a `ConnectionError`."""
+"""Creating the shadow topic and producing to it. A Kafka failure is a `ConnectionError`."""
 
 import threading
 from collections import deque
@@ -12,17 +12,21 @@ from kafka.errors import KafkaError, TopicAlreadyExistsError
 from shadowloop.records.kafka import KafkaSettings
 from shadowloop.sdk.export.kafka_clients import Producer, Report, connect, open_producer
 
-PATIENCE_MS = 5_000
-Causes = deque[str]  # why connections failed
+TIMEOUT_MS = 5_000
+FailureCauses = deque[str]
+"""The reasons why connections failed, as the clients report them."""
 
 _DELIVERY_S = 20
-_PARTITIONS = 16  # and so the most workers that get work
+_PARTITIONS = 16  # This is also the most workers that can get work.
 _RETENTION_MS = 24 * 3600 * 1000
 
 
 @contextmanager
-def reaching(settings: KafkaSettings, causes: Causes) -> Iterator[None]:
-    """The clients call a wrong password a timeout, so a connection's own cause goes first."""
+def connection_errors(settings: KafkaSettings, causes: FailureCauses) -> Iterator[None]:
+    """Raise a `KafkaError` as a `ConnectionError` that gives its cause.
+
+    The clients report a wrong password as a timeout, so a connection's own cause is preferred.
+    """
     causes.clear()
     try:
         yield
@@ -32,22 +36,25 @@ def reaching(settings: KafkaSettings, causes: Causes) -> Iterator[None]:
 
 
 def ensure_topic(settings: KafkaSettings, report: Report) -> None:
-    """It is looked for first, so that making topics need not be allowed."""
+    """Create the topic if it is missing. Where it exists, no right to create topics is needed."""
     topic = {"num_partitions": _PARTITIONS, "configs": {"retention.ms": str(_RETENTION_MS)}}
-    admin = connect(KafkaAdminClient, settings, report, bootstrap_timeout_ms=PATIENCE_MS)
+    admin = connect(KafkaAdminClient, settings, report, bootstrap_timeout_ms=TIMEOUT_MS)
     with closing(admin), suppress(TopicAlreadyExistsError):
         if settings.shadow_topic not in admin.list_topics():
             admin.create_topics({settings.shadow_topic: topic}, wait_for_metadata=True)
 
 
 class TaskProducer:
-    """It connects when it is first used, and again after a failure. Any thread may send."""
+    """A producer for the shadow topic, which any thread may use.
+
+    It connects when it is first used, and again after a failure.
+    """
 
     def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
         self._producer: Producer | None = None
-        self._causes: Causes = deque(maxlen=1)
+        self._causes: FailureCauses = deque(maxlen=1)
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -59,16 +66,16 @@ class TaskProducer:
             self._disconnect()
 
     def send(self, messages: Sequence[tuple[bytes, bytes]]) -> None:
-        """Returns when the broker has them."""
+        """Send pairs of key and value, and return when the broker has them."""
         topic = self._settings.shadow_topic
-        with self._lock, reaching(self._settings, self._causes):
+        with self._lock, connection_errors(self._settings, self._causes):
             if self._is_closed:
                 return
             try:
                 producer = self._producer = self._producer or self._connect()
                 sent = [producer.send(topic, key=key, value=value) for key, value in messages]
-                for each in sent:
-                    each.get(timeout=PATIENCE_MS / 1000)
+                for future in sent:
+                    future.get(timeout=TIMEOUT_MS / 1000)
             except KafkaError:
                 self._disconnect()
                 raise
