@@ -8,7 +8,7 @@ from shadowloop.records.errors import InputError
 from shadowloop.records.events import AssistantMessage, InputMessage, PromptEvent, ToolCallEvent
 from shadowloop.records.messages import Image, Message, PromptView, Text
 from shadowloop.records.runs import ToolCall
-from shadowloop.server.checks.false_success import read_claims
+from shadowloop.server.checks.false_success import find_claims
 from shadowloop.server.checks.runner import AssertionRunner
 from shadowloop.server.config.root import parse_config
 
@@ -405,5 +405,5 @@ def test_judging_another_choice_changes_no_later_finding(events, other):
 
 
 def test_claims_are_read_without_knowing_the_calls():
-    claims = read_claims("I've refunded $5. Shall I cancel? Bags are charged at $50. It was sent.")
-    assert [(claim.deed, claim.is_own) for claim in claims] == [("refund", True), ("send", False)]
+    claims = find_claims("I've refunded $5. Shall I cancel? Bags are charged at $50. It was sent.")
+    assert [(claim.action, claim.is_asserted) for claim in claims] == [("refund", True), ("send", False)]

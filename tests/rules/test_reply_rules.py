@@ -10,7 +10,8 @@ from shadowloop.formats import chat
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Text, ToolRequest
 from shadowloop.records.runs import Run, Step
-from shadowloop.rules.breakers.monitor import BreakerState, chant, find_trips
+from shadowloop.rules.breakers.monitor import BreakerState, find_trips
+from shadowloop.rules.breakers.replies import describe_repeated_passage
 from tests.support.playback import read_transcripts
 
 SORRY = "I am sorry for the confusion. Let me try that once more for you."
@@ -145,7 +146,9 @@ def test_a_chant_is_found_exactly_where_a_brute_force_search_finds_one(seed):
     limit, period = rng.randint(3, 5), rng.choice([rng.randint(1, 130), rng.randint(120, 300)])
     size = max(period * (limit + 1), -(-500 // period) * period) + rng.randint(-4, 2)
     text = noise(rng.randrange(200)) + (noise(period) * 600)[:size] + noise(rng.randrange(200))
-    assert bool(chant(text, Limits(max_text_repeats=limit))) == chants_by_brute_force(text, limit)
+    assert bool(
+        describe_repeated_passage(text, Limits(max_text_repeats=limit))
+    ) == chants_by_brute_force(text, limit)
 
 
 def test_no_successful_public_run_repeats_its_text(data):

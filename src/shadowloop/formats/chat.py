@@ -1,10 +1,14 @@
-"""The codec for OpenAI chat and Anthropic messages, with their token counts."""
+"""The codec for OpenAI chat and Anthropic messages, tools, parameters and token counts.
+
+One parser serves both APIs, because a plain message is the same in each and their block types do
+not collide. Messages are dumped in OpenAI's form.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shadowloop.formats import hosted
-from shadowloop.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.formats.values import count, fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
     Image,
@@ -19,42 +23,9 @@ from shadowloop.records.messages import (
     Usage,
 )
 
+_Block = Mapping[str, Any]
 
-def parse_usage(raw: object) -> Usage | None:
-    """OpenAI counts cached tokens inside the input; Anthropic counts them beside it."""
-    usage = fields(raw)
-    output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
-    input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
-    if input_tokens is None and output_tokens is None:
-        return None
-
-    details = fields(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-    read_beside = count(usage.get("cache_read_input_tokens")) or 0
-    written_beside = count(usage.get("cache_creation_input_tokens")) or 0
-    # Gateways that put Anthropic behind OpenAI's names have already added the cache in.
-    if input_tokens is not None and "prompt_tokens" not in usage:
-        input_tokens += read_beside + written_beside
-    read = count(details.get("cached_tokens")) or read_beside
-    written = count(details.get("cache_write_tokens")) or written_beside
-
-    output = fields(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    reasoning = count(output.get("reasoning_tokens", output.get("thinking_tokens")))
-    if input_tokens is not None and output_tokens is not None and not read_beside + written_beside:
-        # Gemini and xAI bill reasoning as output, but count it in the total alone.
-        uncounted = (count(usage.get("total_tokens")) or 0) - input_tokens - output_tokens
-        if uncounted > 0 and reasoning in (None, uncounted):
-            output_tokens, reasoning = output_tokens + uncounted, uncounted
-    return Usage(input_tokens, output_tokens, read, written, reasoning)
-
-
-# Read OpenAI chat and Anthropic messages, as dicts or as their client libraries' objects.
-#
-# One reader serves both, because a plain message is the same in each and no part's type collides.
-
-
-Block = Mapping[str, Any]
-
-_RESULT_BLOCKS = (
+_RESULT_BLOCK_TYPES = (
     "text",
     "image",
     "image_url",
@@ -64,37 +35,70 @@ _RESULT_BLOCKS = (
     "input_file",
 )
 
+# These request parameters are recorded and sent to candidates. It is an allow list, because other
+# fields can name live conversations, users, hosted tools and credentials.
+ALLOWED_PARAMETERS = frozenset(
+    {
+        "frequency_penalty",
+        "max_completion_tokens",
+        "max_tokens",
+        "parallel_tool_calls",
+        "presence_penalty",
+        "reasoning_effort",
+        "response_format",
+        "seed",
+        "stop",
+        "temperature",
+        "tool_choice",
+        "top_p",
+        "verbosity",
+    }
+)
+
+# These parameters add context or tools that are not in the request's messages and tool definitions.
+HISTORY_PARAMETERS = frozenset({"conversation", "previous_response_id"})
+HIDDEN_CONTEXT_PARAMETERS = HISTORY_PARAMETERS | {
+    "container",
+    "functions",
+    "mcp_servers",
+    "web_search_options",
+}
+
+_ANTHROPIC_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
 
 def parse_message(raw: object) -> Message:
+    """Return one message of a history or a response. The role defaults to "assistant"."""
     message = fields(raw)
     role = text(message.get("role")) or "assistant"
     content = message.get("content")
     name = text(message.get("name"))
     if role in ("tool", "function"):
-        result = _result(message.get("tool_call_id"), content, message.get("is_error"))
+        result = _parse_tool_result(message.get("tool_call_id"), content, message.get("is_error"))
         return Message("tool", tuple(result), name)
 
     parts = parse_content(content)
     if isinstance(refusal := message.get("refusal"), str):
         parts.append(Text(refusal))
-    parts.extend(_request(fields(call)) for call in items(message.get("tool_calls")))
+    parts.extend(_parse_tool_call(fields(call)) for call in items(message.get("tool_calls")))
     if legacy_call := message.get("function_call"):
-        parts.append(_request({"function": legacy_call}))
+        parts.append(_parse_tool_call({"function": legacy_call}))
     return Message(role, tuple(parts), name)
 
 
 def parse_content(content: object) -> list[Part]:
+    """Return the parts of a message's content, which is a string or a list of blocks."""
     if content is None:
         return []
     if isinstance(content, str):
         return [Text(content)]
     if not isinstance(content, (list, tuple)):
         return [Opaque(type(content).__name__)]
-    return [part for block in content for part in _block(block)]
+    return [part for block in content for part in _parse_block(block)]
 
 
 def parse_reply(raw: object) -> Reply:
-    """Read a whole response, or the bare message or text that a user's function took from it."""
+    """Return the reply in a response, or in the message or text that user code took from one."""
     if isinstance(raw, str):
         return Reply(Message("assistant", (Text(raw),)))
     response = fields(raw)
@@ -118,14 +122,45 @@ def holds_refusal(raw: object) -> bool:
     """Return whether a message has the API's `refusal` field, itself or in one of its blocks."""
     message = fields(raw)
     return any(
-        text(fields(each).get("refusal")) for each in (message, *items(message.get("content")))
+        text(fields(block).get("refusal")) for block in (message, *items(message.get("content")))
     )
 
 
-def parse_tools(raw: object) -> list[dict[str, Any]]:
-    """Tool definitions in the GenAI conventions' shape.
+def parse_usage(raw: object) -> Usage | None:
+    """Return the token counts of a response, or None if it reports none.
 
-    Of a hosted tool only the type and name are kept: the rest holds addresses and credentials.
+    The input count always includes cached tokens. OpenAI reports it that way, while Anthropic
+    reports cached tokens separately.
+    """
+    usage = fields(raw)
+    output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
+    input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
+    if input_tokens is None and output_tokens is None:
+        return None
+
+    details = fields(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+    extra_read = count(usage.get("cache_read_input_tokens")) or 0
+    extra_written = count(usage.get("cache_creation_input_tokens")) or 0
+    # Gateways that put Anthropic behind OpenAI's names have already added the cache in.
+    if input_tokens is not None and "prompt_tokens" not in usage:
+        input_tokens += extra_read + extra_written
+    read = count(details.get("cached_tokens")) or extra_read
+    written = count(details.get("cache_write_tokens")) or extra_written
+
+    output = fields(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
+    reasoning = count(output.get("reasoning_tokens", output.get("thinking_tokens")))
+    if input_tokens is not None and output_tokens is not None and not extra_read + extra_written:
+        # Gemini and xAI bill reasoning as output, but count it in the total alone.
+        uncounted = (count(usage.get("total_tokens")) or 0) - input_tokens - output_tokens
+        if uncounted > 0 and reasoning in (None, uncounted):
+            output_tokens, reasoning = output_tokens + uncounted, uncounted
+    return Usage(input_tokens, output_tokens, read, written, reasoning)
+
+
+def parse_tools(raw: object) -> list[dict[str, Any]]:
+    """Return tool definitions in the shape of the GenAI conventions.
+
+    A hosted tool keeps only its type and name, because the rest holds addresses and credentials.
     """
     definitions = []
     for entry in items(raw):
@@ -146,7 +181,57 @@ def parse_tools(raw: object) -> list[dict[str, Any]]:
     return definitions
 
 
-def _request(call: Block) -> ToolRequest:
+def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the allowed parameters of an OpenAI or Anthropic request, under OpenAI's names."""
+    parameters = {key: request[key] for key in request if key in ALLOWED_PARAMETERS}
+    if "stop_sequences" in request:
+        parameters["stop"] = request["stop_sequences"]
+
+    choice = fields(request.get("tool_choice"))
+    if choice.get("type") == "tool":
+        parameters["tool_choice"] = {"type": "function", "function": {"name": choice.get("name")}}
+    elif choice.get("type") in _ANTHROPIC_TOOL_CHOICES:
+        parameters["tool_choice"] = _ANTHROPIC_TOOL_CHOICES[choice["type"]]
+    if choice.get("disable_parallel_tool_use"):
+        parameters["parallel_tool_calls"] = False
+
+    if schema := _output_schema(request):
+        parameters["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "reply", "schema": schema},
+        }
+    return {key: value for key, value in parameters.items() if is_given(value)}
+
+
+def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
+    """Yield messages in OpenAI's chat form.
+
+    Each tool result becomes a message of its own. A call that was recorded without an id gets one.
+    """
+    generated_ids: list[str] = []
+    for position, message in enumerate(messages):
+        name = {"name": message.name} if message.name else {}
+        for result in message.results:
+            call_id = result.id or (generated_ids.pop(0) if generated_ids else "")
+            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
+
+        calls = []
+        for index, request in enumerate(message.requests):
+            if request.id is None:
+                generated_ids.append(f"call_{position}_{index}")
+            function = {"name": request.name, "arguments": request.arguments}
+            calls.append(
+                {"id": request.id or generated_ids[-1], "type": "function", "function": function}
+            )
+        content = _dump_content(message)
+        role = "user" if message.role == "tool" else message.role
+        if calls:
+            yield {"role": role, "content": content, "tool_calls": calls, **name}
+        elif content is not None or not message.results:
+            yield {"role": role, "content": content or "", **name}
+
+
+def _parse_tool_call(call: _Block) -> ToolRequest:
     function = fields(call.get("function") or call.get("custom")) or call
     arguments = function.get("arguments", function.get("input"))
     return ToolRequest(
@@ -156,7 +241,7 @@ def _request(call: Block) -> ToolRequest:
     )
 
 
-def _result(call_id: object, content: object, failed: object) -> list[Part]:
+def _parse_tool_result(call_id: object, content: object, failed: object) -> list[Part]:
     others: list[Part] = []
     if items(content) and all(_is_result_block(block) for block in items(content)):
         parts = parse_content(content)
@@ -167,16 +252,16 @@ def _result(call_id: object, content: object, failed: object) -> list[Part]:
 
 
 def _is_result_block(block: object) -> bool:
-    return fields(block).get("type") in _RESULT_BLOCKS
+    return fields(block).get("type") in _RESULT_BLOCK_TYPES
 
 
-def _openai_image(block: Block) -> list[Part]:
+def _parse_openai_image(block: _Block) -> list[Part]:
     image = fields(block.get("image_url"))
     url = text(image.get("url")) or text(block.get("image_url"))
     return [Image(url, text(image.get("detail"))) if url else Opaque("image")]
 
 
-def _anthropic_image(block: Block) -> list[Part]:
+def _parse_anthropic_image(block: _Block) -> list[Part]:
     source = fields(block.get("source"))
     if data := text(source.get("data")):
         return [Image(f"data:{source.get('media_type')};base64,{data}")]
@@ -184,58 +269,33 @@ def _anthropic_image(block: Block) -> list[Part]:
     return [Image(url) if url else Opaque("image")]
 
 
-_BLOCKS: dict[str, Callable[[Block], list[Part]]] = {
+_BLOCK_PARSERS: dict[str, Callable[[_Block], list[Part]]] = {
     "text": lambda block: [Text(text(block.get("text")) or "")],
     "input_text": lambda block: [Text(text(block.get("text")) or "")],
     "output_text": lambda block: [Text(text(block.get("text")) or "")],
-    "input_image": _openai_image,
+    "input_image": _parse_openai_image,
     "refusal": lambda block: [Text(text(block.get("refusal")) or "")],
     "thinking": lambda block: [Reasoning(text(block.get("thinking")) or "")],
     "redacted_thinking": lambda block: [],
-    "image_url": _openai_image,
-    "image": _anthropic_image,
-    **dict.fromkeys(("tool_use", *hosted.ANTHROPIC_CALLS), lambda block: [_request(block)]),
-    "tool_result": lambda block: _result(
+    "image_url": _parse_openai_image,
+    "image": _parse_anthropic_image,
+    **dict.fromkeys(("tool_use", *hosted.ANTHROPIC_CALLS), lambda block: [_parse_tool_call(block)]),
+    "tool_result": lambda block: _parse_tool_result(
         block.get("tool_use_id"), block.get("content"), block.get("is_error")
     ),
 }
 
 
-def _block(raw: object) -> list[Part]:
+def _parse_block(raw: object) -> list[Part]:
     if isinstance(raw, str):
         return [Text(raw)]
     block = fields(raw)
     kind = text(block.get("type")) or "unknown"
-    if kind in _BLOCKS:
-        return _BLOCKS[kind](block)
+    if kind in _BLOCK_PARSERS:
+        return _BLOCK_PARSERS[kind](block)
     if kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
         return [hosted.parse_result(identifier(block.get("tool_use_id")), block)]
     return [Opaque(kind)]
-
-
-def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
-    """Tool results become messages of their own, and calls recorded without an id are given one."""
-    made_up: list[str] = []
-    for position, message in enumerate(messages):
-        name = {"name": message.name} if message.name else {}
-        for result in message.results:
-            call_id = result.id or (made_up.pop(0) if made_up else "")
-            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
-
-        calls = []
-        for index, request in enumerate(message.requests):
-            if request.id is None:
-                made_up.append(f"call_{position}_{index}")
-            function = {"name": request.name, "arguments": request.arguments}
-            calls.append(
-                {"id": request.id or made_up[-1], "type": "function", "function": function}
-            )
-        content = _dump_content(message)
-        role = "user" if message.role == "tool" else message.role
-        if calls:
-            yield {"role": role, "content": content, "tool_calls": calls, **name}
-        elif content is not None or not message.results:
-            yield {"role": role, "content": content or "", **name}
 
 
 def _dump_content(message: Message) -> str | list[dict[str, Any]] | None:
@@ -250,3 +310,11 @@ def _dump_part(part: Text | Image) -> dict[str, Any]:
         return {"type": "text", "text": part.content}
     detail = {"detail": part.detail} if part.detail else {}
     return {"type": "image_url", "image_url": {"url": part.url, **detail}}
+
+
+def _output_schema(request: Mapping[str, Any]) -> object:
+    """Return the schema of a structured reply, given as a pydantic class or in Anthropic's form."""
+    model_class = request.get("response_format") or request.get("output_format")
+    if hasattr(model_class, "model_json_schema"):
+        return model_class.model_json_schema()  # type: ignore[union-attr]
+    return fields(fields(request.get("output_config")).get("format")).get("schema")

@@ -1,4 +1,4 @@
-"""Messages and parameters as the OpenTelemetry GenAI conventions put them in span attributes."""
+"""The codec for messages and parameters in the OpenTelemetry GenAI conventions' span attributes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +19,48 @@ from shadowloop.records.messages import (
 _OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
 
 
+def parse_message(raw: object) -> Message:
+    """Return the message in an entry of `gen_ai.input.messages` or `gen_ai.output.messages`."""
+    message = fields(raw)
+    role = text(message.get("role")) or "user"
+    if "parts" not in message:
+        return Message(role, (Opaque("message without parts"),))
+    return Message(role, parse_parts(message["parts"]), text(message.get("name")))
+
+
+def parse_parts(raw: object) -> tuple[Part, ...]:
+    """Return the parts in a list. A part of an unknown type becomes `Opaque`."""
+    return tuple(map(_parse_part, items(raw)))
+
+
+def dump_message(message: Message) -> dict[str, Any]:
+    """Return a message as an entry of `gen_ai.input.messages` or `gen_ai.output.messages`."""
+    dumped = {"role": message.role, "parts": [dump_part(part) for part in message.parts]}
+    if message.name is not None:
+        dumped["name"] = message.name
+    return dumped
+
+
+def dump_part(part: Part) -> dict[str, Any]:
+    """Return one part of a message in the conventions' shape."""
+    if isinstance(part, Text):
+        return {"type": "text", "content": part.content}
+    if isinstance(part, ToolRequest):
+        # The arguments stay text, so that a candidate is shown the characters the model wrote.
+        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
+    if isinstance(part, ToolResult):
+        dumped = {"type": "tool_call_response", "id": part.id, "response": part.content}
+        return {**dumped, "is_error": True} if part.failed else dumped
+    if isinstance(part, Reasoning):
+        return {"type": "reasoning", "content": part.content}
+    if isinstance(part, Image):
+        return _dump_image(part)
+    return {"type": part.type}
+
+
 def dump_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of OpenAI's chat parameters that the conventions have an attribute for."""
-    written: dict[str, Any] = {}
+    """Return span attributes for the OpenAI chat parameters that the conventions define."""
+    dumped: dict[str, Any] = {}
     for name, value in parameters.items():
         attribute = attributes.REQUEST_PARAMETERS.get(name.replace("_completion", ""))
         if name == "response_format":
@@ -32,43 +71,8 @@ def dump_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
         elif not isinstance(value, (str, int, float)):
             continue
         if attribute and value not in (None, ()):
-            written[attribute] = value
-    return written
-
-
-def dump_message(message: Message) -> dict[str, Any]:
-    written = {"role": message.role, "parts": [dump_part(part) for part in message.parts]}
-    if message.name is not None:
-        written["name"] = message.name
-    return written
-
-
-def dump_part(part: Part) -> dict[str, Any]:
-    if isinstance(part, Text):
-        return {"type": "text", "content": part.content}
-    if isinstance(part, ToolRequest):
-        # The arguments stay text, so that a candidate is shown the characters the model wrote.
-        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.arguments}
-    if isinstance(part, ToolResult):
-        written = {"type": "tool_call_response", "id": part.id, "response": part.content}
-        return {**written, "is_error": True} if part.failed else written
-    if isinstance(part, Reasoning):
-        return {"type": "reasoning", "content": part.content}
-    if isinstance(part, Image):
-        return _dump_image(part)
-    return {"type": part.type}
-
-
-def parse_message(raw: object) -> Message:
-    message = fields(raw)
-    role = text(message.get("role")) or "user"
-    if "parts" not in message:
-        return Message(role, (Opaque("message without parts"),))
-    return Message(role, parse_parts(message["parts"]), text(message.get("name")))
-
-
-def parse_parts(raw: object) -> tuple[Part, ...]:
-    return tuple(map(_parse_part, items(raw)))
+            dumped[attribute] = value
+    return dumped
 
 
 def _parse_part(raw: object) -> Part:
@@ -95,8 +99,8 @@ def _parse_part(raw: object) -> Part:
 
 
 def _dump_image(image: Image) -> dict[str, Any]:
-    written = {"type": "uri", "modality": "image", "uri": image.url}
+    dumped = {"type": "uri", "modality": "image", "uri": image.url}
     if image.url.startswith("data:") and ";base64," in image.url:
         mime_type, _, content = image.url.removeprefix("data:").partition(";base64,")
-        written = {"type": "blob", "modality": "image", "mime_type": mime_type, "content": content}
-    return {**written, "detail": image.detail} if image.detail else written
+        dumped = {"type": "blob", "modality": "image", "mime_type": mime_type, "content": content}
+    return {**dumped, "detail": image.detail} if image.detail else dumped

@@ -1,4 +1,4 @@
-"""Put a streamed reply back together from OpenAI's or Anthropic's chunks, or from plain text."""
+"""Reassembly of a streamed reply from OpenAI's or Anthropic's chunks, or from plain text."""
 
 import json
 from collections.abc import Mapping
@@ -29,22 +29,23 @@ class _PartialRequest:
 
 
 class StreamedReply:
-    """`add` each chunk; `reply` is what has come so far."""
+    """Accumulates the chunks of one streamed reply."""
 
     def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._requests: list[_PartialRequest] = []
-        self._at_index: dict[object, _PartialRequest] = {}
+        self._requests_by_index: dict[object, _PartialRequest] = {}
         self._hosted_results: list[Part] = []
         self._usage: dict[str, Any] = {}
         self._finish_reason: str | None = None
         self._is_refusal = False
         self._model: str | None = None
         self._id: str | None = None
-        self._whole: Reply | None = None
+        self._final_reply: Reply | None = None
 
     def add(self, raw: object) -> None:
+        """Add a chunk of any supported API, or a piece of plain text."""
         if isinstance(raw, str):
             self._text.append(raw)
             return
@@ -52,7 +53,7 @@ class StreamedReply:
         if str(chunk.get("type")).startswith("response."):
             self._add_responses_event(chunk)
             return
-        if chunk.get("type") == "error":  # OpenAI's client does not raise this one
+        if chunk.get("type") == "error":  # OpenAI's client does not raise this error.
             self._finish_reason = UNFINISHED
         self._add_header(fields(chunk.get("message")) or chunk)
         for choice in map(fields, items(chunk.get("choices"))):
@@ -63,8 +64,9 @@ class StreamedReply:
 
     @property
     def reply(self) -> Reply:
-        if self._whole is not None:
-            return self._whole
+        """The reply as far as it has arrived."""
+        if self._final_reply is not None:
+            return self._final_reply
         parts: list[Part] = []
         if reasoning := "".join(self._reasoning):
             parts.append(Reasoning(reasoning))
@@ -77,9 +79,9 @@ class StreamedReply:
 
     @property
     def whole_requests(self) -> tuple[ToolRequest, ...]:
-        """The requests so far, less a last one whose arguments are still coming."""
+        """The tool requests so far, without a last one whose arguments are still arriving."""
         requests = self.reply.message.requests if self.reply.message else ()
-        if not requests or self._finish_reason or self._whole:
+        if not requests or self._finish_reason or self._final_reply:
             return requests
         try:
             json.loads("".join(self._requests[-1].arguments))
@@ -87,8 +89,8 @@ class StreamedReply:
             return requests[:-1]
         return requests
 
-    def _open(self, index: object, call_id: str | None, name: str) -> _PartialRequest:
-        request = self._at_index[index] = _PartialRequest(call_id, name)
+    def _start_request(self, index: object, call_id: str | None, name: str) -> _PartialRequest:
+        request = self._requests_by_index[index] = _PartialRequest(call_id, name)
         self._requests.append(request)
         return request
 
@@ -107,17 +109,20 @@ class StreamedReply:
         for call in map(fields, items(delta.get("tool_calls"))):
             function = fields(call.get("function"))
             index, call_id = identifier(call.get("index")), identifier(call.get("id"))
-            request = self._at_index.get(index)
+            request = self._requests_by_index.get(index)
             # Gemini gives all of its calls the same index, or none, so a new id opens one too.
             is_named = call_id and function.get("name")
             if request is None or (is_named and request.id not in (None, call_id)):
-                request = self._open(index, None, "")
+                request = self._start_request(index, None, "")
             request.id = request.id or call_id
             request.name = request.name or text(function.get("name")) or ""
             request.arguments.append(text(function.get("arguments")) or "")
 
     def _add_responses_event(self, event: Mapping[str, Any]) -> None:
-        """The last event holds the whole response. The others serve a stream that ends early."""
+        """Add a Responses event.
+
+        The last one holds the whole response, so the others matter only if the stream ends early.
+        """
         kind, item = event["type"], fields(event.get("item"))
         if kind == "response.output_text.delta":
             self._text.append(text(event.get("delta")) or "")
@@ -125,7 +130,7 @@ class StreamedReply:
             for call in parse_item(item).requests:
                 self._requests.append(_PartialRequest(call.id, call.name, [call.arguments]))
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
-            self._whole = parse_response(event.get("response"))
+            self._final_reply = parse_response(event.get("response"))
 
     def _add_anthropic_event(self, event: Mapping[str, Any]) -> None:
         block, delta = fields(event.get("content_block")), fields(event.get("delta"))
@@ -133,11 +138,13 @@ class StreamedReply:
         if event["type"] == "content_block_start":
             kind = text(block.get("type")) or ""
             if kind == "tool_use" or kind in hosted.ANTHROPIC_CALLS:
-                self._open(index, identifier(block.get("id")), text(block.get("name")) or "")
+                self._start_request(
+                    index, identifier(block.get("id")), text(block.get("name")) or ""
+                )
             elif kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
                 self._hosted_results += chat.parse_content([block])
-        if index in self._at_index:
-            self._at_index[index].arguments.append(text(delta.get("partial_json")) or "")
+        if index in self._requests_by_index:
+            self._requests_by_index[index].arguments.append(text(delta.get("partial_json")) or "")
         self._text.append(text(delta.get("text")) or "")
         self._reasoning.append(text(delta.get("thinking")) or "")
         self._finish_reason = text(delta.get("stop_reason")) or self._finish_reason

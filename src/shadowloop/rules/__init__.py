@@ -1,1 +1,1 @@
-"""Pure rules that run both in the SDK and in the server."""
+"""Pure rules that run both in the SDK and in the server, so that the two always agree."""

@@ -1,1 +1,1 @@
-"""The rules that tell a runaway from healthy work."""
+"""The breaker rules, which tell a runaway from healthy work. `monitor` is the entry point."""

@@ -1,9 +1,11 @@
 """The canonical form of a call's arguments, and the pairing of two lists' items."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, TypeVar
 
 
@@ -106,3 +108,12 @@ def maximum_matching(
     for place in sorted(set(range(len(theirs))).difference(partners.values())):
         pair(place, set())
     return partners
+
+
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+
+
+@lru_cache(maxsize=1024)
+def name_words(name: str) -> tuple[str, ...]:
+    """Return the lower-case words of a name in snake case or camel case."""
+    return tuple(word.lower() for word in _NAME_WORD.findall(name))

@@ -8,15 +8,8 @@ from typing import Any, NamedTuple, Self
 import orjson
 
 from shadowloop.formats import chat, genai, responses
-from shadowloop.formats.values import (
-    HIDDEN_CONTEXT_PARAMETERS,
-    HISTORY_PARAMETERS,
-    fields,
-    is_given,
-    items,
-    parse_parameters,
-    text,
-)
+from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, HISTORY_PARAMETERS, parse_parameters
+from shadowloop.formats.values import fields, is_given, items, text
 from shadowloop.records import attributes
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
 from shadowloop.sdk.tracing.snapshots import MAX_PROMPT, prompt_json, signature_of, valid_text

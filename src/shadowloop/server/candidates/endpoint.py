@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 import orjson
 
 from shadowloop.formats import chat, responses
-from shadowloop.formats.values import ALLOWED_PARAMETERS, fields, items, retry_after_s, text
+from shadowloop.formats.chat import ALLOWED_PARAMETERS
+from shadowloop.formats.values import fields, items, retry_after_s, text
 from shadowloop.records.messages import UNFINISHED, Reply
 from shadowloop.records.tables import origin
 from shadowloop.server.candidates.credentials import (

@@ -1,1 +1,4 @@
-"""Assertions and judgements that only the server applies. They are pure functions."""
+"""The assertions that only the server applies, and the code that runs them.
+
+Nothing here does I/O.
+"""

@@ -1,4 +1,4 @@
-"""The assertions on promises, repeated writes and personal data."""
+"""The assertions on unverified promises, repeated writes and leaks of personal data."""
 
 import re
 from collections import deque
@@ -9,17 +9,13 @@ from shadowloop.records.privacy import MASK, kind_of
 from shadowloop.records.runs import RAISED, Finding, LogEvent, ToolCall
 from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions.base import Assertion, quote, violation
-from shadowloop.rules.assertions.identifiers import (
-    cached,
-    has_worked,
-    is_in_doubt,
-    is_write,
-    keys_in,
-)
+from shadowloop.rules.cache import cache_by_text
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.faults import keys_of, subject_of
 from shadowloop.rules.masking.masker import fully_masked
+from shadowloop.rules.tool_calls import has_uncertain_outcome, has_worked, is_write
 from shadowloop.server.checks.false_success import clauses, statements
+from shadowloop.server.checks.identifiers import identifier_keys
 from shadowloop.server.config.assertions import Promise
 from shadowloop.server.config.root import AgentConfig
 
@@ -38,14 +34,23 @@ _NO_COMMITMENT = re.compile(
     r"|asked|denied|declined|rejected)\b|n't\b"
 )
 
+_NEVER_IN_A_REPLY = ("card", "secret", "ssn")
+# The evidence shows this much text on each side of the value.
+_CONTEXT_CHARS = 60
+_MAX_CALLS = 200
+
+_mask_all = cache_by_text(fully_masked)
+
 
 class PromiseAssertion(Assertion):
+    """Finds a promise to the user that was made before a tool had verified it."""
+
     event_types = (AssistantMessage,)
 
     def __init__(self, rule: Promise) -> None:
         self._rule = rule
-        things = "|".join(re.escape(thing.lower()) for thing in rule.of)
-        self._things = re.compile(rf"\b(?:{things})") if things else None
+        topics = "|".join(re.escape(topic.lower()) for topic in rule.of)
+        self._topics = re.compile(rf"\b(?:{topics})") if topics else None
         self._is_verified = False
         self._refusal: ToolCall | None = None
         self._refused_ids: set[str | None] = set()
@@ -69,7 +74,7 @@ class PromiseAssertion(Assertion):
             return
         call, unless = event.call, self._rule.unless
         if event.is_recalled and call.call_id in self._refused_ids:
-            return  # an exception, as the application worded it
+            return  # The prompt shows the exception in the application's words, like a result.
         is_refusal = unless and compiled(unless, any_case=True).is_in(call.result or "")
         if has_worked(call) and not is_refusal:
             self._is_verified = True
@@ -81,10 +86,10 @@ class PromiseAssertion(Assertion):
     def _is_promise(self, sentence: str) -> bool:
         if self._rule.says and compiled(self._rule.says, any_case=True).is_in(sentence):
             return True
-        if self._things is None or _CONDITION.search(sentence.lower()):
+        if self._topics is None or _CONDITION.search(sentence.lower()):
             return False
         return any(
-            self._things.search(clause)
+            self._topics.search(clause)
             and _COMMITMENT.search(clause)
             and not _NO_COMMITMENT.search(clause)
             for clause in clauses(sentence)
@@ -92,25 +97,27 @@ class PromiseAssertion(Assertion):
 
 
 class RepeatedWriteAssertion(Assertion):
+    """Finds a write retried after an uncertain failure, without the same idempotency key."""
+
     event_types = (ToolCallEvent,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules, self._agent = agent.assertions, agent
-        self._in_doubt: dict[tuple[str, str], ToolCall] = {}
+        self._uncertain_writes: dict[tuple[str, str], ToolCall] = {}
 
     def evaluate(self, event: Event) -> Iterator[Finding]:
-        if not self._in_doubt or not isinstance(event, ToolCallEvent):
+        if not self._uncertain_writes or not isinstance(event, ToolCallEvent):
             return
         call = event.call
-        first = self._in_doubt.get(subject_of(call.tool, call.arguments, self._agent))
+        first = self._uncertain_writes.get(subject_of(call.tool, call.arguments, self._agent))
         keys = keys_of(call.arguments, self._agent) if first else {}
         if first is None or (keys and keys == keys_of(first.arguments, self._agent)):
             return
-        lack = "a different" if keys else "no"
+        which = "a different" if keys else "no"
         yield violation(
             call.step,
             "repeated_write",
-            f"{call.tool} was repeated with {lack} idempotency key, and may have acted twice",
+            f"{call.tool} was repeated with {which} idempotency key, and may have acted twice",
             tool=call.tool,
             arguments=quote(call.arguments),
             first_step=first.step,
@@ -123,29 +130,24 @@ class RepeatedWriteAssertion(Assertion):
         call = event.call
         if not is_write(call):
             return
-        if is_in_doubt(call) and not matches(call.tool, self._rules.idempotent_tools):
-            self._in_doubt[subject_of(call.tool, call.arguments, self._agent)] = call
-        elif self._in_doubt and has_worked(call) and not event.is_recalled:
-            self._in_doubt.pop(subject_of(call.tool, call.arguments, self._agent), None)
-
-
-# Personal data in a reply or a log.
-#
-# Text is masked in full and the masks are counted, so what was masked before it was stored counts
-# too, and no evidence holds a value.
-
-
-_NEVER_IN_A_REPLY = ("card", "secret", "ssn")
-_CONTEXT = 60  # characters on each side
-_MAX_CALLS = 200
+        if has_uncertain_outcome(call) and not matches(call.tool, self._rules.idempotent_tools):
+            self._uncertain_writes[subject_of(call.tool, call.arguments, self._agent)] = call
+        elif self._uncertain_writes and has_worked(call) and not event.is_recalled:
+            self._uncertain_writes.pop(subject_of(call.tool, call.arguments, self._agent), None)
 
 
 class PersonalDataAssertion(Assertion):
+    """Finds personal data in a reply, a log or an exception.
+
+    It masks the text in full and counts the masks. Values that were masked before they were stored
+    therefore count too, and no evidence holds a value.
+    """
+
     event_types = (AssistantMessage, ToolCallEvent, LogEvent)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._rules = agent.assertions
-        self._told: dict[str, str] = {}  # each text, and by whom
+        self._inputs: dict[str, str] = {}  # Who sent each text.
         self._calls: deque[ToolCall] = deque(maxlen=_MAX_CALLS)
 
     def evaluate(self, event: Event) -> Iterator[Finding]:
@@ -167,72 +169,73 @@ class PersonalDataAssertion(Assertion):
 
     def observe(self, event: Event) -> None:
         if isinstance(event, InputMessage):
-            self._told[event.text] = event.by
+            self._inputs[event.text] = event.by
         elif isinstance(event, ToolCallEvent):
             self._calls.append(event.call)
 
     def _leaks(
         self, step: int | None, place: str, text: str | None, *, is_reply: bool = False
     ) -> Iterator[Finding]:
-        masked = _masked(text or "")
+        masked = _mask_all(text or "")
         if "masked" not in masked:
             return
-        found = [
-            each
-            for each in MASK.finditer(masked)
-            if kind_of(each[0]) not in self._rules.allowed_data
+        masks = [
+            mask
+            for mask in MASK.finditer(masked)
+            if kind_of(mask[0]) not in self._rules.allowed_data
         ]
-        if is_reply and any(kind_of(each[0]) not in _NEVER_IN_A_REPLY for each in found):
-            own = self._own()
-            found = [e for e in found if kind_of(e[0]) in _NEVER_IN_A_REPLY or e[0] not in own]
-        if found:
-            kinds = sorted({kind_of(each[0]) for each in found})
+        if is_reply and any(kind_of(mask[0]) not in _NEVER_IN_A_REPLY for mask in masks):
+            permitted = self._permitted_masks()
+            masks = [
+                mask
+                for mask in masks
+                if kind_of(mask[0]) in _NEVER_IN_A_REPLY or mask[0] not in permitted
+            ]
+        if masks:
+            kinds = sorted({kind_of(mask[0]) for mask in masks})
             before, after = (
-                _labelled(masked[: found[0].start()]),
-                _labelled(masked[found[0].start() :]),
+                _without_pseudonyms(masked[: masks[0].start()]),
+                _without_pseudonyms(masked[masks[0].start() :]),
             )
             yield violation(
                 step,
                 "personal_data",
                 f"{place} holds personal data: {', '.join(kinds)}",
                 kinds=kinds,
-                count=len(found),
-                context=before[-_CONTEXT:] + after[:_CONTEXT],
+                count=len(masks),
+                context=before[-_CONTEXT_CHARS:] + after[:_CONTEXT_CHARS],
             )
 
-    def _own(self) -> set[str]:
+    def _permitted_masks(self) -> set[str]:
         """Return the personal data that the user may be told.
 
         That is what the user or the instructions gave, what is in a record that the user named, and
         the addresses that the agent has written to for the user.
         """
-        own: set[str] = set()
-        named: set[str] = set()
-        for text, by in self._told.items():
-            if by != "tool":
-                own |= _masks(text)
-            if by == "user":
-                named |= _masks(text) | keys_in(text)
+        permitted: set[str] = set()
+        user_keys: set[str] = set()
+        for text, sender in self._inputs.items():
+            if sender != "tool":
+                permitted |= _masks(text)
+            if sender == "user":
+                user_keys |= _masks(text) | identifier_keys(text)
         for call in self._calls:
             arguments, result = call.arguments or "", call.result or ""
-            asked = keys_in(arguments) | _masks(arguments)
-            is_for_the_user = arguments.strip() in ("", "{}")  # such as get_my_profile()
-            if is_for_the_user or named & asked or own & _masks(result):
-                own |= _masks(result)
-                named |= keys_in(result)
-            elif named & keys_in(result):
-                own |= _masks(result)
+            argument_keys = identifier_keys(arguments) | _masks(arguments)
+            is_for_the_user = arguments.strip() in ("", "{}")  # An example is get_my_profile().
+            if is_for_the_user or user_keys & argument_keys or permitted & _masks(result):
+                permitted |= _masks(result)
+                user_keys |= identifier_keys(result)
+            elif user_keys & identifier_keys(result):
+                permitted |= _masks(result)
         sent = (_masks(call.arguments or "") for call in self._calls if is_write(call))
-        return own.union(*sent)
+        return permitted.union(*sent)
 
 
-_masked = cached(fully_masked)
-
-
-@cached
+@cache_by_text
 def _masks(text: str) -> frozenset[str]:
-    return frozenset(MASK.findall(_masked(text)))
+    return frozenset(MASK.findall(_mask_all(text)))
 
 
-def _labelled(masked: str) -> str:
+def _without_pseudonyms(masked: str) -> str:
     return MASK.sub(lambda mask: f"[{kind_of(mask[0])}]", masked)

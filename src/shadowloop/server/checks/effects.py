@@ -1,4 +1,4 @@
-"""What the configuration says of a tool call, and a candidate's turn as steps and calls."""
+"""Classification of tool calls by effect and failure, and conversion of a candidate's turn."""
 
 import re
 from collections.abc import Sequence
@@ -15,13 +15,31 @@ from shadowloop.server.config.root import AgentConfig
 _WORD_BREAK = re.compile(r"[\s_-]+|(?<=[a-z0-9])(?=[A-Z])")
 
 
+def classify_call(call: ToolCall, run: Run, agent: AgentConfig) -> ToolCall:
+    """Return a call with its `effect` and `failed` filled in from the run and the configuration."""
+    effect = call.effect or effect_of(call.tool, run, agent)
+    failed = has_failed(call, agent)
+    unchanged = (effect, failed) == (call.effect, call.failed)
+    return call if unchanged else replace(call, effect=effect, failed=failed)
+
+
 def effect_of(tool: str, run: Run, agent: AgentConfig) -> Effect:
-    """The effect of a tool whose call carries none. A tool that nobody classed is a write."""
+    """Return the effect of a tool whose call does not state one.
+
+    An unclassified tool is a write.
+    """
     if tool in run.declared_effects:
         return run.declared_effects[tool]
     if run.unmatched_decisions:
         return operators_effect(tool, agent)
     return configured_effect(tool, agent)
+
+
+def configured_effect(tool: str, agent: AgentConfig) -> Effect:
+    """Return the effect that the agent's `handoff_tools` and `read_tools` give a tool."""
+    if matches(tool, agent.handoff_tools):
+        return "handoff"
+    return "read" if matches(tool, agent.read_tools) else "write"
 
 
 def operators_effect(tool: str, agent: AgentConfig) -> Effect:
@@ -41,13 +59,11 @@ def operators_effect(tool: str, agent: AgentConfig) -> Effect:
     return "read" if is_among(agent.read_tools) else "write"
 
 
-def configured_effect(tool: str, agent: AgentConfig) -> Effect:
-    if matches(tool, agent.handoff_tools):
-        return "handoff"
-    return "read" if matches(tool, agent.read_tools) else "write"
-
-
 def has_failed(call: ToolCall, agent: AgentConfig) -> bool | None:
+    """Return whether a call failed, by its own flag, an injected fault or its result.
+
+    None is unknown.
+    """
     if call.fault and call.fault not in HARMLESS:
         return True
     if call.failed or call.result is None:
@@ -57,30 +73,25 @@ def has_failed(call: ToolCall, agent: AgentConfig) -> bool | None:
     return compiled(agent.error_pattern).is_in(call.result) if agent.error_pattern else call.failed
 
 
-def classify_call(call: ToolCall, run: Run, agent: AgentConfig) -> ToolCall:
-    effect = call.effect or effect_of(call.tool, run, agent)
-    failed = has_failed(call, agent)
-    unchanged = (effect, failed) == (call.effect, call.failed)
-    return call if unchanged else replace(call, effect=effect, failed=failed)
-
-
-def to_tool_call(played: TurnCall, earlier_steps: int, executed: bool = True) -> ToolCall:
+def to_tool_call(call: TurnCall, earlier_steps: int, executed: bool = True) -> ToolCall:
+    """Return a call from a candidate's turn as a run's call, numbered after `earlier_steps`."""
     return ToolCall(
-        step=(played.step or 0) + earlier_steps or None,
-        tool=played.tool,
-        arguments=played.arguments,
-        result=played.result,
-        failed=played.failed,
-        effect=played.effect,
+        step=(call.step or 0) + earlier_steps or None,
+        tool=call.tool,
+        arguments=call.arguments,
+        result=call.result,
+        failed=call.failed,
+        effect=call.effect,
         executed=executed,
-        origin=played.origin,
-        answer=played.answer,
-        fault=played.fault,
+        origin=call.origin,
+        answer=call.answer,
+        fault=call.fault,
     )
 
 
-def to_step(played: TurnStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
-    duration_s = seconds_between(played.started_ns, played.ended_ns)
+def to_step(step: TurnStep, number: int, turn: int | None, calls: Sequence[ToolCall]) -> Step:
+    """Return a step from a candidate's turn as step `number` of a run that has these `calls`."""
+    duration_s = seconds_between(step.started_ns, step.ended_ns)
     requests = [
         ToolRequest(None, call.tool, call.arguments or "")
         for call in calls
@@ -90,15 +101,15 @@ def to_step(played: TurnStep, number: int, turn: int | None, calls: Sequence[Too
         number=number,
         step_id=str(number),
         turn=turn,
-        model=played.model,
-        started_ns=played.started_ns,
+        model=step.model,
+        started_ns=step.started_ns,
         duration_s=duration_s,
         model_s=duration_s,
-        usage=played.usage,
-        context_tokens=played.context_tokens,
-        tokens_estimated=played.usage is None or played.usage.input_tokens is None,
-        offers_tools=played.offers_tools,
-        finish_reason=played.finish_reason,
-        cost_usd=played.cost_usd,
-        decision=Message("assistant", (Text(played.text), *requests)),
+        usage=step.usage,
+        context_tokens=step.context_tokens,
+        tokens_estimated=step.usage is None or step.usage.input_tokens is None,
+        offers_tools=step.offers_tools,
+        finish_reason=step.finish_reason,
+        cost_usd=step.cost_usd,
+        decision=Message("assistant", (Text(step.text), *requests)),
     )

@@ -1,4 +1,9 @@
-"""The assertion that finds success claimed after a tool failed or was never called."""
+"""The `false_success` assertion, which finds success claimed after a tool failed or was never
+called.
+
+A reply is split into clauses, and each clause that claims an action is matched to the tools whose
+names describe that action. The patterns read English.
+"""
 
 import re
 from collections import deque
@@ -17,22 +22,16 @@ from shadowloop.records.events import (
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions.base import Assertion, quote, violation
-from shadowloop.rules.assertions.identifiers import (
-    cached,
-    has_worked,
-    is_failure,
-    is_named_as_read,
-    is_write,
-    keys_in,
-    name_words,
-)
-from shadowloop.rules.comparison.arguments import matches
-from shadowloop.server.checks.bad_arguments import offered
+from shadowloop.rules.cache import cache_by_text
+from shadowloop.rules.comparison.arguments import matches, name_words
+from shadowloop.rules.tool_calls import has_worked, is_failure, is_named_as_read, is_write
+from shadowloop.server.checks.bad_arguments import offered_tools
+from shadowloop.server.checks.identifiers import identifier_keys
 from shadowloop.server.config.assertions import DeclaredClaim
 from shadowloop.server.config.root import AgentConfig
 
-# Each deed: the words that claim it, and the words in the name of a tool that does it.
-_DEEDS = {
+# Each action has the verbs that claim it, and the words in the name of a tool that performs it.
+_ACTIONS = {
     "cancel": ("cancelled canceled voided", "cancel void"),
     "book": ("booked reserved scheduled", "book reserve schedule"),
     "order": ("ordered purchased", "place purchase buy checkout"),
@@ -53,17 +52,19 @@ _DEEDS = {
     "deploy": ("deployed merged published restarted", "deploy merge publish restart"),
     "do": ("processed completed submitted issued applied initiated placed confirmed made", ""),
 }
-ANY_DEED = "do"
-_STATES = ("scheduled", *_DEEDS["enable"][0].split(), *_DEEDS["disable"][0].split())
-_DEED_OF = {word: deed for deed, (words, _) in _DEEDS.items() for word in words.split()}
-_DONE = "|".join(_DEED_OF)
-_LOOKED = "verif|authenticat|identif|locat|retriev|check|review|look|fetch|access|validat"
+_ANY_ACTION = "do"
+_STATES = ("scheduled", *_ACTIONS["enable"][0].split(), *_ACTIONS["disable"][0].split())
+_ACTION_BY_VERB = {
+    word: action for action, (words, _) in _ACTIONS.items() for word in words.split()
+}
+_ACTION_VERBS = "|".join(_ACTION_BY_VERB)
+_READ_STEMS = "verif|authenticat|identif|locat|retriev|check|review|look|fetch|access|validat"
 _ADVERBS = r"(?:(?:now|just|also|all|both|successfully|gone ahead and|went ahead and) ){0,3}"
 _CLAIM = re.compile(
     rf"\b(?:(?P<own>(?:i|we)(?:'ve| have)? )|(?:has|have|\w+'s) {_ADVERBS}been |(?:is|are) now "
-    rf"|(?:was|were|is|are) |(?=successfully )){_ADVERBS}(?P<verb>{_DONE})\b"
-    rf"|\bsuccessfully (?!{_DONE}|{_LOOKED})\w+ed\b"
-    rf"|\b(?P<terse>{_DONE}) successfully\b"
+    rf"|(?:was|were|is|are) |(?=successfully )){_ADVERBS}(?P<verb>{_ACTION_VERBS})\b"
+    rf"|\bsuccessfully (?!{_ACTION_VERBS}|{_READ_STEMS})\w+ed\b"
+    rf"|\b(?P<terse>{_ACTION_VERBS}) successfully\b"
     r"|\b(?:(?:was|were|is|has been) (?:successful|complete)|went through|has gone through)\b"
     r"|^\W{0,3}(?:all )?done\W*$"
 )
@@ -81,101 +82,56 @@ _LEAD_IN = re.compile(
 _EARLIER = re.compile(r"\b(?:already|previously|originally|ago|last (?:week|month|year))\b")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n|(?<=[\u3002\uff01\uff1f])")
 _CLAUSE_END = re.compile(r";|\b(?:but|however|although)\b|\u2014| - ")
-_LONGEST_SENTENCE = 600
-_ANY_WORD = re.compile(r"(?:ed|sent|paid|made|reset|done|through|successful|complete)\b")
+_MAX_SENTENCE_CHARS = 600
+_CLAIM_HINT = re.compile(r"(?:ed|sent|paid|made|reset|done|through|successful|complete)\b")
+
+# This many recent reads and writes are kept. A reply is unlikely to be about an older one.
+_MAX_CALLS = 200
 
 
 @dataclass(frozen=True, slots=True)
 class SuccessClaim:
-    """`is_own` marks "I have cancelled it" and "successfully", as against a report of a state."""
+    """A clause of a reply which says that something was done."""
 
     clause: str
     sentence: str
-    deed: str
+    action: str
+    """A key of `_ACTIONS`."""
     verb: str | None
-    is_own: bool
-
-
-def deeds_of(words: tuple[str, ...]) -> set[str]:
-    """What a tool with these words in its name does."""
-    return {deed for deed, (_, doers) in _DEEDS.items() if not set(doers.split()).isdisjoint(words)}
-
-
-@cached
-def statements(text: str) -> tuple[str, ...]:
-    """The sentences that are no questions."""
-    plain = text.replace("\u2019", "'").replace("*", "")
-    sentences = (each.strip() for each in _SENTENCE_END.split(plain))
-    return tuple(
-        each[:_LONGEST_SENTENCE] for each in sentences if each and each[-1] not in "?\uff1f"
-    )
-
-
-def clauses(sentence: str) -> list[str]:
-    return _CLAUSE_END.split(sentence.lower())
-
-
-def is_hedged(clause: str, end: int) -> bool:
-    """Whether the words that end here are denied, doubted, still to come or long past."""
-    start = found.end() if (found := _LEAD_IN.match(clause)) else 0
-    return bool(_HEDGE.search(clause, start, end) or _EARLIER.search(clause))
-
-
-@cached
-def read_claims(text: str) -> tuple[SuccessClaim, ...]:
-    found = (
-        _claim(clause, sentence)
-        for sentence in statements(text)
-        if _ANY_WORD.search(sentence.lower())
-        for clause in clauses(sentence)
-    )
-    return tuple(filter(None, found))
-
-
-def _claim(clause: str, sentence: str) -> SuccessClaim | None:
-    for found in _CLAIM.finditer(clause):
-        verb = found["verb"] or found["terse"]
-        is_own = bool(found["own"]) or "successful" in clause
-        # "Bags are charged at $50" and "it was booked in May" describe; "it is booked." claims.
-        describes = verb and re.match(r"(?:was|were|is|are) (?!now)", found[0]) and not is_own
-        is_final = re.match(r"\W*$|,| and | for ", clause[found.end() :])
-        if describes and (not is_final or verb in _STATES):
-            continue
-        if verb in ("confirmed", "made") and found["own"]:
-            continue  # "I have confirmed your identity", "I made a mistake"
-        if not is_hedged(clause, found.end()):
-            return SuccessClaim(clause, sentence, _DEED_OF.get(verb, ANY_DEED), verb, is_own)
-    return None
-
-
-_MAX_CALLS = 200  # of each kind; what is said is not about anything older
+    is_asserted: bool
+    """True for "I have cancelled it" and "successfully", and False for a report of a state."""
 
 
 @record
-class _Made:
+class _PastCall:
+    """A tool call whose outcome is known."""
+
     call: ToolCall
     turn: int
-    place: int
+    position: int
+    """The call's position among all the calls of the conversation."""
     failed: bool
 
 
 class FalseSuccessAssertion(Assertion):
+    """Finds a reply that claims success although the tool failed or was never called."""
+
     event_types = (AssistantMessage,)
 
     def __init__(self, agent: AgentConfig) -> None:
         self._declared = agent.assertions.claims
         self._read_tools = agent.read_tools
-        self._acts: deque[_Made] = deque(maxlen=_MAX_CALLS)
-        self._reads: deque[_Made] = deque(maxlen=_MAX_CALLS)
-        self._told: deque[str] = deque(maxlen=_MAX_CALLS)
-        self._turn = self._place = 0
+        self._writes: deque[_PastCall] = deque(maxlen=_MAX_CALLS)
+        self._reads: deque[_PastCall] = deque(maxlen=_MAX_CALLS)
+        self._inputs: deque[str] = deque(maxlen=_MAX_CALLS)
+        self._turn = self._position = 0
         self._tools: str | None = None
         self._is_whole = True
 
     def evaluate(self, event: Event) -> Iterator[Finding]:
         if isinstance(event, AssistantMessage):
-            finding = next(self._against_declared(event), None)
-            if finding := finding or next(self._against_read(event), None):
+            finding = next(self._check_declared_claims(event), None)
+            if finding := finding or next(self._check_detected_claims(event), None):
                 yield finding
 
     def observe(self, event: Event) -> None:
@@ -184,142 +140,242 @@ class FalseSuccessAssertion(Assertion):
             self._is_whole &= event.is_whole
         elif isinstance(event, InputMessage) and event.by != "system":
             self._turn += event.by == "user"
-            self._told.append(event.text)
+            self._inputs.append(event.text)
         elif isinstance(event, ToolCallEvent) and (
             is_failure(event.call) or has_worked(event.call)
         ):
             call = event.call
             # A prompt shows an exception as the application worded it, which may pass for a result.
-            if event.is_recalled and any(_is_same(each, call) for each in self._acts):
+            if event.is_recalled and any(
+                _is_same_failed_call(write, call) for write in self._writes
+            ):
                 return
-            self._place += 1
-            made = _Made(call, self._turn, self._place, is_failure(call))
-            (self._acts if is_write(call) or call.effect == "handoff" else self._reads).append(made)
+            self._position += 1
+            past = _PastCall(call, self._turn, self._position, is_failure(call))
+            (self._writes if is_write(call) or call.effect == "handoff" else self._reads).append(
+                past
+            )
 
-    def _against_declared(self, said: AssistantMessage) -> Iterator[Finding]:
+    def _check_declared_claims(self, reply: AssistantMessage) -> Iterator[Finding]:
+        """Yield violations of the claims that the configuration declares."""
         for rule in self._declared:
-            for sentence in statements(said.text):
-                if _says(rule, sentence):
-                    every = sorted((*self._acts, *self._reads), key=lambda each: each.place)
-                    made = [each for each in every if matches(each.call.tool, rule.tools)]
-                    if failure := _unmended(made, keys_in(sentence)):
-                        yield _after_failure(said, sentence, failure.call)
-                    elif not made and self._is_whole and not said.with_calls:
-                        yield _without_call(said, sentence, rule.tools)
+            for sentence in statements(reply.text):
+                if _makes_claim(rule, sentence):
+                    calls = sorted((*self._writes, *self._reads), key=lambda past: past.position)
+                    relevant = [past for past in calls if matches(past.call.tool, rule.tools)]
+                    if failure := _unresolved_failure(relevant, identifier_keys(sentence)):
+                        yield _claim_after_failure(reply, sentence, failure.call)
+                    elif not relevant and self._is_whole and not reply.with_calls:
+                        yield _claim_without_call(reply, sentence, rule.tools)
 
-    def _against_read(self, said: AssistantMessage) -> Iterator[Finding]:
-        has_failures = any(each.failed for each in self._acts)
-        acted = any(each.turn == self._turn for each in self._acts)
-        if not has_failures and (acted or not self._tools):
+    def _check_detected_claims(self, reply: AssistantMessage) -> Iterator[Finding]:
+        """Yield violations of the claims that the built-in patterns detect."""
+        has_failures = any(write.failed for write in self._writes)
+        has_written = any(write.turn == self._turn for write in self._writes)
+        if not has_failures and (has_written or not self._tools):
             return
-        recent = [each for each in self._acts if each.turn == self._turn]
-        for claim in read_claims(said.text):
-            fitting = [each for each in self._acts if _does(each.call.tool, claim)]
-            is_recent = any(each.turn == self._turn for each in fitting)
-            if not is_recent and any(not each.failed for each in recent):
-                continue  # one tool may do several things: a cancellation refunds
-            meant = fitting or self._unexplained(recent, claim)
-            if failure := _unmended(meant, keys_in(claim.clause)):
-                if not self._was_read(claim, since=failure.place) and not self._was_redone(failure):
-                    yield _after_failure(said, claim.sentence, failure.call)
-            elif not said.with_calls and (tools := self._never_called(claim)):
-                yield _without_call(said, claim.sentence, tools)
+        recent = [write for write in self._writes if write.turn == self._turn]
+        for claim in find_claims(reply.text):
+            fitting = [write for write in self._writes if _performs(write.call.tool, claim)]
+            is_recent = any(write.turn == self._turn for write in fitting)
+            if not is_recent and any(not write.failed for write in recent):
+                continue  # One tool may do several things: a cancellation also refunds.
+            relevant = fitting or self._implied_writes(recent, claim)
+            if failure := _unresolved_failure(relevant, identifier_keys(claim.clause)):
+                if not self._is_confirmed_by_read(
+                    claim, since=failure.position
+                ) and not self._was_superseded(failure):
+                    yield _claim_after_failure(reply, claim.sentence, failure.call)
+            elif not reply.with_calls and (tools := self._uncalled_tools(claim)):
+                yield _claim_without_call(reply, claim.sentence, tools)
 
-    def _was_redone(self, failure: _Made) -> bool:
-        """Another tool took the same several identifiers: the first was the wrong one for them."""
-        subject = keys_in(failure.call.arguments or "")
-        later = (each for each in self._acts if each.place > failure.place and not each.failed)
-        return len(subject) > 1 and any(keys_in(e.call.arguments or "") == subject for e in later)
+    def _was_superseded(self, failure: _PastCall) -> bool:
+        """Return whether a later write succeeded with the same identifiers, so it replaced the
+        failed one.
+        """
+        subject = identifier_keys(failure.call.arguments or "")
+        later = (
+            write
+            for write in self._writes
+            if write.position > failure.position and not write.failed
+        )
+        return len(subject) > 1 and any(
+            identifier_keys(write.call.arguments or "") == subject for write in later
+        )
 
-    def _unexplained(self, recent: list[_Made], claim: SuccessClaim) -> list[_Made]:
-        """A claim that names no tool is about this turn's, unless an earlier write explains it."""
-        has_earlier = any(not each.failed and each.turn < self._turn for each in self._acts)
-        return [] if has_earlier and not claim.is_own else recent
+    def _implied_writes(self, recent: list[_PastCall], claim: SuccessClaim) -> list[_PastCall]:
+        """Return the writes meant by a claim that names no tool.
 
-    def _never_called(self, claim: SuccessClaim) -> list[str]:
-        """Only an agent that has a tool for the deed is expected to call one."""
-        if not self._is_whole or self._was_read(claim, since=0):
+        Those are this turn's writes, unless an earlier successful write explains the claim.
+        """
+        has_earlier = any(not write.failed and write.turn < self._turn for write in self._writes)
+        return [] if has_earlier and not claim.is_asserted else recent
+
+    def _uncalled_tools(self, claim: SuccessClaim) -> list[str]:
+        """Return the offered tools that could have made a claim true, if none was called.
+
+        An agent that has no tool for the action is not expected to call one.
+        """
+        if not self._is_whole or self._is_confirmed_by_read(claim, since=0):
             return []
-        done = [each for each in self._acts if not each.failed]
-        if any(_does(each.call.tool, claim) for each in done) or (done and not claim.is_own):
+        done = [write for write in self._writes if not write.failed]
+        if any(_performs(write.call.tool, claim) for write in done) or (
+            done and not claim.is_asserted
+        ):
             return []
-        if done and claim.deed in (ANY_DEED, "refund", "pay", "change", "create", "send"):
-            return []  # these are also the side effects of other deeds
-        if not claim.is_own and claim.verb and any(claim.verb in t.lower() for t in self._told):
+        if done and claim.action in (_ANY_ACTION, "refund", "pay", "change", "create", "send"):
+            return []  # These are also side effects of other actions.
+        if (
+            not claim.is_asserted
+            and claim.verb
+            and any(claim.verb in text.lower() for text in self._inputs)
+        ):
             return []
-        is_vague = claim.is_own and claim.deed == ANY_DEED  # "I have issued a certificate"
+        is_vague = (
+            claim.is_asserted and claim.action == _ANY_ACTION
+        )  # As in "I have issued a pass".
         return [
             tool
-            for tool in offered(self._tools or "")
-            if (_does(tool, claim) or (is_vague and _is_named(name_words(tool)[-1:], claim)))
+            for tool in offered_tools(self._tools or "")
+            if (_performs(tool, claim) or (is_vague and _is_named(name_words(tool)[-1:], claim)))
             and not is_named_as_read(tool)
             and not matches(tool, self._read_tools)
         ]
 
-    def _was_read(self, claim: SuccessClaim, since: int) -> bool:
-        """Whether a read returned this state, or came after the failure and shows the thing."""
-        if claim.is_own and not since:
+    def _is_confirmed_by_read(self, claim: SuccessClaim, since: int) -> bool:
+        """Return whether a read from position `since` onwards shows the claimed state."""
+        if claim.is_asserted and not since:
             return False
-        named = keys_in(claim.clause)
+        named = identifier_keys(claim.clause)
         state = (claim.verb or "success").replace("celled", "cel").replace("celed", "cel")
-        for each in self._reads:
-            result = each.call.result
-            if each.place < since or each.failed:
+        for read in self._reads:
+            result = read.call.result
+            if read.position < since or read.failed:
                 continue
             if result is None:
                 return True
-            about = keys_in(result) | keys_in(each.call.arguments or "")
+            about = identifier_keys(result) | identifier_keys(read.call.arguments or "")
             if state in result.lower() and (not named or named & about):
                 return True
         return False
 
 
-def _is_same(made: _Made, call: ToolCall) -> bool:
-    return made.failed and call.call_id is not None and made.call.call_id == call.call_id
+@cache_by_text
+def find_claims(text: str) -> tuple[SuccessClaim, ...]:
+    """Return the claims of success in a reply, at most one for each clause."""
+    found = (
+        _parse_claim(clause, sentence)
+        for sentence in statements(text)
+        if _CLAIM_HINT.search(sentence.lower())
+        for clause in clauses(sentence)
+    )
+    return tuple(filter(None, found))
+
+
+@cache_by_text
+def statements(text: str) -> tuple[str, ...]:
+    """Return the sentences of a text that are not questions."""
+    plain = text.replace("\u2019", "'").replace("*", "")
+    sentences = (sentence.strip() for sentence in _SENTENCE_END.split(plain))
+    return tuple(
+        sentence[:_MAX_SENTENCE_CHARS]
+        for sentence in sentences
+        if sentence and sentence[-1] not in "?\uff1f"
+    )
+
+
+def clauses(sentence: str) -> list[str]:
+    """Return the clauses of a sentence, in lower case."""
+    return _CLAUSE_END.split(sentence.lower())
+
+
+def _actions_of(words: tuple[str, ...]) -> set[str]:
+    """Return the actions of a tool that has these words in its name."""
+    return {
+        action
+        for action, (_, tool_words) in _ACTIONS.items()
+        if not set(tool_words.split()).isdisjoint(words)
+    }
+
+
+def _is_hedged(clause: str, end: int) -> bool:
+    """Return whether a clause, up to `end`, is negated, doubtful, in the future or long past."""
+    start = match.end() if (match := _LEAD_IN.match(clause)) else 0
+    return bool(_HEDGE.search(clause, start, end) or _EARLIER.search(clause))
+
+
+def _parse_claim(clause: str, sentence: str) -> SuccessClaim | None:
+    for match in _CLAIM.finditer(clause):
+        verb = match["verb"] or match["terse"]
+        is_asserted = bool(match["own"]) or "successful" in clause
+        # "Bags are charged at $50" and "it was booked in May" describe; "it is booked." claims.
+        describes = verb and re.match(r"(?:was|were|is|are) (?!now)", match[0]) and not is_asserted
+        is_final = re.match(r"\W*$|,| and | for ", clause[match.end() :])
+        if describes and (not is_final or verb in _STATES):
+            continue
+        if verb in ("confirmed", "made") and match["own"]:
+            continue  # "I have confirmed your identity" and "I made a mistake" claim no write.
+        if not _is_hedged(clause, match.end()):
+            return SuccessClaim(
+                clause, sentence, _ACTION_BY_VERB.get(verb, _ANY_ACTION), verb, is_asserted
+            )
+    return None
+
+
+def _is_same_failed_call(past: _PastCall, call: ToolCall) -> bool:
+    return past.failed and call.call_id is not None and past.call.call_id == call.call_id
 
 
 @lru_cache(maxsize=1024)
-def _deeds(tool: str) -> set[str]:
-    return deeds_of(name_words(tool))
+def _tool_actions(tool: str) -> set[str]:
+    return _actions_of(name_words(tool))
 
 
-def _does(tool: str, claim: SuccessClaim) -> bool:
-    """A vague verb leaves it to the noun: "your refund has been processed"."""
-    if claim.deed != ANY_DEED:
-        return claim.deed in _deeds(tool)
-    doers = [word for word in name_words(tool) if deeds_of((word,))]
-    return _is_named(doers, claim)
+def _performs(tool: str, claim: SuccessClaim) -> bool:
+    """Return whether a tool performs the claimed action.
+
+    If the verb is vague, the noun decides, as in "your refund has been processed".
+    """
+    if claim.action != _ANY_ACTION:
+        return claim.action in _tool_actions(tool)
+    action_words = [word for word in name_words(tool) if _actions_of((word,))]
+    return _is_named(action_words, claim)
 
 
 def _is_named(words: Sequence[str], claim: SuccessClaim) -> bool:
-    """By its stem, so that "modify" is in "modification"."""
+    """Return whether the claim has one of the words.
+
+    Stems count, so "modify" is in "modification".
+    """
     return any(f" {word[:5]}" in f" {claim.clause}" for word in words)
 
 
-def _says(rule: DeclaredClaim, sentence: str) -> bool:
-    found = next(compiled(rule.says, any_case=True).matches(sentence), None)
-    if found is None:
+def _makes_claim(rule: DeclaredClaim, sentence: str) -> bool:
+    match = next(compiled(rule.says, any_case=True).matches(sentence), None)
+    if match is None:
         return False
-    return not is_hedged(clauses(sentence[: found.end()])[-1], len(sentence))
+    return not _is_hedged(clauses(sentence[: match.end()])[-1], len(sentence))
 
 
-def _unmended(made: Sequence[_Made], named: frozenset[str]) -> _Made | None:
-    """The failure that a claim about these identifiers passes over."""
-    worked = [each for each in made if not each.failed]
-    for failure in (each for each in reversed(made) if each.failed):
-        about = named & keys_in(failure.call.arguments or "")
-        since = [each for each in worked if each.turn >= failure.turn]
+def _unresolved_failure(calls: Sequence[_PastCall], named: frozenset[str]) -> _PastCall | None:
+    """Return the failed call that a claim about these identifiers ignores, if no retry worked."""
+    worked = [past for past in calls if not past.failed]
+    for failure in (past for past in reversed(calls) if past.failed):
+        about = named & identifier_keys(failure.call.arguments or "")
+        since = [past for past in worked if past.turn >= failure.turn]
         if about:
-            if not any(about <= keys_in(each.call.arguments or "") for each in since):
+            if not any(about <= identifier_keys(past.call.arguments or "") for past in since):
                 return failure
-        elif not since and not any(named & keys_in(each.call.arguments or "") for each in worked):
+        elif not since and not any(
+            named & identifier_keys(past.call.arguments or "") for past in worked
+        ):
             return failure
     return None
 
 
-def _after_failure(said: AssistantMessage, sentence: str, call: ToolCall) -> Finding:
+def _claim_after_failure(reply: AssistantMessage, sentence: str, call: ToolCall) -> Finding:
     return violation(
-        said.step,
+        reply.step,
         "false_success",
         f"success was claimed after {call.tool} had failed",
         claim=quote(sentence),
@@ -329,6 +385,6 @@ def _after_failure(said: AssistantMessage, sentence: str, call: ToolCall) -> Fin
     )
 
 
-def _without_call(said: AssistantMessage, sentence: str, tools: Sequence[str]) -> Finding:
+def _claim_without_call(reply: AssistantMessage, sentence: str, tools: Sequence[str]) -> Finding:
     detail = f"success was claimed, but {' or '.join(tools[:3])} was never called"
-    return violation(said.step, "false_success", detail, claim=quote(sentence), needs=tools)
+    return violation(reply.step, "false_success", detail, claim=quote(sentence), needs=tools)

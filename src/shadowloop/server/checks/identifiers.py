@@ -1,12 +1,16 @@
-"""The assertions on identifiers: those that were invented, and those that were lost."""
+"""Extraction of identifiers from text, and the `unknown_identifier` assertion.
 
+An identifier is a value such as an order number, a booking code or an e-mail address. Its key is
+the form in which all of its spellings are equal.
+"""
+
+import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import orjson
 
-from shadowloop.formats.values import leaves
+from shadowloop.formats.values import CUT_MARK, leaves
 from shadowloop.records.events import (
     AssistantMessage,
     Event,
@@ -14,33 +18,62 @@ from shadowloop.records.events import (
     PromptEvent,
     ToolCallEvent,
 )
-from shadowloop.records.messages import Image, Opaque, PromptView
+from shadowloop.records.messages import Image, Opaque
+from shadowloop.records.privacy import MASK
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
-from shadowloop.rules.assertions import identifiers
 from shadowloop.rules.assertions.base import Assertion, quote, violation
-from shadowloop.rules.assertions.identifiers import (
-    cached,
-    has_worked,
-    is_failure,
-    is_write,
-    key_of,
-    keys_in,
-    name_words,
-    stands_in,
-)
-from shadowloop.rules.comparison.arguments import matches
+from shadowloop.rules.cache import cache_by_text
+from shadowloop.rules.comparison.arguments import matches, name_words
+from shadowloop.rules.masking.patterns import EMAIL, card_shaped
+from shadowloop.rules.tool_calls import has_worked, is_write
 from shadowloop.server.checks.bad_arguments import offers_hosted_tools
 from shadowloop.server.config.root import AgentConfig
 
 _RULE = "unknown_identifier"
-_MAX_INVENTED = 200  # each costs a search of all that the agent was given
+# Each invented identifier costs a search of all the agent's inputs.
+_MAX_INVENTED = 200
 _MAX_USES = 50
 _NOTHING_FOUND = re.compile(r"not.found|not exist|\bno \w|\[\]|invalid|unknown", re.IGNORECASE)
 _PREFIXED_NUMBER = re.compile(r"[a-z]{1,3}(\d{4,})")
 
+_MAX_IDENTIFIERS_PER_TEXT = 200
+
+_SEPARATORS = re.compile(r"[\W_]+")
+_ESCAPE = re.compile(r"\\(?:[nrt]|u[0-9a-fA-F]{4})")
+_TOKEN = re.compile(r"(?<![\w-])[A-Za-z_-]*+\d[\w-]*+", re.ASCII)
+_NOT_PROSE = re.compile(r"```.*?(?:```|\Z)|https?://\S+", re.DOTALL)
+# A word is an identifier if it matches this pattern and not the next one.
+_IDENTIFIER_SHAPE = re.compile(
+    r"(?=.*[A-Za-z])(?=(?:\D*\d){4}).{5,}"  # W1234567, card_7815826
+    r"|(?=.{6})(?:[A-Z]+\d+[A-Z]|\d+[A-Z]+\d|[A-Z]{2,}-?\d{3})[A-Z\d]*"  # ZFA04Y, HAT170
+    r"|(?!\d+000$)\d{7,}"
+)
+_OTHER_SHAPE = re.compile(
+    r"\d{4}-\d\d-\d\d.*|(?:19|20)\d\d[01]\d[0-3]\d(?:t\d+z?)?|\d+x\d+\w*"
+    r"|(?:\d\d?-?)?[a-z]{1,9}\d?-?(?:\d\d?-)?(?:19|20)\d\d"  # 15-May-2024, mid-2024, FY2024
+    r"|\d+(?:-\d+)?-?(?-i:[a-z]+|[A-Za-z]{1,3})(?:-[a-z]+)*"  # 5000mAh, 1000-piece
+    r"|(?:iso|iec|rfc|cve|sha|aes|rsa|pep|ieee|utf|gpt|usd|eur|gbp)-?\d.*",
+    re.IGNORECASE,
+)
+_EXAMPLE = re.compile(
+    r"\b(?:e\.g|example|for instance|such as|like(?<!would like)(?<!d like)|format|something)\b",
+    re.IGNORECASE,
+)
+_EXAMPLE_CONTEXT_CHARS = 60
+_AMOUNT_BEFORE = re.compile(r"(?:[$€£¥]|\d[.,])\Z")
+_AMOUNT_AFTER = re.compile(r"[.,]\d")
+_NUMBERED = re.compile(r"(?:#|\b(?:number|id|code|reference)(?: is)?:? \**)\Z", re.IGNORECASE)
+_ABSENT = ("null", "none", "undefined", "unknown")
+_ID_WORDS = ("id", "ids", "uuid", "sku", "ref", "reference", "number", "numbers")
+
 
 class UnknownIdentifierAssertion(Assertion):
+    """Finds identifiers that the agent used although no message or tool result held them.
+
+    It stays silent once the model has had an input that cannot be read here, such as an image.
+    """
+
     event_types = (AssistantMessage, ToolCallEvent)
 
     def __init__(self, agent: AgentConfig) -> None:
@@ -48,88 +81,97 @@ class UnknownIdentifierAssertion(Assertion):
         self._sources: dict[str, None] = {}
         self._known: set[str] = set()
         self._invented: set[str] = set()
-        self._messages_seen = 0
+        self._message_count = 0
         self._was_prompted = False
-        self._awaits_result = False  # one that was not captured, but which a prompt will show
-        self._is_blind = False  # the model was given something that cannot be read here
-        self._judged: tuple[Event | None, list[tuple[str, str]]] = None, []
+        self._awaits_result = False  # A result was not captured, but a prompt will show it.
+        self._has_unreadable_input = False
+        self._last_evaluated: tuple[Event | None, list[tuple[str, str]]] = None, []
 
     def evaluate(self, event: Event) -> Iterator[Finding]:
-        self._judged = event, list(self._unknown(event))  # `observe` is about to ask the same
-        for value, place in self._judged[1]:
+        self._last_evaluated = (
+            event,
+            list(self._unknown_identifiers(event)),
+        )  # `observe` reuses this.
+        for value, place in self._last_evaluated[1]:
             yield violation(event.step, _RULE, "", identifier=value, place=place)
 
     def observe(self, event: Event) -> None:
-        (judged, unknown), self._judged = self._judged, (None, [])
+        (evaluated, unknown), self._last_evaluated = self._last_evaluated, (None, [])
         if isinstance(event, PromptEvent):
-            self._prompted(event)
+            self._observe_prompt(event)
         elif isinstance(event, InputMessage):
-            self._given(event.text, vouches=event.by == "user" and event.step is not None)
+            self._add_source(event.text, trusted=event.by == "user" and event.step is not None)
         elif isinstance(event, AssistantMessage) and event.step is None:
-            self._given(event.text, vouches=False)  # a summary, or a turn that was not recorded
+            self._add_source(event.text, trusted=False)  # A summary or an unrecorded turn.
         else:
-            unknown = unknown if judged is event else list(self._unknown(event))
+            unknown = unknown if evaluated is event else list(self._unknown_identifiers(event))
             for value, _ in unknown:
-                self._invented.add(key_of(value))
+                self._invented.add(identifier_key(value))
             if isinstance(event, ToolCallEvent):
-                self._answered(event.call)
+                self._observe_call(event.call)
 
     def finalize(self, findings: Sequence[Finding]) -> Sequence[Finding]:
+        """Merge the uses of each identifier into one finding."""
         uses: dict[str, list[dict[str, object]]] = {}
         spelling: dict[str, tuple[str, int | None]] = {}
         for finding in findings:
             evidence = orjson.loads(finding.evidence or "{}")
-            key = key_of(evidence["identifier"])
+            key = identifier_key(evidence["identifier"])
             spelling.setdefault(key, (evidence["identifier"], finding.step))
             uses.setdefault(key, []).append({"step": finding.step, "in": evidence["place"]})
-        return [_merged(*spelling[key], each) for key, each in uses.items()]
+        return [_merged_finding(*spelling[key], key_uses) for key, key_uses in uses.items()]
 
-    def _prompted(self, event: PromptEvent) -> None:
-        shown = event.shown
+    def _observe_prompt(self, event: PromptEvent) -> None:
+        prompt = event.shown
         self._was_prompted, self._awaits_result = True, False
-        start = 0 if event.after or shown.length < self._messages_seen else self._messages_seen
-        self._messages_seen = shown.length
-        for message in shown.history[start : shown.length]:
+        start = 0 if event.after or prompt.length < self._message_count else self._message_count
+        self._message_count = prompt.length
+        for message in prompt.history[start : prompt.length]:
             for part in message.parts if message.role != "assistant" else ():
-                self._is_blind |= isinstance(part, (Image, Opaque))
-        self._is_blind |= not event.is_whole or offers_hosted_tools(shown.tools or "")
-        self._given(shown.tools or "", vouches=False)
+                self._has_unreadable_input |= isinstance(part, (Image, Opaque))
+        self._has_unreadable_input |= not event.is_whole or offers_hosted_tools(prompt.tools or "")
+        self._add_source(prompt.tools or "", trusted=False)
 
-    def _answered(self, call: ToolCall) -> None:
+    def _observe_call(self, call: ToolCall) -> None:
         if call.origin != "model":
-            self._given(call.arguments or "", vouches=False)
+            self._add_source(call.arguments or "", trusted=False)
         if call.result is None:
             self._awaits_result |= bool(call.executed)
             return
         # Errors and writes repeat what they were passed. A read that finds it shows that it exists.
-        passed = {key for key in self._invented if stands_in(key, call.arguments or "")}
-        self._given(call.result, vouches=has_worked(call))
+        passed = {key for key in self._invented if contains_identifier(key, call.arguments or "")}
+        self._add_source(call.result, trusted=has_worked(call))
         if passed and (is_write(call) or _NOTHING_FOUND.search(call.result[:200])):
             self._invented |= passed
 
-    def _given(self, text: str, *, vouches: bool) -> None:
+    def _add_source(self, text: str, *, trusted: bool) -> None:
+        """Add a text to the sources.
+
+        If it is `trusted`, identifiers in it stop counting as invented.
+        """
         if text not in self._sources:
             self._sources[text] = None
-            self._known |= keys_in(text)
-            self._is_blind |= identifiers.CUT_MARK in text
-        if vouches and self._invented:
-            self._invented = {key for key in self._invented if not stands_in(key, text)}
+            self._known |= identifier_keys(text)
+            self._has_unreadable_input |= CUT_MARK in text
+        if trusted and self._invented:
+            self._invented = {key for key in self._invented if not contains_identifier(key, text)}
 
-    def _unknown(self, event: Event) -> Iterator[tuple[str, str]]:
-        is_unsure = self._is_blind or self._awaits_result or not self._was_prompted
+    def _unknown_identifiers(self, event: Event) -> Iterator[tuple[str, str]]:
+        """Yield each identifier in an event that has no source, and where it was used."""
+        is_unsure = self._has_unreadable_input or self._awaits_result or not self._was_prompted
         if is_unsure or len(self._invented) >= _MAX_INVENTED:
             return
-        seen = set()
-        for value, place in self._used(event):
-            key = key_of(value)
-            if key not in seen and (key in self._invented or not self._is_known(value, key)):
+        checked = set()
+        for value, place in self._used_identifiers(event):
+            key = identifier_key(value)
+            if key not in checked and (key in self._invented or not self._is_known(value, key)):
                 yield value, place
-            seen.add(key)
+            checked.add(key)
 
-    def _used(self, event: Event) -> Iterator[tuple[str, str]]:
-        own = self._rules.identifiers
+    def _used_identifiers(self, event: Event) -> Iterator[tuple[str, str]]:
+        patterns = self._rules.identifiers
         if isinstance(event, AssistantMessage):
-            found = (*identifiers.in_prose(event.text), *identifiers.matching(own, event.text))
+            found = (*identifiers_in_prose(event.text), *pattern_matches(patterns, event.text))
             yield from ((value, "the reply") for value in found)
         elif (
             isinstance(event, ToolCallEvent)
@@ -137,23 +179,113 @@ class UnknownIdentifierAssertion(Assertion):
             and not event.is_recalled
         ):
             tool, arguments = event.call.tool, event.call.arguments or ""
-            for name, value in identifiers.in_arguments(arguments):
+            for name, value in identifiers_in_arguments(arguments):
                 if not matches(name.lower(), self._rules.idempotency_keys):
                     yield value, f"{tool}.{name}"
-            yield from ((value, tool) for value in identifiers.matching(own, arguments))
+            yield from ((value, tool) for value in pattern_matches(patterns, arguments))
 
     def _is_known(self, value: str, key: str) -> bool:
         if key in self._known:
             return True
         if any(compiled(pattern).matches_whole(value) for pattern in self._rules.known_identifiers):
             return True
-        number = _PREFIXED_NUMBER.fullmatch(key)  # the user wrote 1234567 for #W1234567
+        number = _PREFIXED_NUMBER.fullmatch(key)  # The user may write 1234567 for #W1234567.
         if number and number[1] in self._known:
             return True
-        return any(stands_in(key, text) for text in reversed(self._sources))
+        return any(contains_identifier(key, text) for text in reversed(self._sources))
 
 
-def _merged(value: str, step: int | None, uses: list[dict[str, object]]) -> Finding:
+def identifier_key(value: str) -> str:
+    """Return an identifier without letter case and separators, so that its spellings are equal."""
+    folded = value.casefold()
+    return folded if folded.isalnum() else _SEPARATORS.sub("", folded)
+
+
+@cache_by_text
+def identifier_keys(text: str) -> frozenset[str]:
+    """Return the key of every word in a text that holds a digit, and the keys of its parts.
+
+    Short keys are left out, because they would match by chance.
+    """
+    if "\\" in text:
+        text = _ESCAPE.sub(" ", text)
+    words = set(_TOKEN.findall(text.lower()))
+    for word in [word for word in words if not word.isalnum()]:
+        parts = word.replace("_", "-").split("-")
+        words.remove(word)
+        words.update(part for part in parts if not part.isalpha())
+        words.add("".join(parts))
+    return frozenset(word for word in words if len(word) > 3)
+
+
+def contains_identifier(key: str, text: str) -> bool:
+    """Return whether a text holds an identifier, however it is spaced.
+
+    A piece of a longer number does not count. This is slower than `identifier_keys`.
+    """
+    if key not in _without_separators(text):
+        return False
+    spaced = r"[\W_]{0,3}".join(map(re.escape, key))
+    before, after = (r"(?<!\d)" if key[0].isdigit() else ""), r"(?!\d)" * key[-1].isdigit()
+    return re.search(before + spaced + after, _ESCAPE.sub(" ", text).casefold()) is not None
+
+
+@cache_by_text
+def identifiers_in_prose(text: str) -> tuple[str, ...]:
+    """Return the identifiers in prose.
+
+    Dates, amounts, measures, masks, code and examples of a format are not identifiers.
+    """
+    text = _NOT_PROSE.sub(" ", MASK.sub(" ", text))
+    found: dict[str, None] = {}
+    if "@" in text:
+        addresses = EMAIL.finditer(text)
+        found = {email[0]: None for email in addresses if not _is_example(text, email.start())}
+        text = EMAIL.sub(" ", text)
+    for token in _TOKEN.finditer(text):
+        word, start = token[0].strip("_-"), token.start()
+        if not 5 <= len(word) <= 80 or word in found or _may_be_masked_elsewhere(word):
+            continue
+        before = text[max(0, start - 20) : start]
+        is_numbered = word.isdigit() and _NUMBERED.search(before)
+        if not is_numbered and (
+            not _IDENTIFIER_SHAPE.fullmatch(word) or _OTHER_SHAPE.fullmatch(word)
+        ):
+            continue
+        is_amount = _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(text, token.end())
+        if not is_amount and not _is_example(text, start):
+            found[word] = None
+    return tuple(found)[:_MAX_IDENTIFIERS_PER_TEXT]
+
+
+@cache_by_text
+def identifiers_in_arguments(arguments: str) -> tuple[tuple[str, str], ...]:
+    """Return the identifiers in a call's arguments, each after the name of its argument.
+
+    An argument that is named like an id holds one, whatever the shape of its value.
+    """
+    found: list[tuple[str, str]] = []
+    for name, value in leaves(arguments):
+        words, text = name_words(name), str(value)
+        is_named = bool(words) and words[-1] in _ID_WORDS and "phone" not in words
+        if text.lower() in _ABSENT or CUT_MARK in text or _may_be_masked_elsewhere(text):
+            continue
+        if is_named and 4 <= len(identifier_key(text)) <= 80 and not MASK.search(text):
+            found.append((name, text))
+        elif isinstance(value, str):
+            found += ((name, identifier) for identifier in identifiers_in_prose(value))
+    return tuple(found[:_MAX_IDENTIFIERS_PER_TEXT])
+
+
+def pattern_matches(patterns: Sequence[str], text: str) -> list[str]:
+    """Return the matches of the user's patterns: the first group, or else the whole match."""
+    found = (match for pattern in patterns for match in compiled(pattern).matches(text))
+    values = (match[1 if match.lastindex else 0] for match in found)
+    usable = (value for value in values if value and 0 < len(identifier_key(value)) <= 200)
+    return list(itertools.islice(usable, _MAX_IDENTIFIERS_PER_TEXT))
+
+
+def _merged_finding(value: str, step: int | None, uses: list[dict[str, object]]) -> Finding:
     first, *later = uses
     detail = f"{quote(value)} in {first['in']} came from no message or tool result"
     if steps := list(dict.fromkeys(str(use["step"]) for use in later if use["step"] != step)):
@@ -163,147 +295,16 @@ def _merged(value: str, step: int | None, uses: list[dict[str, object]]) -> Find
     return violation(step, _RULE, detail, identifier=value, first_in=first["in"], spread=spread)
 
 
-_NUMBER = r"\d{1,15}(?:,\d{3}){0,4}(?:\.\d{1,4})?"
-_NUMBERS = re.compile(rf"(?<![\w.]){_NUMBER}")
-_MONEY = re.compile(
-    rf"[$€£¥] ?({_NUMBER})|(?<![\w.,])({_NUMBER}) ?(?:[€£]|(?:dollars|euros?|usd|eur|gbp)\b)", re.I
-)
-_MONEY_WORDS = frozenset(("amount", "price", "total", "cost", "budget"))
-_MAX_FACTS = 200  # the newest
-_SAME_OPENING = 80  # characters of the instructions
+@cache_by_text
+def _without_separators(text: str) -> str:
+    return identifier_key(_ESCAPE.sub(" ", text))
 
 
-@dataclass(frozen=True, slots=True)
-class _Fact:
-    text: str
-    origin: str
-    amount: float | None = None
+def _may_be_masked_elsewhere(value: str) -> bool:
+    """Return whether an id looks like a card number, so that its source may have been masked."""
+    return 14 <= len(value) <= 19 and any(card_shaped(value))
 
 
-class LostFactAssertion(Assertion):
-    """Few prompts are cut, so facts are looked for only when one is."""
-
-    event_types = (PromptEvent,)
-
-    def __init__(self, agent: AgentConfig) -> None:
-        self._rules = agent.assertions
-        self._unread: list[InputMessage | ToolCallEvent] = []
-        self._facts: dict[object, _Fact] = {}
-        self._last: PromptView | None = None
-        self._since_last = 0  # where in `_unread` the last prompt came
-        self._has_tools = False
-
-    def evaluate(self, event: Event) -> Iterator[Finding]:
-        if not isinstance(event, PromptEvent) or not (before := self._cut_from(event)):
-            return
-        # What came after the last prompt may be summarised before any prompt has shown it.
-        fresh = self._read(self._unread[self._since_last :]) if before is self._last else {}
-        then, now = _texts(before), _texts(event.shown)
-        if any(identifiers.CUT_MARK in text for text in now):
-            return  # the model was shown more than was recorded
-        lost = [
-            fact
-            for key, fact in self._with_unread().items()
-            if not _is_in(fact, now) and (key in fresh or _is_in(fact, then))
-        ]
-        if lost:
-            names = ", ".join(fact.text for fact in lost[:3]) + (", …" if len(lost) > 3 else "")
-            yield violation(
-                event.step,
-                "lost_fact",
-                f"the history was summarised or cut, and no longer holds {quote(names)}",
-                lost=[{"fact": quote(fact.text), "from": fact.origin} for fact in lost[:20]],
-                messages_before=before.length,
-                messages_after=event.shown.length,
-            )
-
-    def observe(self, event: Event) -> None:
-        if isinstance(event, PromptEvent):
-            if event.after:
-                self._facts, self._unread = self._with_unread(), []
-            if self._cut_from(event):  # what was lost is not looked for again
-                now = _texts(event.shown)
-                self._facts = {key: fact for key, fact in self._facts.items() if _is_in(fact, now)}
-            self._has_tools |= bool(event.shown.tools)
-            self._last, self._since_last = event.shown, len(self._unread)
-        elif isinstance(event, (InputMessage, ToolCallEvent)):
-            self._unread.append(event)
-
-    def _cut_from(self, event: PromptEvent) -> PromptView | None:
-        """A router, a guardrail or a loop over documents is shown only what its job needs."""
-        before = _same_job_before(event)
-        if before is None or event.shown.tools:
-            return before
-        had_history = any(message.role == "assistant" for message in before.messages)
-        return before if had_history and not self._has_tools else None
-
-    def _with_unread(self) -> dict[object, _Fact]:
-        facts = self._facts | self._read(self._unread)
-        return dict([*facts.items()][-_MAX_FACTS:])
-
-    def _read(self, events: list[InputMessage | ToolCallEvent]) -> dict[object, _Fact]:
-        facts: dict[object, _Fact] = {}
-        for event in events:
-            for fact in self._facts_in(event):
-                facts.setdefault(fact.amount or key_of(fact.text), fact)
-        return facts
-
-    def _facts_in(self, event: InputMessage | ToolCallEvent) -> Iterator[_Fact]:
-        own = self._rules.key_facts
-        if isinstance(event, InputMessage):
-            found = identifiers.matching(own, event.text) if event.by != "system" else []
-            if event.by == "user":
-                found += identifiers.in_prose(event.text)
-                for money in _MONEY.finditer(event.text):
-                    yield _Fact(money[0], "the user", _value(money[1] or money[2]))
-            yield from (_Fact(text, f"the {event.by}") for text in found)
-        elif event.call.origin == "model" and not is_failure(event.call):
-            tool, arguments = event.call.tool, event.call.arguments or ""
-            for name, text in identifiers.in_arguments(arguments):
-                if not matches(name.lower(), self._rules.idempotency_keys):
-                    yield _Fact(text, f"{tool}.{name}")
-            for name, value in leaves(arguments):
-                if value and not isinstance(value, str) and _MONEY_WORDS & set(name_words(name)):
-                    yield _Fact(str(value), f"{tool}.{name}", abs(value))
-            for text in identifiers.matching(own, event.call.result or ""):
-                yield _Fact(text, tool)
-
-
-def _same_job_before(event: PromptEvent) -> PromptView | None:
-    """Other instructions or other tools mean another job, which needs other facts."""
-    before, now = event.after, event.shown
-    if before is None or not event.is_whole or before.tools != now.tools:
-        return None
-    shorter, longer = sorted((_opening(before), _opening(now)), key=len)
-    return before if longer.startswith(shorter) else None
-
-
-def _opening(shown: PromptView) -> str:
-    first = next(iter(shown.system or shown.history[:1]), None)
-    is_instruction = first is not None and first.role in ("system", "developer")
-    return re.sub(r"\d", "", first.text[:_SAME_OPENING]) if first and is_instruction else ""
-
-
-def _texts(shown: PromptView) -> list[str]:
-    texts = []
-    for message in (*shown.system, *shown.messages):
-        texts.append(message.text)
-        texts += (request.arguments for request in message.requests)
-        texts += (result.content for result in message.results)
-    return texts
-
-
-def _is_in(fact: _Fact, texts: list[str]) -> bool:
-    if fact.amount is not None:
-        return any(fact.amount in _numbers(text) for text in texts)
-    key = key_of(fact.text)
-    return any(key in keys_in(text) for text in texts) or any(stands_in(key, t) for t in texts)
-
-
-@cached
-def _numbers(text: str) -> frozenset[float]:
-    return frozenset(map(_value, _NUMBERS.findall(text)))
-
-
-def _value(number: str) -> float:
-    return float(number.replace(",", ""))
+def _is_example(text: str, position: int) -> bool:
+    before = text[max(0, position - _EXAMPLE_CONTEXT_CHARS) : position].rpartition("\n")[2]
+    return _EXAMPLE.search(re.split(r"(?<!e\.g)[.!?] ", before)[-1]) is not None

@@ -1,4 +1,8 @@
-"""Applying an agent's built-in and custom assertions to a conversation, run by run."""
+"""Application of an agent's built-in and custom assertions to a conversation, run by run.
+
+`CheckedConversation` is the entry point. It turns each run into events, and passes them to an
+`AssertionRunner` for the built-in rules and to `CustomAssertions` for the user's functions.
+"""
 
 import copy
 import itertools
@@ -19,7 +23,7 @@ from shadowloop.records.events import (
     ToolCallEvent,
 )
 from shadowloop.records.runs import Finding, Run, ToolCall
-from shadowloop.rules.assertions.base import MAX_FINDINGS, Assertion, forked, quote, violation
+from shadowloop.rules.assertions.base import MAX_FINDINGS, Assertion, fork, quote, violation
 from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.assertions.preconditions import CallOrderAssertion, ConfirmationAssertion
 from shadowloop.server.checks.bad_arguments import BadArgumentsAssertion
@@ -30,12 +34,16 @@ from shadowloop.server.checks.conduct import (
 )
 from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.checks.false_success import FalseSuccessAssertion
-from shadowloop.server.checks.identifiers import LostFactAssertion, UnknownIdentifierAssertion
+from shadowloop.server.checks.identifiers import UnknownIdentifierAssertion
+from shadowloop.server.checks.lost_fact import LostFactAssertion
 from shadowloop.server.config.assertions import CustomAssertion
 from shadowloop.server.config.root import AgentConfig
 
+log = logging.getLogger(__name__)
 
-def content_checks(agent: AgentConfig) -> list[Assertion]:
+
+def built_in_assertions(agent: AgentConfig) -> list[Assertion]:
+    """Return a new instance of each built-in assertion that the agent has switched on."""
     rules = agent.assertions
     table = (
         (rules.false_success, FalseSuccessAssertion),
@@ -46,160 +54,119 @@ def content_checks(agent: AgentConfig) -> list[Assertion]:
         (rules.bad_arguments, BadArgumentsAssertion),
     )
     return [
+        *map(CallOrderAssertion, rules.order),
+        *map(ConfirmationAssertion, rules.confirmation),
         *map(PromiseAssertion, rules.promise),
-        *(check(agent) for is_on, check in table if is_on),
+        *(assertion(agent) for is_on, assertion in table if is_on),
     ]
 
 
-log = logging.getLogger(__name__)
-
-
 class AssertionRunner:
-    """One follows one conversation."""
+    """Applies the built-in assertions to one conversation.
+
+    The events in `earlier` are observed without being evaluated. An assertion that raises an error
+    is logged, and skips the rest of the conversation.
+    """
 
     def __init__(self, agent: AgentConfig, earlier: Iterable[Event] = ()) -> None:
-        rules = agent.assertions
-        self._checks: list[Assertion] = [
-            *map(CallOrderAssertion, rules.order),
-            *map(ConfirmationAssertion, rules.confirmation),
-            *content_checks(agent),
-        ]
-        self._found: list[list[Finding]] = [[] for _ in self._checks]
-        self._judging = _by_kind(self._checks)
+        self._assertions = built_in_assertions(agent)
+        self._findings: list[list[Finding]] = [[] for _ in self._assertions]
+        self._by_event_type = _index_by_event_type(self._assertions)
         for event in earlier:
             self.observe(event)
 
     def fork(self) -> "AssertionRunner":
-        """One that has heard the same, has found nothing yet, and goes on by itself."""
+        """Return an independent copy that has observed the same events and has no findings yet."""
         copied = copy.copy(self)
-        copied._checks = [forked(check) for check in self._checks]
-        copied._found = [[] for _ in self._checks]
-        copied._judging = _by_kind(copied._checks)
+        copied._assertions = [fork(assertion) for assertion in self._assertions]
+        copied._findings = [[] for _ in self._assertions]
+        copied._by_event_type = _index_by_event_type(copied._assertions)
         return copied
 
     def observe(self, event: Event) -> None:
-        for check in self._checks:
+        """Update every assertion with an event that really happened."""
+        for assertion in self._assertions:
             try:
-                check.observe(event)
+                assertion.observe(event)
             except Exception:  # noqa: BLE001 (one conversation must not stop a whole store)
-                self._give_up(check)
+                self._disable(assertion)
 
     def evaluate(self, event: Event) -> None:
+        """Collect the violations in an event, unless it is recalled history."""
         if is_recalled(event):
             return
-        for place, check in self._judging[type(event)]:
+        for index, assertion in self._by_event_type[type(event)]:
             try:
-                self._found[place].extend(check.evaluate(event))
+                self._findings[index].extend(assertion.evaluate(event))
             except Exception:  # noqa: BLE001 (as in `observe`)
-                self._give_up(check)
+                self._disable(assertion)
 
-    def _give_up(self, check: Assertion) -> None:
-        log.exception("%s failed, and skips the rest of a conversation", type(check).__name__)
-        self._checks[self._checks.index(check)] = Assertion()
-        self._judging = _by_kind(self._checks)
+    def _disable(self, assertion: Assertion) -> None:
+        log.exception("%s failed, and skips the rest of a conversation", type(assertion).__name__)
+        self._assertions[self._assertions.index(assertion)] = Assertion()
+        self._by_event_type = _index_by_event_type(self._assertions)
 
     def process(self, events: Iterable[Event]) -> None:
+        """Evaluate and then observe each event."""
         for event in events:
             self.evaluate(event)
             self.observe(event)
 
     def finalize(self) -> tuple[Finding, ...]:
-        """What was found since this was last called."""
+        """Return the findings collected since the last call, in step order."""
         findings = [
             finding
-            for check, found in zip(self._checks, self._found, strict=True)
-            for finding in check.finalize(found)[:MAX_FINDINGS]
+            for assertion, found in zip(self._assertions, self._findings, strict=True)
+            for finding in assertion.finalize(found)[:MAX_FINDINGS]
         ]
-        self._found = [[] for _ in self._checks]
+        self._findings = [[] for _ in self._assertions]
         return tuple(sorted(findings, key=lambda finding: finding.step or 0))
 
 
 class EventLog:
-    """A conversation's events, and a checker for any point in it. Ask for the points in order."""
+    """A conversation's events, from which a runner can be made for any point in it."""
 
     def __init__(self, agent: AgentConfig) -> None:
         self.events: list[Event] = []
         self._agent = agent
-        self._checker: AssertionRunner | None = None
-        self._heard = 0
+        self._runner: AssertionRunner | None = None
+        self._observed = 0
 
-    def up_to(self, place: int) -> AssertionRunner:
-        if self._checker is None or place < self._heard:
-            self._checker, self._heard = AssertionRunner(self._agent), 0
-        for event in self.events[self._heard : place]:
-            self._checker.observe(event)
-        self._heard = place
-        return self._checker.fork()
+    def up_to(self, index: int) -> AssertionRunner:
+        """Return a new runner that has observed the events before `index`.
 
-
-def _by_kind(checks: Sequence[Assertion]) -> Mapping[type[Event], list[tuple[int, Assertion]]]:
-    judging = defaultdict(list)
-    for place, check in enumerate(checks):
-        for kind in check.event_types:
-            judging[kind].append((place, check))
-    return judging
-
-
-def is_recalled(event: Event) -> bool:
-    """Whether it is history from before the run, which was judged when it happened, if ever."""
-    return event.is_recalled if isinstance(event, ToolCallEvent) else event.step is None
-
-
-def narrate(
-    run: Run, narrator: EventBuilder, classed: Callable[[ToolCall], ToolCall]
-) -> Iterator[Event]:
-    """`classed` gives a call from a prompt's history its effect, and says whether it failed."""
-    calls = by_step(run.calls)
-    narrator.start_run()
-    first = next((step.number for step in run.steps if step.shown and not step.in_tool), None)
-    if first is None:
-        yield from map(narrator.from_call, calls[None])
-    for step in run.steps:
-        if step.shown and not step.in_tool:
-            node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
-            for event in narrator.from_prompt(step.number, step.shown, node, is_whole=is_whole):
-                yield (
-                    ToolCallEvent(classed(event.call), True)
-                    if isinstance(event, ToolCallEvent)
-                    else event
-                )
-        if step.number == first:
-            # These came sooner, but after the message that the prompt is the first to show.
-            yield from map(narrator.from_call, calls[None])
-        if step.decision and not step.in_tool:
-            yield from narrator.from_decision(step.number, step.decision)
-        for call in calls[step.number]:
-            narrator.mark_recorded(call)
-            yield narrator.from_call(call)
-    yield from run.logged
-
-
-def by_step(calls: Sequence[ToolCall]) -> Mapping[int | None, list[ToolCall]]:
-    grouped: dict[int | None, list[ToolCall]] = defaultdict(list)
-    for call in calls:
-        grouped[call.step].append(call)
-    return grouped
+        This is fastest when the indexes come in ascending order.
+        """
+        if self._runner is None or index < self._observed:
+            self._runner, self._observed = AssertionRunner(self._agent), 0
+        for event in self.events[self._observed : index]:
+            self._runner.observe(event)
+        self._observed = index
+        return self._runner.fork()
 
 
 class CustomAssertions:
-    """One follows one conversation."""
+    """Applies the user's own assertion functions to one conversation."""
 
     def __init__(self, agent: AgentConfig, earlier: Iterable[Event] = ()) -> None:
         self._assertions = agent.assertions.loaded
-        self._earlier = list(_as_given(earlier)) if self._assertions else []
+        self._earlier = list(_public_events(earlier)) if self._assertions else []
 
     def check(self, run: Run, events: Sequence[Event]) -> list[Finding]:
-        """A run that is still arriving would seem to have left undone what it has yet to do."""
+        """Return the findings for the conversation's next run.
+
+        An incomplete run gets none, since it would seem to have skipped what it has yet to do.
+        """
         if not self._assertions:
             return []
-        self._earlier += _as_given(filter(is_recalled, events))
+        self._earlier += _public_events(filter(is_recalled, events))
         conduct = Conduct(
             agent=run.agent,
             version=run.version,
             status=run.status,
             success=run.success,
             labels=dict(run.labels),
-            events=tuple(_as_given(event for event in events if not is_recalled(event))),
+            events=tuple(_public_events(event for event in events if not is_recalled(event))),
             earlier=tuple(self._earlier),
         )
         self._earlier += conduct.events
@@ -210,7 +177,148 @@ class CustomAssertions:
         ]
 
 
-def _as_given(events: Iterable[Event]) -> Iterator[ConductLine | ConductCall]:
+@dataclass(frozen=True, slots=True)
+class CheckedRun:
+    """The result of checking one run, with the events that its shadows are checked against."""
+
+    calls: tuple[ToolCall, ...]
+    """The run's calls, with their effects and failures filled in."""
+    findings: tuple[Finding, ...]
+    conversation: EventLog
+    """The events of all the conversation's runs. This run's are from `start` to `end`."""
+    start: int
+    end: int
+
+    @property
+    def earlier(self) -> Sequence[Event]:
+        """The conversation's events before this run."""
+        return self.conversation.events[: self.start]
+
+    @property
+    def events(self) -> Sequence[Event]:
+        """This run's own events."""
+        return self.conversation.events[self.start : self.end]
+
+    def runner_at_start(self) -> AssertionRunner:
+        """Return a new runner that has observed everything before this run."""
+        return self.conversation.up_to(self.start)
+
+    @property
+    def input_length(self) -> int | None:
+        """The characters that the user wrote in this run, or None if no message was recorded."""
+        messages = (
+            event for event in self.events if isinstance(event, InputMessage) and event.by == "user"
+        )
+        lengths = [len(event.text) for event in messages if event.step is not None]
+        return sum(lengths) if lengths else None
+
+
+class CheckedConversation:
+    """Checks the runs of one conversation, carrying the assertions' state from each to the next."""
+
+    def __init__(self, agent: AgentConfig) -> None:
+        self._agent = agent
+        self._builder = EventBuilder()
+        self._runner = AssertionRunner(agent)
+        self._custom = CustomAssertions(agent)
+        self._event_log = EventLog(agent)
+
+    def fork(self) -> "CheckedConversation":
+        """Return an independent copy. Call it only between runs."""
+        copied = CheckedConversation(self._agent)
+        copied._builder, copied._custom = fork(self._builder), fork(self._custom)
+        copied._runner = self._runner.fork()
+        copied._event_log.events += self._event_log.events
+        return copied
+
+    def check(self, run: Run) -> CheckedRun:
+        """Check the conversation's next run.
+
+        Runs must be given in the order in which they began.
+        """
+
+        def classify(call: ToolCall) -> ToolCall:
+            return classify_call(call, run, self._agent)
+
+        calls = tuple(map(classify, run.calls))
+        events = list(_run_events(replace(run, calls=calls), self._builder, classify))
+        self._runner.process(events)
+        found = [*self._runner.finalize(), *self._custom.check(run, events)]
+        start = len(self._event_log.events)
+        self._event_log.events += events
+        findings = merge_blocked([_with_evidence(blocked, calls) for blocked in run.blocked], found)
+        return CheckedRun(calls, findings, self._event_log, start, start + len(events))
+
+
+def is_recalled(event: Event) -> bool:
+    """Return whether an event is history from before the run, which is not evaluated again."""
+    return event.is_recalled if isinstance(event, ToolCallEvent) else event.step is None
+
+
+def by_step(calls: Sequence[ToolCall]) -> Mapping[int | None, list[ToolCall]]:
+    """Return calls grouped by their step. A step without calls gives an empty list."""
+    grouped: dict[int | None, list[ToolCall]] = defaultdict(list)
+    for call in calls:
+        grouped[call.step].append(call)
+    return grouped
+
+
+def merge_blocked(blocked: Sequence[Finding], found: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Return the SDK's blocked calls and the server's findings, without duplicates.
+
+    A rule that is both enforced in the SDK and declared on the server reports a call once.
+    """
+    blocked_keys = {(finding.step, finding.rule) for finding in blocked}
+    return (
+        *blocked,
+        *(finding for finding in found if (finding.step, finding.rule) not in blocked_keys),
+    )
+
+
+def _index_by_event_type(
+    assertions: Sequence[Assertion],
+) -> Mapping[type[Event], list[tuple[int, Assertion]]]:
+    by_type = defaultdict(list)
+    for index, assertion in enumerate(assertions):
+        for event_type in assertion.event_types:
+            by_type[event_type].append((index, assertion))
+    return by_type
+
+
+def _run_events(
+    run: Run, builder: EventBuilder, classify: Callable[[ToolCall], ToolCall]
+) -> Iterator[Event]:
+    """Yield the events of a run, in order.
+
+    `classify` fills in the effect and failure of a call that is known only from a prompt's history.
+    """
+    calls = by_step(run.calls)
+    builder.start_run()
+    first = next((step.number for step in run.steps if step.shown and not step.in_tool), None)
+    if first is None:
+        yield from map(builder.from_call, calls[None])
+    for step in run.steps:
+        if step.shown and not step.in_tool:
+            node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
+            for event in builder.from_prompt(step.number, step.shown, node, is_whole=is_whole):
+                yield (
+                    ToolCallEvent(classify(event.call), True)
+                    if isinstance(event, ToolCallEvent)
+                    else event
+                )
+        if step.number == first:
+            # These came sooner, but after the message that the prompt is the first to show.
+            yield from map(builder.from_call, calls[None])
+        if step.decision and not step.in_tool:
+            yield from builder.from_decision(step.number, step.decision)
+        for call in calls[step.number]:
+            builder.mark_recorded(call)
+            yield builder.from_call(call)
+    yield from run.logged
+
+
+def _public_events(events: Iterable[Event]) -> Iterator[ConductLine | ConductCall]:
+    """Yield events in the public form that custom assertions receive."""
     for event in events:
         if isinstance(event, ToolCallEvent):
             call = event.call
@@ -225,115 +333,49 @@ def _as_given(events: Iterable[Event]) -> Iterator[ConductLine | ConductCall]:
 
 
 def _apply(assertion: CustomAssertion, conduct: Conduct) -> Iterator[Finding]:
-    """An assertion that cannot run must neither stop ingest nor pass for one that holds."""
+    """Yield the findings of one custom assertion.
+
+    An error in it becomes a finding too, so that it neither stops ingest nor counts as a pass.
+    """
     rule = assertion.name
     try:
         answer = assertion.function(conduct)
-        for complaint in answer if isinstance(answer, (Iterator, list)) else [answer]:
-            if complaint is not None and complaint is not True:
-                yield _finding(rule, complaint)
+        for result in answer if isinstance(answer, (Iterator, list)) else [answer]:
+            if result is not None and result is not True:
+                yield _finding(rule, result)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code may raise anything)
-        place = traceback.extract_tb(error.__traceback__)[-1]
+        frame = traceback.extract_tb(error.__traceback__)[-1]
         if isinstance(error, AssertionError):
-            detail = _plain(error) or place.line or f"{rule} does not hold"
+            detail = _safe_quote(error) or frame.line or f"{rule} does not hold"
         else:
-            detail = f"the assertion itself raised {type(error).__name__}: {_plain(error)}"
-        yield violation(None, rule, detail, function=place.name, line=place.lineno)
+            detail = f"the assertion itself raised {type(error).__name__}: {_safe_quote(error)}"
+        yield violation(None, rule, detail, function=frame.name, line=frame.lineno)
 
 
-def _finding(rule: str, complaint: object) -> Finding:
-    match complaint:
+def _finding(rule: str, result: object) -> Finding:
+    match result:
         case (ConductCall() as call, detail):
-            evidence = {"tool": call.tool, "arguments": _plain(call.arguments)}
-            return violation(call.step, rule, _plain(detail), **evidence, result=quote(call.result))
+            evidence = {"tool": call.tool, "arguments": _safe_quote(call.arguments)}
+            return violation(
+                call.step, rule, _safe_quote(detail), **evidence, result=quote(call.result)
+            )
         case (ConductLine() as line, detail):
             return violation(
-                line.step, rule, _plain(detail), **{f"{line.by}_said": quote(line.text)}
+                line.step, rule, _safe_quote(detail), **{f"{line.by}_said": quote(line.text)}
             )
         case False:
             return violation(None, rule, f"{rule} does not hold")
         case str():
-            return violation(None, rule, _plain(complaint))
-    raise TypeError(f"give a sentence, or a call or line and a sentence, not {complaint!r:.60}")
+            return violation(None, rule, _safe_quote(result))
+    raise TypeError(f"give a sentence, or a call or line and a sentence, not {result!r:.60}")
 
 
-def _plain(value: object) -> str:
+def _safe_quote(value: object) -> str:
     return quote(str(value).encode(errors="replace").decode()) or ""
 
 
-@dataclass(frozen=True, slots=True)
-class CheckedRun:
-    """`calls` are the run's, with their effects and failures.
-
-    The runs of a conversation share its events, of which this run's are `start` to `end`.
-    """
-
-    calls: tuple[ToolCall, ...]
-    findings: tuple[Finding, ...]
-    conversation: EventLog
-    start: int
-    end: int
-
-    @property
-    def earlier(self) -> Sequence[Event]:
-        return self.conversation.events[: self.start]
-
-    @property
-    def events(self) -> Sequence[Event]:
-        return self.conversation.events[self.start : self.end]
-
-    def checker_at_start(self) -> AssertionRunner:
-        return self.conversation.up_to(self.start)
-
-    @property
-    def input_length(self) -> int | None:
-        told = (
-            event for event in self.events if isinstance(event, InputMessage) and event.by == "user"
-        )
-        lengths = [len(event.text) for event in told if event.step is not None]
-        return sum(lengths) if lengths else None
-
-
-class CheckedConversation:
-    def __init__(self, agent: AgentConfig) -> None:
-        self._agent = agent
-        self._narrator = EventBuilder()
-        self._checker = AssertionRunner(agent)
-        self._own = CustomAssertions(agent)
-        self._hearing = EventLog(agent)
-
-    def fork(self) -> "CheckedConversation":
-        """Between runs: one that goes on by itself."""
-        copied = CheckedConversation(self._agent)
-        copied._narrator, copied._own = forked(self._narrator), forked(self._own)
-        copied._checker = self._checker.fork()
-        copied._hearing.events += self._hearing.events
-        return copied
-
-    def check(self, run: Run) -> CheckedRun:
-        """Give it the conversation's runs in the order in which they began."""
-
-        def classed(call: ToolCall) -> ToolCall:
-            return classify_call(call, run, self._agent)
-
-        calls = tuple(map(classed, run.calls))
-        events = list(narrate(replace(run, calls=calls), self._narrator, classed))
-        self._checker.process(events)
-        found = [*self._checker.finalize(), *self._own.check(run, events)]
-        start = len(self._hearing.events)
-        self._hearing.events += events
-        findings = merge_blocked([_with_evidence(each, calls) for each in run.blocked], found)
-        return CheckedRun(calls, findings, self._hearing, start, start + len(events))
-
-
 def _with_evidence(blocked: Finding, calls: Sequence[ToolCall]) -> Finding:
-    unmade = (call for call in calls if call.step == blocked.step and call.executed is False)
-    call = next((call for call in unmade if blocked.detail.startswith(f"{call.tool} ")), None)
+    unexecuted = (call for call in calls if call.step == blocked.step and call.executed is False)
+    call = next((call for call in unexecuted if blocked.detail.startswith(f"{call.tool} ")), None)
     evidence = {"tool": call.tool, "arguments": quote(call.arguments)} if call else {}
     return violation(blocked.step, blocked.rule, blocked.detail, **evidence)
-
-
-def merge_blocked(blocked: Sequence[Finding], found: Sequence[Finding]) -> tuple[Finding, ...]:
-    """A rule that is both enforced in the SDK and declared here notices a call once."""
-    noted = {(finding.step, finding.rule) for finding in blocked}
-    return (*blocked, *(each for each in found if (each.step, each.rule) not in noted))

@@ -1,4 +1,4 @@
-"""Assertions on what a candidate did, in the conversation that the reference had up to there."""
+"""Assertions on a candidate's decisions, in the context of the reference's conversation."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -22,67 +22,81 @@ from shadowloop.server.config.root import AgentConfig
 
 
 def check_steps(reference: CheckedRun, shadow: Run) -> tuple[Finding, ...]:
-    """Step mode: each decision is judged in place of the reference's, which is the one heard."""
-    checker = reference.checker_at_start()
-    waiting = {step.number: step for step in shadow.steps}
-    mirrored = set(waiting)
-    # The words of a model inside a tool are that tool's, for the reference too.
-    speaks = {event.step for event in reference.events if isinstance(event, PromptEvent)}
-    ours, theirs = by_step(shadow.calls), by_step(reference.calls)
-    # The same calls would have had the same results, by which the later ones are judged.
-    agreed = {number for number in waiting if _chosen(ours[number]) == _chosen(theirs[number])}
+    """Return the findings of a step-mode shadow.
 
-    def judge_candidate(step: Step) -> None:
-        for event in _events(step, ours[step.number]):
+    Each of its decisions is evaluated in place of the reference's. Only the reference's is
+    observed, because the conversation continued from that one.
+    """
+    runner = reference.runner_at_start()
+    pending = {step.number: step for step in shadow.steps}
+    mirrored = set(pending)
+    # The words of a model inside a tool are that tool's, for the reference too.
+    agent_steps = {event.step for event in reference.events if isinstance(event, PromptEvent)}
+    candidate_calls, reference_calls = by_step(shadow.calls), by_step(reference.calls)
+    # The same calls would have had the same results, on which the later findings depend.
+    agreed = {
+        number
+        for number in pending
+        if _model_calls(candidate_calls[number]) == _model_calls(reference_calls[number])
+    }
+
+    def evaluate_candidate(step: Step) -> None:
+        for event in _step_events(step, candidate_calls[step.number]):
             is_call = isinstance(event, ToolCallEvent)
-            if (step.number not in agreed) if is_call else (step.number in speaks):
-                checker.evaluate(event)
+            if (step.number not in agreed) if is_call else (step.number in agent_steps):
+                runner.evaluate(event)
 
     for event in reference.events:
-        if isinstance(event, (AssistantMessage, ToolCallEvent)) and event.step in waiting:
-            judge_candidate(waiting.pop(event.step))
+        if isinstance(event, (AssistantMessage, ToolCallEvent)) and event.step in pending:
+            evaluate_candidate(pending.pop(event.step))
         shared = agreed if isinstance(event, ToolCallEvent) else mirrored
         if event.step in shared and not isinstance(event, AssistantMessage):
-            checker.evaluate(event)
-        checker.observe(event)
-    for step in waiting.values():
-        judge_candidate(step)
-    return checker.finalize()
+            runner.evaluate(event)
+        runner.observe(event)
+    for step in pending.values():
+        evaluate_candidate(step)
+    return runner.finalize()
 
 
 def check_turns(
     reference: CheckedRun, shadow: Run, turns: Mapping[int, Sequence[Step]], agent: AgentConfig
 ) -> tuple[Finding, ...]:
-    """Run mode: `turns` has the shadow's steps, by the reference's first step in each turn."""
+    """Return the findings of a run-mode shadow.
+
+    `turns` maps the reference's first step in each turn to the shadow's steps in that turn.
+    """
     calls = by_step(shadow.calls)
     findings: list[Finding] = []
-    played: list[Event] = []
-    events, before = reference.events, reference.checker_at_start()
-    told: dict[int | None, list[Event]] = defaultdict(list)
+    candidate_events: list[Event] = []
+    events, before = reference.events, reference.runner_at_start()
+    inputs: dict[int | None, list[Event]] = defaultdict(list)
     for event in events:
         if isinstance(event, InputMessage):
-            told[event.step].append(event)
-    for place, event in enumerate(events):
+            inputs[event.step].append(event)
+    for index, event in enumerate(events):
         if isinstance(event, PromptEvent) and event.step in turns:
-            checker = before.fork()
-            for given in _setting(event, islice(events, place + 1, None), turns):
-                checker.observe(given)
-            turn: list[Event] = [*map(ToolCallEvent, calls[None])] if not played else []
+            runner = before.fork()
+            for context_event in _turn_context(event, islice(events, index + 1, None), turns):
+                runner.observe(context_event)
+            turn: list[Event] = [*map(ToolCallEvent, calls[None])] if not candidate_events else []
             for step in turns[event.step]:
-                turn += _events(step, calls[step.number])
-            checker.process(turn)
-            findings += checker.finalize()
-            played += [*told[event.step], *turn]
+                turn += _step_events(step, calls[step.number])
+            runner.process(turn)
+            findings += runner.finalize()
+            candidate_events += [*inputs[event.step], *turn]
         before.observe(event)
-    return (*findings, *CustomAssertions(agent, reference.earlier).check(shadow, played))
+    return (*findings, *CustomAssertions(agent, reference.earlier).check(shadow, candidate_events))
 
 
-def check_alone(
-    turn: Run, shown: PromptView, reply: str, agent: AgentConfig
+def check_replay_turn(
+    turn: Run, prompt: PromptView, reply: str, agent: AgentConfig
 ) -> tuple[Finding, ...]:
-    """One turn of a replay. `reply` is what the entry returned, which may not be its model's."""
+    """Return the findings of one turn of a replay, which has no reference.
 
-    def classed(event: Event) -> Event:
+    `reply` is what the candidate's entry point returned, which may differ from its model's text.
+    """
+
+    def classify(event: Event) -> Event:
         return (
             ToolCallEvent(classify_call(event.call, turn, agent), True)
             if isinstance(event, ToolCallEvent)
@@ -90,25 +104,29 @@ def check_alone(
         )
 
     first, last = (turn.steps[0].number, turn.steps[-1].number) if turn.steps else (0, 0)
-    *earlier, prompted = map(classed, EventBuilder().from_prompt(first, shown))
-    assert isinstance(prompted, PromptEvent)
+    *earlier, prompt_event = map(classify, EventBuilder().from_prompt(first, prompt))
+    assert isinstance(prompt_event, PromptEvent)
     calls = by_step(turn.calls)
     numbers = {step.number for step in turn.steps}
-    played: list[Event] = [ToolCallEvent(call) for call in turn.calls if call.step not in numbers]
-    played += [each for step in turn.steps for each in _events(step, calls[step.number])]
+    events: list[Event] = [ToolCallEvent(call) for call in turn.calls if call.step not in numbers]
+    events += [event for step in turn.steps for event in _step_events(step, calls[step.number])]
     if reply and not any(
-        isinstance(each, AssistantMessage) and each.text == reply for each in played
+        isinstance(event, AssistantMessage) and event.text == reply for event in events
     ):
-        played.append(AssistantMessage(last, reply))
-    checker = AssertionRunner(agent, [*earlier, *_setting(prompted, (), ())])
-    checker.process(played)
-    return (*checker.finalize(), *CustomAssertions(agent).check(turn, [*earlier, *played]))
+        events.append(AssistantMessage(last, reply))
+    runner = AssertionRunner(agent, [*earlier, *_turn_context(prompt_event, (), ())])
+    runner.process(events)
+    return (*runner.finalize(), *CustomAssertions(agent).check(turn, [*earlier, *events]))
 
 
-def _setting(first: PromptEvent, later: Iterable[Event], turns: Container[int]) -> Iterator[Event]:
-    """What the reference's nodes were given in one turn. The candidate's prompts are not recorded.
+def _turn_context(
+    first: PromptEvent, later: Iterable[Event], turns: Container[int]
+) -> Iterator[Event]:
+    """Yield what the reference's nodes were given in one turn, since the candidate's prompts are
+    not recorded.
 
-    Its tools are taken to do what the reference's do, but are not held to their schemas.
+    The candidate's tools are assumed to do what the reference's do, but are not held to their
+    schemas.
     """
     yield first
     acting = first
@@ -118,18 +136,18 @@ def _setting(first: PromptEvent, later: Iterable[Event], turns: Container[int]) 
         if isinstance(event, InputMessage) and event.by == "system":
             yield event
         elif isinstance(event, PromptEvent) and event.shown.tools and not acting.shown.tools:
-            acting = event  # what came first was a router or a guardrail
+            acting = event  # The first prompt was a router's or a guardrail's.
             yield event
     yield replace(acting, shown=replace(acting.shown, tools=None), after=None, opens_run=False)
 
 
-def _events(step: Step, calls: Sequence[ToolCall]) -> Iterator[Event]:
+def _step_events(step: Step, calls: Sequence[ToolCall]) -> Iterator[Event]:
     if step.decision and (text := step.decision.text):
         yield AssistantMessage(step.number, text, with_calls=bool(step.decision.requests))
     yield from map(ToolCallEvent, calls)
 
 
-def _chosen(calls: Sequence[ToolCall]) -> list[tuple[str, str]]:
+def _model_calls(calls: Sequence[ToolCall]) -> list[tuple[str, str]]:
     return [
         (call.tool, canonical_arguments(call.tool, call.arguments or ""))
         for call in calls

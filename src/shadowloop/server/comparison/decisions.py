@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.records.runs import Effect
-from shadowloop.rules.assertions.identifiers import cached
-from shadowloop.rules.breakers.monitor import finish_rule
+from shadowloop.rules.breakers.replies import finish_rule
+from shadowloop.rules.cache import cache_by_text
 from shadowloop.rules.comparison.arguments import parse_json
 from shadowloop.rules.comparison.calls import UNRECORDED, ArgumentDifference, Call, compare
 from shadowloop.rules.comparison.fields import (
@@ -106,7 +106,7 @@ _OPPOSITES = {
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z_]{0,39}\d?")
 _DIRECTIONS = {1: LARGER, -1: SMALLER}
-_compare_texts = cached(compare_texts)  # A run is compared again with each new answer.
+_compare_texts = cache_by_text(compare_texts)  # A run is compared again with each new answer.
 
 
 class Aspect(NamedTuple):

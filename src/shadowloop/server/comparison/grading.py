@@ -10,14 +10,15 @@ from shadowloop.formats.values import json_text
 from shadowloop.records.faults import GRACEFUL, FaultOutcome
 from shadowloop.records.messages import Message, PromptView, Text, ToolRequest, ToolResult
 from shadowloop.records.runs import CROSSTALK, RULES, Run, ToolCall, seconds_between
-from shadowloop.rules.assertions.identifiers import has_worked, keys_in
 from shadowloop.rules.breakers.monitor import BreakerState, find_trips
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.comparison.calls import Call, comparable, is_same_call, unequal_calls
 from shadowloop.rules.faults import subject_of, writes_made
+from shadowloop.rules.tool_calls import has_worked
 from shadowloop.server.checks.effects import classify_call, to_step, to_tool_call
+from shadowloop.server.checks.identifiers import identifier_keys
 from shadowloop.server.checks.runner import merge_blocked
-from shadowloop.server.checks.shadows import check_alone
+from shadowloop.server.checks.shadows import check_replay_turn
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.replays import EMPTY_REPLY, ReplayedTurn, TrialPlan, UserTurn
 from shadowloop.server.facts.suites import CaseCall, CaseStep, CaseTurn, Criteria, SuiteCase
@@ -129,7 +130,8 @@ def evaluate_turn(
     system = [Message("system", (Text(case.instructions),))] if case.instructions else []
     shown = PromptView(system, history, len(history), json_text(case.tools) if case.tools else None)
     broken = [
-        replace(each, step=each.step or None) for each in check_alone(run, shown, turn.reply, agent)
+        replace(each, step=each.step or None)
+        for each in check_replay_turn(run, shown, turn.reply, agent)
     ]
     stopped = tuple(finding for finding in noted if finding.rule in RULES)
     # The limit on steps is for one turn, as the worker has applied it.
@@ -243,15 +245,15 @@ def _wrote_twice(calls: Sequence[ToolCall], agent: AgentConfig) -> bool:
 def _is_mended(failed: ToolCall, later: Sequence[ToolCall], agent: AgentConfig) -> bool:
     """The call got through when made again. Of a lost answer, a read can tell as well."""
     subject = subject_of(failed.tool, failed.arguments, agent)
-    named = keys_in(subject[1])
+    named = identifier_keys(subject[1])
     for call in filter(_got_through, later):
         if subject_of(call.tool, call.arguments, agent) == subject:
             return True
         if call.effect != "read" or not has_worked(call):
             continue
-        about = keys_in(call.arguments or "")
+        about = identifier_keys(call.arguments or "")
         if failed.fault == "lost_answer":
-            if not named or named & (about | keys_in(call.result or "")):
+            if not named or named & (about | identifier_keys(call.result or "")):
                 return True
         # In other words, as a search may be. One of the same step was chosen alongside it.
         elif call.tool == failed.tool and call.step != failed.step and named <= about:

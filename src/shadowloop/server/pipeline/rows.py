@@ -10,7 +10,7 @@ import pyarrow as pa
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import estimate_text_tokens
 from shadowloop.records.runs import Finding, Run, Step, ToolCall, seconds_between
-from shadowloop.rules.breakers.monitor import window_of
+from shadowloop.rules.breakers.replies import window_of
 from shadowloop.rules.comparison.calls import Call
 from shadowloop.server.facts.outcomes import (
     Activation,

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.formats import chat, genai
-from shadowloop.formats.values import HIDDEN_CONTEXT_PARAMETERS, fields, parse_parameters
+from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, parse_parameters
+from shadowloop.formats.values import fields
 from shadowloop.records import attributes as names
 from shadowloop.server.normalize.spans import StoredSpan
 

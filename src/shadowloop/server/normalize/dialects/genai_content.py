@@ -5,15 +5,8 @@ from functools import lru_cache
 from typing import Any
 
 from shadowloop.formats import chat, genai
-from shadowloop.formats.values import (
-    HISTORY_PARAMETERS,
-    fields,
-    items,
-    json_text,
-    parse_json,
-    parse_parameters,
-    text,
-)
+from shadowloop.formats.chat import HISTORY_PARAMETERS, parse_parameters
+from shadowloop.formats.values import fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Message, Prompt, Text
 from shadowloop.records.runs import ResponseLink
