@@ -6,10 +6,10 @@ import numpy as np
 
 from shadowloop.server.alerts.rules.rates import trip_rate
 from shadowloop.server.alerts.rules.traffic import (
+    BASELINE_LAG_S,
     DAY_S,
     NEWEST_RUNS,
     RECENT_S,
-    UNUSUAL_S,
     WEEK_S,
     FindingBaseline,
     LiveFinding,
@@ -37,7 +37,7 @@ def firing(
     runs: dict[int, LiveRun] = {}
     for index in np.flatnonzero(tripped[week:]) + week:
         now_s = times_s[index]
-        edges_s = now_s - WEEK_S, now_s - UNUSUAL_S
+        edges_s = now_s - WEEK_S, now_s - BASELINE_LAG_S
         first, last = np.searchsorted(times_s, edges_s)
         past_s = trips_s[slice(*np.searchsorted(trips_s, edges_s))]
         found = (

@@ -27,7 +27,7 @@ from benchmarks import gauges, large_store
 from benchmarks.figures import Figure
 from benchmarks.large_store import CANDIDATE
 from benchmarks.workload import Transcript
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.analytics.queries import Connection, Queries, limit_memory, sql_text
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.metrics.totals import TotalsReader
@@ -100,7 +100,7 @@ def _on_a_port(path: str, warehouse: Warehouse) -> Iterator[Callable[[], object]
 
 def _look(warehouse: Warehouse) -> None:
     now_s = datetime.now(UTC).timestamp()
-    for lane in lanes(warehouse):
+    for lane in rule_groups(warehouse):
         for check in lane.checks.values():
             check(now_s)
 

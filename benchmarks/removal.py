@@ -12,10 +12,10 @@ from shadowloop.server.config.root import parse_config
 from shadowloop.server.ingest.otlp import read_protobuf
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.clock import RetentionPeriod
 from shadowloop.server.retention.erasure import erase
-from shadowloop.server.retention.remover import RemovalCounts, removing
-from shadowloop.server.retention.requests import RetentionPeriod
-from shadowloop.server.retention.selection import choose_expired
+from shadowloop.server.retention.remover import RemovalCounts, open_remover
+from shadowloop.server.retention.selection import select_expired
 from shadowloop.server.storage.fact_file import file_order
 from shadowloop.server.storage.fact_writer import FactWriter
 from shadowloop.server.storage.store import Store
@@ -43,9 +43,9 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
 
         def expired() -> int:
             tomorrow, tally = datetime.now(UTC) + timedelta(days=1), RemovalCounts()
-            with removing(warehouse) as remover:
+            with open_remover(warehouse) as remover:
                 remover.remove(
-                    choose_expired(warehouse, RetentionPeriod(tomorrow, tomorrow)), tally
+                    select_expired(warehouse, RetentionPeriod(tomorrow, tomorrow)), tally
                 )
             return tally.runs
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from shadowloop.records.base import derive_id
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.analytics.queries import execute, with_tables
 from shadowloop.server.app.serve import run_server
 from shadowloop.server.drift.query import read_drift
@@ -49,7 +49,9 @@ def receive(workspace, at_s, *runs):
 
 
 def signals(workspace, rule, now_s):
-    [check] = [lane.checks[rule] for lane in lanes(workspace.warehouse) if rule in lane.checks]
+    [check] = [
+        lane.checks[rule] for lane in rule_groups(workspace.warehouse) if rule in lane.checks
+    ]
     return check(now_s)
 
 

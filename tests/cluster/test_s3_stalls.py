@@ -11,11 +11,11 @@ from datetime import UTC, datetime
 import pytest
 
 from shadowloop.server.alerts.alert import Alert
-from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.alerts.state import edit_alert_state, read_alerts
 from shadowloop.server.pipeline.assembler import Assembler
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.erasure import erase
-from shadowloop.server.retention.remover import removing
+from shadowloop.server.retention.remover import open_remover
 from shadowloop.server.storage.backend import LockLost
 from shadowloop.server.storage.fact_writer import FULL_FILE_BYTES, FactWriter, rewriting
 from shadowloop.server.storage.s3.bucket import Bucket
@@ -154,7 +154,7 @@ def test_a_stalled_write_of_the_alerts_brings_back_none_that_was_erased(slow, ot
         slow.store, monkeypatch, SENDING, "alerts/", lambda: erase(other, conversations=["alice"])
     )
 
-    with suppress(Killed), changing(slow.store) as memory:
+    with suppress(Killed), edit_alert_state(slow.store) as memory:
         memory.alerts = (quoting,)
 
     assert read_alerts(other.store) == []
@@ -187,7 +187,7 @@ def test_a_stalled_commit_is_removed_by_its_writer_or_else_by_the_next_removal(
     with pytest.raises(Killed if is_killed else LockLost), FactWriter(slow.store) as writer:
         writer.commit(facts_of(*turn_spans("alice")))
     if is_killed:
-        with removing(other):
+        with open_remover(other):
             pass
 
     assert stored_chats(buckets, other) == ["bob", "carol"]

@@ -16,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
-from shadowloop.server.app.background import listen, serving
+from shadowloop.server.app.background import listen, serve_http
 from shadowloop.server.ingest.importer import import_files
 from tests.support.chats import calls, result, says, schema, usage, user
 from tests.support.model_server import ModelServer
@@ -177,7 +177,7 @@ def test_a_fastapi_chat_service_gives_whole_runs_joined_into_conversations(
     app = chat_service(models.openai(openai.AsyncOpenAI), database, decorated)
     with (
         Serve(workspace.store.root) as server,
-        serving(app, listen(0)) as url,
+        serve_http(app, listen(0)) as url,
         ThreadPoolExecutor(8) as pool,
     ):
         sl.configure(endpoint=server.url, tracer_provider=TracerProvider(shutdown_on_exit=False))

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import httpx
 
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.alerts.service import evaluate
 from shadowloop.server.alerts.state import read_alerts
 from shadowloop.server.app.serve import run_server
@@ -52,7 +52,7 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
             assert client.get(page, params=named).status_code == 200, page
 
     backfill(workspace.warehouse, "support", "mini")
-    for lane in lanes(workspace.warehouse):
+    for lane in rule_groups(workspace.warehouse):
         evaluate(workspace.warehouse, lane, datetime.now(UTC))
 
     assert len(workspace.rows(MIRRORED)) == len(models.requests) == 3

@@ -12,7 +12,7 @@ from shadowloop.server.facts.fact import Fact
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention import expiry
 from shadowloop.server.retention.erasure import erase
-from shadowloop.server.retention.remover import removing, settle
+from shadowloop.server.retention.remover import finish_removals, open_remover
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter, rewriting
 from shadowloop.server.storage.store import Store
@@ -45,7 +45,7 @@ def erasing(warehouse):
 
 
 def expiring(warehouse):
-    with removing(warehouse) as remover:
+    with open_remover(warehouse) as remover:
         expiry.expire(warehouse, remover, trust_clock=True)
     expiry.compact(warehouse)
 
@@ -80,7 +80,7 @@ def check_removal(places, remove, restarts):
     for files in crashes:
         restarted = Warehouse(places.new(files), CONFIG)
         if remove is erasing and "removals/order.json" in files:
-            settle(restarted)  # once it is written down, it need not be asked for again
+            finish_removals(restarted)  # once it is written down, it need not be asked for again
         else:
             remove(restarted)
         assert holding(places.files(restarted.store), "alice") == []

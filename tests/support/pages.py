@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from shadowloop.server.app.background import listen, serving
+from shadowloop.server.app.background import listen, serve_http
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
 from shadowloop.server.web.app import pages_app
 
@@ -19,7 +19,7 @@ def served(warehouse):
         listen(0) as listener,
         FactWriter(warehouse.store) as writer,
         Committer(writer) as committer,
-        serving(pages_app(warehouse, committer), listener) as url,
+        serve_http(pages_app(warehouse, committer), listener) as url,
         httpx.Client(base_url=url, timeout=120) as client,
     ):
         yield client

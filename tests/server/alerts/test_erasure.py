@@ -5,9 +5,9 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.alerts.service import evaluate
-from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.alerts.state import edit_alert_state, read_alerts
 from shadowloop.server.retention import remover
 from shadowloop.server.retention.erasure import erase
 from shadowloop.server.retention.expiry import expire
@@ -22,7 +22,7 @@ query = "SELECT arguments FROM tool_calls"
 def own_lane(workspace):
     workspace.configure(RULE)
     workspace.add_spans(*turn_spans("alice"), *turn_spans("bob"))
-    return next(lane for lane in lanes(workspace.warehouse) if "refunds" in lane.checks)
+    return next(lane for lane in rule_groups(workspace.warehouse) if "refunds" in lane.checks)
 
 
 def quoted(workspace):
@@ -71,7 +71,7 @@ def test_resolved_alerts_expire_unless_a_channel_is_owed_their_end(workspace):
     old = Alert(
         rule="own", summary="old", state="resolved", severity="info", since=now - timedelta(days=31)
     )
-    with changing(workspace.store) as memory:
+    with edit_alert_state(workspace.store) as memory:
         memory.alerts = (
             old,
             replace(old, summary="recent", since=now - timedelta(days=29)),
@@ -79,7 +79,7 @@ def test_resolved_alerts_expire_unless_a_channel_is_owed_their_end(workspace):
             replace(old, summary="owed", deliveries={"oncall": ChannelDelivery(told="firing")}),
         )
 
-    with remover.removing(workspace.warehouse) as removals:
+    with remover.open_remover(workspace.warehouse) as removals:
         expire(workspace.warehouse, removals)
 
     assert {each.summary for each in read_alerts(workspace.store)} == {"recent", "firing", "owed"}

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.alert_noise import false_alerts, runs_until_noticed
 from shadowloop.records.base import derive_id
 from shadowloop.server.alerts.rules.activity import silent
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.alerts.rules.traffic import TrafficRate
 from shadowloop.server.alerts.service import evaluate
 from shadowloop.server.alerts.state import read_alerts
@@ -44,7 +44,9 @@ def add(workspace, *runs):
 
 
 def check_of(workspace, rule):
-    return next(lane.checks[rule] for lane in lanes(workspace.warehouse) if rule in lane.checks)
+    return next(
+        lane.checks[rule] for lane in rule_groups(workspace.warehouse) if rule in lane.checks
+    )
 
 
 def seen(workspace, rule, later_s=0):
@@ -52,7 +54,7 @@ def seen(workspace, rule, later_s=0):
 
 
 def look(workspace):
-    for lane in lanes(workspace.warehouse):
+    for lane in rule_groups(workspace.warehouse):
         evaluate(workspace.warehouse, lane, datetime.now(UTC))
     return read_alerts(workspace.store)
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from shadowloop.records.errors import DamageError, StoreError
-from shadowloop.server.alerts.state import changing, read_memory
+from shadowloop.server.alerts.state import edit_alert_state, read_alert_state
 from shadowloop.server.analytics.queries import with_views
 from shadowloop.server.app.serve import run_server
 from shadowloop.server.pipeline.assembler import Assembler, accept_missing_facts, rebuild
@@ -229,8 +229,8 @@ def test_the_alerts_of_a_later_release_are_refused_and_left_alone(workspace):
     workspace.store.backend.write("alerts/state.json", later)
 
     with pytest.raises(StoreError, match=r"state\.json has format 2.*upgrade"):
-        read_memory(workspace.store)
-    with pytest.raises(StoreError, match="has format 2"), changing(workspace.store):
+        read_alert_state(workspace.store)
+    with pytest.raises(StoreError, match="has format 2"), edit_alert_state(workspace.store):
         pass
     assert workspace.store.backend.read("alerts/state.json") == later
 

@@ -12,12 +12,23 @@ from shadowloop.server.config.alerts import AlertRule, AlertRules, AlertSettings
 State = Literal["pending", "firing", "resolved"]
 DeliveryStatus = Literal["owed", "failing", "delivered"]
 
+MAX_ALERTS_PER_RULE = 100
+"""The most alerts of one rule that can be pending or firing at once."""
+MAX_RESOLVED = 200
+"""How many resolved alerts are kept as history."""
+MAX_UNDELIVERED_RESOLVED = 1000
+"""How many resolved alerts are kept while a channel has yet to be told of them."""
+
+_RELAPSE_WITHIN = timedelta(days=1)
+_DAMPING = 4
+_MAX_DAMPING_S = 6 * 3600
+
 
 @dataclass(frozen=True, kw_only=True)
 class Signal:
-    """What a rule sees at one look. The rule, `agent` and `labels` are its alert's identity.
+    """A condition that a rule found in one evaluation.
 
-    `link` is a path on `serve`, with its query.
+    The rule, `agent` and `labels` together identify the alert that it raises.
     """
 
     rule: str
@@ -26,6 +37,7 @@ class Signal:
     summary: str
     value: float | None = None
     link: str = "/alerts"
+    """The page that shows the evidence, as a path with its query."""
 
     @property
     def id(self) -> str:
@@ -41,29 +53,33 @@ class Signal:
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelDelivery:
-    """`told` is the state that the channel last took. `attempts` have failed since."""
+    """The delivery state of one alert on one channel. The field names are stored."""
 
     told: State | None = None
+    """The state that was last delivered to the channel."""
     told_at: datetime | None = None
     attempts: int = 0
+    """How many attempts have failed since then."""
     error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Alert(Signal):
-    """One episode: an alert that fires again after it resolved is another, with the same `id`.
-
-    `since` is when it entered its state, and `clear_since` when a firing one was first not seen.
-    `relapses` counts the episodes that came close before it. `deliveries` is by channel.
+    """One episode of an alert. If it fires again after resolving, that is a new episode with the
+    same `id`.
     """
 
     state: State
     severity: str
     since: datetime
+    """When it entered its current state."""
     fired_at: datetime | None = None
     clear_since: datetime | None = None
+    """When the rule stopped reporting it, while it was firing."""
     relapses: int = 0
+    """How many episodes came shortly before this one."""
     deliveries: Mapping[str, ChannelDelivery] = field(default_factory=dict)
+    """The delivery state, by channel name."""
 
     @property
     def resolved_at(self) -> datetime | None:
@@ -76,6 +92,7 @@ class Alert(Signal):
         return "delivered" if delivery.told == self.state else "owed"
 
     def as_json(self) -> dict[str, Any]:
+        """Return the alert in the form that the API, webhooks and `alerts --json` use."""
         return {
             "id": self.id,
             "rule": self.rule,
@@ -105,20 +122,14 @@ def _iso(moment: datetime | None) -> str | None:
     return moment.isoformat(timespec="milliseconds") if moment else None
 
 
-def runs(agent: str, since_s: float | None = None, **filters: str | None) -> str:
-    """The start is a time, so that the link still shows those runs when it is opened next day."""
+def runs_link(agent: str, since_s: float | None = None, **filters: str | None) -> str:
+    """Return a link to an agent's live runs.
+
+    The start is an absolute time, so that the link still shows those runs on the next day.
+    """
     since = datetime.fromtimestamp(max(since_s, 0), UTC) if since_s is not None else None
     start = since.strftime("%Y-%m-%dT%H:%MZ") if since else None
     return link("/runs", agent=agent, source="live", **filters, since=start)
-
-
-MAX_OF_A_RULE = 100  # pending and firing at once
-HISTORY = 200
-OWED_HISTORY = 1000
-
-_RELAPSE_WITHIN = timedelta(days=1)
-_DAMPING = 4
-_LONGEST_DAMPING_S = 6 * 3600
 
 
 def advance(
@@ -127,37 +138,41 @@ def advance(
     signals: Sequence[Signal],
     settings: AlertSettings,
     now: datetime,
-    judged: Collection[str] | None = None,
+    evaluated_ids: Collection[str] | None = None,
 ) -> tuple[Alert, ...]:
-    """The alerts after one look by a rule. `judged` has the ids that it covered, if not all."""
+    """Return the alerts after one evaluation of a rule.
+
+    If the evaluation covered only some of the rule's alerts, `evaluated_ids` lists them, and the
+    others are left as they are.
+    """
     rule = settings.every_rule[rule_name]
-    unmatched = {each.id: each for each in reversed(signals) if rule.watches(each.agent)}
+    unmatched = {signal.id: signal for signal in reversed(signals) if rule.watches(signal.agent)}
     after: list[Alert] = []
     for alert in alerts:
         if alert.rule != rule_name or alert.state == "resolved":
             after.append(alert)
         elif signal := unmatched.pop(alert.id, None):
-            after.append(_seen(alert, signal, settings, now))
-        elif judged is not None and alert.id not in judged:
+            after.append(_on_signal(alert, signal, settings, now))
+        elif evaluated_ids is not None and alert.id not in evaluated_ids:
             after.append(alert)
         elif alert.state == "firing":
-            after.append(_unseen(alert, rule.of(alert.agent), now))
+            after.append(_on_clear(alert, rule.of(alert.agent), now))
 
     active = sum(alert.rule == rule_name and alert.state != "resolved" for alert in after)
-    for signal in list(reversed(unmatched.values()))[: max(MAX_OF_A_RULE - active, 0)]:
+    for signal in list(reversed(unmatched.values()))[: max(MAX_ALERTS_PER_RULE - active, 0)]:
         new = Alert(
             **vars(signal),
             state="pending",
             severity=rule.of(signal.agent).severity,
             since=now,
-            relapses=_relapses(alerts, signal, now),
+            relapses=_count_relapses(alerts, signal, now),
         )
-        after.append(_seen(new, signal, settings, now))
-    return _within_history(after)
+        after.append(_on_signal(new, signal, settings, now))
+    return _trim_history(after)
 
 
 def retire(alerts: Sequence[Alert], settings: AlertSettings, now: datetime) -> tuple[Alert, ...]:
-    """End the alerts that the configuration no longer has a rule for."""
+    """Return the alerts, with those whose rule is no longer configured resolved or dropped."""
     rules = settings.every_rule
     after = []
     for alert in alerts:
@@ -169,47 +184,52 @@ def retire(alerts: Sequence[Alert], settings: AlertSettings, now: datetime) -> t
             after.append(alert)
         elif alert.state == "firing":
             after.append(replace(alert, state="resolved", since=now))
-    return _within_history(after)
+    return _trim_history(after)
 
 
-def _seen(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) -> Alert:
+def _on_signal(alert: Alert, signal: Signal, settings: AlertSettings, now: datetime) -> Alert:
+    """Return `alert` updated by a signal. A pending alert fires once `for_s` has passed."""
     alert = replace(alert, **vars(signal), clear_since=None)
     for_s = settings.every_rule[alert.rule].of(alert.agent).for_s
     if alert.state == "pending":
         if (now - alert.since).total_seconds() < for_s:
-            return replace(alert, since=min(alert.since, now))  # the clock may have been set back
+            return replace(alert, since=min(alert.since, now))  # The clock may have gone back.
         alert = replace(alert, state="firing", since=now, fired_at=now)
-    # A channel that has heard of it is owed its end, even if this configuration lacks the channel.
-    told = {name: each for name, each in alert.deliveries.items() if each.told}
-    chosen = {
+    # A channel that was told of the alert must be told of its end, even if it is no longer
+    # configured.
+    notified = {name: delivery for name, delivery in alert.deliveries.items() if delivery.told}
+    matching = {
         name: alert.deliveries.get(name, ChannelDelivery())
         for name, channel in settings.channels.items()
         if channel.takes(alert.rule, alert.agent, alert.severity)
     }
-    return replace(alert, deliveries={**told, **chosen})
+    return replace(alert, deliveries={**notified, **matching})
 
 
-def _unseen(alert: Alert, rule: AlertRule, now: datetime) -> Alert:
-    """One that keeps coming back must stay clear for longer each time, and so stops flapping."""
-    damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _LONGEST_DAMPING_S)
+def _on_clear(alert: Alert, rule: AlertRule, now: datetime) -> Alert:
+    """Return a firing alert after an evaluation that did not report it.
+
+    An alert that keeps coming back must stay clear for longer each time, which stops flapping.
+    """
+    damped_s = min(rule.keep_firing_s * _DAMPING ** min(alert.relapses, 10), _MAX_DAMPING_S)
     clear_since = min(alert.clear_since or now, now)
     if (now - clear_since).total_seconds() < max(rule.keep_firing_s, damped_s):
         return replace(alert, clear_since=clear_since)
     return replace(alert, state="resolved", since=now, clear_since=clear_since)
 
 
-def _relapses(alerts: Sequence[Alert], signal: Signal, now: datetime) -> int:
+def _count_relapses(alerts: Sequence[Alert], signal: Signal, now: datetime) -> int:
     for alert in reversed(alerts):
         if (alert.rule, alert.agent, alert.labels) == (signal.rule, signal.agent, signal.labels):
             return alert.relapses + 1 if now - alert.since < _RELAPSE_WITHIN else 0
     return 0
 
 
-def _within_history(alerts: Sequence[Alert]) -> tuple[Alert, ...]:
+def _trim_history(alerts: Sequence[Alert]) -> tuple[Alert, ...]:
     resolved = [index for index, alert in enumerate(alerts) if alert.state == "resolved"]
     resolved.sort(key=lambda index: alerts[index].since)
-    dropped = set(resolved[:-OWED_HISTORY])
-    for index in resolved[:-HISTORY]:
-        if all(each.told == "resolved" for each in alerts[index].deliveries.values()):
+    dropped = set(resolved[:-MAX_UNDELIVERED_RESOLVED])
+    for index in resolved[:-MAX_RESOLVED]:
+        if all(delivery.told == "resolved" for delivery in alerts[index].deliveries.values()):
             dropped.add(index)
     return tuple(alert for index, alert in enumerate(alerts) if index not in dropped)

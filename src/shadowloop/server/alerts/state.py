@@ -1,4 +1,4 @@
-"""All that alerting remembers, in one file that is read and replaced whole under a lock."""
+"""The stored state of alerting: one file, which is read and replaced whole under a lock."""
 
 import errno
 import logging
@@ -19,13 +19,13 @@ from shadowloop.server.storage.store import Store
 
 log = logging.getLogger(__name__)
 
-_NOTE, _DAMAGED_NOTE = "alerts/state.json", "alerts/state.damaged"
-_ORDER = ("firing", "pending", "resolved")
+_STATE_FILE, _DAMAGED_FILE = "alerts/state.json", "alerts/state.damaged"
+_STATE_ORDER = ("firing", "pending", "resolved")
 
 
 @dataclass(frozen=True)
-class AlertingPause:
-    """A channel is left alone until then: it failed, or someone is sending to it."""
+class ChannelPause:
+    """A time until which nothing is sent to a channel, because it failed or is being sent to."""
 
     until: datetime
     failures: int = 0
@@ -33,48 +33,58 @@ class AlertingPause:
 
 @dataclass
 class AlertState:
-    """`alerts` are oldest first, and `pauses` by channel.
-
-    `erasures` counts those that have gone through the alerts. What a rule saw before one of them
-    may quote what it erased.
-    """
+    """Everything that alerting stores. The field names are the file's format."""
 
     alerts: tuple[Alert, ...] = ()
-    pauses: Mapping[str, AlertingPause] = field(default_factory=dict)
+    """The alerts, oldest first."""
+    pauses: Mapping[str, ChannelPause] = field(default_factory=dict)
+    """The pause of each channel, by name."""
     erasures: int = 0
+    """How many erasures have been applied to the alerts. A signal that was found before an erasure
+    may quote what was erased.
+    """
 
 
 class _Unsaved(NamedTuple):
-    """A state that a full disk refused. It stands for as long as the file still holds `stored`."""
+    """A state that could not be written to a full disk. It is valid while the file still holds
+    `stored`.
+    """
 
     stored: AlertState
-    memory: AlertState
+    state: AlertState
 
 
-_FORMAT = TypeAdapter(AlertState)
+_CODEC = TypeAdapter(AlertState)
 _UNSAVED: WeakKeyDictionary[Store, _Unsaved] = WeakKeyDictionary()
 
 
 def read_alerts(store: Store) -> list[Alert]:
-    """Firing, then pending, then resolved, and the newest first in each. It takes no lock."""
-    alerts = read_memory(store).alerts
-    return sorted(alerts, key=lambda alert: (_ORDER.index(alert.state), -alert.since.timestamp()))
+    """Return the alerts: firing, then pending, then resolved, and the newest first in each.
+
+    This takes no lock.
+    """
+    alerts = read_alert_state(store).alerts
+    return sorted(
+        alerts, key=lambda alert: (_STATE_ORDER.index(alert.state), -alert.since.timestamp())
+    )
 
 
-def read_memory(store: Store) -> AlertState:
+def read_alert_state(store: Store) -> AlertState:
+    """Return the current state, including a change that this process could not save."""
     return _with_unsaved(store, _read_stored(store))
 
 
 def is_saved(store: Store) -> bool:
+    """Return whether all of this process's changes have reached the disk."""
     return store not in _UNSAVED
 
 
 @contextmanager
-def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[AlertState]:
-    """What the block assigns to the memory is durable when it ends. Nobody writes meanwhile.
+def edit_alert_state(store: Store, *, tolerate_full_disk: bool = False) -> Iterator[AlertState]:
+    """Lock the state and yield it. Whatever the block assigns to it is durable when the block ends.
 
-    With `outlasts_full_disk`, this process keeps a change that there is no room for, and saves it
-    with the next one. Alerts must still be sent then, and only once.
+    With `tolerate_full_disk`, a change that does not fit on the disk is kept in memory and saved
+    with the next one, because alerts must still be sent then, and only once.
     """
     backend = store.backend
     with store.lock("alerts") as lock:
@@ -82,37 +92,39 @@ def changing(store: Store, *, outlasts_full_disk: bool = False) -> Iterator[Aler
             stored = _read_stored(store)
         except DamageError:
             stored = AlertState()
-            backend.write(_DAMAGED_NOTE, backend.read(_NOTE), lock)
-            write_state(backend, _NOTE, _FORMAT.dump_json(stored), lock)
-            aside = f"{store.place}/{_DAMAGED_NOTE}"
-            log.error("the alerts' state was damaged, and starts again; the old one is %s", aside)
+            backend.write(_DAMAGED_FILE, backend.read(_STATE_FILE), lock)
+            write_state(backend, _STATE_FILE, _CODEC.dump_json(stored), lock)
+            copy_path = f"{store.place}/{_DAMAGED_FILE}"
+            log.error(
+                "the alerts' state was damaged, and starts again; the old one is %s", copy_path
+            )
         before = _with_unsaved(store, stored)
-        memory = replace(before)
-        yield memory
-        if memory != stored:
+        state = replace(before)
+        yield state
+        if state != stored:
             try:
-                write_state(backend, _NOTE, _FORMAT.dump_json(memory), lock)
+                write_state(backend, _STATE_FILE, _CODEC.dump_json(state), lock)
             except OSError as error:
-                if not outlasts_full_disk or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                if not tolerate_full_disk or error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 if is_saved(store):
                     log.error("the alerts' state is kept in memory until there is room: %s", error)
-                _UNSAVED[store] = _Unsaved(stored, memory)
+                _UNSAVED[store] = _Unsaved(stored, state)
                 return
         _UNSAVED.pop(store, None)
 
 
+def delete_damaged_state(store: Store) -> None:
+    """Delete states that were set aside or half written. Call it inside `edit_alert_state`."""
+    store.backend.delete([StorageEntry(_DAMAGED_FILE)])
+    store.backend.discard_drafts("alerts", "state.")
+
+
 def _read_stored(store: Store) -> AlertState:
     advice = "`serve` sets it aside, and starts again."
-    return read_state(store.backend, _NOTE, _FORMAT.validate_json, advice) or AlertState()
+    return read_state(store.backend, _STATE_FILE, _CODEC.validate_json, advice) or AlertState()
 
 
 def _with_unsaved(store: Store, stored: AlertState) -> AlertState:
     unsaved = _UNSAVED.get(store)
-    return unsaved.memory if unsaved and unsaved.stored == stored else stored
-
-
-def forget_damaged(store: Store) -> None:
-    """Delete states that were set aside or half written. Call it inside `changing`."""
-    store.backend.delete([StorageEntry(_DAMAGED_NOTE)])
-    store.backend.discard_drafts("alerts", "state.")
+    return unsaved.state if unsaved and unsaved.stored == stored else stored

@@ -1,1 +1,1 @@
-"""The wiring of `serve`."""
+"""The server process: `serve.run_server` starts the parts of each role behind one port."""

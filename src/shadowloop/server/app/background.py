@@ -15,76 +15,90 @@ from shadowloop.server.access.policy import LOCAL, LOOPBACK, AccessPolicy
 from shadowloop.server.pipeline.assembler import Assembler
 from shadowloop.server.pipeline.removals import is_posted
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.retention.expiry import housekeeping
+from shadowloop.server.retention.expiry import retention_task
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.fact_writer import FactWriter
 from shadowloop.server.storage.tasks import LeaderTask, PeriodicTask, is_held, log_errors
 
-_ASSEMBLY_PAUSE_S = 0.25  # lets the next segment gather more than one commit
-_POLL_S = 0.5  # for the commits of other processes
+_ASSEMBLY_PAUSE_S = 0.25
+"""The pause after each pass, which lets the next segment gather more than one commit."""
+_POLL_S = 0.5
+"""How often the store is polled for the commits of other processes."""
 _IDLE_S = 5.0
 _GRACE_S = 30.0
-_UNASSEMBLED_S = 60.0
-_QUIET_S = 15.0  # between passes that nothing calls for, where each request is paid for
+_ASSEMBLY_STALL_S = 60.0
+_QUIET_S = 15.0
+"""The pause between idle passes on S3, where each request costs money."""
+
+# Longer than the Collector (90 s) and load balancers keep a connection, so that they end it.
+# With uvicorn's 5 s, an exporter that sends every 5 s writes into one that is being closed.
+_KEEP_ALIVE_S = 95
 
 
-class Commits:
-    """This process's own, which need no look at the store to be known."""
+class CommitSignal:
+    """Tells the background threads of this process's own commits, so that they need not poll for
+    them.
+    """
 
     def __init__(self) -> None:
-        self.made = threading.Event()
+        self.event = threading.Event()
         self._last_s = time.monotonic()
 
-    def note(self) -> None:
+    def notify(self) -> None:
         self._last_s = time.monotonic()
-        self.made.set()
+        self.event.set()
 
     @property
-    def are_idle(self) -> bool:
+    def is_idle(self) -> bool:
         return time.monotonic() - self._last_s > _IDLE_S
 
 
-def assembling(warehouse: Warehouse, commits: Commits) -> LeaderTask[None]:
-    """Holds the assembler's lock for as long as it can, so that other processes only read."""
+def assembly_task(warehouse: Warehouse, commits: CommitSignal) -> LeaderTask[None]:
+    """Return the task that keeps the derived tables up to date.
+
+    It holds the assembler's lock for as long as it can, so that other processes only read.
+    """
     return LeaderTask(
         warehouse.store,
         "assembly",
         lambda: Assembler(warehouse),
-        lambda assembler: _keeping_up(warehouse, assembler, commits),
+        lambda assembler: _run_assembly(warehouse, assembler, commits),
     )
 
 
 @contextmanager
-def _keeping_up(warehouse: Warehouse, assembler: Assembler, commits: Commits) -> Iterator[None]:
+def _run_assembly(
+    warehouse: Warehouse, assembler: Assembler, commits: CommitSignal
+) -> Iterator[None]:
     reader = FactReader(warehouse.store)
-    seen: Watermarks | None = None
-    seen_s, quiet_until_s = time.monotonic(), 0.0
+    last_goal: Watermarks | None = None
+    changed_s, quiet_until_s = time.monotonic(), 0.0
 
-    def one_pass() -> float:
-        nonlocal seen, seen_s, quiet_until_s
-        if seen is None:
+    def assemble_once() -> float:
+        nonlocal last_goal, changed_s, quiet_until_s
+        if last_goal is None:
             with log_errors("deleting unused tables"):
                 assembler.drop_unused_tables()
         else:
-            commits.made.wait(max(_POLL_S, warehouse.store.poll_s))
-        commits.made.clear()
-        if (goal := reader.watermarks()) != seen:
-            seen, seen_s = goal, time.monotonic()
+            commits.event.wait(max(_POLL_S, warehouse.store.poll_s))
+        commits.event.clear()
+        if (goal := reader.watermarks()) != last_goal:
+            last_goal, changed_s = goal, time.monotonic()
         elif time.monotonic() < quiet_until_s and not is_posted(warehouse.store.backend):
             return _ASSEMBLY_PAUSE_S
-        quiet_until_s = 0.0  # so that a pass which fails is made again
+        quiet_until_s = 0.0  # If this pass fails, it is tried again at once.
         assembler.assemble(goal)
-        assembler.tidy(idle=time.monotonic() - seen_s > _IDLE_S, grace_s=_GRACE_S)
+        assembler.tidy(idle=time.monotonic() - changed_s > _IDLE_S, grace_s=_GRACE_S)
         quiet_until_s = _quiet_until_s(warehouse)
         return _ASSEMBLY_PAUSE_S
 
-    with PeriodicTask("assembly", one_pass) as chores:
+    with PeriodicTask("assembly", assemble_once) as tasks:
         try:
-            with housekeeping(warehouse):
+            with retention_task(warehouse):
                 yield
         finally:
-            chores.stopping.set()
-            commits.made.set()
+            tasks.stopping.set()
+            commits.event.set()
     if is_held(assembler):
         with log_errors("assembly"):
             assembler.assemble(reader.watermarks())
@@ -92,25 +106,31 @@ def _keeping_up(warehouse: Warehouse, assembler: Assembler, commits: Commits) ->
 
 
 @contextmanager
-def compacting(warehouse: Warehouse, writer: FactWriter, commits: Commits) -> Iterator[None]:
-    """Facts that wait for assembly are quicker to read unmerged, unless it has stood still."""
+def run_compaction(
+    warehouse: Warehouse, writer: FactWriter, commits: CommitSignal
+) -> Iterator[None]:
+    """Merge this writer's fact files in the background.
+
+    Facts that await assembly are quicker to read unmerged, so they are left alone unless assembly
+    has stalled.
+    """
     assembled, moved_s, quiet_until_s = 0, time.monotonic(), 0.0
     pause_s = 2 * max(_POLL_S, warehouse.store.poll_s)
 
-    def one_merge() -> float:
+    def merge_once() -> float:
         nonlocal assembled, moved_s, quiet_until_s
-        if commits.are_idle and time.monotonic() < quiet_until_s:
+        if commits.is_idle and time.monotonic() < quiet_until_s:
             return pause_s
         reached = warehouse.watermarks().get(writer.name, 0)
-        if reached != assembled or commits.are_idle:
+        if reached != assembled or commits.is_idle:
             assembled, moved_s = reached, time.monotonic()
-        stands_still = time.monotonic() - moved_s > _UNASSEMBLED_S
-        is_idle = commits.are_idle
-        has_merged = writer.compact(up_to=None if stands_still else assembled, idle=is_idle)
+        is_stalled = time.monotonic() - moved_s > _ASSEMBLY_STALL_S
+        is_idle = commits.is_idle
+        has_merged = writer.compact(up_to=None if is_stalled else assembled, idle=is_idle)
         quiet_until_s = _quiet_until_s(warehouse) if is_idle and not has_merged else 0.0
         return pause_s
 
-    with PeriodicTask("compaction", one_merge):
+    with PeriodicTask("compaction", merge_once):
         yield
     with log_errors("compaction"):
         writer.tidy()
@@ -120,18 +140,13 @@ def _quiet_until_s(warehouse: Warehouse) -> float:
     return time.monotonic() + _QUIET_S if warehouse.store.backend.is_shared else 0.0
 
 
-# Longer than the Collector (90 s) and load balancers keep a connection, so that they end it.
-# With uvicorn's 5 s, an exporter that sends every 5 s writes into one that is being closed.
-_KEEP_ALIVE_S = 95
-
-
 def listen(port: int, address: str = LOOPBACK) -> socket.socket:
-    """Port 0 takes a free one."""
+    """Return a listening socket. Port 0 picks a free one."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    both = address == "::" and socket.has_dualstack_ipv6()
+    is_dual_stack = address == "::" and socket.has_dualstack_ipv6()
     try:
         listener = socket.create_server(
-            (address, port), family=family, backlog=1024, dualstack_ipv6=both
+            (address, port), family=family, backlog=1024, dualstack_ipv6=is_dual_stack
         )
     except OSError as error:
         raise InputError(
@@ -143,8 +158,12 @@ def listen(port: int, address: str = LOOPBACK) -> socket.socket:
 
 
 @contextmanager
-def serving(app: ASGIApp, listener: socket.socket, access: AccessPolicy = LOCAL) -> Iterator[str]:
-    """Yields the address. On leaving, requests under way are given time to finish."""
+def serve_http(
+    app: ASGIApp, listener: socket.socket, access: AccessPolicy = LOCAL
+) -> Iterator[str]:
+    """Serve `app` on a thread, and yield its address. On exit, requests under way get time to
+    finish.
+    """
     settings = uvicorn.Config(
         app,
         log_config=None,

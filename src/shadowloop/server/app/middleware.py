@@ -14,7 +14,13 @@ from shadowloop.server.access.tokens import (
     offered_token,
     token_refusal,
 )
-from shadowloop.server.app.sessions import PATHS, Sessions, answer, ask, is_signed_in
+from shadowloop.server.app.sessions import (
+    SESSION_PATHS,
+    Sessions,
+    handle_session_request,
+    is_signed_in,
+    sign_in_form,
+)
 from shadowloop.server.receivers.http import refuse
 from shadowloop.server.storage.backend import StorageBackend
 from shadowloop.server.web.visit import GATE_PATHS, signed_in
@@ -23,7 +29,10 @@ PROBES = ("/healthz", "/livez")
 
 
 class AccessMiddleware:
-    """It reads no body, and hands on the request and its answer untouched."""
+    """Refuses the requests that the policy does not allow, and serves the sign-in pages.
+
+    Any other request and its response pass through untouched.
+    """
 
     def __init__(
         self, app: ASGIApp, access: AccessPolicy, refusals: RefusalLog, backend: StorageBackend
@@ -35,23 +44,26 @@ class AccessMiddleware:
         self._sessions = Sessions(backend, access.tokens.read)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        own = None
-        signed_in.set(False)  # a connection's next request can inherit this one's context
+        response = None
+        signed_in.set(False)  # A request can inherit the context of the one before it.
         if scope["type"] != "lifespan" and scope["path"] not in PROBES:
             try:
-                own = await self._own_answer(Request(scope, receive))
+                response = await self._intercept(Request(scope, receive))
             except OSError as error:
                 message = f"the store cannot say whether this session has ended: {error.strerror}"
-                own = JSONResponse({"error": message}, 503)
-        await (own or self._app)(scope, receive, send)
+                response = JSONResponse({"error": message}, 503)
+        await (response or self._app)(scope, receive, send)
 
-    async def _own_answer(self, request: Request) -> Response | None:
+    async def _intercept(self, request: Request) -> Response | None:
+        """Return the response to send in place of the application's, or None to let the request
+        through.
+        """
         tokens, path = self._access.tokens, request.scope["path"]
         purpose = _purpose_of(path)
         if refusal := self._site_refusal(request):
             return self._refuse(request, purpose, refusal)
-        if path in PATHS and tokens.read:
-            return await answer(request, tokens, self._sessions, self._refusals)
+        if path in SESSION_PATHS and tokens.read:
+            return await handle_session_request(request, tokens, self._sessions, self._refusals)
         offered = offered_token(request.headers.get("authorization", ""))
         refusal = token_refusal(tokens, purpose, offered)
         if refusal is None:
@@ -61,7 +73,7 @@ class AccessMiddleware:
                 signed_in.set(True)
                 return None
             if "text/html" in request.headers.get("accept", ""):
-                return ask(request)
+                return sign_in_form(request)
         return self._refuse(request, purpose, refusal)
 
     def _site_refusal(self, request: Request) -> Refusal | None:
@@ -73,7 +85,7 @@ class AccessMiddleware:
         return None
 
     def _refuse(self, request: Request, purpose: Purpose, refusal: Refusal) -> Response:
-        self._refusals.note(purpose, refusal)
+        self._refusals.record(purpose, refusal)
         if purpose == "send":
             response = refuse(request, refusal.status, refusal.message)
         else:
@@ -84,7 +96,7 @@ class AccessMiddleware:
 
 
 def _purpose_of(path: str) -> Purpose:
-    """Reading is the default, so that a new route is closed without a line here."""
+    """Return which token a path needs. The default is reading, so that a new route is protected."""
     if path.startswith("/v1/"):
         return "send"
     return "gate" if path in GATE_PATHS else "read"

@@ -1,4 +1,7 @@
-"""`serve`: the parts of each role, behind one port. A part is imported only where it runs."""
+"""Starts the whole server: the parts of each role, behind one port.
+
+A part is imported only by the roles that run it.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -17,7 +20,13 @@ from shadowloop.rules.masking.masker import Masker
 from shadowloop.server.access.policy import LOCAL, AccessPolicy
 from shadowloop.server.access.tokens import RefusalLog
 from shadowloop.server.analytics.queries import limit_memory
-from shadowloop.server.app.background import Commits, assembling, compacting, listen, serving
+from shadowloop.server.app.background import (
+    CommitSignal,
+    assembly_task,
+    listen,
+    run_compaction,
+    serve_http,
+)
 from shadowloop.server.app.middleware import PROBES, AccessMiddleware
 from shadowloop.server.config.roles import ROLES, Role, format_roles
 from shadowloop.server.ingest.masking import key_for, masker_for
@@ -25,7 +34,7 @@ from shadowloop.server.metrics.endpoint import Metrics
 from shadowloop.server.metrics.gauges import ShadowLag
 from shadowloop.server.metrics.meters import Meters
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.receivers.http import Receiver, refuse
+from shadowloop.server.receivers.http import Receiver, decision_route, refuse
 from shadowloop.server.receivers.intake import Admission
 from shadowloop.server.shadowing.experiments import announce
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
@@ -45,26 +54,29 @@ def run_server(
     roles: frozenset[Role] | None = None,
     kafka: KafkaSettings | None = None,
 ) -> Iterator[str]:
-    """Yields the address once every role is ready. The parts stop in the opposite order."""
+    """Run the server, and yield its address once every role is ready.
+
+    With no `roles`, it runs all of them. On exit, the parts stop in the opposite order.
+    """
     is_alone = roles is None and not warehouse.store.backend.is_shared
     roles = roles or ROLES
     if grpc_port is not None and "ingest" not in roles:
         raise InputError("--grpc-port needs the ingest role")
     access = access.also_at(warehouse.config.alerts.base_url)
     limit_memory(warehouse)
-    meters, commits = Meters(), Commits()
-    app = _app(roles, warehouse.store)
+    meters, commits = Meters(), CommitSignal()
+    app = _base_app(roles, warehouse.store)
     with ExitStack() as parts:
         if is_alone:
-            _refuse_a_second(parts, warehouse)
+            _lock_out_second_server(parts, warehouse)
         listener = parts.enter_context(listen(port, access.address))
         if writes := roles != {"assemble"}:
             writer = parts.enter_context(FactWriter(warehouse.store))
-            parts.enter_context(compacting(warehouse, writer, commits))
+            parts.enter_context(run_compaction(warehouse, writer, commits))
         if "assemble" in roles:
-            parts.enter_context(assembling(warehouse, commits))
+            parts.enter_context(assembly_task(warehouse, commits))
         if writes:
-            committer = parts.enter_context(Committer(writer, commits.note))
+            committer = parts.enter_context(Committer(writer, commits.notify))
         metrics = parts.enter_context(Metrics(warehouse, meters, roles, is_alone=is_alone))
         app.router.routes.append(Route("/metrics", metrics.scrape))
 
@@ -72,7 +84,8 @@ def run_server(
             from shadowloop.server.shadowing.scheduler import LiveShadows
 
             shadows = LiveShadows(warehouse, committer, kafka, is_alone=is_alone)
-            if kafka and "ingest" not in roles:  # which has the lag of every partition
+            # The ingest role already reports the lag of every partition.
+            if kafka and "ingest" not in roles:
                 meters.registry.register(ShadowLag(kafka, shadows.lag))
         if "ingest" in roles:
             masker = masker_for(warehouse.config.privacy, warehouse.config.attributes)
@@ -84,9 +97,11 @@ def run_server(
             parts.enter_context(shadows)
         if "ingest" in roles:
             admission = Admission(warehouse.config.store)
-            _ingest(parts, app, committer, masker, meters, admission, access, grpc_port, kafka)
+            _start_ingest(
+                parts, app, committer, masker, meters, admission, access, grpc_port, kafka
+            )
         if "web" in roles:
-            _web(app, warehouse, committer)
+            _add_web_routes(app, warehouse, committer)
 
         guarded = AccessMiddleware(
             app, access, RefusalLog(meters.count_refusal), warehouse.store.backend
@@ -95,10 +110,10 @@ def run_server(
             from shadowloop.server.alerts.service import AlertService
 
             parts.enter_context(AlertService(warehouse, access.url(listener.getsockname()[1])))
-        yield parts.enter_context(serving(guarded, listener, access))
+        yield parts.enter_context(serve_http(guarded, listener, access))
 
 
-def _refuse_a_second(parts: ExitStack, warehouse: Warehouse) -> None:
+def _lock_out_second_server(parts: ExitStack, warehouse: Warehouse) -> None:
     try:
         parts.enter_context(warehouse.store.lock("serve").acquire(timeout=1))
     except Timeout:
@@ -108,7 +123,7 @@ def _refuse_a_second(parts: ExitStack, warehouse: Warehouse) -> None:
         ) from None
 
 
-def _ingest(
+def _start_ingest(
     parts: ExitStack,
     app: Starlette,
     committer: Committer,
@@ -119,8 +134,6 @@ def _ingest(
     grpc_port: int | None,
     kafka: KafkaSettings | None,
 ) -> None:
-    from shadowloop.server.receivers.http import decision_route
-
     receiver = Receiver(committer, masker, meters, admission)
     app.router.routes[:0] = [
         Route("/v1/traces", receiver.traces, methods=["POST"]),
@@ -128,10 +141,10 @@ def _ingest(
         decision_route(committer, masker, meters),
     ]
     if grpc_port is not None:
-        from shadowloop.server.receivers.grpc import serving_grpc
+        from shadowloop.server.receivers.grpc import serve_grpc
 
         bound = parts.enter_context(
-            serving_grpc(committer, masker, meters, admission, access, grpc_port)
+            serve_grpc(committer, masker, meters, admission, access, grpc_port)
         )
         log.info("Listening for gRPC on port %d", bound)
     if kafka is not None:
@@ -140,7 +153,7 @@ def _ingest(
         parts.enter_context(consuming(kafka, committer, masker, meters, admission))
 
 
-def _web(app: Starlette, warehouse: Warehouse, committer: Committer) -> None:
+def _add_web_routes(app: Starlette, warehouse: Warehouse, committer: Committer) -> None:
     from shadowloop.server.web.app import pages_app
     from shadowloop.server.web.gate_routes import gate_routes
 
@@ -148,8 +161,11 @@ def _web(app: Starlette, warehouse: Warehouse, committer: Committer) -> None:
     app.router.default = pages_app(warehouse, committer, app.exception_handlers[HTTPException])
 
 
-def _app(roles: frozenset[Role], store: Store) -> Starlette:
-    """The probes never touch the store: a restart would not bring it back."""
+def _base_app(roles: frozenset[Role], store: Store) -> Starlette:
+    """Return an application with only the health probes and an answer for unknown routes.
+
+    The probes never touch the store, since restarting this process would not bring the store back.
+    """
     advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
     if roles != ROLES:
         advice = (

@@ -16,12 +16,28 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from shadowloop.server.access.tokens import Refusal, RefusalLog, Tokens
-from shadowloop.server.receivers.request_body import at_most, read_body
+from shadowloop.server.receivers.request_body import read_body, size_limit
 from shadowloop.server.storage.backend import StorageBackend
 
 SESSION_S = 12 * 3600
 
 _SIGNED_OUT = "signed-out"
+
+SESSION_PATHS = _SIGN_IN, _SIGN_OUT = "/sign-in", "/sign-out"
+
+_MAX_FORM_BYTES = 64 * 1024
+_LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
+"""A path on this server. A browser would take one that starts with two slashes, or a slash and a
+backslash, to another site.
+"""
+_WRONG_TOKEN = Refusal(401, "token", "That is not one of this server's tokens for reading.")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+}
 
 
 class Sessions:
@@ -60,8 +76,8 @@ class Sessions:
         self._backend.write(f"{_SIGNED_OUT}/{session}.txt", b"")
         # A record is kept for a while after its session ends, for servers whose clocks are behind.
         long_ago_s = self._clock() - 2 * SESSION_S
-        listed = self._backend.listing(_SIGNED_OUT)
-        self._backend.delete(each for each in listed if _expiry_s(each.last_part) < long_ago_s)
+        entries = self._backend.listing(_SIGNED_OUT)
+        self._backend.delete(entry for entry in entries if _expiry_s(entry.last_part) < long_ago_s)
 
     def _session_of(self, cookie: str) -> str | None:
         """Return the session's name, if a token signed it and its time has not passed."""
@@ -72,42 +88,24 @@ class Sessions:
         return session if is_signed and self._clock() < _expiry_s(session) else None
 
 
-def _expiry_s(session: str) -> int:
-    return int(session.partition("-")[0])
-
-
-def _signature(token: str, session: str) -> str:
-    return hmac.new(token.encode(), f"shadowloop session {session}".encode(), "sha256").hexdigest()
-
-
-PATHS = _SIGN_IN, _SIGN_OUT = "/sign-in", "/sign-out"
-
-_LARGEST_FORM = 64 * 1024
-_OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes //name and /\name to another site
-_WRONG = Refusal(401, "token", "That is not one of this server's tokens for reading.")
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; frame-ancestors 'none'"
-    ),
-    "Cache-Control": "no-store",
-    "Referrer-Policy": "same-origin",
-}
-
-
 async def is_signed_in(request: Request, sessions: Sessions) -> bool:
+    """Return whether the request carries the cookie of an open session."""
     return await run_in_threadpool(sessions.is_open, _cookie(request))
 
 
-def ask(request: Request) -> Response:
-    """The form, in place of the page that was asked for, to which it then leads."""
+def sign_in_form(request: Request) -> Response:
+    """Return the sign-in form in place of the requested page. Signing in then leads to that
+    page.
+    """
     path, query = request.scope["raw_path"], request.scope["query_string"]
     wanted = (path + b"?" + query if query else path).decode("latin-1")
     return _page(401, wanted if request.method == "GET" else "/")
 
 
-async def answer(
+async def handle_session_request(
     request: Request, tokens: Tokens, sessions: Sessions, refusals: RefusalLog
 ) -> Response:
+    """Answer a request for /sign-in or /sign-out."""
     if request.method != "POST":
         return _page(200, "/", signed_in=await is_signed_in(request, sessions))
     if request.scope["path"] == _SIGN_OUT:
@@ -120,15 +118,15 @@ async def answer(
         response.delete_cookie(_cookie_name(request))
         return response
     try:
-        body = await read_body(request, at_most(_LARGEST_FORM))
+        body = await read_body(request, size_limit(_MAX_FORM_BYTES))
     except HTTPException as error:
         return _page(error.status_code, "/", problem=error.detail)
     form = dict(parse_qsl(body.decode("latin-1")))
-    wanted = form["next"] if _OWN_PAGE.fullmatch(form.get("next", "")) else "/"
+    wanted = form["next"] if _LOCAL_PATH.fullmatch(form.get("next", "")) else "/"
     token = tokens.match("read", form.get("token", "").strip())
     if token is None:
-        refusals.note("read", _WRONG)
-        return _page(_WRONG.status, wanted, problem=_WRONG.message)
+        refusals.record("read", _WRONG_TOKEN)
+        return _page(_WRONG_TOKEN.status, wanted, problem=_WRONG_TOKEN.message)
     response = RedirectResponse(wanted, 303)
     if await is_signed_in(request, sessions):
         return response  # A second session would leave the first open after signing out.
@@ -137,7 +135,7 @@ async def answer(
         sessions.start(token),
         max_age=SESSION_S,
         httponly=True,
-        samesite="lax",  # a link in an alert comes from another site
+        samesite="lax",  # A link in an alert comes from another site.
         # Behind a proxy, only the Origin shows that the browser speaks HTTPS.
         secure=request.headers.get("origin", request.scope["scheme"]).startswith("https"),
     )
@@ -149,7 +147,9 @@ def _cookie(request: Request) -> str:
 
 
 def _cookie_name(request: Request) -> str:
-    """A browser shares cookies among the ports of one host, where several servers may be."""
+    """Return a name that includes the port, since a browser shares cookies among the ports of one
+    host.
+    """
     return f"shadowloop_session_{request.scope['server'][1]}"
 
 
@@ -163,3 +163,11 @@ def _page(status: int, wanted: str, *, problem: str = "", signed_in: bool = Fals
 def _template() -> jinja2.Template:
     source = (files("shadowloop.server.app") / "sign_in.html").read_text(encoding="utf-8")
     return jinja2.Environment(autoescape=True).from_string(source)
+
+
+def _expiry_s(session: str) -> int:
+    return int(session.partition("-")[0])
+
+
+def _signature(token: str, session: str) -> str:
+    return hmac.new(token.encode(), f"shadowloop session {session}".encode(), "sha256").hexdigest()

@@ -93,7 +93,7 @@ def import_(
     """
     from shadowloop.server.ingest.importer import import_files
     from shadowloop.server.pipeline.assembler import catch_up, check_cluster
-    from shadowloop.server.retention.remover import settle
+    from shadowloop.server.retention.remover import finish_removals
 
     warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     check_cluster(warehouse)
@@ -102,7 +102,7 @@ def import_(
     except InputError as error:
         raise InputError(f"{error}\nNothing was imported.") from None
     catch_up(warehouse)
-    settle(warehouse)
+    finish_removals(warehouse)
     for summary in summaries:
         log.info("%s", summary)
 

@@ -53,11 +53,11 @@ def alerts(
 
 
 def _test(settings: "AlertSettings", as_json: bool) -> bool:
-    from shadowloop.server.alerts.notifier import rehearse
+    from shadowloop.server.alerts.notifier import send_test_alert
 
     if not settings.channels:
         raise InputError("there is no channel to test: add one under [alerts.channels]")
-    errors = rehearse(settings.channels, settings.base_url or _USUAL_ADDRESS)
+    errors = send_test_alert(settings.channels, settings.base_url or _USUAL_ADDRESS)
     if as_json:
         results = [
             {"channel": name, "delivered": error is None, "error": error}

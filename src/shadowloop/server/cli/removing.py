@@ -122,17 +122,17 @@ def compact(
 ) -> None:
     """Remove what is older than [store] keep, if that is set, and merge the store's files."""
     from shadowloop.server.retention import expiry
-    from shadowloop.server.retention.remover import removing
+    from shadowloop.server.retention.remover import open_remover
 
     warehouse = open_warehouse(store, config)
-    before = expiry.extent_of_facts(warehouse.store)
+    before = expiry.size_of_facts(warehouse.store)
     if dry_run:
         tally = expiry.would_expire(warehouse, trust_clock=trust_clock)
     else:
-        with removing(warehouse) as remover:
+        with open_remover(warehouse) as remover:
             tally = expiry.expire(warehouse, remover, trust_clock=trust_clock)
         expiry.compact(warehouse)
-    after = expiry.extent_of_facts(warehouse.store)
+    after = expiry.size_of_facts(warehouse.store)
     if as_json:
         expired = {"conversations": len(tally.conversations), **_counts(tally)}
         facts = {"before": before._asdict(), "after": after._asdict()}

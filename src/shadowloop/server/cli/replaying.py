@@ -219,7 +219,7 @@ def replay(
         float | None,
         typer.Option(
             min=0,
-            help="Spend at most this many US dollars, counting the trials that were played before.  "
+            help="Spend at most this many US dollars, counting the trials played before.  "
             "[default: 20 a candidate]",
         ),
     ] = None,

@@ -20,7 +20,7 @@ from shadowloop.sandbox.process import why_unavailable
 from shadowloop.sdk.configure import configure, flush
 from shadowloop.server.access.policy import LOOPBACK
 from shadowloop.server.analytics.queries import Connection, rows, with_tables
-from shadowloop.server.app.background import listen, serving
+from shadowloop.server.app.background import listen, serve_http
 from shadowloop.server.app.serve import run_server
 from shadowloop.server.config.alerts import AlertSettings
 from shadowloop.server.config.demo import DEMO_AGENT, DEMO_TABLE
@@ -63,7 +63,7 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
     # The shadows trip where the agent did. The report says so, and the log need not.
     logging.getLogger("shadowloop.server.shadowing.worker").setLevel(logging.ERROR)
     started = datetime.now(UTC)
-    with serving(scripted_models(), listen(0)) as models_url:
+    with serve_http(scripted_models(), listen(0)) as models_url:
         warehouse = Warehouse(
             store, _configuration(models_url, _SHOWN_ALERTS if is_watched else ())
         )

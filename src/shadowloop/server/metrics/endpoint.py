@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from prometheus_client import ProcessCollector, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -27,42 +27,10 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.tasks import Leadership, LeaderTask, hold_lock
 
 _MAX_SCRAPERS = 16
-_IN_TIME = 0.6  # of its timeout, which leaves the rest for writing the answer
+_RESPONSE_DEADLINE_SHARE = 0.6
+"""The share of a scraper's timeout within which it is sure to get the response."""
 
-
-class Scraper(NamedTuple):
-    identity: Hashable
-    asked_s: float
-    timeout_s: float
-
-
-def scraper_of(request: Request) -> Scraper | None:
-    """Prometheus and its like send this header. Anything else is shown the counts as they are."""
-    try:
-        timeout_s = float(request.headers["x-prometheus-scrape-timeout-seconds"])
-    except (KeyError, ValueError):
-        return None
-    identity = request.client and request.client.host, request.headers.get("user-agent")
-    return Scraper(identity, time.monotonic(), timeout_s) if timeout_s > 0 else None
-
-
-class Scrapers:
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Set[Series]] = {}
-        self._lock = threading.Lock()
-
-    def shown_to(self, scraper: Scraper, counts: Mapping[Series, float]) -> Mapping[Series, float]:
-        """To a new scraper all is as it stands: from zero, the past would look like a burst."""
-        may_have_left = time.monotonic() - scraper.asked_s > _IN_TIME * scraper.timeout_s
-        with self._lock:
-            known = self._known.pop(scraper.identity, counts.keys())
-            self._known[scraper.identity] = known if may_have_left else counts.keys()
-            if len(self._known) > _MAX_SCRAPERS:
-                del self._known[next(iter(self._known))]
-        return {series: count if series in known else 0 for series, count in counts.items()}
-
-
-_TOTALS_SHARE, _GAUGES_SHARE = 0.05, 0.02  # of the time; the second is for each of the parts
+_TOTALS_SHARE, _GAUGES_SHARE = 0.05, 0.02  # Shares of time; the second is for each part.
 _Gauges = Callable[[Warehouse, Totals], Iterator[Metric]]
 _PARTS: dict[str, _Gauges] = {
     "gate": gauges.gate_gauges,
@@ -71,18 +39,67 @@ _PARTS: dict[str, _Gauges] = {
     "size": gauges.size_gauges,
 }
 
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_MAX_WAIT_S = 4.0
+_LAG_SHARE = 0.05
+"""The share of time that may be spent on measuring the assembly lag."""
 
-class StoreFigures:
-    """Among replicas, counters have the label `term`, which is new whenever the duty passes.
 
-    Without it, a replica that got the duty back would seem to have counted the others' runs again.
+class Scraper(NamedTuple):
+    """A client that scrapes regularly, such as Prometheus."""
+
+    identity: Hashable
+    started_s: float
+    timeout_s: float
+
+
+def scraper_of(request: Request) -> Scraper | None:
+    """Return the scraper that sent a request, or None if it lacks Prometheus's timeout header."""
+    try:
+        timeout_s = float(request.headers["x-prometheus-scrape-timeout-seconds"])
+    except (KeyError, ValueError):
+        return None
+    identity = request.client and request.client.host, request.headers.get("user-agent")
+    return Scraper(identity, time.monotonic(), timeout_s) if timeout_s > 0 else None
+
+
+class ScraperHistory:
+    """Remembers which series each scraper has seen, so that a new series is first shown as 0.
+
+    Without that, `rate()` would miss the first increase of every series.
     """
 
-    def __init__(self, warehouse: Warehouse, held: Leadership, *, is_alone: bool) -> None:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Set[Series]] = {}
+        self._lock = threading.Lock()
+
+    def shown_to(self, scraper: Scraper, counts: Mapping[Series, float]) -> Mapping[Series, float]:
+        """Return the counts to show. A new scraper sees them as they are, or the past would look
+        like a burst.
+        """
+        may_have_timed_out = (
+            time.monotonic() - scraper.started_s > _RESPONSE_DEADLINE_SHARE * scraper.timeout_s
+        )
+        with self._lock:
+            known = self._known.pop(scraper.identity, counts.keys())
+            self._known[scraper.identity] = known if may_have_timed_out else counts.keys()
+            if len(self._known) > _MAX_SCRAPERS:
+                del self._known[next(iter(self._known))]
+        return {series: count if series in known else 0 for series, count in counts.items()}
+
+
+class StoreMetrics:
+    """The metrics that are read from the store, by the process that is the leader.
+
+    Among replicas, counters have the label `term`, which changes with the leader. Without it, a
+    replica that became the leader again would seem to count the others' runs a second time.
+    """
+
+    def __init__(self, warehouse: Warehouse, leadership: Leadership, *, is_alone: bool) -> None:
         self._warehouse = warehouse
         self._term = {} if is_alone else {"term": str(time.time_ns() // 10**6)}
-        self._scrapers = Scrapers()
-        reader = TotalsReader(warehouse, held.check)
+        self._scrapers = ScraperHistory()
+        reader = TotalsReader(warehouse, leadership.check)
         self._totals = BackgroundRefresh(
             reader.read, partial(catch_up, warehouse), _TOTALS_SHARE, outlasts_failure=True
         )
@@ -126,24 +143,8 @@ class StoreFigures:
         return list(read(self._warehouse, totals)) if totals else []
 
 
-if TYPE_CHECKING:
-    pass
-
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
-_PATIENCE_S = 4.0
-_LAG_SHARE = 0.05  # of the time
-
-
-@dataclass(frozen=True)
-class _Collected:
-    families: Sequence[Metric]
-
-    def collect(self) -> Sequence[Metric]:
-        return self.families
-
-
 class Metrics:
-    """Reads nothing from the store unless it is scraped."""
+    """The `/metrics` endpoint. It reads nothing from the store unless it is scraped."""
 
     def __init__(
         self, warehouse: Warehouse, meters: Meters, roles: frozenset[Role], *, is_alone: bool
@@ -153,7 +154,7 @@ class Metrics:
         self._process = ProcessCollector("shadowloop", registry=None)
         self._parts = ExitStack()
         self._lag: BackgroundRefresh[float] | None = None
-        self._figures: LeaderTask[StoreFigures] | None = None
+        self._store_metrics: LeaderTask[StoreMetrics] | None = None
         # Also `web`, so that the lag is seen when no assembler is left to tell of it.
         if roles & {"assemble", "web"}:
             self._lag = BackgroundRefresh(
@@ -161,41 +162,45 @@ class Metrics:
             )
             self._parts.callback(self._lag.close)
         if "web" in roles:
-            self._figures = LeaderTask(
+            self._store_metrics = LeaderTask(
                 warehouse.store,
                 "counting for /metrics",
                 partial(hold_lock, warehouse.store, "metrics"),
-                lambda held: StoreFigures(warehouse, held, is_alone=is_alone),
+                lambda leadership: StoreMetrics(warehouse, leadership, is_alone=is_alone),
             )
 
     def __enter__(self) -> Self:
-        if self._figures:
-            self._parts.enter_context(self._figures)
+        if self._store_metrics:
+            self._parts.enter_context(self._store_metrics)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._parts.close()
 
     def scrape(self, request: Request) -> Response:
+        """Start new readings, wait briefly for the quick ones, and return the latest values."""
         scraper = scraper_of(request)
-        patience_s = min(_PATIENCE_S, scraper.timeout_s / 4) if scraper else _PATIENCE_S
-        figures = self._figures.current if self._figures else None
+        wait_s = min(_MAX_WAIT_S, scraper.timeout_s / 4) if scraper else _MAX_WAIT_S
+        store_metrics = self._store_metrics.current if self._store_metrics else None
         readings: dict[str, BackgroundRefresh[Any]] = {"lag": self._lag} if self._lag else {}
-        readings |= figures.readings if figures else {}
+        readings |= store_metrics.readings if store_metrics else {}
         for reading in readings.values():
             reading.renew()
         for reading in readings.values():
-            reading.wait_if_quick(patience_s)
-        families = [*(figures.shown_to(scraper) if figures else ()), *self._of_process(readings)]
+            reading.wait_if_quick(wait_s)
+        families = [
+            *(store_metrics.shown_to(scraper) if store_metrics else ()),
+            *self._process_metrics(readings),
+        ]
         return Response(generate_latest(_Collected(families)), media_type=_TEXT_FORMAT)
 
-    def _of_process(self, readings: Mapping[str, BackgroundRefresh[Any]]) -> Iterator[Metric]:
+    def _process_metrics(self, readings: Mapping[str, BackgroundRefresh[Any]]) -> Iterator[Metric]:
         yield from self._meters.registry.collect()
         yield from self._process.collect()
         if self._lag and (lag_s := self._lag.value) is not None:
-            meaning = "How long the oldest commit that is not yet in the tables has waited."
-            yield gauge("assembly_lag_seconds", meaning, "", {(): lag_s})
-        ages: Values = {(part,): each.age_s for part, each in readings.items()}
+            description = "How long the oldest commit that is not yet in the tables has waited."
+            yield gauge("assembly_lag_seconds", description, "", {(): lag_s})
+        ages: Values = {(part,): reading.age_s for part, reading in readings.items()}
         yield gauge("metrics_age_seconds", "The age of what is read from the store.", "part", ages)
         failures = CounterMetricFamily(
             "shadowloop_metrics_failures", "Readings of the store that failed.", labels=["part"]
@@ -203,3 +208,11 @@ class Metrics:
         for part, reading in readings.items():
             failures.add_metric([part], reading.failures)
         yield failures
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: Sequence[Metric]
+
+    def collect(self) -> Sequence[Metric]:
+        return self.families

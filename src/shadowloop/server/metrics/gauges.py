@@ -12,10 +12,11 @@ from prometheus_client.registry import Collector
 from shadowloop.records.kafka import KafkaSettings
 from shadowloop.server.alerts.alert import Alert, DeliveryStatus, State
 from shadowloop.server.analytics.queries import Row, with_tables
+from shadowloop.server.config.store import OTHER
 from shadowloop.server.drift.query import read_drift
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.gate.results import Verdict
-from shadowloop.server.metrics.families import OTHER, Values, gauge, labels_of
+from shadowloop.server.metrics.families import Values, gauge, labels_of
 from shadowloop.server.metrics.totals import Totals, select
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import candidates_of, controls_of
@@ -25,27 +26,30 @@ from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.segments import stored_keys
 from shadowloop.server.storage.store import DERIVED, FACTS
 
-_MAX_UNCONFIGURED_VERDICTS = 8  # each reads all of its agent's runs
+_MAX_UNCONFIGURED_VERDICTS = 8
+"""Each verdict reads all of its agent's runs, so their number is limited."""
 _NO_CANDIDATES = (OTHER, "human", "unversioned")
 
 
 def activity_gauges(activity: Sequence[Row]) -> Iterator[Metric]:
-    for name, column, meaning in (
+    """Yield each agent's time of last run and number of unfinished runs."""
+    for name, column, description in (
         ("last_run_timestamp_seconds", "last_run_s", "When its newest live run was received."),
         ("incomplete_runs", "incomplete_runs", "Live runs whose root span has not come."),
     ):
-        yield gauge(name, meaning, "agent", {(row["agent"],): row[column] for row in activity})
+        yield gauge(name, description, "agent", {(row["agent"],): row[column] for row in activity})
 
 
 def gate_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    """Yield each candidate's verdict, and the estimate and noise floor of each limit."""
     verdicts: dict[tuple[str, ...], float] = {}
     net: dict[tuple[str, ...], float] = {}
     floors: dict[tuple[str, ...], float] = {}
     for agent, candidate in _candidates(warehouse, totals):
-        ruling = read_gate(warehouse, agent, candidate)
+        result = read_gate(warehouse, agent, candidate)
         for verdict in get_args(Verdict):
-            verdicts[agent, candidate, verdict] = verdict == ruling.verdict
-        for limit in ruling.limits:
+            verdicts[agent, candidate, verdict] = verdict == result.verdict
+        for limit in result.limits:
             if limit.estimate is not None:
                 net[agent, candidate, limit.name] = limit.estimate
             if limit.noise_floor is not None:
@@ -57,6 +61,7 @@ def gate_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
 
 
 def _candidates(warehouse: Warehouse, totals: Totals) -> list[tuple[str, str]]:
+    """Return the configured candidates, and a few other versions that have been compared."""
     configured = [
         (agent, name)
         for agent in totals.agents
@@ -72,6 +77,7 @@ def _candidates(warehouse: Warehouse, totals: Totals) -> list[tuple[str, str]]:
 
 
 def drift_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    """Yield whether each agent has drifted, and the strength of the evidence for each metric."""
     drifted: dict[tuple[str, ...], float] = {}
     strengths: dict[tuple[str, ...], float] = {}
     runs: Counter[str] = Counter()
@@ -79,7 +85,7 @@ def drift_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
         runs[agent] += int(count) if name == "runs" else 0
     for agent in totals.agents:
         if runs[agent] < warehouse.config.agent(agent).drift.min_conversations:
-            continue  # it cannot be judged, and finding that out takes time
+            continue  # It cannot be judged, and asking would take time.
         [drift] = read_drift(warehouse, agent)
         if drift.status == "not judged" or drift.is_stale:
             continue
@@ -90,40 +96,42 @@ def drift_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
     yield gauge(
         "drift", "1 if the agent has drifted; absent if it is not judged.", "agent", drifted
     )
-    meaning = "The evidence that a metric moved, as a share of what it takes."
-    yield gauge("drift_strength", meaning, "agent metric", strengths)
+    description = "The evidence that a metric moved, as a share of what it takes."
+    yield gauge("drift_strength", description, "agent metric", strengths)
 
 
 def pending_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    """Yield the steps that wait for each candidate, and the runs that are not mirrored to it."""
     config = warehouse.config
     known = with_tables(
         warehouse, ["agents"], lambda tables: select(tables, "references", agents=totals.agents)
     )
     coverages = [
-        (each, read_coverage(warehouse, each))
+        (experiment, read_coverage(warehouse, experiment))
         for row in known
-        for each in (
+        for experiment in (
             *candidates_of(row["agent"], config),
             *controls_of(row["agent"], config, row["reference"]),
         )
     ]
     pending: Values = {
-        (each.agent, each.name, each.candidate.mode): found.pending_steps
-        for each, found in coverages
+        (experiment.agent, experiment.name, experiment.candidate.mode): coverage.pending_steps
+        for experiment, coverage in coverages
     }
-    meaning = "Steps that are chosen for a candidate, and have no outcome yet."
-    yield gauge("shadow_pending_steps", meaning, "agent candidate mode", pending)
+    description = "Steps that are chosen for a candidate, and have no outcome yet."
+    yield gauge("shadow_pending_steps", description, "agent candidate mode", pending)
     passed_over: Values = {
-        (each.agent, each.name, reason): runs
-        for each, found in coverages
-        if not each.is_control
-        for reason, runs in found.passed_over.items()
+        (experiment.agent, experiment.name, reason): runs
+        for experiment, coverage in coverages
+        if not experiment.is_control
+        for reason, runs in coverage.passed_over.items()
     }
-    meaning = "Stored runs that are not mirrored to a candidate."
-    yield gauge("shadow_passed_over_runs", meaning, "agent candidate reason", passed_over)
+    description = "Stored runs that are not mirrored to a candidate."
+    yield gauge("shadow_passed_over_runs", description, "agent candidate reason", passed_over)
 
 
 def size_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
+    """Yield the size of the facts and of the derived tables."""
     backend = warehouse.store.backend
     sizes: Values = {
         ("facts",): _bytes_in(backend, FACTS),
@@ -135,12 +143,13 @@ def size_gauges(warehouse: Warehouse, totals: Totals) -> Iterator[Metric]:
 def _bytes_in(backend: StorageBackend, folder: str) -> int:
     total = 0
     for entry in backend.listing(folder):
-        with contextlib.suppress(FileNotFoundError):  # it was compacted just now
+        with contextlib.suppress(FileNotFoundError):  # It was compacted just now.
             total += backend.size(entry)
     return total
 
 
 def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Metric]:
+    """Yield the numbers of alerts by state, by rule and by delivery status."""
     states: Counter[tuple[str, ...]] = Counter({(state,): 0 for state in get_args(State)})
     states.update((alert.state,) for alert in alerts)
     yield gauge("alerts", "shadowloop's own alerts.", "state", states)
@@ -152,13 +161,17 @@ def alert_gauges(alerts: Sequence[Alert], agents: Sequence[str]) -> Iterator[Met
     )
     yield gauge("alerts_firing", "Those that are firing.", "rule agent", firing)
 
-    statuses: Counter[tuple[str, ...]] = Counter({(each,): 0 for each in get_args(DeliveryStatus)})
-    statuses.update((alert.delivery_status(to),) for alert in alerts for to in alert.deliveries)
+    statuses: Counter[tuple[str, ...]] = Counter(
+        {(status,): 0 for status in get_args(DeliveryStatus)}
+    )
+    statuses.update(
+        (alert.delivery_status(channel),) for alert in alerts for channel in alert.deliveries
+    )
     yield gauge("alert_deliveries", "How each alert stands with each channel.", "status", statuses)
 
 
 def assembly_lag_s(warehouse: Warehouse) -> float:
-    """The age of the oldest commit that the tables lack."""
+    """Return the age of the oldest commit that is not yet in the tables."""
     reader = FactReader(warehouse.store)
     newest, done = reader.watermarks(), warehouse.watermarks()
     now_ns = time.time_ns()
@@ -172,11 +185,15 @@ def assembly_lag_s(warehouse: Warehouse) -> float:
 
 
 class ShadowLag(Collector):
+    """Reports the Kafka lag of this process's shadow work."""
+
     def __init__(self, settings: KafkaSettings, lag: Callable[[], Mapping[int, int]]) -> None:
         self._names = settings.shadow_group, settings.shadow_topic
         self._lag = lag
 
     def collect(self) -> Iterator[Metric]:
-        lags: Values = {(*self._names, str(each)): lag for each, lag in self._lag().items()}
-        meaning = "Messages past the group's committed offset."
-        yield gauge("kafka_lag", meaning, "group topic partition", lags)
+        lags: Values = {
+            (*self._names, str(partition)): lag for partition, lag in self._lag().items()
+        }
+        description = "Messages past the group's committed offset."
+        yield gauge("kafka_lag", description, "group topic partition", lags)

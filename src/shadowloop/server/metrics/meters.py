@@ -1,4 +1,4 @@
-"""What the receivers count as they work. These start from zero with each process."""
+"""The metrics that the receivers count in memory. They start from zero with each process."""
 
 import itertools
 from concurrent.futures import Future
@@ -7,7 +7,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from shadowloop.server.access.tokens import Purpose, Reason
+from shadowloop.server.access.tokens import Purpose, RefusalReason
 from shadowloop.server.ingest.otlp import SpanBatch
 
 _ROUTES = (
@@ -19,6 +19,8 @@ _COMMIT_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5,
 
 
 class Meters:
+    """The counters of requests, spans and refusals, and the histogram of commit times."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         self._requests = self._counter(
@@ -41,14 +43,14 @@ class Meters:
         # A series that first appeared at 1 would hide that increase from rate().
         for route, result in itertools.product(_ROUTES, _RESULTS.values()):
             self._requests.labels(*route, result)
-        for labels in itertools.product(get_args(Purpose), get_args(Reason)):
+        for labels in itertools.product(get_args(Purpose), get_args(RefusalReason)):
             self._refusals.labels(*labels)
 
-    def _counter(self, name: str, meaning: str, labels: str) -> Counter:
-        return Counter(f"shadowloop_{name}", meaning, labels.split(), registry=self.registry)
+    def _counter(self, name: str, description: str, labels: str) -> Counter:
+        return Counter(f"shadowloop_{name}", description, labels.split(), registry=self.registry)
 
     def count_request(self, transport: str, kind: str, status: int) -> None:
-        """`status` is HTTP's, or its like for gRPC."""
+        """Count a request by its HTTP status, or the equivalent for gRPC."""
         self._requests.labels(transport, kind, _RESULTS.get(status, "invalid")).inc()
 
     def count_spans(self, stored: SpanBatch) -> None:
@@ -56,10 +58,11 @@ class Meters:
             self._accepted_spans.inc(stored.accepted)
             self._refused_spans.inc(stored.rejected.total())
 
-    def count_refusal(self, purpose: Purpose, reason: Reason) -> None:
+    def count_refusal(self, purpose: Purpose, reason: RefusalReason) -> None:
         self._refusals.labels(purpose, reason).inc()
 
     def timed(self, commit: Future[None]) -> Future[None]:
+        """Return `commit`, and record how long it takes to complete."""
         began = perf_counter()
         commit.add_done_callback(lambda _: self._commits.observe(perf_counter() - began))
         return commit

@@ -13,89 +13,80 @@ from shadowloop.server.analytics.queries import (
     Queries,
     Row,
     execute,
-    sql_text,
     with_whole_tables,
 )
-from shadowloop.server.metrics.families import (
-    COUNTERS,
-    HISTOGRAMS,
-    LONGEST,
-    MOST,
-    OTHER,
-    SUM,
+from shadowloop.server.config.store import OTHER
+from shadowloop.server.metrics.counters import (
+    MAX_LABEL_LENGTH,
+    MAX_LABEL_VALUES,
     Admitted,
     LabelValue,
     MonotonicCounters,
-    Series,
     admit,
-    advanced,
+    advance_counts,
     agents_in,
-    labels_of,
-    load_ledger,
-    rebased,
+    load_counters,
+    rebase_counts,
     retired_versions,
-    save_ledger,
+    save_counters,
 )
+from shadowloop.server.metrics.families import COUNTERS, HISTOGRAMS, SUM, Series, labels_of
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 _SQL = Queries("shadowloop.server.metrics")
 
-
-def select(connection: Connection, name: str, **parameters: object) -> list[Row]:
-    return _SQL.rows(connection, name, **parameters, **_standing(name))
-
-
-def create(connection: Connection, name: str, **parameters: object) -> None:
-    _SQL.execute(connection, name, **parameters, **_standing(name))
-
-
-def _standing(name: str) -> dict[str, object]:
-    """`$other` and `$longest` are given to any query that has them."""
-    text = sql_text(name, _SQL.package)
-    standing = {"other": OTHER, "longest": LONGEST}
-    return {key: value for key, value in standing.items() if f"${key}" in text}
-
-
-_ADMITTED = pa.schema({**dict.fromkeys(LabelValue._fields, pa.string()), "since_us": pa.int64()})
+_ADMITTED_SCHEMA = pa.schema(
+    {**dict.fromkeys(LabelValue._fields, pa.string()), "since_us": pa.int64()}
+)
 
 
 @dataclass(frozen=True)
 class Totals:
-    """`retired` series are counted, and not shown. `activity` has a row for each agent."""
+    """One reading of the store's counters."""
 
     counts: Mapping[Series, float]
     retired: frozenset[Series]
+    """The series that are still counted, but no longer shown."""
     agents: Sequence[str]
     activity: Sequence[Row]
+    """A row for each agent, with its newest run and its unfinished runs."""
 
 
 class TotalsReader:
-    """Only one may work on a store, and `check_duty` raises once another may."""
+    """Reads the store's totals and keeps the stored counters up to date.
 
-    def __init__(self, warehouse: Warehouse, check_duty: Callable[[], None] = lambda: None) -> None:
-        self._check_duty = check_duty
+    Only one may work on a store. `check_leadership` raises once another may have taken over.
+    """
+
+    def __init__(
+        self, warehouse: Warehouse, check_leadership: Callable[[], None] = lambda: None
+    ) -> None:
+        self._check_leadership = check_leadership
         self._warehouse = warehouse
-        self._ledger: MonotonicCounters | None = None
+        self._counters: MonotonicCounters | None = None
         self._last: tuple[object, Totals] | None = None
 
     def read(self) -> Totals:
-        """The tables must have caught up. No counter is given out before it is on disk."""
-        progress, tables = self._warehouse.progress().rows, self._build()
+        """Return the totals. The tables must be up to date.
+
+        A counter is on disk before it is returned, so it cannot fall after a crash.
+        """
+        progress, tables = self._warehouse.progress().rows, self._build_id()
         if self._last and self._last[0] == progress:
             return self._last[1]
-        before = self._ledger or load_ledger(self._warehouse.store)
-        ledger, totals = with_whole_tables(
+        before = self._counters or load_counters(self._warehouse.store)
+        counters, totals = with_whole_tables(
             self._warehouse, (), lambda views: self._count(views, before, tables), ANALYSING
         )
-        if self._build() != tables:
+        if self._build_id() != tables:
             raise StoreError("the tables are being rebuilt")
-        if ledger != before:
-            self._check_duty()
-            save_ledger(self._warehouse.store, ledger)
-        self._ledger, self._last = ledger, (progress, totals)
+        if counters != before:
+            self._check_leadership()
+            save_counters(self._warehouse.store, counters)
+        self._counters, self._last = counters, (progress, totals)
         return totals
 
-    def _build(self) -> str:
+    def _build_id(self) -> str:
         return f"{self._warehouse.key} {self._warehouse.segments.state().get('built_ns')}"
 
     def _count(
@@ -103,20 +94,29 @@ class TotalsReader:
     ) -> tuple[MonotonicCounters, Totals]:
         execute(connection, "views")
         configured = list(self._warehouse.config.agents)
-        found = select(connection, "agent_names", configured=configured, most=MOST["agent"])
+        found = select(
+            connection, "agent_names", configured=configured, max_names=MAX_LABEL_VALUES["agent"]
+        )
         agents = {LabelValue("agent", "", row["name"]): row["last_us"] for row in found}
         admitted = admit(before.admitted, agents, before.until_us)
-        found = select(connection, "other_names", agents=agents_in(admitted), most=MOST["tool"])
-        seen = {LabelValue(row["kind"], row["agent"], row["name"]): row["last_us"] for row in found}
-        admitted = admit(admitted, seen, before.until_us)
+        found = select(
+            connection,
+            "other_names",
+            agents=agents_in(admitted),
+            max_names=MAX_LABEL_VALUES["tool"],
+        )
+        received = {
+            LabelValue(row["kind"], row["agent"], row["name"]): row["last_us"] for row in found
+        }
+        admitted = admit(admitted, received, before.until_us)
 
         _prepare(connection, admitted)
         counts = before.counts
         if before.tables not in (None, tables):
-            counts = rebased(counts, _totals(connection, before.until_us))
-        counts = advanced(counts, _totals(connection, None))
+            counts = rebase_counts(counts, _totals(connection, before.until_us))
+        counts = advance_counts(counts, _totals(connection, None))
         [newest] = select(connection, "newest")
-        retired = retired_versions(admitted, seen)
+        retired = retired_versions(admitted, received)
         return MonotonicCounters(tables, newest["received_us"], admitted, counts), Totals(
             counts={series: count.shown for series, count in counts.items()},
             retired=frozenset(series for series in counts if _version_of(series) in retired),
@@ -127,10 +127,10 @@ class TotalsReader:
 
 def _prepare(connection: Connection, admitted: Admitted) -> None:
     names = [{**name._asdict(), "since_us": since_us} for name, since_us in admitted.items()]
-    connection.register("admitted", pa.Table.from_pylist(names, _ADMITTED))
+    connection.register("admitted", pa.Table.from_pylist(names, _ADMITTED_SCHEMA))
     bounds = [
-        {"figure": each.figure, "bounds": [*map(float, each.bounds)]}
-        for each in HISTOGRAMS.values()
+        {"figure": spec.figure, "bounds": [*map(float, spec.bounds)]}
+        for spec in HISTOGRAMS.values()
     ]
     connection.register("histograms", pa.Table.from_pylist(bounds))
     create(connection, "scope", until_us=0)
@@ -140,15 +140,15 @@ def _prepare(connection: Connection, admitted: Admitted) -> None:
 
 def _totals(connection: Connection, until_us: int | None) -> dict[Series, float]:
     create(connection, "scope", until_us=until_us)
-    queries = {counted.query for counted in COUNTERS.values()}
+    queries = {spec.query for spec in COUNTERS.values()}
     results = {query: select(connection, query) for query in queries}
     totals: dict[Series, float] = defaultdict(float)
-    for name, counted in COUNTERS.items():
-        for row in results[counted.query]:
-            if row[counted.column] is not None:
-                labels = tuple(row[label] for label in counted.labels)
-                totals[name, labels] = float(row[counted.column])
-    histograms = {each.figure: name for name, each in HISTOGRAMS.items()}
+    for name, spec in COUNTERS.items():
+        for row in results[spec.query]:
+            if row[spec.column] is not None:
+                labels = tuple(row[label] for label in spec.labels)
+                totals[name, labels] = float(row[spec.column])
+    histograms = {spec.figure: name for name, spec in HISTOGRAMS.items()}
     for row in select(connection, "buckets"):
         name, labels = histograms[row["figure"]], (row["agent"], row["version"])
         for bucket in range(len(HISTOGRAMS[name].bounds) + 1):
@@ -160,3 +160,18 @@ def _totals(connection: Connection, until_us: int | None) -> dict[Series, float]
 def _version_of(series: Series) -> tuple[str, str | None]:
     labels = labels_of(series)
     return labels["agent"], labels.get("version", labels.get("candidate"))
+
+
+def select(connection: Connection, name: str, **parameters: object) -> list[Row]:
+    return _SQL.rows(connection, name, **parameters, **_common_parameters(name))
+
+
+def create(connection: Connection, name: str, **parameters: object) -> None:
+    _SQL.execute(connection, name, **parameters, **_common_parameters(name))
+
+
+def _common_parameters(name: str) -> dict[str, object]:
+    """Return `$other` and `$max_length`, for a query that uses them."""
+    text = _SQL.text(name)
+    common = {"other": OTHER, "max_length": MAX_LABEL_LENGTH}
+    return {key: value for key, value in common.items() if f"${key}" in text}

@@ -1,4 +1,4 @@
-"""OTLP over gRPC. As over HTTP, a request succeeds only when its facts are on disk."""
+"""The OTLP/gRPC receiver. As over HTTP, a request succeeds only once its facts are on disk."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +20,7 @@ from shadowloop.server.receivers.intake import (
     Admission,
     AdmittedRequest,
     RetryLater,
-    answer_to,
+    export_response,
     facts_of,
 )
 from shadowloop.server.storage.fact_writer import Committer
@@ -29,12 +29,13 @@ _SERVICES = {
     "opentelemetry.proto.collector.trace.v1.TraceService": SpanBatch,
     "opentelemetry.proto.collector.logs.v1.LogsService": LogBatch,
 }
-_AT_ONCE = 4  # further calls wait, and flow control holds their bodies back
+_MAX_CONCURRENT_CALLS = 4
+"""Further calls wait, and flow control holds their bodies back."""
 _FINISH_S = 10
 
 
 @contextmanager
-def serving_grpc(
+def serve_grpc(
     committer: Committer,
     masker: Masker,
     meters: Meters,
@@ -42,16 +43,18 @@ def serving_grpc(
     access: AccessPolicy,
     port: int,
 ) -> Iterator[int]:
-    """Yields the port, which is a free one for 0."""
+    """Serve OTLP over gRPC, and yield the port. Port 0 picks a free one."""
     options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
     handlers = [
         grpc.method_handlers_generic_handler(
-            service, {"Export": _export(committer, masker, meters, admission, kind)}
+            service, {"Export": _export_handler(committer, masker, meters, admission, kind)}
         )
         for service, kind in _SERVICES.items()
     ]
-    guard = _Guard(access.tokens, RefusalLog(meters.count_refusal))
-    server = grpc.server(ThreadPoolExecutor(_AT_ONCE, "grpc"), handlers, [guard], options)
+    interceptor = _TokenInterceptor(access.tokens, RefusalLog(meters.count_refusal))
+    server = grpc.server(
+        ThreadPoolExecutor(_MAX_CONCURRENT_CALLS, "grpc"), handlers, [interceptor], options
+    )
     try:
         bound = _add_port(server, access, port)
     except RuntimeError:
@@ -73,8 +76,10 @@ def _add_port(server: grpc.Server, access: AccessPolicy, port: int) -> int:
     return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
 
 
-class _Guard(grpc.ServerInterceptor):
-    """No browser can make a gRPC call, so only the token is checked."""
+class _TokenInterceptor(grpc.ServerInterceptor):
+    """Checks the token of each call. No browser can make a gRPC call, so the site is not
+    checked.
+    """
 
     def __init__(self, tokens: Tokens, refusals: RefusalLog) -> None:
         self._tokens = tokens
@@ -85,7 +90,7 @@ class _Guard(grpc.ServerInterceptor):
         refusal = token_refusal(self._tokens, "send", offered_token(authorization))
         if refusal is None:
             return continuation(call)
-        self._refusals.note("send", refusal)
+        self._refusals.record("send", refusal)
         codes = {401: grpc.StatusCode.UNAUTHENTICATED, 403: grpc.StatusCode.PERMISSION_DENIED}
         # As a stream's handler, it is called without waiting for the body.
         return grpc.stream_unary_rpc_method_handler(
@@ -93,7 +98,7 @@ class _Guard(grpc.ServerInterceptor):
         )
 
 
-def _export(
+def _export_handler(
     committer: Committer,
     masker: Masker,
     meters: Meters,
@@ -119,25 +124,28 @@ def _export(
         except InputError as error:
             meters.count_request("grpc", kind.kind, 400)
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except RetryLater as later:
-            meters.count_request("grpc", kind.kind, later.status)
-            context.set_trailing_metadata(_retry_info(later))
-            context.abort(grpc.StatusCode.UNAVAILABLE, str(later))
+        except RetryLater as refusal:
+            meters.count_request("grpc", kind.kind, refusal.status)
+            context.set_trailing_metadata(_retry_info(refusal))
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(refusal))
         except OSError as error:
             meters.count_request("grpc", kind.kind, 503)
             context.abort(grpc.StatusCode.UNAVAILABLE, f"the store cannot be written: {error}")
         admission.count_stored(batch)
         meters.count_request("grpc", kind.kind, 200)
         meters.count_spans(batch)
-        return answer_to(batch).SerializeToString()
+        return export_response(batch).SerializeToString()
 
     return grpc.unary_unary_rpc_method_handler(export)
 
 
-def _retry_info(later: RetryLater) -> tuple[tuple[str, bytes], ...]:
-    """OTLP has it in the status's details, and Python's exporter looks under a key of its own."""
-    retry = error_details_pb2.RetryInfo(retry_delay={"seconds": later.wait_s})
-    status = status_pb2.Status(code=code_pb2.UNAVAILABLE, message=str(later))
+def _retry_info(refusal: RetryLater) -> tuple[tuple[str, bytes], ...]:
+    """Return the metadata that tells a client when to retry.
+
+    OTLP puts it in the status's details, while Python's exporter looks under a key of its own.
+    """
+    retry = error_details_pb2.RetryInfo(retry_delay={"seconds": refusal.wait_s})
+    status = status_pb2.Status(code=code_pb2.UNAVAILABLE, message=str(refusal))
     status.details.add().Pack(retry)
     return (
         ("grpc-status-details-bin", status.SerializeToString()),

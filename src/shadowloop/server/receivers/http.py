@@ -29,7 +29,7 @@ from shadowloop.server.receivers.intake import (
     Admission,
     AdmittedRequest,
     RetryLater,
-    answer_to,
+    export_response,
     facts_of,
 )
 from shadowloop.server.receivers.request_body import media_type, read_body
@@ -49,8 +49,13 @@ _RPC_CODES = {
     503: code_pb2.UNAVAILABLE,
 }
 
+MAX_BODY_BYTES = 2**20
+"""The size limit of a request to /v1/decisions."""
+
 
 class Receiver:
+    """The OTLP/HTTP endpoints for traces and logs."""
+
     def __init__(
         self, committer: Committer, masker: Masker, meters: Meters, admission: Admission
     ) -> None:
@@ -66,11 +71,11 @@ class Receiver:
         return await self._receive(request, LogBatch)
 
     async def _receive(self, request: Request, kind: type[SpanBatch]) -> Response:
-        response = await self._answer(request, kind)
+        response = await self._handle(request, kind)
         self._meters.count_request("http", kind.kind, response.status_code)
         return response
 
-    async def _answer(self, request: Request, kind: type[SpanBatch]) -> Response:
+    async def _handle(self, request: Request, kind: type[SpanBatch]) -> Response:
         try:
             content_type = media_type(request)
             if content_type not in (PROTOBUF, JSON):
@@ -87,13 +92,13 @@ class Receiver:
                 await self._store(facts)
         except InputError as error:
             return refuse(request, 413 if isinstance(error, TooLarge) else 400, str(error))
-        except RetryLater as later:
-            return refuse(request, later.status, str(later), later.wait_s)
+        except RetryLater as retry:
+            return refuse(request, retry.status, str(retry), retry.wait_s)
         except HTTPException as refusal:
             return refuse(request, refusal.status_code, refusal.detail)
         self._admission.count_stored(batch)
         self._meters.count_spans(batch)
-        return _respond(request, 200, answer_to(batch))
+        return _respond(request, 200, export_response(batch))
 
     def _parse(
         self,
@@ -127,11 +132,57 @@ class Receiver:
 
 
 def refuse(request: Request, status: int, message: str, wait_s: int = 1) -> Response:
+    """Return an OTLP error response, in the encoding of the request."""
     code = _RPC_CODES.get(status, code_pb2.INVALID_ARGUMENT)
     response = _respond(request, status, status_pb2.Status(code=code, message=message))
     if status in (429, 503):
         response.headers["Retry-After"] = str(wait_s)
     return response
+
+
+def decision_route(committer: Committer, masker: Masker, meters: Meters) -> Route:
+    """Return the route that stores the decisions of human operators."""
+
+    def parse(body: bytes) -> list[Fact]:
+        return mask_facts([decision.as_fact() for decision in read_request(body)], masker)
+
+    async def receive(request: Request) -> Response:
+        response = await handle(request)
+        meters.count_request("http", "decision", response.status_code)
+        return response
+
+    async def handle(request: Request) -> Response:
+        try:
+            facts = await asyncio.to_thread(parse, await _json_body(request))
+            await asyncio.wrap_future(meters.timed(committer.submit(facts)))
+        except HTTPException as refusal:
+            return _refuse_decision(refusal.status_code, refusal.detail)
+        except InputError as error:
+            return _refuse_decision(413 if isinstance(error, TooLarge) else 400, str(error))
+        except OSError as error:
+            log.error("cannot write to the store: %s", error)
+            return _refuse_decision(503, f"the store cannot be written: {error.strerror or error}")
+        return JSONResponse({"cases": len({fact.trace_id for fact in facts})})
+
+    return Route("/v1/decisions", receive, methods=["POST"])
+
+
+async def _json_body(request: Request) -> bytes:
+    # A page on another site can make a browser post a form or plain text here, but not JSON.
+    if media_type(request) != "application/json":
+        raise HTTPException(415, "Content-Type must be application/json")
+    return await read_body(request, _check_decision_size)
+
+
+def _check_decision_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        limit = MAX_BODY_BYTES // 2**20
+        raise HTTPException(413, f"the request is over {limit} MiB; send fewer cases")
+
+
+def _refuse_decision(status: int, message: str) -> Response:
+    headers = {"Retry-After": "1"} if status == 503 else None
+    return JSONResponse({"message": message}, status, headers)
 
 
 def _respond(request: Request, status: int, message: Message) -> Response:
@@ -141,7 +192,9 @@ def _respond(request: Request, status: int, message: Message) -> Response:
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:
-    """Stops one byte past the limit, however much more the body would unpack to."""
+    """Return the decompressed body. It stops one byte past the limit, however much more
+    there is.
+    """
     try:
         if encoding == "gzip":
             return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_REQUEST_BYTES + 1)
@@ -156,49 +209,3 @@ def _decompress(body: bytes, encoding: str) -> bytes:
     if encoding not in ("", "identity"):
         raise HTTPException(415, "Content-Encoding must be gzip or deflate, or absent")
     return body
-
-
-MAX_BODY_BYTES = 2**20
-
-
-def decision_route(committer: Committer, masker: Masker, meters: Meters) -> Route:
-    def facts_of(body: bytes) -> list[Fact]:
-        return mask_facts([decision.as_fact() for decision in read_request(body)], masker)
-
-    async def receive(request: Request) -> Response:
-        response = await answer(request)
-        meters.count_request("http", "decision", response.status_code)
-        return response
-
-    async def answer(request: Request) -> Response:
-        try:
-            facts = await asyncio.to_thread(facts_of, await _json_body(request))
-            await asyncio.wrap_future(meters.timed(committer.submit(facts)))
-        except HTTPException as refusal:
-            return _refuse(refusal.status_code, refusal.detail)
-        except InputError as error:
-            return _refuse(413 if isinstance(error, TooLarge) else 400, str(error))
-        except OSError as error:
-            log.error("cannot write to the store: %s", error)
-            return _refuse(503, f"the store cannot be written: {error.strerror or error}")
-        return JSONResponse({"cases": len({fact.trace_id for fact in facts})})
-
-    return Route("/v1/decisions", receive, methods=["POST"])
-
-
-async def _json_body(request: Request) -> bytes:
-    # A page on another site can make a browser post a form or plain text here, but not JSON.
-    if media_type(request) != "application/json":
-        raise HTTPException(415, "Content-Type must be application/json")
-    return await read_body(request, _check_size)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        limit = MAX_BODY_BYTES // 2**20
-        raise HTTPException(413, f"the request is over {limit} MiB; send fewer cases")
-
-
-def _refuse(status: int, message: str) -> Response:
-    headers = {"Retry-After": "1"} if status == 503 else None
-    return JSONResponse({"message": message}, status, headers)

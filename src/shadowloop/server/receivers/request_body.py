@@ -1,4 +1,4 @@
-"""Read a request's body within a limit of size and of time."""
+"""Reading a request's body within limits of size and time."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,7 +10,10 @@ _TIMEOUT_S = 60.0
 
 
 async def read_body(request: Request, check_size: Callable[[int], None]) -> bytes:
-    """`check_size` is given the bytes so far, and raises `HTTPException` to stop the reading."""
+    """Return the request's body.
+
+    `check_size` is called with the number of bytes so far, and raises to stop the reading.
+    """
     chunks, size = [], 0
     try:
         async with asyncio.timeout(_TIMEOUT_S):
@@ -23,7 +26,9 @@ async def read_body(request: Request, check_size: Callable[[int], None]) -> byte
     return b"".join(chunks)
 
 
-def at_most(limit: int) -> Callable[[int], None]:
+def size_limit(limit: int) -> Callable[[int], None]:
+    """Return a `check_size` for `read_body` that refuses more than `limit` bytes."""
+
     def check_size(size: int) -> None:
         if size > limit:
             raise HTTPException(413, f"the body is larger than {limit:,} bytes")
@@ -32,4 +37,5 @@ def at_most(limit: int) -> Callable[[int], None]:
 
 
 def media_type(request: Request) -> str:
+    """Return the request's Content-Type in lower case, without its parameters."""
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()

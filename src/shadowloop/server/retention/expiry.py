@@ -12,20 +12,17 @@ from filelock import Timeout
 from shadowloop.records.errors import counted
 from shadowloop.server.pipeline.assembler import Assembler, catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
+from shadowloop.server.retention.clock import retention_period
+from shadowloop.server.retention.quotes import drop_expiring_paraphrases, drop_old_alerts
 from shadowloop.server.retention.remover import (
     RemovalCounts,
     Remover,
-    inspect,
-    is_unsettled,
-    removing,
+    count_selection,
+    has_unfinished_work,
+    open_remover,
 )
-from shadowloop.server.retention.requests import kept_period, unfinished_order
-from shadowloop.server.retention.selection import (
-    arrivals_s,
-    choose_expired,
-    drop_expiring_paraphrases,
-    drop_old_alerts,
-)
+from shadowloop.server.retention.requests import unfinished_request
+from shadowloop.server.retention.selection import arrivals_s, select_expired
 from shadowloop.server.storage.fact_writer import (
     FULL_FILE_BYTES,
     all_writers,
@@ -35,8 +32,17 @@ from shadowloop.server.storage.fact_writer import (
 from shadowloop.server.storage.store import FACTS, Store
 from shadowloop.server.storage.tasks import PeriodicTask
 
+log = logging.getLogger(__name__)
+
+_POLLS_BETWEEN_CHECKS = 10
+_MAX_PAUSE_S = 3600.0
+_PASSES_PER_PERIOD = 24
+_FINISH_S = 10.0  # a removal that takes longer is finished by the next process
+
 
 class StoreSize(NamedTuple):
+    """A number of files and their total size."""
+
     files: int
     bytes: int
 
@@ -48,38 +54,42 @@ def expire(
     *,
     trust_clock: bool = False,
 ) -> RemovalCounts:
-    tally = RemovalCounts()
+    """Remove the conversations that are older than `[store] keep`, and return what was removed."""
+    counts = RemovalCounts()
     if keep := warehouse.config.store.keep:
-        period = kept_period(
+        period = retention_period(
             warehouse.store.backend,
             keep,
             partial(arrivals_s, warehouse),
             is_trusted=trust_clock,
-            is_noted=True,
+            save_clock=True,
         )
-        while not is_stopping() and (choice := choose_expired(warehouse, period)).order.traces:
-            drop_expiring_paraphrases(warehouse, choice.order.traces)
-            remover.remove(choice, tally)
+        while not is_stopping() and (selection := select_expired(warehouse, period)).request.traces:
+            drop_expiring_paraphrases(warehouse, selection.request.traces)
+            remover.remove(selection, counts)
         drop_old_alerts(warehouse.store, period.cutoff)
-    return tally
+    return counts
 
 
 def would_expire(warehouse: Warehouse, *, trust_clock: bool = False) -> RemovalCounts:
-    tally = RemovalCounts()
+    """Return what `expire` would remove, and change nothing."""
+    counts = RemovalCounts()
     if keep := warehouse.config.store.keep:
-        period = kept_period(
+        period = retention_period(
             warehouse.store.backend,
             keep,
             partial(arrivals_s, warehouse),
             is_trusted=trust_clock,
-            is_noted=False,
+            save_clock=False,
         )
-        inspect(warehouse, choose_expired(warehouse, period, at_once=True), tally)
-    return tally
+        count_selection(warehouse, select_expired(warehouse, period, at_once=True), counts)
+    return counts
 
 
 def compact(warehouse: Warehouse) -> None:
-    """Merge the files of every writer, at work or gone, and the tables unless a server does."""
+    """Merge the fact files of every writer, and the derived tables too unless a server is
+    assembling them.
+    """
     catch_up(warehouse)
     for writer in all_writers(warehouse.store):
         with rewriting(warehouse.store, writer) as files:
@@ -94,56 +104,51 @@ def compact(warehouse: Warehouse) -> None:
         pass
 
 
-def extent_of_facts(store: Store) -> StoreSize:
+def size_of_facts(store: Store) -> StoreSize:
     while True:
         entries = store.backend.listing(FACTS)
         try:
             return StoreSize(len(entries), sum(map(store.backend.size, entries)))
         except FileNotFoundError:
-            continue  # its writer has just merged it
+            continue  # Its writer has just merged it.
 
 
-log = logging.getLogger(__name__)
+def retention_task(warehouse: Warehouse) -> PeriodicTask:
+    """Return the background task that applies retention and finishes interrupted removals.
 
-_POLLS_BETWEEN_LOOKS = 10
-_LONGEST_PAUSE_S = 3600.0
-_PASSES_IN_A_PERIOD = 24
-_FINISH_S = 10.0  # a removal that takes longer is finished by the next process
-
-
-def housekeeping(warehouse: Warehouse) -> PeriodicTask:
-    """Applies retention, finishes a removal that was cut short, and removes what came back.
-
-    It works beside the assembler, which answers its removals as it does those of `erase`.
+    It works beside the assembler, which handles its removals as it does those of `erase`.
     """
     keep = warehouse.config.store.keep
     expired_s, pause_s = 0.0, 0.0
-    settled: object = None
+    checked_rows: object = None
 
     def has_work() -> bool:
-        """The search for what came back reads every segment, so only new rows call for it."""
-        nonlocal settled
+        """Return whether a removal is unfinished. That search reads every segment, so only new rows
+        prompt it.
+        """
+        nonlocal checked_rows
         rows = warehouse.progress().rows if warehouse.erased.current() else None
-        if rows == settled:
+        if rows == checked_rows:
             store = warehouse.store
-            return bool(unfinished_order(store.backend) or (rows and writers_to_sweep(store)))
-        if is_unsettled(warehouse):
+            return bool(unfinished_request(store.backend) or (rows and writers_to_sweep(store)))
+        if has_unfinished_work(warehouse):
             return True
-        settled = rows
+        checked_rows = rows
         return False
 
-    def one_look() -> float:
+    def run_once() -> float:
         nonlocal expired_s, pause_s
-        is_due = abs(time.time() - expired_s) >= pause_s  # so that each jump of the clock is noted
+        # A jump back also makes a pass due, so that every jump of the clock is recorded.
+        is_due = abs(time.time() - expired_s) >= pause_s
         if (keep and is_due) or has_work():
-            with contextlib.suppress(Timeout), removing(warehouse, wait=False) as remover:
+            with contextlib.suppress(Timeout), open_remover(warehouse, wait=False) as remover:
                 if keep and is_due:
-                    tally = expire(warehouse, remover, chores.stopping.is_set)
-                    pause_s = min(keep.total_seconds() / _PASSES_IN_A_PERIOD, _LONGEST_PAUSE_S)
+                    counts = expire(warehouse, remover, task.stopping.is_set)
+                    pause_s = min(keep.total_seconds() / _PASSES_PER_PERIOD, _MAX_PAUSE_S)
                     expired_s = time.time()
-                    if tally.runs:
-                        log.info("%s expired", counted(tally.runs, "run"))
-        return warehouse.store.poll_s * _POLLS_BETWEEN_LOOKS
+                    if counts.runs:
+                        log.info("%s expired", counted(counts.runs, "run"))
+        return warehouse.store.poll_s * _POLLS_BETWEEN_CHECKS
 
-    chores = PeriodicTask("removal", one_look, finish_s=_FINISH_S)
-    return chores
+    task = PeriodicTask("removal", run_once, finish_s=_FINISH_S)
+    return task

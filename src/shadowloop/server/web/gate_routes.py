@@ -18,7 +18,7 @@ from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.gate.results import Verdict
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.receivers.request_body import at_most, read_body
+from shadowloop.server.receivers.request_body import read_body, size_limit
 from shadowloop.server.web.visit import GATE_PATHS
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ async def _names(request: Request) -> dict[str, str]:
 
 
 async def _metadata(request: Request) -> Mapping[str, object]:
-    body = await read_body(request, at_most(_LARGEST_BODY))
+    body = await read_body(request, size_limit(_LARGEST_BODY))
     try:
         return fields(fields(orjson.loads(body or b"{}")).get("metadata"))
     except orjson.JSONDecodeError:

@@ -17,7 +17,7 @@ from shadowloop.server.alerts.channels import base, webhook
 from shadowloop.server.alerts.channels.base import DeliveryError, Notification
 from shadowloop.server.alerts.channels.kinds import open_channel
 from shadowloop.server.alerts.notifier import Notifier
-from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.alerts.state import edit_alert_state, read_alerts
 from shadowloop.server.config.alerts import AlertSettings, Channel
 from tests.support.model_server import Raw
 from tests.support.processes import shadowloop
@@ -184,7 +184,7 @@ class Post:
     def __init__(self, store, url):
         self.store, self.start = store, datetime.now(UTC)
         self.settings = AlertSettings(channels={"hook": {"kind": "webhook", "url": url}})
-        with changing(store) as memory:
+        with edit_alert_state(store) as memory:
             memory.alerts = (firing(deliveries={"hook": ChannelDelivery()}),)
 
     def deliver(self, at_s):
@@ -214,7 +214,7 @@ def test_a_message_that_breaks_its_sender_shows_as_failing_and_holds_up_no_other
 
     monkeypatch.setattr(webhook, "post", post_or_break)
     post = Post(workspace.store, f"{hook.url}/{SECRET}")
-    with changing(workspace.store) as memory:
+    with edit_alert_state(workspace.store) as memory:
         memory.alerts += (firing(agent="sales", deliveries={"hook": ChannelDelivery()}),)
 
     assert [post.deliver(at_s) for at_s in (0, 1)] == [True, True]

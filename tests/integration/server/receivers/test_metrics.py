@@ -12,12 +12,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
 from shadowloop.server.analytics import cache
 from shadowloop.server.app.serve import run_server
-from shadowloop.server.metrics.families import (
-    MOST,
+from shadowloop.server.metrics.counters import (
+    MAX_LABEL_VALUES,
     LabelValue,
     admit,
-    advanced,
-    rebased,
+    advance_counts,
+    rebase_counts,
     retired_versions,
 )
 from shadowloop.server.metrics.gauges import alert_gauges, assembly_lag_s
@@ -243,7 +243,7 @@ def test_clients_names_are_capped_and_stay_text(workspace, serve):
 
 
 def test_a_new_version_takes_the_place_of_an_idle_one():
-    old = {LabelValue("version", "a", f"v{n}"): n for n in range(MOST["version"])}
+    old = {LabelValue("version", "a", f"v{n}"): n for n in range(MAX_LABEL_VALUES["version"])}
     admitted, new = admit({}, old, 0), LabelValue("version", "a", "new")
 
     assert new not in admit(admitted, {new: DAY_US - 1, **old}, 50)
@@ -256,7 +256,7 @@ def test_a_new_version_takes_the_place_of_an_idle_one():
 def test_a_counter_grows_by_what_its_total_gained_since_each_rebuild(readings):
     series, counts, shown, highest = ("runs", ()), {}, 0, 0
     for is_rebuilt, total in readings:
-        counts = (rebased if is_rebuilt else advanced)(counts, {series: total})
+        counts = (rebase_counts if is_rebuilt else advance_counts)(counts, {series: total})
         shown += 0 if is_rebuilt else max(total - highest, 0)
         highest = total if is_rebuilt else max(highest, total)
         assert counts[series].shown == shown

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import shadowloop as sl
 from shadowloop.records.errors import InputError
 from shadowloop.rules.faults import canaries_in, canary_for
-from shadowloop.server.app.background import listen, serving
+from shadowloop.server.app.background import listen, serve_http
 from shadowloop.server.replay.load import copies_of, padding
 from shadowloop.server.scores.query import read_scores
 from tests.support.chats import calls, says
@@ -223,7 +223,7 @@ def test_a_model_gets_fifty_at_once_and_the_store_none_of_the_padding(workspace,
 def test_a_service_gets_fifty_at_once(run_mode, name, passing):
     app = sl.shadow_app(getattr(run_mode.load("shop", AGENT), name))
     run_mode.models.answer = only_when_waiting(50)
-    with listen(0) as listener, serving(app, listener) as url:
+    with listen(0) as listener, serve_http(app, listener) as url:
         run_mode.workspace.configure(
             f'[agents.support.candidates.v2]\nurl = "{url}"\n'
             "[agents.support.replay.load]\ncontext_tokens = 500"

@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from shadowloop.server.alerts.rules.groups import lanes
+from shadowloop.server.alerts.rules.groups import rule_groups
 from shadowloop.server.analytics.browsing.overview import read_overview
 from shadowloop.server.analytics.loops.query import read_loops
 from shadowloop.server.analytics.queries import rows, with_views
 from shadowloop.server.drift.query import read_drift
 from shadowloop.server.gate.query import read_gate
-from shadowloop.server.metrics.families import load_ledger
+from shadowloop.server.metrics.counters import load_counters
 from shadowloop.server.metrics.totals import TotalsReader
 from shadowloop.server.report.query import build_report
 from tests.support import otlp
@@ -72,14 +72,14 @@ def loops(warehouse):
 
 
 def alerts(warehouse):
-    checks = {name: check for lane in lanes(warehouse) for name, check in lane.checks.items()}
+    checks = {name: check for lane in rule_groups(warehouse) for name, check in lane.checks.items()}
     return {name: check(time.time()) for name, check in checks.items()}
 
 
 def metrics(warehouse):
     """The versions that were given a label too, since there are only so many."""
     totals = TotalsReader(warehouse).read()
-    ledger = load_ledger(warehouse.store)
+    ledger = load_counters(warehouse.store)
     return totals, set(ledger.admitted)
 
 

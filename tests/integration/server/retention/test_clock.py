@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shadowloop.server.retention import expiry
-from shadowloop.server.retention.remover import removing
-from shadowloop.server.retention.requests import RetentionClock
+from shadowloop.server.retention.clock import RetentionClock
+from shadowloop.server.retention.remover import open_remover
 from tests.support import otlp
 from tests.support.removal import facts_of, turn_spans
 
@@ -52,7 +52,7 @@ class Server:
 
     def left_at(self, now_s, **options):
         self.now_s, warehouse = now_s, self._workspace.warehouse
-        with removing(warehouse) as remover:
+        with open_remover(warehouse) as remover:
             expiry.expire(warehouse, remover, **options)
         return [chat for (chat,) in self._workspace.rows("SELECT case_id FROM runs ORDER BY 1")]
 

@@ -7,7 +7,7 @@ import pytest
 from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError, StoreError
 from shadowloop.server.alerts.alert import Alert
-from shadowloop.server.alerts.state import changing, read_alerts
+from shadowloop.server.alerts.state import edit_alert_state, read_alerts
 from shadowloop.server.ingest.masking import mask_facts, masker_for
 from shadowloop.server.ingest.otlp_json import read_json
 from shadowloop.server.pipeline import warehouse as derived_module
@@ -15,8 +15,8 @@ from shadowloop.server.pipeline.assembler import Assembler, catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention import remover
 from shadowloop.server.retention.erasure import erase
-from shadowloop.server.retention.remover import settle
-from shadowloop.server.retention.selection import drop_expiring_paraphrases
+from shadowloop.server.retention.quotes import drop_expiring_paraphrases
+from shadowloop.server.retention.remover import finish_removals
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
 from shadowloop.server.storage.segments import stored_keys
@@ -167,7 +167,7 @@ def test_what_comes_again_or_late_does_not_bring_it_back(workspace):
     catch_up(workspace.warehouse)
     workspace.add_spans(next_turn[2], overdue[2])
     assert chats(workspace) == ["alice-2", "bob"]
-    settle(workspace.warehouse)
+    finish_removals(workspace.warehouse)
     assert chats(workspace) == ["bob"]
     run_id = derive_id(trace_of("alice"), f"{1:016x}")
     assert left_of(workspace, "alice", trace_of("alice"), run_id) == []
@@ -196,7 +196,7 @@ def test_a_commit_whose_writer_dies_before_it_can_clear_it_goes_with_the_next_re
     with FactWriter(workspace.store) as writer:
         writer.commit(facts_of(*turn_spans("alice"), *turn_spans("bob")))
 
-    with remover.removing(workspace.warehouse):
+    with remover.open_remover(workspace.warehouse):
         pass
 
     assert left_of(workspace, "alice") == []
@@ -253,7 +253,7 @@ def test_the_tables_of_another_release_are_deleted(workspace, monkeypatch):
 
 
 def test_an_assembler_that_does_not_answer_is_an_error_and_not_a_success(workspace, monkeypatch):
-    monkeypatch.setattr(remover, "_PATIENCE_S", 0.1)
+    monkeypatch.setattr(remover, "_ASSEMBLER_TIMEOUT_S", 0.1)
     populate(workspace.warehouse, USERS)
     other = Warehouse(Store.open(workspace.store.root), OTHER_CONFIG)
     goal = FactReader(other.store).watermarks()
@@ -264,7 +264,7 @@ def test_an_assembler_that_does_not_answer_is_an_error_and_not_a_success(workspa
         assert left_of(workspace, "alice")
 
         assembler.assemble(goal)
-        settle(workspace.warehouse)
+        finish_removals(workspace.warehouse)
         # Its cache held her traces, which are trials of the case that this run joins.
         workspace.add_spans(*turn_spans("bob", 2), *turn_spans("alice")[:1])
         assembler.assemble(FactReader(other.store).watermarks())
@@ -284,7 +284,7 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
         {"rule": "runaway", "summary": "kept", "link": f"/runs/{his}"},
         {"rule": "own", "summary": "kept: 6 of refund in v1", "labels": {"to": "bob-secret"}},
     ]
-    with changing(workspace.store) as memory:
+    with edit_alert_state(workspace.store) as memory:
         state = {"state": "resolved", "severity": "info", "since": datetime.now(UTC)}
         memory.alerts = tuple(Alert(**each, **state) for each in alerts)
 

@@ -9,8 +9,8 @@ from shadowloop.server.facts.outcomes import Activation
 from shadowloop.server.metrics.totals import TotalsReader
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.retention import selection
-from shadowloop.server.retention.remover import RemovalCounts, removing
-from shadowloop.server.retention.requests import RetentionPeriod
+from shadowloop.server.retention.clock import RetentionPeriod
+from shadowloop.server.retention.remover import RemovalCounts, open_remover
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
 from tests.support.crashes import expiring, spent_today
@@ -95,8 +95,8 @@ def test_counters_neither_fall_nor_stall(workspace, add):
 def test_a_span_that_comes_after_the_choice_is_not_lost(workspace, add):
     *early, root = turn_spans("slow")
     add(40, facts_of(*early))
-    with removing(workspace.warehouse) as remover:
-        choice = selection.choose_expired(
+    with open_remover(workspace.warehouse) as remover:
+        choice = selection.select_expired(
             workspace.warehouse, RetentionPeriod(*[datetime.now(UTC)] * 2)
         )
         add(0, facts_of(root))

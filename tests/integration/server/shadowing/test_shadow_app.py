@@ -12,7 +12,7 @@ import pytest
 
 import shadowloop as sl
 from shadowloop.records.errors import InputError
-from shadowloop.server.app.background import listen, serving
+from shadowloop.server.app.background import listen, serve_http
 from shadowloop.server.candidates.turns import turn_request_for
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import Config
@@ -93,7 +93,7 @@ def findings(played):
 
 @contextmanager
 def served(entry, **options):
-    with listen(0) as listener, serving(sl.shadow_app(entry, **options), listener) as url:
+    with listen(0) as listener, serve_http(sl.shadow_app(entry, **options), listener) as url:
         yield url
 
 

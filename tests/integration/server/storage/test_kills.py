@@ -14,7 +14,7 @@ from shadowloop.server.config.file import load_config
 from shadowloop.server.pipeline.assembler import Assembler, rebuild
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.retention.expiry import compact
-from shadowloop.server.retention.remover import settle
+from shadowloop.server.retention.remover import finish_removals
 from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
@@ -160,7 +160,9 @@ def test_a_removal(crashes, tmp_path, remove):
 
     for left, acknowledged in crashes(remove, tmp_path / "start"):
         if remove is erasing_alice and (left / "store/removals/order.json").exists():
-            settle(derived_in(left))  # once it is written down, it need not be asked for again
+            finish_removals(
+                derived_in(left)
+            )  # once it is written down, it need not be asked for again
         elif not acknowledged:
             remove(left, lambda _: None)
         assert holding(files_in(left), "alice") == litter(left) == []

@@ -6,7 +6,7 @@ import pytest
 
 from shadowloop.records.runs import Finding, TurnStep, TurnTrace
 from shadowloop.server.alerts.alert import Alert, ChannelDelivery
-from shadowloop.server.alerts.state import changing
+from shadowloop.server.alerts.state import edit_alert_state
 from shadowloop.server.analytics.cache import BackgroundRefresh
 from shadowloop.server.analytics.links import link
 from shadowloop.server.facts.outcomes import Outcome
@@ -31,7 +31,7 @@ def page(browser, workspace):
 
 def raise_alert(workspace, **fields):
     usual = {"rule": "trip_rate", "state": "firing", "severity": "critical", "summary": "Loops"}
-    with changing(workspace.store) as memory:
+    with edit_alert_state(workspace.store) as memory:
         memory.alerts += (Alert(**{**usual, "since": datetime.now(UTC), **fields}),)
 
 

@@ -1,4 +1,4 @@
-"""Prometheus's Alertmanager, which does its own grouping and repeating."""
+"""The channel for Prometheus's Alertmanager, which does its own grouping and repeating."""
 
 from datetime import timedelta
 
@@ -16,15 +16,21 @@ REFRESH_S = 60.0
 _VALID_FOR = timedelta(minutes=15)
 
 
-def sender(to: ChannelTarget) -> Send:
-    check_address(to.url)
-    return lambda notice: post(
-        to, [_postable(alert, notice) for alert in notice.alerts], "/api/v2/alerts"
+def sender(target: ChannelTarget) -> Send:
+    """Return a function that posts each notification to Alertmanager's API."""
+    check_address(target.url)
+    return lambda notification: post(
+        target,
+        [_alert_body(alert, notification) for alert in notification.alerts],
+        "/api/v2/alerts",
     )
 
 
-def _postable(alert: Alert, notice: Notification) -> dict[str, object]:
-    """Labels are an alert's identity there, so whatever changes is an annotation."""
+def _alert_body(alert: Alert, notification: Notification) -> dict[str, object]:
+    """Return an alert in Alertmanager's form.
+
+    Labels identify an alert there, so whatever can change is an annotation.
+    """
     labels = {
         **alert.labels,
         "agent": alert.agent,
@@ -32,15 +38,15 @@ def _postable(alert: Alert, notice: Notification) -> dict[str, object]:
         "severity": alert.severity,
         "service": "shadowloop",
     }
-    annotations = {"summary": alert.summary, "link": notice.url_of(alert)}
+    annotations = {"summary": alert.summary, "link": notification.url_of(alert)}
     if alert.value is not None:
         annotations["value"] = f"{alert.value:g}"
     starts_at = alert.fired_at or alert.since
-    ends_at = alert.resolved_at or notice.sent_at + _VALID_FOR
+    ends_at = alert.resolved_at or notification.sent_at + _VALID_FOR
     return {
         "labels": {name: value for name, value in labels.items() if value},
         "annotations": annotations,
         "startsAt": starts_at.isoformat(),
         "endsAt": max(starts_at, ends_at).isoformat(),
-        "generatorURL": notice.url_of(alert),
+        "generatorURL": notification.url_of(alert),
     }

@@ -1,4 +1,4 @@
-"""The kinds of channel, and their secrets."""
+"""The registry of channel kinds, and opening a configured channel with its secrets."""
 
 import os
 from collections.abc import Callable
@@ -13,16 +13,19 @@ from shadowloop.server.config.alerts import Channel, ChannelKind
 
 @dataclass(frozen=True)
 class ChannelType:
-    """`sender` raises `ValueError` with what the address should have been.
-
-    A kind with `refresh_s` keeps alerts itself: it is told at once, and again that often.
-    """
+    """One kind of channel. `base.py` shows how to add one."""
 
     sender: Callable[[ChannelTarget], Send]
+    """Returns the function that delivers. For a bad address it raises `ValueError`, saying what was
+    expected.
+    """
     refresh_s: float | None = None
+    """Set for a service that groups and repeats alerts itself. It is told at once, and again at
+    this interval.
+    """
 
 
-KINDS: dict[ChannelKind, ChannelType] = {
+CHANNEL_TYPES: dict[ChannelKind, ChannelType] = {
     "alertmanager": ChannelType(alertmanager.sender, alertmanager.REFRESH_S),
     "webhook": ChannelType(webhook.sender),
     "apprise": ChannelType(apprise_services.sender),
@@ -30,6 +33,9 @@ KINDS: dict[ChannelKind, ChannelType] = {
 
 
 def open_channel(name: str, channel: Channel) -> Send:
+    """Return the function that sends to a channel. Raises `InputError` if a secret is missing or
+    malformed.
+    """
     place = f'"alerts.channels.{name}"'
 
     def secret(variable: str) -> str:
@@ -42,16 +48,19 @@ def open_channel(name: str, channel: Channel) -> Send:
         raise InputError(f"{place}: {channel.token_env} does not hold a token")
     url = channel.url or secret(channel.url_env or "")
     try:
-        send = KINDS[channel.kind].sender(ChannelTarget(url, token, channel.timeout_s))
+        send = CHANNEL_TYPES[channel.kind].sender(ChannelTarget(url, token, channel.timeout_s))
     except ValueError as expected:
         raise InputError(f"{place}: {channel.url_env or 'url'} must hold {expected}") from None
     return partial(_send_or_fail, send)
 
 
-def _send_or_fail(send: Send, notice: Notification) -> None:
-    """Any failure must count as an attempt, or its message would stay first in line for ever."""
+def _send_or_fail(send: Send, notification: Notification) -> None:
+    """Send, and turn any failure into a `DeliveryError`.
+
+    A failure that did not count as an attempt would keep its message first in line for ever.
+    """
     try:
-        send(notice)
+        send(notification)
     except DeliveryError:
         raise
     except Exception as error:  # noqa: BLE001 (a library's own words may quote the address)

@@ -1,4 +1,4 @@
-"""Any HTTP endpoint. docs/alerts.md describes the JSON."""
+"""The channel that posts alerts as JSON to any HTTP endpoint."""
 
 from shadowloop.server.alerts.channels.base import (
     ChannelTarget,
@@ -9,14 +9,17 @@ from shadowloop.server.alerts.channels.base import (
 )
 
 
-def sender(to: ChannelTarget) -> Send:
-    check_address(to.url)
-    return lambda notice: post(to, _body(notice))
+def sender(target: ChannelTarget) -> Send:
+    """Return a function that posts each notification to the target."""
+    check_address(target.url)
+    return lambda notification: post(target, _body(notification))
 
 
-def _body(notice: Notification) -> dict[str, object]:
-    first = notice.alerts[0]
-    alerts = [{**alert.as_json(), "link": notice.url_of(alert)} for alert in notice.alerts]
+def _body(notification: Notification) -> dict[str, object]:
+    first = notification.alerts[0]
+    alerts = [
+        {**alert.as_json(), "link": notification.url_of(alert)} for alert in notification.alerts
+    ]
     for alert in alerts:
         del alert["deliveries"]
     return {

@@ -1,4 +1,6 @@
-"""Live traffic as the quick rules see it: each agent's newest runs, and what is usual for it."""
+"""The live traffic that the quick rules read: each agent's newest runs, its baseline and
+its rate.
+"""
 
 import math
 import threading
@@ -18,7 +20,6 @@ from shadowloop.server.analytics.queries import (
     Queries,
     Row,
     execute,
-    sql_text,
     with_tables,
 )
 from shadowloop.server.pipeline.assembler import catch_up
@@ -27,44 +28,40 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 _SQL = Queries("shadowloop.server.alerts.rules")
 _CORRECTED_RUNS = "runs_by_server_clock"
 
-
-def query(
-    warehouse: Warehouse, name: str, tables: Collection[str], **parameters: object
-) -> list[Row]:
-    def read(connection: Connection) -> list[Row]:
-        if _CORRECTED_RUNS in sql_text(name, _SQL.package):
-            execute(connection, _CORRECTED_RUNS)
-        return _SQL.rows(connection, name, **parameters)
-
-    return with_tables(warehouse, tables, read)
-
-
 DAY_S = 86_400
 WEEK_S = 7 * DAY_S
-PROMPT_S = 3600  # a run that arrives later than this after its end was imported, or held up
+MAX_ARRIVAL_DELAY_S = 3600
+"""A run that arrives later than this after its end was imported or held up, and is not live."""
 
 _TRIP_RULES = [rule for rule in RULES if rule not in WARNING_RULES]
 RECENT_S = 2 * DAY_S
 NEWEST_RUNS = 1000
-_ENOUGH_FOR_A_TAIL = 30
-UNUSUAL_S = 300  # the newest runs are no part of what is usual
-_USUAL_KEPT_S = 300
-_USUAL_COST = 0.02  # the most of its time that the thread spends on reading a week
+_MIN_RUNS_FOR_P95 = 30
+BASELINE_LAG_S = 300
+"""The newest runs, of this many seconds, are no part of the baseline."""
+_MAX_BASELINE_AGE_S = 300
+_BASELINE_SHARE_OF_TIME = 0.02
+"""The most of its time that the thread spends on reading the past week."""
+
+_RATE_HISTORY_S = 3 * WEEK_S
 
 
 class LiveFinding(NamedTuple):
+    """A breaker trip or a broken assertion in a live run."""
+
     rule: str
     step: int | None
     is_assertion: bool
 
 
 class LiveRun(NamedTuple):
-    """Times are seconds since 1970. `active_s` is its end, or else its latest sign of life."""
+    """A recent live run. Its times are in seconds since 1970."""
 
     run_id: str
     conversation: str
     started_s: float
     active_s: float
+    """When it ended or, if it has not, when it was last active."""
     duration_s: float | None = None
     steps: int = 0
     complete: bool = True
@@ -72,6 +69,10 @@ class LiveRun(NamedTuple):
 
 
 class FindingBaseline(NamedTuple):
+    """How many of the past week's conversations had a finding of one rule, and when the
+    first did.
+    """
+
     rule: str
     is_assertion: bool
     conversations: int
@@ -80,7 +81,7 @@ class FindingBaseline(NamedTuple):
 
 @dataclass(frozen=True)
 class TrafficBaseline:
-    """The week up to `until_s`."""
+    """What was usual for an agent in the week up to `until_s`."""
 
     until_s: float = 0.0
     conversations: int = 0
@@ -91,40 +92,62 @@ class TrafficBaseline:
 
 @dataclass(frozen=True)
 class LiveTraffic:
-    """`runs` are newest first."""
+    """An agent's recent runs, newest first, with its baseline."""
 
     agent: str
     runs: Sequence[LiveRun]
-    usual: TrafficBaseline = TrafficBaseline()
-    last_look_s: float = math.inf
+    baseline: TrafficBaseline = TrafficBaseline()
+    last_evaluation_s: float = math.inf
 
-    def news_since_s(self, now_s: float, window_s: float) -> float:
-        """Return the start of the window, or of the time since the last look if that is longer.
+    def window_start_s(self, now_s: float, window_s: float) -> float:
+        """Return the start of the window, or the time of the last evaluation if that is earlier.
 
-        What happened while looks were held up, as by a rebuild, must still raise its alert.
+        What happened while evaluations were held up, as by a rebuild, must still raise its alert.
         """
-        return min(now_s - window_s, self.last_look_s)
+        return min(now_s - window_s, self.last_evaluation_s)
+
+
+@dataclass(frozen=True)
+class TrafficRate:
+    """How many conversations an agent began in each minute of the past weeks."""
+
+    agent: str
+    last_s: float
+    """When the agent was last active."""
+    minutes_s: NDArray[np.float64]
+    """The start of each minute in which a conversation began, in order."""
+    begun: NDArray[np.int64]
+    """The number of conversations for each of those minutes."""
+
+    def between(self, start_s: float, end_s: float) -> int:
+        """Return how many conversations began in a period."""
+        first, last = np.searchsorted(self.minutes_s, (start_s, end_s))
+        return int(self.begun[first:last].sum())
 
 
 class TrafficReader:
-    """Reads the store only when it has changed. One thread uses it."""
+    """Reads each agent's `LiveTraffic`, and caches it until the store changes. It is not
+    thread-safe.
+    """
 
     def __init__(self, warehouse: Warehouse) -> None:
         self._warehouse = warehouse
         self._runs: Mapping[str, Sequence[LiveRun]] = {}
         self._runs_progress: object = None
-        self._usual: Mapping[str, TrafficBaseline] = {}
-        self._usual_progress: object = None
-        self._usual_allowance = TimeAllowance(_USUAL_COST, _USUAL_KEPT_S)
-        self._read_s = self._last_look_s = math.inf
+        self._baselines: Mapping[str, TrafficBaseline] = {}
+        self._baseline_progress: object = None
+        self._baseline_allowance = TimeAllowance(_BASELINE_SHARE_OF_TIME, _MAX_BASELINE_AGE_S)
+        self._read_s = self._last_evaluation_s = math.inf
 
     def read(self, now_s: float) -> list[LiveTraffic]:
-        if now_s != self._read_s:  # the rules of one round share a look
+        if now_s != self._read_s:  # The rules of one evaluation share one reading.
             catch_up(self._warehouse)
             self._refresh(self._warehouse.progress().rows, now_s)
-            self._last_look_s, self._read_s = self._read_s, now_s
+            self._last_evaluation_s, self._read_s = self._read_s, now_s
         return [
-            LiveTraffic(agent, runs, self._usual.get(agent, TrafficBaseline()), self._last_look_s)
+            LiveTraffic(
+                agent, runs, self._baselines.get(agent, TrafficBaseline()), self._last_evaluation_s
+            )
             for agent, runs in sorted(self._runs.items())
         ]
 
@@ -132,9 +155,9 @@ class TrafficReader:
         if progress != self._runs_progress:
             self._runs, self._runs_progress = self._read_runs(now_s), progress
         began_s = time.monotonic()
-        if progress != self._usual_progress and self._usual_allowance.permits(began_s):
-            self._usual, self._usual_progress = self._read_usual(now_s), progress
-            self._usual_allowance.spend(began_s, time.monotonic())
+        if progress != self._baseline_progress and self._baseline_allowance.permits(began_s):
+            self._baselines, self._baseline_progress = self._read_baselines(now_s), progress
+            self._baseline_allowance.spend(began_s, time.monotonic())
 
     def _read_runs(self, now_s: float) -> dict[str, list[LiveRun]]:
         rows = query(
@@ -142,28 +165,28 @@ class TrafficReader:
             "recent",
             ("runs", "steps", "findings"),
             since_s=now_s - RECENT_S,
-            most=NEWEST_RUNS,
+            max_runs=NEWEST_RUNS,
             trip_rules=_TRIP_RULES,
         )
-        going = {
+        unfinished = {
             run.run_id: run for runs in self._runs.values() for run in runs if not run.complete
         }
         by_agent = defaultdict(list)
         for row in rows:
-            by_agent[row["agent"]].append(_live_run(row, going.get(row["run_id"]), now_s))
+            by_agent[row["agent"]].append(_live_run(row, unfinished.get(row["run_id"]), now_s))
         for runs in by_agent.values():
             runs.sort(key=lambda run: -run.active_s)
         return by_agent
 
-    def _read_usual(self, now_s: float) -> dict[str, TrafficBaseline]:
-        until_s = now_s - UNUSUAL_S
+    def _read_baselines(self, now_s: float) -> dict[str, TrafficBaseline]:
+        until_s = now_s - BASELINE_LAG_S
         rows = query(
             self._warehouse,
-            "usual",
+            "baseline",
             ("runs", "findings"),
             since_s=now_s - WEEK_S,
             until_s=until_s,
-            enough=_ENOUGH_FOR_A_TAIL,
+            min_runs=_MIN_RUNS_FOR_P95,
             trip_rules=_TRIP_RULES,
         )
         return {
@@ -172,16 +195,76 @@ class TrafficReader:
                 row["conversations"],
                 row["first_s"],
                 row["p95_s"],
-                [FindingBaseline(**found) for found in row["findings"] or ()],
+                [FindingBaseline(**finding) for finding in row["findings"] or ()],
             )
             for row in rows
         }
 
 
+class TrafficRateReader:
+    """Reads each agent's `TrafficRate`. Several threads share it.
+
+    An agent that is known only from imports has no rate.
+    """
+
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
+        self._lock = threading.Lock()
+        self._rates: list[TrafficRate] = []
+        self._progress: object = None
+        self._read_s = 0.0
+
+    def read(self, now_s: float) -> list[TrafficRate]:
+        with self._lock:
+            if now_s != self._read_s:  # The rules of one evaluation share one reading.
+                catch_up(self._warehouse)
+                if (progress := self._warehouse.progress().recordings) != self._progress:
+                    self._rates, self._progress = self._query(now_s), progress
+                self._read_s = now_s
+            return self._rates
+
+    def live_agents(self, now_s: float) -> list[str]:
+        """Return the agents that were active in the past week."""
+        return sorted(rate.agent for rate in self.read(now_s) if now_s - rate.last_s < WEEK_S)
+
+    def _query(self, now_s: float) -> list[TrafficRate]:
+        times = {
+            "since_s": now_s - _RATE_HISTORY_S,
+            "now_s": now_s,
+            "max_delay_s": MAX_ARRIVAL_DELAY_S,
+        }
+        return [
+            TrafficRate(
+                row["agent"], row["last_s"], np.array(row["minutes_s"]), np.array(row["begun"])
+            )
+            for row in query(self._warehouse, "rate", ["runs"], **times)
+        ]
+
+
+def query(
+    warehouse: Warehouse, name: str, tables: Collection[str], **parameters: object
+) -> list[Row]:
+    """Return the rows of one of this package's SQL files, read from the current `tables`."""
+
+    def read(connection: Connection) -> list[Row]:
+        if _CORRECTED_RUNS in _SQL.text(name):
+            execute(connection, _CORRECTED_RUNS)
+        return _SQL.rows(connection, name, **parameters)
+
+    return with_tables(warehouse, tables, read)
+
+
 def _live_run(row: Row, before: LiveRun | None, now_s: float) -> LiveRun:
-    """The tables do not say when an unfinished run last moved, but a new step shows that it did."""
+    """Return the run in `row`.
+
+    The tables do not say when an unfinished run was last active, but a new step shows that it was.
+    """
     active_s = row["active_s"]
-    if before and not row["complete"] and row["received_s"] - row["started_s"] < PROMPT_S:
+    if (
+        before
+        and not row["complete"]
+        and row["received_s"] - row["started_s"] < MAX_ARRIVAL_DELAY_S
+    ):
         active_s = now_s if row["steps"] > before.steps else max(active_s, before.active_s)
     return LiveRun(
         row["run_id"],
@@ -191,54 +274,5 @@ def _live_run(row: Row, before: LiveRun | None, now_s: float) -> LiveRun:
         row["duration_s"],
         row["steps"],
         row["complete"],
-        [LiveFinding(**found) for found in row["findings"] or ()],
+        [LiveFinding(**finding) for finding in row["findings"] or ()],
     )
-
-
-_KEPT_S = 3 * WEEK_S
-
-
-@dataclass(frozen=True)
-class TrafficRate:
-    """`begun` counts the conversations that began in each of `minutes_s`, which are in order."""
-
-    agent: str
-    last_s: float
-    minutes_s: NDArray[np.float64]
-    begun: NDArray[np.int64]
-
-    def between(self, start_s: float, end_s: float) -> int:
-        first, last = np.searchsorted(self.minutes_s, (start_s, end_s))
-        return int(self.begun[first:last].sum())
-
-
-class TrafficRateReader:
-    """Agents that are known only from imports have no pace. Lanes share it."""
-
-    def __init__(self, warehouse: Warehouse) -> None:
-        self._warehouse = warehouse
-        self._lock = threading.Lock()
-        self._paces: list[TrafficRate] = []
-        self._progress: object = None
-        self._read_s = 0.0
-
-    def read(self, now_s: float) -> list[TrafficRate]:
-        with self._lock:
-            if now_s != self._read_s:  # the rules of one round share a look
-                catch_up(self._warehouse)
-                if (progress := self._warehouse.progress().recordings) != self._progress:
-                    self._paces, self._progress = self._query(now_s), progress
-                self._read_s = now_s
-            return self._paces
-
-    def live_agents(self, now_s: float) -> list[str]:
-        return sorted(pace.agent for pace in self.read(now_s) if now_s - pace.last_s < WEEK_S)
-
-    def _query(self, now_s: float) -> list[TrafficRate]:
-        times = {"since_s": now_s - _KEPT_S, "now_s": now_s, "prompt_s": PROMPT_S}
-        return [
-            TrafficRate(
-                row["agent"], row["last_s"], np.array(row["minutes_s"]), np.array(row["begun"])
-            )
-            for row in query(self._warehouse, "pace", ["runs"], **times)
-        ]

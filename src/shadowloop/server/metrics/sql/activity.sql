@@ -1,3 +1,4 @@
+-- When each agent's newest live run arrived, and how many of its runs are unfinished.
 SELECT
     agent,
     epoch(max(received_at)) AS last_run_s,

@@ -1,3 +1,4 @@
+-- The finished live runs, by status and success.
 SELECT
     agent, version,
     coalesce(status, 'unknown') AS status,

@@ -7,8 +7,8 @@ SELECT
     if(epoch_us(received_at) > versions.since_us, versions.name, $other) AS version
 FROM stored.runs AS runs
 LEFT JOIN (FROM admitted WHERE kind = 'agent') AS agents
-    ON agents.name = left(runs.agent, $longest)
+    ON agents.name = left(runs.agent, $max_length)
 LEFT JOIN (FROM admitted WHERE kind = 'version') AS versions
     ON versions.agent = agents.name
-    AND versions.name = left(coalesce(runs.version, 'unversioned'), $longest)
+    AND versions.name = left(coalesce(runs.version, 'unversioned'), $max_length)
 WHERE $until_us IS NULL OR epoch_us(received_at) <= $until_us

@@ -11,5 +11,5 @@ SELECT coalesce(agents.name, $other) AS agent, candidate, exact_sum(charged_usd)
 FROM charges
 SEMI JOIN owners USING (revision)
 LEFT JOIN (FROM admitted WHERE kind = 'agent') AS agents
-    ON agents.name = left(charges.agent, $longest)
+    ON agents.name = left(charges.agent, $max_length)
 GROUP BY ALL

@@ -1,3 +1,4 @@
+-- What became of the steps that were chosen for each candidate.
 SELECT scope.agent, candidate, mode, result, count(*) AS steps
 FROM shadow_steps
 JOIN scope USING (run_id)

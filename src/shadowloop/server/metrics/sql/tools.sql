@@ -1,3 +1,4 @@
+-- The calls and failures of each tool in finished live runs.
 WITH counted AS (
     SELECT agent, tool, count(*) AS calls, count(*) FILTER (failed) AS failures
     FROM tool_calls
@@ -12,5 +13,5 @@ SELECT
     sum(failures) AS failures
 FROM counted
 LEFT JOIN (FROM admitted WHERE kind = 'tool') AS tools
-    ON tools.agent = counted.agent AND tools.name = left(counted.tool, $longest)
+    ON tools.agent = counted.agent AND tools.name = left(counted.tool, $max_length)
 GROUP BY ALL

@@ -1,3 +1,4 @@
+-- The steps, tokens, cost and findings of finished live runs.
 WITH flags AS (
     SELECT
         run_id,

@@ -1,4 +1,4 @@
--- The conversations that are leaving, each under the id by which a user can name it. For a run with
+-- The conversations being removed, each under the id by which a user can name it. For a run with
 -- no conversation id that is its case, and not its `conversation_key`.
 SELECT
     agent,
@@ -6,6 +6,6 @@ SELECT
     count(*) FILTER (mirrored_run_id IS NULL) AS runs,
     count(mirrored_run_id) AS shadow_runs
 FROM stored.runs
-SEMI JOIN leaving USING (revision)
+SEMI JOIN removed_traces USING (revision)
 GROUP BY ALL
 ORDER BY ALL

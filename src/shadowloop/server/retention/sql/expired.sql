@@ -1,28 +1,28 @@
--- About $most of the oldest traces that came before $cutoff, and that no later one keeps.
+-- About $max_traces of the oldest traces that came before $cutoff, and that no later one keeps.
 WITH RECURSIVE dated AS (
     SELECT
-        trace_id, received_at, names, conversations, conversations || dependents AS ties, is_lasting,
+        trace_id, received_at, names, conversations, conversations || dependents AS links, is_lasting,
         -- Its sender's clock speaks for it too, in case that of its receiver was behind.
         received_at >= $cutoff
-            OR began_ns // 1000 BETWEEN epoch_us($cutoff) AND epoch_us($now) AS is_young
+            OR began_ns // 1000 BETWEEN epoch_us($cutoff) AND epoch_us($now) AS is_recent
     FROM stored.traces
 ),
 old AS (
-    FROM dated WHERE NOT is_young AND NOT is_lasting
+    FROM dated WHERE NOT is_recent AND NOT is_lasting
 ),
 old_names AS (
-    SELECT trace_id, unnest(names) AS name, ties FROM old
+    SELECT trace_id, unnest(names) AS name, links FROM old
 ),
-young_ties AS (
-    SELECT unnest(ties) AS name FROM dated WHERE is_young
+recent_links AS (
+    SELECT unnest(links) AS name FROM dated WHERE is_recent
 ),
 -- A trace can hold runs of several conversations, so one that is kept keeps others in turn.
 kept AS (
-    SELECT trace_id, ties FROM old_names SEMI JOIN young_ties USING (name)
+    SELECT trace_id, links FROM old_names SEMI JOIN recent_links USING (name)
     UNION
-    SELECT trace_id, ties
+    SELECT trace_id, links
     FROM old_names
-    JOIN (SELECT unnest(ties) AS name FROM kept) USING (name)
+    JOIN (SELECT unnest(links) AS name FROM kept) USING (name)
 ),
 expired AS (
     SELECT
@@ -34,4 +34,4 @@ expired AS (
 )
 SELECT trace_id
 FROM expired
-QUALIFY rank() OVER (ORDER BY ended_at, conversation) <= $most
+QUALIFY rank() OVER (ORDER BY ended_at, conversation) <= $max_traces

@@ -8,7 +8,7 @@ WITH newest AS MATERIALIZED (
       AND coalesce(active_at, started_at) >= to_timestamp($since_s)
     QUALIFY row_number() OVER (
         PARTITION BY agent, complete ORDER BY coalesce(active_at, started_at) DESC, ended_at DESC, run_id
-    ) <= $most
+    ) <= $max_runs
 ),
 unfinished AS (
     SELECT run_id, exact_sum(duration_s) AS so_far_s
@@ -16,7 +16,7 @@ unfinished AS (
     SEMI JOIN (FROM newest WHERE ended_at IS NULL) USING (revision, run_id)
     GROUP BY run_id
 ),
-found AS (
+run_findings AS (
     SELECT
         run_id,
         list({'rule': rule, 'step': step, 'is_assertion': is_assertion} ORDER BY step, rule) AS findings
@@ -34,5 +34,5 @@ SELECT
     ) AS active_s
 FROM newest
 LEFT JOIN unfinished USING (run_id)
-LEFT JOIN found USING (run_id)
+LEFT JOIN run_findings USING (run_id)
 ORDER BY agent, active_s DESC, ended_at DESC, run_id

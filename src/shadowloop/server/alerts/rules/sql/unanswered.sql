@@ -23,4 +23,4 @@ WHERE agent = $agent AND source = 'live' AND run_id <> trace_id AND complete AND
   AND epoch(active_at) > (FROM since) AND active_at < to_timestamp($until_s)
   AND coalesce(result, '') NOT IN ('answered', 'left_out')
 ORDER BY active_at DESC, run_id
-LIMIT $most
+LIMIT $max_runs

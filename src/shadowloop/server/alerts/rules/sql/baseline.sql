@@ -14,14 +14,14 @@ totals AS (
         min(ended_s) AS first_s,
         -- Slowness must not become usual while it lasts, so the last day is left out if it can be.
         CASE
-            WHEN count(duration_s) FILTER (ended_s < $until_s - 86400) >= $enough
+            WHEN count(duration_s) FILTER (ended_s < $until_s - 86400) >= $min_runs
             THEN quantile_cont(duration_s, 0.95) FILTER (ended_s < $until_s - 86400)
-            WHEN count(duration_s) >= $enough THEN quantile_cont(duration_s, 0.95)
+            WHEN count(duration_s) >= $min_runs THEN quantile_cont(duration_s, 0.95)
         END AS p95_s
     FROM past
     GROUP BY agent
 ),
-found AS (
+rule_totals AS (
     SELECT agent, rule, is_assertion, count(DISTINCT conversation) AS conversations, min(ended_s) AS first_s
     FROM past
     JOIN stored.findings USING (run_id)
@@ -32,7 +32,7 @@ SELECT
     totals.*,
     (
         SELECT list(struct_pack(rule, is_assertion, conversations, first_s) ORDER BY rule, is_assertion)
-        FROM found
-        WHERE found.agent = totals.agent
+        FROM rule_totals
+        WHERE rule_totals.agent = totals.agent
     ) AS findings
 FROM totals

@@ -1,11 +1,11 @@
--- When each agent's conversations began, by the minute, and when it was last heard as it ran.
+-- When each agent's conversations began, by the minute, and when it was last active.
 WITH conversations AS (
     SELECT
         agent,
         floor(min(epoch(started_at)) / 60) * 60 AS minute_s,
         max(greatest(epoch(received_at), least(epoch(active_at), $now_s))) FILTER (
             sender IS NOT NULL
-            OR epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $prompt_s
+            OR epoch(received_at) - epoch(coalesce(ended_at, started_at)) < $max_delay_s
         ) AS last_s
     FROM runs_by_server_clock
     WHERE started_at >= to_timestamp($since_s) AND source = 'live' AND run_id <> trace_id
