@@ -170,6 +170,7 @@ class Budget:
 
     @property
     def left_usd(self) -> float:
+        """What is left of today's limit, without counting the calls in flight."""
         return max(self.limit_usd - self.spent_usd, 0)
 
     @property
@@ -278,9 +279,11 @@ class Budget:
         return min(max(needed_usd, max_usd), self.left_usd)
 
     def _fits(self, usd: float) -> bool:
+        """Return whether this much is left beside the calls in flight."""
         return usd + sum(self._reserved) <= self.left_usd + EPSILON_USD
 
     def _is_claimed(self, usd: float) -> bool:
+        """Return whether this worker's claim covers this much more, or it needs no claim."""
         day = self._day()
         return not (self.shared and usd) or self._committed_usd(day) + usd <= self._claimed.get(
             day, -1

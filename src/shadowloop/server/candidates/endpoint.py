@@ -30,7 +30,6 @@ _ACCOUNT_ERROR = re.compile(
 _DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
 _RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
 
-
 _UNCLEAR_STATUSES = (403, 408, 409)
 _PLAIN_HEADERS = {"accept": "application/json", "user-agent": "shadowloop"}
 _DROPPABLE = ALLOWED_PARAMETERS | {"store", "reasoning", "max_output_tokens"}

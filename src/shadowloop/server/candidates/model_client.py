@@ -32,8 +32,8 @@ LIKELY_OUTPUT_TOKENS = 1_000
 _RESERVED_OUTPUT_TOKENS = 8_000  # This applies where the request sets no limit.
 _LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
-
 RECHECK_S = 600.0
+"""How long a model that is not served is left alone before it is tried again."""
 _FREE_RECHECK_S = 30.0  # A refusal costs nothing, unlike another model's reply.
 _MAX_FAILURES = 3  # The first requests may fail for another cause, such as their length.
 _MODEL_NAME = re.compile(
@@ -46,7 +46,9 @@ LIKELY_ANSWER_TOKENS = 300  # This is a sentence, with room for some reasoning.
 _WRAPPED_JSON = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
 
 
-class _Request(NamedTuple):
+class _ModelCall(NamedTuple):
+    """A request body, with the tokens that it is expected to use."""
+
     request: dict[str, Any]
     prompt_tokens: int
     output_tokens: int
@@ -105,7 +107,7 @@ class PricedEndpoint:
         self._endpoint = ModelEndpoint(settings)
         self.host = self._endpoint.host
         # Providers limit each model's rate separately.
-        self._retriers: dict[str, Retrier[_Request, _ChargedAttempt]] = {}
+        self._retriers: dict[str, Retrier[_ModelCall, _ChargedAttempt]] = {}
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -126,7 +128,7 @@ class PricedEndpoint:
             self._retriers[model] = Retrier(model, self._send, self._settings.retries, _probe)
         retrier = self._retriers[model]
         prompt_tokens = prompt_tokens or estimate_text_tokens(json_text(request))
-        call = _Request(request, prompt_tokens, output_tokens)
+        call = _ModelCall(request, prompt_tokens, output_tokens)
         retried = await (retrier.wait_out if self._waits_out_outages else retrier.retry)(call)
         if retried.result is None:
             priced = PricedAttempt.not_sent(retried.unavailable or OVER_BUDGET.reason)
@@ -143,7 +145,7 @@ class PricedEndpoint:
             is_estimate=any(charged.is_estimate for charged in retried.attempts),
         )
 
-    async def _send(self, call: _Request) -> tuple[_ChargedAttempt, ProviderFailure | None]:
+    async def _send(self, call: _ModelCall) -> tuple[_ChargedAttempt, ProviderFailure | None]:
         request, prompt_tokens, output_tokens = call
         limits = (count(request[name]) for name in _LENGTH_LIMITS if name in request)
         max_tokens = next(filter(None, limits), None)
@@ -165,7 +167,7 @@ class PricedEndpoint:
             reservation.charged_usd = charged.usd
         return charged, failure
 
-    def _charge(self, attempt: EndpointAttempt, call: _Request) -> _ChargedAttempt:
+    def _charge(self, attempt: EndpointAttempt, call: _ModelCall) -> _ChargedAttempt:
         reply, model = attempt.reply, call.request["model"]
         if reply is None or reply.message is None:
             # The provider may have finished the answer that did not arrive.
@@ -192,8 +194,9 @@ class PricedEndpoint:
         return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
 
 
-def _probe(call: _Request) -> _Request:
-    return _Request(minimal_request(call.request), prompt_tokens=10, output_tokens=10)
+def _probe(call: _ModelCall) -> _ModelCall:
+    """Return the cheapest call that shows whether this call's model is up."""
+    return _ModelCall(minimal_request(call.request), prompt_tokens=10, output_tokens=10)
 
 
 def is_same_model(one: str, other: str) -> bool:

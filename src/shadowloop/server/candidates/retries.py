@@ -13,7 +13,6 @@ from shadowloop.server.facts.outcomes import UNAVAILABLE
 
 log = logging.getLogger(__name__)
 
-
 FIRST_WAIT_S = 0.5
 MAX_OUTAGE_S = 300.0
 """How long a request waits for a provider to come back."""

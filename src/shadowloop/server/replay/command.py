@@ -34,7 +34,6 @@ from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-
 MAX_TRIALS = 200_000
 _PROGRESS_S = 5.0
 

@@ -108,18 +108,18 @@ def read_progress(
         traces,
     )
     for trial_id, trace in traces.items():
-        if log := trace.replay_log:
+        if replay_log := trace.replay_log:
             kept = tuple(
                 itertools.takewhile(
-                    lambda turn: not (retry_failed and is_unanswered(turn)), log.turns
+                    lambda turn: not (retry_failed and is_unanswered(turn)), replay_log.turns
                 )
             )
-            attempt = log.attempt + (len(kept) < len(log.turns))
+            attempt = replay_log.attempt + (len(kept) < len(replay_log.turns))
             stored[trial_id] = replace(
                 stored[trial_id],
                 turns=kept,
                 attempt=attempt,
-                finished=log.is_finished and attempt == log.attempt,
+                finished=replay_log.is_finished and attempt == replay_log.attempt,
             )
     return stored
 
@@ -165,6 +165,7 @@ class TrialRunner:
     async def _play_trial(
         self, trial: PendingTrial, candidate: Candidate, runner: CandidateRunner
     ) -> None:
+        """Play a trial from its last stored turn, until it ends or the replay must stop."""
         if not self._may_continue(trial.plan):  # That may have changed while it waited for a slot.
             return None
         plan, turns = trial.plan, list(trial.stored.turns if trial.stored else ())

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _RUNS_IN_A_SMALL_ROUND = 32
 _MAX_RUNS_IN_A_ROUND = 1024
-_GROWTH = 4
+_MAX_ROUND_GROWTH = 4
 _FIRST_STEPS_PER_USD = 2  # This keeps the first round within a very small budget.
 
 
@@ -53,9 +53,8 @@ def backfill(
     retryable = ["over_budget", "failed", NOT_SERVED] if retry_failed else ["over_budget"]
     served = ServedModels()
     busy = f'another `shadow` is already mirroring "{agent}" to "{name}"'
-    with exclusive_committer(
-        warehouse.store, f"shadow-{derive_id(agent, name)}", busy
-    ) as committer:
+    lock_name = f"shadow-{derive_id(agent, name)}"
+    with exclusive_committer(warehouse.store, lock_name, busy) as committer:
         workers = [
             ShadowWorker(warehouse, committer, experiment, served, retryable)
             for experiment in experiments
@@ -81,7 +80,7 @@ def next_round_size(size: int, spent_usd: float, left_usd: float, *, is_free: bo
 
     A round spends about half of what is left, so the budget ends within the last run or two.
     """
-    max_size = min(max(_GROWTH * size, _RUNS_IN_A_SMALL_ROUND), _MAX_RUNS_IN_A_ROUND)
+    max_size = min(max(_MAX_ROUND_GROWTH * size, _RUNS_IN_A_SMALL_ROUND), _MAX_RUNS_IN_A_ROUND)
     if is_free:
         return max_size
     affordable = size * left_usd / spent_usd / 2 if spent_usd > 0 else _RUNS_IN_A_SMALL_ROUND

@@ -23,11 +23,9 @@ from shadowloop.server.storage.tasks import PeriodicTask
 
 log = logging.getLogger(__name__)
 
-
 _COMPACTION_PAUSE_S = 2.0
 
 Job = Callable[[], Coroutine[Any, Any, None]]
-
 
 _COMMIT_RETRY_S = 5.0
 

@@ -53,11 +53,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-RETRY_S = 30.0  # Work that an outage deferred is tried again so often.
+RETRY_S = 30.0  # This is the pause between tries of work that an outage deferred.
 _POLL_S = 0.1
 _DISCOVERY_S = 5.0
 _DISCOVERY_SHARE_OF_TIME = 0.1
 _MAX_WAIT_S = 30.0
+_MIN_RUNS_FOR_LABEL_WARNING = 20
 
 _StartPending = Callable[[int, int], Awaitable[list[Row]]]
 """Starts the pending work after a revision and a time, and returns the rows that it found."""
@@ -196,12 +197,12 @@ class Scheduler:
             await asyncio.wait(tasks)
 
     async def _discover_exclusively(self) -> None:
-        """Discover under a lock, or a slow pass could restore the reference of before a deploy."""
+        """Discover under a lock, or a slow pass could undo a change of reference."""
         async with self._discovery_lock:
             await self._discover()
 
     async def _discover(self) -> None:
-        """Start the workers of each agent's candidates and judges; say what cannot be mirrored."""
+        """Start the missing workers of each agent, and warn of what cannot be mirrored."""
         warehouse, config = self._warehouse, self._warehouse.config
         known = await asyncio.to_thread(
             with_views, warehouse, lambda connection: rows(connection, "known_versions")
@@ -237,7 +238,10 @@ class Scheduler:
                     await asyncio.wait([task])
 
     async def _discover_and_report(self) -> None:
-        """Discover, and log the runs passed over. It reads every run, so it slows as they grow."""
+        """Discover, and log the runs that are not mirrored.
+
+        That reads every run, so the pause afterwards grows with the store.
+        """
         began_s = time.monotonic()
         await self._discover_exclusively()
         await asyncio.to_thread(self._log_passed_over, list(self._references))
@@ -258,6 +262,7 @@ class Scheduler:
                         log.log(level, "%s", describe(experiment, reason, runs))
 
     def _warn(self, known: list[Row]) -> None:
+        """Warn once of each configuration mistake, and of each live version not mirrored."""
         config = self._warehouse.config
         warnings: list[tuple[str, str | None, str]] = [
             (agent, None, warning) for agent, warning in configuration_notes(config, known)
@@ -311,6 +316,8 @@ class Scheduler:
             )
 
     async def _follow_judge(self, worker: JudgeWorker[Any]) -> None:
+        """Judge new runs or replies until cancelled."""
+
         async def start_pending(after_revision: int, ended_after_us: int) -> list[Row]:
             pending = worker.choose(await worker.find(after_revision, ended_after_us))
             await worker.judge(pending)
@@ -324,7 +331,7 @@ class Scheduler:
         self,
         worker: ShadowWorker | JudgeWorker[Any],
         digest: str,
-        state: Callable[[AssemblyProgress], object],
+        change_key: Callable[[AssemblyProgress], object],
         start_pending: _StartPending,
         retry: _StartPending | None,
     ) -> None:
@@ -360,16 +367,20 @@ class Scheduler:
 
         try:
             await self._on_change(
-                lambda now: (state(now), is_retry_due() and retry_at_s), start_new_work
+                lambda now: (change_key(now), is_retry_due() and retry_at_s), start_new_work
             )
         finally:
             is_leader = await asyncio.to_thread(is_held, self._leadership)
             await worker.finish(FINISH_S if is_leader else 0)
 
     def _warn_of_labels(self, worker: ShadowWorker) -> None:
+        """Warn once if the candidate's `only` has matched none of many runs."""
         experiment = worker.experiment
         for reason, runs in worker.counts.left_out.items():
-            if runs >= 20 and (experiment.name, reason) not in self._warned:
+            if (
+                runs >= _MIN_RUNS_FOR_LABEL_WARNING
+                and (experiment.name, reason) not in self._warned
+            ):
                 self._warned.add((experiment.name, reason))
                 log.warning(
                     "nothing mirrored to %s yet: of %d runs, %s", experiment.name, runs, reason
@@ -384,14 +395,14 @@ class Scheduler:
 
     async def _on_change(
         self,
-        state: Callable[[AssemblyProgress], object],
+        change_key: Callable[[AssemblyProgress], object],
         work: Callable[[], Awaitable[None]],
     ) -> None:
-        """Do the work at the start, and again whenever `state` has changed."""
+        """Do the work at the start, and again whenever `change_key` has changed."""
         handled, wait_s = None, AFTER_ERROR_S
         while True:
             try:
-                if (newest := state(await self._progress())) != handled:
+                if (newest := change_key(await self._progress())) != handled:
                     await work()
                     handled = newest
                     wait_s = AFTER_ERROR_S

@@ -28,7 +28,6 @@ from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-
 FINISH_S = 5.0  # When `serve` stops, the calls in flight get so long to end.
 _RUNS_PER_BATCH = 32
 

@@ -40,10 +40,8 @@ from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _FIRST_FIELD = b"\n"  # Every request in protobuf begins with this byte.
-
 
 _RETRY_S = 1.0
 _FINISH_S = 10.0

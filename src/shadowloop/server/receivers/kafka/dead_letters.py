@@ -28,7 +28,8 @@ _ORIGIN_HEADERS = {
 _COMPRESSED = (b"\x1f\x8b", b"x\x01", b"x\x9c", b"x\xda", b"(\xb5/\xfd", b'\x04"M\x18', b"\xff\x06")
 _HEX_TRACE_ID = re.compile(rb"\b[0-9a-fA-F]{32}\b")
 _BASE64_TRACE_ID = re.compile(rb'"([A-Za-z0-9+/]{22}==)"')
-_PROTOBUF_TRACE_ID = re.compile(rb"(?=[\x0a\x4a]\x10(.{16}))", re.DOTALL)  # of a span or a log
+# This is the trace id field of a span or of a log record.
+_PROTOBUF_TRACE_ID = re.compile(rb"(?=[\x0a\x4a]\x10(.{16}))", re.DOTALL)
 
 
 class DeadLetter(NamedTuple):

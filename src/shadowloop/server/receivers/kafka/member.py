@@ -21,7 +21,6 @@ from shadowloop.server.receivers.kafka.monitoring import KafkaGauges
 
 log = logging.getLogger(__name__)
 
-
 Message = Any  # This is kafka-python's ConsumerRecord, which has no types.
 
 BATCH_BYTES = 16 * 2**20

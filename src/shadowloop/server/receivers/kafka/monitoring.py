@@ -17,7 +17,6 @@ from shadowloop.sdk.export.kafka_clients import connect
 
 log = logging.getLogger(__name__)
 
-
 _REPEAT_S = 60
 
 STORED, DEAD_LETTER = "stored", "dead_letter"

@@ -27,7 +27,6 @@ from shadowloop.server.storage.fact_writer import Committer
 
 log = logging.getLogger(__name__)
 
-
 _TRACES_PER_BATCH = 64
 _MAX_REASON_LENGTH = 300
 

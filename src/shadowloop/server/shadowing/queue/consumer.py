@@ -134,7 +134,7 @@ class TaskPoller(ConsumerRebalanceListener):  # type: ignore[misc]
         return taken
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
-        """Work goes on until the new shares are known, since most of them stay."""
+        """Do nothing until the new assignment is known, since most partitions come back."""
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
         self._offsets.keep_only({partition.partition for partition in assigned})
