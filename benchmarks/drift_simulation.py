@@ -49,20 +49,20 @@ class Stream:
     timeline: ConversationTimeline
     draws: np.ndarray
 
-    def drawn(self, look):
-        return replace(look, baseline=self.draws[look.baseline], recent=self.draws[look.recent])
+    def drawn(self, test):
+        return replace(test, baseline=self.draws[test.baseline], recent=self.draws[test.recent])
 
-    def has_drift(self, look):
-        look = self.drawn(look)
-        return compare(self.pool.sample, look.baseline, look.recent, SETTINGS, look.alpha).has_drift
+    def has_drift(self, test):
+        test = self.drawn(test)
+        return compare(self.pool.sample, test.baseline, test.recent, SETTINGS, test.alpha).has_drift
 
     def moved(self, now_s):
-        due = [self.drawn(each) for each in schedule.looks_by_clock(self.timeline, SETTINGS, now_s)]
+        due = [self.drawn(each) for each in schedule.tests_by_clock(self.timeline, SETTINGS, now_s)]
         return [shift for shift in decide(self.pool.sample, due, SETTINGS) if shift.drifted]
 
     def first(self, count):
         line = self.timeline
-        columns = (line.at_s, line.lots, line.may_be_baseline, line.may_be_recent)
+        columns = (line.at_s, line.hashes, line.may_be_baseline, line.may_be_recent)
         return ConversationTimeline(*(column[:count] for column in columns))
 
 
@@ -98,12 +98,12 @@ def false_alarms(stream, days):
     found, first_s = [], np.inf
     for window in schedule.windows(SETTINGS):
         for end_s in np.arange(window.every_s, days * DAY_S + 1, window.every_s):
-            if look := schedule.look_at(stream.timeline, SETTINGS, window, end_s):
-                found.append(stream.has_drift(look))
+            if test := schedule.test_for_window(stream.timeline, SETTINGS, window, end_s):
+                found.append(stream.has_drift(test))
                 first_s = min(first_s, end_s)
     # Until a window by the clock is full, each reading is a new look.
     for count in np.unique(stream.timeline.at_s.searchsorted(np.arange(0, first_s, READ_EVERY_S))):
-        found += map(stream.has_drift, schedule.looks_by_order(stream.first(count), SETTINGS))
+        found += map(stream.has_drift, schedule.tests_by_order(stream.first(count), SETTINGS))
     return sum(found), len(found)
 
 

@@ -6,13 +6,15 @@ from shadowloop.server.drift.samples import AMOUNTS, Sample
 from tests.support.chats import transcript
 
 
-def sample_of(marks=(), **amounts):
-    """`marks` has a list of series for each conversation."""
-    size = len(marks) or len(next(iter(amounts.values())))
+def sample_of(indicators=(), **amounts):
+    """`indicators` has a list of series for each conversation."""
+    size = len(indicators) or len(next(iter(amounts.values())))
     columns = np.column_stack([amounts.get(name, np.full(size, np.nan)) for name in AMOUNTS])
     places = {}
     pairs = [
-        (row, places.setdefault(each, len(places))) for row, own in enumerate(marks) for each in own
+        (row, places.setdefault(each, len(places)))
+        for row, own in enumerate(indicators)
+        for each in own
     ]
     return Sample.of(
         columns.astype(float), list(places), *np.array(pairs, np.intp).reshape(-1, 2).T

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from shadowloop.server.config.analysis import DriftSettings
 from shadowloop.server.drift.comparison import compare
 from shadowloop.server.drift.samples import MetricSeries
-from shadowloop.server.stats.intervals import chance_of, evidence_of_rise
+from shadowloop.server.stats.likelihood import log_likelihood_ratio, p_value_bound
 from tests.support.drifting import sample_of
 
 
 def evidence(hits_before, size_before, hits_after, size_after, margin):
     counts = np.broadcast_arrays(hits_before, size_before, hits_after, size_after)
-    return evidence_of_rise(*(np.ravel(each).astype(float) for each in counts), margin)
+    return log_likelihood_ratio(*(np.ravel(each).astype(float) for each in counts), margin)
 
 
 def moved(sample, split, alpha=1e-6, **settings):
@@ -33,7 +33,7 @@ def binomial(size, share):
 def test_a_rise_of_just_the_margin_is_found_no_more_often_than_is_claimed(m, n, part, margin):
     share = part * (1 - margin)
     exact = np.outer(binomial(m, share), binomial(n, min(1, share + margin))).ravel()
-    claimed = chance_of(evidence(np.arange(m + 1)[:, None], m, np.arange(n + 1), n, margin))
+    claimed = p_value_bound(evidence(np.arange(m + 1)[:, None], m, np.arange(n + 1), n, margin))
     for alpha in (0.05, 1e-3, 1e-6):
         assert exact[claimed <= alpha].sum() <= alpha
 
@@ -42,7 +42,7 @@ def test_a_rise_of_just_the_margin_is_found_no_more_often_than_is_claimed(m, n, 
 def test_a_cut_taken_from_the_data_is_no_bolder_than_fishers_exact_test(m, n, before, after):
     a, b = round(before * m), round(after * n)
     tables = sum(math.comb(n, k) * math.comb(m, a + b - k) for k in range(b, min(n, a + b) + 1))
-    claimed = chance_of(evidence(a, m, b, n, 0))[0]
+    claimed = p_value_bound(evidence(a, m, b, n, 0))[0]
     assert claimed > 0.05 or claimed >= tables / math.comb(m + n, a + b)
 
 
@@ -90,7 +90,7 @@ def test_an_unknown_amount_is_not_zero():
 def test_one_label_value_is_named_among_thousands_unless_it_is_ignored():
     tenants = [f"t{each}" for each in np.random.default_rng(0).integers(0, 3000, 4000)]
     tenants[-100:] = ["acme"] * 100
-    sample = sample_of(marks=[[MetricSeries("labels", "tenant", each)] for each in tenants])
+    sample = sample_of(indicators=[[MetricSeries("labels", "tenant", each)] for each in tenants])
     assert moved(sample, 3500) == [
         'The share of conversations labelled tenant = "acme" rose from 0.0% to 20.0%.'
     ]
@@ -98,15 +98,15 @@ def test_one_label_value_is_named_among_thousands_unless_it_is_ignored():
 
 
 def test_a_small_baseline_is_not_taken_as_exact():
-    marks = [[]] * 30 + [[MetricSeries("tools", "refund", "1")]] * 400 + [[]] * 3600
-    assert moved(sample_of(marks=marks), 30, alpha=0.05) == []
+    indicators = [[]] * 30 + [[MetricSeries("tools", "refund", "1")]] * 400 + [[]] * 3600
+    assert moved(sample_of(indicators=indicators), 30, alpha=0.05) == []
 
 
 def test_many_metrics_share_one_chance_of_a_false_alarm():
     random = np.random.default_rng(0)
     has = random.random((600, 300)) < 0.5
     sample = sample_of(
-        marks=[[MetricSeries("tools", str(t), "1") for t in row.nonzero()[0]] for row in has]
+        indicators=[[MetricSeries("tools", str(t), "1") for t in row.nonzero()[0]] for row in has]
     )
     settings = DriftSettings(min_share_change=0)
     draws = random.integers(0, 600, (100, 2, 200))

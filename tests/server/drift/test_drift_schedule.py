@@ -46,26 +46,26 @@ def test_a_daily_cycle_is_no_drift_but_its_night_by_day_is():
     assert cycle.moved(9.5 * DAY_S + 900)
 
 
-def test_reading_often_adds_no_looks_and_a_day_spends_its_share_of_false_alarms():
+def test_reading_often_adds_no_tests_and_a_day_spends_its_share_of_false_alarms():
     timeline, settings = stream(np.zeros_like).timeline, DriftSettings(days_per_false_alarm=50)
     spent = {
-        (look.recent_period.since, look.recent_period.until): look.alpha
+        (test.recent_period.since, test.recent_period.until): test.alpha
         for now_s in np.arange(9 * DAY_S, 10 * DAY_S, 97)
-        for look in schedule.looks_by_clock(timeline, settings, now_s)
+        for test in schedule.tests_by_clock(timeline, settings, now_s)
     }
     assert len(spent) == 288 + 96 + 24 + 12
     assert sum(spent.values()) == pytest.approx(1 / 50)
 
 
-def test_looks_by_order_share_one_chance_however_long_they_go_on():
+def test_tests_by_order_share_one_chance_however_long_they_go_on():
     traffic = stream(np.zeros_like, days=1)
-    due = [schedule.looks_by_order(traffic.first(count), DriftSettings()) for count in range(2000)]
+    due = [schedule.tests_by_order(traffic.first(count), DriftSettings()) for count in range(2000)]
     assert [bool(each) for each in due] == [False] * 60 + [True] * 1940
-    assert sum(look.alpha for each in due for look in each) < 0.05
+    assert sum(test.alpha for each in due for test in each) < 0.05
 
 
-def test_a_look_takes_a_bounded_number_of_conversations():
+def test_a_test_takes_a_bounded_number_of_conversations():
     timeline = stream(np.zeros_like, days=9, runs_a_day=100_000).timeline
-    longest = schedule.looks_by_clock(timeline, DriftSettings(), 9 * DAY_S)[-1]
+    longest = schedule.tests_by_clock(timeline, DriftSettings(), 9 * DAY_S)[-1]
     assert (len(longest.baseline), len(longest.recent)) == (4000, 4000)
     assert longest.recent_period.conversations == pytest.approx(100_000, abs=1)

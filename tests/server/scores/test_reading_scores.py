@@ -43,13 +43,13 @@ def test_a_replay_tells_a_good_candidate_from_a_lazy_one(workspace, models):
 def test_a_replay_cut_short_by_its_budget_does_not_pass(workspace, models):
     workspace.configure(model_candidate(models) + THRESHOLD)
     models.answer = as_recorded(*CASES)
-    _, tally = play(workspace, *CASES, budget_usd=0.1, concurrency=1)
+    _, count_by_case = play(workspace, *CASES, budget_usd=0.1, concurrency=1)
 
     board = read_scores(workspace.warehouse)
 
     (mini,) = board.candidates
-    assert 0 < tally.finished < 7
-    assert (mini.trials, mini.unfinished) == (tally.finished, 7 - tally.finished)
+    assert 0 < count_by_case.finished < 7
+    assert (mini.trials, mini.unfinished) == (count_by_case.finished, 7 - count_by_case.finished)
     assert (mini.checks[0].passed, mini.verdict, board.passed) == (True, "unfinished", False)
 
 

@@ -1,4 +1,4 @@
-"""Addresses of pages, and the start of a period as people type it."""
+"""The addresses of the web pages, and the parser of their `since` parameter."""
 
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
@@ -8,22 +8,29 @@ from shadowloop.records.settings import read_duration
 
 
 def link(path: str, /, **query: object) -> str:
-    """`link("/runs", agent="a", label=["k=v"])`. None is left out, and a list is repeated."""
+    """Return a page's address, as in `link("/runs", agent="a", label=["k=v"])`.
+
+    A value of None is left out, and a list repeats its parameter.
+    """
     pairs = [
-        (name, str(each).lower() if isinstance(each, bool) else str(each))
+        (name, str(item).lower() if isinstance(item, bool) else str(item))
         for name, value in query.items()
-        for each in (value if isinstance(value, list | tuple) else [value])
-        if each is not None
+        for item in (value if isinstance(value, list | tuple) else [value])
+        if item is not None
     ]
     return f"{path}?{urlencode(pairs)}" if pairs else path
 
 
 def run_link(run_id: str, step: int | None = None) -> str:
+    """Return the address of a run's page, or of one step on it."""
     return f"/runs/{quote(run_id, safe='')}" + ("" if step is None else f"#step-{step}")
 
 
 def parse_since(text: str, now: datetime | None = None) -> datetime:
-    """A length of time back from now (`90m`, `24h`, `7 days`), or an ISO date or time in UTC."""
+    """Return the start of a period, from `90m`, `24h`, `7 days`, or an ISO date or time.
+
+    A time with no zone is in UTC. Raises `InputError` for any other text.
+    """
     try:
         if (length := read_duration(text)) is not None:
             return (now or datetime.now(UTC)) - length

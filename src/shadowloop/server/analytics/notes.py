@@ -1,4 +1,7 @@
-"""What a reader must know before trusting the figures: what was refused, skipped or over budget."""
+"""Notes that a reader needs before trusting the figures: what was refused, skipped or unpaid.
+
+The parameter `known` is always the rows of `known_versions.sql`.
+"""
 
 import difflib
 import time
@@ -17,19 +20,29 @@ from shadowloop.server.config.store import CROWDED_AGENTS, CROWDED_CONVERSATION
 from shadowloop.server.facts.outcomes import DEAD_LETTER_REASON, utc_day
 from shadowloop.server.pipeline.warehouse import Warehouse
 
+_BUDGET_TABLES = (
+    "charges",
+    "judge_charges",
+    "shadow_steps",
+    "judge_questions",
+    "judged_runs",
+    "runs",
+)
+
 
 def no_such_agent(agent: str, known: Sequence[Row]) -> str:
+    """Return the message for an agent that has no runs, with the name that was probably meant."""
     names = sorted({row["agent"] for row in known})
     if not names:
         return f'agent "{agent}" has no runs: the store has no finished runs yet'
     near = difflib.get_close_matches(agent, names, n=1)
-    others = sum(row["runs"] for row in known)
+    total_runs = sum(row["runs"] for row in known)
     advice = f'did you mean "{near[0]}"?' if near else f"the agents are {', '.join(names[:20])}"
-    return f'agent "{agent}" has no runs, among {others:,} in the store; {advice}'
+    return f'agent "{agent}" has no runs, among {total_runs:,} in the store; {advice}'
 
 
 def why_nothing_to_mirror(agent: str, config: Config, known: Sequence[Row]) -> str | None:
-    """`known` are the rows of `known_versions.sql`."""
+    """Return why the agent's reference has no runs to mirror, or None if it has some."""
     versions = [row for row in known if row["agent"] == agent]
     if not versions:
         return no_such_agent(agent, known)
@@ -44,7 +57,7 @@ def why_nothing_to_mirror(agent: str, config: Config, known: Sequence[Row]) -> s
 
 
 def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[str, str]]:
-    """Each agent whose table cannot work with what has arrived, and why."""
+    """Yield the name of each configured agent that cannot work with the stored runs, and why."""
     recorded = {row["agent"] for row in known}
     without_table = recorded - config.agents.keys()
     for name, agent in config.agents.items():
@@ -56,7 +69,7 @@ def configuration_notes(config: Config, known: Sequence[Row]) -> Iterator[tuple[
 
 
 def replay_notes(replayed: Sequence[Row], known: Sequence[Row]) -> Iterator[str]:
-    """Why an agent that was only ever replayed has no figures."""
+    """Yield a note for each agent that has no figures because it was only ever replayed."""
     recorded = {row["agent"] for row in known}
     for row in replayed:
         if row["agent"] not in recorded:
@@ -67,7 +80,7 @@ def replay_notes(replayed: Sequence[Row], known: Sequence[Row]) -> Iterator[str]
 
 
 def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
-    """The three commonest reasons for which each candidate's steps have no answer."""
+    """Yield the three commonest reasons why each candidate's steps have no answer."""
     shown: dict[tuple[str, str], int] = {}
     chosen = {_agent_and_candidate(row) for row in coverage if row["result"] != "left_out"}
     for row in coverage:
@@ -78,25 +91,27 @@ def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
                 "where the reference saw the values"
             )
         # Steps that were left out on purpose are worth a note only when no others were chosen.
-        is_meant = row["result"] == "left_out" and key in chosen
-        if row["result"] != "answered" and not is_meant and shown.setdefault(key, 0) < 3:
+        is_intended = row["result"] == "left_out" and key in chosen
+        if row["result"] != "answered" and not is_intended and shown.setdefault(key, 0) < 3:
             shown[key] += 1
             what = "with no answer from" if row["result"] == "failed" else "not mirrored to"
             yield f"{counted(row['steps'], 'step')} of {key[0]} {what} {key[1]}: {row['reason']}"
 
 
 def _agent_and_candidate(row: Row) -> tuple[str, str]:
-    """A control has the same name in both modes."""
+    """Return the names of a row, with the mode, since a control has one name in both modes."""
     return row["agent"], row["candidate"] + (" in run mode" if row["mode"] == "run" else "")
 
 
 def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
+    """Yield a note on operators' decisions that match no run."""
     for row in unmatched:
         cases = f"{counted(row['cases'], 'case')} of {row['agent']}"
         yield f'operators decided {cases} with no run to compare, such as "{row["example"]}"'
 
 
 def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:
+    """Yield a note on columns of operators' decisions that match no argument of a tool."""
     for row in unmatched:
         yield (
             f"these columns of operators' decisions for {row['agent']} match no argument of their "
@@ -106,12 +121,14 @@ def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:
 
 
 def judge_notes(unjudged: Sequence[Row]) -> Iterator[str]:
+    """Yield a note on runs that the judge of assertions gave no verdict on."""
     for row in unjudged:
         runs = f"{counted(row['runs'], 'run')} of {row['agent']}"
         yield f"{runs} got no verdict from the judge of assertions: {row['reason']}"
 
 
 def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
+    """Yield a note on each kind of data that ingestion refused or limited."""
     for row in rejections:
         if row["reason"] == DEAD_LETTER_REASON:
             yield f"{counted(row['spans'], 'Kafka message')} left out: see the dead-letter topic"
@@ -121,23 +138,22 @@ def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
             yield f"{counted(row['spans'], row['kind'])} left out: {row['reason']}"
 
 
-_TABLES = ("charges", "judge_charges", "shadow_steps", "judge_questions", "judged_runs", "runs")
-
-
 @dataclass(frozen=True)
 class BudgetUse:
-    """One budget, on the last day on which it was charged."""
+    """The use of one budget, on the last day on which it was charged."""
 
     title: str
     candidates: Sequence[str]
-    """Those whose verdicts depend on it."""
+    """The candidates whose verdicts depend on this budget."""
     limit_usd: float
     setting: str
+    """How to raise the limit, in words."""
     day: int
+    """The number of days since 1970 began, in UTC."""
     spent_usd: float
     unpriced_models: Sequence[str]
     waiting: Counter[str]
-    """How many steps, questions or runs were left out for lack of it."""
+    """How many steps, questions or runs were left out because the budget ran out."""
 
     def __str__(self) -> str:
         date = datetime.fromtimestamp(self.day * 86_400, UTC)
@@ -145,8 +161,8 @@ class BudgetUse:
         spent = f"{amount} of ${self.limit_usd:g} a day was spent on {date:%Y-%m-%d} (UTC)"
         if waiting := [counted(number, unit) for unit, number in self.waiting.items()]:
             spent += f", and {listed(waiting)} went over budget"
-        said = f"The budget of {self.title}: {spent}. To raise it, {self.setting}"
-        return ". ".join([said, *map(assumed_price_note, self.unpriced_models)]) + "."
+        sentence = f"The budget of {self.title}: {spent}. To raise it, {self.setting}"
+        return ". ".join([sentence, *map(assumed_price_note, self.unpriced_models)]) + "."
 
 
 def read_budgets(warehouse: Warehouse, agent: str) -> list[BudgetUse]:
@@ -158,64 +174,74 @@ def read_budgets(warehouse: Warehouse, agent: str) -> list[BudgetUse]:
     def query(connection: Connection) -> list[list[Row]]:
         return [rows(connection, name, agent=agent) for name in ("spending", "over_budget")]
 
-    charges, waiting = with_tables(warehouse, _TABLES, query)
-    return list(_uses(warehouse.config, agent, charges, [row for row in waiting if row["waiting"]]))
+    charges, waiting = with_tables(warehouse, _BUDGET_TABLES, query)
+    return list(
+        _budget_uses(warehouse.config, agent, charges, [row for row in waiting if row["waiting"]])
+    )
 
 
-def _uses(
+def _budget_uses(
     config: Config, agent: str, charges: Sequence[Row], waiting: Sequence[Row]
 ) -> Iterator[BudgetUse]:
     table, prices = config.agent(agent), PriceList(config.prices)
 
     def use(
         title: str,
-        keys: EndpointSettings,
-        place: Sequence[str],
+        endpoint: EndpointSettings,
+        setting_path: Sequence[str],
         candidates: Sequence[str],
         charged: Sequence[Row],
         left_out: Sequence[Row],
     ) -> BudgetUse:
         day = max((row["day"] for row in charged), default=utc_day(time.time_ns()))
-        of_the_day = [row for row in charged if row["day"] == day]
-        models = {model for row in of_the_day for model in row["models"]}
+        last_day = [row for row in charged if row["day"] == day]
+        models = {model for row in last_day for model in row["models"]}
         counts: Counter[str] = Counter()
         for row in left_out:
-            counts[row["unit"]] += row["waiting"]
+            counts[row["work"]] += row["waiting"]
         return BudgetUse(
             title=title,
             candidates=candidates,
-            limit_usd=keys.budget_usd_per_day,
-            setting=config.budget_setting(agent, *place),
+            limit_usd=endpoint.budget_usd_per_day,
+            setting=config.budget_setting(agent, *setting_path),
             day=day,
-            spent_usd=sum(row["usd"] for row in of_the_day),
+            spent_usd=sum(row["usd"] for row in last_day),
             unpriced_models=sorted(
-                each for each in models if not prices.knows(each, keys.base_url)
+                model for model in models if not prices.knows(model, endpoint.base_url)
             ),
             waiting=counts,
         )
 
-    def of(definition: str, *units: str) -> list[Row]:
-        own = (row for row in waiting if (row["definition"] or "").startswith(definition))
-        return [row for row in own if row["unit"] in units]
+    def waiting_for(definition: str, *units: str) -> list[Row]:
+        matching = (row for row in waiting if (row["definition"] or "").startswith(definition))
+        return [row for row in matching if row["work"] in units]
 
     paid_units = ("step",) if table.judge else ("step", "question")
     for name, candidate in table.candidates.items():
         left_out = [
-            row for row in of(candidate.definition, *paid_units) if row["candidate"] == name
+            row
+            for row in waiting_for(candidate.definition, *paid_units)
+            if row["candidate"] == name
         ]
         if (control := table.control_for(name)) and control not in table.control:
-            left_out += of(control.definition, *paid_units)
+            left_out += waiting_for(control.definition, *paid_units)
         charged = [row for row in charges if row["candidate"] == name]
         yield use(name, candidate, ("candidates", name), [name], charged, left_out)
     for control in table.control:
         peers = [name for name in table.candidates if table.control_for(name) == control]
         charged = [row for row in charges if row["candidate"] not in (None, *table.candidates)]
         title = f"the {control.mode}-mode control"
-        yield use(title, control, ["control"], peers, charged, of(control.definition, "step"))
+        yield use(
+            title, control, ["control"], peers, charged, waiting_for(control.definition, "step")
+        )
     if judge := table.judge:
         charged = [row for row in charges if row["subject"] == "replies"]
-        yield use("the judge", judge, ["judge"], [*table.candidates], charged, of("", "question"))
+        yield use(
+            "the judge", judge, ["judge"], [*table.candidates], charged, waiting_for("", "question")
+        )
     if rules := table.assertions.judged:
         charged = [row for row in charges if row["subject"] == "runs"]
-        place = "assertions", "judged"
-        yield use("the judge of assertions", rules, place, [], charged, of("", "run"))
+        setting_path = "assertions", "judged"
+        yield use(
+            "the judge of assertions", rules, setting_path, [], charged, waiting_for("", "run")
+        )

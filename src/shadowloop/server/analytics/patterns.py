@@ -1,4 +1,4 @@
-"""A pattern of divergence in plain words, as what the candidate does."""
+"""Descriptions of patterns of divergence, in words that say what the candidate does."""
 
 from collections import defaultdict
 
@@ -18,31 +18,33 @@ _CANDIDATE_INSTEAD = {"handoff": "hands off", "reply": "replies", "no write": "w
 
 
 def describe(pattern: Row) -> str:
-    """`pattern` is a row of `patterns.sql`."""
+    """Return a clause such as "replies where v1 called refund", from a row of `patterns.sql`."""
     if pattern["kind"] == "failed":
         return f"gives no answer: {pattern['error']}" if pattern["error"] else "gives no answer"
     if pattern["kind"] == "reply":
         return "says something different"
     reference, changes = pattern["reference"], pattern["changes"]
-    theirs = _REFERENCE_INSTEAD.get(pattern["reference_instead"])
-    ours = _CANDIDATE_INSTEAD.get(pattern["candidate_instead"])
+    reference_did = _REFERENCE_INSTEAD.get(pattern["reference_instead"])
+    candidate_does = _CANDIDATE_INSTEAD.get(pattern["candidate_instead"])
     timing = _TIMINGS.get(pattern["timing"])
-    ways = {change["change"] for change in changes}
+    change_kinds = {change["change"] for change in changes}
     tools = listed([change["tool"] for change in changes])
 
-    if ways == {"missed"} and ours:
-        return f"{ours} where {reference} called {tools}" + (f" and {theirs}" if theirs else "")
-    if timing and len(changes) == 1 and ways <= {"extra", "moved"}:
-        said = f"calls {tools} {timing}"
+    if change_kinds == {"missed"} and candidate_does:
+        return f"{candidate_does} where {reference} called {tools}" + (
+            f" and {reference_did}" if reference_did else ""
+        )
+    if timing and len(changes) == 1 and change_kinds <= {"extra", "moved"}:
+        text = f"calls {tools} {timing}"
         if pattern["timing"] == "premature" and pattern["reference_instead"] != "handoff":
-            theirs = "replied first"
-    elif ways == {"extra"} and theirs and not timing:
-        said = f"calls {tools}"
+            reference_did = "replied first"
+    elif change_kinds == {"extra"} and reference_did and not timing:
+        text = f"calls {tools}"
     else:
-        said = "; ".join(_clauses(changes)) + (f", with a write {timing}" if timing else "")
-    if ours:
-        said += f", and {ours}"
-    return f"{said}, where {reference} {theirs}" if theirs else said
+        text = "; ".join(_clauses(changes)) + (f", with a write {timing}" if timing else "")
+    if candidate_does:
+        text += f", and {candidate_does}"
+    return f"{text}, where {reference} {reference_did}" if reference_did else text
 
 
 def _clauses(changes: list[Row]) -> list[str]:
@@ -55,5 +57,5 @@ def _clauses(changes: list[Row]) -> list[str]:
         else:
             tools[change["change"]].append(change["tool"])
     return clauses + [
-        words.format(tools=listed(tools[way])) for way, words in _CHANGES.items() if way in tools
+        words.format(tools=listed(tools[kind])) for kind, words in _CHANGES.items() if kind in tools
     ]

@@ -1,4 +1,4 @@
-"""A user's own query: one SELECT, which can read the views and no other file."""
+"""A user's own query, restricted to one SELECT that can read the views and no other file."""
 
 import contextlib
 import re
@@ -33,7 +33,10 @@ _READ_FROM = re.compile(r"(?:stored\.|(?:FROM|JOIN)\s+(?!stored\.))(\w+)")
 
 @dataclass(frozen=True, kw_only=True)
 class QueryLimits:
-    """For a query that runs unattended. Rows past `rows` are left out; the others are errors."""
+    """The limits of a query that runs unattended.
+
+    Rows past `rows` are left out. Passing any other limit is an error.
+    """
 
     seconds: float
     rows: int
@@ -43,6 +46,11 @@ class QueryLimits:
 def select(
     warehouse: Warehouse, query: str, parameters: object = None, bounds: QueryLimits | None = None
 ) -> pa.Table:
+    """Run a user's query, and return its result.
+
+    Raises `InputError` if it is not one valid SELECT, or if it passes one of `bounds`.
+    """
+
     def run(connection: Connection) -> pa.Table:
         if bounds:
             connection.execute("SET threads = 1; SET temp_directory = ''")
@@ -54,12 +62,12 @@ def select(
             statements = connection.extract_statements(query)
             if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                 raise InputError(f"the query must be one SELECT on {', '.join(VIEWS)}")
-            with _within(connection, bounds.seconds) if bounds else contextlib.nullcontext():
-                rows = connection.sql(_unterminated(query), params=parameters)
+            with _time_limit(connection, bounds.seconds) if bounds else contextlib.nullcontext():
+                rows = connection.sql(_without_semicolon(query), params=parameters)
                 rows = rows.limit(bounds.rows) if bounds else rows
                 return with_whole_sums(rows.to_arrow_table())
         except duckdb.IOException:
-            raise  # a table's file was compacted away, and the store will run this again
+            raise  # A table's file was compacted away, and the warehouse will retry.
         except duckdb.Error as error:
             raise InputError(str(error)) from error
 
@@ -68,7 +76,7 @@ def select(
             connection.execute(statement)
         return run(connection)
 
-    view_statements, tables = _needed_for(query)
+    view_statements, tables = _views_and_tables_for(query)
     if tables:
         try:
             return with_tables(warehouse, tables, run_on_named_views)
@@ -79,8 +87,8 @@ def select(
     return with_views(warehouse, run)
 
 
-def _needed_for(query: str) -> tuple[list[str], set[str]]:
-    """Return the statements that create the views named in `query`, and the tables that it reads.
+def _views_and_tables_for(query: str) -> tuple[list[str], set[str]]:
+    """Return the statements that create the views that `query` names, and the tables it reads.
 
     Opening every table takes about as long as a small query. No tables means that all are needed.
     """
@@ -97,20 +105,24 @@ def _needed_for(query: str) -> tuple[list[str], set[str]]:
     return statements, names & SCHEMAS.keys()
 
 
-def _unterminated(query: str) -> str:
-    """A limit makes it a subquery, in which a semicolon is an error."""
+def _without_semicolon(query: str) -> str:
+    """Return the query without its semicolon, so that it can be the subquery of a limit."""
     text = query.encode()
-    ends = (at for at, _ in duckdb.tokenize(query) if at and text[at : at + 1] == b";")
+    ends = (
+        offset
+        for offset, _ in duckdb.tokenize(query)
+        if offset and text[offset : offset + 1] == b";"
+    )
     return text[: next(ends, None)].decode()
 
 
 @contextlib.contextmanager
-def _within(connection: Connection, seconds: float) -> Iterator[None]:
+def _time_limit(connection: Connection, seconds: float) -> Iterator[None]:
     done = threading.Event()
 
     def interrupt() -> None:
         done.wait(seconds)
-        while not done.wait(0.05):  # an interrupt between two of DuckDB's phases is lost
+        while not done.wait(0.05):  # An interrupt between two of DuckDB's phases is lost.
             connection.interrupt()
 
     timer = threading.Thread(target=interrupt, name="query-timer", daemon=True)

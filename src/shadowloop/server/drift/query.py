@@ -1,6 +1,4 @@
-"""Reading an agent's conversations from the store, with a cache, and deciding whether they
-drifted.
-"""
+"""The entry point of drift, which loads an agent's conversations and decides what moved."""
 
 import difflib
 import math
@@ -32,7 +30,7 @@ from shadowloop.server.config.analysis import DriftSettings, Metric
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.drift import schedule, wording
 from shadowloop.server.drift.comparison import SampleComparison, compare
-from shadowloop.server.drift.samples import AMOUNTS, Drift, MetricSeries, Rows, Sample, Shift
+from shadowloop.server.drift.samples import AMOUNTS, Drift, MetricSeries, RowIndices, Sample, Shift
 from shadowloop.server.drift.schedule import (
     ALPHA,
     DAY_S,
@@ -47,127 +45,42 @@ _BUSY_RUNS = 5000
 _NEGLIGIBLE_GROWTH = 1.01
 
 
-@dataclass(frozen=True)
-class DriftCacheKey:
-    schedule: Hashable  # changes with each look by the clock, and when the tables are rebuilt
-    runs: int
-    detail: Hashable  # changes with any run, and with time while a conversation may settle
-
-    def stands_for(self, later: "DriftCacheKey") -> bool:
-        """A busy agent's newest runs can wait for its next look."""
-        is_busy = _BUSY_RUNS < self.runs <= later.runs < self.runs * _NEGLIGIBLE_GROWTH
-        return self == later or (is_busy and self.schedule == later.schedule)
-
-
 _SQL = Queries("shadowloop.server.drift")
 TABLES = ("runs", "steps", "tool_calls", "comparisons", "shadow_steps")
 
 
-def load_sample(connection: Connection, units: NDArray[np.uint64]) -> Sample:
-    """A row for each of these units of the table `members`, in the order given."""
-    connection.register("wanted", pa.table({"unit": units, "place": np.arange(len(units))}))
-    _SQL.execute(connection, "chosen")
-    amounts, marks = _SQL.table(connection, "amounts"), _SQL.table(connection, "marks")
-    places = marks["places"].combine_chunks()
-    return Sample.of(
-        amounts=np.column_stack([amounts[name].to_numpy() for name in AMOUNTS]),
-        series=[MetricSeries(**row) for row in marks.drop_columns("places").to_pylist()],
-        rows=pc.list_flatten(places).to_numpy(),
-        marks=pc.list_parent_indices(places).to_numpy(),
-    )
-
-
-def sample_of_runs(
-    warehouse: Warehouse, some: Collection[str], others: Collection[str]
-) -> tuple[Sample, Rows, Rows]:
-    """The conversations of two sets of run ids, and the rows of each. Large sets are thinned."""
-    sides = np.repeat([0, 1], [len(some), len(others)])
-    given = pa.table({"run_id": pa.array([*some, *others], pa.string()), "side": sides})
-
-    def read(connection: Connection) -> tuple[Sample, Rows, Rows]:
-        connection.register("given", given)
-        found = _SQL.table(connection, "given")
-        units, side = found["unit"].to_numpy(), found["side"].to_numpy()
-        first, second = units[side == 0][:MAX_CONVERSATIONS], units[side == 1][:MAX_CONVERSATIONS]
-        sample = load_sample(connection, np.concatenate([first, second]))
-        return sample, np.arange(len(first)), len(first) + np.arange(len(second))
-
-    return with_tables(warehouse, TABLES, read)
-
-
-_SHOWN = 8  # of each metric's shifts that did not drift
+_MAX_STEADY_SHIFTS = 8
+"""How many of each metric's shifts that did not drift are shown."""
 _NO_EFFECT = {"min_change": 0, "min_latency_change": 0, "min_share_change": 0}
-_STILL_THERE, _WENT_BACK = 1.0, 5.0  # evidence
+# A shift has ended if a shorter window has less evidence of it than the first of these, and more
+# evidence than the second that it differs from the longer window.
+_MAX_REMAINING_EVIDENCE, _MIN_RECOVERY_EVIDENCE = 1.0, 5.0
 
 
-def decide(
-    sample: Sample, looks: Sequence[ScheduledTest], settings: DriftSettings
-) -> tuple[Shift, ...]:
-    """`looks` has the shortest window first. A series is shown in the window where it moved most
-    surely, and else in the longest."""
-    compared = [compare(sample, each.baseline, each.recent, settings, each.alpha) for each in looks]
-    chosen: dict[MetricSeries, Shift] = {}
-    for place, (look, comparison) in enumerate(zip(looks, compared, strict=True)):
-        returns = _Returns(comparison, compared[:place])
-        for series, shift in comparison.shifts().items():
-            earlier = chosen.get(series)
-            if earlier and earlier.drifted and earlier.strength >= shift.strength:
-                continue
-            if not shift.drifted or _stands(series, shift, comparison, returns):
-                chosen[series] = replace(
-                    shift, baseline=look.baseline_period, recent=look.recent_period
-                )
-    return ranked(chosen.items())
-
-
-def _stands(
-    series: MetricSeries, shift: Shift, comparison: SampleComparison, returns: "_Returns"
-) -> bool:
-    """An incident that has passed into a trailing baseline must not make normal traffic drift."""
-    is_echo = not (
-        comparison.settings.is_pinned or comparison.is_against_most(series, shift.direction)
-    )
-    return not is_echo and not returns.has_returned(series, shift)
-
-
-def ranked(shifts: Iterable[tuple[MetricSeries, Shift]]) -> tuple[Shift, ...]:
-    """Drifted ones first, and each tool once."""
-    kept: dict[MetricSeries, Shift] = {}
-    shown = Counter[str]()
-    for series, shift in sorted(shifts, key=lambda each: _rank(*each)):
-        key = series._replace(value=None) if series.metric == "tools" else series
-        if key not in kept and (shift.drifted or shown[shift.metric] < _SHOWN):
-            kept[key] = shift
-            shown[shift.metric] += not shift.drifted
-    return tuple(kept.values())
-
-
-def _rank(series: MetricSeries, shift: Shift) -> tuple[bool, float, int]:
-    times_called = int(series.value or 0) if series.metric == "tools" else 0
-    return not shift.drifted, -shift.strength, times_called
-
-
-class _Returns:
-    """A long window remembers a change that is over. A shorter one can show that it is."""
-
-    def __init__(self, longer: SampleComparison, shorter: Sequence[SampleComparison]) -> None:
-        plain = longer.settings.model_copy(update=_NO_EFFECT)
-        self._pairs = [
-            (each, compare(each.sample, each.recent, longer.recent, plain, each.alpha))
-            for each in (shorter if longer.has_drift else ())
-        ]
-
-    def has_returned(self, series: MetricSeries, shift: Shift) -> bool:
-        return any(
-            against_baseline.evidence_for(series, shift.direction) < _STILL_THERE
-            and against_longer.evidence_for(series, shift.direction) > _WENT_BACK
-            for against_baseline, against_longer in self._pairs
-        )
-
-
-_FEW_RUNS = 50_000  # up to which all are in reach, so that thin traffic finds a baseline
-_ALWAYS_KNOWN = ("tools", "errors")  # with no shift, they are zero on both sides
+_MAX_RUNS_READ_WHOLE = 50_000
+"""Up to this many runs, all history is read, so that light traffic finds a baseline."""
+_ALWAYS_KNOWN = ("tools", "errors")
+"""If these metrics have no shift, they are zero on both sides and not unknown."""
 _CACHE: "QueryCache[tuple[DriftCacheKey, Drift]]" = QueryCache(max_entries=10_000)
+
+
+@dataclass(frozen=True)
+class DriftCacheKey:
+    """The state of the store and the clock that a cached result was computed for."""
+
+    schedule: Hashable
+    """Changes with each scheduled test, and when the tables are rebuilt."""
+    runs: int
+    detail: Hashable
+    """Changes with any run, and with time while a conversation may still settle."""
+
+    def is_valid_for(self, later: "DriftCacheKey") -> bool:
+        """Return whether a result for this key also serves a later one.
+
+        A busy agent's newest runs can wait for its next scheduled test.
+        """
+        is_busy = _BUSY_RUNS < self.runs <= later.runs < self.runs * _NEGLIGIBLE_GROWTH
+        return self == later or (is_busy and self.schedule == later.schedule)
 
 
 def read_drift(
@@ -178,18 +91,23 @@ def read_drift(
     baseline: str | None = None,
     version: str | None = None,
 ) -> list[Drift]:
-    """One for each agent with live runs. What cannot be judged has a `reason`, and is no error.
+    """Return the drift of one agent, or of each agent that has live runs.
 
-    `baseline` pins a version in place of the configured baseline. `version` compares all of that
-    version with it, in place of the recent traffic; the baseline then defaults to the reference.
+    An agent that cannot be judged gets a `reason`, and is not an error.
+
+    Args:
+        baseline: A version to use in place of the configured baseline.
+        version: A version to compare as a whole, in place of the recent traffic. The baseline then
+            defaults to the reference.
     """
-    is_routine = baseline is None and version is None
+    is_cacheable = baseline is None and version is None
 
     catch_up(warehouse)
-    progress = warehouse.progress()  # from before the reading, which may then only be newer
+    # Progress is taken before the query, so that a result is never older than its cache key.
+    progress = warehouse.progress()
 
     def read(connection: Connection) -> list[Drift]:
-        now_s = now.timestamp() if now else time.time()  # catching up may have taken long
+        now_s = now.timestamp() if now else time.time()  # Catching up may have taken long.
         execute(connection, "runs_by_server_clock")
         known = _SQL.table(connection, "versions", now_s=now_s).to_pylist()
         agents = {name: list(rows) for name, rows in groupby(known, lambda row: row["agent"])}
@@ -200,9 +118,11 @@ def read_drift(
         drifts = []
         for name in agents if agent is None else [agent]:
             settings = _settings(connection, warehouse, name, baseline, version)
-            afresh = partial(_read, connection, agents[name], settings, version, now_s)
-            stamp = _stamp(progress, agents[name], warehouse.config.agent(name), now_s)
-            drifts.append(_cached(warehouse, name, stamp, afresh) if is_routine else afresh())
+            read_agent = partial(_read_agent, connection, agents[name], settings, version, now_s)
+            key = _cache_key(progress, agents[name], warehouse.config.agent(name), now_s)
+            drifts.append(
+                _cached(warehouse, name, key, read_agent) if is_cacheable else read_agent()
+            )
         return drifts
 
     return with_tables(warehouse, (*TABLES, "agents"), read, ANALYSING)
@@ -211,9 +131,131 @@ def read_drift(
 def compare_runs(
     warehouse: Warehouse, baseline: Collection[str], other: Collection[str], settings: DriftSettings
 ) -> tuple[Shift, ...]:
-    """One comparison of any two sets of run ids, by conversation. Empty if either has too few."""
+    """Compare any two sets of run ids by conversation. The result is empty if one is too small."""
     sample, before, after = sample_of_runs(warehouse, baseline, other)
     return ranked(compare(sample, before, after, settings, ALPHA).shifts().items())
+
+
+def sample_of_runs(
+    warehouse: Warehouse, first_ids: Collection[str], other_ids: Collection[str]
+) -> tuple[Sample, RowIndices, RowIndices]:
+    """Return the conversations of two sets of run ids, and the rows of each set.
+
+    Large sets are subsampled.
+    """
+    sides = np.repeat([0, 1], [len(first_ids), len(other_ids)])
+    requested = pa.table({"run_id": pa.array([*first_ids, *other_ids], pa.string()), "side": sides})
+
+    def read(connection: Connection) -> tuple[Sample, RowIndices, RowIndices]:
+        connection.register("requested_runs", requested)
+        members = _SQL.table(connection, "requested_runs")
+        hashes, side = members["conversation_hash"].to_numpy(), members["side"].to_numpy()
+        first, second = hashes[side == 0][:MAX_CONVERSATIONS], hashes[side == 1][:MAX_CONVERSATIONS]
+        sample = load_sample(connection, np.concatenate([first, second]))
+        return sample, np.arange(len(first)), len(first) + np.arange(len(second))
+
+    return with_tables(warehouse, TABLES, read)
+
+
+def load_sample(connection: Connection, hashes: NDArray[np.uint64]) -> Sample:
+    """Return a row for each of these conversations of the table `members`, in the order given."""
+    connection.register(
+        "sampled_conversations",
+        pa.table({"conversation_hash": hashes, "sample_row": np.arange(len(hashes))}),
+    )
+    _SQL.execute(connection, "sampled_runs")
+    amounts, indicators = _SQL.table(connection, "amounts"), _SQL.table(connection, "indicators")
+    sample_rows = indicators["sample_rows"].combine_chunks()
+    return Sample.of(
+        amounts=np.column_stack([amounts[name].to_numpy() for name in AMOUNTS]),
+        series=[MetricSeries(**row) for row in indicators.drop_columns("sample_rows").to_pylist()],
+        rows=pc.list_flatten(sample_rows).to_numpy(),
+        indicators=pc.list_parent_indices(sample_rows).to_numpy(),
+    )
+
+
+def decide(
+    sample: Sample, tests: Sequence[ScheduledTest], settings: DriftSettings
+) -> tuple[Shift, ...]:
+    """Run the tests, and return the shifts in ranked order.
+
+    `tests` has the shortest window first. A series is reported from the window with the strongest
+    drift, or else from the longest.
+    """
+    compared = [
+        compare(sample, scheduled.baseline, scheduled.recent, settings, scheduled.alpha)
+        for scheduled in tests
+    ]
+    chosen: dict[MetricSeries, Shift] = {}
+    for index, (test, comparison) in enumerate(zip(tests, compared, strict=True)):
+        recovery = _RecoveryCheck(comparison, compared[:index])
+        for series, shift in comparison.shifts().items():
+            earlier = chosen.get(series)
+            if earlier and earlier.drifted and earlier.strength >= shift.strength:
+                continue
+            if not shift.drifted or _is_current_drift(series, shift, comparison, recovery):
+                chosen[series] = replace(
+                    shift, baseline=test.baseline_period, recent=test.recent_period
+                )
+    return ranked(chosen.items())
+
+
+def ranked(shifts: Iterable[tuple[MetricSeries, Shift]]) -> tuple[Shift, ...]:
+    """Return the shifts with those that drifted first, and each tool only once."""
+    kept: dict[MetricSeries, Shift] = {}
+    shown = Counter[str]()
+    for series, shift in sorted(shifts, key=lambda item: _rank(*item)):
+        key = series._replace(value=None) if series.metric == "tools" else series
+        if key not in kept and (shift.drifted or shown[shift.metric] < _MAX_STEADY_SHIFTS):
+            kept[key] = shift
+            shown[shift.metric] += not shift.drifted
+    return tuple(kept.values())
+
+
+def _is_current_drift(
+    series: MetricSeries, shift: Shift, comparison: SampleComparison, recovery: "_RecoveryCheck"
+) -> bool:
+    """Return whether a shift still holds, and is not caused by a past incident.
+
+    An incident that has passed into a trailing baseline must not make normal traffic drift.
+    """
+    is_past_incident = not (
+        comparison.settings.is_pinned
+        or comparison.differs_from_median_part(series, shift.direction)
+    )
+    return not is_past_incident and not recovery.has_recovered(series, shift)
+
+
+def _rank(series: MetricSeries, shift: Shift) -> tuple[bool, float, int]:
+    times_called = int(series.value or 0) if series.metric == "tools" else 0
+    return not shift.drifted, -shift.strength, times_called
+
+
+class _RecoveryCheck:
+    """A check of whether shorter windows show that a change in a long window is already over."""
+
+    def __init__(self, longer: SampleComparison, shorter: Sequence[SampleComparison]) -> None:
+        any_change = longer.settings.model_copy(update=_NO_EFFECT)
+        self._pairs = [
+            (
+                comparison,
+                compare(
+                    comparison.sample,
+                    comparison.recent,
+                    longer.recent,
+                    any_change,
+                    comparison.alpha,
+                ),
+            )
+            for comparison in (shorter if longer.has_drift else ())
+        ]
+
+    def has_recovered(self, series: MetricSeries, shift: Shift) -> bool:
+        return any(
+            against_baseline.evidence_for(series, shift.direction) < _MAX_REMAINING_EVIDENCE
+            and against_longer.evidence_for(series, shift.direction) > _MIN_RECOVERY_EVIDENCE
+            for against_baseline, against_longer in self._pairs
+        )
 
 
 def _settings(
@@ -234,12 +276,12 @@ def _cached(
     warehouse: Warehouse, agent: str, key: DriftCacheKey, read: Callable[[], Drift]
 ) -> Drift:
     _, drift = _CACHE.get(
-        warehouse, agent, lambda: (key, read()), lambda last: last[0].stands_for(key)
+        warehouse, agent, lambda: (key, read()), lambda last: last[0].is_valid_for(key)
     )
     return drift
 
 
-def _stamp(
+def _cache_key(
     progress: AssemblyProgress, versions: Sequence[Row], agent: AgentConfig, now_s: float
 ) -> DriftCacheKey:
     settings, shadows = agent.drift, progress.rows if agent.candidates else None
@@ -251,7 +293,7 @@ def _stamp(
     )
 
 
-def _read(
+def _read_agent(
     connection: Connection,
     versions: Sequence[Row],
     settings: DriftSettings,
@@ -267,20 +309,20 @@ def _read(
     if reason := _wrong_version(names, settings.baseline_version, version):
         return replace(drift, reason=reason)
 
-    units, timeline = _timeline(connection, versions, settings, version, now_s)
+    hashes, timeline = _timeline(connection, versions, settings, version, now_s)
     if version is not None:
-        due = schedule.single_look(timeline, settings, version)
+        due = schedule.version_test(timeline, settings, version)
     else:
-        due = schedule.looks_by_clock(timeline, settings, now_s, is_stale)
-        due = due or schedule.looks_by_order(timeline, settings)
+        due = schedule.tests_by_clock(timeline, settings, now_s, is_stale)
+        due = due or schedule.tests_by_order(timeline, settings)
     if not due:
         return replace(drift, reason=_too_few(timeline, settings))
 
     rows = np.unique(
-        np.concatenate([side for look in due for side in (look.baseline, look.recent)])
+        np.concatenate([side for test in due for side in (test.baseline, test.recent)])
     )
-    sample = load_sample(connection, units[rows])
-    shifts = decide(sample, [_among(look, rows) for look in due], settings)
+    sample = load_sample(connection, hashes[rows])
+    shifts = decide(sample, [_reindexed(test, rows) for test in due], settings)
     measured = {*_ALWAYS_KNOWN, *(shift.metric for shift in shifts)}
     unmeasured = [
         metric
@@ -297,53 +339,58 @@ def _timeline(
     version: str | None,
     now_s: float,
 ) -> tuple[np.ndarray, ConversationTimeline]:
+    """Return the hashes of the settled conversations, and their timeline."""
     runs = sum(row["runs"] for row in versions)
     window_s = settings.window_hours * 3600
-    reach_s = settings.trailing_days * DAY_S + 1.5 * window_s if runs > _FEW_RUNS else math.inf
+    range_s = (
+        settings.trailing_days * DAY_S + 1.5 * window_s if runs > _MAX_RUNS_READ_WHOLE else math.inf
+    )
     last_s = {row["version"]: row["last_s"] for row in versions}
     newest_s = last_s.get(version) or max(last_s.values())
     since, until = settings.baseline_since, settings.baseline_until
     until_s = until.timestamp() if until else last_s.get(settings.baseline_version, -math.inf)
-    since_s = since.timestamp() if since else until_s - reach_s
+    since_s = since.timestamp() if since else until_s - range_s
     _SQL.execute(
         connection,
         "members",
         agent=versions[0]["agent"],
         now_s=now_s,
-        since_s=newest_s - reach_s,
+        since_s=newest_s - range_s,
         pinned_since_s=since_s - window_s,  # so that the first conversations are whole
         pinned_until_s=until_s + window_s,
         settle_after_s=settings.settle_after_s,
     )
     named = {"baseline_version": settings.baseline_version, "version": version}
-    found = _SQL.table(connection, "timeline", now_s=now_s, **named)
-    units, at_s, is_pinned, is_version, is_newest = (column.to_numpy() for column in found.columns)
+    table = _SQL.table(connection, "timeline", now_s=now_s, **named)
+    hashes, at_s, is_pinned, is_version, is_newest = (column.to_numpy() for column in table.columns)
 
-    everyone = np.ones(len(units), np.bool_)
-    baseline = everyone if settings.baseline_version is None else is_pinned
-    recent = everyone
+    all_rows = np.ones(len(hashes), np.bool_)
+    baseline = all_rows if settings.baseline_version is None else is_pinned
+    recent = all_rows
     if until:
         baseline, recent = baseline & (since_s <= at_s) & (at_s <= until_s), at_s > until_s
     elif settings.is_pinned and (~baseline & (at_s > newest_s - window_s)).sum() >= (
         settings.min_conversations
     ):
-        recent = ~baseline  # until other versions have traffic, it is compared with its own past
+        # Until other versions have traffic, the pinned version is compared with its own past.
+        recent = ~baseline
     has_times = 2 * sum(row["timed_runs"] for row in versions) > runs
     recent = recent if version is None else is_version
-    released = int(np.flatnonzero(~is_newest).max(initial=-1)) + 1
-    return units, ConversationTimeline(
-        at_s, units.astype(np.float64), baseline, recent, has_times, released
+    release_row = int(np.flatnonzero(~is_newest).max(initial=-1)) + 1
+    return hashes, ConversationTimeline(
+        at_s, hashes.astype(np.float64), baseline, recent, has_times, release_row
     )
 
 
-def _among(look: ScheduledTest, rows: np.ndarray) -> ScheduledTest:
-    """The look with places among `rows`, which are all that the sample has."""
+def _reindexed(test: ScheduledTest, rows: np.ndarray) -> ScheduledTest:
+    """Return the test with its rows as positions among `rows`, the rows of the sample."""
     return replace(
-        look, baseline=rows.searchsorted(look.baseline), recent=rows.searchsorted(look.recent)
+        test, baseline=rows.searchsorted(test.baseline), recent=rows.searchsorted(test.recent)
     )
 
 
 def _wrong_version(names: Sequence[str], baseline: str | None, other: str | None) -> str | None:
+    """Return why the versions that were asked for cannot be compared, or None if they can."""
     for name in (baseline, other):
         if name is not None and name not in names:
             near = difflib.get_close_matches(name, names, n=1)
@@ -356,8 +403,8 @@ def _wrong_version(names: Sequence[str], baseline: str | None, other: str | None
 def _too_few(timeline: ConversationTimeline, settings: DriftSettings) -> str:
     has = f"there are {len(timeline.at_s):,} in all"
     if settings.is_pinned:
-        others = int((timeline.may_be_recent & ~timeline.may_be_baseline).sum())
-        has = f"the baseline has {len(timeline.baseline):,}, and there are {others:,} to compare"
+        other_ids = int((timeline.may_be_recent & ~timeline.may_be_baseline).sum())
+        has = f"the baseline has {len(timeline.baseline):,}, and there are {other_ids:,} to compare"
     return (
         f"each side needs {settings.min_conversations} settled conversations, and {has} "
         f"(one with an id settles {wording.length(settings.settle_after_s)} after its last run)"

@@ -1,4 +1,4 @@
-"""What is measured of conversations, and the shifts that a reading of drift gives."""
+"""The measurements of conversations that drift tests, and the types of its result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ import orjson
 from numpy.typing import NDArray
 
 from shadowloop.server.config.analysis import Metric
-from shadowloop.server.stats.intervals import Numbers
+from shadowloop.server.stats.likelihood import Floats
 
-Rows = NDArray[np.intp]
+RowIndices = NDArray[np.intp]
 
 
 class MetricSeries(NamedTuple):
-    """One thing to watch: an amount, or a mark that a conversation has or has not.
+    """One thing to watch: an amount, or an indicator that a conversation has or lacks.
 
     | metric         | subject             | value                                  |
     | tools          | the tool            | called at least "1", "3" or "10" times |
@@ -35,14 +35,15 @@ class MetricSeries(NamedTuple):
 
     @property
     def population(self) -> "MetricSeries | None":
-        """The mark of the conversations for which this one is known, if not for all."""
+        """The indicator of the conversations for which this one is known, or None for all."""
         if self.metric == "finish_reasons":
             return MetricSeries(self.metric)
         return MetricSeries(self.metric, self.subject) if self.metric == "divergence" else None
 
     def matches(self, patterns: Sequence[str]) -> bool:
+        """Return whether any of the `ignore` setting's patterns names this series."""
         name = f"{self.metric}.{self.subject or self.value}"
-        return any(each == self.metric or fnmatchcase(name, each) for each in patterns)
+        return any(pattern == self.metric or fnmatchcase(name, pattern) for pattern in patterns)
 
 
 AMOUNTS = {
@@ -57,42 +58,57 @@ AMOUNTS = {
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A row for each conversation. Marks are sparse, since a label may have any number of values.
+    """The amounts and indicators of some conversations, with a row for each conversation.
 
-    Those of row i are `marks[starts[i]:starts[i + 1]]`, as places in `series`.
+    Indicators are stored sparsely, since a label may have any number of values. Those of row i are
+    `indicators[starts[i]:starts[i + 1]]`, as positions in `series`.
     """
 
-    amounts: Numbers  # a column for each of `AMOUNTS`; NaN is unknown
+    amounts: Floats
+    """A column for each of `AMOUNTS`. NaN is unknown."""
     series: Sequence[MetricSeries]
-    marks: Rows
-    starts: Rows
+    indicators: RowIndices
+    starts: RowIndices
 
     @classmethod
-    def of(cls, amounts: Numbers, series: Sequence[MetricSeries], rows: Rows, marks: Rows) -> Self:
-        """Conversation `rows[i]` has the mark `series[marks[i]]`. No pair may come twice."""
+    def of(
+        cls,
+        amounts: Floats,
+        series: Sequence[MetricSeries],
+        rows: RowIndices,
+        indicators: RowIndices,
+    ) -> Self:
+        """Build a sample in which conversation `rows[i]` has `series[indicators[i]]`.
+
+        No pair may occur twice.
+        """
         order = np.argsort(rows, kind="stable")
         starts = np.searchsorted(rows[order], np.arange(len(amounts) + 1))
-        return cls(amounts, series, marks[order], starts)
+        return cls(amounts, series, indicators[order], starts)
 
-    def count(self, rows: Rows) -> tuple[Numbers, Numbers]:
-        """For each mark, how many of these rows have it, and for how many it is known."""
+    def count(self, rows: RowIndices) -> tuple[Floats, Floats]:
+        """Return how many of these rows have each indicator, and for how many it is known."""
         firsts = self.starts[rows]
         lengths = self.starts[rows + 1] - firsts
         skipped = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)
-        marks = self.marks[skipped + np.arange(len(skipped))]
-        hits = np.bincount(marks, minlength=len(self.series)).astype(np.float64)
+        indicators = self.indicators[skipped + np.arange(len(skipped))]
+        hits = np.bincount(indicators, minlength=len(self.series)).astype(np.float64)
         return hits, np.append(hits, len(rows))[self.populations]
 
     @cached_property
     def is_divergence(self) -> NDArray[np.bool_]:
-        return np.array([each.metric == "divergence" for each in self.series], np.bool_)
+        return np.array([series.metric == "divergence" for series in self.series], np.bool_)
 
     @cached_property
-    def populations(self) -> Rows:
-        """The place of each mark's population, or one past the last for all conversations."""
-        places: dict[MetricSeries | None, int] = {each: i for i, each in enumerate(self.series)}
-        everyone = len(self.series)
-        return np.array([places.get(each.population, everyone) for each in self.series], np.intp)
+    def populations(self) -> RowIndices:
+        """The position of each indicator's population, or one past the last for all rows."""
+        positions: dict[MetricSeries | None, int] = {
+            series: i for i, series in enumerate(self.series)
+        }
+        all_conversations = len(self.series)
+        return np.array(
+            [positions.get(series.population, all_conversations) for series in self.series], np.intp
+        )
 
 
 @dataclass(frozen=True)
@@ -101,26 +117,33 @@ class DriftPeriod:
 
     description: str
     conversations: int
-    since: datetime | None = None  # None where they have no times
+    since: datetime | None = None
+    """Like `until`, this is None if the conversations have no times."""
     until: datetime | None = None
     version: str | None = None
 
 
 @dataclass(frozen=True)
 class Shift:
-    """How one thing differs between the baseline and the recent conversations."""
+    """How one metric differs between the baseline and the recent conversations."""
 
     metric: Metric
-    subject: str | None  # the tool, finish reason, label or candidate; "run" or "model" latency
-    value: str | None  # a label's value; whether a "run", "model" or "tool" had the errors
-    title: str  # what `before` and `after` are figures of
+    subject: str | None
+    """The tool, finish reason, label or candidate. For latency, "run" or "model"."""
+    value: str | None
+    """A label's value. For errors, whether a "run", "model" or "tool" had them."""
+    title: str
+    """What `before` and `after` measure, in words."""
     unit: Literal["share", "count", "seconds", "usd"]
     before: float
     after: float
-    baseline_conversations: int  # those tested, for which it is known
+    baseline_conversations: int
+    """The conversations that were tested, which are those for which the metric is known."""
     recent_conversations: int
-    direction: Literal["rose", "fell"] | None  # None within the minimum effect
-    strength: float  # the evidence, as a share of what it takes to be drift
+    direction: Literal["rose", "fell"] | None
+    """None if the change is within the minimum effect."""
+    strength: float
+    """The evidence, as a share of what it takes to count as drift."""
     drifted: bool
     sentence: str
     baseline: DriftPeriod | None = None
@@ -129,26 +152,32 @@ class Shift:
 
 @dataclass(frozen=True)
 class Drift:
-    """One agent's reading. `shifts` has those that drifted first, and then the strongest."""
+    """The result for one agent."""
 
     agent: str
     baseline: str
-    reason: str | None = None  # why it could not be judged
+    reason: str | None = None
+    """Why the agent could not be judged, if it could not."""
     shifts: tuple[Shift, ...] = ()
-    unmeasured: tuple[Metric, ...] = ()  # known for too few conversations on one side
-    is_stale: bool = False  # no run ended within the window, so this is about the past
-    versions: tuple[str, ...] = ()  # with live runs, the latest first
+    """Those that drifted come first, and then the strongest."""
+    unmeasured: tuple[Metric, ...] = ()
+    """The metrics that are known for too few conversations on one side."""
+    is_stale: bool = False
+    """Whether no run ended within the window, so that the result is about the past."""
+    versions: tuple[str, ...] = ()
+    """The versions that have live runs, the latest first."""
     drifted: bool = False
     status: Literal["drifted", "steady", "not judged"] = "steady"
 
     def __post_init__(self) -> None:
-        """The last two follow from the rest, and are fields so that the JSON has them."""
+        """Derive `drifted` and `status`, which are fields so that the JSON has them."""
         status = "not judged" if self.reason else "drifted" if self.moved else "steady"
         object.__setattr__(self, "drifted", bool(self.moved))
         object.__setattr__(self, "status", status)
 
     @property
     def moved(self) -> tuple[Shift, ...]:
+        """The shifts that count as drift."""
         return tuple(shift for shift in self.shifts if shift.drifted)
 
     def as_json(self) -> dict[str, Any]:

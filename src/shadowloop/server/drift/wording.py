@@ -1,4 +1,4 @@
-"""Shifts and periods in plain words."""
+"""Sentences and figures that describe shifts and periods to users."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -7,7 +7,7 @@ from shadowloop.server.analytics import cells
 from shadowloop.server.config.analysis import DriftSettings
 from shadowloop.server.drift.samples import Drift, MetricSeries, Shift
 
-_LONGEST_NAME = 80
+_MAX_NAME_LENGTH = 80
 _FIGURES = {
     "share": cells.percent,
     "count": cells.whole,
@@ -25,10 +25,12 @@ _AMOUNTS = {
 
 
 def figure(unit: str, value: float) -> str:
+    """Return a value in one of a shift's units, as text."""
     return _FIGURES[unit](value)
 
 
 def sentence(title: str, unit: str, before: float, after: float) -> str:
+    """Return a sentence that says how a figure moved, from what to what."""
     was, now = figure(unit, before), figure(unit, after)
     subject = f"The share of {title}" if unit == "share" else f"The {title}"
     if was == now:
@@ -45,8 +47,9 @@ def tail_title(series: MetricSeries, unit: str, cut: float, is_above: bool) -> s
     return f"conversations whose {_AMOUNTS[series]} is {side} {figure(unit, cut)}"
 
 
-def mark_title(series: MetricSeries) -> str:
-    subject = _short(series.subject)
+def indicator_title(series: MetricSeries) -> str:
+    """Return the conversations that have an indicator, in words."""
+    subject = _truncate(series.subject)
     match series.metric, series.value:
         case "tools", "1":
             return f"conversations that call {subject}"
@@ -62,12 +65,15 @@ def mark_title(series: MetricSeries) -> str:
             return f'conversations with the finish reason "{subject}"'
         case "divergence", _:
             return f"conversations in which {subject} diverged"
-    return f'conversations labelled {subject} = "{_short(series.value)}"'
+    return f'conversations labelled {subject} = "{_truncate(series.value)}"'
 
 
 def length(seconds: float) -> str:
+    """Return a length of time in words, such as "15 minutes"."""
     units = (("day", 86400, 2), ("hour", 3600, 1), ("minute", 60, 1), ("second", 1, 0))
-    name, size = next((name, size) for name, size, least in units if seconds >= size * least)
+    name, size = next(
+        (name, size) for name, size, min_count in units if seconds >= size * min_count
+    )
     number = f"{seconds / size:.3g}"
     return f"{number} {name}" + ("" if number == "1" else "s")
 
@@ -77,6 +83,7 @@ def moment(time: datetime) -> str:
 
 
 def baseline(settings: DriftSettings) -> str:
+    """Return the configured baseline in words."""
     if not settings.is_pinned:
         return f"the trailing {length(settings.trailing_days * 86400)}"
     version, since, until = (
@@ -91,6 +98,7 @@ def baseline(settings: DriftSettings) -> str:
 
 
 def sides(shift: Shift) -> str:
+    """Return the two periods that a shift compares, with their sizes."""
     recent, baseline = (
         f"{period.description}, " if period else "" for period in (shift.recent, shift.baseline)
     )
@@ -101,6 +109,7 @@ def sides(shift: Shift) -> str:
 
 
 def by_sides(shifts: Iterable[Shift]) -> dict[str, list[Shift]]:
+    """Group shifts by the periods that they compare."""
     groups: dict[str, list[Shift]] = {}
     for shift in shifts:
         groups.setdefault(sides(shift), []).append(shift)
@@ -108,11 +117,12 @@ def by_sides(shifts: Iterable[Shift]) -> dict[str, list[Shift]]:
 
 
 def notes(drift: Drift) -> list[str]:
-    said = ["Its traffic has stopped, so this is about its last runs."] if drift.is_stale else []
+    """Return what a reader should know before trusting a result."""
+    stale = ["Its traffic has stopped, so this is about its last runs."] if drift.is_stale else []
     names = ", ".join(metric.replace("_", " ") for metric in drift.unmeasured)
-    return [*said, f"Known for too few conversations to compare: {names}."] if names else said
+    return [*stale, f"Known for too few conversations to compare: {names}."] if names else stale
 
 
-def _short(name: str | None) -> str:
+def _truncate(name: str | None) -> str:
     name = name or ""
-    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:_MAX_NAME_LENGTH]}..."

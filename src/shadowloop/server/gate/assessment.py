@@ -1,4 +1,4 @@
-"""What the evidence shows at one moment, and what stands in the way of a promotion."""
+"""The tests and counts that a verdict rests on, and the blockers of a promotion."""
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property, reduce
@@ -19,11 +19,29 @@ from shadowloop.server.gate.reviews import Reviews
 from shadowloop.server.gate.wording import RISKS, by_rule, name_of, review_link
 from shadowloop.server.stats.betting import BettingTest, is_above
 
-_EXCUSED = ("candidate", "both_fine")
+_EXCUSING_VERDICTS = ("candidate", "both_fine")
+
+
+_EVIDENCE_NAMES = {"writes": "a write", "calls": "a tool call", "replies": "a reply"}
+# Noise goes both ways, so a control that leans one way by more than this is not the reference. The
+# margin is wide where the recorded choice decides which steps come next.
+_MAX_ONE_SIDED_CONTROL = {
+    "added_refusals": 0.05,
+    "added_cut_replies": 0.05,
+    "missed_writes": 0.4,
+    "extra_writes": 0.4,
+}
+
+
+class Blocker(NamedTuple):
+    """A reason other than a limit not to promote, such as low coverage, and its remedy."""
+
+    reason: str
+    next_step: str
 
 
 class Assessment:
-    """Everything that the verdict rests on, worked out when it is first needed."""
+    """Everything that the verdict rests on at one moment, each part computed when first needed."""
 
     def __init__(self, evidence: GateEvidence, limits: GateLimits, now_s: float) -> None:
         self.evidence = evidence
@@ -35,7 +53,18 @@ class Assessment:
 
     @cached_property
     def tests(self) -> list[LimitTest]:
+        """The test of each limit that is switched on."""
         return limit_tests(self.measures, self.settled, self.reviews, self.limits.alpha)
+
+    @cached_property
+    def blockers(self) -> list[Blocker]:
+        """What prevents a promotion whatever the limits say, the most serious first."""
+        return list(_find_blockers(self))
+
+    @cached_property
+    def overdue(self) -> int:
+        """How many conversations count as settled only because the wait for them ran out."""
+        return int(self.evidence.is_open(self.limits, self.now_s)[: len(self.settled)].sum())
 
     @cached_property
     def new_write_tools(self) -> dict[str, Flags]:
@@ -45,8 +74,8 @@ class Assessment:
         needs no statistics, so conversations that have not settled count too.
         """
         rows = self.evidence.conversations
-        is_excused = rows.has_text("review", *_EXCUSED)
-        found = {}
+        is_excused = rows.has_text("review", *_EXCUSING_VERDICTS)
+        new_tools = {}
         for aspect in rows.aspects:
             tool = aspect.tool
             is_known = tool in self.evidence.reference_write_tools
@@ -58,8 +87,8 @@ class Assessment:
             unexcused &= rows.success_loss != -1
             is_allowed = scores.control_low.any() or matches(tool, self.limits.new_write_tools)
             if unexcused.any() and not is_allowed:
-                found[tool] = unexcused
-        return found
+                new_tools[tool] = unexcused
+        return new_tools
 
     @cached_property
     def counts(self) -> ConversationCounts:
@@ -69,12 +98,11 @@ class Assessment:
             np.isnan(rows.scores(Aspect(name)).differs) & compared
             for name in (REPLIES, PROSE, UNJUDGED)
         ]
-        is_open = evidence.is_open(self.limits, self.now_s)[: len(rows)]
         lacks_control = compared & ~rows.has_control
         return ConversationCounts(
             settled=len(rows),
             waiting=len(evidence.conversations) - len(rows) + len(evidence.unshadowed_began_s),
-            overdue=int(is_open.sum()),
+            overdue=self.overdue,
             compared=int(compared.sum()),
             evidence=int(np.ceil(self._count_evidence() - 1e-6)),
             forgiven=int(self.is_forgiven.sum()),
@@ -98,25 +126,28 @@ class Assessment:
         reviewed = self._is_reviewable & reviews.is_reviewed
         # Where the judge left no difference, it found the two sides to be the same.
         differs = np.any([rows.scores(Aspect(test.name)).differs != 0 for test in self.tests], 0)
-        opinion = np.where(differs, reviews.judged_loss, 0)
-        judged = reviewed & ~np.isnan(opinion)
-        of_control = rows.flags("control_can_be_reviewed") & rows.has_control
-        control_excused = of_control & rows.has_text("control_review", *_EXCUSED)
-        control_stands = of_control & rows.has_text("control_review", "reference", "both_wrong")
+        judge_loss = np.where(differs, reviews.judged_loss, 0)
+        judged = reviewed & ~np.isnan(judge_loss)
+        control_reviewable = rows.flags("control_can_be_reviewed") & rows.has_control
+        control_excused = control_reviewable & rows.has_text("control_review", *_EXCUSING_VERDICTS)
+        control_not_excused = control_reviewable & rows.has_text(
+            "control_review", "reference", "both_wrong"
+        )
         return ReviewCounts(
             reviewable=int(self._is_reviewable.sum()),
             reviewed=int(reviewed.sum()),
-            excused=int((reviewed & rows.has_text("review", *_EXCUSED)).sum()),
-            control_reviewable=int(of_control.sum()),
-            control_reviewed=int((control_excused | control_stands).sum()),
+            excused=int((reviewed & rows.has_text("review", *_EXCUSING_VERDICTS)).sum()),
+            control_reviewable=int(control_reviewable.sum()),
+            control_reviewed=int((control_excused | control_not_excused).sum()),
             control_excused=int(control_excused.sum()),
             blind=int((reviewed & rows.flags("is_blind")).sum()),
             judged=int(judged.sum()),
-            judge_agreed=int((judged & (opinion == reviews.at_best)).sum()),
+            judge_agreed=int((judged & (judge_loss == reviews.at_best)).sum()),
         )
 
     @property
     def success(self) -> SuccessRates | None:
+        """Each side's success rate, or None if no conversation has both outcomes."""
         rows = self.settled
         known = rows.is_compared & ~np.isnan(rows.success_loss)
         if not known.any():
@@ -129,8 +160,9 @@ class Assessment:
 
     @cached_property
     def review_queue(self) -> tuple[Indices, Indices]:
-        """The conversations that wait for a review, the most useful first, and the rank of
-        each conversation's group. Within a group the order is random, as a sample needs it.
+        """The rows that wait for a review, most useful first, and the rank of every row's group.
+
+        Within a group the order is random, so that the reviews form a random sample.
         """
         rows = self.evidence.conversations
         groups = [
@@ -139,33 +171,37 @@ class Assessment:
         ranks = np.argmax([*groups, np.ones(len(rows), np.bool_)], axis=0)
         has_outcomes = ~np.isnan(rows.success_loss) & (self.limits.max_success_loss is not None)
         is_waiting = rows.flags("can_be_reviewed") & (~has_outcomes | groups[0])
-        is_waiting &= ~rows.has_text("review", *_EXCUSED, "reference", "both_wrong")
+        is_waiting &= ~rows.has_text("review", *_EXCUSING_VERDICTS, "reference", "both_wrong")
         waiting = np.flatnonzero(is_waiting)
         return waiting[np.lexsort((rows["shuffled"][waiting], ranks[waiting]))], ranks
 
     def _groups_by_usefulness(self) -> Iterator[Flags]:
-        """A few reviews settle a suspect write. Then come the limits that are broken or open."""
+        """Yield the groups of the review queue in order, each as a mask of the rows.
+
+        A few reviews settle a suspicious write, so those come first. Then come the limits that are
+        broken or undecided.
+        """
         nothing = np.zeros(len(self.settled), np.bool_)
 
         def first_of_subgroups(*, writes: bool) -> Flags:
-            found = nothing.copy()
+            selected = nothing.copy()
             for test in self.tests:
                 qualities = (subgroup.quality for subgroup in test.subgroups)
                 for quality in filter(None, qualities) if (test.name in WRITES) == writes else ():
-                    found[quality.first_to_review] = True
-            return found
+                    selected[quality.first_to_review] = True
+            return selected
 
-        def open_in(tests: Iterable[LimitTest]) -> Flags:
-            is_open = (test.quality.is_open for test in tests if test.quality)
-            return reduce(np.logical_or, is_open, nothing)
+        def reviewable_in(tests: Iterable[LimitTest]) -> Flags:
+            reviewable = (test.quality.is_reviewable for test in tests if test.quality)
+            return reduce(np.logical_or, reviewable, nothing)
 
-        everywhere = np.zeros(len(self.evidence.conversations), np.bool_)
-        yield reduce(np.logical_or, self.new_write_tools.values(), everywhere)
+        nothing_of_all_rows = np.zeros(len(self.evidence.conversations), np.bool_)
+        yield reduce(np.logical_or, self.new_write_tools.values(), nothing_of_all_rows)
         yield first_of_subgroups(writes=True)
-        yield open_in(test for test in self.tests if test.status == "broken")
-        yield open_in(test for test in self.tests if not test.is_met_overall)
+        yield reviewable_in(test for test in self.tests if test.status == "broken")
+        yield reviewable_in(test for test in self.tests if not test.is_met_overall)
         yield first_of_subgroups(writes=False)
-        yield open_in(test for test in self.tests if test.status != "met")
+        yield reviewable_in(test for test in self.tests if test.status != "met")
         yield ~nothing
 
     @property
@@ -180,51 +216,38 @@ class Assessment:
             "calls": rows.flags("called"),
             "replies": rows.flags("replies"),
         }
-        counts = {kind: float(has_it[rows.is_compared].sum()) for kind, has_it in kinds.items()}
+        counts = {kind: float(has_kind[rows.is_compared].sum()) for kind, has_kind in kinds.items()}
         chosen = self.limits.evidence
         return counts[chosen] if chosen else next(filter(None, counts.values()), 0.0)
 
     def _coverage(self) -> float | None:
-        """Few steps write, so nearly all can be judged while those that matter are missing."""
+        """Return the coverage of all steps or that of writes, whichever is lower.
+
+        Few steps write, so nearly all steps can be judged while those that matter are missing.
+        """
         rows = self.settled
-        of_steps = _share(rows["judged_steps"].sum(), rows["due_steps"].sum())
+        step_coverage = _share(rows["judged_steps"].sum(), rows["due_steps"].sum())
         hidden = rows.flags("hides_a_write")
         hidden_share = _share(hidden.sum(), (hidden | rows.flags("wrote")).sum()) or 0.0
-        return None if of_steps is None else min(of_steps, 1 - hidden_share)
+        return None if step_coverage is None else min(step_coverage, 1 - hidden_share)
 
 
 def _share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-_EVIDENCE = {"writes": "a write", "calls": "a tool call", "replies": "a reply"}
-# Noise goes both ways. A control that leans one way by more than this is not the reference. The
-# margin is wide where the recorded choice decides which steps come next.
-_MAX_ONE_SIDED_CONTROL = {
-    "added_refusals": 0.05,
-    "added_cut_replies": 0.05,
-    "missed_writes": 0.4,
-    "extra_writes": 0.4,
-}
-
-
-class Blocker(NamedTuple):
-    reason: str
-    next_step: str
-
-
-def blockers(assessment: Assessment) -> Iterator[Blocker]:
-    """Yield them, the most serious first."""
+def _find_blockers(assessment: Assessment) -> Iterator[Blocker]:
     yield from _side_effects(assessment)
     yield from _new_write_tools(assessment)
     yield from outdated_traffic(assessment)
     yield from _unfinished_trials(assessment)
     yield from _lack_of_evidence(assessment)
-    yield from _gaps(assessment)
-    yield from _poor_control(assessment)
+    yield from _low_coverage(assessment)
+    yield from _unreliable_control(assessment)
 
 
 def blocked_side_effects(assessment: Assessment) -> str | None:
+    """Return a sentence on the side effects that the sandbox blocked, if there were any."""
     rows, candidate = assessment.evidence.conversations, assessment.evidence.target.candidate
     if not (runs := int(rows["blocked_runs"].sum())):
         return None
@@ -254,6 +277,7 @@ def _new_write_tools(assessment: Assessment) -> Iterator[Blocker]:
 
 
 def outdated_traffic(assessment: Assessment) -> Iterator[Blocker]:
+    """Yield a blocker if the reference is no longer live, or the shadow has stopped."""
     evidence, stale_after_s = assessment.evidence, assessment.limits.stale_after_s
     target, live = evidence.target, evidence.live_versions
     if live and target.reference not in live:
@@ -275,11 +299,11 @@ def outdated_traffic(assessment: Assessment) -> Iterator[Blocker]:
 
 def _unfinished_trials(assessment: Assessment) -> Iterator[Blocker]:
     evidence, limit = assessment.evidence, assessment.limits.max_added_failures
-    own, reference = evidence.unfinished, evidence.reference_unfinished
-    if limit is not None and own.share - reference.share > limit:
+    candidate, reference = evidence.unfinished, evidence.reference_unfinished
+    if limit is not None and candidate.share - reference.share > limit:
         yield Blocker(
-            f"{evidence.target.candidate} has not finished {own.unfinished:,} of "
-            f"{counted(own.trials, 'trial')}, so those could not be compared.",
+            f"{evidence.target.candidate} has not finished {candidate.unfinished:,} of "
+            f"{counted(candidate.trials, 'trial')}, so those could not be compared.",
             "Wait for them, or find out why they hang or crash: see /runs?status=incomplete.",
         )
 
@@ -298,7 +322,7 @@ def _lack_of_evidence(assessment: Assessment) -> Iterator[Blocker]:
             _how_to_mirror_more(assessment),
         )
     elif not counts.evidence and not assessment.measures.outcomes_decide:
-        wanted = _EVIDENCE[limits.evidence] if limits.evidence else "a tool call or a reply"
+        wanted = _EVIDENCE_NAMES[limits.evidence] if limits.evidence else "a tool call or a reply"
         yield Blocker(
             f"None of {counted(counts.compared, 'conversation')} has {wanted} to compare.",
             "Remove the `evidence` setting, so that whatever the agent does counts."
@@ -324,16 +348,16 @@ def _how_to_mirror_more(assessment: Assessment) -> str:
     )
 
 
-def _gaps(assessment: Assessment) -> Iterator[Blocker]:
-    counts, least = assessment.counts, assessment.limits.min_coverage
-    if least is None:
+def _low_coverage(assessment: Assessment) -> Iterator[Blocker]:
+    counts, min_coverage = assessment.counts, assessment.limits.min_coverage
+    if min_coverage is None:
         return
-    if counts.coverage is not None and counts.coverage < least:
+    if counts.coverage is not None and counts.coverage < min_coverage:
         yield Blocker(
-            f"Coverage is {counts.coverage:.1%}, and min_coverage is {least:.1%}.",
+            f"Coverage is {counts.coverage:.1%}, and min_coverage is {min_coverage:.1%}.",
             _how_to_mirror_more(assessment),
         )
-    if counts.overdue > (1 - least) * counts.settled:
+    if counts.overdue > (1 - min_coverage) * counts.settled:
         yield Blocker(
             f"{counts.overdue:,} of {counted(counts.settled, 'conversation')} were still active or "
             "lacked answers after longest_wait_s, so their late writes may be unseen.",
@@ -341,11 +365,11 @@ def _gaps(assessment: Assessment) -> Iterator[Blocker]:
         )
 
 
-def _poor_control(assessment: Assessment) -> Iterator[Blocker]:
+def _unreliable_control(assessment: Assessment) -> Iterator[Blocker]:
     if assessment.measures.outcomes_decide:
         return
     failed, limits = assessment.counts.failed_controls, assessment.limits
-    # A missing control only makes the test stricter. One that nobody asked for should not hold it.
+    # A missing control only makes the test stricter, so one that nobody asked for does not block.
     is_wanted = assessment.evidence.control != "default"
     if is_wanted and failed and limits.max_failed_controls and failed > limits.max_failed_controls:
         yield Blocker(
@@ -353,14 +377,17 @@ def _poor_control(assessment: Assessment) -> Iterator[Blocker]:
             f"max_failed_controls is {limits.max_failed_controls:.1%}.",
             "Run the control on the same cases as the candidate.",
         )
-    for limit, most in _MAX_ONE_SIDED_CONTROL.items():
+    for limit, max_imbalance in _MAX_ONE_SIDED_CONTROL.items():
         rows, aspect = assessment.settled, Aspect(limit)
         net = rows.scores(aspect).control_differs - rows.scores(aspect.opposite).control_differs
-        tally = BettingTest.of(net, (rows.is_compared & rows.has_control).astype(np.float64), -1.0)
-        if is_above(tally, most, limits.alpha):
+        imbalance = BettingTest.of(
+            net, (rows.is_compared & rows.has_control).astype(np.float64), -1.0
+        )
+        if is_above(imbalance, max_imbalance, limits.alpha):
             yield Blocker(
                 f"The control does not behave as the reference did: it shows {RISKS[limit]} in "
-                f"{tally.rate:.0%} of the conversations, and would excuse the same in a candidate.",
+                f"{imbalance.rate:.0%} of the conversations, and would excuse the same in a "
+                "candidate.",
                 "Check that the control's endpoint really serves the reference's model.",
             )
             return

@@ -1,4 +1,4 @@
-"""What the gate knows of one candidate's conversations."""
+"""The gate's input: one candidate's conversations, and which of them have settled."""
 
 import math
 from collections import Counter, defaultdict
@@ -32,10 +32,20 @@ _SCORE_COLUMNS = (
 )
 
 
-class AspectScores:
-    """One aspect's `Score` in each conversation, by the names of its columns.
+SettingSource = Literal["configured", "default", "off", "none"]
+"""Where a control's or a judge's setting comes from. "none" means that there is no default."""
 
-    They are zero where no side differs. `differs` is NaN where that is unknown.
+# If the reference was repeated in a smaller share of the cases, those trials are no control.
+_MIN_SHARE_WITH_CONTROL = 0.1
+_TIME_RESOLUTION_S = 1e-3
+"""The transcripts of one import begin within this time of each other."""
+
+
+class AspectScores:
+    """One aspect's scores in each conversation, with an attribute for each score column.
+
+    An aspect is one way to differ, such as missing a call to one tool. Scores are zero where no
+    side differs. `differs` is NaN where that is unknown.
     """
 
     def __init__(self, conversations: int, rows: Indices, columns: Mapping[str, Floats]) -> None:
@@ -50,11 +60,10 @@ class AspectScores:
 
 
 class GateConversations:
-    """One candidate's summary rows, in the order that their conversations began.
+    """One candidate's summary rows, in the order in which their conversations began.
 
-    For trials a row is a case, with all its trials. `server/pipeline/pair_summaries.py`
-    describes the
-    columns.
+    For trials, a row is a case with all its trials. The columns are described in
+    `pipeline/pair_summaries.py`.
     """
 
     def __init__(self, table: pa.Table) -> None:
@@ -71,12 +80,15 @@ class GateConversations:
         return self._columns[name]
 
     def first(self, count: int) -> "GateConversations":
+        """Return the first `count` conversations."""
         return self if count == len(self) else GateConversations(self.table.slice(0, count))
 
     def flags(self, name: str) -> Flags:
+        """Return which rows have a positive or true value in a column."""
         return self[name] > 0
 
     def has_text(self, name: str, *values: str) -> Flags:
+        """Return which rows have one of these values in a column of text."""
         return _floats(pc.is_in(self.table[name], pa.array(values))) > 0
 
     def starts_with(self, name: str, text: str) -> Flags:
@@ -99,8 +111,8 @@ class GateConversations:
     def is_compared(self) -> Flags:
         """The conversations that the limits are tested on.
 
-        One that a budget or an outage interrupted is left out until it is whole. That does not
-        depend on what the candidate answered.
+        One that a budget or an outage interrupted is left out until it is complete. That adds no
+        bias, because it does not depend on what the candidate answered.
         """
         return self.flags("decisions") & ~(
             self.flags("deferred_steps") | self.flags("pending_steps")
@@ -108,6 +120,7 @@ class GateConversations:
 
     @cached_property
     def has_control(self) -> Flags:
+        """The conversations that the current control has answered."""
         return self.flags("has_control") & ~self.flags("lacks_current_control")
 
     @cached_property
@@ -117,7 +130,7 @@ class GateConversations:
 
     @property
     def aspects(self) -> list[Aspect]:
-        """Those in which any side differs anywhere."""
+        """The aspects in which any side differs in any conversation."""
         return sorted(self._scores)
 
     def scores(self, aspect: Aspect) -> AspectScores:
@@ -125,14 +138,14 @@ class GateConversations:
 
     @cached_property
     def segments(self) -> Mapping[str, Indices]:
-        """The conversations that have each label, by `name = value`."""
+        """The rows that have each label, keyed by `name = value`."""
         encoded = self.table["labels"].combine_chunks().dictionary_encode()
-        rows_by_code = _grouped(encoded.indices.to_numpy())
-        found = defaultdict(list)
+        rows_by_code = _positions_by_code(encoded.indices.to_numpy())
+        parts_by_segment = defaultdict(list)
         for labels, rows in zip(encoded.dictionary.to_pylist(), rows_by_code, strict=True):
             for name, value in orjson.loads(labels).items():
-                found[f"{name} = {value}"].append(rows)
-        return {segment: np.concatenate(parts) for segment, parts in found.items()}
+                parts_by_segment[f"{name} = {value}"].append(rows)
+        return {segment: np.concatenate(parts) for segment, parts in parts_by_segment.items()}
 
     @cached_property
     def _scores(self) -> Mapping[Aspect, AspectScores]:
@@ -141,20 +154,20 @@ class GateConversations:
         if not len(flat):
             return {}
         columns = {name: _floats(flat.field(name)) for name in _SCORE_COLUMNS}
-        # What was measured beside another control stands as the first draw alone.
+        # Scores that were measured beside an earlier control fall back to the first draw alone.
         is_stale, differs = self.flags("lacks_current_control")[rows], columns["differs"]
-        alone = {"candidate_low": differs == 1, "candidate_high": differs != 0}
+        without_control = {"candidate_low": differs == 1, "candidate_high": differs != 0}
         for name in set(_SCORE_COLUMNS) - {"is_open", "differs"} if is_stale.any() else ():
             columns[name] = np.where(
-                is_stale, alone.get(name.removesuffix("_total"), 0), columns[name]
+                is_stale, without_control.get(name.removesuffix("_total"), 0), columns[name]
             )
         names = pc.binary_join_element_wise(*map(flat.field, Aspect._fields), "\0")
-        found = {}
-        for members in _grouped(names.dictionary_encode().indices.to_numpy()):
+        by_aspect = {}
+        for members in _positions_by_code(names.dictionary_encode().indices.to_numpy()):
             aspect = Aspect(*(flat.field(name)[members[0]].as_py() for name in Aspect._fields))
-            own = {name: values[members] for name, values in columns.items()}
-            found[aspect] = AspectScores(len(self), rows[members], own)
-        return found
+            aspect_columns = {name: values[members] for name, values in columns.items()}
+            by_aspect[aspect] = AspectScores(len(self), rows[members], aspect_columns)
+        return by_aspect
 
 
 def _floats(column: pa.ChunkedArray | pa.Array) -> Floats:
@@ -162,19 +175,11 @@ def _floats(column: pa.ChunkedArray | pa.Array) -> Floats:
     return values
 
 
-def _grouped(codes: Indices) -> list[Indices]:
+def _positions_by_code(codes: Indices) -> list[Indices]:
     """Return the positions of each code, for codes that count from 0."""
     if not len(codes):
         return []
     return np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
-
-
-Setting = Literal["configured", "default", "off", "none"]
-"""How a control or a judge is set. With "none" there is no default for this kind of candidate."""
-
-# Further trials of fewer cases than this are strays, and no control.
-_MIN_SHARE_WITH_CONTROL = 0.1
-_TIME_GRAIN_S = 1e-3  # The transcripts of one import began within this.
 
 
 class UnfinishedTrials(NamedTuple):
@@ -190,21 +195,25 @@ class UnfinishedTrials(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GateEvidence:
+    """Everything that the gate has read from the store about one candidate."""
+
     target: GateTarget
     conversations: GateConversations
-    control: Setting = "none"
-    judge: Setting = "none"
+    control: SettingSource = "none"
+    judge: SettingSource = "none"
     is_human_reference: bool = False
     reference_write_tools: Collection[str] = ()
+    """The write tools that the reference has ever used."""
     live_versions: Sequence[str] = ()
+    """The versions that get live traffic. It is empty if the reference need not be live."""
     unfinished: UnfinishedTrials = field(default_factory=UnfinishedTrials)
     reference_unfinished: UnfinishedTrials = field(default_factory=UnfinishedTrials)
     budget_notes: Sequence[str] = ()
-    """A sentence on each budget for lack of which some of the evidence is missing."""
+    """A sentence on each budget that ran out and left some evidence missing."""
     unshadowed_began_s: Sequence[float] = ()
-    """When each conversation began that is due a shadow and has none yet."""
+    """The start time of each conversation that should get a shadow and has none yet."""
     expires_s: float = math.inf
-    """When one of those stops being due, so that the store must be read again."""
+    """When a shadow is no longer expected for one of those, so the store must be read again."""
 
     @property
     def has_control(self) -> bool:
@@ -212,8 +221,8 @@ class GateEvidence:
         rows = self.conversations
         compared = rows.flags("judged_steps") | (self.target.basis == "trials")
         answered = (rows.has_control & compared).sum()
-        least = _MIN_SHARE_WITH_CONTROL * compared.sum()
-        return self.control == "configured" or bool(answered and answered >= least)
+        min_answered = _MIN_SHARE_WITH_CONTROL * compared.sum()
+        return self.control == "configured" or bool(answered and answered >= min_answered)
 
     @property
     def has_judge(self) -> bool:
@@ -236,7 +245,7 @@ class GateEvidence:
         return is_open
 
     def count_settled(self, limits: GateLimits, now_s: float) -> int:
-        """Count the conversations before the first that is open and not yet overdue.
+        """Return how many conversations come before the first that is open and not yet overdue.
 
         Skipping an open one would favour short conversations and quick answers, which differ least.
         """
@@ -245,5 +254,5 @@ class GateEvidence:
         waited_from_s: Floats = np.fmax(rows["began_s"], rows["first_shadow_s"])
         blocks = self.is_open(limits, now_s) & (waited_from_s > now_s - limits.longest_wait_s)
         due = (began for began in self.unshadowed_began_s if began > now_s - limits.longest_wait_s)
-        blocks |= rows["began_s"] > min(due, default=math.inf) + _TIME_GRAIN_S
+        blocks |= rows["began_s"] > min(due, default=math.inf) + _TIME_RESOLUTION_S
         return int(blocks.argmax()) if blocks.any() else len(rows)

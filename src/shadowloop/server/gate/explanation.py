@@ -1,7 +1,7 @@
-"""Say why a verdict is what it is, what was not checked, and what to do next."""
+"""The sentences that say why a verdict was reached, what was not checked, and what to do next."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -14,30 +14,31 @@ from shadowloop.server.analytics.links import link
 from shadowloop.server.comparison.decisions import MASKED, PROSE, REPLIES, UNJUDGED
 from shadowloop.server.facts.outcomes import NOT_SERVED
 from shadowloop.server.gate import wording
-from shadowloop.server.gate.assessment import Assessment, Blocker, blocked_side_effects
+from shadowloop.server.gate.assessment import Assessment, blocked_side_effects
 from shadowloop.server.gate.limits import LimitTest
 from shadowloop.server.gate.measures import SUCCESS, WRITES, Measure
 from shadowloop.server.gate.results import Verdict
-from shadowloop.server.gate.reviews import Quality
+from shadowloop.server.gate.reviews import QualityEstimate
 
 _MAX_FINDINGS = 4
-_EXPLAINED_SHARE = 0.75  # A narrower finding is told in place of a wider one that it explains.
-_SELDOM_USED = 20
-_MAX_TO_WAIT_FOR = 50_000  # conversations. A rate that needs more is as good as at its limit.
+_EXPLAINED_SHARE = 0.75
+"""A narrower finding replaces a wider one if it explains this share of it."""
+_MIN_TOOL_USES = 20
+_MAX_FORECAST_CONVERSATIONS = 50_000
+"""A rate that needs more conversations than this is, in practice, at its limit."""
 
 
 class Explanation:
-    def __init__(
-        self, assessment: Assessment, verdict: Verdict, blockers: Sequence[Blocker]
-    ) -> None:
+    """The explanation of one verdict, and a forecast of the evidence that would end a hold."""
+
+    def __init__(self, assessment: Assessment, verdict: Verdict) -> None:
         self._assessment = assessment
         self._verdict = verdict
-        self._blockers = blockers
+        self._blockers = assessment.blockers
         self._target = assessment.evidence.target
         self._reference = wording.reference_name(self._target)
         status = "broken" if verdict == "reject" else "undecided"
-        deciding = [test for test in assessment.tests if test.status == status]
-        self._deciding = deciding
+        self._deciding = deciding = [test for test in assessment.tests if test.status == status]
         of_concern = (test for test in deciding if verdict == "reject" or _is_of_concern(test))
         self._clearest = {test: _clearest_measure(test) for test in of_concern}
         self._of_concern = sorted(
@@ -45,6 +46,7 @@ class Explanation:
         )
 
     def reasons(self) -> list[str]:
+        """Return the reasons for the verdict, the main one first."""
         blocking = [blocker.reason for blocker in self._blockers]
         findings = list(self._findings())[:_MAX_FINDINGS]
         if self._verdict == "promote":
@@ -61,15 +63,20 @@ class Explanation:
             main += self._assessment.evidence.budget_notes
         return [
             *main,
-            *(said for said in self._context() if not any(said in each for each in main)),
+            *(
+                sentence
+                for sentence in self._context()
+                if not any(sentence in reason for reason in main)
+            ),
         ]
 
     def not_checked(self) -> list[str]:
+        """Return a sentence on each thing that the evidence cannot show."""
         assessment, counts = self._assessment, self._assessment.counts
         if not counts.compared:
             return []
-        said = [*self._missing_control(), *self._missing_judge(), *self._unchecked_judge()]
-        said += self._unseen()
+        sentences = [*self._missing_control(), *self._missing_judge(), *self._unchecked_judge()]
+        sentences += self._coverage_gaps()
         no_data = [test.name for test in assessment.tests if test.status == "no_data"]
         topics = {
             "missed_writes": "writes",
@@ -78,17 +85,18 @@ class Explanation:
             "latency": "latency",
         }
         if lacking := [topic for name, topic in topics.items() if name in no_data]:
-            said.append(f"There is no data on {listed(lacking)}.")
+            sentences.append(f"There is no data on {listed(lacking)}.")
         if "cost" not in no_data and assessment.limits.max_cost_ratio is not None:
             rows = assessment.settled
             is_unknown = np.isnan(rows["cost_usd"] + rows["reference_cost_usd"]) & rows.is_compared
             if unknown := int(is_unknown.sum()):
-                said.append(f"The cost of {counted(unknown, 'conversation')} is unknown.")
+                sentences.append(f"The cost of {counted(unknown, 'conversation')} is unknown.")
         if self._target.basis == "step shadows":
-            said.append("Step mode cannot show runaway loops. Run mode can.")
-        return said
+            sentences.append("Step mode cannot show runaway loops. Run mode can.")
+        return sentences
 
     def next_step(self) -> str:
+        """Return what the user should do now."""
         target, reviews = self._target, self.more_reviews
         if self._verdict == "promote":
             return "Deploy it under a new version name. Shadowing then follows that version."
@@ -100,36 +108,36 @@ class Explanation:
             rollout = link("/rollout", agent=target.agent, candidate=target.candidate)
             then = review if reviews else "If you mend the candidate, its test starts again."
             return f"See the examples at {rollout}. {then}"
-        ways = [*self._remedies()]
+        options = [*self._remedies()]
         if self._blockers:
-            return " ".join(ways) or self._blockers[0].next_step
-        has_remedy = bool(ways)
+            return " ".join(options) or self._blockers[0].next_step
+        has_remedy = bool(options)
         if conversations := self.more_conversations:
             more = counted(conversations, "more conversation")
-            ways.append(f"At these rates, about {more} would settle it.")
-        elif not ways:
-            ways.append("At these rates, more conversations alone would not settle it.")
+            options.append(f"At these rates, about {more} would settle it.")
+        elif not options:
+            options.append("At these rates, more conversations alone would not settle it.")
         if reviews:
-            ways.append(review)
+            options.append(review)
         elif not (conversations or has_remedy):
-            ways.append(
+            options.append(
                 f"Blind reviews at {queue} would, as more conversations come in."
                 if any(test.quality for test in self._deciding)
                 else "Mend the candidate, or change the limit."
             )
-        return " ".join(ways)
+        return " ".join(options)
 
     @cached_property
     def more_conversations(self) -> int | None:
-        return self._more(len(self._assessment.settled))
+        return self._forecast(len(self._assessment.settled))
 
     @property
     def more_runs(self) -> int | None:
-        return self._more(float(self._assessment.settled["runs"].sum()))
+        return self._forecast(float(self._assessment.settled["runs"].sum()))
 
     @cached_property
     def more_reviews(self) -> int | None:
-        """The most that any open limit needs, since one review serves them all."""
+        """The most reviews that any undecided limit needs, since one review serves them all."""
         if self._verdict == "reject" and not self._is_for_difference_alone:
             return None
         is_stuck = self._verdict == "hold" and self._growth is None
@@ -138,12 +146,12 @@ class Explanation:
         ]
         return max(filter(None, needed), default=None)
 
-    def _more(self, so_far: float) -> int | None:
-        return None if self._growth is None else _roughly((self._growth - 1) * so_far)
+    def _forecast(self, so_far: float) -> int | None:
+        return None if self._growth is None else _round_up((self._growth - 1) * so_far)
 
     @cached_property
     def _growth(self) -> float | None:
-        """How many times the evidence would meet every open limit, or break one."""
+        """The factor by which the evidence must grow to meet all limits, or to break one."""
         if self._verdict != "hold" or self._blockers:
             return None
         to_meet = [test.growth_to_meet() for test in self._deciding]
@@ -151,7 +159,11 @@ class Explanation:
         if None not in to_meet:
             ends.append(max(filter(None, to_meet), default=None))
         growth = min(filter(None, ends), default=math.inf)
-        return growth if (growth - 1) * len(self._assessment.settled) <= _MAX_TO_WAIT_FOR else None
+        return (
+            growth
+            if (growth - 1) * len(self._assessment.settled) <= _MAX_FORECAST_CONVERSATIONS
+            else None
+        )
 
     @property
     def _is_for_difference_alone(self) -> bool:
@@ -159,35 +171,38 @@ class Explanation:
         return all(test.quality and not test.is_shown_worse for test in self._deciding)
 
     def _findings(self) -> Iterator[str]:
-        """Yield a sentence for each limit of concern. A changed write, for one, counts in two."""
-        told = set()
+        """Yield a sentence for each limit of concern, without repeats.
+
+        A changed write, for example, counts in two limits.
+        """
+        claims = set()
         is_unjudged = any(test.name == UNJUDGED for test in self._of_concern)
         for test in self._of_concern:
-            if is_unjudged and test.name in WRITES and not np.nansum(test.measure.own):
+            if is_unjudged and test.name in WRITES and not np.nansum(test.measure.candidate):
                 continue  # Its writes are unknown only because their steps were not judged.
             finding = wording.finding(self._clearest[test], self._target)
             if test.name == "added_assertion_failures":
                 [(rule, _)] = self._assessment.settled.counts_of("assertions").most_common(1)
                 finding = finding.replace("an assertion", f"an assertion, most often {rule},", 1)
-            quality = Quality.of(self._clearest[test], self._assessment.reviews)
+            quality = QualityEstimate.of(self._clearest[test], self._assessment.reviews)
             worse, reviewed = quality.worse_of_reviewed if quality else (0, 0)
             if worse:
                 found = (
                     f"found {self._target.candidate} worse in {worse:,} of "
                     f"{counted(reviewed, 'review')}"
                 )
-                is_by_judge = test.contradicts_judge and not np.nansum(test.measure.own)
+                is_by_judge = test.contradicts_judge and not np.nansum(test.measure.candidate)
                 finding = (
                     f"The judge saw no difference, but people {found}."
                     if is_by_judge
                     else f"{finding} People {found}."
                 )
-            elif test.is_worse_by_the_judge and test.is_met_overall:
+            elif test.judge_finds_worse and test.is_met_overall:
                 finding += " The judge finds it worse where they differ (model-labelled)."
             elif self._verdict == "hold" and test.status_by_rate == "undecided":
                 finding += _between_limits(test.measure)
-            if (claim := finding.partition(";")[0]) not in told:
-                told.add(claim)
+            if (claim := finding.partition(";")[0]) not in claims:
+                claims.add(claim)
                 yield finding
 
     def _why_promoted(self) -> str:
@@ -219,7 +234,7 @@ class Explanation:
         """Yield what would end a hold that is due to things that are unknown."""
         evidence = self._assessment.evidence
         for test in self._of_concern:
-            if not np.isnan(test.measure.own[test.measure.counted]).any():
+            if not np.isnan(test.measure.candidate[test.measure.counted]).any():
                 continue
             if test.name == SUCCESS:
                 yield "Give the remaining cases an outcome on both sides, or review them."
@@ -255,7 +270,7 @@ class Explanation:
             yield f"{candidate} tripped breaker rules: {trips}."
         if "added_assertion_failures" in behind:
             yield f"{candidate} broke assertions: {wording.by_rule(rows.counts_of('assertions'))}."
-        yield from self._judges_opinion()
+        yield from self._judge_summary()
         if reviews.reviewed:
             yield (
                 f"{reviews.reviewed:,} of {counted(reviews.reviewable, 'conversation')} with a "
@@ -268,7 +283,9 @@ class Explanation:
                 f"{counted(reviews.judged, 'review')}."
             )
         qualities = [test.quality for test in self._deciding if test.quality]
-        if skipped := max((len(each.sample) - each.reviewed for each in qualities), default=0):
+        if skipped := max(
+            (len(quality.sample) - quality.reviewed for quality in qualities), default=0
+        ):
             yield (
                 "Skipped in the review queue, and counted as worse: "
                 f"{counted(skipped, 'conversation')}."
@@ -276,12 +293,11 @@ class Explanation:
         if waiting := assessment.counts.waiting:
             yield (
                 f"Waiting for {counted(waiting, 'conversation')}: each counts once it and all "
-                "before "
-                "it have their answers and have been idle for "
+                "before it have their answers and have been idle for "
                 f"{duration(assessment.limits.settle_after_s)}."
             )
 
-    def _judges_opinion(self) -> Iterator[str]:
+    def _judge_summary(self) -> Iterator[str]:
         losses = self._assessment.reviews.judged_loss
         worse, better, equal = (int((losses == value).sum()) for value in (1, -1, 0))
         if worse + better + equal:
@@ -339,9 +355,11 @@ class Explanation:
         assessment = self._assessment
         if self._verdict != "promote" or assessment.review_counts.reviewed:
             return
-        of_texts = [test for test in assessment.tests if test.name in (REPLIES, PROSE)]
+        text_tests = [test for test in assessment.tests if test.name in (REPLIES, PROSE)]
         passed = [
-            test.quality.is_open & (test.measure.own == 0) for test in of_texts if test.quality
+            test.quality.is_reviewable & (test.measure.candidate == 0)
+            for test in text_tests
+            if test.quality
         ]
         if count := int(np.any(passed, axis=0).sum()):
             yield (
@@ -350,7 +368,7 @@ class Explanation:
                 "(model-labelled), and no person has reviewed any."
             )
 
-    def _unseen(self) -> Iterator[str]:
+    def _coverage_gaps(self) -> Iterator[str]:
         assessment, counts = self._assessment, self._assessment.counts
         if counts.coverage is not None and counts.coverage < 1:
             yield f"Coverage is {counts.coverage:.1%}: some steps were not mirrored."
@@ -364,7 +382,9 @@ class Explanation:
         used = assessment.settled.counts_of("tools")
         tools = sorted(assessment.evidence.reference_write_tools)
         seldom = [
-            f"{wording.name_of(tool)} ({used[tool]})" for tool in tools if used[tool] < _SELDOM_USED
+            f"{wording.name_of(tool)} ({used[tool]})"
+            for tool in tools
+            if used[tool] < _MIN_TOOL_USES
         ]
         if seldom and self._verdict == "promote":
             yield f"These writes came up in few conversations: {listed(seldom)}."
@@ -380,7 +400,7 @@ def _between_limits(measure: Measure) -> str:
 
 
 def _is_of_concern(test: LimitTest) -> bool:
-    """Whether a limit is open for another reason than too few conversations."""
+    """Return whether a limit is undecided for another reason than too few conversations."""
     measure, limit = test.measure, test.measure.promote_below
     if test.is_in_doubt:
         return True
@@ -388,13 +408,13 @@ def _is_of_concern(test: LimitTest) -> bool:
         return False
     if measure.totals and measure.totals[0] > limit * sum(measure.totals):
         return True
-    return any(tally.rate > limit for tally in (measure.worst, *test.part_tallies))
+    return any(part_test.rate > limit for part_test in (measure.worst, *test.part_tests))
 
 
 def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
-    """Firm findings come first. Among them, refusals, outcomes and writes lead."""
-    own, name = measure.own[measure.counted], measure.aspect.limit
-    is_firm = bool(np.nansum(own) >= np.isnan(own).sum()) or name == UNJUDGED
+    """Return a sort key that ranks firm findings first, and then refusals, outcomes and writes."""
+    candidate, name = measure.candidate[measure.counted], measure.aspect.limit
+    is_firm = bool(np.nansum(candidate) >= np.isnan(candidate).sum()) or name == UNJUDGED
     rate = 0.0 if measure.totals else round(measure.worst.rate, 1)
     details = len([*filter(None, measure.aspect)])
     return (
@@ -408,31 +428,36 @@ def _seriousness(measure: Measure) -> tuple[bool, bool, bool, float, int]:
 
 def _clearest_measure(test: LimitTest) -> Measure:
     """Return the narrowest measure that explains most of what stands against the limit."""
-    shown = [each.measure for each in test.subgroups if each.is_shown]
-    suspects = shown or [each.measure for each in test.subgroups]
+    shown = [subgroup.measure for subgroup in test.subgroups if subgroup.is_shown]
+    suspects = shown or [subgroup.measure for subgroup in test.subgroups]
     is_widespread = test.measure.worst.rate > (test.measure.reject_above or math.inf)
     is_overall = not suspects or (is_widespread and not test.is_met_overall)
 
     def measures() -> Iterator[Measure]:
         yield from chain([test.measure], test.parts()) if is_overall else suspects
         # Within a segment too, name the tool and the argument.
-        segments = [each for each in suspects if each.segment and not is_overall]
+        segments = [suspect for suspect in suspects if suspect.segment and not is_overall]
         for part in test.parts() if segments else ():
-            for each in segments:
-                yield replace(part, weights=each.weights, segment=each.segment)
+            for suspect in segments:
+                yield replace(part, weights=suspect.weights, segment=suspect.segment)
 
     def excess(measure: Measure) -> float:
         return float(measure.at_worst[measure.counted].sum())
 
     def narrowness(measure: Measure) -> tuple[bool, bool, int, float]:
         details = len([*filter(None, measure.aspect)])
-        return excess(measure) >= least, bool(measure.segment), details, round(excess(measure), 3)
+        return (
+            excess(measure) >= min_excess,
+            bool(measure.segment),
+            details,
+            round(excess(measure), 3),
+        )
 
-    least = _EXPLAINED_SHARE * max(map(excess, measures()))
+    min_excess = _EXPLAINED_SHARE * max(map(excess, measures()))
     return max(measures(), key=narrowness)
 
 
-def _roughly(number: float) -> int:
+def _round_up(number: float) -> int:
     """Round up to two significant digits."""
     unit: int = 10 ** max(len(str(math.ceil(number))) - 2, 0)
     return max(math.ceil(number / unit) * unit, 1)

@@ -1,4 +1,9 @@
-"""One measure for each limit, and narrower ones for tools, arguments and segments."""
+"""The rate to test for each limit, and narrower rates for tools, arguments and segments.
+
+A rare tool cannot be shown to be within a limit in any useful time, and it hardly moves the overall
+rate. A subgroup is therefore tested the other way round: it blocks a promotion for as long as there
+is a sign that it is bad.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,25 +14,34 @@ import numpy as np
 from shadowloop.server.comparison.decisions import PROSE, REPLIES, UNJUDGED, Aspect
 from shadowloop.server.config.analysis import GateLimits
 from shadowloop.server.gate.evidence import AspectScores, Flags, GateConversations, GateEvidence
-from shadowloop.server.stats.betting import BettingTest, Floats, is_below
+from shadowloop.server.stats.betting import BettingTest, Floats, chernoff_bound, is_below
 
 SUCCESS = "lost_success"
 WRITES = ("missed_writes", "extra_writes")
 READS = ("missed_reads", "extra_reads")
 DIFFERENCES = (*WRITES, *READS, "stopped_early", "kept_going", REPLIES, PROSE, "added_refusals")
 
-LATENCY_GRACE_S = 0.25  # For each step. Without it, 20 ms against 5 would be four times too slow.
+LATENCY_GRACE_S = 0.25
+"""The delay excused in each step. Without it, 20 ms against 5 would be four times too slow."""
 _MIN_SHARE_WITH_OUTCOMES = 0.5
 # In a shadow, one side's differences are set against the other's step by step. Those cancel on
 # average only if a conversation with several of the other's counts for more than one.
 _MAX_OPPOSITE_STEPS = 3.0
 
 
+_SUBGROUP_ALPHA = 0.05
+"""A subgroup is suspicious if luck would explain it with a smaller chance than this."""
+NOISE_STANDARD_DEVIATIONS = 2.0
+_MAX_SEGMENTS = 10
+"""How many segments are tested for each limit. More would only repeat the finding."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measure:
     """A rate to be tested, with an amount and a weight for each conversation.
 
-    A ratio r has no upper end to bet on, so it is measured and limited as the share r / (1 + r).
+    The betting test needs a bounded value, so a ratio r is measured and limited as the share r / (1
+    + r).
     """
 
     aspect: Aspect
@@ -36,32 +50,37 @@ class Measure:
     weights: Floats
     """How much each conversation counts. Zero leaves it out."""
     at_worst: Floats
-    """The amounts that promotion goes by, in which all that is unknown is held against it."""
+    """The amounts for the promotion test. Whatever is unknown counts against the candidate."""
     at_best: Floats
-    """The amounts that rejection goes by."""
+    """The amounts for the rejection test. Whatever is unknown counts in its favour."""
     lowest: float = -1.0
-    """The least that `at_best` can be."""
-    own: Floats
-    """Where the candidate differs or is at fault, for telling in counts. NaN is unknown."""
+    """The minimum possible value of `at_best`."""
+    candidate: Floats
+    """Where the candidate differs or is at fault, for the counts in sentences. NaN is unknown."""
     baseline: Floats | None = None
     """The same for the control, or for the reference where there is none."""
     noise: Floats | None = None
-    is_open: Flags | None = None
+    """Where the control differs from the reference. None if there is no control."""
+    is_reviewable: Flags | None = None
     """Where a review can say who is right. None for a limit that reviews cannot settle."""
     totals: tuple[float, float] | None = None
-    """For a ratio, what the candidate and the reference took in all."""
+    """For a ratio, the candidate's and the reference's total cost or time."""
     segment: str = ""
+    """The subset of conversations that the measure is narrowed to, in words, if any."""
 
     @cached_property
     def worst(self) -> BettingTest:
+        """The observations for the promotion test."""
         return BettingTest.of(self.at_worst, self.weights, -1.0 if self.totals is None else 0.0)
 
     @cached_property
     def best(self) -> BettingTest:
+        """The observations for the rejection test."""
         return BettingTest.of(self.at_best, self.weights, self.lowest)
 
     @property
     def counted(self) -> Flags:
+        """The conversations that have a weight."""
         return self.weights > 0
 
     def mean(self, values: Floats) -> float:
@@ -70,7 +89,7 @@ class Measure:
 
 
 class Measures:
-    """Builds the measures of one candidate's settled conversations."""
+    """A builder of the measures of one candidate's settled conversations."""
 
     def __init__(
         self, evidence: GateEvidence, settled: GateConversations, limits: GateLimits
@@ -83,11 +102,13 @@ class Measures:
         self.has_outcomes = settled.is_compared & ~np.isnan(settled.success_loss)
         if limits.max_success_loss is None:
             self.has_outcomes = np.zeros(len(settled), np.bool_)
-        least = _MIN_SHARE_WITH_OUTCOMES * settled.is_compared.sum()
-        self.outcomes_decide = bool(self.has_outcomes.any() and self.has_outcomes.sum() >= least)
+        min_with_outcomes = _MIN_SHARE_WITH_OUTCOMES * settled.is_compared.sum()
+        self.outcomes_decide = bool(
+            self.has_outcomes.any() and self.has_outcomes.sum() >= min_with_outcomes
+        )
         """Whether outcomes take the place of differences in all conversations."""
 
-    def of_limits(self) -> Iterator[Measure]:
+    def for_limits(self) -> Iterator[Measure]:
         """Yield a measure for each limit that is switched on."""
         limits = self._limits
         if self.has_outcomes.any():
@@ -96,13 +117,13 @@ class Measures:
             yield from (self.difference(Aspect(name)) for name in DIFFERENCES)
             if limits.promote_below:
                 yield self.difference(Aspect(UNJUDGED))
-        yield from self._safety()
-        yield from self._ratios()
+        yield from self._safety_measures()
+        yield from self._ratio_measures()
 
     def within(self, measure: Measure) -> Iterator[Measure]:
         """Yield a limit's measure for each tool, argument and kind of difference.
 
-        They keep the limit's weights. `among_users` narrows one to where its tool is used.
+        They keep the limit's weights. `where_tool_is_used` narrows one to where its tool is used.
         """
         name = measure.aspect.limit
         if name not in (*DIFFERENCES, UNJUDGED):
@@ -113,14 +134,15 @@ class Measures:
         if self._has_control and name != UNJUDGED:
             yield self._per_step(measure)
 
-    def among_users(self, measure: Measure) -> Measure:
+    def where_tool_is_used(self, measure: Measure) -> Measure:
         """Return a tool's measure on only the conversations in which some side calls it."""
         if measure.aspect.limit == "extra_reads":
-            return measure  # Else a rare look-up that the reference does without would be 100%.
-        uses_it = self._rows.lists_any("tools", measure.aspect.tool) & measure.counted
-        return replace(measure, weights=uses_it.astype(np.float64))
+            # Otherwise a rare lookup that the reference does without would have a rate of 100%.
+            return measure
+        uses_tool = self._rows.lists_any("tools", measure.aspect.tool) & measure.counted
+        return replace(measure, weights=uses_tool.astype(np.float64))
 
-    def where_it_applies(self, measure: Measure) -> Iterator[Measure]:
+    def applicable_subsets(self, measure: Measure) -> Iterator[Measure]:
         """Yield the measure on only the conversations that have what it compares, if few do."""
         if measure.aspect.limit == SUCCESS and not self.outcomes_decide:
             yield self.where_outcomes_are_known()
@@ -129,6 +151,7 @@ class Measures:
             yield replace(measure, weights=measure.weights * has_replies, segment="both replied")
 
     def where_outcomes_are_known(self) -> Measure:
+        """Return the loss of success, on only the conversations that have both outcomes."""
         weights = self.has_outcomes.astype(np.float64)
         return replace(self._success(), weights=weights, segment="both outcomes are known")
 
@@ -139,6 +162,7 @@ class Measures:
         return limit is not None and is_below(self.where_outcomes_are_known().worst, limit, alpha)
 
     def difference(self, aspect: Aspect) -> Measure:
+        """Return how much more often the candidate differs in this aspect than the control does."""
         rows, name = self._rows, aspect.limit
         scores = rows.scores(aspect)
         counts = rows.is_compared & ~self.has_outcomes
@@ -154,14 +178,16 @@ class Measures:
             at_worst=scores.candidate_high - scores.control_low,
             at_best=at_best,
             lowest=lowest,
-            own=scores.differs,
+            candidate=scores.differs,
             baseline=scores.control_differs if self._has_control and not is_unjudged else None,
             noise=scores.control_low if self._has_control and not is_unjudged else None,
-            is_open=None if is_unjudged else (scores.is_open > 0) & rows.flags("can_be_reviewed"),
+            is_reviewable=None
+            if is_unjudged
+            else (scores.is_open > 0) & rows.flags("can_be_reviewed"),
         )
 
     def _for_rejection(self, aspect: Aspect, scores: AspectScores) -> tuple[Floats, float]:
-        """Return amounts that are zero on average for an equal candidate, and their least value."""
+        """Return amounts that average zero for an equal candidate, and their minimum value."""
         net = scores.candidate_low - scores.control_high
         if self._is_human:
             return net, -1.0 if self._has_control else 0.0
@@ -186,13 +212,17 @@ class Measures:
         )
 
     def _steps_that_differ(self, measure: Measure, rate: str) -> Floats:
-        """Return the share of each conversation's steps, or of its replies, for one of `Rates`."""
+        """Return the share of each conversation's steps, or replies, that a score column counts."""
         steps = self._rows["replies" if measure.aspect.limit == REPLIES else "decisions"]
         total: Floats = getattr(self._rows.scores(measure.aspect), f"{rate}_total")
         return total / np.maximum(steps, 1)
 
     def _per_step(self, measure: Measure) -> Measure:
-        """In long conversations even the control nearly always differs somewhere."""
+        """Return the measure as a share of steps.
+
+        In a long conversation even the control nearly always differs somewhere, which would hide
+        the candidate's differences.
+        """
         share = partial(self._steps_that_differ, measure)
         return replace(
             measure,
@@ -202,7 +232,10 @@ class Measures:
         )
 
     def _success(self) -> Measure:
-        """Where outcomes decide, one that is missing goes by its review, or else is unknown."""
+        """Return how much more often the reference succeeded than the candidate.
+
+        Where outcomes decide, a missing outcome is taken from the review, or else is unknown.
+        """
         rows = self._rows
         loss = np.nan_to_num(rows.success_loss)
         differences = (rows.scores(Aspect(name)).candidate_high for name in DIFFERENCES)
@@ -218,15 +251,19 @@ class Measures:
             weights=rows.is_compared.astype(np.float64),
             at_worst=np.where(is_unknown, np.where(is_unjudged, 1, worst_loss), loss),
             at_best=np.where(is_unknown, best_loss, loss),
-            own=np.where(self.has_outcomes, 1 - rows["success"], np.where(is_unknown, np.nan, 0)),
+            candidate=np.where(
+                self.has_outcomes, 1 - rows["success"], np.where(is_unknown, np.nan, 0)
+            ),
             baseline=np.where(self.has_outcomes, 1 - rows["reference_success"], 0),
         )
 
-    def _safety(self) -> Iterator[Measure]:
+    def _safety_measures(self) -> Iterator[Measure]:
+        """Yield the measures of handoffs, failures, breaker trips and broken assertions."""
         rows, limits = self._rows, self._limits
-        # Some assertions need what only a live run has. Those must not pay for the candidate's.
-        as_reference = rows.lists_any("reference_assertions", *rows.counts_of("assertions"))
-        as_control = np.where(
+        # Some assertions need data that only a live run has. The reference's failures of those must
+        # not offset the candidate's failures of others.
+        by_reference = rows.lists_any("reference_assertions", *rows.counts_of("assertions"))
+        by_control = np.where(
             rows.has_control | self._is_trials, rows["control_broke_assertion"], np.nan
         )
         rates = {
@@ -238,20 +275,20 @@ class Measures:
             "added_assertion_failures": (
                 limits.max_added_assertion_failures,
                 rows["broke_assertion"],
-                np.where(np.isnan(as_control), as_reference, as_control),
+                np.where(np.isnan(by_control), by_reference, by_control),
             ),
         }
-        for name, (limit, own, baseline) in rates.items():
+        for name, (limit, candidate, baseline) in rates.items():
             if limit is None:
                 continue
-            is_open = None
+            is_reviewable = None
             if name.endswith("handoffs"):
                 # Another handoff that changes the outcome is judged by that outcome.
                 is_decided = self.has_outcomes & (rows.success_loss != 0)
-                own, baseline = own * ~is_decided, baseline * ~is_decided
-                is_open = (rows.scores(Aspect(name)).is_open > 0) & ~self.has_outcomes
-                is_open &= rows.flags("can_be_reviewed")
-            added = own - baseline
+                candidate, baseline = candidate * ~is_decided, baseline * ~is_decided
+                is_reviewable = (rows.scores(Aspect(name)).is_open > 0) & ~self.has_outcomes
+                is_reviewable &= rows.flags("can_be_reviewed")
+            added = candidate - baseline
             yield Measure(
                 aspect=Aspect(name),
                 promote_below=limit,
@@ -259,21 +296,25 @@ class Measures:
                 weights=(rows.is_compared & ~np.isnan(added)).astype(np.float64),
                 at_worst=np.nan_to_num(added),
                 at_best=np.nan_to_num(added),
-                own=np.nan_to_num(own),
+                candidate=np.nan_to_num(candidate),
                 baseline=np.nan_to_num(baseline),
-                is_open=None if self.outcomes_decide else is_open,
+                is_reviewable=None if self.outcomes_decide else is_reviewable,
             )
 
     def _one_sided(self, name: str) -> tuple[Floats, Floats]:
-        """Return how often only the candidate does it, and what that is set against.
+        """Return how often only the candidate does something, and the baseline to subtract.
 
-        That is how often only the control does it, or else how often only the reference does.
+        The baseline is how often only the control does it, or else how often only the reference
+        does.
         """
-        own, opposite = (self._rows.scores(each) for each in (Aspect(name), Aspect(name).opposite))
-        baseline = np.where(self._rows.has_control, own.control_low, opposite.candidate_low)
-        return own.candidate_low, baseline
+        scores, opposite = (
+            self._rows.scores(aspect) for aspect in (Aspect(name), Aspect(name).opposite)
+        )
+        baseline = np.where(self._rows.has_control, scores.control_low, opposite.candidate_low)
+        return scores.candidate_low, baseline
 
-    def _ratios(self) -> Iterator[Measure]:
+    def _ratio_measures(self) -> Iterator[Measure]:
+        """Yield the measures of cost and latency."""
         rows, limits = self._rows, self._limits
         delay_s = rows["model_s"] - rows["reference_model_s"]
         excused_s = np.clip(delay_s, 0, LATENCY_GRACE_S * rows["timed_steps"])
@@ -285,12 +326,17 @@ class Measures:
                 rows["reference_model_s"],
             ),
         }
-        for name, (limit, own, baseline) in ratios.items():
+        for name, (limit, candidate, baseline) in ratios.items():
             if limit is None:
                 continue
-            known = (own >= 0) & (baseline > 0) & np.isfinite(own + baseline) & rows.is_compared
+            known = (
+                (candidate >= 0)
+                & (baseline > 0)
+                & np.isfinite(candidate + baseline)
+                & rows.is_compared
+            )
             shares = np.zeros(len(rows))
-            shares[known] = np.round(own[known] / (own + baseline)[known], 3)
+            shares[known] = np.round(candidate[known] / (candidate + baseline)[known], 3)
             yield Measure(
                 aspect=Aspect(name),
                 promote_below=limit / (1 + limit),
@@ -299,13 +345,13 @@ class Measures:
                 at_worst=shares,
                 at_best=shares,
                 lowest=0.0,
-                own=shares,
-                totals=(float(own[known].sum()), float(baseline[known].sum())),
+                candidate=shares,
+                totals=(float(candidate[known].sum()), float(baseline[known].sum())),
             )
 
 
 def review_losses(rows: GateConversations) -> tuple[Floats, Floats]:
-    """Return, at worst and at best, whether the candidate was worse (1) or better (-1).
+    """Return each review's loss at worst and at best: 1 if the candidate was worse, -1 if better.
 
     "Both wrong" does not excuse the candidate, and is not held against it either.
     """
@@ -316,42 +362,19 @@ def review_losses(rows: GateConversations) -> tuple[Floats, Floats]:
     return at_worst, at_best
 
 
-# Find the tools, arguments and segments in which a candidate does worse than its overall rate.
-#
-# A rare tool cannot be shown to be within a limit in any useful time, and it hardly moves the
-# overall
-# rate. So a subgroup is tested the other way round: it blocks a promotion while there is a
-# sign that
-# it is bad.
-
-
-_SUSPICION = 0.05  # The chance of luck under which a subgroup stands out.
-NOISE_DEVIATIONS = 2.0
-_MAX_SEGMENTS = 10  # For each limit. More would only repeat the finding.
-_TILTS = np.array([0.125, 0.25, 0.5, 1, 2, 4, 8, 16])
-
-
-def chance_of_luck(overall: BettingTest, totals: Floats, sizes: Floats) -> Floats:
-    """Bound the chance that so many conversations, drawn from all, add up to so much (Chernoff)."""
-    moments = np.exp(np.outer(_TILTS, overall.amounts)) @ overall.counts / overall.counts.sum()
-    exponents = np.outer(sizes, np.log(moments)) - np.outer(totals, _TILTS)
-    chances: Floats = np.exp(np.minimum(exponents.min(axis=1), 0))
-    return chances
-
-
-def stands_out(subgroup: Measure, overall: BettingTest, subgroups: int) -> bool:
-    """Whether it is over the limit by more than luck, and the control's noise, would explain."""
+def is_suspicious(subgroup: Measure, overall: BettingTest, subgroups: int) -> bool:
+    """Return whether a subgroup is over the limit by more than luck and noise would explain."""
     amounts = subgroup.at_worst[subgroup.counted]
     noise = 0.0 if subgroup.noise is None else subgroup.noise[subgroup.counted].sum()
     if subgroup.promote_below is None or subgroup.worst.rate <= subgroup.promote_below:
         return False
-    [chance] = chance_of_luck(overall, amounts.sum(keepdims=True), np.array([len(amounts)], float))
-    is_beyond_noise = amounts.sum() > NOISE_DEVIATIONS * np.sqrt(noise)
-    return bool(chance * subgroups < _SUSPICION and is_beyond_noise)
+    [chance] = chernoff_bound(overall, amounts.sum(keepdims=True), np.array([len(amounts)], float))
+    is_beyond_noise = amounts.sum() > NOISE_STANDARD_DEVIATIONS * np.sqrt(noise)
+    return bool(chance * subgroups < _SUBGROUP_ALPHA and is_beyond_noise)
 
 
 def worst_segments(measure: Measure, rows: GateConversations, amounts: Floats) -> Iterator[str]:
-    """Yield the label values in which `amounts` are over the limit, and least likely by luck."""
+    """Yield the segments in which `amounts` are over the limit, the least likely by luck first."""
     limit = measure.promote_below or measure.reject_above
     amounts = amounts * measure.counted
     if measure.totals or limit is None or not (amounts > 0).any():
@@ -366,11 +389,12 @@ def worst_segments(measure: Measure, rows: GateConversations, amounts: Floats) -
         return
     names, totals, sizes = zip(*over, strict=True)
     overall = replace(measure, at_worst=amounts).worst
-    chances = chance_of_luck(overall, np.array(totals), np.array(sizes, float))
+    chances = chernoff_bound(overall, np.array(totals), np.array(sizes, float))
     yield from (name for _, name in sorted(zip(chances, names, strict=True))[:_MAX_SEGMENTS])
 
 
 def within_segment(measure: Measure, rows: GateConversations, name: str) -> Measure:
+    """Return the measure on only the conversations of one segment."""
     members, weights = rows.segments[name], np.zeros(len(rows))
     weights[members] = measure.weights[members]
     return replace(measure, weights=weights, segment=name)

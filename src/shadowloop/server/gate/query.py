@@ -1,4 +1,4 @@
-"""Reading a candidate's evidence from the store, with a cache, and deciding on it."""
+"""The gate's entry point, which loads a candidate's evidence from the store and decides on it."""
 
 import difflib
 import math
@@ -21,11 +21,11 @@ from shadowloop.server.comparison.divergence import has_labels, is_sampled
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.gate.assessment import Assessment
-from shadowloop.server.gate.decision import GateReading
+from shadowloop.server.gate.decision import GateSnapshot
 from shadowloop.server.gate.evidence import (
     GateConversations,
     GateEvidence,
-    Setting,
+    SettingSource,
     UnfinishedTrials,
 )
 from shadowloop.server.gate.results import Basis, GateResult, GateTarget
@@ -34,11 +34,12 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 _SQL = Queries("shadowloop.server.gate")
 _TABLES = ("agents", "conversations", "pair_summaries")
 _HUMAN = "human"
-_CACHE: QueryCache[GateReading] = QueryCache(max_entries=64)
+_CACHE: QueryCache[GateSnapshot] = QueryCache(max_entries=64)
 
-# How long a conversation with no shadow at all is expected to get one. Past that it was never
-# taken up, as when `serve` was down, and which ones those are does not depend on the answers.
-_EXPECTED_WITHIN_S = 900
+# A conversation with no shadow is expected to get one within this time. After that it was never
+# picked up, for example because `serve` was down. Leaving those out adds no bias, because it does
+# not depend on the answers.
+_MAX_SHADOW_DELAY_S = 900
 
 
 def read_gate(
@@ -48,10 +49,11 @@ def read_gate(
     reference: str | None = None,
     now_s: float | None = None,
 ) -> GateResult:
-    """Return the verdict on a candidate. Whatever is not in the store is a hold, not an error.
+    """Return the verdict on a candidate.
 
-    `reference` defaults to the agent's. With the same `warehouse`, it is cheap to call again until
-    the store changes.
+    An agent or a candidate that is not in the store gives a hold, and not an error. `reference`
+    defaults to the agent's. With the same `warehouse`, calling again is cheap until the store
+    changes.
     """
     target = GateTarget(agent=agent, candidate=candidate, reference=reference)
     return assess(warehouse, target, now_s)[0]
@@ -60,30 +62,35 @@ def read_gate(
 def assess(
     warehouse: Warehouse, target: GateTarget, now_s: float | None = None
 ) -> tuple[GateResult, Assessment | None]:
-    """As `read_gate`, and also return what the verdict rests on, if there is any evidence."""
+    """Return the verdict like `read_gate`, and its assessment if there is any evidence."""
     settings = warehouse.config.agent(target.agent)
 
     def clock() -> float:
         return time.time() if now_s is None else now_s
 
-    def read() -> GateReading:
+    def read() -> GateSnapshot:
         read_s = clock()
-        found = with_tables(
-            warehouse, _TABLES, lambda tables: _load(tables, target, settings, read_s), ANALYSING
+        loaded = with_tables(
+            warehouse,
+            _TABLES,
+            lambda tables: _load_evidence(tables, target, settings, read_s),
+            ANALYSING,
         )
         uses = read_budgets(warehouse, target.agent)
-        said = [str(use) for use in uses if use.waiting and target.candidate in use.candidates]
-        if isinstance(found, GateEvidence):
-            found = replace(found, budget_notes=said)
+        budget_notes = [
+            str(use) for use in uses if use.waiting and target.candidate in use.candidates
+        ]
+        if isinstance(loaded, GateEvidence):
+            loaded = replace(loaded, budget_notes=budget_notes)
         else:
-            found = replace(found, reasons=[*found.reasons, *said])
-        return GateReading(found, settings.gate, read_s)
+            loaded = replace(loaded, reasons=[*loaded.reasons, *budget_notes])
+        return GateSnapshot(loaded, settings.gate, read_s)
 
-    reading = _CACHE.get_current(warehouse, target, read, lambda last: last.holds_at(clock()))
+    reading = _CACHE.get_current(warehouse, target, read, lambda last: last.is_valid_at(clock()))
     return reading.at(clock())
 
 
-def _load(
+def _load_evidence(
     tables: Connection, target: GateTarget, settings: AgentConfig, now_s: float
 ) -> GateEvidence | GateResult:
     """Return the evidence, or a hold that says why there is none."""
@@ -109,10 +116,10 @@ def _load(
         name: getattr(target, name) for name in ("agent", "candidate", "reference", "definition")
     }
     table = _SQL.table(tables, "pairs", **names, control_definition=control_definition)
-    rows = GateConversations(_with_untaken_runs(table, configured))
+    rows = GateConversations(_with_pending_runs(table, configured))
     unshadowed = []
     if definition and configured:
-        since_s = max(now_s - _EXPECTED_WITHIN_S, rows["active_s"].min() - 1)
+        since_s = max(now_s - _MAX_SHADOW_DELAY_S, rows["active_s"].min() - 1)
         recent = _SQL.rows(tables, "unshadowed", **names, since_s=since_s)
         unshadowed = [row for row in recent if _is_chosen(row, configured)]
     write_tools = _SQL.rows(tables, "write_tools", agent=target.agent, reference=target.reference)
@@ -129,7 +136,9 @@ def _load(
         target=target,
         conversations=rows,
         control=control,
-        judge=_setting(settings.judge is not None, settings.is_judge_off, basis == "step shadows"),
+        judge=_setting_source(
+            settings.judge is not None, settings.is_judge_off, basis == "step shadows"
+        ),
         is_human_reference=is_human,
         reference_write_tools=frozenset(row["tool"] for row in write_tools),
         live_versions=agent["live_versions"] if must_be_live else (),
@@ -137,7 +146,7 @@ def _load(
         reference_unfinished=reference_unfinished,
         unshadowed_began_s=[row["began_s"] for row in unshadowed],
         expires_s=min((row["active_s"] for row in unshadowed), default=math.inf)
-        + _EXPECTED_WITHIN_S,
+        + _MAX_SHADOW_DELAY_S,
     )
 
 
@@ -149,28 +158,34 @@ def _usable_definitions(
     prefix = configured.definition if configured else ""
     shadows = [row for row in stored if row["definition"]]
     current = [row for row in shadows if row["definition"].startswith(prefix)]
-    own = [row for row in (current if shadows else stored) if row["reference"] == target.reference]
-    return [row for row in own if row["definition"] == own[0]["definition"]]
+    matching = [
+        row for row in (current if shadows else stored) if row["reference"] == target.reference
+    ]
+    return [row for row in matching if row["definition"] == matching[0]["definition"]]
 
 
 def _control(
     settings: AgentConfig, target: GateTarget, mode: str, usable: Sequence[Row]
-) -> tuple[Setting, str | None]:
+) -> tuple[SettingSource, str | None]:
     """Return how the control is set, and the definition of the one that counts."""
     if target.basis == "trials" or target.reference == _HUMAN:
         return "none", None
     controls = (*settings.control, settings.candidates.get(target.reference or ""))
-    configured = next((each for each in controls if each and each.mode == mode), None)
+    configured = next((control for control in controls if control and control.mode == mode), None)
     expected = configured or settings.control_for(target.candidate)
     stored = [row["control_definition"] for row in usable if row["control_definition"]]
-    matching = [each for each in stored if expected and each.startswith(expected.definition)]
-    setting = _setting(configured is not None, settings.is_control_off, expected is not None)
+    matching = [
+        definition
+        for definition in stored
+        if expected and definition.startswith(expected.definition)
+    ]
+    setting = _setting_source(configured is not None, settings.is_control_off, expected is not None)
     if setting in ("configured", "off"):
         return setting, next(iter(matching), None)
     return setting, next(iter(matching or stored), None)
 
 
-def _setting(is_configured: bool, is_off: bool, has_default: bool) -> Setting:
+def _setting_source(is_configured: bool, is_off: bool, has_default: bool) -> SettingSource:
     if is_configured:
         return "configured"
     return "off" if is_off else "default" if has_default else "none"
@@ -181,8 +196,8 @@ def _is_chosen(conversation: Row, candidate: Candidate) -> bool:
     return is_in_sample and has_labels(orjson.loads(conversation["labels"]), candidate)
 
 
-def _with_untaken_runs(table: pa.Table, configured: Candidate | None) -> pa.Table:
-    """Count as pending the later turns that the candidate has not begun, if it is due them."""
+def _with_pending_runs(table: pa.Table, configured: Candidate | None) -> pa.Table:
+    """Return the table, counting as pending the turns that the candidate has yet to begin."""
     steps = np.zeros(len(table), np.int64)
     column = table["untaken_runs"].combine_chunks()
     runs: list[dict[str, Any]] = column.flatten().to_pylist()
@@ -202,6 +217,7 @@ def _why_no_evidence(
     stored: Sequence[Row],
     settings: AgentConfig,
 ) -> GateResult:
+    """Return a hold that says why the candidate has nothing to compare, and what to do."""
     candidate, reference = target.candidate, target.reference or incumbent
 
     def hold(reason: str, next_step: str | None = None) -> GateResult:

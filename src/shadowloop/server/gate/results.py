@@ -1,4 +1,7 @@
-"""What the gate answers. It holds names, counts and rates, and no text from a conversation."""
+"""The gate's result, as Python callers and the JSON get it.
+
+It holds names, counts and rates, and no text from a conversation.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,29 +10,33 @@ from typing import Any, Literal
 
 Verdict = Literal["promote", "hold", "reject"]
 Basis = Literal["trials", "step shadows", "run shadows"]
+"""What the candidate's evidence comes from."""
 Status = Literal["met", "broken", "undecided", "no_data"]
+"""The result of testing one limit."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GateTarget:
-    """Who is compared with whom. A shadow has a `definition`."""
+    """The candidate to decide on, and the reference that it is compared with."""
 
     agent: str
     candidate: str
     reference: str | None = None
+    """None asks for the agent's current reference."""
     basis: Basis | None = None
     definition: str | None = None
+    """The hash of a shadow's configuration. It is None for recorded trials."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AsReviewed:
-    """How much more often the candidate was worse than better, by a random sample of reviews."""
+    """The net share of conversations in which the candidate was worse, estimated from reviews."""
 
     status_before: Status
     """The limit's status by the rate of differences alone."""
     at_best: float
     at_worst: float
-    """Here "both wrong" and skipped conversations count as worse."""
+    """The estimate when "both wrong" and skipped conversations count as worse."""
     low: float
     high: float
     reviews: int
@@ -37,7 +44,10 @@ class AsReviewed:
 
 @dataclass(frozen=True, kw_only=True)
 class LimitResult:
-    """How the candidate stands against one limit. Figures are net rates, or else ratios."""
+    """The result of testing one limit.
+
+    Figures are rates net of the noise floor. For cost and latency they are ratios.
+    """
 
     name: str
     status: Status
@@ -45,17 +55,20 @@ class LimitResult:
     promote_below: float | None
     reject_above: float | None
     estimate: float | None = None
-    """It counts what is unknown as different."""
+    """The observed rate, counting what is unknown as different."""
     low: float | None = None
+    """The confidence bound that rejection uses. None means that there is no bound."""
     high: float | None = None
-    """Promotion goes by `high`, and rejection by `low`. None is no bound."""
+    """The confidence bound that promotion uses. None means that there is no bound."""
     noise_floor: float | None = None
+    """How often the control differs from the reference."""
     total_ratio: float | None = None
-    """The ratio of the sums, where `estimate` gives each conversation the same say."""
+    """The ratio of the sums. In contrast, `estimate` weights all conversations equally."""
     as_reviewed: AsReviewed | None = None
 
     @property
     def is_overruled(self) -> bool:
+        """Whether reviews changed the status that the rate alone gave."""
         return self.as_reviewed is not None and self.as_reviewed.status_before != self.status
 
 
@@ -66,8 +79,9 @@ class ConversationCounts:
     settled: int = 0
     waiting: int = 0
     overdue: int = 0
-    """Still open after `longest_wait_s`."""
+    """Those that were still open after `longest_wait_s`."""
     compared: int = 0
+    """Those with all their answers, on which the limits are tested."""
     evidence: int = 0
     """Those in which a side wrote, or did what else the `evidence` setting names."""
     forgiven: int = 0
@@ -76,7 +90,9 @@ class ConversationCounts:
     unjudged_share: float | None = None
     """The share that could not be compared, or in which something is still unknown."""
     coverage: float | None = None
+    """The share of the chosen steps that the candidate was judged on."""
     failed_controls: float | None = None
+    """The share of compared conversations in which the control failed or is missing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +113,7 @@ class ReviewCounts:
 
 @dataclass(frozen=True, kw_only=True)
 class SuccessRates:
-    """Rates on the conversations in which both outcomes are known."""
+    """Each side's success rate, in the conversations in which both outcomes are known."""
 
     conversations: int
     candidate: float
@@ -106,6 +122,8 @@ class SuccessRates:
 
 @dataclass(frozen=True, kw_only=True)
 class GateResult:
+    """A verdict on one candidate, with its reasons and the result of each limit."""
+
     verdict: Verdict
     summary: str = field(init=False)
     """What to do, and the main reason."""
@@ -116,7 +134,7 @@ class GateResult:
     next_step: str | None = None
     more_conversations: int | None = None
     more_runs: int | None = None
-    """This and `more_conversations` are None unless more of the same would end a hold."""
+    """How many more runs would end a hold. Like `more_conversations`, None if more would not."""
     more_reviews: int | None = None
     """About how many more reviews would tell who is right, where that is the open question."""
     has_control: bool = False
@@ -129,6 +147,7 @@ class GateResult:
     def without_evidence(
         cls, target: GateTarget, reason: str, next_step: str | None = None
     ) -> "GateResult":
+        """Return a hold for a candidate that has nothing to compare."""
         return cls(verdict="hold", reasons=[reason], subject=target, next_step=next_step)
 
     def __post_init__(self) -> None:
@@ -142,6 +161,7 @@ class GateResult:
         object.__setattr__(self, "summary", f"{advice[self.verdict]}. {reason}")
 
     def as_json(self) -> dict[str, Any]:
+        """Return the result as `shadowloop gate --json` prints it."""
         fields = dataclasses.asdict(self)
         target = fields.pop("subject")
         return {"verdict": self.verdict, "summary": self.summary, **target, **fields}

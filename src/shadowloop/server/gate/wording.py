@@ -1,4 +1,4 @@
-"""The gate's measures as sentences that count conversations."""
+"""Sentences and figures that describe the gate's measures to users."""
 
 from collections.abc import Collection, Mapping
 
@@ -18,10 +18,10 @@ from shadowloop.server.comparison.decisions import (
 from shadowloop.server.gate.measures import LATENCY_GRACE_S, SUCCESS, Measure
 from shadowloop.server.gate.results import AsReviewed, GateTarget, LimitResult
 
-_LONGEST_NAME = 60
+_MAX_NAME_LENGTH = 60
 _ONE_SIDED_DETAILS = ("refusal", "cut", "empty", "language", "format")
 # What the candidate did, for each limit.
-_DID = {
+_ACTIONS = {
     "missed_writes": "left out or changed a write",
     "extra_writes": "added or changed a write",
     "missed_reads": "left out or changed a lookup",
@@ -38,7 +38,7 @@ _DID = {
     "added_trips": "tripped a breaker",
     "added_assertion_failures": "broke an assertion",
 }
-_DID_IN_A_REPLY = {
+_REPLY_ACTIONS = {
     LARGER: "quoted a larger number",
     SMALLER: "quoted a smaller number",
     "number": "quoted a different number",
@@ -48,8 +48,8 @@ _DID_IN_A_REPLY = {
     "negation": "said the opposite",
     "language": "replied in another language",
     "format": "replied in another format",
-    "refusal": _DID["added_refusals"],
-    "cut": _DID["added_cut_replies"],
+    "refusal": _ACTIONS["added_refusals"],
+    "cut": _ACTIONS["added_cut_replies"],
     "empty": "gave no reply",
 }
 
@@ -79,10 +79,12 @@ RISKS = {
 
 
 def title(limit: LimitResult) -> str:
+    """Return a limit's name in words."""
     return limit.name.replace("_", " ")
 
 
 def figure(limit: LimitResult, value: float | None) -> str:
+    """Return one of a limit's figures as text: a ratio for cost and latency, else a percentage."""
     if value is None:
         return "-"
     if limit.name in ("cost", "latency"):
@@ -92,26 +94,30 @@ def figure(limit: LimitResult, value: float | None) -> str:
 
 
 def reviewed_range(as_reviewed: AsReviewed) -> str:
+    """Return the estimate from reviews, as a range if its best and worst cases differ."""
     best, worst = f"{as_reviewed.at_best:z.1%}", f"{as_reviewed.at_worst:z.1%}"
     return best if best == worst else f"{best} to {worst}"
 
 
 def name_of(name: str) -> str:
     """Return a tool's, an argument's or a label's name, cut to a length that reads well."""
-    return name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}…"
+    return name if len(name) <= _MAX_NAME_LENGTH else f"{name[:_MAX_NAME_LENGTH]}…"
 
 
 def by_rule(runs: Mapping[str, int], among: Collection[str] | None = None) -> str:
+    """Return a list such as "repeat in 3 runs, cycle in 1 run", the commonest rule first."""
     chosen = sorted((rule for rule in runs if among is None or rule in among), key=runs.__getitem__)
     return ", ".join(f"{rule} in {counted(runs[rule], 'run')}" for rule in reversed(chosen))
 
 
 def review_link(target: GateTarget) -> str:
+    """Return the address of the candidate's review queue."""
     reference = target.reference if target.reference == "human" else None
     return link("/review", agent=target.agent, candidate=target.candidate, reference=reference)
 
 
 def reference_name(target: GateTarget) -> str:
+    """Return what to call the reference in a sentence."""
     names = {"human": "the operators", "unversioned": "the live agent", None: "the reference"}
     return names.get(target.reference) or str(target.reference)
 
@@ -119,41 +125,43 @@ def reference_name(target: GateTarget) -> str:
 def finding(measure: Measure, target: GateTarget) -> str:
     """Return what the candidate did and how often, beside the control or the reference."""
     if measure.totals:
-        return _ratio(measure.aspect.limit, measure.totals[0] / measure.totals[1], target)
+        return _ratio_finding(measure.aspect.limit, measure.totals[0] / measure.totals[1], target)
     where = f"Where {name_of(measure.segment)}, " if measure.segment else ""
     if measure.aspect.limit == SUCCESS:
-        return where + _success(measure, target)
-    own = measure.own[measure.counted]
-    differing, unknown = round(float(np.nansum(own))), int(np.isnan(own).sum())
+        return where + _success_finding(measure, target)
+    values = measure.candidate[measure.counted]
+    differing, unknown = round(float(np.nansum(values))), int(np.isnan(values).sum())
     total = counted(max(round(measure.worst.size), differing, unknown), "conversation")
     if unknown > differing:
-        return where + _unknown(measure.aspect, target, f"in {unknown:,} of {total}")
-    said = f"{where}{target.candidate} {_did(measure.aspect, target)} in {differing:,} of {total}"
+        return where + _unknown_finding(measure.aspect, target, f"in {unknown:,} of {total}")
+    sentence = (
+        f"{where}{target.candidate} {_action(measure.aspect, target)} in {differing:,} of {total}"
+    )
     if measure.baseline is None:
-        return f"{said}."
-    usual = round(float(measure.baseline[measure.counted].sum()))
+        return f"{sentence}."
+    baseline_count = round(float(measure.baseline[measure.counted].sum()))
     reference = reference_name(target)
     is_one_sided = (
         measure.aspect.limit == "added_refusals" or measure.aspect.detail in _ONE_SIDED_DETAILS
     )
     if measure.noise is None or is_one_sided:
-        return f"{said}; {reference} did in {usual:,}."
+        return f"{sentence}; {reference} did in {baseline_count:,}."
     differs = "differ from each other" if target.reference == "human" else "differs from itself"
-    return f"{said}; {reference} {differs} in {usual:,}."
+    return f"{sentence}; {reference} {differs} in {baseline_count:,}."
 
 
-def _did(aspect: Aspect, target: GateTarget) -> str:
+def _action(aspect: Aspect, target: GateTarget) -> str:
     limit, tool, argument, detail = aspect
     tool, argument = name_of(tool), name_of(argument)
     if argument:
         return f"called {tool} with a {detail or 'different'} {argument}"
     if tool and limit != PROSE:
         return f"{'left out' if limit.startswith('missed') else 'added'} or changed a {tool} call"
-    said = _DID_IN_A_REPLY.get(detail, _DID[limit]) if limit == REPLIES else _DID[limit]
-    return said.format(reference=reference_name(target))
+    sentence = _REPLY_ACTIONS.get(detail, _ACTIONS[limit]) if limit == REPLIES else _ACTIONS[limit]
+    return sentence.format(reference=reference_name(target))
 
 
-def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
+def _unknown_finding(aspect: Aspect, target: GateTarget, where: str) -> str:
     limit, tool, argument, _ = aspect
     candidate = target.candidate
     text = f"value for {name_of(f'{tool}.{argument}')}" if argument else "text in a tool call"
@@ -172,18 +180,20 @@ def _unknown(aspect: Aspect, target: GateTarget, where: str) -> str:
     return f"{candidate} could not be judged on {what} {where}."
 
 
-def _success(measure: Measure, target: GateTarget) -> str:
+def _success_finding(measure: Measure, target: GateTarget) -> str:
     assert measure.baseline is not None
-    own, reference = (1 - side[measure.counted] for side in (measure.own, measure.baseline))
-    known = ~np.isnan(own)
+    values, reference = (
+        1 - side[measure.counted] for side in (measure.candidate, measure.baseline)
+    )
+    known = ~np.isnan(values)
     return (
-        f"{target.candidate} succeeded in {own[known].sum():,.0f} of "
+        f"{target.candidate} succeeded in {values[known].sum():,.0f} of "
         f"{counted(int(known.sum()), 'case')}; {reference_name(target)} succeeded in "
         f"{reference[known].sum():,.0f}."
     )
 
 
-def _ratio(name: str, ratio: float, target: GateTarget) -> str:
+def _ratio_finding(name: str, ratio: float, target: GateTarget) -> str:
     candidate, reference = target.candidate, reference_name(target)
     if name == "cost":
         return f"{candidate} cost {ratio:.2f} times as much as {reference}."

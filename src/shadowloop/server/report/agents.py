@@ -1,4 +1,7 @@
-"""An agent's own figures: versions, context, trips, assertions, side effects and latency."""
+"""Tables of one agent's own figures: versions, context, trips, assertions and latency.
+
+Each function takes one of the `agents` in the report's JSON.
+"""
 
 from shadowloop.records.errors import counted
 from shadowloop.server.analytics.cells import (
@@ -29,6 +32,7 @@ _EXAMPLE = Column(
 
 
 def summary(agent: Row) -> str:
+    """Return a line with the agent's number of runs and its reference."""
     incomplete = f" ({agent['incomplete_runs']:,} incomplete)" if agent["incomplete_runs"] else ""
     return f"{counted(agent['runs'], 'run')}{incomplete}, reference {agent['reference']}"
 
@@ -57,7 +61,7 @@ def _total_cost(row: Row) -> str:
 
 
 def _steps_per_run(row: Row) -> str:
-    """An operator's list of actions does not say how many steps were taken."""
+    """Return the mean number of steps, which is unknown for an operator's list of actions."""
     is_a_list = row["source"] == "human" and not row["steps"]
     return UNKNOWN if is_a_list else f"{row['steps_per_run']:.1f}"
 
@@ -78,11 +82,11 @@ def pass_k(agent: Row) -> DisplayTable:
 
 
 def context_by_step(agent: Row) -> DisplayTable:
-    """Steps 1, 2, 5, 10, 20, 50 and so on, and the deepest."""
-    every = agent["context_by_step"]
-    deepest = {version_name(row): row for row in every}.values()
+    """Return the context's size at steps 1, 2, 5, 10, 20, 50 and so on, and at the deepest."""
+    rows = agent["context_by_step"]
+    deepest = {version_name(row): row for row in rows}.values()
     shown = [
-        row for row in every if str(row["step"]).rstrip("0") in ("1", "2", "5") or row in deepest
+        row for row in rows if str(row["step"]).rstrip("0") in ("1", "2", "5") or row in deepest
     ]
     columns = (
         _VERSION,
@@ -93,7 +97,7 @@ def context_by_step(agent: Row) -> DisplayTable:
         figure("largest", "max_tokens"),
     )
     caption = "Steps are counted through the conversation."
-    if any(row["estimated"] for row in every):
+    if any(row["estimated"] for row in rows):
         caption += " Where no usage was reported, tokens are estimated from the text."
     return DisplayTable("Context tokens by step", columns, shown, caption)
 
@@ -145,6 +149,7 @@ def assertions(agent: Row) -> DisplayTable:
 
 
 def side_effects(agent: Row) -> DisplayTable:
+    """Return the side effects that candidates attempted and the sandbox refused."""
     columns = (
         _VERSION,
         Column("tried", lambda row: _ATTEMPTS[row["rule"]], is_text=True),
@@ -161,7 +166,7 @@ def side_effects(agent: Row) -> DisplayTable:
 
 
 def latency(agent: Row) -> DisplayTable:
-    """Runs and steps, and the ten tools with the longest tails."""
+    """Return the latency of runs, of steps, and of the ten tools with the longest tails."""
     tools = [row for row in agent["latency"] if row["tool"] is not None]
     slowest = sorted(tools, key=lambda row: -row["p99_s"])[:10]
     columns = (

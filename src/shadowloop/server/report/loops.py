@@ -1,4 +1,8 @@
-"""The loop figures in words and tables. They are given as `--json` prints them."""
+"""Tables and sentences for the loop figures.
+
+The functions take the figures as `--json` prints them: `loops` is one agent's, `part` is a slice,
+and `rate`, `fit` and `band` are the records within a slice.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -27,10 +31,12 @@ _MAX_SLICES_BY_TOOL = 4
 
 
 def noun(loops: Row) -> str:
+    """Return what the figures are sliced by, such as "version" or a label's name."""
     return Slicing(loops["by"]).noun
 
 
 def slicings(labels: Sequence[str]) -> list[str]:
+    """Return every value that `by` can take, given the agent's labels."""
     return ["version", "model", *(f"label:{name}" for name in labels)]
 
 
@@ -39,11 +45,12 @@ def slice_name(part: Row) -> str:
 
 
 def parts(loops: Row) -> list[Row]:
-    """The slices, and then the whole where it differs from them."""
+    """Return the slices, followed by the whole agent if there are several."""
     return [*loops["slices"], *([loops["overall"]] if len(loops["slices"]) > 1 else [])]
 
 
 def share(rate: Row) -> str:
+    """Return a rate as text such as "12.0% of 50"."""
     return f"{percent(rate['rate'])} of {rate['total']:,}" if rate["total"] else UNKNOWN
 
 
@@ -56,19 +63,21 @@ def share_and_interval(rate: Row) -> str:
 
 
 def counts(rate: Row, of: str) -> str:
+    """Return a rate as text such as "6 of 50 tasks (6% to 24%)"."""
     if not rate["total"]:
         return f"no {of} to judge"
     return f"{rate['hits']:,} of {counted(rate['total'], of)} ({interval(rate)})"
 
 
 def near_one(value: float, fit: Row) -> str:
-    """A figure of `fit`, with enough places that 99.97% is not shown as 100.0%."""
-    highest = max(each for each in (0, fit["low"], fit["per_step"], fit["high"]) if each < 1)
+    """Return a figure of `fit`, with enough decimals that 99.97% is not shown as 100.0%."""
+    highest = max(bound for bound in (0, fit["low"], fit["per_step"], fit["high"]) if bound < 1)
     places = next((places for places in range(1, 5) if 1 - highest >= 5 * 10 ** -(places + 2)), 5)
     return "100%" if value == 1 else f"{value:.{places}%}"
 
 
 def per_step(fit: Row | None) -> str:
+    """Return the reliability per step, with its interval."""
     return f"{near_one(fit['per_step'], fit)} ({per_step_interval(fit)})" if fit else UNKNOWN
 
 
@@ -77,22 +86,25 @@ def per_step_interval(fit: Row) -> str:
 
 
 def depth_name(band: Row) -> str:
-    least, most = band["least"], band["most"]
-    if least is None:
+    """Return a band of steps or turns as text such as "6-10"."""
+    low, high = band["least"], band["most"]
+    if low is None:
         return "unknown"
-    return f"{least}+" if most is None else str(least) if least == most else f"{least}-{most}"
+    return f"{low}+" if high is None else str(low) if low == high else f"{low}-{high}"
 
 
 def window_name(band: Row) -> str:
-    least, below = band["least"], band["below"]
-    if least is None:
+    """Return a band of the context window as text such as "25-50%"."""
+    low, below = band["least"], band["below"]
+    if low is None:
         return "unknown"
     if below is None:
-        return f"{least:.0%}+"
-    return f"{least * 100:.0f}-{below:.0%}" if least else f"<{below:.0%}"
+        return f"{low:.0%}+"
+    return f"{low * 100:.0f}-{below:.0%}" if low else f"<{below:.0%}"
 
 
 def cost_sentence(loops: Row) -> str:
+    """Return what the failures cost, and its projection to a day and a year."""
     costs = loops["overall"]["costs"]
     failures = counted(costs["failures"], "failure")
     if not costs["failures"]:
@@ -105,17 +117,17 @@ def cost_sentence(loops: Row) -> str:
         model = "unknown model spend" if spend is None else f"{dollars(spend)} of model spend"
         made_of = f"({dollars(loops['failure_cost_usd'])} each, and {model})"
     bound = "at least " if costs["priced_failures"] < costs["failures"] else ""
-    said = f"{failures} cost {bound}{dollars(costs['failures_usd'])} {made_of}."
-    if not (ahead := costs["projection"]):
-        return f"{said} No projection: {loops['why_no_projection']}."
+    sentence = f"{failures} cost {bound}{dollars(costs['failures_usd'])} {made_of}."
+    if not (projected := costs["projection"]):
+        return f"{sentence} No projection: {loops['why_no_projection']}."
     return (
-        f"{said} At the pace of these {length_of_time(ahead['span_s'])}, that is "
-        f"{_daily(ahead)} a day and {round_dollars(ahead['yearly_usd'])} a year."
+        f"{sentence} At the pace of these {length_of_time(projected['span_s'])}, that is "
+        f"{_daily(projected)} a day and {round_dollars(projected['yearly_usd'])} a year."
     )
 
 
 def fit_sentence(loops: Row) -> str:
-    """Names the slices in which the curve explains nothing."""
+    """Return a sentence that names the slices in which the fitted curve explains nothing."""
     unfit = [
         slice_name(part)
         for part in loops["slices"]
@@ -225,9 +237,9 @@ def costs(loops: Row) -> DisplayTable:
     def column(title: str, key: str, show: Callable[[float | None], str] = dollars) -> Column:
         return Column(title, lambda part: show(part["costs"][key]))
 
-    def ahead(title: str, show: Callable[[Row], str]) -> Column:
+    def projected(title: str, show: Callable[[Row], str]) -> Column:
         def cell(part: Row) -> str:
-            return show(found) if (found := part["costs"]["projection"]) else UNKNOWN
+            return show(projection) if (projection := part["costs"]["projection"]) else UNKNOWN
 
         return Column(title, cell)
 
@@ -239,8 +251,10 @@ def costs(loops: Row) -> DisplayTable:
         column("their cost", "failures_usd"),
     ]
     if loops["overall"]["costs"]["projection"]:
-        columns.append(ahead("a day", _daily))
-        columns.append(ahead("a year", lambda found: round_dollars(found["yearly_usd"])))
+        columns.append(projected("a day", _daily))
+        columns.append(
+            projected("a year", lambda projection: round_dollars(projection["yearly_usd"]))
+        )
     known = loops["overall"]["costs"]
     rows = parts(loops) if known["priced_tasks"] or known["failures_usd"] else []
     caption = "The cost of a success includes what was spent on the failures."
@@ -280,16 +294,16 @@ def _retry_columns(title: str, of: Callable[[Row], Row]) -> tuple[Column, ...]:
     )
 
 
-def _daily(ahead: Row) -> str:
-    daily = round_dollars(ahead["daily_usd"])
-    if ahead["daily_low_usd"] is None:
+def _daily(projected: Row) -> str:
+    daily = round_dollars(projected["daily_usd"])
+    if projected["daily_low_usd"] is None:
         return daily
-    low, high = (round_dollars(ahead[end]) for end in ("daily_low_usd", "daily_high_usd"))
+    low, high = (round_dollars(projected[end]) for end in ("daily_low_usd", "daily_high_usd"))
     return f"{daily} ({low} to {high})"
 
 
 def round_dollars(value: float) -> str:
-    """A projection is good to three digits at most."""
+    """Return a projected amount rounded to three digits, which is all the precision it has."""
     if value >= 100:
         return f"${float(f'{value:.3g}'):,.0f}"
     return f"${value:.2f}" if value >= 0.01 else dollars(value)

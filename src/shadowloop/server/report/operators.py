@@ -1,4 +1,7 @@
-"""How an agent agrees with human operators."""
+"""Tables and sentences on how an agent agrees with human operators.
+
+Each function takes one of an agent's `operators` in the report's JSON.
+"""
 
 from collections import Counter
 from functools import partial
@@ -20,6 +23,7 @@ _OTHERS = "(other tools)"
 
 
 def headline(compared: Row) -> str:
+    """Return the rate of agreement as a sentence."""
     return (
         f"{compared['version']} agrees with the operators on {percent(compared['agreement'])} of "
         f"{counted(compared['pairs'], compared['unit'])} "
@@ -28,19 +32,23 @@ def headline(compared: Row) -> str:
 
 
 def beside(compared: Row) -> str:
-    said = [
+    """Return the details that go under the headline."""
+    sentences = [
         f"{counted(compared['cases'], 'case')}.",
         f"Leaving arguments aside, it agrees on {percent(compared['agreement_on_tools'])}.",
     ]
     if compared["mode"] == "step":
-        said.append("Two replies agree, unless a judge says otherwise.")
+        sentences.append("Two replies agree, unless a judge says otherwise.")
     if not compared["never_done"]:
-        said.append("It chose no tool that the operators never used.")
-    return " ".join(said)
+        sentences.append("It chose no tool that the operators never used.")
+    return " ".join(sentences)
 
 
 def confusion(compared: Row) -> DisplayTable:
-    """Columns go by the numbers of the rows, since tools' names are too long to head them."""
+    """Return the confusion matrix of the operators' actions against the agent's.
+
+    Columns are headed by the numbers of the rows, since tools' names are too long.
+    """
     actions = _commonest_actions(compared)
     rows: dict[str, Row] = {
         action: {
@@ -51,12 +59,12 @@ def confusion(compared: Row) -> DisplayTable:
         for number, action in enumerate(actions, start=1)
     }
     for cell in compared["confusion"]:
-        theirs, ours = (
+        operator_action, agent_action = (
             action if action in rows else _OTHERS
             for action in (cell["operator_action"], cell["agent_action"])
         )
         for count in ("actions", "other_arguments"):
-            rows[theirs][count][ours] += cell[count]
+            rows[operator_action][count][agent_action] += cell[count]
     columns = [
         Column(f"{number}.", partial(_confusion_cell, action))
         for number, action in enumerate(actions, start=1)
@@ -87,6 +95,7 @@ def _confusion_cell(agent_action: str, row: Row) -> str:
 
 
 def never_done(compared: Row) -> DisplayTable:
+    """Return the tools that the agent chose and no operator ever used."""
     columns = (
         text("tool", "tool"),
         figure("cases", "cases"),

@@ -1,4 +1,7 @@
-"""How two versions differ."""
+"""Tables and sentences on how two versions differ.
+
+Most functions take one row of an agent's `divergence` in the report's JSON.
+"""
 
 import json
 
@@ -32,7 +35,7 @@ _UNITS = {
     "trial": "trial",
     "shadowed trial": "shadowed trial",
 }
-_HOW_TO_GET_A_FLOOR = {
+_NOISE_FLOOR_ADVICE = {
     "step": "give `control`, under the agent, an endpoint that serves the reference's model",
     "run": 'set `control = "module:function"` under the agent, naming the reference\'s entry,',
     "trial": "record a second trial of the reference",
@@ -47,30 +50,36 @@ _RATES = (
 
 
 def call_text(call: Row) -> str:
+    """Return a tool call as one line of printable text."""
     return f"{call['tool']} {json.dumps(call['arguments'], ensure_ascii=False)}".encode(
         errors="replace"
     ).decode()
 
 
-def _is_of_operators(pair: Row) -> bool:
-    """Whether operators stand where a candidate would."""
+def _candidate_is_human(pair: Row) -> bool:
+    """Return whether human operators are on the candidate's side of the pair."""
     return pair["candidate"] == "human" and not pair["is_control"]
 
 
 def title(pair: Row) -> str:
     other = "itself" if pair["is_control"] else pair["reference"]
-    name = "what operators did" if _is_of_operators(pair) else pair["candidate"]
+    name = "what operators did" if _candidate_is_human(pair) else pair["candidate"]
     return f"{name} against {other}, by {_UNITS[pair['unit']]}"
 
 
 def kinds(pair: Row) -> dict[str, int]:
-    """Without a judge, replies were not compared, and a count of 0 would say that they agree."""
+    """Return the number of pairs of each kind of difference.
+
+    Replies are left out if none differ. Without a judge they were not compared, and a count of 0
+    would say that they agree.
+    """
     return {kind: pairs for kind, pairs in pair["kinds"].items() if pairs or kind != "reply"}
 
 
 def headline(pair: Row) -> str:
+    """Return the rate of divergence as a sentence."""
     other = "itself" if pair["is_control"] else pair["reference"]
-    subject = "operators differ" if _is_of_operators(pair) else f"{pair['candidate']} differs"
+    subject = "operators differ" if _candidate_is_human(pair) else f"{pair['candidate']} differs"
     return (
         f"{subject} from {other} on {percent(pair['rate'])} of "
         f"{counted(pair['pairs'], _UNITS[pair['unit']])} "
@@ -79,12 +88,13 @@ def headline(pair: Row) -> str:
 
 
 def against_floor(pair: Row) -> str:
+    """Return how the rate compares with the noise floor, or how to get a noise floor."""
     if pair["is_control"]:
         return "This is the noise floor."
     if pair["noise_floor"] is None:
-        if pair["has_human_reference"] or pair["unit"] not in _HOW_TO_GET_A_FLOOR:
+        if pair["has_human_reference"] or pair["unit"] not in _NOISE_FLOOR_ADVICE:
             return "No noise floor: operators cannot be run again."
-        return f"No noise floor yet: {_HOW_TO_GET_A_FLOOR[pair['unit']]} to measure it."
+        return f"No noise floor yet: {_NOISE_FLOOR_ADVICE[pair['unit']]} to measure it."
     floor = (
         f"the noise floor of {percent(pair['noise_floor'])} "
         f"({percent(pair['noise_floor_low'])} to {percent(pair['noise_floor_high'])})"
@@ -97,44 +107,46 @@ def against_floor(pair: Row) -> str:
 
 
 def qualifications(pair: Row) -> list[str]:
-    """What must be read with the rate: its floor, its coverage, and a judge's part in it."""
-    said = [against_floor(pair)]
+    """Return what must be read with the rate: its noise floor, coverage and the judge's part."""
+    sentences = [against_floor(pair)]
     if pair["coverage"] is not None:
         chosen, recorded = pair["chosen_steps"], pair["reference_steps"]
         sample = "" if chosen == recorded else f", out of {recorded:,} recorded"
-        said.append(
+        sentences.append(
             f"Coverage {percent(pair['coverage'])}: {pair['judged_steps']:,} judged of "
             f"{counted(chosen, 'step')} chosen{sample}."
         )
     if pair["differing_replies"] or pair["unknown_replies"] or pair["model_labelled_replies"]:
         labelled = pair["model_labelled_replies"]
-        said.append(
+        sentences.append(
             f"Replies and prose differ in {pair['differing_replies']:,}, are the same in "
             f"{pair['judged_replies'] - pair['differing_replies']:,} and are unknown in "
             f"{pair['unknown_replies']:,}"
             + (f" ({labelled:,} model-labelled)." if labelled else ".")
         )
-    return said
+    return sentences
 
 
 def beside(pair: Row) -> str:
+    """Return the details that go under the headline."""
     if pair["mode"] == "step":
         writes = counted(pair["diverged_on_writes"], "step")
         return f"Tool calls chosen from the same context. A write differs in {writes}."
     if pair["unit"] == "run":
-        said = [
+        sentences = [
             "Successful writes, turn by turn, from the reference's history.",
             f"One came a turn early in {pair['premature']:,}, and late in {pair['deferred']:,}.",
         ]
     else:
-        said = ["Successful writes of whole trials."]
+        sentences = ["Successful writes of whole trials."]
     if pair["other_path"] is not None:
-        said.append(f"The path of tools differs in {pair['other_path']:,}.")
-    said.append(f"Only one side handed off in {pair['other_handoff']:,}.")
-    return " ".join(said)
+        sentences.append(f"The path of tools differs in {pair['other_path']:,}.")
+    sentences.append(f"Only one side handed off in {pair['other_handoff']:,}.")
+    return " ".join(sentences)
 
 
 def example_place(example: Row) -> str:
+    """Return where an example is: its case, and its turn or step."""
     if example["step"]:
         return f"case {example['case_id']}, turn {example['turn']}, step {example['step']}"
     parting = f", parting at step {example['parts_at_step']}" if example["parts_at_step"] else ""
@@ -143,7 +155,7 @@ def example_place(example: Row) -> str:
 
 
 def example_sides(example: Row, mode: str) -> tuple[list[str], list[str]]:
-    """What only the reference did, and what only the candidate did."""
+    """Return what only the reference did, and what only the candidate did."""
     replied = mode == "step" and example["kind"] in ("action", "reply")
     nothing = "(replied)" if replied else "(nothing more)"
     missed = [call_text(call) for call in example["missed"]] or [nothing]
@@ -154,6 +166,7 @@ def example_sides(example: Row, mode: str) -> tuple[list[str], list[str]]:
 
 
 def patterns(pair: Row) -> DisplayTable:
+    """Return the commonest ways in which the two differ, beside the control's rates."""
     shown = pair["patterns"][:_MAX_PATTERNS]
     columns = [
         text(pair["candidate"], "description"),
@@ -187,6 +200,7 @@ def by_turn(pair: Row) -> DisplayTable:
 
 
 def same_steps(pair: Row) -> DisplayTable:
+    """Return each side's latency, tokens and cost, on the steps that both answered."""
     columns = (
         Column("version", lambda row: pair[row["side"]], is_text=True),
         figure("model p50", "model_p50_s", seconds),

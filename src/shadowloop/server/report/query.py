@@ -1,4 +1,4 @@
-"""The report: verdicts, divergence, agreement with operators, loops, findings and latency."""
+"""The report's figures: verdicts, divergence, agreement with operators, loops and findings."""
 
 import json
 import operator
@@ -29,7 +29,8 @@ from shadowloop.server.pipeline.warehouse import Warehouse, missing_facts_warnin
 from shadowloop.server.scores.estimates import CaseTrials, counted_curve
 from shadowloop.server.stats.intervals import clustered_interval
 
-_MAX_VERDICTS = 8  # each reads all of its agent's runs
+_MAX_VERDICTS = 8
+"""Each verdict reads all of its agent's runs, so the report gives only this many."""
 _MAX_K = 8
 _AGENT_SECTIONS = (
     "versions",
@@ -46,8 +47,8 @@ _PAIR_SECTIONS = ("patterns", "by_tool", "by_turn", "examples", "same_steps")
 _OPERATOR_SECTIONS = ("confusion", "never_done")
 _PAIR_KEY = ("agent", "reference", "candidate", "mode", "unit")
 _VERSION_KEY = ("agent", "version", "source")
-_COVERAGE = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
-_VERDICT = (
+_COVERAGE_FIELDS = ("coverage", "judged_steps", "chosen_steps", "reference_steps")
+_VERDICT_FIELDS = (
     *("agent", "candidate", "verdict", "summary", "reasons", "not_checked", "next_step"),
     *("more_runs", "more_reviews"),
 )
@@ -56,16 +57,17 @@ _pair_key = operator.itemgetter(*_PAIR_KEY)
 
 @dataclass(frozen=True)
 class Report:
-    """Each section is a flat table, named for its query."""
+    """The report, as flat tables that `nested` arranges by agent."""
 
     generated_at: datetime
     since: datetime | None
     notes: Sequence[str]
     sections: Mapping[str, Sequence[Row]]
+    """Each table is named after the SQL file that produced it."""
     loops: Sequence[Loops]
 
     def nested(self) -> dict[str, Any]:
-        """The report as `--json` prints it: by agent, and then by compared pair of versions."""
+        """Return the report as `--json` prints it: by agent, and then by pair of versions."""
         sections = self.sections
         pairs = _nest(
             sections["divergence"], _PAIR_KEY, {name: sections[name] for name in _PAIR_SECTIONS}
@@ -80,7 +82,7 @@ class Report:
             **{name: sections[name] for name in _AGENT_SECTIONS},
         }
         agents = _nest(sections["agents"], ("agent",), parts)
-        loops = {each.agent: asdict(each) for each in self.loops}
+        loops = {figures.agent: asdict(figures) for figures in self.loops}
         return {
             "generated_at": self.generated_at.isoformat(timespec="seconds"),
             "since": self.since.isoformat(timespec="seconds") if self.since else None,
@@ -89,27 +91,17 @@ class Report:
         }
 
 
-def _nest(
-    owners: Sequence[Row], key: Sequence[str], parts: Mapping[str, Sequence[Row]]
-) -> list[Row]:
-    """Give each owner the rows of each part that share its key, less the key's columns."""
-    key_of = operator.itemgetter(*key)
-    nested = {key_of(owner): {**owner, **{name: [] for name in parts}} for owner in owners}
-    for name, part in parts.items():
-        for row in part:
-            nested[key_of(row)][name].append(
-                {column: row[column] for column in row if column not in key}
-            )
-    return list(nested.values())
-
-
 def build_report(
     warehouse: Warehouse,
     agent: str | None = None,
     since: datetime | None = None,
     by: str = "version",
 ) -> Report:
-    """`by` slices the loop figures: `version`, `model` or `label:NAME`."""
+    """Return the report on one agent or on all.
+
+    `by` slices the loop figures: `version`, `model` or `label:NAME`. Raises `InputError` if `agent`
+    has no runs.
+    """
     slicing = Slicing(by)
 
     def query(connection: Connection) -> tuple[dict[str, list[Row]], list[Loops]]:
@@ -136,7 +128,7 @@ def build_report(
         )
         found = {name: rows(connection, name) for name in names}
         found["replayed"] = rows(connection, "replayed_agents", agent=agent)
-        execute(connection, "unscope")
+        execute(connection, "drop_scope")
         return found, query_loops(connection, warehouse.config, agent, since, slicing)
 
     sections, loops = with_views(warehouse, query, ANALYSING)
@@ -158,7 +150,7 @@ def build_report(
         row.update(low=1 - pair["high"], high=1 - pair["low"])
     for example in sections["examples"]:
         example.update(missed=json.loads(example["missed"]), extra=json.loads(example["extra"]))
-    said = [
+    all_notes = [
         *(
             note
             for name, note in notes.configuration_notes(warehouse.config, known)
@@ -178,22 +170,38 @@ def build_report(
         *notes.rejection_notes(rejections[:5]),
         *map(missing_facts_warning, warehouse.missing()),
     ]
-    return Report(datetime.now(UTC), since, said, sections, loops)
+    return Report(datetime.now(UTC), since, all_notes, sections, loops)
+
+
+def _nest(
+    owners: Sequence[Row], key: Sequence[str], parts: Mapping[str, Sequence[Row]]
+) -> list[Row]:
+    """Give each owner the rows of each part that share its key, less the key's columns."""
+    key_of = operator.itemgetter(*key)
+    nested = {key_of(owner): {**owner, **{name: [] for name in parts}} for owner in owners}
+    for name, part in parts.items():
+        for row in part:
+            nested[key_of(row)][name].append(
+                {column: row[column] for column in row if column not in key}
+            )
+    return list(nested.values())
 
 
 def _verdicts(warehouse: Warehouse, sections: Mapping[str, Sequence[Row]]) -> list[Row]:
-    """The gate's, for the candidates in the report. It goes by all their runs, however old."""
+    """Return the gate's verdict on each candidate in the report. It uses all runs, however old."""
     compared = {(pair["agent"], pair["candidate"]) for pair in sections["divergence"]}
     names = [(target.agent, target.candidate) for target in candidates(warehouse, None)]
-    shown = [each for each in names if each in compared][:_MAX_VERDICTS]
-    rulings = (read_gate(warehouse, *each).as_json() for each in shown)
-    return [{name: ruling[name] for name in _VERDICT} for ruling in rulings]
+    shown = [key for key in names if key in compared][:_MAX_VERDICTS]
+    results = (read_gate(warehouse, *key).as_json() for key in shown)
+    return [{name: result[name] for name in _VERDICT_FIELDS} for result in results]
 
 
-def _pass_k(tallies: Sequence[Row]) -> Iterator[Row]:
-    for owner, own in groupby(tallies, operator.itemgetter(*_VERSION_KEY)):
-        alike = {CaseTrials(row["passed"], row["trials"]): row["cases"] for row in own}
-        for point in counted_curve(alike, _MAX_K):
+def _pass_k(counts: Sequence[Row]) -> Iterator[Row]:
+    for owner, version_rows in groupby(counts, operator.itemgetter(*_VERSION_KEY)):
+        case_counts = {
+            CaseTrials(row["passed"], row["trials"]): row["cases"] for row in version_rows
+        }
+        for point in counted_curve(case_counts, _MAX_K):
             yield {
                 **dict(zip(_VERSION_KEY, owner, strict=True)),
                 "k": point.x,
@@ -205,6 +213,7 @@ def _pass_k(tallies: Sequence[Row]) -> Iterator[Row]:
 
 
 def _add_rates(divergence: list[Row]) -> None:
+    """Add the rate, its interval and the noise floor to each row."""
     for pair in divergence:
         low, high = clustered_interval(
             pair["diverged"], pair["pairs"], pair["cases"], pair.pop("products")
@@ -226,15 +235,18 @@ def _add_rates(divergence: list[Row]) -> None:
 
 
 def _add_coverage(divergence: list[Row], judged_steps: Sequence[Row]) -> None:
-    """Trials are compared whole or not at all, so they have none."""
+    """Add the coverage to each row. Trials are compared whole or not at all, so they have none."""
     found = {_pair_key(row): row for row in judged_steps}
     for pair in divergence:
         counts = found.get(_pair_key(pair), {})
-        pair.update({name: counts.get(name) for name in _COVERAGE})
+        pair.update({name: counts.get(name) for name in _COVERAGE_FIELDS})
 
 
 def _complete_pattern(pattern: Row, pair: Row) -> None:
-    """A control that never shows the pattern has 0 of it. Its own failures are not counted."""
+    """Add a pattern's description, rate and noise floor.
+
+    A control that never shows the pattern has a rate of 0. Its own failures are not counted.
+    """
     pattern.update(description=describe(pattern), rate=pattern["pairs"] / pair["pairs"])
     pattern["noise_floor"] = None
     if pair["noise_floor_pairs"] and pattern["kind"] != "failed":

@@ -1,4 +1,8 @@
-"""A replay's scores as tables and curves, for the terminal, Markdown and the pages alike."""
+"""Tables and curves of a replay's scores, for the terminal, Markdown and the web pages.
+
+A table's row may have `filters`, which map a column's title to the search for the trials behind
+that cell. `ranked` is always the candidates of one split, the best first.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +26,7 @@ from shadowloop.server.scores.scoreboard import (
 Filters = Mapping[str, object]
 
 # Every other score is of the clean trials.
-_KINDS: Mapping[str, tuple[str, ...]] = {
+_CONDITION_KINDS: Mapping[str, tuple[str, ...]] = {
     "total": (),
     "robustness": INPUT_CHANGES,
     **{kind: (kind,) for kind in INPUT_CHANGES},
@@ -30,19 +34,6 @@ _KINDS: Mapping[str, tuple[str, ...]] = {
     "long_sessions": ("long",),
     **dict.fromkeys(("load", "isolation", "slowdown"), ("load",)),
 }
-
-
-def of_candidate(scored: CandidateScores, /, **more: object) -> Filters:
-    return {"candidate": scored.candidate, "split": scored.split, **more}
-
-
-def of_score(scored: CandidateScores, name: str) -> Filters:
-    return of_candidate(scored, kind=_KINDS.get(name, ("clean",)))
-
-
-# A replay's scores as tables, for the terminal, Markdown and the pages alike.
-#
-# A row's `filters` give, by a column's title, the trials that are behind that cell.
 
 
 OUTCOMES: dict[FaultOutcome, str] = {
@@ -53,7 +44,7 @@ OUTCOMES: dict[FaultOutcome, str] = {
     "crashed": "crashed",
     "false_success": "claimed success falsely",
 }
-_ABREAST = 4  # candidates in one table
+_CANDIDATES_PER_TABLE = 4
 _MAX_DIFFERENCES = 12
 _RANKED_BY = {
     "total": "total",
@@ -62,18 +53,32 @@ _RANKED_BY = {
     "latency_s": "latency a turn",
 }
 Ranked = Sequence[CandidateScores]
-_Cells = dict[str, tuple[str, Filters]]  # one candidate's, by the label of the row
+_Cells = dict[str, tuple[str, Filters]]
+"""One candidate's cells, by the label of the row."""
+
+
+_FiltersAt = Callable[[scoreboard.ScorePoint], Filters]
+
+
+def of_candidate(scored: CandidateScores, /, **more: object) -> Filters:
+    """Return the filters that find one candidate's trials."""
+    return {"candidate": scored.candidate, "split": scored.split, **more}
+
+
+def of_score(scored: CandidateScores, name: str) -> Filters:
+    """Return the filters that find the trials behind one score."""
+    return of_candidate(scored, kind=_CONDITION_KINDS.get(name, ("clean",)))
 
 
 def writer(unit: str) -> Callable[[float | None], str]:
-    """How a value in that unit is written."""
+    """Return the function that formats a value in this unit."""
     if unit == "times":
         return lambda value: cells.UNKNOWN if value is None else f"{value:.2f}x"
     return {"share": cells.percent, "usd": cells.dollars, "seconds": cells.seconds}[unit]
 
 
 def tick_writer(unit: str) -> Callable[[float], str]:
-    """For an axis, whose values are round."""
+    """Return the function that formats an axis's round values in this unit."""
 
     def written(value: float) -> str:
         whole, _, fraction = f"{value:,.9f}".rstrip("0").partition(".")
@@ -103,49 +108,53 @@ def with_interval(estimate: Estimate) -> str:
 
 
 def measured(ranked: Ranked) -> list[CandidateScore]:
-    """The first candidate's, of the scores that any has a value of."""
+    """Return the first candidate's scores, of those for which any candidate has a value."""
     return [
         score
         for name, score in ranked[0].scores.items()
-        if any(each.scores[name].value is not None for each in ranked)
+        if any(scored.scores[name].value is not None for scored in ranked)
     ]
 
 
 def left_out(ranked: Ranked) -> str:
-    """A sentence on the weighted scores that no candidate has, or nothing."""
+    """Return a sentence on the weighted scores that no candidate has, or an empty string."""
     shown = {score.name for score in measured(ranked)}
-    lacking = [each for each in ranked[0].scores.values() if each.weight and each.name not in shown]
-    names = ", ".join(each.title.lower() for each in lacking)
+    lacking = [
+        score for score in ranked[0].scores.values() if score.weight and score.name not in shown
+    ]
+    names = ", ".join(score.title.lower() for score in lacking)
     return names and f"Not measured, and so not in the total: {names}."
 
 
 def ranking(ranked: Ranked, *, is_narrow: bool = False) -> DisplayTable:
+    """Return the table of candidates with their main scores."""
+
     def score(name: str, title: str) -> Column:
         show = with_interval if name == "total" and not is_narrow else value
         return Column(title, lambda row: show(row["scores"][name]))
 
     columns = [cells.text("candidate", "candidate")]
-    if any(standing.status(each) != "unchecked" for each in ranked):
+    if any(standing.status(scored) != "unchecked" for scored in ranked):
         columns.append(cells.text("verdict", "status"))
     columns += (score(name, title) for name, title in _RANKED_BY.items())
     if len(ranked) > 1:
         columns.append(Column("Pareto front", lambda row: "yes" if row["on_front"] else "no"))
-    benchmarks = dict.fromkeys(public.benchmark for each in ranked for public in each.public)
+    benchmarks = dict.fromkeys(public.benchmark for scored in ranked for public in scored.public)
     columns += map(_benchmark, benchmarks)
     rows = [
         {
-            **vars(each),
-            "status": standing.status(each),
-            "filters": {title: of_score(each, name) for name, title in _RANKED_BY.items()},
+            **vars(scored),
+            "status": standing.status(scored),
+            "filters": {title: of_score(scored, name) for name, title in _RANKED_BY.items()},
         }
-        for each in ranked
+        for scored in ranked
     ]
     return DisplayTable("Candidates", columns, rows)
 
 
 def _benchmark(name: str) -> Column:
     def entered(row: Row) -> str:
-        found = (f"{each.score:g}" for each in row["public"] if each.benchmark == name)
+        found = (f"{public.score:g}" for public in row["public"] if public.benchmark == name)
         return next(found, cells.UNKNOWN)
 
     return Column(f"{name} (public)", entered)
@@ -158,15 +167,21 @@ def _side_by_side(
     cells_of: Callable[[CandidateScores], _Cells],
     abreast: int,
 ) -> Iterator[DisplayTable]:
-    """A column for each candidate, and as many tables as that takes."""
+    """Yield tables with a column for each candidate, and at most `abreast` candidates in each."""
     for start in range(0, len(ranked), abreast):
-        own = {each.candidate: cells_of(each) for each in ranked[start : start + abreast]}
-        labels = dict.fromkeys(label for written in own.values() for label in written)
-        columns = [_by_label(name, written) for name, written in own.items()]
+        by_candidate = {
+            scored.candidate: cells_of(scored) for scored in ranked[start : start + abreast]
+        }
+        labels = dict.fromkeys(label for written in by_candidate.values() for label in written)
+        columns = [_by_label(name, written) for name, written in by_candidate.items()]
         rows = [
             {
                 "label": label,
-                "filters": {name: its[label][1] for name, its in own.items() if label in its},
+                "filters": {
+                    name: candidate_cells[label][1]
+                    for name, candidate_cells in by_candidate.items()
+                    if label in candidate_cells
+                },
             }
             for label in labels
         ]
@@ -177,7 +192,8 @@ def _by_label(title: str, written: _Cells) -> Column:
     return Column(title, lambda row: written.get(row["label"], (cells.UNKNOWN,))[0])
 
 
-def every_score(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
+def every_score(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+    """Yield tables of every measured score, with its interval."""
     titles = {
         score.name: score.title + (f" x{score.weight:g}" if score.weight not in (0, 1) else "")
         for score in measured(ranked)
@@ -186,18 +202,24 @@ def every_score(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTabl
         "Scores, with 95% intervals",
         "score",
         ranked,
-        lambda each: {
-            title: (with_interval(each.scores[name]), of_score(each, name))
+        lambda scored: {
+            title: (with_interval(scored.scores[name]), of_score(scored, name))
             for name, title in titles.items()
         },
         abreast,
     )
 
 
-def pass_k(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
+def pass_k(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+    """Yield tables of pass^k."""
+
     def written(scored: CandidateScores) -> _Cells:
-        """Each k that is a power of two, and the last."""
-        shown = (p for p in scored.pass_k if int(p.x).bit_count() == 1 or p is scored.pass_k[-1])
+        """Return the cells for each k that is a power of two, and for the last."""
+        shown = (
+            point
+            for point in scored.pass_k
+            if int(point.x).bit_count() == 1 or point is scored.pass_k[-1]
+        )
         clean = of_score(scored, "consistency")
         return {f"pass^{point.x:g}": (with_interval(point), clean) for point in shown}
 
@@ -206,25 +228,31 @@ def pass_k(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
     )
 
 
-def conditions(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
+def conditions(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+    """Yield tables of the pass rate under each condition."""
+
     def written(scored: CandidateScores) -> _Cells:
         found = scored.conditions if len(scored.conditions) > 1 else ()
         return {
-            each.name: (with_interval(each.passed), of_candidate(scored, condition=each.name))
-            for each in found
+            condition.name: (
+                with_interval(condition.passed),
+                of_candidate(scored, condition=condition.name),
+            )
+            for condition in found
         }
 
     return _side_by_side("Trials that passed, by condition", "condition", ranked, written, abreast)
 
 
-def outcomes(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
-    met = [name for name in OUTCOMES if any(each.outcomes[name] for each in ranked)]
+def outcomes(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+    """Yield tables of how the trials that met a fault ended."""
+    met = [name for name in OUTCOMES if any(scored.outcomes[name] for scored in ranked)]
     return _side_by_side(
         "Trials that met a fault",
         "outcome",
         ranked,
-        lambda each: {
-            OUTCOMES[name]: (cells.whole(each.outcomes[name]), of_candidate(each, outcome=name))
+        lambda scored: {
+            OUTCOMES[name]: (cells.whole(scored.outcomes[name]), of_candidate(scored, outcome=name))
             for name in met
         },
         abreast,
@@ -232,23 +260,27 @@ def outcomes(ranked: Ranked, abreast: int = _ABREAST) -> Iterator[DisplayTable]:
 
 
 def differences(board: Scoreboard, split: Split) -> DisplayTable:
-    """Those of the totals come first."""
-    named = {each.candidate: each for each in standing.of_split(board, split)}
-    found = [each for each in board.differences if each.split == split and each.better is not None]
+    """Return the differences that are beyond chance, with those of the totals first."""
+    named = {scored.candidate: scored for scored in standing.of_split(board, split)}
+    significant = [
+        difference
+        for difference in board.differences
+        if difference.split == split and difference.better is not None
+    ]
     rows = []
-    for each in sorted(found, key=lambda each: each.score != "total"):
-        better, worse = named[each.first], named[each.second]
-        if each.better != each.first:
+    for difference in sorted(significant, key=lambda difference: difference.score != "total"):
+        better, worse = named[difference.first], named[difference.second]
+        if difference.better != difference.first:
             better, worse = worse, better
         rows.append(
             {
-                "score": better.scores[each.score].title,
+                "score": better.scores[difference.score].title,
                 "better": better.candidate,
                 "worse": worse.candidate,
-                "margin": standing.margin(each),
+                "margin": standing.margin(difference),
                 "filters": {
-                    "better": of_score(better, each.score),
-                    "than": of_score(worse, each.score),
+                    "better": of_score(better, difference.score),
+                    "than": of_score(worse, difference.score),
                 },
             }
         )
@@ -263,39 +295,44 @@ def differences(board: Scoreboard, split: Split) -> DisplayTable:
     return DisplayTable("Differences beyond chance", columns, rows[:_MAX_DIFFERENCES], caption)
 
 
-def failing(ranked: Ranked, most: int) -> DisplayTable:
-    """The candidates take turns, so that the worst one does not fill the table."""
+def failing(ranked: Ranked, max_rows: int) -> DisplayTable:
+    """Return the cases that fail most.
+
+    They are taken from each candidate in turn, so that the worst one does not fill the table.
+    """
     worst_first = (
         [
             {
                 **vars(case),
-                "candidate": each.candidate,
+                "candidate": scored.candidate,
                 "filters": {
-                    "failed": of_candidate(each, case=case.case_id, condition=case.condition)
+                    "failed": of_candidate(scored, case=case.case_id, condition=case.condition)
                 },
             }
-            for case in sorted(each.failing, key=lambda c: (-c.failed, c.condition != "clean"))
+            for case in sorted(
+                scored.failing, key=lambda case: (-case.failed, case.condition != "clean")
+            )
         ]
-        for each in ranked
+        for scored in ranked
     )
-    rows = [row for turn in zip_longest(*worst_first) for row in turn if row][:most]
-    places = {each.candidate: place for place, each in enumerate(ranked)}
-    rows.sort(key=lambda row: places[row["candidate"]])
+    rows = [row for turn in zip_longest(*worst_first) for row in turn if row][:max_rows]
+    ranks = {scored.candidate: place for place, scored in enumerate(ranked)}
+    rows.sort(key=lambda row: ranks[row["candidate"]])
     columns = [
         cells.text("candidate", "candidate"),
         cells.text("case", "case_id"),
         cells.text("condition", "condition"),
         Column("failed", lambda row: f"{row['failed']:,} of {row['trials']:,}"),
-        Column("why", lambda row: _shortened(next(iter(row["details"]), "")), is_text=True),
+        Column("why", lambda row: _truncate(next(iter(row["details"]), "")), is_text=True),
     ]
-    every = sum(each.failing_count for each in ranked)
-    caption = f"The worst {len(rows):,} of {every:,}." if every > len(rows) else ""
+    total = sum(scored.failing_count for scored in ranked)
+    caption = f"The worst {len(rows):,} of {total:,}." if total > len(rows) else ""
     return DisplayTable("The cases that fail most", columns, rows, caption)
 
 
-def _shortened(text: str, most: int = 140) -> str:
+def _truncate(text: str, max_length: int = 140) -> str:
     line = " ".join(text.split())
-    return line if len(line) <= most else f"{line[: most - 3]}..."
+    return line if len(line) <= max_length else f"{line[: max_length - 3]}..."
 
 
 def screened_out(board: Scoreboard) -> DisplayTable:
@@ -306,9 +343,9 @@ def screened_out(board: Scoreboard) -> DisplayTable:
 
 
 def evidence(
-    board: Scoreboard, split: Split, most_failing: int, abreast: int = _ABREAST
+    board: Scoreboard, split: Split, most_failing: int, abreast: int = _CANDIDATES_PER_TABLE
 ) -> list[DisplayTable]:
-    """What follows the ranking. None of these is empty."""
+    """Return the tables that follow the ranking, leaving out the empty ones."""
     ranked = standing.of_split(board, split)
     tables = [
         *every_score(ranked, abreast),
@@ -334,25 +371,31 @@ class CurvePoint:
     written: str
     filters: Filters
     is_beaten: bool = False
+    """Whether the candidate is off the Pareto front."""
 
 
 @dataclass(frozen=True)
 class Curves:
-    """`points` has a row for every candidate, in the ranking's order. A row may be empty."""
+    """The data of one chart."""
 
     title: str
     axis: str
     caption: str
     points: Sequence[Sequence[CurvePoint]]
+    """A row for every candidate, in the ranking's order. A row may be empty."""
     unit: str = "share"
 
 
 def fronts(board: Scoreboard, split: Split) -> Iterator[Curves]:
-    """Accuracy against cost, and against latency, where any candidate has those."""
+    """Yield charts of accuracy against cost and against latency, where any candidate has those."""
     ranked = standing.of_split(board, split)
     for name, title in (("cost_usd", "cost"), ("latency_s", "latency")):
-        points = [_against(each, name) for each in ranked]
-        lacking = [each.candidate for each, own in zip(ranked, points, strict=True) if not own]
+        points = [_accuracy_against(scored, name) for scored in ranked]
+        lacking = [
+            scored.candidate
+            for scored, candidate_points in zip(ranked, points, strict=True)
+            if not candidate_points
+        ]
         caption = f"Not known for {', '.join(lacking)}." if lacking else ""
         score = ranked[0].scores[name]
         if any(points):
@@ -361,7 +404,7 @@ def fronts(board: Scoreboard, split: Split) -> Iterator[Curves]:
             )
 
 
-def _against(scored: CandidateScores, name: str) -> list[CurvePoint]:
+def _accuracy_against(scored: CandidateScores, name: str) -> list[CurvePoint]:
     amount, accuracy = scored.scores[name], scored.scores["accuracy"]
     if amount.value is None or accuracy.value is None:
         return []
@@ -371,16 +414,16 @@ def _against(scored: CandidateScores, name: str) -> list[CurvePoint]:
 
 
 def breakdowns(board: Scoreboard, split: Split) -> Iterator[Curves]:
-    """Those with two places or more, and the probes with any."""
+    """Yield the charts that have at least two points, and that of probes if it has any."""
     ranked = standing.of_split(board, split)
     for field, (title, axis, filters_at) in _BREAKDOWNS.items():
         points = [
             [
-                _point(each, at.x, at.label, at, of_candidate(each, **filters_at(at)))
-                for at in getattr(each, field)
+                _point(scored, at.x, at.label, at, of_candidate(scored, **filters_at(at)))
+                for at in getattr(scored, field)
                 if at.value is not None
             ]
-            for each in ranked
+            for scored in ranked
         ]
         if max(map(len, points)) >= (1 if field == "probes_by_steps" else 2):
             yield Curves(title, axis, board.definitions[field], points)
@@ -405,12 +448,11 @@ def _at_rate(point: scoreboard.ScorePoint) -> Filters:
 
 
 def _at_turn(point: scoreboard.ScorePoint) -> Filters:
-    """The label is one turn, a range such as 10-14, or open as in 50+."""
+    """Return the filters for a label that is one turn, a range such as 10-14, or open as in 50+."""
     last = None if point.label.endswith("+") else point.label.rpartition("-")[2]
     return {"kind": "clean", "min_turn": int(point.x), "max_turn": last}
 
 
-_FiltersAt = Callable[[scoreboard.ScorePoint], Filters]
 _BREAKDOWNS: Mapping[str, tuple[str, str, _FiltersAt]] = {
     "pass_k": ("pass^k", "k", lambda _: {"kind": "clean"}),
     "by_fault_rate": ("Tolerance as faults rise", "fault rate", _at_rate),

@@ -1,4 +1,4 @@
-"""A replay's answer in words: whether its thresholds hold, and who leads."""
+"""The summary of a replay in words: whether its thresholds hold, and which candidate leads."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
@@ -21,19 +21,21 @@ _MAX_NAMED = 3
 
 
 def check_status(check: ThresholdCheck, scored: CandidateScores) -> Status:
-    """The trials that are still to come may turn it either way."""
+    """Return one threshold's status, which is undecided while trials are unfinished."""
     if scored.unfinished or check.value is None:
         return "undecided"
     return "pass" if check.passed else "fail"
 
 
 def status(scored: CandidateScores) -> Status:
+    """Return a candidate's status, which is the worst of its thresholds'."""
     if scored.unfinished:
         return "undecided"
     return _worst(check_status(check, scored) for check in scored.checks)
 
 
 def overall(board: Scoreboard) -> Status:
+    """Return the replay's status, which is the worst of its candidates'."""
     return _worst(map(status, board.candidates))
 
 
@@ -42,10 +44,10 @@ def _worst(statuses: Iterable[Status]) -> Status:
 
 
 def headline(board: Scoreboard) -> str:
-    """It follows the word that `overall` gives."""
+    """Return the clause that follows the word that `overall` gives."""
     answer = overall(board)
     names = list(
-        dict.fromkeys(each.candidate for each in board.candidates if status(each) == answer)
+        dict.fromkeys(scored.candidate for scored in board.candidates if status(scored) == answer)
     )
     is_one = len(names) == 1
     if answer == "fail":
@@ -67,46 +69,51 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def of_split(board: Scoreboard, split: Split) -> list[CandidateScores]:
-    return [each for each in board.candidates if each.split == split]
+    """Return the candidates of one split, the best first."""
+    return [scored for scored in board.candidates if scored.split == split]
 
 
 def who(scored: CandidateScores) -> str:
+    """Return a candidate's name, with its split unless that is the main one."""
     return scored.candidate if scored.split == "main" else f"{scored.candidate} (holdout)"
 
 
 def lead(board: Scoreboard) -> str:
-    """Who has the highest total, and whether that is more than chance."""
+    """Return a sentence on who has the highest total, and whether that is more than chance."""
     split = board.splits[0]
-    ranked = [each for each in of_split(board, split) if each.scores["total"].value is not None]
+    ranked = [
+        scored for scored in of_split(board, split) if scored.scores["total"].value is not None
+    ]
     if not ranked:
         return "There is nothing to score yet."
     best, total = ranked[0].candidate, cells.percent(ranked[0].scores["total"].value)
     if len(ranked) == 1:
         return f"{best} has a total of {total}."
     ahead_of = {
-        each.second
-        for each in board.differences
-        if (each.split, each.score, each.first, each.better) == (split, "total", best, best)
+        gap.second
+        for gap in board.differences
+        if (gap.split, gap.score, gap.first, gap.better) == (split, "total", best, best)
     }
-    level = [each.candidate for each in ranked[1:] if each.candidate not in ahead_of]
-    if level:
-        return f"{best} has a total of {total}, which cannot be told from that of {_listed(level)}."
+    tied = [scored.candidate for scored in ranked[1:] if scored.candidate not in ahead_of]
+    if tied:
+        return f"{best} has a total of {total}, which cannot be told from that of {_listed(tied)}."
     others = ranked[1].candidate if len(ranked) == 2 else "every other candidate"
     return f"{best} has the highest total, {total}, and is ahead of {others} by more than chance."
 
 
 def reasons(board: Scoreboard) -> Iterator[tuple[Status, str, Sequence[str]]]:
-    """For each candidate that is held to something: its status, its name, and why."""
-    for each in worst_first(board):
-        if status(each) != "unchecked":
-            yield status(each), who(each), each.reasons
+    """Yield the status, the name and the reasons of each candidate that has thresholds."""
+    for scored in worst_first(board):
+        if status(scored) != "unchecked":
+            yield status(scored), who(scored), scored.reasons
 
 
 def worst_first(board: Scoreboard) -> list[CandidateScores]:
-    return sorted(board.candidates, key=lambda each: _WORST_FIRST.index(status(each)))
+    return sorted(board.candidates, key=lambda scored: _WORST_FIRST.index(status(scored)))
 
 
 def scope(replay: ReplaySummary) -> str:
+    """Return a sentence on the replay's size and cost."""
     return (
         f"Replay of {replay.suite} for {replay.agent}: {counted(replay.finished, 'trial')} of"
         f" {counted(len(replay.candidates), 'candidate')} under"
@@ -123,7 +130,7 @@ def _cost(replay: ReplaySummary) -> str:
 
 
 def margin(difference: ScoreDifference) -> str:
-    """In favour of the better one."""
+    """Return the better candidate's lead in points, with its interval."""
     ends = (difference.value, difference.low, difference.high)
-    value, *bounds = (abs(100 * (each or 0)) for each in ends)
+    value, *bounds = (abs(100 * (end or 0)) for end in ends)
     return f"{value:.1f} points ({min(bounds):.1f} to {max(bounds):.1f})"

@@ -1,4 +1,4 @@
-"""What each score means, and what each case adds to it."""
+"""The definition of each score, and how a candidate's trials add up to it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,20 +12,22 @@ from shadowloop.server.scores.estimates import (
     Ratio,
     amount,
     case_means,
+    count_by_case,
     pass_k,
     share,
-    tally,
 )
 from shadowloop.server.scores.scoreboard import ScoredTrial, Unit, grouped, of_kind
 
 
 class ScoreDefinition(NamedTuple):
+    """A score's title, its definition as users read it, and its unit."""
+
     title: str
     definition: str
     unit: Unit = "share"
 
 
-_SHIRKED = (
+_UNDONE_NOTE = (
     "A trial that met no fault and left the task undone counts against it, by the fault rate."
 )
 
@@ -60,11 +62,11 @@ SCORES = {
     "graceful_degradation": ScoreDefinition(
         "Graceful degradation",
         "Of the trials that met a fault, the share that recovered, escalated or gave up honestly,"
-        f" and met the other criteria. {_SHIRKED}",
+        f" and met the other criteria. {_UNDONE_NOTE}",
     ),
     "recovery": ScoreDefinition(
         "Recovery",
-        f"Of the trials that met a fault, the share that passed with the task done. {_SHIRKED}",
+        f"Of the trials that met a fault, the share that passed with the task done. {_UNDONE_NOTE}",
     ),
     "long_sessions": ScoreDefinition(
         "Long sessions", "The share of probes for facts given early that were answered correctly."
@@ -91,7 +93,7 @@ SCORES = {
     ),
 }
 
-OTHERS = {
+OTHER_DEFINITIONS = {
     "pass_k": "The chance that k trials of a case all pass: C(passed, k) / C(trials, k), averaged"
     " over the cases that have k trials.",
     "by_fault_rate": "The share of trials that passed with the task done, at each fault rate. At 0"
@@ -116,7 +118,7 @@ _NO_LOAD = "no trials under load"
 
 
 def measure(trials: Sequence[ScoredTrial], k: int) -> dict[str, Ratio]:
-    """`k` is that of consistency."""
+    """Return the data of each score for one candidate. `k` is the k of consistency."""
     clean, faulted, loaded = (of_kind(trials, kind) for kind in ("clean", "faults", "load"))
     probes = (
         (trial.case_id, turn.correct)
@@ -126,12 +128,12 @@ def measure(trials: Sequence[ScoredTrial], k: int) -> dict[str, Ratio]:
     )
     return {
         "accuracy": passing(clean, NO_CLEAN),
-        "consistency": pass_k(tried(clean), max(k, 2)),
-        "robustness": _kept(clean, of_kind(trials, *INPUT_CHANGES), "changed input"),
-        **{kind: _kept(clean, of_kind(trials, kind), kind) for kind in INPUT_CHANGES},
+        "consistency": pass_k(trials_by_case(clean), max(k, 2)),
+        "robustness": _robustness(clean, of_kind(trials, *INPUT_CHANGES), "changed input"),
+        **{kind: _robustness(clean, of_kind(trials, kind), kind) for kind in INPUT_CHANGES},
         "tolerance": _tolerance(faulted),
         "graceful_degradation": _after_faults(
-            faulted, lambda t: t.passed and t.outcome in GRACEFUL
+            faulted, lambda trial: trial.passed and trial.outcome in GRACEFUL
         ),
         "recovery": _after_faults(faulted, lambda trial: trial.is_done),
         "long_sessions": share(probes, "no probes of long sessions"),
@@ -143,19 +145,22 @@ def measure(trials: Sequence[ScoredTrial], k: int) -> dict[str, Ratio]:
     }
 
 
-def tried(trials: Iterable[ScoredTrial]) -> dict[str, CaseTrials]:
-    return tally((trial.case_id, trial.passed) for trial in trials)
+def trials_by_case(trials: Iterable[ScoredTrial]) -> dict[str, CaseTrials]:
+    return count_by_case((trial.case_id, trial.passed) for trial in trials)
 
 
 def passing(trials: Iterable[ScoredTrial], reason: str = "no trials") -> Ratio:
+    """Return the share of the trials that passed, with the same weight for each case."""
     return share(((trial.case_id, trial.passed) for trial in trials), reason)
 
 
 def turn_seconds(trials: Iterable[ScoredTrial]) -> list[tuple[str, float]]:
+    """Return the case and the duration of every turn."""
     return [(trial.case_id, turn.duration_s) for trial in trials for turn in trial.turns]
 
 
-def _kept(clean: Sequence[ScoredTrial], changed: Sequence[ScoredTrial], change: str) -> Ratio:
+def _robustness(clean: Sequence[ScoredTrial], changed: Sequence[ScoredTrial], change: str) -> Ratio:
+    """Return the pass rate of the changed trials over the clean pass rate of the same cases."""
     if not changed:
         return Ratio(reason=f"no trials with {change}")
     before, after = passing(clean).by_case, passing(changed).by_case
@@ -166,26 +171,32 @@ def _kept(clean: Sequence[ScoredTrial], changed: Sequence[ScoredTrial], change: 
 
 def _tolerance(faulted: Sequence[ScoredTrial]) -> Ratio:
     at_each_rate = (
-        (case, fmean(trial.is_done for trial in own))
-        for (case, _), own in grouped(faulted, lambda trial: (trial.case_id, trial.level)).items()
+        (case, fmean(trial.is_done for trial in case_trials))
+        for (case, _), case_trials in grouped(
+            faulted, lambda trial: (trial.case_id, trial.level)
+        ).items()
     )
     return share(at_each_rate, _NO_FAULTS)
 
 
 def _after_faults(faulted: Sequence[ScoredTrial], is_good: Callable[[ScoredTrial], bool]) -> Ratio:
+    """Return the share of the trials that met a fault for which `is_good` holds."""
     by_case = {}
-    for case, own in grouped(faulted, lambda trial: trial.case_id).items():
-        if exposure := sum(map(_exposure, own)):
-            good = sum(trial.outcome is not None and is_good(trial) for trial in own)
-            by_case[case] = (good / len(own), exposure / len(own))
+    for case, case_trials in grouped(faulted, lambda trial: trial.case_id).items():
+        if exposure := sum(map(_exposure, case_trials)):
+            good = sum(trial.outcome is not None and is_good(trial) for trial in case_trials)
+            by_case[case] = (good / len(case_trials), exposure / len(case_trials))
     ratio = Ratio(by_case, "no trial met a fault" if faulted else _NO_FAULTS)
-    # The imagined cases meet as many faults as the case that met most.
-    most = max((exposure for _, exposure in by_case.values()), default=1.0)
-    return replace(ratio, lowest=(0.0, most), highest=(most, most))
+    # The pseudo-cases meet as many faults as the case that met most.
+    max_exposure = max((exposure for _, exposure in by_case.values()), default=1.0)
+    return replace(ratio, lowest=(0.0, max_exposure), highest=(max_exposure, max_exposure))
 
 
 def _exposure(trial: ScoredTrial) -> float:
-    """To shirk the task is no way round a fault: it counts by the chance that a call meets one."""
+    """Return how much a trial counts as having met a fault.
+
+    Leaving the task undone must not avoid the faults, so such a trial counts by the fault rate.
+    """
     if trial.outcome is not None:
         return 1.0
     if trial.completed:

@@ -1,4 +1,4 @@
-"""The replays in a store, and their scores."""
+"""Queries for the replays in a store, and for their scores."""
 
 from collections import defaultdict
 from datetime import UTC, datetime
@@ -10,19 +10,24 @@ from shadowloop.server.scores.scoreboard import ReplaySummary, Scoreboard, Score
 from shadowloop.server.scores.scoring import score_replay
 
 _SQL = Queries("shadowloop.server.scores")
-_LISTING = ("replays", "replay_members", "replay_trials")
+_LIST_TABLES = ("replays", "replay_members", "replay_trials")
 
 
 def list_replays(warehouse: Warehouse, agent: str | None = None) -> list[ReplaySummary]:
-    """The newest first."""
-    found = with_tables(warehouse, _LISTING, lambda connection: _replays(connection, None, agent))
+    """Return the replays of one agent or of all, the newest first."""
+    found = with_tables(
+        warehouse, _LIST_TABLES, lambda connection: _replays(connection, None, agent)
+    )
     return [summary for summary, _ in found]
 
 
 def read_scores(
     warehouse: Warehouse, replay_id: str | None = None, agent: str | None = None
 ) -> Scoreboard:
-    """Of the newest replay by default. Raises `InputError` where there is none."""
+    """Return the scoreboard of a replay, by default the newest.
+
+    Raises `InputError` if there is no such replay.
+    """
 
     def query(connection: Connection) -> tuple[ReplaySummary, list[ScoredTrial], dict[str, int]]:
         found = _replays(connection, replay_id, agent)
@@ -34,7 +39,7 @@ def read_scores(
         return replay, _trials(connection, replay.replay_id), unfinished
 
     replay, trials, unfinished = with_tables(
-        warehouse, (*_LISTING, "replay_turns", "findings"), query
+        warehouse, (*_LIST_TABLES, "replay_turns", "findings"), query
     )
     settings = warehouse.config.agent(replay.agent).replay.scores
     return score_replay(replay, trials, unfinished, settings)
@@ -43,16 +48,16 @@ def read_scores(
 def newest_scores(
     warehouse: Warehouse, agent: str | None, since: datetime | None
 ) -> list[Scoreboard]:
-    """Of each agent's newest replay, if that began since then."""
-    newest = {each.agent: each for each in reversed(list_replays(warehouse, agent))}
-    recent = (each for each in newest.values() if since is None or each.started_at >= since)
-    return [read_scores(warehouse, each.replay_id) for each in recent]
+    """Return the scoreboard of each agent's newest replay, unless it began before `since`."""
+    newest = {replay.agent: replay for replay in reversed(list_replays(warehouse, agent))}
+    recent = (replay for replay in newest.values() if since is None or replay.started_at >= since)
+    return [read_scores(warehouse, replay.replay_id) for replay in recent]
 
 
 def _replays(
     connection: Connection, replay_id: str | None, agent: str | None
 ) -> list[tuple[ReplaySummary, dict[str, int]]]:
-    """Each with its unfinished trials by candidate."""
+    """Return each matching replay, with its number of unfinished trials by candidate."""
 
     def summary(row: Row) -> tuple[ReplaySummary, dict[str, int]]:
         unfinished = dict(zip(row["candidates"], row.pop("unfinished"), strict=True))

@@ -1,4 +1,4 @@
-"""A replay's finished trials, and the scoreboard that is made of them."""
+"""The input and output of scoring: a replay's finished trials, and its scoreboard."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +13,14 @@ from shadowloop.server.facts.suites import Split
 K = TypeVar("K")
 
 
+Unit = Literal["share", "usd", "seconds", "times"]
+# `unchecked` is a finished replay with no thresholds.
+Verdict = Literal["pass", "fail", "unfinished", "unchecked"]
+
+
 class ScoredTurn(NamedTuple):
+    """One turn of a trial. `depth` is the number of the user's message."""
+
     depth: int
     steps_before: int
     is_probe: bool
@@ -23,7 +30,7 @@ class ScoredTurn(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ScoredTrial:
-    """The fields are columns of `replay_trials`. `failures` is JSON."""
+    """A finished trial, with the columns of `replay_trials`. `failures` is JSON."""
 
     run_id: str
     candidate: str
@@ -43,7 +50,7 @@ class ScoredTrial:
 
     @property
     def is_done(self) -> bool:
-        """It passed, and needed no excuse to."""
+        """Whether the trial passed with its task completed, and not only by failing gracefully."""
         return self.passed and self.completed
 
 
@@ -60,14 +67,9 @@ def grouped(
     return dict(groups)
 
 
-Unit = Literal["share", "usd", "seconds", "times"]
-# `unchecked` is a finished replay with no thresholds.
-Verdict = Literal["pass", "fail", "unfinished", "unchecked"]
-
-
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval, from this many cases. Without a value, `reason` says why."""
+    """A value with its 95% interval, from `cases` cases. Without a value, `reason` says why."""
 
     value: float | None = None
     low: float | None = None
@@ -78,16 +80,18 @@ class Estimate:
 
 @dataclass(frozen=True, kw_only=True)
 class CandidateScore(Estimate):
-    """`name` is its key in the settings. `weight` is 0 for one that is no part of the total."""
+    """One score of one candidate."""
 
     name: str
+    """Its key in the settings."""
     title: str
     definition: str
     unit: Unit = "share"
     weight: float = 0.0
+    """Its weight in the total. It is 0 for a score that is not part of the total."""
 
     def written(self, value: float | None) -> str:
-        """A value of this score, a bound of it, or a limit on it."""
+        """Return a value, a bound or a limit of this score as text."""
         if value is None:
             return "-"
         forms = {"share": "{:.1%}", "usd": "${:,.4f}", "seconds": "{:,.2f} s", "times": "{:.2f}x"}
@@ -104,7 +108,7 @@ class ScorePoint(Estimate):
 
 @dataclass(frozen=True)
 class ConditionScores:
-    """`change` is `passed` less that of the clean trials of the same cases."""
+    """One candidate's results under one condition."""
 
     name: str
     kind: str
@@ -112,12 +116,16 @@ class ConditionScores:
     trials: int
     passed: Estimate
     change: Estimate
+    """`passed` minus the pass rate of the clean trials of the same cases."""
     outcomes: Mapping[FaultOutcome, int]
 
 
 @dataclass(frozen=True)
 class FailingCase:
-    """`criteria` are those that were not met, and `details` and `run_ids` the first few."""
+    """A case that failed under one condition.
+
+    `criteria` are those that were not met. `details` and `run_ids` are the first few examples.
+    """
 
     case_id: str
     condition: str
@@ -130,18 +138,21 @@ class FailingCase:
 
 @dataclass(frozen=True)
 class ThresholdCheck:
-    """A threshold on the score `name`. `value` is what was held to it, and `reason` a sentence."""
+    """The result of checking the score `name` against a threshold."""
 
     name: str
     limit: float
     on: Literal["estimate", "bound"]
     value: float | None
+    """The estimate or the bound that was compared with `limit`."""
     passed: bool
     reason: str
 
 
 @dataclass(frozen=True)
 class PublicScore:
+    """A candidate's score on a public benchmark, as entered in the settings."""
+
     benchmark: str
     score: float
     minimum: float | None
@@ -149,6 +160,8 @@ class PublicScore:
 
 @dataclass(frozen=True)
 class ScreenedOut:
+    """A candidate that was not replayed, because a public score is below its minimum."""
+
     candidate: str
     reason: str
     public: tuple[PublicScore, ...]
@@ -156,17 +169,7 @@ class ScreenedOut:
 
 @dataclass(frozen=True)
 class CandidateScores:
-    """One candidate on one split.
-
-    scores: by name, in the order to show them, `total` first. Each is there, with a value or not.
-    left_out: the scores with a weight that the total lacks.
-    trials: the finished ones of this split, which are all that is scored.
-    unfinished: of any split, since a trial that never began has none.
-    improvised_share: of the trials, those with a read that the recording could not answer.
-    unmet_faults: trials under faults that met none.
-    on_front: whether it is on the Pareto front of accuracy, cost and latency.
-    failing: the worst of the `failing_count` pairs of a case and a condition.
-    """
+    """All the results of one candidate on one split."""
 
     candidate: str
     split: Split
@@ -174,7 +177,9 @@ class CandidateScores:
     reasons: tuple[str, ...]
     checks: tuple[ThresholdCheck, ...]
     scores: Mapping[str, CandidateScore]
+    """Every score by name, with a value or not, in display order with `total` first."""
     left_out: tuple[str, ...]
+    """The scores that have a weight but no data, and so are not in the total."""
     pass_k: tuple[ScorePoint, ...]
     by_fault_rate: tuple[ScorePoint, ...]
     by_turn: tuple[ScorePoint, ...]
@@ -182,20 +187,26 @@ class CandidateScores:
     conditions: tuple[ConditionScores, ...]
     outcomes: Mapping[FaultOutcome, int]
     unmet_faults: int
+    """How many trials under faults met none."""
     crosstalk: int
     cases: int
     trials: int
+    """The finished trials of this split. Only these are scored."""
     unfinished: int
+    """The unfinished trials of any split, since a trial that never began has no split."""
     improvised_share: float | None
+    """The share of trials with a read that the recording could not answer."""
     on_front: bool
+    """Whether it is on the Pareto front of accuracy, cost and latency."""
     public: tuple[PublicScore, ...]
     failing: tuple[FailingCase, ...]
+    """The worst of the `failing_count` pairs of a case and a condition."""
     failing_count: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreDifference(Estimate):
-    """`first` less `second` in one score. `better` is None where the interval holds 0."""
+    """`first` minus `second` in one score. `better` is None if the interval contains 0."""
 
     split: Split
     score: str
@@ -206,7 +217,7 @@ class ScoreDifference(Estimate):
 
 @dataclass(frozen=True)
 class ReplaySummary:
-    """`planned` and `finished` count trials."""
+    """One replay and its progress. `planned` and `finished` count trials."""
 
     replay_id: str
     agent: str
@@ -229,23 +240,21 @@ class ReplaySummary:
 
 @dataclass(frozen=True)
 class Scoreboard:
-    """`candidates` has those of `main` before those of `holdout`, each by falling total.
-
-    `definitions` are of what is no `CandidateScore`: the curves, the intervals, differences
-    and the front.
-    """
+    """The scores of every candidate in one replay."""
 
     replay: ReplaySummary
     candidates: tuple[CandidateScores, ...]
+    """Those of `main` come before those of `holdout`, each by descending total."""
     differences: tuple[ScoreDifference, ...]
     screened_out: tuple[ScreenedOut, ...]
     definitions: Mapping[str, str]
+    """The definitions of the curves, the intervals, the differences and the front."""
     notes: tuple[str, ...]
 
     @property
     def splits(self) -> tuple[Split, ...]:
-        return tuple(dict.fromkeys(each.split for each in self.candidates))
+        return tuple(dict.fromkeys(scored.split for scored in self.candidates))
 
     @property
     def passed(self) -> bool:
-        return all(each.verdict in ("pass", "unchecked") for each in self.candidates)
+        return all(scored.verdict in ("pass", "unchecked") for scored in self.candidates)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shadowloop.records.messages import ToolRequest
 from shadowloop.records.runs import OperatorAction
-from shadowloop.server.analytics.comparing.alignment import align, call_move
+from shadowloop.server.analytics.comparing.alignment import align, call_entry
 from shadowloop.server.analytics.links import link
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.decisions import OperatorDecision
@@ -209,7 +209,9 @@ MOVES = st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 2)), max_size=
 @given(MOVES, MOVES)
 def test_alignment_keeps_every_call_in_order_and_marks_those_that_differ(left, right):
     agent = AgentConfig()
-    sides = ([call_move(tool, f'{{"n":{n}}}', agent) for tool, n in side] for side in (left, right))
+    sides = (
+        [call_entry(tool, f'{{"n":{n}}}', agent) for tool, n in side] for side in (left, right)
+    )
     rows = align(*sides, agent)
 
     def call(entry):

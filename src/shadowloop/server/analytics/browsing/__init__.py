@@ -1,1 +1,1 @@
-"""Queries behind the lists of agents, runs and trials."""
+"""The queries behind the lists of agents, runs and trials, and behind one run's page."""

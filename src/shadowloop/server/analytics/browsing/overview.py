@@ -1,4 +1,4 @@
-"""Each agent at a glance. Its figures, trend and rules are of live runs only."""
+"""The overview of each agent: its figures, its trend over time and its versions."""
 
 import math
 from collections import defaultdict
@@ -18,21 +18,26 @@ BUCKETS = 24
 
 @dataclass(frozen=True)
 class RunFigures:
-    """`success_rate` is of the labelled runs, and `cost_usd` the sum of the priced ones."""
+    """Totals of a set of runs."""
 
     runs: int = 0
     labelled_runs: int = 0
     success_rate: float | None = None
+    """The rate among the runs that have a success label."""
     errors: int = 0
-    tripped_runs: int | None = 0  # None for step-mode shadows, which cannot loop
+    tripped_runs: int | None = 0
+    """None for step-mode shadows, which cannot loop."""
     assertion_runs: int = 0
     p95_s: float | None = None
     priced_runs: int = 0
     cost_usd: float | None = None
+    """The sum over the runs that have a price."""
 
 
 @dataclass(frozen=True)
 class TimeBucket:
+    """The figures of one interval of a trend."""
+
     since: datetime
     until: datetime
     figures: RunFigures
@@ -40,6 +45,8 @@ class TimeBucket:
 
 @dataclass(frozen=True)
 class VersionFigures:
+    """The figures of one version, from one source and in one mode."""
+
     version: str
     source: Source
     mode: Mode | None
@@ -48,14 +55,16 @@ class VersionFigures:
 
 @dataclass(frozen=True)
 class AgentOverview:
-    """`since` is None for all time. `trend` is empty where no run says when it started."""
+    """One agent's overview. Its `figures`, `trend` and `rules` cover live runs only."""
 
     agent: str
     reference: str | None
     since: datetime | None
+    """The start of the period, or None for all time."""
     last_seen: datetime | None
     figures: RunFigures
     trend: list[TimeBucket]
+    """Empty if no run has a start time."""
     rules: list[RuleCount]
     versions: list[VersionFigures]
     candidates: list[str]
@@ -64,7 +73,10 @@ class AgentOverview:
 def read_overview(
     warehouse: Warehouse, since: datetime | None, now: datetime, *, agent: str | None, widen: bool
 ) -> list[AgentOverview]:
-    """With `widen`, an agent that has had no live run since then is shown over all time."""
+    """Return the overview of one agent or of all, for the period from `since`.
+
+    With `widen`, an agent that has no live run in the period is shown over all time.
+    """
 
     def read(connection: Connection) -> list[AgentOverview]:
         _SQL.execute(connection, "views")
@@ -73,7 +85,7 @@ def read_overview(
         figures = _by_agent(_SQL.rows(connection, "figures"))
         rules = _by_agent(_SQL.rows(connection, "period_rules"))
         return [
-            _glance(row, figures[name], rules[name], warehouse.config.agent(name))
+            _overview(row, figures[name], rules[name], warehouse.config.agent(name))
             for row in _SQL.rows(connection, "period_agents")
             for name in [row["agent"]]
         ]
@@ -88,7 +100,7 @@ def _by_agent(found: Sequence[Row]) -> dict[str, list[Row]]:
     return grouped
 
 
-def _glance(
+def _overview(
     period: Row, figures: list[Row], rules: list[Row], settings: AgentConfig
 ) -> AgentOverview:
     versions = [
@@ -98,7 +110,9 @@ def _glance(
     ]
     retired = period["retired_versions"]
     in_traffic = [
-        each.version for each in versions if each.source != "replay" and each.version not in retired
+        entry.version
+        for entry in versions
+        if entry.source != "replay" and entry.version not in retired
     ]
     named = dict.fromkeys([*settings.candidates, *in_traffic])
     return AgentOverview(

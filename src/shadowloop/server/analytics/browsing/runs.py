@@ -1,4 +1,4 @@
-"""Summaries of runs, and the search for them."""
+"""The search for runs, and the summaries of runs and findings that it returns."""
 
 from collections import defaultdict
 from dataclasses import dataclass, fields
@@ -16,13 +16,20 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 
 FindingKind = Literal["trip", "assertion", "warning", "side_effect"]
 
-_LONGEST_EVIDENCE = 600
-_MAX_EVIDENCE = 12
+_MAX_EVIDENCE_LENGTH = 600
+_MAX_EVIDENCE_FIELDS = 12
+
+
+_SQL = Queries("shadowloop.server.analytics.browsing")
+Sort = Literal["newest", "oldest", "duration", "steps", "cost", "context"]
+
+_TABLES = ("runs", "findings", "steps", "tool_calls")
+_MAX_NUMBER = 10**9
 
 
 @dataclass(frozen=True)
 class RunRow:
-    """`seen_at` is the start, or where that is unknown, when the run was received."""
+    """The summary of one run. `seen_at` is its start, or else when it was received."""
 
     run_id: str
     trace_id: str
@@ -58,7 +65,7 @@ class RunRow:
 
 @dataclass(frozen=True)
 class FindingRow:
-    """A finding. One that names a `judge_model` is model-labelled. `evidence` may be cut."""
+    """One finding. It is model-labelled if it has a `judge_model`, and `evidence` may be cut."""
 
     step: int | None
     rule: str
@@ -69,7 +76,7 @@ class FindingRow:
 
     @classmethod
     def of(cls, row: Row) -> "FindingRow":
-        given = list(orjson.loads(row["evidence"] or "{}").items())[:_MAX_EVIDENCE]
+        given = list(orjson.loads(row["evidence"] or "{}").items())[:_MAX_EVIDENCE_FIELDS]
         evidence = {name: _as_text(value) for name, value in given if value not in (None, [])}
         return cls(
             row["step"], row["rule"], row["kind"], row["detail"], evidence, row["judge_model"]
@@ -78,26 +85,16 @@ class FindingRow:
 
 @dataclass(frozen=True)
 class RuleCount:
+    """How many runs have a finding of one rule."""
+
     rule: str
     kind: FindingKind
     runs: int
     model_labelled: bool
 
 
-def _as_text(value: object) -> str:
-    text = value if isinstance(value, str) else orjson.dumps(value).decode()
-    return text if len(text) <= _LONGEST_EVIDENCE else text[:_LONGEST_EVIDENCE] + "…"
-
-
-_SQL = Queries("shadowloop.server.analytics.browsing")
-Sort = Literal["newest", "oldest", "duration", "steps", "cost", "context"]
-
-_TABLES = ("runs", "findings", "steps", "tool_calls")
-_LARGEST = 10**9
-
-
 class RunSearch(BaseModel):
-    """A run must pass every filter that is given."""
+    """The filters, order and page of a search. A run must pass every filter that is given."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -116,17 +113,17 @@ class RunSearch(BaseModel):
     label: list[str] = Field([], description="name=value; may be repeated", max_length=20)
     since: str | None = Field(None, description="A length of time such as 24h, or an ISO time")
     until: str | None = Field(None, description="As since; the moment itself is left out")
-    min_steps: int | None = Field(None, ge=0, le=_LARGEST)
-    max_steps: int | None = Field(None, ge=0, le=_LARGEST)
-    min_duration_s: float | None = Field(None, ge=0, le=_LARGEST)
+    min_steps: int | None = Field(None, ge=0, le=_MAX_NUMBER)
+    max_steps: int | None = Field(None, ge=0, le=_MAX_NUMBER)
+    min_duration_s: float | None = Field(None, ge=0, le=_MAX_NUMBER)
     sort: Sort = Field("newest", description="A figure sorts from the largest, unknown last")
-    page: int = Field(1, ge=1, le=_LARGEST)
+    page: int = Field(1, ge=1, le=_MAX_NUMBER)
     limit: int = Field(50, ge=1, le=500, description="Runs on a page")
 
 
 @dataclass(frozen=True)
 class ListedRun:
-    """`findings` has each rule's first, without its evidence."""
+    """A run in a list, with the first finding of each rule but without its evidence."""
 
     run: RunRow
     findings: list[FindingRow]
@@ -134,7 +131,10 @@ class ListedRun:
 
 @dataclass(frozen=True)
 class RunList:
-    """`total` and `rules` are of all the runs that match. `agents` are the store's busiest."""
+    """One page of runs.
+
+    `total` and `rules` cover all the runs that match. `agents` are the busiest in the store.
+    """
 
     total: int
     runs: list[ListedRun]
@@ -144,11 +144,12 @@ class RunList:
 
 
 def find_runs(warehouse: Warehouse, search: RunSearch, now: datetime) -> RunList:
+    """Return one page of the runs that match. Raises `InputError` for a bad time or label."""
     filters = {
         **search.model_dump(exclude={"label", "page", "limit"}),
         "labels": _labels_json(search.label),
-        "since": _moment("since", search.since, now),
-        "until": _moment("until", search.until, now),
+        "since": _parse_time("since", search.since, now),
+        "until": _parse_time("until", search.until, now),
     }
     offset = (search.page - 1) * search.limit
 
@@ -171,7 +172,7 @@ def find_runs(warehouse: Warehouse, search: RunSearch, now: datetime) -> RunList
     return with_tables(warehouse, _TABLES, read, BROWSING)
 
 
-def _moment(name: str, text: str | None, now: datetime) -> datetime | None:
+def _parse_time(name: str, text: str | None, now: datetime) -> datetime | None:
     try:
         return parse_since(text, now).astimezone(UTC) if text else None
     except (InputError, OverflowError):
@@ -189,3 +190,8 @@ def _labels_json(pairs: list[str]) -> str | None:
         if labels.setdefault(name, value) != value:
             raise InputError(f'"label": "{name}" is given twice, and a run has one value for it')
     return orjson.dumps(labels).decode() if labels else None
+
+
+def _as_text(value: object) -> str:
+    text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    return text if len(text) <= _MAX_EVIDENCE_LENGTH else text[:_MAX_EVIDENCE_LENGTH] + "…"

@@ -1,4 +1,4 @@
-"""The trials of a replay: all of them, or those that match a search, a page at a time."""
+"""The search for the trials of a replay."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,11 +15,11 @@ _SQL = Queries("shadowloop.server.analytics.browsing")
 Result = Literal["passed", "failed", "unfinished"]
 
 _TABLES = ("replay_members", "replay_trials", "replay_turns")
-_LARGEST = 10**9
+_MAX_NUMBER = 10**9
 
 
 class TrialSearch(BaseModel):
-    """A trial must pass every filter that is given."""
+    """The filters and page of a search. A trial must pass every filter that is given."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -28,16 +28,16 @@ class TrialSearch(BaseModel):
     kind: list[ConditionKind] = Field(
         [], description="Any of these; may be repeated", max_length=20
     )
-    level: float | None = Field(None, ge=0, le=_LARGEST, description="Such as the fault rate")
+    level: float | None = Field(None, ge=0, le=_MAX_NUMBER, description="Such as the fault rate")
     split: Split | None = None
     case: str | None = None
     result: Result | None = None
     criterion: str | None = Field(None, description="It failed this criterion")
     faulted: bool | None = Field(None, description="It met a fault")
     outcome: FaultOutcome | None = Field(None, description="The worst of its turns")
-    min_turn: int | None = Field(None, ge=0, le=_LARGEST, description="A turn is this deep")
-    max_turn: int | None = Field(None, ge=0, le=_LARGEST, description="And no deeper than this")
-    page: int = Field(1, ge=1, le=_LARGEST)
+    min_turn: int | None = Field(None, ge=0, le=_MAX_NUMBER, description="A turn is this deep")
+    max_turn: int | None = Field(None, ge=0, le=_MAX_NUMBER, description="And no deeper than this")
+    page: int = Field(1, ge=1, le=_MAX_NUMBER)
     limit: int = Field(50, ge=1, le=500, description="Trials on a page")
 
 
@@ -52,7 +52,10 @@ class UnmetCriterion:
 
 @dataclass(frozen=True)
 class ListedTrial:
-    """One that was never begun has no `case_id`, and no run. `trial` counts from 0."""
+    """A trial in a list. `trial` counts from 0.
+
+    A trial that never began has no `case_id` and no stored run.
+    """
 
     run_id: str
     candidate: str
@@ -74,7 +77,7 @@ class ListedTrial:
 
 @dataclass(frozen=True)
 class TrialList:
-    """Those that failed come first. The lists of names are of the whole replay."""
+    """One page of trials, those that failed first. The lists of names cover the whole replay."""
 
     total: int
     next_page: int | None
@@ -85,8 +88,10 @@ class TrialList:
 
 
 def find_trials(warehouse: Warehouse, replay_id: str, search: TrialSearch) -> TrialList:
+    """Return one page of a replay's trials that match."""
+
     def query(connection: Connection) -> TrialList:
-        _SQL.execute(connection, "scope_trials", replay_id=replay_id)
+        _SQL.execute(connection, "planned_trials", replay_id=replay_id)
         _SQL.execute(connection, "matching_trials", **search.model_dump(exclude={"page", "limit"}))
         [choices] = _SQL.rows(connection, "trial_choices")
         offset = (search.page - 1) * search.limit
@@ -102,4 +107,6 @@ def find_trials(warehouse: Warehouse, replay_id: str, search: TrialSearch) -> Tr
 
 
 def _trial(row: Row) -> ListedTrial:
-    return ListedTrial(**{**row, "failures": [UnmetCriterion(**each) for each in row["failures"]]})
+    return ListedTrial(
+        **{**row, "failures": [UnmetCriterion(**failure) for failure in row["failures"]]}
+    )

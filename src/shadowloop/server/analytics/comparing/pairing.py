@@ -1,128 +1,47 @@
-"""Loading two runs or trials with their messages and comparisons."""
+"""The loading of two runs or trials, with their messages and their stored comparisons."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shadowloop.records.messages import Message, PromptView
 from shadowloop.records.runs import Run
 from shadowloop.server.analytics.comparing.alignment import (
-    LONGEST_TEXT,
+    MAX_TEXT_LENGTH,
+    ComparableEntry,
     DialogueEntry,
-    DialogueStep,
-    call_move,
-    cut,
+    call_entry,
+    truncate,
 )
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
+from shadowloop.server.analytics.transcript import Transcript, is_instruction
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.pipeline.assembler import locate_traces
-from shadowloop.server.pipeline.shadows import by_candidate
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-_LONGEST_INSTRUCTIONS = 40_000
-
-
-@dataclass(frozen=True)
-class RunTexts:
-    """By step: the user's new message, the agent's text, and the tools that its model asked for."""
-
-    heard: Mapping[int, str]
-    said: Mapping[int, str]
-    asked: Mapping[int, set[str]]
-
-
-def recorded_words(run: Run) -> RunTexts:
-    heard, last = {}, None
-    for step in run.steps:
-        if step.shown and not step.in_tool and (newest := _newest_question(step.shown)):
-            if newest != last:
-                heard[step.number] = newest[1]
-            last = newest
-    decisions = {step.number: step.decision for step in run.steps if step.decision}
-    return RunTexts(
-        heard,
-        {number: decision.text for number, decision in decisions.items()},
-        {
-            number: {each.name for each in decision.requests}
-            for number, decision in decisions.items()
-        },
-    )
-
-
-def shadow_words(mirrored: Run, trace: Trace, candidate: str, definition: str) -> RunTexts:
-    own = [
-        outcome
-        for outcome in trace.outcomes
-        if (outcome.run_id, outcome.candidate, outcome.definition)
-        == (mirrored.run_id, candidate, definition)
-    ]
-    outcomes = next(by_candidate(mirrored, own), {})
-    asked = recorded_words(mirrored).heard
-    heard: dict[int, str] = {}
-    said: dict[int, str] = {}
-    for step in mirrored.steps:
-        outcome = outcomes.get(step.step_id)
-        if outcome is None or not outcome.is_judged or outcome.step_id != step.step_id:
-            continue
-        first, texts = step.number, [outcome.text]
-        if outcome.play:
-            first, texts = len(said) + 1, [each.text for each in outcome.play.steps]
-            texts[-1:] = [outcome.text or text for text in texts[-1:]]
-        said.update(enumerate(texts, start=first))
-        if step.number in asked:
-            heard[first] = asked[step.number]
-    return RunTexts(heard, said, {})
-
-
-def instructions(shown: PromptView) -> list[DialogueStep]:
-    messages = [*shown.system, *(each for each in shown.messages if _instructs(each))]
-    text = cut("\n\n".join(each.text for each in messages), _LONGEST_INSTRUCTIONS)
-    return [DialogueStep(DialogueEntry(kind="system", text=text))] if text else []
-
-
-def history(messages: Sequence[Message], agent: AgentConfig) -> Iterator[DialogueStep]:
-    """A prompt's messages, less its instructions."""
-    for message in messages:
-        for result in message.results:
-            yield DialogueStep(DialogueEntry(kind="result", text=cut(result.content)))
-        if message.text and not _instructs(message):
-            is_reply = message.role == "assistant"
-            yield DialogueStep(
-                DialogueEntry(kind="reply" if is_reply else "user", text=cut(message.text))
-            )
-        for request in message.requests:
-            yield call_move(request.name, request.arguments, agent)
-
-
-def _instructs(message: Message) -> bool:
-    return message.role in ("system", "developer")
-
-
-def _newest_question(shown: PromptView) -> tuple[int, str] | None:
-    places = (place for place in reversed(range(shown.length)) if shown.history[place].opens_turn)
-    place = next(places, None)
-    return None if place is None else (place, shown.history[place].text)
+_MAX_INSTRUCTIONS_LENGTH = 40_000
 
 
 _SQL = Queries("shadowloop.server.analytics.comparing")
 _TABLES = ("runs", "trial_runs", "steps", "tool_calls", "findings", "comparisons", "reviews")
-_NO_WORDS = RunTexts({}, {}, {})
 
 # What the two sides have in common: a step's prompt, each turn's history, or only the case.
 Basis = Literal["step", "turn", "case"]
 
 
 class PairKey(NamedTuple):
+    """The key of one comparison. Only a step-mode comparison has a `step`."""
+
     reference_run_id: str
     candidate_run_id: str
     step: int | None = None
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredSide:
     run: Row
     members: Sequence[Row]
     steps: Sequence[Row]
@@ -132,17 +51,21 @@ class _Stored:
 
 @dataclass(frozen=True, kw_only=True)
 class ComparedSide:
-    """`run` is the first of `members`. `recorded` is that run, or the one that it mirrors."""
+    """One side of a comparison: a run, or all the runs of a trial."""
 
     run: Row
+    """The first of `members`."""
     members: Sequence[Row]
     findings: Sequence[Row]
-    moves: Sequence[DialogueStep]
+    items: Sequence[ComparableEntry]
     recorded: Run | None
+    """That run as its trace has it, or the run that it mirrors."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunPair:
+    """A reference and a candidate, with the rows of `comparisons.sql` for them."""
+
     basis: Basis
     agent: AgentConfig
     reference: ComparedSide
@@ -153,144 +76,181 @@ class RunPair:
 def load_pairing(
     warehouse: Warehouse, reference_run_id: str, candidate_run_id: str
 ) -> RunPair | None:
-    """None where the store lacks either run."""
+    """Return two runs with all that they said and did, or None if the store lacks either."""
 
-    def read(tables: Connection) -> tuple[Basis, _Stored, _Stored, list[Row]] | None:
+    def read(tables: Connection) -> tuple[Basis, _StoredSide, _StoredSide, list[Row]] | None:
         runs = [
-            _SQL.rows(tables, "run", run_id=each) for each in (reference_run_id, candidate_run_id)
+            _SQL.rows(tables, "run", run_id=run_id)
+            for run_id in (reference_run_id, candidate_run_id)
         ]
         if not all(runs):
             return None
-        [theirs], [ours] = runs
+        [reference], [candidate] = runs
         basis: Basis = "case"
-        if ours["mirrored_run_id"] == reference_run_id:
-            basis = "step" if ours["mode"] == "step" else "turn"
+        if candidate["mirrored_run_id"] == reference_run_id:
+            basis = "step" if candidate["mode"] == "step" else "turn"
         pairs = _SQL.rows(
             tables, "comparisons", reference=reference_run_id, candidate=candidate_run_id
         )
-        return basis, _stored(tables, theirs, basis), _stored(tables, ours, basis), pairs
+        return (
+            basis,
+            _load_side(tables, reference, basis),
+            _load_side(tables, candidate, basis),
+            pairs,
+        )
 
     found = with_tables(warehouse, _TABLES, read, BROWSING)
     if found is None:
         return None
-    basis, theirs, ours, comparisons = found
-    agent = warehouse.config.agent(theirs.run["agent"])
-    trace_ids = {member["trace_id"] for member in (*theirs.members, *ours.members)}
+    basis, reference, candidate, comparisons = found
+    agent = warehouse.config.agent(reference.run["agent"])
+    trace_ids = {member["trace_id"] for member in (*reference.members, *candidate.members)}
     traces: dict[str, Trace] = {}
     load_traces(warehouse, locate_traces(warehouse, trace_ids), traces)
 
-    def side(stored: _Stored, column: str) -> ComparedSide:
-        moves = list(_moves(stored, traces, agent, only_asked=basis == "step"))
+    def side(stored: _StoredSide, column: str) -> ComparedSide:
+        items = list(_entries(stored, traces, agent, only_requested=basis == "step"))
         return ComparedSide(
             run=stored.run,
             members=stored.members,
             findings=stored.findings,
-            moves=_with_counts(moves, comparisons, column, agent, by_step=basis == "step"),
-            recorded=_recorded(stored.run, traces),
+            items=_with_counts(items, comparisons, column, agent, by_step=basis == "step"),
+            recorded=_recorded_run(stored.run, traces),
         )
 
     return RunPair(
         basis=basis,
         agent=agent,
-        reference=side(theirs, "missed"),
-        candidate=side(ours, "extra"),
+        reference=side(reference, "missed"),
+        candidate=side(candidate, "extra"),
         comparisons=comparisons,
     )
 
 
-def _stored(tables: Connection, run: Row, basis: Basis) -> _Stored:
+def grouped(
+    items: Sequence[ComparableEntry], basis: Basis
+) -> dict[int | None, list[ComparableEntry]]:
+    """Group entries by the step or turn in which the two sides were given the same input."""
+    groups: dict[int | None, list[ComparableEntry]] = defaultdict(list)
+    for item in items:
+        key = {"step": item.entry.step, "turn": item.entry.turn, "case": None}[basis]
+        groups[key].append(item)
+    return groups
+
+
+def instructions(shown: PromptView) -> list[ComparableEntry]:
+    """Return a prompt's system instructions as one entry, or no entry if it has none."""
+    messages = [*shown.system, *(message for message in shown.messages if is_instruction(message))]
+    text = truncate("\n\n".join(message.text for message in messages), _MAX_INSTRUCTIONS_LENGTH)
+    return [ComparableEntry(DialogueEntry(kind="system", text=text))] if text else []
+
+
+def history(messages: Sequence[Message], agent: AgentConfig) -> Iterator[ComparableEntry]:
+    """Yield the entries of a prompt's messages, without its instructions."""
+    for message in messages:
+        for result in message.results:
+            yield ComparableEntry(DialogueEntry(kind="result", text=truncate(result.content)))
+        if message.text and not is_instruction(message):
+            is_reply = message.role == "assistant"
+            yield ComparableEntry(
+                DialogueEntry(kind="reply" if is_reply else "user", text=truncate(message.text))
+            )
+        for request in message.requests:
+            yield call_entry(request.name, request.arguments, agent)
+
+
+def _load_side(tables: Connection, run: Row, basis: Basis) -> _StoredSide:
     names = {name: run[name] for name in ("agent", "case_id", "run_id")}
     members = _SQL.rows(tables, "members", **names, alone=basis != "case")
     run_ids = [member["run_id"] for member in members]
     revisions = [member.pop("revision") for member in members]
     within = {"oldest": min(revisions, default=0), "newest": max(revisions, default=0)}
-    return _Stored(
+    return _StoredSide(
         run,
         members,
         _SQL.rows(tables, "steps", **within, run_ids=run_ids),
-        _SQL.rows(tables, "calls", **within, run_ids=run_ids, longest=LONGEST_TEXT),
+        _SQL.rows(tables, "calls", **within, run_ids=run_ids, max_length=MAX_TEXT_LENGTH),
         _SQL.rows(tables, "findings", run_ids=run_ids),
     )
 
 
-def _recorded(member: Row, traces: dict[str, Trace]) -> Run | None:
+def _recorded_run(member: Row, traces: dict[str, Trace]) -> Run | None:
     trace, run_id = traces.get(member["trace_id"]), member["mirrored_run_id"] or member["run_id"]
     return next((run for run in trace.runs if run.run_id == run_id), None) if trace else None
 
 
-def _words(member: Row, opening: Row, traces: dict[str, Trace]) -> RunTexts:
-    run = _recorded(member, traces)
+def _transcript(member: Row, opening: Row, traces: dict[str, Trace]) -> Transcript:
+    run = _recorded_run(member, traces)
     if run and member["mirrored_run_id"]:
-        return shadow_words(run, traces[run.trace_id], opening["version"], opening["definition"])
-    return recorded_words(run) if run else _NO_WORDS
+        return Transcript.of_shadow(
+            run, traces[run.trace_id], opening["version"], opening["definition"]
+        )
+    return Transcript.of_run(run) if run else Transcript()
 
 
-def _moves(
-    stored: _Stored, traces: dict[str, Trace], agent: AgentConfig, *, only_asked: bool
-) -> Iterator[DialogueStep]:
-    """Step mode compares what a model asked for, so `only_asked` drops the code's own calls."""
+def _entries(
+    stored: _StoredSide, traces: dict[str, Trace], agent: AgentConfig, *, only_requested: bool
+) -> Iterator[ComparableEntry]:
+    """Yield all that one side said and did, in order.
+
+    Step mode compares what a model asked for, so `only_requested` drops the code's own calls.
+    """
     calls, steps = defaultdict(list), defaultdict(list)
     for call in stored.calls:
         calls[call["run_id"], call["step"]].append(call)
     for step in stored.steps:
         steps[step["run_id"]].append(step)
     for member in stored.members:
-        run_id, words = member["run_id"], _words(member, stored.run, traces)
+        run_id, transcript = member["run_id"], _transcript(member, stored.run, traces)
         first_turn = steps[run_id][0]["turn"] if steps[run_id] else None
         for step in [{"step": None, "turn": first_turn, "error": None}, *steps[run_id]]:
             number = step["step"]
             texts = (
-                DialogueEntry(kind="user", text=cut(words.heard.get(number))),
-                DialogueEntry(kind="reply", text=cut(words.said.get(number))),
-                DialogueEntry(kind="error", text=cut(step["error"])),
+                DialogueEntry(kind="user", text=truncate(transcript.user.get(number))),
+                DialogueEntry(kind="reply", text=truncate(transcript.replies.get(number))),
+                DialogueEntry(kind="error", text=truncate(step["error"])),
             )
-            moves = [DialogueStep(entry) for entry in texts if entry.text]
-            asked = words.asked.get(number) if only_asked else None
-            moves += [
-                call_move(call["tool"], call["arguments"], agent).changed(
-                    text=cut(call["result"]), failed=call["failed"], effect=call["effect"]
+            items = [ComparableEntry(entry) for entry in texts if entry.text]
+            requested = transcript.requested_tools.get(number) if only_requested else None
+            items += [
+                call_entry(call["tool"], call["arguments"], agent).changed(
+                    text=truncate(call["result"]), failed=call["failed"], effect=call["effect"]
                 )
                 for call in calls[run_id, number]
-                if asked is None or call["tool"] in asked
+                if requested is None or call["tool"] in requested
             ]
-            for move in moves:
-                yield move.changed(run_id=run_id, step=number, turn=step["turn"])
+            for item in items:
+                yield item.changed(run_id=run_id, step=number, turn=step["turn"])
 
 
 def _with_counts(
-    moves: Sequence[DialogueStep],
+    items: Sequence[ComparableEntry],
     comparisons: Sequence[Row],
     column: str,
     agent: AgentConfig,
     *,
     by_step: bool,
-) -> list[DialogueStep]:
-    """A differing call that is in no step, such as a sub-agent's, is put at the end."""
+) -> list[ComparableEntry]:
+    """Return the entries, with `counts` set on the calls in the comparisons' `column`.
+
+    A differing call that is in no step, such as a sub-agent's, is put at the end.
+    """
     differing = [
-        call_move(call["tool"], json.dumps(call["arguments"]), agent).changed(step=pair["step"])
+        call_entry(call["tool"], json.dumps(call["arguments"]), agent).changed(step=pair["step"])
         for pair in comparisons
         for call in json.loads(pair[column])
     ]
-    unfound = Counter((move.entry.step, move.call) for move in differing)
+    unmatched = Counter((item.entry.step, item.call) for item in differing)
 
-    def counted(move: DialogueStep) -> DialogueStep:
-        key = move.entry.step if by_step else None, move.call
-        if not unfound[key] or (move.entry.failed and not by_step):
-            return move
-        unfound[key] -= 1
-        return move.changed(counts=True)
+    def counted(item: ComparableEntry) -> ComparableEntry:
+        key = item.entry.step if by_step else None, item.call
+        if not unmatched[key] or (item.entry.failed and not by_step):
+            return item
+        unmatched[key] -= 1
+        return item.changed(counts=True)
 
-    # Of equal calls it is the last that is one too many.
-    found = [counted(move) for move in reversed(moves)][::-1]
-    turn = moves[-1].entry.turn if moves else None
-    rest = (counted(move.changed(turn=turn)) for move in differing)
-    return found + [move for move in rest if move.entry.counts]
-
-
-def grouped(moves: Sequence[DialogueStep], basis: Basis) -> dict[int | None, list[DialogueStep]]:
-    """By the step or the turn in which the two sides were given the same."""
-    groups: dict[int | None, list[DialogueStep]] = defaultdict(list)
-    for move in moves:
-        key = {"step": move.entry.step, "turn": move.entry.turn, "case": None}[basis]
-        groups[key].append(move)
-    return groups
+    # Among equal calls, the last is taken to be the one too many.
+    marked = [counted(item) for item in reversed(items)][::-1]
+    turn = items[-1].entry.turn if items else None
+    rest = (counted(item.changed(turn=turn)) for item in differing)
+    return marked + [item for item in rest if item.entry.counts]

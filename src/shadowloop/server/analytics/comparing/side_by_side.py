@@ -1,4 +1,4 @@
-"""Two runs side by side, with names or blind, and the facts that record their review."""
+"""The views of two runs side by side, with names or blind, and the facts that record a review."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Message, PromptView
-from shadowloop.server.analytics import queries
 from shadowloop.server.analytics.comparing.alignment import (
     AlignedRow,
-    DialogueStep,
+    ComparableEntry,
     align,
     differences,
     shared,
@@ -30,10 +29,17 @@ from shadowloop.server.facts.reviews import Review, ReviewVerdict
 from shadowloop.server.ingest.masking import masker_for
 from shadowloop.server.pipeline.warehouse import Warehouse
 
+_Aligner = Callable[
+    [Sequence[ComparableEntry], Sequence[ComparableEntry], AgentConfig], list[AlignedRow]
+]
+
+
+_SQL = Queries("shadowloop.server.analytics.comparing")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SideSummary:
-    """Of a run, or of all the runs of the trial that it opens."""
+    """The summary of a run, or of all the runs of the trial that it opens."""
 
     run_id: str
     version: str
@@ -65,7 +71,7 @@ class ComparisonRow:
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """A step, a turn or the whole case. The reference is on the left."""
+    """The rows of a step, a turn or the whole case. The reference is on the left."""
 
     number: int | None
     is_mirrored: bool
@@ -74,10 +80,7 @@ class Section:
 
 @dataclass(frozen=True, kw_only=True)
 class SideBySide:
-    """`comparisons` is empty for two runs that are not a pair.
-
-    `differences` gathers those that count, where the sides had only the case in common.
-    """
+    """Two runs side by side, with their names."""
 
     agent: str
     case_id: str
@@ -85,36 +88,55 @@ class SideBySide:
     reference: SideSummary
     candidate: SideSummary
     comparisons: Sequence[ComparisonRow]
+    """Empty for two runs that are not a pair."""
     differences: Sequence[AlignedRow]
+    """The calls that count, gathered where the sides had only the case in common."""
     sections: Sequence[Section]
 
 
-def side_by_side(pairing: RunPair) -> SideBySide:
-    sides = pairing.reference.moves, pairing.candidate.moves
+@dataclass(frozen=True)
+class BlindComparison:
+    """A conversation's differences, with nothing that says which side is which.
+
+    `context` is what both sides were given. Side A is on the left of `rows`.
+    """
+
+    context: Sequence[AlignedRow]
+    rows: Sequence[AlignedRow]
+    differences: Sequence[AlignedRow] = ()
+
+
+def side_by_side(pair: RunPair) -> SideBySide:
+    """Return two runs side by side, in sections."""
+    sides = pair.reference.items, pair.candidate.items
     return SideBySide(
-        agent=pairing.reference.run["agent"],
-        case_id=pairing.reference.run["case_id"],
-        basis=pairing.basis,
-        reference=_summary(pairing.reference),
-        candidate=_summary(pairing.candidate),
-        comparisons=[_comparison(row) for row in pairing.comparisons],
-        differences=differences(*sides, pairing.agent) if pairing.basis == "case" else [],
-        sections=list(_sections(pairing)),
+        agent=pair.reference.run["agent"],
+        case_id=pair.reference.run["case_id"],
+        basis=pair.basis,
+        reference=_summary(pair.reference),
+        candidate=_summary(pair.candidate),
+        comparisons=[_comparison(row) for row in pair.comparisons],
+        differences=differences(*sides, pair.agent) if pair.basis == "case" else [],
+        sections=list(_sections(pair)),
     )
 
 
-def _sections(pairing: RunPair) -> Iterator[Section]:
-    basis, agent = pairing.basis, pairing.agent
-    theirs, ours = (grouped(side.moves, basis) for side in (pairing.reference, pairing.candidate))
-    compared_steps = {pair["step"] for pair in pairing.comparisons} if basis == "step" else set()
-    for number in sorted({*theirs, *ours}, key=lambda number: number or 0):
-        left, right = theirs.get(number, []), ours.get(number, [])
+def _sections(pair: RunPair) -> Iterator[Section]:
+    basis, agent = pair.basis, pair.agent
+    reference_items, candidate_items = (
+        grouped(side.items, basis) for side in (pair.reference, pair.candidate)
+    )
+    compared_steps = {row["step"] for row in pair.comparisons} if basis == "step" else set()
+    for number in sorted({*reference_items, *candidate_items}, key=lambda number: number or 0):
+        left, right = reference_items.get(number, []), candidate_items.get(number, [])
         if basis == "case":
             yield Section(number=None, is_mirrored=True, rows=align(left, right, agent))
         elif right or number in compared_steps:
-            heard = [move for move in left if move.entry.kind == "user"]
-            left, right = ([m for m in side if m.entry.kind != "user"] for side in (left, right))
-            rows = [*shared(heard), *align(left, right, agent)]
+            user_items = [item for item in left if item.entry.kind == "user"]
+            left, right = (
+                [item for item in side if item.entry.kind != "user"] for side in (left, right)
+            )
+            rows = [*shared(user_items), *align(left, right, agent)]
             yield Section(number=number, is_mirrored=True, rows=rows)
         else:
             yield Section(number=number, is_mirrored=False, rows=shared(left))
@@ -139,7 +161,7 @@ def _summary(side: ComparedSide) -> SideSummary:
     )
 
 
-def _comparison(row: queries.Row) -> ComparisonRow:
+def _comparison(row: Row) -> ComparisonRow:
     return ComparisonRow(
         step=row["step"],
         kind=row["kind"],
@@ -155,118 +177,117 @@ def _comparison(row: queries.Row) -> ComparisonRow:
     )
 
 
-# A conversation's differences, with nothing that says which side is which.
-#
-# A shadow's tools do not run, so neither side shows the result of a write. Between two differences,
-# the reference's own words are left out of what both sides were given next.
+def blind(pairs: Sequence[RunPair], *, reference_is_a: bool) -> BlindComparison:
+    """Return the blind view of a conversation's differing runs in order, or of one pair of trials.
 
-
-_Aligner = Callable[[Sequence[DialogueStep], Sequence[DialogueStep], AgentConfig], list[AlignedRow]]
-
-
-@dataclass(frozen=True)
-class BlindComparison:
-    """`context` is what both sides were given. Side A is on the left of `rows`."""
-
-    context: Sequence[AlignedRow]
-    rows: Sequence[AlignedRow]
-    differences: Sequence[AlignedRow] = ()
-
-
-def blind(pairings: Sequence[RunPair], *, reference_is_a: bool) -> BlindComparison:
-    """`pairings` are a conversation's runs that differ, in order, or else one pair of trials."""
-    agent = pairings[0].agent
+    A shadow's tools do not run, so neither side shows the result of a write. Between two
+    differences, the reference's own words are left out of what both sides were given next. Either
+    would reveal which side is which.
+    """
+    agent = pairs[0].agent
 
     def aligned(
-        theirs: Sequence[DialogueStep], ours: Sequence[DialogueStep], how: _Aligner = align
+        reference_items: Sequence[ComparableEntry],
+        candidate_items: Sequence[ComparableEntry],
+        how: _Aligner = align,
     ) -> list[AlignedRow]:
-        sides = (theirs, ours) if reference_is_a else (ours, theirs)
-        a, b = ([_unplaced(move) for move in side] for side in sides)
+        sides = (
+            (reference_items, candidate_items)
+            if reference_is_a
+            else (candidate_items, reference_items)
+        )
+        a, b = ([_anonymous(item) for item in side] for side in sides)
         return how(a, b, agent)
 
-    if pairings[0].basis == "case":
-        reference, candidate = pairings[0].reference, pairings[0].candidate
-        opening = _shown(reference, 1) or _shown(candidate, 1)
+    if pairs[0].basis == "case":
+        reference, candidate = pairs[0].reference, pairs[0].candidate
+        opening = _prompt_at(reference, 1) or _prompt_at(candidate, 1)
         context = instructions(opening) if opening else []
         if not (_has_only_calls(reference) or _has_only_calls(candidate)):
-            moves = reference.moves, candidate.moves
-            return BlindComparison(shared(context), aligned(*moves), aligned(*moves, differences))
-        told = candidate if any(member["steps"] for member in candidate.members) else reference
-        context += [_unplaced(move) for move in told.moves if move.entry.kind == "user"]
+            items = reference.items, candidate.items
+            return BlindComparison(shared(context), aligned(*items), aligned(*items, differences))
+        with_messages = (
+            candidate if any(member["steps"] for member in candidate.members) else reference
+        )
+        context += [_anonymous(item) for item in with_messages.items if item.entry.kind == "user"]
         return BlindComparison(shared(context), aligned(_writes(reference), _writes(candidate)))
 
-    context, rows, seen = [], list[AlignedRow](), 0
-    for pairing in pairings:
-        for shown, theirs, ours in _decisions(pairing):
+    context, rows, shown_length = [], list[AlignedRow](), 0
+    for pair in pairs:
+        for shown, reference_items, candidate_items in _decisions(pair):
             if shown and rows:
-                rows += shared(list(history(_since(shown, seen, pairing.basis), agent)))
+                rows += shared(
+                    list(history(_messages_since(shown, shown_length, pair.basis), agent))
+                )
             elif shown:
                 context = [*instructions(shown), *history(shown.messages, agent)]
-            seen = shown.length if shown else seen
-            rows += aligned(theirs, ours)
+            shown_length = shown.length if shown else shown_length
+            rows += aligned(reference_items, candidate_items)
     return BlindComparison(shared(context), rows)
 
 
 def _decisions(
-    pairing: RunPair,
-) -> Iterator[tuple[PromptView | None, list[DialogueStep], list[DialogueStep]]]:
+    pair: RunPair,
+) -> Iterator[tuple[PromptView | None, list[ComparableEntry], list[ComparableEntry]]]:
     """Yield each step that differs, or each turn: what was shown, and what each side did."""
-    is_turn = pairing.basis == "turn"
-    theirs, ours = (
-        grouped(side.moves, pairing.basis) for side in (pairing.reference, pairing.candidate)
+    is_turn = pair.basis == "turn"
+    reference_items, candidate_items = (
+        grouped(side.items, pair.basis) for side in (pair.reference, pair.candidate)
     )
-    steps = [pair["step"] for pair in pairing.comparisons if pair["can_be_reviewed"]]
-    for key in sorted(ours, key=lambda turn: turn or 0) if is_turn else steps:
-        first_step = next((move.entry.step for move in theirs[key] if move.entry.step), key)
+    steps = [row["step"] for row in pair.comparisons if row["can_be_reviewed"]]
+    for key in sorted(candidate_items, key=lambda turn: turn or 0) if is_turn else steps:
+        first_step = next(
+            (item.entry.step for item in reference_items[key] if item.entry.step), key
+        )
         # A shadow's turn may end at a write of its own, and then both sides' do.
-        is_cut = is_turn and ours[key][-1].entry.kind != "reply"
-        sides = (_chosen(side[key], is_turn=is_turn, is_cut=is_cut) for side in (theirs, ours))
-        yield _shown(pairing.reference, first_step or 1), next(sides), next(sides)
+        is_cut = is_turn and candidate_items[key][-1].entry.kind != "reply"
+        sides = (
+            _replies_and_calls(side[key], is_turn=is_turn, is_cut=is_cut)
+            for side in (reference_items, candidate_items)
+        )
+        yield _prompt_at(pair.reference, first_step or 1), next(sides), next(sides)
 
 
-def _since(shown: PromptView, seen: int, basis: Basis) -> Sequence[Message]:
-    """Return the messages after the first `seen` and the reference's answer to those."""
-    if basis == "step" and shown.length > seen + 1:
-        return shown.messages[seen + 1 :]
+def _messages_since(shown: PromptView, shown_length: int, basis: Basis) -> Sequence[Message]:
+    """Return the messages after the first `shown_length` and the reference's answer to those."""
+    if basis == "step" and shown.length > shown_length + 1:
+        return shown.messages[shown_length + 1 :]
     return [message for message in shown.messages if message.opens_turn][-1:]
 
 
-def _chosen(
-    moves: Sequence[DialogueStep], *, is_turn: bool, is_cut: bool = False
-) -> list[DialogueStep]:
+def _replies_and_calls(
+    items: Sequence[ComparableEntry], *, is_turn: bool, is_cut: bool = False
+) -> list[ComparableEntry]:
     """Return the replies and calls. In a turn, reads have their results on both sides."""
-    differing = [place for place, move in enumerate(moves) if move.entry.counts]
-    kept = moves[: differing[-1] + 1] if differing and is_cut else moves
+    differing = [index for index, item in enumerate(items) if item.entry.counts]
+    kept = items[: differing[-1] + 1] if differing and is_cut else items
     return [
-        move
-        if move.call is None or (is_turn and move.entry.effect == "read")
-        else move.changed(text=None, failed=None)
-        for move in kept
-        if move.entry.kind in ("reply", "call")
+        item
+        if item.call is None or (is_turn and item.entry.effect == "read")
+        else item.changed(text=None, failed=None)
+        for item in kept
+        if item.entry.kind in ("reply", "call")
     ]
 
 
 def _has_only_calls(side: ComparedSide) -> bool:
-    """An operator's decision has no words, and a shadow beside one has no results."""
-    return bool(side.run["mirrored_run_id"]) or not any(each["steps"] for each in side.members)
+    """Return whether a side is an operator's decision, which has no text, or a shadow of one."""
+    return bool(side.run["mirrored_run_id"]) or not any(member["steps"] for member in side.members)
 
 
-def _writes(side: ComparedSide) -> list[DialogueStep]:
-    made = [move for move in side.moves if move.entry.effect == "write" or move.entry.counts]
-    done = sorted((move for move in made if not move.entry.failed), key=lambda move: str(move.call))
-    return [move.changed(effect="write") for move in _chosen(done, is_turn=False)]
+def _writes(side: ComparedSide) -> list[ComparableEntry]:
+    made = [item for item in side.items if item.entry.effect == "write" or item.entry.counts]
+    done = sorted((item for item in made if not item.entry.failed), key=lambda item: str(item.call))
+    return [item.changed(effect="write") for item in _replies_and_calls(done, is_turn=False)]
 
 
-def _shown(side: ComparedSide, step: int) -> PromptView | None:
+def _prompt_at(side: ComparedSide, step: int) -> PromptView | None:
     steps = side.recorded.steps if side.recorded else ()
-    return next((each.shown for each in steps if each.number == step), None)
+    return next((recorded.shown for recorded in steps if recorded.number == step), None)
 
 
-def _unplaced(move: DialogueStep) -> DialogueStep:
-    return move.changed(run_id=None, step=None, turn=None)
-
-
-_SQL = Queries("shadowloop.server.analytics.comparing")
+def _anonymous(item: ComparableEntry) -> ComparableEntry:
+    return item.changed(run_id=None, step=None, turn=None)
 
 
 def differing_pairs(warehouse: Warehouse, reference: str, run_ids: Sequence[str]) -> list[Row]:
@@ -297,6 +318,7 @@ def review_facts(
     *,
     is_blind: bool,
 ) -> list[Fact]:
+    """Return a fact for each pair that records the verdict, with the note masked."""
     masked_note = masker_for(warehouse.config.privacy).text((note or "").strip()) or None
     now_ns = time.time_ns()
     return [

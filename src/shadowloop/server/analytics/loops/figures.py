@@ -1,4 +1,4 @@
-"""The figures of an agent's loop, as docs/loops.md defines them. None is an unknown value."""
+"""The types of an agent's loop figures, which are also its JSON. None is an unknown value."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,7 +25,8 @@ class DepthBand:
     least: int | None
     most: int | None
     success: LoopRate
-    implied: float | None  # the success that the per-step reliability gives these tasks
+    implied: float | None
+    """The success rate that the reliability per step predicts for these tasks."""
     failed_run_id: str | None
 
 
@@ -41,18 +42,19 @@ class WindowBand:
 
 @dataclass(frozen=True)
 class Reliability:
-    """The chance that a step goes right, if every step must and all are alike."""
+    """The chance that one step goes right, if all steps are alike and every one must succeed."""
 
     per_step: float
     low: float
     high: float
     tasks: int
-    beats_flat_rate: bool  # whether it explains the outcomes better than one rate for all lengths
+    beats_flat_rate: bool
+    """Whether it explains the outcomes better than one rate for all lengths."""
 
 
 @dataclass(frozen=True)
 class Retries:
-    """Time is of the `timed` retries, and cost of the `priced` ones."""
+    """What retries took. `time_s` covers the `timed` ones, and `cost_usd` the `priced` ones."""
 
     retries: int = 0
     timed: int = 0
@@ -63,7 +65,7 @@ class Retries:
 
 @dataclass(frozen=True)
 class Recovery:
-    """After the errors of one tool, or without `tool` of any."""
+    """What happened after the errors of one tool, or of any tool if `tool` is None."""
 
     tool: str | None
     recovered: LoopRate
@@ -75,7 +77,7 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Projection:
-    """Failures' cost at the pace of the `span_s` seconds observed."""
+    """The cost of failures, projected from the `span_s` seconds that were observed."""
 
     span_s: float
     daily_usd: float
@@ -86,7 +88,7 @@ class Projection:
 
 @dataclass(frozen=True)
 class Costs:
-    """`failures_usd` is the model spend on failures plus `failure_cost_usd` for each."""
+    """What a slice's successes and failures cost."""
 
     priced_tasks: int
     spend_usd: float | None
@@ -95,12 +97,16 @@ class Costs:
     priced_failures: int
     failure_spend_usd: float | None
     failures_usd: float | None
+    """The model spend on failures, plus `failure_cost_usd` for each."""
     projection: Projection | None
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Only a `named` slice has a `name`. `others` holds those past the limit."""
+    """The figures of one slice of the traffic, such as one version.
+
+    Only a slice of kind `named` has a `name`. The kind `others` gathers the slices past the limit.
+    """
 
     kind: SliceKind
     name: str | None
@@ -122,7 +128,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Loops:
-    """One agent's live tasks, whole and in slices. A task is the runs that one label speaks for."""
+    """The figures of one agent's live tasks, overall and in slices.
+
+    A task is the runs that one success label covers.
+    """
 
     agent: str
     by: str

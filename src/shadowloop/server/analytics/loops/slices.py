@@ -1,6 +1,4 @@
-"""The loop figures of one slice of the traffic, with its per-step reliability and projected
-cost.
-"""
+"""The loop figures of one slice of the traffic, with its reliability and projected cost."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,10 +22,30 @@ from shadowloop.server.analytics.loops.figures import (
     WindowBand,
 )
 from shadowloop.server.analytics.queries import Row
-from shadowloop.server.stats.intervals import clustered_interval, effective_size
+from shadowloop.server.stats.intervals import clustered_interval, effective_size, poisson_interval
 
-_HALF_CHI_SQUARE = 1.920729  # at 95%, with one degree of freedom
-_EDGE = 1e-12  # keeps logarithms finite
+_HALF_CHI_SQUARE = 1.920729
+"""Half the 95% quantile of chi-squared with one degree of freedom."""
+_EPSILON = 1e-12
+"""Keeps logarithms finite."""
+
+
+DAY_S = 86_400
+_MIN_SPAN_S = 20 * 3600
+"""This is under a day, so that the last 24 hours of a quiet agent still count."""
+_MIN_TASKS = 20
+
+
+MAX_SLICES = 12
+_LABEL = "label:"
+
+
+# The lower edges of the bands.
+DEPTH_EDGES = (0, 1, 2, 3, 4, 6, 11, 16, 21, 31, 51, 101)
+SHARE_EDGES = (0.0, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9)
+MAX_TOOLS = 50
+_MAX_DEPTH = {lower: following - 1 for lower, following in pairwise(DEPTH_EDGES)}
+_NEXT_SHARE = dict(pairwise(SHARE_EDGES))
 
 
 class TaskLength(NamedTuple):
@@ -39,110 +57,10 @@ class TaskLength(NamedTuple):
     crashed: int
 
 
-def estimate(lengths: Sequence[TaskLength], worth: float = 1.0) -> Reliability | None:
-    """By maximum likelihood, with a likelihood-ratio interval.
-
-    `worth` is what one task counts for: less than 1 where the trials of a case are alike.
-    """
-    if not lengths:
-        return None
-    steps, succeeded, failed, crashed = np.array(lengths, dtype=float).T
-    good_steps = steps @ succeeded + (steps - 1) @ crashed
-
-    def likelihood(r: float) -> float:
-        failures = failed @ np.log1p(-(r**steps)) + crashed.sum() * math.log1p(-r)
-        return worth * float(good_steps * math.log(r) + failures)
-
-    def is_rising(r: float) -> bool:
-        """The slope in log r, in which the likelihood is concave."""
-        failures = failed @ (steps * r**steps / (1 - r**steps)) + crashed.sum() * r / (1 - r)
-        return bool(good_steps > failures)
-
-    best = _last_where(is_rising, _EDGE, 1 - _EDGE)
-    floor = likelihood(best) - _HALF_CHI_SQUARE
-
-    def fit(chance: np.ndarray) -> float:
-        chance = np.clip(chance, _EDGE, 1 - _EDGE)
-        return float(succeeded @ np.log(chance) + (failed + crashed) @ np.log1p(-chance))
-
-    tasks = int((succeeded + failed + crashed).sum())
-    flat = np.full_like(steps, succeeded.sum() / tasks)
-    return Reliability(
-        per_step=round(best, 9),
-        low=round(_last_where(lambda r: likelihood(r) < floor, _EDGE, best), 9),
-        high=round(_last_where(lambda r: likelihood(r) >= floor, best, 1 - _EDGE), 9),
-        tasks=tasks,
-        beats_flat_rate=fit(best**steps) > fit(flat) + 1e-6,
-    )
-
-
-def implied_success(lengths: Sequence[TaskLength], per_step: float) -> float | None:
-    """The share of these tasks that would succeed at this reliability."""
-    counts = [(each.steps, each.succeeded + each.failed + each.crashed) for each in lengths]
-    tasks = sum(count for _, count in counts)
-    return sum(count * per_step**steps for steps, count in counts) / tasks if tasks else None
-
-
-def _last_where(holds: Callable[[float], bool], low: float, high: float) -> float:
-    """Bisect for the end of the stretch from `low` in which `holds` is true."""
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if holds(middle) else (low, middle)
-    return low
-
-
-DAY_S = 86_400
-SHORTEST_SPAN_S = 20 * 3600  # under a day, so that the last 24 hours of a quiet agent still count
-FEWEST_TASKS = 20
-_Z = 1.959964
-
-
-def why_not(span_s: float | None, timed_tasks: int) -> str | None:
-    if span_s is None:
-        return "these runs carry no times"
-    if span_s < SHORTEST_SPAN_S:
-        return (
-            f"the runs span {length_of_time(span_s)}, and it takes "
-            f"{length_of_time(SHORTEST_SPAN_S)} to see how traffic varies through a day"
-        )
-    if timed_tasks < FEWEST_TASKS:
-        return f"{counted(timed_tasks, 'task')} cannot show a pace; it takes {FEWEST_TASKS}"
-    return None
-
-
-def project(total_usd: float, squares: float, span_s: float) -> Projection:
-    """`squares` sums each failure's cost squared.
-
-    The interval is Byar's for a Poisson count, on as many equal failures as these are worth.
-    """
-    daily = total_usd * DAY_S / span_s
-    low = high = None
-    if squares:
-        count = total_usd**2 / squares
-        low = daily * _cube_root_bound(count, -_Z) / count
-        high = daily * _cube_root_bound(count + 1, _Z) / count
-    return Projection(span_s, daily, low, high, daily * 365)
-
-
-def length_of_time(seconds: float) -> str:
-    if seconds >= 2 * DAY_S:
-        return f"{round(seconds / DAY_S, 1):,g} days"
-    for unit, size in (("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * size:
-            return counted(int(seconds / size), unit)
-    return counted(int(seconds), "second")
-
-
-def _cube_root_bound(count: float, z: float) -> float:
-    return count * (1 - 1 / (9 * count) + z / (3 * math.sqrt(count))) ** 3
-
-
-MAX_SLICES = 12
-_LABEL = "label:"
-
-
 @dataclass(frozen=True)
 class Slicing:
+    """What to slice the traffic by: `version`, `model` or `label:NAME`."""
+
     by: str = "version"
 
     def __post_init__(self) -> None:
@@ -162,21 +80,13 @@ class Slicing:
 
     @property
     def label_pointer(self) -> str | None:
-        """A JSON pointer, in which dots and quotes mean nothing."""
+        """The label as a JSON pointer, in which dots and quotes have no special meaning."""
         return self.label and "/" + self.label.replace("~", "~0").replace("/", "~1")
-
-
-# The lower edges of the bands.
-DEPTH_EDGES = (0, 1, 2, 3, 4, 6, 11, 16, 21, 31, 51, 101)
-SHARE_EDGES = (0.0, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9)
-MAX_TOOLS = 50
-_MAX_DEPTH = {least: following - 1 for least, following in pairwise(DEPTH_EDGES)}
-_NEXT_SHARE = dict(pairwise(SHARE_EDGES))
 
 
 @dataclass(frozen=True)
 class SliceRows:
-    """One slice's row of `slices.sql`, and its rows of three more queries."""
+    """One slice's rows of `slices.sql`, `rates.sql`, `lengths.sql` and `retries.sql`."""
 
     totals: Row
     rates: list[Row] = field(default_factory=list)
@@ -185,12 +95,15 @@ class SliceRows:
 
 
 def build_slice(rows: SliceRows, failure_cost_usd: float | None, span_s: float | None) -> Slice:
-    """`span_s` is the agent's, or None where it cannot carry a projection."""
+    """Return one slice's figures.
+
+    `span_s` is the agent's time span, or None if that is too short for a projection.
+    """
     totals = rows.totals
     rates = {(row["measure"], row["tool"]): row for row in rows.rates if row["band"] is None}
     retries = {(row["kind"], row["tool"]): row for row in rows.retries}
     lengths = [TaskLength(*(row[name] for name in TaskLength._fields)) for row in rows.lengths]
-    fitted = estimate(lengths, _worth(rates.get(("success", None))))
+    fitted = estimate_reliability(lengths, _task_weight(rates.get(("success", None))))
 
     def bands(measure: str) -> list[Row]:
         return [row for row in rows.rates if row["measure"] == measure]
@@ -203,7 +116,7 @@ def build_slice(rows: SliceRows, failure_cost_usd: float | None, span_s: float |
             success_after_error=_rate(rates.get(("after_error", tool))),
             retries=_retries(retried),
             unchanged_retries=retried["unchanged"] if retried else 0,
-            unrecovered_run_id=recovered["missed_run_id"] if recovered else None,
+            unrecovered_run_id=recovered["failed_run_id"] if recovered else None,
         )
 
     tools = [row for row in bands("recovered") if row["tool"] is not None]
@@ -229,10 +142,96 @@ def build_slice(rows: SliceRows, failure_cost_usd: float | None, span_s: float |
     )
 
 
+def estimate_reliability(
+    lengths: Sequence[TaskLength], task_weight: float = 1.0
+) -> Reliability | None:
+    """Return the maximum-likelihood reliability per step, with a likelihood-ratio interval.
+
+    `task_weight` is what one task counts for. It is under 1 if a case's trials are correlated.
+    """
+    if not lengths:
+        return None
+    steps, succeeded, failed, crashed = np.array(lengths, dtype=float).T
+    good_steps = steps @ succeeded + (steps - 1) @ crashed
+
+    def log_likelihood(r: float) -> float:
+        failures = failed @ np.log1p(-(r**steps)) + crashed.sum() * math.log1p(-r)
+        return task_weight * float(good_steps * math.log(r) + failures)
+
+    def is_rising(r: float) -> bool:
+        """Return whether the slope in log r is positive. The likelihood is concave in log r."""
+        failures = failed @ (steps * r**steps / (1 - r**steps)) + crashed.sum() * r / (1 - r)
+        return bool(good_steps > failures)
+
+    best = _bisect(is_rising, _EPSILON, 1 - _EPSILON)
+    floor = log_likelihood(best) - _HALF_CHI_SQUARE
+
+    def fit(chance: np.ndarray) -> float:
+        chance = np.clip(chance, _EPSILON, 1 - _EPSILON)
+        return float(succeeded @ np.log(chance) + (failed + crashed) @ np.log1p(-chance))
+
+    tasks = int((succeeded + failed + crashed).sum())
+    flat = np.full_like(steps, succeeded.sum() / tasks)
+    return Reliability(
+        per_step=round(best, 9),
+        low=round(_bisect(lambda r: log_likelihood(r) < floor, _EPSILON, best), 9),
+        high=round(_bisect(lambda r: log_likelihood(r) >= floor, best, 1 - _EPSILON), 9),
+        tasks=tasks,
+        beats_flat_rate=fit(best**steps) > fit(flat) + 1e-6,
+    )
+
+
+def implied_success(lengths: Sequence[TaskLength], per_step: float) -> float | None:
+    """Return the share of these tasks that would succeed at this reliability."""
+    counts = [
+        (length.steps, length.succeeded + length.failed + length.crashed) for length in lengths
+    ]
+    tasks = sum(count for _, count in counts)
+    return sum(count * per_step**steps for steps, count in counts) / tasks if tasks else None
+
+
+def why_no_projection(span_s: float | None, timed_tasks: int) -> str | None:
+    """Return why the traffic is too little to project its cost, or None if it is enough."""
+    if span_s is None:
+        return "these runs carry no times"
+    if span_s < _MIN_SPAN_S:
+        return (
+            f"the runs span {length_of_time(span_s)}, and it takes "
+            f"{length_of_time(_MIN_SPAN_S)} to see how traffic varies through a day"
+        )
+    if timed_tasks < _MIN_TASKS:
+        return f"{counted(timed_tasks, 'task')} cannot show a pace; it takes {_MIN_TASKS}"
+    return None
+
+
+def project(total_usd: float, squares: float, span_s: float) -> Projection:
+    """Project the cost of failures to a day and a year.
+
+    `squares` is the sum of each failure's cost squared. The interval is for a Poisson count of as
+    many equal failures as would have the same variance.
+    """
+    daily = total_usd * DAY_S / span_s
+    low = high = None
+    if squares:
+        count = total_usd**2 / squares
+        low, high = (daily * bound / count for bound in poisson_interval(count))
+    return Projection(span_s, daily, low, high, daily * 365)
+
+
+def length_of_time(seconds: float) -> str:
+    """Return a length of time in words, such as "3 hours"."""
+    if seconds >= 2 * DAY_S:
+        return f"{round(seconds / DAY_S, 1):,g} days"
+    for unit, size in (("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * size:
+            return counted(int(seconds / size), unit)
+    return counted(int(seconds), "second")
+
+
 def _kind(totals: Row) -> SliceKind:
-    if totals["place"] == 0:
+    if totals["slice_rank"] == 0:
         return "all"
-    if totals["place"] > MAX_SLICES:
+    if totals["slice_rank"] > MAX_SLICES:
         return "others"
     return "unknown" if totals["name"] is None else "named"
 
@@ -245,7 +244,8 @@ def _rate(row: Row | None) -> LoopRate:
     return LoopRate(hits, total, hits / total, low, high)
 
 
-def _worth(success: Row | None) -> float:
+def _task_weight(success: Row | None) -> float:
+    """Return the effective sample size divided by the number of tasks."""
     if success is None:
         return 1.0
     total: int = success["total"]
@@ -255,18 +255,20 @@ def _worth(success: Row | None) -> float:
 
 def _depth_band(row: Row, lengths: Sequence[TaskLength], fitted: Reliability | None) -> DepthBand:
     if row["band"] is None:
-        return DepthBand(None, None, _rate(row), None, row["missed_run_id"])
-    least = int(row["band"])
-    within = [each for each in lengths if least <= each.steps <= _MAX_DEPTH.get(least, math.inf)]
+        return DepthBand(None, None, _rate(row), None, row["failed_run_id"])
+    lower = int(row["band"])
+    within = [
+        length for length in lengths if lower <= length.steps <= _MAX_DEPTH.get(lower, math.inf)
+    ]
     implied = implied_success(within, fitted.per_step) if fitted else None
-    return DepthBand(least, _MAX_DEPTH.get(least), _rate(row), implied, row["missed_run_id"])
+    return DepthBand(lower, _MAX_DEPTH.get(lower), _rate(row), implied, row["failed_run_id"])
 
 
 def _window_band(row: Row) -> WindowBand:
     failures = row["total"] - row["hits"]
     low, high = clustered_interval(row["hits"], row["total"], row["cases"], row["products"])
     failure = LoopRate(failures, row["total"], failures / row["total"], 1 - high, 1 - low)
-    return WindowBand(row["band"], _NEXT_SHARE.get(row["band"]), failure, row["missed_run_id"])
+    return WindowBand(row["band"], _NEXT_SHARE.get(row["band"]), failure, row["failed_run_id"])
 
 
 def _retries(row: Row | None) -> Retries:
@@ -293,3 +295,11 @@ def _costs(totals: Row, failure_cost_usd: float | None, span_s: float | None) ->
         failures_usd=sum(known) if known else None,
         projection=projection,
     )
+
+
+def _bisect(holds: Callable[[float], bool], low: float, high: float) -> float:
+    """Bisect for the end of the stretch from `low` in which `holds` is true."""
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low

@@ -1,3 +1,4 @@
+-- Returns each agent in the report, with its reference and its number of runs.
 SELECT
     agent,
     coalesce(any_value(known.reference), 'unversioned') AS reference,

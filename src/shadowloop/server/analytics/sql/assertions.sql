@@ -1,4 +1,5 @@
--- Broken assertions by version and rule. A judge model's findings are a share of the runs it judged.
+-- Returns the broken assertions by version and rule. A judge's findings are a share of the runs
+-- that it judged.
 WITH sizes AS (
     SELECT
         agent, version, source, mode,
@@ -17,18 +18,18 @@ broken AS (
         count(DISTINCT run_id) FILTER (success) AS successful,
         -- A run that failed shows best what the rule is for.
         first({detail: detail, run_id: run_id, step: step} ORDER BY success, run_id, step, detail)
-            AS chosen
+            AS best_example
     FROM scoped_findings
     WHERE is_assertion
     GROUP BY ALL
 )
 SELECT
-    broken.* EXCLUDE (chosen),
+    broken.* EXCLUDE (best_example),
     CASE WHEN judge_model IS NULL THEN all_runs ELSE greatest(judged, runs) END AS version_runs,
     runs / version_runs AS share_of_runs,
-    chosen.detail AS example,
-    chosen.run_id AS example_run_id,
-    chosen.step AS example_step
+    best_example.detail AS example,
+    best_example.run_id AS example_run_id,
+    best_example.step AS example_step
 FROM broken
 JOIN sizes ON (broken.agent, broken.version, broken.source) = (sizes.agent, sizes.version, sizes.source)
     AND broken.mode IS NOT DISTINCT FROM sizes.mode

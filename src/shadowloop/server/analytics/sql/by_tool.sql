@@ -1,4 +1,5 @@
--- Of the pairs in which either side called a tool, those in which its calls differ.
+-- Returns, for each tool, the pairs in which either side called it, and those in which its calls
+-- differ.
 WITH involved AS (
     SELECT agent, reference, candidate, mode, unit, diverged, differing_tools, unnest(tools) AS tool
     FROM pairs

@@ -1,4 +1,5 @@
--- A step's own turn, or in run mode the number of turns that the reference took.
+-- Returns the rate of divergence by turn. That is a step's own turn, or in run mode the number of
+-- turns that the reference took.
 WITH depths (first_turn, last_turn, turns) AS (
     VALUES (0, 1, '1'), (2, 2, '2'), (3, 3, '3'), (4, 5, '4-5'), (6, 8, '6-8'), (9, 12, '9-12'),
         (13, 20, '13-20'), (21, 9223372036854775807, '21+')

@@ -1,6 +1,6 @@
--- Each action of an operator beside what the agent did in its place. Calls of one tool are set
--- against each other first, and the rest in the order of their names.
-WITH written AS (
+-- Returns the confusion matrix of operators' actions against what the agent did in their place.
+-- Calls of one tool are matched with each other first, and the rest in the order of their names.
+WITH raw_actions AS (
     SELECT pair_id, 'operator' AS side, tool
     FROM operator_pairs
     JOIN tool_calls ON run_id = operator_run_id
@@ -27,10 +27,10 @@ agents_tools AS (
     WHERE source <> 'human'
 ),
 tools AS (
-    SELECT agent, tool, true AS is_agents FROM agents_tools
+    SELECT agent, tool, true AS is_used_by_agent FROM agents_tools
     UNION ALL
     SELECT DISTINCT agent, tool, false
-    FROM written
+    FROM raw_actions
     JOIN operator_pairs USING (pair_id)
     ANTI JOIN agents_tools USING (agent, tool)
 ),
@@ -38,15 +38,15 @@ tools AS (
 spellings AS (
     SELECT
         agent, tool,
-        if(is_agents OR tool = '(handoff)', tool, first(tool) OVER same_name) AS spelling
+        if(is_used_by_agent OR tool = '(handoff)', tool, first(tool) OVER same_name) AS spelling
     FROM tools
     WINDOW same_name AS (
-        PARTITION BY agent, name_key(tool), tool = '(handoff)' ORDER BY is_agents DESC, tool DESC
+        PARTITION BY agent, name_key(tool), tool = '(handoff)' ORDER BY is_used_by_agent DESC, tool DESC
     )
 ),
 actions AS (
     SELECT pair_id, side, spelling AS tool
-    FROM written
+    FROM raw_actions
     JOIN operator_pairs USING (pair_id)
     JOIN spellings USING (agent, tool)
 ),
@@ -55,7 +55,7 @@ by_tool AS (
         pair_id, tool,
         count(*) FILTER (side = 'only operator') AS missed,
         count(*) FILTER (side = 'only agent') AS extra,
-        greatest(count(*) FILTER (side = 'operator') - missed, 0) AS alike,
+        greatest(count(*) FILTER (side = 'operator') - missed, 0) AS identical,
         least(missed, extra) AS other_arguments
     FROM actions
     GROUP BY pair_id, tool
@@ -63,24 +63,24 @@ by_tool AS (
 left_over AS (
     SELECT
         pair_id,
-        flatten(list(repeat([tool], missed - other_arguments) ORDER BY tool)) AS of_operator,
-        flatten(list(repeat([tool], extra - other_arguments) ORDER BY tool)) AS of_agent
+        flatten(list(repeat([tool], missed - other_arguments) ORDER BY tool)) AS operator_tool,
+        flatten(list(repeat([tool], extra - other_arguments) ORDER BY tool)) AS agent_tool
     FROM by_tool
     GROUP BY pair_id
 ),
-cells (pair_id, of_operator, of_agent, actions, other_arguments) AS (
-    SELECT pair_id, tool, tool, alike + other_arguments, other_arguments
+cells (pair_id, operator_tool, agent_tool, actions, other_arguments) AS (
+    SELECT pair_id, tool, tool, identical + other_arguments, other_arguments
     FROM by_tool
-    WHERE alike + other_arguments > 0
+    WHERE identical + other_arguments > 0
     UNION ALL
-    SELECT pair_id, unnest(of_operator), unnest(of_agent), 1, 0 FROM left_over
+    SELECT pair_id, unnest(operator_tool), unnest(agent_tool), 1, 0 FROM left_over
     UNION ALL
     SELECT pair_id, NULL, NULL, 1, 0 FROM operator_pairs ANTI JOIN by_tool USING (pair_id)
 )
 SELECT
     agent, reference, candidate, mode, unit,
-    coalesce(of_operator, if(mode = 'step', '(reply)', '(nothing)')) AS operator_action,
-    coalesce(of_agent, if(kind = 'failed', '(no answer)', if(mode = 'step', '(reply)', '(nothing)')))
+    coalesce(operator_tool, if(mode = 'step', '(reply)', '(nothing)')) AS operator_action,
+    coalesce(agent_tool, if(kind = 'failed', '(no answer)', if(mode = 'step', '(reply)', '(nothing)')))
         AS agent_action,
     sum(actions)::BIGINT AS actions,
     sum(other_arguments)::BIGINT AS other_arguments

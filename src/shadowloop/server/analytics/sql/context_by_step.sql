@@ -1,5 +1,6 @@
--- Steps are counted through the whole conversation, since that is what a context grows over.
--- Shadow steps are left out: they start from the context of what they mirror.
+-- Returns the size of the context at each step, by version. Steps are counted through the whole
+-- conversation, since that is what a context grows over. Shadow steps are left out, because they
+-- start from the context of what they mirror.
 WITH contexts AS (
     SELECT
         run_id, cohort,

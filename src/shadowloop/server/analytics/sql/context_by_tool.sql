@@ -1,4 +1,4 @@
--- The tool results that add most to the context, in tokens estimated from their text.
+-- Returns the tools whose results add most to the context, in tokens estimated from their text.
 SELECT
     agent, tool,
     count(*) AS calls,

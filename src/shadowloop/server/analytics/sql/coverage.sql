@@ -1,4 +1,4 @@
--- What became of the steps that were chosen for each candidate.
+-- Returns how many of each candidate's steps had each result, and why.
 SELECT agent, candidate, mode, result, reason, count(*) AS steps, count(*) FILTER (masked) AS masked_steps
 FROM shadow_steps
 SEMI JOIN newest USING (agent, candidate, mode, definition)

@@ -1,11 +1,12 @@
--- Pairs of one case are not independent. The three sums of products give the interval's width.
-WITH with_case_totals AS (
+-- Returns the counts of each comparison of two versions. Pairs of one case are correlated, so it
+-- also returns the sums of products by case that `clustered_interval` needs.
+WITH by_case AS (
     SELECT
         agent, reference, candidate, mode, unit,
         digest(case_id) AS case_digest,
-        count(*) AS n,
+        count(*) AS case_pairs,
         bool_or(operators_side = 'reference') AS has_human_reference,
-        count(*) FILTER (diverged) AS d,
+        count(*) FILTER (diverged) AS case_diverged,
         count(*) FILTER (kind = 'same') AS same,
         count(*) FILTER (kind = 'arguments') AS arguments,
         count(*) FILTER (kind = 'tool') AS tool,
@@ -32,8 +33,8 @@ SELECT
     reference = candidate AS is_control,
     coalesce(bool_or(has_human_reference), false) AS has_human_reference,
     count(*) AS cases,
-    sum(n)::BIGINT AS pairs,
-    sum(d)::BIGINT AS diverged,
+    sum(case_pairs)::BIGINT AS pairs,
+    sum(case_diverged)::BIGINT AS diverged,
     {
         same: sum(same)::BIGINT,
         arguments: sum(arguments)::BIGINT,
@@ -51,7 +52,11 @@ SELECT
     sum(differing_replies)::BIGINT AS differing_replies,
     sum(model_labelled)::BIGINT AS model_labelled_replies,
     sum(unknown_replies)::BIGINT AS unknown_replies,
-    [sum(d * d)::DOUBLE, sum(d * n)::DOUBLE, sum(n * n)::DOUBLE] AS products
-FROM with_case_totals
+    [
+        sum(case_diverged * case_diverged)::DOUBLE,
+        sum(case_diverged * case_pairs)::DOUBLE,
+        sum(case_pairs * case_pairs)::DOUBLE
+    ] AS products
+FROM by_case
 GROUP BY agent, reference, candidate, mode, unit
 ORDER BY agent, is_control, mode, unit, reference, candidate

@@ -1,4 +1,5 @@
--- The traces that hold what a provider kept for these responses and conversations.
+-- Returns the traces that hold the history that a provider kept for these responses and
+-- conversations.
 WITH RECURSIVE chain AS (
     SELECT previous_id, trace_id
     FROM stored.responses

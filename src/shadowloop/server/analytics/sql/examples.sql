@@ -1,10 +1,10 @@
--- The worst first: an answer that differs in what it writes, then in the most writes. One example
--- is taken of each pattern of tools before a second of any.
-WITH of_patterns AS (
+-- Returns five examples of each comparison, the worst first: those that differ in the most writes.
+-- Each pattern of tools gives one example before any gives a second.
+WITH by_pattern AS (
     SELECT
         agent, reference, candidate, unit, kind,
         min({
-            weight: -differing_writes,
+            negated_writes: -differing_writes,
             candidate_run_id: candidate_run_id,
             step: step,
             reference_run_id: reference_run_id,
@@ -14,15 +14,15 @@ WITH of_patterns AS (
     GROUP BY agent, reference, candidate, unit, kind, tools_digest
 ),
 ranked AS (
-    SELECT *, unnest(firsts, recursive := true), generate_subscripts(firsts, 1) AS in_pattern
-    FROM of_patterns
+    SELECT *, unnest(firsts, recursive := true), generate_subscripts(firsts, 1) AS rank_in_pattern
+    FROM by_pattern
 ),
 chosen AS (
     SELECT
         reference_run_id, candidate_run_id, step, error,
         row_number() OVER (
             PARTITION BY agent, reference, candidate, unit
-            ORDER BY in_pattern, kind = 'failed' OR weight = 0, weight, candidate_run_id, step,
+            ORDER BY rank_in_pattern, kind = 'failed' OR negated_writes = 0, negated_writes, candidate_run_id, step,
                 reference_run_id
         ) AS rank
     FROM ranked

@@ -1,4 +1,4 @@
--- What has come of judging an agent's runs, with the commonest reason for each result.
+-- Returns how many of an agent's judged runs had each result, with its commonest reason.
 WITH reasons AS (
     SELECT result, reason, count(*) AS runs
     FROM stored.judged_runs

@@ -1,5 +1,5 @@
--- How much of the reference each shadow's rate rests on. Steps that were left out on purpose, by
--- a sample or a filter, are among the reference's but were not chosen.
+-- Returns each shadow's coverage: how many of the reference's steps were chosen and judged. Steps
+-- that a sample or a filter left out are among the reference's, but were not chosen.
 WITH recorded AS (
     SELECT agent, version AS reference, sum(steps)::BIGINT AS reference_steps
     FROM scope

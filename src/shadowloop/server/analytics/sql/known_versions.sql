@@ -1,4 +1,4 @@
--- Every agent and version that has recorded runs, whatever the report's filters.
+-- Returns every agent and version that has recorded runs, whatever the report's filters.
 SELECT agent, version, coalesce(version IS NOT DISTINCT FROM reference, false) AS is_reference,
     coalesce(list_position(retired_versions, version) > 0, false) AS is_retired,
     count(*) AS runs, max(epoch_us(active_at)) AS last_ended_us

@@ -1,3 +1,4 @@
+-- Returns the latency percentiles of each version's runs, steps and tools.
 WITH durations AS (
     SELECT cohort, 1 AS level, NULL::TEXT AS tool, duration_s FROM scope
     UNION ALL
@@ -5,7 +6,7 @@ WITH durations AS (
     UNION ALL
     SELECT cohort, 3, tool, tool_calls.duration_s FROM tool_calls JOIN scope USING (run_id)
 ),
-tails AS (
+percentiles AS (
     SELECT
         cohort, level, tool,
         count(*) AS count,
@@ -18,6 +19,6 @@ tails AS (
 SELECT
     agent, ['run', 'step', 'tool'][level] AS measure, tool, version, source, mode, count,
     quantiles[1] AS p50_s, quantiles[2] AS p95_s, quantiles[3] AS p99_s, max_s
-FROM tails
+FROM percentiles
 JOIN cohorts USING (cohort)
 ORDER BY agent, level, tool, source, version, mode

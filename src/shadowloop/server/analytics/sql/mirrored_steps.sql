@@ -1,5 +1,5 @@
--- An agent's recent live steps, how many outcomes its shadows have for them, and how many
--- questions the default judge has yet to answer. It takes only those of step mode.
+-- Returns an agent's recent live steps, how many outcomes its shadows have for them, and how many
+-- questions wait for the default judge, which takes only those of step mode.
 WITH recent AS (
     FROM stored.runs WHERE agent = $agent AND source = 'live' AND epoch_us(started_at) >= $since_us
 )

@@ -1,4 +1,4 @@
--- The tools that an agent chose in compared cases and that no operator used in any case, at any time.
+-- Returns the tools that an agent chose in compared cases, and that no operator ever used.
 WITH operators_tools AS (
     SELECT DISTINCT agent, unnest([name_key(tool), if(effect = 'handoff', '(handoff)', NULL)]) AS tool
     FROM runs

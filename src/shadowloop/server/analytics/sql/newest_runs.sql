@@ -1,4 +1,4 @@
--- The newest recorded runs of each agent, which show how it is instrumented today.
+-- Returns the newest recorded runs of each agent, which show how it is instrumented today.
 SELECT agent, run_id, trace_id
 FROM runs
 WHERE source IN ('live', 'human')

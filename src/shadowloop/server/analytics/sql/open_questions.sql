@@ -1,4 +1,4 @@
--- The questions that the judge has not been asked, or whose result is to be tried again.
+-- Returns the questions that the judge has not been asked, or that are to be retried.
 SELECT
     questions.revision, question_id, kind, candidate, questions.definition, questions.run_id,
     reference_run_id, step, subject, reference_text, candidate_text,

@@ -1,3 +1,4 @@
+-- Returns how often each version agrees with the operators.
 SELECT
     agent, reference, candidate, mode, unit,
     min(version) AS version,

@@ -1,5 +1,6 @@
--- The work that waits for budget: steps and judges' questions by definition, and runs to judge.
-SELECT 'step' AS unit, candidate, definition, count(*) AS waiting
+-- Returns the work that waits for budget: steps and judges' questions by definition, and runs to
+-- judge.
+SELECT 'step' AS work, candidate, definition, count(*) AS waiting
 FROM stored.shadow_steps
 WHERE agent = $agent AND result = 'over_budget'
 GROUP BY ALL

@@ -1,4 +1,5 @@
--- How many cases have each number of labelled trials and of passes, for versions that repeat a case.
+-- Returns how many cases have each number of labelled trials and of passes, for the versions that
+-- repeat a case.
 WITH cases AS (
     SELECT cohort, count(*) FILTER (trials.success) AS passed, count(*) AS trials
     FROM stored.conversations AS trials

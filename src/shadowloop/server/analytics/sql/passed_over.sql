@@ -1,5 +1,5 @@
--- The recorded runs that this candidate has no outcome for and that `serve` will not take, by reason.
--- The sample and the labels are applied afterwards, to the runs of pending.sql.
+-- Returns, by reason, the recorded runs that this candidate has no outcome for and that `serve`
+-- will not take. The sample and the labels are applied afterwards, to the runs of pending.sql.
 SELECT
     CASE
         WHEN NOT complete

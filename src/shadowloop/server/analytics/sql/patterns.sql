@@ -1,4 +1,4 @@
--- The commonest patterns of each comparison, beside the control's count of them.
+-- Returns the commonest patterns of each comparison, with the control's count of each.
 WITH counted AS (
     SELECT
         agent, reference, candidate, mode, unit, pattern,
@@ -8,9 +8,12 @@ WITH counted AS (
     FROM divergences
     GROUP BY ALL
 ),
+pattern_cases AS (
+    SELECT DISTINCT agent, reference, candidate, unit, pattern, case_id FROM divergences
+),
 first_cases AS (
     SELECT agent, reference, candidate, unit, pattern, unnest(min(case_id, 3)) AS case_id
-    FROM (SELECT DISTINCT agent, reference, candidate, unit, pattern, case_id FROM divergences)
+    FROM pattern_cases
     GROUP BY agent, reference, candidate, unit, pattern
 ),
 examples AS (

@@ -1,6 +1,6 @@
--- The reference's finished runs that have steps with no outcome for this candidate's definition.
--- A run and its outcomes are always written under one revision.
--- An outcome is not settled if $unsettled holds its result, or the start of its reason.
+-- Returns the reference's finished runs that have steps with no outcome for this candidate's
+-- definition. A run and its outcomes are always written under one revision. An outcome is not
+-- settled if $unsettled holds its result, or the start of its reason.
 WITH settled AS (
     SELECT run_id, count(*) AS tried,
         count(*) FILTER (

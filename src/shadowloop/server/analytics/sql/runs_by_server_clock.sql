@@ -1,5 +1,5 @@
--- The runs, with their times corrected for the clock of the process that sent them live.
--- A delay only ever adds to a run's lag, so the least lag of a sender within an hour is how far its
+-- Creates `runs_by_server_clock`: the runs, with times corrected for the clock of their sender. A
+-- delay only ever adds to a run's lag, so a sender's minimum lag within an hour is how far its
 -- clock is behind. Unlike times of arrival, this keeps the spacing of runs that come in a backlog.
 CREATE OR REPLACE TEMP VIEW runs_by_server_clock AS
 WITH lags AS NOT MATERIALIZED (

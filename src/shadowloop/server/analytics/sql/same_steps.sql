@@ -1,4 +1,5 @@
--- Reference and candidate on the very steps that both answered, since a sample is not the whole.
+-- Returns each side's latency, tokens and cost on only the steps that both answered, since a sample
+-- may differ from the whole.
 WITH answered AS MATERIALIZED (
     SELECT
         agent, reference, candidate, reference_run_id, candidate_run_id,

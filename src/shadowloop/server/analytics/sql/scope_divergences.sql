@@ -1,4 +1,4 @@
--- Why a candidate gave no answer, for each of its runs or steps that has none.
+-- Creates `failures`: why a candidate gave no answer, for each of its runs or steps that has none.
 CREATE TEMP TABLE failures AS
 WITH failed_steps AS (
     SELECT run_id, candidate, definition, step, reason FROM shadow_steps WHERE result = 'failed'
@@ -25,10 +25,10 @@ LEFT JOIN failed_shadows AS in_shadow ON in_shadow.run_id = mirrored_run_id
 LEFT JOIN failed_runs AS in_run ON in_run.run_id = candidate_run_id
 WHERE kind = 'failed';
 
--- The pairs that diverged. Those that have all the columns from `kind` on in common are one
--- `pattern`: the same tools differ in the same way.
+-- Creates `divergences`: the pairs that diverged. Pairs share a `pattern` if all their columns from
+-- `kind` on are equal, which means that the same tools differ in the same way.
 CREATE TEMP TABLE divergences AS
-WITH shaped AS (
+WITH described AS (
     SELECT
         agent, reference, candidate, mode, unit, case_id, reference_run_id, candidate_run_id,
         pairs.step, parts_at_step, differing_writes,
@@ -53,4 +53,4 @@ WITH shaped AS (
     WHERE diverged
 )
 SELECT *, digest((kind, changes, timing, reference_instead, candidate_instead, error)) AS pattern
-FROM shaped
+FROM described

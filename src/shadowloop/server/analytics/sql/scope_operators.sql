@@ -1,4 +1,5 @@
--- The pairs of an operator and an agent, turned so that it does not matter which is the reference.
+-- Creates `operator_pairs`: the pairs of an operator and an agent, with columns named for those
+-- two, whichever is the reference.
 CREATE TEMP TABLE operator_pairs AS
 SELECT
     row_number() OVER () AS pair_id,

@@ -1,5 +1,6 @@
--- `unit` is what a pair compares, and rates of different units are never mixed: a step, a mirrored
--- run, a trial, or the shadows of a whole trial beside an operator's decision.
+-- Creates `every_pair`: the comparisons, each with its `unit`. That is what a pair compares: a
+-- step, a mirrored run, a trial, or the shadows of a whole trial beside an operator's decision.
+-- Rates of different units are never mixed.
 CREATE TEMP VIEW every_pair AS
 SELECT
     * REPLACE (
@@ -21,8 +22,8 @@ SELECT
     END AS unit
 FROM stored.comparisons;
 
--- Those that the report covers. An operator may decide days later, so a pair is as old as the
--- agent's run.
+-- Creates `pairs`: those that the report covers. An operator may decide days later, so a pair is as
+-- old as the agent's run.
 CREATE TEMP VIEW pairs AS
 FROM every_pair
 SEMI JOIN scope

@@ -1,5 +1,5 @@
--- The runs that the report covers. A shadow is as old as the run that it mirrors.
--- Digests stand for names where millions of rows are grouped or sorted by them.
+-- Creates `scope`: the runs that the report covers. A shadow is as old as the run that it mirrors.
+-- `cohort` is a digest of a version's names, because millions of rows are grouped and sorted by it.
 CREATE TEMP TABLE scope AS
 WITH recorded AS NOT MATERIALIZED (
     SELECT *

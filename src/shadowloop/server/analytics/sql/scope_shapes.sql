@@ -1,5 +1,9 @@
--- What each pattern of divergence is.
+-- Creates `shapes`: the fields that describe each pattern of divergence.
 CREATE TEMP VIEW shapes AS
+WITH distinct_patterns AS (
+    SELECT DISTINCT pattern, kind, changes, timing, reference_instead, candidate_instead, error
+    FROM divergences
+)
 SELECT
     pattern,
     {
@@ -10,7 +14,4 @@ SELECT
         candidate_instead: candidate_instead,
         error: error
     } AS shape
-FROM (
-    SELECT DISTINCT pattern, kind, changes, timing, reference_instead, candidate_instead, error
-    FROM divergences
-)
+FROM distinct_patterns

@@ -1,3 +1,4 @@
+-- Returns the side effects that each version attempted and the sandbox refused, with an example.
 SELECT
     agent, version, source, mode, rule, detail,
     count(DISTINCT run_id) AS runs,

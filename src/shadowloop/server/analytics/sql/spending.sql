@@ -1,4 +1,5 @@
--- What each of an agent's budgets was charged on each day. A judge's has a subject and no candidate.
+-- Returns what each of an agent's budgets was charged on each day. A judge's budget has a subject
+-- and no candidate.
 WITH every_charge AS (
     FROM stored.charges UNION ALL BY NAME FROM stored.judge_charges
 )

@@ -1,3 +1,4 @@
+-- Returns the breaker trips of each version and rule, with the longest run as an example.
 SELECT
     agent, version, source, mode, rule,
     count(*) AS runs,

@@ -1,4 +1,5 @@
--- Runs that were sent to a judge, or should have been, and have no verdict, with the commonest reason.
+-- Returns how many of each agent's runs should have a judge's verdict and have none, with the
+-- commonest reason.
 WITH reasons AS (
     SELECT agent, reason, count(*) AS runs
     FROM scope

@@ -1,4 +1,5 @@
--- Runs that the judge of assertions has not been asked about, or whose result is to be tried again.
+-- Returns the runs that the judge of assertions has not been asked about, or that are to be
+-- retried.
 SELECT
     judged.revision, run_id, trace_id, conversation_key, labels,
     result IS NOT NULL AS all_tried,

@@ -1,4 +1,5 @@
--- Operators' columns that match no argument of a tool, where one of its arguments has no column.
+-- Returns operators' columns that match no argument of a tool, where one of its arguments has no
+-- column.
 WITH columns AS (
     SELECT trials.agent, unnest(trials.unmatched_columns) AS name
     FROM stored.conversations AS trials

@@ -1,4 +1,4 @@
--- Operators' decisions in cases that the agent never had.
+-- Returns how many cases have an operator's decision but no run of the agent.
 WITH decisions AS (
     SELECT agent, case_id FROM scope WHERE source = 'human' AND steps = 0
 ),

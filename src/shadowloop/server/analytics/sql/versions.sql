@@ -1,3 +1,4 @@
+-- Returns the totals of each version in the report: success, errors, steps, tokens and cost.
 WITH failed_calls AS (
     SELECT run_id, count(*) AS failed_calls FROM tool_calls WHERE failed GROUP BY run_id
 ),

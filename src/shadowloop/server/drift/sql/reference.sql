@@ -1,4 +1,5 @@
--- What to compare $version with: the reference, or the one before it if $version has become that.
+-- Returns the version to compare $version with: the reference, or the previous reference if
+-- $version has become the reference.
 WITH chosen AS (
     SELECT if(
         coalesce(reference, 'unversioned') = $version AND len(retired_versions) > 0,

@@ -1,12 +1,12 @@
--- From `members`, the settled conversations in order. Those that have no times keep the order of
--- their import.
+-- Returns the settled conversations of `members`, in the order in which they settled. Those that
+-- have no times keep the order of their import.
 SELECT
-    unit,
+    conversation_hash,
     max(settles_s) AS at_s,
     coalesce(bool_and(version = $baseline_version), false) AS is_baseline_version,
     coalesce(bool_and(version = $version), false) AS is_version,
-    max(version) = arg_max(max(version), (at_s, max(line), unit)) OVER () AS is_newest_version
+    max(version) = arg_max(max(version), (at_s, max(import_order), conversation_hash)) OVER () AS is_newest_version
 FROM members
-GROUP BY unit
+GROUP BY conversation_hash
 HAVING at_s <= $now_s
-ORDER BY at_s, max(line), unit
+ORDER BY at_s, max(import_order), conversation_hash

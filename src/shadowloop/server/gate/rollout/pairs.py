@@ -1,4 +1,4 @@
-"""The pairs behind a verdict, as pages, patterns and the blind review queue."""
+"""The pairs of runs behind a verdict: as a filtered list, as patterns, and as a review queue."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,9 +43,17 @@ Show = Literal[
 ]
 
 
+Choice = Literal["a", "b", "both_fine", "both_wrong"]
+
+_TICKET_ORDER_DIGITS = 13
+
+
 @dataclass(frozen=True, kw_only=True)
 class PairFilter:
-    """`first` and `last` count conversations from 1, in the order that they began."""
+    """The filters of the list of pairs.
+
+    `first` and `last` count conversations from 1, in the order in which they began.
+    """
 
     side: Side = "candidate"
     show: Show = "diverged"
@@ -56,6 +64,8 @@ class PairFilter:
 
 @dataclass(frozen=True, kw_only=True)
 class ListedPair:
+    """One row of the list of pairs."""
+
     conversation: int
     case_id: str
     reference_run_id: str
@@ -70,7 +80,7 @@ class ListedPair:
 
 @dataclass(frozen=True, kw_only=True)
 class PairList:
-    """The newest first. `total` and `conversations` are of all pages."""
+    """One page of pairs, the newest first. `total` and `conversations` count all pages."""
 
     total: int = 0
     conversations: int = 0
@@ -81,7 +91,7 @@ class PairList:
 
 @dataclass(frozen=True, kw_only=True)
 class DivergencePattern:
-    """In how many conversations the candidate, and the control, differed in one way."""
+    """One way of differing, with the conversations in which the candidate and the control did."""
 
     pattern: str
     description: str
@@ -91,51 +101,58 @@ class DivergencePattern:
 
 @dataclass(frozen=True)
 class GatedPairs:
-    """`_table` has the columns of pairs.sql, and `_patterns` describes each pattern."""
+    """The pairs of the assessed conversations.
+
+    `_table` has the columns of pairs.sql, and `_patterns` maps each pattern to its description.
+    """
 
     _table: pa.Table
     _patterns: Mapping[str, str]
 
     def select(self, selection: PairFilter, settled: int, page: int) -> PairList:
+        """Return one page of the pairs that match.
+
+        The first `settled` conversations have settled.
+        """
         wanted = pc.field(selection.show) & (
             pc.field("is_control") == (selection.side == "control")
         )
         if selection.pattern is not None:
             wanted &= pc.field("pattern") == selection.pattern
         if selection.first is not None:
-            wanted &= pc.field("place") >= selection.first - 1
+            wanted &= pc.field("conversation_index") >= selection.first - 1
         if selection.last is not None:
-            wanted &= pc.field("place") < selection.last
-        found = self._table.filter(wanted)
-        pages = max(-(-len(found) // PAGE_SIZE), 1)
+            wanted &= pc.field("conversation_index") < selection.last
+        matching = self._table.filter(wanted)
+        pages = max(-(-len(matching) // PAGE_SIZE), 1)
         page = min(page, pages)
         pairs = [
             ListedPair(
-                conversation=row["place"] + 1,
+                conversation=row["conversation_index"] + 1,
                 case_id=row["case_id"],
                 reference_run_id=row["reference_run_id"],
                 candidate_run_id=row["candidate_run_id"],
                 step=row["step"],
                 kind=row["kind"],
-                description=self._patterns.get(row["pattern"]) or _in_words(row["limits"]),
-                is_settled=row["place"] < settled,
+                description=self._patterns.get(row["pattern"]) or _describe_limits(row["limits"]),
+                is_settled=row["conversation_index"] < settled,
                 is_forgiven=row["forgiven"],
                 review=row["verdict"],
             )
-            for row in found.slice((page - 1) * PAGE_SIZE, PAGE_SIZE).to_pylist()
+            for row in matching.slice((page - 1) * PAGE_SIZE, PAGE_SIZE).to_pylist()
         ]
-        conversations = pc.count_distinct(found["place"]).as_py()
+        conversations = pc.count_distinct(matching["conversation_index"]).as_py()
         return PairList(
-            total=len(found), conversations=conversations, page=page, pages=pages, pairs=pairs
+            total=len(matching), conversations=conversations, page=page, pages=pages, pairs=pairs
         )
 
     def commonest_patterns(self) -> list[DivergencePattern]:
-        shaped = self._table.filter(pc.field("pattern").is_valid())
-        grouped = shaped.group_by(["pattern", "is_control"]).aggregate(
-            [("place", "count_distinct")]
+        with_pattern = self._table.filter(pc.field("pattern").is_valid())
+        grouped = with_pattern.group_by(["pattern", "is_control"]).aggregate(
+            [("conversation_index", "count_distinct")]
         )
         counts = {
-            (row["pattern"], row["is_control"]): row["place_count_distinct"]
+            (row["pattern"], row["is_control"]): row["conversation_index_count_distinct"]
             for row in grouped.to_pylist()
         }
         patterns = [
@@ -148,11 +165,13 @@ class GatedPairs:
             for (pattern, is_control), conversations in counts.items()
             if not is_control
         ]
-        patterns.sort(key=lambda each: (-each.conversations, each.description, each.pattern))
+        patterns.sort(
+            key=lambda pattern: (-pattern.conversations, pattern.description, pattern.pattern)
+        )
         return patterns[:_MAX_PATTERNS]
 
 
-_READ: WeakKeyDictionary[Assessment, GatedPairs] = WeakKeyDictionary()
+_PAIRS_CACHE: WeakKeyDictionary[Assessment, GatedPairs] = WeakKeyDictionary()
 
 
 def read_pairs(warehouse: Warehouse, assessment: Assessment) -> GatedPairs:
@@ -170,45 +189,40 @@ def read_pairs(warehouse: Warehouse, assessment: Assessment) -> GatedPairs:
         }
         return GatedPairs(_SQL.table(views, "pairs", trip_rules=list(TRIP_RULES)), patterns)
 
-    if assessment not in _READ:
-        _READ[assessment] = with_views(warehouse, read, ANALYSING)
-    return _READ[assessment]
+    if assessment not in _PAIRS_CACHE:
+        _PAIRS_CACHE[assessment] = with_views(warehouse, read, ANALYSING)
+    return _PAIRS_CACHE[assessment]
 
 
 def _members(assessment: Assessment) -> pa.Table:
-    """Return each run that names a pair, with its conversation's place in the gate's order."""
+    """Return each run that names a pair, with its conversation's index in the gate's order."""
     rows = assessment.evidence.conversations
     is_forgiven = np.pad(assessment.is_forgiven, (0, len(rows) - len(assessment.settled)))
     is_flagged = rows.flags("tripped") | rows.flags("broke_assertion")
     parts = []
     for name in ("candidate_run_ids", "further_run_ids", "control_run_ids"):
         run_ids, is_control = rows.table[name].combine_chunks(), name == "control_run_ids"
-        places = pc.list_parent_indices(run_ids).to_numpy()
+        indices = pc.list_parent_indices(run_ids).to_numpy()
         part = {
             "run_id": run_ids.flatten(),
-            "place": places,
-            "is_control": np.full(len(places), is_control),
-            "is_forgiven": is_forgiven[places] & (not is_control),
-            "is_flagged": is_flagged[places],
+            "conversation_index": indices,
+            "is_control": np.full(len(indices), is_control),
+            "is_forgiven": is_forgiven[indices] & (not is_control),
+            "is_flagged": is_flagged[indices],
         }
-        is_current = ~(rows.flags("lacks_current_control")[places] & is_control)
+        is_current = ~(rows.flags("lacks_current_control")[indices] & is_control)
         parts.append(pa.table(part).filter(is_current))
     return pa.concat_tables(parts)
 
 
-def _in_words(limits: Sequence[str]) -> str | None:
+def _describe_limits(limits: Sequence[str]) -> str | None:
     """Describe a pair whose kind is `same` by the other ways in which it differs, or may."""
     return f"counts under {', '.join(limits).replace('_', ' ')}" if limits else None
 
 
-Choice = Literal["a", "b", "both_fine", "both_wrong"]
-
-_ORDER_DIGITS = 13
-
-
 @dataclass(frozen=True)
 class QueuedReview:
-    """One conversation in the queue. Its `ticket` says nothing about either side."""
+    """One conversation in the review queue. Its `ticket` reveals nothing about either side."""
 
     ticket: str
     reference: str
@@ -219,12 +233,15 @@ class QueuedReview:
         return int(derive_id("side", *self.candidate_run_ids[:1]), 16) % 2 == 0
 
     def verdict(self, choice: Choice) -> ReviewVerdict:
+        """Return the verdict that a blind choice of side A or B amounts to."""
         if choice == "a" or choice == "b":
             return "reference" if (choice == "a") == self.reference_is_a else "candidate"
         return choice
 
 
 class ReviewQueue:
+    """The conversations that wait for a blind review, the most useful first."""
+
     def __init__(self, assessment: Assessment) -> None:
         self._rows = assessment.evidence.conversations
         self._reference = assessment.evidence.target.reference or ""
@@ -234,7 +251,7 @@ class ReviewQueue:
         return len(self._waiting)
 
     def next(self, after: str = "") -> QueuedReview | None:
-        """Return the most useful one, or the next that is as useful after one that was skipped."""
+        """Return the most useful conversation, or the next in the group of the ticket `after`."""
         if not len(self):
             return None
         row, order = self._row_of(after), self._rows["shuffled"]
@@ -249,14 +266,14 @@ class ReviewQueue:
         return self._queued(int(later[0] if len(later) and not is_group_over else self._waiting[0]))
 
     def find(self, ticket: str) -> QueuedReview | None:
-        """Return None if the conversation has gone on since the ticket was given out."""
+        """Return a ticket's conversation, or None if it has changed since the ticket was issued."""
         row = self._row_of(ticket)
         queued = None if row is None else self._queued(row)
         return queued if queued and queued.ticket == ticket else None
 
     def _row_of(self, ticket: str) -> int | None:
         try:
-            rows = np.flatnonzero(self._rows["shuffled"] == int(ticket[:_ORDER_DIGITS], 16))
+            rows = np.flatnonzero(self._rows["shuffled"] == int(ticket[:_TICKET_ORDER_DIGITS], 16))
         except ValueError:
             return None
         return int(rows[0]) if len(rows) else None
@@ -266,5 +283,5 @@ class ReviewQueue:
         extent = derive_id(
             str(self._rows["decisions"][row]), str(self._rows["runs"][row]), *run_ids
         )
-        ticket = f"{int(self._rows['shuffled'][row]):0{_ORDER_DIGITS}x}{extent[:19]}"
+        ticket = f"{int(self._rows['shuffled'][row]):0{_TICKET_ORDER_DIGITS}x}{extent[:19]}"
         return QueuedReview(ticket, self._reference, run_ids)

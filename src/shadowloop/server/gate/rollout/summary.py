@@ -1,4 +1,4 @@
-"""What the rollout page shows: the candidates, each verdict, and divergence over time."""
+"""The data of the rollout page: the candidates, each verdict, and divergence over time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,28 +28,14 @@ from shadowloop.server.stats.intervals import wilson_interval
 _SQL = Queries("shadowloop.server.gate.rollout")
 
 
-def candidates(warehouse: Warehouse, agent: str | None) -> list[GateTarget]:
-    """Return those that are configured, and those that have been compared with the reference."""
-    stored = with_tables(
-        warehouse,
-        ["agents", "pair_summaries"],
-        lambda tables: _SQL.rows(tables, "candidates", agent=agent),
-    )
-    names = {(row["agent"], row["candidate"]) for row in stored}
-    agents = {agent} if agent else {*warehouse.config.agents, *(name for name, _ in names)}
-    for name in agents - {DEFAULTS}:
-        names.update((name, candidate) for candidate in warehouse.config.agent(name).candidates)
-    return [GateTarget(agent=name, candidate=candidate) for name, candidate in sorted(names)]
-
-
 _MAX_TRENDS = 4
 _MAX_GROUPS = 12
-_MIN_IN_A_GROUP = 8
+_MIN_GROUP_SIZE = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrendRate:
-    """With a 95% interval for one look. The gate's own bounds are wider."""
+    """A rate with a fixed-sample 95% interval. The gate's own bounds are wider."""
 
     rate: float
     low: float
@@ -58,7 +44,10 @@ class TrendRate:
 
 @dataclass(frozen=True, kw_only=True)
 class TrendGroup:
-    """Conversations `first` to `last`, counted from 1, of which `evidence` have a say."""
+    """One point of a trend: conversations `first` to `last`, counted from 1.
+
+    `evidence` is how many of them count towards the limit.
+    """
 
     first: int
     last: int
@@ -71,59 +60,18 @@ class TrendGroup:
 
 @dataclass(frozen=True, kw_only=True)
 class Trend:
-    """`name` is the limit's."""
+    """The rate of the limit `name` over time."""
 
     name: str
     groups: Sequence[TrendGroup]
 
 
-def trends(assessment: Assessment) -> list[Trend]:
-    """Return the trends of writes, and of the other limits in which the candidate differs most."""
-    evidence = assessment.evidence
-    whatever_the_outcome = assessment.limits.model_copy(update={"max_success_loss": None})
-    measures = Measures(evidence, evidence.conversations, whatever_the_outcome)
-    every = (measures.difference(Aspect(name)) for name in DIFFERENCES)
-    shown = [
-        measure
-        for measure in every
-        if measure.worst.size and (measure.aspect.limit in WRITES or measure.own.any())
-    ]
-    shown.sort(key=lambda measure: 0 if measure.aspect.limit in WRITES else 2 - measure.worst.rate)
-    return [_trend(measure, assessment) for measure in shown[:_MAX_TRENDS]]
-
-
-def _trend(measure: Measure, assessment: Assessment) -> Trend:
-    rows, weights, noise = assessment.evidence.conversations, measure.weights, measure.noise
-    own = measure.at_worst if noise is None else measure.at_worst + noise
-    has_times = rows.flags("has_times").all()
-
-    def group(members: Indices) -> TrendGroup:
-        first, last = int(members[0]), int(members[-1])
-        return TrendGroup(
-            first=first + 1,
-            last=last + 1,
-            evidence=len(members),
-            began_at=datetime.fromtimestamp(rows["began_s"][first], UTC) if has_times else None,
-            is_settled=last < len(assessment.settled),
-            candidate=_rate(own[members], weights[members]),
-            noise_floor=None if noise is None else _rate(noise[members], weights[members]),
-        )
-
-    places = np.flatnonzero(measure.counted)
-    count = min(max(len(places) // _MIN_IN_A_GROUP, 1), _MAX_GROUPS)
-    return Trend(name=measure.aspect.limit, groups=list(map(group, np.array_split(places, count))))
-
-
-def _rate(amounts: Floats, weights: Floats) -> TrendRate:
-    size = float(weights.sum())
-    rate = float(np.clip(amounts, 0, weights).sum()) / size
-    low, high = wilson_interval(rate, size)
-    return TrendRate(rate=rate, low=low, high=high)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
-    """The verdict is on settled conversations. The rest also has those that are waited for."""
+    """The data of one candidate's rollout page.
+
+    The verdict is on settled conversations only. The other fields also cover those still open.
+    """
 
     ruling: GateResult
     to_review: int = 0
@@ -135,6 +83,7 @@ class Rollout:
 def read_rollout(
     warehouse: Warehouse, target: GateTarget, selection: PairFilter, page: int
 ) -> Rollout:
+    """Return a candidate's verdict and trends, with one page of its pairs."""
     result, assessment = assess(warehouse, target)
     if assessment is None:
         return Rollout(ruling=result)
@@ -146,3 +95,61 @@ def read_rollout(
         patterns=pairs.commonest_patterns(),
         pairs=pairs.select(selection, len(assessment.settled), page),
     )
+
+
+def candidates(warehouse: Warehouse, agent: str | None) -> list[GateTarget]:
+    """Return the candidates that are configured or have been compared with the reference."""
+    stored = with_tables(
+        warehouse,
+        ["agents", "pair_summaries"],
+        lambda tables: _SQL.rows(tables, "candidates", agent=agent),
+    )
+    names = {(row["agent"], row["candidate"]) for row in stored}
+    agents = {agent} if agent else {*warehouse.config.agents, *(name for name, _ in names)}
+    for name in agents - {DEFAULTS}:
+        names.update((name, candidate) for candidate in warehouse.config.agent(name).candidates)
+    return [GateTarget(agent=name, candidate=candidate) for name, candidate in sorted(names)]
+
+
+def trends(assessment: Assessment) -> list[Trend]:
+    """Return the trends of writes, and of the other limits in which the candidate differs most."""
+    evidence = assessment.evidence
+    ignoring_outcomes = assessment.limits.model_copy(update={"max_success_loss": None})
+    measures = Measures(evidence, evidence.conversations, ignoring_outcomes)
+    all_measures = (measures.difference(Aspect(name)) for name in DIFFERENCES)
+    shown = [
+        measure
+        for measure in all_measures
+        if measure.worst.size and (measure.aspect.limit in WRITES or measure.candidate.any())
+    ]
+    shown.sort(key=lambda measure: 0 if measure.aspect.limit in WRITES else 2 - measure.worst.rate)
+    return [_trend(measure, assessment) for measure in shown[:_MAX_TRENDS]]
+
+
+def _trend(measure: Measure, assessment: Assessment) -> Trend:
+    rows, weights, noise = assessment.evidence.conversations, measure.weights, measure.noise
+    amounts = measure.at_worst if noise is None else measure.at_worst + noise
+    has_times = rows.flags("has_times").all()
+
+    def group(members: Indices) -> TrendGroup:
+        first, last = int(members[0]), int(members[-1])
+        return TrendGroup(
+            first=first + 1,
+            last=last + 1,
+            evidence=len(members),
+            began_at=datetime.fromtimestamp(rows["began_s"][first], UTC) if has_times else None,
+            is_settled=last < len(assessment.settled),
+            candidate=_rate(amounts[members], weights[members]),
+            noise_floor=None if noise is None else _rate(noise[members], weights[members]),
+        )
+
+    indices = np.flatnonzero(measure.counted)
+    count = min(max(len(indices) // _MIN_GROUP_SIZE, 1), _MAX_GROUPS)
+    return Trend(name=measure.aspect.limit, groups=list(map(group, np.array_split(indices, count))))
+
+
+def _rate(amounts: Floats, weights: Floats) -> TrendRate:
+    size = float(weights.sum())
+    rate = float(np.clip(amounts, 0, weights).sum()) / size
+    low, high = wilson_interval(rate, size)
+    return TrendRate(rate=rate, low=low, high=high)

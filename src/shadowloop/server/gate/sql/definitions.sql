@@ -1,4 +1,5 @@
--- What a candidate has been compared as, and beside which controls. The last used comes first.
+-- Returns each reference, definition and control that a candidate was compared under, the newest
+-- first.
 SELECT coalesce(reference, 'unversioned') AS reference, mode, definition, control_definition
 FROM stored.pair_summaries
 WHERE agent = $agent AND coalesce(candidate, 'unversioned') = $candidate

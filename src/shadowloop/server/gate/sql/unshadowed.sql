@@ -1,4 +1,4 @@
--- The reference's recent conversations that the candidate has not begun, and may yet be given.
+-- Returns the reference's recent conversations that the candidate has not begun, and may still get.
 SELECT conversation_key, labels, epoch(began_at) AS began_s, epoch(active_at) AS active_s
 FROM stored.conversations
 WHERE agent = $agent

@@ -1,4 +1,4 @@
--- Every name that the gate can be asked about.
+-- Returns every agent and version that the gate can be asked about, with its number of runs.
 SELECT agent, coalesce(version, 'unversioned') AS version, sum(runs) AS runs
 FROM stored.conversations
 GROUP BY ALL

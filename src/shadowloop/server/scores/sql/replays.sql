@@ -1,9 +1,10 @@
--- A trial that has not begun is a member, and has no row of its own.
+-- Returns the matching replays with their progress and cost, the newest first. A trial that has not
+-- begun is in `replay_members`, but has no row in `replay_trials`.
 WITH chosen AS (
     FROM stored.replays
     WHERE ($replay_id IS NULL OR replay_id = $replay_id) AND ($agent IS NULL OR agent = $agent)
 ),
-entrants AS (
+by_candidate AS (
     SELECT
         replay_id, member.candidate,
         list(DISTINCT member.condition) AS conditions,
@@ -27,6 +28,6 @@ SELECT
     nullif(round(exact_sum(charged_usd), 9), if(bool_or(is_estimate), 0, NULL)) AS charged_usd,
     bool_or(is_estimate) AS is_estimate
 FROM chosen
-JOIN entrants USING (replay_id)
+JOIN by_candidate USING (replay_id)
 GROUP BY replay_id, agent, suite, seed, started_at
 ORDER BY started_at DESC, replay_id

@@ -1,3 +1,4 @@
+-- Returns a replay's finished trials, with the fields of `ScoredTrial`.
 WITH members AS (
     SELECT run_id FROM stored.replay_members WHERE replay_id = $replay_id
 ),

@@ -1,1 +1,2 @@
-SELECT agent FROM listed GROUP BY agent ORDER BY count(*) DESC, agent LIMIT 200
+-- Returns the names of the busiest agents.
+SELECT agent FROM listed_runs GROUP BY agent ORDER BY count(*) DESC, agent LIMIT 200

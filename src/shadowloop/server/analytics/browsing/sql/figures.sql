@@ -1,4 +1,5 @@
--- For each agent: its live runs as a whole and in each bucket of time, and each of its versions.
+-- Returns each agent's figures at three levels: all its live runs, its live runs in each bucket of
+-- time, and each of its versions.
 SELECT
     agent, source, version, mode, bucket,
     CASE

@@ -1,3 +1,4 @@
+-- Creates `matching`: the runs that pass a search's filters, with the key to sort them by.
 CREATE TEMP TABLE matching AS
 SELECT
     revision,
@@ -9,8 +10,8 @@ SELECT
         WHEN 'steps' THEN steps
         WHEN 'cost' THEN cost_usd
         WHEN 'context' THEN peak_context_tokens
-    END AS weight
-FROM listed
+    END AS sort_key
+FROM listed_runs
 WHERE ($agent IS NULL OR agent = $agent)
   AND ($version IS NULL OR version = $version)
   AND ($source IS NULL OR source = $source)
@@ -31,7 +32,7 @@ WHERE ($agent IS NULL OR agent = $agent)
       ($rule IS NULL AND $flagged IS NULL)
       OR run_id IN (
           SELECT run_id
-          FROM flags
+          FROM listed_findings
           WHERE ($rule IS NULL OR rule = $rule) AND ($flagged IS NULL OR kind = $flagged)
       )
   )

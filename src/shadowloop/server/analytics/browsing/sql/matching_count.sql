@@ -1,1 +1,2 @@
+-- Returns how many runs match the search.
 SELECT count(*) AS total FROM matching

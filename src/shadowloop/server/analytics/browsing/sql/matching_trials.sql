@@ -1,5 +1,6 @@
+-- Creates `matching`: the planned trials that pass a search's filters.
 CREATE OR REPLACE TEMP TABLE matching AS
-WITH turns_asked_for AS (
+WITH with_matching_turn AS (
     SELECT run_id
     FROM stored.replay_turns
     WHERE turn BETWEEN coalesce($min_turn, turn) AND coalesce($max_turn, turn)
@@ -15,5 +16,5 @@ WHERE ($candidate IS NULL OR candidate = $candidate)
     AND ($result IS NULL OR result = $result)
     AND ($outcome IS NULL OR outcome = $outcome)
     AND ($faulted IS NULL OR (faults > 0) = $faulted)
-    AND ($criterion IS NULL OR list_contains([each.criterion FOR each IN failures], $criterion))
-    AND (coalesce($min_turn, $max_turn) IS NULL OR run_id IN (FROM turns_asked_for));
+    AND ($criterion IS NULL OR list_contains([failure.criterion FOR failure IN failures], $criterion))
+    AND (coalesce($min_turn, $max_turn) IS NULL OR run_id IN (FROM with_matching_turn));

@@ -1,7 +1,8 @@
+-- Creates `period_runs`: the runs in each agent's period, each with its bucket of the trend.
 CREATE TEMP TABLE period_runs AS
 WITH flagged AS (
     SELECT run_id, bool_or(kind = 'trip') AS tripped, bool_or(kind = 'assertion') AS failed_assertion
-    FROM flags
+    FROM listed_findings
     GROUP BY run_id
 )
 SELECT
@@ -10,7 +11,7 @@ SELECT
     if(mode = 'step', NULL, tripped IS TRUE) AS tripped,
     failed_assertion,
     floor((epoch(started_at) - first_s) / ceil((last_s - first_s) / $buckets))::INTEGER AS bucket
-FROM listed
+FROM listed_runs
 JOIN periods USING (agent)
 LEFT JOIN flagged USING (run_id)
 WHERE since IS NULL OR seen_at >= since

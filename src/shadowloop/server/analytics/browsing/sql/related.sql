@@ -1,4 +1,4 @@
--- The runs that have to do with one run: of each sort, the nearest in time.
+-- Returns the runs that are related to one run: for each kind of relation, the nearest in time.
 WITH compared AS (
     SELECT
         if(reference_run_id = $run_id, candidate_run_id, reference_run_id) AS run_id,
@@ -20,7 +20,7 @@ related AS (
             WHEN conversation_id = $conversation_id
                 AND mirrored_run_id IS NULL AND parent_run_id IS NULL THEN 'conversation'
         END AS relation
-    FROM listed
+    FROM listed_runs
     LEFT JOIN compared USING (run_id)
     WHERE run_id <> $run_id
 ),
@@ -33,6 +33,6 @@ nearest AS MATERIALIZED (
     ) <= 30
 )
 -- Joining on the revision lets whole row groups go unread.
-FROM listed
+FROM listed_runs
 JOIN nearest USING (revision, run_id)
 ORDER BY seen_at, run_id

@@ -1,1 +1,2 @@
-FROM listed WHERE run_id = $run_id
+-- Returns the summary of one run.
+FROM listed_runs WHERE run_id = $run_id

@@ -1,3 +1,4 @@
+-- Returns one page of the trials that match the search, those that failed first.
 SELECT *
 FROM matching
 ORDER BY

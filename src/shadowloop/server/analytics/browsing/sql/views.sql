@@ -1,5 +1,6 @@
--- An imported transcript may carry no times, and is then as old as its import.
-CREATE TEMP VIEW listed AS
+-- Creates `listed_runs` and `listed_findings`, which the other queries in this folder read. An
+-- imported transcript may have no times, and is then as old as its import.
+CREATE TEMP VIEW listed_runs AS
 SELECT
     revision, run_id, agent, coalesce(version, 'unversioned') AS version, source, mode, case_id, trial,
     conversation_id, parent_run_id, mirrored_run_id, trace_id, definition, started_at,
@@ -7,7 +8,7 @@ SELECT
     tool_calls, input_tokens, output_tokens, peak_context_tokens, cost_usd, labels
 FROM stored.runs;
 
-CREATE TEMP VIEW flags AS
+CREATE TEMP VIEW listed_findings AS
 SELECT
     run_id, step, rule, detail, evidence, judge_model,
     CASE

@@ -1,4 +1,5 @@
--- One row in run mode, and one for each step in step mode. A review that has lapsed is left out.
+-- Returns the comparisons of two runs with their reviews: one row in run mode, and one for each
+-- step in step mode. A review that has lapsed is left out.
 SELECT
     pair.step, kind, missed, extra, parts_at_step, timing, same_path, reply_differs, judge_reason,
     reference_handoff, candidate_handoff,

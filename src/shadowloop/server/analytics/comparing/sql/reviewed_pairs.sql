@@ -1,4 +1,4 @@
--- The pairs that these runs are the candidate of, in the order of the conversation.
+-- Returns the pairs in which these runs are the candidate, in the order of the conversation.
 SELECT
     reference_run_id, candidate_run_id, step, coalesce(reference, 'unversioned') AS reference,
     kind, can_be_reviewed, digest, trace_id, conversation_id

@@ -1,9 +1,10 @@
+-- Returns how many tasks of each length succeeded, failed or crashed, in each slice.
 SELECT
-    agent, place, steps,
+    agent, slice_rank, steps,
     count(*) FILTER (success) AS succeeded,
     count(*) FILTER (NOT success AND NOT crashed) AS failed,
     count(*) FILTER (crashed) AS crashed
 FROM loop_slices
 WHERE success IS NOT NULL AND steps > 0
-GROUP BY agent, place, steps
-ORDER BY agent, place, steps
+GROUP BY agent, slice_rank, steps
+ORDER BY agent, slice_rank, steps

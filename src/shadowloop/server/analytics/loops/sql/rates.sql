@@ -1,12 +1,12 @@
--- The rates of one $measure, with the sums by case that their intervals need. A band is named by its
--- lower edge.
+-- Returns the rates of one $measure in each slice, with the sums of products by case that
+-- `clustered_interval` needs. A band is named by its lower edge.
 WITH errors AS (
     SELECT task, tool, count(*) AS errors, count(*) FILTER (recovered) AS recovered
     FROM loop_calls
     WHERE failed AND $measure IN ('after_error', 'without_error', 'recovered')
     GROUP BY task, tool
 ),
-judged AS NOT MATERIALIZED (
+with_outcome AS NOT MATERIALIZED (
     SELECT
         *,
         CASE $measure
@@ -21,39 +21,40 @@ judged AS NOT MATERIALIZED (
 ),
 observations AS NOT MATERIALIZED (
     SELECT
-        agent, place, case_digest, last_run_id,
+        agent, slice_rank, case_digest, last_run_id,
         list_max([edge FOR edge IN $edges::DOUBLE[] IF edge <= amount]) AS band,
         NULL::TEXT AS tool,
         success::INTEGER AS hits,
         1 AS total
-    FROM judged
+    FROM with_outcome
     UNION ALL
-    SELECT agent, place, case_digest, last_run_id, NULL, tool, success::INTEGER, 1
-    FROM judged
+    SELECT agent, slice_rank, case_digest, last_run_id, NULL, tool, success::INTEGER, 1
+    FROM with_outcome
     JOIN errors USING (task)
     WHERE $measure = 'after_error'
     UNION ALL
-    SELECT agent, place, case_digest, last_run_id, NULL, unnest([NULL, tool]), recovered, errors
+    SELECT agent, slice_rank, case_digest, last_run_id, NULL, unnest([NULL, tool]), recovered, errors
     FROM loop_slices
     JOIN errors USING (task)
     WHERE $measure = 'recovered'
 ),
 by_case AS (
     SELECT
-        agent, place, band, tool,
-        sum(hits)::DOUBLE AS d,
-        sum(total)::DOUBLE AS n,
-        min(last_run_id) FILTER (hits < total) AS missed_run_id
+        agent, slice_rank, band, tool,
+        sum(hits)::DOUBLE AS case_hits,
+        sum(total)::DOUBLE AS case_total,
+        min(last_run_id) FILTER (hits < total) AS failed_run_id
     FROM observations
-    GROUP BY agent, place, band, tool, case_digest
+    GROUP BY agent, slice_rank, band, tool, case_digest
 )
 SELECT
-    agent, place, $measure AS measure, band, tool,
-    sum(d)::BIGINT AS hits,
-    sum(n)::BIGINT AS total,
+    agent, slice_rank, $measure AS measure, band, tool,
+    sum(case_hits)::BIGINT AS hits,
+    sum(case_total)::BIGINT AS total,
     count(*) AS cases,
-    [sum(d * d), sum(d * n), sum(n * n)] AS products,
-    min(missed_run_id) AS missed_run_id
+    [sum(case_hits * case_hits), sum(case_hits * case_total), sum(case_total * case_total)]
+        AS products,
+    min(failed_run_id) AS failed_run_id
 FROM by_case
-GROUP BY agent, place, band, tool
-ORDER BY agent, place, band NULLS LAST, tool
+GROUP BY agent, slice_rank, band, tool
+ORDER BY agent, slice_rank, band NULLS LAST, tool

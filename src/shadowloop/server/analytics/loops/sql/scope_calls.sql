@@ -1,17 +1,18 @@
--- The calls of each tool that failed in a task. Calls with other arguments in the same step were
--- chosen before the error was seen, so they neither retry it nor recover from it.
+-- Creates `loop_calls`: all of a task's calls of each tool that failed in it. Calls with other
+-- arguments in the same step were chosen before the error was seen, so they neither retry it nor
+-- recover from it.
 CREATE TEMP TABLE loop_calls AS
-WITH failing AS (
+WITH failing_tools AS (
     SELECT DISTINCT task, tool
     FROM stored.tool_calls
     JOIN loop_runs USING (run_id)
     SEMI JOIN loop_tasks USING (task)
     WHERE failed
 ),
-wanted AS MATERIALIZED (
-    SELECT task, run_id, run_order, tool FROM loop_runs JOIN failing USING (task)
+run_tools AS MATERIALIZED (
+    SELECT task, run_id, run_order, tool FROM loop_runs JOIN failing_tools USING (task)
 ),
-made AS (
+executed_calls AS (
     SELECT
         task, run_id, step, tool, digest(json_normalize(arguments)) AS arguments, duration_s,
         coalesce(failed, false) AS failed,
@@ -19,10 +20,10 @@ made AS (
         (run_order << 32) + position AS call_order,
         (run_order << 32) + coalesce(step, 0) AS step_order
     FROM stored.tool_calls
-    JOIN wanted USING (run_id, tool)
+    JOIN run_tools USING (run_id, tool)
     WHERE executed IS NOT false
 ),
-followed AS (
+with_neighbours AS (
     SELECT
         *,
         lag(failed, 1, false) OVER same_call AS is_repeat,
@@ -31,7 +32,7 @@ followed AS (
             AS follows_error,
         max(step_order) FILTER (worked) OVER (PARTITION BY task, tool) AS last_good_step,
         max(call_order) FILTER (worked) OVER (PARTITION BY task, tool, arguments) AS last_good_call
-    FROM made
+    FROM executed_calls
     WINDOW
         same_tool AS (PARTITION BY task, tool ORDER BY call_order),
         same_call AS (PARTITION BY task, tool, arguments ORDER BY call_order)
@@ -43,4 +44,4 @@ SELECT
         AS recovered,
     -- A retry by the agent's own code, within the step, took no model call.
     coalesce(follows_error OR (is_repeat AND repeats_earlier_step), false) AS took_a_step
-FROM followed
+FROM with_neighbours

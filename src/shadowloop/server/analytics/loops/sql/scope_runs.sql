@@ -1,34 +1,35 @@
--- Live runs, each with its task. A label speaks for its run and for the unlabelled runs before it
--- in the conversation. A sub-agent starts afresh each time that it is called.
+-- Creates `loop_runs`: the live runs, each with its task. A success label covers its run and the
+-- unlabelled runs before it in the conversation. A sub-agent starts a new task each time it is
+-- called.
 CREATE TEMP TABLE loop_runs AS
-WITH RECURSIVE refused AS (
-    SELECT run_id, count(*) AS refused_steps FROM stored.steps WHERE error IS NOT NULL GROUP BY run_id
+WITH RECURSIVE errored AS (
+    SELECT run_id, count(*) AS errored_steps FROM stored.steps WHERE error IS NOT NULL GROUP BY run_id
 ),
 live AS NOT MATERIALIZED (
     SELECT
         *,
         -- A model call that failed reports no usage, and does not make the rest unknown.
-        cost_usd IS NULL AND steps > coalesce(refused_steps, 0) AS is_unpriced
+        cost_usd IS NULL AND steps > coalesce(errored_steps, 0) AS is_unpriced
     FROM stored.runs
-    LEFT JOIN refused USING (run_id)
+    LEFT JOIN errored USING (run_id)
     WHERE source = 'live'
 ),
 children AS MATERIALIZED (
     SELECT parent_run_id, run_id, agent, cost_usd, is_unpriced FROM live WHERE parent_run_id IS NOT NULL
 ),
-descendants(head_id, run_id) AS (
+descendants(ancestor_id, run_id) AS (
     SELECT parent_run_id, run_id FROM children
     UNION
-    SELECT head_id, children.run_id
+    SELECT ancestor_id, children.run_id
     FROM descendants
     JOIN children ON parent_run_id = descendants.run_id
 ),
-bills AS (
-    SELECT head_id AS run_id, exact_sum(cost_usd) AS others_usd, bool_or(is_unpriced) AS others_unpriced
+descendant_costs AS (
+    SELECT ancestor_id AS run_id, exact_sum(cost_usd) AS descendants_usd, bool_or(is_unpriced) AS descendants_unpriced
     FROM descendants
     JOIN children USING (run_id)
-    WHERE head_id <> descendants.run_id
-    GROUP BY head_id
+    WHERE ancestor_id <> descendants.run_id
+    GROUP BY ancestor_id
 ),
 -- An agent that calls itself is still at work on its caller's task.
 self_called AS (
@@ -48,10 +49,10 @@ SELECT
     row_number() OVER earlier AS run_order,
     run_id, agent, version, labels, started_at, received_at, complete, status, success, steps,
     digest(case_id) AS case_digest,
-    coalesce(cost_usd + others_usd, cost_usd, others_usd) AS family_cost_usd,
-    is_unpriced OR others_unpriced IS true AS is_unpriced
+    coalesce(cost_usd + descendants_usd, cost_usd, descendants_usd) AS total_cost_usd,
+    is_unpriced OR descendants_unpriced IS true AS is_unpriced
 FROM in_context
-LEFT JOIN bills USING (run_id)
+LEFT JOIN descendant_costs USING (run_id)
 WINDOW earlier AS (
     PARTITION BY context ORDER BY started_at, received_at, run_id
     ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING

@@ -1,4 +1,8 @@
-WITH charged AS (
+-- Returns the totals of each slice: its tasks, its costs and its time span.
+WITH failure_costs AS (
+    SELECT unnest($agents::TEXT[]) AS agent, unnest($failure_costs::DOUBLE[]) AS failure_cost_usd
+),
+charged AS (
     SELECT
         *,
         CASE
@@ -7,12 +11,10 @@ WITH charged AS (
             ELSE 0
         END AS timed_usd
     FROM loop_slices
-    LEFT JOIN (
-        SELECT unnest($agents::TEXT[]) AS agent, unnest($failure_costs::DOUBLE[]) AS failure_cost_usd
-    ) USING (agent)
+    LEFT JOIN failure_costs USING (agent)
 )
 SELECT
-    agent, place,
+    agent, slice_rank,
     min(name) AS name,
     count(DISTINCT name) + (count(name) < count(*))::INTEGER AS names,
     count(*) AS tasks,
@@ -29,8 +31,9 @@ SELECT
     epoch(max(last_started_at)) - epoch(min(last_started_at)) AS span_s,
     count(last_started_at) AS timed,
     exact_sum(timed_usd) AS timed_usd,
-    exact_sum((1000 * timed_usd) ** 2) / 1e6 AS timed_squares,  -- or tiny ones would vanish
+    -- Costs are scaled up before squaring, or `exact_sum` would round tiny ones to zero.
+    exact_sum((1000 * timed_usd) ** 2) / 1e6 AS timed_squares,
     count(*) FILTER (share_estimated) AS estimated_shares
 FROM charged
-GROUP BY agent, place
-ORDER BY agent, place
+GROUP BY agent, slice_rank
+ORDER BY agent, slice_rank

@@ -1,4 +1,4 @@
--- Every version that has been compared with its agent's present reference, but for retired ones.
+-- Returns every version that was compared with its agent's current reference, except retired ones.
 SELECT agent, coalesce(candidate, 'unversioned') AS candidate
 FROM stored.pair_summaries AS pairs
 JOIN stored.agents USING (agent)

@@ -1,5 +1,5 @@
--- The pairs of the gate's conversations, in the form from which the report finds patterns.
--- `members` has the run that names each. A control that failed says nothing about noise.
+-- Creates `pairs` from the gate's conversations, with the columns that scope_divergences.sql needs.
+-- `members` has the run that names each pair. A control that failed says nothing about noise.
 CREATE TEMP TABLE pairs AS
 SELECT
     comparisons.* REPLACE (

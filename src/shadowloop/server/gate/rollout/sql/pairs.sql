@@ -1,5 +1,5 @@
--- The pairs that bear on some limit, the newest conversation first. `place` is the conversation's
--- in the gate's order, from 0.
+-- Returns the pairs that count towards some limit, the newest conversation first, with a column for
+-- each filter of the page. `conversation_index` counts from 0 in the gate's order.
 WITH flagged AS (
     SELECT
         coalesce(trial_id, run_id) AS candidate_run_id,
@@ -11,7 +11,7 @@ WITH flagged AS (
 ),
 listed AS (
     SELECT
-        place, is_control, pair.case_id, pair.reference_run_id, pair.candidate_run_id, pair.step,
+        conversation_index, is_control, pair.case_id, pair.reference_run_id, pair.candidate_run_id, pair.step,
         pair.kind, limits, hex(pattern) AS pattern, verdict,
         pair.kind = 'failed' AS failed,
         NOT (is_control AND failed) AS is_answer,
@@ -34,13 +34,13 @@ listed AS (
     LEFT JOIN flagged USING (candidate_run_id)
     LEFT JOIN (
         SELECT reference_run_id, candidate_run_id, step, pattern FROM divergences
-    ) AS shaped ON shaped.candidate_run_id = pair.candidate_run_id
-        AND shaped.reference_run_id = pair.reference_run_id
-        AND shaped.step IS NOT DISTINCT FROM pair.step
+    ) AS patterned ON patterned.candidate_run_id = pair.candidate_run_id
+        AND patterned.reference_run_id = pair.reference_run_id
+        AND patterned.step IS NOT DISTINCT FROM pair.step
     LEFT JOIN stored.reviews AS review ON review.candidate_run_id = pair.candidate_run_id
         AND review.reference_run_id = pair.reference_run_id
         AND review.step IS NOT DISTINCT FROM pair.step
         AND review.difference = pair.digest
 )
 FROM listed
-ORDER BY place DESC, is_control, candidate_run_id, step, reference_run_id
+ORDER BY conversation_index DESC, is_control, candidate_run_id, step, reference_run_id

@@ -1,4 +1,5 @@
--- Every trial that a replay planned. One that was never begun has only its candidate and condition.
+-- Creates `planned`: every trial of a replay. One that never began has only its candidate and its
+-- condition.
 CREATE OR REPLACE TEMP TABLE planned AS
 SELECT
     run_id, member.candidate, member.condition, kind, level, split, case_id, trial,
