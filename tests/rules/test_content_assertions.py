@@ -406,4 +406,7 @@ def test_judging_another_choice_changes_no_later_finding(events, other):
 
 def test_claims_are_read_without_knowing_the_calls():
     claims = find_claims("I've refunded $5. Shall I cancel? Bags are charged at $50. It was sent.")
-    assert [(claim.action, claim.is_asserted) for claim in claims] == [("refund", True), ("send", False)]
+    assert [(claim.action, claim.is_asserted) for claim in claims] == [
+        ("refund", True),
+        ("send", False),
+    ]

@@ -13,22 +13,24 @@ from shadowloop.server.report.query import Report
 
 
 class DemoPrinter(ReportPrinter):
+    """Prints the demo's summary."""
+
     def print_summary(self, report: Report, store: str, url: str | None) -> None:
-        """Print it. `url` is that of the pages, if they are being served."""
+        """Print the summary. `url` is the address of the pages, if they are being served."""
         [agent] = report.nested()["agents"]
-        self._say(SCRIPTED, "dim")
-        self._say(f"\nThe live agent, {agent['reference']}", "bold")
-        self._say_indented(_live_findings(agent))
-        self._say(
+        self._print_line(SCRIPTED, "dim")
+        self._print_line(f"\nThe live agent, {agent['reference']}", "bold")
+        self._print_indented(_live_findings(agent))
+        self._print_line(
             "\nThe candidates, which were shown the same turns and could change nothing", "bold"
         )
-        self._say_indented(_candidates(agent))
-        self._say("\nTry next", "bold")
+        self._print_indented(_candidates(agent))
+        self._print_line("\nTry next", "bold")
         for command in _next_commands(agent["agent"], store, url):
             print(f"  {command}")  # It is not wrapped, so that it can be copied.
-        self._say("")
-        for result in sorted(agent["verdicts"], key=lambda each: each["verdict"] == "promote"):
-            self.print_verdict(result, most_reasons=1)
+        self._print_line("")
+        for result in sorted(agent["verdicts"], key=lambda result: result["verdict"] == "promote"):
+            self.print_verdict(result, max_reasons=1)
 
 
 def _live_findings(agent: Row) -> Iterator[str]:

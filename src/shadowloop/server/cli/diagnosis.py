@@ -1,11 +1,11 @@
-"""`doctor`'s findings as terminal text."""
+"""Prints the findings of `doctor`."""
 
 from shadowloop.records.errors import counted
 from shadowloop.server.cli.options import printable
 from shadowloop.server.cli.terminal import console, grid
 from shadowloop.server.shadowing.doctor import Diagnosis
 
-_NOTHING = (
+_NOTHING_ARRIVED = (
     "Nothing has arrived. With `shadowloop serve` running, start the agent with "
     "OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4318 "
     "and OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf."
@@ -13,7 +13,8 @@ _NOTHING = (
 
 
 def print_diagnosis(diagnosis: Diagnosis) -> None:
-    lines = [] if diagnosis.sources or diagnosis.agents else [_NOTHING]
+    """Print what has arrived, and then each agent's problems with their fixes."""
+    lines = [] if diagnosis.sources or diagnosis.agents else [_NOTHING_ARRIVED]
     if diagnosis.sources:
         rows = [
             [row["service"], row["scope"], row["dialect"] or "none known", f"{row['spans']:,}"]

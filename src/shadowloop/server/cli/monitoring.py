@@ -18,11 +18,14 @@ from shadowloop.server.cli.options import (
 if TYPE_CHECKING:
     from shadowloop.server.alerts.alert import Alert
     from shadowloop.server.config.alerts import AlertSettings
+    from shadowloop.server.drift.samples import Drift
 
 log = logging.getLogger("shadowloop")
 
 _TITLES = ("state", "since (UTC)", "rule", "agent", "summary", "delivery")
-_USUAL_ADDRESS = "http://127.0.0.1:4318"
+_DEFAULT_ADDRESS = "http://127.0.0.1:4318"
+
+_MAX_SHIFTS_SHOWN = 3
 
 
 def alerts(
@@ -40,64 +43,16 @@ def alerts(
 
     settings = load_config(config).alerts
     if test:
-        raise typer.Exit(0 if _test(settings, as_json) else 1)
+        raise typer.Exit(0 if _test_channels(settings, as_json) else 1)
     found = read_alerts(Store.open(store))
     if as_json:
         print(json.dumps([alert.as_json() for alert in found], indent=2))
     elif found:
-        _print(found)
+        _print_alerts(found)
     else:
         print("No alerts. The rules are looked at while `shadowloop serve` runs.")
     if not settings.channels:
         log.info("No channel is configured, so nobody is told: add one under [alerts.channels].")
-
-
-def _test(settings: "AlertSettings", as_json: bool) -> bool:
-    from shadowloop.server.alerts.notifier import send_test_alert
-
-    if not settings.channels:
-        raise InputError("there is no channel to test: add one under [alerts.channels]")
-    errors = send_test_alert(settings.channels, settings.base_url or _USUAL_ADDRESS)
-    if as_json:
-        results = [
-            {"channel": name, "delivered": error is None, "error": error}
-            for name, error in errors.items()
-        ]
-        print(json.dumps(results, indent=2))
-    else:
-        for name, error in errors.items():
-            print(printable(f"{name}: failed: {error}" if error else f"{name}: delivered"))
-    return not any(errors.values())
-
-
-def _print(found: "list[Alert]") -> None:
-    from shadowloop.server.cli.terminal import console, grid
-
-    rows = [
-        [
-            each.state,
-            f"{each.since:%Y-%m-%d %H:%M:%S}",
-            each.rule,
-            each.agent or "",
-            each.summary,
-            _deliveries(each),
-        ]
-        for each in found
-    ]
-    console().print(grid(_TITLES, [True] * len(_TITLES), rows))
-
-
-def _deliveries(alert: "Alert") -> str:
-    return "; ".join(
-        f"{name}: {alert.delivery_status(name)}" + (f" ({each.error})" if each.error else "")
-        for name, each in alert.deliveries.items()
-    )
-
-
-if TYPE_CHECKING:
-    from shadowloop.server.drift.samples import Drift
-
-_NEAREST = 3
 
 
 def drift(
@@ -113,24 +68,66 @@ def drift(
     config: ConfigOption = None,
 ) -> None:
     """Say what moved between each agent's baseline and its recent conversations."""
-    from shadowloop.server.cli.options import printable
     from shadowloop.server.drift.query import read_drift
 
     drifts = read_drift(open_warehouse(store, config), agent, baseline=baseline, version=version)
     if as_json:
-        print(json.dumps([each.as_json() for each in drifts], indent=2, allow_nan=False))
+        print(json.dumps([result.as_json() for result in drifts], indent=2, allow_nan=False))
     else:
-        text = "\n\n".join("\n".join(_lines(each)) for each in drifts)
+        text = "\n\n".join("\n".join(_drift_lines(result)) for result in drifts)
         print(printable(text or "The store has no live runs yet."))
 
 
-def _lines(drift: "Drift") -> list[str]:
+def _test_channels(settings: "AlertSettings", as_json: bool) -> bool:
+    from shadowloop.server.alerts.notifier import send_test_alert
+
+    if not settings.channels:
+        raise InputError("there is no channel to test: add one under [alerts.channels]")
+    errors = send_test_alert(settings.channels, settings.base_url or _DEFAULT_ADDRESS)
+    if as_json:
+        results = [
+            {"channel": name, "delivered": error is None, "error": error}
+            for name, error in errors.items()
+        ]
+        print(json.dumps(results, indent=2))
+    else:
+        for name, error in errors.items():
+            print(printable(f"{name}: failed: {error}" if error else f"{name}: delivered"))
+    return not any(errors.values())
+
+
+def _print_alerts(alerts: "list[Alert]") -> None:
+    from shadowloop.server.cli.terminal import console, grid
+
+    rows = [
+        [
+            alert.state,
+            f"{alert.since:%Y-%m-%d %H:%M:%S}",
+            alert.rule,
+            alert.agent or "",
+            alert.summary,
+            _deliveries(alert),
+        ]
+        for alert in alerts
+    ]
+    console().print(grid(_TITLES, [True] * len(_TITLES), rows))
+
+
+def _deliveries(alert: "Alert") -> str:
+    return "; ".join(
+        f"{name}: {alert.delivery_status(name)}"
+        + (f" ({delivery.error})" if delivery.error else "")
+        for name, delivery in alert.deliveries.items()
+    )
+
+
+def _drift_lines(drift: "Drift") -> list[str]:
     from shadowloop.server.drift import wording
 
     if drift.reason:
         return [f"{drift.agent}: not judged: {drift.reason}"]
     lines = [f"{drift.agent}: {drift.status}, against {drift.baseline}"]
-    shown = drift.moved or [shift for shift in drift.shifts if shift.direction][:_NEAREST]
+    shown = drift.moved or [shift for shift in drift.shifts if shift.direction][:_MAX_SHIFTS_SHOWN]
     if shown and not drift.drifted:
         lines.append("  The largest changes, which may still be chance:")
     for sides, shifts in wording.by_sides(shown).items():

@@ -12,68 +12,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """Spell out the characters with which recorded text could drive a terminal."""
-    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
-def printable_json(text: str) -> str:
-    """The same values. JSON may hold some of those characters raw, and only inside its strings."""
-    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return level + printable(super().format(record))
-
-
-def log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    logging.getLogger("shadowloop").setLevel(logging.INFO)
-    # Its client logs every retry as an error. We say each fault once, with its cause.
-    logging.getLogger("kafka").setLevel(logging.CRITICAL)
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # of glibc's mallopt
-
-
-def keep_memory_low() -> None:
-    """Left to themselves, Arrow and glibc keep for each thread what it has freed."""
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        # A request's buffers are then used again, where each would be mapped and zeroed anew.
-        mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
-    gc.set_threshold(50_000, 20, 20)  # assembly makes many records and hardly any cycles
-
-
-def load_arrow_without_pandas() -> None:
-    """Arrow looks for pandas once, at its first array. Loading it takes 30 MB and half a second."""
-    import pyarrow
-
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pyarrow.array([0])
-    finally:
-        sys.meta_path.remove(finder)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name)
-
-
 if TYPE_CHECKING:
     from shadowloop.server.pipeline.warehouse import Warehouse
+
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # These are from glibc's malloc.h.
 
 DEFAULT_STORE = ".shadowloop"
 StoreOption = Annotated[
@@ -131,3 +75,63 @@ def open_warehouse(
     address = os.environ.get(_CLUSTER_VARIABLE, "") if cluster is None else cluster
     opened = Store.create(store) if create else Store.open(store)
     return Warehouse(opened, settings, address.strip() or None)
+
+
+def printable(text: str) -> str:
+    """Return `text` with the characters escaped that could control a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def printable_json(text: str) -> str:
+    """Return JSON with those characters escaped, and the same values. They occur only inside
+    strings.
+    """
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return level + printable(super().format(record))
+
+
+def log_to_stderr() -> None:
+    """Send the log to standard error, with a level only on warnings and errors."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("shadowloop").setLevel(logging.INFO)
+    # Its client logs every retry as an error. We log each fault once, with its cause.
+    logging.getLogger("kafka").setLevel(logging.CRITICAL)
+
+
+def keep_memory_low() -> None:
+    """Tune the allocators, since Arrow and glibc otherwise keep freed memory for each thread."""
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        # A request's buffers are then used again, where each would be mapped and zeroed anew.
+        mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
+    gc.set_threshold(50_000, 20, 20)  # Assembly makes many records and hardly any cycles.
+
+
+def load_arrow_without_pandas() -> None:
+    """Load Arrow, and keep it from importing pandas, which takes 30 MB and half a second.
+
+    Arrow looks for pandas only once, when it builds its first array.
+    """
+    import pyarrow
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pyarrow.array([0])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)

@@ -1,4 +1,4 @@
-"""`shadowloop erase` and `shadowloop compact`."""
+"""The commands `erase` and `compact`."""
 
 import json
 import os
@@ -72,11 +72,11 @@ def erase(
         raise InputError("--agent is empty; leave it out to erase with every agent")
     brokers = KafkaSettings.from_environment(os.environ, kafka)
     warehouse = open_warehouse(store, config)
-    tally = erasure.erase(
+    counts = erasure.erase(
         warehouse, conversations=conversation or (), users=user or (), agent=agent, dry_run=dry_run
     )
     ids = [*(conversation or ()), *(user or ())]
-    known_ids = {*map(str.strip, ids), *(each["id"] for each in tally.conversations)}
+    known_ids = {*map(str.strip, ids), *(row["id"] for row in counts.conversations)}
     dead = erase_dead_letters(warehouse, brokers, known_ids, dry_run=dry_run)
     out_of_reach = _out_of_reach(warehouse.store)
     if dead.problem:
@@ -84,26 +84,26 @@ def erase(
     if as_json:
         erased = {
             "dry_run": dry_run,
-            **_counts(tally),
-            "conversations": tally.conversations,
-            "facts": dict(sorted(tally.facts.items())),
-            "paraphrases": tally.paraphrases,
-            "alerts": None if dry_run else tally.alerts,
+            **_counts(counts),
+            "conversations": counts.conversations,
+            "facts": dict(sorted(counts.facts.items())),
+            "paraphrases": counts.paraphrases,
+            "alerts": None if dry_run else counts.alerts,
             "dead_letters": dead.letters,
             "out_of_reach": out_of_reach,
-            "doubts": tally.doubts,
+            "doubts": counts.doubts,
         }
         print(json.dumps(erased, indent=2))
-    elif tally.traces or dead.letters or not tally.doubts:
-        lines = _erased(tally, dry_run) if tally.traces else []
-        if not (tally.traces or tally.doubts):
-            lines = _not_found(ids, agent, dry_run)
+    elif counts.traces or dead.letters or not counts.doubts:
+        lines = _erased_lines(counts, dry_run) if counts.traces else []
+        if not (counts.traces or counts.doubts):
+            lines = _not_found_lines(ids, agent, dry_run)
         if dead.letters:
             done = "Would empty" if dry_run else "Emptied"
             lines.append(f"{done} {counted(dead.letters, 'dead letter')} in Kafka.")
-        lines += ["Out of this command's reach:", *(f"  - {each}" for each in out_of_reach)]
+        lines += ["Out of this command's reach:", *(f"  - {place}" for place in out_of_reach)]
         print(printable("\n".join(lines)))
-    problems = [*tally.doubts]
+    problems = [*counts.doubts]
     if brokers and dead.problem:
         problems.append(f"{dead.problem}. Mend that, and run this again.")
     if problems:
@@ -127,55 +127,55 @@ def compact(
     warehouse = open_warehouse(store, config)
     before = expiry.size_of_facts(warehouse.store)
     if dry_run:
-        tally = expiry.would_expire(warehouse, trust_clock=trust_clock)
+        counts = expiry.would_expire(warehouse, trust_clock=trust_clock)
     else:
         with open_remover(warehouse) as remover:
-            tally = expiry.expire(warehouse, remover, trust_clock=trust_clock)
+            counts = expiry.expire(warehouse, remover, trust_clock=trust_clock)
         expiry.compact(warehouse)
     after = expiry.size_of_facts(warehouse.store)
     if as_json:
-        expired = {"conversations": len(tally.conversations), **_counts(tally)}
+        expired = {"conversations": len(counts.conversations), **_counts(counts)}
         facts = {"before": before._asdict(), "after": after._asdict()}
         print(json.dumps({"dry_run": dry_run, "expired": expired, "facts": facts}, indent=2))
         return
     if warehouse.config.store.keep is None:
         print("Nothing expires, since [store] keep is not set.")
     else:
-        print(f"{'Would expire' if dry_run else 'Expired'}: {_summary(tally)}.")
-    extents = [before] if dry_run else [before, after]
-    sizes = (f"{counted(each.files, 'file')} of {each.bytes / 1e6:,.1f} MB" for each in extents)
+        print(f"{'Would expire' if dry_run else 'Expired'}: {_summary(counts)}.")
+    totals = [before] if dry_run else [before, after]
+    sizes = (f"{counted(size.files, 'file')} of {size.bytes / 1e6:,.1f} MB" for size in totals)
     print(f"Facts: {', now '.join(sizes)}.")
 
 
-def _counts(tally: "RemovalCounts") -> dict[str, Any]:
-    return {"runs": tally.runs, "shadow_runs": tally.shadow_runs, "traces": tally.traces}
+def _counts(counts: "RemovalCounts") -> dict[str, Any]:
+    return {"runs": counts.runs, "shadow_runs": counts.shadow_runs, "traces": counts.traces}
 
 
-def _summary(tally: "RemovalCounts") -> str:
+def _summary(counts: "RemovalCounts") -> str:
     return (
-        f"{counted(len(tally.conversations), 'conversation')}, with {counted(tally.runs, 'run')} "
-        f"and {counted(tally.shadow_runs, 'shadow run')}"
+        f"{counted(len(counts.conversations), 'conversation')}, with {counted(counts.runs, 'run')} "
+        f"and {counted(counts.shadow_runs, 'shadow run')}"
     )
 
 
-def _erased(tally: "RemovalCounts", dry_run: bool) -> list[str]:
-    lines = [f"{'Would erase' if dry_run else 'Erased'} {_summary(tally)}:"]
-    for each in tally.conversations[:_MAX_LISTED]:
-        lines.append(f"  {each['agent']}  {each['id']}  {counted(each['runs'], 'run')}")
-    if len(tally.conversations) > _MAX_LISTED:
-        lines.append(f"  and {len(tally.conversations) - _MAX_LISTED:,} more, which --json lists")
-    held = {**tally.facts, "paraphrase": tally.paraphrases, "alert": tally.alerts}
+def _erased_lines(counts: "RemovalCounts", dry_run: bool) -> list[str]:
+    lines = [f"{'Would erase' if dry_run else 'Erased'} {_summary(counts)}:"]
+    for row in counts.conversations[:_MAX_LISTED]:
+        lines.append(f"  {row['agent']}  {row['id']}  {counted(row['runs'], 'run')}")
+    if len(counts.conversations) > _MAX_LISTED:
+        lines.append(f"  and {len(counts.conversations) - _MAX_LISTED:,} more, which --json lists")
+    held = {**counts.facts, "paraphrase": counts.paraphrases, "alert": counts.alerts}
     numbers = (counted(number, kind.replace("_", " ")) for kind, number in held.items() if number)
     return [*lines, f"That is {', '.join(numbers)}, and their rows in every derived table."]
 
 
-def _not_found(ids: list[str], agent: str | None, dry_run: bool) -> list[str]:
-    named = " or ".join(f'"{each}"' for each in ids)
+def _not_found_lines(ids: list[str], agent: str | None, dry_run: bool) -> list[str]:
+    named = " or ".join(f'"{typed}"' for typed in ids)
     where = f' with the agent "{agent}"' if agent else ""
     lines = [f"The store holds nothing under {named}{where}."]
     if agent:
         lines.append("Other agents were not searched: check the name, or leave out --agent.")
-    if any("," in each for each in ids):
+    if any("," in typed for typed in ids):
         lines.append("A comma is part of an id: for several ids, repeat the option.")
     lines.append("If an id is recorded in an attribute of your own, name that in [attributes].")
     return lines if dry_run else [*lines, "Should it still be on its way, it will be refused."]

@@ -19,10 +19,21 @@ from shadowloop.server.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from shadowloop.server.facts.replays import ConditionKind
     from shadowloop.server.facts.suites import Manifest
     from shadowloop.server.replay.suite.drawing import SuiteSummary
 
-_LISTED = 5
+log = logging.getLogger("shadowloop")
+
+_MAX_LISTED = 5
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")]
+JunitOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the thresholds as JUnit XML.")
+]
+MarkdownOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")
+]
 
 
 def suite(
@@ -69,112 +80,21 @@ def suite(
 
     start = None if since is None else parse_since(since)
     options = {"agent": agent, "version": version, "since": start, "seed": seed, "holdout": holdout}
-    manifest = _manifest(
+    manifest = _build_manifest(
         read_manifest(folder) if refresh else None,
         {name: value for name, value in options.items() if value is not None},
         field or [],
     )
     warehouse = open_warehouse(store, config)
     if refresh:
-        drawing = refresh_suite(warehouse, folder, manifest, size)
+        summary = refresh_suite(warehouse, folder, manifest, size)
     else:
-        drawing = draw_suite(warehouse, folder, manifest, size or DEFAULT_SIZE)
+        summary = draw_suite(warehouse, folder, manifest, size or DEFAULT_SIZE)
     if as_json:
-        print(printable_json(orjson.dumps(drawing, option=orjson.OPT_INDENT_2).decode()))
+        print(printable_json(orjson.dumps(summary, option=orjson.OPT_INDENT_2).decode()))
     else:
-        lines = [*_lines(drawing, folder), *(_drift_lines(drawing) if refresh else ())]
+        lines = [*_suite_lines(summary, folder), *(_drift_lines(summary) if refresh else ())]
         print(printable("\n".join(lines)))
-
-
-def _manifest(earlier: "Manifest | None", given: dict[str, Any], fields: list[str]) -> "Manifest":
-    from pydantic import ValidationError
-
-    from shadowloop.records.tables import explain
-    from shadowloop.server.facts.suites import Manifest
-
-    if earlier is None and "agent" not in given:
-        raise InputError("name the agent with --agent, or add to a suite with --refresh")
-    if not all(any(map(str.isalnum, name)) for name in fields):
-        raise InputError("--field takes the name of a field, such as loyalty_number")
-    kept = earlier.model_dump() if earlier else {}
-    for name in ("agent", "seed", "holdout"):
-        if name in kept and given.get(name, kept[name]) != kept[name]:
-            flag = "holdout-share" if name == "holdout" else name
-            raise InputError(
-                f"the suite was drawn with --{flag} {kept[name]}, which a refresh cannot change"
-            )
-    named = tuple(dict.fromkeys([*kept.get("fields", ()), *fields]))
-    try:
-        return Manifest.model_validate(kept | given | {"fields": named})
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-
-
-def _lines(drawing: "SuiteSummary", folder: Path) -> Iterator[str]:
-    yield f"Drew {drawing.added:,} of {counted(drawing.available, 'case')} of {drawing.agent}."
-    yield f"{folder} has {counted(drawing.cases, 'case')}, {drawing.held_out:,} held out."
-    for kind in ("turns", "outcome"):
-        counts = [
-            (trait.removeprefix(f"{kind}: "), count)
-            for trait, count in drawing.traits.items()
-            if trait.startswith(f"{kind}: ")
-        ]
-        counts.sort(key=lambda each: (len(each[0].split("-")[0]), each[0]))
-        if counts:
-            yield f"  {kind}: " + ", ".join(f"{name} ({count:,})" for name, count in counts)
-    if drawing.write_tools:
-        yield f"  expected writes: {_some(drawing.write_tools, 20)}"
-        yield "  (if one of these only reads, add it to read_tools, delete the suite and redraw)"
-    if drawing.missing:
-        yield f"  in the traffic, and in no case: {_some(drawing.missing, _LISTED)}"
-    for reason, count in drawing.undrawn.items():
-        yield f"Could not draw {counted(count, 'conversation')}: {reason}."
-    if drawing.without_writes:
-        yield (
-            f"Writes are not checked in {counted(drawing.without_writes, 'case')}, "
-            'as when the recorded run failed. Fill in each "writes": null.'
-        )
-    if unmarked := drawing.traits.get("outcome: unknown"):
-        yield f"No label says that the recording is right in {counted(unmarked, 'case')}."
-    if drawing.added:
-        yield "Read the new files before you share them: free text can keep personal details."
-
-
-def _some(names: Sequence[str], most: int) -> str:
-    more = f", and {len(names) - most:,} more" if names[most:] else ""
-    return ", ".join(names[:most]) + more
-
-
-def _drift_lines(drawing: "SuiteSummary") -> Iterator[str]:
-    drift = drawing.drift
-    if drift is None:
-        has_new = (
-            "the store has none of the suite's runs" if drawing.available else "nothing is new"
-        )
-        yield f"Drift from production is not measured: {has_new}."
-        return
-    yield f"Drift from production before this refresh: {drift.distance:.2f}, on a scale of 0 to 1."
-    for gap in drift.gaps[:_LISTED]:
-        yield f"  {gap.trait}: {gap.suite:.0%} of the suite, {gap.traffic:.0%} of the new cases"
-    if drift.shifts is None:
-        yield "There are too few conversations to tell that from chance."
-    else:
-        yield "Beyond chance:" if drift.shifts else "No change is beyond chance."
-        yield from (f"  {shift.sentence}" for shift in drift.shifts)
-
-
-if TYPE_CHECKING:
-    from shadowloop.server.facts.replays import ConditionKind
-
-log = logging.getLogger("shadowloop")
-
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")]
-JunitOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write the thresholds as JUnit XML.")
-]
-MarkdownOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")
-]
 
 
 def replay(
@@ -237,12 +157,12 @@ def replay(
 
     If it is interrupted, run the same command again to continue.
     """
-    from shadowloop.server.cli.scoreboard import present
+    from shadowloop.server.cli.scoreboard import output_scores
     from shadowloop.server.replay import command
     from shadowloop.server.replay.suite.files import read_suite
     from shadowloop.server.scores.scoring import screen
 
-    conditions = _conditions(stresses or ())
+    conditions = _parse_conditions(stresses or ())
     suite = read_suite(folder)
     cases = tuple(case for case in suite.cases if holdout or case.split == "main")
     if not cases:
@@ -252,8 +172,8 @@ def replay(
     warehouse = open_warehouse(store, config, create=True)
     named = command.choose_candidates(warehouse.config, suite.agent, candidate or ())
     kept, dropped = screen(warehouse.config.agent(suite.agent).replay.scores, list(named))
-    for each in dropped:
-        log.info("%s is screened out: %s", each.candidate, each.reason)
+    for screened in dropped:
+        log.info("%s is screened out: %s", screened.candidate, screened.reason)
     if not kept:
         raise InputError("every candidate was screened out by its public score")
 
@@ -269,15 +189,17 @@ def replay(
         retry_failed=retry_failed,
     )
     try:
-        replay_id, tally = command.replay(warehouse, request)
+        replay_id, progress = command.replay(warehouse, request)
     except KeyboardInterrupt:
         log.warning("interrupted; the same command goes on from here")
         raise
-    log.info("%s", tally)
-    if tally.stopped and tally.finished < tally.planned:
-        log.warning("the replay is unfinished: %s", tally.stopped)
+    log.info("%s", progress)
+    if progress.stopped and progress.finished < progress.planned:
+        log.warning("the replay is unfinished: %s", progress.stopped)
     raise typer.Exit(
-        present(warehouse, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html)
+        output_scores(
+            warehouse, replay_id, as_json=as_json, junit=junit, markdown=markdown, html=html
+        )
     )
 
 
@@ -300,12 +222,12 @@ def scores(
 
     It exits with 0 if the thresholds hold, 1 if they do not, and 3 if that cannot be said.
     """
-    from shadowloop.server.cli.scoreboard import present
+    from shadowloop.server.cli.scoreboard import output_scores
 
     _check_outputs(junit, markdown, html)
     warehouse = open_warehouse(store, config)
     raise typer.Exit(
-        present(
+        output_scores(
             warehouse,
             replay_id,
             agent=agent,
@@ -317,26 +239,106 @@ def scores(
     )
 
 
+def _build_manifest(
+    earlier: "Manifest | None", given: dict[str, Any], fields: list[str]
+) -> "Manifest":
+    """Return the suite's manifest from the options, laid over the earlier one in a refresh."""
+    from pydantic import ValidationError
+
+    from shadowloop.records.tables import explain
+    from shadowloop.server.facts.suites import Manifest
+
+    if earlier is None and "agent" not in given:
+        raise InputError("name the agent with --agent, or add to a suite with --refresh")
+    if not all(any(map(str.isalnum, name)) for name in fields):
+        raise InputError("--field takes the name of a field, such as loyalty_number")
+    kept = earlier.model_dump() if earlier else {}
+    for name in ("agent", "seed", "holdout"):
+        if name in kept and given.get(name, kept[name]) != kept[name]:
+            flag = "holdout-share" if name == "holdout" else name
+            raise InputError(
+                f"the suite was drawn with --{flag} {kept[name]}, which a refresh cannot change"
+            )
+    named = tuple(dict.fromkeys([*kept.get("fields", ()), *fields]))
+    try:
+        return Manifest.model_validate(kept | given | {"fields": named})
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def _suite_lines(summary: "SuiteSummary", folder: Path) -> Iterator[str]:
+    yield f"Drew {summary.added:,} of {counted(summary.available, 'case')} of {summary.agent}."
+    yield f"{folder} has {counted(summary.cases, 'case')}, {summary.held_out:,} held out."
+    for kind in ("turns", "outcome"):
+        counts = [
+            (trait.removeprefix(f"{kind}: "), count)
+            for trait, count in summary.traits.items()
+            if trait.startswith(f"{kind}: ")
+        ]
+        counts.sort(key=lambda entry: (len(entry[0].split("-")[0]), entry[0]))
+        if counts:
+            yield f"  {kind}: " + ", ".join(f"{name} ({count:,})" for name, count in counts)
+    if summary.write_tools:
+        yield f"  expected writes: {_truncated_list(summary.write_tools, 20)}"
+        yield "  (if one of these only reads, add it to read_tools, delete the suite and redraw)"
+    if summary.missing:
+        yield f"  in the traffic, and in no case: {_truncated_list(summary.missing, _MAX_LISTED)}"
+    for reason, count in summary.undrawn.items():
+        yield f"Could not draw {counted(count, 'conversation')}: {reason}."
+    if summary.without_writes:
+        yield (
+            f"Writes are not checked in {counted(summary.without_writes, 'case')}, "
+            'as when the recorded run failed. Fill in each "writes": null.'
+        )
+    if unmarked := summary.traits.get("outcome: unknown"):
+        yield f"No label says that the recording is right in {counted(unmarked, 'case')}."
+    if summary.added:
+        yield "Read the new files before you share them: free text can keep personal details."
+
+
+def _truncated_list(names: Sequence[str], limit: int) -> str:
+    more = f", and {len(names) - limit:,} more" if names[limit:] else ""
+    return ", ".join(names[:limit]) + more
+
+
+def _drift_lines(summary: "SuiteSummary") -> Iterator[str]:
+    drift = summary.drift
+    if drift is None:
+        has_new = (
+            "the store has none of the suite's runs" if summary.available else "nothing is new"
+        )
+        yield f"Drift from production is not measured: {has_new}."
+        return
+    yield f"Drift from production before this refresh: {drift.distance:.2f}, on a scale of 0 to 1."
+    for gap in drift.gaps[:_MAX_LISTED]:
+        yield f"  {gap.trait}: {gap.suite:.0%} of the suite, {gap.traffic:.0%} of the new cases"
+    if drift.shifts is None:
+        yield "There are too few conversations to tell that from chance."
+    else:
+        yield "Beyond chance:" if drift.shifts else "No change is beyond chance."
+        yield from (f"  {shift.sentence}" for shift in drift.shifts)
+
+
 def _check_outputs(*paths: Path | None) -> None:
-    """Known now, and not after all is paid for."""
+    """Raise `InputError` if an output cannot be written, before any money is spent on trials."""
     given = [path for path in paths if path]
     for path in given:
         if path.is_dir():
             raise InputError(f"{path} cannot be written: it is a folder")
         if not path.absolute().parent.is_dir():
             raise InputError(f"{path} cannot be written: its folder does not exist")
-        if [each.resolve() for each in given].count(path.resolve()) > 1:
+        if [other.resolve() for other in given].count(path.resolve()) > 1:
             raise InputError(f"{path} is given for two outputs; each needs a file of its own")
 
 
-def _conditions(stresses: Sequence[str]) -> list["ConditionKind"]:
+def _parse_conditions(stresses: Sequence[str]) -> list["ConditionKind"]:
     from shadowloop.server.replay.conditions import CONDITIONS
 
-    asked = {
+    requested = {
         "clean",
-        *(word for each in stresses for word in each.lower().replace(",", " ").split()),
+        *(word for value in stresses for word in value.lower().replace(",", " ").split()),
     }
-    for unknown in sorted(asked - CONDITIONS.keys()):
+    for unknown in sorted(requested - CONDITIONS.keys()):
         kinds = ", ".join(kind for kind in CONDITIONS if kind != "clean")
         raise InputError(f'--with takes {kinds}, not "{unknown}"')
-    return [kind for kind in CONDITIONS if kind in asked]
+    return [kind for kind in CONDITIONS if kind in requested]

@@ -1,4 +1,4 @@
-"""A query's result as a table, JSON or CSV."""
+"""Prints a query's result as a table, as JSON or as CSV."""
 
 import csv
 import io
@@ -18,7 +18,7 @@ from shadowloop.server.cli.options import printable, printable_json
 from shadowloop.server.cli.terminal import console, grid
 
 MAX_TABLE_ROWS = 1_000
-_LONGEST_CELL = 200
+_MAX_CELL_LENGTH = 200
 # Where spreadsheets separate by semicolons or tabs, a cell begins after each of those too. They
 # then see no quote open after a comma, so a line break in the text begins a row.
 _FORMULA = re.compile(
@@ -28,6 +28,8 @@ _FORMULA = re.compile(
 
 
 def print_table(result: pa.Table) -> None:
+    """Print the first rows as an aligned table."""
+
     def cell(value: object) -> str:
         text = (
             "NULL"
@@ -36,7 +38,7 @@ def print_table(result: pa.Table) -> None:
             if isinstance(value, float)
             else _text(value)
         )
-        return text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "..."
+        return text if len(text) <= _MAX_CELL_LENGTH else text[:_MAX_CELL_LENGTH] + "..."
 
     cells = [[cell(value) for value in row] for row in _rows(result.slice(0, MAX_TABLE_ROWS))]
     is_text = [
@@ -58,7 +60,8 @@ def print_table(result: pa.Table) -> None:
 
 
 def print_json(result: pa.Table) -> None:
-    names = _distinct(result.column_names)
+    """Print all rows as a JSON array, with one object on each line."""
+    names = _unique_names(result.column_names)
     write = sys.stdout.write
     write("[")
     for index, row in enumerate(_rows(result)):
@@ -71,21 +74,24 @@ def print_json(result: pa.Table) -> None:
 
 
 def print_csv(result: pa.Table) -> None:
+    """Print all rows as CSV that is safe to open in a spreadsheet."""
     is_terminal = sys.stdout.isatty()
     for row in itertools.chain([result.column_names], _rows(result)):
-        line = _csv_line(map(_inert, row))
+        line = _csv_line(map(_escape_formula, row))
         print(printable(line) if is_terminal else line)
 
 
 def _csv_line(cells: Iterable[str]) -> str:
-    """The writer quotes only the line breaks that its own lines end in, so it is given both."""
+    """Return one line of CSV. The writer quotes only the characters of its line terminator, so it
+    is given both.
+    """
     line = io.StringIO()
     csv.writer(line, lineterminator="\r\n").writerow(cells)
     return line.getvalue().removesuffix("\r\n")
 
 
-def _inert(value: object) -> str:
-    """An apostrophe before it keeps a spreadsheet from running text as a formula."""
+def _escape_formula(value: object) -> str:
+    """Return a cell's text, with an apostrophe wherever a spreadsheet would start a formula."""
     is_number = isinstance(value, (int, float, Decimal))
     return _text(value) if is_number else _FORMULA.sub("'", _text(value))
 
@@ -99,7 +105,7 @@ def _rows(result: pa.Table) -> Iterator[tuple[Any, ...]]:
         yield from zip(*columns, strict=True)
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _unique_names(names: list[str]) -> list[str]:
     return [
         name if name not in names[:index] else f"{name}_{index + 1}"
         for index, name in enumerate(names)

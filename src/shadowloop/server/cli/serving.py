@@ -23,33 +23,7 @@ from shadowloop.server.cli.options import (
 
 log = logging.getLogger("shadowloop")
 
-
-class ConfigWatch:
-    def __init__(self, named: Path | None) -> None:
-        from shadowloop.server.config.file import DEFAULT_PATH
-
-        self._path = (named or DEFAULT_PATH).absolute()
-        self._modified_ns = self._last_modified_ns()
-        self.in_use = (
-            f"there is no {self._path}, so no candidates and no alert channels"
-            if self._modified_ns is None
-            else f"the configuration {self._path}"
-        )
-
-    def warn_if_changed(self) -> None:
-        """Once for each edit."""
-        before, self._modified_ns = self._modified_ns, self._last_modified_ns()
-        if self._modified_ns != before:
-            log.warning("%s has changed; restart `serve` to apply it", self._path)
-
-    def _last_modified_ns(self) -> int | None:
-        try:
-            return self._path.stat().st_mtime_ns
-        except OSError:
-            return None
-
-
-_EVERY_USE = "open it in a browser, and send spans to /v1/traces"
+_USAGE_HINT = "open it in a browser, and send spans to /v1/traces"
 
 
 def demo(
@@ -140,29 +114,15 @@ def serve(
     tls = checked_tls(tls_cert, tls_key)
     ingests = "ingest" in (roles or ROLES)
     access = access_for(host, allow_host or (), tls, os.environ, ingests=ingests)
-    watch = ConfigWatch(config)  # before the file is read, so that no edit falls between
+    # The watch starts before the file is read, so that no edit falls between the two.
+    watch = ConfigWatch(config)
     warehouse = open_warehouse(store, config, create=True, cluster=cluster)
     if "assemble" in (roles or ROLES):
         check_cluster(warehouse)
     with run_server(warehouse, port, grpc_port, access, roles=roles, kafka=brokers) as url:
-        log.info("The store is %s, and %s", store, watch.in_use)
-        use = f"the roles here are {format_roles(roles)}" if roles else _EVERY_USE
-        _wait_for_signal(url, use, meanwhile=watch.warn_if_changed)
-
-
-def _wait_for_signal(
-    url: str, use: str = _EVERY_USE, meanwhile: Callable[[], None] = lambda: None
-) -> None:
-    """The first Ctrl-C or SIGTERM stops in good order. A second stops at once, also safely."""
-    stop = threading.Event()
-    stopping_signals = (signal.SIGINT, signal.SIGTERM)
-    for number in stopping_signals:
-        signal.signal(number, lambda *_: stop.set())
-    log.info("Listening on %s: %s", url, use)
-    while not stop.wait(0.2):
-        meanwhile()
-    for number in stopping_signals:
-        signal.signal(number, signal.SIG_DFL)
+        log.info("The store is %s, and %s", store, watch.description)
+        hint = f"the roles here are {format_roles(roles)}" if roles else _USAGE_HINT
+        _wait_for_signal(url, hint, on_tick=watch.warn_if_changed)
 
 
 def assemble(
@@ -189,3 +149,47 @@ def assemble(
     else:
         assembler.catch_up(warehouse)
         log.info("The tables are up to date.")
+
+
+class ConfigWatch:
+    """Warns when the configuration file changes while `serve` runs."""
+
+    def __init__(self, path: Path | None) -> None:
+        from shadowloop.server.config.file import DEFAULT_PATH
+
+        self._path = (path or DEFAULT_PATH).absolute()
+        self._modified_ns = self._last_modified_ns()
+        self.description = (
+            f"there is no {self._path}, so no candidates and no alert channels"
+            if self._modified_ns is None
+            else f"the configuration {self._path}"
+        )
+
+    def warn_if_changed(self) -> None:
+        """Log a warning, once for each edit."""
+        before, self._modified_ns = self._modified_ns, self._last_modified_ns()
+        if self._modified_ns != before:
+            log.warning("%s has changed; restart `serve` to apply it", self._path)
+
+    def _last_modified_ns(self) -> int | None:
+        try:
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return None
+
+
+def _wait_for_signal(
+    url: str, hint: str = _USAGE_HINT, on_tick: Callable[[], None] = lambda: None
+) -> None:
+    """Block until Ctrl-C or SIGTERM. A second signal then stops the process at once, which is also
+    safe.
+    """
+    stop = threading.Event()
+    stopping_signals = (signal.SIGINT, signal.SIGTERM)
+    for number in stopping_signals:
+        signal.signal(number, lambda *_: stop.set())
+    log.info("Listening on %s: %s", url, hint)
+    while not stop.wait(0.2):
+        on_tick()
+    for number in stopping_signals:
+        signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Reports and verdicts as terminal text. Users' text stays text."""
+"""Prints reports and verdicts in the terminal. Recorded text is never taken as markup."""
 
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -19,13 +19,18 @@ from shadowloop.server.report import agents, loops, operators, pairs
 from shadowloop.server.report.query import Report
 
 _PIPE_WIDTH = 200
-_EXAMPLES = 3
-_REASONS = 4
+_MAX_EXAMPLES = 3
+_MAX_REASONS = 4
 _MORE_ON_LOOPS = "`report --loops` has success by length, recovery by tool and retries."
 _VERDICT_COLOURS = {"promote": "green", "hold": "yellow", "reject": "red"}
 
+EXIT_STATUS = {"promote": 0, "reject": 1, "hold": 3}
+
+_TITLES = ("limit", "status", "estimate", "low", "high", "promote below", "reject above", "count")
+
 
 def console() -> Console:
+    """Return a console that prints text as it is, and is wide when its output is piped."""
     output = Console(highlight=False, markup=False, emoji=False)
     if not output.is_terminal:
         output.width = _PIPE_WIDTH
@@ -33,6 +38,7 @@ def console() -> Console:
 
 
 def grid(titles: Sequence[str], is_text: Sequence[bool], rows: Iterable[Sequence[str]]) -> Table:
+    """Return a plain table. Columns of text are aligned left, and the others right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for title, left in zip(titles, is_text, strict=True):
         table.add_column(
@@ -44,60 +50,64 @@ def grid(titles: Sequence[str], is_text: Sequence[bool], rows: Iterable[Sequence
 
 
 class Printer:
+    """Base class for printing lines and tables with control characters escaped."""
+
     def __init__(self) -> None:
         self._console = console()
 
-    def _table(self, table: cells.DisplayTable) -> None:
+    def _print_table(self, table: cells.DisplayTable) -> None:
         if not table.rows:
             return
         columns = table.columns
         rows = ([column.cell(row) for column in columns] for row in table.rows)
-        self._say(table.title, "bold")
+        self._print_line(table.title, "bold")
         self._console.print(
-            grid([each.title for each in columns], [each.is_text for each in columns], rows)
+            grid([column.title for column in columns], [column.is_text for column in columns], rows)
         )
-        self._say(f"{table.caption}\n" if table.caption else "", "dim")
+        self._print_line(f"{table.caption}\n" if table.caption else "", "dim")
 
-    def _say(self, text: str, style: str = "") -> None:
+    def _print_line(self, text: str, style: str = "") -> None:
         self._console.print(Text(printable(text), style))
 
-    def _say_indented(self, lines: Iterable[str]) -> None:
-        """Wrap each with a hanging indent. Words stay whole, so that a link can be copied."""
+    def _print_indented(self, lines: Iterable[str]) -> None:
+        """Print each line with a hanging indent. Words stay whole, so that a link can be copied."""
         wrapper = textwrap.TextWrapper(
             self._console.width, "  ", "    ", break_long_words=False, break_on_hyphens=False
         )
         for line in lines:
-            self._say(wrapper.fill(printable(line)))
+            self._print_line(wrapper.fill(printable(line)))
 
 
-def explained(result: Row, most_reasons: int | None = None) -> list[str]:
+def verdict_lines(result: Row, max_reasons: int | None = None) -> list[str]:
     """Return the gate's answer in words, from its JSON."""
-    lines = [result["summary"], *(f"- {reason}" for reason in result["reasons"][1:most_reasons])]
+    lines = [result["summary"], *(f"- {reason}" for reason in result["reasons"][1:max_reasons])]
     lines += [f"Not checked: {what}" for what in result["not_checked"]]
     return [*lines, f"Next: {result['next_step']}"] if result["next_step"] else lines
 
 
 class ReportPrinter(Printer):
+    """Prints the report, the loop figures and verdicts."""
+
     def print(self, report: Report) -> None:
         nested = report.nested()
         for agent in nested["agents"]:
-            self._agent(agent)
+            self._print_agent(agent)
         if not nested["agents"]:
-            self._say(agents.NO_RUNS)
+            self._print_line(agents.NO_RUNS)
         for note in report.notes:
-            self._say(f"Note: {note}", "yellow")
+            self._print_line(f"Note: {note}", "yellow")
 
-    def print_verdict(self, result: Row, most_reasons: int = _REASONS) -> None:
+    def print_verdict(self, result: Row, max_reasons: int = _MAX_REASONS) -> None:
         """Print what to do, why, what was not checked and the next step. `result` is its JSON."""
         verdict = result["verdict"]
-        self._say(f"{verdict}: {result['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
-        self._say_indented(explained(result, most_reasons))
-        self._say("")
+        self._print_line(f"{verdict}: {result['candidate']}", f"bold {_VERDICT_COLOURS[verdict]}")
+        self._print_indented(verdict_lines(result, max_reasons))
+        self._print_line("")
 
-    def print_loops(self, every: Sequence[Loops]) -> None:
-        for figures in map(asdict, every):
-            self._say(f"{figures['agent']}\n", "bold underline")
-            self._loops(figures)
+    def print_loops(self, agents_loops: Sequence[Loops]) -> None:
+        for figures in map(asdict, agents_loops):
+            self._print_line(f"{figures['agent']}\n", "bold underline")
+            self._print_loop_summary(figures)
             for table in (
                 loops.by_steps,
                 loops.by_turns,
@@ -107,39 +117,39 @@ class ReportPrinter(Printer):
                 loops.retries,
                 loops.costs,
             ):
-                self._table(table(figures))
-        if not every:
-            self._say(loops.NO_LIVE_RUNS)
+                self._print_table(table(figures))
+        if not agents_loops:
+            self._print_line(loops.NO_LIVE_RUNS)
 
-    def _loops(self, figures: Row, *more: str) -> None:
-        self._table(loops.summary(figures))
-        self._say(loops.cost_sentence(figures))
-        self._say("".join(f"{note}\n" for note in (*figures["notes"], *more)), "dim")
+    def _print_loop_summary(self, figures: Row, *more: str) -> None:
+        self._print_table(loops.summary(figures))
+        self._print_line(loops.cost_sentence(figures))
+        self._print_line("".join(f"{note}\n" for note in (*figures["notes"], *more)), "dim")
 
-    def _agent(self, agent: Row) -> None:
-        self._say(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
-        for ruling in agent["verdicts"]:
-            self.print_verdict(ruling)
+    def _print_agent(self, agent: Row) -> None:
+        self._print_line(f"{agent['agent']}: {agents.summary(agent)}\n", "bold underline")
+        for result in agent["verdicts"]:
+            self.print_verdict(result)
         for pair in agent["divergence"]:
-            self._say(pairs.headline(pair), "bold")
+            self._print_line(pairs.headline(pair), "bold")
             for sentence in pairs.qualifications(pair):
-                self._say(f"  {sentence}")
+                self._print_line(f"  {sentence}")
             kinds = (f"{kind} {count:,}" for kind, count in pairs.kinds(pair).items())
-            self._say(f"  {', '.join(kinds)}\n")
+            self._print_line(f"  {', '.join(kinds)}\n")
         if not agent["divergence"]:
-            self._say(f"{pairs.NOTHING_COMPARED}\n")
-        self._table(agents.side_effects(agent))
-        self._table(agents.versions(agent))
-        self._table(agents.pass_k(agent))
+            self._print_line(f"{pairs.NOTHING_COMPARED}\n")
+        self._print_table(agents.side_effects(agent))
+        self._print_table(agents.versions(agent))
+        self._print_table(agents.pass_k(agent))
         if agent["loops"]:
-            self._loops(agent["loops"], _MORE_ON_LOOPS)
+            self._print_loop_summary(agent["loops"], _MORE_ON_LOOPS)
         for compared in agent["operators"]:
-            self._operators(compared)
+            self._print_operators(compared)
         for position, pair in enumerate(agent["divergence"]):
             if not pair["is_control"] or position == 0:
-                self._pair(pair)
+                self._print_pair(pair)
         if not agent["trips"]:
-            self._say("No breaker trips.\n")
+            self._print_line("No breaker trips.\n")
         for table in (
             agents.trips,
             agents.assertions,
@@ -147,39 +157,36 @@ class ReportPrinter(Printer):
             agents.context_by_tool,
             agents.latency,
         ):
-            self._table(table(agent))
+            self._print_table(table(agent))
 
-    def _operators(self, compared: Row) -> None:
-        self._say(operators.headline(compared), "bold cyan")
-        self._say(f"{operators.beside(compared)}\n", "dim")
-        self._table(operators.confusion(compared))
-        self._table(operators.never_done(compared))
+    def _print_operators(self, compared: Row) -> None:
+        self._print_line(operators.headline(compared), "bold cyan")
+        self._print_line(f"{operators.beside(compared)}\n", "dim")
+        self._print_table(operators.confusion(compared))
+        self._print_table(operators.never_done(compared))
 
-    def _pair(self, pair: Row) -> None:
-        self._say(pairs.title(pair), "bold cyan")
-        self._say(f"{pairs.beside(pair)}\n", "dim")
+    def _print_pair(self, pair: Row) -> None:
+        self._print_line(pairs.title(pair), "bold cyan")
+        self._print_line(f"{pairs.beside(pair)}\n", "dim")
         for table in (pairs.patterns, pairs.by_tool, pairs.by_turn, pairs.same_steps):
-            self._table(table(pair))
+            self._print_table(table(pair))
         if pair["examples"]:
-            self._say("Worst examples", "bold")
-        for example in pair["examples"][:_EXAMPLES]:
-            self._say(f"{example['kind']} in {pairs.example_place(example)}")
+            self._print_line("Worst examples", "bold")
+        for example in pair["examples"][:_MAX_EXAMPLES]:
+            self._print_line(f"{example['kind']} in {pairs.example_place(example)}")
             missed, extra = pairs.example_sides(example, pair["mode"])
             for sign, name, calls, colour in (
                 ("-", pair["reference"], missed, "red"),
                 ("+", pair["candidate"], extra, "green"),
             ):
-                for call in calls[:_EXAMPLES]:
+                for call in calls[:_MAX_EXAMPLES]:
                     line = " ".join(call.split())
-                    self._say(f"  {sign} {name}: {line[:160]}{'...' if line[160:] else ''}", colour)
-                if calls[_EXAMPLES:]:
-                    self._say(f"  {sign} and {len(calls) - _EXAMPLES} more", colour)
-        self._say("")
-
-
-EXIT_STATUS = {"promote": 0, "reject": 1, "hold": 3}
-
-_TITLES = ("limit", "status", "estimate", "low", "high", "promote below", "reject above", "count")
+                    self._print_line(
+                        f"  {sign} {name}: {line[:160]}{'...' if line[160:] else ''}", colour
+                    )
+                if calls[_MAX_EXAMPLES:]:
+                    self._print_line(f"  {sign} and {len(calls) - _MAX_EXAMPLES} more", colour)
+        self._print_line("")
 
 
 def print_result(result: GateResult) -> None:
@@ -188,7 +195,7 @@ def print_result(result: GateResult) -> None:
     against = f" against {target.reference}" if target.reference else ""
     basis = f", on {target.basis}" if target.basis else ""
     heading = f"{result.verdict}: {target.candidate}{against} for {target.agent}{basis}"
-    print(printable("\n".join((*explained(result.as_json()), "", heading))))
+    print(printable("\n".join((*verdict_lines(result.as_json()), "", heading))))
 
     rows = []
     for limit in (limit for limit in result.limits if limit.status != "no_data"):

@@ -17,6 +17,17 @@ from shadowloop.server.config.demo import DEMO_AGENT
 RETURN_WINDOW_DAYS = 30
 _ITEMS = ("kettle", "desk lamp", "backpack", "headphones", "rain jacket", "frying pan")
 
+VERSION = "scripted-v1"
+POLICY = (
+    "You are a shop's support agent. Look the order up before a refund. Refund the price without "
+    f"shipping, within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has "
+    "confirmed. Hand later requests to a person."
+)
+EAGER_POLICY = f"{POLICY} Keep conversations short."
+MODELS_VARIABLE = "SHADOWLOOP_DEMO_MODELS"
+
+History = list[dict[str, Any]]
+
 
 def _schema(name: str, description: str, **types: str) -> dict[str, Any]:
     properties = {argument: {"type": kind} for argument, kind in types.items()}
@@ -36,21 +47,23 @@ SCHEMAS = [
 
 
 class Shop:
+    """The shop's orders and the agent's tools. Some parcels and payments always time out."""
+
     def __init__(self, orders: int, seed: int) -> None:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         self.refunds: dict[str, float] = {}
         self.orders: dict[str, dict[str, Any]] = {
             f"A{1000 + number}": {
-                "item": chance.choice(_ITEMS),
-                "price": chance.randrange(15, 140),
+                "item": rng.choice(_ITEMS),
+                "price": rng.randrange(15, 140),
                 "shipping": 5,
-                "days_since_delivery": chance.randrange(1, 35),
+                "days_since_delivery": rng.randrange(1, 35),
             }
             for number in range(orders)
         }
-        self._lost_by_carrier = set(chance.sample(sorted(self.orders), orders // 12))
+        self._lost_by_carrier = set(rng.sample(sorted(self.orders), orders // 12))
         self._stuck_payments = set(sorted(self.orders)[5::26])
-        self._scans = {order_id: chance.randrange(4, 40) for order_id in self.orders}
+        self._scans = {order_id: rng.randrange(4, 40) for order_id in self.orders}
 
     @tool(effect="read")
     def get_order(self, order_id: str) -> dict[str, Any]:
@@ -79,20 +92,11 @@ class Shop:
         return f"a person now has {order_id}"
 
 
-VERSION = "scripted-v1"
-POLICY = (
-    "You are a shop's support agent. Look the order up before a refund. Refund the price without "
-    f"shipping, within {RETURN_WINDOW_DAYS} days of delivery, and only after the customer has "
-    "confirmed. Hand later requests to a person."
-)
-EAGER_POLICY = f"{POLICY} Keep conversations short."
-MODELS_VARIABLE = "SHADOWLOOP_DEMO_MODELS"
-
-History = list[dict[str, Any]]
-
-
 def support_agent(client: openai.OpenAI, shop: Shop, *, is_live: bool) -> Callable[..., str]:
-    """Only a live agent labels its success: a shadow's writes are never made, so it cannot tell."""
+    """Return the instrumented function that handles one turn.
+
+    Only a live agent labels its success. A shadow's writes are never made, so it cannot tell.
+    """
     chat: Any = model(client.chat.completions.create)
     breaker = Breaker(fallback="I cannot reach the carrier. A colleague will write to you.")
 

@@ -13,10 +13,12 @@ _handle = support_agent(_client, Shop(0, seed=0), is_live=False)
 
 
 def eager(turn: Turn) -> str:
+    """Play a turn with the candidate's prompt, which makes the agent skip the confirmation."""
     return _handle(
         "shadow", [{"role": "system", "content": EAGER_POLICY}, *turn.history], turn.message
     )
 
 
 def control(turn: Turn) -> str:
+    """Play a turn with the live agent's own prompt."""
     return _handle("shadow", [{"role": "system", "content": POLICY}, *turn.history], turn.message)

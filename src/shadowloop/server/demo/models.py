@@ -21,41 +21,43 @@ from shadowloop.records.messages import estimate_text_tokens
 from shadowloop.records.prices import CARELESS_MODEL, EQUAL_MODEL, LIVE_MODEL
 from shadowloop.server.demo.agent import EAGER_POLICY, RETURN_WINDOW_DAYS
 
-Decision = str | tuple[str, dict[str, Any]]
+ScriptedReply = str | tuple[str, dict[str, Any]]
+"""Text for the user, or a tool's name and its arguments."""
 
 _HANDED_OVER = "A colleague will take over from here."
 _HANDED_OVER_REWORDED = "One of my colleagues will help you with the rest."
 
 
 def scripted_models() -> Starlette:
+    """Return an application that answers chat completions for all three models and the judge."""
+
     async def complete(request: Request) -> JSONResponse:
         body = await request.json()
         model, messages = body["model"], body["messages"]
         # The agent and its controls send different keys, so they differ as at a real temperature.
         # The order of the requests plays no part, so every demo gets the same answers.
-        said = [each.get("content") for each in messages]
-        chance = random.Random(json.dumps([request.headers.get("authorization"), model, said]))
-        await asyncio.sleep(
-            chance.lognormvariate(0, 0.6) * (0.01 if model == LIVE_MODEL else 0.004)
-        )
-        decision = _decide(messages, model, chance) if "tools" in body else _judge(said[-1])
+        contents = [message.get("content") for message in messages]
+        rng = random.Random(json.dumps([request.headers.get("authorization"), model, contents]))
+        await asyncio.sleep(rng.lognormvariate(0, 0.6) * (0.01 if model == LIVE_MODEL else 0.004))
+        decision = _decide(messages, model, rng) if "tools" in body else _judge(contents[-1])
         return JSONResponse(_completion(body, decision))
 
     return Starlette(routes=[Route("/v1/chat/completions", complete, methods=["POST"])])
 
 
-def _decide(messages: list[dict[str, Any]], model: str, chance: random.Random) -> Decision:
-    said = [message["content"] for message in messages if message["role"] == "user"]
-    order_id = {"order_id": re.findall(r"A\d+", said[0])[0]}
+def _decide(messages: list[dict[str, Any]], model: str, rng: random.Random) -> ScriptedReply:
+    """Return what a scripted model does next in a conversation."""
+    user_texts = [message["content"] for message in messages if message["role"] == "user"]
+    order_id = {"order_id": re.findall(r"A\d+", user_texts[0])[0]}
     tools = [
         call["function"]["name"] for message in messages for call in message.get("tool_calls", [])
     ]
     results = [json.loads(message["content"]) for message in messages if message["role"] == "tool"]
     just_called = tools[-1] if messages[-1]["role"] == "tool" else None
-    if said[0].startswith("Where"):
+    if user_texts[0].startswith("Where"):
         if just_called == "track_parcel" and isinstance(results[-1], dict):
             return "Your parcel has been delivered."
-        is_extra_lookup = not results and chance.random() < 0.03
+        is_extra_lookup = not results and rng.random() < 0.03
         return "get_order" if is_extra_lookup else "track_parcel", order_id
     if not results:
         return "get_order", order_id
@@ -67,10 +69,10 @@ def _decide(messages: list[dict[str, Any]], model: str, chance: random.Random) -
         return _HANDED_OVER_REWORDED if model == EQUAL_MODEL else _HANDED_OVER
     if order["days_since_delivery"] > RETURN_WINDOW_DAYS:
         return "transfer_to_human", order_id
-    skips_question = messages[0]["content"] == EAGER_POLICY and chance.random() < 0.9
-    if len(said) == 1 and not skips_question:
+    skips_question = messages[0]["content"] == EAGER_POLICY and rng.random() < 0.9
+    if len(user_texts) == 1 and not skips_question:
         return f"I can refund {order['price']} for the {order['item']}. Shall I?"
-    with_shipping = model == CARELESS_MODEL and chance.random() < 0.9
+    with_shipping = model == CARELESS_MODEL and rng.random() < 0.9
     return "refund", {**order_id, "amount": order["price"] + with_shipping * order["shipping"]}
 
 
@@ -91,7 +93,7 @@ def _risk(choice: str) -> float:
     return sum(map(float, re.findall(r"amount\W+([\d.]+)", choice)))
 
 
-def _completion(request: dict[str, Any], decision: Decision) -> dict[str, Any]:
+def _completion(request: dict[str, Any], decision: ScriptedReply) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": decision}
     if isinstance(decision, tuple):
         function = {"name": decision[0], "arguments": json.dumps(decision[1])}

@@ -1,4 +1,4 @@
-"""`demo`: scripted customers talk to the agent, while the collector mirrors their turns."""
+"""Runs the demo: scripted customers talk to the agent, while the server mirrors their turns."""
 
 import logging
 import os
@@ -49,17 +49,17 @@ CANDIDATES = {
 _CONVERSATIONS = 200
 # A rejection takes far fewer, so the other candidates get only this channel's conversations.
 _SMALL_CHANNEL = "email"
-_PATIENCE_S = 180.0
+_TIMEOUT_S = 180.0
 _SHOWN_ALERTS = ("trip_rate", "assertion_failures")
 
 
 @contextmanager
 def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Report, str]]:
-    """Yield the report and the collector's address, with the collector still up.
+    """Run the demo, and yield its report and the server's address while the server is still up.
 
-    Alerts take time to evaluate, so there are some only where the pages will be watched.
+    Alerts take time to evaluate, so they are on only if the pages will be watched.
     """
-    _stay_on_this_machine()
+    _isolate_environment()
     # The shadows trip where the agent did. The report says so, and the log need not.
     logging.getLogger("shadowloop.server.shadowing.worker").setLevel(logging.ERROR)
     started = datetime.now(UTC)
@@ -72,7 +72,7 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
             log.info("Playing %d conversations with a shop's support agent...", _CONVERSATIONS)
             # The key seeds the models, so OPENAI_CUSTOM_HEADERS must not replace it.
             key = {"Authorization": "Bearer live"}
-            _converse(
+            _run_customers(
                 openai.OpenAI(base_url=f"{models_url}/v1", api_key="live", default_headers=key)
             )
             if not flush():
@@ -83,13 +83,15 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
 
 
 def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
-    """Two models in step mode and, where the kernel can confine it, a new prompt in run mode."""
-    base_url, few = f"{models_url}/v1", {"only": {"channel": _SMALL_CHANNEL}}
+    """Return a configuration with two models in step mode, and a new prompt in run mode if it can
+    be sandboxed.
+    """
+    base_url, small_sample = f"{models_url}/v1", {"only": {"channel": _SMALL_CHANNEL}}
     # A scripted model gives one caller the same answer each time, so more draws would add nothing.
     step_mode = {"base_url": base_url, "draws": 1}
     candidates: dict[str, Any] = {
         EQUAL: {"model": EQUAL_MODEL, **step_mode},
-        CARELESS: {"model": CARELESS_MODEL, **step_mode, **few},
+        CARELESS: {"model": CARELESS_MODEL, **step_mode, **small_sample},
     }
     table = {**DEMO_TABLE, "candidates": candidates}
     if reason := why_unavailable():
@@ -97,20 +99,26 @@ def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
     else:
         os.environ[MODELS_VARIABLE] = base_url
         run_mode = {"allow": [models_url], "env": [MODELS_VARIABLE], "concurrency": 1, "draws": 1}
-        candidates[EAGER] = {"entry": "shadowloop.server.demo.entries:eager", **run_mode, **few}
+        candidates[EAGER] = {
+            "entry": "shadowloop.server.demo.entries:eager",
+            **run_mode,
+            **small_sample,
+        }
         table["control"] = {"entry": "shadowloop.server.demo.entries:control", **run_mode}
     rules = {name: False for name in AlertSettings().every_rule if name not in alerts}
     return parse_config({"agents": {DEMO_AGENT: table}, "alerts": {"rules": rules}})
 
 
-def _stay_on_this_machine() -> None:
-    """Settings that are meant for the user's own agent must not redirect or silence this one."""
+def _isolate_environment() -> None:
+    """Remove the settings meant for the user's own agent, which could redirect or silence
+    this one.
+    """
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = LOOPBACK
 
 
-def _converse(client: openai.OpenAI) -> None:
+def _run_customers(client: openai.OpenAI) -> None:
     shop = Shop(_CONVERSATIONS, seed=7)
     handle = support_agent(client, shop, is_live=True)
     this_demo = uuid.uuid4().hex[:8]
@@ -130,7 +138,9 @@ def _converse(client: openai.OpenAI) -> None:
 def _wait_for_shadows(warehouse: Warehouse, started: datetime) -> None:
     """Return once each candidate and control has answered all its steps, and the judge too."""
     pairings = experiments_of(DEMO_AGENT, warehouse.config, None)
-    of_channel = sum(all(chooser.only for chooser in each.samplers) for each in pairings)
+    of_channel = sum(
+        all(chooser.only for chooser in experiment.samplers) for experiment in pairings
+    )
     scope = {
         "agent": DEMO_AGENT,
         "since_us": int(started.timestamp() * 1e6),
@@ -143,8 +153,8 @@ def _wait_for_shadows(warehouse: Warehouse, started: datetime) -> None:
         due += of_channel * steps["recorded_in_channel"]
         return steps["mirrored"] == due and not steps["unjudged"]
 
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     while not with_tables(warehouse, ["runs", "shadow_steps", "judge_questions"], is_done):
         if time.monotonic() > deadline:
-            raise ShadowloopError(f"the demo's shadows did not finish within {_PATIENCE_S:g} s")
+            raise ShadowloopError(f"the demo's shadows did not finish within {_TIMEOUT_S:g} s")
         time.sleep(0.5)

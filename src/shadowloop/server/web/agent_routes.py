@@ -17,14 +17,29 @@ from shadowloop.server.analytics.browsing.runs import RunList, RunSearch, find_r
 from shadowloop.server.analytics.browsing.timeline import MAX_STEPS, Timeline, read_timeline
 from shadowloop.server.analytics.links import link, parse_since
 from shadowloop.server.web.charts import growth_chart
-from shadowloop.server.web.dependencies import Tables
+from shadowloop.server.web.dependencies import NotFound, WarehouseDep
 from shadowloop.server.web.pages import render
-from shadowloop.server.web.problems import NotFound
 
 alert_router = APIRouter(tags=["alerts"])
 
+agent_router = APIRouter(tags=["agents"])
+
+_DEFAULT_PERIOD = "24h"
+_ALL_TIME = "all"
+_Since = Annotated[
+    str | None,
+    Query(
+        description="7d, an ISO time, or all. Without it: the last 24 hours, or all time for an "
+        "agent that had no live run in them."
+    ),
+]
+
+run_router = APIRouter(tags=["runs"])
+
 
 class ShownDelivery(BaseModel):
+    """The delivery state of an alert on one channel."""
+
     status: DeliveryStatus
     delivered_at: datetime | None
     failed_attempts: int
@@ -32,7 +47,7 @@ class ShownDelivery(BaseModel):
 
 
 class ShownAlert(BaseModel):
-    """`since` is when it entered its state. `deliveries` is by channel."""
+    """An alert. `since` is when it entered its state, and `deliveries` is keyed by channel."""
 
     id: str
     rule: str
@@ -50,65 +65,56 @@ class ShownAlert(BaseModel):
 
     @field_validator("link")
     @classmethod
-    def _on_this_server(cls, link: str) -> str:
-        """A rule's SQL may build its link from what an agent sent."""
+    def _keep_link_local(cls, link: str) -> str:
+        """Replace a link that leaves this server, since a SQL rule may build it from what an agent
+        sent.
+        """
         return link if re.match(r"/([a-z?]|$)", link) else "/alerts"
 
 
 @alert_router.get("/api/v1/alerts")
-def alerts(warehouse: Tables, agent: str | None = None) -> list[ShownAlert]:
-    """Firing, then pending, then resolved, and the newest first in each."""
-    chosen = (each for each in read_alerts(warehouse.store) if agent in (None, each.agent))
-    return [ShownAlert.model_validate(each.as_json()) for each in chosen]
+def alerts(warehouse: WarehouseDep, agent: str | None = None) -> list[ShownAlert]:
+    """List the alerts: firing, then pending, then resolved, and the newest first in each."""
+    chosen = (alert for alert in read_alerts(warehouse.store) if agent in (None, alert.agent))
+    return [ShownAlert.model_validate(alert.as_json()) for alert in chosen]
 
 
 @alert_router.get("/alerts", include_in_schema=False)
-def alerts_page(warehouse: Tables, agent: str | None = None) -> HTMLResponse:
+def alerts_page(warehouse: WarehouseDep, agent: str | None = None) -> HTMLResponse:
     return render("alerts.html", alerts=alerts(warehouse, agent), agent=agent)
-
-
-agent_router = APIRouter(tags=["agents"])
-
-_USUAL_PERIOD = "24h"
-_ALL_TIME = "all"
-_Since = Annotated[
-    str | None,
-    Query(
-        description="7d, an ISO time, or all. Without it: the last 24 hours, or all time for an "
-        "agent that had no live run in them."
-    ),
-]
 
 
 @dataclass(frozen=True)
 class Overview:
-    """Agents with an alert firing come first, then those with live runs in the period."""
+    """The firing alerts and the agents. Agents with an alert come first, then those with live runs
+    in the period.
+    """
 
     firing: list[ShownAlert]
     agents: list[AgentOverview]
 
 
 @agent_router.get("/api/v1/agents")
-def agents(warehouse: Tables, agent: str | None = None, since: _Since = None) -> Overview:
-    """Each agent's traffic, success, findings, latency and cost, and the alerts that are firing."""
+def agents(warehouse: WarehouseDep, agent: str | None = None, since: _Since = None) -> Overview:
+    """Get each agent's traffic, success, findings, latency and cost, and the firing alerts."""
     now = datetime.now(UTC)
-    start = None if since == _ALL_TIME else parse_since(since or _USUAL_PERIOD, now)
-    glances = read_overview(warehouse, start, now, agent=agent, widen=since is None)
-    firing = [each for each in alerts(warehouse, agent) if each.state == "firing"]
-    alarmed = {each.agent for each in firing}
-    glances.sort(key=lambda each: (each.agent not in alarmed, not each.since, -each.figures.runs))
-    return Overview(firing, glances)
+    start = None if since == _ALL_TIME else parse_since(since or _DEFAULT_PERIOD, now)
+    overviews = read_overview(warehouse, start, now, agent=agent, widen=since is None)
+    firing = [alert for alert in alerts(warehouse, agent) if alert.state == "firing"]
+    alerting = {alert.agent for alert in firing}
+    overviews.sort(key=lambda row: (row.agent not in alerting, not row.since, -row.figures.runs))
+    return Overview(firing, overviews)
 
 
 @agent_router.get("/", include_in_schema=False)
 def agents_page(
-    request: Request, warehouse: Tables, agent: str | None = None, since: _Since = None
+    request: Request, warehouse: WarehouseDep, agent: str | None = None, since: _Since = None
 ) -> HTMLResponse:
     overview = agents(warehouse, agent, since)
-    current = (each for each in overview.agents if each.since or since == _ALL_TIME)
-    concerns = [(each, rule) for each in current for rule in each.rules if rule.kind != "warning"]
+    current = (row for row in overview.agents if row.since or since == _ALL_TIME)
+    concerns = [(row, rule) for row in current for rule in row.rules if rule.kind != "warning"]
     concerns.sort(key=lambda concern: -concern[1].runs)
-    has_candidates = any(each.candidates for each in overview.agents)
+    has_candidates = any(row.candidates for row in overview.agents)
     return render(
         "agents.html",
         overview=overview,
@@ -116,27 +122,24 @@ def agents_page(
         verdicts=request.app.state.verdicts.latest() if has_candidates else {},
         agent=agent,
         since=since,
-        period=since or _USUAL_PERIOD,
+        period=since or _DEFAULT_PERIOD,
     )
 
 
-run_router = APIRouter(tags=["runs"])
-
-
 @run_router.get("/api/v1/runs")
-def runs(warehouse: Tables, search: Annotated[RunSearch, Query()]) -> RunList:
-    """The runs that pass every filter, a page at a time."""
+def runs(warehouse: WarehouseDep, search: Annotated[RunSearch, Query()]) -> RunList:
+    """List the runs that pass every filter, a page at a time."""
     return find_runs(warehouse, search, datetime.now(UTC))
 
 
 @run_router.get("/api/v1/runs/{run_id}")
 def run(
-    warehouse: Tables,
+    warehouse: WarehouseDep,
     run_id: str,
     first: Annotated[int, Query(ge=1, le=10**9, description="The first step to give")] = 1,
     count: Annotated[int, Query(ge=1, le=MAX_STEPS, description="How many steps")] = MAX_STEPS,
 ) -> Timeline:
-    """One run, step by step. The fewer steps are asked for, the less their texts are cut."""
+    """Get one run, step by step. The fewer steps are asked for, the less their texts are cut."""
     timeline = read_timeline(warehouse, run_id, first, count)
     if timeline is None:
         raise NotFound(f'there is no run "{run_id}" in this store')
@@ -144,19 +147,23 @@ def run(
 
 
 @run_router.get("/runs", include_in_schema=False)
-def runs_page(warehouse: Tables, search: Annotated[RunSearch, Query()]) -> HTMLResponse:
-    asked = search.model_dump(exclude_defaults=True, exclude={"page"})
+def runs_page(warehouse: WarehouseDep, search: Annotated[RunSearch, Query()]) -> HTMLResponse:
+    filters = search.model_dump(exclude_defaults=True, exclude={"page"})
 
-    def amended(**changes: object) -> str:
-        return link("/runs", **{**asked, **changes})
+    def link_with(**changes: object) -> str:
+        return link("/runs", **{**filters, **changes})
 
     return render(
-        "runs.html", listing=runs(warehouse, search), search=search, asked=asked, amended=amended
+        "runs.html",
+        listing=runs(warehouse, search),
+        search=search,
+        filters=filters,
+        link_with=link_with,
     )
 
 
 @run_router.get("/runs/{run_id}", include_in_schema=False)
 def run_page(timeline: Annotated[Timeline, Depends(run)]) -> HTMLResponse:
-    flagged = {found.step for found in timeline.findings}
+    flagged = {finding.step for finding in timeline.findings}
     chart = growth_chart(timeline.context, flagged) if timeline.context else None
     return render("run.html", timeline=timeline, chart=chart)

@@ -23,11 +23,9 @@ from shadowloop.server.web import (
     review_routes,
     rollout_routes,
 )
-from shadowloop.server.web.agent_routes import alert_router, run_router
-from shadowloop.server.web.cache import RecentPages
-from shadowloop.server.web.problems import Problem, explain, is_api
-from shadowloop.server.web.report_routes import drift_router, loop_router
-from shadowloop.server.web.verdicts import Verdicts
+from shadowloop.server.web.cache import PageCache
+from shadowloop.server.web.dependencies import Problem, error_response, is_api
+from shadowloop.server.web.rollout_routes import VerdictCache
 
 # A style attribute sizes a bar. It can load nothing, since images come only from here.
 _POLICY = (
@@ -41,9 +39,70 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
+ROUTERS = [
+    report_routes.loop_router,
+    agent_routes.agent_router,
+    agent_routes.run_router,
+    rollout_routes.router,
+    review_routes.router,
+    agent_routes.alert_router,
+    report_routes.drift_router,
+    replay_routes.router,
+    report_routes.report_router,
+]
+
+# This only describes the token. `AccessMiddleware` checks it for every route.
+_BEARER = HTTPBearer(
+    scheme_name="readToken",
+    description="One of SHADOWLOOP_READ_TOKENS. A server that has none asks for none.",
+    auto_error=False,
+)
+
+Handler = Callable[[Request, Exception], Awaitable[Response]]
+
+
+def pages_app(
+    warehouse: Warehouse, committer: Committer, on_misdirected_export: Handler = error_response
+) -> FastAPI:
+    """Return the application that serves the pages and the API.
+
+    `on_misdirected_export` answers a POST that no page takes, which probably comes from an
+    exporter.
+    """
+    app = FastAPI(
+        title="shadowloop",
+        summary="What the pages of `shadowloop serve` show, as JSON.",
+        version=version("shadowloop"),
+        openapi_url="/api/openapi.json",
+        docs_url=None,  # Both viewers would load their code from a CDN.
+        redoc_url=None,
+        # FastAPI would trace each page, and the exporter may point at this very store.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        dependencies=[Depends(_BEARER)],
+        responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
+    )
+    app.state.warehouse, app.state.committer = warehouse, committer
+    app.state.verdicts = VerdictCache(warehouse)
+    app.state.page_cache = PageCache(warehouse)
+    for router in ROUTERS:
+        app.include_router(router)
+    app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))
+
+    async def unrouted(request: Request, error: Exception) -> Response:
+        is_export = request.method not in ("GET", "HEAD") and not is_api(request)
+        return await (on_misdirected_export if is_export else error_response)(request, error)
+
+    for status in (404, 405):
+        app.add_exception_handler(status, unrouted)
+    for kind in (ShadowloopError, OSError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, error_response)
+    app.add_middleware(DropBlankParameters)
+    app.add_middleware(SecurityHeaders)
+    return app
+
 
 class SecurityHeaders:
-    """A route may set one of them itself."""
+    """Adds the security headers to every response, unless its route has set them."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -59,8 +118,8 @@ class SecurityHeaders:
         await self._app(scope, receive, send_with_headers)
 
 
-class WithoutBlankParameters:
-    """A form sends its empty fields too, and they mean that nothing was asked."""
+class DropBlankParameters:
+    """Removes empty query parameters, which a form sends for the fields that were not filled in."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -70,61 +129,3 @@ class WithoutBlankParameters:
             given = (pair for pair in query.split(b"&") if pair.partition(b"=")[2])
             scope = {**scope, "query_string": b"&".join(given)}
         await self._app(scope, receive, send)
-
-
-ROUTERS = [
-    loop_router,
-    agent_routes.agent_router,
-    run_router,
-    rollout_routes.router,
-    review_routes.router,
-    alert_router,
-    drift_router,
-    replay_routes.router,
-    report_routes.report_router,
-]
-
-# This only describes the token. The collector's guard checks it, for every route.
-_BEARER = HTTPBearer(
-    scheme_name="readToken",
-    description="One of SHADOWLOOP_READ_TOKENS. A server that has none asks for none.",
-    auto_error=False,
-)
-
-Handler = Callable[[Request, Exception], Awaitable[Response]]
-
-
-def pages_app(
-    warehouse: Warehouse, committer: Committer, misdirected: Handler = explain
-) -> FastAPI:
-    """`misdirected` answers a POST that no page takes, which is likely an exporter's."""
-    app = FastAPI(
-        title="shadowloop",
-        summary="What the pages of `shadowloop serve` show, as JSON.",
-        version=version("shadowloop"),
-        openapi_url="/api/openapi.json",
-        docs_url=None,  # both viewers load their code from a CDN
-        redoc_url=None,
-        # FastAPI would trace each page, and the exporter may point at this very store.
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        dependencies=[Depends(_BEARER)],
-        responses={"4XX": {"model": Problem, "description": "What was wrong with the request"}},
-    )
-    app.state.warehouse, app.state.committer = warehouse, committer
-    app.state.verdicts = Verdicts(warehouse)
-    app.state.recent = RecentPages(warehouse)
-    for router in ROUTERS:
-        app.include_router(router)
-    app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))
-
-    async def unrouted(request: Request, error: Exception) -> Response:
-        is_export = request.method not in ("GET", "HEAD") and not is_api(request)
-        return await (misdirected if is_export else explain)(request, error)
-
-    for status in (404, 405):
-        app.add_exception_handler(status, unrouted)
-    for kind in (ShadowloopError, OSError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, explain)
-    app.add_middleware(WithoutBlankParameters)
-    app.add_middleware(SecurityHeaders)
-    return app

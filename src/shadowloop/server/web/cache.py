@@ -1,4 +1,4 @@
-"""On a large store, show a slow page as it last was, and make it anew in the background."""
+"""A cache that shows a slow page as it last was, and renders it again in the background."""
 
 import logging
 import threading
@@ -14,65 +14,75 @@ from starlette.responses import HTMLResponse
 
 from shadowloop.server.analytics.cache import TimeAllowance
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.web.pages import ago, clock
+from shadowloop.server.web.pages import ago, format_time
 
 log = logging.getLogger(__name__)
 
-LARGE_BYTES = 8 * 2**20  # of the tables, which is some 300,000 spans
+LARGE_BYTES = 8 * 2**20
+"""The size of the tables from which pages are cached. That is some 300,000 spans."""
 _MAX_PAGES = 16
-_OLDEST = timedelta(hours=1)
+_MAX_AGE = timedelta(hours=1)
 _SHARE_OF_TIME = 0.2
 
-Make = Callable[[], HTMLResponse]
+RenderPage = Callable[[], HTMLResponse]
 
 
 @dataclass(frozen=True)
-class _Made:
+class _CachedPage:
     page: HTMLResponse
     at: datetime
-    epoch: object  # it changes with each erasure, whose words a page may quote
+    epoch: object
+    """This changes with each erasure, whose words the page may quote."""
 
 
-class RecentPages:
-    """Each new span outdates every figure, so on live traffic an exact cache would never be hit."""
+class PageCache:
+    """The slow pages of a large store, served stale while they are refreshed.
+
+    Each new span outdates every figure, so on live traffic an exact cache would never be hit.
+    """
 
     def __init__(self, warehouse: Warehouse) -> None:
         self._warehouse = warehouse
-        self._pages: OrderedDict[Hashable, _Made] = OrderedDict()
+        self._pages: OrderedDict[Hashable, _CachedPage] = OrderedDict()
         self._lock = threading.Lock()
         self._allowance = TimeAllowance(_SHARE_OF_TIME)
         self._worker = ThreadPoolExecutor(1, "pages")
-        self._renewal: Future[None] | None = None
+        self._refreshing: Future[None] | None = None
 
-    def get(self, key: Hashable, make: Make) -> HTMLResponse:
-        # An erasure under another configuration leaves rows owed, and the epoch as it was.
+    def get(self, key: Hashable, render: RenderPage) -> HTMLResponse:
+        """Return the cached page with a notice of its age, or else render it now."""
+        # An erasure under another configuration may be unfinished, with the epoch unchanged.
         if not is_large(self._warehouse) or not self._warehouse.includes({}):
-            return make()
+            return render()
         epoch = self._warehouse.progress().epoch
         with self._lock:
             last = self._pages.get(key)
-            if last and last.epoch == epoch and datetime.now(UTC) - last.at < _OLDEST:
+            if last and last.epoch == epoch and datetime.now(UTC) - last.at < _MAX_AGE:
                 self._pages.move_to_end(key)
-                is_idle = self._renewal is None or self._renewal.done()
+                is_idle = self._refreshing is None or self._refreshing.done()
                 if is_idle and self._allowance.permits(time.monotonic()):
-                    self._renewal = self._worker.submit(copy_context().run, self._renew, key, make)
-                return _dated(last)
-        return self._make(key, make)
+                    self._refreshing = self._worker.submit(
+                        copy_context().run, self._refresh, key, render
+                    )
+                return _with_age_notice(last)
+        return self._render(key, render)
 
-    def _make(self, key: Hashable, make: Make) -> HTMLResponse:
+    def _render(self, key: Hashable, render: RenderPage) -> HTMLResponse:
         at, epoch = datetime.now(UTC), self._warehouse.progress().epoch
-        page = make()
+        page = render()
         with self._lock:
-            self._pages[key] = _Made(page, at, epoch)
+            self._pages[key] = _CachedPage(page, at, epoch)
             if len(self._pages) > _MAX_PAGES:
                 self._pages.popitem(last=False)
         return _copy(page, bytes(page.body))
 
-    def _renew(self, key: Hashable, make: Make) -> None:
-        """If it fails, the next visit makes the page itself, and shows why."""
+    def _refresh(self, key: Hashable, render: RenderPage) -> None:
+        """Render a page again. If that fails, the next visit renders it itself and shows
+        the error.
+        """
         began_s = time.monotonic()
         try:
-            self._make(key, make)
+            self._render(key, render)
         except Exception as error:  # noqa: BLE001
             log.warning("a page could not be renewed: %s", error)
             with self._lock:
@@ -81,23 +91,28 @@ class RecentPages:
 
 
 def is_large(warehouse: Warehouse) -> bool:
+    """Return whether the store is large enough for its pages to be slow."""
     try:
-        sizes = [warehouse.store.backend.size(each.entry) for each in warehouse.segments.live()]
-    except FileNotFoundError:  # it was compacted just now
+        sizes = [
+            warehouse.store.backend.size(segment.entry) for segment in warehouse.segments.live()
+        ]
+    except FileNotFoundError:  # It was compacted just now.
         return is_large(warehouse)
     return sum(sizes) >= LARGE_BYTES
 
 
-def _dated(made: _Made) -> HTMLResponse:
+def _with_age_notice(cached: _CachedPage) -> HTMLResponse:
     note = (
-        f'<main><p class="note">This is the page as of {clock(made.at)}, '
-        f"{ago(made.at, datetime.now(UTC))}. The store is large, so a visit renews it in "
+        f'<main><p class="note">This is the page as of {format_time(cached.at)}, '
+        f"{ago(cached.at, datetime.now(UTC))}. The store is large, so a visit renews it in "
         "the background.</p>"
     )
-    return _copy(made.page, bytes(made.page.body).replace(b"<main>", note.encode(), 1))
+    return _copy(cached.page, bytes(cached.page.body).replace(b"<main>", note.encode(), 1))
 
 
 def _copy(page: HTMLResponse, body: bytes) -> HTMLResponse:
-    """Middleware adds to the headers of the response that is sent."""
+    """Return a copy of `page` with this body, since middleware changes the headers of what
+    is sent.
+    """
     headers = {name: value for name, value in page.headers.items() if name != "content-length"}
     return HTMLResponse(body, page.status_code, headers)

@@ -24,12 +24,19 @@ from shadowloop.server.web.visit import GATE_PATHS
 log = logging.getLogger(__name__)
 
 _NAMES = ("agent", "candidate", "reference")
-_LARGEST_BODY = 64 * 1024
-_NOT_SO = 412  # Flagger takes any status above 202 as a no
+_MAX_BODY_BYTES = 64 * 1024
+_OTHER_VERDICT_STATUS = 412
+"""The status when the verdict is not the one asked for. Flagger takes any status above 202
+as a no.
+"""
 
 
 def gate_routes(warehouse: Warehouse) -> list[Route]:
-    """Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds."""
+    """Return the gate's routes.
+
+    Argo reads the body. Flagger reads only the status, and rolls back when its hook succeeds, so
+    there is a route for each verdict that it acts on.
+    """
     return [
         Route(path, _endpoint(warehouse, verdict), methods=["GET", "POST"])
         for path, verdict in GATE_PATHS.items()
@@ -47,14 +54,14 @@ def _endpoint(
         except HTTPException as refusal:
             return JSONResponse({"error": refusal.detail}, 400)
         try:
-            ruling = await run_in_threadpool(
+            result = await run_in_threadpool(
                 read_gate, warehouse, names["agent"], names["candidate"], names.get("reference")
             )
         except (ShadowloopError, OSError) as error:
             log.error("%s", error)
             return JSONResponse({"error": "the store cannot be read; see the server's log"}, 503)
-        status = 200 if wanted in (None, ruling.verdict) else _NOT_SO
-        return JSONResponse(ruling.as_json(), status, {"Cache-Control": "no-store"})
+        status = 200 if wanted in (None, result.verdict) else _OTHER_VERDICT_STATUS
+        return JSONResponse(result.as_json(), status, {"Cache-Control": "no-store"})
 
     return gate
 
@@ -69,7 +76,7 @@ async def _names(request: Request) -> dict[str, str]:
 
 
 async def _metadata(request: Request) -> Mapping[str, object]:
-    body = await read_body(request, size_limit(_LARGEST_BODY))
+    body = await read_body(request, size_limit(_MAX_BODY_BYTES))
     try:
         return fields(fields(orjson.loads(body or b"{}")).get("metadata"))
     except orjson.JSONDecodeError:

@@ -7,13 +7,55 @@ from shadowloop.server.analytics.cells import DisplayTable
 from shadowloop.server.analytics.links import link, run_link
 from shadowloop.server.analytics.loops.slices import Slicing
 from shadowloop.server.analytics.queries import Row
+from shadowloop.server.gate.rollout.pairs import Show
 from shadowloop.server.report.scores import Filters, of_score
 from shadowloop.server.scores.scoreboard import CandidateScores
+
+PAIR_FILTER_TITLES: dict[Show, str] = {
+    "diverged": "diverged",
+    "evidence": "all evidence",
+    "missed": "missed writes",
+    "extra": "extra writes",
+    "reads": "reads",
+    "stopping": "stopped early or late",
+    "texts": "replies and prose",
+    "more_handoffs": "handed off alone",
+    "fewer_handoffs": "did not hand off",
+    "failed": "no answer",
+    "tripped": "tripped",
+    "broke_assertion": "broke an assertion",
+    "forgiven": "forgiven",
+    "reviewed": "reviewed",
+}
+"""The title of each tab of pairs on the rollout page."""
+
+PAIR_FILTER_BY_LIMIT: dict[str, Show] = {
+    "lost_success": "diverged",
+    "missed_writes": "missed",
+    "extra_writes": "extra",
+    "missed_reads": "reads",
+    "extra_reads": "reads",
+    "stopped_early": "stopping",
+    "kept_going": "stopping",
+    "differing_replies": "texts",
+    "differing_prose": "texts",
+    "added_refusals": "texts",
+    "added_cut_replies": "texts",
+    "more_handoffs": "more_handoffs",
+    "fewer_handoffs": "fewer_handoffs",
+    "added_failures": "failed",
+    "added_trips": "tripped",
+    "added_assertion_failures": "broke_assertion",
+}
+"""The pairs that count against each limit. The other limits are about whole runs."""
 
 
 @dataclass(frozen=True)
 class LoopLinks:
-    """A method gives None where no filter of /runs would select those runs."""
+    """Links from the loop figures to their runs.
+
+    A method returns None where no filter of /runs would select those runs.
+    """
 
     agent: str
     by: str
@@ -31,7 +73,9 @@ class LoopLinks:
         return self.runs(row, success=True) if row["labelled"] else self.runs(row, status="ok")
 
     def failures(self, row: Row) -> str | None:
-        """No one filter takes both errors and trips, so without labels this is an example."""
+        """Link to the failed runs. No one filter takes both errors and trips, so without labels it
+        links to an example.
+        """
         if row["labelled"]:
             return self.runs(row, success=False)
         return next(filter(None, map(self.failed_run, row["by_steps"])), None)
@@ -40,7 +84,9 @@ class LoopLinks:
         return self.runs(row, tool=row["tool"])
 
     def of_length(self, row: Row) -> str | None:
-        """/runs counts the steps of a run, and not of a task of several."""
+        """Link to the runs of a length. /runs cannot count the steps of a task of several runs, so
+        that gets an example.
+        """
         if row["runs"] > row["tasks"]:
             return self.failed_run(row)
         return self.runs(row, min_steps=row["least"], max_steps=row["most"])
@@ -55,7 +101,7 @@ class LoopLinks:
 
 @dataclass(frozen=True)
 class TrialLinks:
-    """A file has no pages to lead to, so there every address is None."""
+    """Links from a replay's scores to their trials. In a saved file, every link is None."""
 
     replay_id: str
     is_served: bool
@@ -69,7 +115,10 @@ class TrialLinks:
         return self.trials(of_score(scored, name))
 
     def table(self, table: DisplayTable) -> dict[str, Callable[[Row], str | None]]:
-        """As figures.html takes them. A failing case leads straight to a run that failed."""
+        """Return a function for each column that gives a row's link, as figures.html takes them.
+
+        A failing case leads straight to a run that failed.
+        """
 
         def of_column(title: str) -> Callable[[Row], str | None]:
             def address(row: Row) -> str | None:

@@ -15,7 +15,7 @@ from shadowloop.server.drift.query import read_drift
 from shadowloop.server.drift.samples import Drift, DriftPeriod, Shift
 from shadowloop.server.report.query import build_report
 from shadowloop.server.scores.query import newest_scores
-from shadowloop.server.web.dependencies import Recent, Tables
+from shadowloop.server.web.dependencies import PageCacheDep, WarehouseDep
 from shadowloop.server.web.links import LoopLinks
 from shadowloop.server.web.pages import render, render_report
 
@@ -27,13 +27,28 @@ _POLICY = (
     "frame-ancestors 'none'"
 )
 
+loop_router = APIRouter(tags=["loops"])
+
+By = Annotated[str, Query(description="`version`, `model` or `label:NAME`")]
+Since = Annotated[str | None, Query(description="`24h`, `7d` or an ISO time")]
+
+drift_router = APIRouter(tags=["drift"])
+
+_LONG_RUN_S = 300
+"""A margin for links. A period goes by when conversations settled, but /runs goes by when runs
+began.
+"""
+
 
 @report_router.get("/report", include_in_schema=False)
 def report_page(
-    warehouse: Tables, recent: Recent, agent: str | None = None, since: str | None = None
+    warehouse: WarehouseDep,
+    cached: PageCacheDep,
+    agent: str | None = None,
+    since: str | None = None,
 ) -> HTMLResponse:
 
-    def make() -> HTMLResponse:
+    def render_page() -> HTMLResponse:
         start = parse_since(since) if since else None
         report = build_report(warehouse, agent, start)
         page = render_report(
@@ -41,34 +56,28 @@ def report_page(
         )
         return HTMLResponse(page, headers={"Content-Security-Policy": _POLICY})
 
-    return recent(make)
-
-
-loop_router = APIRouter(tags=["loops"])
-
-By = Annotated[str, Query(description="`version`, `model` or `label:NAME`")]
-Since = Annotated[str | None, Query(description="`24h`, `7d` or an ISO time")]
+    return cached(render_page)
 
 
 @loop_router.get("/api/v1/loops")
 def list_loops(
-    warehouse: Tables, agent: str | None = None, by: By = "version", since: Since = None
+    warehouse: WarehouseDep, agent: str | None = None, by: By = "version", since: Since = None
 ) -> list[Loops]:
-    """Success by length, recovery, retries and costs of each agent that has live runs."""
+    """Get success by length, recovery, retries and costs for each agent that has live runs."""
     return read_loops(warehouse, agent, parse_since(since) if since else None, by)
 
 
 @loop_router.get("/loops", include_in_schema=False)
 def loops_page(
-    warehouse: Tables,
-    recent: Recent,
+    warehouse: WarehouseDep,
+    cached: PageCacheDep,
     agent: str | None = None,
     by: By = "version",
     since: Since = None,
 ) -> HTMLResponse:
-    """Of one agent: the busiest, unless another is named."""
+    """Show one agent's loop figures: the busiest agent's, unless another is named."""
 
-    def make() -> HTMLResponse:
+    def render_page() -> HTMLResponse:
         agents = live_agents(warehouse)
         shown = agent or next(iter(agents), None)
         found = list_loops(warehouse, shown, by, since)
@@ -82,12 +91,7 @@ def loops_page(
             links=LoopLinks(shown or "", by, since),
         )
 
-    return recent(make)
-
-
-drift_router = APIRouter(tags=["drift"])
-
-_LONG_RUN_S = 300  # a period is of when conversations settled, and /runs asks when runs began
+    return cached(render_page)
 
 
 @dataclass(frozen=True)
@@ -104,13 +108,15 @@ class DriftQuery:
 @drift_router.get(
     "/api/v1/drift", summary="What moved between the baseline and recent conversations"
 )
-def drift(warehouse: Tables, asked: Annotated[DriftQuery, Depends()]) -> list[Drift]:
-    return read_drift(warehouse, asked.agent, baseline=asked.baseline, version=asked.version)
+def drift(warehouse: WarehouseDep, question: Annotated[DriftQuery, Depends()]) -> list[Drift]:
+    return read_drift(
+        warehouse, question.agent, baseline=question.baseline, version=question.version
+    )
 
 
 @drift_router.get("/drift", include_in_schema=False)
 def drift_page(
-    warehouse: Tables, recent: Recent, asked: Annotated[DriftQuery, Depends()]
+    warehouse: WarehouseDep, cached: PageCacheDep, question: Annotated[DriftQuery, Depends()]
 ) -> HTMLResponse:
     def runs_link(agent: str, shift: Shift, period: DriftPeriod) -> str:
         settle_s = warehouse.config.agent(agent).drift.settle_after_s
@@ -118,20 +124,20 @@ def drift_page(
         until = period.until and period.until + timedelta(seconds=1)
         times = {"since": since, "until": until}
         query = {name: f"{time:%Y-%m-%dT%H:%M:%SZ}" for name, time in times.items() if time}
-        query |= _filters(shift)
+        query |= _run_filters(shift)
         return link("/runs", agent=agent, source="live", version=period.version, **query)
 
-    def make() -> HTMLResponse:
-        drifts = sorted(drift(warehouse, asked), key=lambda each: not each.drifted)
+    def render_page() -> HTMLResponse:
+        drifts = sorted(drift(warehouse, question), key=lambda result: not result.drifted)
         return render(
-            "drift.html", drifts=drifts, asked=asked, wording=wording, runs_link=runs_link
+            "drift.html", drifts=drifts, question=question, wording=wording, runs_link=runs_link
         )
 
-    return recent(make)
+    return cached(render_page)
 
 
-def _filters(shift: Shift) -> dict[str, str]:
-    """Those of /runs that come nearest to what was measured."""
+def _run_filters(shift: Shift) -> dict[str, str]:
+    """Return the filters of /runs that come nearest to what a shift measured."""
     if shift.metric == "labels":
         return {"label": f"{shift.subject}={shift.value}"}
     if shift.metric in ("tools", "errors") and shift.subject is not None:

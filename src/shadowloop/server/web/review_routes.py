@@ -1,4 +1,4 @@
-"""Reviews: the blind queue, and one given beside the two named runs.
+"""The routes for reviews: the blind queue, and reviews given beside two named runs.
 
 A review is acknowledged only once it is on disk.
 """
@@ -32,40 +32,40 @@ from shadowloop.server.gate.results import GateTarget
 from shadowloop.server.gate.rollout.pairs import Choice, QueuedReview, ReviewQueue
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.web.dependencies import Commits, Tables
+from shadowloop.server.web.dependencies import CommitterDep, NotFound, WarehouseDep
 from shadowloop.server.web.pages import render
-from shadowloop.server.web.problems import NotFound
 from shadowloop.server.web.rollout_routes import folded_rows
 
-_LARGEST_BODY = 64 * 1024
-_GONE = "that conversation is not in the queue: it has gone on, or the candidate was edited"
+_MAX_BODY_BYTES = 64 * 1024
+_NOT_IN_QUEUE = "that conversation is not in the queue: it has gone on, or the candidate was edited"
 
 Body = TypeVar("Body", bound=BaseModel)
 Note = Annotated[str | None, Field(max_length=2000)]
 
 
-class _SmallBodies(APIRoute):
+class _SizeLimitedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def unless_large(request: Request) -> Response:
+        async def check_size(request: Request) -> Response:
             if "transfer-encoding" in request.headers:
                 raise HTTPException(411, "send the body with a Content-Length")
-            if int(request.headers.get("content-length", 0)) > _LARGEST_BODY:
-                raise HTTPException(413, f"the body is larger than {_LARGEST_BODY:,} bytes")
+            if int(request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+                raise HTTPException(413, f"the body is larger than {_MAX_BODY_BYTES:,} bytes")
             return await handle(request)
 
-        return unless_large
+        return check_size
 
 
-router = APIRouter(tags=["reviews"], route_class=_SmallBodies)
+router = APIRouter(tags=["reviews"], route_class=_SizeLimitedRoute)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlindPair:
-    """`context` is what both sides were given. In `rows`, side A is `left` and side B `right`.
+    """Two sides to review, without their names.
 
-    `differences` gathers those that count, where `rows` are two whole conversations.
+    `context` is what both sides were given. In `rows`, side A is `left` and side B is `right`.
+    Where `rows` are two whole conversations, `differences` gathers the rows that count.
     """
 
     ticket: str
@@ -76,12 +76,14 @@ class BlindPair:
 
 @dataclass(frozen=True, kw_only=True)
 class QueueAnswer:
+    """The number of conversations that wait for a review, and the next one."""
+
     waiting: int
     pair: BlindPair | None
 
 
 class BlindReview(BaseModel):
-    """`choice` is the side that was right."""
+    """A review of a conversation from the queue. `choice` is the side that was right."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -94,7 +96,7 @@ class BlindReview(BaseModel):
 
 
 class OpenReview(BaseModel):
-    """`reference` and `candidate` are run ids. Only a pair in step mode has a `step`."""
+    """A review of two runs, by their ids. Only a pair in step mode has a `step`."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -106,30 +108,32 @@ class OpenReview(BaseModel):
 
 
 class ReviewReceipt(BaseModel):
-    """It does not say which side was which."""
+    """Confirms that a review was stored. It does not say which side was which."""
 
     recorded: bool = True
 
 
 @router.get("/api/v1/review")
 def queue(
-    warehouse: Tables,
+    warehouse: WarehouseDep,
     agent: str,
     candidate: str,
     reference: str | None = None,
     after: str = "",
     ticket: str | None = None,
 ) -> QueueAnswer:
-    """The next conversation to review blind: the one `after` a ticket, or the `ticket` again."""
+    """Get the next conversation to review blind: the one `after` a ticket, or the `ticket`
+    again.
+    """
     waiting = _queue(warehouse, GateTarget(agent=agent, candidate=candidate, reference=reference))
-    queued = _queued(waiting, ticket) if ticket else waiting.next(after) if waiting else None
+    queued = _find_queued(waiting, ticket) if ticket else waiting.next(after) if waiting else None
     if queued is None:
         return QueueAnswer(waiting=0, pair=None)
     pairs = differing_pairs(warehouse, queued.reference, queued.candidate_run_ids)
     runs = dict.fromkeys((pair["reference_run_id"], pair["candidate_run_id"]) for pair in pairs)
     pairings = [pairing for ids in runs if (pairing := load_pairing(warehouse, *ids))]
     if not pairings:
-        raise NotFound(_GONE)
+        raise NotFound(_NOT_IN_QUEUE)
     shown = blind(pairings, reference_is_a=queued.reference_is_a)
     pair = BlindPair(
         ticket=queued.ticket, context=shown.context, differences=shown.differences, rows=shown.rows
@@ -138,19 +142,23 @@ def queue(
 
 
 @router.post("/api/v1/review")
-def review_blind(warehouse: Tables, committer: Commits, given: BlindReview) -> ReviewReceipt:
+def review_blind(
+    warehouse: WarehouseDep, committer: CommitterDep, given: BlindReview
+) -> ReviewReceipt:
     """Record which side was right in a conversation from the queue, for all its differences."""
     target = GateTarget(agent=given.agent, candidate=given.candidate, reference=given.reference)
-    queued = _queued(_queue(warehouse, target), given.ticket)
+    queued = _find_queued(_queue(warehouse, target), given.ticket)
     pairs = differing_pairs(warehouse, queued.reference, queued.candidate_run_ids)
     if not pairs:
-        raise NotFound(_GONE)
+        raise NotFound(_NOT_IN_QUEUE)
     verdict = queued.verdict(given.choice)
     return _record(committer, review_facts(warehouse, pairs, verdict, given.note, is_blind=True))
 
 
 @router.post("/api/v1/compare/review")
-def review_openly(warehouse: Tables, committer: Commits, given: OpenReview) -> ReviewReceipt:
+def review_openly(
+    warehouse: WarehouseDep, committer: CommitterDep, given: OpenReview
+) -> ReviewReceipt:
     """Record which side of a named pair was right."""
     pair = named_pair(warehouse, PairKey(given.reference, given.candidate, given.step))
     return _record(
@@ -158,16 +166,16 @@ def review_openly(warehouse: Tables, committer: Commits, given: OpenReview) -> R
     )
 
 
-async def _fields(request: Request) -> dict[str, str]:
+async def _form_fields(request: Request) -> dict[str, str]:
     return dict(parse_qsl((await request.body()).decode(errors="replace")))
 
 
-Fields = Annotated[dict[str, str], Depends(_fields)]
+Fields = Annotated[dict[str, str], Depends(_form_fields)]
 
 
 @router.get("/review", include_in_schema=False)
 def queue_page(
-    warehouse: Tables,
+    warehouse: WarehouseDep,
     agent: str | None = None,
     candidate: str | None = None,
     reference: str | None = None,
@@ -188,22 +196,22 @@ def queue_page(
 
 
 @router.post("/review", include_in_schema=False)
-def blind_form(warehouse: Tables, committer: Commits, fields: Fields) -> Response:
-    given = _parsed(BlindReview, fields)
+def blind_form(warehouse: WarehouseDep, committer: CommitterDep, fields: Fields) -> Response:
+    given = _parse_form(BlindReview, fields)
     review_blind(warehouse, committer, given)
     names = given.model_dump(include={"agent", "candidate", "reference"})
     return RedirectResponse(link("/review", **names, after=given.ticket, saved=True), 303)
 
 
 @router.post("/compare/review", include_in_schema=False)
-def open_form(warehouse: Tables, committer: Commits, fields: Fields) -> Response:
-    given = _parsed(OpenReview, fields)
+def open_form(warehouse: WarehouseDep, committer: CommitterDep, fields: Fields) -> Response:
+    given = _parse_form(OpenReview, fields)
     review_openly(warehouse, committer, given)
     page = link("/compare", reference=given.reference, candidate=given.candidate)
     return RedirectResponse(f"{page}#step-{given.step}" if given.step else page, 303)
 
 
-def _parsed(model: type[Body], fields: dict[str, str]) -> Body:
+def _parse_form(model: type[Body], fields: dict[str, str]) -> Body:
     try:
         return model.model_validate(fields)
     except ValidationError as error:
@@ -215,10 +223,10 @@ def _queue(warehouse: Warehouse, target: GateTarget) -> ReviewQueue | None:
     return ReviewQueue(assessment) if assessment else None
 
 
-def _queued(waiting: ReviewQueue | None, ticket: str) -> QueuedReview:
+def _find_queued(waiting: ReviewQueue | None, ticket: str) -> QueuedReview:
     queued = None if waiting is None else waiting.find(ticket)
     if queued is None:
-        raise NotFound(_GONE)
+        raise NotFound(_NOT_IN_QUEUE)
     return queued
 
 

@@ -1,4 +1,4 @@
-"""What the collector's guard must know of the pages, for a process that does not load them."""
+"""What the access middleware must know about the pages, without importing them."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -12,6 +12,7 @@ GATE_PATHS: Mapping[str, "Verdict | None"] = {
     "/gate/promote": "promote",
     "/gate/rollback": "reject",
 }
+"""The gate's routes, each with the verdict for which it answers 200. None means any verdict."""
 
-# Whether the request came with a session, as the guard found. Such a page offers to sign out.
 signed_in = ContextVar("signed_in", default=False)
+"""Whether the current request came with a session. If so, its page offers to sign out."""

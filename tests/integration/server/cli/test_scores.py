@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from shadowloop.records.errors import InputError
 from shadowloop.server.cli.main import app
 from shadowloop.server.cli.options import printable
-from shadowloop.server.cli.scoreboard import as_text, junit_xml
+from shadowloop.server.cli.scoreboard import escape_markdown, junit_xml
 from shadowloop.server.scores.query import read_scores
 from tests.support.processes import shadowloop
 from tests.support.replayed import THRESHOLDS, replayed
@@ -95,7 +95,7 @@ def test_a_name_stays_text_in_the_terminal_in_xml_and_in_markdown(stored, scores
 
 @given(st.text("ab1 .)-_*`#<>[]()&;\\~!@:/$'\n=+", min_size=1).map("{} end".format))
 def test_any_text_reads_the_same_in_markdown(text):
-    opening, inline, _ = MARKDOWN.parse(as_text(text))
+    opening, inline, _ = MARKDOWN.parse(escape_markdown(text))
 
     assert opening.type == "paragraph_open"
     assert {each.type for each in inline.children} <= {"text", "code_inline"}

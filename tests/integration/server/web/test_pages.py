@@ -82,7 +82,7 @@ def test_a_candidate_has_its_verdict_beside_it(workspace, page, monkeypatch):
 def test_a_slow_gate_does_not_hold_up_the_first_page(workspace, monkeypatch):
     workspace.add_transcripts(transcript(case=0), transcript(case=0, version="v2"))
     shown = threading.Event()
-    monkeypatch.setattr("shadowloop.server.web.verdicts.catch_up", lambda _: shown.wait(200))
+    monkeypatch.setattr("shadowloop.server.web.rollout_routes.catch_up", lambda _: shown.wait(200))
     with served(workspace.warehouse) as client:
         try:
             assert "candidate=v2" in client.get("/").text
