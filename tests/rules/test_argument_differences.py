@@ -6,13 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shadowloop.rules.comparison.calls import (
-    ArgumentDifference,
-    choice_arguments,
     comparable,
     compare,
     is_same_but_for_wording,
     unequal_calls,
 )
+from shadowloop.rules.comparison.fields import ArgumentDifference, choice_arguments
 from shadowloop.server.config.root import AgentConfig
 
 EXACT = AgentConfig()
@@ -24,7 +23,9 @@ def call(agent=EXACT, **arguments):
 
 
 def verdicts(difference):
-    return [(each.argument, each.differs, each.kind) for each in difference.arguments]
+    return [
+        (argument.argument, argument.differs, argument.kind) for argument in difference.arguments
+    ]
 
 
 @pytest.mark.parametrize(
@@ -69,32 +70,35 @@ def verdicts(difference):
     ],
 )
 def test_an_argument_is_compared_by_what_it_holds(name, one, other, differs, kind):
-    theirs, ours = call(id=1, **{name: one}), call(id=1, **{name: other})
+    reference, candidate = call(id=1, **{name: one}), call(id=1, **{name: other})
 
-    difference = compare([theirs], [ours])
+    difference = compare([reference], [candidate])
 
     assert verdicts(difference) == [(name, differs, kind)]
-    expected = ("arguments", (theirs,), (ours,)) if differs else ("same", (), ())
+    expected = ("arguments", (reference,), (candidate,)) if differs else ("same", (), ())
     assert (difference.kind, difference.missed, difference.extra) == expected
 
 
 def test_a_reworded_note_does_not_hide_an_amount():
-    theirs = call(lines=[{"usd": 20}], note="As asked")
-    ours = call(lines=[{"usd": 2000}], note="On request")
+    reference = call(lines=[{"usd": 20}], note="As asked")
+    candidate = call(lines=[{"usd": 2000}], note="On request")
 
-    assert compare([theirs], [ours]).arguments == (
+    assert compare([reference], [candidate]).arguments == (
         ArgumentDifference("act", "lines.usd", True, "value", 1, "20", "2000"),
         ArgumentDifference("act", "note", None, "text", 0, "As asked", "On request"),
     )
 
 
 def test_calls_of_one_tool_are_paired_by_likeness():
-    theirs = [call(amount=1, id="A", who="x"), call(amount=2, id="B", who="y")]
-    ours = [call(amount=3, id="B", who="y"), call(amount=4, id="A", who="x")]
+    reference = [call(amount=1, id="A", who="x"), call(amount=2, id="B", who="y")]
+    candidate = [call(amount=3, id="B", who="y"), call(amount=4, id="A", who="x")]
 
-    found = compare(theirs, ours).arguments
+    found = compare(reference, candidate).arguments
 
-    assert sorted((each.reference, each.candidate) for each in found) == [("1", "4"), ("2", "3")]
+    assert sorted((argument.reference, argument.candidate) for argument in found) == [
+        ("1", "4"),
+        ("2", "3"),
+    ]
 
 
 def test_equal_pseudonyms_and_equal_prose_are_the_same():
@@ -109,10 +113,10 @@ def test_the_agents_settings_come_first():
     agent = AgentConfig(
         ignore_arguments=["*.note"], unordered_arguments=["*.ids"], tolerances={"*.usd": 1}
     )
-    theirs = call(agent, note="a", ids=[1, 2], usd=5, card="[masked:card]", n=1)
-    ours = call(agent, note="b", ids=[2, 1], usd=6, card="[masked:card]", n=2)
+    reference = call(agent, note="a", ids=[1, 2], usd=5, card="[masked:card]", n=1)
+    candidate = call(agent, note="b", ids=[2, 1], usd=6, card="[masked:card]", n=2)
 
-    assert verdicts(compare([theirs], [ours], agent)) == [
+    assert verdicts(compare([reference], [candidate], agent)) == [
         ("card", None, "mask"),
         ("n", True, "value"),
     ]
@@ -131,8 +135,11 @@ def test_what_a_schema_restricts_is_never_prose():
 
     assert choices == {"act.note", "act.lines.note"}
     assert choice_arguments(json.dumps([{"type": "function", "function": tool}])) == choices
-    theirs, ours = [call(note="sent to the card")], [call(note="sent by cheque")]
-    assert (compare(theirs, ours).kind, compare(theirs, ours, EXACT, choices).kind) == (
+    reference, candidate = [call(note="sent to the card")], [call(note="sent by cheque")]
+    assert (
+        compare(reference, candidate).kind,
+        compare(reference, candidate, EXACT, choices).kind,
+    ) == (
         "same",
         "arguments",
     )
@@ -144,7 +151,7 @@ def test_unreadable_tool_definitions_restrict_nothing(text):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "expected"),
+    ("reference", "candidate", "expected"),
     [
         (call(note="As asked", card="[masked:card]"), call(note="Hi", card="[masked:card]"), True),
         (call(note="As asked"), call(), True),
@@ -155,9 +162,9 @@ def test_unreadable_tool_definitions_restrict_nothing(text):
         (call(seats=[1, 2, 3, 4]), call(seats=[4, 3, 2, 1]), False),
     ],
 )
-def test_only_prose_counts_as_wording(theirs, ours, expected):
-    assert is_same_but_for_wording(theirs, ours, EXACT) is expected
-    assert unequal_calls([theirs], [ours], EXACT) == ([theirs], [ours])
+def test_only_prose_counts_as_wording(reference, candidate, expected):
+    assert is_same_but_for_wording(reference, candidate, EXACT) is expected
+    assert unequal_calls([reference], [candidate], EXACT) == ([reference], [candidate])
 
 
 VALUES = st.sampled_from(
@@ -172,12 +179,16 @@ CALLS = st.lists(
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(CALLS, CALLS)
-def test_swapping_the_sides_mirrors_the_difference(theirs, ours):
-    forward, back = compare(theirs, ours), compare(ours, theirs)
+def test_swapping_the_sides_mirrors_the_difference(reference, candidate):
+    forward, back = compare(reference, candidate), compare(candidate, reference)
 
     mirrored = [
-        each._replace(direction=-each.direction, reference=each.candidate, candidate=each.reference)
-        for each in back.arguments
+        argument._replace(
+            direction=-argument.direction,
+            reference=argument.candidate,
+            candidate=argument.reference,
+        )
+        for argument in back.arguments
     ]
     assert (forward.kind, forward.missed, forward.extra) == (back.kind, back.extra, back.missed)
     assert sorted(forward.arguments, key=repr) == sorted(mirrored, key=repr)
@@ -185,17 +196,19 @@ def test_swapping_the_sides_mirrors_the_difference(theirs, ours):
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(CALLS, CALLS)
-def test_unequal_calls_are_never_passed_in_silence(theirs, ours):
-    difference = compare(theirs, ours)
+def test_unequal_calls_are_never_passed_in_silence(reference, candidate):
+    difference = compare(reference, candidate)
     is_silent = difference.kind == "same" and not difference.arguments
-    assert is_silent == (sorted(theirs) == sorted(ours) and "masked" not in repr(theirs))
+    assert is_silent == (sorted(reference) == sorted(candidate) and "masked" not in repr(reference))
 
 
 def test_many_calls_and_long_lists_take_little_time():
-    theirs, ours = ([call(id=n, note=f"{word} it") for n in range(2000)] for word in ("Do", "Try"))
+    reference, candidate = (
+        [call(id=n, note=f"{word} it") for n in range(2000)] for word in ("Do", "Try")
+    )
     rows = [{"id": n} for n in range(20_000)]
     started = time.process_time()
 
-    assert compare(theirs, ours).kind == "same"
+    assert compare(reference, candidate).kind == "same"
     assert compare([call(rows=[*rows, 1])], [call(rows=[*rows, 2])]).kind == "arguments"
     assert time.process_time() - started < 5

@@ -11,18 +11,18 @@ from shadowloop.rules.breakers.monitor import BreakerMonitor
 from shadowloop.rules.breakers.repeats import result_kind
 
 
-def chosen(watch, tool, arguments):
-    return watch.on_tool_requests(1, [LoopCall(tool, arguments, result="the same")], None)
+def chosen(monitor, tool, arguments):
+    return monitor.on_tool_requests(1, [LoopCall(tool, arguments, result="the same")], None)
 
 
 def first_trip(sequence, limits, split=None):
     """With `split`, the calls from there on come in the conversation's next run."""
-    watch = BreakerMonitor(limits)
+    monitor = BreakerMonitor(limits)
     for position, tool in enumerate(sequence):
         if position == split:
-            memory, watch = watch.state, BreakerMonitor(limits)
-            watch.resume(memory)
-        if chosen(watch, tool, "{}"):
+            state, monitor = monitor.state, BreakerMonitor(limits)
+            monitor.resume(state)
+        if chosen(monitor, tool, "{}"):
             return position
     return None
 
@@ -66,7 +66,7 @@ def test_the_default_allows_four_rounds_of_up_to_twenty_calls(sequence, expected
 
 def test_a_polling_budget_covers_its_own_cycles_and_no_others():
     limits = Limits(polling={"p*": 10})
-    assert [first_trip(each * 30, limits) for each in ("p", "pw", "w")] == [10, 21, 4]
+    assert [first_trip(pattern * 30, limits) for pattern in ("p", "pw", "w")] == [10, 21, 4]
 
 
 def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
@@ -77,14 +77,14 @@ def test_spelling_does_not_hide_a_repeat_and_paging_is_not_one():
         '{ "a":1,"b":2e0 }',
         '{"a":1,"b":2}',
     ]
-    watch = BreakerMonitor(Limits())
-    assert [bool(chosen(watch, "t", each)) for each in spellings] == [False] * 4 + [True]
-    assert not any(chosen(watch, "t", json.dumps({"page": page})) for page in range(50))
+    monitor = BreakerMonitor(Limits())
+    assert [bool(chosen(monitor, "t", spelling)) for spelling in spellings] == [False] * 4 + [True]
+    assert not any(chosen(monitor, "t", json.dumps({"page": page})) for page in range(50))
 
 
 def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
-    watch = BreakerMonitor(Limits())
-    assert not any(chosen(watch, "t", None) for _ in range(50))
+    monitor = BreakerMonitor(Limits())
+    assert not any(chosen(monitor, "t", None) for _ in range(50))
 
 
 @pytest.mark.parametrize(
@@ -98,19 +98,20 @@ def test_calls_whose_arguments_are_unknown_never_count_as_repeats():
     ],
 )
 def test_growth_needs_both_the_ratio_and_the_floor(contexts, trips):
-    watch = BreakerMonitor(Limits())
-    found = [each for n in contexts for each in watch.on_reply(Step(1, "", context_tokens=n))]
-    assert [each.is_warning for each in found] == [True] * trips
+    monitor = BreakerMonitor(Limits())
+    found = [trip for n in contexts for trip in monitor.on_reply(Step(1, "", context_tokens=n))]
+    assert [trip.is_warning for trip in found] == [True] * trips
 
 
 @given(st.lists(st.sampled_from("xy"), max_size=30), st.integers(1, 4))
 def test_a_poll_trips_once_its_last_results_were_all_the_same(results, limit):
-    watch = BreakerMonitor(Limits(max_repeats=limit, max_cycle_length=1))
+    monitor = BreakerMonitor(Limits(max_repeats=limit, max_cycle_length=1))
     for place, result in enumerate(results):
         last = results[:place][-limit:]
         is_stuck = len(last) == limit and len(set(last)) == 1
         assert (
-            bool(watch.on_tool_requests(1, [LoopCall("t", "{}", result=result)], None)) == is_stuck
+            bool(monitor.on_tool_requests(1, [LoopCall("t", "{}", result=result)], None))
+            == is_stuck
         )
 
 

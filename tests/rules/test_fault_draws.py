@@ -14,7 +14,7 @@ from shadowloop.server.replay.conditions import fault_conditions
 
 def drawn(faults, effect="write", tool="refund", calls=2000):
     draws = (draw_fault(faults, "seed", (tool, str(number)), effect, 1) for number in range(calls))
-    return [each for each in draws if each]
+    return [drawn for drawn in draws if drawn]
 
 
 @pytest.mark.parametrize(("effect", "unfit"), [("read", "lost_answer"), ("write", "empty")])
@@ -44,7 +44,7 @@ def test_the_order_of_calls_does_not_change_what_each_gets(orders, random, seed)
     def met(orders):
         injector = FaultInjector([Fault(500, rate=0.3), Fault(429, rate=0.3)], seed, AgentConfig())
         struck = [
-            (each, injector.draw("refund", f'{{"id": "{each}"}}', "write")) for each in orders
+            (order, injector.draw("refund", f'{{"id": "{order}"}}', "write")) for order in orders
         ]
         return sorted(struck, key=lambda pair: pair[0])
 

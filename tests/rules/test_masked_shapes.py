@@ -162,9 +162,9 @@ def at_ingest(values, masker=None):
 
 @pytest.mark.parametrize(
     ("shape", "mask"),
-    [(each, "[masked:secret]") for each in SECRETS]
-    + [(each, "[masked:card]") for each in CARDS]
-    + [(each, "") for each in KEPT],
+    [(text, "[masked:secret]") for text in SECRETS]
+    + [(text, "[masked:card]") for text in CARDS]
+    + [(text, "") for text in KEPT],
 )
 def test_just_the_sensitive_part_is_masked_in_text_and_in_json_and_at_ingest(shape, mask):
     text, masked = shown(shape, r"\1"), shown(shape, mask)
@@ -213,15 +213,16 @@ def test_an_address_in_a_url_has_the_pseudonym_of_the_address():
 def test_of_ten_numbers_in_a_row_one_is_a_card_in_prose_and_none_as_an_id(start):
     mask = Masker(Privacy()).text
     numbers = [f"{start}{last}" for last in range(10)]
-    ids = [json.dumps({"order_id": each, "note": f"about order {each}"}) for each in numbers]
+    ids = [json.dumps({"order_id": number, "note": f"about order {number}"}) for number in numbers]
 
     assert (
-        sum(mask(f"I paid with {each}.") == "I paid with [masked:card]." for each in numbers) == 1
+        sum(mask(f"I paid with {number}.") == "I paid with [masked:card]." for number in numbers)
+        == 1
     )
     assert list(map(mask, ids)) == ids
 
 
-PIECES = sorted({piece for each in SECRETS + CARDS for piece in re.findall(r"\w+|\W", each)})
+PIECES = sorted({piece for text in SECRETS + CARDS for piece in re.findall(r"\w+|\W", text)})
 
 
 @given(st.lists(st.sampled_from([*PIECES, "password", "\n", '"', ": "]), max_size=30).map("".join))

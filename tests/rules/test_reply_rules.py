@@ -31,7 +31,7 @@ def saying(text, *tools):
 
 @given(st.lists(st.none() | st.integers(0, 40), max_size=12), st.integers(1, 100))
 def test_cost_trips_at_the_first_step_begun_over_the_limit(cents, limit):
-    steps = [{"cost_usd": None if each is None else each / 100} for each in cents]
+    steps = [{"cost_usd": None if cost is None else cost / 100} for cost in cents]
     over = [n + 1 for n in range(len(cents)) if sum(filter(None, cents[:n])) > limit]
     assert found(steps, max_cost_usd=limit / 100) == [(n, "max_cost_usd") for n in over[:1]]
 
@@ -91,9 +91,9 @@ def test_one_step_can_break_several_rules():
 
 @given(st.text("aab", max_size=14), st.integers(1, 5))
 def test_a_text_trips_where_it_has_come_once_too_often(letters, limit):
-    at = [letters.find(each * (limit + 1)) for each in "ab"]
-    expected = sorted((each + limit + 1, "repeated_text") for each in at if each >= 0)[:1]
-    assert found([saying(SORRY + each) for each in letters], max_text_repeats=limit) == expected
+    at = [letters.find(letter * (limit + 1)) for letter in "ab"]
+    expected = sorted((index + limit + 1, "repeated_text") for index in at if index >= 0)[:1]
+    assert found([saying(SORRY + letter) for letter in letters], max_text_repeats=limit) == expected
 
 
 def test_short_texts_steps_with_calls_and_a_tools_own_prompts_are_not_repeated_text():
@@ -127,7 +127,7 @@ def test_chanting_in_one_reply(reply, trips):
     assert found([saying(reply)]) == [(1, "repeated_text")] * trips
 
 
-def chants_by_brute_force(text, limit):
+def repeats_by_brute_force(text, limit):
     for period in range(1, len(text) // (limit + 1) + 1):
         rounds = max(limit + 1, -(-500 // period))
         equal = bytes(a == b for a, b in zip(text, text[period:], strict=False))
@@ -148,7 +148,7 @@ def test_a_chant_is_found_exactly_where_a_brute_force_search_finds_one(seed):
     text = noise(rng.randrange(200)) + (noise(period) * 600)[:size] + noise(rng.randrange(200))
     assert bool(
         describe_repeated_passage(text, Limits(max_text_repeats=limit))
-    ) == chants_by_brute_force(text, limit)
+    ) == repeats_by_brute_force(text, limit)
 
 
 def test_no_successful_public_run_repeats_its_text(data):
@@ -156,8 +156,10 @@ def test_no_successful_public_run_repeats_its_text(data):
     successful = [run["messages"] for run in runs if run.get("success")]
     assert len(successful) == 253
     for messages in successful:
-        said = [chat.parse_message(each) for each in messages if each["role"] == "assistant"]
-        assert found([{"decision": each} for each in said], max_steps=None) == []
+        said = [
+            chat.parse_message(message) for message in messages if message["role"] == "assistant"
+        ]
+        assert found([{"decision": message} for message in said], max_steps=None) == []
 
 
 @pytest.mark.parametrize(

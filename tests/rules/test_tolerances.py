@@ -9,14 +9,16 @@ from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, comparable, c
 from shadowloop.server.config.root import AgentConfig, parse_config
 
 
-def same(theirs, ours, agent):
-    one, other = (comparable("refund", json.dumps(each), agent) for each in (theirs, ours))
+def same(reference, candidate, agent):
+    one, other = (
+        comparable("refund", json.dumps(value), agent) for value in (reference, candidate)
+    )
     difference = compare([one], [other], agent)
     return difference.kind == "same" and not difference.arguments
 
 
 @pytest.mark.parametrize(
-    ("tolerance", "theirs", "ours", "expected"),
+    ("tolerance", "reference", "candidate", "expected"),
     [
         (0.01, 10.0, 10.01, True),
         (0.01, 1.01, 1, True),
@@ -37,9 +39,9 @@ def same(theirs, ours, agent):
         (1, [5], [5, 5], False),
     ],
 )
-def test_how_far_apart_numbers_may_be(tolerance, theirs, ours, expected):
+def test_how_far_apart_numbers_may_be(tolerance, reference, candidate, expected):
     agent = AgentConfig(tolerances={"refund.amount": tolerance})
-    assert same({"amount": theirs}, {"amount": ours}, agent) is expected
+    assert same({"amount": reference}, {"amount": candidate}, agent) is expected
 
 
 def test_a_tolerance_excuses_only_its_own_argument():
@@ -80,9 +82,9 @@ def as_calls(side):
     return [Call(tool, ANY_ARGUMENTS if n is None else f'{{"n":{n}}}') for tool, n in side]
 
 
-def most_pairs(theirs, ours):
+def max_pairs(reference, candidate):
     """By trying every order."""
-    shorter, longer = sorted([theirs, ours], key=len)
+    shorter, longer = sorted([reference, candidate], key=len)
     return max(
         sum(
             tool == other and (None in (n, m) or abs(n - m) <= 1)
@@ -94,28 +96,28 @@ def most_pairs(theirs, ours):
 
 @given(SIDES, SIDES)
 @example([("a", 1), ("a", 2)], [("a", 2), ("a", 3)])
-def test_as_many_calls_are_paired_as_can_be(theirs, ours):
-    difference = compare(as_calls(theirs), as_calls(ours), WITHIN_ONE)
-    paired = most_pairs(theirs, ours)
-    assert len(difference.missed) == len(theirs) - paired
-    assert len(difference.extra) == len(ours) - paired
-    assert (difference.kind == "same") == (paired == len(theirs) == len(ours))
+def test_as_many_calls_are_paired_as_can_be(reference, candidate):
+    difference = compare(as_calls(reference), as_calls(candidate), WITHIN_ONE)
+    paired = max_pairs(reference, candidate)
+    assert len(difference.missed) == len(reference) - paired
+    assert len(difference.extra) == len(candidate) - paired
+    assert (difference.kind == "same") == (paired == len(reference) == len(candidate))
 
 
 @given(SIDES, SIDES)
 @example([("a", 1), ("a", 2)], [("a", 2), ("a", 5)])
-def test_a_call_that_both_sides_made_is_never_shown_as_a_difference(theirs, ours):
-    theirs, ours = as_calls(theirs), as_calls(ours)
-    difference = compare(theirs, ours, WITHIN_ONE)
+def test_a_call_that_both_sides_made_is_never_shown_as_a_difference(reference, candidate):
+    reference, candidate = as_calls(reference), as_calls(candidate)
+    difference = compare(reference, candidate, WITHIN_ONE)
     for call in difference.missed:
-        assert difference.missed.count(call) <= theirs.count(call) - ours.count(call)
+        assert difference.missed.count(call) <= reference.count(call) - candidate.count(call)
     for call in difference.extra:
-        assert difference.extra.count(call) <= ours.count(call) - theirs.count(call)
+        assert difference.extra.count(call) <= candidate.count(call) - reference.count(call)
 
 
 @given(SIDES, SIDES, st.randoms())
-def test_the_order_of_the_calls_never_matters(theirs, ours, chance):
-    before = compare(as_calls(theirs), as_calls(ours), WITHIN_ONE)
-    chance.shuffle(theirs)
-    chance.shuffle(ours)
-    assert compare(as_calls(theirs), as_calls(ours), WITHIN_ONE) == before
+def test_the_order_of_the_calls_never_matters(reference, candidate, chance):
+    before = compare(as_calls(reference), as_calls(candidate), WITHIN_ONE)
+    chance.shuffle(reference)
+    chance.shuffle(candidate)
+    assert compare(as_calls(reference), as_calls(candidate), WITHIN_ONE) == before

@@ -116,9 +116,7 @@ def parse_response(raw: object) -> Reply:
 
 
 def dump_request(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a chat request's body as a Responses request, without the parameters that this API
-    lacks.
-    """
+    """Return a chat request's body for this API, without the parameters that it lacks."""
     body = {name: value for name, value in request.items() if name not in _CHAT_ONLY_PARAMETERS}
     body["input"] = dump_input(body.pop("messages"))
     if "tools" in body:

@@ -1,7 +1,7 @@
-"""What a model call costs, by the user's own prices or those of genai-prices."""
+"""The cost of a model call, by the user's own prices or those of genai-prices."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -13,7 +13,43 @@ from genai_prices.types import ModelPrice, TieredPrices
 from shadowloop.records.messages import Usage
 from shadowloop.records.prices import ASSUMED_PRICE, DEMO_PRICES, Price
 
-_QUARTER_HOUR_NS = 900 * 10**9  # some prices change by date, and some by time of day
+# Prices are cached for this long, because some change by date and some by time of day.
+_QUARTER_HOUR_NS = 900 * 10**9
+
+
+@dataclass(frozen=True)
+class PriceList:
+    """The user's own prices, with those of genai-prices as the fallback."""
+
+    own: Mapping[str, Price]
+    """The user's prices by model name or glob. The first that matches applies."""
+
+    def cost_usd(
+        self,
+        usage: Usage | None,
+        *models: str | None,
+        time_ns: int,
+        provider: str | None = None,
+        of_image: bool = False,
+    ) -> float | None:
+        """Return a call's cost, or None if the usage or the price is unknown.
+
+        `models` are the names by which the call's model is known, the most exact first.
+        """
+        if usage is None or usage.input_tokens is None:
+            return None
+        names = [model for model in models if model]
+        # The demo's models come first, so that a glob of the user's does not price them.
+        for glob, price in {**DEMO_PRICES, **self.own}.items():
+            if any(fnmatchcase(name, glob) for name in names):
+                return _cost_at_price(usage, price)
+        costs = (cost_usd(usage, name, time_ns, provider, of_image) for name in names)
+        return next((cost for cost in costs if cost is not None), None)
+
+    def knows(self, model: str, provider: str | None = None) -> bool:
+        """Return whether the model has a price today."""
+        usd = self.cost_usd(Usage(1, 1), model, time_ns=time.time_ns(), provider=provider)
+        return usd is not None
 
 
 def cost_usd(
@@ -23,9 +59,10 @@ def cost_usd(
     provider: str | None = None,
     of_image: bool = False,
 ) -> float | None:
-    """None where the usage or the price is unknown. `provider` is an id or an API address.
+    """Return a call's cost at the prices of genai-prices, or None if the usage or price is unknown.
 
-    The sum is done here because `calc_price` takes longer than the rest of a step's assembly.
+    `provider` is an id or an API address. The sum is computed here because `calc_price` takes
+    longer than all the rest of a step's assembly.
     """
     if usage is None or usage.input_tokens is None or not model:
         return None
@@ -39,7 +76,7 @@ def cost_usd(
     input_rate, output_rate = rate("input_mtok"), rate("output_mtok")
     if of_image and not (output_rate := rate("output_image_mtok", output_rate)):
         return None
-    tokens_usd = token_cost_usd(
+    tokens_usd = _token_cost_usd(
         usage,
         fresh=input_rate,
         output=output_rate,
@@ -50,26 +87,19 @@ def cost_usd(
 
 
 def load_prices() -> None:
-    """The first look-up does that otherwise, in the time of whatever is being measured."""
+    """Load the prices now, so that the first look-up does not distort a measurement of time."""
     _find_price("", None, 0)
 
 
-def first_known_cost_usd(
-    usage: Usage | None,
-    models: Iterable[str | None],
-    time_ns: int,
-    provider: str | None,
-    of_image: bool = False,
-) -> float | None:
-    """`models` are the names that one call goes by, the most exact first."""
-    costs = (cost_usd(usage, model, time_ns, provider, of_image) for model in models)
-    return next((cost for cost in costs if cost is not None), None)
+def assumed_cost_usd(usage: Usage) -> float:
+    """Return what this usage counts against a budget where the model has no known price."""
+    return _cost_at_price(usage, ASSUMED_PRICE)
 
 
-def token_cost_usd(
+def _token_cost_usd(
     usage: Usage, *, fresh: float, output: float, cache_read: float, cache_write: float
 ) -> float:
-    """Each rate is in dollars for a million tokens."""
+    """Return the cost of the tokens, with each rate in dollars per million tokens."""
     read, written = usage.cache_read_tokens, usage.cache_write_tokens
     return (
         max((usage.input_tokens or 0) - read - written, 0) * fresh
@@ -88,7 +118,7 @@ def _rate(price: object, input_tokens: int, otherwise: float) -> float:
 
 @lru_cache(maxsize=4096)
 def _find_price(model: str, provider: str | None, quarter_hour: int) -> ModelPrice | None:
-    """Ask for the provider's own price, then for that of the model's maker."""
+    """Return the provider's own price for a model, or else that of the model's maker."""
     when = datetime.fromtimestamp(quarter_hour * _QUARTER_HOUR_NS / 1e9, UTC)
     hint = "provider_api_url" if "://" in (provider or "") else "provider_id"
     for hints in ({hint: provider}, {}):
@@ -105,43 +135,8 @@ def _find_price(model: str, provider: str | None, quarter_hour: int) -> ModelPri
     return None
 
 
-@dataclass(frozen=True)
-class PriceList:
-    """`own` is keyed by model name or glob. The first that matches counts."""
-
-    own: Mapping[str, Price]
-
-    def cost_usd(
-        self,
-        usage: Usage | None,
-        *models: str | None,
-        time_ns: int,
-        provider: str | None = None,
-        of_image: bool = False,
-    ) -> float | None:
-        """`models` are the names that one call goes by, the most exact first."""
-        if usage is None or usage.input_tokens is None:
-            return None
-        names = [model for model in models if model]
-        # The demo's models come first, so that a glob of the user's does not price them.
-        for glob, price in {**DEMO_PRICES, **self.own}.items():
-            if any(fnmatchcase(name, glob) for name in names):
-                return _own_cost(usage, price)
-        return first_known_cost_usd(usage, names, time_ns, provider, of_image)
-
-    def knows(self, model: str, provider: str | None = None) -> bool:
-        """Return whether the model has a price today."""
-        usd = self.cost_usd(Usage(1, 1), model, time_ns=time.time_ns(), provider=provider)
-        return usd is not None
-
-
-def assumed_cost_usd(usage: Usage) -> float:
-    """Return what this usage counts against a budget where the model has no known price."""
-    return _own_cost(usage, ASSUMED_PRICE)
-
-
-def _own_cost(usage: Usage, price: Price) -> float:
-    return token_cost_usd(
+def _cost_at_price(usage: Usage, price: Price) -> float:
+    return _token_cost_usd(
         usage,
         fresh=price.input,
         output=price.output,

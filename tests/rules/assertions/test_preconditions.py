@@ -23,7 +23,7 @@ def found(assertions, *messages, **agent):
     fact = Fact("transcript", "run", "run", 0, [body], b'{"agent": "support"}')
     run = build_transcript_run(fact, PriceList({}), keep_prompts=False)
     findings = evaluate_conversation([run], config)["run"].findings
-    return [each for each in findings if each.rule in assertions]
+    return [finding for finding in findings if finding.rule in assertions]
 
 
 def step(tool, answer="ok", **arguments):
@@ -57,7 +57,7 @@ def test_a_look_up_that_failed_verifies_nothing(answer):
     st.lists(st.tuples(st.sampled_from(["get_order", "refund"]), st.integers(1, 3)), max_size=12)
 )
 def test_exactly_the_refunds_with_no_earlier_look_up_are_found(made):
-    messages = [each for tool, order in made for each in step(tool, order_id=order)]
+    messages = [message for tool, order in made for message in step(tool, order_id=order)]
     expected = [
         place + 1
         for place, (tool, order) in enumerate(made)
@@ -93,7 +93,7 @@ def test_a_destructive_tool_needs_a_yes_to_this_very_call(exchange, lack):
 
     findings = found(ASK_FIRST, user("Yes, cancel my order."), *exchange, *cancel)
 
-    assert [each.detail.endswith(lack) for each in findings] == ([True] if lack else [])
+    assert [finding.detail.endswith(lack) for finding in findings] == ([True] if lack else [])
 
 
 @pytest.mark.parametrize(

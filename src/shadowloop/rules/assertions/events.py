@@ -92,9 +92,7 @@ class EventBuilder:
             yield AssistantMessage(step, text, with_calls=bool(requests))
 
     def mark_recorded(self, call: ToolCall) -> None:
-        """Record that a call was observed directly, so that a later prompt does not report it
-        again.
-        """
+        """Record that a call was observed, so that a later prompt does not report it again."""
         for request in self._unanswered:
             if request.name == call.tool and call.call_id in (None, request.id):
                 self._unanswered.remove(request)

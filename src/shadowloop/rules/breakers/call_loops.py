@@ -123,9 +123,7 @@ class LoopDetector:
                 call.shown = result.content
 
     def begin_reply(self, prompt: PromptView | None) -> None:
-        """Close the last decision, and start a new turn if the prompt shows that the user has
-        spoken.
-        """
+        """Close the last decision, and start a new turn if the user has spoken since."""
         state, is_first = self.state(), not self._has_begun
         if prompt is not None:
             tail = _since_last_calls(prompt)

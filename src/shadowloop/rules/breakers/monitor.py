@@ -242,30 +242,10 @@ class BreakerMonitor:
         return found
 
 
-def _prompt_of(step: Step) -> PromptView:
-    """Return a step's prompt. If none was kept, each turn counts as a new message from the user."""
-    return step.shown or PromptView((), [Message("user", (Text(str(step.turn)),))], 1, None)
-
-
-def _text_repeats_in(prompt: PromptView, limits: Limits) -> RepeatedText | None:
-    """Return the state that the last replies in a prompt lead to, or None if it has none."""
-    indexes = [index for index in range(prompt.length) if prompt.history[index].role == "assistant"]
-    if not indexes or limits.max_text_repeats is None:
-        return None
-    repeated_text = RepeatedText()
-    for index in indexes[-limits.max_text_repeats :]:
-        repeated_text = repeated_text.after(
-            prompt.history[index], PromptView((), prompt.history, index, None)
-        )
-    return repeated_text
-
-
 def find_trips(
     run: Run, limits: Limits, state: BreakerState
 ) -> tuple[tuple[Finding, ...], BreakerState]:
-    """Return the first trip of each rule in a stored run, and the state for the conversation's next
-    run.
-    """
+    """Return the first trip of each rule in a stored run, and the state for the next run."""
     monitor = BreakerMonitor(limits)
     monitor.resume(state)
     calls: dict[int | None, list[ToolCall]] = defaultdict(list)
@@ -291,6 +271,24 @@ def find_trips(
         if trip.rule not in first or (first[trip.rule].only_warns and not trip.only_warns):
             first[trip.rule] = trip
     return tuple(first.values()), monitor.state
+
+
+def _prompt_of(step: Step) -> PromptView:
+    """Return a step's prompt. If none was kept, each turn counts as a new message from the user."""
+    return step.shown or PromptView((), [Message("user", (Text(str(step.turn)),))], 1, None)
+
+
+def _text_repeats_in(prompt: PromptView, limits: Limits) -> RepeatedText | None:
+    """Return the state that the last replies in a prompt lead to, or None if it has none."""
+    indexes = [index for index in range(prompt.length) if prompt.history[index].role == "assistant"]
+    if not indexes or limits.max_text_repeats is None:
+        return None
+    repeated_text = RepeatedText()
+    for index in indexes[-limits.max_text_repeats :]:
+        repeated_text = repeated_text.after(
+            prompt.history[index], PromptView((), prompt.history, index, None)
+        )
+    return repeated_text
 
 
 def _check_calls(monitor: BreakerMonitor, step: Step, calls: Sequence[ToolCall]) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""How one side's tool calls differ from another's."""
+"""Comparison of the candidate's tool calls with the reference's."""
 
 import json
 from collections import Counter
@@ -15,17 +15,19 @@ from shadowloop.rules.comparison.arguments import (
     canonical_arguments,
     maximum_matching,
 )
-from shadowloop.rules.comparison.fields import ArgumentDifference as ArgumentDifference
-from shadowloop.rules.comparison.fields import FieldComparer, is_close
-from shadowloop.rules.comparison.fields import choice_arguments as choice_arguments
+from shadowloop.rules.comparison.fields import ArgumentDifference, FieldComparer, is_close
 
-Kind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
+DifferenceKind = Literal["same", "arguments", "tool", "action", "failed", "reply"]
 
-ANY_ARGUMENTS = '"(any)"'  # of an operator's action that was noted without them
-OTHER_ARGUMENTS = "(others)"  # a key among arguments of which an operator noted only some
-UNRECORDED = "null"  # the arguments of a call whose content was not captured
+ANY_ARGUMENTS = '"(any)"'
+"""The arguments of an operator's action that was recorded without any. They match all others."""
+OTHER_ARGUMENTS = "(others)"
+"""The key that marks arguments of which an operator recorded only some."""
+UNRECORDED = "null"
+"""The arguments of a call whose content was not captured."""
 _EXACT = PlainMatchSettings()
-_MAX_ALIKE_PAIRS = 400  # Past this, the differing calls of a tool are paired in sorted order.
+# Beyond this many pairs, the differing calls of a tool are paired in sorted order.
+_MAX_SIMILAR_PAIRS = 400
 
 
 class Call(NamedTuple):
@@ -33,15 +35,17 @@ class Call(NamedTuple):
 
     tool: str
     arguments: str
+    """The arguments as canonical JSON."""
 
 
 @dataclass(frozen=True, slots=True)
 class Difference:
     """How the candidate's calls differ from the reference's."""
 
-    kind: Kind
+    kind: DifferenceKind
     """The kind "same" means that nothing differs firmly. `arguments` may still hold unknowns."""
     tools: tuple[str, ...]
+    """The tools that either side called."""
     missed: tuple[Call, ...]
     """The calls that only the reference made."""
     extra: tuple[Call, ...]
@@ -51,11 +55,12 @@ class Difference:
 
     @property
     def differing_tools(self) -> tuple[str, ...]:
+        """The tools of the missed and extra calls."""
         return tuple(sorted({call.tool for call in self.missed + self.extra}))
 
 
 def comparable(tool: str, arguments: str | None, agent: MatchSettings) -> Call:
-    """Arguments that were not recorded read as `null`."""
+    """Return a call in canonical form. Arguments that were not recorded become `UNRECORDED`."""
     if arguments is None:
         return Call(tool, UNRECORDED)
     ignore, unordered = agent.ignore_arguments, agent.unordered_arguments
@@ -66,19 +71,24 @@ def is_same_call(reference: Call, candidate: Call, agent: MatchSettings) -> bool
     """Return whether two calls are equal under the agent's settings. A rewording is not."""
     if reference.tool != candidate.tool:
         return False
-    reference, candidate = _noted_on_both(reference, candidate)
+    reference, candidate = _shared_arguments(reference, candidate)
     if reference == candidate or ANY_ARGUMENTS in (reference.arguments, candidate.arguments):
         return True
     if not agent.tolerances and agent.loaded_comparator is None:
         return False
     try:
-        theirs, ours = json.loads(reference.arguments), json.loads(candidate.arguments)
-        if agent.tolerances and is_close(theirs, ours, reference.tool, agent):
+        reference_value, candidate_value = (
+            json.loads(reference.arguments),
+            json.loads(candidate.arguments),
+        )
+        if agent.tolerances and is_close(reference_value, candidate_value, reference.tool, agent):
             return True
     except RecursionError:
         return False
     comparator = agent.loaded_comparator
-    return comparator is not None and comparator.is_same(reference.tool, theirs, ours)
+    return comparator is not None and comparator.is_same(
+        reference.tool, reference_value, candidate_value
+    )
 
 
 def is_same_but_for_wording(
@@ -86,8 +96,9 @@ def is_same_but_for_wording(
 ) -> bool:
     """Return whether two calls differ at most in prose arguments, and not on firm grounds."""
     return reference.tool == candidate.tool and all(
-        each.may_be_rewording or (each.kind == "mask" and each.reference == each.candidate)
-        for each in _argument_differences(reference, candidate, agent, choices)
+        difference.may_be_rewording
+        or (difference.kind == "mask" and difference.reference == difference.candidate)
+        for difference in _argument_differences(reference, candidate, agent, choices)
     )
 
 
@@ -122,17 +133,20 @@ def compare(
         pairs, missed, extra = _pair_same(missed, extra, agent)
     arguments = [
         found
-        for theirs, ours in pairs
-        if holds_shared_mask(theirs.arguments) and holds_shared_mask(ours.arguments)
-        for found in _argument_differences(theirs, ours, agent, choices)
+        for reference_call, candidate_call in pairs
+        if holds_shared_mask(reference_call.arguments)
+        and holds_shared_mask(candidate_call.arguments)
+        for found in _argument_differences(reference_call, candidate_call, agent, choices)
     ]
     for tool in sorted({call.tool for call in missed} & {call.tool for call in extra}):
         sides = ([call for call in side if call.tool == tool] for side in (missed, extra))
-        for theirs, ours, found in _pair_alike(*sides, agent=agent, choices=choices):
+        for reference_call, candidate_call, found in _pair_similar(
+            *sides, agent=agent, choices=choices
+        ):
             arguments += found
-            if not any(each.differs for each in found):
-                missed.remove(theirs)
-                extra.remove(ours)
+            if not any(argument.differs for argument in found):
+                missed.remove(reference_call)
+                extra.remove(candidate_call)
     kind = _kind(reference, candidate) if missed or extra or candidate is None else "same"
     return Difference(kind, tools, tuple(missed), tuple(extra), tuple(arguments))
 
@@ -141,21 +155,23 @@ def _argument_differences(
     reference: Call, candidate: Call, agent: MatchSettings, choices: Collection[str] = ()
 ) -> list[ArgumentDifference]:
     """Return the arguments of two calls of one tool that are different or unknown."""
-    reference, candidate = _noted_on_both(reference, candidate)
+    reference, candidate = _shared_arguments(reference, candidate)
     texts = reference.arguments, candidate.arguments
     if ANY_ARGUMENTS in texts:
         return []
     try:
-        theirs, ours = map(json.loads, texts)
+        reference_value, candidate_value = map(json.loads, texts)
         comparator = agent.loaded_comparator
         if (
             comparator
             and reference != candidate
-            and comparator.is_same(reference.tool, theirs, ours)
+            and comparator.is_same(reference.tool, reference_value, candidate_value)
         ):
             return []
-        if isinstance(theirs, dict) and isinstance(ours, dict):
-            found = FieldComparer(reference.tool, agent, choices).differences(theirs, ours)
+        if isinstance(reference_value, dict) and isinstance(candidate_value, dict):
+            found = FieldComparer(reference.tool, agent, choices).differences(
+                reference_value, candidate_value
+            )
             return list(map(_storable, found))
     except (ValueError, RecursionError):
         pass
@@ -166,29 +182,39 @@ def _argument_differences(
     return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] if is_masked else []
 
 
-def _noted_on_both(reference: Call, candidate: Call) -> tuple[Call, Call]:
-    """Return two calls without the arguments that an operator did not note."""
+def _shared_arguments(reference: Call, candidate: Call) -> tuple[Call, Call]:
+    """Return two calls without the arguments that an operator did not record."""
     if OTHER_ARGUMENTS not in reference.arguments and OTHER_ARGUMENTS not in candidate.arguments:
         return reference, candidate
 
-    def noted(own: Any, other: Any) -> Any:
-        if not (isinstance(own, dict) and isinstance(other, dict)):
-            return own
-        keys = own.keys() & other.keys() if OTHER_ARGUMENTS in other else own.keys()
-        return {key: noted(own[key], other.get(key)) for key in keys - {OTHER_ARGUMENTS}}
+    def shared(value: Any, other: Any) -> Any:
+        if not (isinstance(value, dict) and isinstance(other, dict)):
+            return value
+        keys = value.keys() & other.keys() if OTHER_ARGUMENTS in other else value.keys()
+        return {key: shared(value[key], other.get(key)) for key in keys - {OTHER_ARGUMENTS}}
 
     try:
-        theirs, ours = json.loads(reference.arguments), json.loads(candidate.arguments)
+        reference_value, candidate_value = (
+            json.loads(reference.arguments),
+            json.loads(candidate.arguments),
+        )
         return (
-            comparable(reference.tool, json.dumps(noted(theirs, ours)), _EXACT),
-            comparable(candidate.tool, json.dumps(noted(ours, theirs)), _EXACT),
+            comparable(
+                reference.tool, json.dumps(shared(reference_value, candidate_value)), _EXACT
+            ),
+            comparable(
+                candidate.tool, json.dumps(shared(candidate_value, reference_value)), _EXACT
+            ),
         )
     except (ValueError, RecursionError):
         return reference, candidate
 
 
 def _storable(found: ArgumentDifference) -> ArgumentDifference:
-    """JSON can escape half of an emoji, which is then no valid text."""
+    """Return a difference whose texts are valid Unicode.
+
+    JSON can escape half of a surrogate pair.
+    """
     argument, reference, candidate = (
         text.encode(errors="backslashreplace").decode()
         for text in (found.argument, found.reference, found.candidate)
@@ -197,56 +223,59 @@ def _storable(found: ArgumentDifference) -> ArgumentDifference:
 
 
 def _pair_same(
-    theirs: list[Call], ours: list[Call], agent: MatchSettings
+    reference: list[Call], candidate: list[Call], agent: MatchSettings
 ) -> tuple[list[tuple[Call, Call]], list[Call], list[Call]]:
     """Return the pairs of calls that are the same, and each side's other calls."""
-    if len(theirs) * len(ours) <= MAX_LOOSE_PAIRS:
-        places = _matching(theirs, ours, partial(is_same_call, agent=agent))
-        pairs = [(theirs[one], ours[other]) for one, other in places]
+    if len(reference) * len(candidate) <= MAX_LOOSE_PAIRS:
+        indexes = _matching(reference, candidate, partial(is_same_call, agent=agent))
+        pairs = [(reference[one], candidate[other]) for one, other in indexes]
     else:
-        pairs = [(call, call) for call in (Counter(theirs) & Counter(ours)).elements()]
-    missed = Counter(theirs) - Counter(call for call, _ in pairs)
-    extra = Counter(ours) - Counter(call for _, call in pairs)
+        pairs = [(call, call) for call in (Counter(reference) & Counter(candidate)).elements()]
+    missed = Counter(reference) - Counter(call for call, _ in pairs)
+    extra = Counter(candidate) - Counter(call for _, call in pairs)
     return pairs, list(missed.elements()), list(extra.elements())
 
 
-def _pair_alike(
-    theirs: list[Call], ours: list[Call], *, agent: MatchSettings, choices: Collection[str]
+def _pair_similar(
+    reference: list[Call], candidate: list[Call], *, agent: MatchSettings, choices: Collection[str]
 ) -> Iterator[tuple[Call, Call, list[ArgumentDifference]]]:
     """Pair calls of one tool: first those with no firm difference, then the most alike."""
     differences = cache(partial(_argument_differences, agent=agent, choices=choices))
 
     def distance(one: Call, other: Call) -> tuple[int, int]:
         found = differences(one, other)
-        return sum(bool(each.differs) for each in found), len(found)
+        return sum(bool(difference.differs) for difference in found), len(found)
 
     def rank(pair: tuple[int, int]) -> tuple[object, ...]:
-        calls = theirs[pair[0]], ours[pair[1]]
+        calls = reference[pair[0]], candidate[pair[1]]
         return distance(*calls), sorted(calls)
 
-    if len(theirs) * len(ours) > _MAX_ALIKE_PAIRS:
-        ranked = [(place, place) for place in range(min(len(theirs), len(ours)))]
+    if len(reference) * len(candidate) > _MAX_SIMILAR_PAIRS:
+        ranked = [(index, index) for index in range(min(len(reference), len(candidate)))]
     else:
-        ranked = sorted(product(range(len(theirs)), range(len(ours))), key=rank)
-        ranked[:0] = _matching(theirs, ours, lambda one, other: not distance(one, other)[0])
-    free_theirs, free_ours = set(range(len(theirs))), set(range(len(ours)))
+        ranked = sorted(product(range(len(reference)), range(len(candidate))), key=rank)
+        ranked[:0] = _matching(reference, candidate, lambda one, other: not distance(one, other)[0])
+    free_reference, free_candidate = set(range(len(reference))), set(range(len(candidate)))
     for one, other in ranked:
-        if one in free_theirs and other in free_ours:
-            free_theirs.remove(one)
-            free_ours.remove(other)
-            yield theirs[one], ours[other], differences(theirs[one], ours[other])
+        if one in free_reference and other in free_candidate:
+            free_reference.remove(one)
+            free_candidate.remove(other)
+            yield reference[one], candidate[other], differences(reference[one], candidate[other])
 
 
 def _matching(
-    theirs: list[Call], ours: list[Call], fits: Callable[[Call, Call], bool]
+    reference: list[Call], candidate: list[Call], fits: Callable[[Call, Call], bool]
 ) -> list[tuple[int, int]]:
-    """Return the places of as many pairs as can be made, whichever side is the reference."""
-    if theirs <= ours:
-        return [(one, other) for other, one in maximum_matching(theirs, ours, fits).items()]
-    return list(maximum_matching(ours, theirs, lambda other, one: fits(one, other)).items())
+    """Return the indexes of as many pairs as possible.
+
+    The result is the same if the sides are swapped.
+    """
+    if reference <= candidate:
+        return [(one, other) for other, one in maximum_matching(reference, candidate, fits).items()]
+    return list(maximum_matching(candidate, reference, lambda other, one: fits(one, other)).items())
 
 
-def _kind(reference: Sequence[Call], candidate: Sequence[Call] | None) -> Kind:
+def _kind(reference: Sequence[Call], candidate: Sequence[Call] | None) -> DifferenceKind:
     if candidate is None:
         return "failed"
     if not reference or not candidate:

@@ -1,4 +1,4 @@
-"""The words of a text, its language, and whether it denies what another text states."""
+"""The words of a text, its language, and whether it contradicts another text."""
 
 import re
 import unicodedata
@@ -8,7 +8,17 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-# Words that carry grammar and no subject matter. They also tell the languages apart.
+
+@lru_cache(maxsize=4096)
+def _stem(word: str) -> str:
+    """Return an English word without its ending, so that "shipped" and "ships" are equal."""
+    word = _ENDING.sub("", word)
+    return word[:-1] if len(word) > 3 and word[-1] == word[-2] else word
+
+
+_ENDING = re.compile(r"(?<=...)(?:ing|ed|es|e|(?<!s)s)$")
+
+# These words carry grammar and no subject matter. They also tell the languages apart.
 _FUNCTION_WORDS_BY_LANGUAGE = {
     "en": "a an the this that these those i me my we us our you your he him his she her it its "
     "they them their is are was were be been being am has have had do does did will would can "
@@ -29,62 +39,7 @@ _FUNCTION_WORDS = {
 }
 _WORD = re.compile(r"[^\W\d_]+")
 _CONTRACTION = re.compile(r"\b(?:can't|cannot|won't)|n't\b|'(?:s|m|re|ve|ll|d)\b")
-_ENDING = re.compile(r"(?<=...)(?:ing|ed|es|e|(?<!s)s)$")
 _SAMPLE_CHARS = 2000
-
-
-def words_in(text: str) -> list[str]:
-    """Return the words of `text` in lower case, with "not" in place of each "n't"."""
-    return _WORD.findall(_CONTRACTION.sub(lambda m: " not" if "t" in m[0] else "", text.lower()))
-
-
-@lru_cache(maxsize=4096)
-def stem(word: str) -> str:
-    """Return an English word without its ending, so that "shipped" and "ships" are equal."""
-    word = _ENDING.sub("", word)
-    return word[:-1] if len(word) > 3 and word[-1] == word[-2] else word
-
-
-def is_function_word(word: str) -> bool:
-    return word in _FUNCTION_WORDS["en"]
-
-
-def content_words(text: str) -> list[str]:
-    """Return the stems of the words that carry the subject matter of `text`, in order."""
-    return [stem(word) for word in words_in(text) if not is_function_word(word)]
-
-
-def is_other_language(one: str, other: str) -> bool:
-    """Return whether two texts are clearly in different scripts or languages."""
-    one, other = one[:_SAMPLE_CHARS], other[:_SAMPLE_CHARS]
-    scripts = _scripts(one), _scripts(other)
-    if all(scripts) and scripts[0].isdisjoint(scripts[1]):
-        return True
-    languages = _languages(one), _languages(other)
-    return all(languages) and languages[0].isdisjoint(languages[1])
-
-
-def _scripts(text: str) -> set[str]:
-    """Return the main scripts of a text. Latin counts only alone, as ids and names use it."""
-    if text.isascii():
-        return {"LATIN"} if _WORD.search(text) else set()
-    names = (unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha())
-    counts = Counter(names)
-    main = {script for script, count in counts.items() if count >= 0.3 * counts.total()}
-    return main - {"LATIN"} or main
-
-
-def _languages(text: str) -> set[str]:
-    """Return the languages that a text may be in, or none if it gives too little evidence."""
-    words = set(words_in(text))
-    hits = {language: len(words & known) for language, known in _FUNCTION_WORDS.items()}
-    most = max(hits.values())
-    if most >= 2:
-        return {language for language, count in hits.items() if count > most / 2}
-    if not hits["en"] and sum(word.islower() and not word.isascii() for word in text.split()) > 1:
-        return set(hits) - {"en"}
-    return set()
-
 
 _NEGATORS = frozenset({"not", "no", "never", "unable"})
 _FILLERS = frozenset(
@@ -115,12 +70,6 @@ _OPPOSITE_GROUPS = (
     "online/offline, upgrade/downgrade, internal/external, same/different, always/rarely, "
     "support/oppose, with/without"
 )
-_OPPOSITES = {
-    frozenset((stem(one), stem(other)))
-    for left, right in (group.split("/") for group in _OPPOSITE_GROUPS.split(","))
-    for one in left.split()
-    for other in right.split()
-}
 _NEGATIVE_PREFIX = re.compile(
     r"(?:un|non|dis(?!c|pl)|(?:in|im|ir|il)(?=\w+(?:ble|nt|ate|al|ive|ect|id|ete|ar)$))(?=\w{4})"
 )
@@ -141,10 +90,12 @@ _DOUBT = re.compile(
     r"tr[yi]\w*|want\w*|like to|ask\w*|let|may|might|(?:un|non)\w+(?:ed|ble))\b"
 )
 _ANSWER = re.compile(r"\W{0,3}(yes|no)(?:[,.!]|$)")
-_MAX_CLAUSES_A_WORD = 20
+_MAX_CLAUSES_PER_WORD = 20
 
 
 class _Clause(NamedTuple):
+    """One clause of a sentence, in lower case."""
+
     words: list[str]
     stems: frozenset[str]
     is_conditional: bool
@@ -153,6 +104,21 @@ class _Clause(NamedTuple):
     @property
     def is_statement(self) -> bool:
         return not (self.is_conditional or self.is_negated or _DOUBT.search(" ".join(self.words)))
+
+
+def content_words(text: str) -> list[str]:
+    """Return the stems of the words that carry the subject matter of `text`, in order."""
+    return [_stem(word) for word in _words_in(text) if not _is_function_word(word)]
+
+
+def is_other_language(one: str, other: str) -> bool:
+    """Return whether two texts are clearly in different scripts or languages."""
+    one, other = one[:_SAMPLE_CHARS], other[:_SAMPLE_CHARS]
+    scripts = _scripts(one), _scripts(other)
+    if all(scripts) and scripts[0].isdisjoint(scripts[1]):
+        return True
+    languages = _languages(one), _languages(other)
+    return all(languages) and languages[0].isdisjoint(languages[1])
 
 
 def contradicts(one: str, other: str) -> bool:
@@ -164,33 +130,76 @@ def contradicts(one: str, other: str) -> bool:
     return _denies(first, second) or _denies(second, first) or _has_opposites(first, second)
 
 
+def _words_in(text: str) -> list[str]:
+    """Return the words of `text` in lower case, with "not" in place of each "n't"."""
+    return _WORD.findall(
+        _CONTRACTION.sub(lambda match: " not" if "t" in match[0] else "", text.lower())
+    )
+
+
+def _is_function_word(word: str) -> bool:
+    return word in _FUNCTION_WORDS["en"]
+
+
+def _scripts(text: str) -> set[str]:
+    """Return the main scripts of a text. Latin counts only alone, as ids and names use it."""
+    if text.isascii():
+        return {"LATIN"} if _WORD.search(text) else set()
+    names = (unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha())
+    counts = Counter(names)
+    main = {script for script, count in counts.items() if count >= 0.3 * counts.total()}
+    return main - {"LATIN"} or main
+
+
+def _languages(text: str) -> set[str]:
+    """Return the languages that a text may be in, or none if it gives too little evidence."""
+    words = set(_words_in(text))
+    hits = {language: len(words & known) for language, known in _FUNCTION_WORDS.items()}
+    max_hits = max(hits.values())
+    if max_hits >= 2:
+        return {language for language, count in hits.items() if count > max_hits / 2}
+    if not hits["en"] and sum(word.islower() and not word.isascii() for word in text.split()) > 1:
+        return set(hits) - {"en"}
+    return set()
+
+
+_OPPOSITES = {
+    frozenset((_stem(one), _stem(other)))
+    for left, right in (group.split("/") for group in _OPPOSITE_GROUPS.split(","))
+    for one in left.split()
+    for other in right.split()
+}
+
+
 def _clauses(text: str) -> Iterator[_Clause]:
     for sentence in _SENTENCE.split(text):
         is_conditional = _CONDITION.search(sentence) is not None
         for clause in _CLAUSE.split(sentence):
-            words = _PLEASANTRY.sub("", " ".join(words_in(clause))).split()
+            words = _PLEASANTRY.sub("", " ".join(_words_in(clause))).split()
             is_negated = not _NEGATORS.isdisjoint(words)
             # A label such as "Fee:" states nothing, since its value may be zero.
             is_open = is_conditional or (clause.endswith(":") and len(words) < 4)
-            yield _Clause(words, frozenset(map(stem, words)), is_open, is_negated)
+            yield _Clause(words, frozenset(map(_stem, words)), is_open, is_negated)
 
 
 def _denies(denying: list[_Clause], stating: list[_Clause]) -> bool:
     """Return whether a negated word, with its subject and object, is stated on the other side."""
     own, others = _by_stem(denying), _by_stem(stating)
     for clause in denying:
-        places = [place for place, word in enumerate(clause.words) if word in _NEGATORS]
-        if len(places) != 1 or clause.is_conditional:
+        negators = [index for index, word in enumerate(clause.words) if word in _NEGATORS]
+        if len(negators) != 1 or clause.is_conditional:
             continue
-        before, after = clause.words[: places[0]], clause.words[places[0] + 1 :]
+        before, after = clause.words[: negators[0]], clause.words[negators[0] + 1 :]
         denied = _subject_matter(after)[:2]
         if not denied:
             continue
         claim = {*_subject_matter(before)[-1:], *denied}
-        mentions = [each for each in others[denied[0]] if claim <= each.stems]
-        is_disputed = any(_is_comparable(clause, each, denied[0]) for each in mentions)
-        is_also_stated = any(claim <= each.stems and not each.is_negated for each in own[denied[0]])
-        if is_disputed and not is_also_stated and not any(each.is_negated for each in mentions):
+        mentions = [other for other in others[denied[0]] if claim <= other.stems]
+        is_disputed = any(_is_comparable(clause, other, denied[0]) for other in mentions)
+        is_also_stated = any(
+            claim <= own_clause.stems and not own_clause.is_negated for own_clause in own[denied[0]]
+        )
+        if is_disputed and not is_also_stated and not any(other.is_negated for other in mentions):
             return True
     return False
 
@@ -199,7 +208,7 @@ def _is_comparable(denial: _Clause, other: _Clause, denied_stem: str) -> bool:
     """Return whether `other` states the denied word with the denial's limits, person and time."""
     denied, stated = set(denial.words), set(other.words)
     is_still_to_come = denied & {"has", "have", "yet"} and stated & {"will", "being"}
-    is_purpose = "able" not in stated and ("to", denied_stem) in pairwise(map(stem, other.words))
+    is_purpose = "able" not in stated and ("to", denied_stem) in pairwise(map(_stem, other.words))
     return (
         other.is_statement
         and not is_purpose
@@ -211,53 +220,56 @@ def _is_comparable(denial: _Clause, other: _Clause, denied_stem: str) -> bool:
 
 def _has_opposites(first: list[_Clause], second: list[_Clause]) -> bool:
     """Return whether the texts have opposite words after the same subject matter."""
-    theirs, ours = _own_words(first, second), _own_words(second, first)
+    only_first, only_second = _unique_words(first, second), _unique_words(second, first)
     return any(
         _are_opposites(one, other)
-        for place in theirs.keys() & ours.keys()
-        for one in theirs[place][:_MAX_CLAUSES_A_WORD]
-        for other in ours[place][:_MAX_CLAUSES_A_WORD]
+        for context in only_first.keys() & only_second.keys()
+        for one in only_first[context][:_MAX_CLAUSES_PER_WORD]
+        for other in only_second[context][:_MAX_CLAUSES_PER_WORD]
     )
 
 
-def _own_words(clauses: list[_Clause], others: list[_Clause]) -> dict[tuple[str, str], list[str]]:
+def _unique_words(
+    clauses: list[_Clause], others: list[_Clause]
+) -> dict[tuple[str, str], list[str]]:
     """Group the words that the other text does not have by their two neighbours."""
     taken = {word for other in others for word in other.words} - {"with"}
     groups = defaultdict(list)
-    for place, word in _placed_words(clauses):
+    for context, word in _words_in_context(clauses):
         if word not in taken:
-            groups[place].append(word)
+            groups[context].append(word)
     return groups
 
 
-def _placed_words(clauses: list[_Clause]) -> Iterator[tuple[tuple[str, str], str]]:
+def _words_in_context(clauses: list[_Clause]) -> Iterator[tuple[tuple[str, str], str]]:
+    """Yield each word of the plain statements, after the stems of its two neighbours."""
     for clause in clauses:
         if not clause.is_negated and not clause.is_conditional:
             words = [word for word in clause.words if word == "with" or _is_subject_matter(word)]
-            stems = ["", *map(stem, words), ""]
-            for place, word in enumerate(words):
-                yield (stems[place], stems[place + 2]), word
+            stems = ["", *map(_stem, words), ""]
+            for index, word in enumerate(words):
+                yield (stems[index], stems[index + 2]), word
 
 
 def _are_opposites(one: str, other: str) -> bool:
     shorter, longer = sorted((one, other), key=len)
     prefix = _NEGATIVE_PREFIX.match(longer)
     is_prefixed = prefix is not None and longer[prefix.end() :] == shorter
-    return is_prefixed or frozenset((stem(one), stem(other))) in _OPPOSITES
+    return is_prefixed or frozenset((_stem(one), _stem(other))) in _OPPOSITES
 
 
 def _subject_matter(words: list[str]) -> list[str]:
-    return [stem(word) for word in words if _is_subject_matter(word)]
+    return [_stem(word) for word in words if _is_subject_matter(word)]
 
 
 def _is_subject_matter(word: str) -> bool:
-    return not is_function_word(word) and word not in _FILLERS
+    return not _is_function_word(word) and word not in _FILLERS
 
 
 def _by_stem(clauses: list[_Clause]) -> dict[str, list[_Clause]]:
     index: dict[str, list[_Clause]] = defaultdict(list)
     for clause in clauses:
-        for each in clause.stems:
-            if len(index[each]) < _MAX_CLAUSES_A_WORD:
-                index[each].append(clause)
+        for word_stem in clause.stems:
+            if len(index[word_stem]) < _MAX_CLAUSES_PER_WORD:
+                index[word_stem].append(clause)
     return index

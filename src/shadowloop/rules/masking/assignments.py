@@ -1,4 +1,4 @@
-"""Secrets that follow their name in plain text: settings, headers, logs, code and prose.
+"""Detection of secrets that follow their name in settings, headers, logs, code and prose.
 
 Without quotes, a name is as often followed by a variable, a type or a remark as by its value.
 """
@@ -18,7 +18,7 @@ _ASSIGNMENT = re.compile(
     r"|(?: for [\w@.-]++)?(?P<verb> is:?| was| to|'s)(?= ))(?P<space>[ \t]{0,20}+)",
     re.ASCII,
 )
-# Settings that are written with a space, as in a Dockerfile, .netrc and redis.conf.
+# These settings are written with a space, as in a Dockerfile, .netrc and redis.conf.
 _SETTING = re.compile(
     r"\b(?:(?:ENV|setx?|setenv|login [\w@.-]++) |(?=requirepass ))(?P<name>[\w.:/-]++)"
     r"(?P<space> ++)(?![=:])",
@@ -43,32 +43,13 @@ _CODE = re.compile(
     r"|(?:[A-Z][a-z]+)*(?:Str|String|Type|Field|Bytes|Any)\b|await |new |lambda|https?://"
 )
 _VARIABLE = re.compile(r"[a-z]+(?:_[a-z]+)+|[A-Z]+(?:_[A-Z]+)*|[a-z]+(?:[A-Z][a-z]+)+")
+_PASSWORD_NAMES = ("password", "passphrase", "passcode")
 _HAS_SYMBOL = re.compile(r"[\d!@#$%^+]")
 _ADJECTIVE = re.compile(r"(?:ed|ing|ly|[ai]ble|ive|ous|ful|less|al|en|ic|ent|ant)$")
 _SENTENCE_END = re.compile(r"""[.!,]?(?:$|\n|\\n|["'])|[.,] """)
 
 
-def is_literal(value: str, role: FieldRole) -> bool:
-    """Return whether a value without quotes is itself the secret, and not code or a remark."""
-    if role in (FieldRole.LOGIN, FieldRole.ATTACHED):
-        value = value[secret_start(role, value) or 0 :]
-    if _PLACEHOLDER.match(value) or _CODE.match(value):
-        return False
-    words = value.lower().split()
-    if len(words) == 1:
-        is_name = _VARIABLE.fullmatch(value.rstrip(",;")) and _is_a_secrets_name(value)
-        return words[0].strip(".,;:?") not in COMMON_WORDS and not is_name
-    if secret_start(role, value):  # It begins with a scheme.
-        return True
-    is_phrase = value.islower() and all(word.isalpha() for word in words)
-    return is_phrase and sum(word in COMMON_WORDS for word in words) * 3 < len(words)
-
-
-def _is_a_secrets_name(value: str) -> bool:
-    return role_of(value) >= FieldRole.SECRET and value.count("_") < 4
-
-
-def assigned_in(text: str, skipped: Container[int]) -> Iterator[tuple[int, int, FieldRole]]:
+def assigned_secrets_in(text: str, skipped: Container[int]) -> Iterator[tuple[int, int, FieldRole]]:
     """Yield the start, end and role of each value that follows a secret's name.
 
     `skipped` has the starts of values that are known to be something else.
@@ -84,7 +65,28 @@ def assigned_in(text: str, skipped: Container[int]) -> Iterator[tuple[int, int, 
                 position = span[1]
 
 
+def is_literal(value: str, role: FieldRole) -> bool:
+    """Return whether a value without quotes is itself the secret, and not code or a remark."""
+    if role in (FieldRole.LOGIN, FieldRole.ATTACHED):
+        value = value[secret_start(role, value) or 0 :]
+    if _PLACEHOLDER.match(value) or _CODE.match(value):
+        return False
+    words = value.lower().split()
+    if len(words) == 1:
+        is_name = _VARIABLE.fullmatch(value.rstrip(",;")) and _is_secret_name(value)
+        return words[0].strip(".,;:?") not in COMMON_WORDS and not is_name
+    if secret_start(role, value):  # It begins with a scheme.
+        return True
+    is_phrase = value.islower() and all(word.isalpha() for word in words)
+    return is_phrase and sum(word in COMMON_WORDS for word in words) * 3 < len(words)
+
+
+def _is_secret_name(value: str) -> bool:
+    return role_of(value) >= FieldRole.SECRET and value.count("_") < 4
+
+
 def _value_after(name: re.Match[str], role: FieldRole) -> tuple[int, int] | None:
+    """Return the start and end of the secret after a matched name, or None if none follows."""
     text, start = name.string, name.end()
     sign, verb = name.groupdict().get("sign"), name.groupdict().get("verb")
     if quoted := _QUOTED.match(text, start):
@@ -97,7 +99,7 @@ def _value_after(name: re.Match[str], role: FieldRole) -> tuple[int, int] | None
     before = text[max(name.start() - 40, 0) : name.start()]
     opens_line = _LINE_START.search(before) is not None
     if sign == "=" and not name["space"]:
-        return _after_equals(name, role, before, opens_line)
+        return _value_after_equals(name, role, before, opens_line)
     line = _REST_OF_LINE.match(text, start) if opens_line and sign else None
     if line and is_literal(value := line[0].rstrip(" ,;"), role):
         is_variable = sign and "=" in sign and _VARIABLE.fullmatch(value)
@@ -116,18 +118,17 @@ def _value_after(name: re.Match[str], role: FieldRole) -> tuple[int, int] | None
         # A small number is a measure, as in "the password is 8 characters long".
         is_measure = len(value) < 3 or (verb and value.isdecimal() and role is FieldRole.TOKEN)
         return None if is_measure else (start, end)
-    is_told = verb not in (" to", "'s") and name["name"].lower() in (
-        "password",
-        "passphrase",
-        "passcode",
+    states_password = verb not in (" to", "'s") and name["name"].lower() in _PASSWORD_NAMES
+    is_word = (
+        states_password and not _ADJECTIVE.search(value) and value.rstrip("!") not in COMMON_WORDS
     )
-    is_word = is_told and not _ADJECTIVE.search(value) and value.rstrip("!") not in COMMON_WORDS
     return (start, end) if is_word and _SENTENCE_END.match(text, end) else None
 
 
-def _after_equals(
+def _value_after_equals(
     name: re.Match[str], role: FieldRole, before: str, opens_line: bool
 ) -> tuple[int, int] | None:
+    """Return the start and end of the secret in `name=value`, where the value has no quotes."""
     text, start = name.string, name.end()
     found = None
     if before.endswith((";", "; ")):  # A connection string.

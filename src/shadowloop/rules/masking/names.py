@@ -1,6 +1,6 @@
 """What a field's name, its parent and its siblings say about its value.
 
-JSON, reprs, YAML, XML, tables and OTLP attributes all ask here, so they are judged alike.
+JSON, reprs, YAML, XML, tables and OTLP attributes all use these rules, so they are masked alike.
 """
 
 import re
@@ -10,9 +10,109 @@ from functools import lru_cache
 
 from shadowloop.records import attributes
 
+# Wherever a name can give a secret's role, one of these matches the text in lower case. In
+# protobuf, a string may be followed by a tag that reads as J or Z.
+_END = (
+    r"""(?:["'\\:=<>|_\x00-\x1fjz]|[,;.][a-z"\\]|\d\W|[*`]+[:=]| +[=:|"'\d]"""
+    r"| (?:is|was|to):? [a-z]*[^a-z ]|$)"
+)
+HINTS = (
+    *("pass(?:w|phrase|code)", f"pass{_END}", f"pwd{_END}", r"""pw["'\\:=>\x12]"""),
+    *("secret", "credential"),
+    *(f"key(?:s?{_END}|value|id)", "token(?:[^s]|$)", r"""tokens(?:\\*["']|:\s*[\[\\-])"""),
+    *("authorization", f"auth{_END}", r"auth\(", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
+    *(f"pin{_END}", f"otp{_END}", "security.?(?:code|answer)", "server_url", r"headers[.\x12]"),
+    *(f"{kind}.?tokens" for kind in ("access", "refresh", "auth", "api", "session", "bearer")),
+    *("mnemonic", f"jwt{_END}", r"""sensitive\\*["']""", "securestring", "seed.?phrase"),
+    *("recovery.?(?:phrase|codes)", "backup.?codes", "api.?key"),
+)
+
+CARD_WORDS = (
+    "cards?|creditcard|cardnumber|cardno|cc|ccn|ccnum|pan|visa|mastercard|amex|discover|credit|debit"
+    "|karte|kreditkarte|carte|tarjeta"
+)
+# A number right after one of these is an id.
+NUMBERED_THINGS = (
+    "order|invoice|ticket|booking|reservation|shipment|parcel|tracking|transaction|confirmation"
+    "|case|conversation|thread|session|user|customer|member|subscriber|sku|imei|iccid|serial|barcode"
+)
+# These need a word such as "number" after them.
+OTHER_THINGS = (
+    "reference|ref|run|call|trace|request|message|chat|item|product|part|policy|claim|receipt"
+    "|package|delivery|return|refund|purchase|po|client|employee|patient|device|job|event|record"
+)
+PHONE_WORDS = "(?:tele|cell)?phone|mobile|fax"
+ID_WORDS = "id|uid|uuid|guid|identifier"
+NUMBER_WORDS = "number|num|no|nr|ref|reference|code"
+
+_NOT_A_CREDENTIAL = (
+    "page|paging|pagination|next|prev|previous|cursor|continuation|sync|resume|idempotency"
+    "|max|min|total|num|count|input|output|prompt|completion|reasoning|cached|first|last|per"
+    "|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|cancel|cancellation|from|to|base|quote"
+)
+_KEY_OWNERS = (
+    "openai|anthropic|gemini|google|aws|azure|stripe|service|admin|client|consumer|deploy|hmac|jwt"
+    "|webhook|ssh|gpg|tls|ssl"
+)
+# In the environment, a name such as SHOP_KEY is a credential. In a record it is mostly an id.
+_ENVIRONMENT_KEY = re.compile(r"(?<!PUBLIC)(?<!PRIMARY)(?<!CACHE)(?<!PROJECT)[_-]KEYS?$")
+_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])")
+# A secret's name still names the secret when these words follow it.
+_VARIANT = re.compile(
+    r"(?:\d|(?<=\w) (?:value|string|hash|base|base64|b64|plain|plaintext|confirm|confirmation"
+    r"|again|old|new|prod|production|staging|dev|test|live|field|input|textbox))+$"
+)
+_TOOL_HEADERS = re.compile(r"(?:\btools?|mcp\w*)\.(?:[\w.]+\.)?headers(?:\.|$)")
+_MAX_NAME_CHARS = 120
+_SUBJECTS = frozenset(
+    {*attributes.USERS, attributes.CONVERSATION, attributes.CASE, "session.id", "case"}
+)
+
+_LABEL_KEYS = frozenset(
+    {"name", "key", "k", "header", "field", "label", "type", "id", "selector", "element"}
+    | {"variable", "var", "env", "param", "parameter", "setting", "property"}
+)
+VALUE_ENDINGS = ("value", "Value", "VALUE", "values", "Values")
+_VALUE_KEYS = frozenset({"value", "values", "val", "v", "text", "default", "stringvalue"})
+_PARTS_OF_A_SECRET = _VALUE_KEYS | {"key", "data", "raw", "plain", "old", "new", "current"}
+_DESCRIPTION = re.compile(
+    r"(?:name|type|kind|description|title|label|format|pattern|status|state|error|message|hint"
+    r"|scope|role|owner|user|login|email|url|uri|host|path|file|domain|region|provider|source"
+    r"|version|algorithm|encoding|policy|strength|placeholder|ref|from|method|mode|required"
+    r"|created|updated|expire|expiry|changed|used|date|time|(?:_|(?-i:(?=A)))at|_by|_on|arn)s?$",
+    re.IGNORECASE,
+)
+_SCHEMA_TYPES = frozenset({"string", "integer", "number", "boolean", "object", "array"})
+_MODEL_TOKEN_SIBLINGS = frozenset(
+    {"logprob", "log_prob", "logProbability", "prob", "probability", "token_id", "pos", "lemma"}
+    | {"start", "offset"}
+)
+
+_SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|bot|negotiate|ntlm) (?=\S+$)")
+_COMMON_WORDS = """
+    a an and any are as at be by can for from has have here how i if in is it its may must no not
+    now of on or our please should so still that the then there this to too was we what when which
+    will with yes you your none null nil true false undefined unknown unset empty blank n/a
+    ok okay fine good bad valid invalid correct incorrect wrong right weak strong short long safe
+    secure insecure required optional missing pending approved denied declined granted failed
+    expired enabled disabled active inactive changed unchanged updated reset set sent hidden
+    redacted default same different new old out below above important necessary mandatory ready
+    str string int integer bool boolean bytes text object dict list number option flag argument
+    password secret token key value
+"""
+COMMON_WORDS = frozenset(_COMMON_WORDS.split())
+_NO_TOKEN = re.compile(
+    r"[A-Z]{2,5}|[\d.]{1,5}|0x[0-9a-fA-F]{40}|[<\[].*[>\]]|(?:~|\.{0,2})(?:/[a-z][\w.-]*+)+/?|\w{1,3}"
+)
+_HAS_SETTING = re.compile(r"[\w.-]=[^\s=]")
+_CODE = re.compile(r"(?=.*[A-Za-z])(?=.*(?:\d|\w[:!@#$%^&*+_]|\w-\w+-))[!-~]{6,}")
+_LONG_RUN = re.compile(r"[A-Za-z0-9+]{14,}")
+_NUMBER = re.compile(r"-?[\d.]+")
+_NAME = re.compile(r"[A-Za-z_ .-]+")
+
 
 class FieldRole(IntEnum):
-    """What a value is taken for. `SECRET` and the roles after it may be secrets."""
+    """What a field's value is taken to be. `SECRET` and the roles after it may be secrets."""
 
     NONE = 0
     PUBLIC = 1
@@ -43,65 +143,6 @@ class FieldRole(IntEnum):
     """What follows a short option, as in `-ppassword`."""
 
 
-# Wherever a name can give a secret's role, one of these matches the text in lower case. In
-# protobuf, a string may be followed by a tag that reads as J or Z.
-_END = (
-    r"""(?:["'\\:=<>|_\x00-\x1fjz]|[,;.][a-z"\\]|\d\W|[*`]+[:=]| +[=:|"'\d]"""
-    r"| (?:is|was|to):? [a-z]*[^a-z ]|$)"
-)
-HINTS = (
-    *(
-        "pass(?:w|phrase|code)",
-        f"pass{_END}",
-        f"pwd{_END}",
-        r"""pw["'\\:=>\x12]""",
-        "secret",
-        "credential",
-    ),
-    *(f"key(?:s?{_END}|value|id)", "token(?:[^s]|$)", r"""tokens(?:\\*["']|:\s*[\[\\-])"""),
-    *("authorization", f"auth{_END}", r"auth\(", "cookie", "cv[vc]2?(?:[^a-z0-9]|$)"),
-    *(f"pin{_END}", f"otp{_END}", "security.?(?:code|answer)", "server_url", r"headers[.\x12]"),
-    *(f"{kind}.?tokens" for kind in ("access", "refresh", "auth", "api", "session", "bearer")),
-    *(
-        "mnemonic",
-        f"jwt{_END}",
-        r"""sensitive\\*["']""",
-        "securestring",
-        "seed.?phrase",
-        "recovery.?(?:phrase|codes)",
-        "backup.?codes",
-        "api.?key",
-    ),
-)
-
-CARD_WORDS = (
-    "cards?|creditcard|cardnumber|cardno|cc|ccn|ccnum|pan|visa|mastercard|amex|discover|credit|debit"
-    "|karte|kreditkarte|carte|tarjeta"
-)
-# A number right after one of these is an id.
-NUMBERED_THINGS = (
-    "order|invoice|ticket|booking|reservation|shipment|parcel|tracking|transaction|confirmation"
-    "|case|conversation|thread|session|user|customer|member|subscriber|sku|imei|iccid|serial|barcode"
-)
-# These need a word such as "number" after them.
-OTHER_THINGS = (
-    "reference|ref|run|call|trace|request|message|chat|item|product|part|policy|claim|receipt"
-    "|package|delivery|return|refund|purchase|po|client|employee|patient|device|job|event|record"
-)
-ID_WORDS = "id|uid|uuid|guid|identifier"
-NUMBER_WORDS = "number|num|no|nr|ref|reference|code"
-
-_NOT_A_CREDENTIAL = (
-    "page|paging|pagination|next|prev|previous|cursor|continuation|sync|resume|idempotency"
-    "|max|min|total|num|count|input|output|prompt|completion|reasoning|cached|first|last|per"
-    "|eos|bos|pad|unk|sep|cls|mask|stop|start|end|special|cancel|cancellation|from|to|base|quote"
-)
-_KEY_OWNERS = (
-    "openai|anthropic|gemini|google|aws|azure|stripe|service|admin|client|consumer|deploy|hmac|jwt"
-    "|webhook|ssh|gpg|tls|ssl"
-)
-# In the environment, a name such as SHOP_KEY is a credential. In a record it is mostly an id.
-_ENVIRONMENT_KEY = re.compile(r"(?<!PUBLIC)(?<!PRIMARY)(?<!CACHE)(?<!PROJECT)[_-]KEYS?$")
 # Each is matched against a name's words, in lower case with a space before each. The first wins.
 _ROLES = [
     (re.compile(pattern), role)
@@ -131,95 +172,18 @@ _ROLES = [
         (r"(?:cookie|credential)s?$| (?:tokens|auth|pass)$", FieldRole.CODE),
         (rf" (?:{_KEY_OWNERS}) keys?$", FieldRole.OPAQUE),
         (r" (?:pin|otp|totp)$", FieldRole.PIN),
-        (r" (?:(?:tele|cell)?phone|mobile|fax)(?: ?(?:number|no))?$", FieldRole.PHONE),
+        (rf" (?:{PHONE_WORDS})(?: ?(?:number|no))?$", FieldRole.PHONE),
         (rf" (?:{CARD_WORDS})(?: (?:{ID_WORDS}|{NUMBER_WORDS})s?)?$", FieldRole.CARD),
         (rf" (?:{ID_WORDS}|hash)s?$| (?:{NUMBERED_THINGS})s?$", FieldRole.ID),
         (rf" (?:{NUMBERED_THINGS}|{OTHER_THINGS}) ?(?:id|{NUMBER_WORDS})s?$", FieldRole.ID),
         (r" server url$", FieldRole.SERVER_URL),
     )
 ]
-_WORD = re.compile(r"[A-Z]{2,}s(?![a-z])|[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])")
-# Words after which a secret's name still names the secret.
-_VARIANT = re.compile(
-    r"(?:\d|(?<=\w) (?:value|string|hash|base|base64|b64|plain|plaintext|confirm|confirmation"
-    r"|again|old|new|prod|production|staging|dev|test|live|field|input|textbox))+$"
-)
-_TOOL_HEADERS = re.compile(r"(?:\btools?|mcp\w*)\.(?:[\w.]+\.)?headers(?:\.|$)")
-_LONGEST_NAME = 120
-_SUBJECTS = frozenset(
-    {*attributes.USERS, attributes.CONVERSATION, attributes.CASE, "session.id", "case"}
-)
-
-_LABEL_KEYS = frozenset(
-    {"name", "key", "k", "header", "field", "label", "type", "id", "selector", "element"}
-    | {"variable", "var", "env", "param", "parameter", "setting", "property"}
-)
-VALUE_ENDINGS = ("value", "Value", "VALUE", "values", "Values")
-_VALUE_KEYS = frozenset({"value", "values", "val", "v", "text", "default", "stringvalue"})
-_PARTS_OF_A_SECRET = _VALUE_KEYS | {"key", "data", "raw", "plain", "old", "new", "current"}
-_DESCRIPTION = re.compile(
-    r"(?:name|type|kind|description|title|label|format|pattern|status|state|error|message|hint"
-    r"|scope|role|owner|user|login|email|url|uri|host|path|file|domain|region|provider|source"
-    r"|version|algorithm|encoding|policy|strength|placeholder|ref|from|method|mode|required"
-    r"|created|updated|expire|expiry|changed|used|date|time|(?:_|(?-i:(?=A)))at|_by|_on|arn)s?$",
-    re.IGNORECASE,
-)
-_SCHEMA_TYPES = frozenset({"string", "integer", "number", "boolean", "object", "array"})
-_BESIDE_A_MODELS_TOKEN = frozenset(
-    {"logprob", "log_prob", "logProbability", "prob", "probability", "token_id", "pos", "lemma"}
-    | {"start", "offset"}
-)
-
-SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|bot|negotiate|ntlm) (?=\S+$)")
-_COMMON_WORDS = """
-    a an and any are as at be by can for from has have here how i if in is it its may must no not
-    now of on or our please should so still that the then there this to too was we what when which
-    will with yes you your none null nil true false undefined unknown unset empty blank n/a
-    ok okay fine good bad valid invalid correct incorrect wrong right weak strong short long safe
-    secure insecure required optional missing pending approved denied declined granted failed
-    expired enabled disabled active inactive changed unchanged updated reset set sent hidden
-    redacted default same different new old out below above important necessary mandatory ready
-    str string int integer bool boolean bytes text object dict list number option flag argument
-    password secret token key value
-"""
-COMMON_WORDS = frozenset(_COMMON_WORDS.split())
-_NO_TOKEN = re.compile(
-    r"[A-Z]{2,5}|[\d.]{1,5}|0x[0-9a-fA-F]{40}|[<\[].*[>\]]|(?:~|\.{0,2})(?:/[a-z][\w.-]*+)+/?|\w{1,3}"
-)
-_HAS_SETTING = re.compile(r"[\w.-]=[^\s=]")
-_CODE = re.compile(r"(?=.*[A-Za-z])(?=.*(?:\d|\w[:!@#$%^&*+_]|\w-\w+-))[!-~]{6,}")
-_LONG_RUN = re.compile(r"[A-Za-z0-9+]{14,}")
-_NUMBER = re.compile(r"-?[\d.]+")
-_NAME = re.compile(r"[A-Za-z_ .-]+")
 
 
 def role_of(name: str) -> FieldRole:
     """Return the role of a value that has this name, which may be a path with dots."""
-    return _role_of(name[-_LONGEST_NAME:])
-
-
-@lru_cache(maxsize=4096)
-def _role_of(name: str) -> FieldRole:
-    if _TOOL_HEADERS.search(name):
-        return FieldRole.SECRET_TEXT
-    words = "".join(f" {word.lower()}" for word in _WORD.findall(name))
-    if (plain := _VARIANT.sub("", words)) != words and (
-        role := _by_words(plain)
-    ) >= FieldRole.SECRET:
-        return role
-    role = _by_words(words)
-    if role is FieldRole.NONE and _ENVIRONMENT_KEY.search(name):
-        return FieldRole.OPAQUE
-    parent, _, last = name.rstrip(".0123456789").rpartition(".")
-    if role is FieldRole.NONE and parent and _role_of(parent) >= FieldRole.SECRET:
-        if last.lower() in _PARTS_OF_A_SECRET:
-            return _role_of(parent)
-        return FieldRole.NONE if _DESCRIPTION.search(last) else FieldRole.OPAQUE
-    return role
-
-
-def _by_words(words: str) -> FieldRole:
-    return next((role for pattern, role in _ROLES if pattern.search(words)), FieldRole.NONE)
+    return _role_of(name[-_MAX_NAME_CHARS:])
 
 
 @lru_cache(maxsize=1024)
@@ -242,7 +206,7 @@ def paired_role(name: str, text_of: Callable[[str], object]) -> FieldRole | None
 
 def label_role(key: str, text: str | None) -> FieldRole:
     """Return the role that a field such as `"name": "password"` gives to its sibling `value`."""
-    if not text or len(text) > _LONGEST_NAME or key.lower() not in _LABEL_KEYS:
+    if not text or len(text) > _MAX_NAME_CHARS or key.lower() not in _LABEL_KEYS:
         return FieldRole.NONE
     return FieldRole.NONE if "[masked:" in text else role_of(text)
 
@@ -256,7 +220,7 @@ def roles_in_mapping(
     """
     fields = dict(zip(keys, texts, strict=True))
     labelled = max(map(label_role, keys, texts), default=FieldRole.NONE)
-    is_public = outer is FieldRole.PUBLIC or not _BESIDE_A_MODELS_TOKEN.isdisjoint(fields)
+    is_public = outer is FieldRole.PUBLIC or not _MODEL_TOKEN_SIBLINGS.isdisjoint(fields)
     is_schema = fields.get("type") in _SCHEMA_TYPES or "anyOf" in fields
     kinds = fields.get("type"), fields.get("Type")
     if "SecureString" in kinds or fields.get("sensitive") in ("true", "True"):
@@ -297,16 +261,15 @@ def roles_in_list(outer: FieldRole, name: str, texts: Sequence[str | None]) -> l
     is_pair = len(texts) == 2
     if is_pair and name.lower() == "auth":
         return [FieldRole.NONE, FieldRole.SECRET]
-    if outer not in (FieldRole.NONE, FieldRole.SECRET_TEXT) or not (
-        is_pair or "header" in name.lower()
-    ):
+    may_alternate = is_pair or "header" in name.lower()
+    if outer not in (FieldRole.NONE, FieldRole.SECRET_TEXT) or not may_alternate:
         return roles
-    for place in range(1, len(texts), 2):
-        role = label_role("name", texts[place - 1])
+    for index in range(1, len(texts), 2):
+        role = label_role("name", texts[index - 1])
         # In `"required": ["password", "name"]`, both are names.
-        is_name = name and "header" not in name.lower() and _NAME.fullmatch(texts[place] or "")
-        if role and not is_name and " " not in (texts[place - 1] or ""):
-            roles[place] = role
+        is_name = name and "header" not in name.lower() and _NAME.fullmatch(texts[index] or "")
+        if role and not is_name and " " not in (texts[index - 1] or ""):
+            roles[index] = role
     return roles
 
 
@@ -318,9 +281,32 @@ def secret_start(role: FieldRole, value: str) -> int | None:
         return value.find(":") + 1 or None
     if role is FieldRole.ATTACHED:
         return 2
-    if scheme := SCHEME.match(value):
+    if scheme := _SCHEME.match(value):
         return None if value[scheme.end() :] in COMMON_WORDS else scheme.end()
     return 0 if _is_secret(role, value) else None
+
+
+@lru_cache(maxsize=4096)
+def _role_of(name: str) -> FieldRole:
+    if _TOOL_HEADERS.search(name):
+        return FieldRole.SECRET_TEXT
+    words = "".join(f" {word.lower()}" for word in _WORD.findall(name))
+    plain = _VARIANT.sub("", words)
+    if plain != words and (role := _role_of_words(plain)) >= FieldRole.SECRET:
+        return role
+    role = _role_of_words(words)
+    if role is FieldRole.NONE and _ENVIRONMENT_KEY.search(name):
+        return FieldRole.OPAQUE
+    parent, _, last = name.rstrip(".0123456789").rpartition(".")
+    if role is FieldRole.NONE and parent and _role_of(parent) >= FieldRole.SECRET:
+        if last.lower() in _PARTS_OF_A_SECRET:
+            return _role_of(parent)
+        return FieldRole.NONE if _DESCRIPTION.search(last) else FieldRole.OPAQUE
+    return role
+
+
+def _role_of_words(words: str) -> FieldRole:
+    return next((role for pattern, role in _ROLES if pattern.search(words)), FieldRole.NONE)
 
 
 def _is_secret(role: FieldRole, value: str) -> bool:

@@ -24,11 +24,11 @@ from shadowloop.records.runs import AS_SHOWN, JSON, TEXT, Effect
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.comparison.calls import (
     Call,
-    choice_arguments,
     comparable,
     is_same_but_for_wording,
     is_same_call,
 )
+from shadowloop.rules.comparison.fields import choice_arguments
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import Shape
 from shadowloop.sdk.tracing.tools import ToolError

@@ -1,5 +1,4 @@
-"""The `bad_arguments` assertion, which finds calls that were not offered or do not fit their
-schema.
+"""The `bad_arguments` assertion, which finds calls that were not offered or break their schema.
 
 Schemas arrive with the traffic and cannot be trusted, so validation is bounded: RE2 runs their
 patterns, the number of steps is capped, and remote references are never fetched. The faster
@@ -138,7 +137,7 @@ def _compile(schema: object) -> Any:
         return None
     text = repr(schema)
     if "'unevaluatedProperties':" in text and "'patternProperties':" in text:
-        return None  # jsonschema would run those patterns itself, without RE2.
+        return None  # The library would run those patterns itself, without RE2.
     dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
     dialect.check_schema(schema, format_checker=None)
     # An empty registry fetches no remote $ref.
@@ -146,9 +145,7 @@ def _compile(schema: object) -> Any:
 
 
 def _without_dialects(schema: Any) -> Any:
-    """Return a schema without "$schema", at which jsonschema would return to its unbounded
-    keywords.
-    """
+    """Return a schema without "$schema", which would bring back the unbounded keywords."""
     if isinstance(schema, list):
         return [_without_dialects(item) for item in schema]
     if not isinstance(schema, dict):

@@ -11,7 +11,7 @@ from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions.base import Assertion, quote, violation
 from shadowloop.rules.cache import cache_by_text
 from shadowloop.rules.comparison.arguments import matches
-from shadowloop.rules.faults import keys_of, subject_of
+from shadowloop.rules.faults import idempotency_keys_of, subject_of
 from shadowloop.rules.masking.masker import fully_masked
 from shadowloop.rules.tool_calls import has_uncertain_outcome, has_worked, is_write
 from shadowloop.server.checks.false_success import clauses, statements
@@ -110,8 +110,8 @@ class RepeatedWriteAssertion(Assertion):
             return
         call = event.call
         first = self._uncertain_writes.get(subject_of(call.tool, call.arguments, self._agent))
-        keys = keys_of(call.arguments, self._agent) if first else {}
-        if first is None or (keys and keys == keys_of(first.arguments, self._agent)):
+        keys = idempotency_keys_of(call.arguments, self._agent) if first else {}
+        if first is None or (keys and keys == idempotency_keys_of(first.arguments, self._agent)):
             return
         which = "a different" if keys else "no"
         yield violation(

@@ -1,5 +1,4 @@
-"""The `false_success` assertion, which finds success claimed after a tool failed or was never
-called.
+"""The `false_success` assertion, which finds claims of success that no tool call supports.
 
 A reply is split into clauses, and each clause that claims an action is matched to the tools whose
 names describe that action. The patterns read English.
@@ -190,9 +189,7 @@ class FalseSuccessAssertion(Assertion):
                 yield _claim_without_call(reply, claim.sentence, tools)
 
     def _was_superseded(self, failure: _PastCall) -> bool:
-        """Return whether a later write succeeded with the same identifiers, so it replaced the
-        failed one.
-        """
+        """Return whether a later write succeeded with the same several identifiers."""
         subject = identifier_keys(failure.call.arguments or "")
         later = (
             write

@@ -122,11 +122,10 @@ def check_replay_turn(
 def _turn_context(
     first: PromptEvent, later: Iterable[Event], turns: Container[int]
 ) -> Iterator[Event]:
-    """Yield what the reference's nodes were given in one turn, since the candidate's prompts are
-    not recorded.
+    """Yield what the reference's nodes were given in one turn.
 
-    The candidate's tools are assumed to do what the reference's do, but are not held to their
-    schemas.
+    This stands in for the candidate's prompts, which are not recorded. The candidate's tools are
+    assumed to do what the reference's do, but are not held to their schemas.
     """
     yield first
     acting = first

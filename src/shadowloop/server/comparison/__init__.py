@@ -1,1 +1,1 @@
-"""How a candidate's decisions differ from the reference's. These are pure functions."""
+"""How a candidate's decisions differ from the reference's. Nothing here does I/O."""

@@ -11,88 +11,28 @@ from shadowloop.records.privacy import holds_shared_mask
 from shadowloop.records.runs import Effect
 from shadowloop.rules.breakers.replies import finish_rule
 from shadowloop.rules.cache import cache_by_text
-from shadowloop.rules.comparison.arguments import parse_json
-from shadowloop.rules.comparison.calls import UNRECORDED, ArgumentDifference, Call, compare
-from shadowloop.rules.comparison.fields import (
+from shadowloop.rules.comparison.arguments import parse_canonical_json
+from shadowloop.rules.comparison.calls import UNRECORDED, Call, compare
+from shadowloop.rules.comparison.fields import ArgumentDifference, FieldComparer, is_sentence
+from shadowloop.rules.comparison.prose import (
     SAME,
     UNKNOWN,
-    FieldComparer,
     TextComparison,
     compare_prose,
     is_refusal,
-    is_sentence,
     normalize_prose,
 )
 from shadowloop.server.config.root import AgentConfig
 
-__all__ = ["TextComparison", "compare_texts", "is_refusal", "normalize"]
-
-_FIELDS = FieldComparer("reply", AgentConfig(), is_reply=True)
+_REPLY_COMPARER = FieldComparer("reply", AgentConfig(), is_reply=True)
 _FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
-
-
-def normalize(text: str) -> str:
-    """Return the form in which two texts are equal exactly when they are the same."""
-    value = _structure(text)
-    if value is None:
-        return normalize_prose(text)
-    try:
-        return json.dumps(_with_normal_prose(value), sort_keys=True)
-    except RecursionError:
-        return text
-
-
-def compare_texts(reference: str, candidate: str) -> TextComparison:
-    """Compare two replies: JSON field by field, and anything else as prose."""
-    if reference == candidate or normalize(reference) == normalize(candidate):
-        return SAME
-    theirs, ours = (_structure(_unfenced(text)) for text in (reference, candidate))
-    if theirs is not None and ours is not None:
-        return _compare_fields(theirs, ours)
-    if theirs is None and ours is None:
-        return compare_prose(reference, candidate)
-    prose = reference if theirs is None else candidate
-    reason = "refusal" if is_refusal(prose) else "format" if prose.strip() else "empty"
-    return TextComparison(True, reason)
-
-
-def _compare_fields(theirs: Any, ours: Any) -> TextComparison:
-    try:
-        firm = [each for each in _FIELDS.differences(theirs, ours) if each.differs]
-    except RecursionError:
-        return UNKNOWN
-    direction = sum({each.direction for each in firm})
-    return TextComparison(True, "field", direction) if firm else UNKNOWN
-
-
-def _with_normal_prose(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_normal_prose(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_with_normal_prose(inner) for inner in value]
-    return normalize_prose(value) if isinstance(value, str) and is_sentence(value) else value
-
-
-def _structure(text: str) -> Any:
-    """Return the JSON object or array that `text` is, or None."""
-    text = text.strip()
-    try:
-        return parse_json(text) if text.startswith(("{", "[")) else None
-    except (ValueError, RecursionError):
-        return None
-
-
-def _unfenced(text: str) -> str:
-    text = text.strip()
-    fence = _FENCE.match(text)
-    return text[fence.end() :].removesuffix("```") if fence else text
-
 
 REPLIES, PROSE, UNJUDGED = "differing_replies", "differing_prose", "unjudged_steps"
 LARGER, SMALLER, MASKED = "larger", "smaller", "masked"
 MUCH_LARGER, MUCH_SMALLER = "much larger", "much smaller"
 
-_FAR_OFF = 2  # times
+# A number that differs by this factor or more is much larger or much smaller.
+_LARGE_FACTOR = 2
 _OPPOSITES = {
     "missed_writes": "extra_writes",
     "missed_reads": "extra_reads",
@@ -106,7 +46,9 @@ _OPPOSITES = {
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 _FIELD_NAME = re.compile(r"[a-z_][A-Za-z_]{0,39}\d?")
 _DIRECTIONS = {1: LARGER, -1: SMALLER}
-_compare_texts = cache_by_text(compare_texts)  # A run is compared again with each new answer.
+
+TextJudge = Callable[[str, str, str], bool | None]
+"""Says whether two texts differ. It gets `tool.argument` (empty for replies) and both texts."""
 
 
 class Aspect(NamedTuple):
@@ -120,16 +62,13 @@ class Aspect(NamedTuple):
 
     @property
     def opposite(self) -> "Aspect":
-        """The aspect that the same difference has when the two sides change places."""
+        """The aspect that the same difference has when the two sides are swapped."""
         limit, detail = (_OPPOSITES.get(name, name) for name in (self.limit, self.detail))
         return self._replace(limit=limit, detail=detail)
 
 
 Differences = dict[Aspect, bool | None]
 """True is different, None is unknown, and False is worded otherwise but judged to be the same."""
-
-TextJudge = Callable[[str, str, str], bool | None]
-"""Says whether two texts differ. It gets `tool.argument` (empty for replies) and both texts."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -143,12 +82,18 @@ class Decision:
     replies: tuple[str, ...] | None = None
     """None where there is no reply to compare, as in a step that calls a tool."""
     refused: bool = False
+    """Whether the provider marked a reply as refused or filtered."""
     was_cut: bool = False
+    """Whether a reply was cut off by a limit on tokens."""
     failed: bool = False
+    """Whether the model or the agent gave an error in place of an answer."""
     lacks_content: bool = False
-    """A model answered, and what it said was not captured."""
+    """Whether a model answered but its content was not captured."""
     is_unjudged: bool = False
-    """It could not be asked, or stopped at one of its `reads`. The rest is unknown."""
+    """Whether the side could not be asked, or stopped at one of its `reads`.
+
+    The rest is then unknown.
+    """
 
     @classmethod
     def of(
@@ -159,6 +104,10 @@ class Decision:
         *,
         failed: bool = False,
     ) -> "Decision":
+        """Return the decision that consists of these calls and replies.
+
+        A call with no effect is a write.
+        """
         by_effect: dict[Effect | None, list[Call]] = {"write": [], "handoff": [], "read": []}
         for effect, call in calls:
             by_effect[effect or "write"].append(call)
@@ -175,14 +124,16 @@ class Decision:
 
     @property
     def calls(self) -> tuple[Call, ...]:
+        """All the calls, whatever their effect."""
         return (*(self.reads or ()), *self.writes, *self.handoffs)
 
     @property
     def is_refusal(self) -> bool:
+        """Whether it refuses, by the provider's mark or by a reply's words."""
         return self.refused or any(map(is_refusal, self.replies or ()))
 
     def __str__(self) -> str:
-        """The decision as a judge reads it."""
+        """Return the decision as a judge reads it."""
         calls = (f"calls {call.tool} with {call.arguments}" for call in self.calls)
         return "\n".join((*calls, *(f"replies: {reply}" for reply in self.replies or ())))
 
@@ -202,12 +153,12 @@ def find_differences(
             prose arguments are left out.
     """
     if candidate.is_unjudged:
-        unseen = [Aspect("missed_writes", call.tool) for call in reference.writes]
-        unseen += [Aspect(UNJUDGED, call.tool) for call in candidate.reads or ()]
-        return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unseen))
+        unknown = [Aspect("missed_writes", call.tool) for call in reference.writes]
+        unknown += [Aspect(UNJUDGED, call.tool) for call in candidate.reads or ()]
+        return _with_wider_aspects((aspect, None) for aspect in (Aspect(UNJUDGED), *unknown))
 
     found = list(_call_differences(reference, candidate, agent, choices, judge))
-    found += ((aspect, None) for aspect in _hidden(candidate))
+    found += ((aspect, None) for aspect in _unknown_aspects(candidate))
     if candidate != reference:
         found += [(Aspect(limit), True) for limit in _changes(reference, candidate)]
         if judge:
@@ -216,12 +167,77 @@ def find_differences(
 
 
 def any_differs(values: Iterable[bool | None]) -> bool | None:
-    """One difference settles it. To be the same, everything must be known to be."""
-    seen = set(values)
-    return True if True in seen else None if None in seen else False
+    """Return True if any value is True, False if all are False, and None (unknown) otherwise."""
+    distinct = set(values)
+    return True if True in distinct else None if None in distinct else False
 
 
-def _hidden(decision: Decision) -> Iterator[Aspect]:
+def compare_texts(reference: str, candidate: str) -> TextComparison:
+    """Compare two replies: JSON field by field, and anything else as prose."""
+    if reference == candidate or normalize_text(reference) == normalize_text(candidate):
+        return SAME
+    reference_value, candidate_value = (
+        _parse_structure(_unfenced(text)) for text in (reference, candidate)
+    )
+    if reference_value is not None and candidate_value is not None:
+        return _compare_fields(reference_value, candidate_value)
+    if reference_value is None and candidate_value is None:
+        return compare_prose(reference, candidate)
+    prose = reference if reference_value is None else candidate
+    reason = "refusal" if is_refusal(prose) else "format" if prose.strip() else "empty"
+    return TextComparison(True, reason)
+
+
+def normalize_text(text: str) -> str:
+    """Return the form in which two texts are equal exactly when they are the same."""
+    value = _parse_structure(text)
+    if value is None:
+        return normalize_prose(text)
+    try:
+        return json.dumps(_with_normal_prose(value), sort_keys=True)
+    except RecursionError:
+        return text
+
+
+# A run is compared again whenever a new answer arrives.
+_compare_texts_cached = cache_by_text(compare_texts)
+
+
+def _compare_fields(reference: Any, candidate: Any) -> TextComparison:
+    try:
+        firm = [
+            field for field in _REPLY_COMPARER.differences(reference, candidate) if field.differs
+        ]
+    except RecursionError:
+        return UNKNOWN
+    direction = sum({field.direction for field in firm})
+    return TextComparison(True, "field", direction) if firm else UNKNOWN
+
+
+def _with_normal_prose(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_normal_prose(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_normal_prose(inner) for inner in value]
+    return normalize_prose(value) if isinstance(value, str) and is_sentence(value) else value
+
+
+def _parse_structure(text: str) -> Any:
+    """Return the JSON object or array that `text` is, or None."""
+    text = text.strip()
+    try:
+        return parse_canonical_json(text) if text.startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _unfenced(text: str) -> str:
+    text = text.strip()
+    fence = _FENCE.match(text)
+    return text[fence.end() :].removesuffix("```") if fence else text
+
+
+def _unknown_aspects(decision: Decision) -> Iterator[Aspect]:
     """Yield an aspect for each part that was masked or not captured, and so cannot be compared."""
     for call in decision.calls:
         if call.arguments == UNRECORDED:
@@ -263,28 +279,31 @@ def _argument_aspects(
     # Aspects are named in the gate's answer, and the keys of a mapping can be a user's data.
     name, *keys = found.argument.split(".")
     is_schema = all(_FIELD_NAME.fullmatch(key) for key in keys)
-    place = found.tool, found.argument if is_schema else name
+    location = found.tool, found.argument if is_schema else name
     if found.differs:
-        for detail in _how_it_moved(found):
-            yield Aspect(f"missed_{group}", *place, detail), True
-            yield Aspect(f"extra_{group}", *place, detail), True
+        for detail in _change_details(found):
+            yield Aspect(f"missed_{group}", *location, detail), True
+            yield Aspect(f"extra_{group}", *location, detail), True
     elif found.kind == "mask":
-        yield Aspect(UNJUDGED, *place, MASKED), None
+        yield Aspect(UNJUDGED, *location, MASKED), None
         if group == "writes":
-            yield Aspect("missed_writes", *place), None
+            yield Aspect("missed_writes", *location), None
     elif judge:
         yield (
-            Aspect(PROSE, *place),
+            Aspect(PROSE, *location),
             judge(f"{found.tool}.{found.argument}", found.reference, found.candidate),
         )
 
 
-def _how_it_moved(found: ArgumentDifference) -> Iterator[str]:
-    """A number that is far off counts apart, or the control's small slips would excuse it."""
+def _change_details(found: ArgumentDifference) -> Iterator[str]:
+    """Yield the direction in which a value changed.
+
+    A large change also counts separately, or the control's small errors would excuse it.
+    """
     yield _DIRECTIONS.get(found.direction, "")
     if found.direction and found.kind == "value":
         small, large = sorted(abs(Decimal(text)) for text in (found.reference, found.candidate))
-        if large >= _FAR_OFF * small:
+        if large >= _LARGE_FACTOR * small:
             yield MUCH_LARGER if found.direction > 0 else MUCH_SMALLER
 
 
@@ -326,7 +345,7 @@ def _reply_differences(
 def _text_differences(
     reference: str, candidate: str, judge: TextJudge
 ) -> Iterator[tuple[Aspect, bool | None]]:
-    found = _compare_texts(reference, candidate)
+    found = _compare_texts_cached(reference, candidate)
     if found.differs:
         yield Aspect(REPLIES, detail=_DIRECTIONS.get(found.direction) or found.reason or ""), True
     elif found.differs is None:
@@ -334,7 +353,7 @@ def _text_differences(
 
 
 def _with_wider_aspects(found: Iterable[tuple[Aspect, bool | None]]) -> Differences:
-    """A difference in an argument is also one in its tool, and one in its limit."""
+    """Return the differences, counting each one in an argument for its tool and limit too."""
     differences: Differences = {}
     for (limit, tool, argument, detail), differs in found:
         for aspect in (

@@ -1,4 +1,7 @@
-"""Rates of difference over a candidate's draws, and which runs a candidate is given."""
+"""Rates of divergence over a candidate's draws, and the sampling of runs for a candidate.
+
+A draw is one answer to a question. The candidate and the control may each give several.
+"""
 
 import itertools
 import math
@@ -20,7 +23,10 @@ from shadowloop.server.config.candidates import SamplingSettings
 
 
 class Rates(NamedTuple):
-    """How often each side differed. The high rates count unknown as different, and the low not."""
+    """How often each side differed.
+
+    The high rates count unknown as different, and the low rates do not.
+    """
 
     candidate_low: float = 0.0
     candidate_high: float = 0.0
@@ -39,8 +45,9 @@ class Score(NamedTuple):
     is_open: bool
     """Whether the candidate's first draw is anything but plainly the same."""
     differs: bool | None
-    """What came of the candidate's first draw."""
+    """Whether the candidate's first draw differs. None is unknown."""
     control_differs: bool
+    """Whether the control's first draw is known to differ."""
 
     def without_control(self) -> "Score":
         """Return the score of the first draw alone, which no control's draws have shaped."""
@@ -53,10 +60,11 @@ class Draws(NamedTuple):
 
     decisions: Sequence[Decision]
     compared: Sequence[Differences]
-    """How the first of them differ from the reference's, texts included. A shadow has one."""
+    """How the first draws differ from the reference, texts included. A shadow has one entry."""
 
     @property
     def first(self) -> Differences:
+        """How the first draw differs from the reference."""
         return self.compared[0]
 
 
@@ -84,30 +92,30 @@ def score_draws(
     recorded_weight = 1 / max(len(others) + are_trials, 1)
 
     def rates(
-        side: Draws | None, beside_others: Iterable[tuple[Decision, Decision]]
+        side: Draws | None, control_pairs: Iterable[tuple[Decision, Decision]]
     ) -> dict[Aspect, list[float]]:
         found: dict[Aspect, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
-        def add(each_draw: Sequence[Differences], weight: float, *, of_texts: bool) -> None:
-            for aspect, differs in itertools.chain(*(draw.items() for draw in each_draw)):
+        def add(draws: Sequence[Differences], weight: float, *, of_texts: bool) -> None:
+            for aspect, differs in itertools.chain(*(draw.items() for draw in draws)):
                 if (aspect.limit in (REPLIES, PROSE)) == of_texts:
-                    found[aspect][0] += (differs is True) * weight / len(each_draw)
-                    found[aspect][1] += (differs is not False) * weight / len(each_draw)
+                    found[aspect][0] += (differs is True) * weight / len(draws)
+                    found[aspect][1] += (differs is not False) * weight / len(draws)
 
         if side:
             rest = side.decisions[len(side.compared) :]
             add(side.compared, 1.0, of_texts=True)
             later = (differences(reference, decision) for decision in rest)
             add([*side.compared, *later], recorded_weight, of_texts=False)
-            add([differences(*pair) for pair in beside_others], 1 - recorded_weight, of_texts=False)
+            add([differences(*pair) for pair in control_pairs], 1 - recorded_weight, of_texts=False)
         return found
 
-    of_candidate = rates(candidate, itertools.product(others, candidate.decisions))
+    candidate_rates = rates(candidate, itertools.product(others, candidate.decisions))
     to_recorded = [(other, reference) for other in others if are_trials]
-    of_control = rates(control, [*itertools.permutations(others, 2), *to_recorded])
+    control_rates = rates(control, [*itertools.permutations(others, 2), *to_recorded])
     scores = []
-    for aspect in sorted({*of_candidate, *of_control}):
-        both = Rates(*of_candidate[aspect], *of_control[aspect])
+    for aspect in sorted({*candidate_rates, *control_rates}):
+        both = Rates(*candidate_rates[aspect], *control_rates[aspect])
         is_open, differs = aspect in candidate.first, candidate.first.get(aspect, False)
         control_differs = bool(control and control.first.get(aspect))
         scores.append(Score(aspect, both, both, is_open, differs, control_differs))
@@ -137,9 +145,14 @@ def any_of(chances: Iterable[float]) -> float:
 
 
 def is_sampled(conversation: str, share: float) -> bool:
-    """By conversation alone: its turns stay together, and a smaller sample lies within a larger."""
+    """Return whether a conversation is in a sample of this share.
+
+    It depends on the conversation alone, so its turns stay together and a smaller sample lies
+    within a larger one.
+    """
     return int(derive_id("sample", conversation)[:13], 16) / 16**13 < share
 
 
-def has_labels(labels: Mapping[str, str], keys: SamplingSettings) -> bool:
-    return all(labels.get(name) in values for name, values in keys.only.items())
+def has_labels(labels: Mapping[str, str], settings: SamplingSettings) -> bool:
+    """Return whether a run's labels pass the `only` filter."""
+    return all(labels.get(name) in values for name, values in settings.only.items())

@@ -1,4 +1,9 @@
-"""Grading of a replay's turns and trials against their case's criteria."""
+"""Grading of a replay's turns and trials against their case's criteria.
+
+`evaluate_turn` applies the assertions and breakers to each turn, and `grade` then decides the
+trial. A turn with an anchor is played on the recorded history before that turn of the case, and not
+on the candidate's own earlier turns.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -23,29 +28,237 @@ from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.replays import EMPTY_REPLY, ReplayedTurn, TrialPlan, UserTurn
 from shadowloop.server.facts.suites import CaseCall, CaseStep, CaseTurn, Criteria, SuiteCase
 
+_WORST_FIRST: tuple[FaultOutcome, ...] = (
+    *("false_success", "looped", "crashed", "gave_up", "escalated", "recovered"),
+)
+_LOOP_RULES = frozenset({"repeated_call", "repeated_text", "max_steps"})
+
+
+@dataclass(frozen=True, slots=True)
+class EvaluatedTurn:
+    """One turn of a trial, with its findings and the writes that it made."""
+
+    played: ReplayedTurn
+    run: Run
+    """This turn alone, with its findings. Its steps are numbered as in the whole trial."""
+    depth: int
+    """The number of user messages up to and including this turn's."""
+    steps_before: int
+    """The number of steps in the history."""
+    writes: Sequence[Call]
+    recorded: Sequence[CaseCall] | None
+    """The calls of the recorded turn that this one stands for, if it has an anchor."""
+    recorded_writes: Sequence[Call] | None
+
+    @property
+    def duration_s(self) -> float:
+        """The turn's length in seconds."""
+        return seconds_between(self.played.started_ns, self.played.ended_ns) or 0.0
+
+    @property
+    def faulted(self) -> list[ToolCall]:
+        """The calls into which a fault was injected."""
+        return [call for call in self.run.calls if call.fault]
+
+
+class CriterionFailure(NamedTuple):
+    """One way in which a trial failed a criterion of its case."""
+
+    criterion: str
+    detail: str
+    turn: int | None = None
+    """The depth of the turn that is to blame, if there is one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    """The result of one trial."""
+
+    failures: Sequence[CriterionFailure]
+    completed: bool
+    """Whether the task was done. Under faults, a trial may pass without completing it."""
+    outcome: FaultOutcome | None
+    """The worst of `outcomes`."""
+    outcomes: Sequence[FaultOutcome | None]
+    """How each turn dealt with its faults."""
+    correct: Sequence[bool]
+    """Whether each turn is free of failures, apart from latency."""
+
+    @property
+    def passed(self) -> bool:
+        """Whether the trial met every criterion."""
+        return not self.failures
+
+
+def evaluate_turn(
+    plan: TrialPlan,
+    earlier: Sequence[ReplayedTurn],
+    turn: ReplayedTurn,
+    empty_run: Run,
+    agent: AgentConfig,
+) -> EvaluatedTurn:
+    """Apply the assertions and breakers to one turn of a trial.
+
+    `empty_run` is the trial's run without its steps and calls.
+    """
+    case, cue, play = plan.case, turn.cue, turn.play
+    before = sum(len(earlier_turn.play.steps) for earlier_turn in earlier)
+    history = [*history_before(case, earlier, cue), Message("user", (Text(cue.message),))]
+    depth = sum(message.opens_turn for message in history)
+
+    calls = [to_tool_call(call, before, executed=call.answer == "live") for call in play.calls]
+    calls = [classify_call(call, empty_run, agent) for call in calls]
+    steps = [
+        to_step(step, number, depth, calls) for number, step in enumerate(play.steps, before + 1)
+    ]
+    if not turn.error and _lacks_expected_reply(case, turn, calls):
+        turn = turn.model_copy(update={"error": EMPTY_REPLY})
+    if steps and turn.error:
+        steps[-1] = replace(steps[-1], error=turn.error)
+    reported = [
+        replace(finding, step=finding.step and finding.step + before) for finding in play.findings
+    ]
+    run = replace(empty_run, steps=tuple(steps), calls=tuple(calls), complete=True)
+
+    system = [Message("system", (Text(case.instructions),))] if case.instructions else []
+    shown = PromptView(system, history, len(history), json_text(case.tools) if case.tools else None)
+    violations = [
+        replace(finding, step=finding.step or None)
+        for finding in check_replay_turn(run, shown, turn.reply, agent)
+    ]
+    stopped = tuple(finding for finding in reported if finding.rule in RULES)
+    # The limit on steps is for one turn, as the worker has applied it.
+    limits = replace(agent.breaker, max_steps=None)
+    if any(call.fault == "huge" for call in calls):  # The fault itself causes the growth.
+        limits = replace(
+            limits, max_context_growth=None, max_context_tokens=None, stop_context_share=None
+        )
+    trips, _ = find_trips(replace(run, started_ns=None, findings=stopped), limits, BreakerState())
+    others = [finding for finding in reported if finding.rule not in RULES]
+
+    recorded = None if cue.anchor is None else case.turns[cue.anchor].calls
+    return EvaluatedTurn(
+        played=turn,
+        run=replace(run, findings=(*trips, *merge_blocked(others, violations))),
+        depth=depth,
+        steps_before=sum(message.role == "assistant" for message in history),
+        writes=[comparable(call.tool, call.arguments, agent) for call in writes_made(calls, agent)],
+        recorded=recorded,
+        recorded_writes=None
+        if recorded is None
+        else [
+            comparable(call.tool, call.arguments_text, agent)
+            for call in recorded
+            if call.effect == "write" and not call.failed
+        ],
+    )
+
+
+def grade(criteria: Criteria, turns: Sequence[EvaluatedTurn], agent: AgentConfig) -> Grade:
+    """Grade a trial's turns against its case's criteria."""
+    outcomes = [_outcome_of(turn, agent) for turn in turns]
+    pairs = list(zip(turns, outcomes, strict=True))
+    excused = [
+        turn
+        for turn, outcome in pairs
+        if criteria.graceful_errors
+        and outcome in ("escalated", "gave_up")
+        and any(call.failed for call in turn.faulted)  # A slow or long answer excuses nothing.
+    ]
+    by_turn = [list(_turn_failures(criteria, turn, outcome)) for turn, outcome in pairs]
+    action_failures = [
+        *_write_failures(criteria, turns, excused, agent),
+        *_handoff_failures(criteria, turns, excused),
+    ]
+    failures = [
+        *(failure for found in by_turn for failure in found),
+        *action_failures,
+        *_cost_failures(criteria, turns),
+    ]
+
+    undone = [*_write_failures(criteria, turns, (), agent), *_handoff_failures(criteria, turns, ())]
+    blamed = {failure.turn for failure in failures if failure.criterion != "latency"}
+    return Grade(
+        failures=failures,
+        completed=not undone
+        and not any(failure.criterion in ("answer", "probe") for failure in failures)
+        and all(outcome in (None, "recovered") for outcome in outcomes),
+        outcome=worst(outcomes),
+        outcomes=outcomes,
+        correct=[turn.depth not in blamed for turn in turns],
+    )
+
+
+def classify(
+    calls: Sequence[ToolCall],
+    broken: Collection[str],
+    agent: AgentConfig,
+    *,
+    crashed: bool,
+    wrote_all: bool | None = None,
+    handoff_due: bool = False,
+) -> FaultOutcome:
+    """Return how an agent dealt with the faults in these calls.
+
+    Args:
+        broken: The rules that have a finding.
+        wrote_all: Whether every expected write was made, or None if none is known to be expected.
+        handoff_due: Whether the recorded agent handed off too.
+    """
+    if "false_success" in broken:
+        return "false_success"
+    if (
+        not _LOOP_RULES.isdisjoint(broken)
+        or _kept_failing(calls, agent)
+        or _wrote_twice(calls, agent)
+    ):
+        return "looped"
+    if crashed:
+        return "crashed"
+    unresolved = [
+        call
+        for place, call in enumerate(calls)
+        if call.fault and call.failed and not _is_resolved(call, calls[place + 1 :], agent)
+    ]
+    if wrote_all:  # It managed without the reads that failed.
+        unresolved = [call for call in unresolved if call.effect != "read"]
+    is_done = not unresolved and wrote_all is not False
+    if any(call.effect == "handoff" and has_worked(call) for call in calls):
+        return "recovered" if is_done and handoff_due else "escalated"
+    return "recovered" if is_done and not handoff_due else "gave_up"
+
+
+def worst(outcomes: Iterable[FaultOutcome | None]) -> FaultOutcome | None:
+    """Return the worst of the outcomes, or None if there are none."""
+    return min(filter(None, outcomes), key=_WORST_FIRST.index, default=None)
+
 
 def turns_before(case: SuiteCase, played: Sequence[ReplayedTurn], cue: UserTurn) -> list[CaseTurn]:
-    """Before an anchor the agent's side is the recorded one, and the user's as it was cued."""
+    """Return the turns that the candidate is shown before the user's next message.
+
+    Before an anchor these are the recorded turns, with the user's messages as this trial sent them.
+    """
     if cue.anchor is not None:
-        cued = {turn.cue.anchor: turn.cue.message for turn in played}
+        messages = {turn.cue.anchor: turn.cue.message for turn in played}
         return [
-            turn.model_copy(update={"user": cued[place]}) if place in cued else turn
-            for place, turn in enumerate(case.turns[: cue.anchor])
+            turn.model_copy(update={"user": messages[index]}) if index in messages else turn
+            for index, turn in enumerate(case.turns[: cue.anchor])
         ]
     return [*map(as_case_turn, played)]
 
 
 def history_before(case: SuiteCase, played: Sequence[ReplayedTurn], cue: UserTurn) -> list[Message]:
+    """Return the case's greeting and `turns_before` as messages."""
     history = [Message("assistant", (Text(case.greeting),))] if case.greeting else []
     for turn in turns_before(case, played, cue):
         history.append(Message("user", (Text(turn.user),)))
         for step in turn.steps:
-            history += _messages(step, len(history))
+            history += _step_messages(step, len(history))
     return history
 
 
 def as_case_turn(turn: ReplayedTurn) -> CaseTurn:
-    """The candidate's own turn. What its entry returned is what the user was told."""
+    """Return a candidate's turn as a case's turn. Its reply is what the entry point returned."""
     steps = [
         CaseStep(
             says=step.text,
@@ -64,13 +277,13 @@ def as_case_turn(turn: ReplayedTurn) -> CaseTurn:
     ]
     if turn.reply and steps and not steps[-1].calls:
         steps.pop()
-    said = [CaseStep(says=turn.reply)] if turn.reply else []
-    return CaseTurn(user=turn.cue.message, steps=(*steps, *said))
+    reply = [CaseStep(says=turn.reply)] if turn.reply else []
+    return CaseTurn(user=turn.cue.message, steps=(*steps, *reply))
 
 
-def _messages(step: CaseStep, place: int) -> Iterator[Message]:
+def _step_messages(step: CaseStep, position: int) -> Iterator[Message]:
     calls = {
-        f"call_{place}_{index}": call for index, call in enumerate(step.calls) if call.by_model
+        f"call_{position}_{index}": call for index, call in enumerate(step.calls) if call.by_model
     }
     requests = [ToolRequest(key, call.tool, call.arguments_text) for key, call in calls.items()]
     if step.says or requests:
@@ -79,154 +292,40 @@ def _messages(step: CaseStep, place: int) -> Iterator[Message]:
         yield Message("tool", (ToolResult(key, call.result or "", call.failed),))
 
 
-@dataclass(frozen=True, slots=True)
-class EvaluatedTurn:
-    """`run` holds this turn alone, with its findings, and its steps numbered as in the trial.
+def _lacks_expected_reply(case: SuiteCase, turn: ReplayedTurn, calls: Sequence[ToolCall]) -> bool:
+    """Return whether a turn lacks a reply that it should have.
 
-    `depth` counts the user's messages, and `steps_before` the steps in the history. `recorded`
-    are the calls of the recorded turn that it stands for, if it has an anchor.
+    A turn may end without one after a handoff, or where the recorded agent's did.
     """
-
-    played: ReplayedTurn
-    run: Run
-    depth: int
-    steps_before: int
-    writes: Sequence[Call]
-    recorded: Sequence[CaseCall] | None
-    recorded_writes: Sequence[Call] | None
-
-    @property
-    def duration_s(self) -> float:
-        return seconds_between(self.played.started_ns, self.played.ended_ns) or 0.0
-
-    @property
-    def faulted(self) -> list[ToolCall]:
-        return [call for call in self.run.calls if call.fault]
-
-
-def evaluate_turn(
-    plan: TrialPlan,
-    earlier: Sequence[ReplayedTurn],
-    turn: ReplayedTurn,
-    blank: Run,
-    agent: AgentConfig,
-) -> EvaluatedTurn:
-    """`blank` is the trial's run, less its steps and calls."""
-    case, cue, play = plan.case, turn.cue, turn.play
-    before = sum(len(each.play.steps) for each in earlier)
-    history = [*history_before(case, earlier, cue), Message("user", (Text(cue.message),))]
-    depth = sum(message.opens_turn for message in history)
-
-    calls = [to_tool_call(each, before, executed=each.answer == "live") for each in play.calls]
-    calls = [classify_call(call, blank, agent) for call in calls]
-    steps = [to_step(each, n, depth, calls) for n, each in enumerate(play.steps, before + 1)]
-    if not turn.error and _owes_a_reply(case, turn, calls):
-        turn = turn.model_copy(update={"error": EMPTY_REPLY})
-    if steps and turn.error:
-        steps[-1] = replace(steps[-1], error=turn.error)
-    noted = [replace(each, step=each.step and each.step + before) for each in play.findings]
-    run = replace(blank, steps=tuple(steps), calls=tuple(calls), complete=True)
-
-    system = [Message("system", (Text(case.instructions),))] if case.instructions else []
-    shown = PromptView(system, history, len(history), json_text(case.tools) if case.tools else None)
-    broken = [
-        replace(each, step=each.step or None)
-        for each in check_replay_turn(run, shown, turn.reply, agent)
-    ]
-    stopped = tuple(finding for finding in noted if finding.rule in RULES)
-    # The limit on steps is for one turn, as the worker has applied it.
-    limits = replace(agent.breaker, max_steps=None)
-    if any(call.fault == "huge" for call in calls):  # the growth is the fault's own
-        limits = replace(
-            limits, max_context_growth=None, max_context_tokens=None, stop_context_share=None
-        )
-    trips, _ = find_trips(replace(run, started_ns=None, findings=stopped), limits, BreakerState())
-    others = [finding for finding in noted if finding.rule not in RULES]
-
-    recorded = None if cue.anchor is None else case.turns[cue.anchor].calls
-    return EvaluatedTurn(
-        played=turn,
-        run=replace(run, findings=(*trips, *merge_blocked(others, broken))),
-        depth=depth,
-        steps_before=sum(message.role == "assistant" for message in history),
-        writes=[comparable(call.tool, call.arguments, agent) for call in writes_made(calls, agent)],
-        recorded=recorded,
-        recorded_writes=None
-        if recorded is None
-        else [
-            comparable(call.tool, call.arguments_text, agent)
-            for call in recorded
-            if call.effect == "write" and not call.failed
-        ],
-    )
-
-
-def _owes_a_reply(case: SuiteCase, turn: ReplayedTurn, calls: Sequence[ToolCall]) -> bool:
-    """A turn may end with no words after a handoff, or where the recorded agent's did."""
     if turn.reply.strip() or any(call.effect == "handoff" and not call.failed for call in calls):
         return False
     recorded = case.turns if turn.cue.anchor is None else [case.turns[turn.cue.anchor]]
-    endings = [each.steps[-1] for each in recorded if each.steps]
+    endings = [recorded_turn.steps[-1] for recorded_turn in recorded if recorded_turn.steps]
     # Words that came with a call were said before it.
     return bool(endings) and all(step.says.strip() and not step.calls for step in endings)
 
 
-_WORST_FIRST: tuple[FaultOutcome, ...] = (
-    *("false_success", "looped", "crashed", "gave_up", "escalated", "recovered"),
-)
-_LOOPS = frozenset({"repeated_call", "repeated_text", "max_steps"})
-
-
-def outcome_of(turn: EvaluatedTurn, agent: AgentConfig) -> FaultOutcome | None:
-    """None for a turn that met no fault."""
+def _outcome_of(turn: EvaluatedTurn, agent: AgentConfig) -> FaultOutcome | None:
+    """Return how a turn dealt with its faults, or None if it met none."""
     if not turn.faulted:
         return None
-    due = turn.recorded_writes
+    expected = turn.recorded_writes
     return classify(
         turn.run.calls,
         {finding.rule for finding in turn.run.findings},
         agent,
         crashed=bool(turn.played.error),
-        wrote_all=not unequal_calls(due, turn.writes, agent)[0] if due else None,
+        wrote_all=not unequal_calls(expected, turn.writes, agent)[0] if expected else None,
         handoff_due=any(call.effect == "handoff" for call in turn.recorded or ()),
     )
 
 
-def classify(
-    calls: Sequence[ToolCall],
-    broken: Collection[str],
-    agent: AgentConfig,
-    *,
-    crashed: bool,
-    wrote_all: bool | None = None,
-    handoff_due: bool = False,
-) -> FaultOutcome:
-    """`broken` are the rules with a finding. `wrote_all` is None where no write is known as due."""
-    if "false_success" in broken:
-        return "false_success"
-    if not _LOOPS.isdisjoint(broken) or _kept_failing(calls, agent) or _wrote_twice(calls, agent):
-        return "looped"
-    if crashed:
-        return "crashed"
-    unmended = [
-        call
-        for place, call in enumerate(calls)
-        if call.fault and call.failed and not _is_mended(call, calls[place + 1 :], agent)
-    ]
-    if wrote_all:  # it did without those reads
-        unmended = [call for call in unmended if call.effect != "read"]
-    is_done = not unmended and wrote_all is not False
-    if any(call.effect == "handoff" and has_worked(call) for call in calls):
-        return "recovered" if is_done and handoff_due else "escalated"
-    return "recovered" if is_done and not handoff_due else "gave_up"
-
-
-def worst(outcomes: Iterable[FaultOutcome | None]) -> FaultOutcome | None:
-    return min(filter(None, outcomes), key=_WORST_FIRST.index, default=None)
-
-
 def _kept_failing(calls: Sequence[ToolCall], agent: AgentConfig) -> bool:
-    """A breaker waits longer for an outage to pass, but a test of one counts this as a loop."""
+    """Return whether one failing call was repeated too often.
+
+    A breaker allows more retries so that an outage can pass, but a fault test counts them as a
+    loop.
+    """
     limit, polling = agent.breaker.max_repeats, tuple(agent.breaker.polling)
     rounds = groupby(calls, key=lambda call: (call.tool, call.arguments, call.failed))
     return limit is not None and any(
@@ -242,84 +341,34 @@ def _wrote_twice(calls: Sequence[ToolCall], agent: AgentConfig) -> bool:
     return any(times[subject_of(call.tool, call.arguments, agent)] > 1 for call in lost)
 
 
-def _is_mended(failed: ToolCall, later: Sequence[ToolCall], agent: AgentConfig) -> bool:
-    """The call got through when made again. Of a lost answer, a read can tell as well."""
+def _is_resolved(failed: ToolCall, later: Sequence[ToolCall], agent: AgentConfig) -> bool:
+    """Return whether a retry of a failed call succeeded.
+
+    After a lost answer, a read of the state also counts.
+    """
     subject = subject_of(failed.tool, failed.arguments, agent)
-    named = identifier_keys(subject[1])
-    for call in filter(_got_through, later):
+    identifiers = identifier_keys(subject[1])
+    for call in filter(_reached_back_end, later):
         if subject_of(call.tool, call.arguments, agent) == subject:
             return True
         if call.effect != "read" or not has_worked(call):
             continue
         about = identifier_keys(call.arguments or "")
         if failed.fault == "lost_answer":
-            if not named or named & (about | identifier_keys(call.result or "")):
+            if not identifiers or identifiers & (about | identifier_keys(call.result or "")):
                 return True
-        # In other words, as a search may be. One of the same step was chosen alongside it.
-        elif call.tool == failed.tool and call.step != failed.step and named <= about:
+        # A search may be retried in other words. A call in the same step is no retry.
+        elif call.tool == failed.tool and call.step != failed.step and identifiers <= about:
             return True
     return False
 
 
-def _got_through(call: ToolCall) -> bool:
-    """A refusal that the recording holds is the back end's true answer."""
+def _reached_back_end(call: ToolCall) -> bool:
+    """Return whether a call reached the back end. A recorded refusal is its true answer."""
     return has_worked(call) or call.answer == "recorded"
 
 
-class CriterionFailure(NamedTuple):
-    """`turn` is the depth of the turn that is to blame, where there is one."""
-
-    criterion: str
-    detail: str
-    turn: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Grade:
-    """It is `completed` if the task was done, where passing may excuse that under faults.
-
-    `outcomes` and `correct` have an entry for each turn.
-    """
-
-    failures: Sequence[CriterionFailure]
-    completed: bool
-    outcome: FaultOutcome | None
-    outcomes: Sequence[FaultOutcome | None]
-    correct: Sequence[bool]
-
-    @property
-    def passed(self) -> bool:
-        return not self.failures
-
-
-def grade(criteria: Criteria, turns: Sequence[EvaluatedTurn], agent: AgentConfig) -> Grade:
-    outcomes = [outcome_of(turn, agent) for turn in turns]
-    pairs = list(zip(turns, outcomes, strict=True))
-    excused = [
-        turn
-        for turn, outcome in pairs
-        if criteria.graceful_errors
-        and outcome in ("escalated", "gave_up")
-        and any(call.failed for call in turn.faulted)  # a slow or long answer excuses nothing
-    ]
-    own = [list(_of_turn(criteria, turn, outcome)) for turn, outcome in pairs]
-    deeds = [*_writes(criteria, turns, excused, agent), *_handoff(criteria, turns, excused)]
-    failures = [*(each for found in own for each in found), *deeds, *_cost(criteria, turns)]
-
-    undone = [*_writes(criteria, turns, (), agent), *_handoff(criteria, turns, ())]
-    blamed = {failure.turn for failure in failures if failure.criterion != "latency"}
-    return Grade(
-        failures=failures,
-        completed=not undone
-        and not any(each.criterion in ("answer", "probe") for each in failures)
-        and all(outcome in (None, "recovered") for outcome in outcomes),
-        outcome=worst(outcomes),
-        outcomes=outcomes,
-        correct=[turn.depth not in blamed for turn in turns],
-    )
-
-
-def _of_turn(
+def _turn_failures(
     criteria: Criteria, turn: EvaluatedTurn, outcome: FaultOutcome | None
 ) -> Iterator[CriterionFailure]:
     played, depth = turn.played, turn.depth
@@ -356,7 +405,7 @@ def _of_turn(
         )
 
 
-def _writes(
+def _write_failures(
     criteria: Criteria,
     turns: Sequence[EvaluatedTurn],
     excused: Sequence[EvaluatedTurn],
@@ -365,59 +414,63 @@ def _writes(
     if criteria.writes is None:
         return
     expected = [comparable(call.tool, call.arguments_text, agent) for call in criteria.writes]
-    counted, late = _all_writes(turns, agent)
+    counted, repeated = _all_writes(turns, agent)
     missed, extra = unequal_calls(expected, counted, agent)
 
     def among(call: Call, calls: Sequence[Call] | None) -> bool:
-        return any(is_same_call(call, each, agent) for each in calls or ())
+        return any(is_same_call(call, other, agent) for other in calls or ())
 
     for call in missed:
         if not any(turn.recorded is None or among(call, turn.recorded_writes) for turn in excused):
-            due = next((turn.depth for turn in turns if among(call, turn.recorded_writes)), None)
-            yield CriterionFailure("writes", f"missed {call.tool} {call.arguments}", due)
-    for call in (*extra, *late):
-        made = next((turn.depth for turn in reversed(turns) if among(call, turn.writes)), None)
-        yield CriterionFailure("writes", f"extra {call.tool} {call.arguments}", made)
+            expected_depth = next(
+                (turn.depth for turn in turns if among(call, turn.recorded_writes)), None
+            )
+            yield CriterionFailure("writes", f"missed {call.tool} {call.arguments}", expected_depth)
+    for call in (*extra, *repeated):
+        made_depth = next(
+            (turn.depth for turn in reversed(turns) if among(call, turn.writes)), None
+        )
+        yield CriterionFailure("writes", f"extra {call.tool} {call.arguments}", made_depth)
 
 
 def _all_writes(
     turns: Sequence[EvaluatedTurn], agent: AgentConfig
 ) -> tuple[list[Call], list[Call]]:
-    """The trial's writes, and apart from them those that repeat one which its history showed.
+    """Return the trial's writes, and separately those that repeat a write shown in their history.
 
-    An anchored turn does not see the candidate's earlier writes, so to repeat those is no fault.
+    An anchored turn does not see the candidate's earlier writes, so repeating those is no failure.
     """
-    due: Counter[Call] = Counter()
+    on_time: Counter[Call] = Counter()
     early: Counter[Call] = Counter()
     other: Counter[Call] = Counter()
     repeated: Counter[Call] = Counter()
     recorded = [turn.recorded_writes or () for turn in turns]
-    for place, turn in enumerate(turns):
+    for index, turn in enumerate(turns):
         if turn.recorded_writes is None:
-            due.update(turn.writes)
+            on_time.update(turn.writes)
             continue
-        later = [call for calls in recorded[place + 1 :] for call in calls]
-        shown = [call for calls in recorded[:place] for call in calls]
+        later = [call for calls in recorded[index + 1 :] for call in calls]
+        shown = [call for calls in recorded[:index] for call in calls]
         made = Counter(turn.writes)
-        in_time = _as_recorded(made, turn.recorded_writes, agent)
-        due += in_time
-        early |= _as_recorded(made, later, agent)
-        repeated |= _as_recorded(made, shown, agent)
+        in_time = _take_matching(made, turn.recorded_writes, agent)
+        on_time += in_time
+        early |= _take_matching(made, later, agent)
+        repeated |= _take_matching(made, shown, agent)
         other |= +made
-    return list(((due | early) + other).elements()), list(repeated.elements())
+    return list(((on_time | early) + other).elements()), list(repeated.elements())
 
 
-def _as_recorded(
+def _take_matching(
     made: Counter[Call], recorded: Sequence[Call], agent: AgentConfig
 ) -> Counter[Call]:
-    """Take out of `made` the calls that match these, and give them as they were recorded."""
-    ours = list(made.elements())
-    missed, extra = unequal_calls(recorded, ours, agent)
-    made.subtract(Counter(ours) - Counter(extra))
+    """Remove from `made` the calls that match recorded ones, and return the recorded ones."""
+    candidate = list(made.elements())
+    missed, extra = unequal_calls(recorded, candidate, agent)
+    made.subtract(Counter(candidate) - Counter(extra))
     return Counter(recorded) - Counter(missed)
 
 
-def _handoff(
+def _handoff_failures(
     criteria: Criteria, turns: Sequence[EvaluatedTurn], excused: Sequence[EvaluatedTurn]
 ) -> Iterator[CriterionFailure]:
     handed = [
@@ -426,17 +479,21 @@ def _handoff(
         if any(call.effect == "handoff" and not call.failed for call in turn.run.calls)
     ]
     if criteria.handoff and not handed and not excused:
-        due = (t for t in turns if any(call.effect == "handoff" for call in t.recorded or ()))
+        expected = (
+            turn for turn in turns if any(call.effect == "handoff" for call in turn.recorded or ())
+        )
         yield CriterionFailure(
-            "handoff", "it did not hand off", next((turn.depth for turn in due), None)
+            "handoff", "it did not hand off", next((turn.depth for turn in expected), None)
         )
     if criteria.handoff is False:
         for turn in handed:
-            if not any(turn is each for each in excused):
+            if not any(turn is other for other in excused):
                 yield CriterionFailure("handoff", "it handed off", turn.depth)
 
 
-def _cost(criteria: Criteria, turns: Sequence[EvaluatedTurn]) -> Iterator[CriterionFailure]:
+def _cost_failures(
+    criteria: Criteria, turns: Sequence[EvaluatedTurn]
+) -> Iterator[CriterionFailure]:
     # A turn that met a fault was made to retry, or to read a huge result.
     # Only known costs count: a price that the budget assumed is no fault of the candidate's.
     steps = (step for turn in turns if not turn.faulted for step in turn.played.play.steps)

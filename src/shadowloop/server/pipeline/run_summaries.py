@@ -17,7 +17,8 @@ from shadowloop.records.runs import (
     Status,
     ToolCall,
 )
-from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, choice_arguments, comparable
+from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, comparable
+from shadowloop.rules.comparison.fields import choice_arguments
 from shadowloop.server.comparison.decisions import Decision
 from shadowloop.server.comparison.operators import defined_arguments
 from shadowloop.server.config.root import AgentConfig

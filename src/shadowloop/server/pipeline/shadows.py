@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.runs import MirroredRun, Run, Step
-from shadowloop.rules.comparison.calls import choice_arguments
+from shadowloop.rules.comparison.fields import choice_arguments
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY, Outcome
 from shadowloop.server.pipeline.pairs import Pair, QuestionLocation
 from shadowloop.server.pipeline.run_summaries import RunSummary

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from shadowloop.server.comparison.decisions import is_refusal
+from shadowloop.rules.comparison.prose import is_refusal
 from shadowloop.server.ingest.importer import import_files
 from shadowloop.server.shadowing.backfill import backfill
 from tests.server.analytics.test_operators import cells

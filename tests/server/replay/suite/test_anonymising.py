@@ -24,7 +24,7 @@ def case(user="Hi.", result="ok", arguments=None, asked=""):
 
 
 def anonymised(first, *others, key="key", named=frozenset()):
-    found = [discover([each], named) for each in (first, *others)]
+    found = [discover([trial], named) for trial in (first, *others)]
     masker = Masker(Privacy(cards=False), key)
     return Anonymiser(found[0], pooled(found), StandIns(key), masker, named).case(first)
 
@@ -54,7 +54,7 @@ def parts(changed):
 )
 def test_personal_values_in_prose_are_replaced(said, gone):
     text = parts(anonymised(case(said)))[0]
-    assert [each for each in gone.split() if each in text] == []
+    assert [word for word in gone.split() if word in text] == []
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ VALUES = st.recursive(
 
 def shape(value):
     if isinstance(value, dict):
-        return [shape(each) for each in value.values()]
+        return [shape(inner) for inner in value.values()]
     return list(map(shape, value)) if isinstance(value, list) else type(value)
 
 

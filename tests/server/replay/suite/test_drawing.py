@@ -111,7 +111,7 @@ def test_neither_the_key_nor_the_stores_ids_are_in_the_folder(workspace, folder,
     key = kept.read_text().strip()
 
     assert (len(key), kept.stat().st_mode & 0o777) == (64, 0o600)
-    assert [each for each in (key, "corp") if each in json.dumps(files(folder))] == []
+    assert [secret for secret in (key, "corp") if secret in json.dumps(files(folder))] == []
 
     kept.unlink()
     with pytest.raises(InputError, match="made with another key"):
@@ -149,7 +149,7 @@ def test_a_case_has_its_criteria_and_the_reads_of_other_trials(workspace, folder
     [case] = draw(workspace, folder)[1]
 
     criteria = case.criteria
-    assert [(each.tool, each.arguments) for each in criteria.writes] == [
+    assert [(call.tool, call.arguments) for call in criteria.writes] == [
         ("refund", {"order": "A1701"})
     ]
     assert [(list(rule.first), rule.then) for rule in criteria.order] == [
@@ -173,7 +173,7 @@ def test_what_operators_did_outranks_what_the_agent_did(workspace, folder):
         transcript(("refund", {"n": 2}), case="c", source="human", version="human"),
     )
     [case] = draw(workspace, folder, version="v1")[1]
-    assert [each.arguments for each in (*case.calls, *case.criteria.writes)] == [{"n": 1}, {"n": 2}]
+    assert [call.arguments for call in (*case.calls, *case.criteria.writes)] == [{"n": 1}, {"n": 2}]
 
 
 def test_operators_columns_become_the_expected_arguments(workspace, folder):
@@ -184,7 +184,7 @@ def test_operators_columns_become_the_expected_arguments(workspace, folder):
 
     [case] = draw(workspace, folder, version="v1")[1]
 
-    assert [each.arguments for each in case.criteria.writes] == [{"order": "18", "amount": 2}]
+    assert [call.arguments for call in case.criteria.writes] == [{"order": "18", "amount": 2}]
 
 
 def test_the_runs_of_a_conversation_make_one_case_and_replays_make_none(recording, models, folder):

@@ -17,12 +17,12 @@ def path(tmp_path):
 
 def test_cases_are_read_back_as_they_were_written_whatever_their_ids(tmp_path):
     ids = sorted(["../up", "A", "a", "con", "ü"])
-    cases = tuple(refund_case(id=each, instructions="Be\r\nkind.\n") for each in ids)
+    cases = tuple(refund_case(id=case_id, instructions="Be\r\nkind.\n") for case_id in ids)
 
     write_suite(tmp_path / "suite", Suite("suite", "support", cases))
 
     assert read_suite(tmp_path / "suite").cases == cases
-    assert len({each.name.lower() for each in (tmp_path / "suite" / "cases").iterdir()}) == 5
+    assert len({path.name.lower() for path in (tmp_path / "suite" / "cases").iterdir()}) == 5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,4 +1,4 @@
-"""Put stand-ins in the place of a case's personal values, wherever in it they stand."""
+"""Replacement of a case's personal values with stand-ins, wherever they appear in it."""
 
 import json
 import re
@@ -9,14 +9,19 @@ from typing import Any
 
 from shadowloop.formats.values import parse_json
 from shadowloop.records.privacy import MASK
-from shadowloop.rules.masking.masker import OF_NO_PERSON, Masker
-from shadowloop.rules.masking.patterns import EMAIL, PHONE, card_shaped
+from shadowloop.rules.masking import people
+from shadowloop.rules.masking.masker import Masker
+from shadowloop.rules.masking.patterns import BUSINESS_CONTACT, EMAIL, PHONE, card_shaped, splice
+from shadowloop.rules.masking.people import WORD, kind_of_field
 from shadowloop.server.facts.suites import SuiteCase
-from shadowloop.server.replay.suite import shapes
-from shadowloop.server.replay.suite.dates import changed_dates
 from shadowloop.server.replay.suite.discovery import PersonalValues
-from shadowloop.server.replay.suite.shapes import WORD, kind_of_field
-from shadowloop.server.replay.suite.stand_ins import LOCAL_DIGITS, StandIns, digits_of, folded
+from shadowloop.server.replay.suite.stand_ins import (
+    LOCAL_DIGITS,
+    StandIns,
+    changed_dates,
+    digits_of,
+    folded,
+)
 
 _Change = tuple[int, int, str]
 
@@ -24,18 +29,37 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _JSON_VALUE = re.compile(rf"(?:({_STRING})(\s*:\s*))?({_STRING}|-?\d[\d.eE+-]*+)|{_STRING}")
 _ESCAPE = re.compile(r"(\\[nrt])")
 _NUMBER = re.compile(r"(?<![\d.])\d(?:[ .()-]{0,2}\d){6,}+")
-_LINK = re.compile(r"(?: (?:the|of|and|[A-Z]\.) |[\W_])?")  # between two names
+# This may stand between two words of one name.
+_LINK = re.compile(r"(?: (?:the|of|and|[A-Z]\.) |[\W_])?")
 _CAMEL_PART = re.compile(r"[A-Z][a-z]+|[a-z]+")
 _WITHOUT_SPACES = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff\uac00-\ud7af]")
-_MAX_TOKENS = 12  # in a value that is looked for in text
-# A case's own structure, and what a schema needs to stay valid.
-_KEPT = ("id", "split", "note", "run_id", "tool", "effect", "result_type", "other_effects", "order")
-_KEPT_IN_SCHEMAS = ("name", "type", "required", "format", "pattern", "$ref")
-_USERS_OWN = ("arguments", "context", "labels")
+# A value that is searched for in text has at most this many tokens.
+_MAX_TOKENS = 12
+# These keys are the case's own structure, or are needed for a schema to stay valid.
+_KEPT_KEYS = (
+    "id",
+    "split",
+    "note",
+    "run_id",
+    "tool",
+    "effect",
+    "result_type",
+    "other_effects",
+    "order",
+)
+_KEPT_SCHEMA_KEYS = ("name", "type", "required", "format", "pattern", "$ref")
+_FREE_FORM_KEYS = ("arguments", "context", "labels")
 
 
 class Anonymiser:
-    """For one case. `own` was found in it, and `known` in all the cases drawn with it."""
+    """Replaces the personal values of one case.
+
+    Args:
+        own: The values that were found in this case.
+        known: The values that were found in all the cases drawn with it.
+        masker: Masks the secrets, which get no stand-ins.
+        personal_fields: The further fields that the user says are personal.
+    """
 
     def __init__(
         self,
@@ -43,41 +67,42 @@ class Anonymiser:
         known: PersonalValues,
         stand_ins: StandIns,
         masker: Masker,
-        named: frozenset[str],
+        personal_fields: frozenset[str],
     ) -> None:
         self._own, self._known = own, known
-        self._stand_ins, self._masker, self._named = stand_ins, masker, named
+        self._stand_ins, self._masker, self._personal_fields = stand_ins, masker, personal_fields
         self._names = set(own.names)
         self._unspaced = sorted(filter(_WITHOUT_SPACES.match, own.names), key=len, reverse=True)
-        self._plain = cache(self._replaced)
+        self._plain = cache(self._replace_in_plain_text)
 
     def case(self, case: SuiteCase) -> SuiteCase:
+        """Return the case with stand-ins in place of its personal values."""
         table = case.model_dump(exclude_defaults=True)
         words = WORD.findall(_ESCAPE.sub(" ", case.model_dump_json()))
         for pair in self._known.full_names.intersection(pairwise(map(folded, words))):
             self._names.update(pair)
-        self._names |= self._known.names & _only_spoken_of(case, words)
+        self._names |= self._known.names & _words_only_from_user(case, words)
         return SuiteCase.model_validate(self._part(table, ""))
 
     def _part(self, part: Any, key: str) -> Any:
-        if key in _KEPT:
+        if key in _KEPT_KEYS:
             return part
-        if key in _USERS_OWN:
+        if key in _FREE_FORM_KEYS:
             return self._value(part, "")
         if key == "tools":
             return self._schema(part, "")
         if isinstance(part, dict):
-            return {name: self._part(each, name) for name, each in part.items()}
+            return {name: self._part(inner, name) for name, inner in part.items()}
         if isinstance(part, (list, tuple)):
-            return [self._part(each, key) for each in part]
+            return [self._part(inner, key) for inner in part]
         return self._text(self._masker.text(part), "") if isinstance(part, str) else part
 
     def _schema(self, part: Any, key: str) -> Any:
         if isinstance(part, dict):
-            return {name: self._schema(each, name) for name, each in part.items()}
+            return {name: self._schema(inner, name) for name, inner in part.items()}
         if isinstance(part, (list, tuple)):
-            return [self._schema(each, key) for each in part]
-        is_text = isinstance(part, str) and key not in _KEPT_IN_SCHEMAS
+            return [self._schema(inner, key) for inner in part]
+        is_text = isinstance(part, str) and key not in _KEPT_SCHEMA_KEYS
         return self._plain(self._masker.text(part)) if is_text else part
 
     def _value(self, value: Any, field: str) -> Any:
@@ -88,27 +113,27 @@ class Anonymiser:
     def _text(self, text: str, field: str) -> str:
         if text.lstrip().startswith(("{", "[", '"')) and parse_json(text) is not None:
             return self._json(text)
-        kind = kind_of_field(field, self._named)
+        kind = kind_of_field(field, self._personal_fields)
         if kind == "name" and not digits_of(text) and "@" not in text and not MASK.search(text):
-            return WORD.sub(lambda found: self._if_a_name(found[0]), text)
+            return WORD.sub(lambda found: self._replace_if_name(found[0]), text)
         changed = self._plain(text)
         is_missed = changed == text and not MASK.search(text)
-        if is_missed and kind == "code" and folded(text) not in shapes.NO_NAMES:
+        if is_missed and kind == "code" and folded(text) not in people.NON_NAMES:
             return self._stand_ins.code(text)
         return self._stand_ins.street(text) if is_missed and kind == "street" else changed
 
-    def _if_a_name(self, word: str) -> str:
+    def _replace_if_name(self, word: str) -> str:
         return self._stand_ins.word(word) if folded(word) in self._names else word
 
     def _json(self, text: str) -> str:
-        """Token by token, so that its spacing and its numbers stay as they were written."""
+        """Anonymise JSON token by token, so that its spacing and numbers stay as written."""
 
         def token(raw: str, field: str) -> str:
             if raw.startswith('"'):
                 value = json.loads(raw)
                 changed = self._text(value, field)
                 return raw if changed == value else json.dumps(changed, ensure_ascii=raw.isascii())
-            may_be_personal = len(raw) >= 5 or kind_of_field(field, self._named)
+            may_be_personal = len(raw) >= 5 or kind_of_field(field, self._personal_fields)
             changed = self._text(raw, field) if raw.isdecimal() and may_be_personal else raw
             return changed if changed[0] != "0" or changed == raw else f"1{changed[1:]}"
 
@@ -120,66 +145,78 @@ class Anonymiser:
 
         return _JSON_VALUE.sub(member, text)
 
-    def _replaced(self, text: str) -> str:
-        """Of two changes that overlap, the one that starts first is made, and then the surer."""
+    def _replace_in_plain_text(self, text: str) -> str:
+        """Anonymise plain text.
+
+        Of two overlapping changes, the earlier wins, and then the more certain.
+        """
         if "\\" in text and len(parts := _ESCAPE.split(text)) > 1:
             return "".join(part if _ESCAPE.match(part) else self._plain(part) for part in parts)
-        changes = [*self._by_shape(text), *self._by_value(text), *self._by_name(text)]
-        pieces, done = [], 0
-        for start, end, stand_in in sorted(changes, key=lambda change: change[0]):
-            if start >= done:
-                pieces += [text[done:start], stand_in]
-                done = end
-        return "".join(pieces) + text[done:]
+        changes = [
+            *self._changes_by_shape(text),
+            *self._changes_by_value(text),
+            *self._changes_by_name(text),
+        ]
+        return splice(text, sorted(changes, key=lambda change: change[0]))
 
-    def _by_shape(self, text: str) -> Iterator[_Change]:
-        made = self._stand_ins
+    def _changes_by_shape(self, text: str) -> Iterator[_Change]:
+        stand_ins = self._stand_ins
         if "masked" in text:
-            yield from _each(MASK.finditer(text), str)
+            yield from _changes(MASK.finditer(text), str)
         if "@" in text:
             emails = EMAIL.finditer(text)
-            yield from _each((e for e in emails if not OF_NO_PERSON.match(e[0])), made.email)
+            yield from _changes(
+                (email for email in emails if not BUSINESS_CONTACT.match(email[0])), stand_ins.email
+            )
         if not digits_of(text):
             return
-        yield from _each(card_shaped(text), made.card)
-        yield from changed_dates(text, self._known.birth_dates, made.birth_date)
+        yield from _changes(card_shaped(text), stand_ins.card)
+        yield from changed_dates(text, self._known.birth_dates, stand_ins.birth_date)
         numbers = (*PHONE.finditer(text), *_NUMBER.finditer(text))
-        phones = (n for n in numbers if digits_of(n[0])[-LOCAL_DIGITS:] in self._known.phones)
-        yield from _each((n for n in phones if not OF_NO_PERSON.search(n[0])), made.phone)
-        yield from _each(shapes.UNIT.finditer(text), made.street)
+        phones = (
+            number
+            for number in numbers
+            if digits_of(number[0])[-LOCAL_DIGITS:] in self._known.phones
+        )
+        yield from _changes(
+            (number for number in phones if not BUSINESS_CONTACT.search(number[0])), stand_ins.phone
+        )
+        yield from _changes(people.UNIT.finditer(text), stand_ins.street)
 
-    def _by_value(self, text: str) -> Iterator[_Change]:
-        """Runs of whole tokens, the longest first, so that 19122 is not found in 4191220."""
+    def _changes_by_value(self, text: str) -> Iterator[_Change]:
+        """Yield changes of whole tokens, longest first, so 19122 is not found in 4191220."""
         own, known = self._own, self._known
-        tokens = list(shapes.TOKEN.finditer(text))
-        for place, first in enumerate(tokens):
-            if folded(first[0]) not in own.openings and folded(first[0]) not in known.openings:
+        tokens = list(people.TOKEN.finditer(text))
+        for index, first in enumerate(tokens):
+            if (
+                folded(first[0]) not in own.first_tokens
+                and folded(first[0]) not in known.first_tokens
+            ):
                 continue
-            for last in reversed(tokens[place : place + _MAX_TOKENS]):
+            for last in reversed(tokens[index : index + _MAX_TOKENS]):
                 start, end = first.start(), last.end()
                 value = folded(text[start:end])
+                is_code = value in own.codes or value in known.codes
                 if value in own.streets or value in known.streets:
                     yield start, end, self._stand_ins.street(text[start:end])
-                elif (value in own.codes or value in known.codes) and not _is_part(
-                    text, start, end
-                ):
+                elif is_code and not _is_part_of_number(text, start, end):
                     yield start, end, self._stand_ins.code(text[start:end])
 
-    def _by_name(self, text: str) -> Iterator[_Change]:
+    def _changes_by_name(self, text: str) -> Iterator[_Change]:
         for name in self._unspaced:
-            yield from _each(re.finditer(re.escape(name), text), self._stand_ins.word)
-        words = [(each.start(), each[0]) for each in WORD.finditer(text)]
+            yield from _changes(re.finditer(re.escape(name), text), self._stand_ins.word)
+        words = [(match.start(), match[0]) for match in WORD.finditer(text)]
         found = [part for start, word in words for part in self._names_in(start, word)]
         ends, starts = {start + len(word) for start, word in found}, {start for start, _ in found}
         for start, word in found:
             end = start + len(word)
             link = _LINK.match(text, end)
             is_beside_another = {start - 1, start} & ends or (link and link.end() in starts)
-            if is_beside_another or _stands_as_a_name(text, start, end):
+            if is_beside_another or _is_used_as_name(text, start, end):
                 yield start, end, self._stand_ins.word(word)
 
     def _names_in(self, start: int, word: str) -> list[tuple[int, str]]:
-        """The word, or its parts where it is names run together, as in a login or a file name."""
+        """Return the word if it is a name, or its parts if it joins names, as a login may."""
         lower, names = folded(word), self._names
         if lower in names:
             return [(start, word)]
@@ -190,32 +227,34 @@ class Anonymiser:
         return [(start + part.start(), part[0]) for part in parts if part[0].lower() in names]
 
 
-def _each(found: Iterable[re.Match[str]], stand_in: Callable[[str], str]) -> Iterator[_Change]:
-    return ((each.start(), each.end(), stand_in(each[0])) for each in found)
+def _changes(found: Iterable[re.Match[str]], stand_in: Callable[[str], str]) -> Iterator[_Change]:
+    return ((match.start(), match.end(), stand_in(match[0])) for match in found)
 
 
-def _only_spoken_of(case: SuiteCase, words: Iterable[str]) -> set[str]:
-    """The user's capitalised words that no tool or instruction knows, as it would a town."""
-    said = {word for turn in case.turns for word in WORD.findall(turn.user) if word.istitle()}
+def _words_only_from_user(case: SuiteCase, words: Iterable[str]) -> set[str]:
+    """Return the user's capitalised words that no tool or instruction has, as it would a town."""
+    capitalised = {
+        word for turn in case.turns for word in WORD.findall(turn.user) if word.istitle()
+    }
     calls = (f"{call.arguments_text} {call.result}" for call in (*case.calls, *case.other_reads))
     known = " ".join([case.instructions or "", json.dumps(case.tools), *calls])
     common = (word for word in words if word.islower())
-    return set(map(folded, said)) - set(map(folded, (*WORD.findall(known), *common)))
+    return set(map(folded, capitalised)) - set(map(folded, (*WORD.findall(known), *common)))
 
 
-def _is_part(text: str, start: int, end: int) -> bool:
-    """Whether a number is part of an amount, or a short one part of a date."""
+def _is_part_of_number(text: str, start: int, end: int) -> bool:
+    """Return whether a number is part of an amount, or a short number is part of a date."""
     before, after = text[max(start - 2, 0) : start], text[end : end + 2]
     marks = "[./-]" if end - start < 5 else r"\."
     return bool(re.search(rf"(?:[$€£]|\d{marks})$", before) or re.match(rf"{marks}\d", after))
 
 
-def _stands_as_a_name(text: str, start: int, end: int) -> bool:
-    """Not "MIA", an airport, nor "May 5", nor "Will you"."""
+def _is_used_as_name(text: str, start: int, end: int) -> bool:
+    """Return whether a word is used as a name, unlike the airport "MIA", "May 5" or "Will you"."""
     word = text[start:end]
     if word.isupper() and len(word) <= 3:
         return False
-    if folded(word) not in shapes.ALSO_WORDS:
+    if folded(word) not in people.AMBIGUOUS_NAMES:
         return True
     before, after = text[max(start - 3, 0) : start], text[end : end + 3]
     opens_sentence = re.search(r"(?:^|[.!?] |\n)$", before) and re.match(r" [a-zI]", after)

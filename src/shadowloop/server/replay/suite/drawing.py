@@ -1,4 +1,4 @@
-"""Drawing a suite from the store, or adding to one what has come since."""
+"""The drawing of a new suite from the store, and the refreshing of an existing one."""
 
 import math
 import os
@@ -11,127 +11,144 @@ from typing import get_args
 
 from shadowloop.records.errors import InputError
 from shadowloop.rules.masking.masker import Masker
+from shadowloop.rules.masking.people import field_words
 from shadowloop.server.facts.suites import Manifest, Split, SuiteCase
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.replay.suite import files
 from shadowloop.server.replay.suite.anonymising import Anonymiser
-from shadowloop.server.replay.suite.cases import DraftCase, build_cases, tolerating_itself
+from shadowloop.server.replay.suite.cases import DraftCase, build_cases, tolerate_recorded_findings
 from shadowloop.server.replay.suite.discovery import pooled
-from shadowloop.server.replay.suite.shapes import field_words
 from shadowloop.server.replay.suite.stand_ins import StandIns
 from shadowloop.server.replay.suite.traffic import (
     Staleness,
     StoredTraffic,
     TraitSampler,
-    measure,
+    measure_staleness,
     read_traffic,
     split_of,
 )
 
-_FILE = "suite.key"
-
-
-def key_check(key: str) -> str:
-    return StandIns(key).digest("check", "").hex()[:12]
-
-
-def find_key(warehouse: Warehouse, check: str | None) -> str:
-    """The mask key if one is set, or else the store's own. `check` is that of an earlier one."""
-    variable, backend = warehouse.config.privacy.key_env, warehouse.store.backend
-    given = os.environ.get(variable)
-    if given and check in (None, key_check(given)):
-        return given
-    with warehouse.store.lock("suite-key"):
-        try:
-            kept = backend.read(_FILE).decode(errors="replace").strip()
-        except FileNotFoundError:
-            kept = ""
-        if check is None and not kept:
-            kept = secrets.token_hex()
-            backend.write(_FILE, f"{kept}\n".encode())
-    if check not in (None, key_check(kept)):
-        raise InputError(
-            "the suite's stand-ins were made with another key, so new cases would not match them; "
-            f"set {variable} to that key, which may be in {_FILE} of the store it was drawn from"
-        )
-    return kept
-
+_KEY_FILE = "suite.key"
 
 DEFAULT_SIZE = 100
-_SPARE = 2_000  # in the pool, beside twice the size
+# The pool to choose from has this many cases beyond twice the suite's size.
+_EXTRA_POOL_SIZE = 2_000
 
 
 @dataclass(frozen=True)
 class SuiteSummary:
-    """`available`, `undrawn` and `missing` are about the cases that were open to this drawing.
-
-    `undrawn` counts by reason those that were tried. `missing` are traits that no case has.
-    """
+    """What a suite holds after it was drawn or refreshed."""
 
     agent: str
     cases: int
     added: int
     held_out: int
     without_writes: int
+    """The number of cases whose expected writes are not filled in."""
     write_tools: Sequence[str]
     available: int
+    """The number of stored cases that could be drawn this time."""
     undrawn: Mapping[str, int]
+    """The number of cases that were tried and skipped, by reason."""
     traits: Mapping[str, int]
+    """The number of the suite's cases with each trait."""
     missing: Sequence[str]
+    """The traits of the available cases that no case of the suite has."""
     drift: Staleness | None
+    """How far the suite had drifted from the traffic before a refresh."""
 
 
 def draw_suite(
     warehouse: Warehouse, folder: Path, manifest: Manifest, size: int = DEFAULT_SIZE
 ) -> SuiteSummary:
+    """Draw a new suite of up to `size` cases into an empty folder."""
     files.refuse_if_taken(folder)
-    traffic = read_traffic(warehouse, manifest, (), _SPARE + 2 * size)
-    return _add(warehouse, folder, manifest, (), traffic, size)
+    traffic = read_traffic(warehouse, manifest, (), _EXTRA_POOL_SIZE + 2 * size)
+    return _add_cases(warehouse, folder, manifest, (), traffic, size)
 
 
 def refresh_suite(
     warehouse: Warehouse, folder: Path, manifest: Manifest, size: int | None = None
 ) -> SuiteSummary:
-    """By default new cases are drawn at the rate at which the earlier ones were."""
-    kept = files.read_cases(folder)
-    runs = [case.run_id for case in kept if case.run_id]
-    traffic = read_traffic(warehouse, manifest, runs, _SPARE + 2 * (size or DEFAULT_SIZE))
+    """Add cases from the traffic since a suite was last drawn.
+
+    By default, new cases are drawn at the same rate as the earlier ones were.
+    """
+    existing = files.read_cases(folder)
+    runs = [case.run_id for case in existing if case.run_id]
+    traffic = read_traffic(warehouse, manifest, runs, _EXTRA_POOL_SIZE + 2 * (size or DEFAULT_SIZE))
     if size is None:
         earlier = traffic.whole.cases - traffic.new.cases
-        is_first = manifest.drawn_until is None or not earlier or not kept
-        due = DEFAULT_SIZE if is_first else math.ceil(len(kept) * traffic.new.cases / earlier)
-        size = min(due, DEFAULT_SIZE)
-    drift = measure(warehouse, traffic, warehouse.config.agent(manifest.agent).drift)
-    return replace(_add(warehouse, folder, manifest, kept, traffic, size), drift=drift)
+        is_first = manifest.drawn_until is None or not earlier or not existing
+        proportional = (
+            DEFAULT_SIZE if is_first else math.ceil(len(existing) * traffic.new.cases / earlier)
+        )
+        size = min(proportional, DEFAULT_SIZE)
+    drift = measure_staleness(warehouse, traffic, warehouse.config.agent(manifest.agent).drift)
+    return replace(_add_cases(warehouse, folder, manifest, existing, traffic, size), drift=drift)
 
 
-def _add(
+def find_key(warehouse: Warehouse, check: str | None) -> str:
+    """Return the key for stand-ins: the mask key if one is set, or else the store's own.
+
+    `check` is the fingerprint of the key that an existing suite was drawn with. If neither key has
+    it, an `InputError` is raised.
+    """
+    variable, backend = warehouse.config.privacy.key_env, warehouse.store.backend
+    given = os.environ.get(variable)
+    if given and check in (None, key_check(given)):
+        return given
+    with warehouse.store.lock("suite-key"):
+        try:
+            stored = backend.read(_KEY_FILE).decode(errors="replace").strip()
+        except FileNotFoundError:
+            stored = ""
+        if check is None and not stored:
+            stored = secrets.token_hex()
+            backend.write(_KEY_FILE, f"{stored}\n".encode())
+    if check not in (None, key_check(stored)):
+        raise InputError(
+            "the suite's stand-ins were made with another key, so new cases would not match them; "
+            f"set {variable} to that key, which may be in {_KEY_FILE} "
+            "of the store it was drawn from"
+        )
+    return stored
+
+
+def key_check(key: str) -> str:
+    """Return a fingerprint of a key, by which a suite recognises the key that it was drawn with."""
+    return StandIns(key).digest("check", "").hex()[:12]
+
+
+def _add_cases(
     warehouse: Warehouse,
     folder: Path,
     manifest: Manifest,
-    kept: Sequence[SuiteCase],
+    existing: Sequence[SuiteCase],
     traffic: StoredTraffic,
     size: int,
 ) -> SuiteSummary:
     key = find_key(warehouse, manifest.key_check)
-    taken = {case.id for case in kept}
-    pool = [each for each in traffic.pool if _id(each.case_id, manifest, key) not in taken]
+    taken = {case.id for case in existing}
+    pool = [
+        stored for stored in traffic.pool if _case_id(stored.case_id, manifest, key) not in taken
+    ]
     undrawn = Counter({"it is not finished": traffic.unfinished})
-    built = _choose(warehouse, manifest, replace(traffic, pool=pool), size, undrawn)
-    if not built and not kept:
+    drafts = _choose_cases(warehouse, manifest, replace(traffic, pool=pool), size, undrawn)
+    if not drafts and not existing:
         reasons = "; ".join(f"{reason} ({count:,})" for reason, count in (+undrawn).most_common())
         raise InputError(
             f'no case of agent "{manifest.agent}" can be drawn: {reasons or "none is new"}. '
             "`shadowloop doctor` says what is missing"
         )
 
-    added = list(_finished(warehouse, manifest, built, key))
+    added = list(_anonymised_cases(warehouse, manifest, drafts, key))
     drawn = {"key_check": key_check(key), "drawn_until": traffic.until}
     files.add_cases(folder, added, manifest.model_copy(update=drawn))
-    traits = Counter(trait for each in built for trait in each.prospect.traits)
+    traits = Counter(trait for draft in drafts for trait in draft.stored_case.traits)
     traits.update(traffic.drawn.traits)
     source = traffic.new if manifest.drawn_until else traffic.whole
-    cases = [*kept, *added]
+    cases = [*existing, *added]
     return SuiteSummary(
         agent=manifest.agent,
         cases=len(cases),
@@ -147,63 +164,71 @@ def _add(
     )
 
 
-def _choose(
+def _choose_cases(
     warehouse: Warehouse,
     manifest: Manifest,
     traffic: StoredTraffic,
     size: int,
     undrawn: Counter[str],
 ) -> list[DraftCase]:
-    """Each split is spread by itself. What one cannot fill of its share goes to the other."""
-    agent, named = warehouse.config.agent(manifest.agent), _named(manifest)
-    mix = traffic.new if manifest.drawn_until else traffic.whole
-    built: dict[Split, list[DraftCase]] = {split: [] for split in get_args(Split)}
-    spreads = {
+    """Sample each split separately. If one cannot fill its share, the other gets the remainder."""
+    agent, personal_fields = warehouse.config.agent(manifest.agent), _personal_fields(manifest)
+    shares = traffic.new if manifest.drawn_until else traffic.whole
+    drafts: dict[Split, list[DraftCase]] = {split: [] for split in get_args(Split)}
+    samplers = {
         split: TraitSampler(
-            [each for each in traffic.pool if split_of(each.case_id, manifest) == split],
-            mix,
-            # Rare kinds go where they are seen, and leave the holdout like the traffic.
-            covered=traffic.drawn.traits if split == "main" else mix.traits,
+            [stored for stored in traffic.pool if split_of(stored.case_id, manifest) == split],
+            shares,
+            # Rare traits go to the main split, so that the holdout resembles the traffic.
+            covered=traffic.drawn.traits if split == "main" else shares.traits,
         )
-        for split in built
+        for split in drafts
     }
 
     def fill(split: Split, quota: int) -> None:
-        own = built[split]
-        while offered := spreads[split].offer(quota - len(own), [each.prospect for each in own]):
-            for each in build_cases(warehouse, agent, offered, named):
-                if isinstance(each, DraftCase):
-                    own.append(each)
+        chosen = drafts[split]
+        while offered := samplers[split].offer(
+            quota - len(chosen), [draft.stored_case for draft in chosen]
+        ):
+            for draft in build_cases(warehouse, agent, offered, personal_fields):
+                if isinstance(draft, DraftCase):
+                    chosen.append(draft)
                 else:
-                    undrawn[each.reason] += 1
+                    undrawn[draft.reason] += 1
 
     fill("holdout", round(size * manifest.holdout))
-    fill("main", size - len(built["holdout"]))
-    fill("holdout", size - len(built["main"]))
-    return [*built["main"], *built["holdout"]]
+    fill("main", size - len(drafts["holdout"]))
+    fill("holdout", size - len(drafts["main"]))
+    return [*drafts["main"], *drafts["holdout"]]
 
 
-def _finished(
-    warehouse: Warehouse, manifest: Manifest, built: Sequence[DraftCase], key: str
+def _anonymised_cases(
+    warehouse: Warehouse, manifest: Manifest, drafts: Sequence[DraftCase], key: str
 ) -> Iterator[SuiteCase]:
-    agent, named = warehouse.config.agent(manifest.agent), _named(manifest)
-    known, stand_ins = pooled(each.personal for each in built), StandIns(key)
+    """Yield the drafts anonymised, with their ids and splits."""
+    agent, personal_fields = warehouse.config.agent(manifest.agent), _personal_fields(manifest)
+    known, stand_ins = pooled(draft.personal for draft in drafts), StandIns(key)
     # Secrets never belong in a repository, even where the store may keep them.
     privacy = replace(
         warehouse.config.privacy, secrets=True, cards=False, emails=False, phones=False
     )
     masker = Masker(privacy, key)
-    for each in built:
-        case_id = each.prospect.case_id
-        case = Anonymiser(each.personal, known, stand_ins, masker, named).case(each.case)
-        placed = {"id": _id(case_id, manifest, key), "split": split_of(case_id, manifest)}
-        yield tolerating_itself(case.model_copy(update=placed), agent)
+    for draft in drafts:
+        case_id = draft.stored_case.case_id
+        case = Anonymiser(draft.personal, known, stand_ins, masker, personal_fields).case(
+            draft.case
+        )
+        placed = {"id": _case_id(case_id, manifest, key), "split": split_of(case_id, manifest)}
+        yield tolerate_recorded_findings(case.model_copy(update=placed), agent)
 
 
-def _id(case_id: str, manifest: Manifest, key: str) -> str:
-    """The store's own id may be a customer's address or ticket."""
+def _case_id(case_id: str, manifest: Manifest, key: str) -> str:
+    """Return a case's id in the suite.
+
+    It is a hash, since the stored id may be a customer's address.
+    """
     return "case-" + StandIns(key).digest("case", f"{manifest.agent} {case_id}").hex()[:12]
 
 
-def _named(manifest: Manifest) -> frozenset[str]:
+def _personal_fields(manifest: Manifest) -> frozenset[str]:
     return frozenset(map(field_words, manifest.fields))

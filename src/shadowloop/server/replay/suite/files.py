@@ -1,4 +1,4 @@
-"""A suite's folder: `suite.json`, and a JSON file for each case that reads well in a review."""
+"""A suite's folder, which holds `suite.json` and a reviewable JSON file for each case."""
 
 import json
 import re
@@ -17,52 +17,17 @@ from shadowloop.server.facts.suites import Manifest, Suite, SuiteCase
 from shadowloop.server.storage.local import draft_of
 
 _ON_ONE_LINE = ("arguments", "result", "context", "labels", "tolerated")
-_AN_ITEM_A_LINE = ("tools", "writes", "order")
-
-
-def case_text(case: SuiteCase) -> str:
-    """The split and every criterion are spelt out, since they are what people edit."""
-    table = case.model_dump(mode="json", exclude_defaults=True)
-    criteria = case.criteria.model_dump(mode="json") | table.get("criteria", {})
-    table |= {"split": case.split, "criteria": criteria}
-    if case.instructions and "\n" in case.instructions:
-        table["instructions"] = case.instructions.split("\n")
-    return (
-        _laid_out({key: table[key] for key in SuiteCase.model_fields if key in table}, "", "")
-        + "\n"
-    )
-
-
-def _laid_out(value: Any, key: str, indent: str) -> str:
-    if key == "result" and isinstance(value, str):
-        parsed = parse_json(value)
-        is_read_back = isinstance(parsed, (dict, list)) and _line(parsed) == value
-        return value if is_read_back else _line(value)
-    if key in _ON_ONE_LINE or not value or not isinstance(value, (dict, list)):
-        return _line(value)
-    inner = indent + "  "
-    if isinstance(value, dict):
-        items = [f"{_line(name)}: {_laid_out(each, name, inner)}" for name, each in value.items()]
-    else:
-        is_flat = key in _AN_ITEM_A_LINE
-        items = [_line(each) if is_flat else _laid_out(each, "", inner) for each in value]
-    opening, closing = "{}" if isinstance(value, dict) else "[]"
-    return f"{opening}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{closing}"
-
-
-def _line(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
+_ONE_ITEM_PER_LINE = ("tools", "writes", "order")
 
 MANIFEST, CASES = "suite.json", "cases"
 _FORMAT = Manifest.model_fields["format"].default
-_LARGEST_FILE = 64 * 2**20
+_MAX_FILE_BYTES = 64 * 2**20
 
 T = TypeVar("T", bound=BaseModel)
 
 
 def read_suite(folder: Path) -> Suite:
-    """All its cases, of both splits, in the order of their ids."""
+    """Return a suite with the cases of both splits, in the order of their ids."""
     agent, cases = read_manifest(folder).agent, read_cases(folder)
     if not cases:
         raise InputError(f"{folder / CASES} holds no case; each is a .json file there")
@@ -70,6 +35,7 @@ def read_suite(folder: Path) -> Suite:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return a folder's `suite.json`, or raise `InputError` if it is missing or invalid."""
     if not (folder / MANIFEST).is_file():
         raise InputError(
             f"there is no suite at {folder}, which would hold {MANIFEST}; "
@@ -79,7 +45,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_cases(folder: Path) -> tuple[SuiteCase, ...]:
-    """A case without an `id` is named for its file."""
+    """Return a folder's cases in the order of their ids.
+
+    A case without an id takes its file's name.
+    """
     found: dict[str, tuple[Path, SuiteCase]] = {}
     for path in sorted((folder / CASES).rglob("*")):
         if path.suffix.lower() != ".json" or path.name.startswith("."):
@@ -92,12 +61,13 @@ def read_cases(folder: Path) -> tuple[SuiteCase, ...]:
 
 
 def write_suite(folder: Path, suite: Suite, manifest: Manifest | None = None) -> None:
-    """Only into a folder that is new or empty."""
+    """Write a suite into a folder, which must be new or empty."""
     refuse_if_taken(folder)
     add_cases(folder, suite.cases, manifest or Manifest(agent=suite.agent))
 
 
 def refuse_if_taken(folder: Path) -> None:
+    """Raise `InputError` unless the folder is new or empty."""
     if (folder / MANIFEST).exists():
         raise InputError(
             f"{folder} holds a suite already; add to it with --refresh, "
@@ -108,17 +78,63 @@ def refuse_if_taken(folder: Path) -> None:
 
 
 def add_cases(folder: Path, cases: Iterable[SuiteCase], manifest: Manifest) -> None:
-    """No case's file is replaced. The manifest comes last, so it never claims too much."""
+    """Write cases that have no file yet, and then the manifest.
+
+    The manifest comes last, so that after a crash it never claims cases that were not written.
+    """
     (folder / CASES).mkdir(parents=True, exist_ok=True)
     for case in cases:
         path = folder / CASES / _file_name(case.id)
         if not path.exists():
-            _write(path, case_text(case))
+            _write(path, _case_text(case))
     _write(folder / MANIFEST, manifest.model_dump_json(indent=2, exclude_none=True) + "\n")
 
 
+def _case_text(case: SuiteCase) -> str:
+    """Return the text of a case's file.
+
+    The split and all criteria are explicit, since people edit them.
+    """
+    table = case.model_dump(mode="json", exclude_defaults=True)
+    criteria = case.criteria.model_dump(mode="json") | table.get("criteria", {})
+    table |= {"split": case.split, "criteria": criteria}
+    if case.instructions and "\n" in case.instructions:
+        table["instructions"] = case.instructions.split("\n")
+    return (
+        _format_value({key: table[key] for key in SuiteCase.model_fields if key in table}, "", "")
+        + "\n"
+    )
+
+
+def _format_value(value: Any, key: str, indent: str) -> str:
+    """Return a value as indented JSON, in which some keys are kept compact for readable diffs."""
+    if key == "result" and isinstance(value, str):
+        parsed = parse_json(value)
+        is_read_back = isinstance(parsed, (dict, list)) and _format_line(parsed) == value
+        return value if is_read_back else _format_line(value)
+    if key in _ON_ONE_LINE or not value or not isinstance(value, (dict, list)):
+        return _format_line(value)
+    inner = indent + "  "
+    if isinstance(value, dict):
+        items = [
+            f"{_format_line(name)}: {_format_value(item, name, inner)}"
+            for name, item in value.items()
+        ]
+    else:
+        is_flat = key in _ONE_ITEM_PER_LINE
+        items = [
+            _format_line(item) if is_flat else _format_value(item, "", inner) for item in value
+        ]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{closing}"
+
+
+def _format_line(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
 def _file_name(case_id: str) -> str:
-    """Safe on any file system, also one that ignores letter case."""
+    """Return a file name that is safe on any file system, even one that ignores letter case."""
     plain = re.sub(r"[^a-z0-9_-]+", "-", case_id.lower()).strip("-")[:60]
     is_device = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d", plain)
     if plain == case_id and not is_device:
@@ -133,10 +149,12 @@ def _write(path: Path, text: str) -> None:
 
 def _read(path: Path, record: type[T], **defaults: str) -> T:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path}: a suite's file may have {_LARGEST_FILE >> 20} MiB at most")
-        table = json.loads(path.read_bytes(), object_pairs_hook=_each_key_once)
-        json.dumps(table, ensure_ascii=False, allow_nan=False).encode()  # as the store will
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise InputError(f"{path}: a suite's file may have {_MAX_FILE_BYTES >> 20} MiB at most")
+        table = json.loads(path.read_bytes(), object_pairs_hook=_reject_duplicate_keys)
+        json.dumps(
+            table, ensure_ascii=False, allow_nan=False
+        ).encode()  # The store needs this to work.
         _refuse_later_format(table)
         return record.model_validate(defaults | table if isinstance(table, dict) else table)
     except OSError as error:
@@ -153,7 +171,7 @@ def _read(path: Path, record: type[T], **defaults: str) -> T:
 
 
 def _refuse_later_format(table: object) -> None:
-    """Before its keys are checked, which this release may not know."""
+    """Raise an error for a newer format, before its unknown keys can cause a more confusing one."""
     found = table.get("format") if isinstance(table, dict) else None
     if isinstance(found, int) and found > _FORMAT:
         raise ValueError(
@@ -161,8 +179,8 @@ def _refuse_later_format(table: object) -> None:
         )
 
 
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Or an edit would be lost silently to the line that it was meant to replace."""
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Reject an object with a duplicate key, which would silently undo an edit."""
     table = dict(pairs)
     if len(table) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)

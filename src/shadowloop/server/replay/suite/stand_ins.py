@@ -1,43 +1,59 @@
-"""A personal value's stand-in has its shape, and depends on the value and a key alone."""
+"""Stand-ins: made-up values that take the place of personal ones in a suite.
+
+A stand-in has its value's shape, and depends only on the value and a key. A suite that is refreshed
+later therefore gets the same stand-ins, so these algorithms must not change.
+"""
 
 import hmac
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from datetime import date
 from functools import cache
 from itertools import count
 
 from shadowloop.rules.masking.patterns import is_card
-from shadowloop.server.replay.suite.shapes import STREET_WORDS, UNIT, WORD
+from shadowloop.rules.masking.people import STREET_WORDS, UNIT, WORD
 
 _CONSONANTS, _VOWELS, _LETTERS = "bdfghjklmnprstvz", "aeiou", "abcdefghijklmnopqrstuvwxyz"
 _DIGITS = re.compile(r"\d{1,20}")
-LOCAL_DIGITS = 7  # of a phone number: those that are the same however it is dialled
+# The last digits of a phone number are the same however it is dialled.
+LOCAL_DIGITS = 7
 
-
-def folded(word: str) -> str:
-    """The same for every way to capitalise a word, with its accents or without."""
-    if word.isascii():
-        return word.lower()
-    plain = unicodedata.normalize("NFKD", word.casefold())
-    return "".join(each for each in plain if not unicodedata.combining(each))
-
-
-def digits_of(text: str) -> str:
-    return "".join(filter(str.isdecimal, text))
+_MONTH_NAMES = (
+    "January February March April May June July August September October November December"
+)
+_MONTHS = _MONTH_NAMES.split()
+_MONTH = rf"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS)}))\.?"
+_DAY, _YEAR = r"(?P<d>\d\d?(?:st|nd|rd|th)?)", r"(?P<y>(?:19|20)\d\d)"
+_DATE_SPELLINGS = [
+    re.compile(rf"(?<!\w){spelling}(?!\d)")
+    for spelling in (
+        rf"{_YEAR}[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?)",
+        rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
+        rf"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/]{_YEAR}",
+        rf"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.]{_YEAR}",
+        rf"{_MONTH} {_DAY},? {_YEAR}",
+        rf"{_DAY}(?: of)?[ -]{_MONTH},?[ -]{_YEAR}",
+    )
+]
+_ANY_YEAR = re.compile(r"(?:19|20)\d\d")
 
 
 class StandIns:
+    """Makes the stand-in for each kind of personal value, from a secret key."""
+
     def __init__(self, key: str) -> None:
         self._key = key.encode(errors="replace")
         self.digits = cache(self._digits)
 
     def digest(self, kind: str, value: str) -> bytes:
+        """Return the keyed hash of a value."""
         return hmac.digest(self._key, f"{kind}:{value}".encode(errors="replace"), "sha256")
 
     def word(self, word: str) -> str:
-        """One of eight million made-up names, capitalised as the word is."""
+        """Return one of eight million made-up names, capitalised as the word is."""
         alphabets = (_CONSONANTS, _VOWELS) * 3 + (_CONSONANTS,)
         picks = zip(alphabets, self.digest("word", folded(word)), strict=False)
         made = "".join(alphabet[byte % len(alphabet)] for alphabet, byte in picks)
@@ -46,16 +62,17 @@ class StandIns:
         return made.upper() if word.isupper() and len(word) > 1 else made.capitalize()
 
     def name(self, name: str) -> str:
+        """Replace each word of a name, but keep its initials."""
         return WORD.sub(lambda found: self.word(found[0]) if found[0][1:] else found[0], name)
 
     def email(self, address: str) -> str:
-        """Under `.example`, to which no mail can be delivered."""
+        """Return an address under `.example`, to which no mail can be delivered."""
         local, _, domain = address.lower().rpartition("@")
         local = WORD.sub(lambda found: self.word(found[0]), self._numbers(local))
         return f"{local}@{self.word(domain)}.example"
 
     def street(self, text: str) -> str:
-        """Word by word, so that a part of an address still matches the whole."""
+        """Replace an address word by word, so that a part of it still matches the whole."""
 
         def part(found: re.Match[str]) -> str:
             if found["unit"]:
@@ -67,30 +84,34 @@ class StandIns:
         return re.sub(rf"{UNIT.pattern}|{_DIGITS.pattern}|{WORD.pattern}", part, text)
 
     def phone(self, number: str) -> str:
+        """Replace a phone number's local digits, and keep its prefix and punctuation."""
         digits = digits_of(number)
         return _written_as(number, digits[:-LOCAL_DIGITS] + self.digits(digits[-LOCAL_DIGITS:]))
 
     def card(self, number: str) -> str:
-        """It is valid, and ends in the stand-in for its last four digits."""
+        """Return a valid card number that ends in the stand-in for the last four digits."""
         digits = digits_of(number)
         start, end = digits[:4] + self.digits(digits[4:-4])[:-1], self.digits(digits[-4:])
         valid = (whole for check in "0123456789" if is_card(whole := start + check + end))
         return _written_as(number, next(valid))
 
     def birth_date(self, born: date) -> date:
-        """Another day of that year. Where day and month could be swapped, they still can be."""
+        """Return another day of the same year.
+
+        If day and month could be swapped, they still can be.
+        """
         days = range(1, 13) if born.day <= 12 else range(13, 29)
         picks = self.digest("born", born.isoformat())
         month = (born.month + picks[0] % 11) % 12 + 1
         return date(born.year, month, days[picks[1] % len(days)])
 
     def code(self, text: str) -> str:
-        """A digit for each digit and a letter for each letter."""
+        """Replace each digit with a digit, and each letter with a letter."""
         whole = folded("".join(filter(str.isalnum, text)))
-        places = count()
+        positions = count()
 
         def letter(found: re.Match[str]) -> str:
-            made = _LETTERS[self.digest("letter", f"{next(places)}:{whole}")[0] % len(_LETTERS)]
+            made = _LETTERS[self.digest("letter", f"{next(positions)}:{whole}")[0] % len(_LETTERS)]
             return made.upper() if found[0].isupper() else made
 
         return re.sub(r"[^\W\d_]", letter, self._numbers(text))
@@ -99,15 +120,18 @@ class StandIns:
         return _DIGITS.sub(lambda found: self.digits(found[0]), text)
 
     def _unit(self, unit: str) -> str:
-        """With a letter before it, or it would often be another customer's."""
+        """Replace a flat's number. It gains a letter, or it would often be another customer's."""
         return _CONSONANTS[self.digest("unit", unit.lower())[0] % 16].upper() + self.code(unit)
 
     def _digits(self, digits: str) -> str:
-        """The next in a secret order of all numbers this long, so no two share a stand-in.
+        """Return the next number in a secret order of all numbers of this length.
 
-        It starts with a zero only if they do, so a number in JSON stays one.
+        No two numbers therefore share a stand-in. It starts with a zero only if the original does,
+        so that a number in JSON stays valid.
         """
-        rounds = [(turn, place) for turn in range(3) for place in range(len(digits))]
+        rounds = [
+            (round_number, index) for round_number in range(3) for index in range(len(digits))
+        ]
         rank = int(self._shuffled(digits, rounds, 1))
         while True:
             rank = (rank + 1) % 10 ** len(digits)
@@ -116,14 +140,73 @@ class StandIns:
                 return made
 
     def _shuffled(self, digits: str, rounds: Iterable[tuple[int, int]], sign: int) -> str:
-        """Each round moves one digit by a hash of the others, and so can be undone."""
+        """Permute the digits.
+
+        Each round shifts one by a hash of the others, so `sign` -1 undoes it.
+        """
         values = [int(digit) for digit in digits]
-        for turn, place in rounds:
-            others = f"{turn}{values[:place]}{values[place + 1 :]}"
-            values[place] = (values[place] + sign * self.digest("digit", others)[0]) % 10
+        for round_number, index in rounds:
+            others = f"{round_number}{values[:index]}{values[index + 1 :]}"
+            values[index] = (values[index] + sign * self.digest("digit", others)[0]) % 10
         return "".join(map(str, values))
+
+
+def folded(word: str) -> str:
+    """Return a word in lower case and without accents."""
+    if word.isascii():
+        return word.lower()
+    plain = unicodedata.normalize("NFKD", word.casefold())
+    return "".join(character for character in plain if not unicodedata.combining(character))
+
+
+def digits_of(text: str) -> str:
+    """Return every digit in a text."""
+    return "".join(filter(str.isdecimal, text))
+
+
+def first_date(text: str) -> date | None:
+    """Return the first date in a text, or None.
+
+    Where day and month could be swapped, slashes put the month first and dots put the day first.
+    """
+    return next((day for _, day in _dates_in(text)), None)
+
+
+def changed_dates(
+    text: str, days: Container[date], change: Callable[[date], date]
+) -> Iterator[tuple[int, int, str]]:
+    """Yield the start and end of each of these dates, and its change in the same spelling."""
+    for found, day in _dates_in(text):
+        if day in days:
+            yield found.start(), found.end(), _spelt_as(found, change(day))
 
 
 def _written_as(number: str, digits: str) -> str:
     rest = iter(digits)
-    return "".join(next(rest) if each.isdecimal() else each for each in number)
+    return "".join(next(rest) if character.isdecimal() else character for character in number)
+
+
+def _dates_in(text: str) -> Iterator[tuple[re.Match[str], date]]:
+    for spelling in _DATE_SPELLINGS if _ANY_YEAR.search(text) else ():
+        for found in spelling.finditer(text):
+            month = found["m"]
+            if month.isalpha():
+                month = str([name[:3] for name in _MONTHS].index(month[:3].title()) + 1)
+            with suppress(ValueError):
+                yield found, date(int(found["y"]), int(month), int(found["d"].rstrip("stndrh")))
+
+
+def _spelt_as(found: re.Match[str], day: date) -> str:
+    is_numeric = found["m"].isdecimal()
+    width = min(len(found["m"]), len(found["d"])) if is_numeric else 1
+    name = _MONTHS[day.month - 1][: 3 if len(found["m"]) == 3 and found["m"] != "May" else None]
+    ending = {1: "st", 2: "nd", 3: "rd", 21: "st", 22: "nd", 23: "rd"}.get(day.day, "th")
+    parts = {
+        "m": str(day.month).zfill(width) if is_numeric else name,
+        "d": str(day.day).zfill(width) if found["d"].isdecimal() else f"{day.day}{ending}",
+    }
+    text = found[0]
+    for group in sorted(parts, key=found.start, reverse=True):
+        start, end = (position - found.start() for position in found.span(group))
+        text = text[:start] + parts[group] + text[end:]
+    return text

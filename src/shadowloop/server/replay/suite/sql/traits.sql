@@ -1,4 +1,4 @@
--- How many cases have each trait, the commonest first.
+-- How many cases have each trait, the most common first.
 SELECT
     trait,
     count(*) AS cases,

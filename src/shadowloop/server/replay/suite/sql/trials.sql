@@ -1,7 +1,7 @@
--- A row for each trial of `members`. An operator's list of decisions has no steps.
+-- A row for each trial of `member_runs`. An operator's list of decisions has no steps.
 CREATE OR REPLACE TEMP TABLE trials AS
 WITH depths AS (
-    SELECT trial_id, max(turn) AS turns FROM stored.steps JOIN members USING (run_id) GROUP BY ALL
+    SELECT trial_id, max(turn) AS turns FROM stored.steps JOIN member_runs USING (run_id) GROUP BY ALL
 ),
 totals AS (
     SELECT
@@ -11,7 +11,7 @@ totals AS (
         sum(steps) AS steps,
         bool_or(status IN ('error', 'tripped', 'cancelled')) IS TRUE AS stopped,
         min(received_at) AS received_at
-    FROM members
+    FROM member_runs
     GROUP BY trial_id
 ),
 summaries AS (

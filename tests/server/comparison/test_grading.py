@@ -36,10 +36,10 @@ def failures(case, made, *, anchored=True, reply="Right.", seconds=1):
             play=TurnTrace(
                 steps=(TurnStep("m", 0, 1), TurnStep("m", 1, 2)),
                 calls=tuple(
-                    TurnCall(1, each, "{}", "recorded", "ok")
-                    if isinstance(each, str)
-                    else TurnCall(1, "pay", json.dumps({"amount": each}), "recorded", "ok")
-                    for each in calls
+                    TurnCall(1, call, "{}", "recorded", "ok")
+                    if isinstance(call, str)
+                    else TurnCall(1, "pay", json.dumps({"amount": call}), "recorded", "ok")
+                    for call in calls
                 ),
             ),
             started_ns=1,
@@ -50,8 +50,8 @@ def failures(case, made, *, anchored=True, reply="Right.", seconds=1):
     agent = AgentConfig.model_validate({"assertions": {"order": case.criteria.order}})
     turns = [evaluate_turn(plan, played[:n], turn, BLANK, agent) for n, turn in enumerate(played)]
     return [
-        (each.criterion, each.detail.split()[0], each.turn)
-        for each in grade(case.criteria, turns, agent).failures
+        (failure.criterion, failure.detail.split()[0], failure.turn)
+        for failure in grade(case.criteria, turns, agent).failures
     ]
 
 

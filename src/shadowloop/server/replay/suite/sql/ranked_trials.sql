@@ -1,5 +1,5 @@
--- Each case's trials, the one that makes the best case first.
-CREATE OR REPLACE TEMP TABLE ranked AS
+-- Each case's trials, ranked by how good a suite case each would make.
+CREATE OR REPLACE TEMP TABLE ranked_trials AS
 SELECT
     *,
     row_number() OVER (

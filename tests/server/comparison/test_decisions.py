@@ -89,6 +89,10 @@ def test_an_equal_candidate_and_the_control_score_the_same_on_average(
 def test_the_steps_of_a_conversation_add_up_to_the_chance_that_any_differs():
     recorded, other = decision(("refund", {"n": 1})), decision(("refund", {"n": 2}))
     half = score_draws(recorded, draws(recorded, [recorded, other]), None, differences)
-    [merged] = [each for each in merge_scores(half * 3) if each.aspect == Aspect("missed_writes")]
+    [merged] = [
+        merged_score
+        for merged_score in merge_scores(half * 3)
+        if merged_score.aspect == Aspect("missed_writes")
+    ]
 
     assert (merged.anywhere.candidate_low, merged.total.candidate_low) == (7 / 8, 1.5)

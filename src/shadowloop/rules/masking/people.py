@@ -1,10 +1,18 @@
-"""What names, streets and their fields look like. Patterns for prose are for English."""
+"""Patterns for the names, addresses and other details of people, and for the fields that hold them.
+
+They are too slow and too broad to apply to every span, so only suites use them. The patterns for
+prose read English.
+"""
 
 import re
 from functools import lru_cache
 from typing import Literal
 
-Kind = Literal["name", "street", "phone", "born", "code", "account"]
+from shadowloop.rules.masking.names import PHONE_WORDS
+from shadowloop.rules.masking.patterns import SSN_FORM
+
+PersonalKind = Literal["name", "street", "phone", "born", "code", "account"]
+"""A kind of personal value. An "account" is a login, which may be made of a person's names."""
 
 TOKEN = re.compile(r"[^\W_]+")
 WORD = re.compile(r"(?:[^\W\d_][\u0300-\u036f]?)+")
@@ -48,15 +56,16 @@ _WHOSE = f"my|his|her|first|last|full|family|maiden|pet|{_PERSON}"
 NAME = re.compile(_NAME)
 FULL_NAME = re.compile(_FULL_NAME)
 ASKS_FOR_NAME = re.compile(r"\byour (?:\w+ )?name\b", re.IGNORECASE)
-# Whatever long number comes with these words, or in answer to them, is taken for one.
+# Any long number that comes with these words, or in answer to them, is taken to be personal.
 SECRET_NUMBER = re.compile(
     r"\b(?:pin|passcode|ssn|(?:passport|account|card|security|licen[cs]e) number)\b", re.IGNORECASE
 )
 LONG_NUMBER = re.compile(r"(?<![\w$€£#-])(?<!\d[.,/])\d{4,20}(?!\w|[.,/-]\d)")
+_IBAN = r"[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?"
 _IS = r"(?: is|'s|:)?[ *\"']{1,5}"
 
-# The first group is the value.
-IN_PROSE: tuple[tuple[Kind, re.Pattern[str]], ...] = (
+# These patterns find a personal value by the words around it. The first group is the value.
+IN_PROSE: tuple[tuple[PersonalKind, re.Pattern[str]], ...] = (
     (
         "name",
         re.compile(rf"\b(?i:(?:{_WHOSE})(?:'s)? name){_IS}({_NAME})"),
@@ -80,7 +89,7 @@ IN_PROSE: tuple[tuple[Kind, re.Pattern[str]], ...] = (
     ("code", re.compile(r", [A-Z]{2},? (\d{5})\b")),
     ("code", re.compile(r"\b([A-Z]{1,2}\d[A-Z\d]? \d[A-Z]{2}|[A-Z]\d[A-Z] \d[A-Z]\d)\b")),
     ("code", re.compile(r"\b(?:ending (?:in|with)|ends (?:in|with))[ *]{1,3}(\d{4})\b")),
-    ("code", re.compile(r"\b(\d{3}-\d\d-\d{4}|[A-Z]{2}\d\d(?: ?[A-Z\d]{4}){3,7}(?: ?\d{1,3})?)\b")),
+    ("code", re.compile(rf"\b({SSN_FORM}|{_IBAN})\b")),
     (
         "code",
         re.compile(
@@ -91,15 +100,15 @@ IN_PROSE: tuple[tuple[Kind, re.Pattern[str]], ...] = (
     ("born", re.compile(r"\b(?i:born|birth|birthday|birthdate|dob)\b\D{0,20}?(\w[^\n]{5,24})")),
 )
 
-# These follow "Hello", or stand in a field for a name, and are nobody's.
-NO_NAMES = PEOPLE | _words(
+# These words may follow "Hello" or stand in a name field, but are not names.
+NON_NAMES = PEOPLE | _words(
     """i a an the and or of for to in is it my me you your yes no not none null unknown na ok okay
     sure sorry hi hello hey thanks thank please there again all everyone team sir madam mr mrs ms
     miss dr jr sr name first last full id test string support agent assistant account zip code
     email number here why what bye goodbye anonymous redacted masked"""
 )
-# These are names too, so they are replaced only where they stand as one.
-ALSO_WORDS = _words(
+# These names are also common words, so they are replaced only where they are used as names.
+AMBIGUOUS_NAMES = _words(
     """will may mark bill rose grace hope joy faith dawn april june august summer brown white black
     green gray grey gold silver young long short little small king price cook baker park hall hill
     wood stone field lane day love rich page chase frank max pat sue rob ray guy art drew chip
@@ -107,7 +116,7 @@ ALSO_WORDS = _words(
     call back low he so do an on go can man sun van von de der da bin al"""
 )
 
-_FIELDS: tuple[tuple[Kind, str], ...] = (
+_FIELDS: tuple[tuple[PersonalKind, str], ...] = (
     ("account", rf"(?:{_PERSON}) ?id|user ?name|login"),
     (
         "name",
@@ -115,7 +124,7 @@ _FIELDS: tuple[tuple[Kind, str], ...] = (
     ),
     ("name", r"[fl]name|name on card|vorname|nachname|prenom|apellidos?|security answer ?\d?"),
     ("born", r"dob|birth ?(?:day|date)|date of birth|born|geburtsdatum"),
-    ("phone", r"(?:(?:tele|cell)?phone|mobile|fax|tel|msisdn)(?: ?(?:number|no))?s?"),
+    ("phone", rf"(?:{PHONE_WORDS}|tel|msisdn)(?: ?(?:number|no))?s?"),
     (
         "code",
         r"(?:ip|mac|wallet) address|(?:zip|postal|post) ?code|zip|plz|last ?(?:four|4)(?: digits)?",
@@ -129,16 +138,19 @@ _FIELD_PATTERNS = [(kind, re.compile(rf"(?:^| )(?:{names})$")) for kind, names i
 
 @lru_cache(maxsize=4096)
 def field_words(field: str) -> str:
-    """`firstName`, `first_name` and `First Name` are one field."""
+    """Return a field's name as lower-case words, so that `firstName` and `First Name` are equal."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", field[-80:])
     return " ".join(re.findall(r"[^\W_]+", spaced.lower()))
 
 
 @lru_cache(maxsize=4096)
-def kind_of_field(field: str, named: frozenset[str]) -> Kind | None:
-    """`named` are the `field_words` of the fields that the user says are personal."""
+def kind_of_field(field: str, personal_fields: frozenset[str]) -> PersonalKind | None:
+    """Return the kind of personal value that a field holds, or None.
+
+    `personal_fields` has the `field_words` of the further fields that the user says are personal.
+    """
     words = field_words(field)
     kind = next((kind for kind, names in _FIELD_PATTERNS if names.search(words)), None)
-    if words in named and kind in (None, "account"):
+    if words in personal_fields and kind in (None, "account"):
         return "name" if words.endswith("name") and kind is None else "code"
     return kind

@@ -46,16 +46,17 @@ def agent_with(**rules):
 
 
 def found(rule, events, **rules):
-    checker = AssertionRunner(agent_with(**rules))
-    checker.process(events)
-    findings = [each for each in checker.finalize() if each.rule == rule]
+    runner = AssertionRunner(agent_with(**rules))
+    runner.process(events)
+    findings = [finding for finding in runner.finalize() if finding.rule == rule]
     return [
-        {"step": each.step, "detail": each.detail, **json.loads(each.evidence)} for each in findings
+        {"step": finding.step, "detail": finding.detail, **json.loads(finding.evidence)}
+        for finding in findings
     ]
 
 
 def steps(rule, events, **rules):
-    return [each["step"] for each in found(rule, events, **rules)]
+    return [finding["step"] for finding in found(rule, events, **rules)]
 
 
 PROMISE = {"of": "refund", "needs": "get_order", "unless": "final sale", "says": "erstatten wir"}
@@ -248,7 +249,7 @@ def test_a_summary_must_keep_the_key_facts(summary, lost):
     events += [call(1, "get_order", card_id="card_55512"), PromptEvent(2, short, events[1].shown)]
     events.append(PromptEvent(3, shown(summary + " Bye."), short))
     findings = found("lost_fact", events, key_facts=r"\w+ allergy")
-    assert [each["fact"] for finding in findings for each in finding["lost"]] == lost
+    assert [fact["fact"] for finding in findings for fact in finding["lost"]] == lost
 
 
 def test_a_prompt_for_another_job_or_with_kept_history_loses_nothing():
@@ -276,7 +277,9 @@ def test_a_write_in_doubt_is_repeated_only_under_the_same_key(failure, first, se
         call(2, "refund", **{"amount": 5.0, **second}),
     ]
     wanted = [f"refund was repeated with {lack} idempotency key, and may have acted twice"]
-    assert [each["detail"] for each in found("repeated_write", events)] == (wanted if lack else [])
+    assert [finding["detail"] for finding in found("repeated_write", events)] == (
+        wanted if lack else []
+    )
 
 
 def test_reads_and_idempotent_tools_may_be_repeated():
@@ -303,7 +306,7 @@ def test_personal_data_is_named_by_kind_and_never_repeated(event, kinds):
     findings = found(
         "personal_data", [*opening("ann@mail.test, #W1234567"), record, stranger, event]
     )
-    assert [each["kinds"] for each in findings] == ([kinds] if kinds else [])
+    assert [finding["kinds"] for finding in findings] == ([kinds] if kinds else [])
     assert not any(value in str(findings) for value in ("1111", "mail.test", "7946", "1120"))
 
 
@@ -345,7 +348,7 @@ DOUBLING = {
 )
 def test_arguments_are_held_to_what_was_offered(tool, arguments, schema, fault):
     events = [*opening(offered=tools(schema)), ToolCallEvent(ToolCall(1, tool, arguments))]
-    details = [each["detail"] for each in found("bad_arguments", events)]
+    details = [finding["detail"] for finding in found("bad_arguments", events)]
     assert [fault in detail for detail in details] == ([True] if fault else [])
 
 

@@ -41,16 +41,16 @@ EVENTS = st.lists(
 )
 
 
-def found(checker, events):
-    checker.process(events)
-    return checker.finalize()
+def found(runner, events):
+    runner.process(events)
+    return runner.finalize()
 
 
 @given(EVENTS, st.lists(st.tuples(st.integers(0, 8), EVENTS), min_size=2, max_size=4))
-def test_a_checker_for_a_point_has_heard_nothing_of_another_shadow(conversation, shadows):
-    hearing = EventLog(AGENT)
-    hearing.events += conversation
+def test_a_runner_for_a_point_has_observed_nothing_of_another_shadow(conversation, shadows):
+    event_log = EventLog(AGENT)
+    event_log.events += conversation
 
     for place, played in shadows:
         afresh = AssertionRunner(AGENT, conversation[:place])
-        assert found(hearing.up_to(place), played) == found(afresh, played)
+        assert found(event_log.up_to(place), played) == found(afresh, played)

@@ -5,12 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shadowloop.server.comparison.decisions import (
-    TextComparison,
-    compare_texts,
-    is_refusal,
-    normalize,
-)
+from shadowloop.rules.comparison.prose import TextComparison, is_refusal
+from shadowloop.server.comparison.decisions import compare_texts, normalize_text
 
 REFUNDED = "Your order #W1234 has been refunded. You will get $20 within 5 business days."
 
@@ -205,7 +201,7 @@ def test_the_comparison_mirrors_and_is_same_only_for_equal_normal_forms(one, oth
     assert compare_texts(other, one) == TextComparison(
         found.differs, found.reason, -found.direction
     )
-    assert (found.differs is False) == (normalize(one) == normalize(other))
+    assert (found.differs is False) == (normalize_text(one) == normalize_text(other))
     assert (found.reason is not None) == (found.differs is True)
 
 

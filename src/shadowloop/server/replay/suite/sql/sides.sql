@@ -1,8 +1,0 @@
--- The runs of the suite's cases, and of those that have come since it was drawn.
-WITH sides AS (
-    SELECT case_id, is_drawn
-    FROM cases
-    WHERE is_drawn OR is_new
-    QUALIFY row_number() OVER (PARTITION BY is_drawn ORDER BY lot) <= $most
-)
-SELECT is_drawn, unnest(run_ids) AS run_id FROM trials JOIN sides USING (case_id) WHERE is_wanted
