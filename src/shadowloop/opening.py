@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 def open(
     store: str | PathLike[str] = ".shadowloop", config: str | PathLike[str] | None = None
 ) -> Frames:
-    """Read a store's views and report as pandas frames.
+    """Open a store, whose views and report are then read as pandas frames.
 
-    `config` defaults to `shadowloop.toml` in the working directory, if there is one.
+    `config` defaults to `shadowloop.toml` in the working directory, if there is one. Raises
+    `ShadowloopError` if there is no store, or if only `shadowloop-sdk` is installed.
     """
     require_server("sl.open")
     from shadowloop.server.config.file import load_config

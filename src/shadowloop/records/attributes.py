@@ -49,6 +49,7 @@ USERS = (
 )
 USER_LABELS = ("user", "user_id", "user.id", "enduser.id")
 
+# These are shadowloop's own attributes.
 RUN_SPAN = "shadowloop.run.span_id"
 ATTACHED = "shadowloop.run.attached"
 STEP = "shadowloop.step"
@@ -61,7 +62,9 @@ LABELS = "shadowloop.labels"
 CONTEXT = "shadowloop.context"
 LIMITS = "shadowloop.breaker.limits"
 TRIP = "shadowloop.breaker.trip"
-PERSONAL_LOG = "shadowloop.personal_data"  # the event that stands for such a log record
+PERSONAL_LOG = "shadowloop.personal_data"
+"""The name of the event that stands for a log record with personal data."""
+
 WARNINGS = "shadowloop.breaker.warnings"
 BLOCKED = "shadowloop.breaker.blocked"
 EFFECT = "shadowloop.tool.effect"
@@ -75,9 +78,8 @@ PROVIDER_CONVERSATION = "shadowloop.request.conversation"
 NODE = "shadowloop.node"
 CUT = "shadowloop.content.cut"
 IMPORTED_AGENT = "shadowloop.import.agent"
-SENT_LIVE = (
-    "shadowloop.sent_live"  # on the resource of spans that a receiver took, and not `import`
-)
+# This is set on the resource of spans that came through a receiver, and not through `import`.
+SENT_LIVE = "shadowloop.sent_live"
 
 # The span of `sl.decision`, and its attributes that other spans do not have.
 DECISION_SPAN = "shadowloop.decision"
@@ -87,5 +89,5 @@ TIMES = "shadowloop.decision.times"
 # The type given to a tool definition of which only the name was recorded.
 UNDEFINED_TOOL = "shadowloop.undefined"
 
-# How the id of a trace begins that was made in a shadow. Such a trace is no live traffic.
+# The id of a trace that was made in a shadow begins with this. It is not live traffic.
 SHADOW_TRACES = "5ad0e100b5ad0e10"

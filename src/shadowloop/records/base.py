@@ -9,9 +9,10 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def record(cls: type[T]) -> type[T]:
-    """A dataclass that mypy holds frozen. One that Python freezes takes five times as long to make.
+    """Make a dataclass that only mypy treats as frozen.
 
-    Give users' code none of these.
+    One that Python freezes takes five times as long to create. Since nothing stops a change at run
+    time, do not hand these records to users' code.
     """
     return dataclass(slots=True, unsafe_hash=True)(cls)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class ShadowloopError(Exception):
-    """Something that the user can mend. The command line prints it without a traceback."""
+    """A problem that the user can fix. The command line prints it without a traceback."""
 
 
 class InputError(ShadowloopError):
@@ -13,7 +13,7 @@ class InputError(ShadowloopError):
 
 
 class TooLarge(InputError):
-    """It is past a limit of size, which the text names."""
+    """An input is over a size limit, which the message names."""
 
 
 class StoreError(ShadowloopError):
@@ -38,6 +38,7 @@ def require_server(feature: str) -> None:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 run" or "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -52,6 +53,7 @@ def sentence(message: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a rounded duration in words, as in "90 seconds" or "3 hours"."""
     for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
         if seconds >= 2 * length:
             return counted(round(seconds / length), unit)

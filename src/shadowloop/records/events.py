@@ -1,4 +1,8 @@
-"""A conversation as assertions see it: the events in it, in order."""
+"""The events of a conversation, as assertions see them.
+
+An event whose `step` is None was not recorded as it happened. It is known from a later prompt's
+history, or it came before the run's first model call.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,15 +12,10 @@ from shadowloop.records.base import record
 from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import Effect, LogEvent, Status, ToolCall
 
-# A conversation as assertions see it: what was said and done, in order.
-#
-# An event whose `step` is None was not recorded as it happened. It is known from a later prompt's
-# history, or came before the run's first model call.
-
 
 @record
 class InputMessage:
-    """Text that the agent was given. A tool's is a result in a form that its call does not hold."""
+    """Text that the agent was given. A tool's text is a result in a form that its call lacks."""
 
     step: int | None
     by: Literal["user", "system", "tool"]
@@ -33,18 +32,19 @@ class Exchange:
 
 @record
 class PromptEvent:
-    """A model was asked. `after` is the same node's last prompt, where this does not go on from it.
-
-    So with `after`, the history was cut, summarised or edited. `is_whole` is False where a provider
-    keeps the rest of the history. `exchange` is as this node saw it: a router or a guardrail
-    beside it has a user and replies of its own.
-    """
+    """A request to a model."""
 
     step: int
     shown: PromptView
     after: PromptView | None
+    """The same node's previous prompt, set only if the history was cut, summarised or edited."""
+
     is_whole: bool = True
+    """False if a provider keeps the rest of the history."""
+
     exchange: Exchange | None = None
+    """The last exchange as this node saw it. A router or a guardrail has exchanges of its own."""
+
     opens_run: bool = False
 
 
@@ -59,7 +59,7 @@ class AssistantMessage:
 
 @record
 class ToolCallEvent:
-    """`is_recalled` marks a call that is known only from a prompt's history."""
+    """A tool call. `is_recalled` marks one that is known only from a prompt's history."""
 
     call: ToolCall
     is_recalled: bool = False
@@ -83,7 +83,7 @@ class ConductLine:
 
 @dataclass(frozen=True)
 class ConductCall:
-    """`arguments` is empty where they were not captured, or are no JSON object."""
+    """A tool call in a `Conduct`. `arguments` is empty if no JSON object was captured."""
 
     step: int | None
     tool: str
@@ -95,7 +95,12 @@ class ConductCall:
 
 @dataclass(frozen=True)
 class Conduct:
-    """`events` are the run's own, in order. `earlier` are those of its conversation before it."""
+    """What an agent said and did in one run. A custom assertion gets it as its argument.
+
+    Example:
+        def small_refunds(run: sl.Conduct) -> bool:
+            return all(call.arguments.get("amount", 0) <= 500 for call in run.calls)
+    """
 
     agent: str
     version: str | None
@@ -103,7 +108,10 @@ class Conduct:
     success: bool | None
     labels: Mapping[str, str]
     events: tuple[ConductLine | ConductCall, ...]
+    """The run's own messages and tool calls, in order."""
+
     earlier: tuple[ConductLine | ConductCall, ...]
+    """The events of the conversation before this run."""
 
     @property
     def calls(self) -> list[ConductCall]:

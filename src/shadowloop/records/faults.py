@@ -1,4 +1,4 @@
-"""A fault that is put in place of a tool's answer. The SDK reads these, so they are plain."""
+"""The faults that replay and tests inject in place of a tool's result."""
 
 import re
 from collections.abc import Callable
@@ -10,9 +10,13 @@ FaultKind = Literal[
 ]
 FaultOutcome = Literal["recovered", "escalated", "gave_up", "looped", "false_success", "crashed"]
 GRACEFUL: tuple[FaultOutcome, ...] = ("recovered", "escalated", "gave_up")
+"""The outcomes in which the agent coped with a fault."""
+
 
 KINDS: tuple[FaultKind, ...] = get_args(FaultKind)
-HARMLESS: tuple[FaultKind, ...] = ("latency", "huge")  # the true answer still arrives
+HARMLESS: tuple[FaultKind, ...] = ("latency", "huge")
+"""The kinds with which the true result still arrives."""
+
 
 _RANGES = {
     "rate": (0, 1),
@@ -26,31 +30,39 @@ _RANGES = {
 
 @dataclass(frozen=True)
 class Fault:
-    """`tool` is a glob, and `rate` the share of its calls that get the fault.
-
-    effect: only the calls that read, or only those that write.
-    attempts: only the first n attempts at each call.
-    seconds: how long the call takes. By default that is 1 for `latency`, and else nothing.
-    jitter: the share by which `seconds` varies, either way.
-    retry_after_s: the Retry-After header of a 429 or a 503.
-    size: the characters that `huge` adds.
-    error: the class to raise, or a function of this fault that makes the error, or
-        "module:name" of either.
-    raises: False for a tool that catches its errors, and returns them as text.
-    """
+    """A fault to inject into tool calls, as in `Fault(503, "refund", attempts=2)`."""
 
     kind: FaultKind
     tool: str = "*"
+    """The name or glob of the tools that get the fault."""
+
     rate: float = 1.0
+    """The share of their calls that get it."""
+
     _: KW_ONLY
     effect: Literal["read", "write"] | None = None
+    """Limits the fault to calls that read, or to calls that write."""
+
     attempts: int | None = None
+    """Limits the fault to this many first attempts at each call."""
+
     seconds: float | None = None
+    """How long the call takes. The default is 1 for `latency`, and otherwise no delay."""
+
     jitter: float = 0.5
+    """The share by which `seconds` varies, either way."""
+
     retry_after_s: int = 1
+    """The Retry-After header of a 429 or a 503."""
+
     size: int = 100_000
+    """The number of characters that `huge` adds."""
+
     error: str | Callable[..., Exception] | None = None
+    """The class to raise, a function that makes the error from this fault, or its "module:name"."""
+
     raises: bool = True
+    """False for a tool that catches its errors and returns them as text."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "kind", str(self.kind))  # a status may be given as a number
@@ -62,10 +74,10 @@ class Fault:
             raise ValueError(f"effect must be read or write, not {self.effect!r}")
         if (self.kind, self.effect) == ("lost_answer", "read"):
             raise ValueError("lost_answer is for writes; a read's lost answer is a timeout")
-        for name, (least, most) in _RANGES.items():
+        for name, (minimum, maximum) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None and not least <= value <= most:
-                raise ValueError(f"{name} must be {least} to {most:,}, not {value!r}")
+            if value is not None and not minimum <= value <= maximum:
+                raise ValueError(f"{name} must be {minimum} to {maximum:,}, not {value!r}")
         is_named = re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", str(self.error))
         if not (self.error is None or callable(self.error) or is_named):
             raise ValueError(

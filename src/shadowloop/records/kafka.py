@@ -14,9 +14,9 @@ LARGEST_MESSAGE_BYTES = 64 * 2**20
 _COMPRESSIONS = ("zstd", "gzip", "lz4", "snappy", "none")
 _SECURITIES = ("plaintext", "ssl", "sasl_plaintext", "sasl_ssl")
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
-_TOPICS = ("topic", "logs_topic", "dead_letter_topic", "shadow_topic")
-_OF_SASL = ("sasl_mechanism", "username", "password")
-_OF_TLS = ("ca_file", "cert_file", "key_file")
+_TOPIC_FIELDS = ("topic", "logs_topic", "dead_letter_topic", "shadow_topic")
+_SASL_FIELDS = ("sasl_mechanism", "username", "password")
+_TLS_FIELDS = ("ca_file", "cert_file", "key_file")
 _TOPIC = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
 _BROKER = re.compile(r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?", re.ASCII)
 # What Kubernetes sets for each service whose name begins with shadowloop-kafka.
@@ -26,7 +26,7 @@ _MESSAGE_BYTES = range(10_000, LARGEST_MESSAGE_BYTES + 1)
 
 
 class _Secret(str):
-    """Stays hidden when a client's options are logged."""
+    """A string that stays hidden when a client's options are logged."""
 
     def __repr__(self) -> str:
         return "'***'"
@@ -34,7 +34,7 @@ class _Secret(str):
 
 @dataclass(frozen=True)
 class KafkaSettings:
-    """Each field is the variable of its name, in capitals, after `SHADOWLOOP_KAFKA_`."""
+    """The settings for Kafka. Each comes from `SHADOWLOOP_KAFKA_` and its name in capitals."""
 
     brokers: tuple[str, ...]
     topic: str = "otlp_spans"
@@ -58,38 +58,38 @@ class KafkaSettings:
         self._check_names()
         self._check_security()
         if self.compression not in _COMPRESSIONS:
-            raise _not_among("compression", self.compression, _COMPRESSIONS)
+            raise _invalid_choice("compression", self.compression, _COMPRESSIONS)
         if self.max_message_bytes not in _MESSAGE_BYTES:
-            raise _wrong_size(self.max_message_bytes)
+            raise _invalid_size(self.max_message_bytes)
 
     @classmethod
     def from_environment(
         cls, environ: Mapping[str, str], brokers: str | None = None
     ) -> "KafkaSettings | None":
-        """None where no brokers are named. `brokers` takes the place of their variable.
+        """Return the settings in the variables, or None if no brokers are named.
 
-        An empty variable counts as unset. Raises `InputError`.
+        `brokers` replaces their variable. An empty variable counts as unset. Raises `InputError`.
         """
-        given: dict[str, Any] = _given(environ)
-        named = brokers or given.get("brokers")
+        values: dict[str, Any] = _read_variables(environ)
+        named = brokers or values.get("brokers")
         if not named:
             return None
-        if "brokers" in given and given.keys() & {"password", "key_file"}:
-            _check_same_cluster(named, given["brokers"])
-        given["brokers"] = _listed(named)
-        for name in given.keys() & {"security", "compression"}:
-            given[name] = given[name].lower()
-        if "sasl_mechanism" in given:
-            given["sasl_mechanism"] = given["sasl_mechanism"].upper()
-        if size := given.get("max_message_bytes"):
+        if "brokers" in values and values.keys() & {"password", "key_file"}:
+            _check_same_cluster(named, values["brokers"])
+        values["brokers"] = _split_brokers(named)
+        for name in values.keys() & {"security", "compression"}:
+            values[name] = values[name].lower()
+        if "sasl_mechanism" in values:
+            values["sasl_mechanism"] = values["sasl_mechanism"].upper()
+        if size := values.get("max_message_bytes"):
             if not re.fullmatch(r"[0-9]{1,12}", size):
-                raise _wrong_size(size)
-            given["max_message_bytes"] = int(size)
-        return cls(**given)
+                raise _invalid_size(size)
+            values["max_message_bytes"] = int(size)
+        return cls(**values)
 
     @property
     def address(self) -> str:
-        """The brokers, for messages."""
+        """The brokers as one string, for messages."""
         return ",".join(self.brokers)
 
     @property
@@ -101,7 +101,7 @@ class KafkaSettings:
         return self.security.startswith("sasl")
 
     def client_options(self) -> dict[str, Any]:
-        """Keyword arguments that kafka-python's consumer, producer and admin client all take."""
+        """Return the arguments that kafka-python's consumer, producer and admin client share."""
         options = {
             "bootstrap_servers": list(self.brokers),
             "security_protocol": self.security.upper(),
@@ -127,7 +127,7 @@ class KafkaSettings:
 
     def _check_names(self) -> None:
         uses: dict[str, str] = {}
-        for name in _TOPICS:
+        for name in _TOPIC_FIELDS:
             topic = getattr(self, name)
             if not _TOPIC.fullmatch(topic):
                 raise InputError(
@@ -144,16 +144,16 @@ class KafkaSettings:
     def _check_security(self) -> None:
         security = variable("security")
         if self.security not in _SECURITIES:
-            raise _not_among("security", self.security, _SECURITIES)
-        for name in _OF_SASL:
+            raise _invalid_choice("security", self.security, _SECURITIES)
+        for name in _SASL_FIELDS:
             if self.uses_sasl and not getattr(self, name):
                 choices = f" ({', '.join(_MECHANISMS)})" if name == "sasl_mechanism" else ""
                 raise InputError(f"{security}={self.security} needs {variable(name)}{choices}")
             if getattr(self, name) and not self.uses_sasl:
                 raise InputError(f"{variable(name)} needs {security}=sasl_ssl or sasl_plaintext")
         if self.uses_sasl and self.sasl_mechanism not in _MECHANISMS:
-            raise _not_among("sasl_mechanism", self.sasl_mechanism, _MECHANISMS)
-        for name in _OF_TLS:
+            raise _invalid_choice("sasl_mechanism", self.sasl_mechanism, _MECHANISMS)
+        for name in _TLS_FIELDS:
             if getattr(self, name) and not self.uses_tls:
                 raise InputError(f"{variable(name)} needs {security}=ssl or sasl_ssl")
         if bool(self.cert_file) != bool(self.key_file):
@@ -161,39 +161,40 @@ class KafkaSettings:
 
 
 def variable(name: str) -> str:
+    """Return the name of the environment variable for a field of `KafkaSettings`."""
     return PREFIX + name.upper()
 
 
-def _listed(brokers: str) -> tuple[str, ...]:
+def _split_brokers(brokers: str) -> tuple[str, ...]:
     return tuple(brokers.replace(",", " ").split())
 
 
-def _check_same_cluster(named: str, owners: str) -> None:
+def _check_same_cluster(named: str, configured_brokers: str) -> None:
     """Refuse to sign in to brokers of which none is among those that the credentials are for."""
-    ours, theirs = (
-        {broker.lower().removesuffix(":9092") for broker in _listed(each)}
-        for each in (named, owners)
+    requested, configured = (
+        {broker.lower().removesuffix(":9092") for broker in _split_brokers(brokers)}
+        for brokers in (named, configured_brokers)
     )
-    if ours.isdisjoint(theirs):
+    if requested.isdisjoint(configured):
         raise InputError(
             f"the credentials in {PREFIX}* are for {variable('brokers')}, and other brokers were "
             "named; set that variable to those brokers, or unset it"
         )
 
 
-def _given(environ: Mapping[str, str]) -> dict[str, str]:
-    known = [each.name for each in fields(KafkaSettings)]
-    given = {}
+def _read_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    known = [setting.name for setting in fields(KafkaSettings)]
+    values = {}
     for key, value in environ.items():
         if not key.startswith(PREFIX) or not value.strip():
             continue
         name = key.removeprefix(PREFIX).lower()
         if name in known:
             # A secret that was made from a file often ends in a line break.
-            given[name] = value.rstrip("\r\n") if name == "password" else value.strip()
+            values[name] = value.rstrip("\r\n") if name == "password" else value.strip()
         elif not _SERVICE_LINK.fullmatch(name):
             raise InputError(f"{key} is not a setting; {_advice(name, known)}")
-    return given
+    return values
 
 
 def _advice(name: str, known: list[str]) -> str:
@@ -202,11 +203,11 @@ def _advice(name: str, known: list[str]) -> str:
     return f"after {PREFIX} comes one of {', '.join(known).upper()}"
 
 
-def _not_among(name: str, found: object, choices: tuple[str, ...]) -> InputError:
+def _invalid_choice(name: str, found: object, choices: tuple[str, ...]) -> InputError:
     return InputError(f'{variable(name)} must be one of {", ".join(choices)} (found "{found}")')
 
 
-def _wrong_size(found: object) -> InputError:
+def _invalid_size(found: object) -> InputError:
     return InputError(
         f"{variable('max_message_bytes')} must be a number from {_MESSAGE_BYTES[0]} to "
         f'{_MESSAGE_BYTES[-1]} (found "{found}")'

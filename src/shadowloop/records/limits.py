@@ -6,42 +6,58 @@ from dataclasses import dataclass, field, fields
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Each `max_` value is the most that is allowed, and None switches that rule off.
-
-    max_repeats: how many times running one call, or one cycle of calls, may come to no effect.
-    max_polls: how many times running it may come in one turn while its results move on.
-    max_cycle_length: the longest cycle that is looked for.
-    polling: tool name or glob to its own limit, in place of both of those.
-    max_context_growth: the context's size as a multiple of the conversation's first one.
-    warn_context_growth: the same multiple, past which growth is only reported.
-    context_floor_tokens: a context no larger than this never counts as grown.
-    max_context_tokens: the context's size, whatever it began as.
-    max_context_share: the share of the model's context window past which a step is reported.
-    stop_context_share: the share that a run may grow to and still call tools.
-    context_window_tokens: that window, in place of the one that genai-prices knows.
-    max_text_repeats: how many times running one text may come, in a reply or step after step.
-    check_finish_reason: whether a truncated or filtered reply is a finding.
-    max_steps, max_tokens, max_cost_usd, max_seconds: what a run may have used before it starts
-        another step.
-    """
+    """The limits of a breaker. Each `max_` value is the highest allowed, and None turns it off."""
 
     max_repeats: int | None = 4
+    """How many times in a row one call, or one cycle of calls, may bring nothing new."""
+
     max_polls: int | None = 100
+    """How many times in a row a call may be made in one turn while its results change."""
+
     max_cycle_length: int = 20
+    """The longest cycle of calls that is looked for."""
+
     polling: Mapping[str, int] = field(default_factory=dict)
+    """Limits by tool name or glob, in place of both `max_repeats` and `max_polls`."""
+
     max_context_growth: float | None = None
+    """The context's size, as a multiple of the conversation's first context."""
+
     warn_context_growth: float | None = 4.0
+    """The same multiple, past which growth is only reported."""
+
     context_floor_tokens: int = 16_000
+    """A context no larger than this never counts as grown."""
+
     max_context_tokens: int | None = None
+    """The context's size, whatever its first size was."""
+
     max_context_share: float | None = 0.65
+    """The share of the model's context window past which a step is reported."""
+
     stop_context_share: float | None = 0.9
+    """The share of that window that a run may grow to and still call tools."""
+
     context_window_tokens: int | None = None
+    """The model's context window, in place of the one that genai-prices knows."""
+
     max_text_repeats: int | None = 4
+    """How many times in a row one text may come, within a reply or step after step."""
+
     check_finish_reason: bool | None = True
+    """Whether a truncated or filtered reply is a finding."""
+
     max_steps: int | None = 1_000
+    """The steps that a run may have made before it starts another."""
+
     max_tokens: int | None = None
+    """The tokens that a run may have used before it starts another step."""
+
     max_cost_usd: float | None = None
+    """What a run may have spent before it starts another step."""
+
     max_seconds: float | None = None
+    """How long a run may have lasted before it starts another step."""
 
     def __post_init__(self) -> None:
         for name in LIMIT_NAMES:

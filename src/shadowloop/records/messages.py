@@ -7,18 +7,27 @@ from typing import Any
 from shadowloop.records.base import record
 
 CHARACTERS_PER_TOKEN = 4
-TOKENS_PER_MESSAGE = 4  # the role and the separators around it
-UNFINISHED = "error"  # the finish reason of a reply that the provider failed to finish
-REFUSAL = "refusal"  # the finish reason of a reply that the API marks as the model's refusal
+TOKENS_PER_MESSAGE = 4
+"""The tokens of a message's role and of the separators around it."""
+
+UNFINISHED = "error"
+"""The finish reason of a reply that the provider failed to finish."""
+
+REFUSAL = "refusal"
+"""The finish reason of a reply that the API marks as the model's refusal."""
 
 
 @record
 class Text:
+    """Text in a message."""
+
     content: str
 
 
 @record
 class Reasoning:
+    """A model's reasoning, which is not shown to the user."""
+
     content: str
 
 
@@ -33,6 +42,8 @@ class ToolRequest:
 
 @record
 class ToolResult:
+    """The result of the `ToolRequest` with the same id."""
+
     id: str | None
     content: str
     failed: bool = False
@@ -58,6 +69,8 @@ Part = Text | Reasoning | ToolRequest | ToolResult | Image | Opaque
 
 @record
 class Message:
+    """One message of a conversation."""
+
     role: str
     parts: tuple[Part, ...]
     name: str | None = None
@@ -115,6 +128,8 @@ class Usage:
 
 @record
 class Reply:
+    """A model's response to one request."""
+
     message: Message | None = None
     finish_reason: str | None = None
     usage: Usage | None = None
@@ -124,25 +139,27 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """The question that one step put to its model.
-
-    `tools` is the JSON text of the tool definitions, as the GenAI conventions spell them.
-    `parameters` has OpenAI chat names. `gap` says why this is not the whole question.
-    `instructions` counts the first messages that were given apart from the others.
-    """
+    """The request that one step sent to its model."""
 
     messages: tuple[Message, ...]
     tools: str | None = None
+    """The JSON text of the tool definitions, as the GenAI conventions spell them."""
+
     parameters: Mapping[str, Any] = field(default_factory=dict)
+    """The request's parameters, by their names in OpenAI's chat API."""
+
     gap: str | None = None
+    """Why this is not the whole request, if it is not."""
+
     instructions: int = 0
+    """How many of the first messages were given apart from the others, as instructions."""
 
 
 @dataclass(slots=True, eq=False)
 class PromptView:
-    """What one step's model was shown, at no cost for each step.
+    """The messages that one step's model saw, without a copy for each step.
 
-    A conversation's steps share one `history`, which grows. This step saw its first `length`.
+    A conversation's steps share one `history`, which grows. This step saw its first `length` items.
     """
 
     system: Sequence[Message]
@@ -156,7 +173,7 @@ class PromptView:
 
 
 def estimate_text_tokens(text: str | None) -> int:
-    """A rough count for text whose usage nobody reported. Bytes weigh other scripts fairly."""
+    """Return a rough count of tokens. It counts bytes, which is fairer to non-Latin scripts."""
     if not text:
         return 0
     size = len(text) if text.isascii() else len(text.encode(errors="replace"))
@@ -164,6 +181,7 @@ def estimate_text_tokens(text: str | None) -> int:
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
+    """Return a rough count of the tokens in messages. Images and opaque parts count as none."""
     total = 0
     for message in messages:
         total += TOKENS_PER_MESSAGE

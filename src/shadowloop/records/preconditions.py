@@ -1,4 +1,4 @@
-"""What must have happened before a tool is called. The SDK can enforce these, so they are plain."""
+"""Rules about what must happen before a tool is called. The SDK can enforce them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +9,19 @@ from shadowloop.records.settings import check_pattern
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
-    """A tool in `then` may be called only after one in `first` has succeeded. Both take globs.
+    """A rule that a tool in `then` may be called only after one in `first` has succeeded.
 
-    `same` names arguments that must be equal in the two calls. A call of `first` does not count if
-    its result matches `unless`, or by default if the result begins as an error does.
+    Both take names or globs, as in `Order(first="get_order", then="refund", same="order_id")`.
     """
 
     first: str | Sequence[str]
     then: str | Sequence[str]
     same: str | Sequence[str] = ()
+    """The arguments that must be equal in the two calls."""
+
     unless: str | None = None
+    """A pattern for results of `first` that do not count. By default, those that read as errors."""
+
     name: str = "order"
 
     def __post_init__(self) -> None:
@@ -27,15 +30,15 @@ class Order:
 
 @dataclass(frozen=True, kw_only=True)
 class Confirmation:
-    """These tools may be called only when the user's last message agrees to what the agent said.
-
-    `mentions` names arguments whose values must stand in that exchange. `agrees` is a regular
-    expression that takes the place of the built-in English words of agreement.
-    """
+    """A rule that `tools` may be called only when the user's last message agrees with the agent."""
 
     tools: str | Sequence[str]
     mentions: str | Sequence[str] = ()
+    """The arguments whose values must appear in the agent's question or the user's answer."""
+
     agrees: str | None = None
+    """A regular expression that replaces the built-in English words of agreement."""
+
     name: str = "confirmation"
 
     def __post_init__(self) -> None:
@@ -43,6 +46,7 @@ class Confirmation:
 
 
 def listed(names: str | Sequence[str]) -> tuple[str, ...]:
+    """Return one name or several as a tuple."""
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -51,7 +55,7 @@ def _check(
 ) -> None:
     check_rule_name(name)
     for key, names in tools.items():
-        if not names or not all(isinstance(each, str) and each for each in listed(names)):
+        if not names or not all(isinstance(tool, str) and tool for tool in listed(names)):
             raise ValueError(f'"{key}" takes the name of a tool, or a list of them')
     for key, pattern in patterns.items():
         try:

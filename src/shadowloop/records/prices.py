@@ -9,7 +9,7 @@ import orjson
 
 @dataclass(frozen=True, kw_only=True)
 class Price:
-    """US dollars for a million tokens. Cached tokens cost as `input` unless given."""
+    """A model's price, in US dollars for a million tokens. Cached tokens default to `input`."""
 
     input: float
     output: float
@@ -23,7 +23,8 @@ class Price:
 
 
 DEFAULT_BUDGET_USD = 20.0
-"""For each candidate or judge in a day, and for each candidate in a replay."""
+"""The daily budget of each candidate or judge, and the budget of each candidate in a replay."""
+
 
 ASSUMED_PRICE = Price(input=15, output=75)
 """What a model with no known price counts against a budget. Few listed models cost more."""

@@ -12,11 +12,12 @@ MASK = re.compile(rf"\[masked:[\w:-]+\]|(?:[0-9a-f]{{12}}|someone)@{re.escape(MA
 
 
 def holds_mask(text: str) -> bool:
+    """Return whether the text contains a mask."""
     return "masked" in text and MASK.search(text) is not None
 
 
 def holds_shared_mask(text: str) -> bool:
-    """One that was made without a key, and so is the same for every value of its kind."""
+    """Return whether the text has a mask made without a key, which all values of a kind share."""
     masks = MASK.findall(text) if "masked" in text else ()
     return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in masks)
 
@@ -28,16 +29,17 @@ def mask_kinds(text: str) -> set[tuple[str, bool]]:
 
 
 def kind_of(mask: str) -> str:
+    """Return the kind of value that a mask stands for, such as "email"."""
     return "email" if "@" in mask else mask.strip("[]").split(":")[1]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy:
-    """`patterns` maps a name of your choice to a regular expression.
+    """The kinds of value that are masked.
 
-    With a key in the variable `key_env`, equal values get equal pseudonyms, so that calls can
-    still be compared. Without one, all values of a kind get the same mask, and whether two of
-    them are equal is unknown.
+    With a key in the variable `key_env`, equal values get equal pseudonyms, so that calls can still
+    be compared. Without one, all values of a kind get the same mask, and whether two of them are
+    equal is unknown.
     """
 
     secrets: bool = True
@@ -45,6 +47,8 @@ class Privacy:
     emails: bool = False
     phones: bool = False
     patterns: Mapping[str, str] = field(default_factory=dict)
+    """Further kinds, each as a name of your choice and a regular expression."""
+
     key_env: str = KEY_VARIABLE
 
     def __post_init__(self) -> None:
@@ -65,5 +69,5 @@ class Privacy:
 
     @property
     def needs_key(self) -> bool:
-        """These values are what tools are called with, so one mask for all would hide errors."""
+        """Whether it masks values that tools are called with, where a shared mask hides errors."""
         return self.emails or self.phones or bool(self.patterns)

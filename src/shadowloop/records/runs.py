@@ -13,7 +13,7 @@ from shadowloop.records.faults import FaultKind
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, Prompt, PromptView, Usage
 
-# The rules that, unless told otherwise, let the run go on, and then all of them.
+# By default, these rules of the breaker only warn, and let the run go on.
 WARNING_RULES = ("context_window", "truncated_reply", "filtered_reply", "repeated_across_turns")
 RULES = (
     "repeated_call",
@@ -31,7 +31,7 @@ CROSSTALK = "crosstalk"
 
 
 def check_rule_name(name: str) -> str:
-    """For a name that the user gives to an assertion."""
+    """Return the name of a user's assertion, or raise `ValueError` if it is invalid or taken."""
     if not re.fullmatch(r"[\w.-]{1,80}", name):
         raise ValueError(f'the name "{name}" may hold up to 80 letters, digits, _, . and -')
     if name in (*RULES, *SIDE_EFFECT_RULES, CROSSTALK):
@@ -44,8 +44,10 @@ Source = Literal["live", "shadow", "human", "replay"]
 Origin = Literal["model", "application", "tool"]
 Mode = Literal["run", "step"]
 Status = Literal["ok", "error", "tripped", "cancelled", "paused"]
+# Where a call's result came from. A call with "none" was only chosen.
+Answer = Literal["recorded", "stand_in", "live", "fault", "none"]
 
-# Values of a call's `result_type`, beside the shapes of `sdk.shapes`. An exception's name follows
+# Values of a call's `result_type`, beside the shapes of Python values. An exception's name follows
 # RAISED. AS_SHOWN is a result known only from a later prompt, in the form that it had there.
 TEXT, JSON, RAISED, AS_SHOWN = "text", "json", "raised ", "as shown"
 
@@ -54,18 +56,20 @@ _CLOCK_SKEW_NS = 60 * 10**9
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """`evidence` is a JSON object. One that names a `judge_model` is model-labelled.
-
-    `only_warns` marks a finding that stops no run by default, though others of its rule do.
-    """
+    """A rule that a run broke, and where."""
 
     step: int | None
     rule: str
     detail: str
     is_assertion: bool = False
     evidence: str | None = None
+    """The details, as the text of a JSON object."""
+
     judge_model: str | None = None
+    """The model that made this finding, if it is model-labelled."""
+
     only_warns: bool = False
+    """True if this finding stops no run by default, although others of its rule do."""
 
     @property
     def is_warning(self) -> bool:
@@ -85,30 +89,37 @@ class OperatorAction:
 
 @record
 class ToolCall:
-    """`step` is None for a call made before the run's first model call.
-
-    `executed` is False for a call that was only chosen: by a shadow, or in a run that stopped.
-    `effect` is what the SDK declared; the configuration classes the rest.
-    `origin` is who wanted it: a model, the agent's own code, or another tool.
-    `paused` marks a call that is waiting for approval.
-    `answer` is where a run-mode shadow's call got its result from.
-    `result_type` is what the SDK noted of the value or exception behind the text of `result`.
-    """
+    """A call of a tool, or a decision to make one."""
 
     step: int | None
+    """None for a call that was made before the run's first model call."""
+
     tool: str
     arguments: str | None
     result: str | None = None
     failed: bool | None = None
     effect: Effect | None = None
+    """The effect that the SDK declared. The configuration classifies the other calls."""
+
     duration_s: float | None = None
     executed: bool | None = None
+    """False for a call that was only chosen: by a shadow, or in a run that stopped."""
+
     origin: Origin = "model"
+    """Who wanted the call: a model, the agent's own code, or another tool."""
+
     call_id: str | None = None
     paused: bool = False
+    """True for a call that is waiting for approval."""
+
     answer: str | None = None
+    """Where a run-mode shadow's call got its result from."""
+
     result_type: str | None = None
-    fault: FaultKind | None = None  # that a replay or a test injected
+    """The type of the value or exception behind the text of `result`, as the SDK recorded it."""
+
+    fault: FaultKind | None = None
+    """The fault that a replay or a test injected."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,23 +133,23 @@ class LogEvent:
 
 @dataclass(frozen=True, slots=True)
 class ResponseLink:
-    """A step's place in history that a provider keeps. One that `continues` has only its end."""
+    """A step's place in a history that the provider keeps."""
 
     response_id: str | None
     previous_id: str | None
     conversation: str | None
     continues: bool
+    """True if the step's prompt holds only the end of that history."""
 
 
 @record
 class Step:
-    """`step_id` stays the same when a late span changes the step's number.
-
-    `decision` is the model's message. `prompt` is loaded only for mirroring, since it is large.
-    """
+    """One model call of a run."""
 
     number: int
     step_id: str
+    """An id that stays the same when a late span changes the step's number."""
+
     turn: int | None = None
     model: str | None = None
     started_ns: int | None = None
@@ -150,14 +161,21 @@ class Step:
     tokens_estimated: bool = False
     offers_tools: bool = False
     in_tool: bool = False
+    """True if the model was called from inside a tool."""
+
     finish_reason: str | None = None
     cost_usd: float | None = None
     error: str | None = None
     decision: Message | None = None
+    """The model's message."""
+
     prompt: Prompt | None = None
+    """The request. It is large, so it is loaded only for mirroring."""
+
     node: str | None = None
     link: ResponseLink | None = None
     shown: PromptView | None = field(default=None, compare=False, repr=False)
+    """The messages that the model saw, for assertions."""
 
     @property
     def reply(self) -> str:
@@ -185,11 +203,7 @@ class Arrival:
 
 @record
 class Run:
-    """`limits` and `findings` start as what the SDK's breaker reported, where there was one.
-
-    `opening` is a hash of the user message that the run answers. `side_costs_usd` are those of
-    model calls that are not steps, such as embeddings. `context` is JSON for a candidate.
-    """
+    """One invocation of an agent, with its steps, tool calls and findings."""
 
     run_id: str
     trace_id: str
@@ -197,7 +211,9 @@ class Run:
     received_ns: int
     version: str | None = None
     parent_run_id: str | None = None
-    root_run_id: str | None = None  # of a sub-agent or a shadow: the outermost recorded run
+    root_run_id: str | None = None
+    """For a sub-agent or a shadow, the outermost recorded run."""
+
     source: Source = "live"
     mode: Mode | None = None
     mirror: MirroredRun | None = None
@@ -205,6 +221,8 @@ class Run:
     trial: int | None = None
     conversation_id: str | None = None
     opening: int | None = None
+    """A hash of the user message that the run answers."""
+
     started_ns: int | None = None
     ended_ns: int | None = None
     complete: bool = True
@@ -213,15 +231,27 @@ class Run:
     labels: Mapping[str, str] = field(default_factory=dict)
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)
     limits: Limits | None = None
+    """The limits that the SDK's breaker reported, if there was one."""
+
     side_costs_usd: tuple[float | None, ...] = ()
+    """The costs of model calls that are not steps, such as embeddings."""
+
     steps: tuple[Step, ...] = ()
     calls: tuple[ToolCall, ...] = ()
     findings: tuple[Finding, ...] = ()
+    """At first those that the SDK's breaker reported. Assembly adds the others."""
+
     context: str | None = None
+    """JSON that the agent recorded for a candidate."""
+
     called_by_tool: bool = False
-    blocked: tuple[Finding, ...] = ()  # calls that the SDK did not let through
+    blocked: tuple[Finding, ...] = ()
+    """The calls that the SDK did not let through."""
+
     logged: tuple[LogEvent, ...] = ()
-    input_length: int | None = None  # characters that the user wrote
+    input_length: int | None = None
+    """The number of characters that the user wrote."""
+
     arrival: Arrival | None = None
     unmatched_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
     """Operators' actions by file, before they are matched to the agent's tools and arguments."""
@@ -264,26 +294,25 @@ class Run:
 
     @property
     def broken_assertions(self) -> tuple[str, ...]:
-        return tuple(sorted({found.rule for found in self.findings if found.is_assertion}))
+        return tuple(sorted({finding.rule for finding in self.findings if finding.is_assertion}))
 
     def broken_rules(self, *among: str) -> tuple[str, ...]:
-        broken = {found.rule for found in self.findings if not found.only_warns}
+        """Return those of the given rules that the run broke, without mere warnings."""
+        broken = {finding.rule for finding in self.findings if not finding.only_warns}
         return tuple(sorted(broken.intersection(among)))
 
 
 def seconds_between(start_ns: int | None, end_ns: int | None) -> float | None:
-    """A duration, or None where a time is missing or a clock ran backwards."""
+    """Return a duration, or None if a time is missing or a clock ran backwards."""
     if start_ns is None or end_ns is None or end_ns < start_ns:
         return None
     return (end_ns - start_ns) / 1e9
 
 
-# Where a call's result came from. A call with "none" was only chosen.
-Answer = Literal["recorded", "stand_in", "live", "fault", "none"]
-
-
 @dataclass(frozen=True, slots=True)
 class TurnStep:
+    """A model call that a candidate made in a turn."""
+
     model: str | None
     started_ns: int
     ended_ns: int
@@ -297,29 +326,36 @@ class TurnStep:
 
 @dataclass(frozen=True, slots=True)
 class TurnCall:
-    """`step` counts from 1 within the turn. `effect` is what the candidate's code declared."""
+    """A tool call that a candidate made in a turn."""
 
     step: int | None
+    """The number of the step, from 1 within the turn."""
+
     tool: str
     arguments: str | None
     answer: Answer
     result: str | None = None
     failed: bool = False
     effect: Effect | None = None
+    """The effect that the candidate's code declared."""
+
     origin: Origin = "model"
-    fault: FaultKind | None = None  # that a replay injected
+    fault: FaultKind | None = None
+    """The fault that a replay injected."""
 
 
 @dataclass(frozen=True, slots=True)
 class TurnTrace:
-    """`step_ids` are the reference's steps in this turn.
-
-    `delegated` are the calls of the reference's sub-agents in it. They are in runs of their own,
-    whereas all of the candidate's are here.
-    """
+    """What a candidate did in one turn. Its fields are part of the stored format."""
 
     step_ids: tuple[str, ...] = ()
+    """The reference's steps in this turn."""
+
     steps: tuple[TurnStep, ...] = ()
     calls: tuple[TurnCall, ...] = ()
     findings: tuple[Finding, ...] = ()
     delegated: tuple[TurnCall, ...] = ()
+    """The calls of the reference's sub-agents, which are in runs of their own.
+
+    The calls of the candidate's sub-agents are all in `calls`.
+    """

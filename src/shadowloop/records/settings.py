@@ -1,4 +1,4 @@
-"""Readers of settings that users type: regular expressions, switches and durations."""
+"""Parsers for settings that users type: regular expressions, switches and durations."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,9 +15,15 @@ _ADVICE = (
 _ASCII_WORDS = re.compile(r"(?<!\\)\\[bBwW]")
 _OTHER_LETTER = re.compile(r"[^\W\x00-\x7f]")
 
+_ON = frozenset({"true", "1", "yes", "on"})
+_OFF = frozenset({"false", "0", "no", "off"})
+
+_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
+_SHORT_UNITS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
+
 
 class Pattern:
-    """Get one from `compiled`."""
+    """A user's regular expression, which RE2 matches in linear time. Get one from `compiled`."""
 
     def __init__(self, expression: Any) -> None:
         self._expression = expression
@@ -29,21 +35,21 @@ class Pattern:
         return self._expression.fullmatch(text.encode(errors="replace")) is not None
 
     def matches(self, text: str) -> Iterator[re.Match[str]]:
-        """A lone surrogate, which RE2 cannot take, is read as a question mark."""
+        """Yield the matches. A lone surrogate, which RE2 refuses, is read as a question mark."""
         yield from self._expression.finditer(text.encode(errors="replace").decode())
 
     def sub(self, replace: Callable[[re.Match[str]], str], text: str, /) -> str:
         pieces, position = [], 0
-        for found in self.matches(text):
-            pieces += [text[position : found.start()], replace(found)]
-            position = found.end()
+        for match in self.matches(text):
+            pieces += [text[position : match.start()], replace(match)]
+            position = match.end()
         return "".join(pieces) + text[position:]
 
 
 @lru_cache(maxsize=256)
 def compiled(source: str, *, any_case: bool = False) -> Pattern:
-    """Raises `ValueError`, with advice, for what RE2 does not support."""
-    import re2  # only where there are patterns, so that the SDK stays quick to import
+    """Return the compiled pattern. Raises `ValueError`, with advice, if RE2 does not support it."""
+    import re2  # Imported here, so that the SDK stays quick to import.
 
     options = re2.Options()
     options.case_sensitive = not any_case
@@ -57,7 +63,7 @@ def compiled(source: str, *, any_case: bool = False) -> Pattern:
 
 
 def check_pattern(source: str) -> str:
-    """For a pattern in the user's settings."""
+    """Return a pattern from the user's settings, or raise `ValueError` if it cannot work."""
     compiled(source)
     if _ASCII_WORDS.search(source) and _OTHER_LETTER.search(source):
         raise ValueError(
@@ -68,14 +74,10 @@ def check_pattern(source: str) -> str:
 
 
 def check_selective(source: str) -> str:
-    """For one that would be useless if it were found in every text."""
+    """Do as `check_pattern` does, and also refuse a pattern that is found in every text."""
     if compiled(check_pattern(source)).is_in(""):
         raise ValueError("the pattern matches empty text")
     return source
-
-
-_ON = frozenset({"true", "1", "yes", "on"})
-_OFF = frozenset({"false", "0", "no", "off"})
 
 
 def read_switch(value: object) -> bool | None:
@@ -87,12 +89,8 @@ def read_switch(value: object) -> bool | None:
     return True if word in _ON else False if word in _OFF else None
 
 
-_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
-_SHORT_UNITS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
-
-
 def read_duration(text: str) -> timedelta | None:
-    """Of `90m`, `24h`, `7 days` and the like. None for anything else."""
+    """Return the duration for text such as `90m`, `24h` or `7 days`, and None for other text."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]+)", text.strip().lower())
     if match is None:
         return None

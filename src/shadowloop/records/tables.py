@@ -11,8 +11,16 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 OPENAI_URL = "https://api.openai.com/v1"
 DEFAULT_PORTS = {"http": 80, "https": 443}
 
+_LOGIN_OR_QUERY = re.compile(r"(?<=//).*(?=@)|(?<=\?)\w[\w-]*=.*", re.DOTALL)
+_IN_PLAIN_WORDS = {
+    "model_type": "Input should be an object",
+    "dict_type": "Input should be an object",
+    "tuple_type": "Input should be a list",
+}
+
 
 def refuse_unknown_keys(table: object, known: Collection[str]) -> None:
+    """Raise `ValueError` for a key that is not known, and suggest the nearest one."""
     for key in table if isinstance(table, dict) else ():
         if key not in known:
             near = difflib.get_close_matches(key.lower(), known, n=1)
@@ -21,7 +29,10 @@ def refuse_unknown_keys(table: object, known: Collection[str]) -> None:
 
 
 class ConfigTable(BaseModel):
-    """A field with `exclude=True` is filled in by whoever loads the file, and is no key of it."""
+    """Base class for a table of the configuration. It is frozen, and refuses unknown keys.
+
+    A field with `exclude=True` is filled in by the code that loads the file, and is not a key.
+    """
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -61,15 +72,8 @@ Address = Annotated[str, AfterValidator(_http_address)]
 FunctionName = Annotated[str, AfterValidator(_function_name)]
 
 
-_LOGIN_OR_QUERY = re.compile(r"(?<=//).*(?=@)|(?<=\?)\w[\w-]*=.*", re.DOTALL)
-_IN_PLAIN_WORDS = {
-    "model_type": "Input should be an object",
-    "dict_type": "Input should be an object",
-    "tuple_type": "Input should be a list",
-}
-
-
 def explain(error: ValidationError) -> str:
+    """Return pydantic's first complaint as one line, without the secrets that an address holds."""
     problem = error.errors(include_url=False)[0]
     place = _path(problem["loc"])
     if problem["type"] == "missing":
@@ -77,7 +81,7 @@ def explain(error: ValidationError) -> str:
     cause = problem["msg"].removeprefix("Value error, ")
     cause = _IN_PLAIN_WORDS.get(problem["type"], cause)
     if isinstance(problem["input"], (str, int, float)):
-        found = _LOGIN_OR_QUERY.sub("...", str(problem["input"])[:1000])  # of an address
+        found = _LOGIN_OR_QUERY.sub("...", str(problem["input"])[:1000])  # It may be an address.
         cause += f" (found {found[:60]!r})"
     return f'"{place}": {cause}' if place else cause
 

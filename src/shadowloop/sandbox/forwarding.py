@@ -17,116 +17,29 @@ from shadowloop.sandbox.launcher.protocol import Endpoint
 
 _ENTRY = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
 
-
-def parse_allow_list(entries: Sequence[str]) -> list[Endpoint]:
-    """Endpoints in one spelling, no two of which need the same listener."""
-    endpoints = dict.fromkeys(_parse(entry) for entry in entries)
-    return [
-        Endpoint(host, port)
-        for host, port in endpoints
-        if not (host in ("127.0.0.1", "::1") and ("localhost", port) in endpoints)
-    ]
-
-
-def _parse(entry: str) -> Endpoint:
-    found = _ENTRY.fullmatch(entry.lower())
-    try:
-        if found and 0 < int(found["port"]) < 65536:
-            return Endpoint(_host(found["ipv6"] or found["host"]), int(found["port"]))
-    except ValueError:
-        pass
-    raise InputError(
-        f'allow: "{entry}" is not a host and a port. '
-        'Write it like "api.openai.com:443", "127.0.0.1:8000" or "[::1]:8000".'
-    )
-
-
-def _host(text: str) -> str:
-    if ":" not in text and text.strip("0123456789."):
-        return text.removesuffix(".").encode("idna").decode()
-    address = ip_address(text)
-    if address.is_unspecified:
-        return "localhost"
-    if isinstance(address, IPv6Address) and address.ipv4_mapped:
-        return str(address.ipv4_mapped)
-    return str(address)
-
-
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _CONNECT_TIMEOUT_S = 30
-_NEXT_ADDRESS_AFTER_S = 0.25
+_HAPPY_EYEBALLS_DELAY_S = 0.25
 
+log = logging.getLogger(__name__)
 
-async def connect(endpoint: Endpoint) -> Streams:
-    async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-        proxy = _setting("https_proxy")
-        if not proxy or _is_exempt(endpoint):
-            return await _connect_directly(endpoint)
-        return await _tunnel(urlsplit(proxy if "://" in proxy else f"http://{proxy}"), endpoint)
-
-
-async def _connect_directly(endpoint: Endpoint) -> Streams:
-    # Without the race, a dead IPv6 route uses up the whole timeout. uvloop does not offer it.
-    if isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
-        return await asyncio.open_connection(*endpoint, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S)
-    return await asyncio.open_connection(*endpoint)
-
-
-def _setting(name: str) -> str:
-    return os.environ.get(name) or os.environ.get(name.upper(), "")
-
-
-def _is_exempt(endpoint: Endpoint) -> bool:
-    # To a proxy, loopback would mean the proxy's own machine.
-    patterns = ["localhost", "127.0.0.0/8", "::1", *_setting("no_proxy").lower().split(",")]
-    return any(_matches(endpoint, pattern.strip()) for pattern in patterns)
-
-
-def _matches(endpoint: Endpoint, pattern: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ip_address(endpoint.host) in ip_network(pattern, strict=False)
-    suffix = "." + pattern.lstrip("*.")
-    return pattern == "*" or any(f".{name}".endswith(suffix) for name in (endpoint.host, endpoint))
-
-
-async def _tunnel(proxy: SplitResult, endpoint: Endpoint) -> Streams:
-    if proxy.scheme not in ("http", "https") or not proxy.hostname:
-        raise ConnectionError("HTTPS_PROXY must be an http:// or https:// address")
-    lines = [f"CONNECT {endpoint} HTTP/1.1", f"Host: {endpoint}"]
-    if proxy.username:
-        login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
-        lines.append(f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}")
-
-    secure = proxy.scheme == "https"
-    port = proxy.port or (443 if secure else 80)
-    reader, writer = await asyncio.open_connection(proxy.hostname, port, ssl=secure or None)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(writer.close)
-        writer.write("\r\n".join([*lines, "", ""]).encode())
-        head = await reader.readuntil(b"\r\n\r\n")
-        status = head.splitlines()[0].decode(errors="replace").partition(" ")[2]
-        if not status.startswith("2"):
-            raise ConnectionError(f"HTTPS_PROXY answered {status}")
-        on_failure.pop_all()
-    return reader, writer
-
-
-_log = logging.getLogger(__name__)
-
-_CHUNK = 64 * 1024
+_CHUNK_BYTES = 64 * 1024
 # Each connection costs the parent two descriptors, and a candidate may leak connections.
 _MAX_CONNECTIONS = 256
-_ACCEPT_AGAIN_AFTER_S = 0.1
+_ACCEPT_RETRY_S = 0.1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class Forwarding:
+class Forwarder:
+    """Accepts connections inside the sandbox, and relays them to the real endpoints."""
+
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[None], socket.socket] = {}
         self._listeners = 0
 
     def add(self, listener: socket.socket, endpoint: Endpoint) -> None:
+        """Forward each connection on `listener` to `endpoint`. This takes over the listener."""
         listener.setblocking(False)
         self._listeners += 1
         self._start(self._accept(listener, endpoint), listener)
@@ -148,20 +61,115 @@ class Forwarding:
             try:
                 child, _ = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:
-                await asyncio.sleep(_ACCEPT_AGAIN_AFTER_S)
+                await asyncio.sleep(_ACCEPT_RETRY_S)
                 continue
             if len(self._tasks) - self._listeners < _MAX_CONNECTIONS:
                 self._start(_forward(child, endpoint), child)
             else:
-                _log.warning("A candidate has %d connections open already", _MAX_CONNECTIONS)
+                log.warning("A candidate has %d connections open already", _MAX_CONNECTIONS)
                 child.close()
+
+
+def parse_allow_list(entries: Sequence[str]) -> list[Endpoint]:
+    """Return the endpoints in one spelling, so that no two need the same listener.
+
+    Raises `InputError` for an entry that is not a host and a port.
+    """
+    endpoints = dict.fromkeys(_parse(entry) for entry in entries)
+    return [
+        Endpoint(host, port)
+        for host, port in endpoints
+        if not (host in ("127.0.0.1", "::1") and ("localhost", port) in endpoints)
+    ]
+
+
+async def connect(endpoint: Endpoint) -> Streams:
+    """Open a connection to the endpoint, through `HTTPS_PROXY` where that applies."""
+    async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        proxy = _proxy_variable("https_proxy")
+        if not proxy or _bypasses_proxy(endpoint):
+            return await _connect_directly(endpoint)
+        return await _tunnel(urlsplit(proxy if "://" in proxy else f"http://{proxy}"), endpoint)
+
+
+def _parse(entry: str) -> Endpoint:
+    match = _ENTRY.fullmatch(entry.lower())
+    try:
+        if match and 0 < int(match["port"]) < 65536:
+            return Endpoint(_host(match["ipv6"] or match["host"]), int(match["port"]))
+    except ValueError:
+        pass
+    raise InputError(
+        f'allow: "{entry}" is not a host and a port. '
+        'Write it like "api.openai.com:443", "127.0.0.1:8000" or "[::1]:8000".'
+    )
+
+
+def _host(text: str) -> str:
+    if ":" not in text and text.strip("0123456789."):
+        return text.removesuffix(".").encode("idna").decode()
+    address = ip_address(text)
+    if address.is_unspecified:
+        return "localhost"
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        return str(address.ipv4_mapped)
+    return str(address)
+
+
+async def _connect_directly(endpoint: Endpoint) -> Streams:
+    # Without the race, a dead IPv6 route uses up the whole timeout. uvloop does not offer it.
+    if isinstance(asyncio.get_running_loop(), asyncio.BaseEventLoop):
+        return await asyncio.open_connection(
+            *endpoint, happy_eyeballs_delay=_HAPPY_EYEBALLS_DELAY_S
+        )
+    return await asyncio.open_connection(*endpoint)
+
+
+def _proxy_variable(name: str) -> str:
+    return os.environ.get(name) or os.environ.get(name.upper(), "")
+
+
+def _bypasses_proxy(endpoint: Endpoint) -> bool:
+    # To a proxy, loopback would mean the proxy's own machine.
+    patterns = ["localhost", "127.0.0.0/8", "::1", *_proxy_variable("no_proxy").lower().split(",")]
+    return any(_matches(endpoint, pattern.strip()) for pattern in patterns)
+
+
+def _matches(endpoint: Endpoint, pattern: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ip_address(endpoint.host) in ip_network(pattern, strict=False)
+    suffix = "." + pattern.lstrip("*.")
+    return pattern == "*" or any(f".{name}".endswith(suffix) for name in (endpoint.host, endpoint))
+
+
+async def _tunnel(proxy: SplitResult, endpoint: Endpoint) -> Streams:
+    """Open a connection through a proxy, with HTTP CONNECT."""
+    if proxy.scheme not in ("http", "https") or not proxy.hostname:
+        raise ConnectionError("HTTPS_PROXY must be an http:// or https:// address")
+    lines = [f"CONNECT {endpoint} HTTP/1.1", f"Host: {endpoint}"]
+    if proxy.username:
+        login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}"
+        lines.append(f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}")
+
+    secure = proxy.scheme == "https"
+    port = proxy.port or (443 if secure else 80)
+    reader, writer = await asyncio.open_connection(proxy.hostname, port, ssl=secure or None)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(writer.close)
+        writer.write("\r\n".join([*lines, "", ""]).encode())
+        head = await reader.readuntil(b"\r\n\r\n")
+        status = head.splitlines()[0].decode(errors="replace").partition(" ")[2]
+        if not status.startswith("2"):
+            raise ConnectionError(f"HTTPS_PROXY answered {status}")
+        on_failure.pop_all()
+    return reader, writer
 
 
 async def _forward(child: socket.socket, endpoint: Endpoint) -> None:
     try:
         reader, writer = await connect(endpoint)
     except (OSError, EOFError, ValueError, asyncio.LimitOverrunError) as error:
-        _log.warning("A candidate cannot reach %s: %s", endpoint, str(error) or "timed out")
+        log.warning("A candidate cannot reach %s: %s", endpoint, str(error) or "timed out")
         child.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         return
     child.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -180,7 +188,7 @@ async def _forward(child: socket.socket, endpoint: Endpoint) -> None:
 
 
 async def _copy_out(child: socket.socket, writer: asyncio.StreamWriter) -> None:
-    while data := await asyncio.get_running_loop().sock_recv(child, _CHUNK):
+    while data := await asyncio.get_running_loop().sock_recv(child, _CHUNK_BYTES):
         if writer.is_closing():
             return
         writer.write(data)
@@ -194,6 +202,6 @@ async def _copy_out(child: socket.socket, writer: asyncio.StreamWriter) -> None:
 
 
 async def _copy_in(reader: asyncio.StreamReader, child: socket.socket) -> None:
-    while data := await reader.read(_CHUNK):
+    while data := await reader.read(_CHUNK_BYTES):
         await asyncio.get_running_loop().sock_sendall(child, data)
     child.shutdown(socket.SHUT_WR)

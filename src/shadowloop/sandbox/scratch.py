@@ -9,7 +9,7 @@ from pathlib import Path
 from filelock import FileLock
 
 _PREFIX = "shadowloop-scratch-"
-_LOCK, _INSIDE = "lock", "files"
+_LOCK_FILE, _FILES_FOLDER = "lock", "files"
 
 
 @contextlib.contextmanager
@@ -18,24 +18,24 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     delete_abandoned_scratch(parent)
     with _temporary_directory(parent) as name:
         folder = Path(name).resolve()
-        with FileLock(folder / _LOCK, thread_local=False):
-            (folder / _INSIDE).mkdir()
-            yield folder / _INSIDE
+        with FileLock(folder / _LOCK_FILE, thread_local=False):
+            (folder / _FILES_FOLDER).mkdir()
+            yield folder / _FILES_FOLDER
 
 
 def delete_abandoned_scratch(parent: Path | None = None) -> None:
     """Delete this user's scratch folders whose processes are gone."""
-    # Only one with something inside is known to have been locked.
-    for inside in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*/{_INSIDE}"):
-        folder = inside.parent
-        with contextlib.suppress(OSError):  # `Timeout` is one
+    # The inner folder is made under the lock, so a folder without it may not be locked yet.
+    for files in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*/{_FILES_FOLDER}"):
+        folder = files.parent
+        with contextlib.suppress(OSError):  # This includes filelock's `Timeout`.
             if folder.is_symlink() or (os.name != "nt" and folder.stat().st_uid != os.getuid()):
                 continue
-            with FileLock(folder / _LOCK, blocking=False):
+            with FileLock(folder / _LOCK_FILE, blocking=False):
                 pass
-            # Its clean-up also copes with what a candidate has made read-only.
-            with _temporary_directory(parent) as gone:
-                folder.rename(Path(gone, _INSIDE))
+            # A temporary directory's clean-up also copes with read-only files.
+            with _temporary_directory(parent) as trash:
+                folder.rename(Path(trash, _FILES_FOLDER))
 
 
 def _temporary_directory(parent: Path | None) -> tempfile.TemporaryDirectory[str]:

@@ -20,7 +20,7 @@ from shadowloop.records.errors import InputError, ShadowloopError
 from shadowloop.records.tables import explain
 from shadowloop.sandbox.entry import EntrySettings
 from shadowloop.sandbox.process import why_unavailable
-from shadowloop.sandbox.workers import HostOptions, SharedSubprocessRunner, SubprocessRunner
+from shadowloop.sandbox.workers import SharedSubprocessRunner, SubprocessRunner, WorkerOptions
 from shadowloop.sdk.candidate.outbound import NEW_MODEL_ENDPOINT, endpoint_of
 from shadowloop.sdk.candidate.protocol import (
     PROTOCOL,
@@ -34,7 +34,8 @@ from shadowloop.sdk.candidate.service import SETTINGS_VARIABLE
 
 log = logging.getLogger("shadowloop")
 
-_SOLO_WORKERS = 4  # a candidate's default concurrency; further turns share one more process
+# This is a candidate's default concurrency. Further turns share one more process.
+_MAX_DEDICATED_WORKERS = 4
 _MAX_MODEL_ENDPOINTS = 16
 _RETRY_START_S = 60.0
 _BASE_URLS = {
@@ -47,20 +48,20 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
 
 class ServiceSettings(ServiceSetup):
-    """The arguments of `shadow_app`. `token_variables` are those that hold its token.
-
-    `port` is the one on which the service listens.
-    """
+    """The arguments of `shadow_app`."""
 
     allow: tuple[str, ...] | None
     env: tuple[str, ...] | None
     unconfined: bool
     token_variables: tuple[str, ...]
+    """The environment variables that hold the service's token."""
+
     port: int | None = None
+    """The port on which the service listens."""
 
 
 class WorkerPool:
-    """Workers with one allow list."""
+    """The workers that have one allow list."""
 
     def __init__(self, settings: ServiceSettings, model_endpoints: tuple[str, ...] | None) -> None:
         candidate = EntrySettings(
@@ -76,8 +77,8 @@ class WorkerPool:
         }
         self.model_endpoints = model_endpoints
         # Only the worker's own requests can be checked for whether they ask a model.
-        options = HostOptions(variables, subprocesses_connect=model_endpoints is None)
-        self._solo, self._shared = (
+        options = WorkerOptions(variables, subprocesses_connect=model_endpoints is None)
+        self._dedicated, self._shared = (
             SubprocessRunner(candidate, options),
             SharedSubprocessRunner(candidate, options),
         )
@@ -88,24 +89,28 @@ class WorkerPool:
         return not self._turns.total()
 
     async def prepare(self) -> None:
-        await self._solo.prepare()
+        await self._dedicated.prepare()
 
-    async def play(self, job: TurnRequest) -> TurnResult:
-        """Turns under load have canaries, and must meet in one process as in a server."""
-        is_alone = not job.canaries and self._turns[self._solo] < _SOLO_WORKERS
-        workers = self._solo if is_alone else self._shared
+    async def play(self, request: TurnRequest) -> TurnResult:
+        """Run one turn. Turns of a load test have canaries, and share a process as in a server."""
+        is_dedicated = (
+            not request.canaries and self._turns[self._dedicated] < _MAX_DEDICATED_WORKERS
+        )
+        workers = self._dedicated if is_dedicated else self._shared
         self._turns[workers] += 1
         try:
-            return await workers.play(job)
+            return await workers.play(request)
         finally:
             self._turns[workers] -= 1
 
     async def close(self) -> None:
-        await self._solo.close()
+        await self._dedicated.close()
         await self._shared.close()
 
 
 class Supervisor:
+    """Answers the service's requests, and starts the workers at the first one."""
+
     def __init__(self, settings_json: str) -> None:
         self._settings_json = settings_json
         self._pool: WorkerPool | None = None
@@ -115,15 +120,15 @@ class Supervisor:
     async def answer(self, method: bytes, body: bytes) -> tuple[int, str]:
         """Return the status and the body of the service's response."""
         try:
-            job = TurnRequest.model_validate_json(body) if method == b"POST" else None
+            request = TurnRequest.model_validate_json(body) if method == b"POST" else None
         except ValidationError as error:
             return 400, f"this is not a turn: {explain(error)}"
         try:
             await self._start()
-            answer = await self._play(job) if job else Handshake(shadowloop=PROTOCOL)
+            answer = await self._play(request) if request else Handshake(shadowloop=PROTOCOL)
         except ShadowloopError as error:
             refused = TurnResult(result="skipped", reason=str(error))
-            answer = refused if job else Handshake(shadowloop=PROTOCOL, error=str(error))
+            answer = refused if request else Handshake(shadowloop=PROTOCOL, error=str(error))
         return 200, answer.model_dump_json()
 
     async def close(self) -> None:
@@ -131,14 +136,14 @@ class Supervisor:
             await self._pool.close()
 
     async def _start(self) -> None:
-        """A failure is remembered for a while, since each attempt imports the whole service."""
+        """Start the pool. A failure is cached for a while, since each try imports the service."""
         async with self._starting:
             if self._pool:
                 return
             if time.monotonic() < self._retry_at_s:
                 raise InputError(self._refusal)
             try:
-                self._pool = await self._first_pool()
+                self._pool = await self._start_pool()
             except (ShadowloopError, ValidationError) as error:
                 cause = explain(error) if isinstance(error, ValidationError) else error
                 refusal = f"sl.shadow_app plays no turns: {cause}"
@@ -147,7 +152,7 @@ class Supervisor:
                 self._refusal, self._retry_at_s = refusal, time.monotonic() + _RETRY_START_S
                 raise InputError(refusal) from None
 
-    async def _first_pool(self) -> WorkerPool:
+    async def _start_pool(self) -> WorkerPool:
         settings = self._settings = ServiceSettings.model_validate_json(self._settings_json)
         if not settings.unconfined and (reason := why_unavailable()):
             raise InputError(
@@ -159,31 +164,31 @@ class Supervisor:
         await pool.prepare()
         return pool
 
-    async def _play(self, job: TurnRequest) -> TurnResult:
-        """A turn that met a model at a closed address is played again with that address open."""
+    async def _play(self, request: TurnRequest) -> TurnResult:
+        """Run a turn, and run it again if it was kept from a model that may now be allowed."""
         charged_usd = 0.0
         while pool := self._pool:
-            played = await pool.play(job)
-            charged_usd += played.charged_usd
-            reason = played.reason or ""
-            plays_again = reason.startswith(NEW_MODEL_ENDPOINT) and self._open(
+            result = await pool.play(request)
+            charged_usd += result.charged_usd
+            reason = result.reason or ""
+            should_retry = reason.startswith(NEW_MODEL_ENDPOINT) and self._allow_endpoint(
                 reason.removeprefix(NEW_MODEL_ENDPOINT), pool
             )
             if pool is not self._pool and pool.is_idle:
                 await pool.close()
-            if not plays_again:
+            if not should_retry:
                 break
-        return played.model_copy(update={"charged_usd": charged_usd})
+        return result.model_copy(update={"charged_usd": charged_usd})
 
-    def _open(self, endpoint: str, refused_by: WorkerPool) -> bool:
-        """Return whether the next turn can reach a model that the last could not."""
+    def _allow_endpoint(self, endpoint: str, refused_by: WorkerPool) -> bool:
+        """Add a model's endpoint to the allow list. Return whether a new attempt may reach it."""
         if self._pool is not refused_by:
             return True
         known = refused_by.model_endpoints
         if known is None or endpoint in known or len(known) >= _MAX_MODEL_ENDPOINTS:
             return False
         if _is_served_here(endpoint, self._settings.port):
-            return False  # that is the live agent, behind a route like a model's
+            return False  # That is the live agent, behind a route like a model's.
         with contextlib.suppress(ValidationError):
             self._pool = WorkerPool(self._settings, (*known, endpoint))
         return self._pool is not refused_by
@@ -231,6 +236,7 @@ def worker_variables(settings: ServiceSettings, environment: Mapping[str, str]) 
 
 
 async def _serve(control: socket.socket, supervisor: Supervisor) -> None:
+    """Answer each socket that the service passes over `control`, until that closes or SIGTERM."""
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     requests: set[asyncio.Task[None]] = set()
 

@@ -1,4 +1,8 @@
-"""The warm processes in which a candidate's entry plays turns: one at a time, or all."""
+"""The worker processes in which a candidate's entry runs turns, one at a time or all at once.
+
+Workers are kept between turns, since importing an agent is slow. The code inside a worker is in
+`sdk/candidate/worker.py`.
+"""
 
 import asyncio
 import contextlib
@@ -24,12 +28,16 @@ from shadowloop.sandbox.scratch import scratch_folder
 from shadowloop.sdk.candidate.protocol import PROTOCOL, Handshake, TurnRequest, TurnResult
 
 START_S = 120.0
-GRACE_S = 10.0  # past the turn's own time limit, for a host whose interpreter is held
-_LONGEST_MESSAGE = 256 * 2**20
+"""How long a worker may take to import the entry."""
+
+GRACE_S = 10.0
+"""How long to wait past a turn's own time limit, which a blocked interpreter cannot enforce."""
+
+_MAX_MESSAGE_BYTES = 256 * 2**20
 
 
 def check_entry(candidate: EntrySettings) -> None:
-    """Raises `InputError` for an entry that cannot be run as configured."""
+    """Raise `InputError` if the entry cannot be run as configured."""
     if not candidate.unconfined and (reason := why_unavailable()):
         raise InputError(
             f"run mode needs the kernel to confine the candidate: {reason}\n"
@@ -41,50 +49,57 @@ def check_entry(candidate: EntrySettings) -> None:
 
 
 @dataclass(frozen=True)
-class HostOptions:
-    """A host gets `variables` besides those that the candidate names."""
+class WorkerOptions:
+    """The settings of a worker that are not in the candidate's table."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
+    """Environment variables that it gets besides those that the candidate names."""
+
     subprocesses_connect: bool = True
+    """Whether its subprocesses may reach the allowed endpoints too."""
 
 
-_PLAIN = HostOptions()
+_DEFAULT_OPTIONS = WorkerOptions()
 
 
 class SubprocessRunner:
-    """Starts one whenever none is idle. The caller bounds how many turns are under way."""
+    """Runs each turn in a worker that has no other turn, and starts one if none is idle.
 
-    def __init__(self, candidate: EntrySettings, options: HostOptions = _PLAIN) -> None:
+    The caller limits how many turns are under way.
+    """
+
+    def __init__(self, candidate: EntrySettings, options: WorkerOptions = _DEFAULT_OPTIONS) -> None:
         check_entry(candidate)
         self._options = options
         self._candidate = candidate
-        self._idle: list[_Host] = []
+        self._idle: list[_Worker] = []
         self._has_started = False
 
     async def prepare(self) -> None:
-        """An entry that cannot be imported is a mistake in the set-up, and no turn's failure."""
+        """Start the first worker, so that a broken entry raises `InputError` and fails no turn."""
         if not self._has_started:
-            self._idle.append(await _Host.started(self._candidate, self._options))
+            self._idle.append(await _Worker.start(self._candidate, self._options))
             self._has_started = True
 
-    async def play(self, job: TurnRequest) -> TurnResult:
+    async def play(self, request: TurnRequest) -> TurnResult:
+        """Run one turn. It is skipped if no worker can start."""
         try:
-            host = (
+            worker = (
                 self._idle.pop()
                 if self._idle
-                else await _Host.started(self._candidate, self._options)
+                else await _Worker.start(self._candidate, self._options)
             )
         except InputError as error:
             return TurnResult(result="skipped", reason=str(error))
-        played = None
+        result = None
         try:
-            played = await host.play(job)
-            return played
+            result = await worker.play(request)
+            return result
         finally:
-            if played is None or played.is_stuck:
-                await host.close()
+            if result is None or result.is_stuck:
+                await worker.close()
             else:
-                self._idle.append(host)
+                self._idle.append(worker)
 
     async def close(self) -> None:
         while self._idle:
@@ -92,76 +107,79 @@ class SubprocessRunner:
 
 
 class SharedSubprocessRunner:
-    """Plays all turns at once in one process, where they share whatever the entry shares.
+    """Runs all turns at once in one worker, where they share whatever state the entry has.
 
-    One that died, or in which a turn is stuck, gets no new turns, and is closed after its last.
+    A worker that died, or in which a turn is stuck, gets no new turns and is closed after its last.
     """
 
-    def __init__(self, candidate: EntrySettings, options: HostOptions = _PLAIN) -> None:
+    def __init__(self, candidate: EntrySettings, options: WorkerOptions = _DEFAULT_OPTIONS) -> None:
         check_entry(candidate)
         self._options = options
         self._candidate = candidate
-        self._hosts: list[_CrowdedHost] = []
+        self._workers: list[_SharedWorker] = []
         self._starting = asyncio.Lock()
 
     async def prepare(self) -> None:
-        await self._current()
+        await self._current_worker()
 
-    async def play(self, job: TurnRequest) -> TurnResult:
+    async def play(self, request: TurnRequest) -> TurnResult:
         try:
-            host = await self._current()
+            worker = await self._current_worker()
         except InputError as error:
             return TurnResult(result="skipped", reason=str(error))
-        played = await host.play(job)
-        if host.is_spoilt and host.is_idle:
-            await host.close()
-        return played
+        result = await worker.play(request)
+        if worker.is_retired and worker.is_idle:
+            await worker.close()
+        return result
 
     async def close(self) -> None:
-        while self._hosts:
-            await self._hosts.pop().close()
+        while self._workers:
+            await self._workers.pop().close()
 
-    async def _current(self) -> "_CrowdedHost":
+    async def _current_worker(self) -> "_SharedWorker":
         async with self._starting:
-            if not self._hosts or self._hosts[-1].is_spoilt:
-                self._hosts.append(await _CrowdedHost.started(self._candidate, self._options))
-            return self._hosts[-1]
+            if not self._workers or self._workers[-1].is_retired:
+                self._workers.append(await _SharedWorker.start(self._candidate, self._options))
+            return self._workers[-1]
 
 
-class _Host:
+class _Worker:
+    """One worker process, which runs one turn at a time. Messages are lines of JSON on a socket."""
+
     _process: SandboxedProcess | UnsandboxedProcess
     _flags: tuple[str, ...] = ()
 
-    def __init__(self, options: HostOptions) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         self._options = options
-        self._owned = contextlib.AsyncExitStack()
-        self._scratch = self._owned.enter_context(scratch_folder())
-        self._output = self._owned.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
+        self._resources = contextlib.AsyncExitStack()
+        self._scratch = self._resources.enter_context(scratch_folder())
+        self._output = self._resources.enter_context(tempfile.TemporaryFile("a+b", buffering=0))  # noqa: SIM115
 
     @classmethod
-    async def started(cls, candidate: EntrySettings, options: HostOptions) -> Self:
+    async def start(cls, candidate: EntrySettings, options: WorkerOptions) -> Self:
+        """Return a worker that has imported the entry. Raises `InputError` if it cannot."""
         if (
             candidate.code
             and code_digest(candidate.folder, candidate.entry or "") != candidate.code
         ):
             raise InputError("the entry's code has changed; start again to test the new code")
-        host = cls(options)
+        worker = cls(options)
         try:
-            await host._start(candidate)
+            await worker._connect(candidate)
         except BaseException:
-            await host.close()
+            await worker.close()
             raise
-        return host
+        return worker
 
-    async def _start(self, candidate: EntrySettings) -> None:
-        ours, theirs = socket.socketpair()
+    async def _connect(self, candidate: EntrySettings) -> None:
+        parent_end, worker_end = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(
-            sock=ours, limit=_LONGEST_MESSAGE
+            sock=parent_end, limit=_MAX_MESSAGE_BYTES
         )
-        self._owned.callback(self._writer.close)
-        with theirs:
-            await self._launch(candidate, theirs.fileno())
-        self._owned.push_async_callback(self._process.kill)
+        self._resources.callback(self._writer.close)
+        with worker_end:
+            await self._launch(candidate, worker_end.fileno())
+        self._resources.push_async_callback(self._process.kill)
 
         problem = f'the entry "{candidate.entry}" cannot be loaded'
         try:
@@ -171,19 +189,19 @@ class _Host:
         if not line:
             advice = "; install shadowloop-sdk there" if candidate.python else ""
             raise InputError(
-                f"{problem} by {entry_python(candidate)}: {self._last_words()}{advice}"
+                f"{problem} by {entry_python(candidate)}: {self._last_output_line()}{advice}"
             )
-        hello = Handshake.model_validate_json(line)
-        if hello.shadowloop != PROTOCOL:
+        handshake = Handshake.model_validate_json(line)
+        if handshake.shadowloop != PROTOCOL:
             raise InputError(f"{problem}: its environment needs this release of shadowloop")
-        if hello.error:
-            blocked = ", ".join(each.detail for each in await self._process.take_attempts())
+        if handshake.error:
+            blocked = ", ".join(attempt.detail for attempt in await self._process.take_attempts())
             advice = ""
             if blocked:
                 advice = f"; it was kept from {blocked}"
             elif candidate.env or candidate.unconfined or not self._options.variables:
                 advice = "; it gets only the variables in env"
-            raise InputError(f"{problem}: {hello.error}{advice}")
+            raise InputError(f"{problem}: {handshake.error}{advice}")
 
     async def _launch(self, candidate: EntrySettings, channel: int) -> None:
         folder, scratch = candidate.folder.absolute(), str(self._scratch)
@@ -217,111 +235,119 @@ class _Host:
                 output=output,
             )
 
-    async def play(self, job: TurnRequest) -> TurnResult:
+    async def play(self, request: TurnRequest) -> TurnResult:
         self._output.truncate(0)
         parts: list[TurnResult] = []
         try:
-            async with asyncio.timeout(job.timeout_s + GRACE_S):
-                self._writer.write(job.model_dump_json().encode() + b"\n")
+            async with asyncio.timeout(request.timeout_s + GRACE_S):
+                self._writer.write(request.model_dump_json().encode() + b"\n")
                 await self._writer.drain()
                 while (
-                    played := TurnResult.model_validate_json(await self._reader.readline())
+                    result := TurnResult.model_validate_json(await self._reader.readline())
                 ).is_part:
-                    parts.append(played)
+                    parts.append(result)
         except TimeoutError:
-            played = _lost(f"no answer within {job.timeout_s:g} s", parts)
+            result = _failed_result(f"no answer within {request.timeout_s:g} s", parts)
         except (OSError, ValueError):
-            played = _lost(f"the candidate's process died: {self._last_words()}", parts)
-        return with_findings(played, await self._take_attempts())
+            result = _failed_result(
+                f"the candidate's process died: {self._last_output_line()}", parts
+            )
+        return with_findings(result, await self._take_attempts())
 
     async def close(self) -> None:
-        await self._owned.aclose()
+        await self._resources.aclose()
 
     async def _take_attempts(self) -> list[Finding]:
-        return [Finding(None, a.rule, a.detail) for a in await self._process.take_attempts()]
+        attempts = await self._process.take_attempts()
+        return [Finding(None, attempt.rule, attempt.detail) for attempt in attempts]
 
-    def _last_words(self) -> str:
+    def _last_output_line(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), 2_000, max(size - 2_000, 0)).decode(errors="replace")
         return next(filter(None, map(str.strip, reversed(tail.splitlines()))), "it said nothing")
 
 
 @dataclass
-class _Awaited:
-    """`end` is None where the process died first."""
+class _PendingTurn:
+    """A turn that a shared worker is running."""
 
     end: asyncio.Future[TurnResult | None]
+    """The final result, or None if the process died first."""
+
     parts: list[TurnResult] = field(default_factory=list)
     attempts: list[Finding] = field(default_factory=list)
 
 
-class _CrowdedHost(_Host):
+class _SharedWorker(_Worker):
+    """A worker that runs many turns at once. Each message begins with its turn's number."""
+
     _flags = ("together",)
 
-    def __init__(self, options: HostOptions) -> None:
+    def __init__(self, options: WorkerOptions) -> None:
         super().__init__(options)
-        self.is_spoilt = False
+        self.is_retired = False
         self._numbers = itertools.count()
-        self._awaited: dict[int, _Awaited] = {}
+        self._pending: dict[int, _PendingTurn] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not self._awaited
+        return not self._pending
 
-    async def _start(self, candidate: EntrySettings) -> None:
-        await super()._start(candidate)
-        self._owned.callback(asyncio.create_task(self._listen()).cancel)
+    async def _connect(self, candidate: EntrySettings) -> None:
+        await super()._connect(candidate)
+        self._resources.callback(asyncio.create_task(self._read_results()).cancel)
 
-    async def play(self, job: TurnRequest) -> TurnResult:
-        number, turn = next(self._numbers), _Awaited(asyncio.get_running_loop().create_future())
-        self._awaited[number] = turn
+    async def play(self, request: TurnRequest) -> TurnResult:
+        number, turn = next(self._numbers), _PendingTurn(asyncio.get_running_loop().create_future())
+        self._pending[number] = turn
         try:
-            self._writer.write(b"%d %s\n" % (number, job.model_dump_json().encode()))
-            await asyncio.wait([turn.end], timeout=job.timeout_s + GRACE_S)
+            self._writer.write(b"%d %s\n" % (number, request.model_dump_json().encode()))
+            await asyncio.wait([turn.end], timeout=request.timeout_s + GRACE_S)
             if not turn.end.done():
-                played = _lost(f"no answer within {job.timeout_s:g} s", turn.parts)
+                result = _failed_result(f"no answer within {request.timeout_s:g} s", turn.parts)
             else:
-                played = turn.end.result() or _lost(
-                    f"the candidate's process died: {self._last_words()}", turn.parts
+                result = turn.end.result() or _failed_result(
+                    f"the candidate's process died: {self._last_output_line()}", turn.parts
                 )
-            self.is_spoilt |= played.is_stuck
+            self.is_retired |= result.is_stuck
             # The kernel knows only the process, so every turn that is under way may be to blame.
             attempts = await self._take_attempts()
-            for each in self._awaited.values():
-                each.attempts += attempts
-            return with_findings(played, dict.fromkeys(turn.attempts))
+            for pending in self._pending.values():
+                pending.attempts += attempts
+            return with_findings(result, dict.fromkeys(turn.attempts))
         finally:
-            del self._awaited[number]
+            del self._pending[number]
 
-    async def _listen(self) -> None:
+    async def _read_results(self) -> None:
         with contextlib.suppress(OSError, ValueError):
             while True:
                 number, _, body = (await self._reader.readline()).partition(b" ")
-                played = TurnResult.model_validate_json(body)
-                if (turn := self._awaited.get(int(number))) is None:
-                    continue  # it was given up
-                if played.is_part:
-                    turn.parts.append(played)
+                result = TurnResult.model_validate_json(body)
+                if (turn := self._pending.get(int(number))) is None:
+                    continue  # That turn has timed out.
+                if result.is_part:
+                    turn.parts.append(result)
                 else:
-                    turn.end.set_result(played)
-        self.is_spoilt = True
-        for turn in self._awaited.values():
+                    turn.end.set_result(result)
+        self.is_retired = True
+        for turn in self._pending.values():
             if not turn.end.done():
                 turn.end.set_result(None)
 
 
-def with_findings(played: TurnResult, more: Iterable[Finding]) -> TurnResult:
-    findings = (*played.play.findings, *more)
-    return played.model_copy(update={"play": replace(played.play, findings=findings)})
+def with_findings(result: TurnResult, more: Iterable[Finding]) -> TurnResult:
+    """Return the result with more findings added."""
+    findings = (*result.play.findings, *more)
+    return result.model_copy(update={"play": replace(result.play, findings=findings)})
 
 
-def _lost(reason: str, parts: list[TurnResult]) -> TurnResult:
-    """What the turn had written and spent by then still counts."""
-    play = TurnTrace(
+def _failed_result(reason: str, parts: list[TurnResult]) -> TurnResult:
+    """Return the result of a turn that never ended, with what it had done and spent so far."""
+    trace = TurnTrace(
         steps=tuple(step for part in parts for step in part.play.steps),
         calls=tuple(call for part in parts for call in part.play.calls),
     )
     charged_usd = parts[-1].charged_usd if parts else 0.0
     return TurnResult(
-        result="failed", reason=reason, play=play, charged_usd=charged_usd, is_stuck=True
+        result="failed", reason=reason, play=trace, charged_usd=charged_usd, is_stuck=True
     )

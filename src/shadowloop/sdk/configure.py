@@ -43,7 +43,10 @@ class Stats:
 
 
 class _Processor(SpanProcessor):
-    """Added to a provider once. Configuring again, or forking, swaps the queue behind it."""
+    """Puts ended spans in the export queue.
+
+    It is added to a provider once. Configuring again, or forking, swaps the queue behind it.
+    """
 
     def __init__(self) -> None:
         self.queue: ExportQueue | None = None
@@ -67,7 +70,7 @@ class _Processor(SpanProcessor):
         return self.queue is None or self.queue.drain(timeout_millis / 1000)
 
     def shutdown(self) -> None:
-        """Several hooks call this at exit, and a collector that is down must be waited for once."""
+        """Deliver what is left. Of the exit hooks, only the first waits for a dead collector."""
         if not self._deliver_before_exit():
             self.replace_queue(None)
             self._retired = []
@@ -78,7 +81,7 @@ class _Processor(SpanProcessor):
         old, self.queue = self.queue, queue
         if old is not None:
             old.retire()
-            self._retired = [each for each in (*self._retired, old) if each.backlog.queued]
+            self._retired = [retired for retired in (*self._retired, old) if retired.backlog.queued]
 
     def after_fork(self) -> None:
         self.queue = self.queue and self.queue.fresh()
@@ -117,20 +120,25 @@ def configure(
     tracer_provider: TracerProvider | None = None,
     exporter: SpanExporter | None = None,
 ) -> None:
-    """Send spans over OTLP, by the standard `OTEL_*` variables unless told otherwise here.
+    """Start exporting spans. The standard `OTEL_*` variables apply unless an argument is given.
 
-    This joins the application's TracerProvider, so call it after that is set. With none, it
-    installs one, named `service_name`. `endpoint` is the collector's address, such as
-    `http://localhost:4318`; `exporter` takes the place of the OTLP exporter. `privacy` says
-    what is masked before export: by default, secrets and card numbers. `prices`, by model name or
-    glob, are for the breakers' `max_cost_usd`.
+    This joins the application's TracerProvider, so call it after that is set. If there is none, it
+    installs one. A wrong destination is logged, and nothing is then exported.
 
-    `headers` go with every request, as in `{"Authorization": "Bearer TOKEN"}`. They take the
-    place of `OTEL_EXPORTER_OTLP_HEADERS`, which goes only to the endpoint that it was given for.
-
-    `kafka` sends to these brokers instead, as `"host:9092"`, with the rest taken from the
-    `SHADOWLOOP_KAFKA_*` variables. `True` takes the brokers from there too, as
-    `SHADOWLOOP_EXPORT=kafka` does where no destination is given here.
+    Args:
+        endpoint: The collector's address, such as `http://localhost:4318`.
+        headers: Sent with every request, as in `{"Authorization": "Bearer TOKEN"}`. They replace
+            `OTEL_EXPORTER_OTLP_HEADERS`, which goes only to the endpoint that it was given for.
+        kafka: Brokers to send to instead, as `"host:9092"`. The other settings come from the
+            `SHADOWLOOP_KAFKA_*` variables. `True` takes the brokers from there too, as
+            `SHADOWLOOP_EXPORT=kafka` does if no destination is given here.
+        service_name: The name of the service, if this call installs the TracerProvider.
+        capture_content: Whether prompts, replies, arguments and results are recorded. By default
+            they are, unless `OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT` says otherwise.
+        privacy: What is masked before export. The default is secrets and card numbers.
+        prices: Prices by model name or glob, for the breakers' `max_cost_usd`.
+        tracer_provider: The provider to join, in place of the global one.
+        exporter: An OpenTelemetry exporter to use in place of the OTLP one.
     """
     settings.capture_content = captures_content(capture_content)
     settings.prices = dict(prices or {})
@@ -153,16 +161,17 @@ def configure(
 
 
 def flush(timeout: float = 10.0) -> bool:
-    """Wait at most `timeout` seconds for the spans that have ended.
+    """Wait at most `timeout` seconds for the spans that have ended, and return whether they
+    arrived.
 
-    True if the collector acknowledged every one since the last flush. False if any was dropped
-    or is still waiting, or if nothing is being exported.
+    The result is True if the collector acknowledged every span since the last flush. It is False if
+    any was dropped or is still waiting, or if nothing is being exported.
     """
     return _processor.queue is not None and _processor.queue.flush(timeout)
 
 
 def stats() -> Stats:
-    """How many spans were `delivered`, `dropped` or are `queued`, and the SDK's own `errors`."""
+    """Return how many spans were `delivered`, `dropped` or are `queued`, and the SDK's `errors`."""
     queue = _processor.queue
     if queue is None:
         return Stats(0, 0, 0, caught.total())
@@ -177,7 +186,7 @@ def _redacted(
 
 
 def _masker(privacy: Privacy) -> Masker:
-    """A missing key must not stop the agent from starting, nor let anything out."""
+    """Return the masker. A missing key must neither stop the agent nor let anything out."""
     key = os.environ.get(privacy.key_env, "").strip()
     if privacy.needs_key and not key:
         warn_once(
@@ -207,7 +216,10 @@ def _chosen_transport(
     kafka: str | Sequence[str] | bool | None,
     exporter: SpanExporter | None,
 ) -> _MakeTransport | None:
-    """Wrong settings must not stop the agent from starting, nor send its spans elsewhere."""
+    """Return what makes the transport, or None to export nothing.
+
+    Wrong settings must not stop the agent from starting, nor send its spans elsewhere.
+    """
     if isinstance(kafka, str) and (switch := read_switch(kafka)) is not None:
         kafka = switch
     try:
@@ -231,7 +243,10 @@ def _chosen_transport(
 
 
 def _is_kafka_chosen() -> bool:
-    """The brokers' variable alone decides nothing: an agent may share it with the collector."""
+    """Return whether `SHADOWLOOP_EXPORT` asks for Kafka.
+
+    The brokers' variable alone decides nothing, since an agent may share it with the collector.
+    """
     choice = _variable("SHADOWLOOP_EXPORT")
     if choice not in ("", "otlp", "kafka"):
         raise InputError(f'SHADOWLOOP_EXPORT must be otlp or kafka (found "{choice}")')

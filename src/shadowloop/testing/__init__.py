@@ -1,4 +1,4 @@
-"""What users test their own agents with: pytest fixtures, to record them and to inject faults."""
+"""Pytest fixtures with which users record their own agents and inject faults into them."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ __all__ = ["Faults", "Recording"]
 
 
 def __getattr__(name: str) -> object:
-    """They load DuckDB, and pytest imports this package in every project that has it installed."""
+    """Import a class at its first use, since pytest imports this package in every test run."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_server(f"{__name__}.{name}")

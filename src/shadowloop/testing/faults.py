@@ -1,4 +1,4 @@
-"""Injecting faults into the tools that a test reaches, and classing what came of them."""
+"""Injecting faults into the tools that a test calls, and classifying how the agent coped."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,14 +26,14 @@ from shadowloop.server.config.root import DEFAULTS, AgentConfig
 from shadowloop.testing.recording import Recording, Row
 
 _CALLS = """
-    SELECT own.* FROM tool_calls AS own JOIN runs USING (run_id)
-    ORDER BY runs.started_at, run_id, own.position
+    SELECT tool_calls.* FROM tool_calls JOIN runs USING (run_id)
+    ORDER BY runs.started_at, run_id, tool_calls.position
 """
 _CALL_FIELDS = {field.name for field in fields(ToolCall)}
 
 
 def outcomes_of(recording: Recording, results: Mapping[str, object]) -> list[FaultOutcome]:
-    """`results` are what the runs in question returned, by their ids."""
+    """Return the outcome of each run that met a fault. `results` has return values by run id."""
     runs = {run.run_id: run for run in recording.runs if run.run_id in results}
 
     def outermost(run_id: str) -> str:
@@ -44,24 +44,28 @@ def outcomes_of(recording: Recording, results: Mapping[str, object]) -> list[Fau
     calls: dict[str, list[ToolCall]] = defaultdict(list)
     for row in recording.sql(_CALLS):
         calls[outermost(row.run_id)].append(_as_call(row))
-    broken: dict[str, set[str]] = defaultdict(set)
+    broken_rules: dict[str, set[str]] = defaultdict(set)
     for finding in recording.findings:
-        broken[outermost(finding.run_id)].add(finding.rule)
+        broken_rules[outermost(finding.run_id)].add(finding.rule)
 
     def outcome(run: Row) -> FaultOutcome:
-        agent, made = recording.config.agent(run.agent), calls[run.run_id]
-        rules = broken[run.run_id].union(_broken_by(results[run.run_id], made, agent))
-        return classify(made, rules, agent, crashed=run.status not in ("ok", "paused"))
+        agent, run_calls = recording.config.agent(run.agent), calls[run.run_id]
+        rules = broken_rules[run.run_id].union(
+            _rules_broken_by(results[run.run_id], run_calls, agent)
+        )
+        return classify(run_calls, rules, agent, crashed=run.status not in ("ok", "paused"))
 
-    return [outcome(run) for run in runs.values() if any(c.fault for c in calls[run.run_id])]
+    return [outcome(run) for run in runs.values() if any(call.fault for call in calls[run.run_id])]
 
 
 def _as_call(row: Row) -> ToolCall:
     return ToolCall(**{name: value for name, value in vars(row).items() if name in _CALL_FIELDS})
 
 
-def _broken_by(result: object, calls: Sequence[ToolCall], agent: AgentConfig) -> Iterator[str]:
-    """Spans hold only a model's words, and the agent's code may return others."""
+def _rules_broken_by(
+    result: object, calls: Sequence[ToolCall], agent: AgentConfig
+) -> Iterator[str]:
+    """Return the rules that a run's return value breaks. It may differ from the model's words."""
     checker = AssertionRunner(agent, map(ToolCallEvent, calls))
     for text in result.values() if isinstance(result, dict) else [result]:
         if isinstance(text, str):
@@ -70,7 +74,7 @@ def _broken_by(result: object, calls: Sequence[ToolCall], agent: AgentConfig) ->
 
 
 class Faults:
-    """Active while it is entered, and only in that thread or task and the work that it starts.
+    """Injects faults inside its `with` block, in that thread or task and the work that it starts.
 
     `met` lists the tool and the kind of each fault so far.
     """
@@ -98,12 +102,12 @@ class Faults:
 
     @property
     def outcomes(self) -> list[FaultOutcome]:
-        """One for each run that met a fault, in order. A sub-agent's run counts as its parent's."""
+        """The outcome of each run that met a fault. Sub-agents count with their parent."""
         return outcomes_of(self._recording, self._injection.results)
 
     @property
     def outcome(self) -> FaultOutcome:
-        """The worst of them. It fails the test if there is none."""
+        """The worst outcome. Raises `AssertionError` if no run met a fault."""
         if outcome := worst(self.outcomes):
             return outcome
         raise AssertionError("no run of a function with @sl.agent has met a fault and ended")
@@ -128,27 +132,29 @@ class _Injection:
     def run_ended(self, span: SpanContext, result: object) -> None:
         self.results[derive_id(f"{span.trace_id:032x}", f"{span.span_id:016x}")] = result
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
-        scope, definition = current_scope(), asked.definition
+    def tool_called(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
+        scope, definition = current_scope(), invocation.definition
         assert definition is not None, "only a decorated tool asks"
         name = scope.run.shared[attributes.AGENT_NAME] if scope else DEFAULTS
         agent = self._recording.config.agent(name)
         injector = self._injectors.setdefault(name, FaultInjector(self._faults, self._seed, agent))
-        chosen = infer_arguments(asked.passed, asked.tool, scope.run.tools if scope else ())
+        chosen = infer_arguments(
+            invocation.passed, invocation.tool, scope.run.tools if scope else ()
+        )
         arguments = Snapshot(hide=is_credential).json(chosen or {})
-        effect = definition.effect(arguments) or configured_effect(asked.tool, agent)
-        strike = injector.draw(asked.tool, arguments, effect)
-        if strike is None:
+        effect = definition.effect(arguments) or configured_effect(invocation.tool, agent)
+        fault = injector.draw(invocation.tool, arguments, effect)
+        if fault is None:
             return lambda result, error: None
 
-        def spoil(true: ToolOutcome | None) -> ToolOutcome:
-            answer, kind, _ = strike.apply(true, definition.function)
+        def inject(real_outcome: ToolOutcome | None) -> ToolOutcome:
+            answer, kind, _ = fault.apply(real_outcome, definition.function)
             if kind:
-                self.met.append((asked.tool, kind))
+                self.met.append((invocation.tool, kind))
                 if scope and scope.tool_call:
                     scope.tool_call.span.set_attribute(attributes.FAULT, kind)
             return answer
 
-        if not strike.executes_tool:
-            return spoil(None)
-        return lambda result, error: None if error else spoil(ToolOutcome(result))
+        if not fault.executes_tool:
+            return inject(None)
+        return lambda result, error: None if error else inject(ToolOutcome(result))

@@ -1,4 +1,4 @@
-"""pytest loads this in every project that has shadowloop installed, so it imports little."""
+"""The pytest plugin. It is loaded wherever shadowloop is installed, so it imports little."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def sl_recording(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording]:
-    """The runs, steps, tool calls and findings of the agents that this test calls."""
+    """Record the runs, steps, tool calls and findings of the agents that this test calls."""
     require_server("The sl_recording fixture")
     from shadowloop.testing.recording import Recording
 
@@ -27,7 +27,10 @@ def sl_recording(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording
 
 @pytest.fixture
 def sl_faults(sl_recording: Recording) -> Callable[..., Faults]:
-    """`with sl_faults(sl.Fault(503, "refund")) as faults:`, and then `faults.outcome`."""
+    """Inject faults into tools: `with sl_faults(sl.Fault(503, "refund")) as faults:`.
+
+    After the block, `faults.outcome` says how the agent coped.
+    """
     from shadowloop.testing.faults import Faults
 
     return functools.partial(Faults, sl_recording)

@@ -26,9 +26,10 @@ Row = SimpleNamespace
 
 
 class Recording:
-    """Records while it is entered. Each row has its view's columns as attributes.
+    """Records the agents that run inside its `with` block, and reads them through the views.
 
-    `tracer_provider` is for other instrumentation whose spans are to be recorded too.
+    Each row has its view's columns as attributes. Give `tracer_provider` to other instrumentation
+    whose spans are to be recorded too.
     """
 
     def __init__(self, folder: str | PathLike[str]) -> None:
@@ -38,21 +39,21 @@ class Recording:
         self._tracer = self.tracer_provider.get_tracer("shadowloop")
         self._store = Store.create(Path(folder) / "store")
         self._warehouse = Warehouse(self._store, load_config(None))
-        self._stored = 0
-        self._entered = False
+        self._stored_spans = 0
+        self._is_entered = False
 
     def __enter__(self) -> Self:
-        self._before = settings.tracer, settings.capture_content
+        self._saved_settings = settings.tracer, settings.capture_content
         settings.tracer, settings.capture_content = self._tracer, True
-        self._entered = True
+        self._is_entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        settings.tracer, settings.capture_content = self._before
-        self._entered = False
+        settings.tracer, settings.capture_content = self._saved_settings
+        self._is_entered = False
 
     def use_config(self, path: str | PathLike[str]) -> None:
-        """Judge by this file instead of `shadowloop.toml`, the runs so far included."""
+        """Apply this file instead of `shadowloop.toml`, to the runs so far as well."""
         self._warehouse = Warehouse(self._store, load_config(Path(path)))
 
     @property
@@ -65,7 +66,7 @@ class Recording:
 
     @property
     def run(self) -> Row:
-        """The test's only run."""
+        """The test's only run. Raises `AssertionError` if there is not exactly one."""
         runs = self.runs
         if len(runs) != 1:
             raise AssertionError(f"expected one run, but {len(runs)} were recorded")
@@ -73,43 +74,43 @@ class Recording:
 
     @property
     def steps(self) -> list[Row]:
-        return self._by_run("steps", "own.step")
+        return self._by_run("steps", "selected.step")
 
     @property
     def tool_calls(self) -> list[Row]:
-        """`arguments` is parsed, where it is valid JSON."""
-        calls = self._by_run("tool_calls", "own.position")
+        """The tool calls in order, with `arguments` parsed where it is valid JSON."""
+        calls = self._by_run("tool_calls", "selected.position")
         for call in calls:
             call.arguments = _parsed(call.arguments)
         return calls
 
     @property
     def findings(self) -> list[Row]:
-        return self._by_run("findings", "own.step NULLS FIRST, own.rule")
+        return self._by_run("findings", "selected.step NULLS FIRST, selected.rule")
 
     def sql(self, query: str) -> list[Row]:
-        """One SELECT on the views, which hold every span that has ended so far."""
+        """Return the rows of one SELECT on the views, which hold every span that has ended."""
         self._store_new_spans()
         return [Row(**row) for row in select(self._warehouse, query).to_pylist()]
 
     def _by_run(self, view: str, order: str) -> list[Row]:
         return self.sql(
-            f"SELECT own.* FROM {view} AS own JOIN runs USING (run_id) "
+            f"SELECT selected.* FROM {view} AS selected JOIN runs USING (run_id) "
             f"ORDER BY runs.started_at, run_id, {order}"
         )
 
     def _store_new_spans(self) -> None:
         # Otherwise a test that expects no findings would pass on an empty recording.
-        if self._entered and settings.tracer is not self._tracer:
+        if self._is_entered and settings.tracer is not self._tracer:
             raise InputError(
                 "sl.configure() was called during the recording and took its spans away. Call it "
                 "earlier: on import, or in a fixture that is set up before sl_recording."
             )
-        new = self._exporter.get_finished_spans()[self._stored :]
-        if new:
+        new_spans = self._exporter.get_finished_spans()[self._stored_spans :]
+        if new_spans:
             with FactWriter(self._store) as writer:
-                writer.commit(read_protobuf(encode_spans(new).SerializeToString()).facts())
-            self._stored += len(new)
+                writer.commit(read_protobuf(encode_spans(new_spans).SerializeToString()).facts())
+            self._stored_spans += len(new_spans)
 
 
 def _parsed(arguments: str | None) -> object:

@@ -160,7 +160,7 @@ def test_the_global_provider_is_joined_once_and_keeps_its_own_exporter(server):
 
 
 def test_with_no_collector_the_process_exits_and_says_what_to_check():
-    script = "import shadowloop as sl; sl.sdk.setup.EXIT_WAIT_S = 0.2; sl.configure(); sl.agent(lambda: 1)()"
+    script = "import shadowloop as sl; sl.sdk.configure.EXIT_WAIT_S = 0.2; sl.configure(); sl.agent(lambda: 1)()"
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         env = os.environ | {

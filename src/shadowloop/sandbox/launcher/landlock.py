@@ -1,4 +1,4 @@
-"""Closing the FIFOs and Unix sockets that a read-only mount leaves open."""
+"""Landlock rules, which close the FIFOs and Unix sockets that a read-only mount leaves open."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _REACH_UNIX_SOCKET = 1 << 16
 
 
 def version() -> int:
-    """0 where the kernel has no Landlock."""
+    """Return the kernel's version of Landlock, or 0 if it has none."""
     try:
         return call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION, purpose="find Landlock")
     except OSError:
@@ -31,6 +31,7 @@ def version() -> int:
 
 
 def restrict(version: int, folders: Sequence[str], files: Sequence[str]) -> None:
+    """Let this process and its descendants write only in `folders` and to `files`."""
     if version < COVERS_FIFOS:
         return
     rights = _WRITE_FILE | _MOVE_BETWEEN_FOLDERS
@@ -49,9 +50,9 @@ def restrict(version: int, folders: Sequence[str], files: Sequence[str]) -> None
 
 
 def _grant(ruleset: int, path: str, rights: int) -> None:
-    held = os.open(path, os.O_PATH)
+    descriptor = os.open(path, os.O_PATH)
     try:
-        rule = struct.pack("=Qi", rights, held)
+        rule = struct.pack("=Qi", rights, descriptor)
         call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0, purpose=f"allow {path}")
     finally:
-        os.close(held)
+        os.close(descriptor)

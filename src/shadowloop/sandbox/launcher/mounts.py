@@ -1,4 +1,4 @@
-"""The child's view of the files: the machine's own, read-only, but for scratch."""
+"""The sandbox's view of the files: the machine's own, and read-only except for scratch."""
 
 import contextlib
 import os
@@ -24,11 +24,12 @@ _AT_RECURSIVE = 0x8000
 
 
 def writable_folders(scratch: str) -> list[str]:
+    """Return the folders in which the command may write."""
     return [folder for folder in (scratch, SHARED_MEMORY) if Path(folder).is_dir()]
 
 
-def seal(scratch: str, replacements: Mapping[str, str]) -> None:
-    """Make everything read-only but scratch. `replacements` gives some files another text."""
+def make_read_only(scratch: str, replacements: Mapping[str, str]) -> None:
+    """Make all but the writable folders read-only. `replacements` gives some files another text."""
     # Otherwise a disk that the machine mounts later would appear here, writable.
     _mount("none", "/", _PRIVATE | _RECURSIVE)
     _replace_files(replacements, staging=scratch)
@@ -45,7 +46,8 @@ def seal(scratch: str, replacements: Mapping[str, str]) -> None:
         _change(device, remove=_NO_DEVICES)
 
 
-def show_own_processes() -> None:
+def mount_proc() -> None:
+    """Mount a /proc that lists only the sandbox's processes, if the kernel allows that."""
     # The kernel refuses where a container masks parts of /proc. Other processes are then listed,
     # but the user namespace still keeps their environment, memory and descriptors closed.
     with contextlib.suppress(PermissionError):
@@ -64,12 +66,12 @@ def _replace_files(replacements: Mapping[str, str], staging: str) -> None:
 
 def _mount_writable_folders(scratch: str) -> None:
     # Held open because scratch may lie in the shared memory that is about to be covered.
-    held = os.open(scratch, os.O_PATH)
+    descriptor = os.open(scratch, os.O_PATH)
     if Path(SHARED_MEMORY).is_dir():
         _mount("tmpfs", SHARED_MEMORY, 0, kind=b"tmpfs")
     Path(scratch).mkdir(parents=True, exist_ok=True)
-    _mount(f"/proc/self/fd/{held}", scratch, _BIND | _RECURSIVE)
-    os.close(held)
+    _mount(f"/proc/self/fd/{descriptor}", scratch, _BIND | _RECURSIVE)
+    os.close(descriptor)
 
 
 def _mount(source: str, target: str, flags: int, kind: bytes | None = None) -> None:

@@ -1,18 +1,20 @@
-"""What the parent and the launcher tell each other."""
+"""The messages between the parent and the launcher."""
 
 import json
 import socket
 from typing import Literal, NamedTuple
 
 Rule = Literal["blocked_connection", "blocked_write"]
-Kind = Literal["listener", "started", "failed", "exited"] | Rule
+MessageKind = Literal["listener", "started", "failed", "exited"] | Rule
 
-LONGEST_TEXT = 1000
+MAX_TEXT_LENGTH = 1000
 # JSON spends up to twelve bytes on a character.
-LARGEST_MESSAGE = 16 * LONGEST_TEXT
+MAX_MESSAGE_BYTES = 16 * MAX_TEXT_LENGTH
 
 
 class Endpoint(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -20,32 +22,40 @@ class Endpoint(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-class Plan(NamedTuple):
-    """Given on the launcher's standard input, since anyone can read a command line."""
+class LaunchPlan(NamedTuple):
+    """What the launcher is to run, and within which limits.
+
+    It is given on standard input, since anyone can read a command line.
+    """
 
     command: list[str]
     allow: list[Endpoint]
     environment: dict[str, str]
     scratch: str
+    """The only folder in which the command may write."""
+
     cwd: str
     pass_fds: list[int]
     channel_fd: int
+    """The socket on which the launcher reports to the parent."""
+
     parent_pid: int
     landlock_version: int
     subprocesses_connect: bool
+    """Whether the command's own subprocesses may reach `allow` too."""
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
 
     @classmethod
-    def decode(cls, data: bytes) -> "Plan":
+    def decode(cls, data: bytes) -> "LaunchPlan":
         plan = cls(*json.loads(data))
         return plan._replace(allow=[Endpoint(*pair) for pair in plan.allow])
 
 
-def message(kind: Kind, text: str = "") -> bytes:
-    return json.dumps([kind, text[:LONGEST_TEXT]]).encode()
+def encode_message(kind: MessageKind, text: str = "") -> bytes:
+    return json.dumps([kind, text[:MAX_TEXT_LENGTH]]).encode()
 
 
-def tell(channel: socket.socket, kind: Kind, text: str = "") -> None:
-    channel.send(message(kind, text))
+def send_message(channel: socket.socket, kind: MessageKind, text: str = "") -> None:
+    channel.send(encode_message(kind, text))

@@ -1,4 +1,7 @@
-"""The filter that shows the watcher each call that could have a side effect."""
+"""The seccomp filter, which pauses each system call that could have a side effect.
+
+The watcher then inspects the call. The filter is a classic BPF program, assembled here.
+"""
 
 import ctypes
 import errno
@@ -7,7 +10,7 @@ import socket
 import struct
 
 from .kernel import call
-from .syscalls import ARCHITECTURES, SYSCALLS, numbers
+from .syscalls import ARCHITECTURES, SYSCALLS, syscall_numbers
 
 _SET_FILTER = 1
 _NEW_LISTENER = 1 << 3
@@ -34,24 +37,24 @@ def _instruction(code: int, value: int, skip_if_true: int = 0, skip_if_false: in
 
 _ALLOW = _instruction(_RETURN, 0x7FFF0000)
 _NOTIFY = _instruction(_RETURN, 0x7FC00000)
-_ABSENT = _instruction(_RETURN, 0x00050000 | errno.ENOSYS)
+_NOT_IMPLEMENTED = _instruction(_RETURN, 0x00050000 | errno.ENOSYS)
 _DENY = _instruction(_RETURN, 0x00050000 | errno.EACCES)
 
 # io_uring and openat2 do their work out of the filter's sight, and their users fall back to the
 # plain calls. Keyrings are shared with the machine.
-_WITHHELD = ("io_uring_setup", "openat2", "add_key", "request_key", "keyctl")
+_DISABLED_SYSCALLS = ("io_uring_setup", "openat2", "add_key", "request_key", "keyctl")
 # Some others, such as vsock, lead out of a network namespace.
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6)
 
 
 def install(*, unix_datagrams: bool) -> int:
-    """Filter this process and its descendants. Returns the descriptor that reports their calls."""
+    """Filter this process and its descendants, and return the descriptor that reports calls."""
     program = _program(unix_datagrams)
     code = ctypes.create_string_buffer(b"".join(program))
-    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    sock_fprog = struct.pack("HP", len(program), ctypes.addressof(code))
 
     def load(flags: int) -> int:
-        arguments = numbers()["seccomp"], _SET_FILTER, flags, described
+        arguments = syscall_numbers()["seccomp"], _SET_FILTER, flags, sock_fprog
         return call("syscall", *arguments, purpose="install a seccomp filter")
 
     try:
@@ -64,16 +67,19 @@ def install(*, unix_datagrams: bool) -> int:
 def _program(unix_datagrams: bool) -> Program:
     rules = _rules(unix_datagrams)
     program = _instruction(_LOAD, _ARCHITECTURE_AT)
-    program += _instruction(_EQUALS, ARCHITECTURES[os.uname().machine], skip_if_true=1) + _ABSENT
-    program += _instruction(_LOAD, _NUMBER_AT) + _when(_HAS_ANY, _X32_CALL, _ABSENT)
-    for name, number in numbers().items():
+    program += (
+        _instruction(_EQUALS, ARCHITECTURES[os.uname().machine], skip_if_true=1) + _NOT_IMPLEMENTED
+    )
+    program += _instruction(_LOAD, _NUMBER_AT) + _when(_HAS_ANY, _X32_CALL, _NOT_IMPLEMENTED)
+    for name, number in syscall_numbers().items():
         if name in rules:
             program += _when(_EQUALS, number, rules[name])
     return program + _ALLOW
 
 
 def _rules(unix_datagrams: bool) -> dict[str, Program]:
-    rules = dict.fromkeys(_WITHHELD, _ABSENT)
+    """Return the instructions for each system call that is not simply allowed."""
+    rules = dict.fromkeys(_DISABLED_SYSCALLS, _NOT_IMPLEMENTED)
     rules |= dict.fromkeys(("connect", "sendmsg", "sendmmsg"), _NOTIFY)
     rules |= dict.fromkeys(("socket", "socketpair"), _socket_rule(unix_datagrams))
     # With no address, sendto is an ordinary send on a connected socket.
@@ -106,4 +112,5 @@ def _argument(position: int) -> Program:
 
 
 def _when(test: int, value: int, then: Program) -> Program:
+    """Return instructions that run `then` if the loaded value passes the test."""
     return _instruction(test, value, skip_if_false=len(then)) + then

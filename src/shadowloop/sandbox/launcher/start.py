@@ -1,4 +1,4 @@
-"""Building the confinement, in order.
+"""The steps that build the sandbox, in order.
 
     parent ── launcher ── process 1 ── the command and its descendants
 
@@ -16,9 +16,9 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import kernel, landlock, mounts, network, privileges, seccomp
-from .protocol import Plan, message, tell
-from .resolver import Resolver, system_files
+from . import kernel, landlock, mounts, network, seccomp
+from .network import Resolver, system_files
+from .protocol import LaunchPlan, encode_message, send_message
 from .watcher import Watcher
 
 _PR_SET_PDEATHSIG = 1
@@ -26,9 +26,10 @@ _PR_SET_DUMPABLE = 4
 
 
 def main() -> NoReturn:
-    plan = Plan.decode(sys.stdin.buffer.read())
+    """Read the plan from standard input, run its command in a sandbox, and exit."""
+    plan = LaunchPlan.decode(sys.stdin.buffer.read())
     channel = socket.socket(fileno=plan.channel_fd)
-    # Process 1 is deaf to those signals of its descendants that it has no handler for.
+    # The kernel drops a descendant's signal to process 1 only if that has no handler for it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _run_and_exit(lambda: _launch(plan, channel), channel)
 
@@ -38,40 +39,41 @@ def _run_and_exit(work: Callable[[], None], channel: socket.socket) -> NoReturn:
         work()
     except OSError as error:
         where = f": {error.filename}" if error.filename else ""
-        tell(channel, "failed", f"{error.strerror or error}{where}")
+        send_message(channel, "failed", f"{error.strerror or error}{where}")
     except Exception as error:  # noqa: BLE001 - the parent raises it
-        tell(channel, "failed", repr(error))
+        send_message(channel, "failed", repr(error))
     finally:
         os._exit(0)
 
 
-def _launch(plan: Plan, channel: socket.socket) -> None:
+def _launch(plan: LaunchPlan, channel: socket.socket) -> None:
+    """Set up the namespaces, start process 1, and watch it until it or the parent ends."""
     # The death signal would come when the parent's thread ends, and a fork of the parent would
     # hold the channel open. This follows the process itself.
     parent = kernel.open_process(plan.parent_pid)
-    privileges.enter_namespaces()
-    mounts.seal(plan.scratch, system_files(plan.allow))
+    kernel.enter_namespaces()
+    mounts.make_read_only(plan.scratch, system_files(plan.allow))
     network.bring_up()
     resolver = Resolver()
-    _hand_over_listeners(plan, channel, resolver)
+    _send_listeners(plan, channel, resolver)
 
     outside, inside = socket.socketpair()
-    first = os.fork()
-    if first == 0:
+    init_pid = os.fork()
+    if init_pid == 0:
         outside.close()
         resolver.socket.close()
-        _run_and_exit(lambda: _be_process_one(plan, channel, inside), channel)
+        _run_and_exit(lambda: _run_init(plan, channel, inside), channel)
     try:
         inside.close()
         _close_passed(plan)
-        if announced := outside.recv(16):
-            listener = kernel.borrow_descriptor(first, int(announced))
+        if listener_number := outside.recv(16):
+            listener = kernel.duplicate_descriptor(init_pid, int(listener_number))
             outside.send(b"!")
-            ends = parent, channel.fileno(), kernel.open_process(first)
-            Watcher(plan, channel, resolver).watch(listener, until=ends)
+            end_signals = parent, channel.fileno(), kernel.open_process(init_pid)
+            Watcher(plan, channel, resolver).watch(listener, until=end_signals)
     finally:
-        os.kill(first, signal.SIGKILL)
-        os.waitpid(first, 0)
+        os.kill(init_pid, signal.SIGKILL)
+        os.waitpid(init_pid, 0)
         if _is_abandoned(parent, channel):
             # This empties it. The folder itself is a mount here, so a later worker deletes it.
             shutil.rmtree(plan.scratch, ignore_errors=True)
@@ -79,24 +81,28 @@ def _launch(plan: Plan, channel: socket.socket) -> None:
 
 def _is_abandoned(parent: int, channel: socket.socket) -> bool:
     """Return whether the parent has died or let go, and so will not clean up."""
-    waiting = select.poll()
-    waiting.register(parent, select.POLLIN)
-    waiting.register(channel, select.POLLHUP)
-    return bool(waiting.poll(0))
+    poller = select.poll()
+    poller.register(parent, select.POLLIN)
+    poller.register(channel, select.POLLHUP)
+    return bool(poller.poll(0))
 
 
-def _hand_over_listeners(plan: Plan, channel: socket.socket, resolver: Resolver) -> None:
+def _send_listeners(plan: LaunchPlan, channel: socket.socket, resolver: Resolver) -> None:
+    """Send the parent a listening socket for each allowed endpoint, for it to forward."""
     for position, endpoint in enumerate(plan.allow):
         for listener in network.listen_for(endpoint, resolver):
             with listener:
-                socket.send_fds(channel, [message("listener", str(position))], [listener.fileno()])
+                socket.send_fds(
+                    channel, [encode_message("listener", str(position))], [listener.fileno()]
+                )
 
 
-def _be_process_one(plan: Plan, channel: socket.socket, launcher: socket.socket) -> None:
+def _run_init(plan: LaunchPlan, channel: socket.socket, launcher: socket.socket) -> None:
+    """Act as process 1: give up all privileges, run the command, and report its exit status."""
     # The launcher must keep the /proc in which process ids are the ones that it is told.
-    privileges.separate_mounts()
-    mounts.show_own_processes()
-    privileges.drop_capabilities()
+    kernel.separate_mounts()
+    mounts.mount_proc()
+    kernel.drop_capabilities()
     folders = mounts.writable_folders(plan.scratch)
     landlock.restrict(plan.landlock_version, folders, [*mounts.DEVICES, "/proc/self/fd/1"])
     kernel.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, purpose="follow the launcher")
@@ -119,15 +125,15 @@ def _be_process_one(plan: Plan, channel: socket.socket, launcher: socket.socket)
     )
     kernel.prctl(_PR_SET_DUMPABLE, 0, purpose="hide the channel from the command")
     _close_passed(plan)
-    tell(channel, "started")
+    send_message(channel, "started")
     while True:
         pid, status = os.wait()
         if pid == command.pid:
-            tell(channel, "exited", str(os.waitstatus_to_exitcode(status)))
+            send_message(channel, "exited", str(os.waitstatus_to_exitcode(status)))
             return
 
 
-def _close_passed(plan: Plan) -> None:
-    """So that the far end sees them close when the command closes them."""
+def _close_passed(plan: LaunchPlan) -> None:
+    """Close this process's copies, so that the far end notices when the command closes its own."""
     for descriptor in plan.pass_fds:
         os.close(descriptor)

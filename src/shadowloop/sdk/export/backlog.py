@@ -1,4 +1,7 @@
-"""The spans that wait for export, and the interface of the transports that send them."""
+"""The spans that wait for export, the rules for which to send when, and the transport interface.
+
+Nothing here has a thread, a lock or a clock. `ExportQueue` supplies those.
+"""
 
 import math
 import random
@@ -14,6 +17,14 @@ IS_SERVE_UP = (
     "check that `shadowloop serve` is running where the spans go: http://localhost:4318, unless "
     "sl.configure or OTEL_EXPORTER_OTLP_ENDPOINT names another place"
 )
+
+FIRST_PAUSE_S = 0.1
+MAX_PAUSE_S = 2.0
+MAX_RETRY_AFTER_S = 30.0
+MAX_SOLO_FAILURES = 20
+
+# Drawing from the global generator would change the numbers of an application that seeds it.
+_jitter = random.SystemRandom()
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,10 @@ class Delivery:
 
 
 class Transport(Protocol):
-    """Sends spans to one place. Waiting and trying again are left to the queue."""
+    """Sends spans to one place. Waiting and retrying are left to the queue.
+
+    `ExporterTransport`, below, is the shortest example.
+    """
 
     def send(self, spans: Sequence[ReadableSpan]) -> Delivery:
         """Make one attempt, which ends within a timeout."""
@@ -55,22 +69,10 @@ class ExporterTransport:
         pass
 
 
-# The spans that wait for export, and the rules for which to send next and when.
-#
-# Nothing here has a thread, a lock or a clock. `ExportQueue` supplies those.
-
-
-FIRST_PAUSE_S = 0.1
-MAX_PAUSE_S = 2.0
-MAX_RETRY_AFTER_S = 30.0
-MAX_LONE_FAILURES = 20
-
-# Drawing from the global generator would change the numbers of an application that seeds it.
-_jitter = random.SystemRandom()
-
-
 @dataclass(frozen=True)
 class QueueLimits:
+    """The bounds of the queue and of a batch, and the usual time between exports."""
+
     delay_s: float = 0.5
     queue_spans: int = 32_768
     queue_bytes: int = 64 * 2**20
@@ -93,7 +95,7 @@ class QueuedSpan:
     number: int = 0
     """Its place in the order of arrival."""
 
-    lone_failures: int = 0
+    solo_failures: int = 0
     """How often it failed in a batch of its own, although other spans were getting through."""
 
     delivered_at_failure: int = 0
@@ -101,7 +103,7 @@ class QueuedSpan:
 
 
 @dataclass(eq=False)
-class _Lane:
+class _Subqueue:
     """Entries that share a back-off. After a failure the pause doubles and the batch halves.
 
     Small batches make the attempts during an outage cheap, and they separate a span that the
@@ -116,8 +118,10 @@ class _Lane:
 
 @dataclass(frozen=True)
 class ExportBatch:
+    """The entries of one attempt, and the subqueue that they were taken from."""
+
     entries: Sequence[QueuedSpan]
-    lane: _Lane
+    subqueue: _Subqueue
 
 
 class Backlog:
@@ -128,8 +132,8 @@ class Backlog:
 
     def __init__(self, limits: QueueLimits, now_s: float) -> None:
         self._limits = limits
-        self._new = _Lane(limits.batch_spans)
-        self._failed = _Lane(limits.batch_spans)
+        self._new = _Subqueue(limits.batch_spans)
+        self._failed = _Subqueue(limits.batch_spans)
         self._bytes = 0
         self._new_bytes = 0
         self._last_attempt_s = now_s
@@ -173,29 +177,33 @@ class Backlog:
         """Make everything due at once, unless the server has asked for a pause."""
         if self._new.entries:
             self._delay_s = 0.0
-        for lane in (self._new, self._failed):
-            lane.due_s, lane.pause_s = -math.inf, 0.0
+        for subqueue in (self._new, self._failed):
+            subqueue.due_s, subqueue.pause_s = -math.inf, 0.0
 
     def wait_s(self, now_s: float) -> float:
         """Return the time until a batch is due, or until it is worth asking again."""
-        lane = self._next_lane()
-        return max(self._due_s(lane) - now_s, 0.0) if lane else self._limits.delay_s
+        subqueue = self._next_subqueue()
+        return max(self._due_s(subqueue) - now_s, 0.0) if subqueue else self._limits.delay_s
 
     def take(self, now_s: float) -> ExportBatch | None:
         """Return the batch that is due, if there is one. It stays counted until `settle`."""
-        lane = self._next_lane()
-        if lane is None or self._due_s(lane) > now_s:
+        subqueue = self._next_subqueue()
+        if subqueue is None or self._due_s(subqueue) > now_s:
             return None
         entries: list[QueuedSpan] = []
         size = 0
-        while lane.entries and len(entries) < lane.batch_spans and size < self._limits.batch_bytes:
-            entries.append(lane.entries.popleft())
+        while (
+            subqueue.entries
+            and len(entries) < subqueue.batch_spans
+            and size < self._limits.batch_bytes
+        ):
+            entries.append(subqueue.entries.popleft())
             size += entries[-1].size_bytes
-        if lane is self._new:
+        if subqueue is self._new:
             self._new_bytes -= size
             self._last_attempt_s = now_s
-            self._delay_s = 0.0 if lane.entries else self._limits.delay_s
-        return ExportBatch(entries, lane)
+            self._delay_s = 0.0 if subqueue.entries else self._limits.delay_s
+        return ExportBatch(entries, subqueue)
 
     def settle(
         self,
@@ -207,52 +215,52 @@ class Backlog:
         now_s: float,
     ) -> list[QueuedSpan]:
         """Record the result of an attempt, and return the entries that have left the backlog."""
-        lane = batch.lane
+        subqueue = batch.subqueue
         if retry:
-            lane.batch_spans = max(len(batch.entries) // 2, 1)
-            lane.pause_s = min(max(2 * lane.pause_s, FIRST_PAUSE_S), MAX_PAUSE_S)
+            subqueue.batch_spans = max(len(batch.entries) // 2, 1)
+            subqueue.pause_s = min(max(2 * subqueue.pause_s, FIRST_PAUSE_S), MAX_PAUSE_S)
             self._retry_after_ends_s = now_s + min(retry_after_s, MAX_RETRY_AFTER_S)
         else:
-            lane.batch_spans = min(2 * lane.batch_spans, self._limits.batch_spans)
-            lane.pause_s = 0.0
+            subqueue.batch_spans = min(2 * subqueue.batch_spans, self._limits.batch_spans)
+            subqueue.pause_s = 0.0
         # The jitter keeps a fleet of agents from returning to the server all at once.
-        lane.due_s = now_s + lane.pause_s * _jitter.uniform(0.8, 1.2)
+        subqueue.due_s = now_s + subqueue.pause_s * _jitter.uniform(0.8, 1.2)
         if retry and not self._failed.entries:
-            self._failed.due_s = lane.due_s
+            self._failed.due_s = subqueue.due_s
 
         self.delivered += delivered
         for entry in retry:
-            is_alone = len(batch.entries) == 1 and lane is self._failed
+            is_alone = len(batch.entries) == 1 and subqueue is self._failed
             if is_alone and not retry_after_s and self.delivered > entry.delivered_at_failure:
-                entry.lone_failures += 1
+                entry.solo_failures += 1
             entry.delivered_at_failure = self.delivered
-        kept = [entry for entry in retry if entry.lone_failures < MAX_LONE_FAILURES]
+        kept = [entry for entry in retry if entry.solo_failures < MAX_SOLO_FAILURES]
         self._failed.entries.extend(kept)
-        staying = set(kept)
-        gone = [entry for entry in batch.entries if entry not in staying]
-        self._remove(gone)
-        self.dropped += len(gone) - delivered
-        return gone
+        retained = set(kept)
+        removed = [entry for entry in batch.entries if entry not in retained]
+        self._remove(removed)
+        self.dropped += len(removed) - delivered
+        return removed
 
     def clear(self) -> list[QueuedSpan]:
         """Drop and return all that is waiting."""
-        gone = [*self._failed.entries, *self._new.entries]
+        removed = [*self._failed.entries, *self._new.entries]
         self._failed.entries.clear()
         self._new.entries.clear()
         self._new_bytes = 0
-        self._remove(gone)
-        self.dropped += len(gone)
-        return gone
+        self._remove(removed)
+        self.dropped += len(removed)
+        return removed
 
     def _remove(self, entries: Sequence[QueuedSpan]) -> None:
         self.queued -= len(entries)
         self.queued_runs -= sum(entry.ends_run for entry in entries)
         self._bytes -= sum(entry.size_bytes for entry in entries)
 
-    def _next_lane(self) -> _Lane | None:
-        waiting = [lane for lane in (self._failed, self._new) if lane.entries]
+    def _next_subqueue(self) -> _Subqueue | None:
+        waiting = [subqueue for subqueue in (self._failed, self._new) if subqueue.entries]
         return min(waiting, key=self._due_s, default=None)
 
-    def _due_s(self, lane: _Lane) -> float:
-        due_s = max(lane.due_s, self._retry_after_ends_s)
-        return max(due_s, self._last_attempt_s + self._delay_s) if lane is self._new else due_s
+    def _due_s(self, subqueue: _Subqueue) -> float:
+        due_s = max(subqueue.due_s, self._retry_after_ends_s)
+        return max(due_s, self._last_attempt_s + self._delay_s) if subqueue is self._new else due_s

@@ -21,20 +21,20 @@ _ALARM_S = 5
 
 def before_abrupt_exit(deliver: Callable[[], object]) -> None:
     """Call `deliver` before `os._exit`, by which forked workers leave."""
-    plain_exit = os._exit
+    original_exit = os._exit
 
-    @functools.wraps(plain_exit)
+    @functools.wraps(original_exit)
     def exit_after_delivery(status: int) -> NoReturn:
         try:
             deliver()
         finally:
-            plain_exit(status)
+            original_exit(status)
 
     _replace(os, "_exit", exit_after_delivery)
 
 
 def _replace(module: ModuleType, name: str, function: Callable[..., object]) -> None:
-    function.__module__ = module.__name__  # so that pickle can still find it
+    function.__module__ = module.__name__  # This lets pickle still find it.
     setattr(module, name, function)
 
 
@@ -63,14 +63,14 @@ class SignalDelay:
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._is_catching = False
-        self._handlers: dict[int, int | None] = {}  # the address of each C handler that we set
+        self._handlers: dict[int, int | None] = {}  # These are the addresses of our C handlers.
         self._pipes: dict[int, tuple[int, int]] = {}
         self._is_dying = False
 
     @guarded
     def install(self) -> None:
         """Hook into the process. Call it once."""
-        if not hasattr(faulthandler, "register"):  # as on Windows
+        if not hasattr(faulthandler, "register"):  # Windows lacks it.
             return
         address, number = ctypes.c_void_p, ctypes.c_int
         self._get_handler = ctypes.PYFUNCTYPE(address, number)(("PyOS_getsig", ctypes.pythonapi))
@@ -106,23 +106,23 @@ class SignalDelay:
 
     def _catch(self) -> None:
         self._is_catching = True
-        if os.getpid() == 1:  # the kernel gives it no signal for which it has no handler
+        if os.getpid() == 1:  # The kernel gives process 1 no signal that it does not handle.
             return
         for number in filter(self._is_fatal, _SIGNALS):
             if not self._pipes:
                 self._start_watching()
             self._set_handler(number, self._alarm)
-            self._plain_register(number, self._pipes[number][1], all_threads=False, chain=True)
+            self._original_register(number, self._pipes[number][1], all_threads=False, chain=True)
             self._handlers[number] = self._get_handler(number)
 
     def _release(self) -> None:
         self._is_catching = False
         while self._handlers:
-            number, ours = self._handlers.popitem()
+            number, installed = self._handlers.popitem()
             current = self._get_handler(number)
-            self._plain_unregister(number)
+            self._original_unregister(number)
             # C code may have set a handler of its own meanwhile, which `unregister` has removed.
-            self._set_handler(number, None if current == ours else current)
+            self._set_handler(number, None if current == installed else current)
 
     def _is_fatal(self, number: int) -> bool:
         """Return whether the signal has its default action, but for our own handler."""
@@ -131,7 +131,7 @@ class SignalDelay:
     def _start_watching(self) -> None:
         self._pipes = {number: os.pipe() for number in _SIGNALS}
         for _, writer in self._pipes.values():
-            os.set_blocking(writer, False)  # a signal handler must not wait for a full pipe
+            os.set_blocking(writer, False)  # A signal handler must not wait for a full pipe.
         try:
             threading.Thread(target=self._watch, name="shadowloop-signals", daemon=True).start()
         except RuntimeError:
@@ -161,7 +161,7 @@ class SignalDelay:
         # A handler that is still running sets itself again as it returns, so once may not do.
         while True:
             self._set_handler(number, None)
-            self._plain_kill(os.getpid(), number)
+            self._original_kill(os.getpid(), number)
             time.sleep(0.01)
 
     def _pause(self) -> None:
@@ -188,39 +188,39 @@ class SignalDelay:
         A handler often ends by restoring the default action and sending the signal again, as
         uvicorn's does. That call must not return, so the delivery is made inside it.
         """
-        plain_raise = signal.raise_signal
-        self._plain_register, self._plain_unregister = (
+        original_raise = signal.raise_signal
+        self._original_register, self._original_unregister = (
             faulthandler.register,
             faulthandler.unregister,
         )
-        plain_kill = self._plain_kill = os.kill
+        original_kill = self._original_kill = os.kill
 
-        @functools.wraps(plain_raise)
+        @functools.wraps(original_raise)
         def raise_signal(number: Any, /) -> None:
             with self._sending(os.getpid(), number):
-                plain_raise(number)
+                original_raise(number)
 
-        @functools.wraps(plain_kill)
+        @functools.wraps(original_kill)
         def kill(pid: Any, number: Any, /) -> None:
             with self._sending(pid, number):
-                plain_kill(pid, number)
+                original_kill(pid, number)
 
-        _replace(signal, "signal", self._stepping_aside(signal.signal))
-        _replace(faulthandler, "register", self._stepping_aside(faulthandler.register))
-        _replace(faulthandler, "unregister", self._stepping_aside(faulthandler.unregister))
+        _replace(signal, "signal", self._with_catching_paused(signal.signal))
+        _replace(faulthandler, "register", self._with_catching_paused(faulthandler.register))
+        _replace(faulthandler, "unregister", self._with_catching_paused(faulthandler.unregister))
         _replace(signal, "raise_signal", raise_signal)
         _replace(os, "kill", kill)
 
-    def _stepping_aside(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+    def _with_catching_paused(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function that changes a signal's handler, so that it never finds ours."""
 
-        @functools.wraps(plain)
+        @functools.wraps(original)
         def change_handler(*args: Any, **kwargs: Any) -> Any:
             if args and args[0] not in _SIGNALS:
-                return plain(*args, **kwargs)
+                return original(*args, **kwargs)
             self._pause()
             try:
-                return plain(*args, **kwargs)
+                return original(*args, **kwargs)
             finally:
                 self._resume()
 

@@ -34,9 +34,11 @@ _OPTIONS = {
 }
 
 
-def connect(kind: Callable[..., Any], settings: KafkaSettings, report: Report, **own: Any) -> Any:
-    """`kind` is a client's class. `report` is told, on any thread, why a connection failed."""
-    made = []
+def connect(
+    client_class: Callable[..., Any], settings: KafkaSettings, report: Report, **overrides: Any
+) -> Any:
+    """Return a new Kafka client. `report` is told, on any thread, why a connection failed."""
+    clients = []
     if settings.uses_sasl:
         for name in _WIRE_LOGGERS:
             logging.getLogger(name).addFilter(_is_above_debug)
@@ -45,29 +47,30 @@ def connect(kind: Callable[..., Any], settings: KafkaSettings, report: Report, *
         network = NetworkSelector(**options)
         connections = _Connections(network, **options)
         connections.failed = lambda error: report(_cause(settings, error))
-        made.append(KafkaNetClient(network, connections))
-        return made[-1]
+        clients.append(KafkaNetClient(network, connections))
+        return clients[-1]
 
-    options = {**_OPTIONS, **settings.client_options(), **own}
+    options = {**_OPTIONS, **settings.client_options(), **overrides}
     try:
-        return kind(kafka_client=make_network_client, **options)
+        return client_class(kafka_client=make_network_client, **options)
     except BaseException:
-        for client in made:
+        for client in clients:
             client.close()
         raise
 
 
 def open_producer(settings: KafkaSettings, report: Report, delivery_s: float) -> "Producer":
-    """Returns at once, and connects at its first use. A `send` blocks for a second at most."""
+    """Return a producer that connects at its first use. A `send` blocks for a second at most."""
     producer: Producer = connect(
         Producer,
         settings,
         report,
-        api_version=(2, 5),  # or it would connect now to ask; an older broker still gets its own
+        # Without a version it would connect now to ask. An older broker still gets its own.
+        api_version=(2, 5),
         acks="all",
-        enable_idempotence=False,  # a span that comes twice is stored once
+        enable_idempotence=False,  # A span that comes twice is stored once.
         compression_type=None if settings.compression == "none" else settings.compression,
-        max_request_size=LARGEST_MESSAGE_BYTES,  # the broker's limit is on the compressed size
+        max_request_size=LARGEST_MESSAGE_BYTES,  # The broker limits the compressed size.
         max_block_ms=1_000,
         request_timeout_ms=int(delivery_s * 250),
         delivery_timeout_ms=int(delivery_s * 1000),
@@ -77,10 +80,10 @@ def open_producer(settings: KafkaSettings, report: Report, delivery_s: float) ->
 
 
 class Producer(KafkaProducer):  # type: ignore[misc]
-    """Ends only by `abandon`.
+    """A producer that is closed only by `abandon`.
 
-    The hooks of its base would close it at exit before our last spans are sent, and would make
-    a forked child wait for a thread that only the parent has.
+    The hooks of its base would close it at exit before our last spans are sent, and would make a
+    forked child wait for a thread that only the parent has.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -91,12 +94,15 @@ class Producer(KafkaProducer):  # type: ignore[misc]
         pass
 
     def abandon(self) -> None:
-        """Does not wait: what is still unsent fails."""
+        """Close without waiting. What is still unsent fails."""
         self._sender.force_close()
 
 
 def check_tls_files(settings: KafkaSettings) -> None:
-    """The clients read them anew for each connection, so renewed ones need no restart."""
+    """Raise `InputError` unless the TLS files can be loaded.
+
+    The clients read them again for each connection, so renewed ones need no restart.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         if settings.ca_file:
@@ -117,27 +123,30 @@ def check_tls_files(settings: KafkaSettings) -> None:
 
 
 def _is_above_debug(record: logging.LogRecord) -> bool:
-    """At that level they log each request whole, also the one that holds the password."""
+    """Filter out debug records, which hold whole requests, even the one with the password."""
     return record.levelno > logging.DEBUG
 
 
 class _Connections(KafkaConnectionManager):  # type: ignore[misc]
+    """A connection manager that calls `failed` when a new connection fails."""
+
     failed: Callable[[Exception], None]
 
-    def get_connection(self, node_id: object, *details: Any, **named: Any) -> Any:
+    def get_connection(self, node_id: object, *details: Any, **options: Any) -> Any:
         is_new = node_id not in self._conns
-        connection = super().get_connection(node_id, *details, **named)
+        connection = super().get_connection(node_id, *details, **options)
         if is_new:
-            connection.init_future.add_errback(self._note_failure)
+            connection.init_future.add_errback(self._report_failure)
         return connection
 
-    def _note_failure(self, error: Exception) -> None:
+    def _report_failure(self, error: Exception) -> None:
         if not self.closed:
             self.failed(error)
 
 
 def _cause(settings: KafkaSettings, error: Exception) -> str:
-    kafka, said = f"Kafka at {settings.address}", str(error)
+    """Return why a connection failed, and which variables to check."""
+    kafka, text = f"Kafka at {settings.address}", str(error)
     if isinstance(error, errors.SaslAuthenticationFailedError):
         return (
             f'{kafka} refused the user "{settings.username}" with {settings.sasl_mechanism}; '
@@ -149,22 +158,22 @@ def _cause(settings: KafkaSettings, error: Exception) -> str:
         )
     if isinstance(error, errors.IllegalSaslStateError):
         return f"{kafka} does not expect SASL; check {variable('security')}"
-    if "CERTIFICATE_VERIFY_FAILED" in said:
-        why = said.partition("verify failed: ")[2].partition(" (_ssl")[0]
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        reason = text.partition("verify failed: ")[2].partition(" (_ssl")[0]
         return (
-            f"{kafka} has a certificate that is not trusted ({why}); check {variable('ca_file')} "
-            "and the brokers' names"
+            f"{kafka} has a certificate that is not trusted ({reason}); "
+            f"check {variable('ca_file')} and the brokers' names"
         )
-    if "ALERT" in said and ("CERTIFICATE" in said or "UNKNOWN_CA" in said):
+    if "ALERT" in text and ("CERTIFICATE" in text or "UNKNOWN_CA" in text):
         return (
             f"{kafka} wants a client certificate that it trusts; check {variable('cert_file')} "
             f"and {variable('key_file')}"
         )
-    said = said.removeprefix("KafkaConnectionError: ")
+    text = text.removeprefix("KafkaConnectionError: ")
     # A broker that refuses us may hang up before its reason has been read.
-    if any(sign in said for sign in ("disconnected", "reset", "EOF", "pipe")):
+    if any(sign in text for sign in ("disconnected", "reset", "EOF", "pipe")):
         suspects = ["sasl_mechanism", "username", "password"] if settings.uses_sasl else []
         suspects += ["cert_file"] if settings.uses_tls else []
         if suspects:
-            said += f"; if the broker is well, check {', '.join(map(variable, suspects))}"
-    return f"cannot connect to {kafka} with {variable('security')}={settings.security}: {said}"
+            text += f"; if the broker is well, check {', '.join(map(variable, suspects))}"
+    return f"cannot connect to {kafka} with {variable('security')}={settings.security}: {text}"

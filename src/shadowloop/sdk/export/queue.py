@@ -34,7 +34,7 @@ Redact = Callable[[Sequence[ReadableSpan]], Iterable[ReadableSpan]]
 
 
 @dataclass(eq=False)
-class _Drain:
+class _Waiter:
     """A caller that waits for the entries numbered below `end`."""
 
     end: int
@@ -62,7 +62,7 @@ class ExportQueue:
         self._redact = redact
         self._on_settled = on_settled
         self.backlog = Backlog(limits, time.monotonic())
-        self._drains: list[_Drain] = []
+        self._waiters: list[_Waiter] = []
         self._reported_drops = 0
         self._give_up_s = math.inf
         self._transport: Transport | None = None
@@ -82,6 +82,7 @@ class ExportQueue:
         self._transport = self._transport or self._make_transport()
 
     def put(self, span: ReadableSpan, *, ends_run: bool) -> None:
+        """Queue a span, or drop it if there is no room. This never waits for the network."""
         entry = QueuedSpan(span, _SPAN_OVERHEAD_BYTES + _content_size(span), ends_run)
         with self._lock:
             if not self.backlog.add(entry):
@@ -92,25 +93,28 @@ class ExportQueue:
             if self._worker is None:
                 # If gevent has patched the process since, the older queue would block it.
                 self._wake = queue.SimpleQueue()
-                self._worker = threading.Thread(target=self._work, name="shadowloop", daemon=True)
+                self._worker = threading.Thread(
+                    target=self._run_worker, name="shadowloop", daemon=True
+                )
                 self._worker.start()
 
     def drain(self, timeout_s: float) -> bool:
         """Wait for what is queued now. Return True if it and all since the last `flush` arrived."""
         with self._changed:
             reported = self._reported_drops
-            drain = _Drain(self.backlog.accepted, self.backlog.queued)
-            self._drains.append(drain)
+            waiter = _Waiter(self.backlog.accepted, self.backlog.queued)
+            self._waiters.append(waiter)
             try:
-                if drain.remaining:
+                if waiter.remaining:
                     self.backlog.hurry()
                     self._wake.put(None)
-                settled = self._changed.wait_for(lambda: not drain.remaining, timeout_s)
+                settled = self._changed.wait_for(lambda: not waiter.remaining, timeout_s)
             finally:
-                self._drains.remove(drain)
+                self._waiters.remove(waiter)
             return settled and self.backlog.dropped == reported
 
     def flush(self, timeout_s: float) -> bool:
+        """Do as `drain` does, and count drops from now on for the next call."""
         with self._changed:
             delivered = self.drain(timeout_s)
             self._reported_drops = self.backlog.dropped
@@ -131,7 +135,7 @@ class ExportQueue:
         if transport:
             transport.close()
 
-    def _work(self) -> None:
+    def _run_worker(self) -> None:
         # Otherwise an instrumented HTTP client would trace each export, for ever.
         otel.attach(otel.set_value(otel._SUPPRESS_INSTRUMENTATION_KEY, True))
         while self.backlog.queued or self._give_up_s == math.inf:
@@ -154,7 +158,7 @@ class ExportQueue:
         failed = set(map(id, delivery.retry))
         with self._changed:
             now_s = time.monotonic()
-            gone = self.backlog.settle(
+            removed = self.backlog.settle(
                 batch,
                 delivered=delivery.delivered,
                 retry=[entry for entry, copy in copies.items() if id(copy) in failed],
@@ -162,15 +166,16 @@ class ExportQueue:
                 now_s=now_s,
             )
             if failed and now_s >= self._give_up_s:
-                gone += self.backlog.clear()
-            for drain in self._drains:
-                drain.remaining -= sum(entry.number < drain.end for entry in gone)
-            if len(gone) > delivery.delivered:
+                removed += self.backlog.clear()
+            for waiter in self._waiters:
+                waiter.remaining -= sum(entry.number < waiter.end for entry in removed)
+            if len(removed) > delivery.delivered:
                 _warn_of_drop("the export failed")
             self._changed.notify_all()
 
     @guarded
     def _exportable(self, entries: Sequence[QueuedSpan]) -> dict[QueuedSpan, ReadableSpan]:
+        """Return the redacted copy of each entry that can be encoded."""
         copies = zip(entries, self._redact([entry.span for entry in entries]), strict=True)
         return {entry: copy for entry, copy in copies if _is_encodable(copy)}
 
@@ -193,12 +198,12 @@ def _content_size(span: ReadableSpan) -> int:
         if isinstance(value, (str, bytes)):
             size += len(value)
         elif type(value) is tuple:
-            size += sum([len(each) if isinstance(each, (str, bytes)) else 32 for each in value])
+            size += sum([len(item) if isinstance(item, (str, bytes)) else 32 for item in value])
     return size
 
 
 def _is_encodable(span: ReadableSpan) -> bool:
-    """A lone surrogate in the name or status of someone else's span would cost the batch."""
+    """Return False for a lone surrogate in a name or status, which would fail the whole batch."""
     text = span.name + (span.status.description or "")
     for event in span.events:
         text += event.name

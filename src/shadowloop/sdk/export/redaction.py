@@ -18,119 +18,19 @@ from shadowloop.rules.masking.names import VALUE_ENDINGS, FieldRole, paired_role
 from shadowloop.rules.masking.structures import item_roles
 from shadowloop.sdk.errors import warn_once
 
-_SHORT = 100  # characters in a value that later spans are likely to repeat
+_MAX_CACHED_LENGTH = 100  # Later spans are likely to repeat a value this short.
 
-
-def masked_spans(spans: Sequence[ReadableSpan], masker: Masker) -> Iterator[ReadableSpan]:
-    resources: dict[int, Resource] = {}  # by identity, since hashing one writes it as JSON
-    for span in spans:
-        own = span.resource
-        if id(own) not in resources:
-            # A process's command line is among a resource's attributes.
-            resources[id(own)] = Resource(masked_attributes(own.attributes, masker), own.schema_url)
-        yield _MaskedSpan(span, resources[id(own)], masker)
-
-
-class _MaskedSpan(ReadableSpan):
-    """It keeps the counts of what the original lost, which decide whether it can be mirrored."""
-
-    def __init__(self, span: ReadableSpan, resource: Resource, masker: Masker) -> None:
-        status = span.status
-        if status.description:
-            status = Status(status.status_code, masker.text(status.description))
-        super().__init__(
-            name=masker.text(span.name),
-            context=span.context,
-            parent=span.parent,
-            resource=resource,
-            attributes=masked_attributes(plain_attributes(span), masker),
-            events=[
-                Event(
-                    masker.text(event.name),
-                    masked_attributes(event.attributes, masker),
-                    event.timestamp,
-                )
-                for event in span.events
-            ],
-            links=[
-                Link(link.context, masked_attributes(link.attributes, masker))
-                for link in span.links
-            ],
-            kind=span.kind,
-            status=status,
-            start_time=span.start_time,
-            end_time=span.end_time,
-            instrumentation_scope=span.instrumentation_scope,
-        )
-        self._lost = span.dropped_attributes, span.dropped_events, span.dropped_links
-
-    @property
-    def dropped_attributes(self) -> int:
-        return self._lost[0]
-
-    @property
-    def dropped_events(self) -> int:
-        return self._lost[1]
-
-    @property
-    def dropped_links(self) -> int:
-        return self._lost[2]
-
-
-def plain_attributes(span: ReadableSpan) -> dict[str, Any]:
-    """A copy, which is several times quicker to go through than the span's own mapping."""
-    proxy: Any = span.attributes
-    values: dict[str, Any] = proxy.copy()
-    return values
-
-
-def masked_attributes(values: Mapping[str, Any] | None, masker: Masker) -> dict[str, Any]:
-    masked = {}
-    for name, value in (values or {}).items():
-        if values and name.endswith(VALUE_ENDINGS):
-            masked[name] = _masked(name, value, masker, paired_role(name, values.get))
-        elif type(value) is int or (type(value) is str and len(value) <= _SHORT):
-            masked[name] = _remembered(name, value, masker)
-        else:
-            masked[name] = _masked(name, value, masker)
-    return masked
-
-
-def _masked(name: str, value: object, masker: Masker, role: FieldRole | None = None) -> object:
-    if isinstance(value, str):
-        return masker.attribute(name, value, role)
-    role = masker.role(name) if role is None else role
-    if type(value) is int and value.bit_length() < 64:
-        return masker.integer(value, role) or value
-    if isinstance(value, (list, tuple)):
-        roles = item_roles(role, name, _texts(value))
-        return tuple(map(_masked, repeat(""), value, repeat(masker), roles))
-    if isinstance(value, Mapping):
-        keys = list(map(str, value))
-        roles = roles_in_mapping(role, keys, _texts(value.values()))
-        return dict(
-            zip(value, map(_masked, keys, value.values(), repeat(masker), roles), strict=True)
-        )
-    return value
-
-
-def _texts(values: Iterable[object]) -> list[str | None]:
-    return [each if isinstance(each, str) else None for each in values]
-
-
-_remembered = functools.lru_cache(maxsize=1024)(_masked)
-
-
-# Whether content is captured, and what is left of a span when it is not.
-#
-# Every instrumentation has its own names for prompts and results, so this lists what may stay.
-
-
-_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 # The GenAI conventions' modes, by whether they allow content in spans.
-_MODES = {"span_only": True, "span_and_event": True, "event_only": False, "no_content": False}
+_CAPTURE_MODES = {
+    "span_only": True,
+    "span_and_event": True,
+    "event_only": False,
+    "no_content": False,
+}
 
 _OWN_CONTENT = frozenset({attributes.CONTEXT, attributes.PARAMETERS})
+# Every instrumentation has its own names for prompts and results, so this lists what may stay.
 _METADATA = frozenset(
     {
         *(attributes.OPERATION, attributes.PROVIDER, attributes.AGENT_NAME, attributes.TOOL_NAME),
@@ -162,13 +62,26 @@ def captures_content(argument: object = None) -> bool:
     """Return what `capture_content`, or else the variable, asks for. If in doubt, return False."""
     source, value = "capture_content", argument
     if argument is None:
-        source, value = _VARIABLE, os.environ.get(_VARIABLE, "").strip() or True
-    choice = _MODES.get(str(value).strip().lower(), read_switch(value))
+        source, value = _CAPTURE_VARIABLE, os.environ.get(_CAPTURE_VARIABLE, "").strip() or True
+    choice = _CAPTURE_MODES.get(str(value).strip().lower(), read_switch(value))
     if choice is None:
         warn_once(
             "%s must be true or false (found %r), so shadowloop records no content.", source, value
         )
     return bool(choice)
+
+
+def masked_spans(spans: Sequence[ReadableSpan], masker: Masker) -> Iterator[ReadableSpan]:
+    """Yield a copy of each span, with the sensitive values masked in all its parts."""
+    resources: dict[int, Resource] = {}  # Keyed by identity, since hashing one is slow.
+    for span in spans:
+        resource = span.resource
+        if id(resource) not in resources:
+            # A process's command line is among a resource's attributes.
+            resources[id(resource)] = Resource(
+                masked_attributes(resource.attributes, masker), resource.schema_url
+            )
+        yield _MaskedSpan(span, resources[id(resource)], masker)
 
 
 def without_content(span: ReadableSpan) -> ReadableSpan:
@@ -195,6 +108,100 @@ def without_content(span: ReadableSpan) -> ReadableSpan:
     )
 
 
+def masked_attributes(values: Mapping[str, Any] | None, masker: Masker) -> dict[str, Any]:
+    """Return a copy of the attributes with the sensitive values masked."""
+    masked = {}
+    for name, value in (values or {}).items():
+        if values and name.endswith(VALUE_ENDINGS):
+            masked[name] = _masked(name, value, masker, paired_role(name, values.get))
+        elif type(value) is int or (type(value) is str and len(value) <= _MAX_CACHED_LENGTH):
+            masked[name] = _masked_cached(name, value, masker)
+        else:
+            masked[name] = _masked(name, value, masker)
+    return masked
+
+
+def plain_attributes(span: ReadableSpan) -> dict[str, Any]:
+    """Return the attributes as a dict, which is much quicker to read than the span's mapping."""
+    proxy: Any = span.attributes
+    values: dict[str, Any] = proxy.copy()
+    return values
+
+
+class _MaskedSpan(ReadableSpan):
+    """A masked copy of a span.
+
+    It keeps the counts of what the original dropped, which decide whether it can be mirrored.
+    """
+
+    def __init__(self, span: ReadableSpan, resource: Resource, masker: Masker) -> None:
+        status = span.status
+        if status.description:
+            status = Status(status.status_code, masker.text(status.description))
+        super().__init__(
+            name=masker.text(span.name),
+            context=span.context,
+            parent=span.parent,
+            resource=resource,
+            attributes=masked_attributes(plain_attributes(span), masker),
+            events=[
+                Event(
+                    masker.text(event.name),
+                    masked_attributes(event.attributes, masker),
+                    event.timestamp,
+                )
+                for event in span.events
+            ],
+            links=[
+                Link(link.context, masked_attributes(link.attributes, masker))
+                for link in span.links
+            ],
+            kind=span.kind,
+            status=status,
+            start_time=span.start_time,
+            end_time=span.end_time,
+            instrumentation_scope=span.instrumentation_scope,
+        )
+        self._dropped_counts = span.dropped_attributes, span.dropped_events, span.dropped_links
+
+    @property
+    def dropped_attributes(self) -> int:
+        return self._dropped_counts[0]
+
+    @property
+    def dropped_events(self) -> int:
+        return self._dropped_counts[1]
+
+    @property
+    def dropped_links(self) -> int:
+        return self._dropped_counts[2]
+
+
+def _masked(name: str, value: object, masker: Masker, role: FieldRole | None = None) -> object:
+    if isinstance(value, str):
+        return masker.attribute(name, value, role)
+    role = masker.role(name) if role is None else role
+    if type(value) is int and value.bit_length() < 64:
+        return masker.integer(value, role) or value
+    if isinstance(value, (list, tuple)):
+        roles = item_roles(role, name, _texts(value))
+        return tuple(map(_masked, repeat(""), value, repeat(masker), roles))
+    if isinstance(value, Mapping):
+        keys = list(map(str, value))
+        roles = roles_in_mapping(role, keys, _texts(value.values()))
+        return dict(
+            zip(value, map(_masked, keys, value.values(), repeat(masker), roles), strict=True)
+        )
+    return value
+
+
+_masked_cached = functools.lru_cache(maxsize=1024)(_masked)
+
+
+def _texts(values: Iterable[object]) -> list[str | None]:
+    return [value if isinstance(value, str) else None for value in values]
+
+
 def _metadata(values: Mapping[str, Any] | None) -> dict[str, Any]:
     return {name: value for name, value in (values or {}).items() if _is_metadata(name)}
 
@@ -209,7 +216,7 @@ def _is_metadata(name: str) -> bool:
 
 
 def _without_command_line(resource: Resource) -> Resource:
-    """An agent that is run from a shell often has its prompt among its arguments."""
+    """Return the resource without the command line, which often holds an agent's prompt."""
     values = resource.attributes
     if not any(name in values for name in _COMMAND_LINE):
         return resource
