@@ -10,6 +10,7 @@ import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -164,11 +165,16 @@ def test_the_variables_for_traces_come_before_the_general_ones(collector, monkey
     assert [request.headers[name] for name in names] == ["Bearer token", "a", None, compression]
 
 
-@pytest.mark.parametrize("missing", [None, "CERTIFICATE", "CLIENT_CERTIFICATE"])
-def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, caplog, missing):
+def make_certificate():
+    """Write the files `cert` and `key`, for 127.0.0.1."""
     openssl = shutil.which("openssl") or skip_without("openssl")
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([openssl, *request.split()], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("missing", [None, "CERTIFICATE", "CLIENT_CERTIFICATE"])
+def test_both_sides_show_certificates(collector, monkeypatch, tmp_path, caplog, missing):
+    make_certificate()
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile="cert")
     tls.verify_mode = ssl.CERT_REQUIRED
     tls.load_cert_chain("cert", "key")
@@ -279,7 +285,7 @@ def test_another_vendors_mistyped_header_is_not_logged(collector, monkeypatch, c
 
 
 @pytest.fixture
-def grpc_collector(monkeypatch):
+def grpc_collector(request, monkeypatch):
     collector = SimpleNamespace(headers=[], answer=lambda spans, call: ExportTraceServiceResponse())
 
     def export(body, call):
@@ -292,6 +298,11 @@ def grpc_collector(monkeypatch):
     with ThreadPoolExecutor(1) as threads:
         server = grpc.server(threads, [grpc.method_handlers_generic_handler(service, methods)])
         collector.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        if getattr(request, "param", None) == "tls":
+            make_certificate()
+            key, certificate = Path("key").read_bytes(), Path("cert").read_bytes()
+            tls = grpc.ssl_server_credentials([(key, certificate)], certificate, True)
+            collector.address = f"127.0.0.1:{server.add_secure_port('127.0.0.1:0', tls)}"
         server.start()
         monkeypatch.setattr(errors, "_warned", set())
         monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
@@ -358,3 +369,12 @@ def test_grpc_leaves_another_vendors_headers_behind(grpc_collector, monkeypatch,
     assert (
         "UNAUTHENTICATED: who?; shadowloop did not send OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
     )
+
+
+@pytest.mark.parametrize("grpc_collector", ["tls"], indirect=True)
+def test_grpc_shows_and_checks_certificates(grpc_collector, monkeypatch):
+    files = {"CERTIFICATE": "cert", "CLIENT_CERTIFICATE": "cert", "CLIENT_KEY": "key"}
+    for name, value in {"ENDPOINT": grpc_collector.address, **files}.items():
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", value)
+
+    assert send(grpc_collector, 1) == (1, 0)
