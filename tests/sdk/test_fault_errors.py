@@ -47,7 +47,7 @@ def test_a_live_process_does_not_even_load_the_injector():
         "import sys, shadowloop as sl\n"
         "sl.Fault(503)\n"
         "print(sl.agent(sl.tool(lambda: 'paid', name='refund'), name='support')())\n"
-        "print([name for name in sys.modules if name.startswith('shadowloop.sdk.faults')])"
+        "print([name for name in sys.modules if name.startswith('shadowloop.sdk.candidate')])"
     )
     done = subprocess.run([sys.executable, "-c", live], capture_output=True, text=True, check=True)
 

@@ -96,13 +96,13 @@ def test_prompts_in_flight_count_against_max_cost():
     ],
 )
 def test_a_provider_is_only_asked(request_line, body, rule):
-    stage = ToolReplayer(job())
-    token = interceptor.set(stage)
+    replayer = ToolReplayer(job())
+    token = interceptor.set(replayer)
     with contextlib.suppress(TurnOver):
         outbound.check_http_request(*request_line.split(), json.dumps(body))
     interceptor.reset(token)
 
-    assert [each.rule for each in stage.build_result().play.findings] == ([rule] if rule else [])
+    assert [each.rule for each in replayer.build_result().play.findings] == ([rule] if rule else [])
 
 
 MODULE = """

@@ -1,4 +1,4 @@
-"""`attach`: the one line that records a framework's agent and gives it breakers."""
+"""`attach`, which records a framework's agent and gives it a breaker."""
 
 import importlib
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from shadowloop.sdk.breaker import Breaker
 from shadowloop.sdk.decorators import check_breaker, check_effect
-from shadowloop.sdk.tracing.context import carry_into_thread_pools
+from shadowloop.sdk.tracing.context import propagate_to_thread_pools
 from shadowloop.sdk.tracing.tools import EffectRule
 
 AgentT = TypeVar("AgentT")
@@ -75,7 +75,7 @@ def attach(
             "LangGraph, the OpenAI Agents SDK, Pydantic AI, LlamaIndex or AutoGen. "
             "For a loop of your own, use @shadowloop.agent."
         )
-    carry_into_thread_pools()
+    propagate_to_thread_pools()
     options = AttachOptions(
         name, None if version is None else str(version), breaker, dict(effects or {})
     )

@@ -1,9 +1,11 @@
-"""What every integration uses to record a framework's runs, model calls and tool calls."""
+"""The parts that every integration uses to record a framework's runs and calls."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import wraps
 from typing import Any, Self, TypeVar
 
 from opentelemetry import context as otel
@@ -14,7 +16,9 @@ from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.annotations import annotate
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
+from shadowloop.sdk.decorators import Begin, wrap
 from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.patching import Decorator
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.context import SpanScope
 from shadowloop.sdk.tracing.model_call import OpenModelCall
@@ -30,26 +34,42 @@ from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.tool_call import OpenToolCall, claim_request
 from shadowloop.sdk.tracing.tools import ToolDefinition
 
+T = TypeVar("T")
+
+CallOutcome = tuple[object, BaseException | None]
+"""A call's result and its error."""
+
+REFUSALS = (BreakerTripped, CallBlocked, Unwind)
+"""The exceptions with which a `begin_` method refuses a call."""
+
 
 class Attachment:
-    """Each `begin_` method raises `BreakerTripped` to refuse, and gives None to record nothing."""
+    """The options and tool definitions of one attached agent. It begins the agent's operations.
 
-    def __init__(self, options: AttachOptions, own_name: str) -> None:
-        """`own_name` is what the framework calls the agent."""
+    Each `begin_` method returns None if there is nothing to record, and raises one of `REFUSALS` if
+    the call must not be made.
+    """
+
+    def __init__(self, options: AttachOptions, default_name: str) -> None:
+        """`default_name` is the framework's name for the agent."""
         self._options = options
-        self._agent = AgentDefinition(options.name or own_name, options.version, options.breaker)
+        self._agent = AgentDefinition(
+            options.name or default_name, options.version, options.breaker
+        )
         self._tools: dict[str, ToolDefinition] = {}
-        self._assumed: set[str] = set()
+        self._has_default_effect: set[str] = set()
 
     def __deepcopy__(self, memo: object) -> Self:
-        """Copies of an agent share its breaker, whose hook may hold a client or a lock."""
+        """Return itself: copies of an agent share its breaker, whose hook may hold a lock."""
         return self
 
     def begin_run(self) -> OpenRun | None:
-        """An agent attached with nothing to say of its runs is part of the run that calls it."""
+        """Begin a run, or return None if the agent has no options and joins the caller's run."""
         options, scope = self._options, open_scope()
-        is_plain = options.name is None and options.version is None and options.breaker is None
-        if is_plain and scope is not None and not scope.in_tool:
+        has_no_options = (
+            options.name is None and options.version is None and options.breaker is None
+        )
+        if has_no_options and scope is not None and not scope.in_tool:
             scope.run.span.set_attribute(attributes.ATTACHED, True)
             return None
         run = OpenRun(self._agent)
@@ -62,7 +82,7 @@ class Attachment:
         scope = open_scope()
         if scope is None:
             return None
-        self.offer(request.tools)
+        self.declare_tools(request.tools)
         return OpenModelCall(scope, request, provider, read_reply)
 
     def begin_tool_call(self, name: str, arguments: Mapping[str, Any]) -> OpenToolCall | None:
@@ -72,16 +92,17 @@ class Attachment:
         claimed = claim_request(scope, name, arguments)
         return OpenToolCall(scope, self._tool(name), arguments, claimed)
 
-    def offer(self, tools: Iterable[Mapping[str, Any]]) -> None:
+    def declare_tools(self, tools: Iterable[Mapping[str, Any]]) -> None:
         """Declare the effects of the tools in a request, which a candidate may choose too."""
         for offered in tools:
             self._tool(offered["name"])
 
-    def assume(self, name: str, effect: Effect) -> None:
-        """Class one of the framework's own tools. Only its exact name in `effects` overrules it."""
-        if name not in self._assumed:
-            self._assumed.add(name)
-            self._tools.pop(name, None)  # a request may have offered it before it was recognised
+    def set_default_effect(self, name: str, effect: Effect) -> None:
+        """Set the effect of a framework's own tool. Only an exact name in `effects` beats it."""
+        if name not in self._has_default_effect:
+            self._has_default_effect.add(name)
+            # A request may have offered the tool before it was recognised.
+            self._tools.pop(name, None)
             self._tool(name, effect)
 
     def _tool(self, name: str, assumed: Effect | None = None) -> ToolDefinition:
@@ -95,118 +116,118 @@ class Attachment:
         return self._tools[name]
 
 
-REFUSALS = (BreakerTripped, CallBlocked, Unwind)
+class FrameworkCall(BaseSpan):
+    """Adapts one call of a framework's function to the operation that records it, `inner`.
 
-
-@contextmanager
-def inside(activity: BaseSpan) -> Iterator[None]:
-    """Stand in the activity. An exception ends it; otherwise that is left to the caller."""
-    try:
-        with activity.position:
-            yield
-    except BaseException as error:
-        activity.end(error=error)
-        raise
-
-
-def not_run(refusal: BaseException) -> str:
-    """The result of a refused call. A history in which a call has none cannot be sent again."""
-    if isinstance(refusal, CallBlocked):
-        return str(refusal)
-    return f"Not run: a breaker stopped the agent ({refusal})."
-
-
-def suggest_conversation(conversation: object) -> None:
-    """Use the framework's id, unless the application has given the run one of its own."""
-    scope = current_scope()
-    if scope is not None and attributes.CONVERSATION not in scope.run.shared:
-        annotate(conversation=conversation)
-
-
-Outcome = tuple[object, BaseException | None]
-
-
-class Relay(BaseSpan):
-    """Code that runs inside one finds it with `current`.
-
-    It is kept in the OpenTelemetry context, so it goes wherever a position does: into a resumed
+    A subclass overrides `outcome` to convert the framework's result. Code inside the call finds it
+    with `current`. It is kept in the OpenTelemetry context, and so follows the scope into a resumed
     generator, a task or a thread pool.
     """
 
-    noted: BaseException | None = None  # what ended the call, though the framework did not raise it
+    pending_error: BaseException | None = None
+    """An error that ended the call, although the framework did not raise it."""
 
     def __init__(self, inner: BaseSpan | None) -> None:
         self.inner = inner
         self.ended = False
-        with inner.position if inner else SpanScope(current_scope(), otel.get_current()):
-            self.position = SpanScope(current_scope(), otel.set_value(self._key(), self))
+        with inner.active if inner else SpanScope(current_scope(), otel.get_current()):
+            self.active = SpanScope(current_scope(), otel.set_value(self._key(), self))
 
     @classmethod
     def _key(cls) -> str:
-        """A key a class, so that each framework sees only its own."""
+        """Return the context key. Each class has its own, so frameworks do not see each other."""
         return f"{cls.__module__}.{cls.__name__}"
 
     @classmethod
     def current(cls) -> Self | None:
-        relay = otel.get_value(cls._key())
-        return relay if isinstance(relay, cls) and not relay.ended else None
+        """Return the innermost call of this class that is in progress, if any."""
+        call = otel.get_value(cls._key())
+        return call if isinstance(call, cls) and not call.ended else None
 
     @property
     def trip(self) -> BreakerTripped | None:
         return self.inner.trip if self.inner else None
 
-    def overrides(self, error: BaseException) -> bool:
-        return self.inner is not None and self.inner.overrides(error)
+    def trip_replaces(self, error: BaseException) -> bool:
+        return self.inner is not None and self.inner.trip_replaces(error)
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
-        """The result and error to record, given the framework's."""
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
+        """Return the result and the error to record, given the framework's."""
         return result, error
 
     def end(self, result: object = None, error: BaseException | None = None) -> None:
         was_open, self.ended = not self.ended, True
         if was_open and self.inner:
-            error = error or self.noted
+            error = error or self.pending_error
             self.inner.end(*(guarded(self.outcome)(result, error) or (None, error)))
 
 
-class AttachedRun(Relay):
+class AttachedRun(FrameworkCall):
     """One call of an attached agent: a run of its own, or a part of the run around it."""
 
     def __init__(self, attachment: Attachment, conversation: object) -> None:
         super().__init__(attachment.begin_run())
         self.attachment = attachment
-        with self.position:
+        with self.active:
             suggest_conversation(conversation)
 
     def as_result(self, fallback: Any, trip: BreakerTripped) -> Any:
-        """The breaker's fallback, in the shape that the agent's caller expects."""
+        """Return the breaker's fallback in the form that the agent's caller expects."""
         return fallback
 
-    def answer(self, trip: BreakerTripped) -> Any:
+    def resolve_trip(self, trip: BreakerTripped) -> Any:
         if self.inner is None:
-            raise trip.again()
-        return self.as_result(self.inner.answer(trip), trip)
+            raise trip.copy()
+        return self.as_result(self.inner.resolve_trip(trip), trip)
 
-    async def answer_async(self, trip: BreakerTripped) -> Any:
+    async def resolve_trip_async(self, trip: BreakerTripped) -> Any:
         if self.inner is None:
-            raise trip.again()
-        return self.as_result(await self.inner.answer_async(trip), trip)
+            raise trip.copy()
+        return self.as_result(await self.inner.resolve_trip_async(trip), trip)
 
     def begin_model_call(
         self, request: ModelRequest | None, provider: str | None, read_reply: Any, node: object
     ) -> OpenModelCall | None:
-        """A request that could not be read still opens a step, so that the breaker counts it."""
+        """Begin a model call. An unreadable request still opens a step for the breaker."""
         call = self.attachment.begin_model_call(request or NO_REQUEST, provider, read_reply)
         if call and isinstance(node, str):
             call.span.set_attribute(attributes.NODE, node)
         return call
 
 
-T = TypeVar("T")
+@contextmanager
+def activate(operation: BaseSpan) -> Iterator[None]:
+    """Make an operation current in a `with` block.
+
+    An exception ends the operation. Otherwise the caller must end it.
+    """
+    try:
+        with operation.active:
+            yield
+    except BaseException as error:
+        operation.end(error=error)
+        raise
+
+
+def refusal_message(refusal: BaseException) -> str:
+    """Return the tool result for a refused call.
+
+    Every call needs one, because providers reject a history in which a call has no result.
+    """
+    if isinstance(refusal, CallBlocked):
+        return str(refusal)
+    return f"Not run: a breaker stopped the agent ({refusal})."
+
+
+def suggest_conversation(conversation: object) -> None:
+    """Use the framework's conversation id, unless the application has given the run its own."""
+    scope = current_scope()
+    if scope is not None and attributes.CONVERSATION not in scope.run.shared:
+        annotate(conversation=conversation)
 
 
 def copy_with(original: object, overrides: type[T], **class_attributes: object) -> T:
-    """A shallow copy, of a new subclass in which the methods of `overrides` come first.
+    """Return a shallow copy whose class is a new subclass, with the methods of `overrides` first.
 
     The subclass has the name of the original's class, since frameworks save and trace by it.
     `class_attributes` stay out of the instance's state, and class methods can read them.
@@ -222,3 +243,37 @@ def copy_with(original: object, overrides: type[T], **class_attributes: object) 
     object.__setattr__(copied, "__class__", subclass)
     attached: T = copied
     return attached
+
+
+def recorded_by(begin: Begin) -> Decorator:
+    """Return a decorator that records each call with the operation that `begin` returns."""
+    return lambda original: wrap(original, begin)
+
+
+def tool_recorded_by(
+    begin: Begin, as_result: Callable[[CallBlocked, Sequence[Any], Mapping[str, Any]], Any]
+) -> Decorator:
+    """Return a decorator like `recorded_by`, for a function that runs a tool.
+
+    `as_result` turns a blocked call into a result for the model, since an exception would end the
+    run.
+    """
+
+    def decorate(original: Any) -> Any:
+        recorded = wrap(original, begin)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return recorded(*args, **kwargs)
+            except CallBlocked as blocked:
+                return as_result(blocked, args, kwargs)
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await recorded(*args, **kwargs)
+            except CallBlocked as blocked:
+                return as_result(blocked, args, kwargs)
+
+        return wraps(original)(call_async if inspect.iscoroutinefunction(original) else call)
+
+    return decorate

@@ -20,11 +20,11 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
 from shadowloop.sdk.errors import guarded, warn_once
 from shadowloop.sdk.settings import settings
-from shadowloop.sdk.tracing.context import scope_variable, spare_context
+from shadowloop.sdk.tracing.context import protect_context_from_gc, scope_variable
 from shadowloop.sdk.tracing.run import OpenRun, OpenStep, Scope, current_scope, open_scope
 from shadowloop.sdk.tracing.snapshots import Snapshot
 
-MAX_NAME = 1_000  # characters in an id or a label
+MAX_LABEL_CHARS = 1_000
 
 
 def annotate(
@@ -64,43 +64,6 @@ def annotate(
     )
 
 
-@guarded
-def _annotate(
-    names: Mapping[str, object],
-    success: object,
-    trial: Any,
-    context: object,
-    labels: Mapping[str, object],
-) -> None:
-    scope = open_scope()
-    if scope is None:
-        warn_outside_run("annotate")
-        return
-    facts: dict[str, object] = dict(_as_text(names))
-    if success is not None:
-        succeeded = read_switch(success) if isinstance(success, str) else bool(success)
-        if succeeded is None:
-            warn_once("annotate(success=) takes True or False, so other text was left out.")
-        else:
-            facts[attributes.SUCCESS] = succeeded
-    if trial is not None:
-        facts[attributes.TRIAL] = int(trial)
-    if context is not None and settings.capture_content:
-        facts[attributes.CONTEXT] = Snapshot().json(context)
-    scope.run.annotate(facts, _as_text(labels))
-
-
-def _as_text(values: Mapping[str, object]) -> dict[str, str]:
-    return {name: _text(value) for name, value in values.items() if value is not None}
-
-
-def _text(value: object) -> str:
-    if isinstance(value, Enum):
-        value = value.value
-    spelt_as_json = isinstance(value, (bool, dict, list))
-    return Snapshot(MAX_NAME).text(value if spelt_as_json else str(value))
-
-
 def decision(
     *,
     agent: str,
@@ -127,27 +90,7 @@ def decision(
     Example:
         sl.decision(agent="support", case="T-17", tool="refund", arguments={"amount": 20})
     """
-    _send(agent, case, tool, arguments, times, correction)
-
-
-@guarded
-def _send(
-    agent: str, case: object, tool: str | None, arguments: object, times: int, correction: int
-) -> None:
-    names = {attributes.AGENT_NAME: agent, attributes.CASE: case, attributes.TOOL_NAME: tool or ""}
-    values: dict[str, str | int] = {TIMES: int(times), CORRECTION: int(correction)}
-    values.update({key: _name(value) for key, value in names.items() if value is not None})
-    if arguments is not None and settings.capture_content:
-        values[attributes.TOOL_ARGUMENTS] = Snapshot().text(arguments)
-    # A sampler that dropped some of a case's actions would make the rest look like all of them.
-    tracer = copy.copy(settings.tracer)
-    if isinstance(tracer, Tracer):
-        tracer.sampler = ALWAYS_ON
-    tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
-
-
-def _name(value: object) -> str:
-    return Snapshot(MAX_NAME).text(str(value.value if isinstance(value, Enum) else value))
+    _export_decision(agent, case, tool, arguments, times, correction)
 
 
 @contextmanager
@@ -169,38 +112,96 @@ def step() -> Iterator[None]:
         warn_outside_run("step")
         yield
         return
-    opened = _open(outer.run)
+    opened = _open_step(outer.run)
     if opened is None:
-        outer.run.refuse_if_tripped()
+        outer.run.raise_if_tripped()
         yield
         return
 
-    # No tokens here: the block may span a `yield`, and end in another task than it began in.
+    # This does not use reset tokens, because the block may span a `yield` and so end in another
+    # task than it began in.
     inner, outer_context = Scope(outer.run, opened), otel.get_current()
     scope_variable.set(inner)
     otel.attach(trace.set_span_in_context(opened.span))
     try:
         yield
     except GeneratorExit:
-        spare_context()
+        protect_context_from_gc()
         raise
     finally:
         if current_scope() is inner:
             scope_variable.set(outer)
             otel.attach(outer_context)
-        _close(outer.run, opened)
+        _close_step(outer.run, opened)
 
 
 @guarded
-def _open(run: OpenRun) -> OpenStep | None:
+def _annotate(
+    names: Mapping[str, object],
+    success: object,
+    trial: Any,
+    context: object,
+    labels: Mapping[str, object],
+) -> None:
+    scope = open_scope()
+    if scope is None:
+        warn_outside_run("annotate")
+        return
+    values: dict[str, object] = dict(_as_text(names))
+    if success is not None:
+        succeeded = read_switch(success) if isinstance(success, str) else bool(success)
+        if succeeded is None:
+            warn_once("annotate(success=) takes True or False, so other text was left out.")
+        else:
+            values[attributes.SUCCESS] = succeeded
+    if trial is not None:
+        values[attributes.TRIAL] = int(trial)
+    if context is not None and settings.capture_content:
+        values[attributes.CONTEXT] = Snapshot().json(context)
+    scope.run.annotate(values, _as_text(labels))
+
+
+def _as_text(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: _label_text(value) for name, value in values.items() if value is not None}
+
+
+def _label_text(value: object) -> str:
+    if isinstance(value, Enum):
+        value = value.value
+    is_json = isinstance(value, (bool, dict, list))
+    return Snapshot(MAX_LABEL_CHARS).text(value if is_json else str(value))
+
+
+@guarded
+def _export_decision(
+    agent: str, case: object, tool: str | None, arguments: object, times: int, correction: int
+) -> None:
+    names = {attributes.AGENT_NAME: agent, attributes.CASE: case, attributes.TOOL_NAME: tool or ""}
+    values: dict[str, str | int] = {TIMES: int(times), CORRECTION: int(correction)}
+    values.update({key: _id_text(value) for key, value in names.items() if value is not None})
+    if arguments is not None and settings.capture_content:
+        values[attributes.TOOL_ARGUMENTS] = Snapshot().text(arguments)
+    # A sampler that dropped some of a case's actions would make the rest look like all of them.
+    tracer = copy.copy(settings.tracer)
+    if isinstance(tracer, Tracer):
+        tracer.sampler = ALWAYS_ON
+    tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
+
+
+def _id_text(value: object) -> str:
+    return Snapshot(MAX_LABEL_CHARS).text(str(value.value if isinstance(value, Enum) else value))
+
+
+@guarded
+def _open_step(run: OpenRun) -> OpenStep | None:
     try:
-        return run.open_step(by_hand=True)
+        return run.open_step(is_manual=True)
     except BreakerTripped:
         return None
 
 
 @guarded
-def _close(run: OpenRun, opened: OpenStep) -> None:
+def _close_step(run: OpenRun, opened: OpenStep) -> None:
     if run.step is opened:
         run.step = None
     opened.last_active_ns = time.time_ns()

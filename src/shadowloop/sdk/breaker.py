@@ -15,10 +15,18 @@ from shadowloop.rules.assertions.base import Assertion
 from shadowloop.rules.breakers.monitor import BreakerState
 from shadowloop.sdk.errors import contained
 
+if TYPE_CHECKING:
+    # Functions import asyncio when they need it: it would add a fifth to `import shadowloop`.
+    import asyncio
+
 T = TypeVar("T")
 
 MAX_CONVERSATIONS = 10_000
-_NO_MEMORY = BreakerState()
+_EMPTY_STATE = BreakerState()
+
+_HOOK_LABEL = "the breaker's hook"
+# An event loop holds its tasks only weakly, so this keeps them alive.
+_tasks: set[asyncio.Task[None]] = set()
 
 
 class _Default(Enum):
@@ -51,15 +59,15 @@ class BreakerTripped(Exception):
     def __str__(self) -> str:
         return f"{self.rule}: {self.detail}"
 
-    def again(self) -> BreakerTripped:
-        """A copy to raise, since one exception's traceback would grow with each raise."""
+    def copy(self) -> BreakerTripped:
+        """Return a copy to raise, since one exception's traceback would grow with each raise."""
         return BreakerTripped(self.rule, self.detail, self.step)
 
 
 class Unwind(BaseException):
     """Gets a tripped run out of a loop that catches every `Exception` and tries again.
 
-    The agent's wrapper, or that of a pool's work, turns it back into `trip`.
+    The wrapper around the agent, or around a thread pool's work, turns it back into `trip`.
     """
 
     def __init__(self, trip: BreakerTripped) -> None:
@@ -153,33 +161,39 @@ class Breaker(Limits):
         stop: Action = "raise" if self.fallback is _Default.RAISE else "fallback"
         return self._actions.get(rule, "warn" if rule in WARNING_RULES else stop)
 
-    def answer(self, trip: BreakerTripped) -> Any:
+    def resolve_trip(self, trip: BreakerTripped) -> Any:
+        """Return the fallback for a trip.
+
+        Raises:
+            BreakerTripped: There is no fallback, or `on_trip` says "raise" for the trip's rule.
+        """
         if self.fallback is _Default.RAISE or self.action(trip.rule) == "raise":
-            raise trip.again()
+            raise trip.copy()
         return self.fallback(trip) if callable(self.fallback) else self.fallback
 
 
 class ConversationCache:
-    """The breaker's memory of this process's most recent conversations."""
+    """The breaker's state for one agent's most recent conversations in this process."""
 
     def __init__(self) -> None:
-        self._memories: dict[str, BreakerState] = {}
-        self._checks: dict[str, Sequence[Assertion]] = {}
+        self._states: dict[str, BreakerState] = {}
+        self._assertions: dict[str, Sequence[Assertion]] = {}
 
-    def recall(self, conversation: str | None) -> BreakerState:
-        return self._memories.get(conversation or "", _NO_MEMORY)
+    def get_state(self, conversation: str | None) -> BreakerState:
+        return self._states.get(conversation or "", _EMPTY_STATE)
 
-    def remember(self, conversation: str, memory: BreakerState) -> None:
-        _keep(self._memories, conversation, memory)
+    def set_state(self, conversation: str, state: BreakerState) -> None:
+        _store_recent(self._states, conversation, state)
 
-    def checks(self, conversation: str, fresh: Sequence[Assertion]) -> Sequence[Assertion]:
-        """Those that follow the conversation, which are `fresh` if it is new here."""
-        checks = self._checks.get(conversation, fresh)
-        _keep(self._checks, conversation, checks)
-        return checks
+    def assertions(self, conversation: str, new: Sequence[Assertion]) -> Sequence[Assertion]:
+        """Return the conversation's `require` assertions. If it has none yet, it gets `new`."""
+        assertions = self._assertions.get(conversation, new)
+        _store_recent(self._assertions, conversation, assertions)
+        return assertions
 
 
-def _keep(recent: dict[str, T], conversation: str, value: T) -> None:
+def _store_recent(recent: dict[str, T], conversation: str, value: T) -> None:
+    """Store a value as the newest entry, and evict the oldest tenth when the cache is full."""
     recent.pop(conversation, None)
     recent[conversation] = value
     if len(recent) > MAX_CONVERSATIONS:
@@ -187,26 +201,16 @@ def _keep(recent: dict[str, T], conversation: str, value: T) -> None:
             recent.pop(oldest, None)
 
 
-# Call the hook that hands a tripped run to a person: once, and keeping its errors to itself.
-#
-# asyncio is imported where it is used, since it would add a fifth to the time of `import
-# shadowloop`.
+class TripHookCall:
+    """Calls the `on_trip` hook at most once, and keeps the hook's errors from the agent."""
 
-
-if TYPE_CHECKING:
-    import asyncio
-
-_HOOK = "the breaker's hook"
-_tasks: set[asyncio.Task[None]] = set()  # an event loop holds its tasks only weakly
-
-
-class Escalation:
     def __init__(self, hook: Hook, trip: BreakerTripped) -> None:
-        self._uncalled = [hook]  # of two threads that pop it, only one can succeed
+        # This is a list because only one of two threads can succeed in popping it.
+        self._pending_hook = [hook]
         self._trip = trip
 
     def call(self) -> None:
-        """For a caller that cannot await: an async hook joins the running loop, or gets its own."""
+        """Call the hook without awaiting. An async hook joins the running loop, or gets its own."""
         import asyncio
 
         pending = self._start()
@@ -215,14 +219,17 @@ class Escalation:
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
-            # Not `asyncio.run`, which would unset a loop that this thread is keeping for later.
-            with contained(_HOOK), asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-                runner.run(_finish(pending))
+            # `asyncio.run` would unset a loop that this thread is keeping for later.
+            with (
+                contained(_HOOK_LABEL),
+                asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner,
+            ):
+                runner.run(_await_hook(pending))
         else:
-            _as_task(loop, pending)
+            _create_task(loop, pending)
 
     async def call_async(self) -> None:
-        """The hook goes on even if the agent is cancelled while it waits."""
+        """Call the hook and wait for it. It goes on even if the agent is cancelled meanwhile."""
         import asyncio
 
         pending = self._start()
@@ -230,29 +237,29 @@ class Escalation:
             return
         try:
             loop = asyncio.get_running_loop()
-        except RuntimeError:  # under Trio, say
-            await _finish(pending)
+        except RuntimeError:  # The agent runs under another library, such as Trio.
+            await _await_hook(pending)
         else:
-            await asyncio.wait([_as_task(loop, pending)])
+            await asyncio.wait([_create_task(loop, pending)])
 
     def _start(self) -> Awaitable[object] | None:
         try:
-            hook = self._uncalled.pop()
+            hook = self._pending_hook.pop()
         except IndexError:
             return None
         result = None
-        with contained(_HOOK):
-            result = hook(self._trip.again())
+        with contained(_HOOK_LABEL):
+            result = hook(self._trip.copy())
         return result if inspect.isawaitable(result) else None
 
 
-def _as_task(loop: asyncio.AbstractEventLoop, pending: Awaitable[object]) -> asyncio.Task[None]:
-    task = loop.create_task(_finish(pending))
+def _create_task(loop: asyncio.AbstractEventLoop, pending: Awaitable[object]) -> asyncio.Task[None]:
+    task = loop.create_task(_await_hook(pending))
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
 
 
-async def _finish(pending: Awaitable[object]) -> None:
-    with contained(_HOOK):
+async def _await_hook(pending: Awaitable[object]) -> None:
+    with contained(_HOOK_LABEL):
         await pending

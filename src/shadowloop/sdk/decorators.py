@@ -1,4 +1,4 @@
-"""The decorators `agent`, `model` and `tool`, for sync and async functions and generators."""
+"""The decorators `agent`, `model` and `tool`, and `wrap`, which records any function's calls."""
 
 import functools
 import inspect
@@ -11,7 +11,7 @@ from shadowloop.records import attributes
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.errors import guarded, warn_once
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
-from shadowloop.sdk.tracing.context import carry_into_thread_pools
+from shadowloop.sdk.tracing.context import propagate_to_thread_pools
 from shadowloop.sdk.tracing.interceptor import (
     Interception,
     ToolInvocation,
@@ -28,147 +28,17 @@ from shadowloop.sdk.tracing.run import (
     open_scope,
 )
 from shadowloop.sdk.tracing.spans import BaseSpan
-from shadowloop.sdk.tracing.streams import follow
+from shadowloop.sdk.tracing.streams import wrap_stream
 from shadowloop.sdk.tracing.tool_call import OpenToolCall, UnrecordedToolCall, claim_request
 from shadowloop.sdk.tracing.tools import EFFECTS, NO_STAND_IN, EffectRule, ToolDefinition
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 A = TypeVar("A", bound=BaseSpan)
 Ts = TypeVarTuple("Ts")
 
 Begin = Callable[[Sequence[Any], Mapping[str, Any]], BaseSpan | None]
-
-
-def wrap(function: Callable[..., Any], begin: Begin, instead: Interception | None = None) -> Any:
-    """The wrapper is of the same kind as `function`, because frameworks inspect that.
-
-    In a shadow, each call goes to `instead`. Under a test's faults, its body does.
-    """
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if instead is not None and (shadow := current_interceptor()) is not None:
-            return instead(shadow, args, kwargs)
-        activity = begun(begin, args, kwargs)
-        body = function
-        if (
-            instead is not None
-            and (faults := injection.get())
-            and faults.covers(instead.tool or "")
-        ):
-            body = lambda *args, **kwargs: instead(faults, args, kwargs)  # noqa: E731
-        if activity is None:
-            return body(*args, **kwargs)
-        try:
-            with activity.position:
-                result = body(*args, **kwargs)
-        except BaseException as error:
-            activity.end(error=error)
-            if activity.trip and activity.overrides(error):
-                return activity.answer(activity.trip)
-            raise
-        activity.returned(result)
-        # The clients' async methods are plain functions that return a coroutine.
-        if inspect.iscoroutine(result):
-            return _await(_Pending(activity, result))
-        return _finish(activity, result)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await call(*args, **kwargs)
-
-    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from call(*args, **kwargs))
-
-    async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        stream = call(*args, **kwargs)
-        advance = _first_item(stream)
-        while True:
-            try:
-                item = await advance
-            except StopAsyncIteration:
-                return
-            try:
-                advance = stream.asend((yield item))
-            except GeneratorExit:
-                await stream.aclose()
-                raise
-            except BaseException as error:  # noqa: BLE001 (passed on, as `yield from` would)
-                advance = stream.athrow(error)
-
-    wrapper: Callable[..., Any] = call
-    if inspect.isasyncgenfunction(function):
-        wrapper = generate_async
-    elif inspect.isgeneratorfunction(function):
-        wrapper = generate
-    elif inspect.iscoroutinefunction(function):
-        wrapper = call_async
-    return functools.wraps(function)(wrapper)
-
-
-def begun(begin: Callable[[*Ts], A | None], /, *args: *Ts) -> A | None:
-    """What `begin` gives, or None if it fails. Only a refusal of the call is raised."""
-    activity = _attempt(begin, args)
-    if isinstance(activity, Exception):
-        raise activity
-    return cast("A | None", activity)
-
-
-@guarded
-def _attempt(begin: Callable[..., object], args: Sequence[object]) -> object:
-    try:
-        return begin(*args)
-    except (BreakerTripped, CallBlocked, ToolUnavailable) as refusal:
-        return refusal
-
-
-def _first_item(generator: Any) -> Any:
-    """Keep the event loop from closing the inner generator too, while its wrapper is doing so."""
-    hooks = sys.get_asyncgen_hooks()
-    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
-    try:
-        return generator.asend(None)
-    finally:
-        sys.set_asyncgen_hooks(*hooks)
-
-
-@dataclass
-class _Pending:
-    """A task that is cancelled before it starts runs none of `_await`. This cleans up then."""
-
-    activity: BaseSpan
-    coroutine: Coroutine[Any, Any, Any]
-    started: bool = False
-
-    def __del__(self) -> None:
-        if not self.started:
-            self.activity.abandon()
-            self.coroutine.close()
-
-
-async def _await(pending: _Pending) -> Any:
-    activity, pending.started = pending.activity, True
-    try:
-        with activity.position:
-            result = await pending.coroutine
-    except BaseException as error:
-        activity.end(error=error)
-        if activity.trip and activity.overrides(error):
-            return await activity.answer_async(activity.trip)
-        raise
-    stream = follow(result, activity)
-    if stream is not None:
-        return stream
-    activity.end(result)
-    return await activity.answer_async(activity.trip) if activity.trip else result
-
-
-def _finish(activity: BaseSpan, result: Any) -> Any:
-    stream = follow(result, activity)
-    if stream is not None:
-        return stream
-    activity.end(result)
-    return activity.answer(activity.trip) if activity.trip else result
-
-
-F = TypeVar("F", bound=Callable[..., Any])
+"""Takes a call's arguments, and returns the operation that records it, or None to skip it."""
 
 _CLIENT_LIBRARIES = ("openai", "anthropic")
 
@@ -212,12 +82,12 @@ def agent(
     check_breaker(breaker)
 
     def decorate(function: Callable[..., Any]) -> Any:
-        carry_into_thread_pools()
+        propagate_to_thread_pools()
         version_name = None if version is None else str(version)
         definition = AgentDefinition(name or _name_of(function), version_name, breaker)
         return wrap(function, lambda args, kwargs: OpenRun(definition))
 
-    return _now_or_later(decorate, function)
+    return _apply_decorator(decorate, function)
 
 
 @overload
@@ -273,7 +143,7 @@ def model(
 
         return wrap(function, begin)
 
-    return _now_or_later(decorate, function)
+    return _apply_decorator(decorate, function)
 
 
 @overload
@@ -347,20 +217,22 @@ def tool(
                 return UnrecordedToolCall(scope, definition) if breaker else None
             return OpenToolCall(scope, definition, passed, claimed)
 
-        def ask(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolInvocation:
+        def describe_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> ToolInvocation:
             return ToolInvocation(definition.name, definition.bind(args, kwargs), definition)
 
-        return wrap(function, begin, Interception(function, ask, tool=definition.name))
+        return wrap(function, begin, Interception(function, describe_call, tool=definition.name))
 
-    return _now_or_later(decorate, function)
+    return _apply_decorator(decorate, function)
 
 
 def check_breaker(breaker: object) -> None:
+    """Raise `TypeError` unless the value is a `Breaker` or None."""
     if breaker is not None and not isinstance(breaker, Breaker):
         raise TypeError(f"breaker must be a Breaker, as in breaker=sl.Breaker(), not {breaker!r}")
 
 
 def check_effect(effect: object) -> None:
+    """Raise `ValueError` unless the value is an effect, a function or None."""
     if effect is not None and not callable(effect) and effect not in EFFECTS:
         raise ValueError(
             f"effect must be one of {', '.join(EFFECTS)} or a function, not {effect!r}"
@@ -375,7 +247,155 @@ def warn_outside_run(what: str) -> None:
     )
 
 
-def _now_or_later(decorate: Callable[[Any], Any], function: object) -> Any:
+def wrap(
+    function: Callable[..., Any], begin: Begin, interception: Interception | None = None
+) -> Any:
+    """Return `function` wrapped, so that each call is recorded by the operation that `begin`
+    returns.
+
+    The wrapper is async or a generator if `function` is, because frameworks inspect that.
+
+    Args:
+        interception: For a tool. In a shadow it takes the whole call, which is then not recorded.
+            Under a test's faults it takes only the body, inside the recorded call.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if interception is not None and (shadow := current_interceptor()) is not None:
+            return interception(shadow, args, kwargs)
+        operation = try_begin(begin, args, kwargs)
+        body = function
+        if (
+            interception is not None
+            and (faults := injection.get())
+            and faults.covers(interception.tool or "")
+        ):
+            body = lambda *args, **kwargs: interception(faults, args, kwargs)  # noqa: E731
+        if operation is None:
+            return body(*args, **kwargs)
+        try:
+            with operation.active:
+                result = body(*args, **kwargs)
+        except BaseException as error:
+            operation.end(error=error)
+            if operation.trip and operation.trip_replaces(error):
+                return operation.resolve_trip(operation.trip)
+            raise
+        operation.on_return(result)
+        # The clients' async methods are plain functions that return a coroutine.
+        if inspect.iscoroutine(result):
+            return _await(_PendingCall(operation, result))
+        return _finish(operation, result)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        return (yield from call(*args, **kwargs))
+
+    async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        stream = call(*args, **kwargs)
+        advance = _first_item(stream)
+        while True:
+            try:
+                item = await advance
+            except StopAsyncIteration:
+                return
+            try:
+                advance = stream.asend((yield item))
+            except GeneratorExit:
+                await stream.aclose()
+                raise
+            except BaseException as error:  # noqa: BLE001 (passed on, as `yield from` would)
+                advance = stream.athrow(error)
+
+    wrapper: Callable[..., Any] = call
+    if inspect.isasyncgenfunction(function):
+        wrapper = generate_async
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generate
+    elif inspect.iscoroutinefunction(function):
+        wrapper = call_async
+    return functools.wraps(function)(wrapper)
+
+
+def try_begin(begin: Callable[[*Ts], A | None], /, *args: *Ts) -> A | None:
+    """Return `begin(*args)`, or None if that fails, so that the call goes on unrecorded.
+
+    Raises:
+        BreakerTripped, CallBlocked, ToolUnavailable: The call is refused and must not be made.
+    """
+    operation = _attempt(begin, args)
+    if isinstance(operation, Exception):
+        raise operation
+    return cast("A | None", operation)
+
+
+@guarded
+def _attempt(begin: Callable[..., object], args: Sequence[object]) -> object:
+    try:
+        return begin(*args)
+    except (BreakerTripped, CallBlocked, ToolUnavailable) as refusal:
+        return refusal
+
+
+def _first_item(generator: Any) -> Any:
+    """Start an async generator without registering it with the event loop.
+
+    Otherwise the loop would close it at shutdown while its wrapper is doing the same.
+    """
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+@dataclass
+class _PendingCall:
+    """A coroutine that has not been awaited yet, with the operation that records it.
+
+    A task that is cancelled before it starts runs none of `_await`, so `__del__` cleans up.
+    """
+
+    operation: BaseSpan
+    coroutine: Coroutine[Any, Any, Any]
+    started: bool = False
+
+    def __del__(self) -> None:
+        if not self.started:
+            self.operation.abandon()
+            self.coroutine.close()
+
+
+async def _await(pending: _PendingCall) -> Any:
+    operation, pending.started = pending.operation, True
+    try:
+        with operation.active:
+            result = await pending.coroutine
+    except BaseException as error:
+        operation.end(error=error)
+        if operation.trip and operation.trip_replaces(error):
+            return await operation.resolve_trip_async(operation.trip)
+        raise
+    stream = wrap_stream(result, operation)
+    if stream is not None:
+        return stream
+    operation.end(result)
+    return await operation.resolve_trip_async(operation.trip) if operation.trip else result
+
+
+def _finish(operation: BaseSpan, result: Any) -> Any:
+    stream = wrap_stream(result, operation)
+    if stream is not None:
+        return stream
+    operation.end(result)
+    return operation.resolve_trip(operation.trip) if operation.trip else result
+
+
+def _apply_decorator(decorate: Callable[[Any], Any], function: object) -> Any:
+    """Support both `@tool` and `@tool(...)`, also on static and class methods."""
     if function is None:
         return decorate
     if isinstance(function, (staticmethod, classmethod)):
@@ -386,5 +406,6 @@ def _now_or_later(decorate: Callable[[Any], Any], function: object) -> Any:
 
 
 def _name_of(function: object) -> str:
-    function = getattr(function, "func", function)  # through a functools.partial
+    # A `functools.partial` has no name, but its function has.
+    function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)

@@ -1,4 +1,7 @@
-"""The one place that catches broadly: no error of ours may reach the agent."""
+"""Keeps the SDK's own errors from reaching the agent.
+
+Failing to record a call must never make the call fail, so this module catches every `Exception`.
+"""
 
 import functools
 import logging
@@ -12,21 +15,27 @@ T = TypeVar("T")
 
 log = logging.getLogger("shadowloop")
 caught: Counter[str] = Counter()
+"""How many exceptions have been suppressed, by the function or callback that raised them."""
 _warned: set[str] = set()
 
 
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
-    """Turn an exception into None. It is counted, and logged the first time in each function."""
-    place = function.__qualname__
+    """Decorate a function so that it returns None instead of raising an `Exception`.
+
+    Each exception is counted, and the first of each function is logged.
+    """
+    function_name = function.__qualname__
 
     @functools.wraps(function)
     def guard(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return function(*args, **kwargs)
         except Exception:
-            caught[place] += 1
-            if caught[place] == 1:
-                log.warning("shadowloop left something unrecorded in %s", place, exc_info=True)
+            caught[function_name] += 1
+            if caught[function_name] == 1:
+                log.warning(
+                    "shadowloop left something unrecorded in %s", function_name, exc_info=True
+                )
             return None
 
     return guard
@@ -34,7 +43,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
 
 @contextmanager
 def contained(what: str) -> Iterator[None]:
-    """Keep the errors of a user's callback from the agent. Each is counted and logged."""
+    """Suppress, count and log the exceptions of a user's callback, which `what` names."""
     try:
         yield
     except Exception:
@@ -43,7 +52,10 @@ def contained(what: str) -> Iterator[None]:
 
 
 def warn_once(message: str, *details: object) -> None:
-    """Log, rather than `warnings.warn`, which an application may have turned into an error."""
+    """Log a warning, unless the same `message` has been logged before.
+
+    It does not use `warnings.warn`, because an application may have turned that into an error.
+    """
     if message not in _warned:
         _warned.add(message)
         log.warning(message, *details)

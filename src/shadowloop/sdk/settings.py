@@ -1,4 +1,4 @@
-"""What `configure` chose for this process."""
+"""The settings that `configure` chose for this process."""
 
 from dataclasses import dataclass, field
 
@@ -12,6 +12,8 @@ from shadowloop.sdk.export.redaction import captures_content
 
 @dataclass
 class Settings:
+    """Where spans go, and what they may hold."""
+
     tracer: trace.Tracer
     capture_content: bool = field(default_factory=captures_content)
     prices: dict[str, Price] = field(default_factory=dict)

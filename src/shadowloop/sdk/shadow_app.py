@@ -1,4 +1,4 @@
-"""`shadow_app`: serve an entry over HTTP, for a candidate that is a service of its own."""
+"""`shadow_app`, which serves a run-mode candidate's entry over HTTP."""
 
 import sys
 from collections.abc import Awaitable, Callable, Sequence

@@ -1,4 +1,4 @@
-"""What can refuse a tool call: a breaker's `require` rules, and the breaker for a failing tool."""
+"""The two things that can refuse a tool call: a `ToolBreaker`, and `require` rules."""
 
 import json
 import threading
@@ -16,8 +16,38 @@ from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.assertions.preconditions import CallOrderAssertion, ConfirmationAssertion
 from shadowloop.sdk.errors import log
 
-_NOT_KEPT = PromptView((), (), 0, None)
-_BLOCKED = "The call was not made: "
+ToolBreakerState = Literal["closed", "open", "half-open"]
+
+_BAD_REQUEST_ERRORS = (LookupError, ValueError, TypeError, FileNotFoundError)
+_BAD_REQUEST_STATUSES = (400, 404, 409, 410, 422)
+
+_EMPTY_PROMPT = PromptView((), (), 0, None)
+_BLOCKED_PREFIX = "The call was not made: "
+
+
+class ToolUnavailable(Exception):
+    """Raised in place of a tool call while the tool's `ToolBreaker` is open.
+
+    The tool is not executed, and the run goes on.
+
+    Attributes:
+        tool: The tool's name.
+        retry_after_s: The seconds until the breaker lets a call through again.
+
+    Example:
+        try:
+            result = get_order(order_id)
+        except sl.ToolUnavailable as error:
+            result = str(error)
+    """
+
+    def __init__(self, tool: str, retry_after_s: float) -> None:
+        super().__init__(tool, retry_after_s)
+        self.tool = tool
+        self.retry_after_s = retry_after_s
+
+    def __str__(self) -> str:
+        return f"{self.tool} keeps failing and was not called; retry in {self.retry_after_s:.1f} s"
 
 
 class CallBlocked(Exception):
@@ -45,95 +75,7 @@ class CallBlocked(Exception):
         self.detail = detail
 
     def __str__(self) -> str:
-        return f"{_BLOCKED}{self.detail}."
-
-
-class PreconditionGuard:
-    """Follows one run. Its `checks` go on to the conversation's next run in this process."""
-
-    def __init__(self, rules: Iterable[Order | Confirmation]) -> None:
-        self.checks: Sequence[Assertion] = [
-            CallOrderAssertion(rule) if isinstance(rule, Order) else ConfirmationAssertion(rule)
-            for rule in rules
-        ]
-        self.blocked: list[Finding] = []
-        self._narrator = EventBuilder()
-        self._heard: list[Event] = []
-        self._prompts: dict[int | None, PromptEvent] = {}
-
-    def resume(self, checks: Sequence[Assertion]) -> None:
-        """The run has learnt its conversation, perhaps after some of its calls."""
-        if checks is not self.checks:
-            self.checks, heard, self._heard = checks, self._heard, []
-            self._hear(heard)
-
-    def prompted(self, step: int, messages: Sequence[Message], node: Hashable) -> None:
-        self._hear(
-            self._narrator.from_prompt(step, PromptView((), messages, len(messages), None), node)
-        )
-
-    def decided(self, step: int, decision: Message) -> None:
-        self._hear(self._narrator.from_decision(step, decision))
-
-    def called(self, call: ToolCall) -> None:
-        self._hear([self._narrator.from_call(call)])
-
-    def refusal(self, call: ToolCall) -> CallBlocked | None:
-        self._narrator.mark_recorded(call)
-        # Another model may have been asked since the one that chose this call.
-        if prompted := self._prompts.get(call.step):
-            self._hear([replace(prompted, opens_run=False)])
-        found = (
-            finding for check in self.checks for finding in check.evaluate(ToolCallEvent(call))
-        )
-        finding = next(found, None)
-        if finding is None:
-            return None
-        if len(self.blocked) < MAX_FINDINGS:
-            self.blocked.append(replace(finding, detail=f"{finding.detail}; the call was blocked"))
-        return CallBlocked(call.tool, finding.rule, finding.detail)
-
-    def _hear(self, events: Iterable[Event]) -> None:
-        for event in events:
-            # Another process may have served the turn in which a call was blocked.
-            if isinstance(event, ToolCallEvent) and _BLOCKED in (event.call.result or ""):
-                event = replace(event, call=replace(event.call, failed=True))
-            if isinstance(event, PromptEvent):
-                event = self._prompts[event.step] = replace(event, shown=_NOT_KEPT, after=None)
-            self._heard.append(event)
-            for check in self.checks:
-                check.observe(event)
-
-
-State = Literal["closed", "open", "half-open"]
-
-_BAD_REQUEST_ERRORS = (LookupError, ValueError, TypeError, FileNotFoundError)
-_BAD_REQUEST_STATUSES = (400, 404, 409, 410, 422)
-
-
-class ToolUnavailable(Exception):
-    """Raised in place of a tool call while the tool's `ToolBreaker` is open.
-
-    The tool is not executed, and the run goes on.
-
-    Attributes:
-        tool: The tool's name.
-        retry_after_s: The seconds until the breaker lets a call through again.
-
-    Example:
-        try:
-            result = get_order(order_id)
-        except sl.ToolUnavailable as error:
-            result = str(error)
-    """
-
-    def __init__(self, tool: str, retry_after_s: float) -> None:
-        super().__init__(tool, retry_after_s)
-        self.tool = tool
-        self.retry_after_s = retry_after_s
-
-    def __str__(self) -> str:
-        return f"{self.tool} keeps failing and was not called; retry in {self.retry_after_s:.1f} s"
+        return f"{_BLOCKED_PREFIX}{self.detail}."
 
 
 class ToolBreaker:
@@ -173,31 +115,38 @@ class ToolBreaker:
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise TypeError(f"errors must be an exception class or a tuple of them, not {errors!r}")
         self.errors = None if errors is None else kinds
-        self._failures = failures
+        self._failure_threshold = failures
         self._recovery_s = recovery_s
         self._clock = clock
-        self._lock = threading.RLock()  # the garbage collector may end a call while it is held
-        self._failed = 0
-        self._retry_at: float | None = None  # None while closed
+        # The lock is reentrant because the garbage collector may end a call while it is held.
+        self._lock = threading.RLock()
+        self._failure_count = 0
+        # This is None while the breaker is closed.
+        self._retry_at: float | None = None
         self._probing = False
-        self._period = 0  # counts openings, probes and closings, to tell late outcomes apart
+        # Each change of state begins a new period, so that late outcomes can be ignored.
+        self._period = 0
 
     @property
-    def state(self) -> State:
+    def state(self) -> ToolBreakerState:
         """The breaker's state now: "closed", "open" or "half-open"."""
         with self._lock:
             if self._retry_at is None:
                 return "closed"
             return "half-open" if self._probing or self._clock() >= self._retry_at else "open"
 
-    def counts(self, error: BaseException | None) -> bool:
-        """Return whether what a call raised, if anything, counts against the dependency."""
+    def is_failure(self, error: BaseException | None) -> bool:
+        """Return whether a call's exception, if any, counts against the dependency."""
         if self.errors is not None:
             return isinstance(error, self.errors)
-        return isinstance(error, Exception) and not _blames_the_call(error)
+        return isinstance(error, Exception) and not _is_bad_request(error)
 
     def admit(self, tool: str) -> int:
-        """Returns the ticket to give to `settle`, or raises `ToolUnavailable`."""
+        """Let a call through, and return the period number to give to `record_outcome`.
+
+        Raises:
+            ToolUnavailable: The breaker is open.
+        """
         with self._lock:
             if self._retry_at is not None:
                 now = self._clock()
@@ -207,21 +156,24 @@ class ToolBreaker:
                 self._begin_period(now + self._recovery_s, probing=True)
             return self._period
 
-    def settle(self, ticket: int, tool: str, failed: bool | None) -> None:
-        """`failed` is None for a call that says nothing of the dependency, as a cancelled one."""
+    def record_outcome(self, period: int, tool: str, failed: bool | None) -> None:
+        """Count the outcome of a call, unless the state has changed since it was admitted.
+
+        `failed` is None for a call that says nothing about the dependency, such as a cancelled one.
+        """
         with self._lock:
-            if ticket != self._period:
+            if period != self._period:
                 return
             if failed is None:
                 if self._probing:
                     self._begin_period(self._clock())
             elif failed:
-                self._failed += 1
-                if self._probing or self._failed >= self._failures:
+                self._failure_count += 1
+                if self._probing or self._failure_count >= self._failure_threshold:
                     self._begin_period(self._clock() + self._recovery_s)
                     log.warning("%s keeps failing: refusing calls for %g s", tool, self._recovery_s)
             else:
-                self._failed = 0
+                self._failure_count = 0
                 if self._probing:
                     self._begin_period(None)
                     log.info("%s works again", tool)
@@ -231,7 +183,75 @@ class ToolBreaker:
         self._period += 1
 
 
-def _blames_the_call(error: Exception) -> bool:
+class PreconditionGuard:
+    """Checks one run's tool calls against the `require` rules before they are made.
+
+    Its `assertions` pass on to the conversation's next run in this process.
+    """
+
+    def __init__(self, rules: Iterable[Order | Confirmation]) -> None:
+        self.assertions: Sequence[Assertion] = [
+            CallOrderAssertion(rule) if isinstance(rule, Order) else ConfirmationAssertion(rule)
+            for rule in rules
+        ]
+        self.blocked: list[Finding] = []
+        self._event_builder = EventBuilder()
+        self._events: list[Event] = []
+        self._prompts: dict[int | None, PromptEvent] = {}
+
+    def resume(self, assertions: Sequence[Assertion]) -> None:
+        """Switch to the conversation's assertions, and replay this run's events into them.
+
+        A run may name its conversation only after some of its calls.
+        """
+        if assertions is not self.assertions:
+            self.assertions, events, self._events = assertions, self._events, []
+            self._observe(events)
+
+    def on_prompt(self, step: int, messages: Sequence[Message], node: Hashable) -> None:
+        self._observe(
+            self._event_builder.from_prompt(
+                step, PromptView((), messages, len(messages), None), node
+            )
+        )
+
+    def on_decision(self, step: int, decision: Message) -> None:
+        self._observe(self._event_builder.from_decision(step, decision))
+
+    def on_tool_result(self, call: ToolCall) -> None:
+        self._observe([self._event_builder.from_call(call)])
+
+    def check_call(self, call: ToolCall) -> CallBlocked | None:
+        """Return the exception that blocks a call, or None if the call may be made."""
+        self._event_builder.mark_recorded(call)
+        # Another model may have been asked since the one that chose this call.
+        if prompted := self._prompts.get(call.step):
+            self._observe([replace(prompted, opens_run=False)])
+        found = (
+            finding
+            for assertion in self.assertions
+            for finding in assertion.evaluate(ToolCallEvent(call))
+        )
+        finding = next(found, None)
+        if finding is None:
+            return None
+        if len(self.blocked) < MAX_FINDINGS:
+            self.blocked.append(replace(finding, detail=f"{finding.detail}; the call was blocked"))
+        return CallBlocked(call.tool, finding.rule, finding.detail)
+
+    def _observe(self, events: Iterable[Event]) -> None:
+        for event in events:
+            # Another process may have served the turn in which a call was blocked.
+            if isinstance(event, ToolCallEvent) and _BLOCKED_PREFIX in (event.call.result or ""):
+                event = replace(event, call=replace(event.call, failed=True))
+            if isinstance(event, PromptEvent):
+                event = self._prompts[event.step] = replace(event, shown=_EMPTY_PROMPT, after=None)
+            self._events.append(event)
+            for assertion in self.assertions:
+                assertion.observe(event)
+
+
+def _is_bad_request(error: Exception) -> bool:
     response = getattr(error, "response", error)
     status = getattr(response, "status_code", None) or getattr(error, "status", None)
     if isinstance(status, int):

@@ -1,4 +1,4 @@
-"""What a candidate's entry is called with, and its history as each framework's own messages."""
+"""`Turn`, the argument of a candidate's entry, with converters to each framework's messages."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,97 +10,6 @@ from shadowloop.formats.responses import dump_input
 from shadowloop.records.messages import Image, Message, Text, ToolResult
 
 _SYSTEM_ROLES = ("system", "developer")
-
-
-def for_pydantic_ai(history: Sequence[Message]) -> Iterator[Any]:
-    from pydantic_ai import messages as theirs
-
-    for message, results in _with_named_results(history):
-        if message.role == "assistant":
-            said = [theirs.TextPart(message.text)] if message.text else []
-            asked = [
-                theirs.ToolCallPart(each.name, each.arguments, each.id or "")
-                for each in message.requests
-            ]
-            yield theirs.ModelResponse([*said, *asked])
-        elif results:
-            yield theirs.ModelRequest(
-                [theirs.ToolReturnPart(tool, each.content, each.id or "") for tool, each in results]
-            )
-        elif message.role in _SYSTEM_ROLES:
-            yield theirs.ModelRequest([theirs.SystemPromptPart(message.text)])
-        else:
-            yield theirs.ModelRequest([theirs.UserPromptPart(_content(message, theirs.ImageUrl))])
-
-
-def for_llama_index(history: Sequence[Message]) -> Iterator[Any]:
-    from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock, ToolCallBlock
-
-    for message in history:
-        for result in message.results:
-            link = {"tool_call_id": result.id}
-            yield ChatMessage(role="tool", content=result.content, additional_kwargs=link)
-        if message.results:
-            continue
-        said = [
-            TextBlock(text=part.content) if isinstance(part, Text) else ImageBlock(url=part.url)
-            for part in message.parts
-            if isinstance(part, (Text, Image))
-        ]
-        asked = [
-            ToolCallBlock(tool_call_id=each.id, tool_name=each.name, tool_kwargs=each.arguments)
-            for each in message.requests
-        ]
-        yield ChatMessage(role=message.role, blocks=[*said, *asked])
-
-
-def for_autogen(history: Sequence[Message]) -> Iterator[Any]:
-    from autogen_core import FunctionCall, models
-    from autogen_core import Image as Picture
-
-    for message, results in _with_named_results(history):
-        source = message.name or message.role
-        if message.requests:
-            asked = [
-                FunctionCall(each.id or "", each.arguments, each.name) for each in message.requests
-            ]
-            yield models.AssistantMessage(
-                content=asked, thought=message.text or None, source=source
-            )
-        elif message.role == "assistant":
-            yield models.AssistantMessage(content=message.text, source=source)
-        elif results:
-            answers = [
-                models.FunctionExecutionResult(
-                    content=each.content, name=tool, call_id=each.id or ""
-                )
-                for tool, each in results
-            ]
-            yield models.FunctionExecutionResultMessage(content=answers)
-        elif message.role in _SYSTEM_ROLES:
-            yield models.SystemMessage(content=message.text)
-        else:
-            yield models.UserMessage(content=_content(message, Picture.from_uri), source=source)
-
-
-def _with_named_results(
-    history: Sequence[Message],
-) -> Iterator[tuple[Message, list[tuple[str, ToolResult]]]]:
-    """A chat result names only its call, whose id a later call may use again."""
-    tools: dict[str | None, str] = {}
-    for message in history:
-        tools.update({request.id: request.name for request in message.requests})
-        yield message, [(tools.get(result.id, ""), result) for result in message.results]
-
-
-def _content(message: Message, as_image: Any) -> Any:
-    if not any(isinstance(part, Image) for part in message.parts):
-        return message.text
-    return [
-        part.content if isinstance(part, Text) else as_image(part.url)
-        for part in message.parts
-        if isinstance(part, (Text, Image))
-    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,15 +41,114 @@ class Turn:
 
     def as_pydantic_ai_messages(self) -> list[Any]:
         """Return the history for Pydantic AI's `message_history`."""
-        return list(for_pydantic_ai(self._messages()))
+        return list(_to_pydantic_ai(self._messages()))
 
     def as_llama_index_messages(self) -> list[Any]:
         """Return the history for LlamaIndex's `chat_history`."""
-        return list(for_llama_index(self._messages()))
+        return list(_to_llama_index(self._messages()))
 
     def as_autogen_messages(self) -> list[Any]:
         """Return the history for the `initial_messages` of an AutoGen model context."""
-        return list(for_autogen(self._messages()))
+        return list(_to_autogen(self._messages()))
 
     def _messages(self) -> list[Message]:
         return [chat.parse_message(message) for message in self.history]
+
+
+def _to_pydantic_ai(history: Sequence[Message]) -> Iterator[Any]:
+    from pydantic_ai import messages as types
+
+    for message, results in _with_named_results(history):
+        if message.role == "assistant":
+            content = [types.TextPart(message.text)] if message.text else []
+            requests = [
+                types.ToolCallPart(call.name, call.arguments, call.id or "")
+                for call in message.requests
+            ]
+            yield types.ModelResponse([*content, *requests])
+        elif results:
+            yield types.ModelRequest(
+                [
+                    types.ToolReturnPart(tool, result.content, result.id or "")
+                    for tool, result in results
+                ]
+            )
+        elif message.role in _SYSTEM_ROLES:
+            yield types.ModelRequest([types.SystemPromptPart(message.text)])
+        else:
+            yield types.ModelRequest([types.UserPromptPart(_content(message, types.ImageUrl))])
+
+
+def _to_llama_index(history: Sequence[Message]) -> Iterator[Any]:
+    from llama_index.core.base.llms.types import ChatMessage, ImageBlock, TextBlock, ToolCallBlock
+
+    for message in history:
+        for result in message.results:
+            link = {"tool_call_id": result.id}
+            yield ChatMessage(role="tool", content=result.content, additional_kwargs=link)
+        if message.results:
+            continue
+        content = [
+            TextBlock(text=part.content) if isinstance(part, Text) else ImageBlock(url=part.url)
+            for part in message.parts
+            if isinstance(part, (Text, Image))
+        ]
+        requests = [
+            ToolCallBlock(tool_call_id=call.id, tool_name=call.name, tool_kwargs=call.arguments)
+            for call in message.requests
+        ]
+        yield ChatMessage(role=message.role, blocks=[*content, *requests])
+
+
+def _to_autogen(history: Sequence[Message]) -> Iterator[Any]:
+    from autogen_core import FunctionCall, models
+    from autogen_core import Image as AutoGenImage
+
+    for message, results in _with_named_results(history):
+        source = message.name or message.role
+        if message.requests:
+            requests = [
+                FunctionCall(call.id or "", call.arguments, call.name) for call in message.requests
+            ]
+            yield models.AssistantMessage(
+                content=requests, thought=message.text or None, source=source
+            )
+        elif message.role == "assistant":
+            yield models.AssistantMessage(content=message.text, source=source)
+        elif results:
+            answers = [
+                models.FunctionExecutionResult(
+                    content=result.content, name=tool, call_id=result.id or ""
+                )
+                for tool, result in results
+            ]
+            yield models.FunctionExecutionResultMessage(content=answers)
+        elif message.role in _SYSTEM_ROLES:
+            yield models.SystemMessage(content=message.text)
+        else:
+            yield models.UserMessage(
+                content=_content(message, AutoGenImage.from_uri), source=source
+            )
+
+
+def _with_named_results(
+    history: Sequence[Message],
+) -> Iterator[tuple[Message, list[tuple[str, ToolResult]]]]:
+    """Yield each message with its tool results, each paired with its tool's name.
+
+    A result holds only the id of its call, and a later call may use the same id.
+    """
+    tools: dict[str | None, str] = {}
+    for message in history:
+        tools.update({request.id: request.name for request in message.requests})
+        yield message, [(tools.get(result.id, ""), result) for result in message.results]
+
+
+def _content(message: Message, as_image: Any) -> Any:
+    if not any(isinstance(part, Image) for part in message.parts):
+        return message.text
+    return [
+        part.content if isinstance(part, Text) else as_image(part.url)
+        for part in message.parts
+        if isinstance(part, (Text, Image))
+    ]

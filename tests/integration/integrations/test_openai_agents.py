@@ -23,8 +23,8 @@ from agents.mcp import MCPServer
 from mcp.types import CallToolResult, TextContent, Tool
 
 import shadowloop as sl
-from shadowloop.integrations import patching
 from shadowloop.integrations.openai_agents import calls as openai_agents_models
+from shadowloop.sdk import patching
 from tests.integration.integrations.support_chat import (
     EFFECTS,
     LOOK_UP,

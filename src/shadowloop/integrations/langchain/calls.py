@@ -17,45 +17,54 @@ from langchain_core.tools import BaseTool
 
 from shadowloop.formats import chat
 from shadowloop.formats.values import fields, items
-from shadowloop.integrations.attachment import AttachedRun, Outcome, Relay
+from shadowloop.integrations.attachment import (
+    AttachedRun,
+    CallOutcome,
+    FrameworkCall,
+    recorded_by,
+    tool_recorded_by,
+)
 from shadowloop.integrations.langchain.formats import (
     chosen_arguments,
     is_transfer,
     read_reply,
     read_request,
 )
-from shadowloop.integrations.patching import Patch, recorded_by, tool_recorded_by
 from shadowloop.records import attributes
 from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.patching import Patch
 from shadowloop.sdk.tool_guards import CallBlocked
-from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, named
+from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo
 from shadowloop.sdk.tracing.run import current_scope
+from shadowloop.sdk.tracing.snapshots import bind_arguments
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.tools import ToolError
 
 
 class LangChainRun(AttachedRun):
+    """One call of an attached runnable or graph."""
+
     @classmethod
     def _key(cls) -> str:
-        return "shadowloop.langchain"  # shared with the subclasses
+        return "shadowloop.langchain"  # The subclasses share this key.
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
         return result, _unless_handoff(error)
 
 
 @guarded
 def thread_id(config: Any, bound_config: object) -> object:
-    """The call's own comes first, then the one given to `with_config`, then the caller's."""
-    for each in (config, bound_config, ensure_config()):
-        given = fields(each)
+    """Return the thread id from the call's config, `with_config` or the caller, in that order."""
+    for source in (config, bound_config, ensure_config()):
+        given = fields(source)
         found = fields(given.get("configurable")).get("thread_id", given.get("thread_id"))
         if found is not None:
             return found
     return None
 
 
-class _FirstChunk(BaseCallbackHandler):
-    """Times a stream, including one that `invoke` reads by itself for a graph that streams."""
+class _FirstChunkTimer(BaseCallbackHandler):
+    """Records the time to a stream's first chunk, even if `invoke` reads the stream itself."""
 
     run_inline = True
 
@@ -71,46 +80,46 @@ class _FirstChunk(BaseCallbackHandler):
             )
 
 
-class _Generation(Relay):
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+class _Generation(FrameworkCall):
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
         generations = result.generations if result else ()
         return (generations[0].message if generations else None), error
 
 
-class _ModelStream(Relay):
+class _ModelStream(FrameworkCall):
     def __init__(self, call: BaseSpan) -> None:
         super().__init__(call)
-        self._first_chunk = _FirstChunk(call)
+        self._first_chunk = _FirstChunkTimer(call)
         self._chunks: list[Any] = []
 
     def add_item(self, item: object) -> None:
         self._first_chunk.on_llm_new_token()
         self._chunks.append(item)
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
-        whole = self._chunks[0] if self._chunks else None
-        if isinstance(whole, AIMessageChunk):
-            whole = add_ai_message_chunks(*self._chunks)
-        return whole, error
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
+        message = self._chunks[0] if self._chunks else None
+        if isinstance(message, AIMessageChunk):
+            message = add_ai_message_chunks(*self._chunks)
+        return message, error
 
 
-class _ToolRun(Relay):
+class _ToolRun(FrameworkCall):
     def is_stream(self, result: object) -> bool:
         return False
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
         # A tool that returns a Command puts its answer in the state's messages.
         update = fields(getattr(result, "update", None))
-        messages = [each for each in items(update.get("messages")) if isinstance(each, ToolMessage)]
+        messages = [item for item in items(update.get("messages")) if isinstance(item, ToolMessage)]
         message = messages[-1] if messages else result
         if not isinstance(message, ToolMessage):
             return result, _unless_handoff(error)
-        shown = chat.parse_message({"role": "tool", "content": message.content}).results[0].content
-        return shown, ToolError(shown) if message.status == "error" else None
+        text = chat.parse_message({"role": "tool", "content": message.content}).results[0].content
+        return text, ToolError(text) if message.status == "error" else None
 
 
 def _unless_handoff(error: BaseException | None) -> BaseException | None:
-    """LangGraph raises this kind of pause to go on in the parent graph, and nobody waits."""
+    """Drop a `ParentCommand`. It looks like a pause, but only moves on to the parent graph."""
     return None if type(error).__name__ == "ParentCommand" else error
 
 
@@ -123,7 +132,7 @@ def _begin_generation(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpa
     manager = options.pop("run_manager", None)
     call = _begin_model_call(run, args[0], messages, options, manager.metadata if manager else {})
     if call and manager:
-        manager.handlers = [*manager.handlers, _FirstChunk(call)]
+        manager.handlers = [*manager.handlers, _FirstChunkTimer(call)]
     return call and _Generation(call)
 
 
@@ -131,7 +140,7 @@ def _begin_stream(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | 
     run = LangChainRun.current()
     if run is None:
         return None
-    options = named(("input", "config"), args[1:], kwargs)
+    options = bind_arguments(("input", "config"), args[1:], kwargs)
     prompt, config = options.pop("input"), ensure_config(options.pop("config", None))
     call = _begin_model_call(run, args[0], prompt, options, config["metadata"])
     return call and _ModelStream(call)
@@ -155,7 +164,7 @@ def _describe(
     scope = current_scope()
     messages = model._convert_input(prompt).to_messages()
     request = read_request(model, messages, options, scope.run.memo if scope else RequestMemo())
-    # Whether it streams is decided later, and noted with the first chunk.
+    # Whether it streams is decided later, and recorded with the first chunk.
     return request._replace(streamed=False), model._get_ls_params().get("ls_provider")
 
 
@@ -166,14 +175,14 @@ def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan
     tool = args[0]
     given = args[1] if args[1:] else kwargs["tool_input"]
     if is_transfer(tool):
-        run.attachment.assume(tool.name, "handoff")
+        run.attachment.set_default_effect(tool.name, "handoff")
     call = run.attachment.begin_tool_call(tool.name, guarded(chosen_arguments)(tool, given) or {})
     return call and _ToolRun(call)
 
 
 def _as_message(blocked: CallBlocked, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     call_id = kwargs.get("tool_call_id")
-    if call_id is None:  # the application called the tool itself
+    if call_id is None:  # The application called the tool itself.
         raise blocked
     return ToolMessage(str(blocked), tool_call_id=call_id, name=args[0].name, status="error")
 

@@ -1,4 +1,4 @@
-"""Readers of LangChain's requests, messages and tools."""
+"""Parses LangChain's requests, messages and tools."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,9 @@ from shadowloop.records.messages import (
 )
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
 
+# The key under which langgraph-swarm and langgraph-supervisor mark their handoff tools.
+_DESTINATION = "__handoff_destination"
+
 
 def read_request(
     model: BaseChatModel,
@@ -29,7 +32,7 @@ def read_request(
     options: Mapping[str, Any],
     memo: RequestMemo,
 ) -> ModelRequest:
-    """`options` are what was bound to the model or passed with the call, tools included."""
+    """Return the request that a model will send. `options` are its bound and passed arguments."""
     build_payload = getattr(model, "_get_request_payload", None)
     payload = build_payload(messages, **options) if build_payload else {}
     if "messages" not in payload and "input" not in payload:
@@ -48,27 +51,31 @@ def read_request(
 
 
 def _as_openai_sends(reply_class: type) -> object:
-    """The client makes the class's schema strict, which changes what the model may answer."""
+    """Return a reply class's schema as the client sends it: strict, which limits the answers."""
     from openai.lib._parsing import type_to_response_format_param
 
     return type_to_response_format_param(reply_class)
 
 
 def read_reply(message: object) -> Reply:
+    """Parse a model's `AIMessage`. Anything else gives an empty reply."""
     if not isinstance(message, AIMessage):
         return Reply()
     decision = Message("assistant", (*_content(message), *_requests(message)))
-    about = message.response_metadata
+    metadata = message.response_metadata
     finish_reason = (
-        fields(about.get("incomplete_details")).get("reason")
-        or about.get("finish_reason")
-        or about.get("stop_reason")
-        or about.get("status")
+        fields(metadata.get("incomplete_details")).get("reason")
+        or metadata.get("finish_reason")
+        or metadata.get("stop_reason")
+        or metadata.get("status")
     )
-    if finish_reason == "completed":  # which is all that the Responses API says
+    # The Responses API gives no more specific reason.
+    if finish_reason == "completed":
         finish_reason = "tool_calls" if message.tool_calls else "stop"
-    model = about.get("model_name") or about.get("model")
-    return Reply(decision, text(finish_reason), _usage(message), text(model), text(about.get("id")))
+    model = metadata.get("model_name") or metadata.get("model")
+    return Reply(
+        decision, text(finish_reason), _usage(message), text(model), text(metadata.get("id"))
+    )
 
 
 def _requests(message: AIMessage) -> Iterator[ToolRequest]:
@@ -103,14 +110,14 @@ def _content(message: AIMessage) -> Iterator[Part]:
             hosted_mcp_calls.add(block["id"])
             yield ToolRequest(block["id"], extras["tool_name"], json_text(block.get("args", {})))
         elif kind == "server_tool_result" and block["tool_call_id"] in hosted_mcp_calls:
-            shown = json_text(extras.get("error") or block.get("output") or "")
-            yield ToolResult(block["tool_call_id"], shown, block.get("status") == "error")
+            output = json_text(extras.get("error") or block.get("output") or "")
+            yield ToolResult(block["tool_call_id"], output, block.get("status") == "error")
         elif kind not in ("tool_call", "tool_call_chunk", "invalid_tool_call"):
             yield Opaque(kind)
 
 
 def _usage(message: AIMessage) -> Usage | None:
-    """LangChain counts cached tokens inside the input, whichever the provider."""
+    """Return the token usage. LangChain counts cached tokens as input for every provider."""
     usage = fields(message.usage_metadata)
     if not usage:
         return None
@@ -125,24 +132,17 @@ def _usage(message: AIMessage) -> Usage | None:
 
 
 def _detail(details: Mapping[str, Any], name: str) -> int | None:
-    """A service tier goes in front of the name, as in `flex_cache_read`."""
+    """Return a token count whose key may start with a service tier, as `flex_cache_read` does."""
     return next((count(value) for key, value in details.items() if key.endswith(name)), None)
 
 
-# What a recording and a shadow both read from a LangChain tool.
-#
-# It imports nothing of LangChain's, because a shadow loads it in the middle of that import.
-
-
-# The key under which langgraph-swarm and langgraph-supervisor mark their handoff tools.
-_DESTINATION = "__handoff_destination"
-
-
 def chosen_arguments(tool: Any, given: object) -> dict[str, Any]:
+    """Return a tool's input by name, without the arguments that LangChain injects."""
     if isinstance(given, dict):
         return dict(tool._filter_injected_args(given))
     return {next(iter(tool.args), "input"): given}
 
 
 def is_transfer(tool: Any) -> bool:
+    """Return whether the tool hands off to another agent of the same graph."""
     return _DESTINATION in (tool.metadata or {})

@@ -1,4 +1,4 @@
-"""LangChain and LangGraph: every tool is run by `BaseTool.run` or `arun`."""
+"""Intercepts LangChain and LangGraph, where `BaseTool.run` or `arun` runs every tool."""
 
 import copy
 from collections.abc import Callable
@@ -7,18 +7,18 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langchain_core.tools.base import BaseTool
 
-from shadowloop.integrations.interception import intercepted, patch, shown_failure
+from shadowloop.integrations.interception import intercepted, reported_failure
 from shadowloop.integrations.langchain.formats import chosen_arguments, is_transfer
+from shadowloop.sdk.patching import patch
 from shadowloop.sdk.tracing.interceptor import (
     Args,
     Interception,
     Kwargs,
     ToolInvocation,
     ToolOutcome,
-    as_function_would,
+    return_or_raise,
 )
-from shadowloop.sdk.tracing.requests import named
-from shadowloop.sdk.tracing.snapshots import signature_of
+from shadowloop.sdk.tracing.snapshots import bind_arguments, signature_of
 
 
 def intercept() -> None:
@@ -27,16 +27,16 @@ def intercept() -> None:
 
 
 def _intercepting(run: Callable[..., Any]) -> Any:
-    def deliver(answer: ToolOutcome, args: Args, kwargs: Kwargs) -> Any:
-        """Through the original, so that callbacks, error handlers and formatting are as live."""
-        return run(_answering(args[0], answer, kwargs.get("tool_call_id")), *args[1:], **kwargs)
+    def deliver(outcome: ToolOutcome, args: Args, kwargs: Kwargs) -> Any:
+        """Run a stub through the original, so that callbacks and error handlers work as usual."""
+        return run(_stub_tool(args[0], outcome, kwargs.get("tool_call_id")), *args[1:], **kwargs)
 
-    return intercepted(Interception(run, _ask, deliver, _read))
+    return intercepted(Interception(run, _describe, deliver, _read))
 
 
-def _ask(args: Args, kwargs: Kwargs) -> ToolInvocation:
+def _describe(args: Args, kwargs: Kwargs) -> ToolInvocation:
     tool, call_id = args[0], kwargs.get("tool_call_id")
-    given = named(("self", "tool_input"), args, kwargs)["tool_input"]
+    given = bind_arguments(("self", "tool_input"), args, kwargs)["tool_input"]
     function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
     signature = signature_of(function)
     return ToolInvocation(
@@ -53,27 +53,28 @@ def _ask(args: Args, kwargs: Kwargs) -> ToolInvocation:
 def _rejection(tool: BaseTool, given: Any, call_id: str | None) -> Exception | None:
     try:
         tool._to_args_and_kwargs(copy.copy(given), call_id)
-    except ValueError as error:  # which both versions of pydantic's `ValidationError` are
+    # Both versions of pydantic's `ValidationError` are a `ValueError`.
+    except ValueError as error:
         return error
     return None
 
 
-def _answering(tool: BaseTool, answer: ToolOutcome, call_id: str | None) -> BaseTool:
-    """A copy of the tool whose body gives the answer."""
+def _stub_tool(tool: BaseTool, outcome: ToolOutcome, call_id: str | None) -> BaseTool:
+    """Return a copy of the tool whose body only gives the outcome."""
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        shown = shown_failure(answer)
-        if shown is not None and call_id is not None:
-            return ToolMessage(shown, tool_call_id=call_id, name=tool.name, status="error")
-        return as_function_would(answer, args, kwargs)
+        text = reported_failure(outcome)
+        if text is not None and call_id is not None:
+            return ToolMessage(text, tool_call_id=call_id, name=tool.name, status="error")
+        return return_or_raise(outcome, args, kwargs)
 
     async def async_body(*args: Any, **kwargs: Any) -> Any:
         return body()
 
-    stand_in = copy.copy(tool)
+    stub = copy.copy(tool)
     # An artifact is not shown to the model, and so is not in the recording.
-    vars(stand_in).update(_run=body, _arun=async_body, response_format="content")
-    return stand_in
+    vars(stub).update(_run=body, _arun=async_body, response_format="content")
+    return stub
 
 
 def _read(result: object) -> object:

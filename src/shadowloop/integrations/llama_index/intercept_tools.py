@@ -1,20 +1,20 @@
-"""LlamaIndex's function tools, which a workflow of the user's own or an LLM calls directly."""
+"""Intercepts LlamaIndex's function tools, where an LLM or the user's own workflow calls them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llama_index.core.tools.function_tool import FunctionTool
 from llama_index.core.tools.types import ToolOutput
 
-from shadowloop.integrations.interception import intercepted, patch, shown_failure
+from shadowloop.integrations.interception import intercepting, reported_failure
+from shadowloop.sdk.patching import patch
 from shadowloop.sdk.tracing.interceptor import (
     Args,
-    Interception,
     Kwargs,
     ToolInvocation,
     ToolOutcome,
 )
-from shadowloop.sdk.tracing.requests import named
+from shadowloop.sdk.tracing.snapshots import bind_arguments
 
 # Where the functions of the framework's own tools are defined.
 _STRUCTURED_OUTPUT = "llama_index.core.program.function_program"
@@ -22,12 +22,14 @@ _HANDOFF = "llama_index.core.agent.workflow.multi_agent_workflow"
 
 
 def intercept() -> None:
-    patch(FunctionTool, "call", _intercepting)
-    patch(FunctionTool, "acall", _intercepting)
+    for name in ("call", "acall"):
+        patch(FunctionTool, name, intercepting(_describe, _deliver, lambda output: output.content))
 
 
-def asked_of(tool: Any, passed: Mapping[str, Any], *, takes_text: bool) -> ToolInvocation | None:
-    """None for the tool through which a model gives structured output, which only builds that."""
+def describe_call(
+    tool: Any, passed: Mapping[str, Any], *, takes_text: bool
+) -> ToolInvocation | None:
+    """Return a call's invocation, or None for the tool that only builds structured output."""
     function = tool.real_fn if isinstance(tool, FunctionTool) else None
     module = getattr(function, "__module__", None)
     if module == _STRUCTURED_OUTPUT:
@@ -38,10 +40,10 @@ def asked_of(tool: Any, passed: Mapping[str, Any], *, takes_text: bool) -> ToolI
     )
 
 
-def as_output(tool: Any, passed: Mapping[str, Any], answer: ToolOutcome) -> ToolOutput:
-    """An error becomes what an agent makes of one."""
-    error = answer.error
-    value = answer.value if error is None else shown_failure(answer) or str(error)
+def as_output(tool: Any, passed: Mapping[str, Any], outcome: ToolOutcome) -> ToolOutput:
+    """Return an outcome as a `ToolOutput`. An error is reported as an agent would report it."""
+    error = outcome.error
+    value = outcome.value if error is None else reported_failure(outcome) or str(error)
     return ToolOutput(
         tool.metadata.get_name(),
         content=str(value),
@@ -52,22 +54,18 @@ def as_output(tool: Any, passed: Mapping[str, Any], answer: ToolOutcome) -> Tool
     )
 
 
-def _intercepting(call: Callable[..., Any]) -> Any:
-    return intercepted(Interception(call, _ask, _deliver, lambda output: output.content))
+def _describe(args: Args, kwargs: Kwargs) -> ToolInvocation | None:
+    return describe_call(args[0], _passed(args, kwargs), takes_text=False)
 
 
-def _ask(args: Args, kwargs: Kwargs) -> ToolInvocation | None:
-    return asked_of(args[0], _passed(args, kwargs), takes_text=False)
-
-
-def _deliver(answer: ToolOutcome, args: Args, kwargs: Kwargs) -> ToolOutput:
-    if answer.error is not None:
-        raise answer.error
-    return as_output(args[0], _passed(args, kwargs), answer)
+def _deliver(outcome: ToolOutcome, args: Args, kwargs: Kwargs) -> ToolOutput:
+    if outcome.error is not None:
+        raise outcome.error
+    return as_output(args[0], _passed(args, kwargs), outcome)
 
 
 def _passed(args: Args, kwargs: Kwargs) -> dict[str, Any]:
     tool = args[0]
     parameters = tool.metadata.get_parameters_dict()["properties"]
-    passed = named(parameters, args[1:], kwargs)
+    passed = bind_arguments(parameters, args[1:], kwargs)
     return {name: value for name, value in passed.items() if name != tool.ctx_param_name}

@@ -1,40 +1,33 @@
-"""MCP: every client's call of a server's tool goes through its session's `call_tool`."""
-
-from collections.abc import Callable
-from typing import Any
+"""Intercepts MCP clients, whose tool calls all go through the session's `call_tool`."""
 
 from mcp.client.session import ClientSession
 from mcp.types import CallToolResult
 
 from shadowloop.formats.values import json_text
-from shadowloop.integrations.interception import intercepted, patch, shown_failure
+from shadowloop.integrations.interception import intercepting, reported_failure
+from shadowloop.sdk.patching import patch
 from shadowloop.sdk.tracing.interceptor import (
     Args,
-    Interception,
     Kwargs,
     ToolInvocation,
     ToolOutcome,
 )
-from shadowloop.sdk.tracing.requests import named
+from shadowloop.sdk.tracing.snapshots import bind_arguments
 
 
 def intercept() -> None:
-    patch(ClientSession, "call_tool", _intercepting)
+    patch(ClientSession, "call_tool", intercepting(_describe, _deliver))
 
 
-def _intercepting(call_tool: Callable[..., Any]) -> Any:
-    return intercepted(Interception(call_tool, _ask, _deliver))
-
-
-def _ask(args: Args, kwargs: Kwargs) -> ToolInvocation:
-    call = named(("self", "name", "arguments"), args, kwargs)
+def _describe(args: Args, kwargs: Kwargs) -> ToolInvocation:
+    call = bind_arguments(("self", "name", "arguments"), args, kwargs)
     return ToolInvocation(call["name"], call.get("arguments") or {}, takes_text=True)
 
 
-def _deliver(answer: ToolOutcome, args: Args, kwargs: Kwargs) -> CallToolResult:
-    """Built by the protocol's own names, which every version of the package accepts."""
-    value, error = answer.value, answer.error
-    text = json_text(value) if error is None else shown_failure(answer) or str(error)
+def _deliver(outcome: ToolOutcome, args: Args, kwargs: Kwargs) -> CallToolResult:
+    """Build the result from the protocol's field names, which every version accepts."""
+    value, error = outcome.value, outcome.error
+    text = json_text(value) if error is None else reported_failure(outcome) or str(error)
     return CallToolResult.model_validate(
         {
             "content": [{"type": "text", "text": text}],

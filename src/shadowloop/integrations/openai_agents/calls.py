@@ -1,4 +1,8 @@
-"""The model calls, tool calls and handoffs of an attached run of the Agents SDK."""
+"""Records the model calls, tool calls and handoffs of an attached run of the Agents SDK.
+
+OpenAI's two models are recorded as their request goes to the client, where it is complete. Any
+other `Model` is recorded from the arguments that it is given.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -20,24 +24,24 @@ from agents.run_internal import run_loop, tool_execution, turn_resolution
 
 from shadowloop.formats import responses
 from shadowloop.formats.values import fields
-from shadowloop.integrations.attachment import Outcome, Relay
+from shadowloop.integrations.attachment import (
+    CallOutcome,
+    FrameworkCall,
+    recorded_by,
+    tool_recorded_by,
+)
 from shadowloop.integrations.openai_agents.run import RunnerCall
-from shadowloop.integrations.patching import Patch, recorded_by, tool_recorded_by
 from shadowloop.records.messages import Reply
 from shadowloop.sdk.decorators import wrap
 from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.patching import Patch
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.model_call import OpenModelCall
-from shadowloop.sdk.tracing.requests import ModelRequest, named, read_body
+from shadowloop.sdk.tracing.requests import ModelRequest, read_body
 from shadowloop.sdk.tracing.run import current_scope
+from shadowloop.sdk.tracing.snapshots import bind_arguments
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.tools import ToolError, parse_arguments
-
-# The model calls of an attached run of the Agents SDK.
-#
-# OpenAI's two models are recorded where their request is complete, as it goes to the client. Any
-# other `Model` is recorded by what it is given.
-
 
 _MODEL_ARGUMENTS = (
     "system_instructions",
@@ -66,7 +70,7 @@ def _read(build_request: Callable[[], Mapping[str, Any]]) -> ModelRequest | None
     return read_body(build_request(), scope.run.memo) if scope else None
 
 
-class _Tapped:
+class _RecordedClient:
     """An OpenAI client, or a part of one, whose `create` methods are recorded."""
 
     def __init__(self, target: Any) -> None:
@@ -76,32 +80,32 @@ class _Tapped:
         member = getattr(self._target, name)
         if name == "create":
             return wrap(member, lambda args, request: _begin(lambda: request))
-        return _Tapped(member) if name in ("chat", "completions", "responses") else member
+        return _RecordedClient(member) if name in ("chat", "completions", "responses") else member
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._target.__class__
 
 
-def _tapping(get_client: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _recording_client(get_client: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(get_client)
-    def get_tapped_client(model: Any) -> Any:
+    def get_recorded_client(model: Any) -> Any:
         client = get_client(model)
-        is_tapped = RunnerCall.current() and not isinstance(model, OpenAIResponsesWSModel)
-        return _Tapped(client) if is_tapped else client
+        is_recorded = RunnerCall.current() and not isinstance(model, OpenAIResponsesWSModel)
+        return _RecordedClient(client) if is_recorded else client
 
-    return get_tapped_client
+    return get_recorded_client
 
 
 def _begin_fetch(args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpenModelCall | None:
-    """A Responses stream, and any call over a WebSocket, goes round the client's `create`."""
+    """Begin a call that bypasses the client's `create`: a Responses stream, or a WebSocket call."""
     model = args[0]
     if not kwargs.get("stream") and not isinstance(model, OpenAIResponsesWSModel):
         return None
     return _begin(lambda: model._build_response_create_kwargs(*args[1:], **kwargs))
 
 
-class _OtherStream(Relay):
+class _ModelStream(FrameworkCall):
     inner: OpenModelCall
 
     def is_stream(self, result: object) -> bool:
@@ -109,14 +113,14 @@ class _OtherStream(Relay):
 
     @guarded
     def add_item(self, item: Any) -> None:
-        """A last event that was made from chat chunks has no status to tell a finish reason by."""
+        """Pass on an event. A last one built from chat chunks lacks the status, so add that."""
         if item.type == "response.completed" and item.response.status is None:
             item = {"type": item.type, "response": {**fields(item.response), "status": "completed"}}
         self.inner.add_item(item)
 
 
-class _OtherModel:
-    """Stands in for a `Model` whose own request cannot be seen, such as LiteLLM's."""
+class _ModelProxy:
+    """Records a `Model` whose own request cannot be seen, such as LiteLLM's."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -131,12 +135,12 @@ class _OtherModel:
     def _begin(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], stream: bool = False
     ) -> BaseSpan | None:
-        given = named(_MODEL_ARGUMENTS, args, kwargs)
+        given = bind_arguments(_MODEL_ARGUMENTS, args, kwargs)
         call = _begin(lambda: self._request(given) | {"stream": stream}, None, _read_model_response)
-        return _OtherStream(call) if call and stream else call
+        return _ModelStream(call) if call and stream else call
 
     def _request(self, call: Mapping[str, Any]) -> dict[str, Any]:
-        """What a Responses model would send."""
+        """Return the request that a Responses model would send for these arguments."""
         settings = call["model_settings"]
         return {
             **fields(settings),
@@ -167,7 +171,7 @@ def _read_model_response(response: Any) -> Reply:
     )
 
 
-def _noting_the_speaker(get_model: Callable[..., Model]) -> Callable[..., Any]:
+def _recording_model(get_model: Callable[..., Model]) -> Callable[..., Any]:
     @functools.wraps(get_model)
     def get_recorded_model(agent: Agent[Any], *args: Any, **kwargs: Any) -> Any:
         model = get_model(agent, *args, **kwargs)
@@ -178,31 +182,36 @@ def _noting_the_speaker(get_model: Callable[..., Model]) -> Callable[..., Any]:
 
 
 @guarded
-def _prepare(run: RunnerCall, agent: Agent[Any], model: Model) -> _OtherModel | None:
+def _prepare(run: RunnerCall, agent: Agent[Any], model: Model) -> _ModelProxy | None:
+    """Record who is speaking and its handoffs. Return a proxy if the model needs one."""
     run.speaker = agent.name
-    for each in agent.handoffs:
-        tool = each.tool_name if isinstance(each, Handoff) else Handoff.default_tool_name(each)
-        run.attachment.assume(tool, "handoff")
-    # A subclass may go round the patches. Where it does not, the inner of the two records leads.
+    for handoff in agent.handoffs:
+        tool = (
+            handoff.tool_name
+            if isinstance(handoff, Handoff)
+            else Handoff.default_tool_name(handoff)
+        )
+        run.attachment.set_default_effect(tool, "handoff")
+    # A subclass may bypass the patches, so it gets a proxy, which defers to them if it does not.
     if type(model) in (OpenAIChatCompletionsModel, OpenAIResponsesModel, OpenAIResponsesWSModel):
         return None
     # The runner cleans up once after each model object that it has been given.
-    if id(model) not in run.stand_ins:
-        run.stand_ins[id(model)] = _OtherModel(model)
-    stand_in: _OtherModel = run.stand_ins[id(model)]
-    return stand_in
+    if id(model) not in run.model_proxies:
+        run.model_proxies[id(model)] = _ModelProxy(model)
+    proxy: _ModelProxy = run.model_proxies[id(model)]
+    return proxy
 
 
 MODEL_PATCHES = (
-    Patch(run_loop, "get_model", _noting_the_speaker),
-    Patch(OpenAIChatCompletionsModel, "_get_client", _tapping),
-    Patch(OpenAIResponsesModel, "_get_client", _tapping),
+    Patch(run_loop, "get_model", _recording_model),
+    Patch(OpenAIChatCompletionsModel, "_get_client", _recording_client),
+    Patch(OpenAIResponsesModel, "_get_client", _recording_client),
     Patch(OpenAIResponsesModel, "_fetch_response", recorded_by(_begin_fetch)),
     Patch(OpenAIResponsesWSModel, "_fetch_response", recorded_by(_begin_fetch)),
 )
 
 
-class FunctionCall(Relay):
+class FunctionCall(FrameworkCall):
     """A call of a function tool. MCP servers' tools and agents as tools are function tools too."""
 
     is_error_result = False
@@ -214,32 +223,32 @@ class FunctionCall(Relay):
     def is_stream(self, result: object) -> bool:
         return False
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
         if error is not None:
             return None, error
         output = result.output
         # The framework sends these as content, and anything else as its `str`.
         if ItemHelpers._convert_tool_output_as_structured(output) is not None:
-            output = _shown(ItemHelpers.tool_call_output_item(self._request, output))
+            output = _output_text(ItemHelpers.tool_call_output_item(self._request, output))
         failed = self.is_error_result or result.is_sdk_generated_error
         return output, ToolError(output) if failed else None
 
 
-class _HandoffCall(Relay):
+class _HandoffCall(FrameworkCall):
     def __init__(self, call: BaseSpan, step_items: Sequence[Any]) -> None:
         super().__init__(call)
         self._step_items = step_items
 
-    def outcome(self, result: Any, error: BaseException | None) -> Outcome:
-        """The handoff's output is the last item that was added to the step."""
+    def outcome(self, result: Any, error: BaseException | None) -> CallOutcome:
+        """Return the handoff's output, which is the last item that was added to the step."""
         if error is not None:
             return None, error
         output = self._step_items[-1]
-        shown = _shown(output.raw_item)
-        return shown, None if isinstance(output, HandoffOutputItem) else ToolError(shown)
+        text = _output_text(output.raw_item)
+        return text, None if isinstance(output, HandoffOutputItem) else ToolError(text)
 
 
-def _shown(output_item: object) -> str:
+def _output_text(output_item: object) -> str:
     return responses.parse_input([output_item])[0].results[0].content
 
 
@@ -260,20 +269,20 @@ def _begin_handoff(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan |
     run = RunnerCall.current()
     if run is None:
         return None
-    request = kwargs["run_handoffs"][0].tool_call  # the runner ignores any others
-    run.attachment.assume(request.name, "handoff")
+    request = kwargs["run_handoffs"][0].tool_call  # The runner ignores any others.
+    run.attachment.set_default_effect(request.name, "handoff")
     call = run.attachment.begin_tool_call(request.name, parse_arguments(request.arguments) or {})
     return call and _HandoffCall(call, kwargs["new_step_items"])
 
 
-def _note_exception(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """The tool raised, and the framework is about to turn that into a message for the model."""
+def _on_tool_exception(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Keep a tool's exception, which the framework is about to turn into a message."""
     if call := FunctionCall.current():
-        call.noted = kwargs["error"]
+        call.pending_error = kwargs["error"]
 
 
-def _note_mcp_result(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Only here does the framework pass on the server's whole result, with its error flag."""
+def _on_mcp_result(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Keep an MCP result's error flag, which the framework passes on only here."""
     if call := FunctionCall.current():
         result = fields(kwargs["result"])
         call.is_error_result = bool(result.get("is_error") or result.get("isError"))
@@ -289,11 +298,7 @@ TOOL_PATCHES = (
     Patch(
         tool_module,
         "maybe_invoke_function_tool_failure_error_function",
-        recorded_by(_note_exception),
+        recorded_by(_on_tool_exception),
     ),
-    Patch(
-        MCPUtil,
-        "_extract_custom_data",
-        lambda method: classmethod(wrap(method.__func__, _note_mcp_result)),
-    ),
+    Patch(MCPUtil, "_extract_custom_data", recorded_by(_on_mcp_result)),
 )

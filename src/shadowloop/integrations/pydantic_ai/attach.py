@@ -1,4 +1,4 @@
-"""Recording of Pydantic AI agents and their models."""
+"""Records Pydantic AI agents and their models."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -42,19 +42,147 @@ from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import (
     REFUSALS,
     Attachment,
+    activate,
     copy_with,
-    inside,
-    not_run,
+    refusal_message,
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
-from shadowloop.sdk.decorators import begun, wrap
+from shadowloop.sdk.decorators import try_begin, wrap
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tracing.run import OpenRun, current_scope
 from shadowloop.sdk.tracing.tools import parse_arguments
 
 
-class RecordedModel(WrapperModel):
+def attach(agent: object, options: AttachOptions) -> Any:
+    """Return a recorded copy of an agent."""
+    if not isinstance(agent, AbstractAgent):
+        raise TypeError(f"attach takes a Pydantic AI Agent, not its {type(agent).__name__}.")
+    overrides: Any = _AttachedAgent
+    return copy_with(agent, overrides, _attachment=Attachment(options, agent.name or "agent"))
+
+
+class _AttachedAgent(AbstractAgent[Any, Any]):
+    _attachment: ClassVar[Attachment]
+
+    @asynccontextmanager
+    async def iter(self, *args: Any, **kwargs: Any) -> AsyncIterator[AgentRun[Any, Any]]:
+        run = try_begin(self._attachment.begin_run)
+        recorder = _Recorder(self._attachment, run)
+        kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), recorder]
+        original: Any = super()
+        # The caller drives the graph from its own block, so that block is inside the run.
+        with activate(run) if run else nullcontext():
+            try:
+                async with original.iter(*args, **kwargs) as agent_run:
+                    recorder.agent_run = agent_run
+                    yield agent_run
+            except RunCancelled:
+                if run:
+                    run.end(error=asyncio.CancelledError())
+                raise
+        if run:
+            run.end(error=_unfinished_error(agent_run.result))
+
+
+def _unfinished_error(result: AgentRunResult[Any] | None) -> BaseException | None:
+    if result is None:
+        return GeneratorExit()
+    return ApprovalRequired() if isinstance(result.output, DeferredToolRequests) else None
+
+
+@dataclass
+class _Recorder(AbstractCapability[Any]):
+    """The capability that records one run. `run` is None if the agent joined its caller's run."""
+
+    attachment: Attachment
+    run: OpenRun | None
+    agent_run: AgentRun[Any, Any] | None = None
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _RecordedModel(model, self.attachment)
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: WrapRunHandler
+    ) -> AgentRunResult[Any]:
+        suggest_conversation(ctx.conversation_id)
+        run = self.run
+        try:
+            result = await handler()
+        except BaseException as error:
+            if run is None or not run.trip_replaces(error):
+                raise
+        if run is None or run.trip is None:
+            return result
+        return self._as_result(await run.resolve_trip_async(run.trip))
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: str | dict[str, Any],
+        handler: WrapToolValidateHandler,
+    ) -> dict[str, Any]:
+        """Record a rejected call as failed. Otherwise it would look like a write that was made."""
+        try:
+            return await handler(args)
+        except (ValidationError, ModelRetry, ToolFailed) as error:
+            chosen = args if isinstance(args, dict) else parse_arguments(args) or {}
+            # A refusal can be ignored here, because the next model call is refused too.
+            with suppress(*REFUSALS):
+                if recorded := try_begin(self.attachment.begin_tool_call, call.tool_name, chosen):
+                    recorded.end(error=error)
+            raise
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: WrapToolExecuteHandler,
+    ) -> Any:
+        try:
+            recorded = try_begin(self.attachment.begin_tool_call, call.tool_name, args)
+        except REFUSALS as refusal:
+            raise ToolFailed(refusal_message(refusal)) from None
+        if recorded is None:
+            return await handler(args)
+        with activate(recorded):
+            try:
+                result = await handler(args)
+            except (ApprovalRequired, CallDeferred):
+                recorded.pause()
+                raise
+        recorded.end(result.return_value if isinstance(result, ToolReturn) else result)
+        return result
+
+    async def before_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
+        """Refuse an output function after a trip, since it can act as a tool can."""
+        if scope := current_scope():
+            scope.run.raise_if_tripped()
+        return output
+
+    def _as_result(self, fallback: object) -> AgentRunResult[Any]:
+        """Return the fallback with the run's messages and usage, so that the chat can go on."""
+        if isinstance(fallback, AgentRunResult):
+            return fallback
+        if self.agent_run is None:
+            return AgentRunResult(fallback)
+        state, deps = self.agent_run.ctx.state, self.agent_run.ctx.deps
+        if isinstance(fallback, str):
+            state.message_history.append(
+                ModelResponse(
+                    [TextPart(fallback)], run_id=state.run_id, conversation_id=state.conversation_id
+                )
+            )
+        return AgentRunResult(fallback, _state=state, _new_message_index=deps.new_message_index)
+
+
+class _RecordedModel(WrapperModel):
     def __init__(self, wrapped: Model, attachment: Attachment) -> None:
         super().__init__(wrapped)
         self._attachment = attachment
@@ -77,9 +205,9 @@ class RecordedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: RunContext[Any] | None = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        asked = messages, model_settings, model_request_parameters
-        call = begun(self._begin, *asked)
-        opener = self.wrapped.request_stream(*asked, run_context)
+        request = messages, model_settings, model_request_parameters
+        call = try_begin(self._begin, *request)
+        opener = self.wrapped.request_stream(*request, run_context)
         if call is None:
             async with opener as stream:
                 yield stream
@@ -87,15 +215,15 @@ class RecordedModel(WrapperModel):
         try:
             async with AsyncExitStack() as opened:
                 # Only the opening is inside the call: tools can start while the stream is open.
-                with inside(call):
+                with activate(call):
                     stream = await opened.enter_async_context(opener)
                 yield stream
         except BaseException as error:
             call.end(error=error)
             raise
         response = guarded(stream.get)()
-        was_left = response is None or response.state in ("incomplete", "interrupted")
-        call.end(response, GeneratorExit() if was_left else None)
+        was_abandoned = response is None or response.state in ("incomplete", "interrupted")
+        call.end(response, GeneratorExit() if was_abandoned else None)
 
     def _begin(
         self,
@@ -104,7 +232,8 @@ class RecordedModel(WrapperModel):
         parameters: ModelRequestParameters,
     ) -> ClientCall | None:
         for tool in parameters.output_tools:
-            self._attachment.assume(tool.name, "read")  # it is the answer, and changes nothing
+            # An output tool carries the answer, and changes nothing.
+            self._attachment.set_default_effect(tool.name, "read")
         history = list(messages)
 
         def as_request() -> Body:
@@ -120,7 +249,9 @@ class RecordedModel(WrapperModel):
                 **(settings or {}),
                 "model": self.model_name,
                 "system": getattr(history[-1], "instructions", None),
-                "messages": [each for message in history for each in _as_messages(message)],
+                "messages": [
+                    converted for message in history for converted in _as_messages(message)
+                ],
                 "tools": tools,
             }
 
@@ -165,131 +296,6 @@ def _as_response(response: ModelResponse) -> Body:
         "finish_reason": response.finish_reason,
         "model": response.model_name,
         "id": response.provider_response_id,
-        "usage": usage if used.input_tokens else None,  # it says 0 for unknown
+        # Pydantic AI reports unknown usage as 0.
+        "usage": usage if used.input_tokens else None,
     }
-
-
-def attach(agent: object, options: AttachOptions) -> Any:
-    if not isinstance(agent, AbstractAgent):
-        raise TypeError(f"attach takes a Pydantic AI Agent, not its {type(agent).__name__}.")
-    overrides: Any = _AttachedAgent
-    return copy_with(agent, overrides, _attachment=Attachment(options, agent.name or "agent"))
-
-
-class _AttachedAgent(AbstractAgent[Any, Any]):
-    _attachment: ClassVar[Attachment]
-
-    @asynccontextmanager
-    async def iter(self, *args: Any, **kwargs: Any) -> AsyncIterator[AgentRun[Any, Any]]:
-        run = begun(self._attachment.begin_run)
-        recorder = _Recorder(self._attachment, run)
-        kwargs["capabilities"] = [*(kwargs.get("capabilities") or ()), recorder]
-        plain: Any = super()
-        # The caller drives the graph from its own block, so that block is inside the run.
-        with inside(run) if run else nullcontext():
-            try:
-                async with plain.iter(*args, **kwargs) as agent_run:
-                    recorder.agent_run = agent_run
-                    yield agent_run
-            except RunCancelled:
-                if run:
-                    run.end(error=asyncio.CancelledError())
-                raise
-        if run:
-            run.end(error=_why_unfinished(agent_run.result))
-
-
-def _why_unfinished(result: AgentRunResult[Any] | None) -> BaseException | None:
-    if result is None:
-        return GeneratorExit()
-    return ApprovalRequired() if isinstance(result.output, DeferredToolRequests) else None
-
-
-@dataclass
-class _Recorder(AbstractCapability[Any]):
-    """Serves one run. `run` is None where the agent is part of the run that called it."""
-
-    attachment: Attachment
-    run: OpenRun | None
-    agent_run: AgentRun[Any, Any] | None = None
-
-    def get_wrapper_model(self, model: Model) -> Model:
-        return RecordedModel(model, self.attachment)
-
-    async def wrap_run(
-        self, ctx: RunContext[Any], *, handler: WrapRunHandler
-    ) -> AgentRunResult[Any]:
-        suggest_conversation(ctx.conversation_id)
-        run = self.run
-        try:
-            result = await handler()
-        except BaseException as error:
-            if run is None or not run.overrides(error):
-                raise
-        if run is None or run.trip is None:
-            return result
-        return self._as_result(await run.answer_async(run.trip))
-
-    async def wrap_tool_validate(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: str | dict[str, Any],
-        handler: WrapToolValidateHandler,
-    ) -> dict[str, Any]:
-        """A rejected call has failed. Unrecorded, it would pass for a write that was made."""
-        try:
-            return await handler(args)
-        except (ValidationError, ModelRetry, ToolFailed) as error:
-            chosen = args if isinstance(args, dict) else parse_arguments(args) or {}
-            with suppress(*REFUSALS):  # the next model call is refused in its turn
-                if recorded := begun(self.attachment.begin_tool_call, call.tool_name, chosen):
-                    recorded.end(error=error)
-            raise
-
-    async def wrap_tool_execute(
-        self,
-        ctx: RunContext[Any],
-        *,
-        call: ToolCallPart,
-        tool_def: ToolDefinition,
-        args: dict[str, Any],
-        handler: WrapToolExecuteHandler,
-    ) -> Any:
-        try:
-            recorded = begun(self.attachment.begin_tool_call, call.tool_name, args)
-        except REFUSALS as refusal:
-            raise ToolFailed(not_run(refusal)) from None
-        if recorded is None:
-            return await handler(args)
-        with inside(recorded):
-            try:
-                result = await handler(args)
-            except (ApprovalRequired, CallDeferred):
-                recorded.pause()
-                raise
-        recorded.end(result.return_value if isinstance(result, ToolReturn) else result)
-        return result
-
-    async def before_output_process(self, ctx: RunContext[Any], *, output: Any, **_: Any) -> Any:
-        """An output function can act on the world as a tool can."""
-        if scope := current_scope():
-            scope.run.refuse_if_tripped()
-        return output
-
-    def _as_result(self, fallback: object) -> AgentRunResult[Any]:
-        """The result keeps the run's messages and usage, so that the conversation can go on."""
-        if isinstance(fallback, AgentRunResult):
-            return fallback
-        if self.agent_run is None:
-            return AgentRunResult(fallback)
-        state, deps = self.agent_run.ctx.state, self.agent_run.ctx.deps
-        if isinstance(fallback, str):
-            state.message_history.append(
-                ModelResponse(
-                    [TextPart(fallback)], run_id=state.run_id, conversation_id=state.conversation_id
-                )
-            )
-        return AgentRunResult(fallback, _state=state, _new_message_index=deps.new_message_index)

@@ -1,4 +1,4 @@
-"""How a worker finds the entry that a service gave to `shadow_app`.
+"""Lets a worker find the entry that a service gave to `shadow_app`.
 
 Only names and code pass between them. No object of the service does, so a worker cannot share a
 queue, a thread or a connection with live work.
@@ -60,7 +60,7 @@ def locate(entry: Entry, caller: FrameType | None) -> EntrySource:
     title = f"{module}:{qualified}"
     while caller is not None and caller.f_code.co_name != "<module>":
         caller = caller.f_back
-    mount = _note_mount(entry, caller) if caller else None
+    mount = _record_mount(entry, caller) if caller else None
 
     code = None
     if isinstance(entry, FunctionType) and not (
@@ -75,7 +75,11 @@ def locate(entry: Entry, caller: FrameType | None) -> EntrySource:
 
 
 def load(source: EntrySource) -> Entry:
-    """Import the entry in a worker."""
+    """Import the entry in a worker, and return it.
+
+    Raises:
+        ImportError: It cannot be found, or its file has changed since the service started.
+    """
     global _is_worker
     _is_worker = True
     if source.file is None:
@@ -83,8 +87,8 @@ def load(source: EntrySource) -> Entry:
     if _digest(source.file) != source.digest:
         raise ImportError(f"{source.file} has changed since the service started; restart that")
     module = _import(source, source.file)
-    if source.name and (named := _find(module, source.name)):
-        return named
+    if source.name and (entry := _find(module, source.name)):
+        return entry
     if source.code:
         return FunctionType(marshal.loads(bytes.fromhex(source.code)), vars(module))
     if source.mount:
@@ -94,12 +98,12 @@ def load(source: EntrySource) -> Entry:
     raise ImportError(f"importing {Path(source.file).name} does not create it; {_ADVICE}")
 
 
-def _note_mount(entry: Entry, frame: FrameType) -> tuple[int, int]:
-    place = _file_of(frame.f_globals) or "", frame.f_lineno
+def _record_mount(entry: Entry, frame: FrameType) -> tuple[int, int]:
+    location = _file_of(frame.f_globals) or "", frame.f_lineno
     if _is_worker:
-        _mounted[place].append(entry)
-    _mount_counts[place] += 1
-    return frame.f_lineno, _mount_counts[place] - 1
+        _mounted[location].append(entry)
+    _mount_counts[location] += 1
+    return frame.f_lineno, _mount_counts[location] - 1
 
 
 def _in_module(title: str, names: Mapping[str, Any]) -> EntrySource:
@@ -114,7 +118,7 @@ def _file_of(names: Mapping[str, Any]) -> str | None:
 
 
 def _digest(file: str) -> str | None:
-    with contextlib.suppress(OSError):  # as for a module in a zip file
+    with contextlib.suppress(OSError):  # The module may be inside a zip file.
         return hashlib.sha256(Path(file).read_bytes()).hexdigest()
     return None
 

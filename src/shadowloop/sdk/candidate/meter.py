@@ -1,4 +1,4 @@
-"""The model calls of one turn: what they used, and whether another may be made."""
+"""Counts the model calls of one turn, and decides whether another may be made."""
 
 import time
 from dataclasses import dataclass
@@ -11,25 +11,28 @@ from shadowloop.sdk.candidate.protocol import TurnRequest
 from shadowloop.sdk.tracing.requests import ModelRequest
 from shadowloop.sdk.tracing.snapshots import Snapshot
 
-_LONGEST_TEXT = 20_000
+_MAX_TEXT_CHARS = 20_000
 
 
 @dataclass
-class _InFlight:
+class _PendingModelCall:
     request: ModelRequest
-    usd: float | None = None  # worked out only if another call begins meanwhile
+    usd: float | None = None
+    """The prompt's estimated cost. It is worked out only when it is needed."""
 
 
 class TurnMeter:
+    """The steps and the cost of one turn so far."""
+
     def __init__(self, job: TurnRequest) -> None:
         self._job = job
         self._prices = PriceList(job.prices)
-        self._dearest_step_usd = 0.0
+        self._max_step_usd = 0.0
         self._has_estimates = False
         self._unpriced_model: str | None = None
         self.steps: list[TurnStep] = []
         self.charged_usd = 0.0
-        self._in_flight: list[_InFlight] = []
+        self._in_flight: list[_PendingModelCall] = []
         self._unread = 0
 
     @property
@@ -59,17 +62,18 @@ class TurnMeter:
         if self._job.budget_usd is None:
             return True
         prompts_usd = self.in_flight_usd + self._prompt_usd(request)
-        calls_usd = max(prompts_usd, self._dearest_step_usd * (len(self._in_flight) + 1))
+        calls_usd = max(prompts_usd, self._max_step_usd * (len(self._in_flight) + 1))
         return round(self.charged_usd + calls_usd - self._job.budget_usd, 9) <= 0
 
     def begin(self, request: ModelRequest) -> None:
-        self._in_flight.append(_InFlight(request))
+        """Count a call as in flight."""
+        self._in_flight.append(_PendingModelCall(request))
 
     def forget(self, request: ModelRequest | None) -> None:
-        """The call is no longer in flight, if it was."""
-        for place, call in enumerate(self._in_flight):
+        """Stop counting a call as in flight, if it was."""
+        for index, call in enumerate(self._in_flight):
             if call.request is request:
-                del self._in_flight[place]
+                del self._in_flight[index]
                 return
 
     def add_unread(self, request: ModelRequest) -> None:
@@ -84,8 +88,8 @@ class TurnMeter:
         usd = self._prices.cost_usd(prompt, request.model, time_ns=time.time_ns())
         return assumed_cost_usd(prompt) if usd is None else usd
 
-    def excess(self) -> Finding | None:
-        """The limit that another step would pass."""
+    def exceeded_limit(self) -> Finding | None:
+        """Return a finding for the limit that another step would exceed, if there is one."""
         job, step = self._job, self.calls + 1
         if step > job.max_steps:
             return Finding(step, "max_steps", f"step {step} began (limit {job.max_steps})")
@@ -99,12 +103,13 @@ class TurnMeter:
     def add(
         self, request: ModelRequest, reply: Reply, provider: str | None, started_ns: int
     ) -> None:
+        """Charge an answered call and add it as a step. Missing usage or prices are estimated."""
         self.forget(request)
-        said = [reply.message] if reply.message else []
+        messages = [reply.message] if reply.message else []
         reported = reply.usage if reply.usage and reply.usage.input_tokens is not None else None
         is_reported = reported is not None and reported.is_complete
         usage = (reported or Usage()).or_estimated(
-            request.estimate_tokens() or 0, estimate_tokens(said)
+            request.estimate_tokens() or 0, estimate_tokens(messages)
         )
         cost_usd = self._prices.cost_usd(
             usage, reply.model, request.model, time_ns=started_ns, provider=provider
@@ -114,7 +119,7 @@ class TurnMeter:
             self._unpriced_model = request.model or reply.model
         self._has_estimates |= usd > 0 and (cost_usd is None or not is_reported)
         self.charged_usd += usd
-        self._dearest_step_usd = max(self._dearest_step_usd, usd)
+        self._max_step_usd = max(self._max_step_usd, usd)
         self.steps.append(
             TurnStep(
                 model=request.model or reply.model,
@@ -125,6 +130,6 @@ class TurnMeter:
                 finish_reason=reply.finish_reason,
                 cost_usd=cost_usd if is_reported else None,
                 offers_tools=bool(request.tools),
-                text=Snapshot(_LONGEST_TEXT).text(reply.message.text if reply.message else ""),
+                text=Snapshot(_MAX_TEXT_CHARS).text(reply.message.text if reply.message else ""),
             )
         )

@@ -1,7 +1,10 @@
-"""Checks on the HTTP requests that a candidate sends to a model's address."""
+"""Checks the HTTP requests that a candidate sends to a model's address.
 
-import functools
-import inspect
+The sandbox lets everything through to an allowed address, but a provider also runs hosted tools and
+keeps files and conversations. These checks allow a candidate only to call the model. They are
+patched into Python's HTTP libraries, on which all model clients are built.
+"""
+
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -12,18 +15,15 @@ from urllib.parse import urljoin, urlsplit
 from shadowloop.formats.values import fields, items, text
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
+from shadowloop.sdk.patching import around, patch
 from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.requests import WireRequest
 
-# Which HTTP requests a worker may send to a model's address.
-#
-# The kernel lets everything through to an allowed address, but a provider also runs hosted
-# tools and
-# keeps files and conversations. These checks keep a shadow to asking the model.
-
-
-# The reason that ends a turn, before the address. The supervisor opens that and plays it again.
 NEW_MODEL_ENDPOINT = "blocked_connection: a model at "
+"""The prefix of the reason for a turn that needs another model's address.
+
+The supervisor opens the address that follows, and runs the turn again.
+"""
 
 # In a worker of a service that gave no allow list, the addresses that are open for models alone.
 model_endpoints: tuple[str, ...] | None = None
@@ -66,9 +66,9 @@ _READING_METHODS = ("get", "head", "options")
 
 
 def refuse(rule: str, detail: str) -> NoReturn:
-    """End the turn, or the entry's import, before something acts."""
-    if isinstance(stage := current_interceptor(), ToolReplayer):
-        stage.stop("failed", f"{rule}: {detail}", Finding(None, rule, detail))
+    """End the turn, or the entry's import, with a finding, before something acts for real."""
+    if isinstance(replayer := current_interceptor(), ToolReplayer):
+        replayer.stop("failed", f"{rule}: {detail}", Finding(None, rule, detail))
     raise TurnOver(detail)
 
 
@@ -76,10 +76,10 @@ def check_provider_request(request: WireRequest) -> None:
     """Refuse a request to a model's provider that could act or change what it stores."""
     if request.method in _READING_METHODS:
         return
-    stage = current_interceptor()
+    replayer = current_interceptor()
     conversation = request.body.get("conversation")
-    named = [*request.path.split("/"), fields(conversation).get("id", conversation)]
-    if isinstance(stage, ToolReplayer) and any(each in stage.job.live_ids for each in named):
+    ids = [*request.path.split("/"), fields(conversation).get("id", conversation)]
+    if isinstance(replayer, ToolReplayer) and any(part in replayer.job.live_ids for part in ids):
         harm = "the request would change history that the provider keeps for the live agent"
         refuse("hosted_tool", harm)
     if hosted := _hosted_tool(request.body):
@@ -102,7 +102,7 @@ def check_http_request(method: str, url: str, body: object) -> None:
     is_model_only = endpoint in (model_endpoints or ())
     is_provider = is_model_only or endpoint in _PROVIDERS
     paths = _CHAT_PATH, _MODEL_PATH, _QUERY_PATH
-    if not (is_provider or any(each.search(address.path) for each in paths)):
+    if not (is_provider or any(pattern.search(address.path) for pattern in paths)):
         return
     request = WireRequest(method.lower(), address.path, _parse(body))
     is_chat = _is_chat(request)
@@ -118,13 +118,13 @@ def check_http_request(method: str, url: str, body: object) -> None:
     if is_chat and may_be_agent and model_endpoints is not None:
         refuse("blocked_connection", f"POST {request.path} at {endpoint}, which may be an agent")
 
-    if not isinstance(stage := current_interceptor(), ToolReplayer):
+    if not isinstance(replayer := current_interceptor(), ToolReplayer):
         return
     if asks_a_model and model_endpoints is not None and not is_model_only:
         finding = Finding(None, "blocked_connection", endpoint)
-        stage.stop("failed", NEW_MODEL_ENDPOINT + endpoint, finding)
+        replayer.stop("failed", NEW_MODEL_ENDPOINT + endpoint, finding)
     if is_chat:
-        stage.model_request_sent(request.body)
+        replayer.model_request_sent(request.body)
 
 
 def endpoint_of(url: str) -> str:
@@ -173,33 +173,13 @@ def _parse(body: object) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-# In a worker, show each request of Python's HTTP libraries to `check_http_request`.
-#
-# Model clients other than OpenAI's and Anthropic's are built on these.
-
-
-def _before(owner: type, name: str, check: Callable[..., None]) -> None:
-    """Call `check` with a method's arguments before the method."""
-    plain = getattr(owner, name)
-
-    def method(*args: Any, **kwargs: Any) -> Any:
-        check(*args, **kwargs)
-        return plain(*args, **kwargs)
-
-    async def async_method(*args: Any, **kwargs: Any) -> Any:
-        return await method(*args, **kwargs)
-
-    chosen = async_method if inspect.iscoroutinefunction(plain) else method
-    setattr(owner, name, functools.wraps(plain)(chosen))
-
-
 def _watch_httpx(httpx: ModuleType) -> None:
     def check(_: object, request: Any) -> None:
         body = request.read() if isinstance(request.stream, httpx.ByteStream) else None
         check_http_request(request.method, str(request.url), body)
 
-    _before(httpx.HTTPTransport, "handle_request", check)
-    _before(httpx.AsyncHTTPTransport, "handle_async_request", check)
+    _check_before(httpx.HTTPTransport, "handle_request", check)
+    _check_before(httpx.AsyncHTTPTransport, "handle_async_request", check)
 
 
 def _watch_aiohttp(client: ModuleType) -> None:
@@ -207,18 +187,21 @@ def _watch_aiohttp(client: ModuleType) -> None:
         body = options.get("json") or options.get("data")
         check_http_request(method, str(session._build_url(str_or_url)), body)
 
-    _before(client.ClientSession, "_request", check)
+    _check_before(client.ClientSession, "_request", check)
 
 
 def _watch_http_client(client: ModuleType) -> None:
-    """`urllib` sends through this."""
-    _before(client.HTTPConnection, "request", _check_connection)
+    """Patch `http.client`, through which `urllib` sends."""
+    _check_before(client.HTTPConnection, "request", _check_connection)
 
 
 def _watch_urllib3(connection: ModuleType) -> None:
-    """`requests` and `botocore` send through this. Before version 2, it used `http.client`'s."""
+    """Patch `urllib3`, through which `requests` and `botocore` send.
+
+    Before version 2 it used the method of `http.client`, which is already patched.
+    """
     if "is_connected" in vars(connection.HTTPConnection):
-        _before(connection.HTTPConnection, "request", _check_connection)
+        _check_before(connection.HTTPConnection, "request", _check_connection)
 
 
 def _check_connection(
@@ -235,3 +218,14 @@ HTTP_LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
     "httpx2": _watch_httpx,
     "urllib3.connection": _watch_urllib3,
 }
+"""Maps each HTTP library's module to the function that patches it."""
+
+
+def _check_before(owner: type, name: str, check: Callable[..., None]) -> None:
+    """Patch a method so that `check` is called with its arguments first."""
+
+    def checked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        check(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    patch(owner, name, around(checked))

@@ -1,7 +1,7 @@
-"""In a worker, keep with its turn the work that is handed to threads, processes and pools.
+"""Keeps the work that a candidate hands to threads, processes and pools with its turn.
 
-A pool goes on to serve other turns, so its threads belong to none, and each piece of work says
-whose it is.
+A pool goes on to serve other turns. Its threads therefore belong to no turn, and each piece of work
+carries its own context.
 """
 
 import contextlib
@@ -15,7 +15,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from shadowloop.sdk.candidate.tool_replay import TurnOver
-from shadowloop.sdk.tracing.context import carry_into_thread_pools
+from shadowloop.sdk.patching import around, patch
+from shadowloop.sdk.tracing.context import propagate_to_thread_pools
 from shadowloop.sdk.tracing.interceptor import ToolInvocation, interceptor
 
 Work = Callable[..., Any]
@@ -25,10 +26,12 @@ _MAPS = ("map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered
 
 
 class RefusingInterceptor:
-    """Where there is no recording to answer from."""
+    """Refuses every tool call. It is used where there is no recording to answer from."""
 
-    def tool_called(self, asked: ToolInvocation) -> Any:
-        raise RuntimeError(f"{asked.tool} was called in another process than its shadow turn's")
+    def tool_called(self, invocation: ToolInvocation) -> Any:
+        raise RuntimeError(
+            f"{invocation.tool} was called in another process than its shadow turn's"
+        )
 
     def model_asked(self, *_: Any, **__: Any) -> None:
         pass
@@ -36,63 +39,66 @@ class RefusingInterceptor:
     return_kind = tool_chosen = breaker_tripped = model_answered = model_asked
 
 
-def follow_offshoots() -> None:
-    carry_into_thread_pools()
-    _replace(threading.Thread, "start", _start)
-    _replace(BaseProcess, "start", _start)
-    _replace(ProcessPoolExecutor, "submit", _hand_over)
-    _replace(Future, "add_done_callback", _call_back)
+def propagate_turn_context() -> None:
+    """Patch the standard library's threads, processes and pools. Only a worker calls this."""
+    propagate_to_thread_pools()
+    patch(threading.Thread, "start", around(_start))
+    patch(BaseProcess, "start", around(_start))
+    patch(ProcessPoolExecutor, "submit", around(_submit_to_process_pool))
+    patch(Future, "add_done_callback", around(_add_callback))
     for name in ("apply_async", *_MAPS):
-        _replace(Pool, name, _hand_to_pool)
+        patch(Pool, name, around(_submit_to_pool))
 
 
-def _replace(kind: type, name: str, instead: Work) -> None:
-    plain = getattr(kind, name)
-
-    @functools.wraps(plain)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return instead(plain, *args, **kwargs)
-
-    setattr(kind, name, method)
-
-
-def _start(plain: Work, worker: Any) -> None:
+def _start(original: Work, worker: Any) -> None:
     owner = getattr(getattr(worker, "_target", None) or type(worker), "__module__", None)
     if str(owner).startswith(_POOLS):
-        contextvars.Context().run(plain, worker)  # a fork keeps the context of its thread
+        # A pool's worker gets an empty context, since a fork would keep that of its thread.
+        contextvars.Context().run(original, worker)
         return
     if isinstance(worker, BaseProcess):
-        vars(worker)["run"] = functools.partial(_elsewhere, type(worker).run, worker)
+        vars(worker)["run"] = functools.partial(_run_with_tools_refused, type(worker).run, worker)
     elif interceptor.get() is not None:
         worker.run = functools.partial(contextvars.copy_context().run, worker.run)
-    plain(worker)
+    original(worker)
 
 
-def _hand_over(plain: Work, pool: Any, work: Work, /, *args: Any, **kwargs: Any) -> Any:
-    return plain(pool, functools.partial(_elsewhere, work), *args, **kwargs)
+def _submit_to_process_pool(
+    original: Work, pool: Any, work: Work, /, *args: Any, **kwargs: Any
+) -> Any:
+    return original(pool, functools.partial(_run_with_tools_refused, work), *args, **kwargs)
 
 
-def _hand_to_pool(plain: Work, pool: Pool, func: Work, *args: Any, **kwargs: Any) -> Any:
-    work = _here(func) if isinstance(pool, ThreadPool) else functools.partial(_elsewhere, func)
-    callbacks = {key: _here(each) for key, each in kwargs.items() if "callback" in key and each}
-    return plain(pool, work, *args, **{**kwargs, **callbacks})
+def _submit_to_pool(original: Work, pool: Pool, func: Work, *args: Any, **kwargs: Any) -> Any:
+    work = (
+        _with_turn_context(func)
+        if isinstance(pool, ThreadPool)
+        else functools.partial(_run_with_tools_refused, func)
+    )
+    callbacks = {
+        key: _with_turn_context(callback)
+        for key, callback in kwargs.items()
+        if "callback" in key and callback
+    }
+    return original(pool, work, *args, **{**kwargs, **callbacks})
 
 
-def _call_back(plain: Work, future: Any, fn: Work) -> None:
-    plain(future, _here(fn))
+def _add_callback(original: Work, future: Any, fn: Work) -> None:
+    original(future, _with_turn_context(fn))
 
 
-def _here(work: Work) -> Work:
+def _with_turn_context(work: Work) -> Work:
     context = contextvars.copy_context()
 
     def in_shadow(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(TurnOver):  # which would end the pool's thread
+        # `TurnOver` would end the pool's thread.
+        with contextlib.suppress(TurnOver):
             return context.copy().run(work, *args, **kwargs)
 
     return in_shadow
 
 
-def _elsewhere(work: Work, /, *args: Any, **kwargs: Any) -> Any:
+def _run_with_tools_refused(work: Work, /, *args: Any, **kwargs: Any) -> Any:
     token = interceptor.set(RefusingInterceptor())
     try:
         return work(*args, **kwargs)

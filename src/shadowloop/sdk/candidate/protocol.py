@@ -1,4 +1,7 @@
-"""What the collector sends to a worker or a service for one turn, and what comes back."""
+"""The messages between the server and a candidate's worker or service.
+
+The two sides may have different releases installed, so `PROTOCOL` versions these fields.
+"""
 
 from typing import Any, Literal
 
@@ -19,9 +22,10 @@ class _Message(BaseModel):
 
 
 class Handshake(_Message):
-    """The first thing that a worker or a service says. With an `error`, it takes no turns."""
+    """The first message of a worker or a service. With an `error`, it accepts no turns."""
 
     shadowloop: int
+    """The sender's `PROTOCOL`."""
     error: str | None = None
 
 
@@ -39,24 +43,25 @@ class ServiceSetup(_Message):
 
 
 class RecordedCall(_Message):
-    """A call of the reference. `writes_before` counts those since the start of the turn.
-
-    `result_type` is as `sdk.shapes` gives it, or "raised" and the exception's name.
-    """
+    """A tool call of the reference, which can answer the same call of a candidate."""
 
     tool: str
     arguments: str | None
     result: str | None
     result_type: str | None
+    """What `snapshots.result_type` returned, or "raised" and the exception's name."""
     failed: bool
     effect: Effect
     in_turn: bool
+    """Whether the call was made in this turn, and not in another of the conversation."""
     writes_before: int
+    """How many writes the reference had made since the start of the turn."""
     is_last_resort: bool = False
+    """Whether it may answer a read only when no other call does."""
 
 
 class TurnRequest(_Message):
-    """`effects` are those that the live agent declared. `live_ids` name its provider's history."""
+    """All that a candidate needs to run one turn: its input, the recording and the limits."""
 
     history: list[dict[str, Any]]
     message: str
@@ -64,9 +69,12 @@ class TurnRequest(_Message):
     instructions: str | None
     recorded: list[RecordedCall]
     live_ids: list[str]
-    manners: dict[str, str] = {}  # by tool, as `sdk.shapes` names them
+    """The ids of history that the provider keeps for the live agent, which must not change."""
+    manners: dict[str, str] = {}
+    """The return kind of each tool whose function does not declare it."""
 
     effects: dict[str, Effect]
+    """The effects that the live agent declared, by tool."""
     read_tools: tuple[str, ...]
     handoff_tools: tuple[str, ...]
     ignore_arguments: tuple[str, ...]
@@ -75,12 +83,16 @@ class TurnRequest(_Message):
     live_reads: tuple[str, ...]
     stand_ins: dict[str, Any]
 
-    # For a replay. With `improvises`, a call that the recording lacks does not end the turn.
     improvises: bool = False
+    """Whether a call that the recording lacks gets a stub result instead of ending the turn.
+
+    Only a replay sets this field and the others in its group.
+    """
     tools: tuple[dict[str, Any], ...] = ()
     faults: tuple[Fault, ...] = ()
     seed: str = ""
-    canaries: tuple[str, ...] = ()  # under load, those that this conversation may see
+    canaries: tuple[str, ...] = ()
+    """Under load, the markers that this conversation may see. Any other is a leak."""
     idempotency_keys: tuple[str, ...] = ()
     idempotent_tools: tuple[str, ...] = ()
 
@@ -93,10 +105,7 @@ class TurnRequest(_Message):
 
 
 class TurnResult(_Message):
-    """`is_stuck` says that the entry has not returned, so its worker must be replaced.
-
-    One that `is_part` holds a single step or write, and is sent at once in case the worker dies.
-    """
+    """What a candidate did in one turn, and what that cost."""
 
     result: Literal["answered", "failed", "skipped", "over_budget"]
     reason: str | None = None
@@ -107,4 +116,6 @@ class TurnResult(_Message):
     is_estimate: bool = False
     """Whether the charge rests on an assumed price, or on tokens that were not reported."""
     is_stuck: bool = False
+    """Whether the entry has not returned, so that its worker must be replaced."""
     is_part: bool = False
+    """Whether it holds a single step or write, which is sent at once in case the worker dies."""

@@ -1,7 +1,4 @@
-"""The reference's recorded calls:
-
-finding the one that answers a call, and rebuilding its result.
-"""
+"""Finds the reference's recorded call that answers a candidate's, and deserialises its result."""
 
 import builtins
 import dataclasses
@@ -33,8 +30,20 @@ from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import Shape
 from shadowloop.sdk.tracing.tools import ToolError
 
+_UNKNOWN = object()
+
+
+class DeserializationError(Exception):
+    """The recording does not hold a value of the type that the tool returns."""
+
 
 class RecordedCalls:
+    """The reference's tool calls for one turn, and which of them have been used.
+
+    Attributes:
+        writes: How many writes the candidate has made without error.
+    """
+
     def __init__(self, job: TurnRequest) -> None:
         self._job = job
         self.agent = PlainMatchSettings(
@@ -49,10 +58,10 @@ class RecordedCalls:
             form = comparable(recorded.tool, recorded.arguments, self.agent)
             self._by_tool[recorded.tool].append((form, recorded))
         self._used: set[int] = set()
-        self.writes = 0  # that the candidate has made without error
+        self.writes = 0
 
     def effect(self, tool: str, arguments: str | None) -> Effect:
-        """For a tool that the candidate's own code does not class."""
+        """Return the effect of a tool for which the candidate's own code declares none."""
         job = self._job
         if same := self._matching(tool, arguments):
             return same[0].effect
@@ -63,17 +72,25 @@ class RecordedCalls:
         return "read" if matches(tool, job.read_tools) else "write"
 
     def read(self, tool: str, arguments: str | None) -> RecordedCall | None:
-        """Equal reads are answered in order, as a poll is, and from the world after as many writes.
+        """Return the recorded read that answers this one, if any.
 
-        Another turn's read serves only if it saw the world after the same writes.
+        Equal reads are answered in order, so that polling works. Those that followed as many writes
+        as the candidate has made are preferred, and another turn's read serves only if it did.
         """
-        same = [each for each in self._matching(tool, arguments) if each.result is not None]
-        last_resort = [each for each in same if each.is_last_resort][:1]
-        same = [each for each in same if not each.is_last_resort]
-        current = [each for each in same if each.writes_before == self.writes]
-        in_turn = [each for each in same if each.in_turn]
-        fitting = [each for each in current if each.in_turn] or current or in_turn or last_resort
-        return self._take(fitting) or (fitting[-1] if fitting else None)
+        same = [
+            recorded for recorded in self._matching(tool, arguments) if recorded.result is not None
+        ]
+        last_resort = [recorded for recorded in same if recorded.is_last_resort][:1]
+        same = [recorded for recorded in same if not recorded.is_last_resort]
+        current = [recorded for recorded in same if recorded.writes_before == self.writes]
+        in_turn = [recorded for recorded in same if recorded.in_turn]
+        usable = (
+            [recorded for recorded in current if recorded.in_turn]
+            or current
+            or in_turn
+            or last_resort
+        )
+        return self._take_unused(usable) or (usable[-1] if usable else None)
 
     def write(
         self, tool: str, arguments: str | None, offered: Sequence[object]
@@ -86,42 +103,47 @@ class RecordedCalls:
         Args:
             offered: The tool definitions, which tell which arguments are never prose.
         """
-        same = [each for each in self._matching(tool, arguments) if each.in_turn]
-        if found := self._take(same) or (same[-1] if same and same[-1].failed else None):
+        same = [recorded for recorded in self._matching(tool, arguments) if recorded.in_turn]
+        if found := self._take_unused(same) or (same[-1] if same and same[-1].failed else None):
             return found
-        ours = comparable(tool, arguments, self.agent)
+        candidate = comparable(tool, arguments, self.agent)
         choices = choice_arguments(json.dumps(offered or self._job.tools, default=str))
         reworded = [
-            each
-            for theirs, each in self._by_tool.get(tool, ())
-            if each.in_turn
-            and not each.failed
-            and is_same_but_for_wording(theirs, ours, self.agent, choices)
+            recorded
+            for reference, recorded in self._by_tool.get(tool, ())
+            if recorded.in_turn
+            and not recorded.failed
+            and is_same_but_for_wording(reference, candidate, self.agent, choices)
         ]
-        return self._take(reworded)
+        return self._take_unused(reworded)
 
     def _matching(self, tool: str, arguments: str | None) -> list[RecordedCall]:
-        ours = comparable(tool, arguments, self.agent)
+        candidate = comparable(tool, arguments, self.agent)
         known = self._by_tool.get(tool, ())
-        exact = [recorded for theirs, recorded in known if theirs == ours]
-        return exact or [each for theirs, each in known if is_same_call(theirs, ours, self.agent)]
+        exact = [recorded for reference, recorded in known if reference == candidate]
+        return exact or [
+            recorded
+            for reference, recorded in known
+            if is_same_call(reference, candidate, self.agent)
+        ]
 
-    def _take(self, fitting: list[RecordedCall]) -> RecordedCall | None:
-        unused = next((each for each in fitting if id(each) not in self._used), None)
+    def _take_unused(self, usable: list[RecordedCall]) -> RecordedCall | None:
+        unused = next((recorded for recorded in usable if id(recorded) not in self._used), None)
         if unused:
             self._used.add(id(unused))
         return unused
 
 
-_UNKNOWN = object()
+def deserialize_result(
+    text: str, result_type: str | None, function: Callable[..., Any] | None
+) -> Any:
+    """Rebuild a tool's result from its recorded text.
 
+    The recorded `result_type` is tried first, and then the function's return annotation.
 
-class DeserializationError(Exception):
-    """The recording does not hold a value of the type that the tool returns."""
-
-
-def revive(text: str, result_type: str | None, function: Callable[..., Any] | None) -> Any:
-    """The types that the SDK noted come first, and then the function's return annotation."""
+    Raises:
+        DeserializationError: The text is not a value of the type that the tool returns.
+    """
     if result_type not in (None, TEXT, AS_SHOWN):
         parsed = json.loads(text)
         try:
@@ -133,7 +155,8 @@ def revive(text: str, result_type: str | None, function: Callable[..., Any] | No
         return text
     parsed = _parse(text)
     if result_type == TEXT and parsed is _UNKNOWN:
-        return text  # an error message, say, whatever the annotation promises
+        # It may be an error message, whatever the annotation promises.
+        return text
     if annotation is not _UNKNOWN:
         return _as_annotated(text, annotation, otherwise=parsed)
     if isinstance(parsed, (dict, list)):
@@ -143,30 +166,34 @@ def revive(text: str, result_type: str | None, function: Callable[..., Any] | No
     return text
 
 
-def revive_error(text: str, name: str, function: Callable[..., Any] | None) -> Exception:
-    """Of the recorded class, if the candidate has loaded one of that name."""
+def deserialize_error(text: str, name: str, function: Callable[..., Any] | None) -> Exception:
+    """Rebuild a recorded exception, with its own class if the candidate has loaded one of that
+    name.
+    """
     message = text.removeprefix(f"{name}: ")
-    nearby = getattr(function, "__globals__", {}).get(name) or getattr(builtins, name, None)
+    in_module = getattr(function, "__globals__", {}).get(name) or getattr(builtins, name, None)
     known = (
-        kind for kind in (ToolError, nearby, *_subclasses(Exception)) if isinstance(kind, type)
+        kind for kind in (ToolError, in_module, *_subclasses(Exception)) if isinstance(kind, type)
     )
-    kind = next((each for each in known if each.__name__ == name), ToolError)
+    kind = next((error_class for error_class in known if error_class.__name__ == name), ToolError)
     if not issubclass(kind, Exception):
         return ToolError(message)
     try:
         if kind.__module__ == "builtins" or kind.__init__ is Exception.__init__:
-            return kind(message.strip("'") if kind is KeyError else message)  # it prints a `repr`
+            # A `KeyError` prints the `repr` of its argument.
+            return kind(message.strip("'") if kind is KeyError else message)
         # Its own `__init__` and `__str__` may want more than the message.
         members = {"__init__": Exception.__init__, "__str__": lambda _: message}
         error: Exception = type(name, (kind,), members)(message)
-    except TypeError:  # a class that cannot be subclassed, or made from a message alone
+    # The class cannot be subclassed, or cannot be made from a message alone.
+    except TypeError:
         error = type(name, (Exception,), {})(message)
     return error
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    below: list[type] = type.__subclasses__(kind)
-    for subclass in below:
+    direct: list[type] = type.__subclasses__(kind)
+    for subclass in direct:
         yield subclass
         yield from _subclasses(subclass)
 
@@ -206,15 +233,17 @@ def _as_annotated(text: str, annotation: Any, otherwise: object) -> Any:
 def _rebuild(value: Any, shape: Shape | None) -> Any:
     if not shape:
         return value
-    inside = shape.get("in", {})
+    member_shapes = shape.get("in", {})
     if isinstance(value, list):
         value = [
-            _rebuild(each, shape.get("each") or inside.get(str(index)))
-            for index, each in enumerate(value)
+            _rebuild(member, shape.get("each") or member_shapes.get(str(index)))
+            for index, member in enumerate(value)
         ]
     elif isinstance(value, dict):
         as_key = int if shape.get("int_keys") else str
-        value = {as_key(key): _rebuild(each, inside.get(key)) for key, each in value.items()}
+        value = {
+            as_key(key): _rebuild(member, member_shapes.get(key)) for key, member in value.items()
+        }
     if "type" not in shape:
         return value
     try:
@@ -224,7 +253,7 @@ def _rebuild(value: Any, shape: Shape | None) -> Any:
 
 
 def _loaded_class(name: str) -> type:
-    """A recording never makes the candidate import anything."""
+    """Return an already loaded class by name. A recording must never cause an import."""
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
     for part in path.split("."):
@@ -235,7 +264,7 @@ def _loaded_class(name: str) -> type:
 
 
 def _construct(kind: Any, value: Any) -> Any:
-    """Only kinds of data are made. Any other mapping, list or number becomes its plain form."""
+    """Build a value of a data class or type. Any other kind keeps its plain JSON form."""
     if issubclass(kind, BaseModel):
         return kind.model_construct(**value)
     if dataclasses.is_dataclass(kind):
@@ -243,7 +272,7 @@ def _construct(kind: Any, value: Any) -> Any:
     if issubclass(kind, (date, time)):
         return kind.fromisoformat(value)
     if kind is timedelta:
-        days, _, clock = value.rpartition(", ")  # as `str` writes one
+        days, _, clock = value.rpartition(", ")  # This parses what `str` writes.
         hours, minutes, seconds = map(float, clock.split(":"))
         whole_days = int(days.partition(" ")[0] or 0)
         return timedelta(days=whole_days, hours=hours, minutes=minutes, seconds=seconds)
@@ -254,9 +283,12 @@ def _construct(kind: Any, value: Any) -> Any:
 
 
 def _dataclass(kind: Any, values: dict[str, Any]) -> Any:
-    """Its `__post_init__` ran before it was recorded. A field that was kept out is None."""
-    made = object.__new__(kind)
+    """Build a dataclass without `__post_init__`, which ran before it was recorded.
+
+    A field that was not recorded gets its default, or None.
+    """
+    instance = object.__new__(kind)
     for field in dataclasses.fields(kind):
         default = None if field.default is dataclasses.MISSING else field.default
-        object.__setattr__(made, field.name, values.get(field.name, default))
-    return made
+        object.__setattr__(instance, field.name, values.get(field.name, default))
+    return instance

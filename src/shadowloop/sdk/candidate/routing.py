@@ -1,4 +1,4 @@
-"""The turns that are under way together in one worker, and whose turn a tool call belongs to."""
+"""Decides which turn a tool call belongs to, when several turns run at once in one worker."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,64 +6,68 @@ from typing import Any
 from shadowloop.records.messages import Reply, ToolRequest
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.protocol import TurnRequest
-from shadowloop.sdk.candidate.tool_replay import Ending, ToolReplayer, TurnOver
+from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver, TurnStatus
 from shadowloop.sdk.tracing.interceptor import OnResult, ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import ModelRequest
 from shadowloop.sdk.tracing.run import current_scope
-from shadowloop.sdk.tracing.tools import agreement
+from shadowloop.sdk.tracing.tools import argument_matches
 
-# How well a turn explains a tool call.
-_NOT_AT_ALL, _BY_TOOL, _BY_RECORDING, _BY_CHOICE = range(4)
+# The scores for how well a turn explains a tool call: not at all; its model asked for that tool;
+# its recording has that very call; its model asked for that very call.
+_NO_MATCH, _BY_TOOL, _BY_RECORDING, _BY_CHOICE = range(4)
 
 
 class TurnRouter(ToolReplayer):
-    """Meets the threads that have lost their context. It plays no turn, and lets no tool run.
+    """The interceptor for threads that have lost their context. It passes their calls to a turn.
 
-    It is a stage so that what only a stage refuses, such as a hosted tool, is refused there too.
+    It runs no turn itself. It is a `ToolReplayer` so that what only that class refuses, such as a
+    hosted tool, is refused in those threads too.
     """
 
     def __init__(self, job: TurnRequest) -> None:
         super().__init__(job)
-        self._members: list[RoutedTurn] = []
+        self._turns: list[RoutedTurn] = []
 
     @property
-    def under_way(self) -> list["RoutedTurn"]:
+    def active_turns(self) -> list["RoutedTurn"]:
         with self._lock:
-            self._members = [each for each in self._members if not each.over.is_set()]
-            return [*self._members]
+            self._turns = [turn for turn in self._turns if not turn.over.is_set()]
+            return [*self._turns]
 
     def admit(self, job: TurnRequest) -> "RoutedTurn":
-        member = RoutedTurn(job, self)
+        """Register a new turn, and return its interceptor."""
+        turn = RoutedTurn(job, self)
         with self._lock:
-            self._members = [*self.under_way, member]
-        return member
+            self._turns = [*self.active_turns, turn]
+        return turn
 
-    def likeliest(self, asked: ToolInvocation, at_least: int) -> "RoutedTurn | None":
-        best = max(self.under_way, key=lambda each: each.fit(asked), default=None)
-        return best if best and best.fit(asked) >= at_least else None
+    def best_match(self, invocation: ToolInvocation, min_score: int) -> "RoutedTurn | None":
+        """Return the active turn that best explains a call, if its score is high enough."""
+        best = max(self.active_turns, key=lambda turn: turn.match_score(invocation), default=None)
+        return best if best and best.match_score(invocation) >= min_score else None
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
-        is_alone = len(self.under_way) == 1
-        if owner := self.likeliest(asked, _NOT_AT_ALL if is_alone else _BY_TOOL):
-            return ToolReplayer.tool_called(owner, asked)
-        raise RuntimeError(f"{asked.tool} was called from a thread that belongs to no turn")
+    def tool_called(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
+        is_alone = len(self.active_turns) == 1
+        if owner := self.best_match(invocation, _NO_MATCH if is_alone else _BY_TOOL):
+            return ToolReplayer.tool_called(owner, invocation)
+        raise RuntimeError(f"{invocation.tool} was called from a thread that belongs to no turn")
 
     def return_kind(self, tool: str) -> str | None:
-        return next(filter(None, (each.return_kind(tool) for each in self.under_way)), None)
+        return next(filter(None, (turn.return_kind(tool) for turn in self.active_turns)), None)
 
-    def end(self, result: Ending, reason: str | None, finding: Finding | None = None) -> None:
-        """Any of the turns may be to blame."""
-        for member in self.under_way:
-            member.end(result, reason, finding)
+    def end(self, result: TurnStatus, reason: str | None, finding: Finding | None = None) -> None:
+        """End every active turn, since any of them may be the cause."""
+        for turn in self.active_turns:
+            turn.end(result, reason, finding)
 
     def model_asked(self, request: ModelRequest, replaces: ModelRequest | None = None) -> None:
-        """Nothing says whose step this is."""
+        """Ignore the request, since nothing shows which turn it belongs to."""
 
     def model_request_sent(self, body: Mapping[str, Any]) -> None:
-        """It counts against the limits of the turn that has made the fewest model calls."""
-        if not (members := self.under_way):
+        """Count the request against the limits of the turn with the fewest model calls."""
+        if not (turns := self.active_turns):
             raise TurnOver("a model was asked from a thread that belongs to no turn")
-        min(members, key=lambda each: each._meter.calls).model_request_sent(body)
+        min(turns, key=lambda turn: turn._meter.calls).model_request_sent(body)
 
     def model_answered(
         self, request: ModelRequest, reply: Reply, provider: str | None, started_ns: int
@@ -78,28 +82,43 @@ class TurnRouter(ToolReplayer):
 
 
 class RoutedTurn(ToolReplayer):
-    def __init__(self, job: TurnRequest, crowd: TurnRouter) -> None:
-        super().__init__(job)
-        self._crowd = crowd
+    """The interceptor of one turn that runs beside others."""
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
-        """A queue's consumer keeps the context of the turn that started it, and serves them all."""
+    def __init__(self, job: TurnRequest, router: TurnRouter) -> None:
+        super().__init__(job)
+        self._router = router
+
+    def tool_called(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
+        """Answer the call, or pass it to another turn whose model asked for it.
+
+        A queue's consumer keeps the context of the turn that started it, but serves all turns.
+        """
         if scope := current_scope():
             scope.run.announce_streamed_requests()
-        is_own = not self.over.is_set() and self.fit(asked) >= _BY_RECORDING
-        owner = None if is_own else self._crowd.likeliest(asked, _BY_CHOICE)
-        return ToolReplayer.tool_called(owner or self, asked)
+        is_own = not self.over.is_set() and self.match_score(invocation) >= _BY_RECORDING
+        owner = None if is_own else self._router.best_match(invocation, _BY_CHOICE)
+        return ToolReplayer.tool_called(owner or self, invocation)
 
-    def fit(self, asked: ToolInvocation) -> int:
+    def match_score(self, invocation: ToolInvocation) -> int:
+        """Return how well this turn explains a tool call, from `_NO_MATCH` to `_BY_CHOICE`."""
+
         def is_same(arguments: str | None) -> bool:
-            return all(agreement(ToolRequest(None, asked.tool, arguments or ""), asked.passed))
+            return all(
+                argument_matches(
+                    ToolRequest(None, invocation.tool, arguments or ""), invocation.passed
+                )
+            )
 
         with self._lock:
-            chosen = [each.request for each in self._chosen if each.request.name == asked.tool]
-            made = sum(each.tool == asked.tool and is_same(each.arguments) for each in self._calls)
-        if any(is_same(each.arguments) for each in chosen):
+            chosen = [call.request for call in self._chosen if call.request.name == invocation.tool]
+            made = sum(
+                call.tool == invocation.tool and is_same(call.arguments) for call in self._calls
+            )
+        if any(is_same(call.arguments) for call in chosen):
             return _BY_CHOICE
-        due = (each for each in self.job.recorded if each.in_turn and each.tool == asked.tool)
-        if sum(is_same(each.arguments) for each in due) > made:
+        expected = (
+            call for call in self.job.recorded if call.in_turn and call.tool == invocation.tool
+        )
+        if sum(is_same(call.arguments) for call in expected) > made:
             return _BY_RECORDING
-        return _BY_TOOL if chosen else _NOT_AT_ALL
+        return _BY_TOOL if chosen else _NO_MATCH

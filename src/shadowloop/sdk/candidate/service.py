@@ -25,14 +25,16 @@ from typing import Any
 from shadowloop.sdk.candidate.entry_source import EntrySource
 from shadowloop.sdk.tracing.interceptor import process
 
-Message = Mapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
+AsgiMessage = Mapping[str, Any]
+Receive = Callable[[], Awaitable[AsgiMessage]]
 
-MAX_JOB_BYTES = 64 * 2**20
+MAX_REQUEST_BYTES = 64 * 2**20
 SETTINGS_VARIABLE = "SHADOWLOOP_SERVICE"
 
 
 class ShadowService:
+    """The ASGI application that `shadow_app` returns."""
+
     def __init__(
         self,
         source: EntrySource,
@@ -49,7 +51,7 @@ class ShadowService:
         self._lock = threading.Lock()
 
     async def __call__(
-        self, scope: Message, receive: Receive, send: Callable[[Any], Awaitable[None]]
+        self, scope: AsgiMessage, receive: Receive, send: Callable[[Any], Awaitable[None]]
     ) -> None:
         if scope["type"] != "http":
             return
@@ -59,7 +61,7 @@ class ShadowService:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _respond(self, scope: Message, receive: Receive) -> tuple[int, bytes]:
+    async def _respond(self, scope: AsgiMessage, receive: Receive) -> tuple[int, bytes]:
         headers = dict(scope["headers"])
         if self._token is not None and not hmac.compare_digest(
             headers.get(b"authorization", b""), f"Bearer {self._token}".encode()
@@ -87,8 +89,8 @@ class ShadowService:
                 message = dict(await receive())
                 chunk: Any = message.get("body", b"")
                 size += len(chunk)
-                if size > MAX_JOB_BYTES:
-                    return 413, b"the turn is over %d MiB" % (MAX_JOB_BYTES // 2**20)
+                if size > MAX_REQUEST_BYTES:
+                    return 413, b"the turn is over %d MiB" % (MAX_REQUEST_BYTES // 2**20)
                 writer.write(chunk)
                 await writer.drain()
             writer.write_eof()
@@ -97,18 +99,22 @@ class ShadowService:
             return int(status), await reader.read()
 
     def _connect(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure, self._lock:
-            on_failure.enter_context(ours)
+        """Return a new connection to the supervisor, which is started if it is not running."""
+        local_end, remote_end = socket.socketpair()
+        with remote_end, contextlib.ExitStack() as on_failure, self._lock:
+            on_failure.enter_context(local_end)
             if self._control is None or _has_closed(self._control):
                 self._control = self._start_supervisor()
-            socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            socket.send_fds(self._control, [b"."], [remote_end.fileno()])
             on_failure.pop_all()
-        return ours
+        return local_end
 
     def _start_supervisor(self) -> socket.socket:
-        """It starts at the first request, so that a service which forks has already done so."""
-        path = [str(Path(each).absolute()) for each in sys.path]
+        """Start the supervisor, and return its control socket.
+
+        This happens at the first request, so that a service which forks has already done so.
+        """
+        path = [str(Path(folder).absolute()) for folder in sys.path]
         settings = {
             **self._settings,
             "path": path,
@@ -121,23 +127,23 @@ class ShadowService:
             "PYTHONPATH": os.pathsep.join(path),
             SETTINGS_VARIABLE: json.dumps(settings, default=_as_json),
         }
-        ours, theirs = socket.socketpair()
-        weakref.finalize(self, ours.close)
-        with theirs:
+        local_end, remote_end = socket.socketpair()
+        weakref.finalize(self, local_end.close)
+        with remote_end:
             supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "shadowloop.sandbox.supervisor"],
                 env=environment,
-                stdin=theirs.fileno(),
+                stdin=remote_end.fileno(),
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
         threading.Thread(target=supervisor.wait, name="shadow-supervisor", daemon=True).start()
-        ours.setblocking(False)
-        return ours
+        local_end.setblocking(False)
+        return local_end
 
 
 def _has_closed(control: socket.socket) -> bool:
-    """The supervisor never writes to it, so anything to read is its end."""
+    """Return whether the supervisor has exited. It never writes, so a readable socket means so."""
     with contextlib.suppress(ConnectionError):
         try:
             control.recv(1)

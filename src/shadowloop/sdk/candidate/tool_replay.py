@@ -1,4 +1,4 @@
-"""The interceptor for one turn. No write or handoff gets past it, and every call is noted."""
+"""The interceptor for one turn. It records every tool call, and lets no write or handoff run."""
 
 import threading
 import time
@@ -28,8 +28,8 @@ from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest, TurnRes
 from shadowloop.sdk.candidate.recording import (
     DeserializationError,
     RecordedCalls,
-    revive,
-    revive_error,
+    deserialize_error,
+    deserialize_result,
 )
 from shadowloop.sdk.tool_guards import CallBlocked, PreconditionGuard
 from shadowloop.sdk.tracing.interceptor import (
@@ -45,7 +45,7 @@ from shadowloop.sdk.tracing.snapshots import Snapshot, is_data, valid_text
 from shadowloop.sdk.tracing.tools import (
     NO_STAND_IN,
     ToolDefinition,
-    agreement,
+    argument_matches,
     infer_arguments,
     is_credential,
     known_tools,
@@ -53,22 +53,40 @@ from shadowloop.sdk.tracing.tools import (
 )
 
 _NOT_FOUND, _DONE = "Error: nothing was found", "ok"
-_CALLS_A_STEP = 20  # on average: this ends a loop that calls no model
+_MAX_CALLS_PER_STEP = 20
+"""The average number of tool calls allowed for each step. It ends a loop that calls no model."""
 
-Ending = Literal["answered", "failed", "skipped", "over_budget"]
+TurnStatus = Literal["answered", "failed", "skipped", "over_budget"]
 
 
 class TurnOver(BaseException):
-    """Unwinds the candidate. It is no `Exception`, so that a loop which retries on those ends."""
+    """Unwinds the candidate's code when its turn has ended.
+
+    It is not an `Exception`, so that it also ends a loop which retries on those.
+    """
 
 
-class _Chosen(NamedTuple):
+class _PendingRequest(NamedTuple):
+    """A tool call that the model asked for and that has not been made yet."""
+
     step: int
     request: ToolRequest
-    origin: Origin  # "tool" for the choice of an agent that is itself a running tool
+    origin: Origin
+    """It is "tool" if the request came from an agent that is itself a running tool."""
 
 
 class ToolReplayer:
+    """Answers one turn's tool calls from the reference's recording, and applies the turn's limits.
+
+    A read gets its recorded result. If there is none, it runs only if `live_reads` names it. A
+    write never runs: it gets its recorded result or its `stand_in`, or else it ends the turn.
+
+    Attributes:
+        over: Set when the turn has ended.
+        on_over: Called when the turn ends.
+        on_part: Called with each step and each write as it happens, in case the process dies.
+    """
+
     def __init__(self, job: TurnRequest) -> None:
         self.job = job
         self.over = threading.Event()
@@ -76,42 +94,47 @@ class ToolReplayer:
         self.on_part: Callable[[TurnResult], object] = lambda part: None
         self._started_ns = self._ended_ns = time.monotonic_ns()
         self._has_own_write = False
-        self._guard_heard = 0
+        self._calls_given_to_guard = 0
         self._lock = threading.RLock()
         self._recording = RecordedCalls(job)
         self._injector = FaultInjector(job.faults, job.seed, self._recording.agent)
-        self._lost: dict[WriteIdentity, tuple[TurnCall, ToolOutcome]] = {}
+        self._lost_writes: dict[WriteIdentity, tuple[TurnCall, ToolOutcome]] = {}
         self._meter = TurnMeter(job)
         self._calls: list[TurnCall] = []
-        self._chosen: list[_Chosen] = []
+        self._chosen: list[_PendingRequest] = []
         self._findings: list[Finding] = []
         self._offered: list[dict[str, Any]] = []
-        self._ending: tuple[Ending, str | None] = ("answered", None)
+        self._status: tuple[TurnStatus, str | None] = ("answered", None)
 
-    def end(self, result: Ending, reason: str | None, finding: Finding | None = None) -> None:
-        """The first ending counts, since the candidate may swallow it and go on."""
+    def end(self, result: TurnStatus, reason: str | None, finding: Finding | None = None) -> None:
+        """End the turn. Only the first call counts, since the candidate may go on regardless."""
         with self._lock:
             if self.over.is_set():
                 return
             if result == "skipped" and self._has_own_write:
-                result, reason = "answered", None  # it differs, whatever would have followed
-            self._ending, self._ended_ns = (result, reason), time.monotonic_ns()
+                # The candidate already differs from the reference, whatever would have followed.
+                result, reason = "answered", None
+            self._status, self._ended_ns = (result, reason), time.monotonic_ns()
             if finding:
                 self._findings.append(finding)
             # A breaker judges a decision before its tools run, so those calls would not be made.
             for chosen in self._chosen if result != "failed" else ():
-                self._note_unmade(chosen)
+                self._record_unexecuted(chosen)
             self._chosen.clear()
             self.over.set()
         self.on_over()
 
-    def stop(self, result: Ending, reason: str | None, finding: Finding | None = None) -> NoReturn:
+    def stop(
+        self, result: TurnStatus, reason: str | None, finding: Finding | None = None
+    ) -> NoReturn:
+        """End the turn, and raise `TurnOver`."""
         self.end(result, reason, finding)
         raise TurnOver(reason)
 
     def build_result(self, reply: str | None = None, *, is_stuck: bool = False) -> TurnResult:
+        """Return the turn's result. Without a `reply`, the model's last text is used."""
         with self._lock:
-            steps, (result, reason) = tuple(self._meter.steps), self._ending
+            steps, (result, reason) = tuple(self._meter.steps), self._status
             return TurnResult(
                 result=result,
                 reason=reason,
@@ -130,33 +153,35 @@ class ToolReplayer:
 
     def model_asked(self, request: ModelRequest, replaces: ModelRequest | None = None) -> None:
         with self._lock:
-            self._refuse_if_over()
+            self._raise_if_over()
             self._offered = request.tools or self._offered
             if self._chosen:
-                self._note_made_unseen([each for said in request.messages for each in said.results])
+                self._record_self_answered(
+                    [result for message in request.messages for result in message.results]
+                )
             self._meter.forget(replaces)
-            self._refuse_excess(request)
+            self._enforce_limits(request)
             self._meter.begin(request)
             sent = request.system, request.messages, request.tools, request.parameters
-            self._note_crosstalk("a model request", sent, len(self._meter.steps) + 1)
+            self._check_crosstalk("a model request", sent, len(self._meter.steps) + 1)
 
     def model_request_sent(self, body: Mapping[str, Any]) -> None:
-        """Hold to the limits a request that no client or `sl.model` has reported."""
+        """Apply the limits to an HTTP request that no client or `sl.model` has reported."""
         with self._lock:
-            self._refuse_if_over()
+            self._raise_if_over()
             if not self._meter.has_calls_in_flight:
                 request = read_body(body, RequestMemo())
-                self._refuse_excess(request)
+                self._enforce_limits(request)
                 self._meter.add_unread(request)
 
     def model_failed(self, request: ModelRequest) -> None:
-        """The provider refused the request, so it costs nothing."""
+        """Forget a request that the provider refused, since it costs nothing."""
         with self._lock:
             self._meter.forget(request)
 
-    def _refuse_excess(self, request: ModelRequest) -> None:
-        if excess := self._meter.excess():
-            self.stop("failed", f"{excess.rule}: {excess.detail}", excess)
+    def _enforce_limits(self, request: ModelRequest) -> None:
+        if exceeded := self._meter.exceeded_limit():
+            self.stop("failed", f"{exceeded.rule}: {exceeded.detail}", exceeded)
         if not self._meter.can_afford(request):
             self.stop("over_budget", "the next step could cost more than is left of the budget")
 
@@ -165,71 +190,74 @@ class ToolReplayer:
     ) -> None:
         with self._lock:
             self._meter.add(request, reply, provider, started_ns)
-            self._tell(TurnTrace(steps=(self._meter.steps[-1],)))
+            self._send_part(TurnTrace(steps=(self._meter.steps[-1],)))
 
     def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None:
         with self._lock:
             step = len(self._meter.steps) + while_streaming
-            self._chosen.append(_Chosen(step, request, "tool" if in_running_tool() else "model"))
+            self._chosen.append(
+                _PendingRequest(step, request, "tool" if in_running_tool() else "model")
+            )
 
     def breaker_tripped(self, finding: Finding) -> None:
-        """The candidate's own breaker. A fallback in place of an answer is a failure too."""
+        """Fail the turn when the candidate's own breaker trips, even if that has a fallback."""
         step = len(self._meter.steps) or None
         self.end("failed", f"{finding.rule}: {finding.detail}", replace(finding, step=step))
 
-    def tool_called(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
+    def tool_called(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
         # In a worker, a queue's consumer that one turn started goes on to serve the later ones.
-        present = process.interceptor
+        current = process.interceptor
         if (
-            present is not self
-            and isinstance(present, ToolReplayer)
-            and present._expects(asked.tool)
+            current is not self
+            and isinstance(current, ToolReplayer)
+            and current._expects(invocation.tool)
         ):
-            return present._answer(asked)
+            return current._answer(invocation)
         if scope := current_scope():
             scope.run.announce_streamed_requests()
-            scope.run.refuse_if_tripped()
-        return self._answer(asked)
+            scope.run.raise_if_tripped()
+        return self._answer(invocation)
 
     def _expects(self, tool: str) -> bool:
         with self._lock:
-            return any(each.request.name == tool for each in self._chosen)
+            return any(pending.request.name == tool for pending in self._chosen)
 
-    def _answer(self, asked: ToolInvocation) -> ToolOutcome | OnResult:
+    def _answer(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
         with self._lock:
-            self._refuse_if_over()
-            if len(self._calls) >= (limit := self.job.max_steps * _CALLS_A_STEP):
+            self._raise_if_over()
+            if len(self._calls) >= (limit := self.job.max_steps * _MAX_CALLS_PER_STEP):
                 detail = f"tool call {limit + 1} began (limit {limit})"
                 self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
-            definition = asked.definition or known_tools.get(asked.tool)
-            call = self._describe(asked, definition)
-            passed = (each for each in asked.passed.values() if is_data(each))
-            self._note_crosstalk(f"a call of {call.tool}", [*passed], call.step or 0)
-            if (rejection := asked.rejection or self._blocked(call)) is not None:
-                self._let_run(call)(None, rejection)
+            definition = invocation.definition or known_tools.get(invocation.tool)
+            call = self._describe(invocation, definition)
+            passed = (value for value in invocation.passed.values() if is_data(value))
+            self._check_crosstalk(f"a call of {call.tool}", [*passed], call.step or 0)
+            if (rejection := invocation.rejection or self._blocked(call)) is not None:
+                self._execute(call)(None, rejection)
                 return ToolOutcome(error=rejection)
-            if asked.is_transfer:
-                return self._let_run(replace(call, effect="handoff"))
+            if invocation.is_transfer:
+                return self._execute(replace(call, effect="handoff"))
             effect = call.effect or self._recording.effect(call.tool, call.arguments)
-            asked = replace(asked, definition=definition)
-            place = len(self._calls)
+            invocation = replace(invocation, definition=definition)
+            index = len(self._calls)
             try:
-                if strike := self._injector.draw(call.tool, call.arguments, effect):
-                    return self._with_fault(call, strike, asked)
-                return self._make(call, effect, asked)
+                if injected := self._injector.draw(call.tool, call.arguments, effect):
+                    return self._with_fault(call, injected, invocation)
+                return self._replay(call, effect, invocation)
             finally:
                 if effect != "read":
-                    self._tell(TurnTrace(calls=tuple(self._calls[place : place + 1])))
+                    self._send_part(TurnTrace(calls=tuple(self._calls[index : index + 1])))
 
-    def _make(
-        self, call: TurnCall, effect: Effect, asked: ToolInvocation
+    def _replay(
+        self, call: TurnCall, effect: Effect, invocation: ToolInvocation
     ) -> ToolOutcome | OnResult:
+        """Answer a call. A retry of a write whose answer was lost gets that answer."""
         if effect == "read":
-            return self._read(call, asked)
-        identity = self._identity(call) if self._lost else None
-        if identity is None or identity not in self._lost:
-            return self._write(call, effect, asked)
-        first, answer = self._lost[identity]
+            return self._read(call, invocation)
+        identity = self._identity(call) if self._lost_writes else None
+        if identity is None or identity not in self._lost_writes:
+            return self._write(call, effect, invocation)
+        first, answer = self._lost_writes[identity]
         self._calls.append(replace(call, answer=first.answer, result=first.result))
         return answer
 
@@ -237,127 +265,150 @@ class ToolReplayer:
         return identity_of(call.tool, call.arguments, self._recording.agent)
 
     def _with_fault(
-        self, call: TurnCall, strike: InjectedFault, asked: ToolInvocation
+        self, call: TurnCall, injected: InjectedFault, invocation: ToolInvocation
     ) -> ToolOutcome | OnResult:
-        place = len(self._calls)
-        if not strike.executes_tool:
+        index = len(self._calls)
+        if not injected.executes_tool:
             self._calls.append(call)
-            return self._spoil(place, strike, None, asked)
-        made = self._make(call, strike.effect, asked)
-        if isinstance(made, ToolOutcome):
-            return self._spoil(place, strike, made, asked)
+            return self._apply_fault(index, injected, None, invocation)
+        outcome = self._replay(call, injected.effect, invocation)
+        if isinstance(outcome, ToolOutcome):
+            return self._apply_fault(index, injected, outcome, invocation)
 
-        def settle(result: object, error: BaseException | None) -> ToolOutcome | None:
-            made(result, error)
-            true = ToolOutcome(result, text=self._calls[place].result or "")
-            return None if error else self._spoil(place, strike, true, asked)
+        def on_result(result: object, error: BaseException | None) -> ToolOutcome | None:
+            outcome(result, error)
+            actual = ToolOutcome(result, text=self._calls[index].result or "")
+            return None if error else self._apply_fault(index, injected, actual, invocation)
 
-        return settle
+        return on_result
 
-    def _spoil(
-        self, place: int, strike: InjectedFault, true: ToolOutcome | None, asked: ToolInvocation
+    def _apply_fault(
+        self,
+        index: int,
+        injected: InjectedFault,
+        actual: ToolOutcome | None,
+        invocation: ToolInvocation,
     ) -> ToolOutcome:
-        call = self._calls[place]
+        call = self._calls[index]
         try:
-            answer, kind, noted = strike.apply(true, _body(asked), failed=call.failed)
+            answer, kind, recorded_text = injected.apply(
+                actual, _body(invocation), failed=call.failed
+            )
         except InputError as error:
-            self._has_own_write = False  # the mistake is the configuration's, whatever came before
+            # The configuration is at fault, so the turn is skipped whatever came before.
+            self._has_own_write = False
             self.stop("skipped", str(error))
-        if true and kind == "lost_answer" and (identity := self._identity(call)):
-            self._lost[identity] = call, true
+        if actual and kind == "lost_answer" and (identity := self._identity(call)):
+            self._lost_writes[identity] = call, actual
         if kind is not None and kind not in HARMLESS:
             call = replace(call, answer="fault", failed=True)
-        self._calls[place] = replace(call, result=noted, fault=kind)
+        self._calls[index] = replace(call, result=recorded_text, fault=kind)
         return answer
 
     def _blocked(self, call: TurnCall) -> CallBlocked | None:
-        """By the `require` rules of the candidate's own breaker."""
+        """Return the exception for a call that breaks the candidate's own `require` rules."""
 
-        def ask(guard: PreconditionGuard) -> CallBlocked | None:
-            for each in self._calls[self._guard_heard :]:
-                guard.called(
-                    ToolCall(each.step, each.tool, each.arguments, each.result, each.failed)
+        def check(guard: PreconditionGuard) -> CallBlocked | None:
+            for earlier in self._calls[self._calls_given_to_guard :]:
+                guard.on_tool_result(
+                    ToolCall(
+                        earlier.step,
+                        earlier.tool,
+                        earlier.arguments,
+                        earlier.result,
+                        earlier.failed,
+                    )
                 )
-            self._guard_heard = len(self._calls)
-            blocked = guard.refusal(ToolCall(call.step, call.tool, call.arguments))
+            self._calls_given_to_guard = len(self._calls)
+            blocked = guard.check_call(ToolCall(call.step, call.tool, call.arguments))
             self._findings += guard.blocked
             guard.blocked.clear()
             return blocked
 
         scope = current_scope()
-        return scope.run.guard(ask) if scope else None
+        return scope.run.with_guard(check) if scope else None
 
-    def _note_crosstalk(self, place: str, content: object, step: int) -> None:
-        self._findings += [*find_crosstalk(place, content, step, self.job.canaries, self._findings)]
+    def _check_crosstalk(self, location: str, content: object, step: int) -> None:
+        self._findings += [
+            *find_crosstalk(location, content, step, self.job.canaries, self._findings)
+        ]
 
-    def _tell(self, part: TurnTrace) -> None:
+    def _send_part(self, part: TurnTrace) -> None:
         if not self.over.is_set():
             charged_usd = self._meter.charged_usd
             self.on_part(
                 TurnResult(result="failed", play=part, charged_usd=charged_usd, is_part=True)
             )
 
-    def _refuse_if_over(self) -> None:
+    def _raise_if_over(self) -> None:
         if self.over.is_set():
-            raise TurnOver(self._ending[1] or "the shadow turn that began this work is over")
+            raise TurnOver(self._status[1] or "the shadow turn that began this work is over")
 
-    def _describe(self, asked: ToolInvocation, definition: ToolDefinition | None) -> TurnCall:
-        """With the arguments that the model chose, as a live call is recorded."""
+    def _describe(self, invocation: ToolInvocation, definition: ToolDefinition | None) -> TurnCall:
+        """Return the record of a call. Like a live one, it has the model's own arguments."""
         is_nested = in_running_tool()
-        alongside = (each for each in self._chosen if (each.origin == "tool") == is_nested)
-        same_tool = [each for each in alongside if each.request.name == asked.tool]
+        same_level = (
+            pending for pending in self._chosen if (pending.origin == "tool") == is_nested
+        )
+        same_tool = [pending for pending in same_level if pending.request.name == invocation.tool]
         arguments: str | None
         origin: Origin
         if same_tool:
-            chosen = max(same_tool, key=lambda each: sum(agreement(each.request, asked.passed)))
+            chosen = max(
+                same_tool,
+                key=lambda pending: sum(argument_matches(pending.request, invocation.passed)),
+            )
             self._chosen.remove(chosen)
             step, origin = chosen.step, chosen.origin
             arguments = valid_text(chosen.request.arguments)
         else:
-            given = infer_arguments(asked.passed, asked.tool, self._offered)
+            given = infer_arguments(invocation.passed, invocation.tool, self._offered)
             arguments = None if given is None else Snapshot(hide=is_credential).json(given)
             step, origin = len(self._meter.steps), "tool" if is_nested else "application"
         effect = definition.effect(arguments or "{}") if definition else None
-        return TurnCall(step or None, asked.tool, arguments, "none", effect=effect, origin=origin)
+        return TurnCall(
+            step or None, invocation.tool, arguments, "none", effect=effect, origin=origin
+        )
 
-    def _read(self, call: TurnCall, asked: ToolInvocation) -> ToolOutcome | OnResult:
+    def _read(self, call: TurnCall, invocation: ToolInvocation) -> ToolOutcome | OnResult:
         recorded = self._recording.read(call.tool, call.arguments)
-        if recorded and not asked.changes_state and "[cut: " not in (recorded.result or ""):
+        if recorded and not invocation.changes_state and "[cut: " not in (recorded.result or ""):
             try:
-                return self._from_recording(call, recorded, asked)
+                return self._from_recording(call, recorded, invocation)
             except DeserializationError:
                 pass
-        if not matches(call.tool, self.job.live_reads) or _would_write(call, asked):
+        if not matches(call.tool, self.job.live_reads) or _would_write(call, invocation):
             if self.job.improvises:
                 self._calls.append(replace(call, answer="stand_in", result=_NOT_FOUND, failed=True))
                 return ToolOutcome(_NOT_FOUND, text=_NOT_FOUND)
             self._calls.append(call)
             self.stop("skipped", f"the recording does not hold this read: {call.tool}")
-        return self._let_run(call)
+        return self._execute(call)
 
-    def _let_run(self, call: TurnCall) -> OnResult:
+    def _execute(self, call: TurnCall) -> OnResult:
+        """Record a call that really runs, and return the callback for its result."""
         self._calls.append(call)
-        place = len(self._calls) - 1
+        index = len(self._calls) - 1
 
-        def settle(result: object, error: BaseException | None) -> None:
+        def on_result(result: object, error: BaseException | None) -> None:
             text = Snapshot().text(f"{type(error).__name__}: {error}" if error else result)
-            self._calls[place] = replace(call, answer="live", result=text, failed=bool(error))
+            self._calls[index] = replace(call, answer="live", result=text, failed=bool(error))
 
-        return settle
+        return on_result
 
-    def _write(self, call: TurnCall, effect: Effect, asked: ToolInvocation) -> ToolOutcome:
+    def _write(self, call: TurnCall, effect: Effect, invocation: ToolInvocation) -> ToolOutcome:
         recorded = self._recording.write(call.tool, call.arguments, self._offered)
         failed = recorded is not None and recorded.failed
         self._has_own_write |= effect == "write" and recorded is None
         self._recording.writes += effect == "write" and not failed
         if recorded and recorded.result is not None:
             try:
-                return self._from_recording(call, recorded, asked)
+                return self._from_recording(call, recorded, invocation)
             except DeserializationError:
                 pass
-        # Noted first: the write counts even if the stand-in's function fails.
+        # The write is recorded first, because it counts even if the `stand_in` function fails.
         self._calls.append(replace(call, failed=failed))
-        definition = asked.definition
+        definition = invocation.definition
         declared = definition.stand_in if definition else NO_STAND_IN
         stand_in = self.job.stand_ins.get(call.tool, declared)
         if stand_in is NO_STAND_IN:
@@ -369,52 +420,57 @@ class ToolReplayer:
         return ToolOutcome(stand_in, text=text)
 
     def _from_recording(
-        self, call: TurnCall, recorded: RecordedCall, asked: ToolInvocation
+        self, call: TurnCall, recorded: RecordedCall, invocation: ToolInvocation
     ) -> ToolOutcome:
         text, kind = recorded.result or "", recorded.result_type
-        function = _body(asked)
+        function = _body(invocation)
         if kind and kind.startswith(RAISED):
             answer = ToolOutcome(
-                error=revive_error(text, kind.removeprefix(RAISED), function), text=text
+                error=deserialize_error(text, kind.removeprefix(RAISED), function), text=text
             )
-        elif asked.takes_text and kind in (None, TEXT, AS_SHOWN):
+        elif invocation.takes_text and kind in (None, TEXT, AS_SHOWN):
             answer = ToolOutcome(text, text=text)
         else:
-            answer = ToolOutcome(revive(text, kind, function), text=text)
+            answer = ToolOutcome(deserialize_result(text, kind, function), text=text)
         self._calls.append(replace(call, answer="recorded", result=text, failed=recorded.failed))
         return answer
 
-    def _note_made_unseen(self, shown: list[ToolResult]) -> None:
-        """The candidate answered these calls itself: with an undecorated tool, or a refusal."""
-        results = {result.id: result for result in shown}
-        for chosen in [each for each in self._chosen if each.request.id in results]:
+    def _record_self_answered(self, tool_results: list[ToolResult]) -> None:
+        """Record the calls that the candidate answered itself, as with an undecorated tool."""
+        results = {result.id: result for result in tool_results}
+        for chosen in [pending for pending in self._chosen if pending.request.id in results]:
             self._chosen.remove(chosen)
             result = results[chosen.request.id]
             text = Snapshot().text(result.content)
             call = replace(_as_call(chosen), answer="live", result=text, failed=result.failed)
             self._calls.append(call)
 
-    def _note_unmade(self, chosen: _Chosen) -> None:
-        """The turn ended first. The call was chosen all the same."""
+    def _record_unexecuted(self, chosen: _PendingRequest) -> None:
+        """Record a call that the model asked for, although the turn ended before it was made."""
         call = _as_call(chosen)
         recorded = self._recording.write(call.tool, call.arguments, self._offered)
         self._calls.append(replace(call, failed=recorded is not None and recorded.failed))
 
 
-def _body(asked: ToolInvocation) -> Callable[..., Any] | None:
-    return (asked.definition.function if asked.definition else None) or asked.function
+def _body(invocation: ToolInvocation) -> Callable[..., Any] | None:
+    return (
+        invocation.definition.function if invocation.definition else None
+    ) or invocation.function
 
 
-def _would_write(call: TurnCall, asked: ToolInvocation) -> bool:
-    """The effect went by what a model chose, and the application may have passed something else."""
-    definition, chosen = asked.definition, parse_arguments(call.arguments or "") or {}
+def _would_write(call: TurnCall, invocation: ToolInvocation) -> bool:
+    """Return whether a read would be a write with the arguments that were really passed.
+
+    Its effect went by what the model chose, and the application may have passed something else.
+    """
+    definition, chosen = invocation.definition, parse_arguments(call.arguments or "") or {}
     if definition is None or call.effect is None:
         return False
-    passed = {name: value for name, value in asked.passed.items() if is_data(value)}
+    passed = {name: value for name, value in invocation.passed.items() if is_data(value)}
     return not definition.reads_with({**chosen, **passed})
 
 
-def _as_call(chosen: _Chosen) -> TurnCall:
+def _as_call(chosen: _PendingRequest) -> TurnCall:
     tool, arguments = chosen.request.name, valid_text(chosen.request.arguments)
     definition = known_tools.get(tool)
     effect = definition.effect(arguments) if definition else None

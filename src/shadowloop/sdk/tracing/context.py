@@ -1,4 +1,4 @@
-"""Where the calling code stands: in which run and step, and under which span."""
+"""Carries the current scope and span into generators, tasks and thread pools."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ This module only saves and restores the value, so it need not import the classes
 
 
 class SpanScope:
-    """A context manager that stands at a scope and span, and that resumes where it last left.
+    """A context manager that makes a scope and a span current, and resumes where it last left off.
 
-    A generator enters it for each item, so its position never leaks to the consumer, who may be
-    in another task or thread each time.
+    A stream enters it once for each item. The scope therefore never leaks to the consumer, which
+    may be in another task or thread each time.
     """
 
     def __init__(self, scope: object, context: otel.Context) -> None:
@@ -40,22 +40,23 @@ class SpanScope:
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is GeneratorExit:
-            spare_context()
+            protect_context_from_gc()
         self._scope, self._context = scope_variable.get(), otel.get_current()
         scope_token, context_token = self._tokens.pop()
         try:
             scope_variable.reset(scope_token)
         except ValueError:
-            return  # a coroutine collected in another context, where there is nothing to undo
+            # The coroutine was collected in another context, where there is nothing to undo.
+            return
         otel.detach(context_token)
 
 
-def spare_context() -> None:
-    """Call this first in whatever the garbage collector may run.
+def protect_context_from_gc() -> None:
+    """Work around a bug in Python 3.11. Call it first in code that the garbage collector may run.
 
-    Python 3.11 collects in the middle of `ContextVar.set`. A finalizer that sets a variable frees
-    the table that is being copied, and the interrupted code loses variables or gets stale ones.
-    A cycle that holds the table keeps it until the next collection.
+    That version can collect in the middle of `ContextVar.set`. A finalizer that sets a variable
+    then frees the table that is being copied, and the interrupted code loses variables or gets
+    stale ones. A reference cycle that holds the table keeps it alive until the next collection.
     """
     if sys.version_info < (3, 12) and gc.isenabled():
         cycle: list[object] = [copy_context()]
@@ -63,7 +64,10 @@ def spare_context() -> None:
 
 
 def _leave_run() -> None:
-    """A pool forks its workers inside whichever run first uses it, and they outlive that run."""
+    """Clear the scope in a forked child.
+
+    A pool forks its workers inside whichever run first uses it, and they outlive that run.
+    """
     if scope_variable.get() is not None:
         scope_variable.set(None)
         otel.attach(otel.Context())
@@ -74,34 +78,34 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def carry_into_thread_pools() -> None:
+def propagate_to_thread_pools() -> None:
     """Keep work that a run hands to a `ThreadPoolExecutor` in that run.
 
     Executors, and so `loop.run_in_executor`, do not copy context variables. Work submitted
     outside a run is passed on untouched.
     """
-    plain_submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+    original_submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
 
-    @functools.wraps(plain_submit)
+    @functools.wraps(original_submit)
     def submit(pool: Any, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         scope, shadow, faults = scope_variable.get(), interceptor.get(), injection.get()
-        is_plain = scope is None and shadow is None and faults is None
+        is_outside_run = scope is None and shadow is None and faults is None
         # An interpreter pool pickles its work, which a closure would not survive.
-        if is_plain or type(pool).__name__ == "InterpreterPoolExecutor":
-            return plain_submit(pool, work, *args, **kwargs)
-        position = SpanScope(scope, otel.get_current())
+        if is_outside_run or type(pool).__name__ == "InterpreterPoolExecutor":
+            return original_submit(pool, work, *args, **kwargs)
+        active = SpanScope(scope, otel.get_current())
 
         def work_in_run() -> Any:
             token, faults_token = interceptor.set(shadow), injection.set(faults)
             try:
-                with position:
+                with active:
                     return work(*args, **kwargs)
             except Unwind as unwind:
-                raise unwind.trip.again() from None
+                raise unwind.trip.copy() from None
             finally:
                 interceptor.reset(token)
                 injection.reset(faults_token)
 
-        return plain_submit(pool, work_in_run)
+        return original_submit(pool, work_in_run)
 
     ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]

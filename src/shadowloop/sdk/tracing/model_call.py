@@ -1,4 +1,4 @@
-"""One call of a model, which opens a step."""
+"""Records one call of a model."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -26,7 +26,10 @@ _NO_USAGE = Usage()
 
 
 class OpenModelCall(BaseSpan):
-    _delegated = False  # to a wrapped client inside it, which then reports the decision
+    """A model call in progress. It begins a step, unless the caller is already inside one."""
+
+    _delegated = False
+    """Whether a model call inside this one, such as a wrapped client, reports the reply."""
 
     def __init__(
         self,
@@ -35,13 +38,13 @@ class OpenModelCall(BaseSpan):
         provider: str | None,
         read_reply: Callable[[Any], Reply] | None = None,
     ) -> None:
-        """`read_reply` is for a result that is not in a provider's own format."""
+        """Begin the call. `read_reply` parses a result that is not in a provider's own format."""
         self._read_reply = read_reply or read_provider_reply
-        self._shadow = current_interceptor()
+        self._interceptor = current_interceptor()
         self._started_ns = time.time_ns()
         run = self._run = scope.run
         if scope.step is not None and not scope.in_tool:
-            run.refuse_if_tripped(MODEL)
+            run.raise_if_tripped(MODEL)
             self._step = scope.step
         else:
             self._step = run.open_step()
@@ -51,17 +54,20 @@ class OpenModelCall(BaseSpan):
         self._streamed: StreamedReply | None = None
         self._announced = 0
         self._started = time.monotonic()
-        self._take(request, outer_request)
+        self._set_request(request, outer_request)
 
-        described = {attributes.OPERATION: "chat", **request.describe()}
+        span_attributes = {attributes.OPERATION: "chat", **request.span_attributes()}
         if provider:
-            described[attributes.PROVIDER] = provider
-        span = child_span(_span_name(request), trace.SpanKind.CLIENT, scope, self._step, described)
+            span_attributes[attributes.PROVIDER] = provider
+        span = child_span(
+            _span_name(request), trace.SpanKind.CLIENT, scope, self._step, span_attributes
+        )
         super().__init__(span, Scope(run, self._step, model_call=self))
         self._record_request()
 
     @property
     def trip(self) -> BreakerTripped | None:
+        """The trip of this call's run, or of a run around it."""
         return self._run.stopped_by
 
     @property
@@ -75,10 +81,10 @@ class OpenModelCall(BaseSpan):
         return self._request
 
     def revise(self, request: ModelRequest) -> None:
-        """Give the request of a call that had to begin before its request was known."""
-        self._take(request, self._request)
+        """Replace the request, for a call that had to begin before its request was known."""
+        self._set_request(request, self._request)
         self.span.update_name(_span_name(request))
-        self.span.set_attributes(request.describe())
+        self.span.set_attributes(request.span_attributes())
         self._record_request()
 
     def is_stream(self, result: object) -> bool:
@@ -90,39 +96,41 @@ class OpenModelCall(BaseSpan):
             return
         if self._streamed is None:
             self._streamed = StreamedReply()
-            self._run.unfinished_replies.add(self._announce_whole_requests)
+            self._run.unfinished_replies.add(self._announce_complete_requests)
             waited_s = time.monotonic() - self._started
             self.span.set_attribute(attributes.TIME_TO_FIRST_CHUNK, waited_s)
         self._streamed.add(item)
 
     def record(self, result: object, status: Status) -> None:
         self._step.last_active_ns = time.time_ns()
-        self._run.unfinished_replies.discard(self._announce_whole_requests)
+        self._run.unfinished_replies.discard(self._announce_complete_requests)
         if self._delegated:
             return
         reply = self._streamed.reply if self._streamed else self._read_reply(result)
         if reply.message is None and status == "ok":
             warn_once("shadowloop cannot read a model's reply of type %s.", type(result).__name__)
-        if self._shadow:
-            self._shadow.model_answered(self._request, reply, self._provider, self._started_ns)
+        if self._interceptor:
+            self._interceptor.model_answered(self._request, reply, self._provider, self._started_ns)
         if breaker := self._run.breaker:
             step = self._as_step(reply, priced=breaker.max_cost_usd is not None)
-            self._run.apply(lambda watch: watch.on_reply(step))
+            self._run.check_breaker(lambda monitor: monitor.on_reply(step))
         if (decision := reply.message) and not self._in_tool and self._run.is_guarded:
-            self._run.guard(lambda guard: guard.decided(self._step.number, decision))
+            self._run.with_guard(lambda guard: guard.on_decision(self._step.number, decision))
         self._announce(reply.message.requests if reply.message else ())
-        self.describe(self._describe(reply))
+        self.set_content_attributes(self._reply_attributes(reply))
 
-    def _take(self, request: ModelRequest, replaces: ModelRequest | None) -> None:
+    def _set_request(self, request: ModelRequest, replaces: ModelRequest | None) -> None:
         self._request = request
-        self._shown = PromptView((), request.messages, len(request.messages), None)
-        if self._shadow and not self._delegated:
-            self._shadow.model_asked(request, replaces)
+        self._prompt = PromptView((), request.messages, len(request.messages), None)
+        if self._interceptor and not self._delegated:
+            self._interceptor.model_asked(request, replaces)
         if not self._in_tool:
-            self._run.prompted(self._shown)
+            self._run.on_prompt(self._prompt)
         if not self._in_tool and self._run.is_guarded:
-            node = request.place.get(attributes.NODE), bool(request.tools)
-            self._run.guard(lambda guard: guard.prompted(self._step.number, request.messages, node))
+            node = request.link_attributes.get(attributes.NODE), bool(request.tools)
+            self._run.with_guard(
+                lambda guard: guard.on_prompt(self._step.number, request.messages, node)
+            )
         self._forget_answered_requests()
         if request.tools:
             self._run.offer_tools(request.tools)
@@ -141,7 +149,7 @@ class OpenModelCall(BaseSpan):
             finish_reason=reply.finish_reason,
             cost_usd=self._cost_usd(reply) if priced and (usage or reply.message) else None,
             decision=reply.message,
-            shown=self._shown,
+            shown=self._prompt,
         )
 
     @guarded
@@ -165,38 +173,44 @@ class OpenModelCall(BaseSpan):
     @guarded
     def _record_request(self) -> None:
         if self.records_content:
-            self.describe(self._request.describe_content())
+            self.set_content_attributes(self._request.content_attributes())
 
     def _forget_answered_requests(self) -> None:
-        """A request that the application answered by itself must not be taken for a later call."""
+        """Drop the open requests whose results are already in this prompt.
+
+        The application answered them itself, so they must not be matched to a later tool call.
+        """
         run = self._run
         with run.lock:
             if run.open_requests:
                 messages = self._request.messages
                 answered = {result.id for message in messages for result in message.results}
-                waiting = [each for each in run.open_requests if each.request.id not in answered]
+                waiting = [
+                    pending for pending in run.open_requests if pending.request.id not in answered
+                ]
                 run.open_requests.clear()
                 run.open_requests.extend(waiting)
 
-    def _announce_whole_requests(self) -> None:
+    def _announce_complete_requests(self) -> None:
         self._announce(self._streamed.whole_requests if self._streamed else ())
 
     def _announce(self, requests: Sequence[ToolRequest]) -> None:
+        """Pass the reply's new tool requests to the run and to the interceptor."""
         with self._run.lock:
             new, continues = requests[self._announced :], self._announced > 0
             if not new:
                 return
             self._announced += len(new)
-            if self._shadow:
+            if self._interceptor:
                 for request in new:
-                    self._shadow.tool_chosen(request, while_streaming=not self.ended)
-            self._run.expect(
-                self._step, new, self._shown, in_tool=self._in_tool, continues=continues
+                    self._interceptor.tool_chosen(request, while_streaming=not self.ended)
+            self._run.on_tool_requests(
+                self._step, new, self._prompt, in_tool=self._in_tool, continues=continues
             )
 
-    def _describe(self, reply: Reply) -> dict[str, Any]:
+    def _reply_attributes(self, reply: Reply) -> dict[str, Any]:
         usage = reply.usage or _NO_USAGE
-        described: dict[str, Any] = {
+        span_attributes: dict[str, Any] = {
             attributes.RESPONSE_MODEL: reply.model and valid_text(reply.model),
             attributes.RESPONSE_ID: reply.id and valid_text(reply.id),
             attributes.FINISH_REASONS: (reply.finish_reason,) if reply.finish_reason else None,
@@ -208,9 +222,9 @@ class OpenModelCall(BaseSpan):
         }
         if reply.message is not None and self.records_content:
             output = {**genai.dump_message(reply.message), "finish_reason": reply.finish_reason}
-            described[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
-            described[attributes.CUT] = cut or None
-        return {name: value for name, value in described.items() if value is not None}
+            span_attributes[attributes.OUTPUT_MESSAGES], cut = prompt_json([output])
+            span_attributes[attributes.CUT] = cut or None
+        return {name: value for name, value in span_attributes.items() if value is not None}
 
 
 def _span_name(request: ModelRequest) -> str:
@@ -218,6 +232,7 @@ def _span_name(request: ModelRequest) -> str:
 
 
 def read_provider_reply(result: object) -> Reply:
+    """Parse a response, or its message, in one of OpenAI's or Anthropic's formats."""
     # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
     body = response.json() if response is not None and response.is_closed else result

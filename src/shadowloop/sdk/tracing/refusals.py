@@ -1,8 +1,8 @@
-"""Refuse the calls of a tripped run, in a way that also ends a loop which retries them.
+"""Refuses the calls of a tripped run, in a way that also ends a loop which retries them.
 
-A refusal is a `BreakerTripped`. Code that catches every `Exception` and tries again would wait out
-its whole back-off, or never end. It gets an exception that it does not catch, chosen so that the
-agent's wrapper can turn it back into the trip.
+A refusal is normally a `BreakerTripped`. Code that catches every `Exception` and tries again would
+wait out its whole back-off, or never end. Such code gets an exception that it does not catch, which
+the agent's wrapper turns back into the trip.
 """
 
 from __future__ import annotations
@@ -20,15 +20,18 @@ from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tracing.spans import BaseSpan
 
-MODEL = ""  # stands for any model where a tool's name is expected
-MAX_REFUSALS = 100  # in one thread or task
-BACK_OFF_S = 0.5  # a call that comes again this long after it was refused is being retried
+MODEL = ""
+"""Stands for any model, where a tool's name is expected."""
+MAX_REFUSALS = 100
+"""A thread or task that is refused more often than this is in an endless loop."""
+BACK_OFF_S = 0.5
+"""A call that comes again this long after it was refused is being retried."""
 
 _WRAPPER_MODULES = ("shadowloop.sdk.decorators", "shadowloop.sdk.tracing.streams")
 
 
-class Refusals:
-    """The refused calls of one tripped run and its sub-agents."""
+class RefusalPolicy:
+    """Chooses the exception for each refused call of one tripped run and its sub-agents."""
 
     def __init__(self, run: BaseSpan, trip: BreakerTripped) -> None:
         self._run = run
@@ -37,7 +40,7 @@ class Refusals:
         self._first_refused_s: dict[tuple[object, str | None], float] = {}
         self._has_cancelled = False
 
-    def next(self, callee: str | None) -> BaseException:
+    def next_error(self, callee: str | None) -> BaseException:
         """Return what the call of `callee` is to raise."""
         task, now_s = _current_task(), time.monotonic()
         worker = task or threading.current_thread()
@@ -46,7 +49,7 @@ class Refusals:
         waited_s = now_s - self._first_refused_s.setdefault((worker, callee), now_s)
         is_retry = callee is not None and waited_s >= BACK_OFF_S and not self._run.ended
         if not is_endless and not is_retry:
-            return self._trip.again()
+            return self._trip.copy()
         if self._is_under_wrapper():
             return Unwind(self._trip)
         if task is not None:
@@ -54,8 +57,8 @@ class Refusals:
             self._has_cancelled = True
             cancelled: BaseException = sys.modules["asyncio"].CancelledError(str(self._trip))
             return cancelled
-        # Nothing of ours is below this thread's code, so only a loop without end is broken.
-        return Unwind(self._trip) if is_endless else self._trip.again()
+        # No wrapper on this thread would catch an `Unwind`, so only an endless loop gets one.
+        return Unwind(self._trip) if is_endless else self._trip.copy()
 
     def ends_run(self, error: BaseException) -> bool:
         """Return whether the trip takes the place of an exception that leaves the agent."""
@@ -66,7 +69,8 @@ class Refusals:
         if not self._has_cancelled or not isinstance(error, sys.modules["asyncio"].CancelledError):
             return False
         task = _current_task()
-        return task is None or not task.cancelling()  # the caller's own cancellation goes on
+        # A cancellation that the caller asked for must still propagate.
+        return task is None or not task.cancelling()
 
     def _is_under_wrapper(self) -> bool:
         """Return whether an `Unwind` would reach one of our wrappers within this thread or task."""
@@ -78,8 +82,8 @@ class Refusals:
             if (module, name) == ("shadowloop.sdk.tracing.context", "work_in_run"):
                 return True
             if module in _WRAPPER_MODULES:
-                activity = frame.f_locals.get("activity")
-                if self._run in (activity, getattr(activity, "inner", None)):
+                operation = frame.f_locals.get("operation")
+                if self._run in (operation, getattr(operation, "inner", None)):
                     return True
             frame = frame.f_back
         return False
@@ -105,9 +109,9 @@ def stop_tenacity_at_trips(in_stopped_run: Callable[[], bool]) -> None:
 
 @functools.cache
 def _patch_retrying(retrying: Any, in_stopped_run: Callable[[], bool]) -> None:
-    plain_iter = retrying.iter
+    original_iter = retrying.iter
 
-    @functools.wraps(plain_iter)
+    @functools.wraps(original_iter)
     def iter_unless_tripped(self: object, retry_state: Any) -> Any:
         outcome = retry_state.outcome
         if outcome is not None and outcome.failed and in_stopped_run():
@@ -116,6 +120,6 @@ def _patch_retrying(retrying: Any, in_stopped_run: Callable[[], bool]) -> None:
                 error.__cause__, BreakerTripped
             ):
                 raise error
-        return plain_iter(self, retry_state)
+        return original_iter(self, retry_state)
 
     retrying.iter = iter_unless_tripped

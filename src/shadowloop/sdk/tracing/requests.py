@@ -1,8 +1,12 @@
-"""Readers of a model call's request, which convert only what is new since the last step."""
+"""Parses the request of a model call, converting only what is new since the last step.
+
+Each step sends the whole history and the tools again. The memos here recognise them by content and
+not by identity, so a message that was edited in place is noticed.
+"""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import orjson
@@ -12,44 +16,51 @@ from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, HISTORY_PARAMETER
 from shadowloop.formats.values import fields, is_given, items, text
 from shadowloop.records import attributes
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
-from shadowloop.sdk.tracing.snapshots import MAX_PROMPT, prompt_json, signature_of, valid_text
+from shadowloop.sdk.tracing.snapshots import (
+    MAX_PROMPT,
+    bind_arguments,
+    parameters_of,
+    positional_names,
+    prompt_json,
+    valid_text,
+)
 
-# Convert only what is new in a request: each step sends the history and the tools again.
-#
-# It goes by content, not identity, so whatever was edited in place is noticed.
+_LINK_PARAMETERS = HISTORY_PARAMETERS | {attributes.NODE}
+
+_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 
 
 class HistoryMemo(NamedTuple):
-    """`written` is the messages' JSON in the GenAI conventions' shape, and `size` its bytes.
-
-    It is None where it would have to be mended or cut.
-    """
+    """A request's parsed messages, with their JSON."""
 
     messages: tuple[Message, ...] = ()
-    written: str | None = "[]"
+    serialized: str | None = "[]"
+    """The JSON in the shape of the GenAI conventions, or None if it needs repair or truncation."""
     size: int = 1
+    """The length of that JSON in bytes, without its closing bracket."""
 
     def extended(self, added: tuple[Message, ...]) -> "HistoryMemo":
+        """Return the history with more messages, serialising only those."""
         if not added:
             return self
         messages = self.messages + added
-        more = _content([genai.dump_message(message) for message in added])
+        more = _serialize([genai.dump_message(message) for message in added])
         size = self.size + len(more) - 1
-        if self.written is None or not more or size > MAX_PROMPT:
+        if self.serialized is None or not more or size > MAX_PROMPT:
             return HistoryMemo(messages, None)
         if not self.messages:
             return HistoryMemo(messages, more.decode(), size)
-        return HistoryMemo(messages, f"{self.written[:-1]},{more[1:].decode()}", size)
+        return HistoryMemo(messages, f"{self.serialized[:-1]},{more[1:].decode()}", size)
 
     def json(self) -> tuple[str, bool]:
-        """The text to record, and whether it was cut."""
-        if self.written is not None:
-            return self.written, False
+        """Return the text to record, and whether it was truncated."""
+        if self.serialized is not None:
+            return self.serialized, False
         return prompt_json([genai.dump_message(message) for message in self.messages])
 
 
 class ToolsMemo(NamedTuple):
-    """Runs share these, so nothing may change `definitions`."""
+    """A request's parsed tool definitions, with their JSON. Runs share it, so do not change it."""
 
     definitions: list[dict[str, Any]]
     json: tuple[str, bool]
@@ -61,46 +72,26 @@ class ToolsMemo(NamedTuple):
 
 
 class RequestMemo:
-    """One run's last history."""
+    """Remembers one run's latest history, so that the next request need not parse it again."""
 
     def __init__(self) -> None:
-        # Replaced whole, since a run may call its model from several threads.
+        # The pair is replaced whole, since a run may call its model from several threads.
         self._last = (memoryview(b""), HistoryMemo())
 
     def history(self, raw: Sequence[object]) -> HistoryMemo:
-        content = _content(raw)
-        opening, known = self._last
-        if not (opening and content.startswith(opening)):
+        """Parse the messages, reusing the previous history if they begin with it."""
+        content = _serialize(raw)
+        prefix, known = self._last
+        if not (prefix and content.startswith(prefix)):
             known = HistoryMemo()
         history = known.extended(tuple(map(chat.parse_message, raw[len(known.messages) :])))
-        # Less the closing bracket, so that a longer list begins so.
+        # Without its closing bracket, this JSON is a prefix of any longer history's.
         self._last = memoryview(content)[:-1], history
         return history
 
 
-def read_tools(raw: Sequence[object]) -> ToolsMemo:
-    content = _content(raw)
-    return _tools_in(content) if content else ToolsMemo.of(raw)
-
-
-@functools.lru_cache(maxsize=32)
-def _tools_in(content: bytes) -> ToolsMemo:
-    return ToolsMemo.of(orjson.loads(content))
-
-
-def _content(value: object) -> bytes:
-    """Empty where the value is not plain enough to be written this way."""
-    try:
-        return orjson.dumps(value, default=lambda each: dict(fields(each)))
-    except orjson.JSONEncodeError:
-        return b""
-
-
-_PLACING = HISTORY_PARAMETERS | {attributes.NODE}
-
-
 class ModelRequest(NamedTuple):
-    """A copy of what was sent, safe from the caller's later edits."""
+    """A copy of what was sent to a model, which the caller's later edits do not affect."""
 
     model: str | None
     system: tuple[Part, ...]
@@ -108,9 +99,10 @@ class ModelRequest(NamedTuple):
     offered: ToolsMemo
     parameters: dict[str, Any]
     unrecorded: tuple[str, ...]
+    """The names of inputs that the model had and that cannot be recorded."""
     streamed: bool
-    # Span attributes that say where the call belongs: its node, and any history kept elsewhere.
-    place: Mapping[str, str]
+    link_attributes: Mapping[str, str]
+    """Span attributes for the call's node, and for any history that the provider keeps."""
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -127,19 +119,21 @@ class ModelRequest(NamedTuple):
         tools = self.offered.json[0] if self.tools else None
         return estimate_tokens([*system, *self.messages]) + estimate_text_tokens(tools)
 
-    def describe(self) -> dict[str, Any]:
-        described: dict[str, Any] = dict(self.place)
+    def span_attributes(self) -> dict[str, Any]:
+        """Return the span attributes that hold no user content."""
+        values: dict[str, Any] = dict(self.link_attributes)
         if self.model:
-            described[attributes.REQUEST_MODEL] = self.model
+            values[attributes.REQUEST_MODEL] = self.model
         if self.streamed:
-            described[attributes.REQUEST_STREAM] = True
+            values[attributes.REQUEST_STREAM] = True
         if self.parameters:
-            described |= genai.dump_parameters(self.parameters)
+            values |= genai.dump_parameters(self.parameters)
         if self.unrecorded:
-            described[attributes.UNRECORDED] = self.unrecorded
-        return described
+            values[attributes.UNRECORDED] = self.unrecorded
+        return values
 
-    def describe_content(self) -> dict[str, Any]:
+    def content_attributes(self) -> dict[str, Any]:
+        """Return the span attributes that hold the prompt, the tools and the parameters."""
         content: dict[str, tuple[str, bool]] = {}
         if self.parameters:
             content[attributes.PARAMETERS] = prompt_json(self.parameters)
@@ -150,24 +144,45 @@ class ModelRequest(NamedTuple):
             content[attributes.SYSTEM_INSTRUCTIONS] = prompt_json(parts)
         if self.messages:
             content[attributes.INPUT_MESSAGES] = self.history.json()
-        described: dict[str, Any] = {}
-        for name, (written, cut) in content.items():
-            described[name] = written
+        values: dict[str, Any] = {}
+        for name, (serialized, cut) in content.items():
+            values[name] = serialized
             if cut:
-                described[attributes.CUT] = True
-        return described
+                values[attributes.CUT] = True
+        return values
 
 
 NO_REQUEST = ModelRequest(None, (), HistoryMemo(), ToolsMemo.of(()), {}, (), False, {})
 
 
+class WireRequest(NamedTuple):
+    """An HTTP request to a model's provider, with its JSON body."""
+
+    method: str
+    path: str
+    body: dict[str, Any]
+
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        """Build it from the `options` argument of an OpenAI or Anthropic client's `request`."""
+        body = {**fields(options.json_data), **fields(options.extra_json)}
+        return cls(options.method.lower(), options.url.partition("?")[0], body)
+
+    @property
+    def asks_a_model(self) -> bool:
+        return self.method == "post" and self.path.endswith(_MODEL_PATHS)
+
+
 class RequestReader:
-    """Reads calls of one model function: a client's method, or a user's own wrapper."""
+    """Parses the calls of one model function: a client's method, or a user's own wrapper.
+
+    `given` supplies values that the function does not take as arguments.
+    """
 
     def __init__(self, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
         parameters = parameters_of(function)
         self._positional = positional_names(parameters)
-        defaults = {name: each.default for name, each in parameters.items()}
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._defaults = {
             **{name: value for name, value in defaults.items() if _is_default(value)},
             **(function.keywords if isinstance(function, functools.partial) else {}),
@@ -177,7 +192,7 @@ class RequestReader:
     def read(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], memo: RequestMemo
     ) -> ModelRequest:
-        request = self._defaults | named(self._positional, args, kwargs)
+        request = self._defaults | bind_arguments(self._positional, args, kwargs)
         if "extra_body" in request:
             request.update(fields(request["extra_body"]))
         is_responses = "input" in request and "messages" not in request and _is_responses(request)
@@ -207,12 +222,35 @@ class RequestReader:
             parameters=parse_parameters(request),
             unrecorded=tuple(sorted(unrecorded)),
             streamed=request.get("stream") is True,
-            place=place_of(request),
+            link_attributes=_link_attributes(request),
         )
 
 
-def place_of(request: Mapping[str, Any]) -> dict[str, str]:
-    if _PLACING.isdisjoint(request):
+def read_body(body: Mapping[str, Any], memo: RequestMemo) -> ModelRequest:
+    """Read the body of an OpenAI chat, OpenAI Responses or Anthropic request."""
+    return _BODY_READER.read((), body, memo)
+
+
+def read_tools(raw: Sequence[object]) -> ToolsMemo:
+    content = _serialize(raw)
+    return _cached_tools(content) if content else ToolsMemo.of(raw)
+
+
+@functools.lru_cache(maxsize=32)
+def _cached_tools(content: bytes) -> ToolsMemo:
+    return ToolsMemo.of(orjson.loads(content))
+
+
+def _serialize(value: object) -> bytes:
+    """Return the value as JSON, or empty bytes if it is not plain enough for that."""
+    try:
+        return orjson.dumps(value, default=lambda inner: dict(fields(inner)))
+    except orjson.JSONEncodeError:
+        return b""
+
+
+def _link_attributes(request: Mapping[str, Any]) -> dict[str, str]:
+    if _LINK_PARAMETERS.isdisjoint(request):
         return {}
     conversation = request.get("conversation")
     given = {
@@ -223,31 +261,15 @@ def place_of(request: Mapping[str, Any]) -> dict[str, str]:
     return {name: valid_text(value) for name, value in given.items() if isinstance(value, str)}
 
 
-def read_body(body: Mapping[str, Any], memo: RequestMemo) -> ModelRequest:
-    """Read the body of an OpenAI chat, OpenAI Responses or Anthropic request."""
-    return _BODY_READER.read((), body, memo)
-
-
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    signature = signature_of(function)
-    return signature.parameters if signature else {}
-
-
-def positional_names(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
-    return [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
-
-
-def named(names: Iterable[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name. `names` are those of the positional ones."""
-    return dict(zip(names, args, strict=False), **kwargs)
-
-
 def _is_default(value: object) -> bool:
     return value is not inspect.Parameter.empty and is_given(value)
 
 
 def _is_responses(request: Mapping[str, Any]) -> bool:
-    """A user's own function may call a bare question `input`, and add the rest out of sight."""
+    """Return whether a call with an `input` argument is a Responses API request.
+
+    A user's own function may call a bare question `input`, and add the rest out of sight.
+    """
     return not isinstance(request["input"], str) or "instructions" in request or "model" in request
 
 
@@ -256,27 +278,11 @@ def _is_chat(value: object) -> bool:
 
 
 def _adds_context(name: str, request: Mapping[str, Any]) -> bool:
-    """A user's own function may call its list of messages `conversation`."""
+    """Return whether an argument refers to context that is kept elsewhere.
+
+    A user's own function may call its list of messages `conversation`, which does not count.
+    """
     return is_given(request[name]) and not _is_chat(request[name])
 
 
 _BODY_READER = RequestReader(lambda: None, {})
-
-
-_MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
-
-
-class WireRequest(NamedTuple):
-    method: str
-    path: str
-    body: dict[str, Any]
-
-    @classmethod
-    def of(cls, options: Any) -> Self:
-        """`options` is what the client's `request` method is given."""
-        body = {**fields(options.json_data), **fields(options.extra_json)}
-        return cls(options.method.lower(), options.url.partition("?")[0], body)
-
-    @property
-    def asks_a_model(self) -> bool:
-        return self.method == "post" and self.path.endswith(_MODEL_PATHS)

@@ -1,4 +1,4 @@
-"""A run in progress: its span, its steps, the calls that its model asked for, and its breaker."""
+"""A run in progress: its span, its steps, its breaker and the scope of the code inside it."""
 
 import threading
 import time
@@ -16,13 +16,13 @@ from shadowloop.records.messages import PromptView, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers.call_loops import LoopCall
 from shadowloop.rules.breakers.monitor import BreakerMonitor
-from shadowloop.sdk.breaker import Breaker, BreakerTripped, ConversationCache, Escalation
+from shadowloop.sdk.breaker import Breaker, BreakerTripped, ConversationCache, TripHookCall
 from shadowloop.sdk.errors import guarded, log
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tool_guards import PreconditionGuard
 from shadowloop.sdk.tracing.context import scope_variable
 from shadowloop.sdk.tracing.interceptor import current_interceptor, in_running_tool, injection
-from shadowloop.sdk.tracing.refusals import MODEL, Refusals, stop_tenacity_at_trips
+from shadowloop.sdk.tracing.refusals import MODEL, RefusalPolicy, stop_tenacity_at_trips
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo
 from shadowloop.sdk.tracing.snapshots import Snapshot
 from shadowloop.sdk.tracing.spans import BaseSpan
@@ -33,12 +33,14 @@ T = TypeVar("T")
 
 MAX_OPEN_REQUESTS = 256
 
-# Lets a step that chose a tool be judged by that tool's effect even where it never ran.
 declared_effects: dict[str, Effect] = {}
+"""The effect of each tool by name, so that a chosen tool can be classified even if it never ran."""
 
 
 @dataclass(frozen=True)
 class AgentDefinition:
+    """What all the runs of one decorated or attached agent share."""
+
     name: str
     version: str | None
     breaker: Breaker | None
@@ -46,11 +48,14 @@ class AgentDefinition:
 
 
 class OpenStep:
-    """A step's span ends with its last call, so that waiting for the user is not counted."""
+    """A step in progress. Its span ends with its last call, so waiting for the user is not counted.
 
-    def __init__(self, number: int, shared: Mapping[str, Any], by_hand: bool) -> None:
+    `is_manual` is true for a step that `with sl.step():` opened, and will close.
+    """
+
+    def __init__(self, number: int, shared: Mapping[str, Any], is_manual: bool) -> None:
         self.number = number
-        self.by_hand = by_hand
+        self.is_manual = is_manual
         self.attributes = {**shared, attributes.STEP: number}
         self.span = settings.tracer.start_span("shadowloop.step", attributes=self.attributes)
         self.last_active_ns = time.time_ns()
@@ -64,7 +69,7 @@ class OpenRequest(NamedTuple):
 
     step: OpenStep
     request: ToolRequest
-    watched: LoopCall | None = None
+    loop_call: LoopCall | None = None
     """The breaker's record of the call, which is to be given its result."""
 
 
@@ -114,9 +119,19 @@ def open_scope() -> Scope | None:
 
 
 class OpenRun(BaseSpan):
+    """A run in progress: one call of an agent.
+
+    Attributes:
+        shared: The span attributes that are copied to all the spans of the run.
+        open_requests: The tool calls that the model asked for and that have not been made.
+        unfinished_replies: For each reply that is still streaming, a function that adds its
+            complete tool requests to `open_requests`.
+        tools: The tool definitions in the latest request that had any.
+    """
+
     def __init__(self, agent: AgentDefinition) -> None:
         self._agent = agent
-        # A shadow pages nobody, and leaves nothing in the memory of live conversations.
+        # A shadow calls no `on_trip` hook, and must not change the state of live conversations.
         self._is_shadow = current_interceptor() is not None
         self._conversations = ConversationCache() if self._is_shadow else agent.conversations
         self._injection = injection.get()
@@ -145,103 +160,121 @@ class OpenRun(BaseSpan):
         self._step_count = 0
         self._labels: dict[str, str] = {}
         self._started = time.monotonic()
-        self._watch = BreakerMonitor(agent.breaker) if agent.breaker else None
+        self._monitor = BreakerMonitor(agent.breaker) if agent.breaker else None
         required = agent.breaker.require if agent.breaker else ()
         self._guard = PreconditionGuard(required) if required else None
-        self._refusals: Refusals | None = None
+        self._refusals: RefusalPolicy | None = None
         self._trip: BreakerTripped | None = None
         self._warnings: dict[str, Finding] = {}
-        self._escalation: Escalation | None = None
+        self._hook_call: TripHookCall | None = None
 
-    def annotate(self, facts: Mapping[str, Any], labels: Mapping[str, str]) -> None:
-        self.describe(facts)
-        if attributes.CONVERSATION in facts:
-            self.shared[attributes.CONVERSATION] = conversation = facts[attributes.CONVERSATION]
-            self.guard(lambda own: own.resume(self._conversations.checks(conversation, own.checks)))
+    def annotate(self, values: Mapping[str, Any], labels: Mapping[str, str]) -> None:
+        """Set the span attributes and the labels that were given to `sl.annotate`."""
+        self.set_content_attributes(values)
+        if attributes.CONVERSATION in values:
+            self.shared[attributes.CONVERSATION] = conversation = values[attributes.CONVERSATION]
+            self.with_guard(
+                lambda guard: guard.resume(
+                    self._conversations.assertions(conversation, guard.assertions)
+                )
+            )
         self._labels.update(labels)
 
     def offer_tools(self, tools: list[dict[str, Any]]) -> None:
+        """Remember the tool definitions of a model request."""
         if tools is not self.tools:
             self.tools = tools
             self._offered_tools.update(tool["name"] for tool in tools)
 
-    def open_step(self, *, by_hand: bool = False) -> OpenStep:
-        """Begin the next step, unless a breaker forbids it."""
+    def open_step(self, *, is_manual: bool = False) -> OpenStep:
+        """Begin the next step, or raise if a breaker forbids it."""
         with self.lock:
             number = self._step_count + 1
-            self.apply(lambda watch: watch.on_step_start(number, self.elapsed_s))
-            self.refuse_if_tripped(MODEL)
+            self.check_breaker(lambda monitor: monitor.on_step_start(number, self.elapsed_s))
+            self.raise_if_tripped(MODEL)
             self._close_step()
             self._step_count = number
-            self.step = OpenStep(number, self.shared, by_hand)
+            self.step = OpenStep(number, self.shared, is_manual)
             return self.step
 
-    def prompted(self, shown: PromptView) -> None:
-        """Tell the breaker of a prompt, and of the conversation that the run may have named."""
-        if self._watch:
+    def on_prompt(self, prompt: PromptView) -> None:
+        """Give the breaker a prompt, with the saved state of the run's conversation."""
+        if self._monitor:
             with self.lock:
-                memory = self._conversations.recall(self.shared.get(attributes.CONVERSATION))
-                self._watch.resume(memory, reads_history=True)
-                self._watch.on_prompt(shown)
+                state = self._conversations.get_state(self.shared.get(attributes.CONVERSATION))
+                self._monitor.resume(state, reads_history=True)
+                self._monitor.on_prompt(prompt)
 
-    def expect(
+    def on_tool_requests(
         self,
         step: OpenStep,
         requests: Sequence[ToolRequest],
-        shown: PromptView,
+        prompt: PromptView,
         *,
         in_tool: bool,
         continues: bool,
     ) -> None:
-        """Judge a decision as soon as it is known, so that none of a runaway step's tools run."""
+        """Queue the tool calls that a model asked for, and check them against the breaker.
+
+        They are checked as soon as they are known, so that none of a runaway step's tools run.
+        """
         with self.lock:
-            if self._watch is None:
+            if self._monitor is None:
                 self.open_requests.extend([OpenRequest(step, request) for request in requests])
                 return
             calls = [LoopCall(request.name, request.arguments, request.id) for request in requests]
             self.open_requests.extend(
                 OpenRequest(step, *pair) for pair in zip(requests, calls, strict=True)
             )
-            self.apply(
-                lambda watch: watch.on_tool_requests(
-                    step.number, calls, shown, in_tool=in_tool, continues=continues
+            self.check_breaker(
+                lambda monitor: monitor.on_tool_requests(
+                    step.number, calls, prompt, in_tool=in_tool, continues=continues
                 )
             )
 
     def announce_streamed_requests(self) -> None:
-        """A tool is starting although a model's stream may not have been read to its end."""
+        """Queue the complete tool requests of replies that are still streaming.
+
+        A tool may start before its model's stream has been read to the end.
+        """
         for announce in list(self.unfinished_replies):
             announce()
 
-    def apply(self, rule: Callable[[BreakerMonitor], list[Finding]]) -> None:
-        """Run one breaker rule. The first trip sticks, since a framework may swallow it."""
-        if self._watch is None or self.breaker is None:
+    def check_breaker(self, rule: Callable[[BreakerMonitor], list[Finding]]) -> None:
+        """Run one check of the breaker, and warn or trip on its findings.
+
+        The first trip is permanent, because a framework may swallow the exception.
+        """
+        if self._monitor is None or self.breaker is None:
             return
         with self.lock:
-            for finding in rule(self._watch):
+            for finding in rule(self._monitor):
                 action = self.breaker.action(finding.rule, only_warns=finding.only_warns)
                 if action == "warn":
                     self._warn(finding)
                 elif self._trip is None:
                     self._trip = BreakerTripped(finding.rule, finding.detail, finding.step)
-                    self._refusals = Refusals(self, self._trip)
+                    self._refusals = RefusalPolicy(self, self._trip)
                     stop_tenacity_at_trips(_in_stopped_run)
                     if (shadow := current_interceptor()) and not self._called_by_tool:
                         shadow.breaker_tripped(finding)
                     if callable(action) and not self._is_shadow:
-                        self._escalation = Escalation(action, self._trip)
+                        self._hook_call = TripHookCall(action, self._trip)
 
     @property
     def is_guarded(self) -> bool:
         return self._guard is not None
 
     @guarded
-    def guard(self, use: Callable[[PreconditionGuard], T]) -> T | None:
-        """Tell or ask the guard, if there is one. Should it fail, the call is let through."""
+    def with_guard(self, action: Callable[[PreconditionGuard], T]) -> T | None:
+        """Return `action(guard)`, or None if the run has no `require` rules.
+
+        It also returns None if `action` fails, which lets the tool call through.
+        """
         if self._guard is None:
             return None
         with self.lock:
-            return use(self._guard)
+            return action(self._guard)
 
     def _warn(self, finding: Finding) -> None:
         earlier = self._warnings.get(finding.rule)
@@ -267,34 +300,34 @@ class OpenRun(BaseSpan):
         """This run's trip, or that of a run which it is part of."""
         return self._trip or (self._parent.stopped_by if self._parent else None)
 
-    def refuse_if_tripped(self, callee: str | None = None) -> None:
+    def raise_if_tripped(self, callee: str | None = None) -> None:
         """Raise if this run, or one that it is part of, has tripped.
 
         `callee` is `MODEL` or a tool's name, by which a retry is told from another call.
         """
         if self._refusals:
-            raise self._refusals.next(callee)
+            raise self._refusals.next_error(callee)
         if self._parent:
-            self._parent.refuse_if_tripped(callee)
+            self._parent.raise_if_tripped(callee)
 
-    def answer(self, trip: BreakerTripped) -> Any:
-        if self._escalation:
-            self._escalation.call()
-        return (self.breaker or Breaker()).answer(trip)
+    def resolve_trip(self, trip: BreakerTripped) -> Any:
+        if self._hook_call:
+            self._hook_call.call()
+        return (self.breaker or Breaker()).resolve_trip(trip)
 
-    async def answer_async(self, trip: BreakerTripped) -> Any:
-        if self._escalation:
-            await self._escalation.call_async()
-        return await super().answer_async(trip)
+    async def resolve_trip_async(self, trip: BreakerTripped) -> Any:
+        if self._hook_call:
+            await self._hook_call.call_async()
+        return await super().resolve_trip_async(trip)
 
     def end(self, result: object = None, error: BaseException | None = None) -> None:
         was_open = not self.ended
         super().end(result, error)
-        # A run that is cancelled or abandoned is asked for no answer, but still needs its person.
-        if was_open and self._escalation and error is not None and not self.overrides(error):
-            self._escalation.call()
+        # `resolve_trip` is not called for a cancelled or abandoned run, but its hook must be.
+        if was_open and self._hook_call and error is not None and not self.trip_replaces(error):
+            self._hook_call.call()
 
-    def overrides(self, error: BaseException) -> bool:
+    def trip_replaces(self, error: BaseException) -> bool:
         return self._refusals is not None and self._refusals.ends_run(error)
 
     def is_stream(self, result: object) -> bool:
@@ -309,10 +342,10 @@ class OpenRun(BaseSpan):
         with self.lock:
             self._close_step()
             conversation = self.shared.get(attributes.CONVERSATION)
-            if conversation and self._watch and self._step_count:
-                self._conversations.remember(conversation, self._watch.state)
+            if conversation and self._monitor and self._step_count:
+                self._conversations.set_state(conversation, self._monitor.state)
 
-        described: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
+        span_attributes: dict[str, Any] = {attributes.STEP_COUNT: self._step_count}
         effects = {
             tool: declared_effects[tool] for tool in self._offered_tools & declared_effects.keys()
         }
@@ -321,22 +354,24 @@ class OpenRun(BaseSpan):
             (attributes.DECLARED_EFFECTS, effects),
         ):
             if value:
-                described[name] = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
+                span_attributes[name] = orjson.dumps(value, option=orjson.OPT_SORT_KEYS).decode()
         if breaker := self._agent.breaker:
             limits = {name: getattr(breaker, name) for name in LIMIT_NAMES}
-            described[attributes.LIMITS] = orjson.dumps(limits, default=dict).decode()
+            span_attributes[attributes.LIMITS] = orjson.dumps(limits, default=dict).decode()
         if trip := self._trip:
-            described[attributes.TRIP] = Snapshot().json(Finding(trip.step, trip.rule, trip.detail))
+            span_attributes[attributes.TRIP] = Snapshot().json(
+                Finding(trip.step, trip.rule, trip.detail)
+            )
         if self._warnings:
-            described[attributes.WARNINGS] = Snapshot().json(list(self._warnings.values()))
+            span_attributes[attributes.WARNINGS] = Snapshot().json(list(self._warnings.values()))
         if self._guard and self._guard.blocked:
             # Evidence is cut short, which could hide a secret from masking. The spans hold it.
-            blocked = [replace(each, evidence=None) for each in self._guard.blocked]
-            described[attributes.BLOCKED] = Snapshot().json(blocked)
-        self.describe(described)
+            blocked = [replace(finding, evidence=None) for finding in self._guard.blocked]
+            span_attributes[attributes.BLOCKED] = Snapshot().json(blocked)
+        self.set_content_attributes(span_attributes)
 
     def _close_step(self) -> None:
-        if self.step is not None and not self.step.by_hand:
+        if self.step is not None and not self.step.is_manual:
             self.step.close()
         self.step = None
 
@@ -346,13 +381,13 @@ def child_span(
     kind: trace.SpanKind,
     scope: Scope,
     step: OpenStep | None,
-    described: Mapping[str, Any],
+    span_attributes: Mapping[str, Any],
 ) -> trace.Span:
-    """Start a model or tool call's span: under its step, unless the caller is already inside it."""
+    """Start a model or tool call's span, under its step unless the caller is inside that."""
     outside_step = step is not None and scope.step is not step
     parent = trace.set_span_in_context(step.span) if step and outside_step else None
     shared = step.attributes if step else scope.run.shared
-    return settings.tracer.start_span(name, parent, kind, {**shared, **described})
+    return settings.tracer.start_span(name, parent, kind, {**shared, **span_attributes})
 
 
 def _in_stopped_run() -> bool:

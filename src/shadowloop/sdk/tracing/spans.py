@@ -1,4 +1,4 @@
-"""What a run, a model call and a tool call share: a span that ends once, however the call does."""
+"""`BaseSpan`, the base class of a run, a model call and a tool call in progress."""
 
 import inspect
 from collections.abc import Mapping
@@ -13,25 +13,35 @@ from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.export.redaction import masked_attributes
 from shadowloop.sdk.settings import settings
-from shadowloop.sdk.tracing.context import SpanScope, spare_context
+from shadowloop.sdk.tracing.context import SpanScope, protect_context_from_gc
 from shadowloop.sdk.tracing.snapshots import Snapshot
 
-# What LangGraph and Pydantic AI raise to wait for a person. By name, so that neither is imported.
-_PAUSES = frozenset({"GraphBubbleUp", "GraphInterrupt", "ApprovalRequired", "CallDeferred"})
+# LangGraph and Pydantic AI raise these to wait for a person. They are matched by name, so that
+# neither framework has to be imported.
+_PAUSE_EXCEPTIONS = frozenset(
+    {"GraphBubbleUp", "GraphInterrupt", "ApprovalRequired", "CallDeferred"}
+)
 
 
 class Paused(Exception):
-    """Ends an activity as paused, for a framework that waits for a person without raising."""
+    """Ends an operation as paused, for a framework that waits for a person without raising."""
 
 
 class BaseSpan:
-    """A call of the user's code, from its start until its result or its stream is finished."""
+    """An operation in progress: one call of the user's code, with the span that records it.
+
+    It lasts until the call's result, or its stream, is finished, and it ends exactly once. The
+    user's code runs inside `with operation.active:`, which makes the span and the scope current.
+    """
 
     def __init__(self, span: trace.Span | None, scope: object) -> None:
-        """Without a `span`, nothing is recorded, and the caller's span stays the current one."""
+        """Begin an operation, whose code will run in `scope`.
+
+        Without a `span`, nothing is recorded, and the caller's span stays the current one.
+        """
         self.span = span or trace.INVALID_SPAN
         context = trace.set_span_in_context(span) if span else otel.get_current()
-        self.position = SpanScope(scope, context)
+        self.active = SpanScope(scope, context)
         self.ended = False
 
     @property
@@ -40,43 +50,43 @@ class BaseSpan:
 
     @property
     def trip(self) -> BreakerTripped | None:
-        """The trip that takes the place of this call's own result."""
+        """The breaker's trip that replaces this call's own result, if there is one."""
         return None
 
-    def answer(self, trip: BreakerTripped) -> Any:
-        raise trip.again()
+    def resolve_trip(self, trip: BreakerTripped) -> Any:
+        """Return what the caller gets after a trip, or raise the trip."""
+        raise trip.copy()
 
-    async def answer_async(self, trip: BreakerTripped) -> Any:
-        answer = self.answer(trip)
+    async def resolve_trip_async(self, trip: BreakerTripped) -> Any:
+        answer = self.resolve_trip(trip)
         return await answer if inspect.isawaitable(answer) else answer
 
-    def overrides(self, error: BaseException) -> bool:
-        """Whether the trip also takes the place of this exception."""
+    def trip_replaces(self, error: BaseException) -> bool:
+        """Return whether the trip also replaces this exception."""
         return False
 
     def is_stream(self, result: object) -> bool:
-        """Whether the call goes on until `result` has been read."""
+        """Return whether the operation goes on until `result` has been read."""
         return inspect.isgenerator(result) or inspect.isasyncgen(result)
 
-    def describe(self, described: Mapping[str, Any]) -> None:
-        """Set attributes that may hold content."""
+    def set_content_attributes(self, values: Mapping[str, Any]) -> None:
+        """Set span attributes that may hold user content, and so need masking."""
         # Masking waits for our export thread, unless another processor would see the span.
-        early = settings.has_other_processor
-        self.span.set_attributes(
-            masked_attributes(described, settings.masker) if early else described
-        )
+        mask_now = settings.has_other_processor
+        self.span.set_attributes(masked_attributes(values, settings.masker) if mask_now else values)
 
-    def returned(self, result: object) -> None:
-        """Note what the function gave, before it is awaited or read. It must not raise."""
+    def on_return(self, result: object) -> None:
+        """Observe what the function returned, before it is awaited or read. It must not raise."""
 
     def add_item(self, item: object) -> None:
-        """Note one item of the stream. It must not raise."""
+        """Observe one item of the stream. It must not raise."""
 
     def record(self, result: object, status: Status) -> None:
-        """Put what came of the call on the span."""
+        """Write the call's outcome to the span, just before that ends."""
 
     @guarded
     def end(self, result: object = None, error: BaseException | None = None) -> None:
+        """End the operation with a result or an error. Later calls do nothing."""
         if self.ended:
             return
         self.ended = True
@@ -89,17 +99,18 @@ class BaseSpan:
             self.span.end()
 
     def abandon(self) -> None:
-        """End as cancelled, unless it has ended: nobody will read the rest of its result."""
+        """End the operation as cancelled, because nobody will read the rest of its result."""
         if not self.ended:
-            spare_context()  # a span processor may set context variables
+            protect_context_from_gc()  # A span processor may set context variables.
             self.end(error=GeneratorExit())
 
     def status_after(self, error: BaseException | None) -> Status:
+        """Return the status of a call that raised `error`, or that returned if it is None."""
         if error is None:
             return "ok"
         if not isinstance(error, Exception):
             return "cancelled"
-        paused = any(kind.__name__ in _PAUSES for kind in type(error).__mro__)
+        paused = any(kind.__name__ in _PAUSE_EXCEPTIONS for kind in type(error).__mro__)
         return "paused" if paused or isinstance(error, Paused) else "error"
 
     def _record_status(self, status: Status, error: BaseException | None) -> None:
@@ -107,10 +118,10 @@ class BaseSpan:
         if error is not None and status in ("error", "tripped"):
             name = type(error).__name__
             self.span.set_attribute(attributes.ERROR_TYPE, name)
-            described = _describe(error) if self.records_content else None
-            self.span.set_status(trace.StatusCode.ERROR, described or name)
+            message = _error_text(error) if self.records_content else None
+            self.span.set_status(trace.StatusCode.ERROR, message or name)
 
 
 @guarded
-def _describe(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     return settings.masker.text(Snapshot(10_000).text(f"{type(error).__name__}: {error}"))

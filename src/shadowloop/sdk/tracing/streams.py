@@ -1,27 +1,56 @@
-"""Stand-ins for streams: each item passes straight through, and the activity ends with the last."""
+"""Proxies that pass a stream's items straight through, and end the operation with the last."""
 
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from shadowloop.sdk.errors import guarded
-from shadowloop.sdk.tracing.context import spare_context
+from shadowloop.sdk.tracing.context import protect_context_from_gc
 from shadowloop.sdk.tracing.spans import BaseSpan
 
 # Where Starlette's, Django's and Flask's responses keep a body that is still to be produced.
 _RESPONSE_BODIES = ("body_iterator", "streaming_content", "response")
 _WEB_FRAMEWORKS = ("starlette", "django", "werkzeug")
-_NO_STREAMS = frozenset({str, dict, list, type(None)})
+_PLAIN_TYPES = frozenset({str, dict, list, type(None)})
 
 
-class _StandIn:
-    """Answers as its target does, `isinstance` included."""
+@guarded
+def wrap_stream(result: Any, operation: BaseSpan) -> Any:
+    """Return a proxy that keeps the operation open while `result` streams, or else None."""
+    if type(result) in _PLAIN_TYPES:
+        return None
+    if operation.is_stream(result):
+        return _stream_proxy(result, operation)
+    if result.__class__.__name__.endswith("StreamManager"):
+        return _StreamManager(result, operation)
+    if any(kind.__module__.startswith(_WEB_FRAMEWORKS) for kind in type(result).__mro__):
+        for name in _RESPONSE_BODIES:
+            body = getattr(result, name, None)
+            if operation.is_stream(body):
+                setattr(result, name, _stream_proxy(body, operation))
+                return result
+    return None
 
-    __slots__ = ("_activity", "_target")
 
-    def __init__(self, target: Any, activity: BaseSpan) -> None:
+def is_reply_stream(result: object) -> bool:
+    """Return whether an agent's result is a reply that is still being produced.
+
+    Not every iterator is one: a run does not wait for a file or a cursor to be read.
+    """
+    is_client_stream = "Stream" in result.__class__.__name__ and isinstance(
+        result, (Iterator, AsyncIterator)
+    )
+    return is_client_stream or isinstance(result, (map, filter))
+
+
+class _Proxy:
+    """Forwards attributes to its target, and passes for it in `isinstance`."""
+
+    __slots__ = ("_operation", "_target")
+
+    def __init__(self, target: Any, operation: BaseSpan) -> None:
         object.__setattr__(self, "_target", target)
-        object.__setattr__(self, "_activity", activity)
+        object.__setattr__(self, "_operation", operation)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._target, name)
@@ -34,28 +63,28 @@ class _StandIn:
         return self._target.__class__
 
 
-class _AnyStream(_StandIn):
+class _BaseStream(_Proxy):
     __slots__ = ()
 
-    def _stops(self, error: BaseException, stop: type[Exception]) -> bool:
-        """End the activity, and say whether a trip's answer takes the place of `error`."""
-        activity: BaseSpan = self._activity
-        if activity.ended:
+    def _end_on(self, error: BaseException, stop: type[Exception]) -> bool:
+        """End the operation, and return whether a trip replaces `error`."""
+        operation: BaseSpan = self._operation
+        if operation.ended:
             return False
         if isinstance(error, stop):
-            activity.end()
-            return activity.trip is not None
-        activity.end(error=error)
-        return activity.overrides(error)
+            operation.end()
+            return operation.trip is not None
+        operation.end(error=error)
+        return operation.trip_replaces(error)
 
     def __del__(self) -> None:
-        self._activity.abandon()
+        self._operation.abandon()
 
 
-class Stream(_AnyStream):
+class _SyncStream(_BaseStream):
     __slots__ = ()
 
-    def __iter__(self) -> "Stream":
+    def __iter__(self) -> "_SyncStream":
         return self
 
     def __next__(self) -> Any:
@@ -68,27 +97,27 @@ class Stream(_AnyStream):
         return self._advance(self._target.throw, *error)
 
     def _advance(self, method: Callable[..., Any], *args: object) -> Any:
-        activity = self._activity
+        operation = self._operation
         try:
-            with activity.position:
+            with operation.active:
                 item = method(*args)
         except BaseException as error:
-            if self._stops(error, StopIteration) and activity.trip:
-                return activity.answer(activity.trip)
+            if self._end_on(error, StopIteration) and operation.trip:
+                return operation.resolve_trip(operation.trip)
             raise
-        activity.add_item(item)
+        operation.add_item(item)
         return item
 
     def close(self) -> None:
-        spare_context()
+        protect_context_from_gc()
         try:
-            with self._activity.position:
+            with self._operation.active:
                 if close := getattr(self._target, "close", None):
                     close()
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
-    def __enter__(self) -> "Stream":
+    def __enter__(self) -> "_SyncStream":
         self._target.__enter__()
         return self
 
@@ -96,18 +125,19 @@ class Stream(_AnyStream):
         try:
             return self._target.__exit__(*exit_details)
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
     def __del__(self) -> None:
         if inspect.isgenerator(self._target) and self._target.gi_suspended:
-            guarded(Stream.close)(self)  # its clean-up belongs inside the run
+            # The generator's clean-up code must run inside the operation.
+            guarded(_SyncStream.close)(self)
         super().__del__()
 
 
-class AsyncStream(_AnyStream):
+class _AsyncStream(_BaseStream):
     __slots__ = ()
 
-    def __aiter__(self) -> "AsyncStream":
+    def __aiter__(self) -> "_AsyncStream":
         return self
 
     def __anext__(self) -> Awaitable[Any]:
@@ -120,30 +150,30 @@ class AsyncStream(_AnyStream):
         return self._advance_async(self._target.athrow(*error))
 
     async def _advance_async(self, next_item: Awaitable[Any]) -> Any:
-        activity = self._activity
+        operation = self._operation
         try:
-            with activity.position:
+            with operation.active:
                 item = await next_item
         except BaseException as error:
-            if self._stops(error, StopAsyncIteration) and activity.trip:
-                return await activity.answer_async(activity.trip)
+            if self._end_on(error, StopAsyncIteration) and operation.trip:
+                return await operation.resolve_trip_async(operation.trip)
             raise
-        activity.add_item(item)
+        operation.add_item(item)
         return item
 
     async def aclose(self) -> None:
-        spare_context()
+        protect_context_from_gc()
         close = getattr(self._target, "aclose", None) or getattr(self._target, "close", None)
         try:
-            with self._activity.position:
+            with self._operation.active:
                 if close:
-                    await awaited(close())
+                    await _maybe_await(close())
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
     close = aclose
 
-    async def __aenter__(self) -> "AsyncStream":
+    async def __aenter__(self) -> "_AsyncStream":
         await self._target.__aenter__()
         return self
 
@@ -151,87 +181,61 @@ class AsyncStream(_AnyStream):
         try:
             return await self._target.__aexit__(*exit_details)
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
 
-class _EitherStream(Stream, AsyncStream):  # type: ignore[misc]
-    """Some gateways' streams can be read both ways."""
+class _DualStream(_SyncStream, _AsyncStream):  # type: ignore[misc]
+    """A stream that can be read both sync and async, as those of some gateways can."""
 
     __slots__ = ()
 
 
-class _StreamOpener(_StandIn):
-    """What the OpenAI and Anthropic clients' `stream()` helpers return, for use in `with`."""
+class _StreamManager(_Proxy):
+    """A proxy for the context manager that the OpenAI and Anthropic clients' `stream()` returns."""
 
     __slots__ = ()
 
     def __enter__(self) -> Any:
         try:
-            with self._activity.position:
+            with self._operation.active:
                 return self._tap(self._target.__enter__())
         except BaseException as error:
-            self._activity.end(error=error)
+            self._operation.end(error=error)
             raise
 
     def __exit__(self, *exit_details: Any) -> Any:
         try:
             return self._target.__exit__(*exit_details)
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
     async def __aenter__(self) -> Any:
         try:
-            with self._activity.position:
+            with self._operation.active:
                 return self._tap(await self._target.__aenter__())
         except BaseException as error:
-            self._activity.end(error=error)
+            self._operation.end(error=error)
             raise
 
     async def __aexit__(self, *exit_details: Any) -> Any:
         try:
             return await self._target.__aexit__(*exit_details)
         finally:
-            self._activity.abandon()
+            self._operation.abandon()
 
     def _tap(self, helper: Any) -> Any:
         # Every way of reading a helper (events, `text_stream`, the final message) draws on this.
         if hasattr(helper, "_raw_stream"):
-            helper._raw_stream = _stand_in(helper._raw_stream, self._activity)
+            helper._raw_stream = _stream_proxy(helper._raw_stream, self._operation)
         return helper
 
 
-async def awaited(value: Any) -> Any:
+async def _maybe_await(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def is_reply_stream(result: object) -> bool:
-    """A client's stream, but not every iterator: a file or a cursor has no reply to wait for."""
-    named_so = "Stream" in result.__class__.__name__ and isinstance(
-        result, (Iterator, AsyncIterator)
-    )
-    return named_so or isinstance(result, (map, filter))
-
-
-@guarded
-def follow(result: Any, activity: BaseSpan) -> Any:
-    """What to return so that the activity lasts as long as `result` streams, or else None."""
-    if type(result) in _NO_STREAMS:
-        return None
-    if activity.is_stream(result):
-        return _stand_in(result, activity)
-    if result.__class__.__name__.endswith("StreamManager"):
-        return _StreamOpener(result, activity)
-    if any(kind.__module__.startswith(_WEB_FRAMEWORKS) for kind in type(result).__mro__):
-        for name in _RESPONSE_BODIES:
-            body = getattr(result, name, None)
-            if activity.is_stream(body):
-                setattr(result, name, _stand_in(body, activity))
-                return result
-    return None
-
-
-def _stand_in(stream: Any, activity: BaseSpan) -> Any:
+def _stream_proxy(stream: Any, operation: BaseSpan) -> Any:
     if not hasattr(stream.__class__, "__anext__"):
-        return Stream(stream, activity)
-    kind = _EitherStream if hasattr(stream.__class__, "__next__") else AsyncStream
-    return kind(stream, activity)
+        return _SyncStream(stream, operation)
+    kind = _DualStream if hasattr(stream.__class__, "__next__") else _AsyncStream
+    return kind(stream, operation)

@@ -1,4 +1,4 @@
-"""One call of a tool, and the arguments that are recorded for it."""
+"""Tool definitions, and helpers that work out which arguments a model chose for a call."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,36 +9,43 @@ from shadowloop.records.messages import ToolRequest
 from shadowloop.records.runs import Effect
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import ToolBreaker
-from shadowloop.sdk.tracing.requests import named, parameters_of, positional_names
 from shadowloop.sdk.tracing.snapshots import (
-    apparent_manner,
+    bind_arguments,
+    declared_return_kind,
     is_data,
+    parameters_of,
+    positional_names,
 )
 
 EFFECTS = get_args(Effect)
 
 EffectRule = Effect | Callable[..., Effect] | None
+"""A tool's effect, a function of its arguments that returns one, or None if undeclared."""
 
 NO_STAND_IN: Any = object()
+"""Means that a tool has no stub result. None cannot, because it is a valid result."""
 
-# By name, for a shadow that takes a framework's call before the decorated function is reached.
 known_tools: dict[str, "ToolDefinition"] = {}
+"""Each tool by name, for a shadow that takes a framework's call before the decorator sees it."""
 
 _CREDENTIAL = re.compile(
     r"(.*[_-])?(secret|password|credentials?|authorization|cookie|token|apikey)|.*[_-]key",
     re.IGNORECASE,
 )
-_NO_CREDENTIAL = re.compile(
+_NOT_CREDENTIAL = re.compile(
     r"page|next|cursor|continuation|idempotency|sort|object|issue", re.IGNORECASE
 )
 
 
 class ToolError(Exception):
-    """Stands for a failure that a framework reports as a result."""
+    """Represents a failure that a framework reports as a result instead of raising it."""
 
 
 class ToolDefinition:
-    """`function` is None for a tool that is known only through a framework."""
+    """A tool's name, effect, breaker and stub result. Creating one registers it in `known_tools`.
+
+    `function` is None for a tool that is known only through a framework.
+    """
 
     def __init__(
         self,
@@ -52,7 +59,7 @@ class ToolDefinition:
             known_tools[name] = self
         self.name = name
         self.function = function
-        self.return_kind = apparent_manner(function) if function else None
+        self.return_kind = declared_return_kind(function) if function else None
         self.stand_in = stand_in
         self.breaker = breaker
         self._effect = effect
@@ -61,54 +68,69 @@ class ToolDefinition:
         self._positional = positional_names(self._parameters)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        passed = named(self._positional, args, kwargs)
+        """Return a call's arguments by name."""
+        passed = bind_arguments(self._positional, args, kwargs)
         if rest := args[len(self._positional) :]:
             passed["args"] = rest
         return passed
 
     def effect(self, arguments: str) -> Effect | None:
+        """Return the effect of a call with these JSON arguments. A failing rule means a write."""
         if not callable(self._effect):
             return self._effect
-        return self._ask(self._effect, parse_arguments(arguments) or {}) or "write"
+        return self._evaluate_effect(self._effect, parse_arguments(arguments) or {}) or "write"
 
     def reads_with(self, passed: Mapping[str, Any]) -> bool:
-        """By the arguments that the function would get, which need not be those of a model."""
+        """Return whether the call is a read, going by the arguments that the function would get.
+
+        Those need not be the arguments that a model chose.
+        """
         rule = self._effect
-        return (self._ask(rule, dict(passed)) if callable(rule) else rule) == "read"
+        return (self._evaluate_effect(rule, dict(passed)) if callable(rule) else rule) == "read"
 
     @guarded
-    def _ask(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
+    def _evaluate_effect(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
         effect: Effect = self.apply(rule, chosen)
         if effect not in EFFECTS:
             raise ValueError(f"the effect of {self.name} must be one of {EFFECTS}, not {effect!r}")
         return effect
 
     def apply(self, rule: Callable[..., Any], chosen: dict[str, Any]) -> Any:
-        """The rule takes arguments by name, or all of them as one dict under a name of its own."""
+        """Call an `effect` or `stand_in` function with the tool's arguments and defaults.
+
+        It gets the arguments that it names. If it has a single parameter that is not one of them,
+        it gets them all as one dict.
+        """
         own = self._parameters
         defaults = {
-            name: each.default for name, each in own.items() if each.default is not each.empty
+            name: parameter.default
+            for name, parameter in own.items()
+            if parameter.default is not parameter.empty
         }
         arguments = {**defaults, **chosen}
         wanted = parameters_of(rule)
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
         if len(wanted) == 1 and not takes_any and wanted.keys().isdisjoint(arguments):
             return rule(arguments)
         return rule(**{name: arguments[name] for name in arguments if takes_any or name in wanted})
 
 
 def is_credential(name: str) -> bool:
-    return _CREDENTIAL.fullmatch(name) is not None and _NO_CREDENTIAL.search(name) is None
+    """Return whether an argument's name suggests a secret, which must not be recorded."""
+    return _CREDENTIAL.fullmatch(name) is not None and _NOT_CREDENTIAL.search(name) is None
 
 
 def parse_arguments(arguments: str) -> dict[str, Any] | None:
+    """Return the arguments in a JSON text, or None if that is not a JSON object."""
     parsed = parse_json(arguments)
     return parsed if isinstance(parsed, dict) else None
 
 
-def agreement(request: ToolRequest, passed: Mapping[str, Any]) -> list[bool]:
+def argument_matches(request: ToolRequest, passed: Mapping[str, Any]) -> list[bool]:
+    """Return, for each argument that the model chose, whether the call passed an equal value."""
     values = dict(passed)
-    for value in passed.values():  # a tool may take its arguments as one dict or model
+    # A tool may take all its arguments as one dict or model.
+    for value in passed.values():
         values = {**(fields(value) if is_data(value) else {}), **values}
     chosen = parse_arguments(request.arguments) or {}
     return [is_data(values.get(key)) and values.get(key) == chosen[key] for key in chosen]
@@ -117,9 +139,10 @@ def agreement(request: ToolRequest, passed: Mapping[str, Any]) -> list[bool]:
 def infer_arguments(
     passed: Mapping[str, Any], tool: str, offered: Iterable[Mapping[str, Any]]
 ) -> dict[str, Any] | None:
-    """For a call that no request explains: what the tool's schema lists, else what is plain data.
+    """Return the arguments to record for a call that matches no request of a model.
 
-    None where there are arguments but none of them can be recorded.
+    They are those that the tool's schema lists, or else those that are plain data. The result is
+    None if there are arguments but none of them can be recorded.
     """
     for definition in offered:
         listed = fields(fields(definition.get("parameters")).get("properties"))

@@ -16,7 +16,11 @@ from pydantic import BaseModel
 
 import shadowloop as sl
 from shadowloop.records.runs import AS_SHOWN, TEXT
-from shadowloop.sdk.candidate.recording import DeserializationError, revive, revive_error
+from shadowloop.sdk.candidate.recording import (
+    DeserializationError,
+    deserialize_error,
+    deserialize_result,
+)
 from shadowloop.sdk.tracing.snapshots import Snapshot, result_type
 
 Point = namedtuple("Point", "x y")
@@ -80,7 +84,7 @@ values = st.recursive(
 def test_any_data_comes_back_equal_and_of_the_same_types(value):
     snapshot = Snapshot()
     text = snapshot.text(value)
-    revived = revive(text, result_type(value, is_plain=snapshot.is_plain), None)
+    revived = deserialize_result(text, result_type(value, is_plain=snapshot.is_plain), None)
     assert (revived, types_of(revived)) == (value, types_of(value))
 
 
@@ -90,7 +94,9 @@ def test_the_span_holds_what_revival_needs(recording):
 
     values = recording.spans("execute_tool")[0].attributes
     assert (
-        revive(values["gen_ai.tool.call.result"], values["shadowloop.tool.result_type"], None)
+        deserialize_result(
+            values["gen_ai.tool.call.result"], values["shadowloop.tool.result_type"], None
+        )
         == order
     )
 
@@ -100,23 +106,23 @@ def test_without_noted_types_the_annotation_decides():
     def as_text() -> str: ...
 
     text = '{"price": "9.90"}'
-    assert revive(text, None, as_line) == Line(price=Decimal("9.90"))
-    assert revive(text, '{"type": "gone:Line"}', as_line) == Line(price=Decimal("9.90"))
-    assert revive(text, None, as_text) == revive(text, TEXT, None) == text
-    assert revive(text, None, None) == {"price": "9.90"}
-    assert revive("Error: no such line", TEXT, as_line) == "Error: no such line"
+    assert deserialize_result(text, None, as_line) == Line(price=Decimal("9.90"))
+    assert deserialize_result(text, '{"type": "gone:Line"}', as_line) == Line(price=Decimal("9.90"))
+    assert deserialize_result(text, None, as_text) == deserialize_result(text, TEXT, None) == text
+    assert deserialize_result(text, None, None) == {"price": "9.90"}
+    assert deserialize_result("Error: no such line", TEXT, as_line) == "Error: no such line"
     with pytest.raises(DeserializationError):
-        revive("{'price': Decimal('9.90')}", AS_SHOWN, as_line)
+        deserialize_result("{'price': Decimal('9.90')}", AS_SHOWN, as_line)
 
 
 def test_a_recording_cannot_make_the_candidate_call_anything_but_a_kind_of_data():
-    assert revive('"made"', '{"type": "io:FileIO"}', None) == "made"
+    assert deserialize_result('"made"', '{"type": "io:FileIO"}', None) == "made"
 
 
 @pytest.mark.parametrize("error", [Declined(51, "no funds"), KeyError("A1"), TimeoutError("slow")])
 def test_an_exception_comes_back_with_its_class_and_text(error):
     name = type(error).__name__
-    revived = revive_error(f"{name}: {error}", name, None)
+    revived = deserialize_error(f"{name}: {error}", name, None)
     assert isinstance(revived, type(error))
     assert (type(revived).__name__, str(revived)) == (name, str(error))
 
@@ -125,6 +131,6 @@ def test_an_exception_comes_back_with_its_class_and_text(error):
     "name", ["ExceptionGroup", "ValidationError", "UnicodeDecodeError", "SystemExit", ""]
 )
 def test_an_exception_that_cannot_be_made_again_still_fails_the_call(name):
-    revived = revive_error(f"{name}: no", name, None)
+    revived = deserialize_error(f"{name}: no", name, None)
     assert isinstance(revived, Exception)
     assert str(revived) == "no"
