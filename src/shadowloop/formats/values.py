@@ -140,3 +140,8 @@ def retry_after_s(headers: Mapping[str, str], now_s: float) -> float:
 _ENCODER = json.JSONEncoder(
     default=lambda value: dict(fields(value)), ensure_ascii=False, separators=(",", ":")
 )
+
+
+def valid_text(text: str) -> str:
+    """Replace lone surrogates, which protobuf and JSON encoders refuse."""
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from shadowloop.formats.values import valid_text
 from shadowloop.records.errors import InputError
 from shadowloop.records.faults import HARMLESS
 from shadowloop.records.messages import Reply, ToolRequest, ToolResult
@@ -41,7 +42,7 @@ from shadowloop.sdk.tracing.interceptor import (
 )
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
 from shadowloop.sdk.tracing.run import current_scope
-from shadowloop.sdk.tracing.snapshots import Snapshot, is_data, valid_text
+from shadowloop.sdk.tracing.snapshots import Snapshot, is_data
 from shadowloop.sdk.tracing.tools import (
     NO_STAND_IN,
     ToolDefinition,

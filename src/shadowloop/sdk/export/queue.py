@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from opentelemetry import context as otel
 from opentelemetry.sdk.trace import ReadableSpan
 
+from shadowloop.formats.values import valid_text
 from shadowloop.sdk.errors import guarded, warn_once
 from shadowloop.sdk.export.backlog import (
     Backlog,
@@ -25,7 +26,6 @@ from shadowloop.sdk.export.backlog import (
     Transport,
 )
 from shadowloop.sdk.export.redaction import plain_attributes
-from shadowloop.sdk.tracing.snapshots import valid_text
 
 RETIRED_RETRY_S = 10.0
 _SPAN_OVERHEAD_BYTES = 1_000

@@ -8,7 +8,7 @@ from opentelemetry import trace
 
 from shadowloop.formats import chat, genai, responses
 from shadowloop.formats.streaming import StreamedReply
-from shadowloop.formats.values import fields
+from shadowloop.formats.values import fields, valid_text
 from shadowloop.records import attributes
 from shadowloop.records.messages import PromptView, Reply, ToolRequest, Usage
 from shadowloop.records.runs import Status, Step
@@ -19,7 +19,7 @@ from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.refusals import MODEL
 from shadowloop.sdk.tracing.requests import ModelRequest
 from shadowloop.sdk.tracing.run import Scope, child_span
-from shadowloop.sdk.tracing.snapshots import prompt_json, valid_text
+from shadowloop.sdk.tracing.snapshots import prompt_json
 from shadowloop.sdk.tracing.spans import BaseSpan
 
 _NO_USAGE = Usage()

@@ -13,7 +13,7 @@ import orjson
 
 from shadowloop.formats import chat, genai, responses
 from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, HISTORY_PARAMETERS, parse_parameters
-from shadowloop.formats.values import fields, is_given, items, text
+from shadowloop.formats.values import fields, is_given, items, text, valid_text
 from shadowloop.records import attributes
 from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
 from shadowloop.sdk.tracing.snapshots import (
@@ -22,7 +22,6 @@ from shadowloop.sdk.tracing.snapshots import (
     parameters_of,
     positional_names,
     prompt_json,
-    valid_text,
 )
 
 _LINK_PARAMETERS = HISTORY_PARAMETERS | {attributes.NODE}

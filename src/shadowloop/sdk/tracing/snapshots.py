@@ -14,7 +14,7 @@ from uuid import UUID
 
 import orjson
 
-from shadowloop.formats.values import fields
+from shadowloop.formats.values import fields, valid_text
 from shadowloop.records.runs import JSON, TEXT
 
 MAX_TEXT = 1_000_000
@@ -168,11 +168,6 @@ def prompt_json(value: object) -> tuple[str, bool]:
             return repaired, False
     # Such a prompt will not be mirrored, so keep every message and the start of each.
     return Snapshot(MAX_PROMPT // 4, max_string_chars=10_000).json(value), True
-
-
-def valid_text(text: str) -> str:
-    """Replace lone surrogates, which protobuf and JSON encoders refuse."""
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def is_data(value: object) -> bool:

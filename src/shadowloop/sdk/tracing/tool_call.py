@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from opentelemetry import trace
 
+from shadowloop.formats.values import valid_text
 from shadowloop.records import attributes, runs
 from shadowloop.records.runs import TEXT, Status
 from shadowloop.rules.breakers.call_loops import LoopCall
@@ -15,12 +16,7 @@ from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
 from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.run import OpenRequest, Scope, child_span
-from shadowloop.sdk.tracing.snapshots import (
-    Snapshot,
-    result_type,
-    return_kind_of,
-    valid_text,
-)
+from shadowloop.sdk.tracing.snapshots import Snapshot, result_type, return_kind_of
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.tools import (
     ToolDefinition,
