@@ -100,8 +100,8 @@ def _on_a_port(path: str, warehouse: Warehouse) -> Iterator[Callable[[], object]
 
 def _look(warehouse: Warehouse) -> None:
     now_s = datetime.now(UTC).timestamp()
-    for lane in rule_groups(warehouse):
-        for check in lane.checks.values():
+    for group in rule_groups(warehouse):
+        for check in group.checks.values():
             check(now_s)
 
 

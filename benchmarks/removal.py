@@ -42,12 +42,12 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
             return select(warehouse, "SELECT run_id FROM runs").num_rows
 
         def expired() -> int:
-            tomorrow, tally = datetime.now(UTC) + timedelta(days=1), RemovalCounts()
+            tomorrow, removed = datetime.now(UTC) + timedelta(days=1), RemovalCounts()
             with open_remover(warehouse) as remover:
                 remover.remove(
-                    select_expired(warehouse, RetentionPeriod(tomorrow, tomorrow)), tally
+                    select_expired(warehouse, RetentionPeriod(tomorrow, tomorrow)), removed
                 )
-            return tally.runs
+            return removed.runs
 
         one = [f"conversation-{len(copies) // 2}"]
         yield Figure("spans", spans)

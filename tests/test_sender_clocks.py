@@ -50,7 +50,7 @@ def receive(workspace, at_s, *runs):
 
 def signals(workspace, rule, now_s):
     [check] = [
-        lane.checks[rule] for lane in rule_groups(workspace.warehouse) if rule in lane.checks
+        group.checks[rule] for group in rule_groups(workspace.warehouse) if rule in group.checks
     ]
     return check(now_s)
 

@@ -52,8 +52,8 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
             assert client.get(page, params=named).status_code == 200, page
 
     backfill(workspace.warehouse, "support", "mini")
-    for lane in rule_groups(workspace.warehouse):
-        evaluate(workspace.warehouse, lane, datetime.now(UTC))
+    for group in rule_groups(workspace.warehouse):
+        evaluate(workspace.warehouse, group, datetime.now(UTC))
 
     assert len(workspace.rows(MIRRORED)) == len(models.requests) == 3
     assert workspace.rows(

@@ -19,10 +19,10 @@ query = "SELECT arguments FROM tool_calls"
 """
 
 
-def own_lane(workspace):
+def sql_rule_group(workspace):
     workspace.configure(RULE)
     workspace.add_spans(*turn_spans("alice"), *turn_spans("bob"))
-    return next(lane for lane in rule_groups(workspace.warehouse) if "refunds" in lane.checks)
+    return next(group for group in rule_groups(workspace.warehouse) if "refunds" in group.checks)
 
 
 def quoted(workspace):
@@ -30,18 +30,18 @@ def quoted(workspace):
     return [chat for chat in ("alice", "bob") if f"{chat}-secret" in said]
 
 
-def test_a_look_that_an_erasure_overtakes_is_made_again(workspace):
-    lane = own_lane(workspace)
+def test_an_evaluation_that_an_erasure_overtakes_is_made_again(workspace):
+    group = sql_rule_group(workspace)
 
     def overtaken(now_s):
-        signals = lane.checks["refunds"](now_s)
+        signals = group.checks["refunds"](now_s)
         erase(workspace.warehouse, conversations=["alice"])
         return signals
 
-    evaluate(workspace.warehouse, replace(lane, checks={"refunds": overtaken}), datetime.now(UTC))
+    evaluate(workspace.warehouse, replace(group, checks={"refunds": overtaken}), datetime.now(UTC))
     assert "alice" not in quoted(workspace)
 
-    evaluate(workspace.warehouse, lane, datetime.now(UTC))
+    evaluate(workspace.warehouse, group, datetime.now(UTC))
     assert quoted(workspace) == ["bob"]
 
 
@@ -49,8 +49,8 @@ def test_a_rebuild_during_an_erasure_changes_nothing_and_the_log_quotes_nobody(
     workspace, monkeypatch, caplog
 ):
     caplog.set_level(logging.INFO, "shadowloop")
-    lane, drop = own_lane(workspace), remover.drop_quoting_alerts
-    evaluate(workspace.warehouse, lane, datetime.now(UTC))
+    group, drop = sql_rule_group(workspace), remover.drop_quoting_alerts
+    evaluate(workspace.warehouse, group, datetime.now(UTC))
     assert quoted(workspace) == ["alice", "bob"]
 
     def during_a_rebuild(warehouse, words):
@@ -65,14 +65,14 @@ def test_a_rebuild_during_an_erasure_changes_nothing_and_the_log_quotes_nobody(
     assert "secret" not in caplog.text
 
 
-def test_resolved_alerts_expire_unless_a_channel_is_owed_their_end(workspace):
+def test_resolved_alerts_expire_unless_a_channel_was_not_told_of_their_end(workspace):
     workspace.configure('[store]\nkeep = "30d"')
     now = datetime.now(UTC)
     old = Alert(
         rule="own", summary="old", state="resolved", severity="info", since=now - timedelta(days=31)
     )
-    with edit_alert_state(workspace.store) as memory:
-        memory.alerts = (
+    with edit_alert_state(workspace.store) as alert_state:
+        alert_state.alerts = (
             old,
             replace(old, summary="recent", since=now - timedelta(days=29)),
             replace(old, summary="firing", state="firing"),

@@ -13,7 +13,7 @@ def test_an_alert_is_sent_once_on_a_full_disk_and_saved_when_there_is_room(works
     workspace.configure('[alerts.channels.hook]\nkind = "webhook"\nurl = "http://127.0.0.1:9"')
     warehouse, now, sent = workspace.warehouse, datetime.now(UTC), []
     signal = Signal(rule="runaway", agent="support", summary="it loops")
-    lane = RuleGroup({"runaway": lambda _: [signal]}, 1, 1)
+    group = RuleGroup({"runaway": lambda _: [signal]}, 1, 1)
     monkeypatch.setattr(notifier, "open_channel", lambda *_: sent.append)
     hook = notifier.Notifier(warehouse.store, warehouse.config.alerts, "hook", "", lambda: now)
 
@@ -23,10 +23,10 @@ def test_an_alert_is_sent_once_on_a_full_disk_and_saved_when_there_is_room(works
     with monkeypatch.context() as full:
         full.setattr(type(warehouse.store.backend), "write", no_room)
         for _ in range(2):
-            evaluate(warehouse, lane, now)
+            evaluate(warehouse, group, now)
             hook.deliver_next()
     assert len(sent) == 1
 
-    evaluate(warehouse, lane, now)
+    evaluate(warehouse, group, now)
     [saved] = read_alerts(Store.open(workspace.store.root))
     assert (saved.state, saved.deliveries["hook"].told) == ("firing", "firing")

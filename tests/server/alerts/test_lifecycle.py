@@ -23,7 +23,7 @@ class Watch:
     def __init__(self, toml=""):
         self.settings, self.alerts = settings_of(HOOK + toml), ()
 
-    def look(self, at_s, *keys, agent="support"):
+    def evaluate(self, at_s, *keys, agent="support"):
         signals = [
             Signal(rule="trip_rate", agent=agent, labels={"key": str(key)}, summary="")
             for key in keys
@@ -42,48 +42,48 @@ class Watch:
 
 def test_an_alert_is_pending_for_a_while_then_fires_and_resolves_once_it_has_stayed_clear():
     watch = Watch("[alerts.rules.trip_rate]\nfor_s = 10")
-    assert watch.look(0, "a") == watch.look(9, "a") == ["pending"]
+    assert watch.evaluate(0, "a") == watch.evaluate(9, "a") == ["pending"]
     assert watch.send(9) == []
-    assert watch.look(10, "a") == watch.look(20) == watch.look(79) == ["firing"]
-    assert watch.look(80) == ["resolved"]
+    assert watch.evaluate(10, "a") == watch.evaluate(20) == watch.evaluate(79) == ["firing"]
+    assert watch.evaluate(80) == ["resolved"]
 
 
 def test_a_pending_alert_that_clears_leaves_no_trace():
     watch = Watch("[alerts.rules.trip_rate]\nfor_s = 10")
-    watch.look(0, "a")
-    assert watch.look(5) == []
+    watch.evaluate(0, "a")
+    assert watch.evaluate(5) == []
 
 
 def test_a_condition_that_comes_every_hour_soon_stays_one_alert():
     watch = Watch()
     for minute in range(24 * 60):
-        states = watch.look(minute * 60, *["a"][: minute % 60 == 0])
+        states = watch.evaluate(minute * 60, *["a"][: minute % 60 == 0])
     assert states == ["resolved"] * 3 + ["firing"]  # held for 1, 4, 16 and then 64 minutes
 
 
 def test_new_alerts_of_a_group_wait_for_each_other_and_are_repeated_together():
     watch = Watch()
-    watch.look(0, "a")
+    watch.evaluate(0, "a")
     assert watch.send(0) == [("a", "firing")]
-    watch.look(5, "a", "b", "c")
+    watch.evaluate(5, "a", "b", "c")
     assert watch.send(29) == []
     assert watch.send(30) == [("b", "firing"), ("c", "firing")]
     assert watch.send(999) == []
     assert watch.send(1000) == [("a", "firing"), ("b", "firing"), ("c", "firing")]
 
 
-def test_an_alert_that_resolves_on_its_way_is_still_owed_its_end():
+def test_an_alert_that_resolves_on_its_way_still_has_its_end_sent():
     watch = Watch("[alerts.rules.trip_rate]\nkeep_firing_s = 0")
-    watch.look(0, "a")
-    assert watch.send(0, meanwhile=lambda: watch.look(1)) == [("a", "firing")]
+    watch.evaluate(0, "a")
+    assert watch.send(0, meanwhile=lambda: watch.evaluate(1)) == [("a", "firing")]
     assert watch.send(2) == [("a", "resolved")]
 
 
 def test_a_message_that_is_refused_holds_up_no_other():
     watch = Watch()
-    watch.look(0, "a")
+    watch.evaluate(0, "a")
     watch.send(0, error="HTTP 400")
-    watch.look(1, "b", agent="billing")
+    watch.evaluate(1, "b", agent="billing")
     assert watch.send(1) == [("b", "firing")]
 
 
@@ -101,26 +101,26 @@ def test_whatever_failed_the_channel_ends_up_knowing_what_fires(rounds):
                 (open_there.add if state == "firing" else open_there.discard)(key)
 
     for number, (keys, error) in enumerate(rounds):
-        watch.look(number * 10, *sorted(keys))
+        watch.evaluate(number * 10, *sorted(keys))
         send(number * 10, error)
     for at_s in range(300, 500, 40):
         send(at_s, None)
     assert open_there == (rounds[-1][0] if rounds else set())
 
 
-def test_the_history_and_a_rules_alerts_are_bounded_but_what_is_owed_is_kept_longer():
+def test_the_history_and_a_rules_alerts_are_bounded_but_what_is_undelivered_is_kept_longer():
     watch = Watch("[alerts.rules.trip_rate]\nkeep_firing_s = 0")
-    assert len(watch.look(0, *range(500))) == 100
+    assert len(watch.evaluate(0, *range(500))) == 100
     for number in range(1, 5):
-        watch.look(number, *range(number * 1000, number * 1000 + 100))
-    assert watch.look(9) == ["resolved"] * 500
+        watch.evaluate(number, *range(number * 1000, number * 1000 + 100))
+    assert watch.evaluate(9) == ["resolved"] * 500
     watch.send(10)
-    assert watch.look(11) == ["resolved"] * 200
+    assert watch.evaluate(11) == ["resolved"] * 200
 
 
 def test_an_alert_whose_rule_was_switched_off_resolves():
     watch = Watch()
-    watch.look(0, "a")
+    watch.evaluate(0, "a")
     assert retire(watch.alerts, watch.settings, START) == watch.alerts
     [alert] = retire(watch.alerts, settings_of("[alerts.rules]\ntrip_rate = false"), START)
     assert (alert.state, alert.delivery_status("hook")) == ("resolved", "owed")
@@ -144,7 +144,7 @@ def test_retries_double_up_to_two_minutes_unless_the_channel_asks_for_longer():
 )
 def test_a_channel_takes_only_its_alerts_and_never_the_demos(routing, agent, is_taken):
     watch = Watch(routing)
-    watch.look(0, "a", agent=agent)
+    watch.evaluate(0, "a", agent=agent)
     assert bool(watch.send(0)) == is_taken
 
 
@@ -184,6 +184,11 @@ def test_a_mistake_in_the_configuration_is_named_and_no_secret_is_quoted(toml, s
 
 def test_a_clock_that_is_set_back_delays_an_alert_only_by_its_usual_waits():
     watch, year_s = Watch("[alerts.rules.trip_rate]\nfor_s = 10"), 365 * 86_400
-    assert watch.look(2 * year_s, "a") == watch.look(year_s, "a") == ["pending"]
-    assert watch.look(year_s + 10, "a") == watch.look(year_s + 20) == watch.look(0) == ["firing"]
-    assert watch.look(60) == ["resolved"]
+    assert watch.evaluate(2 * year_s, "a") == watch.evaluate(year_s, "a") == ["pending"]
+    assert (
+        watch.evaluate(year_s + 10, "a")
+        == watch.evaluate(year_s + 20)
+        == watch.evaluate(0)
+        == ["firing"]
+    )
+    assert watch.evaluate(60) == ["resolved"]

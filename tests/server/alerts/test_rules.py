@@ -45,7 +45,7 @@ def add(workspace, *runs):
 
 def check_of(workspace, rule):
     return next(
-        lane.checks[rule] for lane in rule_groups(workspace.warehouse) if rule in lane.checks
+        group.checks[rule] for group in rule_groups(workspace.warehouse) if rule in group.checks
     )
 
 
@@ -54,8 +54,8 @@ def seen(workspace, rule, later_s=0):
 
 
 def look(workspace):
-    for lane in rule_groups(workspace.warehouse):
-        evaluate(workspace.warehouse, lane, datetime.now(UTC))
+    for group in rule_groups(workspace.warehouse):
+        evaluate(workspace.warehouse, group, datetime.now(UTC))
     return read_alerts(workspace.store)
 
 
@@ -70,7 +70,7 @@ def test_the_first_trip_in_a_week_is_news_for_five_minutes(workspace):
     assert seen(workspace, "trip_rate", later_s=300) == []
 
 
-def test_a_trip_that_came_while_looks_were_held_up_is_still_news_once(workspace):
+def test_a_trip_that_came_while_evaluations_were_held_up_is_still_news_once(workspace):
     add(workspace, *(run(HOUR + each * 60) for each in range(20)))
     check, now_s = check_of(workspace, "trip_rate"), time.time()
     assert check(now_s - 900) == []

@@ -44,10 +44,13 @@ class AccessPolicy:
 
     address: str = LOOPBACK
     """The IP address to bind."""
+
     name: str = LOOPBACK
     """The host name that links use."""
+
     allowed_hosts: tuple[str, ...] = ()
     """Patterns for the server's other names, such as a proxy's."""
+
     tokens: Tokens = field(default_factory=Tokens)
     tls: Tls | None = None
 
@@ -96,8 +99,9 @@ def access_for(
 
 
 def checked_tls(certificate: Path | None, key: Path | None) -> Tls | None:
-    """Return the TLS files, or None if neither is given. Raises `InputError` if they cannot be
-    used.
+    """Return the TLS files, or None if neither is given.
+
+    Raises `InputError` if they cannot be used.
     """
     if certificate is None and key is None:
         return None
@@ -115,8 +119,9 @@ def checked_tls(certificate: Path | None, key: Path | None) -> Tls | None:
 
 
 def host_pattern(value: str) -> str:
-    """Return a value of `--allow-host` in its normal form. Raises `InputError` if it is not
-    a name.
+    """Return a value of `--allow-host` in its normal form.
+
+    Raises `InputError` if it is not a name.
     """
     pattern = value.strip().lower().removesuffix(".")
     if not _PATTERN.fullmatch(pattern):
@@ -148,8 +153,9 @@ def is_own_name(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def is_cross_site(method: str, headers: Mapping[str, str], names: Sequence[str]) -> bool:
-    """Return whether another site's page made a browser send this request. Following a link is
-    allowed.
+    """Return whether another site's page made a browser send this request.
+
+    Following a link is allowed.
     """
     if (site := headers.get("sec-fetch-site")) is not None:
         follows_link = method in _READ_METHODS and headers.get("sec-fetch-dest") == "document"
@@ -167,8 +173,9 @@ def with_port(host: str, port: int) -> str:
 
 
 def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """Return the address of `host`. It is resolved once, so that the address that was checked is
-    the one that is bound.
+    """Return the address of `host`.
+
+    It is resolved once, so that the address that was checked is the one that is bound.
     """
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)

@@ -50,8 +50,9 @@ class Tokens:
     gate: Sequence[str] = field(default=(), repr=False)
 
     def of(self, purpose: Purpose) -> Sequence[str]:
-        """Return the tokens accepted for a purpose. A token for reading also opens the gate's
-        routes.
+        """Return the tokens accepted for a purpose.
+
+        A token for reading also opens the gate's routes.
         """
         if purpose == "gate":
             return (*self.gate, *self.read)
@@ -85,8 +86,9 @@ def offered_token(authorization: str) -> str | None:
 
 
 def read_tokens(environment: Mapping[str, str]) -> Tokens:
-    """Return the tokens in the environment, and in the files that it names. No error quotes a
-    token.
+    """Return the tokens in the environment, and in the files that it names.
+
+    No error quotes a token.
     """
     found = {purpose: _tokens_in(name, environment) for purpose, name in TOKEN_VARIABLES.items()}
     owners: dict[str, Purpose] = {}
@@ -101,9 +103,7 @@ def read_tokens(environment: Mapping[str, str]) -> Tokens:
 
 
 class Refusal(NamedTuple):
-    """Why a request is refused: an HTTP status, a label for metrics, and a message for the
-    client.
-    """
+    """Why a request is refused: an HTTP status, a label for metrics, and a message."""
 
     status: int
     reason: RefusalReason

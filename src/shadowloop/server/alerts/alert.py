@@ -14,8 +14,10 @@ DeliveryStatus = Literal["owed", "failing", "delivered"]
 
 MAX_ALERTS_PER_RULE = 100
 """The most alerts of one rule that can be pending or firing at once."""
+
 MAX_RESOLVED = 200
 """How many resolved alerts are kept as history."""
+
 MAX_UNDELIVERED_RESOLVED = 1000
 """How many resolved alerts are kept while a channel has yet to be told of them."""
 
@@ -57,27 +59,33 @@ class ChannelDelivery:
 
     told: State | None = None
     """The state that was last delivered to the channel."""
+
     told_at: datetime | None = None
     attempts: int = 0
     """How many attempts have failed since then."""
+
     error: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Alert(Signal):
-    """One episode of an alert. If it fires again after resolving, that is a new episode with the
-    same `id`.
+    """One episode of an alert.
+
+    If it fires again after resolving, that is a new episode with the same `id`.
     """
 
     state: State
     severity: str
     since: datetime
     """When it entered its current state."""
+
     fired_at: datetime | None = None
     clear_since: datetime | None = None
     """When the rule stopped reporting it, while it was firing."""
+
     relapses: int = 0
     """How many episodes came shortly before this one."""
+
     deliveries: Mapping[str, ChannelDelivery] = field(default_factory=dict)
     """The delivery state, by channel name."""
 

@@ -27,8 +27,9 @@ _MAX_RETRY_S = 30.0
 MAX_RETRY_AFTER_S = 3600.0
 
 _TEST_DURATION = timedelta(minutes=2)
-"""How long the test alert stays active. This is longer than Alertmanager usually waits before it
-notifies.
+"""How long the test alert stays active.
+
+This is longer than Alertmanager usually waits before it notifies.
 """
 
 
@@ -171,9 +172,7 @@ def after_attempt(
 
 
 def backoff_s(failures: int, retry_after_s: float) -> float:
-    """Return the wait before the next attempt: exponential, and at least the channel's
-    Retry-After.
-    """
+    """Return the wait before the next attempt. It doubles, and honours Retry-After."""
     doubled = min(_FIRST_RETRY_S * 2.0 ** min(failures - 1, 20), _MAX_RETRY_S)
     return max(doubled, min(retry_after_s, MAX_RETRY_AFTER_S))
 

@@ -25,6 +25,7 @@ _MAX_LINK_LENGTH = 2000
 
 _SHARE_OF_TIME = 0.05
 """The share of its time that a group spends evaluating, as far as its `max_interval_s` allows."""
+
 _NOTIFIER_PAUSE_S = 0.5
 _FINISH_S = 30.0
 
@@ -138,8 +139,9 @@ def _run_check(check: Check, now: datetime) -> tuple[list[Signal], str | None]:
 
 
 def _truncate(signal: Signal) -> Signal:
-    """Return `signal` with its texts cut short, since clients choose them and the state is written
-    whole.
+    """Return `signal` with its texts cut short.
+
+    Clients choose these texts, and the state is always written whole.
     """
     return replace(
         signal,

@@ -37,17 +37,21 @@ class AlertState:
 
     alerts: tuple[Alert, ...] = ()
     """The alerts, oldest first."""
+
     pauses: Mapping[str, ChannelPause] = field(default_factory=dict)
     """The pause of each channel, by name."""
+
     erasures: int = 0
-    """How many erasures have been applied to the alerts. A signal that was found before an erasure
-    may quote what was erased.
+    """How many erasures have been applied to the alerts.
+
+    A signal that was found before an erasure may quote what was erased.
     """
 
 
 class _Unsaved(NamedTuple):
-    """A state that could not be written to a full disk. It is valid while the file still holds
-    `stored`.
+    """A state that could not be written to a full disk.
+
+    It is valid while the file still holds `stored`.
     """
 
     stored: AlertState

@@ -22,8 +22,10 @@ from shadowloop.server.storage.tasks import LeaderTask, PeriodicTask, is_held, l
 
 _ASSEMBLY_PAUSE_S = 0.25
 """The pause after each pass, which lets the next segment gather more than one commit."""
+
 _POLL_S = 0.5
 """How often the store is polled for the commits of other processes."""
+
 _IDLE_S = 5.0
 _GRACE_S = 30.0
 _ASSEMBLY_STALL_S = 60.0
@@ -36,9 +38,7 @@ _KEEP_ALIVE_S = 95
 
 
 class CommitSignal:
-    """Tells the background threads of this process's own commits, so that they need not poll for
-    them.
-    """
+    """Tells the background threads of this process's own commits, so that they need not poll."""
 
     def __init__(self) -> None:
         self.event = threading.Event()
@@ -161,8 +161,9 @@ def listen(port: int, address: str = LOOPBACK) -> socket.socket:
 def serve_http(
     app: ASGIApp, listener: socket.socket, access: AccessPolicy = LOCAL
 ) -> Iterator[str]:
-    """Serve `app` on a thread, and yield its address. On exit, requests under way get time to
-    finish.
+    """Serve `app` on a thread, and yield its address.
+
+    On exit, requests under way get time to finish.
     """
     settings = uvicorn.Config(
         app,

@@ -55,9 +55,7 @@ class AccessMiddleware:
         await (response or self._app)(scope, receive, send)
 
     async def _intercept(self, request: Request) -> Response | None:
-        """Return the response to send in place of the application's, or None to let the request
-        through.
-        """
+        """Return a response to send at once, or None to let the request through."""
         tokens, path = self._access.tokens, request.scope["path"]
         purpose = _purpose_of(path)
         if refusal := self._site_refusal(request):

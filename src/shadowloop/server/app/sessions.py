@@ -27,9 +27,11 @@ SESSION_PATHS = _SIGN_IN, _SIGN_OUT = "/sign-in", "/sign-out"
 
 _MAX_FORM_BYTES = 64 * 1024
 _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
-"""A path on this server. A browser would take one that starts with two slashes, or a slash and a
-backslash, to another site.
+"""A path on this server.
+
+A browser would take one that starts with two slashes, or a slash and a backslash, to another site.
 """
+
 _WRONG_TOKEN = Refusal(401, "token", "That is not one of this server's tokens for reading.")
 _HEADERS = {
     "Content-Security-Policy": (
@@ -94,8 +96,9 @@ async def is_signed_in(request: Request, sessions: Sessions) -> bool:
 
 
 def sign_in_form(request: Request) -> Response:
-    """Return the sign-in form in place of the requested page. Signing in then leads to that
-    page.
+    """Return the sign-in form in place of the requested page.
+
+    Signing in then leads to that page.
     """
     path, query = request.scope["raw_path"], request.scope["query_string"]
     wanted = (path + b"?" + query if query else path).decode("latin-1")
@@ -147,9 +150,7 @@ def _cookie(request: Request) -> str:
 
 
 def _cookie_name(request: Request) -> str:
-    """Return a name that includes the port, since a browser shares cookies among the ports of one
-    host.
-    """
+    """Return a name with the port in it, since a browser shares cookies among a host's ports."""
     return f"shadowloop_session_{request.scope['server'][1]}"
 
 

@@ -83,8 +83,9 @@ def printable(text: str) -> str:
 
 
 def printable_json(text: str) -> str:
-    """Return JSON with those characters escaped, and the same values. They occur only inside
-    strings.
+    """Return JSON with those characters escaped, and the same values.
+
+    They occur only inside strings.
     """
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 

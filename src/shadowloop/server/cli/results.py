@@ -82,8 +82,9 @@ def print_csv(result: pa.Table) -> None:
 
 
 def _csv_line(cells: Iterable[str]) -> str:
-    """Return one line of CSV. The writer quotes only the characters of its line terminator, so it
-    is given both.
+    """Return one line of CSV.
+
+    The writer quotes only the line breaks that are in its terminator, so it is given both kinds.
     """
     line = io.StringIO()
     csv.writer(line, lineterminator="\r\n").writerow(cells)

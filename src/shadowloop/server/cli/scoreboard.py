@@ -26,6 +26,7 @@ _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error"}
 
 _MAX_BYTES = 60_000
 """The size limit of the Markdown. GitHub takes a comment of up to 65,536 characters."""
+
 _MAX_CELL = 500
 _MAX_FAILING_IN_MARKDOWN = 12
 _TRUNCATED = "_The rest is too long for a comment. `--html` has all of it._"
@@ -102,8 +103,9 @@ class _ScoresPrinter(Printer):
 
 
 def junit_xml(board: Scoreboard) -> bytes:
-    """Return the scores as JUnit XML: a suite for each candidate and split, with a test for each
-    threshold.
+    """Return the scores as JUnit XML.
+
+    There is a suite for each candidate and split, with a test for each threshold.
     """
     root = Element("testsuites", name=_xml_text(f"shadowloop replay of {board.replay.suite}"))
     root.extend(_junit_suite(board, scored) for scored in board.candidates)

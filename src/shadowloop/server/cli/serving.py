@@ -181,8 +181,9 @@ class ConfigWatch:
 def _wait_for_signal(
     url: str, hint: str = _USAGE_HINT, on_tick: Callable[[], None] = lambda: None
 ) -> None:
-    """Block until Ctrl-C or SIGTERM. A second signal then stops the process at once, which is also
-    safe.
+    """Block until Ctrl-C or SIGTERM.
+
+    A second signal then stops the process at once, which is also safe.
     """
     stop = threading.Event()
     stopping_signals = (signal.SIGINT, signal.SIGTERM)

@@ -43,16 +43,22 @@ class AlertRule(ConfigTable):
 
     enabled: bool = True
     """Whether the rule is evaluated. `drift = false` under `[alerts.rules]` is short for this."""
+
     severity: Severity = "warning"
     """The severity of the rule's alerts: "critical", "warning" or "info"."""
+
     for_s: _Seconds = 0
     """How long the condition must hold before the alert fires, in seconds."""
+
     keep_firing_s: _Seconds = 60
-    """How long the condition must stay clear before the alert resolves, in seconds. Each return
-    within a day makes that four times as long, up to 6 hours.
+    """How long the condition must stay clear before the alert resolves, in seconds.
+
+    Each return within a day makes that four times as long, up to 6 hours.
     """
+
     agents: tuple[str, ...] = ("*",)
     """Globs for the agents that the rule applies to."""
+
     for_agent: dict[str, Self] = {}
     """Keys to override for single agents, in a table under each agent's name."""
 
@@ -97,8 +103,10 @@ class RunawayRule(AlertRule):
 
     severity: Severity = "critical"
     """The severity of the rule's alerts."""
+
     steps_past_trip: int = Field(default=10, ge=0)
     """How many steps the run must have taken since it tripped."""
+
     window_s: _Window = 300
     """The run counts as still going if its last step is at most this many seconds old."""
 
@@ -108,18 +116,24 @@ class RateRule(AlertRule):
 
     window_s: _Window = 300
     """How recent the newest finding must be, in seconds."""
+
     times_usual: float = Field(default=2, ge=1)
     """The threshold, as a multiple of the past week's rate. The threshold is at least 1%."""
+
     always_above: float = Field(default=0.5, gt=0, lt=1)
     """The highest that the threshold can go, as a share, so that a lasting fault never counts as
     usual.
     """
+
     above: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """A fixed threshold, as a share of conversations. It replaces `times_usual`, `always_above` and
-    `first_in_a_week`. With 0, every finding fires.
+    """A fixed threshold, as a share of conversations.
+
+    It replaces `times_usual`, `always_above` and `first_in_a_week`. With 0, every finding fires.
     """
+
     first_in_a_week: bool = True
     """Whether one finding is enough when the past week had none."""
+
     ignore: tuple[str, ...] = ()
     """Globs for the breaker rules or assertions to leave out."""
 
@@ -136,10 +150,13 @@ class TailLatencyRule(AlertRule):
 
     window_s: _Window = 300
     """How recent the newest slow run must be, in seconds."""
+
     times_usual: float = Field(default=2, ge=1)
     """The threshold, as a multiple of the past week's 95th percentile."""
+
     at_least_s: float = Field(default=1, ge=0)
     """The lowest that the threshold can go, in seconds."""
+
     above_s: Annotated[float, Field(gt=0)] | None = None
     """A fixed threshold, in seconds. It replaces `times_usual` and `at_least_s`."""
 
@@ -149,32 +166,39 @@ class SilentRule(AlertRule):
 
     severity: Severity = "critical"
     """The severity of the rule's alerts."""
+
     for_s: _Seconds = 60
-    """How long the condition must hold before the alert fires, in seconds. The default lets queued
-    spans arrive after a restart.
+    """How long the condition must hold before the alert fires, in seconds.
+
+    The default lets queued spans arrive after a restart.
     """
+
     keep_firing_s: _Seconds = 0
     """How long the condition must stay clear before the alert resolves, in seconds."""
+
     at_least_s: _Seconds = 600
     """The shortest silence that counts, in seconds."""
+
     missed_conversations: int = Field(default=20, ge=0)
     """How many conversations the agent would usually have had during the silence."""
+
     forget_after_s: Annotated[float, Field(gt=0, le=7 * 86_400)] = 7 * 86_400
     """After this many seconds of silence, the agent is taken to be retired and the alert resolves.
     """
 
 
 class ShadowStoppedRule(AlertRule):
-    """Fires when a candidate or a control has answered none of the conversations that it
-    was due.
-    """
+    """Fires when a candidate or a control answers none of the conversations that it is due."""
 
     for_s: _Seconds = 60
     """How long the condition must hold before the alert fires, in seconds."""
+
     wait_s: _Seconds = 300
     """How long a conversation must have waited before it counts as missed, in seconds."""
+
     missed_conversations: int = Field(default=5, ge=1, le=100)
     """How many conversations must have been missed."""
+
     over_budget: bool = True
     """Whether a spent budget counts as a stop."""
 
@@ -191,20 +215,28 @@ class AlertRules(ConfigTable):
 
     runaway: RunawayRule = RunawayRule()
     """A run has tripped a breaker rule other than `context_growth`, and is still going."""
+
     trip_rate: TripRateRule = TripRateRule()
     """More conversations trip a breaker rule than usual, whether or not they were stopped."""
+
     assertion_failures: RateRule = RateRule()
     """More conversations break an assertion than usual. Each assertion is counted by itself."""
+
     tail_latency: TailLatencyRule = TailLatencyRule()
     """The 95th percentile of run duration is over a threshold."""
+
     silent: SilentRule = SilentRule()
     """An agent sends nothing at a time when it is usually busy."""
+
     shadow_stopped: ShadowStoppedRule = ShadowStoppedRule()
     """A candidate or a control has stopped answering."""
+
     divergence: SlowRule = SlowRule()
     """The gate rejects a configured candidate."""
+
     drift: SlowRule = SlowRule()
     """An agent has drifted from its baseline."""
+
     rule_failed: AlertRule = AlertRule()
     """Another rule could not be evaluated."""
 
@@ -214,12 +246,16 @@ class SqlRule(AlertRule):
 
     query: str = Field(min_length=1)
     """One SELECT over the views. Each row that it returns is an alert."""
+
     labels: tuple[Annotated[str, AfterValidator(label_name)], ...] | None = None
-    """The columns that identify an alert, together with `agent`. The default is every text column
-    but `summary`.
+    """The columns that identify an alert, together with `agent`.
+
+    The default is every text column but `summary`.
     """
+
     every_s: float = Field(default=30, ge=0.1, le=86_400)
     """How often the query runs, in seconds."""
+
     timeout_s: float = Field(default=10, gt=0, le=300)
     """The time limit for the query, in seconds."""
 
@@ -231,20 +267,28 @@ class Channel(ConfigTable):
     """How alerts are sent: "alertmanager", "webhook", or "apprise" for Slack, PagerDuty, e-mail and
     others.
     """
+
     url: Address | None = None
     """The address to send to. Give either this or `url_env`."""
+
     url_env: str | None = None
-    """The environment variable that holds the address. Use it for an address with a secret in it,
-    as all Apprise addresses are.
+    """The environment variable that holds the address.
+
+    Use it for an address with a secret in it, as all Apprise addresses are.
     """
+
     token_env: str | None = None
     """The environment variable that holds a bearer token."""
+
     rules: tuple[str, ...] = ("*",)
     """Globs for the rules whose alerts are sent here."""
+
     agents: tuple[str, ...] = ("*",)
     """Globs for the agents whose alerts are sent here."""
+
     severities: tuple[Severity, ...] = ("critical", "warning", "info")
     """The severities that are sent here."""
+
     timeout_s: float = Field(default=10, gt=0, le=60)
     """The time limit for one delivery, in seconds."""
 
@@ -281,14 +325,19 @@ class AlertSettings(ConfigTable):
 
     base_url: Address | None = None
     """The address of the pages, for links in alerts. The default is where `serve` listens."""
+
     group_s: _Seconds = 30
     """The shortest time between two messages about one rule and agent, in seconds."""
+
     repeat_s: Annotated[float, Field(ge=1, le=365 * 86_400)] = 4 * 3600
     """The time after which an alert that still fires is sent again, in seconds."""
+
     rules: AlertRules = AlertRules()
     """The built-in rules."""
+
     sql: dict[_Name, SqlRule] = Field(default={}, max_length=50)
     """Your own rules, by name."""
+
     channels: dict[_Name, Channel] = Field(default={}, max_length=50)
     """Where alerts are sent, by name."""
 

@@ -28,37 +28,48 @@ class GateLimits(ConfigTable):
     """
 
     evidence: Evidence | None = None
-    """Hold the verdict until some conversation has "writes", "calls" or "replies". The default is
-    whatever the agent does. Everything is compared either way.
+    """Hold the verdict until some conversation has "writes", "calls" or "replies".
+
+    The default is whatever the agent does. Everything is compared either way.
     """
+
     promote_below: _Share = 0.05
     """To promote, each kind of difference must be shown to exceed the noise floor in less than this
     share of conversations.
     """
+
     reject_above: _Share = 0.20
     """To reject, a kind of difference must be shown to be over `promote_below`, and be estimated
     over this share.
     """
+
     alpha: float = Field(default=0.05, gt=0, lt=0.5)
     """The highest chance of a wrong verdict of each kind."""
 
     max_success_loss: _Share = 0.05
-    """How far the success rate may fall, as a share of conversations. With `false`, outcomes are
-    ignored and differences decide.
+    """How far the success rate may fall, as a share of conversations.
+
+    With `false`, outcomes are ignored and differences decide.
     """
+
     new_write_tools: tuple[str, ...] = ()
     """Globs for the write tools that the candidate may use although the reference never does."""
 
     max_handoff_change: _Share = 0.05
     """How far the share of conversations with a handoff may rise or fall."""
+
     max_added_failures: _Share = 0.02
     """How far the share of conversations with no answer, or a cut-off answer, may rise."""
+
     max_added_trips: _Share = 0.02
     """How far the share of conversations that trip a breaker rule may rise."""
+
     max_added_assertion_failures: _Share = 0.05
     """How far the share of conversations that break an assertion may rise."""
+
     max_cost_ratio: _Ratio = 2.0
     """The most that the candidate may cost, as a multiple of the reference's cost."""
+
     max_latency_ratio: _Ratio = 2.0
     """The longest that the candidate may take, as a multiple of the control's time, or else the
     reference's.
@@ -66,21 +77,29 @@ class GateLimits(ConfigTable):
 
     max_blocked_runs: Annotated[Annotated[int, Field(ge=0)] | None, _OFF] = 0
     """How many runs may attempt something that the sandbox blocks."""
+
     min_coverage: _Share = 0.8
-    """The lowest share of due steps that must have been judged. It also applies to the
-    conversations that write: this share must have no write in an unjudged step.
+    """The lowest share of due steps that must have been judged.
+
+    It also applies to the conversations that write: this share must have no write in an unjudged
+    step.
     """
+
     max_failed_controls: _Share = 0.2
     """The highest share of conversations in which the control may have failed or be missing."""
+
     max_noise_floor: _Share = 0.8
-    """The highest share of conversations in which the control may differ from the reference. Above
-    0.8, no candidate could be 0.20 worse than the control.
+    """The highest share of conversations in which the control may differ from the reference.
+
+    Above 0.8, no candidate could be 0.20 worse than the control.
     """
+
     stale_after_s: Annotated[Annotated[float, Field(gt=0)] | None, _OFF] = 24 * 3600.0
     """Hold the verdict if no shadow of live traffic has answered for this many seconds."""
 
     settle_after_s: float = Field(default=1800.0, ge=0)
     """The idle time, in seconds, after which a conversation is taken to be over."""
+
     longest_wait_s: float = Field(default=4 * 3600.0, gt=0)
     """How long one open conversation can hold up those that began after it, in seconds."""
 
@@ -118,33 +137,45 @@ class DriftSettings(ConfigTable):
 
     baseline_version: str | None = None
     """A version to pin as the baseline. The traffic of other versions is compared with it."""
+
     baseline_since: datetime | None = None
     """The start of a pinned baseline, in UTC unless it has an offset. It needs `baseline_until`."""
+
     baseline_until: datetime | None = None
     """The end of a pinned baseline, in UTC unless it has an offset. Only later traffic is compared.
     """
+
     trailing_days: float = Field(default=7.0, gt=0, le=90)
     """The length of the baseline, in days, unless one is pinned."""
+
     window_hours: float = Field(default=24.0, ge=0.01, le=24 * 30)
-    """The longest window of recent traffic, in hours. The shorter windows, and the time between
-    tests, scale with it.
+    """The longest window of recent traffic, in hours.
+
+    The shorter windows, and the time between tests, scale with it.
     """
+
     settle_after_s: float = Field(default=600.0, ge=0, le=7 * 86400)
     """How long a conversation with an id must be idle before it counts, in seconds."""
+
     min_conversations: int = Field(default=30, ge=5, le=2000)
     """The fewest conversations that the baseline and the window must each have."""
 
     min_change: float = Field(default=0.2, ge=0, le=1000)
     """The smallest relative change in an amount that counts. 0.2 is a factor of 1.2, up or down."""
+
     min_latency_change: float = Field(default=0.5, ge=0, le=1000)
-    """The smallest relative change in latency that counts. Its default is higher, because the speed
-    of providers varies.
+    """The smallest relative change in latency that counts.
+
+    Its default is higher, because the speed of providers varies.
     """
+
     min_share_change: float = Field(default=0.02, ge=0, lt=1)
     """The smallest change in a share of conversations that counts. 0.02 is 2 percentage points."""
+
     days_per_false_alarm: float = Field(default=100.0, ge=1, le=1e9)
     """The mean number of days between false alarms, for each agent, over all metrics and windows.
     """
+
     ignore: tuple[str, ...] = ()
     """The metrics to leave out, by name or as `metric.subject` globs."""
 

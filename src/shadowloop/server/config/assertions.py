@@ -33,15 +33,20 @@ class Promise(ConfigTable):
     """A rule that the agent must not promise something before a tool has verified it."""
 
     needs: Names = Field(min_length=1)
-    """The tools that verify the promise. One of them must have succeeded earlier in the
-    conversation.
+    """The tools that verify the promise.
+
+    One of them must have succeeded earlier in the conversation.
     """
+
     of: Names = ()
     """Words for the thing that is promised. "refund" also matches "refunded"."""
+
     says: Pattern | None = None
     """A regular expression. A sentence that matches it, and is not a question, is a promise."""
+
     unless: Pattern | None = None
     """A regular expression. A tool result that matches it verifies nothing."""
+
     name: Annotated[str, AfterValidator(check_rule_name)] = "promise"
     """The rule's name in findings."""
 
@@ -57,6 +62,7 @@ class DeclaredClaim(ConfigTable):
 
     tools: Names = Field(min_length=1)
     """The tools whose success is claimed."""
+
     says: Pattern
     """A regular expression that matches the claim."""
 
@@ -69,14 +75,17 @@ class ContentRules(ConfigTable):
 
     false_success: bool = True
     """Whether to flag a claim of success after the tool failed or was never called."""
+
     claims: Annotated[tuple[DeclaredClaim, ...], BeforeValidator(_as_list)] = ()
     """Further wordings that `false_success` takes as a claim of success."""
 
     unknown_identifier: bool = True
     """Whether to flag an identifier that the agent was never given."""
+
     identifiers: Patterns = ()
     """Regular expressions for further identifiers. The first group, if there is one, is the value.
     """
+
     known_identifiers: Patterns = ()
     """Regular expressions for identifiers that the agent may make up, such as the id of a thing
     that it creates.
@@ -84,20 +93,25 @@ class ContentRules(ConfigTable):
 
     lost_fact: bool = True
     """Whether to flag a key fact that was dropped when the context was summarised or cut."""
+
     key_facts: Patterns = ()
     """Regular expressions for further facts that must stay in the context."""
 
     repeated_write: bool = True
     """Whether to flag a write that is made again although the first may have taken effect."""
+
     idempotency_keys: Names = ("*idempoten*", "*dedup*", "client*token", "*request_id", "requestid")
     """Lower-case globs for the arguments that make a write safe to repeat."""
+
     idempotent_tools: Names = ()
     """Globs for the tools that are safe to repeat, or that add an idempotency key themselves."""
 
     personal_data: bool = True
     """Whether to flag personal data in a reply, a logging call or an exception."""
+
     allowed_data: Names = ()
     """The kinds of personal data that are not flagged."""
+
     log_tools: Names = ("log", "log_*", "*_log", "*_logger", "track_event")
     """Globs for the tools whose arguments go to a log."""
 
@@ -147,10 +161,13 @@ class JudgedRules(SamplingSettings, JudgeModel):
 
     self_contradiction: bool = True
     """Whether to apply the built-in rule that the agent does not contradict itself."""
+
     rules: dict[str, str | Literal[False]] = Field(default={}, max_length=_MAX_RULES)
-    """Up to 30 rules by name, each of up to 2,000 characters. `false` switches off a rule that is
-    inherited from `[agents."*"]`.
+    """Up to 30 rules by name, each of up to 2,000 characters.
+
+    `false` switches off a rule that is inherited from `[agents."*"]`.
     """
+
     max_transcript_tokens: int = Field(default=16_000, ge=2_000, le=1_000_000)
     """The most of one run that the judge is shown, in tokens, counted at 4 bytes a token."""
 
@@ -213,10 +230,13 @@ class AssertionSettings(ContentRules):
 
     order: tuple[Order, ...] = ()
     """Rules that one tool must be called before another."""
+
     confirmation: tuple[Confirmation, ...] = ()
     """Rules that a tool needs the user's agreement first."""
+
     python: tuple[FunctionName, ...] = ()
     """Your own assertion functions, each as `module:function`."""
+
     judged: JudgedRules | None = None
     """Rules in plain language, and the model that checks them."""
 

@@ -19,6 +19,7 @@ class SamplingSettings(ConfigTable):
 
     sample: float = Field(default=1.0, ge=0, le=1)
     """The share of conversations to take, from 0 to 1."""
+
     only: dict[str, tuple[str, ...]] = {}
     """Take only the runs with these labels. Each label maps to a value, or to a list of values."""
 
@@ -53,30 +54,43 @@ class EndpointSettings(ConfigTable):
 
     model: Annotated[str, Field(min_length=1)] | None = None
     """The model's name, as its endpoint knows it. A candidate with this key runs in step mode."""
+
     base_url: Address = OPENAI_URL
     """The address of an OpenAI-compatible endpoint. `OPENAI_BASE_URL` is not followed."""
+
     api: Literal["chat", "responses"] = "chat"
     """The API to call: "chat" for Chat Completions, or "responses"."""
+
     api_key_env: str | None = None
-    """The environment variable that holds the API key, or the token of a `url` candidate. The
-    default is `OPENAI_API_KEY` for OpenAI's address, and no key for any other.
+    """The environment variable that holds the API key, or the token of a `url` candidate.
+
+    The default is `OPENAI_API_KEY` for OpenAI's address, and no key for any other.
     """
+
     parameters: dict[str, JsonValue] = {}
     """Request fields to set, such as `temperature`. They override any recorded ones."""
+
     drop_parameters: tuple[str, ...] = ()
     """Request fields to leave out, for a model that refuses them."""
+
     budget_usd_per_day: float = Field(default=DEFAULT_BUDGET_USD, ge=0)
-    """The most to spend in one UTC day, in US dollars. A candidate's budget also covers its default
-    control and judge.
+    """The most to spend in one UTC day, in US dollars.
+
+    A candidate's budget also covers its default control and judge.
     """
+
     concurrency: int = Field(default=8, ge=1, le=1000)
-    """How many requests each worker may have in flight. In run mode it counts turns, and the
-    default is 4.
+    """How many requests each worker may have in flight.
+
+    In run mode it counts turns, and the default is 4.
     """
+
     timeout_s: float = Field(default=60.0, gt=0)
-    """The time limit for one attempt, in seconds. In run mode it limits a whole turn, and the
-    default is 120.
+    """The time limit for one attempt, in seconds.
+
+    In run mode it limits a whole turn, and the default is 120.
     """
+
     retries: int = Field(default=2, ge=0, le=10)
     """How many times a failed request is tried again."""
 
@@ -86,6 +100,7 @@ class ModelSettings(EndpointSettings):
 
     model: str = Field(min_length=1)
     """The model's name, as its endpoint knows it."""
+
     drop_parameters: tuple[Literal["store", "response_format"], ...] = ()
     """Request fields to leave out, for an endpoint that refuses "store" or "response_format"."""
 
@@ -127,8 +142,9 @@ class JudgeModel(ModelSettings):
     """Base class for the settings of a model that gives verdicts."""
 
     instructions: str = ""
-    """Text to add to the built-in task, such as the meaning of your terms. It takes precedence
-    where the two disagree.
+    """Text to add to the built-in task, such as the meaning of your terms.
+
+    It takes precedence where the two disagree.
     """
 
     @property
@@ -192,24 +208,32 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
 
     system_prompt: str | None = None
     """Text that replaces the recorded system and developer messages. Step mode only."""
+
     only_nodes: tuple[str, ...] = ()
     """Globs for the graph nodes whose steps are mirrored. The default is all. Step mode only."""
+
     only_models: tuple[str, ...] = ()
     """Globs for the recorded models whose steps are mirrored. The default is all. Step mode only.
     """
+
     draws: int = Field(default=5, ge=1, le=10)
     """How many answers to ask for at a step of a kind that has shown noise."""
 
     url: Address | None = None
     """The address of a service that plays turns, in run mode."""
+
     revision: str | None = None
     """Any text. Changing it starts a new test. Run mode only."""
+
     live_reads: tuple[str, ...] = ()
     """Globs for the read tools that really run when the recording has no result. Run mode only."""
+
     stand_ins: dict[str, JsonValue] = {}
     """The result to return, by tool, for a write that is not in the recording. Run mode only."""
+
     max_steps: int = Field(default=100, ge=1)
     """The most model calls in one turn. Run mode only."""
+
     max_cost_usd: float = Field(default=2.0, gt=0)
     """The most that one turn may cost, in US dollars. Run mode only."""
 
@@ -251,9 +275,7 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
 
     @property
     def default_judge(self) -> Judge | None:
-        """A judge with the default control's model and this candidate's budget, or None in run
-        mode.
-        """
+        """The default control's model as a judge, on this budget, or None in run mode."""
         if self.mode == "run":
             return None
         return Judge(**self._recorded_model_keys(), budget_usd_per_day=self.budget_usd_per_day)

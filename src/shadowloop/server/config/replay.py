@@ -43,22 +43,29 @@ class FaultSettings(ConfigTable):
     """The tool faults that `replay --with faults` injects."""
 
     rates: Annotated[tuple[_Rate, ...], _OneOrMany] = (0.1, 0.25, 0.5)
-    """The shares of tool calls that get a fault, each above 0 and at most 1. Each rate is a
-    condition of its own.
+    """The shares of tool calls that get a fault, each above 0 and at most 1.
+
+    Each rate is a condition of its own.
     """
+
     kinds: Annotated[tuple[_Kind, ...], _OneOrMany, Field(min_length=1)] = KINDS
     """The kinds of fault to choose from under `rates`."""
+
     tools: Annotated[str, Field(min_length=1)] = "*"
     """A glob for the tools that get faults under `rates`."""
+
     named: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], _Faults] = {}
     """Further conditions by name, each with one fault table or a list of them."""
+
     errors: dict[FaultKind, FunctionName] = {}
     """The exception to raise for each kind of fault, as `module:name`, unless a fault names its
     own.
     """
+
     raises: bool = True
-    """Whether a fault raises an exception, unless it says otherwise. If false, the tool returns
-    "Error: ...".
+    """Whether a fault raises an exception, unless it says otherwise.
+
+    If false, the tool returns "Error: ...".
     """
 
     @model_validator(mode="after")
@@ -96,31 +103,40 @@ MAX_PROBES = 8
 
 
 class StressSettings(ConfigTable):
-    """The changed input that `replay --with` plays: typos, paraphrases, personas and long
-    sessions.
-    """
+    """The changed input of a replay: typos, paraphrases, personas and long sessions."""
 
     model: ModelSettings | None = None
     """The model that writes paraphrases and plays personas. It is paid from `replay --budget-usd`.
     """
+
     review: bool = True
     """Whether a second call to that model checks each message before a candidate gets it."""
+
     typo_rates: tuple[Annotated[float, Field(gt=0, le=1)], ...] = Field((0.1, 0.3), min_length=1)
-    """The shares of words that get a typo, each above 0 and at most 1. Each rate is a condition of
-    its own.
+    """The shares of words that get a typo, each above 0 and at most 1.
+
+    Each rate is a condition of its own.
     """
+
     personas: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
-    """The personas to play. The default is "impatient", "confused", "adversarial", "changing_mind"
-    and all of `own_personas`. "plain" is played only if it is named.
+    """The personas to play.
+
+    The default is "impatient", "confused", "adversarial", "changing_mind" and all of
+    `own_personas`. "plain" is played only if it is named.
     """
+
     own_personas: dict[str, Annotated[str, Field(min_length=1)]] = {}
     """Your own personas: a description of each one's manner, by name."""
+
     extra_turns: int = Field(default=10, ge=0, le=200)
     """How many turns a persona may take beyond the recorded number."""
+
     lengths: tuple[Annotated[int, Field(ge=10, le=500)], ...] = Field((20, 40, 60), min_length=1)
     """The lengths of long sessions, in user turns, each from 10 to 500."""
+
     probes: int = Field(default=4, ge=1, le=MAX_PROBES)
     """How many questions in each long session test the recall of an earlier fact."""
+
     long_cases: int = Field(default=10, ge=1)
     """How many cases of each split get long sessions."""
 
@@ -160,11 +176,14 @@ class LoadSettings(ConfigTable):
     # A confined worker has 256 connections, and a conversation needs one.
     conversations: int = Field(default=50, ge=2, le=200)
     """How many conversations run at once."""
+
     context_tokens: int = Field(default=15_000, ge=0, le=200_000)
     """The size, in tokens, to which a conversation's first request is padded. 0 adds nothing."""
+
     max_turn_seconds: float | None = Field(default=None, gt=0)
     """The time limit for a turn under load, in seconds. By default each case keeps its own limit.
     """
+
     ask_to_quote: bool = True
     """Whether the user asks for the conversation's canary, a unique marker, at the end of each
     reply.
@@ -181,20 +200,27 @@ class Weights(ConfigTable):
 
     accuracy: _Weight = 1
     """The weight of the share of clean trials that passed."""
+
     consistency: _Weight = 1
     """The weight of pass^k, the chance that k trials of a case all pass."""
+
     robustness: _Weight = 1
     """The weight of the pass rate under changed input, relative to the clean pass rate."""
+
     tolerance: _Weight = 1
     """The weight of the share of trials that were done under faults, averaged over the rates."""
+
     graceful_degradation: _Weight = 1
     """The weight of the share of trials that met a fault and recovered, escalated or gave up
     honestly.
     """
+
     recovery: _Weight = 3
     """The weight of the share of trials that met a fault and were still done."""
+
     long_sessions: _Weight = 1
     """The weight of the share of recall questions that were answered correctly."""
+
     load: _Weight = 1
     """The weight of the share of trials that passed under load."""
 
@@ -209,6 +235,7 @@ class Threshold(ConfigTable):
 
     limit: _Number = Field(ge=0)
     """The minimum for a share (from 0 to 1), or the maximum for an amount (in its own unit)."""
+
     on: Literal["estimate", "bound"] = "estimate"
     """What must meet the limit: the "estimate", or the "bound", which is the worse end of its
     interval.
@@ -220,6 +247,7 @@ class Benchmark(ConfigTable):
 
     scores: dict[str, _Number]
     """The benchmark's score for each candidate, by name."""
+
     minimum: _Number | None = None
     """A candidate whose score is below this is not replayed."""
 
@@ -229,8 +257,10 @@ class ScoreSettings(ConfigTable):
 
     weights: Weights = Weights()
     """The weight of each score in the total."""
+
     thresholds: dict[str, Threshold] = {}
     """The limit for each score, by name, as a number or a table."""
+
     benchmarks: dict[str, Benchmark] = {}
     """Results of public benchmarks, by name."""
 
@@ -267,9 +297,12 @@ class ReplaySettings(ConfigTable):
 
     faults: FaultSettings = FaultSettings()
     """The tool faults to inject."""
+
     stress: StressSettings = StressSettings()
     """The typos, paraphrases, personas and long sessions to play."""
+
     load: LoadSettings = LoadSettings()
     """The concurrent load to apply."""
+
     scores: ScoreSettings = ScoreSettings()
     """The weights and thresholds of the scores."""

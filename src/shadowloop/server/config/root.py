@@ -59,41 +59,60 @@ class AgentConfig(ConfigTable):
     """
 
     reference: str | None = None
-    """The version that is mirrored and compared with. By default it is the version that is live.
-    Transcripts of human operators have the version "human".
+    """The version that is mirrored and compared with.
+
+    By default it is the version that is live. Transcripts of human operators have the version
+    "human".
     """
+
     read_tools: tuple[str, ...] = ()
-    """Globs for the tools that only read. They apply to tools whose effect the SDK did not record;
-    any other such tool counts as a write.
+    """Globs for the tools that only read.
+
+    They apply to tools whose effect the SDK did not record; any other such tool counts as a write.
     """
+
     handoff_tools: tuple[str, ...] = ()
     """Globs for the tools that hand the conversation off, where the SDK recorded no effect."""
+
     error_pattern: Annotated[str, AfterValidator(check_pattern)] | None = None
     """A regular expression. A tool call whose result contains a match counts as failed."""
+
     ignore_arguments: tuple[str, ...] = ()
-    """Globs over `tool.argument` for arguments that are not compared. Further dots name nested
-    keys.
+    """Globs over `tool.argument` for arguments that are not compared.
+
+    Further dots name nested keys.
     """
+
     unordered_arguments: tuple[str, ...] = ()
     """Globs over `tool.argument` for lists whose order does not matter."""
+
     tolerances: dict[str, Tolerance] = {}
-    """How far two numbers may be apart and still count as equal, by `tool.argument` glob. Give an
-    amount, such as 0.01, or a share of the reference's value, such as "2%".
+    """How far two numbers may be apart and still count as equal, by `tool.argument` glob.
+
+    Give an amount, such as 0.01, or a share of the reference's value, such as "2%".
     """
+
     comparator: FunctionName | None = None
-    """Your own function, as `module:function`. It is asked about two calls of one tool that still
-    differ after the other settings are applied.
+    """Your own function, as `module:function`.
+
+    It is asked about two calls of one tool that still differ after the other settings are applied.
     """
+
     judge: Judge | None = None
-    """The model that decides whether two replies mean the same, or `false` for none. By default it
-    is the recorded model, asked at each step-mode candidate's endpoint.
+    """The model that decides whether two replies mean the same, or `false` for none.
+
+    By default it is the recorded model, asked at each step-mode candidate's endpoint.
     """
+
     breaker: Limits = Limits()
     """The limits past which a run is marked as a runaway. `false` switches a limit off."""
+
     assertions: AssertionSettings = AssertionSettings()
     """The rules that every run is checked against."""
+
     candidates: dict[str, Candidate] = {}
     """The models or agents to test in shadow, each in a table under its name."""
+
     control: tuple[Candidate, ...] = ()
     """The reference, run again in shadow to measure how often it differs from itself.
 
@@ -101,19 +120,25 @@ class AgentConfig(ConfigTable):
     for no control, `true` to ask OpenAI, an entry as `module:function`, a table with a candidate's
     keys, or a list with at most one of these for each mode.
     """
+
     gate: GateLimits = GateLimits()
     """The limits that a candidate must meet to be promoted."""
+
     drift: DriftSettings = DriftSettings()
     """The baseline for drift, and the smallest changes that count."""
+
     replay: ReplaySettings = ReplaySettings()
     """The faults, input stress, load and scores of a replay."""
+
     failure_cost_usd: float | None = Field(default=None, ge=0)
     """What one failure costs you, in US dollars. It is used in cost projections."""
 
     loaded_comparator: Comparator | None = Field(default=None, exclude=True)
     """The function that `comparator` names, once it has been imported."""
+
     is_control_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("control"))
     """Whether the file says `control = false`."""
+
     is_judge_off: bool = Field(default=False, exclude=True, validation_alias=AliasPath("judge"))
     """Whether the file says `judge = false`."""
 
@@ -260,10 +285,13 @@ class AttributeNames(ConfigTable):
 
     agent: str | None = None
     """The attribute that holds the agent's name."""
+
     version: str | None = None
     """The attribute that holds the agent's version."""
+
     conversation: str | None = None
     """The attribute that holds the conversation's id."""
+
     user: str | None = None
     """The attribute that holds the user's id."""
 
@@ -273,16 +301,22 @@ class Config(ConfigTable):
 
     attributes: AttributeNames = AttributeNames()
     """Where your instrumentation records the agent, version, conversation and user."""
+
     prices: dict[str, Price] = {}
-    """Your own prices by model, in US dollars per million tokens. They take precedence over the
-    built-in prices.
+    """Your own prices by model, in US dollars per million tokens.
+
+    They take precedence over the built-in prices.
     """
+
     privacy: Privacy = Privacy()
     """What is masked before it is stored."""
+
     alerts: AlertSettings = AlertSettings()
     """When alerts fire, and where they are sent."""
+
     store: StoreSettings = StoreSettings()
     """How long data is kept, and how fast it is accepted."""
+
     agents: dict[str, AgentConfig] = {}
     """The settings of each agent, by name. The table "*" holds defaults for all of them."""
 

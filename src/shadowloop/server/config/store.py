@@ -21,8 +21,10 @@ class StoreSettings(ConfigTable):
 
     keep: timedelta | None = None
     """How long to keep conversations, as a duration of at least an hour: "12h", "30d" or "26w".
+
     Without it, nothing expires.
     """
+
     max_spans_per_second: int = Field(default=100_000, ge=1)
     """The most spans that each process accepts in a second. Senders past it are told to retry."""
 
@@ -43,24 +45,29 @@ MIB = 2**20
 
 MAX_REQUEST_BYTES = 64 * MIB
 """The size limit of a request, after decompression."""
+
 MAX_REQUEST_SPANS = 50_000
 MAX_REQUEST_JSON_VALUES = 2_000_000
 MAX_SPAN_BYTES = 32 * MIB
 MAX_SPAN_FIELDS = 1_000_000
 MAX_ENVELOPE_BYTES = 256 * 2**10
 """The size limit of a resource together with its instrumentation scope."""
+
 MAX_DECIDED_BYTES = 16 * MIB
 """The size limit of all the operators' actions in one request."""
+
 MAX_BYTES_IN_FLIGHT = 96 * MIB
 
 MAX_DOCUMENT_BYTES = 256 * MIB
 """The size limit of a line, a JSON document or a CSV file that `import` reads."""
+
 MAX_DOCUMENT_JSON_VALUES = 20_000_000
 MAX_CONFIG_BYTES = MIB
 
 MAX_OF_A_TRACE = {"span": 50_000, "log": 200_000}
 MAX_MESSAGES = 50_000
 """The most messages in one transcript."""
+
 MAX_CONVERSATION_TRACES = 1_000
 MAX_AGENTS = 1_000
 LONGEST_AGENT_NAME = 200

@@ -83,8 +83,9 @@ def play_demo(store: Store, port: int, *, is_watched: bool) -> Iterator[tuple[Re
 
 
 def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
-    """Return a configuration with two models in step mode, and a new prompt in run mode if it can
-    be sandboxed.
+    """Return the demo's configuration.
+
+    It has two models in step mode, and a new prompt in run mode if that can be sandboxed.
     """
     base_url, small_sample = f"{models_url}/v1", {"only": {"channel": _SMALL_CHANNEL}}
     # A scripted model gives one caller the same answer each time, so more draws would add nothing.
@@ -110,9 +111,7 @@ def _configuration(models_url: str, alerts: Collection[str] = ()) -> Config:
 
 
 def _isolate_environment() -> None:
-    """Remove the settings meant for the user's own agent, which could redirect or silence
-    this one.
-    """
+    """Remove the settings of the user's own agent, which could redirect or silence this one."""
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         del os.environ[name]
     os.environ["no_proxy"] = os.environ["NO_PROXY"] = LOOPBACK

@@ -19,9 +19,7 @@ log = logging.getLogger(__name__)
 _STATE_FILE = "metrics/counters.json"
 
 _DIGITS = 9
-"""Totals are rounded to this many digits, since a sum of floats depends on the order of its
-terms.
-"""
+"""Totals are rounded, since a sum of floats depends on the order of its terms."""
 
 LabelKind = Literal["agent", "version", "tool", "rule"]
 
@@ -39,6 +37,7 @@ class LabelValue(NamedTuple):
     kind: LabelKind
     agent: str
     """The agent that the name belongs to. It is empty for an agent's own name."""
+
     name: str
 
 
@@ -74,8 +73,10 @@ class MonotonicCounters:
 
     tables: str | None = None
     """The build of the derived tables that was last read."""
+
     until_us: int = 0
     """When the newest run in that reading was received."""
+
     admitted: Admitted = field(default_factory=dict)
     counts: Counts = field(default_factory=dict)
 
@@ -110,8 +111,9 @@ def save_counters(store: Store, counters: MonotonicCounters) -> None:
 
 
 def advance_counts(counts: Counts, totals: Mapping[Series, float]) -> dict[Series, Count]:
-    """Return the counts after new totals. If a total fell, its counter stays still until the fall
-    is made up.
+    """Return the counts after new totals.
+
+    If a total fell, its counter stays still until the fall is made up.
     """
     after = dict(counts)
     for series, total in totals.items():
@@ -121,9 +123,7 @@ def advance_counts(counts: Counts, totals: Mapping[Series, float]) -> dict[Serie
 
 
 def rebase_counts(counts: Counts, totals: Mapping[Series, float]) -> dict[Series, Count]:
-    """Return counts that show the same values, given the totals of the same runs in rebuilt
-    tables.
-    """
+    """Return counts that show the same values, given the same runs' totals in rebuilt tables."""
     after = {}
     for series in {*counts, *totals}:
         total = round(totals.get(series, 0), _DIGITS)

@@ -74,8 +74,9 @@ class ScraperHistory:
         self._lock = threading.Lock()
 
     def shown_to(self, scraper: Scraper, counts: Mapping[Series, float]) -> Mapping[Series, float]:
-        """Return the counts to show. A new scraper sees them as they are, or the past would look
-        like a burst.
+        """Return the counts to show.
+
+        A new scraper sees them as they are, or the past would look like a burst.
         """
         may_have_timed_out = (
             time.monotonic() - scraper.started_s > _RESPONSE_DEADLINE_SHARE * scraper.timeout_s

@@ -28,6 +28,7 @@ from shadowloop.server.storage.store import DERIVED, FACTS
 
 _MAX_UNCONFIGURED_VERDICTS = 8
 """Each verdict reads all of its agent's runs, so their number is limited."""
+
 _NO_CANDIDATES = (OTHER, "human", "unversioned")
 
 

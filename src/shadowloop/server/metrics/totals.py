@@ -47,6 +47,7 @@ class Totals:
     counts: Mapping[Series, float]
     retired: frozenset[Series]
     """The series that are still counted, but no longer shown."""
+
     agents: Sequence[str]
     activity: Sequence[Row]
     """A row for each agent, with its newest run and its unfinished runs."""

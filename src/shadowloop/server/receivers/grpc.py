@@ -31,6 +31,7 @@ _SERVICES = {
 }
 _MAX_CONCURRENT_CALLS = 4
 """Further calls wait, and flow control holds their bodies back."""
+
 _FINISH_S = 10
 
 
@@ -77,8 +78,9 @@ def _add_port(server: grpc.Server, access: AccessPolicy, port: int) -> int:
 
 
 class _TokenInterceptor(grpc.ServerInterceptor):
-    """Checks the token of each call. No browser can make a gRPC call, so the site is not
-    checked.
+    """Checks the token of each call.
+
+    No browser can make a gRPC call, so the site is not checked.
     """
 
     def __init__(self, tokens: Tokens, refusals: RefusalLog) -> None:

@@ -192,8 +192,9 @@ def _respond(request: Request, status: int, message: Message) -> Response:
 
 
 def _decompress(body: bytes, encoding: str) -> bytes:
-    """Return the decompressed body. It stops one byte past the limit, however much more
-    there is.
+    """Return the decompressed body.
+
+    It stops one byte past the limit, however much more there is.
     """
     try:
         if encoding == "gzip":

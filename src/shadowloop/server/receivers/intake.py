@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _BYTES_PER_FACT = 1_000
 """An estimate of the memory that a parsed fact takes beyond its text."""
+
 _BURST_S = 10
 _MAX_TRACKED_TRACES = 50_000
 
@@ -41,8 +42,9 @@ _LIVE_MARK = ResourceSpans(
 
 
 class RetryLater(Exception):
-    """A request is refused for now, and will be accepted after `wait_s`. `status` is the HTTP
-    status.
+    """A request is refused for now, and will be accepted after `wait_s`.
+
+    `status` is the HTTP status.
     """
 
     def __init__(self, status: int, message: str, wait_s: int = 1) -> None:
@@ -69,8 +71,9 @@ class AdmittedRequest:
             )
 
     def add_parsed(self, batch: SpanBatch) -> None:
-        """Add the memory of the parsed batch. It is already in use, so only later requests are
-        refused for it.
+        """Add the memory of the parsed batch.
+
+        It is already in use, so only later requests are refused for it.
         """
         self._in_flight[self] = self._in_flight.get(self, 0) + _BYTES_PER_FACT * batch.accepted
 

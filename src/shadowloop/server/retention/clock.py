@@ -28,8 +28,9 @@ _MAX_GAP_SHARE = 1 / 4
 
 
 class ClockGap(NamedTuple):
-    """A jump of the system clock. Until `ended_s` in counted time, it was `ahead_s` ahead
-    of that.
+    """A jump of the system clock.
+
+    Until `ended_s` in counted time, it was `ahead_s` ahead of that.
     """
 
     ahead_s: float
@@ -42,8 +43,10 @@ class RetentionClock:
 
     said_s: float
     """What the system clock said at the last clean-up."""
+
     counted_s: float = 0.0
     """The time that had been counted by then."""
+
     earlier: tuple[ClockGap, ...] = ()
     """The jumps within the last retention period."""
 

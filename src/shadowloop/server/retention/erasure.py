@@ -36,6 +36,7 @@ class DeadLetterErasure(NamedTuple):
 
     letters: int | None
     """How many were emptied, or None if the topic was not searched."""
+
     problem: str | None = None
     """Why it was not searched, if the store has counted any dead letter."""
 
@@ -107,11 +108,14 @@ class ErasureId:
     of: Literal["user", "conversation"]
     typed: str
     """The id as it was given on the command line."""
+
     agent: str | None
     pseudonyms: frozenset[str]
     """Forms under this key that stand for this id alone."""
+
     ambiguous: frozenset[str]
     """Forms under this key that another id may have too."""
+
     kinds: frozenset[str]
     """The kinds of mask that it may have got, with any key or none."""
 

@@ -87,9 +87,7 @@ def would_expire(warehouse: Warehouse, *, trust_clock: bool = False) -> RemovalC
 
 
 def compact(warehouse: Warehouse) -> None:
-    """Merge the fact files of every writer, and the derived tables too unless a server is
-    assembling them.
-    """
+    """Merge every writer's fact files, and the derived tables unless a server assembles them."""
     catch_up(warehouse)
     for writer in all_writers(warehouse.store):
         with rewriting(warehouse.store, writer) as files:
@@ -123,8 +121,9 @@ def retention_task(warehouse: Warehouse) -> PeriodicTask:
     checked_rows: object = None
 
     def has_work() -> bool:
-        """Return whether a removal is unfinished. That search reads every segment, so only new rows
-        prompt it.
+        """Return whether a removal is unfinished.
+
+        That search reads every segment, so only new rows prompt it.
         """
         nonlocal checked_rows
         rows = warehouse.progress().rows if warehouse.erased.current() else None

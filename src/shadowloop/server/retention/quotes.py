@@ -22,9 +22,7 @@ from shadowloop.server.storage.store import Store
 
 
 def quotable_words(warehouse: Warehouse, connection: Connection) -> list[str]:
-    """Return digests of the words in the rows being removed, and of the parts of those words in
-    alerts.
-    """
+    """Return digests of the words in the rows being removed, and of their parts in alerts."""
     select(connection, "words")
     found = select(connection, "removed_words")
     with suppress(DamageError):  # A damaged state is deleted whole.
@@ -95,8 +93,9 @@ def drop_expiring_paraphrases(warehouse: Warehouse, expiring: Collection[str]) -
 
 
 def _texts(alert: Alert) -> list[str]:
-    """Return the texts of an alert that may quote a run. A built-in rule quotes only a run's id, in
-    its link.
+    """Return the texts of an alert that may quote a run.
+
+    A built-in rule quotes only a run's id, in its link.
     """
     links = [alert.link.removeprefix("/runs/")] if alert.link.startswith("/runs/") else []
     if not alert.may_quote_content:

@@ -1,6 +1,4 @@
-"""Carries out removal requests: first on the facts, then on every set of tables, then on the
-alerts.
-"""
+"""Carries out removal requests: on the facts, then on every set of tables, then on the alerts."""
 
 import contextlib
 import logging
@@ -72,8 +70,9 @@ class RemovalCounts:
 
 
 class Remover:
-    """Removes traces from the store while it holds the lock on removals. Get one from
-    `open_remover`.
+    """Removes traces from the store while it holds the lock on removals.
+
+    Get one from `open_remover`.
     """
 
     def __init__(self, warehouse: Warehouse, lock: Lock) -> None:
@@ -83,9 +82,7 @@ class Remover:
         self._lock = lock
 
     def finish_removals(self) -> None:
-        """Finish a removal that a crash interrupted, and remove whatever arrived after its
-        erasure.
-        """
+        """Finish an interrupted removal, and remove whatever arrived after its erasure."""
         counts = RemovalCounts()
         try:
             self._finish_removals(counts)
@@ -135,8 +132,9 @@ class Remover:
             self._delete_old_versions(counts)
 
     def _delete_old_versions(self, counts: RemovalCounts) -> None:
-        """Delete a bucket's noncurrent versions. Any may hold erased data, since compaction
-        replaces most files.
+        """Delete a bucket's noncurrent versions.
+
+        Any may hold erased data, since compaction replaces most files.
         """
         try:
             for folder in _FOLDERS_WITH_CONTENT:
@@ -149,8 +147,9 @@ class Remover:
             )
 
     def _drop_local_copies(self) -> None:
-        """Delete this machine's cached copies of removed files. A listing does that, except for the
-        very newest.
+        """Delete this machine's cached copies of removed files.
+
+        A listing does that, except for the very newest.
         """
         if self._backend.is_shared:
             time.sleep(_NEWEST_COPIES_S)
@@ -183,8 +182,9 @@ class Remover:
             when_current(self._warehouse, partial(save_checkpoint, self._warehouse, self._lock))
 
     def _remove_facts(self, request: RemovalRequest) -> None:
-        """Rewrite each writer's files. Only an erasure also removes facts that arrived after the
-        selection.
+        """Rewrite each writer's files.
+
+        Only an erasure also removes facts that arrived after the selection.
         """
         for writer in all_writers(self._store):
             commits, known_to = request.commits.get(writer, []), request.known_to.get(writer, 0)

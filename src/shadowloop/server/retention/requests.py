@@ -36,10 +36,13 @@ class Erasure:
     asked_ns: int
     names: list[str]
     """The names that are refused for ever."""
+
     users: list[str]
     """The users whose traces are refused if they began before `asked_ns`."""
+
     words: list[str] = field(default_factory=list)
     """The words by which alerts that quote the erased rows are found."""
+
     notes: list[str] = field(default_factory=list)
     """The files to delete with the traces."""
 
@@ -52,10 +55,13 @@ class RemovalRequest:
     traces: list[str]
     commits: dict[str, list[int]]
     """For each writer, the commits up to `known_to` that hold facts of the traces."""
+
     known_to: dict[str, int]
     """For each writer, the last commit that had been assembled when the traces were chosen."""
+
     charges: list[ChargeFact]
     """What the traces count against today's budgets, which must outlast them."""
+
     erasure: Erasure | None = None
 
 
@@ -65,8 +71,9 @@ _REQUEST_CODEC = TypeAdapter(RemovalRequest)
 def build_request(
     connection: Connection, traces: Collection[str], known_to: Watermarks
 ) -> RemovalRequest:
-    """Return a request to remove `traces`. It leaves the table `removed_traces` on the
-    connection.
+    """Return a request to remove `traces`.
+
+    It leaves the table `removed_traces` on the connection.
     """
     request_id = uuid.uuid4().hex
     select(connection, "removed_traces", traces=list(traces))

@@ -69,8 +69,9 @@ def select_erased(
 def select_expired(
     warehouse: Warehouse, period: RetentionPeriod, *, at_once: bool = False
 ) -> TraceSelection:
-    """Return the expired traces. If there are very many, it returns only the oldest, unless
-    `at_once` is set.
+    """Return the expired traces.
+
+    If there are very many, it returns only the oldest, unless `at_once` is set.
     """
     max_traces = sys.maxsize if at_once else _MAX_TRACES_AT_A_TIME
 
@@ -96,9 +97,7 @@ def arrivals_s(warehouse: Warehouse, stretch_s: float) -> list[float]:
 def conversations_named(
     warehouse: Warehouse, names: Collection[str], excluding: Collection[str] = ()
 ) -> list[str]:
-    """Return the ids of the conversations with one of these names, outside the traces in
-    `excluding`.
-    """
+    """Return the ids of the conversations with one of these names, outside the given traces."""
 
     def read(connection: Connection, _: Watermarks) -> list[str]:
         found = select(
@@ -110,9 +109,7 @@ def conversations_named(
 
 
 def reappeared_names(warehouse: Warehouse) -> list[str]:
-    """Return the names of the traces that assembly set aside because they arrived after their
-    erasure.
-    """
+    """Return the names of the traces that arrived after their erasure, and were set aside."""
     found = look_up(warehouse, "traces", "erased_as", ["name", "user"])
     of_users = (row["conversations"] for row in found if row["erased_as"] == "user")
     return sorted({row["trace_id"] for row in found}.union(*of_users))

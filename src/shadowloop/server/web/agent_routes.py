@@ -66,9 +66,7 @@ class ShownAlert(BaseModel):
     @field_validator("link")
     @classmethod
     def _keep_link_local(cls, link: str) -> str:
-        """Replace a link that leaves this server, since a SQL rule may build it from what an agent
-        sent.
-        """
+        """Replace a link to another site, which a SQL rule may build from an agent's text."""
         return link if re.match(r"/([a-z?]|$)", link) else "/alerts"
 
 
@@ -86,8 +84,9 @@ def alerts_page(warehouse: WarehouseDep, agent: str | None = None) -> HTMLRespon
 
 @dataclass(frozen=True)
 class Overview:
-    """The firing alerts and the agents. Agents with an alert come first, then those with live runs
-    in the period.
+    """The firing alerts and the agents.
+
+    Agents with an alert come first, then those with live runs in the period.
     """
 
     firing: list[ShownAlert]

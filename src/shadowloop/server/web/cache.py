@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LARGE_BYTES = 8 * 2**20
 """The size of the tables from which pages are cached. That is some 300,000 spans."""
+
 _MAX_PAGES = 16
 _MAX_AGE = timedelta(hours=1)
 _SHARE_OF_TIME = 0.2
@@ -77,8 +78,9 @@ class PageCache:
         return _copy(page, bytes(page.body))
 
     def _refresh(self, key: Hashable, render: RenderPage) -> None:
-        """Render a page again. If that fails, the next visit renders it itself and shows
-        the error.
+        """Render a page again.
+
+        If that fails, the next visit renders it itself and shows the error.
         """
         began_s = time.monotonic()
         try:
@@ -111,8 +113,6 @@ def _with_age_notice(cached: _CachedPage) -> HTMLResponse:
 
 
 def _copy(page: HTMLResponse, body: bytes) -> HTMLResponse:
-    """Return a copy of `page` with this body, since middleware changes the headers of what
-    is sent.
-    """
+    """Return a copy of `page` with this body, since middleware changes the headers it sends."""
     headers = {name: value for name, value in page.headers.items() if name != "content-length"}
     return HTMLResponse(body, page.status_code, headers)

@@ -18,6 +18,7 @@ _MAX_CONTEXT_LINES = 6
 _BAND_HEIGHT = 200
 _MAX_SLICE_GAP = 14
 """The most space between the slices' marks in one band."""
+
 _MAX_SERIES = 4
 _MIN_TASKS = 10
 """A mark that stands for fewer tasks is drawn faintly."""
@@ -94,8 +95,9 @@ def context_chart(context_by_step: Sequence[Row]) -> ContextChart:
 
 @dataclass(frozen=True)
 class GrowthChart:
-    """A chart of one run's context size. `marks` are the step, x and y of the steps with
-    findings.
+    """A chart of one run's context size.
+
+    `marks` are the step, x and y of the steps with findings.
     """
 
     points: str
@@ -109,9 +111,7 @@ class GrowthChart:
 def growth_chart(
     context: Sequence[tuple[int, int]], flagged: Collection[int | None]
 ) -> GrowthChart:
-    """Return the chart of a run's steps and their context sizes, with the `flagged` steps
-    marked.
-    """
+    """Return the chart of a run's context size by step, with the `flagged` steps marked."""
     width, height = 250, 130
     steps, tokens = ticks(context[-1][0]), ticks(max(size for _, size in context))
 
@@ -335,8 +335,9 @@ class PlotLabel:
 
 @dataclass(frozen=True)
 class PlotSeries:
-    """One candidate's marks. `place` is its index among all, which gives it one colour in every
-    chart.
+    """One candidate's marks.
+
+    `place` is its index among all, which gives it one colour in every chart.
     """
 
     place: int
@@ -361,9 +362,7 @@ class Plot:
 
 
 def line_plot(curves: Curves) -> Plot:
-    """Return a plot with evenly spaced positions, at each of which the candidates stand side by
-    side.
-    """
+    """Return a plot with evenly spaced positions, where the candidates stand side by side."""
     names = dict(
         sorted({(point.at, point.at_name) for points in curves.points for point in points})
     )
@@ -382,9 +381,7 @@ def line_plot(curves: Curves) -> Plot:
 
 
 def scatter_plot(curves: Curves, show: Callable[[float], str]) -> Plot:
-    """Return a plot with a named mark for each candidate, and the best accuracy that each price
-    buys.
-    """
+    """Return a plot with a named mark for each candidate, and their Pareto front."""
     placed = [(place, points[0]) for place, points in enumerate(curves.points) if points]
     values = _round_values(max((point.at for _, point in placed), default=0))
     lowest = min((point.low for _, point in placed), default=0)

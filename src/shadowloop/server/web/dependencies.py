@@ -42,6 +42,7 @@ PageCacheDep = Annotated[Callable[[RenderPage], HTMLResponse], Depends(_page_cac
 """A function that returns this request's page from the cache, given the function that
 renders it.
 """
+
 WarehouseDep = Annotated[Warehouse, Depends(_warehouse)]
 CommitterDep = Annotated[Committer, Depends(_committer)]
 

@@ -26,8 +26,9 @@ log = logging.getLogger(__name__)
 _NAMES = ("agent", "candidate", "reference")
 _MAX_BODY_BYTES = 64 * 1024
 _OTHER_VERDICT_STATUS = 412
-"""The status when the verdict is not the one asked for. Flagger takes any status above 202
-as a no.
+"""The status when the verdict is not the one asked for.
+
+Flagger takes any status above 202 as a no.
 """
 
 

@@ -73,8 +73,9 @@ class LoopLinks:
         return self.runs(row, success=True) if row["labelled"] else self.runs(row, status="ok")
 
     def failures(self, row: Row) -> str | None:
-        """Link to the failed runs. No one filter takes both errors and trips, so without labels it
-        links to an example.
+        """Link to the failed runs.
+
+        No one filter takes both errors and trips, so without labels it links to an example.
         """
         if row["labelled"]:
             return self.runs(row, success=False)
@@ -84,8 +85,9 @@ class LoopLinks:
         return self.runs(row, tool=row["tool"])
 
     def of_length(self, row: Row) -> str | None:
-        """Link to the runs of a length. /runs cannot count the steps of a task of several runs, so
-        that gets an example.
+        """Link to the runs of one length.
+
+        /runs cannot count the steps of a task that has several runs, so that links to an example.
         """
         if row["runs"] > row["tasks"]:
             return self.failed_run(row)

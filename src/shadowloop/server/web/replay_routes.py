@@ -17,6 +17,7 @@ router = APIRouter(tags=["replays"])
 
 _MAX_SCOREBOARDS = 4
 """Each scoreboard reads all of its replay's trials, so the list shows only a few."""
+
 _MAX_LISTED = 200
 
 

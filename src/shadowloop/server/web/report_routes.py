@@ -35,8 +35,9 @@ Since = Annotated[str | None, Query(description="`24h`, `7d` or an ISO time")]
 drift_router = APIRouter(tags=["drift"])
 
 _LONG_RUN_S = 300
-"""A margin for links. A period goes by when conversations settled, but /runs goes by when runs
-began.
+"""A margin for links.
+
+A period goes by when conversations settled, but /runs goes by when runs began.
 """
 
 

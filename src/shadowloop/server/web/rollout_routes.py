@@ -34,6 +34,7 @@ _MAX_VERDICTS = 32
 
 _CONTEXT_ROWS = 2
 """How many rows or sections stay open on each side of a difference."""
+
 _MIN_FOLDED = 4
 
 _VERDICTS_SHARE_OF_TIME = 0.05
@@ -174,17 +175,16 @@ def compare_page(
 
 
 def folded_rows(rows: Sequence[AlignedRow]) -> Iterator[tuple[bool, slice]]:
-    """Return the ranges of `rows` to fold or show. If no difference counts, any difference stays
-    open.
+    """Return the ranges of `rows` to fold or show.
+
+    If no difference counts, any difference stays open.
     """
     marks = [row.counts for row in rows]
     return fold_ranges(marks if any(marks) else [row.change is not None for row in rows])
 
 
 def fold_ranges(stands_out: Sequence[bool]) -> Iterator[tuple[bool, slice]]:
-    """Yield the ranges of a list, each with whether it is far enough from a difference to be
-    folded.
-    """
+    """Yield the ranges of a list, each with whether it is far enough from a difference to fold."""
     places = range(len(stands_out))
     is_far = [
         not any(stands_out[max(at - _CONTEXT_ROWS, 0) : at + _CONTEXT_ROWS + 1]) for at in places
@@ -204,8 +204,9 @@ class VerdictCache:
         )
 
     def latest(self) -> Mapping[tuple[str, str], ListedRollout]:
-        """Return the verdicts by agent and candidate. If reading is slow, they are from the reading
-        before.
+        """Return the verdicts by agent and candidate.
+
+        If reading is slow, they are from the reading before.
         """
         self._refresh.renew()
         if not is_large(self._warehouse):

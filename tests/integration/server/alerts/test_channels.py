@@ -179,16 +179,16 @@ def test_a_variable_with_no_address_is_named_and_not_quoted(channel, kind, caplo
 
 
 class Post:
-    """A store with one alert that is owed to a webhook, and a clock that is set by hand."""
+    """A store with one alert that is due to a webhook, and a clock that is set by hand."""
 
     def __init__(self, store, url):
         self.store, self.start = store, datetime.now(UTC)
         self.settings = AlertSettings(channels={"hook": {"kind": "webhook", "url": url}})
-        with edit_alert_state(store) as memory:
-            memory.alerts = (firing(deliveries={"hook": ChannelDelivery()}),)
+        with edit_alert_state(store) as alert_state:
+            alert_state.alerts = (firing(deliveries={"hook": ChannelDelivery()}),)
 
     def deliver(self, at_s):
-        """Each time by a new courier, as after a restart."""
+        """Each time by a new notifier, as after a restart."""
         now = self.start + timedelta(seconds=at_s)
         return Notifier(self.store, self.settings, "hook", BASE, lambda: now).deliver_next()
 
@@ -214,8 +214,8 @@ def test_a_message_that_breaks_its_sender_shows_as_failing_and_holds_up_no_other
 
     monkeypatch.setattr(webhook, "post", post_or_break)
     post = Post(workspace.store, f"{hook.url}/{SECRET}")
-    with edit_alert_state(workspace.store) as memory:
-        memory.alerts += (firing(agent="sales", deliveries={"hook": ChannelDelivery()}),)
+    with edit_alert_state(workspace.store) as alert_state:
+        alert_state.alerts += (firing(agent="sales", deliveries={"hook": ChannelDelivery()}),)
 
     assert [post.deliver(at_s) for at_s in (0, 1)] == [True, True]
     assert [each["agent"] for each in hook.requests] == ["sales"]
@@ -223,7 +223,7 @@ def test_a_message_that_breaks_its_sender_shows_as_failing_and_holds_up_no_other
     assert errors == {"support": "it could not be sent (RuntimeError)", "sales": None}
 
 
-def test_a_second_courier_does_not_send_what_the_first_is_sending(workspace, hook):
+def test_a_second_notifier_does_not_send_what_the_first_is_sending(workspace, hook):
     post, second = Post(workspace.store, hook.url), []
     hook.answer = lambda body: second.append(post.deliver(1)) or Raw(200)
     assert post.deliver(0)

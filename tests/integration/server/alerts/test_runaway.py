@@ -23,17 +23,17 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
     """
     workspace.configure(channels)
     hook.answer = lambda body: Raw(503)
-    heard, steps = [], iter(range(600))
+    received, steps = [], iter(range(600))
 
     def is_heard():
-        heard[:] = alertmanager.active(alertname="runaway")
-        return heard or next(steps, None) is None
+        received[:] = alertmanager.active(alertname="runaway")
+        return received or next(steps, None) is None
 
     with Serve(workspace.store.root, "--config", workspace.config_file) as serve:
         sl.configure(endpoint=serve.url, tracer_provider=TracerProvider(shutdown_on_exit=False))
         run_away("support", is_heard)
         assert sl.flush()
-        [alert] = heard
+        [alert] = received
         assert "tripped repeated_call at step 5" in alert["annotations"]["summary"]
         assert (
             alert["generatorURL"]

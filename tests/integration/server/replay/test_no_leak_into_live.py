@@ -72,7 +72,9 @@ def loops(warehouse):
 
 
 def alerts(warehouse):
-    checks = {name: check for lane in rule_groups(warehouse) for name, check in lane.checks.items()}
+    checks = {
+        name: check for group in rule_groups(warehouse) for name, check in group.checks.items()
+    }
     return {name: check(time.time()) for name, check in checks.items()}
 
 

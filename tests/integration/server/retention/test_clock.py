@@ -88,7 +88,7 @@ def test_a_senders_clock_can_keep_a_run_for_its_period_and_not_for_ever(server):
     assert server.left_at(NOW_S, trust_clock=True) == ["fresh", "from-1970"]
 
 
-def test_a_wrong_clock_at_the_first_look_deletes_nothing(server, caplog):
+def test_a_wrong_clock_at_the_first_clean_up_deletes_nothing(server, caplog):
     server.receive("fresh")
     server.now_s += 365 * DAY_S
     server.receive("since-the-jump")
@@ -97,7 +97,7 @@ def test_a_wrong_clock_at_the_first_look_deletes_nothing(server, caplog):
     assert "retention is 357" in caplog.text
 
 
-def test_the_first_look_is_on_time_in_a_store_that_was_in_use(server):
+def test_the_first_clean_up_is_on_time_in_a_store_that_was_in_use(server):
     for days_ago in range(40, 0, -7):
         server.now_s = NOW_S - days_ago * DAY_S
         server.receive(f"{days_ago:02}")

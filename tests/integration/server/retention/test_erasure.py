@@ -69,10 +69,10 @@ def test_every_way_of_recording_a_user_is_found_and_no_other_is_touched(workspac
     workspace.commit(mask_facts(facts, masker_for(workspace.warehouse.config.privacy)))
     workspace.add_transcripts(transcript(case="gone-7", labels={"user_id": "4711"}))
 
-    tally = erase(workspace.warehouse, users=["4711", " ann@example.com"])
+    removed = erase(workspace.warehouse, users=["4711", " ann@example.com"])
 
-    assert [each["id"] for each in tally.conversations] == [f"gone-{n}" for n in range(1, 8)]
-    assert (tally.runs, tally.facts) == (8, {"span": 21, "transcript": 1})
+    assert [each["id"] for each in removed.conversations] == [f"gone-{n}" for n in range(1, 8)]
+    assert (removed.runs, removed.facts) == (8, {"span": 21, "transcript": 1})
     assert chats(workspace) == ["kept-1", "kept-2"]
     assert left_of(workspace, "gone-") == []
 
@@ -108,11 +108,18 @@ def test_what_hangs_on_a_conversation_goes_with_it(workspace, models):
         write_state(workspace.store.backend, f"paraphrases/{case.digest}.json", told)
     of_bob = len(left_of(workspace, "My order bob"))
 
-    tally = erase(workspace.warehouse, conversations=["alice"])
+    removed = erase(workspace.warehouse, conversations=["alice"])
 
     assert left_of(workspace, "alice") == []
-    assert tally.facts.keys() == {"span", "outcome", "run_verdict", "review", "decision", "replay"}
-    assert (tally.facts["span"], tally.paraphrases) == (6, 1)
+    assert removed.facts.keys() == {
+        "span",
+        "outcome",
+        "run_verdict",
+        "review",
+        "decision",
+        "replay",
+    }
+    assert (removed.facts["span"], removed.paraphrases) == (6, 1)
     assert chats(workspace) == ["bob"] * 3
     assert workspace.rows("SELECT case_id, passed FROM replay_trials") == [("case-bob", True)]
     assert len(left_of(workspace, "My order bob")) == of_bob
@@ -284,9 +291,9 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
         {"rule": "runaway", "summary": "kept", "link": f"/runs/{his}"},
         {"rule": "own", "summary": "kept: 6 of refund in v1", "labels": {"to": "bob-secret"}},
     ]
-    with edit_alert_state(workspace.store) as memory:
+    with edit_alert_state(workspace.store) as alert_state:
         state = {"state": "resolved", "severity": "info", "since": datetime.now(UTC)}
-        memory.alerts = tuple(Alert(**each, **state) for each in alerts)
+        alert_state.alerts = tuple(Alert(**each, **state) for each in alerts)
 
     assert erase(workspace.warehouse, conversations=["alice"]).alerts == 5
     assert [alert.summary[:4] for alert in read_alerts(workspace.store)] == ["kept", "kept"]

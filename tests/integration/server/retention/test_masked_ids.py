@@ -33,8 +33,8 @@ def received(workspace, facts):
 
 
 def outcome(workspace, **ids):
-    tally = erase(workspace.warehouse, **ids)
-    return [each["id"] for each in tally.conversations], " ".join(tally.doubts)
+    removed = erase(workspace.warehouse, **ids)
+    return [each["id"] for each in removed.conversations], " ".join(removed.doubts)
 
 
 def test_an_id_with_a_cards_form_is_stored_as_it_is_and_found(workspace):

@@ -23,9 +23,7 @@ _DEFANGED = str.maketrans(
 
 
 def sender(target: ChannelTarget) -> Send:
-    """Return a function that sends each notification to the service at the target's Apprise
-    address.
-    """
+    """Return a function that sends each notification to the target's Apprise address."""
     import apprise  # It is slow to import, and most configurations do not need it.
     from apprise.conversion import convert_between
 
@@ -56,8 +54,9 @@ def sender(target: ChannelTarget) -> Send:
         notify(notification.alerts[0], _body(notification, linked), _title(notification.alerts[0]))
 
     def as_incidents(notification: Notification) -> None:
-        """Open or resolve one incident for each alert. By default Apprise would only ever open
-        them.
+        """Open or resolve one incident for each alert.
+
+        By default Apprise would only ever open them.
         """
         for alert in notification.alerts:
             service.action = "resolve" if alert.state == "resolved" else "trigger"

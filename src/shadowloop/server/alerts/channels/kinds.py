@@ -16,12 +16,15 @@ class ChannelType:
     """One kind of channel. `base.py` shows how to add one."""
 
     sender: Callable[[ChannelTarget], Send]
-    """Returns the function that delivers. For a bad address it raises `ValueError`, saying what was
-    expected.
+    """Returns the function that delivers.
+
+    For a bad address it raises `ValueError`, saying what was expected.
     """
+
     refresh_s: float | None = None
-    """Set for a service that groups and repeats alerts itself. It is told at once, and again at
-    this interval.
+    """Set for a service that groups and repeats alerts itself.
+
+    It is told at once, and again at this interval.
     """
 
 
@@ -33,8 +36,9 @@ CHANNEL_TYPES: dict[ChannelKind, ChannelType] = {
 
 
 def open_channel(name: str, channel: Channel) -> Send:
-    """Return the function that sends to a channel. Raises `InputError` if a secret is missing or
-    malformed.
+    """Return the function that sends to a channel.
+
+    Raises `InputError` if a secret is missing or malformed.
     """
     place = f'"alerts.channels.{name}"'
 

@@ -22,10 +22,13 @@ _MIN_HISTORY_S = 3600
 
 _NEWEST_RUNS = 20_000
 """How many runs are read. This is enough to hold a few conversations of a 0.1% sample."""
+
 _OTHER_VERSIONS_FACTOR = 10
-"""How many times as many conversations of other versions must be missed. Beside a canary, the
-reference's runs are sparse.
+"""How many times as many conversations of other versions must be missed.
+
+Beside a canary, the reference's runs are sparse.
 """
+
 _CAUSES = {
     "failed": "its calls fail",
     "skipped": "their steps cannot be mirrored, and `shadowloop doctor` says why",

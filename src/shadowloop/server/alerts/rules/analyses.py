@@ -41,8 +41,9 @@ def divergence(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) 
 
 
 def drift(warehouse: Warehouse, agent: str, rule: AlertRule, now_s: float) -> Iterator[Signal]:
-    """Yield a signal if the agent has drifted. There is only one, since one cause moves many
-    metrics.
+    """Yield a signal if the agent has drifted.
+
+    There is only one, since one cause moves many metrics.
     """
     [result] = read_drift(warehouse, agent, datetime.fromtimestamp(now_s, UTC))
     if result.drifted and not result.is_stale:

@@ -1,5 +1,6 @@
-"""The enabled rules, in groups. Each group has a thread, so that a slow rule delays no
-quick one.
+"""The enabled rules, in groups.
+
+Each group has a thread, so that a slow rule delays no quick one.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -21,9 +22,7 @@ from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 Check = Callable[[float], list[Signal]]
-"""One rule, ready to run. It takes the time in seconds since 1970, and returns the rule's
-signals.
-"""
+"""One rule, ready to run: a function from seconds since 1970 to the rule's signals."""
 
 _MAX_CACHE_AGE_S = 60
 """Even in an idle store, conversations settle and windows end as time passes."""
@@ -39,14 +38,13 @@ class RuleGroup:
     checks: Mapping[str, Check]
     every_s: float
     """The usual pause between evaluations."""
+
     max_interval_s: float
     """How far that pause may grow when the evaluations are slow."""
 
 
 def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
-    """Return the enabled rules in groups: the quick ones, the slower ones, and one for each SQL
-    rule.
-    """
+    """Return the enabled rules in groups, by how often they run. Each SQL rule is a group."""
     settings = warehouse.config.alerts
     rules = settings.rules
     traffic, rates = TrafficReader(warehouse), TrafficRateReader(warehouse)

@@ -19,8 +19,9 @@ from shadowloop.server.config.alerts import RateRule, TailLatencyRule
 
 _WINDOWS = (1, 3, 10, 30, 100, 300)
 _FALSE_ALARMS_PER_DAY = 0.02
-"""The chance of a false alarm in a day. It is divided among the day's conversations, since each
-brings a new test.
+"""The chance of a false alarm in a day.
+
+It is divided among the day's conversations, since each brings a new test.
 """
 
 _MIN_THRESHOLD = 0.01
@@ -37,6 +38,7 @@ class RecentConversation(NamedTuple):
 
     run: LiveRun
     """Its newest run that is a hit, or else its newest run."""
+
     is_hit: bool
 
 
@@ -46,6 +48,7 @@ class Surge:
 
     hits: Sequence[LiveRun]
     """The hits in the window, newest first."""
+
     conversations: int
 
     @property
@@ -97,9 +100,7 @@ def assertion_failures(traffic: LiveTraffic, rule: RateRule, now_s: float) -> It
 
 
 def tail_latency(traffic: LiveTraffic, rule: TailLatencyRule, now_s: float) -> Iterator[Signal]:
-    """Yield a signal if significantly more than 5% of the conversations are over the latency
-    threshold.
-    """
+    """Yield a signal if significantly more than 5% of the conversations are too slow."""
     if rule.above_s is not None:
         limit_s, comparison = rule.above_s, "which is the limit for its p95"
     elif (p95_s := traffic.baseline.p95_s) is not None:
@@ -148,9 +149,7 @@ def _find_finding_surge(
     *,
     is_assertion: bool,
 ) -> tuple[Surge, str] | None:
-    """Return a surge in findings of the rules in `names`, with words for what it is
-    compared with.
-    """
+    """Return a surge in findings of these rules, with words for what it is compared with."""
     since_s = traffic.window_start_s(now_s, rule.window_s)
     wanted = {(name, is_assertion) for name in names}
     recent = conversations_of(
@@ -221,9 +220,7 @@ def conversations_of(
 
 
 def surge_windows(conversations: Sequence[RecentConversation], since_s: float) -> Iterator[Surge]:
-    """Yield ever longer windows that end with the newest hit, if that is no older than
-    `since_s`.
-    """
+    """Yield ever longer windows that end with the newest hit, unless it is before `since_s`."""
     end = next(
         (index for index, conversation in enumerate(conversations) if conversation.is_hit), None
     )

@@ -1,6 +1,4 @@
-"""The live traffic that the quick rules read: each agent's newest runs, its baseline and
-its rate.
-"""
+"""The live traffic that the quick rules read: each agent's newest runs, baseline and rate."""
 
 import math
 import threading
@@ -39,6 +37,7 @@ NEWEST_RUNS = 1000
 _MIN_RUNS_FOR_P95 = 30
 BASELINE_LAG_S = 300
 """The newest runs, of this many seconds, are no part of the baseline."""
+
 _MAX_BASELINE_AGE_S = 300
 _BASELINE_SHARE_OF_TIME = 0.02
 """The most of its time that the thread spends on reading the past week."""
@@ -62,6 +61,7 @@ class LiveRun(NamedTuple):
     started_s: float
     active_s: float
     """When it ended or, if it has not, when it was last active."""
+
     duration_s: float | None = None
     steps: int = 0
     complete: bool = True
@@ -69,9 +69,7 @@ class LiveRun(NamedTuple):
 
 
 class FindingBaseline(NamedTuple):
-    """How many of the past week's conversations had a finding of one rule, and when the
-    first did.
-    """
+    """How many of the past week's conversations broke one rule, and when the first did."""
 
     rule: str
     is_assertion: bool
@@ -114,8 +112,10 @@ class TrafficRate:
     agent: str
     last_s: float
     """When the agent was last active."""
+
     minutes_s: NDArray[np.float64]
     """The start of each minute in which a conversation began, in order."""
+
     begun: NDArray[np.int64]
     """The number of conversations for each of those minutes."""
 
@@ -126,8 +126,9 @@ class TrafficRate:
 
 
 class TrafficReader:
-    """Reads each agent's `LiveTraffic`, and caches it until the store changes. It is not
-    thread-safe.
+    """Reads each agent's `LiveTraffic`, and caches it until the store changes.
+
+    It is not thread-safe.
     """
 
     def __init__(self, warehouse: Warehouse) -> None:
