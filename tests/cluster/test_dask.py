@@ -208,7 +208,7 @@ def tangled_facts():
 def test_conversations_are_whole_though_every_guess_is_wrong(
     cluster, workspace, monkeypatch, seed, size, cache_bytes
 ):
-    monkeypatch.setattr(worker, "_LARGEST_SHARE_BYTES", 1)
+    monkeypatch.setattr(worker, "_MAX_SHARE_BYTES", 1)
     monkeypatch.setattr(assembler, "_CACHE_BYTES", cache_bytes)
     facts = [fact._replace(group=fact.trace_id) for fact in tangled_facts()]
     random.Random(seed).shuffle(facts)
@@ -274,7 +274,7 @@ def test_without_the_scheduler_it_goes_on_here_and_then_returns(
 ):
     early, middle, late = (tangled_facts()[start::3] for start in range(3))
     workspace.commit(early)
-    monkeypatch.setattr(executor, "_REST_S", 5.0)
+    monkeypatch.setattr(executor, "_RETRY_S", 5.0)
     with Relay(int(cluster.address.rpartition(":")[2])) as relay:
         warehouse = on(f"tcp://{relay.address}", workspace)
         rebuild_while(lambda _: relay.cut(), warehouse, workspace)
@@ -363,7 +363,7 @@ def test_a_missing_extra_is_named(workspace, monkeypatch):
     st.integers(1, 4),
 )
 def test_dealing_parts_no_traces_that_share_a_key(keys, threads):
-    dealt = worker.deal(list(worker.linked(keys)), lambda traces: 2**30, threads)
+    dealt = worker.partition(list(worker.connected_traces(keys)), lambda traces: 2**30, threads)
     shares = [[trace for traces in share for trace in traces] for share in dealt]
 
     assert sorted(trace for share in shares for trace in share) == sorted(keys)

@@ -9,9 +9,9 @@ from tests.support import otlp
 class CountingReader(SpanReader):
     reads = 0
 
-    def observe(self, span, received_ns):
+    def normalize(self, span, received_ns):
         self.reads += 1
-        return super().observe(span, received_ns)
+        return super().normalize(span, received_ns)
 
 
 def test_a_span_is_read_again_once_for_all_its_logs():

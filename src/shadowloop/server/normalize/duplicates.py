@@ -1,4 +1,8 @@
-"""Merging the spans that several instrumentations recorded for one call."""
+"""Merging the spans that several instrumentations recorded for one call.
+
+Within a trace, such spans are either nested or side by side, and `merge_duplicates` makes one of
+them. Across traces, `fingerprint_calls` lets the pipeline match them.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,63 +12,102 @@ from shadowloop.records.base import derive_id
 from shadowloop.server.normalize.dialects.openinference import LANGCHAIN
 from shadowloop.server.normalize.spans import ModelSpan, NormalizedSpan, SideCallSpan, ToolSpan
 
-_SIDE_BY_SIDE = 16  # how many model calls back a twin is looked for
-# The others go in pairs, each of which is taken from one span.
-_FILLED = set(ModelSpan._fields) - {"usage", "cost_usd", "context", "prompt"}
+_MAX_LOOK_BACK = 16  # How many earlier model calls may be a duplicate.
+# Usage goes with its cost, and context with its prompt, so each pair is taken from one span.
+_MERGED_SINGLY = set(ModelSpan._fields) - {"usage", "cost_usd", "context", "prompt"}
 
 
-def once_each(
-    known: Sequence[NormalizedSpan], holder: Callable[[NormalizedSpan], NormalizedSpan | None]
+def merge_duplicates(
+    spans: Sequence[NormalizedSpan], parent_of: Callable[[NormalizedSpan], NormalizedSpan | None]
 ) -> list[NormalizedSpan]:
-    """`known` is in order of start. `holder` gives a span's nearest ancestor among them."""
+    """Return the spans with each call in them only once.
+
+    `spans` are in order of their start. `parent_of` gives a span's nearest ancestor among them.
+    """
     inner: dict[str, list[NormalizedSpan]] = defaultdict(list)
     outermost = []
-    for span in known:
-        outer = holder(span)
-        if outer and type(outer.seen) is type(span.seen) and _is_same_call(outer, span):
+    for span in spans:
+        outer = parent_of(span)
+        if outer and type(outer.detail) is type(span.detail) and _is_same_call(outer, span):
             inner[outer.span_id].append(span)
         else:
             outermost.append(span)
-    calls = [call for span in outermost for call in _calls_within(span, inner)] if inner else known
+    calls = [call for span in outermost for call in _merge_nested(span, inner)] if inner else spans
     if inner:
         calls = sorted(calls, key=lambda span: span.order)
     has_one_source = len({(span.scope, span.dialect) for span in calls}) == 1
-    return list(calls) if has_one_source else _without_twin_tools(_without_twins(calls))
+    return list(calls) if has_one_source else _drop_duplicate_tools(_merge_overlapping(calls))
 
 
-def _without_twin_tools(spans: list[NormalizedSpan]) -> list[NormalizedSpan]:
+class CallFingerprints(NamedTuple):
+    """Digests of a trace's model calls, which find a call that was recorded in two traces.
+
+    LangChain's instrumentation never makes its spans current. Unless the application has a span of
+    its own open, each span of the model client's instrumentation is then a whole trace, which
+    duplicates a call in LangChain's.
+    """
+
+    claimed: frozenset[str] = frozenset()
+    """Those of the calls that LangChain recorded in this trace."""
+    lone: frozenset[str] = frozenset()
+    """Those of a trace that is a single call. It is a duplicate if another trace claims one."""
+
+
+def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
+    """Return the fingerprints of the trace that has these spans."""
+    claimed = [span for span in spans if span.dialect == LANGCHAIN.name]
+    if claimed:
+        return CallFingerprints(
+            claimed=frozenset(filter(None, (next(_fingerprints(s), None) for s in claimed)))
+        )
+    if len(spans) == 1:
+        [span] = spans
+        if span.parent_id is None and span.run_span is None:
+            return CallFingerprints(lone=frozenset(_fingerprints(span)))
+    return CallFingerprints()
+
+
+def index_keys(side: str, fingerprints: Iterable[str]) -> list[str]:
+    """Return the index's keys for these fingerprints. `side` is "claimed" or "lone"."""
+    return [f"{side} {fingerprint}" for fingerprint in sorted(fingerprints)]
+
+
+def _drop_duplicate_tools(spans: list[NormalizedSpan]) -> list[NormalizedSpan]:
     """Drop another source's span of a tool call that our own SDK timed at the same moment."""
-    ours: dict[str, deque[NormalizedSpan]] = defaultdict(deque)
-    theirs = []
+    sdk_spans: dict[str, deque[NormalizedSpan]] = defaultdict(deque)
+    other_spans = []
     for span in spans:
-        if isinstance(span.seen, ToolSpan):
-            if span.is_ours:
-                ours[span.seen.tool].append(span)
+        if isinstance(span.detail, ToolSpan):
+            if span.is_own_sdk:
+                sdk_spans[span.detail.tool].append(span)
             else:
-                theirs.append((span.seen.tool, span))
-    twins = set()
-    for tool, span in theirs:
-        waiting = ours[tool]
+                other_spans.append((span.detail.tool, span))
+    duplicates = set()
+    for tool, span in other_spans:
+        waiting = sdk_spans[tool]
         while waiting and (waiting[0].end_ns or 0) < (span.start_ns or 0):
             waiting.popleft()
         if waiting and (waiting[0].start_ns or 0) <= (span.end_ns or 0):
             waiting.popleft()
-            twins.add(span.span_id)
-    return [span for span in spans if span.span_id not in twins] if twins else spans
+            duplicates.add(span.span_id)
+    return [span for span in spans if span.span_id not in duplicates] if duplicates else spans
 
 
 def _is_same_call(outer: NormalizedSpan, inner: NormalizedSpan) -> bool:
-    """The two are of one kind."""
-    if isinstance(outer.seen, ToolSpan) and isinstance(inner.seen, ToolSpan):
+    """Return whether two nested spans of one kind record the same call."""
+    if isinstance(outer.detail, ToolSpan) and isinstance(inner.detail, ToolSpan):
         same_source = outer.source == inner.source  # then the tool really did call itself
-        return outer.seen.tool == inner.seen.tool and not same_source
-    return isinstance(inner.seen, (ModelSpan, SideCallSpan))
+        return outer.detail.tool == inner.detail.tool and not same_source
+    return isinstance(inner.detail, (ModelSpan, SideCallSpan))
 
 
-def _calls_within(
+def _merge_nested(
     top: NormalizedSpan, inner: dict[str, list[NormalizedSpan]]
 ) -> list[NormalizedSpan]:
-    """The innermost spans are nearest to the wire. A span around several only adds them up."""
+    """Return one span for each call at or below `top`.
+
+    The innermost spans are nearest to the wire. A span around several only adds them up.
+    """
     calls, waiting = [], [top]
     while waiting:
         span = waiting.pop()
@@ -80,41 +123,46 @@ def _calls_within(
     return calls
 
 
-def _without_twins(spans: Sequence[NormalizedSpan]) -> list[NormalizedSpan]:
-    """Two sources that time overlapping calls with the same outcome have recorded one call."""
+def _merge_overlapping(spans: Sequence[NormalizedSpan]) -> list[NormalizedSpan]:
+    """Merge the model calls that two sources timed at once, with the same outcome."""
     kept: list[NormalizedSpan] = []
     unpaired: list[int] = []
     for span in spans:
-        if not isinstance(span.seen, ModelSpan):
+        if not isinstance(span.detail, ModelSpan):
             kept.append(span)
             continue
-        twin = next(
-            (index for index in unpaired[-_SIDE_BY_SIDE:] if _are_twins(kept[index], span)), None
+        match = next(
+            (
+                index
+                for index in unpaired[-_MAX_LOOK_BACK:]
+                if _overlap_as_one_call(kept[index], span)
+            ),
+            None,
         )
-        if twin is None:
+        if match is None:
             unpaired.append(len(kept))
             kept.append(span)
         else:
-            kept[twin] = _merge_twins(kept[twin], span)
-            unpaired.remove(twin)
+            kept[match] = _merge_overlapping_pair(kept[match], span)
+            unpaired.remove(match)
     return kept
 
 
-def _are_twins(earlier: NormalizedSpan, later: NormalizedSpan) -> bool:
+def _overlap_as_one_call(earlier: NormalizedSpan, later: NormalizedSpan) -> bool:
     if earlier.source == later.source:
         return False
-    first, second = earlier.seen, later.seen
+    first, second = earlier.detail, later.detail
     if not isinstance(first, ModelSpan) or not isinstance(second, ModelSpan):
         return False
     if earlier.end_ns is not None and (later.start_ns or 0) >= earlier.end_ns:
         return False
     if first.tokens and second.tokens:
         return first.tokens == second.tokens
-    return first.wording is not None and first.wording == second.wording  # streams lack usage
+    return first.reply_key is not None and first.reply_key == second.reply_key  # streams lack usage
 
 
-def _merge_twins(earlier: NormalizedSpan, later: NormalizedSpan) -> NormalizedSpan:
-    """The later is the client's, nearer to the wire. The framework's lies under the agent."""
+def _merge_overlapping_pair(earlier: NormalizedSpan, later: NormalizedSpan) -> NormalizedSpan:
+    """Merge the client's span, which is later, into the framework's position under the agent."""
     merged = _merge(later, earlier)
     if merged.run_span:
         return merged
@@ -122,65 +170,44 @@ def _merge_twins(earlier: NormalizedSpan, later: NormalizedSpan) -> NormalizedSp
 
 
 def _merge(preferred: NormalizedSpan, other: NormalizedSpan) -> NormalizedSpan:
-    """Our SDK's span leads in any case, since it names its run and step. The other fills gaps."""
+    """Return `preferred` with its gaps filled from `other`.
+
+    Our SDK's span is preferred in any case, since it names its run and step.
+    """
     if other.run_span and not preferred.run_span:
         preferred, other = other, preferred
-    seen, said = preferred.seen, other.seen
-    if isinstance(seen, ModelSpan) and isinstance(said, ModelSpan):
-        if seen.usage is None:
-            seen = seen._replace(usage=said.usage, cost_usd=said.cost_usd)
-        if seen.context is None:
-            seen = seen._replace(context=said.context, prompt=said.prompt or seen.prompt)
-        blank = [name for name in _FILLED if getattr(seen, name) is None]
-        seen = seen._replace(**{name: getattr(said, name) for name in blank})
-    elif isinstance(seen, ToolSpan) and isinstance(said, ToolSpan) and not preferred.run_span:
-        seen = ToolSpan._make(
-            theirs if ours is None else ours for ours, theirs in zip(seen, said, strict=True)
+    detail, other_detail = preferred.detail, other.detail
+    if isinstance(detail, ModelSpan) and isinstance(other_detail, ModelSpan):
+        if detail.usage is None:
+            detail = detail._replace(usage=other_detail.usage, cost_usd=other_detail.cost_usd)
+        if detail.context is None:
+            detail = detail._replace(
+                context=other_detail.context, prompt=other_detail.prompt or detail.prompt
+            )
+        blank = [name for name in _MERGED_SINGLY if getattr(detail, name) is None]
+        detail = detail._replace(**{name: getattr(other_detail, name) for name in blank})
+    elif (
+        isinstance(detail, ToolSpan)
+        and isinstance(other_detail, ToolSpan)
+        and not preferred.run_span
+    ):
+        detail = ToolSpan._make(
+            fallback if value is None else value
+            for value, fallback in zip(detail, other_detail, strict=True)
         )
     return preferred._replace(
-        seen=seen,
+        detail=detail,
         agent=preferred.agent or other.agent,
         conversation=preferred.conversation or other.conversation,
     )
 
 
-# One model call that two instrumentations recorded in two traces.
-#
-# LangChain's instrumentation never makes its spans current. Unless the application has a span of
-# its own open, each span of the model client's instrumentation is then a whole trace: an echo.
-
-
-class CallFingerprints(NamedTuple):
-    """Marks of a trace's model calls. A trace is an echo if another claims one of its `lone`."""
-
-    claimed: frozenset[str] = frozenset()
-    lone: frozenset[str] = frozenset()
-
-
-def mark_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
-    claimed = [span for span in spans if span.dialect == LANGCHAIN.name]
-    if claimed:
-        return CallFingerprints(
-            claimed=frozenset(filter(None, (next(_marks(s), None) for s in claimed)))
-        )
-    if len(spans) == 1:
-        [span] = spans
-        if span.parent_id is None and span.run_span is None:
-            return CallFingerprints(lone=frozenset(_marks(span)))
-    return CallFingerprints()
-
-
-def index_keys(side: str, marks: Iterable[str]) -> list[str]:
-    """`side` is a field of `CallFingerprints`."""
-    return [f"{side} {mark}" for mark in sorted(marks)]
-
-
-def _marks(span: NormalizedSpan) -> Iterator[str]:
-    """The surest first. LangChain does not keep the id of a streamed reply."""
-    seen = span.seen
-    if not isinstance(seen, ModelSpan):
+def _fingerprints(span: NormalizedSpan) -> Iterator[str]:
+    """Yield a call's fingerprints, the surest first. LangChain keeps no id of a streamed reply."""
+    detail = span.detail
+    if not isinstance(detail, ModelSpan):
         return
-    if seen.response_id:
-        yield derive_id(span.service, repr(seen.tokens), seen.response_id)
-    if seen.wording:
-        yield derive_id(span.service, repr(seen.tokens), repr(seen.wording))
+    if detail.response_id:
+        yield derive_id(span.service, repr(detail.tokens), detail.response_id)
+    if detail.reply_key:
+        yield derive_id(span.service, repr(detail.tokens), repr(detail.reply_key))

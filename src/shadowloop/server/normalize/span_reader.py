@@ -1,4 +1,4 @@
-"""A stored span to an observation, through whichever dialect recognises it."""
+"""Normalizing a stored span, through whichever dialect recognises it."""
 
 from typing import Any
 
@@ -22,7 +22,6 @@ from shadowloop.server.normalize.dialects.strands import STRANDS
 from shadowloop.server.normalize.dialects.vercel import VERCEL
 from shadowloop.server.normalize.spans import NormalizedSpan, StoredSpan
 
-# The first that recognises a span reads it.
 DIALECTS: tuple[Dialect, ...] = (
     genai.OWN_SDK,
     LANGCHAIN,
@@ -38,54 +37,64 @@ DIALECTS: tuple[Dialect, ...] = (
     VERCEL,
     genai.CONVENTIONS,
 )
+"""The first that recognises a span reads it, so the more specific ones come first."""
 
 
 class SpanReader:
+    """Normalizes spans with one configuration's prices and attribute names.
+
+    It caches each conversation's last prompt, so reuse one reader for many spans. Prompts take much
+    memory, and are kept in the result only with `keep_prompts`.
+    """
+
     def __init__(self, config: Config, keep_prompts: bool) -> None:
         self.keeps_prompts = keep_prompts
         self.prices = PriceList(config.prices)
         self._prompts = PromptReader(keep_prompts)
-        chosen = config.attributes
+        configured = config.attributes
         self._renamed = {
-            standard: own
-            for standard, own in (
-                (names.AGENT_NAME, chosen.agent),
-                (names.AGENT_VERSION, chosen.version),
-                (names.CONVERSATION, chosen.conversation),
+            standard: custom
+            for standard, custom in (
+                (names.AGENT_NAME, configured.agent),
+                (names.AGENT_VERSION, configured.version),
+                (names.CONVERSATION, configured.conversation),
             )
-            if own
+            if custom
         }
-        self._user_keys = frozenset(filter(None, (*names.USERS, chosen.user)))
-        self.user_labels = tuple(filter(None, (*names.USER_LABELS, chosen.user)))
+        self._user_keys = frozenset(filter(None, (*names.USERS, configured.user)))
+        self.user_labels = tuple(filter(None, (*names.USER_LABELS, configured.user)))
 
     def users_of(self, span: StoredSpan) -> list[str]:
-        places = span.attributes, span.resource
-        return [str(values[key]) for key in self._user_keys for values in places if key in values]
+        """Return the user ids that the span or its resource names."""
+        sources = span.attributes, span.resource
+        return [str(values[key]) for key in self._user_keys for values in sources if key in values]
 
-    def observe(self, span: StoredSpan, received_ns: int) -> NormalizedSpan:
+    def normalize(self, span: StoredSpan, received_ns: int) -> NormalizedSpan:
+        """Return the span in the form that no longer depends on its dialect."""
         dialect, span = self.translate(span)
-        return genai.observe(span, received_ns, dialect, self._prompts, self.prices)
+        return genai.normalize(span, received_ns, dialect, self._prompts, self.prices)
 
     def translate(self, span: StoredSpan) -> tuple[str | None, StoredSpan]:
-        """The name of the span's dialect, and the span in the GenAI conventions."""
+        """Return the name of the span's dialect, and the span in the GenAI conventions."""
         if genai.OWN_SDK.recognises(span) and not self._renamed:
             return genai.OWN_SDK.name, span
-        dialect = next((each for each in DIALECTS if each.recognises(span)), None)
-        named = self._named_by_user(span)
+        dialect = next((known for known in DIALECTS if known.recognises(span)), None)
+        named = self._configured_attributes(span)
         if dialect is not None and dialect is not genai.OWN_SDK:
-            span = _changed(span, dialect.translate(span))
-            span = _changed(span, foreign.translate(span))
-        return dialect.name if dialect else None, _changed(span, named)
+            span = _with_attributes(span, dialect.translate(span))
+            span = _with_attributes(span, foreign.translate(span))
+        return dialect.name if dialect else None, _with_attributes(span, named)
 
-    def _named_by_user(self, span: StoredSpan) -> dict[str, Any]:
+    def _configured_attributes(self, span: StoredSpan) -> dict[str, Any]:
         found = {
-            standard: span.attributes.get(own, span.resource.get(own))
-            for standard, own in self._renamed.items()
+            standard: span.attributes.get(custom, span.resource.get(custom))
+            for standard, custom in self._renamed.items()
         }
         return {standard: value for standard, value in found.items() if value is not None}
 
 
-def _changed(span: StoredSpan, changes: Values) -> StoredSpan:
+def _with_attributes(span: StoredSpan, changes: Values) -> StoredSpan:
+    """Return the span with these attributes laid over its own. None removes one."""
     if not changes:
         return span
     values = {**span.attributes, **changes}

@@ -31,6 +31,10 @@ from shadowloop.server.ingest.otlp import event_name
 _PARENT_IS_REMOTE = 0x300
 _ENTRY_KINDS = (trace_pb2.Span.SPAN_KIND_SERVER, trace_pb2.Span.SPAN_KIND_CONSUMER)
 
+OWN_DIALECT = "shadowloop SDK"
+
+_OBJECT_TOKENS = 64  # what a message's Python objects weigh, beside its text
+
 
 class SpanEvent(NamedTuple):
     """An event of a span, or a log that names the span."""
@@ -41,7 +45,7 @@ class SpanEvent(NamedTuple):
 
 
 class StoredSpan(NamedTuple):
-    """`is_entry` marks a span whose parent, if any, is in a process that may never report."""
+    """An OTLP span decoded into plain values, still in its sender's dialect."""
 
     group: str
     span_id: str
@@ -50,6 +54,7 @@ class StoredSpan(NamedTuple):
     start_ns: int | None
     end_ns: int | None
     is_entry: bool
+    """Whether its parent, if it has one, is in a process that may never report."""
     failed: bool
     status_message: str
     lost_attributes: int
@@ -63,11 +68,12 @@ class StoredSpan(NamedTuple):
 
 
 def decode_span(fact: Fact) -> StoredSpan:
+    """Decode the fact of a span."""
     span = trace_pb2.Span.FromString(fact.body)
     parent_id = span.parent_span_id.hex() if any(span.parent_span_id) else None
     is_remote = span.flags & _PARENT_IS_REMOTE == _PARENT_IS_REMOTE
     status = span.status
-    resource, scope, sender = _open_envelope(fact.envelope)
+    resource, scope, sender = _decode_envelope(fact.envelope)
     return StoredSpan(
         group=fact.group,
         span_id=span.span_id.hex(),
@@ -85,21 +91,22 @@ def decode_span(fact: Fact) -> StoredSpan:
         scope=scope,
         sender=sender,
         events=[
-            SpanEvent(each.time_unix_nano, each.name, _values(each.attributes))
-            for each in span.events
+            SpanEvent(event.time_unix_nano, event.name, _values(event.attributes))
+            for event in span.events
         ],
     )
 
 
 def decode_log(fact: Fact) -> tuple[str, SpanEvent]:
-    """The id of the span that a log belongs to, and the log as its event."""
+    """Return the id of the span that a log belongs to, and the log as its event."""
     record = LogRecord.FromString(fact.body)
     values = {**_values(record.attributes), **fields(_value(record.body))}
     return record.span_id.hex(), SpanEvent(fact.time_ns, event_name(record), values)
 
 
 @lru_cache(maxsize=256)
-def _open_envelope(envelope: bytes) -> tuple[Mapping[str, Any], str, str | None]:
+def _decode_envelope(envelope: bytes) -> tuple[Mapping[str, Any], str, str | None]:
+    """Return the resource's attributes, the scope's name and the sender's digest."""
     parsed = trace_pb2.ResourceSpans.FromString(envelope)
     resource = _values(parsed.resource.attributes)
     sender = derive_id(parsed.resource.SerializeToString()) if SENT_LIVE in resource else None
@@ -117,7 +124,7 @@ def _values(pairs: Iterable[KeyValue]) -> dict[str, Any]:
 def _value(value: AnyValue) -> Any:
     kind = value.WhichOneof("value")
     if kind == "array_value":
-        return [_value(each) for each in value.array_value.values]
+        return [_value(item) for item in value.array_value.values]
     if kind == "kvlist_value":
         return _values(value.kvlist_value.values)
     if kind == "bytes_value":
@@ -125,18 +132,14 @@ def _value(value: AnyValue) -> Any:
     return getattr(value, kind) if kind else None
 
 
-OWN_DIALECT = "shadowloop SDK"
-
-
 @dataclass(frozen=True, slots=True)
 class AgentSpan:
-    """`is_implied` marks a graph or workflow, whose span does not say that it is an agent.
-
-    `is_attached` marks our own record of a framework's agent, which may have recorded itself too.
-    """
+    """What the span around a whole run says about it."""
 
     is_implied: bool = False
+    """Whether it is a graph or a workflow, whose span does not say that it is an agent."""
     is_attached: bool = False
+    """Whether `sl.attach` made it, for a framework that may have recorded the agent too."""
     case: str | None = None
     trial: int | None = None
     success: bool | None = None
@@ -156,29 +159,32 @@ class StepSpan:
     """The span around one iteration. It adds nothing but its times."""
 
 
-class ContextSpan(NamedTuple):
-    """What assembly needs of a prompt. `results` are the tool results since the last reply.
-
-    `added_tokens` are those that no earlier prompt keeps in memory.
-    """
+class PromptContext(NamedTuple):
+    """What assembly needs to know of a prompt."""
 
     user_messages: int
     opening: int | None
+    """A hash of the user's latest message."""
     estimated_tokens: int
     offers_tools: bool
     results: tuple[ToolResult, ...]
+    """The tool results since the model's last reply."""
     shown: PromptView
     added_tokens: int
+    """The size of the part that no earlier prompt already keeps in memory."""
 
 
 class ModelSpan(NamedTuple):
+    """What a span says about one model call."""
+
     model: str | None
     usage: Usage | None
     cost_usd: float | None
     finish_reason: str | None
     first_chunk_s: float | None
     decision: Message | None
-    context: ContextSpan | None
+    """The model's reply, with the tool calls that it asked for."""
+    context: PromptContext | None
     prompt: Prompt | None
     node: str | None = None
     link: ResponseLink | None = None
@@ -189,14 +195,16 @@ class ModelSpan(NamedTuple):
         return (self.usage.input_tokens, self.usage.output_tokens) if self.usage else None
 
     @property
-    def wording(self) -> tuple[str | None, ...] | None:
-        """As much of the decision as every instrumentation records alike."""
+    def reply_key(self) -> tuple[str | None, ...] | None:
+        """The part of the reply that every instrumentation records alike."""
         if self.decision is None:
             return None
         return self.decision.text, *(request.id for request in self.decision.requests)
 
 
 class ToolSpan(NamedTuple):
+    """What a span says about one execution of a tool."""
+
     tool: str
     call_id: str | None
     arguments: str | None
@@ -212,14 +220,11 @@ class SideCallSpan(NamedTuple):
     cost_usd: float | None
 
 
-Seen = AgentSpan | StepSpan | ModelSpan | ToolSpan | SideCallSpan
+SpanDetail = AgentSpan | StepSpan | ModelSpan | ToolSpan | SideCallSpan
 
 
 class NormalizedSpan(NamedTuple):
-    """`seen` is None for a span that only links others, such as an HTTP request's.
-
-    `run_span` and `step` are given by our own SDK. For other spans they are inferred.
-    """
+    """A span in the form that is the same for every dialect."""
 
     span_id: str
     parent_id: str | None
@@ -237,36 +242,37 @@ class NormalizedSpan(NamedTuple):
     version: str | None
     conversation: str | None
     run_span: str | None
+    """The id of its run's span. Only our SDK gives this and `step`; otherwise both are inferred."""
     step: int | None
-    seen: Seen | None
+    detail: SpanDetail | None
+    """What the span records. None for one that only links others, such as an HTTP request's."""
     in_tool: bool = False
     sender: str | None = None
 
     @property
     def source(self) -> tuple[str, str | None]:
-        """Some back ends, such as Tempo, give every span of a service one scope."""
+        """The instrumentation that made it. Some back ends, such as Tempo, lose the scope."""
         return self.scope, self.dialect
 
     @property
-    def is_ours(self) -> bool:
+    def is_own_sdk(self) -> bool:
         return self.dialect == OWN_DIALECT
 
     @property
     def order(self) -> tuple[int, bool, str]:
-        """By start time, and a tool after a model call that began at the same instant."""
-        return self.start_ns or 0, isinstance(self.seen, ToolSpan), self.span_id
-
-
-_OBJECT_TOKENS = 64  # what a message's Python objects weigh, beside its text
+        """A sort key: by start time, and a tool after a model call that began with it."""
+        return self.start_ns or 0, isinstance(self.detail, ToolSpan), self.span_id
 
 
 class MessageHistory:
+    """The messages of a conversation so far, with running totals."""
+
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self._user_messages = 0
         self._opening: int | None = None
         self._tokens = 0
-        self._held = 0
+        self._weight = 0
         self._preamble: tuple[Sequence[Message], str | None] = (), None
         self._results: list[ToolResult] = []
 
@@ -281,15 +287,18 @@ class MessageHistory:
             self._user_messages += 1
             self._opening = hash(message.text)
 
-    def context(self, system: Sequence[Message], tools: str | None) -> ContextSpan:
-        of_system, of_tools = estimate_tokens(system), estimate_text_tokens(tools)
-        tokens = self._tokens + of_system + of_tools
-        held = self._tokens + _OBJECT_TOKENS * len(self.messages)
-        added, self._held = held - self._held, held
+    def context(self, system: Sequence[Message], tools: str | None) -> PromptContext:
+        """Return the context of a model call that is given the messages so far."""
+        system_tokens, tools_tokens = estimate_tokens(system), estimate_text_tokens(tools)
+        tokens = self._tokens + system_tokens + tools_tokens
+        weight = self._tokens + _OBJECT_TOKENS * len(self.messages)
+        added, self._weight = weight - self._weight, weight
         last_system, last_tools = self._preamble
-        added += of_system * (system is not last_system) + of_tools * (tools is not last_tools)
+        added += system_tokens * (system is not last_system) + tools_tokens * (
+            tools is not last_tools
+        )
         self._preamble = system, tools
-        return ContextSpan(
+        return PromptContext(
             user_messages=self._user_messages,
             opening=self._opening,
             estimated_tokens=tokens,

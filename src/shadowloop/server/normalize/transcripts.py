@@ -1,4 +1,4 @@
-"""An imported transcript to a run. Every assistant message is a step."""
+"""Building a run from an imported transcript. Every assistant message is a step."""
 
 from collections.abc import Sequence
 
@@ -17,15 +17,16 @@ from shadowloop.server.normalize.steps import ToolCallMatcher
 
 
 def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> Run:
+    """Return the run that a transcript's fact describes."""
     transcript = Transcript.model_validate(orjson.loads(fact.body))
     tools = json_text(chat.parse_tools(transcript.tools)) if transcript.tools else None
-    history, ledger = MessageHistory(), ToolCallMatcher()
+    history, matcher = MessageHistory(), ToolCallMatcher()
     steps: list[Step] = []
     asked_ns = None
     for position, entry in enumerate(transcript.messages):
         message = chat.parse_message(entry)
         for result in message.results:
-            ledger.answered(result, seconds_between(asked_ns, entry.time_ns))
+            matcher.answered(result, seconds_between(asked_ns, entry.time_ns))
         if message.role == "assistant":
             asked_ns = entry.time_ns
             started_ns, ended_ns = _step_times(transcript.messages, position)
@@ -56,7 +57,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
             )
             steps.append(step)
             for request in message.requests:
-                ledger.requested(step.number, request)
+                matcher.requested(step.number, request)
         history.add(message)
 
     times = [entry.time_ns for entry in transcript.messages if entry.time_ns is not None]
@@ -76,14 +77,17 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
         success=transcript.success,
         labels={name: value for name, value in (transcript.labels or {}).items() if value},
         steps=tuple(steps),
-        calls=ledger.calls(),
+        calls=matcher.calls(),
     )
 
 
 def _step_times(
     entries: Sequence[TranscriptMessage], position: int
 ) -> tuple[int | None, int | None]:
-    """A timestamp says when a message was complete, so a step begins with the one before it."""
+    """Return the start and the end of the step whose message is at `position`.
+
+    A timestamp says when a message was complete, so a step begins with the one before it.
+    """
     last = position
     while last + 1 < len(entries) and entries[last + 1].role in ("tool", "function"):
         last += 1

@@ -1,5 +1,7 @@
-"""The assembler, which keeps the derived tables up with the facts, and how readers learn of its
-failures.
+"""The assembler, which keeps the derived tables up to date with the facts.
+
+A server holds one `Assembler` for as long as it has that role. Everything else calls `catch_up` or
+`when_current`, which wait for that server, or do the work themselves if there is none.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ from shadowloop.server.pipeline.batch import AssemblyBatch
 from shadowloop.server.pipeline.dask.executor import DaskExecutor, cluster_at
 from shadowloop.server.pipeline.dask.worker import RawTrace
 from shadowloop.server.pipeline.executor import LocalExecutor
-from shadowloop.server.pipeline.removals import enrol, follow_removals
+from shadowloop.server.pipeline.removals import apply_removals, register_tables
 from shadowloop.server.pipeline.traces import Trace, TraceCache
 from shadowloop.server.pipeline.warehouse import Reached, Warehouse, decode_locations
 from shadowloop.server.storage.fact_reader import FactLocation, FactReader, Watermarks
@@ -29,65 +31,8 @@ from shadowloop.server.storage.state_files import accept_losses, check_losses
 from shadowloop.server.storage.store import DERIVED
 from shadowloop.server.storage.tasks import AFTER_ERROR_S
 
-_WORK = "assembly"
+_TASK_NAME = "assembly"
 _FULL_BELOW_BYTES = 4 * 2**20  # A failed write gives its draft's room back, so some is left free.
-
-
-@contextlib.contextmanager
-def noting_failure(warehouse: Warehouse) -> Iterator[None]:
-    try:
-        with warehouse.store.health.tracking(_WORK):
-            yield
-    except (StoreError, OSError) as error:
-        # A lost lock or a bucket that is away says nothing of the next holder's work.
-        is_passing = isinstance(error, OSError) and (
-            warehouse.store.backend.is_shared or not error.errno
-        )
-        if not is_passing:
-            with contextlib.suppress(OSError):
-                warehouse.store.backend.write(
-                    _note(warehouse), f"{uuid.uuid4().hex} {error}".encode()
-                )
-        raise
-
-
-class FailureWatch:
-    """Only a failure after the first `check` counts, since an earlier one may have been mended."""
-
-    def __init__(self, warehouse: Warehouse) -> None:
-        self._warehouse = warehouse
-        self._began_s = time.monotonic()
-        self._before: tuple[Exception | None, str] | None = None
-
-    def check(self) -> None:
-        store = self._warehouse.store
-        own, noted = store.health.error_of(_WORK), self._noted()
-        own_before, noted_before = self._before = self._before or (own, noted)
-        if own and own is not own_before:
-            raise copy.copy(own)
-        if noted and noted != noted_before:
-            raise StoreError(noted.partition(" ")[2])
-        # On a full disk no note can be left.
-        is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
-        if (
-            is_long
-            and not store.backend.is_shared
-            and shutil.disk_usage(store.root).free < _FULL_BELOW_BYTES
-        ):
-            raise OSError(f"the disk of {store.place} is full, so new facts are not assembled")
-
-    def _noted(self) -> str:
-        try:
-            return self._warehouse.store.backend.read(_note(self._warehouse)).decode(
-                errors="replace"
-            )
-        except FileNotFoundError:
-            return ""
-
-
-def _note(warehouse: Warehouse) -> str:
-    return f"{warehouse.segments.folder}/failure.txt"
-
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +46,14 @@ _UNUSED_TABLES_KEPT_S = 24 * 3600
 
 
 class Assembler:
-    """Use it in a `with` block, which waits up to `wait_s` for the lock or raises `Timeout`."""
+    """Turns new facts into rows. Only one process at a time has one for a set of tables.
+
+    Use it in a `with` block, which waits up to `wait_s` for the lock or raises `Timeout`.
+    """
 
     def __init__(self, warehouse: Warehouse, wait_s: float = 0.0) -> None:
         self._lock = warehouse.store.lock(f"assembler-{warehouse.key}")
-        self._warehouse = warehouse.under(self._lock)
+        self._warehouse = warehouse.with_lock(self._lock)
         self._wait_s = wait_s
         self._reader = SpanReader(warehouse.config, keep_prompts=False)
         self._cache = TraceCache[Trace](_CACHE_BYTES)
@@ -119,13 +67,13 @@ class Assembler:
         self._lock.release()
 
     def check(self) -> None:
-        """Raises `OSError` once another process may be assembling."""
+        """Raise `OSError` once another process may be assembling."""
         self._lock.check()
 
     def assemble(self, goal: Watermarks) -> int:
         """Bring the tables up to `goal`, and return the number of facts read."""
-        with noting_failure(self._warehouse):
-            return _again_if_damaged(lambda: self._assemble(goal))
+        with _publishing_failure(self._warehouse):
+            return _retry_if_damaged(lambda: self._assemble(goal))
 
     def _assemble(self, goal: Watermarks) -> int:
         warehouse = self._warehouse
@@ -133,16 +81,16 @@ class Assembler:
         if warehouse.is_stale() or not warehouse.segments.state():
             # Only the tables know of a writer's last files, if those are what has gone.
             for state in newest_states(warehouse.store.backend):
-                goal = _furthest(goal, state["watermarks"])
+                goal = _max_watermarks(goal, state["watermarks"])
             warehouse.segments.clear()
-            self._forget()
-        follow_removals(warehouse, self._redo)
+            self._clear_caches()
+        apply_removals(warehouse, self._redo)
         if warehouse.includes(goal):
             return 0
 
         done = dict(warehouse.watermarks())
         if not done:
-            enrol(warehouse)
+            register_tables(warehouse)
         batch, total = self._new_batch(), 0
         for reached, facts in FactReader(warehouse.store).new_files(dict(done), goal):
             for fact in facts:
@@ -155,18 +103,22 @@ class Assembler:
                     log.info("assembling: %s facts read", f"{total:,}")
                     batch = self._new_batch()
             done[reached.writer] = reached.commit
-        batch.write(_furthest(done, goal))
+        batch.write(_max_watermarks(done, goal))
         return total
 
     def rebuild(self) -> int:
-        goal = _furthest(
+        """Delete the tables, assemble them again, and return the number of facts read."""
+        goal = _max_watermarks(
             FactReader(self._warehouse.store).watermarks(), self._warehouse.watermarks()
         )
         self._warehouse.segments.clear()
         return self.assemble(goal)
 
     def _new_batch(self) -> AssemblyBatch:
-        """A cache that missed a batch would lack its facts, so the one not in use is emptied."""
+        """Return a batch on the cluster if that is ready, or else in this process.
+
+        A cache that missed a batch would lack its facts, so the one that is not in use is emptied.
+        """
         warehouse = self._warehouse
         if warehouse.cluster and (cluster := cluster_at(warehouse.cluster)).is_ready():
             self._cache.clear()
@@ -174,12 +126,12 @@ class Assembler:
         self._raw_cache.clear()
         return AssemblyBatch(warehouse, LocalExecutor(warehouse, self._reader, self._cache))
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         self._cache.clear()
         self._raw_cache.clear()
 
     def _redo(self, trace_ids: Collection[str]) -> None:
-        self._forget()
+        self._clear_caches()
         if trace_ids:
             batch = AssemblyBatch(
                 self._warehouse, LocalExecutor(self._warehouse, self._reader, TraceCache(0))
@@ -188,11 +140,12 @@ class Assembler:
             batch.write(self._warehouse.watermarks())
 
     def tidy(self, *, idle: bool, grace_s: float) -> None:
+        """Merge small segments, and delete those that were replaced at least `grace_s` ago."""
         segments = self._warehouse.segments
         try:
             segments.compact(idle=idle)
         finally:
-            segments.sweep(grace_s)  # which may make the room that the merge lacked
+            segments.sweep(grace_s)  # This may free the room that the merge lacked.
 
     def drop_unused_tables(self) -> None:
         """Delete the tables of other code or configurations that have lain unchanged for a day."""
@@ -211,31 +164,6 @@ class Assembler:
                 continue
 
 
-def _furthest(one: Watermarks, other: Watermarks) -> Watermarks:
-    return {writer: max(one.get(writer, 0), other.get(writer, 0)) for writer in {**one, **other}}
-
-
-def check_cluster(warehouse: Warehouse) -> None:
-    """Raise if a cluster is named and is of no use. Past this point, that is only a warning."""
-    if warehouse.cluster:
-        cluster_at(warehouse.cluster).check(warehouse.config)
-
-
-def rebuild(warehouse: Warehouse) -> int:
-    """Make the tables again, and return the number of facts read."""
-    try:
-        with Assembler(warehouse, wait_s=_REBUILD_WAIT_S) as assembler:
-            facts = assembler.rebuild()
-            assembler.tidy(idle=True, grace_s=0)
-    except Timeout:
-        raise StoreError(
-            f"another process is assembling {warehouse.store.place}. To rebuild, stop it first: "
-            "it is a command that is catching up, or a `serve` that has the assemble role."
-        ) from None
-    check_losses(warehouse.store.backend, warehouse.missing())
-    return facts
-
-
 def catch_up(warehouse: Warehouse) -> Reached:
     """Return once the tables include every fact that was acknowledged before this call.
 
@@ -248,19 +176,12 @@ def catch_up(warehouse: Warehouse) -> Reached:
     return reached
 
 
-def accept_missing_facts(warehouse: Warehouse) -> list[str]:
-    """Let readers go on without the fact files that are missing now, and return those gaps."""
-    _, gaps = _assemble_stored_facts(warehouse)
-    accept_losses(warehouse.store.backend, gaps)
-    return gaps
-
-
 def when_current(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     """Catch up, and read. Tables that turn out to be damaged are rebuilt, and read again.
 
     `read` is given what they reached, for `Warehouse.read`.
     """
-    return _again_if_damaged(lambda: read(catch_up(warehouse)))
+    return _retry_if_damaged(lambda: read(catch_up(warehouse)))
 
 
 def when_readable(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
@@ -271,7 +192,7 @@ def when_readable(warehouse: Warehouse, read: Callable[[Reached], T]) -> T:
     """
     if warehouse.last_reached is not None:
         warehouse.last_reached = reached = Reached(
-            _furthest(warehouse.last_reached, warehouse.watermarks())
+            _max_watermarks(warehouse.last_reached, warehouse.watermarks())
         )
         with contextlib.suppress(DamagedTables):
             return read(reached)
@@ -293,13 +214,105 @@ def locate_traces(
     return {row["trace_id"]: decode_locations(row["places"]) for row in rows if row["places"]}
 
 
+def rebuild(warehouse: Warehouse) -> int:
+    """Make the tables again, and return the number of facts read."""
+    try:
+        with Assembler(warehouse, wait_s=_REBUILD_WAIT_S) as assembler:
+            facts = assembler.rebuild()
+            assembler.tidy(idle=True, grace_s=0)
+    except Timeout:
+        raise StoreError(
+            f"another process is assembling {warehouse.store.place}. To rebuild, stop it first: "
+            "it is a command that is catching up, or a `serve` that has the assemble role."
+        ) from None
+    check_losses(warehouse.store.backend, warehouse.missing())
+    return facts
+
+
+def accept_missing_facts(warehouse: Warehouse) -> list[str]:
+    """Let readers go on without the fact files that are missing now, and return those gaps."""
+    _, gaps = _assemble_stored_facts(warehouse)
+    accept_losses(warehouse.store.backend, gaps)
+    return gaps
+
+
+def check_cluster(warehouse: Warehouse) -> None:
+    """Raise if a cluster is named and is of no use. Past this point, that is only a warning."""
+    if warehouse.cluster:
+        cluster_at(warehouse.cluster).check(warehouse.config)
+
+
+@contextlib.contextmanager
+def _publishing_failure(warehouse: Warehouse) -> Iterator[None]:
+    """Record the block's error, so that the readers which wait for the tables can raise it."""
+    try:
+        with warehouse.store.health.tracking(_TASK_NAME):
+            yield
+    except (StoreError, OSError) as error:
+        # A lost lock or an unreachable bucket says nothing of the next holder's work.
+        is_transient = isinstance(error, OSError) and (
+            warehouse.store.backend.is_shared or not error.errno
+        )
+        if not is_transient:
+            with contextlib.suppress(OSError):
+                warehouse.store.backend.write(
+                    _failure_file(warehouse), f"{uuid.uuid4().hex} {error}".encode()
+                )
+        raise
+
+
+class _FailureWatch:
+    """Lets a waiting reader learn that the assembler has failed, here or in another process.
+
+    Only a failure after the first `check` counts, since an earlier one may have been put right.
+    """
+
+    def __init__(self, warehouse: Warehouse) -> None:
+        self._warehouse = warehouse
+        self._began_s = time.monotonic()
+        self._before: tuple[Exception | None, str] | None = None
+
+    def check(self) -> None:
+        store = self._warehouse.store
+        local, published = store.health.error_of(_TASK_NAME), self._read_published()
+        local_before, published_before = self._before = self._before or (local, published)
+        if local and local is not local_before:
+            raise copy.copy(local)
+        if published and published != published_before:
+            raise StoreError(published.partition(" ")[2])
+        # On a full disk the assembler cannot write its failure down.
+        is_long = time.monotonic() - self._began_s > 2 * AFTER_ERROR_S
+        if (
+            is_long
+            and not store.backend.is_shared
+            and shutil.disk_usage(store.root).free < _FULL_BELOW_BYTES
+        ):
+            raise OSError(f"the disk of {store.place} is full, so new facts are not assembled")
+
+    def _read_published(self) -> str:
+        try:
+            return self._warehouse.store.backend.read(_failure_file(self._warehouse)).decode(
+                errors="replace"
+            )
+        except FileNotFoundError:
+            return ""
+
+
+def _failure_file(warehouse: Warehouse) -> str:
+    return f"{warehouse.segments.folder}/failure.txt"
+
+
+def _max_watermarks(one: Watermarks, other: Watermarks) -> Watermarks:
+    return {writer: max(one.get(writer, 0), other.get(writer, 0)) for writer in {**one, **other}}
+
+
 def _assemble_stored_facts(warehouse: Warehouse) -> tuple[Watermarks, list[str]]:
     """Return the commits that the tables now include, and the gaps among them."""
     goal, gaps = warehouse.goal()
     if gaps is not None:
         return goal, gaps
     try:
-        _again_if_damaged(lambda: _reach(warehouse, goal))
+        _retry_if_damaged(lambda: _assemble_or_wait(warehouse, goal))
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES):
             raise
@@ -310,17 +323,17 @@ def _assemble_stored_facts(warehouse: Warehouse) -> tuple[Watermarks, list[str]]
     return goal, warehouse.missing()
 
 
-def _again_if_damaged(attempt: Callable[[], T]) -> T:
-    """For work that begins by rebuilding tables which are known to be damaged."""
+def _retry_if_damaged(attempt: Callable[[], T]) -> T:
+    """Call `attempt`, and once more if it finds damage. It must begin by rebuilding."""
     try:
         return attempt()
     except DamagedTables:
         return attempt()
 
 
-def _reach(warehouse: Warehouse, goal: Watermarks) -> None:
+def _assemble_or_wait(warehouse: Warehouse, goal: Watermarks) -> None:
     progress, deadline = warehouse.segments.live(), time.monotonic() + _PATIENCE_S
-    failures = FailureWatch(warehouse)
+    failures = _FailureWatch(warehouse)
     while warehouse.is_stale() or not warehouse.includes(goal):
         try:
             with Assembler(warehouse, wait_s=warehouse.store.poll_s / 2) as assembler:

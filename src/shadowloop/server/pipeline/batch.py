@@ -1,5 +1,7 @@
-"""Assembly of one batch of new facts into a segment, within the limits on conversations and
-agents.
+"""Assembling one batch of new facts into a segment.
+
+Conversations and agents have limits here, so that no sender slows assembly for all. Those that come
+first are admitted. The runs of the rest are kept, but lose that one name.
 """
 
 import time
@@ -22,28 +24,33 @@ from shadowloop.server.pipeline.warehouse import Warehouse, decode_locations
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.segments import Segments
 
-# Keep conversations and agents within their limits, so that no sender slows assembly for all.
-#
-# The first to come have the places. The runs of the rest are kept, but lose that one name.
+
+IndexRow = Mapping[str, Any]
+
+_RECORDINGS = ("span", "log", "transcript")
 
 
 class ConversationLimit:
-    """The traces of each conversation that a batch touches, by its key."""
+    """Limits the number of traces in each conversation that a batch touches."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
         self._traces: dict[str, set[str]] = {}
 
     def load(self, keys: Collection[str]) -> None:
+        """Read the stored traces of these conversations from the index."""
         unknown = [key for key in keys if key not in self._traces]
         self._traces.update((key, set()) for key in unknown)
         for row in self._segments.look_up("index", "conversation_key", unknown):
             self._traces[row["conversation_key"]].add(row["trace_id"])
 
     def admit(self, trace_id: str, keys: Collection[str]) -> bool:
-        """Into all these conversations, or into none if one of them is full."""
+        """Add a trace to all these conversations, or to none if one of them is full."""
         wanted = [self._traces[key] for key in keys]
-        if any(len(each) >= MAX_CONVERSATION_TRACES and trace_id not in each for each in wanted):
+        if any(
+            len(members) >= MAX_CONVERSATION_TRACES and trace_id not in members
+            for members in wanted
+        ):
             return False
         for traces in wanted:
             traces.add(trace_id)
@@ -54,7 +61,10 @@ class ConversationLimit:
 
 
 class AgentLimit:
-    """Carried from one segment to the next in its state. A configured agent always has a place."""
+    """Limits the number of agents. A configured agent is always admitted.
+
+    It is carried from one segment to the next in their state.
+    """
 
     def __init__(self, state: Mapping[str, Any], config: Config) -> None:
         self._admitted = dict.fromkeys(state.get("admitted_agents", ()))
@@ -71,22 +81,17 @@ class AgentLimit:
         return name in self._admitted
 
 
-IndexRow = Mapping[str, Any]
-
-_RECORDINGS = ("span", "log", "transcript")
-
-
 class AssemblyBatch:
-    """`add` the new facts. Then `write` appends the segment."""
+    """The work for one segment: `add` the new facts, and then `write`."""
 
-    def __init__(self, warehouse: Warehouse, bench: AssemblyExecutor[Any]) -> None:
+    def __init__(self, warehouse: Warehouse, executor: AssemblyExecutor[Any]) -> None:
         self._warehouse = warehouse
         self._config = warehouse.config
         self._segments = warehouse.segments
-        self._bench = bench
-        self._orders: dict[str, TraceTask] = {}
+        self._executor = executor
+        self._tasks: dict[str, TraceTask] = {}
         self._index: dict[str, list[IndexRow]] = {}
-        self._asked: dict[str, set[str]] = defaultdict(set)
+        self._looked_up: dict[str, set[str]] = defaultdict(set)
         self._conversations = ConversationLimit(self._segments)
         self._has_recordings = False
         self._follows_removal = False
@@ -97,33 +102,35 @@ class AssemblyBatch:
 
     @property
     def size(self) -> int:
-        return self._bench.size
+        """The memory that the new facts take, in bytes."""
+        return self._executor.size
 
     def add(self, fact: Fact) -> None:
-        if fact.trace_id not in self._orders:
-            self._orders[fact.trace_id] = TraceTask(next(self._revisions))
+        if fact.trace_id not in self._tasks:
+            self._tasks[fact.trace_id] = TraceTask(next(self._revisions))
         self._has_recordings |= fact.kind in _RECORDINGS
-        self._bench.add(fact)
+        self._executor.add(fact)
 
     def redo(self, trace_ids: Iterable[str]) -> None:
         """Assemble these stored traces again, from whatever is left of their facts."""
         self._follows_removal = True
-        self._orders.update((trace_id, TraceTask(next(self._revisions))) for trace_id in trace_ids)
+        self._tasks.update((trace_id, TraceTask(next(self._revisions))) for trace_id in trace_ids)
 
     def write(self, watermarks: Watermarks) -> None:
+        """Assemble the batch, and append it as a segment that includes these commits."""
         with self._segments.cached_listing():
             self._write(watermarks)
 
     def _write(self, watermarks: Watermarks) -> None:
-        self._load(self._orders.keys())
-        outlines = self._load_neighbours()
-        self._find_echoes(outlines)
-        self._set_aside_erased(outlines)
+        self._load(self._tasks.keys())
+        keys_by_trace = self._load_neighbours()
+        self._mark_duplicates(keys_by_trace)
+        self._mark_erased(keys_by_trace)
         before = self._segments.state()
         agents = AgentLimit(before, self._config)
-        self._admit_agents(outlines, agents)
-        assembled = self._bench.assemble(self._orders)
-        finished = {trace_id: assembled.traces[trace_id] for trace_id in self._orders}
+        self._admit_agents(keys_by_trace, agents)
+        assembled = self._executor.assemble(self._tasks)
+        finished = {trace_id: assembled.traces[trace_id] for trace_id in self._tasks}
         for trace_id, trace in finished.items():
             if trace.is_rewritten:
                 self._replace(trace_id, trace)
@@ -131,7 +138,9 @@ class AssemblyBatch:
         references = References(self._warehouse, before)
         if self._follows_removal or not before:
             references.load_checkpoint()
-        references.observe(seen for trace in finished.values() for seen in trace.first_seen)
+        references.observe(
+            first_seen for trace in finished.values() for first_seen in trace.first_seen
+        )
         compared = self._compare_cases(references)
         self._rows.revision = next(self._revisions)
         references_state, replaced = references.write(self._rows)
@@ -147,86 +156,97 @@ class AssemblyBatch:
         }
         tables = joined([assembled.tables, compared, self._rows.as_arrow()])
         self._segments.append(tables, self._superseded, state)
-        self._bench.keep()
+        self._executor.cache_traces()
 
     def _load(self, trace_ids: Collection[str]) -> None:
-        """Put on the bench all that is stored of these traces."""
+        """Give the executor all that is stored of these traces."""
         found = defaultdict(list)
         for row in self._segments.look_up("index", "trace_id", trace_ids):
             found[row["trace_id"]].append(row)
         self._index.update(found)
-        places = {}
+        locations = {}
         for trace_id, rows in found.items():
-            places[trace_id] = decode_locations(
+            locations[trace_id] = decode_locations(
                 next(row["places"] for row in rows if row["places"])
             )
-            if trace_id not in self._orders:
-                self._orders[trace_id] = TraceTask(next(self._revisions), rows[0]["signature"])
-        self._bench.load(places)
+            if trace_id not in self._tasks:
+                self._tasks[trace_id] = TraceTask(next(self._revisions), rows[0]["signature"])
+        self._executor.load(locations)
 
     def _load_neighbours(self) -> Mapping[str, TraceKeys]:
-        """A trace can hold runs of several conversations, so this goes on until none is new."""
+        """Load the other traces of the batch's conversations, and return every trace's keys.
+
+        A trace can hold runs of several conversations, so this goes on until none is new.
+        """
         named = (row["conversation_id"] for rows in self._index.values() for row in rows)
-        likely = self._bench.likely_conversations(filter(None, named))
+        likely = self._executor.likely_conversations(filter(None, named))
         others = self._others("conversation_id", likely)
         while True:
             self._load(others)
             stored = {trace_id: _conversations(rows) for trace_id, rows in self._index.items()}
-            outlines = self._bench.outline(self._orders, stored)
-            # An echo was taken for a run if it came before the spans that it repeats.
-            claimed = _union(outline.marks.claimed for outline in outlines.values())
-            others = self._other_turns(outlines, _union(stored.values()))
+            keys_by_trace = self._executor.trace_keys(self._tasks, stored)
+            # A duplicate was taken for a run if it came before the spans that it repeats.
+            claimed = _union(
+                trace_keys.fingerprints.claimed for trace_keys in keys_by_trace.values()
+            )
+            others = self._other_turns(keys_by_trace, _union(stored.values()))
             others |= self._others("mark", index_keys("lone", claimed))
             if not others:
-                return outlines
+                return keys_by_trace
 
-    def _other_turns(self, outlines: Mapping[str, TraceKeys], stored: set[str]) -> set[str]:
-        """Those that are not yet on the bench. A trace that finds no place needs none."""
+    def _other_turns(self, keys_by_trace: Mapping[str, TraceKeys], stored: set[str]) -> set[str]:
+        """Return the conversations' other traces, except for those of a trace over the limit."""
         conversations, keys = self._conversations, set(stored)
-        conversations.load(stored | _union(each.conversations for each in outlines.values()))
-        for trace_id, order in self._by_arrival(outlines):
-            own = outlines[trace_id].conversations
-            if conversations.admit(trace_id, own):
-                keys |= own
+        conversations.load(
+            stored | _union(trace_keys.conversations for trace_keys in keys_by_trace.values())
+        )
+        for trace_id, task in self._by_arrival(keys_by_trace):
+            values = keys_by_trace[trace_id].conversations
+            if conversations.admit(trace_id, values):
+                keys |= values
             else:
-                self._orders[trace_id] = order._replace(is_alone=True)
-        return conversations.traces_of(keys) - self._orders.keys()
+                self._tasks[trace_id] = task._replace(exceeds_conversation_limit=True)
+        return conversations.traces_of(keys) - self._tasks.keys()
 
-    def _admit_agents(self, outlines: Mapping[str, TraceKeys], agents: AgentLimit) -> None:
-        for trace_id, order in self._by_arrival(outlines):
-            names = outlines[trace_id].agents if order.shows_runs else ()
-            if unplaced := frozenset(name for name in names if not agents.admit(name)):
-                self._orders[trace_id] = order._replace(unplaced_agents=unplaced)
+    def _admit_agents(self, keys_by_trace: Mapping[str, TraceKeys], agents: AgentLimit) -> None:
+        for trace_id, task in self._by_arrival(keys_by_trace):
+            names = keys_by_trace[trace_id].agents if task.shows_runs else ()
+            if excess := frozenset(name for name in names if not agents.admit(name)):
+                self._tasks[trace_id] = task._replace(excess_agents=excess)
 
-    def _by_arrival(self, outlines: Mapping[str, TraceKeys]) -> list[tuple[str, TraceTask]]:
-        """A compacted file has its facts in another order."""
-        return sorted(self._orders.items(), key=lambda each: outlines[each[0]].received_ns)
+    def _by_arrival(self, keys_by_trace: Mapping[str, TraceKeys]) -> list[tuple[str, TraceTask]]:
+        """Return the tasks in order of arrival. A compacted file has its facts in another order."""
+        return sorted(self._tasks.items(), key=lambda item: keys_by_trace[item[0]].received_ns)
 
     def _others(self, column: str, keys: Iterable[str]) -> set[str]:
-        """The stored traces that have one of these keys, and are not yet on the bench."""
-        unasked = set(keys) - self._asked[column]
-        self._asked[column] |= unasked
-        rows = self._segments.look_up("index", column, unasked)
-        return {row["trace_id"] for row in rows} - self._orders.keys()
+        """Return the stored traces that have one of these keys, and are not yet loaded."""
+        new_keys = set(keys) - self._looked_up[column]
+        self._looked_up[column] |= new_keys
+        rows = self._segments.look_up("index", column, new_keys)
+        return {row["trace_id"] for row in rows} - self._tasks.keys()
 
-    def _find_echoes(self, outlines: Mapping[str, TraceKeys]) -> None:
-        lone = _union(outline.marks.lone for outline in outlines.values())
+    def _mark_duplicates(self, keys_by_trace: Mapping[str, TraceKeys]) -> None:
+        lone = _union(trace_keys.fingerprints.lone for trace_keys in keys_by_trace.values())
         rows = self._segments.look_up("index", "mark", index_keys("claimed", lone))
         claimed = {row["mark"].removeprefix("claimed ") for row in rows}
-        claimed |= _union(outline.marks.claimed for outline in outlines.values())
-        for trace_id, outline in outlines.items():
-            if outline.marks.lone & claimed:
-                self._orders[trace_id] = self._orders[trace_id]._replace(is_echo=True)
+        claimed |= _union(trace_keys.fingerprints.claimed for trace_keys in keys_by_trace.values())
+        for trace_id, trace_keys in keys_by_trace.items():
+            if trace_keys.fingerprints.lone & claimed:
+                self._tasks[trace_id] = self._tasks[trace_id]._replace(is_duplicate=True)
 
-    def _set_aside_erased(self, outlines: Mapping[str, TraceKeys]) -> None:
-        """No writer could refuse them: only a whole trace says whom it is about."""
+    def _mark_erased(self, keys_by_trace: Mapping[str, TraceKeys]) -> None:
+        """Mark the traces of erased subjects.
+
+        No writer could refuse them, since only a whole trace says whom it is about.
+        """
         erased = self._warehouse.erased.current()
-        for trace_id, outline in outlines.items() if erased else ():
-            if erased_as := outline.subjects.erased_as(erased):
-                order = self._orders[trace_id]
-                self._orders[trace_id] = order._replace(signature=None, erased_as=erased_as)
+        for trace_id, trace_keys in keys_by_trace.items() if erased else ():
+            if erased_as := trace_keys.subjects.erased_as(erased):
+                task = self._tasks[trace_id]
+                self._tasks[trace_id] = task._replace(signature=None, erased_as=erased_as)
 
     def _replace(self, trace_id: str, trace: TraceRows) -> None:
+        """Supersede a trace's stored rows, and note which cases must be compared again."""
         for row in self._index.get(trace_id, ()):
             self._superseded.add(row["revision"])
             if row["case_key"]:
@@ -243,7 +263,7 @@ class AssemblyBatch:
                 for runs in self._cases.values()
                 if runs
             ]
-            return self._bench.compare(cases)
+            return self._executor.compare(cases)
 
         replaced = self._load_cases(self._cases.keys())
         compared = compare()

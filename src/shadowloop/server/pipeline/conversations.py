@@ -1,4 +1,4 @@
-"""Judge runs in the light of their conversation and the configuration."""
+"""Applying breakers and assertions to runs, with what came earlier in their conversation."""
 
 import copy
 from collections import defaultdict
@@ -11,66 +11,68 @@ from shadowloop.server.checks.runner import CheckedConversation, CheckedRun
 from shadowloop.server.config.root import AgentConfig, Config
 from shadowloop.server.normalize.live_runs import join_resumed
 
+ResumedCalls = Mapping[str, tuple[ToolCall, ...]]
+
 
 @dataclass(frozen=True, slots=True)
 class RunContext:
-    """All that a run takes from the other runs of its conversation.
-
-    `calls` take the place of the run's own, where one was paused or resumed. `checked` is left out
-    of the `repr`, by which a change is noticed.
-    """
+    """All that a run takes from the other runs of its conversation."""
 
     case: str | None
     earlier_turns: int
     findings: tuple[Finding, ...]
     calls: tuple[ToolCall, ...] | None
+    """Replaces the run's own calls, where one was paused or resumed."""
     earlier_events: int
     checked: CheckedRun = field(repr=False)
-
-
-Joined = Mapping[str, tuple[ToolCall, ...]]
+    """The result of the assertions. It is left out of the `repr`, by which a change is noticed."""
 
 
 class ConversationState:
-    """One version's runs in one conversation, settled one after another."""
+    """One version's runs in one conversation, evaluated one after another."""
 
     def __init__(self, agent: AgentConfig, first_case: str | None) -> None:
-        self.settled: list[tuple[Run, RunContext]] = []
+        self.evaluated: list[tuple[Run, RunContext]] = []
         self._agent = agent
         self._first_case = self._case = first_case
-        self._memory, self._dialogue = BreakerState(), CheckedConversation(agent)
+        self._breakers, self._assertions = BreakerState(), CheckedConversation(agent)
         self._turn: int | None = None
         self._opening: int | None = None
         self._trial: int | None = None
 
-    def leads_to(self, runs: Sequence[Run], first_case: str | None) -> bool:
-        """A trace that gains a span makes its runs anew, so the same object is the same run."""
-        is_start = all(own is run for (own, _), run in zip(self.settled, runs, strict=False))
-        return is_start and len(self.settled) <= len(runs) and first_case == self._first_case
+    def is_prefix_of(self, runs: Sequence[Run], first_case: str | None) -> bool:
+        """Return whether `runs` begin with those evaluated so far.
+
+        A trace that gains a span builds its runs again, so the same object is the same run.
+        """
+        is_start = all(known is run for (known, _), run in zip(self.evaluated, runs, strict=False))
+        return is_start and len(self.evaluated) <= len(runs) and first_case == self._first_case
 
     def fork(self) -> "ConversationState":
+        """Return a copy, to evaluate a run that may still change."""
         forked = copy.copy(self)
-        forked.settled, forked._dialogue = [*self.settled], self._dialogue.fork()
+        forked.evaluated, forked._assertions = [*self.evaluated], self._assertions.fork()
         return forked
 
-    def add(self, run: Run, joined: Joined) -> None:
+    def add(self, run: Run, resumed: ResumedCalls) -> None:
+        """Evaluate the next run. A new trial number starts the rules afresh."""
         if None not in (self._trial, run.trial) and self._trial != run.trial:
-            self._memory, self._dialogue, self._turn = (
+            self._breakers, self._assertions, self._turn = (
                 BreakerState(),
                 CheckedConversation(self._agent),
                 None,
             )
         self._trial = self._trial if run.trial is None else run.trial
         self._case = run.case or self._case
-        trips, self._memory = find_trips(run, run.limits or self._agent.breaker, self._memory)
+        trips, self._breakers = find_trips(run, run.limits or self._agent.breaker, self._breakers)
         earlier_turns = self._count_turns(run)
-        checked = self._dialogue.check(run)
-        findings, calls = trips + checked.findings, joined.get(run.run_id)
-        setting = RunContext(self._case, earlier_turns, findings, calls, checked.start, checked)
-        self.settled.append((run, setting))
+        checked = self._assertions.check(run)
+        findings, calls = trips + checked.findings, resumed.get(run.run_id)
+        context = RunContext(self._case, earlier_turns, findings, calls, checked.start, checked)
+        self.evaluated.append((run, context))
 
     def _count_turns(self, run: Run) -> int:
-        """Returns the turns before this run that its history does not show."""
+        """Return the number of turns before this run that its history does not show."""
         counts = [step.turn for step in run.steps if step.turn is not None]
         if not counts:
             return 0
@@ -85,62 +87,68 @@ class ConversationState:
 def evaluate_conversation(
     runs: Sequence[Run],
     config: Config,
-    kept: Mapping[str, dict[str, ConversationState]] | None = None,
+    cached: Mapping[str, dict[str, ConversationState]] | None = None,
 ) -> dict[str, RunContext]:
-    """`runs` must hold every run of each conversation that it touches.
+    """Apply the rules to these runs, and return the context of each by its id.
 
-    `kept` has a place, by trace id, for the threads that begin there, by run id. A thread that is
-    found there goes on from its last complete run, so that a new turn costs only its own checks.
+    Args:
+        runs: Every run of each conversation that is to be evaluated.
+        config: The agents' rules.
+        cached: By trace id and then by run id, the states of the conversations that begin there. It
+            is read and updated, so that a new turn costs only its own checks.
     """
-    threads: dict[object, list[Run]] = defaultdict(list)
-    joined = join_resumed(runs)
+    conversations: dict[object, list[Run]] = defaultdict(list)
+    resumed = join_resumed(runs)
     for run in runs:
-        if run.run_id in joined:
-            run = replace(run, calls=joined[run.run_id])
-        key = (run.agent, run.version, run.conversation_id) if _may_go_on(run) else run.run_id
-        threads[key].append(run)
-    settings: dict[str, RunContext] = {}
-    for own in threads.values():
-        own.sort(key=lambda run: (run.started_ns or 0, run.run_id))
-        place = kept[own[0].trace_id] if kept and _may_go_on(own[0]) else {}
-        thread = _settle_thread(own, config.agent(own[0].agent), joined, place)
-        settings.update((run.run_id, setting) for run, setting in thread.settled)
-    return settings
+        if run.run_id in resumed:
+            run = replace(run, calls=resumed[run.run_id])
+        key = (run.agent, run.version, run.conversation_id) if _can_continue(run) else run.run_id
+        conversations[key].append(run)
+    contexts: dict[str, RunContext] = {}
+    for turns in conversations.values():
+        turns.sort(key=lambda run: (run.started_ns or 0, run.run_id))
+        states = cached[turns[0].trace_id] if cached and _can_continue(turns[0]) else {}
+        state = _advance(turns, config.agent(turns[0].agent), resumed, states)
+        contexts.update((run.run_id, context) for run, context in state.evaluated)
+    return contexts
 
 
-def _may_go_on(run: Run) -> bool:
-    """A sub-agent starts afresh each time that it is called."""
-    return run.conversation_id is not None and run.parent_run_id is None
-
-
-def _settle_thread(
-    runs: Sequence[Run], agent: AgentConfig, joined: Joined, kept: dict[str, ConversationState]
-) -> ConversationState:
-    first_case = next((run.case for run in runs if run.case), None)
-    thread = kept.get(runs[0].run_id)
-    if thread is None or not thread.leads_to(runs, first_case):
-        thread = kept[runs[0].run_id] = ConversationState(agent, first_case)
-    for run in runs[len(thread.settled) :]:
-        if not run.complete and thread is kept[runs[0].run_id]:
-            thread = thread.fork()
-        thread.add(run, joined)
-    return thread
-
-
-def annotate_run(run: Run, setting: RunContext) -> Run:
-    """The run as the views show it: with its case, turns, effects, failures and findings."""
+def annotate_run(run: Run, context: RunContext) -> Run:
+    """Return the run as the views show it: with its case, turns, effects and findings."""
     return replace(
         run,
-        case=setting.case,
-        findings=setting.findings,
-        steps=tuple(_with_turns(run.steps, setting.earlier_turns)),
-        calls=setting.checked.calls,
-        input_length=setting.checked.input_length,
+        case=context.case,
+        findings=context.findings,
+        steps=tuple(_with_turns(run.steps, context.earlier_turns)),
+        calls=context.checked.calls,
+        input_length=context.checked.input_length,
     )
 
 
+def _can_continue(run: Run) -> bool:
+    """Return whether later runs can continue it. A sub-agent starts afresh with each call."""
+    return run.conversation_id is not None and run.parent_run_id is None
+
+
+def _advance(
+    runs: Sequence[Run],
+    agent: AgentConfig,
+    resumed: ResumedCalls,
+    cached: dict[str, ConversationState],
+) -> ConversationState:
+    first_case = next((run.case for run in runs if run.case), None)
+    state = cached.get(runs[0].run_id)
+    if state is None or not state.is_prefix_of(runs, first_case):
+        state = cached[runs[0].run_id] = ConversationState(agent, first_case)
+    for run in runs[len(state.evaluated) :]:
+        if not run.complete and state is cached[runs[0].run_id]:
+            state = state.fork()
+        state.add(run, resumed)
+    return state
+
+
 def _with_turns(steps: Iterable[Step], earlier_turns: int) -> Iterable[Step]:
-    """A history that is summarised in mid-run does not take the conversation back."""
+    """Yield the steps with their turns, which never decrease even if the history is summarised."""
     turn = 0
     for step in steps:
         if step.turn is not None:

@@ -1,4 +1,4 @@
-"""Where a batch's traces lie while they are worked on: in this process, or on a cluster."""
+"""The executor, which does the costly work of a batch: in this process, or on a cluster."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -21,44 +21,52 @@ from shadowloop.server.storage.fact_reader import FactLocation
 
 
 class AssemblyExecutor(ABC, Generic[T]):
-    """`size` is the memory that the new facts take, in bytes."""
+    """Holds a batch's traces, and turns them into rows. See `LocalExecutor`.
+
+    `size` is the memory that the new facts take, in bytes.
+    """
 
     def __init__(self, new_trace: Callable[[str], T], cache: TraceCache[T]) -> None:
         self.size = 0
         self._new_trace = new_trace
         self._cache = cache
         self._traces: dict[str, T] = {}
-        self._whole: set[str] = set()
+        self._from_cache: set[str] = set()
 
     def add(self, fact: Fact) -> None:
+        """Add a new fact to its trace."""
         trace = self._trace(fact.trace_id)
         before = trace.size
         self._add(trace, fact)
         self.size += trace.size - before
 
-    def load(self, places: Mapping[str, list[FactLocation]]) -> None:
-        """Make these traces whole: from the cache, or else from the facts."""
-        for trace_id in places:
+    def load(self, locations: Mapping[str, list[FactLocation]]) -> None:
+        """Add the stored facts of these traces, from the cache or else from the store."""
+        for trace_id in locations:
             self._trace(trace_id)
-        self._read({key: own for key, own in places.items() if key not in self._whole})
+        self._read(
+            {key: commits for key, commits in locations.items() if key not in self._from_cache}
+        )
 
     def likely_conversations(self, stored: Iterable[str]) -> Collection[str]:
-        """Ids of those worth loading before anything is outlined, given those in the index."""
+        """Return the conversations to load before anything is decoded, given those in the index."""
         return ()
 
     @abstractmethod
-    def outline(
-        self, orders: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
+    def trace_keys(
+        self, tasks: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
     ) -> Mapping[str, TraceKeys]:
-        """Outline every trace. `stored` has the conversations that the index knows each by."""
+        """Return the keys of every trace. `stored` has each one's conversations in the index."""
 
     @abstractmethod
-    def assemble(self, orders: Mapping[str, TraceTask]) -> AssembledTraces: ...
+    def assemble(self, tasks: Mapping[str, TraceTask]) -> AssembledTraces:
+        """Return the rows of every trace."""
 
     @abstractmethod
-    def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]: ...
+    def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]:
+        """Return the rows that compare the runs of these cases."""
 
-    def keep(self) -> None:
+    def cache_traces(self) -> None:
         """Put the traces in the cache, once their rows are stored."""
         for trace in self._traces.values():
             self._cache.put(trace)
@@ -67,33 +75,35 @@ class AssemblyExecutor(ABC, Generic[T]):
     def _add(self, trace: T, fact: Fact) -> None: ...
 
     @abstractmethod
-    def _read(self, places: Mapping[str, list[FactLocation]]) -> None: ...
+    def _read(self, locations: Mapping[str, list[FactLocation]]) -> None: ...
 
     def _trace(self, trace_id: str) -> T:
         if trace_id not in self._traces:
-            cached = self._cache.take(trace_id)
+            cached = self._cache.pop(trace_id, None)
             self._traces[trace_id] = cached or self._new_trace(trace_id)
             if cached:
-                self._whole.add(trace_id)
+                self._from_cache.add(trace_id)
         return self._traces[trace_id]
 
 
 class LocalExecutor(AssemblyExecutor[Trace]):
+    """Decodes and assembles traces in this process."""
+
     def __init__(self, warehouse: Warehouse, reader: SpanReader, cache: TraceCache[Trace]) -> None:
         super().__init__(Trace, cache)
         self._warehouse = warehouse
         self._reader = reader
-        self._outlines: dict[str, TraceKeys] = {}
+        self._keys_by_trace: dict[str, TraceKeys] = {}
 
-    def outline(
-        self, orders: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
+    def trace_keys(
+        self, tasks: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
     ) -> Mapping[str, TraceKeys]:
-        for trace_id in orders.keys() - self._outlines.keys():
-            self._outlines[trace_id] = TraceKeys.of(self._traces[trace_id])
-        return self._outlines
+        for trace_id in tasks.keys() - self._keys_by_trace.keys():
+            self._keys_by_trace[trace_id] = TraceKeys.of(self._traces[trace_id])
+        return self._keys_by_trace
 
-    def assemble(self, orders: Mapping[str, TraceTask]) -> AssembledTraces:
-        return assemble_traces(self._traces, self._outlines, orders, self._warehouse.config)
+    def assemble(self, tasks: Mapping[str, TraceTask]) -> AssembledTraces:
+        return assemble_traces(self._traces, self._keys_by_trace, tasks, self._warehouse.config)
 
     def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]:
         return compare_cases(cases, self._warehouse.config)
@@ -101,5 +111,5 @@ class LocalExecutor(AssemblyExecutor[Trace]):
     def _add(self, trace: Trace, fact: Fact) -> None:
         trace.add(fact, self._reader)
 
-    def _read(self, places: Mapping[str, list[FactLocation]]) -> None:
-        load_traces(self._warehouse, places, self._traces)
+    def _read(self, locations: Mapping[str, list[FactLocation]]) -> None:
+        load_traces(self._warehouse, locations, self._traces)

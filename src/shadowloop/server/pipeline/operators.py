@@ -1,4 +1,4 @@
-"""Make one run of the operators' decisions in a case. It has tool calls and no steps."""
+"""Building one run from the operators' decisions in a case. It has tool calls and no steps."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,9 +17,9 @@ HUMAN_VERSION = "human"
 
 def build_operator_run(trace_id: str, received_ns: Mapping[OperatorDecision, int]) -> Run:
     """Return the operators' run. `received_ns` says when each decision first came."""
-    decisions = sorted(received_ns, key=lambda each: (received_ns[each], repr(each)))
-    correction = max(each.correction for each in decisions)
-    decided = tuple(each.actions for each in decisions if each.correction == correction)
+    decisions = sorted(received_ns, key=lambda decision: (received_ns[decision], repr(decision)))
+    correction = max(decision.correction for decision in decisions)
+    decided = tuple(decision.actions for decision in decisions if decision.correction == correction)
     first = decisions[0]
     return Run(
         run_id=trace_id,
@@ -35,6 +35,7 @@ def build_operator_run(trace_id: str, received_ns: Mapping[OperatorDecision, int
 
 
 def operator_calls(actions: Iterable[OperatorAction]) -> tuple[ToolCall, ...]:
+    """Return operators' actions as tool calls that succeeded."""
     return tuple(
         ToolCall(None, action.tool, action.arguments, failed=False, executed=True)
         for action in actions
@@ -48,15 +49,15 @@ def with_matched_columns(
     if not run.unmatched_decisions:
         return run
     others = [other for other in case if not other.unmatched_decisions]
-    seen = [
+    known_calls = [
         call
         for other in others
         for call in (*(write.call for write in other.writes), *other.decision.handoffs)
     ]
     # Of a call that read or failed, only the tool's name is kept.
-    seen += [Call(move.tool, "{}") for other in others for move in other.path]
+    known_calls += [Call(step_call.tool, "{}") for other in others for step_call in other.path]
     omitted = {path for other in others for path in other.omitted_arguments}
-    actions, unmatched = match_columns(run.unmatched_decisions, seen, omitted)
+    actions, unmatched = match_columns(run.unmatched_decisions, known_calls, omitted)
     calls = [
         comparable(action.tool, action.arguments, agent)
         if action.arguments

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 
 from shadowloop.records.runs import Mode
 from shadowloop.server.comparison.divergence import Score, any_of, merge_scores
@@ -35,7 +35,10 @@ def _union(parts: list[tuple[str, ...]]) -> tuple[str, ...]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PairSummary:
-    """Shares are 0 or 1 for a shadow, and the mean over its trials for a recorded version."""
+    """One row of `pair_summaries`.
+
+    Shares are 0 or 1 for a shadow, and the mean over its trials for a recorded version.
+    """
 
     reference: str | None
     candidate: str | None
@@ -102,6 +105,7 @@ class PairSummary:
     timed_steps: float = _merged_by(sum, 0.0)
 
     def without_control(self) -> "PairSummary":
+        """Return the summary as it would be if the control had not answered."""
         return replace(
             self,
             control_definition=None,
@@ -135,11 +139,14 @@ class PairSummary:
 
 
 _MERGES = {
-    each.name: each.metadata["merge"] for each in dataclasses.fields(PairSummary) if each.metadata
+    declared.name: declared.metadata["merge"]
+    for declared in dataclasses.fields(PairSummary)
+    if declared.metadata
 }
 
 
 def merge_summaries(of_runs: Sequence[PairSummary]) -> PairSummary:
+    """Merge the summaries of a conversation's runs, each field in the way that it declares."""
     if len(of_runs) == 1:
         return of_runs[0]
     merged: dict[str, Any] = {}
@@ -149,14 +156,25 @@ def merge_summaries(of_runs: Sequence[PairSummary]) -> PairSummary:
     return replace(of_runs[0], **merged)
 
 
+class DecisionFields(TypedDict):
+    """The fields of a `PairSummary` that say what was decided."""
+
+    decisions: int
+    replies: int
+    wrote: float
+    tools: tuple[str, ...]
+    asked_questions: int
+    unasked_questions: int
+
+
 def decision_fields(
     candidate: Sequence[PairComparison], control: Sequence[PairComparison]
-) -> dict[str, Any]:
-    """Return the fields of a summary that say what was decided in these steps, turns or trials."""
+) -> DecisionFields:
+    """Return what was decided in these steps, turns or trials."""
     both = (*candidate, *control)
-    recorded = [part.answered.reference for part in candidate]
-    draws = [draw for part in both for draw in part.answered.draws]
-    write_shares = [fmean(bool(draw.writes) for draw in part.answered.draws) for part in both]
+    recorded = [part.decisions.reference for part in candidate]
+    draws = [draw for part in both for draw in part.decisions.draws]
+    write_shares = [fmean(bool(draw.writes) for draw in part.decisions.draws) for part in both]
     answers = [answer for part in both for answer in (*part.answers, *part.quality)]
     return {
         "decisions": len(candidate),
@@ -169,7 +187,7 @@ def decision_fields(
 
 
 def _review_of(differences: Sequence[OpenDifference]) -> ReviewVerdict | None:
-    """A conversation is reviewed once all its differences are."""
+    """Return the worst verdict on a conversation, once all its differences are reviewed."""
     verdicts = {difference.review and difference.review.verdict for difference in differences}
     if None in verdicts:
         return None

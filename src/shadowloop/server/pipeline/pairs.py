@@ -1,9 +1,14 @@
-"""A row of `comparisons`: two runs or steps, and the pattern in which they differ."""
+"""Comparing two runs or two steps. Each comparison is a `Pair`, and a row of `comparisons`.
+
+`build_pair` records how their tool calls differ, whether the candidate is a shadow or a recorded
+trial. `compare_first_draw` and `with_details` add the replies, the prose and the rest that the gate
+counts, with the judge's answers. `open_differences` adds a person's review.
+"""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -27,42 +32,17 @@ from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.outcomes import Preference, ReplyVerdict
 from shadowloop.server.facts.reviews import Review
 
-
-def changes_json(missed: Sequence[Call], extra: Sequence[Call]) -> str:
-    """A list of `tool`, `change` and the `arguments` that differ. Arguments must be valid JSON."""
-    changes = []
-    for tool in sorted({call.tool for call in (*missed, *extra)}):
-        theirs = Counter(call.arguments for call in missed if call.tool == tool)
-        ours = Counter(call.arguments for call in extra if call.tool == tool)
-        change = _change(theirs, ours)
-        names = _differing_names(theirs, ours) if change == "arguments" else []
-        changes.append({"tool": tool, "change": change, "arguments": names})
-    return orjson.dumps(changes).decode()
-
-
-def _change(theirs: Counter[str], ours: Counter[str]) -> str:
-    if theirs == ours:
-        return "moved"
-    if theirs.total() == ours.total():
-        return "arguments"
-    if all(ours[each] > count for each, count in theirs.items()):
-        return "extra"
-    if all(theirs[each] > count for each, count in ours.items()):
-        return "missed"
-    return "more" if ours.total() > theirs.total() else "fewer"
-
-
-def _differing_names(theirs: Counter[str], ours: Counter[str]) -> list[str]:
-    surplus: Counter[tuple[str, str]] = Counter()
-    for side, calls in ((-1, theirs), (1, ours)):
-        for arguments in map(json.loads, calls.elements()):
-            for name, value in arguments.items() if isinstance(arguments, dict) else ():
-                surplus[name, repr(value)] += side
-    return sorted({name for (name, _), count in surplus.items() if count})
-
-
 Side = Literal["reference", "candidate"]
 Timing = Literal["premature", "deferred"]
+
+QuestionKind = Literal["reply", "argument", "quality"]
+
+TRIAL_PREFIX = "trial-"
+
+ReviewsByPair = Mapping[tuple[str, str, int | None], Review]
+
+# What is unknown in these limits was masked or never seen, so a person could not tell either.
+_NOT_REVIEWABLE = {UNJUDGED, "missed_writes"}
 
 
 class PathCall(NamedTuple):
@@ -79,10 +59,7 @@ class PathCall(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Pair:
-    """`parts_at_step` is the reference's step at which the two first do something different.
-
-    `mirrored_run_id` is the candidate's. `one_is_a_list` of an operator's actions, with no steps.
-    """
+    """The comparison of a candidate with the reference, in one step or in a whole run."""
 
     agent: str
     reference: str | None
@@ -93,8 +70,11 @@ class Pair:
     candidate_run_id: str
     definition: str | None = None
     mirrored_run_id: str | None = None
+    """The run that the candidate mirrors, if it is a shadow."""
     operators_side: Side | None = None
+    """The side that is a person, where a person is compared with an agent."""
     one_is_a_list: bool = False
+    """Whether one side is a list of an operator's actions, with no steps."""
     step: int | None = None
     turn: int | None
     difference: Difference
@@ -106,6 +86,7 @@ class Pair:
     candidate_handoff: bool
     same_path: bool | None = None
     parts_at_step: int | None
+    """The reference's step at which the two first do something different."""
     timing: Timing | None = None
     reply_differs: bool | None = None
     judge_model: str | None = None
@@ -121,47 +102,80 @@ class Pair:
         return hashlib.md5(calls.encode(), usedforsecurity=False).hexdigest()
 
 
-def valid_json(text: str) -> str:
-    """Arguments that a model garbled become a JSON string, so that no query fails on them."""
-    try:
-        orjson.dumps(orjson.loads(text))  # writing refuses what is nested too deep to show
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
-        return orjson.dumps(text).decode() if text.strip() else "{}"
-    return text
+class PairSide(NamedTuple):
+    """One of the two runs or steps that are compared."""
+
+    run_id: str
+    version: str | None
+    writes: int
+    hands_off: bool
+    is_human: bool = False
+    path: Sequence[PathCall] | None = None
+    """Its calls in order. A single step has no path."""
 
 
-def calls_json(calls: Sequence[Call]) -> str:
-    listed = [
-        {"tool": call.tool, "arguments": orjson.Fragment(valid_json(call.arguments))}
-        for call in calls
-    ]
-    return orjson.dumps(listed).decode()
+def build_pair(
+    agent: str,
+    case_id: str,
+    reference: PairSide,
+    candidate: PairSide,
+    difference: Difference,
+    *,
+    turn: int | None,
+    parts_at_step: int | None,
+    step: int | None = None,
+    definition: str | None = None,
+    mirrored_run_id: str | None = None,
+    one_is_a_list: bool = False,
+    is_write: Callable[[Call], bool] = lambda call: True,
+) -> Pair:
+    """Return the pair for a step, or for a whole run if `step` is None.
+
+    `is_write` picks the writes out of `difference`. That of two runs holds nothing else.
+    """
+    operators_side: Side | None = None
+    if reference.is_human != candidate.is_human:
+        operators_side = "reference" if reference.is_human else "candidate"
+    same_path = None
+    if reference.path is not None and candidate.path is not None:
+        same_path = _tools(reference.path) == _tools(candidate.path)
+    return Pair(
+        agent=agent,
+        reference=reference.version,
+        candidate=candidate.version,
+        mode="run" if step is None else "step",
+        case_id=case_id,
+        reference_run_id=reference.run_id,
+        candidate_run_id=candidate.run_id,
+        definition=definition,
+        mirrored_run_id=mirrored_run_id,
+        operators_side=operators_side,
+        one_is_a_list=one_is_a_list,
+        step=step,
+        turn=turn,
+        difference=difference,
+        reference_writes=reference.writes,
+        candidate_writes=candidate.writes,
+        missed_writes=sum(map(is_write, difference.missed)),
+        extra_writes=sum(map(is_write, difference.extra)),
+        reference_handoff=reference.hands_off,
+        candidate_handoff=candidate.hands_off,
+        same_path=same_path,
+        parts_at_step=parts_at_step,
+    )
 
 
-def operators_side(*, reference_is_human: bool, candidate_is_human: bool = False) -> Side | None:
-    """None unless people are compared with an agent."""
-    if reference_is_human == candidate_is_human:
-        return None
-    return "reference" if reference_is_human else "candidate"
-
-
-def first_parting(
+def first_divergent_step(
     reference: Sequence[PathCall], candidate: Sequence[PathCall], start: int = 1
 ) -> int:
-    """`start` is the reference's first step, where they part if it made no call."""
-    for theirs, ours in zip(reference, (*candidate, None), strict=False):
-        if ours is None or theirs[1:] != ours[1:]:
-            return theirs.step
+    """Return the reference's step at which two paths first differ.
+
+    That is `start`, its first step, if the reference made no call.
+    """
+    for expected, actual in zip(reference, (*candidate, None), strict=False):
+        if actual is None or expected[1:] != actual[1:]:
+            return expected.step
     return reference[-1].step + 1 if reference else start
-
-
-def has_same_path(reference: Sequence[PathCall], candidate: Sequence[PathCall]) -> bool:
-    return [move.tool for move in reference] == [move.tool for move in candidate]
-
-
-Kind = Literal["reply", "argument", "quality"]
-
-TRIAL_PREFIX = "trial-"
 
 
 class QuestionLocation(NamedTuple):
@@ -192,12 +206,12 @@ def answers_by_question(
     verdicts: Iterable[ReplyVerdict], definition: str | None
 ) -> dict[str, JudgeAnswer]:
     """Return the answers of the judge that counts. Of several attempts, the best stands."""
-    own = (verdict for verdict in verdicts if verdict.definition == definition)
+    current = (verdict for verdict in verdicts if verdict.definition == definition)
     return {
         question_id: JudgeAnswer(
             verdict.result, verdict.differs, verdict.preference, verdict.model, verdict.reason
         )
-        for verdict in sorted(own, key=lambda verdict: verdict.precedence, reverse=True)
+        for verdict in sorted(current, key=lambda verdict: verdict.precedence, reverse=True)
         for question_id in verdict.replies
     }
 
@@ -212,20 +226,22 @@ class OpenQuestions:
 
     def ask(
         self,
-        place: QuestionLocation,
-        kind: Kind,
+        location: QuestionLocation,
+        kind: QuestionKind,
         subject: str,
         reference_text: str,
         candidate_text: str,
     ) -> JudgeAnswer | None:
         """Return the stored answer or failure, or None where the judge has not been asked."""
-        question_id = _question_id(place, kind, subject, reference_text, candidate_text)
+        question_id = _question_id(location, kind, subject, reference_text, candidate_text)
         answer = self._answers.get(question_id)
         if self._has_judge and (answer is None or answer.differs is None):
             self.open_rows.append(
                 {
                     **{
-                        name: value for name, value in place._asdict().items() if name != "step_ids"
+                        name: value
+                        for name, value in location._asdict().items()
+                        if name != "step_ids"
                     },
                     "question_id": question_id,
                     "kind": kind,
@@ -238,40 +254,24 @@ class OpenQuestions:
         return answer
 
 
-def _question_id(place: QuestionLocation, kind: Kind, subject: str, *texts: str) -> str:
-    """Stored verdicts name their questions by this id, so it is part of the store's format."""
-    about = () if kind == "reply" else (kind, subject)
-    if place.step_ids:
-        return derive_id(*about, place.run_id, *place.step_ids, *texts)
-    return TRIAL_PREFIX + derive_id(*about, place.run_id, place.reference_run_id, *texts)
-
-
-# Compare everything in a pair, with the judge's answers and a person's review.
-#
-# A pair's `kind` is about tool calls. This adds the replies, the prose and the rest that the gate
-# counts.
-
-
-ReviewsByPair = Mapping[tuple[str, str, int | None], Review]
-
-# What is unknown in these limits was masked or never seen, so a person could not tell either.
-_NOT_REVIEWABLE = {UNJUDGED, "missed_writes"}
-
-
 class PairDecisions(NamedTuple):
     """One step, turn or case: what the reference did, and each draw of another side."""
 
-    place: QuestionLocation
+    location: QuestionLocation
     reference: Decision
     draws: Sequence[Decision]
     choices: Collection[str] = ()
     """The `tool.argument` paths that are never prose."""
 
+    def fails_alone(self, draw: Decision) -> bool:
+        """Return whether the draw failed where the reference did not."""
+        return draw.failed and not self.reference.failed
+
 
 class PairComparison(NamedTuple):
-    """An `PairDecisions` whose first draw has been compared with the reference's decision."""
+    """Decisions whose first draw has been compared with the reference's decision."""
 
-    answered: PairDecisions
+    decisions: PairDecisions
     differences: Differences
     answers: Sequence[JudgeAnswer | None]
     """The judge's answer to each question about texts. None is a question not yet asked."""
@@ -282,44 +282,42 @@ class PairComparison(NamedTuple):
 
     @property
     def draws(self) -> Draws:
-        return Draws(self.answered.draws, [self.differences, *self.further])
+        return Draws(self.decisions.draws, [self.differences, *self.further])
 
     @property
     def has_replies(self) -> bool:
-        return None not in (self.answered.reference.replies, self.answered.draws[0].replies)
-
-
-class OpenDifference(NamedTuple):
-    """A pair that a person can review, with what has been said about it."""
-
-    review: Review | None
-    preferences: tuple[Preference, ...]
+        return None not in (self.decisions.reference.replies, self.decisions.draws[0].replies)
 
 
 def compare_first_draw(
-    answered: PairDecisions, agent: AgentConfig, questions: OpenQuestions, *, asks_quality: bool
+    decisions: PairDecisions, agent: AgentConfig, questions: OpenQuestions, *, asks_quality: bool
 ) -> PairComparison:
-    place, reference, first = answered.place, answered.reference, answered.draws[0]
+    """Compare the first draw with the reference, and ask the judge about texts that differ.
+
+    With `asks_quality`, the judge is also asked which side is better.
+    """
+    location, reference, first = decisions.location, decisions.reference, decisions.draws[0]
     answers: list[JudgeAnswer | None] = []
 
     def judge(subject: str, reference_text: str, candidate_text: str) -> bool | None:
-        kind: Kind = "argument" if subject else "reply"
-        answers.append(questions.ask(place, kind, subject, reference_text, candidate_text))
+        kind: QuestionKind = "argument" if subject else "reply"
+        answers.append(questions.ask(location, kind, subject, reference_text, candidate_text))
         return answers[-1].differs if answers[-1] else None
 
-    differences = find_differences(reference, first, agent, answered.choices, judge)
+    differences = find_differences(reference, first, agent, decisions.choices, judge)
     quality = []
     if asks_quality and any(differences.values()) and not first.failed:
-        quality.append(questions.ask(place, "quality", "", str(reference), str(first)))
-    return PairComparison(answered, differences, answers, quality)
+        quality.append(questions.ask(location, "quality", "", str(reference), str(first)))
+    return PairComparison(decisions, differences, answers, quality)
 
 
 def score(candidate: PairComparison, control: Draws | None, agent: AgentConfig) -> list[Score]:
-    answered = candidate.answered
-    differences = partial(find_differences, agent=agent, choices=answered.choices)
-    are_trials = answered.place.definition is None
+    """Return how far the candidate and the control differ from the reference, by aspect."""
+    decisions = candidate.decisions
+    differences = partial(find_differences, agent=agent, choices=decisions.choices)
+    are_trials = decisions.location.definition is None
     return score_draws(
-        answered.reference, candidate.draws, control, differences, are_trials=are_trials
+        decisions.reference, candidate.draws, control, differences, are_trials=are_trials
     )
 
 
@@ -345,6 +343,13 @@ def with_details(pair: Pair, parts: Sequence[PairComparison]) -> Pair:
     )
 
 
+class OpenDifference(NamedTuple):
+    """A pair that a person can review, with what has been said about it."""
+
+    review: Review | None
+    preferences: tuple[Preference, ...]
+
+
 def open_differences(
     pair: Pair, parts: Sequence[PairComparison], reviews: ReviewsByPair, grew_ns: int = 0
 ) -> tuple[OpenDifference, ...]:
@@ -364,9 +369,75 @@ def open_differences(
 
 
 def latest_reviews(reviews: Iterable[Review]) -> ReviewsByPair:
-    """Of several reviews of one pair, the latest counts."""
+    """Return the latest review of each pair."""
     in_order = sorted(reviews, key=lambda review: (review.reviewed_ns, review.model_dump_json()))
     return {
         (review.reference_run_id, review.candidate_run_id, review.step): review
         for review in in_order
     }
+
+
+def valid_json(text: str) -> str:
+    """Return arguments as valid JSON. Garbled ones become a string, so that no query fails."""
+    try:
+        orjson.dumps(orjson.loads(text))  # writing refuses what is nested too deep to show
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return orjson.dumps(text).decode() if text.strip() else "{}"
+    return text
+
+
+def calls_json(calls: Sequence[Call]) -> str:
+    """Return the calls as a JSON list of `tool` and `arguments`."""
+    listed = [
+        {"tool": call.tool, "arguments": orjson.Fragment(valid_json(call.arguments))}
+        for call in calls
+    ]
+    return orjson.dumps(listed).decode()
+
+
+def changes_json(missed: Sequence[Call], extra: Sequence[Call]) -> str:
+    """Return a JSON list of each `tool`, its `change` and the `arguments` that differ.
+
+    The calls' arguments must be valid JSON.
+    """
+    changes = []
+    for tool in sorted({call.tool for call in (*missed, *extra)}):
+        reference = Counter(call.arguments for call in missed if call.tool == tool)
+        candidate = Counter(call.arguments for call in extra if call.tool == tool)
+        change = _change(reference, candidate)
+        names = _differing_names(reference, candidate) if change == "arguments" else []
+        changes.append({"tool": tool, "change": change, "arguments": names})
+    return orjson.dumps(changes).decode()
+
+
+def _change(reference: Counter[str], candidate: Counter[str]) -> str:
+    if reference == candidate:
+        return "moved"
+    if reference.total() == candidate.total():
+        return "arguments"
+    if all(candidate[arguments] > count for arguments, count in reference.items()):
+        return "extra"
+    if all(reference[arguments] > count for arguments, count in candidate.items()):
+        return "missed"
+    return "more" if candidate.total() > reference.total() else "fewer"
+
+
+def _differing_names(reference: Counter[str], candidate: Counter[str]) -> list[str]:
+    surplus: Counter[tuple[str, str]] = Counter()
+    for side, calls in ((-1, reference), (1, candidate)):
+        for arguments in map(json.loads, calls.elements()):
+            for name, value in arguments.items() if isinstance(arguments, dict) else ():
+                surplus[name, repr(value)] += side
+    return sorted({name for (name, _), count in surplus.items() if count})
+
+
+def _tools(path: Sequence[PathCall]) -> list[str]:
+    return [call.tool for call in path]
+
+
+def _question_id(location: QuestionLocation, kind: QuestionKind, subject: str, *texts: str) -> str:
+    """Return a question's id. Stored verdicts use it, so it is part of the store's format."""
+    about = () if kind == "reply" else (kind, subject)
+    if location.step_ids:
+        return derive_id(*about, location.run_id, *location.step_ids, *texts)
+    return TRIAL_PREFIX + derive_id(*about, location.run_id, location.reference_run_id, *texts)

@@ -1,4 +1,9 @@
-"""Each agent's reference version, which follows its deploys and rollbacks."""
+"""Each agent's reference version: the configured one, or else the one that is live.
+
+The version that was seen first is the default, until `find_deploys` finds that another took over.
+That rule reads no clock. The result depends only on the stored conversations and on the checkpoint
+that a removal leaves, so a rebuild finds the same.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
@@ -19,12 +24,6 @@ from shadowloop.server.pipeline.warehouse import Reached, Warehouse
 from shadowloop.server.storage.backend import Lock
 from shadowloop.server.storage.state_files import REMOVALS, read_state, write_state
 
-# Find deploys and rollbacks in the order of an agent's live conversations.
-#
-# The rule reads no clock, so the same conversations always give the same deploys.
-# `docs/deploys.md` explains it to users.
-
-
 WINDOW = 100
 """How many conversations each decision looks at. The counts below are out of these."""
 
@@ -32,6 +31,14 @@ _MAJORITY = 80
 _LONG_STREAK = 20
 _SHORT_STREAK = 5
 _SILENCE_NS = 600 * 10**9
+
+_CENTURY_NS = 100 * 365 * 86_400 * 10**9
+_BEGINNING_NS, _END_NS = -2 * _CENTURY_NS, 2 * _CENTURY_NS
+_READ_AHEAD = 2 * WINDOW
+_LOOK_BACK_NS = 600 * 10**9
+_QUERY = (files(__package__) / "sql" / "live_conversations.sql").read_text(encoding="utf-8")
+
+IndexRow = Mapping[str, Any]
 
 
 class FirstSeen(NamedTuple):
@@ -44,6 +51,8 @@ class FirstSeen(NamedTuple):
 
 
 class LiveConversation(NamedTuple):
+    """A conversation of live traffic, as the search for deploys sees it."""
+
     order_ns: int
     """When it began. Those without times come before all others, in order of arrival."""
     received_ns: int
@@ -59,90 +68,6 @@ class Deploy(NamedTuple):
     version: str | None
 
 
-def find_deploys(
-    conversations: Sequence[LiveConversation],
-    *,
-    from_ns: int,
-    serving: str | None,
-    first_seen: FirstSeen,
-) -> Iterator[Deploy]:
-    """Yield the deploys at or after `from_ns`.
-
-    Args:
-        conversations: In order, with the `WINDOW` before `from_ns` if there are that many.
-        from_ns: Where to start deciding.
-        serving: The version that had the traffic just before `from_ns`.
-        first_seen: The first run of this agent that the store received.
-    """
-    versions = [conversation.version for conversation in conversations]
-    for end, conversation in enumerate(conversations, start=1):
-        if conversation.version == serving or conversation.order_ns < from_ns:
-            continue
-        window = slice(max(end - WINDOW, 0), end)
-        if _has_most_traffic(versions[window], serving) or _serves_alone(
-            conversations[window], versions[window], first_seen
-        ):
-            serving = conversation.version
-            yield Deploy(conversation.order_ns, serving)
-
-
-def _has_most_traffic(versions: list[str | None], serving: str | None) -> bool:
-    """Whether the last version has a large majority, or leads now that `serving` has gone."""
-    count = versions.count(versions[-1])
-    if len(versions) == WINDOW and serving not in versions:
-        # A version that is new with every conversation would otherwise be a deploy each time.
-        return count > 1 and count == max(map(versions.count, set(versions)))
-    return count >= _MAJORITY
-
-
-def _serves_alone(
-    window: Sequence[LiveConversation], versions: list[str | None], first_seen: FirstSeen
-) -> bool:
-    """Whether the last version has had so many conversations in a row that it is no chance."""
-    last = window[-1]
-    # The agent's first run needs no streak, or importing older logs would displace its version.
-    is_first_run = (
-        last.received_ns <= first_seen.received_ns and last.order_ns <= first_seen.started_ns
-    )
-    if not is_first_run and versions[-_SHORT_STREAK:] != [last.version] * _SHORT_STREAK:
-        return False
-    *earlier, streak = (len(list(own)) for name, own in groupby(versions) if name == last.version)
-    # One earlier streak is a rollback. More mean that the version has been sharing the traffic.
-    is_clean_switch = len(earlier) <= 1
-    last_other = window[max(len(window) - streak - 1, 0)]
-    others_are_silent = last.order_ns - last_other.order_ns >= _SILENCE_NS
-    if streak >= _LONG_STREAK:
-        return is_clean_switch or others_are_silent
-    return is_clean_switch and (others_are_silent or is_first_run)
-
-
-def live_versions(conversations: Sequence[LiveConversation], deployed_ns: int) -> list[str | None]:
-    """Return the versions of the newest conversations since the last deploy, the newest first.
-
-    There are none if most of those conversations turned out to be trials.
-    """
-    recent = [each for each in conversations[-WINDOW:] if each.order_ns >= deployed_ns]
-    if 2 * sum(each.is_repeated for each in recent) >= len(recent):
-        return []
-    return list(dict.fromkeys(each.version for each in reversed(recent)))
-
-
-# Each agent's reference version: the configured one, or else the one that is live.
-#
-# The version seen first is the default until `deploys.py` finds that another took over. The result
-# depends only on the stored conversations and on the checkpoint that a removal leaves, so a rebuild
-# finds the same.
-
-
-_CENTURY_NS = 100 * 365 * 86_400 * 10**9
-_BEGINNING_NS, _END_NS = -2 * _CENTURY_NS, 2 * _CENTURY_NS
-_READ_AHEAD = 2 * WINDOW
-_LOOK_BACK_NS = 600 * 10**9
-_QUERY = (files(__package__) / "sql" / "live_conversations.sql").read_text(encoding="utf-8")
-
-IndexRow = Mapping[str, Any]
-
-
 class DeployHistory(NamedTuple):
     """What an agent's live conversations have shown so far."""
 
@@ -154,54 +79,15 @@ class DeployHistory(NamedTuple):
     """Only the live version has conversations after this, so more of them change nothing."""
 
 
-def first_seen_candidates(runs: Iterable[Run]) -> list[tuple[str, FirstSeen]]:
-    """Return each run that could be its agent's first, with that agent."""
-    found = []
-    for run in runs:
-        # Until a run is complete, its agent and version may not be known.
-        if run.complete and run.source not in ("shadow", "replay"):
-            # An operator's list of actions cannot be mirrored, so other runs come before it.
-            is_list = run.source == "human" and not run.steps
-            received_ns = run.received_ns + is_list * _CENTURY_NS
-            began_ns = run.began_ns if run.started_ns else 0
-            seen = FirstSeen(received_ns, began_ns, run.version, derive_id(run.run_id))
-            found.append((run.agent, seen))
-    return found
-
-
-def case_columns(trials: Sequence[Trial]) -> dict[str, Any]:
-    """Return what a case's row in the index says about live traffic and the reference.
-
-    Only the attempt that arrived first can be live traffic, and only if it has no trial number.
-    """
-    columns: dict[str, Any] = {}
-    if len(trials) > 1:
-        columns["compared_agent"] = trials[0].first.agent
-    starts = [
-        trial.first
-        for trial in trials
-        if trial.first.source == "live" or (trial.first.by_human and trial.first.steps)
-    ]
-    first = min(starts, key=lambda run: (run.received_ns, run.time_ns, run.run_id), default=None)
-    is_numbered = any(trial.first is first and trial.number is not None for trial in trials)
-    if first and first.complete and not first.by_human and not is_numbered:
-        live = LiveConversation(
-            order_ns=first.began_ns if first.has_times else first.received_ns - _CENTURY_NS,
-            received_ns=first.received_ns,
-            version=first.version,
-            is_repeated=any(run is not first and not run.by_human for run in starts),
-        )
-        columns.update(live._asdict(), agent=first.agent)
-    return columns
-
-
 class References:
     """The references during one batch. They go from one segment to the next in its state."""
 
     def __init__(self, warehouse: Warehouse, state: Mapping[str, Any]) -> None:
         self._warehouse = warehouse
         self._before = state
-        self._first = {name: FirstSeen(*own) for name, own in state.get("first_seen", {}).items()}
+        self._first = {
+            name: FirstSeen(*fields) for name, fields in state.get("first_seen", {}).items()
+        }
         self._checkpoints = _histories(state.get("checkpoints", {}))
         self._histories = _histories(state.get("histories", {}))
         self._references_before = self._references()
@@ -210,6 +96,7 @@ class References:
         self._changed: dict[str, tuple[int, int]] = {}
 
     def of(self, agent: str) -> str | None:
+        """Return the agent's reference version."""
         default = self._defaults(agent)[-1] if agent in self._first else None
         return self._warehouse.config.agent(agent).reference or default
 
@@ -217,16 +104,20 @@ class References:
         """Go on from what the last removal saved. For new tables, and after a removal."""
         saved = _read_checkpoint(self._warehouse)
         self._checkpoints = _histories(saved.get("checkpoints", {}))
-        self.observe((name, FirstSeen(*own)) for name, own in saved.get("first_seen", {}).items())
+        self.observe(
+            (name, FirstSeen(*fields)) for name, fields in saved.get("first_seen", {}).items()
+        )
         self._changed = dict.fromkeys(self._first, (_BEGINNING_NS, _END_NS))
 
     def observe(self, candidates: Iterable[tuple[str, FirstSeen]]) -> None:
         """Note each agent's first run, which can change when facts are read out of order."""
-        for agent, seen in candidates:
+        for agent, first_seen_run in candidates:
             first = self._first.get(agent)
-            is_revised = first and first.run_digest == seen.run_digest and first != seen
-            if first is None or seen[:2] < first[:2] or is_revised:
-                self._first[agent] = seen
+            is_revised = (
+                first and first.run_digest == first_seen_run.run_digest and first != first_seen_run
+            )
+            if first is None or first_seen_run[:2] < first[:2] or is_revised:
+                self._first[agent] = first_seen_run
                 self._changed[agent] = _BEGINNING_NS, _END_NS
 
     def follow_traffic(
@@ -244,7 +135,7 @@ class References:
         old, new = _traffic(replaced), _traffic(new_index.select(columns).to_pylist())
         for entry in old ^ new:
             agent, _, conversation = entry
-            if entry not in new or not self._absorb(agent, conversation):
+            if entry not in new or not self._add_without_query(agent, conversation):
                 times_ns = *self._changed.get(agent, ()), conversation.order_ns
                 self._changed[agent] = min(times_ns), max(times_ns)
 
@@ -269,8 +160,8 @@ class References:
         """Rewrite the `agents` table if need be. Return the state and the replaced revisions."""
         state = {
             "first_seen": {agent: list(first) for agent, first in self._first.items()},
-            "checkpoints": {agent: list(own) for agent, own in self._checkpoints.items()},
-            "histories": {agent: list(own) for agent, own in self._histories.items()},
+            "checkpoints": {agent: list(history) for agent, history in self._checkpoints.items()},
+            "histories": {agent: list(history) for agent, history in self._histories.items()},
             "agents_revision": self._before.get("agents_revision"),
             "references_revision": self._before.get("references_revision"),
         }
@@ -310,7 +201,7 @@ class References:
             )
         return agent_rows
 
-    def _absorb(self, agent: str, added: LiveConversation) -> bool:
+    def _add_without_query(self, agent: str, added: LiveConversation) -> bool:
         """Take in a new conversation without a query, if it cannot change anything."""
         history = self._histories.get(agent, DeployHistory())
         if history.alone_after_ns is None or added.order_ns <= history.alone_after_ns:
@@ -339,7 +230,7 @@ class References:
         )
         last = deploys[-1]
 
-        if sum(each.order_ns > to_ns for each in conversations) >= _READ_AHEAD:
+        if sum(conversation.order_ns > to_ns for conversation in conversations) >= _READ_AHEAD:
             # Newer ones are unread. If the change has had no lasting effect, they need not be read.
             read_ns = conversations[-1].order_ns
             old_last = [deploy for deploy in old if deploy.order_ns <= read_ns][-1]
@@ -356,13 +247,153 @@ class References:
         live = live_versions(conversations, last.order_ns)
         alone_after_ns = None
         if live == [last.version]:
-            others = (each.order_ns for each in conversations if each.version != last.version)
+            others = (
+                conversation.order_ns
+                for conversation in conversations
+                if conversation.version != last.version
+            )
             unread_ns = _BEGINNING_NS if has_oldest else conversations[0].order_ns
             alone_after_ns = max(last.order_ns, unread_ns, *others)
-        newest_ns = max([checkpoint.newest_ns, *(each.order_ns for each in conversations[-1:])])
+        newest_ns = max(
+            [checkpoint.newest_ns, *(conversation.order_ns for conversation in conversations[-1:])]
+        )
         return DeployHistory(
             [list(deploy) for deploy in deploys[1:]], newest_ns, live, alone_after_ns
         )
+
+
+def first_seen_candidates(runs: Iterable[Run]) -> list[tuple[str, FirstSeen]]:
+    """Return each run that could be its agent's first, with that agent."""
+    found = []
+    for run in runs:
+        # Until a run is complete, its agent and version may not be known.
+        if run.complete and run.source not in ("shadow", "replay"):
+            # An operator's list of actions cannot be mirrored, so other runs come before it.
+            is_list = run.source == "human" and not run.steps
+            received_ns = run.received_ns + is_list * _CENTURY_NS
+            began_ns = run.began_ns if run.started_ns else 0
+            first_seen_run = FirstSeen(received_ns, began_ns, run.version, derive_id(run.run_id))
+            found.append((run.agent, first_seen_run))
+    return found
+
+
+def case_columns(trials: Sequence[Trial]) -> dict[str, Any]:
+    """Return what a case's row in the index says about live traffic and the reference.
+
+    Only the attempt that arrived first can be live traffic, and only if it has no trial number.
+    """
+    columns: dict[str, Any] = {}
+    if len(trials) > 1:
+        columns["compared_agent"] = trials[0].first.agent
+    starts = [
+        trial.first
+        for trial in trials
+        if trial.first.source == "live" or (trial.first.by_human and trial.first.steps)
+    ]
+    first = min(starts, key=lambda run: (run.received_ns, run.time_ns, run.run_id), default=None)
+    is_numbered = any(trial.first is first and trial.number is not None for trial in trials)
+    if first and first.complete and not first.by_human and not is_numbered:
+        live = LiveConversation(
+            order_ns=first.began_ns if first.has_times else first.received_ns - _CENTURY_NS,
+            received_ns=first.received_ns,
+            version=first.version,
+            is_repeated=any(run is not first and not run.by_human for run in starts),
+        )
+        columns.update(live._asdict(), agent=first.agent)
+    return columns
+
+
+def save_checkpoint(warehouse: Warehouse, lock: Lock, reached: Reached) -> None:
+    """Store each agent's first version and deploys, to outlast the runs that showed them.
+
+    The holder of the lock on removals calls this before any fact is deleted.
+    """
+    state = warehouse.state(reached)
+    histories = _histories(state.get("histories", {}))
+    checkpoint = {
+        "first_seen": state.get("first_seen"),
+        "checkpoints": {
+            agent: [history.deploys, history.newest_ns] for agent, history in histories.items()
+        },
+    }
+    if checkpoint["first_seen"] and checkpoint != _read_checkpoint(warehouse):
+        write_state(
+            warehouse.store.backend, _checkpoint_name(warehouse), orjson.dumps(checkpoint), lock
+        )
+
+
+def find_deploys(
+    conversations: Sequence[LiveConversation],
+    *,
+    from_ns: int,
+    serving: str | None,
+    first_seen: FirstSeen,
+) -> Iterator[Deploy]:
+    """Yield the deploys at or after `from_ns`.
+
+    Args:
+        conversations: In order, with the `WINDOW` before `from_ns` if there are that many.
+        from_ns: Where to start deciding.
+        serving: The version that had the traffic just before `from_ns`.
+        first_seen: The first run of this agent that the store received.
+    """
+    versions = [conversation.version for conversation in conversations]
+    for end, conversation in enumerate(conversations, start=1):
+        if conversation.version == serving or conversation.order_ns < from_ns:
+            continue
+        window = slice(max(end - WINDOW, 0), end)
+        if _has_most_traffic(versions[window], serving) or _serves_alone(
+            conversations[window], versions[window], first_seen
+        ):
+            serving = conversation.version
+            yield Deploy(conversation.order_ns, serving)
+
+
+def live_versions(conversations: Sequence[LiveConversation], deployed_ns: int) -> list[str | None]:
+    """Return the versions of the newest conversations since the last deploy, the newest first.
+
+    There are none if most of those conversations turned out to be trials.
+    """
+    recent = [
+        conversation
+        for conversation in conversations[-WINDOW:]
+        if conversation.order_ns >= deployed_ns
+    ]
+    if 2 * sum(conversation.is_repeated for conversation in recent) >= len(recent):
+        return []
+    return list(dict.fromkeys(conversation.version for conversation in reversed(recent)))
+
+
+def _has_most_traffic(versions: list[str | None], serving: str | None) -> bool:
+    """Whether the last version has a large majority, or leads now that `serving` has gone."""
+    count = versions.count(versions[-1])
+    if len(versions) == WINDOW and serving not in versions:
+        # A version that is new with every conversation would otherwise be a deploy each time.
+        return count > 1 and count == max(map(versions.count, set(versions)))
+    return count >= _MAJORITY
+
+
+def _serves_alone(
+    window: Sequence[LiveConversation], versions: list[str | None], first_seen: FirstSeen
+) -> bool:
+    """Whether the last version has had so many conversations in a row that it is no chance."""
+    last = window[-1]
+    # The agent's first run needs no streak, or importing older logs would displace its version.
+    is_first_run = (
+        last.received_ns <= first_seen.received_ns and last.order_ns <= first_seen.started_ns
+    )
+    if not is_first_run and versions[-_SHORT_STREAK:] != [last.version] * _SHORT_STREAK:
+        return False
+    *earlier, streak = (
+        len(list(group)) for name, group in groupby(versions) if name == last.version
+    )
+    # One earlier streak is a rollback. More mean that the version has been sharing the traffic.
+    is_clean_switch = len(earlier) <= 1
+    last_other = window[max(len(window) - streak - 1, 0)]
+    others_are_silent = last.order_ns - last_other.order_ns >= _SILENCE_NS
+    if streak >= _LONG_STREAK:
+        return is_clean_switch or others_are_silent
+    return is_clean_switch and (others_are_silent or is_first_run)
 
 
 def _histories(stored: Mapping[str, Sequence[Any]]) -> dict[str, DeployHistory]:
@@ -393,23 +424,6 @@ def _load_conversations(
     return found, not is_window_full
 
 
-def save_checkpoint(warehouse: Warehouse, lock: Lock, reached: Reached) -> None:
-    """Keep each agent's first version and deploys beyond the runs that showed them.
-
-    For the holder of the lock on removals, before any fact goes.
-    """
-    state = warehouse.state(reached)
-    histories = _histories(state.get("histories", {}))
-    checkpoint = {
-        "first_seen": state.get("first_seen"),
-        "checkpoints": {agent: [own.deploys, own.newest_ns] for agent, own in histories.items()},
-    }
-    if checkpoint["first_seen"] and checkpoint != _read_checkpoint(warehouse):
-        write_state(
-            warehouse.store.backend, _checkpoint_name(warehouse), orjson.dumps(checkpoint), lock
-        )
-
-
 def _read_checkpoint(warehouse: Warehouse) -> dict[str, Any]:
     advice = "Delete it, and name each agent's reference in the configuration."
     return (
@@ -418,6 +432,6 @@ def _read_checkpoint(warehouse: Warehouse) -> dict[str, Any]:
 
 
 def _checkpoint_name(warehouse: Warehouse) -> str:
-    """Other attributes give other agents and versions."""
+    """Return the checkpoint's name, which depends on the attributes for agent and version."""
     chosen = warehouse.config.attributes
     return f"{REMOVALS}/first-seen-{derive_id(chosen.agent or '', chosen.version or '')}.json"

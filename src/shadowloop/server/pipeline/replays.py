@@ -1,4 +1,4 @@
-"""A replay's facts to rows: each trial is a run of source `replay`, and is graded."""
+"""Turning a replay's facts into rows. Each trial is a run of source `replay`, and is graded."""
 
 from dataclasses import replace
 
@@ -15,11 +15,12 @@ from shadowloop.server.pipeline.traces import ReplayLog
 
 
 def criteria_digest(plan: TrialPlan) -> str:
-    """Of what may be edited in a case without playing it again."""
+    """Return a digest of what may be edited in a case without playing it again."""
     return derive_id(plan.case.model_dump_json(include={"split", "labels", "criteria"}))
 
 
 def add_replay_rows(rows: Rows, trace_id: str, log: ReplayLog, config: Config) -> None:
+    """Add the rows of a replay's plan, or of one of its trials."""
     if replay := log.replay:
         rows.add(
             "replays",
@@ -39,6 +40,7 @@ def add_replay_rows(rows: Rows, trace_id: str, log: ReplayLog, config: Config) -
 
 
 def _with_order(agent: AgentConfig, plan: TrialPlan) -> AgentConfig:
+    """Return the agent's configuration with the case's own order assertions added."""
     order = (*agent.assertions.order, *plan.case.criteria.order)
     return agent.model_copy(
         update={"assertions": agent.assertions.model_copy(update={"order": order})}
@@ -123,5 +125,5 @@ def _add_trial(
 
 def _status(turns: list[EvaluatedTurn]) -> Status:
     failed = [turn for turn in turns if turn.played.error]
-    stopped = any(each.rule in RULES for turn in failed for each in turn.played.play.findings)
+    stopped = any(finding.rule in RULES for turn in failed for finding in turn.played.play.findings)
     return "tripped" if stopped else "error" if failed else "ok"

@@ -1,4 +1,4 @@
-"""Records to rows of the derived tables."""
+"""Turning records into rows of the derived tables."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,9 +39,12 @@ class Rows:
         self.tables[table].append(columns)
 
     def as_arrow(self) -> dict[str, pa.Table]:
-        return {name: pa.Table.from_pylist(own, SCHEMAS[name]) for name, own in self.tables.items()}
+        return {
+            name: pa.Table.from_pylist(rows, SCHEMAS[name]) for name, rows in self.tables.items()
+        }
 
     def add_run(self, run: Run, limits: Limits) -> None:
+        """Add the rows of a run, and of its steps, tool calls and findings."""
         metered = [step for step in run.steps if step.usage]
         input_tokens, output_tokens = run_tokens(run)
         contexts = [step.context_tokens for step in metered if not step.tokens_estimated]
@@ -100,7 +103,7 @@ class Rows:
             )
 
     def add_coverage(self, run: Run, outcomes: ByStep) -> None:
-        """A turn's reply goes with its last step."""
+        """Add a candidate's outcome for each step. A turn's reply goes with its last step."""
         for step in run.steps:
             if outcome := outcomes.get(step.step_id):
                 self.add(
@@ -119,6 +122,7 @@ class Rows:
                 )
 
     def add_pair(self, pair: Pair) -> None:
+        """Add a row of `comparisons`."""
         columns = {name: getattr(pair, name) for name in Pair.__slots__}
         difference = columns.pop("difference")
         missed, extra = _with_valid_json(difference.missed), _with_valid_json(difference.extra)
@@ -134,9 +138,9 @@ class Rows:
             changes=changes_json(missed, extra),
             unknown_arguments=sorted(
                 {
-                    f"{each.tool}.{each.argument}"
-                    for each in difference.arguments
-                    if not each.differs
+                    f"{argument.tool}.{argument.argument}"
+                    for argument in difference.arguments
+                    if not argument.differs
                 }
             ),
             digest=pair.digest,
@@ -144,6 +148,7 @@ class Rows:
         )
 
     def add_charges(self, run: Run, outcomes: Iterable[Outcome]) -> None:
+        """Add what the outcomes cost, summed by payer, worker and day."""
         totals: dict[tuple[str, str, int, str | None], float] = defaultdict(float)
         for outcome in outcomes:
             payer = outcome.payer or outcome.candidate
@@ -161,6 +166,7 @@ class Rows:
             )
 
     def add_judge_charges(self, run: Run, subject: str, verdicts: Iterable[JudgeVerdict]) -> None:
+        """Add what a judge's verdicts on this run cost."""
         for verdict in verdicts:
             if verdict.run_id == run.run_id and verdict.charged_usd:
                 self.add(
@@ -180,6 +186,7 @@ class Rows:
             self.add("reviews", **columns, reviewed_at=_microseconds(review.reviewed_ns))
 
     def add_notice(self, notice: Activation | Rejection | ChargeFact) -> None:
+        """Add the row of a fact that belongs to no run."""
         if isinstance(notice, Rejection):
             self.add("rejections", reason=notice.reason, spans=notice.spans, kind=notice.kind)
         elif isinstance(notice, ChargeFact):
@@ -243,6 +250,7 @@ class Rows:
 
 
 def joined(parts: Iterable[Mapping[str, pa.Table]]) -> dict[str, pa.Table]:
+    """Concatenate the tables that have the same name."""
     by_name = defaultdict(list)
     for part in parts:
         for name, table in part.items():

@@ -29,27 +29,32 @@ from shadowloop.server.pipeline.pairs import JudgeAnswer, Pair, PathCall
 
 
 class Write(NamedTuple):
+    """A call that changed something, and the turn in which it was made."""
+
     turn: int | None
     call: Call
 
 
 @dataclass(frozen=True, slots=True)
 class ShadowSummary:
-    """What only a shadow has. It `is_whole` if no part of the mirrored run went unjudged.
-
-    In run mode, `pair` compares the two, and `extra` is when the shadow made its extra writes.
-    """
+    """The part of a summary that only a shadow has."""
 
     run_id: str
+    """The id of the mirrored run."""
     definition: str
     mode: Mode
     is_whole: bool
+    """Whether no part of the mirrored run went unjudged."""
     pair: Pair | None = None
+    """In run mode, the comparison with the mirrored run."""
     extra: tuple[Write, ...] = ()
+    """In run mode, the writes that only the shadow made."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunSummary:
+    """What one run did, as far as comparing it with the other runs of its case needs."""
+
     run_id: str
     agent: str
     version: str | None
@@ -59,6 +64,7 @@ class RunSummary:
     conversation_key: str
     is_sub_agent: bool
     can_continue: bool
+    """Whether it has a conversation id, so that more turns may follow."""
     time_ns: int
     received_ns: int
     began_ns: int
@@ -70,7 +76,9 @@ class RunSummary:
     labels: Mapping[str, str]
     cost_usd: float | None
     answered: bool
+    """Whether it did anything, and neither failed nor tripped a breaker."""
     starts_afresh: bool
+    """Whether it begins at the first turn of a conversation."""
     turns: int | None
     steps: int
     writes: tuple[Write, ...]
@@ -101,7 +109,7 @@ class RunSummary:
 
     @classmethod
     def of(cls, run: Run, agent: AgentConfig, shadow: ShadowSummary | None = None) -> "RunSummary":
-        """`run` has been judged, so each of its calls has an effect."""
+        """Summarize a run that has been annotated, so that each of its calls has an effect."""
         by_human = run.source == "human"
         turn_of = {step.number: step.turn for step in run.steps}
         turns = [turn for turn in turn_of.values() if turn is not None]
@@ -170,21 +178,26 @@ _CODEC = TypeAdapter(RunSummary)
 
 
 def hands_off(calls: Iterable[ToolCall]) -> bool:
+    """Return whether any of the calls is a handoff that succeeded."""
     return any(call.effect == "handoff" and not call.failed for call in calls)
 
 
 def _decision(run: Run, calls: Iterable[tuple[Effect | None, Call]]) -> Decision:
     # A run that is its own case has no other trial, so its words need not be stored twice.
     has_words = run.case_id != run.run_id and run.mirror is None
-    own = [step for step in run.steps if not step.in_tool] if has_words else []
-    replies = [step.reply for step in own if step.reply]
+    own_steps = [step for step in run.steps if not step.in_tool] if has_words else []
+    replies = [step.reply for step in own_steps if step.reply]
     decision = Decision.of(
         (call for call in calls if call[0] != "write"),
-        replies if any(step.decision for step in own) else None,
-        (step.finish_reason for step in own),
+        replies if any(step.decision for step in own_steps) else None,
+        (step.finish_reason for step in own_steps),
     )
-    lacks_content = any(step.decision is None and not step.error for step in own)
-    return replace(decision, lacks_content=lacks_content) if own else replace(decision, reads=None)
+    lacks_content = any(step.decision is None and not step.error for step in own_steps)
+    return (
+        replace(decision, lacks_content=lacks_content)
+        if own_steps
+        else replace(decision, reads=None)
+    )
 
 
 def _choices(run: Run) -> tuple[str, ...]:

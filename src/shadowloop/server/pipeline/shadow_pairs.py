@@ -1,10 +1,10 @@
-"""Compare one recorded run with each of its shadows, and summarize each candidate's pair."""
+"""Comparing one recorded run with each of its shadows, and summarizing each candidate's pair."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import chain
 
-from shadowloop.records.runs import SIDE_EFFECT_RULES, TRIP_RULES, Run, Step, seconds_between
+from shadowloop.records.runs import SIDE_EFFECT_RULES, TRIP_RULES, Run, seconds_between
 from shadowloop.server.checks.runner import CheckedRun
 from shadowloop.server.comparison.decisions import Decision
 from shadowloop.server.comparison.divergence import Draws, merge_scores
@@ -23,12 +23,7 @@ from shadowloop.server.pipeline.pairs import (
     score,
     with_details,
 )
-from shadowloop.server.pipeline.shadow_runs import (
-    answered_steps,
-    answered_turns,
-    run_shadow,
-    step_shadow,
-)
+from shadowloop.server.pipeline.shadow_runs import build_shadow, shadow_decisions
 from shadowloop.server.pipeline.shadows import ByStep, Shadow
 
 
@@ -61,26 +56,24 @@ def compare_side(
     questions: OpenQuestions,
     reviews: ReviewsByPair,
 ) -> ShadowSide:
+    """Build one candidate's shadow of a run, and compare it with that run in full."""
     first = next(iter(outcomes.values()))
     is_control = first.candidate == (run.version or "unversioned")
-    build, answered = (
-        (run_shadow, answered_turns) if first.mode == "run" else (step_shadow, answered_steps)
-    )
     compared = {
-        part.place.step_ids[0]: compare_first_draw(
+        part.location.step_ids[0]: compare_first_draw(
             part, agent, questions, asks_quality=not is_control
         )
-        for part in answered(run, outcomes, agent)
+        for part in shadow_decisions(run, outcomes, agent)
     }
-    shadow = build(run, checked, outcomes, agent)
-    by_step = {part.answered.place.step: [part] for part in compared.values()}
+    shadow = build_shadow(run, checked, outcomes, agent)
+    by_step = {part.decisions.location.step: [part] for part in compared.values()}
     judged = [part for step_id, part in compared.items() if outcomes[step_id].is_judged]
     differences: list[OpenDifference] = []
 
     def detailed(pair: Pair) -> Pair:
         parts = judged if pair.step is None else by_step[pair.step]
         pair = with_details(pair, parts)
-        turns = [outcomes[part.answered.place.step_ids[0]] for part in parts]
+        turns = [outcomes[part.decisions.location.step_ids[0]] for part in parts]
         grew_ns = max(turn.ended_ns for turn in turns) if turns[1:] else 0
         differences.extend(open_differences(pair, parts, reviews, grew_ns))
         return pair
@@ -113,109 +106,110 @@ def _summary(
     side = _without_shared_failures(side, control, agent)
     judged = side.judged
     draws = {step_id: _control_draws(control, step_id) for step_id in judged}
-    beside = {step_id: control for step_id, own in draws.items() if own and control}
+    controlled = {step_id: control for step_id in judged if control and draws[step_id]}
     scores = (score(part, draws.get(step_id), agent) for step_id, part in side.compared.items())
-    return PairSummary(
+    summary = PairSummary(
         reference=run.version,
         candidate=side.first.candidate,
         mode=side.first.mode,
         definition=side.first.definition,
         candidate_run_ids=(side.shadow.run.run_id,) if side.shadow else (),
-        scores=merge_scores(each for of_part in scores for each in of_part),
+        scores=merge_scores(chain.from_iterable(scores)),
         differences=side.differences,
         has_other_aside=_has_other_aside(run, side),
-        has_control=len(beside) == len(judged),
+        has_control=len(controlled) == len(judged),
+        awaits_control=bool(judged),
         **decision_fields(
             list(side.compared.values()),
-            [own.compared[step_id] for step_id, own in beside.items()],
+            [control.compared[step_id] for step_id, control in controlled.items()],
         ),
-        **_control_fields(side, control),
-        **_coverage_fields(run, side),
-        **_finding_fields(run, side),
-        **_usage_fields(run, side, beside),
     )
+    if control:
+        summary = _with_control(summary, side, control)
+    if side.shadow:
+        summary = _with_findings(summary, run, side, side.shadow.run)
+    return _with_usage(_with_coverage(summary, run, side), run, side, controlled)
 
 
 def _without_shared_failures(
     side: ShadowSide, control: ShadowSide | None, agent: AgentConfig
 ) -> ShadowSide:
-    """A step that the control failed too may be nobody's fault, so it counts as unknown."""
+    """Return the side with the steps that the control failed too marked as unknown.
+
+    Such a failure may be nobody's fault.
+    """
 
     def has_failed(part: PairComparison | None) -> bool:
-        return bool(part and part.answered.draws[0].failed > part.answered.reference.failed)
+        return bool(part and part.decisions.fails_alone(part.decisions.draws[0]))
 
     compared, no_judge = dict(side.compared), OpenQuestions({}, has_judge=False)
     for step_id, part in side.compared.items():
         if control and has_failed(part) and has_failed(control.compared.get(step_id)):
-            unknown = part.answered._replace(draws=[Decision(is_unjudged=True)])
+            unknown = part.decisions._replace(draws=[Decision(is_unjudged=True)])
             compared[step_id] = compare_first_draw(unknown, agent, no_judge, asks_quality=False)
     return replace(side, compared=compared)
 
 
 def _control_draws(control: ShadowSide | None, step_id: str) -> Draws | None:
-    """A control that failed says nothing about noise, so only its answers count."""
+    """Return the control's answers to a step. One that failed says nothing about noise."""
     part = control.compared.get(step_id) if control else None
     if part is None:
         return None
-    reference, draws = part.answered.reference, part.answered.draws
-    is_answer = [not draw.is_unjudged and draw.failed <= reference.failed for draw in draws]
-    answers = [draw for draw, counts in zip(draws, is_answer, strict=True) if counts]
-    return Draws(answers, [part.differences]) if is_answer[0] else None
+    draws = part.decisions.draws
+    answers = [draw for draw in draws if not (draw.is_unjudged or part.decisions.fails_alone(draw))]
+    return Draws(answers, [part.differences]) if answers and answers[0] is draws[0] else None
 
 
 def _has_other_aside(run: Run, side: ShadowSide) -> bool:
-    """Whether the shadow put text beside a tool call that the reference did not."""
+    """Return whether the shadow put text beside a tool call that the reference did not."""
     recorded = {step.decision.text.strip() for step in run.steps if step.decision}
     decisions = (step.decision for step in side.shadow.run.steps) if side.shadow else ()
     asides = {decision.text.strip() for decision in decisions if decision and decision.requests}
     return bool(asides - recorded - {""})
 
 
-def _control_fields(side: ShadowSide, control: ShadowSide | None) -> dict[str, Any]:
-    if control is None:
-        return {"awaits_control": bool(side.judged)}
+def _with_control(summary: PairSummary, side: ShadowSide, control: ShadowSide) -> PairSummary:
     outcomes = [control.outcomes.get(step_id) for step_id in side.judged]
     problems = (outcome.reason for outcome in outcomes if outcome and outcome.result != "answered")
     shadow = control.shadow.run if control.shadow else None
-    is_alike = shadow is not None and control.judged == side.judged
-    return {
-        "control_definition": control.first.definition,
-        "control_run_ids": (shadow.run_id,) if shadow else (),
-        "awaits_control": None in outcomes,
-        "control_problem": next(problems, None),
-        "control_differences": control.differences,
-        "control_broke_assertion": (
-            float(bool(shadow.broken_assertions)) if shadow and is_alike else None
+    has_same_steps = control.judged == side.judged
+    return replace(
+        summary,
+        control_definition=control.first.definition,
+        control_run_ids=(shadow.run_id,) if shadow else (),
+        awaits_control=None in outcomes,
+        control_problem=next(problems, None),
+        control_differences=control.differences,
+        control_broke_assertion=(
+            float(bool(shadow.broken_assertions)) if shadow and has_same_steps else None
         ),
-    }
+    )
 
 
-def _coverage_fields(run: Run, side: ShadowSide) -> dict[str, Any]:
+def _with_coverage(summary: PairSummary, run: Run, side: ShadowSide) -> PairSummary:
     outcomes = [side.outcomes.get(step.step_id) for step in run.steps]
     taken = [outcome for outcome in outcomes if outcome]
-    unseen = {
+    unjudged = {
         step.number
         for step, outcome in zip(run.steps, outcomes, strict=True)
         if outcome is None or not (outcome.is_judged or outcome.result == "left_out")
     }
     writes = (call for call in run.calls if call.effect == "write" and not call.failed)
     answered_ns = [outcome.started_ns for outcome in taken if outcome.is_judged]
-    return {
-        "due_steps": len(outcomes) - sum(outcome.result == "left_out" for outcome in taken),
-        "judged_steps": len(answered_ns),
-        "pending_steps": len(outcomes) - len(taken),
-        "deferred_steps": sum(outcome.is_deferred for outcome in taken),
-        "hides_a_write": any((call.step or 1) in unseen for call in writes),
-        "first_shadow_ns": min(outcome.started_ns for outcome in taken),
-        "last_shadow_ns": max(answered_ns, default=None),
-        "is_live": run.run_id != run.trace_id,  # A transcript is its own trace.
-    }
+    return replace(
+        summary,
+        due_steps=len(outcomes) - sum(outcome.result == "left_out" for outcome in taken),
+        judged_steps=len(answered_ns),
+        pending_steps=len(outcomes) - len(taken),
+        deferred_steps=sum(outcome.is_deferred for outcome in taken),
+        hides_a_write=any((call.step or 1) in unjudged for call in writes),
+        first_shadow_ns=min(outcome.started_ns for outcome in taken),
+        last_shadow_ns=max(answered_ns, default=None),
+        is_live=run.run_id != run.trace_id,  # A transcript is its own trace.
+    )
 
 
-def _finding_fields(run: Run, side: ShadowSide) -> dict[str, Any]:
-    if side.shadow is None:
-        return {}
-    shadow = side.shadow.run
+def _with_findings(summary: PairSummary, run: Run, side: ShadowSide, shadow: Run) -> PairSummary:
     judged = {
         step.number
         for step in run.steps
@@ -225,53 +219,63 @@ def _finding_fields(run: Run, side: ShadowSide) -> dict[str, Any]:
         run, findings=tuple(found for found in run.findings if (found.step or 1) in judged)
     )
     rules = shadow.broken_rules(*TRIP_RULES, *SIDE_EFFECT_RULES)
-    answered = [part.answered for part in side.compared.values()]
-    fields = {
-        "failed": float(any(part.draws[0].failed for part in answered)),
-        "reference_failed": float(any(part.reference.failed for part in answered)),
-        "broke_assertion": float(bool(shadow.broken_assertions)),
-        "assertions": shadow.broken_assertions,
-        "reference_assertions": in_judged_steps.broken_assertions,
-        "findings": rules,
-        "blocked_runs": int(any(rule in SIDE_EFFECT_RULES for rule in rules)),
-    }
-    if shadow.mode == "step":
-        # It only chooses calls, so it cannot loop, and it is not asked where the reference raised.
-        return fields
-    return fields | {
-        "reference_failed": float(run.status in ("error", "tripped")),
-        "tripped": float(bool(shadow.broken_rules(*TRIP_RULES))),
-        "reference_tripped": float(bool(run.broken_rules(*TRIP_RULES))),
-    }
+    decisions = [part.decisions for part in side.compared.values()]
+    # A step-mode shadow only chooses calls, so it cannot loop, and it is not asked where the
+    # reference raised.
+    is_run_mode = shadow.mode != "step"
+    if is_run_mode:
+        reference_failed = run.status in ("error", "tripped")
+    else:
+        reference_failed = any(part.reference.failed for part in decisions)
+    return replace(
+        summary,
+        failed=float(any(part.draws[0].failed for part in decisions)),
+        reference_failed=float(reference_failed),
+        tripped=float(bool(shadow.broken_rules(*TRIP_RULES))) if is_run_mode else None,
+        reference_tripped=float(bool(run.broken_rules(*TRIP_RULES))) if is_run_mode else None,
+        broke_assertion=float(bool(shadow.broken_assertions)),
+        assertions=shadow.broken_assertions,
+        reference_assertions=in_judged_steps.broken_assertions,
+        findings=rules,
+        blocked_runs=int(any(rule in SIDE_EFFECT_RULES for rule in rules)),
+    )
 
 
-def _usage_fields(run: Run, side: ShadowSide, beside: Mapping[str, ShadowSide]) -> dict[str, Any]:
-    """Sum cost and model time over the steps or turns in which both sides' are known.
+def _with_usage(
+    summary: PairSummary, run: Run, side: ShadowSide, controls: Mapping[str, ShadowSide]
+) -> PairSummary:
+    """Add cost and model time, summed over the steps or turns in which both sides' are known.
 
     Time is set against the control's, which waited in the same way as the candidate.
     """
     recorded = {step.step_id: step for step in run.steps}
-    costs, times, timed_steps = [], [], 0
+    costs, reference_costs, times, reference_times, timed_steps = [], [], [], [], 0
     for step_id in side.judged:
         outcome = side.outcomes[step_id]
         if outcome.result != "answered":
             continue
-        steps = [recorded[each] for each in outcome.step_ids if each in recorded]
-        cost = _cost_usd(outcome), known_total([step.cost_usd for step in steps])
-        control = beside.get(step_id)
-        baseline_s = _model_s(control.outcomes[step_id]) if control else _recorded_model_s(steps)
-        if None not in cost:
+        steps = [recorded[mirrored] for mirrored in outcome.step_ids if mirrored in recorded]
+        cost, reference_cost = _cost_usd(outcome), known_total([step.cost_usd for step in steps])
+        if cost is not None and reference_cost is not None:
             costs.append(cost)
-        if None not in (time := (_model_s(outcome), baseline_s)):
-            times.append(time)
+            reference_costs.append(reference_cost)
+        model_s = _model_s(outcome)
+        if control := controls.get(step_id):
+            reference_s = _model_s(control.outcomes[step_id])
+        else:
+            reference_s = known_total([step.model_s for step in steps])
+        if model_s is not None and reference_s is not None:
+            times.append(model_s)
+            reference_times.append(reference_s)
             timed_steps += len(steps)
-    names = ("cost_usd", "reference_cost_usd"), ("model_s", "reference_model_s")
-    totals = {
-        name: sum(column)
-        for pair, rows in zip(names, (costs, times), strict=True)
-        for name, column in zip(pair, zip(*rows, strict=True), strict=False)
-    }
-    return {**totals, "timed_steps": timed_steps}
+    return replace(
+        summary,
+        cost_usd=known_total(costs),
+        reference_cost_usd=known_total(reference_costs),
+        model_s=known_total(times),
+        reference_model_s=known_total(reference_times),
+        timed_steps=timed_steps,
+    )
 
 
 def _cost_usd(outcome: Outcome) -> float | None:
@@ -282,7 +286,3 @@ def _cost_usd(outcome: Outcome) -> float | None:
 def _model_s(outcome: Outcome) -> float | None:
     calls = outcome.play.steps if outcome.play else [outcome]
     return known_total([seconds_between(call.started_ns, call.ended_ns) for call in calls])
-
-
-def _recorded_model_s(steps: Sequence[Step]) -> float | None:
-    return known_total([step.model_s for step in steps])

@@ -1,4 +1,11 @@
-"""A shadow beside the run that it mirrors, in step mode and in run mode."""
+"""Turning a candidate's outcomes into a shadow run, beside the run that it mirrors.
+
+In step mode the candidate answered single steps, and each is compared with its recorded step.
+
+In run mode it played whole turns. Each turn starts again from the reference's history, so writes
+are compared turn by turn. A refund that comes a turn early is a difference, although the
+conversation as a whole holds the same refund.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,10 +33,10 @@ from shadowloop.server.facts.outcomes import Outcome
 from shadowloop.server.pipeline.pairs import (
     Pair,
     PairDecisions,
+    PairSide,
     PathCall,
-    first_parting,
-    has_same_path,
-    operators_side,
+    build_pair,
+    first_divergent_step,
 )
 from shadowloop.server.pipeline.run_summaries import RunSummary, ShadowSummary, Write, hands_off
 from shadowloop.server.pipeline.shadows import (
@@ -39,82 +46,110 @@ from shadowloop.server.pipeline.shadows import (
     counts_in_gate,
     empty_shadow,
     is_whole,
-    place_of,
+    location_of,
 )
 
 
-def step_shadow(
+def build_shadow(
     run: Run, checked: CheckedRun, outcomes: ByStep, agent: AgentConfig
 ) -> Shadow | None:
-    """None where the candidate was asked about none of the steps."""
+    """Return one candidate's shadow of a run, or None if none of its outcomes can be judged."""
+    build = _run_shadow if _is_run_mode(outcomes) else _step_shadow
+    return build(run, checked, outcomes, agent)
+
+
+def shadow_decisions(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:
+    """Yield each step or turn that counts in the gate, with every draw of the candidate."""
+    decisions = _turn_decisions if _is_run_mode(outcomes) else _step_decisions
+    return decisions(run, outcomes, agent)
+
+
+def _is_run_mode(outcomes: ByStep) -> bool:
+    return next(iter(outcomes.values())).mode == "run"
+
+
+def _step_shadow(
+    run: Run, checked: CheckedRun, outcomes: ByStep, agent: AgentConfig
+) -> Shadow | None:
+    """Return the shadow of step mode, with a pair for each step."""
     recorded = by_step(run.calls)
     asked = [
-        (step, outcome, _StepRules(run, recorded[step.number], agent))
+        (step, outcome, _RecordedStep(run, recorded[step.number], agent))
         for step in run.steps
         if (outcome := outcomes.get(step.step_id)) and outcome.is_judged and step.decision
     ]
     if not asked:
         return None
     chosen = [
-        (ToolCall(step.number, each.name, each.arguments, executed=False), rules)
-        for step, outcome, rules in asked
-        for each in outcome.requests
+        (ToolCall(step.number, request.name, request.arguments, executed=False), recorded_step)
+        for step, outcome, recorded_step in asked
+        for request in outcome.requests
     ]
     shadow = replace(
         empty_shadow(run, outcomes),
         steps=tuple(_shadow_step(step, outcome) for step, outcome, _ in asked),
-        calls=tuple(replace(call, effect=rules.effect(call.tool)) for call, rules in chosen),
+        calls=tuple(
+            replace(call, effect=recorded_step.effect(call.tool)) for call, recorded_step in chosen
+        ),
     )
     shadow = replace(shadow, findings=check_steps(checked, shadow))
     # Beside an operator, a call that the back end refused the reference would be refused too.
     accepted = [
         call
-        for call, (_, rules) in zip(shadow.calls, chosen, strict=True)
-        if not rules.refused(call)
+        for call, (_, recorded_step) in zip(shadow.calls, chosen, strict=True)
+        if not recorded_step.refused(call)
     ]
     mirroring = ShadowSummary(run.run_id, asked[0][1].definition, "step", is_whole(run, outcomes))
     return Shadow(
         shadow,
         RunSummary.of(replace(shadow, calls=tuple(accepted)), agent, mirroring),
-        tuple(rules.pair(step, outcome, shadow) for step, outcome, rules in asked),
+        tuple(recorded_step.pair(step, outcome, shadow) for step, outcome, recorded_step in asked),
     )
 
 
-def answered_steps(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:
+def _step_decisions(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:
     """Yield each step that counts in the gate, with every draw of the candidate."""
     recorded = by_step(run.calls)
     for step in run.steps:
         outcome = outcomes.get(step.step_id)
         if outcome is None or not counts_in_gate(outcome, reference_answered=not step.error):
             continue
-        rules = _StepRules(run, recorded[step.number], agent)
+        recorded_step = _RecordedStep(run, recorded[step.number], agent)
         requests = step.decision.requests if step.decision else ()
         # An empty reply is a failure in a shadow, so it is one in the reference too.
         is_empty = not (requests or step.reply)
-        reference = rules.decision(requests, step.reply, step.finish_reason, failed=is_empty)
+        reference = recorded_step.decision(
+            requests, step.reply, step.finish_reason, failed=is_empty
+        )
         draws = [
-            rules.decision(
+            recorded_step.decision(
                 draw.requests, draw.text.strip(), draw.finish_reason, failed=draw.result == "failed"
             )
             if draw.is_judged and step.decision
             else Decision(is_unjudged=True)
             for draw in (outcome, *outcome.redraws)
         ]
-        yield PairDecisions(place_of(run, step, outcome), reference, draws, choices_at(step))
+        yield PairDecisions(location_of(run, step, outcome), reference, draws, choices_at(step))
 
 
-class _StepRules:
-    """A tool's effect can depend on its arguments, so the recorded step's own calls come first."""
+class _RecordedStep:
+    """A recorded step, against which a candidate's answer is classified and compared.
+
+    A tool's effect can depend on its arguments, so the step's own calls are consulted first.
+    """
 
     def __init__(self, run: Run, recorded: Sequence[ToolCall], agent: AgentConfig) -> None:
         self._run, self._recorded, self._agent = run, recorded, agent
 
     def effect(self, tool: str) -> Effect:
-        seen = (call.effect for call in self._recorded if call.tool == tool)
-        return next(seen, None) or effect_of(tool, self._run, self._agent)
+        effects = (call.effect for call in self._recorded if call.tool == tool)
+        return next(effects, None) or effect_of(tool, self._run, self._agent)
 
     def refused(self, call: ToolCall) -> bool:
-        return any(each.failed and self._form(each) == self._form(call) for each in self._recorded)
+        return any(
+            other.failed and self._comparable(other) == self._comparable(call)
+            for other in self._recorded
+        )
 
     def decision(
         self,
@@ -128,41 +163,37 @@ class _StepRules:
         return Decision.of(calls, None if calls else [text], [finish_reason], failed=failed)
 
     def pair(self, step: Step, outcome: Outcome, shadow: Run) -> Pair:
-        theirs = self._calls(step.decision.requests if step.decision else ())
-        ours = self._calls(outcome.requests)
-        answer = ours if outcome.result == "answered" else None
-        difference = compare(theirs, answer, self._agent, choices_at(step))
-        return Pair(
-            agent=shadow.agent,
-            reference=self._run.version,
-            candidate=shadow.version,
-            mode="step",
-            case_id=shadow.case_id,
-            reference_run_id=self._run.run_id,
-            candidate_run_id=shadow.run_id,
-            definition=outcome.definition,
-            mirrored_run_id=self._run.run_id,
-            operators_side=operators_side(reference_is_human=self._run.source == "human"),
+        run = self._run
+        recorded = self._calls(step.decision.requests if step.decision else ())
+        chosen = self._calls(outcome.requests)
+        answer = chosen if outcome.result == "answered" else None
+        difference = compare(recorded, answer, self._agent, choices_at(step))
+        return build_pair(
+            shadow.agent,
+            shadow.case_id,
+            self._side(run, recorded),
+            self._side(shadow, chosen),
+            difference,
             step=step.number,
             turn=step.turn,
-            difference=difference,
-            reference_writes=self._count(theirs, "write"),
-            candidate_writes=self._count(ours, "write"),
-            missed_writes=self._count(difference.missed, "write"),
-            extra_writes=self._count(difference.extra, "write"),
-            reference_handoff=self._count(theirs, "handoff") > 0,
-            candidate_handoff=self._count(ours, "handoff") > 0,
             parts_at_step=None if difference.kind == "same" else step.number,
+            definition=outcome.definition,
+            mirrored_run_id=run.run_id,
+            is_write=lambda call: self.effect(call.tool) == "write",
         )
 
-    def _form(self, call: ToolCall) -> Call:
+    def _comparable(self, call: ToolCall) -> Call:
         return comparable(call.tool, call.arguments, self._agent)
 
     def _calls(self, requests: Iterable[ToolRequest]) -> list[Call]:
-        return [comparable(each.name, each.arguments, self._agent) for each in requests]
+        return [comparable(request.name, request.arguments, self._agent) for request in requests]
 
-    def _count(self, calls: Iterable[Call], effect: Effect) -> int:
-        return sum(self.effect(call.tool) == effect for call in calls)
+    def _side(self, run: Run, calls: Iterable[Call]) -> PairSide:
+        effects = [self.effect(call.tool) for call in calls]
+        is_human = run.source == "human"
+        return PairSide(
+            run.run_id, run.version, effects.count("write"), "handoff" in effects, is_human
+        )
 
 
 def _shadow_step(mirrored: Step, outcome: Outcome) -> Step:
@@ -187,50 +218,46 @@ def _shadow_step(mirrored: Step, outcome: Outcome) -> Step:
     )
 
 
-# A run-mode shadow: what a whole candidate did with each turn, beside what the reference did.
-#
-# Each turn starts again from the reference's history, so writes are compared turn by turn. A refund
-# that comes a turn early is a difference, though the conversation as a whole holds the same one.
-
-
 @dataclass(frozen=True, slots=True)
 class _Turn:
-    """`start` is the reference's first step. `ours` are numbered as the shadow run's steps are."""
+    """One turn, as the reference and the candidate played it."""
 
     start: Step
+    """The reference's first step."""
     outcome: Outcome
-    theirs: Sequence[ToolCall]
-    ours: Sequence[ToolCall]
+    reference_calls: Sequence[ToolCall]
+    candidate_calls: Sequence[ToolCall]
     steps: Sequence[Step]
+    """The candidate's steps. These and its calls are numbered through the shadow run."""
     findings: Sequence[Finding]
-    their_writes: Sequence[Call]
-    our_writes: Sequence[Call]
+    reference_writes: Sequence[Call]
+    candidate_writes: Sequence[Call]
     difference: Difference
 
 
-def run_shadow(
+def _run_shadow(
     run: Run, checked: CheckedRun, outcomes: ByStep, agent: AgentConfig
 ) -> Shadow | None:
-    """None where no turn could be judged."""
+    """Return the shadow of run mode, with one pair for the whole run."""
     turns = list(_judged_turns(run, outcomes, agent))
     if not turns:
         return None
-    noted = [finding for turn in turns for finding in turn.findings]
+    reported = [finding for turn in turns for finding in turn.findings]
     busy_ns = sum(turn.outcome.ended_ns - turn.outcome.started_ns for turn in turns)
     shadow = empty_shadow(run, outcomes)
     shadow = replace(
         shadow,
         ended_ns=shadow.received_ns + busy_ns,
         steps=tuple(step for turn in turns for step in turn.steps),
-        calls=tuple(call for turn in turns for call in turn.ours),
-        findings=tuple(finding for finding in noted if finding.rule in RULES),
+        calls=tuple(call for turn in turns for call in turn.candidate_calls),
+        findings=tuple(finding for finding in reported if finding.rule in RULES),
     )
     # Turns are played side by side, so the time between their steps says nothing.
     trips, _ = find_trips(
         replace(shadow, started_ns=None), run.limits or agent.breaker, BreakerState()
     )
     broken = check_turns(checked, shadow, {turn.start.number: turn.steps for turn in turns}, agent)
-    others = [finding for finding in noted if finding.rule not in RULES]
+    others = [finding for finding in reported if finding.rule not in RULES]
     shadow = replace(
         shadow,
         status="tripped" if shadow.findings and shadow.status == "error" else shadow.status,
@@ -249,26 +276,28 @@ def run_shadow(
     return Shadow(shadow, RunSummary.of(shadow, agent, mirroring))
 
 
-def answered_turns(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:
+def _turn_decisions(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[PairDecisions]:
     """Yield each turn that counts in the gate, with every draw of the candidate."""
-    for start, outcome, steps, theirs in _recorded_turns(run, outcomes, agent):
+    for start, outcome, steps, reference_calls in _recorded_turns(run, outcomes, agent):
         is_last = steps[-1] is run.steps[-1]
         has_answer = not (is_last and run.status in ("error", "cancelled"))
         if not counts_in_gate(outcome, reference_answered=has_answer):
             continue
-        own = [step for step in steps if not step.in_tool] or steps
+        top_level = [step for step in steps if not step.in_tool] or steps
         reference = Decision.of(
-            _with_effects(_made(theirs), agent),
-            [own[-1].reply] if own[-1].reply else None,
-            (step.finish_reason for step in own),
+            _with_effects(_attempted(reference_calls), agent),
+            [top_level[-1].reply] if top_level[-1].reply else None,
+            (step.finish_reason for step in top_level),
             failed=is_last and run.status == "tripped",
         )
-        draws = [_decision(run, draw, theirs, agent) for draw in (outcome, *outcome.redraws)]
-        yield PairDecisions(place_of(run, start, outcome), reference, draws, choices_at(start))
+        draws = [
+            _decision(run, draw, reference_calls, agent) for draw in (outcome, *outcome.redraws)
+        ]
+        yield PairDecisions(location_of(run, start, outcome), reference, draws, choices_at(start))
 
 
 def _decision(
-    run: Run, outcome: Outcome, theirs: Sequence[ToolCall], agent: AgentConfig
+    run: Run, outcome: Outcome, reference_calls: Sequence[ToolCall], agent: AgentConfig
 ) -> Decision:
     play = outcome.play or TurnTrace()
     if not outcome.is_judged:
@@ -278,7 +307,7 @@ def _decision(
     # A turn that ended at a call has only what the model said on the way, which is no reply.
     ended_at_a_call = any(call.answer == "none" for call in play.calls)
     return Decision.of(
-        _with_effects(_played_calls(run, play, theirs, 0, agent), agent),
+        _with_effects(_played_calls(run, play, reference_calls, 0, agent), agent),
         None if ended_at_a_call else [outcome.text.strip()],
         (step.finish_reason for step in play.steps),
         failed=outcome.result == "failed",
@@ -302,16 +331,20 @@ def _recorded_turns(
         steps = [by_id[step_id] for step_id in play.step_ids if step_id in by_id]
         calls = [call for step in steps for call in recorded[step.number]]
         calls += [
-            classify_call(to_tool_call(each, start.number - 1), run, agent)
-            for each in play.delegated
+            classify_call(to_tool_call(other, start.number - 1), run, agent)
+            for other in play.delegated
         ]
         yield start, outcome, steps, calls
 
 
 def _played_calls(
-    run: Run, play: TurnTrace, theirs: Sequence[ToolCall], earlier_steps: int, agent: AgentConfig
+    run: Run,
+    play: TurnTrace,
+    reference_calls: Sequence[ToolCall],
+    earlier_steps: int,
+    agent: AgentConfig,
 ) -> list[ToolCall]:
-    declared = {call.tool: call.effect for call in theirs}
+    declared = {call.tool: call.effect for call in reference_calls}
     calls = (replace(call, effect=call.effect or declared.get(call.tool)) for call in play.calls)
     return [
         classify_call(to_tool_call(call, earlier_steps, executed=call.answer == "live"), run, agent)
@@ -319,36 +352,43 @@ def _played_calls(
     ]
 
 
-def _made(calls: Sequence[ToolCall]) -> list[ToolCall]:
-    """A call that waits for approval counts on both sides, since the candidate's never gets it."""
+def _attempted(calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Return the calls that were made, or that wait for approval.
+
+    A call that waits for approval counts on both sides, since the candidate's never gets it.
+    """
     return [call for call in calls if call.executed is not False or call.paused]
 
 
 def _with_effects(
     calls: Sequence[ToolCall], agent: AgentConfig
 ) -> list[tuple[Effect | None, Call]]:
-    """A write that failed changed nothing, so it is left out."""
+    """Return the calls with their effects, without the writes that failed and changed nothing."""
     done = (call for call in calls if call.effect == "read" or not call.failed)
     return [(call.effect, comparable(call.tool, call.arguments, agent)) for call in done]
 
 
 def _judged_turns(run: Run, outcomes: ByStep, agent: AgentConfig) -> Iterator[_Turn]:
     earlier = 0
-    for start, outcome, _, theirs in _recorded_turns(run, outcomes, agent):
+    for start, outcome, _, reference_calls in _recorded_turns(run, outcomes, agent):
         if not outcome.is_judged:
             continue
         play = outcome.play or TurnTrace()
-        ours = _played_calls(run, play, theirs, earlier, agent)
+        candidate_calls = _played_calls(run, play, reference_calls, earlier, agent)
         steps = [
-            to_step(each, number, start.turn, ours)
-            for number, each in enumerate(play.steps, start=earlier + 1)
+            to_step(played, number, start.turn, candidate_calls)
+            for number, played in enumerate(play.steps, start=earlier + 1)
         ]
         if steps and outcome.result == "failed":
             steps[-1] = replace(steps[-1], error=outcome.reason)
-        findings = [replace(each, step=each.step and each.step + earlier) for each in play.findings]
-        writes = _writes(_made(theirs), agent), _writes(ours, agent)
+        findings = [
+            replace(played, step=played.step and played.step + earlier) for played in play.findings
+        ]
+        writes = _writes(_attempted(reference_calls), agent), _writes(candidate_calls, agent)
         difference = compare(*writes, agent, choices_at(start))
-        yield _Turn(start, outcome, theirs, ours, steps, findings, *writes, difference)
+        yield _Turn(
+            start, outcome, reference_calls, candidate_calls, steps, findings, *writes, difference
+        )
         earlier += len(steps)
 
 
@@ -361,45 +401,40 @@ def _path(calls: Sequence[ToolCall], agent: AgentConfig) -> list[PathCall]:
 
 
 def _pair(run: Run, shadow: Run, turns: list[_Turn], agent: AgentConfig) -> Pair:
-    theirs = [call for turn in turns for call in turn.their_writes]
-    ours = [call for turn in turns for call in turn.our_writes]
-    whole = compare(theirs, ours, agent, choices_at(turns[0].start))
+    reference_writes = [call for turn in turns for call in turn.reference_writes]
+    candidate_writes = [call for turn in turns for call in turn.candidate_writes]
+    whole = compare(reference_writes, candidate_writes, agent, choices_at(turns[0].start))
     # To run away just where the reference did is a trip on both sides, and no difference.
     failed = shadow.status != "ok" and not shadow.status == run.status == "tripped"
-    parted = [
+    divergent = [
         turn
         for turn in turns
         if turn.difference.kind != "same" or (failed and turn.outcome.result == "failed")
     ]
     kind, parts_at_step = whole.kind, None
-    if parted:
-        turn = parted[0]
+    if divergent:
+        turn = divergent[0]
         kind = turn.difference.kind if kind == "same" else kind
-        paths = _path(turn.theirs, agent), _path(turn.ours, agent)
-        parts_at_step = first_parting(*paths, turn.start.number)
+        paths = _path(turn.reference_calls, agent), _path(turn.candidate_calls, agent)
+        parts_at_step = first_divergent_step(*paths, turn.start.number)
     missed = tuple(call for turn in turns for call in turn.difference.missed)
     extra = tuple(call for turn in turns for call in turn.difference.extra)
     arguments = tuple(found for turn in turns for found in turn.difference.arguments)
-    recorded = [call for turn in turns for call in turn.theirs]
-    return Pair(
-        agent=run.agent,
-        reference=run.version,
-        candidate=shadow.version,
-        mode="run",
-        case_id=run.case_id,
-        reference_run_id=run.run_id,
-        candidate_run_id=shadow.run_id,
-        mirrored_run_id=run.run_id,
-        operators_side=operators_side(reference_is_human=run.source == "human"),
-        definition=turns[0].outcome.definition,
+
+    def side(of: Run, calls: Sequence[ToolCall], writes: int) -> PairSide:
+        is_human = of.source == "human"
+        return PairSide(
+            of.run_id, of.version, writes, hands_off(calls), is_human, _path(calls, agent)
+        )
+
+    return build_pair(
+        run.agent,
+        run.case_id,
+        side(run, [call for turn in turns for call in turn.reference_calls], len(reference_writes)),
+        side(shadow, shadow.calls, len(candidate_writes)),
+        Difference("failed" if failed else kind, whole.tools, missed, extra, arguments),
         turn=turns[-1].start.turn,
-        difference=Difference("failed" if failed else kind, whole.tools, missed, extra, arguments),
-        reference_writes=len(theirs),
-        candidate_writes=len(ours),
-        missed_writes=len(missed),
-        extra_writes=len(extra),
-        reference_handoff=hands_off(recorded),
-        candidate_handoff=hands_off(shadow.calls),
-        same_path=has_same_path(_path(recorded, agent), _path(shadow.calls, agent)),
         parts_at_step=parts_at_step,
+        definition=turns[0].outcome.definition,
+        mirrored_run_id=run.run_id,
     )

@@ -1,4 +1,4 @@
-"""A run's outcomes to its shadows: what both modes share."""
+"""Choosing which of a run's outcomes count, and what shadows of both modes have in common."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,47 +20,53 @@ ByStep = Mapping[str, Outcome]
 
 @dataclass(frozen=True, slots=True)
 class Shadow:
-    """`pairs` are those of step mode. Run mode's is made with the case, from `summary`."""
+    """What one candidate did with one recorded run, as a run of its own."""
 
     run: Run
     summary: RunSummary
     pairs: tuple[Pair, ...] = ()
+    """One for each step, in step mode. Run mode's single pair is in `summary`."""
 
 
 def effective_outcomes(
     run: Run, outcomes: Iterable[Outcome]
 ) -> dict[tuple[str, str, str], Outcome]:
-    """The one outcome that counts for each candidate, definition and step of a run."""
-    standing: dict[tuple[str, str, str], Outcome] = {}
+    """Return the one outcome that counts for each candidate, definition and step of a run."""
+    effective: dict[tuple[str, str, str], Outcome] = {}
     ranked = sorted(
         outcomes,
-        key=lambda each: (_PRECEDENCE[each.result], each.is_deferred, each.started_ns, each.worker),
+        key=lambda outcome: (
+            _PRECEDENCE[outcome.result],
+            outcome.is_deferred,
+            outcome.started_ns,
+            outcome.worker,
+        ),
     )
     has_content = {step.step_id for step in run.steps if step.decision and step.turn is not None}
     for outcome in ranked:
         if outcome.reason in (NO_PROMPT, NO_REPLY) and outcome.step_id in has_content:
             continue
         for step_id in outcome.step_ids:
-            standing.setdefault((outcome.candidate, outcome.definition, step_id), outcome)
-    return standing
+            effective.setdefault((outcome.candidate, outcome.definition, step_id), outcome)
+    return effective
 
 
 def by_candidate(run: Run, outcomes: Sequence[Outcome]) -> Iterator[ByStep]:
-    """For each candidate and definition, the standing outcomes in the order of the run's steps."""
+    """Yield each candidate's outcomes that count, by step and in the order of the run's steps."""
     if not outcomes:
         return
     grouped: dict[tuple[str, str], dict[str, Outcome]] = defaultdict(dict)
     for (candidate, definition, step_id), outcome in effective_outcomes(run, outcomes).items():
         grouped[candidate, definition][step_id] = outcome
     for _, found in sorted(grouped.items()):
-        if known := {
+        if in_order := {
             step.step_id: found[step.step_id] for step in run.steps if step.step_id in found
         }:
-            yield known
+            yield in_order
 
 
-def place_of(run: Run, step: Step, outcome: Outcome) -> QuestionLocation:
-    """`step` is the one that the outcome answers, or the first of its turn."""
+def location_of(run: Run, step: Step, outcome: Outcome) -> QuestionLocation:
+    """Return where an outcome is compared. `step` is its step, or the first of its turn."""
     return QuestionLocation(
         agent=run.agent,
         candidate=outcome.candidate,
@@ -78,13 +84,19 @@ def choices_at(step: Step) -> frozenset[str]:
 
 
 def counts_in_gate(outcome: Outcome, *, reference_answered: bool) -> bool:
-    """A step that was skipped counts as unknown, unless there was nothing to compare in it."""
+    """Return whether the gate counts the step.
+
+    A step that was skipped counts as unknown, unless there was nothing to compare in it.
+    """
     is_skipped = outcome.result == "skipped" and not outcome.is_deferred
     return outcome.is_judged or (is_skipped and reference_answered)
 
 
 def is_whole(run: Run, outcomes: ByStep) -> bool:
-    """Steps that were left out on purpose hide nothing, unless the reference acted in them."""
+    """Return whether every step that matters was judged.
+
+    Steps that were left out on purpose hide nothing, unless the reference acted in them.
+    """
     acted = {call.step for call in run.calls if call.effect != "read"}
     return all(
         (outcome := outcomes.get(step.step_id)) is not None
@@ -94,7 +106,7 @@ def is_whole(run: Run, outcomes: ByStep) -> bool:
 
 
 def empty_shadow(run: Run, outcomes: ByStep) -> Run:
-    """The shadow run, less its steps and calls. At least one outcome must be judged."""
+    """Return the shadow run without its steps and calls. At least one outcome must be judged."""
     judged = [outcome for outcome in outcomes.values() if outcome.is_judged]
     first = judged[0]
     started_ns = min(outcome.started_ns for outcome in judged)

@@ -14,10 +14,12 @@ ErasedAs = Literal["user", "name"]
 
 
 def conversation_name(conversation_id: str, agent: str) -> str:
+    """Return the digest by which `erase` finds a conversation's traces."""
     return derive_id("conversation", agent, conversation_id)
 
 
 def user_name(user_id: str, agent: str) -> str:
+    """Return the digest by which `erase` finds a user's traces."""
     return derive_id("user", agent, user_id)
 
 
@@ -30,38 +32,38 @@ def masked_name(of: Literal["user", "conversation"], kind: str, has_key: bool, a
 
 
 class Subjects(NamedTuple):
-    """A trace is found by its `names` and its `users`.
-
-    `conversations` are names of its other turns. `dependents` are names of what repeats it or is
-    about it: operators' decisions, echoes, and replays' trials.
-    """
+    """The digests by which erasure finds a trace, and the traces that must go with it."""
 
     names: tuple[str, ...] = ()
     users: tuple[str, ...] = ()
     conversations: tuple[str, ...] = ()
+    """The names of the other turns of its conversations."""
     dependents: tuple[str, ...] = ()
+    """The names of what repeats it or is about it: decisions, duplicates and replays' trials."""
     began_ns: int = 0
 
     def erased_as(self, erased: Erased) -> ErasedAs | None:
+        """Return the way in which the trace has been erased, or None if it has not."""
         if any(erased.covers(user, self.began_ns) for user in self.users):
             return "user"
         return "name" if any(map(erased.covers, self.names)) else None
 
 
 def subjects_of(trace: Trace) -> Subjects:
-    runs, marks = trace.runs, trace.marks
+    """Return whom a trace is about."""
+    runs, fingerprints = trace.runs, trace.fingerprints
     agents = {run.agent for run in runs} or {NO_AGENT}
-    names = {trace.trace_id, *marks.lone}
-    conversations, dependents = set(), set(marks.claimed)
+    names = {trace.trace_id, *fingerprints.lone}
+    conversations, dependents = set(), set(fingerprints.claimed)
     for run in runs:
         # A run that is part of no conversation stands for one, under its case and its own id.
-        for own in {run.conversation_id} if run.conversation_id else {run.case_id, run.run_id}:
-            names.update(conversation_name(own, agent) for agent in (run.agent, ANY_AGENT))
+        for name in {run.conversation_id} if run.conversation_id else {run.case_id, run.run_id}:
+            names.update(conversation_name(name, agent) for agent in (run.agent, ANY_AGENT))
         if run.conversation_id:
             conversations.add(conversation_name(run.conversation_id, run.agent))
             conversations.add(conversation_name(run.conversation_id, NO_AGENT))
         dependents |= {decisions_trace_id(run.agent, run.case_id), _drawn_from(run.run_id)}
-    own_ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
+    ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
     for named in trace.conversations - {run.conversation_id for run in runs}:
         if holds_shared_mask(named):
             continue
@@ -77,8 +79,8 @@ def subjects_of(trace: Trace) -> Subjects:
     for agent in (*agents, ANY_AGENT):
         for user in trace.users:
             names.update(masked_name("user", *kind, agent) for kind in mask_kinds(user))
-        for own in own_ids:
-            names.update(masked_name("conversation", *kind, agent) for kind in mask_kinds(own))
+        for name in ids:
+            names.update(masked_name("conversation", *kind, agent) for kind in mask_kinds(name))
     return Subjects(
         tuple(sorted(names)),
         tuple(sorted(users)),

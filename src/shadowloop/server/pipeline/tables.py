@@ -1,4 +1,4 @@
-"""The columns of the derived tables. `analytics/sql/views.sql` shows most of them to users."""
+"""The columns of the derived tables. The views in `analytics` show most of them to users."""
 
 import pyarrow as pa
 
@@ -143,7 +143,8 @@ SCHEMAS = {
         began_ns=_INT, received_at=_TIME, is_lasting=_BOOL, erased_as=_TEXT,
     ),
     # The assembler's own: a row for each run, for each trace without one, and for each
-    # case. `places` are the commits that hold the trace's facts. A `mark` has a row of its own.
+    # case. `places` are the commits that hold the trace's facts. A `mark` is a call's fingerprint,
+    # and has a row of its own.
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
         conversation_id=_TEXT, case_key=_TEXT, summary=_TEXT, mark=_TEXT,

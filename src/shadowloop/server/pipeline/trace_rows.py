@@ -38,8 +38,102 @@ from shadowloop.server.pipeline.trials import case_key
 from shadowloop.server.pipeline.warehouse import encode_locations
 
 
+class TraceKeys(NamedTuple):
+    """What ties a trace to others, such as its conversations and its calls' fingerprints."""
+
+    conversations: frozenset[str] = frozenset()
+    fingerprints: CallFingerprints = CallFingerprints()
+    subjects: Subjects = Subjects()
+    agents: tuple[str, ...] = ()
+    received_ns: int = 0  # of its first run
+
+    @classmethod
+    def of(cls, trace: Trace) -> "TraceKeys":
+        keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
+        agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
+        received_ns = min((run.received_ns for run in trace.runs), default=0)
+        return cls(keys, trace.fingerprints, subjects_of(trace), agents, received_ns)
+
+
+class TraceTask(NamedTuple):
+    """What a batch asks for one trace."""
+
+    revision: int
+    """The revision that its rows get."""
+    signature: str | None = None
+    """That of its stored rows, if it has no new facts. They are kept if it is still the same."""
+    is_duplicate: bool = False
+    """Whether it only repeats a model call of another trace."""
+    erased_as: ErasedAs | None = None
+    exceeds_conversation_limit: bool = False
+    """Whether its conversation is full, so that its runs are kept outside it."""
+    excess_agents: frozenset[str] = frozenset()
+    """Its agents that are over the limit on agents."""
+
+    @property
+    def shows_runs(self) -> bool:
+        return not (self.is_duplicate or self.erased_as)
+
+
+class TraceRows(NamedTuple):
+    """What a batch needs to know of an assembled trace. Only a rewritten one has case entries."""
+
+    is_rewritten: bool
+    first_seen: list[tuple[str, FirstSeen]]
+    case_entries: list[CaseEntry]
+
+
+class AssembledTraces(NamedTuple):
+    """The rows of some traces by table, and what their batch needs to know of each."""
+
+    tables: dict[str, pa.Table]
+    traces: dict[str, TraceRows]
+
+
+def assemble_traces(
+    traces: Mapping[str, Trace],
+    keys_by_trace: Mapping[str, TraceKeys],
+    tasks: Mapping[str, TraceTask],
+    config: Config,
+) -> AssembledTraces:
+    """Return the rows of these traces.
+
+    A conversation's rows are right only if all its traces are given.
+    """
+    runs = {key: _shown_runs(trace, tasks[key]) for key, trace in traces.items()}
+    states = {trace_id: trace.conversation_states for trace_id, trace in traces.items()}
+    contexts = evaluate_conversation(
+        [run for trace_runs in runs.values() for run in trace_runs], config, states
+    )
+    rows, finished = Rows(), {}
+
+    def position_in_conversation(trace_id: str) -> int:
+        return max((contexts[run.run_id].earlier_events for run in runs[trace_id]), default=0)
+
+    for trace_id in sorted(traces, key=position_in_conversation):
+        trace = traces[trace_id]
+        task, trace_keys, trace_runs = tasks[trace_id], keys_by_trace[trace_id], runs[trace_id]
+        signature = derive_id(repr([contexts[run.run_id] for run in trace_runs]))
+        is_rewritten, summaries = signature != task.signature, []
+        if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
+            rows.revision = task.revision
+            _add_subjects(rows, trace, trace_keys.subjects, trace.received_ns, task.erased_as)
+            _add_other_facts(rows, trace, config)
+            _add_limit_rejections(rows, trace_runs, task)
+            summaries = _add_runs(rows, trace, trace_runs, contexts, config)
+            _add_index(
+                rows, trace, trace_keys.fingerprints, summaries, signature, task.is_duplicate
+            )
+        entries = [
+            CaseEntry(case_key(summary.agent, summary.case), summary.agent, summary)
+            for _, summary in summaries
+        ]
+        finished[trace_id] = TraceRows(is_rewritten, first_seen_candidates(trace_runs), entries)
+    return AssembledTraces(rows.as_arrow(), finished)
+
+
 def verdict_key(recorded: Run) -> str:
-    """It changes when more of the run arrives, and with no setting and no other run."""
+    """Return a digest of what has arrived of a run. No setting and no other run changes it."""
     steps = (
         f"{step.step_id} {step.decision.text if step.decision else ''}" for step in recorded.steps
     )
@@ -50,15 +144,19 @@ def verdict_key(recorded: Run) -> str:
 def effective_verdict(
     recorded: Run, verdicts: Iterable[RunVerdict], rules: JudgedRules
 ) -> RunVerdict | None:
+    """Return the judge's verdict that counts for the run as it now is, under these rules."""
     wanted = verdict_key(recorded), rules.definition
-    counting = (each for each in verdicts if (each.key, each.definition) == wanted)
-    return min(counting, key=lambda each: each.precedence, default=None)
+    matching = (verdict for verdict in verdicts if (verdict.key, verdict.definition) == wanted)
+    return min(matching, key=lambda verdict: verdict.precedence, default=None)
 
 
 def add_judged_run(
     rows: Rows, recorded: Run, verdicts: Collection[RunVerdict], rules: JudgedRules | None
 ) -> None:
-    """A row with no `result` is pending work, if the run is in the sample."""
+    """Add a run's judged findings, and its row of `judged_runs`.
+
+    A row with no `result` is pending work, if the run is in the sample.
+    """
     rows.add_judge_charges(recorded, "runs", verdicts)
     if rules is None or recorded.source != "live" or not recorded.complete or not recorded.steps:
         return
@@ -88,103 +186,23 @@ def _finding(breach: Breach, verdict: RunVerdict, rules: JudgedRules) -> Finding
     return replace(found, judge_model=verdict.model)
 
 
-class TraceKeys(NamedTuple):
-    """What ties a trace to others: the keys of its conversations, and its model calls' marks."""
-
-    conversations: frozenset[str] = frozenset()
-    marks: CallFingerprints = CallFingerprints()
-    subjects: Subjects = Subjects()
-    agents: tuple[str, ...] = ()
-    received_ns: int = 0  # of its first run
-
-    @classmethod
-    def of(cls, trace: Trace) -> "TraceKeys":
-        keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
-        agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
-        received_ns = min((run.received_ns for run in trace.runs), default=0)
-        return cls(keys, trace.marks, subjects_of(trace), agents, received_ns)
-
-
-class TraceTask(NamedTuple):
-    """What is asked for one trace.
-
-    `signature` is that of its stored rows, if it has no new facts. They stand if it still holds.
-    """
-
-    revision: int
-    signature: str | None = None
-    is_echo: bool = False
-    erased_as: ErasedAs | None = None
-    is_alone: bool = False  # its conversation is full
-    unplaced_agents: frozenset[str] = frozenset()
-
-    @property
-    def shows_runs(self) -> bool:
-        return not (self.is_echo or self.erased_as)
-
-
-class TraceRows(NamedTuple):
-    """What the store needs to know of a trace. Only a rewritten one has `case_entries`."""
-
-    is_rewritten: bool
-    first_seen: list[tuple[str, FirstSeen]]
-    case_entries: list[CaseEntry]
-
-
-class AssembledTraces(NamedTuple):
-    tables: dict[str, pa.Table]
-    traces: dict[str, TraceRows]
-
-
-def assemble_traces(
-    traces: Mapping[str, Trace],
-    outlines: Mapping[str, TraceKeys],
-    orders: Mapping[str, TraceTask],
-    config: Config,
-) -> AssembledTraces:
-    """A conversation's rows are right only if all its traces are given."""
-    runs = {key: _shown_runs(trace, orders[key]) for key, trace in traces.items()}
-    kept = {trace_id: trace.threads for trace_id, trace in traces.items()}
-    settings = evaluate_conversation([run for own in runs.values() for run in own], config, kept)
-    rows, finished = Rows(), {}
-
-    def place_in_conversation(trace_id: str) -> int:
-        return max((settings[run.run_id].earlier_events for run in runs[trace_id]), default=0)
-
-    for trace_id in sorted(traces, key=place_in_conversation):
-        trace = traces[trace_id]
-        order, outline, own = orders[trace_id], outlines[trace_id], runs[trace_id]
-        signature = derive_id(repr([settings[run.run_id] for run in own]))
-        is_rewritten, summaries = signature != order.signature, []
-        if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
-            rows.revision = order.revision
-            _add_subjects(rows, trace, outline.subjects, trace.received_ns, order.erased_as)
-            _add_other_facts(rows, trace, config)
-            _add_crowding(rows, own, order)
-            summaries = _add_runs(rows, trace, own, settings, config)
-            _add_index(rows, trace, outline.marks, summaries, signature, order.is_echo)
-        entries = [CaseEntry(case_key(own.agent, own.case), own.agent, own) for _, own in summaries]
-        finished[trace_id] = TraceRows(is_rewritten, first_seen_candidates(own), entries)
-    return AssembledTraces(rows.as_arrow(), finished)
-
-
-def _shown_runs(trace: Trace, order: TraceTask) -> list[Run]:
-    runs = trace.runs if order.shows_runs else []
-    if order.is_alone:
+def _shown_runs(trace: Trace, task: TraceTask) -> list[Run]:
+    runs = trace.runs if task.shows_runs else []
+    if task.exceeds_conversation_limit:
         runs = [replace(run, conversation_id=None) for run in runs]
-    if unplaced := order.unplaced_agents:
+    if excess := task.excess_agents:
         # Several agents' conversations of one id must not become one.
         runs = [
-            replace(run, agent=OTHER, conversation_id=None) if run.agent in unplaced else run
+            replace(run, agent=OTHER, conversation_id=None) if run.agent in excess else run
             for run in runs
         ]
     return runs
 
 
-def _add_crowding(rows: Rows, runs: list[Run], order: TraceTask) -> None:
-    if order.is_alone and runs:
+def _add_limit_rejections(rows: Rows, runs: list[Run], task: TraceTask) -> None:
+    if task.exceeds_conversation_limit and runs:
         rows.add("rejections", reason=CROWDED_CONVERSATION, spans=len(runs))
-    if order.unplaced_agents:
+    if task.excess_agents:
         rows.add("rejections", reason=CROWDED_AGENTS, spans=sum(run.agent == OTHER for run in runs))
 
 
@@ -214,9 +232,9 @@ def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
 
 
 def _add_runs(
-    rows: Rows, trace: Trace, runs: list[Run], settings: Mapping[str, RunContext], config: Config
+    rows: Rows, trace: Trace, runs: list[Run], contexts: Mapping[str, RunContext], config: Config
 ) -> list[tuple[Run, RunSummary]]:
-    """Returns each run with its summary, and again with that of each of its shadows."""
+    """Add the runs' rows. Return each run with its summary, and with each of its shadows'."""
     outcomes: dict[str, list[Outcome]] = defaultdict(list)
     for outcome in trace.outcomes:
         outcomes[outcome.run_id].append(outcome)
@@ -224,7 +242,7 @@ def _add_runs(
         (run, summary)
         for run in runs
         for summary in _add_run(
-            rows, trace, run, settings[run.run_id], outcomes[run.run_id], config
+            rows, trace, run, contexts[run.run_id], outcomes[run.run_id], config
         )
     ]
 
@@ -233,12 +251,13 @@ def _add_run(
     rows: Rows,
     trace: Trace,
     recorded: Run,
-    setting: RunContext,
+    context: RunContext,
     outcomes: list[Outcome],
     config: Config,
 ) -> Iterator[RunSummary]:
+    """Add the rows of a run and of its shadows, and yield the summary of each."""
     agent = config.agent(recorded.agent)
-    run = annotate_run(recorded, setting)
+    run = annotate_run(recorded, context)
     rows.add_run(run, run.limits or agent.breaker)
     if run.source == "replay":
         return  # an imported one, which like a played one is compared with nothing
@@ -249,14 +268,14 @@ def _add_run(
     questions = OpenQuestions(answers, has_judge=agent.judge_definition is not None)
     reviews = latest_reviews(trace.reviews)
     sides = [
-        compare_side(run, setting.checked, by_step, agent, questions, reviews)
+        compare_side(run, context.checked, by_step, agent, questions, reviews)
         for by_step in by_candidate(run, outcomes)
     ]
     yield replace(
         RunSummary.of(run, agent),
         pairs=tuple(summarize_pairs(run, sides, agent)),
-        reviews=tuple(each for each in reviews.values() if each.reference_run_id != run.run_id),
-        answers={key: each for key, each in answers.items() if key.startswith(TRIAL_PREFIX)},
+        reviews=tuple(item for item in reviews.values() if item.reference_run_id != run.run_id),
+        answers={key: item for key, item in answers.items() if key.startswith(TRIAL_PREFIX)},
     )
     for question in questions.open_rows:
         rows.add("judge_questions", **question)
@@ -272,29 +291,29 @@ def _add_run(
 def _add_index(
     rows: Rows,
     trace: Trace,
-    marks: CallFingerprints,
+    fingerprints: CallFingerprints,
     summaries: list[tuple[Run, RunSummary]],
     signature: str,
-    is_echo: bool,
+    is_duplicate: bool,
 ) -> None:
     entries: list[dict[str, Any]] = [
         {
             "agent": run.agent,
             "conversation_id": run.conversation_id,
             "conversation_key": _conversation_key(run),
-            "case_key": case_key(each.agent, each.case),
-            "summary": each.encode(),
+            "case_key": case_key(summary.agent, summary.case),
+            "summary": summary.encode(),
         }
-        for run, each in summaries
+        for run, summary in summaries
     ]
-    keys = index_keys("claimed", marks.claimed)
-    if not is_echo:
-        keys += index_keys("lone", marks.lone)
+    keys = index_keys("claimed", fingerprints.claimed)
+    if not is_duplicate:
+        keys += index_keys("lone", fingerprints.lone)
     entries += [{"mark": key} for key in keys]
-    places: str | None = encode_locations(trace.places)
+    locations: str | None = encode_locations(trace.locations)
     for entry in entries or [{}]:
-        rows.add("index", trace_id=trace.trace_id, places=places, signature=signature, **entry)
-        places = None  # one row of a trace is enough to say it
+        rows.add("index", trace_id=trace.trace_id, places=locations, signature=signature, **entry)
+        locations = None  # one row of a trace is enough to say it
 
 
 def _conversation_key(run: Run) -> str | None:

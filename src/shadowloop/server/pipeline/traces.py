@@ -1,10 +1,13 @@
 """Everything that is known under one trace id, and a bounded cache of traces."""
 
 import math
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Generic, Protocol, TypeVar
+from operator import attrgetter
+from typing import Protocol, TypeVar
+
+from cachetools import LRUCache
 
 from shadowloop.records.attributes import PERSONAL_LOG
 from shadowloop.records.base import derive_id
@@ -31,7 +34,7 @@ from shadowloop.server.facts.replays import (
     read_replay_fact,
 )
 from shadowloop.server.facts.reviews import Review
-from shadowloop.server.normalize.duplicates import CallFingerprints, mark_calls
+from shadowloop.server.normalize.duplicates import CallFingerprints, fingerprint_calls
 from shadowloop.server.normalize.live_runs import build_runs, with_logged
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.normalize.spans import (
@@ -48,6 +51,9 @@ from shadowloop.server.pipeline.conversations import ConversationState
 from shadowloop.server.pipeline.operators import build_operator_run
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_reader import FactLocation, FactReader
+
+_RECORDING_KINDS = ("span", "log", "transcript", "decision")
+_BYTES_PER_FACT = 2_500  # the Python objects around its text
 
 
 class ReplayLog:
@@ -77,14 +83,15 @@ class ReplayLog:
 
     @property
     def attempt(self) -> int:
+        """The number of the latest attempt."""
         return max((turn.attempt for same in self._turns.values() for turn in same), default=0)
 
     @property
     def turns(self) -> list[ReplayedTurn]:
-        """Those that count, up to the first that is missing."""
+        """The turns that count, up to the first that is missing."""
         turns: list[ReplayedTurn] = []
         while same := self._turns.get(len(turns)):
-            turn = max(same, key=lambda each: (each.attempt, -each.started_ns))
+            turn = max(same, key=lambda attempt: (attempt.attempt, -attempt.started_ns))
             if turns and turn.attempt < turns[-1].attempt:
                 break
             turns.append(turn)
@@ -97,31 +104,30 @@ class ReplayLog:
 
     @property
     def charged_usd(self) -> float:
-        """Of every attempt, since each was paid for."""
-        return math.fsum(each.charged_usd for each in self._paid_for())
+        """The cost of every attempt, since each was paid for."""
+        return math.fsum(record.charged_usd for record in self._charged_records())
 
     @property
     def is_estimate(self) -> bool:
         """Whether the true cost of some part of `charged_usd` is unknown."""
         steps = (step for same in self._turns.values() for turn in same for step in turn.play.steps)
-        is_marked = any(each.is_estimate for each in self._paid_for())
+        is_marked = any(record.is_estimate for record in self._charged_records())
         return is_marked or any(step.cost_usd is None for step in steps)
 
-    def _paid_for(self) -> list[ReplayedTurn | UserTurn | TrialEnding | Interruption]:
+    def _charged_records(self) -> list[ReplayedTurn | UserTurn | TrialEnding | Interruption]:
         turns = [turn for same in self._turns.values() for turn in same]
         return [*turns, *(turn.cue for turn in turns), *self._endings, *self._interruptions]
 
 
-_FIRST_HAND = ("span", "log", "transcript", "decision")
-_BYTES_PER_FACT = 2_500  # the Python objects around its text
-
-
 class Trace:
-    """Facts may be added in any order and any number of times: the result is the same."""
+    """The facts under one trace id, and the runs that they make.
+
+    Facts may be added in any order and any number of times: the result is the same.
+    """
 
     def __init__(self, trace_id: str) -> None:
         self.trace_id = trace_id
-        self.places: set[FactLocation] = set()
+        self.locations: set[FactLocation] = set()
         self.outcomes: set[Outcome] = set()
         self.reply_verdicts: set[ReplyVerdict] = set()
         self.run_verdicts: set[RunVerdict] = set()
@@ -130,9 +136,8 @@ class Trace:
         self.notice: Activation | Rejection | ChargeFact | None = None
         self.unreadable: dict[str, str] = {}
         self.size = 0
-        self.threads: dict[
-            str, ConversationState
-        ] = {}  # those that begin here, as far as they were settled
+        self.conversation_states: dict[str, ConversationState] = {}
+        """The checked part of each conversation that begins in this trace, by its first run."""
         self._newest: tuple[bool, int] | None = None
         self._groups: set[str] = set()
         self._users: set[str] = set()
@@ -150,26 +155,31 @@ class Trace:
 
     @property
     def runs(self) -> list[Run]:
+        """Its runs. They are built when first asked for, and again after a new span."""
         if self._transcript is not None:
             return [self._transcript]
         self._read_logs()
         if self._runs is None and self._decisions:
-            self._runs = [self._apart(build_operator_run(self.trace_id, self._decisions))]
+            self._runs = [
+                self._without_shared_masks(build_operator_run(self.trace_id, self._decisions))
+            ]
         if self._runs is None:
-            self._runs = list(map(self._apart, build_runs(self.trace_id, self._spans)))
+            self._runs = list(
+                map(self._without_shared_masks, build_runs(self.trace_id, self._spans))
+            )
             if self._personal_logs:
                 self._runs = with_logged(self._runs, self._personal_logs.values())
         return self._runs
 
     @property
     def sources(self) -> Counter[tuple[str, str, str | None]]:
-        """Spans by service, instrumentation scope and dialect."""
+        """The number of its spans by service, instrumentation scope and dialect."""
         return Counter((span.service, span.scope, span.dialect) for span in self._spans.values())
 
     @property
-    def marks(self) -> CallFingerprints:
+    def fingerprints(self) -> CallFingerprints:
         self._read_logs()
-        return mark_calls(self._spans.values())
+        return fingerprint_calls(self._spans.values())
 
     @property
     def received_ns(self) -> int | None:
@@ -178,13 +188,13 @@ class Trace:
 
     @property
     def began_ns(self) -> int:
-        """By its sender's clock, or 0 if that is not known."""
+        """Its start by its sender's clock, or 0 if that is not known."""
         starts = [span.start_ns for span in self._spans.values()]
         return min(filter(None, starts or (run.started_ns for run in self.runs)), default=0)
 
     @property
     def conversations(self) -> set[str]:
-        """Those that any of its spans names, in a run or not."""
+        """The conversations that any of its spans names, in a run or not."""
         named = {span.conversation for span in self._spans.values() if span.conversation}
         return named | self._groups - {self.trace_id}
 
@@ -198,9 +208,10 @@ class Trace:
         return span.dialect if span else None
 
     def add(self, fact: Fact, reader: SpanReader) -> None:
-        self.places.add(FactLocation(fact.writer, fact.commit))
+        """Add a fact. A span or a log that cannot be read is listed in `unreadable`."""
+        self.locations.add(FactLocation(fact.writer, fact.commit))
         self._user_labels = reader.user_labels
-        arrival = fact.kind in _FIRST_HAND, fact.received_ns
+        arrival = fact.kind in _RECORDING_KINDS, fact.received_ns
         self._newest = max(arrival, self._newest or arrival)
         if fact.kind in ("span", "log"):
             self._groups.add(fact.group)
@@ -214,7 +225,7 @@ class Trace:
         if fact.kind == "transcript":
             run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
             if self._transcript is None or run.received_ns < self._transcript.received_ns:
-                self._transcript = self._apart(run)
+                self._transcript = self._without_shared_masks(run)
         elif fact.kind == "decision":
             self._add_decision(OperatorDecision.of(fact), fact.received_ns)
         elif fact.kind == "outcome":
@@ -235,10 +246,10 @@ class Trace:
         elif fact.kind == "charge":
             self.notice = ChargeFact.model_validate_json(body)
 
-    def _apart(self, run: Run) -> Run:
+    def _without_shared_masks(self, run: Run) -> Run:
         """Return the run without an id that was masked without a key, which others share."""
         case, conversation = run.case, run.conversation_id
-        lost = {each for each in (case, conversation) if each and holds_shared_mask(each)}
+        lost = {name for name in (case, conversation) if name and holds_shared_mask(name)}
         if not lost:
             return run
         self.lost_ids |= lost
@@ -253,18 +264,18 @@ class Trace:
         self._runs = None
 
     def _add_span(self, fact: Fact, reader: SpanReader) -> None:
-        """Of two spans with one id, the one that was received first counts."""
+        """Add a span. Of two with one id, the one that was received first counts."""
         span = decode_span(fact)
         self._users.update(reader.users_of(span))
         known = self._spans.get(span.span_id)
         if known is not None and known.received_ns <= fact.received_ns:
             return
-        observation = reader.observe(span, fact.received_ns)
-        if isinstance(observation.seen, ModelSpan) and observation.seen.context is None:
+        normalized = reader.normalize(span, fact.received_ns)
+        if isinstance(normalized.detail, ModelSpan) and normalized.detail.context is None:
             self._without_content[span.span_id] = span  # in case logs bring it
             if span.span_id in self._logs:
                 self._with_unread_logs[span.span_id] = reader
-        self._keep(observation)
+        self._store_span(normalized)
 
     def _add_log(self, fact: Fact, reader: SpanReader) -> None:
         span_id, event = decode_log(fact)
@@ -278,50 +289,53 @@ class Trace:
             self._with_unread_logs[span_id] = reader
 
     def _read_logs(self) -> None:
-        """A span has a log for each message, so it is read again once for all that have come."""
+        """Normalize again the spans that have new logs.
+
+        A span has a log for each message, so this is done once for all that have come.
+        """
         while self._with_unread_logs:
             span_id, reader = self._with_unread_logs.popitem()
             events = sorted(self._logs[span_id].values(), key=lambda event: event.time_ns)
             span = self._without_content[span_id]._replace(events=events)
             try:
-                self._keep(reader.observe(span, self._spans[span_id].received_ns))
+                self._store_span(reader.normalize(span, self._spans[span_id].received_ns))
             except Exception as error:  # noqa: BLE001 (as in `add`)
                 self.unreadable[span_id] = _cause(error)
 
-    def _keep(self, observation: NormalizedSpan) -> None:
-        self._spans[observation.span_id] = observation
-        self.size += _BYTES_PER_FACT + _text_size(observation)
+    def _store_span(self, normalized: NormalizedSpan) -> None:
+        self._spans[normalized.span_id] = normalized
+        self.size += _BYTES_PER_FACT + _text_size(normalized)
         self._runs = None
+
+
+def load_traces(
+    warehouse: Warehouse,
+    locations: Mapping[str, Iterable[FactLocation]],
+    into: dict[str, Trace],
+    *,
+    keep_prompts: bool = False,
+) -> None:
+    """Add the stored facts of these traces to `into`."""
+    for trace_id, trace_locations in locations.items():
+        into.setdefault(trace_id, Trace(trace_id)).locations.update(trace_locations)
+    reader = SpanReader(warehouse.config, keep_prompts)
+    for fact in FactReader(warehouse.store).of_traces(locations):
+        into[fact.trace_id].add(fact, reader)
 
 
 def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"[:200]
 
 
-def _text_size(observation: NormalizedSpan) -> int:
-    seen = observation.seen
-    if isinstance(seen, ToolSpan):
-        return len(seen.arguments or "") + len(seen.result or "")
-    if not isinstance(seen, ModelSpan):
+def _text_size(normalized: NormalizedSpan) -> int:
+    detail = normalized.detail
+    if isinstance(detail, ToolSpan):
+        return len(detail.arguments or "") + len(detail.result or "")
+    if not isinstance(detail, ModelSpan):
         return 0
-    added = seen.context.added_tokens if seen.context else 0
-    decided = estimate_tokens([seen.decision] if seen.decision else [])
+    added = detail.context.added_tokens if detail.context else 0
+    decided = estimate_tokens([detail.decision] if detail.decision else [])
     return (added + decided) * CHARACTERS_PER_TOKEN
-
-
-def load_traces(
-    warehouse: Warehouse,
-    places: Mapping[str, Iterable[FactLocation]],
-    into: dict[str, Trace],
-    *,
-    keep_prompts: bool = False,
-) -> None:
-    """Add the stored facts of these traces to `into`."""
-    for trace_id, trace_places in places.items():
-        into.setdefault(trace_id, Trace(trace_id)).places.update(trace_places)
-    reader = SpanReader(warehouse.config, keep_prompts)
-    for fact in FactReader(warehouse.store).of_traces(places):
-        into[fact.trace_id].add(fact, reader)
 
 
 class _Cacheable(Protocol):
@@ -332,25 +346,15 @@ class _Cacheable(Protocol):
 T = TypeVar("T", bound=_Cacheable)
 
 
-class TraceCache(Generic[T]):
-    """The most recently assembled traces, so that their next spans need no reading from disk."""
+class TraceCache(LRUCache[str, T]):
+    """The most recently assembled traces, so that their next spans need no reading from disk.
+
+    A batch pops a trace while it adds to it, since the size is measured only by `put`.
+    """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._bytes = 0
-        self._traces: OrderedDict[str, T] = OrderedDict()
-
-    def take(self, trace_id: str) -> T | None:
-        trace = self._traces.pop(trace_id, None)
-        self._bytes -= trace.size if trace else 0
-        return trace
-
-    def clear(self) -> None:
-        self._traces.clear()
-        self._bytes = 0
+        super().__init__(max_bytes, getsizeof=attrgetter("size"))
 
     def put(self, trace: T) -> None:
-        self._traces[trace.trace_id] = trace
-        self._bytes += trace.size
-        while self._bytes > self._max_bytes:
-            self.take(next(iter(self._traces)))
+        if trace.size <= self.maxsize:
+            self[trace.trace_id] = trace

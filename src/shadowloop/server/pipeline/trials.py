@@ -29,24 +29,24 @@ class Trial:
 
     @property
     def writes(self) -> list[Call]:
-        """A shadow starts each turn afresh, so a write that it makes in two of them is one."""
+        """Its writes. A shadow starts each turn afresh, so a write repeated in two turns is one."""
         by_turn: dict[object, Counter[Call]] = defaultdict(Counter)
         for run in self.runs:
             for turn, call in run.writes:
                 by_turn[(run.run_id, turn) if run.shadow else None][call] += 1
-        most: Counter[Call] = Counter()
+        highest: Counter[Call] = Counter()
         for calls in by_turn.values():
-            most |= calls
-        return list(most.elements())
+            highest |= calls
+        return list(highest.elements())
 
     @property
     def path(self) -> list[PathCall]:
-        """Steps are counted through the trial."""
-        moves, earlier_steps = [], 0
+        """Its calls in order, with their steps counted through the whole trial."""
+        calls, earlier_steps = [], 0
         for run in self.runs:
-            moves += [move._replace(step=move.step + earlier_steps) for move in run.path]
+            calls += [call._replace(step=call.step + earlier_steps) for call in run.path]
             earlier_steps += run.steps
-        return moves
+        return calls
 
     @cached_property
     def decision(self) -> Decision:
@@ -71,7 +71,7 @@ class Trial:
 
     @property
     def has_failed(self) -> bool:
-        """A conversation can recover from a failed turn. A shadow starts each turn afresh."""
+        """Whether it failed. A conversation can recover from a failed turn, and a shadow cannot."""
         return not all(run.answered for run in (self.runs if self.first.shadow else self.runs[-1:]))
 
     def broke_any(self, rules: Collection[str]) -> bool:
@@ -113,6 +113,7 @@ class Trial:
 
 
 def case_key(agent: str, case: str) -> str:
+    """Return the key of a case in the index."""
     return derive_id(agent, case)
 
 
@@ -125,10 +126,10 @@ def group_trials(case_runs: Iterable[RunSummary]) -> list[Trial]:
     conversations: dict[str, list[list[RunSummary]]] = defaultdict(list)
     numbers: dict[str, int] = {}  # by the id of a trial's first run
     for run in sorted(case_runs, key=lambda run: (run.time_ns, run.run_id)):
-        begun = conversations[run.conversation_key]
+        attempts = conversations[run.conversation_key]
         fitting = [
             runs
-            for runs in begun
+            for runs in attempts
             if run.trial is None or numbers.get(runs[0].run_id, run.trial) == run.trial
         ]
         same_version = [
@@ -137,7 +138,7 @@ def group_trials(case_runs: Iterable[RunSummary]) -> list[Trial]:
         if same_version or (fitting and not run.starts_afresh):
             runs = (same_version or fitting)[-1]
         else:
-            begun.append(runs := [])
+            attempts.append(runs := [])
         runs.append(run)
         if run.trial is not None:
             numbers[runs[0].run_id] = run.trial
@@ -145,23 +146,8 @@ def group_trials(case_runs: Iterable[RunSummary]) -> list[Trial]:
     return sorted(trials, key=_rank)
 
 
-def _rank(trial: Trial) -> tuple[float, int, str]:
-    number = trial.number
-    return math.inf if number is None else number, trial.first.time_ns, trial.first.run_id
-
-
-def _context_key(trial: Trial, run: RunSummary) -> str:
-    """Return a key that is shared by the runs over which one model context grows.
-
-    It differs from the trial in two ways. A sub-agent's context starts afresh with each call, and
-    a conversation's context goes on when it turns to another case.
-    """
-    if run.is_sub_agent:
-        return run.run_id
-    return derive_id(run.agent, run.conversation_key, repr((trial.first.version, trial.number)))
-
-
 def add_trial_rows(rows: Rows, trial: Trial) -> None:
+    """Add a trial's rows of `trial_runs` and `conversations`."""
     first, runs = trial.first, trial.runs
     for position, run in enumerate(runs, start=1):
         rows.add(
@@ -195,3 +181,19 @@ def add_trial_rows(rows: Rows, trial: Trial) -> None:
         write_tools=sorted({write.call.tool for run in runs for write in run.writes}),
         unmatched_columns=first.unmatched_columns,
     )
+
+
+def _rank(trial: Trial) -> tuple[float, int, str]:
+    number = trial.number
+    return math.inf if number is None else number, trial.first.time_ns, trial.first.run_id
+
+
+def _context_key(trial: Trial, run: RunSummary) -> str:
+    """Return a key that is shared by the runs over which one model context grows.
+
+    It differs from the trial in two ways. A sub-agent's context starts afresh with each call, and
+    a conversation's context goes on when it turns to another case.
+    """
+    if run.is_sub_agent:
+        return run.run_id
+    return derive_id(run.agent, run.conversation_key, repr((trial.first.version, trial.number)))

@@ -1,4 +1,4 @@
-"""Where the tables for one version of the code and one configuration are kept."""
+"""The handle on a store's derived tables, for one version of the code and one configuration."""
 
 import copy
 from collections.abc import Callable, Collection, Mapping
@@ -28,21 +28,29 @@ Reached = NewType("Reached", Watermarks)
 _TABLE_PACKAGES = (
     *("records", "formats", "rules"),
     *(f"server/{name}" for name in ("config", "facts", "storage", "checks", "comparison")),
-    *("server/normalize", "server/pipeline"),
+    *("server/ingest", "server/normalize", "server/pipeline"),
 )
+_TRIPLE_QUOTE = b'"' * 3
 
 
 class AssemblyProgress(NamedTuple):
-    """But for `revision`, values that mean nothing but that they change."""
+    """Values that change as the tables do, for use as cache keys. Only `revision` has an order."""
 
-    epoch: object  # when revisions start again, or old rows may have become pending work
-    recordings: object  # when there may be new runs, and not with a shadow's own outcomes
-    rows: object  # whenever any row may have
-    revision: int  # rows still to come in this epoch have higher ones
+    epoch: object
+    """Changes when revisions start again, or when old rows may have become pending work."""
+    recordings: object
+    """Changes when there may be new runs, but not with a shadow's own outcomes."""
+    rows: object
+    """Changes whenever any row may have changed."""
+    revision: int
+    """The rows that are still to come in this epoch have higher revisions."""
 
 
 class Warehouse:
-    """A changed rule or setting gives another key, and so a rebuild from the facts."""
+    """A store, a configuration, and the tables that are derived from the two.
+
+    A changed rule or setting gives another `key`, and so a rebuild from the facts.
+    """
 
     def __init__(self, store: Store, config: Config, cluster: str | None = None) -> None:
         self.store = store
@@ -54,18 +62,19 @@ class Warehouse:
         self.last_reached: Reached | None = None
         """How far this process last saw the tables. None until it has caught up once."""
 
-    def under(self, lock: Lock) -> "Warehouse":
-        """The same tables, for changing while this lock is held and no longer."""
-        guarded = copy.copy(self)
-        guarded.segments = Segments(self.store.backend, self.key, SCHEMAS, lock)
-        return guarded
+    def with_lock(self, lock: Lock) -> "Warehouse":
+        """Return a handle that can change the tables, for as long as this lock is held."""
+        locked = copy.copy(self)
+        locked.segments = Segments(self.store.backend, self.key, SCHEMAS, lock)
+        return locked
 
     def watermarks(self) -> Watermarks:
-        """The last commit of each writer that the tables include."""
+        """Return the last commit of each writer that the tables include."""
         done: Watermarks = self.segments.state().get("watermarks", {})
         return done
 
     def includes(self, goal: Watermarks) -> bool:
+        """Return whether the tables include all these commits."""
         return _includes(self.segments.state(), goal)
 
     def goal(self) -> tuple[Watermarks, list[str] | None]:
@@ -79,13 +88,14 @@ class Warehouse:
         return goal, state.get("missing", []) if is_whole and _includes(state, goal) else None
 
     def is_stale(self) -> bool:
-        """Whether a file that the tables went past has since been taken out, or put back."""
+        """Return whether an assembled file of facts has since been taken out, or put back."""
         state = self.segments.state()
         return (
             bool(state) and FactReader(self.store).missing(state["watermarks"]) != state["missing"]
         )
 
     def missing(self) -> list[str]:
+        """Describe the commits that were missing when the tables were assembled."""
         gaps: list[str] = self.segments.state().get("missing", [])
         return gaps
 
@@ -126,6 +136,7 @@ class Warehouse:
 
 
 def missing_facts_warning(gap: str) -> str:
+    """Return the sentence that tells a reader about an accepted loss."""
     return (
         f"fact files are missing: commits {gap}; their loss was accepted, and the figures leave "
         "them out until they are restored to facts/"
@@ -138,17 +149,27 @@ def _includes(state: Mapping[str, Any], goal: Watermarks) -> bool:
     return not is_behind and not state.get("owed")
 
 
-def encode_locations(places: Collection[FactLocation]) -> str:
-    return orjson.dumps(sorted(places), default=list).decode()
+def encode_locations(locations: Collection[FactLocation]) -> str:
+    """Return the commits of a trace as text, for the index's column `places`."""
+    return orjson.dumps(sorted(locations), default=list).decode()
 
 
 def decode_locations(text: str) -> list[FactLocation]:
-    return [FactLocation(*place) for place in orjson.loads(text)]
+    return [FactLocation(*location) for location in orjson.loads(text)]
 
 
 @cache
 def code_version() -> str:
-    """Return a digest of the code and the prices that the derived tables are made with."""
+    """Return a digest of the code and the prices that the derived tables are made with.
+
+    Docstrings are left out, so that editing one rebuilds nothing.
+    """
+    sources = (without_docstrings(path.read_bytes()) for path in table_sources())
+    return derive_id(version("genai-prices"), *sources)
+
+
+def table_sources() -> list[Path]:
+    """Return the source files that decide what the derived tables hold."""
     root = Path(__file__).parents[2]
     sources: list[Path] = []
     for name in _TABLE_PACKAGES:
@@ -156,4 +177,25 @@ def code_version() -> str:
         if not found:  # A moved package must not leave stale tables in use.
             raise RuntimeError(f"the package {name} is missing from {root}")
         sources += sorted(found)
-    return derive_id(version("genai-prices"), *(path.read_bytes() for path in sources))
+    return sources
+
+
+def without_docstrings(source: bytes) -> bytes:
+    """Return source code without the triple-quoted strings that are statements of their own.
+
+    Every command calls this at start-up, and a parser would take too long. A test checks the
+    result against the parser's, for each of the `table_sources`.
+    """
+    parts = source.split(_TRIPLE_QUOTE)
+    if len(parts) % 2 == 0:
+        return source
+    kept = parts[:1]
+    for text, after in zip(parts[1::2], parts[2::2], strict=True):
+        starts_line = not kept[-1].rpartition(b"\n")[2].strip()
+        is_in_brackets = after.lstrip().startswith((b")", b"]", b"}"))
+        if starts_line and after.startswith(b"\n") and not is_in_brackets:
+            kept[-1] = kept[-1].rstrip()
+            kept.append(b"\n" + after.lstrip(b"\n"))
+        else:
+            kept += _TRIPLE_QUOTE, text, _TRIPLE_QUOTE + after
+    return b"".join(kept)

@@ -207,7 +207,7 @@ class Committer:
         self._thread.join()
 
     def submit(self, facts: Sequence[Fact]) -> Future[None]:
-        """Queue the facts, and return a future that is done once they are durable, or have failed."""
+        """Queue the facts, and return a future that is done once they are durable or lost."""
         durable: Future[None] = Future()
         durable.set_running_or_notify_cancel()
         self._waiting.put((facts, durable))

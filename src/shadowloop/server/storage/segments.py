@@ -200,7 +200,7 @@ class Segments:
         return itertools.count(self._next_number * _REVISIONS_PER_SEGMENT)
 
     def append(self, rows: Rows, superseded: Iterable[int], state: Mapping[str, Any]) -> None:
-        """Publish a segment that adds `rows`, replaces the `superseded` revisions and has `state`."""
+        """Publish a segment with `rows` and `state`, which replaces the `superseded` rows."""
         number, self._next_number = self._next_number, None
         assert number is not None, "`revisions` comes first"
         rows = {**rows, _SUPERSEDED: [{"revision": revision} for revision in superseded]}

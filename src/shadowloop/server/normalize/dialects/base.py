@@ -1,4 +1,37 @@
-"""What a dialect is, and the pieces from which their translations are made."""
+"""What a dialect is, how to add one, and the helpers from which translations are made.
+
+A dialect is one instrumentation's way of naming span attributes. To add one:
+
+1. Write a module beside this one that defines a `Dialect`:
+
+       def _translate(span: StoredSpan) -> Values:
+           values = span.attributes
+           if values["acme.kind"] == "tool":
+               return {
+                   names.OPERATION: "execute_tool",
+                   names.TOOL_NAME: values.get("acme.tool"),
+                   names.TOOL_ARGUMENTS: values.get("acme.input"),
+                   names.TOOL_RESULT: values.get("acme.output"),
+               }
+           return {
+               names.OPERATION: "chat",
+               names.REQUEST_MODEL: values.get("acme.model"),
+               names.INPUT_MESSAGES: from_chat(unflatten(values, "acme.prompt")),
+               names.OUTPUT_MESSAGES: from_chat(unflatten(values, "acme.reply")),
+           }
+
+       ACME = Dialect(
+           name="Acme",
+           recognises=lambda span: "acme.kind" in span.attributes,
+           translate=_translate,
+           content_setting="set ACME_RECORD_CONTENT=true",
+       )
+
+2. List it in `span_reader.DIALECTS`, before any more general dialect that would match its spans.
+3. Add a test with real spans to `tests/integration/server/pipeline/test_dialects.py`.
+
+The tables are rebuilt when this code changes, so spans that are already stored are read again.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,7 +46,7 @@ from shadowloop.server.normalize.spans import StoredSpan
 Values = dict[str, Any]
 
 # Attributes that only translations set.
-GAP = "shadowloop.request.gap"  # why the span does not hold the whole question
+GAP = "shadowloop.request.gap"  # why the span does not hold the whole request
 UNTIMED = "shadowloop.span.untimed"  # the span's end is not that of its call
 IMPLIED = "shadowloop.agent.implied"
 
@@ -25,19 +58,20 @@ UNDEFINED_TOOLS: Values = {names.TOOL_DEFINITIONS: [{"type": names.UNDEFINED_TOO
 
 @dataclass(frozen=True)
 class Dialect:
-    """`translate` gives GenAI attributes to lay over a span's own. None stands for absent.
-
-    `content_setting` is what a user must set for the spans to carry messages.
-    """
+    """An adapter from one instrumentation's spans to the GenAI conventions."""
 
     name: str
+    """What `shadowloop doctor` calls it."""
     recognises: Callable[[StoredSpan], bool]
+    """Returns whether a span is in this dialect."""
     translate: Callable[[StoredSpan], Values]
+    """Returns the GenAI attributes to lay over a span's own. None removes an attribute."""
     content_setting: str
+    """What a user must do for the spans to carry messages."""
 
 
 def unflatten(values: Mapping[str, Any], prefix: str) -> list[Values]:
-    """The list that was spread over attributes named `<prefix>.<index>.<key>`."""
+    """Return the list that was spread over attributes named `<prefix>.<index>.<key>`."""
     entries: dict[int, Values] = {}
     start = f"{prefix}."
     for name, value in values.items():
@@ -49,16 +83,17 @@ def unflatten(values: Mapping[str, Any], prefix: str) -> list[Values]:
 
 
 def from_chat(messages: Iterable[object]) -> list[Values] | None:
-    """OpenAI or Anthropic messages in the conventions' shape."""
+    """Convert OpenAI's or Anthropic's messages to the conventions' shape. No messages give None."""
     return [genai.dump_message(chat.parse_message(message)) for message in messages] or None
 
 
 def chat_call(call_id: object, name: object, arguments: object) -> Values:
+    """Return a tool call in OpenAI's shape, for a message that is passed to `from_chat`."""
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
 def from_request(request: Mapping[str, Any]) -> Values:
-    """What an OpenAI or Anthropic request says besides its messages and tools."""
+    """Return the attributes for an OpenAI or Anthropic request, except its messages and tools."""
     conversation = request.get("conversation")
     return {
         names.PARAMETERS: parse_parameters(request),

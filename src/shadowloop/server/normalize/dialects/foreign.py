@@ -1,4 +1,7 @@
-"""What other instrumentation may say in its own way, such as the parts of a Responses API call."""
+"""Corrections for the spans of any instrumentation but our SDK.
+
+They cover pauses for approval, the tools that a provider hosts, and the Responses API.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,8 +26,31 @@ _DEFAULTS = {
     "response_format": {"type": "text"},
 }
 
+# Frameworks raise these to wait for a person.
+_PAUSE_EXCEPTIONS = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred")
+
+
+def translate(span: StoredSpan) -> Values:
+    """Return the attributes to lay over a span that its own dialect has already translated."""
+    values = span.attributes
+    found: Values = {names.STATUS: "paused"} if _is_paused(span) else {}
+    if values.get(names.OPERATION) not in names.MODEL_OPERATIONS:
+        return found
+    if values.get(names.OUTPUT_TYPE) == "image" and not values.get(names.TOOL_DEFINITIONS):
+        return found | {names.OPERATION: "image_generation"}
+    if is_responses_call(span):
+        found |= from_items(span)
+    if previous := values.get("gen_ai.request.previous_response.id"):
+        found[names.PREVIOUS_RESPONSE] = previous
+    if names.NODE not in values and (agent := values.get(names.AGENT_NAME)):
+        found[names.NODE] = agent
+    return found | _hosted_calls(
+        found.get(names.OUTPUT_MESSAGES, values.get(names.OUTPUT_MESSAGES))
+    )
+
 
 def from_responses_request(request: Mapping[str, Any]) -> Values:
+    """Return the attributes for a request of the Responses API."""
     instructions = text(request.get("instructions"))
     described = from_request(responses.parse_request(request))
     messages = responses.parse_input(request.get("input"))
@@ -34,11 +60,12 @@ def from_responses_request(request: Mapping[str, Any]) -> Values:
         names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
         if instructions
         else None,
-        names.INPUT_MESSAGES: [genai.dump_message(each) for each in messages] or None,
+        names.INPUT_MESSAGES: [genai.dump_message(message) for message in messages] or None,
     }
 
 
 def from_response(response: Mapping[str, Any]) -> Values:
+    """Return the attributes for the reply in a response of the Responses API."""
     reply = responses.parse_response(response)
     return {
         names.RESPONSE_ID: reply.id,
@@ -47,8 +74,11 @@ def from_response(response: Mapping[str, Any]) -> Values:
     }
 
 
-def from_echo(response: Mapping[str, Any], sent: object) -> Values:
-    """A response repeats all of its request but the input, which is `sent`."""
+def from_response_with_request(response: Mapping[str, Any], sent: object) -> Values:
+    """Return the attributes for a whole call of the Responses API.
+
+    A response repeats all of its request but the input, which is `sent`.
+    """
     found = from_responses_request({**response, "input": sent})
     parameters = found[names.PARAMETERS]
     cache = fields(fields(response.get("usage")).get("input_tokens_details"))
@@ -69,12 +99,12 @@ def is_responses_call(span: StoredSpan) -> bool:
 
 
 def from_items(span: StoredSpan) -> Values:
-    """For instrumentation that writes each item as a message of the GenAI conventions."""
+    """Return corrections for a span that has each Responses API item as a message of its own."""
     values = span.attributes
     found: Values = {}
     for name in (names.INPUT_MESSAGES, names.OUTPUT_MESSAGES):
         if messages := items(parse_json(values.get(name))):
-            found[name] = _joined([dict(fields(message)) for message in messages])
+            found[name] = _join_assistant_items([dict(fields(message)) for message in messages])
     _match_call_ids(found.get(names.INPUT_MESSAGES, []))
     conversation = text(values.get(names.CONVERSATION)) or ""
     if conversation.startswith("conv_"):  # OpenAI's own, as against one of the application's
@@ -82,8 +112,8 @@ def from_items(span: StoredSpan) -> Values:
     return found
 
 
-def _joined(messages: list[Values]) -> list[Values]:
-    """The items that one step produced come one after another, and are one message."""
+def _join_assistant_items(messages: list[Values]) -> list[Values]:
+    """Join the consecutive items that one step produced into one message."""
     joined: list[Values] = []
     for message in messages:
         if joined and joined[-1].get("role") == message.get("role") == "assistant":
@@ -94,7 +124,9 @@ def _joined(messages: list[Values]) -> list[Values]:
 
 
 def _match_call_ids(messages: list[Values]) -> None:
-    """OpenLLMetry gives a call its item's id, which the result does not name.
+    """Give each result the id of its call.
+
+    OpenLLMetry gives a call its item's id, which the result does not name.
 
     Results need not come in the order of their calls, so only a call made alone can be mended.
     """
@@ -109,38 +141,19 @@ def _match_call_ids(messages: list[Values]) -> None:
                 part["id"] = calls.pop().get("id")
 
 
-# Frameworks raise these to wait for a person.
-_PAUSES = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred")
-
-
-def translate(span: StoredSpan) -> Values:
-    values = span.attributes
-    found: Values = {names.STATUS: "paused"} if _is_paused(span) else {}
-    if values.get(names.OPERATION) not in names.MODEL_OPERATIONS:
-        return found
-    if values.get(names.OUTPUT_TYPE) == "image" and not values.get(names.TOOL_DEFINITIONS):
-        return found | {names.OPERATION: "image_generation"}
-    if is_responses_call(span):
-        found |= from_items(span)
-    if previous := values.get("gen_ai.request.previous_response.id"):
-        found[names.PREVIOUS_RESPONSE] = previous
-    if names.NODE not in values and (speaker := values.get(names.AGENT_NAME)):
-        found[names.NODE] = speaker
-    return found | _hosted_calls(
-        found.get(names.OUTPUT_MESSAGES, values.get(names.OUTPUT_MESSAGES))
-    )
-
-
 def _is_paused(span: StoredSpan) -> bool:
     raised = [
         span.attributes.get(names.ERROR_TYPE),
         span.attributes.get("pydantic_ai.tool.deferral.name"),
         *(event.values.get("exception.type") for event in span.events),
     ]
-    return any(isinstance(name, str) and name.rpartition(".")[2] in _PAUSES for name in raised)
+    return any(
+        isinstance(name, str) and name.rpartition(".")[2] in _PAUSE_EXCEPTIONS for name in raised
+    )
 
 
 def _hosted_calls(output: object) -> Values:
+    """Return the reply with the calls of the provider's own tools as ordinary tool calls."""
     if isinstance(output, str) and "server_tool_call" not in output:
         return {}
     for message in items(parse_json(output))[:1]:
@@ -151,7 +164,7 @@ def _hosted_calls(output: object) -> Values:
 
 
 def _as_tool_calls(parts: Sequence[Any]) -> Iterator[Any]:
-    """A result is a part of its own, or else lies in the call."""
+    """Yield the parts with hosted calls converted. A result is a part, or else is in its call."""
     results = {
         identifier(part.get("id")): fields(part.get("server_tool_call_response"))
         for part in map(fields, parts)

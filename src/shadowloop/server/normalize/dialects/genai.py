@@ -22,8 +22,8 @@ from shadowloop.server.normalize.spans import (
     AgentSpan,
     ModelSpan,
     NormalizedSpan,
-    Seen,
     SideCallSpan,
+    SpanDetail,
     StepSpan,
     StoredSpan,
     ToolSpan,
@@ -31,7 +31,6 @@ from shadowloop.server.normalize.spans import (
 
 _EFFECTS = get_args(Effect)
 _STATUSES = get_args(Status)
-
 
 OWN_SDK = Dialect(
     name=OWN_DIALECT,
@@ -47,22 +46,23 @@ CONVENTIONS = Dialect(
 )
 
 
-def observe(
+def normalize(
     span: StoredSpan,
     received_ns: int,
     dialect: str | None,
     prompts: PromptReader,
     prices: PriceList,
 ) -> NormalizedSpan:
+    """Return the normalized form of a span that is already in the GenAI conventions."""
     values = span.attributes
-    seen = _seen(span, received_ns, prompts, prices)
+    detail = _detail(span, received_ns, prompts, prices)
     status: Any = values.get(names.STATUS)
     if status not in _STATUSES:
         # A provider can fail inside an answer of 200, and its client then raises nothing.
-        broke_off = isinstance(seen, ModelSpan) and seen.finish_reason == UNFINISHED
-        status = "error" if span.failed or values.get(names.ERROR_TYPE) or broke_off else "ok"
+        was_cut = isinstance(detail, ModelSpan) and detail.finish_reason == UNFINISHED
+        status = "error" if span.failed or values.get(names.ERROR_TYPE) or was_cut else "ok"
     error = span.status_message or text(values.get(names.ERROR_TYPE)) or status
-    named_in_title = _subject(span) if isinstance(seen, AgentSpan) else None
+    named_in_span = _subject(span) if isinstance(detail, AgentSpan) else None
     return NormalizedSpan(
         span_id=span.span_id,
         parent_id=span.parent_id,
@@ -79,19 +79,19 @@ def observe(
         )
         or "unknown_service",
         service_version=identifier(span.resource.get("service.version")),
-        agent=identifier(values.get(names.AGENT_NAME)) or named_in_title,
+        agent=identifier(values.get(names.AGENT_NAME)) or named_in_span,
         version=identifier(values.get(names.AGENT_VERSION)),
         conversation=identifier(values.get(names.CONVERSATION) or values.get("session.id")),
         run_span=text(values.get(names.RUN_SPAN)),
         step=count(values.get(names.STEP)),
-        seen=seen,
+        detail=detail,
         sender=span.sender,
     )
 
 
-def _seen(
+def _detail(
     span: StoredSpan, received_ns: int, prompts: PromptReader, prices: PriceList
-) -> Seen | None:
+) -> SpanDetail | None:
     values = span.attributes
     operation = values.get(names.OPERATION)
     if operation in names.MODEL_OPERATIONS:
@@ -108,7 +108,7 @@ def _seen(
 
 
 def _subject(span: StoredSpan) -> str | None:
-    """The conventions name a span `<operation> <agent or tool>`."""
+    """Return the agent or the tool in a span's name, which is `<operation> <agent or tool>`."""
     operation, _, subject = span.name.partition(" ")
     return subject if subject and operation == span.attributes.get(names.OPERATION) else None
 
@@ -148,7 +148,7 @@ def _findings(raw: object) -> tuple[Finding, ...]:
 
 
 def _limits(raw: Mapping[str, Any]) -> Limits | None:
-    """Limits that this release does not know, from a newer SDK, are left out."""
+    """Return the breaker's limits, without any from a newer SDK that this release does not know."""
     try:
         return Limits(**{name: raw[name] for name in LIMIT_NAMES if name in raw}) if raw else None
     except (TypeError, ValueError):
@@ -194,7 +194,10 @@ def _cost(
 
 
 def _image_cost(span: StoredSpan, received_ns: int, prices: PriceList) -> float | None:
-    """Without the image's tokens only the prompt could be priced, which is not the call's cost."""
+    """Return the cost of generating an image, or None if its tokens were not reported.
+
+    Without the image's tokens only the prompt could be priced, which is not the call's cost.
+    """
     usage = _usage(span.attributes)
     if usage is None or not usage.output_tokens:
         return None

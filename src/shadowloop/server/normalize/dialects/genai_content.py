@@ -12,48 +12,38 @@ from shadowloop.records.messages import Message, Prompt, Text
 from shadowloop.records.runs import ResponseLink
 from shadowloop.server.normalize.dialects.base import GAP, Values
 from shadowloop.server.normalize.dialects.foreign import is_responses_call
-from shadowloop.server.normalize.spans import ContextSpan, MessageHistory, SpanEvent, StoredSpan
+from shadowloop.server.normalize.spans import MessageHistory, PromptContext, SpanEvent, StoredSpan
 
-_DETAILS = "gen_ai.client.inference.operation.details"
-_CHOICE = "gen_ai.choice"
+_DETAILS_EVENT = "gen_ai.client.inference.operation.details"
+_CHOICE_EVENT = "gen_ai.choice"
 _ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 
 ReadMessage = Callable[[str, SpanEvent], Values | None]
 
+HISTORY_UNKNOWN = "the span does not say whether the Responses API kept part of the history"
 
-def _chat_message(role: str, event: SpanEvent) -> Values | None:
-    """None where the sender left the content out."""
-    said = (
-        fields(parse_json(event.values.get("message"))) if event.name == _CHOICE else event.values
-    )
-    calls = items(parse_json(said.get("tool_calls")))
-    has_arguments = all("arguments" in fields(fields(call).get("function")) for call in calls)
-    if not has_arguments or not (calls or "content" in said):
-        return None
-    message = {
-        "role": role,
-        "content": said.get("content"),
-        "tool_calls": calls,
-        "tool_call_id": said.get("id"),
-    }
-    return genai.dump_message(chat.parse_message(message))
+_REMEMBERED_CHARACTERS = 8_000_000
+_REMEMBERED_GROUPS = 2_000
 
 
-def from_events(span: StoredSpan, read_message: ReadMessage = _chat_message) -> Values:
-    """Either one event with the message attributes, or the older way: an event for each message."""
+def from_events(span: StoredSpan, read_message: ReadMessage | None = None) -> Values:
+    """Return the message attributes that a span's events or logs carry.
+
+    Either one event has those attributes, or, in the older way, each message has an event.
+    """
     if not span.events:
         return {}
 
     def messages(events: Sequence[tuple[str, SpanEvent]]) -> list[Values] | None:
-        read = [read_message(role, event) for role, event in events]
+        read = [(read_message or _chat_message)(role, event) for role, event in events]
         return [*filter(None, read)] if read and all(read) else None
 
     found: Values = {
         names.INPUT_MESSAGES: messages(
-            [(_ROLES[each.name], each) for each in span.events if each.name in _ROLES]
+            [(_ROLES[event.name], event) for event in span.events if event.name in _ROLES]
         ),
         names.OUTPUT_MESSAGES: messages(
-            [("assistant", each) for each in span.events if each.name == _CHOICE]
+            [("assistant", event) for event in span.events if event.name == _CHOICE_EVENT]
         ),
     }
     if found[names.INPUT_MESSAGES] and found[names.INPUT_MESSAGES][0]["role"] not in (
@@ -62,24 +52,19 @@ def from_events(span: StoredSpan, read_message: ReadMessage = _chat_message) -> 
     ):
         found[names.INPUT_MESSAGES] = None  # the logs of its start have not come
     for event in span.events:
-        if event.name == _DETAILS:
+        if event.name == _DETAILS_EVENT:
             found.update(event.values)
     return {name: value for name, value in found.items() if name not in span.attributes}
 
 
-HISTORY_UNSAID = "the span does not say whether the Responses API kept part of the history"
-
-_REMEMBERED_CHARACTERS = 8_000_000
-_REMEMBERED_GROUPS = 2_000
-
-
 def read_decision(output: object) -> Message | None:
+    """Return the model's reply: the first of the output messages."""
     choices = items(parse_json(output))
     return genai.parse_message(choices[0]) if choices else None
 
 
 def read_link(values: Mapping[str, Any]) -> ResponseLink | None:
-    """None for a reply of a chat API, which no later request can name."""
+    """Return a call's links in the Responses API. A chat API's reply has none."""
     response = text(values.get(names.RESPONSE_ID))
     previous = text(values.get(names.PREVIOUS_RESPONSE))
     conversation = text(values.get(names.PROVIDER_CONVERSATION))
@@ -90,7 +75,7 @@ def read_link(values: Mapping[str, Any]) -> ResponseLink | None:
 
 
 class PromptReader:
-    """Parses only what a span's messages add to the last that it read of the same conversation."""
+    """Parses prompts. Of each, it parses only what was added since its conversation's last."""
 
     def __init__(self, keep_prompts: bool) -> None:
         self._keeps_prompts = keep_prompts
@@ -98,7 +83,8 @@ class PromptReader:
         self._recent: dict[str, tuple[str, MessageHistory]] = {}
         self._remembered = 0
 
-    def read(self, span: StoredSpan) -> tuple[ContextSpan | None, Prompt | None]:
+    def read(self, span: StoredSpan) -> tuple[PromptContext | None, Prompt | None]:
+        """Return the span's context and its prompt. Each is None where it is not available."""
         values = span.attributes
         if names.INPUT_MESSAGES not in values:
             return None, None
@@ -110,7 +96,7 @@ class PromptReader:
 
         system, tools = values.get(names.SYSTEM_INSTRUCTIONS), values.get(names.TOOL_DEFINITIONS)
         system = _system(json_text(system)) if system else ()
-        tools = _one_copy(json_text(tools)) if tools else None
+        tools = _interned(json_text(tools)) if tools else None
         context = history.context(system, tools)
         if not self._keeps_prompts:
             return context, None
@@ -150,8 +136,29 @@ class PromptReader:
         return opened, history
 
 
+def _chat_message(role: str, event: SpanEvent) -> Values | None:
+    """Return the message in an event, or None where the sender left the content out."""
+    content = (
+        fields(parse_json(event.values.get("message")))
+        if event.name == _CHOICE_EVENT
+        else event.values
+    )
+    calls = items(parse_json(content.get("tool_calls")))
+    has_arguments = all("arguments" in fields(fields(call).get("function")) for call in calls)
+    if not has_arguments or not (calls or "content" in content):
+        return None
+    message = {
+        "role": role,
+        "content": content.get("content"),
+        "tool_calls": calls,
+        "tool_call_id": content.get("id"),
+    }
+    return genai.dump_message(chat.parse_message(message))
+
+
 @lru_cache(maxsize=64)
-def _one_copy(repeated: str) -> str:
+def _interned(repeated: str) -> str:
+    """Return one shared copy of a text that many spans repeat."""
     return repeated
 
 
@@ -167,15 +174,16 @@ def _parameters(span: StoredSpan) -> dict[str, Any]:
     standard = {
         name: values[key] for name, key in names.REQUEST_PARAMETERS.items() if key in values
     }
-    own = fields(parse_json(values.get(names.PARAMETERS)))
-    if own.get("max_completion_tokens") is not None:  # the conventions have one name for both
+    custom = fields(parse_json(values.get(names.PARAMETERS)))
+    if custom.get("max_completion_tokens") is not None:  # the conventions have one name for both
         standard.pop("max_tokens", None)
     return parse_parameters(
-        {**standard, **{name: own[name] for name in own if own[name] is not None}}
+        {**standard, **{name: custom[name] for name in custom if custom[name] is not None}}
     )
 
 
 def _gap(span: StoredSpan) -> str | None:
+    """Return why the span does not hold the whole request, or None if it does."""
     values = span.attributes
     if values.get(names.CUT):
         return "the SDK had to cut the content"
@@ -188,12 +196,12 @@ def _gap(span: StoredSpan) -> str | None:
         unrecorded = [name for name in unrecorded if name not in HISTORY_PARAMETERS]
     if unrecorded:
         return f"the request used {', '.join(unrecorded)}, which is never recorded"
-    if said := text(values.get(GAP)):
-        return said
+    if gap := text(values.get(GAP)):
+        return gap
     wants_json = (
         values.get(names.OUTPUT_TYPE) == "json"
         or "gen_ai.request.structured_output_schema" in values
     )
     if wants_json and names.PARAMETERS not in values:
         return "the reply's JSON schema was not recorded"
-    return HISTORY_UNSAID if is_responses_call(span) and names.PARAMETERS not in values else None
+    return HISTORY_UNKNOWN if is_responses_call(span) and names.PARAMETERS not in values else None

@@ -42,7 +42,9 @@ def _model(values: Mapping[str, Any]) -> Values:
         or None,
         names.OUTPUT_MESSAGES: [_message(response["content"])] if "content" in response else None,
         names.TOOL_DEFINITIONS: [
-            each for tool in items(settings.get("tools")) for each in _tools(fields(tool))
+            definition
+            for tool in items(settings.get("tools"))
+            for definition in _tools(fields(tool))
         ],
         names.PARAMETERS: {
             "temperature": settings.get("temperature"),
@@ -87,9 +89,9 @@ def _tools(tool: Mapping[str, Any]) -> list[Values]:
 
 
 def _json_schema(schema: object) -> object:
-    """Gemini spells types in capitals."""
+    """Convert Gemini's schema, which spells types in capitals, to JSON Schema."""
     if isinstance(schema, list):
-        return [_json_schema(each) for each in schema]
+        return [_json_schema(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {

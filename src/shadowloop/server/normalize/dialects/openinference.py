@@ -1,4 +1,8 @@
-"""OpenInference, the conventions of Arize Phoenix's instrumentation."""
+"""OpenInference, the conventions of Arize Phoenix's instrumentation.
+
+The general dialect comes first. Then follow its refinements for AutoGen, LangChain, LlamaIndex and
+the OpenAI Agents SDK.
+"""
 
 import ast
 from collections.abc import Callable, Iterator, Mapping
@@ -19,14 +23,27 @@ from shadowloop.server.normalize.dialects.base import (
     unflatten,
 )
 from shadowloop.server.normalize.dialects.foreign import (
-    from_echo,
     from_response,
+    from_response_with_request,
     from_responses_request,
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
 _KIND = "openinference.span.kind"
 _HIDDEN = "__REDACTED__"
+
+_UNNAMED_GRAPH = "LangGraph"
+_GRAPHS = ("langgraph", "langchain_create_agent")
+# The flattened messages hold these blocks of a message, or else the model does not need them.
+_FLATTENED = (
+    "text",
+    "image_url",
+    "function_call",
+    "tool_use",
+    "tool_call",
+    "reasoning",
+    "thinking",
+)
 
 
 def _translate(span: StoredSpan) -> Values:
@@ -48,8 +65,8 @@ def _translate(span: StoredSpan) -> Values:
             names.OPERATION: "execute_tool",
             names.TOOL_NAME: values.get("tool.name", span.name),
             names.TOOL_CALL_ID: values.get("tool.id"),
-            names.TOOL_ARGUMENTS: _arguments(shown(values.get("input.value"))),
-            names.TOOL_RESULT: shown(values.get("output.value")),
+            names.TOOL_ARGUMENTS: _arguments(_unless_hidden(values.get("input.value"))),
+            names.TOOL_RESULT: _unless_hidden(values.get("output.value")),
         }
     # LangGraph's node named "agent" is marked as one, but is a single step of its graph.
     if kind == "AGENT" and "langgraph_node" not in fields(parse_json(values.get("metadata"))):
@@ -76,19 +93,22 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
         names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
-        names.OUTPUT_MESSAGES: _as_one(_messages(values, "llm.output_messages")),
+        names.OUTPUT_MESSAGES: _join_messages(_messages(values, "llm.output_messages")),
         names.TOOL_DEFINITIONS: chat.parse_tools(
             [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
             or settings.get("tools")
         ),
-        **_question(values, settings),
+        **_request(values, settings),
         # The flattened reply leaves out most of what hosted tools did.
         **(from_response(fields(output)) if responses.is_response(output) else {}),
     }
 
 
-def _question(values: Mapping[str, Any], settings: Mapping[str, Any]) -> Values:
-    """The flattened messages leave out files and audio, and do not show a cut. The request does."""
+def _request(values: Mapping[str, Any], settings: Mapping[str, Any]) -> Values:
+    """Return the request's attributes, from its JSON where the span has that.
+
+    The flattened messages leave out files and audio, and do not show that they were cut.
+    """
     flattened = {
         names.INPUT_MESSAGES: _messages(values, "llm.input_messages"),
         **from_request(settings),
@@ -117,17 +137,17 @@ def _messages(values: Mapping[str, Any], prefix: str) -> list[Values] | None:
     flat = unflatten(values, prefix)
     if any(_HIDDEN in message.values() for message in flat):
         return None
-    return from_chat(message for each in flat for message in _results(each) or [_message(each)])
+    return from_chat(message for item in flat for message in _results(item) or [_message(item)])
 
 
 def _results(flat: Values) -> list[Values]:
-    """AutoGen's results of one step are one message."""
-    listed = (fields(parse_json(each.get(""))) for each in unflatten(flat, "function"))
-    return [{**each, "role": "tool", "tool_call_id": each.get("call_id")} for each in listed]
+    """Return the tool results in a message. AutoGen puts those of one step in one message."""
+    listed = (fields(parse_json(item.get(""))) for item in unflatten(flat, "function"))
+    return [{**item, "role": "tool", "tool_call_id": item.get("call_id")} for item in listed]
 
 
-def _as_one(output: list[Values] | None) -> list[Values] | None:
-    """Each item of a Responses API reply is listed as a message of its own."""
+def _join_messages(output: list[Values] | None) -> list[Values] | None:
+    """Join the messages of a reply. Each item of a Responses API reply is listed separately."""
     parts = [part for message in output or () for part in message["parts"]]
     return [{"role": "assistant", "parts": parts}] if output else None
 
@@ -161,12 +181,15 @@ def _message(flat: Values) -> Values:
     }
 
 
-def shown(value: object) -> object:
+def _unless_hidden(value: object) -> object:
     return None if value == _HIDDEN else value
 
 
 def _arguments(given: object) -> object:
-    """CrewAI records its own inputs, with the model's arguments printed inside one of them."""
+    """Return a tool's arguments.
+
+    CrewAI records its own inputs, with the model's arguments printed inside one of them.
+    """
     calling = text(fields(parse_json(given)).get("calling")) or ""
     if not calling.startswith("tool_name="):
         return given
@@ -184,10 +207,10 @@ OPENINFERENCE = Dialect(
 )
 
 
-def for_framework(
+def _for_framework(
     name: str, package: str, refine: Callable[[StoredSpan, Values], Values]
 ) -> Dialect:
-    """`refine` is given the general translation, and returns what to lay over it."""
+    """Return a framework's dialect. `refine` returns what to lay over the general translation."""
     scope = f"openinference.instrumentation.{package}"
 
     def translate(span: StoredSpan) -> Values:
@@ -203,27 +226,13 @@ def for_framework(
 
 
 def _refine_autogen(span: StoredSpan, found: Values) -> Values:
-    """It leaves out the tools that an agent offers, so their absence proves nothing."""
+    """Mark the tools as unknown where there are none, since AutoGen's spans leave them out."""
     if found.get(names.OPERATION) == "chat" and not found.get(names.TOOL_DEFINITIONS):
         return UNDEFINED_TOOLS
     return {}
 
 
-AUTOGEN = for_framework("AutoGen", "autogen_agentchat", _refine_autogen)
-
-
-_UNNAMED_GRAPH = "LangGraph"
-_GRAPHS = ("langgraph", "langchain_create_agent")
-# The flattened messages hold these blocks of a message, or else the model does not need them.
-_FLATTENED = (
-    "text",
-    "image_url",
-    "function_call",
-    "tool_use",
-    "tool_call",
-    "reasoning",
-    "thinking",
-)
+AUTOGEN = _for_framework("AutoGen", "autogen_agentchat", _refine_autogen)
 
 
 def _refine_langchain(span: StoredSpan, found: Values) -> Values:
@@ -247,7 +256,7 @@ def _refine_langchain(span: StoredSpan, found: Values) -> Values:
 
 def _langchain_model(values: Mapping[str, Any], found: Values) -> Values:
     generations = items(fields(parse_json(values.get("output.value"))).get("generations"))
-    first = next((each for choices in generations for each in items(choices)), None)
+    first = next((item for choices in generations for item in items(choices)), None)
     reply = fields(fields(fields(first).get("message")).get("kwargs"))
     for message in items(found.get(names.INPUT_MESSAGES)):
         if message["role"] == "tool":
@@ -257,17 +266,18 @@ def _langchain_model(values: Mapping[str, Any], found: Values) -> Values:
         names.UNRECORDED: [*items(found.get(names.UNRECORDED)), *sorted(set(_lost_blocks(values)))],
     }
     blocks = items(reply.get("content"))
-    if calls := [each for each in blocks if text(fields(each).get("type")) in hosted.HOSTED_TOOLS]:
-        [made] = map(genai.dump_message, responses.parse_input(calls))
-        for said in items(found.get(names.OUTPUT_MESSAGES)):
-            made["parts"] += [
-                part for part in said["parts"] if part["type"] in ("text", "tool_call")
+    if calls := [item for item in blocks if text(fields(item).get("type")) in hosted.HOSTED_TOOLS]:
+        [merged] = map(genai.dump_message, responses.parse_input(calls))
+        for message_out in items(found.get(names.OUTPUT_MESSAGES)):
+            merged["parts"] += [
+                part for part in message_out["parts"] if part["type"] in ("text", "tool_call")
             ]
-        refined[names.OUTPUT_MESSAGES] = [made]
+        refined[names.OUTPUT_MESSAGES] = [merged]
     return refined
 
 
 def _lost_blocks(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a description of each part of the prompt that the flattened messages lack."""
     for prompt in items(fields(parse_json(values.get("input.value"))).get("messages")):
         for message in items(prompt):
             for block in items(fields(fields(message).get("kwargs")).get("content")):
@@ -276,7 +286,7 @@ def _lost_blocks(values: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _langchain_tool(found: Values, metadata: Mapping[str, Any]) -> Values:
-    """The output is the whole message that answers the model."""
+    """Unwrap a tool's output, which is the whole message that answers the model."""
     output = fields(parse_json(found.get(names.TOOL_RESULT)))
     answer = fields(output.get("data")) if output.get("type") == "tool" else {}
     return {
@@ -286,7 +296,7 @@ def _langchain_tool(found: Values, metadata: Mapping[str, Any]) -> Values:
     }
 
 
-LANGCHAIN = for_framework("LangChain", "langchain", _refine_langchain)
+LANGCHAIN = _for_framework("LangChain", "langchain", _refine_langchain)
 
 
 def _refine_llama_index(span: StoredSpan, found: Values) -> Values:
@@ -299,7 +309,7 @@ def _refine_llama_index(span: StoredSpan, found: Values) -> Values:
 
 
 def _llama_index_model(span: StoredSpan, method: str, found: Values) -> Values:
-    """Every method of a model's class is of kind LLM, also those that only prepare a request."""
+    """Drop the spans of methods that only prepare a request, which are of kind LLM too."""
     if not method.endswith(("chat", "complete")) and not found.get(names.OUTPUT_MESSAGES):
         return {names.OPERATION: None}
     # The span of a stream is dated to when the stream was made, before the request went out.
@@ -317,7 +327,7 @@ def _llama_index_tool(found: Values) -> Values:
     return refined
 
 
-LLAMA_INDEX = for_framework("LlamaIndex", "llama_index", _refine_llama_index)
+LLAMA_INDEX = _for_framework("LlamaIndex", "llama_index", _refine_llama_index)
 
 
 def _refine_openai_agents(span: StoredSpan, found: Values) -> Values:
@@ -328,16 +338,16 @@ def _refine_openai_agents(span: StoredSpan, found: Values) -> Values:
         return {} if is_agent else {names.OPERATION: None, names.AGENT_NAME: None}
     if found.get(names.OPERATION) != "chat":
         return {}
-    sent = shown(values.get("input.value"))
+    sent = _unless_hidden(values.get("input.value"))
     if values.get("input.mime_type") == "application/json":
         sent = parse_json(sent)
     if not found.get(names.INPUT_MESSAGES) and not isinstance(sent, str):
         sent = None  # the user hid the messages
     response = parse_json(values.get("output.value"))
     if responses.is_response(response):
-        return from_echo(response, sent)
+        return from_response_with_request(response, sent)
     tools = {} if found.get(names.TOOL_DEFINITIONS) else UNDEFINED_TOOLS
     return tools | {names.INPUT_MESSAGES: from_chat(items(sent))}
 
 
-OPENAI_AGENTS = for_framework("the OpenAI Agents SDK", "openai_agents", _refine_openai_agents)
+OPENAI_AGENTS = _for_framework("the OpenAI Agents SDK", "openai_agents", _refine_openai_agents)

@@ -15,7 +15,7 @@ from shadowloop.server.normalize.dialects.base import (
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
-_MARKS = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
+_TELLTALE_ATTRIBUTES = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
 _ASSOCIATIONS = {
     names.NODE: "traceloop.association.properties.langgraph_node",
     names.CONVERSATION: "traceloop.association.properties.thread_id",
@@ -25,9 +25,9 @@ _ASSOCIATIONS = {
 def _translate(span: StoredSpan) -> Values:
     values = span.attributes
     associated = {
-        standard: values[own]
-        for standard, own in _ASSOCIATIONS.items()
-        if own in values and standard not in values
+        standard: values[custom]
+        for standard, custom in _ASSOCIATIONS.items()
+        if custom in values and standard not in values
     }
     return associated | _operation(values)
 
@@ -74,7 +74,7 @@ def _model(values: Mapping[str, Any]) -> Values:
 
 
 def _message(flat: Values) -> Values:
-    """Content with several parts is given as JSON text."""
+    """Return a flattened message in OpenAI's shape. Content with several parts is JSON text."""
     blocks = items(parse_json(flat.get("content"))) if flat.get("role") != "tool" else ()
     has_parts = blocks and all("type" in fields(block) for block in blocks)
     calls = [
@@ -87,7 +87,7 @@ def _message(flat: Values) -> Values:
 OPENLLMETRY = Dialect(
     name="OpenLLMetry",
     recognises=lambda span: any(
-        mark in span.attributes for mark in (*_MARKS, *_ASSOCIATIONS.values())
+        name in span.attributes for name in (*_TELLTALE_ATTRIBUTES, *_ASSOCIATIONS.values())
     ),
     translate=_translate,
     content_setting="set TRACELOOP_TRACE_CONTENT=true",

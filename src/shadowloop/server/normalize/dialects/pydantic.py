@@ -15,7 +15,7 @@ from shadowloop.server.normalize.dialects.base import (
     from_chat,
     from_request,
 )
-from shadowloop.server.normalize.dialects.foreign import API_TYPE, from_echo
+from shadowloop.server.normalize.dialects.foreign import API_TYPE, from_response_with_request
 from shadowloop.server.normalize.spans import StoredSpan
 
 _CONTENT = ("input", "raw_input", "response", "tools", names.INPUT_MESSAGES, names.TOOL_DEFINITIONS)
@@ -51,7 +51,7 @@ def _model(span: StoredSpan, template: str) -> Values:
     values = span.attributes
     if "raw_input" in values and (response := fields(parse_json(values.get("response")))):
         sent = values["raw_input"]
-        return from_echo(response, items(parse_json(sent)) or sent)
+        return from_response_with_request(response, items(parse_json(sent)) or sent)
     if "model_config" in values:
         tools = chat.parse_tools(parse_json(values.get("tools")))
         return {
@@ -64,7 +64,10 @@ def _model(span: StoredSpan, template: str) -> Values:
 
 
 def _client_call(span: StoredSpan, template: str) -> Values:
-    """A stream's span ends as the reply begins. A log then repeats it, with the reply."""
+    """Translate a span of the model client's instrumentation.
+
+    A stream's span ends as the reply begins. A log then repeats it, with the reply.
+    """
     values = span.attributes
     request = fields(parse_json(values.get("request_data")))
     is_log = values.get("logfire.span_type") == "log"
@@ -91,18 +94,21 @@ LOGFIRE = Dialect(
 
 
 def _translate_pydantic_ai(span: StoredSpan) -> Values:
-    """Without content it still lists the parts, and calls without arguments would look equal."""
+    """Drop messages that have no content, and restore the parameters of structured output.
+
+    Without content a span still lists the parts, and calls without arguments would look equal.
+    """
     for name in (names.OUTPUT_MESSAGES, names.INPUT_MESSAGES):
         for message in items(parse_json(span.attributes.get(name)))[:1]:
             parts = map(fields, items(fields(message).get("parts")))
             if any(part.get("type") == "text" and "content" not in part for part in parts):
                 return {names.INPUT_MESSAGES: None, names.OUTPUT_MESSAGES: None}
-    asked = fields(parse_json(span.attributes.get("model_request_parameters")))
+    request = fields(parse_json(span.attributes.get("model_request_parameters")))
     parameters: Values = {}
-    if asked.get("allow_text_output") is False:
+    if request.get("allow_text_output") is False:
         parameters["tool_choice"] = "required"
-    if asked.get("output_mode") == "native":
-        shape = fields(asked.get("output_object"))
+    if request.get("output_mode") == "native":
+        shape = fields(request.get("output_object"))
         schema = {"name": shape.get("name") or "reply", "schema": shape.get("json_schema")}
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
     return {names.PARAMETERS: parameters} if parameters else {}

@@ -31,7 +31,7 @@ def _translate(span: StoredSpan) -> Values:
 
 
 def _definitions(values: Mapping[str, Any]) -> list[Values]:
-    """Unless asked, it names the agent's tools without their schemas."""
+    """Return the agent's tools. By default Strands names them without their schemas."""
     defined = [
         {
             "type": "function",
@@ -90,7 +90,7 @@ def _part(block: Mapping[str, Any]) -> Values:
 
 
 def _result(blocks: object) -> object:
-    """A result that is one block of text is that text."""
+    """Return a tool's result. One that is a single block of text is that text."""
     only = fields(items(blocks)[0]) if len(items(blocks)) == 1 else {}
     return only.get("text", only.get("json", blocks))
 

@@ -41,8 +41,8 @@ def _translate(span: StoredSpan) -> Values:
 
 
 def _model(values: Mapping[str, Any], operation: str) -> Values:
-    said = values.get("ai.response.text") or values.get("ai.response.object")
-    reply = [{"type": "text", "content": said}] if said else []
+    reply_text = values.get("ai.response.text") or values.get("ai.response.object")
+    reply = [{"type": "text", "content": reply_text}] if reply_text else []
     reply += [
         _call(fields(call)) for call in items(parse_json(values.get("ai.response.toolCalls")))
     ]
@@ -52,7 +52,8 @@ def _model(values: Mapping[str, Any], operation: str) -> Values:
         names.OPERATION: "chat",
         names.CACHE_READ_TOKENS: values.get("ai.usage.cachedInputTokens"),
         names.INPUT_MESSAGES: [
-            _message(fields(each)) for each in items(parse_json(values.get("ai.prompt.messages")))
+            _message(fields(message))
+            for message in items(parse_json(values.get("ai.prompt.messages")))
         ]
         or None,
         names.OUTPUT_MESSAGES: [{"role": "assistant", "parts": reply}] if reply else None,

@@ -1,4 +1,9 @@
-"""The executor that assembles on a Dask cluster, and its connection to the scheduler."""
+"""The executor that assembles on a Dask cluster, and its connection to the scheduler.
+
+A trace's conversations are known only once it is decoded, and decoded traces cost as much to send
+as to make. So traces are partitioned by a guess, and a worker returns their rows together with
+their keys. The conversations that the guess split are then sent again, whole.
+"""
 
 import asyncio
 import atexit
@@ -24,8 +29,8 @@ from shadowloop.server.pipeline.dask.worker import (
     RawTrace,
     TraceShare,
     assemble_share,
-    deal,
-    linked,
+    connected_traces,
+    partition,
 )
 from shadowloop.server.pipeline.executor import AssemblyExecutor
 from shadowloop.server.pipeline.rows import joined
@@ -42,9 +47,11 @@ R = TypeVar("R")
 _REPLY_S = 10.0  # from the scheduler
 _POLL_S = 2.0
 _STALLED_S = 120.0  # with workers, but without one share done
-_REST_S = 30.0  # between attempts, and between warnings
+_RETRY_S = 30.0  # between attempts, and between warnings
 _ADVICE = "give the address of a running scheduler, as in tcp://host:8786"
 _TLS_ADVICE = "check that it runs, and the DASK_DISTRIBUTED__COMM__TLS__ variables"
+
+_BYTES_PER_RUN = 2_000  # about what its summary takes
 
 
 class _NoWorkers(ClusterError):
@@ -52,36 +59,42 @@ class _NoWorkers(ClusterError):
 
 
 class DaskCluster:
-    """`threads` is the number of shares that it could work on at once, when last asked."""
+    """A connection to a Dask scheduler, which falls back to this process when that fails.
+
+    `threads` is the number of shares that the cluster could work on at once, when last asked.
+    """
 
     def __init__(self, address: str) -> None:
         self.address = address
         self.threads = 1
         self._client: Any = None
-        self._using = threading.RLock()
-        self._rests_until = 0.0
+        self._lock = threading.RLock()
+        self._retry_at_s = 0.0
         self._warned_at: float | None = None
 
     def check(self, config: Config) -> None:
         """Raise unless the scheduler answers and each worker would give the right answers."""
-        with self._using:
+        with self._lock:
             try:
-                with self._naming_faults():
+                with self._translating_errors():
                     workers = self._workers()
-                    asked = [self._submit(worker.pack_config(config), None, [at]) for at in workers]
-                    for future in asked:
+                    futures = [
+                        self._submit(worker.pack_config(config), None, [at]) for at in workers
+                    ]
+                    for future in futures:
                         # One that is busy or gone is checked with its first share, as all are.
                         with contextlib.suppress(TimeoutError):
-                            self._accepted(future.result(timeout=_REST_S / len(asked)))
+                            self._raise_if_refused(future.result(timeout=_RETRY_S / len(futures)))
             except _NoWorkers as error:
                 self._fall_back(error)
 
     def is_ready(self) -> bool:
-        with self._using:
-            if time.monotonic() < self._rests_until:
+        """Return whether the cluster can take work now."""
+        with self._lock:
+            if time.monotonic() < self._retry_at_s:
                 return False
             try:
-                with self._naming_faults():
+                with self._translating_errors():
                     self._workers()
             except ClusterError as error:
                 self._fall_back(error)
@@ -89,14 +102,17 @@ class DaskCluster:
             return True
 
     def map(self, work: Callable[[S, Config], R], shares: Sequence[S], config: Config) -> list[R]:
-        """Dask runs again what a dead worker had. If that fails too, the rest is done here."""
+        """Return the result of `work` on each share.
+
+        Dask runs again what a dead worker had. If that fails too, the rest is done here.
+        """
         done: list[R] = []
-        with self._using:
-            if shares and time.monotonic() >= self._rests_until:
+        with self._lock:
+            if shares and time.monotonic() >= self._retry_at_s:
                 try:
-                    with self._naming_faults():
-                        for each in self._on_workers([(work, share) for share in shares], config):
-                            done.append(each)
+                    with self._translating_errors():
+                        for result in self._on_workers([(work, share) for share in shares], config):
+                            done.append(result)
                 except ClusterError as error:
                     self._fall_back(error)
         return done + [work(share, config) for share in shares[len(done) :]]
@@ -114,7 +130,7 @@ class DaskCluster:
             self._submit(packed, pickle.dumps(share, pickle.HIGHEST_PROTOCOL)) for share in shares
         ]
         while futures:
-            yield pickle.loads(self._accepted(self._first_result(futures)))
+            yield pickle.loads(self._raise_if_refused(self._first_result(futures)))
             futures.pop(0).release()
         if self._warned_at is not None:
             self._warned_at = None
@@ -124,25 +140,25 @@ class DaskCluster:
         arguments = worker.release(), config, share
         return self._client.submit(worker.task(), *arguments, workers=on, pure=False)
 
-    def _first_result(self, futures: Sequence[Any]) -> worker.Answer:
+    def _first_result(self, futures: Sequence[Any]) -> worker.TaskResult:
         finished, since = 0, time.monotonic()
         while True:
             # A result may take long to fetch, and a task that is not done may lack a worker.
             with contextlib.suppress(TimeoutError):
-                answer: worker.Answer = futures[0].result(
-                    timeout=_REST_S if futures[0].done() else _POLL_S
+                result: worker.TaskResult = futures[0].result(
+                    timeout=_RETRY_S if futures[0].done() else _POLL_S
                 )
-                return answer
+                return result
             self._workers()
             if (now_finished := sum(future.done() for future in futures)) > finished:
                 finished, since = now_finished, time.monotonic()
             if time.monotonic() - since > _STALLED_S:
                 raise ClusterError(f"{self._name} has finished nothing for {_STALLED_S:.0f} s")
 
-    def _accepted(self, answer: worker.Answer) -> bytes:
-        if isinstance(answer, str):
-            raise ClusterError(f"{self._name} is refused: {answer}")
-        return answer or b""
+    def _raise_if_refused(self, result: worker.TaskResult) -> bytes:
+        if isinstance(result, str):
+            raise ClusterError(f"{self._name} is refused: {result}")
+        return result or b""
 
     def _workers(self) -> list[str]:
         if self._client is None or self._client.status != "running":
@@ -161,7 +177,7 @@ class DaskCluster:
             raise InputError(
                 "--cluster and SHADOWLOOP_CLUSTER need Dask: pip install 'shadowloop[dask]'"
             ) from None
-        logging.getLogger("distributed.client").addFilter(_is_news)
+        logging.getLogger("distributed.client").addFilter(_is_worth_logging)
         # One whose start failed must be closed too, or else it holds up the process's exit.
         client = self._client = distributed.Client.__new__(distributed.Client)
         try:
@@ -173,8 +189,8 @@ class DaskCluster:
             raise ClusterError(f"{self._name} cannot be reached ({cause}); {advice}") from None
 
     @contextlib.contextmanager
-    def _naming_faults(self) -> Iterator[None]:
-        """A fault of assembly itself comes back when the work is done here."""
+    def _translating_errors(self) -> Iterator[None]:
+        """Raise any error as `ClusterError`. A bug of ours recurs when the work is done here."""
         try:
             yield
         except (ClusterError, InputError):
@@ -186,8 +202,8 @@ class DaskCluster:
         now = time.monotonic()
         if not isinstance(error, _NoWorkers):  # to ask for workers again costs nothing
             self.close()
-            self._rests_until = now + _REST_S
-        if self._warned_at is None or now - self._warned_at >= _REST_S:
+            self._retry_at_s = now + _RETRY_S
+        if self._warned_at is None or now - self._warned_at >= _RETRY_S:
             self._warned_at = now
             log.warning("%s. Assembly goes on in this process meanwhile.", error)
 
@@ -198,14 +214,14 @@ class DaskCluster:
 
 @cache
 def cluster_at(address: str) -> DaskCluster:
-    """One connection for the process, made when it is first needed."""
+    """Return the process's one connection to this scheduler, which is made when first used."""
     cluster = DaskCluster(address)
     atexit.register(cluster.close)
     return cluster
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Dask logs a traceback when a client is closed while it tries to connect again."""
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the traceback that Dask logs when a client is closed while it reconnects."""
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
@@ -215,97 +231,100 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"[:300] if text else type(error).__name__
 
 
-# A batch's traces, assembled by a cluster's workers.
-#
-# A trace's conversations are known only once it is decoded, and decoded traces cost as much to send
-# as to make. So traces are dealt by a guess, and a worker returns their rows together with their
-# outlines. The conversations that the guess tore apart are then dealt again, whole.
-
-
-_BYTES_PER_RUN = 2_000  # about what its summary takes
-
-
 class _Attempt(NamedTuple):
+    """The share in which a trace was last assembled, and what was asked for it then."""
+
     share: int
-    order: TraceTask
+    task: TraceTask
 
 
 class DaskExecutor(AssemblyExecutor[RawTrace]):
+    """Keeps a batch's facts undecoded, and has a cluster's workers assemble them."""
+
     def __init__(
         self, warehouse: Warehouse, cluster: DaskCluster, cache: TraceCache[RawTrace]
     ) -> None:
         super().__init__(RawTrace, cache)
         self._warehouse = warehouse
         self._cluster = cluster
-        self._outlines: dict[str, TraceKeys] = {}
+        self._keys_by_trace: dict[str, TraceKeys] = {}
         self._shares: list[AssembledTraces] = []
         self._latest: dict[str, _Attempt] = {}
 
     def likely_conversations(self, stored: Iterable[str]) -> Collection[str]:
         return set(stored).union(*(trace.groups for trace in self._traces.values()))
 
-    def outline(
-        self, orders: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
+    def trace_keys(
+        self, tasks: Mapping[str, TraceTask], stored: Mapping[str, frozenset[str]]
     ) -> Mapping[str, TraceKeys]:
         guesses = {
             trace_id: {*stored.get(trace_id, ()), *trace.groups}
             for trace_id, trace in self._traces.items()
-            if trace_id not in self._outlines
+            if trace_id not in self._keys_by_trace
         }
-        self._work(orders, guesses)
-        return self._outlines
+        self._run_shares(tasks, guesses)
+        return self._keys_by_trace
 
-    def assemble(self, orders: Mapping[str, TraceTask]) -> AssembledTraces:
-        self._work(orders, {})
+    def assemble(self, tasks: Mapping[str, TraceTask]) -> AssembledTraces:
+        self._run_shares(tasks, {})
         tables = []
         finished: dict[str, TraceRows] = {}
         for number, share in enumerate(self._shares):
-            own = [key for key in share.traces if self._latest[key].share == number]
-            finished.update((trace_id, share.traces[trace_id]) for trace_id in own)
-            if len(own) == len(share.traces):
+            current = [key for key in share.traces if self._latest[key].share == number]
+            finished.update((trace_id, share.traces[trace_id]) for trace_id in current)
+            if len(current) == len(share.traces):
                 tables.append(share.tables)
             else:
-                tables.append(_only(share.tables, [orders[key].revision for key in own]))
+                tables.append(_only(share.tables, [tasks[key].revision for key in current]))
         return AssembledTraces(joined(tables), finished)
 
     def compare(self, cases: Sequence[CaseRuns]) -> dict[str, pa.Table]:
-        shares = list(deal(cases, _size_of_case, self._cluster.threads))
+        shares = list(partition(cases, _size_of_case, self._cluster.threads))
         return joined(self._cluster.map(compare_cases, shares, self._warehouse.config))
 
-    def _work(
-        self, orders: Mapping[str, TraceTask], guesses: Mapping[str, Collection[str]]
+    def _run_shares(
+        self, tasks: Mapping[str, TraceTask], guesses: Mapping[str, Collection[str]]
     ) -> None:
-        known = {trace_id: outline.conversations for trace_id, outline in self._outlines.items()}
-        sets = [each for each in linked({**guesses, **known}) if not self._stands(each, orders)]
+        known = {
+            trace_id: trace_keys.conversations
+            for trace_id, trace_keys in self._keys_by_trace.items()
+        }
+        sets = [
+            members
+            for members in connected_traces({**guesses, **known})
+            if not self._is_up_to_date(members, tasks)
+        ]
         shares = []
-        for dealt in deal(sets, self._size_of, self._cluster.threads):
-            own = {trace_id: orders[trace_id] for members in dealt for trace_id in members}
-            shares.append(TraceShare([self._traces[trace_id] for trace_id in own], own))
-        for outlines, assembled in self._cluster.map(
+        for groups in partition(sets, self._size_of, self._cluster.threads):
+            share_tasks = {trace_id: tasks[trace_id] for members in groups for trace_id in members}
+            shares.append(
+                TraceShare([self._traces[trace_id] for trace_id in share_tasks], share_tasks)
+            )
+        for keys_by_trace, assembled in self._cluster.map(
             assemble_share, shares, self._warehouse.config
         ):
-            self._outlines.update(outlines)
-            for trace_id in outlines:
-                self._latest[trace_id] = _Attempt(len(self._shares), orders[trace_id])
+            self._keys_by_trace.update(keys_by_trace)
+            for trace_id in keys_by_trace:
+                self._latest[trace_id] = _Attempt(len(self._shares), tasks[trace_id])
             self._shares.append(assembled)
 
     def _size_of(self, members: list[str]) -> int:
         return sum(self._traces[trace_id].size for trace_id in members)
 
-    def _stands(self, members: list[str], orders: Mapping[str, TraceTask]) -> bool:
-        """Whether one worker had all these traces, and was asked for what is asked now."""
+    def _is_up_to_date(self, members: list[str], tasks: Mapping[str, TraceTask]) -> bool:
+        """Return whether one worker had all these traces, with the tasks that they have now."""
         first = self._latest.get(members[0])
         return first is not None and all(
-            self._latest.get(trace_id) == (first.share, orders[trace_id]) for trace_id in members
+            self._latest.get(trace_id) == (first.share, tasks[trace_id]) for trace_id in members
         )
 
     def _add(self, trace: RawTrace, fact: Fact) -> None:
         trace.add(fact)
 
-    def _read(self, places: Mapping[str, list[FactLocation]]) -> None:
-        for trace_id, own in places.items():
-            self._traces[trace_id].places.update(own)
-        for fact in FactReader(self._warehouse.store).of_traces(places):
+    def _read(self, locations: Mapping[str, list[FactLocation]]) -> None:
+        for trace_id, commits in locations.items():
+            self._traces[trace_id].locations.update(commits)
+        for fact in FactReader(self._warehouse.store).of_traces(locations):
             self._traces[fact.trace_id].add(fact)
 
 

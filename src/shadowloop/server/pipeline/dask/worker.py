@@ -25,61 +25,63 @@ from shadowloop.server.storage.fact_reader import FactLocation
 
 T = TypeVar("T")
 
-_LARGEST_SHARE_BYTES = 4 * 2**20
-_SMALLEST_SHARE_BYTES = 128 * 2**10  # below this, sending a share costs more than its work
+_MAX_SHARE_BYTES = 4 * 2**20
+_MIN_SHARE_BYTES = 128 * 2**10  # below this, sending a share costs more than its work
 _SHARES_PER_THREAD = 2  # so that workers end at about the same time
-
-
-def linked(keys: Mapping[str, Collection[str]]) -> Iterator[list[str]]:
-    """The sets of traces that a chain of shared keys joins. `keys` has each trace's."""
-    holders = defaultdict(list)
-    for trace_id, own in keys.items():
-        for key in own:
-            holders[key].append(trace_id)
-    seen: set[str] = set()
-    for first in keys:
-        members, waiting = [], [first]
-        while waiting:
-            trace_id = waiting.pop()
-            if trace_id not in seen:
-                seen.add(trace_id)
-                members.append(trace_id)
-                waiting += (other for key in keys[trace_id] for other in holders.pop(key, ()))
-        if members:
-            yield members
-
-
-def deal(items: Sequence[T], size_of: Callable[[T], int], threads: int) -> Iterator[list[T]]:
-    """Neighbours stay together, since they often are of one conversation."""
-    sizes = list(map(size_of, items))
-    even = sum(sizes) / (threads * _SHARES_PER_THREAD)
-    full = min(max(even, _SMALLEST_SHARE_BYTES), _LARGEST_SHARE_BYTES)
-    share: list[T] = []
-    held = 0
-    for item, size in zip(items, sizes, strict=True):
-        share.append(item)
-        held += size
-        if held >= full:
-            yield share
-            share, held = [], 0
-    if share:
-        yield share
-
 
 _BYTES_PER_FACT = 500  # the Python objects around its text
 _BYTES_PER_PIECE = 100
 _BYTES_PER_REFERENCE = 8
 _PIECES = Fact._fields.index("pieces")
 
+# A function's result in a pickle, or the reason for a refusal, or None if no share was given.
+TaskResult = bytes | str | None
+
+
+def connected_traces(keys: Mapping[str, Collection[str]]) -> Iterator[list[str]]:
+    """Yield the sets of traces that a chain of shared keys joins. `keys` has each trace's."""
+    holders = defaultdict(list)
+    for trace_id, trace_keys in keys.items():
+        for key in trace_keys:
+            holders[key].append(trace_id)
+    visited: set[str] = set()
+    for first in keys:
+        members, waiting = [], [first]
+        while waiting:
+            trace_id = waiting.pop()
+            if trace_id not in visited:
+                visited.add(trace_id)
+                members.append(trace_id)
+                waiting += (other for key in keys[trace_id] for other in holders.pop(key, ()))
+        if members:
+            yield members
+
+
+def partition(items: Sequence[T], size_of: Callable[[T], int], threads: int) -> Iterator[list[T]]:
+    """Split items into shares. Neighbours stay together, since they often share a conversation."""
+    sizes = list(map(size_of, items))
+    even = sum(sizes) / (threads * _SHARES_PER_THREAD)
+    full = min(max(even, _MIN_SHARE_BYTES), _MAX_SHARE_BYTES)
+    share: list[T] = []
+    total_bytes = 0
+    for item, size in zip(items, sizes, strict=True):
+        share.append(item)
+        total_bytes += size
+        if total_bytes >= full:
+            yield share
+            share, total_bytes = [], 0
+    if share:
+        yield share
+
 
 class RawTrace:
-    """A trace's facts. Each is held once, and so is each message that their prompts repeat."""
+    """A trace's undecoded facts. Each is held once, and so is each message that they repeat."""
 
     def __init__(self, trace_id: str) -> None:
         self.trace_id = trace_id
         self.size = 0
         self.groups: set[str] = set()
-        self.places: set[FactLocation] = set()  # beside those of its facts
+        self.locations: set[FactLocation] = set()  # beside those of its facts
         self._facts: dict[tuple[Any, ...], None] = {}  # plain tuples are the quickest to pickle
         self._pieces: dict[bytes, bytes] = {}
 
@@ -102,45 +104,48 @@ class RawTrace:
 
 
 class TraceShare(NamedTuple):
+    """The traces that one Dask task assembles."""
+
     traces: list[RawTrace]
-    orders: dict[str, TraceTask]
+    tasks: dict[str, TraceTask]
 
 
 class ShareResult(NamedTuple):
-    """The rows hold only for the conversations of which the share had every trace."""
+    """A share's result. Its rows are right only for the conversations that it had whole."""
 
-    outlines: dict[str, TraceKeys]
+    keys_by_trace: dict[str, TraceKeys]
     assembled: AssembledTraces
 
 
 def assemble_share(share: TraceShare, config: Config) -> ShareResult:
+    """Decode a share's facts, and return its keys and rows."""
     traces = {raw.trace_id: Trace(raw.trace_id) for raw in share.traces}
     for raw in share.traces:
-        traces[raw.trace_id].places.update(raw.places)
+        traces[raw.trace_id].locations.update(raw.locations)
     reader = SpanReader(config, keep_prompts=False)
     # In this order, each prompt adds to the last, and only what it adds is parsed.
     for fact in sorted((fact for raw in share.traces for fact in raw.facts()), key=file_order):
         traces[fact.trace_id].add(fact, reader)
-    outlines = {trace_id: TraceKeys.of(trace) for trace_id, trace in traces.items()}
-    tables, finished = assemble_traces(traces, outlines, share.orders, config)
+    keys_by_trace = {trace_id: TraceKeys.of(trace) for trace_id, trace in traces.items()}
+    tables, finished = assemble_traces(traces, keys_by_trace, share.tasks, config)
     for trace_id, trace in finished.items():
         finished[trace_id] = trace._replace(
             case_entries=[run.encoded() for run in trace.case_entries]
         )
-    return ShareResult(outlines, AssembledTraces(tables, finished))
-
-
-# A function's result in a pickle, or the reason for a refusal, or None if no share was given.
-Answer = bytes | str | None
+    return ShareResult(keys_by_trace, AssembledTraces(tables, finished))
 
 
 @lru_cache(maxsize=1)
 def release() -> str:
+    """Return a description of this installation, which every worker's must equal."""
     return f"shadowloop {version('shadowloop')} (code and prices {code_version()[:8]})"
 
 
 def pack_config(config: Config) -> bytes:
-    """Only what assembly reads: the rest has the addresses of alert channels and candidates."""
+    """Pickle only the settings that assembly reads.
+
+    The rest hold the addresses of alert channels and candidates.
+    """
     agents = {
         name: without_user_code(agent).model_copy(update={"candidates": {}, "control": ()})
         for name, agent in config.agents.items()
@@ -151,10 +156,13 @@ def pack_config(config: Config) -> bytes:
     )
 
 
-def task() -> Callable[[str, bytes, bytes | None], Answer]:
-    """A nested function is sent by value, so that it runs where shadowloop is older or absent."""
+def task() -> Callable[[str, bytes, bytes | None], TaskResult]:
+    """Return the function that Dask runs.
 
-    def assemble(expected: str, config: bytes, share: bytes | None) -> Answer:
+    A nested function is sent by value, so that it runs where shadowloop is older or absent.
+    """
+
+    def assemble(expected: str, config: bytes, share: bytes | None) -> TaskResult:
         import distributed
 
         name = f"worker {distributed.get_worker().address}"
@@ -170,7 +178,8 @@ def task() -> Callable[[str, bytes, bytes | None], Answer]:
     return assemble
 
 
-def perform(name: str, config: bytes, share: bytes | None) -> Answer:
+def perform(name: str, config: bytes, share: bytes | None) -> TaskResult:
+    """Run a pickled function on its share, on the worker called `name`."""
     try:
         unpacked = _unpack_config(config)
     except InputError as error:
