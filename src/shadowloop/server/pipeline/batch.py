@@ -24,7 +24,6 @@ from shadowloop.server.pipeline.warehouse import Warehouse, decode_locations
 from shadowloop.server.storage.fact_reader import FactReader, Watermarks
 from shadowloop.server.storage.segments import Segments
 
-
 IndexRow = Mapping[str, Any]
 
 _RECORDINGS = ("span", "log", "transcript")
