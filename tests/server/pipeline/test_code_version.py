@@ -26,8 +26,7 @@ def test_a_missing_package_is_an_error(monkeypatch):
 
 def test_every_module_that_assembly_imports_is_hashed():
     graph = grimp.build_graph("shadowloop", cache_dir=None, exclude_type_checking_imports=True)
-    # A batch makes the rows. The assembler only decides when, and on which machine.
-    imported = graph.find_upstream_modules("shadowloop.server.pipeline.batch")
+    imported = graph.find_upstream_modules("shadowloop.server.pipeline.assembler")
     root = Path(shadowloop.__file__).parents[1]
     hashed = {
         ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
@@ -35,8 +34,7 @@ def test_every_module_that_assembly_imports_is_hashed():
     }
 
     assert "shadowloop.server.normalize.steps" in imported
-    # `scratch` only makes the temporary folders that hold the copies of a bucket.
-    assert {name for name in imported - hashed if not name.endswith(".scratch")} == set()
+    assert imported - hashed == set()
 
 
 def test_editing_a_docstring_changes_nothing_and_editing_a_text_does():

@@ -26,7 +26,7 @@ Reached = NewType("Reached", Watermarks)
 
 # The code in these packages decides what the derived tables hold.
 _TABLE_PACKAGES = (
-    *("records", "formats", "rules"),
+    *("records", "formats", "rules", "sandbox"),
     *(f"server/{name}" for name in ("config", "facts", "storage", "checks", "comparison")),
     *("server/ingest", "server/normalize", "server/pipeline"),
 )
