@@ -35,6 +35,7 @@ def whole(value: float | None) -> str:
 
 
 def percent(value: float | None) -> str:
+    """Return a share as a percentage with one decimal."""
     return UNKNOWN if value is None else f"{value:.1%}"
 
 
@@ -48,6 +49,7 @@ def seconds(value: float | None) -> str:
 
 
 def dollars(value: float | None) -> str:
+    """Return an amount of US dollars as text."""
     return UNKNOWN if value is None else usd_text(value)
 
 

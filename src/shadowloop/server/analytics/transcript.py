@@ -15,7 +15,7 @@ from shadowloop.server.pipeline.traces import ReplayLog, Trace
 
 
 @dataclass(frozen=True)
-class Transcript:
+class RunTranscript:
     """The texts of one run. The mappings are keyed by the number of the step."""
 
     instructions: str = ""

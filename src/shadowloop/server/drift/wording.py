@@ -39,10 +39,12 @@ def sentence(title: str, unit: str, before: float, after: float) -> str:
 
 
 def median_title(series: MetricSeries) -> str:
+    """Return the name of an amount's median, such as "median cost"."""
     return f"median {_AMOUNTS[series]}"
 
 
 def tail_title(series: MetricSeries, unit: str, cut: float, is_above: bool) -> str:
+    """Return the conversations whose amount is beyond a cut point, in words."""
     side = "above" if is_above else "below"
     return f"conversations whose {_AMOUNTS[series]} is {side} {figure(unit, cut)}"
 
@@ -79,6 +81,7 @@ def length(seconds: float) -> str:
 
 
 def moment(time: datetime) -> str:
+    """Return a time in UTC, to the minute."""
     return cells.moment(time.isoformat())
 
 

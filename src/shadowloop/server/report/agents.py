@@ -38,6 +38,7 @@ def summary(agent: Row) -> str:
 
 
 def versions(agent: Row) -> DisplayTable:
+    """Return the table of each version's runs, success, errors and cost."""
     columns = (
         _VERSION,
         figure("runs", "runs"),
@@ -67,6 +68,7 @@ def _steps_per_run(row: Row) -> str:
 
 
 def pass_k(agent: Row) -> DisplayTable:
+    """Return the table of pass^k, for the versions that repeat their cases."""
     columns = (
         _VERSION,
         figure("k", "k"),
@@ -103,6 +105,7 @@ def context_by_step(agent: Row) -> DisplayTable:
 
 
 def context_by_tool(agent: Row) -> DisplayTable:
+    """Return the table of the tools whose results added most to the context."""
     columns = (
         text("tool", "tool"),
         figure("results", "calls"),
@@ -117,6 +120,7 @@ def context_by_tool(agent: Row) -> DisplayTable:
 
 
 def trips(agent: Row) -> DisplayTable:
+    """Return the table of breaker trips, by version and rule."""
     columns = (
         _VERSION,
         text("rule", "rule"),
@@ -128,6 +132,7 @@ def trips(agent: Row) -> DisplayTable:
 
 
 def assertions(agent: Row) -> DisplayTable:
+    """Return the table of broken assertions, by version and rule."""
     def rule(row: Row) -> str:
         judge = f" (model-labelled by {row['judge_model']})" if row["judge_model"] else ""
         return f"{row['rule']}{judge}"

@@ -41,6 +41,7 @@ def slicings(labels: Sequence[str]) -> list[str]:
 
 
 def slice_name(part: Row) -> str:
+    """Return a slice's name, or its kind in brackets if it has no name."""
     return str(part["name"]) if part["kind"] == "named" else f"({part['kind']})"
 
 
@@ -55,10 +56,12 @@ def share(rate: Row) -> str:
 
 
 def interval(rate: Row) -> str:
+    """Return a rate's interval as text such as "6% to 24%"."""
     return f"{rate['low']:.0%} to {rate['high']:.0%}" if rate["total"] else UNKNOWN
 
 
 def share_and_interval(rate: Row) -> str:
+    """Return a rate as text such as "12.0% of 50 (6% to 24%)"."""
     return f"{share(rate)} ({interval(rate)})" if rate["total"] else UNKNOWN
 
 
@@ -82,6 +85,7 @@ def per_step(fit: Row | None) -> str:
 
 
 def per_step_interval(fit: Row) -> str:
+    """Return the interval of the reliability per step."""
     return f"{near_one(fit['low'], fit)} to {near_one(fit['high'], fit)}"
 
 
@@ -139,6 +143,7 @@ def fit_sentence(loops: Row) -> str:
 
 
 def summary(loops: Row) -> DisplayTable:
+    """Return the table of each slice's success, reliability, recovery and cost."""
     columns = (
         _slice_column(loops),
         figure("tasks", "tasks"),
@@ -156,6 +161,7 @@ def summary(loops: Row) -> DisplayTable:
 
 
 def by_steps(loops: Row) -> DisplayTable:
+    """Return the table of success by number of steps, beside what the fitted curve predicts."""
     columns = (
         *_band_columns(loops, "steps", depth_name, "success"),
         figure("r^n", "implied", percent),
@@ -165,12 +171,14 @@ def by_steps(loops: Row) -> DisplayTable:
 
 
 def by_turns(loops: Row) -> DisplayTable:
+    """Return the table of success by number of turns."""
     columns = _band_columns(loops, "turns", depth_name, "success")
     caption = "The user's messages in the conversation when the task ended."
     return DisplayTable("Success by turn depth", columns, _rows(loops, "by_turns"), caption)
 
 
 def by_window_share(loops: Row) -> DisplayTable:
+    """Return the table of failure by how full the context window got."""
     columns = _band_columns(loops, "window", window_name, "failure")
     caption = "At the task's fullest step."
     if estimated := loops["overall"]["estimated_shares"]:
@@ -184,6 +192,7 @@ def by_window_share(loops: Row) -> DisplayTable:
 
 
 def recovery(loops: Row) -> DisplayTable:
+    """Return the table of recovery and success after a tool error."""
     columns = (
         _slice_column(loops),
         Column("errors recovered", lambda part: share_and_interval(part["recovery"]["recovered"])),
@@ -199,6 +208,7 @@ def recovery(loops: Row) -> DisplayTable:
 
 
 def recovery_by_tool(loops: Row) -> DisplayTable:
+    """Return the table of recovery and retries for the tools with most errors."""
     tools = loops["overall"]["by_tool"]
     shown = [row["tool"] for row in tools[:_MAX_TOOLS]]
     sliced = loops["slices"] if len(loops["slices"]) <= _MAX_SLICES_BY_TOOL else [loops["overall"]]
@@ -216,6 +226,7 @@ def recovery_by_tool(loops: Row) -> DisplayTable:
 
 
 def retries(loops: Row) -> DisplayTable:
+    """Return the table of the time and money spent on retries."""
     tool_retries, *spent = _retry_columns("tool retries", lambda part: part["recovery"]["retries"])
     columns = (
         _slice_column(loops),
@@ -234,6 +245,7 @@ def retries(loops: Row) -> DisplayTable:
 
 
 def costs(loops: Row) -> DisplayTable:
+    """Return the table of what successes and failures cost, with projections if there are any."""
     def column(title: str, key: str, show: Callable[[float | None], str] = dollars) -> Column:
         return Column(title, lambda part: show(part["costs"][key]))
 

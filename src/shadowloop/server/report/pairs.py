@@ -62,6 +62,7 @@ def _candidate_is_human(pair: Row) -> bool:
 
 
 def title(pair: Row) -> str:
+    """Return a heading such as "v2 against v1, by step"."""
     other = "itself" if pair["is_control"] else pair["reference"]
     name = "what operators did" if _candidate_is_human(pair) else pair["candidate"]
     return f"{name} against {other}, by {_UNITS[pair['unit']]}"
@@ -191,10 +192,12 @@ def patterns(pair: Row) -> DisplayTable:
 
 
 def by_tool(pair: Row) -> DisplayTable:
+    """Return the table of divergence for the ten tools that differ most often."""
     return DisplayTable("By tool", (text("tool", "tool"), *_RATES), pair["by_tool"][:10])
 
 
 def by_turn(pair: Row) -> DisplayTable:
+    """Return the table of divergence by depth in the conversation."""
     heading = "turns taken" if pair["unit"] in ("trial", "shadowed trial") else "turn"
     return DisplayTable("By turn depth", (text(heading, "turns"), *_RATES), pair["by_turn"])
 

@@ -90,12 +90,14 @@ def tick_writer(unit: str) -> Callable[[float], str]:
 
 
 def value(estimate: Estimate) -> str:
+    """Return an estimate's value as text in its unit."""
     return writer(estimate.unit if isinstance(estimate, CandidateScore) else "share")(
         estimate.value
     )
 
 
 def interval(estimate: Estimate) -> str:
+    """Return an estimate's interval as text, or an empty string if it has none."""
     if estimate.low is None or estimate.high is None:
         return ""
     if isinstance(estimate, CandidateScore) and estimate.unit != "share":
@@ -104,6 +106,7 @@ def interval(estimate: Estimate) -> str:
 
 
 def with_interval(estimate: Estimate) -> str:
+    """Return an estimate's value, followed by its interval in brackets."""
     return f"{value(estimate)} ({interval(estimate)})" if interval(estimate) else value(estimate)
 
 
@@ -336,6 +339,7 @@ def _truncate(text: str, max_length: int = 140) -> str:
 
 
 def screened_out(board: Scoreboard) -> DisplayTable:
+    """Return the table of the candidates that a public score kept out of the replay."""
     columns = [cells.text("candidate", "candidate"), cells.text("why", "reason")]
     return DisplayTable(
         "Screened out by a public score", columns, list(map(vars, board.screened_out))

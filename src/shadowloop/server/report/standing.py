@@ -109,6 +109,7 @@ def reasons(board: Scoreboard) -> Iterator[tuple[Status, str, Sequence[str]]]:
 
 
 def worst_first(board: Scoreboard) -> list[CandidateScores]:
+    """Return the candidates sorted by status, those that fail first."""
     return sorted(board.candidates, key=lambda scored: _WORST_FIRST.index(status(scored)))
 
 

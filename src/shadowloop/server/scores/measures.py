@@ -146,6 +146,7 @@ def measure(trials: Sequence[ScoredTrial], k: int) -> dict[str, Ratio]:
 
 
 def trials_by_case(trials: Iterable[ScoredTrial]) -> dict[str, CaseTrials]:
+    """Return how many trials each case has, and how many of them passed."""
     return count_by_case((trial.case_id, trial.passed) for trial in trials)
 
 

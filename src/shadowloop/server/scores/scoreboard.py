@@ -55,12 +55,14 @@ class ScoredTrial:
 
 
 def of_kind(trials: Iterable[ScoredTrial], *kinds: ConditionKind) -> list[ScoredTrial]:
+    """Return the trials whose condition is of one of these kinds."""
     return [trial for trial in trials if trial.kind in kinds]
 
 
 def grouped(
     trials: Iterable[ScoredTrial], key: Callable[[ScoredTrial], K]
 ) -> dict[K, list[ScoredTrial]]:
+    """Return the trials grouped by `key`, in their order."""
     groups = defaultdict(list)
     for trial in trials:
         groups[key(trial)].append(trial)

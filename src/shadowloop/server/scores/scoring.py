@@ -445,6 +445,7 @@ def by_condition(trials: Sequence[ScoredTrial]) -> tuple[ConditionScores, ...]:
 
 
 def count_outcomes(trials: Iterable[ScoredTrial]) -> dict[FaultOutcome, int]:
+    """Return how many trials had each outcome of a fault, including those that none had."""
     counts = Counter(trial.outcome for trial in trials)
     return {outcome: counts[outcome] for outcome in get_args(FaultOutcome)}
 

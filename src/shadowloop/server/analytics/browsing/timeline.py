@@ -8,7 +8,7 @@ from shadowloop.records.runs import Effect
 from shadowloop.server.analytics.browsing.runs import FindingRow, RunRow
 from shadowloop.server.analytics.browsing.trials import UnmetCriterion
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
-from shadowloop.server.analytics.transcript import Transcript
+from shadowloop.server.analytics.transcript import RunTranscript
 from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
@@ -173,25 +173,25 @@ def _timeline(
     )
 
 
-def _read_transcript(warehouse: Warehouse, summary: RunRow) -> Transcript:
+def _read_transcript(warehouse: Warehouse, summary: RunRow) -> RunTranscript:
     traces: dict[str, Trace] = {}
     load_traces(warehouse, locate_traces(warehouse, [summary.trace_id]), traces, keep_prompts=True)
     trace = traces.get(summary.trace_id, Trace(summary.trace_id))
     if trace.replay_log:
-        return Transcript.of_replay(trace.replay_log)
+        return RunTranscript.of_replay(trace.replay_log)
     recorded_id = summary.mirrored_run_id or summary.run_id
     run = next((run for run in trace.runs if run.run_id == recorded_id), None)
     if run is None:
-        return Transcript()
+        return RunTranscript()
     if summary.mirrored_run_id is None:
-        return Transcript.of_run(run, detailed=True)
-    return Transcript.of_shadow(run, trace, summary.version, summary.definition, detailed=True)
+        return RunTranscript.of_run(run, detailed=True)
+    return RunTranscript.of_shadow(run, trace, summary.version, summary.definition, detailed=True)
 
 
 class _TimelineBuilder:
     """A builder of steps and calls, in which no text is longer than `max_length`."""
 
-    def __init__(self, max_length: int, transcript: Transcript, calls: list[Row]) -> None:
+    def __init__(self, max_length: int, transcript: RunTranscript, calls: list[Row]) -> None:
         self._max_length, self._transcript = max_length, transcript
         self._calls: dict[int | None, list[Row]] = defaultdict(list)
         for call in calls:

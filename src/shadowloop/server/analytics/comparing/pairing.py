@@ -16,7 +16,7 @@ from shadowloop.server.analytics.comparing.alignment import (
     truncate,
 )
 from shadowloop.server.analytics.queries import BROWSING, Connection, Queries, Row, with_tables
-from shadowloop.server.analytics.transcript import Transcript, is_instruction
+from shadowloop.server.analytics.transcript import RunTranscript, is_instruction
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import Trace, load_traces
@@ -179,13 +179,13 @@ def _recorded_run(member: Row, traces: dict[str, Trace]) -> Run | None:
     return next((run for run in trace.runs if run.run_id == run_id), None) if trace else None
 
 
-def _transcript(member: Row, opening: Row, traces: dict[str, Trace]) -> Transcript:
+def _transcript(member: Row, opening: Row, traces: dict[str, Trace]) -> RunTranscript:
     run = _recorded_run(member, traces)
     if run and member["mirrored_run_id"]:
-        return Transcript.of_shadow(
+        return RunTranscript.of_shadow(
             run, traces[run.trace_id], opening["version"], opening["definition"]
         )
-    return Transcript.of_run(run) if run else Transcript()
+    return RunTranscript.of_run(run) if run else RunTranscript()
 
 
 def _entries(

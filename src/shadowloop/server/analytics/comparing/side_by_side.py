@@ -239,7 +239,8 @@ def _decisions(
         first_step = next(
             (item.entry.step for item in reference_items[key] if item.entry.step), key
         )
-        # A shadow's turn may end at a write of its own, and then both sides' do.
+        # A shadow's turn may end at a write of its own. Both sides are then cut at their
+        # difference.
         is_cut = is_turn and candidate_items[key][-1].entry.kind != "reply"
         sides = (
             _replies_and_calls(side[key], is_turn=is_turn, is_cut=is_cut)
@@ -249,7 +250,7 @@ def _decisions(
 
 
 def _messages_since(shown: PromptView, shown_length: int, basis: Basis) -> Sequence[Message]:
-    """Return the messages after the first `shown_length` and the reference's answer to those."""
+    """Return the messages that came after the first `shown_length` and the reference's answer."""
     if basis == "step" and shown.length > shown_length + 1:
         return shown.messages[shown_length + 1 :]
     return [message for message in shown.messages if message.opens_turn][-1:]

@@ -74,6 +74,7 @@ class Rollout:
     """
 
     ruling: GateResult
+    """The verdict. The field's name is a key of the HTTP API."""
     to_review: int = 0
     trends: Sequence[Trend] = ()
     patterns: Sequence[DivergencePattern] = ()
