@@ -144,4 +144,5 @@ def replay_fact(record: ReplayRecord, trace_id: str, group: str) -> Fact:
 
 
 def read_replay_fact(fact: Fact) -> ReplayRecord:
+    """Return the record that `replay_fact` stored."""
     return _RECORD.validate_json(fact.body)

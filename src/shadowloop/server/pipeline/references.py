@@ -47,7 +47,8 @@ class FirstSeen(NamedTuple):
     received_ns: int
     started_ns: int
     version: str | None
-    run_digest: str  # not its id, since this outlasts its erasure
+    run_digest: str
+    """A digest in place of the run's id, since this record outlasts the run's erasure."""
 
 
 class LiveConversation(NamedTuple):

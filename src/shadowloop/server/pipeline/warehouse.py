@@ -24,11 +24,12 @@ T = TypeVar("T")
 Reached = NewType("Reached", Watermarks)
 """How far the tables are known to have come. Only `server/pipeline/assembler.py` makes one."""
 
-# The code in these packages decides what the derived tables hold.
+# The code in these packages and modules decides what the derived tables hold.
 _TABLE_PACKAGES = (
     *("records", "formats", "rules", "sandbox"),
     *(f"server/{name}" for name in ("config", "facts", "storage", "checks", "comparison")),
     *("server/ingest", "server/normalize", "server/pipeline"),
+    "sdk/tracing/snapshots.py",
 )
 _TRIPLE_QUOTE = b'"' * 3
 
@@ -155,6 +156,7 @@ def encode_locations(locations: Collection[FactLocation]) -> str:
 
 
 def decode_locations(text: str) -> list[FactLocation]:
+    """Return the commits that `encode_locations` wrote."""
     return [FactLocation(*location) for location in orjson.loads(text)]
 
 
@@ -173,7 +175,8 @@ def table_sources() -> list[Path]:
     root = Path(__file__).parents[2]
     sources: list[Path] = []
     for name in _TABLE_PACKAGES:
-        found = [path for path in (root / name).rglob("*") if path.suffix in (".py", ".sql")]
+        paths = root.glob(name if name.endswith(".py") else f"{name}/**/*")
+        found = [path for path in paths if path.suffix in (".py", ".sql")]
         if not found:  # A moved package must not leave stale tables in use.
             raise RuntimeError(f"the package {name} is missing from {root}")
         sources += sorted(found)

@@ -21,9 +21,8 @@ from shadowloop.server.storage.state_files import decode_state, encode_state
 _BLANK = b"00000000"
 """A file's embedded checksum is computed with these bytes in its place."""
 BLANK_CHECKSUM = {b"shadowloop.crc32": _BLANK}
-_EMBEDDED_CHECKSUM = re.compile(
-    rb".*shadowloop\.crc32\x18\x08([0-9a-f]{8})", re.DOTALL
-)  # in Thrift
+# The metadata is in Thrift, which puts a type and a length between the key and its value.
+_EMBEDDED_CHECKSUM = re.compile(rb".*shadowloop\.crc32\x18\x08([0-9a-f]{8})", re.DOTALL)
 _TAIL_BYTES = 1024
 _LIST_FILE = "checksums.json"
 _CHUNK_BYTES = 2**20

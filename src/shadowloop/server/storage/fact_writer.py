@@ -351,6 +351,7 @@ def rewriting(store: Store, writer: str, wait_s: float = math.inf) -> Iterator[W
 
 
 def file_name(writer: str, first: int, last: int) -> str:
+    """Return the name of the file that holds these commits of a writer."""
     return f"{FACTS}/{ranges.range_name(writer, first, last)}.parquet"
 
 

@@ -26,6 +26,7 @@ class Range:
 
 
 def range_name(writer: str, first: int, last: int, edition: int = 0) -> str:
+    """Return a range's name, without a suffix."""
     return f"{writer}-{first:010d}-{last:010d}" + (f"-{edition}" if edition else "")
 
 

@@ -95,6 +95,7 @@ def from_response_with_request(response: Mapping[str, Any], sent: object) -> Val
 
 
 def is_responses_call(span: StoredSpan) -> bool:
+    """Return whether the span records a call of OpenAI's Responses API."""
     return span.attributes.get(API_TYPE) == "responses" or span.name == "openai.response"
 
 

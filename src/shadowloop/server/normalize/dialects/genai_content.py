@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from cachetools import LRUCache
+
 from shadowloop.formats import chat, genai
 from shadowloop.formats.chat import HISTORY_PARAMETERS, parse_parameters
 from shadowloop.formats.values import fields, items, json_text, parse_json, text
@@ -22,8 +24,8 @@ ReadMessage = Callable[[str, SpanEvent], Values | None]
 
 HISTORY_UNKNOWN = "the span does not say whether the Responses API kept part of the history"
 
-_REMEMBERED_CHARACTERS = 8_000_000
-_REMEMBERED_GROUPS = 2_000
+_CACHED_CHARACTERS = 8_000_000
+_CACHED_GROUPS = 2_000
 
 
 def from_events(span: StoredSpan, read_message: ReadMessage | None = None) -> Values:
@@ -79,9 +81,8 @@ class PromptReader:
 
     def __init__(self, keep_prompts: bool) -> None:
         self._keeps_prompts = keep_prompts
-        # By group, oldest first: the last messages' JSON less its last bracket, and their history.
-        self._recent: dict[str, tuple[str, MessageHistory]] = {}
-        self._remembered = 0
+        # By group: the JSON of the last messages without its closing bracket, and their history.
+        self._recent = LRUCache[str, tuple[str, MessageHistory]](_CACHED_CHARACTERS, _cached_size)
 
     def read(self, span: StoredSpan) -> tuple[PromptContext | None, Prompt | None]:
         """Return the span's context and its prompt. Each is None where it is not available."""
@@ -104,7 +105,7 @@ class PromptReader:
         return context, Prompt(messages, tools, _parameters(span), _gap(span), len(system))
 
     def _read_history(self, group: str, raw: object) -> MessageHistory | None:
-        known, history = self._forget(group)
+        known, history = self._recent.pop(group, ("", MessageHistory()))
         if (
             known
             and isinstance(raw, str)
@@ -119,21 +120,8 @@ class PromptReader:
         for message in added:
             history.add(genai.parse_message(message))
         if isinstance(raw, str) and raw.endswith("]"):
-            self._remember(group, raw[:-1], history)
+            self._recent[group] = raw[:-1], history
         return history
-
-    def _remember(self, group: str, opened: str, history: MessageHistory) -> None:
-        while self._recent and (
-            self._remembered > _REMEMBERED_CHARACTERS or len(self._recent) > _REMEMBERED_GROUPS
-        ):
-            self._forget(next(iter(self._recent)))
-        self._recent[group] = opened, history
-        self._remembered += len(opened)
-
-    def _forget(self, group: str) -> tuple[str, MessageHistory]:
-        opened, history = self._recent.pop(group, ("", MessageHistory()))
-        self._remembered -= len(opened)
-        return opened, history
 
 
 def _chat_message(role: str, event: SpanEvent) -> Values | None:
@@ -154,6 +142,11 @@ def _chat_message(role: str, event: SpanEvent) -> Values | None:
         "tool_call_id": content.get("id"),
     }
     return genai.dump_message(chat.parse_message(message))
+
+
+def _cached_size(entry: tuple[str, MessageHistory]) -> int:
+    """Return an entry's size, raised to limit their number and capped so that any one fits."""
+    return min(max(len(entry[0]), _CACHED_CHARACTERS // _CACHED_GROUPS), _CACHED_CHARACTERS)
 
 
 @lru_cache(maxsize=64)
