@@ -24,12 +24,8 @@ from shadowloop.integrations.attachment import (
     recorded_by,
     tool_recorded_by,
 )
-from shadowloop.integrations.langchain.formats import (
-    chosen_arguments,
-    is_transfer,
-    read_reply,
-    read_request,
-)
+from shadowloop.integrations.langchain.formats import read_reply, read_request
+from shadowloop.integrations.langchain.tools import chosen_arguments, is_transfer
 from shadowloop.records import attributes
 from shadowloop.sdk.errors import guarded
 from shadowloop.sdk.patching import Patch

@@ -1,4 +1,4 @@
-"""Parses LangChain's requests, messages and tools."""
+"""Parses LangChain's model requests and replies."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,9 +21,6 @@ from shadowloop.records.messages import (
     Usage,
 )
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
-
-# The key under which langgraph-swarm and langgraph-supervisor mark their handoff tools.
-_DESTINATION = "__handoff_destination"
 
 
 def read_request(
@@ -134,15 +131,3 @@ def _usage(message: AIMessage) -> Usage | None:
 def _detail(details: Mapping[str, Any], name: str) -> int | None:
     """Return a token count whose key may start with a service tier, as `flex_cache_read` does."""
     return next((count(value) for key, value in details.items() if key.endswith(name)), None)
-
-
-def chosen_arguments(tool: Any, given: object) -> dict[str, Any]:
-    """Return a tool's input by name, without the arguments that LangChain injects."""
-    if isinstance(given, dict):
-        return dict(tool._filter_injected_args(given))
-    return {next(iter(tool.args), "input"): given}
-
-
-def is_transfer(tool: Any) -> bool:
-    """Return whether the tool hands off to another agent of the same graph."""
-    return _DESTINATION in (tool.metadata or {})

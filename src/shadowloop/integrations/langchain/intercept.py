@@ -8,7 +8,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools.base import BaseTool
 
 from shadowloop.integrations.interception import intercepted, reported_failure
-from shadowloop.integrations.langchain.formats import chosen_arguments, is_transfer
+from shadowloop.integrations.langchain.tools import chosen_arguments, is_transfer
 from shadowloop.sdk.patching import patch
 from shadowloop.sdk.tracing.interceptor import (
     Args,

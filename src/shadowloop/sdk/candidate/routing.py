@@ -110,7 +110,11 @@ class RoutedTurn(ToolReplayer):
             )
 
         with self._lock:
-            chosen = [call.request for call in self._chosen if call.request.name == invocation.tool]
+            chosen = [
+                call.request
+                for call in self._pending_requests
+                if call.request.name == invocation.tool
+            ]
             made = sum(
                 call.tool == invocation.tool and is_same(call.arguments) for call in self._calls
             )

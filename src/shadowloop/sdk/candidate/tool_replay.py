@@ -102,7 +102,7 @@ class ToolReplayer:
         self._lost_writes: dict[WriteIdentity, tuple[TurnCall, ToolOutcome]] = {}
         self._meter = TurnMeter(job)
         self._calls: list[TurnCall] = []
-        self._chosen: list[_PendingRequest] = []
+        self._pending_requests: list[_PendingRequest] = []
         self._findings: list[Finding] = []
         self._offered: list[dict[str, Any]] = []
         self._status: tuple[TurnStatus, str | None] = ("answered", None)
@@ -119,9 +119,9 @@ class ToolReplayer:
             if finding:
                 self._findings.append(finding)
             # A breaker judges a decision before its tools run, so those calls would not be made.
-            for chosen in self._chosen if result != "failed" else ():
+            for chosen in self._pending_requests if result != "failed" else ():
                 self._record_unexecuted(chosen)
-            self._chosen.clear()
+            self._pending_requests.clear()
             self.over.set()
         self.on_over()
 
@@ -156,7 +156,7 @@ class ToolReplayer:
         with self._lock:
             self._raise_if_over()
             self._offered = request.tools or self._offered
-            if self._chosen:
+            if self._pending_requests:
                 self._record_self_answered(
                     [result for message in request.messages for result in message.results]
                 )
@@ -196,7 +196,7 @@ class ToolReplayer:
     def tool_chosen(self, request: ToolRequest, *, while_streaming: bool) -> None:
         with self._lock:
             step = len(self._meter.steps) + while_streaming
-            self._chosen.append(
+            self._pending_requests.append(
                 _PendingRequest(step, request, "tool" if in_running_tool() else "model")
             )
 
@@ -221,7 +221,7 @@ class ToolReplayer:
 
     def _expects(self, tool: str) -> bool:
         with self._lock:
-            return any(pending.request.name == tool for pending in self._chosen)
+            return any(pending.request.name == tool for pending in self._pending_requests)
 
     def _answer(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
         with self._lock:
@@ -349,7 +349,7 @@ class ToolReplayer:
         """Return the record of a call. Like a live one, it has the model's own arguments."""
         is_nested = in_running_tool()
         same_level = (
-            pending for pending in self._chosen if (pending.origin == "tool") == is_nested
+            pending for pending in self._pending_requests if (pending.origin == "tool") == is_nested
         )
         same_tool = [pending for pending in same_level if pending.request.name == invocation.tool]
         arguments: str | None
@@ -359,7 +359,7 @@ class ToolReplayer:
                 same_tool,
                 key=lambda pending: sum(argument_matches(pending.request, invocation.passed)),
             )
-            self._chosen.remove(chosen)
+            self._pending_requests.remove(chosen)
             step, origin = chosen.step, chosen.origin
             arguments = valid_text(chosen.request.arguments)
         else:
@@ -439,8 +439,10 @@ class ToolReplayer:
     def _record_self_answered(self, tool_results: list[ToolResult]) -> None:
         """Record the calls that the candidate answered itself, as with an undecorated tool."""
         results = {result.id: result for result in tool_results}
-        for chosen in [pending for pending in self._chosen if pending.request.id in results]:
-            self._chosen.remove(chosen)
+        for chosen in [
+            pending for pending in self._pending_requests if pending.request.id in results
+        ]:
+            self._pending_requests.remove(chosen)
             result = results[chosen.request.id]
             text = Snapshot().text(result.content)
             call = replace(_as_call(chosen), answer="live", result=text, failed=result.failed)
