@@ -1,7 +1,7 @@
 """How often drift is found in unchanged traffic, and how soon a change of model is.
 
 The real runs go once through a store and drift's own queries. A stream draws from them at random,
-at a rate that follows the day, and drift's own code chooses the looks and decides. No name of a
+at a rate that follows the day, and drift's own code chooses the tests and decides. No name of a
 model or version is among what is measured.
 """
 
@@ -94,14 +94,14 @@ def stream_of(pool, runs_a_day, days, random, changed=(np.inf, np.inf)):
 
 
 def false_alarms(stream, days):
-    """The looks that found drift, and all looks. Several of the former may be one alert."""
+    """The tests that found drift, and all tests. Several of the former may be one alert."""
     found, first_s = [], np.inf
     for window in schedule.windows(SETTINGS):
         for end_s in np.arange(window.every_s, days * DAY_S + 1, window.every_s):
             if test := schedule.test_for_window(stream.timeline, SETTINGS, window, end_s):
                 found.append(stream.has_drift(test))
                 first_s = min(first_s, end_s)
-    # Until a window by the clock is full, each reading is a new look.
+    # Until a window by the clock is full, each reading is a new test.
     for count in np.unique(stream.timeline.at_s.searchsorted(np.arange(0, first_s, READ_EVERY_S))):
         found += map(stream.has_drift, schedule.tests_by_order(stream.first(count), SETTINGS))
     return sum(found), len(found)

@@ -28,7 +28,7 @@ from benchmarks.figures import Figure
 from benchmarks.large_store import CANDIDATE
 from benchmarks.workload import Transcript
 from shadowloop.server.alerts.rules.groups import rule_groups
-from shadowloop.server.analytics.queries import Connection, Queries, limit_memory, sql_text
+from shadowloop.server.analytics.queries import Connection, Queries, limit_memory
 from shadowloop.server.gate.query import read_gate
 from shadowloop.server.metrics.totals import TotalsReader
 from shadowloop.server.pipeline.tables import SCHEMAS
@@ -153,7 +153,7 @@ def columns_read() -> Iterator[Columns]:
     def table(queries: Queries, connection: Connection, name: str, /, **values: object) -> Any:
         is_awaited = not threading.current_thread().name.startswith("refresh")
         connection.execute("SET enable_profiling = 'no_output'; SET profiling_coverage = 'ALL'")
-        for statement in connection.extract_statements(sql_text(name, queries.package)):
+        for statement in connection.extract_statements(queries.text(name)):
             own = {key: values[key] for key in statement.named_parameters}
             rows = connection.sql(statement, params=own)
             found = None if rows is None else rows.to_arrow_table()

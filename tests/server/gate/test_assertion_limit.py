@@ -21,15 +21,15 @@ def test_a_candidate_that_makes_the_same_writes_but_breaks_an_assertion_is_rejec
     with_order(workspace, mode)
     chats = [[Turn(CAREFUL, Answer(HASTY))]] * 36 + [[Turn(HASTY, Answer(HASTY))]] * 4
     add_conversations(workspace, chats, mode)
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    assert limit(ruling, NAME).estimate == pytest.approx(0.9)
-    assert ruling.verdict == "reject"
+    assert limit(gate_result, NAME).estimate == pytest.approx(0.9)
+    assert gate_result.verdict == "reject"
     assert (
-        ruling.reasons[0]
+        gate_result.reasons[0]
         == "v2 broke an assertion, most often order, in 40 of 40 conversations; v1 did in 4."
     )
-    assert says(ruling, "order in 40 runs")
+    assert says(gate_result, "order in 40 runs")
 
 
 def test_the_baseline_is_the_control_where_it_answered(workspace):
@@ -44,8 +44,11 @@ def test_trials_are_set_against_the_references(workspace):
     workspace.configure(f'[agents.support]\nreference = "v1"\n{ORDER}')
     sides = [(CAREFUL, HASTY), (CAREFUL, HASTY), (HASTY, CAREFUL), (HASTY, HASTY)]
     workspace.add_transcripts(
-        *(transcript(*theirs, case=case) for case, (theirs, _) in enumerate(sides)),
-        *(transcript(*ours, case=case, version="v2") for case, (_, ours) in enumerate(sides)),
+        *(transcript(*reference_side, case=case) for case, (reference_side, _) in enumerate(sides)),
+        *(
+            transcript(*candidate_side, case=case, version="v2")
+            for case, (_, candidate_side) in enumerate(sides)
+        ),
     )
 
     assert limit(gate(workspace), NAME).estimate == 0.25

@@ -27,42 +27,42 @@ def coin(heads, tosses):
 
 
 @given(st.lists(st.tuples(st.integers(-100, 100), st.integers(1, 100)), min_size=1))
-def test_a_tally_keeps_the_rate_of_what_it_was_made_of(seen):
+def test_a_betting_test_keeps_the_rate_of_what_it_was_made_of(seen):
     amounts = [part * weight / 10_000 for part, weight in seen]
     weights = [weight / 100 for _, weight in seen]
-    tally = BettingTest.of(np.array(amounts), np.array(weights), -1.0)
+    observations = BettingTest.of(np.array(amounts), np.array(weights), -1.0)
 
-    assert tally.counts.sum() == len(seen)
-    assert tally.rate == pytest.approx(sum(amounts) / sum(weights), abs=1e-9)
+    assert observations.counts.sum() == len(seen)
+    assert observations.rate == pytest.approx(sum(amounts) / sum(weights), abs=1e-9)
 
 
 @given(tallies())
-def test_no_stake_gains_on_average_by_betting_against_the_true_rate(tally):
+def test_no_stake_gains_on_average_by_betting_against_the_true_rate(observations):
     """This is what makes every reading valid, however many there are."""
-    if not tally.lowest + 1e-3 < tally.rate < 1 - 1e-3:
+    if not observations.lowest + 1e-3 < observations.rate < 1 - 1e-3:
         return
     singles = [
-        BettingTest(np.array([amount]), np.array([weight]), np.ones(1), tally.lowest)
-        for amount, weight in zip(tally.amounts, tally.weights, strict=True)
+        BettingTest(np.array([amount]), np.array([weight]), np.ones(1), observations.lowest)
+        for amount, weight in zip(observations.amounts, observations.weights, strict=True)
     ]
-    mirrored_rate = 1 + tally.lowest - tally.rate
+    mirrored_rate = 1 + observations.lowest - observations.rate
     for each_alone, rate in (
-        (singles, tally.rate),
+        (singles, observations.rate),
         ([*map(BettingTest.mirrored, singles)], mirrored_rate),
     ):
         wealth = np.exp([betting.log_wealth(each, rate) for each in each_alone])
-        assert np.average(wealth, axis=0, weights=tally.counts) == pytest.approx(1)
+        assert np.average(wealth, axis=0, weights=observations.counts) == pytest.approx(1)
 
 
 @given(tallies(), LIMITS)
-def test_the_bounds_hold_the_rate_and_agree_with_the_tests(tally, limit):
-    low, high = betting.lower_bound(tally, 0.05), betting.upper_bound(tally, 0.05)
+def test_the_bounds_hold_the_rate_and_agree_with_the_tests(observations, limit):
+    low, high = betting.lower_bound(observations, 0.05), betting.upper_bound(observations, 0.05)
 
-    assert tally.lowest <= low <= tally.rate + 1e-9 <= high + 2e-9
+    assert observations.lowest <= low <= observations.rate + 1e-9 <= high + 2e-9
     assert high <= 1
     if min(abs(limit - low), abs(limit - high)) > 1e-5:
-        assert betting.is_below(tally, limit, 0.05) == (high < limit)
-        assert betting.is_above(tally, limit, 0.05) == (low > limit)
+        assert betting.is_below(observations, limit, 0.05) == (high < limit)
+        assert betting.is_above(observations, limit, 0.05) == (low > limit)
 
 
 @pytest.mark.parametrize(("is_shown", "rate"), [(betting.is_below, 0.05), (betting.is_above, 0.2)])

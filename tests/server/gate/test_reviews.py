@@ -226,8 +226,8 @@ def test_an_edited_candidate_starts_without_reviews(workspace):
 
 
 def test_a_review_of_trials_is_masked_outlives_a_rebuild_and_lapses_with_its_difference(workspace):
-    ours = transcript(("refund", {"to": "a", "n": 1}), case=1, version="v2")
-    workspace.add_transcripts(transcript(("refund", {"to": "b", "n": 2}), case=1), ours)
+    candidate_side = transcript(("refund", {"to": "a", "n": 1}), case=1, version="v2")
+    workspace.add_transcripts(transcript(("refund", {"to": "b", "n": 2}), case=1), candidate_side)
     [key] = workspace.rows("SELECT reference_run_id, candidate_run_id FROM comparisons")
     note = "card 4111 1111 1111 1111"
     pair = named_pair(workspace.warehouse, PairKey(*key))

@@ -50,18 +50,19 @@ def configure(workspace, mode="run", control=False, candidate="", **limits):
 
 
 def gate(workspace, after_s=HOUR, reference=None):
-    ruling = read_gate(workspace.warehouse, "support", "v2", reference, START_S + after_s)
-    assert PRIVATE not in json.dumps(ruling.as_json(), allow_nan=False)
-    return ruling
+    gate_result = read_gate(workspace.warehouse, "support", "v2", reference, START_S + after_s)
+    assert PRIVATE not in json.dumps(gate_result.as_json(), allow_nan=False)
+    return gate_result
 
 
-def limit(ruling, name):
-    return next(each for each in ruling.limits if each.name == name)
+def limit(gate_result, name):
+    return next(each for each in gate_result.limits if each.name == name)
 
 
-def says(ruling, words):
+def says(gate_result, words):
     return any(
-        words in said for said in (*ruling.reasons, *ruling.not_checked, ruling.next_step or "")
+        words in said
+        for said in (*gate_result.reasons, *gate_result.not_checked, gate_result.next_step or "")
     )
 
 
@@ -72,14 +73,16 @@ def test_each_conversation_that_wrote_counts_once_in_each_direction(workspace, m
     looks_elsewhere, adds = Turn((READ,), Answer()), Turn((), Answer((WRITE,)))
     chats = [[missed] * 3, [missed], [changed], [adds], [agreed(WRITE)], *[[looks_elsewhere]] * 5]
     add_conversations(workspace, chats, mode)
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    assert limit(ruling, "missed_writes").estimate == pytest.approx(3 / 5)
-    assert limit(ruling, "extra_writes").estimate == pytest.approx(2 / 5)
-    assert limit(ruling, "missed_reads").estimate == pytest.approx(5 / 10)
-    assert (ruling.conversations.compared, ruling.conversations.evidence) == (10, 5)
-    assert says(ruling, "There is no control")
-    assert limit(ruling, "added_trips").status == ("no_data" if mode == "step" else "undecided")
+    assert limit(gate_result, "missed_writes").estimate == pytest.approx(3 / 5)
+    assert limit(gate_result, "extra_writes").estimate == pytest.approx(2 / 5)
+    assert limit(gate_result, "missed_reads").estimate == pytest.approx(5 / 10)
+    assert (gate_result.conversations.compared, gate_result.conversations.evidence) == (10, 5)
+    assert says(gate_result, "There is no control")
+    assert limit(gate_result, "added_trips").status == (
+        "no_data" if mode == "step" else "undecided"
+    )
 
 
 @both_modes
@@ -94,12 +97,12 @@ def test_the_control_counts_only_where_it_answered_and_the_candidate_was_judged(
         [Turn((WRITE,), None, Answer())],
     ]
     add_conversations(workspace, chats, mode)
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    missed = limit(ruling, "missed_writes")
+    missed = limit(gate_result, "missed_writes")
     # The skipped write counts as missed, and the control's answer to it does not excuse that.
     assert (missed.conversations, missed.noise_floor, missed.estimate) == (4, 0.25, 0.5)
-    assert says(ruling, "The control failed or is missing in 25.0%")
+    assert says(gate_result, "The control failed or is missing in 25.0%")
 
 
 def test_an_outage_of_the_control_rejects_nobody(workspace):
@@ -113,10 +116,10 @@ def test_a_floor_that_nobody_could_pass_is_a_hold(workspace):
     configure(workspace, control=True)
     changed = Answer((OTHER_WRITE,))
     add_conversations(workspace, [[Turn((WRITE,), changed, changed)]] * 20)
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    assert ruling.verdict == "hold"
-    assert ruling.reasons[0].startswith("The noise floor of missed writes is 100.0%")
+    assert gate_result.verdict == "hold"
+    assert gate_result.reasons[0].startswith("The noise floor of missed writes is 100.0%")
 
 
 def test_conversations_count_once_idle_and_the_shadow_must_not_go_quiet(workspace):
@@ -157,8 +160,8 @@ def test_a_conversation_that_never_ends_holds_the_rest_only_so_long(workspace):
     add_conversations(workspace, [[agreed(READ)] * 30, *[[agreed(WRITE)]] * 20])
 
     assert gate(workspace, 190).conversations.settled == 0
-    ruling = gate(workspace, 300)
-    assert (ruling.verdict, ruling.conversations.overdue) == ("promote", 1)
+    gate_result = gate(workspace, 300)
+    assert (gate_result.verdict, gate_result.conversations.overdue) == ("promote", 1)
 
 
 def test_steps_that_were_not_mirrored_count_against_coverage_unless_that_was_meant(workspace):
@@ -169,9 +172,9 @@ def test_steps_that_were_not_mirrored_count_against_coverage_unless_that_was_mea
     assert gate(workspace).verdict == "promote"
 
     add_conversations(workspace, [[Turn((), Answer(result="over_budget"))]] * 20, "step", 100)
-    ruling = gate(workspace)
-    assert ruling.verdict == "hold"
-    assert ruling.reasons[0].startswith("Coverage is 50.0%")
+    gate_result = gate(workspace)
+    assert gate_result.verdict == "hold"
+    assert gate_result.reasons[0].startswith("Coverage is 50.0%")
 
 
 def test_a_promotion_owns_up_to_the_steps_that_were_skipped(workspace):
@@ -179,10 +182,10 @@ def test_a_promotion_owns_up_to_the_steps_that_were_skipped(workspace):
     add_conversations(
         workspace, [*[[agreed(WRITE)]] * 38, *[[agreed(), Turn((WRITE,), SKIPPED)]] * 2]
     )
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    assert ruling.verdict == "promote"
-    assert says(ruling, "Coverage is 95.0%")
+    assert gate_result.verdict == "promote"
+    assert says(gate_result, "Coverage is 95.0%")
 
 
 def test_skipping_just_the_steps_that_write_is_low_coverage(workspace):
@@ -217,10 +220,10 @@ def test_one_runaway_bill_stops_a_candidate_that_is_usually_cheap(workspace):
     configure(workspace)
     runaway = Turn((WRITE,), Answer((WRITE,), cost_usd=3.61))
     add_conversations(workspace, [*[[agreed(WRITE)]] * 39, [runaway]])
-    ruling = gate(workspace)
+    gate_result = gate(workspace)
 
-    assert ruling.verdict == "hold"
-    assert limit(ruling, "cost").total_ratio == pytest.approx(10)
+    assert gate_result.verdict == "hold"
+    assert limit(gate_result, "cost").total_ratio == pytest.approx(10)
 
 
 def test_a_blocked_side_effect_is_never_promoted_in_silence(workspace):
@@ -334,10 +337,10 @@ def test_a_shadow_can_be_judged_by_what_operators_did(workspace):
         transcript(WRITE, version="human", source="human", case=f"chat-0-{n}") for n in range(3)
     ]
     workspace.add_transcripts(*operators)
-    ruling = gate(workspace, reference="human")
+    gate_result = gate(workspace, reference="human")
 
-    missed = limit(ruling, "missed_writes")
-    assert (missed.conversations, missed.estimate, ruling.has_control) == (3, 0, False)
+    missed = limit(gate_result, "missed_writes")
+    assert (missed.conversations, missed.estimate, gate_result.has_control) == (3, 0, False)
     assert limit(gate(workspace), "missed_writes").noise_floor == 1
 
 
@@ -350,10 +353,10 @@ def test_where_nothing_was_compared_the_agent_is_not_said_never_to_write(
 ):
     configure(workspace)
     add_conversations(workspace, [[Turn((WRITE,), answer)]] * 3)
-    ruling = gate(workspace, reference=reference)
+    gate_result = gate(workspace, reference=reference)
 
-    assert says(ruling, why)
-    assert not says(ruling, "never writes")
+    assert says(gate_result, why)
+    assert not says(gate_result, "never writes")
 
 
 def test_a_fine_limit_is_not_rounded_to_zero(workspace):
@@ -368,9 +371,9 @@ def test_conversations_settle_though_their_senders_clock_is_far_ahead(workspace)
     configure(workspace, "step")
     add_conversations(workspace, [[agreed(WRITE)]] * 3, "step", start_s=100 * 365 * 24 * HOUR)
 
-    ruling = gate(workspace, after_s=time.time() - START_S + HOUR)
+    gate_result = gate(workspace, after_s=time.time() - START_S + HOUR)
 
-    assert (ruling.conversations.settled, ruling.conversations.overdue) == (3, 0)
+    assert (gate_result.conversations.settled, gate_result.conversations.overdue) == (3, 0)
 
 
 @pytest.mark.parametrize(("adds_it", "status"), [(True, "met"), (False, "broken")])

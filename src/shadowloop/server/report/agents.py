@@ -133,6 +133,7 @@ def trips(agent: Row) -> DisplayTable:
 
 def assertions(agent: Row) -> DisplayTable:
     """Return the table of broken assertions, by version and rule."""
+
     def rule(row: Row) -> str:
         judge = f" (model-labelled by {row['judge_model']})" if row["judge_model"] else ""
         return f"{row['rule']}{judge}"

@@ -246,6 +246,7 @@ def retries(loops: Row) -> DisplayTable:
 
 def costs(loops: Row) -> DisplayTable:
     """Return the table of what successes and failures cost, with projections if there are any."""
+
     def column(title: str, key: str, show: Callable[[float | None], str] = dollars) -> Column:
         return Column(title, lambda part: show(part["costs"][key]))
 

@@ -48,10 +48,10 @@ def test_only_a_verdict_is_agreement(workspace, models, reply, judged, verdict, 
         )
         workspace.add_transcripts(*(transcript(WRITE, case=n, model="gpt-4o") for n in range(30)))
         backfill(workspace.warehouse, "support", "v2")
-    ruling = read_gate(workspace.warehouse, "support", "v2")
+    gate_result = read_gate(workspace.warehouse, "support", "v2")
 
-    assert (ruling.verdict, ruling.conversations.unjudged_replies) == (verdict, unjudged)
-    assert ("no judge has said" in ruling.reasons[0]) == bool(unjudged)
+    assert (gate_result.verdict, gate_result.conversations.unjudged_replies) == (verdict, unjudged)
+    assert ("no judge has said" in gate_result.reasons[0]) == bool(unjudged)
 
 
 def test_in_run_mode_a_verdict_is_owed_only_where_the_reference_replied(workspace):

@@ -18,8 +18,8 @@ def command(agent, candidate, options, status):
     return json.loads(shadowloop(*arguments, "--json", status=status).stdout)
 
 
-def estimates(ruling):
-    return {each.name: each.estimate for each in ruling.limits}
+def estimates(gate_result):
+    return {each.name: each.estimate for each in gate_result.limits}
 
 
 def test_the_public_candidates_that_are_worse_or_loop_are_not_promoted(data, tmp_path):
@@ -75,10 +75,10 @@ def test_a_missing_or_empty_store_holds(workspace, tmp_path):
 )
 def test_a_candidate_with_nothing_to_judge_holds_and_says_why(workspace, agent, candidate, reason):
     workspace.add_transcripts(transcript(case=1), transcript(case=2, version="second"))
-    ruling = sl.open(workspace.store.root).gate(agent, candidate)
+    gate_result = sl.open(workspace.store.root).gate(agent, candidate)
 
-    assert ruling.verdict == "hold"
-    assert reason in ruling.reasons[0]
+    assert gate_result.verdict == "hold"
+    assert reason in gate_result.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -96,9 +96,9 @@ def test_a_reference_that_trials_cannot_be_compared_with_is_named(workspace, ref
 def test_many_trials_of_one_case_are_one_piece_of_evidence(workspace):
     again = [transcript(WRITE, case=1, version="v2", trial=number) for number in range(300)]
     workspace.add_transcripts(transcript(WRITE, case=1), *again)
-    ruling = read_gate(workspace.warehouse, "support", "v2")
+    gate_result = read_gate(workspace.warehouse, "support", "v2")
 
-    assert (ruling.verdict, ruling.conversations.evidence) == ("hold", 1)
+    assert (gate_result.verdict, gate_result.conversations.evidence) == ("hold", 1)
 
 
 def test_more_trials_of_a_chat_do_not_water_down_a_rare_extra_write(workspace):
@@ -119,20 +119,20 @@ def add_outcomes(workspace, outcomes):
 
 def test_outcomes_decide_in_place_of_differences_and_a_missing_one_is_no_agreement(workspace):
     known = [(False, True), (False, True), (True, True), (False, False), (True, False)]
-    ruling = add_outcomes(workspace, [*known, (None, True), (True, None), (None, None)])
+    gate_result = add_outcomes(workspace, [*known, (None, True), (True, None), (None, None)])
 
-    assert "missed_writes" not in estimates(ruling)
-    assert estimates(ruling)["lost_success"] == pytest.approx((-2 + 1 + 3) / 8)
-    assert (ruling.conversations.forgiven, ruling.success.conversations) == (2, 5)
-    assert ruling.reviews.reviewable == 3
+    assert "missed_writes" not in estimates(gate_result)
+    assert estimates(gate_result)["lost_success"] == pytest.approx((-2 + 1 + 3) / 8)
+    assert (gate_result.conversations.forgiven, gate_result.success.conversations) == (2, 5)
+    assert gate_result.reviews.reviewable == 3
 
 
 def test_a_few_outcomes_decide_their_own_cases_and_leave_the_rest_to_differences(workspace):
-    ruling = add_outcomes(workspace, [(False, True), *[(None, None)] * 3])
-    missed = next(each for each in ruling.limits if each.name == "missed_writes")
+    gate_result = add_outcomes(workspace, [(False, True), *[(None, None)] * 3])
+    missed = next(each for each in gate_result.limits if each.name == "missed_writes")
 
     assert (missed.conversations, missed.estimate) == (3, 1)
-    assert estimates(ruling)["lost_success"] == -1 / 4
+    assert estimates(gate_result)["lost_success"] == -1 / 4
 
 
 def test_a_minority_of_outcomes_that_show_it_to_be_better_stops_a_rejection(workspace):
@@ -155,9 +155,9 @@ def test_a_stray_second_trial_is_no_control_and_shields_nobody(workspace):
         *(transcript(case=n, version="v2") for n in range(30)),
         transcript(READ, WRITE, case=0),
     )
-    ruling = read_gate(workspace.warehouse, "support", "v2")
+    gate_result = read_gate(workspace.warehouse, "support", "v2")
 
-    assert (ruling.verdict, ruling.has_control) == ("reject", False)
+    assert (gate_result.verdict, gate_result.has_control) == ("reject", False)
 
 
 def test_a_live_trial_is_all_the_runs_of_its_conversation(workspace):
@@ -187,9 +187,9 @@ def test_trials_are_not_promoted_on_replies_that_nobody_judged(workspace):
     for run in runs[200:]:
         run["messages"][-1] = says("Go away.")
     workspace.add_transcripts(*runs)
-    ruling = read_gate(workspace.warehouse, "support", "v2")
+    gate_result = read_gate(workspace.warehouse, "support", "v2")
 
-    assert (ruling.verdict, ruling.conversations.unjudged_replies) == ("hold", 200)
+    assert (gate_result.verdict, gate_result.conversations.unjudged_replies) == ("hold", 200)
 
 
 def test_writes_whose_arguments_were_not_captured_are_not_known_to_be_the_same(workspace):
@@ -203,10 +203,10 @@ def test_writes_whose_arguments_were_not_captured_are_not_known_to_be_the_same(w
 
     workspace.configure(AGENT)
     workspace.add_spans(*(span for v in ("v1", "v2") for n in range(200) for span in run(v, n)))
-    ruling = read_gate(workspace.warehouse, "support", "v2")
+    gate_result = read_gate(workspace.warehouse, "support", "v2")
 
-    assert (ruling.verdict, ruling.conversations.compared) == ("hold", 200)
-    assert "their content is captured" in ruling.next_step
+    assert (gate_result.verdict, gate_result.conversations.compared) == ("hold", 200)
+    assert "their content is captured" in gate_result.next_step
 
 
 def test_a_gate_with_every_limit_off_promotes_nothing(workspace):
