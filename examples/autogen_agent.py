@@ -25,7 +25,17 @@ def refund(order_id: str) -> str:
     return f"Refunded order {order_id}."
 
 
-client = OpenAIChatCompletionClient(model="gpt-5.4")
+# AutoGen has to be told the capabilities of a model that is newer than its own list.
+client = OpenAIChatCompletionClient(
+    model="gpt-5.4",
+    model_info={
+        "family": "gpt-5",
+        "vision": True,
+        "function_calling": True,
+        "json_output": True,
+        "structured_output": True,
+    },
+)
 
 
 def new_agent(history: list[LLMMessage]) -> AssistantAgent:
