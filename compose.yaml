@@ -1,5 +1,5 @@
 # Set SHADOWLOOP_SEND_TOKENS and SHADOWLOOP_READ_TOKENS first: `openssl rand -hex 32` makes one.
-# SHADOWLOOP_CONFIG names your shadowloop.toml. docs/kubernetes.md has the rest.
+# SHADOWLOOP_CONFIG names your shadowloop.toml. docs/operations/kubernetes.md has the rest.
 #
 #   docker compose up        one container: OTLP on 4317 and 4318, pages on 4318
 #   docker compose up web    the profile "cluster": OTLP on 5317 and 5318, pages on 5319

@@ -1,6 +1,6 @@
 # Copies traces and logs to shadowloop, beside the back end that you have. Metrics go to the back
 # end alone. A request is acknowledged once it is on disk for both. Set BACKEND_ENDPOINT and
-# SHADOWLOOP_ENDPOINT; docs/collectors.md has the rest.
+# SHADOWLOOP_ENDPOINT; docs/operations/kafka.md has the rest.
 
 receivers:
   otlp:

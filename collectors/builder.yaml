@@ -1,4 +1,4 @@
-# A Collector with only what the configurations in this folder need. docs/collectors.md says how
+# A Collector with only what the configurations in this folder need. docs/operations/kafka.md says how
 # to build it.
 dist:
   name: otelcol-shadowloop

@@ -1,5 +1,5 @@
 # Writes traces and logs to Kafka, keyed by trace id, through a queue on disk. A request is
-# acknowledged once it is in that queue. Set SHADOWLOOP_KAFKA_BROKERS; docs/collectors.md has the
+# acknowledged once it is in that queue. Set SHADOWLOOP_KAFKA_BROKERS; docs/operations/kafka.md has the
 # rest.
 
 receivers:

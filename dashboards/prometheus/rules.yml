@@ -1,4 +1,4 @@
-# Rules on shadowloop's /metrics, scraped as the job "shadowloop". docs/metrics.md describes them.
+# Rules on shadowloop's /metrics, scraped as the job "shadowloop". docs/reference/metrics.md describes them.
 groups:
   - name: shadowloop-agents
     rules:

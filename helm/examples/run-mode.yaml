@@ -1,5 +1,5 @@
 # To be laid over split.yaml or cloud.yaml: shadow workers that can confine a whole candidate.
-# The profiles must be on the nodes; docs/kubernetes.md says what they have to allow.
+# The profiles must be on the nodes; docs/operations/kubernetes.md says what they have to allow.
 roles:
   shadow:
     pod:

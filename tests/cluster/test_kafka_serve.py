@@ -41,6 +41,6 @@ def test_serve_is_ready_before_the_broker_and_every_panel_then_has_data(kafka, t
     assert stored_runs(workspace) == [0, 1, 2, 3]
     assert "kafka.net" not in server.log and "Bootstrap" not in server.log
     used = re.findall(r"(?<!:)shadowloop_kafka_\w+", RULES.read_text() + BOARDS["kafka.json"])
-    manual = (FOLDER.parent / "docs" / "metrics.md").read_text()
+    manual = (FOLDER.parent / "docs" / "reference" / "metrics.md").read_text()
     assert set(used) <= known
     assert all(f"`{name.removeprefix('shadowloop_')}`" in manual for name in used)

@@ -29,7 +29,8 @@ def test_the_readmes_commands_tell_apart_two_agents_that_tie_on_clean_runs(folde
         return done.stdout
 
     lines = (folder / "README.md").read_text().splitlines()
-    replay, sql, tests = (line[7:] for line in lines if line.startswith("uv run "))
+    commands = (line.replace("--group dev ", "") for line in lines if line.startswith("uv run "))
+    replay, sql, tests = (command.removeprefix("uv run ") for command in commands)
 
     assert re.search("Graceful degradation +careful +hopeful +100.0 points", run(replay))
     assert "false_success" in run(sql)

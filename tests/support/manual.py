@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -15,6 +16,7 @@ class Example:
     page: str
     line: int
     text: str
+    heading: str = ""
 
     def __str__(self):
         return f"{self.page}:{self.line}"
@@ -26,11 +28,13 @@ def tokens(page):
 
 
 def examples(language, holding=""):
-    found = [
-        Example(page.relative_to(ROOT).as_posix(), token.map[0] + 1, token.content)
-        for page in PAGES
-        for token in tokens(page)
-        if token.type == "fence" and token.info == language and holding in token.content
-    ]
+    found = []
+    for page in PAGES:
+        name, heading = page.relative_to(ROOT).as_posix(), ""
+        for token, following in pairwise([*tokens(page), None]):
+            if token.type == "heading_open":
+                heading = following.content
+            elif token.type == "fence" and token.info == language and holding in token.content:
+                found.append(Example(name, token.map[0] + 1, token.content, heading))
     assert found, f"the manual has no {language} example with {holding!r}"
     return found

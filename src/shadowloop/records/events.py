@@ -103,10 +103,20 @@ class Conduct:
     """
 
     agent: str
+    """The agent's name."""
+
     version: str | None
+    """The agent's version, if it has one."""
+
     status: Status | None
+    """How the run ended, such as "ok" or "tripped"."""
+
     success: bool | None
+    """The run's `success` label, if it has one."""
+
     labels: Mapping[str, str]
+    """The run's other labels."""
+
     events: tuple[ConductLine | ConductCall, ...]
     """The run's own messages and tool calls, in order."""
 
@@ -115,14 +125,17 @@ class Conduct:
 
     @property
     def calls(self) -> list[ConductCall]:
+        """The tool calls: `step`, `tool`, `arguments`, `result`, `failed` and `effect`."""
         return [event for event in self.events if isinstance(event, ConductCall)]
 
     @property
     def replies(self) -> list[ConductLine]:
+        """The agent's messages, each with `step`, `by` and `text`."""
         return self._lines("agent")
 
     @property
     def user_messages(self) -> list[ConductLine]:
+        """The user's messages, each with `step`, `by` and `text`."""
         return self._lines("user")
 
     def _lines(self, by: str) -> list[ConductLine]:

@@ -33,6 +33,8 @@ class Fault:
     """A fault to inject into tool calls, as in `Fault(503, "refund", attempts=2)`."""
 
     kind: FaultKind
+    """What the tool does in place of its answer, such as "timeout" or 503."""
+
     tool: str = "*"
     """The name or glob of the tools that get the fault."""
 

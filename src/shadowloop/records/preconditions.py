@@ -15,7 +15,11 @@ class Order:
     """
 
     first: str | Sequence[str]
+    """The tools of which one must have succeeded earlier."""
+
     then: str | Sequence[str]
+    """The tools that need that earlier call."""
+
     same: str | Sequence[str] = ()
     """The arguments that must be equal in the two calls."""
 
@@ -23,6 +27,7 @@ class Order:
     """A pattern for results of `first` that do not count. By default, those that read as errors."""
 
     name: str = "order"
+    """The rule's name in findings."""
 
     def __post_init__(self) -> None:
         _check(self.name, {"first": self.first, "then": self.then}, {"unless": self.unless})
@@ -33,6 +38,8 @@ class Confirmation:
     """A rule that `tools` may be called only when the user's last message agrees with the agent."""
 
     tools: str | Sequence[str]
+    """The names or globs of the tools that need the user's agreement."""
+
     mentions: str | Sequence[str] = ()
     """The arguments whose values must appear in the agent's question or the user's answer."""
 
@@ -40,6 +47,7 @@ class Confirmation:
     """A regular expression that replaces the built-in English words of agreement."""
 
     name: str = "confirmation"
+    """The rule's name in findings."""
 
     def __post_init__(self) -> None:
         _check(self.name, {"tools": self.tools}, {"agrees": self.agrees})

@@ -12,9 +12,16 @@ class Price:
     """A model's price, in US dollars for a million tokens. Cached tokens default to `input`."""
 
     input: float
+    """The price of input tokens."""
+
     output: float
+    """The price of output tokens, which include reasoning tokens."""
+
     cache_read: float | None = None
+    """The price of input tokens that are read from the cache."""
+
     cache_write: float | None = None
+    """The price of input tokens that are written to the cache."""
 
     def __post_init__(self) -> None:
         for name, usd in asdict(self).items():

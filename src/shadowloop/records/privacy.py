@@ -43,13 +43,22 @@ class Privacy:
     """
 
     secrets: bool = True
+    """Whether to mask passwords, keys and tokens."""
+
     cards: bool = True
+    """Whether to mask card numbers."""
+
     emails: bool = False
+    """Whether to mask e-mail addresses. Each mask is an address at `masked.invalid`."""
+
     phones: bool = False
+    """Whether to mask phone numbers, and the values of fields that are named like `phone`."""
+
     patterns: Mapping[str, str] = field(default_factory=dict)
     """Further kinds, each as a name of your choice and a regular expression."""
 
     key_env: str = KEY_VARIABLE
+    """The environment variable that holds the key for pseudonyms."""
 
     def __post_init__(self) -> None:
         for name in ("secrets", "cards", "emails", "phones"):

@@ -92,5 +92,5 @@ def tap_client(client_class: type, begin: Callable[[WireRequest], BaseSpan | Non
 def _unsupported(feature: str, package: str, name: str) -> RuntimeError:
     return RuntimeError(
         f"{feature} does not support this version of {package}, which has no {name}. "
-        "See docs/frameworks for the versions that it is tested with."
+        "See docs/how-to/frameworks.md for the versions that it is tested with."
     )

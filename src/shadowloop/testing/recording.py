@@ -62,6 +62,7 @@ class Recording:
 
     @property
     def runs(self) -> list[Row]:
+        """The rows of the view `runs` so far, in order."""
         return self.sql("FROM runs ORDER BY started_at, run_id")
 
     @property
@@ -74,6 +75,7 @@ class Recording:
 
     @property
     def steps(self) -> list[Row]:
+        """The rows of the view `steps` so far, in order."""
         return self._by_run("steps", "selected.step")
 
     @property
@@ -86,6 +88,7 @@ class Recording:
 
     @property
     def findings(self) -> list[Row]:
+        """The rows of the view `findings` so far, in order."""
         return self._by_run("findings", "selected.step NULLS FIRST, selected.rule")
 
     def sql(self, query: str) -> list[Row]:

@@ -156,7 +156,7 @@ def test_the_metrics_follow_prometheus_conventions_and_are_documented(prometheus
         text=True,
     )
     names = re.findall(r"^# TYPE (\w+)", prometheus.text, re.MULTILINE)
-    manual = (FOLDER.parent / "docs" / "metrics.md").read_text()
+    manual = (FOLDER.parent / "docs" / "reference" / "metrics.md").read_text()
 
     assert checked.returncode == 0, checked.stderr
     assert all(name.startswith("shadowloop_") for name in names)

@@ -1,5 +1,7 @@
 """The manual's commands that need only a store are run on one."""
 
+import gzip
+import json
 import re
 import shutil
 
@@ -13,6 +15,12 @@ from tests.support.manual import examples
 # These need a model, a service or a replay, and have tests of their own that start them.
 _NEEDS_MORE = re.compile(r"^(?:serve|demo|replay|scores|judge|shadow)\b|s3://|--cluster|--test")
 OFFLINE = [each for each in COMMANDS if not _NEEDS_MORE.search(each.text)]
+VERSIONS = [
+    ("support", "v1"),
+    ("demo-support", "scripted-v1"),
+    ("retail", "gpt-4o"),
+    ("retail", "gpt-4o-mini"),
+]
 
 
 def test_the_commands_that_need_only_a_store_run_in_the_manuals_order(workspace, monkeypatch):
@@ -21,13 +29,17 @@ def test_the_commands_that_need_only_a_store_run_in_the_manuals_order(workspace,
         transcript(
             ("refund", {"order_id": number}), agent=agent, version=version, case=f"c-{number}"
         )
-        for agent, version in [("support", "v1"), ("retail", "gpt-4o"), ("retail", "gpt-4o-mini")]
+        for agent, version in VERSIONS
         for number in range(3)
     ]
     workspace.add_transcripts(*refunds)
     (workspace.folder / "decisions.csv").write_text(examples("csv")[0].text)
+    dialogue = json.dumps(transcript(agent="helpdesk", source="human")).encode()
+    (workspace.folder / "helpdesk-operators.jsonl.gz").write_bytes(gzip.compress(dialogue))
     # Erasing comes last, since it takes runs away.
-    for example in sorted(OFFLINE, key=lambda each: each.text.startswith("erase")):
+    for example in sorted(
+        OFFLINE, key=lambda one: (one.text.startswith("erase"), one.page, one.line)
+    ):
         if example.text.startswith("suite") and "--refresh" not in example.text:
             shutil.rmtree("suite", ignore_errors=True)
 

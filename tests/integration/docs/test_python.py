@@ -59,7 +59,7 @@ class Question(pydantic.BaseModel):
 
 def plain(models):
     def answer(messages, customer):
-        reply = models.openai().chat.completions.create(model="gpt-4.1", messages=messages)
+        reply = models.openai().chat.completions.create(model="gpt-5.4", messages=messages)
         return reply.choices[0].message.content
 
     return {
@@ -125,13 +125,14 @@ def autogen(models):
     }
 
 
+# By the heading that an example stands under.
 READERS_CODE = {
-    "docs/frameworks/README.md": langchain,
-    "docs/frameworks/langchain.md": langchain,
-    "docs/frameworks/openai-agents.md": openai_agents,
-    "docs/frameworks/autogen.md": autogen,
-    "docs/frameworks/pydantic-ai.md": lambda to: {"agent": drivers.PydanticAI(to.url).build()},
-    "docs/frameworks/llama-index.md": lambda to: {"agent": drivers.LlamaIndex(to.url).build()},
+    "Use a framework": langchain,
+    "LangChain and LangGraph": langchain,
+    "OpenAI Agents SDK": openai_agents,
+    "AutoGen": autogen,
+    "Pydantic AI": lambda to: {"agent": drivers.PydanticAI(to.url).build()},
+    "LlamaIndex": lambda to: {"agent": drivers.LlamaIndex(to.url).build()},
 }
 
 
@@ -160,7 +161,7 @@ def test_an_example_runs(example, recording, models, broker, monkeypatch, reques
     else:
         request.addfinalizer(recording.configure)  # which closes the producer
     monkeypatch.setattr(sl, "configure", partial(sl.configure, **here))
-    make = service if "connect(" in text else READERS_CODE.get(example.page, plain)
+    make = service if "connect(" in text else READERS_CODE.get(example.heading, plain)
     names = {"sl": sl, **make(models)}
 
     finished(eval(compile(text, str(example), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))

@@ -35,18 +35,18 @@ def judged(question):
 
 
 def answer(body):
-    """gpt-5-mini decides as the live model does, in its own words. gpt-5-nano refuses."""
+    """gpt-5.4-mini decides as the live model does, in its own words. gpt-5.4-nano refuses."""
     model, messages = body["model"], body["messages"]
     if "tools" not in body:
         verdict = judged(json.loads(messages[-1]["content"]))
         reply = says(json.dumps({"reason": "Only a refusal differs.", "verdict": verdict}))
     else:
         order = re.search(r"[AB]\d+", messages[0]["content"])[0]
-        if model == "gpt-5-nano":
+        if model == "gpt-5.4-nano":
             reply = says(REFUSAL)
         elif messages[-1]["role"] == "user":
             reply = calls(("get_order", {"order_id": order}))
-        elif model == "gpt-5-mini" and order.endswith("7"):
+        elif model == "gpt-5.4-mini" and order.endswith("7"):
             reply = says(f"Your parcel, {order}, is on its way to you.")
         else:
             reply = says(f"Order {order} has shipped.")

@@ -13,7 +13,8 @@ from shadowloop.server.cli.main import app
 from shadowloop.server.config.root import Config
 
 ROOT = Path(__file__).parents[3]
-REFERENCE = (ROOT / "docs/reference.md").read_text()
+COMMANDS = (ROOT / "docs/reference/cli.md").read_text()
+VARIABLES = (ROOT / "docs/reference/environment.md").read_text()
 COMMON = {"--store", "--config"}
 # These go from a process of ours to the ones that it starts.
 INTERNAL = {"SHADOWLOOP_DEMO_MODELS", "SHADOWLOOP_SERVICE", "SHADOWLOOP_WORKER"}
@@ -63,12 +64,12 @@ def test_no_promised_name_is_gone():
 
 def test_each_command_takes_the_common_flags_and_has_the_rest_in_the_reference():
     for name, own in flags().items():
-        [usage] = re.findall(rf"^\| `{name}\b([^`]*)`", REFERENCE.split("## Variables")[0], re.M)
-        assert own == COMMON | set(re.findall(r"--[a-z-]+", usage)), name
+        section = COMMANDS.split(f"\n## {name}\n")[1].split("\n## ")[0]
+        assert own == COMMON | set(re.findall(r"^\| `(--[a-z-]+)`", section, re.M)), name
 
 
 def test_each_variable_and_key_is_in_the_docs():
     docs = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
-    assert {name for name in variables() if name not in REFERENCE} <= {"SHADOWLOOP_KAFKA_BROKERS"}
+    assert {name for name in variables() if name not in VARIABLES} == set()
     keys = kafka_variables().union(*tables().values())
     assert keys <= set(re.findall(r"\w+", docs))

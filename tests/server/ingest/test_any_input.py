@@ -25,7 +25,7 @@ from tests.support.mutations import assemble, mutated
 from tests.support.suites import refund_case
 
 RANDOM = st.randoms(use_true_random=True)  # seeded by Hypothesis
-DOCS = "".join(path.read_text() for path in sorted(Path(__file__).parents[3].glob("docs/*.md")))
+DOCS = "".join(path.read_text() for path in sorted(Path(__file__).parents[3].glob("docs/**/*.md")))
 SETTINGS = [tomllib.loads(each) for each in re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)]
 SPANS = otlp.request(
     otlp.span(1, 0, 0, 9, otlp.agent(conversation="chat"), status={"code": 2}),

@@ -185,7 +185,7 @@ def test_every_score_has_an_interval_and_is_defined_in_the_manual():
         trial("a", True, kind="long", turns=turns(1, is_probe=True)),
         trial("a", True, kind="load", turns=turns(3)),
     ]
-    manual = (Path(__file__).parents[3] / "docs" / "scores.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "reference" / "results.md").read_text()
 
     [scored] = board(trials).candidates
 

@@ -8,7 +8,7 @@ import pytest
 from shadowloop.server.analytics.user_sql import VIEWS, select
 from tests.support.pages import served
 
-DOCS = Path(__file__).parents[3] / "docs"
+DOCS = Path(__file__).parents[3] / "docs" / "reference"
 ROUTES = {
     "GET /api/v1/agents": "agent since",
     "GET /api/v1/alerts": "agent",
@@ -90,7 +90,7 @@ def test_the_api_has_these_routes_and_parameters_each_with_its_page(workspace):
 
 
 def test_the_manual_names_every_route():
-    manual = (DOCS / "pages.md").read_text()
+    manual = (DOCS / "http.md").read_text()
     for route in ROUTES:
         assert f"`{re.sub('{.*}', 'ID', route.split()[1])}`" in manual
 

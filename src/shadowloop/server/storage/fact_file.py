@@ -1,4 +1,4 @@
-"""The format of one file of facts. `docs/store.md` describes it for other readers."""
+"""The format of one file of facts. `docs/internals/storage.md` describes it for other readers."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md that a sender can meet, in processes with capped memory and time."""
+"""Each documented limit that a sender can meet, in processes with capped memory and time."""
 
 import gzip
 import json

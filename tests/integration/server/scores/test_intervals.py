@@ -1,6 +1,6 @@
 """How often an interval holds the truth, where cases differ much and their trials are alike.
 
-`pytest -s` prints the figures of docs/scores.md; SIMULATIONS=1000 gives them at full precision.
+`pytest -s` prints the figures of docs/internals/benchmarks.md, in full with SIMULATIONS=1000.
 """
 
 import math

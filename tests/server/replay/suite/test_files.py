@@ -59,7 +59,7 @@ def test_tool_schemas_may_be_pasted_from_a_chat_request():
 
 
 def test_the_example_in_the_manual_is_a_case(path):
-    manual = (Path(__file__).parents[4] / "docs" / "suites.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs" / "how-to" / "suites.md").read_text()
     path.write_text(manual.split("```json")[1].split("```")[0])
     [case] = read_suite(path.parents[1]).cases
     assert (case.id, case.effects) == ("one", {"get_orders": "read", "refund": "write"})

@@ -1,5 +1,5 @@
--- The views that users query. docs/views.md describes their columns, which are a promise: a column
--- that is added to a table is private until it is named here.
+-- The views that users query, as docs/reference/views.md describes them.
+-- Their columns are a promise: a column that is added to a table is private until it is named here.
 CREATE VIEW runs AS
 SELECT
     run_id, trace_id, parent_run_id, agent, version, source, mode, case_id, trial, conversation_id,
