@@ -247,7 +247,7 @@ def test_what_is_erased_does_not_come_back_from_the_coordinators_cache(cluster, 
         erasing = pool.submit(erase, workspace.warehouse, conversations=["private"])
         eventually(lambda: step(working, workspace) or erasing.done())
         assert erasing.result().traces
-        assert working._raw_cache.take(otlp.TRACE) is None
+        assert otlp.TRACE not in working._raw_cache
         late = read_json(otlp.request(*said(3, "a secret"))).facts()
         other = "cd" * 16
         workspace.commit([fact._replace(trace_id=other, group=other) for fact in late])
