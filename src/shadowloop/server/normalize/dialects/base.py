@@ -4,6 +4,10 @@ A dialect is one instrumentation's way of naming span attributes. To add one:
 
 1. Write a module beside this one that defines a `Dialect`:
 
+       from shadowloop.records import attributes as names
+       from shadowloop.server.normalize.dialects.base import Dialect, Values, from_chat, unflatten
+       from shadowloop.server.normalize.spans import StoredSpan
+
        def _translate(span: StoredSpan) -> Values:
            values = span.attributes
            if values["acme.kind"] == "tool":
