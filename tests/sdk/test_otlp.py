@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import grpc
 import pytest
@@ -25,7 +26,7 @@ from opentelemetry.sdk.trace import TracerProvider
 
 import shadowloop as sl
 from shadowloop.sdk import errors
-from shadowloop.sdk.export import backlog
+from shadowloop.sdk.export import backlog, otlp_grpc
 from tests.conftest import skip_without
 from tests.support.model_server import Raw
 from tests.support.processes import eventually
@@ -284,6 +285,14 @@ def test_another_vendors_mistyped_header_is_not_logged(collector, monkeypatch, c
     assert "hush" not in caplog.text
 
 
+def test_an_unsupported_protocol_is_reported_and_protobuf_is_sent(collector, monkeypatch, caplog):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+
+    assert send(collector, 1) == (1, 0)
+    assert 'cannot send "http/json"' in caplog.text
+
+
 @pytest.fixture
 def grpc_collector(request, monkeypatch):
     collector = SimpleNamespace(headers=[], answer=lambda spans, call: ExportTraceServiceResponse())
@@ -325,6 +334,14 @@ def test_grpc_follows_the_standard_variables(grpc_collector, monkeypatch, compre
 
     assert send(grpc_collector, 3) == (3, 0)
     assert [headers["authorization"] for headers in grpc_collector.headers] == ["Bearer token"]
+
+
+def test_the_grpc_exporter_is_given_no_path_to_warn_of(grpc_collector, monkeypatch):
+    exporter = Mock(wraps=otlp_grpc.OTLPSpanExporter)
+    monkeypatch.setattr(otlp_grpc, "OTLPSpanExporter", exporter)
+
+    assert send(grpc_collector, 1) == (1, 0)
+    assert exporter.call_args.args == (f"http://{grpc_collector.address}",)
 
 
 def test_grpc_splits_a_large_request_and_counts_rejected_spans(grpc_collector):

@@ -271,11 +271,19 @@ def _kafka_transport(brokers: str | Sequence[str] | Literal[True]) -> _MakeTrans
 def _otlp_transport(endpoint: str | None, headers: Mapping[str, str] | None) -> _MakeTransport:
     # Imported here because they load protobuf and an HTTP client, which decorating does not need.
     from shadowloop.sdk.export.destination import find_destination
-    from shadowloop.sdk.export.otlp import http_transport
+    from shadowloop.sdk.export.otlp import http_transport, otlp_variable
 
     destination = find_destination(
         endpoint, headers, os.environ, has_other_exporter=settings.has_other_processor
     )
+    # With an endpoint given in code, the variable may be meant for another exporter.
+    protocol = otlp_variable("PROTOCOL").lower()
+    if endpoint is None and protocol not in ("", "http/protobuf", "grpc"):
+        warn_once(
+            'shadowloop cannot send "%s", and sends http/protobuf instead. '
+            "Set OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf or grpc.",
+            protocol,
+        )
     if not destination.is_grpc:
         return functools.partial(http_transport, destination)
     with _needs_extra("grpc"):

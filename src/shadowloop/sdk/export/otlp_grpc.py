@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import grpc
 from google.rpc.error_details_pb2 import RetryInfo
@@ -37,7 +38,8 @@ def grpc_transport(destination: Destination, tls: grpc.ChannelCredentials | None
     is_gzip = otlp_variable("COMPRESSION").lower() == "gzip"
     with headers_unlogged():
         exporter: Any = OTLPSpanExporter(
-            destination.url,
+            # gRPC has no paths, and the exporter warns of one.
+            urlsplit(destination.url)._replace(path="").geturl(),
             insecure=tls is None,
             credentials=tls,
             timeout=timeout_s(),
