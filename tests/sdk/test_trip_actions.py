@@ -77,8 +77,9 @@ def test_a_text_that_repeats_across_turns_is_seen(recording, memory):
         return loop(scripted(says(SORRY)), {}, history)
 
     history = []
-    assert [handle(history) for _ in range(5)] == [SORRY] * 4 + ["stopped"]
-    assert recording.rows(FINDINGS) == [("tripped", 1, "repeated_text")]
+    assert [handle(history) for _ in range(5)] == [SORRY] * 5
+    assert recording.rows(FINDINGS) == [("ok", 1, "repeated_text")]
+    assert recording.rows("SELECT is_warning FROM findings") == [(True,)]
 
 
 def test_a_text_that_repeats_in_one_run_is_seen_without_history_or_content(recording):

@@ -66,6 +66,8 @@ class BreakerMonitor:
         self._last_prompt: PromptView | None = None
         self._run_first_contexts: dict[bool, int] = {}
         self._text_repeats = RepeatedText()
+        self._turn: int | None = None
+        self._replies_in_turn = 0
         self._has_answered = False
         self._first_contexts: dict[bool, int] = {}
         self._tokens = 0
@@ -151,7 +153,14 @@ class BreakerMonitor:
                 self._text_repeats = _text_repeats_in(prompt, self._limits) or self._text_repeats
             self._has_answered = True
             self._text_repeats = self._text_repeats.after(step.decision, prompt)
-            detail = detail or self._text_repeats.excess(self._limits)
+            self._replies_in_turn = self._replies_in_turn + 1 if step.turn == self._turn else 1
+            self._turn = step.turn
+            repeat = self._text_repeats.excess(self._limits)
+            spans_turns = self._replies_in_turn <= (self._limits.max_text_repeats or 0)
+            if repeat and spans_turns and not detail:
+                # A user who sends the same words again and again may rightly get the same answer.
+                return Finding(step.number, "repeated_text", repeat, only_warns=True)
+            detail = detail or repeat
         self._has_looped |= detail is not None
         return Finding(step.number, "repeated_text", detail) if detail else None
 
