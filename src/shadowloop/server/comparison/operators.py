@@ -48,6 +48,8 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*|\d+")
 _BRACKETED = re.compile(r"[(\[].*[)\]]")
 _FILLER_WORDS = frozenset({"id", "ids", "no", "nr", "num", "number", "usd", "eur", "gbp", "s"})
 _MAX_DEPTH = 8
+_EXACT = AgentConfig()
+"""The default settings, under which no argument is ignored or has a tolerance."""
 
 
 class MatchedActions(NamedTuple):
@@ -125,7 +127,7 @@ def merge_decisions(decisions: Sequence[Sequence[OperatorAction]]) -> list[Opera
             fuller = (other for other in calls if len(other.arguments) > len(call.arguments))
             whole = (other for other in calls if OTHER_ARGUMENTS not in other.arguments)
             if surplus[call.tool] and any(
-                is_same_call(call, other, AgentConfig()) for other in (*fuller, *whole)
+                is_same_call(call, other, _EXACT) for other in (*fuller, *whole)
             ):
                 calls.remove(call)
                 surplus[call.tool] -= 1
