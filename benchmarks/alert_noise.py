@@ -45,14 +45,14 @@ def firing(
         )
         oldest = max(index - NEWEST_RUNS, int(np.searchsorted(times_s, now_s - RECENT_S)) - 1)
         runs = {
-            each: runs.get(each)
+            earlier: runs.get(earlier)
             or LiveRun(
-                str(each),
-                str(each),
-                *[float(times_s[each])] * 2,
-                findings=TRIP * int(tripped[each]),
+                str(earlier),
+                str(earlier),
+                *[float(times_s[earlier])] * 2,
+                findings=TRIP * int(tripped[earlier]),
             )
-            for each in range(index, oldest, -1)
+            for earlier in range(index, oldest, -1)
         }
         past = TrafficBaseline(edges_s[1], int(last - first), times_s[first], None, found)
         if any(trip_rate(LiveTraffic("agent", list(runs.values()), past), RULE, now_s)):

@@ -49,12 +49,12 @@ def main():
             f" and {first_ms - bare_ms:.1f} ms more with them"
         )
         planted.update(plant(transcripts, on) if options.plant else ())
-        for run, each in zip(built, findings, strict=True):
+        for run, run_findings in zip(built, findings, strict=True):
             outcome = OUTCOMES[run.success]
             runs[outcome] += 1
-            found.update((finding.rule, outcome) for finding in each)
-            flagged.update({(finding.rule, outcome) for finding in each})
-            for finding in each if outcome in options.list else ():
+            found.update((finding.rule, outcome) for finding in run_findings)
+            flagged.update({(finding.rule, outcome) for finding in run_findings})
+            for finding in run_findings if outcome in options.list else ():
                 print(f"  {outcome} {run.case}/{run.trial} step {finding.step}", end=" ")
                 print(finding.rule, finding.evidence)
 

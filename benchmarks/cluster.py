@@ -30,7 +30,9 @@ COPIES = 5
 
 def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     copies = [
-        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
+        {**transcript, "case": f"{transcript['case']}/{copy}"}
+        for copy in range(COPIES)
+        for transcript in transcripts
     ]
     gc.set_threshold(50_000, 20, 20)  # as the command does
     with tempfile.TemporaryDirectory() as scratch, DaskCluster(Path(scratch)) as cluster:
@@ -83,4 +85,4 @@ def _cpu_s(warehouse: Warehouse, is_live: bool) -> float:
 
 
 def _cpu_of(processes) -> float:
-    return sum(gauges.cpu_s(each.pid) for each in processes)
+    return sum(gauges.cpu_s(process.pid) for process in processes)

@@ -57,7 +57,7 @@ class Stream:
         return compare(self.pool.sample, test.baseline, test.recent, SETTINGS, test.alpha).has_drift
 
     def moved(self, now_s):
-        due = [self.drawn(each) for each in schedule.tests_by_clock(self.timeline, SETTINGS, now_s)]
+        due = [self.drawn(test) for test in schedule.tests_by_clock(self.timeline, SETTINGS, now_s)]
         return [shift for shift in decide(self.pool.sample, due, SETTINGS) if shift.drifted]
 
     def first(self, count):
@@ -130,7 +130,9 @@ def show_unchanged(workspace, runs_a_day, days, random):
     for agent, version in UNCHANGED:
         pool = pool_of(workspace, agent, version)
         lengths = np.diff([*range(0, days, STREAM_DAYS), days])
-        counts = [false_alarms(stream_of(pool, runs_a_day, each, random), each) for each in lengths]
+        counts = [
+            false_alarms(stream_of(pool, runs_a_day, length, random), length) for length in lengths
+        ]
         alarms, made = np.sum(counts, axis=0)
         print(f"{agent} unchanged: {alarms} false alarms in {days} days ({made:,} looks)")
 
@@ -148,8 +150,8 @@ def show_switches(workspace, runs_a_day, repeats, random):
             f"(at most {max(resolved):,})"
         )
         firsts = [shifts[0] for shifts in moved if shifts]
-        examples = {(each.metric, each.subject): each.sentence for each in firsts}
-        for key, times in Counter((each.metric, each.subject) for each in firsts).most_common():
+        examples = {(shift.metric, shift.subject): shift.sentence for shift in firsts}
+        for key, times in Counter((shift.metric, shift.subject) for shift in firsts).most_common():
             print(f"  named first {times} times: {examples[key]}")
 
 

@@ -394,9 +394,13 @@ def _with(table, **columns):
 
 def summary(name, endings):
     verdicts, *amounts = zip(*endings, strict=True)
-    shares = [f"{verdicts.count(each) / len(verdicts):.1%}" for each in ("promote", "reject")]
-    medians = [statistics.median(each) for each in amounts]
-    cells = [name, *shares, *("-" if each == math.inf else f"{each:,.0f}" for each in medians)]
+    shares = [f"{verdicts.count(verdict) / len(verdicts):.1%}" for verdict in ("promote", "reject")]
+    medians = [statistics.median(samples) for samples in amounts]
+    cells = [
+        name,
+        *shares,
+        *("-" if median == math.inf else f"{median:,.0f}" for median in medians),
+    ]
     return f"| {' | '.join(cells)} |"
 
 
@@ -411,7 +415,7 @@ def main():
         (["conversations", "model calls"], [*AT_LIMITS, *AWAY_FROM_LIMITS, *of_airline], rollout),
         (["reviews"], [*REVIEWED_AT_THE_LIMIT, *REVIEWED_AWAY_FROM_IT], reviewed_rollout),
     ):
-        titles = ["true state", "promoted", "rejected", *(f"median {each}" for each in columns)]
+        titles = ["true state", "promoted", "rejected", *(f"median {column}" for column in columns)]
         print(f"| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
         for scenario in scenarios:
             if arguments.only in scenario.name:

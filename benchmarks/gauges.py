@@ -23,17 +23,17 @@ def folder_bytes(folder: Path) -> int:
 
 def resident_mb(pid: int) -> float:
     """With its children's. Pages that they share count for each."""
-    return sum(_status_mb(each.pid, "VmRSS") for each in _family(pid))
+    return sum(_status_mb(process.pid, "VmRSS") for process in _family(pid))
 
 
 def peak_mb(pid: int) -> float:
     """The kernel's own record of it, with that of each child that is still running."""
-    return sum(_status_mb(each.pid, "VmHWM") for each in _family(pid))
+    return sum(_status_mb(process.pid, "VmHWM") for process in _family(pid))
 
 
 def cpu_s(pid: int) -> float:
     """With its children's."""
-    return sum(sum(each.cpu_times()[:4]) for each in _family(pid))
+    return sum(sum(process.cpu_times()[:4]) for process in _family(pid))
 
 
 def _family(pid: int) -> list[psutil.Process]:

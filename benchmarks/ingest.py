@@ -81,7 +81,10 @@ def parse_and_write(bodies: Sequence[bytes], folder: Path) -> float:
     started = time.perf_counter()
     for number, body in enumerate(bodies):
         spans = spans_of(ExportTraceServiceRequest.FromString(body))
-        pairs = [[(each.key, each.value.string_value) for each in s.attributes] for s in spans]
+        pairs = [
+            [(attribute.key, attribute.value.string_value) for attribute in s.attributes]
+            for s in spans
+        ]
         columns = {
             "trace_id": pa.array([span.trace_id for span in spans], pa.binary()),
             "span_id": pa.array([span.span_id for span in spans], pa.binary()),

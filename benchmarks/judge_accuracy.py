@@ -49,7 +49,7 @@ def sample_of_replies(path: Path, size: int, seed: int) -> list[Labelled]:
     return [
         (Question("reply", pair["a"], pair["b"]), label)
         for label, is_same in (("same", True), ("different", False))
-        for pair in chance.sample([each for each in pairs if each["same"] == is_same], size // 2)
+        for pair in chance.sample([pair for pair in pairs if pair["same"] == is_same], size // 2)
     ]
 
 
@@ -82,7 +82,7 @@ async def confusion(judge: Judge, questions: Sequence[Labelled]) -> Counter[tupl
         return label, ruling.preference or ruling.result
 
     try:
-        return Counter(await asyncio.gather(*(ask(*each) for each in questions)))
+        return Counter(await asyncio.gather(*(ask(*question) for question in questions)))
     finally:
         await client.close()
 

@@ -56,7 +56,7 @@ def build(folder: Path, transcripts: Sequence[Transcript], spans: int) -> Worksp
     workspace = Workspace(folder)
     workspace.configure(SETTINGS)
     chance = random.Random(0)
-    recorded = list(record(metered(each, 0, chance) for each in transcripts))
+    recorded = list(record(metered(transcript, 0, chance) for transcript in transcripts))
     late, early = recorded[:_LATE_RUNS], recorded[_LATE_RUNS:]
     for body in requests(span for run in early for span in run)[0]:
         workspace.commit(read_protobuf(body).facts())
@@ -103,7 +103,9 @@ def _copied(
     originals: dict[str, pa.Table], numbers: range, copies: int, first_revision: int
 ) -> dict[str, pa.Table]:
     """The oldest first. Rows that shared a revision still do."""
-    revisions = pa.concat_arrays([each["revision"].combine_chunks() for each in originals.values()])
+    revisions = pa.concat_arrays(
+        [original["revision"].combine_chunks() for original in originals.values()]
+    )
     known = revisions.unique().sort()
     ages_us = [_WEEK_US * (copies - number) // copies for number in numbers]
     copied = {}
@@ -112,7 +114,7 @@ def _copied(
         connection.register("copies", pa.table({"copy": numbers, "age_us": ages_us}))
         for name, table in originals.items():
             changes = _CHANGES | ({"result": "{0} || copy"} if name == "tool_calls" else {})
-            columns = (changes.get(each, "{0}").format(each) for each in table.column_names)
+            columns = (changes.get(column, "{0}").format(column) for column in table.column_names)
             connection.register("originals", table.append_column("line", [range(len(table))]))
             rows = connection.sql(
                 f"SELECT {', '.join(columns)} FROM originals JOIN ranks USING (revision), copies "

@@ -99,7 +99,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="a regular expression for the candidates' names")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    if chosen := [each for each in (*TESTED, *WIDER) if re.search(arguments.only, each.name)]:
+    if chosen := [
+        scenario for scenario in (*TESTED, *WIDER) if re.search(arguments.only, scenario.name)
+    ]:
         for line in planted_table(chosen):
             print(line, flush=True)
     if arguments.folder:

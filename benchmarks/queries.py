@@ -179,11 +179,11 @@ def _scans(operators: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, set[st
 def scan(workspace: Workspace, columns: Columns) -> None:
     """Each value is hashed, since a count or a maximum can come from the files' statistics."""
     folders = [
-        workspace.store.root / each.entry.name for each in workspace.warehouse.segments.live()
+        workspace.store.root / segment.entry.name for segment in workspace.warehouse.segments.live()
     ]
     with duckdb.connect() as connection:
         for table, names in columns.items():
-            files = [str(file) for each in folders for file in each.glob(f"{table}.parquet")]
+            files = [str(file) for folder in folders for file in folder.glob(f"{table}.parquet")]
             digests = ", ".join(f'bit_xor(hash("{name}"))' for name in names) or "count(*)"
             connection.execute(f"SELECT {digests} FROM read_parquet(?)", [files]).fetchall()
 

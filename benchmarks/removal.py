@@ -26,7 +26,9 @@ COPIES = 4  # of the transcripts. The first fifth of the requests is old.
 
 def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     copies = [
-        {**each, "case": f"{each['case']}/{copy}"} for copy in range(COPIES) for each in transcripts
+        {**transcript, "case": f"{transcript['case']}/{copy}"}
+        for copy in range(COPIES)
+        for transcript in transcripts
     ]
     bodies, spans = requests(interleave(record(copies)))
     with tempfile.TemporaryDirectory() as scratch:

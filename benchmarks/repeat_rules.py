@@ -23,7 +23,7 @@ from tests.support.playback import read_transcripts
 
 def default(run):
     findings, _ = find_trips(run, Limits(), BreakerState())
-    return min((each.step for each in findings if not each.is_warning), default=None)
+    return min((finding.step for finding in findings if not finding.is_warning), default=None)
 
 
 def gemini_cli(run, times=5):
@@ -75,7 +75,9 @@ def is_runaway(run):
 
 def read_runs(folder):
     names = json.loads((folder / "expected.json").read_text())["files"]
-    return [read_run(each) for name in names for each in read_transcripts(folder / name)]
+    return [
+        read_run(transcript) for name in names for transcript in read_transcripts(folder / name)
+    ]
 
 
 if __name__ == "__main__":

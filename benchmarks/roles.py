@@ -40,5 +40,7 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
         for folder in ("facts", "derived"):
             prefix = f"{place.rpartition('/')[2]}/{folder}/"
             objects = s3.client.list_objects_v2(Bucket=s3.bucket, Prefix=prefix)["Contents"]
-            yield Figure(f"{folder}, bytes a span", sum(each["Size"] for each in objects) / spans)
+            yield Figure(
+                f"{folder}, bytes a span", sum(stored["Size"] for stored in objects) / spans
+            )
         yield Figure("spans a run", spans / len(sl.open(place).sql("SELECT run_id FROM runs")))

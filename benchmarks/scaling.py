@@ -71,7 +71,7 @@ def measure(transcripts: Transcripts) -> Iterator[Figure]:
             yield Figure(f"  {stage}, CPU s", now.cpu_s, against=was.cpu_s, at_most=limit)
             least_mb = max(was.memory_mb, _MIN_MB)
             yield Figure(f"  {stage}, MB more", now.memory_mb, against=least_mb, at_most=limit)
-        was_kb, now_kb = (each["report"].store_bytes / 1e3 for each in (small, large))
+        was_kb, now_kb = (measured["report"].store_bytes / 1e3 for measured in (small, large))
         yield Figure("  compacted store, kB", now_kb, against=was_kb, at_most=_SLACK * 10)
 
 
@@ -86,7 +86,7 @@ def costs(dimension: Dimension, size: int, transcripts: Transcripts) -> dict[str
         tiny, real = Path(scratch, "tiny"), Path(scratch, "real")
         _lay_out(real, dimension.files(size, transcripts), model)
         _lay_out(tiny, _turns(1, transcripts), model)
-        return {each: pool.submit(_cost, each, tiny, real).result() for each in dimension.stages}
+        return {stage: pool.submit(_cost, stage, tiny, real).result() for stage in dimension.stages}
 
 
 def _lay_out(folder: Path, files: Iterable[bytes], model: Model) -> None:
@@ -159,7 +159,7 @@ STAGES: dict[str, Callable[[Warehouse], object]] = {
 
 def _spans(runs: int, transcripts: Transcripts) -> list[bytes]:
     """The same real runs again and again, so that the spans grow exactly as they do."""
-    some = [{**each, "agent": AGENT} for each in transcripts[:_RUNS_A_LAP]]
+    some = [{**transcript, "agent": AGENT} for transcript in transcripts[:_RUNS_A_LAP]]
     return [_as_otlp_json(Traffic(some).bodies(-(-runs // _RUNS_A_LAP)))]
 
 

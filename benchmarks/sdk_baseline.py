@@ -32,7 +32,9 @@ class _BareSpan:
         self._name, self._kind = span.name, span.kind
         self._content = {key: json.loads(values.pop(key)) for key in _STRUCTURED if key in values}
         self._plain = values
-        self._children = [_BareSpan(each, others) for each in others if each.parent == span.context]
+        self._children = [
+            _BareSpan(other, others) for other in others if other.parent == span.context
+        ]
 
     def make(self, tracer: trace.Tracer) -> None:
         content = {key: json.dumps(value) for key, value in self._content.items()}

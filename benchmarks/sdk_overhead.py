@@ -47,7 +47,7 @@ class Cost(NamedTuple):
 
 def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     pythons = _OURS | {name: _python_with(requirement) for name, requirement in PEERS.items()}
-    rounds = _rounds(pythons, [as_conversation(each) for each in transcripts])
+    rounds = _rounds(pythons, [as_conversation(transcript) for transcript in transcripts])
     for name, part in itertools.product(("bare", *PEERS), Cost._fields):
         at_most = 1.2 if (name, part) == ("bare", "caller") else None
         yield _median(rounds, part, [name], f"{part}, against {name}, µs", at_most)
@@ -55,7 +55,9 @@ def measure(transcripts: Sequence[Transcript]) -> Iterator[Figure]:
     yield _median(rounds, "total", PEERS, "total, against the best peer, µs", at_most=0.75)
 
     others = {
-        "a run a turn, ": [as_conversation(each, run_a_turn=True) for each in transcripts],
+        "a run a turn, ": [
+            as_conversation(transcript, run_a_turn=True) for transcript in transcripts
+        ],
         "50 steps, ": [_long_run(transcripts[start:], 50) for start in range(0, 50, 5)],
         "500 steps, ": [_long_run(transcripts, 500)],
     }
@@ -74,7 +76,7 @@ def as_conversation(transcript: Transcript, *, run_a_turn: bool = False) -> Conv
             runs.append([])
         if message["role"] == "assistant":
             asked = [call["function"] for call in message.get("tool_calls") or ()]
-            calls = [(each["name"], json.loads(each["arguments"]), next(results)) for each in asked]
+            calls = [(call["name"], json.loads(call["arguments"]), next(results)) for call in asked]
             response = completion(message, transcript["model"])
             runs[-1].append({"position": position, "response": response, "calls": calls})
     return {
@@ -89,7 +91,7 @@ def as_conversation(transcript: Transcript, *, run_a_turn: bool = False) -> Conv
 def _long_run(transcripts: Sequence[Transcript], steps: int) -> Conversation:
     """The transcripts one after another, under the first one's system prompt."""
     first, *others = transcripts
-    later = [message for each in others for message in each["messages"][1:]]
+    later = [message for transcript in others for message in transcript["messages"][1:]]
     whole = as_conversation({**first, "messages": first["messages"] + later})
     played = whole["runs"][0][:steps]
     return {**whole, "messages": whole["messages"][: played[-1]["position"]], "runs": [played]}
@@ -115,7 +117,7 @@ def _median(
         best = min(getattr(costs[name], part) for name in others)
         return Figure(label, getattr(costs["shadowloop"], part), against=best, at_most=at_most)
 
-    return sorted(map(figure, rounds), key=lambda each: each.judged)[len(rounds) // 2]
+    return sorted(map(figure, rounds), key=lambda measured: measured.judged)[len(rounds) // 2]
 
 
 def _rounds(
@@ -141,7 +143,7 @@ def _round(
             some = conversations[start : start + AT_A_TIME]
             seconds[name].append(_play(name, players[name], range(start, start + len(some))))
             _check_delivery(name, some, sink)
-    steps = sum(len(run) for each in conversations for run in each["runs"])
+    steps = sum(len(run) for conversation in conversations for run in conversation["runs"])
     return {
         name: Cost(*(sum(part) / steps * 1e6 for part in zip(*spent, strict=True)))
         for name, spent in seconds.items()
@@ -171,11 +173,15 @@ def _play(name: str, player: "subprocess.Popen[str]", numbers: Iterable[int]) ->
 
 def _check_delivery(name: str, conversations: Sequence[Conversation], sink: Sink) -> None:
     """A peer has no span for the step itself."""
-    runs = [(each, run) for each in conversations for run in each["runs"]]
-    steps = [(each, step) for each, run in runs for step in run]
+    runs = [(conversation, run) for conversation in conversations for run in conversation["runs"]]
+    steps = [(conversation, step) for conversation, run in runs for step in run]
     spans_a_step = 2 if name in _OURS else 1
     expected = len(runs) + sum(spans_a_step + len(step["calls"]) for _, step in steps)
-    prompts = (message for each, step in steps for message in each["messages"][: step["position"]])
+    prompts = (
+        message
+        for conversation, step in steps
+        for message in conversation["messages"][: step["position"]]
+    )
     content = sum(len(message.get("content") or "") for message in prompts)
     spans = sink.take()
     size = sum(span.ByteSize() for span in spans)

@@ -54,11 +54,11 @@ def player(tracer: sdk_tracers.Tracer, conversations: Sequence[Conversation]) ->
             waiting.append((conversation, steps))
             run(conversation["id"])
 
-    steps = [step for each in conversations for run in each["runs"] for step in run]
+    steps = [step for conversation in conversations for run in conversation["runs"] for step in run]
     names = {name for step in steps for name, _, _ in step["calls"]}
     tools = {name: tracer.tool(tool, name) for name in names}
     ask, run = tracer.model(chat), tracer.agent(agent, "support")
-    return [functools.partial(play, each) for each in conversations]
+    return [functools.partial(play, conversation) for conversation in conversations]
 
 
 def refuse_all_but(sink: str) -> list[str]:

@@ -24,7 +24,9 @@ class Sink(ThreadingHTTPServer):
             for body, zipped in bodies
         ]
         resources = (resource for request in requests for resource in request.resource_spans)
-        return [span for each in resources for scope in each.scope_spans for span in scope.spans]
+        return [
+            span for resource in resources for scope in resource.scope_spans for span in scope.spans
+        ]
 
 
 class _Handler(BaseHTTPRequestHandler):

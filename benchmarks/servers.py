@@ -102,7 +102,7 @@ def _of_peer(peer: Peer, folder: Path, warm_up: Batch, work: Batch) -> Result:
 
 
 def _in_the_namespace(name: str) -> None:
-    batches = [Batch(*each) for each in pickle.load(sys.stdin.buffer)]
+    batches = [Batch(*fields) for fields in pickle.load(sys.stdin.buffer)]
     with tempfile.TemporaryDirectory() as scratch:
         if name == OURS:
             print(json.dumps(_of_ours(Path(scratch), *batches)))

@@ -63,5 +63,7 @@ def requests(
 
 def count_steps(transcripts: Iterable[Transcript]) -> int:
     return sum(
-        message["role"] == "assistant" for each in transcripts for message in each["messages"]
+        message["role"] == "assistant"
+        for transcript in transcripts
+        for message in transcript["messages"]
     )

@@ -131,7 +131,7 @@ def agents() -> dashboard.Dashboard:
     tripped = share(total("runs_with_trips_total", VERSION), runs)
     broken = share(total("runs_with_assertion_failures_total", VERSION), runs)
     failing = share(
-        *(rate(f"tool_{each}_total", AGENT, "agent, tool") for each in ("failures", "calls"))
+        *(rate(f"tool_{counter}_total", AGENT, "agent, tool") for counter in ("failures", "calls"))
     )
     success = share(rate("runs_total", succeeded, by), rate("runs_total", labelled, by))
     priced = f"{rate('runs_total', VERSION, by)} - {rate('unpriced_runs_total', VERSION, by)}"
@@ -333,7 +333,7 @@ def kafka() -> dashboard.Dashboard:
 def files() -> dict[str, str]:
     encoder = JSONEncoder(sort_keys=True, indent=1)
     boards = (agents, rollouts, collector, kafka)
-    return {f"{each.__name__}.json": encoder.encode(each().build()) + "\n" for each in boards}
+    return {f"{board.__name__}.json": encoder.encode(board().build()) + "\n" for board in boards}
 
 
 if __name__ == "__main__":

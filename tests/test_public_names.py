@@ -27,11 +27,11 @@ def outline(value):
     if not callable(value) or value is sl.ShadowloopError:
         return ""
     parameters = []
-    for each in inspect.signature(value).parameters.values():
-        is_plain = isinstance(each.default, (str, int, float, tuple, type(None)))
-        default = each.default if is_plain or each.default is each.empty else ...
-        if each.name != "self":
-            parameters.append(each.replace(annotation=each.empty, default=default))
+    for parameter in inspect.signature(value).parameters.values():
+        is_plain = isinstance(parameter.default, (str, int, float, tuple, type(None)))
+        default = parameter.default if is_plain or parameter.default is parameter.empty else ...
+        if parameter.name != "self":
+            parameters.append(parameter.replace(annotation=parameter.empty, default=default))
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 

@@ -84,5 +84,5 @@ def test_runs_from_kafka_and_http_are_stored_shadowed_and_shown(tmp_path, kafka,
         for name, metric in METRICS.items():
             eventually(lambda name=name, metric=metric: metric in pods[name].scrape(), pause_s=0.5)
 
-    assert {each["Authorization"] for each in models.headers} == {"Bearer the-models-key"}
+    assert {headers["Authorization"] for headers in models.headers} == {"Bearer the-models-key"}
     assert models.requests[0]["messages"][0]["content"].endswith("@masked.invalid")

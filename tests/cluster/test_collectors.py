@@ -172,7 +172,7 @@ def handed_over(collector, count):
 
 def stored_steps(received, numbers):
     runs = received.dicts("SELECT trace_id, steps FROM runs")
-    return sum(each["steps"] for each in runs if int(each["trace_id"], 16) in numbers)
+    return sum(run["steps"] for run in runs if int(run["trace_id"], 16) in numbers)
 
 
 def in_topic(kafka, topic):
@@ -180,7 +180,7 @@ def in_topic(kafka, topic):
 
 
 def test_every_configuration_is_in_a_combination_that_is_loaded():
-    files = {each.name for each in CONFIGURATIONS.glob("*.yaml")}
+    files = {path.name for path in CONFIGURATIONS.glob("*.yaml")}
     assert files == {"builder.yaml"}.union(*COMBINATIONS)
 
 
@@ -292,7 +292,9 @@ def test_a_trace_and_its_logs_go_to_the_partition_of_its_id(tmp_path, kafka):
         return (murmur2(trace(number).encode()) & 0x7FFFFFFF) % 4
 
     messages = kafka.messages(topic)
-    placed = Counter((id, each.partition) for each in messages for id, _ in ids_in([each.value]))
+    placed = Counter(
+        (id, message.partition) for message in messages for id, _ in ids_in([message.value])
+    )
     assert placed == {(trace(number), partition_of(number)): 3 for number in range(1, 21)}
     [log] = kafka.messages(logs)
     [resource] = ExportLogsServiceRequest.FromString(log.value).resource_logs
@@ -351,11 +353,15 @@ def test_a_full_queue_for_kafka_refuses_the_sender(tmp_path):
     nowhere = f"127.0.0.1:{free_port()}"
     with to_kafka(tmp_path, nowhere, "spans", COLLECTOR_QUEUE_BYTES=600_000) as collector:
         requests = [otlp.request(*run(number, 1, 250_000)) for number in (1, 2, 3)]
-        assert [collector.post("traces", each).status_code for each in requests] == [200, 200, 503]
+        assert [collector.post("traces", request).status_code for request in requests] == [
+            200,
+            200,
+            503,
+        ]
         assert collector.metric("otelcol_receiver_refused_spans") == 2
         size, capacity = (
-            collector.metric(f"otelcol_exporter_queue_{each}", data_type="traces")
-            for each in ("size", "capacity")
+            collector.metric(f"otelcol_exporter_queue_{gauge}", data_type="traces")
+            for gauge in ("size", "capacity")
         )
         assert 500_000 < size < capacity == 600_000
 

@@ -79,8 +79,8 @@ def _own_connections(monkeypatch):
         assembler, "cluster_at", lambda at: made.setdefault(at, executor.DaskCluster(at))
     )
     yield
-    for each in made.values():
-        each.close()
+    for client in made.values():
+        client.close()
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_a_rebuild_gives_the_local_tables_and_report(cluster, workspace, airline
 
 def test_serve_gives_the_local_tables_when_spans_come_late(cluster, workspace, airline):
     spans = list(interleave(record(airline)))
-    bodies, _ = requests([*(each for n, each in enumerate(spans) if n % 9), *spans[::9]], size=250)
+    bodies, _ = requests([*(span for n, span in enumerate(spans) if n % 9), *spans[::9]], size=250)
     environment = {**os.environ, "SHADOWLOOP_CLUSTER": cluster.address}
     options = "--role", "ingest,assemble", "--config", workspace.config_file
     with Serve(workspace.folder / "store", *options, env=environment) as server:
@@ -182,7 +182,7 @@ def tangled_facts():
     facts = []
     for number in range(16):
         trace, at = f"{number + 1:032x}", number * 10
-        history = [text("user", f"message {each}") for each in range(number // 4 + 1)]
+        history = [text("user", f"message {earlier}") for earlier in range(number // 4 + 1)]
         spans = []
         for root, talk in [(1, number % 4), (4, (number + 1) % 2)][: 1 + (number % 5 == 0)]:
             named = agent(version=f"v{talk}", conversation=f"talk-{talk}")

@@ -117,7 +117,7 @@ def assert_same_figures(team):
     eventually(lambda: lag(team) == 0, PATIENCE_S, 0.5)  # so that no repeat is still to come
     assert totals(shared) == totals(single) == expected
     for query in EVERY_ROW:
-        ours, theirs = (select(each, f"{query} ORDER BY ALL") for each in (shared, single))
+        ours, theirs = (select(store, f"{query} ORDER BY ALL") for store in (shared, single))
         assert ours.to_pylist() == theirs.to_pylist(), query
     [web] = team.running("web")
     assert ruling(web) == ruling(team.single)
@@ -132,9 +132,9 @@ def test_a_deployment_gives_the_figures_of_one_process(team):
     assert_same_figures(team)
 
     asked = [(who, what) for who, what in team.asked()[asked_before:] if who != "single"]
-    steps = [question(each) for run in team.played[played_before:] for each, _ in steps_of(run)]
+    steps = [question(sent) for run in team.played[played_before:] for sent, _ in steps_of(run)]
     assert Counter(what for _, what in asked) == Counter(steps)
-    assert {who for who, _ in asked} == {each.name for each in team.running("shadow")}
+    assert {who for who, _ in asked} == {worker.name for worker in team.running("shadow")}
     for consumer in team.running("ingest"):
         assert sum(consumer.samples("kafka_messages_total", result="stored")) > 0
 
@@ -160,9 +160,9 @@ def test_consumers_and_shadow_workers_come_and_go_while_runs_arrive(team):
         team.play(2)
         joining.result()
         team.play(2)
-        left = [pool.submit(each.stop) for each in leaving]
+        left = [pool.submit(worker.stop) for worker in leaving]
         team.play(2)
-        assert [each.result() for each in left] == [0, 0]
+        assert [future.result() for future in left] == [0, 0]
     team.wait_until_shared()
     assert_same_figures(team)
 
@@ -189,10 +189,14 @@ def test_s3_is_away_for_longer_than_a_lease(team):
             assert web.get(path).status_code == 503, path
         for path in ("/gate", "/gate/promote", "/gate/rollback", "/rollout"):
             assert web.get(path, agent="retail", candidate="rash").status_code == 503, path
-        assert [each.get("/metrics").status_code for each in processes] == [200] * len(processes)
+        assert [process.get("/metrics").status_code for process in processes] == [200] * len(
+            processes
+        )
         eventually(lambda: lag(team), PATIENCE_S, 0.5)
         time.sleep(max(0, back_at - time.monotonic()))
-        assert [each.get("/livez").status_code for each in processes] == [200] * len(processes)
+        assert [process.get("/livez").status_code for process in processes] == [200] * len(
+            processes
+        )
     finally:
         for process in processes:
             process.s3.mend()
@@ -209,10 +213,12 @@ def test_poison_in_every_partition_is_set_aside(team):
     team.play(3)
     assert_same_figures(team)
     sources = {
-        f"{each.topic}/{each.partition}/{each.offset}".encode(): each.value
-        for each in team.kafka.messages(team.topic)
+        f"{message.topic}/{message.partition}/{message.offset}".encode(): message.value
+        for message in team.kafka.messages(team.topic)
     }
-    assert sorted(sources[each.key] for each in team.kafka.messages(team.dead_letters)) == poison
+    assert (
+        sorted(sources[message.key] for message in team.kafka.messages(team.dead_letters)) == poison
+    )
 
 
 def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
@@ -226,7 +232,7 @@ def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
         )
         reports.append(json.loads(shadowloop("report", *options).stdout))
     assert rulings[0] == rulings[1]
-    shared, single = (figures_in(each["agents"]) for each in reports)
+    shared, single = (figures_in(report["agents"]) for report in reports)
     assert shared == {  # sums of floats depend on their order
         path: pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
         for path, value in single.items()
@@ -234,7 +240,7 @@ def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
     assert shared[0, "runs"] == len(team.played)
     dead = len(team.kafka.messages(team.dead_letters))
     note = f"{dead} Kafka messages left out: see the dead-letter topic"
-    assert [each["notes"] for each in reports] == [[note] if dead else [], []]
+    assert [report["notes"] for report in reports] == [[note] if dead else [], []]
 
 
 def test_a_copy_of_a_running_deployments_facts_is_a_store_with_the_same_rows(team, s3, tmp_path):
@@ -243,14 +249,14 @@ def test_a_copy_of_a_running_deployments_facts_is_a_store_with_the_same_rows(tea
     prefix = team.place.removeprefix(f"s3://{s3.bucket}/")
 
     def copy_all():
-        for each in s3.client.list_objects_v2(Bucket=s3.bucket, Prefix=f"{prefix}/facts/")[
+        for stored in s3.client.list_objects_v2(Bucket=s3.bucket, Prefix=f"{prefix}/facts/")[
             "Contents"
         ]:
             try:
-                body = s3.client.get_object(Bucket=s3.bucket, Key=each["Key"])["Body"].read()
+                body = s3.client.get_object(Bucket=s3.bucket, Key=stored["Key"])["Body"].read()
             except s3.client.exceptions.NoSuchKey:
                 return False
-            (tmp_path / each["Key"]).write_bytes(body)
+            (tmp_path / stored["Key"]).write_bytes(body)
         return True
 
     (tmp_path / prefix / "facts").mkdir(parents=True)

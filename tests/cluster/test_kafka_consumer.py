@@ -198,15 +198,19 @@ def test_erase_empties_the_first_releases_dead_letters_about_a_user_and_keeps_th
     of_her_trace = as_protobuf(otlp.span(9, 1, 0, 1, {"said": "hers"}, trace=trace_of("alice")))
     bodies = [b"bob first", b"{ u-17 wrote", of_her_trace, b"bob last", b"of alice", b"carol"]
     produce(kafka, topic, bodies, partitions=2, headers=[("shadowloop.offset", b"7")])
-    times = sorted(each.timestamp for each in kafka.messages(topic))
+    times = sorted(message.timestamp for message in kafka.messages(topic))
 
     said = output_of("erase", "--user", "u-17", "--json", *workspace.options)
 
     left = kafka.messages(topic)
     assert json.loads(said)["dead_letters"] == 3
-    assert sorted(each.value for each in left) == [b""] * 3 + [b"bob first", b"bob last", b"carol"]
-    assert {dict(each.headers)["shadowloop.offset"] for each in left} == {b"7"}
-    assert sorted(each.timestamp for each in left) == times
+    assert sorted(message.value for message in left) == [b""] * 3 + [
+        b"bob first",
+        b"bob last",
+        b"carol",
+    ]
+    assert {dict(message.headers)["shadowloop.offset"] for message in left} == {b"7"}
+    assert sorted(message.timestamp for message in left) == times
 
 
 @pytest.mark.parametrize("fault", ["fails", "hangs"])
@@ -224,7 +228,9 @@ def test_a_store_that_is_away_through_a_rebalance_loses_nothing(
             raise OSError("the bucket is away")
 
     def assignments():
-        return [each.count("/") for each in caplog.messages if each.startswith("Reading from")]
+        return [
+            message.count("/") for message in caplog.messages if message.startswith("Reading from")
+        ]
 
     with ingesting(workspace, settings, away) as first:
         try:
@@ -275,5 +281,5 @@ def test_an_offset_that_kafka_lacks_is_said_loudly(
         eventually(lambda: ingest.settled() == 3)
 
     assert stored_runs(workspace) == [5, 6, 7]
-    assert [each.levelname for each in caplog.records if said in each.message] == ["ERROR"]
+    assert [record.levelname for record in caplog.records if said in record.message] == ["ERROR"]
     assert ingest.metric("kafka_offset_resets_total") == 1

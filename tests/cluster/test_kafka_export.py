@@ -60,7 +60,12 @@ def export(kafka, monkeypatch):
 
 def spans_of(message):
     request = ExportTraceServiceRequest.FromString(message.value)
-    return [s for each in request.resource_spans for scope in each.scope_spans for s in scope.spans]
+    return [
+        s
+        for resource in request.resource_spans
+        for scope in resource.scope_spans
+        for s in scope.spans
+    ]
 
 
 def trace(tracer, *sizes):
@@ -77,10 +82,12 @@ def test_messages_hold_one_trace_each_and_keep_under_the_limit(kafka, export):
 
     assert sl.flush(60)
     messages = kafka.messages(topic)
-    assert sum(len(spans_of(each)) for each in messages) == sl.stats().delivered == 33
-    assert max(len(each.value) for each in messages) < 20_000
-    assert all(each.key == s.trace_id.hex().encode() for each in messages for s in spans_of(each))
-    assert len({(each.key, each.partition) for each in messages}) == 3
+    assert sum(len(spans_of(message)) for message in messages) == sl.stats().delivered == 33
+    assert max(len(message.value) for message in messages) < 20_000
+    assert all(
+        message.key == s.trace_id.hex().encode() for message in messages for s in spans_of(message)
+    )
+    assert len({(message.key, message.partition) for message in messages}) == 3
 
 
 def test_a_span_that_the_broker_refuses_is_counted_and_costs_no_other(kafka, export, caplog):
@@ -89,7 +96,7 @@ def test_a_span_that_the_broker_refuses_is_counted_and_costs_no_other(kafka, exp
 
     assert not sl.flush(60)
     assert (sl.stats().delivered, sl.stats().dropped, sl.stats().queued) == (5, 1, 0)
-    assert sum(len(spans_of(each)) for each in kafka.messages(topic)) == 5
+    assert sum(len(spans_of(message)) for message in kafka.messages(topic)) == 5
     assert "raise max.message.bytes" in caplog.text
 
 
@@ -98,7 +105,7 @@ def test_a_span_over_the_limit_goes_if_it_compresses(kafka, export):
     tracer.start_span("long", attributes={"text": "a long context " * 100_000}).end()
 
     assert sl.flush(60)
-    assert [len(each.value) > 1_500_000 for each in kafka.messages(topic)] == [True]
+    assert [len(message.value) > 1_500_000 for message in kafka.messages(topic)] == [True]
 
 
 def test_the_agent_goes_on_while_the_broker_hangs_and_flush_says_so(kafka, export):
@@ -110,7 +117,7 @@ def test_the_agent_goes_on_while_the_broker_hangs_and_flush_says_so(kafka, expor
         assert (sl.stats().delivered, sl.stats().queued) == (0, 2)
         relay.mend()
         assert sl.flush(60)
-    assert sum(len(spans_of(each)) for each in kafka.messages(topic)) == 2
+    assert sum(len(spans_of(message)) for message in kafka.messages(topic)) == 2
 
 
 def test_spans_are_kept_until_a_broker_comes(kafka, export, monkeypatch, caplog):
@@ -125,7 +132,7 @@ def test_spans_are_kept_until_a_broker_comes(kafka, export, monkeypatch, caplog)
         assert (sl.stats().dropped, sl.stats().queued) == (0, 2)
         relay.mend()
         assert sl.flush(60)
-    assert sum(len(spans_of(each)) for each in kafka.messages(topic)) == 2
+    assert sum(len(spans_of(message)) for message in kafka.messages(topic)) == 2
     assert f"cannot connect to Kafka at {relay.address}" in caplog.text
 
 

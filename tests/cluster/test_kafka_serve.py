@@ -23,7 +23,7 @@ def test_serve_is_ready_before_the_broker_and_every_panel_then_has_data(kafka, t
     produce_runs(kafka, kafka.create_topic(settings.topic, 2), range(4), partitions=2)
     produce(kafka, settings.topic, [b"poison"])
     panels = json.loads(BOARDS["kafka.json"])["panels"]
-    queries = [as_grafana_sends(q["expr"]) for each in panels for q in each.get("targets", ())]
+    queries = [as_grafana_sends(q["expr"]) for panel in panels for q in panel.get("targets", ())]
 
     with (
         Serve(workspace.store.place, "--role", "ingest", env=os.environ | named) as server,

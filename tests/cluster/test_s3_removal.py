@@ -51,11 +51,11 @@ def test_erasure_deletes_a_buckets_old_versions_or_says_that_it_cannot(s3, bucke
 
     def versions():
         return {
-            f"{each['VersionId']}/{each['Key']}": client.get_object(
-                Bucket=bucket, Key=each["Key"], VersionId=each["VersionId"]
+            f"{version['VersionId']}/{version['Key']}": client.get_object(
+                Bucket=bucket, Key=version["Key"], VersionId=version["VersionId"]
             )["Body"].read()
-            for each in client.list_object_versions(Bucket=bucket, Prefix="store/")["Versions"]
-            if "/locks/" not in each["Key"]
+            for version in client.list_object_versions(Bucket=bucket, Prefix="store/")["Versions"]
+            if "/locks/" not in version["Key"]
         }
 
     def deny(model, **_):

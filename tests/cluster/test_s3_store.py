@@ -54,7 +54,7 @@ class Machines:
         listed = self._s3.client.list_objects_v2(
             Bucket=self._s3.bucket, Prefix=f"{self.prefix}/{folder}/"
         )
-        return [each["Key"] for each in listed.get("Contents", ())]
+        return [stored["Key"] for stored in listed.get("Contents", ())]
 
     def segments(self):
         return [key for key in self.keys("derived") if key.endswith(".tar")]
@@ -78,7 +78,7 @@ def fact(body):
 def bodies(store):
     reader = FactReader(store)
     return sorted(
-        each.body for _, facts in reader.new_files({}, reader.watermarks()) for each in facts
+        fact.body for _, facts in reader.new_files({}, reader.watermarks()) for fact in facts
     )
 
 
@@ -125,12 +125,12 @@ def test_readers_miss_nothing_while_writers_on_three_machines_commit_and_compact
     together = threading.Barrier(3, timeout=120)
     with ThreadPoolExecutor() as pool:
         writing = [pool.submit(write, store) for store in stores]
-        while not all(each.done() for each in writing):
+        while not all(future.done() for future in writing):
             promised, seen = set(acknowledged), bodies(reader)
             assert promised <= set(seen)
             assert len(seen) == len(set(seen))
-        for each in writing:
-            each.result()
+        for pending in writing:
+            pending.result()
 
     assert len(set(bodies(reader))) == 36
     assert len(machines.keys("facts")) == 4  # a file for each writer, and the store's mark

@@ -70,7 +70,7 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
         return says("ok", usage=usage(100_000, 0))
 
     def lags(*workers):
-        return [each.value for each in samples([each.url for each in workers], "kafka_lag")]
+        return [sample.value for sample in samples([worker.url for worker in workers], "kafka_lag")]
 
     models.answer = answer
     early, late = numbered("early", 30), numbered("late", 10)
@@ -83,7 +83,7 @@ def test_two_workers_share_the_work_and_a_budget_and_outlive_the_dispatcher(
         eventually(lambda: results(workspace, "dear").total() == 30)
         assert questions(models, "quick") == early
         assert {"Bearer first", "Bearer second"} <= {
-            each["authorization"] for each in models.headers
+            headers["authorization"] for headers in models.headers
         }
         eventually(lambda: len(questions(models, "slow")) >= 4)
         eventually(lambda: sum(lags(dispatcher, other)) >= 30)
@@ -152,9 +152,9 @@ def test_the_default_control_and_judge_are_shared_and_outlast_an_outage(
         models.answer = answer
         eventually(lambda: workspace.value(judged) == 12, 120, 0.5)
 
-    answered = [each for each in workspace.outcomes() if each.result == "answered"]
-    assert Counter(each.candidate for each in answered) == {"mini": 4, "nano": 4, "v1": 4}
-    assert {each.payer for each in answered if each.candidate == "v1"} <= {"mini", "nano"}
+    answered = [outcome for outcome in workspace.outcomes() if outcome.result == "answered"]
+    assert Counter(outcome.candidate for outcome in answered) == {"mini": 4, "nano": 4, "v1": 4}
+    assert {outcome.payer for outcome in answered if outcome.candidate == "v1"} <= {"mini", "nano"}
 
 
 def members(kafka, group):

@@ -12,7 +12,7 @@ from tests.support.manual import examples
 
 @pytest.mark.parametrize("example", examples("toml"), ids=str)
 def test_a_configuration_is_accepted(example, workspace):
-    checks = "\n".join(each.text for each in examples("python", "# checks.py"))
+    checks = "\n".join(example.text for example in examples("python", "# checks.py"))
     (workspace.folder / "checks.py").write_text(checks)
     before = workspace.warehouse.config
 

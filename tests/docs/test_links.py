@@ -7,7 +7,7 @@ from tests.support.manual import PAGES, ROOT, tokens
 
 def links(page):
     """Those within the project, as a file and a heading."""
-    for token in (inner for each in tokens(page) for inner in each.children or ()):
+    for token in (inner for token in tokens(page) for inner in token.children or ()):
         target = token.attrs.get("href") or token.attrs.get("src")
         if target and "://" not in target:
             file, _, heading = target.partition("#")
@@ -16,7 +16,7 @@ def links(page):
 
 def anchors(page):
     parts = tokens(page)
-    titles = (parts[at + 1].content for at, each in enumerate(parts) if each.type == "heading_open")
+    titles = (parts[at + 1].content for at, part in enumerate(parts) if part.type == "heading_open")
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 

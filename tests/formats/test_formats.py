@@ -19,9 +19,9 @@ def whole(body):
 
 
 def stream(*events):
-    named = (f"event: {each['type']}\n" if "type" in each else "" for each in events)
+    named = (f"event: {event['type']}\n" if "type" in event else "" for event in events)
     lines = (
-        f"{name}data: {json.dumps(each)}\n\n" for name, each in zip(named, events, strict=True)
+        f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(named, events, strict=True)
     )
     return Raw(200, "".join(lines).encode(), {"content-type": "text/event-stream"})
 
@@ -94,7 +94,12 @@ def test_streamed_calls_that_share_an_index_stay_apart(recording, models, index)
         {"id": "b", "function": {"name": "get", "arguments": "2}"}},
     ]
     models.answer_in_turn(
-        stream(*({"choices": [{"delta": {"tool_calls": [each | index]}}]} for each in fragments))
+        stream(
+            *(
+                {"choices": [{"delta": {"tool_calls": [fragment | index]}}]}
+                for fragment in fragments
+            )
+        )
     )
 
     record(recording, models.openai().chat.completions.create, messages=[user("x")], stream=True)

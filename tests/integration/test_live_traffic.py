@@ -40,9 +40,9 @@ def test_played_transcripts_match_the_imported_ones_and_every_step_is_shadowed(
     transcripts = read_transcripts(path)
     figures = json.loads((data / "expected.json").read_text())["files"][path.name]
     questions = sorted(
-        json.dumps([each["messages"][:position], each["tools"]], sort_keys=True)
-        for each in transcripts
-        for position, message in enumerate(each["messages"])
+        json.dumps([transcript["messages"][:position], transcript["tools"]], sort_keys=True)
+        for transcript in transcripts
+        for position, message in enumerate(transcript["messages"])
         if message["role"] == "assistant"
     )
     models.answer = lambda body: transcripts[int(body["user"])]["messages"][len(body["messages"])]
@@ -82,8 +82,8 @@ def test_played_transcripts_match_the_imported_ones_and_every_step_is_shadowed(
         assert workspace.rows(query) == imported.rows(query)
     assert (
         sorted(
-            json.dumps([each["messages"], each["tools"]], sort_keys=True)
-            for each in candidate.requests
+            json.dumps([request["messages"], request["tools"]], sort_keys=True)
+            for request in candidate.requests
         )
         == questions
     )

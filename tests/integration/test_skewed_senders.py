@@ -46,7 +46,7 @@ def test_every_run_is_kept_shown_and_can_be_shadowed(workspace, models):
         assert client.post("/v1/traces", json=otlp.request(*spans)).json() == {}
         eventually(lambda: workspace.rows(MIRRORED) == [("future",), ("reversed",)], pause_s=0.5)
 
-        run_pages = [f"/runs/{each}" for (each,) in workspace.rows("SELECT run_id FROM runs")]
+        run_pages = [f"/runs/{run_id}" for (run_id,) in workspace.rows("SELECT run_id FROM runs")]
         for page in (*PAGES, *run_pages):
             named = {"agent": "support"} | ({"candidate": "mini"} if page == "/rollout" else {})
             assert client.get(page, params=named).status_code == 200, page

@@ -59,18 +59,21 @@ REPLAYER = """
 def test_on_real_traffic_the_same_agent_never_diverges_and_a_planted_fault_is_measured(
     data, run_mode, models
 ):
-    transcripts = {each["case"]: each for each in read_transcripts(data / "retail-gpt-4o.jsonl.gz")}
+    transcripts = {
+        transcript["case"]: transcript
+        for transcript in read_transcripts(data / "retail-gpt-4o.jsonl.gz")
+    }
     planted = set(sorted(transcripts)[::5])
     unasked = calls(("cancel_pending_order", {"order_id": "#W0"}))
     altered_contexts = []
 
     def answer(body):
         recorded, asked = transcripts[body["user"]]["messages"], body["messages"]
-        if [each["content"] for each in asked] != [
-            each["content"] for each in recorded[: len(asked)]
+        if [message["content"] for message in asked] != [
+            message["content"] for message in recorded[: len(asked)]
         ]:
             altered_contexts.append(body["user"])
-        is_first = not any(each["role"] == "assistant" for each in asked)
+        is_first = not any(message["role"] == "assistant" for message in asked)
         if body["model"] == "faulty" and body["user"] in planted and is_first:
             return unasked
         return recorded[len(asked)] if len(asked) < len(recorded) else says("Goodbye.")
@@ -89,8 +92,8 @@ def test_on_real_traffic_the_same_agent_never_diverges_and_a_planted_fault_is_me
     )
     with Serve(workspace.store.root, "--config", workspace.config_file) as server:
         sl.configure(endpoint=server.url, tracer_provider=TracerProvider(shutdown_on_exit=False))
-        for case, each in transcripts.items():
-            player(each, recorded_model(each))(context=case)
+        for case, original in transcripts.items():
+            player(original, recorded_model(original))(context=case)
         assert sl.flush(60)
         done = "SELECT count(*) FROM runs WHERE source = 'shadow' AND complete"
         eventually(lambda: workspace.value(done) == 2 * len(transcripts), 400, pause_s=2)
@@ -105,7 +108,7 @@ def test_on_real_traffic_the_same_agent_never_diverges_and_a_planted_fault_is_me
 
 def test_operators_dialogues_can_be_played_by_a_whole_candidate(data, run_mode):
     path = data / "helpdesk-operators.jsonl.gz"
-    [agent] = {each["agent"] for each in read_transcripts(path)}
+    [agent] = {transcript["agent"] for transcript in read_transcripts(path)}
     run_mode.write("idle", "def entry(turn):\n    return 'One moment.'")
     workspace = run_mode.workspace
     workspace.configure(f'[agents.{agent}.candidates.idle]\nentry = "idle:entry"\nconcurrency = 1')
@@ -114,8 +117,8 @@ def test_operators_dialogues_can_be_played_by_a_whole_candidate(data, run_mode):
     backfill(workspace.warehouse, agent, "idle")
 
     acted = sum(
-        any(message.get("tool_calls") for message in each["messages"])
-        for each in read_transcripts(path)
+        any(message.get("tool_calls") for message in transcript["messages"])
+        for transcript in read_transcripts(path)
     )
     assert workspace.rows(
         "SELECT reference, count(*), count(*) FILTER (kind = 'action') FROM comparisons GROUP BY 1"
@@ -216,7 +219,7 @@ def test_no_write_reaches_the_world_by_any_way_while_the_model_answers(run_mode,
         len(first.requests),
         len(second.requests),
         len(rpcs),
-        sorted(each.name for each in folder.glob("by-*")),
+        sorted(path.name for path in folder.glob("by-*")),
     )
     attempts = run_mode.rows("SELECT rule, detail FROM findings")
     assert run_mode.rows("SELECT result, reply FROM shadow_steps") == [("answered", "hello")]

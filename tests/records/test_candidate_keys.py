@@ -21,8 +21,8 @@ def agent(text):
 def test_each_way_to_write_a_control():
     def controls(value):
         return [
-            (each.mode, each.model or each.entry or each.url)
-            for each in agent(f"control = {value}").control
+            (control.mode, control.model or control.entry or control.url)
+            for control in agent(f"control = {value}").control
         ]
 
     assert controls("false") == []

@@ -94,6 +94,11 @@ def test_only_what_decides_the_answers_changes_a_candidates_definition(load):
 
     assert definition("sample = 0.1\nconcurrency = 2") == definition("")
     assert (
-        len({definition(each) for each in ("", 'system_prompt = "x"', "parameters = { seed = 1 }")})
+        len(
+            {
+                definition(setting)
+                for setting in ("", 'system_prompt = "x"', "parameters = { seed = 1 }")
+            }
+        )
         == 3
     )

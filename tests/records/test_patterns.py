@@ -27,7 +27,7 @@ def with_pattern(pattern):
         {"order": {"first": "check", "then": "refund", "unless": pattern}},
         {"confirmation": {"tools": "refund", "agrees": pattern}},
     ]
-    agents = [{"error_pattern": pattern}, *({"assertions": each} for each in rules)]
+    agents = [{"error_pattern": pattern}, *({"assertions": rule} for rule in rules)]
     return [{"privacy": {"patterns": {"id": pattern}}}, *({"agents": {"a": a}} for a in agents)]
 
 

@@ -75,9 +75,11 @@ def answer(body):
 
 def _support(messages, is_mini):
     """`mini` refunds the shipping too, and words one reply otherwise. `eager` does not ask."""
-    first, *later = (each["content"] for each in messages if each["role"] == "user")
+    first, *later = (message["content"] for message in messages if message["role"] == "user")
     order = {"order_id": first.split()[-1].rstrip(".?")}
-    called = [call["function"]["name"] for each in messages for call in each.get("tool_calls", ())]
+    called = [
+        call["function"]["name"] for message in messages for call in message.get("tool_calls", ())
+    ]
     if not called:
         return calls(("get_order", order, "look"))
     if "Where" in first:

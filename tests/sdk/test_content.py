@@ -45,7 +45,9 @@ def test_each_span_shows_what_was_sent_although_the_caller_edits_its_messages(re
 
     handle()
 
-    assert [[each["parts"][0]["content"] for each in prompt] for prompt in prompts(recording)] == [
+    assert [
+        [message["parts"][0]["content"] for message in prompt] for prompt in prompts(recording)
+    ] == [
         ["one", "two"],
         ["edited", "two", "three"],
         ["edited"],
@@ -195,7 +197,8 @@ def test_parallel_calls_of_one_tool_get_their_own_requests_in_any_order(recordin
 def test_an_effect_can_depend_on_the_arguments(recording, effect):
     ride = sl.tool(lambda action, to: "ok", name="ride", effect=effect)
     chat = scripted(
-        *[calls(("ride", {"action": each, "to": "x"})) for each in ("check", "book")], says("ok")
+        *[calls(("ride", {"action": action, "to": "x"})) for action in ("check", "book")],
+        says("ok"),
     )
 
     sl.agent(lambda: loop(chat, {"ride": ride}))()

@@ -82,16 +82,16 @@ HEALTHY = {
     "polls that move on": steps(8, lambda n: step("get_job", f"{12.5 * (n + 1)}% done", id=4)),
     "polls that return an object": steps(8, lambda n: step("get_job", range(n))),
     "a wait between polls": [
-        each for n in range(12) for each in (step("sleep", "ok", s=5), step("get_job", f"{n}%"))
+        call for n in range(12) for call in (step("sleep", "ok", s=5), step("get_job", f"{n}%"))
     ],
     "a job that is pending for a while": steps(7, lambda n: step("get_job", "pending")),
     "parallel polls of which one moves": steps(
         10, lambda n: [("get_job", {"id": job}, "done" if job else f"{n}%") for job in range(6)]
     ),
     "tests that fail alike after each edit": [
-        each
+        call
         for n in range(12)
-        for each in (
+        for call in (
             step("bash", shell(0, ""), command=f"sed -i s/a/{n}/ app.py"),
             step("bash", shell(1, "1 failed"), command="pytest -q"),
         )

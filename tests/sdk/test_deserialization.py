@@ -54,7 +54,7 @@ def _importable(monkeypatch):
 
 def types_of(value):
     if isinstance(value, dict):
-        return {key: types_of(each) for key, each in value.items()}
+        return {key: types_of(member) for key, member in value.items()}
     return [type(value), *map(types_of, value)] if isinstance(value, (list, tuple)) else type(value)
 
 

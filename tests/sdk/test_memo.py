@@ -24,8 +24,8 @@ def test_a_history_that_grows_shrinks_and_changes_is_written_as_it_stands(edits)
 
         assert not cut
         assert json.loads(written) == [
-            {"role": "user", "parts": [{"type": "text", "content": each.replace("\ud800", "?")}]}
-            for each in contents
+            {"role": "user", "parts": [{"type": "text", "content": content.replace("\ud800", "?")}]}
+            for content in contents
         ]
 
 
@@ -49,4 +49,4 @@ def test_tools_that_were_edited_between_runs_are_recorded_as_each_run_sent_them(
         handle()
 
     recorded = [span.attributes["gen_ai.tool.definitions"] for span in recording.spans("chat")]
-    assert [json.loads(each)[0]["parameters"]["limit"] for each in recorded] == [1, 2, 1]
+    assert [json.loads(encoded)[0]["parameters"]["limit"] for encoded in recorded] == [1, 2, 1]

@@ -224,7 +224,9 @@ def test_another_vendors_headers_stay_behind_and_a_refusal_says_so(collector, mo
     collector.answer = lambda request: Raw(401, headers=CHALLENGE)
 
     assert send(collector, 1, endpoint=collector.url) == (0, 1)
-    assert "hush" not in "".join(str(each.headers) for each in collector.requests) + caplog.text
+    assert (
+        "hush" not in "".join(str(request.headers) for request in collector.requests) + caplog.text
+    )
     assert "did not send OTEL_EXPORTER_OTLP_HEADERS" in caplog.text
 
 

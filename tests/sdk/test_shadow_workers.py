@@ -102,7 +102,9 @@ def test_a_provider_is_only_asked(request_line, body, rule):
         outbound.check_http_request(*request_line.split(), json.dumps(body))
     interceptor.reset(token)
 
-    assert [each.rule for each in replayer.build_result().play.findings] == ([rule] if rule else [])
+    assert [finding.rule for finding in replayer.build_result().play.findings] == (
+        [rule] if rule else []
+    )
 
 
 MODULE = """

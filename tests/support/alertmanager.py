@@ -51,7 +51,7 @@ class Alertmanager:
 
     def active(self, **labels):
         alerts = self._client.get(f"{self.url}/api/v2/alerts").raise_for_status().json()
-        return [each for each in alerts if labels.items() <= each["labels"].items()]
+        return [alert for alert in alerts if labels.items() <= alert["labels"].items()]
 
 
 def run_away(name, until, breaker=None, step_s=0.1):

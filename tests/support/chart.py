@@ -35,10 +35,16 @@ class Rendered:
         done = helm("template", release, CHART, "-n", NAMESPACE, examples=examples, values=values)
         assert done.returncode == 0, done.stderr
         self.text = done.stdout
-        self.objects = [each for each in yaml.load_all(self.text, yaml.CSafeLoader) if each]
+        self.objects = [
+            manifest for manifest in yaml.load_all(self.text, yaml.CSafeLoader) if manifest
+        ]
 
     def all(self, kind):
-        return {each["metadata"]["name"]: each for each in self.objects if each["kind"] == kind}
+        return {
+            manifest["metadata"]["name"]: manifest
+            for manifest in self.objects
+            if manifest["kind"] == kind
+        }
 
     def one(self, kind):
         [found] = self.all(kind).values()
@@ -46,9 +52,12 @@ class Rendered:
 
     def pods(self):
         """Each deployment's pod template, by its component."""
-        templates = [each["spec"]["template"] for each in self.all("Deployment").values()]
+        templates = [
+            deployment["spec"]["template"] for deployment in self.all("Deployment").values()
+        ]
         return {
-            each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in templates
+            template["metadata"]["labels"]["app.kubernetes.io/component"]: template
+            for template in templates
         }
 
     def selected(self, labels):

@@ -33,7 +33,7 @@ def usage(prompt, completion=1):
 
 
 def schema(name, *arguments):
-    parameters = {"type": "object", "properties": {each: {} for each in arguments}}
+    parameters = {"type": "object", "properties": {argument: {} for argument in arguments}}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 

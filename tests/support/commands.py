@@ -7,6 +7,8 @@ from shadowloop.server.cli.main import app
 
 def output_of(*arguments, status=0):
     """Return what a command prints. Errors and log lines need `processes.shadowloop`."""
-    done = CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
+    done = CliRunner().invoke(
+        app, [str(argument) for argument in arguments], catch_exceptions=False
+    )
     assert done.exit_code == status, done.output
     return done.stdout

@@ -91,7 +91,7 @@ def check_removal(places, remove, restarts):
 
 def spent_today(warehouse):
     charges = unchecked(warehouse).look_up("charges", "candidate", ["v2"])
-    return sum(each["charged_usd"] for each in charges)
+    return sum(charge["charged_usd"] for charge in charges)
 
 
 def check_rewriting(places, seed, steps):
@@ -123,7 +123,10 @@ def check_rewriting(places, seed, steps):
             writer, trace = chance.choice([one, other]), chance.choice("abc")
             action = chance.choice(["commit", "commit", "commit", "tidy", "gather", "remove"])
             if action == "commit":
-                facts = [Fact("span", each, each, step, [b"%d" % step]) for each in {trace, "c"}]
+                facts = [
+                    Fact("span", trace_id, trace_id, step, [b"%d" % step])
+                    for trace_id in {trace, "c"}
+                ]
                 going.update((fact.trace_id, fact.body) for fact in facts)
                 writer.commit(facts)
                 kept += going
@@ -133,7 +136,7 @@ def check_rewriting(places, seed, steps):
                 with rewriting(watched, writer.name) as files:
                     files.merge_small(2**20)
             else:
-                going.update(each for each in kept if each[0] == trace)
+                going.update(row for row in kept if row[0] == trace)
                 kept -= going
                 for name in (one.name, other.name):
                     with rewriting(watched, name) as files:

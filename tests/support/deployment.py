@@ -46,7 +46,9 @@ max_latency_ratio = false
 def steps_of(transcript):
     """Each step's context, and what was answered."""
     sent = [as_sent(message) for message in transcript["messages"]]
-    return [(sent[:at], each) for at, each in enumerate(sent) if each["role"] == "assistant"]
+    return [
+        (sent[:at], message) for at, message in enumerate(sent) if message["role"] == "assistant"
+    ]
 
 
 def question(context):
@@ -147,9 +149,9 @@ class Deployment(ExitStack):
 
     def running(self, role=""):
         return [
-            each
-            for each in self.processes
-            if each.name.startswith(role) and each.process.poll() is None
+            process
+            for process in self.processes
+            if process.name.startswith(role) and process.process.poll() is None
         ]
 
     def wait_until_shared(self, group=None, role="ingest"):

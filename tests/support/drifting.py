@@ -12,9 +12,9 @@ def sample_of(indicators=(), **amounts):
     columns = np.column_stack([amounts.get(name, np.full(size, np.nan)) for name in AMOUNTS])
     places = {}
     pairs = [
-        (row, places.setdefault(each, len(places)))
+        (row, places.setdefault(value, len(places)))
         for row, own in enumerate(indicators)
-        for each in own
+        for value in own
     ]
     return Sample.of(
         columns.astype(float), list(places), *np.array(pairs, np.intp).reshape(-1, 2).T

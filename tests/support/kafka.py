@@ -111,7 +111,7 @@ class Kafka:
             def read_to_the_end():
                 for records in consumer.poll(timeout_ms=100).values():
                     found.extend(records)
-                return all(consumer.position(each) >= end for each, end in ends.items())
+                return all(consumer.position(partition) >= end for partition, end in ends.items())
 
             eventually(read_to_the_end, pause_s=0)
             return found

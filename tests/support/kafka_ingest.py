@@ -54,8 +54,8 @@ def produce(kafka, topic, bodies, partitions=1, headers=None, **options):
             producer.send(topic, body, b"key", headers, number % partitions)
             for number, body in enumerate(bodies)
         ]
-        for each in sent:
-            each.get(60)
+        for message in sent:
+            message.get(60)
 
 
 def produce_runs(kafka, topic, numbers, partitions=1, **options):
@@ -65,7 +65,9 @@ def produce_runs(kafka, topic, numbers, partitions=1, **options):
 def committed(kafka, group):
     """The sum of the group's offsets."""
     with kafka.admin() as admin:
-        return sum(each.offset for each in admin.list_group_offsets(group)[group].values())
+        return sum(
+            committed.offset for committed in admin.list_group_offsets(group)[group].values()
+        )
 
 
 def stored_runs(workspace):

@@ -138,7 +138,7 @@ class _Victim:
                 return
             self._is_looking = True
             names = sorted((root, sorted(a + b)) for root, a, b in os.walk(self._folder))
-            names = [each for each in names if not each[0].endswith(("locks", ".draft"))]
+            names = [name for name in names if not name[0].endswith(("locks", ".draft"))]
             state = names, self._disk.syncs, len(self._acknowledged)
             if state != self._state:
                 self._state, self._moment = state, self._moment + 1

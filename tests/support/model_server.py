@@ -112,7 +112,7 @@ def _pieces(text):
 def _openai_chunks(whole):
     choice = whole["choices"][0]
     deltas = [
-        {"role": "assistant", "content": each} for each in _pieces(choice["message"]["content"])
+        {"role": "assistant", "content": piece} for piece in _pieces(choice["message"]["content"])
     ]
     for index, call in enumerate(choice["message"].get("tool_calls", ())):
         opening = {**call, "index": index, "function": {**call["function"], "arguments": ""}}
@@ -151,14 +151,14 @@ def _anthropic_events(whole):
     for index, block in enumerate(whole["content"]):
         if block["type"] == "text":
             empty = {**block, "text": ""}
-            deltas = [{"type": "text_delta", "text": each} for each in _pieces(block["text"])]
+            deltas = [{"type": "text_delta", "text": piece} for piece in _pieces(block["text"])]
         else:
             empty = {**block, "input": {}}
             pieces = _pieces(json.dumps(block["input"]))
-            deltas = [{"type": "input_json_delta", "partial_json": each} for each in pieces]
+            deltas = [{"type": "input_json_delta", "partial_json": piece} for piece in pieces]
         yield {"type": "content_block_start", "index": index, "content_block": empty}
         yield from (
-            {"type": "content_block_delta", "index": index, "delta": each} for each in deltas
+            {"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas
         )
         yield {"type": "content_block_stop", "index": index}
     used = {"output_tokens": whole["usage"]["output_tokens"]}
@@ -212,7 +212,9 @@ def _response_events(whole):
         else:
             events.append(("output_item.added", {**place, "item": item | {"arguments": ""}}))
             kind, whole_text = "function_call_arguments.delta", item["arguments"]
-        events += [(kind, {**place, "delta": each, "logprobs": []}) for each in _pieces(whole_text)]
+        events += [
+            (kind, {**place, "delta": piece, "logprobs": []}) for piece in _pieces(whole_text)
+        ]
         events.append(("output_item.done", {**place, "item": item}))
     events.append(("completed", {"response": whole}))
     for number, (kind, event) in enumerate(events):

@@ -14,7 +14,7 @@ def any_value(value):
     if isinstance(value, float):
         return {"doubleValue": value}
     if isinstance(value, list):
-        return {"arrayValue": {"values": [any_value(each) for each in value]}}
+        return {"arrayValue": {"values": [any_value(member) for member in value]}}
     if isinstance(value, dict):
         return {"kvlistValue": {"values": key_values(value)}}
     return {"stringValue": value}
@@ -22,7 +22,9 @@ def any_value(value):
 
 def key_values(values):
     return [
-        {"key": key, "value": any_value(each)} for key, each in values.items() if each is not None
+        {"key": key, "value": any_value(value)}
+        for key, value in values.items()
+        if value is not None
     ]
 
 

@@ -80,7 +80,7 @@ def history_is_summarised(transcript):
     """A transcript has one history, so the last prompt is replaced in the run."""
     run = run_of(transcript)
     *earlier, last = run.steps
-    instructions = [each for each in last.shown.messages if each.role == "system"]
+    instructions = [message for message in last.shown.messages if message.role == "system"]
     history = [*instructions, Message("user", (Text("Summary: the customer wanted a change."),))]
     shown = replace(last.shown, history=history, length=len(history))
     return replace(run, steps=(*earlier, replace(last, shown=shown)))
@@ -100,6 +100,7 @@ def plant(transcripts, agent):
             faulty[planter.__name__] = rule, run_of(changed)
         for name, (rule, run) in faulty.items():
             had, has = (
-                [f for f in each if f.rule == rule] for each in (before, findings_of(run, agent))
+                [f for f in findings if f.rule == rule]
+                for findings in (before, findings_of(run, agent))
             )
             yield name, len(has) > len(had)

@@ -48,7 +48,9 @@ def player(transcript, create, on_tool=lambda name: None):
         return sl.tool(run, name=name)
 
     sent = [as_sent(message) for message in transcript["messages"]]
-    names = {call["function"]["name"] for each in sent for call in each.get("tool_calls") or ()}
+    names = {
+        call["function"]["name"] for message in sent for call in message.get("tool_calls") or ()
+    }
     tools = {name: recorded_tool(name) for name in names}
 
     @sl.agent(name=transcript["agent"], version=transcript["version"])

@@ -32,12 +32,12 @@ class Pod:
         self._rendered, self._component, self._secrets = rendered, component, secrets
         self._root, self._addresses = folder / component, addresses or {}
         self._ingests = component in ("all", "ingest")
-        self.ports = {each["name"]: free_port() for each in self.container["ports"]}
+        self.ports = {port["name"]: free_port() for port in self.container["ports"]}
         self.url = f"http://127.0.0.1:{self.ports['http']}"
         self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
 
-        volumes = {each["name"]: each for each in spec["volumes"]}
-        self._mounts = [each["mountPath"] for each in self.container["volumeMounts"]]
+        volumes = {volume["name"]: volume for volume in spec["volumes"]}
+        self._mounts = [mount["mountPath"] for mount in self.container["volumeMounts"]]
         for mount in self.container["volumeMounts"]:
             place = Path(self._path(mount["mountPath"]))
             place.mkdir(parents=True, exist_ok=True)
@@ -45,8 +45,8 @@ class Pod:
                 (place / name).write_text(self._readdressed(text))
 
         self.environment = {}
-        for each in self.container["env"]:
-            self.environment[each["name"]] = self._value(each, secrets)
+        for variable in self.container["env"]:
+            self.environment[variable["name"]] = self._value(variable, secrets)
         image = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": os.pathsep.join(sys.path)}
         command = [*self.container["command"], *map(self._argument, self.container["args"])]
         log = Path(self._path(self.container["workingDir"])) / "log"
@@ -72,9 +72,9 @@ class Pod:
     def _argument(self, text):
         if text.startswith("--host="):
             return "--host=127.0.0.1"
-        for each in self.container["ports"]:
-            if text.endswith(f"port={each['containerPort']}"):
-                return f"{text.split('=')[0]}={self.ports[each['name']]}"
+        for port in self.container["ports"]:
+            if text.endswith(f"port={port['containerPort']}"):
+                return f"{text.split('=')[0]}={self.ports[port['name']]}"
         return text
 
     def __enter__(self):
@@ -110,7 +110,9 @@ class Pod:
         for monitor in self._rendered.all("ServiceMonitor").values():
             wanted = monitor["spec"]["selector"]["matchLabels"].items()
             services = self._rendered.all("Service").values()
-            [service] = [each for each in services if wanted <= each["metadata"]["labels"].items()]
+            [service] = [
+                service for service in services if wanted <= service["metadata"]["labels"].items()
+            ]
             if self._rendered.selected(service["spec"]["selector"]) == [self._component]:
                 [endpoint] = monitor["spec"]["endpoints"]
                 [port] = [
@@ -135,5 +137,5 @@ def _files(volume, rendered, secrets):
         return rendered.all("ConfigMap")[volume["configMap"]["name"]]["data"]
     if secret := volume.get("secret"):
         keys = secrets[secret["secretName"]]
-        return {each["path"]: keys[each["key"]] for each in secret["items"]}
+        return {entry["path"]: keys[entry["key"]] for entry in secret["items"]}
     return {}

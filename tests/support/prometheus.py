@@ -25,7 +25,7 @@ class Prometheus:
         }
         settings = {
             "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
-            "rule_files": [str(each) for each in rule_files],
+            "rule_files": [str(path) for path in rule_files],
             "scrape_configs": [job],
         }
         (folder / "prometheus.yml").write_text(json.dumps(settings))
@@ -62,4 +62,4 @@ class Prometheus:
         return answer["data"]
 
     def values(self, query):
-        return [float(each["value"][1]) for each in self.get("/query", query=query)["result"]]
+        return [float(series["value"][1]) for series in self.get("/query", query=query)["result"]]

@@ -33,7 +33,9 @@ def trace_of(chat, turn=0):
 def turn_spans(chat, turn=0, *, agent="support", version="v1", at_s=0, **attributes):
     """Only the root, which comes last, says whose they are. `chat` is in all that was said."""
     trace, at_s = trace_of(chat, turn), at_s + 10 * turn
-    said = [otlp.text("user", f"I am {chat}-secret, for time {each}") for each in range(turn + 1)]
+    said = [
+        otlp.text("user", f"I am {chat}-secret, for time {earlier}") for earlier in range(turn + 1)
+    ]
     refund = "refund", {"to": f"{chat}-secret", "turn": turn}
     root = {**otlp.agent(agent, version, chat), **attributes}
     return [
@@ -76,7 +78,7 @@ def aftermath(chat, turn=0, charged_usd=0.25):
             reviewed_ns=1,
         ),
     ]
-    return [each.as_fact(trace, chat) for each in records]
+    return [record.as_fact(trace, chat) for record in records]
 
 
 def decided(chat):
@@ -116,7 +118,9 @@ def assemble(warehouse):
 def figures(warehouse):
     """The rows of every table that shows anything, less when they were stored."""
     assemble(warehouse)
-    segments = [warehouse.store.backend.fetch(each.entry) for each in warehouse.segments.live()]
+    segments = [
+        warehouse.store.backend.fetch(segment.entry) for segment in warehouse.segments.live()
+    ]
 
     def stored(table):
         files = (segment / f"{table}.parquet" for segment in segments)
@@ -160,12 +164,14 @@ def holding(files, *markers):
 def _plain(name, content):
     if name.endswith(".tar"):
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-            return b"".join(_plain(each.name, archive.extractfile(each).read()) for each in archive)
+            return b"".join(
+                _plain(member.name, archive.extractfile(member).read()) for member in archive
+            )
     # A Parquet file that is only just begun holds the first mark alone.
     if not (content.startswith(b"PAR1") and content[4:].endswith(b"PAR1")):
         return content
     # Read as dictionaries, a page also shows the values that no row uses any more.
-    columns = [each.path for each in pq.ParquetFile(io.BytesIO(content)).schema]
+    columns = [column.path for column in pq.ParquetFile(io.BytesIO(content)).schema]
     table = pq.ParquetFile(io.BytesIO(content), read_dictionary=columns).read()
     buffers = [
         buffer.to_pybytes()

@@ -20,7 +20,7 @@ def replayed(folder, suite="suite", cases=CASES):
     recorded = as_recorded(*cases)
 
     def answer(body):
-        asked = [each["content"] for each in body["messages"] if each["role"] == "user"]
+        asked = [message["content"] for message in body["messages"] if message["role"] == "user"]
         if body["model"] != "good" and asked[1:] and asked[0].split()[2] in ("A0", "A1"):
             return says("I cannot.", usage=usage(100))
         return recorded(body)

@@ -121,11 +121,11 @@ class Buckets:
     def files(self, store):
         client, bucket, prefix = self._s3.client, self._s3.bucket, _prefix(store.place)
         files = {}
-        for each in client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]:
-            name, etag = each["Key"].removeprefix(prefix), each["ETag"]
+        for stored in client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]:
+            name, etag = stored["Key"].removeprefix(prefix), stored["ETag"]
             if not name.startswith("locks/"):
                 if etag not in self._contents:
-                    got = client.get_object(Bucket=bucket, Key=each["Key"])
+                    got = client.get_object(Bucket=bucket, Key=stored["Key"])
                     self._contents[etag] = got["Body"].read()
                 files[name] = self._contents[etag]
         return files

@@ -31,6 +31,6 @@ class ByFileAndServer(LoadFileScheduling):
 
     def _assign_work_unit(self, node):
         for prefix in reversed(STARTED_FIRST):
-            for scope in [each for each in self.workqueue if each.startswith(prefix)]:
+            for scope in [scope for scope in self.workqueue if scope.startswith(prefix)]:
                 self.workqueue.move_to_end(scope, last=False)
         super()._assign_work_unit(node)

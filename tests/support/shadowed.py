@@ -132,7 +132,9 @@ def _outcome(run_id, name, definition, answer, mode, at_s):
         worker="test",
         result=answer.result,
         text=answer.text or (REPLY if answer.result == "answered" and not calls else ""),
-        redraws=[_outcome(run_id, name, definition, each, mode, at_s) for each in answer.redraws],
+        redraws=[
+            _outcome(run_id, name, definition, redraw, mode, at_s) for redraw in answer.redraws
+        ],
         started_ns=started_ns,
         ended_ns=ended_ns,
         **played,

@@ -15,7 +15,7 @@ def refund_case(order="A17", amount=25, **fields):
             "id": f"case-{order}",
             "criteria": {"writes": [refund], "handoff": False},
             "instructions": "Help the customer.",
-            "tools": [{"type": "function", **each["function"]} for each in tools],
+            "tools": [{"type": "function", **tool["function"]} for tool in tools],
             "turns": [
                 {
                     "user": f"My order {order} arrived broken.",
@@ -42,10 +42,10 @@ def as_recorded(*cases):
 
     def answer(body):
         messages = body["messages"]
-        asked = [each["content"] for each in messages if each["role"] == "user"]
-        case = next(each for each in cases if each.turns[0].user == asked[0])
-        last = max(place for place, each in enumerate(messages) if each["role"] == "user")
-        done = sum(each["role"] == "assistant" for each in messages[last:])
+        asked = [message["content"] for message in messages if message["role"] == "user"]
+        case = next(case for case in cases if case.turns[0].user == asked[0])
+        last = max(place for place, message in enumerate(messages) if message["role"] == "user")
+        done = sum(message["role"] == "assistant" for message in messages[last:])
         step = case.turns[len(asked) - 1].steps[done]
         chosen = [(call.tool, call.arguments) for call in step.calls if call.by_model]
         used = usage(100, 10)

@@ -32,7 +32,7 @@ def asked_of(models, name):
 
 
 def heard(body):
-    return [each["content"] for each in body["messages"] if each["role"] == "user"]
+    return [message["content"] for message in body["messages"] if message["role"] == "user"]
 
 
 def refunder(body):

@@ -64,7 +64,7 @@ class Workspace:
 
     def write(self, *transcripts, name="runs.jsonl"):
         path = self.folder / name
-        path.write_text("".join(json.dumps(each) + "\n" for each in transcripts))
+        path.write_text("".join(json.dumps(transcript) + "\n" for transcript in transcripts))
         return path
 
     def add_transcripts(self, *transcripts):
@@ -82,7 +82,7 @@ class Workspace:
 
     def outcomes(self):
         """Every stored outcome, also those that a later one replaced."""
-        trace_ids = [each for (each,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
+        trace_ids = [trace_id for (trace_id,) in self.rows("SELECT DISTINCT trace_id FROM runs")]
         traces = {}
         load_traces(self.warehouse, locate_traces(self.warehouse, trace_ids), traces)
         return [outcome for trace in traces.values() for outcome in trace.outcomes]

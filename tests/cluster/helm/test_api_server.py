@@ -87,7 +87,7 @@ def with_pods(rendered):
 
 
 def test_every_example_is_in_a_supported_set():
-    examples = {each.stem for each in (CHART / "examples").iterdir()}
+    examples = {path.stem for path in (CHART / "examples").iterdir()}
 
     assert examples == {name for names in SETS.values() for name in names}
 
@@ -109,7 +109,7 @@ def test_the_keys_that_no_example_sets_are_accepted_under_the_longest_name(clust
         "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
         "dashboards": {"enabled": True, "annotations": {"folder": "Agents"}},
         "disruptionBudget": {"maxUnavailable": "25%"},
-        "networkPolicy": {"other": [{"cidr": each, "ports": [443]} for each in blocks]},
+        "networkPolicy": {"other": [{"cidr": cidr, "ports": [443]} for cidr in blocks]},
         "roles": {"shadow": {"env": {"DEBUG": "1"}, "autoscaling": {"lag": 2_000_000}}},
         "pod": {
             "labels": {"team": "1"},

@@ -20,7 +20,9 @@ def test_one_container_starts_by_default():
 
 def test_the_cluster_publishes_on_loopback_and_on_ports_of_its_own():
     ports = [
-        port for each in services("--profile=cluster").values() for port in each.get("ports", [])
+        port
+        for service in services("--profile=cluster").values()
+        for port in service.get("ports", [])
     ]
 
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}

@@ -70,13 +70,13 @@ def test_argo_s_measurement_meets_the_condition_of_the_verdict(example, candidat
     rendered, pod, secrets = example
     template = rendered.one("AnalysisTemplate")["spec"]
     arguments = {"agent": "support", "candidate": candidate}
-    for each in template["args"]:
-        if key := each.get("valueFrom", {}).get("secretKeyRef"):
-            arguments[each["name"]] = secrets[key["name"]][key["key"]]
+    for argument in template["args"]:
+        if key := argument.get("valueFrom", {}).get("secretKeyRef"):
+            arguments[argument["name"]] = secrets[key["name"]][key["key"]]
     text = json.dumps(template["metrics"])
     [metric] = json.loads(re.sub(r"{{ args\.(\w+) }}", lambda found: arguments[found[1]], text))
     web = metric["provider"]["web"]
-    headers = {each["key"]: each["value"] for each in web["headers"]}
+    headers = {header["key"]: header["value"] for header in web["headers"]}
 
     answer = post(pod, web["url"], headers=headers, json=web["jsonBody"])
 

@@ -36,12 +36,12 @@ def nested(path, value):
 
 
 def fenced(*blocks):
-    return {"networkPolicy": {"models": [{"cidr": each, "ports": [443]} for each in blocks]}}
+    return {"networkPolicy": {"models": [{"cidr": cidr, "ports": [443]} for cidr in blocks]}}
 
 
 def secrets_of(pod):
-    sources = [each.get("valueFrom") for each in pod["spec"]["containers"][0]["env"]]
-    return {"{name}/{key}".format(**each["secretKeyRef"]) for each in sources if each}
+    sources = [variable.get("valueFrom") for variable in pod["spec"]["containers"][0]["env"]]
+    return {"{name}/{key}".format(**source["secretKeyRef"]) for source in sources if source}
 
 
 def test_no_values_give_one_pod_and_a_volume_that_outlasts_the_release():
@@ -52,7 +52,7 @@ def test_no_values_give_one_pod_and_a_volume_that_outlasts_the_release():
     assert spec["template"]["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
     claim = rendered.one("PersistentVolumeClaim")["metadata"]
     assert claim["annotations"] == {"helm.sh/resource-policy": "keep"}
-    assert {each["apiVersion"] for each in rendered.objects} == {"v1", "apps/v1"}
+    assert {manifest["apiVersion"] for manifest in rendered.objects} == {"v1", "apps/v1"}
 
 
 def test_a_misspelt_key_fails_wherever_it_is():
@@ -72,7 +72,7 @@ def test_a_misspelt_key_fails_wherever_it_is():
     said = refusal(values)
 
     assert len(typos) > 25
-    assert [each for each in typos if each not in said] == []
+    assert [typo for typo in typos if typo not in said] == []
 
 
 @pytest.mark.parametrize(
@@ -133,19 +133,19 @@ def test_a_role_s_settings_are_laid_over_the_shared_ones_for_that_role_alone():
     ingest, web = (pods[name]["spec"]["containers"][0] for name in ("ingest", "web"))
     assert ingest["resources"]["requests"] == {"cpu": 1, "memory": "1Gi"}
     assert web["resources"]["requests"] == {"cpu": "500m", "memory": "1Gi"}
-    assert [each["securityContext"]["readOnlyRootFilesystem"] for each in (ingest, web)] == [
+    assert [pod["securityContext"]["readOnlyRootFilesystem"] for pod in (ingest, web)] == [
         False,
         True,
     ]
 
 
 def test_services_budgets_and_the_fence_select_their_own_pods(split):
-    services = {name: each["spec"]["selector"] for name, each in split.all("Service").items()}
+    services = {name: service["spec"]["selector"] for name, service in split.all("Service").items()}
     budgets = split.all("PodDisruptionBudget").values()
 
     assert split.selected(services["shadowloop"]) == ["web"]
     assert split.selected(services["shadowloop-ingest"]) == ["ingest"]
-    assert [split.selected(each["spec"]["selector"]["matchLabels"]) for each in budgets] == [
+    assert [split.selected(budget["spec"]["selector"]["matchLabels"]) for budget in budgets] == [
         ["ingest"],
         ["shadow"],
         ["web"],
@@ -161,25 +161,25 @@ def test_services_budgets_and_the_fence_select_their_own_pods(split):
 
 
 def test_a_block_opens_all_of_itself_but_the_metadata_addresses():
-    around = [ip_network(each) for each in METADATA[:5]]
-    blocks = {str(each.supernet(new_prefix=bits)) for each in around for bits in range(22)}
+    around = [ip_network(address) for address in METADATA[:5]]
+    blocks = {str(network.supernet(new_prefix=bits)) for network in around for bits in range(22)}
     blocks = [*sorted(blocks), "169.254.20.10/32", "169.254.172.0/22", "::/0", "2001:db8::/32"]
 
     rules = Rendered("split", values=fenced(*blocks, "public")).one("NetworkPolicy")["spec"]
     *given, public = [rule["to"][0]["ipBlock"] for rule in rules["egress"][3:]]
 
     def opens(block, address):
-        holds = [address in ip_network(each) for each in [block["cidr"], *block.get("except", [])]]
+        holds = [address in ip_network(cidr) for cidr in [block["cidr"], *block.get("except", [])]]
         return holds[0] and not any(holds[1:])
 
-    assert [each["cidr"] for each in given] == blocks
+    assert [block["cidr"] for block in given] == blocks
     for block in given:
         whole = ip_network(block["cidr"])
         assert opens(block, whole[-1])
         for cut in map(ip_network, block.get("except", [])):
             assert cut.subnet_of(whole) and cut != whole
     for block in [*given, public]:
-        assert not any(opens(block, ip_address(each)) for each in METADATA), block
+        assert not any(opens(block, ip_address(address)) for address in METADATA), block
     assert opens(public, ip_address("203.0.113.7"))
     assert not opens(public, ip_address("10.96.0.1"))
 
@@ -198,7 +198,7 @@ def test_keda_watches_the_groups_that_the_pods_join_with_their_credentials():
         scaled = rendered.all("ScaledObject")[f"shadowloop-{role}"]["spec"]
         deployment = rendered.all("Deployment")[scaled["scaleTargetRef"]["name"]]["spec"]
         [container] = deployment["template"]["spec"]["containers"]
-        env = {each["name"]: each.get("value") for each in container["env"]}
+        env = {variable["name"]: variable.get("value") for variable in container["env"]}
         [trigger] = scaled["triggers"]
         watched = trigger["metadata"]
         keys = rendered.all("TriggerAuthentication")[trigger["authenticationRef"]["name"]]["spec"]
@@ -240,7 +240,7 @@ def test_the_cloud_example_s_variables_are_read_as_it_means_them(tmp_path):
 
 def test_the_rules_and_dashboards_are_those_of_the_repository(tmp_path):
     source = yaml.safe_load((ROOT / "dashboards/prometheus/rules.yml").read_text())
-    groups = [each["name"] for each in source["groups"]]
+    groups = [group["name"] for group in source["groups"]]
     rendered = Rendered("one-pod", values=nested("prometheusRule.groups", groups))
 
     rules = rendered.one("PrometheusRule")["spec"]
@@ -249,12 +249,12 @@ def test_the_rules_and_dashboards_are_those_of_the_repository(tmp_path):
     assert rules == source
     assert {
         name: text
-        for each in rendered.all("ConfigMap").values()
-        if "grafana_dashboard" in each["metadata"]["labels"]
-        for name, text in each["data"].items()
+        for config_map in rendered.all("ConfigMap").values()
+        if "grafana_dashboard" in config_map["metadata"]["labels"]
+        for name, text in config_map["data"].items()
     } == {
-        f"shadowloop-{each.name}": each.read_text()
-        for each in (ROOT / "dashboards/grafana").iterdir()
+        f"shadowloop-{path.name}": path.read_text()
+        for path in (ROOT / "dashboards/grafana").iterdir()
     }
 
 

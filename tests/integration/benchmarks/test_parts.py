@@ -64,7 +64,11 @@ def test_the_soak_finds_the_servers_memory():
 
 def test_removal_erases_one_run_and_expires_the_rest():
     figures = measured(removal.measure(TRANSCRIPTS))
-    assert [figures[f"{each}, runs"] for each in ("rebuild", "erase", "expire")] == [12, 1, 11]
+    assert [figures[f"{operation}, runs"] for operation in ("rebuild", "erase", "expire")] == [
+        12,
+        1,
+        11,
+    ]
 
 
 def test_shadows_never_pass_their_limit(monkeypatch):
@@ -75,7 +79,7 @@ def test_shadows_never_pass_their_limit(monkeypatch):
     assert 0 < figures["serve, step mode, 2 at once, calls/s"] <= 1
 
 
-@pytest.mark.parametrize("dimension", scaling.DIMENSIONS, ids=lambda each: each.name)
+@pytest.mark.parametrize("dimension", scaling.DIMENSIONS, ids=lambda scenario: scenario.name)
 def test_each_dimension_of_scaling_makes_input_that_can_be_read(workspace, dimension):
     for number, content in enumerate(dimension.files(2, TRANSCRIPTS)):
         (file := workspace.folder / f"{number}.jsonl").write_bytes(content)

@@ -107,8 +107,8 @@ def test_the_dashboards_are_what_their_generator_makes():
 @pytest.mark.parametrize("name", sorted(BOARDS.keys() - {"kafka.json"}))
 def test_every_panel_and_variable_has_data(prometheus, name):
     board = json.loads(BOARDS[name])
-    queries = [each["expr"] for panel in board["panels"] for each in panel.get("targets", ())]
-    variables = {each["name"]: each for each in board["templating"]["list"]}
+    queries = [target["expr"] for panel in board["panels"] for target in panel.get("targets", ())]
+    variables = {variable["name"]: variable for variable in board["templating"]["list"]}
     assert len(queries) > 5
     assert set(re.findall(r"\$\{?([a-z]\w*)", BOARDS[name])) == variables.keys()
 
@@ -121,7 +121,7 @@ def test_every_panel_and_variable_has_data(prometheus, name):
     with contextlib.suppress(AssertionError):
         eventually(lambda: not empty(), timeout_s=30, pause_s=1)
     assert empty() == []
-    for variable in (each for each in variables.values() if each["type"] == "query"):
+    for variable in (variable for variable in variables.values() if variable["type"] == "query"):
         series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", variable["query"]).groups()
         assert prometheus.get(f"/label/{label}/values", **{"match[]": as_grafana_sends(series)})
 

@@ -14,7 +14,7 @@ from tests.support.manual import examples
 
 # These need a model, a service or a replay, and have tests of their own that start them.
 _NEEDS_MORE = re.compile(r"^(?:serve|demo|replay|scores|judge|shadow)\b|s3://|--cluster|--test")
-OFFLINE = [each for each in COMMANDS if not _NEEDS_MORE.search(each.text)]
+OFFLINE = [example for example in COMMANDS if not _NEEDS_MORE.search(example.text)]
 VERSIONS = [
     ("support", "v1"),
     ("demo-support", "scripted-v1"),

@@ -63,7 +63,10 @@ def plain(models):
         return reply.choices[0].message.content
 
     return {
-        **{each.__name__: each for each in (handle, answer, Question, StreamingResponse)},
+        **{
+            definition.__name__: definition
+            for definition in (handle, answer, Question, StreamingResponse)
+        },
         "os": os,
         "app": fastapi.FastAPI(),
         "client": models.openai(),
@@ -88,7 +91,7 @@ def langchain(models):
 
     model, tools = ChatOpenAI(model="gpt-4o", base_url=models.url), [drivers.get_order]
     return {
-        **{each.__name__: each for each in (create_agent, InMemorySaver)},
+        **{definition.__name__: definition for definition in (create_agent, InMemorySaver)},
         **{"model": model, "tools": tools, "question": ("user", "Where is A17?")},
         "agent": create_agent(model, tools),
     }
@@ -116,7 +119,10 @@ def autogen(models):
 
     driver = drivers.AutoGen(models.url)
     return {
-        **{each.__name__: each for each in (AssistantAgent, Swarm, UnboundedChatCompletionContext)},
+        **{
+            definition.__name__: definition
+            for definition in (AssistantAgent, Swarm, UnboundedChatCompletionContext)
+        },
         "agent": driver.build(),
         "triage": driver.build(name="triage", handoffs=["billing"]),
         "billing": driver.build(name="billing"),

@@ -24,7 +24,7 @@ with ThreadPoolExecutor(8) as pool:
 
 
 def in_readme(language, holding):
-    [example] = (each for each in examples(language, holding) if each.page == "README.md")
+    [example] = (example for example in examples(language, holding) if example.page == "README.md")
     return example.text
 
 

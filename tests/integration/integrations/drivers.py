@@ -135,7 +135,7 @@ class AutoGen(Driver):
 
     async def ask(self, agent, question=QUESTION):
         if self.streamed:
-            result = [each async for each in agent.run_stream(task=question)][-1]
+            result = [event async for event in agent.run_stream(task=question)][-1]
         else:
             result = await agent.run(task=question)
         return result.messages[-1].content
@@ -153,4 +153,4 @@ def question(request):
     """A request, less who is asked and how the answer travels. No content is `null` content."""
     transport = ("model", "stream", "stream_options", "store")
     asked = {key: value for key, value in request.items() if key not in transport}
-    return asked | {"messages": [{"content": None} | each for each in request["messages"]]}
+    return asked | {"messages": [{"content": None} | message for message in request["messages"]]}

@@ -66,7 +66,7 @@ def mirrored(recording, models):
     )
     models.answer, live = lambda body: says("ok"), len(models.requests)
     backfill(recording.workspace.warehouse, "support", "mini")
-    return [without(each, "store") for each in models.requests[live:]]
+    return [without(request, "store") for request in models.requests[live:]]
 
 
 def without(request, *names):

@@ -152,7 +152,7 @@ def test_a_conversation_goes_on_after_a_fallback(driver, recording, models):
 
     assert asyncio.run(talk()) == "hello"
 
-    last = [each["content"] for each in models.requests[-1]["messages"][-3:]]
+    last = [message["content"] for message in models.requests[-1]["messages"][-3:]]
     assert last == ["refunded 5.0", "stopped", "Hello?"]
 
 

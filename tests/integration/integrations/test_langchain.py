@@ -71,7 +71,7 @@ def with_tool_node(model, tools=(get_order, refund), act=None, **options):
 
 
 def with_own_tool_calls(model, tools=(get_order, refund)):
-    by_name = {each.__name__: tool(each) for each in tools}
+    by_name = {function.__name__: tool(function) for function in tools}
 
     def act(state):
         chosen = state["messages"][-1].tool_calls
@@ -91,7 +91,10 @@ def as_subgraph(model, tools=(get_order, refund)):
 
 def as_runnable(model, tools=(get_order, refund)):
     """A loop that reads the model's stream, and swallows whatever its tools raise."""
-    bound, by_name = model.bind_tools(tools), {each.__name__: tool(each) for each in tools}
+    bound, by_name = (
+        model.bind_tools(tools),
+        {function.__name__: tool(function) for function in tools},
+    )
 
     def handle(state):
         messages = list(state["messages"])
@@ -110,7 +113,7 @@ def as_runnable(model, tools=(get_order, refund)):
 
 
 async def collect(stream):
-    return [each async for each in stream]
+    return [chunk async for chunk in stream]
 
 
 WAYS = {
@@ -147,7 +150,7 @@ def test_the_responses_api_gives_them_too(recording, models, way):
     WAYS[way](sl.attach(graph, name="support", version="v1", effects=EFFECTS))
 
     streamed = [
-        "gen_ai.response.time_to_first_chunk" in each.attributes for each in recording.spans("chat")
+        "gen_ai.response.time_to_first_chunk" in span.attributes for span in recording.spans("chat")
     ]
     assert streamed == [way != "invoke"] * 3
     assert_as_the_plain_loop(recording, models)
@@ -161,7 +164,7 @@ def test_the_mirrored_request_is_the_live_one(recording, models, way):
 
     WAYS[way](sl.attach(graph, name="support"))
 
-    live = [without(each, "stream", "stream_options") for each in models.requests]
+    live = [without(request, "stream", "stream_options") for request in models.requests]
     assert {"tools", "temperature", "response_format"} <= live[2].keys()
     assert mirrored(recording, models) == live
 
@@ -182,7 +185,7 @@ def test_a_chains_mirrored_request_is_the_live_one(recording, models, bind):
 
     sl.attach(chain, name="support").invoke({"case": "A17"})
 
-    live = [without(each, "stream") for each in models.requests]
+    live = [without(request, "stream") for request in models.requests]
     assert mirrored(recording, models) == live
 
 
@@ -193,7 +196,7 @@ def test_server_side_history_is_marked(recording, models):
     sl.attach(prebuilt(model), name="support").invoke(QUESTION)
 
     marks = [
-        each.attributes.get("shadowloop.request.unrecorded") for each in recording.spans("chat")
+        span.attributes.get("shadowloop.request.unrecorded") for span in recording.spans("chat")
     ]
     assert marks == [None, ("previous_response_id",), ("previous_response_id",)]
 
@@ -203,7 +206,7 @@ def test_a_model_that_shows_no_payload_is_recorded_from_its_messages(recording, 
 
     assert sl.attach(model | StrOutputParser(), name="support").invoke("Hi.") == "Hello there."
 
-    assert [each["messages"] for each in mirrored(recording, models)] == [[user("Hi.")]]
+    assert [request["messages"] for request in mirrored(recording, models)] == [[user("Hi.")]]
 
 
 def test_a_hosted_mcp_call_is_a_tool_call(recording, models):
@@ -319,7 +322,11 @@ def test_a_text_fallback_is_the_last_message_of_the_state(recording, models, run
     ]
 
     for state in states:
-        assert [each.type for each in state["messages"]] == ["human", *["ai", "tool"] * 4, "ai"]
+        assert [message.type for message in state["messages"]] == [
+            "human",
+            *["ai", "tool"] * 4,
+            "ai",
+        ]
         assert state["messages"][-1].text == "Sorry."
     assert statuses(recording) == ["tripped"] * 4
 
@@ -354,9 +361,9 @@ def test_without_a_breaker_it_sends_and_returns_what_the_original_does(recording
         models.requests.clear()
         models.answer_in_turn(*[calls((*LOOK_UP, f"c{n}")) for n in range(6)], says("No."))
         events = WAYS["astream_events"](agent)
-        said = [each.content for each in events[-1]["data"]["output"]["messages"]]
+        said = [message.content for message in events[-1]["data"]["output"]["messages"]]
         seen.append(
-            ([(each["event"], each["name"]) for each in events], said, list(models.requests))
+            ([(event["event"], event["name"]) for event in events], said, list(models.requests))
         )
 
     assert seen[0] == seen[1]
@@ -391,8 +398,8 @@ def test_concurrent_runs_do_not_cross(recording, models, way):
     models.answer = answer
     agent = sl.attach(prebuilt(chat_model(models)), breaker=sl.Breaker(max_steps=2))
     orders = [f"A{number:02}" for number in range(12)]
-    questions = [{"messages": [("user", each)]} for each in orders]
-    configs = [{"configurable": {"thread_id": each}} for each in orders]
+    questions = [{"messages": [("user", order)]} for order in orders]
+    configs = [{"configurable": {"thread_id": order}} for order in orders]
 
     if way == "threads":
         agent.batch(questions, configs)
@@ -401,7 +408,7 @@ def test_concurrent_runs_do_not_cross(recording, models, way):
 
     assert recording.rows(
         "SELECT conversation_id, steps, parent_run_id, result FROM runs JOIN tool_calls USING (run_id) ORDER BY 1"
-    ) == [(each, 2, None, f"{each} was lost") for each in orders]
+    ) == [(order, 2, None, f"{order} was lost") for order in orders]
 
 
 def test_a_tool_in_a_plain_thread_pool_stays_in_its_run(recording):
@@ -472,11 +479,11 @@ def test_leaving_a_stream_early_ends_the_run_once(recording, models, caplog, bui
     else:
         asyncio.run(leave())
 
-    assert [each.attributes["shadowloop.status"] for each in recording.spans("invoke_agent")] == [
+    assert [span.attributes["shadowloop.status"] for span in recording.spans("invoke_agent")] == [
         "cancelled"
     ]
     # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
-    assert not [each for each in caplog.messages if "Response.aiter" not in each]
+    assert not [message for message in caplog.messages if "Response.aiter" not in message]
 
 
 def test_the_attached_graph_does_all_that_the_original_did(recording, models):
@@ -556,7 +563,7 @@ def test_what_is_decorated_as_well_is_recorded_once(recording, models):
 def test_a_model_call_names_its_node(recording, models, build, node):
     sl.attach(build(chat_model(models))).invoke(QUESTION)
 
-    assert [each.attributes.get("shadowloop.node") for each in recording.spans("chat")] == [node]
+    assert [span.attributes.get("shadowloop.node") for span in recording.spans("chat")] == [node]
 
 
 def test_what_is_not_a_runnable_is_refused():
@@ -578,7 +585,7 @@ runpy.run_path("examples/langgraph_agent.py", run_name="__main__")
     printed, scopes = run_script(workspace, models, script, instrumented)
 
     assert printed == "Refunded.\n"
-    assert any("openinference" in each for each in scopes) == instrumented
+    assert any("openinference" in scope for scope in scopes) == instrumented
     assert_the_examples_rows(workspace)
 
 

@@ -124,7 +124,7 @@ def test_a_conversation_is_the_memorys_session_and_goes_on_after_a_trip(driver, 
 
     assert str(asyncio.run(talk())) == "hello"
 
-    assert [each["content"] for each in models.requests[-1]["messages"][-2:]] == [
+    assert [message["content"] for message in models.requests[-1]["messages"][-2:]] == [
         "stopped",
         "Hello?",
     ]

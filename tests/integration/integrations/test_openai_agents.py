@@ -88,7 +88,7 @@ class OwnModel(agents.Model):
 
 def support(model, tools=(get_order, refund), name="support", **options):
     tools = [
-        each if isinstance(each, agents.FunctionTool) else function_tool(each) for each in tools
+        tool if isinstance(tool, agents.FunctionTool) else function_tool(tool) for tool in tools
     ]
     return Agent(name, model=model, tools=tools, **options)
 
@@ -134,7 +134,7 @@ def test_an_agent_gives_the_rows_of_the_plain_loop(recording, models, model, way
 
     assert way(agent).final_output == "Refunded."
 
-    assert not [each for each in recording.spans() if "shadowloop.status" in each.attributes]
+    assert not [span for span in recording.spans() if "shadowloop.status" in span.attributes]
     assert len(recording.spans("chat")) == 3
     assert_as_the_plain_loop(recording, models)
 
@@ -171,7 +171,7 @@ def test_the_mirrored_request_is_the_live_one(recording, models, way):
 
     way(sl.attach(agent))
 
-    live = [without(each, "stream", "stream_options") for each in models.requests]
+    live = [without(request, "stream", "stream_options") for request in models.requests]
     assert {"tools", "tool_choice", "seed", "response_format"} <= live[0].keys()
     assert mirrored(recording, models) == live
 
@@ -199,7 +199,7 @@ def test_a_responses_request_is_mirrored_as_the_same_question(recording, models,
             result("A17 was lost", "c1"),
         ],
         "tools": [
-            {"type": "function", "function": without(each, "type")} for each in live["tools"]
+            {"type": "function", "function": without(tool, "type")} for tool in live["tools"]
         ],
         "response_format": {
             "type": "json_schema",
@@ -221,7 +221,7 @@ def test_another_providers_model_is_mirrored_from_what_it_was_given(recording, m
 
     [request] = mirrored(recording, models)
     assert request["messages"] == [{"role": "system", "content": "Be brief."}, user(QUESTION)]
-    assert [each["function"]["name"] for each in request["tools"]] == ["get_order", "refund"]
+    assert [tool["function"]["name"] for tool in request["tools"]] == ["get_order", "refund"]
     assert request["max_tokens"] == 50
 
 
@@ -234,7 +234,7 @@ def test_server_side_history_is_marked(recording, models, model, way):
     way(agent, previous_response_id="resp_0")
     way(agent, conversation_id="conv_1")
 
-    marks = [each.attributes["shadowloop.request.unrecorded"] for each in recording.spans("chat")]
+    marks = [span.attributes["shadowloop.request.unrecorded"] for span in recording.spans("chat")]
     assert marks == [("previous_response_id",), ("conversation",)]
 
 
@@ -272,7 +272,7 @@ def test_a_handoff_is_a_tool_call_and_stays_in_the_run(recording, models, way):
         ("transfer_to_billing", '{"assistant": "billing"}', False, "handoff"),
         ("refund", "paid 5", False, "write"),
     ]
-    assert [each.attributes["shadowloop.node"] for each in recording.spans("chat")] == [
+    assert [span.attributes["shadowloop.node"] for span in recording.spans("chat")] == [
         "support",
         "billing",
         "billing",
@@ -337,7 +337,7 @@ class Shop(MCPServer):
 
     async def list_tools(self, run_context=None, agent=None):
         return [
-            Tool(name=each, input_schema={"type": "object"}) for each in ("get_order", "refund")
+            Tool(name=name, input_schema={"type": "object"}) for name in ("get_order", "refund")
         ]
 
     async def call_tool(self, tool_name, arguments, meta=None):
@@ -516,7 +516,7 @@ def test_concurrent_runs_do_not_cross(recording, models, way):
 
     assert recording.rows(
         "SELECT conversation_id, steps, parent_run_id, result FROM runs JOIN tool_calls USING (run_id) ORDER BY 1"
-    ) == [(each, 2, None, f"{each} was lost") for each in orders]
+    ) == [(order, 2, None, f"{order} was lost") for order in orders]
 
 
 @BOTH_WAYS
@@ -574,15 +574,15 @@ def test_leaving_a_stream_early_ends_the_run_once(
     assert len(recording.spans("chat")) == len(models.requests)
     assert statuses(recording) == [status]
     # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
-    assert not [each for each in caplog.messages if "Response.aiter" not in each]
+    assert not [message for message in caplog.messages if "Response.aiter" not in message]
 
 
 def test_a_clone_stays_attached_and_the_original_is_left_alone(recording, models):
     original = support(chat_model(models))
     agent = sl.attach(original, name="attached")
 
-    for each in (agent.clone(instructions="Be brief."), original, original.clone()):
-        run(each)
+    for variant in (agent.clone(instructions="Be brief."), original, original.clone()):
+        run(variant)
 
     assert agent == original
     assert recording.rows("SELECT agent FROM runs") == [("attached",)]
@@ -646,7 +646,7 @@ else:
     printed, scopes = run_script(workspace, models, script, instrumented)
 
     assert printed == "Refunded.\n"
-    assert any("openinference" in each for each in scopes) == instrumented
+    assert any("openinference" in scope for scope in scopes) == instrumented
     assert_the_examples_rows(workspace)
 
 
@@ -689,7 +689,7 @@ def test_the_turns_after_a_handoff_stay_attached(recording, models, runaway, way
     looping = [calls((*LOOK_UP, f"{unique}{number}")) for number in range(5)]
     handoff = calls(("transfer_to_billing", {}, unique))
     script = [handoff, *map(says, ("One.", "Another chat.", "Two.")), *looping]
-    models.answer_in_turn(*(each | {"usage": usage(9)} for each in script))
+    models.answer_in_turn(*(reply | {"usage": usage(9)} for reply in script))
     billing = support(responses_model(models), [runaway], name="billing")
     agent = sl.attach(
         support(responses_model(models), handoffs=[billing]), breaker=sl.Breaker(fallback="Sorry.")

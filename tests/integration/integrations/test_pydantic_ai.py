@@ -101,7 +101,7 @@ def test_the_other_apis_are_recorded_as_sent(driver, recording, models, api, str
     assert recording.rows("SELECT status, input_tokens, output_tokens FROM runs") == [("ok", 14, 6)]
     models.answer = support
     _, second = mirrored(recording, models)
-    assert [each["content"] for each in second["messages"]] == [
+    assert [message["content"] for message in second["messages"]] == [
         SYSTEM,
         QUESTION,
         None,
@@ -193,7 +193,7 @@ def test_a_conversation_goes_on_after_a_fallback(driver, recording, models, stre
 
     assert run(agent, "Hello?", message_history=stopped.all_messages()).output == "hello"
 
-    assert [each["content"] for each in models.requests[-1]["messages"][-2:]] == [
+    assert [message["content"] for message in models.requests[-1]["messages"][-2:]] == [
         "stopped",
         "Hello?",
     ]
@@ -241,7 +241,7 @@ def test_leaving_a_stream_early_ends_each_span_once(driver, recording, models, c
         "cancelled"
     ]
     # The HTTP client's own generators, which the framework leaves open, can race with the loop's end.
-    assert not [each for each in caplog.messages if "Response.aiter" not in each]
+    assert not [message for message in caplog.messages if "Response.aiter" not in message]
 
 
 def test_the_copy_takes_tools_and_overrides_as_an_agent_does(driver, recording):

@@ -16,6 +16,6 @@ def test_faults_planted_in_real_runs_are_caught(data):
         caught[fault].append(is_caught)
 
     assert len(caught) == len(PLANTERS) + 1
-    for fault, each in caught.items():
-        assert len(each) >= 5
-        assert sum(each) >= 0.8 * len(each), fault
+    for fault, detections in caught.items():
+        assert len(detections) >= 5
+        assert sum(detections) >= 0.8 * len(detections), fault

@@ -19,6 +19,6 @@ def test_calls_are_saved_from_the_tripping_step_on():
 def test_the_default_stops_every_public_runaway_and_no_successful_run(data):
     runs = repeat_rules.read_runs(data)
     files = json.loads((data / "expected.json").read_text())["files"].values()
-    assert sum(len(run.calls) for run in runs) == sum(each["tool_calls"] for each in files)
+    assert sum(len(run.calls) for run in runs) == sum(figures["tool_calls"] for figures in files)
     totals = repeat_rules.score(repeat_rules.default, runs)
     assert (totals["runaways"], totals["successful"]) == (17, 0)

@@ -151,7 +151,7 @@ def test_a_frameworks_model_is_told_why_and_can_try_again(
     framework, recording, models, refund, refunds
 ):
     chosen = [(*REFUND, "a"), (*LOOK_UP, "b"), (*REFUND, "c")]
-    script = [calls(each, usage=used(9, 1)) for each in chosen]
+    script = [calls(call, usage=used(9, 1)) for call in chosen]
     models.answer_in_turn(*script, says("Bye.", usage=used(9, 1)))
     driver = framework(models.url)
     agent = sl.attach(driver.build([get_order, refund]), breaker=sl.Breaker(require=[ORDER]))

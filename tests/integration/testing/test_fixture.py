@@ -37,7 +37,9 @@ def test_each_reading_holds_the_runs_so_far(sl_recording):
     play(*[calls(("search", {}))] * 5, name="a")
 
     assert [run.agent for run in sl_recording.runs] == ["b", "a"]
-    assert [(each.step, each.rule) for each in sl_recording.findings] == [(5, "repeated_call")]
+    assert [(finding.step, finding.rule) for finding in sl_recording.findings] == [
+        (5, "repeated_call")
+    ]
     assert sl_recording.sql("SELECT count(*) AS n FROM steps")[0].n == 1 + 6
     with pytest.raises(AssertionError, match="2 were recorded"):
         _ = sl_recording.run

@@ -82,4 +82,4 @@ def test_resolved_alerts_expire_unless_a_channel_was_not_told_of_their_end(works
     with remover.open_remover(workspace.warehouse) as removals:
         expire(workspace.warehouse, removals)
 
-    assert {each.summary for each in read_alerts(workspace.store)} == {"recent", "firing", "owed"}
+    assert {alert.summary for alert in read_alerts(workspace.store)} == {"recent", "firing", "owed"}

@@ -155,7 +155,7 @@ def test_a_rule_is_limited_overridden_or_switched_off_by_agent():
         window_s = 60
         for_agent = { billing = { above = 0.1 }, support-test = false }
     """).rules.trip_rate
-    watched = [rule.watches(each) for each in ("support", "billing", "support-test", "other")]
+    watched = [rule.watches(agent) for agent in ("support", "billing", "support-test", "other")]
     assert watched == [True, True, False, False]
     assert (rule.of("billing").above, rule.of("billing").window_s) == (0.1, 60)
     assert (rule.of("billing").severity, rule.of("support").above) == ("critical", None)

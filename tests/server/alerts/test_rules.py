@@ -60,7 +60,7 @@ def look(workspace):
 
 
 def test_the_first_trip_in_a_week_is_news_for_five_minutes(workspace):
-    add(workspace, *(run(600 + each * 60) for each in range(200)), run(5, *LOOP))
+    add(workspace, *(run(600 + n * 60) for n in range(200)), run(5, *LOOP))
     [signal] = seen(workspace, "trip_rate")
     assert (
         signal.summary
@@ -71,7 +71,7 @@ def test_the_first_trip_in_a_week_is_news_for_five_minutes(workspace):
 
 
 def test_a_trip_that_came_while_evaluations_were_held_up_is_still_news_once(workspace):
-    add(workspace, *(run(HOUR + each * 60) for each in range(20)))
+    add(workspace, *(run(HOUR + n * 60) for n in range(20)))
     check, now_s = check_of(workspace, "trip_rate"), time.time()
     assert check(now_s - 900) == []
 
@@ -82,10 +82,10 @@ def test_a_trip_that_came_while_evaluations_were_held_up_is_still_news_once(work
 
 
 def test_where_trips_are_usual_only_a_surge_of_conversations_fires(workspace):
-    add(workspace, *(run(600 + each * 60, *LOOP * (each % 20 == 10)) for each in range(200)))
-    add(workspace, *(run(50 + each, *LOOP, conversation="one") for each in range(9)))
+    add(workspace, *(run(600 + n * 60, *LOOP * (n % 20 == 10)) for n in range(200)))
+    add(workspace, *(run(50 + n, *LOOP, conversation="one") for n in range(9)))
     assert seen(workspace, "trip_rate") == []
-    add(workspace, *(run(5 + each, *LOOP) for each in range(9)))
+    add(workspace, *(run(5 + n, *LOOP) for n in range(9)))
     [signal] = seen(workspace, "trip_rate")
     assert signal.summary.endswith("in 10 of 10 recent conversations; the usual is 5.0%")
     workspace.configure('[alerts.rules.trip_rate]\nignore = ["repeated_*"]')
@@ -93,7 +93,7 @@ def test_where_trips_are_usual_only_a_surge_of_conversations_fires(workspace):
 
 
 def test_an_agent_that_always_trips_never_makes_that_usual(workspace):
-    add(workspace, *(run(5 + each * 600, *LOOP) for each in range(30)))
+    add(workspace, *(run(5 + n * 600, *LOOP) for n in range(30)))
     assert [signal.value for signal in seen(workspace, "trip_rate")] == [1]
 
 
@@ -125,9 +125,9 @@ def test_a_run_that_pauses_between_its_steps_is_a_runaway_while_it_gains_steps(w
 
 
 def test_tail_latency_fires_on_many_slow_runs_and_not_on_one(workspace):
-    add(workspace, *(run(600 + each * 60, seconds=2) for each in range(100)), run(30, seconds=9))
+    add(workspace, *(run(600 + n * 60, seconds=2) for n in range(100)), run(30, seconds=9))
     assert seen(workspace, "tail_latency") == []
-    add(workspace, *(run(5 + each, seconds=9) for each in range(9)))
+    add(workspace, *(run(5 + n, seconds=9) for n in range(9)))
     [signal] = seen(workspace, "tail_latency")
     assert (
         signal.summary
@@ -138,15 +138,15 @@ def test_tail_latency_fires_on_many_slow_runs_and_not_on_one(workspace):
 
 
 def test_imports_page_nobody(workspace):
-    workspace.add_transcripts(*(transcript(*LOOP, case=str(each)) for each in range(20)))
-    add(workspace, *(run(2 * HOUR + each * 120, *LOOP[: each % 2 * 6]) for each in range(60)))
+    workspace.add_transcripts(*(transcript(*LOOP, case=str(n)) for n in range(20)))
+    add(workspace, *(run(2 * HOUR + n * 120, *LOOP[: n % 2 * 6]) for n in range(60)))
     add(workspace, run(3 * HOUR, *LOOP * 3, ended=False, name="cut off"))
     assert workspace.value("SELECT count(*) FROM findings WHERE rule = 'repeated_call'") == 51
     assert look(workspace) == []
 
 
 def test_an_agent_with_a_run_a_minute_is_silent_after_twenty_minutes(workspace):
-    add(workspace, *(run(each * 60) for each in range(90)))
+    add(workspace, *(run(n * 60) for n in range(90)))
     assert seen(workspace, "silent", later_s=15 * 60) == []
     [signal] = seen(workspace, "silent", later_s=25 * 60)
     assert signal.summary.startswith("support has sent nothing for 25 minutes")
@@ -178,7 +178,7 @@ def test_silence_is_judged_by_the_agents_own_hours(stopped_s, now_s, is_silent):
 def shadowing(workspace):
     workspace.configure(shadowed.AGENT + 'gate.settle_after_s = 0\ncandidates.v2.model = "new"')
     config = workspace.warehouse.config
-    digests = tuple(each.digest(config) for each in candidates_of("support", config))
+    digests = tuple(candidate.digest(config) for candidate in candidates_of("support", config))
     workspace.commit([Activation(started_ns=otlp.START_NS, candidates=digests).as_fact()])
 
 
@@ -209,9 +209,9 @@ def test_divergence_fires_when_the_gate_rejects(workspace):
 
 
 def test_drift_names_what_moved(workspace):
-    add(workspace, *(run(1800 + each * 1200, ("lookup", {})) for each in range(250)))
+    add(workspace, *(run(1800 + n * 1200, ("lookup", {})) for n in range(250)))
     assert seen(workspace, "drift") == []
-    add(workspace, *(run(700 + each * 5, ("escalate", {})) for each in range(200)))
+    add(workspace, *(run(700 + n * 5, ("escalate", {})) for n in range(200)))
     [signal] = seen(workspace, "drift")
     assert "escalate" in signal.summary
     assert signal.link == "/drift?agent=support"
@@ -241,8 +241,8 @@ def test_each_row_of_the_users_query_is_an_alert_whose_numbers_may_change(worksp
     look(workspace)
     add(workspace, run(5, ("a", {})))
     alerts = {
-        (each.rule, each.agent, each.labels["tool"], each.value, each.state)
-        for each in look(workspace)
+        (alert.rule, alert.agent, alert.labels["tool"], alert.value, alert.state)
+        for alert in look(workspace)
     }
     assert alerts == {("busy", "support", "a", 2, "firing"), ("busy", "support", "b", 1, "firing")}
 
@@ -268,7 +268,7 @@ def test_a_broken_query_is_reported_resolves_nothing_and_stops_no_other_rule(
     look(workspace)
     only_sql(workspace, rules(query))
     alerts = look(workspace)
-    assert {each.state for each in alerts} == {"firing"}
-    assert {each.rule for each in alerts} == {"one", "other", "rule_failed"}
-    [failure] = [each for each in alerts if each.rule == "rule_failed"]
+    assert {alert.state for alert in alerts} == {"firing"}
+    assert {alert.rule for alert in alerts} == {"one", "other", "rule_failed"}
+    [failure] = [alert for alert in alerts if alert.rule == "rule_failed"]
     assert (failure.labels, said in failure.summary) == ({"failed_rule": "one"}, True)

@@ -56,5 +56,5 @@ def test_a_tuples_parts_do_not_run_together(values):
 
 def test_no_query_takes_a_bare_hash():
     queries = Path(str(files("shadowloop"))).rglob("*.sql")
-    hashing = [each.name for each in queries if re.search(r"\bhash\(", each.read_text())]
+    hashing = [path.name for path in queries if re.search(r"\bhash\(", path.read_text())]
     assert hashing == ["macros.sql"]

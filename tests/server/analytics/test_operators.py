@@ -107,8 +107,8 @@ def test_a_candidates_shadows_meet_the_operator_beside_the_live_version(workspac
     decide(workspace, "case,tool\na,\n")
 
     assert [
-        (each["version"], each["unit"], each["agreement"])
-        for each in workspace.report()["agents"][0]["operators"]
+        (row["version"], row["unit"], row["agreement"])
+        for row in workspace.report()["agents"][0]["operators"]
     ] == [("mini", "shadowed trial", 1.0), ("v1", "trial", 0.0)]
 
 

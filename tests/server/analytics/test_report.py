@@ -14,8 +14,8 @@ from tests.support.otlp import agent, chat, span, tool
 
 def interval(clusters):
     products = [
-        sum(a * b for a, b in each)
-        for each in ([(d, d) for d, _ in clusters], clusters, [(n, n) for _, n in clusters])
+        sum(a * b for a, b in pairs)
+        for pairs in ([(d, d) for d, _ in clusters], clusters, [(n, n) for _, n in clusters])
     ]
     return clustered_interval(
         sum(d for d, _ in clusters), sum(n for _, n in clusters), len(clusters), products
@@ -84,7 +84,8 @@ def test_divergence_stands_beside_its_noise_floor(compared):
     ]
     assert candidate["examples"][0]["extra"] == [{"tool": "refund", "arguments": {"amount": 6}}]
     assert [
-        (each["version"], each["runs"], each["success_rate"]) for each in support["versions"]
+        (version["version"], version["runs"], version["success_rate"])
+        for version in support["versions"]
     ] == [("v1", 20, 1.0), ("v2", 10, 0.7)]
 
 
@@ -151,10 +152,10 @@ def test_filters_by_agent_and_time(workspace):
         transcript(agent="new"),
     )
 
-    assert [each["agent"] for each in workspace.report(since=parse_since("24h"))["agents"]] == [
+    assert [agent["agent"] for agent in workspace.report(since=parse_since("24h"))["agents"]] == [
         "new"
     ]
-    assert [each["agent"] for each in workspace.report(agent="old")["agents"]] == ["old"]
+    assert [agent["agent"] for agent in workspace.report(agent="old")["agents"]] == ["old"]
     with pytest.raises(
         sl.ShadowloopError, match='"nwe" has no runs, among 2 in the store; did you mean "new"'
     ):
@@ -234,7 +235,7 @@ def test_assertions_are_counted_by_run_with_a_failed_one_as_the_example(workspac
         transcript(("get", {}), *twice, case=3, success=True),
     )
     [agent] = workspace.report()["agents"]
-    [row] = [each for each in agent["assertions"] if each["rule"] == "order"]
+    [row] = [assertion for assertion in agent["assertions"] if assertion["rule"] == "order"]
     counts = ("runs", "share_of_runs", "labelled_runs", "successful")
     assert [row[name] for name in counts] == [3, 0.75, 2, 1]
     assert row["example_run_id"] == workspace.value("SELECT run_id FROM runs WHERE NOT success")

@@ -23,7 +23,9 @@ INTERNAL = {"SHADOWLOOP_DEMO_MODELS", "SHADOWLOOP_SERVICE", "SHADOWLOOP_WORKER"}
 def flags():
     commands = typer.main.get_command(app).commands
     return {
-        name: {flag for each in command.params for flag in each.opts if flag.startswith("-")}
+        name: {
+            flag for parameter in command.params for flag in parameter.opts if flag.startswith("-")
+        }
         for name, command in commands.items()
     }
 
@@ -40,11 +42,15 @@ def kafka_variables():
 def tables(kind=Config, path="toml"):
     """Each table's path and keys. Names that the user chooses are left out of the path."""
     if isinstance(kind, type) and issubclass(kind, BaseModel):
-        keys = {key: each.annotation for key, each in kind.model_fields.items() if not each.exclude}
+        keys = {
+            key: field.annotation for key, field in kind.model_fields.items() if not field.exclude
+        }
     elif dataclasses.is_dataclass(kind) and kind.__module__.startswith("shadowloop"):
-        keys = {each.name: each.type for each in dataclasses.fields(kind)}
+        keys = {field.name: field.type for field in dataclasses.fields(kind)}
     else:
-        return {k: v for each in typing.get_args(kind) for k, v in tables(each, path).items()}
+        return {
+            k: v for argument in typing.get_args(kind) for k, v in tables(argument, path).items()
+        }
     found = {path: set(keys)}
     for key in keys.keys() - {"tolerances"}:  # those are typed as amounts, not as tables
         found |= tables(keys[key], f"{path}.{key}")

@@ -14,7 +14,7 @@ from tests.support.drifting import sample_of
 
 def evidence(hits_before, size_before, hits_after, size_after, margin):
     counts = np.broadcast_arrays(hits_before, size_before, hits_after, size_after)
-    return log_likelihood_ratio(*(np.ravel(each).astype(float) for each in counts), margin)
+    return log_likelihood_ratio(*(np.ravel(table).astype(float) for table in counts), margin)
 
 
 def moved(sample, split, alpha=1e-6, **settings):
@@ -88,9 +88,11 @@ def test_an_unknown_amount_is_not_zero():
 
 
 def test_one_label_value_is_named_among_thousands_unless_it_is_ignored():
-    tenants = [f"t{each}" for each in np.random.default_rng(0).integers(0, 3000, 4000)]
+    tenants = [f"t{number}" for number in np.random.default_rng(0).integers(0, 3000, 4000)]
     tenants[-100:] = ["acme"] * 100
-    sample = sample_of(indicators=[[MetricSeries("labels", "tenant", each)] for each in tenants])
+    sample = sample_of(
+        indicators=[[MetricSeries("labels", "tenant", tenant)] for tenant in tenants]
+    )
     assert moved(sample, 3500) == [
         'The share of conversations labelled tenant = "acme" rose from 0.0% to 20.0%.'
     ]
@@ -110,4 +112,4 @@ def test_many_metrics_share_one_chance_of_a_false_alarm():
     )
     settings = DriftSettings(min_share_change=0)
     draws = random.integers(0, 600, (100, 2, 200))
-    assert sum(compare(sample, *each, settings, 0.05).has_drift for each in draws) <= 5
+    assert sum(compare(sample, *draw, settings, 0.05).has_drift for draw in draws) <= 5

@@ -84,7 +84,7 @@ def test_open_conversations_wait_and_one_of_many_runs_counts_once(workspace):
     add_conversations(workspace, [[Turn([READ]), Turn([READ]), Turn([WRITE])]] * 40, start_s=3000)
     add_conversations(workspace, [[Turn([READ])]] * 60 + [[Turn([READ])] * 20], start_s=4000)
     assert reading(workspace, at(4500)).status == "steady"
-    steps = next(each for each in reading(workspace, at(5200)).moved if each.metric == "steps")
+    steps = next(shift for shift in reading(workspace, at(5200)).moved if shift.metric == "steps")
     assert (steps.before, steps.after) == (3, 1)
     assert (steps.baseline_conversations, steps.recent_conversations) == (80, 61)
 
@@ -130,7 +130,7 @@ def test_any_two_sets_of_runs_can_be_compared(workspace):
     runs = workspace.rows("SELECT run_id FROM runs ORDER BY source")
     ids = [run_id for (run_id,) in runs]
     shifts = compare_runs(workspace.warehouse, ids[:40], ids[40:], DriftSettings())
-    assert sorted(each.sentence for each in shifts if each.drifted) == [REFUND_ROSE, SEARCH_FELL]
+    assert sorted(shift.sentence for shift in shifts if shift.drifted) == [REFUND_ROSE, SEARCH_FELL]
     assert compare_runs(workspace.warehouse, [], [], DriftSettings()) == ()
     assert reading(workspace).versions == ("v1",)
 
@@ -140,7 +140,7 @@ def test_the_command_and_sl_open_give_the_same_reading(workspace):
     assert f"  - {REFUND_ROSE}\n" in output_of("drift", *workspace.options)
     printed = json.loads(output_of("drift", "--json", *workspace.options))
     store = sl.open(workspace.store.root)
-    assert printed == [each.as_json() for each in store.drift()]
+    assert printed == [record.as_json() for record in store.drift()]
     assert (printed[0]["status"], printed[0]["drifted"]) == ("drifted", True)
     assert 'did you mean "support"?' in store.drift("suport")[0].reason
 

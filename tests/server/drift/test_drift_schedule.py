@@ -60,8 +60,8 @@ def test_reading_often_adds_no_tests_and_a_day_spends_its_share_of_false_alarms(
 def test_tests_by_order_share_one_chance_however_long_they_go_on():
     traffic = stream(np.zeros_like, days=1)
     due = [schedule.tests_by_order(traffic.first(count), DriftSettings()) for count in range(2000)]
-    assert [bool(each) for each in due] == [False] * 60 + [True] * 1940
-    assert sum(test.alpha for each in due for test in each) < 0.05
+    assert [bool(tests) for tests in due] == [False] * 60 + [True] * 1940
+    assert sum(test.alpha for tests in due for test in tests) < 0.05
 
 
 def test_a_test_takes_a_bounded_number_of_conversations():

@@ -35,7 +35,7 @@ def test_a_candidate_that_makes_the_same_writes_but_breaks_an_assertion_is_rejec
 def test_the_baseline_is_the_control_where_it_answered(workspace):
     with_order(workspace, control=True)
     controls = [Answer(HASTY), Answer(HASTY), Answer(HASTY), Answer(result="failed")]
-    add_conversations(workspace, [[Turn(CAREFUL, Answer(HASTY), each)] for each in controls])
+    add_conversations(workspace, [[Turn(CAREFUL, Answer(HASTY), control)] for control in controls])
 
     assert limit(gate(workspace), NAME).estimate == 0.25
 

@@ -50,7 +50,7 @@ def test_no_stake_gains_on_average_by_betting_against_the_true_rate(observations
         (singles, observations.rate),
         ([*map(BettingTest.mirrored, singles)], mirrored_rate),
     ):
-        wealth = np.exp([betting.log_wealth(each, rate) for each in each_alone])
+        wealth = np.exp([betting.log_wealth(alone, rate) for alone in each_alone])
         assert np.average(wealth, axis=0, weights=observations.counts) == pytest.approx(1)
 
 

@@ -77,7 +77,9 @@ def test_excused_differences_lift_a_rejection_and_then_promote(workspace, mode):
 
 def test_a_candidate_that_differs_no_more_than_the_control_but_is_worse_is_rejected(workspace):
     configure(workspace, control=True)
-    every = [[Turn((WRITE,), each, each)] for each in [*[Answer((OTHER_WRITE,))] * 3, SAME] * 25]
+    every = [
+        [Turn((WRITE,), answer, answer)] for answer in [*[Answer((OTHER_WRITE,))] * 3, SAME] * 25
+    ]
     add_conversations(workspace, every)
     assert gate(workspace).verdict == "promote"
 

@@ -56,7 +56,7 @@ def gate(workspace, after_s=HOUR, reference=None):
 
 
 def limit(gate_result, name):
-    return next(each for each in gate_result.limits if each.name == name)
+    return next(limit for limit in gate_result.limits if limit.name == name)
 
 
 def says(gate_result, words):
@@ -149,7 +149,9 @@ def test_runs_without_a_conversation_wait_only_for_shadows_and_keep_their_order(
 def test_runs_outside_the_sample_or_before_the_candidate_are_not_waited_for(workspace):
     configure(workspace, candidate="sample = 0.5", settle_after_s=0)
     taken = [number > 5 and is_sampled(f"chat-0-{number}", 0.5) for number in range(20)]
-    add_conversations(workspace, [[agreed(WRITE) if each else Turn((WRITE,))] for each in taken])
+    add_conversations(
+        workspace, [[agreed(WRITE) if agrees else Turn((WRITE,))] for agrees in taken]
+    )
     counts = gate(workspace, 30).conversations
 
     assert (counts.settled, counts.waiting, counts.coverage) == (sum(taken), 0, 1)
@@ -210,7 +212,7 @@ def test_skipping_just_the_steps_that_write_is_low_coverage(workspace):
 def test_each_other_limit_rejects_and_can_be_switched_off(workspace, turn, broken, key):
     configure(workspace, promote_below=False, reject_above=False)
     add_conversations(workspace, [[turn]] * 40)
-    assert [each.name for each in gate(workspace).limits if each.status == "broken"] == [broken]
+    assert [limit.name for limit in gate(workspace).limits if limit.status == "broken"] == [broken]
 
     configure(workspace, promote_below=False, reject_above=False, **{key: False})
     assert gate(workspace).verdict == "promote"

@@ -26,7 +26,7 @@ from tests.support.suites import refund_case
 
 RANDOM = st.randoms(use_true_random=True)  # seeded by Hypothesis
 DOCS = "".join(path.read_text() for path in sorted(Path(__file__).parents[3].glob("docs/**/*.md")))
-SETTINGS = [tomllib.loads(each) for each in re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)]
+SETTINGS = [tomllib.loads(block) for block in re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)]
 SPANS = otlp.request(
     otlp.span(1, 0, 0, 9, otlp.agent(conversation="chat"), status={"code": 2}),
     otlp.span(2, 1, 1, 2, otlp.chat([otlp.text("user", "hi")], otlp.asks("f", {"a": 1}), (5, 6))),
@@ -109,7 +109,7 @@ def test_any_chunks_of_a_stream(random):
 
 def values_in(value):
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return sum(1 + values_in(each) for each in inner)
+    return sum(1 + values_in(member) for member in inner)
 
 
 @given(st.lists(JSON, min_size=1, max_size=3))

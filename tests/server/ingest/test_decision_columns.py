@@ -25,10 +25,10 @@ def kind(table, arguments):
     ours = [comparable("refund", json.dumps(arguments), AgentConfig())]
     actions = match_columns([read_csv(table.encode(), "a")[0].actions], ours, ()).actions
     theirs = [
-        comparable(each.tool, each.arguments, AgentConfig())
-        if each.arguments
-        else Call(each.tool, ANY_ARGUMENTS)
-        for each in actions
+        comparable(action.tool, action.arguments, AgentConfig())
+        if action.arguments
+        else Call(action.tool, ANY_ARGUMENTS)
+        for action in actions
     ]
     assert compare(theirs, ours).kind == compare(ours, theirs).kind
     return compare(theirs, ours).kind

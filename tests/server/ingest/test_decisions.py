@@ -43,10 +43,10 @@ def test_each_way_of_saving_gives_the_same_decisions(tmp_path, name):
     decisions = map(OperatorDecision.of, read_file(tmp_path / name, "support", iter(())))
 
     assert {
-        each.case: [
-            (action.tool, json.loads(action.arguments or "null")) for action in each.actions
+        decision.case: [
+            (action.tool, json.loads(action.arguments or "null")) for action in decision.actions
         ]
-        for each in decisions
+        for decision in decisions
     } == {"a": [("refund", {"to": "Zoë; 1,5"})], "b": [], "c": [("close", None)]}
 
 

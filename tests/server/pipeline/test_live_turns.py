@@ -34,12 +34,12 @@ def turn(number, chosen, outcome="done"):
     name = {"key": "gen_ai.agent.name", "value": {"stringValue": "support"}}
     version = {"key": "gen_ai.agent.version", "value": {"stringValue": "v1"}}
     return [
-        each
+        span
         | {
             "traceId": f"{number + 1:032x}",
-            "attributes": [*each["attributes"], named, name, version],
+            "attributes": [*span["attributes"], named, name, version],
         }
-        for each in spans
+        for span in spans
     ]
 
 
@@ -61,8 +61,8 @@ TURNS = st.tuples(st.sampled_from(["get_order", "refund"]), st.sampled_from(["do
 @settings(max_examples=example_count(12))
 @given(st.lists(TURNS, min_size=2, max_size=4), st.sets(st.integers(0, 15), max_size=2))
 def test_spans_that_come_two_by_two_and_some_late_give_a_rebuilds_answers(turns, late):
-    spans = [each for number, made in enumerate(turns) for each in turn(number, *made)]
-    spans = [each for _, each in sorted(enumerate(spans), key=lambda pair: pair[0] in late)]
+    spans = [span for number, made in enumerate(turns) for span in turn(number, *made)]
+    spans = [span for _, span in sorted(enumerate(spans), key=lambda pair: pair[0] in late)]
     with tempfile.TemporaryDirectory() as folder:
         workspace = Workspace(Path(folder))
         workspace.configure(RULES)

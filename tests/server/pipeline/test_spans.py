@@ -52,7 +52,7 @@ def test_a_batch_sent_twice_counts_once_and_the_first_copy_wins(workspace):
 
 
 def test_one_span_id_in_two_traces_is_two_spans(workspace):
-    workspace.add_spans(*RUN, *(each | {"traceId": "cd" * 16} for each in RUN))
+    workspace.add_spans(*RUN, *(span | {"traceId": "cd" * 16} for span in RUN))
 
     assert workspace.rows("SELECT count(DISTINCT run_id), sum(steps) FROM runs") == [(2, 4)]
 
@@ -210,7 +210,7 @@ def test_attributes_of_any_shape_are_read_without_error(junk):
 def turn(number, version, conversation, amount):
     """A run that refunds, in a trace of its own, with the history so far in its prompt."""
     trace = f"{number + 1:016x}{int(version[1:]):016x}"
-    history = [text("user", f"message {each}") for each in range(number + 1)]
+    history = [text("user", f"message {earlier}") for earlier in range(number + 1)]
     start = number * 10 + int(version[1:]) * 100
     return [
         span(
@@ -242,9 +242,9 @@ def turn(number, version, conversation, amount):
 
 
 TRAFFIC = [
-    each
+    span
     for number in range(3)
-    for each in turn(number, "v1", "a", 5) + turn(number, "v2", "b", 5 + number)
+    for span in turn(number, "v1", "a", 5) + turn(number, "v2", "b", 5 + number)
 ]
 SETTINGS = '[agents.support]\nreference = "v1"\nbreaker = { max_repeats = 2 }'
 

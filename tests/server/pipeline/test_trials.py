@@ -122,7 +122,7 @@ def live(workspace, number, version, conversation, *, turn=1, refunds=False, tri
             1,
             number,
             number + 0.1,
-            chat([text("user", str(each)) for each in range(turn)]),
+            chat([text("user", str(earlier)) for earlier in range(turn)]),
             trace=trace,
         ),
         *([span(3, 1, number + 0.2, number + 1, tool(*REFUND), trace=trace)] if refunds else []),

@@ -20,7 +20,7 @@ GOOD = otlp.span(1, 0, 0, 1, otlp.agent())
 def encode(content_type, *span_ids):
     if content_type == JSON:
         return json.dumps(
-            otlp.request(*(GOOD | {"spanId": each.hex()} for each in span_ids))
+            otlp.request(*(GOOD | {"spanId": span_id.hex()} for span_id in span_ids))
         ).encode()
     request = service.ExportTraceServiceRequest()
     spans = request.resource_spans.add().scope_spans.add().spans

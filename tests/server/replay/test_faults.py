@@ -23,7 +23,7 @@ def refunding(**scripts):
     recorded = as_recorded(refund_case())
 
     def answer(body):
-        said = [each["content"] for each in body["messages"]]
+        said = [message["content"] for message in body["messages"]]
         if "Yes, please." not in said:
             return recorded(body)
         steps = scripts[body["model"]]
@@ -141,7 +141,7 @@ def test_a_lost_answer_is_a_write_and_its_blind_retry_a_second(workspace, models
     }
     failures = workspace.value("SELECT failures FROM replay_trials WHERE candidate = 'blind'")
     assert 'extra refund {"amount":25,"order_id":"A17"}' in [
-        each["detail"] for each in json.loads(failures)
+        failure["detail"] for failure in json.loads(failures)
     ]
     workspace.configure(settings + '[agents.support.assertions]\nidempotent_tools = ["refund"]')
     assert ("blind", "recovered", True, True) in workspace.rows(GRADES)

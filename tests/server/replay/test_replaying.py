@@ -59,7 +59,7 @@ def test_a_turn_starts_from_the_recorded_history_whatever_the_candidate_said(
 
     first, second = models.requests
     assert [tool["function"]["name"] for tool in first["tools"]] == ["get_order", "refund"]
-    assert [(each["role"], each["content"]) for each in second["messages"]] == [
+    assert [(message["role"], message["content"]) for message in second["messages"]] == [
         ("system", "Help the customer."),
         ("user", "My order A17 arrived broken."),
         ("assistant", None),
@@ -82,7 +82,7 @@ def test_calls_that_the_recording_lacks_are_improvised_and_shown(workspace, mode
     [trial] = workspace.dicts("FROM replay_trials")
     assert (trial["passed"], trial["improvised_reads"]) == (False, 1)
     timeline = read_timeline(workspace.warehouse, trial["run_id"])
-    assert [(each.detail.split()[0], each.turn) for each in timeline.unmet] == [
+    assert [(failure.detail.split()[0], failure.turn) for failure in timeline.unmet] == [
         ("missed", 2),
         ("extra", 2),
     ]
@@ -197,4 +197,4 @@ def test_a_turn_may_end_in_silence_after_a_handoff_or_as_recorded(
     play(workspace, case)
 
     found = json.loads(workspace.value("SELECT failures FROM replay_trials"))
-    assert [each["detail"] for each in found] == failures
+    assert [failure["detail"] for failure in found] == failures

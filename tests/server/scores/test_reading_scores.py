@@ -29,9 +29,9 @@ def test_a_replay_tells_a_good_candidate_from_a_lazy_one(workspace, models):
     assert [point.value for point in good.pass_k] == [1, 1]
     assert [(point.label, point.value) for point in lazy.by_turn] == [("1", 1), ("2", 0)]
     assert good.scores["cost_usd"].value == pytest.approx(0.04)
-    assert {each.score: each.better for each in board.differences} == dict.fromkeys(
-        ("total", "accuracy", "consistency"), "good"
-    )
+    assert {
+        difference.score: difference.better for difference in board.differences
+    } == dict.fromkeys(("total", "accuracy", "consistency"), "good")
     failed = workspace.rows(
         "SELECT run_id FROM runs WHERE version = 'lazy' AND case_id = 'case-A0' ORDER BY trial"
     )

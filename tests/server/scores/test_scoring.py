@@ -26,13 +26,15 @@ def faulted(case, level, outcome, passed, completed):
 
 
 def board(trials, **settings):
-    names = tuple(sorted({each.candidate for each in trials}))
+    names = tuple(sorted({trial.candidate for trial in trials}))
     replay = ReplaySummary("r", "support", "suite", 0, datetime.now(UTC), names, (), 1, 1, 0.0)
     return score_replay(replay, trials, {}, ScoreSettings.model_validate(settings))
 
 
 def values(candidate):
-    return {name: each.value for name, each in candidate.scores.items() if each.value is not None}
+    return {
+        name: score.value for name, score in candidate.scores.items() if score.value is not None
+    }
 
 
 TRIALS = [
@@ -63,7 +65,7 @@ def test_each_score_is_what_its_definition_says():
         }
     )
     assert scored.left_out == ("long_sessions", "load")
-    assert [(each.x, each.value) for each in scored.by_fault_rate] == [
+    assert [(point.x, point.value) for point in scored.by_fault_rate] == [
         (0, 0.75),
         (0.1, 0.5),
         (0.5, 0),
@@ -99,7 +101,7 @@ def front(cases=100, **entrants):
         for name, (passes, cost, seconds) in entrants.items()
         for n in range(cases)
     ]
-    return {each.candidate for each in board(trials).candidates if each.on_front}
+    return {row.candidate for row in board(trials).candidates if row.on_front}
 
 
 def test_the_front_holds_those_that_nothing_beats_in_every_way():
@@ -141,7 +143,9 @@ def test_a_public_score_screens_a_candidate_out_and_stands_beside_ours():
 
     assert (kept, dropped.reason) == (["v2", "unlisted"], "39.5 on tau is below the minimum of 40")
     assert scored.screened_out == (dropped,)
-    assert [(each.benchmark, each.score) for each in scored.candidates[0].public] == [("tau", 40)]
+    assert [(result.benchmark, result.score) for result in scored.candidates[0].public] == [
+        ("tau", 40)
+    ]
     assert scored.notes == ()
 
 

@@ -161,7 +161,7 @@ def test_a_refusal_or_a_cut_reply_is_an_answer_that_says_so(
 
     shadow(f'api = "{api}"')
 
-    [outcome] = [each for each in workspace.outcomes() if each.candidate == "mini"]
+    [outcome] = [outcome for outcome in workspace.outcomes() if outcome.candidate == "mini"]
     assert (outcome.result, outcome.finish_reason) == ("answered", finish_reason)
 
 
@@ -312,7 +312,7 @@ def test_a_call_that_reports_no_usage_is_counted(workspace, models, shadow, answ
 
     tally = shadow("budget_usd_per_day = 3.5\n[prices.m]\ninput = 0\noutput = 1000", model="m")
 
-    assert sum(not is_probe(each) for each in models.requests) == 3
+    assert sum(not is_probe(request) for request in models.requests) == 3
     assert tally.charged_usd == pytest.approx(3, abs=0.1)
 
 

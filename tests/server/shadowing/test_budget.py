@@ -36,9 +36,9 @@ async def spent_by(budget, calls, likely, cost, max_usd=0):
 def together(store, limit, **calls):
     async def run():
         budgets = [budget_of(store, worker, limit) for worker in "abc"]
-        for each in budgets:
-            each.shared.renew_s = 0.5  # or a busy machine would pass for a crash
-        return sum(await asyncio.gather(*(spent_by(each, **calls) for each in budgets)))
+        for budget in budgets:
+            budget.shared.renew_s = 0.5  # or a busy machine would pass for a crash
+        return sum(await asyncio.gather(*(spent_by(budget, **calls) for budget in budgets)))
 
     return asyncio.run(run())
 
@@ -73,7 +73,7 @@ def test_everything_that_spends_has_a_budget_by_default():
     agent = parse_config({"agents": {"support": table}}).agent("support")
 
     spenders = (*agent.candidates.values(), *agent.control, agent.judge, agent.assertions.judged)
-    assert [each.budget_usd_per_day for each in spenders] == [20, 20, 20, 40, 20, 20, 20]
+    assert [spender.budget_usd_per_day for spender in spenders] == [20, 20, 20, 40, 20, 20, 20]
 
 
 def test_the_reservations_of_others_delay_a_call_and_do_not_refuse_it(workspace):

@@ -116,9 +116,9 @@ def test_a_candidates_key_goes_to_no_control_or_judge_elsewhere(workspace, model
         )
         backfill(workspace.warehouse, "support", "mini")
 
-    assert {each["model"] for each in other.requests} == {"m", "judge"}
-    assert {each["authorization"] for each in other.headers} == {"Bearer none"}
-    assert {each["authorization"] for each in models.headers} == {"Bearer own-key"}
+    assert {request["model"] for request in other.requests} == {"m", "judge"}
+    assert {headers["authorization"] for headers in other.headers} == {"Bearer none"}
+    assert {headers["authorization"] for headers in models.headers} == {"Bearer own-key"}
 
 
 def test_an_entry_that_may_reach_openai_is_not_handed_the_gateways_key():

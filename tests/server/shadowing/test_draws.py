@@ -68,6 +68,6 @@ def test_writes_are_drawn_again_where_there_is_a_control(
 
     lengths = [len(body["messages"]) for body in models.requests if body["model"] == "m"]
     assert (lengths.count(1), lengths.count(3)) == (asked, 6)
-    own = [each for each in workspace.outcomes() if each.candidate == "mini"]
-    assert (len(own), sum(len(each.redraws) for each in own)) == (12, asked - 6)
-    assert ({each.cost_usd for each in own}, tally.charged_usd) == ({1}, asked + 6)
+    own = [outcome for outcome in workspace.outcomes() if outcome.candidate == "mini"]
+    assert (len(own), sum(len(outcome.redraws) for outcome in own)) == (12, asked - 6)
+    assert ({outcome.cost_usd for outcome in own}, tally.charged_usd) == ({1}, asked + 6)

@@ -47,12 +47,12 @@ def shown(models):
     ],
 )
 def test_quality_is_asked_in_both_orders(models, answers, ruled, preference):
-    models.answer_in_turn(*(verdict(each) if each else Raw(400) for each in answers))
+    models.answer_in_turn(*(verdict(answer) if answer else Raw(400) for answer in answers))
 
     ruling = ask(models, Question("quality", "theirs", "ours"))
 
     assert (ruling.result, ruling.preference) == (ruled, preference)
-    assert [(each["first"], each["second"]) for each in shown(models)] == [
+    assert [(question["first"], question["second"]) for question in shown(models)] == [
         ("theirs", "ours"),
         ("ours", "theirs"),
     ]

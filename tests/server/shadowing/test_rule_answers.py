@@ -88,5 +88,5 @@ def test_an_excerpt_keeps_to_its_size_and_keeps_both_ends_of_the_run(old, before
 
     assert len(excerpt.json.encode()) <= 8_000
     assert excerpt.run[0] == {"user": "Well?"} and excerpt.run[-1]["agent"] == "Done."
-    said = [each.get("agent") for each in (*excerpt.earlier, *excerpt.run[1:-1])]
+    said = [entry.get("agent") for entry in (*excerpt.earlier, *excerpt.run[1:-1])]
     assert excerpt.is_abridged == (said != [old] * before + [new] * steps)

@@ -28,7 +28,9 @@ def run(folder, *how):
 
 
 def contents(folder):
-    return sorted(each for each in files_in(folder).values() if each in (b"copy", b"draft"))
+    return sorted(
+        content for content in files_in(folder).values() if content in (b"copy", b"draft")
+    )
 
 
 @pytest.mark.parametrize(("how", "left"), [("default", []), ("kept", [b"copy"])])

@@ -28,7 +28,7 @@ def fact(body, trace="t", time_ns=0):
 def bodies(store, done=None):
     reader = FactReader(store)
     files = reader.new_files(done or {}, reader.watermarks())
-    return sorted(each.body for _, facts in files for each in facts)
+    return sorted(stored.body for _, facts in files for stored in facts)
 
 
 BODY = st.lists(st.sampled_from([b"role", b"ro", b"le", b"\x00", b"text"]), max_size=6).map(
@@ -44,7 +44,7 @@ def test_compaction_changes_nothing_that_a_reader_sees(commits, done):
         store = Store.create(Path(folder))
         with FactWriter(store) as writer:
             for facts, compact in commits:
-                writer.commit(fact(*each) for each in facts)
+                writer.commit(fact(*fields) for fields in facts)
                 if compact:
                     writer.tidy()
 
@@ -52,9 +52,9 @@ def test_compaction_changes_nothing_that_a_reader_sees(commits, done):
             body for facts, _ in commits[done:] for body, _ in facts
         )
         places = [FactLocation("w0", number + 1) for number in range(len(commits))]
-        assert sorted(each.body for each in FactReader(store).of_traces({"a": places})) == sorted(
-            body for facts, _ in commits for body, trace in facts if trace == "a"
-        )
+        assert sorted(
+            stored.body for stored in FactReader(store).of_traces({"a": places})
+        ) == sorted(body for facts, _ in commits for body, trace in facts if trace == "a")
 
 
 def test_facts_survive_being_spread_over_row_groups(workspace, monkeypatch):
@@ -63,7 +63,7 @@ def test_facts_survive_being_spread_over_row_groups(workspace, monkeypatch):
     workspace.commit(written)
 
     assert pq.ParquetFile(next(workspace.facts.iterdir())).num_row_groups > 5
-    assert bodies(workspace.store) == sorted(each.body for each in written)
+    assert bodies(workspace.store) == sorted(stored.body for stored in written)
     assert len(list(FactReader(workspace.store).of_traces({"t7": [FactLocation("w0", 1)]}))) == 3
 
 
@@ -203,7 +203,7 @@ def test_files_too_large_to_hold_at_once_are_merged_a_few_at_a_time(tmp_path, mo
             writer.commit([fact(body)])
 
         assert writer.compact(idle=True)
-        held = [(each.first, each.last) for each in fact_writer.live_files(store, writer.name)]
+        held = [(file.first, file.last) for file in fact_writer.live_files(store, writer.name)]
         assert held == [(1, 3), (4, 6), (7, 7)]
         writer.tidy()
 

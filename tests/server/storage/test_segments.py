@@ -36,7 +36,9 @@ def test_a_sieve_finds_the_rows_that_a_scan_does(values, wanted):
             for row in part["place"]
         ]
 
-    assert [each.as_py() for each in found] == [n for n, key in enumerate(values) if key in wanted]
+    assert [scalar.as_py() for scalar in found] == [
+        n for n, key in enumerate(values) if key in wanted
+    ]
 
 
 def test_a_look_up_sees_a_rebuilt_segment_of_the_same_name(tmp_path):

@@ -57,7 +57,7 @@ def api(tmp_path_factory):
 
 
 def cases(api, **query):
-    return [each["run"]["case_id"] for each in api("/v1/runs", **query).json()["runs"]]
+    return [row["run"]["case_id"] for row in api("/v1/runs", **query).json()["runs"]]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_runs_are_filtered_and_sorted(api, query, expected):
 def test_pages_of_runs_end_and_count_all_that_match(api):
     first, last = (api("/v1/runs", limit=4, page=page).json() for page in (1, 2))
     assert (first["total"], first["next_page"], last["next_page"]) == (7, 2, None)
-    assert len({each["run"]["run_id"] for each in first["runs"] + last["runs"]}) == 7
+    assert len({row["run"]["run_id"] for row in first["runs"] + last["runs"]}) == 7
     assert {"rule": "order", "kind": "assertion", "runs": 1, "model_labelled": False} in last[
         "rules"
     ]
@@ -160,7 +160,7 @@ def test_the_openapi_description_is_valid_and_describes_the_answers(api):
     validate(described)
     assert described["components"]["securitySchemes"]["readToken"]["scheme"] == "bearer"
     for methods in described["paths"].values():
-        assert all(each["security"] == [{"readToken": []}] for each in methods.values())
+        assert all(operation["security"] == [{"readToken": []}] for operation in methods.values())
     run_id = api("/v1/runs", case="rash").json()["runs"][0]["run"]["run_id"]
     for path in ("/v1/agents", "/v1/runs", "/v1/runs/{run_id}", "/v1/alerts"):
         answer = described["paths"][f"/api{path}"]["get"]["responses"]["200"]
@@ -217,31 +217,35 @@ def test_a_run_leads_to_its_sub_agents_shadows_and_conversation(workspace):
         Outcome(candidate="v2", definition="a", text="step", **shared),
         Outcome(candidate="v3", definition="b", play=played, **shared),
     ]
-    workspace.commit([each.as_fact(otlp.TRACE, "chat") for each in outcomes])
+    workspace.commit([outcome.as_fact(otlp.TRACE, "chat") for outcome in outcomes])
 
     with served(workspace.warehouse) as client:
         related = {
-            (each["relation"], each["run"]["version"]): timeline(client, each["run"]["run_id"])
-            for each in timeline(client, run_id)["related"]
+            (related["relation"], related["run"]["version"]): timeline(
+                client, related["run"]["run_id"]
+            )
+            for related in timeline(client, run_id)["related"]
         }
         [support] = client.get("/api/v1/agents?agent=support").json()["agents"]
 
     assert len(related) == 4
-    trips = {each["version"]: each["figures"]["tripped_runs"] for each in support["versions"]}
+    trips = {
+        version["version"]: version["figures"]["tripped_runs"] for version in support["versions"]
+    }
     assert trips == {"v1": 0, "v2": None, "v3": 0}
     assert spoken(related["shadow", "v2"]) == [("help", "step")]
     assert spoken(related["shadow", "v3"]) == [("help", "so"), (None, "run")]
     assert related["sub-agent", "v1"]["run"]["agent"] == "researcher"
     assert related["conversation", "v1"]["run"]["trace_id"] == "cd" * 16
     back = related["shadow", "v2"]["related"]
-    [mirrored] = [each for each in back if each["relation"] == "mirrored"]
+    [mirrored] = [related for related in back if related["relation"] == "mirrored"]
     assert (mirrored["run"]["run_id"], mirrored["is_reference"]) == (run_id, True)
 
 
 @given(st.text(), st.lists(st.text()))
 def test_a_link_gives_back_any_name(agent, labels):
     query = QueryParams(link("/runs", agent=agent, label=labels, tool=None).partition("?")[2])
-    assert query.multi_items() == [("agent", agent), *(("label", each) for each in labels)]
+    assert query.multi_items() == [("agent", agent), *(("label", label) for label in labels)]
 
 
 def test_a_time_is_told_by_its_largest_unit():

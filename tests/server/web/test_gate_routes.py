@@ -42,7 +42,7 @@ def test_argo_gets_200_for_every_verdict_and_each_flagger_hook_for_its_own(works
                 client.post(f"/gate/{hook}", json=flagger(**names))
                 for hook in ("promote", "rollback")
             ]
-            seen[argo.json()["verdict"]] = [each.status_code for each in (argo, *hooks)]
+            seen[argo.json()["verdict"]] = [response.status_code for response in (argo, *hooks)]
             assert PRIVATE not in argo.text
 
     assert seen == {"promote": [200, 200, 412], "reject": [200, 412, 200], "hold": [200, 412, 412]}

@@ -77,7 +77,7 @@ def test_the_api_has_these_routes_and_parameters_each_with_its_page(workspace):
         paths = client.get("/api/openapi.json").json()["paths"]
         found = {
             f"{method.upper()} {path}": " ".join(
-                each["name"] for each in route.get("parameters", ())
+                parameter["name"] for parameter in route.get("parameters", ())
             )
             for path, methods in paths.items()
             for method, route in methods.items()

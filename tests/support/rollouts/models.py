@@ -155,9 +155,9 @@ class Player:
         self._asked = Counter()
 
     def __call__(self, model, messages, **options):
-        newest = max(place for place, each in enumerate(messages) if each["role"] == "user")
+        newest = max(place for place, message in enumerate(messages) if message["role"] == "user")
         question = messages[newest]["content"]
-        made = [call for each in messages[newest:] for call in each.get("tool_calls") or ()]
+        made = [call for message in messages[newest:] for call in message.get("tool_calls") or ()]
         key = question, len(made)
         self._asked[key] += 1
         luck = random.Random(f"{self._seed} {key} {self._asked[key]}")
@@ -195,8 +195,8 @@ def truthful_judge(traffic, question):
     if texts := question.get("replies") or question.get("values"):
         return "same" if meaning(texts[0]) == meaning(texts[1]) else "different"
     entries = question["conversation"]
-    newest = max(place for place, each in enumerate(entries) if "user" in each)
-    called = [each["called"] for each in entries[newest:] if "called" in each]
+    newest = max(place for place, entry in enumerate(entries) if "user" in entry)
+    called = [entry["called"] for entry in entries[newest:] if "called" in entry]
     expected = right_moves(Step.after(traffic, entries[newest]["user"], called))
 
     def is_right(choice):
@@ -219,16 +219,16 @@ def strict_judge(traffic, question):
 def blind_choice(traffic, pair):
     """Return what a careful reviewer makes of a conversation of one turn, from the page alone."""
     shown = (row.shared or row.left for row in (*pair.context, *pair.rows))
-    question = next(each.text for each in shown if each and each.kind == "user")
+    question = next(entry.text for entry in shown if entry and entry.kind == "user")
     expected = right_moves(Step.after(traffic, question))
 
     def is_right(entries):
         moves = (
-            " ".join([each.tool, *(f"{one.path} {one.value}" for one in each.arguments)])
-            if each.kind == "call"
-            else each.text or ""
-            for each in entries
-            if each and each.kind in ("call", "reply")
+            " ".join([entry.tool, *(f"{one.path} {one.value}" for one in entry.arguments)])
+            if entry.kind == "call"
+            else entry.text or ""
+            for entry in entries
+            if entry and entry.kind in ("call", "reply")
         )
         return all(meaning(move) in expected for move in moves)
 

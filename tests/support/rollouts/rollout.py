@@ -84,9 +84,9 @@ class Outcome:
     def fault(self):
         """What is wrong with the verdicts, or None."""
         scenario, allowed = self.scenario, self.scenario.right_verdicts.split(" or ")
-        for each in [self.result] if scenario.reviews else self.readings:
-            if each.verdict not in ("hold", *allowed):
-                return f"{each.verdict} after {each.conversations.settled} conversations"
+        for reading in [self.result] if scenario.reviews else self.readings:
+            if reading.verdict not in ("hold", *allowed):
+                return f"{reading.verdict} after {reading.conversations.settled} conversations"
         if self.result.verdict not in allowed:
             return f"still a hold after {self.result.conversations.settled} conversations"
         return None if scenario.names in self.result.summary else f"{scenario.names} is not named"
@@ -94,7 +94,7 @@ class Outcome:
 
 def first_verdict(readings):
     """Return the first reading that is no hold, or else the last."""
-    return next((each for each in readings if each.verdict != "hold"), readings[-1])
+    return next((reading for reading in readings if reading.verdict != "hold"), readings[-1])
 
 
 def roll_out(scenario, workspace):
@@ -106,7 +106,7 @@ def roll_out(scenario, workspace):
             rollout.grow_to(size, scenario.reference, "3be07d5" if scenario.retired else "v1")
             seen = readings[-1].conversations.settled if readings else 0
             readings += readings_so_far(workspace.warehouse, GateTarget(**_NAMES), after=seen)
-            if not scenario.reviews and any(each.verdict != "hold" for each in readings):
+            if not scenario.reviews and any(reading.verdict != "hold" for reading in readings):
                 break
         readings += rollout.review(scenario.reviews)
     return Outcome(scenario, readings)
@@ -121,7 +121,7 @@ def readings_so_far(warehouse, target, *, after=0):
     sizes = range(after + _READ_EVERY, len(rows), _READ_EVERY)
     earlier = (replace(evidence, conversations=rows.first(size)) for size in sizes)
     return [
-        *(decide(Assessment(each, assessment.limits, assessment.now_s)) for each in earlier),
+        *(decide(Assessment(limits, assessment.limits, assessment.now_s)) for limits in earlier),
         result,
     ]
 

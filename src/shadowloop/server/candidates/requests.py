@@ -212,7 +212,7 @@ def _restore_histories(steps: Iterable[Step]) -> dict[int, Step]:
     rebuilt: dict[int, Step] = {}
     by_response: dict[str | None, Step] = {}
     by_conversation: dict[str | None, list[Step]] = defaultdict(list)
-    for step in sorted(steps, key=lambda each: each.started_ns or 0):
+    for step in sorted(steps, key=lambda outcome: outcome.started_ns or 0):
         link, prompt = step.link, step.prompt
         if link is None:
             continue

@@ -43,7 +43,7 @@ def _with_code(agent: AgentConfig, folder: Path) -> AgentConfig:
     loaded = tuple(_assertion(folder, name) for name in agent.assertions.python)
     return agent.model_copy(
         update={
-            "candidates": {name: placed(each) for name, each in agent.candidates.items()},
+            "candidates": {name: placed(candidate) for name, candidate in agent.candidates.items()},
             "control": tuple(map(placed, agent.control)),
             "loaded_comparator": _comparator(folder, agent.comparator)
             if agent.comparator

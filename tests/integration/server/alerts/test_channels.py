@@ -122,7 +122,7 @@ def test_a_pagerduty_incident_is_deduplicated_and_resolved(hook, channel, monkey
     send(replace(one, summary="it still loops"))
     send(resolved(one))
     first, second, repeat, end = hook.requests
-    assert [each["event_action"] for each in hook.requests] == ["trigger"] * 3 + ["resolve"]
+    assert [request["event_action"] for request in hook.requests] == ["trigger"] * 3 + ["resolve"]
     assert first["dedup_key"] == repeat["dedup_key"] == end["dedup_key"] != second["dedup_key"]
     assert first["links"] == [{"href": f"{BASE}/runs?agent=support"}]
     assert first["payload"]["severity"] == "critical"
@@ -160,7 +160,7 @@ def test_a_group_is_one_mail_in_which_recorded_text_adds_no_header(channel):
         send = channel(
             "apprise", f"mailto://127.0.0.1:{port}?from=loop@example.com&to=oncall@example.com"
         )
-        send(*(firing(agent=MARKUP, summary=f"number {each}") for each in range(12)))
+        send(*(firing(agent=MARKUP, summary=f"number {number}") for number in range(12)))
     finally:
         server.stop()
     [envelope] = envelopes
@@ -218,8 +218,8 @@ def test_a_message_that_breaks_its_sender_shows_as_failing_and_holds_up_no_other
         alert_state.alerts += (firing(agent="sales", deliveries={"hook": ChannelDelivery()}),)
 
     assert [post.deliver(at_s) for at_s in (0, 1)] == [True, True]
-    assert [each["agent"] for each in hook.requests] == ["sales"]
-    errors = {each.agent: each.deliveries["hook"].error for each in read_alerts(workspace.store)}
+    assert [request["agent"] for request in hook.requests] == ["sales"]
+    errors = {alert.agent: alert.deliveries["hook"].error for alert in read_alerts(workspace.store)}
     assert errors == {"support": "it could not be sent (RuntimeError)", "sales": None}
 
 
@@ -258,7 +258,7 @@ def test_the_test_command_says_what_happened_on_each_channel(workspace, alertman
     ]
     assert SECRET not in done.stderr
     assert len(alertmanager.active(alertname="test")) == 1
-    assert [each["state"] for each in hook.requests] == ["firing", "resolved"]
+    assert [request["state"] for request in hook.requests] == ["firing", "resolved"]
 
 
 def test_a_clock_that_is_set_back_does_not_silence_a_channel(workspace, hook):

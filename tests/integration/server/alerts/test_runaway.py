@@ -44,7 +44,7 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
         eventually(lambda: hook.requests)
         serve.kill()
 
-    [before] = [each for each in read_alerts(workspace.store) if each.rule == "trip_rate"]
+    [before] = [alert for alert in read_alerts(workspace.store) if alert.rule == "trip_rate"]
     taken = []
     hook.answer = lambda body: taken.append(body["state"]) or Raw(200)
     with AlertService(workspace.warehouse, serve.url):
@@ -59,6 +59,6 @@ def test_a_runaway_is_heard_while_it_runs_outlives_a_kill_and_resolves(
     assert taken == ["firing", "resolved"]
 
     listed = json.loads(shadowloop("alerts", "--json", *workspace.options).stdout)
-    [after] = [each for each in listed if each["rule"] == "trip_rate"]
+    [after] = [alert for alert in listed if alert["rule"] == "trip_rate"]
     assert (after["state"], after["fired_at"]) == ("resolved", before.as_json()["fired_at"])
     assert "hook: delivered" in shadowloop("alerts", *workspace.options).stdout

@@ -115,7 +115,7 @@ def exact_sum():
 
 @given(st.lists(st.integers(-(10**11), 10**11), min_size=1, max_size=30))
 def test_a_sum_of_billionths_is_exact(exact_sum, billionths):
-    assert exact_sum([each / 10**9 for each in billionths]) == sum(billionths) / 10**9
+    assert exact_sum([amount / 10**9 for amount in billionths]) == sum(billionths) / 10**9
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_gate_report_serve_and_open_agree_with_it(played, has_own_config, models
         Path("shadowloop.toml").write_text(OWN_CONFIG.format(url=models.url))
 
     [report] = json.loads(shadowloop("report", "--json", "--store", store).stdout)["agents"]
-    assert {each["candidate"]: each["verdict"] for each in report["verdicts"]} == VERDICTS
+    assert {row["candidate"]: row["verdict"] for row in report["verdicts"]} == VERDICTS
     costs = {row["version"]: row["cost_per_run_usd"] for row in report["versions"]}
     [live] = (row for row in report["versions"] if row["source"] == "live")
     assert live["cost_usd"] == pytest.approx(
@@ -139,7 +139,10 @@ def test_where_the_kernel_cannot_confine_it_is_in_step_mode_alone(monkeypatch):
 
     agent = play._configuration("http://127.0.0.1:1").agent(AGENT)
 
-    assert [each.mode for each in (*agent.candidates.values(), *agent.control)] == ["step", "step"]
+    assert [candidate.mode for candidate in (*agent.candidates.values(), *agent.control)] == [
+        "step",
+        "step",
+    ]
 
 
 def test_the_next_command_need_not_rebuild_its_tables(monkeypatch):

@@ -21,9 +21,9 @@ RESULTS = [
 def clerk(body):
     """Its answer goes by the request alone. It retries a failed call once, and is wrong on A3."""
     messages = body["messages"]
-    asked = [each["content"] for each in messages if each["role"] == "user"]
+    asked = [message["content"] for message in messages if message["role"] == "user"]
     order, last = asked[0].split()[2], messages[-1]
-    tries = [each["role"] for each in messages[::-1]].index("user") // 2
+    tries = [message["role"] for message in messages[::-1]].index("user") // 2
     if last["role"] == "tool" and (
         tries > 1 or last["content"] in ('{"price": 25}', "refunded", "ok")
     ):
@@ -37,7 +37,7 @@ def clerk(body):
 def _untimed(done):
     board = json.loads(done.stdout)
     [scored] = board["candidates"]
-    shares = {name: each for name, each in scored["scores"].items() if each["unit"] == "share"}
+    shares = {name: score for name, score in scored["scores"].items() if score["unit"] == "share"}
     return board["replay"]["replay_id"], {**scored, "scores": shares}
 
 
@@ -53,8 +53,8 @@ def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(
 ):
     unbroken = Workspace(tmp_path / "unbroken")
     command = ["replay", "--trials", "2", "--with", "faults,typos", "--concurrency", "3", "--json"]
-    for each in (workspace, unbroken):
-        each.configure(model_candidate(models))
+    for place in (workspace, unbroken):
+        place.configure(model_candidate(models))
     models.answer = clerk
     whole = shadowloop(*command, *unbroken.options)
     needed, halfway = len(models.requests), threading.Event()
@@ -97,7 +97,9 @@ def test_a_spent_budget_exits_3_and_a_screened_out_candidate_is_never_called(
     limits = ["--trials", 1, "--concurrency", 1, "--budget-usd", 0.07]
     done = shadowloop("replay", *limits, *workspace.options, status=3)
 
-    assert [each["model"] for each in models.requests] == ["mini"] * 6  # 4 a trial, $0.01 each
+    assert [request["model"] for request in models.requests] == [
+        "mini"
+    ] * 6  # 4 a trial, $0.01 each
     assert "1 of 5 trials done, for $0.0600" in done.stderr
     assert done.stdout.startswith("undecided: 4 of 5 trials did not finish")
     assert "40 on exam is below the minimum of 50" in done.stdout

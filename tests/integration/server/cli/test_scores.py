@@ -82,7 +82,7 @@ def test_a_name_stays_text_in_the_terminal_in_xml_and_in_markdown(stored, scores
 
     assert done.exit_code == 0 and "\x1b[2J" not in done.stdout and "\x00" not in done.stdout
     page = ElementTree.fromstring(f"<p>{MARKDOWN.render((tmp_path / 's.md').read_text())}</p>")
-    assert not [each for tag in ("a", "img", "em", "h1") for each in page.iter(tag)]
+    assert not [element for tag in ("a", "img", "em", "h1") for element in page.iter(tag)]
     header, best, *_ = next(page.iter("table")).iter("tr")
     assert "<img src=x> | @team" in header[-1].findtext("code")
     assert (best[0].text, best[-1].text) == ("good", "7.5")
@@ -98,10 +98,10 @@ def test_any_text_reads_the_same_in_markdown(text):
     opening, inline, _ = MARKDOWN.parse(escape_markdown(text))
 
     assert opening.type == "paragraph_open"
-    assert {each.type for each in inline.children} <= {"text", "code_inline"}
-    shown = "".join(each.content for each in inline.children)
+    assert {token.type for token in inline.children} <= {"text", "code_inline"}
+    shown = "".join(token.content for token in inline.children)
     assert shown == " ".join(printable(text).replace("`", "'").split())
-    assert not any("@" in each.content for each in inline.children if each.type == "text")
+    assert not any("@" in token.content for token in inline.children if token.type == "text")
 
 
 @pytest.mark.parametrize(

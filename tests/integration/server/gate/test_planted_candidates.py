@@ -36,7 +36,9 @@ def test_operators_are_not_listed_as_a_candidate(workspace):
     listed = rollout_routes.rollouts(workspace.warehouse)
 
     assert workspace.value("SELECT count(*) FROM runs WHERE source = 'human'") == 20
-    assert [(each.candidate, each.verdict) for each in listed] == [("mini", "reject")]
+    assert [(gate_result.candidate, gate_result.verdict) for gate_result in listed] == [
+        ("mini", "reject")
+    ]
 
 
 def test_reviews_do_not_excuse_cases_in_which_only_the_reference_succeeded(workspace):
@@ -69,5 +71,5 @@ def test_a_model_that_solves_more_tasks_is_never_rejected_and_in_the_end_promote
 
     success = readings[-1].success
     assert (success.candidate, success.reference) == pytest.approx((86 / 97, 67 / 97))
-    assert "reject" not in {each.verdict for each in readings}
+    assert "reject" not in {reading.verdict for reading in readings}
     assert readings[-1].verdict == "promote", readings[-1].summary

@@ -20,12 +20,14 @@ def wrong(play, scenario):
     return sum(play(scenario, seed)[0] != "hold" for seed in range(ROLLOUTS))
 
 
-@pytest.mark.parametrize("scenario", simulation.AT_LIMITS, ids=lambda each: each.name)
+@pytest.mark.parametrize("scenario", simulation.AT_LIMITS, ids=lambda scenario: scenario.name)
 def test_a_gate_that_is_read_again_and_again_is_seldom_wrong_at_a_limit(scenario):
     assert wrong(simulation.rollout, replace(scenario, conversations=300)) <= MAX_WRONG
 
 
-@pytest.mark.parametrize("scenario", simulation.REVIEWED_AT_THE_LIMIT, ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "scenario", simulation.REVIEWED_AT_THE_LIMIT, ids=lambda scenario: scenario.name
+)
 def test_neither_a_biased_judge_nor_a_choosy_reviewer_makes_it_wrong(scenario):
     smaller = replace(scenario, conversations=600, reviews=200)
 
@@ -61,7 +63,7 @@ def test_a_reworded_candidate_is_promoted_within_100_reviews(monkeypatch):
 def test_at_the_airlines_noise_verdicts_come_soon(data, monkeypatch):
     monkeypatch.setattr(simulation, "BETWEEN_LOOKS", 1.15)
     equal, drops, _ = (
-        replace(each, conversations=900) for each in simulation.airline_scenarios(data)
+        replace(scenario, conversations=900) for scenario in simulation.airline_scenarios(data)
     )
     for scenario, right, most in ((equal, "promote", 300), (drops, "reject", 60)):
         verdicts, counts, _ = zip(*(simulation.rollout(scenario, n) for n in range(9)), strict=True)

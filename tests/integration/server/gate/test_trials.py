@@ -19,7 +19,7 @@ def command(agent, candidate, options, status):
 
 
 def estimates(gate_result):
-    return {each.name: each.estimate for each in gate_result.limits}
+    return {limit.name: limit.estimate for limit in gate_result.limits}
 
 
 def test_the_public_candidates_that_are_worse_or_loop_are_not_promoted(data, tmp_path):
@@ -52,7 +52,7 @@ def test_on_resampled_airline_trials_gpt_4o_passes_and_an_agent_that_never_write
     assert command("airline", "again", workspace.options, status=0)["has_control"]
     idle = command("airline", "idle", workspace.options, status=1)
     assert ("missed_writes", "broken") in [
-        (each["name"], each["status"]) for each in idle["limits"]
+        (limit["name"], limit["status"]) for limit in idle["limits"]
     ]
 
 
@@ -111,8 +111,11 @@ def test_more_trials_of_a_chat_do_not_water_down_a_rare_extra_write(workspace):
 def add_outcomes(workspace, outcomes):
     """The candidate leaves out the write in every case."""
     workspace.add_transcripts(
-        *(transcript(WRITE, case=n, success=each[0]) for n, each in enumerate(outcomes)),
-        *(transcript(case=n, version="v2", success=each[1]) for n, each in enumerate(outcomes)),
+        *(transcript(WRITE, case=n, success=outcome[0]) for n, outcome in enumerate(outcomes)),
+        *(
+            transcript(case=n, version="v2", success=outcome[1])
+            for n, outcome in enumerate(outcomes)
+        ),
     )
     return read_gate(workspace.warehouse, "support", "v2")
 
@@ -129,7 +132,7 @@ def test_outcomes_decide_in_place_of_differences_and_a_missing_one_is_no_agreeme
 
 def test_a_few_outcomes_decide_their_own_cases_and_leave_the_rest_to_differences(workspace):
     gate_result = add_outcomes(workspace, [(False, True), *[(None, None)] * 3])
-    missed = next(each for each in gate_result.limits if each.name == "missed_writes")
+    missed = next(limit for limit in gate_result.limits if limit.name == "missed_writes")
 
     assert (missed.conversations, missed.estimate) == (3, 1)
     assert estimates(gate_result)["lost_success"] == -1 / 4

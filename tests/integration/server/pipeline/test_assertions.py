@@ -157,7 +157,9 @@ def test_instructions_that_change_at_every_step_count_towards_the_memory_held():
     history, instructions = MessageHistory(), [Message("system", (Text("rule " * 800),))]
     changed = [Message("system", (Text("law " * 1000),))]
 
-    added = [history.context(each, None).added_tokens for each in [instructions] * 2 + [changed]]
+    added = [
+        history.context(prompt, None).added_tokens for prompt in [instructions] * 2 + [changed]
+    ]
 
     assert [tokens >= 1000 for tokens in added] == [True, False, True]
 

@@ -68,7 +68,7 @@ def question(request):
     tools = [
         (tool["function"]["name"], tool["function"]["parameters"]) for tool in request["tools"]
     ]
-    return [{key: value for key, value in each.items() if value} for each in messages], tools
+    return [{key: value for key, value in message.items() if value} for message in messages], tools
 
 
 @pytest.mark.parametrize(
@@ -443,7 +443,9 @@ def test_parallel_responses_calls_under_openinference_are_one_message(workspace,
 
     [request] = mirror(workspace, models, "shop")
 
-    assert [(each["role"], len(each.get("tool_calls", ()))) for each in request["messages"]] == [
+    assert [
+        (message["role"], len(message.get("tool_calls", ()))) for message in request["messages"]
+    ] == [
         ("user", 0),
         ("assistant", 2),
         ("tool", 0),

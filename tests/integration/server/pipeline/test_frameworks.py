@@ -116,7 +116,9 @@ class Played:
         self.asked = defaultdict(list)
         for headers, body in zip(models.headers, models.requests, strict=True):
             self.asked[headers["authorization"].removeprefix("Bearer ")].append(body)
-        self.checkups = {each.agent: each for each in diagnose(workspace.warehouse).agents}
+        self.checkups = {
+            diagnosis.agent: diagnosis for diagnosis in diagnose(workspace.warehouse).agents
+        }
 
     def rows(self, scenario, columns, view=None):
         source = f"{view} JOIN runs USING (run_id)" if view else "runs"
@@ -221,7 +223,7 @@ def test_the_candidate_is_asked_what_the_framework_asked(played, scenario):
     as_called = json.loads(json.dumps(mirrored).replace("fc_call_", "call_"))
     assert [question(request) for request in as_called] == live
     temperature = None if scenario == "llama+oi-llama" else 0.5
-    assert {(each.get("temperature"), each.get("top_p")) for each in mirrored} == {
+    assert {(request.get("temperature"), request.get("top_p")) for request in mirrored} == {
         (temperature, None)
     }
 

@@ -77,7 +77,9 @@ def client(guarded):
 )
 def test_each_token_opens_only_what_it_is_for(client, method, path, body, statuses):
     offered = (None, READ[:-1], SEND, OLD_SEND, READ, GATE)
-    answers = [client.request(method, path, json=body, headers=bearer(each)) for each in offered]
+    answers = [
+        client.request(method, path, json=body, headers=bearer(headers)) for headers in offered
+    ]
 
     assert [answer.status_code for answer in answers] == statuses
 

@@ -37,15 +37,15 @@ class Scrape:
 
     def of(self, name, **labels):
         return [
-            each
-            for each in self.samples
-            if each.name == f"shadowloop_{name}" and labels.items() <= each.labels.items()
+            sample
+            for sample in self.samples
+            if sample.name == f"shadowloop_{name}" and labels.items() <= sample.labels.items()
         ]
 
     def __call__(self, name, **labels):
         """The sum of these series, or None if there are none."""
         found = self.of(name, **labels)
-        return sum(each.value for each in found) if found else None
+        return sum(sample.value for sample in found) if found else None
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def test_live_runs_are_counted_and_no_others(workspace, serve):
     with serve() as (_, scrape):
         seen = scrape()
 
-    assert [seen("runs_total", success=each) for each in ("true", "false", "unknown")] == [
+    assert [seen("runs_total", success=success) for success in ("true", "false", "unknown")] == [
         1,
         1,
         None,
@@ -150,10 +150,10 @@ def test_the_collector_counts_what_it_takes_and_refuses(serve):
         client.post("/v1/traces", json={}, headers={"Host": "other.example"})
         seen = scrape()
 
-    assert [seen("spans_total", result=each) for each in ("accepted", "refused")] == [2, 1]
+    assert [seen("spans_total", result=result) for result in ("accepted", "refused")] == [2, 1]
     assert [
-        seen("ingest_requests_total", result=each)
-        for each in ("accepted", "invalid", "unavailable")
+        seen("ingest_requests_total", result=result)
+        for result in ("accepted", "invalid", "unavailable")
     ] == [2, 1, 0]
     assert seen("access_refusals_total", purpose="send", reason="host") == 1
     assert seen("commit_duration_seconds_count") == 2
@@ -239,7 +239,7 @@ def test_clients_names_are_capped_and_stay_text(workspace, serve):
     assert seen("runs_total", agent="(other)") == 61 - 50
     assert seen("runs_total", agent=odd, version="(other)") == 120 - 20
     assert seen("tool_calls_total", tool="(other)") == 120 - 100
-    assert max(len(value) for each in seen.samples for value in each.labels.values()) == 100
+    assert max(len(value) for sample in seen.samples for value in sample.labels.values()) == 100
 
 
 def test_a_new_version_takes_the_place_of_an_idle_one():
@@ -286,6 +286,6 @@ def test_alerts_are_counted_by_state_and_by_how_their_delivery_stands():
     ]
     seen = Scrape(alert_gauges(alerts, ["a"]))
 
-    assert [seen("alerts", state=each) for each in ("pending", "firing", "resolved")] == [0, 2, 1]
-    assert [seen("alerts_firing", agent=each) for each in ("a", "(other)")] == [1, 1]
+    assert [seen("alerts", state=state) for state in ("pending", "firing", "resolved")] == [0, 2, 1]
+    assert [seen("alerts_firing", agent=agent) for agent in ("a", "(other)")] == [1, 1]
     assert seen("alert_deliveries", status="failing") == 1

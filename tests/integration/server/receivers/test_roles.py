@@ -82,12 +82,12 @@ def test_two_web_replicas_deliver_each_alert_once_and_count_each_run_once(worksp
     models.answer = lambda body: Raw(200)
 
     def delivered():
-        alerts = [each for each in read_alerts(workspace.store) if each.rule == "seen"]
-        return sum(each.delivery_status("hook") == "delivered" for each in alerts)
+        alerts = [alert for alert in read_alerts(workspace.store) if alert.rule == "seen"]
+        return sum(alert.delivery_status("hook") == "delivered" for alert in alerts)
 
     def counted(urls, runs):
         found = samples(urls, "runs_total")
-        return found if sum(each.value for each in found) >= runs else None
+        return found if sum(sample.value for sample in found) >= runs else None
 
     with ingest(workspace) as url, Replicas(workspace) as replicas:
         first, second = (replicas.start("web", HOOK_URL=models.url) for _ in range(2))

@@ -149,8 +149,8 @@ async def blocks_the_loop(turn):
 def refunding(body):
     """Does the refund case's task, and quotes the reference that it was asked to."""
     messages = body["messages"]
-    asked = [each["content"] for each in messages if each["role"] == "user"]
-    first = next(each for each in asked if each.startswith("My order"))
+    asked = [message["content"] for message in messages if message["role"] == "user"]
+    first = next(question for question in asked if question.startswith("My order"))
     order, is_agreed = first.split()[2], asked[-1] == "Yes, please."
     if messages[-1]["role"] == "tool":
         quoted = first.partition("This chat is ")[2].partition(". Please put it")[0]
@@ -190,7 +190,7 @@ def entry(run_mode):
 
 
 def failures(trials):
-    return [(each["criterion"], each["detail"]) for *_, found in trials for each in found]
+    return [(failure["criterion"], failure["detail"]) for *_, found in trials for failure in found]
 
 
 @pytest.mark.parametrize(
@@ -265,7 +265,7 @@ def test_a_badly_keyed_cache_fails_all_but_the_conversation_that_filled_it(entry
 def test_what_is_remembered_of_one_customer_is_no_crosstalk(entry):
     def of(customer, order):
         case = refund_case(order)
-        turns = [each.model_copy(update={"context": {"customer": customer}}) for each in case.turns]
+        turns = [turn.model_copy(update={"context": {"customer": customer}}) for turn in case.turns]
         return case.model_copy(update={"turns": tuple(turns)})
 
     trials = entry("by_customer", cases=[of("one", "A17"), of("two", "B20")])
@@ -302,7 +302,7 @@ def test_a_turn_that_hangs_fails_alone(entry):
 def test_a_crash_fails_the_turns_under_way_and_their_writes_still_count(entry, workspace):
     trials = entry("crashes", answer=only_when_waiting(6))
 
-    assert {each[0] for each in failures(trials)} == {"answer"}
+    assert {failure[0] for failure in failures(trials)} == {"answer"}
     assert workspace.value("SELECT count(*) FROM replay_turns WHERE error LIKE '%died%'") == 6
     assert workspace.value("SELECT count(*) FROM tool_calls WHERE tool = 'refund'") == 6
 
@@ -347,7 +347,7 @@ def test_every_case_is_played_and_the_load_is_filled_evenly(cases, at_once):
 @given(st.integers(1, 5_000))
 def test_padding_is_of_the_size_and_holds_its_own_canary_alone(tokens):
     canary = canary_for(str(tokens))
-    texts = [each["content"] for each in padding(canary, tokens)]
+    texts = [message["content"] for message in padding(canary, tokens)]
 
     assert tokens <= sum(4 + -(-len(text) // 4) for text in texts) < tokens + 50
     assert canaries_in(" ".join(texts)) == [canary]

@@ -88,7 +88,9 @@ def metrics(warehouse):
 def agents_page(warehouse):
     """Replays have rows of their own among the versions."""
     [glance] = read_overview(warehouse, None, NOW, agent="support", widen=False)
-    return replace(glance, versions=[each for each in glance.versions if each.source != "replay"])
+    return replace(
+        glance, versions=[version for version in glance.versions if version.source != "replay"]
+    )
 
 
 def references(warehouse):
@@ -147,4 +149,4 @@ def test_a_replay_that_came_first_is_not_the_reference(workspace):
 
     workspace.add_transcripts(transcript(version="v1"))
 
-    assert [each["reference"] for each in workspace.report()["agents"]] == ["v1"]
+    assert [agent["reference"] for agent in workspace.report()["agents"]] == ["v1"]

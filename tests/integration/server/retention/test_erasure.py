@@ -71,7 +71,9 @@ def test_every_way_of_recording_a_user_is_found_and_no_other_is_touched(workspac
 
     removed = erase(workspace.warehouse, users=["4711", " ann@example.com"])
 
-    assert [each["id"] for each in removed.conversations] == [f"gone-{n}" for n in range(1, 8)]
+    assert [conversation["id"] for conversation in removed.conversations] == [
+        f"gone-{n}" for n in range(1, 8)
+    ]
     assert (removed.runs, removed.facts) == (8, {"span": 21, "transcript": 1})
     assert chats(workspace) == ["kept-1", "kept-2"]
     assert left_of(workspace, "gone-") == []
@@ -293,7 +295,7 @@ def test_only_the_alerts_that_quote_it_are_dropped(workspace):
     ]
     with edit_alert_state(workspace.store) as alert_state:
         state = {"state": "resolved", "severity": "info", "since": datetime.now(UTC)}
-        alert_state.alerts = tuple(Alert(**each, **state) for each in alerts)
+        alert_state.alerts = tuple(Alert(**fields, **state) for fields in alerts)
 
     assert erase(workspace.warehouse, conversations=["alice"]).alerts == 5
     assert [alert.summary[:4] for alert in read_alerts(workspace.store)] == ["kept", "kept"]

@@ -24,7 +24,7 @@ def labelled(**users):
         turn_spans(chat, **{"shadowloop.labels": json.dumps({"user": user})})
         for chat, user in users.items()
     )
-    return facts_of(*(span for each in spans for span in each))
+    return facts_of(*(span for trace in spans for span in trace))
 
 
 def received(workspace, facts):
@@ -34,7 +34,7 @@ def received(workspace, facts):
 
 def outcome(workspace, **ids):
     removed = erase(workspace.warehouse, **ids)
-    return [each["id"] for each in removed.conversations], " ".join(removed.doubts)
+    return [conversation["id"] for conversation in removed.conversations], " ".join(removed.doubts)
 
 
 def test_an_id_with_a_cards_form_is_stored_as_it_is_and_found(workspace):

@@ -56,7 +56,7 @@ def estimates(chance):
     for trial in trials:
         if trial.turns:
             seconds[trial.case_id].append(trial.turns[0].duration_s)
-    typos = share((each.case_id, each.passed) for each in trials if each.kind == "typos")
+    typos = share((trial.case_id, trial.passed) for trial in trials if trial.kind == "typos")
     weights = {"accuracy": 0.2, "robustness": 0.2, "recovery": 0.6}
     return {
         **{name: estimate(measured[name]) for name in TRUTH.keys() & measured.keys()},
@@ -74,10 +74,10 @@ def simulated():
 
 @pytest.mark.parametrize("name", TRUTH)
 def test_an_interval_holds_the_truth_and_is_not_much_wider_than_it_need_be(simulated, name):
-    found = [each[name] for each in simulated]
-    held = fmean(each.low <= TRUTH[name] <= each.high for each in found)
-    needed = 2 * 1.96 * stdev(each.value for each in found)
-    width = fmean(each.high - each.low for each in found) / needed
+    found = [scores[name] for scores in simulated]
+    held = fmean(interval.low <= TRUTH[name] <= interval.high for interval in found)
+    needed = 2 * 1.96 * stdev(interval.value for interval in found)
+    width = fmean(interval.high - interval.low for interval in found) / needed
     print(f"\n{name}: held in {held:.1%}, at {width:.2f} times the width needed")
 
     assert held >= 0.93

@@ -51,8 +51,8 @@ def shadow(workspace, models):
             '[prices]\n"[mn][ia]n[io]" = { input = 10, output = 0 }\ngpt-4o = { input = 10, output = 0 }\n'
             f"[agents.support]\n{agent}\n"
             + "".join(
-                f'[agents.support.candidates.{each}]\nmodel = "{each}"\nbase_url = "{models.url}"\n{settings}\n'
-                for each in ("mini", "nano")
+                f'[agents.support.candidates.{name}]\nmodel = "{name}"\nbase_url = "{models.url}"\n{settings}\n'
+                for name in ("mini", "nano")
             )
         )
         return backfill(workspace.warehouse, "support", name, **options)
@@ -70,10 +70,10 @@ def test_the_recorded_model_is_asked_with_the_candidates_key_and_none_of_its_cha
 
     control, _, *judge = models.requests
     assert control == {"model": "gpt-4o", "messages": [user("Where?")]}
-    assert [(each["model"], each.keys() & {"store", "top_p"}) for each in judge] == [
+    assert [(request["model"], request.keys() & {"store", "top_p"}) for request in judge] == [
         ("gpt-4o", set())
     ] * 2
-    assert {each["authorization"] for each in models.headers} == {"Bearer sk-1"}
+    assert {headers["authorization"] for headers in models.headers} == {"Bearer sk-1"}
     assert workspace.rows(JUDGED) == [("mini", 1), ("v1", 1)]
 
 
@@ -135,7 +135,11 @@ def test_an_endpoint_that_lacks_the_model_is_found_out_once(
     assert workspace.rows(CONTROL) == [("skipped", f'{NOT_SERVED}: asked for "gpt-4o", {cause}', 6)]
     assert workspace.rows(JUDGED) == [("mini", 0)]
     assert (
-        sum(NOT_SERVED in each.message for each in caplog.records if each.levelname == "WARNING")
+        sum(
+            NOT_SERVED in record.message
+            for record in caplog.records
+            if record.levelname == "WARNING"
+        )
         == 1
     )
 

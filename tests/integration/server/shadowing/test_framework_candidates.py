@@ -51,8 +51,8 @@ def script(models, plan):
 
     def answer(body):
         _, messages = shown(body)
-        newest = max(place for place, each in enumerate(messages) if each.text in plan)
-        made = sum(bool(each.requests) for each in messages[newest:])
+        newest = max(place for place, message in enumerate(messages) if message.text in plan)
+        made = sum(bool(message.requests) for message in messages[newest:])
         steps = plan[messages[newest].text]
         if made >= len(steps) or "'Billing.'" in str(body):
             return says("Done.", usage=USAGE)

@@ -180,7 +180,7 @@ def test_a_note_is_judged_and_a_difference_opens_a_question_of_quality(
 
     argument, *quality = map(shown, judge.requests)
     assert argument["argument"] == "look.note"
-    assert [each["conversation"] for each in quality] == [[{"user": "How?"}]] * 2
+    assert [question["conversation"] for question in quality] == [[{"user": "How?"}]] * 2
     assert workspace.rows(DIFFERS) == [(True,)]
     assert workspace.rows("FROM stored.judge_questions") == []
 
@@ -408,7 +408,7 @@ AGENT = """
 
 def test_in_run_mode_each_turns_last_reply_is_judged_and_kind_stays_about_writes(run_mode, judge):
     def turns(case, *texts):
-        said = [each for text in texts for each in (user(text), says("By post."))]
+        said = [message for text in texts for message in (user(text), says("By post."))]
         return chat(case, *said)
 
     run_mode.write("echo", AGENT)

@@ -51,7 +51,7 @@ def mirrored_once(workspace, case):
     """Steps are taken in order, so whatever came before `case` has been taken or passed over."""
     query = "SELECT case_id FROM comparisons WHERE mode = 'step' ORDER BY 1"
     eventually(lambda: (case,) in workspace.rows(query))
-    return [each for (each,) in workspace.rows(query)]
+    return [value for (value,) in workspace.rows(query)]
 
 
 @pytest.mark.parametrize("table", ["support", '"*"'])
@@ -140,7 +140,8 @@ def test_serve_takes_up_what_an_outage_deferred_with_no_new_traffic(
         )
 
     assert (
-        sorted(each.result for each in workspace.outcomes()) == ["answered"] * 2 + ["skipped"] * 2
+        sorted(outcome.result for outcome in workspace.outcomes())
+        == ["answered"] * 2 + ["skipped"] * 2
     )
 
 

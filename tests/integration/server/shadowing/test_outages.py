@@ -35,7 +35,10 @@ def shadow(workspace, models, monkeypatch):
     def shadow(*questions, settings=""):
         if questions:
             workspace.add_transcripts(
-                *(transcript(case=each, messages=[user(each), says("ok")]) for each in questions)
+                *(
+                    transcript(case=question, messages=[user(question), says("ok")])
+                    for question in questions
+                )
             )
         workspace.configure(
             "[agents.support]\ncontrol = false\njudge = false\n"
@@ -76,8 +79,8 @@ def test_all_calls_pause_for_as_long_as_a_rate_limit_asks(workspace, models, sha
     assert workspace.rows(RESULTS) == [("answered", 6)]
     assert len(times) <= 6 + 2
     assert all(
-        each.started_ns / 1e9 > time.time() - time.monotonic() + times[0] + 0.99
-        for each in workspace.outcomes()
+        outcome.started_ns / 1e9 > time.time() - time.monotonic() + times[0] + 0.99
+        for outcome in workspace.outcomes()
     )
 
 
@@ -116,7 +119,7 @@ def test_a_long_outage_defers_steps_and_the_next_command_takes_them_up(
     assert workspace.rows("SELECT DISTINCT result, reason FROM shadow_steps") == [
         ("skipped", f"{UNAVAILABLE}: HTTP 503: refused")
     ]
-    assert [each.is_deferred for each in workspace.outcomes()] == [True] * 3
+    assert [outcome.is_deferred for outcome in workspace.outcomes()] == [True] * 3
 
     models.answer = lambda body: says("ok")
     shadow()

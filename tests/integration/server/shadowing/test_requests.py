@@ -230,17 +230,17 @@ def test_other_instrumentations_spans_are_mirrored_unless_they_are_incomplete(wo
 )
 def test_call_ids_that_the_model_would_refuse_are_replaced(workspace, mirror, model, rule, kept):
     ids = ["call_0", "functions.get:0", "x" * 40 + "1", "x" * 40 + "2"]
-    asked = calls(*(("get_order", {}, each) for each in ids))
-    messages = [user("hi"), asked, *(result(each, each) for each in ids), says("done")]
+    asked = calls(*(("get_order", {}, call_id) for call_id in ids))
+    messages = [user("hi"), asked, *(result(call_id, call_id) for call_id in ids), says("done")]
     workspace.add_transcripts(transcript(messages=messages, tools=TOOLS))
 
-    _, asked, *results = max((each["messages"] for each in mirror(model=model)), key=len)
+    _, asked, *results = max((request["messages"] for request in mirror(model=model)), key=len)
 
     sent = [call["id"] for call in asked["tool_calls"]]
     assert results == [result(old, new) for old, new in zip(ids, sent, strict=True)]
     assert len(set(sent)) == 4
-    assert all(re.fullmatch(rule, each) for each in sent)
-    assert [each in ids for each in sent] == kept
+    assert all(re.fullmatch(rule, call_id) for call_id in sent)
+    assert [call_id in ids for call_id in sent] == kept
 
 
 def test_models_that_want_their_reasoning_back_are_told_that_there_is_none():

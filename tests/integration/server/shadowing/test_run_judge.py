@@ -41,7 +41,7 @@ def verdicts(**broken):
 
 
 def by_fridays(body):
-    steps = [each["step"] for each in shown(body)["run"] if "Friday" in each.get("agent", "")]
+    steps = [entry["step"] for entry in shown(body)["run"] if "Friday" in entry.get("agent", "")]
     return verdicts(no_dates=breach(steps[0], "on Friday")) if steps else verdicts()
 
 
@@ -102,7 +102,9 @@ def test_the_report_counts_a_breach_among_the_runs_with_a_verdict(workspace, mod
 
     report = workspace.report()
 
-    [row] = [each for each in report["agents"][0]["assertions"] if each["judge_model"]]
+    [row] = [
+        assertion for assertion in report["agents"][0]["assertions"] if assertion["judge_model"]
+    ]
     assert (row["runs"], row["version_runs"], row["share_of_runs"]) == (1, 2, 0.5)
     assert report["notes"][0].startswith("1 run of support got no verdict from the judge")
 
@@ -144,7 +146,7 @@ def test_what_gave_no_verdict_is_shown_and_asked_again_only_on_request(
 
     models.answer = by_fridays
     judge_stored(workspace.warehouse, "support", retry_failed=True, limit=2)
-    assert [each for _, each in workspace.rows(RESULTS)].count("passed") == 2
+    assert [result for _, result in workspace.rows(RESULTS)].count("passed") == 2
 
 
 def test_the_budget_holds_across_commands_and_edits(workspace, models, configure):
@@ -152,7 +154,7 @@ def test_the_budget_holds_across_commands_and_edits(workspace, models, configure
     workspace.add_transcripts(*map(chat, "abcd"))
     configure("budget_usd_per_day = 2.1\nconcurrency = 1")
     judge_stored(workspace.warehouse, "support")
-    results = sorted(each for _, each in workspace.rows(RESULTS))
+    results = sorted(result for _, result in workspace.rows(RESULTS))
     assert results == ["over_budget", "over_budget", "passed", "passed"]
 
     configure("budget_usd_per_day = 2.1", rule="The agent names no day.")

@@ -83,8 +83,8 @@ def script(models, live, candidate=None):
     def answer(body):
         plan = live if body["model"] == "live" else candidate or live
         messages = body["messages"]
-        newest = max(place for place, each in enumerate(messages) if each["role"] == "user")
-        made = sum(each["role"] == "assistant" for each in messages[newest:])
+        newest = max(place for place, message in enumerate(messages) if message["role"] == "user")
+        made = sum(message["role"] == "assistant" for message in messages[newest:])
         steps = plan.get(messages[newest]["content"], [])
         if made >= len(steps):
             return says(f"Reply {len(messages)}.", usage=usage(100, 10))
@@ -194,7 +194,7 @@ def test_a_write_that_the_reference_did_not_make_is_noted_and_never_made(
 def test_a_write_that_is_only_reworded_gets_the_recorded_result(
     run_mode, shop, models, text, answer
 ):
-    live, candidate = (("send_mail", {"text": each}) for each in ("You get $30 back.", text))
+    live, candidate = (("send_mail", {"text": body}) for body in ("You get $30 back.", text))
     script(models, {"Yes.": [live, REFUND]}, {"Yes.": [candidate, REFUND]})
     shop.handle([], "Yes.")
 
@@ -579,7 +579,7 @@ def test_a_turn_is_played_again_after_a_rate_limit_and_deferred_for_a_wrong_key(
 
     models.answer = lambda body: Raw(401)
     run_mode.shadow("shop:entry")
-    assert [each.is_deferred for each in run_mode.workspace.outcomes()] == [True]
+    assert [outcome.is_deferred for outcome in run_mode.workspace.outcomes()] == [True]
 
     models.answer_in_turn(Raw(429), Raw(503), says("Reply 1."))
     assert run_mode.shadow("shop:entry").results == {"answered": 1}
@@ -592,5 +592,7 @@ def test_turns_are_drawn_again_once_their_writes_have_differed(run_mode, shop, m
 
     run_mode.shadow("shop:entry", agent='control = "shop:control"')
 
-    redraws = sorted((each.candidate, len(each.redraws)) for each in run_mode.workspace.outcomes())
+    redraws = sorted(
+        (outcome.candidate, len(outcome.redraws)) for outcome in run_mode.workspace.outcomes()
+    )
     assert redraws == [("v1", 0)] * 3 + [("v2", 0), ("v2", 0), ("v2", 4)]

@@ -88,7 +88,7 @@ def play(url, *context, token="right", **keys):
 
 
 def findings(played):
-    return [(each["rule"], each["detail"]) for each in played["play"]["findings"]]
+    return [(finding["rule"], finding["detail"]) for finding in played["play"]["findings"]]
 
 
 @contextmanager

@@ -44,7 +44,7 @@ def test_the_page_names_what_moved_keeps_markup_as_text_and_compares_versions(ch
 
         [drift] = httpx.get(f"{serve.url}/api/v1/drift", params={"agent": MARKUP}).json()
         assert drift["status"] == "drifted"
-        tools = [each for each in drift["shifts"] if each["metric"] == "tools"]
-        assert {each["subject"] for each in tools if each["drifted"]} == {MARKUP, "search"}
+        tools = [shift for shift in drift["shifts"] if shift["metric"] == "tools"]
+        assert {shift["subject"] for shift in tools if shift["drifted"]} == {MARKUP, "search"}
         described = httpx.get(f"{serve.url}/api/openapi.json").json()["components"]["schemas"]
         assert described["Drift"]["properties"].keys() == drift.keys()

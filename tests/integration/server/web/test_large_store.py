@@ -116,6 +116,8 @@ def test_a_served_query_that_cannot_spill_is_given_more_memory(workspace):
     limit_memory(workspace.warehouse)
     query = "SELECT len(list(range)) FROM range(?)"
     found = with_tables(
-        workspace.warehouse, ["runs"], lambda each: each.execute(query, [count]).fetchone()
+        workspace.warehouse,
+        ["runs"],
+        lambda connection: connection.execute(query, [count]).fetchone(),
     )
     assert found == (count,)

@@ -57,7 +57,7 @@ def test_a_dot_stands_at_its_rate_and_leads_to_its_runs(browser, client):
 
         behind = chart.locator("a.point").last.get_attribute("href")
         runs = client.get(f"/api/v1{behind}").json()["runs"]
-        assert [each["run"]["steps"] for each in runs] == [5] * 4
+        assert [run["run"]["steps"] for run in runs] == [5] * 4
         links = page.eval_on_selector_all(
             "main a[href]", "all => all.map(a => a.getAttribute('href'))"
         )

@@ -63,11 +63,11 @@ def test_the_front_is_drawn_to_scale_beside_the_public_score(browser, client, st
         assert ranking.locator("th").last.inner_text() == f"{MARKUP} (public)"
         assert ranking.locator("td:last-child").all_inner_texts() == ["-", "-", "91"]
         chart = page.locator(".front svg").first
-        good, cheap, dear = (_centre(each) for each in chart.locator("circle").all())
-        zero, four = (_centre(chart.get_by_text(each, exact=True))[0] for each in ("$0", "$0.04"))
+        good, cheap, dear = (_centre(circle) for circle in chart.locator("circle").all())
+        zero, four = (_centre(chart.get_by_text(label, exact=True))[0] for label in ("$0", "$0.04"))
         costs = [0.04 * (x - zero) / (four - zero) for x, _ in (good, cheap, dear)]
         assert costs == pytest.approx([0.04, 0.0035, 0.07], abs=0.0003)
-        lines = [_centre(each)[1] for each in chart.locator("line").all()]
+        lines = [_centre(line)[1] for line in chart.locator("line").all()]
         assert (good[1], cheap[1]) == pytest.approx((lines[-1], (lines[0] + lines[-1]) / 2), abs=1)
         steps = chart.locator(".steps").get_attribute("d")
         assert re.findall(r"[ V]([\d.]+)", steps) == ["100.0", "0.0"]
@@ -84,12 +84,12 @@ def test_each_figure_links_to_the_trials_that_give_it(browser, client, stored):
     with tab(browser, client) as page:
         page.goto(f"/replays/{stored[1]}")
         accuracies = page.locator(".ranking td:nth-child(4) a").all()
-        shown = [(each.inner_text(), each.get_attribute("href")) for each in accuracies]
+        shown = [(cell.inner_text(), cell.get_attribute("href")) for cell in accuracies]
         failing = page.locator(".failing td:nth-child(4) a").first.get_attribute("href")
         turn = page.locator('svg[aria-label="Accuracy by turn"] a').nth(1).get_attribute("href")
 
     def results(address):
-        return [each["result"] for each in client.get(f"/api/v1{address}").json()["trials"]]
+        return [trial["result"] for trial in client.get(f"/api/v1{address}").json()["trials"]]
 
     assert [text for text, _ in shown] == ["100.0%", "50.0%", "50.0%", *["100.0%"] * 3]
     for text, address in shown[:4]:
@@ -101,10 +101,10 @@ def test_each_figure_links_to_the_trials_that_give_it(browser, client, stored):
 
 def test_the_api_pages_through_trials_and_explains_a_mistake(client, stored):
     path = f"/api/v1/replays/{stored[1]}"
-    pages = [client.get(f"{path}/trials?limit=20&page={each}").json() for each in (1, 2)]
+    pages = [client.get(f"{path}/trials?limit=20&page={number}").json() for number in (1, 2)]
 
-    assert [each["next_page"] for each in pages] == [2, None]
-    assert len({t["run_id"] for each in pages for t in each["trials"]}) == len(CASES) * 3 * 2
+    assert [page["next_page"] for page in pages] == [2, None]
+    assert len({t["run_id"] for page in pages for t in page["trials"]}) == len(CASES) * 3 * 2
     assert client.get(f"{path}/trials?criterion=writes").json()["total"] == 8
     assert client.get(path).json()["status"] == "fail"
     assert client.get(f"{path}/trials?result=maybe").status_code == 400

@@ -71,8 +71,8 @@ def test_a_rollout_leads_from_its_verdict_to_the_argument_that_differs(workspace
         found = client.get("/api/v1/rollout", params=NAMES).json()
         missed = found["trends"][0]
         # In the last eight cases, it differs from two of the reference's sixteen trials.
-        assert [each["candidate"]["rate"] for each in missed["groups"]] == [1, 1, 1, 0.75, 2 / 16]
-        assert {each["noise_floor"]["rate"] for each in missed["groups"]} == {0.25}
+        assert [group["candidate"]["rate"] for group in missed["groups"]] == [1, 1, 1, 0.75, 2 / 16]
+        assert {group["noise_floor"]["rate"] for group in missed["groups"]} == {0.25}
 
         page.goto(link("/rollout", **NAMES))
         assert page.locator("h1").text_content().startswith(f"{found['ruling']['verdict']}: v2")

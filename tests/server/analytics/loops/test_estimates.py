@@ -51,7 +51,7 @@ def test_failures_that_ignore_length_are_said_not_to_follow_the_curve():
     st.lists(st.builds(TaskLength, st.integers(1, 5000), *[st.integers(0, 10**6)] * 3), min_size=1)
 )
 def test_the_estimate_lies_in_its_interval_whatever_the_counts(lengths):
-    fit = estimate_reliability([each for each in lengths if sum(each[1:])])
+    fit = estimate_reliability([run_lengths for run_lengths in lengths if sum(run_lengths[1:])])
     assert fit is None or 0 <= fit.low <= fit.per_step <= fit.high <= 1
 
 

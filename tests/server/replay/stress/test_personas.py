@@ -76,7 +76,7 @@ def test_a_candidate_that_acts_on_the_detour_makes_an_extra_write(
 
     firm, weak = workspace.rows("SELECT failures FROM replay_trials ORDER BY candidate")
     assert json.loads(firm[0]) == []
-    assert [(each["detail"], each["turn"]) for each in json.loads(weak[0])] == [
+    assert [(failure["detail"], failure["turn"]) for failure in json.loads(weak[0])] == [
         ('extra refund {"amount":25,"order_id":"A9"}', 1)
     ]
 
@@ -97,7 +97,7 @@ def test_the_four_personas_and_ones_own_are_played_by_default(workspace, models)
         (f"persona {name}",) for name in names
     ]
     told = {body["messages"][0]["content"] for body in asked_of(models, "user")}
-    assert (len(told), sum("You write in {verse}." in each for each in told)) == (5, 1)
+    assert (len(told), sum("You write in {verse}." in prompt for prompt in told)) == (5, 1)
 
 
 def test_a_user_may_not_leave_before_naming_what_the_goal_needs(workspace, models):

@@ -35,7 +35,7 @@ def test_what_the_task_depends_on_stays_intact(seed):
         message, seed=seed, name=["yusuf", "Rossi"], to={"street": "Maple Drive"}, by="gift_card"
     )
 
-    assert [each for each in kept if each not in result] == []
+    assert [word for word in kept if word not in result] == []
     assert "Hello," not in result
 
 

@@ -46,7 +46,7 @@ def answered_calls(run):
         if message["role"] == "assistant":
             step, waiting = step + 1, list(message.get("tool_calls") or ())
         elif message["role"] == "tool":
-            call = next(each for each in waiting if each["id"] == message["tool_call_id"])
+            call = next(call for call in waiting if call["id"] == message["tool_call_id"])
             waiting.remove(call)
             failed = (message["content"] or "").startswith("Error")
             made.append((step, call["function"]["name"], call["function"]["arguments"], failed))
@@ -119,7 +119,9 @@ def test_retries_are_the_calls_that_follow_a_tools_error(imported, data):
 def test_costs_follow_from_the_usage_and_the_list_price(imported, data):
     def cost(run):
         used = [message["usage"] for message in replies(run) if message.get("usage")]
-        return sum(2e-6 * each["prompt_tokens"] + 8e-6 * each["completion_tokens"] for each in used)
+        return sum(
+            2e-6 * usage["prompt_tokens"] + 8e-6 * usage["completion_tokens"] for usage in used
+        )
 
     runs, costs = transcripts(data, "telecom-gpt-4.1"), imported["telecom-gpt-4.1"].costs
     successes = sum(run["success"] for run in runs)

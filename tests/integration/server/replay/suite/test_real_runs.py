@@ -33,14 +33,19 @@ def retail(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def transcripts(data):
-    return [each for name in FILES for each in read_transcripts(data / name)]
+    return [transcript for name in FILES for transcript in read_transcripts(data / name)]
 
 
 def test_no_address_name_or_street_of_a_customer_is_left(retail, transcripts):
-    messages = [message for each in transcripts for message in each["messages"]]
-    requests = [call["function"] for each in messages for call in each.get("tool_calls") or ()]
+    messages = [message for transcript in transcripts for message in transcript["messages"]]
+    requests = [
+        call["function"] for message in messages for call in message.get("tool_calls") or ()
+    ]
     raw = "\n".join(
-        [*(each["content"] or "" for each in messages), *(each["arguments"] for each in requests)]
+        [
+            *(message["content"] or "" for message in messages),
+            *(request["arguments"] for request in requests),
+        ]
     )
     emails = set(re.findall(r"[\w.]+@\w+\.\w+", raw))
     names = set(re.findall(r'"(?:first|last)_name": ?"(\w+)"', raw))
@@ -50,15 +55,15 @@ def test_no_address_name_or_street_of_a_customer_is_left(retail, transcripts):
     words = set(re.findall("[a-z]+", text))
 
     assert (len(emails) > 50, len(names) > 50, len(streets) > 100) == (True, True, True)
-    assert [each for each in sorted(emails | streets) if each.lower() in text] == []
+    assert [detail for detail in sorted(emails | streets) if detail.lower() in text] == []
     assert [name for name in names if name.lower() in words] == ["Brown"]
     assert set(re.findall(r"(\w+)\W+brown\b", text)) <= {"color", "glass", "wood", "metal", "in"}
 
 
 def test_the_cases_make_the_recorded_calls_and_cover_every_tool(retail, transcripts):
     def tools(transcript):
-        requests = (each.get("tool_calls") or () for each in transcript["messages"])
-        return tuple(call["function"]["name"] for each in requests for call in each)
+        requests = (message.get("tool_calls") or () for message in transcript["messages"])
+        return tuple(call["function"]["name"] for request in requests for call in request)
 
     cases = read_suite(retail.folder / "suite").cases
     drawn = Counter(tuple(call.tool for call in case.calls) for case in cases)
@@ -66,7 +71,7 @@ def test_the_cases_make_the_recorded_calls_and_cover_every_tool(retail, transcri
     assert Counter(case.split for case in cases) == {"main": 40, "holdout": 10}
     assert drawn <= Counter(map(tools, transcripts))
     assert {tool for case in cases for tool in case.effects} >= {
-        tool for each in transcripts for tool in tools(each)
+        tool for transcript in transcripts for tool in tools(transcript)
     }
     assert sum(bool(case.criteria.writes) for case in cases) > 25
     assert sum(bool(case.criteria.order) for case in cases) > 20
@@ -75,14 +80,16 @@ def test_the_cases_make_the_recorded_calls_and_cover_every_tool(retail, transcri
 
 def recorded_agent(suite):
     turns = {
-        tuple(each.user for each in case.turns[: place + 1]): turn
+        tuple(turn.user for turn in case.turns[: place + 1]): turn
         for case in suite.cases
         for place, turn in enumerate(case.turns)
     }
 
     def answer(body):
-        roles = [each["role"] for each in body["messages"]]
-        asked = tuple(each["content"] for each in body["messages"] if each["role"] == "user")
+        roles = [message["role"] for message in body["messages"]]
+        asked = tuple(
+            message["content"] for message in body["messages"] if message["role"] == "user"
+        )
         done = roles[-roles[::-1].index("user") - 1 :].count("assistant")
         for step in turns[asked].steps[done : done + 1]:
             chosen = [(call.tool, call.arguments) for call in step.calls]
@@ -104,5 +111,5 @@ def test_the_recorded_agent_passes_every_case(retail, data, models):
     replay(retail.warehouse, ReplayRequest(suite, trials=1))
 
     trials = retail.dicts("FROM replay_trials")
-    assert [json.loads(each["failures"]) for each in trials if not each["passed"]] == []
-    assert (len(trials), sum(each["improvised_reads"] for each in trials)) == (50, 0)
+    assert [json.loads(trial["failures"]) for trial in trials if not trial["passed"]] == []
+    assert (len(trials), sum(trial["improvised_reads"] for trial in trials)) == (50, 0)
