@@ -1,8 +1,7 @@
 """Ways to avoid repeating a slow query.
 
-`QueryCache` is for callers that need an exact answer: it runs the query again when the cached
-result is out of date. `BackgroundRefresh` is for callers that must not wait: it serves the last
-result and renews it on another thread. `TimeAllowance` limits how much time repeated work takes.
+`QueryCache` keeps the results of queries by key. `BackgroundRefresh` is for a caller that must not
+wait even for the first result. `TimeAllowance` limits how much time repeated work takes.
 """
 
 import logging
@@ -13,6 +12,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
@@ -29,6 +29,7 @@ _MAX_BURST_S = 5.0
 """The seconds of work that idle time can save up, so that a small store is always read afresh."""
 _QUICK_S = 2.0
 _DURATIONS_KEPT = 15
+_RENEWAL_SHARE_OF_TIME = 0.2
 
 
 @dataclass
@@ -56,6 +57,8 @@ class QueryCache(Generic[T]):
         self._max_entries = max_entries
         self._lock = threading.Lock()
         self._entries = WeakKeyDictionary[Warehouse, OrderedDict[Hashable, _Entry[T]]]()
+        self._allowance = TimeAllowance(_RENEWAL_SHARE_OF_TIME)
+        self._renewal: threading.Thread | None = None
 
     def get(
         self,
@@ -96,6 +99,41 @@ class QueryCache(Generic[T]):
                 entry.value = read()
             entry.table_version, entry.checked_ns = version, began_ns
             return entry.value
+
+    def get_recent(
+        self,
+        warehouse: Warehouse,
+        key: Hashable,
+        read: Callable[[], T],
+        is_valid: Callable[[T], bool],
+    ) -> T:
+        """Like `get`, but a cached value is also read again in the background, for the next caller.
+
+        One value is renewed at a time, and renewals take at most a fifth of the time.
+        """
+        entry = self._entry(warehouse, key)
+        value = entry.value
+        if value is None or not is_valid(value):
+            return self.get(warehouse, key, read, is_valid)
+        with self._lock:
+            is_idle = self._renewal is None or not self._renewal.is_alive()
+            if is_idle and self._allowance.permits(time.monotonic()):
+                self._renewal = threading.Thread(
+                    target=copy_context().run, args=(self._renew, entry, read), name="cache"
+                )
+                self._renewal.start()
+        return value
+
+    def _renew(self, entry: _Entry[T], read: Callable[[], T]) -> None:
+        """Read a value again. If that fails, the next caller reads it and gets the error."""
+        began_s = time.monotonic()
+        with entry.lock:
+            try:
+                entry.value = read()
+            except Exception as error:  # noqa: BLE001
+                log.warning("a cached result could not be renewed: %s", error)
+                entry.value = None
+        self._allowance.spend(began_s, time.monotonic())
 
     def _entry(self, warehouse: Warehouse, key: Hashable) -> _Entry[T]:
         with self._lock:

@@ -23,7 +23,6 @@ from shadowloop.server.web import (
     review_routes,
     rollout_routes,
 )
-from shadowloop.server.web.cache import PageCache
 from shadowloop.server.web.dependencies import Problem, error_response, is_api
 from shadowloop.server.web.rollout_routes import VerdictCache
 
@@ -83,7 +82,6 @@ def pages_app(
     )
     app.state.warehouse, app.state.committer = warehouse, committer
     app.state.verdicts = VerdictCache(warehouse)
-    app.state.page_cache = PageCache(warehouse)
     for router in ROUTERS:
         app.include_router(router)
     app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))

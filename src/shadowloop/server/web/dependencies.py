@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from shadowloop.records.errors import InputError
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
-from shadowloop.server.web.cache import RenderPage
+from shadowloop.server.web.cache import RenderPage, cached_page
 from shadowloop.server.web.pages import render
 from shadowloop.server.web.visit import signed_in
 
@@ -35,7 +35,7 @@ async def _committer(request: Request) -> Committer:
 
 async def _page_cache(request: Request) -> Callable[[RenderPage], HTMLResponse]:
     key = request.url.path, request.url.query, signed_in.get()
-    return partial(request.app.state.page_cache.get, key)
+    return partial(cached_page, request.app.state.warehouse, key)
 
 
 PageCacheDep = Annotated[Callable[[RenderPage], HTMLResponse], Depends(_page_cache)]

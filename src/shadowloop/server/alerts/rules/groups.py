@@ -17,8 +17,8 @@ from shadowloop.server.alerts.rules.traffic import (
     TrafficRateReader,
     TrafficReader,
 )
+from shadowloop.server.analytics.cache import QueryCache
 from shadowloop.server.config.alerts import AlertRule, SqlRule
-from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 
 Check = Callable[[float], list[Signal]]
@@ -80,7 +80,7 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
         return RuleGroup(used, every_s, max_interval_s)
 
     shadows = rules.shadow_stopped
-    max_wait_s = max(rule.wait_s for rule in (shadows, *shadows.for_agent.values()))
+    min_wait_s = min(rule.wait_s for rule in (shadows, *shadows.for_agent.values()))
     groups = [
         group(
             1,
@@ -96,15 +96,17 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
             10,
             30,
             silent=per_agent(rates.read, silent, rules.silent),
-            shadow_stopped=CachedCheck(
-                warehouse, per_live_agent(shadow_stopped, shadows), max_wait_s
+            shadow_stopped=_cached(
+                warehouse,
+                per_live_agent(shadow_stopped, shadows),
+                min(min_wait_s / 10, _MAX_CACHE_AGE_S),
             ),
         ),
         group(
             15,
             60,
             divergence=per_live_agent(divergence, rules.divergence),
-            drift=CachedCheck(warehouse, per_live_agent(drift, rules.drift)),
+            drift=_cached(warehouse, per_live_agent(drift, rules.drift)),
         ),
         *(
             group(rule.every_s, rule.every_s, **{name: sql_check(name, rule)})
@@ -114,26 +116,12 @@ def rule_groups(warehouse: Warehouse) -> list[RuleGroup]:
     return [built for built in groups if built.checks]
 
 
-class CachedCheck:
-    """A check whose result is reused for a while once the store has not changed for `settle_s`."""
-
-    def __init__(self, warehouse: Warehouse, check: Check, settle_s: float = 0) -> None:
-        self._warehouse = warehouse
-        self._check = check
-        self._settle_s = settle_s
-        self._progress: object = None
-        self._changed_s = self._checked_s = 0.0
-        self._signals: list[Signal] | None = None
-
-    def __call__(self, now_s: float) -> list[Signal]:
-        catch_up(self._warehouse)
-        if (progress := self._warehouse.progress()) != self._progress:
-            self._progress, self._changed_s, self._signals = progress, now_s, None
-        is_settled = self._checked_s >= self._changed_s + self._settle_s
-        if (
-            self._signals is None
-            or not is_settled
-            or abs(now_s - self._checked_s) > _MAX_CACHE_AGE_S
-        ):
-            self._signals, self._checked_s = self._check(now_s), now_s
-        return self._signals
+def _cached(warehouse: Warehouse, check: Check, max_age_s: float = _MAX_CACHE_AGE_S) -> Check:
+    """Return a check that reuses its signals for up to `max_age_s`, while no table changes."""
+    cache = QueryCache[tuple[float, list[Signal]]](max_entries=1)
+    return lambda now_s: cache.get_current(
+        warehouse,
+        None,
+        lambda: (now_s, check(now_s)),
+        lambda last: abs(now_s - last[0]) <= max_age_s,
+    )[1]
