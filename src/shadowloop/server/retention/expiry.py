@@ -12,7 +12,7 @@ from filelock import Timeout
 from shadowloop.records.errors import counted
 from shadowloop.server.pipeline.assembler import Assembler, catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.retention.clock import retention_period
+from shadowloop.server.retention.clock import RetentionPeriod, retention_period
 from shadowloop.server.retention.quotes import drop_expiring_paraphrases, drop_old_alerts
 from shadowloop.server.retention.remover import (
     RemovalCounts,
@@ -56,14 +56,7 @@ def expire(
 ) -> RemovalCounts:
     """Remove the conversations that are older than `[store] keep`, and return what was removed."""
     counts = RemovalCounts()
-    if keep := warehouse.config.store.keep:
-        period = retention_period(
-            warehouse.store.backend,
-            keep,
-            partial(arrivals_s, warehouse),
-            is_trusted=trust_clock,
-            save_clock=True,
-        )
+    if period := _kept_period(warehouse, trust_clock=trust_clock, save_clock=True):
         while not is_stopping() and (selection := select_expired(warehouse, period)).request.traces:
             drop_expiring_paraphrases(warehouse, selection.request.traces)
             remover.remove(selection, counts)
@@ -74,16 +67,21 @@ def expire(
 def would_expire(warehouse: Warehouse, *, trust_clock: bool = False) -> RemovalCounts:
     """Return what `expire` would remove, and change nothing."""
     counts = RemovalCounts()
-    if keep := warehouse.config.store.keep:
-        period = retention_period(
-            warehouse.store.backend,
-            keep,
-            partial(arrivals_s, warehouse),
-            is_trusted=trust_clock,
-            save_clock=False,
-        )
+    if period := _kept_period(warehouse, trust_clock=trust_clock, save_clock=False):
         count_selection(warehouse, select_expired(warehouse, period, at_once=True), counts)
     return counts
+
+
+def _kept_period(
+    warehouse: Warehouse, *, trust_clock: bool, save_clock: bool
+) -> RetentionPeriod | None:
+    """Return the period whose traces are kept, or None if all are."""
+    if not (keep := warehouse.config.store.keep):
+        return None
+    arrivals = partial(arrivals_s, warehouse)
+    return retention_period(
+        warehouse.store.backend, keep, arrivals, is_trusted=trust_clock, save_clock=save_clock
+    )
 
 
 def compact(warehouse: Warehouse) -> None:
