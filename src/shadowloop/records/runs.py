@@ -253,7 +253,7 @@ class Run:
     """The number of characters that the user wrote."""
 
     arrival: Arrival | None = None
-    unmatched_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
+    operator_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
     """Operators' actions by file, before they are matched to the agent's tools and arguments."""
 
     @property

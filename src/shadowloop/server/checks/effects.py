@@ -30,7 +30,7 @@ def effect_of(tool: str, run: Run, agent: AgentConfig) -> Effect:
     """
     if tool in run.declared_effects:
         return run.declared_effects[tool]
-    if run.unmatched_decisions:
+    if run.operator_decisions:
         return operators_effect(tool, agent)
     return configured_effect(tool, agent)
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from shadowloop.records.runs import OperatorAction, Run, ToolCall
-from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, comparable
+from shadowloop.rules.comparison.calls import Call
 from shadowloop.server.checks.effects import operators_effect
 from shadowloop.server.comparison.operators import match_columns, merge_decisions, respell_tools
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.pipeline.pairs import PathCall
-from shadowloop.server.pipeline.run_summaries import RunSummary, Write
+from shadowloop.server.pipeline.run_summaries import RunSummary, Write, comparable_calls
 
 HUMAN_VERSION = "human"
 
@@ -30,7 +30,7 @@ def build_operator_run(trace_id: str, received_ns: Mapping[OperatorDecision, int
         source="human",
         case=first.case,
         calls=operator_calls(merge_decisions(respell_tools(decided))),
-        unmatched_decisions=decided,
+        operator_decisions=decided,
     )
 
 
@@ -46,9 +46,9 @@ def with_matched_columns(
     run: RunSummary, case: Sequence[RunSummary], agent: AgentConfig
 ) -> RunSummary:
     """Return an operators' run with its tools and columns matched to those seen in its case."""
-    if not run.unmatched_decisions:
+    if not run.operator_decisions:
         return run
-    others = [other for other in case if not other.unmatched_decisions]
+    others = [other for other in case if not other.operator_decisions]
     known_calls = [
         call
         for other in others
@@ -57,13 +57,8 @@ def with_matched_columns(
     # Of a call that read or failed, only the tool's name is kept.
     known_calls += [Call(step_call.tool, "{}") for other in others for step_call in other.path]
     omitted = {path for other in others for path in other.omitted_arguments}
-    actions, unmatched = match_columns(run.unmatched_decisions, known_calls, omitted)
-    calls = [
-        comparable(action.tool, action.arguments, agent)
-        if action.arguments
-        else Call(action.tool, ANY_ARGUMENTS)
-        for action in actions
-    ]
+    actions, unmatched = match_columns(run.operator_decisions, known_calls, omitted)
+    calls = comparable_calls(operator_calls(actions), agent, by_human=True)
     effects = {call.tool: operators_effect(call.tool, agent) for call in calls}
     handoffs = tuple(sorted({call for call in calls if effects[call.tool] == "handoff"}))
     return replace(

@@ -90,7 +90,7 @@ class RunSummary:
     """The `tool.argument` paths of its calls that are never prose."""
     omitted_arguments: tuple[tuple[str, str], ...] = ()
     """Each tool and argument that a write or a handoff could have been given, and was not."""
-    unmatched_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
+    operator_decisions: tuple[tuple[OperatorAction, ...], ...] = ()
     """As in `Run`. `with_matched_columns` reads them, and fills in the next field."""
     unmatched_columns: tuple[str, ...] = ()
     findings: tuple[str, ...] = ()
@@ -113,12 +113,7 @@ class RunSummary:
         by_human = run.source == "human"
         turn_of = {step.number: step.turn for step in run.steps}
         turns = [turn for turn in turn_of.values() if turn is not None]
-        compared = [
-            Call(call.tool, ANY_ARGUMENTS)
-            if by_human and call.arguments is None
-            else comparable(call.tool, call.arguments, agent)
-            for call in run.calls
-        ]
+        compared = comparable_calls(run.calls, agent, by_human=by_human)
         # A shadow's calls are never executed, and count as soon as they are chosen.
         done = [
             (call, form)
@@ -159,7 +154,7 @@ class RunSummary:
             model_s=known_total([step.model_s for step in run.steps]),
             choices=_choices(run),
             omitted_arguments=_omitted_arguments(run),
-            unmatched_decisions=run.unmatched_decisions,
+            operator_decisions=run.operator_decisions,
             findings=run.broken_rules(*TRIP_RULES, *SIDE_EFFECT_RULES),
             assertions=run.broken_assertions,
             path=tuple(map(PathCall.of, (call.step for call in run.calls), compared)),
@@ -175,6 +170,18 @@ class RunSummary:
 
 
 _CODEC = TypeAdapter(RunSummary)
+
+
+def comparable_calls(
+    calls: Iterable[ToolCall], agent: AgentConfig, *, by_human: bool
+) -> list[Call]:
+    """Return the calls as they are compared. A person's call without arguments matches any."""
+    return [
+        Call(call.tool, ANY_ARGUMENTS)
+        if by_human and call.arguments is None
+        else comparable(call.tool, call.arguments, agent)
+        for call in calls
+    ]
 
 
 def hands_off(calls: Iterable[ToolCall]) -> bool:

@@ -409,12 +409,12 @@ def _operators_calls(
     calls: list[CaseCall] = []
     for run, *_ in (loaded[run_id] for run_id in trial.run_ids):
         run_calls = run.calls
-        if run.unmatched_decisions:
+        if run.operator_decisions:
             agent_calls = [comparable(call.tool, call.arguments_text, agent) for call in case.calls]
             tools = defined_arguments(json.dumps(case.tools))
             defined = [(tool, name) for tool, names in tools.items() for name in names]
             run_calls = operator_calls(
-                match_columns(run.unmatched_decisions, agent_calls, defined).actions
+                match_columns(run.operator_decisions, agent_calls, defined).actions
             )
         calls += _case_calls(run_calls, run, agent)
     return calls
