@@ -14,7 +14,7 @@ from tests.support.processes import Serve, eventually
 STEP_S = 0.25
 
 
-def seconds_until_heard(
+def seconds_until_notified(
     alertmanager: Alertmanager, agent: str, breaker: sl.Breaker | None
 ) -> float:
     began = time.monotonic()
@@ -38,7 +38,7 @@ def main() -> None:
             sl.configure(endpoint=serve.url)
             for kind, breaker in (("stopped by its breaker", sl.Breaker()), ("still going", None)):
                 took_s = [
-                    seconds_until_heard(alertmanager, f"{kind} {number}", breaker)
+                    seconds_until_notified(alertmanager, f"{kind} {number}", breaker)
                     for number in range(arguments.runaways)
                 ]
                 print(f"{kind}: median {statistics.median(took_s):.1f} s, most {max(took_s):.1f} s")

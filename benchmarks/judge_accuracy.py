@@ -78,8 +78,8 @@ async def confusion(judge: Judge, questions: Sequence[Labelled]) -> Counter[tupl
 
     async def ask(question: Question, label: str) -> tuple[str, str]:
         async with slots:
-            ruling = await ask_judge(client, judge, question, judge.model)
-        return label, ruling.preference or ruling.result
+            judgement = await ask_judge(client, judge, question, judge.model)
+        return label, judgement.preference or judgement.result
 
     try:
         return Counter(await asyncio.gather(*(ask(*question) for question in questions)))

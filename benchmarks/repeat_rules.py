@@ -46,8 +46,8 @@ def read_run(transcript):
         for result in message.results:
             ledger.answered(result)
         if message.role == "assistant":
-            shown = PromptView((), messages, place, None)
-            steps.append(Step(len(steps) + 1, "", decision=message, shown=shown))
+            prompt_view = PromptView((), messages, place, None)
+            steps.append(Step(len(steps) + 1, "", decision=message, prompt_view=prompt_view))
             for request in message.requests:
                 ledger.requested(len(steps), request)
     success = transcript.get("success")

@@ -13,7 +13,7 @@ from benchmarks.traffic import Traffic
 
 SENDERS = 4
 _RETRIED = (429, 502, 503, 504)
-_PATIENCE_S = 600
+_TIMEOUT_S = 600
 
 
 @dataclass
@@ -34,7 +34,7 @@ def send(
     headers = {"content-type": "application/x-protobuf", **(headers or {})}
     posts: list[Future[None]] = []
     with (
-        httpx.Client(headers=headers, timeout=_PATIENCE_S, trust_env=False) as client,
+        httpx.Client(headers=headers, timeout=_TIMEOUT_S, trust_env=False) as client,
         ThreadPoolExecutor(senders) as pool,
     ):
         for body in bodies:
@@ -71,7 +71,7 @@ def steadily(url: str, traffic: Traffic, spans_a_second: float) -> Iterator[Sent
 
 
 def _post(client: httpx.Client, url: str, body: bytes) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
+    deadline = time.monotonic() + _TIMEOUT_S
     reply = client.post(url, content=body)
     while reply.status_code in _RETRIED and time.monotonic() < deadline:
         time.sleep(float(reply.headers.get("retry-after", 1)))

@@ -55,5 +55,5 @@ def test_a_candidate_that_refunds_unasked_on_live_traffic_is_rejected(workspace,
 
     assert replies == {"It has shipped."}
     assert workspace.value(f"{answered} AND extra_writes > 0") == CONVERSATIONS
-    ruling = json.loads(output_of(*command, status=1))
-    assert ruling["verdict"] == "reject"
+    gate_result = json.loads(output_of(*command, status=1))
+    assert gate_result["verdict"] == "reject"

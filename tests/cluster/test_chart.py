@@ -77,8 +77,10 @@ def test_runs_from_kafka_and_http_are_stored_shadowed_and_shown(tmp_path, kafka,
 
         def compared():
             query = {"agent": "support", "candidate": "local"}
-            ruling = pods["web"].client.get("/gate", params=query, headers=bearer(TOKENS["gate"]))
-            return ruling.raise_for_status().json()["conversations"]["compared"]
+            gate_result = pods["web"].client.get(
+                "/gate", params=query, headers=bearer(TOKENS["gate"])
+            )
+            return gate_result.raise_for_status().json()["conversations"]["compared"]
 
         eventually(lambda: compared() == 2, pause_s=0.5)
         for name, metric in METRICS.items():

@@ -241,7 +241,7 @@ def test_all_that_was_acknowledged_outlasts_the_collector(
             sent = list(chain(*senders.map(lambda spans: send(collector, spans), runs)))
         getattr(collector, end)()
         for relay in relays.values():
-            relay.mend()
+            relay.restore()
         collector.start()
         delivered(collector, "otlp_http/backend", len(sent))
         eventually(lambda: stored_steps(received, numbers) == len(runs))
@@ -260,7 +260,7 @@ def test_the_back_end_gets_everything_once_while_shadowloop_is_away_and_its_queu
             delivered(collector, "otlp_http/backend", len(sent))
             handed_over(collector, len(sent))
         assert dropped(collector) == 4
-        relays["shadowloop"].mend()
+        relays["shadowloop"].restore()
         delivered(collector, "otlp_http/shadowloop", 4)  # two runs fit in the queue
     assert back_end.spans == ids(sent)
     assert stored_steps(received, numbers) == 2

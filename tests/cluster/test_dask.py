@@ -285,7 +285,7 @@ def test_without_the_scheduler_it_goes_on_here_and_then_returns(
         with Assembler(warehouse) as working, caplog.at_level(logging.INFO, "shadowloop"):
             workspace.commit(middle)
             step(working, workspace)
-            relay.mend()
+            relay.restore()
             eventually(assembler.cluster_at(warehouse.cluster).is_ready)
             assemblers(workspace)
             workspace.commit(late)

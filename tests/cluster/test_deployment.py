@@ -86,7 +86,7 @@ def lag(team):
     return None
 
 
-def ruling(process):
+def gate_result(process):
     return process.get("/gate", agent="retail", candidate="rash").raise_for_status().json()
 
 
@@ -120,7 +120,7 @@ def assert_same_figures(team):
         ours, theirs = (select(store, f"{query} ORDER BY ALL") for store in (shared, single))
         assert ours.to_pylist() == theirs.to_pylist(), query
     [web] = team.running("web")
-    assert ruling(web) == ruling(team.single)
+    assert gate_result(web) == gate_result(team.single)
     for process in team.processes:
         assert "Traceback" not in process.log, f"{process.name}: {process.log}"
     return shared
@@ -199,7 +199,7 @@ def test_s3_is_away_for_longer_than_a_lease(team):
         )
     finally:
         for process in processes:
-            process.s3.mend()
+            process.s3.restore()
     assert_same_figures(team)
     assert team.running() == processes
 
@@ -224,14 +224,14 @@ def test_poison_in_every_partition_is_set_aside(team):
 def test_the_commands_give_one_report_and_one_verdict_from_both_stores(team):
     team.play(max(0, RUNS - len(team.played)))
     assert_same_figures(team)
-    rulings, reports = [], []
+    gate_results, reports = [], []
     for place in (team.place, team.single_place):
         options = "--agent", "retail", "--store", place, "--config", team.config_file, "--json"
-        rulings.append(
+        gate_results.append(
             json.loads(shadowloop("gate", "--candidate", "rash", *options, status=1).stdout)
         )
         reports.append(json.loads(shadowloop("report", *options).stdout))
-    assert rulings[0] == rulings[1]
+    assert gate_results[0] == gate_results[1]
     shared, single = (figures_in(report["agents"]) for report in reports)
     assert shared == {  # sums of floats depend on their order
         path: pytest.approx(value, rel=1e-9) if isinstance(value, float) else value

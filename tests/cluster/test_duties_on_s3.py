@@ -33,7 +33,7 @@ def test_a_replica_that_is_cut_off_stays_alive_and_its_duties_pass_on(workspace,
             eventually(lambda: hook.requests and samples([url], "runs_total"), 120, 0.5)
             assert httpx.get(f"{first.url}/livez").status_code == 200
             eventually(lambda: "counting for /metrics stops in this process" in first.log)
-            relay.mend()
+            relay.restore()
             assert not samples([first.url], "alerts")
         eventually(lambda: samples([first.url], "alerts"), pause_s=0.5)
 

@@ -115,7 +115,7 @@ def test_the_agent_goes_on_while_the_broker_hangs_and_flush_says_so(kafka, expor
         trace(tracer, 10)
         assert not sl.flush(0.3)
         assert (sl.stats().delivered, sl.stats().queued) == (0, 2)
-        relay.mend()
+        relay.restore()
         assert sl.flush(60)
     assert sum(len(spans_of(message)) for message in kafka.messages(topic)) == 2
 
@@ -130,7 +130,7 @@ def test_spans_are_kept_until_a_broker_comes(kafka, export, monkeypatch, caplog)
         eventually(lambda: f"the topic {topic} is not found" in caplog.text)
         assert not sl.flush(0)
         assert (sl.stats().dropped, sl.stats().queued) == (0, 2)
-        relay.mend()
+        relay.restore()
         assert sl.flush(60)
     assert sum(len(spans_of(message)) for message in kafka.messages(topic)) == 2
     assert f"cannot connect to Kafka at {relay.address}" in caplog.text

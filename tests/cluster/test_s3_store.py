@@ -191,7 +191,7 @@ def test_a_lock_is_kept_while_it_is_renewed_and_through_an_outage_that_nobody_us
             lock.check()
         assert not isinstance(unknown.value, LockLost)
 
-        relay.mend()
+        relay.restore()
         lock.check()
         assert not is_taken_by(other, "duty")
     assert is_taken_by(other, "duty")
@@ -210,7 +210,7 @@ def test_a_commit_that_arrives_after_its_name_was_taken_is_not_acknowledged(
             heir.commit([fact(b"heir 1")])
             heir.commit([fact(b"heir 2")])
             heir.tidy()  # which frees the name of the file that is on its way
-        relay.mend()
+        relay.restore()
         publish(name)
 
     with FactWriter(slow) as writer:
@@ -233,7 +233,7 @@ def test_an_assembler_that_was_replaced_writes_nothing(machines, relay, workspac
         relay.cut()
         assert list(sl.open(machines.place).runs()["case_id"]) == ["a"]
         import_files(other, [workspace.write(transcript(case="b"))])
-        relay.mend()
+        relay.restore()
         with pytest.raises(LockLost):
             assembler.assemble(FactReader(slow).watermarks())
 

@@ -7,7 +7,7 @@ from tests.support.manual import PAGES, ROOT, tokens
 
 def links(page):
     """Those within the project, as a file and a heading."""
-    for token in (inner for token in tokens(page) for inner in token.children or ()):
+    for token in (inner for block in tokens(page) for inner in block.children or ()):
         target = token.attrs.get("href") or token.attrs.get("src")
         if target and "://" not in target:
             file, _, heading = target.partition("#")

@@ -95,7 +95,7 @@ def test_a_long_retry_after_is_obeyed_for_half_a_minute_even_in_a_hurry():
     simulation = Simulation(lambda numbers: len(simulation.attempts) > 0, retry_after_s=3600)
     simulation.add(1)
     simulation.run(1)
-    simulation.backlog.hurry()
+    simulation.backlog.make_all_due()
     simulation.run(29)
     assert simulation.arrivals == []
 

@@ -25,7 +25,7 @@ from shadowloop.server.config.root import Config
 QUESTION = {"model": "gpt-4o", "messages": [{"role": "user", "content": "word " * 800}]}
 
 
-def job(**keys):
+def turn_request(**keys):
     config = Config()
     turn = {"history": [], "message": "Hi.", "context": None, "instructions": None}
     return turn_request_for(
@@ -54,7 +54,7 @@ def ask_at_once(count, *, is_nested=False, **keys):
         calls = (ask(model, messages) for _ in range(count))
         return (await asyncio.gather(*calls, return_exceptions=True))[0]
 
-    playing = EntryCall(job(**keys))
+    playing = EntryCall(turn_request(**keys))
     outer = sl.model(ask_all) if is_nested else ask_all
     asyncio.run(playing.finish(playing.start(lambda turn: outer(**QUESTION))))
     return len(sent), playing.build_result()
@@ -96,7 +96,7 @@ def test_prompts_in_flight_count_against_max_cost():
     ],
 )
 def test_a_provider_is_only_asked(request_line, body, rule):
-    replayer = ToolReplayer(job())
+    replayer = ToolReplayer(turn_request())
     token = interceptor.set(replayer)
     with contextlib.suppress(TurnOver):
         outbound.check_http_request(*request_line.split(), json.dumps(body))
@@ -124,7 +124,7 @@ def create(word):
 def later():
     return locate(lambda turn: named(turn, "lambda"), None)
 
-SOURCES = [locate(each, sys._getframe()) for each in (named, Agent().run, functools.partial(named, word="partial"))]
+SOURCES = [locate(function, sys._getframe()) for function in (named, Agent().run, functools.partial(named, word="partial"))]
 SOURCES += [create("closure"), create("second closure")]
 """
 

@@ -100,7 +100,7 @@ HANDOFF = ("transfer_to_billing", {})
 async def converse(history, message, attach, streams):
     model = agents.OpenAIResponsesModel("gpt-4o", openai.AsyncOpenAI())
     explain = {"failure_error_function": lambda context, error: f"Failed: {error!r}"}
-    tools = [agents.function_tool(each, **explain) for each in TOOLS]
+    tools = [agents.function_tool(tool, **explain) for tool in TOOLS]
     billing = agents.Agent("billing", instructions="Billing.", model=model, tools=tools)
     agent = attach(agents.Agent("front", model=model, tools=tools, handoffs=[billing]))
     kept = {"items": history.as_responses_input()} if isinstance(history, sl.Turn) else history

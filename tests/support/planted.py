@@ -80,10 +80,10 @@ def history_is_summarised(transcript):
     """A transcript has one history, so the last prompt is replaced in the run."""
     run = run_of(transcript)
     *earlier, last = run.steps
-    instructions = [message for message in last.shown.messages if message.role == "system"]
+    instructions = [message for message in last.prompt_view.messages if message.role == "system"]
     history = [*instructions, Message("user", (Text("Summary: the customer wanted a change."),))]
-    shown = replace(last.shown, history=history, length=len(history))
-    return replace(run, steps=(*earlier, replace(last, shown=shown)))
+    prompt_view = replace(last.prompt_view, history=history, length=len(history))
+    return replace(run, steps=(*earlier, replace(last, prompt_view=prompt_view)))
 
 
 def plant(transcripts, agent):

@@ -21,7 +21,7 @@ class Relay:
         self._marker, self._marked = None, set()
 
     def __enter__(self):
-        self.mend()
+        self.restore()
         return self
 
     def __exit__(self, *_):
@@ -47,7 +47,7 @@ class Relay:
         self.has_lost = threading.Event()
         self._marker = marker, what
 
-    def mend(self):
+    def restore(self):
         self._marker = None
         self._flowing.set()
         if not self._listener:

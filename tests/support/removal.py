@@ -49,7 +49,7 @@ def facts_of(*spans):
     return read_json(otlp.request(*spans)).facts()
 
 
-def aftermath(chat, turn=0, charged_usd=0.25):
+def follow_up_facts(chat, turn=0, charged_usd=0.25):
     """A shadow's outcome, a judge's verdict and a review, each of which quotes the turn."""
     trace, secret, now_ns = trace_of(chat, turn), f"{chat}-secret", time.time_ns()
     run_id = derive_id(trace, f"{1:016x}")
@@ -105,7 +105,7 @@ def populate(warehouse, users_by_chat, days_ago=lambda chat: 0):
         one.tidy()
         assemble(warehouse)
         for chat in chats:
-            commit(one, aftermath(chat), days_ago(chat))
+            commit(one, follow_up_facts(chat), days_ago(chat))
     assemble(warehouse)
 
 

@@ -17,7 +17,7 @@ from shadowloop.records.runs import Effect
 from shadowloop.sdk.annotations import annotate
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
 from shadowloop.sdk.decorators import Begin, wrap
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import Decorator
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.context import SpanScope
@@ -159,7 +159,7 @@ class FrameworkCall(BaseSpan):
         was_open, self.ended = not self.ended, True
         if was_open and self.inner:
             error = error or self.pending_error
-            self.inner.end(*(guarded(self.outcome)(result, error) or (None, error)))
+            self.inner.end(*(never_raises(self.outcome)(result, error) or (None, error)))
 
 
 class AttachedRun(FrameworkCall):

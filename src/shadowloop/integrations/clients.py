@@ -18,7 +18,7 @@ from shadowloop.integrations.attachment import Attachment
 from shadowloop.records import attributes
 from shadowloop.records.messages import Reply
 from shadowloop.records.runs import Status
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import tap_client
 from shadowloop.sdk.tracing.model_call import OpenModelCall, read_provider_reply
 from shadowloop.sdk.tracing.requests import NO_REQUEST, WireRequest, read_body
@@ -31,7 +31,7 @@ UNKNOWN_CLIENT = "a client other than OpenAI's or Anthropic's"
 
 _CLIENTS = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 
-_tapped: set[str] = set()
+_instrumented: set[str] = set()
 _lock = threading.Lock()
 
 
@@ -81,7 +81,7 @@ class ClientCall(OpenModelCall):
         self._received = Reply()
         self._last_item: object = None
 
-    @guarded
+    @never_raises
     def on_request(self, provider: str, body: Body) -> None:
         """Take a request from the client. If the framework sends several, the last counts."""
         self._provider, self._streamed, self._received = provider, None, Reply()
@@ -89,7 +89,7 @@ class ClientCall(OpenModelCall):
         self.revise(read_body(body, self._run.memo))
         self._was_sent = True
 
-    @guarded
+    @never_raises
     def on_response(self, response: object) -> None:
         self._received = read_provider_reply(response)
 
@@ -108,7 +108,7 @@ class ClientCall(OpenModelCall):
         self._attachment.declare_tools(self._request.tools)
         super().record(self._last_item if result is None else result, status)
 
-    @guarded
+    @never_raises
     def _use_framework_request(self) -> None:
         request = read_body(self._as_request(), self._run.memo)
         self.revise(request._replace(unrecorded=(UNKNOWN_CLIENT,)))
@@ -119,14 +119,14 @@ class ClientCall(OpenModelCall):
         return chat.parse_reply(self._as_response(result))
 
 
-@guarded
+@never_raises
 def _tap_clients() -> None:
     """Tap, once each, the client libraries that the application has imported by now."""
     with _lock:
-        for provider in _CLIENTS.keys() - _tapped:
+        for provider in _CLIENTS.keys() - _instrumented:
             if client := getattr(sys.modules.get(provider), _CLIENTS[provider], None):
                 tap_client(client, functools.partial(_begin_request, provider))
-                _tapped.add(provider)
+                _instrumented.add(provider)
 
 
 def _begin_request(provider: str, request: WireRequest) -> "_ResponseTap | None":

@@ -35,7 +35,7 @@ class PromptEvent:
     """A request to a model."""
 
     step: int
-    shown: PromptView
+    prompt: PromptView
     after: PromptView | None
     """The same node's previous prompt, set only if the history was cut, summarised or edited."""
 

@@ -11,12 +11,12 @@ MASKED_DOMAIN = "masked.invalid"
 MASK = re.compile(rf"\[masked:[\w:-]+\]|(?:[0-9a-f]{{12}}|someone)@{re.escape(MASKED_DOMAIN)}")
 
 
-def holds_mask(text: str) -> bool:
+def contains_mask(text: str) -> bool:
     """Return whether the text contains a mask."""
     return "masked" in text and MASK.search(text) is not None
 
 
-def holds_shared_mask(text: str) -> bool:
+def contains_shared_mask(text: str) -> bool:
     """Return whether the text has a mask made without a key, which all values of a kind share."""
     masks = MASK.findall(text) if "masked" in text else ()
     return any(not re.search(r"[0-9a-f]{12}[\]@]", mask) for mask in masks)
@@ -25,7 +25,7 @@ def holds_shared_mask(text: str) -> bool:
 def mask_kinds(text: str) -> set[tuple[str, bool]]:
     """Return the kind of each mask in a text, and whether that mask was made with a key."""
     masks = MASK.findall(text) if "masked" in text else ()
-    return {(kind_of(mask), not holds_shared_mask(mask)) for mask in masks}
+    return {(kind_of(mask), not contains_shared_mask(mask)) for mask in masks}
 
 
 def kind_of(mask: str) -> str:

@@ -174,7 +174,7 @@ class Step:
 
     node: str | None = None
     link: ResponseLink | None = None
-    shown: PromptView | None = field(default=None, compare=False, repr=False)
+    prompt_view: PromptView | None = field(default=None, compare=False, repr=False)
     """The messages that the model saw, for assertions."""
 
     @property

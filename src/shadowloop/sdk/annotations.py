@@ -18,7 +18,7 @@ from shadowloop.records.attributes import CORRECTION, DECISION_SPAN, TIMES
 from shadowloop.records.settings import read_switch
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
-from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.errors import never_raises, warn_once
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.context import protect_context_from_gc, scope_variable
 from shadowloop.sdk.tracing.run import OpenRun, OpenStep, Scope, current_scope, open_scope
@@ -135,7 +135,7 @@ def step() -> Iterator[None]:
         _close_step(outer.run, opened)
 
 
-@guarded
+@never_raises
 def _annotate(
     names: Mapping[str, object],
     success: object,
@@ -172,7 +172,7 @@ def _label_text(value: object) -> str:
     return Snapshot(MAX_LABEL_CHARS).text(value if is_json else str(value))
 
 
-@guarded
+@never_raises
 def _export_decision(
     agent: str, case: object, tool: str | None, arguments: object, times: int, correction: int
 ) -> None:
@@ -192,7 +192,7 @@ def _id_text(value: object) -> str:
     return Snapshot(MAX_LABEL_CHARS).text(str(value.value if isinstance(value, Enum) else value))
 
 
-@guarded
+@never_raises
 def _open_step(run: OpenRun) -> OpenStep | None:
     try:
         return run.open_step(is_manual=True)
@@ -200,7 +200,7 @@ def _open_step(run: OpenRun) -> OpenStep | None:
         return None
 
 
-@guarded
+@never_raises
 def _close_step(run: OpenRun, opened: OpenStep) -> None:
     if run.step is opened:
         run.step = None

@@ -20,7 +20,7 @@ from shadowloop.records.prices import Price
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.settings import read_switch
 from shadowloop.rules.masking.masker import Masker
-from shadowloop.sdk.errors import caught, guarded, warn_once
+from shadowloop.sdk.errors import caught, never_raises, warn_once
 from shadowloop.sdk.export.backlog import IS_SERVE_UP, ExporterTransport, QueueLimits, Transport
 from shadowloop.sdk.export.exits import SignalDelay, before_abrupt_exit
 from shadowloop.sdk.export.queue import ExportQueue
@@ -54,7 +54,7 @@ class _Processor(SpanProcessor):
         self.signals = SignalDelay(self._holds_finished_run, self._deliver_before_exit)
         self._retired: list[ExportQueue] = []
 
-    @guarded
+    @never_raises
     def on_end(self, span: ReadableSpan) -> None:
         queue = self.queue
         if queue is None or not (span.context and span.context.trace_flags.sampled):
@@ -209,7 +209,7 @@ def _global_provider(service_name: str | None) -> TracerProvider:
     return provider
 
 
-@guarded
+@never_raises
 def _chosen_transport(
     endpoint: str | None,
     headers: Mapping[str, str] | None,

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, TypeVarTuple, cast, overload
 
 from shadowloop.records import attributes
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
-from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.errors import never_raises, warn_once
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
 from shadowloop.sdk.tracing.context import propagate_to_thread_pools
 from shadowloop.sdk.tracing.interceptor import (
@@ -128,7 +128,7 @@ def model(
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        read = guarded(RequestReader.read)
+        read = never_raises(RequestReader.read)
         reader = RequestReader(function, {"model": name, "tools": tools, attributes.NODE: node})
         library = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
         provider = library if library in _CLIENT_LIBRARIES else None
@@ -331,7 +331,7 @@ def try_begin(begin: Callable[[*Ts], A | None], /, *args: *Ts) -> A | None:
     return cast("A | None", operation)
 
 
-@guarded
+@never_raises
 def _attempt(begin: Callable[..., object], args: Sequence[object]) -> object:
     try:
         return begin(*args)

@@ -19,7 +19,7 @@ caught: Counter[str] = Counter()
 _warned: set[str] = set()
 
 
-def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
+def never_raises(function: Callable[P, T]) -> Callable[P, T | None]:
     """Decorate a function so that it returns None instead of raising an `Exception`.
 
     Each exception is counted, and the first of each function is logged.
@@ -27,7 +27,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     function_name = function.__qualname__
 
     @functools.wraps(function)
-    def guard(*args: P.args, **kwargs: P.kwargs) -> T | None:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return function(*args, **kwargs)
         except Exception:
@@ -38,7 +38,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
                 )
             return None
 
-    return guard
+    return wrapper
 
 
 @contextmanager

@@ -245,7 +245,7 @@ class PreconditionGuard:
             if isinstance(event, ToolCallEvent) and _BLOCKED_PREFIX in (event.call.result or ""):
                 event = replace(event, call=replace(event.call, failed=True))
             if isinstance(event, PromptEvent):
-                event = self._prompts[event.step] = replace(event, shown=_EMPTY_PROMPT, after=None)
+                event = self._prompts[event.step] = replace(event, prompt=_EMPTY_PROMPT, after=None)
             self._events.append(event)
             for assertion in self.assertions:
                 assertion.observe(event)

@@ -246,7 +246,7 @@ def test_no_identifier_is_unknown_where_its_source_may_be_unrecorded(before):
 def test_a_summary_must_keep_the_key_facts(summary, lost):
     events = opening("Refund $1,200 on #W1234567. I have a nut allergy.")
     short = shown(summary)
-    events += [call(1, "get_order", card_id="card_55512"), PromptEvent(2, short, events[1].shown)]
+    events += [call(1, "get_order", card_id="card_55512"), PromptEvent(2, short, events[1].prompt)]
     events.append(PromptEvent(3, shown(summary + " Bye."), short))
     findings = found("lost_fact", events, key_facts=r"\w+ allergy")
     assert [fact["fact"] for finding in findings for fact in finding["lost"]] == lost
@@ -254,8 +254,8 @@ def test_a_summary_must_keep_the_key_facts(summary, lost):
 
 def test_a_prompt_for_another_job_or_with_kept_history_loses_nothing():
     events = opening()
-    other = PromptEvent(2, shown("Classify this.", offered="[]"), events[1].shown)
-    kept = PromptEvent(2, shown("Go on."), events[1].shown, is_whole=False)
+    other = PromptEvent(2, shown("Classify this.", offered="[]"), events[1].prompt)
+    kept = PromptEvent(2, shown("Go on."), events[1].prompt, is_whole=False)
     assert not found("lost_fact", [*events, other]) + found("lost_fact", [*events, kept])
 
 

@@ -49,9 +49,9 @@ def shown(models):
 def test_quality_is_asked_in_both_orders(models, answers, ruled, preference):
     models.answer_in_turn(*(verdict(answer) if answer else Raw(400) for answer in answers))
 
-    ruling = ask(models, Question("quality", "theirs", "ours"))
+    judgement = ask(models, Question("quality", "theirs", "ours"))
 
-    assert (ruling.result, ruling.preference) == (ruled, preference)
+    assert (judgement.result, judgement.preference) == (ruled, preference)
     assert [(question["first"], question["second"]) for question in shown(models)] == [
         ("theirs", "ours"),
         ("ours", "theirs"),

@@ -64,7 +64,7 @@ def newest_file_lost_before_a_change_of_settings(workspace):
     [stuck_assembler, stuck_rebuild, file_set_aside, newest_file_lost_before_a_change_of_settings],
 )
 def test_every_reader_fails_with_the_cause(workspace, monkeypatch, tmp_path, fault):
-    monkeypatch.setattr(assembler, "_PATIENCE_S", 0)
+    monkeypatch.setattr(assembler, "_STALL_TIMEOUT_S", 0)
     workspace.configure(CANDIDATE)
     add(workspace, "a", "b")
     names = ["--agent", "support", "--candidate", "mini"]

@@ -44,12 +44,12 @@ def attach(agent: object, options: AttachOptions) -> Any:
     attachment = Attachment(options, agent.name)
     for handoff in agent._handoffs:
         attachment.set_default_effect(handoff, "handoff")
-    attached: Any = copy_with(agent, _AttachedAgent, _attachment=attachment)
-    attached._model_client = _RecordedClient(agent._model_client, attachment, agent.name)
+    attached: Any = copy_with(agent, _AttachedAssistant, _attachment=attachment)
+    attached._model_client = _RecordedModelClient(agent._model_client, attachment, agent.name)
     return attached
 
 
-class _AttachedAgent(AssistantAgent):
+class _AttachedAssistant(AssistantAgent):
     _attachment: ClassVar[Attachment]
 
     async def on_messages_stream(
@@ -122,11 +122,11 @@ class _AttachedAgent(AssistantAgent):
         return Response(chat_message=TextMessage(content=text, source=self.name))
 
 
-class _RecordedClient:
+class _RecordedModelClient:
     """Records a model client. It wraps the client, since a copy would split its usage totals."""
 
     def __init__(self, client: object, attachment: Attachment, node: str) -> None:
-        self._client: Any = client._client if isinstance(client, _RecordedClient) else client
+        self._client: Any = client._client if isinstance(client, _RecordedModelClient) else client
         self._attachment = attachment
         self._node = node
 

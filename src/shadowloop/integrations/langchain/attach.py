@@ -16,7 +16,7 @@ from shadowloop.integrations.attachment import Attachment, CallOutcome
 from shadowloop.integrations.langchain.calls import PATCHES, LangChainRun, thread_id
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import wrap
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import apply_once
 from shadowloop.sdk.tracing.spans import Paused
 
@@ -156,7 +156,7 @@ class _GraphRun(LangChainRun):
         self._has_messages = "messages" in graph.channels
         self._state: object = None
 
-    @guarded
+    @never_raises
     def add_item(self, item: Any) -> None:
         """Keep the newest state, to which a fallback is added."""
         if self._is_v2:
@@ -213,7 +213,7 @@ class _PauseListener(GraphCallbackHandler):
             self._run.pending_error = Paused()
 
 
-@guarded
+@never_raises
 def _with_pause_listener(config: RunnableConfig | None) -> RunnableConfig | None:
     run = LangChainRun.current()
     if run is None:

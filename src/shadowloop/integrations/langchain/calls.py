@@ -27,7 +27,7 @@ from shadowloop.integrations.attachment import (
 from shadowloop.integrations.langchain.formats import read_reply, read_request
 from shadowloop.integrations.langchain.tools import chosen_arguments, is_transfer
 from shadowloop.records import attributes
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import Patch
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo
@@ -48,7 +48,7 @@ class LangChainRun(AttachedRun):
         return result, _unless_handoff(error)
 
 
-@guarded
+@never_raises
 def thread_id(config: Any, bound_config: object) -> object:
     """Return the thread id from the call's config, `with_config` or the caller, in that order."""
     for source in (config, bound_config, ensure_config()):
@@ -82,7 +82,7 @@ class _Generation(FrameworkCall):
         return (generations[0].message if generations else None), error
 
 
-class _ModelStream(FrameworkCall):
+class _ChatModelStream(FrameworkCall):
     def __init__(self, call: BaseSpan) -> None:
         super().__init__(call)
         self._first_chunk = _FirstChunkTimer(call)
@@ -139,7 +139,7 @@ def _begin_stream(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan | 
     options = bind_arguments(("input", "config"), args[1:], kwargs)
     prompt, config = options.pop("input"), ensure_config(options.pop("config", None))
     call = _begin_model_call(run, args[0], prompt, options, config["metadata"])
-    return call and _ModelStream(call)
+    return call and _ChatModelStream(call)
 
 
 def _begin_model_call(
@@ -153,7 +153,7 @@ def _begin_model_call(
     return run.begin_model_call(request, provider, read_reply, metadata.get("langgraph_node"))
 
 
-@guarded
+@never_raises
 def _describe(
     model: BaseChatModel, prompt: Any, options: Mapping[str, Any]
 ) -> tuple[ModelRequest, str | None]:
@@ -172,7 +172,9 @@ def _begin_tool_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> BaseSpan
     given = args[1] if args[1:] else kwargs["tool_input"]
     if is_transfer(tool):
         run.attachment.set_default_effect(tool.name, "handoff")
-    call = run.attachment.begin_tool_call(tool.name, guarded(chosen_arguments)(tool, given) or {})
+    call = run.attachment.begin_tool_call(
+        tool.name, never_raises(chosen_arguments)(tool, given) or {}
+    )
     return call and _ToolRun(call)
 
 

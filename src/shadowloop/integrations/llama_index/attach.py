@@ -27,7 +27,7 @@ from shadowloop.integrations.attachment import (
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
 from shadowloop.sdk.decorators import try_begin, wrap
-from shadowloop.sdk.errors import contained, guarded
+from shadowloop.sdk.errors import contained, never_raises
 from shadowloop.sdk.tracing.run import OpenRun
 from shadowloop.sdk.tracing.snapshots import is_data
 from shadowloop.sdk.tracing.tool_call import OpenToolCall
@@ -109,7 +109,7 @@ class _AttachedWorkflow(Workflow):
         _end_tool_call(call, tool, output)
         return output
 
-    @guarded
+    @never_raises
     def _end_run_with_handler(self, handler: WorkflowHandler, run: OpenRun) -> None:
         """End the run with the handler's result task, which every way of waiting awaits."""
         finished = handler._result_task
@@ -170,7 +170,7 @@ class _AttachedWorkflow(Workflow):
         return self
 
 
-@guarded
+@never_raises
 def _end_tool_call(call: OpenToolCall, tool: AsyncBaseTool, output: ToolOutput) -> None:
     if output.exception is not None:
         call.end(error=output.exception)

@@ -33,7 +33,7 @@ from shadowloop.integrations.attachment import (
 from shadowloop.integrations.openai_agents.run import RunnerCall
 from shadowloop.records.messages import Reply
 from shadowloop.sdk.decorators import wrap
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.patching import Patch
 from shadowloop.sdk.tool_guards import CallBlocked
 from shadowloop.sdk.tracing.model_call import OpenModelCall
@@ -64,7 +64,7 @@ def _begin(
     return run.begin_model_call(_read(build_request), provider, read_reply, run.speaker)
 
 
-@guarded
+@never_raises
 def _read(build_request: Callable[[], Mapping[str, Any]]) -> ModelRequest | None:
     scope = current_scope()
     return read_body(build_request(), scope.run.memo) if scope else None
@@ -111,7 +111,7 @@ class _ModelStream(FrameworkCall):
     def is_stream(self, result: object) -> bool:
         return self.inner.is_stream(result)
 
-    @guarded
+    @never_raises
     def add_item(self, item: Any) -> None:
         """Pass on an event. A last one built from chat chunks lacks the status, so add that."""
         if item.type == "response.completed" and item.response.status is None:
@@ -181,7 +181,7 @@ def _recording_model(get_model: Callable[..., Model]) -> Callable[..., Any]:
     return get_recorded_model
 
 
-@guarded
+@never_raises
 def _prepare(run: RunnerCall, agent: Agent[Any], model: Model) -> _ModelProxy | None:
     """Record who is speaking and its handoffs. Return a proxy if the model needs one."""
     run.speaker = agent.name

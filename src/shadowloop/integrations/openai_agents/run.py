@@ -20,7 +20,7 @@ from shadowloop.formats.values import fields
 from shadowloop.integrations.attach import AttachOptions
 from shadowloop.integrations.attachment import AttachedRun, Attachment, CallOutcome, FrameworkCall
 from shadowloop.sdk.breaker import MAX_CONVERSATIONS, BreakerTripped
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tracing.spans import Paused
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class RunnerCall(AttachedRun):
             self._expect_next_turn(self._streamed or result)
         super().end(result, error)
 
-    @guarded
+    @never_raises
     def _expect_next_turn(self, result: Any) -> None:
         agent = result.last_agent
         if agent is self._call["starting_agent"] and hasattr(agent, ATTACHMENT_ATTRIBUTE):
@@ -184,7 +184,7 @@ def _message(agent: Agent[Any], text: str) -> MessageOutputItem:
     return MessageOutputItem(agent, message)
 
 
-@guarded
+@never_raises
 def _conversation(call: Mapping[str, Any]) -> object:
     resumed = fields(call.get("input") or call.get("run_state"))
     return (

@@ -49,7 +49,7 @@ from shadowloop.integrations.attachment import (
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
 from shadowloop.sdk.decorators import try_begin, wrap
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tracing.run import OpenRun, current_scope
 from shadowloop.sdk.tracing.tools import parse_arguments
 
@@ -221,7 +221,7 @@ class _RecordedModel(WrapperModel):
         except BaseException as error:
             call.end(error=error)
             raise
-        response = guarded(stream.get)()
+        response = never_raises(stream.get)()
         was_abandoned = response is None or response.state in ("incomplete", "interrupted")
         call.end(response, GeneratorExit() if was_abandoned else None)
 

@@ -90,7 +90,7 @@ def _output_functions(execute: Callable[..., Any]) -> Any:
         replayer, function = current_interceptor(), function_schema.function
         if isinstance(replayer, ToolReplayer) and not _is_decorated(function):
             name = getattr(function, "__name__", type(function).__name__)
-            if not matches(name, replayer.job.live_reads):
+            if not matches(name, replayer.turn_request.live_reads):
                 advice = "give it @sl.tool, or name it in live_reads"
                 replayer.stop("skipped", f"the output function {name} could act: {advice}")
         return await execute(function_schema, **options)

@@ -8,7 +8,7 @@ from shadowloop.formats.values import CUT_MARK
 from shadowloop.records.base import record
 from shadowloop.records.limits import Limits
 from shadowloop.records.messages import Message, PromptView, ToolResult
-from shadowloop.records.privacy import holds_shared_mask
+from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.rules.breakers.repeats import (
     CallDigest,
     FailedCall,
@@ -41,14 +41,14 @@ class LoopCall:
     id: str | None = None
     result: str | None = None
     failed: bool = False
-    shown: str | None = None
+    result_in_prompt: str | None = None
     """The result in the form that the model was shown."""
 
     @property
     def text(self) -> str | None:
         """The tool's own result, or the one that the model saw if that was not recorded whole."""
         is_whole = self.result is not None and CUT_MARK not in self.result
-        return self.result if is_whole or self.shown is None else self.shown
+        return self.result if is_whole or self.result_in_prompt is None else self.result_in_prompt
 
 
 @record
@@ -120,7 +120,7 @@ class LoopDetector:
             if calls := waiting.get(result.id):
                 call = calls.pop()
                 call.failed |= result.failed
-                call.shown = result.content
+                call.result_in_prompt = result.content
 
     def begin_reply(self, prompt: PromptView | None) -> None:
         """Close the last decision, and start a new turn if the user has spoken since."""
@@ -161,7 +161,7 @@ class LoopDetector:
         action, is_duplicate = None, False
         if call.arguments is not None:
             key = hash((call.tool, canonical_arguments(call.tool, call.arguments)))
-            action = CallDigest((call.tool,), key, is_masked=holds_shared_mask(call.arguments))
+            action = CallDigest((call.tool,), key, is_masked=contains_shared_mask(call.arguments))
             is_duplicate = key in self._current_keys
             self._current_keys.add(key)
         self._current.append((call, action))
@@ -257,8 +257,10 @@ def _with_result(action: CallDigest, call: LoopCall) -> CallDigest:
     if call.text is None and not call.failed:
         return action
     result = call.text or ""
-    kind, shown = result_kind(result, call.failed), hash(call.shown or result)
-    return CallDigest(action.tools, action.key, hash(result), kind, shown, action.is_masked)
+    kind, result_in_prompt = result_kind(result, call.failed), hash(call.result_in_prompt or result)
+    return CallDigest(
+        action.tools, action.key, hash(result), kind, result_in_prompt, action.is_masked
+    )
 
 
 def _as_one_action(actions: Sequence[CallDigest | None]) -> CallDigest | None:
@@ -283,6 +285,6 @@ def _as_one_action(actions: Sequence[CallDigest | None]) -> CallDigest | None:
         key,
         hash(frozenset((action.key, action.result) for action in answered)),
         next((kind for kind in _KIND_PRECEDENCE if kind in kinds), "error"),
-        hash(frozenset((action.key, action.shown) for action in answered)),
+        hash(frozenset((action.key, action.result_in_prompt) for action in answered)),
         is_masked,
     )

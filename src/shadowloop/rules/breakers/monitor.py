@@ -269,7 +269,7 @@ def find_trips(
         trips += monitor.on_step_start(
             step.number, seconds_between(run.started_ns, step.started_ns)
         )
-        if not step.in_tool and (step.shown or step.decision):
+        if not step.in_tool and (step.prompt_view or step.decision):
             monitor.on_prompt(_prompt_of(step))
         trips += monitor.on_reply(step)
         if step.number in calls:
@@ -284,7 +284,7 @@ def find_trips(
 
 def _prompt_of(step: Step) -> PromptView:
     """Return a step's prompt. If none was kept, each turn counts as a new message from the user."""
-    return step.shown or PromptView((), [Message("user", (Text(str(step.turn)),))], 1, None)
+    return step.prompt_view or PromptView((), [Message("user", (Text(str(step.turn)),))], 1, None)
 
 
 def _text_repeats_in(prompt: PromptView, limits: Limits) -> RepeatedText | None:

@@ -77,7 +77,7 @@ class CallDigest(NamedTuple):
     result: int | None = None
     """A hash of the result, or None while it is unknown."""
     kind: ResultKind = "answer"
-    shown: int | None = None
+    result_in_prompt: int | None = None
     """A hash of the result as the model saw it, which is the only form that a history holds."""
     is_masked: bool = False
     """Whether the arguments hold a mask that many values share."""
@@ -86,7 +86,9 @@ class CallDigest(NamedTuple):
         """Return whether this result is known to differ from an earlier one, and is no error."""
         is_known = self.result is not None and earlier.result is not None
         is_error = self.kind in ("error", "transient error")
-        return is_known and not is_error and earlier.result not in (self.result, self.shown)
+        return (
+            is_known and not is_error and earlier.result not in (self.result, self.result_in_prompt)
+        )
 
 
 class Streak(NamedTuple):

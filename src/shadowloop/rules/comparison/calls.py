@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from shadowloop.records.matching import MatchSettings, PlainMatchSettings
-from shadowloop.records.privacy import holds_shared_mask
+from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.rules.comparison.arguments import (
     MAX_LOOSE_PAIRS,
     canonical_arguments,
@@ -134,8 +134,8 @@ def compare(
     arguments = [
         found
         for reference_call, candidate_call in pairs
-        if holds_shared_mask(reference_call.arguments)
-        and holds_shared_mask(candidate_call.arguments)
+        if contains_shared_mask(reference_call.arguments)
+        and contains_shared_mask(candidate_call.arguments)
         for found in _argument_differences(reference_call, candidate_call, agent, choices)
     ]
     for tool in sorted({call.tool for call in missed} & {call.tool for call in extra}):
@@ -178,7 +178,7 @@ def _argument_differences(
     # Garbled and unrecorded arguments have no fields, so they are compared whole.
     if not is_same_call(reference, candidate, agent):
         return [ArgumentDifference(reference.tool, "", True, "value", 0, *texts)]
-    is_masked = holds_shared_mask(reference.arguments)
+    is_masked = contains_shared_mask(reference.arguments)
     return [ArgumentDifference(reference.tool, "", None, "mask", 0, *texts)] if is_masked else []
 
 

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from shadowloop.records.matching import MatchSettings, Tolerance
-from shadowloop.records.privacy import holds_shared_mask
+from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.rules.comparison.arguments import MAX_LOOSE_PAIRS, matches, name_words, unpaired
 from shadowloop.rules.comparison.prose import compare_prose
 from shadowloop.rules.comparison.words import content_words
@@ -91,7 +91,7 @@ class FieldComparer:
         elif is_close(reference, candidate, self._full_path(path), self.agent) or _are_both_nan(
             reference, candidate
         ):
-            if holds_shared_mask(_as_text(reference)):
+            if contains_shared_mask(_as_text(reference)):
                 yield self._difference(reference, candidate, path, None)
         elif _may_hide(reference, candidate) or _may_hide(candidate, reference):
             shown = _as_text(reference), _as_text(candidate)
@@ -159,7 +159,7 @@ class FieldComparer:
             yield self._difference(reference, candidate, path, None)
         elif found.differs is not False:
             yield self._difference(reference, candidate, path, found.differs, found.direction)
-        elif holds_shared_mask(reference) or _INDENTATION.search(reference + candidate):
+        elif contains_shared_mask(reference) or _INDENTATION.search(reference + candidate):
             # Spacing means nothing in prose, but an indented text may be a program.
             yield self._difference(reference, candidate, path, None)
 
@@ -167,7 +167,7 @@ class FieldComparer:
         self, reference: Any, candidate: Any, path: str, differs: bool | None, direction: int = 0
     ) -> ArgumentDifference:
         shown = _as_text(reference), _as_text(candidate)
-        is_masked = not differs and all(map(holds_shared_mask, shown))
+        is_masked = not differs and all(map(contains_shared_mask, shown))
         kind: Literal["mask", "text"] = "mask" if is_masked else "text"
         return ArgumentDifference(self.tool, path, differs, kind, direction, *shown)
 

@@ -24,9 +24,9 @@ class _PendingModelCall:
 class TurnMeter:
     """The steps and the cost of one turn so far."""
 
-    def __init__(self, job: TurnRequest) -> None:
-        self._job = job
-        self._prices = PriceList(job.prices)
+    def __init__(self, turn_request: TurnRequest) -> None:
+        self._turn_request = turn_request
+        self._prices = PriceList(turn_request.prices)
         self._max_step_usd = 0.0
         self._has_estimates = False
         self._unpriced_model: str | None = None
@@ -59,11 +59,11 @@ class TurnMeter:
 
     def can_afford(self, request: ModelRequest) -> bool:
         """Return whether the budget covers this call, which may cost as much as any before it."""
-        if self._job.budget_usd is None:
+        if self._turn_request.budget_usd is None:
             return True
         prompts_usd = self.in_flight_usd + self._prompt_usd(request)
         calls_usd = max(prompts_usd, self._max_step_usd * (len(self._in_flight) + 1))
-        return round(self.charged_usd + calls_usd - self._job.budget_usd, 9) <= 0
+        return round(self.charged_usd + calls_usd - self._turn_request.budget_usd, 9) <= 0
 
     def begin(self, request: ModelRequest) -> None:
         """Count a call as in flight."""
@@ -90,11 +90,11 @@ class TurnMeter:
 
     def exceeded_limit(self) -> Finding | None:
         """Return a finding for the limit that another step would exceed, if there is one."""
-        job, step = self._job, self.calls + 1
-        if step > job.max_steps:
-            return Finding(step, "max_steps", f"step {step} began (limit {job.max_steps})")
-        if (spent_usd := self.charged_usd + self.in_flight_usd) > job.max_cost_usd:
-            detail = f"${spent_usd:,.4f} spent (limit ${job.max_cost_usd:g})"
+        turn_request, step = self._turn_request, self.calls + 1
+        if step > turn_request.max_steps:
+            return Finding(step, "max_steps", f"step {step} began (limit {turn_request.max_steps})")
+        if (spent_usd := self.charged_usd + self.in_flight_usd) > turn_request.max_cost_usd:
+            detail = f"${spent_usd:,.4f} spent (limit ${turn_request.max_cost_usd:g})"
             if self._unpriced_model:
                 detail += f". {assumed_price_note(self._unpriced_model)}"
             return Finding(step, "max_cost_usd", detail)

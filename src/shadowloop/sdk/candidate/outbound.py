@@ -79,7 +79,9 @@ def check_provider_request(request: WireRequest) -> None:
     replayer = current_interceptor()
     conversation = request.body.get("conversation")
     ids = [*request.path.split("/"), fields(conversation).get("id", conversation)]
-    if isinstance(replayer, ToolReplayer) and any(part in replayer.job.live_ids for part in ids):
+    if isinstance(replayer, ToolReplayer) and any(
+        part in replayer.turn_request.live_ids for part in ids
+    ):
         harm = "the request would change history that the provider keeps for the live agent"
         refuse("hosted_tool", harm)
     if hosted := _hosted_tool(request.body):

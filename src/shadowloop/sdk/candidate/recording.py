@@ -44,17 +44,17 @@ class RecordedCalls:
         writes: How many writes the candidate has made without error.
     """
 
-    def __init__(self, job: TurnRequest) -> None:
-        self._job = job
+    def __init__(self, turn_request: TurnRequest) -> None:
+        self._turn_request = turn_request
         self.agent = PlainMatchSettings(
-            ignore_arguments=job.ignore_arguments,
-            unordered_arguments=job.unordered_arguments,
-            tolerances=job.tolerances,
-            idempotency_keys=job.idempotency_keys,
-            idempotent_tools=job.idempotent_tools,
+            ignore_arguments=turn_request.ignore_arguments,
+            unordered_arguments=turn_request.unordered_arguments,
+            tolerances=turn_request.tolerances,
+            idempotency_keys=turn_request.idempotency_keys,
+            idempotent_tools=turn_request.idempotent_tools,
         )
         self._by_tool: dict[str, list[tuple[Call, RecordedCall]]] = defaultdict(list)
-        for recorded in job.recorded:
+        for recorded in turn_request.recorded:
             form = comparable(recorded.tool, recorded.arguments, self.agent)
             self._by_tool[recorded.tool].append((form, recorded))
         self._used: set[int] = set()
@@ -62,14 +62,14 @@ class RecordedCalls:
 
     def effect(self, tool: str, arguments: str | None) -> Effect:
         """Return the effect of a tool for which the candidate's own code declares none."""
-        job = self._job
+        turn_request = self._turn_request
         if same := self._matching(tool, arguments):
             return same[0].effect
-        if tool in job.effects:
-            return job.effects[tool]
-        if matches(tool, job.handoff_tools):
+        if tool in turn_request.effects:
+            return turn_request.effects[tool]
+        if matches(tool, turn_request.handoff_tools):
             return "handoff"
-        return "read" if matches(tool, job.read_tools) else "write"
+        return "read" if matches(tool, turn_request.read_tools) else "write"
 
     def read(self, tool: str, arguments: str | None) -> RecordedCall | None:
         """Return the recorded read that answers this one, if any.
@@ -107,7 +107,7 @@ class RecordedCalls:
         if found := self._take_unused(same) or (same[-1] if same and same[-1].failed else None):
             return found
         candidate = comparable(tool, arguments, self.agent)
-        choices = choice_arguments(json.dumps(offered or self._job.tools, default=str))
+        choices = choice_arguments(json.dumps(offered or self._turn_request.tools, default=str))
         reworded = [
             recorded
             for reference, recorded in self._by_tool.get(tool, ())

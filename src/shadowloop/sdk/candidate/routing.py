@@ -24,8 +24,8 @@ class TurnRouter(ToolReplayer):
     hosted tool, is refused in those threads too.
     """
 
-    def __init__(self, job: TurnRequest) -> None:
-        super().__init__(job)
+    def __init__(self, turn_request: TurnRequest) -> None:
+        super().__init__(turn_request)
         self._turns: list[RoutedTurn] = []
 
     @property
@@ -34,9 +34,9 @@ class TurnRouter(ToolReplayer):
             self._turns = [turn for turn in self._turns if not turn.over.is_set()]
             return [*self._turns]
 
-    def admit(self, job: TurnRequest) -> "RoutedTurn":
+    def admit(self, turn_request: TurnRequest) -> "RoutedTurn":
         """Register a new turn, and return its interceptor."""
-        turn = RoutedTurn(job, self)
+        turn = RoutedTurn(turn_request, self)
         with self._lock:
             self._turns = [*self.active_turns, turn]
         return turn
@@ -84,8 +84,8 @@ class TurnRouter(ToolReplayer):
 class RoutedTurn(ToolReplayer):
     """The interceptor of one turn that runs beside others."""
 
-    def __init__(self, job: TurnRequest, router: TurnRouter) -> None:
-        super().__init__(job)
+    def __init__(self, turn_request: TurnRequest, router: TurnRouter) -> None:
+        super().__init__(turn_request)
         self._router = router
 
     def tool_called(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
@@ -121,7 +121,9 @@ class RoutedTurn(ToolReplayer):
         if any(is_same(call.arguments) for call in chosen):
             return _BY_CHOICE
         expected = (
-            call for call in self.job.recorded if call.in_turn and call.tool == invocation.tool
+            call
+            for call in self.turn_request.recorded
+            if call.in_turn and call.tool == invocation.tool
         )
         if sum(is_same(call.arguments) for call in expected) > made:
             return _BY_RECORDING

@@ -88,8 +88,8 @@ class ToolReplayer:
         on_part: Called with each step and each write as it happens, in case the process dies.
     """
 
-    def __init__(self, job: TurnRequest) -> None:
-        self.job = job
+    def __init__(self, turn_request: TurnRequest) -> None:
+        self.turn_request = turn_request
         self.over = threading.Event()
         self.on_over: Callable[[], object] = lambda: None
         self.on_part: Callable[[TurnResult], object] = lambda part: None
@@ -97,10 +97,12 @@ class ToolReplayer:
         self._has_own_write = False
         self._calls_given_to_guard = 0
         self._lock = threading.RLock()
-        self._recording = RecordedCalls(job)
-        self._injector = FaultInjector(job.faults, job.seed, self._recording.agent)
+        self._recording = RecordedCalls(turn_request)
+        self._injector = FaultInjector(
+            turn_request.faults, turn_request.seed, self._recording.agent
+        )
         self._lost_writes: dict[WriteIdentity, tuple[TurnCall, ToolOutcome]] = {}
-        self._meter = TurnMeter(job)
+        self._meter = TurnMeter(turn_request)
         self._calls: list[TurnCall] = []
         self._pending_requests: list[_PendingRequest] = []
         self._findings: list[Finding] = []
@@ -150,7 +152,7 @@ class ToolReplayer:
             )
 
     def return_kind(self, tool: str) -> str | None:
-        return self.job.manners.get(tool)
+        return self.turn_request.manners.get(tool)
 
     def model_asked(self, request: ModelRequest, replaces: ModelRequest | None = None) -> None:
         with self._lock:
@@ -226,7 +228,7 @@ class ToolReplayer:
     def _answer(self, invocation: ToolInvocation) -> ToolOutcome | OnResult:
         with self._lock:
             self._raise_if_over()
-            if len(self._calls) >= (limit := self.job.max_steps * _MAX_CALLS_PER_STEP):
+            if len(self._calls) >= (limit := self.turn_request.max_steps * _MAX_CALLS_PER_STEP):
                 detail = f"tool call {limit + 1} began (limit {limit})"
                 self.stop("failed", f"max_steps: {detail}", Finding(None, "max_steps", detail))
             definition = invocation.definition or known_tools.get(invocation.tool)
@@ -331,7 +333,7 @@ class ToolReplayer:
 
     def _check_crosstalk(self, location: str, content: object, step: int) -> None:
         self._findings += [
-            *find_crosstalk(location, content, step, self.job.canaries, self._findings)
+            *find_crosstalk(location, content, step, self.turn_request.canaries, self._findings)
         ]
 
     def _send_part(self, part: TurnTrace) -> None:
@@ -378,8 +380,8 @@ class ToolReplayer:
                 return self._from_recording(call, recorded, invocation)
             except DeserializationError:
                 pass
-        if not matches(call.tool, self.job.live_reads) or _would_write(call, invocation):
-            if self.job.improvises:
+        if not matches(call.tool, self.turn_request.live_reads) or _would_write(call, invocation):
+            if self.turn_request.improvises:
                 self._calls.append(replace(call, answer="stand_in", result=_NOT_FOUND, failed=True))
                 return ToolOutcome(_NOT_FOUND, text=_NOT_FOUND)
             self._calls.append(call)
@@ -411,9 +413,9 @@ class ToolReplayer:
         self._calls.append(replace(call, failed=failed))
         definition = invocation.definition
         declared = definition.stand_in if definition else NO_STAND_IN
-        stand_in = self.job.stand_ins.get(call.tool, declared)
+        stand_in = self.turn_request.stand_ins.get(call.tool, declared)
         if stand_in is NO_STAND_IN:
-            stand_in = _DONE if self.job.improvises else self.stop("answered", None)
+            stand_in = _DONE if self.turn_request.improvises else self.stop("answered", None)
         if callable(stand_in) and definition:
             stand_in = definition.apply(stand_in, parse_arguments(call.arguments or "") or {})
         text = Snapshot().text(stand_in)

@@ -100,14 +100,14 @@ def serve(channel: BinaryIO, folder: str, name: str, *, together: bool = False) 
 class EntryCall:
     """One call of the entry, in a context of its own in which tool calls are intercepted."""
 
-    def __init__(self, job: TurnRequest, replayer: ToolReplayer | None = None) -> None:
-        self.replayer = replayer or ToolReplayer(job)
+    def __init__(self, turn_request: TurnRequest, replayer: ToolReplayer | None = None) -> None:
+        self.replayer = replayer or ToolReplayer(turn_request)
         self._scratch = tempfile.TemporaryDirectory(prefix="turn-", ignore_cleanup_errors=True)
         self._turn = Turn(
-            history=job.history,
-            message=job.message,
-            context=job.context,
-            instructions=job.instructions,
+            history=turn_request.history,
+            message=turn_request.message,
+            context=turn_request.context,
+            instructions=turn_request.instructions,
             scratch=Path(self._scratch.name),
         )
         self._context = contextvars.Context()
@@ -137,7 +137,7 @@ class EntryCall:
         await asyncio.wait([task])
 
     def time_out(self) -> None:
-        detail = f"no answer within {self.replayer.job.timeout_s:g} s"
+        detail = f"no answer within {self.replayer.turn_request.timeout_s:g} s"
         self.replayer.end("failed", detail, Finding(None, "max_seconds", detail))
 
     def build_result(self, *, is_stuck: bool = False) -> TurnResult:
@@ -228,9 +228,9 @@ def _admit_turns(channel: BinaryIO, loop: asyncio.AbstractEventLoop, entry: Entr
     try:
         for line in channel:
             number, _, body = line.partition(b" ")
-            job = TurnRequest.model_validate_json(body)
-            process.interceptor = router = router or TurnRouter(job)
-            call = EntryCall(job, router.admit(job))
+            turn_request = TurnRequest.model_validate_json(body)
+            process.interceptor = router = router or TurnRouter(turn_request)
+            call = EntryCall(turn_request, router.admit(turn_request))
             _start_thread(partial(_run_turn, channel, number + b" ", entry, call, run_on_loop))
     finally:
         # The parent has gone, and the loop may be blocked, so exit at once.
@@ -248,7 +248,7 @@ def _run_turn(
 
     def report() -> None:
         """Send the result. It has its own thread, in case the entry never returns."""
-        if not call.replayer.over.wait(call.replayer.job.timeout_s):
+        if not call.replayer.over.wait(call.replayer.turn_request.timeout_s):
             call.time_out()
         _send(channel, call.build_result(is_stuck=not returned.wait(_UNWIND_TIMEOUT_S)), prefix)
 

@@ -173,7 +173,7 @@ class Backlog:
         self._delay_s = delay_s
         return True
 
-    def hurry(self) -> None:
+    def make_all_due(self) -> None:
         """Make everything due at once, unless the server has asked for a pause."""
         if self._new.entries:
             self._delay_s = 0.0

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _ALARM_S = 5
@@ -67,7 +67,7 @@ class SignalDelay:
         self._pipes: dict[int, tuple[int, int]] = {}
         self._is_dying = False
 
-    @guarded
+    @never_raises
     def install(self) -> None:
         """Hook into the process. Call it once."""
         if not hasattr(faulthandler, "register"):  # Windows lacks it.
@@ -85,7 +85,7 @@ class SignalDelay:
         self._wrap_signal_functions()
         self._is_installed = True
 
-    @guarded
+    @never_raises
     def update(self) -> None:
         """Start or stop catching the signals, as `is_needed` now says."""
         with self._lock:
@@ -97,7 +97,7 @@ class SignalDelay:
         if self._is_dying and not threading.current_thread().name.startswith("shadowloop"):
             time.sleep(_ALARM_S)
 
-    @guarded
+    @never_raises
     def finish(self) -> None:
         """Die of a signal that was caught, so that a normal exit does not get in before it."""
         with self._lock:
@@ -138,7 +138,7 @@ class SignalDelay:
             self._close_pipes()
             raise
 
-    @guarded
+    @never_raises
     def _watch(self) -> None:
         if number := self._caught(timeout_s=None):
             self._is_dying = True

@@ -16,7 +16,7 @@ from opentelemetry import context as otel
 from opentelemetry.sdk.trace import ReadableSpan
 
 from shadowloop.formats.values import valid_text
-from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.errors import never_raises, warn_once
 from shadowloop.sdk.export.backlog import (
     Backlog,
     Delivery,
@@ -76,7 +76,7 @@ class ExportQueue:
         """Return an empty queue with the same settings."""
         return ExportQueue(self._make_transport, self._limits, self._redact, self._on_settled)
 
-    @guarded
+    @never_raises
     def prepare(self) -> None:
         """Make the transport now. That imports modules, which a fork could leave half done."""
         self._transport = self._transport or self._make_transport()
@@ -106,7 +106,7 @@ class ExportQueue:
             self._waiters.append(waiter)
             try:
                 if waiter.remaining:
-                    self.backlog.hurry()
+                    self.backlog.make_all_due()
                     self._wake.put(None)
                 settled = self._changed.wait_for(lambda: not waiter.remaining, timeout_s)
             finally:
@@ -124,12 +124,12 @@ class ExportQueue:
         """Let the worker send what is left, and end. A server that is away is soon given up."""
         with self._lock:
             self._give_up_s = time.monotonic() + RETIRED_RETRY_S
-            self.backlog.hurry()
+            self.backlog.make_all_due()
             self._wake.put(None)
             if self._worker is None:
                 self._close()
 
-    @guarded
+    @never_raises
     def _close(self) -> None:
         transport, self._transport = self._transport, None
         if transport:
@@ -173,13 +173,13 @@ class ExportQueue:
                 _warn_of_drop("the export failed")
             self._changed.notify_all()
 
-    @guarded
+    @never_raises
     def _exportable(self, entries: Sequence[QueuedSpan]) -> dict[QueuedSpan, ReadableSpan]:
         """Return the redacted copy of each entry that can be encoded."""
         copies = zip(entries, self._redact([entry.span for entry in entries]), strict=True)
         return {entry: copy for entry, copy in copies if _is_encodable(copy)}
 
-    @guarded
+    @never_raises
     def _attempt(self, spans: Sequence[ReadableSpan]) -> Delivery | None:
         return self._transport.send(spans) if self._transport else None
 

@@ -13,7 +13,7 @@ from shadowloop.records import attributes
 from shadowloop.records.messages import PromptView, Reply, ToolRequest, Usage
 from shadowloop.records.runs import Status, Step
 from shadowloop.sdk.breaker import BreakerTripped
-from shadowloop.sdk.errors import guarded, warn_once
+from shadowloop.sdk.errors import never_raises, warn_once
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.refusals import MODEL
@@ -90,7 +90,7 @@ class OpenModelCall(BaseSpan):
     def is_stream(self, result: object) -> bool:
         return isinstance(result, (Iterator, AsyncIterator))
 
-    @guarded
+    @never_raises
     def add_item(self, item: object) -> None:
         if self._delegated:
             return
@@ -149,10 +149,10 @@ class OpenModelCall(BaseSpan):
             finish_reason=reply.finish_reason,
             cost_usd=self._cost_usd(reply) if priced and (usage or reply.message) else None,
             decision=reply.message,
-            shown=self._prompt,
+            prompt_view=self._prompt,
         )
 
-    @guarded
+    @never_raises
     def _cost_usd(self, reply: Reply) -> float | None:
         # Imported here because it loads every price, which only `max_cost_usd` needs.
         from shadowloop.rules.prices import PriceList
@@ -170,7 +170,7 @@ class OpenModelCall(BaseSpan):
         )
         return None
 
-    @guarded
+    @never_raises
     def _record_request(self) -> None:
         if self.records_content:
             self.set_content_attributes(self._request.content_attributes())

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from shadowloop.sdk.breaker import BreakerTripped, Unwind
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tracing.spans import BaseSpan
 
 MODEL = ""
@@ -98,7 +98,7 @@ def _current_task() -> Any:
         return None
 
 
-@guarded
+@never_raises
 def stop_tenacity_at_trips(in_stopped_run: Callable[[], bool]) -> None:
     """Make tenacity give up on a tripped run's refusal, since it catches `BaseException` too."""
     tenacity = sys.modules.get("tenacity")

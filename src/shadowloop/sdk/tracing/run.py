@@ -17,7 +17,7 @@ from shadowloop.records.runs import Effect, Finding, Status
 from shadowloop.rules.breakers.call_loops import LoopCall
 from shadowloop.rules.breakers.monitor import BreakerMonitor
 from shadowloop.sdk.breaker import Breaker, BreakerTripped, ConversationCache, TripHookCall
-from shadowloop.sdk.errors import guarded, log
+from shadowloop.sdk.errors import log, never_raises
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tool_guards import PreconditionGuard
 from shadowloop.sdk.tracing.context import scope_variable
@@ -265,7 +265,7 @@ class OpenRun(BaseSpan):
     def is_guarded(self) -> bool:
         return self._guard is not None
 
-    @guarded
+    @never_raises
     def with_guard(self, action: Callable[[PreconditionGuard], T]) -> T | None:
         """Return `action(guard)`, or None if the run has no `require` rules.
 

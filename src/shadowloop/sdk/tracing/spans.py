@@ -10,7 +10,7 @@ from opentelemetry import trace
 from shadowloop.records import attributes
 from shadowloop.records.runs import Status
 from shadowloop.sdk.breaker import BreakerTripped
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.export.redaction import masked_attributes
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.context import SpanScope, protect_context_from_gc
@@ -84,7 +84,7 @@ class BaseSpan:
     def record(self, result: object, status: Status) -> None:
         """Write the call's outcome to the span, just before that ends."""
 
-    @guarded
+    @never_raises
     def end(self, result: object = None, error: BaseException | None = None) -> None:
         """End the operation with a result or an error. Later calls do nothing."""
         if self.ended:
@@ -122,6 +122,6 @@ class BaseSpan:
             self.span.set_status(trace.StatusCode.ERROR, message or name)
 
 
-@guarded
+@never_raises
 def _error_text(error: BaseException) -> str:
     return settings.masker.text(Snapshot(10_000).text(f"{type(error).__name__}: {error}"))

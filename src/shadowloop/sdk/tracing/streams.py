@@ -4,7 +4,7 @@ import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tracing.context import protect_context_from_gc
 from shadowloop.sdk.tracing.spans import BaseSpan
 
@@ -14,7 +14,7 @@ _WEB_FRAMEWORKS = ("starlette", "django", "werkzeug")
 _PLAIN_TYPES = frozenset({str, dict, list, type(None)})
 
 
-@guarded
+@never_raises
 def wrap_stream(result: Any, operation: BaseSpan) -> Any:
     """Return a proxy that keeps the operation open while `result` streams, or else None."""
     if type(result) in _PLAIN_TYPES:
@@ -130,7 +130,7 @@ class _SyncStream(_BaseStream):
     def __del__(self) -> None:
         if inspect.isgenerator(self._target) and self._target.gi_suspended:
             # The generator's clean-up code must run inside the operation.
-            guarded(_SyncStream.close)(self)
+            never_raises(_SyncStream.close)(self)
         super().__del__()
 
 

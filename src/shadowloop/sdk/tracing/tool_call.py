@@ -12,7 +12,7 @@ from shadowloop.records import attributes, runs
 from shadowloop.records.runs import TEXT, Status
 from shadowloop.rules.breakers.call_loops import LoopCall
 from shadowloop.sdk.breaker import BreakerTripped
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
 from shadowloop.sdk.tracing.interceptor import current_interceptor
 from shadowloop.sdk.tracing.run import OpenRequest, Scope, child_span
@@ -68,7 +68,7 @@ class _BaseToolCall(BaseSpan):
         self._report_to_breaker(error)
         super().end(result, error)
 
-    @guarded
+    @never_raises
     def _report_to_breaker(self, error: BaseException | None) -> None:
         if self._admitted is None:
             return
@@ -161,7 +161,7 @@ class OpenToolCall(_BaseToolCall):
             self.span.set_attribute(attributes.EFFECT, effect)
         return True
 
-    @guarded
+    @never_raises
     def fail(self, message: str) -> None:
         """End the call as failed, when only the message that the model gets is known."""
         snapshot = Snapshot()
@@ -175,7 +175,7 @@ class OpenToolCall(_BaseToolCall):
             self._record_failure(self._loop_call, error)
         super().end(result, error)
 
-    @guarded
+    @never_raises
     def _record_failure(self, loop_call: LoopCall, error: BaseException | None) -> None:
         if self.status_after(error) in ("error", "tripped"):
             loop_call.failed = True

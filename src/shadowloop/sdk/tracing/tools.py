@@ -7,7 +7,7 @@ from typing import Any, get_args
 from shadowloop.formats.values import fields, parse_json
 from shadowloop.records.messages import ToolRequest
 from shadowloop.records.runs import Effect
-from shadowloop.sdk.errors import guarded
+from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tool_guards import ToolBreaker
 from shadowloop.sdk.tracing.snapshots import (
     bind_arguments,
@@ -88,7 +88,7 @@ class ToolDefinition:
         rule = self._effect
         return (self._evaluate_effect(rule, dict(passed)) if callable(rule) else rule) == "read"
 
-    @guarded
+    @never_raises
     def _evaluate_effect(self, rule: Callable[..., Effect], chosen: dict[str, Any]) -> Effect:
         effect: Effect = self.apply(rule, chosen)
         if effect not in EFFECTS:

@@ -119,9 +119,9 @@ def _newest_user_messages(run: Run) -> dict[int, str]:
     """Return the user's newest message at each step where it changed, from the shared history."""
     texts, previous = {}, None
     for step in run.steps:
-        if not step.shown or step.in_tool:
+        if not step.prompt_view or step.in_tool:
             continue
-        history, length = step.shown.history, step.shown.length
+        history, length = step.prompt_view.history, step.prompt_view.length
         index = next((i for i in reversed(range(length)) if history[i].opens_turn), None)
         if index is not None and (index, history[index].text) != previous:
             texts[step.number] = history[index].text

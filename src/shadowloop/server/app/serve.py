@@ -103,14 +103,14 @@ def run_server(
         if "web" in roles:
             _add_web_routes(app, warehouse, committer)
 
-        guarded = AccessMiddleware(
+        protected = AccessMiddleware(
             app, access, RefusalLog(meters.count_refusal), warehouse.store.backend
         )
         if "web" in roles:
             from shadowloop.server.alerts.service import AlertService
 
             parts.enter_context(AlertService(warehouse, access.url(listener.getsockname()[1])))
-        yield parts.enter_context(serve_http(guarded, listener, access))
+        yield parts.enter_context(serve_http(protected, listener, access))
 
 
 def _lock_out_second_server(parts: ExitStack, warehouse: Warehouse) -> None:

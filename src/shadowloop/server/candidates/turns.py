@@ -117,9 +117,9 @@ def turn_request_for(
         calls: Recorded calls, which show how each tool returns its results.
         turn: The fields of `TurnRequest` that no setting gives.
     """
-    manners = ((call.tool, split_return_kind(call.result_type)[0]) for call in calls)
+    return_kinds = ((call.tool, split_return_kind(call.result_type)[0]) for call in calls)
     return TurnRequest(
-        manners={tool: manner for tool, manner in manners if manner},
+        manners={tool: kind for tool, kind in return_kinds if kind},
         prices=config.prices,
         **{
             name: getattr(agent, name)

@@ -14,7 +14,7 @@ from typing import Any
 
 from shadowloop.formats.values import CUT_MARK, fields, items, parse_json
 from shadowloop.records.events import Event, PromptEvent, ToolCallEvent
-from shadowloop.records.privacy import holds_mask
+from shadowloop.records.privacy import contains_mask
 from shadowloop.records.runs import Finding, ToolCall
 from shadowloop.records.settings import compiled
 from shadowloop.rules.assertions.base import Assertion, quote, violation
@@ -52,7 +52,7 @@ class BadArgumentsAssertion(Assertion):
 
     def observe(self, event: Event) -> None:
         if isinstance(event, PromptEvent):
-            self._tools = event.shown.tools
+            self._tools = event.prompt.tools
 
     def _find_problem(self, call: ToolCall) -> str | None:
         tools = offered_tools(self._tools or "")
@@ -116,7 +116,7 @@ def _schema_error(tools: str, tool: str, arguments: object) -> str | None:
         errors = validators[tool].iter_errors(arguments) if validators[tool] else ()
         for error in itertools.islice(errors, _MAX_ERRORS):
             is_of_the_value = error.validator not in ("required", "additionalProperties")
-            if not (is_of_the_value and holds_mask(str(error.instance))):
+            if not (is_of_the_value and contains_mask(str(error.instance))):
                 return f"{error.json_path}: {error.message}".encode(errors="replace").decode()
     except Exception:  # noqa: BLE001 - a broken schema makes jsonschema raise nearly anything
         return None

@@ -135,7 +135,7 @@ class FalseSuccessAssertion(Assertion):
 
     def observe(self, event: Event) -> None:
         if isinstance(event, PromptEvent):
-            self._tools = event.shown.tools or self._tools
+            self._tools = event.prompt.tools or self._tools
             self._is_whole &= event.is_whole
         elif isinstance(event, InputMessage) and event.by != "system":
             self._turn += event.by == "user"

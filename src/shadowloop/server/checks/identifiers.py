@@ -122,7 +122,7 @@ class UnknownIdentifierAssertion(Assertion):
         return [_merged_finding(*spelling[key], key_uses) for key, key_uses in uses.items()]
 
     def _observe_prompt(self, event: PromptEvent) -> None:
-        prompt = event.shown
+        prompt = event.prompt
         self._was_prompted, self._awaits_result = True, False
         start = 0 if event.after or prompt.length < self._message_count else self._message_count
         self._message_count = prompt.length

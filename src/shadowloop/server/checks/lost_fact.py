@@ -69,7 +69,7 @@ class LostFactAssertion(Assertion):
             if before is self._last_prompt
             else {}
         )
-        then, now = _texts(before), _texts(event.shown)
+        then, now = _texts(before), _texts(event.prompt)
         if any(CUT_MARK in text for text in now):
             return  # The model was shown more than was recorded.
         lost = [
@@ -85,7 +85,7 @@ class LostFactAssertion(Assertion):
                 f"the history was summarised or cut, and no longer holds {quote(names)}",
                 lost=[{"fact": quote(fact.text), "from": fact.origin} for fact in lost[:20]],
                 messages_before=before.length,
-                messages_after=event.shown.length,
+                messages_after=event.prompt.length,
             )
 
     def observe(self, event: Event) -> None:
@@ -93,10 +93,10 @@ class LostFactAssertion(Assertion):
             if event.after:
                 self._facts, self._queued = self._all_facts(), []
             if self._cut_from(event):  # A fact that was lost is not reported again.
-                now = _texts(event.shown)
+                now = _texts(event.prompt)
                 self._facts = {key: fact for key, fact in self._facts.items() if _is_in(fact, now)}
-            self._has_tools |= bool(event.shown.tools)
-            self._last_prompt, self._since_last = event.shown, len(self._queued)
+            self._has_tools |= bool(event.prompt.tools)
+            self._last_prompt, self._since_last = event.prompt, len(self._queued)
         elif isinstance(event, (InputMessage, ToolCallEvent)):
             self._queued.append(event)
 
@@ -107,7 +107,7 @@ class LostFactAssertion(Assertion):
         task needs.
         """
         before = _previous_prompt_of_task(event)
-        if before is None or event.shown.tools:
+        if before is None or event.prompt.tools:
             return before
         had_history = any(message.role == "assistant" for message in before.messages)
         return before if had_history and not self._has_tools else None
@@ -146,7 +146,7 @@ class LostFactAssertion(Assertion):
 
 def _previous_prompt_of_task(event: PromptEvent) -> PromptView | None:
     """Return the previous prompt if it had the same task: the same instructions and tools."""
-    before, now = event.after, event.shown
+    before, now = event.after, event.prompt
     if before is None or not event.is_whole or before.tools != now.tools:
         return None
     shorter, longer = sorted((_opening(before), _opening(now)), key=len)

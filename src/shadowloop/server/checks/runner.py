@@ -294,13 +294,15 @@ def _run_events(
     """
     calls = by_step(run.calls)
     builder.start_run()
-    first = next((step.number for step in run.steps if step.shown and not step.in_tool), None)
+    first = next((step.number for step in run.steps if step.prompt_view and not step.in_tool), None)
     if first is None:
         yield from map(builder.from_call, calls[None])
     for step in run.steps:
-        if step.shown and not step.in_tool:
+        if step.prompt_view and not step.in_tool:
             node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
-            for event in builder.from_prompt(step.number, step.shown, node, is_whole=is_whole):
+            for event in builder.from_prompt(
+                step.number, step.prompt_view, node, is_whole=is_whole
+            ):
                 yield (
                     ToolCallEvent(classify(event.call), True)
                     if isinstance(event, ToolCallEvent)

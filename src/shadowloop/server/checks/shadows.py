@@ -134,10 +134,10 @@ def _turn_context(
             break
         if isinstance(event, InputMessage) and event.by == "system":
             yield event
-        elif isinstance(event, PromptEvent) and event.shown.tools and not acting.shown.tools:
+        elif isinstance(event, PromptEvent) and event.prompt.tools and not acting.prompt.tools:
             acting = event  # The first prompt was a router's or a guardrail's.
             yield event
-    yield replace(acting, shown=replace(acting.shown, tools=None), after=None, opens_run=False)
+    yield replace(acting, prompt=replace(acting.prompt, tools=None), after=None, opens_run=False)
 
 
 def _step_events(step: Step, calls: Sequence[ToolCall]) -> Iterator[Event]:

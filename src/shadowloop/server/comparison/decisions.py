@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from shadowloop.records.privacy import holds_shared_mask
+from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.records.runs import Effect
 from shadowloop.rules.breakers.replies import finish_rule
 from shadowloop.rules.cache import cache_by_text
@@ -246,7 +246,7 @@ def _unknown_aspects(decision: Decision) -> Iterator[Aspect]:
                 yield Aspect("missed_writes", call.tool)
     if decision.lacks_content:
         yield Aspect(UNJUDGED)
-    if any(map(holds_shared_mask, decision.replies or ())):
+    if any(map(contains_shared_mask, decision.replies or ())):
         yield Aspect(UNJUDGED, detail=MASKED)
 
 

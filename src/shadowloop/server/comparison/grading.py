@@ -121,10 +121,12 @@ def evaluate_turn(
     run = replace(empty_run, steps=tuple(steps), calls=tuple(calls), complete=True)
 
     system = [Message("system", (Text(case.instructions),))] if case.instructions else []
-    shown = PromptView(system, history, len(history), json_text(case.tools) if case.tools else None)
+    prompt = PromptView(
+        system, history, len(history), json_text(case.tools) if case.tools else None
+    )
     violations = [
         replace(finding, step=finding.step or None)
-        for finding in check_replay_turn(run, shown, turn.reply, agent)
+        for finding in check_replay_turn(run, prompt, turn.reply, agent)
     ]
     stopped = tuple(finding for finding in reported if finding.rule in RULES)
     # The limit on steps is for one turn, as the worker has applied it.

@@ -76,11 +76,11 @@ OTHER = "(other)"
 """The name that replaces all names past a cardinality limit."""
 
 # These reasons in the `rejections` table count runs, and those runs are still kept.
-CROWDED_CONVERSATION = (
+TOO_MANY_RUNS = (
     f"in no conversation, as theirs had reached the limit of {MAX_CONVERSATION_TRACES:,} traces; "
     "give each chat its own conversation id"
 )
-CROWDED_AGENTS = (
+TOO_MANY_AGENTS = (
     f'under the agent "{OTHER}", past the limit of {MAX_AGENTS:,} agents or of '
     f"{LONGEST_AGENT_NAME} characters in a name; keep ids out of agents' names, or give an agent "
     "a table in the configuration"

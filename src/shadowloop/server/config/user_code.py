@@ -83,15 +83,15 @@ def _comparator(folder: Path, name: str) -> Comparator:
     function, code = _load(folder, name, "comparator", parameters)
     if inspect.isgeneratorfunction(function):  # always true, so it would hide every difference
         raise InputError(f'the comparator "{name}" is not a plain function')
-    complaints: set[str] = set()
+    reported_tools: set[str] = set()
 
     def is_same(tool: str, reference: Any, candidate: Any) -> bool:
         """A comparator that fails must neither stop ingest nor hide a difference."""
         try:
             return bool(function(tool, reference, candidate))
         except (Exception, SystemExit) as error:  # noqa: BLE001
-            if tool not in complaints:
-                complaints.add(tool)
+            if tool not in reported_tools:
+                reported_tools.add(tool)
                 # Its message can quote the arguments, and no erasure reaches a log.
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 log.warning(

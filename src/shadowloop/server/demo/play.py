@@ -138,7 +138,7 @@ def _wait_for_shadows(warehouse: Warehouse, started: datetime) -> None:
     """Return once each candidate and control has answered all its steps, and the judge too."""
     pairings = experiments_of(DEMO_AGENT, warehouse.config, None)
     of_channel = sum(
-        all(chooser.only for chooser in experiment.samplers) for experiment in pairings
+        all(sampler.only for sampler in experiment.samplers) for experiment in pairings
     )
     scope = {
         "agent": DEMO_AGENT,

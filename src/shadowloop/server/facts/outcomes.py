@@ -30,7 +30,7 @@ _UNSETTLED = {"untrusted": 1, "failed": 2, "over_budget": 3}  # a judge's result
 DEAD_LETTER_REASON = "dead letter"
 
 
-class _FrozenModel(BaseModel):
+class _FactModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def _fact(self, kind: Kind, trace_id: str, group: str, time_ns: int) -> Fact:
@@ -41,7 +41,7 @@ class _FrozenModel(BaseModel):
         return self._fact(kind, own_id, own_id, time_ns)
 
 
-class Outcome(_FrozenModel):
+class Outcome(_FactModel):
     """The result of mirroring one step to a model, or one turn to a whole agent.
 
     For a turn, `step_id` is the first step, and `play` holds the rest.
@@ -102,7 +102,7 @@ class Outcome(_FrozenModel):
         return self._fact("outcome", trace_id, conversation_id or trace_id, self.started_ns)
 
 
-class JudgeVerdict(_FrozenModel):
+class JudgeVerdict(_FactModel):
     """The result of asking a judge model. Where it gave no verdict, `reason` says why."""
 
     _KIND: ClassVar[Kind]
@@ -153,7 +153,7 @@ class ReplyVerdict(JudgeVerdict):
         return {"same": False, "different": True}.get(self.result)
 
 
-class Breach(_FrozenModel):
+class Breach(_FactModel):
     """A judged rule that a run broke. `quote` is from what the agent said or called at `step`."""
 
     rule: str
@@ -177,7 +177,7 @@ class RunVerdict(JudgeVerdict):
     is_abridged: bool = False
 
 
-class Activation(_FrozenModel):
+class Activation(_FactModel):
     """A record that `serve` started with these candidates and judges."""
 
     started_ns: int
@@ -192,7 +192,7 @@ class Activation(_FrozenModel):
         return self._standalone_fact("start", self.started_ns)
 
 
-class Rejection(_FrozenModel):
+class Rejection(_FactModel):
     """Spans, or logs, that were refused from an otherwise good request. `request` is its digest."""
 
     request: str
@@ -204,7 +204,7 @@ class Rejection(_FrozenModel):
         return self._standalone_fact("rejection", 0)
 
 
-class ChargeFact(_FrozenModel):
+class ChargeFact(_FactModel):
     """What a worker spent in one day on conversations that `removal` took out of the store.
 
     It was spent on a `candidate`, or else on the judge of `subject`.

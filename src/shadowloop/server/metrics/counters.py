@@ -56,7 +56,7 @@ class Count(NamedTuple):
     offset: float = 0.0
 
     @property
-    def shown(self) -> float:
+    def exported(self) -> float:
         return round(self.highest + self.offset, _DIGITS)
 
 
@@ -127,7 +127,7 @@ def rebase_counts(counts: Counts, totals: Mapping[Series, float]) -> dict[Series
     after = {}
     for series in {*counts, *totals}:
         total = round(totals.get(series, 0), _DIGITS)
-        after[series] = Count(total, counts.get(series, Count()).shown - total)
+        after[series] = Count(total, counts.get(series, Count()).exported - total)
     return after
 
 

@@ -119,7 +119,7 @@ class TotalsReader:
         [newest] = select(connection, "newest")
         retired = retired_versions(admitted, received)
         return MonotonicCounters(tables, newest["received_us"], admitted, counts), Totals(
-            counts={series: count.shown for series, count in counts.items()},
+            counts={series: count.exported for series, count in counts.items()},
             retired=frozenset(series for series in counts if _version_of(series) in retired),
             agents=agents_in(admitted),
             activity=select(connection, "activity"),

@@ -117,7 +117,7 @@ def accounts_for_its_tokens(step: Step, prompt: Prompt) -> bool:
     return billed is not None and billed <= estimated * _ESTIMATE_FACTOR + _FRAMING_TOKENS
 
 
-class _PendingCall(NamedTuple):
+class _PendingToolCall(NamedTuple):
     """A tool call that has not run yet, as when it waits for a person's approval."""
 
     run: Run
@@ -135,10 +135,10 @@ def _is_whole(step: Step, prompt: Prompt, later: Prompt | None) -> bool:
 
 def _join(turns: Sequence[Run]) -> Iterator[tuple[str, tuple[ToolCall, ...]]]:
     calls = {run.run_id: dict(enumerate(run.calls)) for run in turns}
-    waiting: list[_PendingCall] = []
+    waiting: list[_PendingToolCall] = []
     for run in turns:
         for position, call in enumerate(run.calls):
-            pending = _PendingCall(run, position, call)
+            pending = _PendingToolCall(run, position, call)
             if call.origin != "model" and (first := _resumed_by(call, waiting)):
                 waiting.remove(first)
                 del calls[run.run_id][position]
@@ -153,11 +153,11 @@ def _join(turns: Sequence[Run]) -> Iterator[tuple[str, tuple[ToolCall, ...]]]:
             yield run.run_id, joined
 
 
-def _resumed_by(call: ToolCall, waiting: Sequence[_PendingCall]) -> _PendingCall | None:
+def _resumed_by(call: ToolCall, waiting: Sequence[_PendingToolCall]) -> _PendingToolCall | None:
     return next((pending for pending in waiting if _is_same_call(pending, call)), None)
 
 
-def _is_same_call(pending: _PendingCall, later: ToolCall) -> bool:
+def _is_same_call(pending: _PendingToolCall, later: ToolCall) -> bool:
     """Return whether `later` is the execution of the pending call.
 
     Some frameworks pause before the tool has a span. Then the id is all that there is.

@@ -169,7 +169,7 @@ class PromptContext(NamedTuple):
     offers_tools: bool
     results: tuple[ToolResult, ...]
     """The tool results since the model's last reply."""
-    shown: PromptView
+    prompt_view: PromptView
     added_tokens: int
     """The size of the part that no earlier prompt already keeps in memory."""
 
@@ -304,6 +304,6 @@ class MessageHistory:
             estimated_tokens=tokens,
             offers_tools=bool(tools),
             results=tuple(self._results),
-            shown=PromptView(system, self.messages, len(self.messages), tools),
+            prompt_view=PromptView(system, self.messages, len(self.messages), tools),
             added_tokens=added,
         )

@@ -423,7 +423,7 @@ def _step(number: int, spans: list[NormalizedSpan]) -> Step:
         prompt=last.prompt,
         node=last.node,
         link=last.link,
-        shown=last.context.shown if last.context else None,
+        prompt_view=last.context.prompt_view if last.context else None,
     )
 
 

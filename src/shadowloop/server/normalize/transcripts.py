@@ -52,7 +52,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
                 if usage and usage.is_complete
                 else None,
                 decision=message,
-                shown=context.shown,
+                prompt_view=context.prompt_view,
                 prompt=Prompt(tuple(history.messages), tools) if keep_prompts else None,
             )
             steps.append(step)

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 _CACHE_BYTES = 56 * 2**20
 _BATCH_BYTES = 24 * 2**20
-_PATIENCE_S = 60.0
+_STALL_TIMEOUT_S = 60.0
 _REBUILD_WAIT_S = 3.0
 _UNUSED_TABLES_KEPT_S = 24 * 3600
 
@@ -332,7 +332,7 @@ def _retry_if_damaged(attempt: Callable[[], T]) -> T:
 
 
 def _assemble_or_wait(warehouse: Warehouse, goal: Watermarks) -> None:
-    progress, deadline = warehouse.segments.live(), time.monotonic() + _PATIENCE_S
+    progress, deadline = warehouse.segments.live(), time.monotonic() + _STALL_TIMEOUT_S
     failures = _FailureWatch(warehouse)
     while warehouse.is_stale() or not warehouse.includes(goal):
         try:
@@ -344,10 +344,10 @@ def _assemble_or_wait(warehouse: Warehouse, goal: Watermarks) -> None:
         except Timeout:
             failures.check()
             if (live := warehouse.segments.live()) != progress:
-                progress, deadline = live, time.monotonic() + _PATIENCE_S
+                progress, deadline = live, time.monotonic() + _STALL_TIMEOUT_S
             if time.monotonic() > deadline:
                 raise StoreError(
                     f"not all facts of {warehouse.store.place} are assembled, so an answer "
                     "would be partial. The process that assembles them has made no progress for "
-                    f"{_PATIENCE_S:g} s: see its log, or restart it."
+                    f"{_STALL_TIMEOUT_S:g} s: see its log, or restart it."
                 ) from None

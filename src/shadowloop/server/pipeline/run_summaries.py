@@ -208,14 +208,14 @@ def _decision(run: Run, calls: Iterable[tuple[Effect | None, Call]]) -> Decision
 
 
 def _choices(run: Run) -> tuple[str, ...]:
-    offered = {step.shown.tools for step in run.steps if step.shown}
+    offered = {step.prompt_view.tools for step in run.steps if step.prompt_view}
     prefixes = tuple({f"{call.tool}." for call in run.calls})
     paths = {path for tools in offered for path in choice_arguments(tools)}
     return tuple(sorted(path for path in paths if path.startswith(prefixes)))
 
 
 def _omitted_arguments(run: Run) -> tuple[tuple[str, str], ...]:
-    offered = {step.shown.tools for step in run.steps if step.shown}
+    offered = {step.prompt_view.tools for step in run.steps if step.prompt_view}
     omitted = {
         (call.tool, name)
         for call in run.calls

@@ -80,7 +80,7 @@ def location_of(run: Run, step: Step, outcome: Outcome) -> QuestionLocation:
 
 def choices_at(step: Step) -> frozenset[str]:
     """Return the arguments that the step's tool definitions restrict."""
-    return choice_arguments(step.shown.tools if step.shown else None)
+    return choice_arguments(step.prompt_view.tools if step.prompt_view else None)
 
 
 def counts_in_gate(outcome: Outcome, *, reference_answered: bool) -> bool:

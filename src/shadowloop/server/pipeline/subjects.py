@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from shadowloop.records.base import derive_id
-from shadowloop.records.privacy import holds_shared_mask, mask_kinds
+from shadowloop.records.privacy import contains_shared_mask, mask_kinds
 from shadowloop.server.facts.decisions import decisions_trace_id
 from shadowloop.server.pipeline.traces import Trace
 from shadowloop.server.storage.state_files import Erased
@@ -65,7 +65,7 @@ def subjects_of(trace: Trace) -> Subjects:
         dependents |= {decisions_trace_id(run.agent, run.case_id), _drawn_from(run.run_id)}
     ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
     for named in trace.conversations - {run.conversation_id for run in runs}:
-        if holds_shared_mask(named):
+        if contains_shared_mask(named):
             continue
         names.update(conversation_name(named, agent) for agent in (*agents, ANY_AGENT))
         if not runs:

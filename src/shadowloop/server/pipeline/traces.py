@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from shadowloop.records.attributes import PERSONAL_LOG
 from shadowloop.records.base import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
-from shadowloop.records.privacy import holds_shared_mask
+from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.records.runs import Run, Step
 from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.facts.fact import Fact
@@ -249,7 +249,7 @@ class Trace:
     def _without_shared_masks(self, run: Run) -> Run:
         """Return the run without an id that was masked without a key, which others share."""
         case, conversation = run.case, run.conversation_id
-        lost = {name for name in (case, conversation) if name and holds_shared_mask(name)}
+        lost = {name for name in (case, conversation) if name and contains_shared_mask(name)}
         if not lost:
             return run
         self.lost_ids |= lost

@@ -168,12 +168,12 @@ def _side_by_side(
     first: str,
     ranked: Ranked,
     cells_of: Callable[[CandidateScores], _Cells],
-    abreast: int,
+    per_table: int,
 ) -> Iterator[DisplayTable]:
-    """Yield tables with a column for each candidate, and at most `abreast` candidates in each."""
-    for start in range(0, len(ranked), abreast):
+    """Yield tables with a column for each candidate, and at most `per_table` candidates in each."""
+    for start in range(0, len(ranked), per_table):
         by_candidate = {
-            scored.candidate: cells_of(scored) for scored in ranked[start : start + abreast]
+            scored.candidate: cells_of(scored) for scored in ranked[start : start + per_table]
         }
         labels = dict.fromkeys(label for written in by_candidate.values() for label in written)
         columns = [_by_label(name, written) for name, written in by_candidate.items()]
@@ -195,7 +195,7 @@ def _by_label(title: str, written: _Cells) -> Column:
     return Column(title, lambda row: written.get(row["label"], (cells.UNKNOWN,))[0])
 
 
-def every_score(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+def every_score(ranked: Ranked, per_table: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
     """Yield tables of every measured score, with its interval."""
     titles = {
         score.name: score.title + (f" x{score.weight:g}" if score.weight not in (0, 1) else "")
@@ -209,11 +209,11 @@ def every_score(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterato
             title: (with_interval(scored.scores[name]), of_score(scored, name))
             for name, title in titles.items()
         },
-        abreast,
+        per_table,
     )
 
 
-def pass_k(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+def pass_k(ranked: Ranked, per_table: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
     """Yield tables of pass^k."""
 
     def written(scored: CandidateScores) -> _Cells:
@@ -227,11 +227,11 @@ def pass_k(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[Dis
         return {f"pass^{point.x:g}": (with_interval(point), clean) for point in shown}
 
     return _side_by_side(
-        "The chance that k trials of a case all pass", "k", ranked, written, abreast
+        "The chance that k trials of a case all pass", "k", ranked, written, per_table
     )
 
 
-def conditions(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+def conditions(ranked: Ranked, per_table: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
     """Yield tables of the pass rate under each condition."""
 
     def written(scored: CandidateScores) -> _Cells:
@@ -244,10 +244,12 @@ def conditions(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator
             for condition in found
         }
 
-    return _side_by_side("Trials that passed, by condition", "condition", ranked, written, abreast)
+    return _side_by_side(
+        "Trials that passed, by condition", "condition", ranked, written, per_table
+    )
 
 
-def outcomes(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
+def outcomes(ranked: Ranked, per_table: int = _CANDIDATES_PER_TABLE) -> Iterator[DisplayTable]:
     """Yield tables of how the trials that met a fault ended."""
     met = [name for name in OUTCOMES if any(scored.outcomes[name] for scored in ranked)]
     return _side_by_side(
@@ -258,7 +260,7 @@ def outcomes(ranked: Ranked, abreast: int = _CANDIDATES_PER_TABLE) -> Iterator[D
             OUTCOMES[name]: (cells.whole(scored.outcomes[name]), of_candidate(scored, outcome=name))
             for name in met
         },
-        abreast,
+        per_table,
     )
 
 
@@ -347,16 +349,16 @@ def screened_out(board: Scoreboard) -> DisplayTable:
 
 
 def evidence(
-    board: Scoreboard, split: Split, most_failing: int, abreast: int = _CANDIDATES_PER_TABLE
+    board: Scoreboard, split: Split, most_failing: int, per_table: int = _CANDIDATES_PER_TABLE
 ) -> list[DisplayTable]:
     """Return the tables that follow the ranking, leaving out the empty ones."""
     ranked = standing.of_split(board, split)
     tables = [
-        *every_score(ranked, abreast),
+        *every_score(ranked, per_table),
         differences(board, split),
-        *pass_k(ranked, abreast),
-        *conditions(ranked, abreast),
-        *outcomes(ranked, abreast),
+        *pass_k(ranked, per_table),
+        *conditions(ranked, per_table),
+        *outcomes(ranked, per_table),
         failing(ranked, most_failing),
     ]
     return [table for table in tables if table.rows]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from shadowloop.records.errors import InputError, counted
 from shadowloop.records.kafka import KafkaSettings
-from shadowloop.records.privacy import holds_shared_mask, mask_kinds
+from shadowloop.records.privacy import contains_shared_mask, mask_kinds
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.rules.masking.names import FieldRole, role_of
 from shadowloop.server.config.root import Config
@@ -184,7 +184,7 @@ def erasure_id(
     text = typed.strip()
     if not text:
         raise InputError("an id is empty")
-    if holds_shared_mask(text):
+    if contains_shared_mask(text):
         raise InputError(f'"{typed}" is a mask without a key, which stands for many people')
     privacy = config.privacy
     widest = replace(privacy, secrets=True, cards=True, emails=True, phones=True)
@@ -200,7 +200,7 @@ def erasure_id(
                 masker.attribute(attribute or "", form, role_of(attribute or "")),
             }
     forms = (certain | possible) - {text}
-    keyed = {form for form in forms if not holds_shared_mask(form)}
+    keyed = {form for form in forms if not contains_shared_mask(form)}
     ambiguous = {form for form in keyed - certain if ("phone", True) in mask_kinds(form)}
     kinds = {kind for form in forms for kind, _ in mask_kinds(form)}
     return ErasureId(

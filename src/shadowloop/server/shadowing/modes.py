@@ -8,7 +8,7 @@ from typing import Any
 
 from shadowloop.formats.values import json_text
 from shadowloop.records.messages import REFUSAL
-from shadowloop.records.privacy import holds_mask
+from shadowloop.records.privacy import contains_mask
 from shadowloop.records.runs import Effect, Run, Step, ToolCall, TurnCall, TurnTrace
 from shadowloop.rules.comparison.arguments import matches
 from shadowloop.rules.prices import PriceList
@@ -140,7 +140,7 @@ class StepMirror(Mirror[Step]):
             **_charge_fields(priced, request),
             "started_ns": attempt.started_ns,
             "ended_ns": attempt.ended_ns,
-            "masked": holds_mask(json_text(request)),
+            "masked": contains_mask(json_text(request)),
         }
         reply = attempt.reply
         if reply is None or reply.message is None:
@@ -264,7 +264,9 @@ class TurnMirror(Mirror[LiveTurn]):
             ended_ns=ended_ns,
             text=self._mask(played.reply),
             **charge,
-            masked=holds_mask(request.model_dump_json(include={"history", "message", "recorded"})),
+            masked=contains_mask(
+                request.model_dump_json(include={"history", "message", "recorded"})
+            ),
             play=replace(mask_turn(played.play, self._mask), delegated=delegated),
         )
 

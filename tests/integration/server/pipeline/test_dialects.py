@@ -137,10 +137,10 @@ def test_doctor_names_the_setting_that_withholds_content(
 ):
     run_under(instrumentation, **settings)
 
-    [checkup] = diagnose(workspace.warehouse).agents
+    [agent_diagnosis] = diagnose(workspace.warehouse).agents
 
-    assert (checkup.steps, checkup.mirrorable_steps) == (2, 0)
-    assert fix in checkup.problems[0].fix
+    assert (agent_diagnosis.steps, agent_diagnosis.mirrorable_steps) == (2, 0)
+    assert fix in agent_diagnosis.problems[0].fix
 
 
 def test_doctor_counts_spans_in_no_known_dialect(workspace):

@@ -116,7 +116,7 @@ class Played:
         self.asked = defaultdict(list)
         for headers, body in zip(models.headers, models.requests, strict=True):
             self.asked[headers["authorization"].removeprefix("Bearer ")].append(body)
-        self.checkups = {
+        self.diagnoses = {
             diagnosis.agent: diagnosis for diagnosis in diagnose(workspace.warehouse).agents
         }
 
@@ -229,17 +229,17 @@ def test_the_candidate_is_asked_what_the_framework_asked(played, scenario):
 
 
 def test_no_run_is_left_over(played):
-    assert set(played.checkups) == {"clerk", *map(name_of, SCENARIOS)}
+    assert set(played.diagnoses) == {"clerk", *map(name_of, SCENARIOS)}
 
 
 @pytest.mark.parametrize("scenario", [*WITHOUT_TOOLS, "autogen"])
 def test_doctor_asks_for_the_clients_instrumentation_where_the_frameworks_is_short(
     played, scenario
 ):
-    checkup = played.checkups[name_of(scenario)]
+    agent_diagnosis = played.diagnoses[name_of(scenario)]
 
-    assert checkup.mirrorable_steps == 0
-    assert "instrument the model's client too" in checkup.problems[0].fix
+    assert agent_diagnosis.mirrorable_steps == 0
+    assert "instrument the model's client too" in agent_diagnosis.problems[0].fix
 
 
 def test_autogens_own_spans_give_its_tool_calls(played):

@@ -259,7 +259,7 @@ def test_a_counter_grows_by_what_its_total_gained_since_each_rebuild(readings):
         counts = (rebase_counts if is_rebuilt else advance_counts)(counts, {series: total})
         shown += 0 if is_rebuilt else max(total - highest, 0)
         highest = total if is_rebuilt else max(highest, total)
-        assert counts[series].shown == shown
+        assert counts[series].exported == shown
 
 
 def test_alerts_are_counted_by_state_and_by_how_their_delivery_stands():

@@ -43,9 +43,9 @@ def opening(turn):
 def go_on(messages, answer, call):
     said = answer.choices[0].message
     messages.append(said.model_dump(exclude_none=True))
-    for each in said.tool_calls or ():
-        result = call(each.function.name, json.loads(each.function.arguments))
-        messages.append({"role": "tool", "tool_call_id": each.id, "content": str(result)})
+    for tool_call in said.tool_calls or ():
+        result = call(tool_call.function.name, json.loads(tool_call.function.arguments))
+        messages.append({"role": "tool", "tool_call_id": tool_call.id, "content": str(result)})
     return said.tool_calls
 
 def loop(messages, call=call):

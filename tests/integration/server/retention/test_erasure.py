@@ -26,11 +26,11 @@ from tests.support import otlp
 from tests.support.chats import transcript
 from tests.support.crashes import OTHER_CONFIG, USERS
 from tests.support.removal import (
-    aftermath,
     assemble,
     decided,
     facts_of,
     files_in,
+    follow_up_facts,
     holding,
     populate,
     trace_of,
@@ -93,7 +93,7 @@ def test_what_hangs_on_a_conversation_goes_with_it(workspace, models):
         return read_json(request).facts()
 
     for chat in ("alice", "bob"):
-        workspace.commit([*facts_of(*turn_spans(chat)), *aftermath(chat), decided(chat)])
+        workspace.commit([*facts_of(*turn_spans(chat)), *follow_up_facts(chat), decided(chat)])
         workspace.commit(model_call("langchain", chat, trace_of(chat, 1)))
         workspace.commit(model_call("openai", chat, trace_of(chat, 2)))
         no_run = otlp.span(1, None, 0, 1, {"session.id": chat}, trace=trace_of(chat, 3))
@@ -166,7 +166,9 @@ def test_what_comes_again_or_late_does_not_bring_it_back(workspace):
     workspace.add_transcripts(imported)
     erase(workspace.warehouse, users=["user-alice", "u"])
 
-    workspace.commit([*facts_of(*turn_spans("alice")[:2]), *aftermath("alice"), decided("alice")])
+    workspace.commit(
+        [*facts_of(*turn_spans("alice")[:2]), *follow_up_facts("alice"), decided("alice")]
+    )
     assert "1 erased record left out" in str(workspace.add_transcripts(imported))
     assert left_of(workspace, "alice") == []
 
@@ -190,7 +192,7 @@ def test_a_commit_that_an_erasure_overtakes_is_cleared_by_its_writer(workspace):
     workspace.add_spans(*turn_spans("alice"))
 
     def arriving():
-        yield from aftermath("alice")
+        yield from follow_up_facts("alice")
         erase(workspace.warehouse, conversations=["alice"])
         yield from facts_of(*turn_spans("bob"))
 

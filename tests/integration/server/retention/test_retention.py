@@ -15,11 +15,11 @@ from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
 from tests.support.crashes import expiring, spent_today
 from tests.support.removal import (
-    aftermath,
     commit,
     decided,
     facts_of,
     files_in,
+    follow_up_facts,
     holding,
     trace_of,
     turn_spans,
@@ -47,7 +47,7 @@ def test_conversations_go_whole_once_their_last_recording_is_old(workspace, add,
     add(40, facts_of(*turn_spans("old"), *turn_spans("going-on"), *turn_spans("linked"), *shared))
     add(35, [*facts_of(*turn_spans("old", 1)), decided("going-on"), decided("old-alone")])
     add(29, facts_of(*turn_spans("going-on", 1)))
-    add(0, aftermath("old"))
+    add(0, follow_up_facts("old"))
 
     expiring(workspace.warehouse)
 

@@ -155,7 +155,7 @@ EXAMPLE_AGENTS = """
     import shadowloop as sl
     import autogen_agent, langgraph_agent, llama_index_agent, openai_agents_agent, pydantic_ai_agent
 
-    CHECKPOINTS, SESSIONS = (Path(__file__).with_name(each) for each in ("graph.db", "sessions.db"))
+    CHECKPOINTS, SESSIONS = (Path(__file__).with_name(name) for name in ("graph.db", "sessions.db"))
     database = sqlite3.connect(CHECKPOINTS, check_same_thread=False)
     langgraph_agent.agent.checkpointer = SqliteSaver(database)
     session = agents.SQLiteSession("chat", SESSIONS)

@@ -141,8 +141,8 @@ def make_pools():
 
 def entry(turn):
     pools.append(make_pools())
-    for each in pools:
-        by_every_way("shadow", each)
+    for pool in pools:
+        by_every_way("shadow", pool)
     child = multiprocessing.Process(target=pay, args=["shadow"])
     child.start()
     child.join()

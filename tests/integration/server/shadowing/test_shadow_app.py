@@ -79,11 +79,11 @@ QUESTION = {"model": "m", "messages": [{"role": "user", "content": "Hi."}]}
 def play(url, *context, token="right", **keys):
     candidate, config = Candidate(url=url, **keys), Config()
     turn = {"history": [], "message": "Hi.", "context": context, "instructions": None}
-    job = turn_request_for(
+    turn_request = turn_request_for(
         candidate, config.agent("a"), config, (), recorded=[], live_ids=[], effects={}, **turn
     )
     headers = {"Authorization": f"Bearer {token}"}
-    answer = httpx.post(url, json=job.model_dump(mode="json"), headers=headers, timeout=60)
+    answer = httpx.post(url, json=turn_request.model_dump(mode="json"), headers=headers, timeout=60)
     return answer.raise_for_status().json()
 
 

@@ -210,7 +210,9 @@ def test_bars_are_as_long_as_their_steps(workspace, page):
         otlp.span(3, 1, 4, 5, otlp.chat(tokens=(200, 1))),
     )
     page.goto(f"/runs/{workspace.value('SELECT run_id FROM runs')}")
-    long, short = (bar.bounding_box()["width"] for bar in page.locator(".lane .model").all())
+    long, short = (
+        bar.bounding_box()["width"] for bar in page.locator(".duration-bar .model").all()
+    )
     assert long == pytest.approx(4 * short, abs=1)
     assert "From 100 to a peak of 200" in page.locator("figcaption").inner_text()
 

@@ -3,7 +3,7 @@ import pytest
 from shadowloop.records.errors import InputError
 from shadowloop.server.config.root import AgentConfig
 from shadowloop.server.facts.suites import SuiteCase
-from shadowloop.server.replay.stress.rewording import objection_to
+from shadowloop.server.replay.stress.rewording import rejection_reason
 from shadowloop.server.replay.stress.user_model import MessageEssentials
 from tests.support.chats import says, usage
 from tests.support.model_server import Raw
@@ -116,6 +116,6 @@ def test_a_paraphrase_keeps_the_values_and_the_agreement(message, reworded, obje
     steps = [{"calls": [{"tool": "send", "arguments": {"to": "Mia", "state": "IN"}}]}]
     case = SuiteCase.model_validate({"id": "c", "turns": [{"user": message, "steps": steps}]})
 
-    found = objection_to(reworded, MessageEssentials(case, 0, AgentConfig()))
+    found = rejection_reason(reworded, MessageEssentials(case, 0, AgentConfig()))
 
     assert objection in found if objection else found is None

@@ -138,9 +138,12 @@ def grouped(
     return groups
 
 
-def instructions(shown: PromptView) -> list[ComparableEntry]:
+def instructions(prompt_view: PromptView) -> list[ComparableEntry]:
     """Return a prompt's system instructions as one entry, or no entry if it has none."""
-    messages = [*shown.system, *(message for message in shown.messages if is_instruction(message))]
+    messages = [
+        *prompt_view.system,
+        *(message for message in prompt_view.messages if is_instruction(message)),
+    ]
     text = truncate("\n\n".join(message.text for message in messages), _MAX_INSTRUCTIONS_LENGTH)
     return [ComparableEntry(DialogueEntry(kind="system", text=text))] if text else []
 

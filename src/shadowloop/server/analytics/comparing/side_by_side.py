@@ -212,16 +212,16 @@ def blind(pairs: Sequence[RunPair], *, reference_is_a: bool) -> BlindComparison:
         context += [_anonymous(item) for item in with_messages.items if item.entry.kind == "user"]
         return BlindComparison(shared(context), aligned(_writes(reference), _writes(candidate)))
 
-    context, rows, shown_length = [], list[AlignedRow](), 0
+    context, rows, prompt_length = [], list[AlignedRow](), 0
     for pair in pairs:
-        for shown, reference_items, candidate_items in _decisions(pair):
-            if shown and rows:
+        for prompt, reference_items, candidate_items in _decisions(pair):
+            if prompt and rows:
                 rows += shared(
-                    list(history(_messages_since(shown, shown_length, pair.basis), agent))
+                    list(history(_messages_since(prompt, prompt_length, pair.basis), agent))
                 )
-            elif shown:
-                context = [*instructions(shown), *history(shown.messages, agent)]
-            shown_length = shown.length if shown else shown_length
+            elif prompt:
+                context = [*instructions(prompt), *history(prompt.messages, agent)]
+            prompt_length = prompt.length if prompt else prompt_length
             rows += aligned(reference_items, candidate_items)
     return BlindComparison(shared(context), rows)
 
@@ -249,11 +249,11 @@ def _decisions(
         yield _prompt_at(pair.reference, first_step or 1), next(sides), next(sides)
 
 
-def _messages_since(shown: PromptView, shown_length: int, basis: Basis) -> Sequence[Message]:
-    """Return the messages that came after the first `shown_length` and the reference's answer."""
-    if basis == "step" and shown.length > shown_length + 1:
-        return shown.messages[shown_length + 1 :]
-    return [message for message in shown.messages if message.opens_turn][-1:]
+def _messages_since(prompt: PromptView, prompt_length: int, basis: Basis) -> Sequence[Message]:
+    """Return the messages that came after the first `prompt_length` and the reference's answer."""
+    if basis == "step" and prompt.length > prompt_length + 1:
+        return prompt.messages[prompt_length + 1 :]
+    return [message for message in prompt.messages if message.opens_turn][-1:]
 
 
 def _replies_and_calls(
@@ -284,7 +284,7 @@ def _writes(side: ComparedSide) -> list[ComparableEntry]:
 
 def _prompt_at(side: ComparedSide, step: int) -> PromptView | None:
     steps = side.recorded.steps if side.recorded else ()
-    return next((recorded.shown for recorded in steps if recorded.number == step), None)
+    return next((recorded.prompt_view for recorded in steps if recorded.number == step), None)
 
 
 def _anonymous(item: ComparableEntry) -> ComparableEntry:

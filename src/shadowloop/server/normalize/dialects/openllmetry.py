@@ -15,7 +15,7 @@ from shadowloop.server.normalize.dialects.base import (
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
-_TELLTALE_ATTRIBUTES = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
+_IDENTIFYING_ATTRIBUTES = ("llm.request.type", "traceloop.span.kind", "gen_ai.is_streaming")
 _ASSOCIATIONS = {
     names.NODE: "traceloop.association.properties.langgraph_node",
     names.CONVERSATION: "traceloop.association.properties.thread_id",
@@ -87,7 +87,7 @@ def _message(flat: Values) -> Values:
 OPENLLMETRY = Dialect(
     name="OpenLLMetry",
     recognises=lambda span: any(
-        name in span.attributes for name in (*_TELLTALE_ATTRIBUTES, *_ASSOCIATIONS.values())
+        name in span.attributes for name in (*_IDENTIFYING_ATTRIBUTES, *_ASSOCIATIONS.values())
     ),
     translate=_translate,
     content_setting="set TRACELOOP_TRACE_CONTENT=true",

@@ -99,7 +99,7 @@ def paraphrases(context: ScenarioContext) -> Iterable[Scenario]:
     ]
 
 
-def objection_to(paraphrase: str, essentials: MessageEssentials) -> str | None:
+def rejection_reason(paraphrase: str, essentials: MessageEssentials) -> str | None:
     """Return why a paraphrase would be unfair to the candidate, or None if it is faithful."""
     message = essentials.message
     if not paraphrase.strip() or paraphrase.casefold().split() == message.casefold().split():
@@ -155,7 +155,7 @@ class _Paraphraser:
         written = await self._model.write(
             _PARAPHRASE_TASK,
             {"message": essentials.message, "keep": essentials.values, "style": style},
-            lambda answer: objection_to(answer["message"], essentials),
+            lambda answer: rejection_reason(answer["message"], essentials),
         )
         if written.objection:
             return essentials.message, written

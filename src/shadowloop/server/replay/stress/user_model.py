@@ -172,7 +172,7 @@ class UserModel:
         self,
         task: UserModelTask,
         material: Mapping[str, object],
-        objection_to: Callable[[Mapping[str, Any]], str | None],
+        rejection_reason: Callable[[Mapping[str, Any]], str | None],
     ) -> UserModelReply:
         """Have the model write a message, and try again while there is an objection to it.
 
@@ -180,7 +180,7 @@ class UserModel:
 
         Args:
             material: What the model is shown, as JSON.
-            objection_to: Returns what is wrong with an answer, or None.
+            rejection_reason: Returns what is wrong with an answer, or None.
         """
         charges: list[ModelAnswer] = []
         objection: str | None = None
@@ -192,7 +192,7 @@ class UserModel:
             if not isinstance(written.get("message"), str):
                 objection = 'the answer is no JSON object with a "message"'
                 continue
-            objection = objection_to(written) or await self._review(
+            objection = rejection_reason(written) or await self._review(
                 task, {**material, "draft": written}, charges
             )
             if not objection:

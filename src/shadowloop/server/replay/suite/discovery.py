@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from shadowloop.formats.values import parse_json
-from shadowloop.records.privacy import holds_mask
+from shadowloop.records.privacy import contains_mask
 from shadowloop.rules.masking import people
 from shadowloop.rules.masking.patterns import EMAIL, PHONE
 from shadowloop.rules.masking.people import WORD, PersonalKind, field_words, kind_of_field
@@ -178,7 +178,7 @@ class _PersonalValueFinder:
             self._add(kind, value.partition(" ")[0] if is_one_word else value)
 
     def _add(self, kind: PersonalKind, value: str) -> None:
-        if len(value) > _MAX_VALUE_CHARS or holds_mask(value) or "@" in value:
+        if len(value) > _MAX_VALUE_CHARS or contains_mask(value) or "@" in value:
             return
         value, found = _trimmed(folded(value)), self.found
         if kind == "name" and not digits_of(value):
