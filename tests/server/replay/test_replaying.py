@@ -4,7 +4,7 @@ import pytest
 
 from shadowloop.records.errors import InputError
 from shadowloop.server.analytics.browsing.timeline import read_timeline
-from shadowloop.server.report.standing import scope
+from shadowloop.server.report.replay_summary import scope
 from shadowloop.server.scores.query import read_scores
 from tests.support.chats import calls, says, usage
 from tests.support.model_server import Raw

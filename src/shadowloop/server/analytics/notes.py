@@ -16,7 +16,7 @@ from shadowloop.rules.prices import PriceList
 from shadowloop.server.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.server.config.candidates import EndpointSettings
 from shadowloop.server.config.root import DEFAULTS, Config
-from shadowloop.server.config.store import TOO_MANY_AGENTS, TOO_MANY_RUNS
+from shadowloop.server.config.store import TOO_MANY_AGENTS, TOO_MANY_TRACES
 from shadowloop.server.facts.outcomes import DEAD_LETTER_REASON, utc_day
 from shadowloop.server.pipeline.warehouse import Warehouse
 
@@ -132,7 +132,7 @@ def rejection_notes(rejections: Sequence[Row]) -> Iterator[str]:
     for row in rejections:
         if row["reason"] == DEAD_LETTER_REASON:
             yield f"{counted(row['spans'], 'Kafka message')} left out: see the dead-letter topic"
-        elif row["reason"] in (TOO_MANY_AGENTS, TOO_MANY_RUNS):
+        elif row["reason"] in (TOO_MANY_AGENTS, TOO_MANY_TRACES):
             yield f"{counted(row['spans'], 'run')} shown {row['reason']}"
         else:
             yield f"{counted(row['spans'], row['kind'])} left out: {row['reason']}"

@@ -22,14 +22,14 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         ]
         titles = ["service", "instrumentation", "dialect", "spans"]
         console().print(grid(titles, [True, True, True, False], rows))
-    for agent_diagnosis in diagnosis.agents:
+    for agent in diagnosis.agents:
         lines.append(
-            f"\n{agent_diagnosis.agent}: {agent_diagnosis.mirrorable_steps:,} of {counted(agent_diagnosis.steps, 'step')} "
-            f"can be mirrored, in its newest {counted(agent_diagnosis.runs, 'run')}"
+            f"\n{agent.agent}: {agent.mirrorable_steps:,} of {counted(agent.steps, 'step')} "
+            f"can be mirrored, in its newest {counted(agent.runs, 'run')}"
         )
-        for problem in agent_diagnosis.problems:
+        for problem in agent.problems:
             lines.append(f"  {problem.what}")
             lines.extend([f"    fix: {problem.fix}"] if problem.fix else [])
-        lines.extend(f"  {budget}" for budget in agent_diagnosis.budgets)
+        lines.extend(f"  {budget}" for budget in agent.budgets)
     lines.extend(f"\nNote: {note}" for note in diagnosis.notes)
     print(printable("\n".join(lines)))

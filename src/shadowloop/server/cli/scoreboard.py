@@ -12,7 +12,7 @@ from shadowloop.server.analytics.cells import DisplayTable
 from shadowloop.server.cli.options import printable, printable_json
 from shadowloop.server.cli.terminal import Printer
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.report import scores, standing
+from shadowloop.server.report import replay_summary, scores
 from shadowloop.server.scores.query import read_scores
 from shadowloop.server.scores.scoreboard import CandidateScores, Scoreboard
 from shadowloop.server.web.pages import ReplayAnswer, render_replay, replay_answer
@@ -72,21 +72,23 @@ def output_scores(
         _ScoresPrinter().print(board)
     for path in filter(None, (junit, markdown, html)):
         log.info("wrote %s", path)
-    return EXIT_STATUS[standing.overall(board)]
+    return EXIT_STATUS[replay_summary.overall(board)]
 
 
 class _ScoresPrinter(Printer):
     def print(self, board: Scoreboard) -> None:
-        overall = standing.overall(board)
-        self._print_line(f"{overall}: {standing.headline(board)}", f"bold {_COLOURS[overall]}")
-        for status, name, reasons in standing.reasons(board):
+        overall = replay_summary.overall(board)
+        self._print_line(
+            f"{overall}: {replay_summary.headline(board)}", f"bold {_COLOURS[overall]}"
+        )
+        for status, name, reasons in replay_summary.reasons(board):
             self._print_lines((f"  - {name}: {reason}" for reason in reasons), _COLOURS[status])
-        self._print_line(standing.lead(board))
-        self._print_line(f"{standing.scope(board.replay)}\n", "dim")
+        self._print_line(replay_summary.lead(board))
+        self._print_line(f"{replay_summary.scope(board.replay)}\n", "dim")
         width = self._console.width
         per_table = max((width - _TITLE_WIDTH) // _SCORE_WIDTH, 1)
         for split in board.splits:
-            ranked = standing.of_split(board, split)
+            ranked = replay_summary.of_split(board, split)
             if split == "holdout":
                 self._print_line("Held-out cases\n", "bold underline")
             self._print_table(scores.ranking(ranked, is_narrow=width < _NARROW))
@@ -117,7 +119,7 @@ def junit_xml(board: Scoreboard) -> bytes:
 
 def _junit_suite(board: Scoreboard, scored: CandidateScores) -> Element:
     replay = board.replay
-    name = _xml_text(f"{replay.agent}.{standing.who(scored)}")
+    name = _xml_text(f"{replay.agent}.{replay_summary.who(scored)}")
     started = f"{replay.started_at:%Y-%m-%dT%H:%M:%S}"
     suite = Element("testsuite", name=name, timestamp=started, skipped="0")
     properties = SubElement(suite, "properties")
@@ -135,14 +137,14 @@ def _junit_suite(board: Scoreboard, scored: CandidateScores) -> Element:
     return suite
 
 
-def _junit_tests(scored: CandidateScores) -> Iterator[tuple[str, standing.Status, str]]:
+def _junit_tests(scored: CandidateScores) -> Iterator[tuple[str, replay_summary.Status, str]]:
     if scored.unfinished:
         yield "every trial finished", "undecided", scored.reasons[0]
     else:
         yield "every trial finished", "pass", f"{scored.trials:,} finished"
     for check in scored.checks:
         reason = f"so far {check.reason}" if scored.unfinished else check.reason
-        yield check.name, standing.check_status(check, scored), reason
+        yield check.name, replay_summary.check_status(check, scored), reason
 
 
 def _failing(scored: CandidateScores) -> Iterator[str]:
@@ -175,15 +177,15 @@ def markdown_summary(board: Scoreboard) -> str:
 
 
 def _markdown_blocks(board: Scoreboard) -> Iterator[str]:
-    replay_answer = standing.overall(board).capitalize()
-    yield f"## {replay_answer}: {escape_markdown(standing.headline(board))}"
-    yield escape_markdown(f"{standing.lead(board)} {standing.scope(board.replay)}")
+    replay_answer = replay_summary.overall(board).capitalize()
+    yield f"## {replay_answer}: {escape_markdown(replay_summary.headline(board))}"
+    yield escape_markdown(f"{replay_summary.lead(board)} {replay_summary.scope(board.replay)}")
     yield "\n".join(
         f"- **{status}** {escape_markdown(name)}: {'; '.join(map(escape_markdown, reasons))}"
-        for status, name, reasons in standing.reasons(board)
+        for status, name, reasons in replay_summary.reasons(board)
     )
     for split in board.splits:
-        ranked = standing.of_split(board, split)
+        ranked = replay_summary.of_split(board, split)
         if split == "holdout":
             yield "### Held-out cases"
         yield _markdown_table(scores.ranking(ranked))

@@ -76,7 +76,7 @@ OTHER = "(other)"
 """The name that replaces all names past a cardinality limit."""
 
 # These reasons in the `rejections` table count runs, and those runs are still kept.
-TOO_MANY_RUNS = (
+TOO_MANY_TRACES = (
     f"in no conversation, as theirs had reached the limit of {MAX_CONVERSATION_TRACES:,} traces; "
     "give each chat its own conversation id"
 )

@@ -15,7 +15,7 @@ from shadowloop.records.runs import Finding, Run
 from shadowloop.rules.assertions.base import violation
 from shadowloop.server.config.assertions import JudgedRules
 from shadowloop.server.config.root import Config
-from shadowloop.server.config.store import OTHER, TOO_MANY_AGENTS, TOO_MANY_RUNS
+from shadowloop.server.config.store import OTHER, TOO_MANY_AGENTS, TOO_MANY_TRACES
 from shadowloop.server.facts.outcomes import NO_PROMPT, Activation, Breach, Outcome, RunVerdict
 from shadowloop.server.normalize.duplicates import CallFingerprints, index_keys
 from shadowloop.server.pipeline.cases import CaseEntry
@@ -201,7 +201,7 @@ def _shown_runs(trace: Trace, task: TraceTask) -> list[Run]:
 
 def _add_limit_rejections(rows: Rows, runs: list[Run], task: TraceTask) -> None:
     if task.exceeds_conversation_limit and runs:
-        rows.add("rejections", reason=TOO_MANY_RUNS, spans=len(runs))
+        rows.add("rejections", reason=TOO_MANY_TRACES, spans=len(runs))
     if task.excess_agents:
         rows.add(
             "rejections", reason=TOO_MANY_AGENTS, spans=sum(run.agent == OTHER for run in runs)

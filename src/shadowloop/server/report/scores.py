@@ -13,7 +13,7 @@ from shadowloop.server.analytics import cells
 from shadowloop.server.analytics.cells import Column, DisplayTable
 from shadowloop.server.analytics.queries import Row
 from shadowloop.server.facts.suites import Split
-from shadowloop.server.report import standing
+from shadowloop.server.report import replay_summary
 from shadowloop.server.scores import scoreboard
 from shadowloop.server.scores.measures import INPUT_CHANGES
 from shadowloop.server.scores.scoreboard import (
@@ -137,7 +137,7 @@ def ranking(ranked: Ranked, *, is_narrow: bool = False) -> DisplayTable:
         return Column(title, lambda row: show(row["scores"][name]))
 
     columns = [cells.text("candidate", "candidate")]
-    if any(standing.status(scored) != "unchecked" for scored in ranked):
+    if any(replay_summary.status(scored) != "unchecked" for scored in ranked):
         columns.append(cells.text("verdict", "status"))
     columns += (score(name, title) for name, title in _RANKED_BY.items())
     if len(ranked) > 1:
@@ -147,7 +147,7 @@ def ranking(ranked: Ranked, *, is_narrow: bool = False) -> DisplayTable:
     rows = [
         {
             **vars(scored),
-            "status": standing.status(scored),
+            "status": replay_summary.status(scored),
             "filters": {title: of_score(scored, name) for name, title in _RANKED_BY.items()},
         }
         for scored in ranked
@@ -266,7 +266,7 @@ def outcomes(ranked: Ranked, per_table: int = _CANDIDATES_PER_TABLE) -> Iterator
 
 def differences(board: Scoreboard, split: Split) -> DisplayTable:
     """Return the differences that are beyond chance, with those of the totals first."""
-    named = {scored.candidate: scored for scored in standing.of_split(board, split)}
+    named = {scored.candidate: scored for scored in replay_summary.of_split(board, split)}
     significant = [
         difference
         for difference in board.differences
@@ -282,7 +282,7 @@ def differences(board: Scoreboard, split: Split) -> DisplayTable:
                 "score": better.scores[difference.score].title,
                 "better": better.candidate,
                 "worse": worse.candidate,
-                "margin": standing.margin(difference),
+                "margin": replay_summary.margin(difference),
                 "filters": {
                     "better": of_score(better, difference.score),
                     "than": of_score(worse, difference.score),
@@ -352,7 +352,7 @@ def evidence(
     board: Scoreboard, split: Split, most_failing: int, per_table: int = _CANDIDATES_PER_TABLE
 ) -> list[DisplayTable]:
     """Return the tables that follow the ranking, leaving out the empty ones."""
-    ranked = standing.of_split(board, split)
+    ranked = replay_summary.of_split(board, split)
     tables = [
         *every_score(ranked, per_table),
         differences(board, split),
@@ -394,7 +394,7 @@ class Curves:
 
 def fronts(board: Scoreboard, split: Split) -> Iterator[Curves]:
     """Yield charts of accuracy against cost and against latency, where any candidate has those."""
-    ranked = standing.of_split(board, split)
+    ranked = replay_summary.of_split(board, split)
     for name, title in (("cost_usd", "cost"), ("latency_s", "latency")):
         points = [_accuracy_against(scored, name) for scored in ranked]
         lacking = [
@@ -421,7 +421,7 @@ def _accuracy_against(scored: CandidateScores, name: str) -> list[CurvePoint]:
 
 def breakdowns(board: Scoreboard, split: Split) -> Iterator[Curves]:
     """Yield the charts that have at least two points, and that of probes if it has any."""
-    ranked = standing.of_split(board, split)
+    ranked = replay_summary.of_split(board, split)
     for field, (title, axis, filters_at) in _BREAKDOWNS.items():
         points = [
             [

@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse
 from shadowloop.records.errors import counted
 from shadowloop.server.analytics import cells
 from shadowloop.server.analytics.links import link, run_link
-from shadowloop.server.report import agents, loops, operators, pairs, scores, standing
+from shadowloop.server.report import agents, loops, operators, pairs, replay_summary, scores
 from shadowloop.server.report import scores as curves
 from shadowloop.server.report.query import Report
 from shadowloop.server.scores.scoreboard import Scoreboard
@@ -58,7 +58,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals.update(link=link, run_link=run_link, cells=cells, is_signed_in=signed_in.get)
 _templates.globals.update(loop_words=loops, band_chart=band_chart)
-_templates.globals.update(score_words=scores, standing=standing, curves=curves)
+_templates.globals.update(score_words=scores, replay_summary=replay_summary, curves=curves)
 _templates.globals.update(line_plot=line_plot, scatter_plot=scatter_plot, TrialLinks=TrialLinks)
 _templates.filters.update(
     whole=cells.whole, percent=cells.percent, seconds=cells.seconds, dollars=cells.dollars
@@ -108,11 +108,11 @@ def render_replay(board: Scoreboard) -> str:
 class ReplayAnswer(Scoreboard):
     """A replay's scores. `status` is what the command's exit code says, and `headline` is why."""
 
-    status: standing.Status
+    status: replay_summary.Status
     headline: str
 
 
 def replay_answer(board: Scoreboard) -> ReplayAnswer:
     """Return a replay's scores in the form that the API and `--json` give."""
-    status, headline = standing.overall(board), standing.headline(board)
+    status, headline = replay_summary.overall(board), replay_summary.headline(board)
     return ReplayAnswer(**vars(board), status=status, headline=headline)

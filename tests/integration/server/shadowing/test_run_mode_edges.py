@@ -141,8 +141,8 @@ def make_pools():
 
 def entry(turn):
     pools.append(make_pools())
-    for pool in pools:
-        by_every_way("shadow", pool)
+    for pool_set in pools:
+        by_every_way("shadow", pool_set)
     child = multiprocessing.Process(target=pay, args=["shadow"])
     child.start()
     child.join()

@@ -36,7 +36,7 @@ def browser(chromium, stored):  # a replay cannot be played inside the event loo
 def test_the_answer_leads_to_the_trials_and_those_to_a_run(browser, client):
     with tab(browser, client) as page:
         page.goto("/replays")
-        assert page.inner_text(".standing h3") == "Fail: cheap and dear miss a threshold"
+        assert page.inner_text(".replay-summary h3") == "Fail: cheap and dear miss a threshold"
         page.click(".listed a")
         page.click("text=accuracy is 50.0%")
         assert page.inner_text("h1") == f"8 trials in the replay of {MARKUP}"
@@ -58,7 +58,7 @@ def test_the_front_is_drawn_to_scale_beside_the_public_score(browser, client, st
         else:
             page.goto(f"/replays/{replay_id}" if where == "page" else "/report")
 
-        assert "cheap and dear miss a threshold" in page.inner_text(".standing")
+        assert "cheap and dear miss a threshold" in page.inner_text(".replay-summary")
         ranking = page.locator(".ranking").first
         assert ranking.locator("th").last.inner_text() == f"{MARKUP} (public)"
         assert ranking.locator("td:last-child").all_inner_texts() == ["-", "-", "91"]
