@@ -1,7 +1,8 @@
 """Short ways to write cases, and to replay them."""
 
-from shadowloop.server.facts.suites import Suite, SuiteCase
+from shadowloop.server.facts.suites import Manifest, Suite, SuiteCase
 from shadowloop.server.replay.command import ReplayRequest, replay
+from shadowloop.server.replay.suite.files import add_cases
 from tests.support.chats import calls, says, schema, usage
 
 
@@ -68,3 +69,7 @@ def play(workspace, *cases, **options):
         workspace.warehouse,
         ReplayRequest(Suite("suite", "support", cases), **{"trials": 1, **options}),
     )
+
+
+def write_suite(folder, cases):
+    add_cases(folder, cases, Manifest(agent="support"))

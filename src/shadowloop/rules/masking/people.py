@@ -5,6 +5,10 @@ prose read English.
 """
 
 import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
 from functools import lru_cache
 from typing import Literal
 
@@ -14,6 +18,11 @@ from shadowloop.rules.masking.patterns import SSN_FORM
 PersonalKind = Literal["name", "street", "phone", "born", "code", "account"]
 """A kind of personal value. An "account" is a login, which may be made of a person's names."""
 
+# The last digits of a phone number are the same however it is dialled.
+LOCAL_DIGITS = 7
+DIALLED_NUMBER = re.compile(r"(?<![\d.])\d(?:[ .()-]{0,2}\d){6,}+")
+
+DIGIT = re.compile(r"\d")
 TOKEN = re.compile(r"[^\W_]+")
 WORD = re.compile(r"(?:[^\W\d_][\u0300-\u036f]?)+")
 
@@ -100,6 +109,25 @@ IN_PROSE: tuple[tuple[PersonalKind, re.Pattern[str]], ...] = (
     ("born", re.compile(r"\b(?i:born|birth|birthday|birthdate|dob)\b\D{0,20}?(\w[^\n]{5,24})")),
 )
 
+_MONTH_NAMES = (
+    "January February March April May June July August September October November December"
+)
+MONTHS = _MONTH_NAMES.split()
+_MONTH = rf"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in MONTHS)}))\.?"
+_DAY, _YEAR = r"(?P<d>\d\d?(?:st|nd|rd|th)?)", r"(?P<y>(?:19|20)\d\d)"
+_DATE_SPELLINGS = [
+    re.compile(rf"(?<!\w){spelling}(?!\d)")
+    for spelling in (
+        rf"{_YEAR}[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?)",
+        rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
+        rf"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/]{_YEAR}",
+        rf"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.]{_YEAR}",
+        rf"{_MONTH} {_DAY},? {_YEAR}",
+        rf"{_DAY}(?: of)?[ -]{_MONTH},?[ -]{_YEAR}",
+    )
+]
+_ANY_YEAR = re.compile(r"(?:19|20)\d\d")
+
 # These words may follow "Hello" or stand in a name field, but are not names.
 NON_NAMES = PEOPLE | _words(
     """i a an the and or of for to in is it my me you your yes no not none null unknown na ok okay
@@ -154,3 +182,31 @@ def kind_of_field(field: str, personal_fields: frozenset[str]) -> PersonalKind |
     if words in personal_fields and kind in (None, "account"):
         return "name" if words.endswith("name") and kind is None else "code"
     return kind
+
+
+def folded(word: str) -> str:
+    """Return a word in lower case and without accents."""
+    if word.isascii():
+        return word.lower()
+    plain = unicodedata.normalize("NFKD", word.casefold())
+    return "".join(character for character in plain if not unicodedata.combining(character))
+
+
+def local_digits(number: str) -> str:
+    """Return the digits by which a phone number is recognised."""
+    return "".join(DIGIT.findall(number)[-LOCAL_DIGITS:])
+
+
+def dates_in(text: str) -> Iterator[tuple[re.Match[str], date]]:
+    """Yield each date in a text, after its match, whose groups are `y`, `m` and `d`.
+
+    Where day and month could be swapped, both readings are yielded, the month first.
+    With dots, the day always comes first.
+    """
+    for spelling in _DATE_SPELLINGS if _ANY_YEAR.search(text) else ():
+        for found in spelling.finditer(text):
+            month = found["m"]
+            if month.isalpha():
+                month = str([name[:3] for name in MONTHS].index(month[:3].title()) + 1)
+            with suppress(ValueError):
+                yield found, date(int(found["y"]), int(month), int(found["d"].rstrip("stndrh")))

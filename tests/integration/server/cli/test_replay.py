@@ -4,11 +4,9 @@ import threading
 
 import pytest
 
-from shadowloop.server.facts.suites import Suite
-from shadowloop.server.replay.suite.files import write_suite
 from tests.support.chats import calls, says, usage
 from tests.support.processes import COMMAND, shadowloop
-from tests.support.suites import model_candidate, refund_case
+from tests.support.suites import model_candidate, refund_case, write_suite
 from tests.support.workspace import Workspace
 
 RESULTS = [
@@ -45,7 +43,7 @@ def _untimed(done):
 def suite(tmp_path):
     cases = [refund_case(f"A{number}") for number in range(1, 6)]
     cases.append(refund_case("A6", split="holdout"))
-    write_suite(tmp_path / "suite", Suite("suite", "support", tuple(cases)))
+    write_suite(tmp_path / "suite", cases)
 
 
 def test_a_replay_killed_halfway_resumes_to_the_results_of_an_unbroken_one(

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shadowloop.records.privacy import Privacy
+from shadowloop.rules.masking.discovery import pooled
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.server.facts.suites import SuiteCase
-from shadowloop.server.replay.suite.anonymising import Anonymiser
-from shadowloop.server.replay.suite.discovery import discover, pooled
+from shadowloop.server.replay.suite.anonymising import Anonymiser, discover
 from shadowloop.server.replay.suite.stand_ins import StandIns
 from tests.support.examples import example_count
 

@@ -3,15 +3,14 @@ from pathlib import Path
 import pytest
 
 from shadowloop.records.errors import InputError
-from shadowloop.server.facts.suites import Suite
-from shadowloop.server.replay.suite.files import read_suite, write_suite
+from shadowloop.server.replay.suite.files import read_suite
 from tests.support.chats import schema
-from tests.support.suites import refund_case
+from tests.support.suites import refund_case, write_suite
 
 
 @pytest.fixture
 def path(tmp_path):
-    write_suite(tmp_path / "suite", Suite("suite", "support", (refund_case(id="one"),)))
+    write_suite(tmp_path / "suite", (refund_case(id="one"),))
     return tmp_path / "suite" / "cases" / "one.json"
 
 
@@ -19,7 +18,7 @@ def test_cases_are_read_back_as_they_were_written_whatever_their_ids(tmp_path):
     ids = sorted(["../up", "A", "a", "con", "ü"])
     cases = tuple(refund_case(id=case_id, instructions="Be\r\nkind.\n") for case_id in ids)
 
-    write_suite(tmp_path / "suite", Suite("suite", "support", cases))
+    write_suite(tmp_path / "suite", cases)
 
     assert read_suite(tmp_path / "suite").cases == cases
     assert len({path.name.lower() for path in (tmp_path / "suite" / "cases").iterdir()}) == 5

@@ -10,25 +10,18 @@ from typing import Any
 from shadowloop.formats.values import parse_json
 from shadowloop.records.privacy import MASK
 from shadowloop.rules.masking import people
+from shadowloop.rules.masking.discovery import PersonalValueFinder, PersonalValues
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.rules.masking.patterns import BUSINESS_CONTACT, EMAIL, PHONE, card_shaped, splice
-from shadowloop.rules.masking.people import WORD, kind_of_field
+from shadowloop.rules.masking.people import DIGIT, WORD, folded, kind_of_field, local_digits
 from shadowloop.server.facts.suites import SuiteCase
-from shadowloop.server.replay.suite.discovery import PersonalValues
-from shadowloop.server.replay.suite.stand_ins import (
-    LOCAL_DIGITS,
-    StandIns,
-    changed_dates,
-    digits_of,
-    folded,
-)
+from shadowloop.server.replay.suite.stand_ins import StandIns, changed_dates
 
 _Change = tuple[int, int, str]
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _JSON_VALUE = re.compile(rf"(?:({_STRING})(\s*:\s*))?({_STRING}|-?\d[\d.eE+-]*+)|{_STRING}")
 _ESCAPE = re.compile(r"(\\[nrt])")
-_NUMBER = re.compile(r"(?<![\d.])\d(?:[ .()-]{0,2}\d){6,}+")
 # This may stand between two words of one name.
 _LINK = re.compile(r"(?: (?:the|of|and|[A-Z]\.) |[\W_])?")
 _CAMEL_PART = re.compile(r"[A-Z][a-z]+|[a-z]+")
@@ -49,6 +42,28 @@ _KEPT_KEYS = (
 )
 _KEPT_SCHEMA_KEYS = ("name", "type", "required", "format", "pattern", "$ref")
 _FREE_FORM_KEYS = ("arguments", "context", "labels")
+
+
+def discover(trials: Iterable[SuiteCase], personal_fields: frozenset[str]) -> PersonalValues:
+    """Return the personal values in the trials of one case."""
+    finder = PersonalValueFinder(personal_fields)
+    for case in trials:
+        finder.search_value(case.labels)
+        finder.search_text(case.instructions or "")
+        asked = case.greeting
+        finder.search_text(asked)
+        for turn in case.turns:
+            finder.search_value(turn.context)
+            finder.search_answer(asked, turn.user)
+            for step in turn.steps:
+                asked = step.says
+                finder.search_text(asked)
+        for call in (*case.calls, *case.other_reads):
+            finder.search_value(call.arguments, owner=call.tool)
+            finder.search_value(call.result, owner=call.tool)
+        for write in case.criteria.writes or ():
+            finder.search_value(write.arguments, owner=write.tool)
+    return finder.found
 
 
 class Anonymiser:
@@ -114,7 +129,7 @@ class Anonymiser:
         if text.lstrip().startswith(("{", "[", '"')) and parse_json(text) is not None:
             return self._json(text)
         kind = kind_of_field(field, self._personal_fields)
-        if kind == "name" and not digits_of(text) and "@" not in text and not MASK.search(text):
+        if kind == "name" and not DIGIT.search(text) and "@" not in text and not MASK.search(text):
             return WORD.sub(lambda found: self._replace_if_name(found[0]), text)
         changed = self._plain(text)
         is_missed = changed == text and not MASK.search(text)
@@ -164,23 +179,17 @@ class Anonymiser:
         if "masked" in text:
             yield from _changes(MASK.finditer(text), str)
         if "@" in text:
-            emails = EMAIL.finditer(text)
-            yield from _changes(
-                (email for email in emails if not BUSINESS_CONTACT.match(email[0])), stand_ins.email
-            )
-        if not digits_of(text):
+            for email in EMAIL.finditer(text):
+                if not BUSINESS_CONTACT.match(email[0]):
+                    yield *email.span(), stand_ins.email(email[0])
+        if not DIGIT.search(text):
             return
         yield from _changes(card_shaped(text), stand_ins.card)
         yield from changed_dates(text, self._known.birth_dates, stand_ins.birth_date)
-        numbers = (*PHONE.finditer(text), *_NUMBER.finditer(text))
-        phones = (
-            number
-            for number in numbers
-            if digits_of(number[0])[-LOCAL_DIGITS:] in self._known.phones
-        )
-        yield from _changes(
-            (number for number in phones if not BUSINESS_CONTACT.search(number[0])), stand_ins.phone
-        )
+        for number in (*PHONE.finditer(text), *people.DIALLED_NUMBER.finditer(text)):
+            is_known = local_digits(number[0]) in self._known.phones
+            if is_known and not BUSINESS_CONTACT.search(number[0]):
+                yield *number.span(), stand_ins.phone(number[0])
         yield from _changes(people.UNIT.finditer(text), stand_ins.street)
 
     def _changes_by_value(self, text: str) -> Iterator[_Change]:

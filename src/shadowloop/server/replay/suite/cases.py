@@ -20,6 +20,7 @@ from shadowloop.records.runs import (
     TurnTrace,
 )
 from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, comparable
+from shadowloop.rules.masking.discovery import PersonalValues
 from shadowloop.server.candidates.requests import SYSTEM_ROLES, SkipReason, load_whole_runs
 from shadowloop.server.candidates.turns import (
     GOES_ON,
@@ -50,7 +51,7 @@ from shadowloop.server.normalize.steps import known_total
 from shadowloop.server.pipeline.operators import operator_calls
 from shadowloop.server.pipeline.traces import Trace
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.replay.suite.discovery import PersonalValues, discover
+from shadowloop.server.replay.suite.anonymising import discover
 from shadowloop.server.replay.suite.traffic import StoredCase, StoredTrial
 
 WholeRuns = Mapping[str, tuple[Run, Trace]]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import get_args
 
 from shadowloop.records.errors import InputError
+from shadowloop.rules.masking.discovery import pooled
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.rules.masking.people import field_words
 from shadowloop.server.facts.suites import Manifest, Split, SuiteCase
@@ -17,7 +18,6 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.replay.suite import files
 from shadowloop.server.replay.suite.anonymising import Anonymiser
 from shadowloop.server.replay.suite.cases import DraftCase, build_cases, tolerate_recorded_findings
-from shadowloop.server.replay.suite.discovery import pooled
 from shadowloop.server.replay.suite.stand_ins import StandIns
 from shadowloop.server.replay.suite.traffic import (
     Staleness,

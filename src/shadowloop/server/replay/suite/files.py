@@ -60,12 +60,6 @@ def read_cases(folder: Path) -> tuple[SuiteCase, ...]:
     return tuple(found[name][1] for name in sorted(found))
 
 
-def write_suite(folder: Path, suite: Suite, manifest: Manifest | None = None) -> None:
-    """Write a suite into a folder, which must be new or empty."""
-    refuse_if_taken(folder)
-    add_cases(folder, suite.cases, manifest or Manifest(agent=suite.agent))
-
-
 def refuse_if_taken(folder: Path) -> None:
     """Raise `InputError` unless the folder is new or empty."""
     if (folder / MANIFEST).exists():

@@ -6,39 +6,24 @@ later therefore gets the same stand-ins, so these algorithms must not change.
 
 import hmac
 import re
-import unicodedata
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
 from datetime import date
 from functools import cache
 from itertools import count
 
-from shadowloop.rules.masking.patterns import is_card
-from shadowloop.rules.masking.people import STREET_WORDS, UNIT, WORD
+from shadowloop.rules.masking.patterns import digits_of, is_card
+from shadowloop.rules.masking.people import (
+    LOCAL_DIGITS,
+    MONTHS,
+    STREET_WORDS,
+    UNIT,
+    WORD,
+    dates_in,
+    folded,
+)
 
 _CONSONANTS, _VOWELS, _LETTERS = "bdfghjklmnprstvz", "aeiou", "abcdefghijklmnopqrstuvwxyz"
 _DIGITS = re.compile(r"\d{1,20}")
-# The last digits of a phone number are the same however it is dialled.
-LOCAL_DIGITS = 7
-
-_MONTH_NAMES = (
-    "January February March April May June July August September October November December"
-)
-_MONTHS = _MONTH_NAMES.split()
-_MONTH = rf"(?P<m>(?i:{'|'.join(f'{name}|{name[:3]}' for name in _MONTHS)}))\.?"
-_DAY, _YEAR = r"(?P<d>\d\d?(?:st|nd|rd|th)?)", r"(?P<y>(?:19|20)\d\d)"
-_DATE_SPELLINGS = [
-    re.compile(rf"(?<!\w){spelling}(?!\d)")
-    for spelling in (
-        rf"{_YEAR}[-/.](?P<m>\d\d?)[-/.](?P<d>\d\d?)",
-        rf"{_YEAR}(?P<m>\d\d)(?P<d>\d\d)",
-        rf"(?P<m>\d\d?)[-/](?P<d>\d\d?)[-/]{_YEAR}",
-        rf"(?P<d>\d\d?)[-/.](?P<m>\d\d?)[-/.]{_YEAR}",
-        rf"{_MONTH} {_DAY},? {_YEAR}",
-        rf"{_DAY}(?: of)?[ -]{_MONTH},?[ -]{_YEAR}",
-    )
-]
-_ANY_YEAR = re.compile(r"(?:19|20)\d\d")
 
 
 class StandIns:
@@ -151,32 +136,11 @@ class StandIns:
         return "".join(map(str, values))
 
 
-def folded(word: str) -> str:
-    """Return a word in lower case and without accents."""
-    if word.isascii():
-        return word.lower()
-    plain = unicodedata.normalize("NFKD", word.casefold())
-    return "".join(character for character in plain if not unicodedata.combining(character))
-
-
-def digits_of(text: str) -> str:
-    """Return every digit in a text."""
-    return "".join(filter(str.isdecimal, text))
-
-
-def first_date(text: str) -> date | None:
-    """Return the first date in a text, or None.
-
-    Where day and month could be swapped, slashes put the month first and dots put the day first.
-    """
-    return next((day for _, day in _dates_in(text)), None)
-
-
 def changed_dates(
     text: str, days: Container[date], change: Callable[[date], date]
 ) -> Iterator[tuple[int, int, str]]:
     """Yield the start and end of each of these dates, and its change in the same spelling."""
-    for found, day in _dates_in(text):
+    for found, day in dates_in(text):
         if day in days:
             yield found.start(), found.end(), _spelt_as(found, change(day))
 
@@ -186,20 +150,10 @@ def _written_as(number: str, digits: str) -> str:
     return "".join(next(rest) if character.isdecimal() else character for character in number)
 
 
-def _dates_in(text: str) -> Iterator[tuple[re.Match[str], date]]:
-    for spelling in _DATE_SPELLINGS if _ANY_YEAR.search(text) else ():
-        for found in spelling.finditer(text):
-            month = found["m"]
-            if month.isalpha():
-                month = str([name[:3] for name in _MONTHS].index(month[:3].title()) + 1)
-            with suppress(ValueError):
-                yield found, date(int(found["y"]), int(month), int(found["d"].rstrip("stndrh")))
-
-
 def _spelt_as(found: re.Match[str], day: date) -> str:
     is_numeric = found["m"].isdecimal()
     width = min(len(found["m"]), len(found["d"])) if is_numeric else 1
-    name = _MONTHS[day.month - 1][: 3 if len(found["m"]) == 3 and found["m"] != "May" else None]
+    name = MONTHS[day.month - 1][: 3 if len(found["m"]) == 3 and found["m"] != "May" else None]
     ending = {1: "st", 2: "nd", 3: "rd", 21: "st", 22: "nd", 23: "rd"}.get(day.day, "th")
     parts = {
         "m": str(day.month).zfill(width) if is_numeric else name,

@@ -1,4 +1,4 @@
-"""Discovery of a case's personal values, by the fields that hold them and the words around them."""
+"""Discovery of personal values, by the fields that hold them and the words around them."""
 
 import ast
 import re
@@ -12,9 +12,14 @@ from shadowloop.formats.values import parse_json
 from shadowloop.records.privacy import contains_mask
 from shadowloop.rules.masking import people
 from shadowloop.rules.masking.patterns import EMAIL, PHONE
-from shadowloop.rules.masking.people import WORD, PersonalKind, field_words, kind_of_field
-from shadowloop.server.facts.suites import SuiteCase
-from shadowloop.server.replay.suite.stand_ins import LOCAL_DIGITS, digits_of, first_date, folded
+from shadowloop.rules.masking.people import (
+    DIGIT,
+    WORD,
+    PersonalKind,
+    field_words,
+    folded,
+    kind_of_field,
+)
 
 _MAX_VALUE_CHARS, _MAX_REPR_CHARS, _MAX_DEPTH = 200, 100_000, 40
 # This matches `key: value`, `key="value"` and `<key>value`, in text that is not JSON or was
@@ -50,14 +55,6 @@ class PersonalValues:
         return {people.TOKEN.findall(value)[0] for value in (*self.streets, *self.codes)}
 
 
-def discover(cases: Iterable[SuiteCase], personal_fields: frozenset[str]) -> PersonalValues:
-    """Return the personal values in the trials of one case."""
-    finder = _PersonalValueFinder(personal_fields)
-    for case in cases:
-        finder.read_case(case)
-    return finder.found
-
-
 def pooled(found: Iterable[PersonalValues]) -> PersonalValues:
     """Return the values that are personal in every case: no short numbers or common words."""
     known = PersonalValues()
@@ -65,13 +62,13 @@ def pooled(found: Iterable[PersonalValues]) -> PersonalValues:
         known.names |= values.names - people.AMBIGUOUS_NAMES
         known.full_names |= values.full_names
         known.streets |= {street for street in values.streets if street[0].isdecimal()}
-        known.codes |= {code for code in values.codes if len(code) >= 5 and digits_of(code)}
+        known.codes |= {code for code in values.codes if len(code) >= 5 and DIGIT.search(code)}
         known.phones |= values.phones
         known.birth_dates |= values.birth_dates
     return known
 
 
-class _PersonalValueFinder:
+class PersonalValueFinder:
     """Collects personal values in `found`."""
 
     def __init__(self, personal_fields: frozenset[str]) -> None:
@@ -79,29 +76,16 @@ class _PersonalValueFinder:
         self._personal_fields = personal_fields
         self._searched: set[str] = set()
 
-    def read_case(self, case: SuiteCase) -> None:
-        self._search_value(case.labels)
-        self._search_text(case.instructions or "")
-        asked = case.greeting
-        self._search_text(asked)
-        for turn in case.turns:
-            self._search_value(turn.context)
-            self._search_text(turn.user)
-            answer = people.NAME.fullmatch(turn.user.strip(" .!"))
-            if answer and people.ASKS_FOR_NAME.search(asked):
-                self._add("name", answer[0])
-            if people.SECRET_NUMBER.search(f"{asked}\n{turn.user}"):
-                self.found.codes.update(people.LONG_NUMBER.findall(turn.user))
-            for step in turn.steps:
-                asked = step.says
-                self._search_text(asked)
-        for call in (*case.calls, *case.other_reads):
-            self._search_value(call.arguments, owner=call.tool)
-            self._search_value(call.result, owner=call.tool)
-        for write in case.criteria.writes or ():
-            self._search_value(write.arguments, owner=write.tool)
+    def search_answer(self, question: str, answer: str) -> None:
+        """Search a user's message, in which the question may have asked for a name or a PIN."""
+        self.search_text(answer)
+        name = people.NAME.fullmatch(answer.strip(" .!"))
+        if name and people.ASKS_FOR_NAME.search(question):
+            self._add("name", name[0])
+        if people.SECRET_NUMBER.search(f"{question}\n{answer}"):
+            self.found.codes.update(people.LONG_NUMBER.findall(answer))
 
-    def _search_value(self, value: object, key: str = "", owner: str = "", depth: int = 0) -> None:
+    def search_value(self, value: object, key: str = "", owner: str = "", depth: int = 0) -> None:
         """Search a value of any type. `owner` is the field or the tool that it belongs to."""
         if depth > _MAX_DEPTH or isinstance(value, bool):
             return
@@ -109,17 +93,17 @@ class _PersonalValueFinder:
             self._search_record(value, key or owner, depth)
         elif isinstance(value, (list, tuple)):
             for item in value:
-                self._search_value(item, key, owner, depth + 1)
+                self.search_value(item, key, owner, depth + 1)
         elif isinstance(value, (str, int)):
             text = str(value)
             if (inner := _parse_structure(text)) is not None:
-                self._search_value(inner, key, owner, depth + 1)
+                self.search_value(inner, key, owner, depth + 1)
                 return
             if kind := kind_of_field(key, self._personal_fields):
                 self._add(kind, text)
             elif _is_person(key) and people.FULL_NAME.fullmatch(text):
                 self._add("name", text)
-            self._search_text(text)
+            self.search_text(text)
 
     def _search_record(self, record: dict[object, object], owner: str, depth: int) -> None:
         table = {str(key): value for key, value in record.items()}
@@ -135,12 +119,13 @@ class _PersonalValueFinder:
             )
             if is_name_field and isinstance(value, str):
                 self._add("name", value)
-            self._search_value(value, "full_name" if is_name_field else key, "", depth + 1)
+            self.search_value(value, "full_name" if is_name_field else key, "", depth + 1)
         parts = [value for key, value in table.items() if kinds[key] == "name"]
         if len(parts) > 1 and all(isinstance(part, str) for part in parts):
             self._add("name", " ".join(map(str, parts)))
 
-    def _search_text(self, text: str) -> None:
+    def search_text(self, text: str) -> None:
+        """Search prose, or a structure that cannot be parsed."""
         if len(text) < 5 or text in self._searched:
             return
         self._searched.add(text)
@@ -172,7 +157,7 @@ class _PersonalValueFinder:
             if name := people.NAME.match(value):
                 self._add(kind, name[0])
         elif kind and (
-            quoted or digits_of(value[:20]) or field_words(label) in self._personal_fields
+            quoted or DIGIT.search(value[:20]) or field_words(label) in self._personal_fields
         ):
             is_one_word = kind in ("code", "account") and not quoted
             self._add(kind, value.partition(" ")[0] if is_one_word else value)
@@ -181,7 +166,7 @@ class _PersonalValueFinder:
         if len(value) > _MAX_VALUE_CHARS or contains_mask(value) or "@" in value:
             return
         value, found = _trimmed(folded(value)), self.found
-        if kind == "name" and not digits_of(value):
+        if kind == "name" and not DIGIT.search(value):
             words = WORD.findall(value)
             found.names.update(word for word in words if _may_be_a_name(word))
             self._add_full_name(words)
@@ -191,10 +176,10 @@ class _PersonalValueFinder:
                 self._add("name", " ".join(account.groups()))
         elif kind == "street":
             self._add_street(value)
-        elif kind == "phone" and len(digits_of(value)) >= LOCAL_DIGITS:
-            found.phones.add(digits_of(value)[-LOCAL_DIGITS:])
-        elif kind == "born" and (day := first_date(value)):
-            found.birth_dates.add(day)
+        elif kind == "phone" and len(local := people.local_digits(value)) == people.LOCAL_DIGITS:
+            found.phones.add(local)
+        elif kind == "born" and (first := next(people.dates_in(value), None)):
+            found.birth_dates.add(first[1])
         elif kind == "code" and len(value) >= 3 and value not in people.NON_NAMES:
             found.codes.add(value)
 
@@ -207,7 +192,7 @@ class _PersonalValueFinder:
         self.found.codes.update(re.findall(r"\b\d{5}\b", " ".join(rest)))
         line = _trimmed(people.UNIT.sub("", line))
         name_words = [word for word in WORD.findall(line) if word not in people.STREET_WORDS]
-        if " " in line and (digits_of(line) or len(name_words) < len(WORD.findall(line))):
+        if " " in line and (DIGIT.search(line) or len(name_words) < len(WORD.findall(line))):
             self.found.streets.add(line)
             name = re.sub(r"^\d+\w? | \d+\w?$", "", line)
             if name_words and (" " in name or len(name) > 7):
