@@ -9,7 +9,7 @@ import itertools
 import logging
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shadowloop.formats.values import fields, parse_json
@@ -236,18 +236,22 @@ class CheckedConversation:
 
         Runs must be given in the order in which they began.
         """
-
-        def classify(call: ToolCall) -> ToolCall:
-            return classify_call(call, run, self._agent)
-
-        calls = tuple(map(classify, run.calls))
-        events = list(_run_events(replace(run, calls=calls), self._builder, classify))
+        calls = tuple(classify_call(call, run, self._agent) for call in run.calls)
+        events = list(_run_events(replace(run, calls=calls), self._builder, self._agent))
         self._runner.process(events)
         found = [*self._runner.finalize(), *self._custom.check(run, events)]
         start = len(self._event_log.events)
         self._event_log.events += events
         findings = merge_blocked([_with_evidence(blocked, calls) for blocked in run.blocked], found)
         return CheckedRun(calls, findings, self._event_log, start, start + len(events))
+
+
+def classify_recalled(events: Iterable[Event], run: Run, agent: AgentConfig) -> Iterator[Event]:
+    """Yield a prompt's events, with the effect and failure of each call in its history."""
+    for event in events:
+        if isinstance(event, ToolCallEvent):
+            event = ToolCallEvent(classify_call(event.call, run, agent), True)
+        yield event
 
 
 def is_recalled(event: Event) -> bool:
@@ -285,13 +289,8 @@ def _index_by_event_type(
     return by_type
 
 
-def _run_events(
-    run: Run, builder: EventBuilder, classify: Callable[[ToolCall], ToolCall]
-) -> Iterator[Event]:
-    """Yield the events of a run, in order.
-
-    `classify` fills in the effect and failure of a call that is known only from a prompt's history.
-    """
+def _run_events(run: Run, builder: EventBuilder, agent: AgentConfig) -> Iterator[Event]:
+    """Yield the events of a run, in order."""
     calls = by_step(run.calls)
     builder.start_run()
     first = next((step.number for step in run.steps if step.prompt_view and not step.in_tool), None)
@@ -300,14 +299,8 @@ def _run_events(
     for step in run.steps:
         if step.prompt_view and not step.in_tool:
             node, is_whole = (step.node, step.offers_tools), not (step.link and step.link.continues)
-            for event in builder.from_prompt(
-                step.number, step.prompt_view, node, is_whole=is_whole
-            ):
-                yield (
-                    ToolCallEvent(classify(event.call), True)
-                    if isinstance(event, ToolCallEvent)
-                    else event
-                )
+            events = builder.from_prompt(step.number, step.prompt_view, node, is_whole=is_whole)
+            yield from classify_recalled(events, run, agent)
         if step.number == first:
             # These came sooner, but after the message that the prompt is the first to show.
             yield from map(builder.from_call, calls[None])

@@ -16,8 +16,13 @@ from shadowloop.records.messages import PromptView
 from shadowloop.records.runs import Finding, Run, Step, ToolCall
 from shadowloop.rules.assertions.events import EventBuilder
 from shadowloop.rules.comparison.arguments import canonical_arguments
-from shadowloop.server.checks.effects import classify_call
-from shadowloop.server.checks.runner import AssertionRunner, CheckedRun, CustomAssertions, by_step
+from shadowloop.server.checks.runner import (
+    AssertionRunner,
+    CheckedRun,
+    CustomAssertions,
+    by_step,
+    classify_recalled,
+)
 from shadowloop.server.config.root import AgentConfig
 
 
@@ -95,16 +100,10 @@ def check_replay_turn(
 
     `reply` is what the candidate's entry point returned, which may differ from its model's text.
     """
-
-    def classify(event: Event) -> Event:
-        return (
-            ToolCallEvent(classify_call(event.call, turn, agent), True)
-            if isinstance(event, ToolCallEvent)
-            else event
-        )
-
     first, last = (turn.steps[0].number, turn.steps[-1].number) if turn.steps else (0, 0)
-    *earlier, prompt_event = map(classify, EventBuilder().from_prompt(first, prompt))
+    *earlier, prompt_event = classify_recalled(
+        EventBuilder().from_prompt(first, prompt), turn, agent
+    )
     assert isinstance(prompt_event, PromptEvent)
     calls = by_step(turn.calls)
     numbers = {step.number for step in turn.steps}
