@@ -8,8 +8,9 @@ from kafka import OffsetAndMetadata, TopicPartition
 from kafka.admin import ConfigResource
 
 from shadowloop.server.config.store import StoreSettings
+from shadowloop.server.kafka.consumer import OPTIONS
 from shadowloop.server.receivers.intake import Admission
-from shadowloop.server.receivers.kafka import consumer, member, monitoring
+from shadowloop.server.receivers.kafka import consumer, monitoring
 from tests.support import otlp, wire
 from tests.support.commands import output_of
 from tests.support.kafka_ingest import (
@@ -38,7 +39,7 @@ def quick(monkeypatch, caplog):
     caplog.handler.setLevel(logging.INFO)
     monkeypatch.setattr(monitoring, "INTERVAL_S", 0.2)
     monkeypatch.setattr(consumer, "_RETRY_S", 0.1)
-    monkeypatch.setitem(member.OPTIONS, "heartbeat_interval_ms", 200)
+    monkeypatch.setitem(OPTIONS, "heartbeat_interval_ms", 200)
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_messages_wait_for_the_rate_and_a_full_trace_is_refused(kafka, settings,
 
 
 def test_a_backlog_is_stored_in_batches_of_a_bounded_size(kafka, settings, workspace, monkeypatch):
-    monkeypatch.setattr(member, "BATCH_BYTES", 1)
+    monkeypatch.setattr(consumer, "BATCH_BYTES", 1)
     kafka.create_topic(settings.topic)
     produce_runs(kafka, settings.topic, range(100))
     commits = []
@@ -102,7 +103,7 @@ def test_a_backlog_is_stored_in_batches_of_a_bounded_size(kafka, settings, works
     with ingesting(workspace, settings, commits.append) as ingest:
         eventually(lambda: ingest.settled() == 100)
 
-    assert max(map(len, commits)) <= member.OPTIONS["max_poll_records"] < 100
+    assert max(map(len, commits)) <= OPTIONS["max_poll_records"] < 100
     assert len(ingest.facts) == 100
 
 
@@ -217,7 +218,7 @@ def test_erase_empties_the_first_releases_dead_letters_about_a_user_and_keeps_th
 def test_a_store_that_is_away_through_a_rebalance_loses_nothing(
     kafka, settings, workspace, caplog, monkeypatch, fault
 ):
-    monkeypatch.setitem(member.OPTIONS, "max_poll_interval_ms", 3000)
+    monkeypatch.setitem(OPTIONS, "max_poll_interval_ms", 3000)
     kafka.create_topic(settings.topic, 4)
     produce_runs(kafka, settings.topic, range(20), partitions=4)
     tried, back = threading.Event(), threading.Event()

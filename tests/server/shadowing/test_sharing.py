@@ -1,24 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
-
 from shadowloop.server.shadowing.queue import dispatcher
-from shadowloop.server.shadowing.queue.consumer import OffsetTracker
-
-
-@given(st.permutations(range(8)))
-def test_an_offset_passes_only_what_is_finished(order):
-    tracker = OffsetTracker()
-    issued = [tracker.issue(0, offset) for offset in range(8)]
-    for done, offset in enumerate(order, start=1):
-        issued[offset].is_open = False
-        assert tracker.offsets() == {0: min(order[done:], default=8)}
-
-
-def test_the_work_of_a_partition_that_moved_is_dropped_and_not_committed():
-    tracker = OffsetTracker()
-    moved, kept = tracker.issue(0, 5), tracker.issue(1, 7)
-    tracker.keep_only({1, 2})
-    assert (moved.is_open, kept.is_open, tracker.offsets()) == (False, True, {1: 7})
 
 
 def test_a_run_is_sent_again_ever_more_rarely_while_it_is_pending():

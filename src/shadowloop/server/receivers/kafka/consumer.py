@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing, contextmanager
 
@@ -25,10 +25,10 @@ from shadowloop.server.facts.fact import Fact
 from shadowloop.server.ingest.limits import check_bytes, load_json
 from shadowloop.server.ingest.otlp import LogBatch, SpanBatch, read_protobuf
 from shadowloop.server.ingest.otlp_json import read_json_request, signal_of
+from shadowloop.server.kafka.consumer import GroupConsumer, Message, OffsetAck
 from shadowloop.server.metrics.meters import Meters
 from shadowloop.server.receivers.intake import Admission, facts_of
 from shadowloop.server.receivers.kafka.dead_letters import DeadLetter, DeadLetterTopic
-from shadowloop.server.receivers.kafka.member import GroupMember, Message
 from shadowloop.server.receivers.kafka.monitoring import (
     DEAD_LETTER,
     STORED,
@@ -43,9 +43,14 @@ log = logging.getLogger(__name__)
 _JSON_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
 _FIRST_FIELD = b"\n"  # Every request in protobuf begins with this byte.
 
+BATCH_BYTES = 16 * 2**20
+_MESSAGE_OVERHEAD_BYTES = 1_000
+_LINGER_S = 0.25
 _RETRY_S = 1.0
 _FINISH_S = 10.0
 _MAX_CAUSE_LENGTH = 500
+
+_Batch = deque[tuple[Message, OffsetAck]]
 
 
 @contextmanager
@@ -123,41 +128,44 @@ class _SpanConsumer:
 
     def _consume(self, monitor: BrokerMonitor) -> None:
         """Consume until the topics change. The client can hang if it changes its subscription."""
-        topics = monitor.topics
+        topics, settings, gauges = monitor.topics, self._settings, self._gauges
+        report = self._connection_faults.report
         with closing(
-            GroupMember(self._settings, self._gauges, self._connection_faults.report)
-        ) as member:
-            member.join(topics)
+            GroupConsumer(
+                settings, settings.group, report, gauges.count_messages, gauges.count_reset
+            )
+        ) as consumer:
+            consumer.join(topics)
             while monitor.topics == topics and not self._stop.is_set():
-                waiting = deque(member.take())
+                waiting = _take_batch(consumer)
                 while waiting:
-                    self._process_next(member, waiting)
-                member.commit()
+                    self._process_next(consumer, waiting)
+                consumer.commit()
 
-    def _process_next(self, member: GroupMember, waiting: deque[Message]) -> None:
+    def _process_next(self, consumer: GroupConsumer, waiting: _Batch) -> None:
         """Store and acknowledge the first messages, up to about as many spans as one request."""
         while self._admission.wait_s():
-            self._idle(member)
-        messages, facts, batches, letters = self._read(waiting)
+            self._idle(consumer)
+        acks, facts, batches, letters = self._read(waiting)
         if facts:
-            self._retry_until_done(member, lambda: self._store(member, facts))
+            self._retry_until_done(consumer, lambda: self._store(consumer, facts))
         if letters:
-            self._retry_until_done(member, lambda: self._send_dead_letters(member, letters))
+            self._retry_until_done(consumer, lambda: self._send_dead_letters(letters))
         self._faults.resolve("Kafka's messages are being stored again")
         for batch in batches:
             self._meters.count_spans(batch)
             self._admission.count_stored(batch)
-        dead = {id(letter.message) for letter in letters}
-        for message in messages:
-            member.acknowledge(message, DEAD_LETTER if id(message) in dead else STORED)
+        for ack in acks:
+            ack.close(DEAD_LETTER if ack in letters else STORED)
 
     def _read(
-        self, waiting: deque[Message]
-    ) -> tuple[list[Message], list[Fact], list[SpanBatch], list[DeadLetter]]:
+        self, waiting: _Batch
+    ) -> tuple[list[OffsetAck], list[Fact], list[SpanBatch], dict[OffsetAck, DeadLetter]]:
         facts: list[Fact] = []
-        messages, batches, letters = [], [], []
+        acks, batches, letters = [], [], {}
         while waiting and len(facts) < MAX_REQUEST_SPANS:
-            messages.append(message := waiting.popleft())
+            message, ack = waiting.popleft()
+            acks.append(ack)
             body = message.value or b""
             kind = LogBatch if message.topic == self._settings.logs_topic else SpanBatch
             try:
@@ -167,34 +175,34 @@ class _SpanConsumer:
                 batches.append(batch)
             except Exception as error:  # noqa: BLE001 (it would fail again, and stop its partition)
                 cause = str(error) if isinstance(error, InputError) else type(error).__name__
-                letters.append(DeadLetter(message, self._masker.text(cause)[:_MAX_CAUSE_LENGTH]))
-                facts.append(letters[-1].as_fact())
-        return messages, facts, batches, letters
+                letters[ack] = DeadLetter(message, self._masker.text(cause)[:_MAX_CAUSE_LENGTH])
+                facts.append(letters[ack].as_fact())
+        return acks, facts, batches, letters
 
-    def _retry_until_done(self, member: GroupMember, attempt: Callable[[], str | None]) -> None:
+    def _retry_until_done(self, consumer: GroupConsumer, attempt: Callable[[], str | None]) -> None:
         """Repeat `attempt` while it returns a fault, staying in the group but reading nothing."""
         while fault := attempt():
             self._faults.report(f"{fault}. Messages wait in Kafka until that is mended")
             retry_at_s = time.monotonic() + _RETRY_S
             while time.monotonic() < retry_at_s:
-                self._idle(member)
+                self._idle(consumer)
 
-    def _idle(self, member: GroupMember) -> None:
+    def _idle(self, consumer: GroupConsumer) -> None:
         if self._stop.is_set():
             raise _Stopped
-        member.idle()
+        consumer.idle()
 
-    def _store(self, member: GroupMember, facts: Sequence[Fact]) -> str | None:
+    def _store(self, consumer: GroupConsumer, facts: Sequence[Fact]) -> str | None:
         storing = self._storing = self._meters.timed(self._committer.submit(facts))
         # A rebalance that ends between two polls is begun again, so then there is no pause.
-        while not wait([storing], timeout=0 if member.is_rebalancing else 2).done:
-            self._idle(member)
+        while not wait([storing], timeout=0 if consumer.is_rebalancing else 2).done:
+            self._idle(consumer)
         error, self._storing = storing.exception(), None
         return f"cannot write to the store: {error}" if error else None
 
-    def _send_dead_letters(self, member: GroupMember, letters: Sequence[DeadLetter]) -> str | None:
+    def _send_dead_letters(self, letters: Mapping[OffsetAck, DeadLetter]) -> str | None:
         topic = self._settings.dead_letter_topic
-        owned = [letter for letter in letters if member.owns(letter.message)]
+        owned = [letter for ack, letter in letters.items() if ack.is_open]
         try:
             self._dead_letters.send(owned)
         except KafkaError as error:
@@ -206,6 +214,17 @@ class _SpanConsumer:
             more = f" and {len(owned) - 1} more" if len(owned) > 1 else ""
             log.warning("message %s%s went to %s: %s", owned[0].origin, more, topic, owned[0].cause)
         return None
+
+
+def _take_batch(consumer: GroupConsumer) -> _Batch:
+    """Return the messages that arrive in a moment, up to about `BATCH_BYTES`."""
+    batch: _Batch = deque()
+    size, deadline = 0, time.monotonic() + _LINGER_S
+    while size < BATCH_BYTES and (left_s := deadline - time.monotonic()) > 0:
+        for message, ack in consumer.poll(left_s * 1000):
+            batch.append((message, ack))
+            size += _MESSAGE_OVERHEAD_BYTES + len(message.value or b"")
+    return batch
 
 
 def read_message(body: bytes, kind: type[SpanBatch]) -> SpanBatch:

@@ -4,7 +4,6 @@ import base64
 import json
 import re
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -16,10 +15,9 @@ from shadowloop.records.kafka import KafkaSettings
 from shadowloop.sdk.export.kafka_clients import Producer, Report, connect, open_producer
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.facts.outcomes import DEAD_LETTER_REASON, Rejection
-from shadowloop.server.receivers.kafka.member import OPTIONS, Message, partition_of
+from shadowloop.server.kafka.consumer import OPTIONS, Message
+from shadowloop.server.kafka.topics import DELIVERY_S, ConnectionErrors, ensure_topic
 from shadowloop.server.storage.state_files import Erased
-
-DELIVERY_S = 20
 
 _ORIGIN_HEADERS = {
     f"shadowloop.{name}" for name in ("topic", "partition", "offset", "timestamp", "group")
@@ -64,7 +62,8 @@ class DeadLetterTopic:
         try:
             futures = [self._send(letter) for letter in letters]
         except (errors.KafkaTimeoutError, errors.UnknownTopicOrPartitionError):
-            self._create_topic()
+            with suppress(errors.AuthorizationError):  # If that is refused, the next send fails.
+                ensure_topic(self._settings, self._report, self._settings.dead_letter_topic)
             futures = [self._send(letter) for letter in letters]
         for future in futures:
             future.get(DELIVERY_S)
@@ -89,13 +88,6 @@ class DeadLetterTopic:
         }
         headers = [(f"shadowloop.{name}", str(value).encode()) for name, value in details.items()]
         return self._producer.send(settings.dead_letter_topic, b"", letter.origin.encode(), headers)
-
-    def _create_topic(self) -> None:
-        """Create the topic with the brokers' defaults. If that is refused, the next send fails."""
-        refusals = (errors.TopicAlreadyExistsError, errors.AuthorizationError)
-        admin = connect(KafkaAdminClient, self._settings, self._report)
-        with closing(admin), suppress(*refusals):
-            admin.create_topics([self._settings.dead_letter_topic])
 
 
 def is_about(letter: Message, ids: Collection[str], erased: Erased) -> bool:
@@ -140,14 +132,14 @@ def empty_dead_letters(
 
     Raises `ConnectionError`.
     """
-    causes: deque[str] = deque(maxlen=1)
-    try:
-        return _erase(settings, should_erase, causes.append, dry_run)
-    except errors.AuthorizationError:
-        cause = "this user needs Read, Write and Delete on it"
-    except errors.KafkaError as error:
-        cause = causes.pop() if causes else f"Kafka at {settings.address} says {error!r}"
-    raise ConnectionError(f"cannot erase from the topic {settings.dead_letter_topic}: {cause}")
+    prefix = f"cannot erase from the topic {settings.dead_letter_topic}"
+    failures = ConnectionErrors(settings, prefix)
+    with failures:
+        try:
+            return _erase(settings, should_erase, failures.report, dry_run)
+        except errors.AuthorizationError:
+            failures.report("this user needs Read, Write and Delete on it")
+            raise
 
 
 def _erase(
@@ -171,7 +163,7 @@ def _erase(
                 should_erase, _read_letters(consumer, consumer.end_offsets(partitions))
             ):
                 erased_count += 1
-                ends[partition_of(letter)] = letter.offset + 1
+                ends[TopicPartition(topic, letter.partition)] = letter.offset + 1
             if erased_count and not dry_run:
                 # This deletes nothing, and fails for a user who may not delete.
                 admin.delete_records(dict.fromkeys(ends, 0))

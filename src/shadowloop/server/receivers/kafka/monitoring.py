@@ -66,23 +66,29 @@ class KafkaGauges(Collector):
 
     def __init__(self, registry: CollectorRegistry, topics: Iterable[str]) -> None:
         self._reading: tuple[float, Lags] | None = None
-        self.messages = Counter(
+        self._messages = Counter(
             "shadowloop_kafka_messages",
             "Messages whose offsets were committed.",
             ["topic", "result"],
             registry=registry,
         )
-        self.resets = Counter(
+        self._resets = Counter(
             "shadowloop_kafka_offset_resets",
             "Times that Kafka no longer had the offset which was to be read next.",
             ["topic"],
             registry=registry,
         )
         for topic in topics:
-            self.messages.labels(topic, STORED)
-            self.messages.labels(topic, DEAD_LETTER)
-            self.resets.labels(topic)
+            self._messages.labels(topic, STORED)
+            self._messages.labels(topic, DEAD_LETTER)
+            self._resets.labels(topic)
         registry.register(self)
+
+    def count_messages(self, topic: str, result: str, messages: int) -> None:
+        self._messages.labels(topic, result).inc(messages)
+
+    def count_reset(self, topic: str) -> None:
+        self._resets.labels(topic).inc()
 
     def set_lags(self, lags: Lags | None) -> None:
         """Publish the lags. Give None if the brokers did not answer, so that no old lag shows."""

@@ -1,47 +1,19 @@
 """Creating the shadow topic and producing to it. A Kafka failure is a `ConnectionError`."""
 
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
 from typing import Self
 
-from kafka import KafkaAdminClient
-from kafka.errors import KafkaError, TopicAlreadyExistsError
+from kafka.errors import KafkaError
 
 from shadowloop.records.kafka import KafkaSettings
-from shadowloop.sdk.export.kafka_clients import Producer, Report, connect, open_producer
+from shadowloop.sdk.export.kafka_clients import Producer, open_producer
+from shadowloop.server.kafka.topics import DELIVERY_S, TIMEOUT_MS, ConnectionErrors, ensure_topic
 
-TIMEOUT_MS = 5_000
-FailureCauses = deque[str]
-"""The reasons why connections failed, as the clients report them."""
-
-_DELIVERY_S = 20
-_PARTITIONS = 16  # This is also the most workers that can get work.
-_RETENTION_MS = 24 * 3600 * 1000
-
-
-@contextmanager
-def connection_errors(settings: KafkaSettings, causes: FailureCauses) -> Iterator[None]:
-    """Raise a `KafkaError` as a `ConnectionError` that gives its cause.
-
-    The clients report a wrong password as a timeout, so a connection's own cause is preferred.
-    """
-    causes.clear()
-    try:
-        yield
-    except KafkaError as error:
-        cause = causes.pop() if causes else f"Kafka at {settings.address} says {error!r}"
-        raise ConnectionError(f"cannot use the topic {settings.shadow_topic}: {cause}") from None
-
-
-def ensure_topic(settings: KafkaSettings, report: Report) -> None:
-    """Create the topic if it is missing. Where it exists, no right to create topics is needed."""
-    topic = {"num_partitions": _PARTITIONS, "configs": {"retention.ms": str(_RETENTION_MS)}}
-    admin = connect(KafkaAdminClient, settings, report, bootstrap_timeout_ms=TIMEOUT_MS)
-    with closing(admin), suppress(TopicAlreadyExistsError):
-        if settings.shadow_topic not in admin.list_topics():
-            admin.create_topics({settings.shadow_topic: topic}, wait_for_metadata=True)
+TOPIC_OPTIONS = {
+    "num_partitions": 16,  # This is also the most workers that can get work.
+    "configs": {"retention.ms": str(24 * 3600 * 1000)},
+}
 
 
 class TaskProducer:
@@ -54,7 +26,7 @@ class TaskProducer:
         self._settings = settings
         self._lock = threading.Lock()
         self._producer: Producer | None = None
-        self._causes: FailureCauses = deque(maxlen=1)
+        self._errors = ConnectionErrors(settings, f"cannot use the topic {settings.shadow_topic}")
         self._is_closed = False
 
     def __enter__(self) -> Self:
@@ -68,7 +40,7 @@ class TaskProducer:
     def send(self, messages: Sequence[tuple[bytes, bytes]]) -> None:
         """Send pairs of key and value, and return when the broker has them."""
         topic = self._settings.shadow_topic
-        with self._lock, connection_errors(self._settings, self._causes):
+        with self._lock, self._errors:
             if self._is_closed:
                 return
             try:
@@ -81,8 +53,9 @@ class TaskProducer:
                 raise
 
     def _connect(self) -> Producer:
-        ensure_topic(self._settings, self._causes.append)
-        return open_producer(self._settings, self._causes.append, _DELIVERY_S)
+        settings, report = self._settings, self._errors.report
+        ensure_topic(settings, report, settings.shadow_topic, **TOPIC_OPTIONS)
+        return open_producer(settings, report, DELIVERY_S)
 
     def _disconnect(self) -> None:
         producer, self._producer = self._producer, None

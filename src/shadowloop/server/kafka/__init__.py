@@ -1,0 +1,1 @@
+"""What the span receiver and the shadow queue share: one Kafka consumer, and topic set-up."""
