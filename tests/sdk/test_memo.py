@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shadowloop as sl
+from shadowloop.formats.chat import parse_request
 from shadowloop.sdk.tracing.requests import RequestMemo
 from shadowloop.sdk.tracing.snapshots import MAX_PROMPT
 
@@ -12,7 +13,9 @@ texts = st.sampled_from(["", "a", "ab", "é€😀", '"]', "\ud800"])
 
 
 def said(*contents):
-    return [{"role": "user", "content": content} for content in contents]
+    return parse_request(
+        {"messages": [{"role": "user", "content": content} for content in contents]}
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 6), st.lists(texts, max_size=3))))

@@ -105,6 +105,7 @@ def test_a_responses_loop_gives_the_steps_of_a_chat_loop_and_is_mirrored_as_one(
     recording.workspace.configure(
         NO_DEFAULTS
         + f'[agents.support.candidates.mini]\nmodel = "m"\nbase_url = "{models.url}"\nconcurrency = 1'
+        + '\napi = "chat"'
     )
     models.answer = lambda body: says("ok")
     backfill(recording.workspace.warehouse, "support", "mini")

@@ -4,10 +4,14 @@ One parser serves both APIs, because a plain message is the same in each and the
 not collide. Messages are dumped in OpenAI's form.
 """
 
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shadowloop.formats import hosted
+from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras, with_call_ids
 from shadowloop.formats.values import count, fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
@@ -64,7 +68,79 @@ HIDDEN_CONTEXT_PARAMETERS = HISTORY_PARAMETERS | {
     "web_search_options",
 }
 
+# These fields are read apart from the parameters, or do not affect the answer.
+KNOWN_FIELDS = frozenset(
+    {
+        *ALLOWED_PARAMETERS,
+        *HIDDEN_CONTEXT_PARAMETERS,
+        *("model", "messages", "system", "tools", "stream", "stream_options", "store", "n"),
+        *("metadata", "user", "safety_identifier", "prompt_cache_key", "logprobs", "top_logprobs"),
+        *("timeout", "extra_body", "extra_headers", "extra_query", "api_key", "stop_sequences"),
+    }
+)
+
+OPENAI_EXTRAS = frozenset({"service_tier", "prompt_cache_options", "prompt_cache_retention"})
+# The others are those of vLLM, llama.cpp, Ollama and gateways.
+EXTRAS = OPENAI_EXTRAS | {
+    *("top_k", "top_a", "min_p", "typical_p", "repetition_penalty", "repeat_penalty"),
+    *("length_penalty", "min_tokens", "ignore_eos", "bad_words", "truncate_prompt_tokens"),
+    *("skip_special_tokens", "include_stop_str_in_output", "spaces_between_special_tokens"),
+    *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    *("enable_thinking", "think", "thinking", "thinking_budget", "thinking_token_budget"),
+    *("reasoning", "reasoning_format", "include_reasoning", "cache_control", "transforms"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"),
+    "structured_outputs",
+}
+
 _ANTHROPIC_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+_NEEDS_MAX_COMPLETION_TOKENS = re.compile(r"\bgpt-(?:[5-9]|\d\d\b(?!-turbo))|\bo\d\b")
+_OPENAI_HOST = re.compile(r"(?:^|\.)(?:api\.openai|openai\.azure)\.com$")
+# Gemini and DeepSeek refuse a tool call without its reasoning, unless it says that it has none.
+_UNSIGNED_FOR_GOOGLE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_DEEPSEEK = "api.deepseek.com"
+
+
+def is_request(request: Mapping[str, Any]) -> bool:
+    """Return whether a request has a list of messages."""
+    return "messages" in request
+
+
+def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
+    """Return a request taken apart."""
+    system, tools = request.get("system"), request.get("tools")
+    unrecorded = [name for name in HIDDEN_CONTEXT_PARAMETERS if name in request]
+    # A user's own function may call its list of messages `conversation`, which does not count.
+    unrecorded = [
+        name for name in unrecorded if is_given(request[name]) and not is_chat(request[name])
+    ]
+    if is_given(tools) and not isinstance(tools, (list, tuple)):
+        unrecorded.append("tools given as an iterator")
+    conversation = request.get("conversation")
+    return ParsedRequest(
+        "chat",
+        text(request.get("model")),
+        tuple(parse_content(system)) if is_given(system) else (),
+        items(request.get("messages")),
+        parse_messages,
+        items(tools),
+        parse_parameters(request),
+        parse_extras(request, EXTRAS, KNOWN_FIELDS),
+        tuple(sorted(unrecorded)),
+        request.get("stream") is True,
+        text(request.get("previous_response_id")),
+        conversation and text(fields(conversation).get("id", conversation)),
+    )
+
+
+def is_chat(value: object) -> bool:
+    """Return whether a value is a list of messages."""
+    return any("role" in fields(first) for first in items(value)[:1])
+
+
+def parse_messages(raw: Sequence[object]) -> tuple[Message, ...]:
+    """Return the messages of a history."""
+    return tuple(map(parse_message, raw))
 
 
 def parse_message(raw: object) -> Message:
@@ -97,7 +173,12 @@ def parse_content(content: object) -> list[Part]:
     return [part for block in content for part in _parse_block(block)]
 
 
-def parse_reply(raw: object) -> Reply:
+def is_response(raw: object) -> bool:
+    """Return whether a value is a response of the chat API."""
+    return "choices" in fields(raw)
+
+
+def parse_response(raw: object) -> Reply:
     """Return the reply in a response, or in the message or text that user code took from one."""
     if isinstance(raw, str):
         return Reply(Message("assistant", (Text(raw),)))
@@ -195,12 +276,41 @@ def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
     if choice.get("disable_parallel_tool_use"):
         parameters["parallel_tool_calls"] = False
 
-    if schema := _output_schema(request):
-        parameters["response_format"] = {
-            "type": "json_schema",
-            "json_schema": {"name": "reply", "schema": schema},
-        }
+    if response_format := _response_format(request):
+        parameters["response_format"] = response_format
     return {key: value for key, value in parameters.items() if is_given(value)}
+
+
+def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
+    """Return the body of a chat request."""
+    messages = list(dump_messages(prompt.messages))
+    is_gemini = prompt.host.endswith(".googleapis.com") and "gemini" in prompt.model
+    for message in messages:
+        if is_gemini and "tool_calls" in message:
+            message["tool_calls"][0]["extra_content"] = _UNSIGNED_FOR_GOOGLE
+        if prompt.host == _DEEPSEEK and message["role"] == "assistant":
+            message["reasoning_content"] = ""
+    body: dict[str, Any] = {"model": prompt.model, "messages": messages, "store": False}
+    if prompt.tools:
+        body["tools"] = [
+            {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
+            for tool in prompt.tools
+        ]
+    if _OPENAI_HOST.search(prompt.host) or _NEEDS_MAX_COMPLETION_TOKENS.search(prompt.model):
+        body["max_completion_tokens"] = prompt.take_max_tokens()
+    elif prompt.recorded_api not in ("chat", "responses", None):
+        body["max_tokens"] = prompt.take_max_tokens()  # More servers know this name.
+    body |= {name: prompt.take(name) for name in [*prompt.unsent] if name in ALLOWED_PARAMETERS}
+    if any(
+        isinstance(part, Text) and part.phase for sent in prompt.messages for part in sent.parts
+    ):
+        prompt.leave_out("phase")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def path(model: str, base_path: str) -> str:
+    """Return the path of a chat request."""
+    return f"{base_path}/chat/completions"
 
 
 def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
@@ -208,21 +318,19 @@ def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
     Each tool result becomes a message of its own. A call that was recorded without an id gets one.
     """
-    generated_ids: list[str] = []
-    for position, message in enumerate(messages):
+    for message in with_call_ids(messages):
         name = {"name": message.name} if message.name else {}
         for result in message.results:
-            call_id = result.id or (generated_ids.pop(0) if generated_ids else "")
-            yield {"role": "tool", "tool_call_id": call_id, "content": result.content, **name}
+            yield {"role": "tool", "tool_call_id": result.id, "content": result.content, **name}
 
-        calls = []
-        for index, request in enumerate(message.requests):
-            if request.id is None:
-                generated_ids.append(f"call_{position}_{index}")
-            function = {"name": request.name, "arguments": request.arguments}
-            calls.append(
-                {"id": request.id or generated_ids[-1], "type": "function", "function": function}
-            )
+        calls = [
+            {
+                "id": request.id,
+                "type": "function",
+                "function": {"name": request.name, "arguments": request.arguments},
+            }
+            for request in message.requests
+        ]
         content = _dump_content(message)
         role = "user" if message.role == "tool" else message.role
         if calls:
@@ -312,9 +420,16 @@ def _dump_part(part: Text | Image) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": part.url, **detail}}
 
 
-def _output_schema(request: Mapping[str, Any]) -> object:
-    """Return the schema of a structured reply, given as a pydantic class or in Anthropic's form."""
+def _response_format(request: Mapping[str, Any]) -> object:
+    """Return the format of a structured reply, given as a class or in Anthropic's form."""
     model_class = request.get("response_format") or request.get("output_format")
+    parsing = sys.modules.get("openai.lib._parsing")
+    if parsing and isinstance(request.get("response_format"), type):
+        # The client rewrites the class's schema into a strict one, and that is what it sends.
+        with suppress(Exception):
+            return parsing.type_to_response_format_param(model_class)
     if hasattr(model_class, "model_json_schema"):
-        return model_class.model_json_schema()  # type: ignore[union-attr]
-    return fields(fields(request.get("output_config")).get("format")).get("schema")
+        schema = model_class.model_json_schema()  # type: ignore[union-attr]
+    else:
+        schema = fields(fields(request.get("output_config")).get("format")).get("schema")
+    return schema and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}

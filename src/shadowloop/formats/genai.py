@@ -44,6 +44,8 @@ def dump_message(message: Message) -> dict[str, Any]:
 def dump_part(part: Part) -> dict[str, Any]:
     """Return one part of a message in the conventions' shape."""
     if isinstance(part, Text):
+        if part.phase:
+            return {"type": "text", "content": part.content, "phase": part.phase}
         return {"type": "text", "content": part.content}
     if isinstance(part, ToolRequest):
         # The arguments stay text, so that a candidate is shown the characters the model wrote.
@@ -52,7 +54,8 @@ def dump_part(part: Part) -> dict[str, Any]:
         dumped = {"type": "tool_call_response", "id": part.id, "response": part.content}
         return {**dumped, "is_error": True} if part.failed else dumped
     if isinstance(part, Reasoning):
-        return {"type": "reasoning", "content": part.content}
+        signed = {"signature": part.signature} if part.signature else {}
+        return {"type": "reasoning", "content": part.content, **signed}
     if isinstance(part, Image):
         return _dump_image(part)
     return {"type": part.type}
@@ -79,7 +82,7 @@ def _parse_part(raw: object) -> Part:
     part = fields(raw)
     kind, content = part.get("type"), part.get("content")
     if kind == "text" and isinstance(content, str):
-        return Text(content)
+        return Text(content, text(part["phase"])) if "phase" in part else Text(content)
     if kind == "tool_call":
         arguments = part.get("arguments")
         arguments = "{}" if arguments is None else json_text(arguments)
@@ -88,7 +91,7 @@ def _parse_part(raw: object) -> Part:
         response = json_text(part.get("response", part.get("result")))
         return ToolResult(identifier(part.get("id")), response, part.get("is_error") is True)
     if kind in ("reasoning", "thinking"):
-        return Reasoning(text(content) or "")
+        return Reasoning(text(content) or "", text(part.get("signature")))
     if part.get("modality") == "image":
         detail = text(part.get("detail"))
         if kind == "uri" and isinstance(part.get("uri"), str):

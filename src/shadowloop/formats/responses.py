@@ -1,59 +1,74 @@
 """The codec for the OpenAI Responses API, whose items stand for chat messages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from shadowloop.formats import chat, hosted
 from shadowloop.formats.chat import parse_usage
-from shadowloop.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras
+from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
     UNFINISHED,
+    Image,
     Message,
     Opaque,
     Part,
     Reply,
+    Text,
     ToolRequest,
 )
 
-_CHAT_ONLY_PARAMETERS = ("stop", "seed", "frequency_penalty", "presence_penalty")
+_REASONING_EXTRAS = ("context", "mode", "summary")
+EXTRAS = chat.OPENAI_EXTRAS | {
+    *("truncation", "context_management", "max_tool_calls"),
+    *(f"reasoning.{name}" for name in _REASONING_EXTRAS),
+}
+_KNOWN_FIELDS = chat.KNOWN_FIELDS | {
+    *("input", "instructions", "max_output_tokens", "reasoning", "text", "text_format"),
+    *("prompt", "include", "background"),
+}
+EARLIER_REASONING = "the reasoning of earlier steps"
+"""It is encrypted for one account and one family of models, so it is not recorded."""
+
 # The API refuses a lower limit.
 _MIN_OUTPUT_TOKENS = 16
 
 
 def is_response(raw: object) -> bool:
     """Return whether a value is a response object of this API."""
-    return fields(raw).get("object") == "response"
+    response = fields(raw)
+    return response.get("object") == "response" or isinstance(response.get("output"), list)
 
 
-def parse_request(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a request with its parameters also under their chat names.
+def is_request(request: Mapping[str, Any]) -> bool:
+    """Return whether a request is of this API.
 
-    Messages are not converted.
+    A user's own function may call a bare question `input`, and add the rest out of sight.
     """
-    choice, output_format = (
-        fields(request.get("tool_choice")),
-        fields(fields(request.get("text")).get("format")),
+    if "input" not in request or "messages" in request:
+        return False
+    return not isinstance(request["input"], str) or "instructions" in request or "model" in request
+
+
+def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
+    """Return a request taken apart."""
+    parsed, given = chat.parse_request(_with_chat_names(request)), request.get("input")
+    history = [{"role": "user", "content": given}] if isinstance(given, str) else items(given)
+    extras = parse_extras(request, EXTRAS, _KNOWN_FIELDS)
+    reasoning = fields(request.get("reasoning"))
+    extras |= parse_extras(reasoning, _REASONING_EXTRAS, ["effort"], "reasoning.")
+    if any(fields(item).get("type") == "reasoning" for item in history):
+        extras[EARLIER_REASONING] = None
+    return parsed._replace(
+        api="responses",
+        raw_messages=history,
+        parse_messages=parse_input,
+        extras=extras,
+        unrecorded=parsed.unrecorded + ("prompt",) * is_given(request.get("prompt")),
     )
-    renamed = {
-        "system": request.get("instructions"),
-        "max_completion_tokens": request.get("max_output_tokens"),
-        "reasoning_effort": fields(request.get("reasoning")).get("effort"),
-        "response_format": request.get("text_format"),
-        "verbosity": fields(request.get("text")).get("verbosity"),
-    }
-    if choice.get("type") == "function":
-        renamed["tool_choice"] = _chat_tool_choice(choice)
-    elif choice.get("type") == "allowed_tools":
-        tools = [_chat_tool_choice(fields(tool)) for tool in items(choice.get("tools"))]
-        allowed = {"mode": choice.get("mode"), "tools": tools}
-        renamed["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
-    if output_format.get("type") == "json_schema":
-        schema = {key: value for key, value in output_format.items() if key != "type"}
-        renamed["response_format"] = {"type": "json_schema", "json_schema": schema}
-    elif output_format:
-        renamed["response_format"] = dict(output_format)
-    return {**request, **renamed}
 
 
 def parse_input(raw: object) -> tuple[Message, ...]:
@@ -77,7 +92,14 @@ def parse_item(item: Mapping[str, Any]) -> Message:
         identifier(item.get("call_id") or item.get("id")),
     )
     if kind == "message":
-        return chat.parse_message(item)
+        message = chat.parse_message(item)
+        if phase := text(item.get("phase")):
+            labelled = (
+                Text(part.content, phase) if isinstance(part, Text) else part
+                for part in message.parts
+            )
+            return replace(message, parts=tuple(labelled))
+        return message
     if kind in ("function_call_output", "custom_tool_call_output"):
         return chat.parse_message(
             {"role": "tool", "tool_call_id": call_id, "content": item.get("output")}
@@ -115,14 +137,16 @@ def parse_response(raw: object) -> Reply:
     )
 
 
-def dump_request(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a chat request's body for this API, without the parameters that it lacks."""
-    body = {name: value for name, value in request.items() if name not in _CHAT_ONLY_PARAMETERS}
-    body["input"] = dump_input(body.pop("messages"))
-    if "tools" in body:
-        # Unlike chat, this API takes a schema as strict unless told otherwise.
-        defaults = {"strict": False, "parameters": None}
-        body["tools"] = [defaults | _flatten(tool, "function") for tool in body["tools"]]
+def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
+    """Return the body of a request."""
+    body: dict[str, Any] = {"model": prompt.model, "input": dump_input(prompt.messages)}
+    if prompt.tools:
+        # Unlike the others, this API makes a schema strict where it can, unless told otherwise.
+        strictness = {} if prompt.recorded_api == "responses" else {"strict": False}
+        body["tools"] = [{**strictness, "parameters": None, **tool} for tool in prompt.tools]
+    for name in ("temperature", "top_p", "parallel_tool_calls", "tool_choice"):
+        if (value := prompt.take(name)) is not None:
+            body[name] = value
     choice = fields(body.get("tool_choice"))
     if "function" in choice:
         body["tool_choice"] = _flatten(choice, "function")
@@ -130,47 +154,84 @@ def dump_request(request: Mapping[str, Any]) -> dict[str, Any]:
         allowed = _flatten(choice, "allowed_tools")
         tools = [_flatten(fields(tool), "function") for tool in items(allowed.get("tools"))]
         body["tool_choice"] = allowed | {"tools": tools}
-    for name in ("max_tokens", "max_completion_tokens"):
-        if max_tokens := count(body.pop(name, None)):  # 0 or -1 can mean no limit.
-            body["max_output_tokens"] = max(max_tokens, _MIN_OUTPUT_TOKENS)
-    if "reasoning_effort" in body:
-        body["reasoning"] = {"effort": body.pop("reasoning_effort")}
-    if "response_format" in body:
-        body["text"] = {"format": _flatten(body.pop("response_format"), "json_schema")}
-    if "verbosity" in body:
-        body["text"] = {**body.get("text", {}), "verbosity": body.pop("verbosity")}
-    return body
+    if max_tokens := prompt.take_max_tokens():
+        body["max_output_tokens"] = max(max_tokens, _MIN_OUTPUT_TOKENS)
+    if effort := prompt.take("reasoning_effort"):
+        body["reasoning"] = {"effort": effort}
+    if response_format := prompt.take("response_format"):
+        body["text"] = {"format": _flatten(fields(response_format), "json_schema")}
+    if verbosity := prompt.take("verbosity"):
+        body["text"] = {**body.get("text", {}), "verbosity": verbosity}
+    return body | {"store": False}
 
 
-def dump_input(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Return the input items for messages that are in OpenAI's chat form."""
+def path(model: str, base_path: str) -> str:
+    """Return the path of a request."""
+    return f"{base_path}/responses"
+
+
+def dump_input(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Return the input items for messages whose calls all have ids."""
     return [item for message in messages for item in _dump_items(message)]
+
+
+def _with_chat_names(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a request with its parameters also under their names in the chat API."""
+    choice, output_format = (
+        fields(request.get("tool_choice")),
+        fields(fields(request.get("text")).get("format")),
+    )
+    renamed = {
+        "system": request.get("instructions"),
+        "max_completion_tokens": request.get("max_output_tokens"),
+        "reasoning_effort": fields(request.get("reasoning")).get("effort"),
+        "response_format": request.get("text_format"),
+        "verbosity": fields(request.get("text")).get("verbosity"),
+    }
+    if choice.get("type") == "function":
+        renamed["tool_choice"] = _chat_tool_choice(choice)
+    elif choice.get("type") == "allowed_tools":
+        tools = [_chat_tool_choice(fields(tool)) for tool in items(choice.get("tools"))]
+        allowed = {"mode": choice.get("mode"), "tools": tools}
+        renamed["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
+    if output_format.get("type") == "json_schema":
+        schema = {key: value for key, value in output_format.items() if key != "type"}
+        renamed["response_format"] = {"type": "json_schema", "json_schema": schema}
+    elif output_format:
+        renamed["response_format"] = dict(output_format)
+    return {**request, **renamed}
 
 
 def _chat_tool_choice(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": {"name": tool.get("name")}}
 
 
-def _dump_items(message: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    role, content = message["role"], message["content"]
-    if role == "tool":
-        call_id = message["tool_call_id"]
-        yield {"type": "function_call_output", "call_id": call_id, "output": content}
-        return
-    if isinstance(content, list):
-        yield {"role": role, "content": [_dump_part(part, role) for part in content]}
-    elif content or "tool_calls" not in message:
-        yield {"role": role, "content": content}
-    for call in message.get("tool_calls", ()):
-        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+def _dump_items(message: Message) -> Iterator[dict[str, Any]]:
+    for result in message.results:
+        yield {"type": "function_call_output", "call_id": result.id, "output": result.content}
+    role = "user" if message.role == "tool" else message.role
+    shown = [part for part in message.parts if isinstance(part, (Text, Image))]
+    for phase, group in groupby(shown, lambda part: getattr(part, "phase", None)):
+        parts = list(group)
+        content: object = [_dump_part(part, role) for part in parts]
+        if len(parts) == 1 and isinstance(parts[0], Text):
+            content = parts[0].content
+        if content or not message.requests:
+            yield {"role": role, "content": content, **({"phase": phase} if phase else {})}
+    if not (shown or message.requests or message.results):
+        yield {"role": role, "content": ""}
+    for call in message.requests:
+        arguments = {"name": call.name, "arguments": call.arguments}
+        yield {"type": "function_call", "call_id": call.id, **arguments}
 
 
-def _dump_part(part: Mapping[str, Any], role: str) -> dict[str, Any]:
-    if part["type"] == "text":
-        kind = "output_text" if role == "assistant" else "input_text"
-        return {"type": kind, "text": part["text"]}
-    image = part["image_url"]
-    return {"type": "input_image", "image_url": image["url"], "detail": image.get("detail", "auto")}
+def _dump_part(part: Text | Image, role: str) -> dict[str, Any]:
+    if isinstance(part, Text):
+        return {
+            "type": "output_text" if role == "assistant" else "input_text",
+            "text": part.content,
+        }
+    return {"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"}
 
 
 def _flatten(value: Mapping[str, Any], inner: str) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class ClientCall(OpenModelCall):
     def _parse_reply(self, result: object) -> Reply:
         if self._received.message is not None or result is None:
             return self._received
-        return chat.parse_reply(self._as_response(result))
+        return chat.parse_response(self._as_response(result))
 
 
 @never_raises

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from shadowloop.records.base import record
+
+Api = Literal["chat", "responses", "anthropic", "gemini", "bedrock"]
+"""OpenAI's Chat Completions and Responses, Anthropic's Messages, Gemini, and Bedrock's Converse."""
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
@@ -22,6 +25,8 @@ class Text:
     """Text in a message."""
 
     content: str
+    phase: str | None = field(default=None, compare=False)
+    """The Responses API's label on a model's text: "commentary" or "final_answer"."""
 
 
 @record
@@ -29,6 +34,8 @@ class Reasoning:
     """A model's reasoning, which is not shown to the user."""
 
     content: str
+    signature: str | None = field(default=None, compare=False)
+    """The provider's seal on it, without which Claude and Gemini do not take it back."""
 
 
 @record
@@ -153,6 +160,12 @@ class Prompt:
 
     instructions: int = 0
     """How many of the first messages were given apart from the others, as instructions."""
+
+    api: Api | None = None
+    """The API that carried the request, where that is known."""
+
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that only that API has. A value of None was given, but not recorded."""
 
 
 @dataclass(slots=True, eq=False)

@@ -59,7 +59,7 @@ def _http_address(url: str) -> str:
         raise ValueError("an address holds no spaces or line breaks")
     if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
         raise ValueError("expected an address that starts with http:// or https://")
-    return url.rstrip("/")
+    return url if address.query else url.rstrip("/")
 
 
 def _function_name(name: str) -> str:

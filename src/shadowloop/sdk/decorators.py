@@ -129,9 +129,10 @@ def model(
 
     def decorate(function: Callable[..., Any]) -> Any:
         read = never_raises(RequestReader.read)
-        reader = RequestReader(function, {"model": name, "tools": tools, attributes.NODE: node})
         library = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
         provider = library if library in _CLIENT_LIBRARIES else None
+        given = {"model": name, "tools": tools, attributes.NODE: node}
+        reader = RequestReader(function, given, provider)
 
         def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpenModelCall | None:
             scope = open_scope()

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shadowloop.formats import chat
+from shadowloop.formats.chat import parse_messages
+from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.responses import dump_input
 from shadowloop.records.messages import Image, Message, Text, ToolResult
-
-_SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Turn:
 
     def as_responses_input(self) -> list[Any]:
         """Return the history as input for the Responses API or the OpenAI Agents SDK."""
-        return dump_input(self.history)
+        return dump_input(parse_messages(self.history))
 
     def as_pydantic_ai_messages(self) -> list[Any]:
         """Return the history for Pydantic AI's `message_history`."""
@@ -73,7 +73,7 @@ def _to_pydantic_ai(history: Sequence[Message]) -> Iterator[Any]:
                     for tool, result in results
                 ]
             )
-        elif message.role in _SYSTEM_ROLES:
+        elif message.role in SYSTEM_ROLES:
             yield types.ModelRequest([types.SystemPromptPart(message.text)])
         else:
             yield types.ModelRequest([types.UserPromptPart(_content(message, types.ImageUrl))])
@@ -123,7 +123,7 @@ def _to_autogen(history: Sequence[Message]) -> Iterator[Any]:
                 for tool, result in results
             ]
             yield models.FunctionExecutionResultMessage(content=answers)
-        elif message.role in _SYSTEM_ROLES:
+        elif message.role in SYSTEM_ROLES:
             yield models.SystemMessage(content=message.text)
         else:
             yield models.UserMessage(

@@ -8,9 +8,11 @@ import logging
 import pytest
 
 from shadowloop.records.errors import InputError
+from shadowloop.records.messages import Prompt
 from shadowloop.sandbox.workers import check_entry
 from shadowloop.server.candidates.credentials import credential_headers
-from shadowloop.server.candidates.endpoint import ModelEndpoint, minimal_request
+from shadowloop.server.candidates.endpoint import ModelEndpoint
+from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.config.candidates import Candidate, EndpointSettings
 from shadowloop.server.config.root import parse_config
 from shadowloop.server.shadowing.backfill import backfill
@@ -38,7 +40,7 @@ def gateway(monkeypatch, tmp_path):
 def send(url, **keys):
     async def run():
         endpoint = ModelEndpoint(EndpointSettings(model="m", base_url=url, **keys))
-        attempt, _ = await endpoint.send(minimal_request({"model": "m"}))
+        attempt, _ = await endpoint.send(ModelQuestion(Prompt(()), "m").probe())
         await endpoint.close()
         return attempt
 

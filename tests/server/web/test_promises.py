@@ -56,7 +56,7 @@ COLUMNS = {
         "unknown_arguments"
     ),
     "findings": "run_id step rule detail is_warning is_assertion evidence judge_model",
-    "shadow_steps": "agent candidate definition run_id step result reason reply started_at masked mode",
+    "shadow_steps": "agent candidate definition run_id step result reason reply started_at masked mode left_out",
     "reviews": (
         "agent reference candidate definition mode case_id reference_run_id candidate_run_id "
         "step verdict note is_blind reviewed_at has_lapsed"

@@ -29,7 +29,7 @@ _CAPTURE_MODES = {
     "no_content": False,
 }
 
-_OWN_CONTENT = frozenset({attributes.CONTEXT, attributes.PARAMETERS})
+_OWN_CONTENT = frozenset({attributes.CONTEXT, attributes.PARAMETERS, attributes.EXTRAS})
 # Every instrumentation has its own names for prompts and results, so this lists what may stay.
 _METADATA = frozenset(
     {

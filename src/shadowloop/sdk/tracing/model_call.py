@@ -6,7 +6,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from shadowloop.formats import chat, genai, responses
+from shadowloop.formats import apis, genai
 from shadowloop.formats.streaming import StreamedReply
 from shadowloop.formats.values import fields, valid_text
 from shadowloop.records import attributes
@@ -232,8 +232,8 @@ def _span_name(request: ModelRequest) -> str:
 
 
 def read_provider_reply(result: object) -> Reply:
-    """Parse a response, or its message, in one of OpenAI's or Anthropic's formats."""
+    """Parse a response, or its message, in the format of any API."""
     # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
     body = response.json() if response is not None and response.is_closed else result
-    return responses.parse_response(body) if responses.is_response(body) else chat.parse_reply(body)
+    return apis.parse_response(body)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import orjson
 
-from shadowloop.formats import chat, genai, responses
-from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, HISTORY_PARAMETERS, parse_parameters
-from shadowloop.formats.values import fields, is_given, items, text, valid_text
+from shadowloop.formats import apis, chat, genai
+from shadowloop.formats.requests import ParsedRequest
+from shadowloop.formats.values import fields, is_given, text, valid_text
 from shadowloop.records import attributes
-from shadowloop.records.messages import Message, Part, estimate_text_tokens, estimate_tokens
+from shadowloop.records.messages import Api, Message, Part, estimate_text_tokens, estimate_tokens
 from shadowloop.sdk.tracing.snapshots import (
     MAX_PROMPT,
     bind_arguments,
@@ -23,8 +23,6 @@ from shadowloop.sdk.tracing.snapshots import (
     positional_names,
     prompt_json,
 )
-
-_LINK_PARAMETERS = HISTORY_PARAMETERS | {attributes.NODE}
 
 _MODEL_PATHS = ("/chat/completions", "/responses", "/messages")
 
@@ -74,18 +72,19 @@ class RequestMemo:
     """Remembers one run's latest history, so that the next request need not parse it again."""
 
     def __init__(self) -> None:
-        # The pair is replaced whole, since a run may call its model from several threads.
-        self._last = (memoryview(b""), HistoryMemo())
+        # The tuple is replaced whole, since a run may call its model from several threads.
+        self._last = (memoryview(b""), 0, HistoryMemo())
 
-    def history(self, raw: Sequence[object]) -> HistoryMemo:
+    def history(self, request: ParsedRequest) -> HistoryMemo:
         """Parse the messages, reusing the previous history if they begin with it."""
+        raw = request.raw_messages
         content = _serialize(raw)
-        prefix, known = self._last
+        prefix, length, known = self._last
         if not (prefix and content.startswith(prefix)):
-            known = HistoryMemo()
-        history = known.extended(tuple(map(chat.parse_message, raw[len(known.messages) :])))
+            length, known = 0, HistoryMemo()
+        history = known.extended(request.parse_messages(raw[length:]))
         # Without its closing bracket, this JSON is a prefix of any longer history's.
-        self._last = memoryview(content)[:-1], history
+        self._last = memoryview(content)[:-1], len(raw), history
         return history
 
 
@@ -102,6 +101,8 @@ class ModelRequest(NamedTuple):
     streamed: bool
     link_attributes: Mapping[str, str]
     """Span attributes for the call's node, and for any history that the provider keeps."""
+    api: Api | None = None
+    extras: Mapping[str, Any] = {}
 
     @property
     def messages(self) -> tuple[Message, ...]:
@@ -123,6 +124,8 @@ class ModelRequest(NamedTuple):
         values: dict[str, Any] = dict(self.link_attributes)
         if self.model:
             values[attributes.REQUEST_MODEL] = self.model
+        if self.api:
+            values[attributes.API] = self.api
         if self.streamed:
             values[attributes.REQUEST_STREAM] = True
         if self.parameters:
@@ -136,6 +139,8 @@ class ModelRequest(NamedTuple):
         content: dict[str, tuple[str, bool]] = {}
         if self.parameters:
             content[attributes.PARAMETERS] = prompt_json(self.parameters)
+        if self.extras:
+            content[attributes.EXTRAS] = prompt_json(self.extras)
         if self.tools:
             content[attributes.TOOL_DEFINITIONS] = self.offered.json
         if self.system:
@@ -175,12 +180,16 @@ class WireRequest(NamedTuple):
 class RequestReader:
     """Parses the calls of one model function: a client's method, or a user's own wrapper.
 
-    `given` supplies values that the function does not take as arguments.
+    `given` supplies values that the function does not take as arguments. `library` names the
+    client library whose method it is.
     """
 
-    def __init__(self, function: Callable[..., Any], given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], given: Mapping[str, Any], library: str | None = None
+    ) -> None:
         parameters = parameters_of(function)
         self._positional = positional_names(parameters)
+        self._own_names = () if library else parameters.keys()
         defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._defaults = {
             **{name: value for name, value in defaults.items() if _is_default(value)},
@@ -194,39 +203,37 @@ class RequestReader:
         request = self._defaults | bind_arguments(self._positional, args, kwargs)
         if "extra_body" in request:
             request.update(fields(request["extra_body"]))
-        is_responses = "input" in request and "messages" not in request and _is_responses(request)
-        if is_responses:
-            request = responses.parse_request(request)
-        raw_messages = request.get("messages") or next(
-            filter(_is_chat, (*args, *kwargs.values())), ()
-        )
-        unrecorded = [
-            name
-            for name in HIDDEN_CONTEXT_PARAMETERS & request.keys()
-            if _adds_context(name, request)
-        ]
-        if is_given(request.get("tools")) and not isinstance(request["tools"], (list, tuple)):
-            unrecorded.append("tools given as an iterator")
-        system = request.get("system")
-        if is_responses:
-            history = HistoryMemo().extended(responses.parse_input(request["input"]))
-            unrecorded += ["prompt"] if is_given(request.get("prompt")) else []
-        else:
-            history = memo.history(items(raw_messages))
+        node = text(request.pop(attributes.NODE, None))
+        parsed = apis.parse_request(request)
+        if not parsed.raw_messages:
+            found = next(filter(chat.is_chat, (*args, *kwargs.values())), ())
+            parsed = parsed._replace(raw_messages=found)
+        links = {
+            attributes.NODE: node,
+            attributes.PREVIOUS_RESPONSE: parsed.previous_id,
+            attributes.PROVIDER_CONVERSATION: parsed.conversation,
+        }
         return ModelRequest(
-            model=valid_text(text(request.get("model")) or "") or None,
-            system=tuple(chat.parse_content(system)) if is_given(system) else (),
-            history=history,
-            offered=read_tools(items(request.get("tools"))),
-            parameters=parse_parameters(request),
-            unrecorded=tuple(sorted(unrecorded)),
-            streamed=request.get("stream") is True,
-            link_attributes=_link_attributes(request),
+            model=valid_text(parsed.model or "") or None,
+            system=parsed.system,
+            history=memo.history(parsed),
+            offered=read_tools(parsed.tools),
+            parameters=parsed.parameters,
+            unrecorded=parsed.unrecorded,
+            streamed=parsed.streamed,
+            link_attributes={name: valid_text(value) for name, value in links.items() if value},
+            api=parsed.api,
+            # An unknown argument of a user's own function need not be meant for the model.
+            extras={
+                name: value
+                for name, value in parsed.extras.items()
+                if value is not None or name not in self._own_names
+            },
         )
 
 
 def read_body(body: Mapping[str, Any], memo: RequestMemo) -> ModelRequest:
-    """Read the body of an OpenAI chat, OpenAI Responses or Anthropic request."""
+    """Read the body of a request in any API."""
     return _BODY_READER.read((), body, memo)
 
 
@@ -248,40 +255,8 @@ def _serialize(value: object) -> bytes:
         return b""
 
 
-def _link_attributes(request: Mapping[str, Any]) -> dict[str, str]:
-    if _LINK_PARAMETERS.isdisjoint(request):
-        return {}
-    conversation = request.get("conversation")
-    given = {
-        attributes.NODE: request.get(attributes.NODE),
-        attributes.PREVIOUS_RESPONSE: request.get("previous_response_id"),
-        attributes.PROVIDER_CONVERSATION: fields(conversation).get("id", conversation),
-    }
-    return {name: valid_text(value) for name, value in given.items() if isinstance(value, str)}
-
-
 def _is_default(value: object) -> bool:
     return value is not inspect.Parameter.empty and is_given(value)
-
-
-def _is_responses(request: Mapping[str, Any]) -> bool:
-    """Return whether a call with an `input` argument is a Responses API request.
-
-    A user's own function may call a bare question `input`, and add the rest out of sight.
-    """
-    return not isinstance(request["input"], str) or "instructions" in request or "model" in request
-
-
-def _is_chat(value: object) -> bool:
-    return any("role" in fields(first) for first in items(value)[:1])
-
-
-def _adds_context(name: str, request: Mapping[str, Any]) -> bool:
-    """Return whether an argument refers to context that is kept elsewhere.
-
-    A user's own function may call its list of messages `conversation`, which does not count.
-    """
-    return is_given(request[name]) and not _is_chat(request[name])
 
 
 _BODY_READER = RequestReader(lambda: None, {})

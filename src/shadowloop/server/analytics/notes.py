@@ -20,6 +20,7 @@ from shadowloop.server.config.store import TOO_MANY_AGENTS, TOO_MANY_TRACES
 from shadowloop.server.facts.outcomes import DEAD_LETTER_REASON, utc_day
 from shadowloop.server.pipeline.warehouse import Warehouse
 
+_MAX_NAMED = 8
 _BUDGET_TABLES = (
     "charges",
     "judge_charges",
@@ -79,6 +80,15 @@ def replay_notes(replayed: Sequence[Row], known: Sequence[Row]) -> Iterator[str]
             )
 
 
+def left_out_note(candidate: str, steps_by_name: Counter[str]) -> str:
+    """Return a note on what a candidate's requests lacked of the reference's."""
+    commonest = sorted(steps_by_name.items(), key=lambda entry: (-entry[1], entry[0]))
+    named = [f"{name} ({counted(steps, 'step')})" for name, steps in commonest[:_MAX_NAMED]]
+    if more := len(commonest) - len(named):
+        named.append(f"{more:,} more")
+    return f"{candidate} was asked without what could not be sent to it: {listed(named)}"
+
+
 def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
     """Yield the three commonest reasons why each candidate's steps have no answer."""
     shown: dict[tuple[str, str], int] = {}
@@ -90,6 +100,8 @@ def coverage_notes(coverage: Sequence[Row]) -> Iterator[str]:
                 f"in {counted(row['masked_steps'], 'step')} of {key[0]}, {key[1]} saw masks "
                 "where the reference saw the values"
             )
+        if row["left_out"]:
+            yield f"in {key[0]}, {left_out_note(key[1], Counter(dict(row['left_out'])))}"
         # Steps that were left out on purpose are worth a note only when no others were chosen.
         is_intended = row["result"] == "left_out" and key in chosen
         if row["result"] != "answered" and not is_intended and shown.setdefault(key, 0) < 3:

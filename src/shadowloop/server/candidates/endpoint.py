@@ -1,37 +1,47 @@
-"""Single calls to an OpenAI-compatible endpoint, and the meaning of its errors."""
+"""Single calls to a model's endpoint, in any API."""
 
 import asyncio
-import re
 import time
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import urlsplit
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from urllib.parse import urlencode, urlsplit
 
+import httpx
 import orjson
 
-from shadowloop.formats import chat, responses
+from shadowloop.formats.apis import CODECS
 from shadowloop.formats.chat import ALLOWED_PARAMETERS
-from shadowloop.formats.values import fields, items, retry_after_s, text
-from shadowloop.records.messages import UNFINISHED, Reply
+from shadowloop.formats.requests import ApiRequest
+from shadowloop.formats.values import fields, json_text, parse_json, retry_after_s, valid_text
+from shadowloop.records.messages import UNFINISHED, Api, Reply
 from shadowloop.records.tables import origin
+from shadowloop.server.candidates import provider_errors as errors
 from shadowloop.server.candidates.credentials import (
+    KEY_HEADERS,
+    AwsSigner,
+    aws_region,
     credential_headers,
-    hide_credentials,
-    without_password,
+    hide_secrets,
+    needs_signature,
+    query_of,
+    secrets_of,
 )
+from shadowloop.server.candidates.questions import Adjustments, ModelQuestion, api_request
 from shadowloop.server.candidates.retries import ProviderFailure
 from shadowloop.server.config.candidates import EndpointSettings
+from shadowloop.server.config.providers import BEDROCK, apis_to_try
 
-_MAX_ERROR_DEPTH = 6
-_ACCOUNT_ERROR = re.compile(
-    r"API key (?:not valid|expired)|valid API key|credit balance is too low"
-)
-_DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
-_RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
-
-_UNCLEAR_STATUSES = (403, 408, 409)
-_PLAIN_HEADERS = {"accept": "application/json", "user-agent": "shadowloop"}
+_UNCLEAR_STATUSES = (403, 408, 409, 424)
+_NO_ROUTE_STATUSES = (404, 405, 501)
+_MAX_REDIRECTS = 5
+_PLAIN_HEADERS = {
+    "accept": "application/json",
+    "content-type": "application/json",
+    "user-agent": "shadowloop",
+}
+_LIMIT_NAMES = frozenset({"max_tokens", "max_completion_tokens"})
 _DROPPABLE = ALLOWED_PARAMETERS | {"store", "reasoning", "max_output_tokens"}
 
 
@@ -47,206 +57,202 @@ class EndpointAttempt:
     """The HTTP status of an error that had one."""
     is_billed: bool = False
     """Whether the call may be billed although it gave no reply."""
+    api: Api | None = None
+    left_out: tuple[str, ...] = ()
+    """The names of what the prompt had and the request lacked."""
 
 
 class _CallFailed(Exception):
     """A call gave no usable reply."""
 
     def __init__(
-        self, failure: ProviderFailure, *, status: int | None = None, is_billed: bool = False
+        self,
+        failure: ProviderFailure,
+        *,
+        status: int | None = None,
+        is_billed: bool = False,
+        body: object = None,
     ) -> None:
-        self.failure, self.status, self.is_billed = failure, status, is_billed
-
-
-class _Redirected(Exception):
-    """The endpoint pointed to another host, which is named in the message."""
+        self.failure, self.status, self.is_billed, self.body = failure, status, is_billed, body
 
 
 class ModelEndpoint:
     """A client that makes single calls to one endpoint.
 
-    It never retries, so a step's time is that of one attempt.
+    A request that is refused for its form, such as its API, is sent again in another. Nothing else
+    is retried, and a step's time is that of the last call alone.
+
+    It does not send through the providers' clients. They fill headers from the environment wherever
+    they are pointed, and so would hand one endpoint's credentials to another.
+
+    The constructor raises `InputError` if a credential is missing.
     """
 
     def __init__(self, settings: EndpointSettings) -> None:
-        import openai  # Imported late, since it takes a quarter of the start-up time of `serve`.
-
         self._settings = settings
-        self._credentials = credential_headers(settings)
-        self._has_answered = False
-        url = without_password(settings.base_url)
-        self.host = urlsplit(url).netloc
+        url = settings.base_url
+        if url == BEDROCK.url:
+            url = f"https://bedrock-runtime.{aws_region(url)}.amazonaws.com"
+        address = urlsplit(url)
+        self.host = address.netloc.rpartition("@")[2]
+        self._address = address._replace(netloc=self.host, query="", fragment="")
+        self.url = self._address.geturl()
+        """The address without its credentials and query."""
+        self._query = urlencode(query_of(settings))
+        self._headers = {api: credential_headers(settings, api) for api in CODECS}
+        self._secrets = secrets_of(settings, self._headers["chat"])
+        self._signer = AwsSigner(url) if needs_signature(settings, self._headers["chat"]) else None
         self._origins = {origin(url)}
-        if urlsplit(url).scheme == "http" and urlsplit(url).port in (None, 80):
-            self._origins.add(("https", urlsplit(url).hostname, 443))
-        self._client = openai.AsyncOpenAI(
-            base_url=url,
-            api_key="none",
-            max_retries=0,
-            timeout=None,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [self._authorize]}),
-        )
+        if address.scheme == "http" and address.port in (None, 80):
+            self._origins.add(("https", address.hostname, 443))
+        self._adjustments: dict[str, Adjustments] = defaultdict(Adjustments)
+        self._answered: set[tuple[str, Api]] = set()
 
-    async def _authorize(self, request: Any) -> None:
-        """Replace the headers of a request that is about to be sent, also after a redirect.
-
-        The client fills them from the environment wherever it is pointed, and each of its releases
-        reads more variables. So none of its headers is kept.
-        """
-        if origin(str(request.url)) not in self._origins:
-            raise _Redirected(request.url.host)
-        length = request.headers.get("content-length")
-        request.headers.clear()
-        request.headers.update({"host": request.url.netloc.decode(), **_PLAIN_HEADERS})
-        if length is not None:
-            request.headers.update({"content-length": length, "content-type": "application/json"})
-        request.headers.update({"authorization": "Bearer none", **self._credentials})
+    @cached_property
+    def _client(self) -> httpx.AsyncClient:
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
+        return httpx.AsyncClient(timeout=None, limits=limits)
 
     async def close(self) -> None:
-        await self._client.close()
+        if "_client" in vars(self):
+            await self._client.aclose()
 
-    async def send(self, body: dict[str, Any]) -> tuple[EndpointAttempt, ProviderFailure | None]:
+    async def send(self, question: ModelQuestion) -> tuple[EndpointAttempt, ProviderFailure | None]:
         """Make one call, and return it with the reason why it failed, if it did."""
-        started_ns = time.time_ns()
-        try:
-            reply = await self._post(body)
-        except _CallFailed as error:
-            details = error.failure.reason, error.status, error.is_billed
-            return EndpointAttempt(started_ns, time.time_ns(), None, *details), error.failure
-        self._has_answered = True
-        return EndpointAttempt(started_ns, time.time_ns(), reply, None), None
+        settings, model = self._settings, question.model
+        apis = (settings.api,) if settings.api else apis_to_try(self.url, question.prompt.api)
+        adjustments: Adjustments | None = self._adjustments[model]
+        refusals: list[tuple[EndpointAttempt, ProviderFailure]] = []
+        while adjustments is not None:
+            usable = [api for api in apis if api not in adjustments.missing_apis] or [apis[-1]]
+            request = api_request(question, usable[0], settings, adjustments)
+            started_ns = time.time_ns()
+            try:
+                reply = await self._post(request, model)
+            except _CallFailed as error:
+                details = error.failure.reason, error.status, error.is_billed, request.api
+                attempt = EndpointAttempt(started_ns, time.time_ns(), None, *details)
+                refusals.append((attempt, error.failure))
+                adjustments = self._adjusted(adjustments, question, request, error, usable[1:])
+                continue
+            self._adjustments[model] = adjustments
+            self._answered.add((model, request.api))
+            attempt = EndpointAttempt(started_ns, time.time_ns(), reply, None)
+            return replace(attempt, api=request.api, left_out=request.left_out), None
+        # That an endpoint lacks the next API says less than why it refused the one that it has.
+        return max(reversed(refusals), key=lambda found: found[0].status not in _NO_ROUTE_STATUSES)
 
-    async def _post(self, body: dict[str, Any]) -> Reply:
-        import openai
+    def _adjusted(
+        self,
+        adjustments: Adjustments,
+        question: ModelQuestion,
+        request: ApiRequest,
+        error: _CallFailed,
+        other_apis: list[Api],
+    ) -> Adjustments | None:
+        """Return how to send a refused request again, or None if no other form would help."""
+        without_api = replace(adjustments, missing_apis=adjustments.missing_apis | {request.api})
+        can_switch = request.api == "chat" and "responses" in other_apis
+        if error.status in (400, 404) and can_switch and errors.asks_for_responses(error.body):
+            return replace(without_api, needs_responses=True)
+        if error.status in (400, 422):
+            limit = errors.refused_parameter(error.body, request.body.keys() & _LIMIT_NAMES)
+            can_rename = request.api == "chat" and adjustments.limit_name is None
+            if limit and can_rename and errors.is_unknown_field(error.body):
+                return replace(adjustments, limit_name=next(iter(_LIMIT_NAMES - {limit})))
+            sent = question.prompt.extras.keys() - set(request.left_out)
+            if refused := {name for name in sent if errors.mentions(error.body, name)}:
+                return replace(adjustments, refused_extras=adjustments.refused_extras | refused)
+        # A gateway may have the reference's API for some of its models alone.
+        is_unproven = request.api != "chat" and (question.model, request.api) not in self._answered
+        is_refusal = error.status in (400, 401, 403, 422, *_NO_ROUTE_STATUSES)
+        if is_unproven and "chat" in other_apis and (is_refusal or "choices" in fields(error.body)):
+            return without_api
+        return None
 
-        timeout_s = self._settings.timeout_s
-        is_chat = self._settings.api == "chat"
-        path = "/chat/completions" if is_chat else "/responses"
+    async def _post(self, request: ApiRequest, model: str) -> Reply:
+        timeout_s, codec = self._settings.timeout_s, CODECS[request.api]
         try:
             async with asyncio.timeout(timeout_s):
-                content = await self._client.post(path, body=body, cast_to=bytes)
-        except (TimeoutError, openai.APITimeoutError):
+                answer = await self._exchange(request, model)
+        except (TimeoutError, httpx.TimeoutException):
             raise _unclear_failure(f"no answer within {timeout_s:g} s", is_billed=True) from None
-        except openai.APIStatusError as error:
-            raise self._status_failure(
-                body, error.status_code, error.response.headers, error.body
-            ) from None
-        except (openai.APIError, _Redirected) as error:
-            raise self._connection_failure(error.__cause__ or error) from None
+        except httpx.HTTPError as error:
+            was_sent = isinstance(
+                error, httpx.ReadError | httpx.RemoteProtocolError | httpx.DecodingError
+            )
+            raise _unclear_failure(f"the connection to {self.host} failed", was_sent) from None
+        if not answer.is_success:
+            body = parse_json(answer.text) or answer.text
+            raise self._status_failure(request, answer.status_code, answer.headers, body)
 
         try:
-            response = fields(orjson.loads(content))
+            response = fields(orjson.loads(answer.content))
         except orjson.JSONDecodeError:
             raise _unclear_failure("the answer is not JSON", is_billed=True) from None
-        reply = chat.parse_reply(response) if is_chat else responses.parse_response(response)
-        is_answer = ("choices" if is_chat else "output") in response
-        cause = _embedded_error(response)
-        if not is_answer or reply.message is None:
+        reply, cause = codec.parse_response(response), errors.embedded_error(response)
+        if not codec.is_response(response) or reply.message is None:
             reason = f"the answer holds no message: {self._message(cause)}"
-            raise _unclear_failure(reason, is_billed=reply.usage is not None or not cause)
+            raise _unclear_failure(reason, reply.usage is not None or not cause, response)
         if cause or reply.finish_reason == UNFINISHED:
             raise _unclear_failure(f"the answer broke off: {self._message(cause)}", is_billed=True)
-        return reply
+        # Bedrock's answer names no model, but its path does.
+        return replace(reply, model=model) if request.api == "bedrock" else reply
 
-    def _connection_failure(self, cause: BaseException) -> _CallFailed:
-        if isinstance(cause, _Redirected):
-            reason = (
-                f"{self.host} redirects to another address, at {cause}, which is not followed; "
-                "if you trust it, give it as base_url"
-            )
-            return _CallFailed(ProviderFailure("account", reason))
-        # By name, because the client's HTTP library differs between its releases.
-        was_sent = type(cause).__name__ in ("ReadError", "RemoteProtocolError", "DecodingError")
-        return _unclear_failure(f"the connection to {self.host} failed", is_billed=was_sent)
+    async def _exchange(self, request: ApiRequest, model: str) -> httpx.Response:
+        """Send the request, and follow redirects within the endpoint's own host."""
+        path = CODECS[request.api].path(model, self._address.path.rstrip("/"))
+        url = self._address._replace(path=path, query=self._query).geturl()
+        content = valid_text(json_text(request.body)).encode()
+        headers = {**_PLAIN_HEADERS, **request.headers, **self._headers[request.api]}
+        if self._signer:
+            try:
+                headers |= await asyncio.to_thread(self._signer.sign, url, content)
+            except Exception as error:  # noqa: BLE001 (botocore has many kinds)
+                reason = f"the AWS credentials could not be renewed: {self._message(str(error))}"
+                raise _CallFailed(ProviderFailure("account", reason)) from None
+        elif request.api in ("chat", "responses") and not headers.keys() & set(KEY_HEADERS):
+            headers["authorization"] = "Bearer none"  # Some local servers want any key at all.
+        answer = await self._client.post(url, content=content, headers=headers)
+        for _ in range(_MAX_REDIRECTS):
+            if (redirected := answer.next_request) is None:
+                break
+            if origin(str(redirected.url)) not in self._origins:
+                reason = (
+                    f"{self.host} redirects to another address, at {redirected.url.host}, which is "
+                    "not followed; if you trust it, give it as base_url"
+                )
+                raise _CallFailed(ProviderFailure("account", reason))
+            answer = await self._client.send(redirected)
+        return answer
 
     def _status_failure(
-        self, body: Mapping[str, Any], status: int, headers: Mapping[str, str], error: object
+        self, request: ApiRequest, status: int, headers: Mapping[str, str], error: object
     ) -> _CallFailed:
         reason = f"HTTP {status}: {self._message(error)}"
-        droppable = _DROPPABLE & body.keys() - self._settings.parameters.keys()
-        if status in (400, 422) and (name := refused_parameter(error, droppable)):
+        droppable = _DROPPABLE & request.body.keys() - self._settings.parameters.keys()
+        if status in (400, 422) and (name := errors.refused_parameter(error, droppable)):
             reason += f' To ask without it, add "{name}" to drop_parameters.'
-        if status in (401, 403) and "authorization" not in self._credentials:
+        has_key = self._signer or self._headers[request.api].keys() & set(KEY_HEADERS)
+        if status in (401, 403) and not has_key:
             reason += " (no key was sent: name its variable in api_key_env)"
-        wait_s = max(retry_after_s(headers, time.time()), retry_delay_s(error))
+        wait_s = max(retry_after_s(headers, time.time()), errors.retry_delay_s(error))
         # Once the key has worked, a 403 may as well be a gateway's refusal of this one request.
-        is_forbidden = status == 403 and not self._has_answered
-        if status in (401, 402) or is_forbidden or is_about_the_account(error):
+        is_forbidden = status == 403 and not self._answered
+        if status in (401, 402) or is_forbidden or errors.is_about_the_account(error):
             failure = ProviderFailure("account", reason)
-        elif status == 429 and not is_too_large(error):
+        elif status == 429 and not errors.is_too_large(error):
             failure = ProviderFailure("rate_limit", reason, wait_s)
         elif status in _UNCLEAR_STATUSES or status >= 500:
             failure = ProviderFailure("unclear", reason, wait_s)
         else:
             failure = ProviderFailure("request", reason)
-        return _CallFailed(failure, status=status)
+        return _CallFailed(failure, status=status, body=error)
 
     def _message(self, error: object) -> str:
-        message = error_text(error) or "no reason given"
-        message = hide_credentials(message, self._settings.base_url, self._credentials)
-        return " ".join(message.encode(errors="replace").decode().split())[:300]
+        message = hide_secrets(errors.error_text(error) or "no reason given", self._secrets)
+        return " ".join(valid_text(message).split())[:300]
 
 
-def minimal_request(body: dict[str, Any]) -> dict[str, Any]:
-    """Return a request that any working server of this body's model and API can answer."""
-    kept = {name: body[name] for name in ("model", "store") if name in body}
-    return kept | {
-        "input" if "input" in body else "messages": [{"role": "user", "content": "Say OK."}]
-    }
-
-
-def error_text(error: object) -> str:
-    """Return the message in an error's body, or "" if it has none.
-
-    Gemini wraps the error in a list. Mistral and vLLM give pydantic's validation errors, whose
-    `input` is left out.
-    """
-    location = ""
-    for _ in range(_MAX_ERROR_DEPTH):
-        if isinstance(error, str):
-            return f"{error} ('{location}')" if location else error
-        error_fields = fields(error)
-        location = next(map(str, reversed(items(error_fields.get("loc")))), location)
-        inner = [error_fields.get(key) for key in ("message", "msg", "error", "detail")]
-        error = next(filter(None, [*inner, *items(error)]), None)
-    return ""
-
-
-def refused_parameter(error: object, sent: Collection[str]) -> str | None:
-    """Return the parameter among `sent` that the error is about, if there is one."""
-    named = (text(fields(error).get("param")) or "").partition(".")[0]
-    quoted = re.findall(r"""['"`](\w+)[.'"`]""", error_text(error))
-    return next((name for name in (named, *quoted) if name in sent), None)
-
-
-def is_about_the_account(error: object) -> bool:
-    """Return whether it tells of a wrong key or no credit, which can come as a 400 or a 429."""
-    if "insufficient_quota" in (fields(error).get("type"), fields(error).get("code")):
-        return True
-    return _ACCOUNT_ERROR.search(error_text(error)) is not None
-
-
-def is_too_large(error: object) -> bool:
-    """Return whether a 429 is for one request that is larger than a whole minute's allowance."""
-    return error_text(error).startswith("Request too large")
-
-
-def retry_delay_s(error: object) -> float:
-    """Return the wait that the body asks for, in Gemini's `retryDelay` or in words, or else 0."""
-    outer = fields(next(iter(items(error)), error))
-    details = items((fields(outer.get("error")) or outer).get("details"))
-    durations = [text(fields(detail).get("retryDelay")) for detail in details]
-    durations += _RETRY_ADVICE.split(error_text(error))[1:]
-    found = _DURATION.match(next(filter(None, durations), ""))
-    hours, minutes, rest, unit = found.groups("0") if found else "0000"
-    return 3600 * int(hours) + 60 * int(minutes) + float(rest) / (1000 if unit == "ms" else 1)
-
-
-def _embedded_error(response: Mapping[str, Any]) -> object:
-    """Return the error in a 200 response, which a gateway sends before its provider fails."""
-    choice = fields(next(iter(items(response.get("choices"))), None))
-    return response.get("error") or choice.get("error")
-
-
-def _unclear_failure(reason: str, *, is_billed: bool = False) -> _CallFailed:
-    return _CallFailed(ProviderFailure("unclear", reason), is_billed=is_billed)
+def _unclear_failure(reason: str, is_billed: bool = False, body: object = None) -> _CallFailed:
+    return _CallFailed(ProviderFailure("unclear", reason), is_billed=is_billed, body=body)

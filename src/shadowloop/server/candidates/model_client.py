@@ -1,7 +1,7 @@
 """Calls to a model with retries, prices and a budget.
 
-There are three layers. `PricedEndpoint` sends a request body and charges for it.
-`ReferenceEndpoint` also checks which model answered. `ModelClient` builds the request from text
+There are three layers. `PricedEndpoint` sends a question and charges for it.
+`ReferenceEndpoint` also checks which model answered. `ModelClient` builds the question from text
 messages, for judges and for the model that plays the user.
 """
 
@@ -14,23 +14,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shadowloop.formats.responses import dump_request
-from shadowloop.formats.values import count, fields, json_text, parse_json
-from shadowloop.records.messages import Usage, estimate_text_tokens, estimate_tokens
+from shadowloop.formats.chat import parse_messages
+from shadowloop.formats.values import fields, parse_json
+from shadowloop.records.messages import Prompt, Usage, estimate_text_tokens, estimate_tokens
 from shadowloop.records.prices import assumed_price_note
 from shadowloop.rules.prices import PriceList, assumed_cost_usd
 from shadowloop.server.candidates.budget import Budget
-from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint, minimal_request
+from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint
+from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
+from shadowloop.server.candidates.truncation import TruncationCheck, padded
 from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings, ModelSettings
-from shadowloop.server.facts.outcomes import NOT_SERVED
+from shadowloop.server.config.providers import provider_at
+from shadowloop.server.facts.outcomes import NOT_SERVED, TRUNCATED
 
 log = logging.getLogger(__name__)
 
 
 LIKELY_OUTPUT_TOKENS = 1_000
 _RESERVED_OUTPUT_TOKENS = 8_000  # This applies where the request sets no limit.
-_LENGTH_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 RECHECK_S = 600.0
 """How long a model that is not served is left alone before it is tried again."""
@@ -47,9 +49,9 @@ _WRAPPED_JSON = re.compile(r"(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:
 
 
 class _ModelCall(NamedTuple):
-    """A request body, with the tokens that it is expected to use."""
+    """A question, with the tokens that it is expected to use."""
 
-    request: dict[str, Any]
+    question: ModelQuestion
     prompt_tokens: int
     output_tokens: int
 
@@ -69,7 +71,7 @@ class PricedAttempt(NamedTuple):
     charged_usd: float
     """The cost of all attempts, with estimates for those that reported no usage."""
     skipped: str | None = None
-    """Why the attempt says nothing about the model: it starts with UNAVAILABLE or NOT_SERVED."""
+    """Why the attempt says nothing about the model: see UNAVAILABLE, NOT_SERVED and TRUNCATED."""
     is_estimate: bool = False
     """Whether part of the charge rests on an assumed price, or on tokens that were not reported."""
     is_over_budget: bool = False
@@ -105,9 +107,10 @@ class PricedEndpoint:
         self._budget = budget
         self._waits_out_outages = waits_out_outages
         self._endpoint = ModelEndpoint(settings)
-        self.host = self._endpoint.host
+        self.host, self.url = self._endpoint.host, self._endpoint.url
         # Providers limit each model's rate separately.
         self._retriers: dict[str, Retrier[_ModelCall, _ChargedAttempt]] = {}
+        self._truncation: dict[str, TruncationCheck] = defaultdict(TruncationCheck)
 
     async def close(self) -> None:
         await self._endpoint.close()
@@ -118,17 +121,32 @@ class PricedEndpoint:
 
     async def ask(
         self,
-        request: dict[str, Any],
+        question: ModelQuestion,
         prompt_tokens: int | None,
         output_tokens: int = LIKELY_OUTPUT_TOKENS,
     ) -> PricedAttempt:
-        """Return the answer. The token counts are what the request is expected to use."""
-        model = request["model"]
+        """Return the answer. The token counts are what the question is expected to use."""
+        estimate = question.estimate_tokens()
+        call = _ModelCall(question, prompt_tokens or estimate, output_tokens)
+        priced = await self._ask_with_retries(call)
+        expected, counted = min(estimate, call.prompt_tokens), _counted_tokens(priced)
+        check = self._truncation[question.model]
+        # The providers themselves refuse a prompt that is too long.
+        if not counted or provider_at(self.url) or not check.is_suspicious(expected, counted):
+            return priced
+        if not check.is_known_truncated(expected, counted):
+            again = await self._ask_with_retries(call._replace(question=padded(question)))
+            priced = priced._replace(charged_usd=priced.charged_usd + again.charged_usd)
+            recounted = _counted_tokens(again)
+            if not recounted or not check.confirm(expected, counted, recounted):
+                return priced
+        return priced._replace(skipped=TRUNCATED)
+
+    async def _ask_with_retries(self, call: _ModelCall) -> PricedAttempt:
+        model = call.question.model
         if model not in self._retriers:
             self._retriers[model] = Retrier(model, self._send, self._settings.retries, _probe)
         retrier = self._retriers[model]
-        prompt_tokens = prompt_tokens or estimate_text_tokens(json_text(request))
-        call = _ModelCall(request, prompt_tokens, output_tokens)
         retried = await (retrier.wait_out if self._waits_out_outages else retrier.retry)(call)
         if retried.result is None:
             priced = PricedAttempt.not_sent(retried.unavailable or OVER_BUDGET.reason)
@@ -146,15 +164,14 @@ class PricedEndpoint:
         )
 
     async def _send(self, call: _ModelCall) -> tuple[_ChargedAttempt, ProviderFailure | None]:
-        request, prompt_tokens, output_tokens = call
-        limits = (count(request[name]) for name in _LENGTH_LIMITS if name in request)
-        max_tokens = next(filter(None, limits), None)
+        question, prompt_tokens, output_tokens = call
+        max_tokens = question.max_output_tokens(self._settings)
         likely_usd, max_usd = (
-            self._budgeted_usd(Usage(prompt_tokens, max_tokens or tokens), request["model"])
+            self._budgeted_usd(Usage(prompt_tokens, max_tokens or tokens), question.model)
             for tokens in (output_tokens, max(output_tokens, _RESERVED_OUTPUT_TOKENS))
         )
         if self._budget is None:
-            attempt, failure = await self._endpoint.send(request)
+            attempt, failure = await self._endpoint.send(question)
             return self._charge(attempt, call), failure
         async with self._budget.reserve(likely_usd, max_usd) as reservation:
             if reservation is None:
@@ -162,13 +179,13 @@ class PricedEndpoint:
                 return _ChargedAttempt(
                     PricedAttempt.not_sent(OVER_BUDGET.reason).attempt, 0.0, False
                 ), OVER_BUDGET
-            attempt, failure = await self._endpoint.send(request)
+            attempt, failure = await self._endpoint.send(question)
             charged = self._charge(attempt, call)
             reservation.charged_usd = charged.usd
         return charged, failure
 
     def _charge(self, attempt: EndpointAttempt, call: _ModelCall) -> _ChargedAttempt:
-        reply, model = attempt.reply, call.request["model"]
+        reply, model = attempt.reply, call.question.model
         if reply is None or reply.message is None:
             # The provider may have finished the answer that did not arrive.
             usage = Usage(call.prompt_tokens, call.output_tokens)
@@ -190,13 +207,18 @@ class PricedEndpoint:
         return assumed_cost_usd(usage)
 
     def _cost_usd(self, usage: Usage, model: str) -> float | None:
-        url = self._settings.base_url
-        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=url)
+        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=self.url)
 
 
 def _probe(call: _ModelCall) -> _ModelCall:
     """Return the cheapest call that shows whether this call's model is up."""
-    return _ModelCall(minimal_request(call.request), prompt_tokens=10, output_tokens=10)
+    return _ModelCall(call.question.probe(), prompt_tokens=10, output_tokens=10)
+
+
+def _counted_tokens(priced: PricedAttempt) -> int | None:
+    """Return the endpoint's own count of the prompt's tokens."""
+    reply = priced.attempt.reply
+    return reply.usage.input_tokens if reply and reply.usage else None
 
 
 def is_same_model(one: str, other: str) -> bool:
@@ -221,7 +243,7 @@ class ServedModels:
     """What one process has learnt about which endpoint serves which model."""
 
     def __init__(self) -> None:
-        self._statuses: dict[tuple[str, str, str], _ModelStatus] = defaultdict(_ModelStatus)
+        self._statuses: dict[tuple[str, str | None, str], _ModelStatus] = defaultdict(_ModelStatus)
 
     def status(self, settings: EndpointSettings, model: str) -> _ModelStatus:
         return self._statuses[settings.base_url, settings.api, model]
@@ -258,31 +280,31 @@ class ReferenceEndpoint(PricedEndpoint):
 
     async def ask(
         self,
-        request: dict[str, Any],
+        question: ModelQuestion,
         prompt_tokens: int | None,
         output_tokens: int = LIKELY_OUTPUT_TOKENS,
     ) -> PricedAttempt:
-        model_status = self._served.status(self._settings, request["model"])
+        model_status = self._served.status(self._settings, question.model)
         if not model_status.is_served:
             # Calls go one at a time until one is answered, so a wrong model is paid for once.
             async with self._first_call:
                 if not model_status.is_served:
                     return await self._ask_and_check(
-                        request, prompt_tokens, output_tokens, model_status
+                        question, prompt_tokens, output_tokens, model_status
                     )
-        return await self._ask_and_check(request, prompt_tokens, output_tokens, model_status)
+        return await self._ask_and_check(question, prompt_tokens, output_tokens, model_status)
 
     async def _ask_and_check(
         self,
-        request: dict[str, Any],
+        question: ModelQuestion,
         prompt_tokens: int | None,
         output_tokens: int,
         model_status: _ModelStatus,
     ) -> PricedAttempt:
-        model = request["model"]
+        model = question.model
         if refusal := self.why_not_served(model):
             return PricedAttempt.not_sent(refusal)
-        priced = await super().ask(request, prompt_tokens, output_tokens)
+        priced = await super().ask(question, prompt_tokens, output_tokens)
         reply, status, cause = priced.attempt.reply, priced.attempt.status, priced.attempt.error
         if reply:
             if is_same_model(model, reply.model) if reply.model else not self._is_default:
@@ -291,9 +313,7 @@ class ReferenceEndpoint(PricedEndpoint):
             cause = f'"{reply.model[:100]}" answered' if reply.model else "the reply names no model"
         is_certain = reply or status == 404 or (status == 403 and not model_status.is_served)
         # A request that is refused for its schema is asked again without.
-        may_be_the_schema = status in (400, 422) and bool(
-            request.keys() & {"response_format", "text"}
-        )
+        may_be_the_schema = status in (400, 422) and "response_format" in question.prompt.parameters
         if not is_certain and (model_status.is_served or priced.skipped or may_be_the_schema):
             return priced
 
@@ -407,6 +427,8 @@ class ModelClient:
             return ModelAnswer("over_budget", reason, *charge)
         if priced.skipped and priced.skipped.startswith(NOT_SERVED):
             return ModelAnswer("not_served", priced.skipped, *charge)
+        if priced.skipped == TRUNCATED:
+            return ModelAnswer("failed", TRUNCATED, *charge)
         if priced.skipped:
             return ModelAnswer("unavailable", priced.skipped, *charge)
         if reply is None or reply.message is None:
@@ -425,24 +447,22 @@ class ModelClient:
         A default judge has no settings in which the user could drop `response_format`.
         """
         schema = None if name in self._without_schemas else schema
-        priced = await self._endpoint.ask(self._request(name, messages, schema), *tokens)
+        priced = await self._endpoint.ask(_question(name, messages, schema), *tokens)
         if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):
             refused_usd = priced.charged_usd
-            priced = await self._endpoint.ask(self._request(name, messages, None), *tokens)
+            priced = await self._endpoint.ask(_question(name, messages, None), *tokens)
             priced = priced._replace(charged_usd=refused_usd + priced.charged_usd)
             if priced.attempt.reply:
                 self._without_schemas.add(name)
         return priced
 
-    def _request(
-        self, name: str, messages: Sequence[Mapping[str, str]], schema: Mapping[str, Any] | None
-    ) -> dict[str, Any]:
-        model = self._model
-        body: dict[str, Any] = {"model": name, "messages": messages, "store": False}
-        if schema:
-            strict = {"name": "answer", "strict": True, "schema": schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": strict}
-        body = {key: value for key, value in body.items() if key not in model.drop_parameters}
-        if model.api == "responses":
-            body = dump_request(body)
-        return body | model.parameters
+
+def _question(
+    model: str, messages: Sequence[Mapping[str, str]], schema: Mapping[str, Any] | None
+) -> ModelQuestion:
+    strict = {
+        "type": "json_schema",
+        "json_schema": {"name": "answer", "strict": True, "schema": schema},
+    }
+    parameters = {"response_format": strict} if schema else {}
+    return ModelQuestion(Prompt(parse_messages(messages), parameters=parameters), model)

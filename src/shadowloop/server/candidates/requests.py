@@ -1,25 +1,22 @@
-"""Turning a recorded step into the request that asks a candidate the same question.
+"""Turning a recorded step into the question that a candidate is asked.
 
-`load_whole_runs` reads the steps with their prompts, and `build_request` makes the request body.
+`load_whole_runs` reads the steps with their prompts, and `build_question` checks one of them.
 """
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import urlsplit
 
 from shadowloop.formats import chat
-from shadowloop.formats.chat import dump_messages
-from shadowloop.formats.responses import dump_request
+from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import parse_json
 from shadowloop.records.attributes import UNDEFINED_TOOL
-from shadowloop.records.base import derive_id
-from shadowloop.records.messages import Message, Opaque, Prompt
+from shadowloop.records.messages import Message, Opaque, Prompt, Text
 from shadowloop.records.runs import Run, Step
 from shadowloop.server.analytics.queries import rows, with_tables
+from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.server.normalize.live_runs import accounts_for_its_tokens
@@ -27,20 +24,7 @@ from shadowloop.server.pipeline.assembler import locate_traces
 from shadowloop.server.pipeline.traces import Trace, load_traces
 from shadowloop.server.pipeline.warehouse import Warehouse
 
-# The tool call ids that each family of models accepts. They go by the model's name, since
-# gateways and local servers pass each maker's rule on.
-_CALL_ID_PATTERNS = (
-    (re.compile(r"[sx]tral"), re.compile(r"[A-Za-z0-9]{9}")),
-    (re.compile(r"claude"), re.compile(r"[A-Za-z0-9_-]+")),
-    (re.compile(r"gpt|\bo\d"), re.compile(r".{1,40}")),
-)
-_PORTABLE_ID_LENGTH = 9  # Every provider accepts so many letters and digits.
-# Gemini and DeepSeek refuse a tool call without its reasoning, unless it says that it has none.
-_UNSIGNED_FOR_GOOGLE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_DEEPSEEK = "api.deepseek.com"
-
 KEPT_ELSEWHERE = "the provider keeps the history, and its start is not in the store"
-SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +34,8 @@ class SkipReason:
     reason: str
 
 
-def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] | SkipReason:
-    """Return the request that asks a candidate about this step, or why there can be none."""
+def build_question(run: Run, step: Step, candidate: Candidate) -> ModelQuestion | SkipReason:
+    """Return the question for a candidate about this step, or why there can be none."""
     prompt = step.prompt
     if step.error is not None:
         return SkipReason("the reference's own model call did not finish")
@@ -64,41 +48,16 @@ def build_request(run: Run, step: Step, candidate: Candidate) -> dict[str, Any] 
     model = step.model if candidate.model == AS_RECORDED else candidate.model
     if model is None:
         return SkipReason("the step's model was not recorded, so the control has none to ask")
-    return request_body(prompt, model, candidate)
+    return ModelQuestion(with_system_prompt(prompt, candidate), model)
 
 
-def request_body(prompt: Prompt, model: str, candidate: Candidate) -> dict[str, Any]:
-    """Return the body that sends a prompt to a model, with the candidate's overrides.
-
-    It is built from allowed fields alone, and asks the provider not to store it.
-    """
-    tools = chat.parse_tools(parse_json(prompt.tools))
-    messages = list(_adapt_to_provider(dump_messages(prompt.messages), model, candidate.base_url))
-    if candidate.system_prompt is not None:
-        while messages and messages[0]["role"] in SYSTEM_ROLES:
-            del messages[0]
-        messages.insert(0, {"role": "system", "content": candidate.system_prompt})
-
-    dropped = set(candidate.drop_parameters) - {"model", "messages", "input", "tools"}
-    recorded = {name: value for name, value in prompt.parameters.items() if name not in dropped}
-    if not tools:
-        recorded.pop("tool_choice", None)
-        recorded.pop("parallel_tool_calls", None)
-    if candidate.parameters.keys() & {"max_tokens", "max_completion_tokens", "max_output_tokens"}:
-        recorded.pop("max_tokens", None)
-        recorded.pop("max_completion_tokens", None)
-    if "max_tokens" in recorded and urlsplit(candidate.base_url).hostname == "api.openai.com":
-        recorded["max_completion_tokens"] = recorded.pop("max_tokens")  # Newer models require it.
-
-    required: dict[str, Any] = {"model": model, "messages": messages}
-    if tools:
-        functions = [_without_type(tool) for tool in tools]
-        required["tools"] = [{"type": "function", "function": function} for function in functions]
-    body = {"store": False, **recorded, **required}
-    if candidate.api == "responses":
-        body = dump_request(body)
-    body |= candidate.parameters
-    return {name: value for name, value in body.items() if name not in dropped}
+def with_system_prompt(prompt: Prompt, candidate: Candidate) -> Prompt:
+    """Return the prompt with the candidate's own instructions, if it has any."""
+    if candidate.system_prompt is None:
+        return prompt
+    rest = itertools.dropwhile(lambda message: message.role in SYSTEM_ROLES, prompt.messages)
+    system = Message("system", (Text(candidate.system_prompt),))
+    return replace(prompt, messages=(system, *rest), instructions=1)
 
 
 def load_whole_runs(
@@ -130,36 +89,6 @@ def load_whole_runs(
         run_id: (replace(run, steps=tuple(whole.get(id(step), step) for step in run.steps)), trace)
         for run_id, (run, trace) in runs.items()
     }
-
-
-def _adapt_to_provider(
-    messages: Iterable[dict[str, Any]], model: str, url: str
-) -> Iterator[dict[str, Any]]:
-    """Yield the messages with the call ids and extra fields that this provider requires."""
-    host = urlsplit(url).hostname or ""
-    is_gemini = host.endswith(".googleapis.com") and "gemini" in model
-    for message in messages:
-        changes: dict[str, Any] = {}
-        if "tool_call_id" in message:
-            changes["tool_call_id"] = _accepted_call_id(message["tool_call_id"], model)
-        if calls := message.get("tool_calls"):
-            changes["tool_calls"] = [
-                call | {"id": _accepted_call_id(call["id"], model)} for call in calls
-            ]
-            if is_gemini:
-                changes["tool_calls"][0]["extra_content"] = _UNSIGNED_FOR_GOOGLE
-        if host == _DEEPSEEK and message["role"] == "assistant":
-            changes["reasoning_content"] = ""
-        yield message | changes
-
-
-def _accepted_call_id(call_id: str, model: str) -> str:
-    """Return a call id that the model accepts. A valid id is kept, since some models read it."""
-    accepted = next(
-        (ids for models, ids in _CALL_ID_PATTERNS if models.search(model.lower())), None
-    )
-    fits = accepted is None or accepted.fullmatch(call_id)
-    return call_id if fits else derive_id(call_id)[:_PORTABLE_ID_LENGTH]
 
 
 def _skip_reasons(
@@ -201,10 +130,6 @@ def _has_undefined_tools(run: Run) -> bool:
         step.decision and step.decision.requests and step.prompt and not step.prompt.tools
         for step in run.steps
     )
-
-
-def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in tool.items() if key != "type"}
 
 
 def _restore_histories(steps: Iterable[Step]) -> dict[int, Step]:

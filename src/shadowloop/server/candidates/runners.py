@@ -17,7 +17,7 @@ from shadowloop.rules.prices import PriceList, assumed_cost_usd
 from shadowloop.sandbox.workers import GRACE_S, START_S, SharedSubprocessRunner, SubprocessRunner
 from shadowloop.sdk.candidate.protocol import PROTOCOL, Handshake, TurnRequest, TurnResult
 from shadowloop.server.candidates.budget import Budget
-from shadowloop.server.candidates.credentials import api_key, hide_credentials
+from shadowloop.server.candidates.credentials import api_key, hide_secrets, secrets_of
 from shadowloop.server.config.candidates import Candidate
 
 # A service may first have to start a worker, and it gives up on a turn before we do.
@@ -73,7 +73,8 @@ class HttpRunner:
     def __init__(self, candidate: Candidate) -> None:
         self._url = f"{candidate.url}/"
         token = api_key(candidate)
-        self._credentials = headers = {"authorization": f"Bearer {token}"} if token else {}
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        self._secrets = secrets_of(candidate.model_copy(update={"base_url": self._url}), headers)
         unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=20)
         timeout = httpx.Timeout(None, connect=_CONNECT_S)
         self._client = httpx.AsyncClient(headers=headers, timeout=timeout, limits=unlimited)
@@ -93,7 +94,7 @@ class HttpRunner:
             reason = f"no answer within {request.timeout_s:g} s"
             return TurnResult(result="failed", reason=reason, is_stuck=True)
         except httpx.HTTPStatusError as error:
-            body = hide_credentials(error.response.text, self._url, self._credentials)
+            body = hide_secrets(error.response.text, self._secrets)
             reason = f"HTTP {error.response.status_code}: {' '.join(body.split())}"
         except httpx.HTTPError:
             reason = "the connection to the service failed"

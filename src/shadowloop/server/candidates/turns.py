@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from shadowloop.formats.chat import dump_messages
+from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import parse_json
 from shadowloop.records.messages import Image, Message, Opaque, Prompt
 from shadowloop.records.runs import AS_SHOWN, Run, Step, ToolCall
 from shadowloop.sdk.candidate.protocol import RecordedCall, TurnRequest
 from shadowloop.sdk.tracing.snapshots import split_return_kind
-from shadowloop.server.candidates.requests import KEPT_ELSEWHERE, SYSTEM_ROLES, SkipReason
+from shadowloop.server.candidates.requests import KEPT_ELSEWHERE, SkipReason
 from shadowloop.server.checks.effects import classify_call
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import AgentConfig, Config

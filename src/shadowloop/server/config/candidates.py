@@ -1,5 +1,6 @@
 """The settings of candidates and judges: how each is reached, and which runs it gets."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -8,10 +9,12 @@ import orjson
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from shadowloop.records.base import derive_id
+from shadowloop.records.messages import Api
 from shadowloop.records.prices import DEFAULT_BUDGET_USD
 from shadowloop.records.runs import Mode
 from shadowloop.records.tables import OPENAI_URL, Address, ConfigTable
 from shadowloop.sandbox.entry import EntrySettings
+from shadowloop.server.config.providers import OPENAI, default_provider
 
 
 class SamplingSettings(ConfigTable):
@@ -41,12 +44,20 @@ def selection(samplers: Iterable[SamplingSettings]) -> bytes:
     return orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
 
 
-_ENDPOINT_DEFINITION_KEYS = {"model", "base_url", "api", "parameters", "drop_parameters"}
+_ADDRESS_KEYS = {"base_url", "api", "headers", "query"}
+_ENDPOINT_DEFINITION_KEYS = {"model", "parameters", "drop_parameters"} | _ADDRESS_KEYS
+_CREDENTIAL_NAME = re.compile(r"auth|key|token|secret|sig|cookie|password", re.IGNORECASE)
+_TRANSPORT_HEADERS = ("host", "content-length", "content-type", "transfer-encoding")
 RESERVED_PARAMETERS = (
     *("model", "messages", "input", "tools", "stream", "stream_options", "store", "n"),
-    *("previous_response_id", "conversation", "background"),
+    *("previous_response_id", "conversation", "background", "thread", "container", "mcp_servers"),
+    *("contents", "toolConfig", "cachedContent", "system", "systemInstruction"),
 )
 """The request fields that shadowloop sets itself, which `parameters` cannot override."""
+
+
+def _top_level_names(parameters: Iterable[str]) -> set[str]:
+    return {name.partition(".")[0] for name in parameters}
 
 
 class EndpointSettings(ConfigTable):
@@ -56,19 +67,37 @@ class EndpointSettings(ConfigTable):
     """The model's name, as its endpoint knows it. A candidate with this key runs in step mode."""
 
     base_url: Address = OPENAI_URL
-    """The address of an OpenAI-compatible endpoint. `OPENAI_BASE_URL` is not followed."""
+    """The endpoint's address, as its client takes it. It may have a query.
 
-    api: Literal["chat", "responses"] = "chat"
-    """The API to call: "chat" for Chat Completions, or "responses"."""
+    The default is that of the provider that `api` or else the model's name points to: Anthropic,
+    Google, Bedrock in `AWS_REGION`, or OpenAI. Variables like `OPENAI_BASE_URL` are not followed.
+    """
+
+    api: Api | None = None
+    """The API to call: "chat", "responses", "anthropic", "gemini" or "bedrock".
+
+    The default is the one that the reference used, where the endpoint has it. Otherwise it is the
+    provider's own, or "chat".
+    """
 
     api_key_env: str | None = None
     """The environment variable that holds the API key, or the token of a `url` candidate.
 
-    The default is `OPENAI_API_KEY` for OpenAI's address, and no key for any other.
+    At a provider's own address, the default is the variable that its client reads. At any other
+    address, no key is sent.
     """
 
+    headers: dict[str, str] = {}
+    """HTTP headers for every request. `${NAME}` in a value stands for an environment variable."""
+
+    query: dict[str, str] = {}
+    """A query for every request, such as Azure's `api-version`. `${NAME}` works here too."""
+
     parameters: dict[str, JsonValue] = {}
-    """Request fields to set, such as `temperature`. They override any recorded ones."""
+    """Request fields to set, such as `temperature`. They override any recorded ones.
+
+    The chat API's common parameters are translated for the API in use. Others are sent as they are.
+    """
 
     drop_parameters: tuple[str, ...] = ()
     """Request fields to leave out, for a model that refuses them."""
@@ -94,6 +123,36 @@ class EndpointSettings(ConfigTable):
     retries: int = Field(default=2, ge=0, le=10)
     """How many times a failed request is tried again."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _apply_default_address(cls, table: object) -> object:
+        if not isinstance(table, dict) or not isinstance(table.get("model"), str):
+            return table
+        provider = default_provider(table.get("api"), table["model"])
+        return table if provider is OPENAI else {"base_url": provider.url, **table}
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, value in headers.items():
+            if not re.fullmatch(r"[\w-]+", name, re.ASCII) or name.lower() in _TRANSPORT_HEADERS:
+                raise ValueError(f'"{name[:40]}" cannot be the name of a header')
+            if not (value.isascii() and value.isprintable()):
+                raise ValueError(f'the header "{name}" may hold only ASCII text, on one line')
+        return {name.lower(): value.strip() for name, value in headers.items()}
+
+    def _encode_for_digest(self, keys: set[str]) -> bytes:
+        """Return the values of these keys, without those that do not affect the answers."""
+        # Defaults are left out, so that a key added in a later release restarts nobody's test.
+        chosen = self.model_dump(include=keys, exclude_defaults=True)
+        if self.api == "chat":  # Stored definitions omit this value too.
+            del chosen["api"]
+        for key in ("headers", "query"):  # A new credential starts no new test.
+            table = chosen.pop(key, {})
+            if kept := {name: table[name] for name in table if not _CREDENTIAL_NAME.search(name)}:
+                chosen[key] = kept
+        return orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)
+
 
 class ModelSettings(EndpointSettings):
     """A model that answers prompts written by shadowloop, such as a judge or a simulated user."""
@@ -108,14 +167,13 @@ class ModelSettings(EndpointSettings):
     @classmethod
     def _check_parameters(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in (*RESERVED_PARAMETERS, "instructions"):
-            if name in parameters:
+            if name in _top_level_names(parameters):
                 raise ValueError(f'"{name}" cannot be a parameter: it is part of the question')
         return parameters
 
     def digest(self, *task: str) -> str:
         """Return a digest of `task` and of the settings that affect the model's answers."""
-        chosen = self.model_dump(include=_ENDPOINT_DEFINITION_KEYS, exclude_defaults=True)
-        return derive_id(*task, orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS))
+        return derive_id(*task, self._encode_for_digest(_ENDPOINT_DEFINITION_KEYS))
 
 
 # Part of the reply judge's definition: rewording it sets all stored verdicts aside.
@@ -187,7 +245,8 @@ AS_RECORDED = "as recorded"
 _RUN_MODE_KEYS = {"revision", "live_reads", "stand_ins", "max_steps", "max_cost_usd"}
 # The keys that only some kinds of candidate take, by the key that gives the kind.
 _KEYS_BY_KIND = {
-    "model": {"base_url", "api", "api_key_env", "system_prompt", "parameters", "drop_parameters"}
+    "model": _ADDRESS_KEYS
+    | {"api_key_env", "system_prompt", "parameters", "drop_parameters"}
     | {"only_nodes", "only_models", "retries"},
     "entry": {"python", "allow", "env", "unconfined"} | _RUN_MODE_KEYS,
     "url": {"api_key_env"} | _RUN_MODE_KEYS,
@@ -197,7 +256,7 @@ _DEFINITION_KEYS = set(_KEYS_BY_KIND).union(*_KEYS_BY_KIND.values()) - {
     "retries",
     "unconfined",
 }
-_CONNECTION_KEYS = {"base_url", "api", "api_key_env", "concurrency", "timeout_s", "retries"}
+_CONNECTION_KEYS = _ADDRESS_KEYS | {"api_key_env", "concurrency", "timeout_s", "retries"}
 
 
 class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
@@ -260,7 +319,7 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     @classmethod
     def _check_parameters(cls, parameters: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in RESERVED_PARAMETERS:
-            if name in parameters:
+            if name in _top_level_names(parameters):
                 raise ValueError(f'"{name}" is set by the mirror and cannot be a parameter')
         return parameters
 
@@ -293,6 +352,4 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
         It ends with a digest of the entry's code. Where that code is not available, the value is a
         prefix of the full definition. The field names are hashed too, so they must not change.
         """
-        # Defaults are left out, so that a key added in a later release restarts nobody's test.
-        chosen = self.model_dump(include=_DEFINITION_KEYS, exclude_defaults=True)
-        return derive_id(orjson.dumps(chosen, option=orjson.OPT_SORT_KEYS)) + self.code[:8]
+        return derive_id(self._encode_for_digest(_DEFINITION_KEYS)) + self.code[:8]

@@ -21,6 +21,10 @@ NO_REPLY = "the reference's reply was not captured"
 UNAVAILABLE = "the provider is unavailable"
 # How the reason starts where a control or a default judge cannot be had at its endpoint.
 NOT_SERVED = "the endpoint does not serve the reference's model"
+TRUNCATED = (
+    "the endpoint cut the prompt short, so the answer says nothing about the model; give the "
+    "server a longer context (OLLAMA_CONTEXT_LENGTH for Ollama)"
+)
 
 Preference = Literal["reference", "candidate", "equal", "unsure"]
 
@@ -69,6 +73,8 @@ class Outcome(_FactModel):
     """Whether the charge rests on an assumed price, or on tokens that were not reported."""
     masked: bool = False
     """Whether the candidate saw masks where the reference saw the values."""
+    left_out: tuple[str, ...] = ()
+    """The names of what the reference's request had and the candidate's lacked."""
     play: TurnTrace | None = None
     redraws: tuple["Outcome", ...] = ()
     """Further independent answers to the same step or turn.

@@ -11,6 +11,7 @@ import numpy as np
 from shadowloop.records.errors import counted, duration, listed
 from shadowloop.records.runs import TRIP_RULES
 from shadowloop.server.analytics.links import link
+from shadowloop.server.analytics.notes import left_out_note
 from shadowloop.server.comparison.decisions import MASKED, PROSE, REPLIES, UNJUDGED
 from shadowloop.server.facts.outcomes import NOT_SERVED
 from shadowloop.server.gate import wording
@@ -61,12 +62,14 @@ class Explanation:
             main = [*blocking, *findings] or [self._too_early()]
         if self._verdict == "hold":
             main += self._assessment.evidence.budget_notes
+        if left_out := self._assessment.settled.counts_of("left_out"):
+            main = [*main, f"{left_out_note(self._target.candidate, left_out)}."]
         return [
             *main,
             *(
-                sentence
-                for sentence in self._context()
-                if not any(sentence in reason for reason in main)
+                context
+                for context in self._context()
+                if not any(context in reason for reason in main)
             ),
         ]
 

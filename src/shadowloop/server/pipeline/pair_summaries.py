@@ -57,6 +57,8 @@ class PairSummary:
     judged_steps: int = _merged_by(sum, 0)
     pending_steps: int = _merged_by(sum, 0)
     deferred_steps: int = _merged_by(sum, 0)
+    left_out: tuple[str, ...] = _merged_by(_joined, ())
+    """What the candidate's requests lacked of the reference's, each once for each step."""
     hides_a_write: bool = _merged_by(any, False)
     """The reference wrote in a step that was due and not judged."""
     first_shadow_ns: int | None = _merged_by(min, None)

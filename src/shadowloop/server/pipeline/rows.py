@@ -118,6 +118,7 @@ class Rows:
                     reason=outcome.reason,
                     reply=outcome.text or None if step.step_id == outcome.step_ids[-1] else None,
                     masked=outcome.masked,
+                    left_out=outcome.left_out,
                     started_at=_microseconds(outcome.started_ns),
                 )
 

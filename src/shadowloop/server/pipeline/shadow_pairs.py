@@ -202,6 +202,7 @@ def _with_coverage(summary: PairSummary, run: Run, side: ShadowSide) -> PairSumm
         judged_steps=len(answered_ns),
         pending_steps=len(outcomes) - len(taken),
         deferred_steps=sum(outcome.is_deferred for outcome in taken),
+        left_out=tuple(name for outcome in taken for name in outcome.left_out),
         hides_a_write=any((call.step or 1) in unjudged for call in writes),
         first_shadow_ns=min(outcome.started_ns for outcome in taken),
         last_shadow_ns=max(answered_ns, default=None),

@@ -70,6 +70,7 @@ SCHEMAS = {
         reference=_TEXT, candidate=_TEXT, mode=_TEXT, definition=_TEXT, control_definition=_TEXT,
         candidate_run_ids=_TEXTS, further_run_ids=_TEXTS, control_run_ids=_TEXTS,
         runs=_REAL, due_steps=_INT, judged_steps=_INT, pending_steps=_INT, deferred_steps=_INT,
+        left_out=_TEXTS,
         hides_a_write=_BOOL, first_shadow_ns=_INT, last_shadow_ns=_INT, is_live=_BOOL,
         awaits_control=_BOOL, has_control=_BOOL, control_problem=_TEXT, asked_questions=_INT,
         unasked_questions=_INT, decisions=_INT, replies=_INT, wrote=_REAL, tools=_TEXTS,
@@ -90,7 +91,7 @@ SCHEMAS = {
     ),
     "shadow_steps": _table(
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
-        reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL, mode=_TEXT,
+        reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL, mode=_TEXT, left_out=_TEXTS,
     ),
     "reviews": _table(
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, difference=_TEXT, verdict=_TEXT,

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from shadowloop.formats import chat
+from shadowloop.formats import apis, chat
 from shadowloop.formats.values import json_text
 from shadowloop.records.messages import Message, Prompt, ToolRequest, ToolResult
 from shadowloop.rules.prices import PriceList
@@ -14,7 +14,8 @@ from shadowloop.sdk.tracing.interceptor import ToolInvocation, ToolOutcome
 from shadowloop.sdk.tracing.requests import RequestMemo, read_body
 from shadowloop.sdk.tracing.tools import parse_arguments
 from shadowloop.server.candidates.model_client import PricedAttempt, PricedEndpoint
-from shadowloop.server.candidates.requests import request_body
+from shadowloop.server.candidates.questions import ModelQuestion
+from shadowloop.server.candidates.requests import with_system_prompt
 from shadowloop.server.candidates.runners import CandidateRunner, agent_runner
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.root import Config
@@ -70,18 +71,24 @@ class ModelLoop:
         messages, memo = [*map(chat.parse_message, opening)], RequestMemo()
         while True:
             prompt = Prompt(tuple(messages), json_text(request.tools) if request.tools else None)
-            body = request_body(prompt, self._candidate.model or "", self._candidate)
-            model_request = read_body(body, memo)
+            question = ModelQuestion(
+                with_system_prompt(prompt, self._candidate), self._candidate.model or ""
+            )
+            model_request = read_body(
+                apis.dump_request("chat", question.prompt, question.model).body, memo
+            )
+            if max_tokens := question.max_output_tokens(self._candidate):
+                model_request = model_request._replace(parameters={"max_tokens": max_tokens})
             replayer.model_asked(model_request)
-            attempts.append(await self._endpoint.ask(body, model_request.estimate_tokens()))
+            attempts.append(await self._endpoint.ask(question, None))
             attempt = attempts[-1].attempt
             reply = attempt.reply
             if reply is None or reply.message is None:
                 replayer.model_failed(model_request)
                 replayer.stop("failed", attempt.error)
-            replayer.model_answered(
-                model_request, reply, self._candidate.base_url, attempt.started_ns
-            )
+            replayer.model_answered(model_request, reply, self._endpoint.url, attempt.started_ns)
+            if reason := attempts[-1].skipped:
+                replayer.stop("skipped", reason)
             if not reply.message.requests:
                 # Whether it may be silent after a call is for grading to say.
                 is_empty = not reply.message.text.strip() and len(messages) == len(opening)

@@ -219,7 +219,7 @@ class TrialRunner:
         played = await play_within_budget(
             self._budget, candidate, runner, request, likely_usd=likely_usd, max_usd=max_usd
         )
-        if played.result == "skipped":  # The worker could not start, so nothing was paid.
+        if played.result == "skipped":  # The worker or the endpoint is not set up for it.
             raise InputError(f"{trial.plan.candidate} cannot be played: {played.reason}")
         return played
 

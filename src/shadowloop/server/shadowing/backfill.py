@@ -13,7 +13,7 @@ from shadowloop.server.analytics.notes import why_nothing_to_mirror
 from shadowloop.server.analytics.queries import Row, rows, with_views
 from shadowloop.server.candidates.model_client import ServedModels
 from shadowloop.server.config.root import Config
-from shadowloop.server.facts.outcomes import NOT_SERVED
+from shadowloop.server.facts.outcomes import NOT_SERVED, TRUNCATED
 from shadowloop.server.pipeline.assembler import catch_up
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import CONTROL, Experiment, ServeFilter, controls_of
@@ -50,7 +50,7 @@ def backfill(
         row["version"] for row in known if row["agent"] == agent and row["is_reference"]
     )
     experiments = _experiments_named(warehouse.config, agent, name, reference)
-    retryable = ["over_budget", "failed", NOT_SERVED] if retry_failed else ["over_budget"]
+    retryable = ["over_budget", *(("failed", NOT_SERVED, TRUNCATED) if retry_failed else ())]
     served = ServedModels()
     busy = f'another `shadow` is already mirroring "{agent}" to "{name}"'
     lock_name = f"shadow-{derive_id(agent, name)}"

@@ -14,7 +14,7 @@ from shadowloop.server.analytics.notes import (
     rejection_notes,
 )
 from shadowloop.server.analytics.queries import Connection, Row, rows, with_views
-from shadowloop.server.candidates.requests import SkipReason, build_request, load_whole_runs
+from shadowloop.server.candidates.requests import SkipReason, build_question, load_whole_runs
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.server.normalize.dialects.openinference import AUTOGEN, OPENAI_AGENTS
@@ -109,7 +109,7 @@ def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> Agen
     skipped: Counter[tuple[str, str | None]] = Counter()
     for run in runs:
         for step in run.steps:
-            request = build_request(run, step, _ANY_CANDIDATE)
+            request = build_question(run, step, _ANY_CANDIDATE)
             if isinstance(request, SkipReason):
                 skipped[
                     request.reason, _fix(request.reason, traces[run.trace_id].dialect_of(step))

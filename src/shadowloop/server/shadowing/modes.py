@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shadowloop.formats import genai
 from shadowloop.formats.values import json_text
-from shadowloop.records.messages import REFUSAL
+from shadowloop.records.messages import REFUSAL, Prompt
 from shadowloop.records.privacy import contains_mask
 from shadowloop.records.runs import Effect, Run, Step, ToolCall, TurnCall, TurnTrace
 from shadowloop.rules.comparison.arguments import matches
@@ -19,7 +20,8 @@ from shadowloop.server.candidates.model_client import (
     ReferenceEndpoint,
     ServedModels,
 )
-from shadowloop.server.candidates.requests import SkipReason, build_request
+from shadowloop.server.candidates.questions import ModelQuestion
+from shadowloop.server.candidates.requests import SkipReason, build_question
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
 from shadowloop.server.candidates.runners import (
     agent_runner,
@@ -117,30 +119,31 @@ class StepMirror(Mirror[Step]):
     async def _mirror(self, run: Run, part: Step, payer: str) -> Outcome:
         if not any(_selects_step(sampler, run, part) for sampler in self._experiment.samplers):
             return self._outcome(run, part, "left_out", "not among only_nodes or only_models")
-        request = build_request(run, part, self._candidate)
-        if isinstance(request, SkipReason):
-            return self._outcome(run, part, "skipped", request.reason)
+        question = build_question(run, part, self._candidate)
+        if isinstance(question, SkipReason):
+            return self._outcome(run, part, "skipped", question.reason)
         endpoint = self._endpoint(payer)
-        if refusal := endpoint.why_not_served(request["model"]):
+        if refusal := endpoint.why_not_served(question.model):
             return self._outcome(run, part, "skipped", refusal)
-        priced = await endpoint.ask(request, part.context_tokens)
+        priced = await endpoint.ask(question, part.context_tokens)
         if priced.is_over_budget:
-            return self._over_budget(run, part, payer, **_charge_fields(priced, request))
+            return self._over_budget(run, part, payer, **_charge_fields(priced, question))
         if priced.skipped:
             return self._outcome(
-                run, part, "skipped", priced.skipped, **_charge_fields(priced, request)
+                run, part, "skipped", priced.skipped, **_charge_fields(priced, question)
             )
-        return self._answer(run, part, request, priced)
+        return self._answer(run, part, question, priced)
 
     def _answer(
-        self, run: Run, step: Step, request: dict[str, Any], priced: PricedAttempt
+        self, run: Run, step: Step, question: ModelQuestion, priced: PricedAttempt
     ) -> Outcome:
         attempt, cost = priced.attempt, priced.cost_usd
         details: dict[str, Any] = {
-            **_charge_fields(priced, request),
+            **_charge_fields(priced, question),
             "started_ns": attempt.started_ns,
             "ended_ns": attempt.ended_ns,
-            "masked": contains_mask(json_text(request)),
+            "masked": _contains_mask(question.prompt),
+            "left_out": attempt.left_out,
         }
         reply = attempt.reply
         if reply is None or reply.message is None:
@@ -158,9 +161,14 @@ class StepMirror(Mirror[Step]):
         )
 
 
-def _charge_fields(priced: PricedAttempt, request: dict[str, Any]) -> dict[str, Any]:
+def _charge_fields(priced: PricedAttempt, question: ModelQuestion) -> dict[str, Any]:
     charge = {"charged_usd": priced.charged_usd, "is_estimate": priced.is_estimate}
-    return {"model": request["model"], **charge}
+    return {"model": question.model, **charge}
+
+
+def _contains_mask(prompt: Prompt) -> bool:
+    messages = [genai.dump_message(message) for message in prompt.messages]
+    return contains_mask(json_text([messages, prompt.tools, prompt.parameters]))
 
 
 def _selects_step(candidate: Candidate, run: Run, step: Step) -> bool:

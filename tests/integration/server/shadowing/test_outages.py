@@ -9,7 +9,7 @@ import pytest
 from shadowloop.records.runs import Finding, TurnTrace
 from shadowloop.sdk.candidate.protocol import TurnResult
 from shadowloop.server.candidates import retries
-from shadowloop.server.candidates.endpoint import retry_delay_s
+from shadowloop.server.candidates.provider_errors import retry_delay_s
 from shadowloop.server.facts.outcomes import UNAVAILABLE
 from shadowloop.server.shadowing.backfill import backfill
 from shadowloop.server.shadowing.modes import provider_failure

@@ -5,10 +5,9 @@ import re
 import pytest
 
 import shadowloop as sl
+from shadowloop.formats.apis import dump_request
 from shadowloop.formats.chat import parse_message
 from shadowloop.records.messages import Prompt
-from shadowloop.server.candidates.requests import request_body
-from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.shadowing.backfill import backfill
 from tests.support import otlp
 from tests.support.chats import calls, result, says, schema, transcript, user
@@ -246,8 +245,7 @@ def test_call_ids_that_the_model_would_refuse_are_replaced(workspace, mirror, mo
 def test_models_that_want_their_reasoning_back_are_told_that_there_is_none():
     def call_as_built(model, host):
         prompt = Prompt(tuple(map(parse_message, HISTORY)))
-        candidate = Candidate(model=model, base_url=f"https://{host}/v1")
-        return request_body(prompt, model, candidate)["messages"][2]
+        return dump_request("chat", prompt, model, host).body["messages"][2]
 
     [call] = call_as_built("gemini-3-flash", "generativelanguage.googleapis.com")["tool_calls"]
     assert call["extra_content"] == {
@@ -298,12 +296,12 @@ def test_a_responses_request_comes_back_in_its_own_words(recording, models, mirr
         recording, lambda: respond(model="m", input="hi", tools=[tool], max_output_tokens=1, **same)
     )
 
-    [request] = mirror('api = "responses"')
+    [request] = mirror()
     assert same.items() <= request.items()
-    assert request["tools"] == [tool | {"parameters": None, "strict": False}]
+    assert request["tools"] == [tool | {"parameters": None}]
     assert request["max_output_tokens"] == 16
 
-    [request] = mirror()
+    [request] = mirror('api = "chat"')
     assert request["tool_choice"]["allowed_tools"] == {
         "mode": "auto",
         "tools": [{"type": "function", "function": {"name": "now"}}],

@@ -43,7 +43,8 @@ WHERE result IS NOT NULL;
 
 CREATE VIEW shadow_steps AS
 SELECT
-    agent, candidate, definition, run_id, step, result, reason, reply, started_at, masked, mode
+    agent, candidate, definition, run_id, step, result, reason, reply, started_at, masked, mode,
+    left_out
 FROM stored.shadow_steps;
 
 CREATE VIEW replays AS

@@ -41,10 +41,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shadowloop.formats import chat, genai
-from shadowloop.formats.chat import HIDDEN_CONTEXT_PARAMETERS, parse_parameters
-from shadowloop.formats.values import fields
+from shadowloop.formats import apis, chat, genai
 from shadowloop.records import attributes as names
+from shadowloop.records.messages import Api
 from shadowloop.server.normalize.spans import StoredSpan
 
 Values = dict[str, Any]
@@ -96,12 +95,18 @@ def chat_call(call_id: object, name: object, arguments: object) -> Values:
     return {"id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
-def from_request(request: Mapping[str, Any]) -> Values:
-    """Return the attributes for an OpenAI or Anthropic request, except its messages and tools."""
-    conversation = request.get("conversation")
+def from_request(request: Mapping[str, Any], api: Api | None = None) -> Values:
+    """Return the attributes for a request in any API, except its messages and tools."""
+    parsed = apis.parse_request(request, api)
     return {
-        names.PARAMETERS: parse_parameters(request),
-        names.PREVIOUS_RESPONSE: request.get("previous_response_id"),
-        names.PROVIDER_CONVERSATION: fields(conversation).get("id", conversation),
-        names.UNRECORDED: sorted(name for name in HIDDEN_CONTEXT_PARAMETERS if request.get(name)),
+        # A request without its messages does not show that it is of the chat API.
+        names.API: None if parsed.api == "chat" else parsed.api,
+        names.PARAMETERS: parsed.parameters,
+        # An unknown field may be the instrumentation's own, so it is not reported as left out.
+        names.EXTRAS: {
+            name: value for name, value in parsed.extras.items() if value is not None or api
+        },
+        names.PREVIOUS_RESPONSE: parsed.previous_id,
+        names.PROVIDER_CONVERSATION: parsed.conversation,
+        names.UNRECORDED: list(parsed.unrecorded),
     }

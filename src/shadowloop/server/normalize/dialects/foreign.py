@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shadowloop.formats import chat, genai, hosted, responses
+from shadowloop.formats.requests import DEFAULT_PARAMETERS
 from shadowloop.formats.values import fields, identifier, items, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.server.normalize.dialects.base import Values, from_request
@@ -15,16 +16,7 @@ from shadowloop.server.normalize.spans import StoredSpan
 API_TYPE = "openai.api.type"
 
 # A response repeats these although nobody asked for them, and a candidate may refuse them.
-_DEFAULTS = {
-    "temperature": 1,
-    "top_p": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "parallel_tool_calls": True,
-    "tool_choice": "auto",
-    "verbosity": "medium",
-    "response_format": {"type": "text"},
-}
+_DEFAULTS = DEFAULT_PARAMETERS | {"truncation": "disabled", "service_tier": "default"}
 
 # Frameworks raise these to wait for a person.
 _PAUSE_EXCEPTIONS = ("GraphInterrupt", "NodeInterrupt", "ApprovalRequired", "CallDeferred")
@@ -52,11 +44,9 @@ def translate(span: StoredSpan) -> Values:
 def from_responses_request(request: Mapping[str, Any]) -> Values:
     """Return the attributes for a request of the Responses API."""
     instructions = text(request.get("instructions"))
-    described = from_request(responses.parse_request(request))
     messages = responses.parse_input(request.get("input"))
     return {
-        **described,
-        names.UNRECORDED: described[names.UNRECORDED] + ["prompt"] * bool(request.get("prompt")),
+        **from_request(request, "responses"),
         names.SYSTEM_INSTRUCTIONS: [{"type": "text", "content": instructions}]
         if instructions
         else None,
@@ -80,7 +70,6 @@ def from_response_with_request(response: Mapping[str, Any], sent: object) -> Val
     A response repeats all of its request but the input, which is `sent`.
     """
     found = from_responses_request({**response, "input": sent})
-    parameters = found[names.PARAMETERS]
     cache = fields(fields(response.get("usage")).get("input_tokens_details"))
     return {
         **found,
@@ -88,8 +77,13 @@ def from_response_with_request(response: Mapping[str, Any], sent: object) -> Val
         names.CACHE_READ_TOKENS: cache.get("cached_tokens"),
         names.CACHE_WRITE_TOKENS: cache.get("cache_write_tokens"),
         names.TOOL_DEFINITIONS: chat.parse_tools(response.get("tools")),
-        names.PARAMETERS: {
-            name: value for name, value in parameters.items() if value != _DEFAULTS.get(name)
+        **{
+            settings: {
+                name: value
+                for name, value in found[settings].items()
+                if value not in (None, _DEFAULTS.get(name))
+            }
+            for settings in (names.PARAMETERS, names.EXTRAS)
         },
     }
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast, get_args
 
 from cachetools import LRUCache
 
@@ -10,7 +10,7 @@ from shadowloop.formats import chat, genai
 from shadowloop.formats.chat import HISTORY_PARAMETERS, parse_parameters
 from shadowloop.formats.values import fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Message, Prompt, Text
+from shadowloop.records.messages import Api, Message, Prompt, Text
 from shadowloop.records.runs import ResponseLink
 from shadowloop.server.normalize.dialects.base import GAP, Values
 from shadowloop.server.normalize.dialects.foreign import is_responses_call
@@ -23,6 +23,13 @@ _ROLES = {f"gen_ai.{role}.message": role for role in ("system", "user", "assista
 ReadMessage = Callable[[str, SpanEvent], Values | None]
 
 HISTORY_UNKNOWN = "the span does not say whether the Responses API kept part of the history"
+
+_API_BY_PROVIDER: dict[str, Api] = {
+    **dict.fromkeys(("bedrock", "aws"), "bedrock"),
+    "anthropic": "anthropic",
+    **dict.fromkeys(("gemini", "gcp", "google", "vertex"), "gemini"),
+    "openai": "chat",
+}
 
 _CACHED_CHARACTERS = 8_000_000
 _CACHED_GROUPS = 2_000
@@ -102,7 +109,10 @@ class PromptReader:
         if not self._keeps_prompts:
             return context, None
         messages = (*system, *history.messages)
-        return context, Prompt(messages, tools, _parameters(span), _gap(span), len(system))
+        extras = fields(parse_json(values.get(names.EXTRAS)))
+        return context, Prompt(
+            messages, tools, _parameters(span), _gap(span), len(system), _api(span), extras
+        )
 
     def _read_history(self, group: str, raw: object) -> MessageHistory | None:
         known, history = self._recent.pop(group, ("", MessageHistory()))
@@ -160,6 +170,17 @@ def _system(raw: str) -> Sequence[Message]:
     parts = parse_json(raw)
     is_parts = items(parts) and all(isinstance(part, dict) for part in parts)
     return (Message("system", genai.parse_parts(parts) if is_parts else (Text(raw),)),)
+
+
+def _api(span: StoredSpan) -> Api | None:
+    """Return the API that the span names, or else the one that its provider is known for."""
+    values = span.attributes
+    if (named := text(values.get(names.API))) in get_args(Api):
+        return cast(Api, named)
+    if is_responses_call(span) or read_link(values):
+        return "responses"
+    provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system")) or ""
+    return next((api for word, api in _API_BY_PROVIDER.items() if word in provider.lower()), None)
 
 
 def _parameters(span: StoredSpan) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def _translate(span: StoredSpan) -> Values:
 def _model(values: Mapping[str, Any]) -> Values:
     settings = fields(parse_json(values.get("llm.invocation_parameters")))
     output = parse_json(values.get("output.value")) if "output.mime_type" in values else None
-    reply = chat.parse_reply(output)
+    reply = chat.parse_response(output)
     finish_reason = values.get("llm.finish_reason") or reply.finish_reason
     return {
         names.OPERATION: "chat",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
+from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import items, parse_json
 from shadowloop.records.messages import Message, Prompt
 from shadowloop.records.preconditions import Order
@@ -21,7 +22,7 @@ from shadowloop.records.runs import (
 )
 from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, comparable
 from shadowloop.rules.masking.discovery import PersonalValues
-from shadowloop.server.candidates.requests import SYSTEM_ROLES, SkipReason, load_whole_runs
+from shadowloop.server.candidates.requests import SkipReason, load_whole_runs
 from shadowloop.server.candidates.turns import (
     GOES_ON,
     NO_MESSAGE,
