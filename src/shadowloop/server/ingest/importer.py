@@ -29,6 +29,8 @@ from shadowloop.server.config.store import (
 from shadowloop.server.facts.fact import Fact, split_body
 from shadowloop.server.facts.transcripts import Transcript
 from shadowloop.server.ingest.decisions import read_csv
+from shadowloop.server.ingest.files.file_format import Located
+from shadowloop.server.ingest.files.registry import read_values
 from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.ingest.masking import key_for, mask_facts, masker_for
 from shadowloop.server.ingest.otlp_json import read_json, signal_of
@@ -125,9 +127,11 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
             if path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
                 yield from _decisions(file, agent)
                 return
-            for location, document in _documents(file):
+            for document in read_values(_documents(file)):
                 found = True
-                yield from _facts(document, location, agent, positions)
+                with document.naming_errors():
+                    facts = _facts(document.value, agent, positions)
+                yield from facts
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     except InputError as error:
@@ -171,21 +175,16 @@ def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
     return [decision.as_fact() for decision in read_csv(data, agent or DEFAULT_AGENT)]
 
 
-def _facts(
-    document: object, location: str, agent: str | None, positions: Iterator[int]
-) -> list[Fact]:
-    try:
-        if (kind := signal_of(document)) is None:
-            return [read_transcript(document, agent, next(positions))]
-        batch = read_json(document, agent, kind)
-        if faults := batch.faults:
-            raise InputError(next(iter(faults)))
-        return batch.facts()
-    except InputError as error:
-        raise InputError(f"{location}: {error}") from None
+def _facts(document: object, agent: str | None, positions: Iterator[int]) -> list[Fact]:
+    if (kind := signal_of(document)) is None:
+        return [read_transcript(document, agent, next(positions))]
+    batch = read_json(document, agent, kind)
+    if faults := batch.faults:
+        raise InputError(next(iter(faults)))
+    return batch.facts()
 
 
-def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
+def _documents(file: BufferedIOBase) -> Iterator[Located]:
     """Yield each JSON document in a file, with its location for error messages."""
     first = True
     for number in itertools.count(1):
@@ -202,9 +201,9 @@ def _documents(file: BufferedIOBase) -> Iterator[tuple[str, object]]:
         document = _parse(text, number)
         if isinstance(document, list):
             for index, entry in enumerate(document, start=1):
-                yield f"line {number}, entry {index} of the list", entry
+                yield Located(f"line {number}, entry {index} of the list", entry)
         else:
-            yield f"line {number}", document
+            yield Located(f"line {number}", document)
 
 
 def _parse(text: bytes, first_line: int) -> object:

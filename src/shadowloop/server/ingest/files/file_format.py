@@ -1,0 +1,45 @@
+"""What a format of file is, and the values that it reads."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+
+from shadowloop.records.errors import InputError
+from shadowloop.records.tables import explain
+
+
+class Located(NamedTuple):
+    """A JSON value, and its place in a file, such as "line 3"."""
+
+    location: str
+    value: Any
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Put this place before the message of an `InputError` or a failed validation."""
+        try:
+            yield
+        except ValidationError as error:
+            raise InputError(f"{self.location}: {explain(error)}") from None
+        except InputError as error:
+            raise InputError(f"{self.location}: {error}") from None
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """One shape of file.
+
+    A file's values are its lines, or its one document. The entries of a list count as values.
+    """
+
+    name: str
+    """What users call it, for the message that lists the formats."""
+
+    recognizes: Callable[[Mapping[str, Any]], bool]
+    """Returns whether an object shows that its file has this format. The first few are tried."""
+
+    read: Callable[[Iterator[Located]], Iterator[Located]]
+    """Turns all of a file's values into transcripts or OTLP JSON documents, as they are read."""
