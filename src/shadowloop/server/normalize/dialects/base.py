@@ -42,8 +42,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shadowloop.formats import apis, chat, genai
+from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Api
+from shadowloop.records.messages import Api, Usage
 from shadowloop.server.normalize.spans import StoredSpan
 
 Values = dict[str, Any]
@@ -110,3 +111,78 @@ def from_request(request: Mapping[str, Any], api: Api | None = None) -> Values:
         names.PROVIDER_CONVERSATION: parsed.conversation,
         names.UNRECORDED: list(parsed.unrecorded),
     }
+
+
+def from_call(request: object, response: object, api: Api | None = None) -> Values:
+    """Return the attributes of a model call, given its request and its response in any form.
+
+    Both are parsed values: see `json_or_text`. What they lack is left out, so lay the result over
+    what the span's other attributes say.
+
+    Args:
+        request: The body of any API, a bare list of its messages, or the user's text.
+        response: The response of any API, or the message, the items or the text taken from it.
+        api: The request's API, if that is known. Otherwise its shape tells.
+    """
+    body = as_request(request)
+    parsed, reply = apis.parse_request(body, api), apis.parse_response(_as_response(response))
+    found = {
+        **from_request(body, api),
+        **from_usage(reply.usage),
+        names.OPERATION: "chat",
+        names.REQUEST_MODEL: parsed.model,
+        names.SYSTEM_INSTRUCTIONS: [genai.dump_part(part) for part in parsed.system] or None,
+        names.INPUT_MESSAGES: [genai.dump_message(sent) for sent in parsed.messages] or None,
+        names.TOOL_DEFINITIONS: chat.parse_tools(parsed.tools) or None,
+        names.RESPONSE_MODEL: reply.model,
+        names.RESPONSE_ID: reply.id,
+        names.FINISH_REASONS: [reply.finish_reason] if reply.finish_reason else None,
+        names.OUTPUT_MESSAGES: [genai.dump_message(reply.message)] if reply.message else None,
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def from_usage(usage: Usage | None) -> Values:
+    """Return the attributes for token counts."""
+    if usage is None:
+        return {}
+    return {
+        names.INPUT_TOKENS: usage.input_tokens,
+        names.OUTPUT_TOKENS: usage.output_tokens,
+        names.CACHE_READ_TOKENS: usage.cache_read_tokens,
+        names.CACHE_WRITE_TOKENS: usage.cache_write_tokens,
+        names.REASONING_TOKENS: usage.reasoning_tokens,
+    }
+
+
+def json_or_text(value: object) -> Any:
+    """Return the object or the list in JSON text. Any other value is returned unchanged."""
+    parsed = parse_json(value)
+    return parsed if isinstance(parsed, (dict, list)) else value
+
+
+def as_request(request: object) -> Mapping[str, Any]:
+    """Return a request's body, given that, a bare list of messages, or the user's text."""
+    if isinstance(request, str):
+        return {"messages": [{"role": "user", "content": request}]}
+    if not isinstance(request, (list, tuple)):
+        return fields(request)
+    if any("parts" in fields(message) for message in request):
+        return {"contents": request}
+    return {"input" if any(map(_is_item, request)) else "messages": request}
+
+
+def _as_response(response: object) -> object:
+    listed = items(response) or [response]
+    if any(map(_is_item, listed)):
+        return {"output": listed}
+    return listed[0]  # the first of several choices
+
+
+def _is_item(value: object) -> bool:
+    """Return whether a value is an item of the Responses API, and no chat message."""
+    item = fields(value)
+    kind = text(item.get("type")) or ""
+    if "role" not in item:
+        return kind == "reasoning" or kind.endswith(("_call", "_call_output"))
+    return kind == "message" and "status" in item
