@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shadowloop as sl
-from shadowloop.formats.chat import parse_usage
+from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import retry_after_s
 from shadowloop.records.messages import Usage
 from tests.support.chats import user

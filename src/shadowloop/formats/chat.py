@@ -12,7 +12,8 @@ from typing import Any
 
 from shadowloop.formats import hosted
 from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras, with_call_ids
-from shadowloop.formats.values import count, fields, identifier, is_given, items, json_text, text
+from shadowloop.formats.usage import parse_usage
+from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
     Image,
@@ -24,7 +25,6 @@ from shadowloop.records.messages import (
     Text,
     ToolRequest,
     ToolResult,
-    Usage,
 )
 
 _Block = Mapping[str, Any]
@@ -193,7 +193,7 @@ def parse_response(raw: object) -> Reply:
     return Reply(
         message=parse_message(message) if fields(message) else None,
         finish_reason=REFUSAL if holds_refusal(message) else text(finish_reason),
-        usage=parse_usage(response.get("usage")),
+        usage=parse_usage(response.get("usage"), response),
         model=text(response.get("model")),
         id=text(response.get("id")),
     )
@@ -205,37 +205,6 @@ def holds_refusal(raw: object) -> bool:
     return any(
         text(fields(block).get("refusal")) for block in (message, *items(message.get("content")))
     )
-
-
-def parse_usage(raw: object) -> Usage | None:
-    """Return the token counts of a response, or None if it reports none.
-
-    The input count always includes cached tokens. OpenAI reports it that way, while Anthropic
-    reports cached tokens separately.
-    """
-    usage = fields(raw)
-    output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
-    input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
-    if input_tokens is None and output_tokens is None:
-        return None
-
-    details = fields(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
-    extra_read = count(usage.get("cache_read_input_tokens")) or 0
-    extra_written = count(usage.get("cache_creation_input_tokens")) or 0
-    # Gateways that put Anthropic behind OpenAI's names have already added the cache in.
-    if input_tokens is not None and "prompt_tokens" not in usage:
-        input_tokens += extra_read + extra_written
-    read = count(details.get("cached_tokens")) or extra_read
-    written = count(details.get("cache_write_tokens")) or extra_written
-
-    output = fields(usage.get("completion_tokens_details") or usage.get("output_tokens_details"))
-    reasoning = count(output.get("reasoning_tokens", output.get("thinking_tokens")))
-    if input_tokens is not None and output_tokens is not None and not extra_read + extra_written:
-        # Gemini and xAI bill reasoning as output, but count it in the total alone.
-        uncounted = (count(usage.get("total_tokens")) or 0) - input_tokens - output_tokens
-        if uncounted > 0 and reasoning in (None, uncounted):
-            output_tokens, reasoning = output_tokens + uncounted, uncounted
-    return Usage(input_tokens, output_tokens, read, written, reasoning)
 
 
 def parse_tools(raw: object) -> list[dict[str, Any]]:

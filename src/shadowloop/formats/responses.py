@@ -6,8 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from shadowloop.formats import chat, hosted
-from shadowloop.formats.chat import parse_usage
 from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras
+from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,
@@ -131,7 +131,7 @@ def parse_response(raw: object) -> Reply:
     return Reply(
         message,
         finish_reason,
-        parse_usage(response.get("usage")),
+        parse_usage(response.get("usage"), response),
         text(response.get("model")),
         text(response.get("id")),
     )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shadowloop.formats import chat, hosted
-from shadowloop.formats.chat import parse_usage
 from shadowloop.formats.responses import parse_item, parse_response
+from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, identifier, items, text
 from shadowloop.records.messages import (
     REFUSAL,

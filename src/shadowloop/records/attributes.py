@@ -77,6 +77,21 @@ EXTRAS = "shadowloop.request.extras"
 UNRECORDED = "shadowloop.request.unrecorded"
 PREVIOUS_RESPONSE = "shadowloop.request.previous_response_id"
 PROVIDER_CONVERSATION = "shadowloop.request.conversation"
+USAGE_DETAILS = "shadowloop.usage.details"
+"""`Usage.details`, as a JSON object."""
+
+SERVICE_TIER = "shadowloop.usage.service_tier"
+SPEED = "shadowloop.usage.speed"
+INFERENCE_GEO = "shadowloop.usage.inference_geo"
+STATED_COST = "shadowloop.usage.stated_cost_usd"
+"""What a gateway billed for the call, or 0 for an answer from a local cache.
+
+It takes precedence over list prices, so a tool's own estimate does not belong here.
+"""
+
+ESTIMATED_COST = "shadowloop.usage.estimated_cost_usd"
+"""The cost that another tool worked out. It is used only where no price is known."""
+
 NODE = "shadowloop.node"
 CUT = "shadowloop.content.cut"
 IMPORTED_AGENT = "shadowloop.import.agent"

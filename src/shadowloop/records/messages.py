@@ -1,7 +1,7 @@
 """What goes to a model and what comes back, whichever API carried it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from shadowloop.records.base import record
@@ -108,13 +108,35 @@ class Message:
 
 @record
 class Usage:
-    """Reported token counts. The input includes cached tokens, and the output reasoning ones."""
+    """What a call is billed by, as its response reports it.
+
+    The input includes cached tokens, and the output reasoning ones.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int | None = None
+
+    details: Mapping[str, int] | None = field(default=None, hash=False)
+    """Other counts that can have a rate of their own, by the unit names of genai-prices.
+
+    Examples are `cache_write_1h_tokens`, `input_audio_tokens` and `web_searches`. Tokens here are
+    also part of the counts above.
+    """
+
+    service_tier: str | None = None
+    """The tier that served the call, such as `flex`, `priority` or `batch`, unless the standard."""
+
+    speed: str | None = None
+    """The speed that served the call, such as Anthropic's `fast`, unless the standard."""
+
+    inference_geo: str | None = None
+    """The region to which Anthropic kept the call, if any."""
+
+    stated_usd: float | None = None
+    """What a gateway says that it billed. It is 0 for an answer from a local cache."""
 
     @property
     def is_complete(self) -> bool:
@@ -125,11 +147,10 @@ class Usage:
         """Return this usage, with these estimates for the counts that it lacks."""
         if self.is_complete:
             return self
-        return Usage(
-            self.input_tokens or input_tokens,
-            self.output_tokens or output_tokens,
-            self.cache_read_tokens,
-            self.cache_write_tokens,
+        return replace(
+            self,
+            input_tokens=self.input_tokens or input_tokens,
+            output_tokens=self.output_tokens or output_tokens,
         )
 
 

@@ -36,6 +36,8 @@ class PriceList:
 
         `models` are the names by which the call's model is known, the most exact first.
         """
+        if usage is not None and usage.stated_usd is not None:
+            return usage.stated_usd
         if usage is None or usage.input_tokens is None:
             return None
         names = [model for model in models if model]

@@ -8,9 +8,10 @@ from opentelemetry import trace
 
 from shadowloop.formats import apis, genai
 from shadowloop.formats.streaming import StreamedReply
+from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, valid_text
 from shadowloop.records import attributes
-from shadowloop.records.messages import PromptView, Reply, ToolRequest, Usage
+from shadowloop.records.messages import PromptView, Reply, ToolRequest
 from shadowloop.records.runs import Status, Step
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.errors import never_raises, warn_once
@@ -21,8 +22,6 @@ from shadowloop.sdk.tracing.requests import ModelRequest
 from shadowloop.sdk.tracing.run import Scope, child_span
 from shadowloop.sdk.tracing.snapshots import prompt_json
 from shadowloop.sdk.tracing.spans import BaseSpan
-
-_NO_USAGE = Usage()
 
 
 class OpenModelCall(BaseSpan):
@@ -209,16 +208,11 @@ class OpenModelCall(BaseSpan):
             )
 
     def _reply_attributes(self, reply: Reply) -> dict[str, Any]:
-        usage = reply.usage or _NO_USAGE
         span_attributes: dict[str, Any] = {
             attributes.RESPONSE_MODEL: reply.model and valid_text(reply.model),
             attributes.RESPONSE_ID: reply.id and valid_text(reply.id),
             attributes.FINISH_REASONS: (reply.finish_reason,) if reply.finish_reason else None,
-            attributes.INPUT_TOKENS: usage.input_tokens,
-            attributes.OUTPUT_TOKENS: usage.output_tokens,
-            attributes.REASONING_TOKENS: usage.reasoning_tokens,
-            attributes.CACHE_READ_TOKENS: usage.cache_read_tokens or None,
-            attributes.CACHE_WRITE_TOKENS: usage.cache_write_tokens or None,
+            **usage_attributes(reply.usage),
         }
         if reply.message is not None and self.records_content:
             output = {**genai.dump_message(reply.message), "finish_reason": reply.finish_reason}

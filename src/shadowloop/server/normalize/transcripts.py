@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from shadowloop.formats import chat
-from shadowloop.formats.chat import parse_usage
+from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import json_text
 from shadowloop.records.messages import Prompt
 from shadowloop.records.runs import Run, Step, seconds_between

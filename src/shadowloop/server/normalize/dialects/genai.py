@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
+from shadowloop.formats.usage import read_usage
 from shadowloop.formats.values import count, fields, identifier, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.faults import KINDS
@@ -96,7 +97,7 @@ def _detail(
     operation = values.get(names.OPERATION)
     if operation in names.MODEL_OPERATIONS:
         return _model(span, received_ns, prompts, prices)
-    if operation == "embeddings" and (usage := _usage(values)):
+    if operation == "embeddings" and (usage := read_usage(values)):
         return SideCallSpan(_cost(span, usage, received_ns, prices))
     if operation == "image_generation" and not span.failed:
         return SideCallSpan(_image_cost(span, received_ns, prices))
@@ -159,13 +160,15 @@ def _model(
     span: StoredSpan, received_ns: int, prompts: PromptReader, prices: PriceList
 ) -> ModelSpan:
     values = span.attributes
-    usage = _usage(values)
+    usage = read_usage(values)
     first_chunk_s = values.get(names.TIME_TO_FIRST_CHUNK)
     context, prompt = prompts.read(span)
     return ModelSpan(
         model=text(values.get(names.REQUEST_MODEL) or values.get(names.RESPONSE_MODEL)),
         usage=usage,
-        cost_usd=_cost(span, usage, received_ns, prices) if usage and usage.is_complete else None,
+        cost_usd=_cost(span, usage, received_ns, prices)
+        if usage and (usage.is_complete or usage.stated_usd is not None)
+        else None,
         finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
         first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
         decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
@@ -198,28 +201,10 @@ def _image_cost(span: StoredSpan, received_ns: int, prices: PriceList) -> float 
 
     Without the image's tokens only the prompt could be priced, which is not the call's cost.
     """
-    usage = _usage(span.attributes)
+    usage = read_usage(span.attributes)
     if usage is None or not usage.output_tokens:
         return None
     return _cost(span, usage, received_ns, prices, of_image=True)
-
-
-def _usage(values: Mapping[str, Any]) -> Usage | None:
-    def tokens(name: str, older_name: str) -> int | None:
-        return count(values.get(name, values.get(f"gen_ai.usage.{older_name}")))
-
-    input_tokens = tokens(names.INPUT_TOKENS, "prompt_tokens")
-    output_tokens = tokens(names.OUTPUT_TOKENS, "completion_tokens")
-    if input_tokens is None and output_tokens is None:
-        return None
-    read = tokens(names.CACHE_READ_TOKENS, "cache_read_input_tokens") or 0
-    written = tokens(names.CACHE_WRITE_TOKENS, "cache_creation.input_tokens") or 0
-    # The conventions count the cache inside the input. Some senders pass on Anthropic's count.
-    if input_tokens is not None and read + written > input_tokens:
-        input_tokens += read + written
-    return Usage(
-        input_tokens, output_tokens, read, written, count(values.get(names.REASONING_TOKENS))
-    )
 
 
 def _tool(span: StoredSpan) -> ToolSpan:
