@@ -37,6 +37,7 @@ class ModelServer:
         self.after_event = lambda: None
         self.requests = []
         self.headers = []
+        self.paths = []
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.models = self
         self.root = f"http://127.0.0.1:{self._server.server_port}"
@@ -71,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
         models = self.server.models
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         models.requests.append(body)
+        models.paths.append(self.path)
         models.headers.append(self.headers)
         answer = models.answer(body)
         with contextlib.suppress(ConnectionError):
@@ -81,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._start(answer.status, "application/json", answer.headers)
             self.wfile.write(answer.body)
             return
-        write, events = _FORMATS[self.path.rpartition("/")[2]]
+        write, events = _FORMATS[self.path.partition("?")[0].rpartition("/")[2]]
         is_chat = write is completion
         whole = write(answer, self.server.models.named(body["model"]))
         if not body.get("stream"):

@@ -31,7 +31,7 @@ from shadowloop.server.candidates.credentials import (
 from shadowloop.server.candidates.questions import Adjustments, ModelQuestion, api_request
 from shadowloop.server.candidates.retries import ProviderFailure
 from shadowloop.server.config.candidates import EndpointSettings
-from shadowloop.server.config.providers import BEDROCK, apis_to_try
+from shadowloop.server.config.providers import BEDROCK, apis_to_try, provider_at
 
 _UNCLEAR_STATUSES = (403, 408, 409, 424)
 _NO_ROUTE_STATUSES = (404, 405, 501)
@@ -120,7 +120,9 @@ class ModelEndpoint:
     async def send(self, question: ModelQuestion) -> tuple[EndpointAttempt, ProviderFailure | None]:
         """Make one call, and return it with the reason why it failed, if it did."""
         settings, model = self._settings, question.model
-        apis = (settings.api,) if settings.api else apis_to_try(self.url, question.prompt.api)
+        apis = (
+            (settings.api,) if settings.api else apis_to_try(self.url, question.prompt.api, model)
+        )
         adjustments: Adjustments | None = self._adjustments[model]
         refusals: list[tuple[EndpointAttempt, ProviderFailure]] = []
         while adjustments is not None:
@@ -140,7 +142,12 @@ class ModelEndpoint:
             attempt = EndpointAttempt(started_ns, time.time_ns(), reply, None)
             return replace(attempt, api=request.api, left_out=request.left_out), None
         # That an endpoint lacks the next API says less than why it refused the one that it has.
-        return max(reversed(refusals), key=lambda found: found[0].status not in _NO_ROUTE_STATUSES)
+        telling = (
+            found for found in reversed(refusals) if found[0].status not in _NO_ROUTE_STATUSES
+        )
+        return next(
+            telling, next((found for found in refusals if found[0].api == "chat"), refusals[0])
+        )
 
     def _adjusted(
         self,
@@ -163,12 +170,18 @@ class ModelEndpoint:
             sent = question.prompt.extras.keys() - set(request.left_out)
             if refused := {name for name in sent if errors.mentions(error.body, name)}:
                 return replace(adjustments, refused_extras=adjustments.refused_extras | refused)
+        if (
+            not other_apis
+            or provider_at(self.url)
+            or (question.model, request.api) in self._answered
+        ):
+            return None
+        has_no_route = error.status in _NO_ROUTE_STATUSES and not errors.mentions(
+            error.body, "model"
+        )
         # A gateway may have the reference's API for some of its models alone.
-        is_unproven = request.api != "chat" and (question.model, request.api) not in self._answered
-        is_refusal = error.status in (400, 401, 403, 422, *_NO_ROUTE_STATUSES)
-        if is_unproven and "chat" in other_apis and (is_refusal or "choices" in fields(error.body)):
-            return without_api
-        return None
+        is_refusal = error.status in (400, 401, 403, 404, 422) or "choices" in fields(error.body)
+        return without_api if has_no_route or (is_refusal and "chat" in other_apis) else None
 
     async def _post(self, request: ApiRequest, model: str) -> Reply:
         timeout_s, codec = self._settings.timeout_s, CODECS[request.api]

@@ -248,14 +248,23 @@ def sql(
 @app.command()
 def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    endpoints: Annotated[
+        bool,
+        typer.Option(
+            "--endpoints",
+            help="Only make one small call to each configured model. Exits with 1 if any fails.",
+        ),
+    ] = False,
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
     """Say what has arrived, what is missing for shadowing, and whether run mode can be confined."""
     from shadowloop.sandbox.process import why_unavailable
-    from shadowloop.server.cli.diagnosis import print_diagnosis
+    from shadowloop.server.cli.diagnosis import print_diagnosis, print_endpoint_checks
     from shadowloop.server.shadowing.doctor import diagnose
 
+    if endpoints:
+        raise typer.Exit(0 if print_endpoint_checks(store, config, as_json=as_json) else 1)
     # This needs no store, so it is printed even if the store cannot be opened.
     problem = why_unavailable()
     findings = {"confinement": {"available": problem is None, "problem": problem}}

@@ -86,12 +86,13 @@ def bedrock_region(url: str) -> str | None:
     return found["region"] if found else None
 
 
-def apis_to_try(url: str, recorded: Api | None) -> tuple[Api, ...]:
-    """Return the APIs that an endpoint may have, with the reference's first if it is among them."""
+def apis_to_try(url: str, recorded: Api | None, model: str) -> tuple[Api, ...]:
+    """Return the APIs that an endpoint may have for a model, with the reference's first."""
     address, provider = urlsplit(url), provider_at(url)
     if provider in (GOOGLE, BEDROCK) and "/openai" in address.path:
         return ("chat",)
     if "/publishers/google" in address.path:  # This is Vertex AI.
         return ("gemini",)
-    apis = provider.apis if provider else (recorded or "chat", *OPENAI.apis)
+    of_maker = default_provider(None, model).apis
+    apis = provider.apis if provider else (recorded or "chat", "chat", *of_maker, "responses")
     return tuple(sorted(dict.fromkeys(apis), key=lambda api: api != recorded))

@@ -326,7 +326,10 @@ class Explanation:
         elif self._target.basis == "run shadows":
             how = f'Add control = "module:function", the reference\'s entry, {table}.'
         else:
-            how = f'Add control = {{ base_url = "...", api_key_env = "..." }} {table}.'
+            how = (
+                f'Add control = {{ base_url = "...", api_key_env = "..." }} {table}, or '
+                'control = { api = "..." } to ask its provider.'
+            )
             if assessment.settled.starts_with("control_problem", NOT_SERVED).any():
                 how = f"The candidate's endpoint does not serve the reference's model. {how}"
         yield (

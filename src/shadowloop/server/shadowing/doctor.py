@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shadowloop.records.errors import counted
-from shadowloop.records.runs import Run
+from shadowloop.records.runs import Run, Step
 from shadowloop.server.analytics.notes import (
     BudgetUse,
     configuration_notes,
@@ -99,6 +99,14 @@ def diagnose(warehouse: Warehouse) -> Diagnosis:
     return Diagnosis(
         sources, [_diagnose_agent(warehouse, agent, list(runs)) for agent, runs in by_agent], notes
     )
+
+
+def newest_steps(warehouse: Warehouse) -> dict[str, Step]:
+    """Return each agent's newest step that has a model and a prompt."""
+    newest = with_views(warehouse, lambda connection: rows(connection, "newest_runs", runs=5))
+    loaded = load_whole_runs(warehouse, {row["trace_id"] for row in newest})
+    runs = sorted((run for run, _ in loaded.values()), key=lambda run: run.started_ns or 0)
+    return {run.agent: step for run in runs for step in run.steps if step.model and step.prompt}
 
 
 def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> AgentDiagnosis:
