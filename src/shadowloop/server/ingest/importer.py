@@ -1,4 +1,4 @@
-"""Importing files: JSON Lines, one JSON document or CSV, plain or gzipped.
+"""Importing files: JSON Lines, one JSON document, Parquet or CSV, plain or gzipped.
 
 All the facts of one import go into one commit, so that either all are stored or none.
 """
@@ -30,7 +30,8 @@ from shadowloop.server.facts.fact import Fact, split_body
 from shadowloop.server.facts.transcripts import Transcript
 from shadowloop.server.ingest.decisions import read_csv
 from shadowloop.server.ingest.files.file_format import Located
-from shadowloop.server.ingest.files.registry import read_values
+from shadowloop.server.ingest.files.registry import is_export, read_values
+from shadowloop.server.ingest.files.rows import csv_columns, csv_rows, is_parquet, parquet_rows
 from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.ingest.masking import key_for, mask_facts, masker_for
 from shadowloop.server.ingest.otlp_json import read_json, signal_of
@@ -124,10 +125,14 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
     found = False
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            if path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
+            if not path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
+                values = parquet_rows(file) if is_parquet(file) else _documents(file)
+            elif file.seekable() and is_export(csv_columns(file)):
+                values = csv_rows(file)
+            else:
                 yield from _decisions(file, agent)
                 return
-            for document in read_values(_documents(file)):
+            for document in read_values(values):
                 found = True
                 with document.naming_errors():
                     facts = _facts(document.value, agent, positions)

@@ -43,3 +43,6 @@ class FileFormat:
 
     read: Callable[[Iterator[Located]], Iterator[Located]]
     """Turns all of a file's values into transcripts or OTLP JSON documents, as they are read."""
+
+    in_csv: bool = False
+    """Whether its values may be the rows of a CSV file, in which every cell is text."""

@@ -22,6 +22,12 @@ FORMATS = (
 """The formats in the order in which they are tried. Chats are last, since they ask for least."""
 
 
+def is_export(columns: list[str]) -> bool:
+    """Return whether a CSV file with these columns is in one of the formats."""
+    row = dict.fromkeys(columns, "")
+    return any(file_format.in_csv and file_format.recognizes(row) for file_format in FORMATS)
+
+
 def read_values(values: Iterator[Located]) -> Iterator[Located]:
     """Yield the transcripts and OTLP JSON documents in the values of one file."""
     tried: list[Located] = []

@@ -1,0 +1,60 @@
+"""The rows of a Parquet or CSV file, as JSON objects."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shadowloop.records.errors import InputError
+from shadowloop.server.config.store import MAX_DOCUMENT_BYTES
+from shadowloop.server.ingest.files.file_format import Located
+
+_BATCH_ROWS = 64  # A row can hold a whole trace.
+_MAX_HEADER_BYTES = 1_000_000
+
+
+def is_parquet(file: Any) -> bool:
+    """Return whether a file begins as Parquet does, without reading from it."""
+    return bool(file.peek(4).startswith(b"PAR1"))
+
+
+def parquet_rows(file: io.BufferedIOBase) -> Iterator[Located]:
+    """Yield each row. A time becomes ISO 8601 text, a map an object, and NaN null."""
+    try:
+        batches = pq.ParquetFile(file).iter_batches(_BATCH_ROWS)
+        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+        for number, row in enumerate(rows, start=1):
+            written = orjson.dumps(row, default=_plain, option=orjson.OPT_NON_STR_KEYS)
+            yield Located(f"row {number}", orjson.loads(written))
+    except (pa.ArrowException, orjson.JSONEncodeError, ValueError, OverflowError) as error:
+        raise InputError(f"cannot be read as Parquet: {error}") from None
+
+
+def csv_columns(file: io.BufferedIOBase) -> list[str]:
+    """Return the names in a CSV file's first line, and go back to its start."""
+    line = file.readline(_MAX_HEADER_BYTES).decode("utf-8-sig", errors="replace")
+    file.seek(0)
+    return [name.strip('"\r\n') for name in line.split(",")]
+
+
+def csv_rows(file: Any) -> Iterator[Located]:
+    """Yield each row, with its cells as text. An empty cell is null."""
+    csv.field_size_limit(MAX_DOCUMENT_BYTES)
+    reader = csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", newline=""), strict=True)
+    try:
+        for number, row in enumerate(reader, start=1):
+            if None in row or None in row.values():
+                raise InputError(f"row {number}: it does not have one cell for each column")
+            yield Located(f"row {number}", {name: cell or None for name, cell in row.items()})
+    except (csv.Error, UnicodeDecodeError) as error:
+        raise InputError(f"line {reader.line_num}: this is not CSV in UTF-8: {error}") from None
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value.isoformat() if hasattr(value, "isoformat") else float(value)  # or a decimal
