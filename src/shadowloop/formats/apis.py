@@ -3,10 +3,10 @@
 To add an API, write a module that fits `Codec`, and list it in `CODECS` and in `Api`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
-from shadowloop.formats import chat, responses
+from shadowloop.formats import anthropic, bedrock, chat, responses
 from shadowloop.formats.requests import (
     DEFAULT_PARAMETERS,
     ApiRequest,
@@ -34,7 +34,7 @@ class Codec(Protocol):
         """Return whether a body, or a client's object, is a response of this API."""
 
     def parse_response(self, raw: object) -> Reply:
-        """Return the reply in a response, with a finish reason in the chat API's terms."""
+        """Return the reply in a response, with a finish reason that `finish_rule` knows."""
 
     def dump_request(self, prompt: OutgoingPrompt) -> dict[str, Any]:
         """Return the body that asks a model about this prompt, and asks not to store it."""
@@ -43,7 +43,12 @@ class Codec(Protocol):
         """Return the path to post that body to, given the path in the endpoint's address."""
 
 
-CODECS: dict[Api, Codec] = {"responses": responses, "chat": chat}
+CODECS: dict[Api, Codec] = {
+    "responses": responses,
+    "bedrock": bedrock,
+    "anthropic": anthropic,
+    "chat": chat,
+}
 """The codecs in the order in which they are tried. Chat is last, since it reads anything."""
 
 
@@ -61,10 +66,14 @@ def parse_response(raw: object) -> Reply:
     return codec.parse_response(raw)
 
 
-def dump_request(api: Api, prompt: Prompt, model: str, host: str = "") -> ApiRequest:
+def dump_request(
+    api: Api, prompt: Prompt, model: str, host: str = "", refused: Collection[str] = ()
+) -> ApiRequest:
     """Return the request that sends a prompt to a model, with the names of what it leaves out."""
     codec = CODECS[api]
-    outgoing = OutgoingPrompt(prompt, chat.parse_tools(parse_json(prompt.tools)), model, host)
+    outgoing = OutgoingPrompt(
+        prompt, chat.parse_tools(parse_json(prompt.tools)), model, host, refused
+    )
     if not outgoing.tools:
         outgoing.take("tool_choice")
         outgoing.take("parallel_tool_calls")
@@ -78,4 +87,4 @@ def dump_request(api: Api, prompt: Prompt, model: str, host: str = "") -> ApiReq
         for name, value in outgoing.unsent.items()
         if value is None or value != DEFAULT_PARAMETERS.get(name)
     )
-    return ApiRequest(api, body, outgoing.headers, tuple(sorted(left_out)))
+    return ApiRequest(api, body, outgoing.headers, tuple(sorted(left_out)), outgoing.tool_names)

@@ -1,19 +1,35 @@
-"""The codec for OpenAI chat and Anthropic messages, tools, parameters and token counts.
+"""The codec for OpenAI's chat API.
 
-One parser serves both APIs, because a plain message is the same in each and their block types do
-not collide. Messages are dumped in OpenAI's form.
+It also parses Anthropic's content blocks and other APIs' tool definitions, because gateways and
+frameworks mix them into chat requests, and their types do not collide.
 """
 
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from shadowloop.formats import hosted
-from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras, with_call_ids
+from shadowloop.formats.cache_points import dump_mark, find_points, take_points
+from shadowloop.formats.requests import (
+    SYSTEM_ROLES,
+    OutgoingPrompt,
+    ParsedRequest,
+    parse_extras,
+    with_call_ids,
+)
 from shadowloop.formats.usage import parse_usage
-from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
+from shadowloop.formats.values import (
+    fields,
+    identifier,
+    is_given,
+    items,
+    json_text,
+    parse_json,
+    text,
+)
 from shadowloop.records.messages import (
     REFUSAL,
     Image,
@@ -28,6 +44,9 @@ from shadowloop.records.messages import (
 )
 
 _Block = Mapping[str, Any]
+
+REDACTED = "redacted:"
+"""The start of the signature of a `Reasoning` that stands for one of Claude's redacted blocks."""
 
 _RESULT_BLOCK_TYPES = (
     "text",
@@ -60,8 +79,8 @@ ALLOWED_PARAMETERS = frozenset(
 )
 
 # These parameters add context or tools that are not in the request's messages and tool definitions.
-HISTORY_PARAMETERS = frozenset({"conversation", "previous_response_id"})
-HIDDEN_CONTEXT_PARAMETERS = HISTORY_PARAMETERS | {
+HISTORY_PARAMETERS = frozenset({"conversation", "previous_response_id", "thread"})
+HIDDEN_CONTEXT_PARAMETERS = HISTORY_PARAMETERS - {"thread"} | {
     "container",
     "functions",
     "mcp_servers",
@@ -75,7 +94,7 @@ KNOWN_FIELDS = frozenset(
         *HIDDEN_CONTEXT_PARAMETERS,
         *("model", "messages", "system", "tools", "stream", "stream_options", "store", "n"),
         *("metadata", "user", "safety_identifier", "prompt_cache_key", "logprobs", "top_logprobs"),
-        *("timeout", "extra_body", "extra_headers", "extra_query", "api_key", "stop_sequences"),
+        *("timeout", "extra_body", "extra_headers", "extra_query", "api_key"),
     }
 )
 
@@ -91,8 +110,6 @@ EXTRAS = OPENAI_EXTRAS | {
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"),
     "structured_outputs",
 }
-
-_ANTHROPIC_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 _NEEDS_MAX_COMPLETION_TOKENS = re.compile(r"\bgpt-(?:[5-9]|\d\d\b(?!-turbo))|\bo\d\b")
 _OPENAI_HOST = re.compile(r"(?:^|\.)(?:api\.openai|openai\.azure)\.com$")
@@ -116,16 +133,20 @@ def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
     ]
     if is_given(tools) and not isinstance(tools, (list, tuple)):
         unrecorded.append("tools given as an iterator")
-    conversation = request.get("conversation")
+    conversation, model = request.get("conversation"), text(request.get("model"))
+    messages, extras = items(request.get("messages")), parse_extras(request, EXTRAS, KNOWN_FIELDS)
+    if messages and model and "claude" in model:  # Gateways pass its cache points on.
+        points, messages = find_points(request, items(tools))
+        extras |= {"cache_control": points} if points else {}
     return ParsedRequest(
         "chat",
-        text(request.get("model")),
+        model,
         tuple(parse_content(system)) if is_given(system) else (),
-        items(request.get("messages")),
+        messages,
         parse_messages,
         items(tools),
         parse_parameters(request),
-        parse_extras(request, EXTRAS, KNOWN_FIELDS),
+        extras,
         tuple(sorted(unrecorded)),
         request.get("stream") is True,
         text(request.get("previous_response_id")),
@@ -215,6 +236,13 @@ def parse_tools(raw: object) -> list[dict[str, Any]]:
     definitions = []
     for entry in items(raw):
         tool = fields(entry)
+        if "cachePoint" in tool:
+            continue
+        if spec := fields(tool.get("toolSpec")):
+            schema = parse_json(fields(spec.get("inputSchema")).get("json"))
+            tool = {**spec, "parameters": schema}
+        elif "systemTool" in tool:
+            tool = {**fields(tool["systemTool"]), "type": "systemTool"}
         kind = text(tool.get("type")) or "function"
         function = fields(tool.get("function")) or tool
         if kind != "function" and "input_schema" not in tool:
@@ -232,19 +260,8 @@ def parse_tools(raw: object) -> list[dict[str, Any]]:
 
 
 def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the allowed parameters of an OpenAI or Anthropic request, under OpenAI's names."""
+    """Return the allowed parameters of a request."""
     parameters = {key: request[key] for key in request if key in ALLOWED_PARAMETERS}
-    if "stop_sequences" in request:
-        parameters["stop"] = request["stop_sequences"]
-
-    choice = fields(request.get("tool_choice"))
-    if choice.get("type") == "tool":
-        parameters["tool_choice"] = {"type": "function", "function": {"name": choice.get("name")}}
-    elif choice.get("type") in _ANTHROPIC_TOOL_CHOICES:
-        parameters["tool_choice"] = _ANTHROPIC_TOOL_CHOICES[choice["type"]]
-    if choice.get("disable_parallel_tool_use"):
-        parameters["parallel_tool_calls"] = False
-
     if response_format := _response_format(request):
         parameters["response_format"] = response_format
     return {key: value for key, value in parameters.items() if is_given(value)}
@@ -265,6 +282,8 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
             {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
             for tool in prompt.tools
         ]
+    if prompt.recorded_api == "chat" and items(prompt.unsent.get("cache_control")):
+        _place_cache_points(prompt, body)
     if _OPENAI_HOST.search(prompt.host) or _NEEDS_MAX_COMPLETION_TOKENS.search(prompt.model):
         body["max_completion_tokens"] = prompt.take_max_tokens()
     elif prompt.recorded_api not in ("chat", "responses", None):
@@ -306,6 +325,27 @@ def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
             yield {"role": role, "content": content, "tool_calls": calls, **name}
         elif content is not None or not message.results:
             yield {"role": role, "content": content or "", **name}
+
+
+def _place_cache_points(prompt: OutgoingPrompt, body: dict[str, Any]) -> None:
+    """Put `cache_control` where LiteLLM and gateways read it. Only Claude is known to take it."""
+    if "claude" not in prompt.model:
+        prompt.leave_out("cache_control")
+        return
+    messages = body["messages"]
+    system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+    for point in take_points(prompt):
+        place, holders = point["in"], [body]
+        if place == "tools":
+            holders = body.get("tools", [])
+        elif place != "request":
+            found = system[-1:] if place == "system" else messages[place:]
+            message = found[0] if found else {}
+            if isinstance(content := message.get("content"), str) and content:
+                message["content"] = [{"type": "text", "text": content}]
+            holders = message.get("content") or [message]
+        for holder in holders[: point["index"] + 1 or None][-1:]:
+            holder["cache_control"] = dump_mark(point)
 
 
 def _parse_tool_call(call: _Block) -> ToolRequest:
@@ -352,8 +392,10 @@ _BLOCK_PARSERS: dict[str, Callable[[_Block], list[Part]]] = {
     "output_text": lambda block: [Text(text(block.get("text")) or "")],
     "input_image": _parse_openai_image,
     "refusal": lambda block: [Text(text(block.get("refusal")) or "")],
-    "thinking": lambda block: [Reasoning(text(block.get("thinking")) or "")],
-    "redacted_thinking": lambda block: [],
+    "thinking": lambda block: [
+        Reasoning(text(block.get("thinking")) or "", text(block.get("signature")) or None)
+    ],
+    "redacted_thinking": lambda block: [Reasoning("", REDACTED + (text(block.get("data")) or ""))],
     "image_url": _parse_openai_image,
     "image": _parse_anthropic_image,
     **dict.fromkeys(("tool_use", *hosted.ANTHROPIC_CALLS), lambda block: [_parse_tool_call(block)]),
@@ -390,15 +432,14 @@ def _dump_part(part: Text | Image) -> dict[str, Any]:
 
 
 def _response_format(request: Mapping[str, Any]) -> object:
-    """Return the format of a structured reply, given as a class or in Anthropic's form."""
-    model_class = request.get("response_format") or request.get("output_format")
+    """Return the format of a structured reply that is given as a class."""
+    model_class = request.get("response_format")
     parsing = sys.modules.get("openai.lib._parsing")
-    if parsing and isinstance(request.get("response_format"), type):
+    if parsing and isinstance(model_class, type):
         # The client rewrites the class's schema into a strict one, and that is what it sends.
         with suppress(Exception):
             return parsing.type_to_response_format_param(model_class)
-    if hasattr(model_class, "model_json_schema"):
-        schema = model_class.model_json_schema()  # type: ignore[union-attr]
-    else:
-        schema = fields(fields(request.get("output_config")).get("format")).get("schema")
-    return schema and {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    if not hasattr(model_class, "model_json_schema"):
+        return None
+    schema = model_class.model_json_schema()  # type: ignore[union-attr]
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}

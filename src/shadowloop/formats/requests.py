@@ -16,6 +16,9 @@ from shadowloop.records.messages import Api, Message, Part, Prompt, ToolRequest,
 
 SYSTEM_ROLES = ("system", "developer")
 
+EARLIER_REASONING = "the reasoning of earlier steps"
+"""Its name among what a request leaves out."""
+
 DEFAULT_PARAMETERS = {
     "temperature": 1,
     "top_p": 1,
@@ -76,6 +79,8 @@ class ApiRequest(NamedTuple):
     headers: Mapping[str, str]
     left_out: tuple[str, ...]
     """The names of what the prompt had and this request lacks."""
+    tool_names: Mapping[str, str] = {}
+    """The real name of each tool that had to be sent under another."""
 
 
 class OutgoingPrompt:
@@ -86,7 +91,12 @@ class OutgoingPrompt:
     """
 
     def __init__(
-        self, prompt: Prompt, tools: Sequence[dict[str, Any]], model: str, host: str
+        self,
+        prompt: Prompt,
+        tools: Sequence[dict[str, Any]],
+        model: str,
+        host: str,
+        refused: Collection[str] = (),
     ) -> None:
         self.model = model
         self.host = host
@@ -96,7 +106,12 @@ class OutgoingPrompt:
         self.tools = tools
         """The function tools, as `chat.parse_tools` gives them."""
         self.headers: dict[str, str] = {}
+        self.tool_names: dict[str, str] = {}
+        self.was_cached = prompt.was_cached
+        self.refused = refused
+        """The settings and features that this model has refused before."""
         self.unsent: dict[str, Any] = {**prompt.parameters, **prompt.extras}
+        self.unsent |= dict.fromkeys(self.unsent.keys() & refused)
 
     def take(self, name: str) -> Any:
         """Return a setting that the codec will send, or None if the prompt lacks it."""

@@ -6,7 +6,12 @@ from itertools import groupby
 from typing import Any
 
 from shadowloop.formats import chat, hosted
-from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras
+from shadowloop.formats.requests import (
+    EARLIER_REASONING,
+    OutgoingPrompt,
+    ParsedRequest,
+    parse_extras,
+)
 from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
@@ -30,8 +35,6 @@ _KNOWN_FIELDS = chat.KNOWN_FIELDS | {
     *("input", "instructions", "max_output_tokens", "reasoning", "text", "text_format"),
     *("prompt", "include", "background"),
 }
-EARLIER_REASONING = "the reasoning of earlier steps"
-"""It is encrypted for one account and one family of models, so it is not recorded."""
 
 # The API refuses a lower limit.
 _MIN_OUTPUT_TOKENS = 16
@@ -61,7 +64,7 @@ def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
     reasoning = fields(request.get("reasoning"))
     extras |= parse_extras(reasoning, _REASONING_EXTRAS, ["effort"], "reasoning.")
     if any(fields(item).get("type") == "reasoning" for item in history):
-        extras[EARLIER_REASONING] = None
+        extras[EARLIER_REASONING] = None  # It is encrypted for one account, so not recorded.
     return parsed._replace(
         api="responses",
         raw_messages=history,

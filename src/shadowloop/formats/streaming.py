@@ -1,11 +1,12 @@
-"""Reassembly of a streamed reply from OpenAI's or Anthropic's chunks, or from plain text."""
+"""Reassembly of a streamed reply from any API's chunks, or from plain text."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shadowloop.formats import chat, hosted
+from shadowloop.formats import bedrock, chat, hosted
 from shadowloop.formats.responses import parse_item, parse_response
 from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, identifier, items, text
@@ -28,12 +29,18 @@ class _PartialRequest:
     arguments: list[str] = field(default_factory=list)
 
 
+@dataclass
+class _PartialReasoning:
+    content: list[str] = field(default_factory=list)
+    signature: str = ""
+
+
 class StreamedReply:
     """Accumulates the chunks of one streamed reply."""
 
     def __init__(self) -> None:
         self._text: list[str] = []
-        self._reasoning: list[str] = []
+        self._reasoning: dict[object, _PartialReasoning] = defaultdict(_PartialReasoning)
         self._requests: list[_PartialRequest] = []
         self._requests_by_index: dict[object, _PartialRequest] = {}
         self._hosted_results: list[Part] = []
@@ -50,6 +57,8 @@ class StreamedReply:
             self._text.append(raw)
             return
         chunk = fields(raw)
+        if len(chunk) == 1 and not bedrock.STREAM_EVENTS.isdisjoint(chunk):
+            chunk = bedrock.as_anthropic_event(chunk)
         if str(chunk.get("type")).startswith("response."):
             self._add_responses_event(chunk)
             return
@@ -67,9 +76,10 @@ class StreamedReply:
         """The reply as far as it has arrived."""
         if self._final_reply is not None:
             return self._final_reply
-        parts: list[Part] = []
-        if reasoning := "".join(self._reasoning):
-            parts.append(Reasoning(reasoning))
+        parts: list[Part] = [
+            Reasoning("".join(block.content), block.signature or None)
+            for block in list(self._reasoning.values())
+        ]
         if content := "".join(self._text):
             parts.append(Text(content))
         for request in list(self._requests):
@@ -141,10 +151,15 @@ class StreamedReply:
                 self._start_request(
                     index, identifier(block.get("id")), text(block.get("name")) or ""
                 )
+            elif kind == "redacted_thinking":
+                self._reasoning[index].signature = chat.REDACTED + (text(block.get("data")) or "")
             elif kind.endswith(hosted.ANTHROPIC_RESULT_SUFFIX):
                 self._hosted_results += chat.parse_content([block])
         if index in self._requests_by_index:
             self._requests_by_index[index].arguments.append(text(delta.get("partial_json")) or "")
         self._text.append(text(delta.get("text")) or "")
-        self._reasoning.append(text(delta.get("thinking")) or "")
+        if thinking := text(delta.get("thinking")):
+            self._reasoning[index].content.append(thinking)
+        if signature := text(delta.get("signature")):
+            self._reasoning[index].signature += signature
         self._finish_reason = text(delta.get("stop_reason")) or self._finish_reason

@@ -86,7 +86,7 @@ class ClientCall(OpenModelCall):
         """Take a request from the client. If the framework sends several, the last counts."""
         self._provider, self._streamed, self._received = provider, None, Reply()
         self.span.set_attribute(attributes.PROVIDER, provider)
-        self.revise(read_body(body, self._run.memo))
+        self.revise(read_body(body, self._run.memo, provider))
         self._was_sent = True
 
     @never_raises

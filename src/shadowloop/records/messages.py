@@ -188,6 +188,9 @@ class Prompt:
     extras: Mapping[str, Any] = field(default_factory=dict)
     """The settings that only that API has. A value of None was given, but not recorded."""
 
+    was_cached: bool = False
+    """Whether the reference's provider cached its prompts, so that another should be told to."""
+
 
 @dataclass(slots=True, eq=False)
 class PromptView:

@@ -118,7 +118,7 @@ def _tap_clients(library: ModuleType) -> None:
             return None
         if scope.model_call is not None and scope.model_call.records_client_request:
             return None
-        return _ClientModelCall(scope, read_body(request.body, scope.run.memo), provider)
+        return _ClientModelCall(scope, read_body(request.body, scope.run.memo, provider), provider)
 
     for base in (library._base_client.SyncAPIClient, library._base_client.AsyncAPIClient):
         # `attach` may have given a subclass its own `request`, which bypasses the base's patch.

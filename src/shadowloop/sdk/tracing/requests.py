@@ -170,6 +170,8 @@ class WireRequest(NamedTuple):
     def of(cls, options: Any) -> Self:
         """Build it from the `options` argument of an OpenAI or Anthropic client's `request`."""
         body = {**fields(options.json_data), **fields(options.extra_json)}
+        if body and is_given(betas := fields(options.headers).get("anthropic-beta")):
+            body["betas"] = [betas]
         return cls(options.method.lower(), options.url.partition("?")[0], body)
 
     @property
@@ -190,6 +192,7 @@ class RequestReader:
         parameters = parameters_of(function)
         self._positional = positional_names(parameters)
         self._own_names = () if library else parameters.keys()
+        self._api: Api | None = "anthropic" if library == "anthropic" else None
         defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._defaults = {
             **{name: value for name, value in defaults.items() if _is_default(value)},
@@ -204,7 +207,7 @@ class RequestReader:
         if "extra_body" in request:
             request.update(fields(request["extra_body"]))
         node = text(request.pop(attributes.NODE, None))
-        parsed = apis.parse_request(request)
+        parsed = apis.parse_request(request, self._api)
         if not parsed.raw_messages:
             found = next(filter(chat.is_chat, (*args, *kwargs.values())), ())
             parsed = parsed._replace(raw_messages=found)
@@ -232,9 +235,9 @@ class RequestReader:
         )
 
 
-def read_body(body: Mapping[str, Any], memo: RequestMemo) -> ModelRequest:
-    """Read the body of a request in any API."""
-    return _BODY_READER.read((), body, memo)
+def read_body(body: Mapping[str, Any], memo: RequestMemo, library: str = "") -> ModelRequest:
+    """Read the body of a request in any API. `library` names the client that sends it."""
+    return _body_reader(library).read((), body, memo)
 
 
 def read_tools(raw: Sequence[object]) -> ToolsMemo:
@@ -250,13 +253,20 @@ def _cached_tools(content: bytes) -> ToolsMemo:
 def _serialize(value: object) -> bytes:
     """Return the value as JSON, or empty bytes if it is not plain enough for that."""
     try:
-        return orjson.dumps(value, default=lambda inner: dict(fields(inner)))
+        return orjson.dumps(value, default=_plain)
     except orjson.JSONEncodeError:
         return b""
+
+
+def _plain(value: object) -> object:
+    """Bytes are the images of Bedrock and Gemini, and a history with other ones is another."""
+    return hash(bytes(value)) if isinstance(value, bytes | bytearray) else dict(fields(value))
 
 
 def _is_default(value: object) -> bool:
     return value is not inspect.Parameter.empty and is_given(value)
 
 
-_BODY_READER = RequestReader(lambda: None, {})
+@functools.cache
+def _body_reader(library: str) -> RequestReader:
+    return RequestReader(lambda: None, {}, library)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from shadowloop.formats import apis
-from shadowloop.formats.chat import ALLOWED_PARAMETERS, parse_parameters
+from shadowloop.formats.anthropic import parse_parameters
+from shadowloop.formats.chat import ALLOWED_PARAMETERS
 from shadowloop.formats.requests import ApiRequest, set_field
 from shadowloop.formats.values import count, fields
 from shadowloop.records.messages import (

@@ -129,7 +129,7 @@ def test_anthropic_messages_are_translated(recording, models, mirror):
         ),
     )
 
-    [request] = mirror()
+    [request] = mirror('api = "chat"')
 
     call = {
         "id": "t1",

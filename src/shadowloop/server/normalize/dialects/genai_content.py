@@ -7,7 +7,8 @@ from typing import Any, cast, get_args
 from cachetools import LRUCache
 
 from shadowloop.formats import chat, genai
-from shadowloop.formats.chat import HISTORY_PARAMETERS, parse_parameters
+from shadowloop.formats.anthropic import parse_parameters
+from shadowloop.formats.chat import HISTORY_PARAMETERS
 from shadowloop.formats.values import fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api, Message, Prompt, Text
