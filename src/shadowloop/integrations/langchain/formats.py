@@ -1,14 +1,13 @@
 """Parses LangChain's model requests and replies."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
 
-from shadowloop.formats import hosted, responses
-from shadowloop.formats.values import count, fields, items, json_text, text
+from shadowloop.formats import hosted, langchain, responses
+from shadowloop.formats.values import fields, items, json_text
 from shadowloop.records.messages import (
     Message,
     Opaque,
@@ -18,7 +17,6 @@ from shadowloop.records.messages import (
     Text,
     ToolRequest,
     ToolResult,
-    Usage,
 )
 from shadowloop.sdk.tracing.requests import ModelRequest, RequestMemo, read_body
 
@@ -58,30 +56,8 @@ def read_reply(message: object) -> Reply:
     """Parse a model's `AIMessage`. Anything else gives an empty reply."""
     if not isinstance(message, AIMessage):
         return Reply()
-    decision = Message("assistant", (*_content(message), *_requests(message)))
-    metadata = message.response_metadata
-    finish_reason = (
-        fields(metadata.get("incomplete_details")).get("reason")
-        or metadata.get("finish_reason")
-        or metadata.get("stop_reason")
-        or metadata.get("status")
-    )
-    # The Responses API gives no more specific reason.
-    if finish_reason == "completed":
-        finish_reason = "tool_calls" if message.tool_calls else "stop"
-    model = metadata.get("model_name") or metadata.get("model")
-    return Reply(
-        decision, text(finish_reason), _usage(message), text(model), text(metadata.get("id"))
-    )
-
-
-def _requests(message: AIMessage) -> Iterator[ToolRequest]:
-    for call in message.tool_calls:
-        # Spelt as LangChain sends it back, so that the breaker knows it in a later prompt.
-        arguments = json.dumps(call["args"], ensure_ascii=False, default=str)
-        yield ToolRequest(call["id"], call["name"], arguments)
-    for broken in message.invalid_tool_calls:
-        yield ToolRequest(broken["id"], broken["name"] or "", broken["args"] or "")
+    parts = (*_content(message), *langchain.parse_requests(fields(message)))
+    return langchain.parse_reply(message, Message("assistant", parts))
 
 
 def _content(message: AIMessage) -> Iterator[Part]:
@@ -111,23 +87,3 @@ def _content(message: AIMessage) -> Iterator[Part]:
             yield ToolResult(block["tool_call_id"], output, block.get("status") == "error")
         elif kind not in ("tool_call", "tool_call_chunk", "invalid_tool_call"):
             yield Opaque(kind)
-
-
-def _usage(message: AIMessage) -> Usage | None:
-    """Return the token usage. LangChain counts cached tokens as input for every provider."""
-    usage = fields(message.usage_metadata)
-    if not usage:
-        return None
-    details = fields(usage.get("input_token_details"))
-    return Usage(
-        count(usage.get("input_tokens")),
-        count(usage.get("output_tokens")),
-        _detail(details, "cache_read") or 0,
-        _detail(details, "cache_creation") or 0,
-        _detail(fields(usage.get("output_token_details")), "reasoning"),
-    )
-
-
-def _detail(details: Mapping[str, Any], name: str) -> int | None:
-    """Return a token count whose key may start with a service tier, as `flex_cache_read` does."""
-    return next((count(value) for key, value in details.items() if key.endswith(name)), None)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shadowloop.formats.values import fields, items, parse_json, text
+from shadowloop.formats import genai, vercel
+from shadowloop.formats.values import fields, items, parse_json
 from shadowloop.records import attributes as names
 from shadowloop.server.normalize.dialects.base import Dialect, Values
 from shadowloop.server.normalize.spans import StoredSpan
@@ -44,7 +45,8 @@ def _model(values: Mapping[str, Any], operation: str) -> Values:
     reply_text = values.get("ai.response.text") or values.get("ai.response.object")
     reply = [{"type": "text", "content": reply_text}] if reply_text else []
     reply += [
-        _call(fields(call)) for call in items(parse_json(values.get("ai.response.toolCalls")))
+        genai.dump_part(vercel.parse_call(fields(call)))
+        for call in items(parse_json(values.get("ai.response.toolCalls")))
     ]
     choice = fields(parse_json(values.get("ai.prompt.toolChoice")))
     named = {"type": "function", "function": {"name": choice.get("toolName")}}
@@ -52,69 +54,20 @@ def _model(values: Mapping[str, Any], operation: str) -> Values:
         names.OPERATION: "chat",
         names.CACHE_READ_TOKENS: values.get("ai.usage.cachedInputTokens"),
         names.INPUT_MESSAGES: [
-            _message(fields(message))
-            for message in items(parse_json(values.get("ai.prompt.messages")))
+            genai.dump_message(message)
+            for sent in items(parse_json(values.get("ai.prompt.messages")))
+            for message in vercel.parse_messages(sent)
         ]
         or None,
         names.OUTPUT_MESSAGES: [{"role": "assistant", "parts": reply}] if reply else None,
         names.TOOL_DEFINITIONS: [
-            _tool(fields(parse_json(tool))) for tool in items(values.get("ai.prompt.tools"))
+            vercel.parse_tool(fields(parse_json(tool)))
+            for tool in items(values.get("ai.prompt.tools"))
         ],
         names.PARAMETERS: {
             "tool_choice": named if choice.get("type") == "tool" else choice.get("type")
         },
         names.UNRECORDED: ["a schema for the reply"] if "Object" in operation else [],
-    }
-
-
-def _message(message: Mapping[str, Any]) -> Values:
-    content = message.get("content")
-    parts = [{"type": "text", "text": content}] if isinstance(content, str) else items(content)
-    return {"role": message.get("role"), "parts": [_part(fields(part)) for part in parts]}
-
-
-def _part(part: Mapping[str, Any]) -> Values:
-    kind, media_type, data = (
-        part.get("type"),
-        text(part.get("mediaType")) or "",
-        text(part.get("data")),
-    )
-    if kind == "tool-call":
-        return _call(part)
-    if kind == "tool-result":
-        output = fields(part.get("output"))
-        return {
-            "type": "tool_call_response",
-            "id": part.get("toolCallId"),
-            "response": output.get("value", part.get("result")),
-            "is_error": str(output.get("type")).startswith("error"),
-        }
-    if kind == "file" and media_type.startswith("image/") and data:
-        url = (
-            data
-            if data.startswith(("http:", "https:", "data:"))
-            else f"data:{media_type};base64,{data}"
-        )
-        return {"type": "uri", "modality": "image", "uri": url}
-    return {"type": kind, "content": part.get("text")}
-
-
-def _call(call: Mapping[str, Any]) -> Values:
-    arguments = call.get("input", call.get("args"))
-    return {
-        "type": "tool_call",
-        "id": call.get("toolCallId"),
-        "name": call.get("toolName"),
-        "arguments": arguments,
-    }
-
-
-def _tool(tool: Mapping[str, Any]) -> Values:
-    return {
-        "type": tool.get("type"),
-        "name": tool.get("name"),
-        "description": tool.get("description"),
-        "parameters": tool.get("inputSchema", tool.get("parameters")),
     }
 
 
