@@ -6,7 +6,7 @@ To add an API, write a module that fits `Codec`, and list it in `CODECS` and in 
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
-from shadowloop.formats import anthropic, bedrock, chat, responses
+from shadowloop.formats import anthropic, bedrock, chat, gemini, responses
 from shadowloop.formats.requests import (
     DEFAULT_PARAMETERS,
     ApiRequest,
@@ -44,6 +44,7 @@ class Codec(Protocol):
 
 
 CODECS: dict[Api, Codec] = {
+    "gemini": gemini,
     "responses": responses,
     "bedrock": bedrock,
     "anthropic": anthropic,

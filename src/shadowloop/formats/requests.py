@@ -28,6 +28,9 @@ DEFAULT_PARAMETERS = {
     "tool_choice": "auto",
     "verbosity": "medium",
     "response_format": {"type": "text"},
+    # These say only in which of its two notations Gemini was given a schema.
+    "tools.parameters": "Schema",
+    "generationConfig.responseSchema": "Schema",
 }
 """The values that change nothing, so that leaving them out changes nothing either."""
 
