@@ -6,6 +6,9 @@ from typing import Any
 
 from shadowloop.records.errors import InputError
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
+from shadowloop.server.ingest.files.jaeger import JAEGER
+from shadowloop.server.ingest.files.mlflow import MLFLOW
+from shadowloop.server.ingest.files.phoenix import PHOENIX
 from shadowloop.server.ingest.otlp_json import signal_of
 
 _VALUES_TRIED = 50
@@ -17,6 +20,9 @@ def _is_transcript(value: Mapping[str, Any]) -> bool:
 
 FORMATS = (
     FileFormat("OTLP JSON", lambda value: signal_of(value) is not None, iter),
+    JAEGER,
+    MLFLOW,
+    PHOENIX,
     FileFormat("chats", _is_transcript, iter),
 )
 """The formats in the order in which they are tried. Chats are last, since they ask for least."""

@@ -1,7 +1,9 @@
 """The rows of a Parquet or CSV file, as JSON objects."""
 
+import ast
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +11,18 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shadowloop.formats.values import parse_json
 from shadowloop.records.errors import InputError
 from shadowloop.server.config.store import MAX_DOCUMENT_BYTES
 from shadowloop.server.ingest.files.file_format import Located
 
 _BATCH_ROWS = 64  # A row can hold a whole trace.
 _MAX_HEADER_BYTES = 1_000_000
+# Outside strings: how NumPy wraps an array, and the space that it puts between the items of one.
+_NUMPY = re.compile(
+    r"""(?P<string>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?P<gap>(?<=\})\s+(?=\{))"""
+    r"|array\(|,\s*dtype=\w+\)|(?<=\])\)"
+)
 
 
 def is_parquet(file: Any) -> bool:
@@ -43,7 +51,7 @@ def csv_columns(file: io.BufferedIOBase) -> list[str]:
 
 def csv_rows(file: Any) -> Iterator[Located]:
     """Yield each row, with its cells as text. An empty cell is null."""
-    csv.field_size_limit(MAX_DOCUMENT_BYTES)
+    limit = csv.field_size_limit(MAX_DOCUMENT_BYTES)
     reader = csv.DictReader(io.TextIOWrapper(file, "utf-8-sig", newline=""), strict=True)
     try:
         for number, row in enumerate(reader, start=1):
@@ -52,6 +60,25 @@ def csv_rows(file: Any) -> Iterator[Located]:
             yield Located(f"row {number}", {name: cell or None for name, cell in row.items()})
     except (csv.Error, UnicodeDecodeError) as error:
         raise InputError(f"line {reader.line_num}: this is not CSV in UTF-8: {error}") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def parse_cell(cell: object) -> Any:
+    """Return the list or the object in a cell, where that is JSON or as pandas prints it.
+
+    A value that is not text is returned unchanged.
+    """
+    if not isinstance(cell, str) or (parsed := parse_json(cell)) is not None:
+        return parsed if isinstance(cell, str) else cell
+    literal = _NUMPY.sub(lambda found: found["string"] or ("," if found["gap"] else ""), cell)
+    try:
+        value = ast.literal_eval(literal)
+        return orjson.loads(orjson.dumps(value))
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise InputError(
+            "a cell does not hold a whole list or object; export JSON Lines or Parquet instead"
+        ) from None
 
 
 def _plain(value: Any) -> object:
