@@ -37,14 +37,15 @@ A dialect is one instrumentation's way of naming span attributes. To add one:
 The tables are rebuilt when this code changes, so spans that are already stored are read again.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shadowloop.formats import apis, chat, genai
+from shadowloop.formats import apis, chat, genai, langchain, vercel
+from shadowloop.formats.requests import ParsedRequest
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Api, Usage
+from shadowloop.records.messages import Api, Message, Reply, Usage
 from shadowloop.server.normalize.spans import StoredSpan
 
 Values = dict[str, Any]
@@ -53,6 +54,7 @@ Values = dict[str, Any]
 GAP = "shadowloop.request.gap"  # why the span does not hold the whole request
 UNTIMED = "shadowloop.span.untimed"  # the span's end is not that of its call
 IMPLIED = "shadowloop.agent.implied"
+ENTRY = "shadowloop.span.entry"  # its parent, if it has one, is never exported
 
 # For the span around a graph or workflow: a run, unless an agent's span holds it directly.
 IMPLIED_AGENT: Values = {names.OPERATION: "invoke_agent", IMPLIED: True}
@@ -120,19 +122,20 @@ def from_call(request: object, response: object, api: Api | None = None) -> Valu
     what the span's other attributes say.
 
     Args:
-        request: The body of any API, a bare list of its messages, or the user's text.
+        request: The body of any API, a bare list of messages, or the user's text. The messages
+            may also be LangChain's, the Vercel AI SDK's or those of the GenAI conventions.
         response: The response of any API, or the message, the items or the text taken from it.
         api: The request's API, if that is known. Otherwise its shape tells.
     """
     body = as_request(request)
-    parsed, reply = apis.parse_request(body, api), apis.parse_response(_as_response(response))
+    parsed, reply = apis.parse_request(body, api), _parse_reply(response)
     found = {
         **from_request(body, api),
         **from_usage(reply.usage),
         names.OPERATION: "chat",
         names.REQUEST_MODEL: parsed.model,
         names.SYSTEM_INSTRUCTIONS: [genai.dump_part(part) for part in parsed.system] or None,
-        names.INPUT_MESSAGES: [genai.dump_message(sent) for sent in parsed.messages] or None,
+        names.INPUT_MESSAGES: list(map(genai.dump_message, _parse_messages(parsed))) or None,
         names.TOOL_DEFINITIONS: chat.parse_tools(parsed.tools) or None,
         names.RESPONSE_MODEL: reply.model,
         names.RESPONSE_ID: reply.id,
@@ -166,20 +169,53 @@ def as_request(request: object) -> Mapping[str, Any]:
     if isinstance(request, str):
         return {"messages": [{"role": "user", "content": request}]}
     if not isinstance(request, (list, tuple)):
-        return fields(request)
-    if any("parts" in fields(message) for message in request):
+        body = fields(request)
+        batch = items(body.get("messages"))  # LangChain records a batch of one prompt.
+        return {**body, "messages": batch[0]} if len(batch) == 1 and items(batch[0]) else body
+    if len(request) == 1 and items(request[0]):
+        return {"messages": request[0]}
+    if any("parts" in fields(each) for each in request) and not any(map(_has_typed_parts, request)):
         return {"contents": request}
-    return {"input" if any(map(_is_item, request)) else "messages": request}
+    return {"input" if any(map(is_item, request)) else "messages": request}
 
 
-def _as_response(response: object) -> object:
+def _parse_messages(parsed: ParsedRequest) -> Sequence[Message]:
+    """Return a request's messages, which a framework may have left in a form of its own."""
+    raw = parsed.raw_messages
+    if any(map(vercel.is_message, raw)):
+        return [message for each in raw for message in vercel.parse_messages(each)]
+    if any(langchain.is_message(each) or _has_typed_parts(each) for each in raw):
+        return [_parse_message(each) for each in raw]
+    return parsed.messages
+
+
+def _parse_message(raw: object) -> Message:
+    if langchain.is_message(raw):
+        return langchain.parse_message(raw)
+    return genai.parse_message(raw) if _has_typed_parts(raw) else chat.parse_message(raw)
+
+
+def _parse_reply(response: object) -> Reply:
+    for choices in items(fields(response).get("generations"))[:1]:  # LangChain's result
+        choice = fields(next(iter(items(choices)), choices))
+        response = choice.get("message", choice.get("text"))
     listed = items(response) or [response]
-    if any(map(_is_item, listed)):
-        return {"output": listed}
-    return listed[0]  # the first of several choices
+    if any(map(is_item, listed)):
+        return apis.parse_response({"output": listed})
+    first = listed[0]  # of several choices
+    if langchain.is_message(first):
+        return langchain.parse_reply(first)
+    if _has_typed_parts(first):
+        return Reply(genai.parse_message(first), text(fields(first).get("finish_reason")))
+    return apis.parse_response(first)
 
 
-def _is_item(value: object) -> bool:
+def _has_typed_parts(message: object) -> bool:
+    """Return whether a message is in the GenAI conventions. Gemini's parts have no type."""
+    return any("type" in fields(part) for part in items(fields(message).get("parts"))[:1])
+
+
+def is_item(value: object) -> bool:
     """Return whether a value is an item of the Responses API, and no chat message."""
     item = fields(value)
     kind = text(item.get("type")) or ""
