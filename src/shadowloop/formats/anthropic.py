@@ -94,12 +94,13 @@ def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
     if betas := _parse_betas(request):
         extras["betas"] = betas
     previous_id = text(fields(request.get("thread")).get("previous_message_id"))
+    hidden = {"thread": previous_id, "compaction": request.get("compaction")}
     return parsed._replace(
         api="anthropic",
         raw_messages=messages,
         parameters=parse_parameters(request),
         extras=extras,
-        unrecorded=parsed.unrecorded + ("thread",) * bool(previous_id),
+        unrecorded=parsed.unrecorded + tuple(filter(hidden.get, hidden)),
         previous_id=previous_id,
     )
 
@@ -115,8 +116,10 @@ def parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
     }
     if choice.get("type") == "tool":
         renamed["tool_choice"] = {"type": "function", "function": {"name": choice.get("name")}}
-    if schema := _parse_schema(request.get("output_format") or output_config.get("format")):
-        json_schema = {"name": "reply", "schema": schema}
+    output_format = request.get("output_format") or output_config.get("format")
+    if schema := _parse_schema(output_format):
+        name = output_format.get("name") if isinstance(output_format, Mapping) else None
+        json_schema = {"name": name or "reply", "schema": schema}
         renamed["response_format"] = {"type": "json_schema", "json_schema": json_schema}
     given = {name: value for name, value in renamed.items() if is_given(value)}
     return chat.parse_parameters(request) | given
@@ -141,7 +144,7 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
     is_recorded_api = prompt.recorded_api == "anthropic"
     dialect = Dialect(
         is_recorded_api,
-        reasoning=is_recorded_api,
+        reasoning=prompt.recorded_api in ("anthropic", None),  # Replay's loop has no recorded API.
         system_turns=is_recorded_api and version >= (4, 8),
         prefill=prompt.recorded_api in ("anthropic", "bedrock") and takes_prefill(prompt.model),
         strict=version >= (4, 5) and "strict" not in prompt.refused,
@@ -206,7 +209,7 @@ def dump_settings(
     thinks = fields(settings.get("thinking")).get("type") not in (None, "disabled")
     settings |= _dump_sampling(prompt, thinks, is_claude)
     output_config = {
-        "effort": _dump_effort(prompt) if is_claude else None,
+        "effort": _dump_effort(prompt) if is_claude or dialect.is_recorded_api else None,
         "format": _dump_format(prompt, conversation, dialect),
     }
     settings["output_config"] = _given(output_config) or None
@@ -215,7 +218,11 @@ def dump_settings(
 
 def take_betas(prompt: OutgoingPrompt) -> list[str]:
     """Return the beta features to ask for."""
-    betas = filter(None, map(text, items(prompt.take("betas"))))
+    return _sendable_betas(prompt.take("betas"))
+
+
+def _sendable_betas(names: object) -> list[str]:
+    betas = filter(None, map(text, items(names)))
     return [beta for beta in betas if _BETA.fullmatch(beta) and not beta.startswith(_UNSENT_BETAS)]
 
 
@@ -229,7 +236,7 @@ def _parse_betas(request: Mapping[str, Any]) -> list[str]:
     given = [value for name, value in headers.items() if str(name).lower() == "anthropic-beta"]
     given += [*items(request.get("betas")), *items(request.get("anthropic_beta"))]
     names = (name.strip() for value in given for name in (text(value) or "").split(","))
-    return list(dict.fromkeys(filter(None, names)))
+    return _sendable_betas(list(dict.fromkeys(names)))
 
 
 def _parse_schema(output_format: Any) -> object:
@@ -272,6 +279,7 @@ def _dump_thinking(
         is_interleaved = "interleaved-thinking" in str(prompt.unsent.get("betas"))
         fits = is_interleaved or budget < (settings["max_tokens"] or budget + 1)
         if is_forced or not (budget and fits and conversation.can_think):
+            prompt.leave_out(name)
             return None
         settings["max_tokens"] = settings["max_tokens"] or budget + DEFAULT_MAX_TOKENS
     return fields(prompt.take(name))
@@ -285,7 +293,7 @@ def _dump_sampling(prompt: OutgoingPrompt, thinks: bool, is_claude: bool) -> dic
         sampling["temperature"] = min(max(prompt.take("temperature"), 0), 1)
         if temperature > 1:
             prompt.leave_out("temperature above 1")
-    clashes = is_claude and sampling and (claude_version(prompt.model) or _NEWEST) >= (4, 1)
+    clashes = bool(sampling) and (claude_version(prompt.model) or (0, 0)) >= (4, 1)
     if isinstance(top_p, int | float) and (top_p >= _MIN_THINKING_TOP_P or not thinks):
         if clashes and temperature == 1 and top_p != 1:
             sampling, clashes = {}, False

@@ -177,7 +177,7 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
     is_nova = "nova" in model
     dialect = Dialect(
         is_recorded_api,
-        reasoning=is_recorded_api and is_claude,
+        reasoning=is_claude and prompt.recorded_api in ("bedrock", None),
         system_turns=is_recorded_api and (version or (0, 0)) >= (4, 8),
         prefill=prompt.recorded_api in ("anthropic", "bedrock") and anthropic.takes_prefill(model),
         strict=(version or (4, 5)) >= (4, 5) and "strict" not in prompt.refused,
@@ -191,8 +191,11 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
     caches = is_nova or (is_claude and (version or (4, 0)) >= (3, 5))
     points = take_points(prompt, automatic=not is_unnamed) if caches else []
     conversation = dump_conversation(prompt, dialect, points)
+    schema_name = fields(fields(prompt.unsent.get("response_format")).get("json_schema")).get(
+        "name"
+    )
     settings = anthropic.dump_settings(prompt, conversation, dialect, is_claude=is_claude)
-    if version and "max_tokens" not in settings:
+    if version and not is_recorded_api and "max_tokens" not in settings:
         settings["max_tokens"] = anthropic.default_max_tokens(model)
     dumper = _Dumper(prompt, is_claude, is_nova)
 
@@ -205,7 +208,7 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
             name: settings[key] for name, key in _INFERENCE_NAMES.items() if key in settings
         },
         "toolConfig": dumper.tool_config(conversation.tools, settings.get("tool_choice")),
-        "outputConfig": _dump_output_config(settings.get("output_config", {})),
+        "outputConfig": _dump_output_config(settings.get("output_config", {}), schema_name),
         BEDROCK_FIELDS: own,
     }
     messages = [
@@ -229,7 +232,7 @@ def _parse_parameters(request: Mapping[str, Any]) -> dict[str, Any]:
     structure = fields(fields(output.get("textFormat")).get("structure"))
     definition = fields(structure.get("jsonSchema"))
     output_config = {"effort": output.get("effort")}
-    output_config["format"] = {"schema": parse_json(definition.get("schema"))}
+    output_config["format"] = {**definition, "schema": parse_json(definition.get("schema"))}
     renamed["output_config"] = output_config | dict(fields(own.get("output_config")))
     return anthropic.parse_parameters(renamed)
 
@@ -303,10 +306,13 @@ def _base64(data: object) -> str | None:
     return base64.b64encode(data).decode() if isinstance(data, bytes | bytearray) else text(data)
 
 
-def _dump_output_config(config: Mapping[str, Any]) -> Block:
+def _dump_output_config(config: Mapping[str, Any], schema_name: object) -> Block:
     dumped = {"effort": config["effort"]} if "effort" in config else {}
     if "format" in config:
-        definition = {"name": "reply", "schema": json_text(config["format"]["schema"])}
+        definition = {
+            "name": schema_name or "reply",
+            "schema": json_text(config["format"]["schema"]),
+        }
         dumped["textFormat"] = {"type": "json_schema", "structure": {"jsonSchema": definition}}
     return dumped
 

@@ -16,12 +16,12 @@ from shadowloop.formats.requests import EARLIER_REASONING, SYSTEM_ROLES, Outgoin
 from shadowloop.formats.values import CUT_MARK, fields, items, json_text, parse_json
 from shadowloop.records.base import derive_id
 from shadowloop.records.messages import Image, Part, Reasoning, Text, ToolRequest, ToolResult
+from shadowloop.records.privacy import contains_mask
 
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
-_ALTERED = re.compile(rf"\[(?:masked|redacted|secret)\b|{re.escape(CUT_MARK)}", re.IGNORECASE)
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _UNENFORCED_KEYWORDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -165,6 +165,7 @@ def _dump_part(part: Part, role: str, prompt: OutgoingPrompt, dialect: Dialect) 
             return text_block(f"[Called the tool {part.name} with {part.arguments}]")
         arguments = parse_json(part.arguments.strip() or "{}")
         if not isinstance(arguments, dict):
+            prompt.leave_out("the form of arguments that are not a JSON object")
             arguments = {"invalid_arguments": part.arguments}
         name = tool_name(part.name, prompt)
         return {"type": "tool_use", "id": part.id, "name": name, "input": arguments}
@@ -184,7 +185,9 @@ def _dump_part(part: Part, role: str, prompt: OutgoingPrompt, dialect: Dialect) 
 
 def _dump_reasoning(part: Reasoning, prompt: OutgoingPrompt, is_accepted: bool) -> Block:
     """The API refuses reasoning whose text was masked or cut, since the signature covers it."""
-    if not is_accepted or not part.signature or _ALTERED.search(part.content + part.signature):
+    sealed = f"{part.content}{part.signature}"
+    is_altered = contains_mask(sealed) or CUT_MARK in sealed
+    if not (is_accepted and part.signature) or is_altered or EARLIER_REASONING in prompt.refused:
         prompt.leave_out(EARLIER_REASONING)
         return {}
     if part.signature.startswith(chat.REDACTED):
@@ -195,7 +198,7 @@ def _dump_reasoning(part: Reasoning, prompt: OutgoingPrompt, is_accepted: bool) 
 def _dump_image(image: Image, role: str, prompt: OutgoingPrompt, dialect: Dialect) -> Block:
     inline = _DATA_URL.match(image.url)
     media_type = inline[1].lower().replace("/jpg", "/jpeg") if inline else None
-    if role == "user" and inline and media_type in IMAGE_TYPES:
+    if role == "user" and inline and media_type in _IMAGE_TYPES:
         source = {"type": "base64", "media_type": media_type, "data": image.url[inline.end() :]}
     elif role == "user" and dialect.image_urls and image.url.startswith(("http:", "https:")):
         source = {"type": "url", "url": image.url}

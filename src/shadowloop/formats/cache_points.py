@@ -16,8 +16,10 @@ Point = dict[str, Any]
 """`in` is "tools", "system", "request" or a message's negative index. `index` is the tool's or the
 block's, and -1 for the last. `ttl` is optional."""
 
-MAX_POINTS = 4
-_MARKS = ("cache_control", "cachePoint")
+MARKS = ("cache_control", "cachePoint")
+"""The names of the extra that lists the points, which are Anthropic's and Bedrock's own."""
+
+_MAX_POINTS = 4
 _PLACES = ("tools", "system", "request")
 _UNCACHEABLE = ("thinking", "redacted_thinking")
 _AUTOMATIC_POINTS = ({"in": "system", "index": -1}, {"in": -1, "index": -1})
@@ -50,12 +52,15 @@ def take_points(prompt: OutgoingPrompt, *, automatic: bool = True) -> list[Point
     If the reference's provider cached without being told where, the points are those that have the
     same effect: after the instructions, and after the last message.
     """
-    if automatic and prompt.was_cached and prompt.unsent.keys().isdisjoint(_MARKS):
-        return list(_AUTOMATIC_POINTS)
-    recorded = [point for name in _MARKS for point in items(prompt.take(name))]
+    if automatic and prompt.was_cached and prompt.unsent.keys().isdisjoint(MARKS):
+        return [] if "cache_control" in prompt.refused else list(_AUTOMATIC_POINTS)
+    recorded: list[object] = []
+    for given in map(prompt.take, MARKS):
+        # A chat request for a model that is not named as Claude keeps the field itself.
+        recorded += items(given) or _point_at("request", -1, {"cache_control": given})
     return [
         dict(point)
-        for point in map(fields, recorded[:MAX_POINTS])
+        for point in map(fields, recorded[:_MAX_POINTS])
         if (point.get("in") in _PLACES or isinstance(point.get("in"), int))
         and isinstance(point.get("index"), int)
     ]

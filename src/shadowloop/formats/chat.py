@@ -282,8 +282,10 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
             {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
             for tool in prompt.tools
         ]
-    if prompt.recorded_api == "chat" and items(prompt.unsent.get("cache_control")):
+    if "claude" in prompt.model:
         _place_cache_points(prompt, body)
+    elif items(prompt.unsent.get("cache_control")):
+        prompt.leave_out("cache_control")
     if _OPENAI_HOST.search(prompt.host) or _NEEDS_MAX_COMPLETION_TOKENS.search(prompt.model):
         body["max_completion_tokens"] = prompt.take_max_tokens()
     elif prompt.recorded_api not in ("chat", "responses", None):
@@ -328,10 +330,7 @@ def dump_messages(messages: Sequence[Message]) -> Iterator[dict[str, Any]]:
 
 
 def _place_cache_points(prompt: OutgoingPrompt, body: dict[str, Any]) -> None:
-    """Put `cache_control` where LiteLLM and gateways read it. Only Claude is known to take it."""
-    if "claude" not in prompt.model:
-        prompt.leave_out("cache_control")
-        return
+    """Put `cache_control` where LiteLLM and gateways read it. Claude caches nothing without."""
     messages = body["messages"]
     system = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
     for point in take_points(prompt):

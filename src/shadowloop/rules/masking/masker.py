@@ -165,6 +165,8 @@ class Masker:
 
     def _mask_value(self, value: str, role: FieldRole, depth: int = 0) -> str:
         """Return a masked value, which may itself be JSON, for a field with this role."""
+        if role is FieldRole.SIGNATURE:
+            return value
         is_json = _STARTS_AS_JSON.match(value) is not None
         if not (is_json and role > FieldRole.SECRET) and (
             masked := self._mask_by_role(value, role)

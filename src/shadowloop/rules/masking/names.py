@@ -88,6 +88,7 @@ _MODEL_TOKEN_SIBLINGS = frozenset(
     | {"start", "offset"}
 )
 
+_SIGNATURE = re.compile(r"(?:redacted:)?(?:[A-Za-z0-9+/]{40,}+|[\w-]{200,}+)={0,2}", re.ASCII)
 _SCHEME = re.compile(r"(?i:bearer|basic|token|apikey|bot|negotiate|ntlm) (?=\S+$)")
 _COMMON_WORDS = """
     a an and any are as at be by can for from has have here how i if in is it its may must no not
@@ -114,6 +115,8 @@ _NAME = re.compile(r"[A-Za-z_ .-]+")
 class FieldRole(IntEnum):
     """What a field's value is taken to be. `SECRET` and the roles after it may be secrets."""
 
+    SIGNATURE = -1
+    """A provider's seal on a model's reasoning. It is ciphertext, which a mask would only break."""
     NONE = 0
     PUBLIC = 1
     """Paging, or a model's own tokens. A `token` inside it is no secret."""
@@ -230,6 +233,9 @@ def roles_in_mapping(
         own, lower = role_of(key), key.lower()
         if outer is FieldRole.ALL_SECRET:
             return outer
+        is_seal = key == "signature" and kinds[0] in ("reasoning", "thinking")
+        if is_seal and not outer and _SIGNATURE.fullmatch(fields[key] or ""):
+            return FieldRole.SIGNATURE
         if outer is FieldRole.ID and lower in ("number", "no", "reference", "code"):
             return outer
         if is_public and lower in ("token", "tokens"):

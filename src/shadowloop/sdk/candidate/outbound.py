@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 from urllib.parse import urljoin, urlsplit
 
+from shadowloop.formats.anthropic import BEDROCK_FIELDS
 from shadowloop.formats.values import fields, items, text
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
@@ -37,6 +38,7 @@ _PROVIDERS = (
 _HARMLESS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "web_search", "file_search"),
     *("code_interpreter", "code_execution", "image_generation"),
+    *("nova_grounding", "nova_code_interpreter"),
 )
 # Gemini names a tool's kind by a key, which it takes in either spelling.
 _ACTING_GEMINI_TOOLS = {"mcpServers", "mcp_servers", "computerUse", "computer_use"}
@@ -84,6 +86,12 @@ def check_provider_request(request: WireRequest) -> None:
     ):
         harm = "the request would change history that the provider keeps for the live agent"
         refuse("hosted_tool", harm)
+    # A reply in a thread can be continued only once, so the live agent would lose its thread.
+    continued = text(fields(request.body.get("thread")).get("previous_message_id"))
+    if continued and not (isinstance(replayer, ToolReplayer) and continued in replayer.reply_ids):
+        refuse("hosted_tool", "the request would continue a thread that this turn did not begin")
+    if _reuses_a_container(request.body):
+        refuse("hosted_tool", "the request names a container, which may be the live agent's")
     if hosted := _hosted_tool(request.body):
         harm = f"the request offered a tool of type {hosted}, which could act for real"
         refuse("hosted_tool", harm)
@@ -158,12 +166,22 @@ def _is_chat(request: WireRequest) -> bool:
     )
 
 
+def _reuses_a_container(body: Mapping[str, Any]) -> bool:
+    holders = (body, fields(body.get(BEDROCK_FIELDS)), *map(fields, items(body.get("tools"))))
+    containers = (holder.get("container") for holder in holders)
+    return any(text(fields(container).get("id", container)) for container in containers)
+
+
 def _hosted_tool(body: Mapping[str, Any]) -> str | None:
     tools = [fields(tool) for tool in items(body.get("tools"))]
     kinds = [text(tool.get("type")) or "function" for tool in tools]
     kinds += [key for tool in tools for key in sorted(_ACTING_GEMINI_TOOLS & tool.keys())]
     kinds += ["mcp"] if body.get("mcp_servers") else []
-    return next((kind for kind in kinds if not kind.startswith(_HARMLESS_TOOLS)), None)
+    for tool in map(fields, items(fields(body.get("toolConfig")).get("tools"))):
+        kinds += [str(fields(tool["systemTool"]).get("name"))] if "systemTool" in tool else []
+    acting = next((kind for kind in kinds if not kind.startswith(_HARMLESS_TOOLS)), None)
+    passed_on = fields(body.get(BEDROCK_FIELDS))
+    return acting or (_hosted_tool(passed_on) if passed_on else None)
 
 
 def _parse(body: object) -> dict[str, Any]:

@@ -90,6 +90,8 @@ class ToolReplayer:
 
     def __init__(self, turn_request: TurnRequest) -> None:
         self.turn_request = turn_request
+        self.reply_ids: set[str | None] = set()
+        """The ids of the replies that the candidate itself got in this turn."""
         self.over = threading.Event()
         self.on_over: Callable[[], object] = lambda: None
         self.on_part: Callable[[TurnResult], object] = lambda part: None
@@ -192,6 +194,7 @@ class ToolReplayer:
         self, request: ModelRequest, reply: Reply, provider: str | None, started_ns: int
     ) -> None:
         with self._lock:
+            self.reply_ids.add(reply.id)
             self._meter.add(request, reply, provider, started_ns)
             self._send_part(TurnTrace(steps=(self._meter.steps[-1],)))
 

@@ -192,6 +192,7 @@ class RequestReader:
         parameters = parameters_of(function)
         self._positional = positional_names(parameters)
         self._own_names = () if library else parameters.keys()
+        self._library = library
         self._api: Api | None = "anthropic" if library == "anthropic" else None
         defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._defaults = {
@@ -207,7 +208,8 @@ class RequestReader:
         if "extra_body" in request:
             request.update(fields(request["extra_body"]))
         node = text(request.pop(attributes.NODE, None))
-        parsed = apis.parse_request(request, self._api)
+        is_chat = self._library == "openai" and "messages" in request
+        parsed = apis.parse_request(request, "chat" if is_chat else self._api)
         if not parsed.raw_messages:
             found = next(filter(chat.is_chat, (*args, *kwargs.values())), ())
             parsed = parsed._replace(raw_messages=found)

@@ -13,9 +13,9 @@ import orjson
 
 from shadowloop.formats.apis import CODECS
 from shadowloop.formats.chat import ALLOWED_PARAMETERS
-from shadowloop.formats.requests import ApiRequest
+from shadowloop.formats.requests import EARLIER_REASONING, ApiRequest
 from shadowloop.formats.values import fields, json_text, parse_json, retry_after_s, valid_text
-from shadowloop.records.messages import UNFINISHED, Api, Reply
+from shadowloop.records.messages import UNFINISHED, Api, Reply, ToolRequest
 from shadowloop.records.tables import origin
 from shadowloop.server.candidates import provider_errors as errors
 from shadowloop.server.candidates.credentials import (
@@ -137,7 +137,9 @@ class ModelEndpoint:
                 refusals.append((attempt, error.failure))
                 adjustments = self._adjusted(adjustments, question, request, error, usable[1:])
                 continue
-            self._adjustments[model] = adjustments
+            # A signature is refused for one conversation's sake, such as a mask in its history.
+            lasting = adjustments.refused - {EARLIER_REASONING}
+            self._adjustments[model] = replace(adjustments, refused=lasting)
             self._answered.add((model, request.api))
             attempt = EndpointAttempt(started_ns, time.time_ns(), reply, None)
             return replace(attempt, api=request.api, left_out=request.left_out), None
@@ -162,14 +164,20 @@ class ModelEndpoint:
         can_switch = request.api == "chat" and "responses" in other_apis
         if error.status in (400, 404) and can_switch and errors.asks_for_responses(error.body):
             return replace(without_api, needs_responses=True)
+        is_in_blocks = request.api in ("anthropic", "bedrock")
+        if error.status in (400, 403, 422) and (is_in_blocks or "claude" in question.model):
+            is_translated = is_in_blocks and request.api != question.prompt.api
+            features = errors.refused_features(error.body, is_translated=is_translated)
+            if features := features - adjustments.refused - self._settings.parameters.keys():
+                return replace(adjustments, refused=adjustments.refused | features)
         if error.status in (400, 422):
             limit = errors.refused_parameter(error.body, request.body.keys() & _LIMIT_NAMES)
             can_rename = request.api == "chat" and adjustments.limit_name is None
             if limit and can_rename and errors.is_unknown_field(error.body):
                 return replace(adjustments, limit_name=next(iter(_LIMIT_NAMES - {limit})))
-            sent = question.prompt.extras.keys() - set(request.left_out)
+            sent = question.prompt.extras.keys() - set(request.left_out) - adjustments.refused
             if refused := {name for name in sent if errors.mentions(error.body, name)}:
-                return replace(adjustments, refused_extras=adjustments.refused_extras | refused)
+                return replace(adjustments, refused=adjustments.refused | refused)
         if (
             not other_apis
             or provider_at(self.url)
@@ -209,6 +217,14 @@ class ModelEndpoint:
             raise _unclear_failure(reason, reply.usage is not None or not cause, response)
         if cause or reply.finish_reason == UNFINISHED:
             raise _unclear_failure(f"the answer broke off: {self._message(cause)}", is_billed=True)
+        if names := request.tool_names:
+            parts = (
+                replace(part, name=names.get(part.name, part.name))
+                if isinstance(part, ToolRequest)
+                else part
+                for part in reply.message.parts
+            )
+            reply = replace(reply, message=replace(reply.message, parts=tuple(parts)))
         # Bedrock's answer names no model, but its path does.
         return replace(reply, model=model) if request.api == "bedrock" else reply
 

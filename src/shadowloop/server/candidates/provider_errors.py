@@ -4,15 +4,33 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from shadowloop.formats.requests import EARLIER_REASONING
 from shadowloop.formats.values import fields, items, text
 
 _MAX_ERROR_DEPTH = 6
 _ACCOUNT_ERROR = re.compile(
     r"API key (?:not valid|expired)|valid API key|credit balance is too low"
     r"|security token included in the request|(?:Bearer Token|Signature) (?:has )?expired"
+    r"|specified (?:workspace )?API usage limits|signature we calculated|Invalid API Key format"
 )
 _DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
 _RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
+# How Claude and Bedrock say that they refuse a feature, with the names that it is left out by.
+_REFUSED_FEATURES = {
+    r"`(?:redacted_)?thinking` blocks?|reasoning ?content": (EARLIER_REASONING,),
+    r"cache_control|cachePoint|prompt caching": ("cache_control", "cachePoint"),
+    r"anthropic-beta|beta flag": ("betas",),
+}
+_REFUSED_TRANSLATIONS = {
+    r"output.?(?:config\.)?format|textFormat|outputConfig(?!\.effort)|structured output|strict"
+    r"|grammar|schema is too complex|For '\w+' type": ("strict",),
+    r"temperature": ("temperature",),
+    r"top_?p": ("top_p",),
+    r"effort": ("reasoning_effort",),
+    r"tool_?choice": ("tool_choice",),
+    r"stop_?sequences": ("stop",),
+    r"max_tokens: \d+ >|maximum tokens you requested": ("max_tokens", "max_completion_tokens"),
+}
 
 
 def error_text(error: object) -> str:
@@ -38,6 +56,21 @@ def refused_parameter(error: object, sent: Collection[str]) -> str | None:
     # OpenAI and Gemini quote the name. Anthropic begins with it.
     quoted = re.findall(r"""(?:['"`]|^)(\w+)[.:'"`]""", error_text(error))
     return next((name for name in (named, *quoted) if name in sent), None)
+
+
+def refused_features(error: object, *, is_translated: bool) -> set[str]:
+    """Return the names of what Claude or Bedrock would answer without.
+
+    Args:
+        is_translated: Whether the request was recorded on another API. Its parameters then count
+            too, since the agent could not take them along to this one.
+    """
+    message = error_text(error)
+    tables = _REFUSED_FEATURES | (_REFUSED_TRANSLATIONS if is_translated else {})
+    found = (
+        names for said, names in tables.items() if re.search(rf"(?i)(?<![a-z])(?:{said})", message)
+    )
+    return {name for names in found for name in names}
 
 
 def is_about_the_account(error: object) -> bool:

@@ -57,7 +57,8 @@ class Adjustments:
     """What an endpoint's refusals have shown about the form in which one model takes requests."""
 
     missing_apis: frozenset[Api] = frozenset()
-    refused_extras: frozenset[str] = frozenset()
+    refused: frozenset[str] = frozenset()
+    """The settings and features that are left out, and named, because it refused them."""
     limit_name: str | None = None
     """The name that it knows for the chat API's limit on the reply's length."""
     needs_responses: bool = False
@@ -75,14 +76,13 @@ def api_request(
     if _limit_in(overrides):
         parameters = {name: parameters[name] for name in parameters if name not in _LIMIT_PATHS}
     common = {name: value for name, value in overrides.items() if name in ALLOWED_PARAMETERS}
-    extras = {
-        name: None if name in adjustments.refused_extras else value
-        for name, value in _kept(prompt.extras, settings).items()
-        if name not in overrides
-    }
+    kept = _kept(prompt.extras, settings)
+    extras = {name: value for name, value in kept.items() if name not in overrides}
+    if "cache_control" in (*settings.drop_parameters, *overrides):
+        prompt = replace(prompt, was_cached=False)
     prompt = replace(prompt, parameters=parameters | parse_parameters(common), extras=extras)
     host = urlsplit(settings.base_url).hostname or ""
-    request = apis.dump_request(api, prompt, question.model, host)
+    request = apis.dump_request(api, prompt, question.model, host, adjustments.refused)
 
     body = request.body
     for name in ("max_tokens", "max_completion_tokens") if api == "chat" else ():

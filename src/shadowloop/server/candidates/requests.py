@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shadowloop.formats import chat
+from shadowloop.formats.cache_points import MARKS
 from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.values import parse_json
 from shadowloop.records.attributes import UNDEFINED_TOOL
@@ -48,7 +49,13 @@ def build_question(run: Run, step: Step, candidate: Candidate) -> ModelQuestion 
     model = step.model if candidate.model == AS_RECORDED else candidate.model
     if model is None:
         return SkipReason("the step's model was not recorded, so the control has none to ask")
+    prompt = replace(prompt, was_cached=_was_cached_unasked(run, step, prompt))
     return ModelQuestion(with_system_prompt(prompt, candidate), model)
+
+
+def uses_cache(step: Step) -> bool:
+    """Return whether the reference's provider read this step from its cache, or wrote it there."""
+    return bool(step.usage and step.usage.cache_read_tokens + step.usage.cache_write_tokens)
 
 
 def with_system_prompt(prompt: Prompt, candidate: Candidate) -> Prompt:
@@ -121,6 +128,17 @@ def _skip_reasons(
             yield "the context holds a tool result without its call, so it is not the whole history"
 
 
+def _was_cached_unasked(run: Run, step: Step, prompt: Prompt) -> bool:
+    """Return whether the step was cached although no cache point was recorded.
+
+    A provider that caches by itself may show it only at a later step.
+    """
+    if not prompt.extras.keys().isdisjoint(MARKS):
+        return False
+    needs_points = prompt.api in ("anthropic", "bedrock") or "claude" in (step.model or "")
+    return any(map(uses_cache, [step] if needs_points else run.steps))
+
+
 def _has_undefined_tools(run: Run) -> bool:
     """Return whether a step called a tool although no tool definitions were recorded.
 
@@ -164,12 +182,22 @@ def _restore_histories(steps: Iterable[Step]) -> dict[int, Step]:
 def _continued_prompt(before: Step | None, prompt: Prompt) -> Prompt | None:
     """Return `prompt` with the history of the step before it, or None if that is unknown.
 
-    A response keeps its input and output for the next one, but not its instructions.
+    A response keeps its input and output for the next one, but not its instructions. A thread of
+    Anthropic's keeps the instructions and the tools too.
     """
     if before is None or before.prompt is None or before.decision is None:
         return None
     if before.link and before.link.continues:
         return None
+    if prompt.api == "anthropic":
+        new = prompt.messages[prompt.instructions :]
+        return replace(
+            prompt,
+            messages=(*before.prompt.messages, before.decision, *new),
+            tools=before.prompt.tools,
+            gap=prompt.gap or before.prompt.gap,
+            instructions=before.prompt.instructions,
+        )
     kept = before.prompt.messages[before.prompt.instructions :]
     head = prompt.messages[: prompt.instructions]
     if not head and (

@@ -70,7 +70,9 @@ class ModelLoop:
         opening = [*system, *request.history, {"role": "user", "content": request.message}]
         messages, memo = [*map(chat.parse_message, opening)], RequestMemo()
         while True:
-            prompt = Prompt(tuple(messages), json_text(request.tools) if request.tools else None)
+            # Most providers cache a growing history by themselves, so the others are told to.
+            tools = json_text(request.tools) if request.tools else None
+            prompt = Prompt(tuple(messages), tools, was_cached=True)
             question = ModelQuestion(
                 with_system_prompt(prompt, self._candidate), self._candidate.model or ""
             )

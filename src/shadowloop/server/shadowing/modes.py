@@ -1,10 +1,13 @@
 """The two modes of mirroring: one step to a model, and one turn to a whole agent."""
 
+import asyncio
+import contextlib
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from shadowloop.formats import genai
 from shadowloop.formats.values import json_text
@@ -21,7 +24,7 @@ from shadowloop.server.candidates.model_client import (
     ServedModels,
 )
 from shadowloop.server.candidates.questions import ModelQuestion
-from shadowloop.server.candidates.requests import SkipReason, build_question
+from shadowloop.server.candidates.requests import SkipReason, build_question, uses_cache
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
 from shadowloop.server.candidates.runners import (
     agent_runner,
@@ -57,6 +60,7 @@ class StepMirror(Mirror[Step]):
         self._served = served
         self._control = None if experiment.is_control else self._agent.control_for(experiment.name)
         self._endpoints: dict[str, PricedEndpoint] = {}
+        self._run_locks = WeakValueDictionary[str, asyncio.Lock]()
         if not experiment.is_default:  # A default control must not stop anything from starting.
             self._endpoint(experiment.name)
 
@@ -125,7 +129,10 @@ class StepMirror(Mirror[Step]):
         endpoint = self._endpoint(payer)
         if refusal := endpoint.why_not_served(question.model):
             return self._outcome(run, part, "skipped", refusal)
-        priced = await endpoint.ask(question, part.context_tokens)
+        # A step finds the one before it in the cache only once that has been answered.
+        in_order = self._run_locks.setdefault(run.run_id, asyncio.Lock())
+        async with in_order if any(map(uses_cache, run.steps)) else contextlib.nullcontext():
+            priced = await endpoint.ask(question, part.context_tokens)
         if priced.is_over_budget:
             return self._over_budget(run, part, payer, **_charge_fields(priced, question))
         if priced.skipped:

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, groupby, zip_longest
 from typing import Any, TypeVar
 
 from shadowloop.records.errors import InputError, counted
@@ -14,6 +15,7 @@ from shadowloop.records.prices import cost_clause
 from shadowloop.server.analytics.queries import Connection, Row, rows, with_tables
 from shadowloop.server.candidates.budget import SharedBudget
 from shadowloop.server.candidates.model_client import ServedModels
+from shadowloop.server.candidates.requests import uses_cache
 from shadowloop.server.config.root import Config
 from shadowloop.server.facts.outcomes import NOT_SERVED, UNAVAILABLE, Outcome, utc_day
 from shadowloop.server.pipeline.assembler import when_readable
@@ -218,7 +220,7 @@ class ShadowWorker:
                 steps = await loading
                 if first + _RUNS_PER_BATCH < len(runs):
                     loading = load(first + _RUNS_PER_BATCH)
-                for pending in steps:
+                for pending in _interleaved(steps, self.experiment.candidate.concurrency):
                     key = pending.run.run_id, pending.part.step_id
                     if (call := self._started.get(key)) is None:
                         call = await self._jobs.start(
@@ -287,6 +289,18 @@ class ShadowWorker:
                 "%s to %s: steps %s (%d so far): %s",
                 *(experiment.agent, experiment.title, what, counts.reasons[kind], reason),
             )
+
+
+def _interleaved(steps: Sequence[PendingPart], width: int) -> Iterator[PendingPart]:
+    """Yield the steps run by run, but those of cached runs from `width` runs in turn.
+
+    A cached run's steps are asked one after another, so one such run cannot fill the slots.
+    """
+    runs = [list(parts) for _, parts in groupby(steps, lambda pending: pending.run.run_id)]
+    for first in range(0, len(runs), width):
+        group = runs[first : first + width]
+        is_cached = any(uses_cache(step) for parts in group for step in parts[0].run.steps)
+        yield from filter(None, chain(*zip_longest(*group))) if is_cached else chain(*group)
 
 
 def _is_worth_storing(outcome: Outcome, earlier: Outcome) -> bool:

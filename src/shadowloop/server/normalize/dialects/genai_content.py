@@ -74,12 +74,13 @@ def read_decision(output: object) -> Message | None:
 
 
 def read_link(values: Mapping[str, Any]) -> ResponseLink | None:
-    """Return a call's links in the Responses API. A chat API's reply has none."""
+    """Return a call's links in the Responses API or in a thread of Anthropic's."""
     response = text(values.get(names.RESPONSE_ID))
     previous = text(values.get(names.PREVIOUS_RESPONSE))
     conversation = text(values.get(names.PROVIDER_CONVERSATION))
     continues = bool(previous or conversation)
-    if continues or (response and response.startswith("resp")):
+    is_anthropic = values.get(names.API) == "anthropic"
+    if continues or (response and (is_anthropic or response.startswith("resp"))):
         return ResponseLink(response, previous, conversation, continues)
     return None
 
