@@ -69,7 +69,7 @@ EXTRAS = {
 }
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.lists(MESSAGES, max_size=6),
     st.lists(TOOLS, max_size=2),

@@ -26,7 +26,7 @@ AWS_LOGIN = {"AWS_ACCESS_KEY_ID": "test-id", "AWS_SECRET_ACCESS_KEY": "test-secr
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FIELDS = {*MessageCreateParamsBase.__annotations__, "stream", "temperature", "top_p", "top_k"}
-_OLD_MODEL = re.compile(r"claude-3|claude-sonnet-4-2|llama")
+_OLD_MODEL = re.compile(r"claude-3|claude-sonnet-4-2|llama|legacy")
 
 
 class Refused(Exception):

@@ -5,6 +5,7 @@ wire, in which it is base64.
 """
 
 import base64
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -50,6 +51,7 @@ _HIDDEN_MODEL_FIELDS = ("tools", "mcp_servers", "container", "system")
 _KNOWN_MODEL_FIELDS = (*_HIDDEN_MODEL_FIELDS, "anthropic_beta", "output_config", "tool_choice")
 _BLOCK_KINDS = {"text", "image", "document", "toolUse", "toolResult", "reasoningContent"}
 _BLOCK_KINDS |= {"guardContent", "cachePoint"}
+_ENFORCES_NO_SCHEMAS = re.compile(r"meta\.llama|cohere\.|titan|nova-(?:micro|lite|pro|premier)")
 STREAM_EVENTS = frozenset(
     {"messageStart", "contentBlockStart", "contentBlockDelta", "messageStop", "metadata"}
 )
@@ -175,12 +177,13 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
     is_unnamed = model.startswith("arn:") and "." not in model.rpartition("/")[2]
     is_claude = "claude" in model or (is_unnamed and is_recorded_api)
     is_nova = "nova" in model
+    enforces_schemas = version >= (4, 5) if version else not _ENFORCES_NO_SCHEMAS.search(model)
     dialect = Dialect(
         is_recorded_api,
         reasoning=is_claude and prompt.recorded_api in ("bedrock", None),
         system_turns=is_recorded_api and (version or (0, 0)) >= (4, 8),
         prefill=prompt.recorded_api in ("anthropic", "bedrock") and anthropic.takes_prefill(model),
-        strict=(version or (4, 5)) >= (4, 5) and "strict" not in prompt.refused,
+        strict=enforces_schemas and "strict" not in prompt.refused,
         image_urls=False,
         # The API refuses tool blocks without tools, and has no way to forbid a call.
         tool_blocks=bool(prompt.tools) and prompt.unsent.get("tool_choice") != "none",

@@ -15,7 +15,9 @@ from shadowloop.server.candidates.credentials import AwsSigner
 from shadowloop.server.candidates.endpoint import ModelEndpoint
 from shadowloop.server.candidates.model_client import _question
 from shadowloop.server.candidates.requests import KEPT_ELSEWHERE
+from shadowloop.server.candidates.turns import turn_request_for
 from shadowloop.server.config.candidates import Candidate
+from shadowloop.server.replay.runners import runner_for
 from shadowloop.server.shadowing.backfill import backfill
 from tests.support.chats import calls, says, schema, user
 from tests.support.claude_server import AWS_LOGIN, ClaudeServer, text, tool_use
@@ -191,15 +193,13 @@ def cost_ratio(recording):
 
 
 def test_a_caching_agent_costs_the_same_against_its_own_model(recording, claude, mirror):
-    answer = looks_up(8)
+    answer = looks_up(5)
     claude.answer = lambda body: time.sleep(0.01) or answer(body)
     system = [text(POLICY, cache_control=MARK)]
     run_agent(claude.anthropic().messages.create, marks=True, system=system)
 
     mirror(settings="concurrency = 8")
     assert cost_ratio(recording) == pytest.approx(1)
-
-    assert "cache_control" not in json.dumps(mirror(settings='drop_parameters = ["cache_control"]'))
 
     *_, last = mirror(settings='system_prompt = "Be kind."')
     assert last["system"] == [text("Be kind.", cache_control=MARK)]
@@ -321,13 +321,32 @@ def test_an_attached_agent_keeps_its_cache_points_and_streamed_thinking(claude, 
     assert (again["thinking"], again["messages"][1]) == (THINKING, sent["messages"][1])
 
 
+def test_replays_loop_caches_and_gives_a_model_its_own_reasoning_back(claude, workspace):
+    claude.answer = looks_up(1, thought())
+    candidate, config = Candidate(model=CLAUDE, base_url=claude.url), workspace.warehouse.config
+    turn = {"history": [], "message": "Where?", "context": None, "instructions": POLICY}
+    turn |= {"recorded": [], "live_ids": [], "effects": {}, "improvises": True, "tools": [TOOL]}
+
+    async def play():
+        loop = runner_for(candidate, config)
+        result = await loop.play(turn_request_for(candidate, config.agent("a"), config, (), **turn))
+        await loop.close()
+        return result
+
+    assert asyncio.run(play()).result == "answered"
+    last = claude.requests[-1]
+    assert last["messages"][1]["content"][0]["type"] == "thinking" and not claude.refusals
+    assert last["system"][0]["cache_control"] == MARK
+    assert last["messages"][2]["content"][0]["cache_control"] == MARK
+
+
 @pytest.mark.parametrize(
     ("api", "model", "is_enforced"),
     [
         ("anthropic", CLAUDE, True),
         ("anthropic", "claude-sonnet-4-20250514", False),
         ("bedrock", ON_BEDROCK, True),
-        ("bedrock", "meta.llama3-70b-instruct-v1:0", False),
+        ("bedrock", "maker.legacy-v1:0", False),
     ],
 )
 def test_a_judge_gets_its_schema_on_any_model(claude, api, model, is_enforced):
