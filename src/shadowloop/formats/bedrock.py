@@ -244,6 +244,7 @@ def _renamed_usage(response: Mapping[str, Any]) -> dict[str, Any]:
     counts = fields(response.get("usage"))
     renamed = {key: counts[name] for name, key in _USAGE_NAMES.items() if name in counts}
     renamed["service_tier"] = fields(response.get("serviceTier")).get("type")
+    renamed["speed"] = fields(response.get("performanceConfig")).get("latency")
     if details := [fields(detail) for detail in items(counts.get("cacheDetails"))]:
         renamed["cache_creation"] = {
             f"ephemeral_{detail.get('ttl')}_input_tokens": detail.get("inputTokens")

@@ -12,6 +12,8 @@ from enum import Enum
 from typing import Any
 from urllib.parse import quote
 
+from collections import Counter
+from shadowloop.formats.usage import parse_details, parse_tier
 from shadowloop.formats.gemini_contents import (
     Json,
     as_contents,
@@ -60,6 +62,14 @@ _KNOWN_FIELDS = {
 
 _TOOL_CHOICES = {"AUTO": "auto", "ANY": "required", "NONE": "none", "VALIDATED": "auto"}
 _FILTERED = "content_filter"
+# A document's pages are billed as images.
+_MODALITIES = {"AUDIO": "audio", "IMAGE": "image", "DOCUMENT": "image", "VIDEO": "video"}
+_DETAIL_UNITS = {
+    "promptTokensDetails": "input_{}_tokens",
+    "toolUsePromptTokensDetails": "input_{}_tokens",
+    "cacheTokensDetails": "cache_{}_read_tokens",
+    "candidatesTokensDetails": "output_{}_tokens",
+}
 _FINISH_REASONS = {
     "finish_reason_unspecified": None,
     **dict.fromkeys(("max_tokens", "continuation"), "length"),
@@ -170,29 +180,44 @@ class StreamedReply:
         return Reply(
             message,
             _FINISH_REASONS.get(reason or "", reason),
-            parse_usage(latest.get("usageMetadata")),
+            parse_usage(latest.get("usageMetadata"), latest),
             model_name(text(latest.get("modelVersion")) or "") or None,
             text(latest.get("responseId")),
         )
 
 
-def parse_usage(raw: object) -> Usage | None:
-    """Return the token counts in `usageMetadata`, which leaves out those that are zero.
+def parse_usage(raw: object, candidate: object = None) -> Usage | None:
+    """Return the usage in `usageMetadata`, which leaves out the counts that are zero.
 
     Gemini counts thoughts apart from the output, and hosted tools' results apart from the input.
+    `candidate` holds the `groundingMetadata`, which shows what was searched for.
     """
     usage = camel_fields(raw)
-    prompt, output, thoughts, tool_use, cached = (
+    prompt, output, thoughts, tool_use, cached, total = (
         count(usage.get(f"{name}TokenCount"))
-        for name in ("prompt", "candidates", "thoughts", "toolUsePrompt", "cachedContent")
+        for name in ("prompt", "candidates", "thoughts", "toolUsePrompt", "cachedContent", "total")
     )
     if prompt is None and output is None:
         return None
+    if prompt is not None:
+        prompt += tool_use or 0
+        if thoughts is None and total:
+            thoughts = max(total - prompt - (output or 0), 0) or None
+    details: Counter[str] = Counter()
+    for name, unit in _DETAIL_UNITS.items():
+        for entry in map(camel_fields, items(usage.get(name))):
+            if modality := _MODALITIES.get((text(entry.get("modality")) or "").upper()):
+                details[unit.format(modality)] += count(entry.get("tokenCount")) or 0
+    grounding = camel_fields(camel_fields(candidate).get("groundingMetadata"))
+    for name in ("webSearchQueries", "imageSearchQueries"):
+        details["web_searches"] += len(set(filter(text, items(grounding.get(name)))))
     return Usage(
-        input_tokens=None if prompt is None else prompt + (tool_use or 0),
+        input_tokens=prompt,
         output_tokens=(output or 0) + (thoughts or 0),
         cache_read_tokens=cached or 0,
         reasoning_tokens=thoughts,
+        details=parse_details(details),
+        service_tier=parse_tier(usage.get("serviceTier")) or parse_tier(usage.get("trafficType")),
     )
 
 

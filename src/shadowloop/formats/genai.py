@@ -18,6 +18,13 @@ from shadowloop.records.messages import (
 
 _OUTPUT_TYPES = {"text": "text", "json_object": "json", "json_schema": "json"}
 
+# How the APIs and frameworks name a block of media in a tool's result, and the field of its bytes.
+_MEDIA_TYPES = frozenset(
+    {"image", "audio", "video", "document", "media", "blob", "binary", "inline_data", "inlineData"}
+    | {"image_url", "input_image", "input_audio", "input_file", "image-data", "file-data"}
+)
+_MEDIA_KEYS = ("source", "data", "base64", "image_url", "input_audio", "file_data", "modality")
+
 
 def parse_message(raw: object) -> Message:
     """Return the message in an entry of `gen_ai.input.messages` or `gen_ai.output.messages`."""
@@ -30,7 +37,15 @@ def parse_message(raw: object) -> Message:
 
 def parse_parts(raw: object) -> tuple[Part, ...]:
     """Return the parts in a list. A part of an unknown type becomes `Opaque`."""
-    return tuple(map(_parse_part, items(raw)))
+    parts: list[Part] = []
+    for entry in items(raw):
+        part = fields(entry)
+        result = part.get("response", part.get("result"))
+        if isinstance(result, (list, dict)) and (texts := _without_media(result)) is not None:
+            parts += _parse_part({**part, "response": texts}), Opaque("tool result with media")
+        else:
+            parts.append(_parse_part(part))
+    return tuple(parts)
 
 
 def dump_message(message: Message) -> dict[str, Any]:
@@ -99,6 +114,29 @@ def _parse_part(raw: object) -> Part:
         if kind == "blob" and isinstance(content, str):
             return Image(f"data:{part.get('mime_type')};base64,{content}", detail)
     return Opaque(text(kind) or "unknown")
+
+
+def _without_media(result: object) -> str | None:
+    """Return the text of a tool's result that holds images or files, or None if it holds none.
+
+    A model is not given those as characters, so their encoded bytes must not count as text.
+    """
+    blocks = items(result) or items(fields(result).get("content")) or [result]
+    others = [block for block in blocks if not _is_media(fields(block))]
+    if len(others) == len(blocks):
+        return None
+    return "\n".join(
+        json_text(fields(block).get("text", fields(block).get("content", block)))
+        for block in others
+    )
+
+
+def _is_media(block: Mapping[str, Any]) -> bool:
+    if text(block.get("type", block.get("kind"))) in _MEDIA_TYPES:
+        return any(key in block for key in _MEDIA_KEYS)
+    # Bedrock and Gemini name a block by its only key.
+    inner = fields(next(iter(block.values()))) if len(block) == 1 else {}
+    return not block.keys().isdisjoint(_MEDIA_TYPES) and ("source" in inner or "data" in inner)
 
 
 def _dump_image(image: Image) -> dict[str, Any]:

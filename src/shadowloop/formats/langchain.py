@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import re
+from shadowloop.formats.usage import parse_usage as parse_provider_usage, parse_details, parse_stated_usd, parse_tier, parse_usd, usd_in_headers, with_searches, with_stated_usd
 from shadowloop.formats import chat, hosted, responses
 from shadowloop.formats.values import count, fields, identifier, items, parse_json, text
 from shadowloop.records.messages import (
@@ -75,10 +77,11 @@ def parse_reply(raw: object, decision: Message | None = None) -> Reply:
     # The Responses API gives no more specific reason.
     if finish_reason == "completed":
         finish_reason = "tool_calls" if message.get("tool_calls") else "stop"
+    decision = decision or parse_message(raw)
     return Reply(
-        decision or parse_message(raw),
+        decision,
         text(finish_reason),
-        _parse_usage(message, metadata),
+        with_searches(parse_usage(message), decision),
         text(metadata.get("model_name") or metadata.get("model")),
         text(metadata.get("id")),
     )
@@ -131,21 +134,52 @@ def _parse_block(raw: object, has_requests: bool) -> list[Part]:
     return [Text("")] if raw is None else chat.parse_content([raw])
 
 
-def _parse_usage(message: _Fields, metadata: _Fields) -> Usage | None:
-    """Return the token usage. LangChain counts cached tokens as input for every provider."""
-    usage = fields(message.get("usage_metadata"))
-    if not usage:
-        return chat.parse_usage(metadata.get("token_usage") or metadata.get("usage"))
-    details = fields(usage.get("input_token_details"))
+def parse_usage(message: _Fields) -> Usage | None:
+    """Return the usage in a message's `usage_metadata` and `response_metadata`.
+
+    LangChain counts cached tokens as input for every provider. What it has no name for stays in
+    the metadata, in the provider's own terms.
+    """
+    usage, metadata = fields(message.get("usage_metadata")), fields(message.get("response_metadata"))
+    own = parse_provider_usage(metadata.get("token_usage") or metadata.get("usage"), metadata)
+    # LangChain marks an answer from its own cache with a total cost of 0.
+    stated_usd = parse_usd(usage.get("total_cost"))
+    if stated_usd is None:
+        stated_usd = own.stated_usd if own else parse_stated_usd(metadata)
+    if stated_usd is None:
+        stated_usd = usd_in_headers(fields(metadata.get("headers")))
+    if count(usage.get("input_tokens")) is None:
+        return with_stated_usd(own, stated_usd)
+
+    def detail(side: str, name: str) -> int | None:
+        # A key may start with a service tier, as `flex_cache_read` does.
+        details = fields(usage.get(f"{side}_token_details")).items()
+        return next((count(value) for key, value in details if str(key).endswith(name)), None)
+
+    for_an_hour = detail("input", "1h_input_tokens") or 0
+    by_ttl = for_an_hour + (detail("input", "5m_input_tokens") or 0)
+    own = own or Usage()
+    details = {
+        "cache_write_1h_tokens": for_an_hour,
+        "input_audio_tokens": detail("input", "audio"),
+        "output_audio_tokens": detail("output", "audio"),
+        **(own.details or {}),
+    }
+    tier = metadata.get("service_tier") or fields(metadata.get("serviceTier")).get("type")
+    # Joining a stream's chunks also joins the tier that each of them names.
+    tier = re.sub(r"^(.+?)\1+$", r"\1", (text(tier) or "")[:200])
     return Usage(
         count(usage.get("input_tokens")),
         count(usage.get("output_tokens")),
-        _detail(details, "cache_read") or 0,
-        _detail(details, "cache_creation") or 0,
-        _detail(fields(usage.get("output_token_details")), "reasoning"),
+        detail("input", "cache_read") or 0,
+        detail("input", "cache_creation") or by_ttl,
+        detail("output", "reasoning"),
+        parse_details(details),
+        parse_tier(tier) if tier else own.service_tier,
+        own.speed,
+        own.inference_geo,
+        stated_usd,
+        own.side_calls,
     )
 
 
-def _detail(details: _Fields, name: str) -> int | None:
-    """Return a token count whose key may start with a service tier, as `flex_cache_read` does."""
-    return next((count(value) for key, value in details.items() if key.endswith(name)), None)

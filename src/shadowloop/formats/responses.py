@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from shadowloop.formats.usage import with_searches
 from shadowloop.formats import chat, hosted
 from shadowloop.formats.requests import (
     EARLIER_REASONING,
@@ -134,7 +135,7 @@ def parse_response(raw: object) -> Reply:
     return Reply(
         message,
         finish_reason,
-        parse_usage(response.get("usage"), response),
+        with_searches(parse_usage(response.get("usage"), response), message),
         text(response.get("model")),
         text(response.get("id")),
     )

@@ -108,6 +108,8 @@ class StreamedReply:
         self._model = self._model or text(header.get("model"))
         self._id = self._id or text(header.get("id"))
         usage = fields(header.get("usage"))
+        if tier := header.get("service_tier"):
+            self._usage["service_tier"] = tier
         self._usage.update({key: value for key, value in usage.items() if value is not None})
 
     def _add_openai_choice(self, choice: Mapping[str, Any]) -> None:

@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from dataclasses import replace
+from shadowloop.formats import gemini
+from shadowloop.formats.usage import parse_usage as parse_provider_usage, parse_stated_usd, parse_tier, parse_usd, with_stated_usd
 from shadowloop.formats import chat
 from shadowloop.formats.values import count, fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
@@ -88,19 +91,63 @@ def parse_tool(tool: _Part) -> dict[str, Any]:
     }
 
 
-def parse_usage(raw: object) -> Usage | None:
-    """Return the usage in a result, or in a UI message's metadata."""
-    usage = fields(raw)
+def parse_usage(raw: object, provider_metadata: object = None, provider: str = "") -> Usage | None:
+    """Return the usage in a result, or in a UI message's metadata.
+
+    Much of it is only in the result's `providerMetadata`. `provider` is the AI SDK's name for one.
+    """
+    metadata = fields(provider_metadata)
+    google = fields(metadata.get("google") or metadata.get("vertex"))
+    usage = gemini.parse_usage(google.get("usageMetadata"), google)
+    if usage := usage or _parse_counts(fields(raw), metadata, provider):
+        tiers = (fields(each).get("serviceTier") for each in metadata.values())
+        tier = next((parse_tier(fields(tier).get("type", tier)) for tier in tiers if tier), None)
+        usage = replace(usage, service_tier=usage.service_tier or tier)
+    return with_stated_usd(usage, _stated_usd(metadata))
+
+
+def _parse_counts(usage: _Part, metadata: _Part, provider: str) -> Usage | None:
     input_tokens = count(usage.get("inputTokens", usage.get("promptTokens")))
     output_tokens = count(usage.get("outputTokens", usage.get("completionTokens")))
     if input_tokens is None and output_tokens is None:
         return None
-    details = fields(usage.get("inputTokenDetails"))
-    read = count(details.get("cacheReadTokens", usage.get("cachedInputTokens"))) or 0
-    if input_tokens is not None and read > input_tokens:  # Version 5 passes on Anthropic's count.
-        input_tokens += read
-    written = count(details.get("cacheWriteTokens")) or 0
-    return Usage(input_tokens, output_tokens, read, written, count(usage.get("reasoningTokens")))
+    details, anthropic = fields(usage.get("inputTokenDetails")), fields(metadata.get("anthropic"))
+    # In a stream, Anthropic's own count of the output may be that of its first event.
+    own = parse_provider_usage(anthropic.get("usage")) or Usage()
+    apart = {**anthropic, **fields(fields(metadata.get("bedrock")).get("usage"))}
+    read = count(
+        details.get("cacheReadTokens")
+        or usage.get("cachedInputTokens")
+        or apart.get("cacheReadInputTokens")
+    ) or own.cache_read_tokens
+    written = count(
+        details.get("cacheWriteTokens")
+        or apart.get("cacheCreationInputTokens")
+        or apart.get("cacheWriteInputTokens")
+    ) or own.cache_write_tokens
+    # Before version 6, the input is Anthropic's or Bedrock's own count, which omits the cache.
+    if input_tokens is not None and details.get("noCacheTokens") is None:
+        is_apart = bool(apart) or "anthropic" in provider or "bedrock" in provider
+        if read + written > input_tokens or (is_apart and input_tokens != own.input_tokens):
+            input_tokens += read + written
+    return replace(
+        own,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=count(usage.get("reasoningTokens")),
+    )
+
+
+def _stated_usd(metadata: _Part) -> float | None:
+    """Return what OpenRouter or Vercel's own gateway billed."""
+    if routed := fields(fields(metadata.get("openrouter")).get("usage")):
+        upstream = fields(routed.get("costDetails")).get("upstreamInferenceCost")
+        details = {"upstream_inference_cost": upstream}
+        return parse_stated_usd({"cost": routed.get("cost"), "cost_details": details})
+    # With the user's own key the gateway bills nothing, and the provider its own price.
+    return parse_usd(fields(metadata.get("gateway")).get("cost")) or None
 
 
 def _is_own_part(part: _Part) -> bool:

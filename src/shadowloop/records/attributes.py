@@ -80,6 +80,9 @@ PROVIDER_CONVERSATION = "shadowloop.request.conversation"
 USAGE_DETAILS = "shadowloop.usage.details"
 """`Usage.details`, as a JSON object."""
 
+SIDE_CALLS = "shadowloop.usage.side_calls"
+"""`Usage.side_calls`, as a JSON list."""
+
 SERVICE_TIER = "shadowloop.usage.service_tier"
 SPEED = "shadowloop.usage.speed"
 INFERENCE_GEO = "shadowloop.usage.inference_geo"

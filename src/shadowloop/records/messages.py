@@ -13,6 +13,9 @@ CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
 """The tokens of a message's role and of the separators around it."""
 
+MODALITIES = ("audio", "image", "video")
+"""What a model reads or writes besides text, at rates that may differ."""
+
 UNFINISHED = "error"
 """The finish reason of a reply that the provider failed to finish."""
 
@@ -107,6 +110,29 @@ class Message:
 
 
 @record
+class SideUsage:
+    """Tokens that a call is billed for besides its own, as for compaction or a generated image."""
+
+    model: str | None
+    """The model that used them, if that is not the call's own."""
+
+    counts: Mapping[str, int] = field(hash=False)
+    """The counts, by the unit names of genai-prices."""
+
+    def as_usage(self, call: "Usage") -> "Usage":
+        """Return these counts as a usage. The call's own model serves them in the call's tier."""
+        details = dict(self.counts)
+        input_tokens, output_tokens, read, written = (
+            details.pop(f"{kind}_tokens", 0)
+            for kind in ("input", "output", "cache_read", "cache_write")
+        )
+        tier = (None, None) if self.model else (call.service_tier, call.speed)
+        return Usage(
+            input_tokens, output_tokens, read, written, None, details, *tier, call.inference_geo
+        )
+
+
+@record
 class Usage:
     """What a call is billed by, as its response reports it.
 
@@ -137,6 +163,13 @@ class Usage:
 
     stated_usd: float | None = None
     """What a gateway says that it billed. It is 0 for an answer from a local cache."""
+
+    side_calls: tuple[SideUsage, ...] = ()
+
+    @property
+    def is_billable(self) -> bool:
+        """Whether the call's cost can be known: it was stated, or both sides were counted."""
+        return self.is_complete or self.stated_usd is not None
 
     @property
     def is_complete(self) -> bool:

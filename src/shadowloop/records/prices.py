@@ -23,6 +23,9 @@ class Price:
     cache_write: float | None = None
     """The price of input tokens that are written to the cache."""
 
+    cache_write_1h: float | None = None
+    """The price of those that are written for an hour. It defaults to `cache_write`."""
+
     def __post_init__(self) -> None:
         for name, usd in asdict(self).items():
             if usd is not None and not 0 <= usd < math.inf:

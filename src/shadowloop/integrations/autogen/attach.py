@@ -181,9 +181,10 @@ def _as_decision(decision: AssistantMessage | CreateResult) -> Body:
 def _as_response(result: CreateResult | str) -> Body:
     if isinstance(result, str):  # It is a chunk of a stream that ended early.
         return {}
+    usage = {**vars(result.usage), "cost": 0 if result.cached else None}
     return {
         "message": _as_decision(result),
         "finish_reason": result.finish_reason,
         # AutoGen reports unknown usage as 0.
-        "usage": result.usage if result.usage.prompt_tokens else None,
+        "usage": usage if result.usage.prompt_tokens else None,
     }

@@ -251,4 +251,5 @@ def _as_message(message: ChatMessage) -> Body:
 def _as_response(response: ChatResponse) -> Body:
     """Convert a response. Its usage may be in either of two places."""
     usage = fields(response.raw).get("usage") or response.additional_kwargs
-    return {"message": _as_message(response.message), "usage": usage}
+    tier = fields(response.raw).get("service_tier")
+    return {"message": _as_message(response.message), "usage": usage, "service_tier": tier}

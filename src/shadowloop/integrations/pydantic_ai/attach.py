@@ -48,6 +48,7 @@ from shadowloop.integrations.attachment import (
     suggest_conversation,
 )
 from shadowloop.integrations.clients import Body, ClientCall, begin_client_call, tool_request
+from shadowloop.records.messages import MODALITIES
 from shadowloop.sdk.decorators import try_begin, wrap
 from shadowloop.sdk.errors import never_raises
 from shadowloop.sdk.tracing.run import OpenRun, current_scope
@@ -284,12 +285,26 @@ def _as_decision(response: ModelResponse) -> Body:
 
 
 def _as_response(response: ModelResponse) -> Body:
-    used = response.usage
+    used, provided = response.usage, response.provider_details or {}
+    counts = vars(used)
     usage = {
         "prompt_tokens": used.input_tokens,
         "completion_tokens": used.output_tokens,
         "cache_read_input_tokens": used.cache_read_tokens,
         "cache_creation_input_tokens": used.cache_write_tokens,
+        "cache_creation": {"ephemeral_1h_input_tokens": counts.get("cache_write_1h_tokens")},
+        "server_tool_use": {"web_search_requests": counts.get("web_searches")},
+        "prompt_tokens_details": {
+            **{f"{kind}_tokens": counts.get(f"input_{kind}_tokens") for kind in MODALITIES},
+            "cached_tokens_details": {
+                f"{kind}_tokens": counts.get(f"cache_{kind}_read_tokens") for kind in MODALITIES
+            },
+        },
+        "completion_tokens_details": {
+            **{f"{kind}_tokens": counts.get(f"output_{kind}_tokens") for kind in MODALITIES},
+            "reasoning_tokens": counts.get("output_reasoning_tokens") or None,
+        },
+        "service_tier": provided.get("service_tier") or provided.get("traffic_type"),
     }
     return {
         "message": _as_decision(response),

@@ -107,16 +107,20 @@ class TurnMeter:
         self.forget(request)
         messages = [reply.message] if reply.message else []
         reported = reply.usage if reply.usage and reply.usage.input_tokens is not None else None
-        is_reported = reported is not None and reported.is_complete
-        usage = (reported or Usage()).or_estimated(
+        is_reported = reply.usage is not None and reply.usage.is_billable
+        usage = (reply.usage or Usage()).or_estimated(
             request.estimate_tokens() or 0, estimate_tokens(messages)
         )
         cost_usd = self._prices.cost_usd(
             usage, reply.model, request.model, time_ns=started_ns, provider=provider
         )
-        usd = assumed_cost_usd(usage) if cost_usd is None else cost_usd
-        if cost_usd is None:
-            self._unpriced_model = request.model or reply.model
+        usd = cost_usd
+        if usd is None:
+            usd = self._prices.standard_cost_usd(
+                usage, reply.model, request.model, time_ns=started_ns, provider=provider
+            )
+        if usd is None:
+            usd, self._unpriced_model = assumed_cost_usd(usage), request.model or reply.model
         self._has_estimates |= usd > 0 and (cost_usd is None or not is_reported)
         self.charged_usd += usd
         self._max_step_usd = max(self._max_step_usd, usd)

@@ -43,6 +43,8 @@ _METADATA = frozenset(
         *("llm.model_name", "llm.provider", "llm.system", "llm.finish_reason", "llm.request.type"),
         *("traceloop.span.kind", "traceloop.entity.name", "traceloop.workflow.name"),
         *("traceloop.association.properties.langgraph_node", "logfire.span_type"),
+        *("openai.response.service_tier", "gen_ai.openai.response.service_tier"),
+        *("llm.cost.total", "operation.cost", "gen_ai.cost.total_cost", "litellm.cost.total"),
         *("openai.api.type", "pydantic_ai.tool.deferral.name"),
         *("http.method", "http.request.method", "http.route", "server.address", "server.port"),
         *("http.status_code", "http.response.status_code", "rpc.system", "rpc.method"),

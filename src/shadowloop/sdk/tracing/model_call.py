@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opentelemetry import trace
 
 from shadowloop.formats import apis, genai
 from shadowloop.formats.streaming import StreamedReply
-from shadowloop.formats.usage import usage_attributes
+from shadowloop.formats.usage import parse_usd, usage_attributes, usd_in_headers, with_stated_usd
 from shadowloop.formats.values import fields, valid_text
 from shadowloop.records import attributes
 from shadowloop.records.messages import PromptView, Reply, ToolRequest
@@ -163,6 +164,17 @@ class OpenModelCall(BaseSpan):
         )
         if cost is not None:
             return cost
+        if reply.usage and (
+            cost := prices.standard_cost_usd(
+                reply.usage, *models, time_ns=time.time_ns(), provider=self._provider
+            )
+        ):
+            warn_once(
+                "max_cost_usd counts a call of %s at the standard rates: "
+                "the price of its service tier or of its hosted tools is unknown.",
+                self._request.model or reply.model,
+            )
+            return cost
         warn_once(
             "max_cost_usd does not count a call of %s: its price or its usage is unknown.",
             self._request.model or reply.model or "a model",
@@ -230,4 +242,16 @@ def read_provider_reply(result: object) -> Reply:
     # The clients' `with_raw_response` methods return the HTTP response, already read.
     response = fields(result).get("http_response")
     body = response.json() if response is not None and response.is_closed else result
-    return apis.parse_response(body)
+    reply = apis.parse_response(body)
+    if response is not None:
+        stated_usd = usd_in_headers(response.headers)
+    else:
+        # LiteLLM's own client keeps the cost beside the response, and 0 if it has no price.
+        private = fields(getattr(result, "__pydantic_private__", None) or result)
+        hidden = fields(private.get("_hidden_params"))
+        stated_usd = (
+            0.0 if hidden.get("cache_hit") else parse_usd(hidden.get("response_cost")) or None
+        )
+    if stated_usd is None or (stated_usd and reply.usage and reply.usage.stated_usd is not None):
+        return reply
+    return replace(reply, usage=with_stated_usd(reply.usage, stated_usd))

@@ -14,6 +14,7 @@ import orjson
 from shadowloop.formats.apis import CODECS
 from shadowloop.formats.chat import ALLOWED_PARAMETERS
 from shadowloop.formats.requests import EARLIER_REASONING, ApiRequest
+from shadowloop.formats.usage import usd_in_headers, with_stated_usd
 from shadowloop.formats.values import fields, json_text, parse_json, retry_after_s, valid_text
 from shadowloop.records.messages import UNFINISHED, Api, Reply, ToolRequest
 from shadowloop.records.tables import origin
@@ -225,6 +226,10 @@ class ModelEndpoint:
                 for part in reply.message.parts
             )
             reply = replace(reply, message=replace(reply.message, parts=tuple(parts)))
+        if reply.usage is None or reply.usage.stated_usd is None:
+            reply = replace(
+                reply, usage=with_stated_usd(reply.usage, usd_in_headers(answer.headers))
+            )
         # Bedrock's answer names no model, but its path does.
         return replace(reply, model=model) if request.api == "bedrock" else reply
 

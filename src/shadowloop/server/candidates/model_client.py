@@ -156,7 +156,7 @@ class PricedEndpoint:
         else:
             attempt = retried.result.attempt
             usage = attempt.reply.usage if attempt.reply else None
-            cost_usd = self._cost_usd(usage, model) if usage and usage.is_complete else None
+            cost_usd = self._cost_usd(usage, model) if usage and usage.is_billable else None
             priced = PricedAttempt(attempt, cost_usd, 0.0)
         return priced._replace(
             charged_usd=sum(charged.usd for charged in retried.attempts),
@@ -192,7 +192,7 @@ class PricedEndpoint:
             usd = self._budgeted_usd(usage, model) if attempt.is_billed else 0.0
             return _ChargedAttempt(attempt, usd, is_estimate=usd > 0)
         usage = reply.usage or Usage()
-        if usage.is_complete and (cost_usd := self._cost_usd(usage, model)) is not None:
+        if usage.is_billable and (cost_usd := self._cost_usd(usage, model)) is not None:
             return _ChargedAttempt(attempt, cost_usd, is_estimate=False)
         usage = usage.or_estimated(call.prompt_tokens, estimate_tokens([reply.message]))
         usd = self._budgeted_usd(usage, model)

@@ -178,7 +178,7 @@ def _merge(preferred: NormalizedSpan, other: NormalizedSpan) -> NormalizedSpan:
         preferred, other = other, preferred
     detail, other_detail = preferred.detail, other.detail
     if isinstance(detail, ModelSpan) and isinstance(other_detail, ModelSpan):
-        if detail.usage is None:
+        if _billing_rank(other_detail) > _billing_rank(detail):
             detail = detail._replace(usage=other_detail.usage, cost_usd=other_detail.cost_usd)
         if detail.context is None:
             detail = detail._replace(
@@ -200,6 +200,14 @@ def _merge(preferred: NormalizedSpan, other: NormalizedSpan) -> NormalizedSpan:
         agent=preferred.agent or other.agent,
         conversation=preferred.conversation or other.conversation,
     )
+
+
+def _billing_rank(call: ModelSpan) -> tuple[int, ...]:
+    """Return how much a span says of its call's bill. Instrumentations leave out different parts."""
+    if (usage := call.usage) is None:
+        return ()
+    terms = usage.service_tier, usage.speed, usage.inference_geo, usage.details, usage.side_calls
+    return usage.is_complete, usage.stated_usd is not None, sum(map(bool, terms))
 
 
 def _fingerprints(span: NormalizedSpan) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import orjson
 
 from shadowloop.formats import chat
-from shadowloop.formats.usage import parse_usage
+from shadowloop.formats.usage import parse_usage, with_searches
 from shadowloop.formats.values import json_text
 from shadowloop.records.messages import Prompt
 from shadowloop.records.runs import Run, Step, seconds_between
@@ -31,7 +31,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
             asked_ns = entry.time_ns
             started_ns, ended_ns = _step_times(transcript.messages, position)
             context = history.context((), tools)
-            usage = parse_usage(entry.usage)
+            usage = with_searches(parse_usage(entry.usage), message)
             reported = usage.input_tokens if usage else None
             step = Step(
                 number=len(steps) + 1,
@@ -49,7 +49,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
                 cost_usd=prices.cost_usd(
                     usage, transcript.model, time_ns=asked_ns or fact.received_ns
                 )
-                if usage and usage.is_complete
+                if usage and usage.is_billable
                 else None,
                 decision=message,
                 prompt_view=context.prompt_view,

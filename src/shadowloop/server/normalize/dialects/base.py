@@ -43,6 +43,7 @@ from typing import Any
 
 from shadowloop.formats import apis, chat, genai, langchain, vercel
 from shadowloop.formats.requests import ParsedRequest
+from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api, Message, Reply, Usage
@@ -146,16 +147,8 @@ def from_call(request: object, response: object, api: Api | None = None) -> Valu
 
 
 def from_usage(usage: Usage | None) -> Values:
-    """Return the attributes for token counts."""
-    if usage is None:
-        return {}
-    return {
-        names.INPUT_TOKENS: usage.input_tokens,
-        names.OUTPUT_TOKENS: usage.output_tokens,
-        names.CACHE_READ_TOKENS: usage.cache_read_tokens,
-        names.CACHE_WRITE_TOKENS: usage.cache_write_tokens,
-        names.REASONING_TOKENS: usage.reasoning_tokens,
-    }
+    """Return the attributes for a usage."""
+    return usage_attributes(usage)
 
 
 def json_or_text(value: object) -> Any:

@@ -8,8 +8,10 @@ from typing import Any
 
 from shadowloop.formats import chat, genai, hosted, responses
 from shadowloop.formats.requests import DEFAULT_PARAMETERS
+from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, identifier, items, parse_json, text
 from shadowloop.records import attributes as names
+from shadowloop.server.normalize.dialects import billing
 from shadowloop.server.normalize.dialects.base import Values, from_request
 from shadowloop.server.normalize.spans import StoredSpan
 
@@ -26,7 +28,10 @@ def translate(span: StoredSpan) -> Values:
     """Return the attributes to lay over a span that its own dialect has already translated."""
     values = span.attributes
     found: Values = {names.STATUS: "paused"} if _is_paused(span) else {}
-    if values.get(names.OPERATION) not in names.MODEL_OPERATIONS:
+    operation = values.get(names.OPERATION)
+    if operation in (*names.MODEL_OPERATIONS, "embeddings", "image_generation"):
+        found |= billing.translate(span)
+    if operation not in names.MODEL_OPERATIONS:
         return found
     if values.get(names.OUTPUT_TYPE) == "image" and not values.get(names.TOOL_DEFINITIONS):
         return found | {names.OPERATION: "image_generation"}
@@ -58,6 +63,7 @@ def from_response(response: Mapping[str, Any]) -> Values:
     """Return the attributes for the reply in a response of the Responses API."""
     reply = responses.parse_response(response)
     return {
+        **usage_attributes(reply.usage),
         names.RESPONSE_ID: reply.id,
         names.FINISH_REASONS: [reply.finish_reason],
         names.OUTPUT_MESSAGES: [genai.dump_message(reply.message)] if reply.message else None,
@@ -70,12 +76,9 @@ def from_response_with_request(response: Mapping[str, Any], sent: object) -> Val
     A response repeats all of its request but the input, which is `sent`.
     """
     found = from_responses_request({**response, "input": sent})
-    cache = fields(fields(response.get("usage")).get("input_tokens_details"))
     return {
         **found,
         **from_response(response),
-        names.CACHE_READ_TOKENS: cache.get("cached_tokens"),
-        names.CACHE_WRITE_TOKENS: cache.get("cache_write_tokens"),
         names.TOOL_DEFINITIONS: chat.parse_tools(response.get("tools")),
         **{
             settings: {

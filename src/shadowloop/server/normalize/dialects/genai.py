@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from shadowloop.formats.usage import read_usage
+from shadowloop.formats.usage import parse_usd, read_usage, with_searches
 from shadowloop.formats.values import count, fields, identifier, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.faults import KINDS
@@ -160,18 +160,17 @@ def _model(
     span: StoredSpan, received_ns: int, prompts: PromptReader, prices: PriceList
 ) -> ModelSpan:
     values = span.attributes
-    usage = read_usage(values)
+    decision = read_decision(values.get(names.OUTPUT_MESSAGES))
+    usage = with_searches(read_usage(values), decision)
     first_chunk_s = values.get(names.TIME_TO_FIRST_CHUNK)
     context, prompt = prompts.read(span)
     return ModelSpan(
         model=text(values.get(names.REQUEST_MODEL) or values.get(names.RESPONSE_MODEL)),
         usage=usage,
-        cost_usd=_cost(span, usage, received_ns, prices)
-        if usage and (usage.is_complete or usage.stated_usd is not None)
-        else None,
+        cost_usd=_cost(span, usage if usage and usage.is_billable else None, received_ns, prices),
         finish_reason=text(next(iter(items(values.get(names.FINISH_REASONS))), None)),
         first_chunk_s=first_chunk_s if isinstance(first_chunk_s, float) else None,
-        decision=read_decision(values.get(names.OUTPUT_MESSAGES)),
+        decision=decision,
         context=context,
         prompt=prompt,
         node=text(values.get(names.NODE)),
@@ -191,9 +190,11 @@ def _cost(
     values = span.attributes
     models = text(values.get(names.RESPONSE_MODEL)), text(values.get(names.REQUEST_MODEL))
     provider = text(values.get(names.PROVIDER) or values.get("gen_ai.system"))
-    return prices.cost_usd(
+    usd = prices.cost_usd(
         usage, *models, time_ns=span.start_ns or received_ns, provider=provider, of_image=of_image
     )
+    # Tools estimate 0 for a model whose price they do not know.
+    return (parse_usd(values.get(names.ESTIMATED_COST)) or None) if usd is None else usd
 
 
 def _image_cost(span: StoredSpan, received_ns: int, prices: PriceList) -> float | None:
@@ -203,7 +204,7 @@ def _image_cost(span: StoredSpan, received_ns: int, prices: PriceList) -> float 
     """
     usage = read_usage(span.attributes)
     if usage is None or not usage.output_tokens:
-        return None
+        return usage.stated_usd if usage else None
     return _cost(span, usage, received_ns, prices, of_image=True)
 
 

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from shadowloop.formats import chat, genai, hosted, responses
+from shadowloop.formats import langchain
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
+from shadowloop.server.normalize.dialects import billing
 from shadowloop.server.normalize.dialects.base import (
     IMPLIED_AGENT,
     UNDEFINED_TOOLS,
@@ -93,6 +95,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
         names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
+        **billing.from_reported(billing.usage_in_response(output)),
         names.OUTPUT_MESSAGES: _join_messages(_messages(values, "llm.output_messages")),
         names.TOOL_DEFINITIONS: chat.parse_tools(
             [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
@@ -261,7 +264,9 @@ def _langchain_model(values: Mapping[str, Any], found: Values) -> Values:
     for message in items(found.get(names.INPUT_MESSAGES)):
         if message["role"] == "tool":
             message.pop("name", None)  # kept by LangChain, but not sent
+    usage = langchain.parse_usage(reply)
     refined = {
+        **billing.from_reported(usage),
         names.RESPONSE_ID: fields(reply.get("response_metadata")).get("id"),
         names.UNRECORDED: [*items(found.get(names.UNRECORDED)), *sorted(set(_lost_blocks(values)))],
     }

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shadowloop.formats.usage import usage_attributes
+from shadowloop.records.messages import Usage
 from shadowloop.formats import genai, vercel
 from shadowloop.formats.values import fields, items, parse_json
 from shadowloop.records import attributes as names
@@ -52,7 +54,7 @@ def _model(values: Mapping[str, Any], operation: str) -> Values:
     named = {"type": "function", "function": {"name": choice.get("toolName")}}
     return {
         names.OPERATION: "chat",
-        names.CACHE_READ_TOKENS: values.get("ai.usage.cachedInputTokens"),
+        **usage_attributes(_usage(values)),
         names.INPUT_MESSAGES: [
             genai.dump_message(message)
             for sent in items(parse_json(values.get("ai.prompt.messages")))
@@ -69,6 +71,20 @@ def _model(values: Mapping[str, Any], operation: str) -> Values:
         },
         names.UNRECORDED: ["a schema for the reply"] if "Object" in operation else [],
     }
+
+
+def _usage(values: Mapping[str, Any]) -> Usage | None:
+    def under(prefix: str) -> Values:
+        return {name[len(prefix) :]: values[name] for name in values if name.startswith(prefix)}
+
+    counts = {
+        "promptTokens": values.get(names.INPUT_TOKENS),
+        "completionTokens": values.get(names.OUTPUT_TOKENS),
+        **under("ai.usage."),
+        "inputTokenDetails": under("ai.usage.inputTokenDetails."),
+    }
+    metadata = parse_json(values.get("ai.response.providerMetadata"))
+    return vercel.parse_usage(counts, metadata, str(values.get("ai.model.provider")))
 
 
 VERCEL = Dialect(
