@@ -6,14 +6,13 @@ Messages are in `gemini_contents`, and schemas in `gemini_schemas`.
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Any
 from urllib.parse import quote
 
-from collections import Counter
-from shadowloop.formats.usage import parse_details, parse_tier
 from shadowloop.formats.gemini_contents import (
     Json,
     as_contents,
@@ -26,6 +25,7 @@ from shadowloop.formats.gemini_contents import (
 )
 from shadowloop.formats.gemini_schemas import dump_schema, parse_schema
 from shadowloop.formats.requests import OutgoingPrompt, ParsedRequest, parse_extras
+from shadowloop.formats.usage import parse_details, parse_tier
 from shadowloop.formats.values import count, fields, items, text
 from shadowloop.records.messages import UNFINISHED, Message, Part, Reply, Usage
 

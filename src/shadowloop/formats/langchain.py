@@ -4,12 +4,21 @@ Those forms come from `dumpd`, `messages_to_dict` and `model_dump`. LangChain is
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import re
-from shadowloop.formats.usage import parse_usage as parse_provider_usage, parse_details, parse_stated_usd, parse_tier, parse_usd, usd_in_headers, with_searches, with_stated_usd
 from shadowloop.formats import chat, hosted, responses
+from shadowloop.formats.usage import (
+    parse_details,
+    parse_stated_usd,
+    parse_tier,
+    parse_usd,
+    usd_in_headers,
+    with_searches,
+    with_stated_usd,
+)
+from shadowloop.formats.usage import parse_usage as parse_provider_usage
 from shadowloop.formats.values import count, fields, identifier, items, parse_json, text
 from shadowloop.records.messages import (
     Image,
@@ -140,7 +149,10 @@ def parse_usage(message: _Fields) -> Usage | None:
     LangChain counts cached tokens as input for every provider. What it has no name for stays in
     the metadata, in the provider's own terms.
     """
-    usage, metadata = fields(message.get("usage_metadata")), fields(message.get("response_metadata"))
+    usage, metadata = (
+        fields(message.get("usage_metadata")),
+        fields(message.get("response_metadata")),
+    )
     own = parse_provider_usage(metadata.get("token_usage") or metadata.get("usage"), metadata)
     # LangChain marks an answer from its own cache with a total cost of 0.
     stated_usd = parse_usd(usage.get("total_cost"))
@@ -181,5 +193,3 @@ def parse_usage(message: _Fields) -> Usage | None:
         stated_usd,
         own.side_calls,
     )
-
-

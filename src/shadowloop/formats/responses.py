@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from shadowloop.formats.usage import with_searches
 from shadowloop.formats import chat, hosted
 from shadowloop.formats.requests import (
     EARLIER_REASONING,
@@ -13,7 +12,7 @@ from shadowloop.formats.requests import (
     ParsedRequest,
     parse_extras,
 )
-from shadowloop.formats.usage import parse_usage
+from shadowloop.formats.usage import parse_usage, with_searches
 from shadowloop.formats.values import fields, identifier, is_given, items, json_text, text
 from shadowloop.records.messages import (
     REFUSAL,

@@ -5,13 +5,13 @@ them holds every step of a reply, with the results of its tools.
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from dataclasses import replace
-from shadowloop.formats import gemini
-from shadowloop.formats.usage import parse_usage as parse_provider_usage, parse_stated_usd, parse_tier, parse_usd, with_stated_usd
-from shadowloop.formats import chat
+from shadowloop.formats import chat, gemini
+from shadowloop.formats.usage import parse_stated_usd, parse_tier, parse_usd, with_stated_usd
+from shadowloop.formats.usage import parse_usage as parse_provider_usage
 from shadowloop.formats.values import count, fields, identifier, items, json_text, text
 from shadowloop.records.messages import (
     Image,
@@ -115,16 +115,22 @@ def _parse_counts(usage: _Part, metadata: _Part, provider: str) -> Usage | None:
     # In a stream, Anthropic's own count of the output may be that of its first event.
     own = parse_provider_usage(anthropic.get("usage")) or Usage()
     apart = {**anthropic, **fields(fields(metadata.get("bedrock")).get("usage"))}
-    read = count(
-        details.get("cacheReadTokens")
-        or usage.get("cachedInputTokens")
-        or apart.get("cacheReadInputTokens")
-    ) or own.cache_read_tokens
-    written = count(
-        details.get("cacheWriteTokens")
-        or apart.get("cacheCreationInputTokens")
-        or apart.get("cacheWriteInputTokens")
-    ) or own.cache_write_tokens
+    read = (
+        count(
+            details.get("cacheReadTokens")
+            or usage.get("cachedInputTokens")
+            or apart.get("cacheReadInputTokens")
+        )
+        or own.cache_read_tokens
+    )
+    written = (
+        count(
+            details.get("cacheWriteTokens")
+            or apart.get("cacheCreationInputTokens")
+            or apart.get("cacheWriteInputTokens")
+        )
+        or own.cache_write_tokens
+    )
     # Before version 6, the input is Anthropic's or Bedrock's own count, which omits the cache.
     if input_tokens is not None and details.get("noCacheTokens") is None:
         is_apart = bool(apart) or "anthropic" in provider or "bedrock" in provider

@@ -44,7 +44,9 @@ _BEDROCK_ID = re.compile(
     r"(?:^|/)(?P<region>[a-z-]+\.)?(?P<model>(?:ai21|amazon|anthropic|cohere|deepseek|google|meta"
     r"|minimax|mistral|moonshotai|nvidia|openai|qwen|twelvelabs|writer|xai|zai)\.[^/]+)$"
 )
-_GOOGLE_ID = re.compile(r"(?:^models/|publishers/[^/]+/models/)([^/]+)$|([^/]+@(?:\d+|default|latest))$")
+_GOOGLE_ID = re.compile(
+    r"(?:^models/|publishers/[^/]+/models/)([^/]+)$|([^/]+@(?:\d+|default|latest))$"
+)
 # Open models carry their maker's name wherever they run, so only these say whose price applies.
 _MAKERS_ID = re.compile(
     r"(?:^|/)(?:openai[/:](?!gpt-oss)(?=gpt-|o\d)|anthropic[/:]|google[/:](?=gemini))([^/]+)$"

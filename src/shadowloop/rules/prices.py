@@ -54,10 +54,12 @@ class PriceList:
             usd = None if usd is None or side_usd is None else usd + side_usd
         return usd
 
-    def standard_cost_usd(
+    def estimated_usd(
         self, usage: Usage, *models: str | None, time_ns: int, provider: str | None = None
     ) -> float | None:
-        """Return what a call of unknown cost counts as: its own tokens in the standard tier."""
+        """Return what a call counts against a limit: its cost, or else the standard tier's."""
+        if (usd := self.cost_usd(usage, *models, time_ns=time_ns, provider=provider)) is not None:
+            return usd
         plain = replace(usage, service_tier=None, speed=None, inference_geo=None, side_calls=())
         return self.cost_usd(plain, *models, time_ns=time_ns, provider=provider)
 

@@ -116,7 +116,7 @@ class TurnMeter:
         )
         usd = cost_usd
         if usd is None:
-            usd = self._prices.standard_cost_usd(
+            usd = self._prices.estimated_usd(
                 usage, reply.model, request.model, time_ns=started_ns, provider=provider
             )
         if usd is None:

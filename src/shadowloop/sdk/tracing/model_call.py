@@ -165,7 +165,7 @@ class OpenModelCall(BaseSpan):
         if cost is not None:
             return cost
         if reply.usage and (
-            cost := prices.standard_cost_usd(
+            cost := prices.estimated_usd(
                 reply.usage, *models, time_ns=time.time_ns(), provider=self._provider
             )
         ):

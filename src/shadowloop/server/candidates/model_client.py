@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 from shadowloop.formats.chat import parse_messages
 from shadowloop.formats.values import fields, parse_json
-from shadowloop.records.messages import Prompt, Usage, estimate_text_tokens, estimate_tokens
+from shadowloop.records.messages import Prompt, Reply, Usage, estimate_text_tokens, estimate_tokens
 from shadowloop.records.prices import assumed_price_note
 from shadowloop.rules.prices import PriceList, assumed_cost_usd
 from shadowloop.server.candidates.budget import Budget
@@ -155,8 +155,7 @@ class PricedEndpoint:
                 priced = priced._replace(attempt=retried.attempts[-1].attempt)
         else:
             attempt = retried.result.attempt
-            usage = attempt.reply.usage if attempt.reply else None
-            cost_usd = self._cost_usd(usage, model) if usage and usage.is_billable else None
+            cost_usd = self._cost_usd(attempt.reply, model) if attempt.reply else None
             priced = PricedAttempt(attempt, cost_usd, 0.0)
         return priced._replace(
             charged_usd=sum(charged.usd for charged in retried.attempts),
@@ -167,7 +166,7 @@ class PricedEndpoint:
         question, prompt_tokens, output_tokens = call
         max_tokens = question.max_output_tokens(self._settings)
         likely_usd, max_usd = (
-            self._budgeted_usd(Usage(prompt_tokens, max_tokens or tokens), question.model)
+            self._estimated_usd(Usage(prompt_tokens, max_tokens or tokens), question.model)
             for tokens in (output_tokens, max(output_tokens, _RESERVED_OUTPUT_TOKENS))
         )
         if self._budget is None:
@@ -175,6 +174,7 @@ class PricedEndpoint:
             return self._charge(attempt, call), failure
         async with self._budget.reserve(likely_usd, max_usd) as reservation:
             if reservation is None:
+                self._note_assumed_price(question.model)
                 self._budget.refuse()
                 return _ChargedAttempt(
                     PricedAttempt.not_sent(OVER_BUDGET.reason).attempt, 0.0, False
@@ -189,25 +189,34 @@ class PricedEndpoint:
         if reply is None or reply.message is None:
             # The provider may have finished the answer that did not arrive.
             usage = Usage(call.prompt_tokens, call.output_tokens)
-            usd = self._budgeted_usd(usage, model) if attempt.is_billed else 0.0
-            return _ChargedAttempt(attempt, usd, is_estimate=usd > 0)
-        usage = reply.usage or Usage()
-        if usage.is_billable and (cost_usd := self._cost_usd(usage, model)) is not None:
+            if not attempt.is_billed:
+                return _ChargedAttempt(attempt, 0.0, is_estimate=False)
+        elif (cost_usd := self._cost_usd(reply, model)) is not None:
             return _ChargedAttempt(attempt, cost_usd, is_estimate=False)
-        usage = usage.or_estimated(call.prompt_tokens, estimate_tokens([reply.message]))
-        usd = self._budgeted_usd(usage, model)
+        else:
+            output_tokens = estimate_tokens([reply.message])
+            usage = (reply.usage or Usage()).or_estimated(call.prompt_tokens, output_tokens)
+        self._note_assumed_price(model)
+        usd = self._estimated_usd(usage, model)
         return _ChargedAttempt(attempt, usd, is_estimate=usd > 0)
 
-    def _budgeted_usd(self, usage: Usage, model: str) -> float:
-        """Return the cost, at the assumed price if the model has none."""
-        if (usd := self._cost_usd(usage, model)) is not None:
-            return usd
-        if self._budget:
-            self._budget.assume(assumed_price_note(model))
-        return assumed_cost_usd(usage)
+    def _cost_usd(self, reply: Reply, model: str) -> float | None:
+        """Return an answer's cost. Behind a gateway, only the answer may name the real model."""
+        if reply.usage is None or not reply.usage.is_billable:
+            return None
+        return self._prices.cost_usd(
+            reply.usage, reply.model, model, time_ns=time.time_ns(), provider=self.url
+        )
 
-    def _cost_usd(self, usage: Usage, model: str) -> float | None:
-        return self._prices.cost_usd(usage, model, time_ns=time.time_ns(), provider=self.url)
+    def _estimated_usd(self, usage: Usage, model: str) -> float:
+        """Return what a call of unknown cost counts as, at the assumed price if there is none."""
+        now_ns = time.time_ns()
+        usd = self._prices.estimated_usd(usage, model, time_ns=now_ns, provider=self.url)
+        return assumed_cost_usd(usage) if usd is None else usd
+
+    def _note_assumed_price(self, model: str) -> None:
+        if self._budget and not self._prices.knows(model, self.url):
+            self._budget.assume(assumed_price_note(model))
 
 
 def _probe(call: _ModelCall) -> _ModelCall:

@@ -203,7 +203,7 @@ def _merge(preferred: NormalizedSpan, other: NormalizedSpan) -> NormalizedSpan:
 
 
 def _billing_rank(call: ModelSpan) -> tuple[int, ...]:
-    """Return how much a span says of its call's bill. Instrumentations leave out different parts."""
+    """Return how much a span says of its call's bill, of which each source omits something."""
     if (usage := call.usage) is None:
         return ()
     terms = usage.service_tier, usage.speed, usage.inference_geo, usage.details, usage.side_calls

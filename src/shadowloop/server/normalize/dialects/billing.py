@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from shadowloop.formats import bedrock, gemini
-from shadowloop.formats.values import items
 from shadowloop.formats.usage import (
     parse_details,
     parse_usage,
@@ -13,7 +12,7 @@ from shadowloop.formats.usage import (
     read_usage,
     usage_attributes,
 )
-from shadowloop.formats.values import count, fields, parse_json
+from shadowloop.formats.values import count, fields, items, parse_json
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import MODALITIES, Usage
 from shadowloop.server.normalize.dialects.base import Values

@@ -8,8 +8,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from shadowloop.formats import chat, genai, hosted, responses
-from shadowloop.formats import langchain
+from shadowloop.formats import chat, genai, hosted, langchain, responses
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.server.normalize.dialects import billing

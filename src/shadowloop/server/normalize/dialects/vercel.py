@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shadowloop.formats.usage import usage_attributes
-from shadowloop.records.messages import Usage
 from shadowloop.formats import genai, vercel
+from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, items, parse_json
 from shadowloop.records import attributes as names
+from shadowloop.records.messages import Usage
 from shadowloop.server.normalize.dialects.base import Dialect, Values
 from shadowloop.server.normalize.spans import StoredSpan
 
