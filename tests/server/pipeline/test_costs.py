@@ -228,7 +228,7 @@ def test_a_candidate_is_charged_what_its_answer_cost(workspace, models, caplog, 
     workspace.configure(
         f'{NO_DEFAULTS}[agents.support.candidates.mini]\nmodel = "alias"\nbase_url = "{models.url}"'
     )
-    workspace.add_transcripts(transcript([user("Hi"), says("Done.")]))
+    workspace.add_transcripts(transcript())
     backfill(workspace.warehouse, "support", "mini")
     [outcome] = workspace.outcomes()
     assert (outcome.cost_usd, outcome.charged_usd) == pytest.approx((usd, usd))
