@@ -305,7 +305,7 @@ class Config(ConfigTable):
     prices: dict[str, Price] = {}
     """Your own prices by model, in US dollars per million tokens.
 
-    They take precedence over the built-in prices.
+    They take precedence over the built-in prices, and over a cost that a gateway states.
     """
 
     privacy: Privacy = Privacy()

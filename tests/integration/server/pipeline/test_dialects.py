@@ -240,6 +240,7 @@ def test_vercels_steps_are_mirrored_unless_they_hold_a_file_or_a_schema(data, wo
         "SELECT DISTINCT reason FROM shadow_steps WHERE result = 'skipped' ORDER BY 1"
     ) == [
         ("the context holds a part that cannot be sent again (file)",),
+        ("the context holds a part that cannot be sent again (tool result with media)",),
         ("the reference's own model call did not finish",),
         ("the request used a schema for the reply, which is never recorded",),
     ]
