@@ -325,6 +325,9 @@ class _Handler(BaseHTTPRequestHandler):
             if path != "/v1/messages":
                 return self._send(404, "{}")
             require(self.headers["anthropic-version"], "anthropic-version: header is required")
+            if self.headers["anthropic-version"] != "2023-06-01":
+                for name in body.keys() & {"temperature", "top_p", "top_k"}:
+                    raise Refused(f"{name}: Extra inputs are not permitted")
             message = claude.respond(body)
         except Refused as refusal:
             claude.refusals.append(str(refusal))

@@ -30,7 +30,8 @@ DEFAULT_MAX_TOKENS = 8_000
 """The API demands a limit on the reply's length. This one is sent where none was recorded."""
 BEDROCK_FIELDS = "additionalModelRequestFields"
 
-_VERSION = "2023-06-01"
+_VERSION = "2026-10-21"
+_SAMPLING_VERSION = "2023-06-01"  # Later versions of the API refuse the sampling parameters.
 _RECORDED_FIELDS = EXTRAS | {"thinking", "top_k"}
 _KNOWN_FIELDS = chat.KNOWN_FIELDS | {
     *("stop_sequences", "output_config", "output_format", "cache_control", "betas", "thread"),
@@ -158,7 +159,12 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
     if not conversation.tools and not is_recorded_api and (called := _called_tools(conversation)):
         body |= {"tools": called, "tool_choice": {"type": "none"}}
 
-    prompt.headers["anthropic-version"] = _VERSION
+    is_older = "anthropic-version" in prompt.refused or body.keys() & {
+        "temperature",
+        "top_p",
+        "top_k",
+    }
+    prompt.headers["anthropic-version"] = _SAMPLING_VERSION if is_older else _VERSION
     if betas := take_betas(prompt):
         prompt.headers["anthropic-beta"] = ",".join(betas)
     if conversation.tools:

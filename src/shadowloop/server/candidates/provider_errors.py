@@ -19,6 +19,7 @@ _RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORE
 _REFUSED_FEATURES = {
     r"`(?:redacted_)?thinking` blocks?|reasoning ?content": (EARLIER_REASONING,),
     r"cache_control|cachePoint|prompt caching": ("cache_control", "cachePoint"),
+    r"anthropic.version|API version": ("anthropic-version",),
     r"anthropic-beta|beta flag": ("betas",),
 }
 _REFUSED_TRANSLATIONS = {

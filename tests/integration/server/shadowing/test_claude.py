@@ -118,11 +118,11 @@ def test_an_anthropic_request_is_sent_again_as_the_client_sent_it(recording, cla
         tool_choice={"type": "auto", "disable_parallel_tool_use": True},
         betas=["context-management-2025-06-27"],
     )
-    sent = json.loads(json.dumps(claude.requests))
+    sent, version = json.loads(json.dumps(claude.requests)), claude.headers[0]["anthropic-version"]
     for request in sent[1:]:  # The API takes one plain block of text and a string as the same.
         request["messages"][0]["content"] = "Where is it?"
 
-    assert mirror() == sent
+    assert mirror() == sent and claude.headers[0]["anthropic-version"] == version
     assert claude.headers[0]["anthropic-beta"] == "context-management-2025-06-27"
     assert left_out(recording) == []
 
@@ -284,15 +284,16 @@ def test_a_thread_that_began_before_the_recording_is_skipped(recording, claude, 
     assert recording.workspace.value("SELECT reason FROM shadow_steps") == KEPT_ELSEWHERE
 
 
-def test_a_class_is_asked_for_with_the_schema_that_the_client_made(claude, mirror):
+def test_a_class_and_sampling_are_asked_for_as_the_client_did(claude, mirror):
     class Answer(pydantic.BaseModel):
         count: int = pydantic.Field(ge=1)
 
     claude.answer = lambda body: [text('{"count": 1}')]
-    run_agent(claude.anthropic().messages.parse, output_format=Answer)
+    older = {"extra_headers": {"anthropic-version": "2023-06-01"}, "extra_body": {"top_k": 5}}
+    run_agent(claude.anthropic().messages.parse, output_format=Answer, **older)
     [sent] = claude.requests
 
-    assert mirror()[0]["output_config"] == sent["output_config"]
+    assert mirror() == [sent | {"messages": [user("Where is it?")]}] and not claude.refusals
 
 
 def test_an_attached_agent_keeps_its_cache_points_and_streamed_thinking(claude, mirror):
