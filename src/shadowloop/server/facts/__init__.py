@@ -1,7 +1,7 @@
 """The records of the append-only log. Their JSON is part of the store's format.
 
 `fact` defines `Fact`, the one record that the log stores. The other modules define what the body of
-a fact can be, beside an OTLP span or log: an imported chat (`transcripts`), what an operator did
+a fact can be, beside an OTLP span or log: an imported chat (`chats`), what an operator did
 (`decisions`), what a candidate or a judge answered (`outcomes`), a person's review (`reviews`), and
 the progress of a replay (`replays`) of a benchmark (`suites`).
 

@@ -9,10 +9,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
+from shadowloop.records.errors import InputError
 from shadowloop.records.runs import Source
+from shadowloop.records.tables import explain
 from shadowloop.server.config.store import MAX_MESSAGES
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -26,6 +30,22 @@ def _in_range(moment: datetime) -> datetime:
     if not 1970 <= moment.year < 2200:
         raise ValueError("the time must lie between 1970 and 2200")
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+_Time = Annotated[datetime, AfterValidator(_in_range)]
+_TIME: TypeAdapter[datetime] = TypeAdapter(_Time)
+
+
+def parse_time_ns(value: object) -> int | None:
+    """Return a time given in ISO 8601 or as Unix time, or None if none is given."""
+    try:
+        return _as_ns(_TIME.validate_python(value)) if value else None
+    except ValidationError as error:
+        raise InputError(f'"timestamp": {explain(error)}') from None
+
+
+def _as_ns(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
 def _label_text(value: object) -> object:
@@ -75,13 +95,11 @@ class TranscriptMessage(_LenientModel):
     is_error: bool | None = None
     usage: dict[str, Any] | None = None
     finish_reason: str | None = None
-    timestamp: Annotated[datetime, AfterValidator(_in_range)] | None = None
+    timestamp: _Time | None = None
 
     @property
     def time_ns(self) -> int | None:
-        if self.timestamp is None:
-            return None
-        return (self.timestamp - _EPOCH) // timedelta(microseconds=1) * 1000
+        return None if self.timestamp is None else _as_ns(self.timestamp)
 
 
 class Transcript(_LenientModel):

@@ -14,11 +14,9 @@ from io import BufferedIOBase
 from pathlib import Path
 
 import orjson
-from pydantic import ValidationError
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError, TooLarge, counted
-from shadowloop.records.tables import explain
 from shadowloop.server.config.root import Config
 from shadowloop.server.config.store import (
     MAX_DOCUMENT_BYTES,
@@ -26,23 +24,24 @@ from shadowloop.server.config.store import (
     MAX_OF_A_TRACE,
     MIB,
 )
+from shadowloop.server.facts.chats import DEFAULT_AGENT, Chat
 from shadowloop.server.facts.fact import Fact, split_body
 from shadowloop.server.facts.transcripts import Transcript
 from shadowloop.server.ingest.decisions import read_csv
 from shadowloop.server.ingest.files.file_format import Located
+from shadowloop.server.ingest.files.messages import is_message_list
 from shadowloop.server.ingest.files.registry import is_export, read_values
 from shadowloop.server.ingest.files.rows import csv_columns, csv_rows, is_parquet, parquet_rows
 from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.ingest.masking import key_for, mask_facts, masker_for
 from shadowloop.server.ingest.otlp_json import read_json, signal_of
+from shadowloop.server.ingest.revisions import KnownChats
 from shadowloop.server.storage.fact_reader import FactReader
 from shadowloop.server.storage.fact_writer import FactWriter
 from shadowloop.server.storage.state_files import ErasedFile, record_mask_key
 from shadowloop.server.storage.store import Store
 
 _MASKING_CHUNK = 64
-
-DEFAULT_AGENT = "default"
 
 _CSV_SUFFIXES = (".csv", ".tsv")
 
@@ -53,6 +52,7 @@ class ImportCounts:
 
     path: Path
     transcripts: int = 0
+    updated_transcripts: int = 0
     known_transcripts: int = 0
     decisions: int = 0
     spans: int = 0
@@ -62,6 +62,7 @@ class ImportCounts:
     def __str__(self) -> str:
         counts = [
             (self.transcripts, "run", "imported"),
+            (self.updated_transcripts, "run", "updated"),
             (self.known_transcripts, "run", "already in the store"),
             (self.decisions, "case", "with operators' decisions read"),
             (self.spans, "span", "read"),
@@ -77,12 +78,13 @@ def import_files(
 ) -> list[ImportCounts]:
     """Store the files' facts, and return the counts for each file.
 
-    Transcripts that the store already has are left out. Other repeats are dropped in assembly.
+    Transcripts that the store already has are left out, unless they have grown. Other repeats are
+    dropped in assembly.
     """
     config = config or Config()
     masker = masker_for(config.privacy, config.attributes)
     all_counts = [ImportCounts(path) for path in paths]
-    known = FactReader(store).transcript_ids()
+    known = KnownChats(FactReader(store).transcripts())
     erased = ErasedFile(store.backend).current()
     positions = itertools.count()
 
@@ -98,13 +100,14 @@ def import_files(
                     file_counts.decisions += fact.kind == "decision"
                     file_counts.spans += fact.kind == "span"
                     file_counts.logs += fact.kind == "log"
-                elif fact.trace_id in known:
-                    file_counts.known_transcripts += 1
+                    yield fact
                     continue
-                else:
-                    known.add(fact.trace_id)
-                    file_counts.transcripts += 1
-                yield fact
+                novelty, admitted = known.admit(fact)
+                file_counts.transcripts += novelty == "new"
+                file_counts.updated_transcripts += novelty == "updated"
+                file_counts.known_transcripts += novelty == "known"
+                if novelty != "known":
+                    yield admitted
 
     def masked(facts: Iterator[Fact]) -> Iterator[Fact]:
         while chunk := list(itertools.islice(facts, _MASKING_CHUNK)):
@@ -122,7 +125,6 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
 
     Raises `InputError`, naming the file and line, at the first thing that is wrong.
     """
-    found = False
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             if not path.name.lower().removesuffix(".gz").endswith(_CSV_SUFFIXES):
@@ -133,7 +135,6 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
                 yield from _decisions(file, agent)
                 return
             for document in read_values(values):
-                found = True
                 with document.naming_errors():
                     facts = _facts(document.value, agent, positions)
                 yield from facts
@@ -141,19 +142,12 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     except InputError as error:
         raise InputError(f"{path} {error}") from None
-    if not found:
-        raise InputError(f"{path} holds no transcripts or spans")
 
 
-def read_transcript(document: object, agent: str | None, position: int) -> Fact:
+def _transcript_fact(document: object, agent: str | None, position: int) -> Fact:
     """Return a transcript as a fact. `position` keeps the order of the import."""
-    try:
-        transcript = Transcript.model_validate(document)
-        body = orjson.dumps(document)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-    except orjson.JSONEncodeError:
-        raise InputError("the values are nested more than 250 deep") from None
+    transcript = Transcript.model_validate(document)
+    body = orjson.dumps(document)
     agent = transcript.agent or agent or DEFAULT_AGENT
     # Spacing and key order do not make another run.
     run_id = derive_id(orjson.dumps(document, option=orjson.OPT_SORT_KEYS), agent)
@@ -181,8 +175,10 @@ def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
 
 
 def _facts(document: object, agent: str | None, positions: Iterator[int]) -> list[Fact]:
+    if isinstance(document, Chat):
+        return [document.as_fact(agent, next(positions))]
     if (kind := signal_of(document)) is None:
-        return [read_transcript(document, agent, next(positions))]
+        return [_transcript_fact(document, agent, next(positions))]
     batch = read_json(document, agent, kind)
     if faults := batch.faults:
         raise InputError(next(iter(faults)))
@@ -204,7 +200,7 @@ def _documents(file: BufferedIOBase) -> Iterator[Located]:
             text += file.read(MAX_DOCUMENT_BYTES)
         first = False
         document = _parse(text, number)
-        if isinstance(document, list):
+        if isinstance(document, list) and not is_message_list(document):
             for index, entry in enumerate(document, start=1):
                 yield Located(f"line {number}, entry {index} of the list", entry)
         else:

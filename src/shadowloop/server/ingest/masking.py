@@ -1,6 +1,7 @@
 """Masking facts before they are stored."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from typing import Any
@@ -29,6 +30,7 @@ _NOT_CONTENT = frozenset(
 )
 # An integer attribute long enough for a phone or card number, as protobuf writes it.
 _LONG_INTEGER = r"[\x04-\x09]\x18[\x80-\xff]{2,7}[\x01-\x7f]"
+_BASE64 = re.compile(r"(?:\w+:)?[\w+/=\r\n-]+")
 
 
 def key_for(privacy: Privacy) -> str:
@@ -106,6 +108,8 @@ def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
             masked[name] = [_masked_entry(dict(fields(message)), masker) for message in value]
         elif name.strip().lower() in _NOT_CONTENT:
             masked[name] = value
+        elif name == "parts" and isinstance(value, list):
+            masked[name] = _masked_parts(value, masker)
         elif isinstance(value, str):
             masked[name] = masker.attribute(name.strip().lower(), value)
         elif type(value) is int:
@@ -114,6 +118,25 @@ def _masked_entry(entry: dict[str, Any], masker: Masker) -> dict[str, Any]:
             written = masker.json(orjson.dumps(value).decode(), masker.role(name.strip().lower()))
             masked[name] = orjson.Fragment(written)
     return masked
+
+
+def _masked_parts(parts: list[dict[str, Any]], masker: Masker) -> list[dict[str, Any]]:
+    """Mask a message's parts, except the images and signatures, which one changed byte ruins."""
+    encoded = [
+        {
+            name: value
+            for name, value in part.items()
+            if name.endswith("signature") or (name == "content" and part["type"] == "blob")
+            if _BASE64.fullmatch(value or "")
+        }
+        for part in parts
+    ]
+    readable = [part | dict.fromkeys(kept) for part, kept in zip(parts, encoded, strict=True)]
+    masked = orjson.loads(masker.json(orjson.dumps(readable).decode(), FieldRole.NONE))
+    return [
+        part | kept | {"type": original["type"]}
+        for part, kept, original in zip(masked, encoded, parts, strict=True)
+    ]
 
 
 def _masked_decision(decision: OperatorDecision, masker: Masker) -> OperatorDecision:

@@ -209,9 +209,9 @@ class ToolCallMatcher:
             _StepAndTool, dict[str, deque[_PartialCall]]
         ] = {}  # made when needed
 
-    def requested(self, step: int, request: ToolRequest) -> None:
-        """Record that the model asked for a call."""
-        entry = self._enter(_PartialCall(step, request.name, request.arguments, request.id))
+    def requested(self, step: int | None, request: ToolRequest, origin: Origin = "model") -> None:
+        """Record that the model, or else the agent's own code, asked for a call."""
+        entry = self._enter(_PartialCall(step, request.name, request.arguments, request.id, origin))
         self._requests[step, entry.tool].append(entry)
         self._by_arguments.pop((step, entry.tool), None)
 

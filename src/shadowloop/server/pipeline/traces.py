@@ -14,6 +14,7 @@ from shadowloop.records.base import derive_id
 from shadowloop.records.messages import CHARACTERS_PER_TOKEN, estimate_tokens
 from shadowloop.records.privacy import contains_shared_mask
 from shadowloop.records.runs import Run, Step
+from shadowloop.server.facts.chats import revision_of
 from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.facts.fact import Fact
 from shadowloop.server.facts.outcomes import (
@@ -148,6 +149,7 @@ class Trace:
         self._personal_logs: dict[str, SpanEvent] = {}
         self._with_unread_logs: dict[str, SpanReader] = {}
         self._transcript: Run | None = None
+        self._transcript_rank: tuple[list[int], int] = [], 0
         self._decisions: dict[OperatorDecision, int] = {}  # and when each was first received
         self._runs: list[Run] | None = None
         self.lost_ids: set[str] = set()
@@ -223,9 +225,11 @@ class Trace:
         body = fact.body
         self.size += _BYTES_PER_FACT + 3 * len(body)
         if fact.kind == "transcript":
-            run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
-            if self._transcript is None or run.received_ns < self._transcript.received_ns:
-                self._transcript = self._without_shared_masks(run)
+            # The latest state of a chat counts, as it was first received.
+            rank = revision_of(fact.envelope), -fact.received_ns - fact.time_ns
+            if self._transcript is None or rank > self._transcript_rank:
+                run = build_transcript_run(fact, reader.prices, reader.keeps_prompts)
+                self._transcript, self._transcript_rank = self._without_shared_masks(run), rank
         elif fact.kind == "decision":
             self._add_decision(OperatorDecision.of(fact), fact.received_ns)
         elif fact.kind == "outcome":

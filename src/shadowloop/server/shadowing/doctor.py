@@ -35,6 +35,7 @@ _FIXES = {
     "lost events": "set OTEL_SPAN_EVENT_COUNT_LIMIT=10000",
     "Responses API": "use OpenInference's OpenAIInstrumentor, or wrap responses.create in sl.model",
     "not whole JSON": "unset OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT and its OTEL_SPAN_ twin",
+    "hold the system prompt": 'import whole requests, or put "system" beside "messages"',
     "tool definitions": 'record the tool schemas: tools= in sl.model, or "tools" in a transcript',
 }
 

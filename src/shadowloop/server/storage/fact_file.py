@@ -140,11 +140,14 @@ class FactFile:
         wanted = pa.array(list(trace_ids), pa.string())
         return self._read("trace_id", lambda ids: pc.is_in(ids, wanted))
 
-    def transcript_ids(self) -> list[str]:
+    def transcripts(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the trace id and the envelope of each transcript, without reading its body."""
         with self._reporting_damage():
-            table = self._file.read(["kind", "trace_id"])
-        ids: list[str] = table.filter(pc.field("kind") == "transcript")["trace_id"].to_pylist()
-        return ids
+            for index in range(self._file.num_row_groups):
+                table = self._file.read_row_group(index, ["kind", "trace_id", "envelope"])
+                for batch in table.filter(pc.field("kind") == "transcript").to_batches():
+                    envelopes = _shared_values(batch["envelope"])
+                    yield from zip(batch["trace_id"].to_pylist(), envelopes, strict=True)
 
     def traces_by_commit(self) -> Iterator[tuple[str, int]]:
         """Yield the trace id and the commit of each fact, without reading its body."""

@@ -90,15 +90,13 @@ class FactReader:
             yield from file.of_traces(set().union(*(traces_at[other] for other in covered)))
             waiting = waiting[len(covered) :]
 
-    def transcript_ids(self) -> set[str]:
-        """Return the trace ids of all the imported transcripts."""
-        ids: set[str] = set()
+    def transcripts(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the trace id and the envelope of each imported transcript."""
         for writer in self.watermarks():
             commit = 1
             while found := self._open(FactLocation(writer, commit)):
-                ids.update(found[1].transcript_ids())
+                yield from found[1].transcripts()
                 commit = found[0].last + 1
-        return ids
 
     def _list(self) -> list[Range]:
         self._live, _ = list_ranges(self._backend, FACTS)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import orjson
 from pydantic import ValidationError
 
 from shadowloop.records.errors import InputError
@@ -17,6 +18,13 @@ class Located(NamedTuple):
     location: str
     value: Any
 
+    @property
+    def object(self) -> Mapping[str, Any]:
+        """The value, which must be a JSON object."""
+        if not isinstance(self.value, dict):
+            raise InputError("this should be an object")
+        return self.value
+
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
         """Put this place before the message of an `InputError` or a failed validation."""
@@ -24,6 +32,8 @@ class Located(NamedTuple):
             yield
         except ValidationError as error:
             raise InputError(f"{self.location}: {explain(error)}") from None
+        except (orjson.JSONEncodeError, RecursionError):
+            raise InputError(f"{self.location}: the values are nested more than 250 deep") from None
         except InputError as error:
             raise InputError(f"{self.location}: {error}") from None
 
@@ -32,7 +42,8 @@ class Located(NamedTuple):
 class FileFormat:
     """One shape of file.
 
-    A file's values are its lines, or its one document. The entries of a list count as values.
+    A file's values are its lines, or its one document. The entries of a list count as values,
+    unless they are messages.
     """
 
     name: str
@@ -42,7 +53,7 @@ class FileFormat:
     """Returns whether an object shows that its file has this format. The first few are tried."""
 
     read: Callable[[Iterator[Located]], Iterator[Located]]
-    """Turns all of a file's values into transcripts or OTLP JSON documents, as they are read."""
+    """Turns all of a file's values into chats, transcripts or OTLP JSON documents."""
 
     in_csv: bool = False
     """Whether its values may be the rows of a CSV file, in which every cell is text."""

@@ -1,11 +1,15 @@
 """The list of formats, and the choice of one for a file."""
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from shadowloop.records.errors import InputError
+from shadowloop.server.ingest.files.atif import ATIF
+from shadowloop.server.ingest.files.chats import CHATS
+from shadowloop.server.ingest.files.claude_code import CLAUDE_CODE
+from shadowloop.server.ingest.files.codex import CODEX
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
+from shadowloop.server.ingest.files.gemini_cli import GEMINI_CLI
 from shadowloop.server.ingest.files.jaeger import JAEGER
 from shadowloop.server.ingest.files.mlflow import MLFLOW
 from shadowloop.server.ingest.files.phoenix import PHOENIX
@@ -14,16 +18,16 @@ from shadowloop.server.ingest.otlp_json import signal_of
 _VALUES_TRIED = 50
 
 
-def _is_transcript(value: Mapping[str, Any]) -> bool:
-    return any(key.strip().lower() == "messages" for key in value)
-
-
 FORMATS = (
-    FileFormat("OTLP JSON", lambda value: signal_of(value) is not None, iter),
+    FileFormat("OTLP JSON", lambda value: signal_of(value) is not None, CHATS.read),
     JAEGER,
     MLFLOW,
     PHOENIX,
-    FileFormat("chats", _is_transcript, iter),
+    ATIF,
+    CLAUDE_CODE,
+    CODEX,
+    GEMINI_CLI,
+    CHATS,
 )
 """The formats in the order in which they are tried. Chats are last, since they ask for least."""
 
@@ -35,14 +39,15 @@ def is_export(columns: list[str]) -> bool:
 
 
 def read_values(values: Iterator[Located]) -> Iterator[Located]:
-    """Yield the transcripts and OTLP JSON documents in the values of one file."""
+    """Yield the chats, transcripts and OTLP JSON documents in the values of one file."""
     tried: list[Located] = []
     for located in itertools.islice(values, _VALUES_TRIED):
         tried.append(located)
-        for file_format in FORMATS:
-            if isinstance(located.value, dict) and file_format.recognizes(located.value):
+        for file_format in FORMATS if isinstance(located.value, dict) else (CHATS,):
+            if file_format.recognizes(located.value):
                 yield from file_format.read(itertools.chain(tried, values))
                 return
-    if tried:
-        names = "; ".join(file_format.name for file_format in FORMATS)
-        raise InputError(f"{tried[0].location}: this is in no known format. These are: {names}")
+    if not tried:
+        raise InputError("holds no transcripts or spans")
+    names = "".join(f"\n  {file_format.name}" for file_format in FORMATS)
+    raise InputError(f"{tried[0].location}: this is in none of the known formats:{names}")

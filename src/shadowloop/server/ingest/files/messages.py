@@ -1,0 +1,166 @@
+"""Reading a list of messages, in the form of whichever API or SDK held it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from shadowloop.formats import bedrock, chat, genai, hosted, langchain, vercel
+from shadowloop.formats.usage import parse_usage
+from shadowloop.formats.values import fields, items, text
+from shadowloop.records.errors import InputError
+from shadowloop.records.messages import Message, Opaque
+from shadowloop.server.facts.chats import ChatEntry, entry_of
+from shadowloop.server.facts.transcripts import Transcript, parse_time_ns
+
+Shape = Literal["langchain", "vercel", "genai", "gemini", "responses", "bedrock", "chat"]
+"""The forms of messages. Anthropic's count as "chat", since one parser reads both."""
+
+_ITEM_ENDINGS = ("_call", "_call_output")
+_RESPONSES_BLOCKS = ("input_text", "output_text", "input_image", "input_file")
+_GENAI_PARTS = ("tool_call", "tool_call_response")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_CAMEL_KEYS = {"toolcalls": "tool_calls", "toolcallid": "tool_call_id"}
+_LOOKS_LIKE_A_CALL = re.compile(r"(?i)(tool|function)[ _-]?(call|use|request|invocation)")
+
+
+def is_message(value: object) -> bool:
+    """Return whether a value is a message in any form, or an item of the Responses API."""
+    message = fields(value)
+    if "role" in message:
+        return any(key in message for key in ("content", "parts", "tool_calls"))
+    return message.keys() == {"parts"} or langchain.is_message(message) or _is_item(message)
+
+
+def is_message_list(value: object) -> bool:
+    """Return whether a value is a list that begins with a message."""
+    return any(map(is_message, items(value)[:1]))
+
+
+def shape_of(raw: Sequence[object]) -> Shape:
+    """Return the form of a list of messages."""
+    for message in map(fields, raw):
+        blocks = [fields(block) for block in items(message.get("content"))]
+        if "type" in message and langchain.is_message(message):
+            return "langchain"
+        if any(map(_is_genai_part, map(fields, items(message.get("parts"))))):
+            return "genai"
+        if vercel.is_message(message):
+            return "vercel"
+        if message.get("parts"):
+            return "gemini"
+        if _is_item(message) or any(block.get("type") in _RESPONSES_BLOCKS for block in blocks):
+            has_chat_tools = any(fields(one).get("role") == "tool" for one in raw)
+            return "chat" if has_chat_tools else "responses"
+        if any(map(bedrock.is_block, blocks)):
+            return "bedrock"
+    return "chat"
+
+
+def tidied(raw: Sequence[object]) -> list[object]:
+    """Return chat messages with their keys and roles as the API spells them."""
+    messages: list[object] = []
+    for message in raw:
+        if isinstance(message, dict):
+            keys = [key.strip().lower() for key in message]
+            message = dict(zip(map(_CAMEL_KEYS.get, keys, keys), message.values(), strict=True))
+            if role := text(message.get("role")):
+                message["role"] = role.strip().lower()
+        messages.append(message)
+    return messages
+
+
+def chat_entries(raw: Sequence[object], messages: Sequence[Message]) -> list[ChatEntry]:
+    """Return the messages parsed from `raw`, each with the time, usage and model beside it."""
+    checked = Transcript.model_validate({"messages": list(map(_without_custom_calls, raw))})
+    entries = list(map(entry_of, messages, checked.messages))
+    for entry, message in zip(entries, map(fields, raw), strict=True):
+        entry.model = text(message.get("model"))
+        entry.finish_reason = entry.finish_reason or text(message.get("stop_reason"))
+    return entries
+
+
+def sdk_entries(raw: Sequence[object], shape: Shape) -> Iterator[ChatEntry]:
+    """Yield the messages of LangChain, the Vercel AI SDK or the GenAI conventions."""
+    for index, message in enumerate(map(fields, raw)):
+        if shape == "langchain" and langchain.is_message(message):
+            reply = langchain.parse_reply(message)
+            assert reply.message is not None
+            yield ChatEntry(reply.message, None, reply.model, reply.usage, reply.finish_reason)
+        elif message.get("role") not in (*_ROLES, "data"):
+            raise InputError(f'"messages[{index}]" is no message of the kind that the others are')
+        elif shape == "vercel":
+            yield from _vercel_entries(message)
+        else:
+            yield ChatEntry((genai if shape == "genai" else chat).parse_message(message))
+
+
+def as_function_item(item: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return an item of the Responses API, with a built-in tool's call as a function's.
+
+    The codec does not read the calls that a client makes for these tools, such as `local_shell`,
+    since they cannot be sent again. They are tool calls of the run all the same.
+    """
+    kind = text(item.get("type")) or ""
+    if kind.startswith(("function_", "custom_tool_")) or kind in hosted.HOSTED_TOOLS:
+        return item
+    call_id = item.get("call_id") or item.get("id")
+    if kind.endswith("_call"):
+        given = (item.get(key) for key in ("arguments", "action", "actions", "operation"))
+        call = {"name": kind.removesuffix("_call"), "arguments": next(filter(None, given), None)}
+        return {"type": "function_call", "call_id": call_id, **call}
+    if kind.endswith("_output"):
+        output = item.get("output", item.get("tools"))
+        return {"type": "function_call_output", "call_id": call_id, "output": output}
+    return item
+
+
+def check_roles(raw: Sequence[object], also: Sequence[str] = ()) -> None:
+    """Raise `InputError` for a role that a lenient codec would take for the user's."""
+    for number, message in enumerate(map(fields, raw), start=1):
+        role = str(message.get("role") or "user")
+        if role not in (*_ROLES, *also):
+            raise InputError(f"message {number} has an unknown role ({role[:60]!r})")
+
+
+def check_calls_are_read(entries: Sequence[ChatEntry]) -> None:
+    """Raise `InputError` if a model's message holds a tool call in a form that is not known."""
+    for number, entry in enumerate(entries, start=1):
+        for part in entry.message.parts if entry.message.role == "assistant" else ():
+            if isinstance(part, Opaque) and _LOOKS_LIKE_A_CALL.search(part.type):
+                raise InputError(
+                    f"message {number} has a tool call in an unknown form ({part.type[:60]!r}); "
+                    "write it as its API does"
+                )
+
+
+def _is_item(value: Mapping[str, Any]) -> bool:
+    kind = text(value.get("type")) or ""
+    if kind == "reasoning":
+        return "summary" in value
+    return kind.endswith(_ITEM_ENDINGS) and ("call_id" in value or kind in hosted.HOSTED_TOOLS)
+
+
+def _is_genai_part(part: Mapping[str, Any]) -> bool:
+    return part.get("type") in _GENAI_PARTS or (part.get("type") == "text" and "content" in part)
+
+
+def _without_custom_calls(message: object) -> object:
+    if not (isinstance(message, dict) and isinstance(message.get("tool_calls"), list)):
+        return message
+    calls = [call for call in message["tool_calls"] if "custom" not in fields(call)]
+    return message | {"tool_calls": calls}
+
+
+def _vercel_entries(message: Mapping[str, Any]) -> list[ChatEntry]:
+    entries = [ChatEntry(parsed) for parsed in vercel.parse_messages(message)]
+    metadata = fields(message.get("metadata"))
+    steps = [entry for entry in entries if entry.is_step]
+    created = None if steps else message.get("createdAt")  # It does not say when a reply ended.
+    for entry in entries[-1:]:
+        entry.time_ns = parse_time_ns(message.get("timestamp") or created)
+    for step in steps:
+        step.model = text(metadata.get("model") or metadata.get("modelId"))
+    if len(steps) == 1:  # The usage of several steps cannot be shared out among them.
+        usage = message.get("usage") or metadata.get("totalUsage") or metadata.get("usage")
+        steps[0].usage = vercel.parse_usage(usage) or parse_usage(usage)
+    return entries
