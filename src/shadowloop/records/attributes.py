@@ -45,7 +45,9 @@ REQUEST_PARAMETERS = {
 USERS = (
     *("user.id", "user.email", "user.hash", "enduser.id", "enduser.pseudo.id"),
     *("langfuse.user.id", "traceloop.association.properties.user_id"),
-    "ai.telemetry.metadata.userId",
+    *("ai.telemetry.metadata.userId", "langsmith.metadata.user_id", "langsmith.metadata.userId"),
+    *("langfuse.trace.metadata.user_id", "langfuse.observation.metadata.user_id"),
+    "langfuse.observation.metadata.langfuse_user_id",
 )
 USER_LABELS = ("user", "user_id", "user.id", "enduser.id")
 

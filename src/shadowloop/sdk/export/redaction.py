@@ -46,6 +46,15 @@ _METADATA = frozenset(
         *("openai.response.service_tier", "gen_ai.openai.response.service_tier"),
         *("llm.cost.total", "operation.cost", "gen_ai.cost.total_cost", "litellm.cost.total"),
         *("openai.api.type", "pydantic_ai.tool.deferral.name"),
+        *("langsmith.span.kind", "langsmith.metadata.usage_metadata", "langfuse.release"),
+        *("langfuse.trace.name", "langfuse.internal.is_app_root", "langfuse.internal.as_root"),
+        *(f"langfuse.observation.{name}" for name in ("type", "level", "model.name")),
+        *(f"langfuse.observation.{name}_details" for name in ("usage", "cost")),
+        *(
+            f"{prefix}.metadata.{name}"
+            for prefix in ("langsmith", "langfuse.observation")
+            for name in ("langgraph_node", "lc_agent_name", "ls_integration", "ls_provider")
+        ),
         *("http.method", "http.request.method", "http.route", "server.address", "server.port"),
         *("http.status_code", "http.response.status_code", "rpc.system", "rpc.method"),
         *("db.system", "db.system.name", "db.operation.name", "messaging.system"),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shadowloop.records.base import derive_id
+from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
 from shadowloop.server.normalize.dialects.openinference import LANGCHAIN
 from shadowloop.server.normalize.spans import ModelSpan, NormalizedSpan, SideCallSpan, ToolSpan
 
@@ -44,18 +45,19 @@ class CallFingerprints(NamedTuple):
 
     LangChain's instrumentation never makes its spans current. Unless the application has a span of
     its own open, each span of the model client's instrumentation is then a whole trace, which
-    duplicates a call in LangChain's.
+    duplicates a call in LangChain's. LangSmith's SDK makes a run current, but exports it under
+    other ids. The client's spans then share a trace, in which their parents never arrive.
     """
 
     claimed: frozenset[str] = frozenset()
-    """Those of the calls that LangChain recorded in this trace."""
+    """Those of the calls that LangChain or LangSmith recorded in this trace."""
     lone: frozenset[str] = frozenset()
-    """Those of a trace that is a single call. It is a duplicate if another trace claims one."""
+    """Those of a trace of only such calls. It is a duplicate if another trace claims one."""
 
 
 def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
     """Return the fingerprints of the trace that has these spans."""
-    claimed = [span for span in spans if span.dialect == LANGCHAIN.name]
+    claimed = [span for span in spans if span.dialect in (LANGCHAIN.name, LANGSMITH.name)]
     if claimed:
         return CallFingerprints(
             claimed=frozenset(filter(None, (next(_fingerprints(s), None) for s in claimed)))
@@ -64,7 +66,17 @@ def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
         [span] = spans
         if span.parent_id is None and span.run_span is None:
             return CallFingerprints(lone=frozenset(_fingerprints(span)))
+    calls = [span for span in spans if span.detail]
+    if all(map(_is_under_a_langsmith_run, calls)):
+        if {span.parent_id for span in calls}.isdisjoint(span.span_id for span in spans):
+            return CallFingerprints(lone=frozenset(f for s in calls for f in _fingerprints(s)))
     return CallFingerprints()
+
+
+def _is_under_a_langsmith_run(span: NormalizedSpan) -> bool:
+    """Return whether a model call's parent id may be the first half of a UUID, as a run's is."""
+    is_call = isinstance(span.detail, (ModelSpan, SideCallSpan)) and span.run_span is None
+    return is_call and (span.parent_id or "")[12:13] in ("4", "7")
 
 
 def index_keys(side: str, fingerprints: Iterable[str]) -> list[str]:

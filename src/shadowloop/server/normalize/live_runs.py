@@ -11,6 +11,7 @@ from shadowloop.records.messages import Prompt, estimate_text_tokens, estimate_t
 from shadowloop.records.runs import Arrival, LogEvent, Run, Status, Step, ToolCall
 from shadowloop.rules.comparison.arguments import canonical_arguments
 from shadowloop.server.normalize.dialects.genai_content import HISTORY_UNKNOWN
+from shadowloop.server.normalize.dialects.traced import TEXT_ONLY
 from shadowloop.server.normalize.spans import (
     AgentSpan,
     ModelSpan,
@@ -98,6 +99,8 @@ def with_whole_prompts(steps: Sequence[Step]) -> tuple[Step, ...]:
     client either sends the history again or leaves it on the server. So a prompt is whole when it
     repeats the model's earlier replies, and its text accounts for the tokens that were billed. A
     prompt that holds no reply yet is whole if a later whole one begins with it.
+
+    A bare text is the whole prompt if it accounts for the tokens.
     """
     resolved = []
     later: Prompt | None = None
@@ -106,6 +109,8 @@ def with_whole_prompts(steps: Sequence[Step]) -> tuple[Step, ...]:
         if prompt and prompt.gap == HISTORY_UNKNOWN and _is_whole(step, prompt, later):
             later = replace(prompt, gap=None)
             step = replace(step, prompt=later)
+        elif prompt and prompt.gap == TEXT_ONLY and accounts_for_its_tokens(step, prompt):
+            step = replace(step, prompt=replace(prompt, gap=None))
         resolved.append(step)
     return tuple(reversed(resolved))
 

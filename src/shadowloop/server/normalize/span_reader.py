@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from shadowloop.formats.values import parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.rules.prices import PriceList
 from shadowloop.server.config.root import Config
 from shadowloop.server.normalize.dialects import foreign, genai
-from shadowloop.server.normalize.dialects.base import UNTIMED, Dialect, Values
+from shadowloop.server.normalize.dialects.base import ENTRY, UNTIMED, Dialect, Values
 from shadowloop.server.normalize.dialects.genai_content import PromptReader
 from shadowloop.server.normalize.dialects.google_adk import GOOGLE_ADK
+from shadowloop.server.normalize.dialects.langfuse import LANGFUSE, with_observation
+from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
 from shadowloop.server.normalize.dialects.openinference import (
     AUTOGEN,
     LANGCHAIN,
@@ -19,6 +22,7 @@ from shadowloop.server.normalize.dialects.openinference import (
 from shadowloop.server.normalize.dialects.openllmetry import OPENLLMETRY
 from shadowloop.server.normalize.dialects.pydantic import LOGFIRE, PYDANTIC_AI
 from shadowloop.server.normalize.dialects.strands import STRANDS
+from shadowloop.server.normalize.dialects.unknown import UNKNOWN_CALLS
 from shadowloop.server.normalize.dialects.vercel import VERCEL
 from shadowloop.server.normalize.spans import NormalizedSpan, StoredSpan
 
@@ -35,7 +39,10 @@ DIALECTS: tuple[Dialect, ...] = (
     GOOGLE_ADK,
     STRANDS,
     VERCEL,
+    LANGSMITH,
     genai.CONVENTIONS,
+    LANGFUSE,
+    UNKNOWN_CALLS,
 )
 """The first that recognises a span reads it, so the more specific ones come first."""
 
@@ -67,7 +74,9 @@ class SpanReader:
     def users_of(self, span: StoredSpan) -> list[str]:
         """Return the user ids that the span or its resource names."""
         sources = span.attributes, span.resource
-        return [str(values[key]) for key in self._user_keys for values in sources if key in values]
+        named = (values[key] for key in self._user_keys for values in sources if key in values)
+        # Langfuse writes the values of metadata as JSON, with quotes around a text.
+        return [text(parse_json(user)) or str(user) for user in named]
 
     def normalize(self, span: StoredSpan, received_ns: int) -> NormalizedSpan:
         """Return the span in the form that no longer depends on its dialect."""
@@ -81,7 +90,10 @@ class SpanReader:
         dialect = next((known for known in DIALECTS if known.recognises(span)), None)
         named = self._configured_attributes(span)
         if dialect is not None and dialect is not genai.OWN_SDK:
-            span = _with_attributes(span, dialect.translate(span))
+            found = dialect.translate(span)
+            if dialect is not LANGFUSE and LANGFUSE.recognises(span):
+                found = with_observation(span, found)
+            span = _with_attributes(span, found)
             span = _with_attributes(span, foreign.translate(span))
         return dialect.name if dialect else None, _with_attributes(span, named)
 
@@ -101,4 +113,5 @@ def _with_attributes(span: StoredSpan, changes: Values) -> StoredSpan:
     return span._replace(
         attributes={name: values[name] for name in values if values[name] is not None},
         end_ns=None if changes.get(UNTIMED) else span.end_ns,
+        is_entry=span.is_entry or ENTRY in changes,
     )

@@ -19,6 +19,7 @@ from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.facts.outcomes import NO_PROMPT, NO_REPLY
 from shadowloop.server.normalize.dialects.openinference import AUTOGEN, OPENAI_AGENTS
 from shadowloop.server.normalize.dialects.strands import STRANDS
+from shadowloop.server.normalize.dialects.unknown import UNKNOWN_CALLS
 from shadowloop.server.normalize.span_reader import DIALECTS
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import candidates_of
@@ -30,6 +31,9 @@ _ANY_CANDIDATE = Candidate(model="any")
 _CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
 _INSTRUMENT_CLIENT = "instrument the model's client too, as with OpenInference's OpenAIInstrumentor"
 _FIXES = {
+    "only Langfuse holds": _INSTRUMENT_CLIENT,
+    "bare text": "record the list of messages that the model is sent",
+    "known roles": "record the list of messages that the model is sent",
     "Logfire scrubbed": "keep these attributes with a callback in logfire.ScrubbingOptions",
     "lost attributes": "set OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT=10000",
     "lost events": "set OTEL_SPAN_EVENT_COUNT_LIMIT=10000",
@@ -92,10 +96,15 @@ def diagnose(warehouse: Warehouse) -> Diagnosis:
         for experiment in candidates_of(agent, warehouse.config)
         for reason, runs in read_coverage(warehouse, experiment).passed_over.most_common()
     ]
+    if unread := sum(row["spans"] for row in sources if row["dialect"] == UNKNOWN_CALLS.name):
+        notes.append(
+            f"{counted(unread, 'span')} with the attributes of model or tool calls, but in no "
+            f"known dialect: they make no steps. To get steps, {UNKNOWN_CALLS.content_setting}."
+        )
     if unknown := sum(row["spans"] for row in sources if row["dialect"] is None):
         notes.append(
             f"{counted(unknown, 'span')} in no known dialect: kept, but making no runs. "
-            "That is as it should be for HTTP and database spans."
+            "They name no model, prompt or tool, like HTTP and database spans."
         )
     return Diagnosis(
         sources, [_diagnose_agent(warehouse, agent, list(runs)) for agent, runs in by_agent], notes

@@ -15,6 +15,7 @@ from shadowloop.server.ingest.files.file_format import Located
 Json = dict[str, Any]
 
 _HEX = re.compile(r"[0-9a-f]+")
+_PARENT_IS_REMOTE = 0x300
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LEAST_TIME_NS = 10**17  # In 1973. A smaller number is in a coarser unit.
 
@@ -37,12 +38,14 @@ def otlp_span(
     error: str | None = None,
     events: Iterable[tuple[object, object, Mapping[str, Any]]] = (),
     kind: str = "internal",
+    is_final: bool = False,
 ) -> Json:
     """Return a span. Its ids may have any form, and its times any that `time_ns` reads.
 
     Args:
         error: The status message of a span that failed, which may be empty.
         events: The name, the time and the attributes of each.
+        is_final: Whether its run is complete without its parent, which the export may lack.
     """
     if not trace_id or not span_id:
         raise InputError("a span has no id, or no trace id")
@@ -52,6 +55,7 @@ def otlp_span(
         "parentSpanId": hex_id(parent_id, 16) if parent_id else "",
         "name": text(name) or "",
         "kind": f"SPAN_KIND_{kind.upper()}",
+        "flags": _PARENT_IS_REMOTE if is_final else 0,
         "startTimeUnixNano": time_ns(start),
         "endTimeUnixNano": time_ns(end),
         "attributes": _pairs(attributes),

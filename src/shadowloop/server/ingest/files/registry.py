@@ -11,6 +11,8 @@ from shadowloop.server.ingest.files.codex import CODEX
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 from shadowloop.server.ingest.files.gemini_cli import GEMINI_CLI
 from shadowloop.server.ingest.files.jaeger import JAEGER
+from shadowloop.server.ingest.files.langfuse import LANGFUSE
+from shadowloop.server.ingest.files.langsmith import LANGSMITH
 from shadowloop.server.ingest.files.mlflow import MLFLOW
 from shadowloop.server.ingest.files.phoenix import PHOENIX
 from shadowloop.server.ingest.otlp_json import signal_of
@@ -21,6 +23,8 @@ _VALUES_TRIED = 50
 FORMATS = (
     FileFormat("OTLP JSON", lambda value: signal_of(value) is not None, CHATS.read),
     JAEGER,
+    LANGFUSE,
+    LANGSMITH,
     MLFLOW,
     PHOENIX,
     ATIF,

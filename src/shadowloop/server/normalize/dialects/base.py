@@ -175,7 +175,7 @@ def as_request(request: object) -> Mapping[str, Any]:
 def _parse_messages(parsed: ParsedRequest) -> Sequence[Message]:
     """Return a request's messages, which a framework may have left in a form of its own."""
     raw = parsed.raw_messages
-    if any(map(vercel.is_message, raw)):
+    if any(vercel.is_message(each) and not _has_typed_parts(each) for each in raw):
         return [message for each in raw for message in vercel.parse_messages(each)]
     if any(langchain.is_message(each) or _has_typed_parts(each) for each in raw):
         return [_parse_message(each) for each in raw]

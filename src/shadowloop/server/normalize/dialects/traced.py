@@ -1,0 +1,170 @@
+"""What the SDKs of Langfuse and LangSmith have in common.
+
+Both record what a function was given and what it returned, in whatever form the program had them,
+and both pass on LangChain's metadata.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shadowloop.formats import chat
+from shadowloop.formats.requests import SYSTEM_ROLES
+from shadowloop.formats.usage import parse_langchain_usage, usage_attributes
+from shadowloop.formats.values import count, fields, items, json_text, text
+from shadowloop.records import attributes as names
+from shadowloop.records.messages import Api, Usage
+from shadowloop.server.normalize.dialects.base import (
+    GAP,
+    IMPLIED_AGENT,
+    Values,
+    as_request,
+    from_call,
+)
+from shadowloop.server.normalize.spans import StoredSpan
+
+TEXT_ONLY = "the input is a bare text, which is not shown to be the whole prompt"
+NOT_MESSAGES = "the input is not a request, or a list of messages with known roles"
+
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_JOINED_MESSAGES = re.compile(r"(?:system|developer|user|human): ", re.IGNORECASE)
+_RESPONSE_FIELDS = frozenset(
+    {"role", "choices", "candidates", "generations", "tool_calls", "call_id", "lc", "object"}
+    | {"usage", "usage_metadata", "response_metadata", "additional_kwargs", "finish_reason"}
+    | {"stop_reason", "stopReason"}
+)
+_FORMAT_TYPES = ("text", "json_object", "json_schema")
+_SCHEMA = "a schema for the reply"
+
+_DEFAULT_SERVICES = ("unknown_service", "langsmith")
+_UNNAMED_GRAPH = "LangGraph"
+_GRAPHS = ("langgraph", "langchain_create_agent", "deepagents")
+_PRICED_TIERS = ("priority", "flex")
+
+
+def from_model(
+    given: object, returned: object, settings: Mapping[str, Any], api: Api | None = None
+) -> Values:
+    """Return the attributes of a model call. `settings` were recorded apart from its input."""
+    request = {**settings, **as_request(given)}
+    schemas = [name for name in ("response_format", "text_format") if request.get(name)]
+    response = _as_response(returned)
+    found = from_call(request, response, api)
+    found[names.PARAMETERS] = chat.parse_parameters(settings) | found[names.PARAMETERS]
+    reply_format = _reply_format(found[names.PARAMETERS].pop("response_format", None))
+    if reply_format:
+        found[names.PARAMETERS]["response_format"] = reply_format
+    elif schemas or _was_parsed(response):
+        found[names.UNRECORDED] = [*found[names.UNRECORDED], _SCHEMA]
+
+    sent = items(request.get("messages"))
+    roles = (message["role"] for message in found.get(names.INPUT_MESSAGES, ()))
+    if isinstance(given, str):
+        found[GAP] = NOT_MESSAGES if _JOINED_MESSAGES.match(given) else TEXT_ONLY
+    elif not all(map(fields, sent)) or any(role not in _ROLES for role in roles):
+        found[GAP] = NOT_MESSAGES
+    return found
+
+
+def from_tool(name: str, given: object, returned: object, metadata: Mapping[str, Any]) -> Values:
+    """Return the attributes of a tool call. LangChain's tools return a message with the result."""
+    found = {
+        names.OPERATION: "execute_tool",
+        names.TOOL_NAME: name,
+        names.TOOL_CALL_ID: metadata.get("tool_call_id") or metadata.get("lc_tool_call_id"),
+        names.TOOL_ARGUMENTS: given,
+        names.TOOL_RESULT: returned,
+    }
+    answer = fields(returned)
+    answer = fields(answer.get("kwargs")) if "lc" in answer else answer
+    if "tool_call_id" in answer and "content" in answer:
+        [result, *_] = chat.parse_message({**answer, "role": "tool"}).results
+        found[names.TOOL_CALL_ID] = result.id
+        found[names.TOOL_RESULT] = result.content
+        found[names.ERROR_TYPE] = "tool_error" if answer.get("status") == "error" else None
+    elif "goto" in answer or answer.get("lg_name") == "Command":
+        found[names.TOOL_RESULT] = None  # The next prompt shows what the model was told.
+    return found
+
+
+def from_chain(name: str, metadata: Mapping[str, Any]) -> Values:
+    """Return the attributes of a graph or a named agent, and none for any other chain."""
+    is_node = "langgraph_node" in metadata
+    if name == metadata.get("lc_agent_name") and metadata.get("langgraph_node") != name:
+        return {names.OPERATION: "invoke_agent"} if is_node else IMPLIED_AGENT
+    if name == _UNNAMED_GRAPH:
+        return IMPLIED_AGENT
+    if not is_node and metadata.get("ls_integration") in _GRAPHS:
+        return IMPLIED_AGENT | {names.AGENT_NAME: name}
+    return {}
+
+
+def from_metadata(span: StoredSpan, metadata: Mapping[str, Any], trace_name: object) -> Values:
+    """Return the conversation, the node and the agent that a span's metadata name.
+
+    Neither SDK asks for a service's name, so a trace's name stands in for a missing one.
+    """
+    service = text(span.resource.get("service.name")) or _DEFAULT_SERVICES[0]
+    is_unnamed = service.startswith("unknown_service") or service in _DEFAULT_SERVICES
+    is_unnamed = is_unnamed and names.IMPORTED_AGENT not in span.resource
+    threads = map(metadata.get, ("session_id", "thread_id", "conversation_id"))
+    return {
+        names.CONVERSATION: span.attributes.get("session.id") or next(filter(None, threads), None),
+        names.NODE: metadata.get("langgraph_node"),
+        names.AGENT_NAME: metadata.get("lc_agent_name") or (trace_name if is_unnamed else None),
+    }
+
+
+def under(span: StoredSpan, prefix: str) -> Values:
+    """Return the attributes whose names have this prefix, without it."""
+    return {
+        name[len(prefix) :]: value
+        for name, value in span.attributes.items()
+        if name.startswith(prefix)
+    }
+
+
+def from_counts(counts: Mapping[str, Any]) -> Values:
+    """Return the attributes for token counts in the form of LangChain's `usage_metadata`."""
+    input_tokens, output_tokens, total = (
+        count(counts.get(f"{side}_tokens")) for side in ("input", "output", "total")
+    )
+    if input_tokens and output_tokens is not None and total:
+        # Gemini's thinking is billed as output, but may be counted in the total alone.
+        counts = {**counts, "output_tokens": max(output_tokens, total - input_tokens)}
+    details = fields(counts.get("input_token_details"))
+    tier = next((tier for tier in _PRICED_TIERS if tier in details), None)
+    return usage_attributes(parse_langchain_usage(counts, {"service_tier": tier}))
+
+
+def given_only(found: Values) -> Values:
+    """Return the attributes that have a value, so that the span keeps its own for the others."""
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _as_response(returned: object) -> object:
+    """Return an output as a response. JSON that is no response is the text of the reply."""
+    first = fields(next(iter(items(returned)), returned))
+    is_response = not _RESPONSE_FIELDS.isdisjoint(first) or first.get("type") == "reasoning"
+    inner = (fields(first.get(name)) for name in ("message", "content"))
+    is_response = is_response or any("role" in message for message in inner)
+    is_response = is_response or str(first.get("type")).endswith("_call")
+    return returned if is_response or returned in (None, {}, []) else json_text(returned)
+
+
+def _reply_format(value: object) -> object:
+    """Return a reply's format, given that or a class's schema. A class's name gives None."""
+    schema = fields(value)
+    if not schema or schema.get("type") in _FORMAT_TYPES:
+        return schema or None
+    name = re.sub(r"\W", "_", text(schema.get("title")) or "reply")
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
+
+
+def _was_parsed(response: object) -> bool:
+    """Return whether LangChain parsed the reply with a schema."""
+    for choices in items(fields(response).get("generations"))[:1]:
+        first = fields(next(iter(items(choices)), choices))
+        response = fields(first.get("message")).get("kwargs")
+    return fields(fields(response).get("additional_kwargs")).get("parsed") is not None

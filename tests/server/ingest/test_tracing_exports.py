@@ -1,0 +1,324 @@
+"""The exports of Langfuse and LangSmith, and through them the two dialects."""
+
+import csv
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from opentelemetry.sdk.trace import ReadableSpan
+
+from shadowloop.records.errors import InputError
+from shadowloop.sdk.export.redaction import without_content
+from shadowloop.server.config.root import Config
+from shadowloop.server.ingest.files.file_format import Located
+from shadowloop.server.ingest.files.registry import read_values
+from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.normalize.span_reader import SpanReader
+from shadowloop.server.normalize.spans import decode_span
+from shadowloop.server.shadowing.doctor import diagnose
+from tests.support import otlp
+from tests.support.chats import calls, result, says, schema, user
+from tests.support.commands import output_of
+from tests.support.mirroring import mirror
+
+TOOLS = [schema("get_order", "order_id")]
+ASKS = calls(("get_order", {"order_id": "A17"}))
+FIRST = [{"role": "system", "content": "Be brief."}, user("Where is A17?")]
+SECOND = [*FIRST, ASKS, result("shipped")]
+TRACE = {"id": "t", "name": "support", "timestamp": "2026-09-01T10:00:00Z", "sessionId": "s1"}
+RUN = "SELECT agent, conversation_id, complete, steps, tool_calls, input_tokens FROM runs"
+
+
+def observation(number, kind, name="call", parent="o0", **more):
+    return {
+        "id": f"o{number}",
+        "traceId": "t",
+        "parentObservationId": parent,
+        "type": kind,
+        "name": name,
+        "startTime": f"2026-09-01 10:00:0{number}.000000",
+        "endTime": f"2026-09-01 10:00:0{number}.500000",
+        **dict.fromkeys(("input", "output", "model", "usageDetails", "modelParameters")),
+        **more,
+    }
+
+
+def generation(number, sent, reply, tokens=100, **more):
+    return observation(number, "GENERATION") | {
+        "input": sent if isinstance(sent, str) else json.dumps({"messages": sent, "tools": TOOLS}),
+        "output": json.dumps(reply),
+        "model": "gpt-4o",
+        "modelParameters": '{"temperature": "0.5", "max_tokens": "Infinity"}',
+        "usageDetails": {"input": str(tokens), "output": "10"},
+        **more,
+    }
+
+
+OBSERVATIONS = [
+    observation(0, "SPAN", "handle", None),
+    generation(1, FIRST, ASKS),
+    observation(2, "TOOL", "get_order", input='{"order_id": "A17"}', output="shipped"),
+    generation(3, SECOND, says("It has shipped."), 200),
+]
+ROWS = [row | {"sessionId": "s1", "userId": "u1", "traceName": "support"} for row in OBSERVATIONS]
+
+
+def run(number, kind, name="call", parent="r0", metadata=(), **more):
+    return {
+        "id": f"r{number}",
+        "trace_id": "r0",
+        "parent_run_id": parent,
+        "run_type": kind,
+        "name": name,
+        "start_time": f"2026-09-01T10:00:0{number}",
+        "end_time": f"2026-09-01T10:00:0{number}.5",
+        "extra": {"metadata": {"thread_id": "s1", "user_id": "u1", **dict(metadata)}},
+        **{"inputs": None, "outputs": None, "prompt_tokens": 300},
+        **more,
+    }
+
+
+def llm(number, sent, reply, tokens):
+    inputs = {"model": "gpt-4o", "messages": sent, "tools": TOOLS, "temperature": 0.5}
+    outputs = {"choices": [{"message": reply}]}
+    return run(number, "llm", inputs=inputs, outputs=outputs, prompt_tokens=tokens)
+
+
+RUNS = [
+    run(0, "chain", "support", None),
+    llm(1, FIRST, ASKS, 100),
+    run(2, "tool", "get_order", inputs={"order_id": "A17"}, outputs={"output": "shipped"}),
+    llm(3, SECOND, says("It has shipped."), 200),
+    run(4, "prompt", inputs={"messages": FIRST}),
+    run(5, "retriever"),
+]
+
+
+def snake_case(row):
+    return {re.sub("[A-Z]", lambda found: f"_{found[0].lower()}", key): row[key] for key in row}
+
+
+def load(workspace, *values, suffix="jsonl"):
+    path = workspace.folder / f"export.{suffix}"
+    flat = [
+        {key: json.dumps(cell) if isinstance(cell, dict) else cell for key, cell in row.items()}
+        for row in values
+    ]
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(flat), path)
+    elif suffix == "csv":
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(flat[0]), quoting=csv.QUOTE_ALL)
+            writer.writeheader()
+            writer.writerows(flat)
+    else:
+        workspace.write(*values, name=path.name)
+    import_files(workspace.store, [path])
+
+
+def normalized(*records):
+    documents = read_values(Located("line 1", record) for record in records)
+    facts = [fact for document in documents for fact in read_json(document.value).facts()]
+    reader = SpanReader(Config(), keep_prompts=True)
+    return [reader.normalize(decode_span(fact), 1) for fact in facts]
+
+
+EXPORTS = {
+    "download": ([{"trace": TRACE, "observations": OBSERVATIONS}], "json"),
+    "API trace": ([TRACE | {"observations": OBSERVATIONS}], "json"),
+    "API listing": ([{"data": ROWS[:2], "meta": {}}, {"data": ROWS[2:], "meta": {}}], "jsonl"),
+    "generations only": (ROWS[1::2], "jsonl"),
+    "batch CSV": (ROWS, "csv"),
+    "blob": ([snake_case(row) for row in ROWS], "jsonl"),
+    "runs": (RUNS[::-1], "jsonl"),
+    "API runs": ([{"runs": RUNS, "cursors": {}}], "json"),
+    "nested runs": ([RUNS[0] | {"child_runs": RUNS[1:]}], "json"),
+    "bulk": (RUNS, "parquet"),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_each_export_gives_one_run_however_often_it_is_imported(workspace, export):
+    values, suffix = EXPORTS[export]
+    for _ in range(2):
+        load(workspace, *values, suffix=suffix)
+
+    assert workspace.rows(RUN) == [("support", "s1", True, 2, 1, 300)]
+
+
+@pytest.mark.parametrize("records", [ROWS, RUNS], ids=["Langfuse", "LangSmith"])
+def test_an_export_is_shadowed_with_its_question_and_erased_by_user(workspace, models, records):
+    load(workspace, *records)
+    asked = mirror(workspace, models, "support")
+
+    assert [(body["messages"], body["tools"], body["temperature"]) for body in asked] == [
+        (FIRST, TOOLS, 0.5),
+        (SECOND, TOOLS, 0.5),
+    ]
+    output_of("erase", "--user", "u1", *workspace.options)
+    assert workspace.rows(RUN) == []
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (TRACE | {"bookmarked": False}, "without their model and tool calls; export the Obs"),
+        ({"data": [TRACE | {"observations": ["o1"]}]}, "only its observations' ids; export"),
+        ({key: ROWS[1][key] for key in ROWS[1] if key != "input"}, "fields=core,basic,io"),
+        (RUNS[0], "without their child runs; export all"),
+        (RUNS[1] | {"inputs": None}, "without its inputs"),
+        (RUNS[1] | {"start_time": "noon"}, "line 1: 'noon' is not a time"),
+    ],
+)
+def test_an_export_that_lacks_the_calls_is_refused_with_the_one_to_make(record, message):
+    with pytest.raises(InputError, match=message):
+        normalized(record)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"input": 20, "input_cached_tokens": 80, "output": 5, "total": 105}, (100, 80, 0, 5)),
+        ({"input": 100, "input_cache_read": 80, "output": 5, "total": 105}, (100, 80, 0, 5)),
+        ({"input": 3, "cache_creation_input_tokens": 97, "output": 5}, (100, 0, 97, 5)),
+        ({"input": 100, "output": 5, "output_reasoning": 7, "total": 112}, (100, 0, 0, 12)),
+        ({"input": 100, "output": 5, "total": 112}, (100, 0, 0, 12)),
+        ({"input": 100, "output": 5, "searches": 7, "total": 112}, (100, 0, 0, 5)),
+        ({"input": 100, "input_priority": 100, "output": 5}, (100, 0, 0, 5)),
+        ({"input": 0, "input_flex": 20, "input_flex_cache_read": 80, "output": 5}, (100, 80, 0, 5)),
+        ({"input_tokens": 3, "cache_read_input_tokens": 97, "output_tokens": 5}, (100, 97, 0, 5)),
+    ],
+)
+def test_each_token_that_langfuse_counts_is_counted_once(counts, expected):
+    [span] = normalized(generation(1, FIRST, ASKS, usageDetails=counts))
+    usage = span.detail.usage
+
+    cached = usage.cache_read_tokens, usage.cache_write_tokens
+    assert (usage.input_tokens, *cached, usage.output_tokens) == expected
+
+
+def test_a_cost_given_to_langfuse_is_used_and_its_own_estimate_only_without_a_price():
+    own = {"costDetails": {"total": 3.0}}
+    spans = normalized(
+        generation(1, FIRST, ASKS, providedCostDetails={"total": 2.0}),
+        generation(2, FIRST, ASKS, **own),
+        generation(3, FIRST, ASKS, **own, model="ours"),
+    )
+
+    assert [span.detail.cost_usd for span in spans] == pytest.approx([2, 350e-6, 3])
+
+
+def test_a_prompt_that_may_not_be_whole_is_not_mirrored(workspace):
+    image = {"type": "image_url", "image_url": {"url": "@@@langfuseMedia:type=image/png|id=1@@@"}}
+    load(
+        workspace,
+        generation(1, "Where is A17?", says("Here."), 10),
+        generation(2, "Where is A17?", says("Here."), 900),
+        generation(3, "system: Be brief.\nuser: Hi", says("Hello."), 10),
+        generation(4, [user([image])], says("A cat.")),
+        generation(5, ["ChatMessage(role='user')"], says("Hello.")),
+    )
+    [agent] = diagnose(workspace.warehouse).agents
+
+    assert (agent.steps, agent.mirrorable_steps) == (5, 1)
+    assert all(problem.fix for problem in agent.problems)
+
+
+def test_the_parts_of_a_chain_are_no_agents_whatever_their_names(workspace):
+    load(
+        workspace,
+        observation(0, "AGENT", "AgentExecutor", None),
+        observation(1, "AGENT", "agent", metadata={"langgraph_node": "agent"}),
+        generation(2, FIRST, says("Hello."), parentObservationId="o1"),
+        observation(3, "AGENT", "ToolsAgentOutputParser"),
+        observation(4, "GUARDRAIL"),
+    )
+
+    assert workspace.rows("SELECT agent, steps FROM runs") == [("AgentExecutor", 1)]
+
+
+def test_pauses_and_handovers_are_no_errors():
+    spans = normalized(
+        run(1, "tool", error="GraphInterrupt((Interrupt(value='ok?'),))\nTraceback"),
+        run(2, "tool", error="ParentCommand(Command(goto='billing'))"),
+        run(3, "tool", error="KeyError('A17')"),
+    ) + normalized(
+        observation(1, "TOOL", statusMessage="(Interrupt(value='ok?'),)"),
+        observation(2, "TOOL", level="ERROR", statusMessage="no such order"),
+    )
+
+    assert [span.status for span in spans] == ["paused", "ok", "error", "paused", "error"]
+
+
+def test_other_instrumentation_in_a_langfuse_export_gets_its_content_back():
+    metadata = {
+        "scope.name": "pydantic-ai",
+        "attributes.gen_ai.operation.name": "chat",
+        "attributes.gen_ai.request.seed": "7",
+        "attributes.model_request_parameters": '{"allow_text_output": false}',
+    }
+    sent = [FIRST[0], otlp.text("user", "Hi")]
+    [span] = normalized(generation(1, sent, [otlp.asks("get_order", "{}")], metadata=metadata))
+    prompt = span.detail.prompt
+
+    assert [message.text for message in prompt.messages] == ["Be brief.", "Hi"]
+    assert prompt.parameters == {"seed": 7, "temperature": 0.5, "tool_choice": "required"}
+    assert (span.dialect, span.detail.decision.requests[0].name) == ("Pydantic AI", "get_order")
+
+
+def test_without_content_the_spans_keep_their_kinds_and_counts():
+    kept = {
+        "langfuse.observation.type": "generation",
+        "langfuse.observation.model.name": "gpt-4o",
+        "langfuse.observation.usage_details": '{"input": 1}',
+        "langsmith.span.kind": "llm",
+        "langsmith.metadata.thread_id": "s1",
+    }
+    content = (
+        *(f"langfuse.observation.{key}" for key in ("input", "output", "metadata.note")),
+        *("langfuse.observation.status_message", "langfuse.trace.input", "gen_ai.prompt"),
+        *("gen_ai.completion", "langsmith.metadata.ls_invocation_params"),
+    )
+    span = ReadableSpan("call", attributes=kept | dict.fromkeys(content, "PRIVATE"))
+
+    assert dict(without_content(span).attributes) == kept
+
+
+def test_doctor_tells_unread_model_calls_from_other_spans(workspace):
+    workspace.add_spans(
+        otlp.span(1, None, 0, 2, {"http.route": "/chat"}),
+        otlp.span(2, 1, 0, 1, {"acme.llm.prompt": "Hi"}),
+    )
+    unread, other = diagnose(workspace.warehouse).notes
+
+    assert unread.startswith("1 span with the attributes of model or tool calls")
+    assert other.startswith("1 span in no known dialect")
+
+
+KEYS = "role content messages input tools args kwargs type parts lc generations output model"
+VALUES = st.recursive(
+    st.none() | st.integers(-1, 5) | st.sampled_from(["", "tool", "user", "function_call", "{}"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from([*KEYS.split(), "tool_call_id"]), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=40)
+@given(VALUES, VALUES, VALUES)
+def test_any_input_and_output_still_make_a_step_and_a_call(sent, returned, other):
+    content = {"input": sent, "output": returned, "usageDetails": other, "modelParameters": other}
+    io = {"inputs": sent or {}, "outputs": returned, "metadata": {"ls_invocation_params": other}}
+    spans = [
+        *normalized(observation(1, "GENERATION", **content), observation(2, "TOOL", **content)),
+        *normalized(run(1, "llm", **io), run(2, "tool", **io)),
+    ]
+
+    assert [type(span.detail).__name__ for span in spans] == ["ModelSpan", "ToolSpan"] * 2
