@@ -138,6 +138,14 @@ EXPORTS = {
     "runs": (RUNS[::-1], "jsonl"),
     "API runs": ([{"runs": RUNS, "cursors": {}}], "json"),
     "nested runs": ([RUNS[0] | {"child_runs": RUNS[1:]}], "json"),
+    "saved by the SDK": (
+        [each | {"operation": "post", "end_time": None, "outputs": None} for each in RUNS]
+        + [
+            {key: each[key] for key in ("id", "end_time", "outputs")} | {"operation": "patch"}
+            for each in RUNS
+        ],
+        "jsonl",
+    ),
     "bulk": (RUNS, "parquet"),
 }
 

@@ -111,7 +111,8 @@ def _skip_reasons(
     if not prompt.messages:
         yield "the step had no messages before it"
     only_named = any(tool["type"] == UNDEFINED_TOOL for tool in tools)
-    if only_named or (not tools and _has_undefined_tools(run)):
+    is_unreadable = prompt.tools and not tools and parse_json(prompt.tools) is None
+    if only_named or is_unreadable or (not tools and _has_undefined_tools(run)):
         yield "the tool definitions were not recorded"
     for tool in tools:
         if tool["type"] != "function":

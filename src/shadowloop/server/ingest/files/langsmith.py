@@ -27,7 +27,7 @@ def _recognizes(value: Mapping[str, Any]) -> bool:
 
 def _read(values: Iterator[Located]) -> Iterator[Located]:
     first, has_calls = "", False
-    for located in records(values, *_WRAPPERS):
+    for located in _with_updates(records(values, *_WRAPPERS)):
         first = first or located.location
         with located.naming_errors():
             for run in _with_descendants(located.value):
@@ -39,6 +39,21 @@ def _read(values: Iterator[Located]) -> Iterator[Located]:
         raise InputError(
             f"{first}: these LangSmith runs come without their child runs; {_WHICH_EXPORT}"
         )
+
+
+def _with_updates(runs: Iterator[Located]) -> Iterator[Located]:
+    """Yield whole runs. The SDK saves a run as a "post" when it starts, and a "patch" at its end."""
+    started: dict[str, Located] = {}
+    for located in runs:
+        run, run_id = located.value, str(located.value.get("id"))
+        if run.get("operation") == "post" and not run.get("end_time"):
+            started[run_id] = located
+        elif run.get("operation") == "patch" and (post := started.pop(run_id, None)):
+            updates = {name: value for name, value in run.items() if value is not None}
+            yield Located(post.location, post.value | updates)
+        else:
+            yield located
+    yield from started.values()
 
 
 def _with_descendants(top: Json) -> Iterator[Json]:

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shadowloop.formats import chat
+from shadowloop.formats import chat, langchain
 from shadowloop.formats.requests import SYSTEM_ROLES
-from shadowloop.formats.usage import parse_langchain_usage, usage_attributes
-from shadowloop.formats.values import count, fields, items, json_text, text
+from shadowloop.formats.usage import usage_attributes
+from shadowloop.formats.values import count, fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api, Usage
 from shadowloop.server.normalize.dialects.base import (
@@ -58,12 +58,13 @@ def from_model(
     elif schemas or _was_parsed(response):
         found[names.UNRECORDED] = [*found[names.UNRECORDED], _SCHEMA]
 
-    sent = items(request.get("messages"))
-    roles = (message["role"] for message in found.get(names.INPUT_MESSAGES, ()))
+    sent, messages = items(request.get("messages")), found.get(names.INPUT_MESSAGES, [])
     if isinstance(given, str):
         found[GAP] = NOT_MESSAGES if _JOINED_MESSAGES.match(given) else TEXT_ONLY
-    elif not all(map(fields, sent)) or any(role not in _ROLES for role in roles):
+    elif not all(map(fields, sent)) or any(message["role"] not in _ROLES for message in messages):
         found[GAP] = NOT_MESSAGES
+    elif any(part["type"] == "tool_call" for first in messages[:1] for part in first["parts"]):
+        found[GAP] = "the input begins with a tool call, so it is not the whole history"
     return found
 
 
@@ -135,7 +136,8 @@ def from_counts(counts: Mapping[str, Any]) -> Values:
         counts = {**counts, "output_tokens": max(output_tokens, total - input_tokens)}
     details = fields(counts.get("input_token_details"))
     tier = next((tier for tier in _PRICED_TIERS if tier in details), None)
-    return usage_attributes(parse_langchain_usage(counts, {"service_tier": tier}))
+    message = {"usage_metadata": counts, "response_metadata": {"service_tier": tier}}
+    return usage_attributes(langchain.parse_usage(message))
 
 
 def given_only(found: Values) -> Values:
@@ -146,6 +148,9 @@ def given_only(found: Values) -> Values:
 def _as_response(returned: object) -> object:
     """Return an output as a response. JSON that is no response is the text of the reply."""
     first = fields(next(iter(items(returned)), returned))
+    calls = items(parse_json(text(first.get("content"))))
+    if calls and all({"id", "function"}.issubset(fields(call)) for call in calls):
+        return {"role": "assistant", "tool_calls": calls}  # Koog writes them as the content.
     is_response = not _RESPONSE_FIELDS.isdisjoint(first) or first.get("type") == "reasoning"
     inner = (fields(first.get(name)) for name in ("message", "content"))
     is_response = is_response or any("role" in message for message in inner)
