@@ -16,7 +16,8 @@ from shadowloop.sdk.export.redaction import without_content
 from shadowloop.server.config.root import Config
 from shadowloop.server.ingest.files.file_format import Located
 from shadowloop.server.ingest.files.registry import read_values
-from shadowloop.server.ingest.importer import import_files
+from shadowloop.server.ingest.importer import import_files, read_file
+from shadowloop.server.normalize.live_runs import build_runs
 from shadowloop.server.ingest.otlp_json import read_json
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.normalize.spans import decode_span
@@ -103,8 +104,8 @@ def snake_case(row):
     return {re.sub("[A-Z]", lambda found: f"_{found[0].lower()}", key): row[key] for key in row}
 
 
-def load(workspace, *values, suffix="jsonl"):
-    path = workspace.folder / f"export.{suffix}"
+def write(folder, values, suffix):
+    path = folder / f"export.{suffix}"
     flat = [
         {key: json.dumps(cell) if isinstance(cell, dict) else cell for key, cell in row.items()}
         for row in values
@@ -117,8 +118,12 @@ def load(workspace, *values, suffix="jsonl"):
             writer.writeheader()
             writer.writerows(flat)
     else:
-        workspace.write(*values, name=path.name)
-    import_files(workspace.store, [path])
+        path.write_text("\n".join(map(json.dumps, values)))
+    return path
+
+
+def load(workspace, *values):
+    import_files(workspace.store, [workspace.write(*values)])
 
 
 def normalized(*records):
@@ -151,22 +156,27 @@ EXPORTS = {
 
 
 @pytest.mark.parametrize("export", EXPORTS)
-def test_each_export_gives_one_run_however_often_it_is_imported(workspace, export):
+def test_each_export_gives_the_same_run(tmp_path, export):
     values, suffix = EXPORTS[export]
+    facts = list(read_file(write(tmp_path, values, suffix), None, iter(())))
+    reader = SpanReader(Config(), keep_prompts=False)
+    spans = [reader.normalize(decode_span(fact), 1) for fact in facts]
+    [found] = build_runs(facts[0].trace_id, {span.span_id: span for span in spans})
+
+    assert (found.agent, found.conversation_id, found.complete) == ("support", "s1", True)
+    assert [step.usage.input_tokens for step in found.steps] == [100, 200]
+    assert [(call.tool, call.result) for call in found.calls] == [("get_order", "shipped")]
+
+
+def test_exports_are_stored_once_shadowed_with_their_question_and_erased(workspace, models):
     for _ in range(2):
-        load(workspace, *values, suffix=suffix)
-
-    assert workspace.rows(RUN) == [("support", "s1", True, 2, 1, 300)]
-
-
-@pytest.mark.parametrize("records", [ROWS, RUNS], ids=["Langfuse", "LangSmith"])
-def test_an_export_is_shadowed_with_its_question_and_erased_by_user(workspace, models, records):
-    load(workspace, *records)
-    asked = mirror(workspace, models, "support")
+        load(workspace, *ROWS)
+        load(workspace, *RUNS)
+    assert workspace.rows(RUN) == [("support", "s1", True, 2, 1, 300)] * 2
+    asked = sorted(mirror(workspace, models, "support"), key=lambda body: len(body["messages"]))
 
     assert [(body["messages"], body["tools"], body["temperature"]) for body in asked] == [
-        (FIRST, TOOLS, 0.5),
-        (SECOND, TOOLS, 0.5),
+        (messages, TOOLS, 0.5) for messages in (FIRST, FIRST, SECOND, SECOND)
     ]
     output_of("erase", "--user", "u1", *workspace.options)
     assert workspace.rows(RUN) == []

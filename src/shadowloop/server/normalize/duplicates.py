@@ -67,9 +67,9 @@ def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
         if span.parent_id is None and span.run_span is None:
             return CallFingerprints(lone=frozenset(_fingerprints(span)))
     calls = [span for span in spans if span.detail]
-    if all(map(_is_under_a_langsmith_run, calls)):
-        if {span.parent_id for span in calls}.isdisjoint(span.span_id for span in spans):
-            return CallFingerprints(lone=frozenset(f for s in calls for f in _fingerprints(s)))
+    may_repeat = all(map(_is_under_a_langsmith_run, calls))
+    if may_repeat and {call.parent_id for call in calls}.isdisjoint(s.span_id for s in spans):
+        return CallFingerprints(lone=frozenset(f for s in calls for f in _fingerprints(s)))
     return CallFingerprints()
 
 

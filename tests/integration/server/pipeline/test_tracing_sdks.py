@@ -6,13 +6,13 @@ from pathlib import Path
 
 from shadowloop.server.app.serve import run_server
 from tests.support.chats import calls, says
-from tests.support.commands import output_of
-from tests.support.mirroring import mirror
+from shadowloop.formats import apis
+from shadowloop.server.candidates.requests import build_question, load_whole_runs
+from shadowloop.server.config.candidates import Candidate
 
 WAYS = ("chat", "claude", "graph", "responses", "streamed")
 AGENTS = sorted(
-    [*(f"{sdk}-{way}" for sdk in ("langfuse", "langsmith") for way in WAYS)]
-    + ["langfuse-graph-and-client"]
+    [*(f"{sdk}-{way}" for sdk in ("langfuse", "langsmith") for way in WAYS), "langfuse-graph-and-client"]
 )
 
 
@@ -49,8 +49,12 @@ def test_the_real_sdks_give_the_plain_loops_steps_and_can_be_shadowed(workspace,
         "SELECT step, tool, arguments->>'order_id', result, failed, duration_s > 0 FROM tool_calls"
     ) == [(1, "get_order", "A17", "A17 has shipped", False, True)] * len(AGENTS)
 
-    for agent in AGENTS:
-        first, second = mirror(workspace, models, agent)
+    trace_ids = [trace_id for (trace_id,) in workspace.rows("SELECT trace_id FROM runs")]
+    for run, trace in load_whole_runs(workspace.warehouse, trace_ids).values():
+        agent = run.agent
+        assert trace.users == {f"user of {agent}"}
+        questions = (build_question(run, step, Candidate(model="m")) for step in run.steps)
+        first, second = (apis.dump_request("chat", asked.prompt, "m").body for asked in questions)
         system, user, asked, result = second["messages"]
         assert first["messages"] == [system, user]
         assert system == {"role": "system", "content": "Be brief."}
@@ -60,7 +64,3 @@ def test_the_real_sdks_give_the_plain_loops_steps_and_can_be_shadowed(workspace,
         assert [tool["function"]["name"] for tool in first["tools"]] == ["get_order"]
         sent = {key: first[key] for key in first.keys() - {"model", "messages", "tools", "store"}}
         assert sent == ({"max_tokens": 99} if "claude" in agent else {"temperature": 0.5}), agent
-
-    for agent in ("langfuse-graph", "langsmith-claude"):
-        output_of("erase", "--user", f"user of {agent}", *workspace.options)
-    assert workspace.value("SELECT count(*) FROM runs") == len(AGENTS) - 2

@@ -42,7 +42,7 @@ def _read(values: Iterator[Located]) -> Iterator[Located]:
 
 
 def _with_updates(runs: Iterator[Located]) -> Iterator[Located]:
-    """Yield whole runs. The SDK saves a run as a "post" when it starts, and a "patch" at its end."""
+    """Yield whole runs. The SDK saves a run as a "post" at its start and a "patch" at its end."""
     started: dict[str, Located] = {}
     for located in runs:
         run, run_id = located.value, str(located.value.get("id"))

@@ -12,7 +12,6 @@ from shadowloop.formats.requests import DEFAULT_PARAMETERS
 from shadowloop.formats.usage import parse_tier, parse_usage, usage_attributes
 from shadowloop.formats.values import count, fields, items, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Usage
 from shadowloop.server.normalize.dialects.base import (
     ENTRY,
     GAP,
@@ -25,12 +24,12 @@ from shadowloop.server.normalize.dialects.base import (
 from shadowloop.server.normalize.dialects.genai_content import HISTORY_UNKNOWN
 from shadowloop.server.normalize.dialects.traced import (
     from_chain,
+    from_counts,
     from_metadata,
     from_model,
     from_tool,
     given_only,
     under,
-    from_counts,
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
@@ -164,7 +163,9 @@ def _generation(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> Value
             given = given if isinstance(given, str) else {**request, "messages": messages}
         returned = _for_langchain(returned)
     settings = _settings(fields(parse_json(values.get("model.parameters"))))
-    settings |= {key: metadata[key] for key in ("response_format", "text_format") if key in metadata}
+    settings |= {
+        key: metadata[key] for key in ("response_format", "text_format") if key in metadata
+    }
     outputs = items(returned) or [returned]
     is_stream = metadata.get("object") == "response"
     is_responses = is_stream or any(map(is_item, outputs))
@@ -252,7 +253,7 @@ def _billing(values: Mapping[str, Any]) -> Values:
 
 
 def _usage(counts: Mapping[str, Any]) -> Values:
-    """Return the attributes for a provider's usage or for Langfuse's, whose counts do not overlap."""
+    """Return the attributes for a provider's usage, or for Langfuse's disjoint counts."""
     if "input" not in counts and "output" not in counts:
         return usage_attributes(parse_usage(counts))
     rest = {side: count(counts.get(side)) or 0 for side in ("input", "output")}

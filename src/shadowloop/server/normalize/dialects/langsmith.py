@@ -5,19 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from shadowloop.formats import chat
-from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api
 from shadowloop.server.normalize.dialects.base import GAP, Dialect, Values, json_or_text
 from shadowloop.server.normalize.dialects.traced import (
     from_chain,
+    from_counts,
     from_metadata,
     from_model,
     from_tool,
     given_only,
     under,
-    from_counts,
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
@@ -32,7 +31,9 @@ _INVOCATION = chat.ALLOWED_PARAMETERS | chat.EXTRAS | chat.HIDDEN_CONTEXT_PARAME
 def _translate(span: StoredSpan) -> Values:
     values, metadata = span.attributes, under(span, "langsmith.metadata.")
     kind = str(values[_KIND]).lower()
-    given, returned = (json_or_text(values.get(f"gen_ai.{key}")) for key in ("prompt", "completion"))
+    given, returned = (
+        json_or_text(values.get(f"gen_ai.{key}")) for key in ("prompt", "completion")
+    )
     if set(fields(returned)) in ({"output"}, {"outputs"}):
         [returned] = returned.values()
 

@@ -113,10 +113,15 @@ def _translate_pydantic_ai(span: StoredSpan) -> Values:
         parameters["response_format"] = {"type": "json_schema", "json_schema": schema}
     found: Values = {names.PARAMETERS: parameters} if parameters else {}
     if names.TOOL_DEFINITIONS not in span.attributes:  # Older releases list them only here.
-        tools = map(fields, (*items(request.get("function_tools")), *items(request.get("output_tools"))))
-        found[names.TOOL_DEFINITIONS] = chat.parse_tools(
-            [{**tool, "parameters": tool.get("parameters_json_schema")} for tool in tools]
-        ) or None
+        tools = map(
+            fields, (*items(request.get("function_tools")), *items(request.get("output_tools")))
+        )
+        found[names.TOOL_DEFINITIONS] = (
+            chat.parse_tools(
+                [{**tool, "parameters": tool.get("parameters_json_schema")} for tool in tools]
+            )
+            or None
+        )
     return found
 
 

@@ -6,7 +6,6 @@ and both pass on LangChain's metadata.
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from shadowloop.formats import chat, langchain
@@ -14,7 +13,7 @@ from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import count, fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Api, Usage
+from shadowloop.records.messages import Api
 from shadowloop.server.normalize.dialects.base import (
     GAP,
     IMPLIED_AGENT,
