@@ -17,8 +17,8 @@ from shadowloop.server.config.root import Config
 from shadowloop.server.ingest.files.file_format import Located
 from shadowloop.server.ingest.files.registry import read_values
 from shadowloop.server.ingest.importer import import_files, read_file
-from shadowloop.server.normalize.live_runs import build_runs
 from shadowloop.server.ingest.otlp_json import read_json
+from shadowloop.server.normalize.live_runs import build_runs
 from shadowloop.server.normalize.span_reader import SpanReader
 from shadowloop.server.normalize.spans import decode_span
 from shadowloop.server.shadowing.doctor import diagnose

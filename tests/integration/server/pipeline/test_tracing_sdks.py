@@ -4,15 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shadowloop.server.app.serve import run_server
-from tests.support.chats import calls, says
 from shadowloop.formats import apis
+from shadowloop.server.app.serve import run_server
 from shadowloop.server.candidates.requests import build_question, load_whole_runs
 from shadowloop.server.config.candidates import Candidate
+from tests.support.chats import calls, says
 
 WAYS = ("chat", "claude", "graph", "responses", "streamed")
 AGENTS = sorted(
-    [*(f"{sdk}-{way}" for sdk in ("langfuse", "langsmith") for way in WAYS), "langfuse-graph-and-client"]
+    [
+        *(f"{sdk}-{way}" for sdk in ("langfuse", "langsmith") for way in WAYS),
+        "langfuse-graph-and-client",
+    ]
 )
 
 
