@@ -17,6 +17,7 @@ _STANDARD = frozenset(
     {"", "auto", "default", "standard", "on_demand", "unspecified", "global", "not_available"}
 )
 _TIER_PREFIX = re.compile("^(on_demand|traffic_type|service_tier)_")
+_MODALITY_FIELDS = [(f"{modality}_tokens", modality) for modality in MODALITIES]
 _SEARCH_UNITS = {"web_search": "web_searches", "file_search": "storage_searches"}
 _DEFAULT_IMAGE_MODEL = "gpt-image-1"
 
@@ -29,7 +30,7 @@ def parse_usage(raw: object, response: object = None) -> Usage | None:
     The input count always includes cached tokens. OpenAI reports it that way, while Anthropic
     reports cached tokens separately.
     """
-    usage, around = fields(raw), fields(response)
+    usage, around = fields(raw), fields(response or {})
     output_tokens = count(usage.get("completion_tokens", usage.get("output_tokens")))
     input_tokens = count(usage.get("prompt_tokens", usage.get("input_tokens")))
     stated_usd = parse_stated_usd(usage)
@@ -67,12 +68,12 @@ def parse_usage(raw: object, response: object = None) -> Usage | None:
         read or extra_read,
         written or extra_written,
         reasoning,
-        _details(usage, prompt, output, fields(around.get("tool_usage"))),
+        _details(usage, prompt, output, around),
         parse_tier(usage.get("service_tier") or around.get("service_tier")),
         parse_tier(usage.get("speed")),
         parse_tier(usage.get("inference_geo")),
         stated_usd,
-        tuple(_side_calls(usage, around)),
+        tuple(_side_calls(usage, around)) if usage.get("iterations") or around.get("tool_usage") else (),
     )
 
 
@@ -112,8 +113,8 @@ def parse_stated_usd(usage: Mapping[str, Any]) -> float | None:
         return usd + upstream if (usd < upstream / 2 if is_own_key is None else is_own_key) else usd
     if (ticks := count(usage.get("cost_in_usd_ticks"))) is not None:
         return ticks / _XAI_TICKS_PER_USD
-    if gateway := fields(usage.get("logfire_ai_gateway") or usage.get("pydantic_ai_gateway")):
-        return parse_usd(gateway.get("cost", gateway.get("cost_estimate")))
+    if gateway := usage.get("logfire_ai_gateway") or usage.get("pydantic_ai_gateway"):
+        return parse_usd(fields(gateway).get("cost", fields(gateway).get("cost_estimate")))
     return None
 
 
@@ -130,25 +131,27 @@ def _details(
     usage: Mapping[str, Any],
     prompt: Mapping[str, Any],
     output: Mapping[str, Any],
-    tools: Mapping[str, Any],
+    response: Mapping[str, Any],
 ) -> dict[str, int] | None:
-    by_ttl = fields(usage.get("cache_creation") or prompt.get("cache_creation_token_details"))
-    hosted = fields(usage.get("server_tool_use") or usage.get("server_tool_use_details"))
+    """Return the counts that have rates of their own. Most calls have none, which is kept quick."""
     counts = {
-        "cache_write_1h_tokens": by_ttl.get("ephemeral_1h_input_tokens"),
         "output_citation_tokens": usage.get("citation_tokens"),
-        "web_searches": hosted.get("web_search_requests")
-        or prompt.get("web_search_requests")
-        or usage.get("num_search_queries")
-        or (tools and fields(tools.get("web_search")).get("num_requests")),
+        "web_searches": prompt.get("web_search_requests") or usage.get("num_search_queries"),
     }
-    if prompt or output:
-        cached = fields(prompt.get("cached_tokens_details"))
-        for modality in MODALITIES:
-            name = f"{modality}_tokens"
-            counts[f"input_{name}"], counts[f"output_{name}"] = prompt.get(name), output.get(name)
+    if by_ttl := usage.get("cache_creation") or prompt.get("cache_creation_token_details"):
+        counts["cache_write_1h_tokens"] = fields(by_ttl).get("ephemeral_1h_input_tokens")
+    if hosted := usage.get("server_tool_use") or usage.get("server_tool_use_details"):
+        counts["web_searches"] = fields(hosted).get("web_search_requests")
+    if tools := response.get("tool_usage"):
+        counts["web_searches"] = fields(fields(tools).get("web_search")).get("num_requests")
+    for name, modality in _MODALITY_FIELDS:
+        if tokens := prompt.get(name):
+            counts[f"input_{name}"] = tokens
+            cached = fields(prompt.get("cached_tokens_details"))
             counts[f"cache_{modality}_read_tokens"] = cached.get(name)
-    return parse_details(counts)
+        if tokens := output.get(name):
+            counts[f"output_{name}"] = tokens
+    return parse_details(counts) if any(counts.values()) else None
 
 
 def _side_calls(usage: Mapping[str, Any], response: Mapping[str, Any]) -> Iterator[SideUsage]:
