@@ -73,7 +73,9 @@ def parse_usage(raw: object, response: object = None) -> Usage | None:
         parse_tier(usage.get("speed")),
         parse_tier(usage.get("inference_geo")),
         stated_usd,
-        tuple(_side_calls(usage, around)) if usage.get("iterations") or around.get("tool_usage") else (),
+        tuple(_side_calls(usage, around))
+        if usage.get("iterations") or around.get("tool_usage")
+        else (),
     )
 
 
@@ -84,7 +86,12 @@ def with_searches(usage: Usage | None, reply: Message | None) -> Usage | None:
     """
     if usage is None or reply is None or not reply.results:
         return usage
-    answered = {result.id for result in reply.results if not result.failed}
+    # An MCP server's tool may have the same name, but the provider does not bill for it.
+    answered = {
+        result.id
+        for result in reply.results
+        if not result.failed and not (result.id or "").startswith("mcp")
+    }
     searches = Counter(
         _SEARCH_UNITS[call.name]
         for call in reply.requests

@@ -122,6 +122,8 @@ class JudgeVerdict(_FactModel):
     reason: str
     started_ns: int
     charged_usd: float = 0.0
+    is_estimate: bool = True
+    """Whether the charge may rest on an assumed price. Earlier releases did not say."""
     payer: str | None = None
     """For a default judge, the candidate whose budget paid."""
 

@@ -178,7 +178,7 @@ class Rows:
                     worker=verdict.worker,
                     day=utc_day(verdict.started_ns),
                     charged_usd=verdict.charged_usd,
-                    model=verdict.model,
+                    model=verdict.model if verdict.is_estimate else None,
                 )
 
     def add_reviews(self, reviews: Iterable[Review]) -> None:

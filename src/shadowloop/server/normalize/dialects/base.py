@@ -46,7 +46,7 @@ from shadowloop.formats.requests import ParsedRequest
 from shadowloop.formats.usage import usage_attributes
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
-from shadowloop.records.messages import Api, Message, Reply, Usage
+from shadowloop.records.messages import Api, Message, Reply
 from shadowloop.server.normalize.spans import StoredSpan
 
 Values = dict[str, Any]
@@ -132,7 +132,7 @@ def from_call(request: object, response: object, api: Api | None = None) -> Valu
     parsed, reply = apis.parse_request(body, api), _parse_reply(response)
     found = {
         **from_request(body, api),
-        **from_usage(reply.usage),
+        **usage_attributes(reply.usage),
         names.OPERATION: "chat",
         names.REQUEST_MODEL: parsed.model,
         names.SYSTEM_INSTRUCTIONS: [genai.dump_part(part) for part in parsed.system] or None,
@@ -144,11 +144,6 @@ def from_call(request: object, response: object, api: Api | None = None) -> Valu
         names.OUTPUT_MESSAGES: [genai.dump_message(reply.message)] if reply.message else None,
     }
     return {name: value for name, value in found.items() if value is not None}
-
-
-def from_usage(usage: Usage | None) -> Values:
-    """Return the attributes for a usage."""
-    return usage_attributes(usage)
 
 
 def json_or_text(value: object) -> Any:

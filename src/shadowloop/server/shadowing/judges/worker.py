@@ -187,6 +187,7 @@ class JudgeWorker(ABC, Generic[Work]):
             "worker": self._id,
             "started_ns": answer.started_ns,
             "charged_usd": answer.charged_usd,
+            "is_estimate": answer.is_estimate,
         }
 
     def _storable_text(self, text: str) -> str:
