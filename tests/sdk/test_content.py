@@ -289,8 +289,11 @@ def test_without_content_other_instrumentation_keeps_only_its_metadata(recording
         "llm.token_count.prompt": 7,
         "session.id": "chat-1",
         "shop.customer_id": "u-17",
+        "mlflow.spanType": '"CHAT_MODEL"',
+        "mlflow.chat.tokenUsage": '{"input_tokens": 7}',
     }
     content = ("input.value", "gen_ai.prompt.0.content", "tool.arguments.id", "url.full", "note")
+    content += ("mlflow.spanInputs", "mlflow.spanOutputs", "mlflow.chat.messages")
     tracer = recording.provider.get_tracer("other")
 
     with (

@@ -48,6 +48,7 @@ USERS = (
     *("ai.telemetry.metadata.userId", "langsmith.metadata.user_id", "langsmith.metadata.userId"),
     *("langfuse.trace.metadata.user_id", "langfuse.observation.metadata.user_id"),
     "langfuse.observation.metadata.langfuse_user_id",
+    *("mlflow.traceTag.user", "mlflow.traceTag.user_id"),
 )
 USER_LABELS = ("user", "user_id", "user.id", "enduser.id")
 

@@ -66,6 +66,7 @@ _TOOL_HEADERS = re.compile(r"(?:\btools?|mcp\w*)\.(?:[\w.]+\.)?headers(?:\.|$)")
 _MAX_NAME_CHARS = 120
 _SUBJECTS = frozenset(
     {*attributes.USERS, attributes.CONVERSATION, attributes.CASE, "session.id", "case"}
+    | {"mlflow.traceTag.session_id"}
 )
 
 _LABEL_KEYS = frozenset(

@@ -45,6 +45,8 @@ _METADATA = frozenset(
         *("traceloop.association.properties.langgraph_node", "logfire.span_type"),
         *("openai.response.service_tier", "gen_ai.openai.response.service_tier"),
         *("llm.cost.total", "operation.cost", "gen_ai.cost.total_cost", "litellm.cost.total"),
+        *("mlflow.spanType", "mlflow.spanFunctionName", "mlflow.chat.tokenUsage"),
+        *("mlflow.llm.model", "mlflow.llm.provider", "mlflow.message.format"),
         *("openai.api.type", "pydantic_ai.tool.deferral.name"),
         *("langsmith.span.kind", "langsmith.metadata.usage_metadata", "langfuse.release"),
         *("langfuse.trace.name", "langfuse.internal.is_app_root", "langfuse.internal.as_root"),

@@ -96,7 +96,9 @@ class SpanBatch:
         if trace_id not in self._conversations:
             for attribute in span.attributes:
                 if attribute.key in _GROUPING_KEYS and attribute.value.string_value:
-                    self._conversations[trace_id] = attribute.value.string_value
+                    # MLflow writes every attribute as JSON.
+                    group = attribute.value.string_value.strip('"')
+                    self._conversations[trace_id] = group or trace_id
                     break
         self._entries.append((trace_id, span.start_time_unix_nano, split_body(body), envelope))
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shadowloop.records.base import derive_id
+from shadowloop.records.messages import Message
+from shadowloop.rules.comparison.arguments import canonical_arguments
 from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
 from shadowloop.server.normalize.dialects.openinference import LANGCHAIN
 from shadowloop.server.normalize.spans import ModelSpan, NormalizedSpan, SideCallSpan, ToolSpan
@@ -170,7 +172,19 @@ def _overlap_as_one_call(earlier: NormalizedSpan, later: NormalizedSpan) -> bool
         return False
     if first.tokens and second.tokens:
         return first.tokens == second.tokens
-    return first.reply_key is not None and first.reply_key == second.reply_key  # streams lack usage
+    if first.decision is None or second.decision is None:
+        return False
+    # A stream may lack its usage, and one record of it the ids of its tool calls.
+    keys = zip(_reply_keys(first.decision), _reply_keys(second.decision), strict=True)
+    return next(one == other for one, other in keys if one and other)
+
+
+def _reply_keys(reply: Message) -> Iterator[tuple[object, ...] | None]:
+    """Yield what tells a reply from others: first its calls' ids, if known, and then the calls."""
+    ids = [request.id for request in reply.requests]
+    yield (reply.text, *ids) if all(ids) else None
+    calls = ((call.name, canonical_arguments(call.name, call.arguments)) for call in reply.requests)
+    yield reply.text, *calls
 
 
 def _merge_overlapping_pair(earlier: NormalizedSpan, later: NormalizedSpan) -> NormalizedSpan:
@@ -229,5 +243,5 @@ def _fingerprints(span: NormalizedSpan) -> Iterator[str]:
         return
     if detail.response_id:
         yield derive_id(span.service, repr(detail.tokens), detail.response_id)
-    if detail.reply_key:
-        yield derive_id(span.service, repr(detail.tokens), repr(detail.reply_key))
+    for key in filter(None, _reply_keys(detail.decision)) if detail.decision else ():
+        yield derive_id(span.service, repr(detail.tokens), repr(key))

@@ -12,6 +12,7 @@ from shadowloop.server.normalize.dialects.genai_content import PromptReader
 from shadowloop.server.normalize.dialects.google_adk import GOOGLE_ADK
 from shadowloop.server.normalize.dialects.langfuse import LANGFUSE, with_observation
 from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
+from shadowloop.server.normalize.dialects.mlflow import MLFLOW, MLFLOW_AUTOLOG, unquoted
 from shadowloop.server.normalize.dialects.openinference import (
     AUTOGEN,
     LANGCHAIN,
@@ -40,6 +41,8 @@ DIALECTS: tuple[Dialect, ...] = (
     STRANDS,
     VERCEL,
     LANGSMITH,
+    MLFLOW,
+    MLFLOW_AUTOLOG,
     genai.CONVENTIONS,
     LANGFUSE,
     UNKNOWN_CALLS,
@@ -75,7 +78,7 @@ class SpanReader:
         """Return the user ids that the span or its resource names."""
         sources = span.attributes, span.resource
         named = (values[key] for key in self._user_keys for values in sources if key in values)
-        # Langfuse writes the values of metadata as JSON, with quotes around a text.
+        # Langfuse and MLflow write values as JSON, with quotes around a text.
         return [text(parse_json(user)) or str(user) for user in named]
 
     def normalize(self, span: StoredSpan, received_ns: int) -> NormalizedSpan:
@@ -87,6 +90,7 @@ class SpanReader:
         """Return the name of the span's dialect, and the span in the GenAI conventions."""
         if genai.OWN_SDK.recognises(span) and not self._renamed:
             return genai.OWN_SDK.name, span
+        span = unquoted(span)
         dialect = next((known for known in DIALECTS if known.recognises(span)), None)
         named = self._configured_attributes(span)
         if dialect is not None and dialect is not genai.OWN_SDK:

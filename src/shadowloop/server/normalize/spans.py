@@ -138,6 +138,8 @@ class AgentSpan:
 
     is_implied: bool = False
     """Whether it is a graph or a workflow, whose span does not say that it is an agent."""
+    is_guessed: bool = False
+    """Whether it may be only a helper or a wrapper, so that it is no run without a call."""
     is_attached: bool = False
     """Whether `sl.attach` made it, for a framework that may have recorded the agent too."""
     case: str | None = None
@@ -193,13 +195,6 @@ class ModelSpan(NamedTuple):
     @property
     def tokens(self) -> tuple[int | None, int | None] | None:
         return (self.usage.input_tokens, self.usage.output_tokens) if self.usage else None
-
-    @property
-    def reply_key(self) -> tuple[str | None, ...] | None:
-        """The part of the reply that every instrumentation records alike."""
-        if self.decision is None:
-            return None
-        return self.decision.text, *(request.id for request in self.decision.requests)
 
 
 class ToolSpan(NamedTuple):

@@ -91,11 +91,13 @@ def group_by_run(spans: Mapping[str, NormalizedSpan]) -> list[RunSpans]:
     """Assign a trace's spans to runs. Calls under no agent span make one run of their service."""
     tree = _SpanTree(spans)
     known = sorted((span for span in spans.values() if span.detail), key=lambda span: span.order)
-    if repeats := {
-        span.span_id: span._replace(detail=None) for span in _duplicate_agent_spans(known, tree)
-    }:
-        tree = _SpanTree({**spans, **repeats})
-        known = [span for span in known if span.span_id not in repeats]
+    for find_false_agents in (_duplicate_agent_spans, _idle_agent_spans):
+        if false := {
+            span.span_id: span._replace(detail=None) for span in find_false_agents(known, tree)
+        }:
+            spans = {**spans, **false}
+            tree = _SpanTree(spans)
+            known = [span for span in known if span.span_id not in false]
     runs: dict[str, RunSpans] = {}
     calls = merge_duplicates(known, tree.parent)
     merged_away = {span.span_id for span in known} - {span.span_id for span in calls}
@@ -345,6 +347,23 @@ def _duplicate_agent_spans(
             within_attached.add(span.span_id)
             yield span
         elif (inside and all(map(_is_attached, inside))) or _repeats(span, parent):
+            yield span
+
+
+def _idle_agent_spans(known: list[NormalizedSpan], tree: _SpanTree) -> Iterator[NormalizedSpan]:
+    """Yield the spans that were guessed to be agents, but hold no call of a model or a tool.
+
+    One that is a whole trace and failed is kept, since it may have failed before its first call.
+    """
+    agents = [span for span in known if isinstance(span.detail, AgentSpan)]
+    guessed = [span for span in agents if getattr(span.detail, "is_guessed", False)]
+    if not guessed:
+        return
+    parents = (tree.parent(span) for span in known if not isinstance(span.detail, AgentSpan))
+    busy = {parent.span_id for parent in parents if parent}
+    for span in guessed:
+        failed_at_once = span.status != "ok" and span.parent_id is None and len(agents) == 1
+        if span.span_id not in busy and not failed_at_once:
             yield span
 
 

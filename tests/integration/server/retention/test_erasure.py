@@ -59,6 +59,8 @@ def test_every_way_of_recording_a_user_is_found_and_no_other_is_touched(workspac
         "gone-3": {"shadowloop.labels": '{"user": "4711"}'},
         "gone-4": {"shop.customer": "4711"},
         "gone-5": {"shadowloop.labels": '{"shop.customer": "ann@example.com"}'},
+        "gone-8": {"mlflow.spanType": '"AGENT"', "user.id": '"Ann@example.com"'},
+        "gone-9": {"mlflow.spanType": '"AGENT"', "mlflow.traceTag.user": "4711"},
         "kept-1": {"user.id": "47110", "order.id": "4711"},
         "kept-2": {"enduser.id": "bob@example.com"},
     }
@@ -72,9 +74,9 @@ def test_every_way_of_recording_a_user_is_found_and_no_other_is_touched(workspac
     removed = erase(workspace.warehouse, users=["4711", " ann@example.com"])
 
     assert [conversation["id"] for conversation in removed.conversations] == [
-        f"gone-{n}" for n in range(1, 8)
+        f"gone-{n}" for n in range(1, 10)
     ]
-    assert (removed.runs, removed.facts) == (8, {"span": 21, "transcript": 1})
+    assert (removed.runs, removed.facts) == (10, {"span": 27, "transcript": 1})
     assert chats(workspace) == ["kept-1", "kept-2"]
     assert left_of(workspace, "gone-") == []
 

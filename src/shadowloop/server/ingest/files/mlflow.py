@@ -1,5 +1,6 @@
 """MLflow's traces: `Trace.to_json`, the results of `search_traces`, and `traces.json` artifacts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from shadowloop.server.ingest.files.file_format import FileFormat, Located
 from shadowloop.server.ingest.files.otlp_spans import Json, otlp_document, otlp_span, records
 from shadowloop.server.ingest.files.rows import parse_cell
 
+_FIRST_OF_A_NAME = re.compile(r'"([\w.-]+)_1"')
 _SUBJECTS = {"session.id": "mlflow.trace.session", "user.id": "mlflow.trace.user"}
 
 
@@ -18,6 +20,7 @@ def _recognizes(value: Mapping[str, Any]) -> bool:
     return (
         not {"trace_id", "request_id"}.isdisjoint(fields(trace.get("info")))
         or ("spans" in trace and not {"trace_metadata", "request_metadata"}.isdisjoint(trace))
+        or {"trace_id", "trace"} <= trace.keys()
         or "mlflow.traceRequestId" in fields(first_span.get("attributes"))
     )
 
@@ -36,10 +39,9 @@ def _document(record: Mapping[str, Any]) -> Json:
     info = fields(trace.get("info")) or trace
     listed = [trace] if "attributes" in trace else fields(trace.get("data") or trace).get("spans")
     spans = [fields(span) for span in items(parse_cell(listed))]
-    if not spans and "request_time" not in info and "timestamp_ms" not in info:
-        raise InputError('an MLflow trace must have a list of "spans"')
     if not spans and info.get("state", info.get("status")) != "IN_PROGRESS":
         raise InputError("this trace has no spans; export it with `include_spans=True`")
+    spans = _with_own_names(spans)
     tags = fields(parse_cell(info.get("tags")))
     metadata = fields(parse_cell(info.get("trace_metadata") or info.get("request_metadata")))
     # The trace's own fields go where MLflow's OTLP export would have them.
@@ -49,6 +51,25 @@ def _document(record: Mapping[str, Any]) -> Json:
     service = tags.get("service.name") or tags.get("mlflow.traceName") or root.get("name")
     converted = [_span(span, {} if _parent_id(span) else shared) for span in spans]
     return otlp_document(converted, {"service.name": service}, "mlflow.tracing.provider")
+
+
+def _with_own_names(spans: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Return the spans without the numbers that older versions add to a name that repeats.
+
+    A tool that really ends in a number is named so in some request or reply too.
+    """
+    names = [str(span.get("name")) for span in spans]
+    repeated = {name[:-2] for name in names if name.endswith("_1")}
+    repeated &= {name[:-2] for name in names if name.endswith("_2")}
+    if not repeated or len(set(names)) < len(names):
+        return spans
+    content = (str(value) for span in spans for value in fields(span.get("attributes")).values())
+    repeated -= {name for value in content for name in _FIRST_OF_A_NAME.findall(value)}
+    parts = (name.rpartition("_") for name in names)
+    return [
+        {**span, "name": stem} if stem in repeated and number.isdecimal() else span
+        for span, (stem, _, number) in zip(spans, parts, strict=True)
+    ]
 
 
 def _parent_id(span: Mapping[str, Any]) -> object:

@@ -37,7 +37,10 @@ A dialect is one instrumentation's way of naming span attributes. To add one:
 The tables are rebuilt when this code changes, so spans that are already stored are read again.
 """
 
+import ast
+import base64
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +58,17 @@ Values = dict[str, Any]
 GAP = "shadowloop.request.gap"  # why the span does not hold the whole request
 UNTIMED = "shadowloop.span.untimed"  # the span's end is not that of its call
 IMPLIED = "shadowloop.agent.implied"
+GUESSED = "shadowloop.agent.guessed"
 ENTRY = "shadowloop.span.entry"  # its parent, if it has one, is never exported
 
 # For the span around a graph or workflow: a run, unless an agent's span holds it directly.
 IMPLIED_AGENT: Values = {names.OPERATION: "invoke_agent", IMPLIED: True}
+# For a span that only its name marks as an agent: as above, but no run without a call of its own.
+GUESSED_AGENT: Values = IMPLIED_AGENT | {GUESSED: True}
 # For instrumentation that would not have recorded tools, had there been any.
 UNDEFINED_TOOLS: Values = {names.TOOL_DEFINITIONS: [{"type": names.UNDEFINED_TOOL}]}
+
+_BINARY_FIELDS = ("bytes", "data", "thought_signature", "redactedContent")
 
 
 @dataclass(frozen=True)
@@ -150,6 +158,26 @@ def json_or_text(value: object) -> Any:
     """Return the object or the list in JSON text. Any other value is returned unchanged."""
     parsed = parse_json(value)
     return parsed if isinstance(parsed, (dict, list)) else value
+
+
+def parse_with_bytes(value: object) -> Any:
+    """Return the value of JSON text, with base64 where Python printed a client's binary data."""
+
+    def restored(parsed: object, name: str = "") -> object:
+        if isinstance(parsed, dict):
+            return {key: restored(inner, key) for key, inner in parsed.items()}
+        if isinstance(parsed, list):
+            return [restored(inner) for inner in parsed]
+        if name in _BINARY_FIELDS and isinstance(parsed, str) and parsed.startswith(("b'", 'b"')):
+            with suppress(SyntaxError, ValueError, TypeError):
+                return base64.b64encode(ast.literal_eval(parsed)).decode()
+        return parsed
+
+    parsed = parse_json(value)
+    if isinstance(value, str) and ("\"b'" in value or '"b\\"' in value):
+        with suppress(RecursionError):
+            return restored(parsed)
+    return parsed
 
 
 def as_request(request: object) -> Mapping[str, Any]:

@@ -11,7 +11,7 @@ from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.messages import UNFINISHED, Usage
 from shadowloop.records.runs import RAISED, TEXT, Effect, Finding, Status
 from shadowloop.rules.prices import PriceList
-from shadowloop.server.normalize.dialects.base import IMPLIED, Dialect
+from shadowloop.server.normalize.dialects.base import GUESSED, IMPLIED, Dialect
 from shadowloop.server.normalize.dialects.genai_content import (
     PromptReader,
     from_events,
@@ -120,6 +120,7 @@ def _agent(values: Mapping[str, Any]) -> AgentSpan:
     effects = fields(parse_json(values.get(names.DECLARED_EFFECTS)))
     return AgentSpan(
         is_implied=IMPLIED in values,
+        is_guessed=GUESSED in values,
         is_attached=values.get(names.ATTACHED) is True,
         context=text(values.get(names.CONTEXT)),
         case=identifier(values.get(names.CASE)),

@@ -5,22 +5,28 @@ the OpenAI Agents SDK.
 """
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from shadowloop.formats import chat, genai, hosted, langchain, responses
+from shadowloop.formats import apis, chat, genai, hosted, langchain, responses
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
+from shadowloop.records.messages import Api
 from shadowloop.server.normalize.dialects import billing
 from shadowloop.server.normalize.dialects.base import (
+    GAP,
+    GUESSED_AGENT,
     IMPLIED_AGENT,
     UNDEFINED_TOOLS,
     UNTIMED,
     Dialect,
     Values,
     chat_call,
+    from_call,
     from_chat,
     from_request,
+    parse_with_bytes,
     unflatten,
 )
 from shadowloop.server.normalize.dialects.foreign import (
@@ -33,7 +39,20 @@ from shadowloop.server.normalize.spans import StoredSpan
 _KIND = "openinference.span.kind"
 _HIDDEN = "__REDACTED__"
 
+_BLOCK_TYPES = {"image": "image_url", "reasoning": "thinking"}
+_CONVERSE_SETTINGS = ("maxTokens", "temperature", "topP", "stopSequences")
+_REQUEST = (
+    *(names.API, names.PARAMETERS, names.EXTRAS, names.UNRECORDED, names.PREVIOUS_RESPONSE),
+    *(names.SYSTEM_INSTRUCTIONS, names.INPUT_MESSAGES, names.TOOL_DEFINITIONS),
+)
+_SEVERAL_CALLS = "the client called the tools itself, so the span covers several model calls"
+
 _UNNAMED_GRAPH = "LangGraph"
+_LANGCHAIN_PART = re.compile(r"^(?:Runnable|LangGraph$|AgentExecutor$)|(?:Parser|Template)$")
+_LLAMA_INDEX_METHOD = re.compile(
+    r"\w*(?:Tool\.a?call|Agent(?:Workflow)?\.run)"
+    r"|[A-Z]\w*\.(?:_prepare\w+|a?(?:stream|(?:stream_)?(?:chat|complete|(?:structured_)?predict)))"
+)
 _GRAPHS = ("langgraph", "langchain_create_agent")
 # The flattened messages hold these blocks of a message, or else the model does not need them.
 _FLATTENED = (
@@ -52,7 +71,8 @@ def _translate(span: StoredSpan) -> Values:
     kind = values[_KIND]
     if kind == "LLM":
         is_image = span.name == "ImagesResponse" or "output.images.0.image.url" in values
-        return _model(values) | ({names.OPERATION: "image_generation"} if is_image else {})
+        found = _model(values) | _from_native_call(span)
+        return found | ({names.OPERATION: "image_generation"} if is_image else {})
     if kind == "EMBEDDING":
         return {
             names.OPERATION: "embeddings",
@@ -70,7 +90,7 @@ def _translate(span: StoredSpan) -> Values:
             names.TOOL_RESULT: _unless_hidden(values.get("output.value")),
         }
     # LangGraph's node named "agent" is marked as one, but is a single step of its graph.
-    if kind == "AGENT" and "langgraph_node" not in fields(parse_json(values.get("metadata"))):
+    if kind == "AGENT" and "langgraph_node" not in _metadata(values):
         name = values.get("agent.name") or values.get("graph.node.id") or span.name
         return {names.OPERATION: "invoke_agent", names.AGENT_NAME: name}
     return {}
@@ -87,7 +107,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.REQUEST_MODEL: settings.get("model") or values.get("llm.model_name"),
         names.RESPONSE_MODEL: values.get("llm.model_name"),
         names.RESPONSE_ID: reply.id,
-        names.NODE: fields(parse_json(values.get("metadata"))).get("langgraph_node"),
+        names.NODE: _metadata(values).get("langgraph_node"),
         names.FINISH_REASONS: [finish_reason],
         names.INPUT_TOKENS: values.get("llm.token_count.prompt"),
         names.OUTPUT_TOKENS: values.get("llm.token_count.completion"),
@@ -135,6 +155,73 @@ def _request(values: Mapping[str, Any], settings: Mapping[str, Any]) -> Values:
     return from_responses_request(request)
 
 
+def _from_native_call(span: StoredSpan) -> Values:
+    """Return the request and the reply of a client of Anthropic, Gemini or Bedrock, as they were.
+
+    The flattened messages lack cache marks, signatures, and whether a tool failed.
+    """
+    values = span.attributes
+    provider = values.get("llm.provider") or values.get("llm.system")
+    is_converse = span.name.startswith("bedrock.converse")
+    if provider not in ("anthropic", "google", "aws") and not is_converse:
+        return {}
+    sent = parse_with_bytes(values.get("input.value"))
+    output = parse_with_bytes(values.get("output.value"))
+    api: Api
+    if is_converse:
+        api, sent = "bedrock", _converse_request(values, sent)
+    elif "contents" in fields(sent):
+        api = "gemini"
+    elif "max_tokens" in fields(sent) and chat.is_chat(sent.get("messages")):
+        api = "anthropic" if provider == "anthropic" or "anthropic_version" in sent else "chat"
+    else:
+        return {}
+    call = from_call(sent, output, api)
+    # What the user has hidden from the flattened messages is not read from elsewhere.
+    is_whole = names.INPUT_MESSAGES in call and _messages(values, "llm.input_messages")
+    found = {name: call[name] for name in (_REQUEST if is_whole else _REQUEST[:3]) if name in call}
+    if _messages(values, "llm.output_messages") and apis.CODECS[api].is_response(output):
+        replied = (names.OUTPUT_MESSAGES, names.RESPONSE_ID, names.FINISH_REASONS)
+        found |= {name: call[name] for name in replied if name in call}
+    if history := items(fields(output).get("automatic_function_calling_history")):
+        found[GAP] = _SEVERAL_CALLS
+        turns = from_call({"contents": history}, None, api).get(names.INPUT_MESSAGES, [])
+        added = turns[len(call.get(names.INPUT_MESSAGES, ())) :]
+        if replies := found.get(names.OUTPUT_MESSAGES):  # They read as a hosted tool's calls do.
+            found[names.OUTPUT_MESSAGES] = _join_messages([*added, *replies])
+    if is_converse and any(values.get(name) for name in values if "details.cache_" in name):
+        # Those of the system prompt and the tools are not recorded.
+        found[names.EXTRAS] = {"cachePoint": None, **found[names.EXTRAS]}
+    return found
+
+
+def _converse_request(values: Mapping[str, Any], messages: object) -> Values:
+    """Return a Converse request, of which the span has each part in a different place."""
+    settings = dict(fields(parse_json(values.get("llm.invocation_parameters"))))
+    inference = {name: settings.pop(name) for name in _CONVERSE_SETTINGS if name in settings}
+    own = fields(settings.pop("additionalModelRequestFields", None))
+    flattened = _messages(values, "llm.input_messages") or ()
+    system = [part for sent in flattened if sent["role"] == "system" for part in sent["parts"]]
+    tools = [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
+    return {
+        "modelId": values.get("llm.model_name"),
+        "system": [{"text": part["content"]} for part in system if "content" in part],
+        "messages": messages if chat.is_chat(messages) else (),
+        "inferenceConfig": inference,
+        "toolConfig": {"tools": tools},
+        "additionalModelRequestFields": {**settings, **own},
+    }
+
+
+def _metadata(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a span's metadata, which Phoenix exports as an attribute for each key."""
+    return fields(parse_json(values.get("metadata"))) or {
+        name.removeprefix("metadata."): value
+        for name, value in values.items()
+        if name.startswith("metadata.")
+    }
+
+
 def _messages(values: Mapping[str, Any], prefix: str) -> list[Values] | None:
     flat = unflatten(values, prefix)
     if any(_HIDDEN in message.values() for message in flat):
@@ -157,14 +244,16 @@ def _join_messages(output: list[Values] | None) -> list[Values] | None:
 def _message(flat: Values) -> Values:
     blocks = [
         {
-            "type": "image_url"
-            if part.get("message_content.type") == "image"
-            else part.get("message_content.type"),
+            "type": _BLOCK_TYPES.get(kind, kind),
             "text": part.get("message_content.text"),
+            "thinking": part.get("message_content.text"),
+            "signature": part.get("message_content.signature"),
             "image_url": part.get("message_content.image.image.url"),
         }
         for part in unflatten(flat, "message.contents")
-        if part.get("message_content.text") != ""
+        # The calls are among the blocks too.
+        if (kind := text(part.get("message_content.type")) or "") != "tool_use"
+        and part.get("message_content.text") != ""
     ]
     calls = [
         chat_call(
@@ -174,8 +263,9 @@ def _message(flat: Values) -> Values:
         )
         for call in unflatten(flat, "message.tool_calls")
     ]
+    role = "assistant" if flat.get("message.role") == "model" else flat.get("message.role")
     return {
-        "role": flat.get("message.role"),
+        "role": "tool" if role == "user" and flat.get("message.tool_call_id") else role,
         "name": flat.get("message.name"),
         "content": blocks or flat.get("message.content"),
         "tool_calls": calls,
@@ -210,10 +300,24 @@ OPENINFERENCE = Dialect(
 
 
 def _for_framework(
-    name: str, package: str, refine: Callable[[StoredSpan, Values], Values]
+    name: str,
+    package: str,
+    refine: Callable[[StoredSpan, Values], Values],
+    resembles: Callable[[StoredSpan], object],
 ) -> Dialect:
-    """Return a framework's dialect. `refine` returns what to lay over the general translation."""
+    """Return a framework's dialect.
+
+    Args:
+        refine: Returns what to lay over the general translation.
+        resembles: Returns whether a span without its scope, as from Phoenix, is the framework's.
+    """
     scope = f"openinference.instrumentation.{package}"
+
+    def recognises(span: StoredSpan) -> bool:
+        if _KIND not in span.attributes:
+            return False
+        is_lost = not span.scope or span.scope.startswith("mlflow.")
+        return bool(resembles(span)) if is_lost else span.scope == scope
 
     def translate(span: StoredSpan) -> Values:
         found = _translate(span)
@@ -221,7 +325,7 @@ def _for_framework(
 
     return Dialect(
         name=f"OpenInference for {name}",
-        recognises=lambda span: span.scope == scope and _KIND in span.attributes,
+        recognises=recognises,
         translate=translate,
         content_setting=OPENINFERENCE.content_setting,
     )
@@ -234,11 +338,16 @@ def _refine_autogen(span: StoredSpan, found: Values) -> Values:
     return {}
 
 
-AUTOGEN = _for_framework("AutoGen", "autogen_agentchat", _refine_autogen)
+AUTOGEN = _for_framework(
+    "AutoGen",
+    "autogen_agentchat",
+    _refine_autogen,
+    lambda span: re.fullmatch(r"\w+ChatCompletionClient\.create\w*", span.name),
+)
 
 
 def _refine_langchain(span: StoredSpan, found: Values) -> Values:
-    metadata = fields(parse_json(span.attributes.get("metadata")))
+    metadata = _metadata(span.attributes)
     shared = {
         names.CONVERSATION: span.attributes.get("session.id") or metadata.get("thread_id"),
         names.AGENT_NAME: metadata.get("lc_agent_name"),
@@ -253,7 +362,16 @@ def _refine_langchain(span: StoredSpan, found: Values) -> Values:
     if is_outermost or span.name == _UNNAMED_GRAPH:
         name = None if span.name == _UNNAMED_GRAPH else span.name
         return shared | IMPLIED_AGENT | {names.AGENT_NAME: name}
-    return {}
+    return GUESSED_AGENT if found.get(names.OPERATION) == "invoke_agent" else {}
+
+
+def _resembles_langchain(span: StoredSpan) -> bool:
+    output = text(span.attributes.get("output.value")) or ""
+    return (
+        any(key.startswith(("ls_", "lc_", "langgraph_")) for key in _metadata(span.attributes))
+        or output.startswith(('{"generations"', '{"type": "tool", "data"'))
+        or _LANGCHAIN_PART.search(span.name) is not None
+    )
 
 
 def _langchain_model(values: Mapping[str, Any], found: Values) -> Values:
@@ -300,7 +418,7 @@ def _langchain_tool(found: Values, metadata: Mapping[str, Any]) -> Values:
     }
 
 
-LANGCHAIN = _for_framework("LangChain", "langchain", _refine_langchain)
+LANGCHAIN = _for_framework("LangChain", "langchain", _refine_langchain, _resembles_langchain)
 
 
 def _refine_llama_index(span: StoredSpan, found: Values) -> Values:
@@ -331,7 +449,12 @@ def _llama_index_tool(found: Values) -> Values:
     return refined
 
 
-LLAMA_INDEX = _for_framework("LlamaIndex", "llama_index", _refine_llama_index)
+LLAMA_INDEX = _for_framework(
+    "LlamaIndex",
+    "llama_index",
+    _refine_llama_index,
+    lambda span: _LLAMA_INDEX_METHOD.fullmatch(span.name),
+)
 
 
 def _refine_openai_agents(span: StoredSpan, found: Values) -> Values:
@@ -354,4 +477,9 @@ def _refine_openai_agents(span: StoredSpan, found: Values) -> Values:
     return tools | {names.INPUT_MESSAGES: from_chat(items(sent))}
 
 
-OPENAI_AGENTS = _for_framework("the OpenAI Agents SDK", "openai_agents", _refine_openai_agents)
+OPENAI_AGENTS = _for_framework(
+    "the OpenAI Agents SDK",
+    "openai_agents",
+    _refine_openai_agents,
+    lambda span: span.name in ("response", "generation", "Agent workflow"),
+)

@@ -1,7 +1,7 @@
-"""What the SDKs of Langfuse and LangSmith have in common.
+"""What the SDKs of Langfuse, LangSmith and MLflow have in common.
 
-Both record what a function was given and what it returned, in whatever form the program had them,
-and both pass on LangChain's metadata.
+They record what a function was given and what it returned, in whatever form the program had them,
+and pass on LangChain's metadata.
 """
 
 import re
@@ -103,7 +103,7 @@ def from_chain(name: str, metadata: Mapping[str, Any]) -> Values:
 def from_metadata(span: StoredSpan, metadata: Mapping[str, Any], trace_name: object) -> Values:
     """Return the conversation, the node and the agent that a span's metadata name.
 
-    Neither SDK asks for a service's name, so a trace's name stands in for a missing one.
+    These SDKs do not ask for a service's name, so a trace's name stands in for a missing one.
     """
     service = text(span.resource.get("service.name")) or _DEFAULT_SERVICES[0]
     is_unnamed = service.startswith("unknown_service") or service in _DEFAULT_SERVICES
