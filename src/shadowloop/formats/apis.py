@@ -14,8 +14,9 @@ from shadowloop.formats.requests import (
     ParsedRequest,
     set_field,
 )
-from shadowloop.formats.values import parse_json
-from shadowloop.records.messages import Api, Prompt, Reply
+from shadowloop.formats.usage import parse_usage
+from shadowloop.formats.values import fields, items, parse_json
+from shadowloop.records.messages import Api, Prompt, Reply, Usage
 
 
 class Codec(Protocol):
@@ -65,6 +66,20 @@ def parse_response(raw: object) -> Reply:
     """Return the reply in any API's response, or in the message or text taken from one."""
     codec = next((codec for codec in CODECS.values() if codec.is_response(raw)), chat)
     return codec.parse_response(raw)
+
+
+def usage_in(raw: object) -> Usage | None:
+    """Return the usage, in any API's terms, that a response or a logged message holds."""
+    holder = fields(raw)
+    usage = holder.get("usage") or holder.get("usageMetadata") or holder.get("usage_metadata")
+    if not usage:
+        return None
+    candidate = next(iter(items(holder.get("candidates"))), holder)
+    return (
+        parse_usage(usage, holder)
+        or bedrock.parse_usage(holder)
+        or gemini.parse_usage(usage, candidate)
+    )
 
 
 def dump_request(

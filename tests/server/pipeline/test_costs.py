@@ -189,6 +189,23 @@ def test_other_instrumentations_give_the_same_bill(workspace):
     assert by_name(workspace) == pytest.approx({name: usd for name, (_, usd) in SPANS.items()})
 
 
+def test_a_logged_message_may_hold_any_apis_usage(workspace):
+    beside = {
+        "chat": {"usage": PLAIN, "service_tier": "flex"},
+        "gemini": {"usage": {"promptTokenCount": 1_000, "candidatesTokenCount": 100}},
+        "compacted": {"usage": CLAUDE | {"iterations": [COMPACTION]}},
+        "bedrock": {"usage": {"inputTokens": 1_000, "outputTokens": 100}},
+    }
+    workspace.add_transcripts(
+        *(
+            {"agent": name, "model": "gpt-5.1", "messages": [user("Hi"), says("Done.") | more]}
+            for name, more in beside.items()
+        )
+    )
+    expected = {"chat": 0.001125, "gemini": 0.00225, "bedrock": 0.00225, "compacted": 0.07475}
+    assert by_name(workspace) == pytest.approx(expected)
+
+
 def test_a_stream_keeps_its_tier_and_its_stated_cost():
     streamed = StreamedReply()
     streamed.add({"choices": [{"delta": {"content": "Hi"}}], "service_tier": "flex"})

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import orjson
 
+from shadowloop.formats import apis, genai
 from shadowloop.formats import chat as chat_api
-from shadowloop.formats import genai
-from shadowloop.formats.usage import parse_usage, read_usage, usage_attributes
+from shadowloop.formats.usage import read_usage, usage_attributes
 from shadowloop.records.attributes import CONVERSATION
 from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError
@@ -151,7 +151,7 @@ def read_chat(fact: Fact) -> Chat:
 
 def entry_of(message: Message, written: TranscriptMessage) -> ChatEntry:
     """Return a message with the time and the usage that a transcript has beside it."""
-    usage = parse_usage(written.usage) if written.usage else None
+    usage = apis.usage_in({"usage": written.usage}) if written.usage else None
     return ChatEntry(message, written.time_ns, usage=usage, finish_reason=written.finish_reason)
 
 

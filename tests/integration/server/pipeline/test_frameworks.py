@@ -302,9 +302,12 @@ def test_a_hosted_tool_is_a_call_taken_from_the_models_output(played, scenario):
     ]
 
 
-@pytest.mark.parametrize("scenario", ["hosted+openinference", "hosted+logfire-openai"])
-def test_an_image_costs_but_is_no_step(played, scenario):
-    reply, search, image = 200 * 2.5 + 5 * 10, 10_000, 10 * 5 + 1000 * 40
+@pytest.mark.parametrize(
+    ("scenario", "search"), [("hosted+openinference", 10_000), ("hosted+logfire-openai", 0)]
+)
+def test_an_image_costs_but_is_no_step(played, scenario, search):
+    # Logfire's instrumentation of the client does not record a hosted search.
+    reply, image = 200 * 2.5 + 5 * 10, 10 * 5 + 1000 * 40
 
     assert played.rows(scenario, "steps, input_tokens, cost_usd") == [
         (1, 200, pytest.approx((reply + search + image) / 1e6))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-from shadowloop.formats import bedrock, chat, genai, hosted, langchain, vercel
+from shadowloop.formats import apis, bedrock, chat, genai, hosted, langchain, vercel
 from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, items, text
 from shadowloop.records.errors import InputError
@@ -74,7 +74,7 @@ def chat_entries(raw: Sequence[object], messages: Sequence[Message]) -> list[Cha
     checked = Transcript.model_validate({"messages": list(map(_without_custom_calls, raw))})
     entries = list(map(entry_of, messages, checked.messages))
     for entry, message in zip(entries, map(fields, raw), strict=True):
-        entry.model = text(message.get("model"))
+        entry.model, entry.usage = text(message.get("model")), apis.usage_in(message)
         entry.finish_reason = entry.finish_reason or text(message.get("stop_reason"))
     return entries
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shadowloop.formats import bedrock, gemini
 from shadowloop.formats.usage import (
     parse_details,
     parse_usage,
@@ -12,7 +11,7 @@ from shadowloop.formats.usage import (
     read_usage,
     usage_attributes,
 )
-from shadowloop.formats.values import count, fields, items, parse_json
+from shadowloop.formats.values import count, parse_json
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import MODALITIES, Usage
 from shadowloop.server.normalize.dialects.base import Values
@@ -89,15 +88,6 @@ def translate(span: StoredSpan) -> Values:
     if total and total != _sum_of_sides(values):
         found |= _up_to_total({**values, **found}, total)
     return found
-
-
-def usage_in_response(raw: object) -> Usage | None:
-    """Return the usage in the response of any API, without reading its message."""
-    response = fields(raw)
-    if metadata := response.get("usage_metadata") or response.get("usageMetadata"):
-        return gemini.parse_usage(metadata, next(iter(items(response.get("candidates"))), None))
-    usage = response.get("usage")
-    return parse_usage(usage, response) or bedrock.parse_usage(response) if usage else None
 
 
 def from_reported(usage: Usage | None) -> Values:

@@ -114,7 +114,7 @@ def _model(values: Mapping[str, Any]) -> Values:
         names.CACHE_READ_TOKENS: values.get("llm.token_count.prompt_details.cache_read"),
         names.CACHE_WRITE_TOKENS: values.get("llm.token_count.prompt_details.cache_write"),
         names.REASONING_TOKENS: values.get("llm.token_count.completion_details.reasoning"),
-        **billing.from_reported(billing.usage_in_response(output)),
+        **billing.from_reported(apis.usage_in(output)),
         names.OUTPUT_MESSAGES: _join_messages(_messages(values, "llm.output_messages")),
         names.TOOL_DEFINITIONS: chat.parse_tools(
             [parse_json(tool.get("tool.json_schema")) for tool in unflatten(values, "llm.tools")]
