@@ -11,7 +11,8 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.sdk.annotations import annotate, decision, step
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.configure import configure, flush, stats
-from shadowloop.sdk.decorators import agent, model, tool
+from shadowloop.sdk.decorators import agent, tool
+from shadowloop.sdk.model_decorator import model
 from shadowloop.sdk.shadow_app import shadow_app
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
 from shadowloop.sdk.turn import Turn

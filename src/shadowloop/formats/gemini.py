@@ -19,6 +19,7 @@ from shadowloop.formats.gemini_contents import (
     as_list,
     camel_fields,
     dump_contents,
+    dump_name,
     join_chunks,
     parse_contents,
     parse_parts,
@@ -50,7 +51,12 @@ EXTRAS = frozenset(
 )
 # These extras say that schemas came as a `Schema`, so that Gemini gets them that way again.
 _TOOL_SCHEMAS, _REPLY_SCHEMA = "tools.parameters", "generationConfig.responseSchema"
-_HIDDEN_CONTEXT = {"cachedContent": "cached_content", "continuationToken": "continuation_token"}
+_RESULT_SCHEMAS = "tools.responseJsonSchema"  # The schema of each tool's result, by its name.
+_HIDDEN_CONTEXT = {
+    "cachedContent": "cached_content",
+    "continuationToken": "continuation_token",
+    "streamFunctionCallArguments": "stream_function_call_arguments",
+}
 _KNOWN_FIELDS = {
     *_PARAMETERS,
     *_HIDDEN_CONTEXT,
@@ -72,7 +78,7 @@ _DETAIL_UNITS = {
 }
 _FINISH_REASONS = {
     "finish_reason_unspecified": None,
-    **dict.fromkeys(("max_tokens", "continuation"), "length"),
+    "max_tokens": "length",
     **dict.fromkeys(("safety", "recitation", "blocklist", "prohibited_content", "spii"), _FILTERED),
     **dict.fromkeys(("image_safety", "image_prohibited_content", "image_recitation"), _FILTERED),
     **dict.fromkeys(("language", "model_armor", "escalation"), _FILTERED),
@@ -114,7 +120,9 @@ def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
     if level and "unspecified" not in level:
         parameters["reasoning_effort"] = level
     extras |= parse_extras(thinking, ("thinkingBudget", "includeThoughts"), (), _THINKING)
-    _parse_tool_config(camel_fields(given.get("toolConfig")), parameters, extras)
+    tool_config = camel_fields(given.get("toolConfig"))
+    _parse_tool_config(tool_config, parameters, extras)
+    hidden = given | camel_fields(tool_config.get("functionCallingConfig"))
     _parse_response_format(given, parameters, extras)
     instructions = parse_contents(as_contents(given.get("systemInstruction")))
     return ParsedRequest(
@@ -126,7 +134,7 @@ def parse_request(request: Mapping[str, Any]) -> ParsedRequest:
         tools=list(_parse_tools(given.get("tools"), extras)),
         parameters=parameters,
         extras=extras,
-        unrecorded=tuple(ours for name, ours in _HIDDEN_CONTEXT.items() if given.get(name)),
+        unrecorded=tuple(ours for name, ours in _HIDDEN_CONTEXT.items() if hidden.get(name)),
         streamed=body.get("stream") is True,
     )
 
@@ -230,6 +238,10 @@ def dump_request(prompt: OutgoingPrompt) -> dict[str, Any]:
         generation["thinkingConfig"] = thinking
     as_schema = bool(prompt.take(_TOOL_SCHEMAS))
     declarations = [_dump_tool(tool, as_schema, prompt) for tool in prompt.tools]
+    results = fields(prompt.take(_RESULT_SCHEMAS))
+    for declaration in declarations:
+        if declaration["name"] in results:
+            declaration["responseJsonSchema"] = results[declaration["name"]]
     body = {
         "contents": contents,
         "systemInstruction": system and {"role": "user", "parts": system},
@@ -289,8 +301,9 @@ def _parse_tools(raw: object, extras: Json) -> Iterator[Json]:
         schema = function.get("parametersJsonSchema", function.get("inputSchema"))
         if "parameters" in function:
             schema = parse_schema(function["parameters"])
-        if function.keys() & {"response", "responseJsonSchema"}:
-            extras["the schemas of tools' results"] = None
+        result = function.get("responseJsonSchema")
+        if result := parse_schema(function["response"]) if "response" in function else result:
+            extras.setdefault(_RESULT_SCHEMAS, {})[str(function.get("name"))] = result
         described = {name: function.get(name) for name in ("name", "description")}
         yield {"type": "function", **described, "parameters": schema}
     if any("parameters" in function for function in declarations) and not any(
@@ -343,7 +356,9 @@ def _parse_response_format(given: Json, parameters: Json, extras: Json) -> None:
 def _dump_tool(tool: Json, as_schema: bool, prompt: OutgoingPrompt) -> Json:
     if tool.get("strict"):
         prompt.leave_out("strict")
-    declaration = {name: tool[name] for name in ("name", "description") if tool.get(name)}
+    declaration: Json = {"name": dump_name(tool["name"], prompt)}
+    if tool.get("description"):
+        declaration["description"] = tool["description"]
     if not (schema := fields(tool.get("parameters"))):
         return declaration
     if as_schema:
@@ -360,7 +375,9 @@ def _dump_tool_config(prompt: OutgoingPrompt) -> Json:
     choice, validated = prompt.take("tool_choice"), prompt.take(_MODE)
     allowed = fields(fields(choice).get("allowed_tools"))
     chosen = [choice] if "function" in fields(choice) else items(allowed.get("tools"))
-    names = [fields(fields(tool).get("function")).get("name") for tool in chosen]
+    names = [
+        dump_name(str(fields(fields(one).get("function")).get("name")), prompt) for one in chosen
+    ]
     if names:
         # With AUTO the API takes no list of names.
         mode = "VALIDATED" if allowed.get("mode") == "auto" else "ANY"

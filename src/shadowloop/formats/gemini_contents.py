@@ -10,11 +10,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
-from shadowloop.formats.requests import SYSTEM_ROLES, OutgoingPrompt
+from shadowloop.formats.requests import EARLIER_REASONING, SYSTEM_ROLES, OutgoingPrompt
 from shadowloop.formats.values import fields, identifier, items, json_text, parse_json, text
+from shadowloop.records.base import derive_id
 from shadowloop.records.messages import (
     Image,
     Message,
@@ -36,6 +37,7 @@ _PART_LABELS = {"thought", "thoughtSignature", "partMetadata"}
 _PUBLIC_URL = re.compile(r"https?://(?!generativelanguage\.googleapis\.com/)")
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 _BASE64 = re.compile(r"[\w+/-]+={0,2}", re.ASCII)
+_TOOL_NAME = re.compile(r"[A-Za-z_][\w.:-]{0,127}", re.ASCII)
 _MADE_UP_ID = re.compile(r"call(_\d+){2,3}")  # As `with_call_ids` makes them.
 _CHECKS_NO_SIGNATURES = re.compile(r"gemini-[12]\.|gemma")
 _FILLER = "."
@@ -112,7 +114,7 @@ def dump_contents(prompt: OutgoingPrompt) -> tuple[list[Json], list[Json]]:
     with a response to each.
     """
     messages = prompt.messages
-    start = next((n for n, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
+    start = len(list(takewhile(_is_instruction, messages)))
     system = [part for message in messages[:start] for part in _dump_parts(message.parts, prompt)]
     contents: list[Json] = []
     calls: list[ToolRequest] = []
@@ -135,6 +137,15 @@ def dump_contents(prompt: OutgoingPrompt) -> tuple[list[Json], list[Json]]:
     if not _CHECKS_NO_SIGNATURES.search(prompt.model):
         _mark_unsigned_calls(contents)
     return system, contents
+
+
+def dump_name(name: str, prompt: OutgoingPrompt) -> str:
+    """Return a name for a tool that the API accepts, which is its own if possible."""
+    if _TOOL_NAME.fullmatch(name):
+        return name
+    renamed = f"_{re.sub(r'[^A-Za-z0-9_]', '_', name)[:56]}_{derive_id(name)[:6]}"
+    prompt.tool_names[renamed] = name
+    return renamed
 
 
 def _role_of_bare_part(value: object) -> str | None:
@@ -243,6 +254,10 @@ def _continues(last: Part, part: Part) -> bool:
     return isinstance(last, Text) and isinstance(part, Text)
 
 
+def _is_instruction(message: Message) -> bool:
+    return message.role in SYSTEM_ROLES and all(isinstance(part, Text) for part in message.parts)
+
+
 def _turns(
     messages: Sequence[Message], prompt: OutgoingPrompt
 ) -> Iterator[tuple[bool, list[Part]]]:
@@ -271,7 +286,7 @@ def _dump_user_turns(
     responses = []
     for call in calls:
         result = results[call.id].pop(0) if results.get(call.id) else ToolResult(call.id, "")
-        response = {**_id_of(call, prompt), "name": call.name}
+        response = {**_id_of(call, prompt), "name": dump_name(call.name, prompt)}
         response["response"] = _dump_result(result, prompt)
         responses.append({"functionResponse": response})
     unasked: list[Part] = [Text(result.content) for rest in results.values() for result in rest]
@@ -297,14 +312,16 @@ def _dump_parts(parts: Sequence[Part], prompt: OutgoingPrompt) -> list[Json]:
     seal: Json = {}
     for part in parts:
         if isinstance(part, Reasoning):
-            if prompt.recorded_api != "gemini":
-                prompt.leave_out("the reasoning of earlier steps")
+            # In a replay no API is recorded, and the signatures are the model's own.
+            is_own = prompt.recorded_api == "gemini" or not (prompt.recorded_api or part.content)
+            if not is_own or EARLIER_REASONING in prompt.refused:
+                prompt.leave_out(EARLIER_REASONING)
                 continue
             dumped += [{"text": "", **seal}] if seal else []
             # Masking or a size limit can spoil a signature, and the API would refuse that.
             seal = {"thoughtSignature": part.signature} if part.signature else {}
             if seal and not _BASE64.fullmatch(seal["thoughtSignature"]):
-                prompt.leave_out("the reasoning of earlier steps")
+                prompt.leave_out(EARLIER_REASONING)
                 seal = {}
             if not part.content:
                 continue
@@ -327,7 +344,7 @@ def _dump_call(call: ToolRequest, prompt: OutgoingPrompt) -> Json:
     if not isinstance(arguments, dict):
         prompt.leave_out("arguments that are not a JSON object")
         arguments = {}
-    return {**_id_of(call, prompt), "name": call.name, "args": arguments}
+    return {**_id_of(call, prompt), "name": dump_name(call.name, prompt), "args": arguments}
 
 
 def _id_of(call: ToolRequest, prompt: OutgoingPrompt) -> Json:

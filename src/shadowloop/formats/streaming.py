@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shadowloop.formats import bedrock, chat, hosted
+from shadowloop.formats import bedrock, chat, gemini, hosted
 from shadowloop.formats.responses import parse_item, parse_response
 from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, identifier, items, text
@@ -50,6 +50,7 @@ class StreamedReply:
         self._model: str | None = None
         self._id: str | None = None
         self._final_reply: Reply | None = None
+        self._gemini: gemini.StreamedReply | None = None
 
     def add(self, raw: object) -> None:
         """Add a chunk of any supported API, or a piece of plain text."""
@@ -57,6 +58,10 @@ class StreamedReply:
             self._text.append(raw)
             return
         chunk = fields(raw)
+        if "candidates" in chunk or "usageMetadata" in chunk or "promptFeedback" in chunk:
+            self._gemini = self._gemini or gemini.StreamedReply()
+            self._gemini.add(chunk)
+            return
         if len(chunk) == 1 and not bedrock.STREAM_EVENTS.isdisjoint(chunk):
             chunk = bedrock.as_anthropic_event(chunk)
         if str(chunk.get("type")).startswith("response."):
@@ -74,6 +79,8 @@ class StreamedReply:
     @property
     def reply(self) -> Reply:
         """The reply as far as it has arrived."""
+        if self._gemini:
+            return self._gemini.reply
         if self._final_reply is not None:
             return self._final_reply
         parts: list[Part] = [
@@ -91,7 +98,7 @@ class StreamedReply:
     def whole_requests(self) -> tuple[ToolRequest, ...]:
         """The tool requests so far, without a last one whose arguments are still arriving."""
         requests = self.reply.message.requests if self.reply.message else ()
-        if not requests or self._finish_reason or self._final_reply:
+        if not requests or self._finish_reason or self._final_reply or self._gemini:
             return requests
         try:
             json.loads("".join(self._requests[-1].arguments))

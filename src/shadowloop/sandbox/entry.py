@@ -1,6 +1,7 @@
 """A candidate's entry: its code, the Python that runs it, and the variables that it gets."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -19,10 +20,22 @@ _NO_SIDE_EFFECTS = {
     "OTEL_SDK_DISABLED": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
 }
-# The key that an entry gets without `env`, and the variable that says whose key it is.
+# By a pattern for a provider's address: the keys that an entry gets without `env`, the variable
+# that says whose keys they are, and the other settings that its client needs.
 _PROVIDERS = {
-    "api.openai.com:443": ("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    "api.anthropic.com:443": ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+    r"api\.openai\.com:443": (("OPENAI_API_KEY",), "OPENAI_BASE_URL", ()),
+    r"api\.anthropic\.com:443": (("ANTHROPIC_API_KEY",), "ANTHROPIC_BASE_URL", ()),
+    r"generativelanguage\.googleapis\.com:443": (
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        "GOOGLE_GEMINI_BASE_URL",
+        (),
+    ),
+    # AWS access keys open more than Bedrock, so they are passed only by name.
+    r"bedrock-runtime(-fips)?\.[a-z\d-]+\.amazonaws\.com:443": (
+        ("AWS_BEARER_TOKEN_BEDROCK",),
+        "AWS_ENDPOINT_URL_BEDROCK_RUNTIME",
+        ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    ),
 }
 
 
@@ -68,10 +81,14 @@ def entry_environment(settings: EntrySettings) -> dict[str, str]:
     for name in settings.env:
         if name not in os.environ:
             raise InputError(f"the environment variable {name} is not set")
-    requested = settings.env or [_provider_key_variable(host) or "" for host in settings.allow]
+    requested = settings.env or [name for host in settings.allow for name in _variables_for(host)]
     search_path = () if settings.python else ("PYTHONPATH",)
     passed = (*_ALWAYS_PASSED, *search_path, *requested)
-    return {**{name: os.environ[name] for name in passed if name in os.environ}, **_NO_SIDE_EFFECTS}
+    environment = {name: os.environ[name] for name in passed if name in os.environ}
+    if "AWS_BEARER_TOKEN_BEDROCK" in environment:
+        # boto3 would still ask the machine's metadata service for credentials, which is a finding.
+        environment.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    return environment | _NO_SIDE_EFFECTS
 
 
 def code_digest(folder: Path, function: str) -> str:
@@ -91,21 +108,21 @@ def source_digest(files: Iterable[Path]) -> str:
     return derive_id(*sources) if sources else ""
 
 
-def _provider_key_variable(host_and_port: str) -> str | None:
-    """Return the variable with the key of a well-known provider, if this is one's address.
+def _variables_for(host_and_port: str) -> tuple[str, ...]:
+    """Return the variables with the keys of a well-known provider, if this is one's address.
 
-    Raises `InputError` if the variable holds the key of a gateway instead.
+    Raises `InputError` if they hold the key of a gateway instead.
     """
-    if host_and_port not in _PROVIDERS:
-        return None
-    variable, url_variable = _PROVIDERS[host_and_port]
+    found = (row for pattern, row in _PROVIDERS.items() if re.fullmatch(pattern, host_and_port))
+    keys, url_variable, others = next(found, ((), "", ()))
     url = os.environ.get(url_variable, "").strip()
-    if url and variable in os.environ and origin(url) != origin(f"https://{host_and_port}"):
-        raise InputError(
-            f"{url_variable} names another endpoint than {host_and_port}, so {variable} is not "
-            "passed on; list the variables that the entry needs in env"
-        )
-    return variable
+    for key in keys:
+        if url and key in os.environ and origin(url) != origin(f"https://{host_and_port}"):
+            raise InputError(
+                f"{url_variable} names another endpoint than {host_and_port}, so {key} is not "
+                "passed on; list the variables that the entry needs in env"
+            )
+    return (*keys, *others)
 
 
 def _host_and_port(written: str) -> str:

@@ -42,7 +42,17 @@ _BASE_URLS = {
     "OPENAI_BASE_URL": "https://api.openai.com",
     "ANTHROPIC_BASE_URL": "https://api.anthropic.com",
 }
-_MODEL_VARIABLES = ("OPENAI_", "ANTHROPIC_", "AZURE_OPENAI_")
+_MODEL_VARIABLES = (
+    "OPENAI_",
+    "ANTHROPIC_",
+    "AZURE_OPENAI_",
+    "GEMINI_",
+    "GOOGLE_GEMINI_",
+    "GOOGLE_API_KEY",
+    "AWS_BEARER_TOKEN_BEDROCK",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
 # The supervisor uses the proxy on a worker's behalf.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 

@@ -1,4 +1,4 @@
-"""The decorators `agent`, `model` and `tool`, and `wrap`, which records any function's calls."""
+"""The decorators `agent` and `tool`, and `wrap`, which records any function's calls."""
 
 import functools
 import inspect
@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Mapp
 from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple, cast, overload
 
-from shadowloop.records import attributes
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.errors import never_raises, warn_once
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
@@ -18,14 +17,11 @@ from shadowloop.sdk.tracing.interceptor import (
     current_interceptor,
     injection,
 )
-from shadowloop.sdk.tracing.model_call import OpenModelCall
-from shadowloop.sdk.tracing.requests import NO_REQUEST, RequestReader
 from shadowloop.sdk.tracing.run import (
     AgentDefinition,
     OpenRun,
     current_scope,
     declared_effects,
-    open_scope,
 )
 from shadowloop.sdk.tracing.spans import BaseSpan
 from shadowloop.sdk.tracing.streams import wrap_stream
@@ -39,8 +35,6 @@ Ts = TypeVarTuple("Ts")
 
 Begin = Callable[[Sequence[Any], Mapping[str, Any]], BaseSpan | None]
 """Takes a call's arguments, and returns the operation that records it, or None to skip it."""
-
-_CLIENT_LIBRARIES = ("openai", "anthropic")
 
 
 @overload
@@ -84,67 +78,10 @@ def agent(
     def decorate(function: Callable[..., Any]) -> Any:
         propagate_to_thread_pools()
         version_name = None if version is None else str(version)
-        definition = AgentDefinition(name or _name_of(function), version_name, breaker)
+        definition = AgentDefinition(name or name_of(function), version_name, breaker)
         return wrap(function, lambda args, kwargs: OpenRun(definition))
 
-    return _apply_decorator(decorate, function)
-
-
-@overload
-def model(
-    function: F,
-    /,
-    *,
-    name: str | None = None,
-    tools: Sequence[Any] | None = None,
-    node: str | None = None,
-) -> F: ...
-@overload
-def model(
-    *, name: str | None = None, tools: Sequence[Any] | None = None, node: str | None = None
-) -> Callable[[F], F]: ...
-def model(
-    function: Any = None,
-    /,
-    *,
-    name: str | None = None,
-    tools: Sequence[Any] | None = None,
-    node: str | None = None,
-) -> Any:
-    """Wrap a function that calls a model, so that each call is recorded and begins a step.
-
-    The function takes an OpenAI chat, OpenAI Responses or Anthropic request, and returns the
-    response, its message or a stream. It may be a client's method or your own function, sync or
-    async. Outside a run it works, but is not recorded.
-
-    Args:
-        name: The model's name, for a function that has no `model` argument.
-        tools: The tool schemas, for a function that has no `tools` argument.
-        node: A label for these calls, such as "planner". A candidate's `only_nodes` selects by it.
-
-    Example:
-        chat = sl.model(openai.OpenAI().chat.completions.create)
-        response = chat(model=MODEL, messages=history, tools=schemas)
-    """
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        read = never_raises(RequestReader.read)
-        library = str(getattr(getattr(function, "func", function), "__module__", "")).split(".")[0]
-        provider = library if library in _CLIENT_LIBRARIES else None
-        given = {"model": name, "tools": tools, attributes.NODE: node}
-        reader = RequestReader(function, given, provider)
-
-        def begin(args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpenModelCall | None:
-            scope = open_scope()
-            if scope is None:
-                warn_outside_run(_name_of(function))
-                return None
-            request = read(reader, args, kwargs, scope.run.memo)
-            return OpenModelCall(scope, request or NO_REQUEST, provider)
-
-        return wrap(function, begin)
-
-    return _apply_decorator(decorate, function)
+    return apply_decorator(decorate, function)
 
 
 @overload
@@ -202,7 +139,7 @@ def tool(
     check_effect(effect)
 
     def decorate(function: Callable[..., Any]) -> Any:
-        definition = ToolDefinition(function, name or _name_of(function), effect, breaker, stand_in)
+        definition = ToolDefinition(function, name or name_of(function), effect, breaker, stand_in)
         if isinstance(effect, str):
             declared_effects[definition.name] = effect
 
@@ -223,7 +160,7 @@ def tool(
 
         return wrap(function, begin, Interception(function, describe_call, tool=definition.name))
 
-    return _apply_decorator(decorate, function)
+    return apply_decorator(decorate, function)
 
 
 def check_breaker(breaker: object) -> None:
@@ -395,7 +332,7 @@ def _finish(operation: BaseSpan, result: Any) -> Any:
     return operation.resolve_trip(operation.trip) if operation.trip else result
 
 
-def _apply_decorator(decorate: Callable[[Any], Any], function: object) -> Any:
+def apply_decorator(decorate: Callable[[Any], Any], function: object) -> Any:
     """Support both `@tool` and `@tool(...)`, also on static and class methods."""
     if function is None:
         return decorate
@@ -406,7 +343,7 @@ def _apply_decorator(decorate: Callable[[Any], Any], function: object) -> Any:
     return decorate(function)
 
 
-def _name_of(function: object) -> str:
+def name_of(function: object) -> str:
     # A `functools.partial` has no name, but its function has.
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)

@@ -1,15 +1,17 @@
 """`Turn`, the argument of a candidate's entry, with converters to each framework's messages."""
 
+import base64
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from shadowloop.formats import chat
+from shadowloop.formats import apis, chat
 from shadowloop.formats.chat import parse_messages
 from shadowloop.formats.requests import SYSTEM_ROLES
 from shadowloop.formats.responses import dump_input
-from shadowloop.records.messages import Image, Message, Text, ToolResult
+from shadowloop.formats.values import json_text
+from shadowloop.records.messages import Api, Image, Message, Prompt, Text, ToolResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,19 @@ class Turn:
         """Return the history as input for the Responses API or the OpenAI Agents SDK."""
         return dump_input(parse_messages(self.history))
 
+    def as_gemini_contents(self) -> list[Any]:
+        """Return the history for the `contents` of Gemini, or for the `history` of its chats."""
+        return list(self._request("gemini")["contents"][:-1])
+
+    def as_bedrock_messages(self) -> list[Any]:
+        """Return the history for the `messages` of boto3's `converse`."""
+        messages = self._request("bedrock")["messages"]
+        messages[-1]["content"].pop()
+        for block in (block for message in messages for block in message["content"]):
+            if source := block.get("image", {}).get("source"):
+                source["bytes"] = base64.b64decode(source["bytes"])
+        return [message for message in messages if message["content"]]
+
     def as_pydantic_ai_messages(self) -> list[Any]:
         """Return the history for Pydantic AI's `message_history`."""
         return list(_to_pydantic_ai(self._messages()))
@@ -50,6 +65,17 @@ class Turn:
     def as_autogen_messages(self) -> list[Any]:
         """Return the history for the `initial_messages` of an AutoGen model context."""
         return list(_to_autogen(self._messages()))
+
+    def _request(self, api: Api) -> dict[str, Any]:
+        """Return a request for the history and one more text, since the user must speak last."""
+        history = [
+            replace(message, role="user") if message.role in SYSTEM_ROLES else message
+            for message in self._messages()
+        ]
+        names = {call.name for message in history for call in message.requests}
+        tools = json_text([{"name": name} for name in names])
+        prompt = Prompt((*history, Message("user", (Text("?"),))), tools)
+        return apis.dump_request(api, prompt, "").body
 
     def _messages(self) -> list[Message]:
         return [chat.parse_message(message) for message in self.history]

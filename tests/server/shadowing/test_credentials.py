@@ -9,6 +9,7 @@ import pytest
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Prompt
+from shadowloop.sandbox.entry import entry_environment
 from shadowloop.sandbox.workers import check_entry
 from shadowloop.server.candidates.credentials import credential_headers
 from shadowloop.server.candidates.endpoint import ModelEndpoint
@@ -121,6 +122,22 @@ def test_a_candidates_key_goes_to_no_control_or_judge_elsewhere(workspace, model
     assert {request["model"] for request in other.requests} == {"m", "judge"}
     assert {headers["authorization"] for headers in other.headers} == {"Bearer none"}
     assert {headers["authorization"] for headers in models.headers} == {"Bearer own-key"}
+
+
+@pytest.mark.parametrize(
+    ("host", "passed"),
+    [
+        ("generativelanguage.googleapis.com:443", {"GEMINI_API_KEY"}),
+        ("bedrock-runtime.eu-west-1.amazonaws.com:443", {"AWS_BEARER_TOKEN_BEDROCK"}),
+        ("bedrock-runtime.example.com:443", set()),
+    ],
+)
+def test_an_entry_gets_the_key_of_a_provider_that_it_may_reach(monkeypatch, host, passed):
+    keys = {"GEMINI_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "AWS_SECRET_ACCESS_KEY"}
+    for name in keys:
+        monkeypatch.setenv(name, "key")
+
+    assert keys & entry_environment(Candidate(entry="a:b", allow=[host])).keys() == passed
 
 
 def test_an_entry_that_may_reach_openai_is_not_handed_the_gateways_key():

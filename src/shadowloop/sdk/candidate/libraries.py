@@ -3,25 +3,31 @@
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 from shadowloop.formats.values import fields
+from shadowloop.sdk import gemini_client
 from shadowloop.sdk.candidate.entry_source import ServerStarted
-from shadowloop.sdk.candidate.outbound import HTTP_LIBRARIES, check_provider_request
+from shadowloop.sdk.candidate.outbound import HTTP_LIBRARIES, check_before, check_provider_request
 from shadowloop.sdk.candidate.propagation import propagate_turn_context
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer
+from shadowloop.sdk.decorators import wrap
+from shadowloop.sdk.model_decorator import BEDROCK
 from shadowloop.sdk.patching import around, patch, tap_client
-from shadowloop.sdk.tracing.interceptor import current_interceptor
+from shadowloop.sdk.tracing.interceptor import Args, Kwargs, current_interceptor
 from shadowloop.sdk.tracing.model_call import OpenModelCall
 from shadowloop.sdk.tracing.requests import WireRequest, read_body
 from shadowloop.sdk.tracing.run import current_scope
+from shadowloop.sdk.tracing.snapshots import bind_arguments
 from shadowloop.sdk.tracing.streams import wrap_stream
 
 _CLIENTS = ("openai", "anthropic")
+_AWS_CLIENTS = {"botocore.client": "BaseClient", "aiobotocore.client": "AioBaseClient"}
 _SERVER = "uvicorn.server"
 _FRAMEWORKS = {
     "agents.run_internal.run_loop": "openai_agents.intercept",
@@ -49,7 +55,14 @@ def prepare_libraries() -> None:
     Only a worker calls this. No live work may run in its process afterwards.
     """
     propagate_turn_context()
-    watched = {*_CLIENTS, *HTTP_LIBRARIES, *_FRAMEWORKS, _SERVER}
+    watched = {
+        *_CLIENTS,
+        *_AWS_CLIENTS,
+        gemini_client.PACKAGE,
+        *HTTP_LIBRARIES,
+        *_FRAMEWORKS,
+        _SERVER,
+    }
     loaded = watched & sys.modules.keys()
     sys.meta_path.insert(0, _PostImportHook(watched - loaded))
     for name in sorted(loaded):
@@ -62,6 +75,11 @@ def _prepare(module: ModuleType) -> None:
     try:
         if name in _CLIENTS:
             _tap_clients(module)
+        elif name in _AWS_CLIENTS:
+            client = getattr(module, _AWS_CLIENTS[name])
+            patch(client, "_make_api_call", partial(wrap, begin=_begin_converse))
+        elif name == gemini_client.PACKAGE:
+            _tap_gemini(module)
         elif name in HTTP_LIBRARIES:
             HTTP_LIBRARIES[name](module)
         elif name == _SERVER:
@@ -109,22 +127,44 @@ def _tap_clients(library: ModuleType) -> None:
 
     def begin(request: WireRequest) -> OpenModelCall | None:
         check_provider_request(request)
-        scope = current_scope()
-        if (
-            scope is None
-            or not request.asks_a_model
-            or not isinstance(current_interceptor(), ToolReplayer)
-        ):
-            return None
-        if scope.model_call is not None and scope.model_call.records_client_request:
-            return None
-        return _ClientModelCall(scope, read_body(request.body, scope.run.memo, provider), provider)
+        return _begin_model_call(request.body, provider) if request.asks_a_model else None
 
     for base in (library._base_client.SyncAPIClient, library._base_client.AsyncAPIClient):
         # `attach` may have given a subclass its own `request`, which bypasses the base's patch.
         for client in (base, *base.__subclasses__()):
             if "request" in vars(client):
                 tap_client(client, begin)
+
+
+def _tap_gemini(library: ModuleType) -> None:
+    """Record the `google-genai` client, and check each of its requests before that."""
+
+    def check(*args: Any, **kwargs: Any) -> None:
+        check_provider_request(gemini_client.read_request(args, kwargs))
+
+    gemini_client.patch_client()
+    for name in gemini_client.SENDERS:
+        check_before(library._api_client.BaseApiClient, name, check)
+
+
+def _begin_converse(args: Args, kwargs: Kwargs) -> OpenModelCall | None:
+    """Begin the call of an AWS client, if it is one of Bedrock's Converse API."""
+    call = bind_arguments(("self", "operation_name", "api_params"), args, kwargs)
+    operation, request = call["operation_name"], call["api_params"]
+    if operation not in ("Converse", "ConverseStream"):
+        return None
+    check_provider_request(WireRequest("post", "/model/-/converse", request))
+    return _begin_model_call({**request, "stream": operation == "ConverseStream"}, BEDROCK)
+
+
+def _begin_model_call(body: Mapping[str, Any], provider: str) -> OpenModelCall | None:
+    """Begin a call that is seen in a client, unless a wrapper around it has begun it already."""
+    scope = current_scope()
+    if scope is None or not isinstance(current_interceptor(), ToolReplayer):
+        return None
+    if scope.model_call is not None and scope.model_call.records_client_request:
+        return None
+    return _ClientModelCall(scope, read_body(body, scope.run.memo, provider), provider)
 
 
 class _ClientModelCall(OpenModelCall):

@@ -12,7 +12,9 @@ from types import ModuleType
 from typing import Any, NoReturn
 from urllib.parse import urljoin, urlsplit
 
+from shadowloop.formats import gemini
 from shadowloop.formats.anthropic import BEDROCK_FIELDS
+from shadowloop.formats.gemini_contents import camel_fields
 from shadowloop.formats.values import fields, items, text
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
@@ -34,14 +36,14 @@ _PROVIDERS = (
     "api.anthropic.com:443",
     "generativelanguage.googleapis.com:443",
 )
+_BEDROCK = re.compile(r"bedrock-runtime(-fips)?\.[a-z\d-]+\.amazonaws\.com:443")
 # Tools that the candidate runs itself, or that the provider runs to no effect outside the reply.
 _HARMLESS_TOOLS = (
     *("function", "custom", "namespace", "tool_search", "web_search", "file_search"),
     *("code_interpreter", "code_execution", "image_generation"),
-    *("nova_grounding", "nova_code_interpreter"),
+    *("google_search", "google_maps", "enterprise_web_search", "retrieval"),  # Gemini
+    *("nova_grounding", "nova_code_interpreter"),  # Bedrock
 )
-# Gemini names a tool's kind by a key, which it takes in either spelling.
-_ACTING_GEMINI_TOOLS = {"mcpServers", "mcp_servers", "computerUse", "computer_use"}
 
 # Only models have these paths. The next are common words, so their body has to name a model.
 _MODEL_PATH = re.compile(
@@ -54,7 +56,9 @@ _CHAT_PATH = re.compile(r"/(completions|responses|messages|chat|generate|interac
 _QUERY_PATH = re.compile(
     r"(/(embeddings|embed|rerank|moderations|tokenize|count_tokens|input_tokens|compact)"
     r"|/(audio/(speech|transcriptions|translations)|images/(generations|edits|variations))"
-    r"|/vector_stores/[^/]+/search|:(countTokens|embedContent|batchEmbedContents))$"
+    r"|/vector_stores/[^/]+/search|:(countTokens|computeTokens|embedContent|batchEmbedContents)"
+    r"|/publishers/google/models/[^/]*embedding[^/]*:predict"
+    r"|/model/.+/count-tokens|/guardrail/.+/apply)$"
 )
 _CONVERSATION_PATH = re.compile(r"/conversations(/[^/]+/items)?$")
 # A back end beside a model may have these paths too, so the body has to be a model's.
@@ -110,7 +114,7 @@ def check_http_request(method: str, url: str, body: object) -> None:
     """Check a request of any HTTP library. `body` is as that library was given it."""
     address, endpoint = urlsplit(url), endpoint_of(url)
     is_model_only = endpoint in (model_endpoints or ())
-    is_provider = is_model_only or endpoint in _PROVIDERS
+    is_provider = is_model_only or endpoint in _PROVIDERS or _BEDROCK.fullmatch(endpoint)
     paths = _CHAT_PATH, _MODEL_PATH, _QUERY_PATH
     if not (is_provider or any(pattern.search(address.path) for pattern in paths)):
         return
@@ -174,8 +178,11 @@ def _reuses_a_container(body: Mapping[str, Any]) -> bool:
 
 def _hosted_tool(body: Mapping[str, Any]) -> str | None:
     tools = [fields(tool) for tool in items(body.get("tools"))]
-    kinds = [text(tool.get("type")) or "function" for tool in tools]
-    kinds += [key for tool in tools for key in sorted(_ACTING_GEMINI_TOOLS & tool.keys())]
+    sources = (camel_fields(tool.get("retrieval")) for tool in tools)
+    kinds = ["external_api" for source in sources if "externalApi" in source]
+    if "contents" in body:  # Gemini names a tool's kind by a key.
+        tools = [fields(tool) for tool in gemini.parse_request({"tools": body.get("tools")}).tools]
+    kinds += [text(tool.get("type")) or "function" for tool in tools]
     kinds += ["mcp"] if body.get("mcp_servers") else []
     for tool in map(fields, items(fields(body.get("toolConfig")).get("tools"))):
         kinds += [str(fields(tool["systemTool"]).get("name"))] if "systemTool" in tool else []
@@ -198,8 +205,8 @@ def _watch_httpx(httpx: ModuleType) -> None:
         body = request.read() if isinstance(request.stream, httpx.ByteStream) else None
         check_http_request(request.method, str(request.url), body)
 
-    _check_before(httpx.HTTPTransport, "handle_request", check)
-    _check_before(httpx.AsyncHTTPTransport, "handle_async_request", check)
+    check_before(httpx.HTTPTransport, "handle_request", check)
+    check_before(httpx.AsyncHTTPTransport, "handle_async_request", check)
 
 
 def _watch_aiohttp(client: ModuleType) -> None:
@@ -207,12 +214,12 @@ def _watch_aiohttp(client: ModuleType) -> None:
         body = options.get("json") or options.get("data")
         check_http_request(method, str(session._build_url(str_or_url)), body)
 
-    _check_before(client.ClientSession, "_request", check)
+    check_before(client.ClientSession, "_request", check)
 
 
 def _watch_http_client(client: ModuleType) -> None:
     """Patch `http.client`, through which `urllib` sends."""
-    _check_before(client.HTTPConnection, "request", _check_connection)
+    check_before(client.HTTPConnection, "request", _check_connection)
 
 
 def _watch_urllib3(connection: ModuleType) -> None:
@@ -221,7 +228,7 @@ def _watch_urllib3(connection: ModuleType) -> None:
     Before version 2 it used the method of `http.client`, which is already patched.
     """
     if "is_connected" in vars(connection.HTTPConnection):
-        _check_before(connection.HTTPConnection, "request", _check_connection)
+        check_before(connection.HTTPConnection, "request", _check_connection)
 
 
 def _check_connection(
@@ -241,7 +248,7 @@ HTTP_LIBRARIES: dict[str, Callable[[ModuleType], None]] = {
 """Maps each HTTP library's module to the function that patches it."""
 
 
-def _check_before(owner: type, name: str, check: Callable[..., None]) -> None:
+def check_before(owner: type, name: str, check: Callable[..., None]) -> None:
     """Patch a method so that `check` is called with its arguments first."""
 
     def checked(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

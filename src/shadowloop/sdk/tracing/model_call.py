@@ -75,6 +75,10 @@ class OpenModelCall(BaseSpan):
         """Whether it records a client's own request and response, not a function around them."""
         return self._provider is not None or self._read_reply is not read_provider_reply
 
+    @property
+    def node(self) -> str | None:
+        return self._request.link_attributes.get(attributes.NODE)
+
     def delegate(self) -> ModelRequest:
         """Leave the reply to a model call inside this one, and return this call's request."""
         self._delegated = True
@@ -127,7 +131,7 @@ class OpenModelCall(BaseSpan):
         if not self._in_tool:
             self._run.on_prompt(self._prompt)
         if not self._in_tool and self._run.is_guarded:
-            node = request.link_attributes.get(attributes.NODE), bool(request.tools)
+            node = self.node, bool(request.tools)
             self._run.with_guard(
                 lambda guard: guard.on_prompt(self._step.number, request.messages, node)
             )

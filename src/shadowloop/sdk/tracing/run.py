@@ -56,6 +56,7 @@ class OpenStep:
     def __init__(self, number: int, shared: Mapping[str, Any], is_manual: bool) -> None:
         self.number = number
         self.is_manual = is_manual
+        self.chose_tools = False
         self.attributes = {**shared, attributes.STEP: number}
         self.span = settings.tracer.start_span("shadowloop.step", attributes=self.attributes)
         self.last_active_ns = time.time_ns()
@@ -219,6 +220,7 @@ class OpenRun(BaseSpan):
         They are checked as soon as they are known, so that none of a runaway step's tools run.
         """
         with self.lock:
+            step.chose_tools = True
             if self._monitor is None:
                 self.open_requests.extend([OpenRequest(step, request) for request in requests])
                 return

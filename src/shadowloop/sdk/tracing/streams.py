@@ -17,8 +17,13 @@ _PLAIN_TYPES = frozenset({str, dict, list, type(None)})
 @never_raises
 def wrap_stream(result: Any, operation: BaseSpan) -> Any:
     """Return a proxy that keeps the operation open while `result` streams, or else None."""
+    if type(result) is dict and _is_event_stream(events := result.get("stream")):
+        result["stream"] = _event_stream_proxy(events, operation)  # from `converse_stream`
+        return result
     if type(result) in _PLAIN_TYPES:
         return None
+    if _is_event_stream(result):
+        return _event_stream_proxy(result, operation)
     if operation.is_stream(result):
         return _stream_proxy(result, operation)
     if result.__class__.__name__.endswith("StreamManager"):
@@ -190,6 +195,36 @@ class _DualStream(_SyncStream, _AsyncStream):  # type: ignore[misc]
     __slots__ = ()
 
 
+class _BaseEvents(_Proxy):
+    """A proxy for an event stream of AWS, which is iterable but no iterator, and closes at once."""
+
+    __slots__ = ("_events",)
+
+    def __init__(self, target: Any, operation: BaseSpan, events: Any) -> None:
+        super().__init__(target, operation)
+        object.__setattr__(self, "_events", _stream_proxy(events, operation))
+
+    def close(self) -> None:
+        try:
+            self._target.close()
+        finally:
+            self._operation.abandon()
+
+
+class _SyncEvents(_BaseEvents):
+    __slots__ = ()
+
+    def __iter__(self) -> Any:
+        return self._events
+
+
+class _AsyncEvents(_BaseEvents):
+    __slots__ = ()
+
+    def __aiter__(self) -> Any:
+        return self._events
+
+
 class _StreamManager(_Proxy):
     """A proxy for the context manager that the OpenAI and Anthropic clients' `stream()` returns."""
 
@@ -232,6 +267,16 @@ class _StreamManager(_Proxy):
 
 async def _maybe_await(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
+
+
+def _is_event_stream(value: object) -> bool:
+    return value.__class__.__module__ in ("botocore.eventstream", "aiobotocore.eventstream")
+
+
+def _event_stream_proxy(stream: Any, operation: BaseSpan) -> Any:
+    if hasattr(stream.__class__, "__aiter__"):
+        return _AsyncEvents(stream, operation, aiter(stream))
+    return _SyncEvents(stream, operation, iter(stream))
 
 
 def _stream_proxy(stream: Any, operation: BaseSpan) -> Any:

@@ -165,7 +165,7 @@ class ModelEndpoint:
         can_switch = request.api == "chat" and "responses" in other_apis
         if error.status in (400, 404) and can_switch and errors.asks_for_responses(error.body):
             return replace(without_api, needs_responses=True)
-        is_in_blocks = request.api in ("anthropic", "bedrock")
+        is_in_blocks = request.api in ("anthropic", "bedrock", "gemini")
         if error.status in (400, 403, 422) and (is_in_blocks or "claude" in question.model):
             is_translated = is_in_blocks and request.api != question.prompt.api
             features = errors.refused_features(error.body, is_translated=is_translated)

@@ -15,9 +15,9 @@ _ACCOUNT_ERROR = re.compile(
 )
 _DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
 _RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
-# How Claude and Bedrock say that they refuse a feature, with the names that it is left out by.
+# How Claude, Bedrock and Gemini refuse a feature, with the names that it is left out by.
 _REFUSED_FEATURES = {
-    r"`(?:redacted_)?thinking` blocks?|reasoning ?content": (EARLIER_REASONING,),
+    r"`(?:redacted_)?thinking` blocks?|reasoning ?content|thought.signature": (EARLIER_REASONING,),
     r"cache_control|cachePoint|prompt caching": ("cache_control", "cachePoint"),
     r"anthropic.version|API version": ("anthropic-version",),
     r"anthropic-beta|beta flag": ("betas",),
@@ -60,7 +60,7 @@ def refused_parameter(error: object, sent: Collection[str]) -> str | None:
 
 
 def refused_features(error: object, *, is_translated: bool) -> set[str]:
-    """Return the names of what Claude or Bedrock would answer without.
+    """Return the names of what Claude, Bedrock or Gemini would answer without.
 
     Args:
         is_translated: Whether the request was recorded on another API. Its parameters then count

@@ -11,7 +11,8 @@ import openai
 from shadowloop.records.prices import LIVE_MODEL
 from shadowloop.sdk.annotations import annotate
 from shadowloop.sdk.breaker import Breaker
-from shadowloop.sdk.decorators import agent, model, tool
+from shadowloop.sdk.decorators import agent, tool
+from shadowloop.sdk.model_decorator import model
 from shadowloop.server.config.demo import DEMO_AGENT
 
 RETURN_WINDOW_DAYS = 30

@@ -21,6 +21,7 @@ from shadowloop.server.normalize.dialects.openinference import AUTOGEN, OPENAI_A
 from shadowloop.server.normalize.dialects.strands import STRANDS
 from shadowloop.server.normalize.dialects.unknown import UNKNOWN_CALLS
 from shadowloop.server.normalize.span_reader import DIALECTS
+from shadowloop.server.normalize.spans import OWN_DIALECT
 from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.shadowing.experiments import candidates_of
 from shadowloop.server.shadowing.pending import describe, read_coverage
@@ -30,6 +31,10 @@ RUNS_EXAMINED = 50
 _ANY_CANDIDATE = Candidate(model="any")
 _CONTENT_SETTINGS = {dialect.name: dialect.content_setting for dialect in DIALECTS}
 _INSTRUMENT_CLIENT = "instrument the model's client too, as with OpenInference's OpenAIInstrumentor"
+_WRAP_THE_CLIENT = (
+    "wrap the client's own method, such as chat.completions.create, responses.create, "
+    "messages.create, generate_content or converse"
+)
 _FIXES = {
     "only Langfuse holds": _INSTRUMENT_CLIENT,
     "bare text": "record the list of messages that the model is sent",
@@ -129,9 +134,8 @@ def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> Agen
         for step in run.steps:
             request = build_question(run, step, _ANY_CANDIDATE)
             if isinstance(request, SkipReason):
-                skipped[
-                    request.reason, _fix(request.reason, traces[run.trace_id].dialect_of(step))
-                ] += 1
+                dialect = traces[run.trace_id].dialect_of(step)
+                skipped[request.reason, _fix(request.reason, dialect, step, run)] += 1
     problems = [
         SetupProblem(f"{counted(steps, 'step')} cannot be mirrored: {reason}", fix)
         for (reason, fix), steps in skipped.most_common()
@@ -148,12 +152,21 @@ def _diagnose_agent(warehouse: Warehouse, agent: str, newest: list[Row]) -> Agen
     )
 
 
-def _fix(reason: str, dialect: str | None) -> str | None:
+def _fix(reason: str, dialect: str | None, step: Step, run: Run) -> str | None:
     """Return the setting that removes this reason for skipping a step, if one is known."""
     if "tool definitions" in reason and dialect == STRANDS.name:
         return "add gen_ai_tool_definitions to OTEL_SEMCONV_STABILITY_OPT_IN"
     if "tool definitions" in reason and dialect in (AUTOGEN.name, OPENAI_AGENTS.name):
         return _INSTRUMENT_CLIENT
+    if reason == NO_REPLY and dialect == OWN_DIALECT:
+        return f"sl.model could not read what the function returned: {_WRAP_THE_CLIENT}"
+    if reason == NO_PROMPT and dialect == OWN_DIALECT:
+        unread = f"sl.model found no messages in the function's arguments: {_WRAP_THE_CLIENT}"
+        if any(each.decision for each in run.steps):
+            return unread
+        # Token counts show that the call was understood, and so that its content was withheld.
+        if step.usage is None:
+            return f"leave capture_content on. If it is, {unread}"
     if reason in (NO_PROMPT, NO_REPLY):
         return _CONTENT_SETTINGS.get(dialect or "")
     return next((fix for phrase, fix in _FIXES.items() if phrase in reason), None)
