@@ -148,7 +148,8 @@ def is_response(raw: object) -> bool:
     """Return whether a value is a response or a chunk of this API, or the content of one."""
     value = fields(raw)
     names = ("candidates", "usageMetadata", "usage_metadata", "promptFeedback", "prompt_feedback")
-    if "content" in value or "choices" in value:  # LangChain's messages have `usage_metadata` too.
+    # LangChain and LangSmith give any API's reply a `usage_metadata`.
+    if "content" in value or "choices" in value or "output" in value:
         return "parts" in fields(value.get("content"))
     return any(name in value for name in names) or ("parts" in value and "role" in value)
 

@@ -260,6 +260,41 @@ def test_the_parts_of_a_chain_are_no_agents_whatever_their_names(workspace):
     assert workspace.rows("SELECT agent, steps FROM runs") == [("AgentExecutor", 1)]
 
 
+def test_a_named_agent_in_a_graphs_node_of_that_name_is_a_sub_agent():
+    inner = {"langgraph_node": "billing", "lc_agent_name": "billing"}
+    node, agent = normalized(
+        run(1, "chain", "billing", metadata={"langgraph_node": "billing"}),
+        run(2, "chain", "billing", "r1", metadata=inner),
+    )
+
+    assert (node.detail, agent.agent, agent.detail.is_implied) == (None, "billing", False)
+
+
+def test_a_function_that_runs_every_tool_is_a_call_of_the_tool_that_it_ran():
+    arguments = {"order_id": "A17"}
+    spans = normalized(
+        observation(1, "TOOL", "run_tool", input={"args": ["get_order", arguments], "kwargs": {}})
+    ) + normalized(run(1, "tool", "execute_tool", inputs={"name": "get_order", "args": arguments}))
+
+    assert [(span.detail.tool, json.loads(span.detail.arguments)) for span in spans] == [
+        ("get_order", arguments)
+    ] * 2
+
+
+def test_a_reply_in_json_stays_its_text_and_a_classs_schema_is_sent_as_a_format():
+    shape = {"title": "Answer", "type": "object"}
+    recorded = {"output": '{"content": 1}', "metadata": {"response_format": shape}}
+    [span] = normalized(generation(1, FIRST, None, **recorded))
+    prompt = span.detail.prompt
+
+    assert span.detail.decision.text == '{"content": 1}'
+    assert prompt.parameters["response_format"]["json_schema"] == {
+        "name": "Answer",
+        "schema": shape,
+    }
+    assert prompt.extras == {"response_format.strict": None}
+
+
 def test_pauses_and_handovers_are_no_errors():
     spans = normalized(
         run(1, "tool", error="GraphInterrupt((Interrupt(value='ok?'),))\nTraceback"),

@@ -56,6 +56,8 @@ def test_the_real_sdks_give_the_plain_loops_steps_and_can_be_shadowed(workspace,
     for run, trace in load_whole_runs(workspace.warehouse, trace_ids).values():
         agent = run.agent
         assert trace.users == {f"user of {agent}"}
+        assert [step.decision.text for step in run.steps] == ["", "It has shipped."], agent
+        assert [call.origin for call in run.calls] == ["model"], agent
         questions = (build_question(run, step, Candidate(model="m")) for step in run.steps)
         first, second = (apis.dump_request("chat", asked.prompt, "m").body for asked in questions)
         system, user, asked, result = second["messages"]

@@ -157,11 +157,15 @@ def _keywords(given: object) -> object:
 
 def _generation(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> Values:
     given, returned = _input(json_or_text(values.get("input"))), json_or_text(values.get("output"))
+    is_text = not any(
+        "role" in fields(each) or is_item(each) for each in items(returned) or [returned]
+    )
+    reply = values.get("output") if is_text else returned  # JSON in a reply keeps its spacing.
     if "ls_provider" in metadata or "additional_kwargs" in fields(returned):
         request = as_request(given)
         if messages := [_for_langchain(message) for message in items(request.get("messages"))]:
             given = given if isinstance(given, str) else {**request, "messages": messages}
-        returned = _for_langchain(returned)
+        reply = _for_langchain(reply)
     settings = _settings(fields(parse_json(values.get("model.parameters"))))
     settings |= {
         key: metadata[key] for key in ("response_format", "text_format") if key in metadata
@@ -174,11 +178,14 @@ def _generation(values: Mapping[str, Any], metadata: Mapping[str, Any]) -> Value
         request["input"] = request.pop("messages", request.get("input"))
         if is_stream:  # Its metadata hold the response, which repeats the request's links.
             request |= {key: metadata.get(key) for key in ("previous_response_id", "conversation")}
-        found = from_model(request, returned, settings, "responses")
+        found = from_model(request, reply, settings, "responses")
         found[names.RESPONSE_ID] = metadata.get("id") if is_stream else None
         found.setdefault(GAP, None if is_stream else HISTORY_UNKNOWN)
     else:
-        found = from_model(given, returned, settings)
+        found = from_model(given, reply, settings)
+        blocks = map(fields, items(fields(returned).get("content")))
+        if any("annotations" in block or "call_id" in block for block in blocks):
+            found[names.API] = "responses"  # LangChain keeps that API's items as blocks.
     if "@@@langfuseMedia:" in (text(values.get("input")) or ""):
         found[GAP] = MEDIA_ELSEWHERE
     found[names.PROVIDER] = metadata.get("ls_provider")

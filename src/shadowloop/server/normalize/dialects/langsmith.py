@@ -46,11 +46,12 @@ def _translate(span: StoredSpan) -> Values:
         found |= _model(span, given, returned, metadata)
     elif kind == "tool":
         name = text(values.get(names.TOOL_NAME)) or span.name
-        found |= given_only(from_tool(name, given, returned, metadata))
+        result = None if span.failed and not returned else returned
+        found |= given_only(from_tool(name, given, result, metadata))
     elif kind == "embedding":
         found |= {names.OPERATION: "embeddings"} | _usage(returned, metadata)
     elif kind == "chain":
-        found |= from_chain(span.name, metadata)
+        found |= given_only(from_chain(span.name, metadata))
     found = given_only(found | _outcome(span, metadata))
     # The SDK calls a prompt template a chat, and a retriever an embedding.
     is_agent = values.get(names.OPERATION) == "invoke_agent"

@@ -34,6 +34,7 @@ from shadowloop.server.normalize.dialects.foreign import (
     from_response_with_request,
     from_responses_request,
 )
+from shadowloop.server.normalize.dialects.traced import from_chain
 from shadowloop.server.normalize.spans import StoredSpan
 
 _KIND = "openinference.span.kind"
@@ -47,13 +48,11 @@ _REQUEST = (
 )
 _SEVERAL_CALLS = "the client called the tools itself, so the span covers several model calls"
 
-_UNNAMED_GRAPH = "LangGraph"
 _LANGCHAIN_PART = re.compile(r"^(?:Runnable|LangGraph$|AgentExecutor$)|(?:Parser|Template)$")
 _LLAMA_INDEX_METHOD = re.compile(
     r"\w*(?:Tool\.a?call|Agent(?:Workflow)?\.run)"
     r"|[A-Z]\w*\.(?:_prepare\w+|a?(?:stream|(?:stream_)?(?:chat|complete|(?:structured_)?predict)))"
 )
-_GRAPHS = ("langgraph", "langchain_create_agent")
 # The flattened messages hold these blocks of a message, or else the model does not need them.
 _FLATTENED = (
     "text",
@@ -356,12 +355,8 @@ def _refine_langchain(span: StoredSpan, found: Values) -> Values:
         return shared | _langchain_model(span.attributes, found)
     if found.get(names.OPERATION) == "execute_tool":
         return shared | _langchain_tool(found, metadata)
-    if span.name == metadata.get("lc_agent_name") and "langgraph_node" in metadata:
-        return shared | {names.OPERATION: "invoke_agent"}  # a sub-agent
-    is_outermost = "langgraph_node" not in metadata and metadata.get("ls_integration") in _GRAPHS
-    if is_outermost or span.name == _UNNAMED_GRAPH:
-        name = None if span.name == _UNNAMED_GRAPH else span.name
-        return shared | IMPLIED_AGENT | {names.AGENT_NAME: name}
+    if graph := from_chain(span.name, metadata):
+        return shared | graph
     return GUESSED_AGENT if found.get(names.OPERATION) == "invoke_agent" else {}
 
 

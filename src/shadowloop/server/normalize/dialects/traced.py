@@ -20,6 +20,7 @@ from shadowloop.server.normalize.dialects.base import (
     Values,
     as_request,
     from_call,
+    json_or_text,
 )
 from shadowloop.server.normalize.spans import StoredSpan
 
@@ -34,6 +35,10 @@ _RESPONSE_FIELDS = frozenset(
     | {"stop_reason", "stopReason"}
 )
 _FORMAT_TYPES = ("text", "json_object", "json_schema")
+_DISPATCHER = re.compile(
+    r"(?i)_?(?:run|call|exec|execute|invoke|dispatch|handle)_?(?:tool|function)(?:_?call)?"
+)
+_TOOL_NAME = re.compile(r"[\w.-]{1,128}")
 _SCHEMA = "a schema for the reply"
 
 _DEFAULT_SERVICES = ("unknown_service", "langsmith")
@@ -51,9 +56,11 @@ def from_model(
     response = _as_response(returned)
     found = from_call(request, response, api)
     found[names.PARAMETERS] = chat.parse_parameters(settings) | found[names.PARAMETERS]
-    reply_format = _reply_format(found[names.PARAMETERS].pop("response_format", None))
-    if reply_format:
+    recorded = found[names.PARAMETERS].pop("response_format", None)
+    if reply_format := _reply_format(recorded):
         found[names.PARAMETERS]["response_format"] = reply_format
+        if reply_format != recorded:  # The client made a class's schema strict before sending it.
+            found[names.EXTRAS]["response_format.strict"] = None
     elif schemas or _was_parsed(response):
         found[names.UNRECORDED] = [*found[names.UNRECORDED], _SCHEMA]
 
@@ -69,6 +76,7 @@ def from_model(
 
 def from_tool(name: str, given: object, returned: object, metadata: Mapping[str, Any]) -> Values:
     """Return the attributes of a tool call. LangChain's tools return a message with the result."""
+    name, given = _dispatched(name, given)
     found = {
         names.OPERATION: "execute_tool",
         names.TOOL_NAME: name,
@@ -91,10 +99,10 @@ def from_tool(name: str, given: object, returned: object, metadata: Mapping[str,
 def from_chain(name: str, metadata: Mapping[str, Any]) -> Values:
     """Return the attributes of a graph or a named agent, and none for any other chain."""
     is_node = "langgraph_node" in metadata
-    if name == metadata.get("lc_agent_name") and metadata.get("langgraph_node") != name:
+    if name == metadata.get("lc_agent_name"):
         return {names.OPERATION: "invoke_agent"} if is_node else IMPLIED_AGENT
     if name == _UNNAMED_GRAPH:
-        return IMPLIED_AGENT
+        return IMPLIED_AGENT | {names.AGENT_NAME: None}
     if not is_node and metadata.get("ls_integration") in _GRAPHS:
         return IMPLIED_AGENT | {names.AGENT_NAME: name}
     return {}
@@ -144,8 +152,28 @@ def given_only(found: Values) -> Values:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def _dispatched(name: str, given: object) -> tuple[str, object]:
+    """Return a call's tool and arguments, where one function such as `run_tool` runs every tool."""
+    if _DISPATCHER.fullmatch(name):
+        call = fields(parse_json(given))
+        is_positional = set(call) == {"args", "kwargs"}
+        values = (
+            [*items(call["args"]), *fields(call["kwargs"]).values()]
+            if is_positional
+            else [*call.values()]
+        )
+        tools = [
+            value for value in values if isinstance(value, str) and _TOOL_NAME.fullmatch(value)
+        ]
+        arguments = [value for value in values if isinstance(parse_json(value), dict)]
+        if len(tools) == len(arguments) == 1:
+            return tools[0], arguments[0]
+    return name, given
+
+
 def _as_response(returned: object) -> object:
     """Return an output as a response. JSON that is no response is the text of the reply."""
+    written, returned = returned, json_or_text(returned)
     first = fields(next(iter(items(returned)), returned))
     calls = items(parse_json(text(first.get("content"))))
     if calls and all({"id", "function"}.issubset(fields(call)) for call in calls):
@@ -154,7 +182,7 @@ def _as_response(returned: object) -> object:
     inner = (fields(first.get(name)) for name in ("message", "content"))
     is_response = is_response or any("role" in message for message in inner)
     is_response = is_response or str(first.get("type")).endswith("_call")
-    return returned if is_response or returned in (None, {}, []) else json_text(returned)
+    return returned if is_response or returned in (None, {}, []) else json_text(written)
 
 
 def _reply_format(value: object) -> object:
