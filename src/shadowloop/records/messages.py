@@ -236,6 +236,8 @@ class PromptView:
     history: Sequence[Message]
     length: int
     tools: str | None
+    has_gap: bool = False
+    """True if the model also had inputs that are not here, such as the system prompt."""
 
     @property
     def messages(self) -> Sequence[Message]:

@@ -147,6 +147,7 @@ def test_a_streamed_response_tells_the_api():
         ([{"role": "bot", "parts": [{"text": "x"}]}], "unknown role .'bot'"),
         ({"request": REQUESTS["chat"]["messages"][:2], "response": {"x": 1}}, "no known API"),
         (ATIF | {"steps": [{"source": "bot"}]}, r"steps\[0\].source"),
+        (claude_user(0, "x", type="note", parentUuid=None), "unknown type .'note'"),
         (claude_user(0, "x", timestamp="soon"), "timestamp.*'soon'"),
     ],
 )
@@ -296,3 +297,13 @@ def test_a_damaged_chat_is_refused_or_makes_runs(lines, random):
         assert str(error).startswith("chats.jsonl ")
     else:
         assert all(run.agent for run in runs)
+
+
+def test_an_identifier_may_come_from_a_system_prompt_that_the_file_lacks(workspace):
+    reply = {"role": "model", "parts": [{"text": "Your order is W1234567."}]}
+    history = {"contents": [{"role": "user", "parts": [{"text": ASKED}]}, reply]}
+
+    workspace.add_transcripts(history | {"case": "bare"}, history | {"case": "whole", "system": ""})
+
+    found = workspace.rows("SELECT runs.case_id, rule FROM findings JOIN runs USING (run_id)")
+    assert found == [("whole", "unknown_identifier")]

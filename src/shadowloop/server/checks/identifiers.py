@@ -130,6 +130,7 @@ class UnknownIdentifierAssertion(Assertion):
             for part in message.parts if message.role != "assistant" else ():
                 self._has_unreadable_input |= isinstance(part, (Image, Opaque))
         self._has_unreadable_input |= not event.is_whole or offers_hosted_tools(prompt.tools or "")
+        self._has_unreadable_input |= prompt.has_gap
         self._add_source(prompt.tools or "", trusted=False)
 
     def _observe_call(self, call: ToolCall) -> None:

@@ -25,7 +25,7 @@ from shadowloop.server.facts.transcripts import Transcript, TranscriptMessage
 DEFAULT_AGENT = "default"
 
 NO_SYSTEM_PROMPT = "the file does not hold the system prompt"
-NO_TOOLS = "the tool definitions were not recorded"
+PARTIAL_LOG = "the log lacks the system prompt or the tools that the model was offered"
 
 _OWN_FIELDS = ("version", "case", "trial", "success", "source", "labels")
 _REQUEST_FIELDS = ("model", "tools", "parameters", "extras", "gap")

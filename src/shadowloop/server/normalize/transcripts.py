@@ -28,6 +28,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
         if entry.is_step:
             started_ns, ended_ns = _step_times(chat.entries, position)
             context = history.context(system, tools)
+            context.prompt_view.has_gap = gap is not None
             usage, model = with_searches(entry.usage, message), entry.model or chat.model
             reported = usage.input_tokens if usage else None
             prompt = None

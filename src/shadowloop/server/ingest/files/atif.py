@@ -22,7 +22,7 @@ from shadowloop.records.messages import (
     ToolResult,
     Usage,
 )
-from shadowloop.server.facts.chats import NO_SYSTEM_PROMPT, NO_TOOLS, Chat, ChatEntry
+from shadowloop.server.facts.chats import PARTIAL_LOG, Chat, ChatEntry
 from shadowloop.server.facts.transcripts import parse_time_ns
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 
@@ -64,9 +64,7 @@ def _chats(trajectory: _Object, parent: Chat | None) -> Iterator[Chat]:
         entries += _entries(step, has_begun=bool(entries) and entries[-1].message.role != "system")
 
     entries = chains.pop(None, [])
-    gap = NO_TOOLS if agent.get("tool_definitions") is None else None
-    if not any(entry.message.role == "system" for entry in entries[:1]):
-        gap = NO_SYSTEM_PROMPT
+    has_system = any(entry.message.role == "system" for entry in entries[:1])
     efforts = {text(fields(step).get("reasoning_effort")) for step in trajectory["steps"]} - {None}
     found = Chat(
         derive_id(_key(trajectory), parent.key if parent else ""),
@@ -74,7 +72,7 @@ def _chats(trajectory: _Object, parent: Chat | None) -> Iterator[Chat]:
         text(agent.get("model_name")),
         tools=tools,
         parameters={"reasoning_effort": efforts.pop()} if len(efforts) == 1 else {},
-        gap=gap,
+        gap=None if has_system and agent.get("tool_definitions") is not None else PARTIAL_LOG,
         agent=name if parent else None,
         program=parent.program if parent else name or "default",
         is_sub_agent=parent is not None,
@@ -88,7 +86,7 @@ def _chats(trajectory: _Object, parent: Chat | None) -> Iterator[Chat]:
             found,
             key=derive_id(found.key, str(chain)),
             entries=entries,
-            gap=NO_SYSTEM_PROMPT,
+            gap=PARTIAL_LOG,
             is_sub_agent=True,
             parent_key=found.key,
         )

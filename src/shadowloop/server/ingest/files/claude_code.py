@@ -14,7 +14,7 @@ from shadowloop.formats.values import fields, json_text, text
 from shadowloop.records.base import derive_id
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Message, Text
-from shadowloop.server.facts.chats import NO_SYSTEM_PROMPT, Chat, ChatEntry
+from shadowloop.server.facts.chats import PARTIAL_LOG, Chat, ChatEntry
 from shadowloop.server.facts.transcripts import parse_time_ns
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 
@@ -62,6 +62,8 @@ class _Log:
         if queued.get("type") == "queued_command" and queued.get("commandMode") == "prompt":
             raw = {"content": queued.get("prompt")}  # The user typed it while the agent worked.
         elif kind not in _MESSAGE_TYPES:
+            if fields(line.get("message")).get("role") in _MESSAGE_TYPES:
+                raise InputError(f"a message has an unknown type ({str(kind)[:60]!r})")
             return
         elif "content" not in (raw := dict(fields(line.get("message")))):
             raise InputError('"message.content" is missing')
@@ -99,7 +101,7 @@ class _Log:
         if key not in self.chats:
             found = Chat(
                 key,
-                gap=NO_SYSTEM_PROMPT,
+                gap=PARTIAL_LOG,
                 program="claude-code",
                 is_sub_agent=bool(side_chain),
                 parent_key=main if side_chain else None,

@@ -13,7 +13,7 @@ from typing import Any
 from shadowloop.formats import responses
 from shadowloop.formats.values import count, fields, parse_json, text
 from shadowloop.records.messages import Message, ToolResult, Usage
-from shadowloop.server.facts.chats import NO_TOOLS, Chat, ChatEntry
+from shadowloop.server.facts.chats import PARTIAL_LOG, Chat, ChatEntry
 from shadowloop.server.facts.transcripts import parse_time_ns
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 from shadowloop.server.ingest.files.messages import as_function_item
@@ -74,7 +74,7 @@ class _Session:
         self._chat = Chat(
             f"codex {self._id or first.value}",
             system=responses.parse_input(instructions)[0].parts if instructions else (),
-            gap=NO_TOOLS,
+            gap=PARTIAL_LOG,
             program="codex",
             is_sub_agent=bool(parent) or "subagent" in source,
             parent_key=parent and f"codex {parent}",

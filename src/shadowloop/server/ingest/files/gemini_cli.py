@@ -12,7 +12,7 @@ from typing import Any
 from shadowloop.formats import apis
 from shadowloop.formats.values import count, fields, identifier, items, json_text, text
 from shadowloop.records.messages import Message, Part, Reasoning, ToolRequest, ToolResult, Usage
-from shadowloop.server.facts.chats import NO_SYSTEM_PROMPT, Chat, ChatEntry
+from shadowloop.server.facts.chats import PARTIAL_LOG, Chat, ChatEntry
 from shadowloop.server.facts.transcripts import parse_time_ns
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 
@@ -71,7 +71,7 @@ def _session(header: Located, records: Mapping[object, Located]) -> Iterator[Loc
         found = Chat(
             _key(header.value),
             entries,
-            gap=NO_SYSTEM_PROMPT,
+            gap=PARTIAL_LOG,
             program="gemini-cli",
             is_sub_agent=header.value.get("kind") == "subagent",
             conversation=identifier(header.value["sessionId"]),
