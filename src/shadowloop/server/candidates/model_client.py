@@ -11,7 +11,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from shadowloop.formats.chat import parse_messages
@@ -206,6 +206,35 @@ class PricedEndpoint:
             return None
         return self._prices.cost_usd(
             reply.usage, reply.model, model, time_ns=time.time_ns(), provider=self.url
+        )
+
+    def cost_if_cached_like(self, reference: Usage, reply: Reply, model: str) -> float | None:
+        """Return an answer's cost, had it found no more in the cache than the reference did.
+
+        The reference's own model finds the whole prompt there, because the live agent or the
+        control has just sent it. In production it would not.
+        """
+        usd, usage = self._cost_usd(reply, model), reply.usage
+        if not (usd and usage and usage.input_tokens and reference.input_tokens):
+            return usd
+        scale = usage.input_tokens / reference.input_tokens
+        if usage.cache_read_tokens <= (read := round(reference.cache_read_tokens * scale)):
+            return usd
+        counted = replace(usage, stated_usd=None)
+        details = {
+            name: tokens for name, tokens in (usage.details or {}).items() if "cache" not in name
+        }
+        details |= {
+            name: round(tokens * scale)
+            for name, tokens in (reference.details or {}).items()
+            if "cache" in name
+        }
+        written = round(reference.cache_write_tokens * scale)
+        colder = replace(
+            counted, cache_read_tokens=read, cache_write_tokens=written, details=details
+        )
+        return (
+            usd * self._estimated_usd(colder, model) / (self._estimated_usd(counted, model) or usd)
         )
 
     def _estimated_usd(self, usage: Usage, model: str) -> float:

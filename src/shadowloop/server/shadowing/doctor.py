@@ -162,7 +162,7 @@ def _fix(reason: str, dialect: str | None, step: Step, run: Run) -> str | None:
         return f"sl.model could not read what the function returned: {_WRAP_THE_CLIENT}"
     if reason == NO_PROMPT and dialect == OWN_DIALECT:
         unread = f"sl.model found no messages in the function's arguments: {_WRAP_THE_CLIENT}"
-        if any(each.decision for each in run.steps):
+        if any(other.decision for other in run.steps):
             return unread
         # Token counts show that the call was understood, and so that its content was withheld.
         if step.usage is None:

@@ -22,6 +22,7 @@ from shadowloop.server.candidates.model_client import (
     PricedEndpoint,
     ReferenceEndpoint,
     ServedModels,
+    is_same_model,
 )
 from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.candidates.requests import SkipReason, build_question, uses_cache
@@ -139,6 +140,10 @@ class StepMirror(Mirror[Step]):
             return self._outcome(
                 run, part, "skipped", priced.skipped, **_charge_fields(priced, question)
             )
+        reply = priced.attempt.reply
+        if reply and part.usage and is_same_model(question.model, part.model or ""):
+            cost_usd = endpoint.cost_if_cached_like(part.usage, reply, question.model)
+            priced = priced._replace(cost_usd=cost_usd)
         return self._answer(run, part, question, priced)
 
     def _answer(

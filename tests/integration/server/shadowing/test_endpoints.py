@@ -218,6 +218,24 @@ def test_a_providers_key_goes_to_that_provider_alone(
         credential_headers(candidate, api)
 
 
+def test_the_references_own_model_gets_no_credit_for_what_the_live_agent_cached(workspace, models):
+    def answer(cached):
+        usage = {"prompt_tokens": 1000, "completion_tokens": 0}
+        return says("hello", usage=usage | {"prompt_tokens_details": {"cached_tokens": cached}})
+
+    workspace.add_transcripts(transcript(model="m", messages=[user("hi"), answer(500)]))
+    workspace.configure(
+        f'{NO_DEFAULTS}[prices."*"]\ninput = 10\noutput = 0\ncache_read = 1\n[agents.support.candidates]\n'
+        + "\n".join(f'{name} = {{ model = "{name}", base_url = "{models.url}" }}' for name in "mn")
+    )
+    models.answer = lambda body: answer(1000)
+    for name in "mn":
+        backfill(workspace.warehouse, "support", name)
+
+    costs = workspace.rows("SELECT cost_usd FROM runs WHERE source = 'shadow' ORDER BY version")
+    assert costs == [(pytest.approx(0.0055),), (pytest.approx(0.001),)]
+
+
 def counting(tokens_per_word, window, cuts_messages=False):
     """Answer as a server that counts by words, and keeps what fits its window."""
 

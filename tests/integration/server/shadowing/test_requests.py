@@ -301,7 +301,7 @@ def test_a_responses_request_comes_back_in_its_own_words(recording, models, mirr
     assert request["tools"] == [tool | {"parameters": None}]
     assert request["max_output_tokens"] == 16
 
-    [request] = mirror('api = "chat"')
+    [request] = mirror('api = "chat"', model="other")
     assert request["tool_choice"]["allowed_tools"] == {
         "mode": "auto",
         "tools": [{"type": "function", "function": {"name": "now"}}],
