@@ -14,7 +14,7 @@ from urllib.parse import urljoin, urlsplit
 
 from shadowloop.formats import gemini
 from shadowloop.formats.anthropic import BEDROCK_FIELDS
-from shadowloop.formats.gemini_contents import camel_fields
+from shadowloop.formats.gemini_contents import as_list, camel_fields
 from shadowloop.formats.values import fields, items, text
 from shadowloop.records.runs import Finding
 from shadowloop.sdk.candidate.tool_replay import ToolReplayer, TurnOver
@@ -177,12 +177,12 @@ def _reuses_a_container(body: Mapping[str, Any]) -> bool:
 
 
 def _hosted_tool(body: Mapping[str, Any]) -> str | None:
-    tools = [fields(tool) for tool in items(body.get("tools"))]
+    tools = [fields(tool) for tool in as_list(body.get("tools"))]
+    # Gemini names a tool's kind by a key.
+    keyed = gemini.parse_request({"tools": [tool for tool in tools if "type" not in tool]}).tools
+    kinds = [text(fields(tool).get("type")) or "function" for tool in (*tools, *keyed)]
     sources = (camel_fields(tool.get("retrieval")) for tool in tools)
-    kinds = ["external_api" for source in sources if "externalApi" in source]
-    if "contents" in body:  # Gemini names a tool's kind by a key.
-        tools = [fields(tool) for tool in gemini.parse_request({"tools": body.get("tools")}).tools]
-    kinds += [text(tool.get("type")) or "function" for tool in tools]
+    kinds += ["external_api" for source in sources if "externalApi" in source]
     kinds += ["mcp"] if body.get("mcp_servers") else []
     for tool in map(fields, items(fields(body.get("toolConfig")).get("tools"))):
         kinds += [str(fields(tool["systemTool"]).get("name"))] if "systemTool" in tool else []
