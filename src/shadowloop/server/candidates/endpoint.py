@@ -185,11 +185,15 @@ class ModelEndpoint:
             or (question.model, request.api) in self._answered
         ):
             return None
-        has_no_route = error.status in _NO_ROUTE_STATUSES and not errors.mentions(
-            error.body, "model"
-        )
+        has_no_route = error.status in _NO_ROUTE_STATUSES and errors.is_missing_route(error.body)
         # A gateway may have the reference's API for some of its models alone.
-        is_refusal = error.status in (400, 401, 403, 404, 422) or "choices" in fields(error.body)
+        is_refusal = error.status in (
+            400,
+            401,
+            403,
+            422,
+            *_NO_ROUTE_STATUSES,
+        ) or "choices" in fields(error.body)
         return without_api if has_no_route or (is_refusal and "chat" in other_apis) else None
 
     async def _post(self, request: ApiRequest, model: str) -> Reply:

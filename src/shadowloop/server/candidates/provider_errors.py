@@ -92,6 +92,14 @@ def is_unknown_field(error: object) -> bool:
     return re.search(pattern, error_text(error), re.IGNORECASE) is not None
 
 
+def is_missing_route(error: object) -> bool:
+    """Return whether a 404 is about the request's path, and not about its model."""
+    pattern = r"^$|not (?:found|allowed|implemented)|route|url|path|cannot post"
+    return not mentions(error, "model") and bool(
+        re.search(pattern, error_text(error), re.IGNORECASE)
+    )
+
+
 def is_too_large(error: object) -> bool:
     """Return whether a 429 is for one request that is larger than a whole minute's allowance."""
     return error_text(error).startswith("Request too large")
