@@ -307,3 +307,24 @@ def test_an_identifier_may_come_from_a_system_prompt_that_the_file_lacks(workspa
 
     found = workspace.rows("SELECT runs.case_id, rule FROM findings JOIN runs USING (run_id)")
     assert found == [("whole", "unknown_identifier")]
+
+
+def test_the_files_that_providers_write():
+    *sent, reply = REQUESTS["bedrock"]["messages"]
+    response = {"output": {"message": reply}, "usage": {"inputTokens": 9, "outputTokens": 2}}
+    invocation = {
+        "modelId": "nova",
+        "input": {"inputBodyJson": {"messages": sent}},
+        "output": {"outputBodyJson": response | {"stopReason": "end_turn"}},
+    }
+
+    runs = runs_in(
+        {"custom_id": "1", "url": "/v1/responses", "body": REQUESTS["responses"]},
+        {"custom_id": "2", "params": REQUESTS["anthropic"]},
+        invocation,
+    )
+
+    for run in runs:
+        assert_is_the_chat(run)
+    assert [run.steps[1].prompt.api for run in runs] == ["responses", "anthropic", "bedrock"]
+    assert (runs[2].steps[1].model, runs[2].steps[1].usage.input_tokens) == ("nova", 9)
