@@ -251,7 +251,7 @@ def _message(flat: Values) -> Values:
         }
         for part in unflatten(flat, "message.contents")
         # The calls are among the blocks too.
-        if (kind := text(part.get("message_content.type")) or "") != "tool_use"
+        if (kind := text(part.get("message_content.type")) or _untyped(part)) != "tool_use"
         and part.get("message_content.text") != ""
     ]
     calls = [
@@ -270,6 +270,11 @@ def _message(flat: Values) -> Values:
         "tool_calls": calls,
         "tool_call_id": flat.get("message.tool_call_id"),
     }
+
+
+def _untyped(part: Values) -> str:
+    """Return the type of a part that has none, as in the spans of Vertex AI's client."""
+    return "text" if "message_content.text" in part else ""
 
 
 def _unless_hidden(value: object) -> object:
