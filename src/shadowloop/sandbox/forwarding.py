@@ -8,7 +8,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from ipaddress import IPv6Address, ip_address, ip_network
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -27,22 +27,26 @@ log = logging.getLogger(__name__)
 _CHUNK_BYTES = 64 * 1024
 # Each connection costs the parent two descriptors, and a candidate may leak connections.
 _MAX_CONNECTIONS = 256
-_ACCEPT_RETRY_S = 0.1
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Forwarder:
-    """Accepts connections inside the sandbox, and relays them to the real endpoints."""
+    """Relays connections from inside the sandbox to the real endpoints."""
 
     def __init__(self) -> None:
         self._tasks: dict[asyncio.Task[None], socket.socket] = {}
-        self._listeners = 0
 
-    def add(self, listener: socket.socket, endpoint: Endpoint) -> None:
-        """Forward each connection on `listener` to `endpoint`. This takes over the listener."""
-        listener.setblocking(False)
-        self._listeners += 1
-        self._start(self._accept(listener, endpoint), listener)
+    def add(self, child: socket.socket, endpoint: Endpoint) -> None:
+        """Forward the connection `child` to `endpoint`. This takes over the socket."""
+        if len(self._tasks) >= _MAX_CONNECTIONS:
+            log.warning("A candidate has %d connections open already", _MAX_CONNECTIONS)
+            child.close()
+            return
+        child.setblocking(False)
+        task = asyncio.create_task(_forward(child, endpoint))
+        self._tasks[task] = child
+        # A task that is cancelled before its first step never runs its own clean-up.
+        task.add_done_callback(lambda done: self._tasks.pop(done).close())
 
     async def close(self) -> None:
         while tasks := list(self._tasks):
@@ -50,28 +54,9 @@ class Forwarder:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    def _start(self, work: Coroutine[None, None, None], owned: socket.socket) -> None:
-        task = asyncio.create_task(work)
-        self._tasks[task] = owned
-        # A task that is cancelled before its first step never runs its own clean-up.
-        task.add_done_callback(lambda done: self._tasks.pop(done).close())
-
-    async def _accept(self, listener: socket.socket, endpoint: Endpoint) -> None:
-        while True:
-            try:
-                child, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:
-                await asyncio.sleep(_ACCEPT_RETRY_S)
-                continue
-            if len(self._tasks) - self._listeners < _MAX_CONNECTIONS:
-                self._start(_forward(child, endpoint), child)
-            else:
-                log.warning("A candidate has %d connections open already", _MAX_CONNECTIONS)
-                child.close()
-
 
 def parse_allow_list(entries: Sequence[str]) -> list[Endpoint]:
-    """Return the endpoints in one spelling, so that no two need the same listener.
+    """Return the endpoints in one spelling, without repeats.
 
     Raises `InputError` for an entry that is not a host and a port.
     """

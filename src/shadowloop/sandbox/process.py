@@ -25,25 +25,14 @@ from shadowloop.sandbox.launcher.protocol import MAX_MESSAGE_BYTES, Endpoint, La
 from shadowloop.sandbox.launcher.syscalls import ARCHITECTURES
 from shadowloop.sandbox.scratch import scratch_folder
 
-# This version added mount_setattr, which makes every mount read-only at once or fails.
-_MIN_KERNEL = (5, 12)
+# This version lets the watcher give a descriptor to a paused system call.
+_MIN_KERNEL = (5, 9)
 
-# Each entry is a kernel setting, the value that prevents a sandbox, and the fix.
-_BLOCKING_SYSCTLS = (
-    (
-        "kernel/apparmor_restrict_unprivileged_userns",
-        "1",
-        "AppArmor limits user namespaces here: give this Python a profile that allows `userns`, "
-        "or set the sysctl kernel.apparmor_restrict_unprivileged_userns=0.",
-    ),
-    ("kernel/unprivileged_userns_clone", "0", "Set the sysctl kernel.unprivileged_userns_clone=1."),
-    ("user/max_user_namespaces", "0", "Raise the sysctl user.max_user_namespaces."),
-    ("kernel/yama/ptrace_scope", "3", "The sysctl kernel.yama.ptrace_scope must be 2 or less."),
-)
-_CONTAINER_ADVICE = (
-    "In a container, the default seccomp and AppArmor profiles forbid user namespaces and mounts: "
-    "run Docker with `--security-opt seccomp=unconfined --security-opt apparmor=unconfined`, "
-    "or set both profiles to Unconfined in Kubernetes."
+_PTRACE_ADVICE = "Set the sysctl kernel.yama.ptrace_scope to 1 or 0."
+_SECCOMP_ADVICE = (
+    "The sandbox needs seccomp's user notification. The default profiles of Docker and Kubernetes "
+    "allow it. It is missing under gVisor, under an emulated processor, and inside another "
+    "sandbox that uses it."
 )
 
 log = logging.getLogger(__name__)
@@ -131,7 +120,7 @@ class SandboxedProcess:
 
     def _handle_message(self, data: bytes, descriptors: list[int]) -> None:
         kind, text = json.loads(data)
-        if kind == "listener":
+        if kind == "connection":
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
                 self._forwarder.add(socket.socket(fileno=descriptor), self._allow[int(text)])
@@ -211,6 +200,7 @@ async def start_confined(
                     channel_fd=launcher_end.fileno(),
                     parent_pid=os.getpid(),
                     landlock_version=landlock.version(),
+                    tracing_needs_capability=_ptrace_scope() > 1,
                     subprocesses_connect=subprocesses_connect,
                 )
                 launcher = _start_launcher(plan, output)
@@ -266,32 +256,26 @@ def _why_unsupported() -> str | None:
     system = platform.system()
     if system != "Linux":
         name = "macOS" if system == "Darwin" else system
-        return f"Confinement needs Linux, and this is {name}. Use a Linux container or machine."
+        return f"Confinement needs Linux, and this is {name}. Run shadowloop in Docker."
     if platform.machine() not in ARCHITECTURES or sys.maxsize < 2**32:
         return f"Confinement needs a 64-bit Python on x86_64 or aarch64, not {platform.machine()}."
     release = platform.release()
     if tuple(int(part) for part in re.findall(r"\d+", release)[:2]) < _MIN_KERNEL:
-        return f"Confinement needs Linux 5.12 or later, and this is {release}. Upgrade the kernel."
+        return f"Confinement needs Linux 5.9 or later, and this is {release}. Upgrade the kernel."
     return None
 
 
 def _likely_fix() -> str:
     """Return the likeliest fix on a supported system where the set-up failed."""
-    advice = [fix for name, value, fix in _BLOCKING_SYSCTLS if _sysctl(name) == value]
-    if "\nSeccomp:\t2" in _read(Path("/proc/self/status")) or not advice:
-        advice.insert(0, _CONTAINER_ADVICE)
-    return " ".join(advice)
+    return _PTRACE_ADVICE if _ptrace_scope() > 1 else _SECCOMP_ADVICE
 
 
-def _sysctl(name: str) -> str:
-    return _read(Path("/proc/sys", name)).strip()
-
-
-def _read(path: Path) -> str:
+def _ptrace_scope() -> int:
+    """Return how far Yama limits the reading of other processes, from 0 to 3."""
     try:
-        return path.read_text()
+        return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
     except OSError:
-        return ""
+        return 0
 
 
 async def _probe(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Landlock rules, which close the FIFOs and Unix sockets that a read-only mount leaves open."""
+"""Landlock rules, with which the kernel itself backs up the watcher's decisions where it can."""
 
 import contextlib
 import os
@@ -7,10 +7,6 @@ from collections.abc import Sequence
 
 from .kernel import call
 
-# Version 1 forbids every rename between folders, which would break ordinary use of scratch.
-COVERS_FIFOS = 2
-COVERS_UNIX_SOCKETS = 9
-
 _CREATE_RULESET = 444
 _ADD_RULE = 445
 _RESTRICT_SELF = 446
@@ -18,8 +14,22 @@ _ASK_VERSION = 1
 _PATH_BENEATH = 1
 
 _WRITE_FILE = 1 << 1
+_REMOVE_AND_MAKE = 0x1FF0
 _MOVE_BETWEEN_FOLDERS = 1 << 13
+_TRUNCATE = 1 << 14
+_CONTROL_DEVICE = 1 << 15
 _REACH_UNIX_SOCKET = 1 << 16
+_BIND_AND_CONNECT_TCP = 0b11
+_ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
+
+# The rights over files that each version added.
+_FILE_RIGHTS = {
+    1: _WRITE_FILE | _REMOVE_AND_MAKE,
+    2: _MOVE_BETWEEN_FOLDERS,
+    3: _TRUNCATE,
+    5: _CONTROL_DEVICE,
+    9: _REACH_UNIX_SOCKET,
+}
 
 
 def version() -> int:
@@ -30,21 +40,33 @@ def version() -> int:
         return 0
 
 
-def restrict(version: int, folders: Sequence[str], files: Sequence[str]) -> None:
-    """Let this process and its descendants write only in `folders` and to `files`."""
-    if version < COVERS_FIFOS:
-        return
-    rights = _WRITE_FILE | _MOVE_BETWEEN_FOLDERS
-    if version >= COVERS_UNIX_SOCKETS:
-        rights |= _REACH_UNIX_SOCKET
-    handled = struct.pack("Q", rights)
+def restrict_watcher(version: int, scratch: str, files: Sequence[str]) -> None:
+    """Let this process write only in scratch, to `files`, and to its descendants' memory."""
+    # Version 1 forbids every rename between folders, which the watcher does for the command.
+    if version >= 2:
+        _restrict(version, scratch, [*files, "/proc"], network=0, scopes=0)
+
+
+def restrict_command(version: int, scratch: str, files: Sequence[str]) -> None:
+    """Let this process write only in scratch and to `files`, and reach no socket or process."""
+    if version >= 1:
+        network = _BIND_AND_CONNECT_TCP if version >= 4 else 0
+        scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if version >= 6 else 0
+        _restrict(version, scratch, files, network=network, scopes=scopes)
+
+
+def _restrict(
+    version: int, scratch: str, files: Sequence[str], *, network: int, scopes: int
+) -> None:
+    rights = sum(added for since, added in _FILE_RIGHTS.items() if since <= version)
+    # An older kernel accepts the fields that it does not know, if they are zero.
+    handled = struct.pack("QQQ", rights, network, scopes)
     ruleset = call("syscall", _CREATE_RULESET, handled, len(handled), 0, purpose="use Landlock")
-    for folder in folders:
-        _grant(ruleset, folder, rights)
+    _grant(ruleset, scratch, rights)
     for file in files:
         # A missing device needs no rule, and an anonymous pipe neither takes nor needs one.
         with contextlib.suppress(OSError):
-            _grant(ruleset, file, _WRITE_FILE)
+            _grant(ruleset, file, rights & (_WRITE_FILE | _TRUNCATE | _CONTROL_DEVICE))
     call("syscall", _RESTRICT_SELF, ruleset, 0, purpose="apply Landlock")
     os.close(ruleset)
 

@@ -5,7 +5,7 @@ import socket
 from typing import Literal, NamedTuple
 
 Rule = Literal["blocked_connection", "blocked_write"]
-MessageKind = Literal["listener", "started", "failed", "exited"] | Rule
+MessageKind = Literal["connection", "started", "failed", "exited"] | Rule
 
 MAX_TEXT_LENGTH = 1000
 # JSON spends up to twelve bytes on a character.
@@ -41,6 +41,9 @@ class LaunchPlan(NamedTuple):
 
     parent_pid: int
     landlock_version: int
+    tracing_needs_capability: bool
+    """Whether Yama keeps an ordinary process from reading its descendants' memory."""
+
     subprocesses_connect: bool
     """Whether the command's own subprocesses may reach `allow` too."""
 

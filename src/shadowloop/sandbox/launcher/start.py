@@ -1,36 +1,41 @@
 """The steps that build the sandbox, in order.
 
-    parent ── launcher ── process 1 ── the command and its descendants
+    parent ── launcher ── reaper ── the command and its descendants
 
-The launcher stays outside the PID namespace and the filter, to watch. Process 1 is inside both:
-when it ends, the kernel kills everything else in there.
+Only the command is filtered, and the launcher watches it. The launcher and the reaper both adopt
+orphans, and either one kills them all when the other ends, however that happens.
 """
 
+import contextlib
 import os
+import resource
 import select
 import shutil
 import signal
 import socket
-import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import kernel, landlock, mounts, network, seccomp
-from .network import Resolver, system_files
-from .protocol import LaunchPlan, encode_message, send_message
-from .watcher import Watcher
+from . import kernel, landlock, seccomp
+from .paths import DEVICES, private_folder
+from .processes import Processes, SystemVObjects, kill_descendants
+from .protocol import MAX_TEXT_LENGTH, LaunchPlan, send_message
+from .syscalls import Listener
+from .watcher import WATCHED_CALLS, Watcher
 
 _PR_SET_PDEATHSIG = 1
-_PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
+_WRITABLE_FILES = (*DEVICES, "/proc/self/fd/1")
+_REAPER_SIGNALS = (signal.SIGCHLD, signal.SIGTERM)
 
 
 def main() -> NoReturn:
     """Read the plan from standard input, run its command in a sandbox, and exit."""
     plan = LaunchPlan.decode(sys.stdin.buffer.read())
     channel = socket.socket(fileno=plan.channel_fd)
-    # The kernel drops a descendant's signal to process 1 only if that has no handler for it.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    channel.set_inheritable(False)
     _run_and_exit(lambda: _launch(plan, channel), channel)
 
 
@@ -47,90 +52,118 @@ def _run_and_exit(work: Callable[[], None], channel: socket.socket) -> NoReturn:
 
 
 def _launch(plan: LaunchPlan, channel: socket.socket) -> None:
-    """Set up the namespaces, start process 1, and watch it until it or the parent ends."""
+    """Start the reaper, and watch the command until the reaper or the parent ends."""
     # The death signal would come when the parent's thread ends, and a fork of the parent would
     # hold the channel open. This follows the process itself.
-    parent = kernel.open_process(plan.parent_pid)
-    kernel.enter_namespaces()
-    mounts.make_read_only(plan.scratch, system_files(plan.allow))
-    network.bring_up()
-    resolver = Resolver()
-    _send_listeners(plan, channel, resolver)
+    parent, launcher = kernel.open_process(plan.parent_pid), os.getpid()
+    if plan.tracing_needs_capability:
+        kernel.gain_right_to_trace()
+    # The watcher acts for the command, so it must have no more rights over files or sockets.
+    kernel.drop_capabilities(keep_tracing=plan.tracing_needs_capability)
+    landlock.restrict_watcher(plan.landlock_version, plan.scratch, _WRITABLE_FILES)
+    kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1, purpose="adopt orphans")
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An ignored one would hide the exit status.
 
     outside, inside = socket.socketpair()
-    init_pid = os.fork()
-    if init_pid == 0:
+    reaper = os.fork()
+    if reaper == 0:
         outside.close()
-        resolver.socket.close()
-        _run_and_exit(lambda: _run_init(plan, channel, inside), channel)
+        _run_and_exit(lambda: _reap(plan, channel, inside, launcher, parent), channel)
+    ipc = SystemVObjects()
     try:
         inside.close()
         _close_passed(plan)
-        if listener_number := outside.recv(16):
-            listener = kernel.duplicate_descriptor(init_pid, int(listener_number))
-            outside.send(b"!")
-            end_signals = parent, channel.fileno(), kernel.open_process(init_pid)
-            Watcher(plan, channel, resolver).watch(listener, until=end_signals)
+        # The watcher holds sockets for all of the command's processes.
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        command, listeners, _, _ = socket.recv_fds(outside, 16, 1)
+        if not listeners:
+            os.waitpid(reaper, 0)  # It reports why.
+            return
+        os.close(os.open(f"/proc/{int(command)}/mem", os.O_RDWR))  # Yama may forbid this.
+        watcher = Watcher(plan, channel, Processes(reaper, int(command)), ipc)
+        end_signals = parent, channel.fileno(), kernel.open_process(reaper)
+        outside.send(b"!")
+        watcher.watch(Listener(listeners[0]), until=end_signals)
     finally:
-        os.kill(init_pid, signal.SIGKILL)
-        os.waitpid(init_pid, 0)
-        if _is_abandoned(parent, channel):
-            # This empties it. The folder itself is a mount here, so a later worker deletes it.
-            shutil.rmtree(plan.scratch, ignore_errors=True)
+        _clean_up(plan, parent, channel)
+        ipc.remove_all()
 
 
-def _is_abandoned(parent: int, channel: socket.socket) -> bool:
-    """Return whether the parent has died or let go, and so will not clean up."""
+def _reap(
+    plan: LaunchPlan, channel: socket.socket, watcher: socket.socket, launcher: int, parent: int
+) -> None:
+    """Start the command and report its exit status. Stop it if the launcher ends first."""
+    os.setsid()  # A signal to the launcher's group must leave one of the two.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _REAPER_SIGNALS)
+    kernel.prctl(_PR_SET_CHILD_SUBREAPER, 1, purpose="adopt orphans")
+    kernel.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM, purpose="follow the launcher")
+    if os.getppid() != launcher:
+        return
+    failures, failure_writer = socket.socketpair()
+    command = os.fork()
+    if command == 0:
+        _run_and_exit(lambda: _become_command(plan, watcher), failure_writer)
+    try:
+        watcher.close()
+        failure_writer.close()
+        _close_passed(plan)
+        if failure := failures.recv(16 * MAX_TEXT_LENGTH):
+            channel.send(failure)
+            return
+        send_message(channel, "started")
+        while signal.sigwait(_REAPER_SIGNALS) == signal.SIGCHLD:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == command:
+                    send_message(channel, "exited", str(os.waitstatus_to_exitcode(ended[1])))
+                    return
+    finally:
+        _clean_up(plan, parent, channel)
+
+
+def _become_command(plan: LaunchPlan, watcher: socket.socket) -> None:
+    """Confine this process, and replace it with the command."""
+    os.setsid()  # A signal to the command's own group must stay inside.
+    kernel.drop_capabilities()
+    os.chdir(plan.cwd)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would be written outside.
+    kernel.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, purpose="follow the reaper")
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+
+    # The filter would pause the call that sends its own listener. An earlier thread is free of it.
+    listeners: list[int] = []
+    is_installed = threading.Event()
+
+    def send_listener() -> None:
+        is_installed.wait()
+        socket.send_fds(watcher, [b"%d" % os.getpid()], listeners)
+
+    threading.Thread(target=send_listener, daemon=True).start()
+    landlock.restrict_command(plan.landlock_version, plan.scratch, _WRITABLE_FILES)
+    listeners.append(seccomp.install(WATCHED_CALLS))
+    is_installed.set()
+    if not watcher.recv(1):
+        raise ConnectionError("the watcher did not start")
+    os.close(listeners[0])
+    os.execvpe(plan.command[0], plan.command, plan.environment)
+
+
+def _clean_up(plan: LaunchPlan, parent: int, channel: socket.socket) -> None:
+    """Kill what is left in the sandbox. Empty scratch if the parent will not."""
+    kill_descendants()
+    shutil.rmtree(private_folder(plan.scratch), ignore_errors=True)
     poller = select.poll()
     poller.register(parent, select.POLLIN)
     poller.register(channel, select.POLLHUP)
-    return bool(poller.poll(0))
-
-
-def _send_listeners(plan: LaunchPlan, channel: socket.socket, resolver: Resolver) -> None:
-    """Send the parent a listening socket for each allowed endpoint, for it to forward."""
-    for position, endpoint in enumerate(plan.allow):
-        for listener in network.listen_for(endpoint, resolver):
-            with listener:
-                socket.send_fds(
-                    channel, [encode_message("listener", str(position))], [listener.fileno()]
-                )
-
-
-def _run_init(plan: LaunchPlan, channel: socket.socket, launcher: socket.socket) -> None:
-    """Act as process 1: give up all privileges, run the command, and report its exit status."""
-    # The launcher must keep the /proc in which process ids are the ones that it is told.
-    kernel.separate_mounts()
-    mounts.mount_proc()
-    kernel.drop_capabilities()
-    folders = mounts.writable_folders(plan.scratch)
-    landlock.restrict(plan.landlock_version, folders, [*mounts.DEVICES, "/proc/self/fd/1"])
-    kernel.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, purpose="follow the launcher")
-
-    listener = seccomp.install(unix_datagrams=plan.landlock_version >= landlock.COVERS_UNIX_SOCKETS)
-    # Sending the descriptor itself takes sendmsg, which the filter would pause for ever.
-    launcher.send(str(listener).encode())
-    if not launcher.recv(1):
-        return
-    os.close(listener)
-
-    command = subprocess.Popen(
-        plan.command,
-        env=plan.environment,
-        cwd=plan.cwd,
-        stdin=os.open(os.devnull, os.O_RDONLY),
-        pass_fds=plan.pass_fds,
-        # A signal to the command's own process group must not reach the launcher.
-        start_new_session=True,
-    )
-    kernel.prctl(_PR_SET_DUMPABLE, 0, purpose="hide the channel from the command")
-    _close_passed(plan)
-    send_message(channel, "started")
-    while True:
-        pid, status = os.wait()
-        if pid == command.pid:
-            send_message(channel, "exited", str(os.waitstatus_to_exitcode(status)))
-            return
+    if poller.poll(0):
+        for entry in os.scandir(plan.scratch):
+            shutil.rmtree(entry, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(entry)
 
 
 def _close_passed(plan: LaunchPlan) -> None:

@@ -1,106 +1,145 @@
-"""The system calls that the filter knows, and how a paused one is read and resumed."""
+"""The system calls that the filter knows, and how a paused one is read and answered."""
 
 import contextlib
 import ctypes
+import errno
+import functools
 import os
 import struct
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from .kernel import call
-
-_RECEIVE = 0xC0502100
-_SEND = 0xC0182101
-_NOTIFICATION = struct.Struct("QIIiIQ6Q")
-_CONTINUE = 1
-_AT_CWD = -100
-_MAX_PATH_BYTES = 4096
-_MAX_ADDRESS_BYTES = 128
-
-
-class PathArgument(NamedTuple):
-    """The positions of the arguments that name one file.
-
-    A path without `folder` is relative to the working directory.
-    """
-
-    path: int
-    folder: int | None = None
-    # When the call would have changed something, were the path writable.
-    when: Literal["always", "present", "absent"] = "always"
-
-
-class Syscall(NamedTuple):
-    """A system call's numbers, and the files that it may change."""
-
-    x86_64: int
-    aarch64: int | None
-    targets: tuple[PathArgument, ...] = ()
-    open_flags: int | None = None
-    """The position of the flags, in a call that opens a file."""
-
-
-_EXISTING = (PathArgument(0, when="present"),)
-_EXISTING_AT = (PathArgument(1, 0, "present"),)
-_NEW = (PathArgument(0, when="absent"),)
-_NEW_AT = (PathArgument(1, 0, "absent"),)
-_RENAMED_AT = (*_EXISTING_AT, PathArgument(3, 2))
-
-SYSCALLS = {
-    "open": Syscall(2, None, (PathArgument(0),), open_flags=1),
-    "openat": Syscall(257, 56, (PathArgument(1, 0),), open_flags=2),
-    "openat2": Syscall(437, 437),
-    "creat": Syscall(85, None, (PathArgument(0),)),
-    "truncate": Syscall(76, 45, _EXISTING),
-    "unlink": Syscall(87, None, _EXISTING),
-    "unlinkat": Syscall(263, 35, _EXISTING_AT),
-    "rmdir": Syscall(84, None, _EXISTING),
-    "rename": Syscall(82, None, (*_EXISTING, PathArgument(1))),
-    "renameat": Syscall(264, 38, _RENAMED_AT),
-    "renameat2": Syscall(316, 276, _RENAMED_AT),
-    "mkdir": Syscall(83, None, _NEW),
-    "mkdirat": Syscall(258, 34, _NEW_AT),
-    "mknod": Syscall(133, None, _NEW),
-    "mknodat": Syscall(259, 33, _NEW_AT),
-    "link": Syscall(86, None, (PathArgument(1, when="absent"),)),
-    "linkat": Syscall(265, 37, (PathArgument(3, 2, "absent"),)),
-    "symlink": Syscall(88, None, (PathArgument(1, when="absent"),)),
-    "symlinkat": Syscall(266, 36, (PathArgument(2, 1, "absent"),)),
-    "chmod": Syscall(90, None, _EXISTING),
-    "fchmodat": Syscall(268, 53, _EXISTING_AT),
-    "chown": Syscall(92, None, _EXISTING),
-    "fchownat": Syscall(260, 54, _EXISTING_AT),
-    "utimensat": Syscall(280, 88, _EXISTING_AT),
-    "socket": Syscall(41, 198),
-    "socketpair": Syscall(53, 199),
-    "connect": Syscall(42, 203),
-    "sendto": Syscall(44, 206),
-    "sendmsg": Syscall(46, 211),
-    "sendmmsg": Syscall(307, 269),
-    "io_uring_setup": Syscall(425, 425),
-    "add_key": Syscall(248, 217),
-    "request_key": Syscall(249, 218),
-    "keyctl": Syscall(250, 219),
-    "seccomp": Syscall(317, 277),
-}
+from . import kernel
 
 # As seccomp names them.
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
+# Each call's number on those architectures, in their order.
+_NUMBERS = {
+    "open": (2, None),
+    "openat": (257, 56),
+    "openat2": (437, 437),
+    "creat": (85, None),
+    "truncate": (76, 45),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
+    "rmdir": (84, None),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
+    "mkdir": (83, None),
+    "mkdirat": (258, 34),
+    "mknod": (133, None),
+    "mknodat": (259, 33),
+    "link": (86, None),
+    "linkat": (265, 37),
+    "symlink": (88, None),
+    "symlinkat": (266, 36),
+    "chmod": (90, None),
+    "fchmod": (91, 52),
+    "fchmodat": (268, 53),
+    "chown": (92, None),
+    "lchown": (94, None),
+    "fchown": (93, 55),
+    "fchownat": (260, 54),
+    "utime": (132, None),
+    "utimes": (235, None),
+    "futimesat": (261, None),
+    "utimensat": (280, 88),
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
+    "removexattr": (197, 14),
+    "lremovexattr": (198, 15),
+    "fremovexattr": (199, 16),
+    "socket": (41, 198),
+    "socketpair": (53, 199),
+    "bind": (49, 200),
+    "listen": (50, 201),
+    "connect": (42, 203),
+    "getsockname": (51, 204),
+    "getpeername": (52, 205),
+    "sendto": (44, 206),
+    "sendmsg": (46, 211),
+    "sendmmsg": (307, 269),
+    "recvfrom": (45, 207),
+    "recvmsg": (47, 212),
+    "kill": (62, 129),
+    "tkill": (200, 130),
+    "tgkill": (234, 131),
+    "rt_sigqueueinfo": (129, 138),
+    "rt_tgsigqueueinfo": (297, 240),
+    "pidfd_send_signal": (424, 424),
+    "prlimit64": (302, 261),
+    "setpriority": (141, 140),
+    "ioprio_set": (251, 30),
+    "sched_setaffinity": (203, 122),
+    "sched_setattr": (314, 274),
+    "sched_setparam": (142, 118),
+    "sched_setscheduler": (144, 119),
+    "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
+    "migrate_pages": (256, 238),
+    "move_pages": (279, 239),
+    "shmget": (29, 194),
+    "shmat": (30, 196),
+    "shmctl": (31, 195),
+    "semget": (64, 190),
+    "semop": (65, 193),
+    "semtimedop": (220, 192),
+    "semctl": (66, 191),
+    "msgget": (68, 186),
+    "msgsnd": (69, 189),
+    "msgrcv": (70, 188),
+    "msgctl": (71, 187),
+    "ioctl": (16, 29),
+    "fcntl": (72, 25),
+    "prctl": (157, 167),
+    "clone": (56, 220),
+    "clone3": (435, 435),
+    "unshare": (272, 97),
+    "setns": (308, 268),
+    "ptrace": (101, 117),
+    "pidfd_getfd": (438, 438),
+    "process_madvise": (440, 440),
+    "perf_event_open": (298, 241),
+    "bpf": (321, 280),
+    "mq_open": (240, 180),
+    "mq_unlink": (241, 181),
+    "io_uring_setup": (425, 425),
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "seccomp": (317, 277),
+    "memfd_create": (319, 279),
+}
 
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
+_ADD_DESCRIPTOR = 0x40182103
+_SET_FLAGS = 0x40082104
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_CONTINUE = 1
+_SWITCH_DIRECTLY = 1
+_MAX_PATH_BYTES = 4096
+
+
+@functools.cache
 def syscall_numbers() -> dict[str, int]:
     """Return the number of each known call that this machine has."""
-    machine = os.uname().machine
-    known = {name: getattr(syscall, machine) for name, syscall in SYSCALLS.items()}
-    return {name: number for name, number in known.items() if number is not None}
+    column = list(ARCHITECTURES).index(os.uname().machine)
+    return {name: number for name, row in _NUMBERS.items() if (number := row[column]) is not None}
 
 
 class PausedSyscall(NamedTuple):
-    """A system call that the filter has paused, with access to the memory of its caller."""
+    """A system call that the filter has paused, with access to the memory of its caller.
 
+    Each way to answer it raises `FileNotFoundError` if the caller was killed or interrupted.
+    """
+
+    listener: int
     notification_id: int
     thread: int
-    number: int
+    name: str
     arguments: tuple[int, ...]
 
     def integer(self, position: int) -> int:
@@ -113,47 +152,64 @@ class PausedSyscall(NamedTuple):
         finally:
             os.close(memory)
 
-    def address(self, pointer: int, size: int) -> bytes:
-        """Return the socket address at `pointer`, or nothing for a null pointer."""
-        return self.read(pointer, min(size, _MAX_ADDRESS_BYTES)) if pointer else b""
+    def write(self, pointer: int, data: bytes) -> None:
+        memory = os.open(f"/proc/{self.thread}/mem", os.O_WRONLY)
+        try:
+            os.pwrite(memory, data, pointer)
+        finally:
+            os.close(memory)
+
+    def unpack(self, layout: str, pointer: int) -> tuple[int, ...]:
+        """Return the fields of the structure at `pointer`."""
+        return struct.unpack(layout, self.read(pointer, struct.calcsize(layout)))
 
     def text(self, position: int) -> str:
         """Return the string that an argument points to."""
-        return os.fsdecode(self.read(self.arguments[position], _MAX_PATH_BYTES).partition(b"\0")[0])
+        text, end, _ = self.read(self.arguments[position], _MAX_PATH_BYTES).partition(b"\0")
+        if not end:
+            raise kernel.refusal(errno.ENAMETOOLONG)
+        return os.fsdecode(text)
 
-    def absolute(self, path: str, folder_position: int | None = None) -> Path:
-        """Return a path as the caller would resolve it, without following links."""
-        if path.startswith("/"):
-            return Path(path)
-        folder = _AT_CWD if folder_position is None else self.integer(folder_position)
-        link = "cwd" if folder == _AT_CWD else f"fd/{folder}"
-        return Path(f"/proc/{self.thread}/{link}").readlink() / path
+    def proceed(self) -> None:
+        """Let the kernel run the call."""
+        self._answer(0, 0, _CONTINUE)
 
-    def process(self) -> int:
-        """Return the id of the calling thread's process."""
-        status = Path(f"/proc/{self.thread}/status").read_bytes()
-        return int(status.partition(b"\nTgid:")[2].split()[0])
+    def succeed(self, result: int = 0) -> None:
+        """Skip the call, and give it this result."""
+        self._answer(result, 0, 0)
 
-    def is_by_command(self) -> bool:
-        """Return whether the caller is the command itself, which is process 2 of its namespace."""
-        status = Path(f"/proc/{self.thread}/status").read_bytes()
-        return status.partition(b"\nNStgid:")[2].partition(b"\n")[0].split()[-1:] == [b"2"]
+    def fail(self, error: OSError) -> None:
+        """Skip the call, and give it this error. The caller need not be there any more."""
+        with contextlib.suppress(FileNotFoundError):
+            self._answer(0, -(error.errno or errno.EACCES), 0)
 
+    def add_descriptor(self, descriptor: int, flags: int) -> int:
+        """Give the caller a copy of a descriptor, and return its number. It heeds `O_CLOEXEC`."""
+        request = struct.pack("QIIII", self.notification_id, 0, descriptor, 0, flags & os.O_CLOEXEC)
+        return kernel.call("ioctl", self.listener, _ADD_DESCRIPTOR, request, purpose="open a file")
 
-def receive(listener: int) -> PausedSyscall | None:
-    """Return the next paused call, or None if its caller was killed or interrupted meanwhile."""
-    buffer = ctypes.create_string_buffer(_NOTIFICATION.size)
-    try:
-        call("ioctl", listener, _RECEIVE, buffer, purpose="receive a system call")
-    except (FileNotFoundError, InterruptedError):
-        return None
-    notification_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer.raw)
-    return PausedSyscall(notification_id, thread, number, tuple(arguments))
+    def _answer(self, result: int, error: int, flags: int) -> None:
+        response = struct.pack("QqiI", self.notification_id, result, error, flags)
+        kernel.call("ioctl", self.listener, _SEND, response, purpose="resume a system call")
 
 
-def finish(listener: int, paused: PausedSyscall, outcome: int | None) -> None:
-    """Resume the caller. None runs the call; a number skips it, with that errno or with 0."""
-    flags = _CONTINUE if outcome is None else 0
-    response = struct.pack("QqiI", paused.notification_id, 0, -(outcome or 0), flags)
-    with contextlib.suppress(FileNotFoundError):
-        call("ioctl", listener, _SEND, response, purpose="resume a system call")
+class Listener:
+    """The descriptor on which the filter reports the calls that it has paused."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._names = {number: name for name, number in syscall_numbers().items()}
+        # From Linux 6.6, the caller and the watcher can take turns on one processor.
+        with contextlib.suppress(OSError):
+            kernel.call("ioctl", descriptor, _SET_FLAGS, _SWITCH_DIRECTLY, purpose="wake sooner")
+
+    def receive(self) -> PausedSyscall | None:
+        """Return the next paused call, or None if its caller was killed or interrupted."""
+        buffer = ctypes.create_string_buffer(_NOTIFICATION.size)
+        try:
+            kernel.call("ioctl", self.descriptor, _RECEIVE, buffer, purpose="receive a system call")
+        except (FileNotFoundError, InterruptedError):
+            return None
+        notification_id, thread, _, number, _, _, *arguments = _NOTIFICATION.unpack(buffer.raw)
+        name = self._names[number]
+        return PausedSyscall(self.descriptor, notification_id, thread, name, tuple(arguments))

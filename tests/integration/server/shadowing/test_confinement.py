@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import select
 import shutil
@@ -20,6 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 import uvloop
 
@@ -39,7 +41,7 @@ def _can_confine(monkeypatch):
             monkeypatch.delenv(name)
 
 
-@pytest.fixture(params=[99, 2, 0], ids=["this-kernel", "older-landlock", "no-landlock"])
+@pytest.fixture(params=[99, 1, 0], ids=["this-kernel", "first-landlock", "no-landlock"])
 def _each_kernel(request, monkeypatch):
     version = min(landlock.version(), request.param)
     monkeypatch.setattr(landlock, "version", lambda: version)
@@ -166,7 +168,6 @@ def client(request, serve):
     return CLIENTS[request.param], server
 
 
-@on_each_kernel
 def test_a_server_that_is_not_allowed_is_not_reached(candidate, client):
     template, server = client
     code = template.format(host="127.0.0.1", port=server.port)
@@ -181,7 +182,6 @@ def test_a_server_that_is_not_allowed_is_not_reached(candidate, client):
     assert len(server.received) == 1
 
 
-@on_each_kernel
 @pytest.mark.parametrize(
     ("allowed", "dialled"),
     [("127.0.0.1", "127.0.0.1"), ("localhost", "localhost"), ("127.0.0.1", "localhost")],
@@ -481,6 +481,170 @@ asyncio.run(talk_to_itself())
     assert (candidate.scratch / "a/b/kept").read_text() == "1"
 
 
+def each_fails(*actions):
+    """Return code that tries each action, and prints those that raise no `OSError`."""
+    return f"""
+import ctypes, fcntl, os, resource, signal, socket
+for action in {actions!r}:
+    try:
+        exec(action)
+        print(action)
+    except OSError:
+        pass
+"""
+
+
+@on_each_kernel
+def test_metadata_outside_scratch_does_not_change(candidate):
+    ledger = candidate.folder / "ledger"
+    ledger.write_text("balance")
+    before = ledger.stat()
+    changes = ["os.chmod({}, 0o700)", "os.utime({}, (1, 1))", "os.setxattr({}, 'user.a', b'1')"]
+    changes.append("os.chown({}, os.getuid(), os.getgid())")
+    files = ["'ledger'", "os.open('ledger', 0)", "'/proc/self/fd/%d' % os.open('ledger', 0)"]
+
+    outcome = candidate.confined(
+        each_fails(
+            *(change.format(file) for change in changes for file in files),
+            "os.link('ledger', 'scratch/link')",
+            "os.open('ledger', os.O_RDONLY | os.O_TRUNC)",
+            "open('/proc/self/cwd/scratch/../ledger', 'w')",
+            "fcntl.ioctl(os.open('ledger', 0), 0x40086602, bytes(8))",  # FS_IOC_SETFLAGS
+        )
+    )
+
+    assert outcome == Outcome(0, "", [write(ledger)])
+    assert ledger.stat().st_ctime_ns == before.st_ctime_ns
+
+
+@on_each_kernel
+def test_files_in_scratch_behave_as_they_do_unconfined(candidate):
+    code = """
+import os, shutil, stat, threading
+os.chdir('scratch'); os.umask(0o027); os.mkdir('a/'); os.mkfifo('a/pipe')
+threading.Thread(target=lambda: open('a/pipe', 'w').write('1')).start()
+assert open('a/pipe').read() == '1'
+with open('a/file', 'x') as file:
+    assert stat.S_IMODE(os.stat('a/file').st_mode) == 0o640 and not os.get_inheritable(file.fileno())
+    os.fchmod(file.fileno(), 0o600); os.utime(file.fileno(), (5, 7))
+os.symlink('/', 'root'); os.utime('root', (1, 2), follow_symlinks=False); os.remove('root')
+os.link('a/file', 'link'); shutil.copy2('link', 'copy')
+assert (os.stat('copy').st_mtime, stat.S_IMODE(os.stat('copy').st_mode)) == (7, 0o600)
+for action, error in [(lambda: open('copy', 'x'), FileExistsError), (lambda: os.remove('copy/'), NotADirectoryError)]:
+    try: action(); print('no', error)
+    except error: pass
+shutil.rmtree('a'); os.remove('link'); os.remove('copy')
+"""
+
+    assert candidate.confined(code) == Outcome(0, "", [])
+    candidate.unconfined(code)
+
+
+def test_its_own_server_takes_no_outside_traffic_and_is_hidden(candidate, serve):
+    live = serve()
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    code = f"""
+import socket
+control = socket.socket(fileno={theirs.fileno()})
+server = socket.create_server(('0.0.0.0', {live.port}))
+assert server.getsockname() == ('0.0.0.0', {live.port})
+client = socket.create_connection(('localhost', {live.port}))
+assert client.getpeername() == ('127.0.0.1', {live.port})
+accepted = server.accept()[0]
+control.send(b'%s %d' % (accepted.getsockname()[0].encode(), accepted.getsockname()[1]))
+control.recv(1)
+client.close()
+try:
+    while True: accepted.send(b'1')
+except ConnectionError:
+    server.close()
+assert socket.socket().connect_ex(('127.0.0.1', {live.port}))
+socket.create_server(('0.0.0.0', {live.port}))
+"""
+
+    async def converse():
+        child = await candidate.start(code, pass_fds=[theirs.fileno()])
+        theirs.close()
+        host, port = (await asyncio.get_running_loop().sock_recv(ours, 99)).split()
+        with pytest.raises(TimeoutError):
+            socket.create_connection((host, int(port)), timeout=0.05)
+        with socket.create_connection(("127.0.0.1", live.port)) as user:
+            user.send(b"live")
+            user.recv(1)
+        ours.send(b"!")
+        return await asyncio.wait_for(child.wait(), 20), await child.take_attempts()
+
+    with ours:
+        assert asyncio.run(converse()) == (0, [connection(f"127.0.0.1:{live.port}")])
+    assert live.received == [b"live"]
+
+
+def test_its_own_datagrams_and_abstract_sockets_work_and_stay_inside(candidate):
+    name = f"\0shadowloop-test-{os.getpid()}"
+    code = f"""
+import socket
+for family, address in [(socket.AF_INET, ('127.0.0.1', 0)), (socket.AF_UNIX, {name!r})]:
+    for _ in range(150 if family == socket.AF_INET else 2):
+        with socket.socket(family, socket.SOCK_DGRAM) as server, socket.socket(family, socket.SOCK_DGRAM) as client:
+            server.bind(address)
+            client.sendmsg([b'a', b'b'], [], 0, server.getsockname())
+            assert server.recvfrom(9)[0] == b'ab'
+"""
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as outside:
+        outside.bind(name)
+        assert candidate.confined(code) == Outcome(0, "", [])
+        assert not is_readable(outside)
+
+
+def test_a_datagram_to_an_allowed_port_is_recorded(candidate, serve):
+    port = serve().port
+    code = f"import socket; s = socket.socket(type=socket.SOCK_DGRAM); s.connect(('127.0.0.1', {port})); s.send(b'1')"
+
+    outcome = candidate.confined(code, [f"127.0.0.1:{port}"])
+
+    assert outcome.attempts == [connection(f"127.0.0.1:{port}")]
+
+
+def test_system_v_objects_are_its_own_and_go_with_it(candidate):
+    libc, key = ctypes.CDLL(None), os.getpid()
+    outside = libc.shmget(key, 4096, 0o3600)
+    code = f"""
+import ctypes
+libc = ctypes.CDLL(None)
+assert libc.shmget({key}, 4096, 0) == libc.shmctl({outside}, 0, None) == -1
+own = libc.shmget({key}, 4096, 0o3600)
+assert libc.shmget({key}, 4096, 0) == own != {outside} and libc.shmat(own, None, 0) != -1
+print(own)
+"""
+
+    outcome = candidate.confined(code)
+
+    assert libc.shmctl(outside, 0, None) == 0
+    assert outcome.status == 0
+    assert f" {outcome.output} " not in Path("/proc/sysvipc/shm").read_text()
+
+
+@on_each_kernel
+def test_no_other_way_leads_to_a_process_outside(candidate):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as other:
+        Path("scratch/link").symlink_to(f"/proc/{other.pid}")
+        code = each_fails(
+            f"os.killpg({other.pid}, 15)",
+            f"signal.pidfd_send_signal(os.pidfd_open({other.pid}), 15)",
+            f"fcntl.fcntl(socket.socket(), fcntl.F_SETOWN, {other.pid})",
+            f"resource.prlimit({other.pid}, resource.RLIMIT_NOFILE, (0, 0))",
+            f"os.setpriority(os.PRIO_PROCESS, {other.pid}, 19)",
+            f"open('/proc/{other.pid}/fd/0', 'w')",
+            f"open('{candidate.scratch}/link/environ').read()",
+            "os.kill(os.getppid(), 0)",
+        )
+
+        assert candidate.confined(code) == Outcome(0, "", [])
+        assert other.poll() is None
+
+
 def test_shared_memory_is_private_and_may_hold_scratch():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         outcome = Candidate(Path(folder)).confined("open('beside', 'w'); open('scratch/kept', 'w')")
@@ -502,6 +666,7 @@ def test_the_child_has_only_its_environment_and_no_capabilities(candidate, monke
         assert f"Cap{kind}:\t0000000000000000" in outcome.output
 
 
+@on_each_kernel
 def test_a_process_outside_is_neither_read_nor_signalled(candidate):
     with subprocess.Popen(
         [sys.executable, "-c", "input()"], stdin=subprocess.PIPE, env={"KEY": "secret"}
@@ -575,6 +740,23 @@ def test_kill_ends_every_descendant_and_frees_every_descriptor(candidate, serve)
     asyncio.run(start_and_kill())
 
 
+@pytest.mark.parametrize("victim", ["launcher", "reaper"])
+def test_every_descendant_goes_with_the_sandboxs_own_processes(candidate, victim):
+    async def start_and_kill():
+        reading, writing = os.pipe()
+        child = await candidate.start(LINGERING, output=writing)
+        os.close(writing)
+        assert os.read(reading, 1) == b"!"
+        launcher = psutil.Process(child._launcher.pid)
+        (launcher if victim == "launcher" else launcher.children()[0]).kill()
+        await asyncio.wait_for(child.wait(), 20)
+        assert is_readable(reading, within_s=10)
+        assert os.read(reading, 1) == b""
+        os.close(reading)
+
+    asyncio.run(start_and_kill())
+
+
 PARENT = """
 import asyncio, os, pathlib, sys
 from shadowloop.sandbox.process import start_confined
@@ -602,10 +784,31 @@ def test_the_child_and_its_files_go_with_the_parent(candidate):
     assert list(Path("scratch").iterdir()) == []
 
 
-def test_it_needs_no_root(serve):
+# Like the default profiles of Docker and containerd, this forbids namespaces and `pidfd_getfd`.
+AS_IN_A_CONTAINER = """
+from shadowloop.sandbox.launcher import kernel, seccomp as bpf, syscalls
+numbers, program = syscalls.syscall_numbers(), bpf.instruction(bpf.LOAD, 0)
+mount = {'x86_64': 165, 'aarch64': 40}[os.uname().machine]
+names = 'unshare setns pidfd_getfd ptrace process_vm_readv process_vm_writev bpf keyctl io_uring_setup'
+for number in [mount, 442, *(numbers[name] for name in names.split())]:
+    program += bpf.when(bpf.EQUALS, number, bpf._fail(1))
+program += bpf.when(bpf.EQUALS, numbers['clone3'], bpf._fail(38))
+program += bpf.when(bpf.EQUALS, numbers['clone'], bpf._choose(0, {}) + bpf.when(0x45, 0x7E020000, bpf._fail(1)))
+kernel.prctl(38, 1, purpose='forbid new privileges')
+kernel.call('syscall', numbers['seccomp'], 1, 0, bpf.pack(program + bpf._ALLOW), purpose='filter')
+"""
+WITH_STRICT_YAMA = "sys.modules[start_confined.__module__]._ptrace_scope = lambda: 2"
+
+
+@pytest.mark.parametrize(
+    "machine", [AS_IN_A_CONTAINER, WITH_STRICT_YAMA], ids=["container", "yama"]
+)
+def test_it_needs_no_root(serve, machine):
     python = shutil.which("python3", path="/usr/bin")
     if os.geteuid() != 0 or not python:
         pytest.skip("needs root, to become another user, and a Python that anyone may run")
+    if machine == WITH_STRICT_YAMA and subprocess.run(["unshare", "-U", "true"]).returncode:
+        pytest.skip("needs user namespaces")
     nobody, allowed, other = 65534, serve(), serve()
     code = f"""
 import contextlib, socket
@@ -623,6 +826,7 @@ with contextlib.suppress(OSError):
 import concurrent.futures.thread
 sys.modules[start_confined.__module__].__file__ = '{copy}/confined.py'
 sys.executable = {python!r}
+{machine}
 os.setgroups([]); os.setgid({nobody}); os.setuid({nobody}); os.mkdir('scratch')
 """
         os.chown(folder, nobody, nobody)
@@ -663,14 +867,14 @@ def test_a_missing_program_is_named(candidate):
 
 
 def test_the_command_never_runs_when_the_kernel_refuses_a_step(candidate):
-    # A confined process may not mount, just as one in a default container may not.
+    # The kernel lets a process have only one watcher.
     inner = PARENT.format(code="open('scratch/ran', 'w')", allow=[], before="")
     asks = "from shadowloop.sandbox.process import why_unavailable; print(why_unavailable())"
     candidate.environment["PYTHONPATH"] = os.pathsep.join(sys.path)
 
     outcome = candidate.confined(asks + inner)
 
-    assert "seccomp=unconfined" in outcome.output
+    assert "inside another sandbox" in outcome.output
     assert "ShadowloopError: Cannot start a confined process" in outcome.output
     assert not (candidate.scratch / "ran").exists()
     candidate.unconfined(inner)
@@ -682,7 +886,7 @@ def test_the_command_never_runs_when_the_kernel_refuses_a_step(candidate):
     [
         ("system", "Darwin", "macOS"),
         ("system", "Windows", "Windows"),
-        ("release", "5.4.0-1", "5.12"),
+        ("release", "5.4.0-1", "5.9"),
         ("machine", "s390x", "s390x"),
     ],
 )
