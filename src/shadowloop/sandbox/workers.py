@@ -38,6 +38,8 @@ _MAX_MESSAGE_BYTES = 256 * 2**20
 
 def check_entry(candidate: EntrySettings) -> None:
     """Raise `InputError` if the entry cannot be run as configured."""
+    if os.name == "nt":
+        raise InputError("run mode cannot start its workers on Windows. Run shadowloop in Docker.")
     if not candidate.unconfined and (reason := why_unavailable()):
         raise InputError(
             f"run mode needs the kernel to confine the candidate: {reason}\n"

@@ -81,7 +81,7 @@ def _launch(plan: LaunchPlan, channel: socket.socket) -> None:
         if not listeners:
             os.waitpid(reaper, 0)  # It reports why.
             return
-        os.close(os.open(f"/proc/{int(command)}/mem", os.O_RDWR))  # Yama may forbid this.
+        os.close(os.open(f"/proc/{int(command)}/mem", os.O_RDONLY))  # Yama may forbid this.
         watcher = Watcher(plan, channel, Processes(reaper, int(command)), ipc)
         end_signals = parent, channel.fileno(), kernel.open_process(reaper)
         outside.send(b"!")

@@ -153,11 +153,16 @@ class PausedSyscall(NamedTuple):
             os.close(memory)
 
     def write(self, pointer: int, data: bytes) -> None:
-        memory = os.open(f"/proc/{self.thread}/mem", os.O_WRONLY)
+        source = ctypes.create_string_buffer(data)
+        spans = [struct.pack("PN", at, len(data)) for at in (ctypes.addressof(source), pointer)]
         try:
-            os.pwrite(memory, data, pointer)
-        finally:
-            os.close(memory)
+            kernel.call(
+                "process_vm_writev", self.thread, spans[0], 1, spans[1], 1, 0, purpose="answer"
+            )
+        except PermissionError:
+            # Older container profiles forbid that call, as some hardened kernels do this file.
+            with open(f"/proc/{self.thread}/mem", "r+b", buffering=0) as memory:
+                os.pwrite(memory.fileno(), data, pointer)
 
     def unpack(self, layout: str, pointer: int) -> tuple[int, ...]:
         """Return the fields of the structure at `pointer`."""

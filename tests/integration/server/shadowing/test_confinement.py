@@ -805,7 +805,7 @@ WITH_STRICT_YAMA = "sys.modules[start_confined.__module__]._ptrace_scope = lambd
 )
 def test_it_needs_no_root(serve, machine):
     python = shutil.which("python3", path="/usr/bin")
-    if os.geteuid() != 0 or not python:
+    if "CapEff:\t0000000000000000" in Path("/proc/self/status").read_text() or not python:
         pytest.skip("needs root, to become another user, and a Python that anyone may run")
     if machine == WITH_STRICT_YAMA and subprocess.run(["unshare", "-U", "true"]).returncode:
         pytest.skip("needs user namespaces")
@@ -815,7 +815,8 @@ import contextlib, socket
 open('scratch/kept', 'w')
 for port in ({allowed.port}, {other.port}):
     with contextlib.suppress(OSError):
-        peer = socket.create_connection(('127.0.0.1', port)); peer.send(b'1'); peer.recv(1)
+        peer = socket.create_connection(('127.0.0.1', port)); assert peer.getpeername()[1] == port
+        peer.send(b'1'); peer.recv(1)
 with contextlib.suppress(OSError):
     open('ledger', 'w')
 """
