@@ -328,3 +328,67 @@ def test_the_files_that_providers_write():
         assert_is_the_chat(run)
     assert [run.steps[1].prompt.api for run in runs] == ["responses", "anthropic", "bedrock"]
     assert (runs[2].steps[1].model, runs[2].steps[1].usage.input_tokens) == ("nova", 9)
+
+
+TOLD = {"role": "system", "content": SYSTEM}
+ASKS = {"role": "user", "content": ASKED}
+CALL = {"id": "c", "function": {"name": "get_stock", "arguments": json.dumps(ARGUMENTS)}}
+CALLS = {"role": "assistant", "content": None, "tool_calls": [CALL]}
+REST = [
+    {"role": "tool", "tool_call_id": "c", "content": FOUND},
+    {"role": "assistant", "content": ANSWER},
+]
+TOOLS = [{"type": "function", "function": saved.FUNCTION}]
+
+
+def calling(**message):
+    return {"messages": [TOLD, ASKS, {"role": "assistant", **message}, *REST], "tools": TOOLS}
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"system_message": SYSTEM, "messages": [ASKS, CALLS, *REST], "tools": TOOLS},
+        {"systemInstruction": SYSTEM, "prompt": [ASKS, CALLS, *REST], "tools": TOOLS},
+        {"system": SYSTEM, "tools": TOOLS, "request": {"messages": [ASKS, CALLS, *REST]}},
+        {"messages": [TOLD, ASKS, CALLS, *REST], "functions": [saved.FUNCTION]},
+        {"messages": [TOLD, ASKS, CALLS, *REST], "tools": json.dumps(TOOLS)},
+        {"messages": json.dumps([TOLD, ASKS, CALLS, *REST]), "tools": TOOLS},
+        {"messages": [TOLD, ASKS], "tools": TOOLS, "response": [CALLS, *REST]},
+        {"messages": [TOLD, ASKS], "tools": TOOLS, "output": [CALLS, *REST]},
+        {"input": {"messages": [TOLD, ASKS], "tools": TOOLS}, "output": {"messages": [TOLD, ASKS, CALLS, *REST]}},
+        {"messages": [TOLD, ASKS, CALLS, REST[0]], "tools": TOOLS, "choices": [{"message": REST[1]}]},
+        {"messages": [TOLD, ASKS, CALLS, REST[0]], "tools": TOOLS, "output": ANSWER},
+        {"messages": [TOLD, ASKS, CALLS, REST[0]], "tools": TOOLS, "completion": REST[1]},
+        calling(role="ai", tool_calls=[{"id": "c", "name": "get_stock", "args": ARGUMENTS}]),
+        calling(additional_kwargs={"tool_calls": [CALL]}),
+        calling(content={"type": "tool_use", "id": "c", "name": "get_stock", "input": ARGUMENTS}),
+    ],
+)  # fmt: skip
+def test_a_log_of_the_users_own_making_loses_nothing(document):
+    [run] = runs_in(document)
+
+    assert_is_the_chat(run)
+    prompt = run.steps[0].prompt
+    assert [(one.role, one.text) for one in prompt.messages] == [
+        ("system", SYSTEM),
+        ("user", ASKED),
+    ]
+    assert (json.loads(prompt.tools), prompt.gap) == (
+        [{"type": "function", **saved.FUNCTION}],
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    "message", [{"text": "Hello."}, {"content": "Wait.", "function_calls": [CALL["function"]]}]
+)
+def test_text_or_calls_under_an_unknown_key_are_refused(message):
+    with pytest.raises(InputError, match=r"message 3 has .* under an unknown key"):
+        runs_in(calling(**message))
+
+
+def test_the_usage_beside_a_chat_belongs_to_its_only_step():
+    usage = {"prompt_tokens": 9, "completion_tokens": 2}
+    [run] = runs_in({"messages": [ASKS, REST[1]], "usage": usage})
+    assert run.steps[0].usage.input_tokens == 9

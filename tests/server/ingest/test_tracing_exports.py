@@ -375,3 +375,15 @@ def test_any_input_and_output_still_make_a_step_and_a_call(sent, returned, other
     ]
 
     assert [type(span.detail).__name__ for span in spans] == ["ModelSpan", "ToolSpan"] * 2
+
+
+def test_a_generation_around_a_whole_agent_is_no_step(workspace, tmp_path):
+    handler = observation(0, "GENERATION", "handle", None, input="Where?", output="Shipped.")
+    inner = [row | {"parentObservationId": "o9"} for row in OBSERVATIONS[1:]]
+    agent = observation(1, "AGENT", "support") | {"id": "o9", "endTime": inner[-1]["endTime"]}
+    path = tmp_path / "trace.json"
+    path.write_text(json.dumps({"trace": TRACE, "observations": [handler, agent, *inner]}))
+
+    import_files(workspace.store, [path])
+
+    assert workspace.rows(RUN) == [("support", "s1", True, 2, 1, 300)]

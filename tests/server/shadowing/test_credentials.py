@@ -161,3 +161,9 @@ def test_a_mistake_in_the_configuration_is_told_without_its_credential(table):
         credential_headers(config.agent("a").candidates["c"])
 
     assert "hunter2" not in str(raised.value)
+
+
+def test_certificates_are_loaded_before_any_call_is_timed(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    with pytest.raises(InputError, match="check SSL_CERT_FILE"):
+        ModelEndpoint(Candidate(model="m", base_url="https://127.0.0.1:1"))

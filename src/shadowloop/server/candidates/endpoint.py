@@ -1,11 +1,13 @@
 """Single calls to a model's endpoint, in any API."""
 
 import asyncio
+import os
+import ssl
 import time
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from urllib.parse import urlencode, urlsplit
 
 import httpx
@@ -16,6 +18,7 @@ from shadowloop.formats.chat import ALLOWED_PARAMETERS
 from shadowloop.formats.requests import EARLIER_REASONING, ApiRequest
 from shadowloop.formats.usage import usd_in_headers, with_stated_usd
 from shadowloop.formats.values import fields, json_text, parse_json, retry_after_s, valid_text
+from shadowloop.records.errors import InputError
 from shadowloop.records.messages import UNFINISHED, Api, Reply, ToolRequest
 from shadowloop.records.tables import origin
 from shadowloop.server.candidates import provider_errors as errors
@@ -86,7 +89,7 @@ class ModelEndpoint:
     It does not send through the providers' clients. They fill headers from the environment wherever
     they are pointed, and so would hand one endpoint's credentials to another.
 
-    The constructor raises `InputError` if a credential is missing.
+    The constructor raises `InputError` if a credential or the trusted certificates are missing.
     """
 
     def __init__(self, settings: EndpointSettings) -> None:
@@ -103,6 +106,7 @@ class ModelEndpoint:
         self._headers = {api: credential_headers(settings, api) for api in CODECS}
         self._secrets = secrets_of(settings, self._headers["chat"])
         self._signer = AwsSigner(url) if needs_signature(settings, self._headers["chat"]) else None
+        self._certificates = _certificates(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR")))
         self._origins = {origin(url)}
         if address.scheme == "http" and address.port in (None, 80):
             self._origins.add(("https", address.hostname, 443))
@@ -112,7 +116,7 @@ class ModelEndpoint:
     @cached_property
     def _client(self) -> httpx.AsyncClient:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
-        return httpx.AsyncClient(timeout=None, limits=limits)
+        return httpx.AsyncClient(timeout=None, limits=limits, verify=self._certificates)
 
     async def close(self) -> None:
         if "_client" in vars(self):
@@ -290,6 +294,20 @@ class ModelEndpoint:
     def _message(self, error: object) -> str:
         message = hide_secrets(errors.error_text(error) or "no reason given", self._secrets)
         return " ".join(valid_text(message).split())[:300]
+
+
+@cache
+def _certificates(*variables: str | None) -> ssl.SSLContext:
+    """Return the trusted certificates, which httpx chooses by these variables' values.
+
+    Loading them holds up every call in flight, and would count in their latency.
+    """
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise InputError(
+            f"the trusted certificates cannot be read ({error}); check SSL_CERT_FILE"
+        ) from None
 
 
 def _unclear_failure(reason: str, is_billed: bool = False, body: object = None) -> _CallFailed:

@@ -24,7 +24,7 @@ from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint
 from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.candidates.retries import OVER_BUDGET, ProviderFailure, Retrier
 from shadowloop.server.candidates.truncation import TruncationCheck, padded
-from shadowloop.server.config.candidates import AS_RECORDED, EndpointSettings, ModelSettings
+from shadowloop.server.config.candidates import EndpointSettings, ModelSettings
 from shadowloop.server.config.providers import provider_at
 from shadowloop.server.facts.outcomes import NOT_SERVED, TRUNCATED
 
@@ -486,7 +486,8 @@ class ModelClient:
         """
         schema = None if name in self._without_schemas else schema
         priced = await self._endpoint.ask(_question(name, messages, schema), *tokens)
-        if schema and self._model.model == AS_RECORDED and priced.attempt.status in (400, 422):
+        is_default = isinstance(self._endpoint, ReferenceEndpoint)
+        if schema and is_default and priced.attempt.status in (400, 422):
             refused_usd = priced.charged_usd
             priced = await self._endpoint.ask(_question(name, messages, None), *tokens)
             priced = priced._replace(charged_usd=refused_usd + priced.charged_usd)

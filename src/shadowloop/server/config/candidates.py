@@ -330,20 +330,17 @@ class Candidate(EntrySettings, SamplingSettings, EndpointSettings):
     @property
     def default_control(self) -> "Candidate | None":
         """A control that asks each step's recorded model at this endpoint, or None in run mode."""
-        return Candidate(**self._recorded_model_keys()) if self.mode == "step" else None
+        return Candidate(model=AS_RECORDED, **self._connection()) if self.mode == "step" else None
 
-    @property
-    def default_judge(self) -> Judge | None:
-        """The default control's model as a judge, on this budget, or None in run mode."""
-        if self.mode == "run":
-            return None
-        return Judge(**self._recorded_model_keys(), budget_usd_per_day=self.budget_usd_per_day)
+    def as_judge(self, budget_usd_per_day: float) -> Judge:
+        """Return this control's model, at its endpoint, as a judge."""
+        keys = {"model": self.model, **self._connection()}
+        return Judge(**keys, budget_usd_per_day=budget_usd_per_day)
 
-    def _recorded_model_keys(self) -> dict[str, Any]:
+    def _connection(self) -> dict[str, Any]:
         # Any other dropped parameter is one that the candidate's own model refuses.
         dropped = ("store",) if "store" in self.drop_parameters else ()
-        endpoint = self.model_dump(include=_CONNECTION_KEYS)
-        return {"model": AS_RECORDED, "drop_parameters": dropped, **endpoint}
+        return {"drop_parameters": dropped, **self.model_dump(include=_CONNECTION_KEYS)}
 
     @property
     def definition(self) -> str:

@@ -101,7 +101,7 @@ class AgentConfig(ConfigTable):
     judge: Judge | None = None
     """The model that decides whether two replies mean the same, or `false` for none.
 
-    By default it is the recorded model, asked at each step-mode candidate's endpoint.
+    By default it is the model of each step-mode candidate's control, at that control's endpoint.
     """
 
     breaker: Limits = Limits()
@@ -168,8 +168,11 @@ class AgentConfig(ConfigTable):
         """
         if self.judge or self.is_judge_off:
             return {None: self.judge} if self.judge else {}
-        judges = {name: candidate.default_judge for name, candidate in self.candidates.items()}
-        return {name: judge for name, judge in judges.items() if judge}
+        return {
+            name: (self.control_for(name) or default).as_judge(candidate.budget_usd_per_day)
+            for name, candidate in self.candidates.items()
+            if (default := candidate.default_control)
+        }
 
     @property
     def judge_definition(self) -> str | None:

@@ -327,8 +327,8 @@ class Explanation:
             how = f'Add control = "module:function", the reference\'s entry, {table}.'
         else:
             how = (
-                f'Add control = {{ base_url = "...", api_key_env = "..." }} {table}, or '
-                'control = { api = "..." } to ask its provider.'
+                f'Add control = {{ base_url = "...", api_key_env = "..." }} {table}, '
+                'control = true to ask OpenAI, or control = { api = "..." } for another provider.'
             )
             if assessment.settled.starts_with("control_problem", NOT_SERVED).any():
                 how = f"The candidate's endpoint does not serve the reference's model. {how}"

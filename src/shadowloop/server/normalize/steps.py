@@ -91,10 +91,8 @@ def group_by_run(spans: Mapping[str, NormalizedSpan]) -> list[RunSpans]:
     """Assign a trace's spans to runs. Calls under no agent span make one run of their service."""
     tree = _SpanTree(spans)
     known = sorted((span for span in spans.values() if span.detail), key=lambda span: span.order)
-    for find_false_agents in (_duplicate_agent_spans, _idle_agent_spans):
-        if false := {
-            span.span_id: span._replace(detail=None) for span in find_false_agents(known, tree)
-        }:
+    for find_false in (_model_spans_around_agents, _duplicate_agent_spans, _idle_agent_spans):
+        if false := {span.span_id: span._replace(detail=None) for span in find_false(known, tree)}:
             spans = {**spans, **false}
             tree = _SpanTree(spans)
             known = [span for span in known if span.span_id not in false]
@@ -327,6 +325,21 @@ def total_usage(usages: Sequence[Usage]) -> Usage | None:
         cache_read_tokens=sum(usage.cache_read_tokens for usage in usages),
         cache_write_tokens=sum(usage.cache_write_tokens for usage in usages),
     )
+
+
+def _model_spans_around_agents(
+    known: Sequence[NormalizedSpan], tree: _SpanTree
+) -> Iterator[NormalizedSpan]:
+    """Yield the spans that call themselves model calls, but hold a whole agent's run."""
+    for span in known:
+        outer = tree.parent(span) if isinstance(span.detail, AgentSpan) else None
+        if (
+            outer
+            and isinstance(outer.detail, ModelSpan)
+            and not outer.is_own_sdk
+            and outer.detail.usage is None
+        ):
+            yield outer
 
 
 def _duplicate_agent_spans(

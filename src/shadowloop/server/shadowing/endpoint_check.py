@@ -1,6 +1,8 @@
 """`doctor --endpoints`: one small call to each configured model, and the fix for a failure."""
 
 import asyncio
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -8,11 +10,13 @@ from shadowloop.formats.values import json_text
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Api, Prompt
 from shadowloop.records.runs import Step
+from shadowloop.records.tables import origin
 from shadowloop.server.candidates.endpoint import EndpointAttempt, ModelEndpoint
 from shadowloop.server.candidates.model_client import is_same_model
 from shadowloop.server.candidates.questions import ModelQuestion
 from shadowloop.server.candidates.retries import ProviderFailure
 from shadowloop.server.config.candidates import AS_RECORDED, Candidate, EndpointSettings
+from shadowloop.server.config.providers import OPENAI, default_provider
 from shadowloop.server.config.root import AgentConfig, Config
 
 _TOOL = {
@@ -23,9 +27,8 @@ _TOOL = {
 }
 # These refer to the recorded step's own tools and task.
 _NOT_REPEATED = ("tool_choice", "response_format")
-_CONTROL_FIX = (
-    'give control and judge an endpoint that has this model, as in control = { api = "anthropic" }'
-)
+_NO_SUCH_MODEL = re.compile(r"model identifier is invalid|(?:invalid|unknown) model", re.IGNORECASE)
+_CALLS_PER_HOST = 4  # A burst could meet a rate limit, or overwhelm a local server.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +47,22 @@ class EndpointCheck:
 
 
 def check_endpoints(config: Config, newest_steps: Mapping[str, Step]) -> list[EndpointCheck]:
-    """Ask each model in the configuration one small question, all at once.
+    """Ask each model in the configuration one small question.
 
     A candidate or a control is asked with a tool, and with the API and the settings of its agent's
     newest step, so that it fails where shadowing would. Until an agent has a step, nothing tells
     which model its default control is.
     """
 
+    slots: dict[object, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_CALLS_PER_HOST))
+
+    async def check(agent: str, title: str, settings: EndpointSettings) -> EndpointCheck:
+        async with slots[origin(settings.base_url)]:
+            return await _check(agent, title, settings, newest_steps.get(agent))
+
     async def check_all() -> list[EndpointCheck]:
         checks = [
-            _check(agent, title, settings, newest_steps.get(agent))
+            check(agent, title, settings)
             for agent in dict.fromkeys([*config.agents, *newest_steps])
             for title, settings in _endpoints(config.agent(agent))
             if settings.model != AS_RECORDED or agent in newest_steps
@@ -99,13 +108,25 @@ async def _check(
         check, host=endpoint.host, api=attempt.api, seconds=seconds, left_out=attempt.left_out
     )
     if failure:
-        is_missing = is_recorded_model and attempt.status == 404
-        fix = _CONTROL_FIX if is_missing else _fix(attempt, failure)
+        is_missing = is_recorded_model and (
+            attempt.status == 404 or _NO_SUCH_MODEL.search(failure.reason)
+        )
+        fix = _control_fix(model) if is_missing else _fix(attempt, failure)
         return replace(check, problem=failure.reason, fix=fix)
     answered = attempt.reply.model if attempt.reply else None
     if is_recorded_model and answered and not is_same_model(model, answered):
-        return replace(check, problem=f'"{answered[:100]}" answered in its place', fix=_CONTROL_FIX)
+        problem = f'"{answered[:100]}" answered in its place'
+        return replace(check, problem=problem, fix=_control_fix(model))
     return check
+
+
+def _control_fix(model: str) -> str:
+    provider = default_provider(None, model)
+    control = "true" if provider is OPENAI else f'{{ api = "{provider.apis[0]}" }}'
+    return (
+        f"in the agent's table, set control = {control} to ask {provider.name}, or give control "
+        "the base_url and api_key_env of another endpoint that has this model"
+    )
 
 
 def _question(model: str, settings: EndpointSettings, step: Step | None) -> ModelQuestion:

@@ -11,7 +11,7 @@ from shadowloop.server.config.root import parse_config
 from shadowloop.server.facts.outcomes import NOT_SERVED
 from shadowloop.server.shadowing.backfill import backfill
 from tests.support.chats import says, transcript, usage, user
-from tests.support.model_server import Raw
+from tests.support.model_server import ModelServer, Raw
 
 CONTROL = "SELECT result, reason, count(*) FROM shadow_steps WHERE candidate = 'v1' GROUP BY ALL"
 JUDGED = "SELECT candidate, count(judge_model) FILTER (NOT reply_differs) FROM comparisons WHERE mode = 'step' GROUP BY 1 ORDER BY 1"
@@ -215,3 +215,14 @@ def test_only_step_mode_has_defaults_and_they_leave_the_tables_alone():
         == config(candidates={"x": {"model": "m"}}).agent("a").candidates["x"].definition
     )
     assert both.judgement == config(control=False).judgement != config(judge=False).judgement
+
+
+@pytest.mark.parametrize(("naming", "model"), [("", "gpt-4o"), (', model = "prod"', "prod")])
+def test_the_default_judge_is_asked_where_the_control_is(workspace, models, shadow, naming, model):
+    with ModelServer() as other:
+        other.answer = reworded
+        shadow(1, agent=f'control = {{ base_url = "{other.url}"{naming} }}')
+
+    assert (asked(models), asked(other)) == ({"candidate": 1}, {"control": 1, "judge": 2})
+    assert {request["model"] for request in other.requests} == {model}
+    assert workspace.rows(JUDGED) == [("mini", 1), ("v1", 1)]

@@ -314,6 +314,22 @@ def test_doctor_tries_each_endpoint_as_shadowing_would_and_names_the_fix(recordi
     assert len(models.requests) == 4 and "private" not in str(models.requests)
 
 
+@pytest.mark.parametrize(
+    ("model", "control"), [("gpt-5.4", "true"), ("gemini-2.5-pro", '{ api = "gemini" }')]
+)
+def test_doctor_names_the_control_that_has_the_references_model(workspace, models, model, control):
+    workspace.add_transcripts(transcript(model=model, messages=[user("x"), says("y")]))
+    workspace.configure(
+        f'agents.support.candidates.m = {{ model = "m", base_url = "{models.url}" }}'
+    )
+    missing = refusal("The provided model identifier is invalid.")
+    models.answer = lambda body: says("OK") if body["model"] == "m" else missing
+
+    output = output_of("doctor", "--endpoints", *workspace.options, status=1)
+
+    assert f"set control = {control} to ask" in output
+
+
 @given(
     st.lists(
         st.lists(st.sampled_from([None, "a.b", "x" * 41, "abcdefghi"]), max_size=3), max_size=3

@@ -1,5 +1,6 @@
 """Chats as an API or an SDK holds them: a request, with or without its response, or a bare list."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -33,12 +34,14 @@ _REQUEST_KEYS = (
     "inputBodyJson",
     "modelInput",
 )
-_RESPONSE_KEYS = ("response", "response_body", "modelOutput")
+_RESPONSE_KEYS = ("response", "response_body", "modelOutput", "completion")
 _BODY_KEYS = ("body", "body_raw", "outputBodyJson")
 _RESPONSE_FIELDS = ("choices", "candidates", "output")
-_LIST_KEYS = ("messages", "contents", "input", "history")
+_LIST_KEYS = ("messages", "contents", "input", "history", "prompt")
 _SYSTEM_KEYS = ("system", "instructions", "systemInstruction", "system_instruction")
-_OTHER_SYSTEM_KEYS = ("system_prompt", "systemPrompt")
+_SYSTEM_NAME = re.compile(
+    r"(?i)(sys|system|developer)[ _-]?(prompt|message|msg|instruction|text)s?|system|preamble"
+)
 
 _RUN_KEYS = frozenset(Transcript.model_fields) - {"messages", "model", "tools"}
 _VERCEL_PARAMETERS = {
@@ -128,7 +131,7 @@ def _is_plain(document: object) -> bool:
     return (
         isinstance(listed, list)
         and all("function" in tool for tool in _tools(document)[:1])
-        and not isinstance(document.get("tools"), dict)
+        and not isinstance(document.get("tools"), (dict, str))
         and all(map(_is_plain_message, listed))
     )
 
@@ -137,6 +140,7 @@ def _is_plain_message(message: object) -> bool:
     return (
         isinstance(message, dict)
         and message.keys() <= _PLAIN_MESSAGE_KEYS
+        and messages.tidied(message) == message
         and not isinstance(message.get("content"), list)
         and not any("custom" in fields(call) for call in items(message.get("tool_calls")))
     )
@@ -164,6 +168,8 @@ def _read_chat(document: object, request: Any) -> tuple[Chat, bool]:
     for key in list(body):
         if key.strip().lower() in _TRANSCRIPT_KEYS:
             body[key.strip().lower()] = body.pop(key)
+    if request is not document:  # A log may keep these beside the request.
+        body = {key: outer[key] for key in outer if key == "tools" or _is_system(key)} | body
     described = {**outer, **body} if request is not document else body
     run = Transcript.model_validate(
         {key: described.get(key) for key in _RUN_KEYS} | {"messages": []}
@@ -181,20 +187,29 @@ def _read_chat(document: object, request: Any) -> tuple[Chat, bool]:
         found.extras = {key: value for key, value in extras if value is not None or key not in body}
     replies = _replies(response, found)
     found.entries += replies
+    steps = [entry for entry in found.entries if entry.is_step]
+    if len(steps) == 1:  # The usage of several steps cannot be shared out among them.
+        steps[0].usage = steps[0].usage or apis.usage_in(outer)
     for reply in replies:
         reply.model = reply.model or found.model
     messages.check_calls_are_read(found.entries)
     return found, bool(replies)
 
 
-def _read_request(body: dict[str, Any], api: Api | None, *, is_wrapped: bool) -> Chat:
+def _read_request(body: dict[str, Any], api: Api | None, *, is_wrapped: bool = False) -> Chat:
     list_key = next(key for key in _LIST_KEYS if key in body)
     raw = body.pop(list_key)
+    if list_key == "messages":  # A table keeps lists as JSON text.
+        raw = parse_json(raw)
+    if isinstance(body.get("tools"), str) and (tools := parse_json(body["tools"])) is not None:
+        body["tools"] = tools
+    if items(body.get("functions")) and not body.get("tools"):
+        body["tools"] = body.pop("functions")
     if list_key == "messages" and not isinstance(raw, list):
         raise InputError('"messages" must be a list')
-    for key in _OTHER_SYSTEM_KEYS:
-        if key in body:
-            body.setdefault("system", body.pop(key))
+    for key in [key for key in body if _is_system(key) and isinstance(body[key], str)]:
+        given = body.pop(key)
+        body["system"] = body.get("system") or given
     for key in (*_RESPONSE_FIELDS, "usage"):
         body.pop(key, None)
 
@@ -202,7 +217,7 @@ def _read_request(body: dict[str, Any], api: Api | None, *, is_wrapped: bool) ->
     is_vercel = isinstance(body.get("tools"), dict) or not body.keys().isdisjoint(
         _VERCEL_PARAMETERS
     )
-    if shape == "chat" and list_key != "messages" and list_key != "history":
+    if shape == "chat" and list_key in ("contents", "input"):
         shape = "gemini" if list_key == "contents" else "responses"
     elif shape == "chat" and is_vercel and not any("tool_calls" in fields(one) for one in raw):
         shape = "vercel"
@@ -223,7 +238,7 @@ def _read_request(body: dict[str, Any], api: Api | None, *, is_wrapped: bool) ->
         if "instructions" in body:
             body.setdefault("system", body.pop("instructions"))
         if shape in ("chat", "bedrock"):
-            raw = messages.tidied(raw)
+            raw = list(map(messages.tidied, raw))
             request = {**body, "messages": raw}
             parsed = apis.parse_request(request, "bedrock" if shape == "bedrock" else api)
             api = parsed.api
@@ -255,6 +270,10 @@ def _read_request(body: dict[str, Any], api: Api | None, *, is_wrapped: bool) ->
     )
 
 
+def _is_system(key: str) -> bool:
+    return _SYSTEM_NAME.fullmatch(key.strip()) is not None
+
+
 def _from_vercel(body: _Object) -> dict[str, Any]:
     """Return the settings of a call such as `generateText` under the chat API's names."""
     request = {_VERCEL_PARAMETERS.get(key, key): value for key, value in body.items()}
@@ -273,11 +292,18 @@ def _from_vercel(body: _Object) -> dict[str, Any]:
 def _response_in(document: _Object) -> object:
     """Return the response that a document holds or is merged with, or None."""
     response = next((document[key] for key in _RESPONSE_KEYS if document.get(key)), None)
-    if response is None and isinstance(document.get("output"), dict):
-        response = document["output"] if "input" in document else document
-    elif response is None:
-        is_merged = any(items(document.get(key)) for key in _RESPONSE_FIELDS)
-        return document if is_merged else None
+    if response is None:
+        output = document.get("output")
+        is_of_an_api = "message" in fields(output) or _is_one_reply(items(output))
+        if output and not is_of_an_api:
+            response = output
+        elif any(
+            isinstance(document.get(key), (dict, list)) and document[key]
+            for key in _RESPONSE_FIELDS
+        ):
+            return {key: document[key] for key in document if key not in _LIST_KEYS}
+        else:
+            return None
     body = next(filter(None, map(fields(response).get, _BODY_KEYS)), response)
     return parsed if isinstance(parsed := parse_json(body), (dict, list)) else body
 
@@ -303,8 +329,9 @@ def _replies(response: object, found: Chat) -> list[ChatEntry]:
     if response is None or fields(response).get("error"):
         return []
     last = found.entries[-1] if found.entries and found.entries[-1].is_step else None
-    if listed := items(fields(response).get("messages")):
-        return [] if last else list(messages.sdk_entries(listed, messages.shape_of(listed)))
+    listed = fields(response).get("messages", response)
+    if messages.is_message_list(listed) and not _is_one_reply(listed):
+        return _continuation(found.entries, _read_request({"messages": listed}, None).entries)
     reply = _parse_reply(response)
     if reply.message is None:
         if last or reply.finish_reason or reply.usage or not isinstance(response, dict):
@@ -320,6 +347,26 @@ def _replies(response: object, found: Chat) -> list[ChatEntry]:
     return []
 
 
+def _is_one_reply(listed: Sequence[object]) -> bool:
+    """Return whether a list is the output items of one call to the Responses API."""
+    has_others = any(fields(one).get("role") not in (None, "assistant") for one in listed)
+    has_results = any(str(fields(one).get("type")).endswith("_output") for one in listed)
+    return messages.shape_of(listed) == "responses" and not has_others and not has_results
+
+
+def _continuation(asked: Sequence[ChatEntry], answered: list[ChatEntry]) -> list[ChatEntry]:
+    """Return the messages of a response without those that its request already ends with.
+
+    A graph returns its whole state, and a log may have added the reply to the request's list.
+    """
+    before, after = ([_gist(entry.message) for entry in side] for side in (asked, answered))
+    sizes = range(min(len(before), len(after)), 0, -1)
+    repeated = (
+        size for size in sizes if before[-size] == after[0] and before[-size:] == after[:size]
+    )
+    return answered[next(repeated, 0) :]
+
+
 def _gist(message: Message) -> object:
     return message.role, message.text, [(call.id, call.name) for call in message.requests]
 
@@ -328,7 +375,7 @@ def _parse_reply(body: object) -> Reply:
     if langchain.is_message(body):
         return langchain.parse_reply(body)
     if messages.is_message_list(body):
-        body = {"output": body} if messages.shape_of(items(body)) == "responses" else items(body)[0]
+        body = {"output": body}
     if output := items(fields(body).get("output")):
         body = {
             **fields(body),

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from shadowloop.formats import apis, bedrock, chat, genai, hosted, langchain, vercel
 from shadowloop.formats.usage import parse_usage
-from shadowloop.formats.values import fields, items, text
+from shadowloop.formats.values import fields, items, json_text, text
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Message, Opaque
 from shadowloop.server.facts.chats import ChatEntry, entry_of
@@ -20,6 +20,11 @@ _RESPONSES_BLOCKS = ("input_text", "output_text", "input_image", "input_file")
 _GENAI_PARTS = ("tool_call", "tool_call_response")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _CAMEL_KEYS = {"toolcalls": "tool_calls", "toolcallid": "tool_call_id"}
+_ROLE_NAMES = {"human": "user", "ai": "assistant", "model": "assistant"}
+_ARGUMENT_KEYS = ("args", "arguments", "input", "parameters")
+_LONE_BLOCKS = ("text", "image", "image_url", "tool_use", "tool_result")
+_CALL_KEYS = ("tool_calls", "function_call")
+_TEXT_KEYS = ("text", "message", "value", "body", "blocks", "items", "contents")
 _LOOKS_LIKE_A_CALL = re.compile(r"(?i)(tool|function)[ _-]?(call|use|request|invocation)")
 
 
@@ -56,24 +61,38 @@ def shape_of(raw: Sequence[object]) -> Shape:
     return "chat"
 
 
-def tidied(raw: Sequence[object]) -> list[object]:
-    """Return chat messages with their keys and roles as the API spells them."""
-    messages: list[object] = []
-    for message in raw:
-        if isinstance(message, dict):
-            keys = [key.strip().lower() for key in message]
-            message = dict(zip(map(_CAMEL_KEYS.get, keys, keys), message.values(), strict=True))
-            if role := text(message.get("role")):
-                message["role"] = role.strip().lower()
-        messages.append(message)
-    return messages
+def tidied(raw: object) -> object:
+    """Return a chat message with its keys, role, content and calls as the API spells them."""
+    if not isinstance(raw, dict):
+        return raw
+    keys = [key.strip().lower() for key in raw]
+    message = dict(zip(map(_CAMEL_KEYS.get, keys, keys), raw.values(), strict=True))
+    if role := text(message.get("role")):
+        role = role.strip().lower()
+        message["role"] = _ROLE_NAMES.get(role, role)
+    content = message.get("content")
+    if isinstance(content, dict) and role not in ("tool", "function"):
+        is_block = content.get("type") in _LONE_BLOCKS
+        message["content"] = [content] if is_block else json_text(content)
+    additional = fields(message.get("additional_kwargs"))
+    message |= {
+        key: additional[key] for key in _CALL_KEYS if key in additional and not message.get(key)
+    }
+    if calls := items(message.get("tool_calls")):
+        message["tool_calls"] = list(map(_as_chat_call, calls))
+    return message
 
 
 def chat_entries(raw: Sequence[object], messages: Sequence[Message]) -> list[ChatEntry]:
     """Return the messages parsed from `raw`, each with the time, usage and model beside it."""
     checked = Transcript.model_validate({"messages": list(map(_without_custom_calls, raw))})
     entries = list(map(entry_of, messages, checked.messages))
-    for entry, message in zip(entries, map(fields, raw), strict=True):
+    for number, (entry, message) in enumerate(zip(entries, map(fields, raw), strict=True), start=1):
+        if key := _unread_key(message, entry.message):
+            raise InputError(
+                f"message {number} has its text or its tool calls under an unknown key "
+                f"({key[:60]!r}); write it as its API does"
+            )
         entry.model, entry.usage = text(message.get("model")), apis.usage_in(message)
         entry.finish_reason = entry.finish_reason or text(message.get("stop_reason"))
     return entries
@@ -131,6 +150,29 @@ def check_calls_are_read(entries: Sequence[ChatEntry]) -> None:
                     f"message {number} has a tool call in an unknown form ({part.type[:60]!r}); "
                     "write it as its API does"
                 )
+
+
+def _unread_key(raw: Mapping[str, Any], message: Message) -> str | None:
+    """Return a key that seems to hold the text or the calls which the parsed message lacks."""
+    lacks_calls = message.role == "assistant" and not message.requests
+    for key, value in raw.items():
+        is_calls = isinstance(value, (list, dict)) and _LOOKS_LIKE_A_CALL.search(key)
+        if value and (
+            (lacks_calls and is_calls)
+            or (key in _TEXT_KEYS and "content" not in raw and not message.parts)
+        ):
+            return key
+    return None
+
+
+def _as_chat_call(call: object) -> object:
+    """Return a call that has its name at the top, as LangChain's has, in the chat API's form."""
+    if not isinstance(call, dict) or "function" in call or "name" not in call:
+        return call
+    key = next((key for key in _ARGUMENT_KEYS if key in call), None)
+    if key is None:
+        return call
+    return {"id": call.get("id"), "function": {"name": call["name"], "arguments": call[key]}}
 
 
 def _is_item(value: Mapping[str, Any]) -> bool:

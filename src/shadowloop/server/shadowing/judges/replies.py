@@ -285,11 +285,12 @@ class ReplyJudge(JudgeWorker[_PendingQuestion]):
         judgment = JudgeResult(
             "failed", _NO_MODEL, ModelAnswer("failed", _NO_MODEL, time.time_ns())
         )
-        if model:
+        if recorded := model:
             order: Sequence[str | None] = [None] if judge else payers_in_order(payers, run)
             for payer in order:
-                client = self._clients[payer]
-                judgment = await ask_judge(client, self._judges[payer], work.question, model)
+                client, asked = self._clients[payer], self._judges[payer]
+                model = recorded if asked.model == AS_RECORDED else asked.model
+                judgment = await ask_judge(client, asked, work.question, model)
                 if (
                     judgment.answer.result not in ("over_budget", "not_served")
                     or judgment.answer.charged_usd
