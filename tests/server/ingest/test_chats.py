@@ -4,7 +4,7 @@ from pathlib import Path
 
 import orjson
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core import messages as lc
 from langchain_core.load import dumpd
@@ -16,7 +16,7 @@ from shadowloop.records.privacy import Privacy
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.rules.prices import PriceList
 from shadowloop.server.facts.fact import Fact, split_body
-from shadowloop.server.ingest.importer import read_file
+from shadowloop.server.ingest.importer import ImportCounts, read_file
 from shadowloop.server.ingest.masking import mask_facts
 from shadowloop.server.normalize.steps import run_tokens
 from shadowloop.server.normalize.transcripts import build_transcript_run
@@ -392,3 +392,64 @@ def test_the_usage_beside_a_chat_belongs_to_its_only_step():
     usage = {"prompt_tokens": 9, "completion_tokens": 2}
     [run] = runs_in({"messages": [ASKS, REST[1]], "usage": usage})
     assert run.steps[0].usage.input_tokens == 9
+
+
+@pytest.mark.parametrize("name", ["claude-code", "codex", "gemini-cli"])
+@pytest.mark.parametrize("torn", [b"{", b'{"type": "us', '{"text": "é'.encode()[:-1], b'{"a": 1\n'])
+def test_a_log_that_is_being_written_loses_only_its_last_line(name, torn):
+    [whole] = runs_in(*SESSIONS[name])
+    path, counts = Path("chats.jsonl"), ImportCounts(Path("log"))
+    lines = path.read_bytes()
+    path.write_bytes(lines + torn)
+
+    [fact] = read_file(path, None, itertools.count(), counts.note_unfinished)
+
+    run = build_transcript_run(fact, PriceList({}), keep_prompts=True)
+    assert (run.run_id, run.calls, run_tokens(run)) == (
+        whole.run_id,
+        whole.calls,
+        run_tokens(whole),
+    )
+    assert str(counts).endswith("its last line is unfinished, and was left out")
+    for refused in (lines + torn + b"\n" + lines, b'{"messages": []}\n' + torn):
+        path.write_bytes(refused)
+        with pytest.raises(InputError, match=r"line \d+: "):
+            list(read_file(path, None, itertools.count()))
+
+
+@pytest.mark.parametrize(("place", "own_id"), [("s1/a7.jsonl", "a7"), ("session-9-s1.jsonl", "s1")])
+def test_a_gemini_sub_agent_belongs_to_the_log_that_was_open(place, own_id):
+    def saved_as(name, **header):
+        path = Path("chats", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        first, *rest = saved.GEMINI_CLI
+        path.write_text("\n".join(map(json.dumps, [first | header, *rest])))
+        [fact] = read_file(path, None, itertools.count())
+        return build_transcript_run(fact, PriceList({}), keep_prompts=False)
+
+    saved_as("session-0-s1.jsonl", startTime="2020-01-01T00:00:00Z")
+    parent = saved_as("session-1-s1.jsonl")
+    saved_as("session-2-s1.jsonl", startTime=saved.at(9))
+    child = saved_as(place, sessionId=own_id, kind="subagent")
+
+    assert (child.parent_run_id, child.conversation_id) == (parent.run_id, "s1")
+    assert saved_as("s2/a8.jsonl", sessionId="a8", kind="subagent").parent_run_id is None
+
+
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(st.lists(st.integers(0, 900), min_size=2, max_size=5), st.integers(0, 9_000))
+def test_the_steps_of_a_ui_message_add_up_to_its_total(lengths, cached):
+    step = lambda size: [{"type": "step-start"}, {"type": "text", "text": "a" * size}]  # noqa: E731
+    total = {"inputTokens": 10_007, "outputTokens": 101, "cachedInputTokens": cached}
+    reply = {
+        "role": "assistant",
+        "parts": [part for size in lengths for part in step(size)],
+        "metadata": {"model": "gpt-4o", "totalUsage": total},
+    }
+
+    [run] = runs_in([{"role": "user", "parts": [MORE]}, reply])
+
+    assert run_tokens(run) == (10_007, 101)
+    cost_usd = ((10_007 - cached) * 2.5 + cached * 1.25 + 101 * 10) / 1e6
+    assert sum(step.cost_usd for step in run.steps) == pytest.approx(cost_usd)
+    assert all(step.tokens_estimated for step in run.steps)

@@ -1,15 +1,22 @@
 """The exports of Langfuse and LangSmith, and through them the two dialects."""
 
+import copy
 import csv
 import json
 import re
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from google.protobuf.json_format import MessageToDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import INVALID_SPAN, set_span_in_context
 
 from shadowloop.records.errors import InputError
 from shadowloop.sdk.export.redaction import without_content
@@ -387,3 +394,111 @@ def test_a_generation_around_a_whole_agent_is_no_step(workspace, tmp_path):
     import_files(workspace.store, [path])
 
     assert workspace.rows(RUN) == [("support", "s1", True, 2, 1, 300)]
+
+
+def foreign(number, kind, name, scope, attributes, parent="o0", **more):
+    metadata = {"attributes": attributes, "scope": {"name": scope}}
+    return observation(number, kind, name, parent, metadata=metadata, **more)
+
+
+def the_run(*observations):
+    spans = normalized({"trace": TRACE, "observations": list(observations)})
+    [found] = build_runs("t", {span.span_id: span for span in spans})
+    return found
+
+
+@pytest.mark.parametrize("ending", ["success", "error"])
+def test_beeais_events_are_joined_into_calls(ending):
+    def event(number, kind, name, parent="o0", **attributes):
+        attributes["openinference.span.kind"] = kind
+        scope = "openinference.instrumentation.beeai"
+        return foreign(number, "SPAN", name, scope, attributes, parent)
+
+    found = the_run(
+        event(0, "AGENT", "beeai-framework-main", None, source="ReActAgent"),
+        event(1, "AGENT", "agent.react.start-1"),
+        event(2, "LLM", "backend.openai.chat.start-1", "o1"),
+        event(3, "LLM", "backend.openai.chat.success-1", **{"llm.token_count.prompt": 70}),
+        event(4, "LLM", "backend.openai.chat.finish-1"),
+        event(5, "AGENT", "agent.react.update-1", **{"tool.name": "Wikipedia"}),
+        event(6, "TOOL", "tool.search.wikipedia.start-1", "o5"),
+        event(8, "TOOL", f"tool.search.wikipedia.{ending}-1", "o5", **{"output.value": "Found"}),
+        event(9, "TOOL", "tool.search.wikipedia.finish-1", "o5"),
+    )
+
+    [step], [call] = found.steps, found.calls
+    assert (found.agent, step.usage.input_tokens, step.model_s) == ("ReActAgent", 70, 1)
+    assert (call.tool, call.result, call.duration_s) == ("wikipedia", "Found", 2)
+    assert call.failed == (ending == "error")
+
+
+@pytest.mark.parametrize(("message", "steps"), [({}, 2), ({"id": "msg_1"}, 3)])
+def test_the_blocks_of_a_claude_agents_reply_are_one_step(message, steps):
+    def turn(number, end, block):
+        reply = json.dumps({"role": "assistant", "content": [block], **message})
+        kind = {"langsmith.span.kind": "llm"}
+        more = {
+            "output": reply,
+            "endTime": f"2026-09-01 10:00:0{end}",
+            "usageDetails": {"input": 5},
+        }
+        return foreign(number, "GENERATION", "claude.assistant.turn", "langsmith", kind, **more)
+
+    asks = {"type": "tool_use", "name": "get_order", "input": {}}
+    found = the_run(
+        observation(0, "SPAN", "claude.conversation", None),
+        turn(1, 2, asks | {"id": "a"}),
+        turn(2, 7, asks | {"id": "b"}),
+        *(observation(number, "TOOL", "get_order") for number in (3, 4)),
+        turn(5, 8, {"type": "text", "text": "Both have shipped."}),
+    )
+
+    assert len(found.steps) == steps
+    assert message or [(call.step, call.call_id) for call in found.calls] == [(1, "a"), (1, "b")]
+    assert not any(step.usage for step in found.steps)  # Langfuse made those counts up.
+
+
+@pytest.mark.parametrize("has_inner_span", [True, False])
+def test_the_providers_count_is_preferred_to_langfuses_own(has_inner_span):
+    usage = {"prompt_tokens": 163, "completion_tokens": 20}
+    response = json.dumps({"choices": [{"message": says("Hi")}], "usage": usage})
+    attributes = {"openinference.span.kind": "LLM", "output.mime_type": "application/json"}
+    guessed = {"output": response, "usageDetails": {"input": 542, "output": 235}}
+    outer = foreign(0, "GENERATION", "invoke", "agno", attributes, None, **guessed)
+    inner = generation(1, FIRST, says("Hi"), usageDetails={"input": 163, "output": 20})
+
+    [step] = the_run(outer, *[inner] * has_inner_span).steps
+
+    assert (step.usage.input_tokens, step.usage.output_tokens) == (163, 20)
+
+
+@pytest.mark.parametrize("is_import_first", [True, False])
+@pytest.mark.parametrize("shares_trace_id", [True, False])
+def test_langsmith_runs_that_were_also_sent_count_once(workspace, is_import_first, shares_trace_id):
+    from langsmith._internal._operations import serialize_run_dict
+    from langsmith._internal.otel._otel_exporter import OTELExporter
+
+    def trace(first, micros):
+        ids = {f"r{n}": UUID(int=(first + n) << 64) for n in range(4)}
+        return [
+            each
+            | {key: ids.get(each[key]) for key in ("id", "trace_id", "parent_run_id")}
+            | {"start_time": f"{each['start_time']}.{micros}+00:00"}
+            | {"end_time": f"{each['end_time']}+00:00"}
+            for each in RUNS[:4]
+        ]
+
+    both, only_exported = trace(10, 123457), trace(20, 123458)
+    exported = json.loads(json.dumps(both + only_exported, default=str))
+    provider, memory = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(memory))
+    contexts = {} if shares_trace_id else {both[0]["id"]: set_span_in_context(INVALID_SPAN)}
+    operations = [serialize_run_dict("post", copy.deepcopy(each)) for each in both]
+    OTELExporter(provider).export_batch(operations, contexts)
+    sent = workspace.write(MessageToDict(encode_spans(memory.get_finished_spans())), name="sent")
+
+    for path in [workspace.write(*exported), sent][:: 1 if is_import_first else -1]:
+        import_files(workspace.store, [path])
+        found = workspace.rows("SELECT steps, tool_calls FROM runs")
+
+    assert found == [(2, 1)] * 2

@@ -29,7 +29,7 @@ PARTIAL_LOG = "the log lacks the system prompt or the tools that the model was o
 
 _OWN_FIELDS = ("version", "case", "trial", "success", "source", "labels")
 _REQUEST_FIELDS = ("model", "tools", "parameters", "extras", "gap")
-_ENTRY_FIELDS = ("model", "finish_reason", "error", "gap", "origin")
+_ENTRY_FIELDS = ("model", "finish_reason", "error", "gap", "origin", "is_share")
 
 
 @dataclass(slots=True)
@@ -41,6 +41,8 @@ class ChatEntry:
     """When the message was complete."""
     model: str | None = None
     usage: Usage | None = None
+    is_share: bool | None = None
+    """Whether `usage` is its estimated share of a total for several steps."""
     finish_reason: str | None = None
     error: str | None = None
     gap: str | None = None

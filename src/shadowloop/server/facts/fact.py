@@ -21,6 +21,9 @@ Kind = Literal[
 # of a message. Split there, a body is mostly pieces that a file needs to hold only once.
 SEPARATOR = b"role"
 
+LANGSMITH_EXPORT = "langsmith.export"
+"""The scope of the spans that were made from an export of LangSmith's runs."""
+
 
 class Fact(NamedTuple):
     """One record in the append-only log. The store fills in the last three fields."""

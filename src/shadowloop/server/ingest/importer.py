@@ -8,7 +8,7 @@ import gzip
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from io import BufferedIOBase
 from pathlib import Path
@@ -28,7 +28,7 @@ from shadowloop.server.facts.chats import DEFAULT_AGENT, Chat
 from shadowloop.server.facts.fact import Fact, split_body
 from shadowloop.server.facts.transcripts import Transcript
 from shadowloop.server.ingest.decisions import read_csv
-from shadowloop.server.ingest.files.file_format import Located
+from shadowloop.server.ingest.files.file_format import Located, UnfinishedLine
 from shadowloop.server.ingest.files.messages import is_message_list
 from shadowloop.server.ingest.files.registry import is_export, read_values
 from shadowloop.server.ingest.files.rows import csv_columns, csv_rows, is_parquet, parquet_rows
@@ -58,6 +58,10 @@ class ImportCounts:
     spans: int = 0
     logs: int = 0
     erased: int = 0
+    is_unfinished: bool = False
+
+    def note_unfinished(self) -> None:
+        self.is_unfinished = True
 
     def __str__(self) -> str:
         counts = [
@@ -70,7 +74,8 @@ class ImportCounts:
             (self.erased, "erased record", "left out"),
         ]
         parts = [f"{counted(number, noun)} {what}" for number, noun, what in counts if number]
-        return f"{self.path}: {', '.join(parts) or 'nothing to import'}"
+        note = "; its last line is unfinished, and was left out" * self.is_unfinished
+        return f"{self.path}: {', '.join(parts) or 'nothing to import'}{note}"
 
 
 def import_files(
@@ -90,9 +95,8 @@ def import_files(
 
     def new_facts() -> Iterator[Fact]:
         for file_counts in all_counts:
-            for fact in _within_limits(
-                read_file(file_counts.path, agent, positions), file_counts.path
-            ):
+            facts = read_file(file_counts.path, agent, positions, file_counts.note_unfinished)
+            for fact in _within_limits(facts, file_counts.path):
                 if erased and erased.covers(fact.trace_id):
                     file_counts.erased += 1
                     continue
@@ -120,8 +124,13 @@ def import_files(
     return all_counts
 
 
-def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterator[Fact]:
-    """Yield the facts in a file.
+def read_file(
+    path: Path,
+    agent: str | None,
+    positions: Iterator[int],
+    on_unfinished: Callable[[], None] = lambda: None,
+) -> Iterator[Fact]:
+    """Yield the facts in a file. `on_unfinished` is called if its last line is left out.
 
     Raises `InputError`, naming the file and line, at the first thing that is wrong.
     """
@@ -134,7 +143,7 @@ def read_file(path: Path, agent: str | None, positions: Iterator[int]) -> Iterat
             else:
                 yield from _decisions(file, agent)
                 return
-            for document in read_values(values):
+            for document in read_values(values, path, on_unfinished):
                 with document.naming_errors():
                     facts = _facts(document.value, agent, positions)
                 yield from facts
@@ -199,7 +208,15 @@ def _documents(file: BufferedIOBase) -> Iterator[Located]:
         if first and text.rstrip().endswith((b"{", b"[", b",")):  # one document, not lines
             text += file.read(MAX_DOCUMENT_BYTES)
         first = False
-        document = _parse(text, number)
+        try:
+            document = _parse(text, number)
+        except InputError as error:
+            is_cut = text.startswith(b"{") and not text.endswith((b"}\n", b"}\r\n"))
+            # Without a line break it was the last, even if the program has written more since.
+            is_last = not text.endswith(b"\n") or not file.read(1)
+            if is_cut and is_last and len(text) <= MAX_DOCUMENT_BYTES:
+                raise UnfinishedLine(str(error)) from None
+            raise
         if isinstance(document, list) and not is_message_list(document):
             for index, entry in enumerate(document, start=1):
                 yield Located(f"line {number}, entry {index} of the list", entry)

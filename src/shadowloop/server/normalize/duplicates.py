@@ -1,21 +1,25 @@
 """Merging the spans that several instrumentations recorded for one call.
 
 Within a trace, such spans are either nested or side by side, and `merge_duplicates` makes one of
-them. Across traces, `fingerprint_calls` lets the pipeline match them.
+them. Across traces, `fingerprint_calls` lets the pipeline match them. One
+instrumentation can also spread a call over several spans, which `join_fragments` joins.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shadowloop.records.base import derive_id
 from shadowloop.records.messages import Message
 from shadowloop.rules.comparison.arguments import canonical_arguments
+from shadowloop.server.facts.fact import LANGSMITH_EXPORT
 from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
 from shadowloop.server.normalize.dialects.openinference import LANGCHAIN
 from shadowloop.server.normalize.spans import ModelSpan, NormalizedSpan, SideCallSpan, ToolSpan
 
 _MAX_LOOK_BACK = 16  # How many earlier model calls may be a duplicate.
+_SAME_MOMENT_NS = 5_000_000
 # Usage goes with its cost, and context with its prompt, so each pair is taken from one span.
 _MERGED_SINGLY = set(ModelSpan._fields) - {"usage", "cost_usd", "context", "prompt"}
 
@@ -42,6 +46,88 @@ def merge_duplicates(
     return list(calls) if has_one_source else _drop_duplicate_tools(_merge_overlapping(calls))
 
 
+def join_fragments(spans: Sequence[NormalizedSpan]) -> list[NormalizedSpan]:
+    """Return the spans with each call's fragments as one. `spans` are in order of their start."""
+    joined: list[NormalizedSpan] = []
+    begun: dict[object, list[int]] = defaultdict(list)
+    for span in spans:
+        if span.fragment is None:
+            joined.append(span)
+            continue
+        is_block = span.fragment == "block"
+        waiting = begun[span.parent_id if is_block else None, getattr(span.detail, "tool", None)]
+        if is_block and waiting and _follows_at_once(joined[waiting[-1]], span):
+            joined[waiting[-1]] = _with_block(joined[waiting[-1]], span)
+        elif span.fragment == "end" and waiting:
+            given = getattr(span.detail, "arguments", None)
+            recent = reversed(waiting[-_MAX_LOOK_BACK:])
+            same = (at for at in recent if getattr(joined[at].detail, "arguments", None) == given)
+            waiting.remove(at := next(same, waiting[-1]))
+            outcome = _merge(joined[at], span)
+            joined[at] = outcome._replace(
+                end_ns=span.start_ns, status=span.status, error=span.error
+            )
+        else:
+            waiting += [] if span.fragment == "end" else [len(joined)]
+            joined.append(span)
+    return joined
+
+
+def _follows_at_once(earlier: NormalizedSpan, later: NormalizedSpan) -> bool:
+    """Return whether a block is of the same reply as the one before it.
+
+    A block's span ends when the next block comes. A new reply's span began with its request.
+    """
+    return abs((later.start_ns or 0) - (earlier.end_ns or 0)) <= _SAME_MOMENT_NS
+
+
+def _with_block(reply: NormalizedSpan, block: NormalizedSpan) -> NormalizedSpan:
+    first, last = reply.detail, block.detail
+    if not isinstance(first, ModelSpan) or not isinstance(last, ModelSpan):
+        return reply
+    decision = first.decision or last.decision
+    if first.decision and last.decision:
+        decision = replace(first.decision, parts=(*first.decision.parts, *last.decision.parts))
+    billed = last if last.usage else first  # Each block repeats the usage as it stood then.
+    detail = first._replace(
+        decision=decision,
+        usage=billed.usage,
+        cost_usd=billed.cost_usd,
+        finish_reason=last.finish_reason,
+    )
+    return reply._replace(
+        detail=detail, end_ns=block.end_ns, status=block.status, error=block.error
+    )
+
+
+def without_exported_copies(spans: Mapping[str, NormalizedSpan]) -> Mapping[str, NormalizedSpan]:
+    """Return a trace's spans without the exported runs that LangSmith's SDK has also sent."""
+    exported = [span for span in spans.values() if span.scope == LANGSMITH_EXPORT]
+    sent = {_timing(span): key for key, span in spans.items() if exported and _is_sent_run(span)}
+    if not sent:
+        return spans
+    copies = {span.span_id: sent[_timing(span)] for span in exported if _timing(span) in sent}
+    return {
+        key: span._replace(parent_id=copies.get(span.parent_id or "", span.parent_id))
+        for key, span in spans.items()
+        if key not in copies
+    }
+
+
+def _is_sent_run(span: NormalizedSpan) -> bool:
+    return span.dialect == LANGSMITH.name and span.scope != LANGSMITH_EXPORT
+
+
+def _timing(span: NormalizedSpan) -> str:
+    """Return what a LangSmith run and its span share: their kind, and times in microseconds.
+
+    The span's id is random and no attribute has the run's. Its trace's id is usually random too.
+    The SDK passes the times through a float.
+    """
+    times = (str(((time_ns or 0) + 500) // 1000) for time_ns in (span.start_ns, span.end_ns))
+    return derive_id(type(span.detail).__name__, *times)
+
+
 class CallFingerprints(NamedTuple):
     """Digests of a trace's model calls, which find a call that was recorded in two traces.
 
@@ -49,21 +135,25 @@ class CallFingerprints(NamedTuple):
     its own open, each span of the model client's instrumentation is then a whole trace, which
     duplicates a call in LangChain's. LangSmith's SDK makes a run current, but exports it under
     other ids. The client's spans then share a trace, in which their parents never arrive.
+    An export of LangSmith's runs likewise duplicates the spans that its SDK sent for them.
     """
 
     claimed: frozenset[str] = frozenset()
     """Those of the calls that LangChain or LangSmith recorded in this trace."""
     lone: frozenset[str] = frozenset()
-    """Those of a trace of only such calls. It is a duplicate if another trace claims one."""
+    """Those of an export, or a trace of only such calls. It is a duplicate if another trace claims one."""
 
 
 def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:
     """Return the fingerprints of the trace that has these spans."""
     claimed = [span for span in spans if span.dialect in (LANGCHAIN.name, LANGSMITH.name)]
     if claimed:
-        return CallFingerprints(
-            claimed=frozenset(filter(None, (next(_fingerprints(s), None) for s in claimed)))
-        )
+        surest = frozenset(filter(None, (next(_fingerprints(s), None) for s in claimed)))
+        timed = [span for span in claimed if span.detail and span.start_ns and span.end_ns]
+        if sent := frozenset(_timing(span) for span in timed if _is_sent_run(span)):
+            return CallFingerprints(surest | sent)
+        exported = (span for span in timed if span.scope == LANGSMITH_EXPORT)
+        return CallFingerprints(surest, frozenset(map(_timing, exported)))
     if len(spans) == 1:
         [span] = spans
         if span.parent_id is None and span.run_span is None:

@@ -12,6 +12,7 @@ from shadowloop.records.runs import Arrival, LogEvent, Run, Status, Step, ToolCa
 from shadowloop.rules.comparison.arguments import canonical_arguments
 from shadowloop.server.normalize.dialects.genai_content import HISTORY_UNKNOWN
 from shadowloop.server.normalize.dialects.traced import TEXT_ONLY
+from shadowloop.server.normalize.duplicates import without_exported_copies
 from shadowloop.server.normalize.spans import (
     AgentSpan,
     ModelSpan,
@@ -36,7 +37,7 @@ def build_runs(trace_id: str, spans: Mapping[str, NormalizedSpan]) -> list[Run]:
     if trace_id.startswith(SHADOW_TRACES):
         return []
     runs: dict[str, Run] = {}
-    for group in group_by_run(spans):
+    for group in group_by_run(without_exported_copies(spans)):
         if group.root is None and all(
             isinstance(span.detail, SideCallSpan) for span in group.members
         ):

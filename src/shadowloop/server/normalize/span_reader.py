@@ -15,6 +15,7 @@ from shadowloop.server.normalize.dialects.langsmith import LANGSMITH
 from shadowloop.server.normalize.dialects.mlflow import MLFLOW, MLFLOW_AUTOLOG, unquoted
 from shadowloop.server.normalize.dialects.openinference import (
     AUTOGEN,
+    BEEAI,
     LANGCHAIN,
     LLAMA_INDEX,
     OPENAI_AGENTS,
@@ -33,6 +34,7 @@ DIALECTS: tuple[Dialect, ...] = (
     LLAMA_INDEX,
     OPENAI_AGENTS,
     AUTOGEN,
+    BEEAI,
     OPENINFERENCE,
     OPENLLMETRY,
     PYDANTIC_AI,

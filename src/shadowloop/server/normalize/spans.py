@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
@@ -215,6 +215,9 @@ class SideCallSpan(NamedTuple):
     cost_usd: float | None
 
 
+Fragment = Literal["start", "end", "block"]
+"""The part of a call that a span records: its start, its end, or one block of its reply."""
+
 SpanDetail = AgentSpan | StepSpan | ModelSpan | ToolSpan | SideCallSpan
 
 
@@ -243,6 +246,7 @@ class NormalizedSpan(NamedTuple):
     """What the span records. None for one that only links others, such as an HTTP request's."""
     in_tool: bool = False
     sender: str | None = None
+    fragment: Fragment | None = None
 
     @property
     def source(self) -> tuple[str, str | None]:

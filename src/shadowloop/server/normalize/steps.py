@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from shadowloop.records.messages import ToolRequest, ToolResult, Usage
 from shadowloop.records.runs import Origin, Run, Step, ToolCall, seconds_between
 from shadowloop.rules.comparison.arguments import canonical_arguments
-from shadowloop.server.normalize.duplicates import merge_duplicates
+from shadowloop.server.normalize.duplicates import join_fragments, merge_duplicates
 from shadowloop.server.normalize.spans import (
     AgentSpan,
     ModelSpan,
@@ -97,7 +97,7 @@ def group_by_run(spans: Mapping[str, NormalizedSpan]) -> list[RunSpans]:
             tree = _SpanTree(spans)
             known = [span for span in known if span.span_id not in false]
     runs: dict[str, RunSpans] = {}
-    calls = merge_duplicates(known, tree.parent)
+    calls = merge_duplicates(join_fragments(known), tree.parent)
     merged_away = {span.span_id for span in known} - {span.span_id for span in calls}
     for span in calls:
         owner, parent = tree.owner(span), tree.parent(span)

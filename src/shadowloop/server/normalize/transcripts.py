@@ -47,7 +47,7 @@ def build_transcript_run(fact: Fact, prices: PriceList, keep_prompts: bool) -> R
                 model_s=seconds_between(started_ns, entry.time_ns),
                 usage=usage,
                 context_tokens=context.estimated_tokens if reported is None else reported,
-                tokens_estimated=reported is None,
+                tokens_estimated=reported is None or bool(entry.is_share),
                 offers_tools=context.offers_tools,
                 finish_reason=entry.finish_reason,
                 cost_usd=prices.cost_usd(usage, model, time_ns=entry.time_ns or fact.received_ns)

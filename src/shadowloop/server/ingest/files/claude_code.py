@@ -146,4 +146,4 @@ def _user_message(line: _Line, raw: _Line) -> Message:
     return replace(message, role="system")
 
 
-CLAUDE_CODE = FileFormat("Claude Code sessions", _recognizes, _read)
+CLAUDE_CODE = FileFormat("Claude Code sessions", _recognizes, _read, is_session_log=True)

@@ -235,4 +235,4 @@ def _exited(result: ToolResult) -> bool:
     return found is not None and int(found[1]) != 0
 
 
-CODEX = FileFormat("Codex sessions", _recognizes, _read)
+CODEX = FileFormat("Codex sessions", _recognizes, _read, is_session_log=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
@@ -10,6 +11,11 @@ from pydantic import ValidationError
 
 from shadowloop.records.errors import InputError
 from shadowloop.records.tables import explain
+from shadowloop.server.facts.chats import Chat
+
+
+class UnfinishedLine(InputError):
+    """The error for a file that ends in the middle of a line."""
 
 
 class Located(NamedTuple):
@@ -57,3 +63,9 @@ class FileFormat:
 
     in_csv: bool = False
     """Whether its values may be the rows of a CSV file, in which every cell is text."""
+
+    is_session_log: bool = False
+    """Whether a program may still be writing the file, so that its last line can be unfinished."""
+
+    link: Callable[[Chat, Path], None] | None = None
+    """Gives a chat the parent that only the place of its file shows."""

@@ -6,12 +6,15 @@ earlier one or replaces its history, since it was run and paid for.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from shadowloop.formats import apis
-from shadowloop.formats.values import count, fields, identifier, items, json_text, text
+from shadowloop.formats.values import count, fields, identifier, items, json_text, parse_json, text
 from shadowloop.records.messages import Message, Part, Reasoning, ToolRequest, ToolResult, Usage
+from shadowloop.server.config.store import MAX_DOCUMENT_BYTES
 from shadowloop.server.facts.chats import PARTIAL_LOG, Chat, ChatEntry
 from shadowloop.server.facts.transcripts import parse_time_ns
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
@@ -77,6 +80,37 @@ def _session(header: Located, records: Mapping[object, Located]) -> Iterator[Loc
             conversation=identifier(header.value["sessionId"]),
         )
         yield Located(header.location, found)
+
+
+def _link(chat: Chat, path: Path) -> None:
+    """Give a sub-agent its parent, whose log is the session's latest that began before it.
+
+    A sub-agent's log is in a folder named for the session. An older one has the session's own id.
+    """
+    if not chat.is_sub_agent:
+        return
+    folder = path.absolute().parent
+    began_ns = min(filter(None, (entry.time_ns for entry in chat.entries)), default=0)
+    for place, session in ((folder.parent, folder.name), (folder, chat.conversation or "")):
+        starts = {
+            _key(header): parse_time_ns(header.get("startTime")) or 0
+            for header in _headers(place, session)
+        }
+        if earlier := [key for key in starts if starts[key] <= began_ns]:
+            chat.parent_key, chat.conversation = max(earlier, key=starts.__getitem__), session
+            return
+
+
+def _headers(folder: Path, session: str) -> Iterator[_Object]:
+    """Yield the headers of a session's own logs, whose names end with the start of its id."""
+    for path in sorted(folder.glob("session-*.json*")):
+        if not path.stem.endswith(session[:8]):
+            continue
+        with suppress(OSError), path.open("rb") as file:
+            read = file.readline if path.suffix == ".jsonl" else file.read
+            header = fields(parse_json(read(MAX_DOCUMENT_BYTES).decode("utf-8-sig", "replace")))
+            if header.get("sessionId") == session and header.get("kind") != "subagent":
+                yield header
 
 
 def _is_made_up(record: _Object) -> bool:
@@ -150,4 +184,4 @@ def _usage(tokens: _Object) -> Usage | None:
     return Usage(sent + tool, written + thoughts, cached, 0, thoughts) if tokens else None
 
 
-GEMINI_CLI = FileFormat("Gemini CLI sessions", _is_header, _read)
+GEMINI_CLI = FileFormat("Gemini CLI sessions", _is_header, _read, is_session_log=True, link=_link)

@@ -3,6 +3,7 @@
 Each observation becomes the span that the Langfuse SDK would have sent for it.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -24,6 +25,9 @@ _WRAPPERS = ("data", "traces")
 _KEPT_OF_A_RESOURCE = ("service.name", "service.version", "langfuse.release")
 # Langfuse stores another instrumentation's attributes as text. These were numbers or lists.
 _TYPED = (*names.REQUEST_PARAMETERS.values(), names.FINISH_REASONS, "ai.prompt.tools")
+
+_SPAN_KINDS = ("openinference.span.kind", "langsmith.span.kind")
+_COUNTS = re.compile("usage|token_count")
 
 _WHICH_EXPORT = (
     "export the Observations table with all its types, or observations_v2 from blob storage, "
@@ -103,6 +107,12 @@ def _document(observation: Json, trace: Json) -> Json:
     )
     given, returned = (_stored(observation.get(key)) for key in ("input", "output"))
     first_chunk_ns = time_ns(observation.get("completionstarttime"))
+    # Where such a span had no counts, Langfuse has counted the tokens of whatever text it holds.
+    is_guessed = any(kind in own for kind in _SPAN_KINDS) and not (
+        any(map(_COUNTS.search, own)) or fields(parse_json(get("providedusagedetails")))
+    )
+    estimate = fields(parse_json(get("costdetails"))).get("total")
+    estimate = estimate or get("totalcost", "calculatedtotalcost")
     recorded = {
         "type": _kind(observation),
         "level": get("level"),
@@ -111,7 +121,7 @@ def _document(observation: Json, trace: Json) -> Json:
         "output": None if returned is None else json_text(returned),
         "model.name": get("model", "providedmodelname"),
         "model.parameters": get("modelparameters"),
-        "usage_details": _usage(observation),
+        "usage_details": None if is_guessed else _usage(observation),
         "cost_details": get("providedcostdetails"),
         "completion_start_time": datetime.fromtimestamp(first_chunk_ns / 1e9, UTC).isoformat()
         if 0 < first_chunk_ns < 2**63
@@ -124,8 +134,7 @@ def _document(observation: Json, trace: Json) -> Json:
         "langfuse.trace.name": get("tracename") or trace.get("name"),
         "langfuse.release": get("release") or trace.get("release"),
         "langfuse.version": trace.get("version") or get("version"),
-        names.ESTIMATED_COST: fields(parse_json(get("costdetails"))).get("total")
-        or get("totalcost", "calculatedtotalcost"),
+        names.ESTIMATED_COST: None if is_guessed else estimate,
     }
     span = otlp_span(
         trace_id=get("traceid") or trace.get("id"),

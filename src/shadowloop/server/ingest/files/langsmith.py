@@ -9,6 +9,7 @@ from typing import Any
 from shadowloop.formats.values import count, fields, items, json_text, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.errors import InputError
+from shadowloop.server.facts.fact import LANGSMITH_EXPORT
 from shadowloop.server.ingest.files.file_format import FileFormat, Located
 from shadowloop.server.ingest.files.otlp_spans import Json, otlp_document, otlp_span, records
 
@@ -113,7 +114,7 @@ def _document(run: Json) -> Json:
         error=text(run.get("error")) or None,
         is_final=True,
     )
-    return otlp_document([span], {}, "langsmith")
+    return otlp_document([span], {}, LANGSMITH_EXPORT)
 
 
 def _messages(run: Json) -> Any:

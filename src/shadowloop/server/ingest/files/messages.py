@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from shadowloop.formats import apis, bedrock, chat, genai, hosted, langchain, vercel
 from shadowloop.formats.usage import parse_usage
 from shadowloop.formats.values import fields, items, json_text, text
 from shadowloop.records.errors import InputError
-from shadowloop.records.messages import Message, Opaque
+from shadowloop.records.messages import Message, Opaque, Usage, estimate_tokens
 from shadowloop.server.facts.chats import ChatEntry, entry_of
 from shadowloop.server.facts.transcripts import Transcript, parse_time_ns
 
@@ -100,6 +102,7 @@ def chat_entries(raw: Sequence[object], messages: Sequence[Message]) -> list[Cha
 
 def sdk_entries(raw: Sequence[object], shape: Shape) -> Iterator[ChatEntry]:
     """Yield the messages of LangChain, the Vercel AI SDK or the GenAI conventions."""
+    earlier_tokens = 0
     for index, message in enumerate(map(fields, raw)):
         if shape == "langchain" and langchain.is_message(message):
             reply = langchain.parse_reply(message)
@@ -108,7 +111,9 @@ def sdk_entries(raw: Sequence[object], shape: Shape) -> Iterator[ChatEntry]:
         elif message.get("role") not in (*_ROLES, "data"):
             raise InputError(f'"messages[{index}]" is no message of the kind that the others are')
         elif shape == "vercel":
-            yield from _vercel_entries(message)
+            entries = _vercel_entries(message, earlier_tokens)
+            earlier_tokens += estimate_tokens([entry.message for entry in entries])
+            yield from entries
         else:
             yield ChatEntry((genai if shape == "genai" else chat).parse_message(message))
 
@@ -193,7 +198,7 @@ def _without_custom_calls(message: object) -> object:
     return message | {"tool_calls": calls}
 
 
-def _vercel_entries(message: Mapping[str, Any]) -> list[ChatEntry]:
+def _vercel_entries(message: Mapping[str, Any], earlier_tokens: int) -> list[ChatEntry]:
     entries = [ChatEntry(parsed) for parsed in vercel.parse_messages(message)]
     metadata = fields(message.get("metadata"))
     steps = [entry for entry in entries if entry.is_step]
@@ -202,7 +207,52 @@ def _vercel_entries(message: Mapping[str, Any]) -> list[ChatEntry]:
         entry.time_ns = parse_time_ns(message.get("timestamp") or created)
     for step in steps:
         step.model = text(metadata.get("model") or metadata.get("modelId"))
-    if len(steps) == 1:  # The usage of several steps cannot be shared out among them.
-        usage = message.get("usage") or metadata.get("totalUsage") or metadata.get("usage")
-        steps[0].usage = vercel.parse_usage(usage) or parse_usage(usage)
+    stated = metadata.get("totalUsage") or message.get("usage") or metadata.get("usage")
+    usage = vercel.parse_usage(stated) or parse_usage(stated)
+    if len(steps) == 1:
+        steps[0].usage = usage
+    elif steps and usage:
+        _share_usage(usage, entries, earlier_tokens)
     return entries
+
+
+def _share_usage(total: Usage, entries: Sequence[ChatEntry], earlier_tokens: int) -> None:
+    """Divide a total among the steps, by the sizes of their prompts and their replies."""
+    sizes = [estimate_tokens([entry.message]) + 1 for entry in entries]
+    before = list(accumulate(sizes, initial=earlier_tokens + 1))
+    steps = [index for index, entry in enumerate(entries) if entry.is_step]
+    # What the messages do not explain is the system prompt and the tools, which every step has.
+    unseen = max(0, (total.input_tokens or 0) - sum(before[at] for at in steps)) // len(steps)
+    prompts, replies = [before[at] + unseen for at in steps], [sizes[at] for at in steps]
+
+    # Each kind of token is divided by itself, so that no step has a part greater than its whole.
+    cached, thought = total.cache_read_tokens + total.cache_write_tokens, total.reasoning_tokens
+    fresh = _divide((total.input_tokens or 0) - cached, prompts)
+    read = _divide(total.cache_read_tokens, prompts)
+    written = _divide(total.cache_write_tokens, prompts)
+    said = _divide((total.output_tokens or 0) - (thought or 0), replies)
+    reasoned = _divide(thought or 0, replies)
+    details = {
+        unit: _divide(number, replies if unit.startswith("output") else prompts)
+        for unit, number in (total.details or {}).items()
+    }
+    for n, at in enumerate(steps):
+        entries[at].is_share = True
+        entries[at].usage = replace(
+            total,
+            input_tokens=total.input_tokens and fresh[n] + read[n] + written[n],
+            output_tokens=total.output_tokens and said[n] + reasoned[n],
+            cache_read_tokens=read[n],
+            cache_write_tokens=written[n],
+            reasoning_tokens=thought and reasoned[n],
+            details={unit: shares[n] for unit, shares in details.items()} or None,
+            stated_usd=total.stated_usd and total.stated_usd / len(steps),
+            side_calls=() if n else total.side_calls,
+        )
+
+
+def _divide(number: int, weights: Sequence[int]) -> list[int]:
+    """Return whole shares in proportion to the weights, which add up to the number."""
+    whole = sum(weights)
+    bounds = (number * weight // whole for weight in accumulate(weights, initial=0))
+    return [end - start for start, end in pairwise(bounds)]

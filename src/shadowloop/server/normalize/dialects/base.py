@@ -59,6 +59,7 @@ GAP = "shadowloop.request.gap"  # why the span does not hold the whole request
 UNTIMED = "shadowloop.span.untimed"  # the span's end is not that of its call
 IMPLIED = "shadowloop.agent.implied"
 GUESSED = "shadowloop.agent.guessed"
+FRAGMENT = "shadowloop.span.fragment"  # which part of a call it records, if not the whole
 ENTRY = "shadowloop.span.entry"  # its parent, if it has one, is never exported
 
 # For the span around a graph or workflow: a run, unless an agent's span holds it directly.

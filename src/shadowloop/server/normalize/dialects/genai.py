@@ -11,7 +11,7 @@ from shadowloop.records.limits import LIMIT_NAMES, Limits
 from shadowloop.records.messages import UNFINISHED, Usage
 from shadowloop.records.runs import RAISED, TEXT, Effect, Finding, Status
 from shadowloop.rules.prices import PriceList
-from shadowloop.server.normalize.dialects.base import GUESSED, IMPLIED, Dialect
+from shadowloop.server.normalize.dialects.base import FRAGMENT, GUESSED, IMPLIED, Dialect
 from shadowloop.server.normalize.dialects.genai_content import (
     PromptReader,
     from_events,
@@ -87,6 +87,7 @@ def normalize(
         step=count(values.get(names.STEP)),
         detail=detail,
         sender=span.sender,
+        fragment=values.get(FRAGMENT),
     )
 
 

@@ -8,7 +8,7 @@ from shadowloop.formats import chat
 from shadowloop.formats.values import fields, items, parse_json, text
 from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api
-from shadowloop.server.normalize.dialects.base import GAP, Dialect, Values, json_or_text
+from shadowloop.server.normalize.dialects.base import FRAGMENT, GAP, Dialect, Values, json_or_text
 from shadowloop.server.normalize.dialects.traced import (
     from_chain,
     from_counts,
@@ -23,6 +23,7 @@ from shadowloop.server.normalize.spans import StoredSpan
 _KIND = "langsmith.span.kind"
 _ERROR_TYPE = re.compile(r"[\w.]+(?=\()")
 _HANDOVER = "ParentCommand"  # LangGraph raises it to pass control to another agent.
+_CLAUDE_TURN = "claude.assistant.turn"
 _SETTINGS = {"ls_temperature": "temperature", "ls_max_tokens": "max_tokens", "ls_stop": "stop"}
 # Among LangChain's metadata, these are the model's settings. The rest are the application's.
 _INVOCATION = chat.ALLOWED_PARAMETERS | chat.EXTRAS | chat.HIDDEN_CONTEXT_PARAMETERS
@@ -44,6 +45,10 @@ def _translate(span: StoredSpan) -> Values:
     found = {name: found[name] for name in found if name not in values}
     if kind == "llm":
         found |= _model(span, given, returned, metadata)
+        # Until it kept the message's id, the Claude Agent SDK's wrapper made a run of each block.
+        reply = returned or parse_json(values.get("langfuse.observation.output"))
+        if span.name == _CLAUDE_TURN and "id" not in fields(reply):
+            found[FRAGMENT] = "block"
     elif kind == "tool":
         name = text(values.get(names.TOOL_NAME)) or span.name
         result = None if span.failed and not returned else returned

@@ -1,7 +1,7 @@
 """OpenInference, the conventions of Arize Phoenix's instrumentation.
 
-The general dialect comes first. Then follow its refinements for AutoGen, LangChain, LlamaIndex and
-the OpenAI Agents SDK.
+The general dialect comes first. Then follow its refinements for AutoGen, BeeAI, LangChain,
+LlamaIndex and the OpenAI Agents SDK.
 """
 
 import ast
@@ -15,6 +15,7 @@ from shadowloop.records import attributes as names
 from shadowloop.records.messages import Api
 from shadowloop.server.normalize.dialects import billing
 from shadowloop.server.normalize.dialects.base import (
+    FRAGMENT,
     GAP,
     GUESSED_AGENT,
     IMPLIED_AGENT,
@@ -48,6 +49,7 @@ _REQUEST = (
 )
 _SEVERAL_CALLS = "the client called the tools itself, so the span covers several model calls"
 
+_BEEAI_EVENT = re.compile(r"(agent|backend|tool)\.(?:.+\.)?([^.]+)\.(\w+)-\d+")
 _LANGCHAIN_PART = re.compile(r"^(?:Runnable|LangGraph$|AgentExecutor$)|(?:Parser|Template)$")
 _LLAMA_INDEX_METHOD = re.compile(
     r"\w*(?:Tool\.a?call|Agent(?:Workflow)?\.run)"
@@ -347,6 +349,37 @@ AUTOGEN = _for_framework(
     "autogen_agentchat",
     _refine_autogen,
     lambda span: re.fullmatch(r"\w+ChatCompletionClient\.create\w*", span.name),
+)
+
+
+def _refine_beeai(span: StoredSpan, found: Values) -> Values:
+    """Read the versions that make a span of every event, and end them all with the run."""
+    values = span.attributes
+    if not (named := _BEEAI_EVENT.fullmatch(span.name)):
+        return {names.AGENT_NAME: values["source"]} if _is_beeai_root(span) else {}
+    emitter, subject, event = named.groups()
+    if emitter == "agent" or event not in ("start", "success", "error"):
+        return dict.fromkeys((names.OPERATION, names.AGENT_NAME))
+    refined: Values = {FRAGMENT: "start" if event == "start" else "end", UNTIMED: True}
+    if event == "error":
+        refined[names.ERROR_TYPE] = values.get("exception.type") or "error"
+    if emitter == "tool":
+        refined[names.TOOL_NAME] = values.get("tool.name") or subject
+        refined[names.TOOL_ARGUMENTS] = found.get(names.TOOL_ARGUMENTS) or values.get(
+            "tool.parameters"
+        )
+    return refined
+
+
+def _is_beeai_root(span: StoredSpan) -> bool:
+    return span.name == "beeai-framework-main" and "source" in span.attributes
+
+
+BEEAI = _for_framework(
+    "BeeAI",
+    "beeai",
+    _refine_beeai,
+    lambda span: _BEEAI_EVENT.fullmatch(span.name) or _is_beeai_root(span),
 )
 
 
