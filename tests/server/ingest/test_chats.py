@@ -322,6 +322,7 @@ def test_the_files_that_providers_write():
         {"custom_id": "1", "url": "/v1/responses", "body": REQUESTS["responses"]},
         {"custom_id": "2", "params": REQUESTS["anthropic"]},
         invocation,
+        {"schemaType": "ModelInvocationLog", "modelId": "amazon.titan-embed-text-v2:0"},
     )
 
     for run in runs:

@@ -41,8 +41,6 @@ class ChatEntry:
     """When the message was complete."""
     model: str | None = None
     usage: Usage | None = None
-    is_share: bool | None = None
-    """Whether `usage` is its estimated share of a total for several steps."""
     finish_reason: str | None = None
     error: str | None = None
     gap: str | None = None
@@ -51,6 +49,8 @@ class ChatEntry:
     """Only a model's own message is a step. A copied one belongs to another run."""
     key: str | None = None
     """An id that this model call also has in the other logs that repeat it."""
+    is_share: bool | None = None
+    """Whether `usage` is its estimated share of a total for several steps."""
 
     @property
     def is_step(self) -> bool:

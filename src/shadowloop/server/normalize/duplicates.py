@@ -121,8 +121,8 @@ def _is_sent_run(span: NormalizedSpan) -> bool:
 def _timing(span: NormalizedSpan) -> str:
     """Return what a LangSmith run and its span share: their kind, and times in microseconds.
 
-    The span's id is random and no attribute has the run's. Its trace's id is usually random too.
-    The SDK passes the times through a float.
+    The span's ids are random, and no attribute has the run's. The SDK passes the times through a
+    float, so they are rounded.
     """
     times = (str(((time_ns or 0) + 500) // 1000) for time_ns in (span.start_ns, span.end_ns))
     return derive_id(type(span.detail).__name__, *times)
@@ -141,7 +141,7 @@ class CallFingerprints(NamedTuple):
     claimed: frozenset[str] = frozenset()
     """Those of the calls that LangChain or LangSmith recorded in this trace."""
     lone: frozenset[str] = frozenset()
-    """Those of an export, or a trace of only such calls. It is a duplicate if another trace claims one."""
+    """Those of an export or of only such calls, a duplicate if another trace claims one."""
 
 
 def fingerprint_calls(spans: Collection[NormalizedSpan]) -> CallFingerprints:

@@ -75,7 +75,7 @@ def read(values: Iterator[Located]) -> Iterator[Located]:
             document = located.value
             request = None if _is_plain(document) or signal_of(document) else _request_in(document)
             if request is None:
-                yield located
+                yield from () if _is_logged_embedding(located) else (located,)
                 continue
             with located.naming_errors():
                 found, is_answered = _read_chat(document, request)
@@ -115,6 +115,23 @@ def _digest(found: Chat, length: int) -> str:
     """Return a digest of a request's settings and first messages, in whatever spelling."""
     said = [(_gist(entry.message), entry.message.results) for entry in found.entries[:length]]
     return derive_id(repr((found.agent, found.system, found.tools, found.parameters, said)))
+
+
+def _is_logged_embedding(located: Located) -> bool:
+    """Return whether a record of Bedrock's log, which is no chat, is an embedding.
+
+    The log has every call of an account. An embedding outside a run makes none, as with spans.
+    """
+    record = fields(located.value)
+    if record.get("schemaType") != "ModelInvocationLog":
+        return False
+    reply = fields(_response_in(record))
+    if "embed" in str(record.get("modelId")) or "embedding" in reply or "embeddings" in reply:
+        return True
+    raise InputError(
+        f"{located.location}: this call in Bedrock's log has no messages, as when its body is "
+        "kept apart in S3 or is one text; put the messages in, or take the line out"
+    )
 
 
 def _is_lone_message(value: object) -> bool:
