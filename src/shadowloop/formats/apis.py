@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 from shadowloop.formats import anthropic, bedrock, chat, gemini, responses
+from shadowloop.formats.portable_schemas import fit_schemas
 from shadowloop.formats.requests import (
     DEFAULT_PARAMETERS,
     ApiRequest,
@@ -93,6 +94,7 @@ def dump_request(
     if not outgoing.tools:
         outgoing.take("tool_choice")
         outgoing.take("parallel_tool_calls")
+    fit_schemas(outgoing, api)
     body = codec.dump_request(outgoing)
     # Spans come from outside, so the names of their extras are checked again here.
     for name in prompt.extras if api == prompt.api else ():

@@ -32,7 +32,7 @@ def parse_schema(raw: Any, depth: int = 0) -> Any:
         schema["$defs"] = schema.pop("defs")
     if "ref" in schema:
         schema["$ref"] = str(schema.pop("ref")).replace("#/defs/", "#/$defs/")
-    schema = _with_inner(schema, lambda inner: parse_schema(inner, depth + 1))
+    schema = with_inner(schema, lambda inner: parse_schema(inner, depth + 1))
     schema |= {name: count(schema[name]) or 0 for name in _SIZES & schema.keys()}
     if kind := text(schema.get("type")):
         kind = schema["type"] = kind.lower()
@@ -65,7 +65,7 @@ def dump_schema(json_schema: object) -> Any:
         schema["type"] = str(kind).upper()
     if "enum" in schema:
         schema["enum"] = [json_text(choice) for choice in items(schema["enum"])]
-    schema = _with_inner(schema, dump_schema)
+    schema = with_inner(schema, dump_schema)
     if "$defs" in schema:
         schema["defs"] = schema.pop("$defs")
     if "$ref" in schema:
@@ -73,7 +73,7 @@ def dump_schema(json_schema: object) -> Any:
     return schema
 
 
-def _with_inner(schema: Json, convert: Callable[[object], object]) -> Json:
+def with_inner(schema: Json, convert: Callable[[object], object]) -> Json:
     """Return a schema with those inside it converted. The names of properties stay as they are."""
     converted = dict(schema)
     for name, value in schema.items():
