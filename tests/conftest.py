@@ -19,6 +19,9 @@ from tests.support.workspace import Workspace
 
 SLOW_TIERS = [Path(__file__).with_name(name) for name in ("integration", "cluster")]
 
+# AWS's clients would otherwise look for credentials at the cloud's metadata address.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
 settings.register_profile(
     "seeded",
     max_examples=example_count(100),

@@ -19,6 +19,7 @@ from fastapi.responses import StreamingResponse
 import shadowloop as sl
 from tests.integration.integrations import drivers
 from tests.support.chats import says, transcript, user
+from tests.support.gemini_server import GeminiServer
 from tests.support.manual import ROOT, examples
 
 ANSWER = "It has shipped."
@@ -169,6 +170,11 @@ def test_an_example_runs(example, recording, models, broker, monkeypatch, reques
     monkeypatch.setattr(sl, "configure", partial(sl.configure, **here))
     make = service if "connect(" in text else READERS_CODE.get(example.heading, plain)
     names = {"sl": sl, **make(models)}
+    if "genai_client" in text:
+        gemini = GeminiServer().__enter__()
+        request.addfinalizer(gemini.__exit__)
+        names |= {"genai_client": gemini.client(), "bedrock_client": gemini.boto3()}
+        names |= {"get_order": get_order, "refund": refund, "question": TURN.message}
 
     finished(eval(compile(text, str(example), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names))
 

@@ -63,6 +63,7 @@ def mirrored(recording, models):
     recording.store().configure(
         NO_DEFAULTS
         + f'[agents."*".candidates.mini]\nmodel = "gpt-4o"\nbase_url = "{models.url}"\nconcurrency = 1'
+        + '\napi = "chat"'
     )
     models.answer, live = lambda body: says("ok"), len(models.requests)
     backfill(recording.workspace.warehouse, "support", "mini")

@@ -25,8 +25,7 @@ CALLS = "SELECT step, tool, arguments, result, effect FROM tool_calls ORDER BY p
 
 
 @pytest.fixture
-def gemini(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+def gemini():
     with GeminiServer() as server:
         yield server
     assert not server.refusals

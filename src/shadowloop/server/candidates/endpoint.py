@@ -213,7 +213,7 @@ class ModelEndpoint:
             )
             raise _unclear_failure(f"the connection to {self.host} failed", was_sent) from None
         if not answer.is_success:
-            body = parse_json(answer.text) or answer.text
+            body = answer.text if (parsed := parse_json(answer.text)) is None else parsed
             raise self._status_failure(request, answer.status_code, answer.headers, body)
 
         try:

@@ -145,7 +145,7 @@ def test_doctor_names_the_setting_that_withholds_content(
 
 def test_doctor_counts_spans_in_no_known_dialect(workspace):
     workspace.add_spans(
-        otlp.span(1, 0, 0, 1, {"acme.llm": "x"}), otlp.span(2, 1, 0, 1, otlp.tool("t"))
+        otlp.span(1, 0, 0, 1, {"acme.route": "x"}), otlp.span(2, 1, 0, 1, otlp.tool("t"))
     )
 
     diagnosis = diagnose(workspace.warehouse)

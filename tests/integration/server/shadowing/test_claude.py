@@ -34,7 +34,7 @@ POLICY = "Follow the shop's policy. " * 400
 
 @pytest.fixture
 def claude(monkeypatch):
-    for name, value in (AWS_LOGIN | {"AWS_EC2_METADATA_DISABLED": "true"}).items():
+    for name, value in AWS_LOGIN.items():
         monkeypatch.setenv(name, value)
     with ClaudeServer() as server:
         yield server
