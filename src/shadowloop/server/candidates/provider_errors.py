@@ -13,6 +13,10 @@ _ACCOUNT_ERROR = re.compile(
     r"|security token included in the request|(?:Bearer Token|Signature) (?:has )?expired"
     r"|specified (?:workspace )?API usage limits|signature we calculated|Invalid API Key format"
 )
+_MISSING_ROUTE = re.compile(
+    r"^[\W\d]*$|not.?(?:found|allowed|implemented)|route|url|path|endpoint|operation|cannot post",
+    re.IGNORECASE,
+)
 _DURATION = re.compile(r"(?:(\d{1,3})h)?(?:(\d{1,3})m(?!s))?(?:(\d{1,9}(?:\.\d+)?) ?(ms|s))?")
 _RETRY_ADVICE = re.compile(r"(?:retry|try again) (?:in|after) (?=\d)", re.IGNORECASE)
 # How Claude, Bedrock and Gemini refuse a feature, with the names that it is left out by.
@@ -94,10 +98,7 @@ def is_unknown_field(error: object) -> bool:
 
 def is_missing_route(error: object) -> bool:
     """Return whether a 404 is about the request's path, and not about its model."""
-    pattern = r"^$|not (?:found|allowed|implemented)|route|url|path|cannot post"
-    return not mentions(error, "model") and bool(
-        re.search(pattern, error_text(error), re.IGNORECASE)
-    )
+    return not mentions(error, "model") and bool(_MISSING_ROUTE.search(error_text(error)))
 
 
 def is_too_large(error: object) -> bool:

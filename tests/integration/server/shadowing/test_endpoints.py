@@ -14,6 +14,7 @@ from shadowloop.formats.requests import with_call_ids
 from shadowloop.records.errors import InputError
 from shadowloop.records.messages import Message, ToolRequest, ToolResult
 from shadowloop.server.candidates.credentials import credential_headers
+from shadowloop.server.candidates.provider_errors import is_missing_route
 from shadowloop.server.config.candidates import Candidate
 from shadowloop.server.config.providers import apis_to_try
 from shadowloop.server.facts.outcomes import TRUNCATED
@@ -348,3 +349,11 @@ def test_every_result_names_its_call_whatever_ids_were_recorded(steps, model):
     assert called == [result.id for message in sent for result in message.results]
     made_up = [new for old, new in zip(chain(*steps), called, strict=True) if old is None]
     assert all(called) and len(set(made_up)) == len(made_up)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["{}", "404", "<UnknownOperationException/>", {"error": "not_found"}, "Unknown endpoint"],
+)
+def test_a_404_in_any_servers_words_is_about_the_path(body):
+    assert is_missing_route(body)
