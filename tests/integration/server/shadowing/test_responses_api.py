@@ -42,11 +42,11 @@ def test_kept_history_is_rebuilt_across_runs(recording, models, mirror, kept_by)
 
     turn = sl.agent(lambda *steps: [respond(*step) for step in steps], name="support")
     turn(("Where is A1?", "Be brief."), ([OUTPUT], "Be brief."))
-    mirror()
+    mirror('api = "chat"')
     models.answer = lambda body: says("Bye.", usage=usage(70))
     turn(("Thanks.", "Be kind."))
 
-    [request] = mirror()
+    [request] = mirror('api = "chat"')
     assert request == {
         "model": "m",
         "store": False,
