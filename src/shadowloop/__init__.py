@@ -12,6 +12,7 @@ from shadowloop.sdk.annotations import annotate, decision, step
 from shadowloop.sdk.breaker import Breaker, BreakerTripped
 from shadowloop.sdk.configure import configure, flush, stats
 from shadowloop.sdk.decorators import agent, tool
+from shadowloop.sdk.feedback import collect_run_ids, feedback, run_id
 from shadowloop.sdk.model_decorator import model
 from shadowloop.sdk.shadow_app import shadow_app
 from shadowloop.sdk.tool_guards import CallBlocked, ToolBreaker, ToolUnavailable
@@ -34,11 +35,14 @@ __all__ = [
     "agent",
     "annotate",
     "attach",
+    "collect_run_ids",
     "configure",
     "decision",
+    "feedback",
     "flush",
     "model",
     "open",
+    "run_id",
     "shadow_app",
     "stats",
     "step",

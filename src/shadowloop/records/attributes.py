@@ -109,6 +109,11 @@ DECISION_SPAN = "shadowloop.decision"
 CORRECTION = "shadowloop.decision.correction"
 TIMES = "shadowloop.decision.times"
 
+# The same for `sl.feedback`.
+FEEDBACK_SPAN = "shadowloop.feedback"
+FEEDBACK_RUN = "shadowloop.feedback.run_id"
+FEEDBACK_COMMENT = "shadowloop.feedback.comment"
+
 # The type given to a tool definition of which only the name was recorded.
 UNDEFINED_TOOL = "shadowloop.undefined"
 

@@ -1,6 +1,7 @@
 """The decorator for frozen records, and ids that are derived from their input."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from typing import TypeVar, dataclass_transform
 
@@ -25,3 +26,8 @@ def derive_id(*parts: str | bytes) -> str:
         digest.update(len(data).to_bytes(8, "big"))
         digest.update(data)
     return digest.hexdigest()
+
+
+def is_derived_id(text: str) -> bool:
+    """Return whether a text has the form of what `derive_id` returns, as a run's id does."""
+    return re.fullmatch("[0-9a-fA-F]{24}", text) is not None

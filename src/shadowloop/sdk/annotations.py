@@ -19,6 +19,7 @@ from shadowloop.records.settings import read_switch
 from shadowloop.sdk.breaker import BreakerTripped
 from shadowloop.sdk.decorators import warn_outside_run
 from shadowloop.sdk.errors import never_raises, warn_once
+from shadowloop.sdk.export.redaction import masked_attributes
 from shadowloop.sdk.settings import settings
 from shadowloop.sdk.tracing.context import protect_context_from_gc, scope_variable
 from shadowloop.sdk.tracing.run import OpenRun, OpenStep, Scope, current_scope, open_scope
@@ -162,10 +163,11 @@ def _annotate(
 
 
 def _as_text(values: Mapping[str, object]) -> dict[str, str]:
-    return {name: _label_text(value) for name, value in values.items() if value is not None}
+    return {name: label_text(value) for name, value in values.items() if value is not None}
 
 
-def _label_text(value: object) -> str:
+def label_text(value: object) -> str:
+    """Return an id or a label as it is stored."""
     if isinstance(value, Enum):
         value = value.value
     is_json = isinstance(value, (bool, dict, list))
@@ -181,11 +183,21 @@ def _export_decision(
     values.update({key: _id_text(value) for key, value in names.items() if value is not None})
     if arguments is not None and settings.capture_content:
         values[attributes.TOOL_ARGUMENTS] = Snapshot().text(arguments)
-    # A sampler that dropped some of a case's actions would make the rest look like all of them.
+    export_unsampled(DECISION_SPAN, values)
+
+
+def export_unsampled(name: str, values: Mapping[str, Any], at_ns: int | None = None) -> None:
+    """Export a span in a trace of its own, whatever the sampler says.
+
+    A sampler that dropped some of a case's actions would make the rest look like all of them, and
+    one that dropped feedback would leave a recorded run without its outcome.
+    """
+    if settings.has_other_processor:
+        values = masked_attributes(values, settings.masker)
     tracer = copy.copy(settings.tracer)
     if isinstance(tracer, Tracer):
         tracer.sampler = ALWAYS_ON
-    tracer.start_span(DECISION_SPAN, Context(), attributes=values).end()
+    tracer.start_span(name, Context(), attributes=values, start_time=at_ns).end()
 
 
 def _id_text(value: object) -> str:

@@ -11,7 +11,7 @@ from shadowloop.records.errors import InputError
 from shadowloop.rules.comparison.calls import ANY_ARGUMENTS, Call, comparable, compare
 from shadowloop.server.comparison.operators import cell_value, match_columns
 from shadowloop.server.config.root import AgentConfig
-from shadowloop.server.ingest.decisions import read_csv
+from shadowloop.server.ingest.importer import read_csv
 from tests.server.ingest.test_decisions import load
 from tests.support.chats import schema, transcript
 

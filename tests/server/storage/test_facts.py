@@ -172,9 +172,9 @@ def test_a_damaged_file_is_named(workspace, damage):
 def test_a_file_from_a_later_format_is_refused(workspace):
     workspace.add_transcripts(transcript())
     [path] = workspace.facts.iterdir()
-    pq.write_table(pq.read_table(path).replace_schema_metadata({"shadowloop.format": "2"}), path)
+    pq.write_table(pq.read_table(path).replace_schema_metadata({"shadowloop.format": "3"}), path)
 
-    with pytest.raises(StoreError, match=r"format 2.*upgrade"):
+    with pytest.raises(StoreError, match=r"format 3.*upgrade"):
         workspace.rows("FROM runs")
 
 

@@ -34,6 +34,7 @@ _NOT_CONTENT = frozenset(
         *(attributes.AGENT_NAME, attributes.AGENT_VERSION, attributes.TOOL_NAME),
         attributes.PREVIOUS_RESPONSE,
         attributes.RESULT_TYPE,
+        attributes.FEEDBACK_RUN,
     }
 )
 # Each model call repeats the history, so its text is masked and cached a message at a time.

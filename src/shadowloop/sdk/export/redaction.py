@@ -29,7 +29,9 @@ _CAPTURE_MODES = {
     "no_content": False,
 }
 
-_OWN_CONTENT = frozenset({attributes.CONTEXT, attributes.PARAMETERS, attributes.EXTRAS})
+_OWN_CONTENT = frozenset(
+    {attributes.CONTEXT, attributes.PARAMETERS, attributes.EXTRAS, attributes.FEEDBACK_COMMENT}
+)
 # Every instrumentation has its own names for prompts and results, so this lists what may stay.
 _METADATA = frozenset(
     {

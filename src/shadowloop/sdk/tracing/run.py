@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -11,6 +12,7 @@ import orjson
 from opentelemetry import trace
 
 from shadowloop.records import attributes
+from shadowloop.records.base import derive_id
 from shadowloop.records.limits import LIMIT_NAMES
 from shadowloop.records.messages import PromptView, ToolRequest
 from shadowloop.records.runs import Effect, Finding, Status
@@ -35,6 +37,9 @@ MAX_OPEN_REQUESTS = 256
 
 declared_effects: dict[str, Effect] = {}
 """The effect of each tool by name, so that a chosen tool can be classified even if it never ran."""
+
+run_id_lists: ContextVar[tuple[list[str], ...]] = ContextVar("shadowloop_run_ids", default=())
+"""The list of each `collect_run_ids` block that the caller is in."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +156,10 @@ class OpenRun(BaseSpan):
         # Children name their run, so that it appears under its final id before its span arrives.
         self.shared[attributes.RUN_SPAN] = f"{span.get_span_context().span_id:016x}"
 
+        if (lists := run_id_lists.get()) and self._parent is None and (run_id := self.run_id):
+            for run_ids in lists:
+                run_ids.append(run_id)
+
         self.lock = threading.RLock()
         self.step: OpenStep | None = None
         self.open_requests: deque[OpenRequest] = deque(maxlen=MAX_OPEN_REQUESTS)
@@ -168,6 +177,20 @@ class OpenRun(BaseSpan):
         self._trip: BreakerTripped | None = None
         self._warnings: dict[str, Finding] = {}
         self._hook_call: TripHookCall | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        """The id that assembly will give the run, or None if tracing is not set up."""
+        context = self.span.get_span_context()
+        if not context.is_valid:
+            return None
+        return derive_id(f"{context.trace_id:032x}", f"{context.span_id:016x}")
+
+    def of_agent(self, name: str) -> "OpenRun | None":
+        """Return this run or the nearest one around it that is the named agent's."""
+        if self._agent.name == name:
+            return self
+        return self._parent.of_agent(name) if self._parent else None
 
     def annotate(self, values: Mapping[str, Any], labels: Mapping[str, str]) -> None:
         """Set the span attributes and the labels that were given to `sl.annotate`."""

@@ -22,6 +22,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 
 VIEWS = (
     *("runs", "steps", "tool_calls", "comparisons", "findings", "shadow_steps", "reviews"),
+    "feedback",
     *("judged_runs", "replays", "replay_trials", "replay_turns"),
 )
 

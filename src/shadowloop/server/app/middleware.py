@@ -21,7 +21,7 @@ from shadowloop.server.app.sessions import (
     is_signed_in,
     sign_in_form,
 )
-from shadowloop.server.receivers.http import refuse
+from shadowloop.server.receivers.http import FEEDBACK_PATH, refuse
 from shadowloop.server.storage.backend import StorageBackend
 from shadowloop.server.web.visit import GATE_PATHS, signed_in
 
@@ -95,6 +95,6 @@ class AccessMiddleware:
 
 def _purpose_of(path: str) -> Purpose:
     """Return which token a path needs. The default is reading, so that a new route is protected."""
-    if path.startswith("/v1/"):
+    if path.startswith("/v1/") or path == FEEDBACK_PATH:
         return "send"
     return "gate" if path in GATE_PATHS else "read"

@@ -34,7 +34,7 @@ from shadowloop.server.metrics.endpoint import Metrics
 from shadowloop.server.metrics.gauges import ShadowLag
 from shadowloop.server.metrics.meters import Meters
 from shadowloop.server.pipeline.warehouse import Warehouse
-from shadowloop.server.receivers.http import Receiver, decision_route, refuse
+from shadowloop.server.receivers.http import Receiver, entry_routes, refuse
 from shadowloop.server.receivers.intake import Admission
 from shadowloop.server.shadowing.experiments import announce
 from shadowloop.server.storage.fact_writer import Committer, FactWriter
@@ -138,7 +138,7 @@ def _start_ingest(
     app.router.routes[:0] = [
         Route("/v1/traces", receiver.traces, methods=["POST"]),
         Route("/v1/logs", receiver.logs, methods=["POST"]),
-        decision_route(committer, masker, meters),
+        *entry_routes(committer, masker, meters),
     ]
     if grpc_port is not None:
         from shadowloop.server.receivers.grpc import serve_grpc
@@ -166,11 +166,14 @@ def _base_app(roles: frozenset[Role], store: Store) -> Starlette:
 
     The probes never touch the store, since restarting this process would not bring the store back.
     """
-    advice = "this collector takes a POST to /v1/traces, /v1/logs or /v1/decisions"
+    advice = (
+        "this collector takes a POST to /v1/traces, /v1/logs, /v1/decisions or /api/v1/feedback"
+    )
     if roles != ROLES:
         advice = (
             f"this process ({format_roles(roles)}) has no such route: the ingest role takes a "
-            "POST to /v1/traces, /v1/logs or /v1/decisions, and the web role shows the pages"
+            "POST to /v1/traces, /v1/logs, /v1/decisions or /api/v1/feedback, and the web role "
+            "shows the pages"
         )
 
     async def healthy(request: Request) -> Response:

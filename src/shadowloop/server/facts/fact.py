@@ -7,6 +7,7 @@ Kind = Literal[
     "log",
     "transcript",
     "decision",
+    "feedback",
     "outcome",
     "reply_verdict",
     "run_verdict",

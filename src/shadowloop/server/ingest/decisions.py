@@ -1,27 +1,35 @@
 """Reading operators' decisions from a request, a span or a CSV file."""
 
-import csv
-import io
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import orjson
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from shadowloop.records import attributes
 from shadowloop.records.attributes import CORRECTION, TIMES
 from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.records.runs import OperatorAction
-from shadowloop.records.tables import explain
 from shadowloop.server.comparison.operators import column_name, numbers_in, with_decimal_point
 from shadowloop.server.config.store import MAX_DECIDED_BYTES, MIB
 from shadowloop.server.facts.decisions import OperatorDecision
+from shadowloop.server.ingest.entries import (
+    EMPTY_CELLS,
+    TOTAL,
+    Header,
+    at_line,
+    check_not_rounded,
+    read_entry,
+    request_entries,
+    span_entry,
+    table_rows,
+)
 from shadowloop.server.ingest.limits import load_json
 
 _MAX_TIMES = 100
@@ -35,16 +43,10 @@ _SPAN_KEYS = {
 }
 
 _COLUMNS = ("case", "tool", "arguments", "agent", "correction")
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_LINES = 50
-_QUOTING = "put the arguments in quotes, and double the quotes inside them"
 _LIKE_ARGUMENTS = re.compile(r"(?<![a-z])(arg(ument)?|param(eter)?)s?(?![a-z])")
-_ROUNDED_ID = re.compile(r"\d([.,]\d+)?E\+\d+")
-_EMPTY_CELLS = frozenset({"", "-", "?", "n/a", "#n/a", "nan", "null", "\\n"})
 # Each may mean that nothing was done, or that nobody knows what was.
-_PLACEHOLDERS = _EMPTY_CELLS - {""} | {"na", "none"}
+_PLACEHOLDERS = EMPTY_CELLS - {""} | {"na", "none"}
 _NO_NUMBER = (None, None)
-_TOTAL = re.compile(r"(?:(?:grand|sub)[ -]?)?totals?:?|sum:?", re.IGNORECASE)
 _SUMMARY_WORD = re.compile(
     r"(?<![\w-])(?:(?:sub)?totals?|sum|count|average)(?![\w-])", re.IGNORECASE
 )
@@ -99,14 +101,6 @@ class ActionEntry(BaseModel):
         return [OperatorAction(self.tool, self.arguments)] * self.times if self.tool else []
 
 
-def read_entry(document: object, model: type[ActionEntry] = ActionEntry) -> ActionEntry:
-    """Validate one action. Raises `InputError`."""
-    try:
-        return model.model_validate(document)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-
-
 def group_by_case(entries: Iterable[ActionEntry]) -> list[OperatorDecision]:
     """Return one decision for each case. Entries that came together all count, equal or not."""
     cases: dict[tuple[str, str, int], list[OperatorAction]] = defaultdict(list)
@@ -120,18 +114,7 @@ def group_by_case(entries: Iterable[ActionEntry]) -> list[OperatorDecision]:
 
 def read_request(body: bytes) -> list[OperatorDecision]:
     """Return the decisions in a request, whose body is one entry in JSON or a list of them."""
-    try:
-        document = load_json(body)
-    except orjson.JSONDecodeError as error:
-        raise InputError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(document, list):
-        return group_by_case([read_entry(document)])
-    entries = []
-    for number, item in enumerate(document, start=1):
-        try:
-            entries.append(read_entry(item))
-        except InputError as error:
-            raise InputError(f"entry {number} of the list: {error}") from None
+    entries = request_entries(body, ActionEntry)
     check_decided(sum(entry.size for entry in entries))
     return group_by_case(entries)
 
@@ -147,14 +130,7 @@ def check_decided(size: int) -> None:
 
 def read_span(span: Span) -> OperatorDecision:
     """Return the decision in a span that `sl.decision` sent."""
-    given = {
-        _SPAN_KEYS[pair.key]: pair.value.int_value
-        if pair.value.HasField("int_value")
-        else pair.value.string_value
-        for pair in span.attributes
-        if pair.key in _SPAN_KEYS
-    }
-    return group_by_case([read_entry(given)])[0]
+    return group_by_case([span_entry(span, _SPAN_KEYS, ActionEntry)])[0]
 
 
 class _Row(NamedTuple):
@@ -175,75 +151,33 @@ class _TableEntry(ActionEntry):
         return [replace(action, columns=self.columns) for action in super().actions]
 
 
-def read_csv(data: bytes, agent: str) -> list[OperatorDecision]:
-    """Return the decisions in a file. `agent` is for rows that name none.
+def read_table(lines: Sequence[str], header: Header, agent: str) -> list[OperatorDecision]:
+    """Return the decisions in a CSV file. `agent` is for rows that name none.
 
     An error begins with the line that is wrong.
     """
-    try:
-        lines = list(io.StringIO(data.decode("utf-8-sig"), newline=""))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line}: this is not UTF-8 text; save it as CSV UTF-8") from None
-    first_line, separator = _find_header(lines)
-    rows = list(_without_totals(list(_rows(lines, first_line, separator))))
-    _resolve_decimal_marks(rows, separator)
+    rows = list(_without_totals(list(_rows(lines, header))))
+    _resolve_decimal_marks(rows, header.separator)
     return group_by_case(_entry(row, agent) for row in rows)
 
 
-@contextmanager
-def _at_line(line: int) -> Iterator[None]:
-    try:
-        yield
-    except csv.Error as error:
-        raise InputError(f"line {line}: not valid CSV ({error}); {_QUOTING}") from None
-    except InputError as error:
-        raise InputError(f"line {line}: {error}") from None
+def is_header(cells: Sequence[str]) -> bool:
+    """Return whether these cells are the header of a table of decisions."""
+    return {"case", "tool"} <= {cell.strip('\ufeff" \r\n').lower() for cell in cells}
 
 
-def _rows(lines: Sequence[str], first_line: int, separator: str) -> Iterator[_Row]:
-    """Yield the rows below the header that are not empty."""
-    below_titles = lines[first_line - 1 :]
-    reader = csv.reader(below_titles, delimiter=separator, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    while reader.line_num < len(below_titles):
-        line = first_line + reader.line_num
-        with _at_line(line):
-            cells = [cell.strip() for cell in next(reader)]
-            if _is_header(cells):  # Files that were joined end to end have several.
-                header = _checked_header(cells)
-                continue
-            if any(cells[len(header) :]):
-                counts = f"the row has {len(cells)} cells and the header {len(header)}"
-                raise InputError(f"{counts}; put a cell that holds a separator in quotes")
-        named = list(zip(header, cells, strict=False))
+def _rows(lines: Sequence[str], header: Header) -> Iterator[_Row]:
+    for line, names, cells in table_rows(lines, header, is_header, _checked_header):
+        named = list(zip(names, cells, strict=False))
         known = {name: cell for name, cell in named if name in _COLUMNS}
         extra = {
             name: cell
             for name, cell in named
-            if name and name not in _COLUMNS and cell.lower() not in _EMPTY_CELLS
+            if name and name not in _COLUMNS and cell.lower() not in EMPTY_CELLS
         }
-        if "arguments" in header:
+        if "arguments" in names:
             known.setdefault("arguments", "")
-        if any(cells):
-            yield _Row(line, known, extra)
-
-
-def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """Return the header's line, counted from 1, and its separator."""
-    for number, line in enumerate(lines[:_MAX_TITLE_LINES], start=1):
-        start = line[: csv.field_size_limit()]
-        for separator in _SEPARATORS:
-            if _is_header(next(csv.reader([start], delimiter=separator, skipinitialspace=True))):
-                return number, separator
-    raise InputError(
-        f'line 1: no header with the columns "case" and "tool" in the first {_MAX_TITLE_LINES} '
-        "lines; operators' decisions begin with case,tool,arguments"
-    )
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    return {"case", "tool"} <= {cell.strip('\ufeff" \r\n').lower() for cell in cells}
+        yield _Row(line, known, extra)
 
 
 def _checked_header(cells: Sequence[str]) -> list[str]:
@@ -266,7 +200,7 @@ def _without_totals(rows: Sequence[_Row]) -> Iterator[_Row]:
         words = [cell for cell in cells if not cell[0].isdigit() and numbers_in(cell) == _NO_NUMBER]
         # A row such as `Total,,,2020` or `ticket-17 Total,2`, unlike `total-recall,,`.
         has_figures = tool not in words and len(words) <= 1 and (cells != [case] or tool is None)
-        is_total = _TOTAL.fullmatch(case or tool or "") or (
+        is_total = TOTAL.fullmatch(case or tool or "") or (
             has_figures
             and (
                 any(map(_SUMMARY_WORD.search, [case] if case else words))
@@ -321,7 +255,7 @@ def _resolve_decimal_marks(rows: Sequence[_Row], separator: str) -> None:
 def _entry(row: _Row, agent: str) -> ActionEntry:
     known = row.known
     extra = row.extra if known.get("tool") and "arguments" not in known else {}
-    with _at_line(row.line):
+    with at_line(row.line):
         if "tool" not in known:
             found = next(filter(None, (*known.values(), *row.extra.values())), "")
             raise InputError(f'the row ends before its "tool" (found {found[:60]!r})')
@@ -330,8 +264,7 @@ def _entry(row: _Row, agent: str) -> ActionEntry:
         if known["case"].lower() in _PLACEHOLDERS:
             raise InputError(f'"{known["case"]}" is no case; every row needs its own')
         for name, cell in {"case": known["case"], **extra}.items():
-            if _ROUNDED_ID.fullmatch(cell):
-                raise InputError(f"a spreadsheet rounded the {name} to {cell}; format it as text")
+            check_not_rounded(name, cell)
         if known["tool"].lower() in _PLACEHOLDERS or known["tool"].isdigit():
             raise InputError(
                 f'"{known["tool"]}" is no tool; leave the cell empty if the operator did nothing'

@@ -25,9 +25,12 @@ from shadowloop.server.config.store import (
     MIB,
 )
 from shadowloop.server.facts.chats import DEFAULT_AGENT, Chat
+from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.facts.fact import Fact, split_body
+from shadowloop.server.facts.feedback import Feedback
 from shadowloop.server.facts.transcripts import Transcript
-from shadowloop.server.ingest.decisions import read_csv
+from shadowloop.server.ingest import decisions, feedback
+from shadowloop.server.ingest.entries import MAX_TITLE_LINES, csv_lines, find_header
 from shadowloop.server.ingest.files.file_format import Located, UnfinishedLine
 from shadowloop.server.ingest.files.messages import is_message_list
 from shadowloop.server.ingest.files.registry import is_export, read_values
@@ -55,6 +58,7 @@ class ImportCounts:
     updated_transcripts: int = 0
     known_transcripts: int = 0
     decisions: int = 0
+    feedback: int = 0
     spans: int = 0
     logs: int = 0
     erased: int = 0
@@ -69,6 +73,7 @@ class ImportCounts:
             (self.updated_transcripts, "run", "updated"),
             (self.known_transcripts, "run", "already in the store"),
             (self.decisions, "case", "with operators' decisions read"),
+            (self.feedback, "row", "of feedback read"),
             (self.spans, "span", "read"),
             (self.logs, "GenAI log", "read"),
             (self.erased, "erased record", "left out"),
@@ -102,6 +107,7 @@ def import_files(
                     continue
                 if fact.kind != "transcript":
                     file_counts.decisions += fact.kind == "decision"
+                    file_counts.feedback += fact.kind == "feedback"
                     file_counts.spans += fact.kind == "span"
                     file_counts.logs += fact.kind == "log"
                     yield fact
@@ -141,7 +147,7 @@ def read_file(
             elif file.seekable() and is_export(csv_columns(file)):
                 values = csv_rows(file)
             else:
-                yield from _decisions(file, agent)
+                yield from _table_facts(file, agent)
                 return
             for document in read_values(values, path, on_unfinished):
                 with document.naming_errors():
@@ -176,11 +182,25 @@ def _within_limits(facts: Iterator[Fact], path: Path) -> Iterator[Fact]:
         yield fact
 
 
-def _decisions(file: BufferedIOBase, agent: str | None) -> list[Fact]:
+def _table_facts(file: BufferedIOBase, agent: str | None) -> list[Fact]:
     data = file.read(MAX_DOCUMENT_BYTES + 1)
     if len(data) > MAX_DOCUMENT_BYTES:
         raise InputError(f"is over {MAX_DOCUMENT_BYTES // MIB} MiB; split it between cases")
-    return [decision.as_fact() for decision in read_csv(data, agent or DEFAULT_AGENT)]
+    return [entry.as_fact() for entry in read_csv(data, agent or DEFAULT_AGENT)]
+
+
+def read_csv(data: bytes, agent: str) -> Sequence[OperatorDecision | Feedback]:
+    """Return the decisions or the feedback in a CSV file. Only decisions have a column "tool"."""
+    lines = csv_lines(data)
+    if header := find_header(lines, decisions.is_header):
+        return decisions.read_table(lines, header, agent)
+    if header := find_header(lines, feedback.is_header):
+        return feedback.read_table(lines, header, agent)
+    raise InputError(
+        f'line 1: no header with the columns "case" and "tool" in the first {MAX_TITLE_LINES} '
+        "lines; operators' decisions begin with case,tool,arguments, and feedback has the column "
+        '"success" with "conversation", "case" or "run_id"'
+    )
 
 
 def _facts(document: object, agent: str | None, positions: Iterator[int]) -> list[Fact]:
@@ -241,6 +261,7 @@ def _parse(text: bytes, first_line: int) -> object:
     except orjson.JSONDecodeError as error:
         line, found = first_line + error.lineno - 1, error.doc[error.pos :][:20]
         where = f"column {error.colno}, before {found!r}" if found else "its end"
-        is_table = line == 1 and b"tool" in text.lower() and text.lstrip()[:1] not in b"{["
+        has_column = any(name in text.lower() for name in (b"tool", b"success"))
+        is_table = line == 1 and has_column and text.lstrip()[:1] not in b"{["
         advice = "; the name of a CSV file must end in .csv" if is_table else ""
         raise InputError(f"line {line}: not valid JSON at {where}: {error.msg}{advice}") from None

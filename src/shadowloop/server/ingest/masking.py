@@ -15,6 +15,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, Span
 
 from shadowloop.formats.values import fields
 from shadowloop.records.attributes import CONVERSATION
+from shadowloop.records.base import is_derived_id
 from shadowloop.records.errors import InputError
 from shadowloop.records.privacy import Privacy
 from shadowloop.records.runs import OperatorAction
@@ -24,6 +25,7 @@ from shadowloop.rules.masking.structures import item_roles
 from shadowloop.server.config.root import AttributeNames
 from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.facts.fact import Fact, split_body
+from shadowloop.server.facts.feedback import Feedback
 
 _NOT_CONTENT = frozenset(
     {"agent", "version", "model", "source", "trial", "success", "role", "usage", "timestamp"}
@@ -72,6 +74,8 @@ def mask_facts(facts: Sequence[Fact], masker: Masker) -> list[Fact]:
         if fact.kind == "decision":
             # The fact is made anew, since its trace id must come from the masked case.
             fact = _masked_decision(OperatorDecision.of(fact), masker).as_fact()
+        elif fact.kind == "feedback":
+            fact = _masked_feedback(Feedback.of(fact), masker).as_fact()
         elif is_suspect or group != fact.group or envelope != fact.envelope:
             pieces = split_body(_masked_body(fact, masker))
             fact = fact._replace(group=group, pieces=pieces, envelope=envelope)
@@ -145,6 +149,17 @@ def _masked_decision(decision: OperatorDecision, masker: Masker) -> OperatorDeci
         for action in decision.actions
     )
     return replace(decision, case=masker.attribute("case", decision.case), actions=actions)
+
+
+def _masked_feedback(feedback: Feedback, masker: Masker) -> Feedback:
+    """Mask the id as a run's is masked, so that the two still match."""
+    target_id = feedback.target_id
+    if feedback.level == "run" and is_derived_id(target_id):
+        target_id = target_id.lower()
+    else:
+        target_id = masker.attribute("", target_id, FieldRole.SUBJECT)
+    comment = feedback.comment and masker.text(feedback.comment)
+    return replace(feedback, target_id=target_id, comment=comment)
 
 
 def _masked_envelope(envelope: bytes, masker: Masker) -> bytes:

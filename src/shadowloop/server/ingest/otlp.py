@@ -20,11 +20,11 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span
 
 from shadowloop.records import attributes
-from shadowloop.records.attributes import DECISION_SPAN, PERSONAL_LOG
+from shadowloop.records.attributes import DECISION_SPAN, FEEDBACK_SPAN, PERSONAL_LOG
 from shadowloop.records.errors import InputError
 from shadowloop.rules.masking.masker import personal_kinds
 from shadowloop.server.facts.fact import Fact, Kind, split_body
-from shadowloop.server.ingest.decisions import check_decided, read_span
+from shadowloop.server.ingest import decisions, feedback
 from shadowloop.server.ingest.limits import SMALL_SPAN_BYTES, check_protobuf, excess_of
 
 _SHALLOW_SCHEMA = """
@@ -71,7 +71,8 @@ class SpanBatch:
     rejected: Counter[str] = field(default_factory=Counter)
     _entries: list[tuple[str, int, list[bytes], bytes]] = field(default_factory=list)
     _conversations: dict[str, str] = field(default_factory=dict)
-    _decisions: list[Fact] = field(default_factory=list)
+    _notices: list[Fact] = field(default_factory=list)
+    """Decisions and feedback, which travel as spans and are stored as facts of their own."""
     _decided_bytes: int = 0
 
     def read(self, body: bytes, envelope: bytes) -> None:
@@ -89,8 +90,8 @@ class SpanBatch:
         if reason := _why_invalid(span):
             self.rejected[reason] += 1
             return
-        if span.name == DECISION_SPAN:
-            self._add_decision(span)
+        if span.name in (DECISION_SPAN, FEEDBACK_SPAN):
+            self._add_notice(span)
             return
         trace_id = span.trace_id.hex()
         if trace_id not in self._conversations:
@@ -104,7 +105,7 @@ class SpanBatch:
 
     @property
     def accepted(self) -> int:
-        return len(self._entries) + len(self._decisions)
+        return len(self._entries) + len(self._notices)
 
     @property
     def faults(self) -> Counter[str]:
@@ -124,20 +125,24 @@ class SpanBatch:
     def facts(self) -> list[Fact]:
         """Return a fact for each accepted span."""
         groups = self._conversations
-        return self._decisions + [
+        return self._notices + [
             Fact(self.kind, trace_id, groups.get(trace_id, trace_id), time_ns, pieces, envelope)
             for trace_id, time_ns, pieces, envelope in self._entries
         ]
 
-    def _add_decision(self, span: Span) -> None:
+    def _add_notice(self, span: Span) -> None:
         try:
-            check_decided(self._decided_bytes)
-            self._decisions.append(read_span(span).as_fact())
-            self._decided_bytes += len(self._decisions[-1].body)
+            if span.name == FEEDBACK_SPAN:
+                self._notices.append(feedback.read_span(span).as_fact())
+                return
+            decisions.check_decided(self._decided_bytes)
+            self._notices.append(decisions.read_span(span).as_fact())
+            self._decided_bytes += len(self._notices[-1].body)
         except InputError as error:
             # Reasons are counted and logged, so they hold none of the span's content.
             cause = str(error).partition(" (found ")[0]
-            self.rejected[f"an operator's decision is not valid: {cause}"] += 1
+            what = "feedback" if span.name == FEEDBACK_SPAN else "an operator's decision"
+            self.rejected[f"{what} is not valid: {cause}"] += 1
 
 
 class LogBatch(SpanBatch):

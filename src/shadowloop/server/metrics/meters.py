@@ -13,6 +13,7 @@ from shadowloop.server.ingest.otlp import SpanBatch
 _ROUTES = (
     *itertools.product(("http", "grpc"), ("span", "log")),
     ("http", "decision"),
+    ("http", "feedback"),
 )
 _RESULTS = {200: "accepted", 400: "invalid", 413: "too_large", 429: "too_fast", 503: "unavailable"}
 _COMMIT_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
@@ -25,7 +26,7 @@ class Meters:
         self.registry = CollectorRegistry()
         self._requests = self._counter(
             "ingest_requests",
-            "Requests to store spans, logs or decisions.",
+            "Requests to store spans, logs, decisions or feedback.",
             "transport kind result",
         )
         spans = self._counter("spans", "Spans in the requests that were accepted.", "result")

@@ -7,16 +7,18 @@ first are admitted. The runs of the rest are kept, but lose that one name.
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import pyarrow as pa
 
 from shadowloop.server.config.root import Config
 from shadowloop.server.config.store import LONGEST_AGENT_NAME, MAX_AGENTS, MAX_CONVERSATION_TRACES
 from shadowloop.server.facts.fact import Fact
+from shadowloop.server.facts.feedback import FeedbackTarget, Level
 from shadowloop.server.normalize.duplicates import index_keys
 from shadowloop.server.pipeline.cases import CaseEntry, CaseRuns
 from shadowloop.server.pipeline.executor import AssemblyExecutor
+from shadowloop.server.pipeline.feedback import match_feedback
 from shadowloop.server.pipeline.references import References
 from shadowloop.server.pipeline.rows import Rows, joined
 from shadowloop.server.pipeline.trace_rows import TraceKeys, TraceRows, TraceTask
@@ -26,7 +28,8 @@ from shadowloop.server.storage.segments import Segments
 
 IndexRow = Mapping[str, Any]
 
-_RECORDINGS = ("span", "log", "transcript")
+_RECORDINGS = ("span", "log", "transcript", "feedback")
+_LEVELS: tuple[Level, ...] = get_args(Level)
 
 
 class ConversationLimit:
@@ -93,6 +96,7 @@ class AssemblyBatch:
         self._looked_up: dict[str, set[str]] = defaultdict(set)
         self._conversations = ConversationLimit(self._segments)
         self._has_recordings = False
+        self._has_feedback = False
         self._follows_removal = False
         self._rows = Rows()
         self._revisions = self._segments.revisions()
@@ -108,6 +112,7 @@ class AssemblyBatch:
         if fact.trace_id not in self._tasks:
             self._tasks[fact.trace_id] = TraceTask(next(self._revisions))
         self._has_recordings |= fact.kind in _RECORDINGS
+        self._has_feedback |= fact.kind == "feedback"
         self._executor.add(fact)
 
     def redo(self, trace_ids: Iterable[str]) -> None:
@@ -121,13 +126,16 @@ class AssemblyBatch:
             self._write(watermarks)
 
     def _write(self, watermarks: Watermarks) -> None:
+        before = self._segments.state()
+        self._has_feedback |= before.get("has_feedback", False)
         self._load(self._tasks.keys())
         keys_by_trace = self._load_neighbours()
         self._mark_duplicates(keys_by_trace)
         self._mark_erased(keys_by_trace)
-        before = self._segments.state()
         agents = AgentLimit(before, self._config)
         self._admit_agents(keys_by_trace, agents)
+        if self._has_feedback:
+            self._match_feedback(keys_by_trace)
         assembled = self._executor.assemble(self._tasks)
         finished = {trace_id: assembled.traces[trace_id] for trace_id in self._tasks}
         for trace_id, trace in finished.items():
@@ -150,6 +158,7 @@ class AssemblyBatch:
             "missing": FactReader(self._warehouse.store).missing(watermarks),
             "built_ns": before.get("built_ns", time.time_ns()),
             "recordings": before.get("recordings", 0) + self._has_recordings,
+            "has_feedback": self._has_feedback,
             **references_state,
             **agents.state,
         }
@@ -190,6 +199,8 @@ class AssemblyBatch:
             )
             others = self._other_turns(keys_by_trace, _union(stored.values()))
             others |= self._others("mark", index_keys("lone", claimed))
+            if self._has_feedback:
+                others |= self._joined_by_feedback(keys_by_trace)
             if not others:
                 return keys_by_trace
 
@@ -207,6 +218,62 @@ class AssemblyBatch:
                 self._tasks[trace_id] = task._replace(exceeds_conversation_limit=True)
         return conversations.traces_of(keys) - self._tasks.keys()
 
+    def _joined_by_feedback(self, keys_by_trace: Mapping[str, TraceKeys]) -> set[str]:
+        """Return the traces of the loaded runs' feedback, and of the loaded feedback's runs.
+
+        The index counts too, since a run may have left its case, or a trace may have been removed.
+        """
+        stored = [row for rows in self._index.values() for row in rows]
+        of_runs = {
+            *(
+                target
+                for keys in keys_by_trace.values()
+                for run in keys.runs
+                for target in run.targets
+            ),
+            *(
+                FeedbackTarget(level, key)
+                for row in stored
+                for level in _LEVELS
+                if (key := row[f"{level}_key"])
+            ),
+        }
+        of_feedback = {
+            *(keys.feedback[0].feedback.target for keys in keys_by_trace.values() if keys.feedback),
+            *(FeedbackTarget(row["feedback_level"], row["feedback_key"]) for row in stored),
+        }
+        others = self._others("trace_id", (target.trace_id for target in of_runs))
+        for level in _LEVELS:
+            wanted = (target.key for target in of_feedback if target.level == level)
+            others |= self._others(f"{level}_key", wanted)
+        return others
+
+    def _match_feedback(self, keys_by_trace: Mapping[str, TraceKeys]) -> None:
+        """Give the tasks of runs their outcomes, and the tasks of feedback their runs."""
+        shown = {key: keys for key, keys in keys_by_trace.items() if self._tasks[key].shows_runs}
+        received = {
+            keys.feedback[0].feedback.target: keys.feedback
+            for keys in shown.values()
+            if keys.feedback
+        }
+        if not received:
+            return
+        runs = (
+            run._replace(conversation_id=None) if task.exceeds_conversation_limit else run
+            for trace_id, task in self._tasks.items()
+            if trace_id in shown
+            for run in shown[trace_id].runs
+            if run.agent not in task.excess_agents
+        )
+        success, by_trace = match_feedback(received, runs)
+        for trace_id, keys in shown.items():
+            self._tasks[trace_id] = self._tasks[trace_id]._replace(
+                success=tuple(
+                    (run.run_id, success[run.run_id]) for run in keys.runs if run.run_id in success
+                ),
+                feedback=tuple(by_trace.get(trace_id, ())),
+            )
+
     def _admit_agents(self, keys_by_trace: Mapping[str, TraceKeys], agents: AgentLimit) -> None:
         for trace_id, task in self._by_arrival(keys_by_trace):
             names = keys_by_trace[trace_id].agents if task.shows_runs else ()
@@ -222,7 +289,7 @@ class AssemblyBatch:
         new_keys = set(keys) - self._looked_up[column]
         self._looked_up[column] |= new_keys
         rows = self._segments.look_up("index", column, new_keys)
-        return {row["trace_id"] for row in rows} - self._tasks.keys()
+        return {row["trace_id"] for row in rows if row["trace_id"]} - self._tasks.keys()
 
     def _mark_duplicates(self, keys_by_trace: Mapping[str, TraceKeys]) -> None:
         lone = _union(trace_keys.fingerprints.lone for trace_keys in keys_by_trace.values())

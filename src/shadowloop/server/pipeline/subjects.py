@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from shadowloop.records.base import derive_id
 from shadowloop.records.privacy import contains_shared_mask, mask_kinds
 from shadowloop.server.facts.decisions import decisions_trace_id
+from shadowloop.server.pipeline.feedback import identities
 from shadowloop.server.pipeline.traces import Trace
 from shadowloop.server.storage.state_files import Erased
 
@@ -39,7 +40,7 @@ class Subjects(NamedTuple):
     conversations: tuple[str, ...] = ()
     """The names of the other turns of its conversations."""
     dependents: tuple[str, ...] = ()
-    """The names of what repeats it or is about it: decisions, duplicates and replays' trials."""
+    """The names of what repeats it or is about it, such as decisions, feedback and trials."""
     began_ns: int = 0
 
     def erased_as(self, erased: Erased) -> ErasedAs | None:
@@ -52,7 +53,7 @@ class Subjects(NamedTuple):
 def subjects_of(trace: Trace) -> Subjects:
     """Return whom a trace is about."""
     runs, fingerprints = trace.runs, trace.fingerprints
-    agents = {run.agent for run in runs} or {NO_AGENT}
+    agents = {run.agent for run in runs} or {given.agent for given in trace.feedback} or {NO_AGENT}
     names = {trace.trace_id, *fingerprints.lone}
     conversations, dependents = set(), set(fingerprints.claimed)
     for run in runs:
@@ -64,6 +65,13 @@ def subjects_of(trace: Trace) -> Subjects:
             conversations.add(conversation_name(run.conversation_id, NO_AGENT))
         dependents |= {decisions_trace_id(run.agent, run.case_id), _drawn_from(run.run_id)}
     ids = {*trace.lost_ids, *trace.conversations, *(run.case_id for run in runs)}
+    dependents.update(target.trace_id for run in identities(runs) for target in run.targets)
+    # Feedback goes by the id that it names, so that it can be erased although it has no run.
+    with_feedback = {feedback.target_id for feedback in trace.feedback}
+    ids |= with_feedback
+    for named in with_feedback:
+        if not contains_shared_mask(named):
+            names.update(conversation_name(named, agent) for agent in (*agents, ANY_AGENT))
     for named in trace.conversations - {run.conversation_id for run in runs}:
         if contains_shared_mask(named):
             continue

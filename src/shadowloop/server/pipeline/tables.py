@@ -93,6 +93,11 @@ SCHEMAS = {
         agent=_TEXT, candidate=_TEXT, definition=_TEXT, run_id=_TEXT, step=_INT, result=_TEXT,
         reason=_TEXT, reply=_TEXT, started_at=_TIME, masked=_BOOL, mode=_TEXT, left_out=_TEXTS,
     ),
+    # `run_id`, `conversation_id` and `case_id` are what it named, and `run_ids` what that matched.
+    "feedback": _table(
+        agent=_TEXT, run_id=_TEXT, conversation_id=_TEXT, case_id=_TEXT, success=_BOOL,
+        comment=_TEXT, given_at=_TIME, run_ids=_TEXTS, is_replaced=_BOOL, trace_id=_TEXT,
+    ),
     "reviews": _table(
         reference_run_id=_TEXT, candidate_run_id=_TEXT, step=_INT, difference=_TEXT, verdict=_TEXT,
         note=_TEXT, is_blind=_BOOL, reviewed_at=_TIME,
@@ -148,7 +153,9 @@ SCHEMAS = {
     # and has a row of its own.
     "index": _table(
         trace_id=_TEXT, places=_TEXT, signature=_TEXT, agent=_TEXT, conversation_key=_TEXT,
-        conversation_id=_TEXT, case_key=_TEXT, summary=_TEXT, mark=_TEXT,
+        conversation_id=_TEXT, case_key=_TEXT, summary=_TEXT, mark=_TEXT, run_key=_TEXT,
+        # Of a trace of feedback: its `FeedbackTarget`.
+        feedback_level=_TEXT, feedback_key=_TEXT,
         # Of a case: see `references.case_columns`.
         compared_agent=_TEXT, order_ns=_INT, received_ns=_INT, version=_TEXT, is_repeated=_BOOL,
     ),

@@ -20,6 +20,12 @@ from shadowloop.server.facts.outcomes import NO_PROMPT, Activation, Breach, Outc
 from shadowloop.server.normalize.duplicates import CallFingerprints, index_keys
 from shadowloop.server.pipeline.cases import CaseEntry
 from shadowloop.server.pipeline.conversations import RunContext, annotate_run, evaluate_conversation
+from shadowloop.server.pipeline.feedback import (
+    MatchedFeedback,
+    ReceivedFeedback,
+    RunIdentity,
+    identities,
+)
 from shadowloop.server.pipeline.pairs import (
     TRIAL_PREFIX,
     OpenQuestions,
@@ -46,13 +52,19 @@ class TraceKeys(NamedTuple):
     subjects: Subjects = Subjects()
     agents: tuple[str, ...] = ()
     received_ns: int = 0  # of its first run
+    runs: tuple[RunIdentity, ...] = ()
+    feedback: tuple[ReceivedFeedback, ...] = ()
 
     @classmethod
     def of(cls, trace: Trace) -> "TraceKeys":
         keys = frozenset(filter(None, map(_conversation_key, trace.runs)))
         agents = tuple(dict.fromkeys(run.agent for run in trace.runs))
         received_ns = min((run.received_ns for run in trace.runs), default=0)
-        return cls(keys, trace.fingerprints, subjects_of(trace), agents, received_ns)
+        runs = tuple(identities(trace.runs))
+        feedback = tuple(map(ReceivedFeedback._make, trace.feedback.items()))
+        return cls(
+            keys, trace.fingerprints, subjects_of(trace), agents, received_ns, runs, feedback
+        )
 
 
 class TraceTask(NamedTuple):
@@ -69,6 +81,10 @@ class TraceTask(NamedTuple):
     """Whether its conversation is full, so that its runs are kept outside it."""
     excess_agents: frozenset[str] = frozenset()
     """Its agents that are over the limit on agents."""
+    success: tuple[tuple[str, bool], ...] = ()
+    """The id and the outcome of each of its runs that has feedback."""
+    feedback: tuple[MatchedFeedback, ...] = ()
+    """The feedback that it holds, with the runs that each piece is about."""
 
     @property
     def shows_runs(self) -> bool:
@@ -113,13 +129,22 @@ def assemble_traces(
     for trace_id in sorted(traces, key=position_in_conversation):
         trace = traces[trace_id]
         task, trace_keys, trace_runs = tasks[trace_id], keys_by_trace[trace_id], runs[trace_id]
-        signature = derive_id(repr([contexts[run.run_id] for run in trace_runs]))
+        signature = derive_id(
+            repr([contexts[run.run_id] for run in trace_runs]), repr((task.success, task.feedback))
+        )
         is_rewritten, summaries = signature != task.signature, []
         if is_rewritten and trace.received_ns is not None:  # or else its facts were removed
             rows.revision = task.revision
             _add_subjects(rows, trace, trace_keys.subjects, trace.received_ns, task.erased_as)
             _add_other_facts(rows, trace, config)
             _add_limit_rejections(rows, trace_runs, task)
+            _add_feedback(rows, trace, task)
+            # The conversation's cached checks go by the runs as recorded, so this comes after them.
+            success = dict(task.success)
+            trace_runs = [
+                replace(run, success=success[run.run_id]) if run.run_id in success else run
+                for run in trace_runs
+            ]
             summaries = _add_runs(rows, trace, trace_runs, contexts, config)
             _add_index(
                 rows, trace, trace_keys.fingerprints, summaries, signature, task.is_duplicate
@@ -233,6 +258,21 @@ def _add_other_facts(rows: Rows, trace: Trace, config: Config) -> None:
         rows.add("rejections", reason=f"stored, but unreadable ({reason})", spans=1)
 
 
+def _add_feedback(rows: Rows, trace: Trace, task: TraceTask) -> None:
+    for given, given_ns, run_ids, is_replaced in task.feedback:
+        rows.add(
+            "feedback",
+            agent=given.agent,
+            **{f"{given.level}_id": given.target_id},
+            success=given.success,
+            comment=given.comment,
+            given_at=given_ns // 1000,
+            run_ids=run_ids,
+            is_replaced=is_replaced,
+            trace_id=trace.trace_id,
+        )
+
+
 def _add_runs(
     rows: Rows, trace: Trace, runs: list[Run], contexts: Mapping[str, RunContext], config: Config
 ) -> list[tuple[Run, RunSummary]]:
@@ -304,6 +344,7 @@ def _add_index(
             "conversation_id": run.conversation_id,
             "conversation_key": _conversation_key(run),
             "case_key": case_key(summary.agent, summary.case),
+            "run_key": derive_id(run.agent, run.run_id),
             "summary": summary.encode(),
         }
         for run, summary in summaries
@@ -312,6 +353,9 @@ def _add_index(
     if not is_duplicate:
         keys += index_keys("lone", fingerprints.lone)
     entries += [{"mark": key} for key in keys]
+    if trace.feedback:
+        level, key = next(iter(trace.feedback)).target
+        entries.append({"feedback_level": level, "feedback_key": key})
     locations: str | None = encode_locations(trace.locations)
     for entry in entries or [{}]:
         rows.add("index", trace_id=trace.trace_id, places=locations, signature=signature, **entry)

@@ -17,6 +17,7 @@ from shadowloop.records.runs import Run, Step
 from shadowloop.server.facts.chats import revision_of
 from shadowloop.server.facts.decisions import OperatorDecision
 from shadowloop.server.facts.fact import Fact
+from shadowloop.server.facts.feedback import Feedback
 from shadowloop.server.facts.outcomes import (
     Activation,
     ChargeFact,
@@ -133,6 +134,7 @@ class Trace:
         self.reply_verdicts: set[ReplyVerdict] = set()
         self.run_verdicts: set[RunVerdict] = set()
         self.reviews: set[Review] = set()
+        self.feedback: dict[Feedback, int] = {}  # and when each was first received
         self.replay_log: ReplayLog | None = None
         self.notice: Activation | Rejection | ChargeFact | None = None
         self.unreadable: dict[str, str] = {}
@@ -232,6 +234,9 @@ class Trace:
                 self._transcript, self._transcript_rank = self._without_shared_masks(run), rank
         elif fact.kind == "decision":
             self._add_decision(OperatorDecision.of(fact), fact.received_ns)
+        elif fact.kind == "feedback":
+            given, received_ns = Feedback.of(fact), fact.received_ns
+            self.feedback[given] = min(received_ns, self.feedback.get(given, received_ns))
         elif fact.kind == "outcome":
             self.outcomes.add(Outcome.model_validate_json(body))
         elif fact.kind == "reply_verdict":

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol, TypeVar
 
 import orjson
 
@@ -15,6 +16,26 @@ from shadowloop.server.normalize.steps import known_total
 from shadowloop.server.pipeline.pairs import PathCall
 from shadowloop.server.pipeline.rows import Rows
 from shadowloop.server.pipeline.run_summaries import RunSummary
+
+
+class _GroupedRun(Protocol):
+    """The fields by which runs are grouped into attempts. `RunSummary` describes them."""
+
+    @property
+    def run_id(self) -> str: ...
+    @property
+    def version(self) -> str | None: ...
+    @property
+    def trial(self) -> int | None: ...
+    @property
+    def conversation_key(self) -> str: ...
+    @property
+    def time_ns(self) -> int: ...
+    @property
+    def starts_afresh(self) -> bool: ...
+
+
+R = TypeVar("R", bound=_GroupedRun)
 
 
 @dataclass(frozen=True)
@@ -118,12 +139,17 @@ def case_key(agent: str, case: str) -> str:
 
 
 def group_trials(case_runs: Iterable[RunSummary]) -> list[Trial]:
-    """Return the trials of one case: the numbered ones first, and then the others by time.
+    """Return the trials of one case: the numbered ones first, and then the others by time."""
+    return sorted(map(Trial, group_attempts(case_runs)), key=_rank)
+
+
+def group_attempts(case_runs: Iterable[R]) -> list[list[R]]:
+    """Return the runs of each trial, in order.
 
     The runs of one conversation are one trial, unless another trial number or a version that
     starts afresh begins a new one. A version that takes over in mid-conversation continues it.
     """
-    conversations: dict[str, list[list[RunSummary]]] = defaultdict(list)
+    conversations: dict[str, list[list[R]]] = defaultdict(list)
     numbers: dict[str, int] = {}  # by the id of a trial's first run
     for run in sorted(case_runs, key=lambda run: (run.time_ns, run.run_id)):
         attempts = conversations[run.conversation_key]
@@ -142,8 +168,7 @@ def group_trials(case_runs: Iterable[RunSummary]) -> list[Trial]:
         runs.append(run)
         if run.trial is not None:
             numbers[runs[0].run_id] = run.trial
-    trials = [Trial(runs) for conversation in conversations.values() for runs in conversation]
-    return sorted(trials, key=_rank)
+    return [runs for conversation in conversations.values() for runs in conversation]
 
 
 def add_trial_rows(rows: Rows, trial: Trial) -> None:

@@ -1,10 +1,12 @@
-"""The HTTP routes for OTLP and decisions. A request gets 200 only once its facts are on disk."""
+"""The routes for OTLP, decisions and feedback. They answer 200 only once the facts are on disk."""
 
 import asyncio
 import gzip
 import io
 import logging
 import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import orjson
 from google.protobuf import json_format
@@ -18,8 +20,10 @@ from starlette.routing import Route
 from shadowloop.records.errors import InputError, TooLarge
 from shadowloop.rules.masking.masker import Masker
 from shadowloop.server.config.store import MAX_REQUEST_BYTES
-from shadowloop.server.facts.fact import Fact
-from shadowloop.server.ingest.decisions import read_request
+from shadowloop.server.facts.decisions import OperatorDecision
+from shadowloop.server.facts.fact import Fact, Kind
+from shadowloop.server.facts.feedback import Feedback
+from shadowloop.server.ingest import decisions, feedback
 from shadowloop.server.ingest.limits import load_json
 from shadowloop.server.ingest.masking import mask_facts
 from shadowloop.server.ingest.otlp import LogBatch, SpanBatch, read_protobuf
@@ -49,8 +53,10 @@ _RPC_CODES = {
     503: code_pb2.UNAVAILABLE,
 }
 
+FEEDBACK_PATH = "/api/v1/feedback"
+
 MAX_BODY_BYTES = 2**20
-"""The size limit of a request to /v1/decisions."""
+"""The size limit of a request that sends decisions or feedback."""
 
 
 class Receiver:
@@ -140,15 +146,35 @@ def refuse(request: Request, status: int, message: str, wait_s: int = 1) -> Resp
     return response
 
 
-def decision_route(committer: Committer, masker: Masker, meters: Meters) -> Route:
-    """Return the route that stores the decisions of human operators."""
+def entry_routes(committer: Committer, masker: Masker, meters: Meters) -> list[Route]:
+    """Return the routes that store the decisions of human operators, and feedback."""
+    store = partial(_entry_endpoint, committer, masker, meters)
+    decide = store(
+        "decision",
+        decisions.read_request,
+        lambda facts: {"cases": len({fact.trace_id for fact in facts})},
+    )
+    give_feedback = store("feedback", feedback.read_request, lambda facts: {"accepted": len(facts)})
+    return [
+        Route("/v1/decisions", decide, methods=["POST"]),
+        Route(FEEDBACK_PATH, give_feedback, methods=["POST"]),
+    ]
 
+
+def _entry_endpoint(
+    committer: Committer,
+    masker: Masker,
+    meters: Meters,
+    kind: Kind,
+    read: Callable[[bytes], Sequence[OperatorDecision | Feedback]],
+    receipt: Callable[[list[Fact]], dict[str, int]],
+) -> Callable[[Request], Awaitable[Response]]:
     def parse(body: bytes) -> list[Fact]:
-        return mask_facts([decision.as_fact() for decision in read_request(body)], masker)
+        return mask_facts([entry.as_fact() for entry in read(body)], masker)
 
     async def receive(request: Request) -> Response:
         response = await handle(request)
-        meters.count_request("http", "decision", response.status_code)
+        meters.count_request("http", kind, response.status_code)
         return response
 
     async def handle(request: Request) -> Response:
@@ -156,31 +182,31 @@ def decision_route(committer: Committer, masker: Masker, meters: Meters) -> Rout
             facts = await asyncio.to_thread(parse, await _json_body(request))
             await asyncio.wrap_future(meters.timed(committer.submit(facts)))
         except HTTPException as refusal:
-            return _refuse_decision(refusal.status_code, refusal.detail)
+            return _refuse_entries(refusal.status_code, refusal.detail)
         except InputError as error:
-            return _refuse_decision(413 if isinstance(error, TooLarge) else 400, str(error))
+            return _refuse_entries(413 if isinstance(error, TooLarge) else 400, str(error))
         except OSError as error:
             log.error("cannot write to the store: %s", error)
-            return _refuse_decision(503, f"the store cannot be written: {error.strerror or error}")
-        return JSONResponse({"cases": len({fact.trace_id for fact in facts})})
+            return _refuse_entries(503, f"the store cannot be written: {error.strerror or error}")
+        return JSONResponse(receipt(facts))
 
-    return Route("/v1/decisions", receive, methods=["POST"])
+    return receive
 
 
 async def _json_body(request: Request) -> bytes:
     # A page on another site can make a browser post a form or plain text here, but not JSON.
     if media_type(request) != "application/json":
         raise HTTPException(415, "Content-Type must be application/json")
-    return await read_body(request, _check_decision_size)
+    return await read_body(request, _check_entries_size)
 
 
-def _check_decision_size(size: int) -> None:
+def _check_entries_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         limit = MAX_BODY_BYTES // 2**20
-        raise HTTPException(413, f"the request is over {limit} MiB; send fewer cases")
+        raise HTTPException(413, f"the request is over {limit} MiB; send fewer at a time")
 
 
-def _refuse_decision(status: int, message: str) -> Response:
+def _refuse_entries(status: int, message: str) -> Response:
     headers = {"Retry-After": "1"} if status == 503 else None
     return JSONResponse({"message": message}, status, headers)
 

@@ -20,7 +20,16 @@ from shadowloop.server.storage.state_files import REMOVALS, read_state, write_st
 
 _SQL = Queries("shadowloop.server.retention")
 
-WORD_TABLES = ("runs", "steps", "tool_calls", "findings", "shadow_steps", "judged_runs", "reviews")
+WORD_TABLES = (
+    "runs",
+    "steps",
+    "tool_calls",
+    "findings",
+    "shadow_steps",
+    "judged_runs",
+    "reviews",
+    "feedback",
+)
 """The tables that `words.sql` reads."""
 
 _REQUEST_FILE = f"{REMOVALS}/order.json"

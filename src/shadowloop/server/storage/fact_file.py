@@ -21,7 +21,9 @@ from shadowloop.server.storage.checksums import (
 from shadowloop.server.storage.local import naming_folder_in_errors
 from shadowloop.server.storage.ranges import Range
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# A file has the lowest format that holds its facts, so that earlier releases read all they can.
+_FORMAT_OF_KIND = {"feedback": 2}
 _FORMAT_KEY = b"shadowloop.format"
 
 # A row group is what a reader holds in memory, and what shares one copy of each piece. It ends
@@ -42,7 +44,6 @@ _SCHEMA = pa.schema(
         ("envelope", pa.dictionary(pa.int32(), pa.binary())),
         ("pieces", pa.list_(pa.dictionary(pa.int32(), pa.binary()))),
     ],
-    metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
 _PLAIN_COLUMNS = _SCHEMA.names[:6]
 _DICTIONARY_COLUMNS = ["envelope", "pieces.list.element"]
@@ -58,7 +59,7 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
 
     `stamp` is the time received and the commit, for facts that are stored for the first time.
     """
-    written = 0
+    written, kinds = 0, set[str]()
     with (
         naming_folder_in_errors(path),
         # The writer leaves its own file open on a full disk, which would keep the room taken.
@@ -82,10 +83,12 @@ def write_facts(path: Path, facts: Iterable[Fact], stamp: tuple[int, int] | None
             store_schema=False,
         ) as writer,
     ):
-        writer.add_key_value_metadata(_SCHEMA.metadata | BLANK_CHECKSUM)
         for row_group in _row_groups(facts):
             writer.write_table(row_group.table(stamp))
             written += len(row_group.facts)
+            kinds.update(fact.kind for fact in row_group.facts)
+        version = max((_FORMAT_OF_KIND.get(kind, 1) for kind in kinds), default=1)
+        writer.add_key_value_metadata({_FORMAT_KEY: b"%d" % version} | BLANK_CHECKSUM)
     embed_checksum(path)
     return written
 

@@ -66,6 +66,11 @@ SELECT
 FROM (SELECT replay_id, run_id FROM stored.replay_members)
 JOIN stored.replay_trials USING (run_id);
 
+CREATE VIEW feedback AS
+SELECT
+    agent, run_id, conversation_id, case_id, success, comment, given_at, run_ids, is_replaced
+FROM stored.feedback;
+
 CREATE VIEW reviews AS
 SELECT
     agent, reference, candidate, definition, mode, case_id,

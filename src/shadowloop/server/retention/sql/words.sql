@@ -11,5 +11,6 @@ WITH texts AS (
     UNION ALL SELECT revision, concat_ws(' ', *COLUMNS(*)) FROM stored.shadow_steps
     UNION ALL SELECT revision, concat_ws(' ', *COLUMNS(*)) FROM stored.judged_runs
     UNION ALL SELECT revision, concat_ws(' ', *COLUMNS(*)) FROM stored.reviews
+    UNION ALL SELECT revision, concat_ws(' ', *COLUMNS(*)) FROM stored.feedback
 )
 SELECT revision, unnest(words_in(text)) AS word FROM texts;
