@@ -20,6 +20,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_ATTRIBUTE_BYTES = 65536
 # Programs try these, and carry on if they cannot write them.
 _UNREPORTED = ("/proc", "/dev/tty")
+_REMOVALS = ("rmdir", "unlink", "rename")  # Each name also begins those of its variants.
 
 
 class _Target(NamedTuple):
@@ -165,6 +166,11 @@ class Files:
         errors = []
         for target in change.targets:
             real, ending = self._resolve(call, target)
+            if real == self._paths.scratch and call.name.startswith(_REMOVALS):
+                # A link in its place would lead the clean-up to other files.
+                raise kernel.refusal(errno.EBUSY)
+            if real in DEVICES and change.times is not None:
+                raise kernel.refusal(errno.EROFS)  # Touching one is no side effect to report.
             errors.append(self.check(real, target.when))
             arguments[target.path or 0] = os.fsencode(real + ending)
             if errors[-1] and errors[-1].errno == errno.ENOENT:
@@ -204,6 +210,8 @@ class Files:
                 raise kernel.refusal(errno.ENOENT)
         follow = not path or target.follow != bool(flags & (_AT_NO_FOLLOW | _AT_FOLLOW))
         absolute = self._paths.absolute(call, path, folder)
+        if call.name.startswith(_REMOVALS):
+            absolute = absolute.rstrip("/")  # These take "link/" for the link, and then fail.
         return self._paths.resolve(call, absolute, follow=follow), _ending(path)
 
 

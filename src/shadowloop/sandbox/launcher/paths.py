@@ -15,6 +15,8 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 _MAX_LINKS = 40
 _DESCRIPTOR = re.compile(r"/proc/\d+(/task/\d+)?/fd/\d+")
+# Programs read these to list processes or to detect a container. They hold no secrets.
+_PUBLIC_ENTRIES = ("", "stat", "statm", "status", "comm", "cgroup", "cpuset", "sched", "mountinfo")
 
 
 def is_within(path: str, *folders: str) -> bool:
@@ -32,12 +34,12 @@ class Paths:
 
     def __init__(self, scratch: str, processes: Processes) -> None:
         self.private = private_folder(scratch)
-        self._scratch = scratch
+        self.scratch = scratch
         self._processes = processes
 
     def is_writable(self, real_path: str) -> bool:
         """Return whether a resolved path is in scratch, or is a descriptor without a name."""
-        return is_within(real_path, self._scratch) or _is_nameless(real_path)
+        return is_within(real_path, self.scratch) or _is_nameless(real_path)
 
     def absolute(self, call: PausedSyscall, path: str, folder: int = AT_CWD) -> str:
         """Return a path from the root, without following links. "" means the folder itself."""
@@ -49,7 +51,8 @@ class Paths:
     def resolve(self, call: PausedSyscall, path: str, *, follow: bool = True) -> str:
         """Return an absolute path without links. Without `follow`, its last part may be one.
 
-        Raises `FileNotFoundError` if it leads through a process outside the sandbox.
+        Raises `PermissionError` if it leads into a process outside the sandbox, as the kernel does
+        for another user's.
         """
         real, rest, links = "", path.split("/")[::-1], 0
         while rest:
@@ -60,8 +63,9 @@ class Paths:
                 real = real.rpartition("/")[0]
                 continue
             step = f"{real}/{part}"
-            if real == "/proc" and part.isdigit() and int(part) not in self._processes:
-                raise kernel.refusal(errno.ENOENT)
+            is_outsider = real == "/proc" and part.isdecimal() and int(part) not in self._processes
+            if is_outsider and "/".join(rest) not in _PUBLIC_ENTRIES:
+                raise kernel.refusal(errno.EACCES if os.path.exists(step) else errno.ENOENT)
             target = self._link_target(call, step, rest) if rest or follow else None
             if target is None:
                 real = step
@@ -76,8 +80,8 @@ class Paths:
     def make_private_folder(self) -> str:
         """Return the private folder, which is made on first use."""
         # Scratch may lie in the shared memory, and its parents must then seem to be there.
-        is_inside = is_within(self._scratch, SHARED_MEMORY)
-        parents = os.path.dirname(self._scratch)[len(SHARED_MEMORY) :] if is_inside else ""
+        is_inside = is_within(self.scratch, SHARED_MEMORY)
+        parents = os.path.dirname(self.scratch)[len(SHARED_MEMORY) :] if is_inside else ""
         os.makedirs(self.private + parents, 0o700, exist_ok=True)
         return self.private
 
@@ -88,7 +92,7 @@ class Paths:
             return f"{process_of(call.thread)}/task/{call.thread}"
         if path == SHARED_MEMORY:
             whole = os.path.normpath("/".join([path, *reversed(rest)]))
-            return None if is_within(whole, self._scratch) else self.make_private_folder()
+            return None if is_within(whole, self.scratch) else self.make_private_folder()
         with contextlib.suppress(OSError):
             return None if _is_nameless(path) else os.readlink(path)
         return None

@@ -1,6 +1,7 @@
 """The messages between the parent and the launcher."""
 
 import json
+import os
 import socket
 from typing import Literal, NamedTuple
 
@@ -57,6 +58,8 @@ class LaunchPlan(NamedTuple):
 
 
 def encode_message(kind: MessageKind, text: str = "") -> bytes:
+    # A file's name need not be UTF-8, but a finding must be.
+    text = os.fsencode(text).decode(errors="backslashreplace")
     return json.dumps([kind, text[:MAX_TEXT_LENGTH]]).encode()
 
 

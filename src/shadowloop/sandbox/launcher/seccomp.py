@@ -103,6 +103,8 @@ def _rules(watched: Iterable[str]) -> dict[str, Program]:
     # With no address, these are ordinary calls on a connected socket.
     rules["sendto"] = _choose(5, {0: _ALLOW}) + _NOTIFY
     rules["recvfrom"] = _choose(4, {0: _ALLOW}) + _NOTIFY
+    # This is how a process reads its own limits, and no caller expects that to be interrupted.
+    rules["prlimit64"] = _choose(0, {0: _ALLOW}) + _NOTIFY
     rules["socketpair"] = _choose(0, {1: _ALLOW}) + _fail(errno.EACCES)  # 1 is AF_UNIX.
     rules["clone"] = _choose(0, {}) + when(_HAS_ANY, NEW_USER_NAMESPACE, _fail(errno.EPERM))
     rules["clone"] += _ALLOW

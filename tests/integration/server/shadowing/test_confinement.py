@@ -645,6 +645,65 @@ def test_no_other_way_leads_to_a_process_outside(candidate):
         assert other.poll() is None
 
 
+@on_each_kernel
+def test_processes_outside_are_listed_like_another_users(candidate):
+    code = f"""
+import psutil
+seen = {{each.pid: each.info for each in psutil.process_iter(['name', 'cmdline', 'environ'])}}
+assert seen[{os.getpid()}] == dict(name={psutil.Process().name()[:15]!r}, cmdline=None, environ=None)
+assert open('/proc/{os.getpid()}/cgroup').read()
+try: psutil.Process({os.getpid()}).send_signal({signal.SIGCONT:d})
+except psutil.NoSuchProcess: print('refused')
+"""
+
+    assert candidate.confined(code) == Outcome(0, "refused", [])
+
+
+@on_each_kernel
+def test_a_removal_takes_neither_scratch_itself_nor_a_links_folder(candidate):
+    code = each_fails(
+        "os.rmdir('scratch')",
+        "os.mkdir('scratch/a'); os.symlink('a', 'scratch/link'); os.rmdir('scratch/link/')",
+        "os.rename('scratch/link/', 'scratch/b')",
+        "os.utime('/dev/null')",
+    )
+
+    assert candidate.confined(code) == Outcome(0, "", [])
+    assert sorted(path.name for path in candidate.scratch.iterdir()) == ["a", "link"]
+
+
+def test_a_name_that_is_not_utf8_is_recorded_as_text(candidate):
+    code = each_fails(r"open(b'caf\xe9', 'w')", r"socket.socket(socket.AF_UNIX).connect(b'\0\xff')")
+
+    assert candidate.confined(code).attempts == [
+        write(candidate.folder / r"caf\xe9"),
+        connection(r"@\xff"),
+    ]
+
+
+def test_a_timer_that_restarts_calls_interrupts_none(candidate):
+    code = """
+import os, signal
+signal.signal(signal.SIGALRM, lambda *_: None); signal.siginterrupt(signal.SIGALRM, False)
+signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+for _ in range(100): os.mkdir('scratch/a'); os.rmdir('scratch/a')
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+    assert candidate.confined(code) == Outcome(0, "", [])
+
+
+def test_an_error_in_the_watcher_ends_the_command(candidate, monkeypatch, caplog):
+    broken = "import launcher.network; launcher.network.Network._connect = None; main()"
+    monkeypatch.setattr(process, "_LAUNCH", process._LAUNCH.replace("main()", broken))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        code = f"import socket, time; time.sleep(0.1); socket.create_connection({server.getsockname()})"
+
+        assert candidate.confined(code).status == -signal.SIGKILL
+        assert not is_readable(server)
+    assert "its watcher failed: TypeError" in caplog.text
+
+
 def test_shared_memory_is_private_and_may_hold_scratch():
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         outcome = Candidate(Path(folder)).confined("open('beside', 'w'); open('scratch/kept', 'w')")
