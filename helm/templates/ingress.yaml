@@ -20,10 +20,12 @@ spec:
       http:
         paths:
           {{- if eq . $ingress.ingestHost }}
-          - path: /v1
+          {{- range list "/v1" "/api/v1/feedback" }}
+          - path: {{ . }}
             pathType: Prefix
             backend:
               service: {name: {{ $name }}-ingest, port: {name: http}}
+          {{- end }}
           {{- end }}
           {{- if eq . $ingress.host }}
           - path: /

@@ -112,7 +112,7 @@ class Conduct:
     """How the run ended, such as "ok" or "tripped"."""
 
     success: bool | None
-    """The run's `success` label, if it has one."""
+    """The `success` label that the run was recorded with, if any. Feedback does not change it."""
 
     labels: Mapping[str, str]
     """The run's other labels."""

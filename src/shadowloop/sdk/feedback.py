@@ -39,8 +39,9 @@ def feedback(
 
     Args:
         agent: The agent's name. Inside a run, the default is that run's agent.
-        conversation: The id that was given to `annotate(conversation=...)`. It means every turn.
-        case: The id that was given to `annotate(case=...)`. It means the case's latest attempt.
+        conversation: The id that was given to `annotate(conversation=...)`. Its last turn is set.
+        case: The id that was given to `annotate(case=...)`. The last turn of its latest attempt
+            is set.
         run_id: The id of one run, from `run_id` or `collect_run_ids`.
         success: Whether the goal was achieved.
         comment: Why, in anybody's words. It is masked, cut at 10,000 characters, and left out if

@@ -159,6 +159,7 @@ def test_the_openapi_description_is_valid_and_describes_the_answers(api):
     described = api("/openapi.json").json()
     validate(described)
     assert described["components"]["securitySchemes"]["readToken"]["scheme"] == "bearer"
+    assert described["paths"].pop("/api/v1/feedback")["post"]["security"] == [{"sendToken": []}]
     for methods in described["paths"].values():
         assert all(operation["security"] == [{"readToken": []}] for operation in methods.values())
     run_id = api("/v1/runs", case="rash").json()["runs"][0]["run"]["run_id"]

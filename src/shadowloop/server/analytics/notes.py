@@ -122,6 +122,15 @@ def decision_notes(unmatched: Sequence[Row]) -> Iterator[str]:
         yield f'operators decided {cases} with no run to compare, such as "{row["example"]}"'
 
 
+def feedback_notes(unmatched: Sequence[Row]) -> Iterator[str]:
+    """Yield a note on feedback that matches no run."""
+    for row in unmatched:
+        yield (
+            f"feedback on {counted(row['pieces'], 'id')} of {row['agent']} matches no run, such as "
+            f'"{row["example"][:100]}"; if the runs have ended, check the agent and the ids'
+        )
+
+
 def column_notes(unmatched: Sequence[Row]) -> Iterator[str]:
     """Yield a note on columns of operators' decisions that match no argument of a tool."""
     for row in unmatched:

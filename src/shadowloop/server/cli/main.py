@@ -87,7 +87,7 @@ def import_(
     store: StoreOption = DEFAULT_STORE,
     config: ConfigOption = None,
 ) -> None:
-    """Import chats, session logs, traces or operators' decisions from files.
+    """Import chats, session logs, traces, operators' decisions or feedback from files.
 
     If any file has an error, nothing is imported.
     """

@@ -165,6 +165,7 @@ def _erased_lines(counts: "RemovalCounts", dry_run: bool) -> list[str]:
     if len(counts.conversations) > _MAX_LISTED:
         lines.append(f"  and {len(counts.conversations) - _MAX_LISTED:,} more, which --json lists")
     held = {**counts.facts, "paraphrase": counts.paraphrases, "alert": counts.alerts}
+    held["feedback_record"] = held.pop("feedback", 0)
     numbers = (counted(number, kind.replace("_", " ")) for kind, number in held.items() if number)
     return [*lines, f"That is {', '.join(numbers)}, and their rows in every derived table."]
 

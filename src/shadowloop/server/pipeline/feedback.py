@@ -13,7 +13,7 @@ from shadowloop.records.runs import Run
 from shadowloop.server.facts.feedback import Feedback, FeedbackTarget, Level
 from shadowloop.server.pipeline.trials import group_attempts
 
-# Feedback on a case is not about an attempt that begins much later, as when a ticket is reopened.
+# Feedback is not about a turn that begins much later, as when a ticket or a chat is reopened.
 _MAX_EARLY_NS = 24 * 3600 * 10**9
 _WIDEST_FIRST: tuple[Level, ...] = ("case", "conversation", "run")
 
@@ -66,7 +66,7 @@ class ReceivedFeedback(NamedTuple):
 
 
 class MatchedFeedback(NamedTuple):
-    """A piece of feedback, and the runs that it is about."""
+    """A piece of feedback, and the runs that it is about. It sets the `success` of the last."""
 
     feedback: Feedback
     given_ns: int
@@ -123,10 +123,12 @@ def match_feedback(
     unmatched: set[FeedbackTarget] = set()
     for piece, run_ids in sorted(matched, key=lambda match: match[0].order, reverse=True):
         given, target = piece.feedback, piece.feedback.target
-        unset = [run_id for run_id in run_ids if run_id not in result.success]
-        result.success.update(dict.fromkeys(unset, given.success))
-        is_replaced = not unset if run_ids else target in unmatched
-        if not run_ids:
+        if run_ids:
+            # A label speaks for the turns before its own. On each, a long chat would count more.
+            is_replaced = run_ids[-1] in result.success
+            result.success.setdefault(run_ids[-1], given.success)
+        else:
+            is_replaced = target in unmatched
             unmatched.add(target)
         match = MatchedFeedback(given, piece.order[0], run_ids, is_replaced)
         result.by_trace[target.trace_id].append(match)
@@ -142,18 +144,16 @@ def _match(
     """
     attempts = sorted(group_attempts(runs), key=lambda attempt: _began_ns(attempt[0]))
     starts = [_began_ns(attempt[0]) for attempt in attempts]
-    run_ids = [tuple(run.run_id for run in attempt) for attempt in attempts]
     distinct = {}
     for piece in sorted(pieces, key=lambda piece: piece.order):
         given = piece.feedback
         position = max(bisect_right(starts, given.given_ns) - 1, 0)
-        has_attempt = bool(attempts) and not (
-            given.level == "case"
-            and attempts[position][0].started_ns
-            and starts[position] - piece.received_ns > _MAX_EARLY_NS
+        run_ids = tuple(
+            run.run_id
+            for run in (attempts[position] if attempts else ())
+            if given.level == "run" or (run.started_ns or 0) - piece.received_ns <= _MAX_EARLY_NS
         )
-        key = position if has_attempt else None, given.success, given.comment
-        distinct[key] = piece, run_ids[position] if has_attempt else ()
+        distinct[run_ids, given.success, given.comment] = piece, run_ids
     return distinct.values()
 
 

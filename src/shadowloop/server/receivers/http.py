@@ -208,7 +208,8 @@ def _check_entries_size(size: int) -> None:
 
 def _refuse_entries(status: int, message: str) -> Response:
     headers = {"Retry-After": "1"} if status == 503 else None
-    return JSONResponse({"message": message}, status, headers)
+    # Clients of /v1 read "message", and those of /api read "error".
+    return JSONResponse({"message": message, "error": message}, status, headers)
 
 
 def _respond(request: Request, status: int, message: Message) -> Response:

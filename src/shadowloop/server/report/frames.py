@@ -61,6 +61,10 @@ class Frames:
         """Return the view `shadow_steps`, by candidate, run and step."""
         return self.sql("FROM shadow_steps ORDER BY candidate, run_id, step, definition")
 
+    def feedback(self) -> pd.DataFrame:
+        """Return the view `feedback`, the oldest first."""
+        return self.sql("FROM feedback ORDER BY given_at, agent, run_id, conversation_id, case_id")
+
     def report(self, agent: str | None = None, since: str | None = None) -> dict[str, pd.DataFrame]:
         """Return a frame for each section of the report, and one of its `notes`."""
         report = build_report(self._warehouse, agent, parse_since(since) if since else None)

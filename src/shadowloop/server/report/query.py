@@ -121,6 +121,7 @@ def build_report(
             *_AGENT_SECTIONS,
             "judged_steps",
             "unmatched_decisions",
+            "unmatched_feedback",
             "unmatched_columns",
             "rejections",
             "unjudged_notes",
@@ -165,6 +166,7 @@ def build_report(
             if use.waiting
         ),
         *notes.decision_notes(sections.pop("unmatched_decisions")),
+        *notes.feedback_notes(sections.pop("unmatched_feedback")),
         *notes.column_notes(sections.pop("unmatched_columns")),
         *notes.judge_notes(sections.pop("unjudged_notes")),
         *notes.rejection_notes(rejections[:5]),

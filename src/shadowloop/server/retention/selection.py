@@ -82,7 +82,7 @@ def select_expired(
         request = build_request(connection, [row["trace_id"] for row in found], known_to)
         return TraceSelection(request, select(connection, "conversations"))
 
-    return _read(warehouse, read, _REQUEST_TABLES)
+    return _read(warehouse, read, (*_REQUEST_TABLES, "feedback"))
 
 
 def arrivals_s(warehouse: Warehouse, stretch_s: float) -> list[float]:

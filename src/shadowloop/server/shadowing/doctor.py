@@ -10,6 +10,7 @@ from shadowloop.records.runs import Run, Step
 from shadowloop.server.analytics.notes import (
     BudgetUse,
     configuration_notes,
+    feedback_notes,
     read_budgets,
     rejection_notes,
 )
@@ -87,13 +88,15 @@ def diagnose(warehouse: Warehouse) -> Diagnosis:
         return [
             newest,
             *(rows(connection, name) for name in ("sources", "known_versions", "rejections")),
+            rows(connection, "unmatched_feedback"),
         ]
 
-    newest, sources, known, rejections = with_views(warehouse, query)
+    newest, sources, known, rejections, unmatched = with_views(warehouse, query)
     by_agent = itertools.groupby(newest, key=lambda run: run["agent"])
     notes = [
         *(note for _, note in configuration_notes(warehouse.config, known)),
         *rejection_notes(rejections),
+        *feedback_notes(unmatched),
     ]
     notes += [
         describe(experiment, reason, runs)

@@ -1,7 +1,9 @@
 """The application that serves the pages and their JSON API, with its middleware."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import Depends, FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -18,6 +20,7 @@ from shadowloop.server.pipeline.warehouse import Warehouse
 from shadowloop.server.storage.fact_writer import Committer
 from shadowloop.server.web import (
     agent_routes,
+    feedback_routes,
     replay_routes,
     report_routes,
     review_routes,
@@ -48,6 +51,7 @@ ROUTERS = [
     report_routes.drift_router,
     replay_routes.router,
     report_routes.report_router,
+    feedback_routes.router,
 ]
 
 # This only describes the token. `AccessMiddleware` checks it for every route.
@@ -84,6 +88,7 @@ def pages_app(
     app.state.verdicts = VerdictCache(warehouse)
     for router in ROUTERS:
         app.include_router(router)
+    app.openapi = partial(_describe, app.openapi)  # type: ignore[method-assign]
     app.mount("/static", StaticFiles(packages=[("shadowloop.server.web", "static")]))
 
     async def unrouted(request: Request, error: Exception) -> Response:
@@ -97,6 +102,14 @@ def pages_app(
     app.add_middleware(DropBlankParameters)
     app.add_middleware(SecurityHeaders)
     return app
+
+
+def _describe(generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Return the OpenAPI description, in which feedback needs a token for sending."""
+    described = generate()
+    described["components"]["securitySchemes"] |= feedback_routes.SEND_SCHEME
+    described["paths"]["/api/v1/feedback"]["post"]["security"] = [{"sendToken": []}]
+    return described
 
 
 class SecurityHeaders:

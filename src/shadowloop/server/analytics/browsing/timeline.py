@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from shadowloop.records.runs import Effect
@@ -21,7 +22,7 @@ _MAX_CHARACTERS = 500_000
 """The texts that are shown share this many characters."""
 _MAX_TEXT_LENGTH = 4000
 """This applies unless one step is shown alone."""
-_TABLES = ("runs", "findings", "steps", "tool_calls", "comparisons", "replay_trials")
+_TABLES = ("runs", "findings", "steps", "tool_calls", "comparisons", "replay_trials", "feedback")
 _RELATION_COLUMNS = ("run_id", "parent_run_id", "mirrored_run_id", "conversation_id", "seen_at")
 
 
@@ -88,6 +89,17 @@ class RelatedRuns:
 
 
 @dataclass(frozen=True)
+class RunFeedback:
+    """A piece of feedback on the run, or on its conversation or case."""
+
+    about: Literal["run", "conversation", "case"]
+    success: bool
+    comment: str | None
+    given_at: datetime
+    is_replaced: bool
+
+
+@dataclass(frozen=True)
 class Timeline:
     """One run, with a page of its steps."""
 
@@ -106,6 +118,8 @@ class Timeline:
     related: list[RelatedRuns]
     unmet: list[UnmetCriterion]
     """The criteria that the run failed, if it is a replay's trial."""
+    feedback: list[RunFeedback]
+    """What counts comes first, and then what later feedback has replaced."""
 
 
 def read_timeline(
@@ -163,6 +177,10 @@ def _timeline(
         unmet=[
             UnmetCriterion(**record)
             for record in _SQL.rows(connection, "run_unmet", run_id=run.run_id)
+        ],
+        feedback=[
+            RunFeedback(**record)
+            for record in _SQL.rows(connection, "run_feedback", run_id=run.run_id)
         ],
         related=[
             RelatedRuns(

@@ -31,7 +31,18 @@ expired AS (
         max(received_at) OVER (PARTITION BY conversation) AS ended_at
     FROM old
     ANTI JOIN kept USING (trace_id)
+),
+oldest AS (
+    SELECT trace_id FROM expired QUALIFY rank() OVER (ORDER BY ended_at, conversation) <= $max_traces
+),
+-- Feedback came later than its runs, but is of no use without them.
+spent_feedback AS (
+    SELECT feedback.trace_id
+    FROM (SELECT trace_id, unnest(run_ids) AS run_id FROM stored.feedback) AS feedback
+    JOIN stored.runs USING (run_id)
+    LEFT JOIN oldest ON oldest.trace_id = runs.trace_id
+    WHERE feedback.trace_id NOT IN (SELECT trace_id FROM stored.feedback WHERE len(run_ids) = 0)
+    GROUP BY feedback.trace_id
+    HAVING bool_and(oldest.trace_id IS NOT NULL)
 )
-SELECT trace_id
-FROM expired
-QUALIFY rank() OVER (ORDER BY ended_at, conversation) <= $max_traces
+FROM oldest UNION FROM spent_feedback
